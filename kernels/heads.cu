@@ -1,0 +1,152 @@
+// Model outputs to candidate boxes. One thread for each anchor; blockIdx.y is the row.
+// There is room for every anchor, so no candidate is ever lost.
+#include "common.cuh"
+
+// The leading parameters of every kernel here, as CandidateBuffers.launch passes them.
+#define CANDIDATE_PARAMETERS                                                                   \
+  Row *rows, Key *keys, Candidate *candidates, const unsigned char *wanted, int class_count, \
+      int anchor_count, float confidence
+#define CANDIDATE_SINK \
+  Sink { rows, keys, candidates, wanted, class_count, anchor_count, confidence }
+
+struct Sink {
+  Row* rows;
+  Key* keys;
+  Candidate* candidates;
+  const unsigned char* wanted;
+  int class_count, anchor_count;
+  float confidence;
+
+  __device__ void add(int anchor, Candidate box) const {
+    if (!(box.score > confidence) || box.class_id < 0 || box.class_id >= class_count) return;
+    if (!wanted[box.class_id] || !isfinite(box.x0 + box.y0 + box.x1 + box.y1 + box.score)) return;
+    const long long first = (long long)blockIdx.y * anchor_count;
+    candidates[first + anchor] = box;
+    keys[first + atomicAdd(&rows[blockIdx.y].candidate_count, 1)] = make_key(box.score, anchor);
+  }
+
+  __device__ void add_centred(int anchor, float x, float y, float width, float height, float score,
+                              int class_id) const {
+    add(anchor, {x - width / 2, y - height / 2, x + width / 2, y + height / 2, score, class_id});
+  }
+};
+
+// The numbers of one anchor, wherever they lie.
+struct Fields {
+  const Value* first;
+  int stride;
+
+  __device__ float operator[](int field) const { return to_float(first[field * stride]); }
+
+  // The first largest of `count` fields.
+  __device__ int best(int start, int count, float& largest) const {
+    int index = 0;
+    largest = (*this)[start];
+    for (int i = 1; i < count; ++i) {
+      const float value = (*this)[start + i];
+      if (value > largest) largest = value, index = i;
+    }
+    return index;
+  }
+};
+
+__device__ inline int this_anchor() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+__device__ inline Fields fields_of(const Value* output, int anchor, int anchor_count,
+                                   int field_count, bool fields_first) {
+  const Value* row = output + (long long)blockIdx.y * anchor_count * field_count;
+  if (fields_first) return {row + anchor, anchor_count};
+  return {row + (long long)anchor * field_count, 1};
+}
+
+__device__ inline float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
+
+// Centre, size, perhaps objectness, then class probabilities: YOLOv5/7 decoded, YOLOv8/11.
+extern "C" __global__ void decode_centred(CANDIDATE_PARAMETERS, const Value* output,
+                                          int fields_first, int has_objectness, float scale_x,
+                                          float scale_y) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const int box_fields = 4 + has_objectness;
+  const Fields f = fields_of(output, anchor, anchor_count, box_fields + class_count, fields_first);
+  const float objectness = has_objectness ? f[4] : 1.0f;
+  if (!(objectness > confidence)) return;
+  float probability;
+  const int class_id = f.best(box_fields, class_count, probability);
+  if (!(objectness * probability > confidence)) return;
+  CANDIDATE_SINK.add_centred(anchor, f[0] * scale_x, f[1] * scale_y, f[2] * scale_x,
+                             f[3] * scale_y, objectness * probability, class_id);
+}
+
+// As above with objectness, but relative to grid cells. `cells` is x, y and stride per anchor.
+extern "C" __global__ void decode_yolox(CANDIDATE_PARAMETERS, const Value* output,
+                                        const float* cells) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const Fields f = fields_of(output, anchor, anchor_count, 5 + class_count, false);
+  if (!(f[4] > confidence)) return;
+  float probability;
+  const int class_id = f.best(5, class_count, probability);
+  const float* cell = cells + 3 * anchor;
+  CANDIDATE_SINK.add_centred(anchor, (f[0] + cell[0]) * cell[2], (f[1] + cell[1]) * cell[2],
+                             expf(f[2]) * cell[2], expf(f[3]) * cell[2], f[4] * probability,
+                             class_id);
+}
+
+// One level of raw YOLOv5/7 logits: [priors, fields, height, width], or with the fields last.
+// A score is a product of two sigmoids, so each logit must exceed the threshold's logit, and only
+// the anchors that pass both comparisons pay for a sigmoid.
+extern "C" __global__ void decode_yolov5_raw(CANDIDATE_PARAMETERS, const Value* output,
+                                             const float* priors, int prior_count, int width,
+                                             int height, float stride, int first_anchor,
+                                             int fields_first, float confidence_logit) {
+  const int index = this_anchor(), cell_count = width * height;
+  if (index >= prior_count * cell_count) return;
+  const int prior = index / cell_count, cell = index % cell_count, field_count = 5 + class_count;
+  const Value* block = output + ((long long)blockIdx.y * prior_count + prior) * cell_count * field_count;
+  const Fields f = fields_first ? Fields{block + cell, cell_count}
+                                : Fields{block + cell * field_count, 1};
+  if (!(f[4] > confidence_logit)) return;
+  float logit;
+  const int class_id = f.best(5, class_count, logit);
+  if (!(logit > confidence_logit)) return;
+  const float across = 2 * sigmoid(f[2]), down = 2 * sigmoid(f[3]);
+  CANDIDATE_SINK.add_centred(
+      first_anchor + index, (2 * sigmoid(f[0]) - 0.5f + cell % width) * stride,
+      (2 * sigmoid(f[1]) - 0.5f + cell / width) * stride, across * across * priors[2 * prior],
+      down * down * priors[2 * prior + 1], sigmoid(f[4]) * sigmoid(logit), class_id);
+}
+
+// Finished rows of box, score and class: NMS-free YOLO (corners) and RT-DETR (centre and size).
+extern "C" __global__ void decode_listed(CANDIDATE_PARAMETERS, const Value* output, int centred,
+                                         float scale_x, float scale_y) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const Fields f = fields_of(output, anchor, anchor_count, 6, false);
+  const float a = f[0] * scale_x, b = f[1] * scale_y, c = f[2] * scale_x, d = f[3] * scale_y;
+  const int class_id = (int)rintf(f[5]);
+  if (centred) {
+    CANDIDATE_SINK.add_centred(anchor, a, b, c, d, f[4], class_id);
+  } else {
+    CANDIDATE_SINK.add(anchor, {a, b, c, d, f[4], class_id});
+  }
+}
+
+// DETR: a softmax over the classes and a last "no object" logit, and boxes in fractions.
+// The best class can score at most the sigmoid of its lead over "no object", so only queries whose
+// lead exceeds the threshold's logit pay for the softmax.
+extern "C" __global__ void decode_detr(CANDIDATE_PARAMETERS, const Value* logits,
+                                       const Value* boxes, float scale_x, float scale_y,
+                                       float confidence_logit) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const Fields f = fields_of(logits, anchor, anchor_count, class_count + 1, false);
+  float logit;
+  const int class_id = f.best(0, class_count, logit);
+  if (!(logit - f[class_count] > confidence_logit)) return;
+  float total = 0.0f;
+  for (int i = 0; i <= class_count; ++i) total += expf(f[i] - logit);
+  const Fields box = fields_of(boxes, anchor, anchor_count, 4, false);
+  CANDIDATE_SINK.add_centred(anchor, box[0] * scale_x, box[1] * scale_y, box[2] * scale_x,
+                             box[3] * scale_y, 1.0f / total, class_id);
+}

@@ -1,0 +1,64 @@
+// Exact greedy per-class NMS, then the way back from input pixels to the frame.
+#include "common.cuh"
+
+__device__ inline bool suppresses(const Candidate& a, const Candidate& b, float iou_limit) {
+  if (a.class_id != b.class_id) return false;
+  const float across = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f);
+  const float down = fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
+  const float shared = across * down;
+  const float both = (a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared;
+  return shared > 0.0f && shared > iou_limit * both;
+}
+
+// One block for each row. Each round strikes out what the last winner suppresses and finds the
+// best that is left, so nothing is sorted and the cost follows the number of objects kept.
+// `tables` is [rows, 1 + max_objects, 6]: a line of (count, whether more were left), then
+// (x0, y0, x1, y1, score, class) for each object.
+extern "C" __global__ void select_objects(const Row* rows, Key* keys, const Candidate* candidates,
+                                          int anchor_count, float iou_limit, int max_objects,
+                                          float* tables) {
+  __shared__ Key best;
+  const Row& row = rows[blockIdx.x];
+  keys += (long long)blockIdx.x * anchor_count;
+  candidates += (long long)blockIdx.x * anchor_count;
+  float* table = tables + (long long)blockIdx.x * (1 + max_objects) * 6;
+
+  Key winner_key = 0;
+  Candidate winner = {};
+  int kept = 0;
+  while (true) {
+    if (threadIdx.x == 0) best = 0;
+    __syncthreads();
+    Key own_best = 0;
+    for (int i = threadIdx.x; i < row.candidate_count; i += blockDim.x) {
+      const Key key = keys[i];
+      if (!key) continue;
+      if (kept && (key == winner_key || suppresses(winner, candidates[anchor_of(key)], iou_limit))) {
+        keys[i] = 0;
+      } else if (key > own_best) {
+        own_best = key;
+      }
+    }
+    if (own_best) atomicMax(&best, own_best);
+    __syncthreads();
+    winner_key = best;
+    __syncthreads();
+    if (!winner_key || kept == max_objects) break;
+
+    winner = candidates[anchor_of(winner_key)];
+    ++kept;
+    if (threadIdx.x == 0) {
+      const float corners[4] = {winner.x0, winner.y0, winner.x1, winner.y1};
+      float* line = table + 6 * kept;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int axis = i & 1;
+        const float position = corners[i] * row.to_frame[axis] + row.to_frame[2 + axis];
+        line[i] = clamp_to(position, row.region[axis], row.region[2 + axis]);
+      }
+      line[4] = winner.score;
+      line[5] = winner.class_id;
+    }
+  }
+  if (threadIdx.x == 0) table[0] = kept, table[1] = winner_key != 0;
+}

@@ -1,0 +1,50 @@
+"""Run vision models over many video streams."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoInferError
+
+if TYPE_CHECKING:
+    from .graph.builder import Graph
+    from .models.settings import model
+    from .results import Objects, Result
+    from .runtime.model import Model
+    from .runtime.pipeline import Pipeline, run
+
+__all__ = [
+    "DeviceError",
+    "Graph",
+    "Model",
+    "ModelError",
+    "Objects",
+    "Pipeline",
+    "Result",
+    "SettingsError",
+    "SourceError",
+    "VideoInferError",
+    "model",
+    "run",
+]
+
+# Loaded on first use, so that importing the package costs nothing.
+_MODULE_OF = {
+    "Graph": "graph.builder",
+    "Model": "runtime.model",
+    "Objects": "results",
+    "Pipeline": "runtime.pipeline",
+    "Result": "results",
+    "model": "models.settings",
+    "run": "runtime.pipeline",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

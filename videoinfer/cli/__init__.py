@@ -1,0 +1,19 @@
+"""The `videoinfer` command."""
+
+import typer
+
+from . import build, run
+
+app = typer.Typer(
+    help="Run vision models over many videos.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run.run)
+app.command("build")(build.build)
+
+
+def main() -> None:
+    app(prog_name="videoinfer")

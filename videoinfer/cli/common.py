@@ -1,0 +1,52 @@
+"""The flags that commands share, and how they report."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from ..errors import VideoInferError
+
+DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu or cuda:N.")]
+EngineFlag = Annotated[str, typer.Option("--engine", help="auto, onnxruntime, tensorrt or torch.")]
+SkipCheckFlag = Annotated[
+    bool,
+    typer.Option(
+        "--skip-engine-check", help="Use an engine even if it disagrees with ONNX Runtime."
+    ),
+]
+
+messages = Console(stderr=True, highlight=False)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Names from files and models as mere text: no markup, and no codes for the terminal."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text), style)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        messages.print(plain(record.getMessage(), style), soft_wrap=True)
+
+
+@contextmanager
+def reporting(exit_status: int) -> Iterator[None]:
+    """Show the package's log, and end with one message on an expected error."""
+    logger, handler = logging.getLogger("videoinfer"), _Handler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except (VideoInferError, MemoryError) as error:
+        messages.print(plain(f"error: {error or 'out of memory'}", "red"), soft_wrap=True)
+        raise typer.Exit(exit_status) from None
+    finally:
+        logger.removeHandler(handler)

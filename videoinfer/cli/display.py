@@ -1,0 +1,87 @@
+"""The progress bar and the closing table."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+from rich.table import Column, Table
+
+from .common import messages, plain
+
+_MOST_ROWS = 20
+_MOST_LABELS = 4
+
+
+@contextmanager
+def progress_bar(progress: Callable[[], tuple[float, int]]) -> Iterator[None]:
+    """Redrawn from a thread of its own, so that the job spends nothing on it for each frame."""
+    if not messages.is_terminal:
+        yield
+        return
+    bar = Progress(BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
+    task, started = bar.add_task("", total=1), time.monotonic()
+
+    def redraw() -> Progress:
+        share, frames = progress()
+        rate = frames / max(time.monotonic() - started, 1e-3)
+        bar.update(task, completed=share, description=f"{frames:,} frames, {rate:,.1f}/s")
+        return bar
+
+    with Live(get_renderable=redraw, console=messages, refresh_per_second=2, transient=True):
+        yield
+
+
+def print_closing_table(
+    summary: Mapping[str, Any], label_counts: Mapping[str, Counter[str]], out: Path
+) -> None:
+    console, sources = Console(highlight=False), summary["sources"]
+    columns = (
+        Column("Source", overflow="fold"),
+        "Status",
+        "Decoder",
+        Column("Frames", justify="right"),
+    )
+    table = Table(*columns, "Objects", box=box.SIMPLE_HEAD, pad_edge=False)
+    troubled_first = sorted(sources, key=lambda name: sources[name]["status"] == "ok")
+    for name in troubled_first[:_MOST_ROWS]:
+        source, counts = sources[name], label_counts.get(name, Counter())
+        objects = [f"{count:,} {label}" for label, count in counts.most_common(_MOST_LABELS)]
+        table.add_row(
+            plain(name),
+            plain(source["status"], "green" if source["status"] == "ok" else "red"),
+            source["decoder"] or "",
+            f"{source['processed']:,}",
+            plain(", ".join(objects + ["..."] * (len(counts) > _MOST_LABELS))),
+        )
+    if len(sources) > _MOST_ROWS:
+        table.add_row(f"and {len(sources) - _MOST_ROWS:,} more")
+    console.print(table)
+
+    statuses = Counter(source["status"] for source in sources.values())
+    device = f"{summary['device']['name']} ({summary['device']['description']})"
+    lines = [
+        f"{name}: {model['engine']} on {device}, {' and '.join(model['input_sizes']) or 'no input'}"
+        for name, model in summary["models"].items()
+    ]
+    reasons = Counter(filter(None, (source["software_reason"] for source in sources.values())))
+    lines += [
+        f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)
+    ]
+    if summary["processed"]:
+        lines.append(
+            f"{summary['processed']:,} frames in {summary['seconds']:.1f} s: "
+            f"{summary['processed_per_second']:,.1f} frames/s, limited by {summary['limited_by']}"
+        )
+    lines.append(
+        f"{', '.join(f'{n:,} {status}' for status, n in statuses.items())}. Results are in {out}"
+    )
+    console.print(plain("\n".join(lines)), soft_wrap=True)

@@ -1,0 +1,139 @@
+"""The device interface, which lets one runtime serve the CPU and GPUs."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import CopyForbidden
+from ..pictures import HostPicture, Picture
+
+Shape = tuple[int, ...]
+# "parameters" are tables that steer kernels; "checks" are the trial runs made while loading.
+CopyKind = Literal["pixels", "tensors", "results", "parameters", "checks"]
+
+
+def cpu_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """A contiguous block of device memory. `array`, a NumPy or CuPy view, keeps it alive."""
+
+    array: Any
+    pointer: int
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def first(self, rows: int) -> Tensor:
+        return Tensor(self.array[:rows], self.pointer, (rows, *self.shape[1:]), self.dtype)
+
+
+class CopyCounter:
+    """The one place that every copy between host and GPU passes."""
+
+    def __init__(self, *, require_zero_copy: bool = False) -> None:
+        self._require_zero_copy = require_zero_copy
+        self._lock = threading.Lock()
+        self._totals = {
+            name: {"count": 0, "bytes": 0}
+            for kind in ("pixels", "tensors", "results")
+            for name in (f"{kind}_to_device", f"{kind}_to_host")
+            if name != "results_to_device"
+        }
+
+    def allow(self, kind: CopyKind, cause: str) -> None:
+        """Raise if such copies are forbidden."""
+        if self._require_zero_copy and kind in ("pixels", "tensors"):
+            raise CopyForbidden(f"zero copy is required, but {cause}")
+
+    def add(self, kind: CopyKind, direction: Literal["to_device", "to_host"], size: int) -> None:
+        self.allow(kind, f"{kind} would be copied {direction.replace('_', ' the ')}")
+        with self._lock:
+            total = self._totals.setdefault(f"{kind}_{direction}", {"count": 0, "bytes": 0})
+            total["count"] += 1
+            total["bytes"] += size
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        with self._lock:
+            return {name: dict(total) for name, total in self._totals.items()}
+
+
+class Arena:
+    """Named scratch blocks, shared by all the models that take turns on one stream.
+
+    A block that proves too small is replaced, not resized: views handed out before keep the old
+    one alive, so addresses recorded in CUDA graphs stay valid.
+    """
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate = allocate
+        self._blocks: dict[str, Any] = {}
+
+    def view(self, name: str, shape: Shape, dtype: DTypeLike) -> Any:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        block = self._blocks.get(name)
+        if block is None or block.size < size:
+            # Doubling keeps all the outgrown blocks together smaller than the newest.
+            grown = size if block is None else max(size, 2 * block.size)
+            block = self._blocks[name] = self._allocate(grown)
+        return block[:size].view(dtype).reshape(shape)
+
+
+class Stream(ABC):
+    """An ordered queue of work with its scratch memory. Whoever uses it holds `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    @abstractmethod
+    def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
+        """Device memory whose content lasts until the name is next used on this stream."""
+
+    @abstractmethod
+    def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
+        """Queue a copy of a contiguous array to the start of `target`."""
+
+    @abstractmethod
+    def download(self, source: Tensor, target: np.ndarray[Any, Any], kind: CopyKind) -> None:
+        """Queue a copy of the start of `source` that fills a contiguous array."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Sleep until all that was queued has run."""
+
+
+class Device(ABC):
+    """One processor as one pipeline sees it. Safe to share between threads."""
+
+    name: str
+    description: str
+
+    def __init__(self, *, require_zero_copy: bool = False) -> None:
+        self.copies = CopyCounter(require_zero_copy=require_zero_copy)
+
+    @abstractmethod
+    def stream(self) -> Stream: ...
+
+    @abstractmethod
+    def adopt(self, picture: HostPicture) -> Picture:
+        """The picture in this device's memory."""
+
+    def working(self) -> AbstractContextManager[object]:
+        """The context in which a thread may use the device, through any library."""
+        return nullcontext()

@@ -1,0 +1,47 @@
+"""The CPU as a device: its memory is the host's, and queued work has already run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..pictures import HostPicture
+from .base import Arena, CopyKind, Device, Shape, Stream, Tensor, cpu_count
+
+
+def host_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    return Tensor(array, array.ctypes.data, array.shape, array.dtype)
+
+
+class CpuStream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._arena = Arena(lambda size: np.zeros(size, np.uint8))
+
+    def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
+        return host_tensor(self._arena.view(name, shape, dtype))
+
+    def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
+        target.array[: len(source)] = source
+
+    def download(self, source: Tensor, target: np.ndarray[Any, Any], kind: CopyKind) -> None:
+        target[...] = source.array[: len(target)]
+
+    def wait(self) -> None:
+        pass
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.description = f"{cpu_count()} cores"
+
+    def stream(self) -> CpuStream:
+        return CpuStream()
+
+    def adopt(self, picture: HostPicture) -> HostPicture:
+        return picture

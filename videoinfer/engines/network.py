@@ -1,0 +1,89 @@
+"""An ONNX file in memory."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import ModelError
+from .base import InputSpec, Precision
+from .free_batch import with_free_batch
+from .half import can_halve, in_half_precision
+
+_IMAGE_TYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.FLOAT16: np.float16}
+
+
+class Network:
+    """A graph with one image input. `model` must not be changed."""
+
+    def __init__(self, model: onnx.ModelProto, name: str) -> None:
+        self.model = model
+        self.name = name
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.input = _image_input(model.graph)
+
+    @classmethod
+    def load(cls, path: Path) -> Network:
+        try:
+            model = onnx.load(path, format="protobuf")
+        except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+            raise ModelError(f"it is not a whole ONNX file ({error})") from error
+        if not model.graph.node:
+            raise ModelError("it is not an ONNX file: it holds no graph")
+        _tidy(model.graph)
+        return cls(model, path.stem)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model.SerializeToString()).hexdigest()
+
+    def precision(self, wanted: Precision) -> Precision:
+        """The precision that `for_gpu` gives."""
+        halved = wanted == "fp16" and can_halve(self.model)
+        return "fp16" if halved or self.input.dtype == np.float16 else "fp32"
+
+    def for_gpu(self, wanted: Precision, batch_size: int) -> Network:
+        """The same function in the form that runs fastest on a GPU."""
+        model = self.model
+        if self.input.batch == 1 and batch_size > 1:
+            model = with_free_batch(model, self.input)
+        if wanted == "fp16" and can_halve(model):
+            model = in_half_precision(model)
+        return Network(model, self.name)
+
+
+def _tidy(graph: onnx.GraphProto) -> None:
+    """Make every constant an initializer and no initializer an input: one form for all passes."""
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type == "Constant" and node.attribute[0].name != "sparse_value":
+            value = onnx.helper.get_attribute_value(node.attribute[0])
+            if not isinstance(value, onnx.TensorProto):
+                is_float = node.attribute[0].name.startswith("value_float")
+                value = onnx.numpy_helper.from_array(np.array(value, "f4" if is_float else None))
+            graph.initializer.append(value)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[index]
+    constants = {initializer.name for initializer in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in constants:
+            del graph.input[index]
+
+
+def _image_input(graph: onnx.GraphProto) -> InputSpec:
+    if len(graph.input) != 1:
+        names = ", ".join(value.name for value in graph.input)
+        raise ModelError(
+            f"it has {len(graph.input)} inputs ({names}); export it with the image alone"
+        )
+    tensor = graph.input[0].type.tensor_type
+    if tensor.elem_type not in _IMAGE_TYPES:
+        kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+        raise ModelError(f"its input is {kind}; export it with a float32 or float16 input")
+    dimensions = [dimension.dim_value for dimension in tensor.shape.dim]
+    return InputSpec.of(graph.input[0].name, np.dtype(_IMAGE_TYPES[tensor.elem_type]), dimensions)

@@ -1,0 +1,1 @@
+"""The TensorRT engine, for TensorRT 10, 11 and RTX."""

@@ -1,0 +1,67 @@
+"""Runs a TensorRT engine. This file has been run against a stand-in only, never on a GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ...devices.base import Shape, Stream, Tensor
+from ...devices.gpu import GpuStream
+from ..base import Engine, Precision, TensorSpec
+from .library import library
+from .plan import Plan
+
+
+class TensorRtEngine(Engine):
+    name = "tensorrt"
+
+    def __init__(self, plan: Plan, batch_size: int, precision: Precision | None = None) -> None:
+        self.precision = precision
+        self.input_dtype = plan.input.dtype
+        most_rows = min(max(batch_size, plan.fewest_rows), plan.most_rows)
+        self.batch_sizes = range(plan.fewest_rows, most_rows + 1)
+        self._plan = plan
+        self._lock = threading.Lock()
+        # A context holds the activations of one batch, so each stream needs its own.
+        self._contexts: dict[int, Any] = {}
+        self._specs: dict[Shape, list[TensorSpec]] = {}
+
+    def output_specs(self, shape: Shape) -> list[TensorSpec]:
+        plan, rows = self._plan, self.batch_sizes[0]
+        if shape not in self._specs:
+            context = self._new_context()
+            self._set_shape(context, (rows, *shape))
+            self._specs[shape] = [
+                TensorSpec.of(name, tuple(context.get_tensor_shape(name)), plan.dtype(name), rows)
+                for name in plan.output_names
+            ]
+        return self._specs[shape]
+
+    def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
+        assert isinstance(stream, GpuStream)
+        if stream.handle not in self._contexts:
+            self._contexts[stream.handle] = self._new_context()
+
+    def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
+        assert isinstance(stream, GpuStream)
+        self.prepare(images, outputs, stream)
+        context = self._contexts[stream.handle]
+        self._set_shape(context, images.shape)
+        names = [self._plan.input.name, *self._plan.output_names]
+        for name, tensor in zip(names, [images, *outputs], strict=True):
+            if not context.set_tensor_address(name, tensor.pointer):
+                raise library().failure(f"take the address of {name}")
+        if not context.execute_async_v3(stream.handle):
+            raise library().failure("run it")
+
+    def _new_context(self) -> Any:
+        with self._lock:
+            context = self._plan.engine.create_execution_context()
+        if context is None:
+            raise library().failure("create an execution context")
+        return context
+
+    def _set_shape(self, context: Any, shape: Shape) -> None:
+        if not context.set_input_shape(self._plan.input.name, shape):
+            raise library().failure(f"take an input of {list(shape)}")

@@ -1,0 +1,1 @@
+"""The PyTorch engine: ONNX graphs as torch calls, replayed as CUDA graphs on a GPU."""

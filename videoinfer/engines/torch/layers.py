@@ -1,0 +1,172 @@
+"""Convolution, pooling, normalisation and resampling."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .node import Call, Node, operator
+
+
+def _window_padding(node: Node, kernel: list[int]) -> tuple[list[int], list[int]]:
+    """The padding before and after the height and the width."""
+    node.require(node.example().ndim == 4, "other than two spatial dimensions")
+    mode = node.attribute("auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        pads = node.attribute("pads", [0] * 4)
+        return pads[:2], pads[2:]
+    strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
+    totals = [
+        max(0, (size - 1) // stride * stride + (extent - 1) * dilation + 1 - size)
+        for size, stride, extent, dilation in zip(
+            node.example().shape[2:], strides, kernel, dilations, strict=True
+        )
+    ]
+    smaller, larger = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
+    return (smaller, larger) if mode == "SAME_UPPER" else (larger, smaller)
+
+
+def _padded(x: Tensor, before: list[int], after: list[int], value: float = 0) -> Tensor:
+    return functional.pad(x, (before[1], after[1], before[0], after[0]), value=value)
+
+
+@operator("Conv")
+def _convolution(node: Node) -> Call:
+    before, after = _window_padding(node, list(node.example(1).shape[2:]))
+    strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
+    groups = node.attribute("group", 1)
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if before == after:
+            return functional.conv2d(x, weight, bias, strides, before, dilations, groups)
+        return functional.conv2d(
+            _padded(x, before, after), weight, bias, strides, 0, dilations, groups
+        )
+
+    return convolve
+
+
+@operator("ConvTranspose")
+def _transposed_convolution(node: Node) -> Call:
+    implicit = node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME")
+    before, after = _window_padding(node, list(node.example(1).shape[2:]))
+    node.require(before == after and not implicit, "uneven or implicit padding")
+    strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
+    extra, groups = node.attribute("output_padding", [0, 0]), node.attribute("group", 1)
+    return lambda x, weight, bias=None: functional.conv_transpose2d(
+        x, weight, bias, strides, before, extra, groups, dilations
+    )
+
+
+@operator("MaxPool")
+def _max_pool(node: Node) -> Call:
+    node.require(node.output_count == 1, "an output of indices")
+    kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
+    dilations, ceil = node.attribute("dilations", [1, 1]), bool(node.attribute("ceil_mode"))
+    before, after = _window_padding(node, kernel)
+    if before == after and all(2 * pad <= side for pad, side in zip(before, kernel, strict=True)):
+        return lambda x: functional.max_pool2d(x, kernel, strides, before, dilations, ceil)
+    return lambda x: functional.max_pool2d(
+        _padded(x, before, after, float("-inf")), kernel, strides, 0, dilations, ceil
+    )
+
+
+@operator("AveragePool")
+def _average_pool(node: Node) -> Call:
+    kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
+    before, after = _window_padding(node, kernel)
+    node.require(before == after, "uneven padding")
+    node.require(node.attribute("dilations", [1, 1]) == [1, 1], "dilation")
+    ceil, count_padding = (
+        bool(node.attribute("ceil_mode")),
+        bool(node.attribute("count_include_pad")),
+    )
+    return lambda x: functional.avg_pool2d(x, kernel, strides, before, ceil, count_padding)
+
+
+@operator("GlobalAveragePool")
+def _global_average_pool(node: Node) -> Call:
+    axes = list(range(2, node.example().ndim))
+    return lambda x: x.mean(axes, keepdim=True)
+
+
+@operator("Gemm")
+def _gemm(node: Node) -> Call:
+    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
+    turn_a, turn_b = node.attribute("transA"), node.attribute("transB")
+
+    def multiply(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+        a, b = a.T if turn_a else a, b.T if turn_b else b
+        return a @ b * alpha if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
+
+    return multiply
+
+
+@operator("BatchNormalization")
+def _batch_norm(node: Node) -> Call:
+    node.require(not node.attribute("training_mode"), "training_mode")
+    epsilon = node.attribute("epsilon", 1e-5)
+    return lambda x, scale, bias, mean, variance: functional.batch_norm(
+        x, mean, variance, scale, bias, eps=epsilon
+    )
+
+
+@operator("InstanceNormalization")
+def _instance_norm(node: Node) -> Call:
+    epsilon = node.attribute("epsilon", 1e-5)
+    return lambda x, scale, bias: functional.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
+
+
+@operator("LayerNormalization")
+def _layer_norm(node: Node) -> Call:
+    node.require(node.output_count == 1, "outputs of statistics")
+    shape = node.example().shape[node.attribute("axis", -1) :]
+    epsilon = node.attribute("epsilon", 1e-5)
+    return lambda x, scale, bias=None: functional.layer_norm(x, shape, scale, bias, epsilon)
+
+
+@operator("Resize")
+def _resize(node: Node) -> Call:
+    node.require(node.opset >= 11 and node.example().ndim == 4, "an opset before 11, or not 2-D")
+    for option in ("antialias", "axes", "keep_aspect_ratio_policy"):
+        node.require(node.attribute(option) in (None, 0, "stretch"), option)
+    node.constant(1)  # The region matters only to tf_crop_and_resize, which is refused below.
+    scales, sizes = node.constant(2), node.constant(3)
+    old = node.example().shape
+    if sizes:
+        # Only the height and width count, so that a batch written here does no harm.
+        target = {"size": sizes[2:]}
+        node.require(sizes[1] == old[1], "a change of channels")
+    else:
+        target = {"scale_factor": scales[2:]}
+        node.require(scales[:2] == [1, 1], "a change of batch or channels")
+
+    mode = node.attribute("mode", "nearest")
+    transform = node.attribute("coordinate_transformation_mode", "half_pixel")
+    if mode == "nearest":
+        rounding = node.attribute("nearest_mode", "round_prefer_floor")
+        ratios = (
+            [new / side for new, side in zip(sizes[2:], old[2:], strict=True)] if sizes else scales
+        )
+        # In a whole-number enlargement, rounded centres pick the same pixels as floored corners.
+        repeats = all(float(ratio).is_integer() for ratio in ratios)
+        centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+        floors = (transform, rounding) == ("asymmetric", "floor")
+        node.require(floors or (repeats and centred), f"nearest, {transform} and {rounding}")
+        return lambda x: functional.interpolate(x, mode="nearest", **target)
+    known = mode == "linear" and transform in ("half_pixel", "pytorch_half_pixel", "align_corners")
+    node.require(known, f"{mode} and {transform}")
+    corners = transform == "align_corners"
+    return lambda x: functional.interpolate(x, mode="bilinear", align_corners=corners, **target)
+
+
+@operator("GridSample")
+def _grid_sample(node: Node) -> Call:
+    mode = node.attribute("mode", "bilinear")
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    padding, corners = (
+        node.attribute("padding_mode", "zeros"),
+        bool(node.attribute("align_corners")),
+    )
+    return lambda x, grid: functional.grid_sample(x, grid, mode, padding, corners)

@@ -1,0 +1,1 @@
+"""Graphs: which models run on which frames of each source."""

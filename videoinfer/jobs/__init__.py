@@ -1,0 +1,1 @@
+"""A job: sources in, a folder of results out."""

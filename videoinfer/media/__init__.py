@@ -1,0 +1,1 @@
+"""Finding and decoding video. The only user of PyAV."""

@@ -1,0 +1,104 @@
+"""PyAV frames as pictures, with no copy for the formats that videos ordinarily have."""
+
+from __future__ import annotations
+
+import re
+
+import av
+import numpy as np
+
+from ..pictures import (
+    ColourStandard,
+    DevicePicture,
+    HostPicture,
+    Layout,
+    Matrix,
+    Picture,
+    PictureFormat,
+    picture_format,
+    yuv_to_rgb,
+)
+
+# By H.273 matrix code.
+_STANDARDS: dict[int, ColourStandard] = {
+    1: "bt709",
+    4: "fcc",
+    5: "bt601",
+    6: "bt601",
+    7: "smpte240m",
+    9: "bt2020",
+    10: "bt2020",
+}
+_FULL_RANGE = 2
+_CHROMA_SHIFTS = {"420": (1, 1), "422": (1, 0), "444": (0, 0), "440": (0, 1), "411": (2, 0)}
+# P010 and its kin keep their samples in the high bits, so they read as 16-bit video.
+_SEMI_PLANAR = {
+    "nv12": (Layout((1, 2), 1, (1, 1)), 8),
+    "nv16": (Layout((1, 2), 1, (1, 0)), 8),
+    **{f"p0{bits}le": (Layout((1, 2), 2, (1, 1)), 16) for bits in (10, 12, 16)},
+    **{f"p2{bits}le": (Layout((1, 2), 2, (1, 0)), 16) for bits in (10, 12, 16)},
+}
+
+
+def yuv_layout(pixel_format: str) -> tuple[Layout, int] | None:
+    """The layout and bit depth of a YUV format that can be read in place."""
+    match = re.fullmatch(r"yuvj?(420|422|444|440|411)p(?:(\d+)(msb)?le)?", pixel_format)
+    if not match:
+        return _SEMI_PLANAR.get(pixel_format)
+    bits = 16 if match[3] else int(match[2] or 8)
+    return Layout((1, 1, 1), 1 + (bits > 8), _CHROMA_SHIFTS[match[1]]), bits
+
+
+def display_turn(frame: av.VideoFrame) -> Matrix:
+    """The quarter turn and mirror nearest to the frame's display matrix."""
+    side_data = frame.side_data.get("DISPLAYMATRIX")
+    if side_data is None:
+        return np.eye(2)
+    # `frame.rotation` cannot be used: it reports a mirror as half a turn.
+    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)[:2, :2].T
+    straight = abs(int(matrix[0, 0])) >= abs(int(matrix[0, 1]))
+    turn: Matrix = np.where(matrix < 0, -1.0, 1.0) * np.eye(2)[:: 1 if straight else -1]
+    return turn
+
+
+class FrameWrapper:
+    """Wraps the frames of one stream that share a size, pixel format and colour tags."""
+
+    def __init__(
+        self, frame: av.VideoFrame, size: tuple[int, int], turn: Matrix, pixel_aspect: float
+    ) -> None:
+        self.on_device = frame.format.name == "cuda"
+        name = (frame.sw_format or frame.format).name
+        untagged: ColourStandard = "bt709" if size[1] >= 720 else "bt601"
+        self._standard = _STANDARDS.get(frame.colorspace, untagged)
+        known = yuv_layout(name)
+        self._needs_rgb = known is None
+        if known:
+            layout, bits = known
+            full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
+            to_rgb = yuv_to_rgb(self._standard, full_range=full_range, bits=bits)
+        else:
+            layout, to_rgb = Layout((3,)), np.eye(3, 4)
+        self.format: PictureFormat = picture_format(
+            layout, size, to_rgb, turn=turn, pixel_aspect=pixel_aspect
+        )
+
+    def wrap(self, frame: av.VideoFrame) -> Picture:
+        if self.on_device:
+            planes = frame.planes
+            pointers = tuple([plane.buffer_ptr for plane in planes])
+            pitches = tuple([plane.line_size for plane in planes])
+            return DevicePicture(self.format, pointers, pitches, frame)
+        if self._needs_rgb:
+            code = next(code for code, name in _STANDARDS.items() if name == self._standard)
+            rgb = frame.to_ndarray(
+                format="rgb24", src_colorspace=code, src_color_range=frame.color_range
+            )
+            return HostPicture(self.format, (rgb,))
+        layout = self.format.layout
+        views = []
+        for plane, components in zip(frame.planes, layout.planes, strict=True):
+            rows = np.frombuffer(memoryview(plane), layout.dtype).reshape(plane.height, -1)
+            rows = rows[:: 1 if plane.line_size > 0 else -1, : plane.width * components]
+            views.append(rows.reshape(plane.height, plane.width, components))
+        return HostPicture(self.format, tuple(views))

@@ -1,0 +1,1 @@
+"""What a model needs around its network: settings, preprocessing and an output head."""

@@ -1,0 +1,62 @@
+"""Output heads, and telling which one a model has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from ...errors import ModelError
+from ..settings import HeadName
+from .base import Head, Trial, grid_strides
+from .centred import YoloV5Head, YoloV8Head
+from .detr import DetrHead
+from .nms_free import NmsFreeHead
+from .rtdetr import rtdetr_head
+from .yolov5_raw import YoloV5RawHead
+from .yolox import YoloxHead, has_cell_offsets
+
+HEADS: dict[HeadName, Callable[[Trial], Head]] = {
+    "yolov5": YoloV5Head,
+    "yolov5_raw": YoloV5RawHead,
+    "yolov8": YoloV8Head,
+    "yolo_nms_free": NmsFreeHead,
+    "yolox": YoloxHead,
+    "detr": DetrHead,
+    "rtdetr": rtdetr_head,
+}
+
+
+def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
+    """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
+    shapes = [output.shape for output in trial.outputs]
+    class_count = len(trial.settings.names or ())
+    if "RTDETR" in metadata.get("head", "") or "rtdetr" in metadata.get("description", "").lower():
+        return "rtdetr"
+    if len(shapes) > 1 and _are_levels(shapes, trial.size):
+        return "yolov5_raw"
+    if len(shapes[0]) == 2:
+        rows, columns = shapes[0]
+        # YOLOv5 and v7 can export their raw levels behind the decoded tensor.
+        alone = all(len(shape) == 4 for shape in shapes[1:])
+        listed = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
+        if alone and columns == 6 and (listed or "YOLOv10" in metadata.get("description", "")):
+            return "yolo_nms_free"
+        if alone and grid_strides(trial.size, columns):
+            return "yolov8"
+        if alone and grid_strides(trial.size, rows / 3):
+            return "yolov5"
+        if alone and grid_strides(trial.size, rows):
+            if class_count and columns == 4 + class_count:
+                return "yolov8"
+            if has_cell_offsets(trial) and trial.outputs[0][:, :4].min() < 0:
+                return "yolox"
+        if class_count and sorted(shapes[:2]) == sorted([(rows, 4), (rows, class_count + 1)]):
+            return "detr"
+    raise ModelError(
+        f"cannot tell its kind of head: {trial.described}. Set head to one of {', '.join(HEADS)}, "
+        'for example with {"head": "yolov8"} in a .json file of the same name beside the model'
+    )
+
+
+def _are_levels(shapes: list[tuple[int, ...]], size: tuple[int, int]) -> bool:
+    grids = all(len(shape) in (3, 4) for shape in shapes)
+    return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))

@@ -1,0 +1,36 @@
+"""YOLOv10, YOLO26 and exports with NMS built in: `[objects, 6]` of corners, score and class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...devices.base import Tensor
+from ...engines.base import Array
+from ...errors import ModelError
+from .base import CandidateBuffers, Head, Trial, box_scale, centred
+
+
+class NmsFreeHead(Head):
+    needs_nms = False
+    has_centres = False
+
+    def __init__(self, trial: Trial) -> None:
+        output = trial.outputs[0]
+        trial.require(output.ndim == 2 and output.shape[1] == 6, "[batch, objects, 6]")
+        if not trial.settings.names:
+            raise ModelError("its output does not show how many classes it has. Set names.")
+        self.class_count = len(trial.settings.names)
+        self._normalized = trial.has_normalized(output[:, :4])
+
+    def launch(
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+    ) -> None:
+        scale = box_scale(self._normalized, size)
+        buffers.launch("decode_listed", outputs[0], np.int32(self.has_centres), *scale)
+
+    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+        table, scale = outputs[0], box_scale(self._normalized, size)
+        columns = table[:, :2] * scale, table[:, 2:4] * scale, table[:, 4], np.rint(table[:, 5])
+        return centred(*columns) if self.has_centres else np.column_stack(columns)

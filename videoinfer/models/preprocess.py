@@ -1,0 +1,96 @@
+"""Pictures to model input: the fused kernel on a GPU, and its OpenCV twin on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cv2
+import numpy as np
+
+from ..devices.base import Tensor
+from ..devices.gpu import GpuStream, Kernel
+from ..pictures import HostPicture
+from .geometry import Placement
+from .settings import Settings
+
+_BLOCK = (32, 8)
+
+
+class Preprocessor:
+    """Input is `(pixel * scale - mean) / std`, with mean and std in the model's channel order."""
+
+    def __init__(self, settings: Settings, *, focus: bool) -> None:
+        std = np.array(settings.std or (1, 1, 1))
+        gain, offset = (
+            (settings.scale or 1 / 255) / std,
+            -np.array(settings.mean or (0, 0, 0)) / std,
+        )
+        self._gains = np.array([gain, offset], np.float32)
+        self._fill = 114.0 if settings.fill is None else settings.fill
+        self._bgr = settings.channels == "bgr"
+        self._focus = focus
+
+    def launch(self, stream: GpuStream, rows: Tensor, images: Tensor) -> None:
+        """Queue the kernel that fills the first images from the table of rows."""
+        height, width = (side * (1 + self._focus) for side in images.shape[2:])
+        stream.launch(
+            Kernel("preprocess", "preprocess", half=images.dtype == np.float16),
+            (-(-width // _BLOCK[0]), -(-height // _BLOCK[1]), rows.shape[0]),
+            _BLOCK,
+            rows,
+            images,
+            stream.device.constant(self._gains),
+            np.int32(width),
+            np.int32(height),
+            np.float32(self._fill),
+            np.int32(self._bgr),
+            np.int32(self._focus),
+        )
+
+    def fill(self, picture: HostPicture, placement: Placement, image: np.ndarray[Any, Any]) -> None:
+        """Write one row of the input on the CPU."""
+        x0, y0, x1, y1 = placement.content
+        height, width = placement.size
+        planar = np.empty((3, height, width), image.dtype) if self._focus else image
+        # Resampling first and converting the few pixels that are left is what the kernel does too.
+        stored = [
+            component
+            for index in range(len(picture.planes))
+            for component in _resampled(picture, placement, index)
+        ]
+        for channel, mix in enumerate(picture.format.to_rgb[:: -1 if self._bgr else 1]):
+            level = cv2.addWeighted(stored[0], mix[0], stored[1], mix[1], mix[3])
+            level = cv2.scaleAdd(stored[2], mix[2], level, dst=level)
+            gain, offset = self._gains[:, channel]
+            if (x1 - x0, y1 - y0) != (width, height):
+                planar[channel] = self._fill * gain + offset
+            np.clip(level, 0, 255, out=level)
+            level *= gain
+            np.add(level, offset, out=planar[channel, y0:y1, x0:x1], casting="same_kind")
+        if self._focus:
+            blocks = planar.reshape(3, height // 2, 2, width // 2, 2)
+            image[...] = blocks.transpose(4, 2, 0, 1, 3).reshape(image.shape)
+
+
+def _resampled(picture: HostPicture, placement: Placement, index: int) -> list[Any]:
+    """The components of one plane at each content pixel, as float32."""
+    shift_x, shift_y = picture.format.layout.chroma_shift if index else (0, 0)
+    x0, y0, x1, y1 = placement.stored_bounds
+    left, top = x0 >> shift_x, y0 >> shift_y
+    plane = picture.planes[index][top : ((y1 - 1) >> shift_y) + 1, left : ((x1 - 1) >> shift_x) + 1]
+
+    # OpenCV counts from the centre of the first pixel, and we from its corner.
+    x0, y0, x1, y1 = placement.content
+    from_content = np.array([[1, 0, x0 + 0.5], [0, 1, y0 + 0.5], [0, 0, 1]])
+    to_plane = np.array([[0.5**shift_x, 0, -left - 0.5], [0, 0.5**shift_y, -top - 0.5]])
+    warp = to_plane @ placement.to_stored @ from_content
+    return [
+        cv2.warpAffine(
+            plane[..., component].astype(np.float32),
+            warp,
+            (x1 - x0, y1 - y0),
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+        for component in range(plane.shape[2])
+    ]

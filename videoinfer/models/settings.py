@@ -1,0 +1,175 @@
+"""A model's settings: from its metadata, the JSON file beside it, and the caller."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from ..errors import SettingsError
+
+HeadName = Literal["yolov5", "yolov5_raw", "yolov8", "yolo_nms_free", "yolox", "detr", "rtdetr"]
+Resize = Literal["letterbox", "letterbox_top_left", "stretch"]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Positive = Annotated[float, Meta(gt=0, le=1e6)]
+_Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
+_Side = Annotated[int, Meta(ge=2, le=8192)]
+_MOST_CLASSES = 100_000
+_LARGEST_SETTINGS_FILE = 16 * 2**20
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """None is "not set". docs/models.md describes each setting and its default."""
+
+    name: Annotated[str, Meta(min_length=1)] | None = None
+    task: str | None = None
+    head: HeadName | None = None
+    names: tuple[str, ...] | None = None
+    anchors: tuple[tuple[tuple[_Positive, _Positive], ...], ...] | None = None
+    normalized_boxes: bool | None = None
+
+    # Not a union with a plain side: msgspec 0.23 then crashes the garbage collector.
+    size: tuple[_Side, _Side] | None = None
+    stride: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    resize: Resize | None = None
+    fill: Annotated[float, Meta(ge=0, le=255)] | None = None
+    channels: Literal["rgb", "bgr"] | None = None
+    scale: _Positive | None = None
+    mean: tuple[_Finite, _Finite, _Finite] | None = None
+    std: tuple[_Positive, _Positive, _Positive] | None = None
+
+    confidence: _Share | None = None
+    nms_iou: _Share | None = None
+    labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    max_objects: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+
+    batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
+    batch_timeout_seconds: Annotated[float, Meta(ge=0, le=10)] | None = None
+    precision: Literal["fp16", "fp32"] | None = None
+    compile: bool | None = None
+    check_engine: bool | None = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str) -> Settings:
+        for key in values:
+            if key not in cls.__struct_fields__:
+                raise SettingsError(f"{origin}: {unknown('setting', key, cls.__struct_fields__)}")
+        values = dict(values)
+        if isinstance(values.get("names"), Mapping):
+            values["names"] = _names_in_order(values["names"], origin)
+        if isinstance(values.get("size"), int):
+            values["size"] = [values["size"]] * 2
+        if isinstance(values.get("labels"), str):
+            values["labels"] = [values["labels"]]
+        try:
+            return msgspec.convert(msgspec.to_builtins(values, enc_hook=_plain), cls)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$.")
+            key = place.rstrip("`").partition("[")[0]
+            raise SettingsError(
+                f"{origin}: {key} cannot be {_explained(key, values, problem)}"
+            ) from None
+
+    def over(self, weaker: Settings) -> Settings:
+        """These settings, with the gaps filled from `weaker`."""
+        values = msgspec.structs.asdict(self)
+        return msgspec.structs.replace(weaker, **{k: v for k, v in values.items() if v is not None})
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model that is described but not loaded. Equal descriptions are loaded once."""
+
+    file: str
+    settings: Settings
+
+
+def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpec:
+    """Describe a model for a graph, without loading it.
+
+    Args:
+        file: An ONNX file, a built TensorRT engine, `hf:org/repo/file.onnx` or a built-in name.
+        **settings: Those of docs/models.md, such as `confidence=0.4` or `labels=["car"]`.
+
+    Raises:
+        SettingsError: If a setting is unknown or has a wrong value.
+    """
+    if isinstance(file, ModelSpec):
+        return ModelSpec(file.file, Settings.parse(settings, file.file).over(file.settings))
+    if not isinstance(file, str | os.PathLike):
+        raise SettingsError(f"a model is a path or a name, not {type(file).__name__}")
+    return ModelSpec(os.fspath(file), Settings.parse(settings, os.fspath(file)))
+
+
+def unknown(kind: str, word: str, known: tuple[str, ...]) -> str:
+    if near := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"unknown {kind} {word!r}; did you mean {near[0]!r}?"
+    return f"unknown {kind} {word!r}; there are {', '.join(known[:100])}"
+
+
+def sidecar_settings(model_path: Path) -> Settings:
+    """From `yolo.json` or `yolo.onnx.json` beside `yolo.onnx`."""
+    candidates = {model_path.with_suffix(".json"), model_path.with_name(f"{model_path.name}.json")}
+    paths = sorted(path for path in candidates if path.is_file())
+    if not paths:
+        return Settings()
+    if len(paths) > 1:
+        raise SettingsError(f"both {paths[0]} and {paths[1]} hold settings; keep one of them")
+    path = paths[0]
+    if path.stat().st_size > _LARGEST_SETTINGS_FILE:
+        raise SettingsError(f"{path} is over 16 MiB, too large for a file of settings")
+    try:
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f'{path} must hold an object of settings, such as {{"head": "yolov8"}}')
+    return Settings.parse(values, str(path))
+
+
+def metadata_settings(metadata: Mapping[str, str]) -> Settings:
+    """From the Python literals that Ultralytics writes, and our own JSON under `videoinfer`."""
+    origin = "the model's metadata"
+    values: dict[str, Any] = {"task": metadata.get("task")}
+    keys = {"names": "names", "imgsz": "size", "stride": "stride", "anchors": "anchors"}
+    try:
+        values |= {keys[key]: ast.literal_eval(metadata[key]) for key in keys if key in metadata}
+        values |= json.loads(metadata.get("videoinfer", "{}"))
+    except (ValueError, SyntaxError, TypeError) as error:
+        raise SettingsError(f"{origin} cannot be read: {error}") from None
+    return Settings.parse(values, origin)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _explained(key: str, values: Mapping[str, Any], problem: str) -> str:
+    field = next(item for item in msgspec.inspect.type_info(Settings).fields if item.name == key)  # type: ignore[attr-defined]
+    for option in field.type.types:
+        if isinstance(option, msgspec.inspect.LiteralType):
+            problem = f"choose from {', '.join(map(str, option.values))}"
+    return f"{values[key]!r:.80}: {problem[0].lower()}{problem[1:].replace('`', '')}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} is given twice")
+    return values
+
+
+def _names_in_order(names: Mapping[Any, Any], origin: str) -> list[str]:
+    if not all(str(key).isdecimal() and int(key) < _MOST_CLASSES for key in names):
+        raise SettingsError(f"{origin}: names must be a list, or have class numbers as its keys")
+    by_number = {int(key): str(name) for key, name in names.items()}
+    return [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]

@@ -1,0 +1,1 @@
+"""The pools that move frames from decoders through models to ordered results."""
