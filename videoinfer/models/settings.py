@@ -163,8 +163,9 @@ def _explained(key: str, values: Mapping[str, Any], problem: str) -> str:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if key in values:
             raise ValueError(f"{key!r} is given twice")
+        values[key] = value
     return values
 
 

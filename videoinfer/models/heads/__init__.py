@@ -40,7 +40,7 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
         listed = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
         if alone and columns == 6 and (listed or "YOLOv10" in metadata.get("description", "")):
             return "yolo_nms_free"
-        if alone and grid_strides(trial.size, columns):
+        if alone and grid_strides(trial.size, columns) and (rows < columns or class_count):
             return "yolov8"
         if alone and grid_strides(trial.size, rows / 3):
             return "yolov5"

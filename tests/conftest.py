@@ -1,0 +1,157 @@
+"""Devices and engines as fixtures, so that one test body runs on all that are present.
+
+VIDEOINFER_REQUIRE_GPU=1 turns the skip of a GPU test into a failure. VIDEOINFER_TEST_DATA names
+the folder of third-party models and footage, by default ../shared.
+"""
+
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from videoinfer import DeviceError, devices
+from videoinfer.engines.tensorrt import library
+
+from .stand_ins.emulated_gpu import EmulatedGpu
+from .support import clips, networks
+
+ROOT = Path(__file__).parent.parent
+TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
+BACKENDS = [
+    "cpu-onnxruntime",
+    "cpu-torch",
+    "emulated-onnxruntime",
+    "emulated-tensorrt",
+    "cuda-onnxruntime",
+    "cuda-torch",
+    "cuda-tensorrt",
+]
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        devices.open_device("cuda")
+    except DeviceError as error:
+        return str(error)
+
+
+def need_gpu():
+    if reason := _why_no_gpu():
+        (pytest.fail if os.environ.get("VIDEOINFER_REQUIRE_GPU") else pytest.skip)(reason)
+
+
+def need(condition, reason):
+    """Skip on a developer's machine, but never in CI, which installs everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def _device_name(kind, monkeypatch):
+    if kind == "cuda":
+        need_gpu()
+    elif kind == "emulated":
+        need(platform.system() == "Linux" and shutil.which("g++"), "emulation needs Linux and g++")
+        monkeypatch.setattr(
+            devices, "_open_cuda", lambda _, flag: EmulatedGpu(require_zero_copy=flag)
+        )
+    return "cpu" if kind == "cpu" else "cuda"
+
+
+def _backend(name, monkeypatch):
+    kind, engine = name.split("-")
+    device = _device_name(kind, monkeypatch)
+    if name == "emulated-tensorrt":
+        need(find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
+        from .stand_ins.tensorrt import MODULE
+
+        monkeypatch.setattr(library.library(), "trt", MODULE)
+        monkeypatch.setattr(library.library(), "is_rtx", True)
+    elif engine == "tensorrt" and not library.installed_tensorrt():
+        pytest.skip("TensorRT is not installed")
+    elif engine == "torch":
+        need(find_spec("torch"), "torch is not installed")
+    return {"device": device, "engine": engine}
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Keyword arguments for each pair of device and engine."""
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu-onnxruntime", "emulated-onnxruntime", "cuda-torch"])
+def each_device(request, monkeypatch):
+    """The same, with one engine for each device."""
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def emulated_tensorrt(monkeypatch):
+    return _backend("emulated-tensorrt", monkeypatch)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return _backend("cuda-torch", monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "emulated", "cuda"])
+def stream(request, monkeypatch):
+    """A stream on each device, ready for use."""
+    device = devices.open_device(_device_name(request.param, monkeypatch))
+    with device.working():
+        yield device.stream()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VIDEOINFER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_threads_left():
+    yield
+    assert not [thread for thread in threading.enumerate() if "videoinfer" in thread.name]
+
+
+@pytest.fixture(scope="session")
+def shapes_model(tmp_path_factory):
+    return networks.save(
+        networks.shapes_detector(), tmp_path_factory.mktemp("model") / "shapes.onnx"
+    )
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    """A folder of three clips of different shapes and lengths, by name."""
+    folder = tmp_path_factory.mktemp("videos")
+    scenes = {
+        "a.mp4": clips.Clip(frames=40),
+        "gate/b.mp4": clips.Clip(size=(480, 272), frames=13),
+        "gate/c.MKV": clips.Clip(size=(240, 320), frames=7, container="matroska"),
+    }
+    for name, clip in scenes.items():
+        clip.write(folder / name)
+    return SimpleNamespace(folder=folder, clips=scenes)
+
+
+@pytest.fixture(scope="session")
+def third_party(tmp_path_factory):
+    """Pretrained models and real footage, which belong to others and are not in the repository."""
+    if not (TEST_DATA / "models" / "unpack.py").exists():
+        pytest.skip(f"no third-party test data in {TEST_DATA}")
+    models = tmp_path_factory.mktemp("third-party")
+    unpack = [sys.executable, TEST_DATA / "models" / "unpack.py", models]
+    subprocess.run(unpack, check=True, capture_output=True)
+    return SimpleNamespace(models=models, root=TEST_DATA)

@@ -1,0 +1,1 @@
+"""What takes the place of hardware that the test machine lacks."""

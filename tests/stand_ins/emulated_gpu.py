@@ -1,0 +1,100 @@
+"""A GPU made of host memory, which runs the real kernel sources through a C++ compiler."""
+
+import ctypes
+import functools
+import itertools
+import re
+import subprocess
+import tempfile
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from videoinfer.devices.base import Arena, Tensor
+from videoinfer.devices.cpu import host_tensor
+from videoinfer.devices.gpu import GpuDevice, GpuStream, kernel_source
+
+_handles = itertools.count(1)
+_compiling = threading.Lock()
+
+
+def kernel_names(source):
+    return re.findall(r"__global__ void (\w+)", source)
+
+
+@functools.cache
+def _library(file, half):
+    source = kernel_source(file, half=half)
+    exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
+    header = Path(__file__).with_name("cuda_on_cpu.h").read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        target = f"{folder}/{file}.so"
+        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", target]
+        subprocess.run(command, input=header + source + exports, text=True, check=True)
+        return ctypes.CDLL(target), "__syncthreads" in source
+
+
+def _poisoned(size):
+    return np.full(size, 0x7F, np.uint8)
+
+
+class EmulatedStream(GpuStream):
+    def __init__(self, device):
+        super().__init__(device)
+        self.handle = next(_handles)
+        self._device_arena, self._pinned_arena = Arena(_poisoned), Arena(_poisoned)
+        self._downloads = []
+
+    def scratch(self, name, shape, dtype):
+        return host_tensor(self._device_arena.view(name, shape, dtype))
+
+    def pinned(self, name, shape, dtype):
+        return self._pinned_arena.view(name, shape, dtype)
+
+    def launch(self, kernel, grid, block, *arguments):
+        with _compiling:
+            library, barriers = _library(kernel.file, kernel.half)
+        values = [
+            np.array(np.uint64(item.pointer) if isinstance(item, Tensor) else item)
+            for item in arguments
+        ]
+        shape = np.array([(*grid, 1, 1)[:3], (*block, 1, 1)[:3]], np.uint32)
+        addresses = np.array([value.ctypes.data for value in values], np.uint64)
+        sizes = np.array([value.nbytes for value in values], np.int32)
+        launch = library[f"launch_{kernel.function}"]
+        launch.restype = ctypes.c_bool
+        assert launch(shape.ctypes, addresses.ctypes, sizes.ctypes, len(values), barriers), (
+            f"wrong arguments for {kernel.function}"
+        )
+
+    def follow_pictures(self):
+        pass
+
+    def _queue_copy(self, source, target, size, *, to_host):
+        if to_host:
+            # As on a GPU, the host sees nothing until it has waited.
+            self._downloads.append((target, ctypes.string_at(source, size)))
+        else:
+            ctypes.memmove(target, source, size)
+
+    def wait(self):
+        for target, content in self._downloads:
+            ctypes.memmove(target, content, len(content))
+        self._downloads.clear()
+
+
+class EmulatedGpu(GpuDevice):
+    name, description, compute_capability = "cuda:0", "emulated", "8.9"
+    # No machine has this many, so NVDEC refuses every stream.
+    index = 999
+
+    def stream(self):
+        return EmulatedStream(self)
+
+    def recording(self):
+        return nullcontext()
+
+    def _store(self, array):
+        return host_tensor(array.copy())

@@ -1,0 +1,1 @@
+"""Clips, networks and references that the tests make for themselves."""

@@ -1,0 +1,50 @@
+"""The rewrites that prepare a network for a GPU."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from videoinfer.engines.network import Network
+
+from .support import networks
+
+
+def output_types(network):
+    """The element type of each node's result, by operator, after a strict check of the graph."""
+    model = onnx.shape_inference.infer_shapes(network.model, check_type=True, strict_mode=True)
+    values = {
+        v.name: v.type.tensor_type.elem_type for v in [*model.graph.value_info, *model.graph.output]
+    }
+    return [(node.op_type, values[node.output[0]]) for node in model.graph.node]
+
+
+def test_fp16_ends_at_the_last_convolution():
+    types = output_types(Network(networks.convolutional(), "net").for_gpu("fp16", 8))
+    half = [kind for kind, element in types if element == TensorProto.FLOAT16]
+    full = [kind for kind, element in types if element == TensorProto.FLOAT]
+    assert half == ["Conv", "Sigmoid", "Mul", "MaxPool", "Resize", "Concat", "Conv"]
+    assert full == ["Cast", "Sigmoid", "Reshape", "Add"]
+
+
+def test_what_would_overflow_stays_fp32():
+    op = networks.Builder()
+    identity = op.constant(np.eye(3).reshape(3, 3, 1, 1))
+    x = op("Mul", op("Conv", "images", identity), op.constant(1e5))
+    x = op("Conv", op("Sqrt", op("Pow", x, op.constant(0.5))), identity)
+    types = dict(output_types(Network(op.model([1, 3, 8, 8], [x]), "net").for_gpu("fp16", 1)))
+    assert types["Conv"] == TensorProto.FLOAT16
+    assert types["Mul"] == types["Pow"] == types["Sqrt"] == TensorProto.FLOAT
+
+
+def test_the_original_is_left_alone():
+    network = Network(networks.convolutional(1, (32, 32)), "net")
+    before = network.model.SerializeToString()
+    assert network.for_gpu("fp16", 8).input.batch is None
+    assert network.model.SerializeToString() == before
+
+
+def test_a_batch_stays_fixed_if_rows_would_mix(caplog):
+    op = networks.Builder()
+    model = op.model([1, 3, 8, 8], [op("Sub", "images", op("ReduceMean", "images"))])
+    assert Network(model, "net").for_gpu("fp32", 8).input.batch == 1
+    assert "dynamic batch" in caplog.text

@@ -1,0 +1,174 @@
+"""Finding files, and reading each with the right colours, orientation and times."""
+
+import os
+
+import av
+import cv2
+import pytest
+
+import videoinfer as vi
+from videoinfer.media.clock import Clock
+from videoinfer.media.discovery import find_sources
+
+from .support.clips import Clip
+
+HEVC10 = {"codec": "libx265", "pixel_format": "yuv420p10le"}
+CLIPS = {
+    "plain.mp4": Clip(frames=30),
+    "turned.mp4": Clip(size=(240, 320), rotation=-90),
+    "upside down.mp4": Clip(rotation=180),
+    "mirrored.mp4": Clip(mirrored=True),
+    "turned and mirrored.mp4": Clip(rotation=90, mirrored=True),
+    "full range.mp4": Clip(pixel_format="yuvj420p", full_range=True),
+    "bt601.mp4": Clip(standard="bt601"),
+    "untagged sd.mp4": Clip(standard="bt601", tagged=False),
+    "untagged hd.mp4": Clip(size=(1280, 720), tagged=False),
+    "hevc 10.mp4": Clip(**HEVC10),
+    "bt2020.mp4": Clip(**HEVC10, standard="bt2020"),
+    "hevc 444.mp4": Clip(codec="libx265", pixel_format="yuv444p"),
+    "h264 10.mp4": Clip(pixel_format="yuv420p10le"),
+    "h264 422.mp4": Clip(pixel_format="yuv422p"),
+    "odd.webm": Clip(container="webm", codec="libvpx-vp9", size=(321, 241)),
+    "av1.mkv": Clip(container="matroska", codec="libsvtav1"),
+    "wide pixels.mp4": Clip(size=(640, 240), pixel_aspect=2),
+    "stream.ts": Clip(container="mpegts", frames=20),
+    "mpeg2.ts": Clip(container="mpegts", codec="mpeg2video"),
+    "mpeg4.mp4": Clip(codec="mpeg4", standard="bt601"),
+    "reordered.avi": Clip(container="avi", frames=20),
+    "raw.h264": Clip(container="h264"),
+    "mjpeg.avi": Clip(
+        container="avi",
+        codec="mjpeg",
+        pixel_format="yuvj422p",
+        standard="bt601",
+        full_range=True,
+        b_frames=0,
+    ),
+    "12:30 100%d é.mp4": Clip(),
+}
+ON_EVERY_NVDEC = [
+    "plain.mp4",
+    "turned.mp4",
+    "full range.mp4",
+    "hevc 10.mp4",
+    "odd.webm",
+    "stream.ts",
+]
+
+
+def run_folder(folder, model, **options):
+    results = {}
+    with vi.Pipeline(vi.Graph(lambda stream: stream.infer(model)), **options) as pipeline:
+        pipeline.add_source(folder)
+        for result in pipeline:
+            results.setdefault(result.source, []).append(result)
+    return results, pipeline.summary()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("formats")
+    for name, clip in CLIPS.items():
+        clip.write(folder / name)
+    return folder
+
+
+def test_formats(each_device, folder, shapes_model, subtests):
+    results, summary = run_folder(folder, shapes_model, **each_device)
+    for name, clip in CLIPS.items():
+        with subtests.test(name):
+            assert summary["sources"][name]["status"] == "ok"
+            clip.check(results[name])
+
+
+def test_nvdec_frames_are_never_copied(cuda, folder, shapes_model):
+    results, summary = run_folder(folder, shapes_model, **cuda, require_zero_copy=True)
+    for name in ON_EVERY_NVDEC:
+        assert summary["sources"][name]["decoder"] == "nvdec"
+        CLIPS[name].check(results[name])
+    assert "zero copy is required, but NVDEC" in summary["sources"]["mjpeg.avi"]["message"]
+    moved = {name for name, total in summary["copies"].items() if total["count"]}
+    assert not [name for name in moved if name.startswith(("pixels", "tensors"))]
+
+
+def test_a_reused_decoder_carries_nothing_over(cuda, folder, shapes_model, tmp_path):
+    names = [
+        "plain.mp4",
+        "upside down.mp4",
+        "mirrored.mp4",
+        "bt601.mp4",
+        "stream.ts",
+        "hevc 10.mp4",
+    ]
+    for index in range(120):
+        name = names[index * 7 % 11 % len(names)]
+        os.link(folder / name, tmp_path / f"{index:03} {name}")
+    results, summary = run_folder(tmp_path, shapes_model, **cuda, require_zero_copy=True)
+    for name, source in summary["sources"].items():
+        assert source["status"] == "ok"
+        CLIPS[name[4:]].check(results[name])
+
+
+def test_a_size_change_in_mid_stream(each_device, shapes_model, tmp_path):
+    parts = [
+        Clip(container="mpegts", b_frames=0, size=size)
+        for size in [(320, 240), (640, 360), (256, 192)]
+    ]
+    joined = b"".join(part.write(tmp_path / "part.ts").read_bytes() for part in parts)
+    (tmp_path / "part.ts").write_bytes(joined)
+    results = list(vi.run(tmp_path, model=shapes_model, **each_device))
+    assert [round(result.time * 25) for result in results] == list(range(18))
+    for result in results:
+        assert (result.width, result.height) == parts[result.frame // 6].size
+        parts[result.frame // 6].check_objects(result.objects, result.frame % 6)
+
+
+@pytest.mark.parametrize("name", ["still.jpg", "100%d.png", "still.bmp"])
+def test_still_images(each_device, shapes_model, tmp_path, name):
+    clip = Clip(frames=1)
+    (tmp_path / name).write_bytes(cv2.imencode(name[-4:], clip.shown(0)[..., ::-1])[1].tobytes())
+    clip.check(list(vi.run(tmp_path / name, model=shapes_model, **each_device)))
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_file_cut_short_is_partial(each_device, shapes_model, tmp_path, share):
+    clip = Clip(frames=24, b_frames=0, index_first=True)
+    path = clip.write(tmp_path / "cut.mp4")
+    with av.open(path) as container:
+        packet = list(container.demux())[12]
+        os.truncate(path, packet.pos + int(packet.size * share))
+    results, summary = run_folder(tmp_path, shapes_model, **each_device)
+    assert summary["sources"]["cut.mp4"]["status"] == "partial"
+    Clip(frames=12).check(results["cut.mp4"][:12])
+
+
+def test_clock_starts_at_zero_and_never_goes_back():
+    clock = Clock(tick_seconds=0.01, frame_seconds=0.04)
+    times = [clock.advance(stamp) for stamp in [500, 504, 520, None, 528, 10, 14, 14]]
+    assert times == pytest.approx([0, 0.04, 0.2, 0.24, 0.28, 0.32, 0.36, 0.4])
+
+
+def test_names_below_folders_and_names_that_collide(tmp_path):
+    for name in [
+        "x/a.mp4",
+        "x/in/B.MOV",
+        "x/._a.mp4",
+        "x/notes.txt",
+        "x/.git/c.mp4",
+        "y/A.mp4",
+        "z/a.mp4",
+    ]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "x/loop").symlink_to(tmp_path / "x")
+    given = ["x", "y", "z/a.mp4", "x/a.mp4", "absent.mp4"]
+    names = [source.name for source in find_sources(tmp_path / name for name in given)]
+    assert names == ["a.mp4", "in/B.MOV", "A~2.mp4", "a~3.mp4", "absent.mp4"]
+
+
+def test_nothing_to_read(tmp_path):
+    with pytest.raises(vi.SourceError, match="found no video or image"):
+        find_sources([tmp_path, tmp_path / "absent.mp4"])
+    with pytest.raises(vi.SourceError, match=r"^rtsp:// sources are not supported") as caught:
+        find_sources(["rtsp://admin:secret@127.0.0.1/1"])
+    assert "secret" not in str(caught.value)
