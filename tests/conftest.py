@@ -36,6 +36,13 @@ BACKENDS = [
 ]
 
 
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    kinds = [parameters.get(name, "") for name in ("backend", "each_device", "stream")]
+    if "cuda" in item.fixturenames or any(name.startswith("cuda") for name in kinds):
+        item.add_marker("gpu")
+
+
 @functools.cache
 def _why_no_gpu():
     try:

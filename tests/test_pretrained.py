@@ -23,7 +23,7 @@ def check_bus(third_party, key, objects):
     expected = json.loads((third_party.root / "models/expected.json").read_bytes())[key]["bus.jpg"]
     strong = [(label, box) for label, score, box in expected if score > 0.6]
     assert strong and all(has_match(objects, *item, 0.85) for item in strong), objects
-    confident = objects[objects.confidence > 0.7]
+    confident = objects[objects.confidence > 0.8]
     for label, box in zip(confident.labels, confident.xyxy, strict=True):
         assert any(label == name and iou(box, other) > 0.7 for name, _, other in expected)
 

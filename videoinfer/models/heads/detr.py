@@ -13,7 +13,7 @@ from .base import CandidateBuffers, Head, Trial, box_scale, centred, threshold_l
 
 
 class DetrHead(Head):
-    # Its scores crowd towards 1, and below 0.7 are mostly duplicates.
+    # Its scores crowd towards 1, so YOLO's threshold would let guesses through.
     defaults = Settings(
         resize="stretch", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), confidence=0.7
     )
