@@ -15,10 +15,10 @@ log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
-_SUFFIXES = frozenset(
+IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
+_SUFFIXES = IMAGE_SUFFIXES | frozenset(
     ".264 .265 .3g2 .3gp .asf .avi .dav .f4v .flv .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v "
-    ".mjpeg .mjpg .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm .wmv .y4m "
-    ".bmp .jpeg .jpg .png .tif .tiff .webp".split()
+    ".mjpeg .mjpg .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm .wmv .y4m".split()
 )
 
 

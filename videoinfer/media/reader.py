@@ -13,6 +13,7 @@ from av.video.codeccontext import VideoCodecContext
 from ..errors import SourceError
 from ..pictures import Picture
 from .clock import Clock
+from .discovery import IMAGE_SUFFIXES
 from .frames import FrameWrapper, display_turn, yuv_layout
 from .nvdec import NVDEC_CODECS, NvdecPool, StreamFormat
 
@@ -26,10 +27,11 @@ class _Container:
     """An open file, with the packets of its main video stream and a tally of their faults."""
 
     def __init__(self, path: Path, codec_threads: int) -> None:
-        # The prefix and the pattern type stop a colon or a percent sign from having a meaning.
-        self._container = av.open(
-            f"file:{path}", "r", container_options={"pattern_type": "none"}, **_OPEN_ARGUMENTS
-        )
+        arguments = _OPEN_ARGUMENTS
+        if "%" in str(path) and path.suffix.lower() in IMAGE_SUFFIXES:
+            # FFmpeg would take the name for a numbered sequence of images.
+            arguments = {"format": "image2", "container_options": {"pattern_type": "none"}}
+        self._container = av.open(f"file:{path}", "r", **arguments)
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self._container.close()

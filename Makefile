@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-gpu lint
+
+demo: .venv/.installed
+	$(BIN)/videoinfer run examples/videos --out results/demo --overwrite
+
+test: .venv/.dev-installed
+	$(BIN)/pytest
+
+test-gpu: .venv/.dev-installed
+	VIDEOINFER_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/.dev-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
