@@ -1,0 +1,53 @@
+"""Scores the tracker on two MOTChallenge 2015 sequences, whose ground truth motmetrics ships."""
+
+from pathlib import Path
+
+import motmetrics
+import numpy as np
+
+from videoinfer.analytics.tracker import Tracker
+
+SEQUENCES = ["TUD-Campus", "TUD-Stadtmitte"]
+
+
+def _read(path: Path):
+    """Frame numbers, ids, xyxy and scores."""
+    table = np.loadtxt(path, delimiter=",")
+    xyxy = np.hstack([table[:, 2:4], table[:, 2:4] + table[:, 4:6]])
+    return table[:, 0].astype(int), table[:, 1].astype(int), xyxy, table[:, 6]
+
+
+def _distances(a, b):
+    """1 - IoU, or NaN below an IoU of 0.5. motmetrics' own iou_matrix fails on NumPy 2."""
+    a, b = a[:, None], b[None]
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared = sides.clip(0).prod(-1)
+    areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
+    iou = shared / (areas - shared)
+    return np.where(iou >= 0.5, 1 - iou, np.nan)
+
+
+def score(folder: Path, every: int = 1, **options) -> dict[str, float]:
+    """Both sequences combined, on every Nth frame, counting the rows that got an id."""
+    accumulators = []
+    for name in SEQUENCES:
+        frames, _, xyxy, scores = _read(folder / f"{name}.det.txt")
+        truth = Path(motmetrics.__file__).parent / "data" / name / "gt.txt"
+        true_frames, true_ids, true_xyxy, _ = _read(truth)
+        tracker, accumulator = Tracker(25 / every, **options), motmetrics.MOTAccumulator(True)
+        for frame in range(1, true_frames.max() + 1, every):
+            boxes, present = xyxy[frames == frame], true_frames == frame
+            ids = tracker.update(boxes, scores[frames == frame])
+            distances = _distances(true_xyxy[present], boxes[ids >= 0])
+            accumulator.update(true_ids[present], ids[ids >= 0], distances)
+        accumulators.append(accumulator)
+    overall = (
+        motmetrics.metrics.create()
+        .compute_many(accumulators, ["mota", "idf1", "num_switches"], generate_overall=True)
+        .loc["OVERALL"]
+    )
+    return {
+        "MOTA": 100 * float(overall.mota),
+        "IDF1": 100 * float(overall.idf1),
+        "switches": int(overall.num_switches),
+    }

@@ -1,0 +1,1 @@
+"""What is worked out from objects alone, without pixels."""
