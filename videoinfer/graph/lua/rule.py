@@ -1,0 +1,100 @@
+"""A Lua function as a rule's callback."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...errors import SettingsError
+from ..rules import RuleError, RuleFrame, RuleObject
+from .sandbox import Sandbox, out_of_memory
+from .values import Call, Reference, for_lua, keywords, type_name
+
+RULE_SECONDS = 0.25
+# Too large to copy for every frame.
+_LEFT_OUT = ("tensors", "masks")
+
+
+class LuaRule:
+    """Keeps its source's runtime alive. Any thread may call it, but one at a time."""
+
+    def __init__(self, sandbox: Sandbox, function: Any, origin: str) -> None:
+        self._sandbox = sandbox
+        self._function = function
+        self._origin = origin
+        self._body = sandbox.load("rule.lua")
+
+    def __repr__(self) -> str:
+        return f"<Lua function at {self._origin}>"
+
+    def __call__(self, frame: RuleFrame) -> None:
+        sandbox = self._sandbox
+        if sandbox.is_full():
+            raise RuleError(f"{self._origin}: {out_of_memory()}")
+        try:
+            table = sandbox.table(_frame_fields(frame))
+        except (OverflowError, UnicodeError) as error:
+            raise RuleError(f"{self._origin}: Lua cannot hold this frame: {error}") from None
+        outcome = sandbox.run(RULE_SECONDS, self._body, self._function, table)
+        if outcome.failure:
+            raise RuleError(outcome.failure)
+        for call in map(Call.from_lua, outcome.calls):
+            try:
+                _apply(call, frame)
+            except SettingsError as error:
+                raise RuleError(f"{sandbox.source.name}:{call.line}: {error}") from None
+
+
+def _apply(call: Call, frame: RuleFrame) -> None:
+    arguments = call.arguments
+    target = frame.objects[call.target - 1] if call.target else frame
+    match target, call.name, arguments:
+        case RuleObject(), "drop", []:
+            target.drop()
+        case _, "tag", [str(), str()] | [str(), str(), int() | float()]:
+            target.tag(*arguments)
+        case _, "emit", [str() as kind, *rest] if len(rest) <= 1:
+            frame.emit(kind, **keywords(rest[0] if rest else None, _event_value))
+        case _:
+            usage = {"tag": '"name", "label"[, score]', "emit": '"type"[, { name = value }]'}
+            given = ", ".join(map(type_name, arguments)) or "nothing"
+            raise SettingsError(f"expected {call.name}({usage.get(call.name, '')}), got {given}")
+
+
+def _event_value(value: Any) -> Any:
+    if isinstance(value, Reference):
+        raise SettingsError(f"an event cannot hold {type_name(value)}")
+    return value
+
+
+def _frame_fields(frame: RuleFrame) -> dict[str, Any]:
+    return {
+        "source": for_lua(frame.source),
+        "frame": int(frame.frame),
+        "time": float(frame.time),
+        "width": int(frame.width),
+        "height": int(frame.height),
+        "objects": [_object_fields(found) for found in frame.objects],
+        "attributes": _answers(frame.attributes),
+        "segmentation": _answers(frame.segmentation),
+    }
+
+
+def _object_fields(found: RuleObject) -> dict[str, Any]:
+    return {
+        "box": list(map(float, found.box)),
+        "label": str(found.label),
+        "class_id": int(found.class_id),
+        "score": float(found.score),
+        "model": str(found.model),
+        "track_id": None if found.track_id is None else int(found.track_id),
+        "predicted": bool(found.predicted),
+        "keypoints": None if found.keypoints is None else for_lua(found.keypoints),
+        "attributes": _answers(found.attributes),
+    }
+
+
+def _answers(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {
+        name: {key: for_lua(value) for key, value in answer.items() if key not in _LEFT_OUT}
+        for name, answer in answers.items()
+    }

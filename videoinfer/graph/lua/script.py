@@ -1,0 +1,166 @@
+"""A script as a graph's function."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from lupa.lua55 import lua_type  # type: ignore[import-untyped]
+
+from ...errors import SettingsError
+from ...models.settings import ModelSpec
+from ...options import unknown
+from ..builder import Branch
+from .models import ModelFinder
+from .rule import LuaRule
+from .sandbox import Outcome, Sandbox
+from .source import Source, read_script
+from .values import Call, Function, Reference, for_lua, keywords, type_name
+
+BUILD_SECONDS = 2.0
+_MEMBERS = {name: member for name, member in vars(Branch).items() if not name.startswith("_")}
+_PROPERTIES = [name for name, member in _MEMBERS.items() if isinstance(member, property)]
+_VERBS = {
+    name: list(inspect.signature(member).parameters.values())[1:]
+    for name, member in _MEMBERS.items()
+    if inspect.isfunction(member)
+}
+
+
+class LuaScript:
+    """Builds each source's graph in a runtime of its own, so that sources share no state.
+
+    Args:
+        path: The script, which is read now and not again.
+        plugins: The heads and callbacks that it may name.
+
+    Raises:
+        SettingsError: From here and from each call, starting with the script's name and line.
+    """
+
+    def __init__(self, path: Path, plugins: dict[str, Any]) -> None:
+        self._source = read_script(path)
+        self._models = ModelFinder(path.absolute().parent, plugins)
+        self._callbacks = {
+            name: item for name, item in plugins.items() if not isinstance(item, type)
+        }
+        self._start(check_models=True)
+
+    def __call__(self, stream: Branch) -> None:
+        sandbox, replay = self._start(check_models=False)
+        properties = sandbox.table({name: for_lua(getattr(stream, name)) for name in _PROPERTIES})
+        outcome = sandbox.run(BUILD_SECONDS, sandbox.host.build, sandbox.host.graph, properties)
+        origin = stream._draft.origin
+        try:
+            replay.extend(outcome, stream)
+        finally:
+            stream._draft.origin = origin
+
+    def _start(self, *, check_models: bool) -> tuple[Sandbox, _Replay]:
+        sandbox = Sandbox(self._source)
+        sandbox.load("graph.lua", sandbox.table(dict.fromkeys(_VERBS, True)))
+        outcome = sandbox.run(BUILD_SECONDS, sandbox.host.start, sandbox.host.top_level)
+        replay = _Replay(sandbox, self._models, self._callbacks)
+        replay.extend(outcome, lazily=not check_models)
+        if lua_type(sandbox.host.graph) != "function":
+            raise SettingsError(_no_graph(self._source))
+        return sandbox, replay
+
+
+class _Replay:
+    """Makes the calls that a script recorded. See Note [Lua records, Python replays]."""
+
+    def __init__(self, sandbox: Sandbox, models: ModelFinder, callbacks: dict[str, Any]) -> None:
+        self._sandbox = sandbox
+        self._models = models
+        self._callbacks = callbacks
+        self._calls: list[Any] = []
+        self._results: dict[int, Any] = {}
+
+    def extend(self, outcome: Outcome, stream: Branch | None = None, lazily: bool = False) -> None:
+        """`lazily` leaves each call until its result is used: a source needs few of the models."""
+        first = len(self._calls) + 1
+        self._calls += outcome.calls
+        self._results[0] = stream
+        if not lazily:
+            # Before the run's own failure, which comes later in the script and may be their effect.
+            for number in range(first, len(self._calls) + 1):
+                self._result(number)
+        if outcome.failure:
+            raise SettingsError(outcome.failure)
+
+    def _result(self, number: int) -> Any:
+        if number not in self._results:
+            call = Call.from_lua(self._calls[number - 1])
+            origin = f"{self._sandbox.source.name}:{call.line}"
+            try:
+                self._results[number] = self._make(call, origin)
+            except SettingsError as error:
+                if str(error).startswith(f"{self._sandbox.source.name}:"):
+                    raise
+                raise SettingsError(f"{origin}: {call.name}: {error}") from None
+        return self._results[number]
+
+    def _make(self, call: Call, origin: str) -> Any:
+        if call.target is None:
+            (table,) = _padded(call.arguments, ["one table of options"])
+            options = {"file": table} if isinstance(table, str) else keywords(table, self._option)
+            return self._models.describe(options)
+        parameters = _VERBS[call.name]
+        given = _padded(call.arguments, [parameter.name for parameter in parameters])
+        arguments, options = [], {}
+        for parameter, value in zip(parameters, given, strict=True):
+            if parameter.kind is parameter.VAR_KEYWORD:
+                options = keywords(value, self._option)
+            elif parameter.name == "model":
+                arguments.append(self._model(value))
+            elif parameter.name == "callback":
+                arguments.append(self._callback(value, origin))
+            else:
+                arguments.append(keywords({parameter.name: value}, self._option)[parameter.name])
+        branch = self._result(call.target)
+        branch._draft.origin = lambda: origin
+        # An option named like a parameter would be a TypeError.
+        if "self" in options or options.keys() & {p.name for p in parameters[: len(arguments)]}:
+            names = ", ".join(parameter.name for parameter in parameters)
+            raise SettingsError(f"expected ({names}), with only options in the table")
+        return getattr(branch, call.name)(*arguments, **options)
+
+    def _option(self, value: Any) -> Any:
+        if isinstance(value, Reference):
+            return self._result(value.number)
+        # Lua's division always gives a float, and Python's options take an int for a float.
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        return int(value) if is_whole else value
+
+    def _model(self, value: Any) -> ModelSpec:
+        if isinstance(value, str):
+            return self._models.describe({"file": value})
+        model = self._option(value)
+        if not isinstance(model, ModelSpec):
+            given = "a stream or its objects" if isinstance(model, Branch) else type_name(value)
+            raise SettingsError(f"expected a model from vi.model, got {given}")
+        return model
+
+    def _callback(self, value: Any, origin: str) -> Any:
+        if isinstance(value, Function):
+            return LuaRule(self._sandbox, value.handle, origin)
+        if not isinstance(value, str):
+            raise SettingsError(f"expected a function or its name, got {type_name(value)}")
+        if value not in self._callbacks:
+            raise SettingsError(unknown("plugin function", value, self._callbacks))
+        return self._callbacks[value]
+
+
+def _padded(arguments: list[Any], names: list[str]) -> list[Any]:
+    if len(arguments) > len(names):
+        raise SettingsError(f"expected ({', '.join(names)}), got {len(arguments)} arguments")
+    return arguments + [None] * (len(names) - len(arguments))
+
+
+def _no_graph(source: Source) -> str:
+    attempt = re.search(r"\bfunction\s+gr\w+|\bgraph\s*=", source.text, re.IGNORECASE)
+    line = source.text.count("\n", 0, attempt.start() if attempt else 0) + 1
+    return f"{source.name}:{line}: the script must define `function graph(stream)`, without `local`"
