@@ -1,11 +1,17 @@
 """Runs a command and watches it from outside: lines written, GPU memory and RAM."""
 
+import json
+import multiprocessing
 import subprocess
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 import pynvml
+
+from .workload import steady_rate
 
 
 def watch(command: list[object], out: Path | None = None) -> dict:
@@ -30,3 +36,39 @@ def watch(command: list[object], out: Path | None = None) -> dict:
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9}
+
+
+def whole_job(videos: Path, out: Path, flags: list[object], frame_count: int) -> tuple[dict, dict]:
+    """The figures of one `videoinfer run` on the GPU, and its summary."""
+    command = [sys.executable, "-m", "videoinfer", "run", videos, "--out", out, *flags]
+    seen = watch([*command, "--device", "cuda", "--require-zero-copy"], out)
+    samples, summary = seen.pop("samples"), json.loads((out / "summary.json").read_bytes())
+    if samples[-1][1] != frame_count:
+        raise RuntimeError(f"{samples[-1][1]} lines were written for {frame_count} frames")
+    models, copies = summary["models"].values(), summary["copies"]
+    objects = sum(path.read_bytes().count(b'"box"') for path in out.glob("*.jsonl"))
+    figures = seen | {
+        "rate": steady_rate(samples),
+        "first_result_seconds": next(seconds for seconds, lines in samples if lines),
+        "total_seconds": samples[-1][0],
+        "objects_per_frame": objects / frame_count,
+        "images_per_batch": sum(m["images"] for m in models) / sum(m["batches"] for m in models),
+        "pixel_bytes_copied": sum(
+            copies[f"pixels_to_{side}"]["bytes"] for side in ("host", "device")
+        ),
+        "gpu": summary["device"]["description"],
+        "input_sizes": sorted({size for model in models for size in model["input_sizes"]}),
+        "limited_by": summary["limited_by"],
+    }
+    return figures, summary
+
+
+def in_new_process(function, *arguments):
+    """So that no measurement inherits another's memory or threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def report(name: str, figures: object) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
+    print(f"{name}: {json.dumps(rounded)}", flush=True)

@@ -6,16 +6,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import av
 from av.codec.hwaccel import HWAccel
 
+import videoinfer as vi
 from videoinfer.devices import open_device
 from videoinfer.media.nvdec import NvdecPool
 from videoinfer.media.reader import VideoReader
-from videoinfer.models.loading import load_detector
-from videoinfer.models.rows import upload_rows
+from videoinfer.models.loading import load_model
+from videoinfer.models.rows import place, upload_rows, whole_frame
 from videoinfer.models.settings import model
+from videoinfer.models.tasks.base import GpuBatch
+from videoinfer.runtime.steps.tracking import TrackStep
 
 from .workload import steady_rate
 
@@ -55,16 +59,17 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     """Frames a second of each stage by itself, on one stream, in full batches of real frames."""
     device = open_device("cuda")
     stream = device.stream()
+    loaded = load_model(model(file), device, [stream], engine, 8)
     with device.working():
-        detector = load_detector(model(file), device, stream, engine, 8)
         reader = VideoReader(video, codec_threads=1, nvdec=NvdecPool(0, capacity=1))
-        pictures = [frame[1] for frame in islice(iter(reader.read, None), detector.batch_size)]
-        placements = [detector.placement(picture.format) for picture in pictures]
-        size, description = placements[0].size, detector.description
-        images, outputs = detector.prepare(stream, size)[len(pictures)]
+        pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
+        format, preprocessor = pictures[0].format, loaded.description.preprocessor
+        size = loaded.description.sizes.fitting(format.width, format.height)
+        rows = place(format, whole_frame(format).repeat(len(pictures), 0), size, loaded.settings)
+        images, outputs = loaded.prepare(stream, size)[len(pictures)]
 
-        def rows():
-            return upload_rows(stream, pictures, placements)
+        def table():
+            return upload_rows(stream, pictures, rows)
 
         def rate(queue_batch) -> float:
             seconds = []
@@ -77,9 +82,27 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
             return len(pictures) / statistics.median(seconds)
 
         rates = {
-            "preprocess": rate(lambda: description.preprocessor.launch(stream, rows(), images)),
-            "engine": rate(lambda: detector.engine.run(images, outputs, stream)),
-            "postprocess": rate(lambda: description.selector.launch(stream, rows(), outputs, size)),
+            "preprocess": rate(lambda: preprocessor.launch(stream, table(), images)),
+            "engine": rate(lambda: loaded.engine.run(images, outputs, stream)),
+            "postprocess": rate(
+                lambda: loaded.task.launch(GpuBatch(stream, table(), rows, outputs, size))
+            ),
         }
         reader.close()
     return rates
+
+
+def tracking_cost(file: Path, videos: list[Path], engine: str) -> dict[str, float]:
+    """The processor time of the track node inside a running pipeline."""
+    step, seconds = TrackStep.__call__, []
+
+    def timed(*arguments) -> bool:
+        started = time.thread_time()
+        done = step(*arguments)
+        seconds.append(time.thread_time() - started)
+        return done
+
+    with mock.patch.object(TrackStep, "__call__", timed):
+        results = vi.run(videos, model=file, track=True, engine=engine)
+        counts = [len(result.objects) for result in results]
+    return {"us_per_frame": sum(seconds) / len(counts) * 1e6, "objects": statistics.mean(counts)}

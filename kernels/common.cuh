@@ -39,11 +39,16 @@ struct Row {
   int chroma_shift[2];
   int stored_bounds[4];  // x0, y0, x1, y1 of the stored pixels that may be read
   int content[4];        // x0, y0, x1, y1 of the input pixels that are not padding
+  int frame_size[2];     // width and height, upright
   float to_stored[6];    // input position to stored position
   float to_rgb[12];
   float to_frame[4];  // input position to frame position: x and y scale, x and y offset
   float region[4];    // x0, y0, x1, y1 in the frame, to which boxes are clipped
 };
+
+// select.cu leaves a table for each row: a line of (count, whether more were left out), then a
+// line of (x0, y0, x1, y1, score, class, anchor) for each object, in the frame's pixels.
+#define LINE 7
 
 // A box above the threshold, in input pixels, stored at the index of its anchor.
 struct Candidate {
@@ -57,6 +62,8 @@ __device__ inline Key make_key(float score, int anchor) {
   return (Key)__float_as_uint(score) << 32 | ~(unsigned)anchor;
 }
 __device__ inline int anchor_of(Key key) { return (int)~(unsigned)key; }
+
+__device__ inline float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
 
 __device__ inline float clamp_to(float value, float low, float high) {
   return fminf(fmaxf(value, low), high);

@@ -59,16 +59,15 @@ __device__ inline Fields fields_of(const Value* output, int anchor, int anchor_c
   return {row + (long long)anchor * field_count, 1};
 }
 
-__device__ inline float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
-
 // Centre, size, perhaps objectness, then class probabilities: YOLOv5/7 decoded, YOLOv8/11.
+// Any further fields belong to masks or keypoints.
 extern "C" __global__ void decode_centred(CANDIDATE_PARAMETERS, const Value* output,
-                                          int fields_first, int has_objectness, float scale_x,
-                                          float scale_y) {
+                                          int field_count, int fields_first, int has_objectness,
+                                          float scale_x, float scale_y) {
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
   const int box_fields = 4 + has_objectness;
-  const Fields f = fields_of(output, anchor, anchor_count, box_fields + class_count, fields_first);
+  const Fields f = fields_of(output, anchor, anchor_count, field_count, fields_first);
   const float objectness = has_objectness ? f[4] : 1.0f;
   if (!(objectness > confidence)) return;
   float probability;
@@ -118,11 +117,11 @@ extern "C" __global__ void decode_yolov5_raw(CANDIDATE_PARAMETERS, const Value* 
 }
 
 // Finished rows of box, score and class: NMS-free YOLO (corners) and RT-DETR (centre and size).
-extern "C" __global__ void decode_listed(CANDIDATE_PARAMETERS, const Value* output, int centred,
-                                         float scale_x, float scale_y) {
+extern "C" __global__ void decode_listed(CANDIDATE_PARAMETERS, const Value* output, int field_count,
+                                         int centred, float scale_x, float scale_y) {
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
-  const Fields f = fields_of(output, anchor, anchor_count, 6, false);
+  const Fields f = fields_of(output, anchor, anchor_count, field_count, false);
   const float a = f[0] * scale_x, b = f[1] * scale_y, c = f[2] * scale_x, d = f[3] * scale_y;
   const int class_id = (int)rintf(f[5]);
   if (centred) {

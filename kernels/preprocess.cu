@@ -1,6 +1,16 @@
 // Pictures of any size and format to one batch of model input, in a single pass.
 #include "common.cuh"
 
+__device__ inline const unsigned char* address_of(const Row& row, int component, int x, int y) {
+  const int plane = row.component_plane[component];
+  return row.planes[plane] + (long long)y * row.pitches[plane] + x * row.component_step[component] +
+         row.component_offset[component];
+}
+
+__device__ inline float level_at(const Row& row, const unsigned char* at) {
+  return row.sample_bytes == 1 ? *at : *(const unsigned short*)at;
+}
+
 // Bilinear sample of one component at a stored position, repeating the edge of the bounds.
 __device__ inline float sample(const Row& row, int component, float x, float y) {
   const int shift_x = component ? row.chroma_shift[0] : 0;
@@ -11,32 +21,57 @@ __device__ inline float sample(const Row& row, int component, float x, float y) 
   y = clamp_to(y / (1 << shift_y) - 0.5f, row.stored_bounds[1] >> shift_y, last_y);
 
   const int left = (int)x, top = (int)y;
-  const int plane = row.component_plane[component];
-  const int step = row.component_step[component];
-  const int pitch = row.pitches[plane];
-  const unsigned char* corner = row.planes[plane] + (long long)top * pitch + left * step +
-                                row.component_offset[component];
-  const int across = left < last_x ? step : 0;
-  const int down = top < last_y ? pitch : 0;
-  const int offsets[4] = {0, across, down, down + across};
-
-  float values[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const unsigned char* at = corner + offsets[i];
-    values[i] = row.sample_bytes == 1 ? *at : *(const unsigned short*)at;
-  }
+  const unsigned char* corner = address_of(row, component, left, top);
+  const int across = left < last_x ? row.component_step[component] : 0;
+  const int down = top < last_y ? row.pitches[row.component_plane[component]] : 0;
+  const float values[4] = {level_at(row, corner), level_at(row, corner + across),
+                           level_at(row, corner + down), level_at(row, corner + down + across)};
   const float upper = values[0] + (values[1] - values[0]) * (x - left);
   const float lower = values[2] + (values[3] - values[2]) * (x - left);
   return upper + (lower - upper) * (y - top);
 }
 
+// Pillow's filters: a triangle of radius 1, or its cubic of radius 2.
+__device__ inline float filter_weight(float distance, int radius) {
+  const float d = fabsf(distance);
+  if (radius == 1) return fmaxf(1.0f - d, 0.0f);
+  if (d < 1.0f) return (1.5f * d - 2.5f) * d * d + 1.0f;
+  return d < 2.0f ? -0.5f * (((d - 5.0f) * d + 8.0f) * d - 4.0f) : 0.0f;
+}
+
+// As Pillow resizes: the filter widens with the reduction, and is cut off at the bounds.
+__device__ inline void sample_antialiased(const Row& row, float x, float y, int radius,
+                                          float* stored) {
+  const float reach_x = fmaxf(fabsf(row.to_stored[0]) + fabsf(row.to_stored[1]), 1.0f);
+  const float reach_y = fmaxf(fabsf(row.to_stored[3]) + fabsf(row.to_stored[4]), 1.0f);
+  const int* bounds = row.stored_bounds;
+  const int left = (int)clamp_to(x - radius * reach_x + 0.5f, bounds[0], bounds[2] - 1);
+  const int right = (int)clamp_to(x + radius * reach_x + 0.5f, left + 1, bounds[2]);
+  const int top = (int)clamp_to(y - radius * reach_y + 0.5f, bounds[1], bounds[3] - 1);
+  const int bottom = (int)clamp_to(y + radius * reach_y + 0.5f, top + 1, bounds[3]);
+  float sums[3] = {0.0f, 0.0f, 0.0f}, total = 0.0f;
+  for (int j = top; j < bottom; ++j) {
+    const float row_weight = filter_weight((j + 0.5f - y) / reach_y, radius);
+    for (int i = left; i < right; ++i) {
+      const float weight = row_weight * filter_weight((i + 0.5f - x) / reach_x, radius);
+      total += weight;
+#pragma unroll
+      for (int c = 0; c < 3; ++c) {
+        const int shift_x = c ? row.chroma_shift[0] : 0, shift_y = c ? row.chroma_shift[1] : 0;
+        sums[c] += weight * level_at(row, address_of(row, c, i >> shift_x, j >> shift_y));
+      }
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < 3; ++c) stored[c] = sums[c] / total;
+}
+
 // One thread for each input pixel; blockIdx.z is the row. Output channel c is
 // pixel * gains[c] + gains[3 + c], as [3, height, width], or with `focus` as YOLOv5's
-// [12, height / 2, width / 2].
+// [12, height / 2, width / 2]. A `filter_radius` of 0 is plain bilinear sampling.
 extern "C" __global__ void preprocess(const Row* __restrict__ rows, Value* __restrict__ input,
                                       const float* __restrict__ gains, int width, int height,
-                                      float fill, int bgr, int focus) {
+                                      float fill, int bgr, int focus, int filter_radius) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x;
   const int y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= width || y >= height) return;
@@ -48,8 +83,12 @@ extern "C" __global__ void preprocess(const Row* __restrict__ rows, Value* __res
     const float stored_x = warp[0] * (x + 0.5f) + warp[1] * (y + 0.5f) + warp[2];
     const float stored_y = warp[3] * (x + 0.5f) + warp[4] * (y + 0.5f) + warp[5];
     float stored[3];
+    if (filter_radius) {
+      sample_antialiased(row, stored_x, stored_y, filter_radius, stored);
+    } else {
 #pragma unroll
-    for (int c = 0; c < 3; ++c) stored[c] = sample(row, c, stored_x, stored_y);
+      for (int c = 0; c < 3; ++c) stored[c] = sample(row, c, stored_x, stored_y);
+    }
 #pragma unroll
     for (int c = 0; c < 3; ++c) {
       const float* mix = row.to_rgb + 4 * c;

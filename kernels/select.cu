@@ -12,8 +12,6 @@ __device__ inline bool suppresses(const Candidate& a, const Candidate& b, float 
 
 // One block for each row. Each round strikes out what the last winner suppresses and finds the
 // best that is left, so nothing is sorted and the cost follows the number of objects kept.
-// `tables` is [rows, 1 + max_objects, 6]: a line of (count, whether more were left), then
-// (x0, y0, x1, y1, score, class) for each object.
 extern "C" __global__ void select_objects(const Row* rows, Key* keys, const Candidate* candidates,
                                           int anchor_count, float iou_limit, int max_objects,
                                           float* tables) {
@@ -21,7 +19,7 @@ extern "C" __global__ void select_objects(const Row* rows, Key* keys, const Cand
   const Row& row = rows[blockIdx.x];
   keys += (long long)blockIdx.x * anchor_count;
   candidates += (long long)blockIdx.x * anchor_count;
-  float* table = tables + (long long)blockIdx.x * (1 + max_objects) * 6;
+  float* table = tables + (long long)blockIdx.x * (1 + max_objects) * LINE;
 
   Key winner_key = 0;
   Candidate winner = {};
@@ -49,7 +47,7 @@ extern "C" __global__ void select_objects(const Row* rows, Key* keys, const Cand
     ++kept;
     if (threadIdx.x == 0) {
       const float corners[4] = {winner.x0, winner.y0, winner.x1, winner.y1};
-      float* line = table + 6 * kept;
+      float* line = table + LINE * kept;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int axis = i & 1;
@@ -58,6 +56,7 @@ extern "C" __global__ void select_objects(const Row* rows, Key* keys, const Cand
       }
       line[4] = winner.score;
       line[5] = winner.class_id;
+      line[6] = anchor_of(winner_key);
     }
   }
   if (threadIdx.x == 0) table[0] = kept, table[1] = winner_key != 0;

@@ -67,9 +67,7 @@ def _device_name(kind, monkeypatch):
         need_gpu()
     elif kind == "emulated":
         need(platform.system() == "Linux" and shutil.which("g++"), "emulation needs Linux and g++")
-        monkeypatch.setattr(
-            devices, "_open_cuda", lambda _, flag: EmulatedGpu(require_zero_copy=flag)
-        )
+        monkeypatch.setattr(devices, "_open_cuda", lambda _, copies: EmulatedGpu(copies))
     return "cpu" if kind == "cpu" else "cuda"
 
 
@@ -162,3 +160,10 @@ def third_party(tmp_path_factory):
     unpack = [sys.executable, TEST_DATA / "models" / "unpack.py", models]
     subprocess.run(unpack, check=True, capture_output=True)
     return SimpleNamespace(models=models, root=TEST_DATA)
+
+
+@pytest.fixture(scope="session")
+def colour_model(tmp_path_factory):
+    return networks.save(
+        networks.colour_classifier(), tmp_path_factory.mktemp("model") / "colour.onnx"
+    )

@@ -1,12 +1,13 @@
 """`Model.commit`."""
 
+import queue
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import videoinfer as vi
-from videoinfer.models.detector import Detector
+from videoinfer.models.loaded import LoadedModel
 
 from .support import networks
 from .support.clips import Clip
@@ -24,8 +25,8 @@ def test_threads_get_their_own_answers(backend, shapes_model):
 
 
 def test_calls_share_a_batch_and_the_array_can_be_reused(shapes_model, monkeypatch):
-    detect, sizes, clip = Detector.detect, [], Clip()
-    monkeypatch.setattr(Detector, "detect", lambda *a: sizes.append(len(a[2])) or detect(*a))
+    detect, sizes, clip = LoadedModel.run, [], Clip()
+    monkeypatch.setattr(LoadedModel, "run", lambda *a: sizes.append(len(a[2])) or detect(*a))
     with vi.Model(shapes_model, device="cpu", batch_size=4, batch_timeout_seconds=10) as model:
         image, futures = clip.shown(0), []
         for index in range(4):
@@ -39,7 +40,7 @@ def test_calls_share_a_batch_and_the_array_can_be_reused(shapes_model, monkeypat
 def test_a_failed_batch_sets_the_exception_and_the_model_goes_on(shapes_model, monkeypatch):
     with vi.Model(shapes_model, device="cpu") as model:
         with monkeypatch.context() as patch:
-            patch.setattr(Detector, "detect", lambda *_: 1 / 0)
+            patch.setattr(LoadedModel, "run", lambda *_: 1 / 0)
             for _ in range(20):
                 assert isinstance(model.commit(Clip().shown(0)).exception(), ZeroDivisionError)
         assert len(model.commit(Clip().shown(0)).result().objects) == 2
@@ -82,3 +83,13 @@ def test_boxes_in_the_padding_go_and_the_object_limit_is_announced(each_device, 
         objects = model.commit(np.zeros((32, 64, 3), "u1")).result().objects
     assert objects.xyxy.tolist() == [[28, 12, 36, 20]]
     assert "more than 2 objects" in caplog.text
+
+
+def test_a_callback_may_commit(shapes_model):
+    second_passes = queue.SimpleQueue()
+    with vi.Model(shapes_model, device="cpu") as model:
+        for _ in range(30):
+            model.commit(Clip().shown(0)).add_done_callback(
+                lambda _: second_passes.put(model.commit(Clip().shown(1)))
+            )
+        assert all(len(second_passes.get().result().objects) == 2 for _ in range(30))

@@ -10,7 +10,7 @@ from videoinfer.devices.cpu import CpuDevice
 from videoinfer.engines.base import InputSpec
 from videoinfer.models import hub
 from videoinfer.models.geometry import InputSizes
-from videoinfer.models.loading import load_detector
+from videoinfer.models.loading import load_model
 from videoinfer.models.settings import Settings
 
 from .support import clips, networks
@@ -33,7 +33,7 @@ def describe(tmp_path):
             vi.model(networks.save(model, tmp_path / "net.onnx"), **settings),
             CpuDevice(),
         )
-        return load_detector(spec, device, device.stream(), "auto", 1).description
+        return load_model(spec, device, [device.stream()], "auto", 1).description
 
     return load
 
@@ -57,7 +57,7 @@ def describe(tmp_path):
 )
 def test_heads_are_recognised(describe, head, outputs, metadata):
     description = describe(outputs, NAMES | metadata)
-    assert (description.settings.head, description.names) == (head, ("cat", "dog"))
+    assert (description.settings.head, description.task.names) == (head, ("cat", "dog"))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_heads_are_recognised(describe, head, outputs, metadata):
         (filled((300, 6)), {}, {"head": "yolo_nms_free"}, "Set names"),
         (filled((6, CELLS)), NAMES, {"head": "detr"}, r"head 'detr' needs .* \[batch, 6, 84\]"),
         (filled((7, CELLS)), NAMES, {}, "2 class names, but .* 3 classes"),
-        (filled((56, CELLS)), {"task": "pose"}, {}, "task is 'pose'"),
+        (filled((56, CELLS)), {"task": "pose"}, {}, "set keypoint_shape"),
         (filled((6, CELLS)), NAMES, {"labels": ["Dogs"]}, "label 'Dogs'; did you mean 'dog'"),
         (filled((6, CELLS)), NAMES, {"size": 320}, r"fixed at \(64, 64\)"),
     ],
@@ -83,9 +83,9 @@ def test_what_cannot_be_told_is_asked_for(describe, outputs, metadata, settings,
 
 
 def test_unnamed_classes(describe, caplog):
-    assert describe(filled((3 * CELLS, 85)), {}).names[:3] == ("person", "bicycle", "car")
+    assert describe(filled((3 * CELLS, 85)), {}).task.names[:3] == ("person", "bicycle", "car")
     assert "taking its 80 as COCO's" in caplog.text
-    assert describe(filled((6, CELLS)), {}).names == ("0", "1")
+    assert describe(filled((6, CELLS)), {}).task.names == ("0", "1")
 
 
 def test_twelve_channels_mean_focus(describe):
@@ -105,7 +105,7 @@ def test_caller_over_file_over_metadata_over_head(describe, tmp_path, name, enco
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"confidense": 0.5}', "unknown setting 'confidense'; did you mean 'confidence'"),
+        ('{"confidense": 0.5}', "unknown option 'confidense'; did you mean 'confidence'"),
         ('{"confidence": 50}', "confidence cannot be 50: expected float <= 1"),
         ('{"confidence": NaN}', "confidence cannot be nan"),
         ('{"head": "yolo"}', "head cannot be 'yolo': choose from .*yolov8"),
@@ -127,7 +127,7 @@ def test_a_bad_settings_file_names_the_cause(describe, tmp_path, text, message):
     [
         ({}, (1920, 1080), (384, 640)),
         ({}, (810, 1080), (640, 480)),
-        ({}, (5000, 2), (32, 640)),
+        ({}, (5000, 2), (128, 640)),
         ({"size": (320, 320)}, (100, 100), (320, 320)),
         ({"size": (256, 512)}, (100, 900), (256, 512)),
         ({"stride": 640}, (1920, 1080), (640, 640)),

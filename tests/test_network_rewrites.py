@@ -48,3 +48,10 @@ def test_a_batch_stays_fixed_if_rows_would_mix(caplog):
     model = op.model([1, 3, 8, 8], [op("Sub", "images", op("ReduceMean", "images"))])
     assert Network(model, "net").for_gpu("fp32", 8).input.batch == 1
     assert "dynamic batch" in caplog.text
+
+
+def test_nodes_out_of_order_are_sorted(tmp_path):
+    model = networks.convolutional()
+    model.graph.node.reverse()
+    loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
+    assert len(output_types(loaded)) == len(model.graph.node)

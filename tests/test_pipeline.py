@@ -11,7 +11,7 @@ import pytest
 
 import videoinfer as vi
 from videoinfer.media.reader import VideoReader
-from videoinfer.models.detector import Detector
+from videoinfer.models.loaded import LoadedModel
 
 from .support.clips import Clip
 
@@ -44,13 +44,13 @@ def test_a_folder_on_every_device_and_engine(backend, videos, shapes_model):
 def test_order_holds_when_batches_finish_out_of_order(
     each_device, videos, shapes_model, monkeypatch
 ):
-    detect, delays = Detector.detect, random.Random(0)
+    detect, delays = LoadedModel.run, random.Random(0)
 
     def slowly(*arguments):
         time.sleep(delays.choice([0, 0, 0.03]))
         return detect(*arguments)
 
-    monkeypatch.setattr(Detector, "detect", slowly)
+    monkeypatch.setattr(LoadedModel, "run", slowly)
     model = vi.model(shapes_model, batch_size=3)
     check_all(videos, list(vi.run(videos.folder, model=model, **each_device)))
 
@@ -73,7 +73,7 @@ def test_every_and_the_summary(each_device, videos, shapes_model):
     summary = pipeline.summary()
     assert counts(summary["sources"]["a.mp4"]) == [40, 14, 26, 0, 0]
     model = summary["models"]["shapes"]
-    assert (model["engine"], model["frames"]) == (each_device["engine"], 14 + 5 + 3)
+    assert (model["engine"], model["images"]) == (each_device["engine"], 14 + 5 + 3)
     assert set(model["input_sizes"]) == {"320x256", "320x192", "256x320"}
 
 
@@ -88,7 +88,9 @@ def test_confidence_and_labels(videos, shapes_model, options, label):
 
 
 def test_each_source_has_its_own_graph_and_models_join(each_device, videos, shapes_model):
-    red, green = (vi.model(shapes_model, labels=[label]) for label in ("rectangle", "patch"))
+    red, green = (
+        vi.model(shapes_model, name=label, labels=[label]) for label in ("rectangle", "patch")
+    )
 
     def graph(stream):
         stream.infer(red, every=2)
@@ -99,7 +101,7 @@ def test_each_source_has_its_own_graph_and_models_join(each_device, videos, shap
         for name in ("gate", "yard"):
             pipeline.add_source(videos.folder / "gate/c.MKV", name=name)
         found = {(result.source, result.frame): list(result.objects.models) for result in pipeline}
-    both, first, second = ["shapes", "shapes~2"], ["shapes"], ["shapes~2"]
+    both, first, second = ["rectangle", "patch"], ["rectangle"], ["patch"]
     gate = {
         ("gate", 0): both,
         ("gate", 2): first,
@@ -130,7 +132,7 @@ def test_run_raises_if_nothing_could_be_read(shapes_model, tmp_path):
         list(vi.run(tmp_path, model=shapes_model, device="cpu"))
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Detector, "detect"), (VideoReader, "read")])
+@pytest.mark.parametrize(("owner", "method"), [(LoadedModel, "run"), (VideoReader, "read")])
 def test_an_exception_on_a_pool_thread_reaches_the_caller(
     videos, shapes_model, monkeypatch, owner, method
 ):
@@ -235,7 +237,7 @@ def test_zero_copy_refuses_what_needs_a_copy(emulated_tensorrt, videos, shapes_m
     [
         ({"device": "gpu"}, "not one of auto, cpu"),
         ({"engine": "trt"}, "not one of auto, onnxruntime"),
-        ({"every": 0}, "every must be"),
+        ({"every": 0}, "every cannot be 0"),
         ({"confidence": 25}, "confidence cannot be 25"),
     ],
 )

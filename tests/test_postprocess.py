@@ -3,22 +3,12 @@
 import numpy as np
 import pytest
 
-from videoinfer.devices.gpu import GpuStream
-from videoinfer.models.geometry import place
-from videoinfer.models.heads import HEADS
-from videoinfer.models.heads.base import Trial
-from videoinfer.models.rows import upload_rows
-from videoinfer.models.selection import Selector
-from videoinfer.models.settings import Settings
-from videoinfer.pictures import rgb_picture
-
 from .support import reference
 from .support.reference import sigmoid
+from .support.tasks import SIZE, run_task
 
-SIZE, CLASSES = (96, 160), 5
+CLASSES = 5
 ANCHORS = (((10, 13), (16, 30)), ((30, 61), (62, 45)), ((116, 90), (156, 198)))
-# Letterboxed into SIZE at half scale, below 8 rows of padding.
-PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
 GRIDS = [(SIZE[0] // stride, SIZE[1] // stride, stride) for stride in (8, 16, 32)]
 CELLS = np.array(
     [(x, y, s) for rows, columns, s in GRIDS for y in range(rows) for x in range(columns)]
@@ -120,29 +110,25 @@ CASES = [
 ]
 
 
-def select(stream, head_name, outputs, confidence=0.3, wanted=(1,) * CLASSES, max_objects=1000):
-    """The objects of each row, and whether more were left out."""
-    settings = Settings(head=head_name, names=tuple("abcde"), anchors=ANCHORS)
-    head = HEADS[head_name](Trial([output[0] for output in outputs], SIZE, settings))
-    selector = Selector(head, confidence, 0.45, max_objects, np.array(wanted, np.uint8))
-    placements = [place(PICTURE.format, SIZE, "letterbox")] * len(outputs[0])
-    if isinstance(stream, GpuStream):
-        tensors = [
-            stream.scratch(f"o{i}", item.shape, item.dtype) for i, item in enumerate(outputs)
-        ]
-        for output, tensor in zip(outputs, tensors, strict=True):
-            stream.upload(output, tensor, "checks")
-        pictures = [stream.device.adopt(PICTURE)] * len(placements)
-        tables = selector.launch(stream, upload_rows(stream, pictures, placements), tensors, SIZE)
-        stream.wait()
-    else:
-        tables = selector.select(outputs, placements)
-    return [(table[1 : 1 + int(table[0, 0])].copy(), bool(table[0, 1])) for table in tables]
+def select(stream, head, outputs, confidence=0.3, max_objects=1000, **more):
+    """Each row's objects, as rows of box, score and class."""
+    settings = {"names": list("abcde"), "anchors": ANCHORS, "resize": "letterbox", **more}
+    found = run_task(
+        stream,
+        "detect",
+        outputs,
+        head=head,
+        confidence=confidence,
+        max_objects=max_objects,
+        **settings,
+    )
+    rows = [found[row : row + 1].objects for row in range(len(found))]
+    return [np.column_stack([item.xyxy, item.confidence, item.class_id]) for item in rows]
 
 
 def in_frame(rows):
     boxes = np.clip((rows[:, :4] - [0, 8, 0, 8]) * 2, 0, [320, 160, 320, 160])
-    return np.hstack([boxes, rows[:, 4:]])
+    return np.hstack([boxes, rows[:, 4:]])[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)]
 
 
 def batch_of(case, dtype, count=3):
@@ -158,9 +144,9 @@ def batch_of(case, dtype, count=3):
 @pytest.mark.parametrize(("head", "case", "suppresses"), CASES)
 def test_head(stream, head, case, suppresses, dtype):
     outputs, meanings = batch_of(case, dtype)
-    for (found, more), meaning in zip(select(stream, head, outputs), meanings, strict=True):
+    for found, meaning in zip(select(stream, head, outputs), meanings, strict=True):
         expected = reference.nms(reference.candidates(*meaning, 0.3), 0.45 if suppresses else 1)
-        assert len(expected) > 10 and not more
+        assert len(expected) > 10
         np.testing.assert_allclose(found, in_frame(expected), rtol=1e-5, atol=1e-3)
 
 
@@ -168,22 +154,19 @@ def test_nms_is_exact_when_every_anchor_is_a_candidate_and_scores_tie(stream):
     centres, sizes, scores = boxes_and_scores(np.random.default_rng(2), np.round, 8400)
     scores = np.random.default_rng(3).integers(1, 9, scores.shape) / 8
     output = np.hstack([centres, sizes + 30, scores]).T[None].astype("f4", order="C")
-    [(found, more)] = select(stream, "yolov8", [output], confidence=0)
+    [found] = select(stream, "yolov8", [output], confidence=0)
     expected = reference.nms(reference.candidates(centres, sizes + 30, scores, 0), 0.45)
-    assert not more
     np.testing.assert_allclose(found, in_frame(expected), atol=1e-3)
 
 
-def test_unwanted_classes_and_the_object_limit(stream):
+def test_unwanted_classes_and_the_object_limit(stream, caplog):
     outputs, [meaning] = batch_of(yolov8, "f4", 1)
-    expected = in_frame(reference.nms(reference.candidates(*meaning, 0.3), 0.45))
+    expected = reference.nms(reference.candidates(*meaning, 0.3), 0.45)
     expected = expected[np.isin(expected[:, 5], (1, 4))]
     for limit in (len(expected), len(expected) - 1):
-        [(found, more)] = select(
-            stream, "yolov8", outputs, wanted=(0, 1, 0, 0, 1), max_objects=limit
-        )
-        assert more == (limit < len(expected))
-        np.testing.assert_allclose(found, expected[:limit], atol=1e-3)
+        [found] = select(stream, "yolov8", outputs, labels=["b", "e"], max_objects=limit)
+        assert ("Raise max_objects" in caplog.text) == (limit < len(expected))
+        np.testing.assert_allclose(found, in_frame(expected[:limit]), atol=1e-3)
 
 
 def test_empty_rows_and_boxes_that_are_not_numbers(stream):
@@ -191,6 +174,6 @@ def test_empty_rows_and_boxes_that_are_not_numbers(stream):
     output[0, :5, :3] = np.array(
         [[50, 50, 20, 20, 0.5], [np.nan, 9, 9, 9, 1], [9, 9, np.inf, 9, 1]]
     ).T
-    (found, _), (nothing, _) = select(stream, "yolov8", [output])
+    found, nothing = select(stream, "yolov8", [output])
     np.testing.assert_allclose(found, [[80, 64, 120, 104, 0.5, 0]])
     assert len(nothing) == 0

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from videoinfer.devices.gpu import GpuStream
-from videoinfer.models.geometry import place
 from videoinfer.models.preprocess import Preprocessor
-from videoinfer.models.rows import upload_rows
+from videoinfer.models.rows import join_rows, place, upload_rows, whole_frame
 from videoinfer.models.settings import Settings
 from videoinfer.pictures import (
     DevicePicture,
@@ -78,18 +78,24 @@ def preprocess(
     stream, pictures, size, resize, settings=LEVELS, region=None, focus=False, dtype="f4"
 ):
     preprocessor = Preprocessor(settings, focus=focus)
-    placements = [place(picture.format, size, resize, region) for picture in pictures]
+    settings = Settings(resize=resize).over(settings)
+    regions = [
+        np.array([region], float) if region else whole_frame(item.format) for item in pictures
+    ]
+    rows = join_rows(
+        [place(p.format, r, size, settings) for p, r in zip(pictures, regions, strict=True)]
+    )
     shape = (12, size[0] // 2, size[1] // 2) if focus else (3, *size)
     result = np.full((len(pictures), *shape), np.nan, dtype)
     if isinstance(stream, GpuStream):
         images = stream.scratch("images", result.shape, dtype)
         stream.upload(result, images, "checks")
         stored = [with_pitch(picture, stream.device) for picture in pictures]
-        preprocessor.launch(stream, upload_rows(stream, stored, placements), images)
+        preprocessor.launch(stream, upload_rows(stream, stored, rows), images)
         stream.download(images, result, "checks")
         stream.wait()
     else:
-        for row in zip(pictures, placements, result, strict=True):
+        for row in zip(pictures, rows, result, strict=True):
             preprocessor.fill(*row)
     return result
 
@@ -173,3 +179,52 @@ def test_rgb_of_the_right_size_passes_unchanged(stream):
     rgb = np.random.default_rng(0).integers(256, size=(24, 40, 3), dtype=np.uint8)
     found = preprocess(stream, [rgb_picture(rgb)], (24, 40), "letterbox")
     np.testing.assert_array_equal(found[0], rgb.transpose(2, 0, 1))
+
+
+def smooth_rgb(width, height):
+    """Detailed, but without the overshoot that Pillow clips between its two passes."""
+    return np.random.default_rng(0).integers(60, 196, size=(height, width, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("filter_name", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("frame", [(301, 170), (20, 31), (200, 12)])
+def test_antialiasing_matches_pillow(stream, frame, filter_name):
+    rgb, settings = smooth_rgb(*frame), Settings(interpolation=f"pillow_{filter_name}").over(LEVELS)
+    expected = np.array(
+        Image.fromarray(rgb).resize((48, 32), Image.Resampling[filter_name.upper()])
+    )
+    upright = rgb_picture(rgb)
+    turn = np.array([[0, -1], [1, 0]])
+    format = picture_format(Layout((3,)), frame[::-1], np.eye(3, 4), turn=turn)
+    turned = HostPicture(format, (np.rot90(rgb).copy(),))
+    for found in preprocess(stream, [upright, turned], (32, 48), "stretch", settings):
+        # Pillow rounds to whole levels after each pass.
+        np.testing.assert_allclose(found, expected.transpose(2, 0, 1), atol=1.2)
+
+
+def test_antialiasing_reads_subsampled_chroma(stream):
+    noise, settings = Noise(90, 50), Settings(interpolation="pillow_bilinear").over(LEVELS)
+    planes = [
+        plane.repeat(90 // plane.shape[1], 1).repeat(50 // len(plane), 0)
+        for plane in noise.components
+    ]
+    small = [
+        np.array(Image.fromarray(p.astype("f4")).resize((24, 16), Image.BILINEAR)) for p in planes
+    ]
+    found = preprocess(stream, [noise.picture()], (16, 24), "stretch", settings)
+    np.testing.assert_allclose(
+        found[0], reference.to_rgb(*small, "bt709", False, 8), atol=TOLERANCE
+    )
+
+
+@pytest.mark.parametrize(
+    ("frame", "resized", "corner"),
+    [((301, 170), (56, 32), (14, 2)), ((50, 121), (32, 77), (2, 24))],
+)
+def test_centre_crop_is_a_resize_of_the_short_side_and_a_cut(stream, frame, resized, corner):
+    rgb = smooth_rgb(*frame)
+    settings = Settings(interpolation="pillow_bilinear", crop_fraction=0.875).over(LEVELS)
+    box = (*corner, corner[0] + 28, corner[1] + 28)
+    expected = np.array(Image.fromarray(rgb).resize(resized, Image.BILINEAR).crop(box))
+    found = preprocess(stream, [rgb_picture(rgb)], (28, 28), "center_crop", settings)
+    np.testing.assert_allclose(found[0], expected.transpose(2, 0, 1), atol=1.2)

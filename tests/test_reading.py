@@ -5,6 +5,7 @@ import os
 import av
 import cv2
 import pytest
+from PIL import ExifTags, Image, ImageCms
 
 import videoinfer as vi
 from videoinfer.media.clock import Clock
@@ -172,3 +173,19 @@ def test_nothing_to_read(tmp_path):
     with pytest.raises(vi.SourceError, match=r"^rtsp:// sources are not supported") as caught:
         find_sources(["rtsp://admin:secret@127.0.0.1/1"])
     assert "secret" not in str(caught.value)
+
+
+def test_a_png_with_a_colour_profile_and_a_turn(shapes_model, tmp_path):
+    clip, exif = Clip(frames=1), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    stored = Image.fromarray(clip.shown(0)).transpose(Image.Transpose.ROTATE_90)
+    stored.save(tmp_path / "shot.png", icc_profile=profile, exif=exif)
+    clip.check(list(vi.run(tmp_path, model=shapes_model, device="cpu")))
+
+
+def test_a_path_that_the_system_refuses_fails_alone(shapes_model, tmp_path, caplog):
+    path = Clip().write(tmp_path / ("long" * 62 + ".mp4"))
+    results = list(vi.run([tmp_path / ("x" * 300), path], model=shapes_model, device="cpu"))
+    Clip().check(results)
+    assert len(f"{results[0].source}.jsonl") < 255 and "xxx: " in caplog.text

@@ -65,10 +65,10 @@ def test_the_cache_is_keyed_on_model_settings_library_and_gpu(monkeypatch, tmp_p
 def test_a_failed_build_says_why_and_caches_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path / "cache"))
     op = networks.Builder()
-    model = networks.save(op.model([1, 3, 8, 8], [op("Det", "images")]), tmp_path / "odd.onnx")
-    outcome = build_command(model, "--compute-capability", "8.9")
-    assert outcome.exit_code == 2 and "odd.onnx: TensorRT cannot read it" in outcome.output
-    assert "Det" in outcome.output and not (tmp_path / "cache").exists()
+    network = Network(op.model([1, 3, 8, 8], [op("Det", "images")]), "odd")
+    with pytest.raises(vi.ModelError, match=r"(?s)TensorRT cannot read it.*Det"):
+        build.cached_plan(network, EngineOptions(*[(3, 8, 8)] * 3, 1), "8.9", None)
+    assert not (tmp_path / "cache").exists()
 
 
 def test_an_unknown_compute_capability_lists_the_known(shapes_model):

@@ -72,6 +72,7 @@ CASES = {
        for name in ("ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum", "ReduceL2")},
     "logic": lambda op, x: op("Where", op("Or", op("Not", op("Less", x, op.constant(1))), op(
         "And", op("Less", x, op.constant(0)), op("Greater", x, op.constant(-1)))), x, op.constant(5)),
+    "Xor": lambda op, x: as_float(op, op("Xor", op("Less", x, op.constant(1)), op("Less", x, op.constant(0)))),
     "Pow": lambda op, x: op("Pow", x, op.constant(2)),
     "whole Div": lambda op, x: as_float(op, op("Div", whole(op, x), op.integers(4))),
     "Mod": lambda op, x: as_float(op, op("Mod", whole(op, x), op.integers(4))),

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING
 from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoInferError
 
 if TYPE_CHECKING:
+    from .analytics.tracker import Tracker
     from .graph.builder import Graph
+    from .models.custom import Head
     from .models.settings import model
-    from .results import Objects, Result
+    from .results import Mask, Objects, Result
     from .runtime.model import Model
     from .runtime.pipeline import Pipeline, run
 
 __all__ = [
     "DeviceError",
     "Graph",
+    "Head",
+    "Mask",
     "Model",
     "ModelError",
     "Objects",
@@ -22,6 +26,7 @@ __all__ = [
     "Result",
     "SettingsError",
     "SourceError",
+    "Tracker",
     "VideoInferError",
     "model",
     "run",
@@ -30,10 +35,13 @@ __all__ = [
 # Loaded on first use, so that importing the package costs nothing.
 _MODULE_OF = {
     "Graph": "graph.builder",
+    "Head": "models.custom",
+    "Mask": "results",
     "Model": "runtime.model",
     "Objects": "results",
     "Pipeline": "runtime.pipeline",
     "Result": "results",
+    "Tracker": "analytics.tracker",
     "model": "models.settings",
     "run": "runtime.pipeline",
 }

@@ -1,5 +1,10 @@
 """Expected failures. Each message names what failed and, where there is one, the fix."""
 
+import traceback
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+
 
 class VideoInferError(Exception):
     """Base of every error that videoinfer raises on purpose."""
@@ -27,3 +32,13 @@ class CopyForbidden(DeviceError):
 
 class OutputError(VideoInferError, OSError):
     """Results cannot be written."""
+
+
+def describe_failure(error: BaseException, origin: str = "") -> str:
+    """`file:line: Kind: message` for an exception from a user's code, at its place in that code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)]
+    if not theirs:
+        return f"{origin}: {error}".removeprefix(": ")
+    last = [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+    return f"{Path(last.filename).name}:{last.lineno}: {type(error).__name__}: {error}"

@@ -3,16 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Answer = dict[str, Any]
+
+
+class Mask:
+    """Which pixels of a frame belong to an object or a class."""
+
+    __slots__ = ("_shape", "_toggles")
+
+    def __init__(self, toggles: NDArray[np.int32], shape: tuple[int, int]) -> None:
+        # The column-major positions at which it turns on and off.
+        self._toggles = toggles
+        self._shape = shape
+
+    def to_array(self) -> NDArray[np.bool_]:
+        """The frame's `(height, width)` pixels."""
+        height, width = self._shape
+        runs = np.diff(self._toggles, prepend=0, append=height * width)
+        return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+
+    def to_rle(self) -> dict[str, Any]:
+        """COCO's compressed run-length form, which pycocotools reads."""
+        from .rle import compress
+
+        text = compress(self._toggles, self._shape[0] * self._shape[1]).tobytes().decode()
+        return {"size": list(self._shape), "counts": text}
+
+
+def mask_from_window(
+    window: NDArray[np.bool_], left: int, top: int, shape: tuple[int, int]
+) -> Mask:
+    """The mask of a frame that is empty outside a window."""
+    columns, rows = np.nonzero(np.diff(window.T, axis=1, prepend=False, append=False))
+    return Mask(((columns + left) * shape[0] + rows + top).astype(np.int32), shape)
+
 
 @dataclass(slots=True, eq=False)
 class Objects:
-    """The objects of one frame as parallel host arrays, each model's best first.
+    """The objects of one frame as parallel host arrays. A field that no node fills is None.
 
     Attributes:
         xyxy: float32 `[n, 4]` corners, in upright, square pixels of the frame.
@@ -20,7 +54,13 @@ class Objects:
         class_id: int32 `[n]`.
         labels: `[n]` class names.
         models: `[n]` names of the models that found them.
-        tracker_id: None where nothing is tracked.
+        tracker_id: int64 `[n]`, -1 for an object without a track.
+        predicted: bool `[n]`, true for a tracker's guess.
+        parent: int64 `[n]`: the position, in the whole frame's objects, of the one that each was
+            found in, or -1.
+        keypoints: float32 `[n, k, 3]` of x, y and score, NaN where an object has fewer or none.
+        masks: `[n]` of `Mask` or None.
+        attributes: For each node's name, `[n]` of its answer or None.
     """
 
     xyxy: NDArray[np.float32]
@@ -29,6 +69,11 @@ class Objects:
     labels: NDArray[np.object_]
     models: NDArray[np.object_]
     tracker_id: NDArray[np.int64] | None = None
+    predicted: NDArray[np.bool_] | None = None
+    parent: NDArray[np.int64] | None = None
+    keypoints: NDArray[np.float32] | None = None
+    masks: NDArray[np.object_] | None = None
+    attributes: dict[str, NDArray[np.object_]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -43,25 +88,58 @@ class Objects:
             self.labels[rows],
             self.models[rows],
             None if self.tracker_id is None else self.tracker_id[rows],
+            None if self.predicted is None else self.predicted[rows],
+            None if self.parent is None else self.parent[rows],
+            None if self.keypoints is None else self.keypoints[rows],
+            None if self.masks is None else self.masks[rows],
+            {name: answers[rows] for name, answers in self.attributes.items()},
         )
 
 
 def join_objects(parts: Sequence[Objects]) -> Objects:
-    """The objects of one or more untracked parts, end to end."""
+    """One or more parts end to end, with each part's missing fields filled in."""
     if len(parts) == 1:
         return parts[0]
+
+    def column(arrays: list[Any], missing: object) -> Any:
+        present = [array for array in arrays if array is not None]
+        if not present:
+            return None
+        shape = max(array.shape[1:] for array in present)
+        joined, start = np.full((sum(map(len, parts)), *shape), missing, present[0].dtype), 0
+        for part, array in zip(parts, arrays, strict=True):
+            if array is not None:
+                joined[start:][tuple(map(slice, array.shape))] = array
+            start += len(part)
+        return joined
+
+    names = dict.fromkeys(name for part in parts for name in part.attributes)
     return Objects(
         np.concatenate([part.xyxy for part in parts]),
         np.concatenate([part.confidence for part in parts]),
         np.concatenate([part.class_id for part in parts]),
         np.concatenate([part.labels for part in parts]),
         np.concatenate([part.models for part in parts]),
+        column([part.tracker_id for part in parts], -1),
+        column([part.predicted for part in parts], False),
+        column([part.parent for part in parts], -1),
+        column([part.keypoints for part in parts], np.nan),
+        column([part.masks for part in parts], None),
+        {name: column([part.attributes.get(name) for part in parts], None) for name in names},
     )
+
+
+def plain_objects(boxes: NDArray[Any], names: NDArray[np.object_], model: str) -> Objects:
+    """From rows that start with x0, y0, x1, y1, score and class."""
+    class_id, models = boxes[:, 5].astype(np.int32), np.empty(len(boxes), object)
+    models.fill(model)
+    xyxy, confidence = boxes[:, :4].astype(np.float32), boxes[:, 4].astype(np.float32)
+    return Objects(xyxy, confidence, class_id, names[class_id], models)
 
 
 @dataclass(slots=True, eq=False)
 class Result:
-    """One processed frame.
+    """One frame's record.
 
     Attributes:
         source: The source's name.
@@ -70,6 +148,11 @@ class Result:
         width: Of the upright frame, in square pixels.
         height: Likewise.
         objects: What the models found.
+        attributes: For each node's name, its answer about the frame or a region of it.
+        segmentation: For each semantic node's name, its `shares` and perhaps `masks` by label.
+        events: Those that rules emitted.
+        revision: How many times the graph had been changed.
+        error: Why the frame failed, in which case it has no objects.
     """
 
     source: str
@@ -78,3 +161,36 @@ class Result:
     width: int
     height: int
     objects: Objects
+    attributes: dict[str, Answer] = field(default_factory=dict)
+    segmentation: dict[str, Answer] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    revision: int = 0
+    error: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Records:
+    """Consecutive results of one source, with their objects in one table.
+
+    Attributes:
+        ends: Where each frame's objects end in the table.
+        extras: By position, the further fields of `Result` for the frames that have any.
+    """
+
+    source: str
+    frames: list[int]
+    times: list[float]
+    width: int
+    height: int
+    objects: Objects
+    ends: list[int]
+    extras: dict[int, dict[str, Any]]
+    revision: int
+
+    def result(self, index: int) -> Result:
+        objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
+        where = self.source, self.frames[index], self.times[index], self.width, self.height
+        return Result(*where, objects, revision=self.revision, **self.extras.get(index, {}))
+
+    def error(self, index: int) -> str | None:
+        return self.extras[index].get("error") if index in self.extras else None

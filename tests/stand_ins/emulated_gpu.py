@@ -42,16 +42,15 @@ def _poisoned(size):
 
 class EmulatedStream(GpuStream):
     def __init__(self, device):
-        super().__init__(device)
+        super().__init__(device, Arena(_poisoned, host_tensor), _poisoned)
         self.handle = next(_handles)
-        self._device_arena, self._pinned_arena = Arena(_poisoned), Arena(_poisoned)
         self._downloads = []
 
-    def scratch(self, name, shape, dtype):
-        return host_tensor(self._device_arena.view(name, shape, dtype))
+    def clear(self, tensor):
+        ctypes.memset(tensor.pointer, 0, tensor.nbytes)
 
-    def pinned(self, name, shape, dtype):
-        return self._pinned_arena.view(name, shape, dtype)
+    def copy(self, source, target, size):
+        ctypes.memmove(target, source, size)
 
     def launch(self, kernel, grid, block, *arguments):
         with _compiling:
@@ -98,3 +97,9 @@ class EmulatedGpu(GpuDevice):
 
     def _store(self, array):
         return host_tensor(array.copy())
+
+    def _load(self, pointer, target):
+        ctypes.memmove(target.ctypes.data, pointer, target.nbytes)
+
+    def memory(self):
+        return 7 * 10**9, 8 * 10**9

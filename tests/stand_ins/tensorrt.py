@@ -1,6 +1,6 @@
 """TensorRT-RTX with its real builder, and a runtime that runs the builder's ONNX on the CPU.
 
-The runtime keeps to the documented rules: shapes inside the profile, every address set, and a
+The runtime keeps to the documented rules: shapes inside the profile, all memory given, and a
 context used on one stream. test_tensorrt.py checks its methods against the real bindings.
 """
 
@@ -82,13 +82,23 @@ class ICudaEngine:
         assert (name, profile_index) == (self._input, 0)
         return [trt.Dims(limit) for limit in self._limits]
 
-    def create_execution_context(self):
+    @property
+    def device_memory_size_v2(self):
+        return 4096
+
+    def create_execution_context(self, strategy, /):
+        assert strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED
         return IExecutionContext(self)
 
 
 class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._shape, self._addresses, self._streams = engine, None, {}, set()
+        self._has_memory = False
+
+    def set_device_memory(self, memory, size, /):
+        assert type(memory) is int and memory and size >= self._engine.device_memory_size_v2
+        self._has_memory = True
 
     def set_input_shape(self, name, shape, /):
         smallest, _, largest = self._engine._limits
@@ -111,7 +121,11 @@ class IExecutionContext:
         engine = self._engine
         self._streams.add(stream_handle)
         assert type(stream_handle) is int and len(self._streams) == 1
-        if self._shape is None or self._addresses.keys() != engine._tensors.keys():
+        if (
+            not self._has_memory
+            or self._shape is None
+            or self._addresses.keys() != engine._tensors.keys()
+        ):
             return False
         images = np.empty(self._shape, trt.nptype(engine.get_tensor_dtype(engine._input)))
         ctypes.memmove(images.ctypes.data, self._addresses[engine._input], images.nbytes)

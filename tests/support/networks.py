@@ -1,5 +1,7 @@
 """Small ONNX networks whose right answers are known."""
 
+import json
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -110,3 +112,34 @@ def answering(outputs, side=64, metadata=None, channels=3):
         for output in outputs
     ]
     return op.model(["batch", channels, side, side], names, metadata)
+
+
+def colour_classifier():
+    """Logits for "red", "green" and "blue" from an image's mean colour. It serves to embed, too."""
+    op = Builder()
+    pooled = op(
+        "GlobalAveragePool", op("Conv", "images", op.constant(4 * np.eye(3).reshape(3, 3, 1, 1)))
+    )
+    metadata = {"task": "classify", "names": "['red', 'green', 'blue']"}
+    return op.model(["batch", 3, 16, 16], [op("Flatten", pooled)], metadata)
+
+
+def texture_embedder():
+    """An embedding that changes if a crop moves by one pixel."""
+    op = Builder()
+    weights = op.constant(np.random.default_rng(0).normal(size=(3 * 16 * 16, 24)))
+    centred = op("Sub", op("Flatten", "images"), op.constant(0.5))
+    return op.model(["batch", 3, 16, 16], [op("MatMul", centred, weights)], {"task": "embed"})
+
+
+def box_lister(boxes, names=("thing",)):
+    """Finds these rows of x0, y0, x1, y1 (in 0-64), score and class in every image."""
+    settings = {
+        "head": "yolo_nms_free",
+        "resize": "stretch",
+        "max_objects": 1000,
+        "normalized_boxes": False,
+    }
+    return answering(
+        [np.array(boxes)], metadata={"names": str(names), "videoinfer": json.dumps(settings)}
+    )

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import build, run
+from . import build, check, run
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -12,6 +12,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("check")(check.check)
 app.command("build")(build.build)
 
 

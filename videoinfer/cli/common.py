@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,12 @@ from ..errors import VideoInferError
 
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu or cuda:N.")]
 EngineFlag = Annotated[str, typer.Option("--engine", help="auto, onnxruntime, tensorrt or torch.")]
+PluginFlag = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin", metavar="FILE.py", help="Heads and callbacks that the script may name."
+    ),
+]
 SkipCheckFlag = Annotated[
     bool,
     typer.Option(
@@ -46,7 +53,7 @@ def reporting(exit_status: int) -> Iterator[None]:
     try:
         yield
     except (VideoInferError, MemoryError) as error:
-        messages.print(plain(f"error: {error or 'out of memory'}", "red"), soft_wrap=True)
+        messages.print(plain(f"error: {str(error) or 'out of memory'}", "red"), soft_wrap=True)
         raise typer.Exit(exit_status) from None
     finally:
         logger.removeHandler(handler)

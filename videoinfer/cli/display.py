@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,15 @@ def print_closing_table(
     console.print(table)
 
     statuses = Counter(source["status"] for source in sources.values())
-    device = f"{summary['device']['name']} ({summary['device']['description']})"
-    lines = [
-        f"{name}: {model['engine']} on {device}, {' and '.join(model['input_sizes']) or 'no input'}"
-        for name, model in summary["models"].items()
+    models = summary["models"]
+    lines = [f"{summary['device']['name']}: {summary['device']['description']}"] + [
+        f"{name}: {model['engine']} on {model['device']} {', '.join(model['input_sizes'])}"
+        for name, model in islice(models.items(), _MOST_ROWS)
     ]
+    if len(models) > _MOST_ROWS:
+        lines.append(f"and {len(models) - _MOST_ROWS:,} more models")
+    if skipped := sum(source["crops_skipped"] for source in sources.values()):
+        lines.append(f"{skipped:,} crops were over max_crops and skipped")
     reasons = Counter(filter(None, (source["software_reason"] for source in sources.values())))
     lines += [
         f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)

@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from .common import DeviceFlag, EngineFlag, SkipCheckFlag, reporting
+from ..errors import SettingsError
+from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
 from .display import print_closing_table, progress_bar
 
 
@@ -24,6 +25,12 @@ def run(
         str | None,
         typer.Option(help="ONNX file, TensorRT engine or hf:org/repo/file.onnx. Default: DETR."),
     ] = None,
+    graph: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.lua", help="A script's graph, in place of one model."),
+    ] = None,
+    plugin: PluginFlag = None,
+    track: Annotated[bool, typer.Option("--track", help="Give objects lasting ids.")] = False,
     every: Annotated[int, typer.Option(min=1, metavar="N", help="Process every Nth frame.")] = 1,
     confidence: Annotated[
         float | None,
@@ -38,36 +45,59 @@ def run(
         bool,
         typer.Option("--require-zero-copy", help="Refuse to copy pixels or tensors via the host."),
     ] = False,
+    open_sources: Annotated[
+        int | None, typer.Option(metavar="N", help="Files to read at once. Default: 16 on a GPU.")
+    ] = None,
     skip_engine_check: SkipCheckFlag = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace earlier results.")
     ] = False,
 ) -> None:
-    """Detect objects in videos, and write one JSON line for each frame.
+    """Run models over videos, and write one JSON line for each frame.
 
     Exit status: 0 if every source is ok, 1 if any is partial or failed, 2 if nothing ran.
     """
     # Imported here, so that --help and a mistyped flag answer at once.
     from ..devices import open_device
-    from ..graph.builder import Graph
+    from ..devices.base import CopyCounter
+    from ..graph.builder import Graph, one_model_graph
     from ..jobs.job import Job
     from ..media.discovery import find_sources
     from ..models import hub, settings
+    from ..runtime.tuning import Tuning
 
     with reporting(exit_status=2):
-        spec = settings.model(
-            hub.DEFAULT_MODEL if model is None else model,
-            confidence=confidence,
-            labels=None if labels is None else [x.strip() for x in labels.split(",") if x.strip()],
-            check_engine=False if skip_engine_check else None,
-        )
+        if graph:
+            given = {
+                "--model": model is not None,
+                "--track": track,
+                "--every": every != 1,
+                "--confidence": confidence is not None,
+                "--labels": labels is not None,
+                "--skip-engine-check": skip_engine_check,
+            }
+            if clashes := [flag for flag, is_given in given.items() if is_given]:
+                raise SettingsError(
+                    f"{', '.join(clashes)} cannot go with --graph: say it in the script"
+                )
+            chosen = Graph.from_lua(graph, plugins=plugin or ())
+        elif plugin:
+            raise SettingsError("--plugin gives names to a script, so it needs --graph")
+        else:
+            spec = settings.model(
+                hub.DEFAULT_MODEL if model is None else model,
+                confidence=confidence,
+                labels=None
+                if labels is None
+                else [x.strip() for x in labels.split(",") if x.strip()],
+                check_engine=False if skip_engine_check else None,
+            )
+            chosen = one_model_graph(spec, every=every, track=track)
+        found = find_sources(sources)
+        opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
+        tuning = Tuning.for_device(opened, open_sources)
         job = Job(
-            find_sources(sources),
-            Graph(lambda stream: stream.infer(spec, every=every)),
-            out,
-            device=open_device(device, require_zero_copy=require_zero_copy),
-            engine=engine,
-            overwrite=overwrite,
+            found, chosen, out, device=opened, engine=engine, overwrite=overwrite, tuning=tuning
         )
         job.start()
     with reporting(exit_status=1), _stopping_on_signals(job.stop), progress_bar(job.progress):

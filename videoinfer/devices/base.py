@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,6 +18,7 @@ from ..errors import CopyForbidden
 from ..pictures import HostPicture, Picture
 
 Shape = tuple[int, ...]
+View = TypeVar("View")
 # "parameters" are tables that steer kernels; "checks" are the trial runs made while loading.
 CopyKind = Literal["pixels", "tensors", "results", "parameters", "checks"]
 
@@ -43,12 +44,17 @@ class Tensor:
     def first(self, rows: int) -> Tensor:
         return Tensor(self.array[:rows], self.pointer, (rows, *self.shape[1:]), self.dtype)
 
+    def row(self, index: int) -> Tensor:
+        """As a batch of one."""
+        pointer = self.pointer + index * (self.nbytes // self.shape[0])
+        return Tensor(self.array[index : index + 1], pointer, (1, *self.shape[1:]), self.dtype)
+
 
 class CopyCounter:
     """The one place that every copy between host and GPU passes."""
 
     def __init__(self, *, require_zero_copy: bool = False) -> None:
-        self._require_zero_copy = require_zero_copy
+        self.require_zero_copy = require_zero_copy
         self._lock = threading.Lock()
         self._totals = {
             name: {"count": 0, "bytes": 0}
@@ -59,7 +65,7 @@ class CopyCounter:
 
     def allow(self, kind: CopyKind, cause: str) -> None:
         """Raise if such copies are forbidden."""
-        if self._require_zero_copy and kind in ("pixels", "tensors"):
+        if self.require_zero_copy and kind in ("pixels", "tensors"):
             raise CopyForbidden(f"zero copy is required, but {cause}")
 
     def add(self, kind: CopyKind, direction: Literal["to_device", "to_host"], size: int) -> None:
@@ -74,36 +80,51 @@ class CopyCounter:
             return {name: dict(total) for name, total in self._totals.items()}
 
 
-class Arena:
+class Arena(Generic[View]):
     """Named scratch blocks, shared by all the models that take turns on one stream.
 
     A block that proves too small is replaced, not resized: views handed out before keep the old
     one alive, so addresses recorded in CUDA graphs stay valid.
     """
 
-    def __init__(self, allocate: Callable[[int], Any]) -> None:
+    def __init__(self, allocate: Callable[[int], Any], wrap: Callable[[Any], View]) -> None:
         self._allocate = allocate
+        self._wrap = wrap
         self._blocks: dict[str, Any] = {}
+        self._views: dict[tuple[str, Shape, Any], View] = {}
 
-    def view(self, name: str, shape: Shape, dtype: DTypeLike) -> Any:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        block = self._blocks.get(name)
-        if block is None or block.size < size:
-            # Doubling keeps all the outgrown blocks together smaller than the newest.
-            grown = size if block is None else max(size, 2 * block.size)
-            block = self._blocks[name] = self._allocate(grown)
-        return block[:size].view(dtype).reshape(shape)
+    @property
+    def nbytes(self) -> int:
+        return sum(block.size for block in list(self._blocks.values()))
+
+    def view(self, name: str, shape: Shape, dtype: DTypeLike) -> View:
+        key = name, shape, dtype
+        if key not in self._views:
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            block = self._blocks.get(name)
+            if block is None or block.size < size:
+                # Growing by half at least keeps the outgrown blocks to twice the newest in all.
+                grown = size if block is None else max(size, block.size * 3 // 2)
+                block = self._blocks[name] = self._allocate(max(grown, 1))
+                self._views = {k: view for k, view in self._views.items() if k[0] != name}
+            self._views[key] = self._wrap(block[:size].view(dtype).reshape(shape))
+        return self._views[key]
 
 
 class Stream(ABC):
     """An ordered queue of work with its scratch memory. Whoever uses it holds `lock`."""
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena[Tensor]) -> None:
         self.lock = threading.Lock()
+        self._arena = arena
 
-    @abstractmethod
+    @property
+    def scratch_bytes(self) -> int:
+        return self._arena.nbytes
+
     def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
         """Device memory whose content lasts until the name is next used on this stream."""
+        return self._arena.view(name, shape, dtype)
 
     @abstractmethod
     def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
@@ -124,8 +145,8 @@ class Device(ABC):
     name: str
     description: str
 
-    def __init__(self, *, require_zero_copy: bool = False) -> None:
-        self.copies = CopyCounter(require_zero_copy=require_zero_copy)
+    def __init__(self, copies: CopyCounter | None = None) -> None:
+        self.copies = copies or CopyCounter()
 
     @abstractmethod
     def stream(self) -> Stream: ...
@@ -133,6 +154,10 @@ class Device(ABC):
     @abstractmethod
     def adopt(self, picture: HostPicture) -> Picture:
         """The picture in this device's memory."""
+
+    @abstractmethod
+    def fetch(self, picture: Picture) -> HostPicture:
+        """One of this device's pictures in host memory."""
 
     def working(self) -> AbstractContextManager[object]:
         """The context in which a thread may use the device, through any library."""

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ..pictures import HostPicture
-from .base import Arena, CopyKind, Device, Shape, Stream, Tensor, cpu_count
+from ..pictures import HostPicture, Picture
+from .base import Arena, CopyCounter, CopyKind, Device, Stream, Tensor, cpu_count
 
 
 def host_tensor(array: np.ndarray[Any, Any]) -> Tensor:
@@ -17,11 +16,7 @@ def host_tensor(array: np.ndarray[Any, Any]) -> Tensor:
 
 class CpuStream(Stream):
     def __init__(self) -> None:
-        super().__init__()
-        self._arena = Arena(lambda size: np.zeros(size, np.uint8))
-
-    def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
-        return host_tensor(self._arena.view(name, shape, dtype))
+        super().__init__(Arena(lambda size: np.zeros(size, np.uint8), host_tensor))
 
     def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
         target.array[: len(source)] = source
@@ -36,12 +31,16 @@ class CpuStream(Stream):
 class CpuDevice(Device):
     name = "cpu"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, copies: CopyCounter | None = None) -> None:
+        super().__init__(copies)
         self.description = f"{cpu_count()} cores"
 
     def stream(self) -> CpuStream:
         return CpuStream()
 
     def adopt(self, picture: HostPicture) -> HostPicture:
+        return picture
+
+    def fetch(self, picture: Picture) -> HostPicture:
+        assert isinstance(picture, HostPicture)
         return picture

@@ -14,10 +14,9 @@ import cupy
 import cupyx
 import numpy as np
 from cupy.cuda import runtime
-from numpy.typing import DTypeLike
 
 from ..errors import DeviceError
-from .base import Arena, Shape, Tensor
+from .base import Arena, CopyCounter, Shape, Tensor
 from .gate import Gate
 from .gpu import Argument, GpuDevice, GpuStream, Kernel, kernel_source
 
@@ -35,28 +34,33 @@ def _tensor(array: Any) -> Tensor:
     return Tensor(array, array.data.ptr, array.shape, array.dtype)
 
 
+def _allocate(size: int) -> Any:
+    """Outside CuPy's pool, so that the memory returns to the driver when its pipeline closes."""
+    try:
+        memory = cupy.cuda.Memory(size)
+    except runtime.CUDARuntimeError as error:
+        if "MemoryAllocation" in str(error):
+            raise MemoryError(f"the GPU has no room for {size / 1e6:,.0f} MB more") from error
+        raise
+    runtime.memset(memory.ptr, 0, size)
+    cupy.cuda.Stream.null.synchronize()
+    return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+
 class CudaStream(GpuStream):
     def __init__(self, device: CudaDevice) -> None:
-        super().__init__(device)
+        pinned = functools.partial(cupyx.empty_pinned, dtype=np.uint8)
+        super().__init__(device, Arena(_allocate, _tensor), pinned)
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self.handle = self._stream.ptr
         self._pictures_ready = cupy.cuda.Event(disable_timing=True)
         self._finished = cupy.cuda.Event(block=True, disable_timing=True)
-        self._device_arena = Arena(self._allocate)
-        self._pinned_arena = Arena(lambda size: cupyx.empty_pinned(size, np.uint8))
 
-    def _allocate(self, size: int) -> Any:
-        # Outside CuPy's pool, so that the memory returns to the driver when the pipeline closes.
-        array = cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))
-        runtime.memsetAsync(array.data.ptr, 0, size, self.handle)
-        return array
+    def clear(self, tensor: Tensor) -> None:
+        runtime.memsetAsync(tensor.pointer, 0, tensor.nbytes, self.handle)
 
-    def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
-        return _tensor(self._device_arena.view(name, shape, dtype))
-
-    def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> np.ndarray[Any, Any]:
-        array: np.ndarray[Any, Any] = self._pinned_arena.view(name, shape, dtype)
-        return array
+    def copy(self, source: int, target: int, size: int) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDeviceToDevice, self.handle)
 
     def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Argument) -> None:
         values = tuple(item.array if isinstance(item, Tensor) else item for item in arguments)
@@ -78,8 +82,8 @@ class CudaStream(GpuStream):
 
 
 class CudaDevice(GpuDevice):
-    def __init__(self, index: int, *, require_zero_copy: bool = False) -> None:
-        super().__init__(require_zero_copy=require_zero_copy)
+    def __init__(self, index: int, copies: CopyCounter | None = None) -> None:
+        super().__init__(copies)
         self.index = index
         self.name = f"cuda:{index}"
         try:
@@ -126,3 +130,12 @@ class CudaDevice(GpuDevice):
             stored = cupy.empty(array.shape, array.dtype)
             stored.set(array)
         return _tensor(stored)
+
+    def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
+        with self.working():
+            runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
+
+    def memory(self) -> tuple[int, int]:
+        with self.working():
+            free, total = runtime.memGetInfo()
+        return free, total

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import resources
@@ -12,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..pictures import DevicePicture, HostPicture
-from .base import CopyKind, Device, Shape, Stream, Tensor
+from ..pictures import DevicePicture, HostPicture, Picture
+from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
 Argument = Tensor | np.int32 | np.float32
 
@@ -46,13 +48,24 @@ class GpuStream(Stream):
 
     handle: int
 
-    def __init__(self, device: GpuDevice) -> None:
-        super().__init__()
+    def __init__(
+        self, device: GpuDevice, arena: Arena[Tensor], allocate_pinned: Callable[[int], Any]
+    ) -> None:
+        super().__init__(arena)
         self.device = device
+        self._pinned_arena = Arena[np.ndarray[Any, Any]](allocate_pinned, np.asarray)
 
-    @abstractmethod
     def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> np.ndarray[Any, Any]:
         """Host scratch memory that copies can use without blocking."""
+        return self._pinned_arena.view(name, shape, dtype)
+
+    @abstractmethod
+    def clear(self, tensor: Tensor) -> None:
+        """Queue filling it with zeros."""
+
+    @abstractmethod
+    def copy(self, source: int, target: int, size: int) -> None:
+        """Queue a copy of so many bytes between two addresses on the device."""
 
     @abstractmethod
     def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Argument) -> None: ...
@@ -79,9 +92,17 @@ class GpuDevice(Device):
     index: int
     compute_capability: str
 
-    def __init__(self, *, require_zero_copy: bool = False) -> None:
-        super().__init__(require_zero_copy=require_zero_copy)
-        self._constants: dict[int, tuple[object, Tensor]] = {}
+    def __init__(self, copies: CopyCounter | None = None) -> None:
+        super().__init__(copies)
+        self._constants: dict[int, Tensor] = {}
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    @abstractmethod
+    def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
+        """Fill a contiguous array from the device, after the pictures so far are complete."""
 
     @abstractmethod
     def recording(self) -> AbstractContextManager[None]:
@@ -97,12 +118,13 @@ class GpuDevice(Device):
     def constant(self, array: np.ndarray[Any, Any]) -> Tensor:
         """The device's copy of a small table that never changes, made on first use."""
         if id(array) not in self._constants:
-            stream = self.stream()
-            table = stream.scratch("constant", array.shape, array.dtype)
-            stream.upload(np.ascontiguousarray(array), table, "parameters")
-            stream.wait()
-            self._constants.setdefault(id(array), (array, table))
-        return self._constants[id(array)][1]
+            self.copies.add("parameters", "to_device", array.nbytes)
+            stored = self._store(np.ascontiguousarray(array))
+            # Reading it back waits until it is there for every stream.
+            self._load(stored.pointer, np.empty(1, np.uint8))
+            if self._constants.setdefault(id(array), stored) is stored:
+                weakref.finalize(array, self._constants.pop, id(array))
+        return self._constants[id(array)]
 
     def adopt(self, picture: HostPicture) -> DevicePicture:
         self.copies.add("pixels", "to_device", sum(plane.nbytes for plane in picture.planes))
@@ -110,3 +132,16 @@ class GpuDevice(Device):
         pointers = tuple(plane.pointer for plane in planes)
         pitches = tuple(plane.nbytes // plane.shape[0] for plane in planes)
         return DevicePicture(picture.format, pointers, pitches, planes)
+
+    def fetch(self, picture: Picture) -> HostPicture:
+        assert isinstance(picture, DevicePicture)
+        layout, (width, height) = picture.format.layout, picture.format.stored_size
+        planes = []
+        for index, components in enumerate(layout.planes):
+            shift_x, shift_y = layout.chroma_shift if index else (0, 0)
+            rows, columns = -(-height >> shift_y), -(-width >> shift_x)
+            padded = np.empty((rows, picture.pitches[index] // layout.sample_bytes), layout.dtype)
+            self.copies.add("pixels", "to_host", padded.nbytes)
+            self._load(picture.pointers[index], padded)
+            planes.append(padded[:, : columns * components].reshape(rows, columns, components))
+        return HostPicture(picture.format, tuple(planes))

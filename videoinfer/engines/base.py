@@ -107,7 +107,9 @@ def batch_sizes_up_to(limit: int, fixed: int | None) -> Sequence[int]:
     return [fixed] if fixed else range(1, limit + 1)
 
 
-def run_from_host(engine: Engine, images: Array, stream: Stream) -> list[Array]:
+def run_from_host(
+    engine: Engine, images: Array, stream: Stream, *, only_row: int | None = None
+) -> list[Array]:
     """A trial run on host arrays, whose length must be one of the engine's batch sizes."""
     batch = stream.scratch("images", images.shape, engine.input_dtype)
     outputs = [
@@ -115,10 +117,11 @@ def run_from_host(engine: Engine, images: Array, stream: Stream) -> list[Array]:
         for index, spec in enumerate(engine.output_specs(images.shape[1:]))
     ]
     source = np.ascontiguousarray(images, engine.input_dtype)
-    results = [np.empty(output.shape, output.dtype) for output in outputs]
+    wanted = outputs if only_row is None else [output.row(only_row) for output in outputs]
+    results = [np.empty(output.shape, output.dtype) for output in wanted]
     stream.upload(source, batch, "checks")
     engine.run(batch, outputs, stream)
-    for output, result in zip(outputs, results, strict=True):
+    for output, result in zip(wanted, results, strict=True):
         stream.download(output, result, "checks")
     stream.wait()
     return results

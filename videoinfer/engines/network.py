@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpy as np
@@ -69,10 +71,24 @@ def _tidy(graph: onnx.GraphProto) -> None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]
+    _sort(graph)
     constants = {initializer.name for initializer in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in constants:
             del graph.input[index]
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """Put each node after those that feed it, which some fp16 converters do not."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {
+        index: [makers[name] for name in node.input if name in makers]
+        for index, node in enumerate(graph.node)
+    }
+    if any(need > index for index, earlier in needs.items() for need in earlier):
+        nodes = [copy.copy(graph.node[index]) for index in TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def _image_input(graph: onnx.GraphProto) -> InputSpec:

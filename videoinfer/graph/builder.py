@@ -1,47 +1,138 @@
-"""Building graphs from Python."""
+"""The verbs from which Python and Lua build graphs. docs/lua.md describes their options."""
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable
-from numbers import Integral
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Self
 
+from ..analytics.track_options import TrackOptions
 from ..errors import SettingsError
 from ..models import settings
-from .nodes import Infer
+from ..options import parse_options
+from . import nodes
+from .rules import RuleFrame
+
+MOST_NODES = 1000
 
 
-class StreamBuilder:
-    """What a graph's function is given: a source's `name`, and the verbs that add nodes."""
+class Draft:
+    """One source's nodes so far. `origin` tells where the verb now being called was written."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._nodes: list[Infer] = []
+    def __init__(self, source_name: str) -> None:
+        self.source_name = source_name
+        self.nodes: list[nodes.Node] = []
+        self.origin: Callable[[], str] = _python_caller
 
-    def infer(self, model: settings.ModelSpec | str | os.PathLike[str], *, every: int = 1) -> None:
-        """Run a model on every `every`th frame. Several models' objects join in one result."""
-        if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
-            raise SettingsError(f"every must be a whole number from 1, not {every!r}")
-        self._nodes.append(Infer(settings.model(model), int(every)))
+
+def _python_caller() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "graph"
+
+
+class Branch:
+    """A stream, a part of its frames, or objects in them. Each verb adds a node to the graph.
+
+    Which verbs fit depends on what the models find, so that is checked when they are loaded.
+    """
+
+    def __init__(self, draft: Draft, node: int | None = None) -> None:
+        self._draft = draft
+        self._node = node
+
+    @property
+    def name(self) -> str:
+        """The source's name."""
+        return self._draft.source_name
+
+    def infer(self, model: settings.ModelSpec | str | os.PathLike[str], **options: Any) -> Branch:
+        """Run a model. Gives the objects that it finds, or else this, now with an attribute."""
+        parsed = parse_options(nodes.InferOptions, options, self._origin("infer"))
+        return self._add(nodes.Infer, settings.model(model), parsed)
+
+    def region(self, **options: Any) -> Branch:
+        """A fixed part of the frame."""
+        parsed = parse_options(nodes.RegionOptions, options, self._origin("region"))
+        return self._add(nodes.Region, parsed)
+
+    def tiles(self, **options: Any) -> Branch:
+        """A grid of overlapping parts, whose objects are merged."""
+        parsed = parse_options(nodes.TilesOptions, options, self._origin("tiles"))
+        return self._add(nodes.Tiles, parsed)
+
+    def where(self, **options: Any) -> Branch:
+        """The objects that the next verb sees. The others stay in the results."""
+        if isinstance(options.get("label"), str):
+            options["label"] = [options["label"]]
+        parsed = parse_options(nodes.WhereOptions, options, self._origin("where"))
+        return self._add(nodes.Where, parsed)
+
+    def track(self, **options: Any) -> Branch:
+        """Give the objects ids that last from frame to frame."""
+        return self._add(nodes.Track, parse_options(TrackOptions, options, self._origin("track")))
+
+    def rule(self, callback: Callable[[RuleFrame], object]) -> Branch:
+        """Call a function for each frame, in order, on one of the pipeline's threads."""
+        if not callable(callback):
+            raise SettingsError(f"{self._origin('rule')}: expected a function, got {callback!r}")
+        return self._add(nodes.Rule, callback)
+
+    def _origin(self, verb: str) -> str:
+        return f"{self._draft.origin()}: {verb}"
+
+    def _add(self, kind: Callable[..., nodes.Node], *fields: object) -> Branch:
+        draft = self._draft
+        if len(draft.nodes) >= MOST_NODES:
+            raise SettingsError(f"{draft.origin()}: a graph may have at most {MOST_NODES} nodes")
+        draft.nodes.append(kind(self._node, draft.origin(), *fields))
+        return Branch(draft, len(draft.nodes) - 1)
 
 
 class Graph:
     """What to run on each source.
 
     Args:
-        function: Called once for each source, so that each can differ. It is given a stream, with
-            the source's `name` and the verb `infer(model, every=1)`.
+        function: Called once for each source with its stream, so that each can differ.
     """
 
-    def __init__(self, function: Callable[[StreamBuilder], object]) -> None:
+    def __init__(self, function: Callable[[Branch], object]) -> None:
         if not callable(function):
             raise SettingsError(f"a graph is made from a function of a stream, not {function!r}")
         self._function = function
 
+    @classmethod
+    def from_lua(cls, path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Self:
+        """Read a script now, and run its `graph(stream)` for each source later.
 
-def nodes_for(graph: Graph, source_name: str) -> tuple[Infer, ...]:
-    stream = StreamBuilder(source_name)
-    graph._function(stream)
-    if not stream._nodes:
-        raise SettingsError(f"the graph runs no model on {source_name}: call stream.infer(model)")
-    return tuple(stream._nodes)
+        Args:
+            path: The script. Later changes to the file do not affect this graph.
+            plugins: Heads and callbacks that the script may name, or Python files that hold them.
+        """
+        from .lua import LuaScript
+        from .plugins import gather_plugins
+
+        return cls(LuaScript(Path(path), gather_plugins(plugins)))
+
+
+def nodes_for(graph: Graph, source_name: str) -> tuple[nodes.Node, ...]:
+    draft = Draft(source_name)
+    graph._function(Branch(draft))
+    if not any(isinstance(node, nodes.Infer) for node in draft.nodes):
+        raise SettingsError(f"the graph runs no model on {source_name}: call infer on the stream")
+    return tuple(draft.nodes)
+
+
+def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Graph:
+    """What `--model` and `run(model=...)` stand for."""
+
+    def function(stream: Branch) -> None:
+        stream._draft.origin = lambda: model.file
+        objects = stream.infer(model, every=every)
+        if track:
+            objects.track()
+
+    return Graph(function)

@@ -1,15 +1,94 @@
-"""The immutable description of one source's graph."""
+"""The immutable description of one source's graph: a tuple of nodes, each after its input."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
+import msgspec
+from msgspec import Meta
+
+from ..analytics.track_options import TrackOptions
 from ..models.settings import ModelSpec
+from .rules import RuleFrame
+
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Pixels = Annotated[float, Meta(ge=0)]
+_Count = Annotated[int, Meta(ge=1, le=16)]
+
+
+class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1)] | None = None
+    every: Annotated[int, Meta(ge=1, le=10**9)] = 1
+    keep: Literal["latest", "best", "vote"] = "latest"
+    pad: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    max_crops: Annotated[int, Meta(ge=1, le=10_000)] = 300
+
+
+class RegionOptions(msgspec.Struct, frozen=True, kw_only=True):
+    box: tuple[_Share, _Share, _Share, _Share]
+
+    def __post_init__(self) -> None:
+        if self.box[0] >= self.box[2] or self.box[1] >= self.box[3]:
+            raise ValueError("box is left, top, right, bottom, and must not be empty")
+
+
+class TilesOptions(msgspec.Struct, frozen=True, kw_only=True):
+    columns: _Count = 2
+    rows: _Count = 2
+    overlap: Annotated[float, Meta(ge=0, le=0.9)] = 0.2
+    whole: bool = False
+
+
+class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
+    label: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    min_score: _Share | None = None
+    max_score: _Share | None = None
+    min_width: _Pixels | None = None
+    max_width: _Pixels | None = None
+    min_height: _Pixels | None = None
+    max_height: _Pixels | None = None
 
 
 @dataclass(frozen=True)
-class Infer:
-    """Run a model on the whole of each frame whose number is a multiple of `every`."""
+class Node:
+    """
+    Attributes:
+        input: The position of the node that this one was called on, or None for the stream.
+        origin: Where it was written, as `file:line`.
+    """
 
+    input: int | None
+    origin: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Infer(Node):
     model: ModelSpec
-    every: int = 1
+    options: InferOptions
+
+
+@dataclass(frozen=True)
+class Region(Node):
+    options: RegionOptions
+
+
+@dataclass(frozen=True)
+class Tiles(Node):
+    options: TilesOptions
+
+
+@dataclass(frozen=True)
+class Where(Node):
+    options: WhereOptions
+
+
+@dataclass(frozen=True)
+class Track(Node):
+    options: TrackOptions
+
+
+@dataclass(frozen=True)
+class Rule(Node):
+    callback: Callable[[RuleFrame], object]

@@ -13,7 +13,7 @@ import msgspec
 from ..cache import write_atomically
 from ..errors import OutputError
 from ..outputs.jsonl import encode_lines
-from ..results import Result
+from ..results import Records
 
 
 @contextmanager
@@ -48,19 +48,20 @@ class OutputFolder:
             for file in self._outdated:
                 file.unlink()
 
-    def write(self, source_name: str, results: Sequence[Result], *, last: bool) -> None:
+    def write(self, records: Records) -> None:
         """Append whole lines, or none. A source with no result gets no file."""
-        if results:
-            file = self._files.get(source_name) or self._open(source_name)
-            content, end = memoryview(encode_lines(results)), file.tell()
+        file = self._files.get(records.source) or self._open(records.source)
+        content, written = memoryview(encode_lines(records)), 0
+        try:
+            while written < len(content):
+                written += file.write(content[written:])
+        except OSError:
             with _writing(Path(file.name)):
-                try:
-                    while content:
-                        content = content[file.write(content) :]
-                except BaseException:
-                    file.truncate(end)
-                    raise
-        if last and source_name in self._files:
+                file.truncate(file.tell() - written)
+                raise
+
+    def close_source(self, source_name: str) -> None:
+        if source_name in self._files:
             self._files.pop(source_name).close()
 
     def _open(self, source_name: str) -> io.FileIO:

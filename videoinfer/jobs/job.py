@@ -36,12 +36,11 @@ class Job:
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._sources = sources
         self._folder = OutputFolder(out, [source.name for source in sources], overwrite=overwrite)
-        self._scheduler = Scheduler(graph, device, engine, tuning)
+        self._scheduler = Scheduler(graph, device, engine, tuning or Tuning.for_device(device))
 
     def start(self) -> None:
         try:
-            for source in self._sources:
-                self._scheduler.add(source)
+            self._scheduler.add(self._sources)
             self._folder.start()
         except BaseException:
             self._scheduler.close()
@@ -52,12 +51,14 @@ class Job:
         scheduler = self._scheduler
         try:
             while delivery := scheduler.take():
-                source, results = delivery.source, delivery.results
-                self._folder.write(source.name, results, last=delivery.last)
-                source.processed += len(results)
+                source, records = delivery.source, delivery.records
+                if records:
+                    self._folder.write(records)
+                    source.count(records, 0, len(records.frames))
+                    self.label_counts[source.name].update(records.objects.labels.tolist())
+                else:
+                    self._folder.close_source(source.name)
                 scheduler.acknowledge(delivery)
-                labels = [label for result in results for label in result.objects.labels.tolist()]
-                self.label_counts[source.name].update(labels)
         except Exception as error:
             scheduler.close(f"the run failed: {error}")
             raise

@@ -52,7 +52,14 @@ class Names:
     def __contains__(self, name: str) -> bool:
         return name.casefold() in self._uses
 
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._uses[name.casefold()]
+
     def claim(self, wanted: str) -> str:
+        folder, slash, file = wanted.rpartition("/")
+        # Room for ".jsonl" and its kin within the 255 bytes that a file's name may have.
+        wanted = folder + slash + file.encode()[-230:].decode(errors="ignore")
         name, path, key = wanted, PurePosixPath(wanted), wanted.casefold()
         while name in self:
             self._uses[key] += 1
@@ -70,7 +77,7 @@ def find_sources(locations: Iterable[Location]) -> list[Source]:
     names = Names()
     sources: dict[str, Source] = {}
     for path in paths:
-        for name, file in _scan(path) if path.is_dir() else [(path.name, path)]:
+        for name, file in _scan(path) if os.path.isdir(path) else [(path.name, path)]:
             if (key := os.path.normpath(file)) not in sources:
                 sources[key] = Source(names.claim(printable(name)), file)
     if not any(os.path.lexists(source.path) for source in sources.values()):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from fractions import Fraction
+from typing import cast
 
 import av
+import av.filter
 import numpy as np
 
 from ..pictures import (
@@ -49,8 +52,22 @@ def yuv_layout(pixel_format: str) -> tuple[Layout, int] | None:
     return Layout((1, 1, 1), 1 + (bits > 8), _CHROMA_SHIFTS[match[1]]), bits
 
 
-def display_turn(frame: av.VideoFrame) -> Matrix:
+def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
+    """Reading `side_data` makes PyAV 18 free a PNG profile's name twice, which crashes."""
+    graph = av.filter.Graph()
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+    )
+    deleter = graph.add("sidedata", "mode=delete:type=ICC_PROFILE")
+    graph.link_nodes(source, deleter, graph.add("buffersink")).configure()
+    graph.push(frame)
+    return cast(av.VideoFrame, graph.pull())
+
+
+def display_turn(frame: av.VideoFrame, codec: str) -> Matrix:
     """The quarter turn and mirror nearest to the frame's display matrix."""
+    if codec == "png":
+        frame = _without_colour_profile(frame)
     side_data = frame.side_data.get("DISPLAYMATRIX")
     if side_data is None:
         return np.eye(2)

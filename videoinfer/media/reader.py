@@ -96,6 +96,8 @@ class VideoReader:
                 raise
         except av.FFmpegError as error:
             raise SourceError(f"it cannot be read as video ({error.strerror})") from error
+        except OSError as error:
+            raise SourceError(error.strerror or str(error)) from error
 
     def _start(self, path: Path, codec_threads: int) -> None:
         # The first frame is always decoded in software: that alone gives the display matrix and
@@ -109,7 +111,7 @@ class VideoReader:
                 self._file = _Container(path, codec_threads)
                 self._start_software([])
         stream = self._file.stream
-        self._turn = display_turn(first)
+        self._turn = display_turn(first, self._file.software.codec.canonical_name)
         self._stored_size = first.width, first.height
         self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
         rate = float(stream.guessed_rate or 25)

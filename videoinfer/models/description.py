@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import logging
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from ..devices.base import Stream
 from ..engines.base import Engine, EngineOptions, InputSpec, run_from_host
 from ..errors import DeviceError, ModelError, SettingsError
-from .coco import COCO_NAMES
 from .geometry import InputSizes
-from .heads import HEADS, recognise_head
 from .heads.base import Trial
 from .preprocess import Preprocessor
-from .selection import Selector
-from .settings import ModelSpec, Settings, metadata_settings, sidecar_settings, unknown
-
-log = logging.getLogger(__name__)
-
-GPU_BATCH_SIZE = 32
+from .settings import ModelSpec, Settings, metadata_settings, sidecar_settings
+from .tasks import TASKS
+from .tasks.base import Task
+from .tasks.host import CustomTask
 
 
 @contextmanager
@@ -40,9 +35,7 @@ def errors_naming(file: str) -> Iterator[None]:
 
 def gather_settings(spec: ModelSpec, path: Path, metadata: Mapping[str, str]) -> Settings:
     settings = spec.settings.over(sidecar_settings(path)).over(metadata_settings(metadata))
-    if settings.task not in (None, "detect"):
-        raise ModelError(f"its task is {settings.task!r}, and only 'detect' is supported")
-    return settings.over(Settings(name=path.stem))
+    return settings.over(Settings(name=path.stem, task="raw" if spec.custom_head else "detect"))
 
 
 def engine_options(
@@ -62,57 +55,57 @@ def engine_options(
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """How to feed a detector and read its outputs."""
+    """How to feed a model and read its outputs.
 
-    settings: Settings
-    names: tuple[str, ...]
+    Attributes:
+        row_bytes: The input and outputs of one image of the usual size.
+        fingerprint: Equal for two models only if their weights and preprocessing are.
+    """
+
     sizes: InputSizes
     preprocessor: Preprocessor
-    selector: Selector
+    task: Task
+    row_bytes: int
+    fingerprint: str
+
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
+
+    @property
+    def gpu_batch_size(self) -> int:
+        """32, or fewer if its tensors would pass 256 MB: such a model fills the GPU anyway."""
+        return next((rows for rows in (32, 16, 8) if rows * self.row_bytes <= 256e6), 4)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """What an ONNX file and a built engine both tell."""
+
+    input: InputSpec
+    metadata: Mapping[str, str]
+    digest: str
 
 
 def describe(
-    image: InputSpec,
-    metadata: Mapping[str, str],
-    settings: Settings,
-    engine: Engine,
-    stream: Stream,
+    spec: ModelSpec, file: ModelFile, settings: Settings, engine: Engine, stream: Stream
 ) -> Description:
     """Run the model once, since the outputs' shapes alone do not tell all the heads apart."""
-    sizes = InputSizes.of(image, settings)
-    grey = np.full((engine.batch_sizes[0], *sizes.tensor_shape(sizes.usual)), 0.45)
-    outputs = [output[0] for output in run_from_host(engine, grey, stream)]
-    trial = Trial(outputs, sizes.usual, settings)
-    head_name = settings.head or recognise_head(trial, metadata)
-    settings = msgspec.structs.replace(settings, head=head_name)
-    trial = Trial(outputs, sizes.usual, settings)
-    trial.require(outputs[0].dtype in (np.float32, np.float16), "float32 or float16 outputs")
-    head = HEADS[head_name](trial)
+    sizes = InputSizes.of(file.input, settings)
+    shape = sizes.tensor_shape(sizes.usual)
+    grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
+    outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
+    names = [output.name for output in engine.output_specs(shape)]
+    trial = Trial(outputs, sizes.usual, settings, output_names=names)
+    if spec.custom_head:
+        task: Task = CustomTask(trial, spec.custom_head)
+    else:
+        task = TASKS[settings.task or "detect"](trial, file.metadata)
 
-    usual = Settings(resize="letterbox", confidence=0.25, nms_iou=0.45, max_objects=300)
-    settings = settings.over(head.defaults).over(usual)
-    assert settings.confidence is not None and settings.nms_iou is not None and settings.max_objects
-    names = _class_names(settings, head.class_count)
-    for label in settings.labels or ():
-        if label not in names:
-            raise SettingsError(unknown("label", label, names))
-    wanted = np.isin(names, settings.labels or names).astype(np.uint8)
-    selector = Selector(head, settings.confidence, settings.nms_iou, settings.max_objects, wanted)
-    return Description(settings, names, sizes, Preprocessor(settings, focus=sizes.focus), selector)
-
-
-def _class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
-    if settings.names:
-        if len(settings.names) != class_count:
-            raise ModelError(
-                f"it has {len(settings.names)} class names, but read with head {settings.head!r} "
-                f"its output has {class_count} classes. Correct names or head."
-            )
-        return settings.names
-    if class_count == len(COCO_NAMES):
-        log.warning(
-            "%s names no classes; taking its 80 as COCO's. Set names otherwise.", settings.name
-        )
-        return COCO_NAMES
-    log.warning("%s names no classes, so their numbers serve as labels. Set names.", settings.name)
-    return tuple(map(str, range(class_count)))
+    final, preprocessor = task.settings, Preprocessor(task.settings, focus=sizes.focus)
+    geometry = sizes, final.resize, final.crop_fraction or 1.0
+    recipe = repr((file.digest, geometry, preprocessor.recipe)).encode()
+    row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
+    return Description(
+        sizes, preprocessor, task, row_bytes, hashlib.sha256(recipe).hexdigest()[:16]
+    )

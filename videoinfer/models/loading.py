@@ -1,8 +1,11 @@
-"""From a model's description to a detector that is ready on a device."""
+"""From a model's description to a model that is ready on a device."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from ..devices.base import Device, Stream
 from ..devices.cpu import CpuStream
 from ..devices.gpu import GpuDevice
 from ..engines import create_engine, engine_candidates
+from ..engines.base import EngineOptions
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..engines.tensorrt.build import cached_plan
@@ -17,26 +21,62 @@ from ..engines.tensorrt.engine import TensorRtEngine
 from ..engines.tensorrt.library import library
 from ..engines.tensorrt.plan import Plan
 from ..errors import DeviceError, SettingsError, VideoInferError
-from .description import GPU_BATCH_SIZE, describe, engine_options, errors_naming, gather_settings
-from .detector import Detector
-from .engine_check import check_engine
+from .description import (
+    Description,
+    ModelFile,
+    describe,
+    engine_options,
+    errors_naming,
+    gather_settings,
+)
+from .engine_check import EngineCheck
 from .hub import model_path
+from .loaded import LoadedModel
 from .settings import ModelSpec
+from .tasks.host import RawTask
 
 log = logging.getLogger(__name__)
 
 _BUILT_SUFFIXES = (".engine", ".plan")
 
 
-def load_detector(
-    spec: ModelSpec, device: Device, stream: Stream, engine_choice: str, cpu_threads: int
-) -> Detector:
-    """Call it inside `device.working`, holding the stream."""
+@dataclass(frozen=True)
+class OnnxModel:
+    """An ONNX file that has been understood, which takes the CPU alone."""
+
+    network: Network
+    reference: OnnxRuntimeEngine
+    description: Description
+
+    @classmethod
+    def open(cls, spec: ModelSpec, path: Path, threads: int) -> OnnxModel:
+        network = Network.load(path)
+        settings = gather_settings(spec, path, network.metadata)
+        # Batches gain nothing on a CPU, where they only push the activations out of the cache.
+        reference = OnnxRuntimeEngine(network, engine_options(network.input, settings, 1, threads))
+        file = ModelFile(network.input, network.metadata, network.digest)
+        return cls(network, reference, describe(spec, file, settings, reference, CpuStream()))
+
+    def options(self, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
+        batch_size = self.description.gpu_batch_size if on_gpu else 1
+        return engine_options(self.network.input, self.description.settings, batch_size, threads)
+
+
+def load_model(
+    spec: ModelSpec, device: Device, streams: Sequence[Stream], engine_choice: str, threads: int
+) -> LoadedModel:
+    """Make a model ready on each stream. Each is taken only briefly, so that others can run."""
     with errors_naming(spec.file):
         path = model_path(spec.file)
         if path.suffix.lower() in _BUILT_SUFFIXES:
-            return _load_built(spec, path, device, stream, engine_choice)
-        return _load_onnx(spec, path, device, stream, engine_choice, cpu_threads)
+            model = _load_built(spec, path, device, streams[0], engine_choice)
+        else:
+            model = _load_onnx(
+                spec, OnnxModel.open(spec, path, threads), device, streams, engine_choice, threads
+            )
+        if isinstance(model.task, RawTask):
+            device.copies.allow("tensors", "its outputs are read on the host")
+        return model
 
 
 def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
@@ -46,53 +86,88 @@ def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
             raise DeviceError(
                 "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
             )
-        path = model_path(spec.file)
-        network = Network.load(path)
-        settings = gather_settings(spec, path, network.metadata)
-        options = engine_options(network.input, settings, GPU_BATCH_SIZE, 1)
-        return cached_plan(network, options, compute_capability, None)
+        model = OnnxModel.open(spec, model_path(spec.file), 0)
+        return cached_plan(model.network, model.options(on_gpu=True), compute_capability, None)
 
 
 def _load_built(
     spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str
-) -> Detector:
+) -> LoadedModel:
     if engine_choice not in ("auto", "tensorrt"):
         raise SettingsError(
             f"a built TensorRT engine cannot run on {engine_choice}; give the ONNX file"
         )
     engine_candidates("tensorrt", device)
-    plan = Plan(path)
-    settings = gather_settings(spec, path, plan.metadata)
-    engine = TensorRtEngine(plan, settings.batch_size or GPU_BATCH_SIZE)
-    return Detector(
-        spec.file, describe(plan.input, plan.metadata, settings, engine, stream), engine
-    )
+    with _fitting(device, path.stat().st_size), stream.lock, device.working():
+        plan = Plan(path)
+        settings = gather_settings(spec, path, plan.metadata)
+        engine = TensorRtEngine(plan, settings.batch_size or 32)
+        file = ModelFile(plan.input, plan.metadata, plan.digest)
+        return LoadedModel(
+            spec.file, describe(spec, file, settings, engine, stream), engine, device
+        )
 
 
 def _load_onnx(
-    spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str, threads: int
-) -> Detector:
-    candidates = engine_candidates(engine_choice, device)
-    network = Network.load(path)
-    settings = gather_settings(spec, path, network.metadata)
-    # Batches gain nothing on a CPU, where they only push the activations out of the cache.
-    batch_size = GPU_BATCH_SIZE if isinstance(device, GpuDevice) else 1
-    options = engine_options(network.input, settings, batch_size, threads)
-    reference = OnnxRuntimeEngine(network, options)
-    description = describe(network.input, network.metadata, settings, reference, CpuStream())
+    spec: ModelSpec,
+    onnx: OnnxModel,
+    device: Device,
+    streams: Sequence[Stream],
+    engine_choice: str,
+    threads: int,
+) -> LoadedModel:
+    description, settings = onnx.description, onnx.description.settings
+    candidates = engine_candidates(settings.engine or engine_choice, device)
+    options = onnx.options(on_gpu=isinstance(device, GpuDevice), threads=threads)
+    if candidates == [onnx.reference.name]:
+        return LoadedModel(spec.file, description, onnx.reference, device)
+    check = None if settings.check_engine is False else EngineCheck(onnx.reference, description)
+    weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
+    tensor_bytes = len(streams) * options.batch_size * description.row_bytes
 
-    def detector_on(name: str) -> Detector:
-        if name == reference.name:
-            return Detector(spec.file, description, reference)
-        detector = Detector(spec.file, description, create_engine(name, network, options, device))
-        detector.prepare(stream, description.sizes.usual)
-        if settings.check_engine is not False:
-            check_engine(detector.engine, reference, description, stream)
-        return detector
+    def model_on(name: str) -> LoadedModel:
+        with _fitting(device, weight_bytes, tensor_bytes, streams):
+            with device.working():
+                engine = create_engine(name, onnx.network, options, device)
+            model = LoadedModel(spec.file, description, engine, device)
+            for stream in streams:
+                with stream.lock, device.working():
+                    model.prepare(stream, description.sizes.usual)
+                    if check and stream is streams[0]:
+                        check.require_agreement(engine, stream)
+        return model
 
     for name, following in pairwise(candidates):
         try:
-            return detector_on(name)
+            return model_on(name)
         except VideoInferError as error:
             log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
-    return detector_on(candidates[-1])
+    return model_on(candidates[-1])
+
+
+@contextmanager
+def _fitting(
+    device: Device, weight_bytes: int, tensor_bytes: int = 0, streams: Sequence[Stream] = ()
+) -> Iterator[None]:
+    """Refuse a model that cannot fit: beforehand where that is plain, or when memory runs out."""
+    if not isinstance(device, GpuDevice):
+        yield
+        return
+    free, total = device.memory()
+
+    def refusal() -> DeviceError:
+        tensors = f", {tensor_bytes / 1e6:,.0f} MB for its batches" if tensor_bytes else ""
+        return DeviceError(
+            f"it does not fit on {device.name}, which has {free / 1e6:,.0f} of "
+            f"{total / 1e6:,.0f} MB free. It needs {weight_bytes / 1e6:,.0f} MB for its weights"
+            f"{tensors} and more for its activations. "
+            "Lower batch_size or size, or load fewer models."
+        )
+
+    # Scratch memory that other models have already taken is shared.
+    if weight_bytes + max(0, tensor_bytes - sum(s.scratch_bytes for s in streams)) > free:
+        raise refusal()
+    try:
+        yield
+    except MemoryError as error:
+        raise refusal() from error

@@ -10,10 +10,10 @@ import numpy as np
 from ..devices.base import Tensor
 from ..devices.gpu import GpuStream, Kernel
 from ..pictures import HostPicture
-from .geometry import Placement
 from .settings import Settings
 
 _BLOCK = (32, 8)
+_FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
 
 
 class Preprocessor:
@@ -29,6 +29,12 @@ class Preprocessor:
         self._fill = 114.0 if settings.fill is None else settings.fill
         self._bgr = settings.channels == "bgr"
         self._focus = focus
+        self._filter_radius = _FILTER_RADII.get(settings.interpolation or "", 0)
+
+    @property
+    def recipe(self) -> object:
+        """All that decides the input's values, apart from the geometry."""
+        return self._gains.tolist(), self._fill, self._bgr, self._filter_radius
 
     def launch(self, stream: GpuStream, rows: Tensor, images: Tensor) -> None:
         """Queue the kernel that fills the first images from the table of rows."""
@@ -45,18 +51,23 @@ class Preprocessor:
             np.float32(self._fill),
             np.int32(self._bgr),
             np.int32(self._focus),
+            np.int32(self._filter_radius),
         )
 
-    def fill(self, picture: HostPicture, placement: Placement, image: np.ndarray[Any, Any]) -> None:
+    def fill(self, picture: HostPicture, row: np.void, image: np.ndarray[Any, Any]) -> None:
         """Write one row of the input on the CPU."""
-        x0, y0, x1, y1 = placement.content
-        height, width = placement.size
+        x0, y0, x1, y1 = row["content"].tolist()
+        height, width = (side * (1 + self._focus) for side in image.shape[1:])
         planar = np.empty((3, height, width), image.dtype) if self._focus else image
         # Resampling first and converting the few pixels that are left is what the kernel does too.
         stored = [
             component
             for index in range(len(picture.planes))
-            for component in _resampled(picture, placement, index)
+            for component in (
+                _antialiased(picture, row, index, self._filter_radius)
+                if self._filter_radius
+                else _bilinear(picture, row, index)
+            )
         ]
         for channel, mix in enumerate(picture.format.to_rgb[:: -1 if self._bgr else 1]):
             level = cv2.addWeighted(stored[0], mix[0], stored[1], mix[1], mix[3])
@@ -72,18 +83,18 @@ class Preprocessor:
             image[...] = blocks.transpose(4, 2, 0, 1, 3).reshape(image.shape)
 
 
-def _resampled(picture: HostPicture, placement: Placement, index: int) -> list[Any]:
+def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
     """The components of one plane at each content pixel, as float32."""
     shift_x, shift_y = picture.format.layout.chroma_shift if index else (0, 0)
-    x0, y0, x1, y1 = placement.stored_bounds
+    x0, y0, x1, y1 = row["stored_bounds"].tolist()
     left, top = x0 >> shift_x, y0 >> shift_y
     plane = picture.planes[index][top : ((y1 - 1) >> shift_y) + 1, left : ((x1 - 1) >> shift_x) + 1]
 
     # OpenCV counts from the centre of the first pixel, and we from its corner.
-    x0, y0, x1, y1 = placement.content
+    x0, y0, x1, y1 = row["content"].tolist()
     from_content = np.array([[1, 0, x0 + 0.5], [0, 1, y0 + 0.5], [0, 0, 1]])
-    to_plane = np.array([[0.5**shift_x, 0, -left - 0.5], [0, 0.5**shift_y, -top - 0.5]])
-    warp = to_plane @ placement.to_stored @ from_content
+    warp = np.diag([0.5**shift_x, 0.5**shift_y]) @ row["to_stored"] @ from_content
+    warp[:, 2] -= left + 0.5, top + 0.5
     return [
         cv2.warpAffine(
             plane[..., component].astype(np.float32),
@@ -94,3 +105,26 @@ def _resampled(picture: HostPicture, placement: Placement, index: int) -> list[A
         )
         for component in range(plane.shape[2])
     ]
+
+
+def _antialiased(picture: HostPicture, row: np.void, index: int, radius: int) -> list[Any]:
+    """The same with Pillow's filters, as a matrix of weights for each stored axis."""
+    shifts = picture.format.layout.chroma_shift if index else (0, 0)
+    warp, content, bounds = row["to_stored"], row["content"], row["stored_bounds"]
+    turned = int(abs(warp[0, 1]) > abs(warp[0, 0]))
+    weights, pixels = [], []
+    for axis in range(2):
+        step = warp[axis, axis ^ turned]
+        centres = (np.arange(*content[axis ^ turned :: 2]) + 0.5) * step + warp[axis, 2]
+        stored = np.arange(*bounds[axis::2])
+        d = np.abs(stored + 0.5 - centres[:, None]).astype(np.float32) / max(abs(step), 1)
+        cubic = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (((d - 5) * d + 8) * d - 4))
+        taps = np.where(d < radius, 1 - d if radius == 1 else cubic, 0)
+        weights.append(taps / taps.sum(axis=1, keepdims=True))
+        pixels.append(stored >> shifts[axis])
+    plane = picture.planes[index].take(pixels[1], axis=0).take(pixels[0], axis=1)
+    results = [
+        weights[1] @ plane[..., component].astype(np.float32) @ weights[0].T
+        for component in range(plane.shape[2])
+    ]
+    return [np.ascontiguousarray(result.T if turned else result) for result in results]

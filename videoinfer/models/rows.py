@@ -1,60 +1,111 @@
-"""The table that tells the kernels about a batch: one `struct Row` of kernels/common.cuh each."""
+"""Where regions of pictures go in a model's input, and the way back, as one table.
+
+Each row is a `struct Row` of kernels/common.cuh, which describes the fields. The CPU path reads
+the same table.
+"""
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..devices.base import Tensor
 from ..devices.gpu import GpuStream
-from ..pictures import DevicePicture
-from .geometry import Placement
+from ..pictures import DevicePicture, PictureFormat
+from .settings import Settings
 
+Rows = NDArray[np.void]
+ROW = np.dtype(
+    [
+        ("addresses", "u1", 40),
+        ("components", "i4", (3, 3)),
+        ("sample_bytes", "i4"),
+        ("chroma_shift", "i4", 2),
+        ("stored_bounds", "i4", 4),
+        ("content", "i4", 4),
+        ("frame_size", "i4", 2),
+        ("to_stored", "f4", (2, 3)),
+        ("to_rgb", "f4", (3, 4)),
+        ("to_frame", "f4", (2, 2)),
+        ("region", "f4", 4),
+    ]
+)
 # By number of planes: three pointers, three pitches and a zero count, with unused ones left zero.
-_PLANES = {1: struct.Struct("Q16xi12x"), 2: struct.Struct("2Q8x2i8x"), 3: struct.Struct("3Q3i4x")}
-_PLACEMENT = struct.Struct("20i26f")
-ROW_BYTES = _PLANES[3].size + _PLACEMENT.size
+_ADDRESSES = {
+    1: struct.Struct("Q16xi12x"),
+    2: struct.Struct("2Q8x2i8x"),
+    3: struct.Struct("3Q3i4x"),
+}
 
 
-@functools.lru_cache(maxsize=1024)
-def _packed(placement: Placement) -> bytes:
-    layout = placement.format.layout
-    components = [
+def place(
+    format: PictureFormat, regions: NDArray[Any], size: tuple[int, int], settings: Settings
+) -> Rows:
+    """Fit `[n, 4]` regions, which lie inside the frame, into inputs of this height and width."""
+    corner, extent = regions[:, :2], regions[:, 2:] - regions[:, :2]
+    sides = np.array(size[::-1], float)
+    # Whole pixels throughout, as in the resizing that models are trained with.
+    if settings.resize == "stretch":
+        resized, start = sides, np.zeros(2)
+    elif settings.resize == "center_crop":
+        scale = (np.rint(sides / (settings.crop_fraction or 1)) / extent).max(axis=1, keepdims=True)
+        resized = np.floor(extent * scale + 1e-6)
+        start = -np.rint((resized - sides) / 2)
+    else:
+        resized = np.maximum(np.rint(extent * (sides / extent).min(axis=1, keepdims=True)), 1)
+        start = (sides - resized) // 2 * (settings.resize != "letterbox_top_left")
+    step = extent / resized
+    origin = corner - start * step
+
+    rows = _blank_row(format).repeat(len(regions))
+    rows["region"] = regions
+    content, to_frame, to_stored = rows["content"], rows["to_frame"], rows["to_stored"]
+    content[:, :2], content[:, 2:] = np.maximum(start, 0), np.minimum(start + resized, sides)
+    to_frame[:, 0], to_frame[:, 1] = step, origin
+    turn, shift = format.to_stored[:2, :2], format.to_stored[:2, 2]
+    to_stored[:, :, :2], to_stored[:, :, 2] = turn * step[:, None], origin @ turn.T + shift
+    near, far = corner @ turn.T + shift, regions[:, 2:] @ turn.T + shift
+    bounds = rows["stored_bounds"]
+    bounds[:, :2] = np.minimum(np.minimum(near, far) + 1e-6, np.subtract(format.stored_size, 1))
+    bounds[:, 2:] = np.minimum(np.ceil(np.maximum(near, far) - 1e-6), format.stored_size)
+    return rows
+
+
+def _blank_row(format: PictureFormat) -> Rows:
+    layout, row = format.layout, np.zeros(1, ROW)
+    row["components"][0].T[:] = [
         (plane, position * layout.sample_bytes, count * layout.sample_bytes)
         for plane, count in enumerate(layout.planes)
         for position in range(count)
     ]
-    return _PLACEMENT.pack(
-        *np.transpose(components).flat,
-        layout.sample_bytes,
-        *layout.chroma_shift,
-        *placement.stored_bounds,
-        *placement.content,
-        *placement.to_stored[:2].flat,
-        *placement.format.to_rgb.flat,
-        *placement.to_frame.diagonal()[:2],
-        *placement.to_frame[:2, 2],
-        *placement.region,
-    )
+    row["sample_bytes"], row["chroma_shift"] = layout.sample_bytes, layout.chroma_shift
+    row["frame_size"], row["to_rgb"] = (format.width, format.height), format.to_rgb
+    return row
 
 
-def upload_rows(
-    stream: GpuStream, pictures: Sequence[DevicePicture], placements: Sequence[Placement]
-) -> Tensor:
+def whole_frame(format: PictureFormat) -> NDArray[Any]:
+    return np.array([[0, 0, format.width, format.height]], float)
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    # Much quicker than concatenating structured arrays.
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW)
+
+
+def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: Rows) -> Tensor:
     """Queue the table's upload, behind whatever is still writing the pictures."""
-    table = b"".join(
-        [
-            _PLANES[len(picture.pointers)].pack(*picture.pointers, *picture.pitches)
-            + _packed(place)
-            for picture, place in zip(pictures, placements, strict=True)
-        ]
+    addresses = b"".join(
+        [_ADDRESSES[len(item.pointers)].pack(*item.pointers, *item.pitches) for item in pictures]
     )
-    shape = (len(pictures), ROW_BYTES)
-    staged, rows = stream.pinned("rows", shape, np.uint8), stream.scratch("rows", shape, np.uint8)
-    staged.data.cast("B")[:] = table
+    shape = (len(rows), ROW.itemsize)
+    staged, table = stream.pinned("rows", shape, np.uint8), stream.scratch("rows", shape, np.uint8)
+    staged.data.cast("B")[:] = rows.tobytes()
+    # As 64-bit words there are too few for NumPy to give up the GIL.
+    staged.view(np.uint64)[:, :5] = np.frombuffer(addresses, np.uint64).reshape(-1, 5)
     stream.follow_pictures()
-    stream.upload(staged, rows, "parameters")
-    return rows
+    stream.upload(staged, table, "parameters")
+    return table

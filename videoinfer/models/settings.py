@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -15,9 +14,13 @@ import msgspec
 from msgspec import Meta
 
 from ..errors import SettingsError
+from ..options import parse_options
+from .custom import Head
 
+Task = Literal["detect", "segment", "semantic", "pose", "classify", "embed", "raw"]
 HeadName = Literal["yolov5", "yolov5_raw", "yolov8", "yolo_nms_free", "yolox", "detr", "rtdetr"]
-Resize = Literal["letterbox", "letterbox_top_left", "stretch"]
+Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]
+Interpolation = Literal["bilinear", "pillow_bilinear", "pillow_bicubic"]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
@@ -30,16 +33,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None is "not set". docs/models.md describes each setting and its default."""
 
     name: Annotated[str, Meta(min_length=1)] | None = None
-    task: str | None = None
+    task: Task | None = None
     head: HeadName | None = None
     names: tuple[str, ...] | None = None
     anchors: tuple[tuple[tuple[_Positive, _Positive], ...], ...] | None = None
     normalized_boxes: bool | None = None
+    keypoint_shape: tuple[Annotated[int, Meta(ge=1, le=1000)], Literal[2, 3]] | None = None
+    activation: Literal["softmax", "sigmoid", "none"] | None = None
 
     # Not a union with a plain side: msgspec 0.23 then crashes the garbage collector.
     size: tuple[_Side, _Side] | None = None
-    stride: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    stride: Annotated[int, Meta(ge=1, le=8192)] | None = None
     resize: Resize | None = None
+    crop_fraction: Annotated[float, Meta(ge=0.1, le=1)] | None = None
+    interpolation: Interpolation | None = None
     fill: Annotated[float, Meta(ge=0, le=255)] | None = None
     channels: Literal["rgb", "bgr"] | None = None
     scale: _Positive | None = None
@@ -50,7 +57,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     nms_iou: _Share | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     max_objects: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    multi_label: bool | None = None
+    masks: bool | None = None
 
+    device: Annotated[str, Meta(pattern=r"^(cpu|cuda(:[0-9]{1,4})?)$")] | None = None
+    engine: Literal["onnxruntime", "tensorrt", "torch"] | None = None
     batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
     batch_timeout_seconds: Annotated[float, Meta(ge=0, le=10)] | None = None
     precision: Literal["fp16", "fp32"] | None = None
@@ -59,9 +71,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> Settings:
-        for key in values:
-            if key not in cls.__struct_fields__:
-                raise SettingsError(f"{origin}: {unknown('setting', key, cls.__struct_fields__)}")
         values = dict(values)
         if isinstance(values.get("names"), Mapping):
             values["names"] = _names_in_order(values["names"], origin)
@@ -69,14 +78,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             values["size"] = [values["size"]] * 2
         if isinstance(values.get("labels"), str):
             values["labels"] = [values["labels"]]
-        try:
-            return msgspec.convert(msgspec.to_builtins(values, enc_hook=_plain), cls)
-        except msgspec.ValidationError as error:
-            problem, _, place = str(error).partition(" - at `$.")
-            key = place.rstrip("`").partition("[")[0]
-            raise SettingsError(
-                f"{origin}: {key} cannot be {_explained(key, values, problem)}"
-            ) from None
+        return parse_options(cls, values, origin)
 
     def over(self, weaker: Settings) -> Settings:
         """These settings, with the gaps filled from `weaker`."""
@@ -90,6 +92,7 @@ class ModelSpec:
 
     file: str
     settings: Settings
+    custom_head: type[Head] | None = None
 
 
 def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpec:
@@ -97,22 +100,23 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
 
     Args:
         file: An ONNX file, a built TensorRT engine, `hf:org/repo/file.onnx` or a built-in name.
-        **settings: Those of docs/models.md, such as `confidence=0.4` or `labels=["car"]`.
+        **settings: Those of docs/models.md, such as `confidence=0.4` or `labels=["car"]`. `head`
+            may be a subclass of `Head`.
 
     Raises:
         SettingsError: If a setting is unknown or has a wrong value.
     """
-    if isinstance(file, ModelSpec):
-        return ModelSpec(file.file, Settings.parse(settings, file.file).over(file.settings))
-    if not isinstance(file, str | os.PathLike):
+    if not isinstance(file, str | os.PathLike | ModelSpec):
         raise SettingsError(f"a model is a path or a name, not {type(file).__name__}")
-    return ModelSpec(os.fspath(file), Settings.parse(settings, os.fspath(file)))
-
-
-def unknown(kind: str, word: str, known: tuple[str, ...]) -> str:
-    if near := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"unknown {kind} {word!r}; did you mean {near[0]!r}?"
-    return f"unknown {kind} {word!r}; there are {', '.join(known[:100])}"
+    base = file if isinstance(file, ModelSpec) else ModelSpec(os.fspath(file), Settings())
+    custom_head = base.custom_head
+    if isinstance(settings.get("head"), type) and issubclass(settings["head"], Head):
+        custom_head = settings.pop("head")
+    elif not settings:
+        return base
+    return ModelSpec(
+        base.file, Settings.parse(settings, base.file).over(base.settings), custom_head
+    )
 
 
 def sidecar_settings(model_path: Path) -> Settings:
@@ -139,25 +143,18 @@ def metadata_settings(metadata: Mapping[str, str]) -> Settings:
     """From the Python literals that Ultralytics writes, and our own JSON under `videoinfer`."""
     origin = "the model's metadata"
     values: dict[str, Any] = {"task": metadata.get("task")}
-    keys = {"names": "names", "imgsz": "size", "stride": "stride", "anchors": "anchors"}
+    if values["task"] == "classify" and metadata.get("author") == "Ultralytics":
+        values |= {"resize": "center_crop", "interpolation": "pillow_bilinear"}
+    if "rtdetr" in (metadata.get("head", "") + metadata.get("description", "")).lower():
+        values["head"] = "rtdetr"
+    keys = {key: key for key in ("names", "stride", "anchors")}
+    keys |= {"imgsz": "size", "kpt_shape": "keypoint_shape"}
     try:
         values |= {keys[key]: ast.literal_eval(metadata[key]) for key in keys if key in metadata}
         values |= json.loads(metadata.get("videoinfer", "{}"))
     except (ValueError, SyntaxError, TypeError) as error:
         raise SettingsError(f"{origin} cannot be read: {error}") from None
     return Settings.parse(values, origin)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-
-def _explained(key: str, values: Mapping[str, Any], problem: str) -> str:
-    field = next(item for item in msgspec.inspect.type_info(Settings).fields if item.name == key)  # type: ignore[attr-defined]
-    for option in field.type.types:
-        if isinstance(option, msgspec.inspect.LiteralType):
-            problem = f"choose from {', '.join(map(str, option.values))}"
-    return f"{values[key]!r:.80}: {problem[0].lower()}{problem[1:].replace('`', '')}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,62 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, pairwise, repeat
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..results import Result
+from ..json_values import encoder
+from ..results import Objects, Records
 
 
-class _Object(msgspec.Struct, gc=False):
+class _Object(msgspec.Struct, gc=False, omit_defaults=True):
     id: int
     box: list[float]
     label: str
     class_id: int
     score: float
     model: str
+    track_id: int = -1
+    predicted: bool = False
+    parent: int = -1
+    keypoints: Any = None
+    mask: Any = None
+    attributes: Any = None
 
 
-class _Record(msgspec.Struct, gc=False):
+class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     source: str
     frame: int
     time: float
     width: int
     height: int
     objects: list[_Object]
+    attributes: Any = None
+    segmentation: Any = None
+    events: Any = None
+    revision: int = 0
+    error: str | None = None
 
 
-_encoder = msgspec.json.Encoder()
-
-
-def encode_lines(results: Sequence[Result]) -> bytes:
-    """One line for each result. Rounding is done for all of them at once."""
-    if not results:
-        return b""
-    parts = [result.objects for result in results]
-    # Widened first, since a rounded float32 still prints as 410.20001220703125.
-    boxes = iter(np.concatenate([part.xyxy for part in parts], dtype=float).round(1).tolist())
-    scores = iter(
-        np.concatenate([part.confidence for part in parts], dtype=float).round(4).tolist()
-    )
-    records = []
-    for result, part in zip(results, parts, strict=True):
-        count = len(part.xyxy)
-        objects = map(
+def encode_lines(records: Records) -> bytes:
+    """One line for each frame. Each column is converted for all the frames at once."""
+    objects, spans = records.objects, list(pairwise([0, *records.ends]))
+    lines = list(
+        map(
             _Object,
-            range(count),
-            islice(boxes, count),
-            part.labels.tolist(),
-            part.class_id.tolist(),
-            islice(scores, count),
-            part.models.tolist(),
+            chain.from_iterable([range(end - start) for start, end in spans]),
+            # Widened first, since a rounded float32 still prints as 410.20001220703125.
+            objects.xyxy.astype(float).round(1).tolist(),
+            objects.labels.tolist(),
+            objects.class_id.tolist(),
+            objects.confidence.astype(float).round(4).tolist(),
+            objects.models.tolist(),
+            _column(objects.tracker_id, -1),
+            _column(objects.predicted, False),
+            _column(objects.parent, -1),
+            _keypoints(objects),
+            _column(objects.masks, None),
+            _attributes(objects),
         )
-        seconds = round(result.time, 6)
-        records.append(
+    )
+    source, size, extras = records.source, (records.width, records.height), records.extras
+    return encoder.encode_lines(
+        [
             _Record(
-                result.source, result.frame, seconds, result.width, result.height, list(objects)
+                source,
+                records.frames[index],
+                round(records.times[index], 6),
+                *size,
+                lines[start:end],
+                revision=records.revision,
+                **extras.get(index, {}),
             )
-        )
-    return _encoder.encode_lines(records)
+            for index, (start, end) in enumerate(spans)
+        ]
+    )
+
+
+def _column(values: Any, missing: object) -> Iterable[Any]:
+    return repeat(missing) if values is None else values.tolist()
+
+
+def _keypoints(objects: Objects) -> Iterable[Any]:
+    if objects.keypoints is None:
+        return repeat(None)
+    # A tenth of a pixel, and three digits of the score.
+    points = (np.rint(objects.keypoints * [10, 10, 1000]) / [10, 10, 1000]).tolist()
+    counts = np.isfinite(objects.keypoints[..., 0]).sum(axis=1).tolist()
+    return [own[:count] or None for own, count in zip(points, counts, strict=True)]
+
+
+def _attributes(objects: Objects) -> Iterable[Any]:
+    if not objects.attributes:
+        return repeat(None)
+    merged: list[Any] = [None] * len(objects)
+    for name, answers in objects.attributes.items():
+        for row, answer in enumerate(answers.tolist()):
+            if answer is not None:
+                merged[row] = {**(merged[row] or {}), name: answer}
+    return merged

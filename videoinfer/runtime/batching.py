@@ -4,88 +4,130 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from ..models.detector import Detector
-from ..models.geometry import Placement
+from ..models.loaded import LoadedModel
+from ..models.rows import Rows
+from ..models.tasks.base import Output
 from ..pictures import Picture
-from ..results import Objects
 
 
 class Receiver(Protocol):
     """Is told, on a worker's thread, what became of its requests."""
 
-    def receive(self, tickets: Sequence[Any], found: Sequence[Objects]) -> None: ...
+    def receive(self, request: Request, start: int, output: Output) -> None: ...
 
-    def fail(self, tickets: Sequence[Any], error: BaseException) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """One picture for one model. The ticket means something to the receiver alone."""
+    """Rows for one model, each with its picture. They may be spread over several batches.
 
-    detector: Detector
-    picture: Picture
-    placement: Placement
+    Attributes:
+        depth: How many models come before this one. Deeper requests are served first, so that
+            frames which have entered leave before more come in.
+        outputs: The receiver's place for what has come back, by first row.
+    """
+
+    model: LoadedModel
+    size: tuple[int, int]
+    rows: Rows
+    pictures: Sequence[Picture]
+    depth: int
     receiver: Receiver
-    ticket: Any
-    deadline: float = field(default=0.0, init=False)
+    outputs: dict[int, Output] = field(default_factory=dict)
+    rows_done: int = 0
+    rows_taken: int = 0
+    deadline: float = 0.0
+
+
+Part = tuple[Request, int, int]
+
+
+@dataclass(slots=True, eq=False)
+class _Queue:
+    model: LoadedModel
+    requests: deque[Request] = field(default_factory=deque)
+    row_count: int = 0
 
 
 class Batcher:
     """One queue for each model and input size. Adding never blocks: callers bound their work."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._queues: dict[tuple[Detector, tuple[int, int]], list[Request]] = {}
+        self._changed = threading.Condition(threading.Lock())
+        self._queues: dict[tuple[LoadedModel, tuple[int, int]], _Queue] = {}
         self._closed = False
+        self._discarding = False
 
-    def add(self, requests: Iterable[Request]) -> None:
-        now, news = time.monotonic(), 0
+    def add(self, request: Request) -> None:
+        model = request.model
+        request.deadline = time.monotonic() + model.batch_timeout_seconds
         with self._changed:
-            for request in requests:
-                detector = request.detector
-                request.deadline = now + detector.batch_timeout_seconds
-                queue = self._queues.setdefault((detector, request.placement.size), [])
-                queue.append(request)
-                # A worker needs waking only for a new deadline or a full batch.
-                news += len(queue) == 1 or len(queue) % detector.batch_size == 0
-            if news:
-                self._changed.notify(news)
+            if self._discarding:
+                return
+            queue = self._queues.get((model, request.size))
+            if queue is None:
+                queue = self._queues[model, request.size] = _Queue(model)
+            queue.requests.append(request)
+            queue.row_count += len(request.rows)
+            # A worker needs waking only for a new deadline or a full batch.
+            if len(queue.requests) == 1 or queue.row_count >= model.batch_size:
+                self._changed.notify()
 
-    def take(self) -> list[Request] | None:
-        """Wait for the full or overdue batch with the earliest deadline. None at the end."""
+    def take(self) -> list[Part] | None:
+        """Wait for a batch that is full or overdue: the deepest, then the oldest. None at the end.
+
+        A batch is whatever has gathered, so batches grow with the load.
+        """
         with self._changed:
             while self._queues or not self._closed:
-                now = time.monotonic()
-                ready = [
-                    key
-                    for key, queue in self._queues.items()
-                    if len(queue) >= key[0].batch_size or queue[0].deadline <= now or self._closed
-                ]
-                if ready:
-                    return self._pop(min(ready, key=lambda key: self._queues[key][0].deadline))
-                waits = [queue[0].deadline - now for queue in self._queues.values()]
-                self._changed.wait(min(waits, default=None))
+                queue, wait = self._choose(time.monotonic())
+                if queue:
+                    return self._pop(queue)
+                self._changed.wait(wait)
             return None
 
-    def _pop(self, key: tuple[Detector, tuple[int, int]]) -> list[Request]:
-        queue = self._queues[key]
-        batch = queue[: key[0].batch_size]
-        del queue[: len(batch)]
-        if not queue:
-            del self._queues[key]
+    def _choose(self, now: float) -> tuple[_Queue | None, float | None]:
+        best, best_rank, wait = None, None, None
+        for queue in self._queues.values():
+            first = queue.requests[0]
+            if first.deadline <= now or queue.row_count >= queue.model.batch_size or self._closed:
+                rank = -first.depth, first.deadline
+                if best_rank is None or rank < best_rank:
+                    best, best_rank = queue, rank
+            elif wait is None or first.deadline - now < wait:
+                wait = first.deadline - now
+        return best, wait
+
+    def _pop(self, queue: _Queue) -> list[Part]:
+        parts: list[Part] = []
+        room = min(queue.model.batch_size, queue.row_count)
+        queue.row_count -= room
+        while room:
+            request = queue.requests[0]
+            start = request.rows_taken
+            end = request.rows_taken = min(len(request.rows), start + room)
+            parts.append((request, start, end))
+            room -= end - start
+            if end == len(request.rows):
+                queue.requests.popleft()
+        if not queue.requests:
+            del self._queues[queue.model, parts[0][0].size]
         if self._queues:
             # This worker may have been the one watching the clock for what is left.
             self._changed.notify()
-        return batch
+        return parts
 
     def close(self, *, discard: bool) -> None:
         """Let the workers go, after what is queued unless that is discarded."""
         with self._changed:
             self._closed = True
             if discard:
+                self._discarding = True
                 self._queues.clear()
             self._changed.notify_all()

@@ -13,7 +13,6 @@ from ..devices.gpu import GpuDevice
 from ..errors import CopyForbidden, SourceError
 from ..media.nvdec import NvdecPool
 from ..media.reader import VideoReader
-from .batching import Batcher, Request
 from .source import SourceRun
 from .tuning import Tuning
 
@@ -24,17 +23,13 @@ class _Open:
 
     source: SourceRun
     reader: VideoReader | None = None
+    burst: int = 0
     credits: int = 0
     stalled_since: float | None = None
 
     @property
-    def burst(self) -> int:
-        # Each hand-over between threads costs a wait for the GIL, so frames travel together.
-        return self.credits // 4
-
-    @property
     def has_room(self) -> bool:
-        return self.source.entered - self.source.processed + self.burst <= self.credits
+        return self.source.entered - self.source.consumed + self.burst <= self.credits
 
 
 class DecodePool:
@@ -48,20 +43,18 @@ class DecodePool:
     def __init__(
         self,
         device: Device,
-        batcher: Batcher,
         tuning: Tuning,
         on_error: Callable[[BaseException], None],
     ) -> None:
         self.reading_seconds = 0.0
         self.stalled_seconds = 0.0
         self._device = device
-        self._batcher = batcher
         self._tuning = tuning
         self._on_error = on_error
         self._nvdec = None
         if isinstance(device, GpuDevice):
             self._nvdec = NvdecPool(device.index, capacity=tuning.open_sources)
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(threading.Lock())
         self._waiting: deque[SourceRun] = deque()
         self._open: dict[SourceRun, _Open] = {}
         self._ready: deque[_Open] = deque()
@@ -80,7 +73,7 @@ class DecodePool:
             self._changed.notify()
 
     def consumed(self, source: SourceRun, *, last: bool) -> None:
-        """Call after raising the source's count of processed frames."""
+        """Call after raising the source's count of consumed frames."""
         with self._changed:
             if last:
                 self._unconsumed -= 1
@@ -145,20 +138,20 @@ class DecodePool:
 
     def _take_turn(self, entry: _Open) -> bool:
         """Read one burst. False if the source has ended, well or badly."""
-        source, requests = entry.source, list[Request]()
+        source = entry.source
         try:
             if entry.reader is None:
                 threads = self._tuning.codec_threads
                 entry.reader = VideoReader(source.path, codec_threads=threads, nvdec=self._nvdec)
+                entry.burst = self._tuning.burst(entry.reader.frame_bytes)
                 entry.credits = self._tuning.credits(entry.reader.frame_bytes)
                 source.expected_frames = entry.reader.expected_frames
-            if source.read_burst(entry.reader, self._device, requests, entry.burst):
+            if source.read_burst(entry.reader, self._device, entry.burst):
                 return True
             fault = entry.reader.fault()
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
         finally:
-            self._batcher.add(requests)
             if entry.reader:
                 source.decoder = entry.reader.decoder
                 source.software_reason = entry.reader.software_reason

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -12,36 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..devices import open_device
-from ..errors import SettingsError
+from ..errors import ModelError, SettingsError
+from ..graph.nodes import Infer, InferOptions
 from ..media.discovery import Location
 from ..models import settings as model_settings
-from ..models.detector import Detector
 from ..models.hub import DEFAULT_MODEL
-from ..pictures import PictureFormat, rgb_picture
-from ..results import Objects, Result
-from .batching import Request
+from ..pictures import rgb_picture
+from ..results import Result
+from .burst import Burst
+from .flow import Flow, Passage
+from .plan import Plan
+from .store import ModelStore
 from .tuning import Tuning
-from .workers import InferencePool
-
-_Ticket = tuple[Future[Result], PictureFormat]
-
-
-class _Futures:
-    """Resolves the futures of finished requests, and frees their slots."""
-
-    def __init__(self, slots: int) -> None:
-        self.slots = threading.Semaphore(slots)
-
-    def receive(self, tickets: Sequence[_Ticket], found: Sequence[Objects]) -> None:
-        for (future, format), objects in zip(tickets, found, strict=True):
-            self.slots.release()
-            future.set_result(Result("image", 0, 0.0, format.width, format.height, objects))
-
-    def fail(self, tickets: Sequence[_Ticket], error: BaseException) -> None:
-        for future, _ in tickets:
-            if not future.done():
-                self.slots.release()
-                future.set_exception(error)
 
 
 class Model:
@@ -56,6 +37,8 @@ class Model:
     Attributes:
         device: The device in use, such as "cuda:0".
         engine: The engine in use.
+        fingerprint: Equal for two models only if their weights and preprocessing are. Store it
+            with embeddings, and never compare those whose fingerprints differ.
     """
 
     def __init__(
@@ -67,19 +50,20 @@ class Model:
         **settings: Any,
     ) -> None:
         spec = model_settings.model(file, **settings)
-        self._device = open_device(device)
+        self._device = open_device(spec.settings.device or device)
         tuning = Tuning.for_device(self._device)
-        self._pool = InferencePool(self._device, engine, tuning)
+        self._store = ModelStore(self._device, engine, tuning)
         try:
-            detector = self._pool.load(spec)
+            self._models = self._store.load([spec])
         except BaseException:
-            self._pool.close(discard=True)
+            self._store.close(discard=True)
             raise
-        self.device = self._device.name
-        self.engine = detector.engine.name
-        self._detector: Detector | None = detector
-        self._futures = _Futures((tuning.workers + 2) * detector.batch_size)
-        self._lock = threading.Lock()
+        model, self._pool = self._models[spec], self._store.pools[self._device.name]
+        self.device, self.engine = self._device.name, model.engine.name
+        self.fingerprint = model.description.fingerprint
+        self._graph = [Infer(None, "commit", spec, InferOptions())]
+        self._room = threading.Condition()
+        self._most_waiting, self._waiting = (tuning.workers + 2) * model.batch_size, 0
         atexit.register(self.close)
 
     def commit(self, image: NDArray[np.uint8]) -> Future[Result]:
@@ -88,25 +72,39 @@ class Model:
         Blocks while a few batches are already waiting. The future gets a `Result`, or the
         exception that stopped its batch.
         """
-        picture = self._device.adopt(rgb_picture(image))
+        burst = Burst("image", [0], [0.0], [self._device.adopt(rgb_picture(image))], self._device)
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
-        self._futures.slots.acquire()
-        with self._lock:
-            if self._detector is None:
-                self._futures.slots.release()
+
+        def settle(outcome: Passage | BaseException | None) -> None:
+            if future.done():
+                return
+            if isinstance(outcome, Passage):
+                result = outcome.burst.records(0).result(0)
+                outcome = ModelError(result.error) if result.error else None
+            with self._room:
+                self._waiting -= 1
+                self._room.notify()
+            future.set_exception(outcome) if outcome else future.set_result(result)
+
+        with self._room:
+            # A future's callback runs on a worker, which would be waiting for itself.
+            while self._waiting >= self._most_waiting and not self._pool.is_calling:
+                self._room.wait()
+            if not self._models:
                 raise SettingsError("the model is closed")
-            placement, ticket = self._detector.placement(picture.format), (future, picture.format)
-            self._pool.batcher.add(
-                [Request(self._detector, picture, placement, self._futures, ticket)]
-            )
+            self._waiting += 1
+            plan = Plan(self._graph, self._models, {self.device: self._pool.batcher})
+            Flow(settle, settle).enter(burst, plan)
         return future
 
     def close(self) -> None:
         """Finish the images already committed, then free the model."""
-        with self._lock:
-            self._detector = None
-        self._pool.close(discard=False)
+        with self._room:
+            self._models = {}
+        self._store.close(discard=False)
+        with self._room:
+            self._room.notify_all()
         atexit.unregister(self.close)
 
     def __enter__(self) -> Self:

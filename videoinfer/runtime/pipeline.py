@@ -9,14 +9,16 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Self
 
 from ..devices import open_device
+from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
-from ..graph.builder import Graph
+from ..graph.builder import Graph, one_model_graph
 from ..media.discovery import Location, Names, Source, find_sources, local_path, printable
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
 from .scheduler import Scheduler
 from .source import Delivery
+from .tuning import Tuning
 
 
 class Pipeline:
@@ -31,6 +33,7 @@ class Pipeline:
         device: "auto", "cpu", "cuda" or "cuda:N".
         engine: "auto", "onnxruntime", "tensorrt" or "torch".
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
+        open_sources: How many files are read at once; by default, enough to fill the decoders.
     """
 
     def __init__(
@@ -40,13 +43,11 @@ class Pipeline:
         device: str = "auto",
         engine: str = "auto",
         require_zero_copy: bool = False,
+        open_sources: int | None = None,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise SettingsError(
-                f"a pipeline takes a Graph, such as vi.Graph(lambda s: s.infer({graph!r}))"
-            )
-        opened = open_device(device, require_zero_copy=require_zero_copy)
-        self._scheduler = Scheduler(graph, opened, engine)
+        opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
+        tuning = Tuning.for_device(opened, open_sources)
+        self._scheduler = Scheduler(_checked(graph), opened, engine, tuning)
         self._naming = threading.Lock()
         self._names = Names()
         self._delivery: Delivery | None = None
@@ -62,31 +63,42 @@ class Pipeline:
             name: For a file, what its results call it; by default its own name, made distinct.
         """
         path = local_path(source)
+        is_folder = os.path.isdir(path)
         if name is None:
-            self._add(
-                find_sources([path]) if path.is_dir() else [Source(printable(path.name), path)]
-            )
+            self._add(find_sources([path]) if is_folder else [Source(printable(path.name), path)])
             return
-        if path.is_dir() or not isinstance(name, str) or not name:
+        if is_folder or not isinstance(name, str) or not name:
             raise SettingsError(f"name must be text, and for one file; got {name!r} for {path}")
-        self._scheduler.add(Source(name, path))
         with self._naming:
+            self._scheduler.add([Source(name, path)])
             self._names.claim(name)
 
     def _add(self, sources: Iterable[Source]) -> None:
-        for source in sources:
-            with self._naming:
-                name = self._names.claim(source.name)
-            self._scheduler.add(Source(name, source.path))
+        with self._naming:
+            named = [Source(self._names.claim(source.name), source.path) for source in sources]
+            try:
+                self._scheduler.add(named)
+            except BaseException:
+                self._names.release(source.name for source in named)
+                raise
+
+    def reconfigure(self, graph: Graph) -> None:
+        """Change the graph of every source, each between two of its frames.
+
+        The new graph is checked and its models are loaded while the old one runs; if that raises,
+        nothing has changed. Models, tracks and carried answers that are the same in both carry on,
+        and models that are no longer used are freed. Frames already read keep the old graph.
+        """
+        self._scheduler.reconfigure(_checked(graph))
 
     def __iter__(self) -> Iterator[Result]:
         # The place is kept on the pipeline, so that a loop left early can be taken up again.
         while delivery := self._delivery or self._scheduler.take():
-            self._delivery = delivery
-            if self._position < len(delivery.results):
+            self._delivery, records, position = delivery, delivery.records, self._position
+            if records and position < len(records.frames):
                 self._position += 1
-                delivery.source.processed += 1
-                yield delivery.results[self._position - 1]
+                delivery.source.count(records, position, position + 1)
+                yield records.result(position)
             else:
                 self._delivery, self._position = None, 0
                 self._scheduler.acknowledge(delivery)
@@ -108,6 +120,12 @@ class Pipeline:
         self.close()
 
 
+def _checked(graph: Graph) -> Graph:
+    if not isinstance(graph, Graph):
+        raise SettingsError(f"expected a Graph, such as vi.Graph(lambda s: s.infer({graph!r}))")
+    return graph
+
+
 def run(
     source: Location | Iterable[Location],
     *,
@@ -115,6 +133,7 @@ def run(
     every: int = 1,
     confidence: float | None = None,
     labels: Iterable[str] | None = None,
+    track: bool = False,
     device: str = "auto",
     engine: str = "auto",
     require_zero_copy: bool = False,
@@ -130,6 +149,7 @@ def run(
         every: Process the frames whose number is a multiple of this.
         confidence: Keep the objects that score above this.
         labels: Keep only these classes.
+        track: Give objects ids that last from frame to frame.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
         require_zero_copy: As for `Pipeline`.
@@ -139,7 +159,7 @@ def run(
     """
     spec = settings.model(model, confidence=confidence, labels=labels)
     sources = find_sources([source] if isinstance(source, str | os.PathLike) else source)
-    graph = Graph(lambda stream: stream.infer(spec, every=every))
+    graph = one_model_graph(spec, every=every, track=track)
     with Pipeline(
         graph, device=device, engine=engine, require_zero_copy=require_zero_copy
     ) as pipeline:

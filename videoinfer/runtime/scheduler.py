@@ -1,4 +1,4 @@
-"""Joins the decode pool, the workers and the consumer, and keeps the run's accounts."""
+"""Joins the decode pool, the models and the consumer, and keeps the run's accounts."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from ..devices.base import Device
 from ..errors import SettingsError
 from ..graph.builder import Graph, nodes_for
+from ..graph.nodes import Infer
 from ..media.discovery import Source
+from ..models.loaded import LoadedModel
 from .decoding import DecodePool
+from .plan import Plan
 from .source import Delivery, SourceRun
+from .store import ModelStore
 from .tuning import Tuning
-from .workers import InferencePool
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +27,15 @@ SUMMARY_FORMAT = 1
 
 
 class Scheduler:
-    """Any thread may add sources or close it. One thread at a time takes deliveries."""
+    """Any thread may add sources, change the graph or close it. One at a time takes deliveries."""
 
-    def __init__(
-        self, graph: Graph, device: Device, engine: str, tuning: Tuning | None = None
-    ) -> None:
-        tuning = tuning or Tuning.for_device(device)
+    def __init__(self, graph: Graph, device: Device, engine: str, tuning: Tuning) -> None:
         self.sources: dict[str, SourceRun] = {}
         self._graph = graph
+        self._revision = 0
         self._device = device
+        # Held while models load, which must not hold up the consumer.
+        self._changing = threading.Lock()
         self._lock = threading.Lock()
         self._closed = False
         self._interrupted = False
@@ -41,27 +45,59 @@ class Scheduler:
         self._stopped: float | None = None
         # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
-        self._workers = InferencePool(device, engine, tuning)
-        self._decoders = DecodePool(device, self._workers.batcher, tuning, self._deliveries.put)
+        self._store = ModelStore(device, engine, tuning)
+        # Keeps the current graph's models loaded while no source is using them.
+        self._models: set[LoadedModel] = set()
+        self._decoders = DecodePool(device, tuning, self._deliveries.put)
 
-    def add(self, source: Source) -> None:
-        """Load the models that the source's graph needs, then queue it."""
-        self._check_can_add(source)
-        nodes = [
-            (self._workers.load(n.model), n.every) for n in nodes_for(self._graph, source.name)
-        ]
-        with self._lock:
-            self._check_can_add(source)
-            run = self.sources[source.name] = SourceRun(source, nodes, self._deliveries.put)
-            self._unfinished += 1
-            self._started = self._started or time.monotonic()
-            self._decoders.add(run)
+    def add(self, sources: Sequence[Source]) -> None:
+        """Load the models that the sources' graphs need, then queue them: all, or none."""
+        with self._changing:
+            for source in sources:
+                if source.name in self.sources:
+                    raise SettingsError(f"there is already a source named {source.name!r}")
+            plans, models = self._plan(self._graph, self._revision, {s.name: None for s in sources})
+            with self._lock:
+                self._require_open()
+                self._models |= models
+                self._unfinished += len(sources)
+                self._started = self._started or time.monotonic()
+                for source in sources:
+                    run = SourceRun(source, plans[source.name], self._deliveries.put)
+                    self.sources[source.name] = run
+                    self._decoders.add(run)
 
-    def _check_can_add(self, source: Source) -> None:
+    def reconfigure(self, graph: Graph) -> None:
+        """Nothing changes until every source's new graph has been checked and its models loaded."""
+        with self._changing:
+            current = {name: run.plan for name, run in self.sources.items() if not run.settled}
+            plans, models = self._plan(graph, self._revision + 1, current)
+            with self._lock:
+                self._require_open()
+                self._graph, self._models = graph, models
+                self._revision += 1
+                for name, plan in plans.items():
+                    if not self.sources[name].settled:
+                        self.sources[name].plan = plan
+
+    def _plan(
+        self, graph: Graph, revision: int, previous: dict[str, Plan | None]
+    ) -> tuple[dict[str, Plan], set[LoadedModel]]:
+        self._require_open()
+        graphs = {name: nodes_for(graph, name) for name in previous}
+        models = self._store.load(
+            node.model for nodes in graphs.values() for node in nodes if isinstance(node, Infer)
+        )
+        batchers = {name: pool.batcher for name, pool in self._store.pools.items()}
+        plans = {
+            name: Plan(nodes, models, batchers, revision, previous[name])
+            for name, nodes in graphs.items()
+        }
+        return plans, set(models.values())
+
+    def _require_open(self) -> None:
         if self._closed:
             raise SettingsError("the pipeline is closed")
-        if source.name in self.sources:
-            raise SettingsError(f"there is already a source named {source.name!r}")
 
     def take(self) -> Delivery | None:
         """Wait for results; None when every source has ended. Raises what stopped a worker."""
@@ -74,17 +110,18 @@ class Scheduler:
         return None if self._interrupted else delivery
 
     def acknowledge(self, delivery: Delivery) -> None:
-        """Return the delivery's credits. Its results must already be counted as processed."""
+        """Return the delivery's credits. Its results must already have been counted."""
         source, now = delivery.source, time.monotonic()
-        source.output_seconds += (now - delivery.made_at) * len(delivery.results)
-        self._decoders.consumed(source, last=delivery.last)
+        self._decoders.consumed(source, last=delivery.records is None)
         self._stopped = now
-        if delivery.last:
-            with self._lock:
-                self._unfinished -= 1
-                source.settle()
-            if source.message:
-                log.warning("%s: %s", source.name, source.message)
+        if delivery.records:
+            source.output_seconds += (now - delivery.made_at) * len(delivery.records.frames)
+            return
+        with self._lock:
+            self._unfinished -= 1
+            source.settle()
+        if source.message:
+            log.warning("%s: %s", source.name, source.message)
 
     def interrupt(self) -> None:
         """Make `take` return None from now on. With no lock, it suits a signal handler."""
@@ -99,9 +136,11 @@ class Scheduler:
             self._closed = True
         self.interrupt()
         self._decoders.close()
-        for source in self.sources.values():
-            source.settle(interruption)
-        self._workers.close(discard=True)
+        self._store.close(discard=True)
+        with self._device.working():
+            for source in self.sources.values():
+                source.settle(interruption)
+            self._models = set()
 
     def summary(self) -> dict[str, Any]:
         with self._lock:
@@ -112,7 +151,7 @@ class Scheduler:
         return {
             "format": SUMMARY_FORMAT,
             "device": {"name": self._device.name, "description": self._device.description},
-            "models": self._workers.report(),
+            "models": self._store.report(),
             "startup_seconds": round(started - self._created, 3),
             "seconds": round(seconds, 3),
             "processed": processed,
@@ -124,7 +163,7 @@ class Scheduler:
 
     def _limiting_stage(self, sources: list[SourceRun], seconds: float) -> str:
         """Busy workers; else decoding, unless it waited for credits; else where frames waited."""
-        if self._workers.busy_seconds > 0.8 * seconds:
+        if max(pool.busy_seconds for pool in self._store.pools.values()) > 0.9 * seconds:
             return "inference"
         if self._decoders.stalled_seconds < self._decoders.reading_seconds / 4:
             return "decode"

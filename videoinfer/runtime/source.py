@@ -1,21 +1,21 @@
-"""One source on its way through a pipeline: what it has read, what is in flight, and its order."""
+"""One source on its way through a pipeline: what it has read, and what became of it."""
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 from ..devices.base import Device
 from ..media.discovery import Source
 from ..media.reader import VideoReader
-from ..models.detector import Detector
-from ..pictures import HostPicture
-from ..results import Objects, Result, join_objects
-from .batching import Request
+from ..pictures import HostPicture, Picture
+from ..results import Records
+from .burst import Burst
+from .flow import Flow, Passage
+from .plan import Plan
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
 # However many frames are skipped, a turn ends soon enough for a stop to be prompt.
@@ -23,38 +23,27 @@ _MOST_FRAMES_A_TURN = 64
 
 
 @dataclass(slots=True, eq=False)
-class _Frame:
-    number: int
-    seconds: float
-    width: int
-    height: int
-    parts: list[Any]
-    missing: int
-    decoded_at: float
-
-
-@dataclass(slots=True, eq=False)
 class Delivery:
-    """A run of one source's results, in order. `last` marks that the source has ended."""
+    """A run of one source's results, in order, or without any, the mark that it has ended."""
 
     source: SourceRun
-    results: list[Result]
-    last: bool
+    records: Records | None
     made_at: float
 
 
 class SourceRun:
-    """Decoders call `read_burst` and `end`, workers `receive`, and the consumer `settle`."""
+    """Decoders call `read_burst` and `end`, and the consumer `count` and `settle`.
+
+    Attributes:
+        plan: For the frames still to be read. It may be replaced at any time.
+    """
 
     def __init__(
-        self,
-        source: Source,
-        nodes: Sequence[tuple[Detector, int]],
-        deliver: Callable[[Delivery | BaseException], None],
+        self, source: Source, plan: Plan, deliver: Callable[[Delivery | BaseException], None]
     ) -> None:
         self.name = source.name
         self.path = source.path
-        self.nodes = nodes
+        self.plan: Plan | None = plan
         self.status: Status = "waiting"
         self.message: str | None = None
         self.decoder: str | None = None
@@ -62,51 +51,23 @@ class SourceRun:
         self.expected_frames = 0
         self.frames = 0
         self.skipped = 0
-        self.processed = 0
+        self.consumed = 0
+        self.crops_skipped = 0
         self.inference_seconds = 0.0
         self.output_seconds = 0.0
+        self._errors = 0
+        self._first_error: str | None = None
         self._deliver = deliver
-        self._lock = threading.Lock()
-        self._in_flight: deque[_Frame] = deque()
-        self._ended = False
-
-    def read_burst(
-        self, reader: VideoReader, device: Device, requests: list[Request], limit: int
-    ) -> bool:
-        """Add the requests for up to `limit` frames. False at the end of the source."""
-        self.status = "running"
-        now, entered = time.monotonic(), 0
-        for _ in range(_MOST_FRAMES_A_TURN):
-            due = [detector for detector, every in self.nodes if self.frames % every == 0]
-            decoded = reader.read(wanted=bool(due))
-            if decoded is None:
-                return False
-            seconds, picture = decoded
-            if picture is None:
-                self.skipped += 1
-            else:
-                if isinstance(picture, HostPicture):
-                    device.copies.allow("pixels", f"{reader.software_reason}")
-                    picture = device.adopt(picture)
-                format = picture.format
-                parts = [None] * len(due)
-                frame = _Frame(
-                    self.frames, seconds, format.width, format.height, parts, len(due), now
-                )
-                self._in_flight.append(frame)
-                for index, detector in enumerate(due):
-                    placement = detector.placement(format)
-                    requests.append(Request(detector, picture, placement, self, (frame, index)))
-                entered += 1
-            self.frames += 1
-            if entered == limit:
-                break
-        return True
+        self._flow: Flow | None = None
 
     @property
     def entered(self) -> int:
-        """Frames that were sent to the models."""
+        """Frames that were sent to the graph."""
         return self.frames - self.skipped
+
+    @property
+    def processed(self) -> int:
+        return self.consumed - self._errors
 
     @property
     def settled(self) -> bool:
@@ -116,44 +77,73 @@ class SourceRun:
     def share_done(self) -> float:
         if self.settled:
             return 1.0
-        return (self.processed + self.skipped) / max(self.expected_frames, self.frames + 1)
+        return (self.consumed + self.skipped) / max(self.expected_frames, self.frames + 1)
+
+    def read_burst(self, reader: VideoReader, device: Device, limit: int) -> bool:
+        """Send up to `limit` frames into the graph. False at the end of the source."""
+        self.status = "running"
+        plan, read = self.plan, list[tuple[int, float, Picture]]()
+        assert plan
+        always = 1 in plan.intervals
+        try:
+            for _ in range(_MOST_FRAMES_A_TURN):
+                wanted = always or any(self.frames % every == 0 for every in plan.intervals)
+                decoded = reader.read(wanted=wanted)
+                if decoded is None:
+                    return False
+                seconds, picture = decoded
+                if picture is None:
+                    self.skipped += 1
+                else:
+                    if isinstance(picture, HostPicture):
+                        device.copies.allow("pixels", f"{reader.software_reason}")
+                        picture = device.adopt(picture)
+                    read.append((self.frames, seconds, picture))
+                self.frames += 1
+                if len(read) == limit:
+                    break
+            return True
+        finally:
+            for _, alike in groupby(read, key=lambda frame: frame[2].format):
+                numbers, times, pictures = map(list, zip(*alike, strict=True))
+                self._running_flow().enter(Burst(self.name, numbers, times, pictures, device), plan)
+
+    def _running_flow(self) -> Flow:
+        self._flow = self._flow or Flow(self._done, self._deliver)
+        return self._flow
 
     def end(self, fault: str | None) -> None:
         """No more frames will be read."""
-        with self._lock:
-            self.message = fault
-            self._ended = True
-            self._deliver_ready()
+        self.message = fault
+        self._running_flow().end()
 
-    def receive(self, tickets: Sequence[tuple[_Frame, int]], found: Sequence[Objects]) -> None:
-        with self._lock:
-            for (frame, index), objects in zip(tickets, found, strict=True):
-                frame.parts[index] = objects
-                frame.missing -= 1
-            self._deliver_ready()
+    def _done(self, passage: Passage | None) -> None:
+        now, records = time.monotonic(), None
+        if passage:
+            records = passage.burst.records(passage.plan.revision)
+            self.crops_skipped += passage.burst.crops_skipped
+            self.inference_seconds += (now - passage.entered_at) * len(passage.burst)
+        self._deliver(Delivery(self, records, now))
 
-    def fail(self, tickets: Sequence[object], error: BaseException) -> None:
-        self._deliver(error)
-
-    def _deliver_ready(self) -> None:
-        in_flight, results, now = self._in_flight, [], time.monotonic()
-        while in_flight and not in_flight[0].missing:
-            frame = in_flight.popleft()
-            objects = join_objects(frame.parts)
-            results.append(
-                Result(self.name, frame.number, frame.seconds, frame.width, frame.height, objects)
-            )
-            self.inference_seconds += now - frame.decoded_at
-        last = self._ended and not in_flight
-        if results or last:
-            self._deliver(Delivery(self, results, last, now))
+    def count(self, records: Records, start: int, end: int) -> None:
+        """These of the records have reached the consumer."""
+        self.consumed += end - start
+        for index in records.extras:
+            if start <= index < end and (error := records.error(index)):
+                self._errors += 1
+                self._first_error = self._first_error or f"frame {records.frames[index]}: {error}"
 
     def settle(self, interruption: str | None = None) -> None:
         """Fix the status, once the last result is consumed or the run is cut short."""
         if not self.settled:
-            self.message = self.message or interruption
+            failures = (
+                self._first_error and f"{self._errors} frame(s) failed, first {self._first_error}"
+            )
+            self.message = "; ".join(filter(None, [self.message or interruption, failures])) or None
             self.status = "ok" if not self.message else "partial" if self.processed else "failed"
-            self.nodes = ()
+            if self._flow:
+                self._flow.discard()
+            self.plan = self._flow = None
 
     def report(self) -> dict[str, Any]:
         """Once settled, frames = processed + skipped + dropped + failed."""
@@ -166,5 +156,6 @@ class SourceRun:
             "processed": self.processed,
             "skipped": self.skipped,
             "dropped": 0,
-            "failed": self.entered - self.processed if self.settled else 0,
+            "failed": self.entered - self.processed if self.settled else self._errors,
+            "crops_skipped": self.crops_skipped,
         }

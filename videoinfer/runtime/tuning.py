@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..devices.base import Device, cpu_count
 from ..devices.gpu import GpuDevice
+from ..errors import SettingsError
+
+_MOST_OPEN_SOURCES = 1024
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Tuning:
         codec_threads: FFmpeg's own threads for each software decoder.
         workers: Threads that run batches, each with a stream.
         engine_threads: ONNX Runtime's threads for each model, the calling worker included.
-        bytes_in_flight: Decoded frames that one source may have waiting.
+        burst_bytes: How much decoded video travels together.
     """
 
     decode_threads: int
@@ -25,19 +28,33 @@ class Tuning:
     codec_threads: int
     workers: int
     engine_threads: int
-    bytes_in_flight: int
+    burst_bytes: int
 
     @classmethod
-    def for_device(cls, device: Device) -> Tuning:
+    def for_device(cls, device: Device, open_sources: int | None = None) -> Tuning:
         cores = cpu_count()
         if isinstance(device, GpuDevice):
-            return cls(16, 16, min(4, cores), 2, min(8, cores), 104 * 2**20)
-        workers = min(8, cores)
-        readers = max(2, cores // 4)
-        return cls(
-            readers, readers, 1 if cores < 4 else 2, workers, cores - workers + 1, 52 * 2**20
-        )
+            tuning = cls(16, 16, min(4, cores), 3, min(4, cores), 52 * 2**20)
+        else:
+            workers, readers = min(8, cores), max(2, cores // 4)
+            tuning = cls(
+                readers, readers, 1 + (cores >= 4), workers, cores - workers + 1, 26 * 2**20
+            )
+        if open_sources is None:
+            return tuning
+        if not (isinstance(open_sources, int) and 1 <= open_sources <= _MOST_OPEN_SOURCES):
+            raise SettingsError(
+                f"open_sources is from 1 to {_MOST_OPEN_SOURCES}, not {open_sources!r}"
+            )
+        return replace(tuning, open_sources=open_sources)
+
+    def burst(self, frame_bytes: int) -> int:
+        """Each hand-over between threads costs a wait for the GIL, so frames travel together."""
+        return min(16, max(1, self.burst_bytes // frame_bytes))
 
     def credits(self, frame_bytes: int) -> int:
-        """How many frames of that size one source may have between decoder and consumer."""
-        return min(32, max(4, self.bytes_in_flight // frame_bytes))
+        """How many frames one source may have between its decoder and the consumer.
+
+        With sources to spare, others keep the decoders busy while one waits for its results.
+        """
+        return self.burst(frame_bytes) * (1 if self.open_sources > 2 * self.decode_threads else 2)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Raise this when a change to our own rewriting of networks outdates cached engines.
 _RECIPE = 1
+# A build times its choices of kernel, which another beside it would upset.
+_building = threading.Lock()
 
 
 def cached_plan(
@@ -31,12 +35,9 @@ def cached_plan(
         # An RTX engine suits every GPU of its compute capability; others are tuned on one model.
         (compute_capability, None if lib.is_rtx else gpu_name),
     )
-    return cached_file(
-        "tensorrt",
-        f"{network.name}.engine",
-        key,
-        lambda: _build(network, options, compute_capability),
-    )
+    with _building:
+        build = functools.partial(_build, network, options, compute_capability)
+        return cached_file("tensorrt", f"{network.name}.engine", key, build)
 
 
 def _build(network: Network, options: EngineOptions, compute_capability: str) -> bytes:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...devices.base import Shape, Stream, Tensor
 from ...devices.gpu import GpuStream
 from ..base import Engine, Precision, TensorSpec
@@ -23,8 +25,8 @@ class TensorRtEngine(Engine):
         self.batch_sizes = range(plan.fewest_rows, most_rows + 1)
         self._plan = plan
         self._lock = threading.Lock()
-        # A context holds the activations of one batch, so each stream needs its own.
-        self._contexts: dict[int, Any] = {}
+        # A context serves one batch at a time, so each stream has its own, with its scratch.
+        self._contexts: dict[Stream, tuple[Any, Tensor]] = {}
         self._specs: dict[Shape, list[TensorSpec]] = {}
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
@@ -39,14 +41,17 @@ class TensorRtEngine(Engine):
         return self._specs[shape]
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
-        assert isinstance(stream, GpuStream)
-        if stream.handle not in self._contexts:
-            self._contexts[stream.handle] = self._new_context()
+        if stream not in self._contexts:
+            # Engines take turns on a stream, so one block serves for the activations of them all.
+            context, size = self._new_context(), self._plan.engine.device_memory_size_v2
+            activations = stream.scratch("activations", (size,), np.uint8)
+            context.set_device_memory(activations.pointer, size)
+            self._contexts[stream] = context, activations
 
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         assert isinstance(stream, GpuStream)
         self.prepare(images, outputs, stream)
-        context = self._contexts[stream.handle]
+        context = self._contexts[stream][0]
         self._set_shape(context, images.shape)
         names = [self._plan.input.name, *self._plan.output_names]
         for name, tensor in zip(names, [images, *outputs], strict=True):
@@ -57,7 +62,8 @@ class TensorRtEngine(Engine):
 
     def _new_context(self) -> Any:
         with self._lock:
-            context = self._plan.engine.create_execution_context()
+            strategy = library().trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            context = self._plan.engine.create_execution_context(strategy)
         if context is None:
             raise library().failure("create an execution context")
         return context

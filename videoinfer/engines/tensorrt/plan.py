@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Plan:
         lib = library()
         trt = lib.trt
         self.metadata, content = split_metadata(path.read_bytes())
+        self.digest = hashlib.sha256(content).hexdigest()
         # The runtime must outlive the engine.
         self._runtime = trt.Runtime(lib.logger)
         self.engine = self._runtime.deserialize_cuda_engine(content)

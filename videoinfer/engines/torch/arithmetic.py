@@ -52,6 +52,7 @@ _DIRECT: dict[str, Call] = {
     "Sub": torch.sub,
     "Tanh": torch.tanh,
     "Where": torch.where,
+    "Xor": torch.logical_xor,
 }
 OPERATORS.update(dict.fromkeys(_DIRECT, lambda node: _DIRECT[node.kind]))
 

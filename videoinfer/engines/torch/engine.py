@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
@@ -21,10 +22,11 @@ from ...errors import DeviceError, ModelError, VideoInferError
 from ..base import Engine, EngineOptions, TensorSpec
 from ..network import Network
 from .program import Translator
+from .weights import Weights
 
 log = logging.getLogger(__name__)
 
-Function = Callable[[torch.Tensor], Sequence[torch.Tensor]]
+Function = Callable[..., Sequence[torch.Tensor]]
 
 
 @dataclass
@@ -37,7 +39,26 @@ class _Lane:
     first_graph: Any = None
 
 
-_lanes: weakref.WeakKeyDictionary[GpuStream, _Lane] = weakref.WeakKeyDictionary()
+@dataclass
+class _Recording:
+    graph: Any
+    weights: torch.Tensor
+    # Keeps the memory that the graph uses alive.
+    tensors: Sequence[torch.Tensor]
+
+
+class _Architecture:
+    """What models share. See Note [One recording for each architecture]."""
+
+    def __init__(self, translator: Translator) -> None:
+        self.translator = translator
+        self.functions: dict[tuple[Shape, bool], Function] = {}
+        self.specs: dict[Shape, list[TensorSpec]] = {}
+        self.recordings = weakref.WeakKeyDictionary[GpuStream, dict[object, _Recording]]()
+
+
+_lanes = weakref.WeakKeyDictionary[GpuStream, _Lane]()
+_architectures = weakref.WeakValueDictionary[tuple[str, str], _Architecture]()
 # Tracing and compiling use global state, and the rest of the preparation is bound by the GIL.
 _preparing = threading.Lock()
 
@@ -46,7 +67,6 @@ class TorchEngine(Engine):
     name = "torch"
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
-        self._compile = options.compile
         self.precision = network.precision("fp32")
         if isinstance(device, GpuDevice):
             if not torch.cuda.is_available():
@@ -60,21 +80,27 @@ class TorchEngine(Engine):
         steps = [size for size in (1, 4, 8, 16, 32, 64, 128) if size < options.batch_size]
         fixed = network.input.batch
         self.batch_sizes = [fixed] if fixed else [*steps, options.batch_size]
+        # Short batches are rare when the GPU is what limits, so only the two longest are compiled.
+        self._compiled_sizes = self.batch_sizes[-2:] if options.compile else []
         self._device = torch.device(device.name)
-        self._input_type = getattr(torch, self.input_dtype.name)
-        self._translator = Translator(network.model, self._device)
-        self._functions: dict[Shape, Function] = {}
-        self._specs: dict[Shape, list[TensorSpec]] = {}
-        self._graphs: dict[tuple[object, ...], Any] = {}
+        self._weights = weights = Weights(network.model)
+        with _preparing, _torch_work():
+            key = weights.architecture, device.name
+            self._shared = _architectures.get(key) or _architectures.setdefault(
+                key, _Architecture(Translator(network.model, weights.names, self._device))
+            )
+            weights.block = weights.block.to(self._device)
+            self._finish_uploads()
+        self._host_views = [] if weights.block.is_cuda else weights.views(weights.block)
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
-        if shape not in self._specs:
+        if shape not in self._shared.specs:
             self._function((self.batch_sizes[0], *shape))
-        return self._specs[shape]
+        return self._shared.specs[shape]
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         if isinstance(stream, GpuStream):
-            self._graph(images, outputs, stream)
+            self._recording(images, outputs, stream)
         else:
             self._function(images.shape)
 
@@ -82,58 +108,70 @@ class TorchEngine(Engine):
         if not isinstance(stream, GpuStream):
             function = self._function(images.shape)
             with _torch_work():
-                _call(function, _views(images, outputs))
+                _call(function, _views(images, *outputs), self._host_views)
             return
-        graph = self._graph(images, outputs, stream)
+        recording = self._recording(images, outputs, stream)
+        stream.copy(
+            self._weights.block.data_ptr(), recording.weights.data_ptr(), len(recording.weights)
+        )
         with torch.cuda.stream(_lanes[stream].stream):
-            graph.replay()
+            recording.graph.replay()
 
     def _function(self, shape: Shape) -> Function:
-        if shape in self._functions:
-            return self._functions[shape]
+        shared, compiled = self._shared, shape[0] in self._compiled_sizes
+        if (shape, compiled) in shared.functions:
+            return shared.functions[shape, compiled]
         with _preparing, _torch_work():
-            if shape not in self._functions:
-                example = torch.zeros(shape, dtype=self._input_type, device=self._device)
-                program, results = self._translator.translate(example)
-                self._specs[shape[1:]] = [
+            if (shape, compiled) not in shared.functions:
+                dtype = getattr(torch, self.input_dtype.name)
+                images = torch.zeros(shape, dtype=dtype, device=self._device)
+                example = images, *self._weights.views(self._weights.block)
+                program, results = shared.translator.translate(*example)
+                shared.specs[shape[1:]] = [
                     TensorSpec.of(name, tuple(result.shape), _numpy_type(result), shape[0])
                     for name, result in zip(program.output_names, results, strict=True)
                 ]
-                # Short batches are rare when the GPU is what limits, so only full ones compile.
-                compiled = self._compile and shape[0] == self.batch_sizes[-1]
                 function = _compiled(program, example) if compiled else program
-                if example.is_cuda:
-                    # Its constants were uploaded on this stream, and others will read them.
-                    torch.cuda.current_stream().synchronize()
-                self._functions[shape] = function
-        return self._functions[shape]
+                self._finish_uploads()
+                shared.functions[shape, compiled] = function
+        return shared.functions[shape, compiled]
 
-    def _graph(self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream) -> Any:
-        key = (stream.handle, images.shape, images.pointer, *(output.pointer for output in outputs))
-        if key in self._graphs:
-            return self._graphs[key]
+    def _finish_uploads(self) -> None:
+        """They were queued on this thread's stream, and others will read them."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _recording(
+        self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream
+    ) -> _Recording:
+        recordings = self._shared.recordings.setdefault(stream, {})
+        compiled = images.shape[0] in self._compiled_sizes
+        key = (images.shape, compiled, images.pointer, *[output.pointer for output in outputs])
+        if key in recordings:
+            return recordings[key]
         if stream not in _lanes:
             torch_stream = torch.cuda.get_stream_from_external(stream.handle, self._device)
             _lanes[stream] = _Lane(torch_stream, torch.cuda.graph_pool_handle())
         lane = _lanes[stream]
         with torch.cuda.stream(lane.stream), _torch_work():
-            function, views = self._function(images.shape), _views(images, outputs)
+            function = self._function(images.shape)
+            scratch = stream.scratch("weights", (len(self._weights.block),), np.uint8)
+            block, *tensors = _views(scratch, images, *outputs)
+            weights = self._weights.views(block.copy_(self._weights.block))
             # cuDNN chooses its kernels on a thread's first run, which cannot be recorded.
-            _call(function, views)
+            _call(function, tensors, weights)
             stream.wait()
             with stream.device.recording():
+                # That run left memory in torch's cache that the graphs never use.
+                torch.cuda.empty_cache()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(lane.pool, capture_error_mode="thread_local")
                 try:
-                    _call(function, views)
+                    _call(function, tensors, weights)
                 finally:
                     graph.capture_end()
-                if images.shape[0] == self.batch_sizes[0]:
-                    # The trial runs leave memory in torch's cache that the graphs never use.
-                    torch.cuda.empty_cache()
         lane.first_graph = lane.first_graph or graph
-        self._graphs[key] = graph
-        return graph
+        return recordings.setdefault(key, _Recording(graph, block, tensors))
 
 
 @contextmanager
@@ -143,16 +181,21 @@ def _torch_work() -> Iterator[None]:
             yield
     except VideoInferError:
         raise
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error).partition(" If reserved")[0]) from error
     except RuntimeError as error:
         raise ModelError(f"PyTorch cannot run it: {error}") from error
 
 
-def _views(images: Tensor, outputs: Sequence[Tensor]) -> list[torch.Tensor]:
-    return [from_dlpack(tensor.array) for tensor in (images, *outputs)]
+def _views(*tensors: Tensor) -> list[torch.Tensor]:
+    return [from_dlpack(tensor.array) for tensor in tensors]
 
 
-def _call(function: Function, views: Sequence[torch.Tensor]) -> None:
-    for target, result in zip(views[1:], function(views[0]), strict=True):
+def _call(
+    function: Function, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+) -> None:
+    images, *outputs = tensors
+    for target, result in zip(outputs, function(images, *weights), strict=True):
         target.copy_(result)
 
 
@@ -160,15 +203,13 @@ def _numpy_type(tensor: torch.Tensor) -> Any:
     return torch.empty(0, dtype=tensor.dtype).numpy().dtype
 
 
-def _compiled(program: Function, example: torch.Tensor) -> Function:
-    log.info(
-        "Compiling for batches of %s. The first time, this takes a minute.", list(example.shape)
-    )
+def _compiled(program: Function, example: Sequence[torch.Tensor]) -> Function:
+    shape = list(example[0].shape)
+    log.info("Compiling for batches of %s. The first time, this takes a minute.", shape)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("torch")))
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    function: Function = torch.compile(
-        make_fx(lambda images: program(images))(example), dynamic=False
-    )
-    function(example)
+    traced = make_fx(lambda *arguments: program(*arguments))(*example)
+    function: Function = torch.compile(traced, dynamic=False)
+    function(*example)
     return function

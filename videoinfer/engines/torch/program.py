@@ -28,15 +28,17 @@ class _Step:
 
 @dataclass
 class Program:
-    """Call it with a batch of the shape that it was made for. It is safe on several threads."""
+    """Call it with a batch of the shape that it was made for, and the weights. Thread-safe."""
 
     input_name: str
+    weight_names: list[str]
     output_names: list[str]
     constants: dict[str, Tensor | None]
     steps: list[_Step]
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
+    def __call__(self, images: Tensor, *weights: Tensor) -> list[Tensor]:
         values = {**self.constants, self.input_name: _channels_last(images)}
+        values.update(zip(self.weight_names, weights, strict=True))
         for step in self.steps:
             results = step.call(*[values[name] for name in step.inputs])
             values.update(zip(step.outputs, _as_tuple(results), strict=True))
@@ -46,9 +48,11 @@ class Program:
 
 
 class Translator:
-    """Makes programs for one network, which share its weights on the device."""
+    """Makes programs for every network that differs from this one only in the named weights."""
 
-    def __init__(self, model: onnx.ModelProto, device: torch.device) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, weight_names: list[str], device: torch.device
+    ) -> None:
         graph = model.graph
         self.output_names = [output.name for output in graph.output]
         self._input_name = graph.input[0].name
@@ -65,14 +69,17 @@ class Translator:
                 "use the tensorrt or onnxruntime engine"
             )
         self._nodes = _with_silu(list(graph.node), self.output_names)
-        self._weights = {item.name: tensor_of(item) for item in graph.initializer}
-        self._device_weights: dict[str, Tensor] = {}
+        self._weight_names = weight_names
+        variable = set(weight_names)
+        self._fixed = {i.name: tensor_of(i) for i in graph.initializer if i.name not in variable}
+        self._fixed_on_device: dict[str, Tensor] = {}
 
-    def translate(self, images: Tensor) -> tuple[Program, list[Tensor]]:
+    def translate(self, images: Tensor, *weights: Tensor) -> tuple[Program, list[Tensor]]:
         """The program for batches like this one, and its outputs for this one."""
-        known: dict[str, Tensor | None] = {"": None, **self._weights}
+        known: dict[str, Tensor | None] = {"": None, **self._fixed}
         live = {self._input_name: _channels_last(images)}
-        program = Program(self._input_name, self.output_names, {"": None}, [])
+        live.update(zip(self._weight_names, weights, strict=True))
+        program = Program(self._input_name, self._weight_names, self.output_names, {"": None}, [])
         reads_left = Counter(name for node in self._nodes for name in node.input)
         reads_left.update(self.output_names)
 
@@ -103,11 +110,11 @@ class Translator:
 
     def _moved(self, name: str, value: Tensor | None) -> Tensor:
         assert value is not None
-        moved = self._device_weights.get(name)
+        moved = self._fixed_on_device.get(name)
         if moved is None:
             moved = _channels_last(value.to(self._device))
-            if name in self._weights:
-                self._device_weights[name] = moved
+            if name in self._fixed:
+                self._fixed_on_device[name] = moved
         return moved
 
 

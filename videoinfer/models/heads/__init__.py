@@ -27,10 +27,9 @@ HEADS: dict[HeadName, Callable[[Trial], Head]] = {
 
 def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
     """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
-    shapes = [output.shape for output in trial.outputs]
+    # The outputs behind the first belong to the extra fields, if there are any.
+    shapes = [output.shape for output in trial.outputs[: 1 if trial.extra_fields else None]]
     class_count = len(trial.settings.names or ())
-    if "RTDETR" in metadata.get("head", "") or "rtdetr" in metadata.get("description", "").lower():
-        return "rtdetr"
     if len(shapes) > 1 and _are_levels(shapes, trial.size):
         return "yolov5_raw"
     if len(shapes[0]) == 2:
@@ -38,14 +37,18 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
         # YOLOv5 and v7 can export their raw levels behind the decoded tensor.
         alone = all(len(shape) == 4 for shape in shapes[1:])
         listed = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
-        if alone and columns == 6 and (listed or "YOLOv10" in metadata.get("description", "")):
+        if (
+            alone
+            and columns == 6 + trial.extra_fields
+            and (listed or "YOLOv10" in metadata.get("description", ""))
+        ):
             return "yolo_nms_free"
         if alone and grid_strides(trial.size, columns) and (rows < columns or class_count):
             return "yolov8"
         if alone and grid_strides(trial.size, rows / 3):
             return "yolov5"
         if alone and grid_strides(trial.size, rows):
-            if class_count and columns == 4 + class_count:
+            if class_count and columns == 4 + class_count + trial.extra_fields:
                 return "yolov8"
             if has_cell_offsets(trial) and trial.outputs[0][:, :4].min() < 0:
                 return "yolox"
@@ -53,7 +56,8 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
             return "detr"
     raise ModelError(
         f"cannot tell its kind of head: {trial.described}. Set head to one of {', '.join(HEADS)}, "
-        'for example with {"head": "yolov8"} in a .json file of the same name beside the model'
+        'for example with {"head": "yolov8"} in a .json file of the same name beside the '
+        "model. If it finds no boxes, set task."
     )
 
 

@@ -21,15 +21,22 @@ _THREADS = 128
 
 @dataclass(frozen=True)
 class Trial:
-    """A model's outputs for one grey input of `size`, from which its head is worked out."""
+    """A model's outputs for one grey input of `size`, from which its head is worked out.
+
+    `extra_fields` follow the class scores of each anchor: mask coefficients or keypoints.
+    """
 
     outputs: list[Array]
     size: tuple[int, int]
     settings: Settings
+    extra_fields: int = 0
+    output_names: Sequence[str] = ()
 
     def require(self, fits: object, layout: str) -> None:
         if not fits:
-            raise ModelError(f"head {self.settings.head!r} needs {layout}, but {self.described}")
+            head = self.settings.head
+            who = f"head {head!r}" if head else f"task {self.settings.task!r}"
+            raise ModelError(f"{who} needs {layout}, but {self.described}")
 
     @property
     def described(self) -> str:
@@ -85,10 +92,16 @@ class Head(ABC):
     defaults: ClassVar[Settings] = Settings()
     needs_nms: bool = True
     class_count: int
+    # Only heads that can carry extra fields set this: whether each field's anchors lie together.
+    fields_first: bool | None = None
+    normalized = False
 
     @abstractmethod
     def __init__(self, trial: Trial) -> None:
         """Raises ModelError if the outputs do not have this head's layout."""
+
+    def by_anchor(self, output: Array) -> Array:
+        return output.T if self.fields_first else output
 
     def anchor_count(self, shapes: Sequence[Shape]) -> int:
         """From the shapes of one row of each output."""
@@ -107,7 +120,7 @@ class Head(ABC):
     def candidates(
         self, outputs: Sequence[Array], size: tuple[int, int], confidence: float
     ) -> Array:
-        """The kernels' twin for one row: `[n, 6]` of corners in input pixels, score and class."""
+        """The kernels' twin for one row: `[n, 7]` of input corners, score, class and anchor."""
         with np.errstate(over="ignore", invalid="ignore"):
             found = self._decode(
                 [np.asarray(item, np.float32) for item in outputs], size, confidence
@@ -117,8 +130,12 @@ class Head(ABC):
         return kept
 
 
-def centred(centres: Array, sizes: Array, scores: Array, classes: Array) -> Array:
-    table = np.column_stack([centres - sizes / 2, centres + sizes / 2, scores, classes])
+def centred(
+    centres: Array, sizes: Array, scores: Array, classes: Array, anchors: Array | None = None
+) -> Array:
+    """Candidates. Their anchors matter only where there are extra fields to look up."""
+    anchors = np.zeros(len(scores)) if anchors is None else anchors
+    table = np.column_stack([centres - sizes / 2, centres + sizes / 2, scores, classes, anchors])
     return table.astype(np.float32)
 
 

@@ -17,37 +17,35 @@ class YoloV8Head(Head):
     has_objectness = False
 
     def __init__(self, trial: Trial) -> None:
-        box_fields = 4 + self.has_objectness
+        other_fields = 4 + self.has_objectness + trial.extra_fields
         output = trial.outputs[0]
-        layout = f"[batch, {box_fields} + classes, anchors] or its transpose"
-        trial.require(output.ndim == 2 and min(output.shape) > box_fields, layout)
-        field_count = box_fields + len(trial.settings.names or ())
-        if field_count not in output.shape:
-            field_count = min(output.shape)
-        self._fields_first = output.shape[0] == field_count
-        self.class_count = field_count - box_fields
-        self._normalized = trial.has_normalized(self._by_anchor(output)[:, :2])
-
-    def _by_anchor(self, output: Array) -> Array:
-        return output.T if self._fields_first else output
+        layout = f"[batch, {other_fields} + classes, anchors] or its transpose"
+        trial.require(output.ndim == 2 and min(output.shape) > other_fields, layout)
+        self._field_count = other_fields + len(trial.settings.names or ())
+        if self._field_count not in output.shape:
+            self._field_count = min(output.shape)
+        self.fields_first = output.shape[0] == self._field_count
+        self.class_count = self._field_count - other_fields
+        self.normalized = trial.has_normalized(self.by_anchor(output)[:, :2])
 
     def anchor_count(self, shapes: Sequence[Shape]) -> int:
-        return shapes[0][1 if self._fields_first else 0]
+        return shapes[0][1 if self.fields_first else 0]
 
     def launch(
         self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
     ) -> None:
-        layout = np.int32(self._fields_first), np.int32(self.has_objectness)
-        buffers.launch("decode_centred", outputs[0], *layout, *box_scale(self._normalized, size))
+        layout = map(np.int32, (self._field_count, bool(self.fields_first), self.has_objectness))
+        buffers.launch("decode_centred", outputs[0], *layout, *box_scale(self.normalized, size))
 
     def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
-        table = self._by_anchor(outputs[0])
-        bound = table[:, 4] if self.has_objectness else table[:, 4:].max(axis=1)
-        table = table[bound > confidence]
-        probabilities = table[:, 4 + self.has_objectness :]
-        scores = probabilities.max(axis=1) * (table[:, 4] if self.has_objectness else 1)
-        scale = box_scale(self._normalized, size)
-        return centred(table[:, :2] * scale, table[:, 2:4] * scale, scores, probabilities.argmax(1))
+        table, first_class = self.by_anchor(outputs[0]), 4 + self.has_objectness
+        classes = slice(first_class, first_class + self.class_count)
+        bound = table[:, 4] if self.has_objectness else table[:, classes].max(axis=1)
+        anchors = np.flatnonzero(bound > confidence)
+        table = table[anchors]
+        scores = table[:, classes].max(axis=1) * (table[:, 4] if self.has_objectness else 1)
+        centres, sizes = np.split(table[:, :4] * np.tile(box_scale(self.normalized, size), 2), 2, 1)
+        return centred(centres, sizes, scores, table[:, classes].argmax(axis=1), anchors)
 
 
 class YoloV5Head(YoloV8Head):

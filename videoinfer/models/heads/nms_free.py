@@ -15,22 +15,32 @@ from .base import CandidateBuffers, Head, Trial, box_scale, centred
 class NmsFreeHead(Head):
     needs_nms = False
     has_centres = False
+    fields_first = False
 
     def __init__(self, trial: Trial) -> None:
         output = trial.outputs[0]
-        trial.require(output.ndim == 2 and output.shape[1] == 6, "[batch, objects, 6]")
+        width = 6 + trial.extra_fields
+        trial.require(output.ndim == 2 and output.shape[1] == width, f"[batch, objects, {width}]")
         if not trial.settings.names:
             raise ModelError("its output does not show how many classes it has. Set names.")
         self.class_count = len(trial.settings.names)
-        self._normalized = trial.has_normalized(output[:, :4])
+        self.normalized = trial.has_normalized(output[:, :4])
 
     def launch(
         self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
     ) -> None:
-        scale = box_scale(self._normalized, size)
-        buffers.launch("decode_listed", outputs[0], np.int32(self.has_centres), *scale)
+        scale = box_scale(self.normalized, size)
+        layout = np.int32(outputs[0].shape[2]), np.int32(self.has_centres)
+        buffers.launch("decode_listed", outputs[0], *layout, *scale)
 
     def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
-        table, scale = outputs[0], box_scale(self._normalized, size)
-        columns = table[:, :2] * scale, table[:, 2:4] * scale, table[:, 4], np.rint(table[:, 5])
+        table, scale = outputs[0], box_scale(self.normalized, size)
+        anchors = np.arange(len(table), dtype=np.float32)
+        columns = (
+            table[:, :2] * scale,
+            table[:, 2:4] * scale,
+            table[:, 4],
+            table[:, 5].round(),
+            anchors,
+        )
         return centred(*columns) if self.has_centres else np.column_stack(columns)

@@ -37,7 +37,7 @@ class YoloxHead(YoloV5Head):
         strides = grid_strides(trial.size, shape[0]) if len(shape) == 2 else None
         trial.require(strides and shape[1] > 5, "[batch, grid cells, 5 + classes]")
         self.class_count = shape[1] - 5
-        self._fields_first = self._normalized = False
+        self._field_count = shape[1]
         self._strides = strides if has_cell_offsets(trial) else None
 
     def launch(

@@ -1,0 +1,35 @@
+"""Runs a task on made-up outputs, through its kernels or their CPU twins."""
+
+import numpy as np
+
+from videoinfer.devices.gpu import GpuStream
+from videoinfer.models.heads.base import Trial
+from videoinfer.models.rows import place, upload_rows, whole_frame
+from videoinfer.models.settings import Settings
+from videoinfer.models.tasks import TASKS
+from videoinfer.models.tasks.base import GpuBatch
+from videoinfer.pictures import rgb_picture
+
+SIZE = (96, 160)
+# Letterboxed into SIZE at half scale, below 8 rows of padding.
+PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
+
+
+def run_task(stream, name, outputs, **settings):
+    settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
+    output_names = [f"output{index}" for index in range(len(outputs))]
+    task = TASKS[name](Trial([item[0] for item in outputs], SIZE, settings, 0, output_names), {})
+    rows = place(
+        PICTURE.format, whole_frame(PICTURE.format).repeat(len(outputs[0]), 0), SIZE, task.settings
+    )
+    if not isinstance(stream, GpuStream):
+        return task.read(rows, outputs, SIZE)
+    tensors = [
+        stream.scratch(f"output {i}", item.shape, item.dtype) for i, item in enumerate(outputs)
+    ]
+    for output, tensor in zip(outputs, tensors, strict=True):
+        stream.upload(output, tensor, "checks")
+    pictures = [stream.device.adopt(PICTURE)] * len(rows)
+    finish = task.launch(GpuBatch(stream, upload_rows(stream, pictures, rows), rows, tensors, SIZE))
+    stream.wait()
+    return finish()

@@ -1,0 +1,163 @@
+"""Tracking inside a graph, answers carried along tracks, and rules."""
+
+import re
+
+import numpy as np
+import pytest
+
+import videoinfer as vi
+from videoinfer.runtime.steps.carrying import Memory, forget_dead_tracks
+from videoinfer.runtime.tuning import Tuning
+
+from .support import networks
+from .support.clips import Clip
+from .support.running import run_graph
+
+CLIP = Clip(frames=40)
+
+
+@pytest.fixture
+def video(videos):
+    return videos.folder / "a.mp4"
+
+
+def test_ids_last(each_device, video, shapes_model):
+    results = list(vi.run(video, model=shapes_model, track=True, **each_device))
+    assert [result.objects.tracker_id.tolist() for result in results] == [[0, 1]] * 40
+
+
+def test_skipped_frames_get_predictions_on_request(video, shapes_model, colour_model):
+    def graph(stream):
+        objects = stream.infer(shapes_model, every=3)
+        objects.track(predict=True).infer(colour_model, name="tracked")
+        objects.infer(colour_model, name="detected")
+
+    results, summary = run_graph(graph, video)
+    assert summary["sources"]["a.mp4"]["processed"] == 40
+    assert summary["models"]["shapes"]["images"] == 14
+    for result in results[12:]:
+        objects, guessed = result.objects, result.frame % 3 > 0
+        CLIP.check_objects(objects, result.frame)
+        assert objects.tracker_id.tolist() == [0, 1]
+        assert (objects.predicted is not None and objects.predicted.all()) == guessed
+        assert [answer["label"] for answer in objects.attributes["tracked"]] == ["red", "green"]
+        assert [answer is None for answer in objects.attributes["detected"]] == [guessed] * 2
+
+
+def test_two_trackers_never_share_an_id(video, shapes_model):
+    def graph(stream):
+        objects = stream.infer(shapes_model)
+        objects.where(label="rectangle").track()
+        objects.where(label="patch").track()
+
+    results, _ = run_graph(graph, video)
+    assert {tuple(result.objects.tracker_id) for result in results} == {(0, 10**9)}
+
+
+def test_embeddings_reach_the_tracker(video, shapes_model, colour_model, monkeypatch):
+    from videoinfer.analytics.tracker import StreamTracker
+
+    update, seen = StreamTracker.update, []
+    monkeypatch.setattr(StreamTracker, "update", lambda *a: seen.append(a[-1]) or update(*a))
+    embedder = vi.model(colour_model, task="embed")
+    results, _ = run_graph(lambda s: s.infer(shapes_model).infer(embedder, every=2).track(), video)
+    vectors = np.concatenate([item for item in seen if item is not None]).reshape(40, 2, 3)
+    assert (vectors[::2].argmax(axis=2) == [0, 1]).all() and not vectors[1::2].any()
+    assert results[-1].objects.tracker_id.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("burst", [1, 3, 16])
+def test_every_counts_for_each_track_whatever_the_bursts(
+    each_device, video, shapes_model, tmp_path, monkeypatch, burst
+):
+    monkeypatch.setattr(Tuning, "burst", lambda *_: burst)
+    embedder = networks.save(networks.texture_embedder(), tmp_path / "id.onnx")
+
+    def hide_the_patch_at_first(frame):
+        if frame.frame < 4:
+            frame.objects[1].drop()
+
+    def graph(stream):
+        stream.infer(shapes_model).rule(hide_the_patch_at_first).track().infer(embedder, every=15)
+
+    results, summary = run_graph(graph, video, **each_device)
+    for index, asked in enumerate([[0, 15, 30], [5, 20, 35]]):
+        answers = [
+            r.objects.attributes["id"][index] if len(r.objects) > index else None for r in results
+        ]
+        assert [n for n in range(40) if answers[n] is not (answers[n - 1] if n else None)] == asked
+    assert summary["models"]["id"]["images"] == 6
+
+
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [("latest", ("c", 0.2)), ("best", ("b", 0.9)), ("vote", ("a", 0.275))],
+)
+def test_keeping_labels(keep, expected):
+    memory = Memory()
+    for label, score in [("a", 0.6), ("b", 0.9), ("a", 0.5), ("c", 0.2)]:
+        memory.add({"label": label, "score": score}, keep)
+    assert (memory.answer["label"], memory.answer["score"]) == expected
+
+
+def test_a_vote_of_embeddings_is_their_normalised_mean():
+    memory = Memory()
+    for vector in np.eye(3, dtype="f4")[:2]:
+        memory.add({"embedding": vector}, "vote")
+    assert memory.answer["embedding"] == pytest.approx([0.5**0.5, 0.5**0.5, 0])
+
+
+def test_dead_tracks_are_forgotten():
+    by_track = dict.fromkeys(range(100))
+    forget_dead_tracks(by_track, np.array([7, 99]))
+    assert list(by_track) == [7, 99]
+
+
+def test_a_rule_reads_drops_tags_and_emits(
+    each_device, video, shapes_model, colour_model, tmp_path
+):
+    parts = networks.save(networks.box_lister([(0, 0, 32, 32, 0.9, 0)]), tmp_path / "parts.onnx")
+    order = []
+
+    def rule(frame):
+        order.append(frame.frame)
+        rectangle, patch, _, _ = frame.objects
+        rectangle.drop()
+        patch.tag("seen as", patch.attributes["colour"]["label"])
+        frame.tag("parity", str(frame.frame % 2))
+        frame.emit("spotted", track_id=patch.track_id, left=np.float32(round(patch.box[0], -1)))
+
+    def graph(stream):
+        stream.infer(shapes_model).track().infer(colour_model).infer(parts)
+        stream.rule(rule)
+
+    results, _ = run_graph(graph, video, **each_device)
+    assert order == list(range(40))
+    for result in results:
+        objects = result.objects
+        assert (list(objects.labels), list(objects.parent)) == (["patch", "thing"], [-1, 0])
+        assert list(objects.attributes["seen as"]) == [{"label": "green", "score": 1.0}, None]
+        assert result.attributes["parity"]["label"] == str(result.frame % 2)
+        assert result.events == [
+            {"type": "spotted", "track_id": 1, "left": pytest.approx(225, abs=5)}
+        ]
+
+
+def test_a_rule_that_raises_fails_its_frame_alone(video, shapes_model):
+    def rule(frame):
+        frame.emit("before")
+        frame.emit("bad", value=object() if frame.frame == 9 else 1 / (frame.frame - 7))
+
+    results, summary = run_graph(lambda s: s.infer(shapes_model).rule(rule).track(), video)
+    failed = [result for result in results if result.error]
+    assert [(item.frame, len(item.objects), item.events) for item in failed] == [
+        (7, 0, []),
+        (9, 0, []),
+    ]
+    line = rule.__code__.co_firstlineno + 2
+    assert failed[0].error == f"test_tracking_nodes.py:{line}: ZeroDivisionError: division by zero"
+    assert re.match(rf"test_tracking_nodes\.py:{line}: .*JSON", failed[1].error)
+    assert results[-1].objects.tracker_id.tolist() == [0, 1]
+    source = summary["sources"]["a.mp4"]
+    assert (source["status"], source["processed"], source["failed"]) == ("partial", 38, 2)
+    assert "frame 7: test_tracking_nodes.py" in source["message"]

@@ -1,0 +1,73 @@
+"""`videoinfer check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.tree import Tree
+
+from .common import PluginFlag, plain, reporting
+
+if TYPE_CHECKING:
+    from ..graph.nodes import Node
+    from ..models.loaded import LoadedModel
+
+
+def check(
+    script: Annotated[Path, typer.Argument(metavar="FILE.lua")],
+    stream: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Show the graph of a source of this name."),
+    ] = None,
+    plugin: PluginFlag = None,
+) -> None:
+    """Run a script, load its models on the CPU, and print its graph as a tree."""
+    from dataclasses import replace
+
+    from ..devices.cpu import CpuDevice
+    from ..graph.builder import Graph, nodes_for
+    from ..graph.nodes import Infer
+    from ..models.loading import load_model
+    from ..runtime.batching import Batcher
+    from ..runtime.plan import Plan
+
+    with reporting(exit_status=2):
+        graph, device, models = Graph.from_lua(script, plugins=plugin or ()), CpuDevice(), {}
+        for name in stream or ["stream"]:
+            nodes = nodes_for(graph, name)
+            for node in nodes:
+                if isinstance(node, Infer) and node.model not in models:
+                    anywhere = msgspec.structs.replace(
+                        node.model.settings, device=None, engine=None
+                    )
+                    spec = replace(node.model, settings=anywhere)
+                    models[node.model] = load_model(
+                        spec, device, [device.stream()], "onnxruntime", 0
+                    )
+            Plan(nodes, models, {device.name: Batcher()})
+
+            branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
+            for index, node in enumerate(nodes):
+                model = models[node.model] if isinstance(node, Infer) else None
+                label = plain(_summary(node, model)) + plain(f"  {node.origin}", "dim")
+                branches[index] = branches[node.input].add(label)
+            Console().print(branches[None])
+
+
+def _summary(node: Node, model: LoadedModel | None) -> str:
+    words = [type(node).__name__.lower()]
+    if model:
+        height, width = model.description.sizes.largest
+        words.append(f"{model.name} ({model.settings.task}, {width}x{height})")
+    if options := getattr(node, "options", None):
+        values = msgspec.structs.asdict(options)
+        words += [
+            f"{field.name}={msgspec.json.encode(values[field.name]).decode()}"
+            for field in msgspec.structs.fields(options)
+            if values[field.name] != field.default
+        ]
+    return " ".join(words)

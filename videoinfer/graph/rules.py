@@ -1,0 +1,73 @@
+"""What a rule is given: one frame, and the means to drop and tag its objects and emit events."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ..errors import SettingsError
+from ..json_values import encoder
+
+MOST_EVENTS_A_FRAME = 1000
+
+
+class RuleError(Exception):
+    """A rule failed, and the message already starts with its file and line."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Taggable:
+    attributes: dict[str, dict[str, Any]]
+    tags: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def tag(self, name: str, label: str, score: float = 1.0) -> None:
+        """Add the attribute `name`, in the form that a classifier gives."""
+        if not (isinstance(name, str) and isinstance(label, str) and math.isfinite(score)):
+            raise SettingsError(f"tag takes two strings and a number, not {(name, label, score)!r}")
+        self.attributes[name] = self.tags[name] = {"label": label, "score": float(score)}
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class RuleObject(_Taggable):
+    """A copy of one object. Only its methods change the results."""
+
+    box: list[float]
+    label: str
+    class_id: int
+    score: float
+    model: str
+    track_id: int | None
+    predicted: bool
+    keypoints: list[list[float]] | None
+    dropped: bool = False
+
+    def drop(self) -> None:
+        """Take it, and all that was found in it, out of the results."""
+        self.dropped = True
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class RuleFrame(_Taggable):
+    """A copy of one frame's results so far. Only its methods change them."""
+
+    source: str
+    frame: int
+    time: float
+    width: int
+    height: int
+    objects: list[RuleObject]
+    segmentation: dict[str, dict[str, Any]]
+    events: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    def emit(self, type: str, /, **fields: Any) -> None:
+        """Add an event to the frame's record. Its fields must be fit for JSON."""
+        if not isinstance(type, str) or not type or "type" in fields:
+            raise SettingsError("an event needs one type, which is a string")
+        if len(self.events) >= MOST_EVENTS_A_FRAME:
+            raise SettingsError(f"a rule may emit at most {MOST_EVENTS_A_FRAME} events in a frame")
+        given = {key: value for key, value in fields.items() if value is not None}
+        # Through JSON and back, so that what cannot be written fails here, in the rule.
+        self.events.append(msgspec.json.decode(encoder.encode({"type": type, **given})))

@@ -1,0 +1,75 @@
+"""A loaded model: regions of pictures in, objects or answers out, one batch at a time."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import cast
+
+from ..devices.base import Device, Stream, Tensor
+from ..devices.gpu import GpuStream
+from ..engines.base import Engine
+from ..pictures import DevicePicture, HostPicture, Picture
+from .description import Description
+from .rows import Rows, upload_rows
+from .tasks.base import GpuBatch, Output
+
+_Buffers = tuple[Tensor, list[Tensor]]
+
+
+class LoadedModel:
+    """Threads may use it at once, each holding a stream of its own, inside `Device.working`."""
+
+    def __init__(self, file: str, description: Description, engine: Engine, device: Device) -> None:
+        self.file = file
+        self.description = description
+        self.engine = engine
+        self.device = device
+        self.task = description.task
+        self.settings = description.settings
+        self.name = self.settings.name or file
+        self.batch_size = engine.batch_sizes[-1]
+        timeout = self.settings.batch_timeout_seconds
+        self.batch_timeout_seconds = 0.01 if timeout is None else timeout
+        self._buffers: dict[tuple[Stream, tuple[int, int]], dict[int, _Buffers]] = {}
+
+    def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
+        """Make ready for every batch size at this input size, so that no later batch stalls."""
+        if (stream, size) not in self._buffers:
+            shape, most = self.description.sizes.tensor_shape(size), self.batch_size
+            images = stream.scratch("images", (most, *shape), self.engine.input_dtype)
+            outputs = [
+                stream.scratch(f"output {index}", (most, *spec.shape), spec.dtype)
+                for index, spec in enumerate(self.engine.output_specs(shape))
+            ]
+            # Largest first: smaller batches then fit in the memory that it has taken.
+            buffers = {
+                rows: (images.first(rows), [output.first(rows) for output in outputs])
+                for rows in reversed(self.engine.batch_sizes)
+            }
+            for arguments in buffers.values():
+                self.engine.prepare(*arguments, stream)
+            self._buffers[stream, size] = buffers
+        return self._buffers[stream, size]
+
+    def run(
+        self, stream: Stream, pictures: Sequence[Picture], rows: Rows, size: tuple[int, int]
+    ) -> Output:
+        """Run up to `batch_size` rows, each with its picture, and wait for them."""
+        batch_sizes, preprocessor = self.engine.batch_sizes, self.description.preprocessor
+        padded = batch_sizes[bisect_left(batch_sizes, len(rows))]
+        images, outputs = self.prepare(stream, size)[padded]
+        if not isinstance(stream, GpuStream):
+            for picture, row, image in zip(pictures, rows, images.array, strict=False):
+                preprocessor.fill(cast(HostPicture, picture), row, image)
+            self.engine.run(images, outputs, stream)
+            return self.task.read(rows, [output.array for output in outputs], size)
+        try:
+            table = upload_rows(stream, cast(Sequence[DevicePicture], pictures), rows)
+            preprocessor.launch(stream, table, images)
+            self.engine.run(images, outputs, stream)
+            finish = self.task.launch(GpuBatch(stream, table, rows, outputs, size))
+        finally:
+            # Even after an error, the pictures must outlive the kernels that read them.
+            stream.wait()
+        return finish()

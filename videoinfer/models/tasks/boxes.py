@@ -1,0 +1,160 @@
+"""Detection: threshold, NMS and the way back to the frame.
+
+Both paths give the tables that kernels/common.cuh describes, from which the objects are cut.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...boxes import greedy_nms
+from ...devices.base import Tensor
+from ...devices.gpu import Kernel
+from ...engines.base import Array
+from ...results import plain_objects
+from ..heads import HEADS, recognise_head
+from ..heads.base import CandidateBuffers, Trial
+from ..rows import Rows
+from ..settings import Settings
+from .base import Found, GpuBatch, Task, class_names, require_floats, wanted_classes
+
+log = logging.getLogger(__name__)
+
+_LINE = 7
+# No pair of boxes overlaps by this much, whatever the rounding.
+_NO_SUPPRESSION = 2.0
+# For comparing engines: fp16 moves a score by a hundredth and a box by a pixel, INT8 by more.
+_STRONGEST, _SCORE_SLACK, _BOX_SLACK = 10, 0.2, 0.05
+
+
+class Selector:
+    """From candidates to objects, for any model that finds boxes."""
+
+    def __init__(self, settings: Settings, names: Sequence[str], *, needs_nms: bool) -> None:
+        self.name = settings.name or ""
+        self.confidence = 0.25 if settings.confidence is None else settings.confidence
+        self.nms_iou = 0.45 if settings.nms_iou is None else settings.nms_iou
+        self.iou_limit = self.nms_iou if needs_nms else _NO_SUPPRESSION
+        self.max_objects = settings.max_objects or 300
+        self.wanted = wanted_classes(names, settings.labels)
+        self._names = np.array(names, object)
+        self._warned_of_limit = False
+
+    def tables(self, rows: Rows, candidates: Sequence[Array]) -> Array:
+        """The twin of select.cu."""
+        tables = np.zeros((len(rows), 1 + self.max_objects, _LINE), np.float32)
+        for table, row, found in zip(tables, rows, candidates, strict=True):
+            found = found[self.wanted[found[:, 5].astype(int)] > 0]
+            kept = greedy_nms(found, self.iou_limit, self.max_objects + 1)
+            count = min(len(kept), self.max_objects)
+            table[0, :2] = count, len(kept) > count
+            lines = table[1 : 1 + count]
+            lines[:, : found.shape[1]] = found[kept[:count]]
+            corners = lines[:, :4].reshape(-1, 2) * row["to_frame"][0] + row["to_frame"][1]
+            lines[:, :4] = corners.clip(row["region"][:2], row["region"][2:]).reshape(-1, 4)
+        return tables
+
+    def found(self, tables: Array) -> tuple[Found, tuple[Array, ...]]:
+        """The objects, and the row and the place in it of each."""
+        counts = tables[:, 0, 0].astype(int)
+        if not self._warned_of_limit and tables[:, 0, 1].any():
+            self._warned_of_limit = True
+            log.warning(
+                "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
+                self.name,
+                self.max_objects,
+            )
+        lines = tables[:, 1 : 1 + counts.max()]
+        # A box that lay wholly in the padding has been clipped to nothing.
+        real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
+        real &= np.arange(lines.shape[1]) < counts[:, None]
+        places = real.nonzero()
+        return Found(plain_objects(lines[places], self._names, self.name), real.sum(axis=1)), places
+
+
+class DetectTask(Task):
+    finds_objects = True
+
+    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+        name = trial.settings.head or recognise_head(trial, metadata)
+        trial = replace(trial, settings=Settings(head=name).over(trial.settings))
+        require_floats(trial, trial.outputs[:1])
+        self.head = HEADS[name](trial)
+        carries_extras = self.head.fields_first is not None
+        trial.require(carries_extras or not trial.extra_fields, "the task 'detect'")
+        self.settings = trial.settings.over(self.head.defaults).over(Settings(resize="letterbox"))
+        self.names = class_names(self.settings, self.head.class_count)
+        self.selector = Selector(self.settings, self.names, needs_nms=self.head.needs_nms)
+
+    def launch(self, batch: GpuBatch) -> Callable[[], Found]:
+        _, tables = self._launch_tables(batch)
+        return lambda: self.selector.found(tables)[0]
+
+    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Found:
+        return self.selector.found(self._read_tables(rows, outputs, size))[0]
+
+    def _launch_tables(self, batch: GpuBatch) -> tuple[Tensor, Array]:
+        stream, selector, count = batch.stream, self.selector, len(batch.rows)
+        anchors = self.head.anchor_count([output.shape[1:] for output in batch.outputs])
+        buffers = CandidateBuffers(
+            stream,
+            batch.table,
+            keys=stream.scratch("keys", (count, anchors), np.uint64),
+            candidates=stream.scratch("candidates", (count, anchors, 6), np.float32),
+            wanted=stream.device.constant(selector.wanted),
+            confidence=selector.confidence,
+        )
+        self.head.launch(buffers, batch.outputs, batch.size)
+        tables, staged = batch.result("tables", (count, 1 + selector.max_objects, _LINE), "f4")
+        stream.launch(
+            Kernel("select", "select_objects"),
+            (count,),
+            (256,),
+            batch.table,
+            buffers.keys,
+            buffers.candidates,
+            np.int32(anchors),
+            np.float32(selector.iou_limit),
+            np.int32(selector.max_objects),
+            tables,
+        )
+        stream.download(tables, staged, "results")
+        return tables, staged
+
+    def _read_tables(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Array:
+        candidates = [
+            self.head.candidates([item[row] for item in outputs], size, self.selector.confidence)
+            for row in range(len(rows))
+        ]
+        return self.selector.tables(rows, candidates)
+
+    def disagreement(
+        self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+    ) -> str | None:
+        """Compares candidates, since a top-k in the model may order its tensors differently.
+
+        They need not be confident, so this also tests a model that knows nothing in the image.
+        """
+        ours, theirs = (self.head.candidates(outputs, size, 0.0) for outputs in (found, expected))
+        lost, invented = _unmatched(theirs, ours, max(size)), _unmatched(ours, theirs, max(size))
+        if max(lost, invented) <= _STRONGEST // 3:
+            return None
+        return f"of the {_STRONGEST} strongest boxes it loses {lost} and invents {invented}"
+
+
+def _unmatched(candidates: Array, others: Array, side: int) -> int:
+    """How many of the strongest candidates have no like among the others."""
+    count = 0
+    for candidate in candidates[np.argsort(-candidates[:, 4])[:_STRONGEST]]:
+        if candidate[4] < 1e-6:  # fp16 may round such a score to nothing.
+            break
+        gaps = np.abs(others - candidate)
+        slack = max(_BOX_SLACK * (candidate[2:4] - candidate[:2]).max(), side / 100)
+        alike = (gaps[:, :4].max(axis=1) <= slack) & (gaps[:, 4] <= _SCORE_SLACK)
+        # Among weak scores, noise decides the class.
+        count += not (alike & ((gaps[:, 5] == 0) | (candidate[4] < 0.5))).any()
+    return count

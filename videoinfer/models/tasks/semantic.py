@@ -1,0 +1,93 @@
+"""Semantic segmentation: each label's share of the pixels, and on request its mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import cv2
+import numpy as np
+
+from ...devices.gpu import Kernel
+from ...engines.base import Array
+from ...results import Answer, mask_from_window
+from ..heads.base import Trial, threshold_logit
+from ..rows import Rows
+from ..settings import Settings
+from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
+from .instances import resample_to_frame
+
+_PADDING, _STRIP, _THREADS = 0xFFFF, 16, 64
+
+
+class SemanticTask(Task):
+    """`[classes, rows, columns]` scores. A lone class is present above the confidence."""
+
+    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+        output = trial.outputs[0]
+        # The aspect rules out a channels-last output, which would read as nonsense.
+        fits = (
+            output.ndim == 3
+            and 0.5 < output.shape[1] / output.shape[2] * trial.size[1] / trial.size[0] < 2
+        )
+        trial.require(fits and len(output) < _PADDING, "[batch, classes, rows, columns]")
+        require_floats(trial, [output])
+        self.settings = settings = trial.settings.over(Settings(resize="stretch"))
+        self.names = class_names(settings, len(output))
+        self._wanted = np.flatnonzero(wanted_classes(self.names, settings.labels))
+        self._threshold = 0.5 if settings.confidence is None else settings.confidence
+        probabilities = output.min() >= 0 and output.max() <= 1
+        if settings.activation == "sigmoid" or not (settings.activation or probabilities):
+            self._threshold = threshold_logit(self._threshold)
+
+    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+        stream, scores, row_count = batch.stream, batch.outputs[0], len(batch.rows)
+        class_count, height, width = scores.shape[1:]
+        counts, staged_counts = batch.result("counts", (row_count, class_count + 1), np.int32)
+        labels, staged_labels = batch.result("labels", (row_count, height, width), np.uint16)
+        stream.clear(counts)
+        stream.launch(
+            Kernel("semantic", "label_pixels", half=batch.half),
+            (-(-width // _THREADS), -(-height // _STRIP), row_count),
+            (_THREADS,),
+            batch.table,
+            scores,
+            *map(np.int32, (class_count, width, height)),
+            *map(np.float32, (batch.size[1] / width, batch.size[0] / height, self._threshold)),
+            labels,
+            counts,
+        )
+        stream.download(counts, staged_counts, "results")
+        if self.settings.masks:
+            stream.download(labels, staged_labels, "results")
+        rows = zip(batch.rows, staged_labels, staged_counts, strict=True)
+        return lambda: [self._answer(*row, batch.size) for row in rows]
+
+    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+        answers: Answers = []
+        for row, scores in zip(rows, outputs[0], strict=False):
+            best = scores.argmax(axis=0) if len(scores) > 1 else ~(scores[0] > self._threshold)
+            labels = best.astype(np.uint16)
+            for axis, view in enumerate([labels.T, labels]):
+                centres = (np.arange(len(view)) + 0.5) * size[1 - axis] / len(view)
+                start, end = row["content"][axis::2]
+                view[(centres < start) | (centres >= end)] = _PADDING
+            counts = np.bincount(labels[labels != _PADDING], minlength=len(scores) + 1)
+            answers.append(self._answer(row, labels, counts, size))
+        return answers
+
+    def _answer(self, row: np.void, labels: Array, counts: Array, size: tuple[int, int]) -> Answer:
+        pixels = counts.tolist()
+        present = [index for index in self._wanted.tolist() if pixels[index]]
+        total = sum(pixels)
+        answer: Answer = {"shares": {self.names[i]: round(pixels[i] / total, 6) for i in present}}
+        if self.settings.masks:
+            # What the model saw of the frame, which after a centre crop is less than the region.
+            seen = row["content"].reshape(2, 2) * row["to_frame"][0] + row["to_frame"][1]
+            x0, y0, x1, y1 = np.rint(seen).astype(int).ravel().tolist()
+            window = x0, y0, max(x1, x0 + 1), max(y1, y0 + 1)
+            large = resample_to_frame(labels, row, size, window, cv2.INTER_NEAREST)
+            shape = tuple(row["frame_size"][::-1].tolist())
+            answer["masks"] = {
+                self.names[i]: mask_from_window(large == i, x0, y0, shape) for i in present
+            }
+        return answer

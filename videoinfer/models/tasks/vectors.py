@@ -1,0 +1,112 @@
+"""Models that give one vector for an image: classifiers and embedders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ...devices.gpu import Kernel
+from ...engines.base import Array
+from ...results import Answer
+from ..heads.base import Trial, sigmoid
+from ..rows import Rows
+from ..settings import Settings
+from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
+
+_THREADS = 128
+_ACTIVATIONS = ("none", "softmax", "sigmoid")
+
+
+def _vector(trial: Trial) -> Array:
+    output = trial.outputs[0]
+    trial.require(output.squeeze().ndim <= 1, "one vector for each image")
+    require_floats(trial, [output])
+    return output.ravel()
+
+
+class ClassifyTask(Task):
+    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+        scores, settings = _vector(trial), trial.settings
+        # One score alone can only be a sigmoid's.
+        independent = settings.multi_label or len(scores) == 1
+        in_range = scores.min() >= 0 and scores.max() <= 1
+        activated = in_range and (independent or abs(scores.sum(dtype=float) - 1) < 0.01)
+        self.settings = settings = settings.over(
+            Settings(
+                resize="stretch",
+                activation="none" if activated else "sigmoid" if independent else "softmax",
+                top_k=20 if settings.multi_label else 1,
+            )
+        )
+        self.names = class_names(settings, len(scores))
+        self._wanted = wanted_classes(self.names, settings.labels)
+        self._top_k = min(settings.top_k or 1, len(scores))
+        self._lists_top = settings.multi_label or (settings.top_k or 1) > 1
+        usual = 0.5 if settings.multi_label else -math.inf
+        self._confidence = usual if settings.confidence is None else settings.confidence
+
+    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+        top, staged = batch.result("top", (len(batch.rows), self._top_k, 2), np.float32)
+        batch.stream.launch(
+            Kernel("vectors", "top_classes", half=batch.half),
+            (len(batch.rows),),
+            (_THREADS,),
+            batch.outputs[0],
+            batch.stream.device.constant(self._wanted),
+            np.int32(len(self.names)),
+            np.int32(_ACTIVATIONS.index(self.settings.activation)),
+            np.int32(self._top_k),
+            top,
+        )
+        batch.stream.download(top, staged, "results")
+        return lambda: [self._answer(lines) for lines in staged.tolist()]
+
+    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+        scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.settings.activation == "softmax":
+                scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+                scores /= scores.sum(axis=1, keepdims=True)
+            elif self.settings.activation == "sigmoid":
+                scores = sigmoid(logits)
+        wanted = np.flatnonzero(self._wanted)
+        best = wanted[np.argsort(-logits[:, wanted], axis=1, kind="stable")[:, : self._top_k]]
+        top = np.dstack([np.take_along_axis(scores, best, axis=1), best])
+        return [self._answer(lines) for lines in top.tolist()]
+
+    def _answer(self, lines: list[list[float]]) -> Answer | None:
+        top: list[Answer] = [
+            {"label": self.names[int(index)], "score": round(score, 4)}
+            for score, index in lines
+            if index >= 0 and score > self._confidence
+        ]
+        if not top:
+            return None
+        return top[0] | {"top": top} if self._lists_top else top[0]
+
+
+class EmbedTask(Task):
+    """Vectors of length 1, so that their dot product is their cosine."""
+
+    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+        self.length = len(_vector(trial))
+        self.settings = trial.settings.over(Settings(resize="stretch"))
+
+    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+        vectors, staged = batch.result("vectors", (len(batch.rows), self.length), np.float32)
+        kernel = Kernel("vectors", "normalize_vectors", half=batch.half)
+        arguments = batch.outputs[0], np.int32(self.length), vectors
+        batch.stream.launch(kernel, (len(batch.rows),), (_THREADS,), *arguments)
+        batch.stream.download(vectors, staged, "results")
+        return lambda: [{"embedding": vector} for vector in staged.copy()]
+
+    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+        vectors = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
+        return [{"embedding": vector} for vector in normalized(vectors)]
+
+
+def normalized(vectors: Array) -> Array:
+    result: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return result

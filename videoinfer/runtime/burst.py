@@ -1,0 +1,165 @@
+"""A run of one source's frames on its way through a graph, and all that has been found in them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..devices.base import Device
+from ..pictures import Picture, PictureFormat
+from ..results import Objects, Records, join_objects, plain_objects
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """The objects that one node found. Rows never move, so other nodes can refer to them.
+
+    Attributes:
+        frames: Each object's frame, as a position in the burst. Ascending, except that a tracker's
+            predictions follow at the end.
+        ran: For each frame, whether the model was run on it.
+        parents: The node, and for each object the row, of what it was found in.
+        dropped: None until a rule drops something.
+        live_tracks: For each tracker's node, the ids that can still appear after this burst.
+    """
+
+    objects: Objects
+    frames: Indices
+    ran: Flags
+    parents: tuple[int, Indices] | None = None
+    dropped: Flags | None = None
+    live_tracks: dict[int, Indices] = field(default_factory=dict)
+
+    def set_answers(self, name: str, rows: Sequence[int], answers: Sequence[Any]) -> None:
+        column = self.objects.attributes.get(name)
+        if column is None:
+            column = self.objects.attributes[name] = np.empty(len(self.objects), object)
+        column[rows] = np.fromiter(answers, object, len(answers))
+
+    def extend(self, objects: Objects, frames: Indices) -> None:
+        self.objects = join_objects([self.objects, objects])
+        self.frames = np.concatenate([self.frames, frames])
+        if self.parents:
+            self.parents = self.parents[0], np.append(self.parents[1], np.full(len(frames), -1))
+        if self.dropped is not None:
+            self.dropped = np.append(self.dropped, np.zeros(len(frames), bool))
+
+
+class Burst:
+    """Frames of one format. Python works on bursts, so that its cost is shared among the frames.
+
+    Attributes:
+        blocks: By the node that found them, in the order of the graph.
+        extras: By position, the further fields of a frame's `Result`.
+        waiting: By node, what was asked of a model and has yet to be collected.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        numbers: list[int],
+        times: list[float],
+        pictures: list[Picture],
+        device: Device,
+    ) -> None:
+        self.source = source
+        self.numbers = numbers
+        self.times = times
+        self.format: PictureFormat = pictures[0].format
+        self.blocks: dict[int, Block] = {}
+        self.extras: dict[int, dict[str, Any]] = {}
+        self.waiting: dict[int, Any] = {}
+        self.crops_skipped = 0
+        self._device = device
+        self._pictures = pictures
+        self._moved: dict[tuple[Device, int], Picture] = {}
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def due(self, every: int) -> Flags:
+        return np.array([number % every == 0 for number in self.numbers])
+
+    def pictures(self, frames: list[int], device: Device) -> list[Picture]:
+        if device is self._device:
+            return [self._pictures[frame] for frame in frames]
+        for frame in frames:
+            if (device, frame) not in self._moved:
+                self._moved[device, frame] = device.adopt(self._device.fetch(self._pictures[frame]))
+        return [self._moved[device, frame] for frame in frames]
+
+    def release_pictures(self) -> None:
+        self._pictures, self._moved = [], {}
+
+    def field(self, frame: int, name: str, empty: Callable[[], Any] = dict) -> Any:
+        """A frame's attributes, segmentation or events, to add to."""
+        return self.extras.setdefault(frame, {}).setdefault(name, empty())
+
+    def fail(self, frame: int, message: str) -> None:
+        """The frame's record will hold the first such message, and nothing else."""
+        self.extras.setdefault(frame, {}).setdefault("error", message)
+
+    def failed_frames(self) -> list[int]:
+        return [frame for frame, extra in self.extras.items() if "error" in extra]
+
+    def present(self, node: int) -> Flags | None:
+        """Which of a block's objects are still in the results, or None if plainly all are."""
+        block = self.blocks[node]
+        present = None if block.dropped is None else ~block.dropped
+        if failed := self.failed_frames():
+            present = ~np.isin(block.frames, failed) & (True if present is None else present)
+        if block.parents and (above := self.present(block.parents[0])) is not None:
+            rows = block.parents[1]
+            present = np.append(above, True)[rows] & (True if present is None else present)
+        return present
+
+    def records(self, revision: int) -> Records:
+        objects, frames = self._all_objects()
+        for frame in self.failed_frames():
+            self.extras[frame] = {"error": self.extras[frame]["error"]}
+        ends = np.bincount(frames, minlength=len(self)).cumsum().tolist()
+        size = self.format.width, self.format.height
+        return Records(
+            self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
+        )
+
+    def _all_objects(self) -> tuple[Objects, Indices]:
+        """By frame, then by node, then as each model gave them."""
+        blocks = self.blocks
+        if not blocks:
+            return plain_objects(np.zeros((0, 6)), np.empty(0, object), ""), np.zeros(0, np.int64)
+        present = [self.present(node) for node in blocks]
+        first = next(iter(blocks.values()))
+        if len(blocks) == 1 and present[0] is None and first.objects.predicted is None:
+            return first.objects, first.frames
+
+        lengths = [len(block.frames) for block in blocks.values()]
+        starts = dict(zip(blocks, np.cumsum([0, *lengths]).tolist(), strict=False))
+        for block in blocks.values():
+            if block.parents:
+                node, rows = block.parents
+                block.objects.parent = np.where(rows < 0, -1, rows + starts[node])
+        frames = np.concatenate([block.frames for block in blocks.values()])
+        kept = [
+            np.ones(n, bool) if flags is None else flags
+            for flags, n in zip(present, lengths, strict=True)
+        ]
+        order = np.flatnonzero(np.concatenate(kept))
+        order = order[np.argsort(frames[order], kind="stable")]
+        objects, frames = (
+            join_objects([block.objects for block in blocks.values()])[order],
+            frames[order],
+        )
+        if objects.parent is not None:
+            # The last entry is where a parent of -1 leads.
+            ids = np.full(sum(lengths) + 1, -1)
+            ids[order] = np.arange(len(order)) - np.searchsorted(frames, frames)
+            objects.parent = ids[objects.parent]
+        return objects, frames

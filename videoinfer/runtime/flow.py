@@ -1,0 +1,82 @@
+"""Moves one source's bursts through their plans, none ever overtaking another."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..models.tasks.base import Output
+from .batching import Request
+from .burst import Burst
+from .plan import Plan
+
+
+@dataclass(slots=True, eq=False)
+class Passage:
+    burst: Burst
+    plan: Plan
+    entered_at: float
+    step: int = 0
+
+
+class Flow:
+    """Steps run on whichever thread has news, a decoder's or a worker's, one at a time.
+
+    Args:
+        on_done: Called in order with each burst that has been through all its steps, and with
+            None after the last.
+        on_error: Called with what stopped a batch.
+    """
+
+    def __init__(
+        self, on_done: Callable[[Passage | None], None], on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._on_done = on_done
+        self._on_error = on_error
+        self._lock = threading.Lock()
+        self._passages: deque[Passage] = deque()
+        self._ending = False
+
+    def enter(self, burst: Burst, plan: Plan) -> None:
+        with self._lock:
+            self._passages.append(Passage(burst, plan, time.monotonic()))
+            self._advance()
+
+    def end(self) -> None:
+        with self._lock:
+            self._ending = True
+            self._advance()
+
+    def receive(self, request: Request, start: int, output: Output) -> None:
+        with self._lock:
+            request.outputs[start] = output
+            request.rows_done += len(output)
+            if request.rows_done == len(request.rows):
+                request.pictures = ()
+                self._advance()
+
+    def fail(self, error: BaseException) -> None:
+        self._on_error(error)
+
+    def discard(self) -> None:
+        """Let go of the frames in flight, once no thread will move them on."""
+        self._passages.clear()
+
+    def _advance(self) -> None:
+        ahead = None
+        for passage in list(self._passages):
+            steps = passage.plan.steps
+            # A new plan may share state with the old, so it waits for the old one to empty.
+            limit = len(steps) if ahead is None else ahead.step * (ahead.plan is passage.plan)
+            while passage.step < limit and steps[passage.step](passage.burst, self):
+                passage.step += 1
+            if passage.step == len(steps):
+                self._on_done(self._passages.popleft())
+            else:
+                ahead = passage
+        if self._ending and not self._passages:
+            self._ending = False
+            self._on_done(None)

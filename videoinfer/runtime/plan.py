@@ -1,0 +1,194 @@
+"""Checks a source's nodes against their loaded models, and lays them out as steps."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import SettingsError
+from ..graph import nodes
+from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
+from ..models.tasks.vectors import EmbedTask
+from ..options import unknown
+from .batching import Batcher, Receiver
+from .burst import Burst
+from .steps.asking import AskCrops, AskFrames
+from .steps.carrying import Memory
+from .steps.collecting import CollectAnswers, CollectObjects
+from .steps.ruling import RuleStep
+from .steps.targets import Area, Pick
+from .steps.tracking import TrackStep
+
+# False means that the step must be tried again when more has come back from the models.
+Step = Callable[[Burst, Receiver], bool]
+# Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
+_IDS_A_TRACKER = 10**9
+
+
+class Plan:
+    """One source's graph, ready to run. Every step sees the source's bursts in order.
+
+    Args:
+        batchers: By device name.
+        previous: The plan that this one replaces. Nodes that are the same keep their state.
+
+    Attributes:
+        intervals: A frame enters the graph if its number is a multiple of one of these.
+    """
+
+    def __init__(
+        self,
+        graph: Sequence[nodes.Node],
+        models: Mapping[ModelSpec, LoadedModel],
+        batchers: Mapping[str, Batcher],
+        revision: int = 0,
+        previous: Plan | None = None,
+    ) -> None:
+        self.revision = revision
+        self.intervals: set[int] = set()
+        self._inherited = previous._states if previous else {}
+        self._states: dict[Hashable, Any] = {}
+        self._tracker_count: int = previous._tracker_count if previous else 0
+        # Each step's place is the node that it follows, and 1 if it only asks.
+        self._placed: list[tuple[tuple[int, int], Step]] = []
+        self._last_rule = -1
+        self._names: set[tuple[int | None, str]] = set()
+
+        targets: dict[int | None, Area | Pick] = {None: Area()}
+        identities: dict[int | None, Hashable] = {None: None}
+        twins = Counter[Hashable]()
+        for index, node in enumerate(graph):
+            identity = identities[node.input], _essence(node)
+            twins[identity] += 1
+            identities[index] = identity, twins[identity]
+            target = targets[node.input]
+            if isinstance(node, nodes.Infer):
+                model = models[node.model]
+                batcher = batchers[model.device.name]
+                targets[index] = self._infer(index, node, target, identities[index], model, batcher)
+            else:
+                targets[index] = self._other(index, node, target, identities[index])
+
+        self.steps = [step for _, step in sorted(self._placed, key=lambda item: item[0])]
+        asking = [isinstance(step, AskFrames | AskCrops) for step in self.steps]
+        self.steps.insert(len(asking) - asking[::-1].index(True), _release_pictures)
+        del self._inherited, self._placed, self._names
+
+    def _state(self, key: Hashable, create: Callable[[], Any]) -> Any:
+        state = self._states[key] = self._inherited[key] if key in self._inherited else create()
+        return state
+
+    def _infer(
+        self,
+        index: int,
+        node: nodes.Infer,
+        target: Area | Pick,
+        identity: Hashable,
+        model: LoadedModel,
+        batcher: Batcher,
+    ) -> Area | Pick:
+        options, finds_objects = node.options, model.task.finds_objects
+        _check_infer(node, target, model)
+        # Asking comes as early as it can, so that parallel branches run at the same time.
+        if isinstance(target, Area):
+            self.intervals.add(options.every)
+            self._placed.append(((-1, 1), AskFrames(index, model, options, batcher, target)))
+        else:
+            last_asked = self._state((identity, "asked"), dict)
+            ask = AskCrops(index, model, options, batcher, target, last_asked)
+            self._placed.append(((max(node.input or 0, self._last_rule), 1), ask))
+        if finds_objects:
+            self._placed.append(((index, 0), CollectObjects(index, model, options, target)))
+            return Pick(index, model, 1 + (target.depth if isinstance(target, Pick) else 0))
+
+        name = options.name or model.name
+        owner = target.node if isinstance(target, Pick) else None
+        # Objects that filters keep apart may well share a name, such as "colour".
+        if (owner, name) in self._names and not (isinstance(target, Pick) and target.filters):
+            raise SettingsError(f"{node.origin}: two nodes give the attribute {name!r}; set name")
+        self._names.add((owner, name))
+        memories = self._state((identity, "answers"), lambda: defaultdict(Memory))
+        self._placed.append(
+            ((index, 0), CollectAnswers(index, model, options, target, name, memories))
+        )
+        if isinstance(target, Pick) and isinstance(model.task, EmbedTask):
+            return replace(target, embedding=name, embedding_length=model.task.length)
+        return target
+
+    def _other(
+        self, index: int, node: nodes.Node, target: Area | Pick, identity: Hashable
+    ) -> Area | Pick:
+        verb = type(node).__name__.lower()
+        if isinstance(node, nodes.Rule):
+            pick = target if isinstance(target, Pick) else None
+            self._placed.append(((index, 0), RuleStep(node.callback, node.origin, pick)))
+            self._last_rule = index
+            return target
+        if isinstance(node, nodes.Region | nodes.Tiles):
+            if not isinstance(target, Area) or target.tiles:
+                raise SettingsError(f"{node.origin}: {verb} works on a stream or a region")
+            if isinstance(node, nodes.Region):
+                return target.within(node.options)
+            return replace(target, tiles=node.options)
+        if not isinstance(target, Pick):
+            raise SettingsError(
+                f"{node.origin}: {verb} needs objects: call it on what a detector finds"
+            )
+        if isinstance(node, nodes.Where):
+            for label in node.options.label or ():
+                if label not in target.model.task.names:
+                    raise SettingsError(
+                        f"{node.origin}: {unknown('label', label, target.model.task.names)}"
+                    )
+            return target.where(node.options)
+        assert isinstance(node, nodes.Track)
+        if target.tracker is not None:
+            raise SettingsError(f"{node.origin}: these objects are already tracked")
+        if node.options.predict:
+            self.intervals.add(1)
+        tracker = self._state(identity, lambda: self._new_tracker(node))
+        self._placed.append(((index, 0), TrackStep(index, target, tracker)))
+        return replace(target, tracker=index)
+
+    def _new_tracker(self, node: nodes.Track) -> Any:
+        from ..analytics.tracker import StreamTracker
+
+        self._tracker_count += 1
+        return StreamTracker(node.options, (self._tracker_count - 1) * _IDS_A_TRACKER)
+
+
+def _essence(node: nodes.Node) -> Hashable:
+    """What must be equal for the state of a node, and of those after it, to carry on."""
+    if isinstance(node, nodes.Infer):
+        return node.model, node.options.name, node.options.keep
+    if isinstance(node, nodes.Region | nodes.Tiles | nodes.Track):
+        return node.options
+    return type(node).__name__
+
+
+def _check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> None:
+    options, task, problem = node.options, model.settings.task, None
+    tracked = isinstance(target, Pick) and target.tracker is not None
+    keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
+    if node.model.custom_head and not model.task.finds_objects:
+        keeps = ("best", "vote")
+    if isinstance(target, Area) and target.tiles and not model.task.finds_objects:
+        problem = f"tiles need a model that finds objects, but the task of {model.name} is {task}"
+    elif isinstance(target, Area) and options.pad:
+        problem = "pad widens the crops of objects, and this runs on the frame"
+    elif options.name and model.task.finds_objects:
+        problem = f"name is for attributes, but {model.name} finds objects; set the model's name"
+    elif options.keep != "latest" and not tracked:
+        problem = f"keep = {options.keep!r} needs tracked objects; call track first"
+    elif options.keep != "latest" and options.keep not in keeps:
+        problem = f"keep = {options.keep!r} does not suit {model.name}, whose task is {task}"
+    if problem:
+        raise SettingsError(f"{node.origin}: {problem}")
+
+
+def _release_pictures(burst: Burst, receiver: Receiver) -> bool:
+    burst.release_pictures()
+    return True

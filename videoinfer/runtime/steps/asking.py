@@ -1,0 +1,143 @@
+"""The first half of `infer`: choose the frames or crops that are due, and ask the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...graph.nodes import InferOptions
+from ...models.loaded import LoadedModel
+from ...models.rows import Rows, place
+from ...pictures import PictureFormat
+from ..batching import Batcher, Receiver, Request
+from ..burst import Block, Burst, Flags, Indices
+from .carrying import forget_dead_tracks
+from .targets import Area, Pick, whole_pixels
+
+
+@dataclass(slots=True, eq=False)
+class Asked:
+    """
+    Attributes:
+        request: None if nothing was due.
+        frames: For each row of the request, its frame.
+        ran: For each frame, whether the model was due.
+        objects: For crops, each row's object.
+        seen: For crops, all the objects that the node was given, due or not.
+    """
+
+    request: Request | None
+    frames: Indices
+    ran: Flags
+    objects: Indices | None = None
+    seen: Indices | None = None
+
+
+@dataclass(eq=False)
+class _Ask:
+    node: int
+    model: LoadedModel
+    options: InferOptions
+    batcher: Batcher
+
+    def _submit(
+        self,
+        burst: Burst,
+        receiver: Receiver,
+        frames: Indices,
+        rows: Rows,
+        size: tuple[int, int],
+        depth: int,
+    ) -> Request:
+        pictures = burst.pictures(frames.tolist(), self.model.device)
+        request = Request(self.model, size, rows, pictures, depth, receiver)
+        self.batcher.add(request)
+        return request
+
+
+@dataclass(eq=False)
+class AskFrames(_Ask):
+    area: Area
+    _placed: tuple[PictureFormat, tuple[int, int], Rows] | None = None
+
+    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+        if self._placed is None or self._placed[0] is not burst.format:
+            # The input's shape follows the source, never its batch-mates.
+            regions = self.area.regions(burst.format)
+            size = self.model.description.sizes.fitting(*(regions[0, 2:] - regions[0, :2]))
+            self._placed = (
+                burst.format,
+                size,
+                place(burst.format, regions, size, self.model.settings),
+            )
+        _, size, template = self._placed
+        ran = burst.due(self.options.every)
+        due = ran.nonzero()[0]
+        frames, request = due.repeat(len(template)), None
+        if len(due):
+            rows = np.frombuffer(template.tobytes() * len(due), template.dtype)
+            request = self._submit(burst, receiver, frames, rows, size, 0)
+        burst.waiting[self.node] = Asked(request, frames, ran)
+        return True
+
+
+@dataclass(eq=False)
+class AskCrops(_Ask):
+    """`last_asked` has, for each track, the frame on which it was last sent to the model."""
+
+    pick: Pick
+    last_asked: dict[int, int]
+
+    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+        block, options = burst.blocks[self.pick.node], self.options
+        rows = seen = self.pick.rows(burst)
+        ran = block.ran
+        by_track = self.pick.tracker is not None and options.every > 1
+        if options.every > 1 and not by_track:
+            ran = ran & burst.due(options.every)
+            rows = rows[ran[block.frames[rows]]]
+        if len(rows) > options.max_crops:
+            rows = rows[np.lexsort((-block.objects.confidence[rows], block.frames[rows]))]
+        if by_track or len(rows) > options.max_crops:
+            rows = np.sort(self._due(burst, block, rows, by_track))
+            rows = rows[np.argsort(block.frames[rows], kind="stable")]
+
+        frames, request = block.frames[rows], None
+        if len(rows):
+            boxes = block.objects.xyxy[rows].astype(float)
+            if options.pad:
+                margins = (boxes[:, 2:] - boxes[:, :2]) * options.pad
+                boxes += np.hstack([-margins, margins])
+            # One size for all, since crops of every shape would never fill a batch.
+            size = self.model.description.sizes.largest
+            table = place(
+                burst.format, whole_pixels(boxes, burst.format), size, self.model.settings
+            )
+            request = self._submit(burst, receiver, frames, table, size, self.pick.depth)
+        burst.waiting[self.node] = Asked(request, frames, ran, rows, seen)
+        return True
+
+    def _due(self, burst: Burst, block: Block, rows: Indices, by_track: bool) -> Indices:
+        """Those whose turn it is, up to the limit for a frame. The others' turn is not used up."""
+        every, most, last_asked = self.options.every, self.options.max_crops, self.last_asked
+        ids = block.objects.tracker_id
+        tracks = rows.tolist() if ids is None else ids[rows].tolist()
+        due, taken = [], Counter[int]()
+        for row, frame, track in zip(
+            rows.tolist(), block.frames[rows].tolist(), tracks, strict=True
+        ):
+            number = burst.numbers[frame]
+            if by_track and (track < 0 or number - last_asked.get(track, -every) < every):
+                continue
+            if taken[frame] == most:
+                burst.crops_skipped += 1
+                continue
+            taken[frame] += 1
+            due.append(row)
+            if by_track:
+                last_asked[track] = number
+        if by_track and self.pick.tracker is not None:
+            forget_dead_tracks(last_asked, block.live_tracks[self.pick.tracker])
+        return np.array(due, np.int64)

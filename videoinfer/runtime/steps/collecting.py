@@ -1,0 +1,136 @@
+"""The second half of `infer`: put a model's output into the burst, once it is all there."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...boxes import areas, greedy_nms, shared_areas
+from ...errors import describe_failure
+from ...graph.nodes import InferOptions
+from ...models.loaded import LoadedModel
+from ...models.rows import Rows
+from ...models.tasks.base import Found
+from ...results import Objects, join_objects, plain_objects
+from ..batching import Receiver
+from ..burst import Block, Burst, Indices
+from .asking import Asked
+from .carrying import Memory, forget_dead_tracks
+from .targets import Area, Pick
+
+# A box this close to the edge of its tile, in pixels, may have been cut by it.
+_TILE_EDGE = 2
+_MOSTLY = 0.6
+
+
+@dataclass(eq=False)
+class _Collect(ABC):
+    node: int
+    model: LoadedModel
+    options: InferOptions
+    target: Area | Pick
+
+    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+        asked: Asked = burst.waiting[self.node]
+        request = asked.request
+        if request and request.rows_done < len(request.rows):
+            return False
+        del burst.waiting[self.node]
+        self._collect(
+            burst, asked, [request.outputs[k] for k in sorted(request.outputs)] if request else []
+        )
+        return True
+
+    @abstractmethod
+    def _collect(self, burst: Burst, asked: Asked, outputs: list[Any]) -> None: ...
+
+
+def _without_failures(burst: Burst, frames: Indices, answers: list[Any]) -> list[Any]:
+    """A user's head that raises fails the frame that it was reading."""
+    for index, answer in enumerate(answers):
+        if isinstance(answer, Exception):
+            burst.fail(int(frames[index]), describe_failure(answer))
+            answers[index] = None
+    return answers
+
+
+class CollectObjects(_Collect):
+    def _collect(self, burst: Burst, asked: Asked, outputs: list[Found]) -> None:
+        if outputs:
+            objects = join_objects([found.objects for found in outputs])
+            counts = (
+                outputs[0].counts
+                if len(outputs) == 1
+                else np.concatenate([f.counts for f in outputs])
+            )
+            _without_failures(burst, asked.frames, [item for f in outputs for item in f.failures])
+        else:
+            objects = plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
+            counts = np.zeros(0, np.int64)
+        block = Block(objects, asked.frames.repeat(counts), asked.ran)
+        if isinstance(self.target, Pick):
+            assert asked.objects is not None
+            block.parents = self.target.node, asked.objects.repeat(counts)
+        elif self.target.tiles and asked.request:
+            limit = 0.45 if self.model.settings.nms_iou is None else self.model.settings.nms_iou
+            kept = _merge_tiles(objects, block.frames, asked.request.rows.repeat(counts), limit)
+            block.objects, block.frames = objects[kept], block.frames[kept]
+        burst.blocks[self.node] = block
+
+
+def _merge_tiles(objects: Objects, frames: Indices, tiles: Rows, iou_limit: float) -> Indices:
+    """NMS over each frame, after dropping the stumps of objects that another tile shows better."""
+    boxes = np.column_stack([objects.xyxy, objects.confidence, objects.class_id])
+    regions = tiles["region"]
+    is_cut = (np.abs(boxes[:, :4] - regions) < _TILE_EDGE).any(axis=1)
+    kept: list[int] = []
+    for frame in np.unique(frames):
+        rows = np.flatnonzero(frames == frame)
+        whole = np.ones(len(rows), bool)
+        for position in np.flatnonzero(is_cut[rows]):
+            box, others = boxes[rows[position]], boxes[rows]
+            elsewhere = (regions[rows] != regions[rows[position]]).any(axis=1)
+            covers = (shared_areas(box, others) > _MOSTLY * areas(box)) & (
+                areas(others) > areas(box)
+            )
+            whole[position] = not (elsewhere & covers & (others[:, 5] == box[5])).any()
+        rows = rows[whole]
+        kept.extend(rows[greedy_nms(boxes[rows], iou_limit, len(rows))])
+    return np.array(kept, np.int64)
+
+
+@dataclass(eq=False)
+class CollectAnswers(_Collect):
+    name: str
+    memories: defaultdict[int, Memory]
+
+    def _collect(self, burst: Burst, asked: Asked, outputs: list[list[Any]]) -> None:
+        answers = _without_failures(
+            burst, asked.frames, [item for part in outputs for item in part]
+        )
+        if isinstance(self.target, Area):
+            field = "segmentation" if self.model.settings.task == "semantic" else "attributes"
+            for frame, answer in zip(asked.frames.tolist(), answers, strict=True):
+                if answer is not None:
+                    burst.field(frame, field)[self.name] = answer
+            return
+        assert asked.objects is not None and asked.seen is not None
+        block, rows = burst.blocks[self.target.node], asked.objects.tolist()
+        ids, keep, memories = block.objects.tracker_id, self.options.keep, self.memories
+        if self.target.tracker is not None and ids is not None:
+            fresh = dict(zip(rows, answers, strict=True))
+            rows, answers = asked.seen.tolist(), []
+            for row, track in zip(rows, ids[asked.seen].tolist(), strict=True):
+                if track < 0:
+                    answers.append(fresh.get(row))
+                    continue
+                memory = memories[track]
+                if row in fresh:
+                    memory.add(fresh[row], keep)
+                answers.append(memory.answer)
+            forget_dead_tracks(memories, block.live_tracks[self.target.tracker])
+        block.set_answers(self.name, rows, answers)

@@ -1,0 +1,97 @@
+"""What a node works on: parts of the frame, or some of the objects that a model has found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...graph.nodes import RegionOptions, TilesOptions, WhereOptions
+from ...models.loaded import LoadedModel
+from ...pictures import PictureFormat
+from ..burst import Burst, Indices
+
+
+def whole_pixels(boxes: NDArray[Any], format: PictureFormat) -> NDArray[Any]:
+    """Each box as at least one whole pixel inside the frame."""
+    sides = np.array([format.width, format.height])
+    near = np.minimum(np.maximum(np.rint(boxes[:, :2]), 0), sides - 1)
+    return np.hstack([near, np.minimum(np.maximum(np.rint(boxes[:, 2:]), near + 1), sides)])
+
+
+@dataclass(frozen=True)
+class Area:
+    """A box in fractions of the frame, perhaps cut into tiles."""
+
+    box: tuple[float, ...] = (0, 0, 1, 1)
+    tiles: TilesOptions | None = None
+
+    def within(self, region: RegionOptions) -> Area:
+        corner, extent = np.array(self.box[:2]), np.subtract(self.box[2:], self.box[:2])
+        return Area(tuple((np.reshape(region.box, (2, 2)) * extent + corner).ravel().tolist()))
+
+    def regions(self, format: PictureFormat) -> NDArray[Any]:
+        boxes = np.array([self.box]) * ([format.width, format.height] * 2)
+        if self.tiles:
+            counts = np.array([self.tiles.columns, self.tiles.rows])
+            size = (boxes[0, 2:] - boxes[0, :2]) / (counts - (counts - 1) * self.tiles.overlap)
+            cells = np.indices(counts[::-1].tolist()).reshape(2, -1).T[:, ::-1]
+            corners = boxes[0, :2] + cells * size * (1 - self.tiles.overlap)
+            tiles = np.hstack([corners, corners + size])
+            boxes = np.vstack([tiles, boxes]) if self.tiles.whole else tiles
+        return whole_pixels(boxes, format)
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The objects of one node's block that pass some filters.
+
+    Attributes:
+        model: The one that finds them.
+        depth: How many models have led to them.
+        tracker: The node that has tracked them.
+        embedding: The attribute that holds their embeddings.
+    """
+
+    node: int
+    model: LoadedModel
+    depth: int
+    filters: tuple[tuple[WhereOptions, NDArray[np.bool_] | None], ...] = ()
+    tracker: int | None = None
+    embedding: str | None = None
+    embedding_length: int = 0
+
+    def where(self, options: WhereOptions) -> Pick:
+        wanted = np.isin(self.model.task.names, options.label) if options.label else None
+        return replace(self, filters=(*self.filters, (options, wanted)))
+
+    def rows(self, burst: Burst) -> Indices:
+        """In the order of their frames."""
+        block = burst.blocks[self.node]
+        objects, present = block.objects, burst.present(self.node)
+        tests = [] if present is None else [present]
+        if objects.predicted is not None and self.tracker is None:
+            tests.append(~objects.predicted)
+        for options, wanted in self.filters:
+            if wanted is not None:
+                tests.append(wanted[objects.class_id])
+            limits = [
+                (options.min_score, options.max_score),
+                (options.min_width, options.max_width),
+                (options.min_height, options.max_height),
+            ]
+            for index, (least, most) in enumerate(limits):
+                if least is not None or most is not None:
+                    xyxy = objects.xyxy
+                    values = (
+                        xyxy[:, index + 1] - xyxy[:, index - 1] if index else objects.confidence
+                    )
+                    tests.append(
+                        (values >= (least or 0)) & (values <= (np.inf if most is None else most))
+                    )
+        rows = np.logical_and.reduce(tests).nonzero()[0] if tests else np.arange(len(objects))
+        if objects.predicted is not None:
+            rows = rows[np.argsort(block.frames[rows], kind="stable")]
+        return rows

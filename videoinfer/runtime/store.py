@@ -1,0 +1,125 @@
+"""A pipeline's models, each loaded once, and the workers of each device that they run on."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..devices import open_device
+from ..devices.base import Device, cpu_count
+from ..engines import engine_candidates
+from ..errors import SettingsError
+from ..models.description import errors_naming
+from ..models.loaded import LoadedModel
+from ..models.loading import load_model
+from ..models.settings import ModelSpec
+from .tuning import Tuning
+from .workers import WorkerPool
+
+
+@dataclass
+class _Usage:
+    """What the summary says of a model. It outlasts the model."""
+
+    facts: dict[str, Any]
+    batches: int = 0
+    rows_by_size: Counter[tuple[int, int]] = field(default_factory=Counter)
+
+
+class ModelStore:
+    """A model lives while a graph or a frame in flight holds it, and no longer. Thread-safe."""
+
+    def __init__(self, device: Device, engine_choice: str, tuning: Tuning) -> None:
+        engine_candidates(engine_choice, device)
+        self.device = device
+        self._engine_choice = engine_choice
+        self._tuning = tuning
+        self._loading = threading.Lock()
+        self._closed = False
+        self._models = weakref.WeakValueDictionary[ModelSpec, LoadedModel]()
+        self._counting = threading.Lock()
+        self._usage: dict[ModelSpec, _Usage] = {}
+        self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
+        self.pools = {device.name: WorkerPool(device, tuning.workers, self._tally)}
+
+    def load(self, specs: Iterable[ModelSpec]) -> dict[ModelSpec, LoadedModel]:
+        """The models for these descriptions, each ready on every worker of its device."""
+        with self._loading:
+            if self._closed:
+                raise SettingsError("the pipeline is closed")
+            models = {spec: self._models.get(spec) for spec in specs}
+            missing = [spec for spec, model in models.items() if model is None]
+            pools = [self._pool_for(spec) for spec in missing]
+            # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
+            with ThreadPoolExecutor(min(4, cpu_count()), "videoinfer-loader") as loaders:
+                try:
+                    loaded = list(loaders.map(self._load, missing, pools))
+                finally:
+                    loaders.shutdown(cancel_futures=True)
+            for spec, model in zip(missing, loaded, strict=True):
+                models[spec] = self._models[spec] = model
+                with self._counting:
+                    self._usage_of[model] = self._usage.setdefault(spec, _Usage(_facts(model)))
+            return {spec: model for spec, model in models.items() if model}
+
+    def _pool_for(self, spec: ModelSpec) -> WorkerPool:
+        name = spec.settings.device or self.device.name
+        name = "cuda:0" if name == "cuda" else name
+        if name not in self.pools:
+            with errors_naming(spec.file):
+                self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")
+                device = open_device(name, self.device.copies)
+            workers = Tuning.for_device(device).workers
+            self.pools = {**self.pools, name: WorkerPool(device, workers, self._tally)}
+        return self.pools[name]
+
+    def _load(self, spec: ModelSpec, pool: WorkerPool) -> LoadedModel:
+        at_home = pool.device is self.device
+        threads = (self._tuning if at_home else Tuning.for_device(pool.device)).engine_threads
+        engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
+        return load_model(spec, pool.device, pool.streams, engine, threads)
+
+    def _tally(self, model: LoadedModel, size: tuple[int, int], row_count: int) -> None:
+        with self._counting:
+            usage = self._usage_of[model]
+            usage.batches += 1
+            usage.rows_by_size[size] += row_count
+
+    def report(self) -> dict[str, Any]:
+        """Each model's part of the summary, by a name that is made distinct."""
+        report, uses = {}, Counter[str]()
+        with self._counting:
+            for usage in self._usage.values():
+                name = usage.facts["name"]
+                uses[name] += 1
+                report[name if uses[name] == 1 else f"{name}~{uses[name]}"] = usage.facts | {
+                    "batches": usage.batches,
+                    "images": usage.rows_by_size.total(),
+                    "input_sizes": [f"{width}x{height}" for height, width in usage.rows_by_size],
+                }
+        return report
+
+    def close(self, *, discard: bool) -> None:
+        with self._loading:
+            self._closed = True
+        for pool in self.pools.values():
+            pool.close(discard=discard)
+
+
+def _facts(model: LoadedModel) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "file": model.file,
+        "task": model.settings.task,
+        "head": model.settings.head,
+        "fingerprint": model.description.fingerprint,
+        "device": model.device.name,
+        "engine": model.engine.name,
+        "precision": model.engine.precision,
+        "batch_size": model.batch_size,
+    }
