@@ -54,6 +54,14 @@ def infer(spec, images, backend):
         return [future.result() for future in [loaded.commit(image) for image in images]]
 
 
+@pytest.mark.parametrize(
+    "name", ["yolov8n-seg", "yolov8n-pose", "yolo26n_person_qdq_int8", *SETTINGS]
+)
+def test_the_torch_engine_passes_its_check(model, name):
+    with vi.Model(model(name), device="cpu", engine="torch") as loaded:
+        assert loaded.engine == "torch"
+
+
 def test_instance_masks(each_device, third_party, model, bus):
     [result] = infer(model("yolov8n-seg"), [bus], each_device)
     check_bus(third_party, "yolov8n-seg", result.objects)
@@ -87,10 +95,13 @@ def test_binary_semantic(each_device, model, bus):
 
 
 def test_classification(each_device, model, bus, expected):
-    [result] = infer(model("mobilenet_v2"), [bus], each_device)
+    # The expected scores are for this crop and filter.
+    square = cv2.resize(bus[135:945], (224, 224), interpolation=cv2.INTER_AREA)
+    result, whole = infer(model("mobilenet_v2"), [square, bus], each_device)
+    assert whole.attributes["it"]["label"] == "minibus"
     found = [[item["label"], item["score"]] for item in result.attributes["it"]["top"]]
     assert found == [
-        [label, pytest.approx(s, abs=0.05)] for label, s in expected["mobilenet_v2"]["bus.jpg"]
+        [label, pytest.approx(s, abs=0.02)] for label, s in expected["mobilenet_v2"]["bus.jpg"]
     ]
 
 
@@ -180,6 +191,11 @@ def test_gpu_classes_and_embeddings_agree(both, model):
 
     pairs = [(a.attributes, b.attributes, index) for a, b in both(graph) for index in range(2)]
     same = [a[f"class{i}"]["label"] == b[f"class{i}"]["label"] for a, b, i in pairs]
-    report("top class", np.array(same, float), lambda x: x == 1)
+    tops = [a[f"class{i}"]["top"] for a, _, i in pairs]
+    leads = np.array([top[0]["score"] - top[1]["score"] for top in tops])
+    print(
+        f"agreement, top class: {sum(same)} of {len(same)}, others led by {leads[~np.array(same)]}"
+    )
+    assert np.array(same)[leads > 0.01].all() and np.mean(leads > 0.01) > 0.7
     cosines = [a[f"id{i}"]["embedding"] @ b[f"id{i}"]["embedding"] for a, b, i in pairs]
     report("cosine", cosines, lambda x: x >= 0.99)

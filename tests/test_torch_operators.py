@@ -98,6 +98,7 @@ CASES = {
     "Resize nearest": lambda op, x: resize(op, x, (2, 3)),
     "Resize floor": lambda op, x: resize(op, x, size=(13, 7), coordinate_transformation_mode="asymmetric", nearest_mode="floor"),
     "Resize linear": lambda op, x: resize(op, x, size=(20, 7), mode="linear"),
+    "Resize axes": lambda op, x: op("Resize", x, "", "", op.integers(20, 7), axes=[3, 2], mode="linear"),
     "Resize corners": lambda op, x: resize(op, x, (2, 2), mode="linear", coordinate_transformation_mode="align_corners"),
     "GridSample": lambda op, x: op("GridSample", x, noise(op, 2, 4, 5, 2)),
     "quantised": lambda op, x: quantised(op, x, op.constant(0.013), []),

@@ -129,11 +129,15 @@ def _layer_norm(node: Node) -> Call:
 @operator("Resize")
 def _resize(node: Node) -> Call:
     node.require(node.opset >= 11 and node.example().ndim == 4, "an opset before 11, or not 2-D")
-    for option in ("antialias", "axes", "keep_aspect_ratio_policy"):
+    for option in ("antialias", "keep_aspect_ratio_policy"):
         node.require(node.attribute(option) in (None, 0, "stretch"), option)
     node.constant(1)  # The region matters only to tf_crop_and_resize, which is refused below.
     scales, sizes = node.constant(2), node.constant(3)
     old = node.example().shape
+    if axes := node.attribute("axes"):
+        given = dict(zip([axis % 4 for axis in axes], sizes or scales, strict=True))
+        whole = [given.get(axis, old[axis] if sizes else 1) for axis in range(4)]
+        scales, sizes = (None, whole) if sizes else (whole, None)
     if sizes:
         # Only the height and width count, so that a batch written here does no harm.
         target = {"size": sizes[2:]}
@@ -158,7 +162,11 @@ def _resize(node: Node) -> Call:
     known = mode == "linear" and transform in ("half_pixel", "pytorch_half_pixel", "align_corners")
     node.require(known, f"{mode} and {transform}")
     corners = transform == "align_corners"
-    return lambda x: functional.interpolate(x, mode="bilinear", align_corners=corners, **target)
+    # In fp32 this enlarges a model's output, whose channels are cheaper to put first beforehand.
+    is_output = node.example().dtype == torch.float32
+    return lambda x: functional.interpolate(
+        x.contiguous() if is_output else x, mode="bilinear", align_corners=corners, **target
+    )
 
 
 @operator("GridSample")
