@@ -84,7 +84,7 @@ def test_a_cascade_equals_crops_cut_by_hand(each_device, save, tune, tmp_path, b
         save("finder", networks.box_lister(boxes)),
         save("id", networks.texture_embedder()),
     )
-    tune(workers=workers)
+    tune(streams=workers)
     second = vi.model(embedder, batch_size=batch_size)
     results, _ = run_graph(
         lambda s: s.infer(finder).infer(second, pad=0.25), tmp_path, **each_device
@@ -117,7 +117,7 @@ def test_three_levels_of_300_crops_finish_with_the_smallest_queues(
     second = vi.model(
         save("second", networks.box_lister([(32, 0, 64, 32, 0.9, 0)], ["part"])), batch_size=1
     )
-    tune(workers=1, decode_threads=1, burst_bytes=1, open_sources=3)
+    tune(streams=1, spare_workers=0, decode_threads=1, source_bytes=1)
     clip = Clip(frames=3, size=(320, 256))
 
     def graph(stream):

@@ -63,7 +63,7 @@ class Model:
         self.fingerprint = model.description.fingerprint
         self._graph = [Infer(None, "commit", spec, InferOptions())]
         self._room = threading.Condition()
-        self._most_waiting, self._waiting = (tuning.workers + 2) * model.batch_size, 0
+        self._most_waiting, self._waiting = (tuning.streams + 2) * model.batch_size, 0
         atexit.register(self.close)
 
     def commit(self, image: NDArray[np.uint8]) -> Future[Result]:

@@ -45,7 +45,7 @@ class ModelStore:
         self._counting = threading.Lock()
         self._usage: dict[ModelSpec, _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
-        self.pools = {device.name: WorkerPool(device, tuning.workers, self._tally)}
+        self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
 
     def load(self, specs: Iterable[ModelSpec]) -> dict[ModelSpec, LoadedModel]:
         """The models for these descriptions, each ready on every worker of its device."""
@@ -74,8 +74,8 @@ class ModelStore:
             with errors_naming(spec.file):
                 self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")
                 device = open_device(name, self.device.copies)
-            workers = Tuning.for_device(device).workers
-            self.pools = {**self.pools, name: WorkerPool(device, workers, self._tally)}
+            pool = WorkerPool(device, Tuning.for_device(device), self._tally)
+            self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
     def _load(self, spec: ModelSpec, pool: WorkerPool) -> LoadedModel:

@@ -18,27 +18,42 @@ class Tuning:
         decode_threads: Threads in the decode pool.
         open_sources: Files that are being read at once.
         codec_threads: FFmpeg's own threads for each software decoder.
-        workers: Threads that run batches, each with a stream.
+        streams: Batches that can run at once.
+        spare_workers: Threads for batches, beyond one for each stream.
         engine_threads: ONNX Runtime's threads for each model, the calling worker included.
-        burst_bytes: How much decoded video travels together.
+        source_bytes: How much decoded video one source may have in flight.
     """
 
     decode_threads: int
     open_sources: int
     codec_threads: int
-    workers: int
+    streams: int
+    spare_workers: int
     engine_threads: int
-    burst_bytes: int
+    source_bytes: int
 
     @classmethod
     def for_device(cls, device: Device, open_sources: int | None = None) -> Tuning:
         cores = cpu_count()
         if isinstance(device, GpuDevice):
-            tuning = cls(16, 16, min(4, cores), 3, min(4, cores), 52 * 2**20)
-        else:
-            workers, readers = min(8, cores), max(2, cores // 4)
             tuning = cls(
-                readers, readers, 1 + (cores >= 4), workers, cores - workers + 1, 26 * 2**20
+                decode_threads=16,
+                open_sources=16,
+                codec_threads=min(4, cores),
+                streams=3,
+                spare_workers=2,
+                engine_threads=min(4, cores),
+                source_bytes=104 * 2**20,
+            )
+        else:
+            tuning = cls(
+                decode_threads=max(2, cores // 4),
+                open_sources=max(2, cores // 4),
+                codec_threads=1 if cores < 4 else 2,
+                streams=min(8, cores),
+                spare_workers=0,
+                engine_threads=max(1, cores - 7),
+                source_bytes=52 * 2**20,
             )
         if open_sources is None:
             return tuning
@@ -49,12 +64,13 @@ class Tuning:
         return replace(tuning, open_sources=open_sources)
 
     def burst(self, frame_bytes: int) -> int:
-        """Each hand-over between threads costs a wait for the GIL, so frames travel together."""
-        return min(16, max(1, self.burst_bytes // frame_bytes))
+        """How many frames travel together, since each hand-over between threads costs the GIL."""
+        return min(16, max(1, self.source_bytes // 2 // frame_bytes))
 
     def credits(self, frame_bytes: int) -> int:
         """How many frames one source may have between its decoder and the consumer.
 
-        With sources to spare, others keep the decoders busy while one waits for its results.
+        Two bursts, so that one decodes while another is inferred. With sources to spare, others
+        keep the decoders busy, and one burst each halves the memory.
         """
         return self.burst(frame_bytes) * (1 if self.open_sources > 2 * self.decode_threads else 2)

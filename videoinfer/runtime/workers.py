@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -10,30 +11,39 @@ from ..devices.base import Device, Stream
 from ..models.description import errors_naming
 from ..models.loaded import LoadedModel
 from ..models.rows import join_rows
+from ..models.tasks.base import Output
 from .batching import Batcher, Part
+from .tuning import Tuning
 
 Tally = Callable[[LoadedModel, tuple[int, int], int], None]
 
 
 class WorkerPool:
-    """`tally` is told the model, input size and number of rows of each batch."""
+    """A thread borrows a stream for one batch, and gives it back before it moves the results on.
 
-    def __init__(self, device: Device, worker_count: int, tally: Tally) -> None:
+    So spare threads keep the streams busy without the GPU memory that more streams would take.
+    `tally` is told the model, input size and number of rows of each batch.
+    """
+
+    def __init__(self, device: Device, tuning: Tuning, tally: Tally) -> None:
         self.device = device
         self.batcher = Batcher()
-        self.streams = [device.stream() for _ in range(worker_count)]
+        self.streams = [device.stream() for _ in range(tuning.streams)]
         self._tally = tally
-        self._busy_seconds = [0.0] * worker_count
+        self._free = queue.SimpleQueue[int]()
+        self._busy_seconds = [0.0] * tuning.streams
+        for index in range(tuning.streams):
+            self._free.put(index)
         self._threads = [
-            threading.Thread(target=self._work, args=item, name="videoinfer-worker", daemon=True)
-            for item in enumerate(self.streams)
+            threading.Thread(target=self._work, name="videoinfer-worker", daemon=True)
+            for _ in range(tuning.streams + tuning.spare_workers)
         ]
         for thread in self._threads:
             thread.start()
 
     @property
     def busy_seconds(self) -> float:
-        """How long the average worker has spent on batches."""
+        """How long the average stream has spent on batches."""
         return sum(self._busy_seconds) / len(self._busy_seconds)
 
     @property
@@ -49,31 +59,37 @@ class WorkerPool:
         with self.device.working():
             self.streams.clear()
 
-    def _work(self, index: int, stream: Stream) -> None:
-        while parts := self.batcher.take():
-            started = time.monotonic()
-            try:
-                self._run(stream, parts)
-            except BaseException as error:
-                for request, _, _ in parts:
-                    request.receiver.fail(error)
-                del request
-            self._busy_seconds[index] += time.monotonic() - started
-            # An idle worker must not keep a model or its frames alive.
-            del parts
+    def _work(self) -> None:
+        # A call for each batch, so that an idle worker keeps no model or frame alive.
+        while self._serve_one():
+            pass
 
-    def _run(self, stream: Stream, parts: list[Part]) -> None:
+    def _serve_one(self) -> bool:
+        index, parts = self._free.get(), None
+        try:
+            try:
+                if (parts := self.batcher.take()) is None:
+                    return False
+                started = time.monotonic()
+                output = self._run(self.streams[index], parts)
+                self._busy_seconds[index] += time.monotonic() - started
+            finally:
+                self._free.put(index)
+            first = 0
+            for request, start, end in parts:
+                own = output if len(parts) == 1 else output[first : first + end - start]
+                request.receiver.receive(request, start, own)
+                first += end - start
+        except BaseException as error:
+            for request, _, _ in parts or ():
+                request.receiver.fail(error)
+        return True
+
+    def _run(self, stream: Stream, parts: list[Part]) -> Output:
         model, size = parts[0][0].model, parts[0][0].size
         rows = join_rows([request.rows[start:end] for request, start, end in parts])
+        pictures = [item for request, start, end in parts for item in request.pictures[start:end]]
         with stream.lock, self.device.working(), errors_naming(model.file):
-            pictures = [
-                item for request, start, end in parts for item in request.pictures[start:end]
-            ]
             output = model.run(stream, pictures, rows, size)
-            del pictures
         self._tally(model, size, len(rows))
-        first = 0
-        for request, start, end in parts:
-            own = output if len(parts) == 1 else output[first : first + end - start]
-            request.receiver.receive(request, start, own)
-            first += end - start
+        return output

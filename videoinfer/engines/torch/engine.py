@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from .weights import Weights
 
 log = logging.getLogger(__name__)
 
+Outcome = TypeVar("Outcome")
 Function = Callable[..., Sequence[torch.Tensor]]
 
 
@@ -59,8 +60,9 @@ class _Architecture:
 
 _lanes = weakref.WeakKeyDictionary[GpuStream, _Lane]()
 _architectures = weakref.WeakValueDictionary[tuple[str, str], _Architecture]()
-# Tracing and compiling use global state, and the rest of the preparation is bound by the GIL.
-_preparing = threading.Lock()
+# One thread prepares everything. cuDNN remembers its choice of kernels for each thread alone, and
+# can take many seconds to choose again; tracing and compiling use global state.
+_preparer = ThreadPoolExecutor(1, "torch-preparer")
 
 
 class TorchEngine(Engine):
@@ -84,14 +86,17 @@ class TorchEngine(Engine):
         self._compiled_sizes = self.batch_sizes[-2:] if options.compile else []
         self._device = torch.device(device.name)
         self._weights = weights = Weights(network.model)
-        with _preparing, _torch_work():
-            key = weights.architecture, device.name
-            self._shared = _architectures.get(key) or _architectures.setdefault(
-                key, _Architecture(Translator(network.model, weights.names, self._device))
-            )
-            weights.block = weights.block.to(self._device)
-            self._finish_uploads()
+        self._shared = _prepared(lambda: self._join_architecture(network))
         self._host_views = [] if weights.block.is_cuda else weights.views(weights.block)
+
+    def _join_architecture(self, network: Network) -> _Architecture:
+        weights = self._weights
+        weights.block = weights.block.to(self._device)
+        self._finish_uploads()
+        key = weights.architecture, str(self._device)
+        return _architectures.get(key) or _architectures.setdefault(
+            key, _Architecture(Translator(network.model, weights.names, self._device))
+        )
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
         if shape not in self._shared.specs:
@@ -118,28 +123,30 @@ class TorchEngine(Engine):
             recording.graph.replay()
 
     def _function(self, shape: Shape) -> Function:
-        shared, compiled = self._shared, shape[0] in self._compiled_sizes
-        if (shape, compiled) in shared.functions:
-            return shared.functions[shape, compiled]
-        with _preparing, _torch_work():
-            if (shape, compiled) not in shared.functions:
-                dtype = getattr(torch, self.input_dtype.name)
-                images = torch.zeros(shape, dtype=dtype, device=self._device)
-                example = images, *self._weights.views(self._weights.block)
-                program, results = shared.translator.translate(*example)
-                shared.specs[shape[1:]] = [
-                    TensorSpec.of(name, tuple(result.shape), _numpy_type(result), shape[0])
-                    for name, result in zip(program.output_names, results, strict=True)
-                ]
-                function = _compiled(program, example) if compiled else program
-                self._finish_uploads()
-                shared.functions[shape, compiled] = function
+        key = shape, shape[0] in self._compiled_sizes
+        return self._shared.functions.get(key) or _prepared(lambda: self._translate(*key))
+
+    def _translate(self, shape: Shape, compiled: bool) -> Function:
+        shared = self._shared
+        if (shape, compiled) not in shared.functions:
+            images = torch.zeros(
+                shape, dtype=getattr(torch, self.input_dtype.name), device=self._device
+            )
+            example = images, *self._weights.views(self._weights.block)
+            program, results = shared.translator.translate(*example)
+            shared.specs[shape[1:]] = [
+                TensorSpec.of(name, tuple(result.shape), _numpy_type(result), shape[0])
+                for name, result in zip(program.output_names, results, strict=True)
+            ]
+            function = _compiled(program, example) if compiled else program
+            self._finish_uploads()
+            shared.functions[shape, compiled] = function
         return shared.functions[shape, compiled]
 
     def _finish_uploads(self) -> None:
         """They were queued on this thread's stream, and others will read them."""
         if self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self._device).synchronize()
 
     def _recording(
         self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream
@@ -152,17 +159,21 @@ class TorchEngine(Engine):
         if stream not in _lanes:
             torch_stream = torch.cuda.get_stream_from_external(stream.handle, self._device)
             _lanes[stream] = _Lane(torch_stream, torch.cuda.graph_pool_handle())
-        lane = _lanes[stream]
-        with torch.cuda.stream(lane.stream), _torch_work():
-            function = self._function(images.shape)
-            scratch = stream.scratch("weights", (len(self._weights.block),), np.uint8)
-            block, *tensors = _views(scratch, images, *outputs)
-            weights = self._weights.views(block.copy_(self._weights.block))
-            # cuDNN chooses its kernels on a thread's first run, which cannot be recorded.
-            _call(function, tensors, weights)
-            stream.wait()
-            with stream.device.recording():
-                # That run left memory in torch's cache that the graphs never use.
+        lane, function = _lanes[stream], self._function(images.shape)
+        scratch = stream.scratch("weights", (len(self._weights.block),), np.uint8)
+        block, *tensors = _views(scratch, images, *outputs)
+        weights = self._weights.views(block)
+
+        def try_once() -> None:
+            """What a first run sets up on a stream cannot be recorded."""
+            with torch.cuda.stream(lane.stream):
+                block.copy_(self._weights.block)
+                _call(function, tensors, weights)
+                lane.stream.synchronize()
+
+        def record() -> Any:
+            with torch.cuda.stream(lane.stream):
+                # Trial runs leave memory in torch's cache that the graphs never use.
                 torch.cuda.empty_cache()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(lane.pool, capture_error_mode="thread_local")
@@ -170,8 +181,17 @@ class TorchEngine(Engine):
                     _call(function, tensors, weights)
                 finally:
                     graph.capture_end()
+                return graph
+
+        _prepared(try_once)
+        with stream.device.recording():
+            graph = _prepared(record)
         lane.first_graph = lane.first_graph or graph
         return recordings.setdefault(key, _Recording(graph, block, tensors))
+
+
+def _prepared(work: Callable[[], Outcome]) -> Outcome:
+    return _preparer.submit(_torch_work()(work)).result()
 
 
 @contextmanager
