@@ -20,7 +20,7 @@ def _predict(index: int, video: Path, active, counts) -> None:
 
 
 def ultralytics_rates(
-    paths: list[Path], process_counts: list[int], seconds: float = 5
+    paths: list[Path], process_counts: list[int], seconds: float = 4
 ) -> dict[int, float]:
     """Frames a second for each number of processes, once all have warmed up."""
     context = multiprocessing.get_context("spawn")

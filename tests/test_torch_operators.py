@@ -148,8 +148,10 @@ def test_all_operators_can_be_recorded_in_a_cuda_graph(cuda):
     check(list(CASES), "cuda", 1e-2)
 
 
-def test_compiled(cuda):
-    check(["Conv", "SiLU", "Shape, Range", "Split", "Resize nearest"], "cuda", 1e-2, compile=True)
+@pytest.mark.parametrize("backend", ["cpu-torch", "cuda-torch"], indirect=True)
+def test_compiled(backend):
+    names = ["Conv", "Gemm", "SiLU", "Shape, Range", "Split", "Resize nearest"]
+    check(names, backend["device"], 1e-2, compile=True)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import gc
 import threading
@@ -17,14 +16,12 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ..errors import DeviceError
-from . import driver
 from .base import Arena, CopyCounter, Shape, Tensor
 from .gate import Gate
 from .gpu import Argument, GpuDevice, GpuStream, Kernel, kernel_source
 
 # Pipelines on one GPU share its context, and so its gate.
 _GATES: defaultdict[int, Gate] = defaultdict(Gate)
-_MOST_ARGUMENTS = 32
 _thread = threading.local()
 
 
@@ -84,48 +81,6 @@ class CudaStream(GpuStream):
         self._finished.synchronize()
 
 
-class DirectStream(CudaStream):
-    def __init__(self, device: CudaDevice) -> None:
-        super().__init__(device)
-        # Kernel arguments go in slots of eight bytes, and the driver takes the slots' addresses.
-        self._slots = ctypes.create_string_buffer(8 * _MOST_ARGUMENTS)
-        first = ctypes.addressof(self._slots)
-        self._addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(
-            *range(first, first + 8 * _MOST_ARGUMENTS, 8)
-        )
-
-    def clear(self, tensor: Tensor) -> None:
-        driver.call("cuMemsetD8Async", tensor.pointer, 0, tensor.nbytes, self.handle)
-
-    def copy(self, source: int, target: int, size: int) -> None:
-        driver.call("cuMemcpyAsync", target, source, size, self.handle)
-
-    def _queue_copy(self, source: int, target: int, size: int, *, to_host: bool) -> None:
-        self.copy(source, target, size)
-
-    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Argument) -> None:
-        self._slots.raw = b"".join(
-            [
-                item.pointer.to_bytes(8, "little")
-                if isinstance(item, Tensor)
-                else item.tobytes() + bytes(4)
-                for item in arguments
-            ]
-        )
-        sizes = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3]
-        function = _compiled(kernel).kernel.ptr
-        driver.call("cuLaunchKernel", function, *sizes, 0, self.handle, self._addresses, None)
-
-    def follow_pictures(self) -> None:
-        # FFmpeg fills its frames on the legacy default stream.
-        driver.call("cuEventRecord", self._pictures_ready.ptr, None)
-        driver.call("cuStreamWaitEvent", self.handle, self._pictures_ready.ptr, 0)
-
-    def wait(self) -> None:
-        driver.call("cuEventRecord", self._finished.ptr, self.handle)
-        self._finished.synchronize()
-
-
 class CudaDevice(GpuDevice):
     def __init__(self, index: int, copies: CopyCounter | None = None) -> None:
         super().__init__(copies)
@@ -168,7 +123,7 @@ class CudaDevice(GpuDevice):
 
     def stream(self) -> CudaStream:
         with self.working():
-            return DirectStream(self)
+            return CudaStream(self)
 
     def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
         with self.working(), cupy.cuda.Stream.null:

@@ -98,14 +98,18 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
 
 def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: Rows) -> Tensor:
     """Queue the table's upload, behind whatever is still writing the pictures."""
-    addresses = b"".join(
-        [_ADDRESSES[len(item.pointers)].pack(*item.pointers, *item.pitches) for item in pictures]
+    packed, size = rows.tobytes(), ROW.itemsize
+    start = ROW["addresses"].itemsize
+    content = b"".join(
+        [
+            _ADDRESSES[len(item.pointers)].pack(*item.pointers, *item.pitches)
+            + packed[index * size + start : (index + 1) * size]
+            for index, item in enumerate(pictures)
+        ]
     )
-    shape = (len(rows), ROW.itemsize)
+    shape = (len(rows), size)
     staged, table = stream.pinned("rows", shape, np.uint8), stream.scratch("rows", shape, np.uint8)
-    staged.data.cast("B")[:] = rows.tobytes()
-    # As 64-bit words there are too few for NumPy to give up the GIL.
-    staged.view(np.uint64)[:, :5] = np.frombuffer(addresses, np.uint64).reshape(-1, 5)
+    staged.data.cast("B")[:] = content
     stream.follow_pictures()
     stream.upload(staged, table, "parameters")
     return table

@@ -229,7 +229,7 @@ def _compiled(program: Function, example: Sequence[torch.Tensor]) -> Function:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("torch")))
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    traced = make_fx(lambda *arguments: program(*arguments))(*example)
-    function: Function = torch.compile(traced, dynamic=False)
-    function(*example)
-    return function
+    traced = make_fx(lambda images, weights: program(images, *weights))(example[0], example[1:])
+    compiled = torch.compile(traced, dynamic=False)
+    compiled(example[0], example[1:])
+    return lambda images, *weights: compiled(images, weights)
