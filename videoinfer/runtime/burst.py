@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,6 +88,12 @@ class Burst:
     def due(self, every: int) -> Flags:
         return np.array([number % every == 0 for number in self.numbers])
 
+    def ends(self, frames: Indices) -> list[int]:
+        """Where each frame's entries end in an ascending array of frames."""
+        # NumPy's searches give up the GIL however small the array is.
+        listed = frames.tolist()
+        return [bisect_right(listed, frame) for frame in range(len(self))]
+
     def pictures(self, frames: list[int], device: Device) -> list[Picture]:
         if device is self._device:
             return [self._pictures[frame] for frame in frames]
@@ -124,7 +131,7 @@ class Burst:
         objects, frames = self._all_objects()
         for frame in self.failed_frames():
             self.extras[frame] = {"error": self.extras[frame]["error"]}
-        ends = np.bincount(frames, minlength=len(self)).cumsum().tolist()
+        ends = self.ends(frames)
         size = self.format.width, self.format.height
         return Records(
             self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision

@@ -101,8 +101,7 @@ class AskCrops(_Ask):
         if len(rows) > options.max_crops:
             rows = rows[np.lexsort((-block.objects.confidence[rows], block.frames[rows]))]
         if by_track or len(rows) > options.max_crops:
-            rows = np.sort(self._due(burst, block, rows, by_track))
-            rows = rows[np.argsort(block.frames[rows], kind="stable")]
+            rows = self._due(burst, block, rows, by_track)
 
         frames, request = block.frames[rows], None
         if len(rows):
@@ -135,9 +134,9 @@ class AskCrops(_Ask):
                 burst.crops_skipped += 1
                 continue
             taken[frame] += 1
-            due.append(row)
+            due.append((frame, row))
             if by_track:
                 last_asked[track] = number
         if by_track and self.pick.tracker is not None:
             forget_dead_tracks(last_asked, block.live_tracks[self.pick.tracker])
-        return np.array(due, np.int64)
+        return np.array([row for _, row in sorted(due)], np.int64)

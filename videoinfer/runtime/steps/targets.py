@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,7 +72,7 @@ class Pick:
         """In the order of their frames."""
         block = burst.blocks[self.node]
         objects, present = block.objects, burst.present(self.node)
-        tests = [] if present is None else [present]
+        tests = [np.ones(len(objects), bool) if present is None else present]
         if objects.predicted is not None and self.tracker is None:
             tests.append(~objects.predicted)
         for options, wanted in self.filters:
@@ -91,7 +92,7 @@ class Pick:
                     tests.append(
                         (values >= (least or 0)) & (values <= (np.inf if most is None else most))
                     )
-        rows = np.logical_and.reduce(tests).nonzero()[0] if tests else np.arange(len(objects))
+        rows = functools.reduce(np.logical_and, tests).nonzero()[0]
         if objects.predicted is not None:
             rows = rows[np.argsort(block.frames[rows], kind="stable")]
         return rows

@@ -31,7 +31,7 @@ class TrackStep:
         ids, predictions = self.tracker.update(
             np.array(burst.times),
             detected,
-            np.searchsorted(block.frames[rows], np.arange(len(burst) + 1)),
+            np.array([0, *burst.ends(block.frames[rows])]),
             objects.xyxy.take(rows, axis=0),
             objects.confidence[rows],
             objects.class_id[rows],
