@@ -245,6 +245,8 @@ def test_a_head_of_ones_own(each_device, video, shapes_model, colour_model):
         (lambda s, boxes, colour: s.tiles().infer(colour), "tiles need a model that finds objects"),
         (lambda s, boxes, colour: s.infer(boxes).where(label="pach"), "did you mean 'patch'"),
         (lambda s, boxes, colour: s.infer(boxes).track().track(), "already tracked"),
+        (lambda s, boxes, colour: [(o := s.infer(boxes)).track(), o.track()], "already tracked"),
+        (lambda s, boxes, colour: s.infer(boxes).infer(boxes).track(predict=True), "their parents"),
         (lambda s, boxes, colour: s.infer(boxes).infer(colour, keep="vote"), "call track first"),
         (
             lambda s, boxes, colour: s.infer(boxes).track().infer(boxes, keep="best"),

@@ -181,10 +181,11 @@ def test_closing_from_another_thread_ends_the_iteration(videos, shapes_model):
     closer = threading.Timer(0.3, pipeline.close)
     closer.start()
     assert list(pipeline) == []
-    closer.join()
+    pipeline.close()
     assert pipeline.summary()["sources"]["c.MKV"]["status"] == "failed"
     with pytest.raises(vi.SettingsError, match="closed"):
         pipeline.add_source(videos.folder)
+    closer.join()
 
 
 def test_leaving_the_loop_stops_the_threads(each_device, videos, shapes_model):

@@ -12,6 +12,7 @@ import videoinfer as vi
 from videoinfer.runtime import store
 from videoinfer.runtime.tuning import Tuning
 
+from .support import networks
 from .support.clips import Clip
 
 
@@ -117,3 +118,40 @@ def test_a_new_tracker_never_reuses_an_id(shapes_model, tmp_path):
         pipeline.reconfigure(graph(lost_seconds=3))
         *_, last = pipeline
     assert last.revision == 1 and last.objects.tracker_id.min() > first.objects.tracker_id.max()
+
+
+def test_tracks_follow_their_branch_through_small_changes(shapes_model, colour_model, tmp_path):
+    def before(stream):
+        objects = stream.infer(shapes_model)
+        for label in ("rectangle", "patch"):
+            objects.where(label=label).track()
+
+    def after(stream):
+        objects = stream.infer(vi.model(shapes_model, confidence=0.3)).infer(colour_model)
+        objects.rule(lambda frame: None).where(min_score=0.1).where(label="patch").track()
+
+    with vi.Pipeline(vi.Graph(before), device="cpu") as pipeline:
+        pipeline.add_source(Clip(frames=80).write(tmp_path / "a.mp4"))
+        pipeline.reconfigure(vi.Graph(after))
+        results = list(pipeline)
+    assert results[-1].revision == 1
+    assert {result.objects.tracker_id[1] for result in results} == {10**9}
+
+
+def test_a_replaced_file_is_loaded_again_and_an_idle_pipeline_checks_too(videos, tmp_path):
+    path = networks.save(networks.texture_embedder(), tmp_path / "model.onnx")
+    graph = vi.Graph(lambda stream: stream.infer(path))
+    with vi.Pipeline(graph, device="cpu") as pipeline:
+
+        def answer():
+            pipeline.add_source(videos.folder / "gate/c.MKV")
+            return list(pipeline)[-1].attributes["model"]
+
+        assert "embedding" in answer()
+        networks.save(networks.colour_classifier(), path)
+        with pytest.raises(vi.ModelError, match="absent"):
+            pipeline.reconfigure(vi.Graph(lambda stream: stream.infer("absent.onnx")))
+        assert "embedding" in answer()
+        pipeline.reconfigure(graph)
+        assert "label" in answer()
+    assert len({model["fingerprint"] for model in pipeline.summary()["models"].values()}) == 2

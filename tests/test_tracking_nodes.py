@@ -39,7 +39,7 @@ def test_skipped_frames_get_predictions_on_request(video, shapes_model, colour_m
         objects, guessed = result.objects, result.frame % 3 > 0
         CLIP.check_objects(objects, result.frame)
         assert objects.tracker_id.tolist() == [0, 1]
-        assert (objects.predicted is not None and objects.predicted.all()) == guessed
+        assert objects.predicted.tolist() == [guessed] * 2
         assert [answer["label"] for answer in objects.attributes["tracked"]] == ["red", "green"]
         assert [answer is None for answer in objects.attributes["detected"]] == [guessed] * 2
 
@@ -161,3 +161,59 @@ def test_a_rule_that_raises_fails_its_frame_alone(video, shapes_model):
     source = summary["sources"]["a.mp4"]
     assert (source["status"], source["processed"], source["failed"]) == ("partial", 38, 2)
     assert "frame 7: test_tracking_nodes.py" in source["message"]
+
+
+def test_parts_of_tracked_objects_can_be_tracked_in_turn(video, shapes_model, tmp_path):
+    parts = networks.save(networks.box_lister([(0, 0, 32, 32, 0.9, 0)]), tmp_path / "parts.onnx")
+
+    def patch_comes_late(frame):
+        for item in frame.objects:
+            if item.label == "patch" and frame.frame < 5:
+                item.drop()
+
+    def graph(stream):
+        stream.infer(shapes_model).rule(patch_comes_late).track().infer(parts, every=3).track()
+
+    results, _ = run_graph(graph, video)
+    for result in results[9:]:
+        ids = result.objects[result.objects.labels == "thing"].tracker_id.tolist()
+        assert ids == ([] if result.frame % 3 else [10**9, 10**9 + 1])
+
+
+@pytest.mark.parametrize(
+    ("answer", "keep", "kept"),
+    [
+        ({"text": "AB", "country": "D"}, "vote", {"text": "AB", "country": "D", "score": 1.0}),
+        ({"embedding": [2.0, 0.0]}, "vote", {"embedding": pytest.approx([1, 0])}),
+        ({"age": 31}, "vote", None),
+        ({"text": "A", "score": None}, "best", None),
+    ],
+)
+def test_keeping_the_answers_of_a_users_head(video, shapes_model, colour_model, answer, keep, kept):
+    class Constant(vi.Head):
+        def decode(self, outputs):
+            return answer
+
+    reader = vi.model(colour_model, head=Constant)
+    results, _ = run_graph(lambda s: s.infer(shapes_model).track().infer(reader, keep=keep), video)
+    if kept:
+        assert results[-1].objects.attributes["colour"][0] == kept
+    else:
+        assert f"keep = {keep!r} cannot use this answer" in results[-1].error
+
+
+def test_a_rule_changes_nothing_by_editing_its_copy(video, shapes_model, colour_model):
+    def vandal(frame):
+        frame.objects[0].attributes["colour"]["embedding"] *= 0
+
+    embedder = vi.model(colour_model, task="embed")
+    results, _ = run_graph(lambda s: s.infer(shapes_model).infer(embedder).rule(vandal), video)
+    assert results[0].objects.attributes["colour"][0]["embedding"].any()
+
+
+def test_a_rule_may_close_the_pipeline(video, shapes_model):
+    graph = vi.Graph(lambda s: s.infer(shapes_model).rule(lambda frame: pipeline.close()))
+    with vi.Pipeline(graph, device="cpu") as pipeline:
+        pipeline.add_source(video)
+        assert list(pipeline) == []
+    assert pipeline.summary()["sources"]["a.mp4"]["status"] == "failed"

@@ -60,7 +60,8 @@ class Objects:
             found in, or -1.
         keypoints: float32 `[n, k, 3]` of x, y and score, NaN where an object has fewer or none.
         masks: `[n]` of `Mask` or None.
-        attributes: For each node's name, `[n]` of its answer or None.
+        attributes: For each node's name, `[n]` of its answer or None. A track's frames may share
+            one answer, so copy it before changing it.
     """
 
     xyxy: NDArray[np.float32]

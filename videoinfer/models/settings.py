@@ -119,10 +119,14 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
     )
 
 
+def sidecar_paths(model_path: Path) -> list[Path]:
+    """Those of `yolo.json` and `yolo.onnx.json` that lie beside `yolo.onnx`."""
+    candidates = {model_path.parent / f"{name}.json" for name in (model_path.stem, model_path.name)}
+    return sorted(filter(os.path.isfile, candidates))
+
+
 def sidecar_settings(model_path: Path) -> Settings:
-    """From `yolo.json` or `yolo.onnx.json` beside `yolo.onnx`."""
-    candidates = {model_path.with_suffix(".json"), model_path.with_name(f"{model_path.name}.json")}
-    paths = sorted(path for path in candidates if path.is_file())
+    paths = sidecar_paths(model_path)
     if not paths:
         return Settings()
     if len(paths) > 1:

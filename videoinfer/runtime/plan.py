@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -55,29 +55,32 @@ class Plan:
         # Each step's place is the node that it follows, and 1 if it only asks.
         self._placed: list[tuple[tuple[int, int], Step]] = []
         self._last_rule = -1
+        self._crop_askers: dict[int, AskCrops] = {}
+        self._tracked: list[Pick] = []
         self._names: set[tuple[int | None, str]] = set()
 
         targets: dict[int | None, Area | Pick] = {None: Area()}
+        # What must be the same in a later plan for the state of a node to carry on.
         identities: dict[int | None, Hashable] = {None: None}
-        twins = Counter[Hashable]()
         for index, node in enumerate(graph):
-            identity = identities[node.input], _essence(node)
-            twins[identity] += 1
-            identities[index] = identity, twins[identity]
             target = targets[node.input]
-            if isinstance(node, nodes.Infer):
-                model = models[node.model]
+            model = models[node.model] if isinstance(node, nodes.Infer) else None
+            identity, mark = identities[node.input], _mark(node, model)
+            identities[index] = identity = identity if mark is None else (identity, mark)
+            if isinstance(node, nodes.Infer) and model:
                 batcher = batchers[model.device.name]
-                targets[index] = self._infer(index, node, target, identities[index], model, batcher)
+                targets[index] = self._infer(index, node, target, identity, model, batcher)
             else:
-                targets[index] = self._other(index, node, target, identities[index])
+                targets[index] = self._other(index, node, target, identity)
 
         self.steps = [step for _, step in sorted(self._placed, key=lambda item: item[0])]
         asking = [isinstance(step, AskFrames | AskCrops) for step in self.steps]
         self.steps.insert(len(asking) - asking[::-1].index(True), _release_pictures)
-        del self._inherited, self._placed, self._names
+        del self._inherited, self._placed, self._names, self._crop_askers, self._tracked
 
     def _state(self, key: Hashable, create: Callable[[], Any]) -> Any:
+        while key in self._states:
+            key = key, "twin"
         state = self._states[key] = self._inherited[key] if key in self._inherited else create()
         return state
 
@@ -92,13 +95,16 @@ class Plan:
     ) -> Area | Pick:
         options, finds_objects = node.options, model.task.finds_objects
         _check_infer(node, target, model)
+        identity = identity, node.model, model.description.fingerprint, options.name, options.keep
         # Asking comes as early as it can, so that parallel branches run at the same time.
         if isinstance(target, Area):
             self.intervals.add(options.every)
             self._placed.append(((-1, 1), AskFrames(index, model, options, batcher, target)))
         else:
             last_asked = self._state((identity, "asked"), dict)
-            ask = AskCrops(index, model, options, batcher, target, last_asked)
+            ask = self._crop_askers[index] = AskCrops(
+                index, model, options, batcher, target, last_asked
+            )
             self._placed.append(((max(node.input or 0, self._last_rule), 1), ask))
         if finds_objects:
             self._placed.append(((index, 0), CollectObjects(index, model, options, target)))
@@ -115,7 +121,12 @@ class Plan:
             ((index, 0), CollectAnswers(index, model, options, target, name, memories))
         )
         if isinstance(target, Pick) and isinstance(model.task, EmbedTask):
-            return replace(target, embedding=name, embedding_length=model.task.length)
+            return replace(
+                target,
+                embedding=name,
+                embedding_length=model.task.length,
+                embedder=model.description.fingerprint,
+            )
         return target
 
     def _other(
@@ -145,13 +156,27 @@ class Plan:
                     )
             return target.where(node.options)
         assert isinstance(node, nodes.Track)
-        if target.tracker is not None:
-            raise SettingsError(f"{node.origin}: these objects are already tracked")
-        if node.options.predict:
+        return self._track(index, node, target, identity)
+
+    def _track(self, index: int, node: nodes.Track, pick: Pick, identity: Hashable) -> Pick:
+        rivals = [other for other in self._tracked if other.node == pick.node]
+        if any((other.classes & pick.classes).any() for other in rivals):
+            raise SettingsError(
+                f"{node.origin}: these objects are already tracked; part them by label first"
+            )
+        self._tracked.append(pick)
+        predicts = node.options.predict
+        if pick.node in self._crop_askers:
+            if predicts:
+                raise SettingsError(
+                    f"{node.origin}: objects in crops cannot be predicted; predict their parents"
+                )
+            self._crop_askers[pick.node].in_step = True
+        if predicts:
             self.intervals.add(1)
-        tracker = self._state(identity, lambda: self._new_tracker(node))
-        self._placed.append(((index, 0), TrackStep(index, target, tracker)))
-        return replace(target, tracker=index)
+        tracker = self._state((identity, pick.embedder), lambda: self._new_tracker(node))
+        self._placed.append(((index, 0), TrackStep(index, pick, tracker, predicts)))
+        return replace(pick, tracker=index, predicts=predicts)
 
     def _new_tracker(self, node: nodes.Track) -> Any:
         from ..analytics.tracker import StreamTracker
@@ -160,13 +185,13 @@ class Plan:
         return StreamTracker(node.options, (self._tracker_count - 1) * _IDS_A_TRACKER)
 
 
-def _essence(node: nodes.Node) -> Hashable:
-    """What must be equal for the state of a node, and of those after it, to carry on."""
-    if isinstance(node, nodes.Infer):
-        return node.model, node.options.name, node.options.keep
+def _mark(node: nodes.Node, model: LoadedModel | None) -> Hashable:
+    """What a node adds to the identity of the objects after it; None if they stay the same ones."""
+    if model and model.task.finds_objects:
+        return model.file, model.name, model.task.names
     if isinstance(node, nodes.Region | nodes.Tiles | nodes.Track):
         return node.options
-    return type(node).__name__
+    return node.options.label if isinstance(node, nodes.Where) else None
 
 
 def _check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> None:

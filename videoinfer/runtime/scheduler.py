@@ -15,6 +15,7 @@ from ..graph.builder import Graph, nodes_for
 from ..graph.nodes import Infer
 from ..media.discovery import Source
 from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
 from .decoding import DecodePool
 from .plan import Plan
 from .source import Delivery, SourceRun
@@ -24,6 +25,7 @@ from .tuning import Tuning
 log = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
+Models = dict[ModelSpec, LoadedModel]
 
 
 class Scheduler:
@@ -37,6 +39,7 @@ class Scheduler:
         # Held while models load, which must not hold up the consumer.
         self._changing = threading.Lock()
         self._lock = threading.Lock()
+        self._closing = threading.Lock()
         self._closed = False
         self._interrupted = False
         self._unfinished = 0
@@ -47,7 +50,7 @@ class Scheduler:
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
         self._store = ModelStore(device, engine, tuning)
         # Keeps the current graph's models loaded while no source is using them.
-        self._models: set[LoadedModel] = set()
+        self._models: Models = {}
         self._decoders = DecodePool(device, tuning, self._deliveries.put)
 
     def add(self, sources: Sequence[Source]) -> None:
@@ -56,10 +59,11 @@ class Scheduler:
             for source in sources:
                 if source.name in self.sources:
                     raise SettingsError(f"there is already a source named {source.name!r}")
-            plans, models = self._plan(self._graph, self._revision, {s.name: None for s in sources})
+            names = dict.fromkeys(source.name for source in sources)
+            plans, models = self._plan(self._graph, self._revision, names, self._models)
             with self._lock:
                 self._require_open()
-                self._models |= models
+                self._models = models
                 self._unfinished += len(sources)
                 self._started = self._started or time.monotonic()
                 for source in sources:
@@ -71,29 +75,33 @@ class Scheduler:
         """Nothing changes until every source's new graph has been checked and its models loaded."""
         with self._changing:
             current = {name: run.plan for name, run in self.sources.items() if not run.settled}
-            plans, models = self._plan(graph, self._revision + 1, current)
+            # With no source running, the graph is checked all the same.
+            checked = current or {next(reversed(self.sources), "stream"): None}
+            plans, models = self._plan(graph, self._revision + 1, checked, {})
             with self._lock:
                 self._require_open()
                 self._graph, self._models = graph, models
                 self._revision += 1
-                for name, plan in plans.items():
+                for name in current:
                     if not self.sources[name].settled:
-                        self.sources[name].plan = plan
+                        self.sources[name].plan = plans[name]
 
     def _plan(
-        self, graph: Graph, revision: int, previous: dict[str, Plan | None]
-    ) -> tuple[dict[str, Plan], set[LoadedModel]]:
+        self, graph: Graph, revision: int, previous: dict[str, Plan | None], kept: Models
+    ) -> tuple[dict[str, Plan], Models]:
+        """`kept` models are used even if their files have changed since they were loaded."""
         self._require_open()
         graphs = {name: nodes_for(graph, name) for name in previous}
-        models = self._store.load(
+        specs = (
             node.model for nodes in graphs.values() for node in nodes if isinstance(node, Infer)
         )
+        models = kept | self._store.load(spec for spec in specs if spec not in kept)
         batchers = {name: pool.batcher for name, pool in self._store.pools.items()}
         plans = {
             name: Plan(nodes, models, batchers, revision, previous[name])
             for name, nodes in graphs.items()
         }
-        return plans, set(models.values())
+        return plans, models
 
     def _require_open(self) -> None:
         if self._closed:
@@ -129,18 +137,22 @@ class Scheduler:
         self._deliveries.put(None)
 
     def close(self, interruption: str = "the run was stopped before its end") -> None:
-        """Stop every thread, drop the work in flight, and free decoders and models."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
+        """Stop every thread, drop the work in flight, and free decoders and models.
+
+        It returns when that is done, except in a rule, whose own thread must first be let go.
+        """
+        self._closed = True
         self.interrupt()
-        self._decoders.close()
-        self._store.close(discard=True)
-        with self._device.working():
-            for source in self.sources.values():
-                source.settle(interruption)
-            self._models = set()
+        if threading.current_thread().name.startswith("videoinfer-"):
+            threading.Thread(target=self.close, args=(interruption,), daemon=False).start()
+            return
+        with self._closing:
+            self._decoders.close()
+            self._store.close(discard=True)
+            with self._lock, self._device.working():
+                for source in self.sources.values():
+                    source.settle(interruption)
+                self._models = {}
 
     def summary(self) -> dict[str, Any]:
         with self._lock:

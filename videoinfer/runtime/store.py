@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..devices import open_device
@@ -17,7 +19,7 @@ from ..errors import SettingsError
 from ..models.description import errors_naming
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
-from ..models.settings import ModelSpec
+from ..models.settings import ModelSpec, sidecar_paths
 from .tuning import Tuning
 from .workers import WorkerPool
 
@@ -41,9 +43,9 @@ class ModelStore:
         self._tuning = tuning
         self._loading = threading.Lock()
         self._closed = False
-        self._models = weakref.WeakValueDictionary[ModelSpec, LoadedModel]()
+        self._models = weakref.WeakValueDictionary[tuple[ModelSpec, object], LoadedModel]()
         self._counting = threading.Lock()
-        self._usage: dict[ModelSpec, _Usage] = {}
+        self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
         self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
 
@@ -52,7 +54,8 @@ class ModelStore:
         with self._loading:
             if self._closed:
                 raise SettingsError("the pipeline is closed")
-            models = {spec: self._models.get(spec) for spec in specs}
+            keys = {spec: (spec, _file_stamps(spec)) for spec in dict.fromkeys(specs)}
+            models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
             pools = [self._pool_for(spec) for spec in missing]
             # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
@@ -62,9 +65,10 @@ class ModelStore:
                 finally:
                     loaders.shutdown(cancel_futures=True)
             for spec, model in zip(missing, loaded, strict=True):
-                models[spec] = self._models[spec] = model
+                models[spec] = self._models[keys[spec]] = model
                 with self._counting:
-                    self._usage_of[model] = self._usage.setdefault(spec, _Usage(_facts(model)))
+                    key = spec, model.description.fingerprint
+                    self._usage_of[model] = self._usage.setdefault(key, _Usage(_facts(model)))
             return {spec: model for spec, model in models.items() if model}
 
     def _pool_for(self, spec: ModelSpec) -> WorkerPool:
@@ -109,6 +113,12 @@ class ModelStore:
             self._closed = True
         for pool in self.pools.values():
             pool.close(discard=discard)
+
+
+def _file_stamps(spec: ModelSpec) -> object:
+    """Changes when the model's file or its settings file is replaced."""
+    files = [Path(spec.file), *sidecar_paths(Path(spec.file))]
+    return tuple((s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.isfile, files)))
 
 
 def _facts(model: LoadedModel) -> dict[str, Any]:

@@ -85,16 +85,22 @@ class AskFrames(_Ask):
 
 @dataclass(eq=False)
 class AskCrops(_Ask):
-    """`last_asked` has, for each track, the frame on which it was last sent to the model."""
+    """
+    Attributes:
+        last_asked: For each track, the frame on which it was last sent to the model.
+        in_step: Count `every` by frames even for tracks, since a tracker of what this model finds
+            takes an object that is absent from a frame for lost.
+    """
 
     pick: Pick
     last_asked: dict[int, int]
+    in_step: bool = False
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block, options = burst.blocks[self.pick.node], self.options
         rows = seen = self.pick.rows(burst)
-        ran = block.ran
-        by_track = self.pick.tracker is not None and options.every > 1
+        ran = np.ones(len(burst), bool) if self.pick.predicts else block.ran
+        by_track = self.pick.tracker is not None and options.every > 1 and not self.in_step
         if options.every > 1 and not by_track:
             ran = ran & burst.due(options.every)
             rows = rows[ran[block.frames[rows]]]

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from ...models.tasks.vectors import normalized
 from ...results import Answer
@@ -20,27 +23,35 @@ def forget_dead_tracks(by_track: dict[int, Any], live: Indices) -> None:
 class Memory:
     """One track's answer so far, kept as the latest, the best, or the outcome of a vote."""
 
-    __slots__ = ("_count", "_totals", "answer")
+    __slots__ = ("_candidates", "_count", "_totals", "answer")
 
     def __init__(self) -> None:
         self.answer: Answer | None = None
         self._totals: defaultdict[str, Any] = defaultdict(float)
+        self._candidates: dict[str, Answer] = {}
         self._count = 0
 
     def add(self, answer: Answer | None, keep: str) -> None:
+        """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
         if keep == "latest":
             self.answer = answer
         elif answer is None:
             return
-        elif "embedding" in answer:
-            self._totals["embedding"] += answer["embedding"]
-            self.answer = {"embedding": normalized(self._totals["embedding"])}
         elif keep == "best":
-            if self.answer is None or answer.get("score", 1) > self.answer.get("score", 1):
+            if not isinstance(answer.get("score"), Real):
+                raise ValueError("it has no score")
+            if self.answer is None or answer["score"] > self.answer["score"]:
                 self.answer = answer
+        elif "embedding" in answer:
+            self._totals[""] = self._totals[""] + np.asarray(answer["embedding"], np.float32)
+            self.answer = answer | {"embedding": normalized(self._totals[""])}
         else:
-            key = "label" if "label" in answer else "text"
+            choice, score = answer.get("label", answer.get("text")), float(answer.get("score", 1))
+            if not isinstance(choice, str):
+                raise ValueError("it has no label, text or embedding to vote on")
             self._count += 1
-            self._totals[str(answer.get(key))] += answer.get("score", 1)
+            self._totals[choice] += score
+            self._candidates[choice] = answer
             winner = max(self._totals, key=self._totals.__getitem__)
-            self.answer = {key: winner, "score": round(self._totals[winner] / self._count, 4)}
+            share = round(self._totals[winner] / self._count, 4)
+            self.answer = self._candidates[winner] | {"score": share}

@@ -70,7 +70,10 @@ class CollectObjects(_Collect):
             _without_failures(burst, asked.frames, [item for f in outputs for item in f.failures])
         else:
             objects = plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
-            counts = np.zeros(0, np.int64)
+            counts, settings = np.zeros(0, np.int64), self.model.settings
+            if settings.task == "pose" and settings.keypoint_shape:
+                objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
+            objects.masks = np.empty(0, object) if settings.task == "segment" else None
         block = Block(objects, asked.frames.repeat(counts), asked.ran)
         if isinstance(self.target, Pick):
             assert asked.objects is not None
@@ -130,7 +133,11 @@ class CollectAnswers(_Collect):
                     continue
                 memory = memories[track]
                 if row in fresh:
-                    memory.add(fresh[row], keep)
+                    try:
+                        memory.add(fresh[row], keep)
+                    except (TypeError, ValueError) as error:
+                        problem = f"{self.name}: keep = {keep!r} cannot use this answer: {error}"
+                        burst.fail(int(block.frames[row]), problem)
                 answers.append(memory.answer)
             forget_dead_tracks(memories, block.live_tracks[self.target.tracker])
         block.set_answers(self.name, rows, answers)

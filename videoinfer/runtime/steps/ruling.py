@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,10 +54,8 @@ class RuleStep:
             width=burst.format.width,
             height=burst.format.height,
             objects=[copy for _, _, copy in members],
-            attributes={name: dict(item) for name, item in extras.get("attributes", {}).items()},
-            segmentation={
-                name: dict(item) for name, item in extras.get("segmentation", {}).items()
-            },
+            attributes=deepcopy(extras.get("attributes", {})),
+            segmentation=deepcopy(extras.get("segmentation", {})),
         )
         try:
             self.callback(frame)
@@ -100,7 +99,9 @@ def _copies(objects: Objects) -> list[RuleObject]:
             track_id=tracks[row] if tracks[row] >= 0 else None,
             predicted=predicted[row],
             keypoints=None if predicted[row] else keypoints[row],
-            attributes={name: dict(item[row]) for name, item in columns if item[row] is not None},
+            attributes={
+                name: deepcopy(item[row]) for name, item in columns if item[row] is not None
+            },
         )
         for row in range(count)
     ]

@@ -53,7 +53,9 @@ class Pick:
         model: The one that finds them.
         depth: How many models have led to them.
         tracker: The node that has tracked them.
+        predicts: Whether it fills in the frames that the model skips.
         embedding: The attribute that holds their embeddings.
+        embedder: The fingerprint of the model that gives those.
     """
 
     node: int
@@ -61,12 +63,21 @@ class Pick:
     depth: int
     filters: tuple[tuple[WhereOptions, NDArray[np.bool_] | None], ...] = ()
     tracker: int | None = None
+    predicts: bool = False
     embedding: str | None = None
     embedding_length: int = 0
+    embedder: str | None = None
 
     def where(self, options: WhereOptions) -> Pick:
         wanted = np.isin(self.model.task.names, options.label) if options.label else None
         return replace(self, filters=(*self.filters, (options, wanted)))
+
+    @property
+    def classes(self) -> NDArray[np.bool_]:
+        """For each of the model's classes, whether it can pass the filters."""
+        everything = np.ones(len(self.model.task.names), bool)
+        tests = [wanted for _, wanted in self.filters if wanted is not None]
+        return functools.reduce(np.logical_and, tests, everything)
 
     def rows(self, burst: Burst) -> Indices:
         """In the order of their frames."""

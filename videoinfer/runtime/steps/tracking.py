@@ -21,6 +21,7 @@ class TrackStep:
     node: int
     pick: Pick
     tracker: StreamTracker
+    predicts: bool
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block, rows = burst.blocks[self.pick.node], self.pick.rows(burst)
@@ -41,6 +42,8 @@ class TrackStep:
             objects.tracker_id = np.full(len(objects), -1)
         objects.tracker_id[rows] = ids
         block.live_tracks[self.node] = self.tracker.live_ids()
+        if self.predicts and objects.predicted is None:
+            objects.predicted = np.zeros(len(objects), bool)
         if len(predictions.frame):
             self._add(burst, block, predictions)
         return True
