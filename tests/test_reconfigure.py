@@ -62,7 +62,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
                 alive = [name for name, model in loaded if model()]
                 assert len(alive) <= 4, alive
                 gc.collect()
-                memory.append((psutil.Process().memory_info().rss, free_gpu_memory(each_device)))
+                memory.append((psutil.Process().memory_info().rss, gpu_memory(each_device)))
 
     assert changes == 50
     for name in ("a.mp4", "b.mp4"):
@@ -76,15 +76,15 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
             assert result.objects.tracker_id[1] == 1
     assert [name for name, _ in loaded].count("shapes") == 1
     assert pipeline.summary()["models"]["colour"]["images"] < 40
-    assert memory[-1][0] - memory[20][0] < 30e6 and memory[20][1] - memory[-1][1] < 30e6
+    assert memory[-1][0] - memory[20][0] < 30e6 and memory[-1][1] - memory[20][1] < 30e6
 
 
-def free_gpu_memory(backend):
+def gpu_memory(backend):
     if backend["engine"] != "torch":
         return 0
     import torch
 
-    return -torch.cuda.memory_allocated()
+    return torch.cuda.memory_allocated()
 
 
 def test_a_bad_graph_changes_nothing(videos, shapes_model, colour_model, loaded):
