@@ -138,6 +138,10 @@ def plain_objects(boxes: NDArray[Any], names: NDArray[np.object_], model: str) -
     return Objects(xyxy, confidence, class_id, names[class_id], models)
 
 
+def no_objects() -> Objects:
+    return plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
+
+
 @dataclass(slots=True, eq=False)
 class Result:
     """One frame's record.

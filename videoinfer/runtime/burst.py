@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..devices.base import Device
 from ..pictures import Picture, PictureFormat
-from ..results import Objects, Records, join_objects, plain_objects
+from ..results import Objects, Records, join_objects, no_objects
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -141,7 +141,7 @@ class Burst:
         """By frame, then by node, then as each model gave them."""
         blocks = self.blocks
         if not blocks:
-            return plain_objects(np.zeros((0, 6)), np.empty(0, object), ""), np.zeros(0, np.int64)
+            return no_objects(), np.zeros(0, np.int64)
         present = [self.present(node) for node in blocks]
         first = next(iter(blocks.values()))
         if len(blocks) == 1 and present[0] is None and first.objects.predicted is None:

@@ -31,14 +31,17 @@ _NO_SUPPRESSION = 2.0
 _STRONGEST, _SCORE_SLACK, _BOX_SLACK = 10, 0.2, 0.05
 
 
+def nms_iou(settings: Settings) -> float:
+    return 0.45 if settings.nms_iou is None else settings.nms_iou
+
+
 class Selector:
     """From candidates to objects, for any model that finds boxes."""
 
     def __init__(self, settings: Settings, names: Sequence[str], *, needs_nms: bool) -> None:
         self.name = settings.name or ""
         self.confidence = 0.25 if settings.confidence is None else settings.confidence
-        self.nms_iou = 0.45 if settings.nms_iou is None else settings.nms_iou
-        self.iou_limit = self.nms_iou if needs_nms else _NO_SUPPRESSION
+        self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
         self.max_objects = settings.max_objects or 300
         self.wanted = wanted_classes(names, settings.labels)
         self._names = np.array(names, object)

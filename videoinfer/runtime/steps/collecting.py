@@ -15,7 +15,8 @@ from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
 from ...models.rows import Rows
 from ...models.tasks.base import Found
-from ...results import Objects, join_objects, plain_objects
+from ...models.tasks.boxes import nms_iou
+from ...results import Objects, join_objects, no_objects
 from ..batching import Receiver
 from ..burst import Block, Burst, Indices
 from .asking import Asked
@@ -69,7 +70,7 @@ class CollectObjects(_Collect):
             )
             _without_failures(burst, asked.frames, [item for f in outputs for item in f.failures])
         else:
-            objects = plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
+            objects = no_objects()
             counts, settings = np.zeros(0, np.int64), self.model.settings
             if settings.task == "pose" and settings.keypoint_shape:
                 objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
@@ -79,7 +80,7 @@ class CollectObjects(_Collect):
             assert asked.objects is not None
             block.parents = self.target.node, asked.objects.repeat(counts)
         elif self.target.tiles and asked.request:
-            limit = 0.45 if self.model.settings.nms_iou is None else self.model.settings.nms_iou
+            limit = nms_iou(self.model.settings)
             kept = _merge_tiles(objects, block.frames, asked.request.rows.repeat(counts), limit)
             block.objects, block.frames = objects[kept], block.frames[kept]
         burst.blocks[self.node] = block
