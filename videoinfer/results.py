@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,6 +158,7 @@ class Result:
         events: Those that rules emitted.
         revision: How many times the graph had been changed.
         error: Why the frame failed, in which case it has no objects.
+        wall_time: For a live source, when the frame arrived, in seconds since 1970.
     """
 
     source: str
@@ -171,6 +172,7 @@ class Result:
     events: list[dict[str, Any]] = field(default_factory=list)
     revision: int = 0
     error: str | None = None
+    wall_time: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -180,6 +182,8 @@ class Records:
     Attributes:
         ends: Where each frame's objects end in the table.
         extras: By position, the further fields of `Result` for the frames that have any.
+        wall_times: For a live source, each frame's `wall_time`.
+        params: The source's, if they are to be written.
     """
 
     source: str
@@ -191,11 +195,15 @@ class Records:
     ends: list[int]
     extras: dict[int, dict[str, Any]]
     revision: int
+    wall_times: list[float] | None = None
+    params: Mapping[str, Any] | None = None
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
         where = self.source, self.frames[index], self.times[index], self.width, self.height
-        return Result(*where, objects, revision=self.revision, **self.extras.get(index, {}))
+        wall_time = self.wall_times[index] if self.wall_times else None
+        extras = self.extras.get(index, {})
+        return Result(*where, objects, revision=self.revision, wall_time=wall_time, **extras)
 
     def error(self, index: int) -> str | None:
         return self.extras[index].get("error") if index in self.extras else None

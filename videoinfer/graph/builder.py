@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ..analytics.track_options import TrackOptions
 from ..errors import SettingsError
+from ..media.sources import Params
 from ..models import settings
 from ..options import parse_options
 from . import nodes
@@ -21,8 +22,9 @@ MOST_NODES = 1000
 class Draft:
     """One source's nodes so far. `origin` tells where the verb now being called was written."""
 
-    def __init__(self, source_name: str) -> None:
+    def __init__(self, source_name: str, params: Params | None = None) -> None:
         self.source_name = source_name
+        self.params = params or {}
         self.nodes: list[nodes.Node] = []
         self.origin: Callable[[], str] = _python_caller
 
@@ -48,6 +50,11 @@ class Branch:
     def name(self) -> str:
         """The source's name."""
         return self._draft.source_name
+
+    @property
+    def params(self) -> Params:
+        """What came with the source, such as the further columns of its row in a list."""
+        return dict(self._draft.params)
 
     def infer(self, model: settings.ModelSpec | str | os.PathLike[str], **options: Any) -> Branch:
         """Run a model. Gives the objects that it finds, or else this, now with an attribute."""
@@ -118,8 +125,10 @@ class Graph:
         return cls(LuaScript(Path(path), gather_plugins(plugins)))
 
 
-def nodes_for(graph: Graph, source_name: str) -> tuple[nodes.Node, ...]:
-    draft = Draft(source_name)
+def nodes_for(
+    graph: Graph, source_name: str, params: Params | None = None
+) -> tuple[nodes.Node, ...]:
+    draft = Draft(source_name, params)
     graph._function(Branch(draft))
     if not any(isinstance(node, nodes.Infer) for node in draft.nodes):
         raise SettingsError(f"the graph runs no model on {source_name}: call infer on the stream")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..devices.base import Device
 from ..graph.builder import Graph
-from ..media.discovery import Source
+from ..media.sources import Source
 from ..runtime.scheduler import Scheduler
 from ..runtime.tuning import Tuning
 from .folder import OutputFolder

@@ -6,10 +6,10 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import SourceError
+from .sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,6 @@ _SUFFIXES = IMAGE_SUFFIXES | frozenset(
     ".264 .265 .3g2 .3gp .asf .avi .dav .f4v .flv .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v "
     ".mjpeg .mjpg .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm .wmv .y4m".split()
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    name: str
-    path: Path
 
 
 def local_path(location: Location) -> Path:
@@ -80,7 +74,7 @@ def find_sources(locations: Iterable[Location]) -> list[Source]:
         for name, file in _scan(path) if os.path.isdir(path) else [(path.name, path)]:
             if (key := os.path.normpath(file)) not in sources:
                 sources[key] = Source(names.claim(printable(name)), file)
-    if not any(os.path.lexists(source.path) for source in sources.values()):
+    if not any(os.path.lexists(source.location) for source in sources.values()):
         where = ", ".join(printable(str(path)) for path in paths) or "an empty list of sources"
         raise SourceError(f"found no video or image at {where}")
     return list(sources.values())

@@ -38,7 +38,9 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     attributes: Any = None
     segmentation: Any = None
     events: Any = None
+    wall_time: float | None = None
     revision: int = 0
+    params: Any = None
     error: str | None = None
 
 
@@ -64,6 +66,7 @@ def encode_lines(records: Records) -> bytes:
         )
     )
     source, size, extras = records.source, (records.width, records.height), records.extras
+    wall_times = records.wall_times
     return encoder.encode_lines(
         [
             _Record(
@@ -72,7 +75,9 @@ def encode_lines(records: Records) -> bytes:
                 round(records.times[index], 6),
                 *size,
                 lines[start:end],
+                wall_time=round(wall_times[index], 3) if wall_times else None,
                 revision=records.revision,
+                params=records.params,
                 **extras.get(index, {}),
             )
             for index, (start, end) in enumerate(spans)

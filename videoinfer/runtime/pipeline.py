@@ -12,7 +12,8 @@ from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
 from ..graph.builder import Graph, one_model_graph
-from ..media.discovery import Location, Names, Source, find_sources, local_path, printable
+from ..media.discovery import Location, Names, find_sources, local_path, printable
+from ..media.sources import Source
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
@@ -75,7 +76,7 @@ class Pipeline:
 
     def _add(self, sources: Iterable[Source]) -> None:
         with self._naming:
-            named = [Source(self._names.claim(source.name), source.path) for source in sources]
+            named = [Source(self._names.claim(source.name), source.location) for source in sources]
             try:
                 self._scheduler.add(named)
             except BaseException:

@@ -13,7 +13,7 @@ from ..devices.base import Device
 from ..errors import SettingsError
 from ..graph.builder import Graph, nodes_for
 from ..graph.nodes import Infer
-from ..media.discovery import Source
+from ..media.sources import Source
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
 from .decoding import DecodePool

@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import Any, Literal
 
 from ..devices.base import Device
-from ..media.discovery import Source
 from ..media.reader import VideoReader
+from ..media.sources import Source
 from ..pictures import HostPicture, Picture
 from ..results import Records
 from .burst import Burst
@@ -42,7 +42,7 @@ class SourceRun:
         self, source: Source, plan: Plan, deliver: Callable[[Delivery | BaseException], None]
     ) -> None:
         self.name = source.name
-        self.path = source.path
+        self.path = source.location
         self.plan: Plan | None = plan
         self.status: Status = "waiting"
         self.message: str | None = None

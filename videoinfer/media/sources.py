@@ -1,0 +1,22 @@
+"""What a pipeline is given to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Params = Mapping[str, str | int | float | bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """
+    Attributes:
+        location: A file's absolute path, or a URL, which may hold a password.
+        params: What the graph sees as `stream.params`.
+    """
+
+    name: str
+    location: Path | str = field(repr=False)
+    params: Params = field(default_factory=dict)
