@@ -52,7 +52,7 @@ def plain_loop(paths: list[Path], model: Path, out: Path) -> None:
 
 def our_job(paths: list[Path], model: Path, out: Path) -> None:
     graph = Graph(lambda stream: stream.infer(model))
-    job = Job(find_sources(paths), graph, out, device=open_device("cpu"))
+    job = Job(find_sources(paths).sources, graph, out, device=open_device("cpu"))
     job.start()
     job.finish()
 

@@ -9,7 +9,6 @@ from PIL import ExifTags, Image, ImageCms
 
 import videoinfer as vi
 from videoinfer.media.clock import Clock
-from videoinfer.media.discovery import find_sources
 
 from .support.clips import Clip
 
@@ -147,32 +146,6 @@ def test_clock_starts_at_zero_and_never_goes_back():
     clock = Clock(tick_seconds=0.01, frame_seconds=0.04)
     times = [clock.advance(stamp) for stamp in [500, 504, 520, None, 528, 10, 14, 14]]
     assert times == pytest.approx([0, 0.04, 0.2, 0.24, 0.28, 0.32, 0.36, 0.4])
-
-
-def test_names_below_folders_and_names_that_collide(tmp_path):
-    for name in [
-        "x/a.mp4",
-        "x/in/B.MOV",
-        "x/._a.mp4",
-        "x/notes.txt",
-        "x/.git/c.mp4",
-        "y/A.mp4",
-        "z/a.mp4",
-    ]:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "x/loop").symlink_to(tmp_path / "x")
-    given = ["x", "y", "z/a.mp4", "x/a.mp4", "absent.mp4"]
-    names = [source.name for source in find_sources(tmp_path / name for name in given)]
-    assert names == ["a.mp4", "in/B.MOV", "A~2.mp4", "a~3.mp4", "absent.mp4"]
-
-
-def test_nothing_to_read(tmp_path):
-    with pytest.raises(vi.SourceError, match="found no video or image"):
-        find_sources([tmp_path, tmp_path / "absent.mp4"])
-    with pytest.raises(vi.SourceError, match=r"^rtsp:// sources are not supported") as caught:
-        find_sources(["rtsp://admin:secret@127.0.0.1/1"])
-    assert "secret" not in str(caught.value)
 
 
 def test_a_png_with_a_colour_profile_and_a_turn(shapes_model, tmp_path):

@@ -93,7 +93,7 @@ def run(
                 check_engine=False if skip_engine_check else None,
             )
             chosen = one_model_graph(spec, every=every, track=track)
-        found = find_sources(sources)
+        found = find_sources(sources, out=out).sources
         opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
         tuning = Tuning.for_device(opened, open_sources)
         job = Job(

@@ -1,98 +1,104 @@
-"""From what the user typed to a list of named files."""
+"""From what the user gave to a list of named sources."""
 
 from __future__ import annotations
 
-import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from ..errors import SourceError
-from .sources import Source
+from ..errors import SettingsError, SourceError
+from .locations import Location, local_path, locate
+from .names import Names, check_name, printable, quoted
+from .scan import IMAGE_SUFFIXES, PassedOver, scan
+from .source_list import Entry
+from .sources import Params, Source
 
-log = logging.getLogger(__name__)
-
-Location = str | os.PathLike[str]
-
-IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
-_SUFFIXES = IMAGE_SUFFIXES | frozenset(
-    ".264 .265 .3g2 .3gp .asf .avi .dav .f4v .flv .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v "
-    ".mjpeg .mjpg .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm .wmv .y4m".split()
-)
-
-
-def local_path(location: Location) -> Path:
-    text = os.fspath(location)
-    if scheme := re.match(r"[A-Za-z][\w+.-]+://", text):
-        # The rest of a URL may hold a password.
-        raise SourceError(f"{scheme[0]} sources are not supported: give a file or a folder")
-    if not text:
-        raise SourceError("a source's path is empty")
-    return Path(text).absolute()
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "Found",
+    "Location",
+    "Names",
+    "find_sources",
+    "local_path",
+    "printable",
+]
 
 
-def printable(name: str) -> str:
-    """A file name as valid text, even if its bytes are not UTF-8."""
-    return os.fsencode(name).decode(errors="replace")
+@dataclass(frozen=True, slots=True)
+class Found:
+    sources: list[Source]
+    passed_over: PassedOver
 
 
-class Names:
-    """Gives out names that stay distinct on file systems that ignore letter case."""
+def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) -> Found:
+    """Each file and URL given and each video or image below each folder given, in that order.
 
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
+    A source is listed once, or once for each name that it was given. A file that is missing is
+    listed all the same, so that it fails alone when it is opened.
 
-    def __contains__(self, name: str) -> bool:
-        return name.casefold() in self._uses
+    Args:
+        given: Files, folders and URLs, bare or with a name and params.
+        out: The job's output folder, which scans leave out.
 
-    def release(self, names: Iterable[str]) -> None:
-        for name in names:
-            del self._uses[name.casefold()]
-
-    def claim(self, wanted: str) -> str:
-        folder, slash, file = wanted.rpartition("/")
-        # Room for ".jsonl" and its kin within the 255 bytes that a file's name may have.
-        wanted = folder + slash + file.encode()[-230:].decode(errors="ignore")
-        name, path, key = wanted, PurePosixPath(wanted), wanted.casefold()
-        while name in self:
-            self._uses[key] += 1
-            name = f"{wanted.removesuffix(path.suffix)}~{self._uses[key]}{path.suffix}"
-        self._uses[name.casefold()] = 1
-        return name
-
-
-def find_sources(locations: Iterable[Location]) -> list[Source]:
-    """Each file named and each video or image below each folder named, once.
-
-    A file that is missing is listed all the same, so that it fails alone when it is opened.
+    Raises:
+        SourceError: If there is nothing to read.
+        SettingsError: If a name is not valid or is repeated, or a source's params conflict.
     """
-    paths = [local_path(location) for location in locations]
-    names = Names()
-    sources: dict[str, Source] = {}
-    for path in paths:
-        for name, file in _scan(path) if os.path.isdir(path) else [(path.name, path)]:
-            if (key := os.path.normpath(file)) not in sources:
-                sources[key] = Source(names.claim(printable(name)), file)
-    if not any(os.path.lexists(source.location) for source in sources.values()):
-        where = ", ".join(printable(str(path)) for path in paths) or "an empty list of sources"
-        raise SourceError(f"found no video or image at {where}")
-    return list(sources.values())
+    entries = [_checked(item) for item in given]
+    is_folder = [isinstance(e.location, Path) and os.path.isdir(e.location) for e in entries]
+    names, passed_over = Names(), PassedOver()
+    params_by_place: dict[str, Params] = {}
+    found: list[list[Source]] = [[] for _ in entries]
+
+    def precedence(index: int) -> tuple[bool, bool]:
+        entry = entries[index]
+        return (False, is_folder[index]) if entry.name else (True, not entry.params)
+
+    # The entries that say most go first, so that they keep their names and params.
+    for index in sorted(range(len(entries)), key=precedence):
+        entry = entries[index]
+        members = (
+            _in_folder(entry, out, passed_over) if is_folder[index] else [_alone(entry, names)]
+        )
+        for name, location, place in members:
+            if entry.name or place not in params_by_place:
+                params_by_place.setdefault(place, entry.params)
+                found[index].append(Source(names.claim(name), location, entry.params))
+            elif entry.params and entry.params != params_by_place[place]:
+                raise SettingsError(
+                    f"{name} is listed twice with different params: give each row a name"
+                )
+    sources = [source for group in found for source in group]
+    if not any(isinstance(s.location, str) or os.path.lexists(s.location) for s in sources):
+        places = [printable(str(entry.location)) for entry in entries[:5]]
+        where = ", ".join(places + ["..."] * (len(entries) > 5)) or "an empty list of sources"
+        raise SourceError(f"found no video or image at {where}. {passed_over.line()}".rstrip(". "))
+    return Found(sources, passed_over)
 
 
-def _scan(folder: Path) -> Iterator[tuple[str, Path]]:
-    def report(error: OSError) -> None:
-        log.warning("Passed over %s: %s", printable(error.filename), error.strerror)
+def _checked(item: Location | Entry) -> Entry:
+    if not isinstance(item, Entry):
+        return Entry(locate(item))
+    if item.name is not None:
+        check_name(item.name)
+    return replace(item, location=locate(item.location))
 
-    visited: set[str] = set()
-    for parent, folders, files in os.walk(folder, onerror=report, followlinks=True):
-        # Links are followed, since data sets are often put together from them, but only once.
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            file = Path(parent, name)
-            if not name.startswith(".") and file.suffix.lower() in _SUFFIXES:
-                yield file.relative_to(folder).as_posix(), file
+
+# The name that a source would like, its location, and what is equal for any spelling of that.
+_Member = tuple[str, Path | str, str]
+
+
+def _alone(entry: Entry, names: Names) -> _Member:
+    if entry.name and entry.name in names:
+        raise SettingsError(f"two sources are called {quoted(entry.name)}")
+    path = Path(entry.location)
+    # A link to a file is a source of its own, since it has a name of its own.
+    place = Path(os.path.realpath(path.parent), path.name)
+    return entry.name or printable(path.name), path, str(place)
+
+
+def _in_folder(entry: Entry, out: Path | None, passed_over: PassedOver) -> Iterator[_Member]:
+    folder, prefix = Path(entry.location), f"{entry.name}/" if entry.name else ""
+    for below, place in scan(folder, out, passed_over):
+        yield prefix + printable(below), folder / below, place

@@ -66,7 +66,9 @@ class Pipeline:
         path = local_path(source)
         is_folder = os.path.isdir(path)
         if name is None:
-            self._add(find_sources([path]) if is_folder else [Source(printable(path.name), path)])
+            self._add(
+                find_sources([path]).sources if is_folder else [Source(printable(path.name), path)]
+            )
             return
         if is_folder or not isinstance(name, str) or not name:
             raise SettingsError(f"name must be text, and for one file; got {name!r} for {path}")
@@ -159,7 +161,7 @@ def run(
         SourceError: If there is no source, or none could be read.
     """
     spec = settings.model(model, confidence=confidence, labels=labels)
-    sources = find_sources([source] if isinstance(source, str | os.PathLike) else source)
+    sources = find_sources([source] if isinstance(source, str | os.PathLike) else source).sources
     graph = one_model_graph(spec, every=every, track=track)
     with Pipeline(
         graph, device=device, engine=engine, require_zero_copy=require_zero_copy

@@ -1,0 +1,36 @@
+"""From a location as it was typed to a path or a URL."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from ..errors import SourceError
+
+Location = str | os.PathLike[str]
+
+
+def local_path(location: Location, folder: Path | None = None) -> Path:
+    """The absolute path for a `file://` URL or a path, which starts from `folder` if relative."""
+    text = os.fspath(location)
+    if file_url := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.IGNORECASE | re.DOTALL):
+        text = unquote(file_url[1], errors="surrogateescape")
+    elif text.lower().startswith("file://"):
+        raise SourceError("a file URL has three slashes, as in file:///videos/a.mp4")
+    elif scheme := re.match(r"[A-Za-z][\w+.-]+://", text):
+        # The rest of a URL may hold a password.
+        raise SourceError(f"{scheme[0]} sources are not supported: give a file or a folder")
+    if not text:
+        raise SourceError("a source's path is empty")
+    if "\0" in text:
+        raise SourceError("a source's path has a NUL character")
+    # No shell has seen a path that comes from a list.
+    path = Path(text).expanduser() if text.startswith("~/") else Path(text)
+    return folder / path if folder else path.absolute()
+
+
+def locate(location: Location, folder: Path | None = None) -> Path | str:
+    """An absolute path, or a URL that has been checked."""
+    return local_path(location, folder)
