@@ -1,0 +1,129 @@
+"""Camera addresses: checking them, naming them, and keeping their passwords out of sight."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+from ..errors import SourceError
+
+SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
+# FFmpeg cuts a URL short at 4096 bytes, and adds to it.
+MAX_URL_LENGTH = 4000
+_MAX_NAME_LENGTH = 80
+_HIDDEN = "***"
+
+_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_HOST = re.compile(r"(\[[0-9a-f:.]+(%[\w.-]+)?\]|[\w.-]+)(:\d*)?", re.IGNORECASE)
+_NOT_A_USER = re.compile(r"(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", re.IGNORECASE)
+_ESCAPE = re.compile(r"%[0-9a-f]{2}", re.IGNORECASE)
+_ADVICE = (
+    "in a user name or password write @ as %40, / as %2F, ? as %3F, # as %23 and % as %25, "
+    "and after the host write @ as %40"
+)
+# A password that was typed with spaces runs on to its @. A port is no such password.
+_URL_IN_TEXT = re.compile(r"(?<=://)(?:[^\s/:@]{0,256}:(?!\d+\b)[^\n@]{0,256}@)?\S*")
+# Cheap cameras put their settings in the path, and some join them with _ for want of &.
+_SECRET = re.compile(
+    r"(?P<key>(?:pass(?:wd|word|phrase|code)?|pwd?|psw|pswd|loginpas|token|key|secret|sig"
+    r"|sign|signature|auth|authorization|credentials?|jwt|hmac|session(?:id)?|hdnts"
+    r"|(?<![a-z])p)(?:=|%3d))"
+    r"[^&]*?(?=&|_(?:channel|stream)=|['\")]?[,.:]?$)",
+    re.IGNORECASE,
+)
+_USER = re.compile(r"(?<![a-z])(?:user(?:name)?|usr|loginuse)=[^&_]*", re.IGNORECASE)
+
+
+def is_url(text: str) -> bool:
+    """Whether it starts with any scheme and `://`, be that a supported one or not."""
+    return bool(_SCHEME.match(text))
+
+
+def check_url(url: str) -> str:
+    """The URL as FFmpeg needs it. Errors never quote it, for its password may be anywhere."""
+    if len(url) > MAX_URL_LENGTH:
+        raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters")
+    url = url.strip()
+    if not url.isprintable():
+        raise SourceError("a URL may not hold line breaks or other control characters")
+    start = _SCHEME.match(url)
+    if not start or start[1].lower() not in SCHEMES:
+        found = f", not {start[1]}://" if start else ""
+        raise SourceError(f"a URL must start with one of {'://, '.join(SCHEMES)}://{found}")
+    login, host, rest = _split(url[start.end() :])
+    port = host.rpartition("]")[2].partition(":")[2]
+    if not _HOST.fullmatch(host) or (port and not 0 < int(port) < 65536):
+        raise SourceError(f"the URL needs a host, and any port must be from 1 to 65535; {_ADVICE}")
+    rest = quote(rest, safe="!#$%&'()*+,/:;=?@[]^{|}")
+    checked = f"{start[1].lower()}://{_quote_login(login)}{host}{rest}"
+    if len(checked) > MAX_URL_LENGTH:
+        raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters once quoted")
+    return checked
+
+
+def _split(address: str) -> tuple[str, str, str]:
+    """The login, the host with its port, and the rest, of what follows `://`."""
+    readings = []
+    for at in [-1, *(match.start() for match in re.finditer("@", address))]:
+        login, after = address[: max(at, 0)], address[at + 1 :]
+        host = re.split(r"[/?#]", after, maxsplit=1)[0]
+        user = login.partition(":")[0]
+        if _HOST.fullmatch(host) and not re.search(r"[/?#]", user):
+            readings.append((login, host, after[len(host) :]))
+            if _NOT_A_USER.match(after):
+                break
+    if len(readings) > 1:
+        raise SourceError(f"it is unclear where the URL's password ends: {_ADVICE}")
+    return readings[0] if readings else ("", "", "")
+
+
+def _quote_login(login: str) -> str:
+    parts = []
+    for part in login.split(":", 1):
+        if _ESCAPE.search(part):
+            if re.search(r"[%@/?#]", _ESCAPE.sub("", part)):
+                raise SourceError(f"the URL's password or user name is half quoted: {_ADVICE}")
+            parts.append(quote(part, safe="%"))
+        else:
+            parts.append(quote(part, safe=""))
+    return ":".join(parts) + "@" if login else ""
+
+
+def redact(text: str) -> str:
+    """The text with the credentials of every URL in it hidden. In doubt, it hides too much."""
+    return _URL_IN_TEXT.sub(lambda match: _redact_address(match[0]), text)
+
+
+def _redact_address(address: str) -> str:
+    # One URL may carry another, as a proxy's does.
+    outer, separator, inner = address.partition("://")
+    if separator and _HOST.fullmatch(re.split(r"[/?#]", outer.rpartition("@")[2], maxsplit=1)[0]):
+        address = _hide_login(outer) + separator + _hide_login(inner)
+    else:
+        address = _hide_login(address)
+    return _SECRET.sub(rf"\g<key>{_HIDDEN}", address)
+
+
+def _hide_login(address: str) -> str:
+    login, at, rest = address.rpartition("@")
+    if not at or _NOT_A_USER.match(login) or re.match(r"[^:@]*[/?#]", login):
+        return address
+    host = re.search(r"@(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", login)
+    # An @ after the host may be in a password of the query, whose start must stay in view.
+    if host or (host := re.search(r"@[^@]*[/?][^@]*=[^@]*$", login)):
+        return _HIDDEN + address[host.start() :]
+    return f"{_HIDDEN}@{rest}"
+
+
+def url_name(url: str) -> str:
+    """A short name for a checked URL, fit for a file, with neither user nor password."""
+    parts = urlsplit(url)
+    rest = url.partition("://")[2][len(parts.netloc) :]
+    rest = _USER.sub("", _SECRET.sub("", rest))
+    words = f"{parts.netloc.rpartition('@')[2]}/{unquote(rest)}"
+    name = re.sub(r"[\W_]{2,}|[^\w.]", "-", words).strip("-._")
+    if len(name.encode()) <= _MAX_NAME_LENGTH:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{name.encode()[: _MAX_NAME_LENGTH - 9].decode(errors='ignore')}-{digest}"
