@@ -130,6 +130,16 @@ def test_a_file_is_read_once_or_once_for_each_name(tmp_path):
     assert names_of(*spellings, Entry(file, "day"), Entry(file, "night")) == ["day", "night"]
 
 
+def test_urls_are_named_without_their_passwords():
+    url = "rtsp://admin:my secret@127.0.0.1/"
+    found = find_sources([url + "1", url + "1", Entry(url + "2", "gate", {"side": "n"})])
+    assert [(source.name, source.location, source.params) for source in found.sources] == [
+        ("127.0.0.1-1", "rtsp://admin:my%20secret@127.0.0.1/1", {}),
+        ("gate", "rtsp://admin:my%20secret@127.0.0.1/2", {"side": "n"}),
+    ]
+    assert "secret" not in repr(found)
+
+
 def test_params_are_never_dropped(tmp_path):
     make(tmp_path, "a.mp4")
     north, south = (Entry(tmp_path / "a.mp4", None, {"side": side}) for side in "ns")

@@ -75,6 +75,8 @@ FAULTS = [
     ('url\n"a.mp4\nb.mp4"\n', ":2: the url cell has several lines"),
     ("url,name\na.mp4,../a\n", ":2: the name '../a' has a part that starts with a dot"),
     (f"url,name\ngate,{CAMERA}\n", ":2: the name (not shown"),
+    (f"url\n{CAMERA.replace('rtsp', 'rstp')}\n", ":2: a URL must start with"),
+    ("url,name\nrtsp://admin:secret,x@127.0.0.1/1\n", ":2: the URL needs a host"),
     ("url\nfile://a.mp4\n", ":2: a file URL has three slashes"),
     (CLEAN.encode("cp1252"), ':2: the text is not UTF-8: save it as "CSV UTF-8"'),
     (b"\xef\xbb\xbfurl\n\xfc", ":2: the text is not UTF-8"),
@@ -89,6 +91,12 @@ def test_faults_are_named_with_their_line(read, content, message):
         read(content)
     assert f"list.csv{message}" in str(caught.value)
     assert "secret" not in str(caught.value)
+
+
+def test_a_camera(read):
+    entries = read(f"url,name\n{CAMERA}?a=1;b=2,gate\n")
+    assert entries == [Entry(f"{CAMERA}?a=1;b=2", "gate")]
+    assert "secret" not in repr(entries)
 
 
 def test_files_that_are_no_list(tmp_path):

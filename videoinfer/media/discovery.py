@@ -13,6 +13,7 @@ from .names import Names, check_name, printable, quoted
 from .scan import IMAGE_SUFFIXES, PassedOver, scan
 from .source_list import Entry
 from .sources import Params, Source
+from .urls import url_name
 
 __all__ = [
     "IMAGE_SUFFIXES",
@@ -92,7 +93,9 @@ _Member = tuple[str, Path | str, str]
 def _alone(entry: Entry, names: Names) -> _Member:
     if entry.name and entry.name in names:
         raise SettingsError(f"two sources are called {quoted(entry.name)}")
-    path = Path(entry.location)
+    if isinstance(entry.location, str):
+        return entry.name or url_name(entry.location), entry.location, entry.location
+    path = entry.location
     # A link to a file is a source of its own, since it has a name of its own.
     place = Path(os.path.realpath(path.parent), path.name)
     return entry.name or printable(path.name), path, str(place)

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..errors import SourceError
+from .urls import check_url, is_url
 
 Location = str | os.PathLike[str]
 
@@ -19,9 +20,10 @@ def local_path(location: Location, folder: Path | None = None) -> Path:
         text = unquote(file_url[1], errors="surrogateescape")
     elif text.lower().startswith("file://"):
         raise SourceError("a file URL has three slashes, as in file:///videos/a.mp4")
-    elif scheme := re.match(r"[A-Za-z][\w+.-]+://", text):
+    elif is_url(text):
         # The rest of a URL may hold a password.
-        raise SourceError(f"{scheme[0]} sources are not supported: give a file or a folder")
+        scheme = text.partition("://")[0]
+        raise SourceError(f"{scheme}:// sources are not supported here: give a file or a folder")
     if not text:
         raise SourceError("a source's path is empty")
     if "\0" in text:
@@ -33,4 +35,6 @@ def local_path(location: Location, folder: Path | None = None) -> Path:
 
 def locate(location: Location, folder: Path | None = None) -> Path | str:
     """An absolute path, or a URL that has been checked."""
+    if isinstance(location, str) and is_url(location) and location[:7].lower() != "file://":
+        return check_url(location)
     return local_path(location, folder)
