@@ -55,6 +55,7 @@ def our_job(paths: list[Path], model: Path, out: Path) -> None:
     job = Job(find_sources(paths).sources, graph, out, device=open_device("cpu"))
     job.start()
     job.finish()
+    job.close()
 
 
 def main() -> None:

@@ -160,7 +160,7 @@ def test_skipped_frames_are_not_misses(every):
     tracker = StreamTracker(TrackOptions(lost_seconds=0.1), first_id=7)
     frames = [None if frame % every else [(frame, 0, 0.9, 0)] for frame in range(500)]
     ids, predictions = feed(tracker, np.arange(500) / 25, frames)
-    assert set(ids) == {7} and tracker.next_id == 8
+    assert set(ids) == {7} and tracker.to_data()["next_id"] == 8
     assert predictions.xyxy.shape == (0, 4)
 
 

@@ -34,6 +34,13 @@ class OutputError(VideoInferError, OSError):
     """Results cannot be written."""
 
 
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        cause = f" ({error})" if str(error) else ""
+        return f"memory ran out{cause}. Free some, or lower --open-sources, batch_size or size."
+    return str(error)
+
+
 def describe_failure(error: BaseException, origin: str = "") -> str:
     """`file:line: Kind: message` for an exception from a user's code, at its place in that code."""
     frames = traceback.extract_tb(error.__traceback__)

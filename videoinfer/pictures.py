@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .errors import SettingsError
 
 ColourStandard = Literal["bt601", "bt709", "bt2020", "smpte240m", "fcc"]
+UntaggedMatrix = Literal["bt601", "bt709"]
 Matrix = NDArray[np.floating[Any]]
 
 _RED_AND_BLUE_WEIGHTS = {

@@ -33,7 +33,7 @@ _NO_EMBEDDINGS = np.empty((0, 0), np.float32)
 
 
 class StreamTracker:
-    """The tracks of one stream, for one thread at a time. It holds only arrays, and pickles.
+    """The tracks of one stream, for one thread at a time.
 
     Making a process's first one compiles the routine, or loads it from Numba's cache.
     """
@@ -98,10 +98,26 @@ class StreamTracker:
         ids: NDArray[np.int64] = self._tracks["id"][: self._stream["count"][0]]
         return ids[ids >= 0]
 
-    @property
-    def next_id(self) -> int:
-        """The `first_id` for a tracker that takes over from this one."""
-        return int(self._stream["next_id"][0])
+    def to_data(self) -> dict[str, Any]:
+        """By field name, so that a checkpoint does not depend on how the records are laid out."""
+        count = int(self._stream["count"][0])
+        return {
+            "next_id": int(self._stream["next_id"][0]),
+            "started": bool(self._stream["started"][0]),
+            "tracks": {name: self._tracks[name][:count].copy() for name in TRACK.names or ()},
+            "looks": self._looks[:count].copy(),
+        }
+
+    def restore(self, data: dict[str, Any]) -> None:
+        count = len(data["tracks"]["id"])
+        self._tracks = np.zeros(count, TRACK)
+        for name, values in data["tracks"].items():
+            self._tracks[name] = values
+        self._looks = np.zeros((count, data["looks"].shape[1]), np.float32)
+        self._looks[: len(data["looks"])] = data["looks"]
+        for name, value in ("count", count), ("next_id", data["next_id"]):
+            self._stream[name] = value
+        self._stream["started"] = data["started"]
 
 
 class Tracker:

@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from ..errors import VideoInferError
+from ..errors import VideoInferError, describe_error
 
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu or cuda:N.")]
 EngineFlag = Annotated[str, typer.Option("--engine", help="auto, onnxruntime, tensorrt or torch.")]
@@ -45,7 +45,7 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def reporting(exit_status: int) -> Iterator[None]:
+def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
     """Show the package's log, and end with one message on an expected error."""
     logger, handler = logging.getLogger("videoinfer"), _Handler()
     logger.addHandler(handler)
@@ -53,7 +53,9 @@ def reporting(exit_status: int) -> Iterator[None]:
     try:
         yield
     except (VideoInferError, MemoryError) as error:
-        messages.print(plain(f"error: {str(error) or 'out of memory'}", "red"), soft_wrap=True)
+        messages.print(plain(f"error: {describe_error(error)}", "red"), soft_wrap=True)
+        if advice:
+            messages.print(plain(advice), soft_wrap=True)
         raise typer.Exit(exit_status) from None
     finally:
         logger.removeHandler(handler)

@@ -20,6 +20,10 @@ from .half import can_halve, in_half_precision
 _IMAGE_TYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.FLOAT16: np.float16}
 
 
+def _digest(model: onnx.ModelProto) -> str:
+    return hashlib.sha256(model.SerializeToString()).hexdigest()
+
+
 class Network:
     """A graph with one image input. `model` must not be changed."""
 
@@ -37,12 +41,16 @@ class Network:
             raise ModelError(f"it is not a whole ONNX file ({error})") from error
         if not model.graph.node:
             raise ModelError("it is not an ONNX file: it holds no graph")
+        # Before any rewriting, which a later version may do otherwise: results are tied to it.
+        digest = _digest(model)
         _tidy(model.graph)
-        return cls(model, path.stem)
+        network = cls(model, path.stem)
+        network.digest = digest
+        return network
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.model.SerializeToString()).hexdigest()
+        return _digest(self.model)
 
     def precision(self, wanted: Precision) -> Precision:
         """The precision that `for_gpu` gives."""

@@ -1,9 +1,10 @@
-"""The output folder: one JSON Lines file for each source, and summary.json."""
+"""The files of an output folder: JSON Lines for each source, and summary.json."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,69 +13,80 @@ import msgspec
 
 from ..cache import write_atomically
 from ..errors import OutputError
-from ..outputs.jsonl import encode_lines
-from ..results import Records
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
+    except OutputError:
+        raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from error
 
 
-class OutputFolder:
-    """Creating it only checks that nothing would be lost; `start` is the first to write."""
+def size_of(path: Path) -> int | None:
+    """None if there is no such file."""
+    with writing(path):
+        return path.stat().st_size if os.path.lexists(path) else None
 
-    def __init__(self, path: Path, source_names: Sequence[str], *, overwrite: bool) -> None:
-        self._path = path
-        self._summary_path = path / "summary.json"
-        self._files: dict[str, io.FileIO] = {}
-        with _writing(path):
-            wanted = [self._summary_path, *map(self._results_path, source_names)]
-            self._outdated = [file for file in wanted if file.exists()]
-        if self._outdated and not overwrite:
-            raise OutputError(
-                f"{self._outdated[0]} exists. Choose another --out, or replace it with --overwrite."
-            )
 
-    def _results_path(self, source_name: str) -> Path:
-        return self._path / f"{source_name}.jsonl"
+class LineFile:
+    """Appends whole lines or none, after the first `size` bytes of what the file already holds."""
 
-    def start(self) -> None:
-        with _writing(self._path):
-            self._path.mkdir(parents=True, exist_ok=True)
-            for file in self._outdated:
-                file.unlink()
+    def __init__(self, path: Path, size: int = 0) -> None:
+        self.path = path
+        self.size = size
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(path, "a")
+            self._file.truncate(size)
 
-    def write(self, records: Records) -> None:
-        """Append whole lines, or none. A source with no result gets no file."""
-        file = self._files.get(records.source) or self._open(records.source)
-        content, written = memoryview(encode_lines(records)), 0
+    def append(self, lines: bytes) -> None:
+        content, written = memoryview(lines), 0
         try:
             while written < len(content):
-                written += file.write(content[written:])
+                written += self._file.write(content[written:])
         except OSError:
-            with _writing(Path(file.name)):
-                file.truncate(file.tell() - written)
+            with writing(self.path):
+                self._file.truncate(self.size)
                 raise
+        self.size += written
 
-    def close_source(self, source_name: str) -> None:
-        if source_name in self._files:
-            self._files.pop(source_name).close()
+    def close(self) -> None:
+        with writing(self.path):
+            self._file.close()
 
-    def _open(self, source_name: str) -> io.FileIO:
-        path = self._results_path(source_name)
-        with _writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = self._files[source_name] = io.FileIO(path, "x")
-        return file
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
-        with _writing(self._summary_path):
-            write_atomically(
-                self._summary_path, msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
-            )
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary_path = path / "summary.json"
+
+    def finished_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}.jsonl"
+
+    def unfinished_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}.jsonl.part"
+
+    def has_results(self, source_name: str) -> bool:
+        paths = self.finished_path(source_name), self.unfinished_path(source_name)
+        return any(map(os.path.lexists, paths))
+
+    def make_durable(self, source_name: str) -> None:
+        path = self.unfinished_path(source_name)
+        with writing(path), path.open("r+b", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def mark_finished(self, source_name: str) -> None:
+        with writing(self.finished_path(source_name)):
+            self.unfinished_path(source_name).replace(self.finished_path(source_name))
+
+    def remove(self, path: Path) -> None:
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        content = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+        with writing(self.summary_path):
+            write_atomically(self.summary_path, content)

@@ -1,25 +1,32 @@
-"""Runs a graph over a list of files into an output folder."""
+"""Runs a graph over a list of files into an output folder, going on from where it last stopped."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..devices.base import Device
+from ..errors import OutputError, describe_error
 from ..graph.builder import Graph
 from ..media.sources import Source
-from ..runtime.scheduler import Scheduler
+from ..pictures import UntaggedMatrix
+from ..runtime.file_run import FileRun
+from ..runtime.scheduler import STOPPED, Scheduler
 from ..runtime.tuning import Tuning
+from .files import FileResults
+from .fingerprint import Fingerprints
 from .folder import OutputFolder
+from .ledger import Ledger
 
 
 class Job:
-    """`start` raises if nothing can run, and leaves the folder alone; `finish` does the work.
+    """`start` raises if nothing can run, and then leaves the folder alone. `finish` does the work.
 
-    Attributes:
-        label_counts: For each source, how many objects of each label have been written.
+    Args:
+        notes: Further fields for the summary.
     """
 
     def __init__(
@@ -32,50 +39,112 @@ class Job:
         engine: str = "auto",
         overwrite: bool = False,
         tuning: Tuning | None = None,
+        untagged: UntaggedMatrix | None = None,
+        with_params: bool = False,
+        notes: Mapping[str, Any] | None = None,
     ) -> None:
-        self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._sources = sources
-        self._folder = OutputFolder(out, [source.name for source in sources], overwrite=overwrite)
-        self._scheduler = Scheduler(graph, device, engine, tuning or Tuning.for_device(device))
+        self._folder = OutputFolder(out)
+        self._overwrite = overwrite
+        self._notes = dict(notes or {})
+        self._settings: dict[str, Any] = {"untagged": untagged, "with_params": with_params}
+        self._ledger: Ledger | None = None
+        tuning = tuning or Tuning.for_device(device)
+        self._scheduler = Scheduler(
+            graph, device, engine, tuning, checkpoints=True, **self._settings
+        )
 
     def start(self) -> None:
         try:
-            self._scheduler.add(self._sources)
-            self._folder.start()
+            self._start()
         except BaseException:
-            self._scheduler.close()
+            self.close()
             raise
 
+    def _start(self) -> None:
+        folder = self._folder
+        if os.path.lexists(Ledger.path_in(folder.path)):
+            self._ledger = Ledger(folder.path)
+        elif os.path.lexists(folder.summary_path) and not self._overwrite:
+            raise OutputError(
+                f"{folder.summary_path} exists, and there is no record of what made it. "
+                "Choose another --out, or replace it with --overwrite."
+            )
+        self._files = FileResults(
+            self._sources,
+            folder,
+            self._ledger.entries() if self._ledger else {},
+            self._scheduler,
+            Fingerprints(self._settings),
+            overwrite=self._overwrite,
+        )
+        self._sources = self._files.sources
+        if not self._ledger:
+            self._ledger = Ledger(folder.path)
+            if self._ledger.entries():
+                raise OutputError(f"another run has just used {folder.path}. Start this one again.")
+        # It would describe files that are about to change.
+        folder.remove(folder.summary_path)
+        self._files.start(self._ledger, self._scheduler.interrupt)
+
     def finish(self) -> None:
-        """Write results until every source has ended. The summary is written whatever happens."""
-        scheduler = self._scheduler
+        """Write results until every source has ended, and then the summary, whatever happens.
+
+        Batches may still be running when it returns; `close` waits for them.
+        """
+        failure: Exception | None = None
+        for stage in (self._write_results, self._files.close):
+            try:
+                stage()
+            except Exception as error:
+                failure = failure or error
+        self._scheduler.halt(f"the run failed: {describe_error(failure)}" if failure else STOPPED)
         try:
-            while delivery := scheduler.take():
-                source, records = delivery.source, delivery.records
-                if records:
-                    self._folder.write(records)
-                    source.count(records, 0, len(records.frames))
-                    self.label_counts[source.name].update(records.objects.labels.tolist())
-                else:
-                    self._folder.close_source(source.name)
-                scheduler.acknowledge(delivery)
-        except Exception as error:
-            scheduler.close(f"the run failed: {error}")
-            raise
-        finally:
-            scheduler.close()
-            self._folder.finish(self.summary())
+            self._folder.write_summary(self.summary())
+        except OutputError as error:
+            failure = failure or error
+        if failure:
+            raise failure
+
+    def _write_results(self) -> None:
+        scheduler, files = self._scheduler, self._files
+        while delivery := scheduler.take():
+            run = delivery.source
+            assert isinstance(run, FileRun)
+            if delivery.records:
+                files.write(run, delivery)
+            scheduler.acknowledge(delivery)
+            if not delivery.records:
+                files.end(run)
 
     def stop(self) -> None:
         """Make `finish` return after the write in hand. Safe in a signal handler."""
         self._scheduler.interrupt()
 
+    def close(self) -> None:
+        self._scheduler.close()
+        if hasattr(self, "_files"):
+            self._files.close()
+        if self._ledger:
+            self._ledger.close()
+
+    @property
+    def source_names(self) -> list[str]:
+        """This job's own. The summary also has those of earlier jobs in the folder."""
+        return [source.name for source in self._sources]
+
+    @property
+    def label_counts(self) -> Mapping[str, Counter[str]]:
+        """For each source, how many objects of each label have been written."""
+        return self._files.label_counts
+
     def progress(self) -> tuple[float, int]:
         """The share of the job that is done, and the frames written. Safe from any thread."""
-        sources = list(self._scheduler.sources.values())
-        return sum(s.share_done for s in sources) / len(self._sources), sum(
-            s.processed for s in sources
-        )
+        runs = list(self._scheduler.sources.values())
+        done = self._files.finished_before + sum(run.share_done for run in runs)
+        return done / len(self._sources), sum(run.processed - run.processed_before for run in runs)
 
     def summary(self) -> dict[str, Any]:
-        return self._scheduler.summary()
+        summary = self._scheduler.summary()
+        reports = self._files.reports(summary.pop("sources"))
+        return summary | self._notes | {"sources": reports}

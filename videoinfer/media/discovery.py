@@ -65,7 +65,8 @@ def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) 
         for name, location, place in members:
             if entry.name or place not in params_by_place:
                 params_by_place.setdefault(place, entry.params)
-                found[index].append(Source(names.claim(name), location, entry.params))
+                source = Source(names.claim(name), location, entry.params, bool(entry.name))
+                found[index].append(source)
             elif entry.params and entry.params != params_by_place[place]:
                 raise SettingsError(
                     f"{name} is listed twice with different params: give each row a name"

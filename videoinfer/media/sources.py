@@ -15,8 +15,10 @@ class Source:
     Attributes:
         location: A file's absolute path, or a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
+        named: Whether the user chose the name.
     """
 
     name: str
     location: Path | str = field(repr=False)
     params: Params = field(default_factory=dict)
+    named: bool = False

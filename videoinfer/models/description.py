@@ -60,6 +60,8 @@ class Description:
     Attributes:
         row_bytes: The input and outputs of one image of the usual size.
         fingerprint: Equal for two models only if their weights and preprocessing are.
+        digest: Of its file.
+        given: What its file, its settings file and the caller say, without what was worked out.
     """
 
     sizes: InputSizes
@@ -67,6 +69,8 @@ class Description:
     task: Task
     row_bytes: int
     fingerprint: str
+    digest: str
+    given: Settings
 
     @property
     def settings(self) -> Settings:
@@ -106,6 +110,5 @@ def describe(
     geometry = sizes, final.resize, final.crop_fraction or 1.0
     recipe = repr((file.digest, geometry, preprocessor.recipe)).encode()
     row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
-    return Description(
-        sizes, preprocessor, task, row_bytes, hashlib.sha256(recipe).hexdigest()[:16]
-    )
+    fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
+    return Description(sizes, preprocessor, task, row_bytes, fingerprint, file.digest, settings)

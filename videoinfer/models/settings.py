@@ -140,6 +140,8 @@ def sidecar_settings(model_path: Path) -> Settings:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise SettingsError(f'{path} must hold an object of settings, such as {{"head": "yolov8"}}')
+    if "device" in values:
+        raise SettingsError(f"{path}: device belongs in the script, vi.model or --device")
     return Settings.parse(values, str(path))
 
 

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..models.tasks.base import Output
 from .batching import Request
@@ -16,9 +17,12 @@ from .plan import Plan
 
 @dataclass(slots=True, eq=False)
 class Passage:
+    """While one with a `mark` is under way, no later one changes any state of the plan."""
+
     burst: Burst
     plan: Plan
     entered_at: float
+    mark: Any = None
     step: int = 0
 
 
@@ -40,9 +44,9 @@ class Flow:
         self._passages: deque[Passage] = deque()
         self._ending = False
 
-    def enter(self, burst: Burst, plan: Plan) -> None:
+    def enter(self, burst: Burst, plan: Plan, mark: object = None) -> None:
         with self._lock:
-            self._passages.append(Passage(burst, plan, time.monotonic()))
+            self._passages.append(Passage(burst, plan, time.monotonic(), mark))
             self._advance()
 
     def end(self) -> None:
@@ -68,9 +72,16 @@ class Flow:
     def _advance(self) -> None:
         ahead = None
         for passage in list(self._passages):
-            steps = passage.plan.steps
-            # A new plan may share state with the old, so it waits for the old one to empty.
-            limit = len(steps) if ahead is None else ahead.step * (ahead.plan is passage.plan)
+            plan, steps = passage.plan, passage.plan.steps
+            if ahead is None:
+                limit = len(steps)
+            elif ahead.plan is not plan:
+                # A new plan may share state with the old, so it waits for the old one to empty.
+                limit = 0
+            elif ahead.mark:
+                limit = min(ahead.step, plan.stateless_steps)
+            else:
+                limit = plan.limits[ahead.step]
             while passage.step < limit and steps[passage.step](passage.burst, self):
                 passage.step += 1
             if passage.step == len(steps):

@@ -18,6 +18,7 @@ from ..models import settings as model_settings
 from ..models.hub import DEFAULT_MODEL
 from ..pictures import rgb_picture
 from ..results import Result
+from .blueprint import Blueprint
 from .burst import Burst
 from .flow import Flow, Passage
 from .plan import Plan
@@ -61,7 +62,7 @@ class Model:
         model, self._pool = self._models[spec], self._store.pools[self._device.name]
         self.device, self.engine = self._device.name, model.engine.name
         self.fingerprint = model.description.fingerprint
-        self._graph = [Infer(None, "commit", spec, InferOptions())]
+        self._graph = (Infer(None, "commit", spec, InferOptions()),)
         self._room = threading.Condition()
         self._most_waiting, self._waiting = (tuning.streams + 2) * model.batch_size, 0
         atexit.register(self.close)
@@ -94,7 +95,7 @@ class Model:
             if not self._models:
                 raise SettingsError("the model is closed")
             self._waiting += 1
-            plan = Plan(self._graph, self._models, {self.device: self._pool.batcher})
+            plan = Plan(Blueprint(self._graph, self._models, {self.device: self._pool.batcher}))
             Flow(settle, settle).enter(burst, plan)
         return future
 

@@ -16,6 +16,7 @@ from ..media.discovery import Location, Names, find_sources, local_path, printab
 from ..media.sources import Source
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
+from ..pictures import UntaggedMatrix
 from ..results import Result
 from .scheduler import Scheduler
 from .source import Delivery
@@ -35,6 +36,7 @@ class Pipeline:
         engine: "auto", "onnxruntime", "tensorrt" or "torch".
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
+        untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
     """
 
     def __init__(
@@ -45,10 +47,13 @@ class Pipeline:
         engine: str = "auto",
         require_zero_copy: bool = False,
         open_sources: int | None = None,
+        untagged_matrix: UntaggedMatrix | None = None,
     ) -> None:
         opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
         tuning = Tuning.for_device(opened, open_sources)
-        self._scheduler = Scheduler(_checked(graph), opened, engine, tuning)
+        self._scheduler = Scheduler(
+            _checked(graph), opened, engine, tuning, untagged=untagged_matrix
+        )
         self._naming = threading.Lock()
         self._names = Names()
         self._delivery: Delivery | None = None
@@ -96,7 +101,7 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Result]:
         # The place is kept on the pipeline, so that a loop left early can be taken up again.
-        while delivery := self._delivery or self._scheduler.take():
+        while delivery := self._delivery or self._take():
             self._delivery, records, position = delivery, delivery.records, self._position
             if records and position < len(records.frames):
                 self._position += 1
@@ -105,6 +110,13 @@ class Pipeline:
             else:
                 self._delivery, self._position = None, 0
                 self._scheduler.acknowledge(delivery)
+
+    def _take(self) -> Delivery | None:
+        try:
+            return self._scheduler.take()
+        except Exception:
+            self.close()
+            raise
 
     def summary(self) -> dict[str, Any]:
         """The run so far, in the form of summary.json. It stays available after closing."""
@@ -140,6 +152,7 @@ def run(
     device: str = "auto",
     engine: str = "auto",
     require_zero_copy: bool = False,
+    untagged_matrix: UntaggedMatrix | None = None,
 ) -> Generator[Result, None, None]:
     """Run one model over files and folders, yielding results in order within each source.
 
@@ -156,6 +169,7 @@ def run(
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
         require_zero_copy: As for `Pipeline`.
+        untagged_matrix: As for `Pipeline`.
 
     Raises:
         SourceError: If there is no source, or none could be read.
@@ -164,7 +178,11 @@ def run(
     sources = find_sources([source] if isinstance(source, str | os.PathLike) else source).sources
     graph = one_model_graph(spec, every=every, track=track)
     with Pipeline(
-        graph, device=device, engine=engine, require_zero_copy=require_zero_copy
+        graph,
+        device=device,
+        engine=engine,
+        require_zero_copy=require_zero_copy,
+        untagged_matrix=untagged_matrix,
     ) as pipeline:
         pipeline._add(sources)
         yield from pipeline

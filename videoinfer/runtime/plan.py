@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 from ..errors import SettingsError
 from ..graph import nodes
 from ..models.loaded import LoadedModel
-from ..models.settings import ModelSpec
 from ..models.tasks.vectors import EmbedTask
 from ..options import unknown
 from .batching import Batcher, Receiver
+from .blueprint import Blueprint
 from .burst import Burst
+from .checkpoint import GraphState
+from .saving import StateKind, restore_graph, save_graph
 from .steps.asking import AskCrops, AskFrames
 from .steps.carrying import Memory
 from .steps.collecting import CollectAnswers, CollectObjects
@@ -32,25 +34,21 @@ class Plan:
     """One source's graph, ready to run. Every step sees the source's bursts in order.
 
     Args:
-        batchers: By device name.
         previous: The plan that this one replaces. Nodes that are the same keep their state.
 
     Attributes:
         intervals: A frame enters the graph if its number is a multiple of one of these.
+        stateless_steps: How many of the first steps remember nothing of a burst.
+        limits: By the step that a burst is at, how far the one behind it may come.
     """
 
-    def __init__(
-        self,
-        graph: Sequence[nodes.Node],
-        models: Mapping[ModelSpec, LoadedModel],
-        batchers: Mapping[str, Batcher],
-        revision: int = 0,
-        previous: Plan | None = None,
-    ) -> None:
-        self.revision = revision
+    def __init__(self, blueprint: Blueprint, previous: Plan | None = None) -> None:
+        graph, models, batchers = blueprint.nodes, blueprint.models, blueprint.batchers
+        self.revision = blueprint.revision
+        self._script_memory = blueprint.script_memory
         self.intervals: set[int] = set()
         self._inherited = previous._states if previous else {}
-        self._states: dict[Hashable, Any] = {}
+        self._states: dict[tuple[StateKind, Hashable], Any] = {}
         self._tracker_count: int = previous._tracker_count if previous else 0
         # Each step's place is the node that it follows, and 1 if it only asks.
         self._placed: list[tuple[tuple[int, int], Step]] = []
@@ -76,11 +74,29 @@ class Plan:
         self.steps = [step for _, step in sorted(self._placed, key=lambda item: item[0])]
         asking = [isinstance(step, AskFrames | AskCrops) for step in self.steps]
         self.steps.insert(len(asking) - asking[::-1].index(True), _release_pictures)
+        self.stateless_steps = sum(isinstance(step, AskFrames) for step in self.steps)
+        # Rules may share variables, so one burst goes through them all before the next comes.
+        rules = [place for place, step in enumerate(self.steps) if isinstance(step, RuleStep)]
+        self.limits = [
+            rules[0] if rules and rules[0] < place <= rules[-1] else place
+            for place in range(len(self.steps))
+        ]
         del self._inherited, self._placed, self._names, self._crop_askers, self._tracked
 
-    def _state(self, key: Hashable, create: Callable[[], Any]) -> Any:
-        while key in self._states:
-            key = key, "twin"
+    def save(self) -> GraphState:
+        """Between two bursts. Raises UnsavableState."""
+        return save_graph(self._kinds_and_states(), self._script_memory)
+
+    def restore(self, saved: GraphState) -> None:
+        """Before the first burst, from a plan of an equal graph."""
+        restore_graph(self._kinds_and_states(), self._script_memory, saved)
+
+    def _kinds_and_states(self) -> list[tuple[StateKind, Any]]:
+        return [(key[0], state) for key, state in self._states.items()]
+
+    def _state(self, kind: StateKind, identity: Hashable, create: Callable[[], Any]) -> Any:
+        while (key := (kind, identity)) in self._states:
+            identity = identity, "twin"
         state = self._states[key] = self._inherited[key] if key in self._inherited else create()
         return state
 
@@ -101,7 +117,7 @@ class Plan:
             self.intervals.add(options.every)
             self._placed.append(((-1, 1), AskFrames(index, model, options, batcher, target)))
         else:
-            last_asked = self._state((identity, "asked"), dict)
+            last_asked = self._state("asked", identity, dict)
             ask = self._crop_askers[index] = AskCrops(
                 index, model, options, batcher, target, last_asked
             )
@@ -116,7 +132,7 @@ class Plan:
         if (owner, name) in self._names and not (isinstance(target, Pick) and target.filters):
             raise SettingsError(f"{node.origin}: two nodes give the attribute {name!r}; set name")
         self._names.add((owner, name))
-        memories = self._state((identity, "answers"), lambda: defaultdict(Memory))
+        memories = self._state("answers", identity, lambda: defaultdict(Memory))
         self._placed.append(
             ((index, 0), CollectAnswers(index, model, options, target, name, memories))
         )
@@ -135,7 +151,8 @@ class Plan:
         verb = type(node).__name__.lower()
         if isinstance(node, nodes.Rule):
             pick = target if isinstance(target, Pick) else None
-            self._placed.append(((index, 0), RuleStep(node.callback, node.origin, pick)))
+            state = self._state("rule", (identity, getattr(node.callback, "__name__", "")), dict)
+            self._placed.append(((index, 0), RuleStep(node.callback, node.origin, pick, state)))
             self._last_rule = index
             return target
         if isinstance(node, nodes.Region | nodes.Tiles):
@@ -174,7 +191,7 @@ class Plan:
             self._crop_askers[pick.node].in_step = True
         if predicts:
             self.intervals.add(1)
-        tracker = self._state((identity, pick.embedder), lambda: self._new_tracker(node))
+        tracker = self._state("tracks", (identity, pick.embedder), lambda: self._new_tracker(node))
         self._placed.append(((index, 0), TrackStep(index, pick, tracker, predicts)))
         return replace(pick, tracker=index, predicts=predicts)
 

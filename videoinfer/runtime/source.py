@@ -2,68 +2,99 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, Literal
 
 from ..devices.base import Device
-from ..media.reader import VideoReader
+from ..media.nvdec import NvdecPool
 from ..media.sources import Source
-from ..pictures import HostPicture, Picture
+from ..pictures import HostPicture, Picture, UntaggedMatrix
 from ..results import Records
+from .blueprint import Blueprint
 from .burst import Burst
+from .checkpoint import Checkpoint
 from .flow import Flow, Passage
 from .plan import Plan
+from .tuning import Tuning
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
-# However many frames are skipped, a turn ends soon enough for a stop to be prompt.
-_MOST_FRAMES_A_TURN = 64
 
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    """A run of one source's results, in order, or without any, the mark that it has ended."""
+    """A run of one source's results, in order, or without any, the mark that it has ended.
+
+    Attributes:
+        checkpoint: From where to go on once these results, and all before them, are stored.
+    """
 
     source: SourceRun
     records: Records | None
     made_at: float
+    checkpoint: Checkpoint | None = None
 
 
-class SourceRun:
-    """Decoders call `read_burst` and `end`, and the consumer `count` and `settle`.
+@dataclass(frozen=True)
+class Shared:
+    """What the sources of one pipeline have in common.
 
     Attributes:
-        plan: For the frames still to be read. It may be replaced at any time.
+        checkpoints: Whether files make checkpoints.
+        with_params: Whether records carry their source's params.
     """
 
-    def __init__(
-        self, source: Source, plan: Plan, deliver: Callable[[Delivery | BaseException], None]
-    ) -> None:
+    device: Device
+    tuning: Tuning
+    nvdec: NvdecPool | None
+    deliver: Callable[[Delivery | BaseException], None]
+    untagged: UntaggedMatrix | None
+    checkpoints: bool
+    with_params: bool
+
+
+class SourceRun(ABC):
+    """A decoder calls `turn`, and the consumer `count` and `settle`.
+
+    Attributes:
+        entered: Frames that were sent to the graph.
+        consumed: Those of them whose records have reached the consumer.
+        finished: Whether it was read to its end, so that another try would give no more.
+    """
+
+    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared) -> None:
+        self.source = source
         self.name = source.name
-        self.path = source.location
-        self.plan: Plan | None = plan
+        self.blueprint: Blueprint | None = blueprint
         self.status: Status = "waiting"
         self.message: str | None = None
+        self.finished = False
         self.decoder: str | None = None
         self.software_reason: str | None = None
-        self.expected_frames = 0
-        self.frames = 0
+        self.entered = 0
         self.skipped = 0
         self.consumed = 0
         self.crops_skipped = 0
         self.inference_seconds = 0.0
         self.output_seconds = 0.0
+        self._shared = shared
         self._errors = 0
         self._first_error: str | None = None
-        self._deliver = deliver
+        self._planning = threading.Lock()
+        # Made when first needed, so that the many files that wait take little memory.
+        self._plan: Plan | None = None
         self._flow: Flow | None = None
 
-    @property
-    def entered(self) -> int:
-        """Frames that were sent to the graph."""
-        return self.frames - self.skipped
+    @abstractmethod
+    def turn(self) -> bool:
+        """Do a short piece of reading, inside `Device.working`. False if the source has ended."""
+
+    @abstractmethod
+    def close_input(self) -> None:
+        """Free the decoder, inside `Device.working`, when no thread is taking a turn."""
 
     @property
     def processed(self) -> int:
@@ -73,57 +104,54 @@ class SourceRun:
     def settled(self) -> bool:
         return self.status not in ("waiting", "running")
 
-    @property
-    def share_done(self) -> float:
-        if self.settled:
-            return 1.0
-        return (self.consumed + self.skipped) / max(self.expected_frames, self.frames + 1)
+    def change_graph(self, blueprint: Blueprint) -> None:
+        """For the frames still to be read. Safe from any thread."""
+        with self._planning:
+            if self.blueprint:
+                self._plan = self._plan and Plan(blueprint, self._plan)
+                self.blueprint = blueprint
 
-    def read_burst(self, reader: VideoReader, device: Device, limit: int) -> bool:
-        """Send up to `limit` frames into the graph. False at the end of the source."""
-        self.status = "running"
-        plan, read = self.plan, list[tuple[int, float, Picture]]()
-        assert plan
-        always = 1 in plan.intervals
-        try:
-            for _ in range(_MOST_FRAMES_A_TURN):
-                wanted = always or any(self.frames % every == 0 for every in plan.intervals)
-                decoded = reader.read(wanted=wanted)
-                if decoded is None:
-                    return False
-                seconds, picture = decoded
-                if picture is None:
-                    self.skipped += 1
-                else:
-                    if isinstance(picture, HostPicture):
-                        device.copies.allow("pixels", f"{reader.software_reason}")
-                        picture = device.adopt(picture)
-                    read.append((self.frames, seconds, picture))
-                self.frames += 1
-                if len(read) == limit:
-                    break
-            return True
-        finally:
-            for _, alike in groupby(read, key=lambda frame: frame[2].format):
-                numbers, times, pictures = map(list, zip(*alike, strict=True))
-                self._running_flow().enter(Burst(self.name, numbers, times, pictures, device), plan)
+    def _current_plan(self) -> Plan:
+        if plan := self._plan:
+            return plan
+        with self._planning:
+            assert self.blueprint
+            plan = self._plan = Plan(self.blueprint)
+        return plan
+
+    def _on_device(self, picture: Picture, software_reason: str | None) -> Picture:
+        if not isinstance(picture, HostPicture):
+            return picture
+        self._shared.device.copies.allow("pixels", f"{software_reason}")
+        return self._shared.device.adopt(picture)
+
+    def _enter(self, burst: Burst, plan: Plan, mark: object = None) -> None:
+        self._running_flow().enter(burst, plan, mark)
 
     def _running_flow(self) -> Flow:
-        self._flow = self._flow or Flow(self._done, self._deliver)
+        self._flow = self._flow or Flow(self._done, self._shared.deliver)
         return self._flow
 
-    def end(self, fault: str | None) -> None:
+    def _end(self, fault: str | None, *, finished: bool) -> None:
         """No more frames will be read."""
-        self.message = fault
+        if not self.settled:
+            self.message, self.finished = fault, finished
         self._running_flow().end()
 
     def _done(self, passage: Passage | None) -> None:
-        now, records = time.monotonic(), None
+        delivery = Delivery(self, None, time.monotonic())
         if passage:
-            records = passage.burst.records(passage.plan.revision)
+            delivery.records = records = passage.burst.records(passage.plan.revision)
+            if self._shared.with_params:
+                records.params = self.source.params
             self.crops_skipped += passage.burst.crops_skipped
-            self.inference_seconds += (now - passage.entered_at) * len(passage.burst)
-        self._deliver(Delivery(self, records, now))
+            self.inference_seconds += (delivery.made_at - passage.entered_at) * len(passage.burst)
+            self._complete(delivery, passage)
+        self._shared.deliver(delivery)
+
+    @abstractmethod
+    def _complete(self, delivery: Delivery, passage: Passage) -> None:
+        """Add to a delivery, in order, while no later burst has yet changed a marked one's state."""
 
     def count(self, records: Records, start: int, end: int) -> None:
         """These of the records have reached the consumer."""
@@ -139,23 +167,30 @@ class SourceRun:
             failures = (
                 self._first_error and f"{self._errors} frame(s) failed, first {self._first_error}"
             )
-            self.message = "; ".join(filter(None, [self.message or interruption, failures])) or None
+            self.message = "; ".join(filter(None, [self.message, interruption, failures])) or None
+            self.finished = self.finished and not interruption
             self.status = "ok" if not self.message else "partial" if self.processed else "failed"
+
+    def release(self) -> None:
+        """Let go of models, state and frames in flight, once no thread will move them on."""
+        with self._planning:
             if self._flow:
                 self._flow.discard()
-            self.plan = self._flow = None
+            self.blueprint = self._plan = self._flow = None
 
     def report(self) -> dict[str, Any]:
         """Once settled, frames = processed + skipped + dropped + failed."""
+        processed, entered, skipped = self.processed, self.entered, self.skipped
         return {
             "status": self.status,
             "message": self.message and f"{self.name}: {self.message}",
+            "finished": self.finished and self.settled,
             "decoder": self.decoder,
             "software_reason": self.software_reason,
-            "frames": self.frames,
-            "processed": self.processed,
-            "skipped": self.skipped,
+            "frames": entered + skipped,
+            "processed": processed,
+            "skipped": skipped,
             "dropped": 0,
-            "failed": self.entered - self.processed if self.settled else self._errors,
+            "failed": entered - processed if self.settled else self._errors,
             "crops_skipped": self.crops_skipped,
         }

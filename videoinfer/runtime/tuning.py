@@ -22,6 +22,7 @@ class Tuning:
         spare_workers: Threads for batches, beyond one for each stream.
         engine_threads: ONNX Runtime's threads for each model, the calling worker included.
         source_bytes: How much decoded video one source may have in flight.
+        checkpoint_seconds: About how much of a file's work a crash can cost.
     """
 
     decode_threads: int
@@ -31,6 +32,7 @@ class Tuning:
     spare_workers: int
     engine_threads: int
     source_bytes: int
+    checkpoint_seconds: float = 2.0
 
     @classmethod
     def for_device(cls, device: Device, open_sources: int | None = None) -> Tuning:

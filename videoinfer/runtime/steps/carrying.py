@@ -31,6 +31,13 @@ class Memory:
         self._candidates: dict[str, Answer] = {}
         self._count = 0
 
+    def to_data(self) -> list[Any]:
+        return [self.answer, dict(self._totals), self._candidates, self._count]
+
+    def restore(self, data: list[Any]) -> None:
+        self.answer, totals, self._candidates, self._count = data
+        self._totals.update(totals)
+
     def add(self, answer: Answer | None, keep: str) -> None:
         """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
         if keep == "latest":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class RuleStep:
     callback: Callable[[RuleFrame], object]
     origin: str
     pick: Pick | None
+    state: dict[str, Any]
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         members: list[list[tuple[Block, int, RuleObject]]] = [[] for _ in burst.numbers]
@@ -56,6 +58,7 @@ class RuleStep:
             objects=[copy for _, _, copy in members],
             attributes=deepcopy(extras.get("attributes", {})),
             segmentation=deepcopy(extras.get("segmentation", {})),
+            state=self.state,
         )
         try:
             self.callback(frame)

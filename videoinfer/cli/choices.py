@@ -1,0 +1,96 @@
+"""The flags that choose sources and a graph, and what they stand for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import SettingsError
+
+if TYPE_CHECKING:
+    from ..graph.builder import Graph
+    from ..media.discovery import Found
+
+SourcesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="SOURCE...", help="Video or image files, or folders of them."),
+]
+ListFlag = Annotated[
+    Path | None,
+    typer.Option("--sources", metavar="LIST.csv", help="A table of url, name and params."),
+]
+ModelFlag = Annotated[
+    str | None,
+    typer.Option(help="ONNX file, TensorRT engine or hf:org/repo/file.onnx. Default: DETR."),
+]
+GraphFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE.lua", help="A script's graph, in place of one model.")
+]
+TrackFlag = Annotated[bool, typer.Option("--track", help="Give objects lasting ids.")]
+EveryFlag = Annotated[int, typer.Option(min=1, metavar="N", help="Process every Nth frame.")]
+ConfidenceFlag = Annotated[
+    float | None, typer.Option(metavar="X", help="Keep objects that score above this, from 0 to 1.")
+]
+LabelsFlag = Annotated[str | None, typer.Option(metavar="A,B", help="Keep only these classes.")]
+ZeroCopyFlag = Annotated[
+    bool, typer.Option("--require-zero-copy", help="Refuse to copy pixels or tensors via the host.")
+]
+UntaggedFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="bt601|bt709", help="For video that names no colour matrix. Default: by its size."
+    ),
+]
+WriteParamsFlag = Annotated[
+    bool, typer.Option("--write-params", help="Put each source's params into its records.")
+]
+
+
+def chosen_sources(typed: list[str] | None, table: Path | None, out: Path | None) -> Found:
+    from ..media.discovery import find_sources
+    from ..media.source_list import read_source_list
+
+    if not typed and not table:
+        raise SettingsError("give a file, a folder or --sources LIST.csv")
+    return find_sources([*(typed or ()), *(read_source_list(table) if table else ())], out=out)
+
+
+def chosen_graph(
+    *,
+    graph: Path | None,
+    plugin: list[Path] | None,
+    model: str | None,
+    track: bool,
+    every: int,
+    confidence: float | None,
+    labels: str | None,
+    skip_engine_check: bool,
+) -> Graph:
+    from ..graph.builder import Graph, one_model_graph
+    from ..models import hub, settings
+
+    if graph:
+        given = {
+            "--model": model is not None,
+            "--track": track,
+            "--every": every != 1,
+            "--confidence": confidence is not None,
+            "--labels": labels is not None,
+            "--skip-engine-check": skip_engine_check,
+        }
+        if clashes := [flag for flag, is_given in given.items() if is_given]:
+            raise SettingsError(
+                f"{', '.join(clashes)} cannot go with --graph: say it in the script"
+            )
+        return Graph.from_lua(graph, plugins=plugin or ())
+    if plugin:
+        raise SettingsError("--plugin gives names to a script, so it needs --graph")
+    spec = settings.model(
+        hub.DEFAULT_MODEL if model is None else model,
+        confidence=confidence,
+        labels=None if labels is None else [x.strip() for x in labels.split(",") if x.strip()],
+        check_engine=False if skip_engine_check else None,
+    )
+    return one_model_graph(spec, every=every, track=track)

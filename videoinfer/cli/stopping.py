@@ -1,0 +1,52 @@
+"""Ctrl-C and SIGTERM end a command within two seconds, whatever it is doing."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+_PATIENCE_SECONDS = 1.3
+
+
+class Signals:
+    """Until `call` is given something to stop, a signal ends the process, which loses nothing."""
+
+    def __init__(self) -> None:
+        self._previous: dict[int, Any] = {}
+        self._received_at: float | None = None
+
+    def __enter__(self) -> Self:
+        # Python's own handler would wait for a model that is being built.
+        self._previous = {number: signal.signal(number, signal.SIG_DFL) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @property
+    def received(self) -> bool:
+        return self._received_at is not None
+
+    def call(self, stop: Callable[[], None]) -> None:
+        def handle(*_: object) -> None:
+            self._received_at = self._received_at or time.monotonic()
+            stop()
+
+        for number in _SIGNALS:
+            signal.signal(number, handle)
+
+    def leave_soon(self, exit_status: int) -> None:
+        """Everything is stored. After a signal, do not wait long for a batch or a network read."""
+        if self._received_at is not None:
+            sys.stdout.flush()
+            wait = self._received_at + _PATIENCE_SECONDS - time.monotonic()
+            timer = threading.Timer(max(wait, 0.1), os._exit, [exit_status])
+            timer.daemon = True
+            timer.start()

@@ -1,0 +1,60 @@
+"""Puts progress on the disk from a thread of its own, since waiting for a disk would slow a job.
+
+Note [The order of storing]: results reach the disk, then the ledger that accounts for them, and
+only then does a file get its finished name. So after a crash or a power cut the ledger never
+claims more than there is, and results beyond its claim are cut off and made again.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+
+from .folder import OutputFolder
+from .ledger import Entry, Ledger
+
+# Past this the job waits for the disk. It also bounds the time that a stop takes.
+_MOST_WAITING = 64
+
+
+class Keeper:
+    """`on_error` is called once, on its thread; nothing more is stored after that."""
+
+    def __init__(self, folder: OutputFolder, ledger: Ledger, on_error: Callable[[], None]) -> None:
+        self.error: Exception | None = None
+        self._folder = folder
+        self._ledger = ledger
+        self._on_error = on_error
+        self._entries = queue.Queue[Entry | None](_MOST_WAITING)
+        self._thread = threading.Thread(target=self._work, name="videoinfer-keeper", daemon=True)
+        self._thread.start()
+
+    def keep(self, entry: Entry) -> None:
+        """Its results must have been written."""
+        self._entries.put(entry)
+
+    def close(self) -> None:
+        """Store what is waiting."""
+        self._entries.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while True:
+            waiting = [self._entries.get() for _ in range(max(1, self._entries.qsize()))]
+            if not self.error:
+                try:
+                    self._store({entry.name: entry for entry in waiting if entry})
+                except Exception as error:
+                    self.error = error
+                    self._on_error()
+            if waiting[-1] is None:
+                return
+
+    def _store(self, entries: dict[str, Entry]) -> None:
+        for name in entries:
+            self._folder.make_durable(name)
+        self._ledger.store(entries.values())
+        for name, entry in entries.items():
+            if entry.finished:
+                self._folder.mark_finished(name)

@@ -1,0 +1,118 @@
+"""What an output folder remembers of its sources. Holding it open keeps other runs out."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..errors import OutputError
+from ..media.stamps import Stamp
+from ..runtime.checkpoint import Checkpoint
+
+LEDGER_FORMAT = 1
+STATE_FOLDER = ".videoinfer"
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """
+    Attributes:
+        path: Of the file that has this name.
+        graph: The fingerprint of all that its results depend on, apart from the file itself.
+        size: How many bytes of results the fields below account for.
+        checkpoint: None before the first, and once it is finished.
+        report: Its part of the summary.
+        labels: How many objects of each label were written.
+    """
+
+    name: str
+    path: bytes
+    graph: str
+    params: dict[str, Any] = {}
+    size: int = 0
+    stamp: Stamp | None = None
+    finished: bool = False
+    checkpoint: Checkpoint | None = None
+    report: dict[str, Any] = {}
+    labels: dict[str, int] = {}
+
+
+class Ledger:
+    """For one thread at a time. The system drops the lock when the process ends, however it does."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = self.path_in(folder)
+        with self._using():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self._path, timeout=0.2, check_same_thread=False)
+        try:
+            with self._using():
+                self._prepare()
+        except BaseException:
+            self._database.close()
+            raise
+
+    @staticmethod
+    def path_in(folder: Path) -> Path:
+        return folder / STATE_FOLDER / "ledger.sqlite"
+
+    def _prepare(self) -> None:
+        database = self._database
+        # In this mode the log needs no shared memory, which network file systems lack.
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        database.execute("PRAGMA journal_mode = WAL")
+        with database:
+            database.execute("BEGIN EXCLUSIVE")
+            [(version,)] = database.execute("PRAGMA user_version")
+            if version > LEDGER_FORMAT:
+                raise OutputError(
+                    f"{self._folder} was written by a newer videoinfer; upgrade, or choose "
+                    "another --out"
+                )
+            if not version:
+                database.execute("CREATE TABLE sources (name TEXT PRIMARY KEY, entry BLOB)")
+                database.execute(f"PRAGMA user_version = {LEDGER_FORMAT}")
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            yield
+        except OutputError:
+            raise
+        except OSError as error:
+            raise OutputError(f"cannot write {self._folder}: {error.strerror}") from error
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise OutputError(
+                    f"another run is using {self._folder}. Wait for it, or choose another --out."
+                ) from None
+            raise OutputError(f"cannot write {self._path}: {error}") from error
+        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+            raise OutputError(
+                f"{self._path} is damaged ({error}). Choose another --out, or delete "
+                f"{self._path.parent} and start again with --overwrite."
+            ) from error
+
+    def entries(self) -> dict[str, Entry]:
+        decoder = msgspec.msgpack.Decoder(Entry)
+        with self._using():
+            rows = self._database.execute("SELECT name, entry FROM sources ORDER BY rowid")
+            return {name: decoder.decode(entry) for name, entry in rows}
+
+    def store(self, entries: Iterable[Entry], forget: Iterable[str] = ()) -> None:
+        """All of it or none, and on the disk when this returns."""
+        with self._using(), self._database as database:
+            database.executemany("DELETE FROM sources WHERE name = ?", zip(forget))
+            database.executemany(
+                "INSERT INTO sources VALUES (?, ?) "
+                "ON CONFLICT (name) DO UPDATE SET entry = excluded.entry",
+                ((entry.name, msgspec.msgpack.encode(entry)) for entry in entries),
+            )
+
+    def close(self) -> None:
+        self._database.close()

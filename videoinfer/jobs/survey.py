@@ -1,0 +1,112 @@
+"""Holds a job's files against what its output folder has: what to skip, resume or refuse."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import OutputError
+from ..media.names import Names, name_key
+from ..media.sources import Source
+from .folder import OutputFolder, size_of
+from .ledger import Entry
+
+
+def keep_names(
+    sources: Sequence[Source], entries: Mapping[str, Entry], folder: OutputFolder, overwrite: bool
+) -> list[Source]:
+    """The sources, with the names that they had in this folder, and no other file's."""
+    paths = [os.fsencode(source.location) for source in sources]
+    by_key = {name_key(name): entry for name, entry in entries.items()}
+    by_path: defaultdict[bytes, list[str]] = defaultdict(list)
+    for entry in entries.values():
+        by_path[entry.path].append(entry.name)
+    taken, names = Names(), dict[int, str]()
+
+    def give(index: int, name: str) -> None:
+        if index not in names and name not in taken:
+            names[index] = taken.claim(name)
+
+    for index, source in enumerate(sources):
+        if source.named or source.name in by_path[paths[index]]:
+            give(index, source.name)
+    for index, path in enumerate(paths):
+        for name in by_path[path]:
+            give(index, name)
+    for index, source in enumerate(sources):
+        if index not in names:
+            owner = by_key.get(name_key(source.name))
+            if not owner or overwrite or _may_inherit(source, owner, folder):
+                give(index, owner.name if owner else source.name)
+    for name in entries:
+        if name not in taken:
+            taken.claim(name)
+    for index, source in enumerate(sources):
+        if index not in names:
+            names[index] = taken.claim(source.name)
+    return [
+        source if source.name == names[index] else replace(source, name=names[index])
+        for index, source in enumerate(sources)
+    ]
+
+
+def _may_inherit(source: Source, owner: Entry, folder: OutputFolder) -> bool:
+    """Whether the name's owner has no use for it, or may be this file, moved or copied."""
+    if not folder.has_results(owner.name) or not os.path.lexists(owner.path):
+        return True
+    return owner.stamp is not None and _change(owner, Path(source.location)) is None
+
+
+def _change(entry: Entry, path: Path) -> str | None:
+    try:
+        return entry.stamp.difference(path) if entry.stamp and path.is_file() else None
+    except OSError:
+        # Its results stand. If it is unfinished, it fails alone when it is opened.
+        return None
+
+
+class Survey:
+    """Nothing is changed here. Call `require_no_conflict` after looking at every source."""
+
+    def __init__(self, folder: OutputFolder, entries: Mapping[str, Entry]) -> None:
+        self._folder = folder
+        self._entries = entries
+        self._conflicts: list[str] = []
+
+    def progress(self, source: Source, graph: str) -> Entry | None:
+        """The entry from which a source goes on or is finished, or None to start it."""
+        name, entry = source.name, self._entries.get(source.name)
+        finished, unfinished = self._folder.finished_path(name), self._folder.unfinished_path(name)
+        finished_size, unfinished_size = size_of(finished), size_of(unfinished)
+        if finished_size is None and unfinished_size is None:
+            return None
+        path = unfinished if finished_size is None else finished
+        size = finished_size or unfinished_size or 0
+        if not entry or (finished_size is not None and not entry.finished):
+            self._conflicts.append(f"{path} exists, and there is no record of what made it")
+        elif entry.graph != graph:
+            self.other_graph(name)
+        elif change := _change(entry, Path(source.location)):
+            self._conflicts.append(f"{name} has changed since {path} was written: {change}")
+        elif size < entry.size or (entry.finished and size != entry.size):
+            self._conflicts.append(f"{path} has been changed since it was written")
+        elif entry.finished or entry.checkpoint:
+            return entry
+        return None
+
+    def other_graph(self, name: str) -> None:
+        self._conflicts.append(
+            f"the results of {name} in {self._folder.path} are from another model, graph or setting"
+        )
+
+    def require_no_conflict(self) -> None:
+        if self._conflicts:
+            more = len(self._conflicts) - 1
+            raise OutputError(
+                f"{self._conflicts[0]}{f' (and {more:,} more cannot be kept)' if more else ''}. "
+                "Choose another --out, or start again with --overwrite. To make only some "
+                "results again, delete their files."
+            )

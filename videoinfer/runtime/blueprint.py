@@ -1,0 +1,33 @@
+"""A source's graph with its models loaded, but with no state. Equal graphs share one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..graph.nodes import Node, Rule
+from ..graph.rules import RuleMemory
+from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
+from .batching import Batcher
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Blueprint:
+    """
+    Attributes:
+        batchers: By device name.
+        revision: How many times the pipeline's graph had been changed.
+    """
+
+    nodes: tuple[Node, ...]
+    models: Mapping[ModelSpec, LoadedModel]
+    batchers: Mapping[str, Batcher]
+    revision: int = 0
+
+    @property
+    def script_memory(self) -> RuleMemory | None:
+        """What the source's Lua rules remember, if it has any."""
+        rules = (node.callback for node in self.nodes if isinstance(node, Rule))
+        memories = (getattr(rule, "memory", None) for rule in rules)
+        return next((memory for memory in memories if isinstance(memory, RuleMemory)), None)

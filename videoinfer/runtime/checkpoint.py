@@ -1,0 +1,34 @@
+"""All that a file needs to go on from between two frames. It is stored: see docs/resuming.md."""
+
+from __future__ import annotations
+
+import msgspec
+
+from ..media.bookmark import Bookmark
+
+
+class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of the frames before some place. `entered` went into the graph; `errors` are among them."""
+
+    entered: int = 0
+    skipped: int = 0
+    errors: int = 0
+    first_error: str | None = None
+    crops_skipped: int = 0
+
+
+class GraphState(msgspec.Struct, frozen=True):
+    """
+    Attributes:
+        nodes: By kind of state, that of each node which has such, in the order of the graph.
+        script: The variables of the source's Lua rules.
+    """
+
+    nodes: dict[str, list[bytes]]
+    script: bytes | None
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    bookmark: Bookmark
+    counts: Counts
+    state: GraphState

@@ -1,0 +1,183 @@
+"""A file in a pipeline: read as fast as its results are taken, and never losing a frame."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..errors import CopyForbidden, SourceError
+from ..graph.rules import UnsavableState
+from ..media.bookmark import Bookmark
+from ..media.reader import VideoReader
+from ..media.sources import Source
+from ..media.stamps import Stamp
+from ..pictures import Picture
+from .blueprint import Blueprint
+from .burst import Burst
+from .checkpoint import Checkpoint, Counts
+from .flow import Passage
+from .source import Delivery, Shared, SourceRun
+
+log = logging.getLogger(__name__)
+
+# However many frames are skipped, a turn ends soon enough for a stop to be prompt.
+_MOST_FRAMES_A_TURN = 64
+# A large state is saved less often, so that saving takes at most this share of the time.
+_SAVING_SHARE = 0.01
+
+
+class FileRun(SourceRun):
+    """A frame enters on one of the file's credits, and returns it when it has been consumed.
+
+    Attributes:
+        stamp: Of the file as it was opened, if checkpoints are made.
+        resumed_from: The first frame that this run reads.
+    """
+
+    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared) -> None:
+        super().__init__(source, blueprint, shared)
+        self.stamp: Stamp | None = None
+        self.resumed_from = 0
+        self.processed_before = 0
+        self._start: Checkpoint | None = None
+        self._reader: VideoReader | None = None
+        self._caught_up = False
+        self._expected_frames = 0
+        self._burst = 0
+        self._credits = 0
+        self._checkpoint_due = math.inf
+
+    def resume(self, checkpoint: Checkpoint, stamp: Stamp) -> None:
+        """Call it before the first turn."""
+        self._start, self.stamp, counts = checkpoint, stamp, checkpoint.counts
+        self.entered = self.consumed = counts.entered
+        self.skipped, self.crops_skipped = counts.skipped, counts.crops_skipped
+        self._errors, self._first_error = counts.errors, counts.first_error
+        self.resumed_from, self.processed_before = counts.entered + counts.skipped, self.processed
+
+    @property
+    def has_room(self) -> bool:
+        return self.entered - self.consumed + self._burst <= self._credits
+
+    @property
+    def share_done(self) -> float:
+        if self.settled:
+            return 1.0
+        frames = max(self._expected_frames, self.entered + self.skipped + 1)
+        return (self.consumed + self.skipped) / frames
+
+    def turn(self) -> bool:
+        try:
+            reader = self._reader or self._open()
+            self._caught_up = self._caught_up or reader.catch_up()
+            if not self._caught_up or self._read_burst(reader):
+                return True
+            fault, finished = reader.fault(), True
+        except (SourceError, CopyForbidden) as error:
+            fault, finished = str(error), False
+        finally:
+            if self._reader:
+                self.decoder = self._reader.decoder
+                self.software_reason = self._reader.software_reason
+        self.close_input()
+        self._end(fault, finished=finished)
+        return False
+
+    def _open(self) -> VideoReader:
+        shared, path, start = self._shared, Path(self.source.location), self._start
+        self.status = "running" if self.status == "waiting" else self.status
+        if shared.checkpoints:
+            self._stamp(path)
+            self._checkpoint_due = time.monotonic() + shared.tuning.checkpoint_seconds
+        reader = self._reader = VideoReader(
+            path,
+            codec_threads=shared.tuning.codec_threads,
+            nvdec=shared.nvdec,
+            untagged=shared.untagged,
+            start=start.bookmark if start else None,
+        )
+        if start:
+            self._current_plan().restore(start.state)
+            self._start = None
+        self._burst = shared.tuning.burst(reader.frame_bytes)
+        self._credits = shared.tuning.credits(reader.frame_bytes)
+        self._expected_frames = reader.expected_frames
+        return reader
+
+    def _stamp(self, path: Path) -> None:
+        try:
+            # Opening a pipe would wait for ever. The reader says what is wrong with such a path.
+            if not path.is_file():
+                return
+            if self.stamp is None:
+                self.stamp = Stamp.of(path)
+                return
+            difference = self.stamp.difference(path)
+        except OSError as error:
+            raise SourceError(error.strerror or str(error)) from error
+        if difference:
+            raise SourceError(f"it has changed ({difference}); read it again with --overwrite")
+
+    def _read_burst(self, reader: VideoReader) -> bool:
+        """Send one burst into the graph. False at the end of the file."""
+        plan, read, mark = self._current_plan(), list[tuple[int, float, Picture]](), None
+        always, first = 1 in plan.intervals, self.entered + self.skipped
+        try:
+            for number in range(first, first + _MOST_FRAMES_A_TURN):
+                wanted = always or any(number % every == 0 for every in plan.intervals)
+                decoded = reader.read(wanted=wanted)
+                if decoded is None:
+                    return False
+                seconds, picture = decoded
+                if picture is None:
+                    self.skipped += 1
+                    continue
+                read.append((number, seconds, self._on_device(picture, reader.software_reason)))
+                self.entered += 1
+                if len(read) == self._burst:
+                    break
+            if read and time.monotonic() >= self._checkpoint_due:
+                self._checkpoint_due = math.inf
+                mark = reader.bookmark(), Counts(self.entered, self.skipped)
+            return True
+        finally:
+            for _, alike in groupby(read, key=lambda frame: frame[2].format):
+                numbers, times, pictures = map(list, zip(*alike, strict=True))
+                burst = Burst(self.name, numbers, times, pictures, self._shared.device)
+                self._enter(burst, plan, mark if numbers[-1] == read[-1][0] else None)
+
+    def _complete(self, delivery: Delivery, passage: Passage) -> None:
+        if not passage.mark:
+            return
+        bookmark: Bookmark
+        bookmark, counts = passage.mark
+        started = time.thread_time()
+        try:
+            state = passage.plan.save()
+        except UnsavableState as error:
+            log.warning("%s: no more checkpoints are made, since %s", self.name, error)
+            return
+        counts = replace(counts, crops_skipped=self.crops_skipped)
+        delivery.checkpoint = Checkpoint(bookmark, counts, state)
+        pause = (time.thread_time() - started) / _SAVING_SHARE
+        interval = self._shared.tuning.checkpoint_seconds
+        self._checkpoint_due = time.monotonic() + (interval and max(interval, pause))
+
+    def with_errors(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A delivery's checkpoint made whole, once its records have been counted."""
+        counts = replace(checkpoint.counts, errors=self._errors, first_error=self._first_error)
+        return replace(checkpoint, counts=counts)
+
+    def close_input(self) -> None:
+        if self._reader:
+            self._reader.close()
+            self._reader = None
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | {"resumed_from": self.resumed_from}

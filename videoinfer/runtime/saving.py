@@ -1,0 +1,59 @@
+"""The state of a plan's nodes as bytes, and back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ..graph.rule_state import restore_state, save_state
+from ..graph.rules import RuleMemory
+from ..results import Mask
+from .checkpoint import GraphState
+
+# A tracker; when tracks were last asked about; what they were answered; a rule's `frame.state`.
+StateKind = Literal["tracks", "asked", "answers", "rule"]
+States = Sequence[tuple[StateKind, Any]]
+_MASK_KEY = "\0mask"
+
+
+def save_graph(states: States, script: RuleMemory | None) -> GraphState:
+    saved: defaultdict[str, list[bytes]] = defaultdict(list)
+    for kind, state in states:
+        if kind == "tracks":
+            state = state.to_data()
+        elif kind == "answers":
+            state = {track: _without_masks(memory.to_data()) for track, memory in state.items()}
+        saved[kind].append(save_state(state))
+    return GraphState(dict(saved), script.save() if script else None)
+
+
+def restore_graph(states: States, script: RuleMemory | None, saved: GraphState) -> None:
+    remaining = {kind: iter(items) for kind, items in saved.nodes.items()}
+    for kind, state in states:
+        data = restore_state(next(remaining[kind]))
+        if kind == "tracks":
+            state.restore(data)
+        elif kind == "answers":
+            for track, memory in data.items():
+                state[track].restore(_with_masks(memory))
+        else:
+            state.update(data)
+    if script and saved.script is not None:
+        script.restore(saved.script)
+
+
+def _without_masks(value: Any) -> Any:
+    if isinstance(value, Mask):
+        return {_MASK_KEY: (value._toggles, value._shape)}
+    if isinstance(value, dict):
+        return {key: _without_masks(item) for key, item in value.items()}
+    return list(map(_without_masks, value)) if isinstance(value, list) else value
+
+
+def _with_masks(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _MASK_KEY in value:
+            return Mask(*value[_MASK_KEY])
+        return {key: _with_masks(item) for key, item in value.items()}
+    return list(map(_with_masks, value)) if isinstance(value, list) else value
