@@ -1,20 +1,12 @@
 """`videoinfer run`: its files, messages and exit status."""
 
-import json
 import os
-import resource
 import shutil
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
-from typer.testing import CliRunner
-
-from videoinfer.cli import app
 
 from .support.clips import Clip
+from .support.jobs import command, records, summary
 
 
 @pytest.fixture
@@ -29,17 +21,7 @@ def arguments(shapes_model, out):
 
 @pytest.fixture
 def run(arguments):
-    return lambda *more: CliRunner().invoke(
-        app, [*arguments, *map(str, more)], catch_exceptions=False
-    )
-
-
-def records(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
-
-
-def summary(out):
-    return json.loads((out / "summary.json").read_bytes())
+    return lambda *more: command(*arguments, *more)
 
 
 def test_files_written(each_device, run, videos, out):
@@ -123,36 +105,41 @@ def test_earlier_results_are_replaced_only_on_request(run, videos, out):
     assert len(records(out / "b.mp4.jsonl")) == 3
 
 
-def check_summary_matches_files(out):
-    for name, source in summary(out)["sources"].items():
-        path = out / f"{name}.jsonl"
-        frames = [line["frame"] for line in records(path)] if path.exists() else []
-        assert frames == list(range(source["processed"]))
-        assert source["frames"] == source["processed"] + source["failed"]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_whole_lines_and_a_true_summary(arguments, tmp_path, out, number):
-    clip = Clip(frames=100).write(tmp_path / "in/0.mp4")
-    for index in range(1, 500):
-        os.link(clip, tmp_path / f"in/{index}.mp4")
-    with subprocess.Popen([sys.executable, "-m", "videoinfer", *arguments, tmp_path / "in"]) as job:
-        while not (out / "0.mp4.jsonl").exists() and job.poll() is None:
-            time.sleep(0.05)
-        job.send_signal(number)
-    assert job.returncode == 1
-    assert "stopped" in summary(out)["sources"]["99.mp4"]["message"]
-    check_summary_matches_files(out)
-
-
-def test_a_write_that_fails_is_one_message(arguments, videos, out):
-    outcome = subprocess.run(
-        [sys.executable, "-B", "-m", "videoinfer", *arguments, videos.folder / "a.mp4"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
-        capture_output=True,
-        text=True,
+def test_a_list_of_sources_with_params(videos, shapes_model, tmp_path, out):
+    rows = [
+        "URL;Name;Every",
+        f"{videos.folder}/a.mp4;north/door;10",
+        ";;",
+        f"{videos.folder}/gate;;",
+    ]
+    (tmp_path / "list.csv").write_text("\r\n".join(rows), "utf-8-sig")
+    (tmp_path / "graph.lua").write_text(
+        f"function graph(s) s:infer([[{shapes_model}]], {{ every = tonumber(s.params.every) }}) end"
     )
-    assert outcome.returncode == 1 and "Traceback" not in outcome.stderr
-    assert "a.mp4.jsonl: File too large" in outcome.stderr
-    assert summary(out)["sources"]["a.mp4"]["status"] == "partial"
-    check_summary_matches_files(out)
+    flags = "--sources", tmp_path / "list.csv", "--graph", tmp_path / "graph.lua", "--write-params"
+    assert command("run", "--out", out, "--device", "cpu", *flags).exit_code == 0
+    lines = records(out / "north/door.jsonl")
+    assert [(line["frame"], line["params"]) for line in lines] == [
+        (frame, {"every": "10"}) for frame in (0, 10, 20, 30)
+    ]
+    assert len(records(out / "b.mp4.jsonl")) == 13
+
+
+def test_what_was_passed_over_is_told(run, videos, tmp_path):
+    shutil.copy(videos.folder / "gate/c.MKV", tmp_path)
+    (tmp_path / "notes.txt").touch()
+    for _ in range(2):
+        outcome = run(tmp_path)
+        assert outcome.exit_code == 0 and "notes.txt" in outcome.stderr
+    assert summary(tmp_path / "out")["passed_over"].keys() == {
+        "not a video or image",
+        "this run's output",
+    }
+
+
+def test_the_matrix_of_untagged_video_can_be_given(run, tmp_path, out):
+    path = Clip(standard="bt709", tagged=False).write(tmp_path / "sd.mp4")
+    for flags, count in ([], 0), (["--untagged-matrix", "bt709", "--overwrite"], 2):
+        run(path, *flags)
+        assert len(records(out / "sd.mp4.jsonl")[0]["objects"]) == count
+    assert "bt601 or bt709" in run(path, "--untagged-matrix", "709").stderr

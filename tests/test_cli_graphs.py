@@ -6,12 +6,10 @@ import shutil
 import numpy as np
 import pytest
 from pycocotools import mask as coco
-from typer.testing import CliRunner
-
-from videoinfer.cli import app
 
 from .conftest import ROOT
 from .support import networks
+from .support.jobs import command
 
 SCRIPT = """
 local shapes = vi.model { file = "shapes.onnx" }
@@ -43,10 +41,6 @@ class Spelling(vi.Head):
 def stamp(frame):
     frame.tag("stamp", frame.source)
 """
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

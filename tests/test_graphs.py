@@ -1,7 +1,5 @@
 """Regions, tiles, cascades and filters."""
 
-import dataclasses
-
 import cv2
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from videoinfer.runtime.tuning import Tuning
 from .stand_ins.emulated_gpu import EmulatedGpu
 from .support import networks
 from .support.clips import Clip
+from .support.jobs import tuned
 from .support.running import run_graph
 
 CLIP = Clip(frames=20)
@@ -29,13 +28,7 @@ def save(tmp_path):
 
 @pytest.fixture
 def tune(monkeypatch):
-    def install(**changes):
-        usual = Tuning.for_device
-        monkeypatch.setattr(
-            Tuning, "for_device", lambda *a: dataclasses.replace(usual(*a), **changes)
-        )
-
-    return install
+    return lambda **changes: monkeypatch.setattr(Tuning, "for_device", tuned(**changes))
 
 
 def labels_of(objects, name):

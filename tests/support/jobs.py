@@ -1,0 +1,57 @@
+"""Runs `videoinfer run` here or in a process that can be killed, and reads what it wrote."""
+
+import dataclasses
+import json
+import multiprocessing
+import time
+
+from typer.testing import CliRunner
+
+from videoinfer.cli import app
+from videoinfer.runtime.tuning import Tuning
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def summary(out):
+    return json.loads((out / "summary.json").read_bytes())
+
+
+def results(out, pattern="*.jsonl*"):
+    return {path.relative_to(out).as_posix(): path.read_bytes() for path in out.rglob(pattern)}
+
+
+def tuned(**changes):
+    """A replacement for Tuning.for_device."""
+    usual = Tuning.for_device
+    return lambda *arguments: dataclasses.replace(usual(*arguments), **changes)
+
+
+def _run(arguments, changes):
+    Tuning.for_device = tuned(**changes)
+    app(arguments)
+
+
+def start_command(*arguments, **tuning):
+    """Forked from a server that has done the imports, which would take most of the time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [__name__, "videoinfer.jobs.job", "videoinfer.analytics.tracker"]
+    )
+    process = context.Process(target=_run, args=(list(map(str, arguments)), tuning))
+    process.start()
+    return process
+
+
+def wait_for(condition, seconds=60, pause=0.01):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(pause)
+    return outcome

@@ -1,0 +1,316 @@
+"""Jobs that are killed, stopped, repeated or changed."""
+
+import contextlib
+import os
+import random
+import shutil
+import sqlite3
+import time
+
+import pytest
+
+from videoinfer.jobs.job import Job
+from videoinfer.jobs.ledger import Ledger
+from videoinfer.media import stamps
+from videoinfer.media.reader import VideoReader
+from videoinfer.runtime.tuning import Tuning
+
+from .support import networks
+from .support.clips import Clip
+from .support.jobs import command, records, results, start_command, summary, tuned, wait_for
+
+# Every kind of state: tracks with looks, carried and voted answers, and both kinds of rule.
+SCRIPT = """
+local shapes = vi.model { file = "shapes.onnx", size = 160 }
+local colour = vi.model { file = "colour.onnx" }
+local look = vi.model { file = "colour.onnx", name = "look", task = "embed" }
+local ground = vi.model { file = "ground.onnx", task = "semantic", names = { "a" }, masks = true }
+
+function graph(stream)
+  local seen, total = {}, 0
+  local tracked = stream:infer(shapes, { every = 2 }):infer(look):track { predict = true }
+  tracked:rule(function(frame) total = total + #frame.objects end)
+  tracked:infer(colour, { every = 7, keep = "vote" })
+  tracked:infer(look, { name = "mean", every = 5, keep = "vote" })
+  tracked:where { label = "patch" }:infer(ground, { every = 50 })
+  tracked:rule(function(frame)
+    if frame.frame == 21 then error("not this one") end
+    for _, object in ipairs(frame.objects) do
+      if object.track_id then seen[object.track_id] = (seen[object.track_id] or 0) + 1 end
+    end
+    for id, age in pairs(seen) do frame:emit("age", { id = id, age = age, total = total }) end
+  end):rule("count")
+end
+"""
+PLUGIN = """
+def count(frame):
+    frame.state["calls"] = frame.state.get("calls", 0) + 1
+    frame.emit("calls", count=frame.state["calls"])
+"""
+CLIPS = {
+    "a.mp4": Clip(frames=150),
+    "gate/b.ts": Clip(frames=110, container="mpegts"),
+    "gate/c.mkv": Clip(frames=9, container="matroska"),
+}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, shapes_model, colour_model):
+    folder = tmp_path_factory.mktemp("project")
+    for name, clip in CLIPS.items():
+        clip.write(folder / "in" / name)
+    for model in (shapes_model, colour_model):
+        shutil.copy(model, folder)
+    networks.save(networks.answering([[[[1.0, -1], [-1, 1]]]]), folder / "ground.onnx")
+    (folder / "graph.lua").write_text(SCRIPT)
+    (folder / "plugin.py").write_text(PLUGIN)
+    return folder
+
+
+def arguments(project, out, device="cpu"):
+    graph = ["--graph", project / "graph.lua", "--plugin", project / "plugin.py"]
+    return ["run", project / "in", "--out", out, "--device", device, *graph]
+
+
+def accounts(out):
+    keys = "status message finished frames processed skipped failed crops_skipped".split()
+    return {name: [source[k] for k in keys] for name, source in summary(out)["sources"].items()}
+
+
+@pytest.fixture(scope="module")
+def unbroken(project):
+    assert command(*arguments(project, project / "unbroken")).exit_code == 1
+    lines = records(project / "unbroken/a.mp4.jsonl")
+    assert len({item.get("track_id") for line in lines for item in line["objects"]}) > 3
+    assert {"colour", "look", "mean", "ground"} <= lines[-2]["objects"][-1]["attributes"].keys()
+    return project / "unbroken"
+
+
+def written(out):
+    with contextlib.suppress(FileNotFoundError):
+        return sum(path.stat().st_size for path in out.rglob("*.jsonl*"))
+    return 0
+
+
+def test_sigkill_at_twenty_seeded_moments(project, unbroken, tmp_path):
+    size, expected, resumed = written(unbroken), results(unbroken), 0
+    for seed in range(20):
+        out, moments = tmp_path / str(seed), random.Random(seed)
+        share = max(0, moments.uniform(-0.1, 0.95))
+        job = start_command(*arguments(project, out), checkpoint_seconds=moments.choice([0, 0.05]))
+        wait_for(lambda: out.exists() and written(out) >= share * size, pause=0.002)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.01))
+        job.kill()
+        job.join()
+        for name, content in results(out, "*.jsonl").items():
+            assert content == expected[name], "it looks finished, and is not"
+        outcome = command(*arguments(project, out))
+        assert results(out) == expected, f"seed {seed}: {outcome.stderr}"
+        assert accounts(out) == accounts(unbroken)
+        resumed += any(source["resumed_from"] for source in summary(out)["sources"].values())
+    assert resumed >= 10
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Makes the next job stop once it has written so many frames, with checkpoints up to there."""
+    monkeypatch.setattr(Tuning, "for_device", tuned(checkpoint_seconds=0))
+    usual, limits = Job._write_results, []
+
+    def limited(job):
+        take, limit = job._scheduler.take, limits.pop() if limits else float("inf")
+        job._scheduler.take = lambda *a: None if job.progress()[1] >= limit else take(*a)
+        usual(job)
+
+    monkeypatch.setattr(Job, "_write_results", limited)
+    return limits.append
+
+
+def test_a_job_stopped_again_and_again(each_device, project, tmp_path, stop_after):
+    def run(out):
+        flags = arguments(project, out, each_device["device"])
+        return command(*flags, "--engine", each_device["engine"])
+
+    run(tmp_path / "whole")
+    for _ in range(4):
+        stop_after(50)
+        assert run(tmp_path / "out").exit_code == 1
+        assert results(tmp_path / "out", "*.part")
+    assert "Resuming" in run(tmp_path / "out").stderr
+    assert summary(tmp_path / "out")["processed"] < 200
+    assert accounts(tmp_path / "out") == accounts(tmp_path / "whole")
+    for name in CLIPS:
+        whole, pieced = (records(tmp_path / out / f"{name}.jsonl") for out in ("whole", "out"))
+        for key in ("frame", "time", "events"):
+            assert [line.get(key) for line in pieced] == [line.get(key) for line in whole]
+
+
+@pytest.fixture
+def work(tmp_path, project):
+    """A copy of the project to change, and the command that runs one model on it."""
+    shutil.copytree(project, tmp_path, dirs_exist_ok=True)
+
+    def run(*flags, sources=("in",)):
+        paths = [tmp_path / source for source in sources]
+        model = [] if "--graph" in flags else ["--model", tmp_path / "shapes.onnx"]
+        return command("run", *paths, "--out", tmp_path / "out", "--device", "cpu", *model, *flags)
+
+    return run
+
+
+def test_finished_files_are_not_opened_again(work, tmp_path, monkeypatch):
+    first, before = work("--every", 3), results(tmp_path / "out")
+    counts = accounts(tmp_path / "out")
+    monkeypatch.setattr(VideoReader, "__init__", None)
+    second = work("--every", 3, "--engine", "onnxruntime")
+    assert second.exit_code == 0 and "3 of 3 files are finished" in second.stderr
+    assert "50 rectangle" in first.stdout and "50 rectangle" in second.stdout
+    assert (results(tmp_path / "out"), accounts(tmp_path / "out")) == (before, counts)
+
+
+def test_new_files_join_and_deleted_results_are_made_again(work, tmp_path):
+    work("--every", 3)
+    before = results(tmp_path / "out")
+    Clip().write(tmp_path / "in/new.mp4")
+    (tmp_path / "out/gate/c.mkv.jsonl").unlink()
+    assert work("--every", 3).exit_code == 0
+    assert summary(tmp_path / "out")["processed"] == 2 + 3
+    assert results(tmp_path / "out").items() > before.items()
+
+
+def replace_in(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+CHANGES = {
+    "script": (lambda at: replace_in(at / "graph.lua", b"every = 7", b"every = 8"), "another"),
+    "rule": (lambda at: replace_in(at / "graph.lua", b"== 21", b"== 22"), "another"),
+    "plugin": (lambda at: replace_in(at / "plugin.py", b"+ 1", b"+ 2"), "another"),
+    "model": (lambda at: replace_in(at / "colour.onnx", b"\0\0\x80@", b"\0\0\x90@"), "another"),
+    "settings": (lambda at: (at / "shapes.json").write_text('{"confidence": 0.8}'), "another"),
+    "longer video": (lambda at: Clip(frames=151).write(at / "in/a.mp4"), "a.mp4 has changed"),
+    "same size": (lambda at: replace_in(at / "in/a.mp4", b"Lavf", b"Lavg"), "content differs"),
+    "results": (lambda at: os.truncate(next(at.glob("out/a.mp4.jsonl*")), 99), "has been changed"),
+}
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_change_is_noticed_and_nothing_is_touched(work, tmp_path, stop_after, subtests, finished):
+    flags = "--graph", tmp_path / "graph.lua", "--plugin", tmp_path / "plugin.py"
+    stop_after(float("inf") if finished else 60)
+    work(*flags, sources=["in/a.mp4"])
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for name, (change, message) in CHANGES.items():
+        with subtests.test(name):
+            change(tmp_path)
+            before = results(tmp_path / "out", "*.json*")
+            outcome = work(*flags, sources=["in/a.mp4"])
+            assert outcome.exit_code == 2
+            assert message in outcome.stderr and "--overwrite" in outcome.stderr
+            assert results(tmp_path / "out", "*.json*") == before
+        (tmp_path / "shapes.json").unlink(missing_ok=True)
+        for path, content in files.items():
+            path.write_bytes(content)
+    replace_in(tmp_path / "graph.lua", b"local seen", b"-- A comment.\r\n  local seen")
+    (tmp_path / "shapes.json").write_text('{"batch_size": 2}')
+    assert "Resuming" in work(*flags, sources=["in/a.mp4"]).stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--track"], ["--confidence", 0.5], ["--untagged-matrix", "bt601"], ["--write-params"]],
+)
+def test_other_flags_need_overwrite(work, tmp_path, flags):
+    work(sources=["in/gate/c.mkv"])
+    assert work(*flags, sources=["in/gate/c.mkv"]).exit_code == 2
+    assert work(*flags, "--overwrite", sources=["in/gate/c.mkv"]).exit_code == 0
+    assert summary(tmp_path / "out")["processed"] == 9
+    assert work(*flags, sources=["in/gate/c.mkv"]).exit_code == 0
+    assert len(records(tmp_path / "out/c.mkv.jsonl")) == 9
+
+
+def test_a_large_file_is_known_by_its_ends_and_its_time(tmp_path):
+    path = tmp_path / "large"
+    path.write_bytes(bytes(5 * 2**20))
+    stamp = stamps.Stamp.of(path)
+    assert stamp.difference(shutil.copy2(path, tmp_path / "copy")) is None
+    os.utime(path, (0, 0))
+    assert "time" in stamp.difference(path)
+    (tmp_path / "copy").write_bytes(bytes(5 * 2**20 - 1) + b"x")
+    assert "content" in stamp.difference(tmp_path / "copy")
+
+
+def test_one_folder_never_holds_two_graphs_unawares(work, tmp_path):
+    work(sources=["in/gate/c.mkv"])
+    Clip().write(tmp_path / "d.mp4")
+    Clip().write(tmp_path / "e.mp4")
+    assert work(sources=["d.mp4"]).exit_code == 0
+    assert summary(tmp_path / "out")["sources"].keys() == {"c.mkv", "d.mp4"}
+    assert "another model" in work("--track", sources=["e.mp4"]).stderr
+    outcome = work("--track", "--overwrite", sources=["e.mp4"])
+    assert "2 other source(s)" in outcome.stderr and len(results(tmp_path / "out")) == 3
+    assert summary(tmp_path / "out")["sources"].keys() == {"e.mp4"}
+    assert "no record of what made it" in work("--track", sources=["d.mp4"]).stderr
+
+
+def test_a_name_once_given_is_kept(work, tmp_path):
+    for frames, folder in enumerate("xyz", 2):
+        Clip(frames=frames).write(tmp_path / folder / "a.mp4")
+    work(sources=["y"])
+    assert work(sources=["x", "y"]).exit_code == 0
+    assert work(sources=["z"]).exit_code == 0
+    assert work("--overwrite", sources=["x/a.mp4"]).exit_code == 0
+    lengths = {name: text.count(b"\n") for name, text in results(tmp_path / "out").items()}
+    assert lengths == {"a.mp4.jsonl": 3, "a~2.mp4.jsonl": 2, "a~3.mp4.jsonl": 4}
+
+
+def test_folders_may_move(work, tmp_path, stop_after):
+    stop_after(60)
+    work()
+    (tmp_path / "in").rename(tmp_path / "elsewhere")
+    assert "Resuming" in work(sources=["elsewhere"]).stderr
+    assert results(tmp_path / "out").keys() == {f"{name}.jsonl" for name in CLIPS}
+
+
+def test_a_second_run_on_one_folder_is_refused(work, project, tmp_path):
+    for index in range(300):
+        os.link(tmp_path / "in/a.mp4", tmp_path / f"in/{index}.mp4")
+    job = start_command(*arguments(tmp_path, tmp_path / "out"))
+    try:
+        wait_for(lambda: written(tmp_path / "out"))
+        for flags in [], ["--overwrite"]:
+            outcome = work(*flags)
+            assert outcome.exit_code == 2 and "another run is using" in outcome.stderr
+        assert job.is_alive()
+    finally:
+        job.kill()
+        job.join()
+
+
+def test_a_crash_just_before_the_renaming(work, tmp_path):
+    work(sources=["in/gate/c.mkv"])
+    (tmp_path / "out/c.mkv.jsonl").rename(tmp_path / "out/c.mkv.jsonl.part")
+    assert work(sources=["in/gate/c.mkv"]).exit_code == 0
+    assert results(tmp_path / "out").keys() == {"c.mkv.jsonl"}
+    assert summary(tmp_path / "out")["processed"] == 0
+
+
+def test_a_ledger_that_cannot_be_read(work, tmp_path):
+    work(sources=["in/gate/c.mkv"])
+    path = Ledger.path_in(tmp_path / "out")
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    assert "newer videoinfer" in work("--overwrite").stderr
+    path.write_bytes(b"garbage" * 999)
+    outcome = work()
+    assert outcome.exit_code == 2 and "is damaged" in outcome.stderr
+    assert results(tmp_path / "out").keys() == {"c.mkv.jsonl"}
+
+
+def test_state_that_cannot_be_saved_is_said_once(work, tmp_path, stop_after):
+    (tmp_path / "plugin.py").write_text("def count(frame): frame.state['odd'] = object()")
+    flags = "--graph", tmp_path / "graph.lua", "--plugin", tmp_path / "plugin.py"
+    stop_after(60)
+    assert work(*flags, sources=["in/a.mp4"]).stderr.count("frame.state['odd']") == 1
+    work(*flags, sources=["in/a.mp4"])
+    assert [line["frame"] for line in records(tmp_path / "out/a.mp4.jsonl")] == list(range(150))
