@@ -1,0 +1,182 @@
+"""The thread of one network source: it connects, demuxes, and connects again."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+
+import av
+
+from ...errors import SourceError
+from ..urls import check_url, redact
+from .connection import Connection
+from .interrupt import ExitGuard, interrupt
+from .pacer import Pacer
+from .supply import Arrival, Supply
+from .timing import Timing
+
+log = logging.getLogger(__name__)
+
+# Enough to fetch the next segment of a playlist in.
+_READ_AHEAD_SECONDS = 2.0
+_exit_guard = ExitGuard()
+_connecting = _exit_guard.threads
+
+
+class Camera(Supply):
+    """`announce` is given the due time of a packet that has come to an empty queue."""
+
+    def __init__(
+        self, url: str, timing: Timing, pacer: Pacer, announce: Callable[[float], None]
+    ) -> None:
+        super().__init__(timing)
+        self._url = check_url(url)
+        self._label = redact(self._url)
+        self._pacer = pacer
+        self._announce = announce
+        self._stopped = threading.Event()
+        self._connection: Connection | None = None
+        self._heard_at = 0.0
+        self._cut_off = False
+        self._loss_logged = False
+        self._was_live_playlist = False
+        self._thread = threading.Thread(target=self._work, name="videoinfer-feed", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._cut()
+
+    def join(self, timeout: float | None) -> bool:
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _cut(self) -> None:
+        self._cut_off = True
+        if connection := self._connection:
+            interrupt(connection.container)
+
+    def _work(self) -> None:
+        timing = self._timing
+        pause = timing.first_retry_seconds
+        while not self._stopped.is_set():
+            started, count = time.monotonic(), self.count
+            fault = self._attempt()
+            if self._stopped.is_set():
+                return
+            if fault is None:
+                self.finished = True
+                self._announce(time.monotonic())
+                return
+            self.message = fault
+            if self.state == "running":
+                self.state = "reconnecting"
+            if not self._loss_logged:
+                self._loss_logged = True
+                log.warning("%s: %s; trying again until it is back", self._label, fault)
+            if self.count > count and time.monotonic() - started > timing.last_retry_seconds:
+                pause = timing.first_retry_seconds
+            # Cameras that were lost together should not all come knocking together.
+            self._stopped.wait(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, timing.last_retry_seconds)
+
+    def _attempt(self) -> str | None:
+        """Connect and read. Why it should be tried again, or None if the source has ended."""
+        self._cut_off = False
+        _connecting.add(threading.get_ident())
+        try:
+            connection = Connection(self._url, self._timing)
+        except av.ExitError:
+            return f"no video came within {self._timing.open_seconds:g} s of connecting"
+        except Exception as error:
+            return f"cannot connect ({_reason(error)})"
+        finally:
+            _connecting.discard(threading.get_ident())
+        try:
+            if connection.is_finite and self._was_live_playlist:
+                # The broadcast is over, and what is left is its recording.
+                self.message = None
+                return None
+            self._was_live_playlist = connection.is_playlist and not connection.is_finite
+            return self._follow(connection)
+        finally:
+            self._connection = None
+            connection.container.close()
+
+    def _follow(self, connection: Connection) -> str | None:
+        self._heard_at, self._connection = time.monotonic(), connection
+        self._watch(connection)
+        count, fault = self.count, None
+        try:
+            self._read(connection)
+        except Exception as error:
+            fault = f"the connection broke ({_reason(error)})"
+        if self._cut_off:
+            fault = f"no video came for {self._patience(connection):g} s"
+        if not connection.is_finite or (fault and self.count == count):
+            return fault or "the stream ended"
+        self.message = fault if self.count > count else "it has no keyframe"
+        self.queue.append(Arrival(None, connection.track, 0, self.count))
+        return None
+
+    def _read(self, connection: Connection) -> None:
+        queue, track, stopped = self.queue, connection.track, self._stopped
+        has_key = False
+        for packet in connection.container.demux(connection.stream):
+            # A read that is cut off still gives the part of a frame that it had.
+            if self._cut_off or stopped.is_set():
+                return
+            self._heard_at = now = time.monotonic()
+            size = packet.size
+            if not size or not (has_key or packet.is_keyframe):
+                continue
+            if not has_key:
+                has_key = True
+                self._note_return()
+            due, is_frame = connection.due(packet), not packet.is_discard
+            if connection.is_paced and due - now > _READ_AHEAD_SECONDS:
+                self._rest(due - now - _READ_AHEAD_SECONDS / 2)
+            if self.is_full:
+                # The reader sees the gap in the indices, and waits for a keyframe.
+                self.count += is_frame
+                continue
+            self._put(packet, track, due, size, is_frame)
+            if len(queue) == 1:
+                self._announce(due)
+
+    def _rest(self, seconds: float) -> None:
+        self._heard_at = math.inf
+        self._stopped.wait(seconds)
+        self._heard_at = time.monotonic()
+
+    def _note_return(self) -> None:
+        self.reconnects += self.state == "reconnecting"
+        self.state, self.message = "running", None
+        if self._loss_logged:
+            self._loss_logged = False
+            log.warning("%s: connected", self._label)
+
+    def _patience(self, connection: Connection) -> float:
+        timing = self._timing
+        return timing.playlist_seconds if connection.is_playlist else timing.read_seconds
+
+    def _watch(self, connection: Connection) -> None:
+        """On the pacer's thread, for as long as the connection lasts."""
+        if connection is self._connection:
+            now, patience = time.monotonic(), self._patience(connection)
+            if now - self._heard_at > patience or self._stopped.is_set():
+                self._cut()
+            self._pacer.call_at(now + min(patience / 4, 0.5), lambda: self._watch(connection))
+
+
+def _reason(error: Exception) -> str:
+    """FFmpeg's errors quote the URL, so only their fixed wording is used."""
+    if isinstance(error, av.FFmpegError):
+        return str(error.strerror)
+    return str(error) if isinstance(error, SourceError) else type(error).__name__

@@ -1,0 +1,143 @@
+"""The packets of a live source, from the demuxer to the decoder."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import av
+from av.container import InputContainer
+from av.stream import Discard
+from av.video.codeccontext import VideoCodecContext
+
+from ...errors import SourceError
+from .timing import Timing
+
+State = Literal["connecting", "running", "reconnecting"]
+_LONGEST_STEP_SECONDS = 10.0
+_HIGHEST_RATE = 240
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Track:
+    """The video of one connection, or of one pass through a file. It outlives its container."""
+
+    software: VideoCodecContext
+    tick_seconds: float
+    frame_seconds: float
+    pixel_aspect: float | None
+    timed_by_dts: bool
+
+    @classmethod
+    def of(cls, stream: av.VideoStream) -> Track:
+        # A short probe may take the time base for the rate.
+        rate = float(stream.guessed_rate or 0)
+        return cls(
+            stream.codec_context,
+            float(stream.time_base or 0),
+            1 / rate if 0 < rate <= _HIGHEST_RATE else 1 / 25,
+            float(stream.sample_aspect_ratio or 0) or None,
+            # AVI stores no display times, and FFmpeg's guesses at them are out of order.
+            stream.container.format.name == "avi",
+        )
+
+
+def video_stream(container: InputContainer) -> av.VideoStream:
+    """The main video. The demuxer is told to fetch nothing else."""
+    stream = container.streams.best("video")
+    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        raise SourceError("it has no video that FFmpeg can decode")
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = Discard.all
+    return stream
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    """A packet in the queue, or without one, the mark that its track is complete.
+
+    Attributes:
+        index: How many frames' packets came before it, queued or not.
+        is_frame: False for a packet that an edit list hides, which only others refer to.
+    """
+
+    packet: Any
+    track: Track
+    due: float
+    index: int
+    size: int = 0
+    is_key: bool = False
+    is_frame: bool = False
+
+
+class Strides:
+    """The time from each packet of a track to the next, for pacing."""
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self._longest = max(_LONGEST_STEP_SECONDS, 2 * track.frame_seconds)
+        self._last: int | None = None
+
+    def before(self, timestamp: int | None) -> float:
+        last, self._last = self._last, timestamp
+        if last is not None and timestamp is not None:
+            seconds = (timestamp - last) * self._track.tick_seconds
+            if 0 <= seconds <= self._longest:
+                return seconds
+        return self._track.frame_seconds
+
+
+class Supply:
+    """A bounded queue with one writer and one reader. Each field has one writer, so no lock.
+
+    Attributes:
+        count: Frames' packets so far, leaving out those before each track's first keyframe.
+        finished: Nothing more will be queued.
+    """
+
+    def __init__(self, timing: Timing) -> None:
+        self.queue: deque[Arrival] = deque()
+        self.count = 0
+        self.bytes_taken = 0
+        self.state: State = "connecting"
+        self.message: str | None = None
+        self.reconnects = 0
+        self.finished = False
+        self._timing = timing
+        self._bytes_queued = 0
+
+    @property
+    def is_full(self) -> bool:
+        return (
+            len(self.queue) >= self._timing.queue_packets
+            or self._bytes_queued - self.bytes_taken >= self._timing.queue_bytes
+        )
+
+    def count_due(self, now: float) -> int:
+        """`count`, without the packets that were read ahead of their time."""
+        count = self.count
+        return next((early.index for early in self.queue.copy() if early.due > now), count)
+
+    def _put(self, packet: Any, track: Track, due: float, size: int, is_frame: bool) -> None:
+        self._bytes_queued += size
+        index = self.count
+        self.count = index + is_frame
+        self.queue.append(Arrival(packet, track, due, index, size, packet.is_keyframe, is_frame))
+
+    def fill(self, now: float) -> None:
+        """On the reader's thread: queue what is due, if no other thread does."""
+
+    def begin(self, now: float) -> None:
+        """On the reader's thread: the decoder is ready."""
+
+    def stop(self) -> None:
+        """From any thread, without waiting."""
+
+    def close(self) -> None:
+        self.queue.clear()
+
+    def join(self, timeout: float | None) -> bool:
+        """Whether no thread is left."""
+        return True
