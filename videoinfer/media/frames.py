@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from fractions import Fraction
-from typing import cast
+from typing import Literal, cast
 
 import av
 import av.filter
 import numpy as np
 
+from ..errors import SourceError
 from ..pictures import (
     ColourStandard,
     DevicePicture,
@@ -21,6 +22,10 @@ from ..pictures import (
     picture_format,
     yuv_to_rgb,
 )
+
+Untagged = Literal["bt601", "bt709"]
+MOST_PIXELS_A_SIDE = 16_384
+SIZE_LIMIT = f"the limit of {MOST_PIXELS_A_SIDE:,} pixels on a side"
 
 # By H.273 matrix code.
 _STANDARDS: dict[int, ColourStandard] = {
@@ -41,6 +46,20 @@ _SEMI_PLANAR = {
     **{f"p0{bits}le": (Layout((1, 2), 2, (1, 1)), 16) for bits in (10, 12, 16)},
     **{f"p2{bits}le": (Layout((1, 2), 2, (1, 0)), 16) for bits in (10, 12, 16)},
 }
+
+
+class FrameTooLarge(SourceError):
+    """A frame is past the size limit, as stored or as shown."""
+
+
+def check_size(size: tuple[int, int], pixel_aspect: float = 1.0) -> None:
+    width, height = size
+    if max(size) > MOST_PIXELS_A_SIDE:
+        raise FrameTooLarge(f"a frame of {width}x{height} is past {SIZE_LIMIT}")
+    if (shown := round(width * pixel_aspect)) > MOST_PIXELS_A_SIDE:
+        raise FrameTooLarge(
+            f"its pixel aspect of {pixel_aspect:g} makes a frame {shown}x{height}, past {SIZE_LIMIT}"
+        )
 
 
 def yuv_layout(pixel_format: str) -> tuple[Layout, int] | None:
@@ -66,7 +85,7 @@ def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
 
 def display_turn(frame: av.VideoFrame, codec: str) -> Matrix:
     """The quarter turn and mirror nearest to the frame's display matrix."""
-    if codec == "png":
+    if codec in ("png", "apng"):
         frame = _without_colour_profile(frame)
     side_data = frame.side_data.get("DISPLAYMATRIX")
     if side_data is None:
@@ -79,14 +98,24 @@ def display_turn(frame: av.VideoFrame, codec: str) -> Matrix:
 
 
 class FrameWrapper:
-    """Wraps the frames of one stream that share a size, pixel format and colour tags."""
+    """Wraps the frames of one stream that share a size, pixel format and colour tags.
+
+    `untagged` is the matrix for frames that name none; by default it follows the height. Raises
+    `FrameTooLarge` past the size limit.
+    """
 
     def __init__(
-        self, frame: av.VideoFrame, size: tuple[int, int], turn: Matrix, pixel_aspect: float
+        self,
+        frame: av.VideoFrame,
+        size: tuple[int, int],
+        turn: Matrix,
+        pixel_aspect: float,
+        untagged: Untagged | None = None,
     ) -> None:
+        check_size(size, pixel_aspect)
         self.on_device = frame.format.name == "cuda"
         name = (frame.sw_format or frame.format).name
-        untagged: ColourStandard = "bt709" if size[1] >= 720 else "bt601"
+        untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
         self._standard = _STANDARDS.get(frame.colorspace, untagged)
         known = yuv_layout(name)
         self._needs_rgb = known is None

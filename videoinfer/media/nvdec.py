@@ -14,6 +14,8 @@ import av
 from av.codec.hwaccel import HWAccel
 from av.video.codeccontext import VideoCodecContext
 
+from .frames import yuv_layout
+
 NVDEC_CODECS = frozenset(
     {"av1", "h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "vp8", "vp9"}
 )
@@ -47,6 +49,10 @@ class StreamFormat:
         )
 
 
+class NvdecFailure(Exception):
+    """NVDEC cannot go on with a stream. The message says why."""
+
+
 class NvdecPool:
     """Lends decoders. Call it with the GPU's primary context current. Thread-safe."""
 
@@ -77,6 +83,10 @@ class NvdecPool:
             self._lent -= 1
             if reusable is not None:
                 self._idle.append((kept, reusable))
+
+    def decoded(self, frame: av.VideoFrame) -> bool:
+        """Whether NVDEC made this frame: FFmpeg silently turns to software where it refuses."""
+        return frame.sw_format is not None and yuv_layout(frame.sw_format.name) is not None
 
     def close(self) -> None:
         self._idle.clear()
