@@ -16,8 +16,8 @@ from ..media.sources import Source
 from ..outputs.jsonl import encode_lines
 from ..runtime.blueprint import Blueprint
 from ..runtime.file_run import FileRun
-from ..runtime.scheduler import STOPPED, Scheduler
-from ..runtime.source import Delivery
+from ..runtime.scheduler import Scheduler
+from ..runtime.source import STOPPED, Delivery
 from .fingerprint import Fingerprints
 from .folder import LineFile, OutputFolder, size_of
 from .keeper import Keeper

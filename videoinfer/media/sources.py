@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+Pace = Literal["once", "loop"]
 Params = Mapping[str, str | int | float | bool]
 
 
@@ -16,9 +18,15 @@ class Source:
         location: A file's absolute path, or a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
+        pace: For a file that stands in for a camera: whether it plays "once" or in a "loop".
     """
 
     name: str
     location: Path | str = field(repr=False)
     params: Params = field(default_factory=dict)
     named: bool = False
+    pace: Pace | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.pace is not None or isinstance(self.location, str)

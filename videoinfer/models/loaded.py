@@ -33,6 +33,9 @@ class LoadedModel:
         self.batch_timeout_seconds = 0.01 if timeout is None else timeout
         self._buffers: dict[tuple[Stream, tuple[int, int]], dict[int, _Buffers]] = {}
 
+    def is_prepared(self, stream: Stream, size: tuple[int, int]) -> bool:
+        return (stream, size) in self._buffers
+
     def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
         """Make ready for every batch size at this input size, so that no later batch stalls."""
         if (stream, size) not in self._buffers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -63,6 +63,13 @@ class Batcher:
         self._queues: dict[tuple[LoadedModel, tuple[int, int]], _Queue] = {}
         self._closed = False
         self._discarding = False
+
+    def waiting_rows(self) -> Counter[LoadedModel]:
+        counts = Counter[LoadedModel]()
+        with self._changed:
+            for queue in self._queues.values():
+                counts[queue.model] += queue.row_count
+        return counts
 
     def add(self, request: Request) -> None:
         model = request.model

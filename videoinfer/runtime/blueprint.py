@@ -9,6 +9,7 @@ from ..graph.nodes import Node, Rule
 from ..graph.rules import RuleMemory
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
+from ..outputs.publishing import Publisher
 from .batching import Batcher
 
 
@@ -18,12 +19,15 @@ class Blueprint:
     Attributes:
         batchers: By device name.
         revision: How many times the pipeline's graph had been changed.
+        usual_size: Give each model its usual input size, whatever the shape of the frames.
     """
 
     nodes: tuple[Node, ...]
     models: Mapping[ModelSpec, LoadedModel]
     batchers: Mapping[str, Batcher]
     revision: int = 0
+    publishers: tuple[Publisher, ...] = ()
+    usual_size: bool = False
 
     @property
     def script_memory(self) -> RuleMemory | None:

@@ -1,4 +1,4 @@
-"""The fixed pool of threads that takes turns at reading the open sources."""
+"""The fixed pool of threads that takes turns at reading the open files."""
 
 from __future__ import annotations
 
@@ -28,20 +28,19 @@ class DecodePool:
         self._ready: deque[FileRun] = deque()
         self._unconsumed = 0
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="videoinfer-decoder", daemon=True)
-            for _ in range(shared.tuning.decode_threads)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
 
     def add(self, file: FileRun) -> None:
         with self._changed:
             self._waiting.append(file)
+            if len(self._threads) < self._shared.tuning.decode_threads:
+                thread = threading.Thread(target=self._work, name="videoinfer-decoder", daemon=True)
+                thread.start()
+                self._threads.append(thread)
             self._changed.notify()
 
-    def consumed(self, file: FileRun, *, last: bool) -> None:
-        """Call after raising the file's count of consumed frames."""
+    def notice(self, file: FileRun, last: bool) -> None:
+        """The file may have room again. `last` means that its end has been consumed."""
         with self._changed:
             if last:
                 self._unconsumed -= 1
@@ -67,6 +66,7 @@ class DecodePool:
                 file.close_input()
             self._open.clear()
             self._ready.clear()
+            self._waiting.clear()
             if self._shared.nvdec:
                 self._shared.nvdec.close()
 

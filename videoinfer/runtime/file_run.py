@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ _MOST_FRAMES_A_TURN = 64
 # A large state is saved less often, so that saving takes at most this share of the time.
 _SAVING_SHARE = 0.01
 
+# Tells the pool that a file may have room again, and whether its last result has been consumed.
+Notify = Callable[["FileRun", bool], None]
+
 
 class FileRun(SourceRun):
     """A frame enters on one of the file's credits, and returns it when it has been consumed.
@@ -40,11 +44,11 @@ class FileRun(SourceRun):
         resumed_from: The first frame that this run reads.
     """
 
-    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared) -> None:
+    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared, notify: Notify) -> None:
         super().__init__(source, blueprint, shared)
+        self._notify = notify
         self.stamp: Stamp | None = None
         self.resumed_from = 0
-        self.processed_before = 0
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
         self._caught_up = False
@@ -63,7 +67,14 @@ class FileRun(SourceRun):
 
     @property
     def has_room(self) -> bool:
-        return self.entered - self.consumed + self._burst <= self._credits
+        return self.entered - self.consumed + self._burst <= self._credits or self.settled
+
+    def return_credits(self, delivery: Delivery, now: float) -> None:
+        self._notify(self, delivery.records is None)
+
+    def cancel(self, reason: str) -> None:
+        self.settle(reason)
+        self._notify(self, False)
 
     @property
     def share_done(self) -> float:
@@ -73,7 +84,10 @@ class FileRun(SourceRun):
         return (self.consumed + self.skipped) / frames
 
     def turn(self) -> bool:
+        """Do a short piece of reading, inside `Device.working`. False if the file has ended."""
         try:
+            if self.settled:
+                raise SourceError("it was removed")
             reader = self._reader or self._open()
             self._caught_up = self._caught_up or reader.catch_up()
             if not self._caught_up or self._read_burst(reader):
@@ -127,11 +141,10 @@ class FileRun(SourceRun):
     def _read_burst(self, reader: VideoReader) -> bool:
         """Send one burst into the graph. False at the end of the file."""
         plan, read, mark = self._current_plan(), list[tuple[int, float, Picture]](), None
-        always, first = 1 in plan.intervals, self.entered + self.skipped
+        first = self.entered + self.skipped
         try:
             for number in range(first, first + _MOST_FRAMES_A_TURN):
-                wanted = always or any(number % every == 0 for every in plan.intervals)
-                decoded = reader.read(wanted=wanted)
+                decoded = reader.read(wanted=plan.wants(number))
                 if decoded is None:
                     return False
                 seconds, picture = decoded
@@ -150,13 +163,15 @@ class FileRun(SourceRun):
             for _, alike in groupby(read, key=lambda frame: frame[2].format):
                 numbers, times, pictures = map(list, zip(*alike, strict=True))
                 burst = Burst(self.name, numbers, times, pictures, self._shared.device)
-                self._enter(burst, plan, mark if numbers[-1] == read[-1][0] else None)
+                note = mark if numbers[-1] == read[-1][0] else None
+                passage = Passage(burst, plan, time.monotonic(), note, barrier=bool(note))
+                self._running_flow().enter(passage)
 
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
-        if not passage.mark:
+        if not passage.note:
             return
         bookmark: Bookmark
-        bookmark, counts = passage.mark
+        bookmark, counts = passage.note
         started = time.thread_time()
         try:
             state = passage.plan.save()
@@ -175,6 +190,7 @@ class FileRun(SourceRun):
         return replace(checkpoint, counts=counts)
 
     def close_input(self) -> None:
+        """Free the decoder, inside `Device.working`, when no thread is taking a turn."""
         if self._reader:
             self._reader.close()
             self._reader = None

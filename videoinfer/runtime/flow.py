@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +16,17 @@ from .plan import Plan
 
 @dataclass(slots=True, eq=False)
 class Passage:
-    """While one with a `mark` is under way, no later one changes any state of the plan."""
+    """
+    Attributes:
+        note: Whatever the source wants back with it.
+        barrier: While it is under way, no later one changes any state of the plan.
+    """
 
     burst: Burst
     plan: Plan
     entered_at: float
-    mark: Any = None
+    note: Any = None
+    barrier: bool = False
     step: int = 0
 
 
@@ -44,9 +48,9 @@ class Flow:
         self._passages: deque[Passage] = deque()
         self._ending = False
 
-    def enter(self, burst: Burst, plan: Plan, mark: object = None) -> None:
+    def enter(self, passage: Passage) -> None:
         with self._lock:
-            self._passages.append(Passage(burst, plan, time.monotonic(), mark))
+            self._passages.append(passage)
             self._advance()
 
     def end(self) -> None:
@@ -78,7 +82,7 @@ class Flow:
             elif ahead.plan is not plan:
                 # A new plan may share state with the old, so it waits for the old one to empty.
                 limit = 0
-            elif ahead.mark:
+            elif ahead.barrier:
                 limit = min(ahead.step, plan.stateless_steps)
             else:
                 limit = plan.limits[ahead.step]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..devices import open_device
-from ..errors import ModelError, SettingsError
+from ..errors import SettingsError
 from ..graph.nodes import Infer, InferOptions
 from ..media.discovery import Location
 from ..models import settings as model_settings
@@ -19,9 +19,7 @@ from ..models.hub import DEFAULT_MODEL
 from ..pictures import rgb_picture
 from ..results import Result
 from .blueprint import Blueprint
-from .burst import Burst
-from .flow import Flow, Passage
-from .plan import Plan
+from .images import submit_image
 from .store import ModelStore
 from .tuning import Tuning
 
@@ -73,31 +71,22 @@ class Model:
         Blocks while a few batches are already waiting. The future gets a `Result`, or the
         exception that stopped its batch.
         """
-        burst = Burst("image", [0], [0.0], [self._device.adopt(rgb_picture(image))], self._device)
-        future: Future[Result] = Future()
-        future.set_running_or_notify_cancel()
-
-        def settle(outcome: Passage | BaseException | None) -> None:
-            if future.done():
-                return
-            if isinstance(outcome, Passage):
-                result = outcome.burst.records(0).result(0)
-                outcome = ModelError(result.error) if result.error else None
-            with self._room:
-                self._waiting -= 1
-                self._room.notify()
-            future.set_exception(outcome) if outcome else future.set_result(result)
-
+        picture = rgb_picture(image)
         with self._room:
             # A future's callback runs on a worker, which would be waiting for itself.
             while self._waiting >= self._most_waiting and not self._pool.is_calling:
                 self._room.wait()
             if not self._models:
                 raise SettingsError("the model is closed")
+            blueprint = Blueprint(self._graph, self._models, {self.device: self._pool.batcher})
+            future = submit_image(blueprint, picture, self._device, self._make_room)
             self._waiting += 1
-            plan = Plan(Blueprint(self._graph, self._models, {self.device: self._pool.batcher}))
-            Flow(settle, settle).enter(burst, plan)
         return future
+
+    def _make_room(self) -> None:
+        with self._room:
+            self._waiting -= 1
+            self._room.notify()
 
     def close(self) -> None:
         """Finish the images already committed, then free the model."""

@@ -12,6 +12,7 @@ from ..graph import nodes
 from ..models.loaded import LoadedModel
 from ..models.tasks.vectors import EmbedTask
 from ..options import unknown
+from ..pictures import PictureFormat
 from .batching import Batcher, Receiver
 from .blueprint import Blueprint
 from .burst import Burst
@@ -26,6 +27,7 @@ from .steps.tracking import TrackStep
 
 # False means that the step must be tried again when more has come back from the models.
 Step = Callable[[Burst, Receiver], bool]
+InputSizes = list[tuple[LoadedModel, tuple[int, int]]]
 # Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
 _IDS_A_TRACKER = 10**9
 
@@ -37,7 +39,6 @@ class Plan:
         previous: The plan that this one replaces. Nodes that are the same keep their state.
 
     Attributes:
-        intervals: A frame enters the graph if its number is a multiple of one of these.
         stateless_steps: How many of the first steps remember nothing of a burst.
         limits: By the step that a burst is at, how far the one behind it may come.
     """
@@ -45,8 +46,10 @@ class Plan:
     def __init__(self, blueprint: Blueprint, previous: Plan | None = None) -> None:
         graph, models, batchers = blueprint.nodes, blueprint.models, blueprint.batchers
         self.revision = blueprint.revision
+        self.publishers = blueprint.publishers
+        self._usual_size = blueprint.usual_size
         self._script_memory = blueprint.script_memory
-        self.intervals: set[int] = set()
+        self._intervals: set[int] = set()
         self._inherited = previous._states if previous else {}
         self._states: dict[tuple[StateKind, Hashable], Any] = {}
         self._tracker_count: int = previous._tracker_count if previous else 0
@@ -83,6 +86,15 @@ class Plan:
         ]
         del self._inherited, self._placed, self._names, self._crop_askers, self._tracked
 
+    def wants(self, frame: int) -> bool:
+        """Whether the frame with this number enters the graph."""
+        return 1 in self._intervals or any(frame % every == 0 for every in self._intervals)
+
+    def input_sizes(self, format: PictureFormat) -> InputSizes:
+        """What its models will be given for frames of this format."""
+        askers = [step for step in self.steps if isinstance(step, AskFrames | AskCrops)]
+        return [(step.model, step.input_size(format)) for step in askers]
+
     def save(self) -> GraphState:
         """Between two bursts. Raises UnsavableState."""
         return save_graph(self._kinds_and_states(), self._script_memory)
@@ -114,8 +126,9 @@ class Plan:
         identity = identity, node.model, model.description.fingerprint, options.name, options.keep
         # Asking comes as early as it can, so that parallel branches run at the same time.
         if isinstance(target, Area):
-            self.intervals.add(options.every)
-            self._placed.append(((-1, 1), AskFrames(index, model, options, batcher, target)))
+            self._intervals.add(options.every)
+            ask_frames = AskFrames(index, model, options, batcher, target, self._usual_size)
+            self._placed.append(((-1, 1), ask_frames))
         else:
             last_asked = self._state("asked", identity, dict)
             ask = self._crop_askers[index] = AskCrops(
@@ -190,7 +203,7 @@ class Plan:
                 )
             self._crop_askers[pick.node].in_step = True
         if predicts:
-            self.intervals.add(1)
+            self._intervals.add(1)
         tracker = self._state("tracks", (identity, pick.embedder), lambda: self._new_tracker(node))
         self._placed.append(((index, 0), TrackStep(index, pick, tracker, predicts)))
         return replace(pick, tracker=index, predicts=predicts)

@@ -6,22 +6,24 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..devices.base import Device
 from ..media.nvdec import NvdecPool
 from ..media.sources import Source
+from ..outputs.publishing import Publisher
 from ..pictures import HostPicture, Picture, UntaggedMatrix
 from ..results import Records
 from .blueprint import Blueprint
-from .burst import Burst
 from .checkpoint import Checkpoint
 from .flow import Flow, Passage
-from .plan import Plan
+from .plan import InputSizes, Plan
 from .tuning import Tuning
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
+STOPPED = "the run was stopped before its end"
 
 
 @dataclass(slots=True, eq=False)
@@ -30,12 +32,15 @@ class Delivery:
 
     Attributes:
         checkpoint: From where to go on once these results, and all before them, are stored.
+        note: For the source, when it is acknowledged.
     """
 
     source: SourceRun
     records: Records | None
     made_at: float
     checkpoint: Checkpoint | None = None
+    publishers: tuple[Publisher, ...] = ()
+    note: Any = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Shared:
     """What the sources of one pipeline have in common.
 
     Attributes:
+        prepare: Makes models ready for input sizes in the background.
         checkpoints: Whether files make checkpoints.
         with_params: Whether records carry their source's params.
     """
@@ -51,17 +57,20 @@ class Shared:
     tuning: Tuning
     nvdec: NvdecPool | None
     deliver: Callable[[Delivery | BaseException], None]
+    prepare: Callable[[InputSizes], list[Future[None]]]
     untagged: UntaggedMatrix | None
     checkpoints: bool
     with_params: bool
 
 
 class SourceRun(ABC):
-    """A decoder calls `turn`, and the consumer `count` and `settle`.
+    """Decoders take turns at it. The consumer calls `count`, `return_credits` and `settle`.
 
     Attributes:
         entered: Frames that were sent to the graph.
         consumed: Those of them whose records have reached the consumer.
+        processed_before: By earlier runs, from whose checkpoint this one goes on.
+        turned_away: Decoded frames that were dropped before they could enter.
         finished: Whether it was read to its end, so that another try would give no more.
     """
 
@@ -77,6 +86,8 @@ class SourceRun(ABC):
         self.entered = 0
         self.skipped = 0
         self.consumed = 0
+        self.processed_before = 0
+        self.turned_away = 0
         self.crops_skipped = 0
         self.inference_seconds = 0.0
         self.output_seconds = 0.0
@@ -89,12 +100,12 @@ class SourceRun(ABC):
         self._flow: Flow | None = None
 
     @abstractmethod
-    def turn(self) -> bool:
-        """Do a short piece of reading, inside `Device.working`. False if the source has ended."""
+    def return_credits(self, delivery: Delivery, now: float) -> None:
+        """The consumer is done with it."""
 
     @abstractmethod
-    def close_input(self) -> None:
-        """Free the decoder, inside `Device.working`, when no thread is taking a turn."""
+    def cancel(self, reason: str) -> None:
+        """Settle now, and end soon. Safe from any thread."""
 
     @property
     def processed(self) -> int:
@@ -103,6 +114,9 @@ class SourceRun(ABC):
     @property
     def settled(self) -> bool:
         return self.status not in ("waiting", "running")
+
+    def prepare_for(self, blueprint: Blueprint) -> None:  # noqa: B027
+        """Wait until changing to this graph would cost no frame."""
 
     def change_graph(self, blueprint: Blueprint) -> None:
         """For the frames still to be read. Safe from any thread."""
@@ -125,9 +139,6 @@ class SourceRun(ABC):
         self._shared.device.copies.allow("pixels", f"{software_reason}")
         return self._shared.device.adopt(picture)
 
-    def _enter(self, burst: Burst, plan: Plan, mark: object = None) -> None:
-        self._running_flow().enter(burst, plan, mark)
-
     def _running_flow(self) -> Flow:
         self._flow = self._flow or Flow(self._done, self._shared.deliver)
         return self._flow
@@ -142,6 +153,7 @@ class SourceRun(ABC):
         delivery = Delivery(self, None, time.monotonic())
         if passage:
             delivery.records = records = passage.burst.records(passage.plan.revision)
+            delivery.publishers = passage.plan.publishers
             if self._shared.with_params:
                 records.params = self.source.params
             self.crops_skipped += passage.burst.crops_skipped
@@ -151,7 +163,7 @@ class SourceRun(ABC):
 
     @abstractmethod
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
-        """Add to a delivery, in order, while no later burst has yet changed a marked one's state."""
+        """Add to a delivery, in order, and after a barrier before any state changes again."""
 
     def count(self, records: Records, start: int, end: int) -> None:
         """These of the records have reached the consumer."""

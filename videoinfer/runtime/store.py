@@ -7,13 +7,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..devices import open_device
-from ..devices.base import Device, cpu_count
+from ..devices.base import Device, Stream, cpu_count
+from ..devices.gpu import GpuDevice
 from ..engines import engine_candidates
 from ..errors import SettingsError
 from ..models.description import errors_naming
@@ -30,6 +31,7 @@ class _Usage:
 
     facts: dict[str, Any]
     batches: int = 0
+    seconds: float = 0.0
     rows_by_size: Counter[tuple[int, int]] = field(default_factory=Counter)
 
 
@@ -47,6 +49,7 @@ class ModelStore:
         self._counting = threading.Lock()
         self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
+        self._preparer = ThreadPoolExecutor(1, "videoinfer-preparer")
         self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
 
     def load(self, specs: Iterable[ModelSpec]) -> dict[ModelSpec, LoadedModel]:
@@ -71,6 +74,17 @@ class ModelStore:
                     self._usage_of[model] = self._usage.setdefault(key, _Usage(_facts(model)))
             return {spec: model for spec, model in models.items() if model}
 
+    def prepare(self, wanted: Iterable[tuple[LoadedModel, tuple[int, int]]]) -> list[Future[None]]:
+        """Make models ready for these input sizes in the background, if they are not."""
+        futures = []
+        for model, size in wanted:
+            streams = self.pools[model.device.name].streams
+            if isinstance(model.device, GpuDevice) and not all(
+                model.is_prepared(stream, size) for stream in streams
+            ):
+                futures.append(self._preparer.submit(_prepare, model, size, streams))
+        return futures
+
     def _pool_for(self, spec: ModelSpec) -> WorkerPool:
         name = spec.settings.device or self.device.name
         name = "cuda:0" if name == "cuda" else name
@@ -88,10 +102,11 @@ class ModelStore:
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
         return load_model(spec, pool.device, pool.streams, engine, threads)
 
-    def _tally(self, model: LoadedModel, size: tuple[int, int], row_count: int) -> None:
+    def _tally(self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float) -> None:
         with self._counting:
             usage = self._usage_of[model]
             usage.batches += 1
+            usage.seconds += seconds
             usage.rows_by_size[size] += row_count
 
     def report(self) -> dict[str, Any]:
@@ -103,6 +118,7 @@ class ModelStore:
                 uses[name] += 1
                 report[name if uses[name] == 1 else f"{name}~{uses[name]}"] = usage.facts | {
                     "batches": usage.batches,
+                    "batch_seconds": round(usage.seconds, 3),
                     "images": usage.rows_by_size.total(),
                     "input_sizes": [f"{width}x{height}" for height, width in usage.rows_by_size],
                 }
@@ -111,8 +127,15 @@ class ModelStore:
     def close(self, *, discard: bool) -> None:
         with self._loading:
             self._closed = True
+        self._preparer.shutdown(cancel_futures=True)
         for pool in self.pools.values():
             pool.close(discard=discard)
+
+
+def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -> None:
+    for stream in streams:
+        with stream.lock, model.device.working(), errors_naming(model.file):
+            model.prepare(stream, size)
 
 
 def _file_stamps(spec: ModelSpec) -> object:

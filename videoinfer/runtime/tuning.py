@@ -15,7 +15,8 @@ _MOST_OPEN_SOURCES = 1024
 class Tuning:
     """
     Attributes:
-        decode_threads: Threads in the decode pool.
+        decode_threads: The most threads that decode files.
+        live_threads: Likewise for live sources.
         open_sources: Files that are being read at once.
         codec_threads: FFmpeg's own threads for each software decoder.
         streams: Batches that can run at once.
@@ -26,6 +27,7 @@ class Tuning:
     """
 
     decode_threads: int
+    live_threads: int
     open_sources: int
     codec_threads: int
     streams: int
@@ -40,6 +42,7 @@ class Tuning:
         if isinstance(device, GpuDevice):
             tuning = cls(
                 decode_threads=16,
+                live_threads=12,
                 open_sources=16,
                 codec_threads=min(4, cores),
                 streams=3,
@@ -50,6 +53,7 @@ class Tuning:
         else:
             tuning = cls(
                 decode_threads=max(2, cores // 4),
+                live_threads=max(2, cores // 2),
                 open_sources=max(2, cores // 4),
                 codec_threads=1 if cores < 4 else 2,
                 streams=min(8, cores),

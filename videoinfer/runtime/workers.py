@@ -15,14 +15,14 @@ from ..models.tasks.base import Output
 from .batching import Batcher, Part
 from .tuning import Tuning
 
-Tally = Callable[[LoadedModel, tuple[int, int], int], None]
+Tally = Callable[[LoadedModel, tuple[int, int], int, float], None]
 
 
 class WorkerPool:
     """A thread borrows a stream for one batch, and gives it back before it moves the results on.
 
     So spare threads keep the streams busy without the GPU memory that more streams would take.
-    `tally` is told the model, input size and number of rows of each batch.
+    `tally` is told the model, input size, number of rows and seconds of each batch.
     """
 
     def __init__(self, device: Device, tuning: Tuning, tally: Tally) -> None:
@@ -70,9 +70,7 @@ class WorkerPool:
             try:
                 if (parts := self.batcher.take()) is None:
                     return False
-                started = time.monotonic()
-                output = self._run(self.streams[index], parts)
-                self._busy_seconds[index] += time.monotonic() - started
+                output = self._run(index, parts)
             finally:
                 self._free.put(index)
             first = 0
@@ -85,11 +83,24 @@ class WorkerPool:
                 request.receiver.fail(error)
         return True
 
-    def _run(self, stream: Stream, parts: list[Part]) -> Output:
+    def _run(self, index: int, parts: list[Part]) -> Output:
         model, size = parts[0][0].model, parts[0][0].size
         rows = join_rows([request.rows[start:end] for request, start, end in parts])
         pictures = [item for request, start, end in parts for item in request.pictures[start:end]]
-        with stream.lock, self.device.working(), errors_naming(model.file):
-            output = model.run(stream, pictures, rows, size)
-        self._tally(model, size, len(rows))
+        stream = self._lock_a_stream(index)
+        try:
+            started = time.monotonic()
+            with self.device.working(), errors_naming(model.file):
+                output = model.run(stream, pictures, rows, size)
+            seconds = time.monotonic() - started
+        finally:
+            stream.lock.release()
+        self._busy_seconds[index] += seconds
+        self._tally(model, size, len(rows), seconds)
         return output
+
+    def _lock_a_stream(self, index: int) -> Stream:
+        """Its own, unless a model that is loading has that, which may take seconds."""
+        while not self.streams[index].lock.acquire(timeout=0.002):
+            index = (index + 1) % len(self.streams)
+        return self.streams[index]

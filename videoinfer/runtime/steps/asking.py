@@ -60,13 +60,17 @@ class _Ask:
 @dataclass(eq=False)
 class AskFrames(_Ask):
     area: Area
+    usual_size: bool
     _placed: tuple[PictureFormat, tuple[int, int], Rows] | None = None
+
+    def input_size(self, format: PictureFormat) -> tuple[int, int]:
+        """It follows the source, never its batch-mates."""
+        sizes, [region, *_] = self.model.description.sizes, self.area.regions(format)
+        return sizes.usual if self.usual_size else sizes.fitting(*(region[2:] - region[:2]))
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         if self._placed is None or self._placed[0] is not burst.format:
-            # The input's shape follows the source, never its batch-mates.
-            regions = self.area.regions(burst.format)
-            size = self.model.description.sizes.fitting(*(regions[0, 2:] - regions[0, :2]))
+            regions, size = self.area.regions(burst.format), self.input_size(burst.format)
             self._placed = (
                 burst.format,
                 size,
@@ -96,6 +100,10 @@ class AskCrops(_Ask):
     last_asked: dict[int, int]
     in_step: bool = False
 
+    def input_size(self, format: PictureFormat) -> tuple[int, int]:
+        """One size for all, since crops of every shape would never fill a batch."""
+        return self.model.description.sizes.largest
+
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block, options = burst.blocks[self.pick.node], self.options
         rows = seen = self.pick.rows(burst)
@@ -115,8 +123,7 @@ class AskCrops(_Ask):
             if options.pad:
                 margins = (boxes[:, 2:] - boxes[:, :2]) * options.pad
                 boxes += np.hstack([-margins, margins])
-            # One size for all, since crops of every shape would never fill a batch.
-            size = self.model.description.sizes.largest
+            size = self.input_size(burst.format)
             table = place(
                 burst.format, whole_pixels(boxes, burst.format), size, self.model.settings
             )

@@ -1,0 +1,69 @@
+"""The summary of a run."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from ..devices.base import Device
+from .decoding import DecodePool
+from .source import SourceRun
+from .store import ModelStore
+
+SUMMARY_FORMAT = 1
+# A server that runs for years must not remember every source that it ever had.
+_MOST_REMOVED = 100
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.last_delivery: float | None = None
+        self._created = time.monotonic()
+        self._started: float | None = None
+        self._removed: deque[SourceRun] = deque()
+        self._forgotten_frames = 0
+
+    def start(self) -> None:
+        self._started = self._started or time.monotonic()
+
+    def retire(self, run: SourceRun) -> None:
+        self._removed.append(run)
+        if len(self._removed) > _MOST_REMOVED:
+            self._forgotten_frames += self._removed.popleft().processed
+
+    def summary(
+        self, current: list[SourceRun], device: Device, store: ModelStore, files: DecodePool
+    ) -> dict[str, Any]:
+        runs = [*self._removed.copy(), *current]
+        processed = sum(run.processed - run.processed_before for run in runs)
+        processed += self._forgotten_frames
+        started = self._started or self._created
+        seconds = (self.last_delivery or started) - started
+        return {
+            "format": SUMMARY_FORMAT,
+            "device": {"name": device.name, "description": device.description},
+            "models": store.report(),
+            "startup_seconds": round(started - self._created, 3),
+            "seconds": round(seconds, 3),
+            "processed": processed,
+            "processed_per_second": round(processed / seconds, 1) if seconds else 0.0,
+            "limited_by": _limiting_stage(runs, store, files, seconds) if processed else None,
+            "copies": device.copies.totals(),
+            "sources": {run.name: run.report() for run in runs},
+        }
+
+
+def _limiting_stage(
+    runs: list[SourceRun], store: ModelStore, files: DecodePool, seconds: float
+) -> str:
+    """Busy workers; else decoding, unless it waited for credits; else where frames waited."""
+    if max(pool.busy_seconds for pool in store.pools.values()) > 0.9 * seconds:
+        return "inference"
+    if not files.reading_seconds:
+        if not any(run.turned_away for run in runs):
+            return "decode" if any(run.report()["dropped"] for run in runs) else "sources"
+    elif files.stalled_seconds < files.reading_seconds / 4:
+        return "decode"
+    in_models = sum(run.inference_seconds for run in runs)
+    return "inference" if in_models >= sum(run.output_seconds for run in runs) else "output"

@@ -1,0 +1,59 @@
+"""From a graph and sources to blueprints: builds each source's nodes, and loads what they need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..graph.builder import Graph, nodes_for
+from ..graph.nodes import Infer, Node, Publish, Rule
+from ..media.sources import Source
+from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
+from ..outputs.publishing import Publishers
+from .blueprint import Blueprint
+from .plan import Plan
+from .store import ModelStore
+
+Models = dict[ModelSpec, LoadedModel]
+
+
+def draw(
+    graph: Graph,
+    revision: int,
+    sources: Sequence[Source],
+    store: ModelStore,
+    publishers: Publishers,
+    kept: Models,
+) -> tuple[list[Blueprint], Models]:
+    """`kept` models are used even if their files have changed since they were loaded."""
+    # Many files with one graph hold it once. A user's callback need not be hashable.
+    numbers: dict[object, int] = {}
+    distinct, chosen = list[tuple[Node, ...]](), []
+    for source in sources:
+        nodes = nodes_for(graph, source.name, source.params)
+        key = tuple((n.input, id(n.callback)) if isinstance(n, Rule) else n for n in nodes)
+        chosen.append(numbers.setdefault(key, len(distinct)))
+        if chosen[-1] == len(distinct):
+            distinct.append(nodes)
+    specs = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
+    models = kept | store.load(spec for spec in specs if spec not in kept)
+    batchers = {name: pool.batcher for name, pool in store.pools.items()}
+    blueprints = [Blueprint(without_publishing(n), models, batchers, revision) for n in distinct]
+    for blueprint in blueprints:
+        Plan(blueprint)
+    # Only now, so that a graph with a mistake connects to nothing.
+    for number, nodes in enumerate(distinct):
+        if wanted := dict.fromkeys(node.options for node in nodes if isinstance(node, Publish)):
+            opened = tuple(map(publishers.open, wanted))
+            blueprints[number] = replace(blueprints[number], publishers=opened)
+    return [blueprints[number] for number in chosen], models
+
+
+def without_publishing(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The nodes that decide the results. No node has a `publish` as its input."""
+    kept = [index for index, node in enumerate(nodes) if not isinstance(node, Publish)]
+    if len(kept) == len(nodes):
+        return nodes
+    places: dict[int | None, int | None] = {None: None} | {old: new for new, old in enumerate(kept)}
+    return tuple(replace(nodes[index], input=places[nodes[index].input]) for index in kept)

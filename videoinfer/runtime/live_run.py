@@ -1,0 +1,243 @@
+"""A live source in a pipeline: it never waits, and drops what it cannot get through in time."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from ..errors import CopyForbidden, SourceError
+from ..media.live import Feed, LiveFrame
+from ..media.sources import Source
+from ..media.urls import redact
+from ..pictures import Picture, PictureFormat
+from ..results import Result
+from .blueprint import Blueprint
+from .burst import Burst
+from .flow import Passage
+from .latency import Latencies
+from .live_pool import LivePool
+from .plan import Plan
+from .source import STOPPED, Delivery, Shared, SourceRun
+
+# A frame waits at the door no longer. See Note [Delay under overload].
+_PATIENCE_SECONDS = 0.2
+_MOST_FRAMES_A_TURN = 16
+_RATE_SECONDS = 2.0
+
+Snapshot = tuple[Picture, Result]
+
+
+@dataclass(slots=True, eq=False)
+class _Ticket:
+    """Travels with a burst. `inside` is how many live frames were in the graphs with it."""
+
+    dues: list[float]
+    wall_times: list[float]
+    inside: int
+    entered_at: float
+    snapshot: tuple[Future[Snapshot], Picture] | None = None
+
+
+class LiveRun(SourceRun):
+    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared, pool: LivePool) -> None:
+        super().__init__(source, blueprint, shared)
+        self.latencies = Latencies()
+        self._pool = pool
+        self._at_door: deque[LiveFrame] = deque()
+        self._woken = False
+        # Held from when a turn is scheduled until it is over, and for good after the last.
+        self._busy = threading.Lock()
+        self._busy.acquire()
+        self._snapshot: Future[Snapshot] | None = None
+        self._preparing: tuple[Plan, PictureFormat, list[Future[None]]] | None = None
+        self._rate_marks = [(time.monotonic(), 0)] * 2
+        self._feed = Feed(
+            source.location,
+            on_ready=self.wake,
+            pacer=pool.pacer,
+            loop=source.pace == "loop",
+            codec_threads=shared.tuning.codec_threads,
+            nvdec=shared.nvdec,
+            untagged=shared.untagged,
+        )
+        self.status = "running"
+        pool.door.join()
+        pool.adopt(self._feed)
+        pool.schedule(self)
+
+    def wake(self) -> None:
+        """Ask for a turn, from any thread."""
+        self._woken = True
+        if self._busy.acquire(blocking=False):
+            self._pool.schedule(self)
+
+    def take_turn(self) -> None:
+        self._woken, feed, fault = False, self._feed, None
+        try:
+            plan = self._current_plan()
+            self._at_door.extend(feed.take(plan.wants, _MOST_FRAMES_A_TURN))
+            self._pass_door(plan)
+        except (SourceError, CopyForbidden) as error:
+            fault = str(error)
+        if fault or (feed.ended and (self.settled or not self._at_door)):
+            self._pool.door.leave(self.wake)
+            self._at_door.clear()
+            feed.close()
+            self._end(fault or feed.message, finished=not fault)
+            return
+        self._busy.release()
+        if self._woken or feed.pending:
+            self.wake()
+
+    def _pass_door(self, plan: Plan) -> None:
+        frames, door, now = self._at_door, self._pool.door, time.monotonic()
+        # One that has only just been decoded gets its chance, however late it is.
+        while len(frames) > 1 and now - frames[0].due > _PATIENCE_SECONDS:
+            frames.popleft()
+            self.turned_away += 1
+        if frames and not self._is_prepared(plan, frames[-1].picture.format):
+            door.admit(self.wake, 0)
+            return
+        if frames and now - frames[0].due > 2 * _PATIENCE_SECONDS:
+            frames.clear()
+            self.turned_away += 1
+        count = door.admit(self.wake, len(frames))
+        if not count:
+            return
+        admitted = list(frames)[-count:]
+        self.turned_away += len(frames) - count
+        frames.clear()
+        try:
+            pictures = [self._on_device(f.picture, self._feed.software_reason) for f in admitted]
+        except CopyForbidden:
+            door.release(count, count, 0)
+            raise
+        self.entered += count
+        start = 0
+        for _, alike in groupby(pictures, key=lambda picture: picture.format):
+            group = list(alike)
+            self._send(admitted[start : start + len(group)], group, plan, now)
+            start += len(group)
+
+    def _send(self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, now: float) -> None:
+        dues, wall_times = [f.due for f in frames], [f.wall_time for f in frames]
+        ticket = _Ticket(dues, wall_times, self._pool.door.inside, now)
+        if wanted := self._snapshot:
+            self._snapshot, ticket.snapshot = None, (wanted, pictures[-1])
+        numbers, times = [f.number for f in frames], [f.seconds for f in frames]
+        burst = Burst(self.name, numbers, times, pictures, self._shared.device)
+        self._running_flow().enter(Passage(burst, plan, now, ticket))
+
+    def _is_prepared(self, plan: Plan, format: PictureFormat) -> bool:
+        """A model takes seconds to get ready for a new input size, which a batch must not wait for."""
+        preparing = self._preparing
+        if not preparing or preparing[0] is not plan or preparing[1] is not format:
+            futures = self._shared.prepare(plan.input_sizes(format))
+            preparing = self._preparing = plan, format, futures
+            for future in futures:
+                future.add_done_callback(lambda _: self.wake())
+        futures = preparing[2]
+        while futures and futures[-1].done():
+            if error := futures.pop().exception():
+                size = f"{format.width}x{format.height}"
+                raise SourceError(f"a model cannot be made ready for {size}: {error}") from error
+        return not futures
+
+    def _complete(self, delivery: Delivery, passage: Passage) -> None:
+        records, ticket = delivery.records, passage.note
+        assert records
+        records.wall_times, delivery.note = ticket.wall_times, ticket
+        if ticket.snapshot:
+            (future, picture), ticket.snapshot = ticket.snapshot, None
+            if future.set_running_or_notify_cancel():
+                future.set_result((picture, records.result(len(records.frames) - 1)))
+
+    def return_credits(self, delivery: Delivery, now: float) -> None:
+        if ticket := delivery.note:
+            self._pool.door.release(len(ticket.dues), ticket.inside, now - ticket.entered_at)
+            if not self.settled:
+                for due in ticket.dues:
+                    self.latencies.add(now - due)
+            if now - self._rate_marks[1][0] > _RATE_SECONDS:
+                self._rate_marks = [self._rate_marks[1], (now, self.processed)]
+
+    def snapshot(self) -> Future[Snapshot]:
+        """The next frame that enters the graph, on the pipeline's device, and its result.
+
+        Callers at the same time get the same future. It stays open while no frame comes.
+        """
+        future = self._snapshot
+        if future is None or future.cancelled():
+            future = self._snapshot = Future()
+        return future
+
+    def prepare_for(self, blueprint: Blueprint) -> None:
+        if preparing := self._preparing:
+            for future in self._shared.prepare(Plan(blueprint).input_sizes(preparing[1])):
+                future.result()
+
+    def change_graph(self, blueprint: Blueprint) -> None:
+        super().change_graph(blueprint)
+        self._preparing = None
+
+    def cancel(self, reason: str) -> None:
+        self.settle(None)
+        self._feed.stop()
+        self.wake()
+
+    def settle(self, interruption: str | None = None) -> None:
+        """Being stopped is how a live source ends, and no fault."""
+        if not self.settled:
+            self.message = self.message or self._feed.message
+            if not self.message and not self.consumed:
+                self.message = "it gave no frame"
+            super().settle(None if interruption == STOPPED else interruption)
+
+    def release(self) -> None:
+        super().release()
+        self._at_door.clear()
+        self._preparing = None
+
+    @property
+    def state(self) -> str:
+        """ "connecting", "running", "reconnecting" or "ended"."""
+        return "ended" if self.settled else self._feed.state
+
+    @property
+    def queued(self) -> int:
+        """Packets and frames that have yet to enter the graph."""
+        return self._feed.queued + len(self._at_door)
+
+    @property
+    def rate(self) -> float:
+        """Frames processed in a second, over the last few."""
+        since, before = self._rate_marks[0]
+        seconds = time.monotonic() - since
+        return 0.0 if self.settled else (self.processed - before) / max(seconds, 1e-3)
+
+    def report(self) -> dict[str, Any]:
+        feed, settled = self._feed, self.settled
+        # The parts before the whole, which a decoder may be raising meanwhile.
+        processed, failed, skipped = self.processed, self._errors + feed.failed, feed.skipped
+        dropped, frames = self.turned_away + feed.dropped, feed.frames
+        message = self.message if settled else feed.message
+        return super().report() | {
+            "message": message and f"{self.name}: {message}",
+            "decoder": feed.decoder,
+            "software_reason": feed.software_reason,
+            "frames": frames,
+            "processed": processed,
+            "skipped": skipped,
+            "dropped": frames - processed - skipped - failed if settled else dropped,
+            "failed": failed,
+            "url": redact(str(self.source.location)),
+            "state": self.state,
+            "reconnects": feed.reconnects,
+            "processed_per_second": round(self.rate, 1),
+            "latency_seconds": self.latencies.report(),
+        }
