@@ -107,6 +107,15 @@ def test_check_prints_the_tree(script):
     ]
 
 
+def test_check_takes_params(script):
+    script[0].write_text(SCRIPT.replace("every = 2", "every = tonumber(stream.params.every)"))
+    outcome = command("check", *script, "--param", "every=7", "--param", "note=a=b")
+    assert outcome.exit_code == 0 and "every=7" in outcome.stdout
+    for flags, cause in [(["every"], "KEY=VALUE"), (["a=1", "--param", "a=2"], "twice")]:
+        outcome = command("check", *script, "--param", *flags)
+        assert outcome.exit_code == 2 and cause in outcome.stderr
+
+
 def test_check_finds_what_only_the_models_can_tell(script):
     script[0].write_text(SCRIPT.replace('"patch"', '"pach"'))
     outcome = command("check", *script)

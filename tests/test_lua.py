@@ -195,6 +195,11 @@ def test_some_mistakes_show_before_any_source(load, text, message):
         load(text)
 
 
+def test_a_script_of_the_largest_size(load):
+    functions = "".join(f"f{n} = function() return {n}.5 end\n" for n in range(20_000))
+    assert nodes_for(load((functions + SMALL).encode().ljust(2**20)), "a")
+
+
 def test_a_missing_script(tmp_path):
     with pytest.raises(SettingsError, match=r"cannot read the script .*none\.lua"):
         Graph.from_lua(tmp_path / "none.lua")

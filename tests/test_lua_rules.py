@@ -144,7 +144,7 @@ def test_keeping_every_frame_fails_frames_and_not_the_process(rule_with, monkeyp
     assert all(text.startswith("g.lua:") and "1 MiB of memory" in text for text in failures)
 
 
-def test_only_rules_keep_a_runtime_and_without_a_cycle(graph_with):
+def test_only_running_rules_keep_a_runtime_and_without_a_cycle(graph_with):
     def runtimes():
         return sum(type(item) is LuaRuntime for item in gc.get_objects())
 
@@ -155,8 +155,16 @@ def test_only_rules_keep_a_runtime_and_without_a_cycle(graph_with):
         graph = graph_with("frame:emit 'a'")
         assert runtimes() == before
         nodes = nodes_for(graph, "a")
-        nodes[-1].callback(a_frame())
+        assert runtimes() == before
+        rule = nodes[-1].callback
+        rule(a_frame())
+        saved = rule.memory.save()
         assert runtimes() == before + 1
+        rule.memory.release()
+        assert runtimes() == before
+        rule.memory.restore(saved)
+        assert runtimes() == before + 1
+        del rule
         del nodes
         assert runtimes() == before
     finally:

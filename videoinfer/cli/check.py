@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.tree import Tree
 
+from ..errors import SettingsError
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ def check(
     stream: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Show the graph of a source of this name."),
+    ] = None,
+    param: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Give the script this text in stream.params."),
     ] = None,
     plugin: PluginFlag = None,
 ) -> None:
@@ -36,9 +41,10 @@ def check(
     from ..runtime.plan import Plan
 
     with reporting(exit_status=2):
+        params = _params(param or [])
         graph, device, models = Graph.from_lua(script, plugins=plugin or ()), CpuDevice(), {}
         for name in stream or ["stream"]:
-            nodes = nodes_for(graph, name)
+            nodes = nodes_for(graph, name, params)
             for node in nodes:
                 if isinstance(node, Infer) and node.model not in models:
                     anywhere = msgspec.structs.replace(
@@ -56,6 +62,18 @@ def check(
                 label = plain(_summary(node, model)) + plain(f"  {node.origin}", "dim")
                 branches[index] = branches[node.input].add(label)
             Console().print(branches[None])
+
+
+def _params(flags: list[str]) -> dict[str, str]:
+    params = {}
+    for flag in flags:
+        key, equals, value = flag.partition("=")
+        if not key or not equals:
+            raise SettingsError(f"--param takes KEY=VALUE, not {flag!r}")
+        if key in params:
+            raise SettingsError(f"--param {key} is given twice")
+        params[key] = value
+    return params
 
 
 def _summary(node: Node, model: LoadedModel | None) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from ..errors import SettingsError
+from ..errors import SettingsError, VideoInferError
 from ..json_values import encoder
 
 MOST_EVENTS_A_FRAME = 1000
@@ -16,6 +16,40 @@ MOST_EVENTS_A_FRAME = 1000
 
 class RuleError(Exception):
     """A rule failed, and the message already starts with its file and line."""
+
+
+class UnsavableState(VideoInferError):
+    """A rule keeps something that a checkpoint cannot hold."""
+
+
+class UnreadableState(VideoInferError):
+    """A rule's saved state is damaged, or from another script or a later release."""
+
+
+@runtime_checkable
+class RuleMemory(Protocol):
+    """All that one source's rules remember, as the attribute `memory` of each of their callbacks.
+
+    For one thread at a time, and never while one of those rules runs.
+
+    Attributes:
+        fingerprint: Changes with the rules' code, but not with its comments, layout or file name.
+    """
+
+    fingerprint: str
+
+    def save(self) -> bytes:
+        """Between frames. Raises UnsavableState, naming the script and the cause."""
+
+    def restore(self, saved: bytes) -> None:
+        """Before the first frame, in a graph of the same script, source name and params.
+
+        Raises:
+            UnreadableState: The rules are then as they were before any frame.
+        """
+
+    def release(self) -> None:
+        """Free it all. Until it is restored or a rule starts anew, there is nothing to save."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -51,7 +85,11 @@ class RuleObject(_Taggable):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class RuleFrame(_Taggable):
-    """A copy of one frame's results so far. Only its methods change them."""
+    """A copy of one frame's results so far. Only its methods change them.
+
+    Attributes:
+        state: Lasts from frame to frame, for this rule and source, and is saved in checkpoints.
+    """
 
     source: str
     frame: int
@@ -60,6 +98,7 @@ class RuleFrame(_Taggable):
     height: int
     objects: list[RuleObject]
     segmentation: dict[str, dict[str, Any]]
+    state: dict[str, Any] = field(default_factory=dict, repr=False)
     events: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def emit(self, type: str, /, **fields: Any) -> None:

@@ -46,15 +46,17 @@ function host.record(line, target, name, ...)
 end
 
 -- For an __index to return. `return x:f()` erases the caller's line, so the lookup's is kept.
-function host.with_line(body)
+-- Given the host, which no script holds, the function tells where it was looked up.
+function host.with_line(owner, name, body)
   local looked_up = host.line()
   return function(...)
+    if ... == host then return owner, name end
     return body(not getinfo(1, "t").istailcall and host.line() or looked_up, ...)
   end
 end
 
 function host.method(owner, name, body)
-  return host.with_line(function(line, self, ...)
+  return host.with_line(owner, name, function(line, self, ...)
     if self ~= owner then
       host.fail { line = line, message = "write :" .. name .. " with a colon, not ." .. name }
     end

@@ -2,14 +2,19 @@
 local host, verbs = ...
 
 local globals, results = host.globals, host.results
-local count, properties = 0, {}
+local count = 0
 local Model, Branch, vi = { __name = "model" }, { __name = "stream" }, {}
+host.properties = {}
+host.classes = { model = Model, stream = Branch }
+-- The script's functions that are rules, in the order of their nodes.
+host.rules = {}
 
 local function record(kind, line, target, name, ...)
   if host.in_rule then
     host.fail { line = line, message = name .. " cannot be called in a rule: the graph is built" }
   end
   host.record(line, target, name, ...)
+  if name == "rule" and type((...)) == "function" then host.rules[#host.rules + 1] = ... end
   local result = setmetatable({}, kind)
   count = count + 1
   results[result] = count
@@ -17,7 +22,8 @@ local function record(kind, line, target, name, ...)
 end
 
 local function read_only(_, key)
-  host.fail { message = "cannot set " .. tostring(key) .. ": give options when you make the call" }
+  local field = host.tostring(key)
+  host.fail { message = "cannot set " .. field .. ": give options when you make the call" }
 end
 
 Model.__newindex, Branch.__newindex = read_only, read_only
@@ -27,6 +33,7 @@ function Model.__index()
 end
 
 function Branch.__index(branch, name)
+  local properties = host.properties
   if properties[name] ~= nil then return properties[name] end
   if not verbs[name] then host.unknown("verb", name, { verbs, properties }) end
   return host.method(branch, name, function(line, ...)
@@ -42,8 +49,8 @@ end
 globals.vi = setmetatable(vi, {
   __newindex = read_only,
   __index = function(_, name)
-    if name == "model" then return host.with_line(model) end
-    host.unknown("function", "vi." .. tostring(name), { { ["vi.model"] = true } })
+    if name == "model" then return host.with_line(vi, name, model) end
+    host.unknown("function", "vi." .. host.tostring(name), { { ["vi.model"] = true } })
   end,
 })
 
@@ -67,6 +74,6 @@ end
 
 function host.build(graph, source)
   local stream = setmetatable({}, Branch)
-  properties, results[stream] = source, 0
+  host.properties, results[stream] = source, 0
   graph(stream)
 end

@@ -28,6 +28,8 @@ local Object = class(
   { track_id = true, keypoints = true, dropped = true }
 )
 
+host.classes.frame, host.classes.object = Frame, Object
+
 return function(rule, frame)
   local positions = { [setmetatable(frame, Frame)] = 0 }
   host.in_rule, host.positions = true, positions

@@ -6,7 +6,8 @@ from typing import Any
 
 from ...errors import SettingsError
 from ..rules import RuleError, RuleFrame, RuleObject
-from .sandbox import Sandbox, out_of_memory
+from .memory import LuaMemory
+from .sandbox import out_of_memory
 from .values import Call, Reference, for_lua, keywords, type_name
 
 RULE_SECONDS = 0.25
@@ -15,26 +16,28 @@ _LEFT_OUT = ("tensors", "masks")
 
 
 class LuaRule:
-    """Keeps its source's runtime alive. Any thread may call it, but one at a time."""
+    """Any thread may call it, but only one at a time may call any of a source's rules."""
 
-    def __init__(self, sandbox: Sandbox, function: Any, origin: str) -> None:
-        self._sandbox = sandbox
-        self._function = function
+    __slots__ = ("_index", "_origin", "memory")
+
+    def __init__(self, memory: LuaMemory, index: int, origin: str) -> None:
+        self.memory = memory
+        self._index = index
         self._origin = origin
-        self._body = sandbox.load("rule.lua")
 
     def __repr__(self) -> str:
         return f"<Lua function at {self._origin}>"
 
     def __call__(self, frame: RuleFrame) -> None:
-        sandbox = self._sandbox
+        program = self.memory.program()
+        sandbox = program.sandbox
         if sandbox.is_full():
             raise RuleError(f"{self._origin}: {out_of_memory()}")
         try:
             table = sandbox.table(_frame_fields(frame))
         except (OverflowError, UnicodeError) as error:
             raise RuleError(f"{self._origin}: Lua cannot hold this frame: {error}") from None
-        outcome = sandbox.run(RULE_SECONDS, self._body, self._function, table)
+        outcome = sandbox.run(RULE_SECONDS, program.rule_body, program.rules[self._index], table)
         if outcome.failure:
             raise RuleError(outcome.failure)
         for call in map(Call.from_lua, outcome.calls):

@@ -12,6 +12,7 @@ local deadline, ticks, second
 
 -- The script's innermost line. Our own chunks are stripped, so they have no lines.
 function host.line()
+  if not thread then return nil end
   local level, info = 0, nil
   repeat
     info, level = getinfo(thread, level, "l"), level + 1
@@ -31,7 +32,7 @@ local function readable(text)
 end
 
 function host.unknown(kind, word, known)
-  host.fail { kind = kind, word = readable(tostring(word)), known = known }
+  host.fail { kind = kind, word = readable(host.tostring(word)), known = known }
 end
 
 -- The clock needs the GIL, so it is read seldom. os.time notices a loop of few but slow steps.
@@ -49,7 +50,7 @@ end
 function host.run(until_time, script_function, body, ...)
   running, thread, raised, problem = script_function, nil, nil, nil
   deadline, ticks, second = until_time, 0, time()
-  host.calls, host.printed, host.copied = {}, {}, 0
+  host.calls, host.printed, host.copied, host.walks = {}, {}, 0, nil
   thread = coroutine.create(body)
   sethook(thread, watch, "", 1000)
   local ok, result = coroutine.resume(thread, script_function, ...)
@@ -77,23 +78,29 @@ local function without(library, withheld)
   return copy
 end
 
--- Left out are ways to the outside, and ways to loop where the hook cannot end it.
+-- Left out are ways to the outside, and ways to loop where the hook cannot end it. order.lua and
+-- random.lua add versions of their own.
 host.globals = {
-  assert = assert, error = error, ipairs = ipairs, next = next, pairs = pairs, select = select,
-  tonumber = tonumber, tostring = tostring, type = type, _VERSION = _VERSION,
-  math = math, string = without(string, "dump"), table = without(table, "move"),
+  assert = assert, error = error, ipairs = ipairs, select = select, tonumber = tonumber,
+  type = type, _VERSION = _VERSION,
+  math = without(math), string = without(string, "dump"), table = without(table, "move"),
   utf8 = without(utf8),
 }
 getmetatable("").__index = host.globals.string
-math.randomseed(0)
 
 function host.globals.print(...)
   local printed = host.printed
   if #printed >= MOST_PRINTED_LINES then return end
   local words = table.pack(...)
-  for i = 1, words.n do words[i] = sub(tostring(words[i]), 1, LONGEST_TEXT) end
+  for i = 1, words.n do words[i] = sub(host.tostring(words[i]), 1, LONGEST_TEXT) end
   local text = readable(table.concat(words, "\t"))
   printed[#printed + 1] = { host.line() or getinfo(running, "S").linedefined, text }
+end
+
+-- Lets go of all that the last run touched.
+function host.forget_run()
+  running, thread, raised, problem = nil, nil, nil, nil
+  host.calls, host.positions, host.walks = {}, nil, nil
 end
 
 host.top_level = assert(load(bytecode, nil, "b", host.globals))

@@ -25,6 +25,8 @@ _WITHHELD = frozenset(
     "python rawequal rawget rawlen rawset require setmetatable warn xpcall".split()
 )
 _MISSING = re.compile(r"attempt to \w+ a nil value \((global|field|method) '(\w+)'\)")
+_TEXT_AS_NUMBER = re.compile(r"attempt to compare (string with number|number with string)")
+NEEDS_TONUMBER = "; text, such as a value of stream.params, needs tonumber(...)"
 _LIBRARIES = ("math", "string", "table", "utf8")
 
 
@@ -48,6 +50,7 @@ class Sandbox:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.is_silent = False
         self._lua = LuaRuntime(
             register_eval=False,
             register_builtins=False,
@@ -59,7 +62,8 @@ class Sandbox:
         self.host = self._execute("sandbox.lua", time.thread_time, source.bytecode)
         self.host.reference_key = REFERENCE_KEY
         self._run = self.host.run
-        self.load("calls.lua")
+        for name in ("calls.lua", "order.lua", "random.lua"):
+            self.load(name)
 
     def load(self, name: str, *arguments: Any) -> Any:
         """Run one of our own Lua files, which is given the host table first."""
@@ -73,6 +77,9 @@ class Sandbox:
         if self._lua.get_memory_used() > MEMORY_BYTES:
             self._lua.gccollect()
         return bool(self._lua.get_memory_used() > MEMORY_BYTES)
+
+    def collect_garbage(self) -> None:
+        self._lua.gccollect()
 
     def run(self, seconds: float, body: Any, function: Any, *tables: Any) -> Outcome:
         """Call `body(function, *tables)`, which is ours and calls that function of the script."""
@@ -88,7 +95,7 @@ class Sandbox:
             # Iterating keeps the GIL, where each lookup would let it go and wait for it.
             host = dict(self.host.items())
             calls = list(host["calls"].values())
-            for printed in host["printed"].values():
+            for printed in () if self.is_silent else host["printed"].values():
                 log.info("%s:%s: %s", self.source.name, *printed.values())
         return Outcome(calls, None if ok else self._failure(seconds))
 
@@ -111,6 +118,8 @@ class Sandbox:
             cause = "error was called with no message"
         elif missing := _MISSING.match(cause):
             cause += self._hint(*missing.groups())
+        elif _TEXT_AS_NUMBER.match(cause):
+            cause += NEEDS_TONUMBER
         self._lua.gccollect()
         return f"{self.source.name}:{max(line, 1)}: {cause}"
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
+import itertools
 import re
 from pathlib import Path
 from typing import Any
-
-from lupa.lua55 import lua_type  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
 from ...models.settings import ModelSpec
 from ...options import unknown
 from ..builder import Branch
+from .memory import LuaMemory
 from .models import ModelFinder
+from .program import MEMBERS, VERBS, Program
 from .rule import LuaRule
-from .sandbox import Outcome, Sandbox
+from .sandbox import NEEDS_TONUMBER, Outcome
 from .source import Source, read_script
-from .values import Call, Function, Reference, for_lua, keywords, type_name
+from .values import Call, Function, Reference, keywords, type_name
 
 BUILD_SECONDS = 2.0
-_MEMBERS = {name: member for name, member in vars(Branch).items() if not name.startswith("_")}
-_PROPERTIES = [name for name, member in _MEMBERS.items() if isinstance(member, property)]
-_VERBS = {
-    name: list(inspect.signature(member).parameters.values())[1:]
-    for name, member in _MEMBERS.items()
-    if inspect.isfunction(member)
-}
+_PROPERTIES = [name for name, member in MEMBERS.items() if isinstance(member, property)]
+_TEXT_FOR = re.compile(r"expected (int|float|bool), got str$")
 
 
 class LuaScript:
@@ -49,35 +44,39 @@ class LuaScript:
         self._start(check_models=True)
 
     def __call__(self, stream: Branch) -> None:
-        sandbox, replay = self._start(check_models=False)
-        properties = sandbox.table({name: for_lua(getattr(stream, name)) for name in _PROPERTIES})
-        outcome = sandbox.run(BUILD_SECONDS, sandbox.host.build, sandbox.host.graph, properties)
+        program, replay = self._start(check_models=False)
+        properties = {name: getattr(stream, name) for name in _PROPERTIES}
+        replay.memory = LuaMemory(self._source, properties)
+        outcome = program.build(properties, BUILD_SECONDS)
         origin = stream._draft.origin
         try:
             replay.extend(outcome, stream)
         finally:
             stream._draft.origin = origin
+        replay.memory.keep_if_unrepeatable(program)
 
-    def _start(self, *, check_models: bool) -> tuple[Sandbox, _Replay]:
-        sandbox = Sandbox(self._source)
-        sandbox.load("graph.lua", sandbox.table(dict.fromkeys(_VERBS, True)))
-        outcome = sandbox.run(BUILD_SECONDS, sandbox.host.start, sandbox.host.top_level)
-        replay = _Replay(sandbox, self._models, self._callbacks)
-        replay.extend(outcome, lazily=not check_models)
-        if lua_type(sandbox.host.graph) != "function":
+    def _start(self, *, check_models: bool) -> tuple[Program, _Replay]:
+        program = Program(self._source)
+        replay = _Replay(self._source.name, self._models, self._callbacks)
+        replay.extend(program.start(BUILD_SECONDS), lazily=not check_models)
+        if not program.has_graph():
             raise SettingsError(_no_graph(self._source))
-        return sandbox, replay
+        return program, replay
 
 
 class _Replay:
     """Makes the calls that a script recorded. See Note [Lua records, Python replays]."""
 
-    def __init__(self, sandbox: Sandbox, models: ModelFinder, callbacks: dict[str, Any]) -> None:
-        self._sandbox = sandbox
+    # Set before `graph` runs, which is the first that can add a rule.
+    memory: LuaMemory
+
+    def __init__(self, script: str, models: ModelFinder, callbacks: dict[str, Any]) -> None:
+        self._script = script
         self._models = models
         self._callbacks = callbacks
         self._calls: list[Any] = []
         self._results: dict[int, Any] = {}
+        self._rule_indices = itertools.count()
 
     def extend(self, outcome: Outcome, stream: Branch | None = None, lazily: bool = False) -> None:
         """`lazily` leaves each call until its result is used: a source needs few of the models."""
@@ -94,13 +93,14 @@ class _Replay:
     def _result(self, number: int) -> Any:
         if number not in self._results:
             call = Call.from_lua(self._calls[number - 1])
-            origin = f"{self._sandbox.source.name}:{call.line}"
+            origin = f"{self._script}:{call.line}"
             try:
                 self._results[number] = self._make(call, origin)
             except SettingsError as error:
-                if str(error).startswith(f"{self._sandbox.source.name}:"):
-                    raise
-                raise SettingsError(f"{origin}: {call.name}: {error}") from None
+                message = f"{error}{_conversion_hint(str(error))}"
+                if not message.startswith(f"{self._script}:"):
+                    message = f"{origin}: {call.name}: {message}"
+                raise SettingsError(message) from None
         return self._results[number]
 
     def _make(self, call: Call, origin: str) -> Any:
@@ -108,7 +108,7 @@ class _Replay:
             (table,) = _padded(call.arguments, ["one table of options"])
             options = {"file": table} if isinstance(table, str) else keywords(table, self._option)
             return self._models.describe(options)
-        parameters = _VERBS[call.name]
+        parameters = VERBS[call.name]
         given = _padded(call.arguments, [parameter.name for parameter in parameters])
         arguments, options = [], {}
         for parameter, value in zip(parameters, given, strict=True):
@@ -146,7 +146,7 @@ class _Replay:
 
     def _callback(self, value: Any, origin: str) -> Any:
         if isinstance(value, Function):
-            return LuaRule(self._sandbox, value.handle, origin)
+            return LuaRule(self.memory, next(self._rule_indices), origin)
         if not isinstance(value, str):
             raise SettingsError(f"expected a function or its name, got {type_name(value)}")
         if value not in self._callbacks:
@@ -158,6 +158,14 @@ def _padded(arguments: list[Any], names: list[str]) -> list[Any]:
     if len(arguments) > len(names):
         raise SettingsError(f"expected ({', '.join(names)}), got {len(arguments)} arguments")
     return arguments + [None] * (len(names) - len(arguments))
+
+
+def _conversion_hint(message: str) -> str:
+    if not (wanted := _TEXT_FOR.search(message)):
+        return ""
+    if wanted[1] == "bool":
+        return '; text, such as a value of stream.params, needs a test such as == "true"'
+    return NEEDS_TONUMBER
 
 
 def _no_graph(source: Source) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from lupa.lua55 import LuaRuntime  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
+from .bytecode import Chunk
 
 LARGEST_SCRIPT = 2**20
 # Lua shortens long chunk names in its messages, so the file's name is put in afterwards.
@@ -22,13 +24,26 @@ local text, name, strip = ...
 local chunk, message = load(text, name, "t")
 return chunk and string.dump(chunk, strip), message
 """
+# Only for text that compiles.
+_TOKEN = re.compile(
+    r"""(?P<comment> --\[(?P<a>=*)\[.*?\](?P=a)\] | --[^\n]* )
+    | \[(?P<b>=*)\[.*?\](?P=b)\] | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' | \w+ | \.+ | \S""",
+    re.DOTALL | re.VERBOSE,
+)
+_MAKER = b"local variable; return function() return variable end"
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     text: str
+    fingerprint: str
     bytecode: bytes
+    chunk: Chunk
+
+    def maker(self, number: int) -> bytes:
+        """A chunk that gives a new closure of the script's function with this number, when run."""
+        return _maker().around(self.chunk.functions[number])
 
 
 def read_script(path: Path) -> Source:
@@ -50,7 +65,8 @@ def read_script(path: Path) -> Source:
     if bytecode is None:
         line, cause = split_position(message.decode(errors="replace"), 1)
         raise SettingsError(f"{path.name}:{line}: {cause}{_stray_character(cause, text, line)}")
-    return Source(path.name, text, bytecode)
+    chunk = Chunk(bytecode)
+    return Source(path.name, text, _fingerprint(text), chunk.numbered(), chunk)
 
 
 @functools.cache
@@ -66,6 +82,19 @@ def split_position(message: str, line: int) -> tuple[int, str]:
     if position := _POSITION.match(message):
         return int(position[1] or line), message[position.end() :]
     return line, message
+
+
+def _fingerprint(text: str) -> str:
+    """Checkpoints hold it, so it must stay the same from release to release."""
+    tokens = (token[0] for token in _TOKEN.finditer(text) if not token["comment"])
+    return hashlib.sha256(" ".join(tokens).encode()).hexdigest()
+
+
+@functools.cache
+def _maker() -> Chunk:
+    bytecode, message = _compile(_MAKER, strip=True)
+    assert bytecode, message
+    return Chunk(bytecode)
 
 
 def _compile(text: bytes, *, strip: bool) -> tuple[bytes | None, bytes]:

@@ -19,8 +19,6 @@ _TYPE_NAMES |= {str: "a string", list: "a table", dict: "a table"}
 
 @dataclass(frozen=True)
 class Function:
-    handle: Any
-
     def __repr__(self) -> str:
         return "a function"
 
@@ -53,14 +51,15 @@ def from_lua(value: Any) -> Any:
     """For what calls.lua has copied, which is free of cycles. An empty table becomes a list."""
     kind = lua_type(value)
     if kind != "table":
-        return Function(value) if kind else value
+        return Function() if kind else value
     items = {key: from_lua(item) for key, item in value.items()}
     if REFERENCE_KEY in items:
         return Reference(items[REFERENCE_KEY])
     positions = range(1, len(items) + 1)
     if all(position in items for position in positions):
         return [items[position] for position in positions]
-    return items
+    # Lua's order depends on the table's history, which a checkpoint does not hold.
+    return dict(sorted(items.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
 def keywords(table: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
