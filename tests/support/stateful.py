@@ -38,11 +38,11 @@ local function show(value, seen, out)
   return out
 end
 """
-VALUES = r"""nil; true; false; 1; 1.0; -0.0; 0/0; -(0/0); 1/0; math.mininteger; math.maxinteger; 0.1;
+VALUES = r"""nil; true; false; 1; 1.0; -0.0; 0/0; -(0/0); 1/0; math.mininteger; math.maxinteger;
     2^53; "é\0"; "\xff\xc2"; ("long\x80"):rep(20); ("é"):rep(30); {}; { x = c }; pick(pool); net;
     stream; found; math; math.floor; print; pairs; bump; (counter(1)); frame; frame.objects[1];
     stream.params; vi; vi.model; frame.emit; found.track; (ipairs {}); (pairs {}); (utf8.codes "");
-    math.random(); math.random(0); frame.time; a; b; c; kept; math.pi; string.own"""
+    math.random(); math.random(0); frame.time; a; b; c; kept; math.pi; string.own; 0.1"""
 KEYS = """math.random(12); math.random(-3, 300); math.random(9) / 2; "k" .. math.random(30); true;
     false; "\\xfe"; frame.frame; ("key"):rep(20)"""
 STATEMENTS = """c = VALUE; kept = VALUE; b[KEY] = VALUE; b[KEY] = VALUE; b[KEY] = nil;
