@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+from .bookmark import ClockState
+
 
 class Clock:
-    """Turns timestamps into seconds. Where one is missing or jumps back, a frame passes."""
+    """Turns timestamps into seconds. Where one is missing or not to be believed, a frame passes."""
 
     def __init__(self, tick_seconds: float, frame_seconds: float) -> None:
         self._tick_seconds = tick_seconds
         self.frame_seconds = frame_seconds
         self.seconds = -frame_seconds
+        self._last: int | None = None
         self._origin: tuple[int, float] | None = None
 
-    def advance(self, timestamp: int | None) -> float:
-        """The time of the next frame."""
-        if timestamp is not None and self._origin is not None:
-            seconds = self._origin[1] + (timestamp - self._origin[0]) * self._tick_seconds
-            if seconds > self.seconds:
-                self.seconds = seconds
-                return seconds
-        self.seconds += self.frame_seconds
+    def advance(self, timestamp: int | None, following: int | None = None) -> float:
+        """The time of the next frame. The timestamp of the one after it exposes an outlier."""
+        last, origin, step = self._last, self._origin, self.frame_seconds
+        if last is not None and origin is not None:
+            if (
+                following is not None
+                and following > last
+                and (timestamp is None or not last < timestamp <= following)
+            ):
+                timestamp = None
+                room = origin[1] + (following - origin[0]) * self._tick_seconds - self.seconds
+                step = min(step, room / 2) if room > 0 else step
+            elif timestamp == last:
+                timestamp = None
+            elif timestamp is not None:
+                seconds = origin[1] + (timestamp - origin[0]) * self._tick_seconds
+                if seconds > self.seconds:
+                    self.seconds, self._last = seconds, timestamp
+                    return seconds
+        self.seconds += step
         if timestamp is not None:
-            self._origin = timestamp, self.seconds
+            self._origin, self._last = (timestamp, self.seconds), timestamp
         return self.seconds
+
+    def state(self) -> ClockState:
+        return ClockState(self.seconds, self._last, self._origin)
+
+    def restore(self, state: ClockState) -> None:
+        self.seconds, self._last, self._origin = state.seconds, state.timestamp, state.origin

@@ -58,7 +58,7 @@ def check_size(size: tuple[int, int], pixel_aspect: float = 1.0) -> None:
         raise FrameTooLarge(f"a frame of {width}x{height} is past {SIZE_LIMIT}")
     if (shown := round(width * pixel_aspect)) > MOST_PIXELS_A_SIDE:
         raise FrameTooLarge(
-            f"its pixel aspect of {pixel_aspect:g} makes a frame {shown}x{height}, past {SIZE_LIMIT}"
+            f"a pixel aspect of {pixel_aspect:g} makes frames {shown}x{height}, past {SIZE_LIMIT}"
         )
 
 

@@ -2,73 +2,49 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Generator, Iterator
-from itertools import chain
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import av
-from av.video.codeccontext import VideoCodecContext
 
 from ..errors import SourceError
 from ..pictures import Picture
+from .bookmark import Bookmark, Target
 from .clock import Clock
-from .discovery import IMAGE_SUFFIXES
-from .frames import FrameWrapper, display_turn, yuv_layout
-from .nvdec import NVDEC_CODECS, NvdecPool, StreamFormat
+from .decoding import Decoded, FramesWithheld
+from .frames import FrameTooLarge, Untagged
+from .nvdec import NvdecFailure, NvdecPool
+from .playback import Playback, checksum
 
-# PyAV 18 refuses a file whose title is not UTF-8; 19 does not, and has dropped the argument.
-_OPEN_ARGUMENTS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-)
+_CATCH_UP_SECONDS = 0.1
+_DAMAGED = "some of its frames are damaged"
 
 
-class _Container:
-    """An open file, with the packets of its main video stream and a tally of their faults."""
-
-    def __init__(self, path: Path, codec_threads: int) -> None:
-        arguments = _OPEN_ARGUMENTS
-        if "%" in str(path) and path.suffix.lower() in IMAGE_SUFFIXES:
-            # FFmpeg would take the name for a numbered sequence of images.
-            arguments = {"format": "image2", "container_options": {"pattern_type": "none"}}
-        self._container = av.open(f"file:{path}", "r", **arguments)
-        stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-            self._container.close()
-            raise SourceError("it has no video that FFmpeg can decode")
-        self.stream = stream
-        self.software = stream.codec_context
-        self.software.thread_count = codec_threads
-        self.software.thread_type = "AUTO"
-        self.format_name = self._container.format.name
-        self.packet_count = 0
-        self.damaged_packets = 0
-        self.packets = self._read_packets()
-
-    def _read_packets(self) -> Generator[Any, None, None]:
-        for packet in self._container.demux(self.stream):
-            # An empty packet would end the decoding; some files mark a repeated frame with one.
-            if packet.size:
-                self.packet_count += 1
-                self.damaged_packets += packet.is_corrupt
-                yield packet
-
-    def decode(self, decoder: VideoCodecContext, packets: Iterator[Any]) -> Iterator[av.VideoFrame]:
-        for packet in chain(packets, [None]):
-            try:
-                frames = decoder.decode(packet)
-            except av.InvalidDataError:
-                self.damaged_packets += 1
-            else:
-                yield from frames
-
-    def close(self) -> None:
-        self.packets.close()
-        self._container.close()
+@contextmanager
+def _as_source_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceError:
+        raise
+    except MemoryError as error:
+        raise SourceError("there is not enough memory to read it") from error
+    except av.FFmpegError as error:
+        raise SourceError(f"{what} ({error.strerror})") from error
+    except OSError as error:
+        raise SourceError(error.strerror or str(error)) from error
 
 
 class VideoReader:
     """The frames of one video or image file. For one thread at a time.
+
+    Damage in the file ends the frames normally, and `fault` tells of it. A cause that may pass
+    raises `SourceError`, after which the reader gives no more frames but its bookmark holds.
+
+    Args:
+        untagged: The matrix for video that names none. By default it follows the height.
+        start: From an earlier reader of the same file. Call `catch_up` before `read`.
 
     Attributes:
         decoder: "nvdec" or "software", or both joined by "+" if NVDEC gave up part way.
@@ -77,133 +53,161 @@ class VideoReader:
         frame_bytes: About how much memory one frame takes.
     """
 
-    def __init__(self, path: Path, *, codec_threads: int, nvdec: NvdecPool | None = None) -> None:
-        self.decoder = "software"
+    def __init__(
+        self,
+        path: Path,
+        *,
+        codec_threads: int,
+        nvdec: NvdecPool | None = None,
+        untagged: Untagged | None = None,
+        start: Bookmark | None = None,
+    ) -> None:
         self.software_reason: str | None = None
-        self._nvdec = nvdec
-        self._borrowed: StreamFormat | None = None
-        self._signature: tuple[object, ...] = ()
-        self._format_changed = False
-        self._finished = False
-        try:
-            if not path.is_file():
-                raise SourceError("it is not a regular file" if path.exists() else "no such file")
-            self._file = _Container(path, 1 if nvdec else codec_threads)
-            try:
-                self._start(path, codec_threads)
-            except BaseException:
-                self.close()
-                raise
-        except av.FFmpegError as error:
-            raise SourceError(f"it cannot be read as video ({error.strerror})") from error
-        except OSError as error:
-            raise SourceError(error.strerror or str(error)) from error
+        self._path, self._threads, self._nvdec, self._untagged = (
+            path,
+            codec_threads,
+            nvdec,
+            untagged,
+        )
+        # The reader stays one frame ahead, so that the clock can see the next timestamp.
+        self._next: Decoded | None = None
+        self._ended = False
+        self._fault: str | None = None
+        self._failure: str | None = None
+        self._read_on_nvdec = False
+        with _as_source_error("it cannot be read as video"):
+            self._playback = self._open()
+        demuxer = self._playback.demuxer
+        self.expected_frames = demuxer.expected_frames
+        self.frame_bytes = self._playback.frame_bytes
+        self._clock = Clock(demuxer.tick_seconds, demuxer.frame_seconds)
+        self._count = 0
+        self._goal = start
+        self._steps = self._travel(start) if start else None
+        if not start:
+            self._next = self._playback.take_first()
 
-    def _start(self, path: Path, codec_threads: int) -> None:
-        # The first frame is always decoded in software: that alone gives the display matrix and
-        # the true size, which a reused NVDEC decoder knows nothing of.
-        opening: list[Any] = []
-        first = self._start_software(opening)
-        if self._nvdec:
-            self.software_reason = self._start_nvdec(self._nvdec, first, opening)
-            if self.software_reason:
-                self.close()
-                self._file = _Container(path, codec_threads)
-                self._start_software([])
-        stream = self._file.stream
-        self._turn = display_turn(first, self._file.software.codec.canonical_name)
-        self._stored_size = first.width, first.height
-        self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
-        rate = float(stream.guessed_rate or 25)
-        self._clock = Clock(float(stream.time_base or 0), 1 / rate)
-        seconds = float((stream.duration or 0) * (stream.time_base or 0))
-        self.expected_frames = stream.frames or round(seconds * rate)
-
-    def _start_software(self, opening: list[Any]) -> av.VideoFrame:
-        """Decode the first frame, and note in `opening` the packets that it took."""
-        file, started = self._file, False
-
-        def packets() -> Iterator[Any]:
-            for packet in file.packets:
-                if not started:
-                    opening.append(packet)
-                yield packet
-
-        frames = file.decode(file.software, packets())
-        first = next(frames, None)
-        if first is None:
-            raise SourceError("it has no frame that can be decoded")
-        started = True
-        self._context, self._frames = file.software, chain([first], frames)
-        return first
-
-    def _start_nvdec(self, pool: NvdecPool, first: av.VideoFrame, opening: list[Any]) -> str | None:
-        """Decode the file again from its start on NVDEC, or say why not."""
-        file = self._file
-        wanted = StreamFormat.of(file.software, first)
-        what = f"{wanted.codec} {wanted.pixel_format} {wanted.width}x{wanted.height}"
-        if wanted.codec not in NVDEC_CODECS:
-            return f"NVDEC is not used for {wanted.codec}"
-        self._borrowed = wanted
-        try:
-            context = pool.borrow(wanted)
-            frames = file.decode(context, chain(opening, file.packets))
-            frame = next(frames, None)
-        except av.FFmpegError as error:
-            return f"NVDEC refused {what} ({error.strerror})"
-        if frame is None or frame.sw_format is None or not yuv_layout(frame.sw_format.name):
-            return f"NVDEC does not decode {what}"
-        self.decoder = "nvdec"
-        self._context, self._frames = context, chain([frame], frames)
-        return None
+    def catch_up(self) -> bool:
+        """Work towards `start` for about a tenth of a second. True once the reader is there."""
+        if self._failure:
+            raise SourceError(self._failure)
+        if self._steps:
+            deadline = time.monotonic() + _CATCH_UP_SECONDS
+            with self._failing():
+                for _ in self._steps:
+                    if time.monotonic() > deadline:
+                        return False
+            self._steps = self._goal = None
+        return True
 
     def read(self, *, wanted: bool = True) -> tuple[float, Picture | None] | None:
         """The next frame's time and, if wanted, its picture; None at the end."""
+        current = self._next
+        if current is None:
+            while not self.catch_up():
+                pass
+            return None if self._ended else self.read(wanted=wanted)
         try:
-            frame = next(self._frames, None)
-            if frame is None:
-                self._finished = True
-                return None
-            # AVI stores no display times, and FFmpeg's guesses at them are out of order.
-            seconds = self._clock.advance(
-                frame.dts if self._file.format_name == "avi" else frame.pts
-            )
-            signature = (
-                frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range
-            )  # fmt: skip
-            if signature != self._signature:
-                self._change_format(frame)
-                self._signature = signature
-            return seconds, self._wrapper.wrap(frame) if wanted else None
-        except av.FFmpegError as error:
-            raise SourceError(f"decoding stopped ({error.strerror})") from error
+            picture = current[2].wrap(current[0]) if wanted else None
+            following = next(self._playback.frames)
+        except (NvdecFailure, FramesWithheld) as error:
+            self._goal = self.bookmark()
+            self._read_on_nvdec |= self._playback.on_nvdec
+            self._next, self._steps = None, self._travel(self._goal, error)
+            return self.read(wanted=wanted)
+        except (StopIteration, FrameTooLarge) as error:
+            with self._failing():
+                cause = str(error) or self._playback.demuxer.fault()
+            self._fault, self._ended, self._next = cause or self.fault(), True, None
+            self._count += 1
+            return self._clock.advance(current[1]), picture
+        except (av.FFmpegError, OSError, MemoryError):
+            with self._failing():
+                raise
+        self._next = following
+        self._count += 1
+        return self._clock.advance(current[1], following[1]), picture
 
-    def _change_format(self, frame: av.VideoFrame) -> None:
-        aspect = self._file.stream.sample_aspect_ratio
-        if self._signature:
-            self._format_changed = True
-            self._stored_size = frame.width, frame.height
-            aspect = self._context.sample_aspect_ratio or aspect
-        self._wrapper = FrameWrapper(frame, self._stored_size, self._turn, float(aspect or 1))
-        if self.decoder == "nvdec" and not self._wrapper.on_device:
-            self.decoder = "nvdec+software"
-            self.software_reason = f"the video changed to {frame.format.name}, beyond NVDEC"
+    def bookmark(self) -> Bookmark:
+        """The place before the next frame."""
+        if self._goal:
+            return self._goal
+        target = None
+        if self._next:
+            frame, timestamp, _, entry, keyframe, offset = self._next
+            if entry and keyframe:
+                target = Target(entry, keyframe.packet.number, offset, timestamp, checksum(frame))
+        return Bookmark(self._count, self._clock.state(), target, self._ended, self.fault())
 
     def fault(self) -> str | None:
         """After the last frame: why some may be missing or wrong."""
-        file = self._file
-        if file.damaged_packets:
-            return f"{file.damaged_packets} of its {file.packet_count} packets are damaged"
-        if "mp4" in file.format_name and file.packet_count < len(file.stream.index_entries):
-            return f"it is cut short after {file.packet_count} of {file.stream.frames} frames"
-        return None
+        return self._fault or (_DAMAGED if self._playback.damaged else None)
 
     def close(self) -> None:
-        if self._nvdec and self._borrowed:
-            # Only a decoder that saw nothing unusual is sure to be as good as new.
-            clean = self._finished and not self._format_changed and not self._file.damaged_packets
-            self._nvdec.give_back(self._borrowed, self._context if clean else None)
-            self._borrowed = None
-        self._frames = chain()
-        self._context = self._file.software
-        self._file.close()
+        if self._next:
+            self._goal = self.bookmark()
+        self._failure, self._next, self._steps = "it has been closed", None, None
+        self._playback.close(finished=self._ended)
+
+    def _open(self) -> Playback:
+        while True:
+            try:
+                playback = Playback(self._path, self._threads, self._nvdec, self._untagged)
+            except (NvdecFailure, FramesWithheld) as error:
+                self._avoid(error)
+                continue
+            self.software_reason = playback.software_reason or self.software_reason
+            software = "nvdec+software" if self._read_on_nvdec else "software"
+            self.decoder = "nvdec" if playback.on_nvdec else software
+            return playback
+
+    def _avoid(self, error: Exception) -> None:
+        if isinstance(error, NvdecFailure):
+            self._nvdec, self.software_reason = None, str(error)
+        else:
+            self._threads = 1
+
+    def _reopen(self) -> None:
+        self._playback.close()
+        self._playback = self._open()
+
+    def _travel(self, goal: Bookmark, setback: Exception | None = None) -> Iterator[None]:
+        """Reach the bookmark in short steps, with another decoder after each setback."""
+        while not goal.ended:
+            if setback:
+                self._avoid(setback)
+                self._reopen()
+            try:
+                self._next = yield from self._reach(goal)
+                break
+            except (NvdecFailure, FramesWithheld) as error:
+                setback = error.with_traceback(None)
+        self._count, self._ended, self._fault = goal.frames, goal.ended, goal.fault
+        self._clock.restore(goal.clock)
+        self._goal = None
+
+    def _reach(self, goal: Bookmark) -> Generator[None, None, Decoded]:
+        """By seeking, failing that by skipping packets, and failing that by decoding them all."""
+        if goal.target and goal.target.entry.packet.number >= self._playback.demuxer.count:
+            for seek in (True, False):
+                if found := (yield from self._playback.jump(goal.target, seek=seek)):
+                    return found
+                self._reopen()
+        decoded: Decoded | None = self._playback.take_first()
+        for _ in range(goal.frames):
+            decoded = next(self._playback.frames, None)
+            if decoded is None:
+                break
+            yield
+        if decoded is None:
+            raise SourceError(f"it no longer has the {goal.frames} frames that were read from it")
+        return decoded
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            with _as_source_error("reading stopped"):
+                yield
+        except SourceError as error:
+            self._goal, self._next, self._failure = self.bookmark(), None, str(error)
+            raise

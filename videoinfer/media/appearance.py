@@ -1,0 +1,83 @@
+"""How a stream's frames are to be shown, as that changes along the way."""
+
+from __future__ import annotations
+
+import av
+import numpy as np
+from av.video.codeccontext import VideoCodecContext
+
+from .frames import FrameWrapper, Untagged, display_turn
+from .headers import Shape
+from .nvdec import NvdecFailure, NvdecPool
+
+UPRIGHT = (1, 0, 0, 1)
+# These can state an orientation for each frame.
+_TURNING_CODECS = frozenset({"h264", "hevc", "mjpeg"})
+
+
+def turn_of(frame: av.VideoFrame, codec: str) -> tuple[int, ...]:
+    return tuple(int(value) for value in display_turn(frame, codec).flat)
+
+
+class Appearance:
+    """Chooses the wrapper for a frame, and keeps it for as long as it fits.
+
+    Attributes:
+        turn: In force, row by row.
+        software_turn: Of the first frame in software, which adds the container's display matrix.
+            NVDEC's decoders are not told of that.
+        shape: What the latest sequence header says, if that is known.
+        pixel_aspect: In force.
+        changes: How many times the wrapper has been replaced.
+    """
+
+    def __init__(
+        self, context: VideoCodecContext, nvdec: NvdecPool | None, untagged: Untagged | None
+    ) -> None:
+        self.turn: tuple[int, ...] | None = None
+        self.software_turn: tuple[int, ...] | None = None
+        self.shape: Shape | None = None
+        self.pixel_aspect = 1.0
+        self.changes = -1
+        self._context, self._nvdec, self._untagged = context, nvdec, untagged
+        self._codec = context.codec.canonical_name
+        self._container_turn: tuple[int, ...] | None = None
+        self._description: tuple[object, ...] = ()
+
+    def wrapper(self, frame: av.VideoFrame, *, new_sequence: bool) -> FrameWrapper:
+        """Call at each keyframe, and whenever a frame is plainly unlike the last."""
+        if self.turn is None:
+            self.turn = turn_of(frame, self._codec)
+            if self.software_turn and self.software_turn != self.turn:
+                self._container_turn = self.software_turn
+        elif self._codec in _TURNING_CODECS:
+            # An orientation is stated once, and lasts until the headers are next repeated.
+            if "DISPLAYMATRIX" in frame.side_data:
+                self.turn = turn_of(frame, self._codec)
+            elif new_sequence or self._codec == "mjpeg":
+                self.turn = UPRIGHT
+        turn = self.turn = self._container_turn or self.turn
+        size = self._true_size(frame, self._nvdec) if self._nvdec else (frame.width, frame.height)
+        pixels = (frame.sw_format or frame.format).name
+        description = size, pixels, frame.colorspace, frame.color_range, turn, self.pixel_aspect
+        if description != self._description:
+            matrix = np.array(turn, float).reshape(2, 2)
+            self._wrapper = FrameWrapper(frame, size, matrix, self.pixel_aspect, self._untagged)
+            self._description = description
+            self.changes += 1
+        return self._wrapper
+
+    def _true_size(self, frame: av.VideoFrame, nvdec: NvdecPool) -> tuple[int, int]:
+        what = f"{self._codec} {frame.format.name} {frame.width}x{frame.height}"
+        if not nvdec.decoded(frame):
+            raise NvdecFailure(f"NVDEC does not decode {what}")
+        # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
+        sizes = [self.shape.size] if self.shape else []
+        for width, height in [*sizes, (self._context.width, self._context.height)]:
+            if frame.width in (width, width + width % 2) and frame.height in (
+                height,
+                height + height % 2,
+            ):
+                return width, height
+        # A crop at the left or top, which FFmpeg cannot apply on a GPU.
+        raise NvdecFailure(f"NVDEC does not crop {what} as the stream asks")

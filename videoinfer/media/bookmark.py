@@ -1,0 +1,76 @@
+"""A place in a video file, as checkpoints store it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+
+class PacketMark(msgspec.Struct, frozen=True):
+    """Enough to find a packet again and to know it.
+
+    Attributes:
+        number: Counts the video's packets from 0.
+        position: In the file, if the demuxer knows it.
+    """
+
+    number: int
+    position: int | None
+    size: int
+    timestamp: int | None
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """A keyframe from which decoding can start, and what it inherits.
+
+    Attributes:
+        headers: The last keyframe up to this one that carried parameter sets.
+        turn: The display matrix in force, row by row.
+    """
+
+    packet: PacketMark
+    headers: PacketMark | None
+    turn: tuple[int, ...]
+
+
+class Target(msgspec.Struct, frozen=True):
+    """The way to a frame from an earlier keyframe, and what should be found there.
+
+    Attributes:
+        keyframe: The packet number of the frame's own keyframe, which is the next after `entry`.
+        offset: How many frames after that keyframe it comes.
+        checksum: Of its first plane, unless that was on a GPU.
+    """
+
+    entry: Entry
+    keyframe: int
+    offset: int
+    timestamp: int | None
+    checksum: int | None
+
+
+class ClockState(msgspec.Struct, frozen=True):
+    """The last frame's time, the last timestamp believed, and one timestamp with its time."""
+
+    seconds: float
+    timestamp: int | None
+    origin: tuple[int, float] | None
+
+
+class Bookmark(msgspec.Struct, frozen=True):
+    """The place before a frame. It holds for any decoder and any number of threads.
+
+    Attributes:
+        frames: How many came before.
+        target: None near the start, where frames are simply counted off, and at the end.
+        ended: No frame is left.
+        fault: What has been found wrong so far.
+    """
+
+    frames: int
+    clock: ClockState
+    target: Target | None
+    ended: bool
+    fault: str | None
+    version: Literal[1] = 1

@@ -1,0 +1,176 @@
+"""An open file as a run of numbered video packets."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import av
+from av.stream import Discard
+
+from ..errors import SourceError
+from .bookmark import PacketMark
+from .discovery import IMAGE_SUFFIXES
+from .truncation import is_cut_short
+
+# A number, a timestamp and a PyAV packet.
+Numbered = tuple[int, int | None, Any]
+
+# PyAV 18 refuses a file whose title is not UTF-8; 19 does not, and has dropped the argument.
+_OPEN_ARGUMENTS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+)
+_OPTIONS = {
+    # FFmpeg gets a descriptor and no name, so it judges by content and can open nothing else.
+    "protocol_whitelist": "fd",
+    # Its repairs invent timestamps out of order, and take a clock's reset for a wrap, a day later.
+    "fflags": "-genpts",
+    "correct_ts_overflow": "0",
+}
+# FFmpeg decodes a few frames on opening a video, before its size can be checked.
+_PROBING = {"max_pixels": str(8192 * 8192)}
+_PLAYLISTS = (b"#EXTM3U", b"ffconcat")
+# These have no header or index, and can be entered at any packet.
+_BARE_STREAMS = frozenset({"h264", "hevc", "m4v", "mpeg", "mpegts", "mpegvideo"})
+_DECODING_TIMES_ONLY = frozenset({"asf", "avi"})
+# Demuxers use these system codes for bad data.
+_BAD_DATA = frozenset({errno.EDOM, errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.ERANGE})
+_STILL_BYTES = (b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
+
+
+class Demuxer:
+    """The main video stream of a file.
+
+    Attributes:
+        packets: Each has its number in place of its `pts`, so that a frame names its packet.
+            Raises `OSError` or `MemoryError` for a cause that may pass.
+        count: The next packet's number.
+        bare: The container says nothing of the video that the codec does not.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise SourceError("it is not a regular file" if path.exists() else "no such file")
+        self._file = path.open("rb", buffering=0)
+        try:
+            self._open(path)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _open(self, path: Path) -> None:
+        self._size = os.fstat(self._file.fileno()).st_size
+        head = self._file.read(8)
+        if head.startswith(_PLAYLISTS):
+            raise SourceError("it is a playlist, not a video: name the files that it lists")
+        self._file.seek(0)
+        image = head.startswith(_STILL_BYTES)
+        self._container = av.open(
+            "fd:",
+            "r",
+            options={} if image else _PROBING,
+            container_options={"fd": str(self._file.fileno()), **_OPTIONS},
+            **_OPEN_ARGUMENTS,
+        )
+        stream = self._container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            self._container.close()
+            raise SourceError("it has no video that FFmpeg can decode")
+        for other in self._container.streams:
+            if other is not stream:
+                other.discard = Discard.all
+        self.stream = stream
+        self._format = self._container.format.name.partition(",")[0]
+        self.bare = self._format in _BARE_STREAMS
+        # A photograph may have more pictures behind it: a preview, a depth map or a film.
+        self._one_packet = head.startswith(b"\xff\xd8") and path.suffix.lower() in IMAGE_SUFFIXES
+        self.tick_seconds = float(stream.time_base or 0)
+        self.frame_seconds = 1 / float(stream.guessed_rate or 25)
+        seconds = (stream.duration or 0) * self.tick_seconds or (
+            self._container.duration or 0
+        ) / 1e6
+        self.expected_frames: int = stream.frames or max(0, round(seconds / self.frame_seconds))
+        self.count = 0
+        self._last: Any = None
+        self._broken_end: str | None = None
+        self.packets = self._read()
+
+    def _read(self) -> Generator[Numbered, None, None]:
+        decoding_times = self._format in _DECODING_TIMES_ONLY
+        try:
+            for packet in self._container.demux(self.stream):
+                # An empty packet would end the decoding; some files mark a repeated frame with one.
+                if packet.size:
+                    timestamp = packet.dts if decoding_times else packet.pts
+                    packet.pts = number = self.count
+                    self.count, self._last = number + 1, packet
+                    yield number, timestamp, packet
+                    if self._one_packet:
+                        break
+        except IndexError:
+            pass  # At the end of a file, PyAV trips over streams that appeared on the way.
+        except av.FFmpegError as error:
+            if self._may_pass(error):
+                raise
+            self._broken_end = error.strerror
+        if os.fstat(self._file.fileno()).st_size < self._size:
+            raise SourceError("it shrank while it was being read")
+
+    def _may_pass(self, error: av.FFmpegError) -> bool:
+        if error.errno == errno.EIO:
+            # Demuxers also say this on running out of file. FFmpeg shares our offset in it.
+            return self._file.tell() < self._size
+        return error.errno in errno.errorcode and error.errno not in _BAD_DATA
+
+    def fault(self) -> str | None:
+        """After the last packet: why there should have been more."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            if is_cut_short(self._format, file, self._size, self.stream, self._last):
+                return "it is cut short"
+        return self._broken_end and f"it cannot be read to its end ({self._broken_end})"
+
+    def find(self, mark: PacketMark, *, seek: bool) -> Generator[None, None, Numbered | None]:
+        """Go forward to that packet, in short steps. None if it is not where it should be."""
+        position = mark.position if seek and self._seek(mark) else None
+        for number, timestamp, packet in self.packets:
+            found = PacketMark(number, packet.pos, packet.size, timestamp)
+            if position is not None:
+                if (packet.pos or 0) > position:
+                    break
+                found = PacketMark(mark.number, packet.pos, packet.size, timestamp)
+            if found == mark:
+                packet.pts, self.count = mark.number, mark.number + 1
+                return mark.number, timestamp, packet
+            if position is None and number >= mark.number:
+                break
+            yield
+        return None
+
+    def _seek(self, mark: PacketMark) -> bool:
+        """Move to the packet or a little before it, if there is a quick way. This loses count."""
+        index = self.stream.index_entries
+        if mark.position is None or not (self.bare or (len(index) and mark.timestamp is not None)):
+            return False
+        self.packets.close()
+        self.packets = self._read()
+        try:
+            if self.bare:
+                self._container.seek(mark.position, unsupported_byte_offset=True)
+            else:
+                # Matroska loads its index at the first seek. Past the end of an index, FFmpeg
+                # would read on in one long call.
+                self._container.seek(index[-1].timestamp, stream=self.stream)
+                self._container.seek(
+                    min(mark.timestamp or 0, index[-1].timestamp), stream=self.stream
+                )
+        except av.FFmpegError:
+            self.packets.close()
+        return True
+
+    def close(self) -> None:
+        self.packets.close()
+        self._container.close()
+        self._file.close()

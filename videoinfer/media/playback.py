@@ -1,0 +1,163 @@
+"""A file opened with one decoder, from its first frame or from further on."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Generator, Iterator
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+
+import av
+import numpy as np
+
+from ..errors import SourceError
+from .bookmark import Target
+from .decoding import Decoded, Decoding
+from .demuxer import Demuxer, Numbered
+from .frames import SIZE_LIMIT, Untagged, check_size
+from .nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
+
+# How many packets are searched for a first keyframe, and then for a first frame.
+_MOST_OPENING_PACKETS = 10_000
+
+
+def checksum(frame: av.VideoFrame) -> int | None:
+    """Of the first plane without its padding, for a frame in host memory."""
+    if frame.sw_format:
+        return None
+    plane = frame.planes[0]
+    rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
+    row_bytes = plane.width * frame.format.components[0].bits // 8
+    return zlib.crc32(rows[::2, :row_bytes].tobytes())
+
+
+class Playback:
+    """Raises `NvdecFailure`, here or from `frames`, if NVDEC is offered and will not do.
+
+    Attributes:
+        frames: Those after the one from `take_first` or `jump`.
+    """
+
+    def __init__(
+        self, path: Path, threads: int, nvdec: NvdecPool | None, untagged: Untagged | None
+    ) -> None:
+        self.software_reason: str | None = None
+        self._nvdec, self._untagged = nvdec, untagged
+        self._borrowed: StreamFormat | None = None
+        self._started = False
+        self._first: Decoded | None = None
+        self._decoding: Decoding | None = None
+        self.frames: Iterator[Decoded] = iter(())
+        self.demuxer = Demuxer(path)
+        try:
+            self._start(path, threads)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, path: Path, threads: int) -> None:
+        software = self.demuxer.stream.codec_context
+        size = software.width, software.height
+        check_size(size, float(self.demuxer.stream.sample_aspect_ratio or 1))
+        # Frames before the first keyframe refer to pictures that the file lacks.
+        searched = islice(self.demuxer.packets, _MOST_OPENING_PACKETS)
+        opening = list(islice(dropwhile(lambda item: not item[2].is_keyframe, searched), 1))
+        if not opening:
+            # None is marked, which leaves it to the decoder to find a way in.
+            self.demuxer.close()
+            self.demuxer = Demuxer(path)
+            software = self.demuxer.stream.codec_context
+        codec = software.codec.canonical_name
+        if self._nvdec and codec not in NVDEC_CODECS:
+            self._nvdec, self.software_reason = None, f"NVDEC is not used for {codec}"
+        software.thread_count = 1 if self._nvdec else threads
+        # DV's aspect is read from the decoder, which must therefore not run ahead.
+        software.thread_type = "SLICE" if codec == "dvvideo" else "AUTO"
+        software.open()
+        # The first frame is always decoded in software: that alone gives the container's display
+        # matrix, which a reused NVDEC decoder knows nothing of.
+        self._decoding = decoding = Decoding(self.demuxer, software, None, self._untagged)
+        self.frames = decoding.frames(self._opening(opening))
+        self._first = first = next(self.frames, None)
+        self._started = True
+        if first is None:
+            # FFmpeg reports no size for one that is far too large.
+            why = "" if all(size) else f": it states no size within {SIZE_LIMIT}"
+            raise SourceError(f"it has no frame that can be decoded{why}")
+        self.frame_bytes = sum(plane.buffer_size for plane in first[0].planes)
+        if self._nvdec:
+            self._start_nvdec(self._nvdec, opening, decoding, first[0])
+
+    def _opening(self, kept: list[Numbered]) -> Iterator[Numbered]:
+        """All the packets. Those that the first frame takes are added to `kept`."""
+
+        def until_first_frame() -> Iterator[Numbered]:
+            yield from kept[:]
+            while not self._started and (item := next(self.demuxer.packets, None)):
+                if len(kept) == _MOST_OPENING_PACKETS:
+                    raise SourceError(f"none of its first {len(kept):,} frames can be decoded")
+                kept.append(item)
+                yield item
+
+        return chain(until_first_frame(), self.demuxer.packets)
+
+    def _start_nvdec(
+        self, pool: NvdecPool, opening: list[Numbered], software: Decoding, first: av.VideoFrame
+    ) -> None:
+        self._borrowed = wanted = StreamFormat.of(software.context, first)
+        what = f"{wanted.codec} {wanted.pixel_format} {wanted.width}x{wanted.height}"
+        try:
+            self._decoding = Decoding(self.demuxer, pool.borrow(wanted), pool, self._untagged)
+        except av.FFmpegError as error:
+            raise NvdecFailure(f"NVDEC refused {what} ({error.strerror})") from error
+        self._decoding.appearance.software_turn = software.appearance.turn
+        self.frames = self._decoding.frames(chain(opening, self.demuxer.packets))
+        self._first = next(self.frames, None)
+        if self._first is None or self._first[0].pts != first.pts:
+            raise NvdecFailure(f"NVDEC does not decode {what}")
+
+    @property
+    def on_nvdec(self) -> bool:
+        return self._borrowed is not None
+
+    @property
+    def damaged(self) -> bool:
+        return self._decoding is not None and self._decoding.damaged
+
+    def take_first(self) -> Decoded | None:
+        first, self._first = self._first, None
+        return first
+
+    def jump(self, target: Target, *, seek: bool) -> Generator[None, None, Decoded | None]:
+        """Go to that frame in short steps. None if it is not found as described."""
+        entry, decoding, self._first = target.entry, self._decoding, None
+        assert decoding
+        if entry.headers and decoding.fed < entry.headers.number < entry.packet.number:
+            found = yield from self.demuxer.find(entry.headers, seek=seek)
+            if not (found and decoding.take_headers(*found)):
+                return None
+        found = yield from self.demuxer.find(entry.packet, seek=seek)
+        if not found:
+            return None
+        self.frames = decoding.frames(chain([found], self.demuxer.packets), entry)
+        for count, decoded in enumerate(self.frames):
+            frame, timestamp, _, _, keyframe, offset = decoded
+            # Pictures that lead the entry refer to frames that were skipped, which is no damage.
+            decoding.damaged &= count > 0
+            place = keyframe.packet.number if keyframe else -1, offset
+            if place >= (target.keyframe, target.offset):
+                sums = {target.checksum, checksum(frame)} - {None}
+                right = place == (target.keyframe, target.offset) and timestamp == target.timestamp
+                return decoded if right and len(sums) < 2 else None
+            yield
+        return None
+
+    def close(self, *, finished: bool = False) -> None:
+        # An NVDEC decoder must be freed now, while the caller has the GPU's context current.
+        decoding, self._decoding, self._first, self.frames = self._decoding, None, None, iter(())
+        if self._nvdec and self._borrowed and decoding:
+            # Only a decoder that saw nothing unusual is sure to be as good as new.
+            clean = finished and not (decoding.damaged or decoding.appearance.changes)
+            self._nvdec.give_back(self._borrowed, decoding.context if clean else None)
+            self._borrowed = None
+        self.demuxer.close()

@@ -1,0 +1,158 @@
+"""Whether a file's own structure says that it should be longer.
+
+FFmpeg mostly ends such a file without a word. Durations are no evidence, since audio may outlast
+the video, and nor is a size that a live recorder never came back to fill in.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import av
+
+_HEAD_BYTES = 4096
+_MATROSKA_SEGMENT, _MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_FLV_FILE_SIZE = b"\0\x08filesize\0"
+
+
+@dataclass(frozen=True)
+class _File:
+    file: BinaryIO
+    size: int
+    stream: av.VideoStream
+    last_packet: Any
+
+    def read(self, position: int, count: int) -> bytes:
+        self.file.seek(position)
+        return self.file.read(count)
+
+    def overruns(self, position: int | None, length: Callable[[bytes], int | None]) -> bool:
+        """Follow a chain of elements, whose `length` is None for what is no element."""
+        while position is not None and position < self.size:
+            # A header that is itself cut short then claims more than there is.
+            step = length(self.read(position, 16).ljust(16, b"\1"))
+            if not step:
+                return False
+            position += step
+        return position is not None and position > self.size
+
+
+def _mp4(file: _File) -> bool:
+    index = file.stream.index_entries
+    if len(index) and index[-1].pos + index[-1].size > file.size:
+        return True
+    # The index of a fragmented file covers only the fragments that are there.
+    position, fragmented = 0, False
+    while position + 8 <= file.size:
+        head = file.read(position, 16)
+        length, kind = int.from_bytes(head[:4]), head[4:8]
+        length = int.from_bytes(head[8:]) if length == 1 else length
+        fragmented |= kind == b"moof"
+        if length < 8:
+            return False
+        if position + length > file.size:
+            return fragmented and kind in (b"moof", b"mdat")
+        if kind == b"sidx":
+            box = file.read(position, min(length, 1 << 20))
+            starts = range(32 if box[8:9] == b"\0" else 40, len(box), 12)
+            promised = sum(int.from_bytes(box[at : at + 4]) & 0x7FFFFFFF for at in starts)
+            if position + length + promised > file.size:
+                return True
+        position += length
+    return fragmented and position < file.size
+
+
+def _matroska_element(head: bytes) -> tuple[int, int | None] | None:
+    """The length of an element's header, and of its content if that is stated."""
+    name_bytes = 9 - head[0].bit_length()
+    if name_bytes > 4 or not head[name_bytes]:
+        return None
+    size_bytes = 9 - head[name_bytes].bit_length()
+    unknown = (1 << 7 * size_bytes) - 1
+    size = int.from_bytes(head[name_bytes : name_bytes + size_bytes]) & unknown
+    return name_bytes + size_bytes, None if size == unknown else size
+
+
+def _matroska(file: _File) -> bool:
+    def length(head: bytes) -> int | None:
+        element = _matroska_element(head)
+        return element and element[0] + (element[1] or 0)
+
+    start = file.read(0, _HEAD_BYTES).find(_MATROSKA_SEGMENT)
+    segment = _matroska_element(file.read(start, 16).ljust(16)) if start >= 0 else None
+    if segment and segment[1]:
+        return start + segment[0] + segment[1] > file.size
+    index = file.stream.index_entries
+    cluster = index[-1].pos if len(index) else 0
+    return file.read(cluster, 4) == _MATROSKA_CLUSTER and file.overruns(cluster, length)
+
+
+def _avi(file: _File) -> bool:
+    def chunk(head: bytes) -> int | None:
+        if head[:4] in (b"RIFF", b"LIST"):
+            return 12
+        size = int.from_bytes(head[4:8], "little")
+        return 8 + size + size % 2 if head[:2].isalnum() else None
+
+    def riff(head: bytes) -> int | None:
+        size = int.from_bytes(head[4:8], "little")
+        return 8 + size if head[:4] == b"RIFF" and 0 < size < 0x7FFFFFFF else None
+
+    position = file.last_packet.pos
+    return file.overruns(0, riff) or file.overruns(position and position - 8, chunk)
+
+
+def _flv(file: _File) -> bool:
+    def tag(head: bytes) -> int | None:
+        return 15 + int.from_bytes(head[1:4]) if head[0] in (8, 9, 18) else None
+
+    stated = file.read(0, _HEAD_BYTES).partition(_FLV_FILE_SIZE)[2][:8]
+    if len(stated) == 8 and struct.unpack(">d", stated)[0] > file.size:
+        return True
+    return file.overruns(file.last_packet.pos, tag)
+
+
+def _asf(file: _File) -> bool:
+    properties = file.read(0, _HEAD_BYTES).partition(_ASF_FILE_PROPERTIES)[2]
+    if len(properties) < 73 or properties[72] & 1:  # A broadcast, whose size means nothing.
+        return False
+    return int.from_bytes(properties[24:32], "little") > file.size
+
+
+def _transport_stream(file: _File) -> bool:
+    tail = file.read(max(0, file.size - 1024), 1024)[::-1]
+    for stride, whole in ((188, 188), (192, 188), (204, 204)):
+        lengths = [n + 1 for n in range(stride) if tail[n::stride][:4] == b"GGGG"]
+        if lengths:
+            return whole not in lengths
+    return False
+
+
+def _jpeg(file: _File) -> bool:
+    picture = bytes(file.last_packet)
+    start_of_scan, end_of_image = b"\xff\xda", b"\xff\xd9"
+    return picture.rfind(end_of_image) < picture.rfind(start_of_scan)
+
+
+_CHECKS = {
+    "asf": _asf,
+    "avi": _avi,
+    "flv": _flv,
+    "jpeg_pipe": _jpeg,
+    "matroska": _matroska,
+    "mjpeg": _jpeg,
+    "mov": _mp4,
+    "mpegts": _transport_stream,
+}
+
+
+def is_cut_short(
+    container: str, file: BinaryIO, size: int, stream: av.VideoStream, last_packet: Any
+) -> bool:
+    """Ask once the stream has been read to its end. `container` is FFmpeg's first name for it."""
+    check = _CHECKS.get(container)
+    return check is not None and check(_File(file, size, stream, last_packet))
