@@ -37,7 +37,7 @@ local function copy(value, line, open, depth)
 end
 
 function host.record(line, target, name, ...)
-  local calls = host.calls
+  local calls = host.output.calls
   if #calls >= MOST_CALLS then
     host.fail { line = line, message = "the script makes more than " .. MOST_CALLS .. " calls" }
   end

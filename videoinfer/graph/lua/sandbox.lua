@@ -6,7 +6,8 @@ local getinfo, sethook, time = debug.getinfo, debug.sethook, os.time
 -- Not as methods of strings: those come from the script's copy, which it may change.
 local gsub, sub = string.gsub, string.sub
 
-local host = { calls = {}, printed = {} }
+local output = { calls = {}, printed = {} }
+local host = { output = output }
 local thread, running, raised, problem
 local deadline, ticks, second
 
@@ -50,12 +51,12 @@ end
 function host.run(until_time, script_function, body, ...)
   running, thread, raised, problem = script_function, nil, nil, nil
   deadline, ticks, second = until_time, 0, time()
-  host.calls, host.printed, host.copied, host.walks = {}, {}, 0, nil
+  output.calls, output.printed, host.copied, host.walks = {}, {}, 0, nil
   thread = coroutine.create(body)
   sethook(thread, watch, "", 1000)
   local ok, result = coroutine.resume(thread, script_function, ...)
   if not ok then raised = result end
-  return ok, #host.calls + #host.printed > 0
+  return ok, #output.calls + #output.printed > 0
 end
 
 function host.explain()
@@ -89,7 +90,7 @@ host.globals = {
 getmetatable("").__index = host.globals.string
 
 function host.globals.print(...)
-  local printed = host.printed
+  local printed = output.printed
   if #printed >= MOST_PRINTED_LINES then return end
   local words = table.pack(...)
   for i = 1, words.n do words[i] = sub(host.tostring(words[i]), 1, LONGEST_TEXT) end
@@ -100,7 +101,7 @@ end
 -- Lets go of all that the last run touched.
 function host.forget_run()
   running, thread, raised, problem = nil, nil, nil, nil
-  host.calls, host.positions, host.walks = {}, nil, nil
+  output.calls, host.positions, host.walks = {}, nil, nil
 end
 
 host.top_level = assert(load(bytecode, nil, "b", host.globals))

@@ -61,7 +61,7 @@ class Sandbox:
         # Processor time, so that a busy or suspended machine fails no script.
         self.host = self._execute("sandbox.lua", time.thread_time, source.bytecode)
         self.host.reference_key = REFERENCE_KEY
-        self._run = self.host.run
+        self._run, self._output = self.host.run, self.host.output
         for name in ("calls.lua", "order.lua", "random.lua"):
             self.load(name)
 
@@ -93,9 +93,9 @@ class Sandbox:
         calls = []
         if has_output:
             # Iterating keeps the GIL, where each lookup would let it go and wait for it.
-            host = dict(self.host.items())
-            calls = list(host["calls"].values())
-            for printed in () if self.is_silent else host["printed"].values():
+            output = dict(self._output.items())
+            calls = list(output["calls"].values())
+            for printed in () if self.is_silent else output["printed"].values():
                 log.info("%s:%s: %s", self.source.name, *printed.values())
         return Outcome(calls, None if ok else self._failure(seconds))
 
