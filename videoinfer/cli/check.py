@@ -38,6 +38,7 @@ def check(
     from ..graph.nodes import Infer
     from ..models.loading import load_model
     from ..runtime.batching import Batcher
+    from ..runtime.blueprint import Blueprint
     from ..runtime.plan import Plan
 
     with reporting(exit_status=2):
@@ -54,7 +55,7 @@ def check(
                     models[node.model] = load_model(
                         spec, device, [device.stream()], "onnxruntime", 0
                     )
-            Plan(nodes, models, {device.name: Batcher()})
+            Plan(Blueprint(nodes, models, {device.name: Batcher()}))
 
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(nodes):
