@@ -142,4 +142,4 @@ def test_the_matrix_of_untagged_video_can_be_given(run, tmp_path, out):
     for flags, count in ([], 0), (["--untagged-matrix", "bt709", "--overwrite"], 2):
         run(path, *flags)
         assert len(records(out / "sd.mp4.jsonl")[0]["objects"]) == count
-    assert "bt601 or bt709" in run(path, "--untagged-matrix", "709").stderr
+    assert "bt601" in run(path, "--untagged-matrix", "709").stderr

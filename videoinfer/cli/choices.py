@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,10 +12,11 @@ from ..errors import SettingsError
 if TYPE_CHECKING:
     from ..graph.builder import Graph
     from ..media.discovery import Found
+    from ..media.sources import Pace
 
 SourcesArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="SOURCE...", help="Video or image files, or folders of them."),
+    typer.Argument(metavar="SOURCE...", help="Video or image files, folders, or cameras' URLs."),
 ]
 ListFlag = Annotated[
     Path | None,
@@ -38,23 +39,34 @@ ZeroCopyFlag = Annotated[
     bool, typer.Option("--require-zero-copy", help="Refuse to copy pixels or tensors via the host.")
 ]
 UntaggedFlag = Annotated[
-    str | None,
-    typer.Option(
-        metavar="bt601|bt709", help="For video that names no colour matrix. Default: by its size."
-    ),
+    Literal["bt601", "bt709"] | None,
+    typer.Option(help="For video that names no colour matrix. Default: by its size."),
 ]
 WriteParamsFlag = Annotated[
     bool, typer.Option("--write-params", help="Put each source's params into its records.")
 ]
+PaceFlag = Annotated[
+    Literal["once", "loop"] | None, typer.Option(help="Play files at their own pace, as cameras.")
+]
+PublishFlag = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL", help="Send records to mqtt://host/topic or kafka://host/topic."),
+]
+RotateFlag = Annotated[
+    int, typer.Option(min=1, metavar="N", help="How often a live source gets a new file.")
+]
 
 
-def chosen_sources(typed: list[str] | None, table: Path | None, out: Path | None) -> Found:
+def chosen_sources(
+    typed: list[str] | None, table: Path | None, out: Path | None, pace: Pace | None
+) -> Found:
     from ..media.discovery import find_sources
     from ..media.source_list import read_source_list
 
     if not typed and not table:
-        raise SettingsError("give a file, a folder or --sources LIST.csv")
-    return find_sources([*(typed or ()), *(read_source_list(table) if table else ())], out=out)
+        raise SettingsError("give a file, a folder, a URL or --sources LIST.csv")
+    listed = read_source_list(table) if table else ()
+    return find_sources([*(typed or ()), *listed], out=out, pace=pace)
 
 
 def chosen_graph(
@@ -67,8 +79,9 @@ def chosen_graph(
     confidence: float | None,
     labels: str | None,
     skip_engine_check: bool,
+    publish: list[str] | None,
 ) -> Graph:
-    from ..graph.builder import Graph, one_model_graph
+    from ..graph.builder import Graph, one_model_graph, publishing
     from ..models import hub, settings
 
     if graph:
@@ -84,7 +97,7 @@ def chosen_graph(
             raise SettingsError(
                 f"{', '.join(clashes)} cannot go with --graph: say it in the script"
             )
-        return Graph.from_lua(graph, plugins=plugin or ())
+        return publishing(Graph.from_lua(graph, plugins=plugin or ()), publish or [])
     if plugin:
         raise SettingsError("--plugin gives names to a script, so it needs --graph")
     spec = settings.model(
@@ -93,4 +106,4 @@ def chosen_graph(
         labels=None if labels is None else [x.strip() for x in labels.split(",") if x.strip()],
         check_engine=False if skip_engine_check else None,
     )
-    return one_model_graph(spec, every=every, track=track)
+    return publishing(one_model_graph(spec, every=every, track=track), publish or [])

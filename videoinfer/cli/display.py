@@ -23,18 +23,18 @@ _MOST_LABELS = 4
 
 
 @contextmanager
-def progress_bar(progress: Callable[[], tuple[float, int]]) -> Iterator[None]:
+def progress_bar(progress: Callable[[], tuple[float | None, int]]) -> Iterator[None]:
     """Redrawn from a thread of its own, so that the job spends nothing on it for each frame."""
     if not messages.is_terminal:
         yield
         return
     bar = Progress(BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
-    task, started = bar.add_task("", total=1), time.monotonic()
+    task, started = bar.add_task("", total=None if progress()[0] is None else 1), time.monotonic()
 
     def redraw() -> Progress:
         share, frames = progress()
         rate = frames / max(time.monotonic() - started, 1e-3)
-        bar.update(task, completed=share, description=f"{frames:,} frames, {rate:,.1f}/s")
+        bar.update(task, completed=share or 0, description=f"{frames:,} frames, {rate:,.1f}/s")
         return bar
 
     with Live(get_renderable=redraw, console=messages, refresh_per_second=2, transient=True):
@@ -77,6 +77,13 @@ def print_closing_table(
         lines.append(f"and {len(models) - _MOST_ROWS:,} more models")
     if skipped := sum(source["crops_skipped"] for source in sources.values()):
         lines.append(f"{skipped:,} crops were over max_crops and skipped")
+    if dropped := sum(source["dropped"] for source in sources.values()):
+        lines.append(f"{dropped:,} frames of live sources were dropped")
+    lines += [
+        f"{name}: {counts['delivered']:,} delivered, {counts['dropped']:,} dropped, "
+        f"{counts['errors']:,} refused"
+        for name, counts in islice(summary.get("publishers", {}).items(), _MOST_ROWS)
+    ]
     reasons = Counter(filter(None, (source["software_reason"] for source in sources.values())))
     lines += [
         f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import typer
 
@@ -28,6 +29,9 @@ def run(
     every: choices.EveryFlag = 1,
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
+    pace: choices.PaceFlag = None,
+    publish: choices.PublishFlag = None,
+    rotate_seconds: choices.RotateFlag = 3600,
     untagged_matrix: choices.UntaggedFlag = None,
     write_params: choices.WriteParamsFlag = False,
     device: DeviceFlag = "auto",
@@ -64,8 +68,9 @@ def run(
                 confidence=confidence,
                 labels=labels,
                 skip_engine_check=skip_engine_check,
+                publish=publish,
             )
-            found = choices.chosen_sources(sources, source_list, out)
+            found = choices.chosen_sources(sources, source_list, out, pace)
             if found.passed_over:
                 log.info("%s", found.passed_over.line())
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
@@ -77,11 +82,14 @@ def run(
                 engine=engine,
                 overwrite=overwrite,
                 tuning=Tuning.for_device(opened, open_sources),
-                untagged=cast(Any, untagged_matrix),
+                untagged=untagged_matrix,
                 with_params=write_params,
+                rotate_seconds=rotate_seconds,
                 notes={"passed_over": found.passed_over.summary()},
             )
             job.start()
+        # A full collection would look through all that the libraries hold, and stall every thread.
+        gc.freeze()
         signals.call(job.stop)
         again = "run the same command again" + " without --overwrite" * overwrite
         with closing(job), reporting(exit_status=1, advice=f"To go on, {again}."):
@@ -91,7 +99,9 @@ def run(
             reports = {name: summary["sources"][name] for name in job.source_names}
             print_closing_table(summary | {"sources": reports}, job.label_counts, out)
             status = int(any(report["status"] != "ok" for report in reports.values()))
-            if signals.received and status:
+            if signals.received and any(
+                not r["finished"] and "url" not in r for r in reports.values()
+            ):
                 log.warning("Stopped. To go on, %s.", again)
             signals.leave_soon(status)
     raise typer.Exit(status)

@@ -38,7 +38,7 @@ def verify(
     """
     from ..devices import open_device
     from ..jobs.verify import verify
-    from ..media.discovery import local_path
+    from ..media.locations import local_path
     from ..models import settings
 
     with reporting(exit_status=2):

@@ -145,3 +145,16 @@ def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Gr
             objects.track()
 
     return Graph(function)
+
+
+def publishing(graph: Graph, urls: Iterable[str]) -> Graph:
+    """What `--publish` stands for: the graph, with every source's records sent to these as well."""
+    added = [
+        nodes.Publish(None, "--publish", publish_options({"url": url}, "--publish")) for url in urls
+    ]
+
+    def function(stream: Branch) -> None:
+        graph._function(stream)
+        stream._draft.nodes += added
+
+    return Graph(function)

@@ -1,4 +1,4 @@
-"""The results of a job's files: written under an unfinished name, and accounted for in the ledger."""
+"""The results of a job's files: written under an unfinished name, and entered in the ledger."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ class FileResults:
         self._entries: dict[str, Entry] = {}
         self._to_run: list[tuple[Source, Blueprint]] = []
         self._forgotten: list[str] = []
+        self._unstored: set[str] = set()
 
         survey = Survey(folder, earlier)
         for source, blueprint in zip(self.sources, scheduler.blueprints(self.sources), strict=True):
@@ -115,7 +117,9 @@ class FileResults:
                 len(self.sources),
                 len(starts),
             )
-        self._keeper = Keeper(folder, ledger, on_error)
+        self._keeper = Keeper(
+            folder, ledger, partial(self._scheduler.publishers.flush, None), on_error
+        )
         sources, blueprints = [pair[0] for pair in self._to_run], [pair[1] for pair in self._to_run]
         self._to_run = []
         self._scheduler.add(sources, blueprints, starts)
@@ -161,6 +165,7 @@ class FileResults:
         keeper, self._keeper = self._keeper, None
         if keeper:
             keeper.close()
+            self._unstored = set(keeper.unstored)
         while self._files:
             self._files.popitem()[1].close()
         if keeper and keeper.error:
@@ -169,4 +174,10 @@ class FileResults:
     def reports(self, running: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Those of this run, among those of the files that earlier runs have read."""
         reports = {name: running.get(name, entry.report) for name, entry in self._entries.items()}
-        return {name: report for name, report in reports.items() if report}
+        for name in self._unstored:
+            if reports[name]["finished"]:
+                message = f"{name}: {STOPPED}"
+                reports[name] |= {"status": "partial", "message": message, "finished": False}
+        return {name: report for name, report in reports.items() if report} | {
+            name: report for name, report in running.items() if name not in reports
+        }

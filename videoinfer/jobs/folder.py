@@ -32,15 +32,14 @@ def size_of(path: Path) -> int | None:
 
 
 class LineFile:
-    """Appends whole lines or none, after the first `size` bytes of what the file already holds."""
+    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes."""
 
-    def __init__(self, path: Path, size: int = 0) -> None:
+    def __init__(self, path: Path, keep: int | None = None) -> None:
         self.path = path
-        self.size = size
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(path, "a")
-            self._file.truncate(size)
+            self.size = self._file.tell() if keep is None else self._file.truncate(keep)
 
     def append(self, lines: bytes) -> None:
         content, written = memoryview(lines), 0
@@ -49,7 +48,7 @@ class LineFile:
                 written += self._file.write(content[written:])
         except OSError:
             with writing(self.path):
-                self._file.truncate(self.size)
+                self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
                 raise
         self.size += written
 

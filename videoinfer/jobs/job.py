@@ -1,9 +1,9 @@
-"""Runs a graph over a list of files into an output folder, going on from where it last stopped."""
+"""Runs a graph over a list of sources into an output folder, going on from where it last stopped."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,25 @@ from ..graph.builder import Graph
 from ..media.sources import Source
 from ..pictures import UntaggedMatrix
 from ..runtime.file_run import FileRun
-from ..runtime.scheduler import STOPPED, Scheduler
+from ..runtime.scheduler import Scheduler
+from ..runtime.source import STOPPED
 from ..runtime.tuning import Tuning
 from .files import FileResults
 from .fingerprint import Fingerprints
 from .folder import OutputFolder
 from .ledger import Ledger
+from .rotation import FLUSH_SECONDS, LiveResults
+
+# How long publishers may take over their last messages: after a signal, and when live sources end.
+_STOP_SECONDS = 0.7
+_LIVE_FLUSH_SECONDS = 5.0
 
 
 class Job:
     """`start` raises if nothing can run, and then leaves the folder alone. `finish` does the work.
 
     Args:
+        rotate_seconds: How often a live source's results go to a new file.
         notes: Further fields for the summary.
     """
 
@@ -41,10 +48,14 @@ class Job:
         tuning: Tuning | None = None,
         untagged: UntaggedMatrix | None = None,
         with_params: bool = False,
+        rotate_seconds: int = 3600,
         notes: Mapping[str, Any] | None = None,
     ) -> None:
-        self._sources = sources
+        self._sources = [source for source in sources if not source.is_live]
+        self._live_sources = [source for source in sources if source.is_live]
         self._folder = OutputFolder(out)
+        self._live = LiveResults(self._folder, rotate_seconds)
+        self._live_labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._overwrite = overwrite
         self._notes = dict(notes or {})
         self._settings: dict[str, Any] = {"untagged": untagged, "with_params": with_params}
@@ -70,6 +81,7 @@ class Job:
                 f"{folder.summary_path} exists, and there is no record of what made it. "
                 "Choose another --out, or replace it with --overwrite."
             )
+        live_blueprints = self._scheduler.blueprints(self._live_sources)
         self._files = FileResults(
             self._sources,
             folder,
@@ -86,6 +98,7 @@ class Job:
         # It would describe files that are about to change.
         folder.remove(folder.summary_path)
         self._files.start(self._ledger, self._scheduler.interrupt)
+        self._scheduler.add(self._live_sources, live_blueprints)
 
     def finish(self) -> None:
         """Write results until every source has ended, and then the summary, whatever happens.
@@ -93,7 +106,7 @@ class Job:
         Batches may still be running when it returns; `close` waits for them.
         """
         failure: Exception | None = None
-        for stage in (self._write_results, self._files.close):
+        for stage in (self._write_results, self._live.close, self._flush, self._files.close):
             try:
                 stage()
             except Exception as error:
@@ -108,14 +121,26 @@ class Job:
 
     def _write_results(self) -> None:
         scheduler, files = self._scheduler, self._files
-        while delivery := scheduler.take():
-            run = delivery.source
-            assert isinstance(run, FileRun)
-            if delivery.records:
-                files.write(run, delivery)
-            scheduler.acknowledge(delivery)
-            if not delivery.records:
-                files.end(run)
+        timeout = FLUSH_SECONDS / 2 if self._live_sources else None
+        while not scheduler.idle and not scheduler.interrupted:
+            if delivery := scheduler.take(timeout):
+                run, records = delivery.source, delivery.records
+                if records and isinstance(run, FileRun):
+                    files.write(run, delivery)
+                elif records:
+                    self._live.write(run, records)
+                    run.count(records, 0, len(records.frames))
+                    self._live_labels[run.name].update(records.objects.labels.tolist())
+                scheduler.acknowledge(delivery)
+                if not records:
+                    files.end(run) if isinstance(run, FileRun) else self._live.end(run)
+            self._live.flush()
+
+    def _flush(self) -> None:
+        scheduler = self._scheduler
+        if self._sources and scheduler.idle:
+            scheduler.publishers.flush(None)
+        scheduler.publishers.close(_STOP_SECONDS if scheduler.interrupted else _LIVE_FLUSH_SECONDS)
 
     def stop(self) -> None:
         """Make `finish` return after the write in hand. Safe in a signal handler."""
@@ -131,18 +156,19 @@ class Job:
     @property
     def source_names(self) -> list[str]:
         """This job's own. The summary also has those of earlier jobs in the folder."""
-        return [source.name for source in self._sources]
+        return [source.name for source in (*self._sources, *self._live_sources)]
 
     @property
     def label_counts(self) -> Mapping[str, Counter[str]]:
         """For each source, how many objects of each label have been written."""
-        return self._files.label_counts
+        return self._files.label_counts | self._live_labels
 
-    def progress(self) -> tuple[float, int]:
-        """The share of the job that is done, and the frames written. Safe from any thread."""
+    def progress(self) -> tuple[float | None, int]:
+        """The share of the files that is done, and the frames written. Safe from any thread."""
         runs = list(self._scheduler.sources.values())
-        done = self._files.finished_before + sum(run.share_done for run in runs)
-        return done / len(self._sources), sum(run.processed - run.processed_before for run in runs)
+        done = sum(run.share_done for run in runs if isinstance(run, FileRun))
+        share = (self._files.finished_before + done) / len(self._sources) if self._sources else None
+        return share, sum(run.processed - run.processed_before for run in runs)
 
     def summary(self) -> dict[str, Any]:
         summary = self._scheduler.summary()

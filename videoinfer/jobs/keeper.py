@@ -1,8 +1,8 @@
 """Puts progress on the disk from a thread of its own, since waiting for a disk would slow a job.
 
-Note [The order of storing]: results reach the disk, then the ledger that accounts for them, and
-only then does a file get its finished name. So after a crash or a power cut the ledger never
-claims more than there is, and results beyond its claim are cut off and made again.
+Note [The order of storing]: results reach the disk and the brokers, then comes the ledger that
+accounts for them, and only then does a file get its finished name. So after a crash or a power cut
+the ledger never claims more than there is, and what lies beyond is cut off and made again.
 """
 
 from __future__ import annotations
@@ -19,10 +19,25 @@ _MOST_WAITING = 64
 
 
 class Keeper:
-    """`on_error` is called once, on its thread; nothing more is stored after that."""
+    """
+    Args:
+        published: Waits until the brokers have all the results so far. False if they may not.
+        on_error: Called once, on its thread; nothing more is stored after that.
 
-    def __init__(self, folder: OutputFolder, ledger: Ledger, on_error: Callable[[], None]) -> None:
+    Attributes:
+        unstored: By name, the latest entries that are not on the disk.
+    """
+
+    def __init__(
+        self,
+        folder: OutputFolder,
+        ledger: Ledger,
+        published: Callable[[], bool],
+        on_error: Callable[[], None],
+    ) -> None:
         self.error: Exception | None = None
+        self.unstored: dict[str, Entry] = {}
+        self._published = published
         self._folder = folder
         self._ledger = ledger
         self._on_error = on_error
@@ -42,9 +57,11 @@ class Keeper:
     def _work(self) -> None:
         while True:
             waiting = [self._entries.get() for _ in range(max(1, self._entries.qsize()))]
-            if not self.error:
+            self.unstored |= {entry.name: entry for entry in waiting if entry}
+            if self.unstored and not self.error and self._published():
                 try:
-                    self._store({entry.name: entry for entry in waiting if entry})
+                    self._store(self.unstored)
+                    self.unstored = {}
                 except Exception as error:
                     self.error = error
                     self._on_error()

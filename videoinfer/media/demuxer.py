@@ -13,7 +13,7 @@ from av.stream import Discard
 
 from ..errors import SourceError
 from .bookmark import PacketMark
-from .discovery import IMAGE_SUFFIXES
+from .scan import IMAGE_SUFFIXES
 from .truncation import is_cut_short
 
 # A number, a timestamp and a PyAV packet.

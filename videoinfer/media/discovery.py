@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
+
+import msgspec
 
 from ..errors import SettingsError, SourceError
-from .locations import Location, local_path, locate
+from .locations import Location, locate
 from .names import Names, check_name, printable, quoted
-from .scan import IMAGE_SUFFIXES, PassedOver, scan
+from .scan import PassedOver, scan
 from .source_list import Entry
-from .sources import Params, Source
+from .sources import Pace, Params, Source
 from .urls import url_name
 
-__all__ = [
-    "IMAGE_SUFFIXES",
-    "Found",
-    "Location",
-    "Names",
-    "find_sources",
-    "local_path",
-    "printable",
-]
+MOST_PARAMS_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +27,9 @@ class Found:
     passed_over: PassedOver
 
 
-def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) -> Found:
+def find_sources(
+    given: Iterable[Location | Entry], *, out: Path | None = None, pace: Pace | None = None
+) -> Found:
     """Each file and URL given and each video or image below each folder given, in that order.
 
     A source is listed once, or once for each name that it was given. A file that is missing is
@@ -41,6 +38,7 @@ def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) 
     Args:
         given: Files, folders and URLs, bare or with a name and params.
         out: The job's output folder, which scans leave out.
+        pace: For the files.
 
     Raises:
         SourceError: If there is nothing to read.
@@ -65,7 +63,8 @@ def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) 
         for name, location, place in members:
             if entry.name or place not in params_by_place:
                 params_by_place.setdefault(place, entry.params)
-                source = Source(names.claim(name), location, entry.params, bool(entry.name))
+                name, own_pace = names.claim(name), pace if isinstance(location, Path) else None
+                source = Source(name, location, entry.params, bool(entry.name), own_pace)
                 found[index].append(source)
             elif entry.params and entry.params != params_by_place[place]:
                 raise SettingsError(
@@ -77,6 +76,40 @@ def find_sources(given: Iterable[Location | Entry], *, out: Path | None = None) 
         where = ", ".join(places + ["..."] * (len(entries) > 5)) or "an empty list of sources"
         raise SourceError(f"found no video or image at {where}. {passed_over.line()}".rstrip(". "))
     return Found(sources, passed_over)
+
+
+def given_sources(
+    location: Location, *, name: str | None, params: Params | None, pace: Pace | None
+) -> list[Source]:
+    """For one call that adds a file, folder or URL. A file that is missing fails when opened."""
+    if pace not in (None, *get_args(Pace)):
+        raise SettingsError(f"pace is 'once' or 'loop', not {pace!r}")
+    if not isinstance(location, str | os.PathLike):
+        raise SettingsError(f"a source is a path or a URL, not {type(location).__name__}")
+    entry, checked = _checked(Entry(locate(location), name, {})), _checked_params(params or {})
+    if isinstance(entry.location, Path) and os.path.isdir(entry.location):
+        return [replace(one, params=checked) for one in find_sources([entry], pace=pace).sources]
+    wanted, place, _ = _alone(entry, Names())
+    return [Source(wanted, place, checked, bool(name), pace if isinstance(place, Path) else None)]
+
+
+def claim_names(sources: Sequence[Source], names: Names) -> list[Source]:
+    """With names that are distinct from those in use. One that the user chose must be free."""
+    for source in sources:
+        if source.named and source.name in names:
+            raise SettingsError(f"there is already a source named {quoted(source.name)}")
+    return [replace(source, name=names.claim(source.name)) for source in sources]
+
+
+def _checked_params(params: Params) -> Params:
+    try:
+        checked = msgspec.convert(params, dict[str, str | int | float | bool])
+        size = len(msgspec.msgpack.encode(checked))
+    except (ValueError, OverflowError) as error:
+        raise SettingsError(f"params are text, numbers and booleans by name: {error}") from None
+    if size > MOST_PARAMS_BYTES:
+        raise SettingsError(f"a source's params may take at most {MOST_PARAMS_BYTES // 1024} KiB")
+    return checked
 
 
 def _checked(item: Location | Entry) -> Entry:

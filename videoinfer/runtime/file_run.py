@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import CopyForbidden, SourceError
-from ..graph.rules import UnsavableState
+from ..graph.rules import UnreadableState, UnsavableState
 from ..media.bookmark import Bookmark
 from ..media.reader import VideoReader
 from ..media.sources import Source
@@ -44,7 +44,9 @@ class FileRun(SourceRun):
         resumed_from: The first frame that this run reads.
     """
 
-    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared, notify: Notify) -> None:
+    def __init__(
+        self, source: Source, blueprint: Blueprint, shared: Shared, notify: Notify
+    ) -> None:
         super().__init__(source, blueprint, shared)
         self._notify = notify
         self.stamp: Stamp | None = None
@@ -117,7 +119,10 @@ class FileRun(SourceRun):
             start=start.bookmark if start else None,
         )
         if start:
-            self._current_plan().restore(start.state)
+            try:
+                self._current_plan().restore(start.state)
+            except UnreadableState as error:
+                raise SourceError(f"{error}; read it again with --overwrite") from error
             self._start = None
         self._burst = shared.tuning.burst(reader.frame_bytes)
         self._credits = shared.tuning.credits(reader.frame_bytes)

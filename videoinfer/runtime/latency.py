@@ -28,6 +28,8 @@ class Latencies:
         if not below[-1]:
             return None
         bounds = [min(bound, self.worst_seconds) for bound in (*BOUNDS_SECONDS, float("inf"))]
-        figures = {f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)}
+        figures = {
+            f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)
+        }
         figures |= {"mean": self.total_seconds / below[-1], "max": self.worst_seconds}
         return {name: round(seconds, 4) for name, seconds in figures.items()}

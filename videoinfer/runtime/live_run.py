@@ -44,7 +44,9 @@ class _Ticket:
 
 
 class LiveRun(SourceRun):
-    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared, pool: LivePool) -> None:
+    def __init__(
+        self, source: Source, blueprint: Blueprint, shared: Shared, pool: LivePool
+    ) -> None:
         super().__init__(source, blueprint, shared)
         self.latencies = Latencies()
         self._pool = pool
@@ -124,7 +126,9 @@ class LiveRun(SourceRun):
             self._send(admitted[start : start + len(group)], group, plan, now)
             start += len(group)
 
-    def _send(self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, now: float) -> None:
+    def _send(
+        self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, now: float
+    ) -> None:
         dues, wall_times = [f.due for f in frames], [f.wall_time for f in frames]
         ticket = _Ticket(dues, wall_times, self._pool.door.inside, now)
         if wanted := self._snapshot:

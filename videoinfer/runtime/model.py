@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..devices import open_device
 from ..errors import SettingsError
 from ..graph.nodes import Infer, InferOptions
-from ..media.discovery import Location
+from ..media.locations import Location
 from ..models import settings as model_settings
 from ..models.hub import DEFAULT_MODEL
 from ..pictures import rgb_picture

@@ -5,15 +5,17 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
 from ..graph.builder import Graph, one_model_graph
-from ..media.discovery import Location, Names, find_sources, local_path, printable
-from ..media.sources import Source
+from ..media.discovery import claim_names, find_sources, given_sources
+from ..media.locations import Location
+from ..media.names import Names
+from ..media.sources import Pace, Params, Source
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..pictures import UntaggedMatrix
@@ -28,7 +30,8 @@ class Pipeline:
 
     Iteration ends when every source added so far has ended. A source that cannot be read is
     logged and marked in `summary`, and the others go on; any other failure closes the pipeline and
-    is raised from the iteration. Reading waits for a slow consumer, and loses nothing.
+    is raised from the iteration. Files wait for a slow consumer, and lose nothing. Live sources
+    drop frames and count them. Sources may be added and removed at any time, from any thread.
 
     Args:
         graph: What to run on each source.
@@ -58,37 +61,49 @@ class Pipeline:
         self._names = Names()
         self._delivery: Delivery | None = None
         self._position = 0
+        self._has_files = False
         # Threads that are still inside a codec or an engine at exit would crash the interpreter.
         atexit.register(self.close)
 
-    def add_source(self, source: Location, *, name: str | None = None) -> None:
-        """Add a video or image file, or a folder of them. Loads any models that are new.
+    def add_source(
+        self,
+        source: Location,
+        *,
+        name: str | None = None,
+        params: Params | None = None,
+        pace: Pace | None = None,
+    ) -> list[str]:
+        """Add a video or image file, a folder of them, or a camera. Loads any models that are new.
+
+        A camera is connected to in the background, and again whenever it is lost.
 
         Args:
-            source: The file or folder.
-            name: For a file, what its results call it; by default its own name, made distinct.
-        """
-        path = local_path(source)
-        is_folder = os.path.isdir(path)
-        if name is None:
-            self._add(
-                find_sources([path]).sources if is_folder else [Source(printable(path.name), path)]
-            )
-            return
-        if is_folder or not isinstance(name, str) or not name:
-            raise SettingsError(f"name must be text, and for one file; got {name!r} for {path}")
-        with self._naming:
-            self._scheduler.add([Source(name, path)])
-            self._names.claim(name)
+            source: The file, folder or URL.
+            name: What its results call it; by default its own name, made distinct.
+            params: What the graph sees as `stream.params`: text, numbers and booleans by name.
+            pace: Play files at their own pace, as live sources: "once", or in a "loop".
 
-    def _add(self, sources: Iterable[Source]) -> None:
+        Returns:
+            The name of each source that was added.
+        """
+        found = given_sources(source, name=name, params=params, pace=pace)
+        return self._add(found)
+
+    def _add(self, sources: Sequence[Source]) -> list[str]:
         with self._naming:
-            named = [Source(self._names.claim(source.name), source.location) for source in sources]
+            named = claim_names(sources, self._names)
             try:
                 self._scheduler.add(named)
             except BaseException:
                 self._names.release(source.name for source in named)
                 raise
+            self._has_files |= not all(source.is_live for source in named)
+        return [source.name for source in named]
+
+    def remove_source(self, name: str) -> None:
+        """Stop reading a source, and drop its frames in flight. Its name is free at once."""
+        self._scheduler.remove(name)
+        self._names.release([name])
 
     def reconfigure(self, graph: Graph) -> None:
         """Change the graph of every source, each between two of its frames.
@@ -103,13 +118,15 @@ class Pipeline:
         # The place is kept on the pipeline, so that a loop left early can be taken up again.
         while delivery := self._delivery or self._take():
             self._delivery, records, position = delivery, delivery.records, self._position
-            if records and position < len(records.frames):
+            if records and position < len(records.frames) and not delivery.source.settled:
                 self._position += 1
                 delivery.source.count(records, position, position + 1)
                 yield records.result(position)
             else:
                 self._delivery, self._position = None, 0
                 self._scheduler.acknowledge(delivery)
+        if self._has_files:
+            self._scheduler.publishers.flush(None)
 
     def _take(self) -> Delivery | None:
         try:
@@ -154,13 +171,13 @@ def run(
     require_zero_copy: bool = False,
     untagged_matrix: UntaggedMatrix | None = None,
 ) -> Generator[Result, None, None]:
-    """Run one model over files and folders, yielding results in order within each source.
+    """Run one model over files, folders and cameras, yielding results in order within each source.
 
     Work starts with the iteration, and stops when the generator ends or is dropped. A file that
     cannot be read is logged and the others go on.
 
     Args:
-        source: A video or image file, a folder that is searched recursively, or a list of these.
+        source: A video or image file, a folder (searched recursively), a URL, or a list of these.
         model: A model's file or name, or `vi.model(...)` for further settings.
         every: Process the frames whose number is a multiple of this.
         confidence: Keep the objects that score above this.

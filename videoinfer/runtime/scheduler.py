@@ -167,7 +167,9 @@ class Scheduler:
             self._require_open()
             known = list(self.sources.values())
             runs = [run for run in known if not run.settled]
-            sources = [run.source for run in runs or known[-1:]] or [stand_in or Source("stream", "")]
+            sources = [run.source for run in runs or known[-1:]] or [
+                stand_in or Source("stream", "")
+            ]
             old = {item for run in runs if (drawn := run.blueprint) for item in drawn.publishers}
             try:
                 blueprints, models = draw(

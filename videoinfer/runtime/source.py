@@ -188,6 +188,8 @@ class SourceRun(ABC):
         with self._planning:
             if self._flow:
                 self._flow.discard()
+            if self.blueprint and (memory := self.blueprint.script_memory):
+                memory.release()
             self.blueprint = self._plan = self._flow = None
 
     def report(self) -> dict[str, Any]:

@@ -102,7 +102,9 @@ class ModelStore:
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
         return load_model(spec, pool.device, pool.streams, engine, threads)
 
-    def _tally(self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float) -> None:
+    def _tally(
+        self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float
+    ) -> None:
         with self._counting:
             usage = self._usage_of[model]
             usage.batches += 1

@@ -14,7 +14,7 @@ from ...devices.base import Device, Stream, cpu_count
 from ...devices.gpu import GpuDevice
 from ...engines.network import Network
 from ...errors import ModelError, SourceError
-from ...media.discovery import printable
+from ...media.names import printable
 from ...media.nvdec import NvdecPool
 from ...media.reader import VideoReader
 from ...models import settings

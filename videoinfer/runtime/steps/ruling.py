@@ -68,6 +68,11 @@ class RuleStep:
         except Exception as error:
             burst.fail(index, describe_failure(error, self.origin))
             return
+        finally:
+            if frame.state is not self.state and isinstance(frame.state, dict):
+                # It was assigned to. The plan holds the first dict, so that must stay.
+                self.state.clear()
+                self.state.update(frame.state)
         if frame.tags:
             burst.field(index, "attributes").update(frame.tags)
         if frame.events:
