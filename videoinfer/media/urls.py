@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from ..errors import SourceError
 
@@ -13,6 +13,7 @@ SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
 MAX_URL_LENGTH = 4000
 _MAX_NAME_LENGTH = 80
 _HIDDEN = "***"
+_FLAGS = {"udp", "unverified"}
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-f:.]+(%[\w.-]+)?\]|[\w.-]+)(:\d*)?", re.IGNORECASE)
@@ -51,11 +52,13 @@ def check_url(url: str) -> str:
     if not start or start[1].lower() not in SCHEMES:
         found = f", not {start[1]}://" if start else ""
         raise SourceError(f"a URL must start with one of {'://, '.join(SCHEMES)}://{found}")
+    url, flags = split_flags(url)
     login, host, rest = _split(url[start.end() :])
     port = host.rpartition("]")[2].partition(":")[2]
     if not _HOST.fullmatch(host) or (port and not 0 < int(port) < 65536):
         raise SourceError(f"the URL needs a host, and any port must be from 1 to 65535; {_ADVICE}")
-    rest = quote(rest, safe="!#$%&'()*+,/:;=?@[]^{|}")
+    # Any other # is taken to be part of a password in the path or query.
+    rest = quote(rest, safe="!$%&'()*+,/:;=?@[]^{|}") + ("#" + ",".join(flags) if flags else "")
     checked = f"{start[1].lower()}://{_quote_login(login)}{host}{rest}"
     if len(checked) > MAX_URL_LENGTH:
         raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters once quoted")
@@ -69,7 +72,8 @@ def _split(address: str) -> tuple[str, str, str]:
         login, after = address[: max(at, 0)], address[at + 1 :]
         host = re.split(r"[/?#]", after, maxsplit=1)[0]
         user = login.partition(":")[0]
-        if _HOST.fullmatch(host) and not re.search(r"[/?#]", user):
+        cut_short = after.startswith("#", len(host))
+        if _HOST.fullmatch(host) and not cut_short and not re.search(r"[/?#]", user):
             readings.append((login, host, after[len(host) :]))
             if _NOT_A_USER.match(after):
                 break
@@ -96,32 +100,34 @@ def redact(text: str) -> str:
 
 
 def _redact_address(address: str) -> str:
-    # One URL may carry another, as a proxy's does.
-    outer, separator, inner = address.partition("://")
-    if separator and _HOST.fullmatch(re.split(r"[/?#]", outer.rpartition("@")[2], maxsplit=1)[0]):
-        address = _hide_login(outer) + separator + _hide_login(inner)
-    else:
-        address = _hide_login(address)
-    return _SECRET.sub(rf"\g<key>{_HIDDEN}", address)
+    address = _SECRET.sub(rf"\g<key>{_HIDDEN}", address)
+    # One URL may carry another, quoted or not, as a relay's does.
+    address = re.sub(r"(?i)(?<=%3A%2F%2F)[^&]{0,1024}(?=%40)", _HIDDEN, address)
+    return "://".join(map(_hide_login, address.split("://")))
 
 
 def _hide_login(address: str) -> str:
-    login, at, rest = address.rpartition("@")
-    if not at or _NOT_A_USER.match(login) or re.match(r"[^:@]*[/?#]", login):
+    if _NOT_A_USER.match(address) or re.match(r"[^:@]*[/?#]", address):
         return address
-    host = re.search(r"@(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", login)
-    # An @ after the host may be in a password of the query, whose start must stay in view.
-    if host or (host := re.search(r"@[^@]*[/?][^@]*=[^@]*$", login)):
-        return _HIDDEN + address[host.start() :]
-    return f"{_HIDDEN}@{rest}"
+    if "@" in address:
+        return f"{_HIDDEN}@{address.rpartition('@')[2]}"
+    # What follows a colon and is no port is a password whose host was left out.
+    return _HIDDEN if re.match(r"[^:\[]*:(?!\d*(?:[/?#]|\W*$))", address) else address
+
+
+def split_flags(url: str) -> tuple[str, list[str]]:
+    """The URL without an ending such as `#udp` or `#udp,unverified`, and the words of that."""
+    address, mark, fragment = url.rpartition("#")
+    flags = fragment.lower().split(",")
+    return (address, flags) if mark and set(flags) <= _FLAGS else (url, [])
 
 
 def url_name(url: str) -> str:
     """A short name for a checked URL, fit for a file, with neither user nor password."""
-    parts = urlsplit(url)
-    rest = url.partition("://")[2][len(parts.netloc) :]
-    rest = _USER.sub("", _SECRET.sub("", rest))
-    words = f"{parts.netloc.rpartition('@')[2]}/{unquote(rest)}"
+    address = split_flags(url)[0].partition("://")[2]
+    login = re.match(r"[^/?#]*@", address)
+    address = _redact_address(address[login.end() if login else 0 :])
+    words = unquote(_USER.sub("", _SECRET.sub("", address)))
     name = re.sub(r"[\W_]{2,}|[^\w.]", "-", words).strip("-._")
     if len(name.encode()) <= _MAX_NAME_LENGTH:
         return name

@@ -7,6 +7,7 @@ import math
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 import av
@@ -14,17 +15,15 @@ import av
 from ...errors import SourceError
 from ..urls import check_url, redact
 from .connection import Connection
-from .interrupt import ExitGuard, interrupt
+from .interrupt import interrupt
 from .pacer import Pacer
-from .supply import Arrival, Supply
+from .supply import Arrival, Supply, Track
 from .timing import Timing
 
 log = logging.getLogger(__name__)
 
 # Enough to fetch the next segment of a playlist in.
 _READ_AHEAD_SECONDS = 2.0
-_exit_guard = ExitGuard()
-_connecting = _exit_guard.threads
 
 
 class Camera(Supply):
@@ -43,7 +42,9 @@ class Camera(Supply):
         self._heard_at = 0.0
         self._cut_off = False
         self._loss_logged = False
-        self._was_live_playlist = False
+        self._last_due = 0.0
+        self._live_playlist: Track | None = None
+        self._recent_keys: deque[tuple[int | None, int]] = deque(maxlen=64)
         self._thread = threading.Thread(target=self._work, name="videoinfer-feed", daemon=True)
 
     def start(self) -> None:
@@ -89,21 +90,22 @@ class Camera(Supply):
     def _attempt(self) -> str | None:
         """Connect and read. Why it should be tried again, or None if the source has ended."""
         self._cut_off = False
-        _connecting.add(threading.get_ident())
+        started, patience = time.monotonic(), self._timing.open_seconds
         try:
-            connection = Connection(self._url, self._timing)
-        except av.ExitError:
-            return f"no video came within {self._timing.open_seconds:g} s of connecting"
+            connection = Connection(self._url, self._timing, self._last_due)
         except Exception as error:
+            # Each protocol reports a timeout as another error.
+            if time.monotonic() - started >= patience:
+                return f"cannot connect (no video came within {patience:g} s)"
             return f"cannot connect ({_reason(error)})"
-        finally:
-            _connecting.discard(threading.get_ident())
         try:
-            if connection.is_finite and self._was_live_playlist:
+            if connection.is_finite and self._live_playlist:
                 # The broadcast is over, and what is left is its recording.
                 self.message = None
+                self.queue.append(Arrival(None, self._live_playlist, 0, self.count))
                 return None
-            self._was_live_playlist = connection.is_playlist and not connection.is_finite
+            if connection.is_playlist and not connection.is_finite:
+                self._live_playlist = connection.track
             return self._follow(connection)
         finally:
             self._connection = None
@@ -127,19 +129,27 @@ class Camera(Supply):
 
     def _read(self, connection: Connection) -> None:
         queue, track, stopped = self.queue, connection.track, self._stopped
-        has_key = False
+        has_key, keyframe_expected = False, time.monotonic() + self._timing.open_seconds
         for packet in connection.container.demux(connection.stream):
             # A read that is cut off still gives the part of a frame that it had.
             if self._cut_off or stopped.is_set():
                 return
             self._heard_at = now = time.monotonic()
             size = packet.size
-            if not size or not (has_key or packet.is_keyframe):
+            if not size:
                 continue
             if not has_key:
-                has_key = True
+                # A playlist that has stalled offers its last segment again.
+                has_key = packet.is_keyframe and (packet.pts, size) not in self._recent_keys
+                if not has_key:
+                    if now > keyframe_expected:
+                        self.message = "it is connected, but has sent no keyframe yet"
+                    continue
                 self._note_return()
-            due, is_frame = connection.due(packet), not packet.is_discard
+            if connection.is_playlist and packet.is_keyframe:
+                self._recent_keys.append((packet.pts, size))
+            self._last_due = due = connection.due(packet)
+            is_frame = not packet.is_discard
             if connection.is_paced and due - now > _READ_AHEAD_SECONDS:
                 self._rest(due - now - _READ_AHEAD_SECONDS / 2)
             if self.is_full:

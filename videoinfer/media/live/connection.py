@@ -11,7 +11,8 @@ import av
 from av.container import InputContainer
 
 from ..reader import _OPEN_ARGUMENTS
-from .interrupt import can_interrupt
+from ..urls import split_flags
+from .interrupt import can_interrupt, exit_guard
 from .supply import Strides, Track, video_stream
 from .timing import Timing
 
@@ -58,18 +59,19 @@ class Connection:
         is_paced: Its packets may come early, in lumps.
     """
 
-    def __init__(self, url: str, timing: Timing) -> None:
-        url, _, fragment = url.partition("#")
+    def __init__(self, url: str, timing: Timing, not_before: float) -> None:
+        url, flags = split_flags(url)
         scheme = url[:4]
         # See Note [Reading without the GIL].
         read_timeout = None if can_interrupt() else timing.playlist_seconds
-        self.container: InputContainer = av.open(
-            url,
-            "r",
-            container_options=_options(scheme, fragment.split(","), timing),
-            timeout=(timing.open_seconds, read_timeout),
-            **_OPEN_ARGUMENTS,
-        )
+        with exit_guard():
+            self.container: InputContainer = av.open(
+                url,
+                "r",
+                container_options=_options(scheme, flags, timing),
+                timeout=(timing.open_seconds, read_timeout),
+                **_OPEN_ARGUMENTS,
+            )
         try:
             self.stream = video_stream(self.container)
         except BaseException:
@@ -87,7 +89,7 @@ class Connection:
             self.track = replace(self.track, tick_seconds=1e-6)
         self._strides = Strides(self.track)
         self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
-        self._due = 0.0
+        self._due = not_before
 
     def due(self, packet: Any) -> float:
         now = time.monotonic()

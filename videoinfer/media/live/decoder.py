@@ -69,7 +69,7 @@ class LiveDecoder:
         if uses_nvdec and not _opening_turn.acquire(blocking=False):
             return False
         try:
-            self._open(track, keyframe)
+            self._open(track, keyframe, is_first=is_first)
         except av.FFmpegError as error:
             raise SourceError(f"a keyframe cannot be decoded ({error.strerror})") from None
         finally:
@@ -77,7 +77,9 @@ class LiveDecoder:
                 _opening_turn.release()
         return True
 
-    def _open(self, track: Track, keyframe: Any) -> None:
+    def _open(self, track: Track, keyframe: Any, *, is_first: bool) -> None:
+        # What the container says of the pixels holds for the start, and the video may have changed.
+        aspect = track.pixel_aspect if is_first or not self._format_changed else None
         self._software, software = None, track.software
         if not software.is_open:
             # Each frame thread would delay the picture by a frame.
@@ -91,7 +93,7 @@ class LiveDecoder:
             raise SourceError("a keyframe gave no picture")
         self._turn = display_turn(first, software.codec.canonical_name)
         self._size = first.width, first.height
-        self._aspect = track.pixel_aspect or float(software.sample_aspect_ratio or 1)
+        self._aspect = aspect or float(software.sample_aspect_ratio or 1)
         self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
         self.close()
         self._context, self.name, self.software_reason = software, "software", None

@@ -141,7 +141,7 @@ class Feed:
             while decoded and len(taken) < limit:
                 if frame := sequence.emit(wanted):
                     taken.append(frame)
-                    self._lag.delivered()
+                    self._lag.clear()
             if len(taken) >= limit or not queue:
                 break
             now = time.monotonic()
@@ -172,6 +172,7 @@ class Feed:
                 self._supply.begin(time.monotonic())
                 if self._decoder.name:
                     # It is judged afresh, now that there is a decoder.
+                    self._lag.clear()
                     return True
         self._pop()
         if verdict == "drop":

@@ -13,12 +13,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import io
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import av
 from av.container import InputContainer
 
 _MARK_SECONDS = 12345.678
+_local = threading.local()
 
 
 def _doubles(container: InputContainer) -> ctypes.Array[ctypes.c_double]:
@@ -49,17 +54,26 @@ def interrupt(container: InputContainer) -> None:
         _doubles(container)[place] = 0.0
 
 
-class ExitGuard:
-    """Lets threads that are still connecting end before the interpreter does.
+class _Linger:
+    """Python frees the local values of other threads just after it has begun to shut down."""
 
-    They take the GIL every 0.1 s to look at the clock. While Python is shutting down, that ends the
-    thread; once it is gone, that crashes the process. So the shutdown is made to last long enough.
-    """
-
-    def __init__(self) -> None:
-        self.threads: set[int] = set()
-        self._sleep = time.sleep
+    done = False
 
     def __del__(self) -> None:
-        if self.threads:
-            self._sleep(0.3)
+        if sys.is_finalizing() and not _Linger.done:
+            _Linger.done = True
+            time.sleep(0.3)
+
+
+@contextmanager
+def exit_guard() -> Iterator[None]:
+    """Lets a thread that is still connecting end before the interpreter does.
+
+    It takes the GIL every 0.1 s to look at the clock. While Python is shutting down, that ends the
+    thread; once Python is gone, it crashes the process. So the shutdown is made to last longer.
+    """
+    _local.linger = _Linger()
+    try:
+        yield
+    finally:
+        del _local.linger

@@ -35,5 +35,6 @@ class Lag:
         if self._dropping_since is None:
             self._dropping_since = now
 
-    def delivered(self) -> None:
+    def clear(self) -> None:
+        """The feed is not going hungry."""
         self._dropping_since = None

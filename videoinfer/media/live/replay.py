@@ -26,7 +26,7 @@ class Replay(Supply):
         self._file: _Container | None = None
         self._packets: Iterator[Any] | None = None
         self._first: tuple[int | None, int] = None, 0
-        self._due = 0.0
+        self._due = self._origin = 0.0
         self._begun = False
         self._has_key = False
         self._track: Track
@@ -40,7 +40,7 @@ class Replay(Supply):
         """The file's time starts here, so that waiting for a decoder costs it no frame."""
         if not self._begun:
             self._begun = True
-            self._due = self.queue[0].due = now
+            self._due = self._origin = self.queue[0].due = now
             self.state = "running"
 
     def fill(self, now: float) -> None:
@@ -90,6 +90,8 @@ class Replay(Supply):
     def _start_pass(self) -> None:
         self._has_key = False
         self._packets = self._rewind() or self._open()
+        played = self._due - self._origin + self._track.frame_seconds
+        self._track = replace(self._track, start_seconds=played if self._begun else 0)
         self._strides = Strides(self._track)
 
     def _open(self) -> Iterator[Any]:
@@ -117,7 +119,6 @@ class Replay(Supply):
             return None
         if first is None or (first.pts, first.size) != self._first:
             return None
-        self._track = replace(self._track)
         return chain([first], packets)
 
     def close(self) -> None:

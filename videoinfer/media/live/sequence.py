@@ -16,8 +16,8 @@ from .decoder import LiveDecoder
 from .supply import Arrival, Track
 from .timeline import Timeline
 
-# No codec holds back more frames than 16, or fields than twice that.
-_MOST_HELD = 32
+# No codec reorders over more frames than 16, or fields than twice that.
+_REORDER_PACKETS = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +58,7 @@ class Sequence:
         self._track: Track | None = None
         self._next_index = 0
         self._held: dict[int, int | None] = {}
-        self._key_timestamp: int | None = None
+        self._key: tuple[int, int | None] | None = None
         self._at_first_key = False
         self._new_extradata: Any = None
         self._due = 0.0
@@ -80,7 +80,7 @@ class Sequence:
                 self.fault = str(error)
             else:
                 self.needs_key = False
-                self._key_timestamp = None if keyframe.track.timed_by_dts else keyframe.packet.pts
+                self._key = keyframe.index, keyframe.packet.pts
         return True
 
     def decode(self, arrival: Arrival, *, withhold: bool = False) -> None:
@@ -96,13 +96,9 @@ class Sequence:
             self._lose(arrival.is_frame, failed=bool(self.fault))
             return
         timestamp = packet.pts
-        if self._key_timestamp is not None and timestamp is not None:
-            if timestamp < self._key_timestamp:
-                # It is shown before the keyframe, and may refer to frames from before that.
-                self._lose(arrival.is_frame and not self._at_first_key, failed=bool(self.fault))
-                return
-            if timestamp > self._key_timestamp:
-                self._key_timestamp, self._at_first_key = None, False
+        if self._key and self._leads_keyframe(arrival, *self._key):
+            self._lose(arrival.is_frame and not self._at_first_key, failed=bool(self.fault))
+            return
         if arrival.is_frame:
             self._held[arrival.index] = timestamp
         packet.pts = arrival.index if arrival.is_frame else None
@@ -113,8 +109,9 @@ class Sequence:
             self.decoded.extend(self._decoder.decode(packet))
         except SourceError as error:
             self._break_off(str(error))
-        if len(self._held) > _MOST_HELD + len(self.decoded):
-            del self._held[next(iter(self._held))]
+        held = self._held
+        if len(held) > 1 and (oldest := next(iter(held))) < arrival.index - 2 * _REORDER_PACKETS:
+            del held[oldest]
             self._gave_no_frame(1)
 
     def drop(self, arrival: Arrival) -> None:
@@ -174,6 +171,17 @@ class Sequence:
             self._timeline.start(arrival.track, arrival.due)
         if arrival.is_key and arrival.packet.has_sidedata("new_extradata"):
             self._new_extradata = arrival.packet.get_sidedata("new_extradata")
+
+    def _leads_keyframe(self, arrival: Arrival, index: int, timestamp: int | None) -> bool:
+        """Whether it is shown before the keyframe, and so may refer to frames before that."""
+        own = arrival.packet.pts
+        if arrival.index == index and arrival.is_key:
+            return False
+        near = arrival.index <= index + _REORDER_PACKETS and not arrival.is_key
+        if near and own is not None and timestamp is not None and own < timestamp:
+            return not arrival.track.timed_by_dts
+        self._key, self._at_first_key = None, False
+        return False
 
     def _drain(self) -> None:
         if not self.needs_key:

@@ -21,13 +21,18 @@ _HIGHEST_RATE = 240
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Track:
-    """The video of one connection, or of one pass through a file. It outlives its container."""
+    """The video of one connection, or of one pass through a file. It outlives its container.
+
+    Attributes:
+        start_seconds: For a pass through a file, how long all passes before it were.
+    """
 
     software: VideoCodecContext
     tick_seconds: float
     frame_seconds: float
     pixel_aspect: float | None
     timed_by_dts: bool
+    start_seconds: float | None = None
 
     @classmethod
     def of(cls, stream: av.VideoStream) -> Track:

@@ -17,7 +17,8 @@ class Timeline:
         self._offset = 0.0
         if self._last:
             seconds, last_due = self._last
-            self._offset = seconds + max(due - last_due, track.frame_seconds)
+            start = seconds + due - last_due if track.start_seconds is None else track.start_seconds
+            self._offset = max(start, seconds + track.frame_seconds)
         self._clock = Clock(track.tick_seconds, track.frame_seconds)
         self._number: int | None = None
 
