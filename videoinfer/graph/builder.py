@@ -14,6 +14,7 @@ from ..media.sources import Params
 from ..models import settings
 from ..options import parse_options
 from . import nodes
+from .publish_options import publish_options
 from .rules import RuleFrame
 
 MOST_NODES = 1000
@@ -87,6 +88,11 @@ class Branch:
         if not callable(callback):
             raise SettingsError(f"{self._origin('rule')}: expected a function, got {callback!r}")
         return self._add(nodes.Rule, callback)
+
+    def publish(self, **options: Any) -> Branch:
+        """Send the source's finished records to an MQTT or Kafka broker. Gives this, unchanged."""
+        self._add(nodes.Publish, publish_options(options, self._origin("publish")))
+        return self
 
     def _origin(self, verb: str) -> str:
         return f"{self._draft.origin()}: {verb}"

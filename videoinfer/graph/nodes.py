@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from ..analytics.track_options import TrackOptions
 from ..models.settings import ModelSpec
+from .publish_options import PublishOptions
 from .rules import RuleFrame
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -92,3 +93,10 @@ class Track(Node):
 @dataclass(frozen=True)
 class Rule(Node):
     callback: Callable[[RuleFrame], object]
+
+
+@dataclass(frozen=True)
+class Publish(Node):
+    """Sends the source's finished records, wherever in the graph it stands."""
+
+    options: PublishOptions

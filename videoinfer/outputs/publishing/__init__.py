@@ -1,0 +1,6 @@
+"""Sending records to MQTT and Kafka brokers. docs/publishing.md describes the behaviour."""
+
+from .publisher import Publisher
+from .publishers import Publishers
+
+__all__ = ["Publisher", "Publishers"]

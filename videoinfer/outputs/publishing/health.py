@@ -1,0 +1,52 @@
+"""What is known of a publisher's broker, and the few lines that the log gets about it."""
+
+from __future__ import annotations
+
+import logging
+
+from ...media.urls import redact
+
+log = logging.getLogger(__name__)
+
+_MOST_REMARKS = 20
+
+
+class Health:
+    """Written by the publisher's thread, apart from `say_once`, and read by any."""
+
+    def __init__(self, name: str) -> None:
+        self.connected = False
+        self.connection_failures = 0
+        self.last_error: str | None = None
+        self._name = name
+        self._outage: str | None = None
+        self._said: set[str] = set()
+
+    def failed(self, reason: str, *, refused: bool = False) -> None:
+        """A connection was lost, or could not be made."""
+        self.connected = False
+        self.connection_failures += 1
+        self.last_error = reason = redact(reason)
+        if refused and self._outage != "refused":
+            log.warning("%s: %s. Its messages count as errors for now", self._name, reason)
+            self._outage = "refused"
+        elif not self._outage:
+            log.warning("%s: no connection: %s. Trying again", self._name, reason)
+            self._outage = "away"
+
+    def working(self) -> None:
+        """More than connected: a broker that hangs up at each message has not returned."""
+        if self._outage:
+            self._outage = None
+            # At the level of the loss, so that whoever saw that sees this.
+            log.warning("%s: connected", self._name)
+
+    def refused(self, reason: str) -> None:
+        """A message will never be delivered."""
+        self.last_error = reason = redact(reason)
+        self.say_once(f"a message was not delivered: {reason}")
+
+    def say_once(self, remark: str) -> None:
+        if remark not in self._said and len(self._said) < _MOST_REMARKS:
+            self._said.add(remark)
+            log.warning("%s: %s", self._name, remark)
