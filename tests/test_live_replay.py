@@ -278,7 +278,9 @@ def test_new_codec_settings_survive_the_drop_of_their_keyframe(written, tmp_path
         with av.open(written(wide)) as second:
             packets += list(second.demux())[12:48]
             extradata = second.streams.video[0].codec_context.extradata
-        settings = av.packet.PacketSideData(av.packet.packet_sidedata_type_from_literal("new_extradata"), len(extradata))
+        settings = av.packet.PacketSideData(
+            av.packet.packet_sidedata_type_from_literal("new_extradata"), len(extradata)
+        )
         settings.update(extradata)
         packets[12].set_sidedata(settings)
         for packet in packets:

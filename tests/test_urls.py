@@ -21,10 +21,16 @@ def test_only_a_scheme_with_slashes_makes_a_url():
         ("rtsp://admin:a/b?c#d%@cam/1", "rtsp://admin:a%2Fb%3Fc%23d%25@cam/1"),
         ("rtsp://admin:123#@cam/1#UDP", "rtsp://admin:123%23@cam/1#udp"),
         ("rtsp://admin:p@ss#1@cam/1", "rtsp://admin:p%40ss%231@cam/1"),
-        ("rtsps://me@x.org:a b:é@[::1]:322/a b", "rtsps://me%40x.org:a%20b%3A%C3%A9@[::1]:322/a%20b"),
+        (
+            "rtsps://me@x.org:a b:é@[::1]:322/a b",
+            "rtsps://me%40x.org:a%20b%3A%C3%A9@[::1]:322/a%20b",
+        ),
         ("rtsp://admin:@cam", "rtsp://admin:@cam"),
         ("http://cam/a@2x.ts", "http://cam/a@2x.ts"),
-        ("http://10.0.0.1:80/v?user=a@x.org&pwd=b#c", "http://10.0.0.1:80/v?user=a@x.org&pwd=b%23c"),
+        (
+            "http://10.0.0.1:80/v?user=a@x.org&pwd=b#c",
+            "http://10.0.0.1:80/v?user=a@x.org&pwd=b%23c",
+        ),
     ],
 )
 def test_check_quotes_what_is_unambiguous(typed, checked):

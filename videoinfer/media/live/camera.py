@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
 import random
@@ -35,6 +36,7 @@ class Camera(Supply):
         super().__init__(timing)
         self._url = check_url(url)
         self._label = redact(self._url)
+        self._uses_tls = self._url.startswith(("rtsps", "rtmps", "https"))
         self._pacer = pacer
         self._announce = announce
         self._stopped = threading.Event()
@@ -97,6 +99,8 @@ class Camera(Supply):
             # Each protocol reports a timeout as another error.
             if time.monotonic() - started >= patience:
                 return f"cannot connect (no video came within {patience:g} s)"
+            if isinstance(error, av.FFmpegError) and error.errno == errno.EIO and self._uses_tls:
+                return "cannot connect (TLS failed: is its certificate trusted? See docs/live.md)"
             return f"cannot connect ({_reason(error)})"
         try:
             if connection.is_finite and self._live_playlist:
@@ -117,6 +121,8 @@ class Camera(Supply):
         count, fault = self.count, None
         try:
             self._read(connection)
+        except IndexError:
+            pass  # At the end, PyAV trips over streams that appeared on the way.
         except Exception as error:
             fault = f"the connection broke ({_reason(error)})"
         if self._cut_off:
@@ -156,7 +162,7 @@ class Camera(Supply):
                 # The reader sees the gap in the indices, and waits for a keyframe.
                 self.count += is_frame
                 continue
-            self._put(packet, track, due, size, is_frame)
+            self._put(packet, packet.pts, track, due, is_frame)
             if len(queue) == 1:
                 self._announce(due)
 

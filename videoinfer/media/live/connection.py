@@ -10,7 +10,7 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from ..reader import _OPEN_ARGUMENTS
+from ..demuxer import _OPEN_ARGUMENTS
 from ..urls import split_flags
 from .interrupt import can_interrupt, exit_guard
 from .supply import Strides, Track, video_stream
@@ -84,7 +84,7 @@ class Connection:
         self.is_finite = scheme == "http" and name != "mpjpeg" and bool(length)
         self._untimed = name in _UNTIMED and not self.is_finite
         self.is_paced = scheme == "http" and not self._untimed
-        self.track = Track.of(self.stream)
+        self.track = Track.of(self.stream, bare=name in ("hls", "mpegts", "rtsp"))
         if self._untimed:
             self.track = replace(self.track, tick_seconds=1e-6)
         self._strides = Strides(self.track)

@@ -9,9 +9,10 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 from ...errors import SourceError
-from ...pictures import ColourStandard, Picture
-from ..frames import FrameWrapper, display_turn, yuv_layout
-from ..nvdec import NVDEC_CODECS, NvdecPool, StreamFormat
+from ...pictures import Picture
+from ..appearance import Appearance
+from ..frames import Untagged, check_size
+from ..nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 from .supply import Track
 
 # The driver opens one decoder at a time. If feeds queued there, they would hold every thread of
@@ -35,11 +36,11 @@ class LiveDecoder:
     """For one thread at a time. `prepare` it at a keyframe before decoding from there.
 
     Attributes:
-        name: "nvdec", "software" or "nvdec+software", as for a file; None until it is open.
+        name: "nvdec" or "software", whichever is at work now; None until one is open.
     """
 
     def __init__(
-        self, codec_threads: int, nvdec: NvdecPool | None, untagged: ColourStandard | None
+        self, codec_threads: int, nvdec: NvdecPool | None, untagged: Untagged | None
     ) -> None:
         self.name: str | None = None
         self.software_reason: str | None = None
@@ -50,8 +51,9 @@ class LiveDecoder:
         self._borrowed: StreamFormat | None = None
         self._context: VideoCodecContext | None = None
         self._software: VideoCodecContext | None = None
+        self._appearance: Appearance | None = None
         self._signature: tuple[object, ...] = ()
-        self._format_changed = False
+        self._changed = False
         self._just_flushed = False
         self._spoilt = False
 
@@ -61,9 +63,7 @@ class LiveDecoder:
         Raises:
             SourceError: The keyframe cannot be decoded.
         """
-        if track.software is self._software and not (
-            self._spoilt or (is_first and self._format_changed)
-        ):
+        if track.software is self._software and not (self._spoilt or (is_first and self._changed)):
             return True
         uses_nvdec = self._nvdec and track.software.codec.canonical_name in NVDEC_CODECS
         if uses_nvdec and not _opening_turn.acquire(blocking=False):
@@ -78,50 +78,55 @@ class LiveDecoder:
         return True
 
     def _open(self, track: Track, keyframe: Any, *, is_first: bool) -> None:
-        # What the container says of the pixels holds for the start, and the video may have changed.
-        aspect = track.pixel_aspect if is_first or not self._format_changed else None
+        stated_aspect = track.pixel_aspect if is_first or not self._changed else None
         self._software, software = None, track.software
         if not software.is_open:
+            check_size((software.width, software.height))
             # Each frame thread would delay the picture by a frame.
             software.thread_type = "SLICE"
             software.thread_count = self._codec_threads
             if software.codec.name == "libdav1d":
                 software.options = {"max_frame_delay": "1"}
-        # As for a file, only software gives the display matrix and the true size.
+        # As for a file, only software gives the container's display matrix.
         first = _decode_alone(software, keyframe)
         if first is None:
             raise SourceError("a keyframe gave no picture")
-        self._turn = display_turn(first, software.codec.canonical_name)
-        self._size = first.width, first.height
-        self._aspect = aspect or float(software.sample_aspect_ratio or 1)
-        self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
+        appearance = Appearance(software, None, self._untagged)
+        appearance.pixel_aspect = stated_aspect or float(software.sample_aspect_ratio or 1)
+        appearance.wrapper(first, new_sequence=False)
         self.close()
-        self._context, self.name, self.software_reason = software, "software", None
+        self._context, self._appearance = software, appearance
+        self.name, self.software_reason = "software", None
+        self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
         if self._nvdec:
-            wanted = StreamFormat.of(software, first)
-            self.software_reason = self._open_nvdec(self._nvdec, wanted, keyframe)
-            if self.software_reason:
-                self._spoilt = True
+            try:
+                self._open_nvdec(self._nvdec, StreamFormat.of(software, first), keyframe)
+            except NvdecFailure as failure:
+                self.software_reason, self._spoilt = str(failure), True
                 self.close()
-                self._context = software
+                self._context, self._appearance = software, appearance
+        self._first_aspects = self._context.sample_aspect_ratio, appearance.pixel_aspect
         self._software, self._signature = software, ()
-        self._format_changed = self._spoilt = False
+        self._changed = self._spoilt = False
 
-    def _open_nvdec(self, pool: NvdecPool, wanted: StreamFormat, keyframe: Any) -> str | None:
-        """Move to NVDEC, or say why not."""
+    def _open_nvdec(self, pool: NvdecPool, wanted: StreamFormat, keyframe: Any) -> None:
         what = f"{wanted.codec} {wanted.pixel_format} {wanted.width}x{wanted.height}"
         if wanted.codec not in NVDEC_CODECS:
-            return f"NVDEC is not used for {wanted.codec}"
+            raise NvdecFailure(f"NVDEC is not used for {wanted.codec}")
         self._borrowed = wanted
         try:
             context = pool.borrow(wanted)
             frame = _decode_alone(context, keyframe)
         except av.FFmpegError as error:
-            return f"NVDEC refused {what} ({error.strerror})"
-        if frame is None or frame.sw_format is None or not yuv_layout(frame.sw_format.name):
-            return f"NVDEC does not decode {what}"
-        self._context, self.name = context, "nvdec"
-        return None
+            raise NvdecFailure(f"NVDEC refused {what} ({error.strerror})") from None
+        if frame is None:
+            raise NvdecFailure(f"NVDEC does not decode {what}")
+        appearance = Appearance(context, pool, self._untagged)
+        assert self._appearance
+        appearance.software_turn = self._appearance.turn
+        appearance.pixel_aspect = self._appearance.pixel_aspect
+        appearance.wrapper(frame, new_sequence=False)
+        self._context, self._appearance, self.name = context, appearance, "nvdec"
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """With None, the frames that it still holds."""
@@ -148,36 +153,43 @@ class LiveDecoder:
         if frame.is_corrupt:
             raise SourceError("a frame is damaged")
         signature = (
-            frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range
+            frame.width, frame.height, frame.format.name,
+            frame.colorspace, frame.color_range, frame.rotation,
         )  # fmt: skip
-        if signature != self._signature:
-            self._change_format(frame)
-            self._signature = signature
+        if signature != self._signature or frame.key_frame:
+            self._look_again(frame, signature)
         self._just_flushed = False
         try:
             return self._wrapper.wrap(frame) if wanted else None
         except av.FFmpegError as error:
             raise SourceError(f"a frame cannot be converted ({error.strerror})") from None
 
-    def _change_format(self, frame: av.VideoFrame) -> None:
-        assert self._context
-        if self._signature:
-            self._format_changed = True
+    def _look_again(self, frame: av.VideoFrame, signature: tuple[object, ...]) -> None:
+        assert self._context and self._appearance
+        if self._signature and signature[:3] != self._signature[:3]:
+            self._changed = True
             if self._just_flushed and self._borrowed:
-                # A flushed decoder does not notice the change, and keeps surfaces of the old size.
+                # A flushed decoder may miss the change, and keep surfaces of the old size.
                 self._spoilt = True
                 raise SourceError("the video changed its format while frames were dropped")
-            self._size = frame.width, frame.height
-            self._aspect = float(self._context.sample_aspect_ratio or self._aspect)
             self.frame_bytes = sum(plane.buffer_size for plane in frame.planes)
-        self._wrapper = FrameWrapper(frame, self._size, self._turn, self._aspect)
-        if self.name == "nvdec" and not self._wrapper.on_device:
-            self.name = "nvdec+software"
-            self.software_reason = f"the video changed to {frame.format.name}, beyond NVDEC"
+        if frame.key_frame:
+            # The container's aspect overrides the one that the stream began with, not others.
+            coded, (first_coded, stated) = self._context.sample_aspect_ratio, self._first_aspects
+            self._appearance.pixel_aspect = stated if coded == first_coded else float(coded or 1)
+        try:
+            self._wrapper = self._appearance.wrapper(frame, new_sequence=False)
+        except NvdecFailure as failure:
+            # The next keyframe moves it to software.
+            self._spoilt = True
+            raise SourceError(str(failure)) from None
+        self._changed |= self._appearance.changes > 0
+        self._signature = signature
 
     def close(self) -> None:
         if self._nvdec and self._borrowed:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
-            clean = not (self._spoilt or self._format_changed)
+            clean = not (self._spoilt or self._changed)
             self._nvdec.give_back(self._borrowed, self._context if clean else None)
-        self._borrowed = self._context = self._software = None
+        # An NVDEC decoder must be freed now, while the caller has the GPU's context current.
+        self._borrowed = self._context = self._software = self._appearance = None

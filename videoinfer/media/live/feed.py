@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...pictures import ColourStandard
+from ..frames import Untagged
 from ..nvdec import NvdecPool
 from .camera import Camera
 from .decoder import LiveDecoder
@@ -43,7 +43,7 @@ class Feed:
         loop: bool = False,
         codec_threads: int,
         nvdec: NvdecPool | None,
-        untagged: ColourStandard | None = None,
+        untagged: Untagged | None = None,
         timing: Timing = _DEFAULT_TIMING,
     ) -> None:
         self.ended = False
@@ -226,7 +226,7 @@ class Feed:
         self._supply.stop()
 
     def close(self) -> None:
-        """Stop, count what is left as dropped, and free the decoder. Call it as `take` is called."""
+        """Stop, count what is left as dropped, and free the decoder. Call it like `take`."""
         if not self._closed:
             self.stop()
             self._closed = self.ended = True

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import av
 
 from ...errors import SourceError
-from ..reader import _Container
+from ..bookmark import PacketMark
+from ..demuxer import Demuxer, Numbered
 from .supply import Arrival, Strides, Supply, Track
 from .timing import Timing
 
@@ -23,9 +23,9 @@ class Replay(Supply):
         super().__init__(timing)
         self._path = path
         self._loop = loop
-        self._file: _Container | None = None
-        self._packets: Iterator[Any] | None = None
-        self._first: tuple[int | None, int] = None, 0
+        self._file: Demuxer | None = None
+        self._packets: Iterator[Numbered] | None = None
+        self._first: PacketMark
         self._due = self._origin = 0.0
         self._begun = False
         self._has_key = False
@@ -67,17 +67,19 @@ class Replay(Supply):
             self._end_pass()
         self.finished = True
 
-    def _read(self, packets: Iterator[Any]) -> None:
-        packet = next(packets, None)
-        if packet is None:
+    def _read(self, packets: Iterator[Numbered]) -> None:
+        numbered = next(packets, None)
+        if numbered is None:
             self._end_pass()
-        elif self._has_key or packet.is_keyframe:
+            return
+        _, timestamp, packet = numbered
+        if self._has_key or packet.is_keyframe:
             self._has_key = True
             is_frame = not packet.is_discard
             stride = self._strides.before(packet.dts)
-            if is_frame and self._begun:
+            if is_frame and self.count:
                 self._due += stride
-            self._put(packet, self._track, self._due, packet.size, is_frame)
+            self._put(packet, timestamp, self._track, self._due, is_frame)
 
     def _end_pass(self) -> None:
         self._packets = None
@@ -85,6 +87,8 @@ class Replay(Supply):
             self.queue.append(Arrival(None, self._track, self._due, self.count))
         else:
             self.message = self.message or "it has no keyframe"
+        if self._file and not self._loop:
+            self.message = self.message or self._file.fault()
         self.finished = not (self._loop and self._has_key)
 
     def _start_pass(self) -> None:
@@ -94,32 +98,27 @@ class Replay(Supply):
         self._track = replace(self._track, start_seconds=played if self._begun else 0)
         self._strides = Strides(self._track)
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[Numbered]:
         self.close()
-        if not self._path.is_file():
-            raise SourceError("it is not a regular file" if self._path.exists() else "no such file")
-        self._file = _Container(self._path, 1)
-        self._track = Track.of(self._file.stream)
-        packets = self._file.packets
-        first = next(packets, None)
+        self._file = file = Demuxer(self._path)
+        self._track = Track.of(file.stream, bare=file.bare)
+        first = next(file.packets, None)
         if first is None:
             raise SourceError("it has no frame that can be decoded")
-        self._first = first.pts, first.size
-        return chain([first], packets)
+        number, timestamp, packet = first
+        self._first = PacketMark(number, packet.pos, packet.size, timestamp)
+        return chain([first], file.packets)
 
-    def _rewind(self) -> Iterator[Any] | None:
+    def _rewind(self) -> Iterator[Numbered] | None:
         """Seeking is far cheaper than opening again, but not all formats come back to the start."""
-        if self._file is None or self._first[0] is None:
+        if self._file is None:
             return None
+        steps = self._file.find(self._first, seek=True)
         try:
-            self._file._container.seek(self._first[0], stream=self._file.stream)
-            packets = self._file.packets = self._file._read_packets()
-            first = next(packets, None)
-        except av.FFmpegError:
-            return None
-        if first is None or (first.pts, first.size) != self._first:
-            return None
-        return chain([first], packets)
+            while True:
+                next(steps)
+        except StopIteration as end:
+            return chain([end.value], self._file.packets) if end.value else None
 
     def close(self) -> None:
         super().close()

@@ -12,6 +12,7 @@ import av
 
 from ...errors import SourceError
 from ...pictures import Picture
+from ..timestamps import Timestamps
 from .decoder import LiveDecoder
 from .supply import Arrival, Track
 from .timeline import Timeline
@@ -39,8 +40,7 @@ class LiveFrame:
 class Sequence:
     """Is given every arrival in order, to `decode` or to `drop`.
 
-    After any gap it waits for a keyframe. Each packet goes into the decoder with its index for a
-    timestamp, so each frame that comes out names its packet.
+    After any gap it waits for a keyframe.
 
     Attributes:
         frames: Those whose fate is settled, which is also the number of the next.
@@ -57,7 +57,9 @@ class Sequence:
         self._timeline = Timeline()
         self._track: Track | None = None
         self._next_index = 0
-        self._held: dict[int, int | None] = {}
+        # The indices of the packets in the decoder, oldest first.
+        self._held: dict[int, None] = {}
+        self._timestamps: Timestamps
         self._key: tuple[int, int | None] | None = None
         self._at_first_key = False
         self._new_extradata: Any = None
@@ -80,7 +82,10 @@ class Sequence:
                 self.fault = str(error)
             else:
                 self.needs_key = False
-                self._key = keyframe.index, keyframe.packet.pts
+                self._key = keyframe.index, keyframe.timestamp
+                track = keyframe.track
+                wild_seconds = max(2, 8 * track.frame_seconds)
+                self._timestamps = Timestamps(wild_seconds / (track.tick_seconds or 1))
         return True
 
     def decode(self, arrival: Arrival, *, withhold: bool = False) -> None:
@@ -95,13 +100,12 @@ class Sequence:
         if self.needs_key:
             self._lose(arrival.is_frame, failed=bool(self.fault))
             return
-        timestamp = packet.pts
         if self._key and self._leads_keyframe(arrival, *self._key):
             self._lose(arrival.is_frame and not self._at_first_key, failed=bool(self.fault))
             return
         if arrival.is_frame:
-            self._held[arrival.index] = timestamp
-        packet.pts = arrival.index if arrival.is_frame else None
+            self._held[arrival.index] = None
+            self._timestamps.put(arrival.index, arrival.timestamp)
         self._due, self._withhold = arrival.due, withhold
         try:
             if packet.is_corrupt:
@@ -118,7 +122,7 @@ class Sequence:
         self._notice(arrival)
         self._next_index += arrival.is_frame
         if self._at_first_key and arrival.is_key:
-            self._timeline.advance(arrival.packet.pts, self.frames, arrival.due)
+            self._timeline.advance(arrival.timestamp, self.frames, arrival.due)
         self._at_first_key = False
         self._break_off()
         self._lose(arrival.is_frame, failed=False)
@@ -127,9 +131,8 @@ class Sequence:
         """Settle the next decoded frame."""
         frame, held, number = self.decoded.popleft(), self._held, self.frames
         index = frame.pts
-        if index not in held:
+        if index is None or index not in held:
             return None
-        timestamp = held[index]
         if len(held) > 1:
             self._interlaced = frame.interlaced_frame
         try:
@@ -139,11 +142,8 @@ class Sequence:
             return None
         del held[index]
         self.frames, self.fault = number + 1, None
-        assert self._track
         due = self._due
-        seconds = self._timeline.advance(
-            frame.dts if self._track.timed_by_dts else timestamp, number, due
-        )
+        seconds = self._timeline.advance(self._timestamps.take(index, frame), number, due)
         if picture is not None:
             return LiveFrame(number, seconds, due, time.time() - time.monotonic() + due, picture)
         if self._withhold:
@@ -174,12 +174,12 @@ class Sequence:
 
     def _leads_keyframe(self, arrival: Arrival, index: int, timestamp: int | None) -> bool:
         """Whether it is shown before the keyframe, and so may refer to frames before that."""
-        own = arrival.packet.pts
+        own = arrival.timestamp
         if arrival.index == index and arrival.is_key:
             return False
         near = arrival.index <= index + _REORDER_PACKETS and not arrival.is_key
         if near and own is not None and timestamp is not None and own < timestamp:
-            return not arrival.track.timed_by_dts
+            return True
         self._key, self._at_first_key = None, False
         return False
 
@@ -190,7 +190,7 @@ class Sequence:
             except SourceError as error:
                 self._break_off(str(error))
             coming = {frame.pts for frame in self.decoded}
-            held = {index: stamp for index, stamp in self._held.items() if index in coming}
+            held = dict.fromkeys(index for index in self._held if index in coming)
             self._gave_no_frame(len(self._held) - len(held))
             self._held = held
 

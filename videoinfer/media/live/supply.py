@@ -24,6 +24,7 @@ class Track:
     """The video of one connection, or of one pass through a file. It outlives its container.
 
     Attributes:
+        pixel_aspect: What the container says of the start, which overrides the codec.
         start_seconds: For a pass through a file, how long all passes before it were.
     """
 
@@ -31,20 +32,18 @@ class Track:
     tick_seconds: float
     frame_seconds: float
     pixel_aspect: float | None
-    timed_by_dts: bool
     start_seconds: float | None = None
 
     @classmethod
-    def of(cls, stream: av.VideoStream) -> Track:
+    def of(cls, stream: av.VideoStream, *, bare: bool) -> Track:
+        """A `bare` stream's pixel aspect comes from wherever probing stopped, so it is left out."""
         # A short probe may take the time base for the rate.
         rate = float(stream.guessed_rate or 0)
         return cls(
             stream.codec_context,
             float(stream.time_base or 0),
             1 / rate if 0 < rate <= _HIGHEST_RATE else 1 / 25,
-            float(stream.sample_aspect_ratio or 0) or None,
-            # AVI stores no display times, and FFmpeg's guesses at them are out of order.
-            stream.container.format.name == "avi",
+            None if bare else float(stream.sample_aspect_ratio or 0) or None,
         )
 
 
@@ -72,6 +71,7 @@ class Arrival:
     track: Track
     due: float
     index: int
+    timestamp: int | None = None
     size: int = 0
     is_key: bool = False
     is_frame: bool = False
@@ -125,11 +125,17 @@ class Supply:
         count = self.count
         return next((early.index for early in self.queue.copy() if early.due > now), count)
 
-    def _put(self, packet: Any, track: Track, due: float, size: int, is_frame: bool) -> None:
+    def _put(
+        self, packet: Any, timestamp: int | None, track: Track, due: float, is_frame: bool
+    ) -> None:
+        """The packet gets its index for a `pts`, so that the frame from it will name it."""
+        index, size = self.count, packet.size
+        packet.pts = index if is_frame else None
         self._bytes_queued += size
-        index = self.count
         self.count = index + is_frame
-        self.queue.append(Arrival(packet, track, due, index, size, packet.is_keyframe, is_frame))
+        self.queue.append(
+            Arrival(packet, track, due, index, timestamp, size, packet.is_keyframe, is_frame)
+        )
 
     def fill(self, now: float) -> None:
         """On the reader's thread: queue what is due, if no other thread does."""
