@@ -4,6 +4,7 @@ import contextlib
 import gc
 import http.server
 import logging
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import pytest
 
 from videoinfer.media.live import interrupt
 
-from .conftest import ROOT
+from .conftest import ROOT, need
 from .support.cameras import (
     LOOP,
     PASSWORD,
@@ -188,6 +189,29 @@ def test_password_opens_the_camera_and_shows_nowhere(server, caplog):
     assert "wr0ngPw" not in seen and "s3cr" not in seen
 
 
+def test_a_certificate_is_checked_unless_the_url_says_not_to(tmp_path, monkeypatch):
+    need(shutil.which("openssl"), "openssl is not installed")
+    key, certificate, port = str(tmp_path / "key"), str(tmp_path / "certificate"), free_port()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost".split()
+    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = {"rtspEncryption": "optional", "rtspServerKey": key, "rtspServerCert": certificate}
+    url = f"rtsps://localhost:{port}/tls"
+
+    def outcome(url):
+        with taking(url) as taker:
+            taker.until(lambda: taker.frames or taker.feed.message)
+            return taker.feed.message
+
+    with (
+        MediaMtx(**tls, rtspsAddress=f"127.0.0.1:{port}", rtspTransports=["tcp"]) as server,
+        Camera(server.url("tls")),
+    ):
+        assert "certificate" in outcome(url)
+        assert outcome(f"{url}#unverified") is None
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)
+        assert outcome(url) is None
+
+
 def test_queue_is_bounded_when_nothing_is_taken():
     timing = replace(PATIENT, queue_bytes=1500)
     with HttpCamera() as camera, taking(camera.url, timing) as taker:
@@ -272,7 +296,8 @@ def test_a_server_cannot_point_at_a_local_file(tmp_path, route):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(302 if route == "redirect" else 200)
-            self.send_header("Location", local.as_uri()) if route == "redirect" else None
+            if route == "redirect":
+                self.send_header("Location", local.as_uri())
             self.end_headers()
             lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", "#EXTINF:1,", local.as_uri()]
             self.wfile.write("\n".join([*lines, "#EXT-X-ENDLIST\n"]).encode())

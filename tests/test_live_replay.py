@@ -183,11 +183,66 @@ def test_a_refusing_nvdec_leaves_software_and_the_reason(written, clock):
     assert taker.feed.decoder == "software" and given_back == [None]
     assert "NVDEC refused h264 yuv420p 320x240" in taker.feed.software_reason
 
-    with stepping(written(REORDERED), nvdec=pool) as taker:
+
+def test_a_file_loses_nothing_while_other_feeds_open_their_decoders(written, clock):
+    with stepping(written(REORDERED), nvdec=SoftwarePool(0, capacity=4)) as taker:
         with decoder._opening_turn:
             assert play(taker, clock, 6)[0] == [] and taker.feed.decoder is None
         frames, worst = play(taker, clock, 1)
         assert frames[0].number == taker.feed.dropped == 0 and worst < 0.02
+
+
+class SoftwarePool(NvdecPool):
+    """Lends software decoders, so that the lending itself runs without a GPU."""
+
+    opened = 0
+
+    def _open(self, wanted):
+        self.opened += 1
+        context = av.CodecContext.create(wanted.codec, "r")
+        context.extradata, context.thread_count = wanted.extradata, 1
+        return context
+
+    def decoded(self, frame):
+        return frame.width < 400 or self.takes_wide
+
+
+def test_a_lent_decoder_serves_loops_drops_and_the_next_feed(written, clock):
+    pool, clip = SoftwarePool(0, capacity=4), Clip(rotation=90, frames=24)
+    for _ in range(2):
+        with stepping(written(clip), loop=True, nvdec=pool) as taker:
+            play(taker, clock, 1.2)
+            clock.now += 0.7
+            play(taker, clock, 1)
+        assert taker.feed.decoder == "nvdec" and taker.feed.dropped and not taker.feed.failed
+        check_like_reader(taker.frames, written(clip))
+    assert (pool.opened, pool._lent) == (1, 0)
+
+
+@pytest.mark.parametrize("takes_wide", [True, False])
+def test_a_lent_decoder_is_replaced_when_it_may_miss_a_change(two_sizes, clock, takes_wide):
+    pool = SoftwarePool(0, capacity=4)
+    pool.takes_wide = takes_wide
+    with stepping(two_sizes, nvdec=pool) as taker:
+        play(taker, clock, 0.5)
+        clock.now += 0.6 * takes_wide
+        play(taker, clock, 2)
+    assert [frame.number for frame in taker.frames if frame.number >= 24] == list(range(36, 48))
+    assert taker.feed.failed >= 12 and (pool.opened, pool._lent) == (2, 0)
+    assert taker.feed.decoder == ("nvdec" if takes_wide else "software")
+    check_like_reader(taker.frames, two_sizes)
+
+
+def test_untagged_video_takes_the_matrix_that_is_asked_for(written, clock):
+    matrices = []
+    for clip, untagged in [
+        (Clip(), None),
+        (Clip(tagged=False), "bt709"),
+        (Clip(tagged=False), None),
+    ]:
+        with stepping(written(clip), untagged=untagged) as taker:
+            matrices.append(play(taker, clock, 1)[0][0].picture.format.to_rgb)
+    assert np.allclose(matrices[0], matrices[1]) and not np.allclose(matrices[0], matrices[2])
 
 
 def test_unwanted_frames_are_skipped(written, clock):

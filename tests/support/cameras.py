@@ -65,9 +65,10 @@ def _free_rtp_port():
 
 
 class MediaMtx:
-    """A MediaMTX process. Anyone may publish; to read a path named `locked...` takes PASSWORD."""
+    """A MediaMTX process. Anyone may publish; to read a path named `lock...` takes PASSWORD."""
 
-    def __init__(self):
+    def __init__(self, **settings):
+        self._more_settings = settings
         need(shutil.which("mediamtx"), "MediaMTX is not installed")
         self.ports = {name: free_port() for name in ("rtsp", "rtmp", "hls")}
 
@@ -78,7 +79,10 @@ class MediaMtx:
 
     def _settings(self):
         rtp = _free_rtp_port()
-        anyone = [{"action": "publish"}, {"action": "read", "path": "~^[^l]|^l[^o]|^lo[^c]"}]
+        anyone = [
+            {"action": "publish"},
+            {"action": "read", "path": "~^.{0,3}$|^[^l]|^l[^o]|^lo[^c]|^loc[^k]"},
+        ]
         return {
             "logLevel": "error",
             "readTimeout": "120s",
@@ -94,6 +98,7 @@ class MediaMtx:
                 {"user": USER, "pass": PASSWORD, "permissions": [{"action": "read"}]},
             ],
             "paths": {"all_others": {}},
+            **self._more_settings,
         }
 
     def __enter__(self):

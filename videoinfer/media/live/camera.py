@@ -56,6 +56,11 @@ class Camera(Supply):
         self._stopped.set()
         self._cut()
 
+    def close(self) -> None:
+        super().close()
+        # Memory should come back now, and not when the garbage collector finds a cycle.
+        self._announce, self._live_playlist = lambda _: None, None
+
     def join(self, timeout: float | None) -> bool:
         self._thread.join(timeout)
         return not self._thread.is_alive()

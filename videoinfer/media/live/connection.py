@@ -68,7 +68,8 @@ class Connection:
             self.container: InputContainer = av.open(
                 url,
                 "r",
-                container_options=_options(scheme, flags, timing),
+                # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
+                options=_options(scheme, flags, timing),
                 timeout=(timing.open_seconds, read_timeout),
                 **_OPEN_ARGUMENTS,
             )

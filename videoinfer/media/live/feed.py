@@ -233,6 +233,7 @@ class Feed:
             self._sequence.finish(self._supply.count_due(time.monotonic()))
             self._decoder.close()
             self._supply.close()
+            self._on_ready = lambda: None
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait for a stopped feed's thread. False if it is still waiting to connect."""

@@ -157,7 +157,7 @@ class Sequence:
         self.decoded.clear()
         self._lose(len(self._held) + max(0, count - self._next_index), failed=False)
         self._held.clear()
-        self._next_index = count
+        self._next_index, self._track = count, None
 
     def _notice(self, arrival: Arrival) -> None:
         """See whether it follows on from the one before. Safe to repeat."""
