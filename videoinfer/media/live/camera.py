@@ -82,12 +82,12 @@ class Camera(Supply):
                 self.finished = True
                 self._announce(time.monotonic())
                 return
-            self.message = fault
-            if self.state == "running":
-                self.state = "reconnecting"
             if not self._loss_logged:
                 self._loss_logged = True
                 log.warning("%s: %s; trying again until it is back", self._label, fault)
+            self.message = fault
+            if self.state == "running":
+                self.state = "reconnecting"
             if self.count > count and time.monotonic() - started > timing.last_retry_seconds:
                 pause = timing.first_retry_seconds
             # Cameras that were lost together should not all come knocking together.
