@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, ImageCms
 import videoinfer as vi
 from videoinfer.media.clock import Clock
 
-from .support.clips import Clip
+from .support.clips import COLOURS, Clip
+from .support.reading import opened
 
 HEVC10 = {"codec": "libx265", "pixel_format": "yuv420p10le"}
 CLIPS = {
@@ -162,3 +163,18 @@ def test_a_path_that_the_system_refuses_fails_alone(shapes_model, tmp_path, capl
     results = list(vi.run([tmp_path / ("x" * 300), path], model=shapes_model, device="cpu"))
     Clip().check(results)
     assert len(f"{results[0].source}.jsonl") < 255 and "xxx: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("clip", "untagged"),
+    [
+        (Clip(frames=1, standard="bt709", tagged=False), "bt709"),
+        (Clip(frames=1, size=(1280, 720), standard="bt601", tagged=False), "bt601"),
+        (Clip(frames=1, standard="bt709"), "bt601"),
+    ],
+)
+def test_the_matrix_of_untagged_video_can_be_chosen(clip, untagged, tmp_path):
+    with opened(clip.write(tmp_path / "a.mp4"), untagged=untagged) as reader:
+        _, picture = reader.read()
+    samples = [plane[len(plane) // 4, plane.shape[1] // 5, 0] for plane in picture.planes]
+    assert picture.format.to_rgb @ [*samples, 1] == pytest.approx(COLOURS["rectangle"], abs=4)

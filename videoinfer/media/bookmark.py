@@ -25,12 +25,12 @@ class Entry(msgspec.Struct, frozen=True):
     """A keyframe from which decoding can start, and what it inherits.
 
     Attributes:
-        headers: The last keyframe up to this one that carried parameter sets.
+        headers: The keyframes, up to this one, that carried the parameter sets in force.
         turn: The display matrix in force, row by row.
     """
 
     packet: PacketMark
-    headers: PacketMark | None
+    headers: tuple[PacketMark, ...]
     turn: tuple[int, ...]
 
 

@@ -34,7 +34,7 @@ class _Keyframe:
     """What was known when a keyframe went in, kept until it comes out."""
 
     packet: PacketMark
-    headers: PacketMark | None
+    headers: tuple[PacketMark, ...]
     shape: Shape | None
     pixel_aspect: float
     follows_keyframe: bool
@@ -66,7 +66,7 @@ class Decoding:
         self._first_keyframe: Any = None
         self._latest_keyframe = -2
         self._header: bytes | None = None
-        self._header_mark: PacketMark | None = None
+        self._header_marks: tuple[PacketMark, ...] = ()
         self._shape: Shape | None = None
         self._stated_aspect = self._pixel_aspect = float(demuxer.stream.sample_aspect_ratio or 1)
 
@@ -107,7 +107,7 @@ class Decoding:
             if keyframe and keyframe.packet.number == number:
                 if self._codec == "dvvideo":
                     self.appearance.pixel_aspect = float(self.context.sample_aspect_ratio or 1)
-                new_sequence = keyframe.headers is keyframe.packet
+                new_sequence = bool(keyframe.headers) and keyframe.headers[0] is keyframe.packet
                 wrapper = self.appearance.wrapper(frame, new_sequence=new_sequence)
                 if self._can_start_at(keyframe, frame):
                     if not (entry and entry.packet.number == number):
@@ -126,7 +126,7 @@ class Decoding:
         self.context.flush_buffers()
         self._note_keyframe(number, timestamp, packet)
         self._send(packet)
-        return self._header_mark is not None and self._header_mark.number == number
+        return any(mark.number == number for mark in self._header_marks)
 
     def _decode(
         self, packets: Iterable[Numbered], timestamps: Timestamps
@@ -170,11 +170,13 @@ class Decoding:
                 same = first is not None and first.pixel_aspect == self._shape.pixel_aspect
                 self._pixel_aspect = self._stated_aspect if same else self._shape.pixel_aspect or 1
         if header:
-            self._header_mark = mark
+            self._header_marks = (mark,)
+        elif self._headers.has_picture_parameters(packet):
+            self._header_marks = (*self._header_marks[:1], mark)
         follows = number == self._latest_keyframe + 1
         self._latest_keyframe = number
         self._keyframes.append(
-            _Keyframe(mark, self._header_mark, self._shape, self._pixel_aspect, follows)
+            _Keyframe(mark, self._header_marks, self._shape, self._pixel_aspect, follows)
         )
 
     def _can_start_at(self, keyframe: _Keyframe, frame: av.VideoFrame) -> bool:

@@ -33,12 +33,15 @@ _OPTIONS = {
 # FFmpeg decodes a few frames on opening a video, before its size can be checked.
 _PROBING = {"max_pixels": str(8192 * 8192)}
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat")
-# These have no header or index, and can be entered at any packet.
-_BARE_STREAMS = frozenset({"h264", "hevc", "m4v", "mpeg", "mpegts", "mpegvideo"})
+# These have no header or index. All can be entered at any packet, but for two of them FFmpeg makes
+# up timestamps, which would then differ.
+_SEEKS_BY_BYTE = frozenset({"h264", "hevc", "mpeg", "mpegts"})
+_BARE_STREAMS = _SEEKS_BY_BYTE | {"m4v", "mpegvideo"}
 _DECODING_TIMES_ONLY = frozenset({"asf", "avi"})
 # Demuxers use these system codes for bad data.
 _BAD_DATA = frozenset({errno.EDOM, errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.ERANGE})
-_STILL_BYTES = (b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
+_JPEG = b"\xff\xd8\xff"
+_STILL_BYTES = (_JPEG, b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
 
 
 class Demuxer:
@@ -71,6 +74,8 @@ class Demuxer:
         self._container = av.open(
             "fd:",
             "r",
+            # FFmpeg does not know a JPEG that has a film behind it, as phones make them.
+            format="jpeg_pipe" if head.startswith(_JPEG) else None,
             options={} if image else _PROBING,
             container_options={"fd": str(self._file.fileno()), **_OPTIONS},
             **_OPEN_ARGUMENTS,
@@ -86,7 +91,7 @@ class Demuxer:
         self._format = self._container.format.name.partition(",")[0]
         self.bare = self._format in _BARE_STREAMS
         # A photograph may have more pictures behind it: a preview, a depth map or a film.
-        self._one_packet = head.startswith(b"\xff\xd8") and path.suffix.lower() in IMAGE_SUFFIXES
+        self._one_packet = head.startswith(_JPEG) and path.suffix.lower() in IMAGE_SUFFIXES
         self.tick_seconds = float(stream.time_base or 0)
         self.frame_seconds = 1 / float(stream.guessed_rate or 25)
         seconds = (stream.duration or 0) * self.tick_seconds or (
@@ -125,6 +130,11 @@ class Demuxer:
             return self._file.tell() < self._size
         return error.errno in errno.errorcode and error.errno not in _BAD_DATA
 
+    def index_starts_at_keyframe(self) -> bool:
+        """False too for an index that marks every entry, and so says nothing."""
+        index = self.stream.index_entries
+        return len(index) > 1 and index[0].is_keyframe and not index[1].is_keyframe
+
     def fault(self) -> str | None:
         """After the last packet: why there should have been more."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
@@ -151,13 +161,14 @@ class Demuxer:
 
     def _seek(self, mark: PacketMark) -> bool:
         """Move to the packet or a little before it, if there is a quick way. This loses count."""
-        index = self.stream.index_entries
-        if mark.position is None or not (self.bare or (len(index) and mark.timestamp is not None)):
+        index, by_byte = self.stream.index_entries, self._format in _SEEKS_BY_BYTE
+        by_time = not self.bare and len(index) and mark.timestamp is not None
+        if mark.position is None or not (by_byte or by_time):
             return False
         self.packets.close()
         self.packets = self._read()
         try:
-            if self.bare:
+            if by_byte:
                 self._container.seek(mark.position, unsupported_byte_offset=True)
             else:
                 # Matroska loads its index at the first seek. Past the end of an index, FFmpeg

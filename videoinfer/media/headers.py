@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,22 +10,17 @@ from av.video.codeccontext import VideoCodecContext
 
 # Headers come first in a packet, after small messages at most.
 _SEARCHED_BYTES = 4096
-_TO_NEXT_START = rb".*?(?=\0\0\0?\x01|\Z)"
-_H264_SPS, _HEVC_SPS = b"\x07\x27\x47\x67", b"\x42"
-_MPEG = rb"\xb3.{4}"  # Size, aspect and rate. The bit rate, which follows, may vary.
-_AFTER_START_CODE = {
-    codec: re.compile(rb"\0\0\x01(" + pattern + rb")", re.DOTALL)
-    for codec, pattern in {
-        "h264": b"[" + _H264_SPS + b"]" + _TO_NEXT_START,
-        "hevc": _HEVC_SPS + _TO_NEXT_START,
-        "mpeg1video": _MPEG,
-        "mpeg2video": _MPEG,
-        "mpeg4": rb"[\x20-\x2f]" + _TO_NEXT_START,
-    }.items()
+# By codec, the bytes that begin a unit of each kind.
+_SEQUENCE = {
+    "h264": b"\x07\x27\x47\x67",
+    "hevc": b"\x42",
+    "mpeg1video": b"\xb3",
+    "mpeg2video": b"\xb3",
+    "mpeg4": bytes(range(0x20, 0x30)),
 }
-# For codecs whose units may have lengths in place of start codes: the byte of the extradata that
-# says how long those are, and the first bytes of a sequence parameter set.
-_AFTER_LENGTH = {"h264": (4, _H264_SPS), "hevc": (21, _HEVC_SPS)}
+_PICTURE_PARAMETERS = {"h264": b"\x08\x28\x48\x68", "hevc": b"\x44"}
+# Where units may have lengths in place of start codes, this byte of the extradata sizes them.
+_LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
 
 
 @dataclass(frozen=True)
@@ -42,26 +36,34 @@ class Headers:
 
     def __init__(self, context: VideoCodecContext) -> None:
         self._codec, self._extradata = context.codec.canonical_name, context.extradata
-        self._pattern = _AFTER_START_CODE.get(self._codec)
         self._length_bytes = 0
-        if self._codec in _AFTER_LENGTH and self._extradata and self._extradata[0] == 1:
-            index, self._first_bytes = _AFTER_LENGTH[self._codec]
-            self._length_bytes = 1 + (self._extradata[min(index, len(self._extradata) - 1)] & 3)
+        extradata, index = self._extradata or b"", _LENGTH_SIZE_AT.get(self._codec)
+        if index and len(extradata) > index and extradata[0] == 1:
+            self._length_bytes = 1 + (extradata[index] & 3)
 
     def find(self, keyframe: Any) -> bytes | None:
+        """The sequence header that the packet carries."""
         if keyframe.has_sidedata("new_extradata"):
             return bytes(keyframe.get_sidedata("new_extradata"))
-        if not self._pattern:
+        header = self._unit(keyframe, _SEQUENCE)
+        # After its size, aspect and rate, MPEG-2 gives a bit rate, which may vary.
+        return header[:5] if header and header[0] == 0xB3 else header
+
+    def has_picture_parameters(self, keyframe: Any) -> bool:
+        return self._unit(keyframe, _PICTURE_PARAMETERS) is not None
+
+    def _unit(self, packet: Any, kinds: dict[str, bytes]) -> bytes | None:
+        if not (first_bytes := kinds.get(self._codec)):
             return None
-        data = memoryview(keyframe)[:_SEARCHED_BYTES]
+        data = bytes(memoryview(packet)[:_SEARCHED_BYTES])
         if not self._length_bytes:
-            match = self._pattern.search(data)
-            return bytes(match[1]) if match else None
+            units = data.split(b"\0\0\1")[1:]
+            return next((unit for unit in units if unit and unit[0] in first_bytes), None)
         end = 0
         while (start := end + self._length_bytes) < len(data):
             end = start + int.from_bytes(data[end:start])
-            if data[start] in self._first_bytes:
-                return bytes(data[start:end])
+            if data[start] in first_bytes:
+                return data[start:end]
         return None
 
     def shape(self, keyframe: Any) -> Shape | None:
@@ -70,7 +72,7 @@ class Headers:
         PyAV's frames do not tell their pixel aspect, and the stream's own decoder has run ahead
         by the time that a frame comes out, further with more threads.
         """
-        if not self._pattern:
+        if self._codec not in _SEQUENCE:
             return None
         context = cast(VideoCodecContext, av.CodecContext.create(self._codec, "r"))
         context.extradata, context.thread_count = self._extradata, 1

@@ -48,6 +48,14 @@ class StreamFormat:
             context.reorder_depth,
         )
 
+    def configure(self, context: VideoCodecContext) -> None:
+        context.extradata = self.extradata
+        context.width, context.height = self.width, self.height
+        context.colorspace, context.color_range = self.colorspace, self.color_range
+        context.reorder_depth = self.reorder_depth
+        # More threads can ask for more surfaces than NVDEC has.
+        context.thread_count = 1
+
 
 class NvdecFailure(Exception):
     """NVDEC cannot go on with a stream. The message says why."""
@@ -100,10 +108,5 @@ class NvdecPool:
             options={"primary_ctx": "0", "current_ctx": "1"},
         )
         context = cast(VideoCodecContext, av.CodecContext.create(wanted.codec, "r", acceleration))
-        context.extradata = wanted.extradata
-        context.width, context.height = wanted.width, wanted.height
-        context.colorspace, context.color_range = wanted.colorspace, wanted.color_range
-        context.reorder_depth = wanted.reorder_depth
-        # More threads can ask for more surfaces than NVDEC has.
-        context.thread_count = 1
+        wanted.configure(context)
         return context

@@ -77,6 +77,8 @@ class Playback:
         # The first frame is always decoded in software: that alone gives the container's display
         # matrix, which a reused NVDEC decoder knows nothing of.
         self._decoding = decoding = Decoding(self.demuxer, software, None, self._untagged)
+        # A keyframe can be too damaged to be known for one.
+        decoding.damaged = self.demuxer.count > 1 and self.demuxer.index_starts_at_keyframe()
         self.frames = decoding.frames(self._opening(opening))
         self._first = first = next(self.frames, None)
         self._started = True
@@ -110,6 +112,7 @@ class Playback:
             self._decoding = Decoding(self.demuxer, pool.borrow(wanted), pool, self._untagged)
         except av.FFmpegError as error:
             raise NvdecFailure(f"NVDEC refused {what} ({error.strerror})") from error
+        self._decoding.damaged = software.damaged
         self._decoding.appearance.software_turn = software.appearance.turn
         self.frames = self._decoding.frames(chain(opening, self.demuxer.packets))
         self._first = next(self.frames, None)
@@ -132,10 +135,11 @@ class Playback:
         """Go to that frame in short steps. None if it is not found as described."""
         entry, decoding, self._first = target.entry, self._decoding, None
         assert decoding
-        if entry.headers and decoding.fed < entry.headers.number < entry.packet.number:
-            found = yield from self.demuxer.find(entry.headers, seek=seek)
-            if not (found and decoding.take_headers(*found)):
-                return None
+        for mark in entry.headers:
+            if decoding.fed < mark.number < entry.packet.number:
+                found = yield from self.demuxer.find(mark, seek=seek)
+                if not (found and decoding.take_headers(*found)):
+                    return None
         found = yield from self.demuxer.find(entry.packet, seek=seek)
         if not found:
             return None

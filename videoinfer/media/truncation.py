@@ -17,6 +17,7 @@ _HEAD_BYTES = 4096
 _MATROSKA_SEGMENT, _MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _FLV_FILE_SIZE = b"\0\x08filesize\0"
+_JPEG_START_OF_SCAN, _JPEG_END = 0xDA, b"\xff\xd9"
 
 
 @dataclass(frozen=True)
@@ -134,17 +135,30 @@ def _transport_stream(file: _File) -> bool:
 
 def _jpeg(file: _File) -> bool:
     picture = bytes(file.last_packet)
-    start_of_scan, end_of_image = b"\xff\xda", b"\xff\xd9"
-    return picture.rfind(end_of_image) < picture.rfind(start_of_scan)
+    # The headers are stepped over, since they may hold a whole thumbnail.
+    position = 2
+    while picture[position : position + 1] == b"\xff" and position + 4 <= len(picture):
+        if picture[position + 1] == _JPEG_START_OF_SCAN:
+            break
+        position += 2 + int.from_bytes(picture[position + 2 : position + 4])
+    return picture.find(_JPEG_END, position) < 0
+
+
+def _ivf(file: _File) -> bool:
+    def frame(head: bytes) -> int | None:
+        size = int.from_bytes(head[:4], "little")
+        return size and 12 + size
+
+    return file.overruns(file.last_packet.pos, frame)
 
 
 _CHECKS = {
     "asf": _asf,
     "avi": _avi,
     "flv": _flv,
+    "ivf": _ivf,
     "jpeg_pipe": _jpeg,
     "matroska": _matroska,
-    "mjpeg": _jpeg,
     "mov": _mp4,
     "mpegts": _transport_stream,
 }

@@ -1,0 +1,60 @@
+"""What a reader gives, in a form that can be compared."""
+
+import contextlib
+import functools
+import hashlib
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from videoinfer.media.bookmark import Bookmark
+from videoinfer.media.reader import VideoReader
+from videoinfer.pictures import HostPicture
+
+from . import awkward
+from .awkward_cases import CASES
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="awkward-")
+
+
+@functools.cache
+def clip(name):
+    """The path of an awkward clip, which is written once for all tests."""
+    return awkward.write(CASES[name], Path(_folder().name))
+
+
+def opened(path, threads=1, **options):
+    return contextlib.closing(VideoReader(path, codec_threads=threads, **options))
+
+
+def described(read):
+    """A frame's time, format and a digest of its pixels."""
+    seconds, picture = read
+    form, digest = picture.format, hashlib.md5()
+    for plane in picture.planes if isinstance(picture, HostPicture) else ():
+        digest.update(plane.tobytes())
+    shown = form.width, form.height, form.to_stored.tolist(), form.to_rgb.round(6).tolist()
+    return seconds, form.stored_size, shown, digest.hexdigest()
+
+
+def read_all(path, threads=1, **options):
+    """The frames that are left, and the fault."""
+    with opened(path, threads, **options) as reader:
+        while not reader.catch_up():
+            pass
+        return [described(read) for read in iter(reader.read, None)], reader.fault()
+
+
+def bookmarks(path, threads=1, **options):
+    """One before each frame and one at the end, each after a round trip through JSON."""
+    with opened(path, threads, **options) as reader:
+        while not reader.catch_up():
+            pass
+        marks = [reader.bookmark()]
+        while reader.read(wanted=False):
+            marks.append(reader.bookmark())
+    return msgspec.json.decode(msgspec.json.encode(marks), type=list[Bookmark])
