@@ -1,9 +1,11 @@
 """Finding files, and reading each with the right colours, orientation and times."""
 
 import os
+from fractions import Fraction
 
 import av
 import cv2
+import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
@@ -178,3 +180,17 @@ def test_the_matrix_of_untagged_video_can_be_chosen(clip, untagged, tmp_path):
         _, picture = reader.read()
     samples = [plane[len(plane) // 4, plane.shape[1] // 5, 0] for plane in picture.planes]
     assert picture.format.to_rgb @ [*samples, 1] == pytest.approx(COLOURS["rectangle"], abs=4)
+
+
+def test_dv_changes_its_aspect_from_frame_to_frame(tmp_path):
+    with (tmp_path / "tape.dv").open("wb") as tape:
+        for aspect in (Fraction(16, 15), Fraction(64, 45), Fraction(16, 15)):
+            encoder = av.CodecContext.create("dvvideo", "w")
+            encoder.width, encoder.height, encoder.pix_fmt = 720, 576, "yuv420p"
+            encoder.framerate, encoder.sample_aspect_ratio = Fraction(25), aspect
+            frame = av.VideoFrame.from_ndarray(np.zeros((864, 720), np.uint8), "yuv420p")
+            (packet,) = encoder.encode(frame) + encoder.encode()
+            tape.write(bytes(packet) * 2)
+    with opened(tmp_path / "tape.dv", threads=4) as reader:
+        widths = [picture.format.width for _, picture in iter(reader.read, None)]
+    assert widths == [768, 768, 1024, 1024, 768, 768]

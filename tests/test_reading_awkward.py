@@ -6,7 +6,7 @@ import pytest
 
 from .conftest import TEST_DATA
 from .support import awkward
-from .support.awkward_cases import CASES
+from .support.awkward_cases import CASES, REPORTED
 from .support.reading import clip
 from .test_reading import run_folder
 
@@ -18,23 +18,22 @@ ON_NVDEC = """
 """.split()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("awkward")
-    for name in CASES:
-        (folder / name).symlink_to(clip(name))
-    return folder
-
-
-def test_generated_clips(each_device, folder, shapes_model, subtests):
-    results, summary = run_folder(folder, shapes_model, **each_device)
-    for name, case in CASES.items():
+def test_generated_clips(each_device, tmp_path, shapes_model, subtests):
+    # The emulated GPU is slow, and decodes as the CPU does.
+    emulated = each_device == {"device": "cuda", "engine": "onnxruntime"}
+    cases = {case.name: case for case in REPORTED} if emulated else CASES
+    for name in cases:
+        (tmp_path / name).symlink_to(clip(name))
+    results, summary = run_folder(tmp_path, shapes_model, **each_device)
+    for name, case in cases.items():
         with subtests.test(name):
             awkward.check(case, summary["sources"].get(name), results.get(name, []))
 
 
-def test_nvdec_keeps_the_clips_that_it_can_decode(cuda, folder, shapes_model, subtests):
-    _, summary = run_folder(folder, shapes_model, **cuda)
+def test_nvdec_keeps_the_clips_that_it_can_decode(cuda, tmp_path, shapes_model, subtests):
+    for name in ON_NVDEC:
+        (tmp_path / name).symlink_to(clip(name))
+    _, summary = run_folder(tmp_path, shapes_model, **cuda)
     for name in ON_NVDEC:
         with subtests.test(name):
             source = summary["sources"][name]

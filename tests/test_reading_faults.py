@@ -166,8 +166,8 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"")) + chunk(b"IEND", b"")
 
 
-def wide_ts(width):
-    return Video("mpegts", "libx265", size=(width, 128), frames=2, b_frames=0)
+def wide_ts(width, height=32):
+    return Video("mpegts", "libx265", size=(width, height), frames=1, b_frames=0)
 
 
 def test_frames_past_the_limit_are_refused_from_the_header(tmp_path, monkeypatch, subtests):
@@ -195,7 +195,9 @@ def test_a_frame_at_the_limit_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "large", [wide_ts(16_400), replace(wide_ts(20_000), sar=Fraction(100))], ids=["size", "aspect"]
+    "large",
+    [wide_ts(16_400), replace(wide_ts(20_000, 128), sar=Fraction(100))],
+    ids=["size", "aspect"],
 )
 def test_passing_the_limit_in_mid_stream_ends_the_frames(large, tmp_path):
     path = write(tmp_path, "a.ts", replace(wide_ts(160), frames=60), large, wide_ts(160))

@@ -75,6 +75,11 @@ def joined_ivf(data):
     return b"DKIF" + first + b"".join(other[28:] for other in others)
 
 
+def joined_flv(data):
+    first, *others = data.split(b"FLV\1")[1:]
+    return b"FLV\1" + first + b"".join(other[9:] for other in others)
+
+
 def latin1(data):
     return data.replace(b"Cafe door", b"Caf\xe9 door").replace(b"VideoHandler", b"Vid\xe9oHandler")
 
@@ -227,6 +232,13 @@ COMBINED = [
     Case("odd_change.ivf", "from one odd size to another", [
         Video("ivf", "libvpx-vp9", size=size, frames=10, gop=4)
         for size in [(321, 241), (322, 242), (255, 193)]], joined_ivf),
+    Case("restart.flv", "the publisher starts again, with a new size in a new header", [
+        Video("flv", frames=8, gop=4), Video("flv", frames=24, gop=4, size=(256, 192))],
+        joined_flv),
+    Case("recorder.264", "a recorder's own header comes first", [replace(RAW, frames=20)],
+         lambda data: b"\0\0\1\xfd" + b"DVR1" * 20 + data),
+    Case("camera.mjpeg", "JPEG pictures end to end", [Video(
+        "mjpeg", "mjpeg", "yuvj420p", matrix=601, full_range=True, b_frames=0, frames=6)]),
     Case("mid_gop.avi", "MPEG-4 shows grey for what it lacks",
          [replace(MPEG4, b_frames=0, lost_packets=5)], shown=slice(12, None)),
     Case("mid_gop.webm", "VP9 takes what it lacks for damage",

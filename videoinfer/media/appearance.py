@@ -68,16 +68,15 @@ class Appearance:
         return self._wrapper
 
     def _true_size(self, frame: av.VideoFrame, nvdec: NvdecPool) -> tuple[int, int]:
-        what = f"{self._codec} {frame.format.name} {frame.width}x{frame.height}"
+        what = (
+            f"{self._codec} {(frame.sw_format or frame.format).name} {frame.width}x{frame.height}"
+        )
         if not nvdec.decoded(frame):
             raise NvdecFailure(f"NVDEC does not decode {what}")
         # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
         sizes = [self.shape.size] if self.shape else []
         for width, height in [*sizes, (self._context.width, self._context.height)]:
-            if frame.width in (width, width + width % 2) and frame.height in (
-                height,
-                height + height % 2,
-            ):
+            if frame.width - width in (0, width % 2) and frame.height - height in (0, height % 2):
                 return width, height
         # A crop at the left or top, which FFmpeg cannot apply on a GPU.
         raise NvdecFailure(f"NVDEC does not crop {what} as the stream asks")

@@ -32,6 +32,12 @@ _OPTIONS = {
 }
 # FFmpeg decodes a few frames on opening a video, before its size can be checked.
 _PROBING = {"max_pixels": str(8192 * 8192)}
+# Recorders put private data into raw streams, which then have only their name to be known by.
+_RAW_BY_SUFFIX = {
+    **dict.fromkeys([".264", ".h264"], "h264"),
+    **dict.fromkeys([".265", ".h265", ".hevc"], "hevc"),
+    **dict.fromkeys([".mjpeg", ".mjpg"], "mjpeg"),
+}
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat")
 # These have no header or index. All can be entered at any packet, but for two of them FFmpeg makes
 # up timestamps, which would then differ.
@@ -69,21 +75,15 @@ class Demuxer:
         head = self._file.read(8)
         if head.startswith(_PLAYLISTS):
             raise SourceError("it is a playlist, not a video: name the files that it lists")
-        self._file.seek(0)
-        image = head.startswith(_STILL_BYTES)
-        self._container = av.open(
-            "fd:",
-            "r",
-            # FFmpeg does not know a JPEG that has a film behind it, as phones make them.
-            format="jpeg_pipe" if head.startswith(_JPEG) else None,
-            options={} if image else _PROBING,
-            container_options={"fd": str(self._file.fileno()), **_OPTIONS},
-            **_OPEN_ARGUMENTS,
-        )
-        stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-            self._container.close()
-            raise SourceError("it has no video that FFmpeg can decode")
+        # FFmpeg does not know a JPEG that has a film behind it, as phones make them.
+        known = "jpeg_pipe" if head.startswith(_JPEG) else None
+        probing = {} if head.startswith(_STILL_BYTES) else _PROBING
+        try:
+            stream = self._open_as(known, probing)
+        except (av.InvalidDataError, SourceError):
+            if path.suffix.lower() not in _RAW_BY_SUFFIX:
+                raise
+            stream = self._open_as(_RAW_BY_SUFFIX[path.suffix.lower()], probing)
         for other in self._container.streams:
             if other is not stream:
                 other.discard = Discard.all
@@ -102,6 +102,18 @@ class Demuxer:
         self._last: Any = None
         self._broken_end: str | None = None
         self.packets = self._read()
+
+    def _open_as(self, container: str | None, probing: dict[str, str]) -> av.VideoStream:
+        self._file.seek(0)
+        options = {"fd": str(self._file.fileno()), **_OPTIONS}
+        self._container = av.open(
+            "fd:", "r", container, options=probing, container_options=options, **_OPEN_ARGUMENTS
+        )
+        stream = self._container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            self._container.close()
+            raise SourceError("it has no video that FFmpeg can decode")
+        return stream
 
     def _read(self) -> Generator[Numbered, None, None]:
         decoding_times = self._format in _DECODING_TIMES_ONLY

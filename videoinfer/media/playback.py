@@ -84,7 +84,7 @@ class Playback:
         self._started = True
         if first is None:
             # FFmpeg reports no size for one that is far too large.
-            why = "" if all(size) else f": it states no size within {SIZE_LIMIT}"
+            why = "" if all(size) else f": its size is missing, or far past {SIZE_LIMIT}"
             raise SourceError(f"it has no frame that can be decoded{why}")
         self.frame_bytes = sum(plane.buffer_size for plane in first[0].planes)
         if self._nvdec:
