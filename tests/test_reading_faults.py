@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from videoinfer import SourceError
-from videoinfer.media import decoding
+from videoinfer.media import decoding, demuxer
 
 from .support import awkward
 from .support.awkward import Case, Video
@@ -213,22 +213,23 @@ def test_a_disguised_script_opens_nothing_else(tmp_path, monkeypatch, subtests):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
         playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{}\n#EXT-X-ENDLIST\n".format
-        concat = "ffconcat version 1.0\nfile private.ts\n"
-        # FFmpeg looks past an ID3 tag, so the script is no longer the first thing in the file.
-        tag = "ID3\3\0\0\0\0\0\1\0"
         scripts = {
-            "concat.mp4": concat,
-            "tagged concat.mp4": tag + concat,
-            "local.m3u8": playlist("private.ts"),
-            "tagged local.m3u8": tag + playlist("private.ts"),
+            "concat.mp4": "ffconcat version 1.0\nfile private.ts\n",
+            "local.m3u8": playlist(tmp_path / "private.ts"),
+            "remote.m3u8": playlist(url),
             "remote.mp4": playlist(url),
-            "tagged remote.m3u8": tag + playlist(url),
         }
         for name, script in scripts.items():
             (tmp_path / name).write_text(script)
-            message = "cannot be read as video" if "tagged" in name else "it is a playlist"
-            with subtests.test(name), pytest.raises(SourceError, match=message):
-                opened(tmp_path / name)
+        for name in ("concat.mp4", "local.m3u8"):
+            with av.open(tmp_path / name) as unguarded:
+                assert next(unguarded.decode(video=0))
+        # Knowing a playlist by its first bytes only makes the message clearer.
+        for starts, message in [(demuxer._PLAYLISTS, "it is a playlist"), ((), "cannot be read")]:
+            monkeypatch.setattr(demuxer, "_PLAYLISTS", starts)
+            for name in scripts:
+                with subtests.test(name), pytest.raises(SourceError, match=message):
+                    opened(tmp_path / name)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -169,4 +169,6 @@ def is_cut_short(
 ) -> bool:
     """Ask once the stream has been read to its end. `container` is FFmpeg's first name for it."""
     check = _CHECKS.get(container)
-    return check is not None and check(_File(file, size, stream, last_packet))
+    if check is None or last_packet is None:
+        return False
+    return check(_File(file, size, stream, last_packet))
