@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote, urlencode
 
@@ -28,9 +29,12 @@ _PORTS = {"mqtt": 1883, "mqtts": 8883, "kafka": 9092}
 _URL = re.compile(r"(?i:(mqtts?|kafka))://(?:([^/?#]*)@)?([^/?#]*)/?([^?]*)\??(.*)")
 _BROKER = re.compile(r"(\[[0-9a-f:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::([0-9]{1,5}))?")
 _QUOTING = "in a user name or password write / as %2F, ? as %3F and # as %23"
-_ONLY_FOR = {"qos": ("mqtt", "mqtts"), "ca": ("mqtts", "kafka")} | dict.fromkeys(
-    ["tls", "sasl"], ("kafka",)
-)
+_ONLY_FOR = {
+    "qos": ("mqtt", "mqtts"),
+    "ca": ("mqtts", "kafka"),
+    "tls": ("kafka",),
+    "sasl": ("kafka",),
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class _Choices(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal["videoinfer", "dlstreamer"] = "videoinfer"
     queue: Annotated[int, Meta(ge=1, le=1_000_000)] = 256
     qos: Annotated[int, Meta(ge=0, le=1)] = 1
-    ca: Annotated[str, Meta(min_length=1)] | None = None
+    ca: Annotated[str, Meta(pattern=r"^[^\0]+$")] | None = None
     tls: bool = False
     sasl: Literal["plain", "scram-sha-256", "scram-sha-512"] = "plain"
 
@@ -62,7 +66,8 @@ class PublishOptions(_Choices, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         """A URL that says all but the login."""
-        url, choices = (shown := self.shown()).pop("url"), shown
+        choices = self.shown()
+        url = choices.pop("url")
         return f"{url}?{urlencode(choices, safe='/')}" if choices else str(url)
 
     def shown(self) -> dict[str, Any]:
@@ -82,7 +87,7 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
     try:
         _check_names(given, ["url", *_Choices.__struct_fields__])
         scheme, login, brokers, path, query = _split(given.pop("url", None))
-        address = {
+        address: dict[str, Any] = {
             "scheme": scheme,
             "brokers": _brokers(scheme, brokers),
             "topic": _topic(scheme, _unquoted(path)),
@@ -98,9 +103,9 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
         given["ca"] = os.fspath(given["ca"])
     choices = msgspec.structs.asdict(parse_options(_Choices, given, origin))
     if ca := choices["ca"]:
-        if not os.path.isfile(ca):  # noqa: PTH113
-            raise SettingsError(f"{origin}: ca: there is no file {ca}")
-        choices |= {"ca": os.path.abspath(ca), "tls": scheme == "kafka"}  # noqa: PTH100
+        if not os.access(ca, os.R_OK):
+            raise SettingsError(f"{origin}: ca: there is no file {ca} that can be read")
+        choices |= {"ca": str(Path(ca).absolute()), "tls": scheme == "kafka"}
     return PublishOptions(**choices | address)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -70,8 +71,7 @@ def _objects(records: Records) -> list[Fields]:
     # Their pixels are unsigned, and a tracker's guess may reach outside the frame.
     boxes = np.minimum(np.maximum(objects.xyxy, 0), size)
     corners = np.rint(boxes).astype(int).tolist()
-    starts = [0, *records.ends]
-    regions = [n for start, end in zip(starts, records.ends) for n in range(end - start)]  # noqa: B905
+    regions = [n for start, end in pairwise([0, *records.ends]) for n in range(end - start)]
     found: list[Fields] = [
         {
             "x": left,

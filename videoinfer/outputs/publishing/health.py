@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 
 from ...media.urls import redact
 
 log = logging.getLogger(__name__)
 
 _MOST_REMARKS = 20
+# A broker that is starting up may turn away a login that it has taken before.
+_DOUBT_SECONDS = 30.0
 
 
 class Health:
@@ -21,9 +25,14 @@ class Health:
         self._name = name
         self._outage: str | None = None
         self._said: set[str] = set()
+        self._refusals_count_from = -math.inf
 
-    def failed(self, reason: str, *, refused: bool = False) -> None:
-        """A connection was lost, or could not be made."""
+    def failed(self, reason: str, *, refused: bool = False) -> bool:
+        """A connection was lost, or could not be made. Gives whether waiting is of no use."""
+        if refused:
+            now = time.monotonic()
+            self._refusals_count_from = min(self._refusals_count_from, now + _DOUBT_SECONDS)
+            refused = now >= self._refusals_count_from
         self.connected = False
         self.connection_failures += 1
         self.last_error = reason = redact(reason)
@@ -33,9 +42,11 @@ class Health:
         elif not self._outage:
             log.warning("%s: no connection: %s. Trying again", self._name, reason)
             self._outage = "away"
+        return refused
 
     def working(self) -> None:
         """More than connected: a broker that hangs up at each message has not returned."""
+        self._refusals_count_from = math.inf
         if self._outage:
             self._outage = None
             # At the level of the loss, so that whoever saw that sees this.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from functools import partial
 from typing import Any
 
@@ -40,6 +39,8 @@ def producer_settings(options: PublishOptions) -> dict[str, Any]:
         "queue.buffering.max.messages": 0,
         "queue.buffering.max.kbytes": 2**31 - 1,
         "message.max.bytes": 10**8,
+        # The outbox has already let messages gather.
+        "linger.ms": 1,
         "reconnect.backoff.max.ms": 5000,
         "socket.keepalive.enable": True,
         "socket.nagle.disable": True,
@@ -60,7 +61,7 @@ class KafkaLink(Link):
         self._acknowledged: list[Message] = []
         self._failure: Exception | None = None
         self._reason = "no broker answers"
-        self._down_since = 0.0
+        self._has_failed = False
         # A logger outside the hierarchy. What matters in its lines also reaches `_on_error`.
         silent = logging.Logger("librdkafka", logging.CRITICAL + 1)
         hooks = {
@@ -87,7 +88,7 @@ class KafkaLink(Link):
     def _serve(self, producer: Producer) -> None:
         while not self._ending() and not self._failure:
             # While no broker answers, messages stay where newer ones can replace them.
-            if self._health.connected or not self._down_since:
+            if self._health.connected or not self._has_failed:
                 self._write(producer)
             if self._outbox.is_pressed() or (self._outbox and not self._health.connected):
                 producer.poll(SLICE_SECONDS)
@@ -133,7 +134,7 @@ class KafkaLink(Link):
         elif code != KafkaError._ALL_BROKERS_DOWN:
             self._reason = text
         elif not self._failure:
-            self._down_since = time.monotonic()
+            self._has_failed = True
             self._health.failed(self._reason)
 
     def _on_statistics(self, text: str) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import secrets
 import ssl
 import time
+from collections.abc import Callable
 from typing import Any
 
 from paho.mqtt.client import Client
@@ -30,13 +31,33 @@ _MOST_LOSSES = 4
 _MOST_FLYING = 60_000
 # The most that a packet adds to its topic and payload.
 _HEADER_BYTES = 10
+# PUBACK's reasons.
+_FIRST_FAILURE = 0x80
+_REFUSALS = {
+    0x87: "not authorised",
+    0x90: "the topic is not valid",
+    0x95: "it is too large",
+    0x97: "a quota is used up",
+}
 
 
 class _Client(Client):
+    """Overrides two of paho's private methods, for which it has no public hooks."""
+
     wire: Wire
+    on_answer: Callable[[int, int], None]
 
     def _create_socket(self) -> Any:
         return self.wire
+
+    def _handle_pubackcomp(self, cmd: str) -> MQTTErrorCode:
+        # paho's own takes a third of a message's time to build objects that nothing here reads,
+        # and hangs up on the code with which Mosquitto refuses a large message.
+        packet = self._in_packet["packet"]
+        mid = int.from_bytes(packet[:2])
+        if self._out_messages.pop(mid, None):
+            self.on_answer(mid, packet[2] if len(packet) > 2 else 0)
+        return MQTTErrorCode.MQTT_ERR_SUCCESS
 
 
 class MqttLink(Link):
@@ -106,8 +127,7 @@ class MqttLink(Link):
         # By packet identifier, or at QoS 0, which has none, by number.
         self._flying: dict[int, Message] = {}
         self._acknowledged: list[Message] = []
-        if self._options.qos:
-            client.on_publish = self._on_publish
+        client.on_answer = self._on_answer
         self._note_connected()
         try:
             while not self._ending():
@@ -124,7 +144,7 @@ class MqttLink(Link):
                 self._blame_flying()
             raise
         finally:
-            client.on_publish = None
+            del client.on_answer
         client.disconnect()
         with contextlib.suppress(OSError):
             wire.push()
@@ -141,10 +161,10 @@ class MqttLink(Link):
         finally:
             self._deliver(self._acknowledged)
 
-    def _on_publish(self, client: Client, _: Any, mid: int, reason: Any, properties: Any) -> None:
+    def _on_answer(self, mid: int, code: int) -> None:
         message = self._flying.pop(mid)
-        if reason.is_failure:
-            self._refuse(message, f"the broker refused it: {reason}")
+        if code >= _FIRST_FAILURE:
+            self._refuse(message, f"the broker refused it: {_REFUSALS.get(code, f'code {code}')}")
         else:
             self._acknowledged.append(message)
 

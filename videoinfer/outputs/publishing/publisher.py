@@ -94,9 +94,9 @@ class Publisher:
                 link.run()
             except Exception as error:
                 # What is not the network's doing would recur, and must not hang a job either.
-                refused = not isinstance(error, OSError)
+                lasting = not isinstance(error, OSError)
                 if not self._ending():
-                    self._health.failed(_describe(error), refused=refused)
+                    refused = self._health.failed(_describe(error), refused=lasting)
             self.outbox.put_back()
             if link.answers or time.monotonic() - started > 3 * _LAST_RETRY_SECONDS:
                 delay = _FIRST_RETRY_SECONDS

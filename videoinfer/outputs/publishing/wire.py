@@ -17,6 +17,7 @@ from collections.abc import Callable
 from .outbox import SLICE_SECONDS
 
 CONNECT_SECONDS = 10.0
+_READ_BYTES = 65536
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -104,14 +105,22 @@ class Wire:
 
     def pull(self) -> bool:
         """Whether anything came."""
+        before = len(self._incoming)
         try:
-            data = self._socket.recv(65536)
+            while data := self._socket.recv(_READ_BYTES):
+                self._incoming += data
+                # TLS gives one record at a time, which is often one acknowledgement.
+                if not isinstance(self._socket, ssl.SSLSocket) or len(self._incoming) > _READ_BYTES:
+                    break
+            else:
+                raise ConnectionResetError("the broker closed the connection")
         except _NOT_READY:
-            return False
-        if not data:
-            raise ConnectionResetError("the broker closed the connection")
-        self._incoming += data
-        return True
+            pass
+        except OSError:
+            # The broker's last words come first. The next call fails again.
+            if len(self._incoming) == before:
+                raise
+        return len(self._incoming) > before
 
     def release(self) -> None:
         self._resources.close()
