@@ -71,7 +71,7 @@ def test_a_bad_file_gives_status_1_and_odd_names_stay_text(run, videos, tmp_path
     (tmp_path / "in/[red]\x1b.mp4").touch()
     outcome = run(tmp_path / "in")
     assert outcome.exit_code == 1
-    assert "[red]?.mp4: it cannot be read as video" in outcome.stderr
+    assert "[red]_.mp4: it cannot be read as video" in outcome.stderr
     assert records(out / 'caf\ufffd "1".mkv.jsonl')[0]["source"] == 'caf\ufffd "1".mkv'
     assert [source["status"] for source in summary(out)["sources"].values()] == ["failed", "ok"]
 

@@ -254,3 +254,16 @@ def test_a_graph_that_makes_no_sense_names_its_line(
 ):
     with pytest.raises(vi.SettingsError, match=rf"^test_graphs\.py:\d+: .*{message}"):
         run_graph(lambda stream: graph(stream, shapes_model, colour_model), video)
+
+
+def test_objects_past_the_limits(video, save):
+    cells = [[x, y, x + 2, y + 2, 0.9, 0] for x in range(0, 64, 2) for y in range(0, 64, 2)]
+    model = save("crowd", networks.box_lister(cells))
+    results, summary = run_graph(lambda stream: stream.infer(model, every=1000), video)
+    assert len(results[0].objects) == 1000
+    assert summary["sources"]["clip.mp4"]["at_max_objects"] == 1
+    [result], summary = run_graph(
+        lambda s: s.tiles(rows=4, columns=4).infer(model, every=1000), video
+    )
+    assert "16,000 objects, and a frame may have 10,000" in result.error
+    assert summary["sources"]["clip.mp4"]["failed"] == 1

@@ -194,3 +194,10 @@ def test_dv_changes_its_aspect_from_frame_to_frame(tmp_path):
     with opened(tmp_path / "tape.dv", threads=4) as reader:
         widths = [picture.format.width for _, picture in iter(reader.read, None)]
     assert widths == [768, 768, 1024, 1024, 768, 768]
+
+
+@pytest.mark.parametrize("name", ["photo.heic", "heic in disguise.jpg", "photo.DNG"])
+def test_images_of_which_only_a_part_would_be_read(shapes_model, tmp_path, name):
+    (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic" if "heic" in name else b"II*\0")
+    with pytest.raises(vi.SourceError, match="convert it to JPEG"):
+        list(vi.run(tmp_path / name, model=shapes_model, device="cpu"))

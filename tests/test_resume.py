@@ -28,7 +28,10 @@ local ground = vi.model { file = "ground.onnx", task = "semantic", names = { "a"
 
 function graph(stream)
   local seen, total = {}, 0
-  local tracked = stream:infer(shapes, { every = 2 }):infer(look):track { predict = true }
+  local found = stream:infer(shapes, { every = 2 }):rule(function(frame)
+    if frame.frame % 30 >= 22 and frame.objects[1] then frame.objects[1]:drop() end
+  end)
+  local tracked = found:infer(look):track { predict = true, lost_seconds = 0.1 }
   tracked:rule(function(frame) total = total + #frame.objects end)
   tracked:infer(colour, { every = 7, keep = "vote" })
   tracked:infer(look, { name = "mean", every = 5, keep = "vote" })
@@ -115,14 +118,14 @@ def test_sigkill_at_twenty_seeded_moments(project, unbroken, tmp_path):
 def stop_after(monkeypatch):
     """Makes the next job stop once it has written so many frames, with checkpoints up to there."""
     monkeypatch.setattr(Tuning, "for_device", tuned(checkpoint_seconds=0))
-    usual, limits = Job._write_results, []
+    finish, limits = Job.finish, []
 
     def limited(job):
         take, limit = job._scheduler.take, limits.pop() if limits else float("inf")
-        job._scheduler.take = lambda *a: None if job.progress()[1] >= limit else take(*a)
-        usual(job)
+        job._scheduler.take = lambda *a: job.stop() if job.progress()[1] >= limit else take(*a)
+        finish(job)
 
-    monkeypatch.setattr(Job, "_write_results", limited)
+    monkeypatch.setattr(Job, "finish", limited)
     return limits.append
 
 

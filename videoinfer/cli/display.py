@@ -77,6 +77,8 @@ def print_closing_table(
         lines.append(f"and {len(models) - _MOST_ROWS:,} more models")
     if skipped := sum(source["crops_skipped"] for source in sources.values()):
         lines.append(f"{skipped:,} crops were over max_crops and skipped")
+    if full := sum(source["at_max_objects"] for source in sources.values()):
+        lines.append(f"{full:,} images reached max_objects, and may have had more")
     if dropped := sum(source["dropped"] for source in sources.values()):
         lines.append(f"{dropped:,} frames of live sources were dropped")
     lines += [

@@ -1,4 +1,4 @@
-"""Runs a graph over a list of sources into an output folder, going on from where it last stopped."""
+"""Runs a graph over sources into an output folder, going on from where it last stopped."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Ledger:
-    """For one thread at a time. The system drops the lock when the process ends, however it does."""
+    """For one thread at a time. The system drops the lock however the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

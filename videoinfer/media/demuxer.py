@@ -13,7 +13,7 @@ from av.stream import Discard
 
 from ..errors import SourceError
 from .bookmark import PacketMark
-from .scan import IMAGE_SUFFIXES
+from .scan import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
 from .truncation import is_cut_short
 
 # A number, a timestamp and a PyAV packet.
@@ -47,6 +47,7 @@ _DECODING_TIMES_ONLY = frozenset({"asf", "avi"})
 # Demuxers use these system codes for bad data.
 _BAD_DATA = frozenset({errno.EDOM, errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.ERANGE})
 _JPEG = b"\xff\xd8\xff"
+_TILED_IMAGES = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypavif")
 _STILL_BYTES = (_JPEG, b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
 
 
@@ -72,7 +73,9 @@ class Demuxer:
 
     def _open(self, path: Path) -> None:
         self._size = os.fstat(self._file.fileno()).st_size
-        head = self._file.read(8)
+        head = self._file.read(12)
+        if head[4:] in _TILED_IMAGES or path.suffix.lower() in UNREAD_IMAGE_SUFFIXES:
+            raise SourceError("HEIC, AVIF and raw images are not read: convert it to JPEG")
         if head.startswith(_PLAYLISTS):
             raise SourceError("it is a playlist, not a video: name the files that it lists")
         # FFmpeg does not know a JPEG that has a film behind it, as phones make them.

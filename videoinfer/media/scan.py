@@ -20,7 +20,9 @@ _SUFFIXES = IMAGE_SUFFIXES | frozenset(
     ".mxf .obu .ogv .qt .rm .rmvb .tod .trp .ts .vob .vro .webm .wmv .wtv .y4m".split()
 )
 # FFmpeg gives one tile of a phone's HEIC or AVIF picture, and at best the preview of a raw one.
-_UNREAD_IMAGES = frozenset(".arw .avif .cr2 .cr3 .dng .heic .heif .hif .nef .orf .raf .rw2".split())
+UNREAD_IMAGE_SUFFIXES = frozenset(
+    ".arw .avif .cr2 .cr3 .dng .heic .heif .hif .nef .orf .raf .rw2".split()
+)
 # Thumbnails, small copies and notes that cameras put beside each video.
 _SIDE_SUFFIXES = frozenset(".aae .lrf .lrv .moi .srt .thm .xmp".split())
 _SIDE_NAMES = frozenset(
@@ -125,6 +127,6 @@ def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None
     if suffix in _SIDE_SUFFIXES:
         return _SIDE_FILE
     if suffix not in _SUFFIXES:
-        return _UNREAD_IMAGE if suffix in _UNREAD_IMAGES else _NOT_MEDIA
+        return _UNREAD_IMAGE if suffix in UNREAD_IMAGE_SUFFIXES else _NOT_MEDIA
     # A link to nothing is kept, so that the missing video is reported as a failed source.
     return None if os.path.isfile(entry) or not os.path.exists(entry) else _SPECIAL  # noqa: PTH110, PTH113

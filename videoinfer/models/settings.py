@@ -25,6 +25,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
+MOST_OBJECTS_A_FRAME = 10_000
 _MOST_CLASSES = 100_000
 _LARGEST_SETTINGS_FILE = 16 * 2**20
 
@@ -56,7 +57,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     confidence: _Share | None = None
     nms_iou: _Share | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    max_objects: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    max_objects: Annotated[int, Meta(ge=1, le=MOST_OBJECTS_A_FRAME)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
     multi_label: bool | None = None
     masks: bool | None = None

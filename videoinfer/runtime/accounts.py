@@ -8,6 +8,8 @@ from typing import Any
 
 from ..devices.base import Device
 from .decoding import DecodePool
+from .latency import Latencies
+from .live_run import LiveRun
 from .source import SourceRun
 from .store import ModelStore
 
@@ -40,6 +42,7 @@ class Accounts:
         processed += self._forgotten_frames
         started = self._started or self._created
         seconds = (self.last_delivery or started) - started
+        latencies = Latencies.joined(run.latencies for run in runs if isinstance(run, LiveRun))
         return {
             "format": SUMMARY_FORMAT,
             "device": {"name": device.name, "description": device.description},
@@ -49,6 +52,7 @@ class Accounts:
             "processed": processed,
             "processed_per_second": round(processed / seconds, 1) if seconds else 0.0,
             "limited_by": _limiting_stage(runs, store, files, seconds) if processed else None,
+            "latency_seconds": latencies.report(),
             "copies": device.copies.totals(),
             "sources": {run.name: run.report() for run in runs},
         }

@@ -78,6 +78,7 @@ class Burst:
         self.extras: dict[int, dict[str, Any]] = {}
         self.waiting: dict[int, Any] = {}
         self.crops_skipped = 0
+        self.at_max_objects = 0
         self._device = device
         self._pictures = pictures
         self._moved: dict[tuple[Device, int], Picture] = {}

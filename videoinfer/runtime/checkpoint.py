@@ -15,6 +15,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     errors: int = 0
     first_error: str | None = None
     crops_skipped: int = 0
+    at_max_objects: int = 0
 
 
 class GraphState(msgspec.Struct, frozen=True):

@@ -63,7 +63,8 @@ class FileRun(SourceRun):
         """Call it before the first turn."""
         self._start, self.stamp, counts = checkpoint, stamp, checkpoint.counts
         self.entered = self.consumed = counts.entered
-        self.skipped, self.crops_skipped = counts.skipped, counts.crops_skipped
+        self.skipped = counts.skipped
+        self.crops_skipped, self.at_max_objects = counts.crops_skipped, counts.at_max_objects
         self._errors, self._first_error = counts.errors, counts.first_error
         self.resumed_from, self.processed_before = counts.entered + counts.skipped, self.processed
 
@@ -183,7 +184,9 @@ class FileRun(SourceRun):
         except UnsavableState as error:
             log.warning("%s: no more checkpoints are made, since %s", self.name, error)
             return
-        counts = replace(counts, crops_skipped=self.crops_skipped)
+        counts = replace(
+            counts, crops_skipped=self.crops_skipped, at_max_objects=self.at_max_objects
+        )
         delivery.checkpoint = Checkpoint(bookmark, counts, state)
         pause = (time.thread_time() - started) / _SAVING_SHARE
         interval = self._shared.tuning.checkpoint_seconds

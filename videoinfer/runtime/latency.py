@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import accumulate
 
 BOUNDS_SECONDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
@@ -21,6 +22,15 @@ class Latencies:
         self.total_seconds += seconds
         if seconds > self.worst_seconds:
             self.worst_seconds = seconds
+
+    @classmethod
+    def joined(cls, parts: Iterable[Latencies]) -> Latencies:
+        whole = cls()
+        for part in parts:
+            whole.counts = [a + b for a, b in zip(whole.counts, part.counts, strict=True)]
+            whole.total_seconds += part.total_seconds
+            whole.worst_seconds = max(whole.worst_seconds, part.worst_seconds)
+        return whole
 
     def report(self) -> dict[str, float] | None:
         """Each percentile is the bound of its bucket, so it errs on the high side."""

@@ -138,7 +138,7 @@ class LiveRun(SourceRun):
         self._running_flow().enter(Passage(burst, plan, now, ticket))
 
     def _is_prepared(self, plan: Plan, format: PictureFormat) -> bool:
-        """A model takes seconds to get ready for a new input size, which a batch must not wait for."""
+        """A new input size takes a model seconds to prepare, which no batch must wait for."""
         preparing = self._preparing
         if not preparing or preparing[0] is not plan or preparing[1] is not format:
             futures = self._shared.prepare(plan.input_sizes(format))

@@ -89,6 +89,7 @@ class SourceRun(ABC):
         self.processed_before = 0
         self.turned_away = 0
         self.crops_skipped = 0
+        self.at_max_objects = 0
         self.inference_seconds = 0.0
         self.output_seconds = 0.0
         self._shared = shared
@@ -157,6 +158,7 @@ class SourceRun(ABC):
             if self._shared.with_params:
                 records.params = self.source.params
             self.crops_skipped += passage.burst.crops_skipped
+            self.at_max_objects += passage.burst.at_max_objects
             self.inference_seconds += (delivery.made_at - passage.entered_at) * len(passage.burst)
             self._complete(delivery, passage)
         self._shared.deliver(delivery)
@@ -207,4 +209,5 @@ class SourceRun(ABC):
             "dropped": 0,
             "failed": entered - processed if self.settled else self._errors,
             "crops_skipped": self.crops_skipped,
+            "at_max_objects": self.at_max_objects,
         }

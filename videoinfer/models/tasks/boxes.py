@@ -24,6 +24,7 @@ from .base import Found, GpuBatch, Task, class_names, require_floats, wanted_cla
 
 log = logging.getLogger(__name__)
 
+USUAL_MAX_OBJECTS = 300
 _LINE = 7
 # No pair of boxes overlaps by this much, whatever the rounding.
 _NO_SUPPRESSION = 2.0
@@ -42,7 +43,7 @@ class Selector:
         self.name = settings.name or ""
         self.confidence = 0.25 if settings.confidence is None else settings.confidence
         self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
-        self.max_objects = settings.max_objects or 300
+        self.max_objects = settings.max_objects or USUAL_MAX_OBJECTS
         self.wanted = wanted_classes(names, settings.labels)
         self._names = np.array(names, object)
         self._warned_of_limit = False

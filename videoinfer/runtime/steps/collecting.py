@@ -14,8 +14,9 @@ from ...errors import describe_failure
 from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
 from ...models.rows import Rows
+from ...models.settings import MOST_OBJECTS_A_FRAME
 from ...models.tasks.base import Found
-from ...models.tasks.boxes import nms_iou
+from ...models.tasks.boxes import USUAL_MAX_OBJECTS, nms_iou
 from ...results import Objects, join_objects, no_objects
 from ..batching import Receiver
 from ..burst import Block, Burst, Indices
@@ -76,14 +77,35 @@ class CollectObjects(_Collect):
                 objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
             objects.masks = np.empty(0, object) if settings.task == "segment" else None
         block = Block(objects, asked.frames.repeat(counts), asked.ran)
+        if len(objects) >= (most := self.model.settings.max_objects or USUAL_MAX_OBJECTS):
+            burst.at_max_objects += int((counts >= most).sum())
+            if len(objects) > MOST_OBJECTS_A_FRAME:
+                counts = self._refuse_crowded_frames(burst, block, asked.frames, counts)
         if isinstance(self.target, Pick):
             assert asked.objects is not None
             block.parents = self.target.node, asked.objects.repeat(counts)
         elif self.target.tiles and asked.request:
+            objects = block.objects
             limit = nms_iou(self.model.settings)
             kept = _merge_tiles(objects, block.frames, asked.request.rows.repeat(counts), limit)
             block.objects, block.frames = objects[kept], block.frames[kept]
         burst.blocks[self.node] = block
+
+    def _refuse_crowded_frames(
+        self, burst: Burst, block: Block, frames: Indices, counts: Indices
+    ) -> Indices:
+        """Tiles and crops multiply a model's own limit. Gives the counts that are left."""
+        totals = np.bincount(block.frames, minlength=len(burst))
+        crowded = totals > MOST_OBJECTS_A_FRAME
+        for frame in np.flatnonzero(crowded).tolist():
+            burst.fail(
+                frame,
+                f"{self.model.name} found {totals[frame]:,} objects, and a frame may have "
+                f"{MOST_OBJECTS_A_FRAME:,} from one node. Raise confidence, or lower max_objects.",
+            )
+        kept = ~crowded[block.frames]
+        block.objects, block.frames = block.objects[kept], block.frames[kept]
+        return np.where(crowded[frames], 0, counts)
 
 
 def _merge_tiles(objects: Objects, frames: Indices, tiles: Rows, iou_limit: float) -> Indices:
