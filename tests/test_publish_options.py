@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+from importlib.util import find_spec
 
 import pytest
 from rich.pretty import pretty_repr
@@ -11,6 +12,8 @@ from videoinfer.graph import nodes
 from videoinfer.graph.builder import nodes_for
 from videoinfer.graph.publish_options import Login, publish_options
 from videoinfer.outputs.publishing.topics import kafka_topic, mqtt_topic
+
+from .conftest import need
 
 
 def parse(url, **options):
@@ -115,7 +118,7 @@ def test_mistakes_are_named_without_the_password(url, options, problem):
 
 
 def test_kafka_security_settings(tmp_path):
-    pytest.importorskip("confluent_kafka")
+    need(find_spec("confluent_kafka"), "confluent-kafka is not installed")
     from videoinfer.outputs.publishing.kafka import producer_settings
 
     def security(url):

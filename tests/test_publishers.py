@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from videoinfer.graph.publish_options import publish_options
 from videoinfer.outputs.jsonl import encode_lines
 from videoinfer.outputs.publishing import Publishers, outbox, publisher
 
+from .conftest import need
 from .stand_ins.old_mqtt import old_mqtt_before
 from .support.brokers import KafkaCluster, Mosquitto, free_port, make_certificate, wait_until
 from .support.records import answers, make_records
@@ -30,6 +32,7 @@ def broker(request, tmp_path):
 
 @pytest.fixture
 def publishers():
+    need(find_spec("paho") and find_spec("confluent_kafka"), "the mqtt or kafka extra is missing")
     opened = Publishers()
     yield opened
     opened.close(0)
@@ -192,7 +195,6 @@ def test_interrupt_frees_a_waiting_send_and_flush(broker, publishers, pool):
 
 @pytest.mark.parametrize("scheme", ["mqtt", "mqtts", "kafka"])
 def test_close_does_not_wait_for_a_server_that_never_answers(scheme, publishers, caplog):
-    pytest.importorskip("confluent_kafka" if scheme == "kafka" else "paho")
     with socket.create_server(("127.0.0.1", 0)) as server:
         live = connect(publishers, f"{scheme}://127.0.0.1:{server.getsockname()[1]}")
         send(live, range(5), wait=False)
@@ -308,7 +310,6 @@ def test_a_login_that_worked_is_tried_again_before_messages_fail(tmp_path, publi
 
 
 def test_kafka_refuses_a_certificate_that_it_cannot_trust(tmp_path, publishers, capfd):
-    pytest.importorskip("confluent_kafka")
     # Any TLS server will do for a handshake, and the mock cluster is none.
     with Mosquitto(tmp_path, tls=True) as server:
         url = f"kafka://me:hunter2@127.0.0.1:{server.port}?sasl=scram-sha-512"
