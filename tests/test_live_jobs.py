@@ -6,6 +6,9 @@ import signal
 
 import pytest
 
+import videoinfer as vi
+
+from .support.brokers import KafkaCluster, Mosquitto
 from .support.cameras import LOOP, PASSWORD, Camera, MediaMtx
 from .support.clips import Clip
 from .support.jobs import command, records, results, start_command, summary, wait_for
@@ -53,3 +56,65 @@ def test_a_camera_and_a_file_until_ctrl_c(flags, tmp_path, out):
     assert report["processed"] == content.count(b"\n") and report["latency_seconds"]["max"] > 0
     for file in filter(os.path.isfile, out.rglob("*")):
         assert b"s3cr" not in file.read_bytes() + bytes(file)
+
+
+@pytest.mark.parametrize("kind", ["mqtt", "kafka"])
+def test_a_file_job_publishes_every_line(flags, videos, tmp_path, out, kind):
+    broker = Mosquitto(tmp_path, login=("me", "s3cret")) if kind == "mqtt" else KafkaCluster()
+    with broker, broker.subscribe() as subscriber:
+        outcome = command("run", videos.folder, *flags, "--publish", broker.url() + "?queue=4")
+        subscriber.wait_for(60)
+    assert outcome.exit_code == 0 and "60 delivered, 0 dropped" in outcome.stdout
+    for name in videos.clips:
+        published = [record for record in subscriber.records() if record["source"] == name]
+        assert published == records(out / f"{name}.jsonl")
+    assert "s3cret" not in outcome.output + json.dumps(summary(out))
+    assert "3 of 3 files are finished" in command("run", videos.folder, *flags).stderr
+
+
+def test_a_file_is_not_finished_until_the_broker_has_it(flags, videos, tmp_path, out):
+    with Mosquitto(tmp_path) as broker, broker.subscribe() as subscriber:
+        arguments = "run", videos.folder / "a.mp4", *flags, "--publish", broker.url()
+        broker.stop()
+        job = start_command(*arguments, checkpoint_seconds=0)
+        try:
+            wait_for(lambda: results(out).get("a.mp4.jsonl.part", b"").count(b"\n") == 40)
+        finally:
+            job.terminate()
+            job.join()
+        assert job.exitcode == 1 and not summary(out)["sources"]["a.mp4"]["finished"]
+        broker.start()
+        assert command(*arguments).exit_code == 0
+        subscriber.wait_for(40)
+    assert subscriber.records() == records(out / "a.mp4.jsonl")
+
+
+def test_a_lost_broker_costs_a_camera_no_frame(shapes_model, tmp_path):
+    def graph(stream):
+        stream.infer(vi.model(shapes_model, size=160)).publish(url=broker.url(), queue=10)
+
+    def take(count):
+        frames.extend(result.frame for result in itertools.islice(pipeline, count))
+        return next(iter(pipeline.summary()["publishers"].values()))
+
+    path, frames = LOOP.write(tmp_path / "gate.mp4"), []
+    with Mosquitto(tmp_path) as broker, vi.Pipeline(vi.Graph(graph), device="cpu") as pipeline:
+        pipeline.add_source(path, pace="loop")
+        wait_for(lambda: take(1)["delivered"], pause=0)
+        broker.stop()
+        away = take(40)
+        assert away["dropped"] and away["queued"] <= 10 and not away["connected"]
+        broker.start()
+        wait_for(lambda: take(1)["delivered"] > away["delivered"] + 10, pause=0)
+    [counts] = pipeline.summary()["publishers"].values()
+    assert frames == list(range(len(frames)))
+    assert counts["sent"] == counts["delivered"] + counts["dropped"] >= len(frames)
+
+
+def test_a_script_s_password_is_not_shown(shapes_model, tmp_path):
+    for options, status in ('url = "mqtt://me:s3cret@127.0.0.1"', 0), ('"mqtt://me:s3cret@h"', 2):
+        script = f"function graph(s) s:publish {{ {options} }}:infer([[{shapes_model}]]) end"
+        (tmp_path / "graph.lua").write_text(script)
+        outcome = command("check", tmp_path / "graph.lua")
+        assert outcome.exit_code == status
+        assert "mqtt://" in outcome.output and "s3cret" not in outcome.output

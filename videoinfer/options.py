@@ -37,6 +37,12 @@ def parse_options(schema: type[Schema], values: Mapping[str, Any], origin: str) 
         raise SettingsError(f"{origin}: {problem.removeprefix('object ')}") from None
 
 
+def not_default(options: msgspec.Struct) -> dict[str, Any]:
+    values = msgspec.structs.asdict(options)
+    fields = msgspec.structs.fields(options)
+    return {f.name: values[f.name] for f in fields if values[f.name] != f.default}
+
+
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and other collections. Anything else fails its check."""
     if hasattr(value, "tolist"):

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.tree import Tree
 
 from ..errors import SettingsError
+from ..options import not_default
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def check(
     from ..models.loading import load_model
     from ..runtime.batching import Batcher
     from ..runtime.blueprint import Blueprint
+    from ..runtime.drawing import without_publishing
     from ..runtime.plan import Plan
 
     with reporting(exit_status=2):
@@ -55,7 +57,7 @@ def check(
                     models[node.model] = load_model(
                         spec, device, [device.stream()], "onnxruntime", 0
                     )
-            Plan(Blueprint(nodes, models, {device.name: Batcher()}))
+            Plan(Blueprint(without_publishing(nodes), models, {device.name: Batcher()}))
 
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(nodes):
@@ -83,10 +85,6 @@ def _summary(node: Node, model: LoadedModel | None) -> str:
         height, width = model.description.sizes.largest
         words.append(f"{model.name} ({model.settings.task}, {width}x{height})")
     if options := getattr(node, "options", None):
-        values = msgspec.structs.asdict(options)
-        words += [
-            f"{field.name}={msgspec.json.encode(values[field.name]).decode()}"
-            for field in msgspec.structs.fields(options)
-            if values[field.name] != field.default
-        ]
+        shown = options.shown() if hasattr(options, "shown") else not_default(options)
+        words += [f"{name}={msgspec.json.encode(value).decode()}" for name, value in shown.items()]
     return " ".join(words)

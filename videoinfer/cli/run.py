@@ -98,7 +98,8 @@ def run(
             summary = job.summary()
             reports = {name: summary["sources"][name] for name in job.source_names}
             print_closing_table(summary | {"sources": reports}, job.label_counts, out)
-            status = int(any(report["status"] != "ok" for report in reports.values()))
+            refused = any(counts["errors"] for counts in summary.get("publishers", {}).values())
+            status = int(refused or any(report["status"] != "ok" for report in reports.values()))
             if signals.received and any(
                 not r["finished"] and "url" not in r for r in reports.values()
             ):

@@ -15,6 +15,7 @@ import msgspec
 
 from ..graph import nodes
 from ..media.sources import Params
+from ..options import not_default
 from ..runtime.blueprint import Blueprint
 
 # These change how fast results come, and the results by rounding at most.
@@ -43,10 +44,12 @@ class Fingerprints:
     def _node(self, node: nodes.Node, blueprint: Blueprint) -> dict[str, Any]:
         described: dict[str, Any] = {"verb": type(node).__name__.lower(), "input": node.input}
         if options := getattr(node, "options", None):
-            described["options"] = _given(options)
+            described["options"] = not_default(options)
         if isinstance(node, nodes.Infer):
             model = blueprint.models[node.model].description
-            settings = {k: v for k, v in _given(model.given).items() if k not in _SPEED_SETTINGS}
+            settings = {
+                k: v for k, v in not_default(model.given).items() if k not in _SPEED_SETTINGS
+            }
             described["model"] = [model.digest, settings]
             if node.model.custom_head:
                 described["head"] = self._plugin(node.model.custom_head)
@@ -63,14 +66,6 @@ class Fingerprints:
             lines = Path(file).read_bytes().splitlines() if file else []
             self._code[module] = _digest(lines)
         return [getattr(plugin, "__qualname__", type(plugin).__qualname__), self._code[module]]
-
-
-def _given(options: msgspec.Struct) -> dict[str, Any]:
-    fields = msgspec.structs.fields(options)
-    values = msgspec.structs.asdict(options)
-    return {
-        field.name: values[field.name] for field in fields if values[field.name] != field.default
-    }
 
 
 def _digest(value: object) -> str:

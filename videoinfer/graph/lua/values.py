@@ -10,6 +10,7 @@ import numpy as np
 from lupa.lua55 import lua_type  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
+from ...media.urls import redact
 
 # A table with this key stands for the result of an earlier call: a model or a branch.
 REFERENCE_KEY = "\0result"
@@ -70,7 +71,7 @@ def keywords(table: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
         raise SettingsError(f"expected a table such as {{ name = value }}, got {type_name(table)}")
     for key, value in enumerate(table) if isinstance(table, list) else table.items():
         if not isinstance(key, str):
-            raise SettingsError(f"{value!r:.80} needs a name, as in {{ name = value }}")
+            raise SettingsError(f"{redact(repr(value)):.80} needs a name, as in {{ name = value }}")
     return {name: _converted(name, value, convert) for name, value in dict(table).items()}
 
 
