@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import av
-
 from tests.support import networks
 from tests.support.clips import Clip
+
+from .workload import repeat
 
 # A tracker, carried answers and a rule: all that remembers anything.
 SCRIPT = """
@@ -23,20 +23,6 @@ function graph(stream)
     :rule(function(frame) count = count + #frame.objects end)
 end
 """
-
-
-def repeat(source: Path, target: Path, times: int) -> Path:
-    with av.open(source) as clip, av.open(target, "w") as out:
-        stream = out.add_stream_from_template(clip.streams.video[0])
-        length = clip.streams.video[0].duration
-        for index in range(times):
-            clip.seek(0)
-            for packet in clip.demux(video=0):
-                if packet.size:
-                    packet.pts, packet.dts = (t + index * length for t in (packet.pts, packet.dts))
-                    packet.stream = stream
-                    out.mux(packet)
-    return target
 
 
 def measure(source: Path, script: Path, device: str, frames: int) -> dict:

@@ -9,7 +9,9 @@ import av
 import numpy as np
 
 
-def make_folder(footage: Path, folder: Path, files: int, frames: int) -> list[Path]:
+def make_folder(
+    footage: Path, folder: Path, files: int, frames: int, **encoding: str
+) -> list[Path]:
     """Copies of the footage, looped and scaled to 1080p30 H.264 at 4 Mbit/s with a GOP of 60."""
     folder.mkdir()
     paths = [folder / f"{index:03}.mp4" for index in range(files)]
@@ -18,7 +20,9 @@ def make_folder(footage: Path, folder: Path, files: int, frames: int) -> list[Pa
             frame.reformat(1920, 1080, "yuv420p")
             for frame in islice(source.decode(video=0), frames)
         ]
-        stream = out.add_stream("libx264", 30, {"preset": "veryfast", "g": "60", "b": "4M"})
+        stream = out.add_stream(
+            "libx264", 30, {"preset": "veryfast", "g": "60", "b": "4M"} | encoding
+        )
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt, codec.thread_type = 1920, 1080, "yuv420p", "AUTO"
         for index, frame in enumerate(islice(cycle(scaled), frames)):
@@ -28,6 +32,20 @@ def make_folder(footage: Path, folder: Path, files: int, frames: int) -> list[Pa
     for path in paths[1:]:
         os.link(paths[0], path)
     return paths
+
+
+def repeat(source: Path, target: Path, times: int) -> Path:
+    with av.open(source) as clip, av.open(target, "w") as out:
+        stream = out.add_stream_from_template(clip.streams.video[0])
+        length = clip.streams.video[0].duration
+        for index in range(times):
+            clip.seek(0)
+            for packet in clip.demux(video=0):
+                if packet.size:
+                    packet.pts, packet.dts = (t + index * length for t in (packet.pts, packet.dts))
+                    packet.stream = stream
+                    out.mux(packet)
+    return target
 
 
 def steady_rate(samples: list[tuple[float, int]]) -> float:

@@ -1,5 +1,7 @@
 """`videoinfer run` with cameras and brokers."""
 
+import itertools
+import json
 import os
 import re
 import signal
