@@ -38,6 +38,8 @@ from .tuning import Tuning
 log = logging.getLogger(__name__)
 
 MOST_LIVE_SOURCES = 1024
+# What a graph is built for while there is no source.
+STAND_IN = Source("stream", "")
 _FLUSH_SECONDS = 5.0
 
 
@@ -158,18 +160,16 @@ class Scheduler:
             run.cancel("it was removed")
         return run
 
-    def reconfigure(self, graph: Graph, stand_in: Source | None = None) -> None:
+    def reconfigure(self, graph: Graph, stand_ins: Sequence[Source] = (STAND_IN,)) -> None:
         """Nothing changes until every source's new graph has been checked and its models loaded.
 
-        With no source running, the graph is checked on the last one, or else on `stand_in`.
+        With no source running, the graph is checked on the last one, or else on `stand_ins`.
         """
         with self._changing:
             self._require_open()
             known = list(self.sources.values())
             runs = [run for run in known if not run.settled]
-            sources = [run.source for run in runs or known[-1:]] or [
-                stand_in or Source("stream", "")
-            ]
+            sources = [run.source for run in runs or known[-1:]] or stand_ins
             old = {item for run in runs if (drawn := run.blueprint) for item in drawn.publishers}
             try:
                 blueprints, models = draw(
