@@ -2,7 +2,7 @@
 
 import typer
 
-from . import build, check, run, verify
+from . import build, check, run, serve, verify
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -12,6 +12,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("serve")(serve.serve)
 app.command("check")(check.check)
 app.command("verify")(verify.verify)
 app.command("build")(build.build)

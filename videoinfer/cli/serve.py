@@ -1,0 +1,143 @@
+"""`videoinfer serve`."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import sys
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..errors import SettingsError
+from . import choices
+from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
+from .stopping import Signals
+
+log = logging.getLogger(__name__)
+
+_EXTRA_MODULES = "fastapi", "PIL", "prometheus_client", "uvicorn"
+
+
+def serve(
+    sources: choices.SourcesArgument = None,
+    source_list: choices.ListFlag = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="P", help="0 takes any free one.")
+    ] = 8000,
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="VIDEOINFER_TOKEN", metavar="TEXT", help="What clients must send."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Folder for results and the source list.")
+    ] = None,
+    files: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Let clients add the files below this.")
+    ] = None,
+    model: choices.ModelFlag = None,
+    graph: choices.GraphFlag = None,
+    plugin: PluginFlag = None,
+    track: choices.TrackFlag = False,
+    every: choices.EveryFlag = 1,
+    confidence: choices.ConfidenceFlag = None,
+    labels: choices.LabelsFlag = None,
+    pace: Annotated[
+        Literal["once", "loop"], typer.Option(help="How files are played, at their own pace.")
+    ] = "loop",
+    publish: choices.PublishFlag = None,
+    rotate_seconds: choices.RotateFlag = 3600,
+    untagged_matrix: choices.UntaggedFlag = None,
+    write_params: choices.WriteParamsFlag = False,
+    device: DeviceFlag = "auto",
+    engine: EngineFlag = "auto",
+    require_zero_copy: choices.ZeroCopyFlag = False,
+    skip_engine_check: SkipCheckFlag = False,
+) -> None:
+    """Run models over cameras that come and go, with an HTTP API and a web page.
+
+    Exit status: 0 when it is stopped, 1 if the pipeline fails, 2 if it cannot start.
+    """
+    with Signals() as signals, ExitStack() as stack:
+        with reporting(exit_status=2):
+            if not all(map(find_spec, _EXTRA_MODULES)):
+                raise SettingsError("serve needs more packages: pip install 'videoinfer[server]'")
+            if files and not os.path.isdir(files):
+                raise SettingsError(f"--files takes a folder, and {files} is none")
+
+            # Imported here, so that --help and a mistyped flag answer at once.
+            from ..devices import open_device
+            from ..devices.base import CopyCounter
+            from ..runtime.scheduler import Scheduler
+            from ..runtime.tuning import Tuning
+            from ..server.home import Home
+            from ..server.reloading import GraphFiles
+            from ..server.service import Service
+            from ..server.web import Web, checked_token, listen
+
+            token = checked_token(token)
+            listener = stack.enter_context(listen(host, port, has_token=bool(token)))
+            make_graph = partial(
+                choices.chosen_graph,
+                graph=graph,
+                plugin=plugin,
+                model=model,
+                track=track,
+                every=every,
+                confidence=confidence,
+                labels=labels,
+                skip_engine_check=skip_engine_check,
+                publish=publish,
+            )
+            graph_files = GraphFiles(make_graph, graph, plugin or ())
+            chosen, given = graph_files.read(), []
+            if sources or source_list:
+                found = choices.chosen_sources(sources, source_list, out, pace)
+                given = found.sources
+                if found.passed_over:
+                    log.info("%s", found.passed_over.line())
+            opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
+            home = stack.enter_context(closing(Home(out, rotate_seconds))) if out else None
+            _allow_many_descriptors()
+            scheduler = Scheduler(
+                chosen,
+                opened,
+                engine,
+                Tuning.for_device(opened),
+                untagged=untagged_matrix,
+                with_params=write_params,
+            )
+            folder = files and Path(os.path.normpath(files.absolute()))
+            service = Service(scheduler, graph_files, home, files=folder, pace=pace)
+            stack.callback(service.close)
+            service.start(chosen, given)
+        with reporting(exit_status=1):
+            signals.call(service.stop)
+            web = stack.enter_context(closing(Web(service, listener, token)))
+            # A full collection would go through all that the libraries hold, and stall the rest.
+            gc.freeze()
+            log.info("Serving on %s", web.url)
+            status = 1
+            try:
+                service.finish()
+                status = 0
+            finally:
+                signals.leave_soon(status)
+
+
+def _allow_many_descriptors() -> None:
+    """A source takes two or three, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

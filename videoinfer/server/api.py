@@ -1,0 +1,171 @@
+"""The public routes. docs/server.md is their reference, and their docstrings go into OpenAPI."""
+
+import asyncio
+import time
+from concurrent.futures import Future
+from email.utils import formatdate
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ..errors import CopyForbidden
+from ..json_values import encoder
+from ..options import unknown
+from ..results import Result
+from .broadcast import encode_result
+from .guard import read_body
+from .home import NewSource
+from .metrics import registry_for
+from .pools import Pools, on
+from .refusal import Refusal
+from .service import Service
+from .snapshots import offered_width
+from .streaming import ResultStream
+from .uploads import MOST_IMAGE_BYTES, decode_image
+
+MOST_JSON_BYTES = 2**18
+MOST_WAITING_IMAGES = 64
+# What the decoded images that wait may take together, beyond the two that are being decoded.
+_MOST_WAITING_PIXELS = 200_000_000
+_SNAPSHOT_SECONDS = 2.0
+_IMAGE_TYPES = "image/jpeg", "image/png", "image/webp"
+
+Body = TypeVar("Body")
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(encoder.encode(content), status, media_type="application/json")
+
+
+async def read_json(request: Request, kind: type[Body]) -> Body:
+    """Unlike FastAPI's own, its errors quote no value, which might hold a password."""
+    body = await read_body(request, MOST_JSON_BYTES)
+    try:
+        return msgspec.json.decode(body.decode("utf-8-sig"), type=kind)
+    except UnicodeDecodeError:
+        raise Refusal(422, "the body must be JSON in UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise Refusal(422, f"the body is not valid: {error}") from None
+
+
+def _takes(schemas: dict[str, Any]) -> dict[str, Any]:
+    content = {kind: {"schema": schema} for kind, schema in schemas.items()}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _gives(kind: str) -> dict[str, Any]:
+    return {"response_class": Response, "responses": {200: {"content": {kind: {}}}}}
+
+
+def status_routes(service: Service, pools: Pools) -> APIRouter:
+    router, registry = APIRouter(), registry_for(service)
+
+    @router.get("/healthz")
+    async def health() -> Response:
+        """`{"ok": true}`, or status 503 if the pipeline has stopped or is stuck. Needs no token."""
+        healthy = service.healthy
+        return json_response({"ok": healthy}, 200 if healthy else 503)
+
+    @router.get("/metrics", **_gives("text/plain"))
+    async def metrics() -> Response:
+        """Figures for Prometheus."""
+        content = await on(pools.reports, generate_latest, registry)
+        return Response(content, media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/results", **_gives("text/event-stream"))
+    async def results(
+        source: Annotated[
+            list[str] | None, Query(description="Only this source. May be repeated.")
+        ] = None,
+        events: Annotated[bool, Query(description="Only records that have events.")] = False,
+    ) -> Response:
+        """Server-sent events, one record each. An event named `dropped` counts any lost."""
+        return ResultStream(service, pools.encoder, source or (), events)
+
+    return router
+
+
+def source_routes(service: Service, pools: Pools) -> APIRouter:
+    router, roster = APIRouter(), service.roster
+    schema = msgspec.json.schema(NewSource)["$defs"]["NewSource"]
+
+    @router.get("/sources")
+    async def list_sources() -> Response:
+        """Each source's state and counts, by name."""
+        return await on(pools.reports, lambda: json_response(roster.reports()))
+
+    @router.post("/sources", status_code=201, openapi_extra=_takes({"application/json": schema}))
+    async def add_source(request: Request) -> Response:
+        """Add a camera, which is connected to in the background. Gives its `name` and state."""
+        run = await on(service.changes, roster.add, await read_json(request, NewSource))
+        return json_response({"name": run.name} | run.report(), 201)
+
+    @router.delete("/sources/{name:path}", status_code=204)
+    async def remove_source(name: str) -> None:
+        """Stop a source, and take it off the stored list. Its result files stay."""
+        await on(pools.removals, roster.remove, name)
+
+    @router.get("/sources/{name:path}/snapshot.jpg", **_gives("image/jpeg"))
+    async def snapshot(
+        name: str,
+        width: Annotated[int, Query(ge=1, description="Raised to 320, 640, 1280 or 1920.")] = 640,
+    ) -> Response:
+        """The next frame, or if none comes, the last that was made. Last-Modified is its time."""
+        run, width = roster.find(name), offered_width(width)
+        slot = service.snapshots.ask(run, width)
+        old, deadline = slot.shot, time.monotonic() + _SNAPSHOT_SECONDS
+        while slot.pending and slot.shot is old and time.monotonic() < deadline:
+            if run.state in ("reconnecting", "ended") or (run.state != "running" and old):
+                break
+            await asyncio.sleep(0.02)
+        if not (shot := service.snapshots.last(run, width)):
+            cause = slot.error or f"the source's state is {run.state}"
+            raise Refusal(503, f"there is no picture yet: {cause}")
+        headers = {"last-modified": formatdate(shot.wall_time, usegmt=True)}
+        return Response(shot.jpeg, 200, headers, "image/jpeg")
+
+    return router
+
+
+def graph_routes(service: Service, pools: Pools) -> APIRouter:
+    router, scheduler = APIRouter(), service.scheduler
+    # For each image that waits, its pixels once it is decoded.
+    waiting: dict[object, int] = {}
+    binary = {"type": "string", "format": "binary"}
+
+    @router.post("/graph/reload")
+    async def reload_graph() -> Response:
+        """Read the script and plugins again. If that fails, the old graph runs on."""
+        return json_response({"revision": await on(service.changes, service.reload)})
+
+    def submit(name: str, content: bytes, ticket: object) -> Future[Result]:
+        picture = decode_image(content)
+        waiting[ticket] = picture.format.width * picture.format.height
+        if sum(list(waiting.values())) > _MOST_WAITING_PIXELS:
+            raise Refusal(429, "too many large images are waiting")
+        try:
+            return scheduler.infer(name, picture)
+        except CopyForbidden as error:
+            raise Refusal(409, str(error)) from error
+
+    @router.post(
+        "/models/{name:path}/infer", openapi_extra=_takes(dict.fromkeys(_IMAGE_TYPES, binary))
+    )
+    async def infer(name: str, request: Request) -> Response:
+        """Run one of the graph's models on the image that is the body. Gives its record."""
+        if name not in (names := dict.fromkeys(m.name for m in scheduler.models.values())):
+            raise Refusal(404, unknown("model", name[:200], names))
+        if len(waiting) >= MOST_WAITING_IMAGES:
+            raise Refusal(429, f"at most {MOST_WAITING_IMAGES} images may wait at once")
+        waiting[ticket := object()] = 0
+        try:
+            content = await read_body(request, MOST_IMAGE_BYTES)
+            future = await on(pools.images, submit, name, content, ticket)
+            record = await on(pools.images, encode_result, await asyncio.wrap_future(future))
+        finally:
+            del waiting[ticket]
+        return Response(record, media_type="application/json")
+
+    return router

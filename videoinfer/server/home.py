@@ -1,0 +1,102 @@
+"""The server's output folder: its lock, its results, its summary and the stored source list."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from ..cache import write_atomically
+from ..errors import OutputError, SettingsError
+from ..jobs.folder import OutputFolder, writing
+from ..jobs.ledger import STATE_FOLDER, Ledger
+from ..jobs.rotation import LiveResults
+from ..media.names import quoted
+
+LIST_FORMAT = 1
+# In a folder that a job has written to, summary.json is the job's.
+_SECOND_SUMMARY = "serve-summary.json"
+
+
+class NewSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """`url` is a camera's URL, or the path of a file below the folder that --files names."""
+
+    url: str
+    name: str | None = None
+    params: dict[str, str | int | float | bool] | None = None
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _List(_Version):
+    sources: list[NewSource]
+
+
+class Home:
+    """Creating it locks the folder.
+
+    Attributes:
+        stored: The source list as it was found.
+    """
+
+    def __init__(self, path: Path, rotate_seconds: int) -> None:
+        self.folder = folder = OutputFolder(path)
+        self.results = LiveResults(folder, rotate_seconds)
+        self._list_path = path / STATE_FOLDER / "sources.json"
+        if os.path.lexists(folder.summary_path) and not os.path.lexists(Ledger.path_in(path)):
+            raise OutputError(
+                f"{folder.summary_path} exists, and there is no record of what made it. "
+                "Choose another --out."
+            )
+        self._ledger = Ledger(path)
+        try:
+            if self._ledger.entries():
+                folder.summary_path = path / _SECOND_SUMMARY
+            self.stored = self._read_list()
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_list(self) -> list[NewSource]:
+        path = self._list_path
+        try:
+            content = path.read_bytes()
+            if msgspec.json.decode(content, type=_Version).format > LIST_FORMAT:
+                raise OutputError(
+                    f"{path} was written by a newer videoinfer; upgrade, or choose another --out"
+                )
+            sources = msgspec.json.decode(content, type=_List).sources
+        except FileNotFoundError:
+            return []
+        except OutputError:
+            raise
+        except OSError as error:
+            raise OutputError(f"cannot read {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise OutputError(f"{path} is damaged ({error}). Mend it or delete it.") from error
+        if len({source.name for source in sources if source.name}) < len(sources):
+            raise OutputError(f"{path} is damaged: each source needs a name of its own")
+        return sources
+
+    def store(self, sources: Iterable[NewSource]) -> None:
+        content = msgspec.json.format(msgspec.json.encode(_List(LIST_FORMAT, list(sources))))
+        with writing(self._list_path):
+            write_atomically(self._list_path, content + b"\n", mode=0o600)
+
+    def require_room(self, name: str) -> None:
+        """Results that cannot be written would stop the server, now and after every restart."""
+        for below in Path(name).parents:
+            path = self.folder.path / below
+            if path == self.folder.summary_path or (
+                os.path.lexists(path) and not os.path.isdir(path)
+            ):
+                raise SettingsError(
+                    f"the name {quoted(name)} needs a folder where the output folder has a file"
+                )
+
+    def close(self) -> None:
+        self._ledger.close()

@@ -1,0 +1,98 @@
+"""Keeps the pipeline's graph in step with its script and plugin files."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..errors import SettingsError, VideoInferError, describe_error
+from ..graph.builder import Graph, nodes_for
+from ..graph.lua.source import read_script
+from ..media.sources import Source
+from ..media.urls import redact
+from ..runtime.scheduler import STAND_IN, Scheduler
+
+log = logging.getLogger(__name__)
+
+_ASKS_ABOUT_SOURCE = re.compile(r"\bparams\b|\.name\b")
+
+
+class GraphFiles:
+    """Reads the graph, and tells when its files have been saved since.
+
+    They are looked at by name, so it makes no difference whether an editor writes in place or
+    renames, or whether a link is switched or the file is on another machine.
+    """
+
+    def __init__(
+        self, make_graph: Callable[[], Graph], script: Path | None, plugins: Sequence[Path]
+    ) -> None:
+        self.script = script
+        self._make_graph = make_graph
+        self._paths = [script, *plugins] if script else []
+        self._read = self._seen = self._stamps()
+
+    def _stamps(self) -> list[object]:
+        return [_stamp(path) for path in self._paths]
+
+    def read(self) -> Graph:
+        self._read = self._stamps()
+        return self._make_graph()
+
+    def saved(self) -> bool:
+        """True once they have changed, and then stayed the same from one call to the next."""
+        before, self._seen = self._seen, self._stamps()
+        return self._read != self._seen == before
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Reloader:
+    """For one thread at a time.
+
+    Attributes:
+        error: Why the last reload failed, if it did.
+        unchecked: Why the graph cannot be built without a source, if it cannot.
+    """
+
+    def __init__(self, scheduler: Scheduler, files: GraphFiles) -> None:
+        self.files = files
+        self.error: str | None = None
+        self.unchecked: str | None = None
+        self._scheduler = scheduler
+
+    def load_models(self, graph: Graph) -> None:
+        """With no source: load what a source called "stream", without params, would need."""
+        stand_ins, self.unchecked = self._stand_ins(graph)
+        self._scheduler.blueprints(stand_ins)
+
+    def _stand_ins(self, graph: Graph) -> tuple[list[Source], str | None]:
+        try:
+            nodes_for(graph, STAND_IN.name)
+        except SettingsError as error:
+            script = self.files.script
+            if script and _ASKS_ABOUT_SOURCE.search(read_script(script).text):
+                return [], redact(str(error))
+        return [STAND_IN], None
+
+    def reload(self) -> None:
+        """If it raises, the old graph runs on."""
+        try:
+            graph = self.files.read()
+            stand_ins, unchecked = self._stand_ins(graph)
+            self._scheduler.reconfigure(graph, stand_ins)
+        except (VideoInferError, MemoryError) as error:
+            self.error = redact(describe_error(error))
+            log.warning("The graph was not changed: %s", self.error)
+            raise SettingsError(self.error) from error
+        self.error, self.unchecked = None, unchecked
+        log.info("The graph was reloaded, as revision %d.", self._scheduler.revision)

@@ -1,0 +1,154 @@
+"""The pipeline behind the server, and the thread that consumes its results."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import VideoInferError, describe_error
+from ..graph.builder import Graph
+from ..jobs.rotation import FLUSH_SECONDS
+from ..media.sources import Pace, Source
+from ..runtime.scheduler import Scheduler
+from ..runtime.source import STOPPED
+from .broadcast import Broadcast
+from .home import Home
+from .reloading import GraphFiles, Reloader
+from .roster import Roster
+from .snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+_PUBLISHERS_SECONDS = 0.7
+_WATCH_SECONDS = 0.3
+_STUCK_SECONDS = 30.0
+
+
+class Service:
+    """`start` raises if nothing can run. `finish` does the work, until `stop` or a failure.
+
+    Attributes:
+        changes: The one thread that adds sources and reloads the graph, which may load models.
+        over: No more results will come.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        graph_files: GraphFiles,
+        home: Home | None,
+        *,
+        files: Path | None,
+        pace: Pace,
+    ) -> None:
+        self.scheduler = scheduler
+        self.roster = Roster(scheduler, home, files, pace)
+        self.reloader = Reloader(scheduler, graph_files)
+        self.broadcast = Broadcast()
+        self.snapshots = Snapshots(scheduler.device)
+        self.changes = ThreadPoolExecutor(1, "videoinfer-changes")
+        self.over = threading.Event()
+        self._home = home
+        self._failure: Exception | None = None
+        self._heartbeat = time.monotonic()
+        self._watcher = threading.Thread(target=self._watch, name="videoinfer-watch", daemon=True)
+
+    def start(self, graph: Graph, sources: Sequence[Source]) -> None:
+        if not sources:
+            self.reloader.load_models(graph)
+        self.roster.start(sources)
+        if self.scheduler.idle and (cause := self.reloader.unchecked):
+            log.warning(
+                "The script fails without a source's name or params (%s). It is checked, and its "
+                "models are loaded, when a source is added.",
+                cause,
+            )
+        if self._home:
+            # It would describe an earlier run.
+            self._home.folder.remove(self._home.folder.summary_path)
+        if self.reloader.files.script:
+            self._watcher.start()
+        self._heartbeat = time.monotonic()
+
+    @property
+    def healthy(self) -> bool:
+        stuck = time.monotonic() - self._heartbeat > _STUCK_SECONDS
+        return not (stuck or self.over.is_set() or self.scheduler.interrupted)
+
+    def reload(self) -> int:
+        """On the `changes` thread. Returns the graph's new revision."""
+        self.reloader.reload()
+        self.roster.retry()
+        return self.scheduler.revision
+
+    def _watch(self) -> None:
+        while not self.over.wait(_WATCH_SECONDS):
+            self.changes.submit(self._reload_if_saved).result()
+
+    def _reload_if_saved(self) -> None:
+        if self.reloader.files.saved() and not self.over.is_set():
+            # The reloader has logged it, and keeps it for the page.
+            with suppress(VideoInferError):
+                self.reload()
+
+    def finish(self) -> None:
+        """Consume results, and at the end write the summary, whatever happens."""
+        scheduler, home = self.scheduler, self._home
+        failure: Exception | None = None
+        for stage in (self._consume, self.over.set, self._close_files, self._close_publishers):
+            try:
+                stage()
+            except Exception as error:
+                failure = failure or error
+        scheduler.halt(f"the run failed: {describe_error(failure)}" if failure else STOPPED)
+        try:
+            if home:
+                home.folder.write_summary(scheduler.summary())
+        except VideoInferError as error:
+            failure = failure or error
+        if failure:
+            raise failure
+
+    def _consume(self) -> None:
+        scheduler, results = self.scheduler, self._home and self._home.results
+        while not scheduler.interrupted:
+            self._heartbeat = time.monotonic()
+            if delivery := scheduler.take(FLUSH_SECONDS / 2):
+                run, records = delivery.source, delivery.records
+                if records:
+                    if results:
+                        results.write(run, records)
+                    run.count(records, 0, len(records.frames))
+                    self.broadcast.offer(records)
+                scheduler.acknowledge(delivery)
+                if results and not records:
+                    results.end(run)
+            if results:
+                results.flush()
+        if self._failure:
+            raise self._failure
+
+    def _close_files(self) -> None:
+        if self._home:
+            self._home.results.close()
+
+    def _close_publishers(self) -> None:
+        self.scheduler.publishers.close(_PUBLISHERS_SECONDS)
+
+    def stop(self, failure: Exception | None = None) -> None:
+        """Make `finish` return or raise after the write in hand. Safe in a signal handler."""
+        self._failure = self._failure or failure
+        self.scheduler.interrupt()
+
+    def close(self) -> None:
+        self.over.set()
+        self.snapshots.close()
+        self.scheduler.close()
+        if self._watcher.is_alive():
+            self._watcher.join()
+        self.changes.shutdown(cancel_futures=True)

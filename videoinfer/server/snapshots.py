@@ -1,0 +1,128 @@
+"""Each source's latest JPEGs, made on request by one thread that rests most of the time."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+import weakref
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from ..devices.base import Device
+from ..errors import describe_error
+from ..runtime.live_run import LiveRun, Snapshot
+from .broadcast import encode_result
+from .renderer import Renderer
+
+log = logging.getLogger(__name__)
+
+WIDTHS = 320, 640, 1280, 1920
+FRESH_SECONDS = 0.08
+# The share of one core that pictures may take, however many viewers and sources there are.
+_SHARE = 0.125
+_LONGEST_REST_SECONDS = 1.0
+
+
+def offered_width(wanted: int) -> int:
+    return next((width for width in WIDTHS if width >= wanted), WIDTHS[-1])
+
+
+@dataclass(frozen=True, slots=True)
+class Shot:
+    """A JPEG, and the record of that very frame. Later shots have higher numbers."""
+
+    number: int
+    jpeg: bytes
+    record: bytes
+    wall_time: float
+    made_at: float
+
+
+@dataclass(slots=True)
+class Slot:
+    """One source at one width. `error` is why the last try failed."""
+
+    width: int
+    shot: Shot | None = None
+    pending: bool = False
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class _Job:
+    slot: Slot
+    frames: list[Snapshot] = field(default_factory=list)
+
+
+class Snapshots:
+    """`ask` and `last` are for one thread, and never wait."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._slots = weakref.WeakKeyDictionary[LiveRun, dict[int, Slot]]()
+        # Unbounded in form only: a slot has one job at most.
+        self._jobs = queue.SimpleQueue[_Job | None]()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def ask(self, run: LiveRun, width: int) -> Slot:
+        """Unless the slot's shot is fresh, have it replaced from the source's next frame."""
+        slot = self._slots.setdefault(run, {}).setdefault(width, Slot(width))
+        fresh = slot.shot and time.monotonic() - slot.shot.made_at < FRESH_SECONDS
+        if not (fresh or slot.pending or run.settled or self._closed.is_set()):
+            if not self._thread:
+                name = "videoinfer-snapshots"
+                self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+                self._thread.start()
+            slot.pending = True
+            run.snapshot().add_done_callback(partial(self._enqueue, slot))
+        return slot
+
+    def last(self, run: LiveRun, width: int) -> Shot | None:
+        """At this width if there is one, or else the latest at any."""
+        slots = self._slots.get(run, {})
+        if width in slots and slots[width].shot:
+            return slots[width].shot
+        shots = [shot for slot in slots.values() if (shot := slot.shot)]
+        return max(shots, key=lambda shot: shot.number, default=None)
+
+    def _enqueue(self, slot: Slot, future: Future[Snapshot]) -> None:
+        if not self._closed.is_set():
+            self._jobs.put(_Job(slot, [future.result()]))
+
+    def _work(self) -> None:
+        renderer = Renderer(self._device)
+        for number in count(1):
+            if (job := self._jobs.get()) is None:
+                return
+            started, used = time.monotonic(), time.thread_time()
+            # The frame is let go in here too. See Note [Recording needs a quiet context].
+            with self._device.working():
+                if not self._closed.is_set():
+                    self._render(renderer, job.slot, job.frames[0], number)
+                job.frames.clear()
+            rest = max(time.monotonic() - started, (time.thread_time() - used) * (1 / _SHARE - 1))
+            self._closed.wait(min(rest, _LONGEST_REST_SECONDS))
+
+    def _render(self, renderer: Renderer, slot: Slot, frame: Snapshot, number: int) -> None:
+        picture, result = frame
+        try:
+            jpeg, record = renderer.jpeg(picture, slot.width), encode_result(result)
+            slot.shot = Shot(number, jpeg, record, result.wall_time or 0, time.monotonic())
+            slot.error = None
+        except Exception as error:
+            # Such as a GPU with no room for it, which is no reason to stop the pipeline.
+            if not slot.error:
+                log.warning("%s: no picture can be made: %s", result.source, describe_error(error))
+            slot.error = describe_error(error)
+        slot.pending = False
+
+    def close(self) -> None:
+        self._closed.set()
+        self._jobs.put(None)
+        if self._thread:
+            self._thread.join()

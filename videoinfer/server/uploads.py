@@ -1,0 +1,36 @@
+"""Images that clients send."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..pictures import HostPicture, rgb_picture
+from .refusal import Refusal
+
+MOST_IMAGE_BYTES = 20 * 2**20
+MOST_PIXELS = 50_000_000
+_TOO_LARGE = f"an image may have at most {MOST_PIXELS:,} pixels"
+
+
+def decode_image(content: bytes) -> HostPicture:
+    """Upright, as its EXIF data says. Its size is checked from its header."""
+    try:
+        with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Refusal(413, _TOO_LARGE)
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I"):
+                # Pillow would clip 16-bit grey, not scale it.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return rgb_picture(np.asarray(upright.convert("RGB")))
+    except Image.DecompressionBombError:
+        raise Refusal(413, _TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise Refusal(
+            415, "the body must be a JPEG, PNG or WebP file, as from curl --data-binary @a.jpg"
+        ) from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise Refusal(422, f"the image is damaged: {error}") from None

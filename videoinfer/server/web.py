@@ -1,0 +1,136 @@
+"""The listening socket, and the thread that serves the application on it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+
+from ..errors import SettingsError, SourceError, VideoInferError, describe_error
+from .api import graph_routes, source_routes, status_routes
+from .guard import Guard, error_response, is_loopback
+from .pools import Pools
+from .refusal import Refusal
+from .service import Service
+from .wall import wall_routes
+
+_MOST_CONNECTIONS = 512
+# A client that takes nothing of what it is sent for so long loses its connection and its place.
+_STALLED_MILLISECONDS = 60_000
+_FAREWELL_SECONDS = 0.15
+
+
+def checked_token(token: str | None) -> str | None:
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()) or " " in token:
+        raise SettingsError("the token must be ASCII letters, digits and signs, without spaces")
+    return token or None
+
+
+def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
+    """Clients that connect wait until a `Web` serves it."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise SettingsError(f"--host takes an address of this machine, not {host!r}") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not has_token and not is_loopback(str(address[0])):
+        raise SettingsError(
+            f"other machines could reach {host}, so it needs a token: set VIDEOINFER_TOKEN"
+        )
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise SettingsError(
+            f"cannot listen on {host}, port {port}: {cause}. Choose another --port or --host."
+        ) from None
+    # Connections inherit these.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_MILLISECONDS)
+    return listener
+
+
+def _application(service: Service, pools: Pools) -> FastAPI:
+    app = FastAPI(
+        title="videoinfer",
+        version="1",
+        description="If the server has a token, send it as `Authorization: Bearer TOKEN`. "
+        'An error is `{"detail": "what went wrong"}`.',
+        # FastAPI's own pages load their scripts from elsewhere.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    for routes in (source_routes, graph_routes, status_routes, wall_routes):
+        app.include_router(routes(service, pools))
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        if isinstance(error, RequestValidationError):
+            problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
+            return error_response(422, "; ".join(problems))
+        if service.over.is_set():
+            return error_response(503, "the server is stopping")
+        status = 422 if isinstance(error, SettingsError | SourceError) else 500
+        return error_response(getattr(error, "status", status), describe_error(error))
+
+    for kind in (Refusal, VideoInferError, MemoryError, RequestValidationError):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+class Web:
+    """Serves from its creation until `close`."""
+
+    def __init__(self, service: Service, listener: socket.socket, token: str | None) -> None:
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+        self._service = service
+        self._pools = Pools()
+        config = uvicorn.Config(
+            Guard(_application(service, self._pools), token),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            limit_concurrency=_MOST_CONNECTIONS,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._closing = False
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(listener)), name="videoinfer-web", daemon=True
+        )
+        self._log = logging.getLogger("uvicorn.error")
+        self._log.setLevel(logging.ERROR)
+        self._thread.start()
+
+    async def _serve(self, listener: socket.socket) -> None:
+        server = self._server
+        serving = asyncio.create_task(server.serve([listener]))
+        while not self._closing:
+            await asyncio.wait([serving], timeout=0.1)
+            if serving.done():
+                cause = serving.exception()
+                return self._service.stop(VideoInferError(f"the web server stopped: {cause!r}"))
+        # Streams end by themselves meanwhile. What is left then would wait for ever.
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        self._log.setLevel(logging.CRITICAL)
+        server.should_exit = server.force_exit = True
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([serving], timeout=2 * _FAREWELL_SECONDS)
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.join()
+        self._pools.close()
