@@ -1,0 +1,26 @@
+// Names, labels and messages come from outside, so they only ever become text nodes.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+// Leaves text that is the same alone, so that it can be selected and is not read out again.
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+const shownIn = new WeakMap();
+
+export function setItems(target, items, build) {
+  const key = JSON.stringify(items);
+  if (shownIn.get(target) !== key) target.replaceChildren(...items.map(build));
+  shownIn.set(target, key);
+}
+
+export const counted = (number, noun) =>
+  `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
