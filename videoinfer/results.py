@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Answer = dict[str, Any]
+_ONE_ROW = int, np.integer
 
 
 class Mask:
@@ -81,7 +82,7 @@ class Objects:
 
     def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> Objects:
         """Select by position, slice, list or mask: `objects[objects.labels == "car"]`."""
-        rows = [index] if isinstance(index, int | np.integer) else index
+        rows = [index] if isinstance(index, _ONE_ROW) else index
         return Objects(
             self.xyxy[rows],
             self.confidence[rows],
@@ -106,6 +107,8 @@ def join_objects(parts: Sequence[Objects]) -> Objects:
         present = [array for array in arrays if array is not None]
         if not present:
             return None
+        if len(present) == len(parts) and present[0].ndim == 1:
+            return np.concatenate(present)
         shape = max(array.shape[1:] for array in present)
         joined, start = np.full((sum(map(len, parts)), *shape), missing, present[0].dtype), 0
         for part, array in zip(parts, arrays, strict=True):
@@ -198,6 +201,11 @@ class Records:
     wall_times: list[float] | None = None
     params: Mapping[str, Any] | None = None
 
+    def is_followed_by(self, other: Records) -> bool:
+        """Whether `join_records` can put the two together."""
+        own = self.width, self.height, self.revision
+        return own == (other.width, other.height, other.revision)
+
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
         where = self.source, self.frames[index], self.times[index], self.width, self.height
@@ -207,3 +215,18 @@ class Records:
 
     def error(self, index: int) -> str | None:
         return self.extras[index].get("error") if index in self.extras else None
+
+
+def join_records(parts: Sequence[Records]) -> Records:
+    """Those of one live source, each of which `is_followed_by` the next."""
+    whole = replace(parts[0], frames=[], times=[], ends=[], extras={})
+    whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
+    for part in parts:
+        start, first_row = len(whole.frames), whole.ends[-1] if whole.ends else 0
+        if part.extras:
+            whole.extras |= {start + index: extra for index, extra in part.extras.items()}
+        whole.frames += part.frames
+        whole.times += part.times
+        whole.wall_times += part.wall_times or ()
+        whole.ends += [first_row + end for end in part.ends]
+    return whole

@@ -21,13 +21,13 @@ def inner_sum(function: Function) -> Function:
     return numba.extending.register_jitable(fastmath={"reassoc"})(function)
 
 
-def entry(function: Function, arguments: tuple[Any, ...]) -> Function:
-    """Compile for these argument types alone, or load from Numba's cache. Runs without the GIL."""
+def entry(function: Function, arguments: tuple[Any, ...], *, nogil: bool) -> Function:
+    """Compile for these argument types alone, or load from Numba's cache."""
     try:
-        return cast(Function, _njit(arguments, nogil=True, cache=True)(function))
+        return cast(Function, _njit(arguments, nogil=nogil, cache=True)(function))
     except (RuntimeError, OSError):
         # Nowhere to write a cache, as in a read-only container.
-        return cast(Function, _njit(arguments, nogil=True)(function))
+        return cast(Function, _njit(arguments, nogil=nogil)(function))
 
 
 def read_only(dtype: Any, dimensions: int) -> Any:

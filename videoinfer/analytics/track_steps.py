@@ -117,14 +117,14 @@ def _prediction_room(stream: Record, detected: NDArray[np.bool_], offsets: Indic
 
 
 @functools.cache
-def compiled_run() -> Callable[..., Any]:
+def compiled_run(nogil: bool) -> Callable[..., Any]:
     """The routine behind StreamTracker.update, which takes seconds to compile if not cached."""
     # Numba's cache notices changes to this file and to a closure's values, but not to the files
     # of the routines that it calls.
     digest = hashlib.sha256()
     for module in (assignment, association, compiling, kalman, track_state):
         digest.update(Path(inspect.getfile(module)).read_bytes())
-    version = int.from_bytes(digest.digest()[:7])
+    version = int.from_bytes(digest.digest()[:7]) * 2 + nogil
 
     def run(
         streams: NDArray[Any],
@@ -182,4 +182,4 @@ def compiled_run() -> Callable[..., Any]:
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
     matrix = read_only(np.float32, 2)
     boxes = matrix, read_only(np.float32, 1), read_only(np.int32, 1), matrix
-    return entry(run, (*map(numba.typeof, state), *frames, *boxes))
+    return entry(run, (*map(numba.typeof, state), *frames, *boxes), nogil=nogil)

@@ -29,6 +29,8 @@ class Predictions(NamedTuple):
     track_id: NDArray[np.int64]
 
 
+# So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
+_FEW_BOXES = 100
 _NO_EMBEDDINGS = np.empty((0, 0), np.float32)
 
 
@@ -39,7 +41,7 @@ class StreamTracker:
     """
 
     def __init__(self, options: TrackOptions, first_id: int = 0) -> None:
-        compiled_run()
+        compiled_run(False), compiled_run(True)
         self._stream = np.zeros(1, STREAM)
         self._stream["next_id"] = first_id
         for name in options.__struct_fields__:
@@ -58,7 +60,7 @@ class StreamTracker:
         class_id: NDArray[np.int32],
         embeddings: NDArray[np.float32] | None,
     ) -> tuple[NDArray[np.int64], Predictions]:
-        """Track a run of frames, in one call outside the GIL. Returns each row's id, or -1.
+        """Track a run of frames, in one compiled call. Returns each row's id, or -1.
 
         Frame f has rows offsets[f]:offsets[f + 1]. Where `detected` is False the detector did not
         run, which is no miss. Embeddings have unit length, or are all zero for none.
@@ -77,7 +79,7 @@ class StreamTracker:
             # The first embeddings, or another model's.
             self._looks = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
             self._tracks["has_look"] = False
-        self._tracks, self._looks, ids, count, guessed = compiled_run()(
+        self._tracks, self._looks, ids, count, guessed = compiled_run(rows > _FEW_BOXES)(
             self._stream,
             self._tracks,
             self._looks,
@@ -91,7 +93,7 @@ class StreamTracker:
         )
         if count < len(guessed[0]):
             guessed = [array[:count] for array in guessed]
-        return ids, Predictions(*guessed)
+        return ids, Predictions._make(guessed)
 
     def live_ids(self) -> NDArray[np.int64]:
         """The ids that can still appear: those of active and lost tracks."""

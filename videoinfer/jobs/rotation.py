@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import SettingsError
 from ..outputs.jsonl import encode_lines
-from ..results import Records
+from ..results import Records, join_records
 from .folder import LineFile, OutputFolder
 
 # A write for every frame would give up the GIL thousands of times a second.
@@ -43,6 +43,8 @@ class LiveResults:
             stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
             path = self._folder.finished_path(f"{records.source}.{stamp}")
             period = self._periods[source] = _Period(started // self._seconds, LineFile(path))
+        if period.waiting and not period.waiting[-1].is_followed_by(records):
+            self._flush(source)
         if not period.waiting:
             period.since, self._unflushed[source] = time.monotonic(), period
         period.waiting.append(records)
@@ -59,7 +61,7 @@ class LiveResults:
     def _flush(self, source: object) -> None:
         if period := self._unflushed.pop(source, None):
             waiting, period.waiting = period.waiting, []
-            period.file.append(b"".join(map(encode_lines, waiting)))
+            period.file.append(encode_lines(join_records(waiting)))
 
     def end(self, source: object) -> None:
         if period := self._periods.pop(source, None):

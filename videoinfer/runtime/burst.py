@@ -91,6 +91,8 @@ class Burst:
 
     def ends(self, frames: Indices) -> list[int]:
         """Where each frame's entries end in an ascending array of frames."""
+        if len(self.numbers) == 1:
+            return [len(frames)]
         # NumPy's searches give up the GIL however small the array is.
         listed = frames.tolist()
         return [bisect_right(listed, frame) for frame in range(len(self))]
@@ -121,7 +123,7 @@ class Burst:
         """Which of a block's objects are still in the results, or None if plainly all are."""
         block = self.blocks[node]
         present = None if block.dropped is None else ~block.dropped
-        if failed := self.failed_frames():
+        if self.extras and (failed := self.failed_frames()):
             present = ~np.isin(block.frames, failed) & (True if present is None else present)
         if block.parents and (above := self.present(block.parents[0])) is not None:
             rows = block.parents[1]
@@ -130,7 +132,7 @@ class Burst:
 
     def records(self, revision: int) -> Records:
         objects, frames = self._all_objects()
-        for frame in self.failed_frames():
+        for frame in self.failed_frames() if self.extras else ():
             self.extras[frame] = {"error": self.extras[frame]["error"]}
         ends = self.ends(frames)
         size = self.format.width, self.format.height
@@ -143,11 +145,12 @@ class Burst:
         blocks = self.blocks
         if not blocks:
             return no_objects(), np.zeros(0, np.int64)
-        present = [self.present(node) for node in blocks]
-        first = next(iter(blocks.values()))
-        if len(blocks) == 1 and present[0] is None and first.objects.predicted is None:
-            return first.objects, first.frames
+        if len(blocks) == 1:
+            [(node, only)] = blocks.items()
+            if only.objects.predicted is None and self.present(node) is None:
+                return only.objects, only.frames
 
+        present = [self.present(node) for node in blocks]
         lengths = [len(block.frames) for block in blocks.values()]
         starts = dict(zip(blocks, np.cumsum([0, *lengths]).tolist(), strict=False))
         for block in blocks.values():

@@ -16,6 +16,7 @@ from .source import Shared
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 1.0
+_TURNS_INSIDE = 8
 
 
 class Turner(Protocol):
@@ -88,4 +89,13 @@ class LivePool:
             return False
         with self._shared.device.working():
             source.take_turn()
+            # Entering has a cost, but a thread that stays inside holds up recordings.
+            for _ in range(_TURNS_INSIDE - 1):
+                try:
+                    source = self._ready.get_nowait()
+                except queue.Empty:
+                    break
+                if source is None or self._stopped:
+                    return False
+                source.take_turn()
         return True

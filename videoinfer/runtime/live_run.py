@@ -51,6 +51,9 @@ class LiveRun(SourceRun):
         self.latencies = Latencies()
         self._pool = pool
         self._at_door: deque[LiveFrame] = deque()
+        # Freeing a frame gives up the GIL, so it is left to the next turn and not to a worker,
+        # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
+        self._lent: deque[tuple[int, list[Picture]]] = deque()
         self._woken = False
         # Held from when a turn is scheduled until it is over, and for good after the last.
         self._busy = threading.Lock()
@@ -80,6 +83,8 @@ class LiveRun(SourceRun):
 
     def take_turn(self) -> None:
         self._woken, feed, fault = False, self._feed, None
+        while self._lent and self._lent[0][0] <= self.consumed:
+            self._lent.popleft()
         try:
             plan = self._current_plan()
             self._at_door.extend(feed.take(plan.wants, _MOST_FRAMES_A_TURN))
@@ -120,6 +125,10 @@ class LiveRun(SourceRun):
             door.release(count, count, 0)
             raise
         self.entered += count
+        self._lent.append((self.entered, pictures))
+        if count == 1:
+            self._send(admitted, pictures, plan, now)
+            return
         start = 0
         for _, alike in groupby(pictures, key=lambda picture: picture.format):
             group = list(alike)
@@ -205,6 +214,7 @@ class LiveRun(SourceRun):
     def release(self) -> None:
         super().release()
         self._at_door.clear()
+        self._lent.clear()
         self._preparing = None
 
     @property

@@ -57,7 +57,7 @@ class Plan:
         self._placed: list[tuple[tuple[int, int], Step]] = []
         self._last_rule = -1
         self._crop_askers: dict[int, AskCrops] = {}
-        self._tracked: list[Pick] = []
+        self._track_steps: dict[int, TrackStep] = {}
         self._names: set[tuple[int | None, str]] = set()
 
         targets: dict[int | None, Area | Pick] = {None: Area()}
@@ -84,7 +84,7 @@ class Plan:
             rules[0] if rules and rules[0] < place <= rules[-1] else place
             for place in range(len(self.steps))
         ]
-        del self._inherited, self._placed, self._names, self._crop_askers, self._tracked
+        del self._inherited, self._placed, self._names, self._crop_askers, self._track_steps
 
     def wants(self, frame: int) -> bool:
         """Whether the frame with this number enters the graph."""
@@ -130,6 +130,8 @@ class Plan:
             ask_frames = AskFrames(index, model, options, batcher, target, self._usual_size)
             self._placed.append(((-1, 1), ask_frames))
         else:
+            if target.tracker is not None:
+                self._track_steps[target.tracker].lists_tracks = True
             last_asked = self._state("asked", identity, dict)
             ask = self._crop_askers[index] = AskCrops(
                 index, model, options, batcher, target, last_asked
@@ -189,12 +191,11 @@ class Plan:
         return self._track(index, node, target, identity)
 
     def _track(self, index: int, node: nodes.Track, pick: Pick, identity: Hashable) -> Pick:
-        rivals = [other for other in self._tracked if other.node == pick.node]
+        rivals = [step.pick for step in self._track_steps.values() if step.pick.node == pick.node]
         if any((other.classes & pick.classes).any() for other in rivals):
             raise SettingsError(
                 f"{node.origin}: these objects are already tracked; part them by label first"
             )
-        self._tracked.append(pick)
         predicts = node.options.predict
         if pick.node in self._crop_askers:
             if predicts:
@@ -205,7 +206,8 @@ class Plan:
         if predicts:
             self._intervals.add(1)
         tracker = self._state("tracks", (identity, pick.embedder), lambda: self._new_tracker(node))
-        self._placed.append(((index, 0), TrackStep(index, pick, tracker, predicts)))
+        step = self._track_steps[index] = TrackStep(index, pick, tracker, predicts)
+        self._placed.append(((index, 0), step))
         return replace(pick, tracker=index, predicts=predicts)
 
     def _new_tracker(self, node: nodes.Track) -> Any:

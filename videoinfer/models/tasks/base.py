@@ -6,6 +6,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -33,14 +34,16 @@ class Found:
     counts: NDArray[np.int64]
     # For a user's head, what it raised on each row.
     failures: Sequence[Exception | None] = ()
+    _starts: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, rows: slice) -> Found:
-        counts = self.counts[rows]
-        start = int(self.counts[: rows.start].sum())
-        return Found(self.objects[start : start + int(counts.sum())], counts, self.failures[rows])
+        starts = self._starts = self._starts or [0, *accumulate(self.counts.tolist())]
+        first, last, _ = rows.indices(len(self.counts))
+        objects = self.objects[starts[first] : starts[last]]
+        return Found(objects, self.counts[rows], self.failures[rows])
 
 
 # An exception stands for a row that a user's head could not read.

@@ -62,6 +62,8 @@ class AskFrames(_Ask):
     area: Area
     usual_size: bool
     _placed: tuple[PictureFormat, tuple[int, int], Rows] | None = None
+    # A camera's bursts are nearly all alike, so the last one's arrays serve again.
+    _last: tuple[list[bool], Indices, Flags, Rows] | None = None
 
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         """It follows the source, never its batch-mates."""
@@ -71,18 +73,20 @@ class AskFrames(_Ask):
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         if self._placed is None or self._placed[0] is not burst.format:
             regions, size = self.area.regions(burst.format), self.input_size(burst.format)
+            self._last = None
             self._placed = (
                 burst.format,
                 size,
                 place(burst.format, regions, size, self.model.settings),
             )
         _, size, template = self._placed
-        ran = burst.due(self.options.every)
-        due = ran.nonzero()[0]
-        frames, request = due.repeat(len(template)), None
-        if len(due):
-            rows = np.frombuffer(template.tobytes() * len(due), template.dtype)
-            request = self._submit(burst, receiver, frames, rows, size, 0)
+        due = [number % self.options.every == 0 for number in burst.numbers]
+        if self._last is None or self._last[0] != due:
+            ran = np.array(due)
+            rows = np.frombuffer(template.tobytes() * sum(due), template.dtype)
+            self._last = due, ran.nonzero()[0].repeat(len(template)), ran, rows
+        _, frames, ran, rows = self._last
+        request = self._submit(burst, receiver, frames, rows, size, 0) if len(rows) else None
         burst.waiting[self.node] = Asked(request, frames, ran)
         return True
 

@@ -62,13 +62,11 @@ def _without_failures(burst: Burst, frames: Indices, answers: list[Any]) -> list
 
 class CollectObjects(_Collect):
     def _collect(self, burst: Burst, asked: Asked, outputs: list[Found]) -> None:
-        if outputs:
+        if len(outputs) == 1 and not outputs[0].failures:
+            objects, counts = outputs[0].objects, outputs[0].counts
+        elif outputs:
             objects = join_objects([found.objects for found in outputs])
-            counts = (
-                outputs[0].counts
-                if len(outputs) == 1
-                else np.concatenate([f.counts for f in outputs])
-            )
+            counts = np.concatenate([found.counts for found in outputs])
             _without_failures(burst, asked.frames, [item for f in outputs for item in f.failures])
         else:
             objects = no_objects()

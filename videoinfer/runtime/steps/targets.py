@@ -79,6 +79,13 @@ class Pick:
         tests = [wanted for _, wanted in self.filters if wanted is not None]
         return functools.reduce(np.logical_and, tests, everything)
 
+    def takes_all(self, burst: Burst) -> bool:
+        """True if `rows` would plainly give every row, in its place."""
+        block = burst.blocks[self.node]
+        return not (self.filters or burst.extras or block.parents) and (
+            block.dropped is None and block.objects.predicted is None
+        )
+
     def rows(self, burst: Burst) -> Indices:
         """In the order of their frames."""
         block = burst.blocks[self.node]

@@ -18,41 +18,50 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class TrackStep:
+    """`lists_tracks` is set if a later node remembers something for each track."""
+
     node: int
     pick: Pick
     tracker: StreamTracker
     predicts: bool
+    lists_tracks: bool = False
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
-        block, rows = burst.blocks[self.pick.node], self.pick.rows(burst)
+        block = burst.blocks[self.pick.node]
         objects, detected = block.objects, block.ran
-        if failed := burst.failed_frames():
+        takes_all = self.pick.takes_all(burst)
+        rows = slice(None) if takes_all else self.pick.rows(burst)
+        if not takes_all and (failed := burst.failed_frames()):
             detected = detected.copy()
             detected[failed] = False
         ids, predictions = self.tracker.update(
             np.array(burst.times),
             detected,
             np.array([0, *burst.ends(block.frames[rows])]),
-            objects.xyxy.take(rows, axis=0),
+            objects.xyxy[rows],
             objects.confidence[rows],
             objects.class_id[rows],
             self._embeddings(block, rows),
         )
-        if objects.tracker_id is None:
-            objects.tracker_id = np.full(len(objects), -1)
-        objects.tracker_id[rows] = ids
-        block.live_tracks[self.node] = self.tracker.live_ids()
+        if takes_all:
+            objects.tracker_id = ids
+        else:
+            if objects.tracker_id is None:
+                objects.tracker_id = np.full(len(objects), -1)
+            objects.tracker_id[rows] = ids
+        if self.lists_tracks:
+            block.live_tracks[self.node] = self.tracker.live_ids()
         if self.predicts and objects.predicted is None:
             objects.predicted = np.zeros(len(objects), bool)
         if len(predictions.frame):
             self._add(burst, block, predictions)
         return True
 
-    def _embeddings(self, block: Block, rows: Indices) -> Any:
+    def _embeddings(self, block: Block, rows: Indices | slice) -> Any:
         if self.pick.embedding is None:
             return None
         answers = block.objects.attributes[self.pick.embedding][rows]
-        vectors = np.zeros((len(rows), self.pick.embedding_length), np.float32)
+        vectors = np.zeros((len(answers), self.pick.embedding_length), np.float32)
         for vector, answer in zip(vectors, answers, strict=True):
             if answer and "embedding" in answer:
                 vector[:] = answer["embedding"]
