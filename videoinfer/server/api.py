@@ -47,7 +47,11 @@ async def read_json(request: Request, kind: type[Body]) -> Body:
     except UnicodeDecodeError:
         raise Refusal(422, "the body must be JSON in UTF-8") from None
     except msgspec.DecodeError as error:
-        raise Refusal(422, f"the body is not valid: {error}") from None
+        # It does quote a key that it does not know.
+        cause = str(error)
+        if len(cause) > 200 or "@" in cause or "://" in cause:
+            cause = "it has an unknown field"
+        raise Refusal(422, f"the body is not valid: {cause}") from None
 
 
 def _takes(schemas: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +121,7 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
         slot = service.snapshots.ask(run, width)
         old, deadline = slot.shot, time.monotonic() + _SNAPSHOT_SECONDS
         while slot.pending and slot.shot is old and time.monotonic() < deadline:
-            if run.state in ("reconnecting", "ended") or (run.state != "running" and old):
+            if run.state != "running" and (run.state != "connecting" or run.report()["message"]):
                 break
             await asyncio.sleep(0.02)
         if not (shot := service.snapshots.last(run, width)):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..errors import VideoInferError
+from ..errors import VideoInferError, describe_error, describe_failure
+from ..media.urls import redact
 
 
 class Refusal(VideoInferError):
@@ -11,3 +12,10 @@ class Refusal(VideoInferError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def explain(error: Exception) -> str:
+    """A message that is fit to show, also for what a plugin raises."""
+    expected = isinstance(error, VideoInferError | MemoryError)
+    text = describe_error(error) if expected else describe_failure(error, type(error).__name__)
+    return redact(text).encode(errors="replace").decode()

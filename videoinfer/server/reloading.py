@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import SettingsError, VideoInferError, describe_error
+from ..errors import SettingsError
 from ..graph.builder import Graph, nodes_for
 from ..graph.lua.source import read_script
 from ..media.sources import Source
-from ..media.urls import redact
 from ..runtime.scheduler import STAND_IN, Scheduler
+from .refusal import explain
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Reloader:
         except SettingsError as error:
             script = self.files.script
             if script and _ASKS_ABOUT_SOURCE.search(read_script(script).text):
-                return [], redact(str(error))
+                return [], explain(error)
         return [STAND_IN], None
 
     def reload(self) -> None:
@@ -90,8 +90,8 @@ class Reloader:
             graph = self.files.read()
             stand_ins, unchecked = self._stand_ins(graph)
             self._scheduler.reconfigure(graph, stand_ins)
-        except (VideoInferError, MemoryError) as error:
-            self.error = redact(describe_error(error))
+        except Exception as error:
+            self.error = explain(error)
             log.warning("The graph was not changed: %s", self.error)
             raise SettingsError(self.error) from error
         self.error, self.unchecked = None, unchecked

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import OutputError, VideoInferError, describe_error
+from ..errors import OutputError
 from ..media.discovery import given_sources
 from ..media.locations import locate
 from ..media.names import Names, quoted
@@ -21,11 +21,11 @@ from ..media.urls import redact
 from ..runtime.live_run import LiveRun
 from ..runtime.scheduler import Scheduler
 from .home import Home, NewSource
-from .refusal import Refusal
+from .refusal import Refusal, explain
 
 log = logging.getLogger(__name__)
 
-_COUNTS = "frames", "processed", "skipped", "dropped", "failed", "crops_skipped", "reconnects"
+_COUNTS = "frames processed skipped dropped failed crops_skipped at_max_objects reconnects".split()
 
 
 class Roster:
@@ -59,10 +59,10 @@ class Roster:
             if wanted := self._stored.get(name):
                 try:
                     self._run(wanted, is_new=False)
-                except (VideoInferError, MemoryError) as error:
+                except Exception as error:
                     with self._lock:
                         if name in self._held:
-                            self._held[name] = cause = redact(describe_error(error))
+                            self._held[name] = cause = explain(error)
                             log.warning("%s is kept in the list, but does not run: %s", name, cause)
 
     def add(self, wanted: NewSource) -> LiveRun:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import struct
+import warnings
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..pictures import HostPicture, rgb_picture
 from .refusal import Refusal
@@ -14,6 +16,9 @@ MOST_IMAGE_BYTES = 20 * 2**20
 MOST_PIXELS = 50_000_000
 _TOO_LARGE = f"an image may have at most {MOST_PIXELS:,} pixels"
 
+# What is wrong with an image is for its sender, and not for the log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 
 def decode_image(content: bytes) -> HostPicture:
     """Upright, as its EXIF data says. Its size is checked from its header."""
@@ -21,7 +26,12 @@ def decode_image(content: bytes) -> HostPicture:
         with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Refusal(413, _TOO_LARGE)
-            upright = ImageOps.exif_transpose(image)
+            # Pillow writes the other tags anew, and fails on those that cameras get wrong.
+            exif = image.getexif()
+            for tag in set(exif) - {ExifTags.Base.Orientation}:
+                del exif[tag]
+            ImageOps.exif_transpose(image, in_place=True)
+            upright: Image.Image = image
             if upright.mode.startswith("I"):
                 # Pillow would clip 16-bit grey, not scale it.
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -32,5 +42,5 @@ def decode_image(content: bytes) -> HostPicture:
         raise Refusal(
             415, "the body must be a JPEG, PNG or WebP file, as from curl --data-binary @a.jpg"
         ) from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, struct.error) as error:
         raise Refusal(422, f"the image is damaged: {error}") from None

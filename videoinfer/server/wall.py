@@ -20,6 +20,8 @@ from .refusal import Refusal
 from .service import Service
 from .snapshots import offered_width
 
+# Of pictures in one answer. The rest come with the next.
+_MOST_BYTES = 4 * 2**20
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -72,12 +74,13 @@ def wall_routes(service: Service, pools: Pools) -> APIRouter:
         A line of JSON lists them, each with its record and size. The JPEGs follow, end to end.
         """
         wanted = await read_json(request, _Wanted)
-        width, index, jpegs = offered_width(wanted.width), [], []
+        width, index, jpegs, room = offered_width(wanted.width), [], [], _MOST_BYTES
         for name, number in wanted.shown.items():
             if isinstance(run := service.scheduler.sources.get(name), LiveRun):
                 service.snapshots.ask(run, width)
                 shot = service.snapshots.last(run, width)
-                if shot and shot.number > number:
+                if shot and shot.number > number and room > 0:
+                    room -= len(shot.jpeg)
                     entry = {"number": shot.number, "size": len(shot.jpeg)}
                     index.append(entry | {"record": msgspec.Raw(shot.record)})
                     jpegs.append(shot.jpeg)
