@@ -201,11 +201,6 @@ class Records:
     wall_times: list[float] | None = None
     params: Mapping[str, Any] | None = None
 
-    def is_followed_by(self, other: Records) -> bool:
-        """Whether `join_records` can put the two together."""
-        own = self.width, self.height, self.revision
-        return own == (other.width, other.height, other.revision)
-
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
         where = self.source, self.frames[index], self.times[index], self.width, self.height
@@ -218,7 +213,7 @@ class Records:
 
 
 def join_records(parts: Sequence[Records]) -> Records:
-    """Those of one live source, each of which `is_followed_by` the next."""
+    """Those of one live source, of one size and revision, end to end."""
     whole = replace(parts[0], frames=[], times=[], ends=[], extras={})
     whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
     for part in parts:

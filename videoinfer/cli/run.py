@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 from . import choices
 from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
 from .display import print_closing_table, progress_bar
+from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ def run(
             if found.passed_over:
                 log.info("%s", found.passed_over.line())
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
+            allow_many_descriptors()
             job = Job(
                 found.sources,
                 chosen,
@@ -88,12 +89,10 @@ def run(
                 notes={"passed_over": found.passed_over.summary()},
             )
             job.start()
-        # A full collection would look through all that the libraries hold, and stall every thread.
-        gc.freeze()
         signals.call(job.stop)
         again = "run the same command again" + " without --overwrite" * overwrite
         with closing(job), reporting(exit_status=1, advice=f"To go on, {again}."):
-            with progress_bar(job.progress):
+            with at_speed(opened.name), progress_bar(job.progress):
                 job.finish()
             summary = job.summary()
             reports = {name: summary["sources"][name] for name in job.source_names}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
-import sys
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +15,7 @@ import typer
 from ..errors import SettingsError
 from . import choices
 from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
+from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
 
 log = logging.getLogger(__name__)
@@ -106,7 +105,7 @@ def serve(
                     log.info("%s", found.passed_over.line())
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
             home = stack.enter_context(closing(Home(out, rotate_seconds))) if out else None
-            _allow_many_descriptors()
+            allow_many_descriptors()
             scheduler = Scheduler(
                 chosen,
                 opened,
@@ -122,8 +121,7 @@ def serve(
         with reporting(exit_status=1):
             signals.call(service.stop)
             web = stack.enter_context(closing(Web(service, listener, token)))
-            # A full collection would go through all that the libraries hold, and stall the rest.
-            gc.freeze()
+            stack.enter_context(at_speed(opened.name))
             log.info("Serving on %s", web.url)
             status = 1
             try:
@@ -131,13 +129,3 @@ def serve(
                 status = 0
             finally:
                 signals.leave_soon(status)
-
-
-def _allow_many_descriptors() -> None:
-    """A source takes two or three, and the usual soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

@@ -134,7 +134,7 @@ class Job:
                 scheduler.acknowledge(delivery)
                 if not records:
                     files.end(run) if isinstance(run, FileRun) else self._live.end(run)
-            self._live.flush()
+            self._live.check()
 
     def _flush(self) -> None:
         scheduler = self._scheduler

@@ -2,74 +2,117 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from ..errors import SettingsError
 from ..outputs.jsonl import encode_lines
 from ..results import Records, join_records
 from .folder import LineFile, OutputFolder
 
-# A write for every frame would give up the GIL thousands of times a second.
+# Each source is written once in this time. A write for every frame would cost too much of the GIL.
 FLUSH_SECONDS = 0.5
+# For one source. Past this the consumer waits for the disk, and so frames are dropped and counted.
+_MOST_WAITING = 1000
 
 
-@dataclass(slots=True)
-class _Period:
-    number: float
-    file: LineFile
-    waiting: list[Records] = field(default_factory=list)
-    since: float = 0.0
+@dataclass(slots=True, eq=False)
+class _Output:
+    waiting: deque[Records] = field(default_factory=deque)
+    ended: bool = False
+    period: float | None = None
+    file: LineFile | None = None
 
 
 class LiveResults:
-    """For one thread, which calls `flush` often. Files change at multiples of `seconds` in UTC."""
+    """Writes on a thread of its own. Files change at multiples of `seconds` in UTC."""
 
     def __init__(self, folder: OutputFolder, seconds: int) -> None:
         if seconds < 1:
             raise SettingsError(f"files cannot rotate every {seconds} seconds")
         self._folder = folder
         self._seconds = seconds
-        self._periods: dict[object, _Period] = {}
-        # Those with records that wait, the longest first.
-        self._unflushed: dict[object, _Period] = {}
+        self._outputs: dict[object, _Output] = {}
+        self._error: Exception | None = None
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
 
     def write(self, source: object, records: Records) -> None:
         """`source` tells apart two that had one name. The records must not change afterwards."""
-        assert records.wall_times
-        started, period = records.wall_times[0], self._periods.get(source)
-        if period is None or started // self._seconds != period.number:
-            self.end(source)
-            stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
-            path = self._folder.finished_path(f"{records.source}.{stamp}")
-            period = self._periods[source] = _Period(started // self._seconds, LineFile(path))
-        if period.waiting and not period.waiting[-1].is_followed_by(records):
-            self._flush(source)
-        if not period.waiting:
-            period.since, self._unflushed[source] = time.monotonic(), period
-        period.waiting.append(records)
+        output = self._outputs.get(source) or self._add(source)
+        while len(output.waiting) >= _MOST_WAITING:
+            self.check()
+            time.sleep(0.01)
+        output.waiting.append(records)
 
-    def flush(self) -> None:
-        """Write what has waited long enough."""
-        due = time.monotonic() - FLUSH_SECONDS
-        while self._unflushed:
-            source = next(iter(self._unflushed))
-            if self._unflushed[source].since > due:
-                return
-            self._flush(source)
-
-    def _flush(self, source: object) -> None:
-        if period := self._unflushed.pop(source, None):
-            waiting, period.waiting = period.waiting, []
-            period.file.append(encode_lines(join_records(waiting)))
+    def _add(self, source: object) -> _Output:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._work, name="videoinfer-write", daemon=True)
+            self._thread.start()
+        return self._outputs.setdefault(source, _Output())
 
     def end(self, source: object) -> None:
-        if period := self._periods.pop(source, None):
-            try:
-                self._flush(source)
-            finally:
-                period.file.close()
+        if output := self._outputs.get(source):
+            output.ended = True
+
+    def check(self) -> None:
+        """Raises what stopped the writing."""
+        if self._error:
+            raise self._error
 
     def close(self) -> None:
-        for source in list(self._periods):
-            self.end(source)
+        """Write what is waiting."""
+        self._closing.set()
+        if self._thread:
+            self._thread.join()
+        self.check()
+
+    def _work(self) -> None:
+        try:
+            try:
+                while not self._closing.is_set():
+                    self._write_round()
+                self._write_round()
+            finally:
+                for output in list(self._outputs.values()):
+                    if output.file:
+                        output.file.close()
+        except Exception as error:
+            self._error = error
+
+    def _write_round(self) -> None:
+        outputs, started = list(self._outputs.copy().items()), time.monotonic()
+        for place, (source, output) in enumerate(outputs, 1):
+            ended = output.ended
+            self._write_waiting(output)
+            if ended:
+                del self._outputs[source]
+                if output.file:
+                    output.file.close()
+            # Spread out, since all at once would hold the GIL for a tenth of a second.
+            self._closing.wait(started + FLUSH_SECONDS * place / len(outputs) - time.monotonic())
+        if not outputs:
+            self._closing.wait(FLUSH_SECONDS)
+
+    def _write_waiting(self, output: _Output) -> None:
+        def kind(records: Records) -> tuple[float, int, int, int]:
+            return _start(records) // self._seconds, records.width, records.height, records.revision
+
+        waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
+        for (period, *_), alike in groupby(waiting, kind):
+            records = join_records(list(alike))
+            if output.file is None or period != output.period:
+                if output.file:
+                    output.file.close()
+                stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(_start(records)))
+                path = self._folder.finished_path(f"{records.source}.{stamp}")
+                output.file, output.period = LineFile(path), period
+            output.file.append(encode_lines(records))
+
+
+def _start(records: Records) -> float:
+    assert records.wall_times
+    return records.wall_times[0]

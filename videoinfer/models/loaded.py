@@ -6,13 +6,16 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
+
 from ..devices.base import Device, Stream, Tensor
 from ..devices.gpu import GpuStream
 from ..engines.base import Engine
-from ..pictures import DevicePicture, HostPicture, Picture
+from ..pictures import DevicePicture, HostPicture, Layout, Picture, picture_format
 from .description import Description
-from .rows import Rows, upload_rows
+from .rows import Rows, place, upload_rows, whole_frame
 from .tasks.base import GpuBatch, Output
+from .tasks.host import RawTask
 
 _Buffers = tuple[Tensor, list[Tensor]]
 
@@ -54,6 +57,17 @@ class LoadedModel:
                 self.engine.prepare(*arguments, stream)
             self._buffers[stream, size] = buffers
         return self._buffers[stream, size]
+
+    def run_blank(self, stream: GpuStream) -> None:
+        """Run one small picture that is on the device already. A user's head never sees it."""
+        if not isinstance(self.task, RawTask):
+            pixels, size = (
+                stream.scratch("blank", (8, 8, 3), np.uint8),
+                self.description.sizes.usual,
+            )
+            format = picture_format(Layout((3,)), (8, 8), np.eye(3, 4))
+            rows = place(format, whole_frame(format), size, self.settings)
+            self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
     def run(
         self, stream: Stream, pictures: Sequence[Picture], rows: Rows, size: tuple[int, int]

@@ -42,6 +42,8 @@ def draw(
     blueprints = [Blueprint(without_publishing(n), models, batchers, revision) for n in distinct]
     for blueprint in blueprints:
         Plan(blueprint)
+    if any(source.is_live for source in sources):
+        store.warm_up(models.values())
     # Only now, so that a graph with a mistake connects to nothing.
     for number, nodes in enumerate(distinct):
         if wanted := dict.fromkeys(node.options for node in nodes if isinstance(node, Publish)):

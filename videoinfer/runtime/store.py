@@ -14,7 +14,7 @@ from typing import Any
 
 from ..devices import open_device
 from ..devices.base import Device, Stream, cpu_count
-from ..devices.gpu import GpuDevice
+from ..devices.gpu import GpuDevice, GpuStream
 from ..engines import engine_candidates
 from ..errors import SettingsError
 from ..models.description import errors_naming
@@ -46,6 +46,7 @@ class ModelStore:
         self._loading = threading.Lock()
         self._closed = False
         self._models = weakref.WeakValueDictionary[tuple[ModelSpec, object], LoadedModel]()
+        self._warm = weakref.WeakSet[LoadedModel]()
         self._counting = threading.Lock()
         self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
@@ -84,6 +85,15 @@ class ModelStore:
             ):
                 futures.append(self._preparer.submit(_prepare, model, size, streams))
         return futures
+
+    def warm_up(self, models: Iterable[LoadedModel]) -> None:
+        """Give GPU models a first batch, which compiles kernels while no live frame is waiting."""
+        for model in models:
+            stream = self.pools[model.device.name].streams[0]
+            if isinstance(stream, GpuStream) and model not in self._warm:
+                with stream.lock, model.device.working(), errors_naming(model.file):
+                    model.run_blank(stream)
+                self._warm.add(model)
 
     def _pool_for(self, spec: ModelSpec) -> WorkerPool:
         name = spec.settings.device or self.device.name

@@ -129,7 +129,7 @@ class Service:
                 if results and not records:
                     results.end(run)
             if results:
-                results.flush()
+                results.check()
         if self._failure:
             raise self._failure
 

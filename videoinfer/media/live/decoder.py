@@ -12,6 +12,7 @@ from ...errors import SourceError
 from ...pictures import Picture
 from ..appearance import Appearance
 from ..frames import Untagged, check_size
+from ..headers import Headers
 from ..nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 from .supply import Track
 
@@ -52,6 +53,7 @@ class LiveDecoder:
         self._context: VideoCodecContext | None = None
         self._software: VideoCodecContext | None = None
         self._appearance: Appearance | None = None
+        self._header: bytes | None = None
         self._signature: tuple[object, ...] = ()
         self._changed = False
         self._just_flushed = False
@@ -63,13 +65,21 @@ class LiveDecoder:
         Raises:
             SourceError: The keyframe cannot be decoded.
         """
-        if track.software is self._software and not (self._spoilt or (is_first and self._changed)):
+        # A flushed NVDEC decoder may miss a change of format, and keep surfaces of the old size.
+        header = Headers(track.software).find(keyframe)
+        may_differ = (
+            self._borrowed and header is not None and (self._changed or header != self._header)
+        )
+        is_outdated = self._spoilt or (self._changed and is_first) or may_differ
+        if track.software is self._software and not is_outdated:
             return True
         uses_nvdec = self._nvdec and track.software.codec.canonical_name in NVDEC_CODECS
         if uses_nvdec and not _opening_turn.acquire(blocking=False):
             return False
         try:
+            self._changed |= track.software is self._software and bool(may_differ)
             self._open(track, keyframe, is_first=is_first)
+            self._header = header
         except av.FFmpegError as error:
             raise SourceError(f"a keyframe cannot be decoded ({error.strerror})") from None
         finally:
@@ -169,7 +179,7 @@ class LiveDecoder:
         if self._signature and signature[:3] != self._signature[:3]:
             self._changed = True
             if self._just_flushed and self._borrowed:
-                # A flushed decoder may miss the change, and keep surfaces of the old size.
+                # In a codec whose keyframes `prepare` cannot read.
                 self._spoilt = True
                 raise SourceError("the video changed its format while frames were dropped")
             self.frame_bytes = sum(plane.buffer_size for plane in frame.planes)
