@@ -2,8 +2,8 @@
 
 Note [Delay under overload]: a frame's time in its graph is the number of frames inside over the
 rate at which they leave. So the door keeps that number within a window, which it sets from the
-times that it sees. Sources that find it shut queue up; when its turn comes, a source sends its
-newest frames and drops the rest.
+times that it sees. Sources that find it shut queue up; a frame that waits too long is dropped.
+A source that has lately dropped any sends its newest frames when its turn comes, and drops the rest.
 """
 
 from __future__ import annotations

@@ -26,6 +26,7 @@ from .source import STOPPED, Delivery, Shared, SourceRun
 
 # A frame waits at the door no longer. See Note [Delay under overload].
 _PATIENCE_SECONDS = 0.2
+_OVERLOAD_SECONDS = 1.0
 _MOST_FRAMES_A_TURN = 16
 _RATE_SECONDS = 2.0
 
@@ -54,6 +55,7 @@ class LiveRun(SourceRun):
         # Freeing a frame gives up the GIL, so it is left to the next turn and not to a worker,
         # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
         self._lent: deque[tuple[int, list[Picture]]] = deque()
+        self._overloaded_until = 0.0
         self._woken = False
         # Held from when a turn is scheduled until it is over, and for good after the last.
         self._busy = threading.Lock()
@@ -103,26 +105,28 @@ class LiveRun(SourceRun):
 
     def _pass_door(self, plan: Plan) -> None:
         frames, door, now = self._at_door, self._pool.door, time.monotonic()
-        # One that has only just been decoded gets its chance, however late it is.
-        while len(frames) > 1 and now - frames[0].due > _PATIENCE_SECONDS:
+        # The newest has longer, since decoding alone may have taken that time.
+        while frames and now - frames[0].due > _PATIENCE_SECONDS * (1 if len(frames) > 1 else 1.5):
             frames.popleft()
             self.turned_away += 1
-        if frames and not self._is_prepared(plan, frames[-1].picture.format):
-            door.admit(self.wake, 0)
-            return
-        if frames and now - frames[0].due > 2 * _PATIENCE_SECONDS:
-            frames.clear()
-            self.turned_away += 1
-        count = door.admit(self.wake, len(frames))
-        if not count:
-            return
-        admitted = list(frames)[-count:]
-        self.turned_away += len(frames) - count
-        frames.clear()
+            self._overloaded_until = now + _OVERLOAD_SECONDS
+        is_ready = frames and self._is_prepared(plan, frames[-1].picture.format)
+        while count := door.admit(self.wake, len(frames) if is_ready else 0):
+            # Under lasting overload the older frames would only add delay.
+            while len(frames) > count and now < self._overloaded_until:
+                frames.popleft()
+                self.turned_away += 1
+                self._overloaded_until = now + _OVERLOAD_SECONDS
+            self._enter([frames.popleft() for _ in range(count)], plan, now)
+            if not frames:
+                return
+
+    def _enter(self, admitted: list[LiveFrame], plan: Plan, now: float) -> None:
+        count = len(admitted)
         try:
             pictures = [self._on_device(f.picture, self._feed.software_reason) for f in admitted]
         except CopyForbidden:
-            door.release(count, count, 0)
+            self._pool.door.release(count, count, 0)
             raise
         self.entered += count
         self._lent.append((self.entered, pictures))
