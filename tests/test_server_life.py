@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -11,6 +12,8 @@ import time
 
 import pytest
 
+from .conftest import need
+from .stand_ins.emulated_gpu import EmulatedGpu
 from .support.brokers import Mosquitto
 from .support.cameras import free_port
 from .support.jobs import command, records, summary, wait_for
@@ -268,3 +271,34 @@ def test_a_reload_that_hangs_holds_up_neither_removal_nor_the_end(flags, tmp_pat
         server.wait_for_frames("a")
         assert server.stop() == 0
     assert summary(out)["sources"]["a"]["status"] == "ok"
+
+
+def emulated_gpu(_, copies):
+    return EmulatedGpu(copies)
+
+
+def test_on_an_emulated_gpu(flags, tmp_path):
+    need(shutil.which("g++"), "emulation needs g++")
+    flags += "--device", "cuda", "--engine", "onnxruntime"
+    constants = {"videoinfer.devices._open_cuda": emulated_gpu}
+    with Server(tmp_path, *flags, constants=constants) as server:
+        server.wait_for_frames(server.add("a", every=5))
+        shot = wait_for(
+            lambda: (own := server.http.get("/sources/a/snapshot.jpg")).is_success and own
+        )
+        assert server.http.post("/models/shapes/infer", content=shot.content).json()["width"] == 320
+        metrics = server.metrics()
+    assert metrics["gpu_memory_used_bytes", "cuda:0"] == 10**9
+    assert metrics["gpu_memory_bytes", "cuda:0"] == 8 * 10**9
+
+
+def no_room(*_):
+    raise MemoryError("the GPU has no room")
+
+
+def test_running_out_of_memory_ends_it(flags, tmp_path):
+    constants = {"videoinfer.runtime.live_run.Burst": no_room}
+    with Server(tmp_path, *flags, tmp_path / "files", constants=constants) as server:
+        assert server.wait() == 1
+        [_, message] = server.log.splitlines()
+    assert message.startswith("error: memory ran out (the GPU has no room)")

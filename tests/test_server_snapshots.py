@@ -45,7 +45,7 @@ def playing(path, shapes_model, each_device):
 @pytest.mark.parametrize(
     ("clip", "size"),
     [
-        (Clip(size=(800, 480), frames=8), (320, 192)),
+        (Clip(size=(1040, 480), frames=8), (320, 148)),
         (Clip(size=(480, 640), frames=8, rotation=90, standard="bt601"), (320, 427)),
         (Clip(frames=8, mirrored=True, full_range=True, pixel_aspect=2), (320, 240)),
     ],

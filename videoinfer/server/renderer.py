@@ -46,7 +46,7 @@ class Renderer:
     def _on_cpu(self, picture: HostPicture, size: tuple[int, int]) -> NDArray[Any]:
         # The smoothing filter is slow on a CPU. Four samples for each pixel come close.
         height, width = size
-        factor = 2 if picture.format.width > 2 * width else 1
+        factor = 2 if picture.format.width > 3 * width else 1
         planes = np.empty((3, height * factor, width * factor), np.float32)
         [row] = _rows(picture, (height * factor, width * factor))
         self._preprocessor.fill(picture, row, planes)
