@@ -24,8 +24,8 @@ from .live_pool import LivePool
 from .plan import Plan
 from .source import STOPPED, Delivery, Shared, SourceRun
 
-# A frame waits at the door no longer. See Note [Delay under overload].
-_PATIENCE_SECONDS = 0.2
+# A frame that has had to wait is dropped at this age. See Note [Delay under overload].
+_PATIENCE_SECONDS = 0.25
 _OVERLOAD_SECONDS = 1.0
 _MOST_FRAMES_A_TURN = 16
 _RATE_SECONDS = 2.0
@@ -89,8 +89,7 @@ class LiveRun(SourceRun):
             self._lent.popleft()
         try:
             plan = self._current_plan()
-            self._at_door.extend(feed.take(plan.wants, _MOST_FRAMES_A_TURN))
-            self._pass_door(plan)
+            self._pass_door(feed.take(plan.wants, _MOST_FRAMES_A_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
         if fault or (feed.ended and (self.settled or not self._at_door)):
@@ -103,13 +102,13 @@ class LiveRun(SourceRun):
         if self._woken or feed.pending:
             self.wake()
 
-    def _pass_door(self, plan: Plan) -> None:
+    def _pass_door(self, fresh: list[LiveFrame], plan: Plan) -> None:
         frames, door, now = self._at_door, self._pool.door, time.monotonic()
-        # The newest has longer, since decoding alone may have taken that time.
-        while frames and now - frames[0].due > _PATIENCE_SECONDS * (1 if len(frames) > 1 else 1.5):
+        while frames and now - frames[0].due > _PATIENCE_SECONDS:
             frames.popleft()
             self.turned_away += 1
             self._overloaded_until = now + _OVERLOAD_SECONDS
+        frames.extend(fresh)
         is_ready = frames and self._is_prepared(plan, frames[-1].picture.format)
         while count := door.admit(self.wake, len(frames) if is_ready else 0):
             # Under lasting overload the older frames would only add delay.
