@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/videoinfer run examples/videos --out results/demo --overwrite
 
 test: .venv/.dev-installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: .venv/.dev-installed
 	VIDEOINFER_REQUIRE_GPU=1 $(BIN)/pytest -m gpu

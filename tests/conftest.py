@@ -130,6 +130,16 @@ def _no_threads_left():
     assert not [thread for thread in threading.enumerate() if "videoinfer" in thread.name]
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """A busy machine costs no live frame. Waiting out another camera's timeout still would."""
+    from videoinfer.media.live import Feed, Timing
+    from videoinfer.runtime import live_run
+
+    monkeypatch.setattr(live_run, "_PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(live_run, "Feed", functools.partial(Feed, timing=Timing(late_seconds=4)))
+
+
 @pytest.fixture(scope="session")
 def shapes_model(tmp_path_factory):
     return networks.save(

@@ -7,7 +7,7 @@ import pytest
 
 from videoinfer.cli import cores
 
-from .support.jobs import wait_for
+from .support.waiting import wait_for
 
 ALL = list(range(16))
 

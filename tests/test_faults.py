@@ -15,7 +15,7 @@ from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.tuning import Tuning
 
 from .support.clips import Clip
-from .support.jobs import command, records, results, summary, tuned, wait_for
+from .support.jobs import command, records, results, summary, tuned
 
 
 @pytest.fixture
@@ -49,6 +49,7 @@ def check_it_goes_on(arguments, out):
 
 SLOW_PLUGIN = """
 import pathlib, time
+from .support.waiting import wait_for
 
 def stall(frame):
     if frame.frame == 64 and (flag := pathlib.Path(__file__).with_name("stall")).exists():

@@ -27,9 +27,7 @@ from .support.cameras import (
     Camera,
     HttpCamera,
     MediaMtx,
-    free_port,
     shown_index,
-    wait_until,
     web_server,
 )
 from .support.clips import Clip
@@ -163,6 +161,7 @@ def test_process_exits_cleanly_while_feeds_are_connecting(silent_port):
     script = f"""
 import ctypes, time
 from videoinfer.media.live import Feed, Pacer
+from .support.waiting import free_port, wait_for
 for _ in range(10):
     url = "rtsp://127.0.0.1:{silent_port}/a"
     Feed(url, on_ready=print, pacer=Pacer(), codec_threads=1, nvdec=None)
@@ -215,7 +214,7 @@ def test_a_certificate_is_checked_unless_the_url_says_not_to(tmp_path, monkeypat
 def test_queue_is_bounded_when_nothing_is_taken():
     timing = replace(PATIENT, queue_bytes=1500)
     with HttpCamera() as camera, taking(camera.url, timing) as taker:
-        wait_until(lambda: camera.sent > 30 and taker.feed.queued)
+        wait_for(lambda: camera.sent > 30 and taker.feed.queued)
         assert taker.feed.queued < 20
         taker.until(lambda: taker.feed.dropped)
         taker.more(3)
@@ -319,7 +318,7 @@ def test_pauses_between_attempts_grow_up_to_a_cap(monkeypatch):
     monkeypatch.setattr(threading.Event, "wait", note)
     timing = replace(PATIENT, first_retry_seconds=1, last_retry_seconds=8)
     with taking(f"rtsp://127.0.0.1:{free_port()}/a", timing):
-        wait_until(lambda: len(pauses) > 6)
+        wait_for(lambda: len(pauses) > 6)
     for pause, longest in zip(pauses, [1, 2, 4, 8, 8, 8], strict=False):
         assert longest / 2 <= pause <= longest
     assert len(set(pauses)) == len(pauses)

@@ -13,7 +13,8 @@ import videoinfer as vi
 from .support.brokers import KafkaCluster, Mosquitto
 from .support.cameras import LOOP, PASSWORD, Camera, MediaMtx
 from .support.clips import Clip
-from .support.jobs import command, records, results, start_command, summary, wait_for
+from .support.jobs import command, records, results, start_command, summary
+from .support.waiting import wait_for
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_a_file_is_not_finished_until_the_broker_has_it(flags, videos, tmp_path,
     assert subscriber.records() == records(out / "a.mp4.jsonl")
 
 
-def test_a_lost_broker_costs_a_camera_no_frame(shapes_model, tmp_path):
+def test_a_lost_broker_costs_a_camera_no_frame(shapes_model, tmp_path, patient):
     def graph(stream):
         stream.infer(vi.model(shapes_model, size=160)).publish(url=broker.url(), queue=10)
 

@@ -1,7 +1,6 @@
 """Cameras that come and go in a running pipeline, and overload."""
 
 import contextlib
-import gc
 import itertools
 import threading
 import time
@@ -16,7 +15,7 @@ from videoinfer.runtime.door import Door
 
 from .support.cameras import LOOP, PASSWORD, Camera, MediaMtx, frame_index
 from .support.clips import Clip
-from .support.jobs import wait_for
+from .support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +79,7 @@ def test_a_file_at_its_own_pace(each_device, graph, loop):
         assert frame_index(LOOP, box) == result.frame
 
 
-def test_one_camera_s_troubles_are_its_own(graph, caplog):
+def test_one_camera_s_troubles_are_its_own(graph, caplog, patient):
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(MediaMtx())
         steady = stack.enter_context(Camera(server.url("steady")))
@@ -118,7 +117,7 @@ def test_one_camera_s_troubles_are_its_own(graph, caplog):
     assert "s3cr" not in caplog.text + str(pipeline.summary())
 
 
-def test_two_hundred_sources_come_and_go(graph, loop):
+def test_two_hundred_sources_come_and_go(graph, loop, patient):
     process = psutil.Process()
 
     def churn(rounds):
@@ -144,12 +143,9 @@ def test_two_hundred_sources_come_and_go(graph, loop):
         vi.Pipeline(graph, device="cpu") as pipeline,
     ):
         pipeline.add_source(camera.url, name="steady")
-        # A full collection of all that the tests have loaded would itself cost frames.
-        gc.freeze()
         with contextlib.closing(Watcher(pipeline)) as watcher:
             watcher.gets_more("steady")
             before, after = churn(range(50)), churn(range(50, 200))
-    gc.unfreeze()
     watcher.check_nothing_lost("steady")
     assert after[0] <= before[0] and after[1] <= before[1]
     assert after[2] - before[2] < 30e6

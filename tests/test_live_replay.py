@@ -18,9 +18,10 @@ from videoinfer.media.nvdec import NvdecPool
 from videoinfer.media.reader import VideoReader
 from videoinfer.pictures import DevicePicture
 
-from .support.cameras import LOOP, shown_index, wait_until
+from .support.cameras import LOOP, shown_index
 from .support.clips import Clip
 from .support.feeds import Taker, taking
+from .support.waiting import wait_for
 
 REORDERED = replace(LOOP, b_frames=2)
 # x265's keyframes are followed by frames that are shown earlier and refer to the GOP before.
@@ -378,11 +379,11 @@ def test_pacer_calls_in_order_never_early_and_outlives_a_failure(caplog):
     with contextlib.closing(Pacer()) as pacer:
         pacer.call_at(start + 600, lambda: calls.append("never"))
         pacer.call_at(start, lambda: 1 / 0)
-        wait_until(lambda: "ZeroDivisionError" in caplog.text)
+        wait_for(lambda: "ZeroDivisionError" in caplog.text)
         start = time.monotonic() + 0.2
         for delay in (0.05, 0.01, 0.03):
             due = start + delay
             pacer.call_at(due, lambda due=due: calls.append((due, time.monotonic())))
-        wait_until(lambda: len(calls) == 3)
+        wait_for(lambda: len(calls) == 3)
         assert sum("videoinfer" in thread.name for thread in threading.enumerate()) == 1
     assert calls == sorted(calls) and all(due <= called for due, called in calls)

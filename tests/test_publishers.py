@@ -18,8 +18,9 @@ from videoinfer.outputs.publishing import Publishers, outbox, publisher
 
 from .conftest import need
 from .stand_ins.old_mqtt import old_mqtt_before
-from .support.brokers import KafkaCluster, Mosquitto, free_port, make_certificate, wait_until
+from .support.brokers import KafkaCluster, Mosquitto, make_certificate
 from .support.records import answers, make_records
+from .support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -123,10 +124,10 @@ def test_a_file_job_waits_over_a_restart_and_loses_nothing(
                 assert first < 60 or stopped.wait(30)
 
         running = pool.submit(job)
-        wait_until(lambda: counts(files)[0] > 100)
+        wait_for(lambda: counts(files)[0] > 100)
         broker.stop()
         stopped.set()
-        wait_until(lambda: files.report()["connection_failures"] > 1 and said(caplog, "waiting"))
+        wait_for(lambda: files.report()["connection_failures"] > 1 and said(caplog, "waiting"))
         assert not files.report()["connected"] and files.report()["last_error"]
         assert counts(files)[1:] == (0, 0, 50) and not running.done()
         assert not publishers.flush(0.05)
@@ -134,7 +135,7 @@ def test_a_file_job_waits_over_a_restart_and_loses_nothing(
         running.result(60)
         assert publishers.flush(None) and counts(files) == (720, 0, 0, 0)
         assert files.report()["connected"]
-        wait_until(lambda: len({message.payload for message in subscriber.messages}) == 720)
+        wait_for(lambda: len({message.payload for message in subscriber.messages}) == 720)
     for source in "abc":
         # What was on its way when the broker stopped may come twice.
         assert list(dict.fromkeys(frames_of(subscriber, source))) == list(range(240))
@@ -146,7 +147,7 @@ def test_live_sources_keep_the_newest_while_the_broker_is_away(broker, publisher
     with broker.subscribe() as subscriber:
         broker.stop()
         live = connect(publishers, broker.url())
-        wait_until(lambda: live.report()["connection_failures"])
+        wait_for(lambda: live.report()["connection_failures"])
         send(live, range(1000), wait=False)
         gc.collect()
         blocks = sys.getallocatedblocks()
@@ -170,20 +171,20 @@ def test_threads_and_descriptors_stay_flat_over_restarts(broker, publishers):
         assert publishers.flush(30)
         during.append(resources())
         broker.stop()
-        wait_until(lambda: not live.report()["connected"])
+        wait_for(lambda: not live.report()["connected"])
         broker.start()
     # Kafka connects to a broker only when it has need of it.
     slack = 0 if isinstance(broker, Mosquitto) else 2
     assert (np.ptp(during, axis=0) <= slack).all()
     publishers.close(0)
-    wait_until(lambda: (np.array(resources()) <= before).all(), 5)
+    wait_for(lambda: (np.array(resources()) <= before).all(), 5)
 
 
 def test_interrupt_frees_a_waiting_send_and_flush(broker, publishers, pool):
     broker.stop()
     files = connect(publishers, broker.url(), queue=4)
     sending = pool.submit(send, files, range(10), wait=True)
-    wait_until(lambda: counts(files)[3] == 4)
+    wait_for(lambda: counts(files)[3] == 4)
     flushing = pool.submit(publishers.flush, None)
     publishers.interrupt()
     sending.result(10)
@@ -210,13 +211,13 @@ def test_a_stalled_broker_is_left_and_nothing_is_lost(tmp_path, publishers, monk
     with Mosquitto(tmp_path) as broker, broker.subscribe() as subscriber:
         monkeypatch.setattr("videoinfer.outputs.publishing.mqtt._KEEPALIVE_SECONDS", 1)
         files = connect(publishers, broker.url())
-        wait_until(lambda: files.report()["connected"])
+        wait_for(lambda: files.report()["connected"])
         broker.stall()
         send(files, range(100), wait=True)
-        wait_until(lambda: not files.report()["connected"])
+        wait_for(lambda: not files.report()["connected"])
         broker.resume()
         assert publishers.flush(30) and counts(files) == (100, 0, 0, 0)
-        wait_until(lambda: len(set(frames_of(subscriber))) == 100)
+        wait_for(lambda: len(set(frames_of(subscriber))) == 100)
 
 
 def test_cameras_never_push_out_a_files_records(publishers):
@@ -239,12 +240,12 @@ def test_a_reload_closes_what_is_no_longer_used(broker, publishers, monkeypatch)
         assert connect(publishers, broker.url(), queue=256) is old and threads() == 2
         send(old, range(50), wait=False)
         publishers.retain([new])
-        wait_until(lambda: threads() == 1)
+        wait_for(lambda: threads() == 1)
         assert counts(old) == (50, 0, 0, 0) and not old.report()["connected"]
         # A frame that was read before the reload.
         send(old, [50], wait=True)
         subscriber.wait_for(51)
-        wait_until(lambda: threads() == 1)
+        wait_for(lambda: threads() == 1)
     assert frames_of(subscriber) == list(range(51))
     assert [report["delivered"] for report in publishers.report().values()] == [51, 0]
 
@@ -258,7 +259,7 @@ def test_a_retired_publisher_gives_up_on_cameras_but_not_on_files(publishers, mo
     publishers.retain([])
     live.join(30)
     failures = files.report()["connection_failures"]
-    wait_until(lambda: files.report()["connection_failures"] > failures)
+    wait_for(lambda: files.report()["connection_failures"] > failures)
     assert counts(live) == (0, 3, 0, 0) and counts(files) == (0, 0, 0, 3)
 
 
@@ -284,7 +285,7 @@ def test_a_refused_connection_fails_the_messages(tmp_path, publishers, caplog, m
         files = connect(publishers, url, queue=4)
         send(files, range(50), wait=True)
         assert publishers.flush(30) and counts(files) == (0, 0, 50, 0)
-        wait_until(lambda: files.report()["connection_failures"] > 1)
+        wait_for(lambda: files.report()["connection_failures"] > 1)
         publishers.close(0)
     problem = "Not authorized" if mistake == "password" else "certificate is not trusted"
     assert problem in files.report()["last_error"] and said(caplog, problem) == 1
@@ -302,7 +303,7 @@ def test_a_login_that_worked_is_tried_again_before_messages_fail(tmp_path, publi
         passwords.write_text(accepted.replace("me:", "you:"))
         broker.start()
         send(files, [1], wait=True)
-        wait_until(lambda: "Not authorized" in str(files.report()["last_error"]))
+        wait_for(lambda: "Not authorized" in str(files.report()["last_error"]))
         broker.stop()
         passwords.write_text(accepted)
         broker.start()
@@ -337,7 +338,7 @@ def test_mqtt_messages_that_are_too_large_fail_alone(tmp_path, publishers, limit
         assert publishers.flush(30) and counts(files) == (4, 0, 2, 0)
         # It announces the first limit. At the second it hangs up, so messages may come twice.
         assert bool(files.report()["connection_failures"]) == (limit == "message_size_limit")
-        wait_until(lambda: 5 in frames_of(reader))
+        wait_for(lambda: 5 in frames_of(reader))
     assert list(dict.fromkeys(frames_of(reader))) == [0, 2, 3, 5]
 
 
@@ -376,7 +377,7 @@ def test_an_older_broker_that_hangs_up_on_a_message(tmp_path, publishers, caplog
             send(files, [frame], wait=True, objects=100 if frame == 2 else 1)
         assert publishers.flush(30) and counts(files) == (5, 0, 1, 0)
         publishers.close(0)
-        wait_until(lambda: 5 in frames_of(subscriber))
+        wait_for(lambda: 5 in frames_of(subscriber))
     assert list(dict.fromkeys(frames_of(subscriber))) == [0, 1, 3, 4, 5]
     assert said(caplog, "hangs up on it") == 1
 
@@ -395,7 +396,7 @@ def test_a_record_that_is_not_json_fails_alone(broker, publishers):
 def test_a_missing_library_names_its_extra(publishers, monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"videoinfer.outputs.publishing.{extra}", raising=False)
-    with pytest.raises(SettingsError, match=rf"pip install 'videoinfer\[{extra}\]'"):
+    with pytest.raises(SettingsError, match=rf"its \[{extra}\] extra"):
         connect(publishers, f"{extra}://127.0.0.1:{free_port()}")
     assert publishers.report() == {}
 

@@ -17,7 +17,8 @@ from videoinfer.runtime.tuning import Tuning
 
 from .support import networks
 from .support.clips import Clip
-from .support.jobs import command, records, results, start_command, summary, tuned, wait_for
+from .support.jobs import command, records, results, start_command, summary, tuned
+from .support.waiting import wait_for
 
 # Every kind of state: tracks with looks, carried and voted answers, and both kinds of rule.
 SCRIPT = """

@@ -12,10 +12,10 @@ import cv2
 import numpy as np
 import pytest
 
-from .support.cameras import LOOP, PASSWORD, Camera, HttpCamera, MediaMtx, frame_index, free_port
+from .support.cameras import LOOP, PASSWORD, Camera, HttpCamera, MediaMtx, frame_index
 from .support.clips import COLOURS
-from .support.jobs import wait_for
 from .support.serving import Server, make_site
+from .support.waiting import free_port, wait_for
 
 AWKWARD_NAME = 'gate/nörth "1" 50% #?/snapshot.jpg'
 

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from .support.cameras import LOOP
-from .support.jobs import wait_for
 from .support.serving import TOKEN, Server, make_site
+from .support.waiting import wait_for
 
 ROUTES = [
     "GET /sources",

@@ -15,9 +15,9 @@ import pytest
 from .conftest import need
 from .stand_ins.emulated_gpu import EmulatedGpu
 from .support.brokers import Mosquitto
-from .support.cameras import free_port
-from .support.jobs import command, records, summary, wait_for
+from .support.jobs import command, records, summary
 from .support.serving import Server, make_site, need_server
+from .support.waiting import free_port, wait_for
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_mistakes_show_before_models_load(flags, tmp_path, monkeypatch):
     (tmp_path / "graph.lua").write_text("function graph(stream) stream:infr() end")
     assert "graph.lua:1" in refusal(*flags)
     monkeypatch.setattr(importlib.import_module("videoinfer.cli.serve"), "find_spec", lambda _: 0)
-    assert "videoinfer[server]" in refusal(*absent)
+    assert "[server] extra" in refusal(*absent)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

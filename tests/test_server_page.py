@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import pytest
 
 from .conftest import need
-from .support.cameras import LOOP, free_port
-from .support.jobs import wait_for
+from .support.cameras import LOOP
 from .support.networks import save, shapes_detector
 from .support.serving import TOKEN, Server, make_site
+from .support.waiting import free_port, wait_for
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]

@@ -19,7 +19,7 @@ from videoinfer.server.renderer import Renderer
 from videoinfer.server.snapshots import Snapshots, offered_width
 
 from .support.clips import COLOURS, Clip
-from .support.jobs import wait_for
+from .support.waiting import wait_for
 
 
 def decoded(jpeg):

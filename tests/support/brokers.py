@@ -15,10 +15,8 @@ import logging
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import threading
-import time
 import uuid
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
@@ -27,18 +25,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..conftest import need
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+from .waiting import free_port, wait_for
 
 
 def make_certificate(folder, name="broker"):
@@ -66,7 +53,7 @@ class _Subscriber(AbstractContextManager):
         return [json.loads(message.payload) for message in self.messages]
 
     def wait_for(self, count):
-        wait_until(lambda: len(self.messages) >= count)
+        wait_for(lambda: len(self.messages) >= count)
 
 
 class Mosquitto(AbstractContextManager):
@@ -113,7 +100,7 @@ class Mosquitto(AbstractContextManager):
     def start(self):
         with self._log.open("w") as log:
             self._process = subprocess.Popen([self._program, "-c", self._config], stderr=log)
-        wait_until(lambda: " running" in self._log.read_text() or self._process.poll() is not None)
+        wait_for(lambda: " running" in self._log.read_text() or self._process.poll() is not None)
         assert self._process.poll() is None, self._log.read_text()
 
     def stop(self):

@@ -24,6 +24,7 @@ import numpy as np
 
 from ..conftest import need
 from .clips import Clip
+from .waiting import free_port, wait_for
 
 # In 48 frames the rectangle has been in each of its places once, so its place names the frame.
 LOOP = Clip(frames=48, b_frames=0)
@@ -41,19 +42,6 @@ def shown_index(clip, picture):
     scale = picture.format.width / reds.shape[1]
     columns = np.flatnonzero((reds > 180).any(axis=0))
     return frame_index(clip, [columns[0] * scale, 0, (columns[-1] + 1) * scale])
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-
-
-def free_port(kind=socket.SOCK_STREAM, port=0):
-    with socket.socket(type=kind) as probe:
-        probe.bind(("127.0.0.1", port))
-        return probe.getsockname()[1]
 
 
 def _free_rtp_port():
@@ -107,7 +95,7 @@ class MediaMtx:
         settings.write_text(json.dumps(self._settings()))
         self._process = subprocess.Popen(["mediamtx", settings], cwd=self._folder.name)
         try:
-            wait_until(self._is_listening)
+            wait_for(self._is_listening)
         except BaseException:
             self.__exit__()
             raise
@@ -211,7 +199,7 @@ class Camera(_Player):
         sent = self.sent
         self._thread = threading.Thread(target=self._publish, name="camera", daemon=True)
         self._thread.start()
-        wait_until(lambda: self.sent > sent + 1)
+        wait_for(lambda: self.sent > sent + 1)
         return self
 
     def kill(self):

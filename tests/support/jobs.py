@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import multiprocessing
-import time
 
 from typer.testing import CliRunner
 
@@ -47,11 +46,3 @@ def start_command(*arguments, **tuning):
     process = context.Process(target=_run, args=(list(map(str, arguments)), tuning))
     process.start()
     return process
-
-
-def wait_for(condition, seconds=60, pause=0.01):
-    deadline = time.monotonic() + seconds
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(pause)
-    return outcome

@@ -15,7 +15,7 @@ from videoinfer.cli import app
 
 from ..conftest import need
 from .cameras import LOOP
-from .jobs import wait_for
+from .waiting import wait_for
 
 TOKEN = "correct-horse-battery"
 # It emits an event on every fifth frame.

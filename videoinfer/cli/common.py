@@ -48,6 +48,7 @@ class _Handler(logging.Handler):
 def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
     """Show the package's log, and end with one message on an expected error."""
     logger, handler = logging.getLogger("videoinfer"), _Handler()
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -59,3 +60,4 @@ def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
         raise typer.Exit(exit_status) from None
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)

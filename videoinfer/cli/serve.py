@@ -68,7 +68,7 @@ def serve(
     with Signals() as signals, ExitStack() as stack:
         with reporting(exit_status=2):
             if not all(map(find_spec, _EXTRA_MODULES)):
-                raise SettingsError("serve needs more packages: pip install 'videoinfer[server]'")
+                raise SettingsError("to serve, install videoinfer with its [server] extra")
             if files and not os.path.isdir(files):
                 raise SettingsError(f"--files takes a folder, and {files} is none")
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 _PATIENCE_SECONDS = 1.3
+_STUCK_SECONDS = 2.0
 
 
 class Signals:
@@ -38,6 +39,9 @@ class Signals:
         def handle(*_: object) -> None:
             self._received_at = self._received_at or time.monotonic()
             stop()
+            if time.monotonic() - self._received_at > _STUCK_SECONDS:
+                # A dead disk, say. One more signal is then as a crash, which loses little.
+                os._exit(1)
 
         for number in _SIGNALS:
             signal.signal(number, handle)

@@ -28,11 +28,16 @@ class _Output:
 
 
 class LiveResults:
-    """Writes on a thread of its own. Files change at multiples of `seconds` in UTC."""
+    """Writes on a thread of its own. Files change at multiples of `seconds` in UTC.
+
+    Attributes:
+        writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
+    """
 
     def __init__(self, folder: OutputFolder, seconds: int) -> None:
         if seconds < 1:
             raise SettingsError(f"files cannot rotate every {seconds} seconds")
+        self.writing_since: float | None = None
         self._folder = folder
         self._seconds = seconds
         self._outputs: dict[object, _Output] = {}
@@ -86,8 +91,9 @@ class LiveResults:
     def _write_round(self) -> None:
         outputs, started = list(self._outputs.copy().items()), time.monotonic()
         for place, (source, output) in enumerate(outputs, 1):
-            ended = output.ended
+            ended, self.writing_since = output.ended, time.monotonic()
             self._write_waiting(output)
+            self.writing_since = None
             if ended:
                 del self._outputs[source]
                 if output.file:

@@ -112,7 +112,7 @@ def _hide_login(address: str) -> str:
     if "@" in address:
         return f"{_HIDDEN}@{address.rpartition('@')[2]}"
     # What follows a colon and is no port is a password whose host was left out.
-    return _HIDDEN if re.match(r"[^:\[]*:(?!\d*(?:[/?#]|\W*$))", address) else address
+    return _HIDDEN if re.match(r"[^:\[]*:(?!\d*(?:[/?#]|\W*$)|\d+,)", address) else address
 
 
 def split_flags(url: str) -> tuple[str, list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        stuck = time.monotonic() - self._heartbeat > _STUCK_SECONDS
+        writing_since = self._home.results.writing_since if self._home else None
+        stuck = time.monotonic() - min(writing_since or math.inf, self._heartbeat) > _STUCK_SECONDS
         return not (stuck or self.over.is_set() or self.scheduler.interrupted)
 
     def reload(self) -> int:

@@ -141,5 +141,6 @@ def _link_class(options: PublishOptions) -> type[Link]:
             ("confluent-kafka", "kafka") if options.scheme == "kafka" else ("paho-mqtt 2", "mqtt")
         )
         raise SettingsError(
-            f"publishing to {options.scheme}:// needs {package}: pip install 'videoinfer[{extra}]'"
+            f"publishing to {options.scheme}:// needs {package}. "
+            f"Install videoinfer with its [{extra}] extra."
         ) from None
