@@ -16,6 +16,7 @@ from videoinfer.runtime.tuning import Tuning
 
 from .support.clips import Clip
 from .support.jobs import command, records, results, summary, tuned
+from .support.waiting import wait_for
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ from .support.cameras import (
 )
 from .support.clips import Clip
 from .support.feeds import PATIENT, taking
+from .support.waiting import free_port, wait_for
 
 MJPEG = replace(LOOP, codec="mjpeg", pixel_format="yuvj420p", full_range=True, container="avi")
 WIDE_HEVC = replace(LOOP, size=(480, 272), codec="libx265")

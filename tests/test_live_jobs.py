@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import threading
 
 import pytest
 
@@ -14,7 +15,7 @@ from .support.brokers import KafkaCluster, Mosquitto
 from .support.cameras import LOOP, PASSWORD, Camera, MediaMtx
 from .support.clips import Clip
 from .support.jobs import command, records, results, start_command, summary
-from .support.waiting import wait_for
+from .support.waiting import free_port, wait_for
 
 
 @pytest.fixture
@@ -121,3 +122,33 @@ def test_a_script_s_password_is_not_shown(shapes_model, tmp_path):
         outcome = command("check", tmp_path / "graph.lua")
         assert outcome.exit_code == status
         assert "mqtt://" in outcome.output and "s3cret" not in outcome.output
+
+
+def test_a_file_that_waits_for_a_broker_holds_up_no_camera(shapes_model, videos, tmp_path):
+    url, model = f"mqtt://127.0.0.1:{free_port()}", vi.model(shapes_model, size=160)
+    graph = vi.Graph(lambda s: s.infer(model).publish(url=f"{url}/{s.name}", queue=4))
+    with vi.Pipeline(graph, device="cpu") as pipeline:
+        pipeline.add_source(videos.folder / "a.mp4")
+        pipeline.add_source(LOOP.write(tmp_path / "gate.mp4"), pace="loop")
+        assert {result.source for result in itertools.islice(pipeline, 30)} == {"gate.mp4"}
+        pipeline._scheduler.close(flush_seconds=0)
+
+
+def test_a_removed_camera_s_own_publisher_goes_too(shapes_model, tmp_path):
+    def publishing_threads():
+        next(iter(pipeline))
+        return sum(thread.name == "videoinfer-publish" for thread in threading.enumerate())
+
+    path, model = LOOP.write(tmp_path / "gate.mp4"), vi.model(shapes_model, size=160)
+    graph = vi.Graph(lambda s: s.infer(model).publish(url=broker.url(s.name)))
+    with Mosquitto(tmp_path) as broker, vi.Pipeline(graph, device="cpu") as pipeline:
+        for name in "abc":
+            pipeline.add_source(path, name=name, pace="loop")
+        assert publishing_threads() == 3
+        pipeline.remove_source("a"), pipeline.remove_source("b")
+        wait_for(lambda: publishing_threads() == 1, pause=0)
+
+
+def test_a_url_given_in_place_of_a_list(flags):
+    outcome = command("run", "--sources", "rtsp://me:s3cret@127.0.0.1/1", *flags)
+    assert outcome.exit_code == 2 and "s3cret" not in outcome.output

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -212,15 +213,13 @@ def test_a_new_graph_for_running_cameras(each_device, graph, loop, shapes_model)
 def test_the_door_bounds_delay_and_is_fair(sources, capacity):
     """On a simulated clock: cameras at 30 frames/s before a server of so many frames a second."""
     door, woken, serving, free_at = Door(least=3), set(), [], 0.0
-    wakes = [lambda index=index: woken.add(index) for index in range(sources)]
-    waiting, served, delays = [[] for _ in wakes], [0] * sources, []
-    for _ in wakes:
-        door.join()
+    places = [door.join(lambda index=index: woken.add(index)) for index in range(sources)]
+    waiting, served, delays = [[] for _ in places], [0] * sources, []
     for tick in range(12_000):
         now = tick / 1200
         while serving and serving[0][0] <= now:
-            _, dues, inside, entered = serving.pop(0)
-            door.release(len(dues), inside, now - entered)
+            _, place, dues, admission, entered = serving.pop(0)
+            door.release(place, len(dues), admission, now - entered)
             delays += [now - due for due in dues]
         arriving = range(tick % 40, sources, 40)
         for index in arriving:
@@ -228,12 +227,51 @@ def test_the_door_bounds_delay_and_is_fair(sources, capacity):
         for index in sorted({*arriving, *woken}):
             woken.discard(index)
             frames = waiting[index] = [due for due in waiting[index] if now - due <= 0.2]
-            if count := door.admit(wakes[index], len(frames)):
+            if admission := door.admit(places[index], len(frames)):
+                count = admission.frames
                 free_at = max(free_at, now) + count / capacity
-                serving.append((free_at + 0.01, frames[-count:], door.inside, now))
+                serving.append((free_at + 0.01, places[index], frames[-count:], admission, now))
                 served[index] += count
                 waiting[index] = []
     assert max(delays) < 0.5
     assert sum(served) > 0.93 * 10 * min(capacity, 30 * sources)
     assert max(served) - min(served) <= max(1, 0.1 * max(served))
     assert capacity < 30 * sources or set(served) == {300}
+
+
+def test_a_frame_that_needs_no_model_does_not_throw_the_door_open():
+    door = Door(least=2)
+    place = door.join(lambda: None)
+    door.release(place, 1, door.admit(place, 1), 0.0001)
+    assert door.admit(place, 100).frames <= 4
+
+
+def test_a_rule_that_hangs_or_fails_is_its_own_source_s_trouble(
+    shapes_model, loop, patient, caplog
+):
+    def rule(frame):
+        if frame.source == "hangs":
+            over.wait(60)
+        elif frame.source == "exits":
+            sys.exit(3)
+        elif frame.source == "odd text":
+            frame.tag("name", "\udc80")
+
+    model, over, frames = vi.model(shapes_model, size=160), threading.Event(), []
+    with vi.Pipeline(vi.Graph(lambda s: s.infer(model).rule(rule)), device="cpu") as pipeline:
+        for name in ("hangs", "exits", "odd text", "steady"):
+            pipeline.add_source(loop, name=name, pace="loop")
+        steady = (result.frame for result in pipeline if result.source == "steady")
+        frames += itertools.islice(steady, 40)
+        reports = pipeline.summary()["sources"]
+        over.set()
+    assert frames == list(range(40)) and reports["hangs"]["processed"] == 0
+    assert "SystemExit" in reports["exits"]["message"] and caplog.text.count("SystemExit") == 1
+    assert "surrogates" in reports["odd text"]["message"]
+
+
+@pytest.mark.parametrize("typed", ["rtsp:/me:s3cret@h/1", "rtsp//me:s3cret@h", "me:s3cret@h"])
+def test_a_mistyped_url_is_not_shown(graph, typed):
+    with vi.Pipeline(graph, device="cpu") as pipeline, pytest.raises(vi.SourceError) as caught:
+        pipeline.add_source(typed)
+    assert "s3cret" not in str(caught.value)

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..errors import VideoInferError, describe_error
+from ..media.urls import hide_logins
 
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu or cuda:N.")]
 EngineFlag = Annotated[str, typer.Option("--engine", help="auto, onnxruntime, tensorrt or torch.")]
@@ -54,7 +55,7 @@ def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (VideoInferError, MemoryError) as error:
-        messages.print(plain(f"error: {describe_error(error)}", "red"), soft_wrap=True)
+        messages.print(plain(f"error: {hide_logins(describe_error(error))}", "red"), soft_wrap=True)
         if advice:
             messages.print(plain(advice), soft_wrap=True)
         raise typer.Exit(exit_status) from None

@@ -61,6 +61,8 @@ class _Taggable:
         """Add the attribute `name`, in the form that a classifier gives."""
         if not (isinstance(name, str) and isinstance(label, str) and math.isfinite(score)):
             raise SettingsError(f"tag takes two strings and a number, not {(name, label, score)!r}")
+        # So that text which cannot be written fails here, in the rule.
+        name.encode(), label.encode()
         self.attributes[name] = self.tags[name] = {"label": label, "score": float(score)}
 
 

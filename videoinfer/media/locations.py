@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..errors import SourceError
-from .urls import check_url, is_url
+from .urls import check_url, is_mistyped_url, is_url
 
 Location = str | os.PathLike[str]
 
@@ -30,7 +30,13 @@ def local_path(location: Location, folder: Path | None = None) -> Path:
         raise SourceError("a source's path has a NUL character")
     # No shell has seen a path that comes from a list.
     path = Path(text).expanduser() if text.startswith("~/") else Path(text)
-    return folder / path if folder else path.absolute()
+    path = folder / path if folder else path.absolute()
+    if is_mistyped_url(text) and not os.path.lexists(path):
+        raise SourceError(
+            "a source is neither a file nor a URL such as rtsp://user:password@host/path "
+            "(it is not shown, since it may hold a password)"
+        )
+    return path
 
 
 def locate(location: Location, folder: Path | None = None) -> Path | str:

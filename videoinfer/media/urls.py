@@ -18,6 +18,7 @@ _FLAGS = {"udp", "unverified"}
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-f:.]+(%[\w.-]+)?\]|[\w.-]+)(:\d*)?", re.IGNORECASE)
 _NOT_A_USER = re.compile(r"(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", re.IGNORECASE)
+_LOGIN = re.compile(r"[^\s/:@]{1,256}:[^\s/@][^\s@]{0,256}@")
 _ESCAPE = re.compile(r"%[0-9a-f]{2}", re.IGNORECASE)
 _ADVICE = (
     "in a user name or password write @ as %40, / as %2F, ? as %3F, # as %23 and % as %25, "
@@ -39,6 +40,15 @@ _USER = re.compile(r"(?<![a-z])(?:user(?:name)?|usr|loginuse)=[^&_]*", re.IGNORE
 def is_url(text: str) -> bool:
     """Whether it starts with any scheme and `://`, be that a supported one or not."""
     return bool(_SCHEME.match(text))
+
+
+def is_mistyped_url(text: str) -> bool:
+    return bool(_LOGIN.search(text) or re.match(r"(?i)\W*(rtsps?|rtmps?|https?)\W*(:|//)", text))
+
+
+def hide_logins(text: str) -> str:
+    """For a message that may quote a URL which was taken for a path."""
+    return _LOGIN.sub(f"{_HIDDEN}@", text)
 
 
 def check_url(url: str) -> str:

@@ -16,9 +16,9 @@ from ..pictures import Picture
 
 
 class Receiver(Protocol):
-    """Is told, on a worker's thread, what became of its requests."""
+    """Is told, on a worker's thread, that its requests have outputs, or why they will have none."""
 
-    def receive(self, request: Request, start: int, output: Output) -> None: ...
+    def advance(self) -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
 
@@ -30,7 +30,7 @@ class Request:
     Attributes:
         depth: How many models come before this one. Deeper requests are served first, so that
             frames which have entered leave before more come in.
-        outputs: The receiver's place for what has come back, by first row.
+        outputs: What has come back, by first row.
     """
 
     model: LoadedModel
@@ -40,9 +40,12 @@ class Request:
     depth: int
     receiver: Receiver
     outputs: dict[int, Output] = field(default_factory=dict)
-    rows_done: int = 0
     rows_taken: int = 0
     deadline: float = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.outputs) and sum(map(len, self.outputs.copy().values())) == len(self.rows)
 
 
 Part = tuple[Request, int, int]

@@ -39,7 +39,15 @@ def draw(
     specs = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
     models = kept | store.load(spec for spec in specs if spec not in kept)
     batchers = {name: pool.batcher for name, pool in store.pools.items()}
-    blueprints = [Blueprint(without_publishing(n), models, batchers, revision) for n in distinct]
+    blueprints = [
+        Blueprint(
+            without_publishing(nodes),
+            {node.model: models[node.model] for node in nodes if isinstance(node, Infer)},
+            batchers,
+            revision,
+        )
+        for nodes in distinct
+    ]
     for blueprint in blueprints:
         Plan(blueprint)
     if any(source.is_live for source in sources):

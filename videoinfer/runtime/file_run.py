@@ -54,6 +54,7 @@ class FileRun(SourceRun):
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
         self._caught_up = False
+        self._relayed = False
         self._expected_frames = 0
         self._burst = 0
         self._credits = 0
@@ -191,6 +192,11 @@ class FileRun(SourceRun):
         pause = (time.thread_time() - started) / _SAVING_SHARE
         interval = self._shared.tuning.checkpoint_seconds
         self._checkpoint_due = time.monotonic() + (interval and max(interval, pause))
+
+    def _deliver(self, delivery: Delivery) -> None:
+        # Once one has gone that way, all must, to stay in order.
+        self._relayed = self._relayed or bool(delivery.publishers)
+        (self._shared.relay if self._relayed else self._shared.deliver)(delivery)
 
     def with_errors(self, checkpoint: Checkpoint) -> Checkpoint:
         """A delivery's checkpoint made whole, once its records have been counted."""

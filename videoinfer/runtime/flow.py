@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..models.tasks.base import Output
-from .batching import Request
 from .burst import Burst
 from .plan import Plan
 
@@ -47,24 +45,25 @@ class Flow:
         self._lock = threading.Lock()
         self._passages: deque[Passage] = deque()
         self._ending = False
+        self._has_news = False
 
     def enter(self, passage: Passage) -> None:
-        with self._lock:
-            self._passages.append(passage)
-            self._advance()
+        self._passages.append(passage)
+        self.advance()
 
     def end(self) -> None:
-        with self._lock:
-            self._ending = True
-            self._advance()
+        self._ending = True
+        self.advance()
 
-    def receive(self, request: Request, start: int, output: Output) -> None:
-        with self._lock:
-            request.outputs[start] = output
-            request.rows_done += len(output)
-            if request.rows_done == len(request.rows):
-                request.pictures = ()
+    def advance(self) -> None:
+        """Never waits: if another thread is at it, perhaps in a slow rule, that one goes on."""
+        self._has_news = True
+        while self._has_news and self._lock.acquire(blocking=False):
+            try:
+                self._has_news = False
                 self._advance()
+            finally:
+                self._lock.release()
 
     def fail(self, error: BaseException) -> None:
         self._on_error(error)
@@ -75,7 +74,7 @@ class Flow:
 
     def _advance(self) -> None:
         ahead = None
-        for passage in list(self._passages):
+        for passage in self._passages.copy():
             plan, steps = passage.plan, passage.plan.steps
             if ahead is None:
                 limit = len(steps)

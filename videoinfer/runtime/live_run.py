@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
@@ -15,14 +16,17 @@ from ..media.live import Feed, LiveFrame
 from ..media.sources import Source
 from ..media.urls import redact
 from ..pictures import Picture, PictureFormat
-from ..results import Result
+from ..results import Records, Result
 from .blueprint import Blueprint
 from .burst import Burst
+from .door import Admission
 from .flow import Passage
 from .latency import Latencies
 from .live_pool import LivePool
 from .plan import Plan
 from .source import STOPPED, Delivery, Shared, SourceRun
+
+log = logging.getLogger(__name__)
 
 # A frame that has had to wait is dropped at this age. See Note [Delay under overload].
 _PATIENCE_SECONDS = 0.25
@@ -35,11 +39,11 @@ Snapshot = tuple[Picture, Result]
 
 @dataclass(slots=True, eq=False)
 class _Ticket:
-    """Travels with a burst. `inside` is how many live frames were in the graphs with it."""
+    """Travels with a burst."""
 
     dues: list[float]
     wall_times: list[float]
-    inside: int
+    admission: Admission
     entered_at: float
     snapshot: tuple[Future[Snapshot], Picture] | None = None
 
@@ -56,6 +60,7 @@ class LiveRun(SourceRun):
         # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
         self._lent: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
+        self._failure = -1, ""
         self._woken = False
         # Held from when a turn is scheduled until it is over, and for good after the last.
         self._busy = threading.Lock()
@@ -63,6 +68,7 @@ class LiveRun(SourceRun):
         self._snapshot: Future[Snapshot] | None = None
         self._preparing: tuple[Plan, PictureFormat, list[Future[None]]] | None = None
         self._rate_marks = [(time.monotonic(), 0)] * 2
+        self._place = pool.door.join(self.wake)
         self._feed = Feed(
             source.location,
             on_ready=self.wake,
@@ -73,7 +79,6 @@ class LiveRun(SourceRun):
             untagged=shared.untagged,
         )
         self.status = "running"
-        pool.door.join()
         pool.adopt(self._feed)
         pool.schedule(self)
 
@@ -93,7 +98,7 @@ class LiveRun(SourceRun):
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
         if fault or (feed.ended and (self.settled or not self._at_door)):
-            self._pool.door.leave(self.wake)
+            self._pool.door.leave(self._place)
             self._at_door.clear()
             feed.close()
             self._end(fault or feed.message, finished=not fault)
@@ -108,41 +113,47 @@ class LiveRun(SourceRun):
             frames.popleft()
             self.turned_away += 1
             self._overloaded_until = now + _OVERLOAD_SECONDS
+        if frames and not all(plan.wants(frame.number) for frame in frames):
+            # They were chosen for a graph that has since been replaced.
+            self.turned_away += len(frames)
+            frames.clear()
         frames.extend(fresh)
         is_ready = frames and self._is_prepared(plan, frames[-1].picture.format)
-        while count := door.admit(self.wake, len(frames) if is_ready else 0):
+        while admission := door.admit(self._place, len(frames) if is_ready else 0):
+            count = admission.frames
             # Under lasting overload the older frames would only add delay.
             while len(frames) > count and now < self._overloaded_until:
                 frames.popleft()
                 self.turned_away += 1
                 self._overloaded_until = now + _OVERLOAD_SECONDS
-            self._enter([frames.popleft() for _ in range(count)], plan, now)
+            self._enter([frames.popleft() for _ in range(count)], plan, admission)
             if not frames:
                 return
 
-    def _enter(self, admitted: list[LiveFrame], plan: Plan, now: float) -> None:
+    def _enter(self, admitted: list[LiveFrame], plan: Plan, admission: Admission) -> None:
         count = len(admitted)
         try:
             pictures = [self._on_device(f.picture, self._feed.software_reason) for f in admitted]
         except CopyForbidden:
-            self._pool.door.release(count, count, 0)
+            self._pool.door.release(self._place, count, admission, 0)
             raise
         self.entered += count
         self._lent.append((self.entered, pictures))
         if count == 1:
-            self._send(admitted, pictures, plan, now)
+            self._send(admitted, pictures, plan, admission)
             return
         start = 0
         for _, alike in groupby(pictures, key=lambda picture: picture.format):
             group = list(alike)
-            self._send(admitted[start : start + len(group)], group, plan, now)
+            self._send(admitted[start : start + len(group)], group, plan, admission)
             start += len(group)
 
     def _send(
-        self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, now: float
+        self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, admission: Admission
     ) -> None:
         dues, wall_times = [f.due for f in frames], [f.wall_time for f in frames]
-        ticket = _Ticket(dues, wall_times, self._pool.door.inside, now)
+        now = time.monotonic()
+        ticket = _Ticket(dues, wall_times, admission, now)
         if wanted := self._snapshot:
             self._snapshot, ticket.snapshot = None, (wanted, pictures[-1])
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
@@ -168,14 +179,25 @@ class LiveRun(SourceRun):
         records, ticket = delivery.records, passage.note
         assert records
         records.wall_times, delivery.note = ticket.wall_times, ticket
+        if records.extras and self._failure[0] != records.revision:
+            self._tell_of_failure(records)
         if ticket.snapshot:
             (future, picture), ticket.snapshot = ticket.snapshot, None
             if future.set_running_or_notify_cancel():
                 future.set_result((picture, records.result(len(records.frames) - 1)))
 
+    def _tell_of_failure(self, records: Records) -> None:
+        """Once for each graph, since a live source may never end and be summed up."""
+        for index in records.extras:
+            if error := records.error(index):
+                self._failure = records.revision, f"frame {records.frames[index]} failed: {error}"
+                log.warning("%s: %s", self.name, self._failure[1])
+                return
+
     def return_credits(self, delivery: Delivery, now: float) -> None:
         if ticket := delivery.note:
-            self._pool.door.release(len(ticket.dues), ticket.inside, now - ticket.entered_at)
+            seconds = now - ticket.entered_at
+            self._pool.door.release(self._place, len(ticket.dues), ticket.admission, seconds)
             if not self.settled:
                 for due in ticket.dues:
                     self.latencies.add(now - due)
@@ -242,7 +264,9 @@ class LiveRun(SourceRun):
         # The parts before the whole, which a decoder may be raising meanwhile.
         processed, failed, skipped = self.processed, self._errors + feed.failed, feed.skipped
         dropped, frames = self.turned_away + feed.dropped, feed.frames
-        message = self.message if settled else feed.message
+        blueprint, (revision, failure) = self.blueprint, self._failure
+        failure = failure if blueprint and blueprint.revision == revision else ""
+        message = self.message if settled else feed.message or failure or None
         return super().report() | {
             "message": message and f"{self.name}: {message}",
             "decoder": feed.decoder,

@@ -19,7 +19,7 @@ from ..media.nvdec import NvdecPool
 from ..media.sources import Source
 from ..media.stamps import Stamp
 from ..options import unknown
-from ..outputs.publishing import Publishers
+from ..outputs.publishing import Publisher, Publishers
 from ..pictures import HostPicture, UntaggedMatrix
 from ..results import Result
 from .accounts import Accounts
@@ -31,6 +31,7 @@ from .file_run import FileRun
 from .images import submit_image
 from .live_pool import LivePool
 from .live_run import LiveRun
+from .relay import Relay
 from .source import STOPPED, Delivery, Shared, SourceRun
 from .store import ModelStore
 from .tuning import Tuning
@@ -41,6 +42,8 @@ MOST_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
 STAND_IN = Source("stream", "")
 _FLUSH_SECONDS = 5.0
+# So many stay loaded with no source, for single images and for sources to come.
+_SPARE_MODELS = 8
 
 
 class Scheduler:
@@ -89,6 +92,7 @@ class Scheduler:
         self._accounts = Accounts()
         # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
+        self._relay = Relay(self._deliveries.put)
         self._shared = Shared(
             device,
             tuning,
@@ -96,6 +100,7 @@ class Scheduler:
             if isinstance(device, GpuDevice)
             else None,
             self._deliveries.put,
+            self._relay.put,
             self.store.prepare,
             untagged,
             checkpoints,
@@ -241,7 +246,7 @@ class Scheduler:
                 continue
             for publisher in delivery.publishers:
                 assert delivery.records
-                publisher.send(delivery.records, wait=not delivery.source.source.is_live)
+                publisher.send(delivery.records, wait=False)
             return delivery
         return None
 
@@ -257,9 +262,27 @@ class Scheduler:
             self._active.discard(source)
             removed = source.settled
             source.settle()
+            had = source.blueprint
             source.release()
+            if had and source.source.is_live:
+                self._free_unused(had)
         if source.message and not removed:
             log.warning("%s: %s", source.name, source.message)
+
+    def _free_unused(self, ended: Blueprint) -> None:
+        """Scripts may give each camera publishers and models of its own."""
+        if ended.publishers:
+            self.publishers.retain(self._publishers_in_use())
+        if len(self.models) > _SPARE_MODELS:
+            used = {spec for run in self._active if run.blueprint for spec in run.blueprint.models}
+            spare = [spec for spec in self.models if spec not in used][:_SPARE_MODELS]
+            self.models = {
+                spec: self.models[spec] for spec in self.models if spec in used or spec in spare
+            }
+
+    def _publishers_in_use(self) -> set[Publisher]:
+        blueprints = {run.blueprint for run in self._active.copy()}
+        return {item for blueprint in blueprints if blueprint for item in blueprint.publishers}
 
     def interrupt(self) -> None:
         """Make `take` return None from now on. With no lock, it suits a signal handler."""
@@ -294,6 +317,7 @@ class Scheduler:
             self.live.close()
             self._files.close()
             self.store.close(discard=True)
+            self._relay.close()
             with self._lock, self.device.working():
                 for source in self._active:
                     source.release()

@@ -48,6 +48,7 @@ class Shared:
     """What the sources of one pipeline have in common.
 
     Attributes:
+        relay: Delivers after publishing, which may have to wait.
         prepare: Makes models ready for input sizes in the background.
         checkpoints: Whether files make checkpoints.
         with_params: Whether records carry their source's params.
@@ -57,6 +58,7 @@ class Shared:
     tuning: Tuning
     nvdec: NvdecPool | None
     deliver: Callable[[Delivery | BaseException], None]
+    relay: Callable[[Delivery], None]
     prepare: Callable[[InputSizes], list[Future[None]]]
     untagged: UntaggedMatrix | None
     checkpoints: bool
@@ -161,6 +163,9 @@ class SourceRun(ABC):
             self.at_max_objects += passage.burst.at_max_objects
             self.inference_seconds += (delivery.made_at - passage.entered_at) * len(passage.burst)
             self._complete(delivery, passage)
+        self._deliver(delivery)
+
+    def _deliver(self, delivery: Delivery) -> None:
         self._shared.deliver(delivery)
 
     @abstractmethod

@@ -76,8 +76,13 @@ class WorkerPool:
             first = 0
             for request, start, end in parts:
                 own = output if len(parts) == 1 else output[first : first + end - start]
-                request.receiver.receive(request, start, own)
+                request.outputs[start] = own
                 first += end - start
+                if request.is_done:
+                    request.pictures = ()
+            # Only now, so that one source's slow rule keeps no other's outputs from it.
+            for request, _, _ in parts:
+                request.receiver.advance()
         except BaseException as error:
             for request, _, _ in parts or ():
                 request.receiver.fail(error)

@@ -92,10 +92,10 @@ class Home:
         for below in Path(name).parents:
             path = self.folder.path / below
             if path == self.folder.summary_path or (
-                os.path.lexists(path) and not os.path.isdir(path)
+                os.path.lexists(path) and not (os.path.isdir(path) and os.access(path, os.W_OK))
             ):
                 raise SettingsError(
-                    f"the name {quoted(name)} needs a folder where the output folder has a file"
+                    f"the name {quoted(name)} needs a folder that cannot be written below --out"
                 )
 
     def close(self) -> None:

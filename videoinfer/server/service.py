@@ -119,8 +119,11 @@ class Service:
     def _consume(self) -> None:
         scheduler, results = self.scheduler, self._home and self._home.results
         while not scheduler.interrupted:
-            self._heartbeat = time.monotonic()
-            if delivery := scheduler.take(FLUSH_SECONDS / 2):
+            delivery = scheduler.take(FLUSH_SECONDS / 2)
+            # Frames that went in and never come out mean that a rule or a model hangs.
+            if delivery or not scheduler.live.door.inside:
+                self._heartbeat = time.monotonic()
+            if delivery:
                 run, records = delivery.source, delivery.records
                 if records:
                     if results:

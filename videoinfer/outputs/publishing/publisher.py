@@ -54,6 +54,10 @@ class Publisher:
         if messages := messages_for(records, self._options, wait):
             self.outbox.put(messages, self._interrupted)
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._thread and self._thread.is_alive())
+
     def report(self) -> dict[str, Any]:
         health = self._health
         return {

@@ -13,6 +13,7 @@ from .publisher import Publisher
 
 # Only a name lookup takes longer. It cannot be interrupted, and its thread ends when it returns.
 _JOIN_SECONDS = 5.0
+_MOST_RETIRED = 100
 
 
 class Publishers:
@@ -20,7 +21,7 @@ class Publishers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Retired ones stay, without thread or connection, for their counts.
+        # The last retired ones stay, without thread or connection, for their counts.
         self._publishers: dict[PublishOptions, Publisher] = {}
         self._interrupts = 0
         self._closed = False
@@ -50,6 +51,10 @@ class Publishers:
             for publisher in self._publishers.values():
                 if publisher not in wanted:
                     publisher.retired = True
+            retired = [key for key, item in self._publishers.items() if item.retired]
+            for key in retired[:-_MOST_RETIRED]:
+                if self._publishers[key].is_idle:
+                    del self._publishers[key]
 
     def interrupt(self) -> None:
         """From now on no `send` or `flush` waits. Takes no lock, so a signal handler may call it.

@@ -39,7 +39,7 @@ class _Collect(ABC):
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         asked: Asked = burst.waiting[self.node]
         request = asked.request
-        if request and request.rows_done < len(request.rows):
+        if request and not request.is_done:
             return False
         del burst.waiting[self.node]
         self._collect(

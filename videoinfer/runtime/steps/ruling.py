@@ -65,7 +65,7 @@ class RuleStep:
         except RuleError as error:
             burst.fail(index, str(error))
             return
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             burst.fail(index, describe_failure(error, self.origin))
             return
         finally:
