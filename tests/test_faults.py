@@ -50,7 +50,6 @@ def check_it_goes_on(arguments, out):
 
 SLOW_PLUGIN = """
 import pathlib, time
-from .support.waiting import wait_for
 
 def stall(frame):
     if frame.frame == 64 and (flag := pathlib.Path(__file__).with_name("stall")).exists():

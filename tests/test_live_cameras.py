@@ -162,7 +162,6 @@ def test_process_exits_cleanly_while_feeds_are_connecting(silent_port):
     script = f"""
 import ctypes, time
 from videoinfer.media.live import Feed, Pacer
-from .support.waiting import free_port, wait_for
 for _ in range(10):
     url = "rtsp://127.0.0.1:{silent_port}/a"
     Feed(url, on_ready=print, pacer=Pacer(), codec_threads=1, nvdec=None)

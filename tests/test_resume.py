@@ -13,6 +13,7 @@ from videoinfer.jobs.job import Job
 from videoinfer.jobs.ledger import Ledger
 from videoinfer.media import stamps
 from videoinfer.media.reader import VideoReader
+from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.tuning import Tuning
 
 from .support import networks
@@ -318,3 +319,50 @@ def test_state_that_cannot_be_saved_is_said_once(work, tmp_path, stop_after):
     assert work(*flags, sources=["in/a.mp4"]).stderr.count("frame.state['odd']") == 1
     work(*flags, sources=["in/a.mp4"])
     assert [line["frame"] for line in records(tmp_path / "out/a.mp4.jsonl")] == list(range(150))
+
+
+def test_a_missing_file_neither_takes_nor_loses_results(work, tmp_path):
+    work(sources=["in/gate"])
+    before, other = results(tmp_path / "out"), Clip().write(tmp_path / "other.mp4")
+    outcome = work(sources=["typo/c.mkv", other])
+    assert outcome.exit_code == 1 and "c~2.mkv: no such file" in outcome.stderr
+    (tmp_path / "in/gate/c.mkv").unlink()
+    outcome = work("--overwrite", sources=["in/gate/c.mkv", other])
+    assert outcome.exit_code == 1 and "left as they are" in outcome.stderr
+    reports = summary(tmp_path / "out")["sources"]
+    assert reports["c.mkv"].keys() == reports["other.mp4"].keys()
+    assert results(tmp_path / "out").items() > before.items()
+
+
+def test_overwriting_spares_another_file_of_the_same_name(work, tmp_path):
+    for frames, folder in (2, "x"), (3, "y"):
+        Clip(frames=frames).write(tmp_path / folder / "a.mp4")
+        work("--overwrite", sources=[folder])
+    assert [len(records(tmp_path / f"out/{name}.mp4.jsonl")) for name in ("a", "a~2")] == [2, 3]
+
+
+def test_a_file_that_grows_while_it_is_read_is_not_finished(work, tmp_path, monkeypatch):
+    path, usual = tmp_path / "in/gate/b.ts", VideoReader.read
+
+    def read(reader, **options):
+        if (frame := usual(reader, **options)) is None:
+            path.write_bytes(path.read_bytes() * 2)
+        return frame
+
+    monkeypatch.setattr(VideoReader, "read", read)
+    outcome = work(sources=[path])
+    assert outcome.exit_code == 1 and "changed while it was being read" in outcome.stderr
+    assert results(tmp_path / "out").keys() == {"b.ts.jsonl.part"}
+
+
+def test_a_slow_graph_has_a_checkpoint_after_its_first_burst(
+    work, tmp_path, stop_after, monkeypatch
+):
+    run = LoadedModel.run
+    monkeypatch.setattr(Tuning, "for_device", tuned(checkpoint_seconds=0.2, streams=1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LoadedModel, "run", lambda *a: time.sleep(0.03) or run(*a))
+        stop_after(16)
+        work(sources=["in/a.mp4"])
+    work(sources=["in/a.mp4"])
+    assert summary(tmp_path / "out")["sources"]["a.mp4"]["resumed_from"] == 16

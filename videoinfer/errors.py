@@ -37,7 +37,7 @@ class OutputError(VideoInferError, OSError):
 def describe_error(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         cause = f" ({error})" if str(error) else ""
-        return f"memory ran out{cause}. Free some, or lower --open-sources, batch_size or size."
+        return f"memory ran out{cause}. Free some, or lower --open-sources or batch_size."
     return str(error)
 
 

@@ -24,7 +24,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         # Python's own handler would wait for a model that is being built.
-        self._previous = {number: signal.signal(number, signal.SIG_DFL) for number in _SIGNALS}
+        # The first process of a container gets no signal for which it has no handler.
+        end = (lambda number, _: os._exit(128 + number)) if os.getpid() == 1 else signal.SIG_DFL
+        self._previous = {number: signal.signal(number, end) for number in _SIGNALS}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -16,7 +16,7 @@ from ..errors import VideoInferError
 from ..media.sources import Source
 from ..outputs.jsonl import encode_lines
 from ..runtime.blueprint import Blueprint
-from ..runtime.file_run import FileRun
+from ..runtime.file_run import FileRun, failed_report
 from ..runtime.scheduler import Scheduler
 from ..runtime.source import STOPPED, Delivery
 from .fingerprint import Fingerprints
@@ -47,7 +47,7 @@ class FileResults:
         *,
         overwrite: bool,
     ) -> None:
-        self.sources = keep_names(sources, earlier, folder, overwrite)
+        self.sources = keep_names(sources, earlier, folder)
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._folder = folder
         self._scheduler = scheduler
@@ -58,9 +58,17 @@ class FileResults:
         self._to_run: list[tuple[Source, Blueprint]] = []
         self._forgotten: list[str] = []
         self._unstored: set[str] = set()
+        self._spared: dict[str, dict[str, Any]] = {}
 
         survey = Survey(folder, earlier)
         for source, blueprint in zip(self.sources, scheduler.blueprints(self.sources), strict=True):
+            if (
+                overwrite
+                and folder.has_results(source.name)
+                and not os.path.isfile(source.location)
+            ):
+                self._spare(source.name)
+                continue
             graph, path = fingerprints.of(blueprint, source.params), os.fsencode(source.location)
             kept = None if overwrite else survey.progress(source, graph)
             entry = kept or Entry(source.name, path, graph)
@@ -69,10 +77,10 @@ class FileResults:
                 self.label_counts[source.name].update(kept.labels)
             if not entry.finished:
                 self._to_run.append((source, blueprint))
-        self.finished_before = len(self.sources) - len(self._to_run)
+        self.finished_before = len(self.sources) - len(self._to_run) - len(self._spared)
         # The summary goes on covering earlier runs' files, so they must have the same graph.
         for name, entry in earlier.items():
-            if name in self._entries or not folder.has_results(name):
+            if name in self._entries or name in self._spared or not folder.has_results(name):
                 continue
             if self._graph_now(entry, fingerprints) == entry.graph:
                 self._entries[name] = entry
@@ -81,6 +89,12 @@ class FileResults:
             else:
                 survey.other_graph(name)
         survey.require_no_conflict()
+
+    def _spare(self, name: str) -> None:
+        """Results that could not be made again are not removed."""
+        message = f"{name}: no such file; its earlier results are left as they are"
+        log.warning("%s", message)
+        self._spared[name] = failed_report(message)
 
     def _graph_now(self, entry: Entry, fingerprints: Fingerprints) -> str | None:
         try:
@@ -117,6 +131,8 @@ class FileResults:
                 len(self.sources),
                 len(starts),
             )
+        if self.finished_before and self._scheduler.publishers.report():
+            log.warning("The records of finished files are not published again.")
         self._keeper = Keeper(
             folder, ledger, partial(self._scheduler.publishers.flush, None), on_error
         )
@@ -173,6 +189,7 @@ class FileResults:
 
     def reports(self, running: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Those of this run, among those of the files that earlier runs have read."""
+        running = running | self._spared
         reports = {name: running.get(name, entry.report) for name, entry in self._entries.items()}
         for name in self._unstored:
             if reports[name]["finished"]:

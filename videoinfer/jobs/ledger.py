@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,8 @@ class Ledger:
         self._path = self.path_in(folder)
         with self._using():
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(self._path.parent, os.W_OK):
+                raise OutputError(f"cannot write {folder}: it is read-only")
             self._database = sqlite3.connect(self._path, timeout=0.2, check_same_thread=False)
         try:
             with self._using():

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import OutputError
 from ..media.names import Names, name_key
 from ..media.sources import Source
+from ..media.stamps import OTHER_TIME
 from .folder import OutputFolder, size_of
 from .ledger import Entry
 
 
 def keep_names(
-    sources: Sequence[Source], entries: Mapping[str, Entry], folder: OutputFolder, overwrite: bool
+    sources: Sequence[Source], entries: Mapping[str, Entry], folder: OutputFolder
 ) -> list[Source]:
     """The sources, with the names that they had in this folder, and no other file's."""
     paths = [os.fsencode(source.location) for source in sources]
@@ -32,14 +34,15 @@ def keep_names(
 
     for index, source in enumerate(sources):
         if source.named or source.name in by_path[paths[index]]:
-            give(index, source.name)
+            owner = by_key.get(name_key(source.name))
+            give(index, owner.name if owner else source.name)
     for index, path in enumerate(paths):
         for name in by_path[path]:
             give(index, name)
     for index, source in enumerate(sources):
         if index not in names:
             owner = by_key.get(name_key(source.name))
-            if not owner or overwrite or _may_inherit(source, owner, folder):
+            if not owner or _may_inherit(source, owner, folder):
                 give(index, owner.name if owner else source.name)
     for name in entries:
         if name not in taken:
@@ -55,17 +58,20 @@ def keep_names(
 
 def _may_inherit(source: Source, owner: Entry, folder: OutputFolder) -> bool:
     """Whether the name's owner has no use for it, or may be this file, moved or copied."""
-    if not folder.has_results(owner.name) or not os.path.lexists(owner.path):
+    if not folder.has_results(owner.name):
         return True
-    return owner.stamp is not None and _change(owner, Path(source.location)) is None
+    if not os.path.isfile(source.location):
+        return False
+    is_alike = owner.stamp and _change(owner, Path(source.location)) in (None, OTHER_TIME)
+    return bool(is_alike) or not os.path.lexists(owner.path)
 
 
 def _change(entry: Entry, path: Path) -> str | None:
-    try:
-        return entry.stamp.difference(path) if entry.stamp and path.is_file() else None
-    except OSError:
-        # Its results stand. If it is unfinished, it fails alone when it is opened.
-        return None
+    with suppress(OSError):
+        if path.is_file():
+            return entry.stamp.difference(path) if entry.stamp else None
+    # The results of a file that has gone stand. If it is unfinished, it fails alone when opened.
+    return None if os.fsencode(path) == entry.path else f"it is now {path}, which cannot be read"
 
 
 class Survey:

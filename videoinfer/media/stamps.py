@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+OTHER_TIME = "its time of modification differs (if it is a copy, make it with cp -p or rsync -a)"
 _HASHED_WHOLE = 4 * 2**20
 _END_BYTES = 2**16
 
@@ -44,5 +45,5 @@ class Stamp(msgspec.Struct, frozen=True):
             return "its content differs"
         # Whole seconds, since that is all that some copies keep.
         if self.size > _HASHED_WHOLE and status.st_mtime_ns // 10**9 != self.modified_ns // 10**9:
-            return "its time of modification differs"
+            return OTHER_TIME
         return None

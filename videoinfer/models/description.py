@@ -61,7 +61,7 @@ class Description:
         row_bytes: The input and outputs of one image of the usual size.
         fingerprint: Equal for two models only if their weights and preprocessing are.
         digest: Of its file.
-        given: What its file, its settings file and the caller say, without what was worked out.
+        given: What the caller and its settings file say, without what its own file says.
     """
 
     sizes: InputSizes
@@ -89,6 +89,7 @@ class ModelFile:
     input: InputSpec
     metadata: Mapping[str, str]
     digest: str
+    path: Path
 
 
 def describe(
@@ -111,4 +112,5 @@ def describe(
     recipe = repr((file.digest, geometry, preprocessor.recipe)).encode()
     row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
     fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
-    return Description(sizes, preprocessor, task, row_bytes, fingerprint, file.digest, settings)
+    given = spec.settings.over(sidecar_settings(file.path)).over(Settings(name=file.path.stem))
+    return Description(sizes, preprocessor, task, row_bytes, fingerprint, file.digest, given)

@@ -54,7 +54,7 @@ class OnnxModel:
         settings = gather_settings(spec, path, network.metadata)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         reference = OnnxRuntimeEngine(network, engine_options(network.input, settings, 1, threads))
-        file = ModelFile(network.input, network.metadata, network.digest)
+        file = ModelFile(network.input, network.metadata, network.digest, path)
         return cls(network, reference, describe(spec, file, settings, reference, CpuStream()))
 
     def options(self, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
@@ -102,7 +102,7 @@ def _load_built(
         plan = Plan(path)
         settings = gather_settings(spec, path, plan.metadata)
         engine = TensorRtEngine(plan, settings.batch_size or 32)
-        file = ModelFile(plan.input, plan.metadata, plan.digest)
+        file = ModelFile(plan.input, plan.metadata, plan.digest, path)
         return LoadedModel(
             spec.file, describe(spec, file, settings, engine, stream), engine, device
         )

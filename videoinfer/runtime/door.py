@@ -85,7 +85,7 @@ class Door:
     def join(self, wake: Callable[[], None]) -> Place:
         with self._lock:
             self._sources += 1
-        return Place(wake, _Window(self._least, target_seconds=0.2, growth=4))
+        return Place(wake, _Window(self._least, target_seconds=0.3, growth=4))
 
     def leave(self, place: Place) -> None:
         with self._lock:

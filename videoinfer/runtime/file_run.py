@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,13 @@ _SAVING_SHARE = 0.01
 Notify = Callable[["FileRun", bool], None]
 
 
+def failed_report(message: str) -> dict[str, Any]:
+    """For a file that is not even tried."""
+    counts = "frames processed skipped dropped failed crops_skipped at_max_objects resumed_from"
+    outcome = {"status": "failed", "message": message, "finished": False}
+    return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
+
+
 class FileRun(SourceRun):
     """A frame enters on one of the file's credits, and returns it when it has been consumed.
 
@@ -58,7 +66,7 @@ class FileRun(SourceRun):
         self._expected_frames = 0
         self._burst = 0
         self._credits = 0
-        self._checkpoint_due = math.inf
+        self._checkpoint_due = self._lead_seconds = math.inf
 
     def resume(self, checkpoint: Checkpoint, stamp: Stamp) -> None:
         """Call it before the first turn."""
@@ -96,6 +104,7 @@ class FileRun(SourceRun):
             self._caught_up = self._caught_up or reader.catch_up()
             if not self._caught_up or self._read_burst(reader):
                 return True
+            self._require_unchanged()
             fault, finished = reader.fault(), True
         except (SourceError, CopyForbidden) as error:
             fault, finished = str(error), False
@@ -145,6 +154,14 @@ class FileRun(SourceRun):
         if difference:
             raise SourceError(f"it has changed ({difference}); read it again with --overwrite")
 
+    def _require_unchanged(self) -> None:
+        difference = None
+        # One that has been deleted or renamed meanwhile was read whole all the same.
+        with suppress(OSError):
+            difference = self.stamp and self.stamp.difference(Path(self.source.location))
+        if difference:
+            raise SourceError(f"it changed while it was being read: {difference}")
+
     def _read_burst(self, reader: VideoReader) -> bool:
         """Send one burst into the graph. False at the end of the file."""
         plan, read, mark = self._current_plan(), list[tuple[int, float, Picture]](), None
@@ -162,8 +179,7 @@ class FileRun(SourceRun):
                 self.entered += 1
                 if len(read) == self._burst:
                     break
-            if read and time.monotonic() >= self._checkpoint_due:
-                self._checkpoint_due = math.inf
+            if read and self._checkpoint_due - time.monotonic() < self._lead_seconds:
                 mark = reader.bookmark(), Counts(self.entered, self.skipped)
             return True
         finally:
@@ -175,7 +191,9 @@ class FileRun(SourceRun):
                 self._running_flow().enter(passage)
 
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
-        if not passage.note:
+        # A burst is marked when it is read, which in a slow graph is long before it comes out.
+        self._lead_seconds = 1.5 * (delivery.made_at - passage.entered_at)
+        if not passage.note or delivery.made_at < self._checkpoint_due:
             return
         bookmark: Bookmark
         bookmark, counts = passage.note
@@ -184,6 +202,7 @@ class FileRun(SourceRun):
             state = passage.plan.save()
         except UnsavableState as error:
             log.warning("%s: no more checkpoints are made, since %s", self.name, error)
+            self._checkpoint_due = math.inf
             return
         counts = replace(
             counts, crops_skipped=self.crops_skipped, at_max_objects=self.at_max_objects

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..graph.rule_state import restore_state, save_state
 from ..graph.rules import RuleMemory
+from ..graph.saved import damaged
 from ..results import Mask
 from .checkpoint import GraphState
 
@@ -29,16 +30,20 @@ def save_graph(states: States, script: RuleMemory | None) -> GraphState:
 
 
 def restore_graph(states: States, script: RuleMemory | None, saved: GraphState) -> None:
-    remaining = {kind: iter(items) for kind, items in saved.nodes.items()}
-    for kind, state in states:
-        data = restore_state(next(remaining[kind]))
-        if kind == "tracks":
-            state.restore(data)
-        elif kind == "answers":
-            for track, memory in data.items():
-                state[track].restore(_with_masks(memory))
-        else:
-            state.update(data)
+    """Raises UnreadableState."""
+    remaining = {kind: list(items) for kind, items in saved.nodes.items()}
+    try:
+        for kind, state in states:
+            data = restore_state(remaining[kind].pop(0))
+            if kind == "tracks":
+                state.restore(data)
+            elif kind == "answers":
+                for track, memory in data.items():
+                    state[track].restore(_with_masks(memory))
+            else:
+                state.update(data)
+    except (LookupError, TypeError, ValueError) as error:
+        raise damaged(error) from error
     if script and saved.script is not None:
         script.restore(saved.script)
 

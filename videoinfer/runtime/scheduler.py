@@ -175,16 +175,15 @@ class Scheduler:
             known = list(self.sources.values())
             runs = [run for run in known if not run.settled]
             sources = [run.source for run in runs or known[-1:]] or stand_ins
-            old = {item for run in runs if (drawn := run.blueprint) for item in drawn.publishers}
             try:
                 blueprints, models = draw(
                     graph, self.revision + 1, sources, self.store, self.publishers, {}
                 )
+                for run, blueprint in zip(runs, blueprints, strict=False):
+                    run.prepare_for(blueprint)
             except BaseException:
-                self.publishers.retain(old)
+                self.publishers.retain(self._publishers_in_use())
                 raise
-            for run, blueprint in zip(runs, blueprints, strict=False):
-                run.prepare_for(blueprint)
             with self._lock:
                 self._require_open()
                 self._graph, self.models = graph, models
