@@ -1,4 +1,4 @@
-"""`videoinfer serve` with paced 1080p30 files as cameras: drops, delay and memory."""
+"""`videoinfer serve` with 1080p30 streams: drops, delay and memory."""
 
 import argparse
 import json
@@ -9,11 +9,15 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pynvml
 
+from .cameras import cameras
 from .command import report
 from .workload import make_folder, repeat
 
@@ -26,60 +30,77 @@ def get(url: str) -> bytes:
         return response.read()
 
 
-def serve(folder: Path, name: str, model: Path, streams: int, seconds: int, size: int) -> None:
-    (videos := folder / f"{name} videos").mkdir()
-    first = repeat(folder / "loop/000.mp4", videos / "0.mp4", seconds * 30 // LOOP_FRAMES)
-    for index in range(1, streams):
-        (videos / f"{index}.mp4").hardlink_to(first)
-    script, out = folder / "graph.lua", folder / name
-    script.write_text(
+def tallies(url: str) -> Counter[str]:
+    """Over all sources: frames by outcome, and by the bound of their delay."""
+    pattern = r'^videoinfer_source_\w+\{(?:le|outcome)="([^"]+)".* (\S+)$'
+    counts = Counter[str]()
+    for key, count in re.findall(pattern, get(f"{url}/metrics").decode(), re.MULTILINE):
+        counts[key] += int(float(count))
+    return counts
+
+
+def outcome(counts: Counter[str]) -> dict:
+    within = [round(100 * counts[bound] / counts["+Inf"], 3) for bound in ("0.1", "0.5")]
+    frames = {key: counts[key] for key in ("processed", "dropped", "failed")}
+    return frames | {"percent_within_100_and_500_ms": within}
+
+
+@contextmanager
+def serving(sources: list, out: Path, model: Path, size: int) -> Iterator[tuple[psutil.Popen, str]]:
+    (script := out.with_suffix(".lua")).write_text(
         f"local model = vi.model {{ file = {json.dumps(str(model.absolute()))}, size = {size} }}\n"
         "function graph(stream) stream:infer(model):track() end"
     )
     flags = ["--graph", script, "--out", out, "--pace", "once", "--port", "0", "--device", "cuda"]
-    command = [sys.executable, "-m", "videoinfer", "serve", videos, *flags, "--require-zero-copy"]
-    gpu, memory = pynvml.nvmlDeviceGetHandleByIndex(0), []
+    command = [sys.executable, "-m", "videoinfer", "serve", *sources, *flags, "--require-zero-copy"]
     with psutil.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
         try:
             lines = (print(line, end="") or line for line in server.stderr)
-            url = next(found[0] for line in lines if (found := re.search(r"http://[\w.:]+", line)))
-            started = time.monotonic()
-            while {source["state"] for source in json.loads(get(f"{url}/sources")).values()} != {
-                "ended"
-            }:
-                get(f"{url}/metrics")
-                if SETTLED_SECONDS < time.monotonic() - started < seconds:
-                    memory.append(
-                        (server.memory_info().rss, pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
-                    )
-                time.sleep(5)
-            buckets = re.findall(r'bucket\{le="([^"]+)".* (\S+)', get(f"{url}/metrics").decode())
+            yield server, next(line.split()[-1][:-1] for line in lines if "Serving on" in line)
         finally:
             server.send_signal(signal.SIGINT)
 
-    def share_within(bound: str) -> float:
-        within, total = (sum(float(n) for le, n in buckets if le == b) for b in (bound, "+Inf"))
-        return round(100 * within / total, 3)
+
+def paced_files(video: Path, model: Path, streams: int, seconds: int, size: int) -> dict:
+    """From the first frame of the first to the last frame of the last."""
+    (videos := video.with_suffix("")).mkdir()
+    for index in range(streams):
+        (videos / f"{index}.mp4").hardlink_to(video)
+    out, gpu, memory = video.with_suffix(".out"), pynvml.nvmlDeviceGetHandleByIndex(0), []
+    with serving([videos], out, model, size) as (server, url):
+        started = time.monotonic()
+        while any(one["state"] != "ended" for one in json.loads(get(f"{url}/sources")).values()):
+            get(f"{url}/metrics")
+            if SETTLED_SECONDS < time.monotonic() - started < seconds:
+                memory.append((server.memory_info().rss, pynvml.nvmlDeviceGetMemoryInfo(gpu).used))
+            time.sleep(5)
+        counts = tallies(url)
 
     summary = json.loads((out / "summary.json").read_bytes())
-    sources = summary["sources"].values()
-    totals = {key: sum(s[key] for s in sources) for key in ("frames", "processed", "dropped")}
+    sources, [used_model] = summary["sources"].values(), summary["models"].values()
     written = sum(path.read_bytes().count(b"\n") for path in out.glob("*.jsonl"))
-    if written != totals["processed"] or {source["status"] for source in sources} != {"ok"}:
+    if written != counts["processed"] or {source["status"] for source in sources} != {"ok"}:
         raise RuntimeError(f"{written} lines were written, and the summary says {summary}")
     shares = [source["processed"] / source["frames"] for source in sources]
-    figures = {
+    memory = memory[:: max(1, len(memory) // 5)] + memory[-1:]
+    return outcome(counts) | {
         "gpu": summary["device"]["description"],
-        "input_sizes": [
-            size for model in summary["models"].values() for size in model["input_sizes"]
-        ],
+        "input_sizes": used_model["input_sizes"],
         "least_and_most_share_processed": [min(shares), max(shares)],
         "latency_seconds": summary["latency_seconds"],
-        "percent_within_100_and_500_ms": [share_within("0.1"), share_within("0.5")],
-        "ram_gb": [ram / 1e9 for ram, _ in memory[:: max(1, len(memory) // 5)] + memory[-1:]],
-        "gpu_gb": [used / 1e9 for _, used in memory[:: max(1, len(memory) // 5)] + memory[-1:]],
+        "ram_gb": [ram / 1e9 for ram, _ in memory],
+        "gpu_gb": [used / 1e9 for _, used in memory],
     }
-    report(name, totals | figures)
+
+
+def over_the_network(video: Path, model: Path, streams: int, seconds: int) -> dict:
+    """Cameras do not wait for their decoders, so the start is counted apart."""
+    out = video.with_suffix(".out")
+    with cameras(video, streams) as urls, serving(urls, out, model, 640) as (_, url):
+        time.sleep(SETTLED_SECONDS)
+        at_first = tallies(url)
+        time.sleep(seconds)
+        return outcome(tallies(url) - at_first) | {"dropped_at_the_start": at_first["dropped"]}
 
 
 def main() -> None:
@@ -88,20 +109,28 @@ def main() -> None:
     parser.add_argument("footage", type=Path)
     parser.add_argument("--streams", type=int, default=96)
     parser.add_argument("--seconds", type=int, default=180)
-    parser.add_argument("--overload-seconds", type=int, default=40)
-    parser.add_argument("--overload-size", type=int, default=1536, help="to make the model slow")
+    parser.add_argument("--overload-seconds", type=int, default=28)
+    parser.add_argument("--overload-size", type=int, default=1664, help="to make the model slow")
+    parser.add_argument("--network-seconds", type=int, default=20)
     options = parser.parse_args()
+    model, streams = options.model, options.streams
     pynvml.nvmlInit()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
         # As cameras do, it has no B-frames, so a frame needs no packet but its own.
-        make_folder(options.footage, folder / "loop", 1, LOOP_FRAMES, bf="0")
+        [loop] = make_folder(options.footage, Path(scratch, "loop"), 1, LOOP_FRAMES, bf="0")
+
+        def video(name: str, seconds: int) -> Path:
+            return repeat(loop, Path(scratch, f"{name}.mp4"), seconds * 30 // LOOP_FRAMES)
+
         for name, seconds, size in [
             ("steady", options.seconds, 640),
             ("overload", options.overload_seconds, options.overload_size),
         ]:
             if seconds:
-                serve(folder, name, options.model, options.streams, seconds, size)
+                report(name, paced_files(video(name, seconds), model, streams, seconds, size))
+        if seconds := options.network_seconds:
+            longer = video("network", seconds + SETTLED_SECONDS + 20)
+            report("network", over_the_network(longer, model, streams, seconds))
 
 
 if __name__ == "__main__":

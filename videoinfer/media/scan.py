@@ -129,4 +129,4 @@ def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None
     if suffix not in _SUFFIXES:
         return _UNREAD_IMAGE if suffix in UNREAD_IMAGE_SUFFIXES else _NOT_MEDIA
     # A link to nothing is kept, so that the missing video is reported as a failed source.
-    return None if os.path.isfile(entry) or not os.path.exists(entry) else _SPECIAL  # noqa: PTH110, PTH113
+    return None if os.path.isfile(entry) or not os.path.exists(entry) else _SPECIAL  # noqa: PTH110

@@ -119,7 +119,7 @@ class Roster:
         path, root = Path(os.path.normpath(location)), Path(os.path.realpath(self._files))
         if path.is_relative_to(self._files) or path.is_relative_to(root):
             real = Path(os.path.realpath(path))
-            if real.is_relative_to(root) and os.path.isfile(real):  # noqa: PTH113
+            if real.is_relative_to(root) and os.path.isfile(real):
                 return real
         raise Refusal(403, "that is neither a camera's URL nor a file below the --files folder")
 
