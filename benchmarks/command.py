@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -26,12 +27,15 @@ def watch(command: list[object], out: Path | None = None) -> dict:
         gpu_bytes = max(gpu_bytes, pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle)
         ram_bytes = max(ram_bytes, process.memory_info().rss)
         time.sleep(0.05)
-        for path in out.glob("*.jsonl") if out else ():
-            if path.stat().st_size > offsets.get(path, 0):
-                with path.open("rb") as file:
-                    file.seek(offsets.get(path, 0))
-                    lines += file.read().count(b"\n")
-                    offsets[path] = file.tell()
+        for path in out.glob("*.jsonl*") if out else ():
+            name = path.name.removesuffix(".part")
+            # It may be finished, and so renamed, at any moment.
+            with suppress(FileNotFoundError):
+                if path.stat().st_size > offsets.get(name, 0):
+                    with path.open("rb") as file:
+                        file.seek(offsets.get(name, 0))
+                        lines += file.read().count(b"\n")
+                        offsets[name] = file.tell()
         samples.append((time.perf_counter() - started, lines))
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)

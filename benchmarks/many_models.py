@@ -5,7 +5,6 @@ Needs nvidia-ml-py and psutil. many_models.lua is the graph.
 """
 
 import argparse
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -50,14 +49,12 @@ def main() -> None:
     parser.add_argument("footage", type=Path)
     parser.add_argument("--frames", type=int, default=600)
     parser.add_argument("--engine", default="torch")
-    parser.add_argument("--cores", type=int, help="keep the job on this many, as taskset does")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         videos, frame_count = Path(scratch, "videos"), STREAMS * options.frames
         make_folder(options.footage, videos, STREAMS, options.frames)
         script = make_models(options.models, Path(scratch))
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
         flags = ["--graph", script, "--engine", options.engine, "--open-sources", STREAMS]
         figures, summary = whole_job(videos, Path(scratch, "out"), flags, frame_count)
     models = summary["models"].values()
