@@ -1,12 +1,14 @@
 """Cameras that come and go in a running pipeline, and overload."""
 
 import contextlib
+import gc
 import itertools
 import sys
 import threading
 import time
 from collections import defaultdict
 
+import av
 import psutil
 import pytest
 
@@ -119,7 +121,10 @@ def test_one_camera_s_troubles_are_its_own(graph, caplog, patient):
 
 
 def test_two_hundred_sources_come_and_go(graph, loop, patient):
-    process = psutil.Process()
+    def open_decoders():
+        return sum(type(item) is av.VideoCodecContext for item in gc.get_objects())
+
+    process, decoders_at_first = psutil.Process(), open_decoders()
 
     def churn(rounds):
         for index in rounds:
@@ -151,6 +156,7 @@ def test_two_hundred_sources_come_and_go(graph, loop, patient):
     assert after[0] <= before[0] and after[1] <= before[1]
     assert after[2] - before[2] < 30e6
     assert list(pipeline._scheduler.sources) == ["steady"]
+    assert open_decoders() <= decoders_at_first + 1, "only the test's camera may have one"
 
 
 def test_a_removed_source_gives_nothing_more_and_frees_its_name(graph, loop, videos):

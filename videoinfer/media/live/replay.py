@@ -126,3 +126,6 @@ class Replay(Supply):
         if self._file:
             self._file.close()
             self._file = None
+            # They hold a decoder with its frames, and a source is remembered after its end.
+            for name in ("_track", "_strides"):
+                vars(self).pop(name, None)
