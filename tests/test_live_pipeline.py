@@ -16,7 +16,7 @@ import videoinfer as vi
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.door import Door
 
-from .support.cameras import LOOP, PASSWORD, Camera, MediaMtx, frame_index
+from .support.cameras import LOOP, PASSWORD, Camera, HttpCamera, MediaMtx, frame_index
 from .support.clips import Clip
 from .support.waiting import wait_for
 
@@ -118,6 +118,22 @@ def test_one_camera_s_troubles_are_its_own(graph, caplog, patient):
     ]
     assert {report["status"] for report in pipeline.summary()["sources"].values()} == {"ok"}
     assert "s3cr" not in caplog.text + str(pipeline.summary())
+
+
+def test_what_is_there_after_a_long_outage_is_a_new_object(shapes_model, patient):
+    def patch_ids(count):
+        found = (r.objects[r.objects.labels == "patch"] for r in itertools.islice(pipeline, count))
+        return {int(objects.tracker_id[0]) for objects in found} - {-1}
+
+    model = vi.model(shapes_model, size=160)
+    graph = vi.Graph(lambda stream: stream.infer(model).track(lost_seconds=0.2))
+    with HttpCamera() as camera, vi.Pipeline(graph, device="cpu") as pipeline:
+        pipeline.add_source(camera.url)
+        [before] = patch_ids(5)
+        camera.kill()
+        time.sleep(0.5)
+        camera.start()
+        wait_for(lambda: patch_ids(1) - {before}, seconds=20, pause=0)
 
 
 def test_two_hundred_sources_come_and_go(graph, loop, patient):

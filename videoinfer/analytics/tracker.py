@@ -95,6 +95,10 @@ class StreamTracker:
             guessed = [array[:count] for array in guessed]
         return ids, Predictions._make(guessed)
 
+    def lose_all(self) -> None:
+        """As a frame without boxes would, so that tracks expire over a long gap."""
+        self._tracks["active"] = False
+
     def live_ids(self) -> NDArray[np.int64]:
         """The ids that can still appear: those of active and lost tracks."""
         ids: NDArray[np.int64] = self._tracks["id"][: self._stream["count"][0]]

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
-_PATIENCE_SECONDS = 1.3
+# Leaves time for the system to free a GPU, which can take most of a second.
+_PATIENCE_SECONDS = 0.5
 _STUCK_SECONDS = 2.0
 
 

@@ -60,6 +60,7 @@ class Burst:
         blocks: By the node that found them, in the order of the graph.
         extras: By position, the further fields of a frame's `Result`.
         waiting: By node, what was asked of a model and has yet to be collected.
+        follows_outage: The camera was lost just before it.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Burst:
         self.waiting: dict[int, Any] = {}
         self.crops_skipped = 0
         self.at_max_objects = 0
+        self.follows_outage = False
         self._device = device
         self._pictures = pictures
         self._moved: dict[tuple[Device, int], Picture] = {}

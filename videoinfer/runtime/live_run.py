@@ -60,6 +60,7 @@ class LiveRun(SourceRun):
         # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
         self._lent: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
+        self._reconnects = 0
         self._failure = -1, ""
         self._woken = False
         # Held from when a turn is scheduled until it is over, and for good after the last.
@@ -158,6 +159,8 @@ class LiveRun(SourceRun):
             self._snapshot, ticket.snapshot = None, (wanted, pictures[-1])
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
         burst = Burst(self.name, numbers, times, pictures, self._shared.device)
+        reconnects = self._feed.reconnects
+        burst.follows_outage, self._reconnects = reconnects != self._reconnects, reconnects
         self._running_flow().enter(Passage(burst, plan, now, ticket))
 
     def _is_prepared(self, plan: Plan, format: PictureFormat) -> bool:
@@ -244,7 +247,7 @@ class LiveRun(SourceRun):
 
     @property
     def state(self) -> str:
-        """ "connecting", "running", "reconnecting" or "ended"."""
+        """One of connecting, running, reconnecting and ended."""
         return "ended" if self.settled else self._feed.state
 
     @property

@@ -29,6 +29,8 @@ class TrackStep:
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block = burst.blocks[self.pick.node]
         objects, detected = block.objects, block.ran
+        if burst.follows_outage:
+            self.tracker.lose_all()
         takes_all = self.pick.takes_all(burst)
         rows = slice(None) if takes_all else self.pick.rows(burst)
         if not takes_all and (failed := burst.failed_frames()):
