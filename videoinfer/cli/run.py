@@ -103,5 +103,5 @@ def run(
                 not r["finished"] and "url" not in r for r in reports.values()
             ):
                 log.warning("Stopped. To go on, %s.", again)
-            signals.leave_soon(status)
+            signals.leave_soon(status, has_plugins=bool(plugin))
     raise typer.Exit(status)

@@ -118,14 +118,13 @@ def serve(
             service = Service(scheduler, graph_files, home, files=folder, pace=pace)
             stack.callback(service.close)
             service.start(chosen, given)
-        with reporting(exit_status=1):
-            signals.call(service.stop)
-            web = stack.enter_context(closing(Web(service, listener, token)))
-            stack.enter_context(at_speed(opened.name))
-            log.info("Serving on %s", web.url)
-            status = 1
-            try:
-                service.finish()
-                status = 0
-            finally:
-                signals.leave_soon(status)
+        status = 1
+        try:
+            with reporting(exit_status=1):
+                signals.call(service.stop)
+                with closing(Web(service, listener, token)) as web, at_speed(opened.name):
+                    log.info("Serving on %s", web.url)
+                    service.finish()
+            status = 0
+        finally:
+            signals.leave_soon(status, has_plugins=bool(plugin))

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a command within two seconds, whatever it is doing."""
+"""Ctrl-C and SIGTERM end a command promptly, whatever it is doing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
-# Leaves time for the system to free a GPU, which can take most of a second.
+# Short, since the system then takes its own time to free a GPU.
 _PATIENCE_SECONDS = 0.5
 _STUCK_SECONDS = 2.0
 
@@ -49,10 +49,15 @@ class Signals:
         for number in _SIGNALS:
             signal.signal(number, handle)
 
-    def leave_soon(self, exit_status: int) -> None:
-        """Everything is stored. After a signal, do not wait long for a batch or a network read."""
+    def leave_soon(self, exit_status: int, *, has_plugins: bool) -> None:
+        """Everything is stored. After a signal, do not wait for batches or for libraries to unload.
+
+        Plugins get a moment to end as Python programs do, since they may have files open.
+        """
         if self._received_at is not None:
             sys.stdout.flush()
+            if not has_plugins:
+                os._exit(exit_status)
             wait = self._received_at + _PATIENCE_SECONDS - time.monotonic()
             timer = threading.Timer(max(wait, 0.1), os._exit, [exit_status])
             timer.daemon = True
