@@ -7,7 +7,8 @@ import pytest
 
 import videoinfer as vi
 from videoinfer.media.discovery import find_sources
-from videoinfer.media.source_list import Entry, check_name
+from videoinfer.media.names import check_name
+from videoinfer.media.source_list import Entry
 
 
 def make(folder, *names):

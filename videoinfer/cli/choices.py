@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -56,6 +57,8 @@ RotateFlag = Annotated[
     int, typer.Option(min=1, metavar="N", help="How often a live source gets a new file.")
 ]
 
+log = logging.getLogger(__name__)
+
 
 def chosen_sources(
     typed: list[str] | None, table: Path | None, out: Path | None, pace: Pace | None
@@ -66,7 +69,10 @@ def chosen_sources(
     if not typed and not table:
         raise SettingsError("give a file, a folder, a URL or --sources LIST.csv")
     listed = read_source_list(table) if table else ()
-    return find_sources([*(typed or ()), *listed], out=out, pace=pace)
+    found = find_sources([*(typed or ()), *listed], out=out, pace=pace)
+    if found.passed_over:
+        log.info("%s", found.passed_over.line())
+    return found
 
 
 def chosen_graph(

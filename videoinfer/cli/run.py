@@ -71,8 +71,6 @@ def run(
                 publish=publish,
             )
             found = choices.chosen_sources(sources, source_list, out, pace)
-            if found.passed_over:
-                log.info("%s", found.passed_over.line())
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
             allow_many_descriptors()
             job = Job(

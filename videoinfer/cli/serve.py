@@ -99,10 +99,7 @@ def serve(
             graph_files = GraphFiles(make_graph, graph, plugin or ())
             chosen, given = graph_files.read(), []
             if sources or source_list:
-                found = choices.chosen_sources(sources, source_list, out, pace)
-                given = found.sources
-                if found.passed_over:
-                    log.info("%s", found.passed_over.line())
+                given = choices.chosen_sources(sources, source_list, out, pace).sources
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
             home = stack.enter_context(closing(Home(out, rotate_seconds))) if out else None
             allow_many_descriptors()

@@ -9,23 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..devices.base import Device
-from ..errors import OutputError, describe_error
+from ..errors import OutputError
 from ..graph.builder import Graph
 from ..media.sources import Source
 from ..pictures import UntaggedMatrix
 from ..runtime.file_run import FileRun
-from ..runtime.scheduler import Scheduler
-from ..runtime.source import STOPPED
+from ..runtime.scheduler import PUBLISH_SECONDS, Scheduler
 from ..runtime.tuning import Tuning
+from .ending import STOP_SECONDS, run_to_summary
 from .files import FileResults
 from .fingerprint import Fingerprints
 from .folder import OutputFolder
 from .ledger import Ledger
 from .rotation import FLUSH_SECONDS, LiveResults
-
-# How long publishers may take over their last messages: after a signal, and when live sources end.
-_STOP_SECONDS = 0.7
-_LIVE_FLUSH_SECONDS = 5.0
 
 
 class Job:
@@ -105,19 +101,8 @@ class Job:
 
         Batches may still be running when it returns; `close` waits for them.
         """
-        failure: Exception | None = None
-        for stage in (self._write_results, self._live.close, self._flush, self._files.close):
-            try:
-                stage()
-            except Exception as error:
-                failure = failure or error
-        self._scheduler.halt(f"the run failed: {describe_error(failure)}" if failure else STOPPED)
-        try:
-            self._folder.write_summary(self.summary())
-        except OutputError as error:
-            failure = failure or error
-        if failure:
-            raise failure
+        stages = self._write_results, self._live.close, self._flush, self._files.close
+        run_to_summary(self._scheduler, stages, lambda: self._folder.write_summary(self.summary()))
 
     def _write_results(self) -> None:
         scheduler, files = self._scheduler, self._files
@@ -140,7 +125,7 @@ class Job:
         scheduler = self._scheduler
         if self._sources and scheduler.idle:
             scheduler.publishers.flush(None)
-        scheduler.publishers.close(_STOP_SECONDS if scheduler.interrupted else _LIVE_FLUSH_SECONDS)
+        scheduler.publishers.close(STOP_SECONDS if scheduler.interrupted else PUBLISH_SECONDS)
 
     def stop(self) -> None:
         """Make `finish` return after the write in hand. Safe in a signal handler."""

@@ -6,7 +6,8 @@ import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
-from .frames import FrameWrapper, Untagged, display_turn
+from ..pictures import UntaggedMatrix
+from .frames import FrameWrapper, display_turn
 from .headers import Shape
 from .nvdec import NvdecFailure, NvdecPool
 
@@ -32,7 +33,7 @@ class Appearance:
     """
 
     def __init__(
-        self, context: VideoCodecContext, nvdec: NvdecPool | None, untagged: Untagged | None
+        self, context: VideoCodecContext, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
     ) -> None:
         self.turn: tuple[int, ...] | None = None
         self.software_turn: tuple[int, ...] | None = None

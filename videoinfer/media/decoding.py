@@ -12,10 +12,11 @@ import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
+from ..pictures import UntaggedMatrix
 from .appearance import UPRIGHT, Appearance
 from .bookmark import Entry, PacketMark
 from .demuxer import Demuxer, Numbered
-from .frames import FrameWrapper, Untagged
+from .frames import FrameWrapper
 from .headers import Headers, Shape
 from .nvdec import NvdecFailure, NvdecPool
 from .timestamps import Timestamps
@@ -53,7 +54,7 @@ class Decoding:
         demuxer: Demuxer,
         context: VideoCodecContext,
         nvdec: NvdecPool | None,
-        untagged: Untagged | None,
+        untagged: UntaggedMatrix | None,
     ) -> None:
         self.context = context
         self.appearance = Appearance(context, nvdec, untagged)
@@ -75,8 +76,7 @@ class Decoding:
     ) -> Generator[Decoded, None, None]:
         """`entry` is the first of the packets, unless they are the file's first."""
         demuxer, keyframes = self._demuxer, self._keyframes
-        wild_seconds = max(2, 8 * demuxer.frame_seconds)
-        timestamps = Timestamps(wild_seconds / (demuxer.tick_seconds or 1))
+        timestamps = Timestamps.of_stream(demuxer.frame_seconds, demuxer.tick_seconds)
         previous, offset = None, 0
         signature: tuple[object, ...] = ()
         wrapper: Any = None

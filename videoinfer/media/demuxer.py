@@ -20,7 +20,7 @@ from .truncation import is_cut_short
 Numbered = tuple[int, int | None, Any]
 
 # PyAV 18 refuses a file whose title is not UTF-8; 19 does not, and has dropped the argument.
-_OPEN_ARGUMENTS: dict[str, Any] = (
+OPEN_ARGUMENTS: dict[str, Any] = (
     {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 )
 _OPTIONS = {
@@ -110,7 +110,7 @@ class Demuxer:
         self._file.seek(0)
         options = {"fd": str(self._file.fileno()), **_OPTIONS}
         self._container = av.open(
-            "fd:", "r", container, options=probing, container_options=options, **_OPEN_ARGUMENTS
+            "fd:", "r", container, options=probing, container_options=options, **OPEN_ARGUMENTS
         )
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from fractions import Fraction
-from typing import Literal, cast
+from typing import cast
 
 import av
 import av.filter
@@ -19,11 +19,11 @@ from ..pictures import (
     Matrix,
     Picture,
     PictureFormat,
+    UntaggedMatrix,
     picture_format,
     yuv_to_rgb,
 )
 
-Untagged = Literal["bt601", "bt709"]
 MOST_PIXELS_A_SIDE = 16_384
 SIZE_LIMIT = f"the limit of {MOST_PIXELS_A_SIDE:,} pixels on a side"
 
@@ -110,7 +110,7 @@ class FrameWrapper:
         size: tuple[int, int],
         turn: Matrix,
         pixel_aspect: float,
-        untagged: Untagged | None = None,
+        untagged: UntaggedMatrix | None = None,
     ) -> None:
         check_size(size, pixel_aspect)
         self.on_device = frame.format.name == "cuda"

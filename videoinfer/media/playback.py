@@ -11,10 +11,11 @@ import av
 import numpy as np
 
 from ..errors import SourceError
+from ..pictures import UntaggedMatrix
 from .bookmark import Target
 from .decoding import Decoded, Decoding
 from .demuxer import Demuxer, Numbered
-from .frames import SIZE_LIMIT, Untagged, check_size
+from .frames import SIZE_LIMIT, check_size
 from .nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 
 # How many packets are searched for a first keyframe, and then for a first frame.
@@ -39,7 +40,7 @@ class Playback:
     """
 
     def __init__(
-        self, path: Path, threads: int, nvdec: NvdecPool | None, untagged: Untagged | None
+        self, path: Path, threads: int, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
     ) -> None:
         self.software_reason: str | None = None
         self._nvdec, self._untagged = nvdec, untagged

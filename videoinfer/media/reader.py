@@ -10,11 +10,11 @@ from pathlib import Path
 import av
 
 from ..errors import SourceError
-from ..pictures import Picture
+from ..pictures import Picture, UntaggedMatrix
 from .bookmark import Bookmark, Target
 from .clock import Clock
 from .decoding import Decoded, FramesWithheld
-from .frames import FrameTooLarge, Untagged
+from .frames import FrameTooLarge
 from .nvdec import NvdecFailure, NvdecPool
 from .playback import Playback, checksum
 
@@ -59,7 +59,7 @@ class VideoReader:
         *,
         codec_threads: int,
         nvdec: NvdecPool | None = None,
-        untagged: Untagged | None = None,
+        untagged: UntaggedMatrix | None = None,
         start: Bookmark | None = None,
     ) -> None:
         self.software_reason: str | None = None

@@ -16,8 +16,6 @@ from ..errors import SettingsError, SourceError
 from .locations import Location, locate
 from .names import check_name, name_key, printable, quoted
 
-__all__ = ["Entry", "check_name", "read_source_list"]
-
 MAX_LIST_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
 _MAX_TITLE_ROWS = 10

@@ -25,6 +25,10 @@ class Timestamps:
         self._held: dict[int, int | None] = {}
         self._last: int | None = None
 
+    @classmethod
+    def of_stream(cls, frame_seconds: float, tick_seconds: float) -> Timestamps:
+        return cls(max(2, 8 * frame_seconds) / (tick_seconds or 1))
+
     def __bool__(self) -> bool:
         return bool(self._held)
 

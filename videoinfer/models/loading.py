@@ -37,7 +37,7 @@ from .tasks.host import RawTask
 
 log = logging.getLogger(__name__)
 
-_BUILT_SUFFIXES = (".engine", ".plan")
+BUILT_SUFFIXES = (".engine", ".plan")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def load_model(
     """Make a model ready on each stream. Each is taken only briefly, so that others can run."""
     with errors_naming(spec.file):
         path = model_path(spec.file)
-        if path.suffix.lower() in _BUILT_SUFFIXES:
+        if path.suffix.lower() in BUILT_SUFFIXES:
             model = _load_built(spec, path, device, streams[0], engine_choice)
         else:
             model = _load_onnx(

@@ -37,13 +37,6 @@ _SAVING_SHARE = 0.01
 Notify = Callable[["FileRun", bool], None]
 
 
-def failed_report(message: str) -> dict[str, Any]:
-    """For a file that is not even tried."""
-    counts = "frames processed skipped dropped failed crops_skipped at_max_objects resumed_from"
-    outcome = {"status": "failed", "message": message, "finished": False}
-    return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
-
-
 class FileRun(SourceRun):
     """A frame enters on one of the file's credits, and returns it when it has been consumed.
 

@@ -41,7 +41,8 @@ log = logging.getLogger(__name__)
 MOST_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
 STAND_IN = Source("stream", "")
-_FLUSH_SECONDS = 5.0
+# How long publishers may take over their last messages, where nothing presses.
+PUBLISH_SECONDS = 5.0
 # So many stay loaded with no source, for single images and for sources to come.
 _SPARE_MODELS = 8
 
@@ -300,7 +301,7 @@ class Scheduler:
             for source in self._active:
                 source.settle(interruption)
 
-    def close(self, interruption: str = STOPPED, flush_seconds: float = _FLUSH_SECONDS) -> None:
+    def close(self, interruption: str = STOPPED, flush_seconds: float = PUBLISH_SECONDS) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.
 
         It returns when that is done, except in a rule, whose own thread must first be let go.

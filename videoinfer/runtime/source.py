@@ -26,6 +26,13 @@ Status = Literal["waiting", "running", "ok", "partial", "failed"]
 STOPPED = "the run was stopped before its end"
 
 
+def failed_report(message: str) -> dict[str, Any]:
+    """What `SourceRun.report` has, for a source that is not even tried."""
+    counts = "frames processed skipped dropped failed crops_skipped at_max_objects"
+    outcome = {"status": "failed", "message": message, "finished": False}
+    return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
+
+
 @dataclass(slots=True, eq=False)
 class Delivery:
     """A run of one source's results, in order, or without any, the mark that it has ended.

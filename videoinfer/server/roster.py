@@ -20,12 +20,11 @@ from ..media.sources import Pace, Source
 from ..media.urls import redact
 from ..runtime.live_run import LiveRun
 from ..runtime.scheduler import Scheduler
+from ..runtime.source import failed_report
 from .home import Home, NewSource
 from .refusal import Refusal, explain
 
 log = logging.getLogger(__name__)
-
-_COUNTS = "frames processed skipped dropped failed crops_skipped at_max_objects reconnects".split()
 
 
 class Roster:
@@ -167,13 +166,8 @@ class Roster:
         stored = self._stored
         for name, cause in self.held().items():
             if name in stored:
-                reports[name] = {
-                    "status": "failed",
-                    "message": f"{name}: {cause}",
-                    "finished": False,
-                    "decoder": None,
-                    "software_reason": None,
-                    **dict.fromkeys(_COUNTS, 0),
+                reports[name] = failed_report(f"{name}: {cause}") | {
+                    "reconnects": 0,
                     "url": redact(stored[name].url),
                     "state": "held",
                     "processed_per_second": 0.0,

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import VideoInferError, describe_error
+from ..errors import VideoInferError
 from ..graph.builder import Graph
+from ..jobs.ending import STOP_SECONDS, run_to_summary
 from ..jobs.rotation import FLUSH_SECONDS
 from ..media.sources import Pace, Source
 from ..runtime.scheduler import Scheduler
-from ..runtime.source import STOPPED
 from .broadcast import Broadcast
 from .home import Home
 from .reloading import GraphFiles, Reloader
@@ -25,7 +25,6 @@ from .snapshots import Snapshots
 
 log = logging.getLogger(__name__)
 
-_PUBLISHERS_SECONDS = 0.7
 _WATCH_SECONDS = 0.3
 _STUCK_SECONDS = 30.0
 
@@ -100,21 +99,8 @@ class Service:
 
     def finish(self) -> None:
         """Consume results, and at the end write the summary, whatever happens."""
-        scheduler, home = self.scheduler, self._home
-        failure: Exception | None = None
-        for stage in (self._consume, self.over.set, self._close_files, self._close_publishers):
-            try:
-                stage()
-            except Exception as error:
-                failure = failure or error
-        scheduler.halt(f"the run failed: {describe_error(failure)}" if failure else STOPPED)
-        try:
-            if home:
-                home.folder.write_summary(scheduler.summary())
-        except VideoInferError as error:
-            failure = failure or error
-        if failure:
-            raise failure
+        stages = self._consume, self.over.set, self._close_files, self._close_publishers
+        run_to_summary(self.scheduler, stages, self._write_summary)
 
     def _consume(self) -> None:
         scheduler, results = self.scheduler, self._home and self._home.results
@@ -143,7 +129,11 @@ class Service:
             self._home.results.close()
 
     def _close_publishers(self) -> None:
-        self.scheduler.publishers.close(_PUBLISHERS_SECONDS)
+        self.scheduler.publishers.close(STOP_SECONDS)
+
+    def _write_summary(self) -> None:
+        if self._home:
+            self._home.folder.write_summary(self.scheduler.summary())
 
     def stop(self, failure: Exception | None = None) -> None:
         """Make `finish` return or raise after the write in hand. Safe in a signal handler."""

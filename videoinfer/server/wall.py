@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from ..graph.nodes import Infer
 from ..json_values import encoder
 from ..media.names import printable
+from ..options import not_default
 from ..runtime.blueprint import Blueprint
 from ..runtime.live_run import LiveRun
 from .api import json_response, read_json
@@ -130,11 +131,8 @@ def _steps(blueprint: Blueprint) -> list[dict[str, Any]]:
         node = blueprint.nodes[index]
         words = [blueprint.models[node.model].name] if isinstance(node, Infer) else []
         if options := getattr(node, "options", None):
-            words += [
-                f"{field.name}={encoder.encode(value).decode()}"
-                for field in msgspec.structs.fields(options)
-                if (value := getattr(options, field.name)) != field.default
-            ]
+            chosen = not_default(options)
+            words += [f"{name}={encoder.encode(value).decode()}" for name, value in chosen.items()]
         steps.append({"depth": depth, "verb": type(node).__name__.lower(), "text": " ".join(words)})
         stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
     return steps

@@ -21,7 +21,7 @@ from ...models import settings
 from ...models.description import errors_naming
 from ...models.hub import model_path
 from ...models.loaded import LoadedModel
-from ...models.loading import load_model
+from ...models.loading import BUILT_SUFFIXES, load_model
 from ...pictures import HostPicture, Picture
 from . import tolerances
 from .recipe import level_gains, recipe
@@ -82,7 +82,7 @@ def verify(
             software = stack.enter_context(closing(VideoReader(video, codec_threads=cpu_count())))
         with errors_naming(spec.file):
             path = model_path(spec.file)
-            if path.suffix.lower() in (".engine", ".plan"):
+            if path.suffix.lower() in BUILT_SUFFIXES:
                 raise ModelError(
                     "a built engine has no ONNX graph to serve as the reference. Give the ONNX "
                     "file that it was built from, with --engine tensorrt."

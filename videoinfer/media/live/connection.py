@@ -10,7 +10,7 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from ..demuxer import _OPEN_ARGUMENTS
+from ..demuxer import OPEN_ARGUMENTS
 from ..urls import split_flags
 from .interrupt import can_interrupt, exit_guard
 from .supply import Strides, Track, video_stream
@@ -71,7 +71,7 @@ class Connection:
                 # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
                 options=_options(scheme, flags, timing),
                 timeout=(timing.open_seconds, read_timeout),
-                **_OPEN_ARGUMENTS,
+                **OPEN_ARGUMENTS,
             )
         try:
             self.stream = video_stream(self.container)

@@ -9,9 +9,9 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 from ...errors import SourceError
-from ...pictures import Picture
+from ...pictures import Picture, UntaggedMatrix
 from ..appearance import Appearance
-from ..frames import Untagged, check_size
+from ..frames import check_size
 from ..headers import Headers
 from ..nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 from .supply import Track
@@ -41,11 +41,10 @@ class LiveDecoder:
     """
 
     def __init__(
-        self, codec_threads: int, nvdec: NvdecPool | None, untagged: Untagged | None
+        self, codec_threads: int, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
     ) -> None:
         self.name: str | None = None
         self.software_reason: str | None = None
-        self.frame_bytes = 0
         self._codec_threads = codec_threads
         self._nvdec = nvdec
         self._untagged = untagged
@@ -107,7 +106,6 @@ class LiveDecoder:
         self.close()
         self._context, self._appearance = software, appearance
         self.name, self.software_reason = "software", None
-        self.frame_bytes = sum(plane.buffer_size for plane in first.planes)
         if self._nvdec:
             try:
                 self._open_nvdec(self._nvdec, StreamFormat.of(software, first), keyframe)
@@ -182,7 +180,6 @@ class LiveDecoder:
                 # In a codec whose keyframes `prepare` cannot read.
                 self._spoilt = True
                 raise SourceError("the video changed its format while frames were dropped")
-            self.frame_bytes = sum(plane.buffer_size for plane in frame.planes)
         if frame.key_frame:
             # The container's aspect overrides the one that the stream began with, not others.
             coded, (first_coded, stated) = self._context.sample_aspect_ratio, self._first_aspects

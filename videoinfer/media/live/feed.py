@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..frames import Untagged
+from ...pictures import UntaggedMatrix
 from ..nvdec import NvdecPool
 from .camera import Camera
 from .decoder import LiveDecoder
@@ -43,7 +43,7 @@ class Feed:
         loop: bool = False,
         codec_threads: int,
         nvdec: NvdecPool | None,
-        untagged: Untagged | None = None,
+        untagged: UntaggedMatrix | None = None,
         timing: Timing = _DEFAULT_TIMING,
     ) -> None:
         self.ended = False
@@ -120,11 +120,6 @@ class Feed:
     @property
     def software_reason(self) -> str | None:
         return self._decoder.software_reason
-
-    @property
-    def frame_bytes(self) -> int:
-        """About how much memory one frame takes, or 0 before the first."""
-        return self._decoder.frame_bytes
 
     def take(self, wanted: Callable[[int], bool], limit: int) -> list[LiveFrame]:
         """Decode what is due. For one thread at a time, with the device's context current."""

@@ -84,8 +84,7 @@ class Sequence:
                 self.needs_key = False
                 self._key = keyframe.index, keyframe.timestamp
                 track = keyframe.track
-                wild_seconds = max(2, 8 * track.frame_seconds)
-                self._timestamps = Timestamps(wild_seconds / (track.tick_seconds or 1))
+                self._timestamps = Timestamps.of_stream(track.frame_seconds, track.tick_seconds)
         return True
 
     def decode(self, arrival: Arrival, *, withhold: bool = False) -> None:
