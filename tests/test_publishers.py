@@ -164,18 +164,21 @@ def test_live_sources_keep_the_newest_while_the_broker_is_away(broker, publisher
 
 def test_threads_and_descriptors_stay_flat_over_restarts(broker, publishers):
     gc.collect()
-    before, during = resources(), []
+    before = resources()
     live = connect(publishers, broker.url())
-    for _ in range(3):
-        send(live, range(20), wait=False)
-        assert publishers.flush(30)
-        during.append(resources())
+    send(live, range(20), wait=False)
+    assert publishers.flush(30)
+    # Kafka connects to its second broker only when it has need of it, and both ends are ours.
+    restarts, slack = (2, 0) if isinstance(broker, Mosquitto) else (6, 2)
+    most = np.add(resources(), (0, slack))
+    for _ in range(restarts):
         broker.stop()
         wait_for(lambda: not live.report()["connected"])
         broker.start()
-    # Kafka connects to a broker only when it has need of it.
-    slack = 0 if isinstance(broker, Mosquitto) else 2
-    assert (np.ptp(during, axis=0) <= slack).all()
+        send(live, range(20), wait=False)
+        assert publishers.flush(30)
+        # librdkafka finds the cluster again on threads of their own, which end a little later.
+        wait_for(lambda: (np.array(resources()) <= most).all())
     publishers.close(0)
     wait_for(lambda: (np.array(resources()) <= before).all(), 5)
 
