@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ..pictures import DevicePicture, HostPicture, Picture
 from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
 Argument = Tensor | np.int32 | np.float32
+_INCLUDE = re.compile(r'^#include "(\w+\.cuh)"', re.MULTILINE)
 
 
 def kernel_folder() -> Path:
@@ -28,10 +30,15 @@ def kernel_folder() -> Path:
 
 def kernel_source(file: str, *, half: bool) -> str:
     """One self-contained translation unit, so that a changed header misses the compiler's cache."""
-    folder = kernel_folder()
-    header = (folder / "common.cuh").read_text()
-    source = (folder / f"{file}.cu").read_text().replace('#include "common.cuh"', header)
-    return f"#define HALF_VALUES {int(half)}\n{source}"
+    folder, included = kernel_folder(), set()
+
+    def inlined(name: str) -> str:
+        if name in included:
+            return ""
+        included.add(name)
+        return _INCLUDE.sub(lambda match: inlined(match[1]), (folder / name).read_text())
+
+    return f"#define HALF_VALUES {int(half)}\n{inlined(f'{file}.cu')}"
 
 
 @dataclass(frozen=True)
