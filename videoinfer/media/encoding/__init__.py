@@ -1,0 +1,1 @@
+"""Encoding NV12 frames into files and streams."""
