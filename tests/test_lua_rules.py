@@ -59,7 +59,7 @@ def test_a_rule_sees_plain_copies(rule_with):
     objects = [plain, plain | {"track_id": 7, "keypoints": [[1, 2, 0.5]], "attributes": seen}]
     event = {"type": "seen", "source": "gate", "frame": 5, "time": 0.2, "width": 64, "height": 48}
     event |= {"objects": objects, "attributes": []}
-    assert frame.events == [event | {"segmentation": {"scene": {"shares": {"road": 0.75}}}}]
+    assert frame.emitted == [event | {"segmentation": {"scene": {"shares": {"road": 0.75}}}}]
     assert frame.objects[0].box[0] == 1
 
 
@@ -76,7 +76,7 @@ def test_a_rule_drops_tags_and_emits(rule_with):
     assert [found.dropped for found in frame.objects] == [True, False]
     assert frame.objects[1].tags == {"rank": {"label": "best", "score": 0.25}}
     assert frame.tags == {"state": {"label": "best", "score": 1.0}}
-    assert frame.events == [{"type": "plain"}, {"type": "full", "self": [1, 2]}]
+    assert frame.emitted == [{"type": "plain"}, {"type": "full", "self": [1, 2]}]
 
 
 def test_state_is_per_source_and_follows_it_across_threads(graph_with):
@@ -86,7 +86,7 @@ def test_state_is_per_source_and_follows_it_across_threads(graph_with):
     for rule in (first, first, second, first):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(rule, frame).result()
-    assert [event["calls"] for event in frame.events] == [1, 2, 1, 3]
+    assert [event["calls"] for event in frame.emitted] == [1, 2, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_failure_gives_its_line_and_spares_the_next_frame(rule_with, statement
         rule(a_frame(1))
     assert cause in str(caught.value)
     rule(frame := a_frame(2))
-    assert frame.events == [{"type": "ok"}]
+    assert frame.emitted == [{"type": "ok"}]
 
 
 def test_an_object_of_another_rule_cannot_be_dropped(graph_with):

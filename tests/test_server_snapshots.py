@@ -12,10 +12,10 @@ from videoinfer.devices import open_device
 from videoinfer.devices.base import CopyCounter
 from videoinfer.graph.builder import one_model_graph
 from videoinfer.media.sources import Source
+from videoinfer.models.renderer import Renderer
 from videoinfer.pictures import rgb_picture
 from videoinfer.runtime.scheduler import Scheduler
 from videoinfer.runtime.tuning import Tuning
-from videoinfer.server.renderer import Renderer
 from videoinfer.server.snapshots import Snapshots, offered_width
 
 from .support.clips import COLOURS, Clip

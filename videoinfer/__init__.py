@@ -8,6 +8,7 @@ from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoIn
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
     from .graph.builder import Graph
+    from .image import Image
     from .models.custom import Head
     from .models.settings import model
     from .results import Mask, Objects, Result
@@ -18,6 +19,7 @@ __all__ = [
     "DeviceError",
     "Graph",
     "Head",
+    "Image",
     "Mask",
     "Model",
     "ModelError",
@@ -36,6 +38,7 @@ __all__ = [
 _MODULE_OF = {
     "Graph": "graph.builder",
     "Head": "models.custom",
+    "Image": "image",
     "Mask": "results",
     "Model": "runtime.model",
     "Objects": "results",

@@ -1,6 +1,8 @@
 """Expected failures. Each message names what failed and, where there is one, the fix."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -32,6 +34,16 @@ class CopyForbidden(DeviceError):
 
 class OutputError(VideoInferError, OSError):
     """Results cannot be written."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def describe_error(error: BaseException) -> str:

@@ -43,6 +43,11 @@ def not_default(options: msgspec.Struct) -> dict[str, Any]:
     return {f.name: values[f.name] for f in fields if values[f.name] != f.default}
 
 
+def as_shown(options: Any) -> dict[str, Any]:
+    """What the user has chosen for a node, with no password."""
+    return options.shown() if hasattr(options, "shown") else not_default(options)
+
+
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and other collections. Anything else fails its check."""
     if hasattr(value, "tolist"):

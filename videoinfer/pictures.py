@@ -61,6 +61,13 @@ class PictureFormat:
     height: int
     to_stored: Matrix
 
+    def plane_shapes(self) -> list[tuple[int, int, int]]:
+        """Rows, columns and components."""
+        (width, height), (shift_x, shift_y) = self.stored_size, self.layout.chroma_shift
+        luma, *chroma = self.layout.planes
+        smaller = -(-height >> shift_y), -(-width >> shift_x)
+        return [(height, width, luma), *((*smaller, components) for components in chroma)]
+
 
 @dataclass(slots=True, eq=False)
 class HostPicture:

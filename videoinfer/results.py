@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from .analytics.figures import Tally
+    from .image import Image
 
 Answer = dict[str, Any]
 _ONE_ROW = int, np.integer
@@ -63,6 +67,8 @@ class Objects:
         masks: `[n]` of `Mask` or None.
         attributes: For each node's name, `[n]` of its answer or None. A track's frames may share
             one answer, so copy it before changing it.
+        dwell_seconds: For each zone's name, float32 `[n]`: how long each has been inside, which is
+            0 without a track, or NaN outside.
     """
 
     xyxy: NDArray[np.float32]
@@ -76,6 +82,12 @@ class Objects:
     keypoints: NDArray[np.float32] | None = None
     masks: NDArray[np.object_] | None = None
     attributes: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+    dwell_seconds: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    @property
+    def zones(self) -> dict[str, NDArray[np.bool_]]:
+        """For each zone's name, `[n]`: whether each is inside."""
+        return {name: seconds >= 0 for name, seconds in self.dwell_seconds.items()}
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -95,6 +107,7 @@ class Objects:
             None if self.keypoints is None else self.keypoints[rows],
             None if self.masks is None else self.masks[rows],
             {name: answers[rows] for name, answers in self.attributes.items()},
+            {name: seconds[rows] for name, seconds in self.dwell_seconds.items()},
         )
 
 
@@ -118,6 +131,7 @@ def join_objects(parts: Sequence[Objects]) -> Objects:
         return joined
 
     names = dict.fromkeys(name for part in parts for name in part.attributes)
+    zones = dict.fromkeys(name for part in parts for name in part.dwell_seconds)
     return Objects(
         np.concatenate([part.xyxy for part in parts]),
         np.concatenate([part.confidence for part in parts]),
@@ -130,6 +144,7 @@ def join_objects(parts: Sequence[Objects]) -> Objects:
         column([part.keypoints for part in parts], np.nan),
         column([part.masks for part in parts], None),
         {name: column([part.attributes.get(name) for part in parts], None) for name in names},
+        {name: column([part.dwell_seconds.get(name) for part in parts], np.nan) for name in zones},
     )
 
 
@@ -158,10 +173,11 @@ class Result:
         objects: What the models found.
         attributes: For each node's name, its answer about the frame or a region of it.
         segmentation: For each semantic node's name, its `shares` and perhaps `masks` by label.
-        events: Those that rules emitted.
+        events: Those of lines, zones and rules.
         revision: How many times the graph had been changed.
         error: Why the frame failed, in which case it has no objects.
         wall_time: For a live source, when the frame arrived, in seconds since 1970.
+        image: The frame itself, if the pipeline was asked for `images`.
     """
 
     source: str
@@ -176,6 +192,7 @@ class Result:
     revision: int = 0
     error: str | None = None
     wall_time: float | None = None
+    image: Image | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -187,6 +204,7 @@ class Records:
         extras: By position, the further fields of `Result` for the frames that have any.
         wall_times: For a live source, each frame's `wall_time`.
         params: The source's, if they are to be written.
+        tallies: Of the graph's zones and lines.
     """
 
     source: str
@@ -200,13 +218,18 @@ class Records:
     revision: int
     wall_times: list[float] | None = None
     params: Mapping[str, Any] | None = None
+    tallies: Sequence[Tally] = ()
+    images: list[Image] | None = None
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
         where = self.source, self.frames[index], self.times[index], self.width, self.height
         wall_time = self.wall_times[index] if self.wall_times else None
         extras = self.extras.get(index, {})
-        return Result(*where, objects, revision=self.revision, wall_time=wall_time, **extras)
+        image = self.images[index] if self.images else None
+        return Result(
+            *where, objects, revision=self.revision, wall_time=wall_time, image=image, **extras
+        )
 
     def error(self, index: int) -> str | None:
         return self.extras[index].get("error") if index in self.extras else None

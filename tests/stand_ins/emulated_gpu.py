@@ -101,5 +101,8 @@ class EmulatedGpu(GpuDevice):
     def _load(self, pointer, target):
         ctypes.memmove(target.ctypes.data, pointer, target.nbytes)
 
+    def planes(self, picture):
+        return tuple(plane.array for plane in picture.owner)
+
     def memory(self):
         return 7 * 10**9, 8 * 10**9

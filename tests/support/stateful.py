@@ -98,7 +98,7 @@ def run(rules, numbers):
             )
             try:
                 rule(frame)
-                record += [*frame.events, *(found.tags for found in objects if found.tags)]
+                record += [*frame.emitted, *(found.tags for found in objects if found.tags)]
             except RuleError as error:
                 record.append(str(error))
         records.append(json.dumps(record))

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.tree import Tree
 
 from ..errors import SettingsError
-from ..options import not_default
+from ..options import as_shown
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
@@ -85,6 +85,6 @@ def _summary(node: Node, model: LoadedModel | None) -> str:
         height, width = model.description.sizes.largest
         words.append(f"{model.name} ({model.settings.task}, {width}x{height})")
     if options := getattr(node, "options", None):
-        shown = options.shown() if hasattr(options, "shown") else not_default(options)
+        shown = as_shown(options)
         words += [f"{name}={msgspec.json.encode(value).decode()}" for name, value in shown.items()]
     return " ".join(words)

@@ -53,6 +53,12 @@ PublishFlag = Annotated[
     list[str] | None,
     typer.Option(metavar="URL", help="Send records to mqtt://host/topic or kafka://host/topic."),
 ]
+VideoFlag = Annotated[
+    bool, typer.Option("--video", help="Also write each source as a video, with the results drawn.")
+]
+ParquetFlag = Annotated[
+    bool, typer.Option("--parquet", help="Also write tables with one row for each object.")
+]
 RotateFlag = Annotated[
     int, typer.Option(min=1, metavar="N", help="How often a live source gets a new file.")
 ]
@@ -86,8 +92,9 @@ def chosen_graph(
     labels: str | None,
     skip_engine_check: bool,
     publish: list[str] | None,
+    video: bool,
 ) -> Graph:
-    from ..graph.builder import Graph, one_model_graph, publishing
+    from ..graph.builder import Graph, one_model_graph, with_outputs
     from ..models import hub, settings
 
     if graph:
@@ -103,7 +110,8 @@ def chosen_graph(
             raise SettingsError(
                 f"{', '.join(clashes)} cannot go with --graph: say it in the script"
             )
-        return publishing(Graph.from_lua(graph, plugins=plugin or ()), publish or [])
+        scripted = Graph.from_lua(graph, plugins=plugin or ())
+        return with_outputs(scripted, publish=publish or (), video=video)
     if plugin:
         raise SettingsError("--plugin gives names to a script, so it needs --graph")
     spec = settings.model(
@@ -112,4 +120,5 @@ def chosen_graph(
         labels=None if labels is None else [x.strip() for x in labels.split(",") if x.strip()],
         check_engine=False if skip_engine_check else None,
     )
-    return publishing(one_model_graph(spec, every=every, track=track), publish or [])
+    plain = one_model_graph(spec, every=every, track=track)
+    return with_outputs(plain, publish=publish or (), video=video)

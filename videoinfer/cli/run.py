@@ -30,6 +30,8 @@ def run(
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
     pace: choices.PaceFlag = None,
+    video: choices.VideoFlag = False,
+    parquet: choices.ParquetFlag = False,
     publish: choices.PublishFlag = None,
     rotate_seconds: choices.RotateFlag = 3600,
     untagged_matrix: choices.UntaggedFlag = None,
@@ -69,6 +71,7 @@ def run(
                 labels=labels,
                 skip_engine_check=skip_engine_check,
                 publish=publish,
+                video=video,
             )
             found = choices.chosen_sources(sources, source_list, out, pace)
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))

@@ -20,7 +20,7 @@ from .stopping import Signals
 
 log = logging.getLogger(__name__)
 
-_EXTRA_MODULES = "fastapi", "PIL", "prometheus_client", "uvicorn"
+_EXTRA_MODULES = "fastapi", "prometheus_client", "uvicorn"
 
 
 def serve(
@@ -52,6 +52,8 @@ def serve(
     pace: Annotated[
         Literal["once", "loop"], typer.Option(help="How files are played, at their own pace.")
     ] = "loop",
+    video: choices.VideoFlag = False,
+    parquet: choices.ParquetFlag = False,
     publish: choices.PublishFlag = None,
     rotate_seconds: choices.RotateFlag = 3600,
     untagged_matrix: choices.UntaggedFlag = None,
@@ -95,6 +97,7 @@ def serve(
                 labels=labels,
                 skip_engine_check=skip_engine_check,
                 publish=publish,
+                video=video,
             )
             graph_files = GraphFiles(make_graph, graph, plugin or ())
             chosen, given = graph_files.read(), []
@@ -110,6 +113,8 @@ def serve(
                 Tuning.for_device(opened),
                 untagged=untagged_matrix,
                 with_params=write_params,
+                out=out,
+                rotate_seconds=rotate_seconds,
             )
             folder = files and Path(os.path.normpath(files.absolute()))
             service = Service(scheduler, graph_files, home, files=folder, pace=pace)

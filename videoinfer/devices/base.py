@@ -159,6 +159,10 @@ class Device(ABC):
     def fetch(self, picture: Picture) -> HostPicture:
         """One of this device's pictures in host memory."""
 
+    @abstractmethod
+    def planes(self, picture: Picture) -> tuple[Any, ...]:
+        """Its planes as this device's arrays, which share its memory and keep it alive."""
+
     def working(self) -> AbstractContextManager[object]:
         """The context in which a thread may use the device, through any library."""
         return nullcontext()

@@ -44,3 +44,9 @@ class CpuDevice(Device):
     def fetch(self, picture: Picture) -> HostPicture:
         assert isinstance(picture, HostPicture)
         return picture
+
+    def planes(self, picture: Picture) -> tuple[Any, ...]:
+        shapes, planes = picture.format.plane_shapes(), self.fetch(picture).planes
+        return tuple(
+            p[:rows, :columns] for p, (rows, columns, _) in zip(planes, shapes, strict=True)
+        )

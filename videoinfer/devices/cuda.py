@@ -16,6 +16,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ..errors import DeviceError
+from ..pictures import DevicePicture, Picture
 from .base import Arena, CopyCounter, Shape, Tensor
 from .gate import Gate
 from .gpu import Argument, GpuDevice, GpuStream, Kernel, kernel_source
@@ -134,6 +135,21 @@ class CudaDevice(GpuDevice):
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
         with self.working():
             runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
+
+    def planes(self, picture: Picture) -> tuple[Any, ...]:
+        # FFmpeg fills frames on the legacy default stream, which is also CuPy's current one.
+        assert isinstance(picture, DevicePicture)
+        dtype, planes = picture.format.layout.dtype, []
+        with self.working():
+            for pointer, pitch, shape in zip(
+                picture.pointers, picture.pitches, picture.format.plane_shapes(), strict=True
+            ):
+                memory = cupy.cuda.UnownedMemory(pointer, pitch * shape[0], picture, self.index)
+                strides = pitch, shape[2] * dtype.itemsize, dtype.itemsize
+                planes.append(
+                    cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+                )
+        return tuple(planes)
 
     def memory(self) -> tuple[int, int]:
         with self.working():

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from ..analytics.figures import LineOptions, ZoneOptions
+from ..analytics.motion import MotionOptions
 from ..analytics.track_options import TrackOptions
 from ..errors import SettingsError
 from ..media.sources import Params
@@ -16,6 +18,7 @@ from ..options import parse_options
 from . import nodes
 from .publish_options import publish_options
 from .rules import RuleFrame
+from .video_options import video_options
 
 MOST_NODES = 1000
 
@@ -72,6 +75,11 @@ class Branch:
         parsed = parse_options(nodes.TilesOptions, options, self._origin("tiles"))
         return self._add(nodes.Tiles, parsed)
 
+    def motion(self, **options: Any) -> Branch:
+        """The same frames, less those in which nothing here has moved."""
+        parsed = parse_options(MotionOptions, options, self._origin("motion"))
+        return self._add(nodes.Motion, parsed)
+
     def where(self, **options: Any) -> Branch:
         """The objects that the next verb sees. The others stay in the results."""
         if isinstance(options.get("label"), str):
@@ -83,6 +91,14 @@ class Branch:
         """Give the objects ids that last from frame to frame."""
         return self._add(nodes.Track, parse_options(TrackOptions, options, self._origin("track")))
 
+    def zone(self, **options: Any) -> Branch:
+        """Count the objects in a polygon, and tell when tracks enter and leave it."""
+        return self._add(nodes.Zone, parse_options(ZoneOptions, options, self._origin("zone")))
+
+    def line(self, **options: Any) -> Branch:
+        """Count the tracks that cross a line, each way."""
+        return self._add(nodes.Line, parse_options(LineOptions, options, self._origin("line")))
+
     def rule(self, callback: Callable[[RuleFrame], object]) -> Branch:
         """Call a function for each frame, in order, on one of the pipeline's threads."""
         if not callable(callback):
@@ -92,6 +108,18 @@ class Branch:
     def publish(self, **options: Any) -> Branch:
         """Send the source's finished records to an MQTT or Kafka broker. Gives this, unchanged."""
         self._add(nodes.Publish, publish_options(options, self._origin("publish")))
+        return self
+
+    def video(self, **options: Any) -> Branch:
+        """Draw the source's records into a video file or stream. Gives this, unchanged."""
+        self._add(nodes.Video, video_options(options, self._origin("video")))
+        return self
+
+    def crops(self, **options: Any) -> Branch:
+        """Save the object of each of the source's events as a JPEG. Gives this, unchanged."""
+        if isinstance(options.get("events"), str):
+            options["events"] = [options["events"]]
+        self._add(nodes.Crops, parse_options(nodes.CropsOptions, options, self._origin("crops")))
         return self
 
     def _origin(self, verb: str) -> str:
@@ -153,14 +181,19 @@ def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Gr
     return Graph(function)
 
 
-def publishing(graph: Graph, urls: Iterable[str]) -> Graph:
-    """What `--publish` stands for: the graph, with every source's records sent to these as well."""
+def with_outputs(graph: Graph, *, publish: Iterable[str] = (), video: bool = False) -> Graph:
+    """What `--publish` and `--video` stand for. A graph's own video file stays as it is."""
     added = [
-        nodes.Publish(None, "--publish", publish_options({"url": url}, "--publish")) for url in urls
+        nodes.Publish(None, "--publish", publish_options({"url": url}, "--publish"))
+        for url in publish
     ]
+    plain_video = nodes.Video(None, "--video", video_options({}, "--video"))
 
     def function(stream: Branch) -> None:
         graph._function(stream)
-        stream._draft.nodes += added
+        own = stream._draft.nodes
+        if video and not any(isinstance(n, nodes.Video) and not n.options.url for n in own):
+            own.append(plain_video)
+        own += added
 
     return Graph(function)

@@ -9,13 +9,17 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from ..analytics.figures import LineOptions, ZoneOptions
+from ..analytics.motion import MotionOptions
 from ..analytics.track_options import TrackOptions
 from ..models.settings import ModelSpec
 from .publish_options import PublishOptions
 from .rules import RuleFrame
+from .video_options import VideoOptions
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Pixels = Annotated[float, Meta(ge=0)]
+_Pad = Annotated[float, Meta(ge=0, le=10)]
 _Count = Annotated[int, Meta(ge=1, le=16)]
 
 
@@ -23,7 +27,7 @@ class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1)] | None = None
     every: Annotated[int, Meta(ge=1, le=10**9)] = 1
     keep: Literal["latest", "best", "vote"] = "latest"
-    pad: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    pad: _Pad = 0.0
     max_crops: Annotated[int, Meta(ge=1, le=10_000)] = 300
 
 
@@ -50,6 +54,12 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_width: _Pixels | None = None
     min_height: _Pixels | None = None
     max_height: _Pixels | None = None
+    zone: str | None = None
+
+
+class CropsOptions(msgspec.Struct, frozen=True, kw_only=True):
+    events: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    pad: _Pad = 0.1
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,21 @@ class Track(Node):
 
 
 @dataclass(frozen=True)
+class Motion(Node):
+    options: MotionOptions
+
+
+@dataclass(frozen=True)
+class Zone(Node):
+    options: ZoneOptions
+
+
+@dataclass(frozen=True)
+class Line(Node):
+    options: LineOptions
+
+
+@dataclass(frozen=True)
 class Rule(Node):
     callback: Callable[[RuleFrame], object]
 
@@ -100,3 +125,17 @@ class Publish(Node):
     """Sends the source's finished records, wherever in the graph it stands."""
 
     options: PublishOptions
+
+
+@dataclass(frozen=True)
+class Video(Node):
+    """Draws the source's finished records, wherever in the graph it stands."""
+
+    options: VideoOptions
+
+
+@dataclass(frozen=True)
+class Crops(Node):
+    """Saves the objects of the source's events, wherever in the graph it stands."""
+
+    options: CropsOptions

@@ -68,7 +68,11 @@ class _Taggable:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class RuleObject(_Taggable):
-    """A copy of one object. Only its methods change the results."""
+    """A copy of one object. Only its methods change the results.
+
+    Attributes:
+        zones: For each zone that it is in, the seconds since it entered.
+    """
 
     box: list[float]
     label: str
@@ -78,6 +82,7 @@ class RuleObject(_Taggable):
     track_id: int | None
     predicted: bool
     keypoints: list[list[float]] | None
+    zones: dict[str, float] = field(default_factory=dict)
     dropped: bool = False
 
     def drop(self) -> None:
@@ -90,6 +95,7 @@ class RuleFrame(_Taggable):
     """A copy of one frame's results so far. Only its methods change them.
 
     Attributes:
+        events: Those of earlier nodes, such as lines and zones.
         state: Lasts from frame to frame, for this rule and source, and is saved in checkpoints.
     """
 
@@ -101,14 +107,15 @@ class RuleFrame(_Taggable):
     objects: list[RuleObject]
     segmentation: dict[str, dict[str, Any]]
     state: dict[str, Any] = field(default_factory=dict, repr=False)
-    events: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    emitted: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def emit(self, type: str, /, **fields: Any) -> None:
         """Add an event to the frame's record. Its fields must be fit for JSON."""
         if not isinstance(type, str) or not type or "type" in fields:
             raise SettingsError("an event needs one type, which is a string")
-        if len(self.events) >= MOST_EVENTS_A_FRAME:
+        if len(self.emitted) >= MOST_EVENTS_A_FRAME:
             raise SettingsError(f"a rule may emit at most {MOST_EVENTS_A_FRAME} events in a frame")
         given = {key: value for key, value in fields.items() if value is not None}
         # Through JSON and back, so that what cannot be written fails here, in the rule.
-        self.events.append(msgspec.json.decode(encoder.encode({"type": type, **given})))
+        self.emitted.append(msgspec.json.decode(encoder.encode({"type": type, **given})))

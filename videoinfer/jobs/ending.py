@@ -17,7 +17,7 @@ def run_to_summary(
 ) -> None:
     """Run every stage, even after one that fails, halt, write, and raise the first failure."""
     failure: Exception | None = None
-    for stage in stages:
+    for stage in (*stages, scheduler.studio.close):
         try:
             stage()
         except Exception as error:

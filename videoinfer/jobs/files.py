@@ -111,8 +111,7 @@ class FileResults:
             if entry.checkpoint and entry.stamp:
                 starts[source.name] = entry.checkpoint, entry.stamp
             elif self._overwrite:
-                folder.remove(folder.finished_path(source.name))
-                folder.remove(folder.unfinished_path(source.name))
+                folder.remove_results(source.name)
         ledger.store(entries.values(), self._forgotten)
         for name, entry in entries.items():
             if entry.finished and size_of(folder.finished_path(name)) is None:

@@ -15,7 +15,7 @@ import msgspec
 
 from ..graph import nodes
 from ..media.sources import Params
-from ..options import not_default
+from ..options import as_shown, not_default
 from ..runtime.blueprint import Blueprint
 
 # These change how fast results come, and the results by rounding at most.
@@ -44,7 +44,7 @@ class Fingerprints:
     def _node(self, node: nodes.Node, blueprint: Blueprint) -> dict[str, Any]:
         described: dict[str, Any] = {"verb": type(node).__name__.lower(), "input": node.input}
         if options := getattr(node, "options", None):
-            described["options"] = not_default(options)
+            described["options"] = as_shown(options)
         if isinstance(node, nodes.Infer):
             model = blueprint.models[node.model].description
             settings = {

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ..cache import write_atomically
-from ..errors import OutputError
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OutputError:
-        raise
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from error
+from ..errors import writing
+from ..media.encoding.file import unfinished_path
+from ..media.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
 
 
 def size_of(path: Path) -> int | None:
@@ -68,22 +59,45 @@ class OutputFolder:
     def unfinished_path(self, source_name: str) -> Path:
         return self.path / f"{source_name}.jsonl.part"
 
+    def video_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}{VIDEO_ENDING}"
+
+    def unfinished_video_path(self, source_name: str) -> Path:
+        return unfinished_path(self.video_path(source_name))
+
     def has_results(self, source_name: str) -> bool:
         paths = self.finished_path(source_name), self.unfinished_path(source_name)
         return any(map(os.path.lexists, paths))
 
-    def make_durable(self, source_name: str) -> None:
-        path = self.unfinished_path(source_name)
-        with writing(path), path.open("r+b", buffering=0) as file:
-            os.fsync(file.fileno())
+    def make_durable(self, source_name: str, *, with_video: bool) -> None:
+        video = [self.unfinished_video_path(source_name)] if with_video else []
+        for path in (self.unfinished_path(source_name), *video):
+            with writing(path), path.open("r+b", buffering=0) as file:
+                os.fsync(file.fileno())
 
     def mark_finished(self, source_name: str) -> None:
+        self.remove(self.unfinished_video_path(source_name))
         with writing(self.finished_path(source_name)):
             self.unfinished_path(source_name).replace(self.finished_path(source_name))
 
     def remove(self, path: Path) -> None:
         with writing(path):
             path.unlink(missing_ok=True)
+
+    def remove_results(self, source_name: str) -> None:
+        """All that a job can have made of a file."""
+        named = (
+            self.finished_path,
+            self.unfinished_path,
+            self.video_path,
+            self.unfinished_video_path,
+        )
+        crops = self.path / f"{source_name}{CROPS_ENDING}"
+        table = self.path / f"{source_name}{TABLE_ENDING}"
+        for path in (*(path_of(source_name) for path_of in named), table, *crops.glob("*-*.jpg")):
+            self.remove(path)
+        with suppress(OSError):
+            crops.rmdir()
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         content = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"

@@ -58,7 +58,14 @@ class Job:
         self._ledger: Ledger | None = None
         tuning = tuning or Tuning.for_device(device)
         self._scheduler = Scheduler(
-            graph, device, engine, tuning, checkpoints=True, **self._settings
+            graph,
+            device,
+            engine,
+            tuning,
+            checkpoints=True,
+            out=out,
+            rotate_seconds=rotate_seconds,
+            **self._settings,
         )
 
     def start(self) -> None:

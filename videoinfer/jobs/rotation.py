@@ -5,10 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 from ..errors import SettingsError
+from ..media.names import utc_stamp
 from ..outputs.jsonl import encode_lines
 from ..results import Records, join_records
 from .folder import LineFile, OutputFolder
@@ -30,16 +33,22 @@ class _Output:
 class LiveResults:
     """Writes on a thread of its own. Files change at multiples of `seconds` in UTC.
 
+    Args:
+        on_closed: Called with each file that will get no more lines.
+
     Attributes:
         writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
     """
 
-    def __init__(self, folder: OutputFolder, seconds: int) -> None:
+    def __init__(
+        self, folder: OutputFolder, seconds: int, on_closed: Callable[[Path], None] | None = None
+    ) -> None:
         if seconds < 1:
             raise SettingsError(f"files cannot rotate every {seconds} seconds")
         self.writing_since: float | None = None
         self._folder = folder
         self._seconds = seconds
+        self._on_closed = on_closed
         self._outputs: dict[object, _Output] = {}
         self._error: Exception | None = None
         self._closing = threading.Event()
@@ -47,6 +56,8 @@ class LiveResults:
 
     def write(self, source: object, records: Records) -> None:
         """`source` tells apart two that had one name. The records must not change afterwards."""
+        if not records.frames:
+            return
         output = self._outputs.get(source) or self._add(source)
         while len(output.waiting) >= _MOST_WAITING:
             self.check()
@@ -83,8 +94,7 @@ class LiveResults:
                 self._write_round()
             finally:
                 for output in list(self._outputs.values()):
-                    if output.file:
-                        output.file.close()
+                    self._close_file(output)
         except Exception as error:
             self._error = error
 
@@ -96,12 +106,17 @@ class LiveResults:
             self.writing_since = None
             if ended:
                 del self._outputs[source]
-                if output.file:
-                    output.file.close()
+                self._close_file(output)
             # Spread out, since all at once would hold the GIL for a tenth of a second.
             self._closing.wait(started + FLUSH_SECONDS * place / len(outputs) - time.monotonic())
         if not outputs:
             self._closing.wait(FLUSH_SECONDS)
+
+    def _close_file(self, output: _Output) -> None:
+        if output.file:
+            output.file.close()
+            if self._on_closed:
+                self._on_closed(output.file.path)
 
     def _write_waiting(self, output: _Output) -> None:
         def kind(records: Records) -> tuple[float, int, int, int]:
@@ -111,9 +126,8 @@ class LiveResults:
         for (period, *_), alike in groupby(waiting, kind):
             records = join_records(list(alike))
             if output.file is None or period != output.period:
-                if output.file:
-                    output.file.close()
-                stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(_start(records)))
+                self._close_file(output)
+                stamp = utc_stamp(_start(records))
                 path = self._folder.finished_path(f"{records.source}.{stamp}")
                 output.file, output.period = LineFile(path), period
             output.file.append(encode_lines(records))

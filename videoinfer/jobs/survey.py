@@ -13,6 +13,7 @@ from ..errors import OutputError
 from ..media.names import Names, name_key
 from ..media.sources import Source
 from ..media.stamps import OTHER_TIME
+from ..runtime.checkpoint import Checkpoint
 from .folder import OutputFolder, size_of
 from .ledger import Entry
 
@@ -99,9 +100,14 @@ class Survey:
             self._conflicts.append(f"{name} has changed since {path} was written: {change}")
         elif size < entry.size or (entry.finished and size != entry.size):
             self._conflicts.append(f"{path} has been changed since it was written")
-        elif entry.finished or entry.checkpoint:
+        elif entry.finished or (entry.checkpoint and self._has_video(name, entry.checkpoint)):
             return entry
         return None
+
+    def _has_video(self, name: str, checkpoint: Checkpoint) -> bool:
+        """Without the start of its video, a source can only begin again."""
+        size = checkpoint.video_bytes
+        return size is None or size <= (size_of(self._folder.unfinished_video_path(name)) or 0)
 
     def other_graph(self, name: str) -> None:
         self._conflicts.append(

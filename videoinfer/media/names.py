@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -15,15 +16,22 @@ MAX_PART_BYTES = 200
 MAX_NAME_BYTES = 1000
 _MAX_DERIVED_BYTES = 230
 
+VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING = ".annotated.mp4", ".crops", ".parquet"
+
 _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def is_result_file(file_name: str) -> bool:
     """Whether a job writes files with such a name."""
     lower = file_name.lower()
-    return lower in ("summary.json", ".videoinfer") or lower.endswith(
-        (".jsonl", ".jsonl.part", ".annotated.mp4")
-    )
+    return lower in ("summary.json", "report.html", ".videoinfer") or lower.removesuffix(
+        ".part"
+    ).endswith((".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING))
+
+
+def utc_stamp(wall_time: float) -> str:
+    """What tells apart the files of a live source."""
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(wall_time))
 
 
 def printable(name: str) -> str:

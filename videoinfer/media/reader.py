@@ -50,6 +50,7 @@ class VideoReader:
         decoder: "nvdec" or "software", or both joined by "+" if NVDEC gave up part way.
         software_reason: Why NVDEC was not used although it was offered.
         expected_frames: The header's claim, or 0.
+        frame_seconds: The nominal time between frames.
         frame_bytes: About how much memory one frame takes.
     """
 
@@ -79,6 +80,7 @@ class VideoReader:
             self._playback = self._open()
         demuxer = self._playback.demuxer
         self.expected_frames = demuxer.expected_frames
+        self.frame_seconds = demuxer.frame_seconds
         self.frame_bytes = self._playback.frame_bytes
         self._clock = Clock(demuxer.tick_seconds, demuxer.frame_seconds)
         self._count = 0

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .names import is_result_file, printable
+from .names import CROPS_ENDING, is_result_file, printable
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,11 @@ def scan(root: Path, out: Path | None, passed_over: PassedOver) -> Iterator[tupl
 
 def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None) -> str | None:
     name = entry.name.lower()
-    if output and is_result_file(name) and (name == ".videoinfer" or not is_folder):
+    if (
+        output
+        and is_result_file(name)
+        and is_folder == name.endswith((".videoinfer", CROPS_ENDING))
+    ):
         return output
     if name.startswith(".") or name in _SIDE_NAMES:
         return _SIDE_FILE

@@ -91,6 +91,16 @@ def whole_frame(format: PictureFormat) -> NDArray[Any]:
     return np.array([[0, 0, format.width, format.height]], float)
 
 
+def whole_pixels(boxes: NDArray[Any], format: PictureFormat, pad: float = 0) -> NDArray[Any]:
+    """Each box, widened by a share of its size, as at least one whole pixel inside the frame."""
+    if pad:
+        margins = (boxes[:, 2:] - boxes[:, :2]) * pad
+        boxes = boxes + np.hstack([-margins, margins])
+    sides = np.array([format.width, format.height])
+    near = np.minimum(np.maximum(np.rint(boxes[:, :2]), 0), sides - 1)
+    return np.hstack([near, np.minimum(np.maximum(np.rint(boxes[:, 2:]), near + 1), sides)])
+
+
 def join_rows(parts: Sequence[Rows]) -> Rows:
     # Much quicker than concatenating structured arrays.
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW)

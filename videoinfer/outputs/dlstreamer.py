@@ -113,6 +113,10 @@ def _objects(records: Records) -> list[Fields]:
     for fields, mask in column(objects.masks):
         if mask is not None:
             fields.setdefault("extra_params", {})["mask"] = mask
+    for name, inside in objects.zones.items():
+        for fields, is_inside in column(inside):
+            if is_inside:
+                fields.setdefault("extra_params", {}).setdefault("zones", []).append(name)
     if objects.keypoints is not None:
         for fields, points, model in zip(found, objects.keypoints, objects.models, strict=True):
             _add_keypoints(fields, points[np.isfinite(points[:, 0])].astype(float), model)

@@ -23,6 +23,7 @@ class _Object(msgspec.Struct, gc=False, omit_defaults=True):
     track_id: int = -1
     predicted: bool = False
     parent: int = -1
+    zones: Any = None
     keypoints: Any = None
     mask: Any = None
     attributes: Any = None
@@ -60,6 +61,7 @@ def encode_lines(records: Records) -> bytes:
             _column(objects.tracker_id, -1),
             _column(objects.predicted, False),
             _column(objects.parent, -1),
+            _zones(objects),
             _keypoints(objects),
             _column(objects.masks, None),
             _attributes(objects),
@@ -87,6 +89,19 @@ def encode_lines(records: Records) -> bytes:
 
 def _column(values: Any, missing: object) -> Iterable[Any]:
     return repeat(missing) if values is None else values.tolist()
+
+
+def _zones(objects: Objects) -> Iterable[Any]:
+    if not objects.dwell_seconds:
+        return repeat(None)
+    merged: list[Any] = [None] * len(objects)
+    for name, seconds in objects.dwell_seconds.items():
+        alone = (name,)
+        merged = [
+            (names + alone if names else alone) if dwell >= 0 else names
+            for names, dwell in zip(merged, seconds.tolist(), strict=True)
+        ]
+    return merged
 
 
 def _keypoints(objects: Objects) -> Iterable[Any]:

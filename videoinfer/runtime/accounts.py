@@ -12,6 +12,7 @@ from .latency import Latencies
 from .live_run import LiveRun
 from .source import SourceRun
 from .store import ModelStore
+from .studio import Studio
 
 SUMMARY_FORMAT = 1
 # A server that runs for years must not remember every source that it ever had.
@@ -35,7 +36,12 @@ class Accounts:
             self._forgotten_frames += self._removed.popleft().processed
 
     def summary(
-        self, current: list[SourceRun], device: Device, store: ModelStore, files: DecodePool
+        self,
+        current: list[SourceRun],
+        device: Device,
+        store: ModelStore,
+        files: DecodePool,
+        studio: Studio,
     ) -> dict[str, Any]:
         runs = [*self._removed.copy(), *current]
         processed = sum(run.processed - run.processed_before for run in runs)
@@ -43,15 +49,24 @@ class Accounts:
         started = self._started or self._created
         seconds = (self.last_delivery or started) - started
         latencies = Latencies.joined(run.latencies for run in runs if isinstance(run, LiveRun))
+        models = store.report()
+        stages = {
+            "decode": files.reading_seconds,
+            "inference": sum(model["batch_seconds"] for model in models.values()),
+            "drawing": studio.drawing_seconds,
+            "encoding": studio.encoding_seconds,
+        }
+        limit = _limiting_stage(runs, store, files, seconds) if processed else None
         return {
             "format": SUMMARY_FORMAT,
             "device": {"name": device.name, "description": device.description},
-            "models": store.report(),
+            "models": models,
             "startup_seconds": round(started - self._created, 3),
             "seconds": round(seconds, 3),
             "processed": processed,
             "processed_per_second": round(processed / seconds, 1) if seconds else 0.0,
-            "limited_by": _limiting_stage(runs, store, files, seconds) if processed else None,
+            "limited_by": "video" if limit == "output" and stages["encoding"] else limit,
+            "stage_seconds": {stage: round(spent, 3) for stage, spent in stages.items()},
             "latency_seconds": latencies.report(),
             "copies": device.copies.totals(),
             "sources": {run.name: run.report() for run in runs},

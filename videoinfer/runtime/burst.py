@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analytics.figures import Tally
 from ..devices.base import Device
 from ..pictures import Picture, PictureFormat
 from ..results import Objects, Records, join_objects, no_objects
@@ -61,6 +62,12 @@ class Burst:
         extras: By position, the further fields of a frame's `Result`.
         waiting: By node, what was asked of a model and has yet to be collected.
         follows_outage: The camera was lost just before it.
+        given_times: Of all the frames that it was made of, as are `given_pictures` and a live
+            source's `given_wall_times`. Some may not enter the graph, and it may be left empty.
+        places: Where among those the frames are that enter.
+        still: How many are left out by `motion` nodes alone.
+        moving: By `motion` node, whether each frame has passed it.
+        keeps_pictures: They are needed after the models.
     """
 
     def __init__(
@@ -73,7 +80,14 @@ class Burst:
     ) -> None:
         self.source = source
         self.numbers = numbers
-        self.times = times
+        self.times = self.given_times = times
+        self.given_pictures = pictures
+        self.given_wall_times: list[float] | None = None
+        self.places: Sequence[int] = range(len(numbers))
+        self.still = 0
+        self.moving: dict[int | None, list[bool]] = {}
+        self.keeps_pictures = False
+        self.tallies: list[Tally] = []
         self.format: PictureFormat = pictures[0].format
         self.blocks: dict[int, Block] = {}
         self.extras: dict[int, dict[str, Any]] = {}
@@ -87,6 +101,17 @@ class Burst:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    @property
+    def left_out(self) -> int:
+        return len(self.given_times) - len(self.numbers)
+
+    def keep_only(self, places: list[int]) -> None:
+        """Before the first step."""
+        self.places = places
+        self.numbers = [self.numbers[place] for place in places]
+        self.times = [self.times[place] for place in places]
+        self._pictures = [self._pictures[place] for place in places]
 
     def due(self, every: int) -> Flags:
         return np.array([number % every == 0 for number in self.numbers])
@@ -109,6 +134,8 @@ class Burst:
 
     def release_pictures(self) -> None:
         self._pictures, self._moved = [], {}
+        if not self.keeps_pictures:
+            self.given_pictures = []
 
     def field(self, frame: int, name: str, empty: Callable[[], Any] = dict) -> Any:
         """A frame's attributes, segmentation or events, to add to."""
@@ -138,9 +165,13 @@ class Burst:
             self.extras[frame] = {"error": self.extras[frame]["error"]}
         ends = self.ends(frames)
         size = self.format.width, self.format.height
-        return Records(
+        records = Records(
             self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
         )
+        records.tallies = self.tallies
+        if walls := self.given_wall_times:
+            records.wall_times = [walls[place] for place in self.places] if self.left_out else walls
+        return records
 
     def _all_objects(self) -> tuple[Objects, Indices]:
         """By frame, then by node, then as each model gave them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from ..media.bookmark import Bookmark
+from ..outputs.video import VideoState
 
 
 class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -16,6 +17,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     first_error: str | None = None
     crops_skipped: int = 0
     at_max_objects: int = 0
+    still: int = 0
 
 
 class GraphState(msgspec.Struct, frozen=True):
@@ -29,7 +31,13 @@ class GraphState(msgspec.Struct, frozen=True):
     script: bytes | None
 
 
-class Checkpoint(msgspec.Struct, frozen=True):
+class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     bookmark: Bookmark
     counts: Counts
     state: GraphState
+    videos: list[VideoState] = []
+
+    @property
+    def video_bytes(self) -> int | None:
+        """How much of the side file of the source's video it accounts for, if there is one."""
+        return next((v.file_bytes for v in self.videos if v.file_bytes is not None), None)

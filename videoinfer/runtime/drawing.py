@@ -14,6 +14,7 @@ from ..outputs.publishing import Publishers
 from .blueprint import Blueprint
 from .plan import Plan
 from .store import ModelStore
+from .studio import Studio
 
 Models = dict[ModelSpec, LoadedModel]
 
@@ -24,6 +25,7 @@ def draw(
     sources: Sequence[Source],
     store: ModelStore,
     publishers: Publishers,
+    studio: Studio,
     kept: Models,
 ) -> tuple[list[Blueprint], Models]:
     """`kept` models are used even if their files have changed since they were loaded."""
@@ -35,6 +37,7 @@ def draw(
         key = tuple((n.input, id(n.callback)) if isinstance(n, Rule) else n for n in nodes)
         chosen.append(numbers.setdefault(key, len(distinct)))
         if chosen[-1] == len(distinct):
+            studio.check(nodes)
             distinct.append(nodes)
     specs = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
     models = kept | store.load(spec for spec in specs if spec not in kept)

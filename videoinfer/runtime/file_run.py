@@ -21,8 +21,8 @@ from ..media.sources import Source
 from ..media.stamps import Stamp
 from ..pictures import Picture
 from .blueprint import Blueprint
-from .burst import Burst
 from .checkpoint import Checkpoint, Counts
+from .film import Film
 from .flow import Passage
 from .source import Delivery, Shared, SourceRun
 
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 _MOST_FRAMES_A_TURN = 64
 # A large state is saved less often, so that saving takes at most this share of the time.
 _SAVING_SHARE = 0.01
+# A checkpoint empties a video's encoder and starts another, so with video they are rarer.
+_VIDEO_INTERVALS = 5
 
 # Tells the pool that a file may have room again, and whether its last result has been consumed.
 Notify = Callable[["FileRun", bool], None]
@@ -57,6 +59,9 @@ class FileRun(SourceRun):
         self._caught_up = False
         self._relayed = False
         self._expected_frames = 0
+        self._frame_seconds = 0.0
+        # Frames that hold a credit although they do not enter the graph: all so far, and returned.
+        self._left_out = self._left_out_returned = 0
         self._burst = 0
         self._credits = 0
         self._checkpoint_due = self._lead_seconds = math.inf
@@ -65,16 +70,22 @@ class FileRun(SourceRun):
         """Call it before the first turn."""
         self._start, self.stamp, counts = checkpoint, stamp, checkpoint.counts
         self.entered = self.consumed = counts.entered
-        self.skipped = counts.skipped
+        self.skipped, self.still = counts.skipped, counts.still
         self.crops_skipped, self.at_max_objects = counts.crops_skipped, counts.at_max_objects
         self._errors, self._first_error = counts.errors, counts.first_error
         self.resumed_from, self.processed_before = counts.entered + counts.skipped, self.processed
 
     @property
     def has_room(self) -> bool:
-        return self.entered - self.consumed + self._burst <= self._credits or self.settled
+        held = self.entered - self.consumed + self._left_out - self._left_out_returned
+        return held + self._burst <= self._credits or self.settled
+
+    @property
+    def frame_seconds(self) -> float:
+        return self._frame_seconds
 
     def return_credits(self, delivery: Delivery, now: float) -> None:
+        self._left_out_returned += delivery.note or 0
         self._notify(self, delivery.records is None)
 
     def cancel(self, reason: str) -> None:
@@ -114,7 +125,7 @@ class FileRun(SourceRun):
         self.status = "running" if self.status == "waiting" else self.status
         if shared.checkpoints:
             self._stamp(path)
-            self._checkpoint_due = time.monotonic() + shared.tuning.checkpoint_seconds
+            self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
         reader = self._reader = VideoReader(
             path,
             codec_threads=shared.tuning.codec_threads,
@@ -122,16 +133,29 @@ class FileRun(SourceRun):
             untagged=shared.untagged,
             start=start.bookmark if start else None,
         )
+        self._frame_seconds = reader.frame_seconds
         if start:
-            try:
-                self._current_plan().restore(start.state)
-            except UnreadableState as error:
-                raise SourceError(f"{error}; read it again with --overwrite") from error
+            self._restore(start)
             self._start = None
         self._burst = shared.tuning.burst(reader.frame_bytes)
         self._credits = shared.tuning.credits(reader.frame_bytes)
         self._expected_frames = reader.expected_frames
         return reader
+
+    def _restore(self, start: Checkpoint) -> None:
+        plan = self._current_plan()
+        try:
+            plan.restore(start.state)
+        except UnreadableState as error:
+            raise SourceError(f"{error}; read it again with --overwrite") from error
+        self._tallied = plan.tallies(), 0
+        if plan.videos:
+            saved = list(zip(plan.videos, start.videos, strict=True))
+            self._film = Film(self, self._shared.studio, self._deliver, saved)
+
+    def _checkpoint_seconds(self) -> float:
+        intervals = _VIDEO_INTERVALS if self._current_plan().videos else 1
+        return self._shared.tuning.checkpoint_seconds * intervals
 
     def _stamp(self, path: Path) -> None:
         try:
@@ -157,11 +181,11 @@ class FileRun(SourceRun):
 
     def _read_burst(self, reader: VideoReader) -> bool:
         """Send one burst into the graph. False at the end of the file."""
-        plan, read, mark = self._current_plan(), list[tuple[int, float, Picture]](), None
+        plan, read, bookmark = self._current_plan(), list[tuple[int, float, Picture]](), None
         first = self.entered + self.skipped
         try:
             for number in range(first, first + _MOST_FRAMES_A_TURN):
-                decoded = reader.read(wanted=plan.wants(number))
+                decoded = reader.read(wanted=plan.selection.wants(number))
                 if decoded is None:
                     return False
                 seconds, picture = decoded
@@ -169,30 +193,34 @@ class FileRun(SourceRun):
                     self.skipped += 1
                     continue
                 read.append((number, seconds, self._on_device(picture, reader.software_reason)))
-                self.entered += 1
                 if len(read) == self._burst:
                     break
             if read and self._checkpoint_due - time.monotonic() < self._lead_seconds:
-                mark = reader.bookmark(), Counts(self.entered, self.skipped)
+                bookmark = reader.bookmark()
             return True
         finally:
             for _, alike in groupby(read, key=lambda frame: frame[2].format):
                 numbers, times, pictures = map(list, zip(*alike, strict=True))
-                burst = Burst(self.name, numbers, times, pictures, self._shared.device)
-                note = mark if numbers[-1] == read[-1][0] else None
+                is_last = numbers[-1] == read[-1][0]
+                burst, note = self._new_burst(plan, numbers, times, pictures), None
+                self._left_out += burst.left_out
+                if bookmark and is_last:
+                    counts = Counts(self.entered, self.skipped, still=self.still)
+                    note = bookmark, counts, [g.to_data() for g in plan.selection.gates.values()]
                 passage = Passage(burst, plan, time.monotonic(), note, barrier=bool(note))
                 self._running_flow().enter(passage)
 
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
+        delivery.note = passage.burst.left_out
         # A burst is marked when it is read, which in a slow graph is long before it comes out.
         self._lead_seconds = 1.5 * (delivery.made_at - passage.entered_at)
         if not passage.note or delivery.made_at < self._checkpoint_due:
             return
         bookmark: Bookmark
-        bookmark, counts = passage.note
+        bookmark, counts, gates = passage.note
         started = time.thread_time()
         try:
-            state = passage.plan.save()
+            state = passage.plan.save(gates)
         except UnsavableState as error:
             log.warning("%s: no more checkpoints are made, since %s", self.name, error)
             self._checkpoint_due = math.inf
@@ -202,7 +230,7 @@ class FileRun(SourceRun):
         )
         delivery.checkpoint = Checkpoint(bookmark, counts, state)
         pause = (time.thread_time() - started) / _SAVING_SHARE
-        interval = self._shared.tuning.checkpoint_seconds
+        interval = self._checkpoint_seconds()
         self._checkpoint_due = time.monotonic() + (interval and max(interval, pause))
 
     def _deliver(self, delivery: Delivery) -> None:

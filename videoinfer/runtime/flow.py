@@ -85,6 +85,8 @@ class Flow:
                 limit = min(ahead.step, plan.stateless_steps)
             else:
                 limit = plan.limits[ahead.step]
+            if not passage.burst.numbers:
+                passage.step = limit
             while passage.step < limit and steps[passage.step](passage.burst, self):
                 passage.step += 1
             if passage.step == len(steps):

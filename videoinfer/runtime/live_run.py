@@ -18,7 +18,6 @@ from ..media.urls import redact
 from ..pictures import Picture, PictureFormat
 from ..results import Records, Result
 from .blueprint import Blueprint
-from .burst import Burst
 from .door import Admission
 from .flow import Passage
 from .latency import Latencies
@@ -42,7 +41,6 @@ class _Ticket:
     """Travels with a burst."""
 
     dues: list[float]
-    wall_times: list[float]
     admission: Admission
     entered_at: float
     snapshot: tuple[Future[Snapshot], Picture] | None = None
@@ -95,7 +93,7 @@ class LiveRun(SourceRun):
             self._lent.popleft()
         try:
             plan = self._current_plan()
-            self._pass_door(feed.take(plan.wants, _MOST_FRAMES_A_TURN), plan)
+            self._pass_door(feed.take(plan.selection.wants, _MOST_FRAMES_A_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
         if fault or (feed.ended and (self.settled or not self._at_door)):
@@ -114,7 +112,7 @@ class LiveRun(SourceRun):
             frames.popleft()
             self.turned_away += 1
             self._overloaded_until = now + _OVERLOAD_SECONDS
-        if frames and not all(plan.wants(frame.number) for frame in frames):
+        if frames and not all(plan.selection.wants(frame.number) for frame in frames):
             # They were chosen for a graph that has since been replaced.
             self.turned_away += len(frames)
             frames.clear()
@@ -138,29 +136,29 @@ class LiveRun(SourceRun):
         except CopyForbidden:
             self._pool.door.release(self._place, count, admission, 0)
             raise
-        self.entered += count
-        self._lent.append((self.entered, pictures))
         if count == 1:
             self._send(admitted, pictures, plan, admission)
-            return
-        start = 0
-        for _, alike in groupby(pictures, key=lambda picture: picture.format):
-            group = list(alike)
-            self._send(admitted[start : start + len(group)], group, plan, admission)
-            start += len(group)
+        else:
+            start = 0
+            for _, alike in groupby(pictures, key=lambda picture: picture.format):
+                group = list(alike)
+                self._send(admitted[start : start + len(group)], group, plan, admission)
+                start += len(group)
+        self._lent.append((self.entered, pictures))
 
     def _send(
         self, frames: list[LiveFrame], pictures: list[Picture], plan: Plan, admission: Admission
     ) -> None:
-        dues, wall_times = [f.due for f in frames], [f.wall_time for f in frames]
-        now = time.monotonic()
-        ticket = _Ticket(dues, wall_times, admission, now)
-        if wanted := self._snapshot:
-            self._snapshot, ticket.snapshot = None, (wanted, pictures[-1])
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
-        burst = Burst(self.name, numbers, times, pictures, self._shared.device)
-        reconnects = self._feed.reconnects
-        burst.follows_outage, self._reconnects = reconnects != self._reconnects, reconnects
+        burst = self._new_burst(plan, numbers, times, pictures)
+        burst.given_wall_times = [f.wall_time for f in frames]
+        now = time.monotonic()
+        ticket = _Ticket([f.due for f in frames], admission, now)
+        if burst.places:
+            if wanted := self._snapshot:
+                self._snapshot, ticket.snapshot = None, (wanted, pictures[burst.places[-1]])
+            reconnects = self._feed.reconnects
+            burst.follows_outage, self._reconnects = reconnects != self._reconnects, reconnects
         self._running_flow().enter(Passage(burst, plan, now, ticket))
 
     def _is_prepared(self, plan: Plan, format: PictureFormat) -> bool:
@@ -181,7 +179,7 @@ class LiveRun(SourceRun):
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
         records, ticket = delivery.records, passage.note
         assert records
-        records.wall_times, delivery.note = ticket.wall_times, ticket
+        delivery.note = ticket
         if records.extras and self._failure[0] != records.revision:
             self._tell_of_failure(records)
         if ticket.snapshot:
@@ -251,6 +249,10 @@ class LiveRun(SourceRun):
         return "ended" if self.settled else self._feed.state
 
     @property
+    def frame_seconds(self) -> float:
+        return self._feed.frame_seconds
+
+    @property
     def queued(self) -> int:
         """Packets and frames that have yet to enter the graph."""
         return self._feed.queued + len(self._at_door)
@@ -265,7 +267,8 @@ class LiveRun(SourceRun):
     def report(self) -> dict[str, Any]:
         feed, settled = self._feed, self.settled
         # The parts before the whole, which a decoder may be raising meanwhile.
-        processed, failed, skipped = self.processed, self._errors + feed.failed, feed.skipped
+        processed, failed = self.processed, self._errors + feed.failed
+        skipped = feed.skipped + self.skipped
         dropped, frames = self.turned_away + feed.dropped, feed.frames
         blueprint, (revision, failure) = self.blueprint, self._failure
         failure = failure if blueprint and blueprint.revision == revision else ""

@@ -6,12 +6,13 @@ import atexit
 import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
-from ..graph.builder import Graph, one_model_graph
+from ..graph.builder import Graph, one_model_graph, with_outputs
 from ..media.discovery import claim_names, find_sources, given_sources
 from ..media.locations import Location
 from ..media.names import Names
@@ -40,6 +41,8 @@ class Pipeline:
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
         untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
+        out: The folder for the graph's videos and crops. Files of the same names are replaced.
+        images: Give each result its frame, as `result.image`.
     """
 
     def __init__(
@@ -51,11 +54,19 @@ class Pipeline:
         require_zero_copy: bool = False,
         open_sources: int | None = None,
         untagged_matrix: UntaggedMatrix | None = None,
+        out: str | os.PathLike[str] | None = None,
+        images: bool = False,
     ) -> None:
         opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
         tuning = Tuning.for_device(opened, open_sources)
         self._scheduler = Scheduler(
-            _checked(graph), opened, engine, tuning, untagged=untagged_matrix
+            _checked(graph),
+            opened,
+            engine,
+            tuning,
+            untagged=untagged_matrix,
+            with_images=images,
+            out=None if out is None else Path(out).absolute(),
         )
         self._naming = threading.Lock()
         self._names = Names()
@@ -170,6 +181,8 @@ def run(
     engine: str = "auto",
     require_zero_copy: bool = False,
     untagged_matrix: UntaggedMatrix | None = None,
+    images: bool = False,
+    video: str | os.PathLike[str] | None = None,
 ) -> Generator[Result, None, None]:
     """Run one model over files, folders and cameras, yielding results in order within each source.
 
@@ -187,19 +200,24 @@ def run(
         engine: As for `Pipeline`.
         require_zero_copy: As for `Pipeline`.
         untagged_matrix: As for `Pipeline`.
+        images: As for `Pipeline`.
+        video: A folder, in which each source gets an annotated video.
 
     Raises:
         SourceError: If there is no source, or none could be read.
     """
     spec = settings.model(model, confidence=confidence, labels=labels)
-    sources = find_sources([source] if isinstance(source, str | os.PathLike) else source).sources
-    graph = one_model_graph(spec, every=every, track=track)
+    given = [source] if isinstance(source, str | os.PathLike) else source
+    sources = find_sources(given, out=None if video is None else Path(video)).sources
+    graph = with_outputs(one_model_graph(spec, every=every, track=track), video=video is not None)
     with Pipeline(
         graph,
         device=device,
         engine=engine,
         require_zero_copy=require_zero_copy,
         untagged_matrix=untagged_matrix,
+        out=video,
+        images=images,
     ) as pipeline:
         pipeline._add(sources)
         yield from pipeline

@@ -12,8 +12,9 @@ from ..graph.saved import damaged
 from ..results import Mask
 from .checkpoint import GraphState
 
-# A tracker; when tracks were last asked about; what they were answered; a rule's `frame.state`.
-StateKind = Literal["tracks", "asked", "answers", "rule"]
+# A tracker; when tracks were last asked about; what they were answered; a rule's `frame.state`;
+# a zone's or line's counter; a motion gate, of which `save_graph` takes the data.
+StateKind = Literal["tracks", "asked", "answers", "rule", "counts", "motion"]
 States = Sequence[tuple[StateKind, Any]]
 _MASK_KEY = "\0mask"
 
@@ -21,7 +22,7 @@ _MASK_KEY = "\0mask"
 def save_graph(states: States, script: RuleMemory | None) -> GraphState:
     saved: defaultdict[str, list[bytes]] = defaultdict(list)
     for kind, state in states:
-        if kind == "tracks":
+        if kind in ("tracks", "counts"):
             state = state.to_data()
         elif kind == "answers":
             state = {track: _without_masks(memory.to_data()) for track, memory in state.items()}
@@ -35,7 +36,7 @@ def restore_graph(states: States, script: RuleMemory | None, saved: GraphState) 
     try:
         for kind, state in states:
             data = restore_state(remaining[kind].pop(0))
-            if kind == "tracks":
+            if kind in ("tracks", "counts", "motion"):
                 state.restore(data)
             elif kind == "answers":
                 for track, memory in data.items():

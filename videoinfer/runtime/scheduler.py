@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, get_args
 
 from ..devices.base import Device
@@ -18,6 +19,7 @@ from ..graph.nodes import Infer, InferOptions
 from ..media.nvdec import NvdecPool
 from ..media.sources import Source
 from ..media.stamps import Stamp
+from ..models.renderer import Renderer
 from ..options import unknown
 from ..outputs.publishing import Publisher, Publishers
 from ..pictures import HostPicture, UntaggedMatrix
@@ -34,6 +36,7 @@ from .live_run import LiveRun
 from .relay import Relay
 from .source import STOPPED, Delivery, Shared, SourceRun
 from .store import ModelStore
+from .studio import Studio
 from .tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -54,6 +57,9 @@ class Scheduler:
         untagged: The colour matrix of video that names none, if not the one that its size suggests.
         checkpoints: Add a checkpoint to a file's deliveries now and then.
         with_params: Put each source's params into its records.
+        with_images: Give records their frames.
+        out: The folder for videos and crops.
+        rotate_seconds: How often a live source's video goes to a new file.
 
     Attributes:
         sources: By name, those that have been added and not removed. Other threads change it, so
@@ -72,6 +78,9 @@ class Scheduler:
         untagged: UntaggedMatrix | None = None,
         checkpoints: bool = False,
         with_params: bool = False,
+        with_images: bool = False,
+        out: Path | None = None,
+        rotate_seconds: int = 3600,
     ) -> None:
         if untagged not in (None, *get_args(UntaggedMatrix)):
             raise SettingsError(f"the untagged matrix is bt601 or bt709, not {untagged!r}")
@@ -94,6 +103,15 @@ class Scheduler:
         # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
         self._relay = Relay(self._deliveries.put)
+        self.studio = Studio(
+            device,
+            tuning,
+            out,
+            resumable=checkpoints,
+            rotate_seconds=rotate_seconds,
+            source_count=self._active.__len__,
+            on_error=self._deliveries.put,
+        )
         self._shared = Shared(
             device,
             tuning,
@@ -106,6 +124,9 @@ class Scheduler:
             untagged,
             checkpoints,
             with_params,
+            with_images,
+            self.studio,
+            Renderer(device),
         )
         self._files = DecodePool(self._shared)
         self.live = LivePool(self._shared)
@@ -114,13 +135,16 @@ class Scheduler:
         """Build and check the sources' graphs, and load their models."""
         with self._changing:
             self._require_open()
-            blueprints, models = draw(
-                self._graph, self.revision, sources, self.store, self.publishers, self.models
-            )
+            blueprints, models = self._draw(self._graph, self.revision, sources, self.models)
             with self._lock:
                 self._require_open()
                 self.models = models
             return blueprints
+
+    def _draw(
+        self, graph: Graph, revision: int, sources: Sequence[Source], kept: Models
+    ) -> tuple[list[Blueprint], Models]:
+        return draw(graph, revision, sources, self.store, self.publishers, self.studio, kept)
 
     def add(
         self,
@@ -177,9 +201,7 @@ class Scheduler:
             runs = [run for run in known if not run.settled]
             sources = [run.source for run in runs or known[-1:]] or stand_ins
             try:
-                blueprints, models = draw(
-                    graph, self.revision + 1, sources, self.store, self.publishers, {}
-                )
+                blueprints, models = self._draw(graph, self.revision + 1, sources, {})
                 for run, blueprint in zip(runs, blueprints, strict=False):
                     run.prepare_for(blueprint)
             except BaseException:
@@ -314,6 +336,7 @@ class Scheduler:
         with self._closing:
             self.halt(interruption)
             self.publishers.close(flush_seconds)
+            self.studio.close()
             self.live.close()
             self._files.close()
             self.store.close(discard=True)
@@ -329,7 +352,7 @@ class Scheduler:
     def summary(self) -> dict[str, Any]:
         with self._lock:
             runs = list(self.sources.values())
-        summary = self._accounts.summary(runs, self.device, self.store, self._files)
+        summary = self._accounts.summary(runs, self.device, self.store, self._files, self.studio)
         if publishers := self.publishers.report():
             summary["publishers"] = publishers
         return summary

@@ -5,21 +5,28 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..analytics.figures import Tally
 from ..devices.base import Device
+from ..image import Image
 from ..media.nvdec import NvdecPool
 from ..media.sources import Source
+from ..models.renderer import Renderer
+from ..outputs.crops import save_crops
 from ..outputs.publishing import Publisher
 from ..pictures import HostPicture, Picture, UntaggedMatrix
 from ..results import Records
 from .blueprint import Blueprint
+from .burst import Burst
 from .checkpoint import Checkpoint
+from .film import Film
 from .flow import Flow, Passage
 from .plan import InputSizes, Plan
+from .studio import Studio
 from .tuning import Tuning
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
@@ -28,7 +35,7 @@ STOPPED = "the run was stopped before its end"
 
 def failed_report(message: str) -> dict[str, Any]:
     """What `SourceRun.report` has, for a source that is not even tried."""
-    counts = "frames processed skipped dropped failed crops_skipped at_max_objects"
+    counts = "frames processed skipped dropped failed crops_skipped at_max_objects still"
     outcome = {"status": "failed", "message": message, "finished": False}
     return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
 
@@ -59,6 +66,7 @@ class Shared:
         prepare: Makes models ready for input sizes in the background.
         checkpoints: Whether files make checkpoints.
         with_params: Whether records carry their source's params.
+        with_images: Whether they carry their frames.
     """
 
     device: Device
@@ -70,6 +78,9 @@ class Shared:
     untagged: UntaggedMatrix | None
     checkpoints: bool
     with_params: bool
+    with_images: bool
+    studio: Studio
+    renderer: Renderer
 
 
 class SourceRun(ABC):
@@ -77,6 +88,7 @@ class SourceRun(ABC):
 
     Attributes:
         entered: Frames that were sent to the graph.
+        still: Those among the `skipped` that only `motion` nodes left out.
         consumed: Those of them whose records have reached the consumer.
         processed_before: By earlier runs, from whose checkpoint this one goes on.
         turned_away: Decoded frames that were dropped before they could enter.
@@ -94,6 +106,7 @@ class SourceRun(ABC):
         self.software_reason: str | None = None
         self.entered = 0
         self.skipped = 0
+        self.still = 0
         self.consumed = 0
         self.processed_before = 0
         self.turned_away = 0
@@ -103,6 +116,9 @@ class SourceRun(ABC):
         self.output_seconds = 0.0
         self._shared = shared
         self._errors = 0
+        # The totals of zones and lines are those after the last record that was consumed.
+        self._tallied: tuple[Sequence[Tally], int] = (), 0
+        self._film: Film | None = None
         self._first_error: str | None = None
         self._planning = threading.Lock()
         # Made when first needed, so that the many files that wait take little memory.
@@ -116,6 +132,11 @@ class SourceRun(ABC):
     @abstractmethod
     def cancel(self, reason: str) -> None:
         """Settle now, and end soon. Safe from any thread."""
+
+    @property
+    @abstractmethod
+    def frame_seconds(self) -> float:
+        """The nominal time between frames, once there has been one."""
 
     @property
     def processed(self) -> int:
@@ -149,6 +170,20 @@ class SourceRun(ABC):
         self._shared.device.copies.allow("pixels", f"{software_reason}")
         return self._shared.device.adopt(picture)
 
+    def _new_burst(
+        self, plan: Plan, numbers: list[int], times: list[float], pictures: list[Picture]
+    ) -> Burst:
+        """Counts the frames as entered or skipped."""
+        shared = self._shared
+        burst = Burst(self.name, numbers, times, pictures, shared.device)
+        burst.keeps_pictures = bool(plan.videos or plan.crops or shared.with_images)
+        plan.selection.thin(burst, shared.renderer)
+        self.entered += len(burst.numbers)
+        if burst.left_out:
+            self.skipped += burst.left_out
+            self.still += burst.still
+        return burst
+
     def _running_flow(self) -> Flow:
         self._flow = self._flow or Flow(self._done, self._shared.deliver)
         return self._flow
@@ -169,8 +204,23 @@ class SourceRun(ABC):
             self.crops_skipped += passage.burst.crops_skipped
             self.at_max_objects += passage.burst.at_max_objects
             self.inference_seconds += (delivery.made_at - passage.entered_at) * len(passage.burst)
+            if passage.burst.keeps_pictures:
+                self._use_pictures(records, passage)
             self._complete(delivery, passage)
-        self._deliver(delivery)
+        if self._film:
+            self._film.put(delivery, passage)
+        else:
+            self._deliver(delivery)
+
+    def _use_pictures(self, records: Records, passage: Passage) -> None:
+        shared, burst, plan = self._shared, passage.burst, passage.plan
+        pictures = [burst.given_pictures[place] for place in burst.places]
+        if shared.with_images:
+            records.images = [Image(picture, shared.renderer) for picture in pictures]
+        if plan.crops and shared.studio.folder:
+            save_crops(records, pictures, plan.crops, shared.renderer, shared.studio.folder)
+        if plan.videos and not self._film:
+            self._film = Film(self, shared.studio, self._deliver)
 
     def _deliver(self, delivery: Delivery) -> None:
         self._shared.deliver(delivery)
@@ -182,6 +232,8 @@ class SourceRun(ABC):
     def count(self, records: Records, start: int, end: int) -> None:
         """These of the records have reached the consumer."""
         self.consumed += end - start
+        if end > start:
+            self._tallied = records.tallies, end - 1
         for index in records.extras:
             if start <= index < end and (error := records.error(index)):
                 self._errors += 1
@@ -222,4 +274,12 @@ class SourceRun(ABC):
             "failed": entered - processed if self.settled else self._errors,
             "crops_skipped": self.crops_skipped,
             "at_max_objects": self.at_max_objects,
-        }
+            "still": self.still,
+        } | self._outputs_report()
+
+    def _outputs_report(self) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        tallies, frame = self._tallied
+        for tally in tallies:
+            report.setdefault(f"{tally.figure.KIND}s", {})[tally.figure.name] = tally.totals(frame)
+        return report | {"videos": self._film.report()} if self._film else report

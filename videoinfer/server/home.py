@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 
 from ..cache import write_atomically
-from ..errors import OutputError, SettingsError
-from ..jobs.folder import OutputFolder, writing
+from ..errors import OutputError, SettingsError, writing
+from ..jobs.folder import OutputFolder
 from ..jobs.ledger import STATE_FOLDER, Ledger
 from ..jobs.rotation import LiveResults
 from ..media.names import quoted

@@ -14,9 +14,9 @@ from itertools import count
 
 from ..devices.base import Device
 from ..errors import describe_error
+from ..models.renderer import Renderer
 from ..runtime.live_run import LiveRun, Snapshot
 from .broadcast import encode_result
-from .renderer import Renderer
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ class ModelFinder:
     """Knows what a script's names mean: files beside it, and its plugins' heads."""
 
     def __init__(self, folder: Path, plugins: dict[str, Any]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._heads = {name: item for name, item in plugins.items() if isinstance(item, type)}
         # Also lets a source join after the file of a loaded model has gone.
         self._found: dict[str, str] = {}
@@ -46,7 +46,7 @@ class ModelFinder:
         if file == hub.DEFAULT_MODEL or file.startswith("hf:"):
             return file
         if file not in self._found:
-            given = self._folder / file
+            given = self.folder / file
             try:
                 # A link keeps its name: the model's own name and its settings file come from it.
                 path = given.parent.resolve() / given.name

@@ -79,6 +79,7 @@ def _frame_fields(frame: RuleFrame) -> dict[str, Any]:
         "objects": [_object_fields(found) for found in frame.objects],
         "attributes": _answers(frame.attributes),
         "segmentation": _answers(frame.segmentation),
+        "events": for_lua(frame.events),
     }
 
 
@@ -93,6 +94,7 @@ def _object_fields(found: RuleObject) -> dict[str, Any]:
         "predicted": bool(found.predicted),
         "keypoints": None if found.keypoints is None else for_lua(found.keypoints),
         "attributes": _answers(found.attributes),
+        "zones": for_lua(found.zones),
     }
 
 

@@ -120,6 +120,8 @@ class _Replay:
                 arguments.append(self._callback(value, origin))
             else:
                 arguments.append(keywords({parameter.name: value}, self._option)[parameter.name])
+        if call.name == "video" and isinstance(options.get("font"), str):
+            options["font"] = str(self._models.folder / options["font"])
         branch = self._result(call.target)
         branch._draft.origin = lambda: origin
         # An option named like a parameter would be a TypeError.

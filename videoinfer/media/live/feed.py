@@ -94,6 +94,11 @@ class Feed:
         return self._sequence.frames
 
     @property
+    def frame_seconds(self) -> float:
+        """The nominal time between frames, once there has been one."""
+        return self._sequence.frame_seconds
+
+    @property
     def skipped(self) -> int:
         return self._sequence.skipped
 

@@ -60,6 +60,7 @@ class Sequence:
         # The indices of the packets in the decoder, oldest first.
         self._held: dict[int, None] = {}
         self._timestamps: Timestamps
+        self.frame_seconds: float
         self._key: tuple[int, int | None] | None = None
         self._at_first_key = False
         self._new_extradata: Any = None
@@ -84,6 +85,7 @@ class Sequence:
                 self.needs_key = False
                 self._key = keyframe.index, keyframe.timestamp
                 track = keyframe.track
+                self.frame_seconds = track.frame_seconds
                 self._timestamps = Timestamps.of_stream(track.frame_seconds, track.tick_seconds)
         return True
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
-from ...models.rows import Rows, place
+from ...models.rows import Rows, place, whole_pixels
 from ...pictures import PictureFormat
 from ..batching import Batcher, Receiver, Request
 from ..burst import Block, Burst, Flags, Indices
 from .carrying import forget_dead_tracks
-from .targets import Area, Pick, whole_pixels
+from .targets import Area, Pick
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +81,8 @@ class AskFrames(_Ask):
             )
         _, size, template = self._placed
         due = [number % self.options.every == 0 for number in burst.numbers]
+        if self.area.gate is not None:
+            due = [a and b for a, b in zip(due, burst.moving[self.area.gate], strict=True)]
         if self._last is None or self._last[0] != due:
             ran = np.array(due)
             rows = np.frombuffer(template.tobytes() * sum(due), template.dtype)
@@ -123,14 +125,9 @@ class AskCrops(_Ask):
 
         frames, request = block.frames[rows], None
         if len(rows):
-            boxes = block.objects.xyxy[rows].astype(float)
-            if options.pad:
-                margins = (boxes[:, 2:] - boxes[:, :2]) * options.pad
-                boxes += np.hstack([-margins, margins])
+            boxes = whole_pixels(block.objects.xyxy[rows].astype(float), burst.format, options.pad)
             size = self.input_size(burst.format)
-            table = place(
-                burst.format, whole_pixels(boxes, burst.format), size, self.model.settings
-            )
+            table = place(burst.format, boxes, size, self.model.settings)
             request = self._submit(burst, receiver, frames, table, size, self.pick.depth)
         burst.waiting[self.node] = Asked(request, frames, ran, rows, seen)
         return True

@@ -58,6 +58,7 @@ class RuleStep:
             objects=[copy for _, _, copy in members],
             attributes=deepcopy(extras.get("attributes", {})),
             segmentation=deepcopy(extras.get("segmentation", {})),
+            events=deepcopy(extras["events"]) if "events" in extras else [],
             state=self.state,
         )
         try:
@@ -75,8 +76,8 @@ class RuleStep:
                 self.state.update(frame.state)
         if frame.tags:
             burst.field(index, "attributes").update(frame.tags)
-        if frame.events:
-            burst.field(index, "events", list).extend(frame.events)
+        if frame.emitted:
+            burst.field(index, "events", list).extend(frame.emitted)
         for block, row, copy in members:
             for name, tag in copy.tags.items():
                 block.set_answers(name, [row], [tag])
@@ -97,6 +98,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
     predicted = [False] * count if objects.predicted is None else objects.predicted.tolist()
     keypoints = [None] * count if objects.keypoints is None else objects.keypoints.tolist()
     columns = objects.attributes.items()
+    zones = [(name, seconds.tolist()) for name, seconds in objects.dwell_seconds.items()]
     return [
         RuleObject(
             box=boxes[row],
@@ -107,6 +109,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
             track_id=tracks[row] if tracks[row] >= 0 else None,
             predicted=predicted[row],
             keypoints=None if predicted[row] else keypoints[row],
+            zones={name: round(seconds[row], 3) for name, seconds in zones if seconds[row] >= 0},
             attributes={
                 name: deepcopy(item[row]) for name, item in columns if item[row] is not None
             },

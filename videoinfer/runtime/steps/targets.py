@@ -11,27 +11,23 @@ from numpy.typing import NDArray
 
 from ...graph.nodes import RegionOptions, TilesOptions, WhereOptions
 from ...models.loaded import LoadedModel
+from ...models.rows import whole_pixels
 from ...pictures import PictureFormat
-from ..burst import Burst, Indices
-
-
-def whole_pixels(boxes: NDArray[Any], format: PictureFormat) -> NDArray[Any]:
-    """Each box as at least one whole pixel inside the frame."""
-    sides = np.array([format.width, format.height])
-    near = np.minimum(np.maximum(np.rint(boxes[:, :2]), 0), sides - 1)
-    return np.hstack([near, np.minimum(np.maximum(np.rint(boxes[:, 2:]), near + 1), sides)])
+from ..burst import Burst, Flags, Indices
 
 
 @dataclass(frozen=True)
 class Area:
-    """A box in fractions of the frame, perhaps cut into tiles."""
+    """A box in fractions of the frame, perhaps cut into tiles, or behind a `motion` node."""
 
     box: tuple[float, ...] = (0, 0, 1, 1)
     tiles: TilesOptions | None = None
+    gate: int | None = None
 
     def within(self, region: RegionOptions) -> Area:
         corner, extent = np.array(self.box[:2]), np.subtract(self.box[2:], self.box[:2])
-        return Area(tuple((np.reshape(region.box, (2, 2)) * extent + corner).ravel().tolist()))
+        box = np.reshape(region.box, (2, 2)) * extent + corner
+        return replace(self, box=tuple(box.ravel().tolist()))
 
     def regions(self, format: PictureFormat) -> NDArray[Any]:
         boxes = np.array([self.box]) * ([format.width, format.height] * 2)
@@ -52,6 +48,7 @@ class Pick:
     Attributes:
         model: The one that finds them.
         depth: How many models have led to them.
+        gate: The `motion` node that they are behind.
         tracker: The node that has tracked them.
         predicts: Whether it fills in the frames that the model skips.
         embedding: The attribute that holds their embeddings.
@@ -61,6 +58,7 @@ class Pick:
     node: int
     model: LoadedModel
     depth: int
+    gate: int | None = None
     filters: tuple[tuple[WhereOptions, NDArray[np.bool_] | None], ...] = ()
     tracker: int | None = None
     predicts: bool = False
@@ -82,9 +80,21 @@ class Pick:
     def takes_all(self, burst: Burst) -> bool:
         """True if `rows` would plainly give every row, in its place."""
         block = burst.blocks[self.node]
-        return not (self.filters or burst.extras or block.parents) and (
+        return not (self.filters or block.parents or burst.failed_frames()) and (
             block.dropped is None and block.objects.predicted is None
         )
+
+    def by_frame(
+        self, burst: Burst
+    ) -> tuple[Indices | slice, tuple[NDArray[np.float64], Flags, Indices]]:
+        """The rows, and each frame's time, whether it was searched, and where its rows start."""
+        block = burst.blocks[self.node]
+        rows, detected = slice(None) if self.takes_all(burst) else self.rows(burst), block.ran
+        if failed := burst.failed_frames():
+            detected = detected.copy()
+            detected[failed] = False
+        offsets = np.array([0, *burst.ends(block.frames[rows])])
+        return rows, (np.array(burst.times), detected, offsets)
 
     def rows(self, burst: Burst) -> Indices:
         """In the order of their frames."""
@@ -96,6 +106,8 @@ class Pick:
         for options, wanted in self.filters:
             if wanted is not None:
                 tests.append(wanted[objects.class_id])
+            if options.zone is not None:
+                tests.append(objects.dwell_seconds[options.zone] >= 0)
             limits = [
                 (options.min_score, options.max_score),
                 (options.min_width, options.max_width),

@@ -28,24 +28,18 @@ class TrackStep:
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block = burst.blocks[self.pick.node]
-        objects, detected = block.objects, block.ran
+        objects = block.objects
         if burst.follows_outage:
             self.tracker.lose_all()
-        takes_all = self.pick.takes_all(burst)
-        rows = slice(None) if takes_all else self.pick.rows(burst)
-        if not takes_all and (failed := burst.failed_frames()):
-            detected = detected.copy()
-            detected[failed] = False
+        rows, frames = self.pick.by_frame(burst)
         ids, predictions = self.tracker.update(
-            np.array(burst.times),
-            detected,
-            np.array([0, *burst.ends(block.frames[rows])]),
+            *frames,
             objects.xyxy[rows],
             objects.confidence[rows],
             objects.class_id[rows],
             self._embeddings(block, rows),
         )
-        if takes_all:
+        if isinstance(rows, slice):
             objects.tracker_id = ids
         else:
             if objects.tracker_id is None:

@@ -1,0 +1,102 @@
+"""One source's count of the tracks that cross a line or stay in a zone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .counting_steps import ENTER, IN, LEAVE, RULES, VISIT, compiled_run
+from .figures import ANCHORS, FigureOptions, Tally
+
+
+class Counted(NamedTuple):
+    """
+    Attributes:
+        events: Each with its frame's position in the run.
+        dwell_seconds: For a zone, how long each box has been inside, or NaN.
+    """
+
+    tally: Tally
+    events: list[tuple[int, dict[str, Any]]]
+    dwell_seconds: NDArray[np.float32]
+
+
+class Counter:
+    """For one thread at a time.
+
+    Args:
+        labels: By class id.
+        lost_seconds: The tracker's, or None if the boxes are not tracked.
+    """
+
+    def __init__(
+        self, figure: FigureOptions, labels: Sequence[str], lost_seconds: float | None
+    ) -> None:
+        self._run = compiled_run()
+        self._figure, self._labels = figure, labels
+        is_line, is_tracked = figure.KIND == "line", lost_seconds is not None
+        rules = 0, *ANCHORS[figure.anchor], figure.margin, lost_seconds or 0, is_line, is_tracked
+        self._rules = np.array([rules], RULES)
+        self._visits = np.zeros(0, VISIT)
+        self._totals = np.zeros(len(figure.COUNTS))
+        self._size, self._points = (1, 1), np.array(figure.points, float)
+
+    def update(
+        self,
+        size: tuple[int, int],
+        seconds: NDArray[np.float64],
+        detected: NDArray[np.bool_],
+        offsets: NDArray[np.int64],
+        xyxy: NDArray[np.float32],
+        tracks: NDArray[np.int64],
+        class_id: NDArray[np.int32],
+    ) -> Counted:
+        """A run of frames, as for `StreamTracker.update`. A track of -1 is none."""
+        if size != self._size:
+            self._size, self._points = size, np.array(self._figure.points, float) * size
+        if (room := self._rules.item(0)[0] + len(tracks)) > len(self._visits):
+            self._visits = np.resize(self._visits, 2 * room)
+        state = self._rules, self._visits, self._totals, self._points
+        boxes = np.ascontiguousarray(xyxy), tracks, class_id
+        counts, events, dwell = self._run(*state, *size, seconds, detected, offsets, *boxes)
+        told = [(int(frame), self._event(*rest)) for frame, *rest in events.tolist()]
+        return Counted(Tally(self._figure, counts), told, dwell)
+
+    def _event(
+        self, kind: float, track: float, class_id: float, count: float, stay: float
+    ) -> dict[str, Any]:
+        who = {"name": self._figure.name, "track_id": int(track)}
+        who["label"] = self._labels[int(class_id)]
+        if kind == ENTER:
+            return {"type": "enter", **who, "occupancy": int(count)}
+        if kind == LEAVE:
+            return {
+                "type": "leave",
+                **who,
+                "occupancy": int(count),
+                "dwell_seconds": round(stay, 3),
+            }
+        direction = "in" if kind == IN else "out"
+        return {"type": "cross", **who, "direction": direction, "count": int(count)}
+
+    def tally(self) -> Tally:
+        """As it stands, as a run of one frame."""
+        return Tally(self._figure, self._totals[None].copy())
+
+    def to_data(self) -> dict[str, Any]:
+        """By field name, so that a checkpoint does not depend on how the records are laid out."""
+        visits = self._visits[: self._rules["count"][0]]
+        return {
+            "totals": dict(zip(self._figure.COUNTS, self._totals.tolist(), strict=True)),
+            "visits": {name: visits[name].copy() for name in VISIT.names or ()},
+        }
+
+    def restore(self, data: dict[str, Any]) -> None:
+        self._totals[:] = [data["totals"][name] for name in self._figure.COUNTS]
+        self._visits = np.zeros(len(data["visits"]["id"]), VISIT)
+        for name, values in data["visits"].items():
+            self._visits[name] = values
+        self._rules["count"] = len(self._visits)

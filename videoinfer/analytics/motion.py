@@ -1,0 +1,78 @@
+"""Tells a still scene from a moving one, by the mean brightness of a grid of cells."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from ..pictures import PictureFormat
+
+_CELLS_A_SIDE = 96
+# Smaller cells would not average a codec's noise away.
+_LEAST_CELL_PIXELS = 8
+
+
+class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """See docs/counting.md."""
+
+    threshold: Annotated[float, Meta(gt=0, le=255)] = 8.0
+    min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    hold_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 1.0
+    refresh_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 5.0
+
+
+def grid_of(format: PictureFormat) -> tuple[int, int]:
+    """Rows and columns of cells over the picture as it is stored."""
+    width, height = format.stored_size
+    side = max(_LEAST_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
+    return math.ceil(height / side), math.ceil(width / side)
+
+
+class MotionGate:
+    """Sees one source's frames in order. `box` is the part to watch, in fractions of the frame."""
+
+    def __init__(self, options: MotionOptions, box: tuple[float, ...]) -> None:
+        self._options, self._box = options, box
+        self._window: tuple[PictureFormat, tuple[slice, slice]] | None = None
+        # The cells when they last differed, so that even the slowest change adds up.
+        self._reference: NDArray[np.float32] = np.empty((0, 0), np.float32)
+        self._moved_at = self._passed_at = -math.inf
+
+    def passes(self, format: PictureFormat, cells: NDArray[np.float32], seconds: float) -> bool:
+        """Whether the models should see this frame. `cells` are in levels from 0 to 255."""
+        options, cells = self._options, cells[self._cells_in_box(format)]
+        if cells.shape != self._reference.shape or (
+            np.count_nonzero(np.abs(cells - self._reference) > options.threshold)
+            >= max(1, options.min_share * cells.size)
+        ):
+            self._reference, self._moved_at = cells.copy(), seconds
+        elif (
+            round(seconds - self._moved_at, 6) > options.hold_seconds
+            and round(seconds - self._passed_at, 6) < options.refresh_seconds
+        ):
+            return False
+        self._passed_at = seconds
+        return True
+
+    def _cells_in_box(self, format: PictureFormat) -> tuple[slice, slice]:
+        if not self._window or self._window[0] is not format:
+            shown = np.reshape(self._box, (2, 2)) * (format.width, format.height)
+            stored = shown @ format.to_stored[:2, :2].T + format.to_stored[:2, 2]
+            corners = (stored / format.stored_size * grid_of(format)[::-1]).round(6)
+            (left, top), (right, bottom) = np.floor(corners.min(0)), np.ceil(corners.max(0))
+            self._window = format, np.s_[int(top) : int(bottom), int(left) : int(right)]
+        return self._window[1]
+
+    def to_data(self) -> dict[str, Any]:
+        """Later frames do not change it."""
+        times = {"moved_at": self._moved_at, "passed_at": self._passed_at}
+        return {"reference": self._reference, **times}
+
+    def restore(self, data: dict[str, Any]) -> None:
+        self._reference = data["reference"]
+        self._moved_at, self._passed_at = data["moved_at"], data["passed_at"]

@@ -1,0 +1,231 @@
+"""One annotated video of one source: a file, a series of recordings, or a published stream."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import OutputError, writing
+from ..graph.rule_state import restore_state, save_state
+from ..graph.video_options import VideoOptions
+from ..media.encoding.broadcast import Broadcast
+from ..media.encoding.encoder import Setup
+from ..media.encoding.file import VideoFile, unfinished_path
+from ..media.encoding.options import EncodeOptions
+from ..media.encoding.recording import Recording
+from ..media.names import VIDEO_ENDING, utc_stamp
+from ..media.urls import redact
+from ..overlay.painter import Painter, canvas_size
+from ..overlay.scene import Figure, Scene
+from ..pictures import Picture
+from ..results import Result
+
+log = logging.getLogger(__name__)
+
+Size = tuple[int, int]
+Nv12 = NDArray[np.uint8]
+SetupFor = Callable[[Size, EncodeOptions], Setup]
+AnyWriter = TypeVar("AnyWriter", VideoFile, Recording, Broadcast)
+
+
+class News(NamedTuple):
+    """What a frame's record changes in the drawing. `ran` names the models that ran on it."""
+
+    result: Result
+    ran: Collection[str]
+    figures: Sequence[Figure]
+
+
+@dataclass(slots=True, eq=False)
+class Shot:
+    picture: Picture
+    seconds: float
+    wall_time: float | None
+    news: News | None = None
+
+
+class VideoState(msgspec.Struct, frozen=True):
+    """A video's part of a checkpoint. `file_bytes` is the length of a file's side file."""
+
+    size: Size | None
+    frames: int
+    scene: bytes
+    file_bytes: int | None = None
+
+
+class Video(ABC, Generic[AnyWriter]):
+    """For one thread at a time, apart from `interrupt` and `report`.
+
+    Attributes:
+        target: Its path below the output folder, or its URL without the password.
+        dropped: Frames of a live source that it had no time for.
+    """
+
+    def __init__(self, target: str, options: VideoOptions, setup_for: SetupFor) -> None:
+        self.target = target
+        self.options = options
+        self.scene = Scene(options.draw)
+        self.dropped = 0
+        self.drawing_seconds = 0.0
+        self._setup_for = setup_for
+        self._writer: AnyWriter | None = None
+        self._size: Size | None = None
+        self._frames = 0
+        self._about: dict[str, Any] = dict.fromkeys(["encoder", "software_reason", "message"])
+
+    def add(self, shot: Shot, painter: Painter) -> None:
+        """Inside `Device.working`. Frames of another size than the first are letterboxed."""
+        started = time.monotonic()
+        if shot.news:
+            self.scene.update(*shot.news)
+        self._size = self._size or canvas_size(shot.picture.format)
+        nv12 = painter.paint(shot.picture, self.scene, self._size)
+        self.drawing_seconds += time.monotonic() - started
+        self._write(nv12, shot)
+
+    def _write(self, nv12: Nv12, shot: Shot) -> None:
+        self._opened().write(nv12, shot.seconds)
+        self._frames += 1
+
+    def _opened(self) -> AnyWriter:
+        if self._writer is None:
+            assert self._size
+            self._writer = writer = self._open(self._setup_for(self._size, self.options.encode))
+            self._about |= {"encoder": writer.encoder, "software_reason": writer.software_reason}
+        return self._writer
+
+    @abstractmethod
+    def _open(self, setup: Setup) -> AnyWriter: ...
+
+    def save(self) -> VideoState:
+        return VideoState(self._size, self._frames, save_state(self.scene.to_data()))
+
+    def restore(self, state: VideoState) -> None:
+        self._size, self._frames = state.size, state.frames
+        self.scene.restore(restore_state(state.scene))
+
+    def finish(self, stopped: Callable[[], bool]) -> bool:
+        """The source has been read to its end. False if it was stopped first."""
+        return True
+
+    def interrupt(self) -> None:
+        """Free a call that is waiting."""
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "target": self.target,
+            "frames": self._frames,
+            "dropped": self.dropped,
+        } | self._about
+
+
+class FileVideo(Video[VideoFile]):
+    """`resumable` leaves the side file to the job, which removes it once its ledger is stored."""
+
+    def __init__(
+        self, folder: Path, source: str, options: VideoOptions, setup_for: SetupFor, resumable: bool
+    ) -> None:
+        super().__init__(source + VIDEO_ENDING, options, setup_for)
+        self._path, self._resumable = folder / self.target, resumable
+        self._resume_at: int | None = None
+
+    def _open(self, setup: Setup) -> VideoFile:
+        return VideoFile(self._path, setup, self._resume_at)
+
+    def save(self) -> VideoState:
+        return msgspec.structs.replace(super().save(), file_bytes=self._opened().checkpoint())
+
+    def restore(self, state: VideoState) -> None:
+        super().restore(state)
+        self._resume_at = state.file_bytes
+
+    def finish(self, stopped: Callable[[], bool]) -> bool:
+        return not self._frames or self._opened().finish(stopped)
+
+    def close(self) -> None:
+        was_open = self._writer is not None
+        super().close()
+        if was_open and not self._resumable:
+            with writing(self._path):
+                unfinished_path(self._path).unlink(missing_ok=True)
+
+
+class RecordedVideo(Video[Recording]):
+    """A new file at each multiple of `seconds` in UTC. After a failure it waits for the next."""
+
+    def __init__(
+        self, folder: Path, source: str, options: VideoOptions, setup_for: SetupFor, seconds: int
+    ) -> None:
+        super().__init__(source + VIDEO_ENDING, options, setup_for)
+        self._folder, self._source, self._seconds = folder, source, seconds
+        self._started = -float(seconds)
+
+    def add(self, shot: Shot, painter: Painter) -> None:
+        assert shot.wall_time
+        try:
+            if shot.wall_time // self._seconds != self._started // self._seconds:
+                self._started, self._size, self._about["message"] = shot.wall_time, None, None
+                self.close()
+            super().add(shot, painter)
+        except OutputError as error:
+            self.dropped += 1
+            self._about["message"] = str(error)
+            log.warning("%s: %s. The next file will be tried.", self._source, error)
+
+    def _write(self, nv12: Nv12, shot: Shot) -> None:
+        if self._about["message"]:
+            self.dropped += 1
+        else:
+            super()._write(nv12, shot)
+
+    def _open(self, setup: Setup) -> Recording:
+        # A source may be removed and added again within a second.
+        second = self._started
+        while True:
+            self.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
+            if not os.path.lexists(self._folder / self.target):
+                return Recording(self._folder / self.target, setup)
+            second += 1
+
+
+class PublishedVideo(Video[Broadcast]):
+    def __init__(self, url: str, options: VideoOptions, setup_for: SetupFor, paced: bool) -> None:
+        super().__init__(redact(url), options, setup_for)
+        self._url, self._paced = url, paced
+        self._broadcast: Broadcast | None = None
+
+    def _open(self, setup: Setup) -> Broadcast:
+        self._broadcast = Broadcast(self._url, setup, paced=self._paced)
+        return self._broadcast
+
+    def finish(self, stopped: Callable[[], bool]) -> bool:
+        if self._writer:
+            self._writer.finish()
+        return not stopped()
+
+    def interrupt(self) -> None:
+        if self._broadcast:
+            self._broadcast.interrupt()
+
+    def report(self) -> dict[str, Any]:
+        report = super().report()
+        if broadcast := self._broadcast:
+            lost = broadcast.dropped
+            report |= {"frames": self._frames - lost, "dropped": self.dropped + lost}
+            report["message"] = broadcast.message
+        return report

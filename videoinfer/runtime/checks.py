@@ -1,0 +1,54 @@
+"""Mistakes in a graph that show only once its models are loaded."""
+
+from __future__ import annotations
+
+from ..errors import SettingsError
+from ..graph import nodes
+from ..graph.video_options import VideoOptions
+from ..models.loaded import LoadedModel
+from ..options import unknown
+from .blueprint import Blueprint
+from .steps.targets import Area, Pick
+
+
+def check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> None:
+    options, task, problem = node.options, model.settings.task, None
+    tracked = isinstance(target, Pick) and target.tracker is not None
+    keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
+    if node.model.custom_head and not model.task.finds_objects:
+        keeps = ("best", "vote")
+    if isinstance(target, Area) and target.tiles and not model.task.finds_objects:
+        problem = f"tiles need a model that finds objects, but the task of {model.name} is {task}"
+    elif isinstance(target, Area) and options.pad:
+        problem = "pad widens the crops of objects, and this runs on the frame"
+    elif options.name and model.task.finds_objects:
+        problem = f"name is for attributes, but {model.name} finds objects; set the model's name"
+    elif options.keep != "latest" and not tracked:
+        problem = f"keep = {options.keep!r} needs tracked objects; call track first"
+    elif options.keep != "latest" and options.keep not in keeps:
+        problem = f"keep = {options.keep!r} does not suit {model.name}, whose task is {task}"
+    if problem:
+        raise SettingsError(f"{node.origin}: {problem}")
+
+
+def outputs_of(blueprint: Blueprint) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:
+    """The options of its videos, and of its crops."""
+    videos: dict[str | None, VideoOptions] = {}
+    crops = None
+    for node in blueprint.nodes:
+        if isinstance(node, nodes.Crops):
+            if crops:
+                raise SettingsError(f"{node.origin}: a graph has one crops, for all of its events")
+            crops = node.options
+        elif isinstance(node, nodes.Video):
+            if node.options.url in videos:
+                raise SettingsError(
+                    f"{node.origin}: a source has one video file, and one video for each url"
+                )
+            videos[node.options.url] = node.options
+            tasks = [model.task for model in blueprint.models.values() if model.task.finds_objects]
+            labels = dict.fromkeys(label for task in tasks for label in task.names)
+            for label in node.options.draw.pixelate:
+                if label not in labels:
+                    raise SettingsError(f"{node.origin}: {unknown('label', label, labels)}")
+    return list(videos.values()), crops

@@ -1,0 +1,212 @@
+"""One source's frames on their way into its videos, in order, on the studio's threads.
+
+A file's results wait here for their frames to be encoded, so its credits bound the work and its
+checkpoints cover its videos. A camera's results go on at once, and its videos drop frames.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..analytics.figures import Tally
+from ..errors import OutputError
+from ..graph.rules import UnreadableState
+from ..graph.video_options import VideoOptions
+from ..outputs.video import FileVideo, News, Shot, Video, VideoState
+from ..overlay.painter import Painter
+from ..overlay.scene import Figure
+from .flow import Passage
+from .studio import Studio
+
+if TYPE_CHECKING:
+    from .source import Delivery, SourceRun
+
+log = logging.getLogger(__name__)
+
+# For one camera. They hold decoded frames, on the GPU if there is one.
+_MOST_WAITING_FRAMES = 16
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+
+
+@dataclass(slots=True, eq=False)
+class _Piece:
+    """`missed` is the latest of what the frames that were dropped before it had to tell."""
+
+    delivery: Delivery | None
+    wanted: Sequence[VideoOptions] = ()
+    shots: list[Shot] = field(default_factory=list)
+    missed: News | None = None
+    is_last: bool = False
+
+
+class Film:
+    """
+    Args:
+        deliver: Takes each delivery on from here.
+        saved: The states of its videos, if the source goes on from a checkpoint.
+    """
+
+    def __init__(
+        self,
+        run: SourceRun,
+        studio: Studio,
+        deliver: Callable[[Delivery], None],
+        saved: Sequence[tuple[VideoOptions, VideoState]] = (),
+    ) -> None:
+        self._run, self._studio, self._deliver = run, studio, deliver
+        self._is_live = run.source.is_live
+        self._saved = saved
+        self._videos: dict[str | None, Video[Any]] = {}
+        self._reports: list[dict[str, Any]] | None = None
+        self._lock = threading.Lock()
+        self._pieces: deque[_Piece] = deque()
+        self._missed: News | None = None
+        self._failed = False
+        self._ending = not studio.enrol(self)
+
+    def put(self, delivery: Delivery, passage: Passage | None) -> None:
+        """Each of the source's deliveries, from one thread at a time."""
+        if passage is None:
+            self._queue(_Piece(delivery, is_last=True))
+            return
+        wanted = passage.plan.videos
+        piece = _Piece(delivery, wanted, _shots(delivery, passage) if wanted else [])
+        if self._is_live:
+            self._deliver(delivery)
+            if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MOST_WAITING_FRAMES:
+                self._missed = next((s.news for s in piece.shots[::-1] if s.news), self._missed)
+                for video in list(self._videos.values()):
+                    video.dropped += len(piece.shots)
+                return
+            piece.delivery, piece.missed, self._missed = None, self._missed, None
+        self._queue(piece)
+
+    def abandon(self) -> None:
+        for video in list(self._videos.values()):
+            video.interrupt()
+        self._queue(_Piece(None, is_last=True))
+
+    def _queue(self, piece: _Piece) -> None:
+        with self._lock:
+            if not self._ending:
+                self._ending = piece.is_last
+                self._pieces.append(piece)
+                if len(self._pieces) == 1:
+                    self._studio.schedule(self)
+
+    def take_turn(self, painter: Painter) -> None:
+        piece, started, drawn = self._pieces[0], time.monotonic(), 0.0
+        try:
+            try:
+                if not self._stopped():
+                    drawn = self._play(piece, painter)
+            finally:
+                if piece.is_last:
+                    self._close()
+        except BaseException as error:
+            self._fail(error)
+        self._studio.account(drawn, time.monotonic() - started)
+        # After a stop, a checkpoint or an end would claim frames that were never encoded.
+        if piece.delivery and not self._studio.closed and (self._run.settled or not self._failed):
+            self._deliver(piece.delivery)
+        with self._lock:
+            self._pieces.popleft()
+            if self._pieces:
+                self._studio.schedule(self)
+        if piece.is_last:
+            self._studio.dismiss(self)
+
+    def _stopped(self) -> bool:
+        return self._studio.closed or self._failed or (self._run.settled and not self._is_live)
+
+    def _play(self, piece: _Piece, painter: Painter) -> float:
+        """Gives the seconds that were spent on drawing."""
+        for options, state in self._saved:
+            self._video(options).restore(state)
+        self._saved = ()
+        if piece.is_last:
+            if self._run.finished:
+                for video in self._videos.values():
+                    video.finish(self._stopped)
+            return 0.0
+        videos = [self._video(options) for options in piece.wanted]
+        for url, video in list(self._videos.items()):
+            if video not in videos and not isinstance(video, FileVideo):
+                self._videos.pop(url).close()
+        before = sum(video.drawing_seconds for video in videos)
+        for video in videos if piece.missed else ():
+            video.scene.update(*piece.missed or ())
+        for shot in piece.shots:
+            for video in videos:
+                if self._stopped():
+                    return 0.0
+                with self._studio.device.working():
+                    video.add(shot, painter)
+        if piece.delivery and (checkpoint := piece.delivery.checkpoint):
+            states = [video.save() for video in videos]
+            piece.delivery.checkpoint = replace(checkpoint, videos=states)
+        return sum(video.drawing_seconds for video in videos) - before
+
+    def _video(self, options: VideoOptions) -> Video[Any]:
+        """A new graph changes the drawing at once, and the encoding unless it is a file's."""
+        video = self._videos.get(options.url)
+        if video and video.options.encode != options.encode and not isinstance(video, FileVideo):
+            self._videos.pop(options.url).close()
+            video = None
+        if not video:
+            video = self._studio.open(self._run.source, options, 1 / self._run.frame_seconds)
+            self._videos[options.url] = video
+        video.scene.options = options.draw
+        return video
+
+    def _fail(self, error: BaseException) -> None:
+        self._failed = True
+        is_full = getattr(error.__cause__, "errno", None) in _NO_ROOM
+        if isinstance(error, OutputError | UnreadableState) and not is_full:
+            log.warning("%s: %s", self._run.name, error)
+            self._run.cancel(str(error))
+        else:
+            self._studio.on_error(error)
+
+    def _close(self) -> None:
+        try:
+            for video in self._videos.values():
+                video.close()
+        finally:
+            self._reports, self._videos = self.report(), {}
+
+    def report(self) -> list[dict[str, Any]]:
+        videos = list(self._videos.values())
+        return self._reports or [video.report() for video in videos]
+
+
+def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:
+    burst, records = passage.burst, delivery.records
+    assert records
+    wall_times = burst.given_wall_times or repeat(None)
+    shots = list(map(Shot, burst.given_pictures, burst.given_times, wall_times))
+    for index, place in enumerate(burst.places):
+        result = records.result(index)
+        # A copy, since whoever consumes a camera's results may change them meanwhile.
+        result.objects = result.objects[np.arange(len(result.objects))]
+        finders = passage.plan.finders.items()
+        ran = {name for node, name in finders if burst.blocks[node].ran[index]}
+        shots[place].news = News(result, ran, [_figure(tally, index) for tally in records.tallies])
+    return shots
+
+
+def _figure(tally: Tally, frame: int) -> Figure:
+    figure = tally.figure
+    shown = tally.counts[frame, : 2 if figure.KIND == "line" else 1]
+    return Figure(figure.KIND, figure.name, figure.points, tuple(map(int, shown)))

@@ -1,0 +1,56 @@
+"""Which of a source's frames enter its graph: those that are due, and are not still."""
+
+from __future__ import annotations
+
+from ..analytics.motion import MotionGate
+from ..models.renderer import Renderer
+from .burst import Burst
+
+
+class Selection:
+    """It is used as frames are read, so its gates are ahead of the rest of the plan.
+
+    Attributes:
+        gates: By their nodes.
+        needs_all: Frames that do not enter the graph are needed all the same, for a video.
+    """
+
+    def __init__(self) -> None:
+        self.gates: dict[int, MotionGate] = {}
+        self.needs_all = False
+        self._intervals: dict[int | None, set[int]] = {}
+        self._all_intervals: set[int] = set()
+
+    def add(self, every: int, gate: int | None) -> None:
+        """Something behind this gate, or behind none, runs on every so many frames."""
+        self._intervals.setdefault(gate, set()).add(every)
+        self._all_intervals.add(every)
+
+    def wants(self, frame: int) -> bool:
+        """Whether the picture of the frame with this number is needed."""
+        return self.needs_all or _is_due(frame, self._all_intervals)
+
+    def thin(self, burst: Burst, renderer: Renderer) -> None:
+        """Leave in it only the frames that enter the graph."""
+        if not self.gates and (not self.needs_all or 1 in self._all_intervals):
+            return
+        due = [frame for frame, n in enumerate(burst.numbers) if _is_due(n, self._all_intervals)]
+        if not (self.gates and due):
+            burst.keep_only(due)
+            return
+        cells = renderer.cells([burst.given_pictures[frame] for frame in due])
+        passed = {node: set[int]() for node in self._intervals}
+        for frame, grid in zip(due, cells, strict=True):
+            for node, intervals in self._intervals.items():
+                if _is_due(burst.numbers[frame], intervals) and (
+                    node is None or self.gates[node].passes(burst.format, grid, burst.times[frame])
+                ):
+                    passed[node].add(frame)
+        entering = sorted(set().union(*passed.values()))
+        burst.moving = {node: [f in own for f in entering] for node, own in passed.items()}
+        burst.still = len(due) - len(entering)
+        burst.keep_only(entering)
+
+
+def _is_due(frame: int, intervals: set[int]) -> bool:
+    return 1 in intervals or any(frame % every == 0 for every in intervals)
