@@ -22,6 +22,8 @@ inline void __syncthreads() { swapcontext(running, &scheduler); }
 inline unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
 template <class T> T atomicAdd(T* at, T value) { return std::exchange(*at, *at + value); }
 template <class T> T atomicMax(T* at, T value) { return std::exchange(*at, value > *at ? value : *at); }
+template <class T> T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 static void run_block_with_barriers() {
   const size_t stack_size = 1 << 15;

@@ -18,7 +18,8 @@ from numpy.typing import DTypeLike
 from ..pictures import DevicePicture, HostPicture, Picture
 from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
-Argument = Tensor | np.int32 | np.float32
+# A uint64 is an address on the device, for memory that is not ours.
+Argument = Tensor | np.int32 | np.float32 | np.uint64
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"', re.MULTILINE)
 
 

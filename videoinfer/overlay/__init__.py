@@ -1,0 +1,1 @@
+"""Draws results on pictures, as NV12 for an encoder. See docs/overlay.md."""

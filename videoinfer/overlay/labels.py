@@ -1,0 +1,88 @@
+"""Text on plates, as shapes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .glyphs import Atlas
+from .placement import Placement
+from .shapes import DARK, FIELDS, GLYPH, LIGHT, PAINT, PLATE, SUBPIXELS, Table
+
+MOST_CHARACTERS = 60
+_ROW = struct.Struct(f"{FIELDS}i")
+
+
+def printable(text: str) -> str:
+    """One line, with accents joined to their letters, of a length that can be read."""
+    if not (text.isascii() and text.isprintable()):
+        line = " ".join(unicodedata.normalize("NFC", text[: 8 * MOST_CHARACTERS]).split())
+        text = "".join(filter(str.isprintable, line))
+    return text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS - 1] + "…"
+
+
+def plate_height(text_size: int) -> int:
+    return 2 * round(text_size * 0.68)
+
+
+class Lettering:
+    """Lays out labels in one font, for one placement."""
+
+    def __init__(self, atlas: Atlas, font: str | None, placement: Placement) -> None:
+        self._area = placement.area
+        self._style = atlas, font, placement.text_size, placement.area[2] - placement.area[0]
+        self.height = plate_height(placement.text_size)
+
+    def labels(
+        self,
+        texts: Sequence[str],
+        anchors: ArrayLike,
+        paints: ArrayLike,
+        align: ArrayLike = (0, 0),
+    ) -> Table:
+        """Each with its top left at its anchor, less `align` of its size, or as near as fits."""
+        rows, widths = zip(*[_laid_out(*self._style, text) for text in texts], strict=True)
+        sizes = np.full((len(texts), 2), self.height)
+        sizes[:, 0] = widths
+        corners = np.rint(anchors - sizes * np.asarray(align))
+        corners = np.maximum(np.minimum(corners, self._area[2:] - sizes), self._area[:2])
+        counts = np.array([len(row) // _ROW.size for row in rows])
+        shifts = np.zeros((len(texts), FIELDS), np.int32)
+        shifts[:, :2] = shifts[:, 2:4] = corners * SUBPIXELS
+        shifts[:, PAINT] = np.where(np.bitwise_and(paints, 0xFF) < 128, LIGHT, DARK)
+        table = shifts.repeat(counts, axis=0)
+        table += np.frombuffer(b"".join(rows), np.int32).reshape(-1, FIELDS)
+        table[counts.cumsum() - counts, PAINT] = paints
+        return table
+
+
+@functools.lru_cache(maxsize=8192)
+def _laid_out(atlas: Atlas, font: str | None, size: int, room: int, text: str) -> tuple[bytes, int]:
+    """A plate and its glyphs, without paint and from the plate's corner, and its width."""
+    padding, height, radius = round(size * 0.35), plate_height(size), size // 7
+    glyphs = [atlas.glyph(font, size, character) for character in printable(text)]
+    pens = list(itertools.accumulate([glyph.advance for glyph in glyphs], initial=padding))
+    if pens[-1] + padding > room:
+        ellipsis = atlas.glyph(font, size, "…")
+        kept = sum(pen + ellipsis.advance + padding <= room for pen in pens[1:])
+        glyphs[kept:], pens[kept + 1 :] = [ellipsis], [pens[kept] + ellipsis.advance]
+    width, baseline = round(pens[-1] + padding), round(height / 2 + size * 0.34)
+
+    def row(x0: int, y0: int, x1: int, y1: int, radius: int, kind: int, detail: int) -> bytes:
+        s = SUBPIXELS
+        return _ROW.pack(x0 * s, y0 * s, x1 * s, y1 * s, radius * s, kind, 0, detail)
+
+    rows = [row(radius, radius, width - radius, height - radius, radius, PLATE, 0)]
+    for glyph, pen in zip(glyphs, map(round, pens), strict=False):
+        x0, y0, x1, y1 = glyph.corners
+        if x1 > x0:
+            rows.append(
+                row(pen + x0, baseline + y0, pen + x1, baseline + y1, 0, GLYPH, glyph.start)
+            )
+    return b"".join(rows), width

@@ -1,0 +1,135 @@
+"""Pictures with their scenes on them, as NV12 in host memory."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..devices.base import Device, Tensor
+from ..devices.gpu import GpuDevice, GpuStream, Kernel
+from ..models.rows import upload_rows
+from ..pictures import DevicePicture, HostPicture, Picture
+from .conversion import conversion_of, convert
+from .drawing import Drawing, drawing_of
+from .glyphs import Atlas
+from .placement import Placement, canvas_size, placement_of
+from .scene import Scene
+
+__all__ = ["Painter", "canvas_size"]
+
+_PAINT = Kernel("overlay", "paint_shapes")
+_CONVERT = Kernel("overlay_convert", "convert_picture")
+# In both kernels a thread has 2x2 pixels, and a block a tile of this width and height.
+_TILE, _THREADS = (64, 16), 256
+
+
+class Painter:
+    """For one thread, inside `device.working()`. It may serve any number of scenes."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._on_gpu: GpuPainter | None = None
+        self._canvas = np.zeros((0, 0), np.uint8)
+
+    def paint(self, picture: Picture, scene: Scene, size: tuple[int, int]) -> NDArray[np.uint8]:
+        """Draw on a copy of the picture, which is letterboxed unless `size` is its `canvas_size`.
+
+        Args:
+            size: The even width and height of the canvas.
+
+        Returns:
+            Contiguous NV12 of `(height * 3 // 2, width)`, valid until the next call: upright, in
+            square pixels, and BT.709 of limited range.
+        """
+        width, height = size
+        if min(size) < 2 or width % 2 or height % 2:
+            raise ValueError(f"NV12 needs an even width and height, not {width}x{height}")
+        placement = placement_of(picture.format, size)
+        drawing = drawing_of(scene, placement)
+        if isinstance(picture, HostPicture):
+            return self._paint_on_cpu(picture, placement, drawing, (height * 3 // 2, width))
+        assert isinstance(self._device, GpuDevice)
+        painter = self._on_gpu = self._on_gpu or GpuPainter(self._device.stream())
+        with painter.stream.lock:
+            return painter.download(painter.launch(picture, placement, drawing, size))
+
+    def _paint_on_cpu(
+        self, picture: HostPicture, placement: Placement, drawing: Drawing, shape: tuple[int, int]
+    ) -> NDArray[np.uint8]:
+        from .raster import paint_shapes
+
+        if self._canvas.shape != shape:
+            self._canvas = np.empty(shape, np.uint8)
+        convert(picture, placement, self._canvas)
+        paint_shapes(drawing, self._canvas)
+        return self._canvas
+
+
+class GpuPainter:
+    """`launch` reuses pinned memory, so the stream must be waited for between two of them."""
+
+    def __init__(self, stream: GpuStream) -> None:
+        self.stream = stream
+        self._atlas: Atlas | None = None
+        self._glyph_bytes = 0
+
+    def launch(
+        self, picture: DevicePicture, placement: Placement, drawing: Drawing, size: tuple[int, int]
+    ) -> Tensor:
+        """Queue the painting of a canvas on the device."""
+        stream, (width, height) = self.stream, size
+        shape, grid = (height * 3 // 2, width), (-(-width // _TILE[0]), -(-height // _TILE[1]))
+        canvas, glyphs = stream.scratch("canvas", shape, np.uint8), self._glyphs(drawing.atlas)
+        conversion = conversion_of(picture.format, placement, size)
+        if conversion.is_needless:
+            stream.follow_pictures()
+            pointers, pitches = picture.pointers, picture.pitches
+        else:
+            bare = stream.scratch("bare", shape, np.uint8)
+            row = upload_rows(stream, [picture], conversion.rows)
+            numbers = map(np.int32, (*placement.area, *size))
+            stream.launch(_CONVERT, grid, (_TILE[0] // 2, _TILE[1] // 2), row, bare, *numbers)
+            pointers, pitches = (bare.pointer, bare.pointer + width * height), (width, width)
+        stream.launch(
+            _PAINT,
+            grid,
+            (_THREADS,),
+            *map(np.uint64, pointers),
+            self._table(drawing),
+            glyphs,
+            canvas,
+            *map(np.int32, (*pitches, len(drawing.shapes), width, height)),
+        )
+        return canvas
+
+    def download(self, canvas: Tensor) -> NDArray[np.uint8]:
+        staged = self.stream.pinned("canvas", canvas.shape, np.uint8)
+        try:
+            self.stream.download(canvas, staged, "pixels")
+        finally:
+            # Even if the copy is forbidden, the kernel is still reading the caller's picture.
+            self.stream.wait()
+        return staged
+
+    def _table(self, drawing: Drawing) -> Tensor:
+        """The shapes and then the runs, in one upload."""
+        length = drawing.shapes.size + drawing.runs.size
+        # Powers of two, so that the scratch views are few.
+        room = (1 << max(length.bit_length(), 14),)
+        table = self.stream.scratch("shapes", room, np.int32)
+        if length:
+            staged = self.stream.pinned("shapes", room, np.int32)[:length]
+            np.concatenate([drawing.shapes.ravel(), drawing.runs], out=staged)
+            self.stream.upload(staged, table, "parameters")
+        return table
+
+    def _glyphs(self, atlas: Atlas) -> Tensor:
+        """The device's copy of the atlas, to which only new glyphs are sent."""
+        glyphs = self.stream.scratch("glyphs", atlas.coverage.shape, np.uint8)
+        start, end = self._glyph_bytes if atlas is self._atlas else 0, atlas.used
+        if end > start:
+            part = glyphs.array[start:end]
+            target = Tensor(part, glyphs.pointer + start, part.shape, glyphs.dtype)
+            self.stream.upload(atlas.coverage[start:end], target, "parameters")
+        self._atlas, self._glyph_bytes = atlas, end
+        return glyphs

@@ -1,0 +1,202 @@
+"""What there is to draw on one video, as it stands after the records so far."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..results import Answer, Mask, Objects, Result, join_objects, no_objects
+from .options import DrawOptions
+from .trails import Trails
+
+# The one attribute that held objects keep: all that their answers add to their label.
+CAPTION = "caption"
+_MOST_NOTES = 12
+# After the graph has changed, a model that stays silent for this long has been removed.
+_GRACE_SECONDS = 5.0
+_NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A zone or a line.
+
+    Attributes:
+        points: In fractions of the frame.
+        counts: A zone's `(occupancy,)`, or a line's `(in, out)`. "In" is from the left to the right
+            of someone who walks from the first point to the second.
+    """
+
+    kind: Literal["zone", "line"]
+    name: str
+    points: tuple[tuple[float, float], ...]
+    counts: tuple[int, ...]
+
+
+class Scene:
+    """For one thread at a time. `options` may be reassigned between frames.
+
+    Attributes:
+        size: The width and height of the frame that `objects` and `trails` lie in.
+        notes: By node name, the text of the frame's attributes.
+        regions: By node name and label, the semantic masks.
+        region_colours: A number for each of their labels, in order of first appearance.
+        drawn: Kept here by the painter, until the next change.
+        parts: Kept here by the painter, for as long as it finds a use for them.
+    """
+
+    def __init__(self, options: DrawOptions) -> None:
+        self.options = options
+        self.size, self.time = (1, 1), 0.0
+        self.objects = no_objects()
+        self.trails = Trails()
+        self.figures: tuple[Figure, ...] = ()
+        self.notes: dict[str, str] = {}
+        self.regions: dict[str, dict[str, Mask]] = {}
+        self.region_colours: dict[str, int] = {}
+        self.drawn: Any = None
+        self.parts: dict[object, Any] = {}
+        self._is_known = False
+        self._failed_models: set[str] = set()
+        self._revision = 0
+        self._silent: set[str] = set()
+        self._silent_until = 0.0
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether objects may be anywhere: after a failure, until its models have run again."""
+        return not self._is_known or bool(self._failed_models)
+
+    def update(self, result: Result, ran: Collection[str], figures: Sequence[Figure]) -> None:
+        """Take in a frame's record. What a model outside `ran` found before is held."""
+        self._resize((result.width, result.height))
+        self.time, self.figures, self.drawn = result.time, tuple(figures), None
+        fresh = _drawable(result.objects)
+        renewed = {*ran, *fresh.models.tolist(), *result.attributes, *result.segmentation}
+        outdated = renewed | self._removed(result, renewed)
+
+        self._is_known = result.error is None
+        if self._is_known:
+            self._failed_models -= {*ran, *(outdated - renewed)}
+        else:
+            self._failed_models.update(ran)
+
+        replaced = outdated - ({*result.attributes, *result.segmentation} - {*ran})
+        replaced.update(fresh.models.tolist())
+        held = [
+            row for row, name in enumerate(self.objects.models.tolist()) if name not in replaced
+        ]
+        self.objects = join_objects([self.objects[held], fresh]) if held else fresh
+        self.trails.extend(fresh, result.time, self.options.trail_seconds)
+        self._take_answers(result, outdated)
+
+    def _resize(self, size: tuple[int, int]) -> None:
+        if size != self.size:
+            scale = np.divide(size, self.size, dtype=np.float32)
+            self.objects.xyxy = self.objects.xyxy * np.tile(scale, 2)
+            if self.objects.keypoints is not None:
+                self.objects.keypoints = self.objects.keypoints * np.append(scale, np.float32(1))
+            self.size, self.trails = size, Trails()
+
+    def _removed(self, result: Result, renewed: set[str]) -> set[str]:
+        if result.revision != self._revision:
+            self._revision, self._silent_until = result.revision, result.time + _GRACE_SECONDS
+            self._silent = {*self.objects.models, *self.notes, *self.regions, *self._failed_models}
+        self._silent -= renewed
+        if result.time < self._silent_until:
+            return set()
+        removed, self._silent = self._silent, set()
+        return removed
+
+    def _take_answers(self, result: Result, outdated: set[str]) -> None:
+        notes = {name: text for name, text in self.notes.items() if name not in outdated}
+        notes |= {name: text for name, item in result.attributes.items() if (text := _text(item))}
+        self.notes = dict(list(notes.items())[-_MOST_NOTES:])
+        self.regions = {name: item for name, item in self.regions.items() if name not in outdated}
+        for name, answer in result.segmentation.items():
+            if masks := answer.get("masks"):
+                self.regions[name] = dict(masks)
+                for label in masks:
+                    self.region_colours.setdefault(label, len(self.region_colours))
+
+    def to_data(self) -> dict[str, Any]:
+        """All but the options, as plain values and arrays. The keys are a stored format."""
+        objects, captions = self.objects, self.objects.attributes.get(CAPTION)
+        return {
+            "size": self.size,
+            "time": self.time,
+            "objects": {name: getattr(objects, name) for name in _NUMBERS}
+            | {
+                "labels": objects.labels.tolist(),
+                "models": objects.models.tolist(),
+                "captions": None if captions is None else captions.tolist(),
+                "masks": None if objects.masks is None else list(map(_mask_data, objects.masks)),
+            },
+            "trails": asdict(self.trails),
+            "figures": [asdict(figure) for figure in self.figures],
+            "notes": dict(self.notes),
+            "regions": {
+                name: {label: _mask_data(mask) for label, mask in masks.items()}
+                for name, masks in self.regions.items()
+            },
+            "region_colours": dict(self.region_colours),
+            "is_known": self._is_known,
+            "failed_models": sorted(self._failed_models),
+            "revision": self._revision,
+            "silent": sorted(self._silent),
+            "silent_until": self._silent_until,
+        }
+
+    def restore(self, data: dict[str, Any]) -> None:
+        saved = data["objects"]
+        self.objects = Objects(
+            **{name: saved[name] for name in _NUMBERS},
+            labels=np.array(saved["labels"], object),
+            models=np.array(saved["models"], object),
+        )
+        if saved["captions"] is not None:
+            self.objects.attributes[CAPTION] = np.array(saved["captions"], object)
+        if saved["masks"] is not None:
+            self.objects.masks = np.array([item and _mask(item) for item in saved["masks"]], object)
+        self.size, self.time = (data["size"][0], data["size"][1]), data["time"]
+        self.trails = Trails(**data["trails"])
+        self.figures = tuple(
+            Figure(f["kind"], f["name"], tuple((x, y) for x, y in f["points"]), tuple(f["counts"]))
+            for f in data["figures"]
+        )
+        self.notes, self.region_colours = dict(data["notes"]), dict(data["region_colours"])
+        self.regions = {
+            name: {label: _mask(item) for label, item in masks.items()}
+            for name, masks in data["regions"].items()
+        }
+        self._is_known, self._failed_models = data["is_known"], set(data["failed_models"])
+        self._revision, self._silent = data["revision"], set(data["silent"])
+        self._silent_until, self.drawn = data["silent_until"], None
+
+
+def _drawable(objects: Objects) -> Objects:
+    """A copy, from the far to the near, since an order by score would make labels flicker."""
+    order = objects.xyxy[:, 3].argsort(kind="stable")
+    copy = objects[order[np.isfinite(objects.xyxy[order]).all(axis=1)]]
+    copy.predicted = copy.parent = None
+    if copy.attributes:
+        by_object = zip(*copy.attributes.values(), strict=True)
+        captions = [" ".join(filter(None, map(_text, answers))) for answers in by_object]
+        copy.attributes = {CAPTION: np.array(captions, object)}
+    return copy
+
+
+def _text(answer: Answer | None) -> str:
+    text = answer.get("label", answer.get("text")) if answer else None
+    return str(text) if isinstance(text, str | int | float) else ""
+
+
+def _mask_data(mask: Mask | None) -> dict[str, Any] | None:
+    return None if mask is None else {"toggles": mask._toggles, "shape": mask._shape}
+
+
+def _mask(data: dict[str, Any]) -> Mask:
+    return Mask(data["toggles"], (data["shape"][0], data["shape"][1]))
