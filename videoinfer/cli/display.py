@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -39,6 +39,31 @@ def progress_bar(progress: Callable[[], tuple[float | None, int]]) -> Iterator[N
 
     with Live(get_renderable=redraw, console=messages, refresh_per_second=2, transient=True):
         yield
+
+
+def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
+    """Lines and zones of one name are summed over the sources."""
+    totals = defaultdict[tuple[str, str], Counter[str]](Counter)
+    for source in sources:
+        for kind in ("line", "zone"):
+            for name, counts in source.get(f"{kind}s", {}).items():
+                totals[kind, name].update(counts)
+    lines = [
+        f"line {name}: {n['in']:,} in, {n['out']:,} out"
+        if kind == "line"
+        else f"zone {name}: {n['entered']:,} entered, {n['occupancy']:,} inside at the end"
+        for (kind, name), n in islice(totals.items(), _MOST_ROWS)
+    ]
+    if still := sum(source.get("still", 0) for source in sources):
+        lines.append(f"{still:,} still frames were skipped")
+    videos = [video for source in sources for video in source.get("videos", ())]
+    encoders = Counter((v["encoder"], v["software_reason"]) for v in videos if v["encoder"])
+    for (encoder, reason), count in encoders.most_common(3):
+        how = f"{encoder}, in software: {reason}" if reason else encoder
+        lines.append(f"Videos: {count:,} encoded by {how}")
+    if dropped := sum(video["dropped"] for video in videos):
+        lines.append(f"{dropped:,} frames are missing from videos")
+    return lines
 
 
 def print_closing_table(
@@ -90,6 +115,7 @@ def print_closing_table(
     lines += [
         f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)
     ]
+    lines += _outputs(sources.values())
     if summary["processed"]:
         lines.append(
             f"{summary['processed']:,} frames in {summary['seconds']:.1f} s: "

@@ -68,14 +68,13 @@ class Video(ABC, Generic[AnyWriter]):
 
     Attributes:
         target: Its path below the output folder, or its URL without the password.
-        dropped: Frames of a live source that it had no time for.
     """
 
     def __init__(self, target: str, options: VideoOptions, setup_for: SetupFor) -> None:
         self.target = target
         self.options = options
         self.scene = Scene(options.draw)
-        self.dropped = 0
+        self._dropped = 0
         self.drawing_seconds = 0.0
         self._setup_for = setup_for
         self._writer: AnyWriter | None = None
@@ -130,7 +129,7 @@ class Video(ABC, Generic[AnyWriter]):
         return {
             "target": self.target,
             "frames": self._frames,
-            "dropped": self.dropped,
+            "dropped": self._dropped,
         } | self._about
 
 
@@ -183,13 +182,13 @@ class RecordedVideo(Video[Recording]):
                 self.close()
             super().add(shot, painter)
         except OutputError as error:
-            self.dropped += 1
+            self._dropped += 1
             self._about["message"] = str(error)
             log.warning("%s: %s. The next file will be tried.", self._source, error)
 
     def _write(self, nv12: Nv12, shot: Shot) -> None:
         if self._about["message"]:
-            self.dropped += 1
+            self._dropped += 1
         else:
             super()._write(nv12, shot)
 
@@ -226,6 +225,6 @@ class PublishedVideo(Video[Broadcast]):
         report = super().report()
         if broadcast := self._broadcast:
             lost = broadcast.dropped
-            report |= {"frames": self._frames - lost, "dropped": self.dropped + lost}
+            report |= {"frames": self._frames - lost, "dropped": lost}
             report["message"] = broadcast.message
         return report

@@ -72,6 +72,7 @@ class Film:
         self._lock = threading.Lock()
         self._pieces: deque[_Piece] = deque()
         self._missed: News | None = None
+        self._dropped = 0
         self._failed = False
         self._ending = not studio.enrol(self)
 
@@ -86,8 +87,7 @@ class Film:
             self._deliver(delivery)
             if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MOST_WAITING_FRAMES:
                 self._missed = next((s.news for s in piece.shots[::-1] if s.news), self._missed)
-                for video in list(self._videos.values()):
-                    video.dropped += len(piece.shots)
+                self._dropped += len(piece.shots)
                 return
             piece.delivery, piece.missed, self._missed = None, self._missed, None
         self._queue(piece)
@@ -184,11 +184,12 @@ class Film:
             for video in self._videos.values():
                 video.close()
         finally:
-            self._reports, self._videos = self.report(), {}
+            self._reports = [video.report() for video in self._videos.values()]
+            self._videos = {}
 
     def report(self) -> list[dict[str, Any]]:
-        videos = list(self._videos.values())
-        return self._reports or [video.report() for video in videos]
+        reports = self._reports or [video.report() for video in list(self._videos.values())]
+        return [report | {"dropped": report["dropped"] + self._dropped} for report in reports]
 
 
 def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:

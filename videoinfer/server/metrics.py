@@ -49,7 +49,8 @@ class _Figures(Collector):
         self._scheduler = service.scheduler
 
     def collect(self) -> Iterator[Metric]:
-        for part in (self._sources, self._models, self._queues, self._publishers, self._server):
+        parts = self._sources, self._counts, self._models, self._queues, self._publishers
+        for part in (*parts, self._server):
             yield from part()
 
     def _sources(self) -> Iterator[Metric]:
@@ -75,6 +76,21 @@ class _Figures(Collector):
             buckets = list(zip(_BOUNDS, accumulate(run.latencies.counts.copy()), strict=True))
             latency.add_metric([run.name], buckets, run.latencies.total_seconds)
         yield from (frames, rate, reconnects, state, queued, latency)
+
+    def _counts(self) -> Iterator[Metric]:
+        crossings = _counter(
+            "line_crossings", "Tracks that crossed.", "source", "line", "direction"
+        )
+        entries = _counter("zone_entries", "Tracks that entered.", "source", "zone")
+        occupancy = _gauge("zone_occupancy", "Objects inside now.", "source", "zone")
+        for name, report in self._service.roster.reports().items():
+            for line, counts in report.get("lines", {}).items():
+                for direction, count in counts.items():
+                    crossings.add_metric([name, line, direction], count)
+            for zone, counts in report.get("zones", {}).items():
+                entries.add_metric([name, zone], counts["entered"])
+                occupancy.add_metric([name, zone], counts["occupancy"])
+        yield from (crossings, entries, occupancy)
 
     def _models(self) -> Iterator[Metric]:
         batches = _counter("model_batches", "Batches run.", "model")
