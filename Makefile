@@ -4,7 +4,9 @@ BIN := .venv/bin
 .PHONY: demo test test-gpu lint
 
 demo: .venv/.installed
-	$(BIN)/videoinfer run examples/videos --out results/demo --overwrite
+	$(BIN)/videoinfer run examples/videos --out results/demo --track --video --overwrite
+	$(BIN)/videoinfer report results/demo
+	@ls -1 results/demo/*.annotated.mp4
 
 test: .venv/.dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

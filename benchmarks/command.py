@@ -15,16 +15,21 @@ import pynvml
 from .workload import steady_rate
 
 
-def watch(command: list[object], out: Path | None = None) -> dict:
+def gpu_bytes_used() -> int:
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+
+
+def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True) -> dict:
     """Peak memory in GB, and samples of (seconds since launch, lines in the folder's results)."""
-    pynvml.nvmlInit()
-    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-    idle = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
+    if on_gpu:
+        pynvml.nvmlInit()
+        idle = gpu_bytes_used()
     offsets, lines, samples, gpu_bytes, ram_bytes = {}, 0, [], 0, 0
     started = time.perf_counter()
     process = psutil.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
     while process.poll() is None:
-        gpu_bytes = max(gpu_bytes, pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle)
+        if on_gpu:
+            gpu_bytes = max(gpu_bytes, gpu_bytes_used() - idle)
         ram_bytes = max(ram_bytes, process.memory_info().rss)
         time.sleep(0.05)
         for path in out.glob("*.jsonl*") if out else ():
@@ -42,10 +47,19 @@ def watch(command: list[object], out: Path | None = None) -> dict:
     return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9}
 
 
-def whole_job(videos: Path, out: Path, flags: list[object], frame_count: int) -> tuple[dict, dict]:
-    """The figures of one `videoinfer run` on the GPU, and its summary."""
+def whole_job(
+    videos: Path,
+    out: Path,
+    flags: list[object],
+    frame_count: int,
+    device: str = "cuda",
+    *,
+    zero_copy: bool = True,
+) -> tuple[dict, dict]:
+    """The figures of one `videoinfer run`, and its summary."""
     command = [sys.executable, "-m", "videoinfer", "run", videos, "--out", out, *flags]
-    seen = watch([*command, "--device", "cuda", "--require-zero-copy"], out)
+    command += ["--device", device, *["--require-zero-copy"] * (zero_copy and device != "cpu")]
+    seen = watch(command, out, on_gpu=device != "cpu")
     samples, summary = seen.pop("samples"), json.loads((out / "summary.json").read_bytes())
     if samples[-1][1] != frame_count:
         raise RuntimeError(f"{samples[-1][1]} lines were written for {frame_count} frames")

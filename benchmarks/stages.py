@@ -93,8 +93,13 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
 
 
 def tracking_cost(file: Path, videos: list[Path], engine: str) -> dict[str, float]:
-    """The processor time of the track node inside a running pipeline."""
-    step, seconds = TrackStep.__call__, []
+    with vi.Pipeline(vi.Graph(lambda s: s.infer(file).track()), engine=engine) as pipeline:
+        return step_cost(TrackStep, pipeline, videos)
+
+
+def step_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[str, float]:
+    """The processor time of the steps of one kind inside a running pipeline."""
+    step, seconds = kind.__call__, []
 
     def timed(*arguments) -> bool:
         started = time.thread_time()
@@ -102,7 +107,8 @@ def tracking_cost(file: Path, videos: list[Path], engine: str) -> dict[str, floa
         seconds.append(time.thread_time() - started)
         return done
 
-    with mock.patch.object(TrackStep, "__call__", timed):
-        results = vi.run(videos, model=file, track=True, engine=engine)
-        counts = [len(result.objects) for result in results]
+    with mock.patch.object(kind, "__call__", timed):
+        for video in videos:
+            pipeline.add_source(video)
+        counts = [len(result.objects) for result in pipeline]
     return {"us_per_frame": sum(seconds) / len(counts) * 1e6, "objects": statistics.mean(counts)}

@@ -1,12 +1,16 @@
 """Results that carry their frames."""
 
 import gc
+import runpy
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import videoinfer as vi
 
+from .conftest import ROOT, need
 from .support.clips import COLOURS, Clip
 
 
@@ -57,3 +61,13 @@ def test_planes_are_no_copy_on_a_gpu(cuda, videos, shapes_model):
     del result, luma
     gc.collect()
     assert tensor.shape == (240, 320, 1) and tensor[0, 0, 0].item() == pytest.approx(126, abs=1)
+
+
+def test_the_example_with_supervision(videos, shapes_model, tmp_path):
+    need(find_spec("supervision"), "supervision is not installed")
+    example = runpy.run_path(f"{ROOT}/examples/with_supervision.py")
+    example["main"](videos.folder / "gate/b.mp4", shapes_model, tmp_path)
+    clip, drawn = videos.clips["gate/b.mp4"], np.array(Image.open(tmp_path / "b.mp4.12.jpg"), int)
+    x0, y0, x1, y1 = clip.boxes(12)["rectangle"]
+    np.testing.assert_allclose(drawn[(y0 + y1) // 2, x0 + 20], COLOURS["rectangle"], atol=8)
+    assert np.abs(drawn - clip.shown(12))[y0 - 15 : y0 - 5, x0:x1].mean() > 20

@@ -87,6 +87,7 @@ def run(
                 untagged=untagged_matrix,
                 with_params=write_params,
                 rotate_seconds=rotate_seconds,
+                parquet=parquet,
                 notes={"passed_over": found.passed_over.summary()},
             )
             job.start()

@@ -71,12 +71,15 @@ def serve(
         with reporting(exit_status=2):
             if not all(map(find_spec, _EXTRA_MODULES)):
                 raise SettingsError("to serve, install videoinfer with its [server] extra")
+            if parquet and not out:
+                raise SettingsError("--parquet writes files, so it needs --out")
             if files and not os.path.isdir(files):
                 raise SettingsError(f"--files takes a folder, and {files} is none")
 
             # Imported here, so that --help and a mistyped flag answer at once.
             from ..devices import open_device
             from ..devices.base import CopyCounter
+            from ..jobs.tables import Tables
             from ..runtime.scheduler import Scheduler
             from ..runtime.tuning import Tuning
             from ..server.home import Home
@@ -119,6 +122,8 @@ def serve(
             folder = files and Path(os.path.normpath(files.absolute()))
             service = Service(scheduler, graph_files, home, files=folder, pace=pace)
             stack.callback(service.close)
+            if home and parquet:
+                home.folder.tables = Tables(service.stop)
             service.start(chosen, given)
         status = 1
         try:

@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import logging
+import math
+import time
 from collections.abc import Callable, Iterable
 
 from ..errors import VideoInferError, describe_error
 from ..runtime.scheduler import Scheduler
 from ..runtime.source import STOPPED
+from .folder import OutputFolder
+
+log = logging.getLogger(__name__)
 
 # How long publishers may take over their last messages after a signal.
 STOP_SECONDS = 0.7
+# Likewise for the tables of the last files.
+_TABLE_SECONDS = 0.5
+
+
+def finish_tables(folder: OutputFolder, scheduler: Scheduler) -> None:
+    deadline = math.inf
+
+    def is_too_late() -> bool:
+        nonlocal deadline
+        if scheduler.interrupted:
+            deadline = min(deadline, time.monotonic() + _TABLE_SECONDS)
+        return time.monotonic() > deadline
+
+    tables, folder.tables = folder.tables, None
+    if tables and (unmade := tables.close(is_too_late)):
+        log.warning(
+            "There was no time for %d table(s). The next run with --parquet makes them.", unmade
+        )
 
 
 def run_to_summary(

@@ -116,6 +116,8 @@ class FileResults:
         for name, entry in entries.items():
             if entry.finished and size_of(folder.finished_path(name)) is None:
                 folder.mark_finished(name)
+            elif entry.finished:
+                folder.tabulate(folder.finished_path(name))
         if self._forgotten:
             log.warning(
                 "The results of %d other source(s), such as %s, are from another model or graph. "

@@ -13,7 +13,8 @@ import msgspec
 from ..cache import write_atomically
 from ..errors import writing
 from ..media.encoding.file import unfinished_path
-from ..media.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..media.names import CROPS_ENDING, VIDEO_ENDING
+from .tables import Tables, table_path
 
 
 def size_of(path: Path) -> int | None:
@@ -49,9 +50,15 @@ class LineFile:
 
 
 class OutputFolder:
+    """
+    Attributes:
+        tables: Set it to have a Parquet table made of each file of results.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary_path = path / "summary.json"
+        self.tables: Tables | None = None
 
     def finished_path(self, source_name: str) -> Path:
         return self.path / f"{source_name}.jsonl"
@@ -79,6 +86,11 @@ class OutputFolder:
         self.remove(self.unfinished_video_path(source_name))
         with writing(self.finished_path(source_name)):
             self.unfinished_path(source_name).replace(self.finished_path(source_name))
+        self.tabulate(self.finished_path(source_name))
+
+    def tabulate(self, finished: Path) -> None:
+        if self.tables:
+            self.tables.add(finished)
 
     def remove(self, path: Path) -> None:
         with writing(path):
@@ -93,7 +105,7 @@ class OutputFolder:
             self.unfinished_video_path,
         )
         crops = self.path / f"{source_name}{CROPS_ENDING}"
-        table = self.path / f"{source_name}{TABLE_ENDING}"
+        table = table_path(self.finished_path(source_name))
         for path in (*(path_of(source_name) for path_of in named), table, *crops.glob("*-*.jpg")):
             self.remove(path)
         with suppress(OSError):

@@ -16,12 +16,13 @@ from ..pictures import UntaggedMatrix
 from ..runtime.file_run import FileRun
 from ..runtime.scheduler import PUBLISH_SECONDS, Scheduler
 from ..runtime.tuning import Tuning
-from .ending import STOP_SECONDS, run_to_summary
+from .ending import STOP_SECONDS, finish_tables, run_to_summary
 from .files import FileResults
 from .fingerprint import Fingerprints
 from .folder import OutputFolder
 from .ledger import Ledger
 from .rotation import FLUSH_SECONDS, LiveResults
+from .tables import Tables
 
 
 class Job:
@@ -29,6 +30,7 @@ class Job:
 
     Args:
         rotate_seconds: How often a live source's results go to a new file.
+        parquet: Also write a table for each file of results.
         notes: Further fields for the summary.
     """
 
@@ -45,11 +47,13 @@ class Job:
         untagged: UntaggedMatrix | None = None,
         with_params: bool = False,
         rotate_seconds: int = 3600,
+        parquet: bool = False,
         notes: Mapping[str, Any] | None = None,
     ) -> None:
         self._sources = [source for source in sources if not source.is_live]
         self._live_sources = [source for source in sources if source.is_live]
         self._folder = OutputFolder(out)
+        self._folder.tables = Tables(self.stop) if parquet else None
         self._live = LiveResults(self._folder, rotate_seconds)
         self._live_labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._overwrite = overwrite
@@ -101,6 +105,8 @@ class Job:
         # It would describe files that are about to change.
         folder.remove(folder.summary_path)
         self._files.start(self._ledger, self._scheduler.interrupt)
+        if self._live_sources:
+            self._live.tabulate_earlier()
         self._scheduler.add(self._live_sources, live_blueprints)
 
     def finish(self) -> None:
@@ -109,7 +115,13 @@ class Job:
         Batches may still be running when it returns; `close` waits for them.
         """
         stages = self._write_results, self._live.close, self._flush, self._files.close
-        run_to_summary(self._scheduler, stages, lambda: self._folder.write_summary(self.summary()))
+        run_to_summary(self._scheduler, (*stages, self._finish_tables), self._write_summary)
+
+    def _finish_tables(self) -> None:
+        finish_tables(self._folder, self._scheduler)
+
+    def _write_summary(self) -> None:
+        self._folder.write_summary(self.summary())
 
     def _write_results(self) -> None:
         scheduler, files = self._scheduler, self._files
@@ -142,6 +154,7 @@ class Job:
         self._scheduler.close()
         if hasattr(self, "_files"):
             self._files.close()
+        self._finish_tables()
         if self._ledger:
             self._ledger.close()
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
-from pathlib import Path
 
 from ..errors import SettingsError
 from ..media.names import utc_stamp
@@ -33,26 +31,26 @@ class _Output:
 class LiveResults:
     """Writes on a thread of its own. Files change at multiples of `seconds` in UTC.
 
-    Args:
-        on_closed: Called with each file that will get no more lines.
-
     Attributes:
         writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
     """
 
-    def __init__(
-        self, folder: OutputFolder, seconds: int, on_closed: Callable[[Path], None] | None = None
-    ) -> None:
+    def __init__(self, folder: OutputFolder, seconds: int) -> None:
         if seconds < 1:
             raise SettingsError(f"files cannot rotate every {seconds} seconds")
         self.writing_since: float | None = None
         self._folder = folder
         self._seconds = seconds
-        self._on_closed = on_closed
         self._outputs: dict[object, _Output] = {}
         self._error: Exception | None = None
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def tabulate_earlier(self) -> None:
+        """A crash, or a stop in haste, leaves the last files of a run without their tables."""
+        if self._folder.tables:
+            for path in sorted(self._folder.path.rglob("*.????????T??????Z.jsonl")):
+                self._folder.tabulate(path)
 
     def write(self, source: object, records: Records) -> None:
         """`source` tells apart two that had one name. The records must not change afterwards."""
@@ -115,8 +113,7 @@ class LiveResults:
     def _close_file(self, output: _Output) -> None:
         if output.file:
             output.file.close()
-            if self._on_closed:
-                self._on_closed(output.file.path)
+            self._folder.tabulate(output.file.path)
 
     def _write_waiting(self, output: _Output) -> None:
         def kind(records: Records) -> tuple[float, int, int, int]:

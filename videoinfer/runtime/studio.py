@@ -31,6 +31,11 @@ log = logging.getLogger(__name__)
 _MOST_CODEC_THREADS = 16
 
 
+def codec_threads(videos_at_once: float) -> int:
+    """An encoder's threads wait for one another, so a few more than the cores fill them."""
+    return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MOST_CODEC_THREADS)
+
+
 class Studio:
     """Its threads start with the first videos. Thread-safe.
 
@@ -92,9 +97,7 @@ class Studio:
         def setup_for(size: video.Size, encode: EncodeOptions) -> Setup:
             gpu = self.device.index if isinstance(self.device, GpuDevice) else None
             at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-            # An encoder's threads wait for one another, so a few more than the cores fill them.
-            threads = min(math.ceil(1.5 * cpu_count() / max(at_once, 1)), _MOST_CODEC_THREADS)
-            return Setup(size, rate, encode, gpu, threads)
+            return Setup(size, rate, encode, gpu, codec_threads(at_once))
 
         if url := options.url_for(source.name):
             return video.PublishedVideo(url, options, setup_for, paced=not source.is_live)

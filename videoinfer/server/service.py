@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import VideoInferError
 from ..graph.builder import Graph
-from ..jobs.ending import STOP_SECONDS, run_to_summary
+from ..jobs.ending import STOP_SECONDS, finish_tables, run_to_summary
 from ..jobs.rotation import FLUSH_SECONDS
 from ..media.sources import Pace, Source
 from ..runtime.scheduler import Scheduler
@@ -71,6 +71,7 @@ class Service:
         if self._home:
             # It would describe an earlier run.
             self._home.folder.remove(self._home.folder.summary_path)
+            self._home.results.tabulate_earlier()
         if self.reloader.files.script:
             self._watcher.start()
         self._heartbeat = time.monotonic()
@@ -100,7 +101,7 @@ class Service:
     def finish(self) -> None:
         """Consume results, and at the end write the summary, whatever happens."""
         stages = self._consume, self.over.set, self._close_files, self._close_publishers
-        run_to_summary(self.scheduler, stages, self._write_summary)
+        run_to_summary(self.scheduler, (*stages, self._finish_tables), self._write_summary)
 
     def _consume(self) -> None:
         scheduler, results = self.scheduler, self._home and self._home.results
@@ -128,6 +129,10 @@ class Service:
         if self._home:
             self._home.results.close()
 
+    def _finish_tables(self) -> None:
+        if self._home:
+            finish_tables(self._home.folder, self.scheduler)
+
     def _close_publishers(self) -> None:
         self.scheduler.publishers.close(STOP_SECONDS)
 
@@ -144,6 +149,7 @@ class Service:
         self.over.set()
         self.snapshots.close()
         self.scheduler.close()
+        self._finish_tables()
         if self._watcher.is_alive():
             self._watcher.join()
         self.changes.shutdown(cancel_futures=True)
