@@ -152,3 +152,28 @@ def test_a_removed_camera_s_own_publisher_goes_too(shapes_model, tmp_path):
 def test_a_url_given_in_place_of_a_list(flags):
     outcome = command("run", "--sources", "rtsp://me:s3cret@127.0.0.1/1", *flags)
     assert outcome.exit_code == 2 and "s3cret" not in outcome.output
+
+
+def test_many_files_that_wait_for_a_broker_hold_up_no_camera(shapes_model, tmp_path, out):
+    def lines():
+        return sum(content.count(b"\n") for content in results(out, "*Z.jsonl").values())
+
+    first = Clip(frames=1, size=(80, 80)).write(tmp_path / "in" / "0.mp4")
+    for number in range(1, 140):
+        first.with_stem(str(number)).write_bytes(first.read_bytes())
+    script = tmp_path / "graph.lua"
+    script.write_text(f"""function graph(stream)
+        stream:infer(vi.model {{ file = [[{shapes_model}]], size = 96 }})
+        if stream.name:match "mp4$" then
+          stream:publish {{ url = "mqtt://127.0.0.1:{free_port()}" }}
+        end
+        end""")
+    with MediaMtx() as server, Camera(server.url("gate")) as camera:
+        job = start_command("run", camera.url, first.parent, "--graph", script, "--out", out)
+        try:
+            wait_for(lambda: len(results(out, "*.part")) == 140)
+            before = lines()
+            wait_for(lambda: lines() > before + 20)
+        finally:
+            job.kill()
+            job.join()

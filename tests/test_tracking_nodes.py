@@ -217,3 +217,11 @@ def test_a_rule_may_close_the_pipeline(video, shapes_model):
         pipeline.add_source(video)
         assert list(pipeline) == []
     assert pipeline.summary()["sources"]["a.mp4"]["status"] == "failed"
+
+
+def test_tracks_start_anew_at_another_frame_size(shapes_model, tmp_path):
+    path, still = tmp_path / "a.ts", {"frames": 5, "container": "mpegts"}
+    parts = [Clip(size=size, **still).write(path).read_bytes() for size in [(320, 240), (336, 252)]]
+    path.write_bytes(b"".join(parts))
+    results = vi.run(path, model=shapes_model, track=True, device="cpu")
+    assert [sorted(result.objects.tracker_id) for result in results] == [[0, 1]] * 5 + [[2, 3]] * 5

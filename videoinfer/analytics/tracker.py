@@ -49,6 +49,7 @@ class StreamTracker:
         self._tracks = np.zeros(0, TRACK)
         # Each track's running mean of embeddings.
         self._looks = np.zeros((0, 0), np.float32)
+        self._frame_size: tuple[int, int] | None = None
 
     def update(
         self,
@@ -99,6 +100,13 @@ class StreamTracker:
         """As a frame without boxes would, so that tracks expire over a long gap."""
         self._tracks["active"] = False
 
+    def see_frames_of(self, size: tuple[int, int]) -> None:
+        """At another size, a track's pixels may hold another object, so all start anew."""
+        if size != self._frame_size:
+            if self._frame_size:
+                self._stream["count"], self._stream["started"] = 0, False
+            self._frame_size = size
+
     def live_ids(self) -> NDArray[np.int64]:
         """The ids that can still appear: those of active and lost tracks."""
         ids: NDArray[np.int64] = self._tracks["id"][: self._stream["count"][0]]
@@ -112,6 +120,7 @@ class StreamTracker:
             "started": bool(self._stream["started"][0]),
             "tracks": {name: self._tracks[name][:count].copy() for name in TRACK.names or ()},
             "looks": self._looks[:count].copy(),
+            "frame_size": self._frame_size,
         }
 
     def restore(self, data: dict[str, Any]) -> None:
@@ -124,6 +133,7 @@ class StreamTracker:
         for name, value in ("count", count), ("next_id", data["next_id"]):
             self._stream[name] = value
         self._stream["started"] = data["started"]
+        self._frame_size = data.get("frame_size")
 
 
 class Tracker:

@@ -7,7 +7,6 @@ the ledger never claims more than there is, and what lies beyond is cut off and 
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable
 
@@ -41,32 +40,44 @@ class Keeper:
         self._folder = folder
         self._ledger = ledger
         self._on_error = on_error
-        self._entries = queue.Queue[Entry | None](_MOST_WAITING)
+        self._changed = threading.Condition()
+        self._waiting: list[Entry] = []
+        self._at_brokers = self._closing = False
         self._thread = threading.Thread(target=self._work, name="videoinfer-keeper", daemon=True)
         self._thread.start()
 
     def keep(self, entry: Entry) -> None:
         """Its results must have been written."""
-        self._entries.put(entry)
+        with self._changed:
+            # Cameras share the caller's thread. A broker's own queue bounds what waits for it.
+            self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING or self._at_brokers)
+            self._waiting.append(entry)
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Store what is waiting."""
-        self._entries.put(None)
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
         self._thread.join()
 
     def _work(self) -> None:
-        while True:
-            waiting = [self._entries.get() for _ in range(max(1, self._entries.qsize()))]
-            self.unstored |= {entry.name: entry for entry in waiting if entry}
-            if self.unstored and not self.error and self._published():
+        is_last = False
+        while not is_last:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closing)
+                self.unstored |= {entry.name: entry for entry in self._waiting}
+                self._waiting, self._at_brokers, is_last = [], True, self._closing
+                self._changed.notify_all()
+            is_ready = self.unstored and not self.error and self._published()
+            self._at_brokers = False
+            if is_ready:
                 try:
                     self._store(self.unstored)
                     self.unstored = {}
                 except Exception as error:
                     self.error = error
                     self._on_error()
-            if waiting[-1] is None:
-                return
 
     def _store(self, entries: dict[str, Entry]) -> None:
         for name, entry in entries.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from .blueprint import Blueprint
 from .plan import Plan
 from .store import ModelStore
 from .studio import Studio
+
+log = logging.getLogger(__name__)
 
 Models = dict[ModelSpec, LoadedModel]
 
@@ -51,8 +54,16 @@ def draw(
         )
         for nodes in distinct
     ]
+    maskless: set[str] = set()
     for blueprint in blueprints:
-        Plan(blueprint)
+        if Plan(blueprint).videos:
+            maskless |= {
+                model.name
+                for model in blueprint.models.values()
+                if model.settings.task == "semantic" and not model.settings.masks
+            }
+    for name in sorted(maskless):
+        log.warning("%s is not drawn in videos unless its setting `masks` is true", name)
     if any(source.is_live for source in sources):
         store.warm_up(models.values())
     # Only now, so that a graph with a mistake connects to nothing.

@@ -31,6 +31,7 @@ class TrackStep:
         objects = block.objects
         if burst.follows_outage:
             self.tracker.lose_all()
+        self.tracker.see_frames_of((burst.format.width, burst.format.height))
         rows, frames = self.pick.by_frame(burst)
         ids, predictions = self.tracker.update(
             *frames,
