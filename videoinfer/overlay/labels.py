@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import struct
 import unicodedata
@@ -16,13 +15,16 @@ from .placement import Placement
 from .shapes import DARK, FIELDS, GLYPH, LIGHT, PAINT, PLATE, SUBPIXELS, Table
 
 MOST_CHARACTERS = 60
+# Accents and control characters take no room, so more is read than is shown.
+_MOST_READ = 8 * MOST_CHARACTERS
+_MOST_REMEMBERED = 8192
 _ROW = struct.Struct(f"{FIELDS}i")
 
 
 def printable(text: str) -> str:
     """One line, with accents joined to their letters, of a length that can be read."""
     if not (text.isascii() and text.isprintable()):
-        line = " ".join(unicodedata.normalize("NFC", text[: 8 * MOST_CHARACTERS]).split())
+        line = " ".join(unicodedata.normalize("NFC", text).split())
         text = "".join(filter(str.isprintable, line))
     return text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS - 1] + "…"
 
@@ -35,8 +37,8 @@ class Lettering:
     """Lays out labels in one font, for one placement."""
 
     def __init__(self, atlas: Atlas, font: str | None, placement: Placement) -> None:
-        self._area = placement.area
-        self._style = atlas, font, placement.text_size, placement.area[2] - placement.area[0]
+        self._atlas, self._area = atlas, placement.area
+        self._style = font, placement.text_size, placement.area[2] - placement.area[0]
         self.height = plate_height(placement.text_size)
 
     def labels(
@@ -47,7 +49,7 @@ class Lettering:
         align: ArrayLike = (0, 0),
     ) -> Table:
         """Each with its top left at its anchor, less `align` of its size, or as near as fits."""
-        rows, widths = zip(*[_laid_out(*self._style, text) for text in texts], strict=True)
+        rows, widths = zip(*map(self._label, texts), strict=True)
         sizes = np.full((len(texts), 2), self.height)
         sizes[:, 0] = widths
         corners = np.rint(anchors - sizes * np.asarray(align))
@@ -61,8 +63,15 @@ class Lettering:
         table[counts.cumsum() - counts, PAINT] = paints
         return table
 
+    def _label(self, text: str) -> tuple[bytes, int]:
+        known, key = self._atlas.labels, (self._style, text[:_MOST_READ])
+        if not (label := known.get(key)):
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            label = known[key] = _laid_out(self._atlas, *self._style, key[1])
+        return label
 
-@functools.lru_cache(maxsize=8192)
+
 def _laid_out(atlas: Atlas, font: str | None, size: int, room: int, text: str) -> tuple[bytes, int]:
     """A plate and its glyphs, without paint and from the plate's corner, and its width."""
     padding, height, radius = round(size * 0.35), plate_height(size), size // 7

@@ -75,23 +75,25 @@ class Scene:
         self._resize((result.width, result.height))
         self.time, self.figures, self.drawn = result.time, tuple(figures), None
         fresh = _drawable(result.objects)
-        renewed = {*ran, *fresh.models.tolist(), *result.attributes, *result.segmentation}
-        outdated = renewed | self._removed(result, renewed)
+        finders, answered = (
+            {*ran, *fresh.models.tolist()},
+            {*result.attributes, *result.segmentation},
+        )
+        removed = self._removed(result, finders | answered)
 
         self._is_known = result.error is None
         if self._is_known:
-            self._failed_models -= {*ran, *(outdated - renewed)}
+            self._failed_models -= {*ran, *removed}
         else:
             self._failed_models.update(ran)
 
-        replaced = outdated - ({*result.attributes, *result.segmentation} - {*ran})
-        replaced.update(fresh.models.tolist())
+        replaced = finders | removed
         held = [
             row for row, name in enumerate(self.objects.models.tolist()) if name not in replaced
         ]
         self.objects = join_objects([self.objects[held], fresh]) if held else fresh
         self.trails.extend(fresh, result.time, self.options.trail_seconds)
-        self._take_answers(result, outdated)
+        self._take_answers(result, {*ran, *answered, *removed})
 
     def _resize(self, size: tuple[int, int]) -> None:
         if size != self.size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import dataclass, field
 
@@ -44,11 +45,15 @@ class Trails:
         tracks, points = tracks[order], np.concatenate([self.points, heads])[order]
         # Each track's last point is its head, if it is among the objects.
         lasts = order[tracks.searchsorted(tracks[:-1], "right") - 1] - len(self.tracks)
-        [starts] = np.nonzero(
-            (tracks[1:] == tracks[:-1]) & (lasts >= 0) & (order[:-1] < len(self.tracks))
-        )
+        is_step = (tracks[1:] == tracks[:-1]) & (points[1:] != points[:-1]).any(axis=1)
+        [starts] = np.nonzero(is_step & (lasts >= 0) & (order[:-1] < len(self.tracks)))
         ends = points[starts[:, None] + (0, 1)]
         return ends, rows[lasts[starts]], time - self.times[order[starts]]
+
+
+@functools.lru_cache(maxsize=256)
+def _number_of(model: str) -> int:
+    return zlib.crc32(model.encode(errors="replace")) << 31
 
 
 def _tracked(objects: Objects) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.float32]]:
@@ -56,7 +61,7 @@ def _tracked(objects: Objects) -> tuple[NDArray[np.intp], NDArray[np.int64], NDA
     assert objects.tracker_id is not None
     [rows] = np.nonzero(objects.tracker_id >= 0)
     # The trackers of two models may give out the same ids.
-    models = [zlib.crc32(model.encode()) << 31 for model in objects.models[rows].tolist()]
+    models = list(map(_number_of, objects.models[rows].tolist()))
     boxes = objects.xyxy[rows]
     boxes[:, 2] = (boxes[:, 0] + boxes[:, 2]) / 2
     return rows, objects.tracker_id[rows] ^ np.array(models, np.int64), boxes[:, 2:]
