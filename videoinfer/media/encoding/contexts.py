@@ -17,7 +17,8 @@ from .tuning import SOFTWARE, Tuning
 
 # BT.709 and limited range both have this number in each of FFmpeg's four lists.
 _BT709_LIMITED = 1
-_SIDES = {"libx264": (2, 16384), "libx265": (16, 16384), "libsvtav1": (4, 8704)}
+# x265 and SVT-AV1 accept smaller frames than one block of 64 pixels, but then corrupt the heap.
+_SIDES = {"libx264": (2, 16384), "libx265": (64, 16384), "libsvtav1": (64, 8704)}
 # What FFmpeg makes of no driver library, of no encoding engine, and of a codec that it lacks.
 _FOR_GOOD = (errno.EPERM, errno.ENOENT, errno.ENOSYS)
 _PLAIN_SIZE = (640, 360)

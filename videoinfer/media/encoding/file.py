@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...errors import OutputError
 from .encoder import Encoder, Setup, Writer
 from .faults import Guard
-from .muxing import MP4_OPTIONS, Muxer
+from .muxing import MP4_OPTIONS, TICKS_PER_SECOND, Coded, Muxer, check_mp4_gap
 from .side_file import SideFile, VideoFormat
 
 # Syncing cannot be interrupted, so it is done in pieces that a slow disk takes in a moment.
@@ -48,6 +48,7 @@ class VideoFile(Writer):
 
     def write(self, nv12: NDArray[np.uint8], seconds: float) -> None:
         with self._guard:
+            check_mp4_gap(self._encoder.last_ticks, seconds)
             for coded in self._encoder.encode(nv12, seconds):
                 self._side.add(coded)
 
@@ -91,13 +92,11 @@ class VideoFile(Writer):
         # FFmpeg's faststart would move the whole file a second time, and could not be stopped.
         options = MP4_OPTIONS | {"moov_size": str(self._index_bytes())}
         muxer, unsynced = Muxer(file, "mp4", options, self._codec), 0
-        # See Note [Encoders count frames].
-        lead = self._side.contents.lead
         with closing(self._side.packets()) as packets:
-            for coded in packets:
+            for coded in _decodable(packets, self._side.contents.lead):
                 if stopped():
                     return False
-                muxer.add(coded._replace(dts=coded.dts - lead), self._encoder.frame_ticks)
+                muxer.add(coded, self._encoder.frame_ticks)
                 unsynced += len(coded.data)
                 if unsynced > _SYNC_BYTES:
                     os.fsync(file.fileno())
@@ -110,6 +109,19 @@ class VideoFile(Writer):
     def _index_bytes(self) -> int:
         """Room for a frame in every table of the index, even if each is a chunk of its own."""
         return 4096 + 48 * self._side.contents.frames
+
+
+def _decodable(packets: Iterable[Coded], lead: int) -> Iterator[Coded]:
+    """With each one decoded before it is shown. See Note [Encoders count frames]."""
+    starts_late = False
+    for index, coded in enumerate(packets):
+        dts = coded.dts - lead
+        if not index:
+            starts_late = coded.pts > TICKS_PER_SECOND // 1000
+        elif starts_late:
+            # FFmpeg misplaces a late start if a B-frame is decoded before time 0.
+            dts = max(dts, index)
+        yield coded._replace(dts=dts)
 
 
 def _sync_folder(folder: Path) -> None:

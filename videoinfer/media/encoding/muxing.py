@@ -7,13 +7,19 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.stream import Stream
+
+from ...errors import OutputError
 
 TICKS_PER_SECOND = 90_000
 MP4_OPTIONS = dict.fromkeys(["video_track_timescale", "movie_timescale"], str(TICKS_PER_SECOND))
 _TICK = Fraction(1, TICKS_PER_SECOND)
 _RAW_FORMATS = {"h264": "h264", "hevc": "hevc", "av1": "obu"}
 _AV1_DELIMITER = b"\x12\x00"
+_START_CODE = b"\0\0\1"
+# The first bytes of a VPS, an SPS and a PPS.
+_HEVC_HEADERS = (b"\x40", b"\x42", b"\x44")
 
 
 class Coded(NamedTuple):
@@ -25,6 +31,12 @@ class Coded(NamedTuple):
     is_keyframe: bool
 
 
+def check_mp4_gap(last_ticks: int | None, seconds: float) -> None:
+    """MP4 has 31 bits for a frame's duration, and FFmpeg would spoil the times in silence."""
+    if last_ticks is not None and seconds - last_ticks / TICKS_PER_SECOND > 6 * 3600:
+        raise OutputError("two frames are over 6 hours apart, which an MP4 cannot hold")
+
+
 class Muxer:
     """One video stream, which is described by its first packet. That must be a keyframe.
 
@@ -33,7 +45,8 @@ class Muxer:
 
     def __init__(self, target: Any, container: str, options: dict[str, str], codec: str) -> None:
         self._output = av.open(target, "w", container, container_options=options)
-        self._codec, self._is_mp4 = codec, container == "mp4"
+        self._codec, self._is_hvc1 = codec, (container, codec) == ("mp4", "hevc")
+        self._hevc_headers: bytes | None = None
         self._stream: Stream | None = None
 
     def add(self, coded: Coded, duration: int = 0) -> None:
@@ -45,6 +58,8 @@ class Muxer:
         packet.pts, packet.dts, packet.duration = coded.pts, coded.dts, duration
         packet.time_base, packet.is_keyframe = _TICK, coded.is_keyframe
         packet.stream = self._stream
+        if self._is_hvc1 and coded.is_keyframe:
+            self._announce_headers(packet, coded.data)
         self._output.mux_one(packet)
 
     def close(self) -> None:
@@ -59,7 +74,18 @@ class Muxer:
         with av.open(io.BytesIO(keyframe), "r", _RAW_FORMATS[self._codec]) as sample:
             stream = self._output.add_stream_from_template(sample.streams.video[0], opaque=True)
         stream.time_base = _TICK
-        if self._is_mp4 and self._codec == "hevc":
+        if self._is_hvc1:
             # Apple's players refuse FFmpeg's default, hev1.
             stream.codec_context.codec_tag = "hvc1"
         return stream
+
+    def _announce_headers(self, packet: av.Packet[Any], keyframe: bytes) -> None:
+        """hvc1 keeps headers in the index alone, so new ones need an entry of their own."""
+        units = (unit.rstrip(b"\0") for unit in keyframe.split(_START_CODE)[1:])
+        headers = b"".join(_START_CODE + unit for unit in units if unit[:1] in _HEVC_HEADERS)
+        if self._hevc_headers not in (None, headers):
+            kind = packet_sidedata_type_from_literal("new_extradata")
+            entry = PacketSideData(kind, len(headers))  # type: ignore[call-arg]
+            entry.update(headers)
+            packet.set_sidedata(entry)
+        self._hevc_headers = headers

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .encoder import Encoder, Setup, Writer
 from .faults import Guard
-from .muxing import MP4_OPTIONS, Coded, Muxer
+from .muxing import MP4_OPTIONS, Coded, Muxer, check_mp4_gap
 
 _OPTIONS = MP4_OPTIONS | {
     # With the header put off until the first fragment, B-frames do not delay the start.
@@ -38,8 +38,10 @@ class Recording(Writer):
     def write(self, nv12: NDArray[np.uint8], seconds: float) -> None:
         if self._origin is None:
             self._origin = seconds
+        seconds -= self._origin
         with self._guard:
-            self._add(self._encoder.encode(nv12, seconds - self._origin))
+            check_mp4_gap(self._encoder.last_ticks, seconds)
+            self._add(self._encoder.encode(nv12, seconds))
 
     def close(self) -> None:
         """Writes the last frames, unless a call has failed. An empty file is removed."""

@@ -7,6 +7,7 @@ would stop every thread until its timeout. A child can be waited for, and killed
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import subprocess
@@ -107,7 +108,8 @@ def _serve(pipe: Connection) -> None:
         while True:
             signal.setitimer(signal.ITIMER_REAL, 0)
             coded, fault = pipe.recv(), None
-            signal.setitimer(signal.ITIMER_REAL, to.send_seconds if muxer else to.open_seconds)
+            connecting = muxer is None
+            signal.setitimer(signal.ITIMER_REAL, to.open_seconds if connecting else to.send_seconds)
             try:
                 if muxer is None:
                     muxer, origin = Muxer(to.url, to.container, to.options, to.codec), coded.dts
@@ -115,6 +117,12 @@ def _serve(pipe: Connection) -> None:
             except av.FFmpegError as error:
                 # The rest of its message quotes the URL.
                 fault = str(error.strerror)
+                if (
+                    connecting
+                    and error.errno == errno.EIO
+                    and to.url.startswith(("rtsps", "rtmps"))
+                ):
+                    fault = "TLS failed: is its certificate trusted? See docs/live.md"
                 _hang_up(muxer)
                 muxer = None
             pipe.send(fault)

@@ -58,21 +58,22 @@ class Tuning:
     def _rate_control(self, constant_quality: dict[str, str]) -> dict[str, str]:
         if (bitrate := self.options.bitrate) is None:
             return constant_quality
-        peak = bitrate if self.live else 2 * bitrate
-        return {"b": str(bitrate), "maxrate": str(peak), "bufsize": str(peak)}
+        # Without a cap, an encoder takes longer to find its rate than a checkpoint leaves it.
+        buffer = bitrate if self.live else 2 * bitrate
+        return {"b": str(bitrate), "maxrate": str(bitrate), "bufsize": str(buffer)}
 
-    def _x26x(self, quality: int) -> dict[str, str]:
+    def _x26x(self) -> dict[str, str]:
         return {
             "preset": self.options.preset,
             "g": str(self._longest_group()),
             "forced-idr": "1",
             "bf": str(self.b_frames),
             **({"tune": "zerolatency"} if self.live else {}),
-            **self._rate_control({"crf": str(quality)}),
+            **self._rate_control({"crf": "20"}),
         }
 
     def _x264(self) -> dict[str, str]:
-        return self._x26x(20) | {
+        return self._x26x() | {
             "threads": str(self.threads),
             "thread_type": "slice" if self.live else "frame",
             "sc_threshold": "0",
@@ -84,20 +85,17 @@ class Tuning:
             # x265 insists on looking further ahead than its B-frames reach.
             parameters += f":rc-lookahead={self.b_frames + (1 if self.live else 12)}"
         frame_threads = 1 if self.live else min(4, (self.threads + 1) // 2)
-        return self._x26x(21) | {"threads": str(frame_threads), "x265-params": parameters}
+        return self._x26x() | {"threads": str(frame_threads), "x265-params": parameters}
 
     def _svt(self) -> dict[str, str]:
         options = self.options
         # Its levels of parallelism, 1 to 6, stand for about 1, 2, 4... cores.
         parameters = f"lp={min(6, self.threads.bit_length())}"
-        if self.b_frames:
-            parameters += f":hierarchical-levels={min(5, max(2, self.b_frames.bit_length()))}"
-        else:
-            parameters += ":pred-struct=1"
         settings = {"preset": str(_SVT_PRESETS[options.preset]), "g": str(self._longest_group())}
-        if options.bitrate is None:
-            settings["crf"] = "26"
-        else:
+        if options.bitrate is not None:
+            # Its variable rate, the only one with reordering, misses by far with forced keyframes.
             settings["b"] = str(options.bitrate)
-            parameters += ":rc=1" if self.b_frames else ":rc=2"
-        return settings | {"svtav1-params": parameters}
+            return settings | {"svtav1-params": f"{parameters}:pred-struct=1:rc=2"}
+        levels = min(5, max(2, self.b_frames.bit_length()))
+        parameters += f":hierarchical-levels={levels}" if self.b_frames else ":pred-struct=1"
+        return settings | {"crf": "22", "svtav1-params": parameters}
