@@ -53,12 +53,12 @@ def test_a_rule_sees_plain_copies(rule_with):
     frame = a_frame(5, [an_object(), tracked], segmentation=scene)
     rule_with("frame:emit('seen', frame) frame.objects[1].box[1] = 9")(frame)
     plain = {"box": [1, 2, 30, 40], "label": "car", "class_id": 2, "score": 0.5, "model": "net"}
-    plain |= {"predicted": False, "attributes": []}
+    plain |= {"predicted": False, "attributes": [], "zones": []}
     seen = {"reid": {"embedding": [0.5, 0.25]}, "raw": []}
     seen |= {"kind": {"score": 0.5, "top": [{"label": "é"}]}}
     objects = [plain, plain | {"track_id": 7, "keypoints": [[1, 2, 0.5]], "attributes": seen}]
     event = {"type": "seen", "source": "gate", "frame": 5, "time": 0.2, "width": 64, "height": 48}
-    event |= {"objects": objects, "attributes": []}
+    event |= {"objects": objects, "attributes": [], "events": []}
     assert frame.emitted == [event | {"segmentation": {"scene": {"shares": {"road": 0.75}}}}]
     assert frame.objects[0].box[0] == 1
 

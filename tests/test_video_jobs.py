@@ -135,10 +135,11 @@ def test_sigkill_leaves_one_whole_video_and_the_same_counts(shapes_model, tmp_pa
     assert expected[2]["still"] > 8 and expected[2]["lines"] == {"gate": {"in": 3, "out": 0}}
     for seed in range(5):
         out, size = tmp_path / str(seed), len(expected[0]["a.mp4.jsonl"])
-        size *= random.Random(seed).uniform(0.3, 1)
+        size *= random.Random(seed).uniform(0.1, 1)
         job = start_command(*arguments(out), checkpoint_seconds=0)
         part, whole = out / "a.mp4.jsonl.part", out / "a.mp4.jsonl"
         wait_for(lambda: whole.exists() or length_of(part) >= size, pause=0.002)  # noqa: B023
+        wait_for(job.has_checkpoint, pause=0.002)
         job.kill()
         job.join()
         if seed == 4:

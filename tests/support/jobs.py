@@ -7,6 +7,7 @@ import multiprocessing
 from typer.testing import CliRunner
 
 from videoinfer.cli import app
+from videoinfer.jobs.ledger import Ledger
 from videoinfer.runtime.tuning import Tuning
 
 
@@ -32,17 +33,27 @@ def tuned(**changes):
     return lambda *arguments: dataclasses.replace(usual(*arguments), **changes)
 
 
-def _run(arguments, changes):
+def _run(arguments, changes, stored):
+    def telling(ledger, entries, *more, **options):
+        store(ledger, entries, *more, **options)
+        stored.value |= any(entry.checkpoint for entry in entries)
+
+    store, Ledger.store = Ledger.store, telling
     Tuning.for_device = tuned(**changes)
     app(arguments)
 
 
 def start_command(*arguments, **tuning):
-    """Forked from a server that has done the imports, which would take most of the time."""
+    """Forked from a server that has done the imports, which would take most of the time.
+
+    The process gains `has_checkpoint()`, which is also true once it has ended.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [__name__, "videoinfer.jobs.job", "videoinfer.analytics.tracker"]
     )
-    process = context.Process(target=_run, args=(list(map(str, arguments)), tuning))
+    stored = context.RawValue("b", 0)
+    process = context.Process(target=_run, args=(list(map(str, arguments)), tuning, stored))
     process.start()
+    process.has_checkpoint = lambda: stored.value or not process.is_alive()
     return process
