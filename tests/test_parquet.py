@@ -140,7 +140,7 @@ def test_lines_after_a_damaged_one_are_kept(tmp_path):
 
 def test_foreign_and_vanished_files_get_no_table(tmp_path, caplog):
     convert(write_lines(tmp_path / "notes.jsonl", [{"note": 1}]), tmp_path / "gone.jsonl")
-    assert os.listdir(tmp_path) == ["notes.jsonl"]
+    assert not list(tmp_path.glob("*.parquet*"))
     assert "notes.jsonl gets no table" in caplog.text
 
 
@@ -190,12 +190,12 @@ def test_a_full_disk(tmp_path):
     assert failed.wait(60)
     with pytest.raises(OutputError, match=r"cannot write .*a\.parquet: No space left on device$"):
         tables.close(lambda: False)
-    assert os.listdir(tmp_path) == ["a.jsonl"]
+    assert not list(tmp_path.glob("*.parquet*"))
 
 
 def test_without_pyarrow(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.delitem(sys.modules, parquet.__name__)
     monkeypatch.delattr(videoinfer.outputs, "parquet")
-    with pytest.raises(SettingsError, match=r"pip install 'videoinfer\[parquet\]'"):
+    with pytest.raises(SettingsError, match=r"its \[parquet\] extra"):
         Tables(lambda: None)

@@ -19,3 +19,29 @@ def write_lines(path, records, tail=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(each) + "\n" for each in records) + tail)
     return path
+
+
+def write_source(folder, name, *frames):
+    """Each frame is a list of objects, or the record's fields."""
+    fields = [each if isinstance(each, dict) else {"objects": each} for each in frames]
+    records = [record(name, number, **each) for number, each in enumerate(fields)]
+    return write_lines(folder / f"{name}.jsonl", records)
+
+
+def write_summary(folder, sources, file="summary.json", **fields):
+    folder.mkdir(parents=True, exist_ok=True)
+    states = {name: {"status": "ok", "message": None, **state} for name, state in sources.items()}
+    (folder / file).write_text(json.dumps({"format": 1, "sources": states, **fields}))
+
+
+def cross(direction, name="entry", **fields):
+    who = {"name": name, "track_id": 1, "label": "car"}
+    return {"type": "cross", **who, "direction": direction, "count": 1, **fields}
+
+
+def visit(occupancy, dwell_seconds=None, name="queue"):
+    """An event of leaving if it has `dwell_seconds`, and otherwise one of entering."""
+    event = {"type": "enter", "name": name, "track_id": 1, "label": "car", "occupancy": occupancy}
+    if dwell_seconds is None:
+        return event
+    return event | {"type": "leave", "dwell_seconds": dwell_seconds}

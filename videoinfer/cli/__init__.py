@@ -2,7 +2,7 @@
 
 import typer
 
-from . import build, check, run, serve, verify
+from . import build, check, report, run, serve, verify
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("serve")(serve.serve)
+app.command("report")(report.report)
 app.command("check")(check.check)
 app.command("verify")(verify.verify)
 app.command("build")(build.build)

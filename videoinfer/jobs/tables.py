@@ -37,7 +37,7 @@ class Tables:
             from ..outputs import parquet
         except ImportError as error:
             raise SettingsError(
-                f"--parquet needs pyarrow ({error}). Run: pip install 'videoinfer[parquet]'"
+                f"--parquet needs pyarrow ({error}). Install videoinfer with its [parquet] extra."
             ) from error
         self._parquet = parquet
         self._on_error = on_error

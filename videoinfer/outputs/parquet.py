@@ -112,7 +112,7 @@ def write_table(jsonl: BinaryIO, size: int, table: Path, stopped: Callable[[], b
         pa.OSFile(os.fsencode(table), "wb") as file,
         pq.ParquetWriter(file, SCHEMA.with_metadata(notes), compression="zstd") as writer,
     ):
-        for block in _blocks(jsonl):
+        for block in _blocks(jsonl, size):
             if stopped():
                 return False
             try:
@@ -129,12 +129,16 @@ def write_table(jsonl: BinaryIO, size: int, table: Path, stopped: Callable[[], b
     return True
 
 
-def _blocks(jsonl: BinaryIO) -> Iterator[bytes]:
+def _blocks(jsonl: BinaryIO, size: int) -> Iterator[bytes]:
     """Of whole lines. An unfinished last one comes alone, so that it spoils no others."""
-    while block := jsonl.read(_BLOCK_BYTES):
-        block += jsonl.readline()
-        end = block.rfind(b"\n") + 1
-        yield from filter(None, (block[:end], block[end:]))
+    start = 0
+    while start < size:
+        # The end is found first, since joining two reads would copy them under the GIL.
+        end = min(size, jsonl.seek(start + _BLOCK_BYTES) + len(jsonl.readline()))
+        jsonl.seek(start)
+        block, start = jsonl.read(end - start), end
+        whole = block.rfind(b"\n") + 1
+        yield from filter(None, (block[:whole], block[whole:]))
 
 
 def _is_record(line: bytes) -> bool:

@@ -1,0 +1,5 @@
+"""One self-contained HTML page about an output folder."""
+
+from .page import Report
+
+__all__ = ["Report"]
