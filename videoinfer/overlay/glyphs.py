@@ -130,7 +130,9 @@ def _rendered(font: str | None, size: int, character: str) -> _Drawn:
     ImageDraw.Draw(image).text((x, y), character, 255, face, "ls", stroke_width=weight)
     ink = image.getbbox() or (0, 0, 0, 0)
     corners = ink[0] - x, ink[1] - y, ink[2] - x, ink[3] - y
-    return face.getlength(character), corners, image.crop(ink).tobytes()
+    # At a font's own narrow space, a track id and a score read as one number.
+    advance = max(face.getlength(character), 0.42 * size if character == " " else 0)
+    return advance, corners, image.crop(ink).tobytes()
 
 
 @functools.lru_cache(maxsize=32)

@@ -27,7 +27,7 @@ class Placement:
 
     @property
     def text_size(self) -> int:
-        return min(max(round(math.sqrt(self.width * self.height) / 58), 11), 96)
+        return min(max(round(math.sqrt(self.width * self.height) / 58), 13), 96)
 
     @property
     def line_width(self) -> int:
