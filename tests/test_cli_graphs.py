@@ -1,7 +1,10 @@
 """Scripts on the command line: `run --graph`, `check`, and the fields that graphs add."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -105,6 +108,12 @@ def test_check_prints_the_tree(script):
         "│   └── track predict=true  graph.lua:7",
         '│       └── where label=["patch"]  graph.lua:8',
     ]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(script):
+    arguments = [sys.executable, "-m", "videoinfer", "check", *script, "--stream", "café"]
+    shown = subprocess.check_output(arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert shown.startswith(rb"caf\xe9")
 
 
 def test_check_takes_params(script):

@@ -1,5 +1,8 @@
 """The `videoinfer` command."""
 
+import io
+import sys
+
 import typer
 
 from . import build, check, report, run, serve, verify
@@ -20,4 +23,7 @@ app.command("build")(build.build)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As stderr does, so that a name which the terminal cannot show ends no command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="videoinfer")
