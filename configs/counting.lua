@@ -1,4 +1,4 @@
--- How many people pass, and how long they wait, with a video in which they cannot be recognised.
+-- How many people pass, and how long they wait, with a video that shows it.
 local detector = vi.model { file = "models/yolov8n.onnx", labels = { "person" } }
 
 function graph(stream)
@@ -11,5 +11,5 @@ function graph(stream)
       if event.type == "enter" and event.occupancy == 5 then frame:emit("crowded") end
     end
   end)
-  stream:video { pixelate = "person" }
+  stream:video()
 end

@@ -16,6 +16,7 @@ from .support.running import run_graph
 CLIP = Clip(frames=40)
 GATE = {"name": "gate", "points": [[0.4, 0.9], [0.4, 0.1]]}
 LANE = {"name": "lane", "points": [[0.32, 0], [0.5, 0], [0.5, 1], [0.32, 1]]}
+ALL = {"name": "all", "points": [[0, 0], [1, 0], [1, 1], [0, 1]]}
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_events_objects_and_summary(each_device, video, shapes_model):
 def test_with_guesses_filters_and_a_model_in_the_zone(video, shapes_model, colour_model):
     def graph(stream):
         objects = stream.infer(shapes_model, every=3).track(predict=True)
-        objects.where(label="patch").zone(name="all", points=[[0, 0], [1, 0], [1, 1], [0, 1]])
+        objects.where(label="patch").zone(**ALL)
         objects.zone(**LANE).where(zone="lane").infer(colour_model)
 
     results, _ = run_graph(graph, video)
@@ -112,6 +113,43 @@ def test_totals_outlast_a_new_graph(tmp_path, shapes_model):
                 pipeline.reconfigure(graph(0.31))
     assert results[-1].revision == 1
     assert [event["count"] for _, event in events_of(results)] == [1, 2, 3]
+
+
+def test_new_tracks_do_not_double_the_occupancy(tmp_path, shapes_model):
+    """They start with another frame size, and with a new graph's tracker."""
+    model = vi.model(shapes_model, labels="patch")
+
+    def graph(min_iou):
+        return vi.Graph(lambda s: s.infer(model).track(min_iou=min_iou).zone(**ALL))
+
+    path = tmp_path / "a.ts"
+    clips = [Clip(size, frames, "mpegts") for size, frames in [((320, 240), 5), ((336, 252), 140)]]
+    path.write_bytes(b"".join([clip.write(path).read_bytes() for clip in clips]))
+    with vi.Pipeline(graph(0.3), device="cpu") as pipeline:
+        pipeline.add_source(path)
+        kinds = []
+        for result in pipeline:
+            kinds += [event["type"] for event in result.events]
+            if result.frame == 10:
+                pipeline.reconfigure(graph(0.31))
+    assert kinds == ["enter", "leave"] * 2 + ["enter"]
+    assert pipeline.summary()["sources"]["a.ts"]["zones"]["all"]["most"] == 1
+
+
+def test_a_crop_that_cannot_be_written_harms_no_other_source(
+    video, shapes_model, tmp_path, patient
+):
+    graph = vi.Graph(lambda stream: stream.infer(shapes_model).track().line(**GATE).crops())
+    (tmp_path / "file.crops").touch()
+    (tmp_path / "camera.crops").touch()
+    with vi.Pipeline(graph, device="cpu", out=tmp_path) as pipeline:
+        for name, pace in [("camera", "once"), ("file", None), ("other", None)]:
+            pipeline.add_source(video, name=name, pace=pace)
+        crops = {result.source: "crop" in event for result in pipeline for event in result.events}
+    assert crops == {"camera": False, "other": True}
+    sources = pipeline.summary()["sources"]
+    assert (sources["camera"]["status"], sources["camera"]["processed"]) == ("ok", 40)
+    assert "cannot write" in sources["file"]["message"] and not sources["file"]["finished"]
 
 
 @pytest.mark.parametrize(

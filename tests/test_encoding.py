@@ -3,7 +3,10 @@
 import errno
 import subprocess
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import get_args
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -206,6 +209,16 @@ def why_software(tmp_path, **settings):
     video = VideoFile(tmp_path / "a.mp4", setup(**settings))
     video.close()
     return video.software_reason
+
+
+@pytest.mark.parametrize(("refusal", "entries"), [(None, 6), (errno.ENOSYS, 1)])
+def test_the_gpu_is_held_for_nvenc_but_not_for_software(tmp_path, nvenc, refusal, entries):
+    """For opening, and then for each of three frames, the draining and the closing."""
+    nvenc.refusal, using_gpu = refusal, Mock(side_effect=nullcontext)
+    video = VideoFile(tmp_path / "a.mp4", replace(setup(gpu=0), using_gpu=using_gpu))
+    write(video, steady(3))
+    assert video.finish(lambda: False)
+    assert using_gpu.call_count == entries
 
 
 def test_a_gpu_without_nvenc_is_asked_once(tmp_path, nvenc):

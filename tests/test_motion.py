@@ -74,6 +74,23 @@ def test_a_region_is_all_that_it_watches(turn, shapes_model, tmp_path):
     assert passed([0, 0.5, 1, 1]) == [*range(6), 30, 55, 80]
 
 
+@pytest.mark.parametrize(("misses", "entered"), [(2, 1), (4, 2)])
+def test_a_resting_object_may_be_missed(misses, entered, shapes_model, tmp_path):
+    def miss(frame):
+        if 0 < frame.frame <= 30 * misses:
+            frame.objects[0].drop()
+
+    def graph(stream):
+        gated = stream.region(box=[0, 0.5, 1, 1]).motion(hold_seconds=0, refresh_seconds=1.2)
+        found = gated.infer(vi.model(shapes_model, labels="patch")).rule(miss)
+        found.track().zone(name="all", points=[[0, 0], [1, 0], [1, 1], [0, 1]])
+
+    results, summary = run_graph(graph, Pausing(frames=181).write(tmp_path / "a.mp4"))
+    assert [result.frame for result in results] == list(range(0, 181, 30))
+    assert results[-1].objects.tracker_id.tolist() == [entered - 1]
+    assert summary["sources"]["a.mp4"]["zones"]["all"]["entered"] == entered
+
+
 def test_a_live_source(video, shapes_model, patient):
     graph = vi.Graph(lambda stream: stream.motion(**GATE).infer(shapes_model))
     with vi.Pipeline(graph, device="cpu") as pipeline:

@@ -17,12 +17,13 @@ import videoinfer as vi
 from videoinfer.errors import OutputError, writing
 from videoinfer.media.encoding.file import VideoFile
 from videoinfer.media.encoding.recording import Recording
+from videoinfer.media.live import Feed
 
 from .support.cameras import LOOP, MediaMtx
 from .support.clips import COLOURS, Clip
 from .support.jobs import command, results, start_command, summary
 from .support.running import run_graph
-from .support.waiting import wait_for
+from .support.waiting import free_port, wait_for
 
 UNDRAWN = {"boxes": False, "labels": False, "trail_seconds": 0}
 
@@ -73,6 +74,20 @@ def test_frames_times_and_colours_are_the_sources(each_device, clip, shapes_mode
     source = report["sources"]["a.mp4"]
     assert (source["frames"], source["skipped"], source["videos"][0]["frames"]) == (9, 6, 9)
     assert sorted(item.name for item in tmp_path.iterdir()) == ["a.mp4", "a.mp4.annotated.mp4"]
+
+
+def test_what_one_node_found_is_held_while_its_twin_runs(shapes_model, tmp_path):
+    def graph(stream):
+        stream.region(box=[0, 0, 1, 0.5]).infer(shapes_model)
+        stream.region(box=[0, 0.5, 1, 1]).infer(shapes_model, every=6)
+        stream.video()
+
+    clip = Clip(frames=6)
+    found, _ = run_graph(graph, clip.write(tmp_path / "a.mp4"), out=tmp_path)
+    assert [result.objects.models.tolist() for result in found[:2]] == [["shapes"] * 2, ["shapes"]]
+    _, images = decoded(tmp_path / "a.mp4.annotated.mp4")
+    x0, y0, x1, _ = clip.boxes(0)["patch"]
+    assert (np.abs(images[:, y0 - 4, x0:x1] - 128).mean((1, 2)) > 20).all()
 
 
 def test_the_flag_draws_and_changes_no_record(videos, shapes_model, tmp_path):
@@ -215,6 +230,32 @@ def test_a_stuck_or_broken_recording_costs_no_result(shapes_model, tmp_path, mon
     )
 
 
+def test_a_camera_outlives_a_stream_that_cannot_be_encoded(shapes_model, tmp_path, patient):
+    options = {"url": f"rtsp://127.0.0.1:{free_port()}/a", "codec": "hevc"}
+    graph = vi.Graph(lambda stream: stream.infer(shapes_model).video(**options))
+    with vi.Pipeline(graph, device="cpu") as pipeline:
+        pipeline.add_source(Clip((80, 60), frames=12).write(tmp_path / "a.mp4"), pace="once")
+        assert len(list(pipeline)) == 12
+    [report] = pipeline.summary()["sources"]["a.mp4"]["videos"]
+    assert report["dropped"] == 12 and "from 64 to" in report["message"]
+
+
+def test_frames_that_a_camera_drops_are_counted_for_its_video(
+    shapes_model, tmp_path, monkeypatch, patient
+):
+    def lossy(feed, *arguments):
+        return [frame for frame in take(feed, *arguments) if frame.number not in (3, 4)]
+
+    take = Feed.take
+    monkeypatch.setattr(Feed, "take", lossy)
+    graph = vi.Graph(lambda stream: stream.infer(shapes_model).video())
+    with vi.Pipeline(graph, device="cpu", out=tmp_path) as pipeline:
+        pipeline.add_source(Clip(frames=12).write(tmp_path / "a.mp4"), pace="once")
+        list(pipeline)
+    [report] = pipeline.summary()["sources"]["a.mp4"]["videos"]
+    assert (report["frames"], report["dropped"]) == (10, 2)
+
+
 @pytest.mark.parametrize(("protocol", "pace"), [("rtsp", "loop"), ("rtmp", None)])
 def test_a_published_video_is_read_back(protocol, pace, shapes_model, tmp_path):
     path, seen = Clip(frames=48 if pace else 1500, size=(160, 120)).write(tmp_path / "a.mp4"), []
@@ -252,6 +293,12 @@ def test_mistakes(options, message, videos, shapes_model, tmp_path):
     with pytest.raises(vi.SettingsError, match=re.escape(message)) as raised:
         run_graph(lambda s: s.infer(shapes_model).video(**options), videos.folder, out=tmp_path)
     assert "secret" not in str(raised.value) and "video" in str(raised.value)
+
+
+def test_a_label_that_the_model_leaves_out_cannot_be_pixelated(videos, shapes_model, tmp_path):
+    model = vi.model(shapes_model, labels="patch")
+    with pytest.raises(vi.SettingsError, match="'rectangle' cannot be pixelated"):
+        run_graph(lambda s: s.infer(model).video(pixelate="rectangle"), videos.folder, out=tmp_path)
 
 
 def test_check_shows_no_password(shapes_model, tmp_path):

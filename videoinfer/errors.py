@@ -1,5 +1,6 @@
 """Expected failures. Each message names what failed and, where there is one, the fix."""
 
+import errno
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,10 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def describe_error(error: BaseException) -> str:

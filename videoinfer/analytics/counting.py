@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from .counting_steps import ENTER, IN, LEAVE, RULES, VISIT, compiled_run
 from .figures import ANCHORS, FigureOptions, Tally
+from .motion import uncounted
+
+_NO_GRACES = np.zeros(0)
 
 
 class Counted(NamedTuple):
@@ -42,7 +45,8 @@ class Counter:
         self._rules = np.array([rules], RULES)
         self._visits = np.zeros(0, VISIT)
         self._totals = np.zeros(len(figure.COUNTS))
-        self._size, self._points = (1, 1), np.array(figure.points, float)
+        self._size: tuple[int, int] | None = None
+        self._points = np.array(figure.points, float)
 
     def update(
         self,
@@ -53,17 +57,28 @@ class Counter:
         xyxy: NDArray[np.float32],
         tracks: NDArray[np.int64],
         class_id: NDArray[np.int32],
+        rests: NDArray[np.float64] | None = None,
     ) -> Counted:
         """A run of frames, as for `StreamTracker.update`. A track of -1 is none."""
         if size != self._size:
-            self._size, self._points = size, np.array(self._figure.points, float) * size
+            # The tracker starts anew too.
+            self.end_visits()
+            self._resize(size)
         if (room := self._rules.item(0)[0] + len(tracks)) > len(self._visits):
             self._visits = np.resize(self._visits, 2 * room)
         state = self._rules, self._visits, self._totals, self._points
-        boxes = np.ascontiguousarray(xyxy), tracks, class_id
-        counts, events, dwell = self._run(*state, *size, seconds, detected, offsets, *boxes)
+        frames, boxes = (seconds, detected, offsets), (np.ascontiguousarray(xyxy), tracks, class_id)
+        graces = _NO_GRACES if rests is None else uncounted(rests, self._rules["lost_seconds"][0])
+        counts, events, dwell = self._run(*state, *size, *frames, *boxes, graces)
         told = [(int(frame), self._event(*rest)) for frame, *rest in events.tolist()]
         return Counted(Tally(self._figure, counts), told, dwell)
+
+    def end_visits(self) -> None:
+        """The tracks so far will not come again, so they leave as the next frame starts."""
+        self._visits["grace"] = -np.inf
+
+    def _resize(self, size: tuple[int, int]) -> None:
+        self._size, self._points = size, np.array(self._figure.points, float) * size
 
     def _event(
         self, kind: float, track: float, class_id: float, count: float, stay: float
@@ -91,6 +106,7 @@ class Counter:
         visits = self._visits[: self._rules["count"][0]]
         return {
             "totals": dict(zip(self._figure.COUNTS, self._totals.tolist(), strict=True)),
+            "size": self._size,
             "visits": {name: visits[name].copy() for name in VISIT.names or ()},
         }
 
@@ -100,3 +116,5 @@ class Counter:
         for name, values in data["visits"].items():
             self._visits[name] = values
         self._rules["count"] = len(self._visits)
+        if size := data["size"]:
+            self._resize((size[0], size[1]))

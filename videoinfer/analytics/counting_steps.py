@@ -26,6 +26,7 @@ VISIT = np.dtype(
     [
         ("id", np.int64),
         ("seen", np.float64),
+        ("grace", np.float64),  # seconds since then that do not count, or -inf if it is over
         ("since", np.float64),  # when it entered the zone
         ("x", np.float64),  # its last anchor, in fractions of the frame
         ("y", np.float64),
@@ -52,6 +53,7 @@ _NOTHING, IN, OUT, ENTER, LEAVE = range(-1, 4)
 _OCCUPANCY, _MOST, _ENTERED, _LEFT, _DWELL = range(5)
 # In pixels. A box that is clipped to the frame lies on the edge of a zone that ends there.
 _ON_THE_EDGE = 0.01
+_LONG_AGO = -1e18
 
 
 @inner
@@ -137,6 +139,21 @@ def _count(totals: Array, event: Array, frame: int, kind: int, visit: Record) ->
     event[3], event[4], event[5] = visit.class_id, totals[column], stay
 
 
+@inner
+def _expire(
+    rules: Record, visits: Array, totals: Array, events: Array, frame: int, now: float
+) -> int:
+    """End the visits of lost tracks. Gives the number of events."""
+    told = 0
+    for place in range(rules.count - 1, -1, -1):
+        if now - visits[place].seen - visits[place].grace > rules.lost_seconds:
+            if not rules.is_line:
+                _count(totals, events[told], frame, LEAVE, visits[place])
+                told += 1
+            _remove(rules, visits, place)
+    return told
+
+
 def _run(
     all_rules: Array,
     visits: Array,
@@ -150,6 +167,7 @@ def _run(
     xyxy: Array,
     tracks: Array,
     class_id: Array,
+    graces: Array,
 ) -> tuple[Array, Array, Array]:
     """`visits` has room for one more for each box. Gives counts, events and seconds inside."""
     rules, told = all_rules[0], 0
@@ -157,6 +175,11 @@ def _run(
     events = np.empty((2 * len(tracks) + rules.count, 6))
     for frame in range(len(seconds)):
         now, untracked = seconds[frame], 0
+        if not frame:
+            # Only those that are over, and before any other enters in their place.
+            told += _expire(rules, visits, totals, events[told:], frame, _LONG_AGO)
+        for place in range(rules.count if len(graces) else 0):
+            visits[place].grace += graces[frame]
         for row in range(offsets[frame], offsets[frame + 1]):
             track, dwell[row] = tracks[row], math.nan
             box_width, box_height = xyxy[row, 2] - xyxy[row, 0], xyxy[row, 3] - xyxy[row, 1]
@@ -179,7 +202,7 @@ def _run(
                     continue
                 _insert(rules, visits, place, track, now)
             visit, kind = visits[place], _NOTHING
-            visit.seen, visit.class_id = now, class_id[row]
+            visit.seen, visit.grace, visit.class_id = now, 0.0, class_id[row]
             if rules.is_line:
                 before = _along_and_across(points, visit.x * width, visit.y * height)
                 kind = _crossing(visit, before, _along_and_across(points, x, y), margin)
@@ -194,12 +217,7 @@ def _run(
             if kind == LEAVE:
                 _remove(rules, visits, place)
         if detected[frame]:
-            for place in range(rules.count - 1, -1, -1):
-                if now - visits[place].seen > rules.lost_seconds:
-                    if not rules.is_line:
-                        _count(totals, events[told], frame, LEAVE, visits[place])
-                        told += 1
-                    _remove(rules, visits, place)
+            told += _expire(rules, visits, totals, events[told:], frame, now)
             if not rules.is_line:
                 if not rules.is_tracked:
                     totals[_OCCUPANCY] = untracked
@@ -215,4 +233,5 @@ def compiled_run() -> Callable[..., tuple[Array, Array, Array]]:
     state = np.empty(0, RULES), np.empty(0, VISIT), np.empty(0), np.empty((0, 2)), 0, 0
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
     boxes = read_only(np.float32, 2), read_only(np.int64, 1), read_only(np.int32, 1)
-    return entry(_run, (*map(numba.typeof, state), *frames, *boxes), nogil=False)
+    graces = read_only(np.float64, 1)
+    return entry(_run, (*map(numba.typeof, state), *frames, *boxes, graces), nogil=False)

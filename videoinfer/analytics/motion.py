@@ -15,6 +15,8 @@ from ..pictures import PictureFormat
 _CELLS_A_SIDE = 96
 # Smaller cells would not average a codec's noise away.
 _LEAST_CELL_PIXELS = 8
+# Of a tracker's `lost_seconds`, so that a resting object may be missed a few times in a row.
+_LONGEST_REST_SHARE = 0.2
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,8 +35,17 @@ def grid_of(format: PictureFormat) -> tuple[int, int]:
     return math.ceil(height / side), math.ceil(width / side)
 
 
+def uncounted(rests: NDArray[np.float64], lost_seconds: float) -> NDArray[np.float64]:
+    """How much of each still time does not age a track. A little must, so that lost ones end."""
+    return np.maximum(rests - _LONGEST_REST_SHARE * lost_seconds, 0)
+
+
 class MotionGate:
-    """Sees one source's frames in order. `box` is the part to watch, in fractions of the frame."""
+    """Sees one source's frames in order. `box` is the part to watch, in fractions of the frame.
+
+    Attributes:
+        rest_seconds: For how long frames were held back before the last one that passed.
+    """
 
     def __init__(self, options: MotionOptions, box: tuple[float, ...]) -> None:
         self._options, self._box = options, box
@@ -42,6 +53,7 @@ class MotionGate:
         # The cells when they last differed, so that even the slowest change adds up.
         self._reference: NDArray[np.float32] = np.empty((0, 0), np.float32)
         self._moved_at = self._passed_at = -math.inf
+        self.rest_seconds = self._resting_seconds = 0.0
 
     def passes(self, format: PictureFormat, cells: NDArray[np.float32], seconds: float) -> bool:
         """Whether the models should see this frame. `cells` are in levels from 0 to 255."""
@@ -55,8 +67,10 @@ class MotionGate:
             round(seconds - self._moved_at, 6) > options.hold_seconds
             and round(seconds - self._passed_at, 6) < options.refresh_seconds
         ):
+            self._resting_seconds = seconds - self._passed_at
             return False
         self._passed_at = seconds
+        self.rest_seconds, self._resting_seconds = self._resting_seconds, 0.0
         return True
 
     def _cells_in_box(self, format: PictureFormat) -> tuple[slice, slice]:
@@ -71,8 +85,8 @@ class MotionGate:
     def to_data(self) -> dict[str, Any]:
         """Later frames do not change it."""
         times = {"moved_at": self._moved_at, "passed_at": self._passed_at}
-        return {"reference": self._reference, **times}
+        return {"reference": self._reference, "resting_seconds": self._resting_seconds, **times}
 
     def restore(self, data: dict[str, Any]) -> None:
-        self._reference = data["reference"]
+        self._reference, self._resting_seconds = data["reference"], data["resting_seconds"]
         self._moved_at, self._passed_at = data["moved_at"], data["passed_at"]

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import SettingsError
 from ..options import parse_options
+from .motion import uncounted
 from .track_options import TrackOptions
 from .track_state import STREAM, TRACK
 from .track_steps import compiled_run
@@ -50,6 +51,7 @@ class StreamTracker:
         # Each track's running mean of embeddings.
         self._looks = np.zeros((0, 0), np.float32)
         self._frame_size: tuple[int, int] | None = None
+        self._uncounted_seconds = 0.0
 
     def update(
         self,
@@ -96,6 +98,17 @@ class StreamTracker:
             guessed = [array[:count] for array in guessed]
         return ids, Predictions._make(guessed)
 
+    def clock(
+        self, seconds: NDArray[np.float64], rests: NDArray[np.float64] | None
+    ) -> NDArray[np.float64]:
+        """The times to give `update`: less most of the still times, in which nothing moved."""
+        if rests is None:
+            return seconds - self._uncounted_seconds if self._uncounted_seconds else seconds
+        skipped = uncounted(rests, float(self._stream["lost_seconds"][0]))
+        totals: NDArray[np.float64] = np.cumsum([self._uncounted_seconds, *skipped])[1:]
+        self._uncounted_seconds = float(totals[-1])
+        return seconds - totals
+
     def lose_all(self) -> None:
         """As a frame without boxes would, so that tracks expire over a long gap."""
         self._tracks["active"] = False
@@ -121,6 +134,7 @@ class StreamTracker:
             "tracks": {name: self._tracks[name][:count].copy() for name in TRACK.names or ()},
             "looks": self._looks[:count].copy(),
             "frame_size": self._frame_size,
+            "uncounted_seconds": self._uncounted_seconds,
         }
 
     def restore(self, data: dict[str, Any]) -> None:
@@ -134,6 +148,7 @@ class StreamTracker:
             self._stream[name] = value
         self._stream["started"] = data["started"]
         self._frame_size = data.get("frame_size")
+        self._uncounted_seconds = data.get("uncounted_seconds", 0.0)
 
 
 class Tracker:

@@ -83,7 +83,7 @@ class Video(ABC, Generic[AnyWriter]):
         self._about: dict[str, Any] = dict.fromkeys(["encoder", "software_reason", "message"])
 
     def add(self, shot: Shot, painter: Painter) -> None:
-        """Inside `Device.working`. Frames of another size than the first are letterboxed."""
+        """Frames of another size than the first are letterboxed."""
         started = time.monotonic()
         if shot.news:
             self.scene.update(*shot.news)
@@ -179,7 +179,7 @@ class RecordedVideo(Video[Recording]):
         try:
             if shot.wall_time // self._seconds != self._started // self._seconds:
                 self._started, self._size, self._about["message"] = shot.wall_time, None, None
-                self.close()
+                super().close()
             super().add(shot, painter)
         except OutputError as error:
             self._dropped += 1
@@ -191,6 +191,13 @@ class RecordedVideo(Video[Recording]):
             self._dropped += 1
         else:
             super()._write(nv12, shot)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OutputError as error:
+            self._about["message"] = str(error)
+            log.warning("%s: %s", self._source, error)
 
     def _open(self, setup: Setup) -> Recording:
         # A source may be removed and added again within a second.
@@ -208,12 +215,24 @@ class PublishedVideo(Video[Broadcast]):
         self._url, self._paced = url, paced
         self._broadcast: Broadcast | None = None
 
+    def add(self, shot: Shot, painter: Painter) -> None:
+        """What is raised is the encoder's refusal, which would only come again."""
+        if not self._about["message"]:
+            try:
+                return super().add(shot, painter)
+            except OutputError as error:
+                if self._paced:
+                    raise
+                self._about["message"] = str(error)
+                log.warning("%s is not published: %s", self.target, error)
+        self._dropped += 1
+
     def _open(self, setup: Setup) -> Broadcast:
         self._broadcast = Broadcast(self._url, setup, paced=self._paced)
         return self._broadcast
 
     def finish(self, stopped: Callable[[], bool]) -> bool:
-        if self._writer:
+        if self._writer and not self._about["message"]:
             self._writer.finish()
         return not stopped()
 
@@ -225,6 +244,6 @@ class PublishedVideo(Video[Broadcast]):
         report = super().report()
         if broadcast := self._broadcast:
             lost = broadcast.dropped
-            report |= {"frames": self._frames - lost, "dropped": lost}
-            report["message"] = broadcast.message
+            report |= {"frames": self._frames - lost, "dropped": self._dropped + lost}
+            report["message"] = report["message"] or broadcast.message
         return report

@@ -24,7 +24,7 @@ _TILE, _THREADS = (64, 16), 256
 
 
 class Painter:
-    """For one thread, inside `device.working()`. It may serve any number of scenes."""
+    """For one thread. It may serve any number of scenes."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -50,7 +50,7 @@ class Painter:
             return self._paint_on_cpu(picture, placement, drawing, (height * 3 // 2, width))
         assert isinstance(self._device, GpuDevice)
         painter = self._on_gpu = self._on_gpu or GpuPainter(self._device.stream())
-        with painter.stream.lock:
+        with self._device.working(), painter.stream.lock:
             return painter.download(painter.launch(picture, placement, drawing, size))
 
     def _paint_on_cpu(

@@ -56,7 +56,6 @@ class Accounts:
             "drawing": studio.drawing_seconds,
             "encoding": studio.encoding_seconds,
         }
-        limit = _limiting_stage(runs, store, files, seconds) if processed else None
         return {
             "format": SUMMARY_FORMAT,
             "device": {"name": device.name, "description": device.description},
@@ -65,7 +64,7 @@ class Accounts:
             "seconds": round(seconds, 3),
             "processed": processed,
             "processed_per_second": round(processed / seconds, 1) if seconds else 0.0,
-            "limited_by": "video" if limit == "output" and stages["encoding"] else limit,
+            "limited_by": _limiting_stage(runs, store, files, seconds) if processed else None,
             "stage_seconds": {stage: round(spent, 3) for stage, spent in stages.items()},
             "latency_seconds": latencies.report(),
             "copies": device.copies.totals(),
@@ -84,5 +83,7 @@ def _limiting_stage(
             return "decode" if any(run.report()["dropped"] for run in runs) else "sources"
     elif files.stalled_seconds < files.reading_seconds / 4:
         return "decode"
-    in_models = sum(run.inference_seconds for run in runs)
-    return "inference" if in_models >= sum(run.output_seconds for run in runs) else "output"
+    after_models = sum(run.output_seconds for run in runs)
+    if sum(run.inference_seconds for run in runs) >= after_models:
+        return "inference"
+    return "video" if sum(run.video_seconds for run in runs) > after_models / 2 else "output"

@@ -62,11 +62,14 @@ class Burst:
         extras: By position, the further fields of a frame's `Result`.
         waiting: By node, what was asked of a model and has yet to be collected.
         follows_outage: The camera was lost just before it.
-        given_times: Of all the frames that it was made of, as are `given_pictures` and a live
-            source's `given_wall_times`. Some may not enter the graph, and it may be left empty.
+        given_times: Of all the frames that it was made of, as are `given_numbers`,
+            `given_pictures` and a live source's `given_wall_times`. Some may not enter the graph,
+            and it may be left empty.
         places: Where among those the frames are that enter.
         still: How many are left out by `motion` nodes alone.
         moving: By `motion` node, whether each frame has passed it.
+        rests: Likewise, the still seconds just before each frame, if there were any.
+        finders: For each object of `records`, the node that found it, unless there is only one.
         keeps_pictures: They are needed after the models.
     """
 
@@ -79,13 +82,15 @@ class Burst:
         device: Device,
     ) -> None:
         self.source = source
-        self.numbers = numbers
+        self.numbers = self.given_numbers = numbers
         self.times = self.given_times = times
         self.given_pictures = pictures
         self.given_wall_times: list[float] | None = None
         self.places: Sequence[int] = range(len(numbers))
         self.still = 0
         self.moving: dict[int | None, list[bool]] = {}
+        self.rests: dict[int | None, NDArray[np.float64]] = {}
+        self.finders: Indices | None = None
         self.keeps_pictures = False
         self.tallies: list[Tally] = []
         self.format: PictureFormat = pictures[0].format
@@ -201,6 +206,8 @@ class Burst:
             join_objects([block.objects for block in blocks.values()])[order],
             frames[order],
         )
+        if self.keeps_pictures and len(blocks) > 1:
+            self.finders = np.repeat(list(blocks), lengths)[order]
         if objects.parent is not None:
             # The last entry is where a parent of -1 leads.
             ids = np.full(sum(lengths) + 1, -1)

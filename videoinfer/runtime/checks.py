@@ -46,9 +46,18 @@ def outputs_of(blueprint: Blueprint) -> tuple[list[VideoOptions], nodes.CropsOpt
                     f"{node.origin}: a source has one video file, and one video for each url"
                 )
             videos[node.options.url] = node.options
-            tasks = [model.task for model in blueprint.models.values() if model.task.finds_objects]
-            labels = dict.fromkeys(label for task in tasks for label in task.names)
-            for label in node.options.draw.pixelate:
-                if label not in labels:
-                    raise SettingsError(f"{node.origin}: {unknown('label', label, labels)}")
+            _check_pixelate(node, [m for m in blueprint.models.values() if m.task.finds_objects])
     return list(videos.values()), crops
+
+
+def _check_pixelate(node: nodes.Video, finders: list[LoadedModel]) -> None:
+    known = dict.fromkeys(label for model in finders for label in model.task.names)
+    kept = {label for model in finders for label in model.settings.labels or model.task.names}
+    for label in node.options.draw.pixelate:
+        if label not in known:
+            raise SettingsError(f"{node.origin}: {unknown('label', label, known)}")
+        if label not in kept:
+            raise SettingsError(
+                f"{node.origin}: {label!r} cannot be pixelated, since the model's `labels` "
+                "leave it out"
+            )

@@ -6,7 +6,6 @@ checkpoints cover its videos. A camera's results go on at once, and its videos d
 
 from __future__ import annotations
 
-import errno
 import logging
 import threading
 import time
@@ -20,7 +19,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..analytics.figures import Tally
-from ..errors import OutputError
+from ..errors import OutputError, is_disk_full
 from ..graph.rules import UnreadableState
 from ..graph.video_options import VideoOptions
 from ..outputs.video import FileVideo, News, Shot, Video, VideoState
@@ -36,7 +35,6 @@ log = logging.getLogger(__name__)
 
 # For one camera. They hold decoded frames, on the GPU if there is one.
 _MOST_WAITING_FRAMES = 16
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +71,7 @@ class Film:
         self._pieces: deque[_Piece] = deque()
         self._missed: News | None = None
         self._dropped = 0
+        self._next_number: int | None = None
         self._failed = False
         self._ending = not studio.enrol(self)
 
@@ -85,12 +84,20 @@ class Film:
         piece = _Piece(delivery, wanted, _shots(delivery, passage) if wanted else [])
         if self._is_live:
             self._deliver(delivery)
+            self._count_gaps(passage.burst.given_numbers if wanted else [])
             if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MOST_WAITING_FRAMES:
                 self._missed = next((s.news for s in piece.shots[::-1] if s.news), self._missed)
                 self._dropped += len(piece.shots)
                 return
             piece.delivery, piece.missed, self._missed = None, self._missed, None
         self._queue(piece)
+
+    def _count_gaps(self, numbers: list[int]) -> None:
+        """Frames that the camera lost, or gave up for its models' sake, before they came here."""
+        if numbers:
+            start = numbers[0] if self._next_number is None else self._next_number
+            self._dropped += numbers[-1] + 1 - start - len(numbers)
+        self._next_number = numbers[-1] + 1 if numbers else None
 
     def abandon(self) -> None:
         for video in list(self._videos.values()):
@@ -112,6 +119,8 @@ class Film:
                 if not self._stopped():
                     drawn = self._play(piece, painter)
             finally:
+                with self._studio.device.working():
+                    piece.shots.clear()
                 if piece.is_last:
                     self._close()
         except BaseException as error:
@@ -119,6 +128,9 @@ class Film:
         self._studio.account(drawn, time.monotonic() - started)
         # After a stop, a checkpoint or an end would claim frames that were never encoded.
         if piece.delivery and not self._studio.closed and (self._run.settled or not self._failed):
+            if records := piece.delivery.records:
+                waited = time.monotonic() - piece.delivery.made_at
+                self._run.video_seconds += waited * len(records.frames)
             self._deliver(piece.delivery)
         with self._lock:
             self._pieces.popleft()
@@ -151,8 +163,7 @@ class Film:
             for video in videos:
                 if self._stopped():
                     return 0.0
-                with self._studio.device.working():
-                    video.add(shot, painter)
+                video.add(shot, painter)
         if piece.delivery and (checkpoint := piece.delivery.checkpoint):
             states = [video.save() for video in videos]
             piece.delivery.checkpoint = replace(checkpoint, videos=states)
@@ -172,8 +183,7 @@ class Film:
 
     def _fail(self, error: BaseException) -> None:
         self._failed = True
-        is_full = getattr(error.__cause__, "errno", None) in _NO_ROOM
-        if isinstance(error, OutputError | UnreadableState) and not is_full:
+        if isinstance(error, OutputError | UnreadableState) and not is_disk_full(error):
             log.warning("%s: %s", self._run.name, error)
             self._run.cancel(str(error))
         else:
@@ -197,12 +207,16 @@ def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:
     assert records
     wall_times = burst.given_wall_times or repeat(None)
     shots = list(map(Shot, burst.given_pictures, burst.given_times, wall_times))
+    finders = passage.plan.finders
     for index, place in enumerate(burst.places):
         result = records.result(index)
         # A copy, since whoever consumes a camera's results may change them meanwhile.
         result.objects = result.objects[np.arange(len(result.objects))]
-        finders = passage.plan.finders.items()
-        ran = {name for node, name in finders if burst.blocks[node].ran[index]}
+        if burst.finders is not None:
+            # Nodes may share a model, and the run of one must not clear what another has found.
+            nodes = burst.finders[records.ends[index] - len(result.objects) : records.ends[index]]
+            result.objects.models = np.array([finders[node] for node in nodes.tolist()], object)
+        ran = {name for node, name in finders.items() if burst.blocks[node].ran[index]}
         shots[place].news = News(result, ran, [_figure(tally, index) for tally in records.tallies])
     return shots
 

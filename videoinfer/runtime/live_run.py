@@ -93,7 +93,11 @@ class LiveRun(SourceRun):
             self._lent.popleft()
         try:
             plan = self._current_plan()
-            self._pass_door(feed.take(plan.selection.wants, _MOST_FRAMES_A_TURN), plan)
+            wants = plan.selection.wants
+            if plan.videos and time.monotonic() < self._overloaded_until:
+                # Results come before the frames that only a video needs.
+                wants = plan.selection.is_due
+            self._pass_door(feed.take(wants, _MOST_FRAMES_A_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
         if fault or (feed.ended and (self.settled or not self._at_door)):

@@ -30,7 +30,7 @@ class Plan:
     Attributes:
         stateless_steps: How many of the first steps remember nothing of a burst.
         limits: By the step that a burst is at, how far the one behind it may come.
-        finders: By node, the names of the models that find objects.
+        finders: For each node that finds objects, its model's name, made distinct.
     """
 
     def __init__(self, blueprint: Blueprint, previous: Plan | None = None) -> None:

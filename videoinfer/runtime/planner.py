@@ -109,7 +109,10 @@ class Planner:
             self._placed.append(((max(node.input or 0, self._last_rule), 1), ask))
         if finds_objects:
             self._placed.append(((index, 0), CollectObjects(index, model, options, target)))
-            self.finders[index] = model.name
+            name = model.name
+            while name in self.finders.values():
+                name += "'"
+            self.finders[index] = name
             depth = 1 + (target.depth if isinstance(target, Pick) else 0)
             return Pick(index, model, depth, target.gate)
 
@@ -217,7 +220,9 @@ class Planner:
         counter = self._state(
             "counts", (figure, labels, lost_seconds), lambda: Counter(figure, labels, lost_seconds)
         )
-        self._placed.append(((index, 0), CountStep(pick, counter)))
+        tracker = self._track_steps[pick.tracker].tracker if pick.tracker else None
+        is_new = bool(self._inherited) and not any(tracker is s for s in self._inherited.values())
+        self._placed.append(((index, 0), CountStep(pick, counter, is_new)))
 
     def _new_tracker(self, node: nodes.Track) -> Any:
         from ..analytics.tracker import StreamTracker

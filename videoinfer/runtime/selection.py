@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..analytics.motion import MotionGate
 from ..models.renderer import Renderer
 from .burst import Burst
@@ -30,6 +32,10 @@ class Selection:
         """Whether the picture of the frame with this number is needed."""
         return self.needs_all or _is_due(frame, self._all_intervals)
 
+    def is_due(self, frame: int) -> bool:
+        """Whether the graph needs it, and not only a video."""
+        return _is_due(frame, self._all_intervals)
+
     def thin(self, burst: Burst, renderer: Renderer) -> None:
         """Leave in it only the frames that enter the graph."""
         if not self.gates and (not self.needs_all or 1 in self._all_intervals):
@@ -39,15 +45,20 @@ class Selection:
             burst.keep_only(due)
             return
         cells = renderer.cells([burst.given_pictures[frame] for frame in due])
-        passed = {node: set[int]() for node in self._intervals}
+        passed = {node: dict[int, float]() for node in self._intervals}
         for frame, grid in zip(due, cells, strict=True):
             for node, intervals in self._intervals.items():
                 if _is_due(burst.numbers[frame], intervals) and (
                     node is None or self.gates[node].passes(burst.format, grid, burst.times[frame])
                 ):
-                    passed[node].add(frame)
+                    passed[node][frame] = 0.0 if node is None else self.gates[node].rest_seconds
         entering = sorted(set().union(*passed.values()))
         burst.moving = {node: [f in own for f in entering] for node, own in passed.items()}
+        burst.rests = {
+            node: np.array([own.get(frame, 0.0) for frame in entering])
+            for node, own in passed.items()
+            if any(own.values())
+        }
         burst.still = len(due) - len(entering)
         burst.keep_only(entering)
 

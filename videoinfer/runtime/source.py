@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 from ..analytics.figures import Tally
 from ..devices.base import Device
+from ..errors import OutputError, is_disk_full
 from ..image import Image
 from ..media.nvdec import NvdecPool
 from ..media.sources import Source
@@ -28,6 +30,8 @@ from .flow import Flow, Passage
 from .plan import InputSizes, Plan
 from .studio import Studio
 from .tuning import Tuning
+
+log = logging.getLogger(__name__)
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
 STOPPED = "the run was stopped before its end"
@@ -92,6 +96,7 @@ class SourceRun(ABC):
         consumed: Those of them whose records have reached the consumer.
         processed_before: By earlier runs, from whose checkpoint this one goes on.
         turned_away: Decoded frames that were dropped before they could enter.
+        video_seconds: The part of `output_seconds` that records waited for their video.
         finished: Whether it was read to its end, so that another try would give no more.
     """
 
@@ -113,9 +118,10 @@ class SourceRun(ABC):
         self.crops_skipped = 0
         self.at_max_objects = 0
         self.inference_seconds = 0.0
-        self.output_seconds = 0.0
+        self.output_seconds = self.video_seconds = 0.0
         self._shared = shared
         self._errors = 0
+        self._has_lost_a_crop = False
         # The totals of zones and lines are those after the last record that was consumed.
         self._tallied: tuple[Sequence[Tally], int] = (), 0
         self._film: Film | None = None
@@ -218,9 +224,22 @@ class SourceRun(ABC):
         if shared.with_images:
             records.images = [Image(picture, shared.renderer) for picture in pictures]
         if plan.crops and shared.studio.folder:
-            save_crops(records, pictures, plan.crops, shared.renderer, shared.studio.folder)
+            try:
+                save_crops(records, pictures, plan.crops, shared.renderer, shared.studio.folder)
+            except OutputError as error:
+                self._lose_crop(error)
         if plan.videos and not self._film:
             self._film = Film(self, shared.studio, self._deliver)
+
+    def _lose_crop(self, error: OutputError) -> None:
+        """As with a video: a camera goes on, a file stops, and a full disk stops a job."""
+        if not self.source.is_live:
+            if is_disk_full(error):
+                raise error
+            self.cancel(str(error))
+        if not self._has_lost_a_crop:
+            self._has_lost_a_crop = True
+            log.warning("%s: %s", self.name, error)
 
     def _deliver(self, delivery: Delivery) -> None:
         self._shared.deliver(delivery)

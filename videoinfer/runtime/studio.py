@@ -97,7 +97,7 @@ class Studio:
         def setup_for(size: video.Size, encode: EncodeOptions) -> Setup:
             gpu = self.device.index if isinstance(self.device, GpuDevice) else None
             at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-            return Setup(size, rate, encode, gpu, codec_threads(at_once))
+            return Setup(size, rate, encode, gpu, codec_threads(at_once), self.device.working)
 
         if url := options.url_for(source.name):
             return video.PublishedVideo(url, options, setup_for, paced=not source.is_live)

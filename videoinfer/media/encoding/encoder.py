@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ class Setup:
         rate: Nominal frames/s. It steers the bitrate, and never a frame's time.
         gpu: The CUDA index on which to try NVENC.
         threads: For a software encoder.
+        using_gpu: Surrounds all that may reach the GPU. See Note [Recording needs a quiet context].
     """
 
     size: tuple[int, int]
@@ -46,6 +48,7 @@ class Setup:
     options: EncodeOptions
     gpu: int | None
     threads: int
+    using_gpu: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 class Encoder:
@@ -92,23 +95,37 @@ class Encoder:
             frame.pict_type = PictureType.I
             self._keyframe_due = ticks + self._keyframe_ticks - _SLACK_TICKS
         self._count += 1
-        return earlier + [self._timed(packet) for packet in self._context.encode(frame)]
+        with self._calling():
+            packets = self._context.encode(frame)
+        return earlier + [self._timed(packet) for packet in packets]
 
     def drain(self) -> Iterator[Coded]:
         """The packets of all frames so far. The next frame gets a new encoder, and a keyframe."""
         if self._context is not None and self._count:
-            self._remaining, self._context = self._context.encode_lazy(None), None
+            with self._calling():
+                packets: Iterator[av.Packet[Any]] = self._context.encode_lazy(None)
+                # Software may take seconds, and must be stoppable in between.
+                packets = iter(list(packets)) if self._is_nvenc else packets
+                self._remaining, self._context = packets, None
         for packet in self._remaining or ():
             yield self._timed(packet)
         self._remaining = None
 
     def close(self) -> None:
-        self._context = self._remaining = None
+        with self._calling():
+            self._context = self._remaining = None
+
+    @property
+    def _is_nvenc(self) -> bool:
+        return self._setup.gpu is not None and self.software_reason is None
+
+    def _calling(self) -> AbstractContextManager[object]:
+        return self._setup.using_gpu() if self._is_nvenc else nullcontext()
 
     def _open(self) -> VideoCodecContext:
-        context, self.software_reason = open_context(
-            self._setup.size, self._tuning, self._setup.gpu
-        )
+        setup = self._setup
+        with setup.using_gpu():
+            context, self.software_reason = open_context(setup.size, self._tuning, setup.gpu)
         self.name, self._count = context.name, 0
         return context
 

@@ -17,10 +17,16 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class CountStep:
+    """`has_new_tracker` is set until its first burst, if a new graph has replaced the tracker."""
+
     pick: Pick
     counter: Counter
+    has_new_tracker: bool
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+        if self.has_new_tracker:
+            self.has_new_tracker = False
+            self.counter.end_visits()
         objects = burst.blocks[self.pick.node].objects
         rows, frames = self.pick.by_frame(burst)
         class_id = objects.class_id[rows]
@@ -30,7 +36,7 @@ class CountStep:
             tracks = objects.tracker_id[rows]
         size = burst.format.width, burst.format.height
         tally, events, dwell = self.counter.update(
-            size, *frames, objects.xyxy[rows], tracks, class_id
+            size, *frames, objects.xyxy[rows], tracks, class_id, burst.rests.get(self.pick.gate)
         )
         burst.tallies.append(tally)
         for frame, event in events:

@@ -32,9 +32,11 @@ class TrackStep:
         if burst.follows_outage:
             self.tracker.lose_all()
         self.tracker.see_frames_of((burst.format.width, burst.format.height))
-        rows, frames = self.pick.by_frame(burst)
+        rows, (seconds, detected, offsets) = self.pick.by_frame(burst)
         ids, predictions = self.tracker.update(
-            *frames,
+            self.tracker.clock(seconds, burst.rests.get(self.pick.gate)),
+            detected,
+            offsets,
             objects.xyxy[rows],
             objects.confidence[rows],
             objects.class_id[rows],
