@@ -18,11 +18,16 @@ WATCH = """async ([content, times]) => {
     video.addEventListener(name, resolve, { once: true });
     video.onerror = () => reject(video.error.message);
   });
-  const presented = (time) => new Promise(function wait(resolve, reject) {
-    setTimeout(() => reject(`no frame of ${time} s was shown`), 60000);
-    video.requestVideoFrameCallback(
-      (_, frame) => (Math.abs(frame.mediaTime - time) < 0.002 ? resolve() : wait(resolve, reject)));
-  });
+  // Polled, since requestVideoFrameCallback does not always fire after a seek while paused.
+  const presented = async (time) => {
+    for (const end = Date.now() + 60000; Date.now() < end; ) {
+      const frame = new VideoFrame(video), at = frame.timestamp / 1e6;
+      frame.close();
+      if (Math.abs(at - time) < 0.002) return;
+      await new Promise((resolve) => setTimeout(resolve, 10));
+    }
+    throw `no frame of ${time} s was shown`;
+  };
   const canvas = new OffscreenCanvas(256, 64).getContext("2d");
   const rows = () => {
     canvas.drawImage(video, 0, 0);
@@ -33,7 +38,8 @@ WATCH = """async ([content, times]) => {
   const shown = [];
   for (const time of times) {
     video.currentTime = time + 0.02;
-    await Promise.all([event("seeked"), presented(time)]);
+    await event("seeked");
+    await presented(time);
     shown.push(rows());
   }
   video.playbackRate = 8;

@@ -106,7 +106,9 @@ def test_read_back(server, caplog, capfd, protocol, codec, b_frames):
     with on_air(server.url(path, protocol), **settings) as broadcast:
         frames = watch(server.url(path, protocol if codec == "h264" else "rtsp"))
         assert (broadcast.connected, broadcast.dropped, broadcast.message) == (True, 0, None)
-    assert [frame.seconds - frames[1].seconds for frame in frames[1:]] == pytest.approx(steady(11))
+    times = [frame.seconds - frames[1].seconds for frame in frames[1:]]
+    # RTMP counts whole milliseconds.
+    assert times == pytest.approx(steady(11), abs=0.0021)
     assert max(frame.colour_error for frame in frames) <= 5
     assert {frame.tags for frame in frames} == {(1, 1, 1, 1)}
     assert b_frames or not any(frame.is_b_frame for frame in frames)

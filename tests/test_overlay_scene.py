@@ -46,9 +46,13 @@ def test_objects_are_held_until_their_model_runs_again():
     assert boxes_drawn(scene) == [LEFT, RIGHT]
     scene.update(result(), {"other"}, ())
     assert boxes_drawn(scene) == [LEFT]
-    # A tracker's guesses come without the model having run.
-    scene.update(result(objects(RIGHT)), (), ())
-    assert boxes_drawn(scene) == [RIGHT]
+
+
+@pytest.mark.parametrize(("track", "drawn"), [(0, [RIGHT]), (-1, [LEFT, RIGHT])])
+def test_guesses_replace_tracks_but_not_what_has_none(track, drawn):
+    scene = only(result(objects(LEFT, tracker_id=[track])), boxes=True)
+    scene.update(result(objects(RIGHT, tracker_id=[0])), (), ())
+    assert boxes_drawn(scene) == drawn
 
 
 def test_semantic_masks_and_attributes_are_held_until_replaced():

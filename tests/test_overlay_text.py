@@ -98,6 +98,14 @@ def test_a_label_has_class_track_score_and_attributes():
     np.testing.assert_array_equal(painted(plain), painted(scenes[0]))
 
 
+def test_a_pixelated_object_does_not_tell_its_attributes():
+    def drawn(**fields):
+        found = result(objects(BOX, label="plate", **fields))
+        return painted(only(found, labels=True, pixelate=("plate",)))
+
+    np.testing.assert_array_equal(drawn(attributes={"a": np.array([{"text": "AB 12"}])}), drawn())
+
+
 def test_text_stands_out_from_every_plate():
     scenes = [labelled("person", tracker_id=[track]) for track in range(10)]
     scenes.append(only(result(attributes={"sky": {"label": "blue"}}), labels=True))

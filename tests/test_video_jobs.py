@@ -295,10 +295,14 @@ def test_mistakes(options, message, videos, shapes_model, tmp_path):
     assert "secret" not in str(raised.value) and "video" in str(raised.value)
 
 
-def test_a_label_that_the_model_leaves_out_cannot_be_pixelated(videos, shapes_model, tmp_path):
-    model = vi.model(shapes_model, labels="patch")
-    with pytest.raises(vi.SettingsError, match="'rectangle' cannot be pixelated"):
-        run_graph(lambda s: s.infer(model).video(pixelate="rectangle"), videos.folder, out=tmp_path)
+def test_what_would_mostly_be_bare_cannot_be_pixelated(videos, shapes_model, tmp_path):
+    patches = vi.model(shapes_model, labels="patch", name="patches")
+    for build, cause in [
+        (lambda s: s.infer(patches), "`labels` leave it out"),
+        (lambda s: s.infer(patches).track().infer(shapes_model, every=5), "on some frames only"),
+    ]:
+        with pytest.raises(vi.SettingsError, match=f"'rectangle' cannot be pixelated.*{cause}"):
+            run_graph(lambda s: build(s).video(pixelate="rectangle"), videos.folder, out=tmp_path)  # noqa: B023
 
 
 def test_check_shows_no_password(shapes_model, tmp_path):

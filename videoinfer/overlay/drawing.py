@@ -190,9 +190,16 @@ class _Composer:
         def listed(column: NDArray[Any] | None, missing: object) -> list[Any]:
             return [missing] * len(objects) if column is None else list(column.tolist())
 
+        def text(label: str, track: int, score: float, caption: str | None) -> str:
+            # A plate's number or a face's name would tell what the mosaic hides.
+            caption = None if label in self._scene.options.pixelate else caption
+            return (
+                f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f} {caption or ''}".rstrip()
+            )
+
         texts = [
-            f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f} {caption or ''}".rstrip()
-            for label, track, score, caption in zip(
+            text(*parts)
+            for parts in zip(
                 objects.labels.tolist(),
                 listed(objects.tracker_id, -1),
                 objects.confidence.tolist(),

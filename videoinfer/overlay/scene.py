@@ -87,13 +87,20 @@ class Scene:
         else:
             self._failed_models.update(ran)
 
-        replaced = finders | removed
-        held = [
-            row for row, name in enumerate(self.objects.models.tolist()) if name not in replaced
-        ]
+        held = self._still_held({*ran, *removed}, finders)
         self.objects = join_objects([self.objects[held], fresh]) if held else fresh
         self.trails.extend(fresh, result.time, self.options.trail_seconds)
         self._take_answers(result, {*ran, *answered, *removed})
+
+    def _still_held(self, replaced: set[str], finders: set[str]) -> list[int]:
+        """A tracker's guesses replace its tracks, but not the objects that have none yet."""
+        models, ids = self.objects.models.tolist(), self.objects.tracker_id
+        tracks = [-1] * len(models) if ids is None else ids.tolist()
+        return [
+            row
+            for row, (name, track) in enumerate(zip(models, tracks, strict=True))
+            if name not in replaced and (track < 0 or name not in finders)
+        ]
 
     def _resize(self, size: tuple[int, int]) -> None:
         if size != self.size:

@@ -75,13 +75,13 @@ class Accounts:
 def _limiting_stage(
     runs: list[SourceRun], store: ModelStore, files: DecodePool, seconds: float
 ) -> str:
-    """Busy workers; else decoding, unless it waited for credits; else where frames waited."""
+    """Busy workers; else decoding, unless it was idle or stalled; else where frames waited."""
     if max(pool.busy_seconds for pool in store.pools.values()) > 0.9 * seconds:
         return "inference"
     if not files.reading_seconds:
         if not any(run.turned_away for run in runs):
             return "decode" if any(run.report()["dropped"] for run in runs) else "sources"
-    elif files.stalled_seconds < files.reading_seconds / 4:
+    elif files.reading_seconds > max(4 * files.stalled_seconds, seconds / 2):
         return "decode"
     after_models = sum(run.output_seconds for run in runs)
     if sum(run.inference_seconds for run in runs) >= after_models:

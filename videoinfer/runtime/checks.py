@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..errors import SettingsError
 from ..graph import nodes
 from ..graph.video_options import VideoOptions
 from ..models.loaded import LoadedModel
 from ..options import unknown
 from .blueprint import Blueprint
+from .steps.asking import AskCrops
 from .steps.targets import Area, Pick
 
 
@@ -31,7 +34,9 @@ def check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> N
         raise SettingsError(f"{node.origin}: {problem}")
 
 
-def outputs_of(blueprint: Blueprint) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:
+def outputs_of(
+    blueprint: Blueprint, steps: Sequence[object]
+) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:
     """The options of its videos, and of its crops."""
     videos: dict[str | None, VideoOptions] = {}
     crops = None
@@ -46,18 +51,28 @@ def outputs_of(blueprint: Blueprint) -> tuple[list[VideoOptions], nodes.CropsOpt
                     f"{node.origin}: a source has one video file, and one video for each url"
                 )
             videos[node.options.url] = node.options
-            _check_pixelate(node, [m for m in blueprint.models.values() if m.task.finds_objects])
+            _check_pixelate(node, blueprint, steps)
     return list(videos.values()), crops
 
 
-def _check_pixelate(node: nodes.Video, finders: list[LoadedModel]) -> None:
+def _kept_labels(model: LoadedModel) -> Sequence[str]:
+    return (model.settings.labels or model.task.names) if model.task.finds_objects else ()
+
+
+def _check_pixelate(node: nodes.Video, blueprint: Blueprint, steps: Sequence[object]) -> None:
+    finders = [model for model in blueprint.models.values() if model.task.finds_objects]
+    by_track = [step.model for step in steps if isinstance(step, AskCrops) and step.by_track]
     known = dict.fromkeys(label for model in finders for label in model.task.names)
-    kept = {label for model in finders for label in model.settings.labels or model.task.names}
     for label in node.options.draw.pixelate:
         if label not in known:
             raise SettingsError(f"{node.origin}: {unknown('label', label, known)}")
-        if label not in kept:
+        if not any(label in _kept_labels(model) for model in finders):
             raise SettingsError(
                 f"{node.origin}: {label!r} cannot be pixelated, since the model's `labels` "
                 "leave it out"
+            )
+        if any(label in _kept_labels(model) for model in by_track):
+            raise SettingsError(
+                f"{node.origin}: {label!r} cannot be pixelated, since it is sought in each track "
+                "on some frames only; give that infer every = 1"
             )

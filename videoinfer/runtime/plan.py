@@ -39,7 +39,7 @@ class Plan:
         self.revision = blueprint.revision
         self.publishers = blueprint.publishers
         self.steps, self.selection, self.finders = planner.steps, planner.selection, planner.finders
-        self.videos, self.crops = outputs_of(blueprint)
+        self.videos, self.crops = outputs_of(blueprint, self.steps)
         self.selection.needs_all = bool(self.videos)
         self._script_memory = blueprint.script_memory
         self._states: States = planner.states

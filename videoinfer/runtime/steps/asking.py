@@ -106,6 +106,11 @@ class AskCrops(_Ask):
     last_asked: dict[int, int]
     in_step: bool = False
 
+    @property
+    def by_track(self) -> bool:
+        """Whether each track has its turn on frames of its own."""
+        return self.pick.tracker is not None and self.options.every > 1 and not self.in_step
+
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         """One size for all, since crops of every shape would never fill a batch."""
         return self.model.description.sizes.largest
@@ -114,7 +119,7 @@ class AskCrops(_Ask):
         block, options = burst.blocks[self.pick.node], self.options
         rows = seen = self.pick.rows(burst)
         ran = np.ones(len(burst), bool) if self.pick.predicts else block.ran
-        by_track = self.pick.tracker is not None and options.every > 1 and not self.in_step
+        by_track = self.by_track
         if options.every > 1 and not by_track:
             ran = ran & burst.due(options.every)
             rows = rows[ran[block.frames[rows]]]
