@@ -21,16 +21,22 @@ WATCH = """async ([content, times]) => {
   // Polled, since requestVideoFrameCallback does not always fire after a seek while paused.
   const presented = async (time) => {
     for (const end = Date.now() + 60000; Date.now() < end; ) {
-      const frame = new VideoFrame(video), at = frame.timestamp / 1e6;
-      frame.close();
-      if (Math.abs(at - time) < 0.002) return;
+      try {
+        const frame = new VideoFrame(video);
+        if (Math.abs(frame.timestamp / 1e6 - time) < 0.002) return frame;
+        frame.close();
+      } catch (error) {
+        // The element has no frame yet.
+        if (error.name != "InvalidStateError") throw error;
+      }
       await new Promise((resolve) => setTimeout(resolve, 10));
     }
     throw `no frame of ${time} s was shown`;
   };
   const canvas = new OffscreenCanvas(256, 64).getContext("2d");
-  const rows = () => {
-    canvas.drawImage(video, 0, 0);
+  const rows = (frame) => {
+    canvas.drawImage(frame, 0, 0);
+    frame.close();
     return [16, 48].map((y) => [...canvas.getImageData(0, y, 256, 1).data]);
   };
   video.src = URL.createObjectURL(new Blob([new Uint8Array(content)], { type: "video/mp4" }));
@@ -39,8 +45,7 @@ WATCH = """async ([content, times]) => {
   for (const time of times) {
     video.currentTime = time + 0.02;
     await event("seeked");
-    await presented(time);
-    shown.push(rows());
+    shown.push(rows(await presented(time)));
   }
   video.playbackRate = 8;
   await Promise.all([video.play(), event("ended")]);
