@@ -48,8 +48,10 @@ def test_objects_are_held_until_their_model_runs_again():
     assert boxes_drawn(scene) == [LEFT]
 
 
-@pytest.mark.parametrize(("track", "drawn"), [(0, [RIGHT]), (-1, [LEFT, RIGHT])])
-def test_guesses_replace_tracks_but_not_what_has_none(track, drawn):
+@pytest.mark.parametrize(
+    ("track", "drawn"), [(0, [RIGHT]), (1, [LEFT, RIGHT]), (-1, [LEFT, RIGHT])]
+)
+def test_guesses_replace_only_their_own_tracks(track, drawn):
     scene = only(result(objects(LEFT, tracker_id=[track])), boxes=True)
     scene.update(result(objects(RIGHT, tracker_id=[0])), (), ())
     assert boxes_drawn(scene) == drawn

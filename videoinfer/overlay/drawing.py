@@ -191,11 +191,10 @@ class _Composer:
             return [missing] * len(objects) if column is None else list(column.tolist())
 
         def text(label: str, track: int, score: float, caption: str | None) -> str:
+            plain = f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f}"
             # A plate's number or a face's name would tell what the mosaic hides.
-            caption = None if label in self._scene.options.pixelate else caption
-            return (
-                f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f} {caption or ''}".rstrip()
-            )
+            is_told = caption and label not in self._scene.options.pixelate
+            return f"{plain} {caption}" if is_told else plain
 
         texts = [
             text(*parts)

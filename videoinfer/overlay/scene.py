@@ -87,20 +87,16 @@ class Scene:
         else:
             self._failed_models.update(ran)
 
-        held = self._still_held({*ran, *removed}, finders)
+        # A tracker's guesses come without the model having run, and replace only their tracks.
+        replaced, guessed = {*ran, *removed}, {key for key in _keys(fresh) if key[1] >= 0}
+        held = [
+            row
+            for row, key in enumerate(_keys(self.objects))
+            if key[0] not in replaced and key not in guessed
+        ]
         self.objects = join_objects([self.objects[held], fresh]) if held else fresh
         self.trails.extend(fresh, result.time, self.options.trail_seconds)
         self._take_answers(result, {*ran, *answered, *removed})
-
-    def _still_held(self, replaced: set[str], finders: set[str]) -> list[int]:
-        """A tracker's guesses replace its tracks, but not the objects that have none yet."""
-        models, ids = self.objects.models.tolist(), self.objects.tracker_id
-        tracks = [-1] * len(models) if ids is None else ids.tolist()
-        return [
-            row
-            for row, (name, track) in enumerate(zip(models, tracks, strict=True))
-            if name not in replaced and (track < 0 or name not in finders)
-        ]
 
     def _resize(self, size: tuple[int, int]) -> None:
         if size != self.size:
@@ -196,6 +192,12 @@ def _drawable(objects: Objects) -> Objects:
         captions = [" ".join(filter(None, map(_text, answers))) for answers in by_object]
         copy.attributes = {CAPTION: np.array(captions, object)}
     return copy
+
+
+def _keys(objects: Objects) -> list[tuple[str, int]]:
+    """Each one's model, and its track or -1."""
+    tracks = [-1] * len(objects) if objects.tracker_id is None else objects.tracker_id.tolist()
+    return list(zip(objects.models.tolist(), tracks, strict=True))
 
 
 def _text(answer: Answer | None) -> str:
