@@ -116,12 +116,13 @@ def test_results_and_their_filters(server):
 
 
 def test_a_stalled_client_loses_records_and_is_told(server):
+    before = server.metrics()["results_dropped_total",]
     server.add("small", every=5)
     # Large records, which soon fill the sockets' buffers.
     for name in ("large/1", "large/2", "large/3"):
         server.add(name, padding="x" * 60_000)
     with server.events() as stalled, server.events(source="small") as other:
-        wait_for(lambda: server.metrics()["results_dropped_total",], pause=0.2)
+        wait_for(lambda: server.metrics()["results_dropped_total",] > before, pause=0.2)
         server.wait_for_frames("large/1")
         assert all(name == "message" for name, _ in itertools.islice(other, 5))
         notice = next(data for name, data in stalled if name == "dropped")
