@@ -23,6 +23,9 @@ from videoinfer.engines.tensorrt import library
 from .stand_ins.emulated_gpu import EmulatedGpu
 from .support import clips, networks
 
+# SVT-AV1 reads this once, and a test's own clip may be the first that it encodes.
+os.environ["SVT_LOG"] = "0"
+
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
 BACKENDS = [

@@ -161,6 +161,15 @@ def test_bad_urls(url):
     assert "hunter2" not in str(caught.value)
 
 
+def test_av1_prints_nothing_in_a_fresh_process(monkeypatch):
+    monkeypatch.delenv("SVT_LOG")
+    code = (
+        "from videoinfer.media.encoding.encoder import EncodeOptions, Encoder, Setup;"
+        "Encoder(Setup((64, 64), 25, EncodeOptions(codec='av1'), None, 1), live=False)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b""
+
+
 def test_options_do_not_load_ffmpeg():
     code = "import sys, videoinfer.media.encoding.options; sys.exit('av' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
