@@ -4,12 +4,6 @@
 #define BLACK_LUMA 16
 #define NO_CHROMA 128
 
-__device__ inline float sample_at(const Row& row, int component, float x, float y) {
-  const float* warp = row.to_stored;
-  return sample(row, component, warp[0] * x + warp[1] * y + warp[2],
-                warp[3] * x + warp[4] * y + warp[5]);
-}
-
 __device__ inline unsigned char mixed(const float* mix, float a, float b, float c) {
   return (unsigned char)rintf(clamp_to(mix[0] * a + mix[1] * b + mix[2] * c + mix[3], 0.0f, 255.0f));
 }

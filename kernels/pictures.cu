@@ -1,5 +1,4 @@
 // Views of pictures that are not for a model: RGB bytes, and cells of brightness.
-#include "common.cuh"
 #include "sampling.cuh"
 
 // One thread for each pixel of one row's region, which it writes as [height, width, 3].
@@ -9,12 +8,9 @@ extern "C" __global__ void rgb_bytes(const Row* __restrict__ rows, unsigned char
   const int y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= width || y >= height) return;
   const Row& row = rows[0];
-  const float* warp = row.to_stored;
-  const float stored_x = warp[0] * (x + 0.5f) + warp[1] * (y + 0.5f) + warp[2];
-  const float stored_y = warp[3] * (x + 0.5f) + warp[4] * (y + 0.5f) + warp[5];
   float stored[3];
 #pragma unroll
-  for (int c = 0; c < 3; ++c) stored[c] = sample(row, c, stored_x, stored_y);
+  for (int c = 0; c < 3; ++c) stored[c] = sample_at(row, c, x + 0.5f, y + 0.5f);
 #pragma unroll
   for (int c = 0; c < 3; ++c) {
     const float* mix = row.to_rgb + 4 * c;

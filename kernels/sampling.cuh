@@ -30,3 +30,10 @@ __device__ inline float sample(const Row& row, int component, float x, float y) 
   const float lower = values[2] + (values[3] - values[2]) * (x - left);
   return upper + (lower - upper) * (y - top);
 }
+
+// Likewise at a position of the output.
+__device__ inline float sample_at(const Row& row, int component, float x, float y) {
+  const float* warp = row.to_stored;
+  return sample(row, component, warp[0] * x + warp[1] * y + warp[2],
+                warp[3] * x + warp[4] * y + warp[5]);
+}
