@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -49,16 +50,18 @@ class _Figures(Collector):
         self._scheduler = service.scheduler
 
     def collect(self) -> Iterator[Metric]:
-        parts = self._sources, self._counts, self._models, self._queues, self._publishers
-        for part in (*parts, self._server):
+        reports = self._service.roster.reports()
+        yield from self._sources(reports)
+        yield from self._counts(reports)
+        for part in (self._models, self._queues, self._publishers, self._server):
             yield from part()
 
-    def _sources(self) -> Iterator[Metric]:
+    def _sources(self, reports: dict[str, dict[str, Any]]) -> Iterator[Metric]:
         frames = _counter("source_frames", "Frames by what became of them.", "source", "outcome")
         rate = _gauge("source_frames_per_second", "Processed in the last few seconds.", "source")
         reconnects = _counter("source_reconnects", "Times it was connected to again.", "source")
         state = _gauge("source_state", "1 for the state that it is in.", "source", "state")
-        for name, report in self._service.roster.reports().items():
+        for name, report in reports.items():
             for outcome in _OUTCOMES:
                 frames.add_metric([name, outcome], report[outcome])
             rate.add_metric([name], report["processed_per_second"])
@@ -77,13 +80,13 @@ class _Figures(Collector):
             latency.add_metric([run.name], buckets, run.latencies.total_seconds)
         yield from (frames, rate, reconnects, state, queued, latency)
 
-    def _counts(self) -> Iterator[Metric]:
+    def _counts(self, reports: dict[str, dict[str, Any]]) -> Iterator[Metric]:
         crossings = _counter(
             "line_crossings", "Tracks that crossed.", "source", "line", "direction"
         )
         entries = _counter("zone_entries", "Tracks that entered.", "source", "zone")
         occupancy = _gauge("zone_occupancy", "Objects inside now.", "source", "zone")
-        for name, report in self._service.roster.reports().items():
+        for name, report in reports.items():
             for line, counts in report.get("lines", {}).items():
                 for direction, count in counts.items():
                     crossings.add_metric([name, line, direction], count)
