@@ -157,7 +157,7 @@ def test_bad_options(values):
 )
 def test_bad_urls(url):
     with pytest.raises(SettingsError, match="URL") as caught:
-        check_url(url, EncodeOptions())
+        check_url(url)
     assert "hunter2" not in str(caught.value)
 
 

@@ -59,7 +59,7 @@ def video_options(values: Mapping[str, Any], origin: str) -> VideoOptions:
         try:
             if not isinstance(options.url, str):
                 raise SettingsError("url must be text")
-            check_url(options.url, options.encode)
+            check_url(options.url)
         except SettingsError as error:
             raise SettingsError(f"{origin}: {error}") from None
     return options

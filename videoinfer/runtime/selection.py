@@ -30,7 +30,7 @@ class Selection:
 
     def wants(self, frame: int) -> bool:
         """Whether the picture of the frame with this number is needed."""
-        return self.needs_all or _is_due(frame, self._all_intervals)
+        return self.needs_all or self.is_due(frame)
 
     def is_due(self, frame: int) -> bool:
         """Whether the graph needs it, and not only a video."""
@@ -40,7 +40,7 @@ class Selection:
         """Leave in it only the frames that enter the graph."""
         if not self.gates and (not self.needs_all or 1 in self._all_intervals):
             return
-        due = [frame for frame, n in enumerate(burst.numbers) if _is_due(n, self._all_intervals)]
+        due = [frame for frame, number in enumerate(burst.numbers) if self.is_due(number)]
         if not (self.gates and due):
             burst.keep_only(due)
             return

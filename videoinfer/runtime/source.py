@@ -92,8 +92,8 @@ class SourceRun(ABC):
 
     Attributes:
         entered: Frames that were sent to the graph.
-        still: Those among the `skipped` that only `motion` nodes left out.
         consumed: Those of them whose records have reached the consumer.
+        still: Those among the `skipped` that only `motion` nodes left out.
         processed_before: By earlier runs, from whose checkpoint this one goes on.
         turned_away: Decoded frames that were dropped before they could enter.
         video_seconds: The part of `output_seconds` that records waited for their video.

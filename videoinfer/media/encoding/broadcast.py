@@ -46,7 +46,7 @@ class Broadcast(Writer):
     """
 
     def __init__(self, url: str, setup: Setup, *, paced: bool, timing: Timing = _TIMING) -> None:
-        check_url(url, setup.options)
+        check_url(url)
         url = urls.check_url(url)
         label = urls.redact(url)
         self._guard = Guard(label)

@@ -32,8 +32,8 @@ class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
     preset: Preset = "veryfast"
 
 
-def check_url(url: str, options: EncodeOptions) -> None:
-    """Raises SettingsError unless such video can be published there. It never quotes the URL."""
+def check_url(url: str) -> None:
+    """Raises SettingsError unless video can be published there. It never quotes the URL."""
     if not url.strip().lower().startswith(_SCHEMES):
         raise SettingsError(f"a URL for video must start with one of {', '.join(_SCHEMES)}")
     try:
