@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class Counter:
         is_line, is_tracked = figure.KIND == "line", lost_seconds is not None
         rules = 0, *ANCHORS[figure.anchor], figure.margin, lost_seconds or 0, is_line, is_tracked
         self._rules = np.array([rules], RULES)
+        self._visit_count = self._rules["count"]
         self._visits = np.zeros(0, VISIT)
         self._totals = np.zeros(len(figure.COUNTS))
         self._size: tuple[int, int] | None = None
@@ -64,13 +66,13 @@ class Counter:
             # The tracker starts anew too.
             self.end_visits()
             self._resize(size)
-        if (room := self._rules.item(0)[0] + len(tracks)) > len(self._visits):
+        if (room := self._visit_count.item() + len(tracks)) > len(self._visits):
             self._visits = np.resize(self._visits, 2 * room)
         state = self._rules, self._visits, self._totals, self._points
         frames, boxes = (seconds, detected, offsets), (np.ascontiguousarray(xyxy), tracks, class_id)
         graces = _NO_GRACES if rests is None else uncounted(rests, self._rules["lost_seconds"][0])
         counts, events, dwell = self._run(*state, *size, *frames, *boxes, graces)
-        told = [(int(frame), self._event(*rest)) for frame, *rest in events.tolist()]
+        told = list(starmap(self._event, events.tolist()))
         return Counted(Tally(self._figure, counts), told, dwell)
 
     def end_visits(self) -> None:
@@ -81,21 +83,21 @@ class Counter:
         self._size, self._points = size, np.array(self._figure.points, float) * size
 
     def _event(
-        self, kind: float, track: float, class_id: float, count: float, stay: float
-    ) -> dict[str, Any]:
-        who = {"name": self._figure.name, "track_id": int(track)}
-        who["label"] = self._labels[int(class_id)]
-        if kind == ENTER:
-            return {"type": "enter", **who, "occupancy": int(count)}
+        self, frame: float, kind: float, track: float, class_id: float, count: float, stay: float
+    ) -> tuple[int, dict[str, Any]]:
+        event: dict[str, Any] = {
+            "type": "enter" if kind == ENTER else "leave" if kind == LEAVE else "cross",
+            "name": self._figure.name,
+            "track_id": int(track),
+            "label": self._labels[int(class_id)],
+        }
+        if kind in (ENTER, LEAVE):
+            event["occupancy"] = int(count)
+        else:
+            event["direction"], event["count"] = "in" if kind == IN else "out", int(count)
         if kind == LEAVE:
-            return {
-                "type": "leave",
-                **who,
-                "occupancy": int(count),
-                "dwell_seconds": round(stay, 3),
-            }
-        direction = "in" if kind == IN else "out"
-        return {"type": "cross", **who, "direction": direction, "count": int(count)}
+            event["dwell_seconds"] = round(stay, 3)
+        return int(frame), event
 
     def tally(self) -> Tally:
         """As it stands, as a run of one frame."""
@@ -103,7 +105,7 @@ class Counter:
 
     def to_data(self) -> dict[str, Any]:
         """By field name, so that a checkpoint does not depend on how the records are laid out."""
-        visits = self._visits[: self._rules["count"][0]]
+        visits = self._visits[: self._visit_count.item()]
         return {
             "totals": dict(zip(self._figure.COUNTS, self._totals.tolist(), strict=True)),
             "size": self._size,
@@ -115,6 +117,6 @@ class Counter:
         self._visits = np.zeros(len(data["visits"]["id"]), VISIT)
         for name, values in data["visits"].items():
             self._visits[name] = values
-        self._rules["count"] = len(self._visits)
+        self._visit_count[:] = len(self._visits)
         if size := data["size"]:
             self._resize((size[0], size[1]))

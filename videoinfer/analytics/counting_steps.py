@@ -86,8 +86,8 @@ def _remove(rules: Record, visits: Array, place: int) -> None:
 def _along_and_across(ends: Array, x: float, y: float) -> tuple[float, float]:
     """From 0 to 1 between the line's ends, and in pixels towards its "in" side."""
     dx, dy = ends[1, 0] - ends[0, 0], ends[1, 1] - ends[0, 1]
-    x, y, length = x - ends[0, 0], y - ends[0, 1], math.hypot(dx, dy)
-    return (x * dx + y * dy) / length**2, (y * dx - x * dy) / length
+    x, y, squared = x - ends[0, 0], y - ends[0, 1], dx * dx + dy * dy
+    return (x * dx + y * dy) / squared, (y * dx - x * dy) / math.sqrt(squared)
 
 
 @inner

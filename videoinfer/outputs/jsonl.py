@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import chain, pairwise, repeat
+from itertools import chain, compress, count, pairwise, repeat
 from typing import Any
 
 import msgspec
@@ -97,10 +97,8 @@ def _zones(objects: Objects) -> Iterable[Any]:
     merged: list[Any] = [None] * len(objects)
     for name, seconds in objects.dwell_seconds.items():
         alone = (name,)
-        merged = [
-            (names + alone if names else alone) if dwell >= 0 else names
-            for names, dwell in zip(merged, seconds.tolist(), strict=True)
-        ]
+        for row in compress(count(), (seconds >= 0).tobytes()):
+            merged[row] = merged[row] + alone if merged[row] else alone
     return merged
 
 
@@ -110,7 +108,7 @@ def _keypoints(objects: Objects) -> Iterable[Any]:
     # A tenth of a pixel, and three digits of the score.
     points = (np.rint(objects.keypoints * [10, 10, 1000]) / [10, 10, 1000]).tolist()
     counts = np.isfinite(objects.keypoints[..., 0]).sum(axis=1).tolist()
-    return [own[:count] or None for own, count in zip(points, counts, strict=True)]
+    return [own[:known] or None for own, known in zip(points, counts, strict=True)]
 
 
 def _attributes(objects: Objects) -> Iterable[Any]:

@@ -17,6 +17,8 @@ from ..results import Objects, Records, join_objects, no_objects
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+# Each frame's time, whether it was searched, and where its rows start.
+Spans = tuple[NDArray[np.float64], Flags, Indices]
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +32,7 @@ class Block:
         parents: The node, and for each object the row, of what it was found in.
         dropped: None until a rule drops something.
         live_tracks: For each tracker's node, the ids that can still appear after this burst.
+        spans: Of all its rows, kept for the next node that takes them all.
     """
 
     objects: Objects
@@ -38,6 +41,7 @@ class Block:
     parents: tuple[int, Indices] | None = None
     dropped: Flags | None = None
     live_tracks: dict[int, Indices] = field(default_factory=dict)
+    spans: Spans | None = None
 
     def set_answers(self, name: str, rows: Sequence[int], answers: Sequence[Any]) -> None:
         column = self.objects.attributes.get(name)
@@ -47,7 +51,7 @@ class Block:
 
     def extend(self, objects: Objects, frames: Indices) -> None:
         self.objects = join_objects([self.objects, objects])
-        self.frames = np.concatenate([self.frames, frames])
+        self.frames, self.spans = np.concatenate([self.frames, frames]), None
         if self.parents:
             self.parents = self.parents[0], np.append(self.parents[1], np.full(len(frames), -1))
         if self.dropped is not None:
@@ -128,6 +132,9 @@ class Burst:
         # NumPy's searches give up the GIL however small the array is.
         listed = frames.tolist()
         return [bisect_right(listed, frame) for frame in range(len(self))]
+
+    def spans(self, frames: Indices, searched: Flags) -> Spans:
+        return np.array(self.times), searched, np.array([0, *self.ends(frames)])
 
     def pictures(self, frames: list[int], device: Device) -> list[Picture]:
         if device is self._device:

@@ -13,7 +13,7 @@ from ...graph.nodes import RegionOptions, TilesOptions, WhereOptions
 from ...models.loaded import LoadedModel
 from ...models.rows import whole_pixels
 from ...pictures import PictureFormat
-from ..burst import Burst, Flags, Indices
+from ..burst import Burst, Indices, Spans
 
 
 @dataclass(frozen=True)
@@ -84,17 +84,16 @@ class Pick:
             block.dropped is None and block.objects.predicted is None
         )
 
-    def by_frame(
-        self, burst: Burst
-    ) -> tuple[Indices | slice, tuple[NDArray[np.float64], Flags, Indices]]:
-        """The rows, and each frame's time, whether it was searched, and where its rows start."""
+    def by_frame(self, burst: Burst) -> tuple[Indices | slice, Spans]:
         block = burst.blocks[self.node]
-        rows, detected = slice(None) if self.takes_all(burst) else self.rows(burst), block.ran
+        if self.takes_all(burst):
+            block.spans = block.spans or burst.spans(block.frames, block.ran)
+            return slice(None), block.spans
+        rows, detected = self.rows(burst), block.ran
         if failed := burst.failed_frames():
             detected = detected.copy()
             detected[failed] = False
-        offsets = np.array([0, *burst.ends(block.frames[rows])])
-        return rows, (np.array(burst.times), detected, offsets)
+        return rows, burst.spans(block.frames[rows], detected)
 
     def rows(self, burst: Burst) -> Indices:
         """In the order of their frames."""
