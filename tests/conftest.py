@@ -20,7 +20,7 @@ import pytest
 from videoinfer import DeviceError, devices
 from videoinfer.engines.tensorrt import library
 
-from .stand_ins.emulated_gpu import EmulatedGpu
+from .stand_ins.emulated_gpu import open_emulated
 from .support import clips, networks
 
 # SVT-AV1 reads this once, and a test's own clip may be the first that it encodes.
@@ -33,30 +33,35 @@ BACKENDS = [
     "cpu-torch",
     "emulated-onnxruntime",
     "emulated-tensorrt",
-    "cuda-onnxruntime",
-    "cuda-torch",
-    "cuda-tensorrt",
+    "gpu-onnxruntime",
+    "gpu-torch",
+    "gpu-tensorrt",
 ]
 
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     kinds = [parameters.get(name, "") for name in ("backend", "each_device", "stream")]
-    if "cuda" in item.fixturenames or any(name.startswith("cuda") for name in kinds):
+    if "cuda" in item.fixturenames or any(name.startswith("gpu") for name in kinds):
         item.add_marker("gpu")
 
 
 @functools.cache
-def _why_no_gpu():
+def _platform_or_error():
     try:
-        devices.open_device("cuda")
+        return devices.open_device(next(iter(devices.platforms_present()), "cuda")).platform
     except DeviceError as error:
-        return str(error)
+        return error
 
 
-def need_gpu():
-    if reason := _why_no_gpu():
-        (pytest.fail if os.environ.get("VIDEOINFER_REQUIRE_GPU") else pytest.skip)(reason)
+def need_gpu(platform=None):
+    """Gives "cuda" or "hip". A test for one vendor is skipped on the other's GPU."""
+    found = _platform_or_error()
+    if isinstance(found, DeviceError):
+        (pytest.fail if os.environ.get("VIDEOINFER_REQUIRE_GPU") else pytest.skip)(str(found))
+    if platform not in (None, found):
+        pytest.skip(f"it needs a {platform} device")
+    return found
 
 
 def need(condition, reason):
@@ -66,11 +71,11 @@ def need(condition, reason):
 
 
 def _device_name(kind, monkeypatch):
-    if kind == "cuda":
-        need_gpu()
-    elif kind == "emulated":
+    if kind == "gpu":
+        return need_gpu()
+    if kind == "emulated":
         need(platform.system() == "Linux" and shutil.which("g++"), "emulation needs Linux and g++")
-        monkeypatch.setattr(devices, "_open_cuda", lambda _, copies: EmulatedGpu(copies))
+        monkeypatch.setattr(devices, "_open_gpu", open_emulated)
     return "cpu" if kind == "cpu" else "cuda"
 
 
@@ -83,8 +88,8 @@ def _backend(name, monkeypatch):
 
         monkeypatch.setattr(library.library(), "trt", MODULE)
         monkeypatch.setattr(library.library(), "is_rtx", True)
-    elif engine == "tensorrt" and not library.installed_tensorrt():
-        pytest.skip("TensorRT is not installed")
+    elif engine == "tensorrt" and not (device == "cuda" and library.installed_tensorrt()):
+        pytest.skip("it needs an NVIDIA GPU and TensorRT")
     elif engine == "torch":
         need(find_spec("torch"), "torch is not installed")
     return {"device": device, "engine": engine}
@@ -96,7 +101,7 @@ def backend(request, monkeypatch):
     return _backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu-onnxruntime", "emulated-onnxruntime", "cuda-torch"])
+@pytest.fixture(params=["cpu-onnxruntime", "emulated-onnxruntime", "gpu-torch"])
 def each_device(request, monkeypatch):
     """The same, with one engine for each device."""
     return _backend(request.param, monkeypatch)
@@ -109,10 +114,11 @@ def emulated_tensorrt(monkeypatch):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    return _backend("cuda-torch", monkeypatch)
+    need_gpu("cuda")
+    return _backend("gpu-torch", monkeypatch)
 
 
-@pytest.fixture(params=["cpu", "emulated", "cuda"])
+@pytest.fixture(params=["cpu", "emulated", "gpu"])
 def stream(request, monkeypatch):
     """A stream on each device, ready for use."""
     device = devices.open_device(_device_name(request.param, monkeypatch))

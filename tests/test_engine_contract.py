@@ -59,7 +59,7 @@ def test_every_batch_size_and_input_size(load, precision):
 
 def test_precision_is_reported_truly(load, backend):
     _, engine = load(networks.convolutional())
-    halves = backend["device"] == "cuda" and backend["engine"] != "onnxruntime"
+    halves = backend["device"] != "cpu" and backend["engine"] != "onnxruntime"
     assert (engine.precision, engine.input_dtype) == (("fp16", "f2") if halves else ("fp32", "f4"))
 
 
@@ -73,7 +73,7 @@ def test_a_fixed_batch_is_the_only_size(load):
 def test_an_export_for_one_image_takes_batches_on_a_gpu(load, backend):
     model = networks.convolutional(1, (32, 32))
     device, engine = load(model)
-    rows = 5 if backend["device"] == "cuda" and backend["engine"] != "onnxruntime" else 1
+    rows = 5 if backend["device"] != "cpu" and backend["engine"] != "onnxruntime" else 1
     assert engine.batch_sizes[-1] == rows
     assert_right(model, device, engine, device.stream(), (rows, 3, 32, 32))
 

@@ -156,7 +156,7 @@ def test_a_model_on_another_device(each_device, video, shapes_model, colour_mode
     results, summary = run_graph(graph, video, **each_device)
     assert [labels_of(result.objects, "colour") for result in results] == [["red", "green"]] * 20
     assert summary["models"]["colour"]["device"] == "cpu"
-    assert bool(summary["copies"]["pixels_to_host"]["bytes"]) == (each_device["device"] == "cuda")
+    assert bool(summary["copies"]["pixels_to_host"]["bytes"]) == (each_device["device"] != "cpu")
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_figures(

@@ -42,7 +42,7 @@ KINDS = {
     "zones": True,
     "pixelate": ("face", "person"),
 }
-on_gpus = pytest.mark.parametrize("stream", ["emulated", "cuda"], indirect=True)
+on_gpus = pytest.mark.parametrize("stream", ["emulated", "gpu"], indirect=True)
 
 
 @pytest.fixture

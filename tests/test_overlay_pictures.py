@@ -171,7 +171,7 @@ def test_an_odd_canvas_is_refused(stream):
         painted(only(), size=(201, 120), device=device_of(stream))
 
 
-@pytest.mark.parametrize("stream", ["emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize("stream", ["emulated", "gpu"], indirect=True)
 def test_a_frame_costs_one_small_upload_and_one_counted_download(stream):
     device, scene = stream.device, scene_of(result(objects([20, 40, 100, 80])))
     painter, picture = Painter(device), device.adopt(nv12_picture(grey()))

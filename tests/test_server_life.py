@@ -13,7 +13,7 @@ import time
 import pytest
 
 from .conftest import need
-from .stand_ins.emulated_gpu import EmulatedGpu
+from .stand_ins.emulated_gpu import open_emulated
 from .support.brokers import Mosquitto
 from .support.jobs import command, records, summary
 from .support.serving import Server, make_site, need_server
@@ -273,14 +273,10 @@ def test_a_reload_that_hangs_holds_up_neither_removal_nor_the_end(flags, tmp_pat
     assert summary(out)["sources"]["a"]["status"] == "ok"
 
 
-def emulated_gpu(_, copies):
-    return EmulatedGpu(copies)
-
-
 def test_on_an_emulated_gpu(flags, tmp_path):
     need(shutil.which("g++"), "emulation needs g++")
     flags += "--device", "cuda", "--engine", "onnxruntime"
-    constants = {"videoinfer.devices._open_cuda": emulated_gpu}
+    constants = {"videoinfer.devices._open_gpu": open_emulated}
     with Server(tmp_path, *flags, constants=constants) as server:
         server.wait_for_frames(server.add("a", every=5))
         shot = wait_for(

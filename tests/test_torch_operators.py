@@ -148,7 +148,7 @@ def test_all_operators_can_be_recorded_in_a_cuda_graph(cuda):
     check(list(CASES), "cuda", 1e-2)
 
 
-@pytest.mark.parametrize("backend", ["cpu-torch", "cuda-torch"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu-torch", "gpu-torch"], indirect=True)
 def test_compiled(backend):
     names = ["Conv", "Gemm", "SiLU", "Shape, Range", "Split", "Resize nearest"]
     check(names, backend["device"], 1e-2, compile=True)

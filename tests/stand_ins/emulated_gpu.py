@@ -8,11 +8,12 @@ import subprocess
 import tempfile
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from videoinfer.devices.base import Arena, Tensor
+from videoinfer.devices.base import Tensor
 from videoinfer.devices.cpu import host_tensor
 from videoinfer.devices.gpu import GpuDevice, GpuStream, kernel_source
 
@@ -42,9 +43,19 @@ def _poisoned(size):
 
 class EmulatedStream(GpuStream):
     def __init__(self, device):
-        super().__init__(device, Arena(_poisoned, host_tensor), _poisoned)
+        super().__init__(device)
         self.handle = next(_handles)
         self._downloads = []
+        self._mapped = {}
+
+    def mapped(self, name, shape, dtype):
+        """Kernels write a twin of it, so that the host sees nothing until it has waited."""
+        host, twin = (
+            super().mapped(name, shape, dtype).host,
+            self.scratch(f"twin {name}", shape, dtype),
+        )
+        self._mapped[host.ctypes.data, host.nbytes] = host, twin
+        return replace(twin, host=host)
 
     def clear(self, tensor):
         ctypes.memset(tensor.pointer, 0, tensor.nbytes)
@@ -82,12 +93,39 @@ class EmulatedStream(GpuStream):
         for target, content in self._downloads:
             ctypes.memmove(target, content, len(content))
         self._downloads.clear()
+        for host, twin in self._mapped.values():
+            host[...] = twin.array
+
+
+def open_emulated(platform, index, copies):
+    """In place of `devices._open_gpu`."""
+    return EmulatedGpu(copies, platform or "cuda")
 
 
 class EmulatedGpu(GpuDevice):
-    name, description, compute_capability = "cuda:0", "emulated", "8.9"
+    description = "emulated"
     # No machine has this many, so NVDEC refuses every stream.
     index = 999
+
+    def __init__(self, copies=None, platform="cuda"):
+        super().__init__(copies)
+        self.platform, self.name = platform, f"{platform}:0"
+        self.architecture = {"cuda": "8.9", "hip": "gfx1100"}[platform]
+
+    def allocate(self, size):
+        return _poisoned(size)
+
+    def allocate_host(self, kind, size):
+        return _poisoned(size)
+
+    def tensor(self, array):
+        return host_tensor(array)
+
+    def shared_tensor(self, host):
+        return replace(host_tensor(host), host=host)
+
+    def finish_callers_work(self):
+        pass
 
     def stream(self):
         return EmulatedStream(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import shutil
 
@@ -12,32 +13,53 @@ from .cpu import CpuDevice
 
 log = logging.getLogger(__name__)
 
+DEVICE_PATTERN = r"cpu|(cuda|hip)(?::([0-9]{1,4}))?"
+_EXTRAS = {"cuda": "nvidia", "hip": "amd"}
+
 
 def open_device(name: str, copies: CopyCounter | None = None) -> Device:
-    """Open "cpu", "cuda", "cuda:N", or "auto": the first GPU if it works, otherwise the CPU."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name))
+    """Open "cpu", "cuda[:N]", "hip[:N]", or "auto": the first GPU if it works, else the CPU."""
+    match = re.fullmatch(f"auto|{DEVICE_PATTERN}", str(name))
     if not match:
-        raise SettingsError(f"device {name!r} is not one of auto, cpu, cuda, cuda:N")
+        raise SettingsError(f"device {name!r} is not one of auto, cpu, cuda, cuda:N, hip, hip:N")
     require_zero_copy = copies is not None and copies.require_zero_copy
     if name == "cpu":
         if require_zero_copy:
             raise SettingsError("zero copy means that pixels stay on a GPU, but the device is cpu")
         return CpuDevice(copies)
     try:
-        return _open_cuda(int(match[1] or 0), copies)
+        return _open_gpu(match[1], int(match[2] or 0), copies)
     except DeviceError as error:
         if name != "auto" or require_zero_copy:
             raise
-        if shutil.which("nvidia-smi"):
+        if platforms_present():
             log.warning("Running on the CPU, since %s", error)
         return CpuDevice(copies)
 
 
-def _open_cuda(index: int, copies: CopyCounter | None) -> Device:
+def full_name(name: str) -> str:
+    return f"{name}:0" if name in _EXTRAS else name
+
+
+def platforms_present() -> list[str]:
+    """Those whose driver this machine has, whatever Python has installed."""
+    drivers = {"cuda": shutil.which("nvidia-smi"), "hip": os.path.lexists("/dev/kfd")}
+    return [platform for platform, found in drivers.items() if found]
+
+
+def _open_gpu(platform: str | None, index: int, copies: CopyCounter | None) -> Device:
+    """Without a platform, the one that CuPy is built for."""
+    likely = platform or next(iter(platforms_present()), "cuda")
+    install = f"Install videoinfer with its [{_EXTRAS[likely]}] extra."
     try:
-        from .cuda import CudaDevice
+        from . import cupy_gpu
     except ImportError as error:
+        # CuPy explains a missing library in twenty lines, of which the last says which.
+        cause = str(error.__cause__ or error)
+        raise DeviceError(f"{likely}:{index} needs CuPy ({cause}). {install}") from error
+    if likely != cupy_gpu.PLATFORM and (platform or cupy_gpu.PLATFORM not in platforms_present()):
         raise DeviceError(
-            f"cuda:{index} needs CuPy ({error}). Install videoinfer with its [nvidia] extra."
-        ) from error
-    return CudaDevice(index, copies)
+            f"{likely}:{index} needs CuPy built for {likely}, and this one is for "
+            f"{cupy_gpu.PLATFORM}. Uninstall it. {install}"
+        )
+    return cupy_gpu.CupyGpu(index, copies)

@@ -30,24 +30,33 @@ def cpu_count() -> int:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
-    """A contiguous block of device memory. `array`, a NumPy or CuPy view, keeps it alive."""
+    """A contiguous block of device memory. `array`, a NumPy or CuPy view, keeps it alive.
+
+    `host` is the same memory as the host sees it, if a GPU shares it with the host.
+    """
 
     array: Any
     pointer: int
     shape: Shape
     dtype: np.dtype[Any]
+    host: np.ndarray[Any, Any] | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def first(self, rows: int) -> Tensor:
-        return Tensor(self.array[:rows], self.pointer, (rows, *self.shape[1:]), self.dtype)
+        return self._rows(0, rows)
 
     def row(self, index: int) -> Tensor:
         """As a batch of one."""
-        pointer = self.pointer + index * (self.nbytes // self.shape[0])
-        return Tensor(self.array[index : index + 1], pointer, (1, *self.shape[1:]), self.dtype)
+        return self._rows(index, 1)
+
+    def _rows(self, start: int, count: int) -> Tensor:
+        rows = slice(start, start + count)
+        pointer = self.pointer + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        host = None if self.host is None else self.host[rows]
+        return Tensor(self.array[rows], pointer, (count, *self.shape[1:]), self.dtype, host)
 
 
 class CopyCounter:

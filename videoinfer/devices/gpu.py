@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +20,9 @@ from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
 # A uint64 is an address on the device, for memory that is not ours.
 Argument = Tensor | np.int32 | np.float32 | np.uint64
+Platform = Literal["cuda", "hip"]
+# Host memory that copies can use without blocking. Kernels reach the last two in place.
+HostKind = Literal["pinned", "mapped", "unified"]
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"', re.MULTILINE)
 
 
@@ -56,16 +59,20 @@ class GpuStream(Stream):
 
     handle: int
 
-    def __init__(
-        self, device: GpuDevice, arena: Arena[Tensor], allocate_pinned: Callable[[int], Any]
-    ) -> None:
-        super().__init__(arena)
+    def __init__(self, device: GpuDevice) -> None:
+        super().__init__(Arena(device.allocate, device.tensor))
         self.device = device
-        self._pinned_arena = Arena[np.ndarray[Any, Any]](allocate_pinned, np.asarray)
+        pinned, mapped = (partial(device.allocate_host, kind) for kind in ("pinned", "mapped"))
+        self._pinned_arena = Arena[np.ndarray[Any, Any]](pinned, np.asarray)
+        self._mapped_arena = Arena(mapped, device.shared_tensor)
 
     def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> np.ndarray[Any, Any]:
         """Host scratch memory that copies can use without blocking."""
         return self._pinned_arena.view(name, shape, dtype)
+
+    def mapped(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
+        """Host scratch memory that kernels write in place. `host` has their work after `wait`."""
+        return self._mapped_arena.view(name, shape, dtype)
 
     @abstractmethod
     def clear(self, tensor: Tensor) -> None:
@@ -97,8 +104,14 @@ class GpuStream(Stream):
 
 
 class GpuDevice(Device):
+    """
+    Attributes:
+        architecture: NVIDIA's compute capability, as "9.0", or AMD's target, as "gfx1100".
+    """
+
+    platform: Platform
     index: int
-    compute_capability: str
+    architecture: str
 
     def __init__(self, copies: CopyCounter | None = None) -> None:
         super().__init__(copies)
@@ -107,6 +120,26 @@ class GpuDevice(Device):
     @abstractmethod
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """Bytes of device memory, as this device's array. Raises MemoryError."""
+
+    @abstractmethod
+    def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
+        """Bytes of host memory. Raises MemoryError."""
+
+    @abstractmethod
+    def tensor(self, array: Any) -> Tensor:
+        """For a contiguous view of what `allocate` gave."""
+
+    @abstractmethod
+    def shared_tensor(self, host: np.ndarray[Any, Any]) -> Tensor:
+        """For a contiguous view of mapped or unified memory."""
+
+    @abstractmethod
+    def finish_callers_work(self) -> None:
+        """Outside `working`: wait for what the caller has queued on its default stream."""
 
     @abstractmethod
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:

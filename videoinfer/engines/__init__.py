@@ -47,5 +47,5 @@ def create_engine(name: str, network: Network, options: EngineOptions, device: D
 
         return TorchEngine(network, options, device)
     assert isinstance(device, GpuDevice)
-    path = cached_plan(network, options, device.compute_capability, device.description)
+    path = cached_plan(network, options, device.architecture, device.description)
     return TensorRtEngine(Plan(path), options.batch_size, network.precision(options.precision))

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from ..devices import DEVICE_PATTERN
 from ..errors import SettingsError
 from ..options import parse_options
 from .custom import Head
@@ -62,7 +63,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     multi_label: bool | None = None
     masks: bool | None = None
 
-    device: Annotated[str, Meta(pattern=r"^(cpu|cuda(:[0-9]{1,4})?)$")] | None = None
+    device: Annotated[str, Meta(pattern=f"^({DEVICE_PATTERN})$")] | None = None
     engine: Literal["onnxruntime", "tensorrt", "torch"] | None = None
     batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
     batch_timeout_seconds: Annotated[float, Meta(ge=0, le=10)] | None = None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..devices import open_device
+from ..devices import full_name, open_device
 from ..devices.base import Device, Stream, cpu_count
 from ..devices.gpu import GpuDevice, GpuStream
 from ..engines import engine_candidates
@@ -96,8 +96,7 @@ class ModelStore:
                 self._warm.add(model)
 
     def _pool_for(self, spec: ModelSpec) -> WorkerPool:
-        name = spec.settings.device or self.device.name
-        name = "cuda:0" if name == "cuda" else name
+        name = full_name(spec.settings.device or self.device.name)
         if name not in self.pools:
             with errors_naming(spec.file):
                 self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")

@@ -71,10 +71,7 @@ class TorchEngine(Engine):
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         self.precision = network.precision("fp32")
         if isinstance(device, GpuDevice):
-            if not torch.cuda.is_available():
-                raise DeviceError(
-                    f"PyTorch {torch.__version__} cannot use CUDA; install a CUDA build"
-                )
+            require_gpu_build(device)
             self.precision = network.precision(options.precision)
             network = network.for_gpu(options.precision, options.batch_size)
         self.input_dtype = network.input.dtype
@@ -84,7 +81,8 @@ class TorchEngine(Engine):
         self.batch_sizes = [fixed] if fixed else [*steps, options.batch_size]
         # Short batches are rare when the GPU is what limits, so only the two longest are compiled.
         self._compiled_sizes = self.batch_sizes[-2:] if options.compile else []
-        self._device = torch.device(device.name)
+        # PyTorch's ROCm build calls its GPUs "cuda" too.
+        self._device = torch.device(device.name.replace("hip", "cuda"))
         self._weights = weights = Weights(network.model)
         self._shared = _prepared(lambda: self._join_architecture(network))
         self._host_views = [] if weights.block.is_cuda else weights.views(weights.block)
@@ -188,6 +186,15 @@ class TorchEngine(Engine):
             graph = _prepared(record)
         lane.first_graph = lane.first_graph or graph
         return recordings.setdefault(key, _Recording(graph, block, tensors))
+
+
+def require_gpu_build(device: GpuDevice) -> None:
+    is_amd = device.platform == "hip"
+    if not torch.cuda.is_available() or bool(torch.version.hip) != is_amd:
+        raise DeviceError(
+            f"PyTorch {torch.__version__} cannot use {device.name}; install its "
+            f"{'ROCm' if is_amd else 'CUDA'} build from pytorch.org"
+        )
 
 
 def _prepared(work: Callable[[], Outcome]) -> Outcome:

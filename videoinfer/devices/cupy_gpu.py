@@ -1,0 +1,225 @@
+"""An NVIDIA or AMD GPU through CuPy, in the primary context that decoders and engines share.
+
+CuPy's ROCm build has the same names for HIP's calls. It has never been run here on an AMD GPU.
+
+Note [The caller's context]: CuPy and PyTorch keep kernels and memory for each GPU, not for each
+context, so our work is always in the primary one. A caller's thread may have another, as PyCUDA's
+`autoinit` makes, or another GPU's. It gets that back whenever our work on it ends.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import driver, runtime
+
+from ..errors import DeviceError
+from ..pictures import DevicePicture, Picture
+from .base import CopyCounter, Shape, Tensor
+from .gate import Gate
+from .gpu import Argument, GpuDevice, GpuStream, HostKind, Kernel, Platform, kernel_source
+
+PLATFORM: Platform = "hip" if runtime.is_hip else "cuda"
+_NEEDS = {
+    "cuda": "an NVIDIA GPU with driver 580 or newer",
+    "hip": "an AMD GPU with ROCm 7, and a user in the groups render and video",
+}
+# Both runtimes give it this number.
+_OUT_OF_MEMORY = 2
+# Pipelines on one GPU share its context, and so its gate.
+_GATES: defaultdict[int, Gate] = defaultdict(Gate)
+_thread = threading.local()
+
+
+@functools.cache
+def _compiled(kernel: Kernel) -> Any:
+    return cupy.RawKernel(kernel_source(kernel.file, half=kernel.half), kernel.function)
+
+
+@contextmanager
+def _needing_room(size: int, where: str) -> Iterator[None]:
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        if error.status == _OUT_OF_MEMORY:
+            raise MemoryError(f"{where} has no room for {size / 1e6:,.0f} MB more") from error
+        raise
+
+
+class CupyStream(GpuStream):
+    def __init__(self, device: CupyGpu) -> None:
+        super().__init__(device)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self.handle = self._stream.ptr
+        self._pictures_ready = cupy.cuda.Event(disable_timing=True)
+        self._finished = cupy.cuda.Event(block=True, disable_timing=True)
+
+    def clear(self, tensor: Tensor) -> None:
+        runtime.memsetAsync(tensor.pointer, 0, tensor.nbytes, self.handle)
+
+    def copy(self, source: int, target: int, size: int) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDeviceToDevice, self.handle)
+
+    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Argument) -> None:
+        values = tuple([item.array if isinstance(item, Tensor) else item for item in arguments])
+        with self._stream:
+            _compiled(kernel)(grid, block, values)
+
+    def follow_pictures(self) -> None:
+        # Decoders fill their frames on the legacy default stream.
+        self._pictures_ready.record(cupy.cuda.Stream.null)
+        self._stream.wait_event(self._pictures_ready)
+
+    def _queue_copy(self, source: int, target: int, size: int, *, to_host: bool) -> None:
+        kind = runtime.memcpyDeviceToHost if to_host else runtime.memcpyHostToDevice
+        runtime.memcpyAsync(target, source, size, kind, self.handle)
+
+    def wait(self) -> None:
+        self._finished.record(self._stream)
+        self._finished.synchronize()
+
+
+class CupyGpu(GpuDevice):
+    platform = PLATFORM
+
+    def __init__(self, index: int, copies: CopyCounter | None = None) -> None:
+        super().__init__(copies)
+        self.index = index
+        self.name = f"{PLATFORM}:{index}"
+        try:
+            if index >= (count := runtime.getDeviceCount()):
+                raise DeviceError(f"{self.name} does not exist: this machine has {count} GPU(s)")
+            properties = runtime.getDeviceProperties(index)
+        except runtime.CUDARuntimeError as error:
+            raise DeviceError(
+                f"{self.name} cannot be used ({error}). It needs {_NEEDS[PLATFORM]}; "
+                "the device cpu needs neither."
+            ) from error
+        self.description = properties["name"].decode()
+        if runtime.is_hip:
+            self.architecture = properties["gcnArchName"].decode()
+        else:
+            self.architecture = f"{properties['major']}.{properties['minor']}"
+        self._gate = _GATES[index]
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._gate.shared():
+            if getattr(_thread, "index", None) == self.index == runtime.getDevice():
+                yield
+            else:
+                with self._entering():
+                    yield
+
+    @contextmanager
+    def _entering(self) -> Iterator[None]:
+        """See Note [The caller's context]. Our own threads keep theirs, which saves the calls."""
+        before = getattr(_thread, "index", None)
+        with ExitStack() as leaving:
+            if before is not None or not threading.current_thread().name.startswith("videoinfer-"):
+                leaving.callback(setattr, _thread, "index", before)
+                if runtime.is_hip:
+                    leaving.callback(runtime.setDevice, runtime.getDevice())
+                elif context := driver.ctxGetCurrent():
+                    leaving.callback(driver.ctxSetCurrent, context)
+            # Since CUDA 12 this also makes the primary context current, which FFmpeg needs.
+            runtime.setDevice(self.index)
+            if not hasattr(_thread, "index"):
+                runtime.free(0)
+            _thread.index = self.index
+            yield
+
+    def finish_callers_work(self) -> None:
+        with self._gate.shared():
+            if runtime.is_hip or driver.ctxGetCurrent():
+                cupy.cuda.Stream.null.synchronize()
+        with self.working():
+            cupy.cuda.Stream.null.synchronize()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._gate.exclusive():
+            # A collection could free GPU memory, which a recording thread must not do.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if collecting:
+                    gc.enable()
+
+    def stream(self) -> CupyStream:
+        with self.working():
+            return CupyStream(self)
+
+    def allocate(self, size: int) -> Any:
+        # Outside CuPy's pool, so that the memory returns to the driver when its pipeline closes.
+        with _needing_room(size, "the GPU"):
+            memory = cupy.cuda.Memory(size)
+        runtime.memset(memory.ptr, 0, size)
+        cupy.cuda.Stream.null.synchronize()
+        return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+    def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
+        with _needing_room(size, f"{kind} memory"):
+            if kind == "pinned":
+                return np.asarray(cupyx.empty_pinned(size, np.uint8))
+            if kind == "mapped":
+                flags = runtime.hostAllocMapped | runtime.hostAllocPortable
+                memory = cupy.cuda.PinnedMemory(size, flags)
+            else:
+                memory = cupy.cuda.ManagedMemory(size)
+        content: Any = (ctypes.c_uint8 * size).from_address(memory.ptr)
+        content.owner = memory
+        return np.frombuffer(content, np.uint8)
+
+    def tensor(self, array: Any) -> Tensor:
+        return Tensor(array, array.data.ptr, array.shape, array.dtype)
+
+    def shared_tensor(self, host: np.ndarray[Any, Any]) -> Tensor:
+        # With unified addressing, which every 64-bit system has, both sides use one address.
+        pointer = host.ctypes.data
+        memory = cupy.cuda.UnownedMemory(pointer, host.nbytes, host, self.index)
+        array = cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        return Tensor(array, pointer, host.shape, host.dtype, host)
+
+    def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
+        with self.working(), cupy.cuda.Stream.null:
+            stored = cupy.empty(array.shape, array.dtype)
+            stored.set(array)
+        return self.tensor(stored)
+
+    def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
+        with self.working():
+            runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
+
+    def planes(self, picture: Picture) -> tuple[Any, ...]:
+        assert isinstance(picture, DevicePicture)
+        dtype, planes = picture.format.layout.dtype, []
+        with self.working():
+            # The caller may read them on any stream, and in another context.
+            cupy.cuda.Stream.null.synchronize()
+            for pointer, pitch, shape in zip(
+                picture.pointers, picture.pitches, picture.format.plane_shapes(), strict=True
+            ):
+                memory = cupy.cuda.UnownedMemory(pointer, pitch * shape[0], picture, self.index)
+                strides = pitch, shape[2] * dtype.itemsize, dtype.itemsize
+                planes.append(
+                    cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+                )
+        return tuple(planes)
+
+    def memory(self) -> tuple[int, int]:
+        with self.working():
+            free, total = runtime.memGetInfo()
+        return free, total
