@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import pytest
 
 from videoinfer import DeviceError, devices
+from videoinfer.engines import engine_candidates
 from videoinfer.engines.tensorrt import library
 
 from .stand_ins.emulated_gpu import open_emulated
@@ -30,6 +31,7 @@ ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
 BACKENDS = [
     "cpu-onnxruntime",
+    "cpu-openvino",
     "cpu-torch",
     "emulated-onnxruntime",
     "emulated-tensorrt",
@@ -92,6 +94,12 @@ def _backend(name, monkeypatch):
         pytest.skip("it needs an NVIDIA GPU and TensorRT")
     elif engine == "torch":
         need(find_spec("torch"), "torch is not installed")
+    elif engine == "openvino":
+        engine = "onnxruntime:OpenVINO"
+        try:
+            engine_candidates(engine, devices.open_device("cpu"))
+        except DeviceError:
+            pytest.skip("OpenVINO is not usable in this process: see test_engine_providers.py")
     return {"device": device, "engine": engine}
 
 

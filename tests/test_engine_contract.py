@@ -31,6 +31,14 @@ def load(backend):
     return make
 
 
+def rewrites_for_gpu(backend):
+    return backend["device"] != "cpu" and not backend["engine"].startswith("onnxruntime")
+
+
+def has_one_batch_size(backend):
+    return backend["engine"] == "migraphx" or ":" in backend["engine"]
+
+
 def assert_right(model, device, engine, stream, shape, seed=0):
     images = np.random.default_rng(seed).random(shape, np.float32)
     with device.working():
@@ -44,11 +52,12 @@ def assert_right(model, device, engine, stream, shape, seed=0):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_every_batch_size_and_input_size(load, precision):
+def test_every_batch_size_and_input_size(load, backend, precision):
     model = networks.convolutional()
     device, engine = load(model, precision=precision)
     stream = device.stream()
-    assert engine.batch_sizes[0] == 1 and engine.batch_sizes[-1] == 5
+    assert engine.batch_sizes[0] == (5 if has_one_batch_size(backend) else 1)
+    assert engine.batch_sizes[-1] == 5
     for seed in range(2):
         for rows in engine.batch_sizes:
             for size in [(32, 64), (64, 32), (64, 64)]:
@@ -59,8 +68,9 @@ def test_every_batch_size_and_input_size(load, precision):
 
 def test_precision_is_reported_truly(load, backend):
     _, engine = load(networks.convolutional())
-    halves = backend["device"] != "cpu" and backend["engine"] != "onnxruntime"
-    assert (engine.precision, engine.input_dtype) == (("fp16", "f2") if halves else ("fp32", "f4"))
+    unhalved = None if ":" in backend["engine"] else "fp32"
+    expected = ("fp16", "f2") if rewrites_for_gpu(backend) else (unhalved, "f4")
+    assert (engine.precision, engine.input_dtype) == expected
 
 
 def test_a_fixed_batch_is_the_only_size(load):
@@ -73,7 +83,7 @@ def test_a_fixed_batch_is_the_only_size(load):
 def test_an_export_for_one_image_takes_batches_on_a_gpu(load, backend):
     model = networks.convolutional(1, (32, 32))
     device, engine = load(model)
-    rows = 5 if backend["device"] != "cpu" and backend["engine"] != "onnxruntime" else 1
+    rows = 5 if rewrites_for_gpu(backend) else 1
     assert engine.batch_sizes[-1] == rows
     assert_right(model, device, engine, device.stream(), (rows, 3, 32, 32))
 

@@ -220,7 +220,7 @@ def test_copies_are_counted(emulated_tensorrt, videos, shapes_model):
     totals = copies("tensorrt")
     assert totals["pixels_to_device"] == 7 * 240 * 320 * 1.5
     assert totals["tensors_to_host"] == totals["pixels_to_host"] == 0
-    assert copies("onnxruntime")["tensors_to_host"] == 7 * 3 * 320 * 256 * 4
+    assert copies("onnxruntime")["tensors_to_device"] == 7 * 6 * (320 * 256 * 21 // 1024) * 4
 
 
 def test_zero_copy_refuses_what_needs_a_copy(emulated_tensorrt, videos, shapes_model):

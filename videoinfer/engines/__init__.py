@@ -6,27 +6,37 @@ from importlib.util import find_spec
 
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
-from ..errors import DeviceError, SettingsError
+from ..errors import DeviceError
 from .base import Engine, EngineOptions
+from .choice import ENGINES, Choice
 from .network import Network
 from .onnxruntime import OnnxRuntimeEngine
+from .providers.engine import ProviderEngine
+from .providers.provider import COMMON_PROVIDERS, find_provider, present_providers
 from .tensorrt.build import cached_plan
 from .tensorrt.engine import TensorRtEngine
 from .tensorrt.library import installed_tensorrt
 from .tensorrt.plan import Plan
 
-ENGINE_NAMES = ("auto", "onnxruntime", "tensorrt", "torch")
 _INSTALL = "Install videoinfer with its [nvidia] extra."
 
 
-def engine_candidates(choice: str, device: Device) -> list[str]:
+def engine_choices() -> list[str]:
+    """Every engine worth trying on this machine. One that is absent fails with its fix."""
+    providers = dict.fromkeys([*COMMON_PROVIDERS, *present_providers()])
+    return [*ENGINES, *(f"onnxruntime:{name}" for name in providers)]
+
+
+def engine_candidates(text: str, device: Device) -> list[str]:
     """The engines to try for an ONNX file, best first."""
-    if choice not in ENGINE_NAMES:
-        raise SettingsError(f"engine {choice!r} is not one of {', '.join(ENGINE_NAMES)}")
+    parsed = Choice.parse(text)
+    choice = parsed.engine
     on_gpu = isinstance(device, GpuDevice)
     if choice == "onnxruntime" or (choice == "auto" and not on_gpu):
         device.copies.allow("tensors", "the onnxruntime engine runs on the host")
-        return ["onnxruntime"]
+        if parsed.provider:
+            find_provider(parsed)
+        return [text if parsed.provider else "onnxruntime"]
     if choice == "tensorrt" and not on_gpu:
         raise DeviceError(
             f"the tensorrt engine needs an NVIDIA GPU, but the device is {device.name}"
@@ -40,6 +50,8 @@ def engine_candidates(choice: str, device: Device) -> list[str]:
 
 
 def create_engine(name: str, network: Network, options: EngineOptions, device: Device) -> Engine:
+    if (choice := Choice.parse(name)).provider:
+        return ProviderEngine(choice, network, options, device)
     if name == OnnxRuntimeEngine.name:
         return OnnxRuntimeEngine(network, options)
     if name == "torch":

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ..errors import ModelError
 
 Precision = Literal["fp16", "fp32"]
 Array = np.ndarray[Any, Any]
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,32 @@ class Engine(ABC):
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
         """The outputs for input rows of this shape."""
 
+    def input_tensor(self, stream: Stream, shape: Shape) -> Tensor:
+        """The stream's scratch memory in which `run` must be given its images."""
+        return stream.scratch("images", shape, self.input_dtype)
+
     @abstractmethod
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         """Queue one batch. The outputs are complete when the stream has run this far."""
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:  # noqa: B027
         """Do now any slow work that the first `run` with these arguments would do."""
+
+
+class OncePerShape(Generic[Made]):
+    """What is slow to make for each shape of input. Making one does not hold up the others' use."""
+
+    def __init__(self, make: Callable[[Shape], Made]) -> None:
+        self._make = make
+        self._made: dict[Shape, Made] = {}
+        self._making = threading.Lock()
+
+    def get(self, shape: Shape) -> Made:
+        if shape not in self._made:
+            with self._making:
+                if shape not in self._made:
+                    self._made[shape] = self._make(shape)
+        return self._made[shape]
 
 
 def batch_sizes_up_to(limit: int, fixed: int | None) -> Sequence[int]:
@@ -111,7 +133,7 @@ def run_from_host(
     engine: Engine, images: Array, stream: Stream, *, only_row: int | None = None
 ) -> list[Array]:
     """A trial run on host arrays, whose length must be one of the engine's batch sizes."""
-    batch = stream.scratch("images", images.shape, engine.input_dtype)
+    batch = engine.input_tensor(stream, images.shape)
     outputs = [
         stream.scratch(f"output {index}", (len(images), *spec.shape), spec.dtype)
         for index, spec in enumerate(engine.output_specs(images.shape[1:]))

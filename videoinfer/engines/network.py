@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from ..devices.base import Shape
 from ..errors import ModelError
 from .base import InputSpec, Precision
 from .free_batch import with_free_batch
@@ -65,6 +66,14 @@ class Network:
         if wanted == "fp16" and can_halve(model):
             model = in_half_precision(model)
         return Network(model, self.name)
+
+    def with_input_shape(self, shape: Shape) -> onnx.ModelProto:
+        """A copy of the graph with no free dimension in its input."""
+        model = copy.deepcopy(self.model)
+        dimensions = model.graph.input[0].type.tensor_type.shape.dim
+        for dimension, size in zip(dimensions, shape, strict=True):
+            dimension.dim_value = size
+        return model
 
 
 def _tidy(graph: onnx.GraphProto) -> None:

@@ -22,14 +22,18 @@ def onnxruntime_errors() -> Iterator[None]:
         raise ModelError(f"ONNX Runtime cannot run it: {error}") from error
 
 
-def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
+def session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its errors reach us as exceptions.
     options.log_severity_level = 4
     # Idle threads that spin would take the cores from the decoders.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
     with onnxruntime_errors():
         return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            model.SerializeToString(), session_options(threads), providers=["CPUExecutionProvider"]
         )

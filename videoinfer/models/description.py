@@ -12,6 +12,7 @@ import numpy as np
 
 from ..devices.base import Stream
 from ..engines.base import Engine, EngineOptions, InputSpec, run_from_host
+from ..engines.choice import Choice
 from ..errors import DeviceError, ModelError, SettingsError
 from .geometry import InputSizes
 from .heads.base import Trial
@@ -34,7 +35,15 @@ def errors_naming(file: str) -> Iterator[None]:
 
 
 def gather_settings(spec: ModelSpec, path: Path, metadata: Mapping[str, str]) -> Settings:
-    settings = spec.settings.over(sidecar_settings(path)).over(metadata_settings(metadata))
+    beside, inside = sidecar_settings(path), metadata_settings(metadata)
+    # A provider's options name libraries to load and folders to write, so only the user gives them.
+    foreign = [inside, beside] if spec.file.startswith("hf:") else [inside]
+    if any(Choice.parse(given.engine or "auto").options for given in foreign):
+        raise SettingsError(
+            "a provider's options cannot come from a model's metadata or from the hub; "
+            "give them in --engine, the script or vi.model"
+        )
+    settings = spec.settings.over(beside).over(inside)
     return settings.over(Settings(name=path.stem, task="raw" if spec.custom_head else "detect"))
 
 

@@ -43,7 +43,7 @@ class LoadedModel:
         """Make ready for every batch size at this input size, so that no later batch stalls."""
         if (stream, size) not in self._buffers:
             shape, most = self.description.sizes.tensor_shape(size), self.batch_size
-            images = stream.scratch("images", (most, *shape), self.engine.input_dtype)
+            images = self.engine.input_tensor(stream, (most, *shape))
             outputs = [
                 stream.scratch(f"output {index}", (most, *spec.shape), spec.dtype)
                 for index, spec in enumerate(self.engine.output_specs(shape))

@@ -14,6 +14,7 @@ from ..devices.cpu import CpuStream
 from ..devices.gpu import GpuDevice
 from ..engines import create_engine, engine_candidates
 from ..engines.base import EngineOptions
+from ..engines.choice import Choice
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..engines.tensorrt.build import cached_plan
@@ -118,7 +119,9 @@ def _load_onnx(
 ) -> LoadedModel:
     description, settings = onnx.description, onnx.description.settings
     candidates = engine_candidates(settings.engine or engine_choice, device)
-    options = onnx.options(on_gpu=isinstance(device, GpuDevice), threads=threads)
+    # A provider pads every batch to the full size, so it gets large ones only on request.
+    on_gpu = isinstance(device, GpuDevice) and not Choice.parse(candidates[0]).provider
+    options = onnx.options(on_gpu=on_gpu, threads=threads)
     if candidates == [onnx.reference.name]:
         return LoadedModel(spec.file, description, onnx.reference, device)
     check = None if settings.check_engine is False else EngineCheck(onnx.reference, description)

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from ..devices import DEVICE_PATTERN
+from ..engines.choice import Choice
 from ..errors import SettingsError
 from ..options import parse_options
 from .custom import Head
@@ -64,7 +65,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     masks: bool | None = None
 
     device: Annotated[str, Meta(pattern=f"^({DEVICE_PATTERN})$")] | None = None
-    engine: Literal["onnxruntime", "tensorrt", "torch"] | None = None
+    engine: str | None = None
     batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
     batch_timeout_seconds: Annotated[float, Meta(ge=0, le=10)] | None = None
     precision: Literal["fp16", "fp32"] | None = None
@@ -80,7 +81,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             values["size"] = [values["size"]] * 2
         if isinstance(values.get("labels"), str):
             values["labels"] = [values["labels"]]
-        return parse_options(cls, values, origin)
+        settings = parse_options(cls, values, origin)
+        if settings.engine is not None:
+            try:
+                Choice.parse(settings.engine)
+            except SettingsError as error:
+                raise SettingsError(f"{origin}: {error}") from None
+        return settings
 
     def over(self, weaker: Settings) -> Settings:
         """These settings, with the gaps filled from `weaker`."""
@@ -101,7 +108,7 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
     """Describe a model for a graph, without loading it.
 
     Args:
-        file: An ONNX file, a built TensorRT engine, `hf:org/repo/file.onnx` or a built-in name.
+        file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
         **settings: Those of docs/models.md, such as `confidence=0.4` or `labels=["car"]`. `head`
             may be a subclass of `Head`.
 

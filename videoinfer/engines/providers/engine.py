@@ -1,0 +1,63 @@
+"""The engine for a provider, which is given fixed shapes only.
+
+NPUs take no others. Elsewhere they let ONNX Runtime fold away a graph's arithmetic on shapes, which
+it would otherwise keep on the CPU.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...devices.base import Device, Shape
+from ...devices.gpu import GpuDevice
+from ..base import EngineOptions, OncePerShape
+from ..choice import Choice
+from ..network import Network
+from ..onnxruntime import SessionEngine
+from .provider import find_provider
+from .session import provider_session
+
+_PLATFORMS = {"CUDA": "cuda", "Tensorrt": "cuda", "MIGraphX": "hip"}
+
+
+class ProviderEngine(SessionEngine):
+    # Providers choose their own, and do not tell.
+    precision = None
+
+    def __init__(
+        self, choice: Choice, network: Network, options: EngineOptions, device: Device
+    ) -> None:
+        rows = network.input.batch or options.batch_size
+        super().__init__(network, [rows])
+        provider = find_provider(choice)
+        if isinstance(device, GpuDevice) and _PLATFORMS.get(provider.name) == device.platform:
+            provider = replace(
+                provider, options={"device_id": str(device.index)} | provider.options
+            )
+
+        # It goes into summaries, so it has only the options that say where the work runs.
+        self.name = f"onnxruntime:{provider.name}"
+        if "device_type" in choice.options:
+            self.name += f",device_type={choice.options['device_type']}"
+        if choice.allow_cpu_nodes:
+            self.name += ",allow_cpu_nodes=true"
+
+        def open_session(shape: Shape) -> Any:
+            given = dict(provider.options)
+            if None in (network.input.batch, network.input.height, network.input.width):
+                # Vitis AI would find the program for another shape under the same key.
+                for key in given.keys() & {"cache_key", "cacheKey"}:
+                    given[key] += "-" + "x".join(map(str, (rows, *shape)))
+            return provider_session(
+                network.with_input_shape((rows, *shape)),
+                replace(provider, options=given),
+                options.cpu_threads,
+                allow_cpu_nodes=choice.allow_cpu_nodes,
+            )
+
+        self._sessions = OncePerShape(open_session)
+        self._sessions.get(options.usual)
+
+    def _session_for(self, shape: Shape) -> Any:
+        return self._sessions.get(shape)
