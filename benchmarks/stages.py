@@ -13,7 +13,7 @@ from av.codec.hwaccel import HWAccel
 
 import videoinfer as vi
 from videoinfer.devices import open_device
-from videoinfer.media.nvdec import NvdecPool
+from videoinfer.media.decoders.nvdec import NvdecPool
 from videoinfer.media.reader import VideoReader
 from videoinfer.models.loading import load_model
 from videoinfer.models.rows import place, upload_rows, whole_frame
@@ -61,7 +61,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     stream = device.stream()
     loaded = load_model(model(file), device, [stream], engine, 8)
     with device.working():
-        reader = VideoReader(video, codec_threads=1, nvdec=NvdecPool(0, capacity=1))
+        reader = VideoReader(video, codec_threads=1, hardware=NvdecPool(0, capacity=1))
         pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
         format, preprocessor = pictures[0].format, loaded.description.preprocessor
         size = loaded.description.sizes.fitting(format.width, format.height)

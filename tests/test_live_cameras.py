@@ -164,7 +164,7 @@ import ctypes, time
 from videoinfer.media.live import Feed, Pacer
 for _ in range(10):
     url = "rtsp://127.0.0.1:{silent_port}/a"
-    Feed(url, on_ready=print, pacer=Pacer(), codec_threads=1, nvdec=None)
+    Feed(url, on_ready=print, pacer=Pacer(), codec_threads=1, hardware=None)
     time.sleep(0.01)
 # As a GPU's driver does, this keeps the process alive for a while after Python has gone.
 libc = ctypes.CDLL(None)

@@ -12,12 +12,13 @@ import pytest
 
 import videoinfer as vi
 from videoinfer import devices
-from videoinfer.devices.gpu import GpuDevice
+from videoinfer.media.decoders import open_decoders
+from videoinfer.media.decoders.nvdec import NvdecPool
 from videoinfer.media.live import Feed, Pacer, Timing, decoder, feed, sequence
-from videoinfer.media.nvdec import NvdecPool
 from videoinfer.media.reader import VideoReader
 from videoinfer.pictures import DevicePicture
 
+from .stand_ins.nvdec import StandInPool
 from .support.cameras import LOOP, shown_index
 from .support.clips import Clip
 from .support.feeds import Taker, taking
@@ -80,7 +81,7 @@ def check_true(frames, clip):
 @contextlib.contextmanager
 def decoding_on(backend):
     device = devices.open_device(backend["device"])
-    pool = NvdecPool(device.index, capacity=4) if isinstance(device, GpuDevice) else None
+    pool = open_decoders("auto", device, capacity=4)
     with device.working(), contextlib.closing(pool) if pool else contextlib.nullcontext():
         yield pool
 
@@ -111,7 +112,7 @@ def check_like_reader(frames, path):
 
 def test_a_file_takes_its_own_time_and_ends(each_device, written):
     path = written(Clip(frames=15))
-    with decoding_on(each_device) as pool, taking(path, nvdec=pool) as taker:
+    with decoding_on(each_device) as pool, taking(path, hardware=pool) as taker:
         frames = taker.to_end()
         assert time.monotonic() >= frames[-1].due >= frames[0].due + 0.47
         assert [frame.number for frame in frames] == list(range(15))
@@ -133,7 +134,7 @@ def test_a_file_takes_its_own_time_and_ends(each_device, written):
 )
 def test_looping_gives_the_readers_pictures_with_time_going_on(each_device, written, clock, clip):
     path = written(clip)
-    with decoding_on(each_device) as pool, stepping(path, loop=True, nvdec=pool) as taker:
+    with decoding_on(each_device) as pool, stepping(path, loop=True, hardware=pool) as taker:
         frames, _ = play(taker, clock, 1)
         assert len(frames) > 20 and taker.feed.dropped == taker.feed.failed == 0
         assert [frame.number for frame in frames] == list(range(len(frames)))
@@ -150,7 +151,7 @@ def two_sizes(tmp_path, written):
 
 
 def test_size_may_change_even_among_dropped_frames(each_device, two_sizes, clock):
-    with decoding_on(each_device) as pool, stepping(two_sizes, loop=True, nvdec=pool) as taker:
+    with decoding_on(each_device) as pool, stepping(two_sizes, loop=True, hardware=pool) as taker:
         play(taker, clock, 2.5)
         assert taker.feed.dropped == 0 and taker.frames[-1].picture.format.width == 320
         clock.now += 0.7
@@ -163,7 +164,7 @@ def test_size_may_change_even_among_dropped_frames(each_device, two_sizes, clock
 def test_nvdec_is_really_used_also_after_drops(cuda, written, clock, clip):
     with decoding_on(cuda) as pool:
         for _ in range(2):
-            with stepping(written(clip), loop=True, nvdec=pool) as taker:
+            with stepping(written(clip), loop=True, hardware=pool) as taker:
                 play(taker, clock, 0.3)
                 clock.now += 1
                 play(taker, clock, 2)
@@ -174,19 +175,15 @@ def test_nvdec_is_really_used_also_after_drops(cuda, written, clock, clip):
 
 
 def test_a_refusing_nvdec_leaves_software_and_the_reason(written, clock):
-    def refuse(wanted):
-        raise av.error.PermissionError(1, "Operation not permitted")
-
-    given_back = []
-    pool = SimpleNamespace(borrow=refuse, give_back=lambda _, context: given_back.append(context))
-    with stepping(written(REORDERED), nvdec=pool) as taker:
+    pool = StandInPool(refuses=True)
+    with stepping(written(REORDERED), hardware=pool) as taker:
         check_true(play(taker, clock, 1)[0], REORDERED)
-    assert taker.feed.decoder == "software" and given_back == [None]
+    assert taker.feed.decoder == "software" and pool.lent == 0 and not pool._idle
     assert "NVDEC refused h264 yuv420p 320x240" in taker.feed.software_reason
 
 
 def test_a_file_loses_nothing_while_other_feeds_open_their_decoders(written, clock):
-    with stepping(written(REORDERED), nvdec=SoftwarePool(0, capacity=4)) as taker:
+    with stepping(written(REORDERED), hardware=SoftwarePool(0, capacity=4)) as taker:
         with decoder._opening_turn:
             assert play(taker, clock, 6)[0] == [] and taker.feed.decoder is None
         frames, worst = play(taker, clock, 1)
@@ -204,14 +201,14 @@ class SoftwarePool(NvdecPool):
         context.extradata, context.thread_count = wanted.extradata, 1
         return context
 
-    def decoded(self, frame):
+    def decoded(self, decoder, frame):
         return frame.width < 400 or self.takes_wide
 
 
 def test_a_lent_decoder_serves_loops_drops_and_the_next_feed(written, clock):
     pool, clip = SoftwarePool(0, capacity=4), Clip(rotation=90, frames=24)
     for _ in range(2):
-        with stepping(written(clip), loop=True, nvdec=pool) as taker:
+        with stepping(written(clip), loop=True, hardware=pool) as taker:
             play(taker, clock, 1.2)
             clock.now += 0.7
             play(taker, clock, 1)
@@ -224,7 +221,7 @@ def test_a_lent_decoder_serves_loops_drops_and_the_next_feed(written, clock):
 def test_a_lent_decoder_is_replaced_when_it_may_miss_a_change(two_sizes, clock, takes_wide):
     pool = SoftwarePool(0, capacity=4)
     pool.takes_wide = takes_wide
-    with stepping(two_sizes, nvdec=pool) as taker:
+    with stepping(two_sizes, hardware=pool) as taker:
         play(taker, clock, 0.5)
         clock.now += 0.6 * takes_wide
         play(taker, clock, 2)
@@ -371,7 +368,7 @@ def test_packets_that_wait_at_close_count_as_dropped(written, clock):
 
 def test_a_bad_url_is_refused_at_once():
     with pytest.raises(vi.SourceError, match="not ftp://"):
-        Feed("ftp://a", on_ready=print, pacer=Pacer(), codec_threads=1, nvdec=None)
+        Feed("ftp://a", on_ready=print, pacer=Pacer(), codec_threads=1, hardware=None)
 
 
 def test_pacer_calls_in_order_never_early_and_outlives_a_failure(caplog):

@@ -12,7 +12,7 @@ import pytest
 from videoinfer import SourceError, devices
 from videoinfer.media import decoding, demuxer, reader
 from videoinfer.media.bookmark import Bookmark
-from videoinfer.media.nvdec import NvdecPool
+from videoinfer.media.decoders.nvdec import NvdecPool
 
 from .stand_ins.nvdec import StandInPool
 from .support import awkward
@@ -52,10 +52,10 @@ def count_calls(monkeypatch, owner, name):
 def test_any_bookmark_holds_for_any_decoder(name):
     path = clip(name)
     frames, fault = read_all(path)
-    made = [bookmarks(path, threads=4), bookmarks(path, nvdec=StandInPool())]
+    made = [bookmarks(path, threads=4), bookmarks(path, hardware=StandInPool())]
     assert [mark.frames for mark in made[0]] == list(range(len(frames) + 1))
     for turn, index in enumerate(places(name, len(frames), 4)):
-        options = [{"threads": 3}, {"nvdec": StandInPool()}, {}][turn % 3]
+        options = [{"threads": 3}, {"hardware": StandInPool()}, {}][turn % 3]
         start = made[turn % 2][index]
         if start.target:  # As NVDEC makes them, so that no comparison of pixels hides a fault.
             start = msgspec.structs.replace(
@@ -76,10 +76,10 @@ def test_bookmarks_pass_between_nvdec_and_software(cuda, subtests):
             with subtests.test(name):
                 path = clip(name)
                 frames, fault = read_all(path)
-                on_gpu, on_cpu = bookmarks(path, nvdec=pool), bookmarks(path)
+                on_gpu, on_cpu = bookmarks(path, hardware=pool), bookmarks(path)
                 for index in places(name, len(frames), 2):
                     assert read_all(path, start=on_gpu[index]) == (frames[index:], fault)
-                    rest, rest_fault = read_all(path, start=on_cpu[index], nvdec=pool)
+                    rest, rest_fault = read_all(path, start=on_cpu[index], hardware=pool)
                     assert without_pixels(rest) == without_pixels(frames[index:])
                     assert rest_fault == fault
         pool.close()
@@ -150,10 +150,10 @@ def test_a_stored_bookmark_still_reads():
 @pytest.mark.parametrize("name", ["trimmed.mp4", "open_gop.avi"])
 def test_software_takes_over_from_the_same_frame(name, error):
     sound = StandInPool()
-    whole = read_all(clip(name), nvdec=sound)
+    whole = read_all(clip(name), hardware=sound)
     for packets in (0, 2, 17, 22, sound.packets - 2, sound.packets - 1):
         pool = StandInPool(fails_after=packets, error=error)
-        with opened(clip(name), threads=2, nvdec=pool) as video:
+        with opened(clip(name), threads=2, hardware=pool) as video:
             began_on = video.decoder
             assert ([described(read) for read in iter(video.read, None)], video.fault()) == whole
             assert video.decoder == ("nvdec+software" if began_on == "nvdec" else "software")
@@ -174,7 +174,7 @@ def test_software_takes_over_from_the_same_frame(name, error):
 )
 def test_the_decoder_is_named_with_the_reason(name, pool, decoder, reason):
     pool = StandInPool(**pool)
-    with opened(clip(name), nvdec=pool) as video:
+    with opened(clip(name), hardware=pool) as video:
         assert [described(read) for read in iter(video.read, None)] == read_all(clip(name))[0]
     assert (video.decoder, pool.lent) == (decoder, 0)
     assert (video.software_reason or "").startswith(reason)
@@ -182,5 +182,5 @@ def test_the_decoder_is_named_with_the_reason(name, pool, decoder, reason):
 
 def test_nvdec_may_fail_while_catching_up():
     path = clip("open_gop.ts")
-    rest = read_all(path, start=bookmarks(path)[30], nvdec=StandInPool(fails_after=8))
+    rest = read_all(path, start=bookmarks(path)[30], hardware=StandInPool(fails_after=8))
     assert rest == (read_all(path)[0][30:], None)

@@ -4,7 +4,7 @@ import errno
 
 import av
 
-from videoinfer.media.nvdec import NvdecPool
+from videoinfer.media.decoders.nvdec import NvdecPool
 
 
 class _Decoder:
@@ -37,7 +37,7 @@ class StandInPool(NvdecPool):
     def lent(self):
         return self._lent
 
-    def decoded(self, frame):
+    def decoded(self, decoder, frame):
         return "420" in frame.format.name
 
     def _open(self, wanted):

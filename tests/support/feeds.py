@@ -19,7 +19,7 @@ class Taker:
         self.frames = []
         self.wanted = lambda number: True
         self._ready = threading.Event()
-        options = {"codec_threads": 1, "nvdec": None, **options}
+        options = {"codec_threads": 1, "hardware": None, **options}
         self.feed = Feed(location, on_ready=self._ready.set, pacer=pacer, timing=timing, **options)
 
     def take(self, limit=4):

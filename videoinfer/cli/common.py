@@ -16,8 +16,13 @@ from rich.text import Text
 from ..errors import VideoInferError, describe_error
 from ..media.urls import hide_logins
 
-DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu or cuda:N.")]
-EngineFlag = Annotated[str, typer.Option("--engine", help="auto, onnxruntime, tensorrt or torch.")]
+DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu, cuda:N or hip:N.")]
+EngineFlag = Annotated[
+    str, typer.Option("--engine", help="auto, onnxruntime[:PROVIDER], tensorrt, torch or migraphx.")
+]
+DecoderFlag = Annotated[
+    str, typer.Option("--decoder", help="auto, software, nvdec, vaapi[:NODE] or rocdecode.")
+]
 PluginFlag = Annotated[
     list[Path] | None,
     typer.Option(

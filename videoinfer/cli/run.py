@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from . import choices
-from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
+from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
 from .display import print_closing_table, progress_bar
 from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
@@ -38,6 +38,7 @@ def run(
     write_params: choices.WriteParamsFlag = False,
     device: DeviceFlag = "auto",
     engine: EngineFlag = "auto",
+    decoder: DecoderFlag = "auto",
     require_zero_copy: choices.ZeroCopyFlag = False,
     open_sources: Annotated[
         int | None, typer.Option(metavar="N", help="Files to read at once. Default: 16 on a GPU.")
@@ -82,6 +83,7 @@ def run(
                 out,
                 device=opened,
                 engine=engine,
+                decoder=decoder,
                 overwrite=overwrite,
                 tuning=Tuning.for_device(opened, open_sources),
                 untagged=untagged_matrix,

@@ -14,7 +14,7 @@ import typer
 
 from ..errors import SettingsError
 from . import choices
-from .common import DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
+from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
 from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
 
@@ -60,6 +60,7 @@ def serve(
     write_params: choices.WriteParamsFlag = False,
     device: DeviceFlag = "auto",
     engine: EngineFlag = "auto",
+    decoder: DecoderFlag = "auto",
     require_zero_copy: choices.ZeroCopyFlag = False,
     skip_engine_check: SkipCheckFlag = False,
 ) -> None:
@@ -114,6 +115,7 @@ def serve(
                 opened,
                 engine,
                 Tuning.for_device(opened),
+                decoder=decoder,
                 untagged=untagged_matrix,
                 with_params=write_params,
                 out=out,

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from .common import DeviceFlag, EngineFlag, plain, reporting
+from .common import DecoderFlag, DeviceFlag, EngineFlag, plain, reporting
 
 if TYPE_CHECKING:
     from ..jobs.verify import Report
@@ -22,6 +22,7 @@ def verify(
     video: Annotated[str, typer.Argument(metavar="VIDEO", help="A video or image file.")],
     device: DeviceFlag = "auto",
     engine: EngineFlag = "auto",
+    decoder: DecoderFlag = "auto",
     frames: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="How many frames to compare.")
     ] = 16,
@@ -43,7 +44,8 @@ def verify(
 
     with reporting(exit_status=2):
         spec, path = settings.model(model), local_path(video)
-        report = verify(spec, path, open_device(device), engine, frames=frames, every=every)
+        opened = open_device(device)
+        report = verify(spec, path, opened, engine, decoder=decoder, frames=frames, every=every)
     console = Console(highlight=False)
     for line in _lines(report):
         console.print(line, soft_wrap=True)

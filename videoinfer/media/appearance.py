@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import av
 import numpy as np
-from av.video.codeccontext import VideoCodecContext
 
 from ..pictures import UntaggedMatrix
+from .decoders.pool import Decoder, DecoderPool, HardwareFailure
 from .frames import FrameWrapper, display_turn
 from .headers import Shape
-from .nvdec import NvdecFailure, NvdecPool
 
 UPRIGHT = (1, 0, 0, 1)
 # These can state an orientation for each frame.
@@ -26,21 +25,21 @@ class Appearance:
     Attributes:
         turn: In force, row by row.
         software_turn: Of the first frame in software, which adds the container's display matrix.
-            NVDEC's decoders are not told of that.
+            Hardware decoders are not told of that.
         shape: What the latest sequence header says, if that is known.
         pixel_aspect: In force.
         changes: How many times the wrapper has been replaced.
     """
 
     def __init__(
-        self, context: VideoCodecContext, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
+        self, context: Decoder, hardware: DecoderPool | None, untagged: UntaggedMatrix | None
     ) -> None:
         self.turn: tuple[int, ...] | None = None
         self.software_turn: tuple[int, ...] | None = None
         self.shape: Shape | None = None
         self.pixel_aspect = 1.0
         self.changes = -1
-        self._context, self._nvdec, self._untagged = context, nvdec, untagged
+        self._context, self._hardware, self._untagged = context, hardware, untagged
         self._codec = context.codec.canonical_name
         self._container_turn: tuple[int, ...] | None = None
         self._description: tuple[object, ...] = ()
@@ -58,7 +57,8 @@ class Appearance:
             elif new_sequence or self._codec == "mjpeg":
                 self.turn = UPRIGHT
         turn = self.turn = self._container_turn or self.turn
-        size = self._true_size(frame, self._nvdec) if self._nvdec else (frame.width, frame.height)
+        pool = self._hardware
+        size = self._true_size(frame, pool) if pool else (frame.width, frame.height)
         pixels = (frame.sw_format or frame.format).name
         description = size, pixels, frame.colorspace, frame.color_range, turn, self.pixel_aspect
         if description != self._description:
@@ -68,16 +68,16 @@ class Appearance:
             self.changes += 1
         return self._wrapper
 
-    def _true_size(self, frame: av.VideoFrame, nvdec: NvdecPool) -> tuple[int, int]:
+    def _true_size(self, frame: av.VideoFrame, pool: DecoderPool) -> tuple[int, int]:
         what = (
             f"{self._codec} {(frame.sw_format or frame.format).name} {frame.width}x{frame.height}"
         )
-        if not nvdec.decoded(frame):
-            raise NvdecFailure(f"NVDEC does not decode {what}")
+        if not pool.decoded(self._context, frame):
+            raise pool.refusal(what)
         # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
         sizes = [self.shape.size] if self.shape else []
         for width, height in [*sizes, (self._context.width, self._context.height)]:
             if frame.width - width in (0, width % 2) and frame.height - height in (0, height % 2):
                 return width, height
         # A crop at the left or top, which FFmpeg cannot apply on a GPU.
-        raise NvdecFailure(f"NVDEC does not crop {what} as the stream asks")
+        raise HardwareFailure(f"{pool.title} does not crop {what} as the stream asks")

@@ -40,7 +40,7 @@ class Target(msgspec.Struct, frozen=True):
     Attributes:
         keyframe: The packet number of the frame's own keyframe, which is the next after `entry`.
         offset: How many frames after that keyframe it comes.
-        checksum: Of its first plane, unless that was on a GPU.
+        checksum: Of its first plane, if software decoded it.
     """
 
     entry: Entry

@@ -9,16 +9,15 @@ from itertools import chain
 from typing import Any
 
 import av
-from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from ..pictures import UntaggedMatrix
 from .appearance import UPRIGHT, Appearance
 from .bookmark import Entry, PacketMark
+from .decoders.pool import Decoder, DecoderPool
 from .demuxer import Demuxer, Numbered
 from .frames import FrameWrapper
 from .headers import Headers, Shape
-from .nvdec import NvdecFailure, NvdecPool
 from .timestamps import Timestamps
 
 # A frame, its timestamp and wrapper, the keyframe before its own, its own, and how far it is from
@@ -52,15 +51,15 @@ class Decoding:
     def __init__(
         self,
         demuxer: Demuxer,
-        context: VideoCodecContext,
-        nvdec: NvdecPool | None,
+        context: Decoder,
+        hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None,
     ) -> None:
         self.context = context
-        self.appearance = Appearance(context, nvdec, untagged)
+        self.appearance = Appearance(context, hardware, untagged)
         self.damaged = False
         self.fed = -1
-        self._demuxer, self._on_nvdec = demuxer, nvdec is not None
+        self._demuxer, self._hardware = demuxer, hardware
         self._codec = context.codec.canonical_name
         self._headers = Headers(demuxer.stream.codec_context)
         self._keyframes: deque[_Keyframe] = deque(maxlen=512)
@@ -146,9 +145,9 @@ class Decoding:
         try:
             return self.context.decode(packet)
         except av.FFmpegError as error:
-            # NVDEC's own failures can come back as invalid data too, so software must judge.
-            if self._on_nvdec and not (packet is not None and packet.is_corrupt):
-                raise NvdecFailure(f"NVDEC refused {self._codec} ({error.strerror})") from error
+            # The hardware's own failures can come back as invalid data too, so software must judge.
+            if self._hardware and not (packet is not None and packet.is_corrupt):
+                raise self._hardware.refusal(self._codec, error.strerror) from error
             if isinstance(error, MemoryError):
                 raise
             self.damaged = True

@@ -113,7 +113,7 @@ class FrameWrapper:
         untagged: UntaggedMatrix | None = None,
     ) -> None:
         check_size(size, pixel_aspect)
-        self.on_device = frame.format.name == "cuda"
+        self.on_device = frame.sw_format is not None
         name = (frame.sw_format or frame.format).name
         untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
         self._standard = _STANDARDS.get(frame.colorspace, untagged)

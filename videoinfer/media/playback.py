@@ -13,37 +13,31 @@ import numpy as np
 from ..errors import SourceError
 from ..pictures import UntaggedMatrix
 from .bookmark import Target
+from .decoders.pool import DecoderPool, StreamFormat
 from .decoding import Decoded, Decoding
 from .demuxer import Demuxer, Numbered
 from .frames import SIZE_LIMIT, check_size
-from .nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 
 # How many packets are searched for a first keyframe, and then for a first frame.
 _MOST_OPENING_PACKETS = 10_000
 
 
-def checksum(frame: av.VideoFrame) -> int | None:
-    """Of the first plane without its padding, for a frame in host memory."""
-    if frame.sw_format:
-        return None
-    plane = frame.planes[0]
-    rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
-    row_bytes = plane.width * frame.format.components[0].bits // 8
-    return zlib.crc32(rows[::2, :row_bytes].tobytes())
-
-
 class Playback:
-    """Raises `NvdecFailure`, here or from `frames`, if NVDEC is offered and will not do.
+    """Raises `HardwareFailure`, here or from `frames`, if hardware is offered and will not do.
 
     Attributes:
         frames: Those after the one from `take_first` or `jump`.
     """
 
     def __init__(
-        self, path: Path, threads: int, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
+        self,
+        path: Path,
+        threads: int,
+        hardware: DecoderPool | None,
+        untagged: UntaggedMatrix | None,
     ) -> None:
         self.software_reason: str | None = None
-        self._nvdec, self._untagged = nvdec, untagged
+        self._hardware, self._untagged = hardware, untagged
         self._borrowed: StreamFormat | None = None
         self._started = False
         self._first: Decoded | None = None
@@ -69,14 +63,14 @@ class Playback:
             self.demuxer = Demuxer(path)
             software = self.demuxer.stream.codec_context
         codec = software.codec.canonical_name
-        if self._nvdec and codec not in NVDEC_CODECS:
-            self._nvdec, self.software_reason = None, f"NVDEC is not used for {codec}"
-        software.thread_count = 1 if self._nvdec else threads
+        if self._hardware and (reason := self._hardware.why_not(codec)):
+            self._hardware, self.software_reason = None, reason
+        software.thread_count = 1 if self._hardware else threads
         # DV's aspect is read from the decoder, which must therefore not run ahead.
         software.thread_type = "SLICE" if codec == "dvvideo" else "AUTO"
         software.open()
         # The first frame is always decoded in software: that alone gives the container's display
-        # matrix, which a reused NVDEC decoder knows nothing of.
+        # matrix, which a reused hardware decoder knows nothing of.
         self._decoding = decoding = Decoding(self.demuxer, software, None, self._untagged)
         # A keyframe can be too damaged to be known for one.
         decoding.damaged = self.demuxer.count > 1 and self.demuxer.index_starts_at_keyframe()
@@ -88,8 +82,9 @@ class Playback:
             why = "" if all(size) else f": its size is missing, or far past {SIZE_LIMIT}"
             raise SourceError(f"it has no frame that can be decoded{why}")
         self.frame_bytes = sum(plane.buffer_size for plane in first[0].planes)
-        if self._nvdec:
-            self._start_nvdec(self._nvdec, opening, decoding, first[0])
+        if self._hardware:
+            wanted = StreamFormat.of(software, first[0])
+            self._start_hardware(self._hardware, wanted, opening, first[0].pts)
 
     def _opening(self, kept: list[Numbered]) -> Iterator[Numbered]:
         """All the packets. Those that the first frame takes are added to `kept`."""
@@ -104,29 +99,35 @@ class Playback:
 
         return chain(until_first_frame(), self.demuxer.packets)
 
-    def _start_nvdec(
-        self, pool: NvdecPool, opening: list[Numbered], software: Decoding, first: av.VideoFrame
+    def _start_hardware(
+        self, pool: DecoderPool, wanted: StreamFormat, opening: list[Numbered], pts: int | None
     ) -> None:
-        self._borrowed = wanted = StreamFormat.of(software.context, first)
-        what = f"{wanted.codec} {wanted.pixel_format} {wanted.width}x{wanted.height}"
-        try:
-            self._decoding = Decoding(self.demuxer, pool.borrow(wanted), pool, self._untagged)
-        except av.FFmpegError as error:
-            raise NvdecFailure(f"NVDEC refused {what} ({error.strerror})") from error
+        software, self._borrowed = self._decoding, wanted
+        assert software
+        self._decoding = Decoding(self.demuxer, pool.borrow(wanted), pool, self._untagged)
         self._decoding.damaged = software.damaged
         self._decoding.appearance.software_turn = software.appearance.turn
         self.frames = self._decoding.frames(chain(opening, self.demuxer.packets))
         self._first = next(self.frames, None)
-        if self._first is None or self._first[0].pts != first.pts:
-            raise NvdecFailure(f"NVDEC does not decode {what}")
+        if self._first is None or self._first[0].pts != pts:
+            raise pool.refusal(wanted)
 
     @property
-    def on_nvdec(self) -> bool:
-        return self._borrowed is not None
+    def hardware_name(self) -> str | None:
+        return self._hardware.name if self._hardware else None
 
     @property
     def damaged(self) -> bool:
         return self._decoding is not None and self._decoding.damaged
+
+    def checksum(self, frame: av.VideoFrame) -> int | None:
+        """Of the first plane without its padding. Hardware may store or round it otherwise."""
+        if self._hardware:
+            return None
+        plane = frame.planes[0]
+        rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
+        row_bytes = plane.width * frame.format.components[0].bits // 8
+        return zlib.crc32(rows[::2, :row_bytes].tobytes())
 
     def take_first(self) -> Decoded | None:
         first, self._first = self._first, None
@@ -151,18 +152,18 @@ class Playback:
             decoding.damaged &= count > 0
             place = keyframe.packet.number if keyframe else -1, offset
             if place >= (target.keyframe, target.offset):
-                sums = {target.checksum, checksum(frame)} - {None}
+                sums = {target.checksum, self.checksum(frame)} - {None}
                 right = place == (target.keyframe, target.offset) and timestamp == target.timestamp
                 return decoded if right and len(sums) < 2 else None
             yield
         return None
 
     def close(self, *, finished: bool = False) -> None:
-        # An NVDEC decoder must be freed now, while the caller has the GPU's context current.
+        # A hardware decoder must be freed now, while the caller has the GPU's context current.
         decoding, self._decoding, self._first, self.frames = self._decoding, None, None, iter(())
-        if self._nvdec and self._borrowed and decoding:
+        if self._hardware and self._borrowed and decoding:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
             clean = finished and not (decoding.damaged or decoding.appearance.changes)
-            self._nvdec.give_back(self._borrowed, decoding.context if clean else None)
+            self._hardware.give_back(self._borrowed, decoding.context if clean else None)
             self._borrowed = None
         self.demuxer.close()

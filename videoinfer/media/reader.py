@@ -1,4 +1,4 @@
-"""Reads one file, on NVDEC where it can and in software where it must."""
+"""Reads one file, in hardware where it can and in software where it must."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from ..errors import SourceError
 from ..pictures import Picture, UntaggedMatrix
 from .bookmark import Bookmark, Target
 from .clock import Clock
+from .decoders.pool import DecoderPool, HardwareFailure
 from .decoding import Decoded, FramesWithheld
 from .frames import FrameTooLarge
-from .nvdec import NvdecFailure, NvdecPool
-from .playback import Playback, checksum
+from .playback import Playback
 
 _CATCH_UP_SECONDS = 0.1
 _DAMAGED = "some of its frames are damaged"
@@ -47,8 +47,8 @@ class VideoReader:
         start: From an earlier reader of the same file. Call `catch_up` before `read`.
 
     Attributes:
-        decoder: "nvdec" or "software", or both joined by "+" if NVDEC gave up part way.
-        software_reason: Why NVDEC was not used although it was offered.
+        decoder: The pool's name or "software", or both joined by "+" if hardware gave up part way.
+        software_reason: Why hardware was not used although it was offered.
         expected_frames: The header's claim, or 0.
         frame_seconds: The nominal time between frames.
         frame_bytes: About how much memory one frame takes.
@@ -59,23 +59,19 @@ class VideoReader:
         path: Path,
         *,
         codec_threads: int,
-        nvdec: NvdecPool | None = None,
+        hardware: DecoderPool | None = None,
         untagged: UntaggedMatrix | None = None,
         start: Bookmark | None = None,
     ) -> None:
         self.software_reason: str | None = None
-        self._path, self._threads, self._nvdec, self._untagged = (
-            path,
-            codec_threads,
-            nvdec,
-            untagged,
-        )
+        self._path, self._threads = path, codec_threads
+        self._hardware, self._untagged = hardware, untagged
         # The reader stays one frame ahead, so that the clock can see the next timestamp.
         self._next: Decoded | None = None
         self._ended = False
         self._fault: str | None = None
         self._failure: str | None = None
-        self._read_on_nvdec = False
+        self._began_on: str | None = None
         with _as_source_error("it cannot be read as video"):
             self._playback = self._open()
         demuxer = self._playback.demuxer
@@ -112,9 +108,9 @@ class VideoReader:
         try:
             picture = current[2].wrap(current[0]) if wanted else None
             following = next(self._playback.frames)
-        except (NvdecFailure, FramesWithheld) as error:
+        except (HardwareFailure, FramesWithheld) as error:
             self._goal = self.bookmark()
-            self._read_on_nvdec |= self._playback.on_nvdec
+            self._began_on = self._began_on or self._playback.hardware_name
             self._next, self._steps = None, self._travel(self._goal, error)
             return self.read(wanted=wanted)
         except (StopIteration, FrameTooLarge) as error:
@@ -138,7 +134,8 @@ class VideoReader:
         if self._next:
             frame, timestamp, _, entry, keyframe, offset = self._next
             if entry and keyframe:
-                target = Target(entry, keyframe.packet.number, offset, timestamp, checksum(frame))
+                checksum = self._playback.checksum(frame)
+                target = Target(entry, keyframe.packet.number, offset, timestamp, checksum)
         return Bookmark(self._count, self._clock.state(), target, self._ended, self.fault())
 
     def fault(self) -> str | None:
@@ -154,18 +151,18 @@ class VideoReader:
     def _open(self) -> Playback:
         while True:
             try:
-                playback = Playback(self._path, self._threads, self._nvdec, self._untagged)
-            except (NvdecFailure, FramesWithheld) as error:
+                playback = Playback(self._path, self._threads, self._hardware, self._untagged)
+            except (HardwareFailure, FramesWithheld) as error:
                 self._avoid(error)
                 continue
             self.software_reason = playback.software_reason or self.software_reason
-            software = "nvdec+software" if self._read_on_nvdec else "software"
-            self.decoder = "nvdec" if playback.on_nvdec else software
+            software = f"{self._began_on}+software" if self._began_on else "software"
+            self.decoder = playback.hardware_name or software
             return playback
 
     def _avoid(self, error: Exception) -> None:
-        if isinstance(error, NvdecFailure):
-            self._nvdec, self.software_reason = None, str(error)
+        if isinstance(error, HardwareFailure):
+            self._hardware, self.software_reason = None, str(error)
         else:
             self._threads = 1
 
@@ -182,7 +179,7 @@ class VideoReader:
             try:
                 self._next = yield from self._reach(goal)
                 break
-            except (NvdecFailure, FramesWithheld) as error:
+            except (HardwareFailure, FramesWithheld) as error:
                 setback = error.with_traceback(None)
         self._count, self._ended, self._fault = goal.frames, goal.ended, goal.fault
         self._clock.restore(goal.clock)

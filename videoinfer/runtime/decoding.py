@@ -67,8 +67,8 @@ class DecodePool:
             self._open.clear()
             self._ready.clear()
             self._waiting.clear()
-            if self._shared.nvdec:
-                self._shared.nvdec.close()
+            if self._shared.decoders:
+                self._shared.decoders.close()
 
     def _work(self) -> None:
         try:

@@ -115,7 +115,7 @@ class FileRun(SourceRun):
         finally:
             if self._reader:
                 self.decoder = self._reader.decoder
-                self.software_reason = self._reader.software_reason
+                self.software_reason = self._reader.software_reason or self._shared.software_reason
         self.close_input()
         self._end(fault, finished=finished)
         return False
@@ -129,7 +129,7 @@ class FileRun(SourceRun):
         reader = self._reader = VideoReader(
             path,
             codec_threads=shared.tuning.codec_threads,
-            nvdec=shared.nvdec,
+            hardware=shared.decoders,
             untagged=shared.untagged,
             start=start.bookmark if start else None,
         )

@@ -74,7 +74,7 @@ class LiveRun(SourceRun):
             pacer=pool.pacer,
             loop=source.pace == "loop",
             codec_threads=shared.tuning.codec_threads,
-            nvdec=shared.nvdec,
+            hardware=shared.decoders,
             untagged=shared.untagged,
         )
         self.status = "running"
@@ -280,7 +280,7 @@ class LiveRun(SourceRun):
         return super().report() | {
             "message": message and f"{self.name}: {message}",
             "decoder": feed.decoder,
-            "software_reason": feed.software_reason,
+            "software_reason": feed.software_reason or self._shared.software_reason,
             "frames": frames,
             "processed": processed,
             "skipped": skipped,

@@ -36,8 +36,9 @@ class Pipeline:
 
     Args:
         graph: What to run on each source.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        engine: "auto", "onnxruntime", "tensorrt" or "torch".
+        device: "auto", "cpu", "cuda[:N]" or "hip[:N]".
+        engine: "auto", "onnxruntime[:PROVIDER]", "tensorrt", "torch" or "migraphx".
+        decoder: "auto", "software", "nvdec", "vaapi[:NODE]" or "rocdecode".
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
         untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
@@ -51,6 +52,7 @@ class Pipeline:
         *,
         device: str = "auto",
         engine: str = "auto",
+        decoder: str = "auto",
         require_zero_copy: bool = False,
         open_sources: int | None = None,
         untagged_matrix: UntaggedMatrix | None = None,
@@ -64,6 +66,7 @@ class Pipeline:
             opened,
             engine,
             tuning,
+            decoder=decoder,
             untagged=untagged_matrix,
             with_images=images,
             out=None if out is None else Path(out).absolute(),
@@ -179,6 +182,7 @@ def run(
     track: bool = False,
     device: str = "auto",
     engine: str = "auto",
+    decoder: str = "auto",
     require_zero_copy: bool = False,
     untagged_matrix: UntaggedMatrix | None = None,
     images: bool = False,
@@ -198,6 +202,7 @@ def run(
         track: Give objects ids that last from frame to frame.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
+        decoder: As for `Pipeline`.
         require_zero_copy: As for `Pipeline`.
         untagged_matrix: As for `Pipeline`.
         images: As for `Pipeline`.
@@ -214,6 +219,7 @@ def run(
         graph,
         device=device,
         engine=engine,
+        decoder=decoder,
         require_zero_copy=require_zero_copy,
         untagged_matrix=untagged_matrix,
         out=video,

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..devices.base import Device
-from ..devices.gpu import GpuDevice
 from ..errors import SettingsError, describe_error
 from ..graph.builder import Graph
 from ..graph.nodes import Infer, InferOptions
-from ..media.nvdec import NvdecPool
+from ..media.decoders import choose_decoders
 from ..media.sources import Source
 from ..media.stamps import Stamp
 from ..models.renderer import Renderer
@@ -54,6 +53,7 @@ class Scheduler:
     """Any thread may add or remove sources, change the graph or close it. One takes deliveries.
 
     Args:
+        decoder: As `--decoder`.
         untagged: The colour matrix of video that names none, if not the one that its size suggests.
         checkpoints: Add a checkpoint to a file's deliveries now and then.
         with_params: Put each source's params into its records.
@@ -75,6 +75,7 @@ class Scheduler:
         engine: str,
         tuning: Tuning,
         *,
+        decoder: str = "auto",
         untagged: UntaggedMatrix | None = None,
         checkpoints: bool = False,
         with_params: bool = False,
@@ -84,6 +85,7 @@ class Scheduler:
     ) -> None:
         if untagged not in (None, *get_args(UntaggedMatrix)):
             raise SettingsError(f"the untagged matrix is bt601 or bt709, not {untagged!r}")
+        decoders, software_reason = choose_decoders(decoder, device, capacity=tuning.open_sources)
         self.sources: dict[str, SourceRun] = {}
         self.revision = 0
         self.models: Models = {}
@@ -115,9 +117,8 @@ class Scheduler:
         self._shared = Shared(
             device,
             tuning,
-            NvdecPool(device.index, capacity=tuning.open_sources)
-            if isinstance(device, GpuDevice)
-            else None,
+            decoders,
+            software_reason,
             self._deliveries.put,
             self._relay.put,
             self.store.prepare,

@@ -15,7 +15,7 @@ from ..analytics.figures import Tally
 from ..devices.base import Device
 from ..errors import OutputError, is_disk_full
 from ..image import Image
-from ..media.nvdec import NvdecPool
+from ..media.decoders import DecoderPool
 from ..media.sources import Source
 from ..models.renderer import Renderer
 from ..outputs.crops import save_crops
@@ -66,6 +66,7 @@ class Shared:
     """What the sources of one pipeline have in common.
 
     Attributes:
+        software_reason: Why there are no `decoders`, unless that was asked for or is usual.
         relay: Delivers after publishing, which may have to wait.
         prepare: Makes models ready for input sizes in the background.
         checkpoints: Whether files make checkpoints.
@@ -75,7 +76,8 @@ class Shared:
 
     device: Device
     tuning: Tuning
-    nvdec: NvdecPool | None
+    decoders: DecoderPool | None
+    software_reason: str | None
     deliver: Callable[[Delivery | BaseException], None]
     relay: Callable[[Delivery], None]
     prepare: Callable[[InputSizes], list[Future[None]]]

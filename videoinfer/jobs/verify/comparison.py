@@ -14,8 +14,8 @@ from ...devices.base import Device, Stream, cpu_count
 from ...devices.gpu import GpuDevice
 from ...engines.network import Network
 from ...errors import ModelError, SourceError
+from ...media.decoders import open_decoders
 from ...media.names import printable
-from ...media.nvdec import NvdecPool
 from ...media.reader import VideoReader
 from ...models import settings
 from ...models.description import errors_naming
@@ -69,6 +69,7 @@ def verify(
     device: Device,
     engine: str,
     *,
+    decoder: str = "auto",
     frames: int,
     every: int | None = None,
 ) -> Report:
@@ -77,6 +78,7 @@ def verify(
     Raises:
         VideoInferError: If the model or the video cannot be run at all.
     """
+    pool = open_decoders(decoder, device, capacity=1)
     with ExitStack() as stack:
         with _naming(video):
             software = stack.enter_context(closing(VideoReader(video, codec_threads=cpu_count())))
@@ -94,10 +96,10 @@ def verify(
         stack.enter_context(stream.lock)
         stack.enter_context(device.working())
         hardware = None
-        if isinstance(device, GpuDevice):
-            pool = stack.enter_context(closing(NvdecPool(device.index, capacity=1)))
+        if pool:
+            stack.callback(pool.close)
             with _naming(video):
-                reader = VideoReader(video, codec_threads=1, nvdec=pool)
+                reader = VideoReader(video, codec_threads=1, hardware=pool)
             stack.callback(reader.close)
             hardware = reader if reader.decoder != "software" else None
         with errors_naming(spec.file):
@@ -171,13 +173,17 @@ class _Comparison:
         elif isinstance(decoded, HostPicture):
             decoded = model.device.adopt(decoded)
         decoded_at = Placement.of(decoded.format, model.description)
+        tensor = image
         if self._on_gpu:
             tensor = chosen.preprocess(adopted, at)
             self._preprocessing.add(frame, tensor, image)
-            if _size(decoded) != _size(picture):
-                self.decoder.fail(frame, f"the frame is {_size(decoded)}, not {_size(picture)}")
-            elif self._decodes_apart:
-                self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
+        if _size(decoded) != _size(picture):
+            self.decoder.fail(frame, f"the frame is {_size(decoded)}, not {_size(picture)}")
+        elif self._decodes_apart and self._on_gpu:
+            self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
+        elif self._decodes_apart:
+            own = reference.preprocess(cast(HostPicture, decoded), decoded_at)
+            self.decoder.add(frame, own, tensor)
 
         raw = chosen.infer(image, at, batch_size)
         if [item.shape for item in raw] != [item.shape for item in outputs]:
@@ -212,7 +218,7 @@ class _Comparison:
                 _stage("preprocessing", "input tensor", self._preprocessing, self._on_gpu),
                 _stage("engine", "raw output", engine, other_engine),
                 _stage("postprocessing", final, self._postprocessing, self._on_gpu),
-                _stage("end to end", final, self._whole, other_engine),
+                _stage("end to end", final, self._whole, other_engine or self._decodes_apart),
             ],
         )
 

@@ -1,4 +1,4 @@
-"""The decoder of one live source, on NVDEC where it can and in software where it must."""
+"""The decoder of one live source, in hardware where it can and in software where it must."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from av.video.codeccontext import VideoCodecContext
 from ...errors import SourceError
 from ...pictures import Picture, UntaggedMatrix
 from ..appearance import Appearance
+from ..decoders.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
 from ..frames import check_size
 from ..headers import Headers
-from ..nvdec import NVDEC_CODECS, NvdecFailure, NvdecPool, StreamFormat
 from .supply import Track
 
 # The driver opens one decoder at a time. If feeds queued there, they would hold every thread of
 # the pool for seconds, and starve the feeds that are already running.
 _opening_turn = threading.Lock()
+# One failure may be a lost packet. So many in a row, each after a fresh start, are the stream's way.
+_MOST_FAILURES = 3
 
 
-def _decode_alone(context: VideoCodecContext, keyframe: Any) -> av.VideoFrame | None:
+def _decode_alone(context: Decoder, keyframe: Any) -> av.VideoFrame | None:
     """A keyframe's picture at once, however the stream is reordered."""
     if keyframe.is_discard:
         shown = av.Packet(keyframe.size)
@@ -37,19 +39,19 @@ class LiveDecoder:
     """For one thread at a time. `prepare` it at a keyframe before decoding from there.
 
     Attributes:
-        name: "nvdec" or "software", whichever is at work now; None until one is open.
+        name: The pool's or "software", whichever is at work now; None until one is open.
     """
 
     def __init__(
-        self, codec_threads: int, nvdec: NvdecPool | None, untagged: UntaggedMatrix | None
+        self, codec_threads: int, hardware: DecoderPool | None, untagged: UntaggedMatrix | None
     ) -> None:
         self.name: str | None = None
         self.software_reason: str | None = None
         self._codec_threads = codec_threads
-        self._nvdec = nvdec
+        self._hardware = hardware
         self._untagged = untagged
         self._borrowed: StreamFormat | None = None
-        self._context: VideoCodecContext | None = None
+        self._context: Decoder | None = None
         self._software: VideoCodecContext | None = None
         self._appearance: Appearance | None = None
         self._header: bytes | None = None
@@ -57,6 +59,7 @@ class LiveDecoder:
         self._changed = False
         self._just_flushed = False
         self._spoilt = False
+        self._failures: list[str] = []
 
     def prepare(self, track: Track, keyframe: Any, *, is_first: bool) -> bool:
         """False if it must be tried again, because another feed is opening a decoder.
@@ -72,8 +75,8 @@ class LiveDecoder:
         is_outdated = self._spoilt or (self._changed and is_first) or may_differ
         if track.software is self._software and not is_outdated:
             return True
-        uses_nvdec = self._nvdec and track.software.codec.canonical_name in NVDEC_CODECS
-        if uses_nvdec and not _opening_turn.acquire(blocking=False):
+        takes_turn = self._hardware and track.software.codec.canonical_name in self._hardware.codecs
+        if takes_turn and not _opening_turn.acquire(blocking=False):
             return False
         try:
             self._changed |= track.software is self._software and bool(may_differ)
@@ -82,7 +85,7 @@ class LiveDecoder:
         except av.FFmpegError as error:
             raise SourceError(f"a keyframe cannot be decoded ({error.strerror})") from None
         finally:
-            if uses_nvdec:
+            if takes_turn:
                 _opening_turn.release()
         return True
 
@@ -106,10 +109,10 @@ class LiveDecoder:
         self.close()
         self._context, self._appearance = software, appearance
         self.name, self.software_reason = "software", None
-        if self._nvdec:
+        if self._hardware:
             try:
-                self._open_nvdec(self._nvdec, StreamFormat.of(software, first), keyframe)
-            except NvdecFailure as failure:
+                self._open_hardware(self._hardware, StreamFormat.of(software, first), keyframe)
+            except HardwareFailure as failure:
                 self.software_reason, self._spoilt = str(failure), True
                 self.close()
                 self._context, self._appearance = software, appearance
@@ -117,24 +120,27 @@ class LiveDecoder:
         self._software, self._signature = software, ()
         self._changed = self._spoilt = False
 
-    def _open_nvdec(self, pool: NvdecPool, wanted: StreamFormat, keyframe: Any) -> None:
-        what = f"{wanted.codec} {wanted.pixel_format} {wanted.width}x{wanted.height}"
-        if wanted.codec not in NVDEC_CODECS:
-            raise NvdecFailure(f"NVDEC is not used for {wanted.codec}")
+    def _open_hardware(self, pool: DecoderPool, wanted: StreamFormat, keyframe: Any) -> None:
+        if reason := pool.why_not(wanted.codec) or self._given_up():
+            raise HardwareFailure(reason)
         self._borrowed = wanted
+        context = pool.borrow(wanted)
         try:
-            context = pool.borrow(wanted)
             frame = _decode_alone(context, keyframe)
         except av.FFmpegError as error:
-            raise NvdecFailure(f"NVDEC refused {what} ({error.strerror})") from None
+            raise pool.refusal(wanted, error.strerror) from None
         if frame is None:
-            raise NvdecFailure(f"NVDEC does not decode {what}")
+            raise pool.refusal(wanted)
         appearance = Appearance(context, pool, self._untagged)
         assert self._appearance
         appearance.software_turn = self._appearance.turn
         appearance.pixel_aspect = self._appearance.pixel_aspect
         appearance.wrapper(frame, new_sequence=False)
-        self._context, self._appearance, self.name = context, appearance, "nvdec"
+        self._context, self._appearance, self.name = context, appearance, pool.name
+
+    def _given_up(self) -> str | None:
+        """Why to stay in software, until the source is next opened."""
+        return self._failures.pop() if len(self._failures) >= _MOST_FAILURES else None
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """With None, the frames that it still holds."""
@@ -145,6 +151,10 @@ class LiveDecoder:
             # Bad data passes, but a decoder that cannot even start again may be at fault itself.
             self._spoilt |= self._just_flushed or not isinstance(error, av.InvalidDataError)
             raise SourceError(f"a frame cannot be decoded ({error.strerror})") from None
+        except HardwareFailure as failure:
+            self._spoilt = True
+            self._failures.append(str(failure))
+            raise SourceError(str(failure)) from None
 
     def flush(self) -> None:
         """Forget all frames, so as to start again at a keyframe."""
@@ -181,12 +191,14 @@ class LiveDecoder:
                 self._spoilt = True
                 raise SourceError("the video changed its format while frames were dropped")
         if frame.key_frame:
+            if not self._just_flushed and self._signature:
+                self._failures.clear()
             # The container's aspect overrides the one that the stream began with, not others.
             coded, (first_coded, stated) = self._context.sample_aspect_ratio, self._first_aspects
             self._appearance.pixel_aspect = stated if coded == first_coded else float(coded or 1)
         try:
             self._wrapper = self._appearance.wrapper(frame, new_sequence=False)
-        except NvdecFailure as failure:
+        except HardwareFailure as failure:
             # The next keyframe moves it to software.
             self._spoilt = True
             raise SourceError(str(failure)) from None
@@ -194,9 +206,9 @@ class LiveDecoder:
         self._signature = signature
 
     def close(self) -> None:
-        if self._nvdec and self._borrowed:
+        if self._hardware and self._borrowed:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
             clean = not (self._spoilt or self._changed)
-            self._nvdec.give_back(self._borrowed, self._context if clean else None)
-        # An NVDEC decoder must be freed now, while the caller has the GPU's context current.
+            self._hardware.give_back(self._borrowed, self._context if clean else None)
+        # A hardware decoder must be freed now, while the caller has the GPU's context current.
         self._borrowed = self._context = self._software = self._appearance = None

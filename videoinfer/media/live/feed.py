@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...pictures import UntaggedMatrix
-from ..nvdec import NvdecPool
+from ..decoders import DecoderPool
 from .camera import Camera
 from .decoder import LiveDecoder
 from .lag import Lag
@@ -42,7 +42,7 @@ class Feed:
         pacer: Pacer,
         loop: bool = False,
         codec_threads: int,
-        nvdec: NvdecPool | None,
+        hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None = None,
         timing: Timing = _DEFAULT_TIMING,
     ) -> None:
@@ -51,7 +51,7 @@ class Feed:
         self._pacer = pacer
         self._late_seconds = timing.late_seconds
         self._lag = Lag(timing)
-        self._decoder = LiveDecoder(codec_threads, nvdec, untagged)
+        self._decoder = LiveDecoder(codec_threads, hardware, untagged)
         self._sequence = Sequence(self._decoder)
         self._stopped = self._closed = False
         self._alarm = 0.0

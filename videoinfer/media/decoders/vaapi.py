@@ -1,0 +1,42 @@
+"""VAAPI through FFmpeg. PyAV hides its surfaces, so every frame comes to the host.
+
+The download keeps all that FFmpeg knows of a frame: its time, flags, colour tags and side data.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+import av
+from av.video.codeccontext import VideoCodecContext
+
+from ...errors import DeviceError
+from ..frames import yuv_layout
+from ..vaapi import vaapi_context, why_no_vaapi
+from .pool import Decoder, DecoderPool, StreamFormat
+
+
+class VaapiPool(DecoderPool):
+    """Raises `DeviceError` where there is no VAAPI."""
+
+    name, title = "vaapi", "VAAPI"
+    codecs = frozenset({"av1", "h264", "hevc", "mpeg2video", "vc1", "vp8", "vp9"})
+
+    def __init__(self, node: str | None, *, capacity: int) -> None:
+        super().__init__(capacity)
+        self.node = node
+        if reason := why_no_vaapi(node):
+            raise DeviceError(reason)
+
+    def decoded(self, decoder: Decoder, frame: av.VideoFrame) -> bool:
+        # Only the context still shows where a downloaded frame came from.
+        on_hardware = cast(VideoCodecContext, decoder).pix_fmt == "vaapi"
+        return on_hardware and yuv_layout(frame.format.name) is not None
+
+    def _open(self, wanted: StreamFormat) -> Decoder:
+        context = vaapi_context(wanted.codec, "r", self.node)
+        # PyAV ignores the request for a codec that FFmpeg was built to decode only in software.
+        if not context.is_hwaccel:
+            raise self.refusal(wanted)
+        wanted.configure(context)
+        return context
