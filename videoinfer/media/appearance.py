@@ -74,6 +74,8 @@ class Appearance:
         )
         if not pool.decoded(self._context, frame):
             raise pool.refusal(what)
+        if pool.gives_true_sizes:
+            return frame.width, frame.height
         # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
         sizes = [self.shape.size] if self.shape else []
         for width, height in [*sizes, (self._context.width, self._context.height)]:

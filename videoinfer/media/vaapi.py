@@ -1,23 +1,20 @@
-"""Opens FFmpeg's codecs on a VAAPI render node, for decoding and encoding alike."""
+"""A VAAPI render node for FFmpeg, for decoding and encoding alike."""
 
 from __future__ import annotations
 
 import os
-from glob import glob
-from typing import Literal, cast
+from pathlib import Path
 
 import av
 from av.codec.hwaccel import HWAccel, hwdevices_available
-from av.video.codeccontext import VideoCodecContext
 
-_NODES = "/dev/dri/renderD*"
+_FOLDER = Path("/dev/dri")
 
 
-def vaapi_context(codec: str, mode: Literal["r", "w"], node: str | None) -> VideoCodecContext:
-    """On that node, or the first that works. PyAV copies each frame down or up."""
+def vaapi_device(node: str | None) -> HWAccel:
+    """That node, or the first that works. PyAV copies each frame down or up."""
     # A downloaded frame looks like any other, so FFmpeg must fail rather than turn to software.
-    acceleration = HWAccel("vaapi", device=node, allow_software_fallback=False)
-    return cast(VideoCodecContext, av.CodecContext.create(codec, mode, acceleration))
+    return HWAccel("vaapi", device=node or None, allow_software_fallback=False)
 
 
 def why_no_vaapi(node: str | None) -> str | None:
@@ -28,17 +25,17 @@ def why_no_vaapi(node: str | None) -> str | None:
             "Install conda-forge's av: conda install -c conda-forge av"
         )
     try:
-        vaapi_context("h264", "r", node)
+        av.CodecContext.create("h264", "r", vaapi_device(node))
     except av.FFmpegError as error:
         return _explain(node, error)
     return None
 
 
 def _explain(node: str | None, error: av.FFmpegError) -> str:
-    present = sorted(glob(_NODES))
-    if not present and not (node and os.path.exists(node)):
+    present = sorted(map(str, _FOLDER.glob("renderD*")))
+    if not present:
         return (
-            f"VAAPI needs a render node, and there is no {node or _NODES}. Load the GPU's driver, "
+            f"VAAPI needs a render node, and {_FOLDER} has none. Load the GPU's driver, "
             "or start a container with --device /dev/dri."
         )
     if node and node not in present and os.path.realpath(node) not in present:

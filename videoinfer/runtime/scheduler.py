@@ -109,6 +109,7 @@ class Scheduler:
             device,
             tuning,
             out,
+            decoders=decoders,
             resumable=checkpoints,
             rotate_seconds=rotate_seconds,
             source_count=self._active.__len__,

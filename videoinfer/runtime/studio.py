@@ -15,6 +15,9 @@ from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..graph.nodes import Crops, Node, Video
 from ..graph.video_options import VideoOptions
+from ..media.decoders import DecoderPool
+from ..media.decoders.vaapi import VaapiPool
+from ..media.encoding.contexts import nvenc_gpu
 from ..media.encoding.encoder import Setup
 from ..media.encoding.options import EncodeOptions
 from ..media.sources import Source
@@ -36,10 +39,17 @@ def codec_threads(videos_at_once: float) -> int:
     return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MOST_CODEC_THREADS)
 
 
+def _vaapi_node(device: Device, decoders: DecoderPool | None) -> str | None:
+    if isinstance(decoders, VaapiPool):
+        return decoders.node or ""
+    return "" if isinstance(device, GpuDevice) and device.platform == "hip" else None
+
+
 class Studio:
     """Its threads start with the first videos. Thread-safe.
 
     Args:
+        decoders: Of the pipeline. If they are VAAPI's, their node also encodes.
         resumable: Whether files make checkpoints.
         source_count: How many sources have yet to end.
         on_error: Called with what must stop the pipeline.
@@ -55,6 +65,7 @@ class Studio:
         tuning: Tuning,
         folder: Path | None,
         *,
+        decoders: DecoderPool | None,
         resumable: bool,
         rotate_seconds: int,
         source_count: Callable[[], int],
@@ -66,6 +77,7 @@ class Studio:
         self.closed = False
         self.drawing_seconds = self.encoding_seconds = 0.0
         self._open_files = tuning.open_sources
+        self._vaapi_node = _vaapi_node(device, decoders)
         self._resumable = resumable
         self._rotate_seconds = rotate_seconds
         self._source_count = source_count
@@ -95,9 +107,9 @@ class Studio:
 
     def open(self, source: Source, options: VideoOptions, rate: float) -> video.Video[Any]:
         def setup_for(size: video.Size, encode: EncodeOptions) -> Setup:
-            gpu = self.device.index if isinstance(self.device, GpuDevice) else None
             at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-            return Setup(size, rate, encode, gpu, codec_threads(at_once), self.device.working)
+            gpu, threads = nvenc_gpu(self.device), codec_threads(at_once)
+            return Setup(size, rate, encode, gpu, threads, self.device.working, self._vaapi_node)
 
         if url := options.url_for(source.name):
             return video.PublishedVideo(url, options, setup_for, paced=not source.is_live)

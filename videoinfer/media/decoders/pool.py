@@ -89,11 +89,13 @@ class DecoderPool(ABC):
         name: As in `--decoder` and the summary.
         title: As in messages.
         codecs: Those that are worth trying, by FFmpeg's names.
+        gives_true_sizes: Its frames are cropped as the stream asks, and never rounded up.
     """
 
     name: str
     title: str
     codecs: frozenset[str]
+    gives_true_sizes = False
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -12,7 +12,7 @@ from av.video.codeccontext import VideoCodecContext
 
 from ...errors import DeviceError
 from ..frames import yuv_layout
-from ..vaapi import vaapi_context, why_no_vaapi
+from ..vaapi import vaapi_device, why_no_vaapi
 from .pool import Decoder, DecoderPool, StreamFormat
 
 
@@ -34,7 +34,8 @@ class VaapiPool(DecoderPool):
         return on_hardware and yuv_layout(frame.format.name) is not None
 
     def _open(self, wanted: StreamFormat) -> Decoder:
-        context = vaapi_context(wanted.codec, "r", self.node)
+        device = vaapi_device(self.node)
+        context = cast(VideoCodecContext, av.CodecContext.create(wanted.codec, "r", device))
         # PyAV ignores the request for a codec that FFmpeg was built to decode only in software.
         if not context.is_hwaccel:
             raise self.refusal(wanted)

@@ -1,19 +1,27 @@
-"""Opens FFmpeg's encoders: NVENC where it will, and otherwise software."""
+"""Opens FFmpeg's encoders: NVENC or VAAPI where they will, and otherwise software."""
 
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import threading
 from fractions import Fraction
-from typing import cast
+from typing import Literal, cast
 
 import av
+import numpy as np
 from av.codec.hwaccel import HWAccel
 from av.video.codeccontext import VideoCodecContext
 
+from ...devices.base import Device
+from ...devices.gpu import GpuDevice
 from ...errors import OutputError
+from ..vaapi import vaapi_device, why_no_vaapi
+from .options import Codec, EncodeOptions
 from .tuning import SOFTWARE, Tuning
+
+Family = Literal["software", "nvenc", "vaapi"]
 
 # BT.709 and limited range both have this number in each of FFmpeg's four lists.
 _BT709_LIMITED = 1
@@ -22,19 +30,76 @@ _SIDES = {"libx264": (2, 16384), "libx265": (64, 16384), "libsvtav1": (64, 8704)
 # What FFmpeg makes of no driver library, of no encoding engine, and of a codec that it lacks.
 _FOR_GOOD = (errno.EPERM, errno.ENOENT, errno.ENOSYS)
 _PLAIN_SIZE = (640, 360)
+_TRIAL_FRAMES = 3
 
 _refusals: dict[tuple[int, str], str] = {}
 _nvenc_lock = threading.Lock()
 
 
 def open_context(
-    size: tuple[int, int], tuning: Tuning, gpu: int | None
-) -> tuple[VideoCodecContext, str | None]:
-    """An open encoder, and why it is not NVENC if a GPU was given."""
-    nvenc = None if gpu is None else _open_nvenc(size, tuning, gpu)
-    if nvenc is None or isinstance(nvenc, str):
-        return _open_software(size, tuning), nvenc
-    return nvenc, None
+    size: tuple[int, int], tuning: Tuning, gpu: int | None, vaapi_node: str | None
+) -> tuple[VideoCodecContext, Family, str | None]:
+    """An open encoder, and if hardware was offered and it is software, why. See `Setup`."""
+    reasons = []
+    if gpu is not None:
+        if not isinstance(opened := _open_nvenc(size, tuning, gpu), str):
+            return opened, "nvenc", None
+        reasons.append(opened)
+    if vaapi_node is not None:
+        if not isinstance(opened := _open_vaapi(size, tuning, vaapi_node), str):
+            return opened, "vaapi", None
+        reasons.append(opened)
+    return _open_software(size, tuning), "software", "; ".join(reasons) or None
+
+
+def nvenc_gpu(device: Device) -> int | None:
+    return device.index if isinstance(device, GpuDevice) and device.platform == "cuda" else None
+
+
+def try_encoder(family: Family, codec: Codec, device: Device) -> str | None:
+    """Encode a few frames and decode them again. None if that works, and otherwise why not."""
+    # Some GPUs code AV1 only in whole blocks.
+    size, tuning = (640, 384), Tuning(EncodeOptions(codec=codec), 25, 1, live=False)
+    with device.working():
+        opened: VideoCodecContext | str
+        if family == "software":
+            try:
+                opened = _open_software(size, tuning)
+            except OutputError as error:
+                return str(error)
+        elif family == "vaapi":
+            opened = _open_vaapi(size, tuning, "")
+        elif (gpu := nvenc_gpu(device)) is None:
+            return f"NVENC needs a cuda device, and this one is {device.name}. Use --device cuda."
+        else:
+            opened = _open_nvenc(size, tuning, gpu)
+        try:
+            return opened if isinstance(opened, str) else _round_trip(opened, codec)
+        except av.FFmpegError as error:
+            return f"{family} opens for {codec}, but then fails ({error.strerror})"
+        finally:
+            del opened  # While the GPU's context is current.
+
+
+def _round_trip(context: VideoCodecContext, codec: Codec) -> str | None:
+    """Uses the encoder up. Says what is wrong with its output."""
+    width, height = context.width, context.height
+    packets = []
+    for number in range(_TRIAL_FRAMES):
+        grey = np.full((height * 3 // 2, width), 128, np.uint8)
+        frame = av.VideoFrame.from_numpy_buffer(grey, "nv12")
+        frame.pts = number
+        packets += context.encode(frame)
+    packets += context.encode(None)
+    name = "libdav1d" if codec == "av1" else codec
+    decoder = cast(VideoCodecContext, av.CodecContext.create(name, "r"))
+    decoder.thread_count = 1
+    sizes = [(f.width, f.height) for packet in [*packets, None] for f in decoder.decode(packet)]
+    if len(sizes) != _TRIAL_FRAMES:
+        return f"{context.name} makes {len(sizes)} frames of {_TRIAL_FRAMES}"
+    if sizes[0] != (width, height):
+        return f"{context.name} makes {sizes[0][0]}x{sizes[0][1]} of {width}x{height}"
+    return None
 
 
 def _open(
@@ -70,6 +135,30 @@ def _open_software(size: tuple[int, int], tuning: Tuning) -> VideoCodecContext:
         raise OutputError(f"this build of PyAV has no {name}; choose another codec") from None
     except av.FFmpegError as error:
         raise OutputError(f"{refusal} with these options ({error.strerror})") from error
+
+
+def _open_vaapi(size: tuple[int, int], tuning: Tuning, node: str) -> VideoCodecContext | str:
+    """The encoder, or why there is none."""
+    name = f"{tuning.options.codec}_vaapi"
+    try:
+        # PyAV makes the encoder's pool of surfaces as it opens it.
+        return _vaapi_fault(size, tuning.options.codec, node) or _open(
+            name, size, tuning.rate, tuning.vaapi(), vaapi_device(node)
+        )
+    except av.codec.codec.UnknownCodecError:
+        return why_no_vaapi(node) or f"this build of PyAV has no {name}"
+    except av.FFmpegError as error:
+        return why_no_vaapi(node) or (
+            f"{name} does not take frames of {size[0]}x{size[1]} with these options "
+            f"({error.strerror}); vainfo lists what the driver encodes"
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _vaapi_fault(size: tuple[int, int], codec: Codec, node: str) -> str | None:
+    """Some drivers fail only at the first frame, and some silently pad the picture."""
+    settings = Tuning(EncodeOptions(codec=codec), 25, 1, live=False).vaapi()
+    return _round_trip(_open(f"{codec}_vaapi", size, 25, settings, vaapi_device(node)), codec)
 
 
 def _open_nvenc(size: tuple[int, int], tuning: Tuning, gpu: int) -> VideoCodecContext | str:

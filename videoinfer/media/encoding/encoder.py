@@ -41,6 +41,7 @@ class Setup:
         gpu: The CUDA index on which to try NVENC.
         threads: For a software encoder.
         using_gpu: Surrounds all that may reach the GPU. See Note [Recording needs a quiet context].
+        vaapi_node: The render node on which to try VAAPI next, or "" for the first that works.
     """
 
     size: tuple[int, int]
@@ -49,6 +50,7 @@ class Setup:
     gpu: int | None
     threads: int
     using_gpu: Callable[[], AbstractContextManager[object]] = nullcontext
+    vaapi_node: str | None = None
 
 
 class Encoder:
@@ -117,7 +119,7 @@ class Encoder:
 
     @property
     def _is_nvenc(self) -> bool:
-        return self._setup.gpu is not None and self.software_reason is None
+        return self._family == "nvenc"
 
     def _calling(self) -> AbstractContextManager[object]:
         return self._setup.using_gpu() if self._is_nvenc else nullcontext()
@@ -125,12 +127,15 @@ class Encoder:
     def _open(self) -> VideoCodecContext:
         setup = self._setup
         with setup.using_gpu():
-            context, self.software_reason = open_context(setup.size, self._tuning, setup.gpu)
+            context, self._family, self.software_reason = open_context(
+                setup.size, self._tuning, setup.gpu, setup.vaapi_node
+            )
         self.name, self._count = context.name, 0
         return context
 
     def _frame(self, nv12: NDArray[np.uint8], layout: str | None) -> av.VideoFrame:
-        if layout == "nv12":
+        # PyAV uploads NV12 to VAAPI, whose context then names only itself as the layout.
+        if layout in ("nv12", "vaapi"):
             # x264 has made its own copy by the time that it returns. NVENC may put that off.
             owned = nv12 if self.name == "libx264" else nv12.copy()
             return av.VideoFrame.from_numpy_buffer(owned, "nv12")
@@ -170,5 +175,5 @@ class Writer:
 
     @property
     def software_reason(self) -> str | None:
-        """Why it is not NVENC, if a GPU was given."""
+        """Why it is software, if hardware was offered."""
         return self._encoder.software_reason

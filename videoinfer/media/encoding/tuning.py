@@ -51,6 +51,18 @@ class Tuning:
             settings |= {"delay": "0", "zerolatency": "0" if options.b_frames else "1"}
         return settings
 
+    def vaapi(self) -> dict[str, str]:
+        """Drivers have no scale of presets in common, so `preset` is left out."""
+        is_av1 = self.options.codec == "av1"
+        quality = {"rc_mode": "CQP", "b": "0", "global_quality": "80" if is_av1 else "22"}
+        return {
+            "g": str(self._longest_group()),
+            # Unlike SVT-AV1's, this AV1 encoder reorders its packets, which AV1 in MP4 must not.
+            "bf": str(0 if is_av1 else self.options.b_frames or 0),
+            **({"async_depth": "1"} if self.live else {}),
+            **self._rate_control(quality),
+        }
+
     def _longest_group(self) -> int:
         """Keyframes are forced by the clock, so the encoder's own count must not get in first."""
         return max(1000, round(4 * self.rate * self.options.keyframe_seconds))

@@ -19,7 +19,7 @@ from .supply import Track
 # The driver opens one decoder at a time. If feeds queued there, they would hold every thread of
 # the pool for seconds, and starve the feeds that are already running.
 _opening_turn = threading.Lock()
-# One failure may be a lost packet. So many in a row, each after a fresh start, are the stream's way.
+# One failure may be a lost packet. So many in a row mean that the stream does not suit.
 _MOST_FAILURES = 3
 
 
@@ -139,7 +139,7 @@ class LiveDecoder:
         self._context, self._appearance, self.name = context, appearance, pool.name
 
     def _given_up(self) -> str | None:
-        """Why to stay in software, until the source is next opened."""
+        """Why not to try the hardware this time."""
         return self._failures.pop() if len(self._failures) >= _MOST_FAILURES else None
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:

@@ -1,0 +1,82 @@
+"""Each decoder on its device, real or stood in for, and what it gives in a comparable form."""
+
+import contextlib
+import hashlib
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from videoinfer import DeviceError, devices
+from videoinfer.media.decoders import open_decoders
+from videoinfer.pictures import DevicePicture
+
+from ..conftest import need, need_gpu
+from ..stand_ins import rocpydecode, vaapi
+from ..stand_ins.emulated_gpu import open_emulated
+from .reading import opened
+
+STAND_INS = ["rocdecode-stand-in", "vaapi-stand-in"]
+REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("nvdec", "rocdecode", "vaapi")]
+
+
+def emulate_gpus(monkeypatch):
+    need(shutil.which("g++"), "emulation needs g++")
+    monkeypatch.setattr(devices, "_open_gpu", open_emulated)
+
+
+@contextlib.contextmanager
+def rig_of(kind, monkeypatch):
+    """Has the decoder's `name`, the `device`, the `pool`, and a stand-in's `machine`."""
+    name, machine, device_name = kind.split("-")[0], None, "cpu"
+    if kind == "rocdecode-stand-in":
+        emulate_gpus(monkeypatch)
+        machine, device_name = rocpydecode.Machine().install(monkeypatch), "hip"
+    elif kind == "vaapi-stand-in":
+        machine = vaapi.Machine().install(monkeypatch)
+    elif name in ("nvdec", "rocdecode"):
+        device_name = need_gpu("cuda" if name == "nvdec" else "hip")
+    device = devices.open_device(device_name)
+    try:
+        pool = open_decoders(name, device, capacity=2)
+    except DeviceError as error:
+        if kind not in ("rocdecode", "vaapi"):
+            raise
+        pytest.skip(str(error))
+    yield SimpleNamespace(name=name, device=device, pool=pool, machine=machine)
+    if pool:
+        with device.working():
+            pool.close()
+        assert pool._lent == 0
+
+
+def seen(picture, device=None):
+    """Its geometry, its colour matrix and a digest of its samples, whatever their layout."""
+    form = picture.format
+    host = device.fetch(picture) if isinstance(picture, DevicePicture) else picture
+    # P010 has its ten bits at the top.
+    shift = 6 if form.layout.planes == (1, 2) and form.layout.sample_bytes == 2 else 0
+    digest = hashlib.md5()
+    for plane, (rows, columns, components) in zip(host.planes, form.plane_shapes(), strict=True):
+        for component in range(components):
+            digest.update((plane[:rows, :columns, component] >> shift).tobytes())
+    to_rgb = (form.to_rgb * [1 << shift, 1 << shift, 1 << shift, 1]).round(3).tolist()
+    shown = form.width, form.height, np.round(form.to_stored, 6).tolist()
+    return form.stored_size, shown, to_rgb, digest.hexdigest()
+
+
+def read(path, rig=None, start=None):
+    """Every picture is held until the end, so that one whose memory is reused shows."""
+    device, pool = (rig.device, rig.pool) if rig else (devices.open_device("cpu"), None)
+    with device.working(), opened(path, hardware=pool, start=start) as reader:
+        while not reader.catch_up():
+            pass
+        held = list(iter(reader.read, None))
+        return SimpleNamespace(
+            frames=[(seconds, *seen(picture, device)) for seconds, picture in held],
+            on_device={isinstance(picture, DevicePicture) for _, picture in held},
+            fault=reader.fault(),
+            decoder=reader.decoder,
+            reason=reader.software_reason,
+        )
