@@ -19,9 +19,11 @@ import pytest
 
 from videoinfer import DeviceError, devices
 from videoinfer.engines import engine_candidates
+from videoinfer.engines.migraphx.library import installed_migraphx
 from videoinfer.engines.tensorrt import library
 
-from .stand_ins.emulated_gpu import open_emulated
+from .stand_ins.emulated_gpu import EmulatedStream, open_emulated
+from .stand_ins.rocm.lib import migraphx
 from .support import clips, networks
 
 # SVT-AV1 reads this once, and a test's own clip may be the first that it encodes.
@@ -33,8 +35,10 @@ BACKENDS = [
     "cpu-onnxruntime",
     "cpu-openvino",
     "cpu-torch",
+    "emulated-migraphx",
     "emulated-onnxruntime",
     "emulated-tensorrt",
+    "gpu-migraphx",
     "gpu-onnxruntime",
     "gpu-torch",
     "gpu-tensorrt",
@@ -81,6 +85,17 @@ def _device_name(kind, monkeypatch):
     return "cpu" if kind == "cpu" else "cuda"
 
 
+def _emulate_migraphx(monkeypatch):
+    wait = EmulatedStream.wait
+
+    def wait_and_tell(stream):
+        wait(stream)
+        migraphx._stream_waited(stream.handle)
+
+    monkeypatch.setattr(EmulatedStream, "wait", wait_and_tell)
+    monkeypatch.setitem(sys.modules, "migraphx", migraphx)
+
+
 def _backend(name, monkeypatch):
     kind, engine = name.split("-")
     device = _device_name(kind, monkeypatch)
@@ -92,6 +107,11 @@ def _backend(name, monkeypatch):
         monkeypatch.setattr(library.library(), "is_rtx", True)
     elif engine == "tensorrt" and not (device == "cuda" and library.installed_tensorrt()):
         pytest.skip("it needs an NVIDIA GPU and TensorRT")
+    elif name == "emulated-migraphx":
+        device = "hip"
+        _emulate_migraphx(monkeypatch)
+    elif engine == "migraphx" and not (device == "hip" and installed_migraphx()):
+        pytest.skip("it needs an AMD GPU and MIGraphX")
     elif engine == "torch":
         need(find_spec("torch"), "torch is not installed")
     elif engine == "openvino":

@@ -1,14 +1,19 @@
-"""Engines run networks: ONNX Runtime, PyTorch and TensorRT behind one interface."""
+"""Engines run networks: ONNX Runtime, PyTorch, TensorRT and MIGraphX behind one interface."""
 
 from __future__ import annotations
 
+import runpy
 from importlib.util import find_spec
+from pathlib import Path
 
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import DeviceError
 from .base import Engine, EngineOptions
 from .choice import ENGINES, Choice
+from .migraphx.engine import MigraphxEngine
+from .migraphx.library import INSTALL as INSTALL_MIGRAPHX
+from .migraphx.library import installed_migraphx
 from .network import Network
 from .onnxruntime import OnnxRuntimeEngine
 from .providers.engine import ProviderEngine
@@ -18,7 +23,18 @@ from .tensorrt.engine import TensorRtEngine
 from .tensorrt.library import installed_tensorrt
 from .tensorrt.plan import Plan
 
-_INSTALL = "Install videoinfer with its [nvidia] extra."
+# Each platform's engines, best first, with the way to get each.
+_NVIDIA_EXTRA = "Install videoinfer with its [nvidia] extra."
+_OFFERED = {
+    "cpu": {"torch": "Run: pip install torch"},
+    "cuda": {"tensorrt": _NVIDIA_EXTRA, "torch": _NVIDIA_EXTRA},
+    "hip": {
+        "migraphx": INSTALL_MIGRAPHX,
+        "torch": "For PyTorch's ROCm build, run: pip install --force-reinstall torch "
+        "--index-url https://download.pytorch.org/whl/rocm7.0",
+    },
+}
+_NEEDS = {"tensorrt": "an NVIDIA GPU (--device cuda)", "migraphx": "an AMD GPU (--device hip)"}
 
 
 def engine_choices() -> list[str]:
@@ -29,24 +45,41 @@ def engine_choices() -> list[str]:
 
 def engine_candidates(text: str, device: Device) -> list[str]:
     """The engines to try for an ONNX file, best first."""
-    parsed = Choice.parse(text)
-    choice = parsed.engine
-    on_gpu = isinstance(device, GpuDevice)
-    if choice == "onnxruntime" or (choice == "auto" and not on_gpu):
+    choice = Choice.parse(text)
+    platform = device.platform if isinstance(device, GpuDevice) else "cpu"
+    if choice.engine == "onnxruntime" or (choice.engine, platform) == ("auto", "cpu"):
         device.copies.allow("tensors", "the onnxruntime engine runs on the host")
-        if parsed.provider:
-            find_provider(parsed)
-        return [text if parsed.provider else "onnxruntime"]
-    if choice == "tensorrt" and not on_gpu:
+        if not choice.provider:
+            return ["onnxruntime"]
+        find_provider(choice)
+        return [text]
+    wanted = {
+        name: fix for name, fix in _OFFERED[platform].items() if choice.engine in ("auto", name)
+    }
+    if not wanted:
         raise DeviceError(
-            f"the tensorrt engine needs an NVIDIA GPU, but the device is {device.name}"
+            f"the {choice.engine} engine needs {_NEEDS[choice.engine]}, "
+            f"but the device is {device.name}"
         )
-    installed = {"tensorrt": installed_tensorrt(), "torch": find_spec("torch")}
-    names = [name for name, found in installed.items() if found and choice in ("auto", name)]
+    names = [name for name in wanted if _is_installed(name, platform)]
     if not names:
-        missing = "neither tensorrt nor torch is" if choice == "auto" else f"{choice} is not"
-        raise DeviceError(f"{missing} installed. {_INSTALL}")
+        missing = f"neither {' nor '.join(wanted)} is" if len(wanted) > 1 else f"{text} is not"
+        fixes = " ".join(dict.fromkeys(wanted.values()))
+        raise DeviceError(f"{missing} installed for {device.name}. {fixes}")
     return names
+
+
+def _is_installed(name: str, platform: str) -> bool:
+    if name == "tensorrt":
+        return bool(installed_tensorrt())
+    if name == "migraphx":
+        return installed_migraphx()
+    spec = find_spec("torch")
+    if not (spec and spec.origin):
+        return False
+    # Importing torch to ask it would take seconds.
+    version_file = str(Path(spec.origin).with_name("version.py"))
+    return platform != "hip" or bool(runpy.run_path(version_file).get("hip"))
 
 
 def create_engine(name: str, network: Network, options: EngineOptions, device: Device) -> Engine:
@@ -59,5 +92,7 @@ def create_engine(name: str, network: Network, options: EngineOptions, device: D
 
         return TorchEngine(network, options, device)
     assert isinstance(device, GpuDevice)
+    if name == MigraphxEngine.name:
+        return MigraphxEngine(network, options, device)
     path = cached_plan(network, options, device.architecture, device.description)
     return TensorRtEngine(Plan(path), options.batch_size, network.precision(options.precision))

@@ -35,8 +35,8 @@ def model_path(file: str) -> Path:
         )
     if not path.is_file():
         raise ModelError(
-            f"no such file. A model is an ONNX file, a TensorRT engine, hf:org/repo/file.onnx "
-            f"or {DEFAULT_MODEL}"
+            "no such file. A model is an ONNX file, a TensorRT engine, a MIGraphX .mxr file, "
+            f"hf:org/repo/file.onnx or {DEFAULT_MODEL}"
         )
     return path
 

@@ -13,8 +13,9 @@ from ..devices.base import Device, Stream
 from ..devices.cpu import CpuStream
 from ..devices.gpu import GpuDevice
 from ..engines import create_engine, engine_candidates
-from ..engines.base import EngineOptions
+from ..engines.base import Engine, EngineOptions
 from ..engines.choice import Choice
+from ..engines.migraphx.engine import MxrEngine
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..engines.tensorrt.build import cached_plan
@@ -38,7 +39,9 @@ from .tasks.host import RawTask
 
 log = logging.getLogger(__name__)
 
-BUILT_SUFFIXES = (".engine", ".plan")
+BUILT_SUFFIXES = {".engine": "tensorrt", ".plan": "tensorrt", ".mxr": "migraphx"}
+# It pads every batch to the full size, which a few cameras would seldom fill if it were 32.
+_MIGRAPHX_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,12 @@ class OnnxModel:
         file = ModelFile(network.input, network.metadata, network.digest, path)
         return cls(network, reference, describe(spec, file, settings, reference, CpuStream()))
 
-    def options(self, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
-        batch_size = self.description.gpu_batch_size if on_gpu else 1
+    def options(self, engine: str, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
+        # A provider pads every batch to the full size, so it gets large ones only on request.
+        batched = on_gpu and not Choice.parse(engine).provider
+        batch_size = self.description.gpu_batch_size if batched else 1
+        if engine == "migraphx":
+            batch_size = min(batch_size, _MIGRAPHX_BATCH_SIZE)
         return engine_options(self.network.input, self.description.settings, batch_size, threads)
 
 
@@ -88,22 +95,29 @@ def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
                 "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
             )
         model = OnnxModel.open(spec, model_path(spec.file), 0)
-        return cached_plan(model.network, model.options(on_gpu=True), compute_capability, None)
+        options = model.options("tensorrt", on_gpu=True)
+        return cached_plan(model.network, options, compute_capability, None)
 
 
 def _load_built(
     spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str
 ) -> LoadedModel:
-    if engine_choice not in ("auto", "tensorrt"):
-        raise SettingsError(
-            f"a built TensorRT engine cannot run on {engine_choice}; give the ONNX file"
-        )
-    engine_candidates("tensorrt", device)
+    name, chosen = BUILT_SUFFIXES[path.suffix.lower()], Choice.parse(engine_choice).engine
+    if chosen not in ("auto", name):
+        raise SettingsError(f"a file built by {name} cannot run on {chosen}; give the ONNX file")
+    engine_candidates(name, device)
+    assert isinstance(device, GpuDevice)
+    engine: Engine
     with _fitting(device, path.stat().st_size), stream.lock, device.working():
-        plan = Plan(path)
-        settings = gather_settings(spec, path, plan.metadata)
-        engine = TensorRtEngine(plan, settings.batch_size or 32)
-        file = ModelFile(plan.input, plan.metadata, plan.digest, path)
+        if name == "migraphx":
+            engine = MxrEngine(path, device)
+            settings = gather_settings(spec, path, {})
+            file = ModelFile(engine.input, {}, engine.digest, path)
+        else:
+            plan = Plan(path)
+            settings = gather_settings(spec, path, plan.metadata)
+            engine = TensorRtEngine(plan, settings.batch_size or 32)
+            file = ModelFile(plan.input, plan.metadata, plan.digest, path)
         return LoadedModel(
             spec.file, describe(spec, file, settings, engine, stream), engine, device
         )
@@ -119,16 +133,14 @@ def _load_onnx(
 ) -> LoadedModel:
     description, settings = onnx.description, onnx.description.settings
     candidates = engine_candidates(settings.engine or engine_choice, device)
-    # A provider pads every batch to the full size, so it gets large ones only on request.
-    on_gpu = isinstance(device, GpuDevice) and not Choice.parse(candidates[0]).provider
-    options = onnx.options(on_gpu=on_gpu, threads=threads)
     if candidates == [onnx.reference.name]:
         return LoadedModel(spec.file, description, onnx.reference, device)
     check = None if settings.check_engine is False else EngineCheck(onnx.reference, description)
-    weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
-    tensor_bytes = len(streams) * options.batch_size * description.row_bytes
 
     def model_on(name: str) -> LoadedModel:
+        options = onnx.options(name, on_gpu=isinstance(device, GpuDevice), threads=threads)
+        weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
+        tensor_bytes = len(streams) * options.batch_size * description.row_bytes
         with _fitting(device, weight_bytes, tensor_bytes, streams):
             with device.working():
                 engine = create_engine(name, onnx.network, options, device)

@@ -24,7 +24,7 @@ _registered: set[str] = set()
 @functools.cache
 def installed_plugins() -> dict[str, Any]:
     """The package of each provider, by the functions that ONNX Runtime asks such packages for."""
-    plugins = {}
+    plugins: dict[str, Any] = {}
     for module in pkgutil.iter_modules():
         if module.name.startswith(_PACKAGE_PREFIXES):
             try:

@@ -85,8 +85,9 @@ def find_provider(choice: Choice) -> Provider:
                 f"OpenVINO's plugin: {unknown('option', key, _OPENVINO_PLUGIN_OPTIONS)} "
                 "(precision, threads and caching go in load_config)"
             )
-        # As in the built-in provider.
-        options.setdefault("device_type", "CPU")
+        # As in the built-in provider. OpenVINO's own default is bf16 on CPUs that have it.
+        if options.setdefault("device_type", "CPU").upper() == "CPU":
+            options.setdefault("load_config", '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}')
     devices = plugin_devices(name, options.pop("device_type", None))
     if not devices:
         advice = _INSTALL.get(name, "Check that the device's driver is installed.")

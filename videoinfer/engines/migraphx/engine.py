@@ -1,0 +1,104 @@
+"""Runs MIGraphX programs, each of which takes exactly one batch size and one input size."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...devices.base import Shape, Stream, Tensor
+from ...devices.gpu import GpuDevice, GpuStream
+from ...errors import ModelError
+from ..base import Engine, EngineOptions, InputSpec, OncePerShape, TensorSpec
+from ..network import Network
+from ..onnxruntime import OnnxRuntimeEngine
+from .build import cached_program, with_flat_outputs
+from .program import Program, dtype_of
+
+log = logging.getLogger(__name__)
+
+
+def _loaded(path: Path, device: GpuDevice) -> Program:
+    # A program stays on the GPU that is current while it loads.
+    with device.working():
+        program = Program(path)
+    if not all(shape.standard() for shape in program.results):
+        cause = f"an output of {path.name} is not contiguous, and is put in order on the host"
+        device.copies.allow("tensors", cause)
+        log.warning("This model will be slow: %s.", cause)
+    return program
+
+
+class MigraphxEngine(Engine):
+    """For an ONNX file, which is compiled for each input size when a source first needs it."""
+
+    name = "migraphx"
+
+    def __init__(self, network: Network, options: EngineOptions, device: GpuDevice) -> None:
+        # Not quantize_fp16, which halves box decoding too, where fp16 steps by half a pixel. Its
+        # list of operators cannot spare the head, which uses the same ones as the backbone.
+        rewritten = with_flat_outputs(network.for_gpu(options.precision, options.batch_size))
+        rows = rewritten.input.batch or options.batch_size
+        self.precision = network.precision(options.precision)
+        self.input_dtype = rewritten.input.dtype
+        self.batch_sizes = [rows]
+
+        def make(shape: Shape) -> tuple[Program, list[TensorSpec]]:
+            # A program keeps neither the outputs' names nor, once they are flat, their shapes.
+            specs = OnnxRuntimeEngine(network, options).output_specs(shape)
+            program = _loaded(cached_program(rewritten, (rows, *shape), device), device)
+            found = [(result.elements(), dtype_of(result)) for result in program.results]
+            if found != [(rows * math.prod(spec.shape), spec.dtype) for spec in specs]:
+                raise ModelError(
+                    "MIGraphX gives its outputs other sizes or types than ONNX Runtime"
+                )
+            return program, specs
+
+        self._programs = OncePerShape(make)
+        self._programs.get(options.usual)
+
+    def output_specs(self, shape: Shape) -> list[TensorSpec]:
+        return self._programs.get(shape)[1]
+
+    def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
+        assert isinstance(stream, GpuStream) and images.shape[0] in self.batch_sizes
+        self._programs.get(images.shape[1:])[0].run(images, outputs, stream)
+
+
+class MxrEngine(Engine):
+    """For a user's compiled file. Has `input` and `digest` like an ONNX network."""
+
+    name = "migraphx"
+    precision = None
+
+    def __init__(self, path: Path, device: GpuDevice) -> None:
+        program = self._program = _loaded(path, device)
+        if not program.output_parameters:
+            raise ModelError(
+                'it works on host memory; compile it for the "gpu" target with offload_copy=False'
+            )
+        if len(program.inputs) != 1:
+            raise ModelError(f"it needs one input, but has {', '.join(program.inputs) or 'none'}")
+        [(name, shape)] = program.inputs.items()
+        self.input_dtype = dtype_of(shape)
+        if self.input_dtype not in (np.float32, np.float16) or not shape.standard():
+            raise ModelError(f"its input must be contiguous float32 or float16, not {shape}")
+        self.input = InputSpec.of(name, self.input_dtype, shape.lens())
+        with path.open("rb") as file:
+            self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+        [rows] = self.batch_sizes = shape.lens()[:1]
+        self._specs = [
+            TensorSpec.of(f"output{index}", tuple(result.lens()), dtype_of(result), rows)
+            for index, result in enumerate(program.results)
+        ]
+
+    def output_specs(self, shape: Shape) -> list[TensorSpec]:
+        return self._specs
+
+    def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
+        assert isinstance(stream, GpuStream) and images.shape[0] in self.batch_sizes
+        self._program.run(images, outputs, stream)
