@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -14,14 +13,14 @@ import videoinfer as vi
 from videoinfer import devices
 from videoinfer.media.decoders import open_decoders
 from videoinfer.media.decoders.nvdec import NvdecPool
-from videoinfer.media.live import Feed, Pacer, Timing, decoder, feed, sequence
+from videoinfer.media.live import Feed, Pacer, decoder
 from videoinfer.media.reader import VideoReader
 from videoinfer.pictures import DevicePicture
 
 from .stand_ins.nvdec import StandInPool
 from .support.cameras import LOOP, shown_index
 from .support.clips import Clip
-from .support.feeds import Taker, taking
+from .support.feeds import play, stepping, stopped_clock, taking
 from .support.waiting import wait_for
 
 REORDERED = replace(LOOP, b_frames=2)
@@ -43,31 +42,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The feeds' time, which passes only when a test says so."""
-    clock = SimpleNamespace(now=1000.0, time=time.time)
-    clock.monotonic = lambda: clock.now
-    for module in (feed, sequence):
-        monkeypatch.setattr(module, "time", clock)
-    return clock
-
-
-@contextlib.contextmanager
-def stepping(path, **options):
-    """A taker with the default timing, for use with `clock` and `play`."""
-    taker = Taker(path, SimpleNamespace(call_at=lambda *_: None), Timing(), options)
-    with contextlib.closing(taker.feed):
-        yield taker
-    taker.check_counts()
-
-
-def play(taker, clock, seconds):
-    """Give the feed every turn that it asks for. Returns the frames, and how late the worst was."""
-    start, worst = len(taker.frames), 0
-    for _ in range(round(seconds * 100)):
-        while taker.feed.pending:
-            worst = max([worst, *(clock.now - frame.due for frame in taker.take())])
-        clock.now += 0.01
-    return taker.frames[start:], worst
+    return stopped_clock(monkeypatch)
 
 
 def check_true(frames, clip):

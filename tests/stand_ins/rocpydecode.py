@@ -84,11 +84,11 @@ class Decoder:
         self._due, self._late = deque(), []
         self._ungot = self._packets = 0
 
-    def IsCodecSupported(self, device_id, codec_id, bit_depth):  # noqa: N802
+    def IsCodecSupported(self, device_id, codec_id, bit_depth):
         name = codec_id.name.split("_")[1]
         return name in self._machine.codecs and bit_depth in ((8,) if name == "AVC" else (8, 10))
 
-    def DecodeFrame(self, packet):  # noqa: N802
+    def DecodeFrame(self, packet):
         assert not self._due, "the surfaces of the last call are about to be reused"
         self._late += self._parse(packet)
         # Its H.264 and HEVC parsers hold frames for longer than FFmpeg does.
@@ -150,7 +150,7 @@ class Decoder:
             )
         return surface
 
-    def GetFrameYuv(self, packet, separate_planes=False):  # noqa: N802
+    def GetFrameYuv(self, packet, separate_planes=False):
         """The oldest that has not been released, as often as frames were announced."""
         if not self._ungot:
             packet.frame_adrs = 0
@@ -159,7 +159,7 @@ class Decoder:
         packet.frame_pts, packet.frame_adrs = self._due[0][0], self._due[0][1].ctypes.data
         return packet.frame_pts
 
-    def ReleaseFrame(self, packet):  # noqa: N802
+    def ReleaseFrame(self, packet):
         pts, surface = self._due.popleft()
         assert pts == packet.frame_pts, "released out of order"
         surface[:] = POISON
@@ -169,14 +169,14 @@ class Decoder:
         assert self._format, "some versions abort if asked before the first frame"
         return self
 
-    def GetWidth(self):  # noqa: N802
+    def GetWidth(self):
         return self._known()._format[0]
 
-    def GetHeight(self):  # noqa: N802
+    def GetHeight(self):
         return self._known()._format[1]
 
-    def GetStride(self):  # noqa: N802
+    def GetStride(self):
         return self._known()._pitch
 
-    def GetOutputSurfaceInfo(self):  # noqa: N802
+    def GetOutputSurfaceInfo(self):
         return self._known()._info.ctypes.data

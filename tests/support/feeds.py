@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
+from types import SimpleNamespace
 
-from videoinfer.media.live import Feed, Pacer, Timing
+from videoinfer.media.live import Feed, Pacer, Timing, feed, sequence
 
 # Quick to give up on a camera, and so slow to drop that a busy machine loses no frame.
 PATIENT = Timing(
@@ -69,3 +70,31 @@ def taking(location, timing=PATIENT, **options):
     for before, after in zip(taker.frames, taker.frames[1:], strict=False):
         assert before.number < after.number and before.seconds < after.seconds
         assert before.due <= after.due
+
+
+def stopped_clock(monkeypatch):
+    """The feeds' time, which passes only when a test says so."""
+    clock = SimpleNamespace(now=1000.0, time=time.time)
+    clock.monotonic = lambda: clock.now
+    for module in (feed, sequence):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@contextlib.contextmanager
+def stepping(path, **options):
+    """A taker with the default timing, for use with `stopped_clock` and `play`."""
+    taker = Taker(path, SimpleNamespace(call_at=lambda *_: None), Timing(), options)
+    with contextlib.closing(taker.feed):
+        yield taker
+    taker.check_counts()
+
+
+def play(taker, clock, seconds):
+    """Give the feed every turn that it asks for. Returns the frames, and how late the worst was."""
+    start, worst = len(taker.frames), 0
+    for _ in range(round(seconds * 100)):
+        while taker.feed.pending:
+            worst = max([worst, *(clock.now - frame.due for frame in taker.take())])
+        clock.now += 0.01
+    return taker.frames[start:], worst

@@ -13,7 +13,7 @@ from av.video.codeccontext import VideoCodecContext
 from ...errors import DeviceError
 from ..frames import yuv_layout
 from ..vaapi import vaapi_device, why_no_vaapi
-from .pool import Decoder, DecoderPool, StreamFormat
+from .pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
 
 
 class VaapiPool(DecoderPool):
@@ -32,6 +32,10 @@ class VaapiPool(DecoderPool):
         # Only the context still shows where a downloaded frame came from.
         on_hardware = cast(VideoCodecContext, decoder).pix_fmt == "vaapi"
         return on_hardware and yuv_layout(frame.format.name) is not None
+
+    def refusal(self, what: object, cause: object = None) -> HardwareFailure:
+        # FFmpeg calls a profile that the driver lacks invalid data.
+        return HardwareFailure(f"{super().refusal(what, cause)}; vainfo lists what it decodes")
 
     def _open(self, wanted: StreamFormat) -> Decoder:
         device = vaapi_device(self.node)

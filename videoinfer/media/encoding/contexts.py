@@ -71,8 +71,8 @@ def try_encoder(family: Family, codec: Codec, device: Device) -> str | None:
             opened = _open_vaapi(size, tuning, "")
         elif (gpu := nvenc_gpu(device)) is None:
             return f"NVENC needs a cuda device, and this one is {device.name}. Use --device cuda."
-        else:
-            opened = _open_nvenc(size, tuning, gpu)
+        elif isinstance(opened := _open_nvenc(size, tuning, gpu), str):
+            return f"{opened}. It needs a GPU with NVENC, and the driver's libnvidia-encode."
         try:
             return opened if isinstance(opened, str) else _round_trip(opened, codec)
         except av.FFmpegError as error:
