@@ -22,7 +22,7 @@ import videoinfer as vi
 from videoinfer.cli import app
 from videoinfer.engines import engine_choices
 from videoinfer.engines.choice import Choice
-from videoinfer.engines.providers import engine, plugins, provider
+from videoinfer.engines.providers import engine, plugins, provider, session
 from videoinfer.models import hub
 
 from .conftest import ROOT, need
@@ -51,8 +51,9 @@ def test_the_build_with_a_second_provider_passes_its_tests():
         pytest.skip("OpenVINO's wheels are for x86")
     folder = Path(sys.prefix, "openvino")
     need(folder.is_dir(), f"run: pip install --no-deps --target {folder} onnxruntime-openvino")
-    files = "engine_contract engine_mapped_input engine_providers pipeline pretrained verify"
-    paths = [f"tests/test_{name}.py" for name in files.split()]
+    files = "contract", "mapped_input", "providers"
+    paths = [f"tests/test_engine_{name}.py" for name in files]
+    paths += [f"tests/test_{name}.py" for name in ("graphs", "pipeline", "pretrained", "verify")]
     wanted = "openvino and not gpu-openvino and not yolov5 and not yolox"
     outcome = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", wanted, *paths],
@@ -141,9 +142,9 @@ def test_vitis_gets_checked_options_and_a_key_for_each_shape(
     given = {}
 
     def on_the_cpu(model, chosen, *_, **__):
-        session = onnxruntime.InferenceSession(model.SerializeToString())
-        given[chosen.options["cache_key"]] = session.get_inputs()[0].shape
-        return session
+        opened = onnxruntime.InferenceSession(model.SerializeToString())
+        given[chosen.options["cache_key"]] = opened.get_inputs()[0].shape
+        return opened
 
     monkeypatch.setattr(engine, "provider_session", on_the_cpu)
     text = "onnxruntime:vitisai,cache_key=k,cach_dir=d"
@@ -236,6 +237,17 @@ def test_nodes_on_the_cpu_need_consent_and_are_never_all(backend, tmp_path, capl
     assert "1 of 2 nodes to the CPU" in caplog.text
     with pytest.raises(vi.ModelError, match="takes none of its nodes"):
         load("whole", ",allow_cpu_nodes=true", partly=False)
+
+
+@on_openvino
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_session_cannot_fall_back_later(backend, allowed):
+    found = provider.find_provider(Choice.parse(backend["engine"]))
+    opened = session.provider_session(networks.convolutional(), found, 1, allow_cpu_nodes=allowed)
+    # What OpenVINO asks before it leaves an NPU, and what Python asks after a failed run.
+    options = opened.get_session_options()
+    assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+    assert not opened._enable_fallback
 
 
 @on_openvino

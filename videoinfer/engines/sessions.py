@@ -13,13 +13,13 @@ from ..errors import ModelError
 
 
 @contextmanager
-def onnxruntime_errors() -> Iterator[None]:
+def onnxruntime_errors(who: str = "ONNX Runtime") -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:  # ONNX Runtime's exceptions have no common base.
-        raise ModelError(f"ONNX Runtime cannot run it: {error}") from error
+        raise ModelError(f"{who} cannot run it: {str(error).strip()}") from error
 
 
 def session_options(threads: int) -> Any:

@@ -2,7 +2,8 @@
 
 Left alone, ONNX Runtime goes to the CPU in four ways: it leaves out a provider that fails to start,
 gives the CPU each node that the provider declines, and in Python tries again on the CPU when making
-a session fails, and when a run fails.
+a session fails, and when a run fails. OpenVINO also takes its own CPU device for a graph that its
+NPU cannot compile.
 """
 
 from __future__ import annotations
@@ -15,62 +16,62 @@ import onnx
 import onnxruntime
 
 from ...errors import DeviceError, ModelError
-from ..sessions import session_options
+from ..sessions import onnxruntime_errors, session_options
 from .plugins import SUFFIX
 from .provider import Provider
 
 log = logging.getLogger(__name__)
 
+_HOW_TO_ALLOW = "To accept that, add ,allow_cpu_nodes=true to the engine."
+
 
 def provider_session(
     model: onnx.ModelProto, provider: Provider, threads: int, *, allow_cpu_nodes: bool
 ) -> Any:
-    options = session_options(threads)
-    tells_placement = hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info")
-    if tells_placement:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # Strictly first where possible, since only that stops OpenVINO's own way to the CPU.
+    if not allow_cpu_nodes or provider.name == "OpenVINO":
+        try:
+            return _open(model, provider, threads, strict=True)
+        except ModelError as error:
+            # It says this of a provider that did not start too, and never names the nodes.
+            if "fallback to CPU EP" not in str(error):
+                raise
+    session = _open(model, provider, threads, strict=False)
+    if hasattr(session, "get_provider_graph_assignment_info"):
+        _check_placement(session, provider.name, allow_cpu_nodes)
     elif allow_cpu_nodes:
         log.warning(
             "ONNX Runtime before 1.24 does not tell how much %s leaves to the CPU. It may be all.",
             provider.name,
         )
-    else:
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if not allow_cpu_nodes:
+        raise ModelError(f"the {provider.name} provider leaves nodes to the CPU. {_HOW_TO_ALLOW}")
+    return session
 
-    try:
-        session = _open(model, provider, options)
-    except MemoryError:
-        raise
-    except Exception as error:  # ONNX Runtime's exceptions have no common base.
-        cause = " ".join(str(error).split())
-        if "fallback to CPU EP" in cause:
-            cause = (
-                "it did not start, or leaves nodes to the CPU, which allow_cpu_nodes=true allows"
-            )
-        raise ModelError(f"the {provider.name} provider cannot run it: {cause}") from error
+
+def _open(model: onnx.ModelProto, provider: Provider, threads: int, *, strict: bool) -> Any:
+    options, providers = session_options(threads), None
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(strict)))
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with onnxruntime_errors(f"the {provider.name} provider"):
+        if provider.devices:
+            options.add_provider_for_devices(provider.devices, provider.options)
+        else:
+            providers = [(provider.name + SUFFIX, provider.options)]
+            if provider.name in ("CUDA", "Tensorrt"):
+                # It does not find CUDA and cuDNN from PyPI by itself.
+                onnxruntime.preload_dlls()
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=providers, enable_fallback=False
+        )
+    # Older versions ignore the argument.
     session.disable_fallback()
     if not any(name.startswith(provider.name + SUFFIX) for name in session.get_providers()):
         raise DeviceError(
             f"the {provider.name} provider did not start; ONNX Runtime has printed the cause. "
             "Check the provider's options, and that its device, driver and libraries are installed."
         )
-    if tells_placement:
-        _check_placement(session, provider.name, allow_cpu_nodes)
     return session
-
-
-def _open(model: onnx.ModelProto, provider: Provider, options: Any) -> Any:
-    providers = None
-    if provider.devices:
-        options.add_provider_for_devices(provider.devices, provider.options)
-    else:
-        providers = [(provider.name + SUFFIX, provider.options)]
-        if provider.name in ("CUDA", "Tensorrt"):
-            # It does not find CUDA and cuDNN from PyPI by itself.
-            onnxruntime.preload_dlls()
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=providers, enable_fallback=False
-    )
 
 
 def _check_placement(session: Any, name: str, allow_cpu_nodes: bool) -> None:
@@ -89,5 +90,5 @@ def _check_placement(session: Any, name: str, allow_cpu_nodes: bool) -> None:
         f"the {name} provider leaves {left.total()} of {len(nodes)} nodes to the CPU ({operators})"
     )
     if not allow_cpu_nodes:
-        raise ModelError(f"{fact}. To accept that, add ,allow_cpu_nodes=true to the engine.")
+        raise ModelError(f"{fact}. {_HOW_TO_ALLOW}")
     log.warning("As allowed, %s.", fact)
