@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("footage", type=Path)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--files", type=int, default=96)
-    parser.add_argument("--video-files", type=int, default=32)
+    parser.add_argument("--video-files", type=int, default=16)
     parser.add_argument("--frames", type=int, default=600)
     parser.add_argument(
         "--rounds", type=int, default=2, help="of the job with and without counting"
@@ -106,7 +106,8 @@ def main() -> None:
         # From the first frame until the last video is whole, as the encoder alone is timed.
         rate = summary["processed_per_second"]
         shares = {"whole_rate": rate, "share_of_encoder_alone": rate / alone["rate"]}
-        report("job with --video", figures | shares | {"stages": summary["stage_seconds"]})
+        about = {"stages": summary["stage_seconds"], **summary["sources"]["000.mp4"]["videos"][0]}
+        report("job with --video", figures | shares | about)
 
 
 if __name__ == "__main__":

@@ -21,14 +21,15 @@ from .shapes import (
     FIELDS,
     LIGHT,
     PALETTE,
-    PLATE,
     RUNS,
     STROKE,
+    SUBPIXELS,
     Table,
     faded,
     mask_runs,
     mosaics,
     shapes,
+    tables,
 )
 
 Part = TypeVar("Part")
@@ -42,8 +43,6 @@ _BONES = np.array(
         *[(5, 11), (6, 12), (15, 13), (13, 11), (11, 12), (12, 14), (14, 16)],
     ]
 )
-# The top, bottom, left and right of a box, each as two of its corners.
-_EDGES = np.array([[0, 1, 2, 1], [0, 3, 2, 3], [0, 1, 0, 3], [2, 1, 2, 3]])
 _BACKGROUND = frozenset({"background", "__background__"})
 _MASK_OPACITY, _ZONE_OPACITY = 0.42, 0.16
 
@@ -71,8 +70,9 @@ class _Composer:
     def __init__(self, scene: Scene, placement: Placement, atlas: Atlas) -> None:
         self._scene, self._placement, self._atlas = scene, placement, atlas
         self._lettering = Lettering(atlas, scene.options.font, placement)
-        self._tables = [np.zeros((0, FIELDS), np.int32)]
-        self._runs, self._runs_length = [np.zeros(0, np.int32)], 0
+        self._shapes: list[Any] = []
+        self._runs: list[Any] = []
+        self._runs_length = 0
         self._old_parts, scene.parts = scene.parts, {}
 
     def drawing(self) -> Drawing:
@@ -93,7 +93,8 @@ class _Composer:
         if options.trail_seconds and objects.tracker_id is not None:
             self._trails(objects, paints)
         if options.boxes:
-            self._boxes(boxes, paints)
+            edges = tables().edges(boxes, paints, self._placement.line_width / 2)
+            self._shapes.append(edges)
         if options.skeletons and objects.keypoints is not None:
             self._skeletons(objects.keypoints, paints)
         if options.labels and len(objects):
@@ -102,7 +103,9 @@ class _Composer:
             self._counts(outlines)
         if options.labels:
             self._corner(legend)
-        return Drawing(np.concatenate(self._tables), np.concatenate(self._runs), self._atlas)
+        # Joining bytes keeps the GIL, which NumPy's own concatenation gives up.
+        table, runs = (np.frombuffer(b"".join(x), np.int32) for x in (self._shapes, self._runs))
+        return Drawing(table.reshape(-1, FIELDS), runs, self._atlas)
 
     def _part(self, key: object, make: Callable[[], Part]) -> Part:
         key = key, self._placement
@@ -112,23 +115,26 @@ class _Composer:
 
     def _visible(self, objects: Objects) -> tuple[Objects, NDArray[np.float64]]:
         """Those that are in the picture, and their boxes on the canvas, cut off at its edge."""
-        area = self._placement.area
-        corners = self._placement.points(objects.xyxy.reshape(-1, 2, 2), self._scene.size)
-        boxes = np.minimum(np.maximum(corners, area[:2]), area[2:]).reshape(-1, 4)
+        placement, xyxy = self._placement, np.ascontiguousarray(objects.xyxy, np.float32)
+        scale = placement.scale(self._scene.size)
+        boxes, all_show = tables().boxes(xyxy, scale, placement.area)
+        if all_show:
+            return objects, boxes
         inside = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-        return (objects, boxes) if inside.all() else (objects[inside], boxes[inside])
+        return objects[inside], boxes[inside]
 
     def _pixelate(self, objects: Objects, boxes: NDArray[np.float64]) -> None:
         if self._scene.is_blind:
-            self._tables.append(mosaics(np.array([self._placement.area], float)))
+            self._shapes.append(mosaics(np.array([self._placement.area], float)))
             return
         hidden = boxes[[label in self._scene.options.pixelate for label in objects.labels.tolist()]]
         # The coarsest last, or a small box would show finer detail inside a large one.
-        self._tables.append(mosaics(hidden[(hidden[:, 2:] - hidden[:, :2]).max(axis=1).argsort()]))
+        self._shapes.append(mosaics(hidden[(hidden[:, 2:] - hidden[:, :2]).max(axis=1).argsort()]))
 
     def _tint(self, mask: Mask | None, paint: int) -> None:
         if mask and (runs := self._part(mask, lambda: mask_runs(mask, self._placement))):
-            self._tables.append(shapes(RUNS, runs[0], paint, detail=self._runs_length))
+            shape = *(edge * SUBPIXELS for edge in runs[0]), 0, RUNS, paint, self._runs_length
+            self._shapes.append(np.array([shape], np.int32))
             self._runs.append(runs[1])
             self._runs_length += len(runs[1])
 
@@ -151,25 +157,16 @@ class _Composer:
             )
             self._tint(outline.inside, faded(outline.paint, _ZONE_OPACITY))
             outlines.append(outline)
-        self._tables += [outline.strokes for outline in outlines]
+        self._shapes += [outline.strokes for outline in outlines]
         return outlines
 
     def _trails(self, objects: Objects, paints: Table) -> None:
-        scene = self._scene
-        ends, rows, ages = scene.trails.steps(objects, scene.time)
-        # They thin out, since fading would show where the steps overlap.
-        youth = np.maximum(1 - ages / scene.options.trail_seconds, 0)
-        radii = self._placement.line_width * (0.15 + 0.55 * youth)
-        corners = self._placement.points(ends, scene.size)
-        self._tables.append(shapes(STROKE, corners, paints[rows], radii))
-
-    def _boxes(self, boxes: NDArray[np.float64], paints: Table) -> None:
-        # Inside the box and on whole pixels, so that edges are sharp and none leaves the picture.
-        radius = self._placement.line_width / 2
-        middles = np.rint(boxes)
-        middles[:, :2] += radius
-        middles[:, 2:] = np.maximum(middles[:, 2:] - radius, middles[:, :2])
-        self._tables.append(shapes(PLATE, middles[:, _EDGES], paints.repeat(4), radius))
+        scene, placement = self._scene, self._placement
+        tracks, points, rows = scene.trails.leading_to(objects)
+        past = tracks, points, scene.trails.times
+        timing = scene.time, scene.options.trail_seconds
+        sizes = placement.scale(scene.size), placement.area, placement.line_width
+        self._shapes.append(tables().trails(*past, paints[rows], *timing, *sizes))
 
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:
         width = self._placement.line_width
@@ -181,10 +178,10 @@ class _Composer:
             is_body = present[:, :1] & ~present[:, 1:].any(axis=1, keepdims=True)
             rows, bones = np.nonzero(seen[:, _BONES].all(axis=2) & is_body)
             ends = points[rows[:, None], _BONES[bones]]
-            self._tables.append(shapes(STROKE, ends, paints[rows], width * 0.45))
+            self._shapes.append(shapes(STROKE, ends, paints[rows], width * 0.45))
         dots = np.tile(points[seen], 2)
-        self._tables.append(shapes(STROKE, dots, paints[np.nonzero(seen)[0]], width * 1.1))
-        self._tables.append(shapes(STROKE, dots, LIGHT, width * 0.6))
+        self._shapes.append(shapes(STROKE, dots, paints[np.nonzero(seen)[0]], width * 1.1))
+        self._shapes.append(shapes(STROKE, dots, LIGHT, width * 0.6))
 
     def _labels(self, objects: Objects, boxes: NDArray[np.float64], paints: Table) -> None:
         def listed(column: NDArray[Any] | None, missing: object) -> list[Any]:
@@ -208,13 +205,16 @@ class _Composer:
         ]
         # It sits on the top edge and covers it, which hides the plate's round corners there.
         anchors = np.rint(boxes[:, :2]) + np.array([0, self._placement.line_width])
-        self._tables.append(self._lettering.labels(texts, anchors, paints, (0, 1)))
+        self._shapes.append(self._lettering.labels(texts, anchors, paints, (0, 1)))
 
     def _counts(self, outlines: list[Outline]) -> None:
-        texts = [figure_text(figure) for figure in self._scene.figures]
-        anchors, aligns = [item.anchor for item in outlines], [item.align for item in outlines]
-        paints = [item.paint for item in outlines]
-        self._tables.append(self._lettering.labels(texts, anchors, paints, aligns))
+        def labels() -> Table:
+            texts = [figure_text(figure) for figure in self._scene.figures]
+            anchors, aligns = [item.anchor for item in outlines], [item.align for item in outlines]
+            return self._lettering.labels(texts, anchors, [item.paint for item in outlines], aligns)
+
+        key = self._scene.figures, self._scene.options.font, self._atlas
+        self._shapes.append(self._part(key, labels))
 
     def _corner(self, legend: dict[str, int]) -> None:
         notes = sorted(self._scene.notes.items())
@@ -225,4 +225,4 @@ class _Composer:
         if lines := lines[: max((bottom - top - 2 * gap) // step, 1)]:
             texts, paints = zip(*lines, strict=True)
             anchors = [(left + 2 * gap, top + 2 * gap + step * row) for row in range(len(lines))]
-            self._tables.append(self._lettering.labels(texts, anchors, paints))
+            self._shapes.append(self._lettering.labels(texts, anchors, paints))

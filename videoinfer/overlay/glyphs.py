@@ -42,7 +42,7 @@ class Atlas:
         self.coverage = np.zeros(ATLAS_BYTES, np.uint8)
         self.used = 0
         # Labels point into their atlas, so they are remembered here and go when it goes.
-        self.labels: dict[object, tuple[bytes, int]] = {}
+        self.labels: dict[object, bytes] = {}
         self._glyphs: dict[tuple[str | None, int, str], Glyph] = {}
 
     def glyph(self, font: str | None, size: int, character: str) -> Glyph:

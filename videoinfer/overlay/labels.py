@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from .glyphs import Atlas
 from .placement import Placement
-from .shapes import DARK, FIELDS, GLYPH, LIGHT, PAINT, PLATE, SUBPIXELS, Table
+from .shapes import FIELDS, GLYPH, PLATE, SUBPIXELS, Table, tables
 
 MOST_CHARACTERS = 60
 # Accents and control characters take no room, so more is read than is shown.
@@ -49,21 +49,12 @@ class Lettering:
         align: ArrayLike = (0, 0),
     ) -> Table:
         """Each with its top left at its anchor, less `align` of its size, or as near as fits."""
-        rows, widths = zip(*map(self._label, texts), strict=True)
-        sizes = np.full((len(texts), 2), self.height)
-        sizes[:, 0] = widths
-        corners = np.rint(anchors - sizes * np.asarray(align))
-        corners = np.maximum(np.minimum(corners, self._area[2:] - sizes), self._area[:2])
-        counts = np.array([len(row) // _ROW.size for row in rows])
-        shifts = np.zeros((len(texts), FIELDS), np.int32)
-        shifts[:, :2] = shifts[:, 2:4] = corners * SUBPIXELS
-        shifts[:, PAINT] = np.where(np.bitwise_and(paints, 0xFF) < 128, LIGHT, DARK)
-        table = shifts.repeat(counts, axis=0)
-        table += np.frombuffer(b"".join(rows), np.int32).reshape(-1, FIELDS)
-        table[counts.cumsum() - counts, PAINT] = paints
-        return table
+        shapes = np.frombuffer(b"".join(map(self._label, texts)), np.int32).reshape(-1, FIELDS)
+        places = np.asarray(anchors, float), np.array(align, float, ndmin=2)
+        paints = np.asarray(paints, np.int32)
+        return tables().labels(shapes, *places, paints, self.height, self._area)
 
-    def _label(self, text: str) -> tuple[bytes, int]:
+    def _label(self, text: str) -> bytes:
         known, key = self._atlas.labels, (self._style, text[:_MOST_READ])
         if not (label := known.get(key)):
             if len(known) >= _MOST_REMEMBERED:
@@ -72,8 +63,8 @@ class Lettering:
         return label
 
 
-def _laid_out(atlas: Atlas, font: str | None, size: int, room: int, text: str) -> tuple[bytes, int]:
-    """A plate and its glyphs, without paint and from the plate's corner, and its width."""
+def _laid_out(atlas: Atlas, font: str | None, size: int, room: int, text: str) -> bytes:
+    """A plate and its glyphs, without paint and from the plate's corner."""
     padding, height, radius = round(size * 0.35), plate_height(size), size // 7
     glyphs = [atlas.glyph(font, size, character) for character in printable(text)]
     pens = list(itertools.accumulate([glyph.advance for glyph in glyphs], initial=padding))
@@ -94,4 +85,4 @@ def _laid_out(atlas: Atlas, font: str | None, size: int, room: int, text: str) -
             rows.append(
                 row(pen + x0, baseline + y0, pen + x1, baseline + y1, 0, GLYPH, glyph.start)
             )
-    return b"".join(rows), width
+    return b"".join(rows)

@@ -119,7 +119,7 @@ class GpuPainter:
         table = self.stream.scratch("shapes", room, np.int32)
         if length:
             staged = self.stream.pinned("shapes", room, np.int32)[:length]
-            np.concatenate([drawing.shapes.ravel(), drawing.runs], out=staged)
+            staged.data.cast("B")[:] = drawing.shapes.tobytes() + drawing.runs.tobytes()
             self.stream.upload(staged, table, "parameters")
         return table
 

@@ -25,18 +25,21 @@ class Placement:
     height: int
     area: tuple[int, int, int, int]
 
-    @property
+    @functools.cached_property
     def text_size(self) -> int:
         return min(max(round(math.sqrt(self.width * self.height) / 58), 13), 96)
 
-    @property
+    @functools.cached_property
     def line_width(self) -> int:
         return max(round(self.text_size / 6.5), 2)
 
+    def scale(self, size: tuple[int, int]) -> tuple[float, float]:
+        """From a frame of this width and height."""
+        return self.width / size[0], self.height / size[1]
+
     def points(self, points: NDArray[np.floating], size: tuple[int, int]) -> NDArray[np.float64]:
         """From `[..., 2]` positions in a frame of this width and height."""
-        scale = np.array([self.width / size[0], self.height / size[1]])
-        return np.asarray(points * scale + self.area[:2])
+        return np.asarray(points * np.array(self.scale(size)) + self.area[:2])
 
 
 def canvas_size(format: PictureFormat) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -184,8 +185,9 @@ class Scene:
 
 def _drawable(objects: Objects) -> Objects:
     """A copy, from the far to the near, since an order by score would make labels flicker."""
-    order = objects.xyxy[:, 3].argsort(kind="stable")
-    copy = objects[order[np.isfinite(objects.xyxy[order]).all(axis=1)]]
+    boxes = objects.xyxy.tolist()
+    finite = [row for row, box in enumerate(boxes) if math.isfinite(sum(box))]
+    copy = objects[np.array(sorted(finite, key=lambda row: boxes[row][3]), np.intp)]
     copy.predicted = copy.parent = None
     if copy.attributes:
         by_object = zip(*copy.attributes.values(), strict=True)

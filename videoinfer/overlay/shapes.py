@@ -5,12 +5,18 @@ Each row is a `struct Shape` of kernels/overlay.cu, which describes the kinds an
 
 from __future__ import annotations
 
+import functools
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..pictures import yuv_to_rgb
 from ..results import Mask
 from .placement import Placement
+
+if TYPE_CHECKING:
+    from .tables import Tables
 
 Table = NDArray[np.int32]
 
@@ -24,7 +30,15 @@ CELL_SAMPLES = 4
 FROM_RGB = np.linalg.inv(np.vstack([yuv_to_rgb("bt709", full_range=False), [0, 0, 0, 1]]))[:3]
 _MOST_CELLS, _SMALLEST_CELL = 8, 8
 # Well outside any frame, yet small enough for the kernel's integers.
-_FAR = 2.0**16
+FAR = 2.0**16
+
+
+@functools.cache
+def tables() -> Tables:
+    """Loaded on first use, so that a run without video does not wait for Numba."""
+    from .tables import compile_tables
+
+    return compile_tables()
 
 
 def paint_of(colour: str) -> int:
@@ -47,7 +61,7 @@ def shapes(
     kind: int, corners: ArrayLike, paint: ArrayLike, radius: ArrayLike = 0, detail: ArrayLike = 0
 ) -> Table:
     """From x0, y0, x1 and y1 of each, which are not NaN, in pixels."""
-    limited = np.minimum(np.maximum(corners, -_FAR), _FAR).reshape(-1, 4)
+    limited = np.minimum(np.maximum(corners, -FAR), FAR).reshape(-1, 4)
     table = np.empty((len(limited), FIELDS), np.int32)
     table[:, :4] = np.rint(limited * SUBPIXELS)
     table[:, RADIUS] = np.multiply(radius, SUBPIXELS)

@@ -12,6 +12,7 @@ from ..media.sources import Source
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
 from ..outputs.publishing import Publishers
+from ..overlay.shapes import tables
 from .blueprint import Blueprint
 from .plan import Plan
 from .store import ModelStore
@@ -57,6 +58,8 @@ def draw(
     maskless: set[str] = set()
     for blueprint in blueprints:
         if Plan(blueprint).videos:
+            # The first time, this compiles for seconds, which no frame should wait for.
+            tables()
             maskless |= {
                 model.name
                 for model in blueprint.models.values()

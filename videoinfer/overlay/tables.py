@@ -1,0 +1,142 @@
+"""The shapes that change on every frame, in compiled code that keeps the GIL.
+
+In NumPy they take a hundred calls, dozens of which hand the GIL over. Beside encoders that fill
+every core, getting it back takes far longer than the work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from ..analytics.compiling import entry, inner, read_only
+from .shapes import (
+    DARK,
+    DETAIL,
+    FAR,
+    FIELDS,
+    KIND,
+    LIGHT,
+    PAINT,
+    PLATE,
+    RADIUS,
+    STROKE,
+    SUBPIXELS,
+    Table,
+)
+
+Array = NDArray[Any]
+Area = tuple[int, int, int, int]
+Pair = tuple[float, float]
+
+
+@inner
+def _set(shape: Table, kind: int, start: Pair, end: Pair, paint: int, radius: float) -> None:
+    for field, value in enumerate((*start, *end)):
+        shape[field] = np.rint(min(max(value, -FAR), FAR) * SUBPIXELS)
+    shape[RADIUS], shape[KIND], shape[PAINT], shape[DETAIL] = radius * SUBPIXELS, kind, paint, 0
+
+
+def _boxes(xyxy: Array, scale: Pair, area: Area) -> tuple[Array, bool]:
+    """On the canvas and cut off at its edge, and whether something is left of every one."""
+    boxes, all_show = np.empty((len(xyxy), 4)), True
+    for row in range(len(xyxy)):
+        for field in range(4):
+            low, high = area[field % 2], area[2 + field % 2]
+            boxes[row, field] = min(max(xyxy[row, field] * scale[field % 2] + low, low), high)
+        all_show &= boxes[row, 2] > boxes[row, 0] and boxes[row, 3] > boxes[row, 1]
+    return boxes, all_show
+
+
+def _edges(boxes: Array, paints: Table, radius: float) -> Table:
+    """Inside each box and on whole pixels, so that they are sharp and none leaves the picture."""
+    table = np.empty((4 * len(boxes), FIELDS), np.int32)
+    for row in range(len(boxes)):
+        left, top = np.rint(boxes[row, 0]) + radius, np.rint(boxes[row, 1]) + radius
+        right = max(np.rint(boxes[row, 2]) - radius, left)
+        bottom = max(np.rint(boxes[row, 3]) - radius, top)
+        starts = (left, top), (left, bottom), (left, top), (right, top)
+        ends = (right, top), (right, bottom), (left, bottom), (right, bottom)
+        for edge in range(4):
+            _set(table[4 * row + edge], PLATE, starts[edge], ends[edge], paints[row], radius)
+    return table
+
+
+def _trails(
+    tracks: Array,
+    points: Array,
+    times: Array,
+    paints: Table,
+    now: float,
+    seconds: float,
+    scale: Pair,
+    area: Area,
+    line_width: int,
+) -> Table:
+    """Past points, with `times`, precede the objects', with `paints`."""
+    table, count, first = np.empty((len(times), FIELDS), np.int32), 0, 0
+    order = np.argsort(tracks, kind="mergesort")
+    for last in range(len(order)):
+        if last + 1 < len(order) and tracks[order[last + 1]] == tracks[order[last]]:
+            continue
+        # A track has a trail only if it ends in one of the objects.
+        head = order[last] - len(times)
+        for place in range(first, last if head >= 0 else first):
+            a, b = order[place], order[place + 1]
+            if a < len(times) and (points[a, 0] != points[b, 0] or points[a, 1] != points[b, 1]):
+                start = points[a, 0] * scale[0] + area[0], points[a, 1] * scale[1] + area[1]
+                end = points[b, 0] * scale[0] + area[0], points[b, 1] * scale[1] + area[1]
+                # They thin out, since fading would show where the steps overlap.
+                youth = max(1 - (now - times[a]) / seconds, 0)
+                radius = line_width * (0.15 + 0.55 * youth)
+                _set(table[count], STROKE, start, end, paints[head], radius)
+                count += 1
+        first = last + 1
+    return table[:count]
+
+
+def _labels(
+    shapes: Table, anchors: Array, aligns: Array, paints: Table, height: int, area: Area
+) -> Table:
+    """Moves and paints labels that lie end to end, each a plate and then its glyphs."""
+    table, label, x, y = np.empty((len(shapes), FIELDS), np.int32), -1, 0, 0
+    for row in range(len(shapes)):
+        is_plate = shapes[row, KIND] == PLATE
+        if is_plate:
+            label += 1
+            width = (shapes[row, 2] + shapes[row, RADIUS]) // SUBPIXELS
+            across, down = aligns[label % len(aligns), 0], aligns[label % len(aligns), 1]
+            x = max(min(np.rint(anchors[label, 0] - width * across), area[2] - width), area[0])
+            y = max(min(np.rint(anchors[label, 1] - height * down), area[3] - height), area[1])
+        for field in range(FIELDS):
+            shift = 0 if field >= 4 else y if field % 2 else x
+            table[row, field] = shapes[row, field] + shift * SUBPIXELS
+        ink = LIGHT if paints[label] & 0xFF < 128 else DARK
+        table[row, PAINT] = paints[label] if is_plate else ink
+    return table
+
+
+class Tables(NamedTuple):
+    boxes: Callable[..., tuple[Array, bool]]
+    edges: Callable[..., Table]
+    trails: Callable[..., Table]
+    labels: Callable[..., Table]
+
+
+def compile_tables() -> Tables:
+    real, whole, pair, area = map(numba.typeof, (0.0, 0, (0.0, 0.0), (0, 0, 0, 0)))
+    singles, doubles = read_only(np.float32, 2), read_only(np.float64, 2)
+    numbers, paints = read_only(np.int64, 1), read_only(np.int32, 1)
+    past = numbers, singles, read_only(np.float64, 1)
+    return Tables(
+        entry(_boxes, (singles, pair, area), nogil=False),
+        entry(_edges, (doubles, paints, real), nogil=False),
+        entry(_trails, (*past, paints, real, real, pair, area, whole), nogil=False),
+        entry(
+            _labels, (read_only(np.int32, 2), doubles, doubles, paints, whole, area), nogil=False
+        ),
+    )
