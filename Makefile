@@ -28,4 +28,8 @@ $(BIN)/pip:
 
 .venv/.dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+ifeq ($(shell uname -sm),Linux x86_64)
+# A second build of ONNX Runtime, which some tests put in place of the first.
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/openvino onnxruntime-openvino
+endif
 	touch $@

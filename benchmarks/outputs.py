@@ -16,6 +16,7 @@ import av
 
 import videoinfer as vi
 from videoinfer.devices import open_device
+from videoinfer.media.encoding.contexts import nvenc_gpu
 from videoinfer.media.encoding.encoder import Encoder, Setup
 from videoinfer.media.encoding.options import EncodeOptions
 from videoinfer.runtime.steps.counting import CountStep
@@ -33,8 +34,7 @@ def encoder_alone(annotated: Path, files: int, device_name: str) -> dict:
     with av.open(annotated) as container:
         frames = [frame.to_ndarray(format="nv12") for frame in container.decode(video=0)]
     at_once = min(files, Tuning.for_device(device).open_sources)
-    gpu = getattr(device, "index", None)
-    setup = Setup((1920, 1080), 30, EncodeOptions(), gpu, codec_threads(at_once))
+    setup = Setup((1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(at_once))
 
     def encode(_: int) -> str:
         encoder = Encoder(setup, live=False)

@@ -63,7 +63,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     with device.working():
         reader = VideoReader(video, codec_threads=1, hardware=NvdecPool(0, capacity=1))
         pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
-        format, preprocessor = pictures[0].format, loaded.description.preprocessor
+        format, resampler = pictures[0].format, loaded.description.resampler
         size = loaded.description.sizes.fitting(format.width, format.height)
         rows = place(format, whole_frame(format).repeat(len(pictures), 0), size, loaded.settings)
         images, outputs = loaded.prepare(stream, size)[len(pictures)]
@@ -82,7 +82,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
             return len(pictures) / statistics.median(seconds)
 
         rates = {
-            "preprocess": rate(lambda: preprocessor.launch(stream, table(), images)),
+            "preprocess": rate(lambda: resampler.launch(stream, table(), images)),
             "engine": rate(lambda: loaded.engine.run(images, outputs, stream)),
             "postprocess": rate(
                 lambda: loaded.task.launch(GpuBatch(stream, table(), rows, outputs, size))

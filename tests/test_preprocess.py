@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from videoinfer.devices.gpu import GpuStream
-from videoinfer.models.preprocess import Preprocessor
+from videoinfer.models.resampler import Resampler
 from videoinfer.models.rows import join_rows, place, upload_rows, whole_frame
 from videoinfer.models.settings import Settings
 from videoinfer.pictures import (
@@ -77,7 +77,7 @@ def with_pitch(picture, device):
 def preprocess(
     stream, pictures, size, resize, settings=LEVELS, region=None, focus=False, dtype="f4"
 ):
-    preprocessor = Preprocessor(settings, focus=focus)
+    resampler = Resampler(settings, focus=focus)
     settings = Settings(resize=resize).over(settings)
     regions = [
         np.array([region], float) if region else whole_frame(item.format) for item in pictures
@@ -91,12 +91,12 @@ def preprocess(
         images = stream.scratch("images", result.shape, dtype)
         stream.upload(result, images, "checks")
         stored = [with_pitch(picture, stream.device) for picture in pictures]
-        preprocessor.launch(stream, upload_rows(stream, stored, rows), images)
+        resampler.launch(stream, upload_rows(stream, stored, rows), images)
         stream.download(images, result, "checks")
         stream.wait()
     else:
         for row in zip(pictures, rows, result, strict=True):
-            preprocessor.fill(*row)
+            resampler.fill(*row)
     return result
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.models.heads.base import Trial
-from videoinfer.models.preprocess import Preprocessor
+from videoinfer.models.resampler import Resampler
 from videoinfer.models.rows import place, upload_rows
 from videoinfer.models.settings import Settings
 from videoinfer.models.tasks import TASKS
@@ -59,16 +59,16 @@ class Scene:
         self.rows = place(self.format, self.region[None], self.size, self.settings)
 
     def model_input(self, stream):
-        preprocessor = Preprocessor(self.settings, focus=False)
+        resampler = Resampler(self.settings, focus=False)
         image = np.empty((1, 3, *self.size), "f4")
         if isinstance(stream, GpuStream):
             picture = stream.device.adopt(self.picture)
             tensor = stream.scratch("images", image.shape, "f4")
-            preprocessor.launch(stream, upload_rows(stream, [picture], self.rows), tensor)
+            resampler.launch(stream, upload_rows(stream, [picture], self.rows), tensor)
             stream.download(tensor, image, "checks")
             stream.wait()
         else:
-            preprocessor.fill(self.picture, self.rows[0], image[0])
+            resampler.fill(self.picture, self.rows[0], image[0])
         return image[0, 0]
 
     def in_frame(self, stream, box):

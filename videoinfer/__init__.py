@@ -7,15 +7,18 @@ from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoIn
 
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
+    from .devices.buffer import Buffer
     from .graph.builder import Graph
     from .image import Image
     from .models.custom import Head
+    from .models.preprocessor import Preprocessor
     from .models.settings import model
     from .results import Mask, Objects, Result
     from .runtime.model import Model
     from .runtime.pipeline import Pipeline, run
 
 __all__ = [
+    "Buffer",
     "DeviceError",
     "Graph",
     "Head",
@@ -25,6 +28,7 @@ __all__ = [
     "ModelError",
     "Objects",
     "Pipeline",
+    "Preprocessor",
     "Result",
     "SettingsError",
     "SourceError",
@@ -36,6 +40,7 @@ __all__ = [
 
 # Loaded on first use, so that importing the package costs nothing.
 _MODULE_OF = {
+    "Buffer": "devices.buffer",
     "Graph": "graph.builder",
     "Head": "models.custom",
     "Image": "image",
@@ -43,6 +48,7 @@ _MODULE_OF = {
     "Model": "runtime.model",
     "Objects": "results",
     "Pipeline": "runtime.pipeline",
+    "Preprocessor": "models.preprocessor",
     "Result": "results",
     "Tracker": "analytics.tracker",
     "model": "models.settings",

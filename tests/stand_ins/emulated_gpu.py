@@ -115,6 +115,9 @@ class EmulatedGpu(GpuDevice):
     def allocate(self, size):
         return _poisoned(size)
 
+    def zeros(self, shape, dtype):
+        return host_tensor(np.zeros(shape, dtype))
+
     def allocate_host(self, kind, size):
         return _poisoned(size)
 
@@ -139,8 +142,18 @@ class EmulatedGpu(GpuDevice):
     def _load(self, pointer, target):
         ctypes.memmove(target.ctypes.data, pointer, target.nbytes)
 
+    def _put(self, source, pointer):
+        ctypes.memmove(pointer, source.ctypes.data, source.nbytes)
+
     def planes(self, picture):
-        return tuple(plane.array for plane in picture.owner)
+        dtype, planes = picture.format.layout.dtype, []
+        for pointer, pitch, shape in zip(
+            picture.pointers, picture.pitches, picture.format.plane_shapes(), strict=True
+        ):
+            memory = (ctypes.c_uint8 * (pitch * shape[0])).from_address(pointer)
+            memory.owner, strides = picture, (pitch, shape[2] * dtype.itemsize, dtype.itemsize)
+            planes.append(np.ndarray(shape, dtype, memory, strides=strides))
+        return tuple(planes)
 
     def memory(self):
         return 7 * 10**9, 8 * 10**9

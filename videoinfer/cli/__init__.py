@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import build, check, report, run, serve, verify
+from . import build, check, doctor, report, run, serve, verify
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -20,6 +20,7 @@ app.command("report")(report.report)
 app.command("check")(check.check)
 app.command("verify")(verify.verify)
 app.command("build")(build.build)
+app.command("doctor")(doctor.doctor)
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ ListFlag = Annotated[
 ]
 ModelFlag = Annotated[
     str | None,
-    typer.Option(help="ONNX file, TensorRT engine or hf:org/repo/file.onnx. Default: DETR."),
+    typer.Option(help="ONNX file, built engine or hf:org/repo/file.onnx. Default: DETR."),
 ]
 GraphFlag = Annotated[
     Path | None, typer.Option(metavar="FILE.lua", help="A script's graph, in place of one model.")

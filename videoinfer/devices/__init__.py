@@ -49,15 +49,16 @@ def platforms_present() -> list[str]:
 
 def _open_gpu(platform: str | None, index: int, copies: CopyCounter | None) -> Device:
     """Without a platform, the one that CuPy is built for."""
-    likely = platform or next(iter(platforms_present()), "cuda")
+    wanted = [platform] if platform else platforms_present()
+    likely = wanted[0] if wanted else "cuda"
     install = f"Install videoinfer with its [{_EXTRAS[likely]}] extra."
     try:
         from . import cupy_gpu
     except ImportError as error:
-        # CuPy explains a missing library in twenty lines, of which the last says which.
+        # CuPy wraps the name of a missing library in twenty lines of advice.
         cause = str(error.__cause__ or error)
         raise DeviceError(f"{likely}:{index} needs CuPy ({cause}). {install}") from error
-    if likely != cupy_gpu.PLATFORM and (platform or cupy_gpu.PLATFORM not in platforms_present()):
+    if wanted and cupy_gpu.PLATFORM not in wanted:
         raise DeviceError(
             f"{likely}:{index} needs CuPy built for {likely}, and this one is for "
             f"{cupy_gpu.PLATFORM}. Uninstall it. {install}"

@@ -46,13 +46,13 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def first(self, rows: int) -> Tensor:
-        return self._rows(0, rows)
+        return self.rows(0, rows)
 
     def row(self, index: int) -> Tensor:
         """As a batch of one."""
-        return self._rows(index, 1)
+        return self.rows(index, 1)
 
-    def _rows(self, start: int, count: int) -> Tensor:
+    def rows(self, start: int, count: int) -> Tensor:
         rows = slice(start, start + count)
         pointer = self.pointer + start * math.prod(self.shape[1:]) * self.dtype.itemsize
         host = None if self.host is None else self.host[rows]

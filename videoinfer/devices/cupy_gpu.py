@@ -22,6 +22,7 @@ import cupy
 import cupyx
 import numpy as np
 from cupy.cuda import driver, runtime
+from numpy.typing import DTypeLike
 
 from ..errors import DeviceError
 from ..pictures import DevicePicture, Picture
@@ -170,6 +171,12 @@ class CupyGpu(GpuDevice):
         cupy.cuda.Stream.null.synchronize()
         return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
 
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> Tensor:
+        with self.working(), cupy.cuda.Stream.null as stream:
+            array = cupy.zeros(shape, dtype)
+            stream.synchronize()
+        return self.tensor(array)
+
     def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
         with _needing_room(size, f"{kind} memory"):
             if kind == "pinned":
@@ -196,12 +203,20 @@ class CupyGpu(GpuDevice):
     def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
         with self.working(), cupy.cuda.Stream.null:
             stored = cupy.empty(array.shape, array.dtype)
-            stored.set(array)
+            # CuPy's own `set` would return while pinned memory is still being read.
+            kind = runtime.memcpyHostToDevice
+            runtime.memcpy(stored.data.ptr, array.ctypes.data, array.nbytes, kind)
         return self.tensor(stored)
 
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
         with self.working():
             runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
+
+    def _put(self, source: np.ndarray[Any, Any], pointer: int) -> None:
+        with self.working():
+            runtime.memcpy(pointer, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
+            # A copy from pageable memory may return before it has arrived.
+            cupy.cuda.Stream.null.synchronize()
 
     def planes(self, picture: Picture) -> tuple[Any, ...]:
         assert isinstance(picture, DevicePicture)

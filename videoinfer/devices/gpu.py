@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ Argument = Tensor | np.int32 | np.float32 | np.uint64
 Platform = Literal["cuda", "hip"]
 # Host memory that copies can use without blocking. Kernels reach the last two in place.
 HostKind = Literal["pinned", "mapped", "unified"]
+_PLANE_ALIGNMENT = 512
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"', re.MULTILINE)
 
 
@@ -126,6 +128,10 @@ class GpuDevice(Device):
         """Bytes of device memory, as this device's array. Raises MemoryError."""
 
     @abstractmethod
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> Tensor:
+        """From a pool, so that neither making nor freeing it holds up the GPU."""
+
+    @abstractmethod
     def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
         """Bytes of host memory. Raises MemoryError."""
 
@@ -144,6 +150,10 @@ class GpuDevice(Device):
     @abstractmethod
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
         """Fill a contiguous array from the device, after the pictures so far are complete."""
+
+    @abstractmethod
+    def _put(self, source: np.ndarray[Any, Any], pointer: int) -> None:
+        """Copy a contiguous array to the device, and wait until every stream can see it."""
 
     @abstractmethod
     def recording(self) -> AbstractContextManager[None]:
@@ -168,11 +178,27 @@ class GpuDevice(Device):
         return self._constants[id(array)]
 
     def adopt(self, picture: HostPicture) -> DevicePicture:
-        self.copies.add("pixels", "to_device", sum(plane.nbytes for plane in picture.planes))
-        planes = [self._store(np.ascontiguousarray(plane)) for plane in picture.planes]
-        pointers = tuple(plane.pointer for plane in planes)
-        pitches = tuple(plane.nbytes // plane.shape[0] for plane in planes)
-        return DevicePicture(picture.format, pointers, pitches, planes)
+        """All its planes go in one copy, through pinned memory."""
+        planes = picture.planes
+        self.copies.add("pixels", "to_device", sum(plane.nbytes for plane in planes))
+        rooms = (-(-plane.nbytes // _PLANE_ALIGNMENT) * _PLANE_ALIGNMENT for plane in planes)
+        *starts, size = accumulate(rooms, initial=0)
+        with self.working():
+            staged = self.allocate_host("pinned", size)
+            for plane, start in zip(planes, starts, strict=True):
+                np.ndarray(plane.shape, plane.dtype, staged, start)[...] = plane
+            stored = self._store(staged)
+        pointers = tuple(stored.pointer + start for start in starts)
+        pitches = tuple(plane.nbytes // len(plane) for plane in planes)
+        return DevicePicture(picture.format, pointers, pitches, stored)
+
+    def copy_to_device(self, source: np.ndarray[Any, Any], target: Tensor) -> None:
+        self.copies.add("tensors", "to_device", source.nbytes)
+        self._put(source, target.pointer)
+
+    def copy_to_host(self, source: Tensor, target: np.ndarray[Any, Any]) -> None:
+        self.copies.add("tensors", "to_host", target.nbytes)
+        self._load(source.pointer, target)
 
     def fetch(self, picture: Picture) -> HostPicture:
         assert isinstance(picture, DevicePicture)

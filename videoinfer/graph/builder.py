@@ -164,7 +164,7 @@ def nodes_for(
 ) -> tuple[nodes.Node, ...]:
     draft = Draft(source_name, params)
     graph._function(Branch(draft))
-    if not any(isinstance(node, nodes.Infer) for node in draft.nodes):
+    if not any(isinstance(node, nodes.Infer | nodes.Frames) for node in draft.nodes):
         raise SettingsError(f"the graph runs no model on {source_name}: call infer on the stream")
     return tuple(draft.nodes)
 
@@ -179,6 +179,12 @@ def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Gr
             objects.track()
 
     return Graph(function)
+
+
+def frames_graph(*, every: int) -> Graph:
+    """What `run(model=None)` stands for."""
+    options = parse_options(nodes.InferOptions, {"every": every}, "run")
+    return Graph(lambda stream: stream._add(nodes.Frames, options))
 
 
 def with_outputs(graph: Graph, *, publish: Iterable[str] = (), video: bool = False) -> Graph:

@@ -81,6 +81,13 @@ class Infer(Node):
 
 
 @dataclass(frozen=True)
+class Frames(Node):
+    """Gives records for frames on which no model runs, for a caller who wants their images."""
+
+    options: InferOptions
+
+
+@dataclass(frozen=True)
 class Region(Node):
     options: RegionOptions
 

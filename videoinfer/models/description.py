@@ -16,7 +16,7 @@ from ..engines.choice import Choice
 from ..errors import DeviceError, ModelError, SettingsError
 from .geometry import InputSizes
 from .heads.base import Trial
-from .preprocess import Preprocessor
+from .resampler import Resampler
 from .settings import ModelSpec, Settings, metadata_settings, sidecar_settings
 from .tasks import TASKS
 from .tasks.base import Task
@@ -74,7 +74,7 @@ class Description:
     """
 
     sizes: InputSizes
-    preprocessor: Preprocessor
+    resampler: Resampler
     task: Task
     row_bytes: int
     fingerprint: str
@@ -116,10 +116,10 @@ def describe(
     else:
         task = TASKS[settings.task or "detect"](trial, file.metadata)
 
-    final, preprocessor = task.settings, Preprocessor(task.settings, focus=sizes.focus)
+    final, resampler = task.settings, Resampler(task.settings, focus=sizes.focus)
     geometry = sizes, final.resize, final.crop_fraction or 1.0
-    recipe = repr((file.digest, geometry, preprocessor.recipe)).encode()
+    recipe = repr((file.digest, geometry, resampler.recipe)).encode()
     row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
     fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
     given = spec.settings.over(sidecar_settings(file.path)).over(Settings(name=file.path.stem))
-    return Description(sizes, preprocessor, task, row_bytes, fingerprint, file.digest, given)
+    return Description(sizes, resampler, task, row_bytes, fingerprint, file.digest, given)

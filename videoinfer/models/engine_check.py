@@ -28,7 +28,7 @@ class EngineCheck:
         picture, size = rgb_picture(photo), model.sizes.usual
         [row] = place(picture.format, whole_frame(picture.format), size, Settings(resize="stretch"))
         self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
-        model.preprocessor.fill(picture, row, self._image)
+        model.resampler.fill(picture, row, self._image)
         self._expected = self._last_row(reference, reference.batch_sizes[0], CpuStream())
 
     def _last_row(self, engine: Engine, rows: int, stream: Stream) -> list[Array]:

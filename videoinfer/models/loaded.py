@@ -73,17 +73,17 @@ class LoadedModel:
         self, stream: Stream, pictures: Sequence[Picture], rows: Rows, size: tuple[int, int]
     ) -> Output:
         """Run up to `batch_size` rows, each with its picture, and wait for them."""
-        batch_sizes, preprocessor = self.engine.batch_sizes, self.description.preprocessor
+        batch_sizes, resampler = self.engine.batch_sizes, self.description.resampler
         padded = batch_sizes[bisect_left(batch_sizes, len(rows))]
         images, outputs = self.prepare(stream, size)[padded]
         if not isinstance(stream, GpuStream):
             for picture, row, image in zip(pictures, rows, images.array, strict=False):
-                preprocessor.fill(cast(HostPicture, picture), row, image)
+                resampler.fill(cast(HostPicture, picture), row, image)
             self.engine.run(images, outputs, stream)
             return self.task.read(rows, [output.array for output in outputs], size)
         try:
             table = upload_rows(stream, cast(Sequence[DevicePicture], pictures), rows)
-            preprocessor.launch(stream, table, images)
+            resampler.launch(stream, table, images)
             self.engine.run(images, outputs, stream)
             finish = self.task.launch(GpuBatch(stream, table, rows, outputs, size))
         finally:

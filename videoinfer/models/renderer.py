@@ -14,12 +14,12 @@ from ..analytics.motion import grid_of
 from ..devices.base import CopyKind, Device
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..pictures import DevicePicture, HostPicture, Picture, PictureFormat
-from .preprocess import Preprocessor
+from .resampler import Resampler
 from .rows import Rows, join_rows, place, upload_rows, whole_frame
 from .settings import Settings
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
-_AS_IT_IS = Preprocessor(Settings(scale=1.0), focus=False)
+_AS_IT_IS = Resampler(Settings(scale=1.0), focus=False)
 _SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
 _QUALITY = 80
 _BLOCK = (32, 8)
@@ -38,7 +38,7 @@ class Renderer:
         self.device = device
         self._stream: GpuStream | None = None
         on_gpu = isinstance(device, GpuDevice)
-        self._preprocessor = Preprocessor(_SMOOTH if on_gpu else _PLAIN, focus=False)
+        self._resampler = Resampler(_SMOOTH if on_gpu else _PLAIN, focus=False)
 
     def jpeg(self, picture: Picture, width: int) -> bytes:
         size = fitted_size(picture.format, width)
@@ -118,7 +118,7 @@ class Renderer:
         factor = 2 if picture.format.width > 3 * width else 1
         planes = np.empty((3, height * factor, width * factor), np.float32)
         [row] = _rows(picture, (height * factor, width * factor))
-        self._preprocessor.fill(picture, row, planes)
+        self._resampler.fill(picture, row, planes)
         return cv2.resize(_interleaved(planes), (width, height), interpolation=cv2.INTER_AREA)
 
     def _on_gpu(self, picture: DevicePicture, size: tuple[int, int]) -> NDArray[Any]:
@@ -127,7 +127,7 @@ class Renderer:
             scaled = stream.scratch("snapshot", shape, np.float32)
             planes = stream.pinned("snapshot", shape, np.float32)
             table = upload_rows(stream, [picture], _rows(picture, size))
-            self._preprocessor.launch(stream, table, scaled)
+            self._resampler.launch(stream, table, scaled)
             stream.download(scaled, planes, "results")
             stream.wait()
             return _interleaved(planes[0])

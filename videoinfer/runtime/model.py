@@ -28,9 +28,9 @@ class Model:
     """A loaded model that batches the images committed to it from any number of threads.
 
     Args:
-        file: An ONNX file, a built TensorRT engine, `hf:org/repo/file.onnx` or a built-in name.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        engine: "auto", "onnxruntime", "tensorrt" or "torch".
+        file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
+        device: As for `Pipeline`.
+        engine: As for `Pipeline`.
         **settings: Those of docs/models.md, such as `confidence=0.4`.
 
     Attributes:

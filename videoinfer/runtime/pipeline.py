@@ -12,7 +12,7 @@ from typing import Any, Self
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
-from ..graph.builder import Graph, one_model_graph, with_outputs
+from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
 from ..media.discovery import claim_names, find_sources, given_sources
 from ..media.locations import Location
 from ..media.names import Names
@@ -175,7 +175,7 @@ def _checked(graph: Graph) -> Graph:
 def run(
     source: Location | Iterable[Location],
     *,
-    model: settings.ModelSpec | Location = DEFAULT_MODEL,
+    model: settings.ModelSpec | Location | None = DEFAULT_MODEL,
     every: int = 1,
     confidence: float | None = None,
     labels: Iterable[str] | None = None,
@@ -195,7 +195,8 @@ def run(
 
     Args:
         source: A video or image file, a folder (searched recursively), a URL, or a list of these.
-        model: A model's file or name, or `vi.model(...)` for further settings.
+        model: A model's file or name, or `vi.model(...)` for further settings. With None
+            and `images`, frames are only decoded.
         every: Process the frames whose number is a multiple of this.
         confidence: Keep the objects that score above this.
         labels: Keep only these classes.
@@ -211,10 +212,18 @@ def run(
     Raises:
         SourceError: If there is no source, or none could be read.
     """
-    spec = settings.model(model, confidence=confidence, labels=labels)
+    if model is not None:
+        spec = settings.model(model, confidence=confidence, labels=labels)
+        graph = one_model_graph(spec, every=every, track=track)
+    elif track or confidence is not None or labels is not None:
+        raise SettingsError("track, confidence and labels need a model")
+    elif not images:
+        raise SettingsError("model=None only decodes frames, so it goes with images=True")
+    else:
+        graph = frames_graph(every=every)
     given = [source] if isinstance(source, str | os.PathLike) else source
     sources = find_sources(given, out=None if video is None else Path(video)).sources
-    graph = with_outputs(one_model_graph(spec, every=every, track=track), video=video is not None)
+    graph = with_outputs(graph, video=video is not None)
     with Pipeline(
         graph,
         device=device,

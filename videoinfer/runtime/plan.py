@@ -45,8 +45,8 @@ class Plan:
         self._states: States = planner.states
         self._tracker_count: int = planner.tracker_count
 
-        asking = [isinstance(step, AskFrames | AskCrops) for step in self.steps]
-        self.steps.insert(len(asking) - asking[::-1].index(True), _release_pictures)
+        asking = [n for n, step in enumerate(self.steps) if isinstance(step, AskFrames | AskCrops)]
+        self.steps.insert(max(asking, default=-1) + 1, _release_pictures)
         self.stateless_steps = sum(isinstance(step, AskFrames) for step in self.steps)
         # Rules may share variables, so one burst goes through them all before the next comes.
         rules = [place for place, step in enumerate(self.steps) if isinstance(step, RuleStep)]

@@ -145,7 +145,9 @@ class Planner:
             self._placed.append(((index, 0), RuleStep(node.callback, node.origin, pick, state)))
             self._last_rule = index
             return target
-        if isinstance(node, nodes.Video | nodes.Crops):
+        if isinstance(node, nodes.Frames):
+            self.selection.add(node.options.every, None)
+        if isinstance(node, nodes.Video | nodes.Crops | nodes.Frames):
             return target
         if isinstance(node, nodes.Region | nodes.Tiles | nodes.Motion):
             if not isinstance(target, Area) or target.tiles:

@@ -35,7 +35,12 @@ _MOST_CODEC_THREADS = 16
 
 
 def codec_threads(videos_at_once: float) -> int:
-    """An encoder's threads wait for one another, so a few more than the cores fill them."""
+    """An encoder's threads wait for one another, so a few more than the cores fill them.
+
+    With a video for each core, further threads only make the GIL's next holder wait for a core.
+    """
+    if videos_at_once >= cpu_count():
+        return 1
     return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MOST_CODEC_THREADS)
 
 

@@ -87,7 +87,7 @@ def verify(
             if path.suffix.lower() in BUILT_SUFFIXES:
                 raise ModelError(
                     "a built engine has no ONNX graph to serve as the reference. Give the ONNX "
-                    "file that it was built from, with --engine tensorrt."
+                    "file that it was built from, with --engine tensorrt or migraphx."
                 )
             network = Network.load(path)
         stream, unchecked = device.stream(), settings.model(spec, check_engine=False)
@@ -209,7 +209,7 @@ class _Comparison:
         engine = self._engine_results if at_fault else self._engine
         return Report(
             f"{model.device.name} ({model.device.description}), {decoder} decoding, "
-            f"{model.engine.name} in {model.engine.precision}",
+            f"{model.engine.name} in {model.engine.precision or 'a precision of its own'}",
             f"cpu, software decoding, {reference.name} in {reference.precision}",
             self._frames,
             self._recipe,

@@ -33,7 +33,7 @@ _TURNS = {
 
 def level_gains(description: Description) -> Array:
     """What one level of 255 adds to each channel of the input."""
-    return np.array(cast(Any, description.preprocessor.recipe)[0][0])
+    return np.array(cast(Any, description.resampler.recipe)[0][0])
 
 
 def recipe(description: Description, format: PictureFormat) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _resize(description: Description, format: PictureFormat, at: Placement) -> s
     if (width, height) == at.size[::-1]:
         return f"to {width}x{height}"
     if (width, height) == (x1 - x0, y1 - y0):
-        fill = cast(Any, description.preprocessor.recipe)[1]
+        fill = cast(Any, description.resampler.recipe)[1]
         return f"to {width}x{height}, placed at x {x0}, y {y0}, and padded with {fill:g}"
     left, top = np.rint(origin / step).astype(int)
     return f"to {width}x{height}, and cut from x {left}, y {top}"

@@ -52,7 +52,7 @@ class Reference:
 
     def preprocess(self, picture: HostPicture, at: Placement) -> Array:
         image = np.empty(self._description.sizes.tensor_shape(at.size), np.float32)
-        self._description.preprocessor.fill(picture, at.rows[0], image)
+        self._description.resampler.fill(picture, at.rows[0], image)
         return image
 
     def infer(self, image: Array) -> list[Array]:
@@ -80,7 +80,7 @@ class Chosen:
         found = np.empty(images.shape, images.dtype)
         try:
             table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
-            self._model.description.preprocessor.launch(stream, table, images)
+            self._model.description.resampler.launch(stream, table, images)
             stream.download(images, found, "checks")
         finally:
             stream.wait()

@@ -16,7 +16,7 @@ _BLOCK = (32, 8)
 _FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
 
 
-class Preprocessor:
+class Resampler:
     """Input is `(pixel * scale - mean) / std`, with mean and std in the model's channel order."""
 
     def __init__(self, settings: Settings, *, focus: bool) -> None:

@@ -1,0 +1,1 @@
+"""Finds out which devices, decoders, encoders and engines work here, by trying each."""

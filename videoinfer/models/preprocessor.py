@@ -1,0 +1,160 @@
+"""`Preprocessor`: the fused kernel by itself, for a model that the caller runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..devices import open_device
+from ..devices.base import Tensor
+from ..devices.buffer import Buffer
+from ..devices.gpu import GpuStream
+from ..errors import SettingsError
+from ..image import Image
+from ..options import unknown
+from ..pictures import DevicePicture, HostPicture, Picture, rgb_picture
+from .resampler import Resampler
+from .rows import Rows, join_rows, place, upload_rows, whole_frame, whole_pixels
+from .settings import Settings
+
+Frame = Image | NDArray[np.uint8]
+_SETTINGS = "resize crop_fraction interpolation fill channels scale mean std".split()
+# A launch takes only so many rows, and the stream remembers a table for each length.
+_ROWS_A_LAUNCH = 256
+
+
+class Preprocessor:
+    """Turns frames, or regions of a frame, into a model's input. Safe to share between threads.
+
+    Args:
+        size: The input's side, or its height and width.
+        dtype: float32 or float16.
+        device: "auto", "cpu", "cuda:N" or "hip:N".
+        **settings: As for a model: `resize`, which is "letterbox" unless given, `crop_fraction`,
+            `interpolation`, `fill`, `channels`, `scale`, `mean` and `std`.
+
+    Attributes:
+        device: The device in use, such as "cuda:0".
+    """
+
+    def __init__(
+        self,
+        size: int | tuple[int, int],
+        *,
+        dtype: DTypeLike = "float32",
+        device: str = "auto",
+        **settings: Any,
+    ) -> None:
+        for key in settings:
+            if key not in _SETTINGS:
+                raise SettingsError(f"Preprocessor: {unknown('option', key, _SETTINGS)}")
+        self._settings = Settings.parse(settings | {"size": size}, "Preprocessor")
+        if self._settings.size is None:
+            raise SettingsError("Preprocessor: size is a side, or a height and a width")
+        if dtype not in ("float32", "float16", np.float32, np.float16):
+            raise SettingsError(f"Preprocessor: dtype is float32 or float16, not {dtype!r}")
+        self._size, self._dtype = self._settings.size, np.dtype(dtype)
+        self._resampler = Resampler(self._settings, focus=False)
+        self._device = open_device(device)
+        self._stream = self._device.stream()
+        self.device = self._device.name
+
+    def __call__(
+        self,
+        frames: Frame | Sequence[Frame],
+        *,
+        boxes: ArrayLike | None = None,
+        out: Buffer | None = None,
+    ) -> tuple[Buffer, NDArray[np.float32]]:
+        """Make one row of input for each frame, or for each box. It returns when they are done.
+
+        Args:
+            frames: One or several of `result.image`, which is read where it lies, or of uint8 RGB
+                arrays of `(height, width, 3)`.
+            boxes: `[n, 4]` corners in one frame, which are cut out as whole pixels inside it.
+            out: Takes the rows at its start, in place of a new buffer of device memory.
+
+        Returns:
+            The buffer of `[n, 3, height, width]`, and `[n, 2, 3]` matrices that take a row's
+            `(x, y, 1)` back to its frame.
+        """
+        pictures, rows = self._lay_out(frames, boxes)
+        shape = (len(rows), 3, *self._size)
+        buffer = Buffer._on(self._device, shape, self._dtype) if out is None else out
+        self._require_fit(buffer, shape)
+        tensor = buffer._fresh_tensor(write=True, replace=buffer.shape == shape)
+        if isinstance(self._stream, GpuStream):
+            if out is not None:
+                self._stream.device.finish_callers_work()
+            self._launch(self._stream, cast(list[DevicePicture], pictures), rows, tensor)
+        else:
+            for picture, row, image in zip(pictures, rows, tensor.array, strict=False):
+                self._resampler.fill(cast(HostPicture, picture), row, image)
+        to_frame = np.zeros((len(rows), 2, 3), np.float32)
+        to_frame[:, [0, 1], [0, 1]], to_frame[..., 2] = rows["to_frame"].transpose(1, 0, 2)
+        return buffer, to_frame
+
+    def _lay_out(self, frames: Any, boxes: ArrayLike | None) -> tuple[list[Picture], Rows]:
+        is_several = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
+        pictures = [self._picture(frame) for frame in (frames if is_several else [frames])]
+        if boxes is None:
+            parts = [self._rows(picture, whole_frame(picture.format)) for picture in pictures]
+            return pictures, join_rows(parts)
+        if len(pictures) != 1:
+            raise SettingsError(f"boxes lie in one frame, but {len(pictures)} were given")
+        regions = whole_pixels(_checked_boxes(boxes), pictures[0].format)
+        return pictures * len(regions), self._rows(pictures[0], regions)
+
+    def _rows(self, picture: Picture, regions: NDArray[Any]) -> Rows:
+        return place(picture.format, regions, self._size, self._settings)
+
+    def _picture(self, frame: Frame | None) -> Picture:
+        if frame is None:
+            raise SettingsError("a frame is None; results have images only with images=True")
+        if not isinstance(frame, Image):
+            return self._device.adopt(rgb_picture(frame))
+        home = frame._renderer.device
+        if home.name == self.device:
+            return frame._picture
+        return self._device.adopt(home.fetch(frame._picture))
+
+    def _require_fit(self, out: Buffer, shape: tuple[int, ...]) -> None:
+        if not (
+            isinstance(out, Buffer)
+            and (out.device, out.dtype, out.shape[1:]) == (self.device, self._dtype, shape[1:])
+            and out.shape[0] >= shape[0]
+        ):
+            found = repr(out) if isinstance(out, Buffer) else f"a {type(out).__name__}"
+            raise SettingsError(
+                f"out must be a Buffer of {shape} or more rows, of {self._dtype} on {self.device}, "
+                f"but it is {found}"
+            )
+
+    def _launch(
+        self, stream: GpuStream, pictures: list[DevicePicture], rows: Rows, images: Tensor
+    ) -> None:
+        with stream.lock, self._device.working():
+            for start in range(0, len(rows), _ROWS_A_LAUNCH):
+                part = slice(start, start + _ROWS_A_LAUNCH)
+                try:
+                    table = upload_rows(stream, pictures[part], rows[part])
+                    self._resampler.launch(stream, table, images.rows(start, table.shape[0]))
+                finally:
+                    stream.wait()
+
+
+def _checked_boxes(boxes: ArrayLike) -> NDArray[Any]:
+    try:
+        corners = np.asarray(boxes, float)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"boxes must be numbers of shape (n, 4): {error}") from None
+    if corners.shape == (0,):
+        return corners.reshape(0, 4)
+    if corners.ndim != 2 or corners.shape[1] != 4:
+        raise SettingsError(f"boxes must have the shape (n, 4), not {corners.shape}")
+    if not np.isfinite(corners).all() or (corners[:, 2:] < corners[:, :2]).any():
+        raise SettingsError("each box must be a finite left, top, right and bottom, in that order")
+    return corners
