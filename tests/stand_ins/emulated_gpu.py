@@ -103,7 +103,7 @@ def open_emulated(platform, index, copies):
 
 
 class EmulatedGpu(GpuDevice):
-    description = "emulated"
+    description, pci_address = "emulated", "0000:03:00.0"
     # No machine has this many, so NVDEC refuses every stream.
     index = 999
 

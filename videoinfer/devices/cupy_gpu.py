@@ -106,6 +106,7 @@ class CupyGpu(GpuDevice):
                 f"{self.name} cannot be used ({error}). It needs {_NEEDS[PLATFORM]}; "
                 "the device cpu needs neither."
             ) from error
+        self.pci_address = runtime.deviceGetPCIBusId(index).lower()
         self.description = properties["name"].decode()
         if runtime.is_hip:
             self.architecture = properties["gcnArchName"].decode()
