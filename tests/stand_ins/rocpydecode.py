@@ -27,6 +27,7 @@ class Packet:
     bitstream_size: int
     bitstream_adrs: int
     frame_adrs: int = 0
+    pkt_flags: int = POISON  # Older releases leave it uninitialised.
 
 
 def get_packet(pts, size, buffer):
@@ -90,6 +91,7 @@ class Decoder:
 
     def DecodeFrame(self, packet):
         assert not self._due, "the surfaces of the last call are about to be reused"
+        assert packet.pkt_flags == 0, "the parser obeys these, and one of them ends the stream"
         self._late += self._parse(packet)
         # Its H.264 and HEVC parsers hold frames for longer than FFmpeg does.
         held = 3 if packet.bitstream_size and self._name in ("AVC", "HEVC") else 0

@@ -135,6 +135,8 @@ class Session:
         # The argument for the stamp has only 32 bits.
         packet = self._binding.module.GetRocPyDecPacket(0, len(data), data)
         packet.frame_pts = stamp
+        # Older releases leave the flags uninitialised, and one of them ends the stream.
+        packet.pkt_flags = 0
         for _ in range(decoder.DecodeFrame(packet)):
             shown = decoder.GetFrameYuv(packet, False)
             if not packet.frame_adrs:
