@@ -67,7 +67,9 @@ def test_a_crop_at_the_left_and_top(rig, tmp_path):
         rig.machine.crop = 64, 8
     found = read(path, rig)
     assert found.frames == read(path).frames and found.frames[0][1] == (318, 244)
-    assert found.decoder == rig.name or not rig.machine
+    # FFmpeg cannot apply this crop on a GPU, so real NVDEC and VAAPI may leave it to software.
+    if rig.machine or rig.name == "rocdecode":
+        assert found.decoder == rig.name, found.reason
 
 
 @hardware_only
