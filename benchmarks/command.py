@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -55,6 +56,7 @@ def whole_job(
     device: str = "cuda",
     *,
     zero_copy: bool = True,
+    rate_of: Callable[[list], object] = steady_rate,
 ) -> tuple[dict, dict]:
     """The figures of one `videoinfer run`, and its summary."""
     command = [sys.executable, "-m", "videoinfer", "run", videos, "--out", out, *flags]
@@ -66,7 +68,7 @@ def whole_job(
     models, copies = summary["models"].values(), summary["copies"]
     objects = sum(path.read_bytes().count(b'"box"') for path in out.glob("*.jsonl"))
     figures = seen | {
-        "rate": steady_rate(samples),
+        "rate": rate_of(samples),
         "first_result_seconds": next(seconds for seconds, lines in samples if lines),
         "total_seconds": samples[-1][0],
         "objects_per_frame": objects / frame_count,

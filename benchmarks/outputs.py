@@ -1,18 +1,19 @@
 """What zones, lines and --video cost a folder job, each beside its yardstick in one run.
 
-Usage: python -m benchmarks.outputs yolov8n.onnx footage.mp4 [--device cpu --files 2 --frames 100]
+Usage: python -m benchmarks.outputs yolov8n.onnx footage.mp4 [--device cpu --files 1 --frames 40]
 Needs nvidia-ml-py and psutil.
 """
 
 import argparse
 import shutil
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import av
+import numpy as np
 
 import videoinfer as vi
 from videoinfer.devices import open_device
@@ -54,60 +55,72 @@ def counting_cost(script: Path, videos: list[Path], device: str, engine: str) ->
         return step_cost(CountStep, pipeline, videos)
 
 
+def alternating(samples: list[tuple[float, int]], counted: list[bool], block_frames: int) -> dict:
+    """The rates of one job's blocks of files, and the cost of counting between neighbours."""
+    seconds, frames = np.transpose(samples)
+    # Around a block's ends, its files run beside its neighbours'.
+    marks = (np.arange(len(counted))[:, None] + [0.15, 0.85]) * block_frames
+    rates = 0.7 * block_frames / np.diff(seconds[np.searchsorted(frames, marks)]).ravel()
+    # The first block opens the decoders.
+    rates, is_counted = rates[1:], np.array(counted[1:])
+    costs = 1 - rates[is_counted] / rates[~is_counted]
+    return {
+        "with": rates[is_counted].tolist(),
+        "without": rates[~is_counted].tolist(),
+        "cost": costs.mean(),
+        "standard_error": costs.std(ddof=1) / len(costs) ** 0.5,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("footage", type=Path)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--files", type=int, default=96)
-    parser.add_argument("--video-files", type=int, default=16)
-    parser.add_argument("--frames", type=int, default=600)
     parser.add_argument(
-        "--rounds", type=int, default=2, help="of the job with and without counting"
+        "--files", type=int, default=16, help="for video; a block has twice as many"
     )
+    parser.add_argument("--frames", type=int, default=600)
+    parser.add_argument("--pairs", type=int, default=8, help="of blocks with and without counting")
     options = parser.parse_args()
-    device, frames = options.device, options.frames
+    device, frames, files = options.device, options.frames, options.files
     engine = "onnxruntime" if device == "cpu" else "torch"
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        paths = make_folder(options.footage, folder / "videos", options.files, frames)
+        [clip] = make_folder(options.footage, folder / "clip", 1, frames)
         shutil.copy(options.model, folder / "model.onnx")
-        text = Path(__file__).with_name("counting.lua").read_text()
-        scripts = {counting: folder / f"{counting}.lua" for counting in ("false", "true")}
-        for counting, script in scripts.items():
-            script.write_text(text.replace("COUNTING", counting))
+        script = Path(shutil.copy(Path(__file__).with_name("counting.lua"), folder))
 
-        def job(videos: Path, count: int, *flags: object, **options: bool) -> tuple:
-            out, flags = Path(tempfile.mkdtemp(dir=folder)), ["--engine", engine, *flags]
-            return *whole_job(videos, out, flags, count * frames, device, **options), out
+        def copies(counted: list[bool]) -> Path:
+            videos = Path(tempfile.mkdtemp(dir=folder))
+            for index, counts in enumerate(counted):
+                (videos / f"{index:04}{' counted' * counts}.mp4").hardlink_to(clip)
+            return videos
 
-        rates = {counting: [] for counting in scripts}
-        for _ in range(options.rounds):
-            for counting, script in scripts.items():
-                rates[counting].append(
-                    job(folder / "videos", len(paths), "--graph", script)[0]["rate"]
-                )
-        if options.rounds:
-            cost = 1 - statistics.mean(rates["true"]) / statistics.mean(rates["false"])
-            report("frames/s by whether it counts", rates | {"cost": cost})
-        report(
-            "line and zone",
-            in_new_process(counting_cost, scripts["true"], paths[:16], device, engine),
-        )
+        def job(videos: Path, *flags: str, **options: object) -> tuple:
+            out, total = Path(tempfile.mkdtemp(dir=folder)), len(list(videos.iterdir())) * frames
+            flags = "--engine", engine, "--graph", script, *flags
+            return *whole_job(videos, out, flags, total, device, **options), out
 
-        for path in paths[options.video_files :]:
-            path.unlink()
-        count = min(len(paths), options.video_files)
-        flags = "--graph", scripts["true"], "--video"
-        figures, summary, out = job(folder / "videos", count, *flags, zero_copy=False)
-        alone = in_new_process(encoder_alone, out / "000.mp4.annotated.mp4", count, device)
+        # Separate jobs differ by more than counting costs, so blocks take turns within one.
+        blocks = [block % 4 in (2, 3) for block in range(1 + 2 * options.pairs)]
+        rate_of = partial(alternating, counted=blocks, block_frames=2 * files * frames)
+        figures, _, _ = job(copies(np.repeat(blocks, 2 * files).tolist()), rate_of=rate_of)
+        report("frames/s by whether it counts", figures["rate"])
+
+        videos = copies([True] * files)
+        paths = sorted(videos.iterdir())
+        report("line and zone", in_new_process(counting_cost, script, paths, device, engine))
+
+        figures, summary, out = job(videos, "--video", zero_copy=False)
+        [video] = summary["sources"][paths[0].name]["videos"]
+        alone = in_new_process(encoder_alone, out / video["target"], files, device)
         report("encoder alone", alone)
         # From the first frame until the last video is whole, as the encoder alone is timed.
         rate = summary["processed_per_second"]
         shares = {"whole_rate": rate, "share_of_encoder_alone": rate / alone["rate"]}
-        about = {"stages": summary["stage_seconds"], **summary["sources"]["000.mp4"]["videos"][0]}
-        report("job with --video", figures | shares | about)
+        report("job with --video", figures | shares | video | {"stages": summary["stage_seconds"]})
 
 
 if __name__ == "__main__":
