@@ -55,7 +55,7 @@ def pytest_itemcollected(item):
 @functools.cache
 def _platform_or_error():
     try:
-        return devices.open_device(next(iter(devices.platforms_present()), "cuda")).platform
+        return devices.open_device(next(iter(devices.platforms.platforms_present()), "cuda")).platform
     except DeviceError as error:
         return error
 

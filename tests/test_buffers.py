@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 
 import videoinfer as vi
@@ -68,6 +69,7 @@ def test_a_write_that_was_not_announced_is_refused(each_device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_that_kind_of_memory_and_waits_for_kernels(cuda, kind):
     import cupy
+    import torch
 
     buffer = vi.Buffer(4, kind=kind, device="cuda")
     addresses = buffer.on_host().ctypes.data, buffer.on_device().data.ptr
@@ -76,7 +78,12 @@ def test_each_kind_is_that_kind_of_memory_and_waits_for_kernels(cuda, kind):
     assert [cupy.cuda.runtime.pointerGetAttributes(at).type for at in addresses] == expected
     assert (addresses[0] == addresses[1]) == (kind in ("mapped", "unified"))
     cupy.RawKernel(SLOW_ADD, "add")((1,), (4,), (buffer.on_device(write=True),))
-    assert buffer.on_host().tolist() == [1] * 4
+    assert np.asarray(buffer).tolist() == [1] * 4
+    array = buffer.on_device()
+    tensor = (
+        torch.as_tensor(array, device="cuda") if kind == "unified" else torch.from_dlpack(array)
+    )
+    assert tensor.data_ptr() == addresses[1] and (tensor * 2).tolist() == [2] * 4
 
 
 def test_too_large_for_the_gpu(cuda):

@@ -1,44 +1,58 @@
 """Choosing a device, with CuPy absent, built for the other vendor, or without its GPU."""
 
-import sys
+import re
 from types import SimpleNamespace
 
 import pytest
 
 import videoinfer as vi
 from videoinfer import devices
+from videoinfer.devices import platforms
 
 from .support.jobs import command
+
+ABSENT = ModuleNotFoundError("No module named 'cupy'")
+NO_ROCM = ImportError("libamdhip64.so.7: cannot open shared object file")
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Sets which vendor's CuPy is installed, and whose drivers are present."""
 
-    def set_up(build, drivers):
-        module = build and SimpleNamespace(PLATFORM=build, CupyGpu=lambda n, _: f"{build}:{n}")
-        monkeypatch.setitem(sys.modules, "videoinfer.devices.cupy_gpu", module)
-        monkeypatch.delattr(devices, "cupy_gpu", raising=False)
-        monkeypatch.setattr(devices, "platforms_present", lambda: drivers)
+    def set_up(build, drivers, *, hipcc=True):
+        def import_module(name, package=None):
+            imported.append(name)
+            if isinstance(build, ImportError) and name != "torch":
+                raise build
+            return SimpleNamespace(PLATFORM=build, CupyGpu=lambda index, _: f"{build}:{index}")
+
+        imported = []
+        monkeypatch.setattr(platforms, "import_module", import_module)
+        monkeypatch.setattr(platforms, "platforms_present", lambda: drivers)
+        monkeypatch.setattr(platforms, "shutil", SimpleNamespace(which=lambda _: hipcc))
+        return imported
 
     return set_up
 
 
 @pytest.mark.parametrize("verb", ["run", "serve", "verify", "build"])
 @pytest.mark.parametrize(
-    ("build", "device", "fix"),
+    ("build", "drivers", "device", "fix"),
     [
-        (None, "hip:1", "[amd] extra"),
-        (None, "cuda", "[nvidia] extra"),
-        ("cuda", "hip", "Uninstall it. Install videoinfer with its [amd] extra"),
-        ("hip", "cuda:0", "Uninstall it. Install videoinfer with its [nvidia] extra"),
-        (None, "rocm", "not one of auto, cpu, cuda, cuda:N, hip, hip:N"),
+        (ABSENT, ["hip"], "hip:1", "Install videoinfer with its [amd] extra"),
+        (ABSENT, ["cuda"], "cuda", "Install videoinfer with its [nvidia] extra"),
+        (NO_ROCM, ["hip"], "hip", "Install ROCm 7.0"),
+        (NO_ROCM, ["cuda"], "cuda", "Uninstall it, and install videoinfer with its [nvidia]"),
+        ("cuda", ["hip"], "hip", "Uninstall it, and install videoinfer with its [amd]"),
+        ("cuda", ["cuda"], "hip", "shows no AMD GPU driver"),
+        ("hip", ["hip"], "hip", "needs hipcc"),
+        (ABSENT, [], "rocm", "not one of auto, cpu, cuda, cuda:N, hip, hip:N"),
     ],
 )
 def test_an_absent_device_is_one_message(
-    machine, videos, shapes_model, tmp_path, verb, build, device, fix
+    machine, videos, shapes_model, tmp_path, verb, build, drivers, device, fix
 ):
-    machine(build, [])
+    machine(build, drivers, hipcc=False)
     given = {
         "run": [videos.folder, "--model", shapes_model, "--out", tmp_path / "out"],
         "serve": ["--model", shapes_model, "--port", 0],
@@ -66,8 +80,23 @@ def test_auto_takes_the_gpu_that_cupy_is_built_for(machine, build, drivers):
     assert devices.open_device(f"{build}:3") == f"{build}:3"
 
 
-@pytest.mark.parametrize("build", [None, "cuda"])
+@pytest.mark.parametrize("build", [ABSENT, "cuda"])
 def test_auto_says_why_it_passes_over_an_amd_gpu(machine, build, caplog):
     machine(build, ["hip"])
     assert vi.Buffer(1).device == "cpu"
     assert "Running on the CPU" in caplog.text and "[amd] extra" in caplog.text
+
+
+def test_torchs_rocm_build_is_loaded_before_cupy(machine, tmp_path, monkeypatch):
+    spec = SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr(platforms, "find_spec", lambda _: spec)
+    for version, first in ("None", []), ("'7.0'", ["torch"]):
+        (tmp_path / "version.py").write_text(f"hip = {version}")
+        imported = machine("hip", ["hip"])
+        devices.open_device("auto")
+        assert imported == [*first, ".cupy_gpu"]
+
+
+def test_a_real_gpu_has_a_pci_address(cuda):
+    address = devices.open_device(cuda["device"]).pci_address
+    assert re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", address)

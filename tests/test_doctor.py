@@ -47,7 +47,7 @@ def test_on_an_nvidia_gpu(cuda):
     decoded = {check["codec"] for check in checks["decoder", "nvdec", "cuda:0"] if check["works"]}
     assert decoded >= {"h264", "hevc", "hevc 10-bit"}
     [*_, amd] = checks["device", "hip:0", "hip:0"]
-    assert not amd["works"] and "[amd] extra" in amd["detail"]
+    assert not amd["works"] and "no AMD GPU driver" in amd["detail"]
 
 
 def test_the_table_on_three_gpus_of_two_models(monkeypatch):

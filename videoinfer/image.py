@@ -38,9 +38,9 @@ class Image:
     def planes(self) -> tuple[Any, ...]:
         """The samples as stored, without a copy: each plane as `[rows, columns, components]`.
 
-        They are CuPy arrays on a GPU and NumPy arrays on the CPU, so they speak DLPack, and on a
-        GPU `__cuda_array_interface__`. NVDEC's NV12 has one plane of Y and one of Cb and Cr. Rows
-        may be padded. Do not write to them: the decoder or a video may still read them.
+        They are CuPy arrays on a GPU and NumPy arrays on the CPU, so they speak DLPack, and on
+        NVIDIA `__cuda_array_interface__`. NVDEC's NV12 has one plane of Y and one of Cb and Cr.
+        Rows may be padded. Do not write to them: the decoder or a video may still read them.
         """
         return self._renderer.device.planes(self._picture)
 

@@ -35,7 +35,7 @@ def doctor(
             report = {"format": _FORMAT, **about, "checks": list(checks)}
             typer.echo(msgspec.json.format(msgspec.json.encode(report)))
             return
-        packages = ", ".join(map(" ".join, about["packages"].items()))
+        packages = ", ".join(map(" ".join, (about["drivers"] | about["packages"]).items()))
         console.print(plain(f"Python {about['python']} on {about['platform']}\n{packages}"))
         for kind, of_kind in groupby(checks, lambda check: check.kind):
             console.print(plain(f"\n{kind.capitalize()}s", "bold"))

@@ -78,7 +78,9 @@ class Buffer:
         else:
             size = math.prod(shape) * dtype.itemsize
             with gpu.working():
-                self._host = gpu.allocate_host(kind, max(size, 1))[:size].view(dtype).reshape(shape)
+                # Mapped memory is pinned too, and unlike the pool's it is freed with the buffer.
+                block = gpu.allocate_host("mapped" if kind == "pinned" else kind, max(size, 1))
+                self._host = block[:size].view(dtype).reshape(shape)
                 self._host.fill(0)
                 self._tensor = gpu.shared_tensor(self._host) if self._is_shared else None
 
@@ -98,10 +100,7 @@ class Buffer:
         return view
 
     def on_device(self, *, write: bool = False) -> Any:
-        """A CuPy array that is up to date, for DLPack or `__cuda_array_interface__`.
-
-        On the CPU it is a NumPy array.
-        """
+        """A CuPy array that is up to date, or on the CPU a NumPy array."""
         return self._fresh_tensor(write=write).array
 
     def _fresh_tensor(self, *, write: bool, replace: bool = False) -> Tensor:
@@ -127,6 +126,9 @@ class Buffer:
             assert self._gpu
             self._tensor = self._gpu.zeros(self.shape, self.dtype)
         return self._tensor
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.on_host(), dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"Buffer({self.shape}, '{self.dtype}', kind={self.kind!r}, device={self.device!r})"

@@ -1,10 +1,11 @@
 """An NVIDIA or AMD GPU through CuPy, in the primary context that decoders and engines share.
 
-CuPy's ROCm build has the same names for HIP's calls. It has never been run here on an AMD GPU.
+CuPy's ROCm build has the same names for HIP's calls. That has never been run on an AMD GPU.
 
 Note [The caller's context]: CuPy and PyTorch keep kernels and memory for each GPU, not for each
 context, so our work is always in the primary one. A caller's thread may have another, as PyCUDA's
-`autoinit` makes, or another GPU's. It gets that back whenever our work on it ends.
+`autoinit` makes, or another GPU's. It gets that back whenever our work on it ends. One that
+had none keeps ours, since going back to GPU 0 would start a context there.
 """
 
 from __future__ import annotations

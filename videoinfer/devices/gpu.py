@@ -135,7 +135,7 @@ class GpuDevice(Device):
 
     @abstractmethod
     def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
-        """Bytes of host memory. Raises MemoryError."""
+        """Bytes. Pinned ones come from a pool, in powers of two. Raises MemoryError."""
 
     @abstractmethod
     def tensor(self, array: Any) -> Tensor:

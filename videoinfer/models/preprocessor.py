@@ -16,6 +16,7 @@ from ..errors import SettingsError
 from ..image import Image
 from ..options import unknown
 from ..pictures import DevicePicture, HostPicture, Picture, rgb_picture
+from ..results import Result
 from .resampler import Resampler
 from .rows import Rows, join_rows, place, upload_rows, whole_frame, whole_pixels
 from .settings import Settings
@@ -51,6 +52,7 @@ class Preprocessor:
         for key in settings:
             if key not in _SETTINGS:
                 raise SettingsError(f"Preprocessor: {unknown('option', key, _SETTINGS)}")
+        size = int(size) if isinstance(size, np.integer) else size
         self._settings = Settings.parse(settings | {"size": size}, "Preprocessor")
         if self._settings.size is None:
             raise SettingsError("Preprocessor: size is a side, or a height and a width")
@@ -111,9 +113,9 @@ class Preprocessor:
     def _rows(self, picture: Picture, regions: NDArray[Any]) -> Rows:
         return place(picture.format, regions, self._size, self._settings)
 
-    def _picture(self, frame: Frame | None) -> Picture:
-        if frame is None:
-            raise SettingsError("a frame is None; results have images only with images=True")
+    def _picture(self, frame: Frame | Result | None) -> Picture:
+        if frame is None or isinstance(frame, Result):
+            raise SettingsError("give result.image, which results have only with images=True")
         if not isinstance(frame, Image):
             return self._device.adopt(rgb_picture(frame))
         home = frame._renderer.device

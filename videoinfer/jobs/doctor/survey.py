@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from itertools import count
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -27,6 +29,11 @@ _PLATFORMS = {
     "rocdecode": ["hip"],
     "migraphx": ["hip"],
     "torch": ["cpu", "cuda", "hip"],
+}
+_VERSION_FILES = {
+    "nvidia": "/sys/module/nvidia/version",
+    "amdgpu": "/sys/module/amdgpu/version",
+    "rocm": "/opt/rocm/.info/version",
 }
 _PACKAGES = re.compile(
     "videoinfer|av|numpy|numba|opencv.*|onnx|onnxruntime.*|(amd.)?cupy.*|torch|tensorrt.*|pycuda"
@@ -90,10 +97,14 @@ class Survey:
 
 
 def system() -> dict[str, Any]:
-    installed = {(each.name or "").lower(): each.version for each in metadata.distributions()}
+    # The first on the path is the one that is imported.
+    found = reversed(list(metadata.distributions()))
+    installed = {(each.name or "").lower(): each.version for each in found}
+    drivers = {name: Path(file) for name, file in _VERSION_FILES.items() if os.path.isfile(file)}
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),
+        "drivers": {name: path.read_text().strip() for name, path in drivers.items()},
         "packages": {
             name: installed[name] for name in sorted(filter(_PACKAGES.fullmatch, installed))
         },
