@@ -81,14 +81,33 @@ def test_an_absent_decoder_is_one_message(shapes_model, tmp_path, verb, decoder,
 
 
 def test_what_is_wrong_with_a_render_node(monkeypatch, tmp_path):
+    def why(choice="vaapi"):
+        with pytest.raises(vi.DeviceError) as caught:
+            chosen(choice, "cpu")
+        return str(caught.value).replace(f"{tmp_path}/", "")
+
     vaapi.Machine(nodes=()).install(monkeypatch)
     monkeypatch.setattr(nodes, "_FOLDER", tmp_path)
-    assert "--device /dev/dri" in nodes.why_no_vaapi(None)
+    assert "--device /dev/dri" in why()
     (tmp_path / "renderD128").touch()
-    assert f"Choose from {tmp_path}/renderD128" in nodes.why_no_vaapi(f"{tmp_path}/renderD129")
-    assert "mesa-va-drivers" in nodes.why_no_vaapi(None)
-    monkeypatch.setattr(nodes.os, "access", lambda *_: False)
-    assert "group render" in nodes.why_no_vaapi(None)
+    assert "Choose from renderD128" in why(f"vaapi:{tmp_path}/renderD129")
+    assert "mesa-va-drivers" in why() and "group render" not in why()
+    (tmp_path / "renderD129").touch()
+    monkeypatch.setattr(nodes.os, "access", lambda path, _: path.endswith("128"))
+    assert "may not open renderD129. Add" in why()
+    assert "does not start on renderD128 (Invalid argument). Install" in why()
+
+
+@pytest.mark.parametrize(
+    ("present", "outcome"),
+    [((), pytest.skip.Exception), (("/dev/dri/renderD128",), vi.DeviceError)],
+)
+def test_the_suite_skips_an_absent_decoder_but_not_a_broken_one(monkeypatch, present, outcome):
+    vaapi.Machine(nodes=present, driverless=present).install(monkeypatch)
+    either = pytest.raises((pytest.skip.Exception, vi.DeviceError))
+    with either as caught, rig_of("vaapi", monkeypatch):
+        pass
+    assert caught.type is outcome
 
 
 def test_zero_copy_takes_only_rocdecode_on_amd(monkeypatch):
@@ -110,6 +129,18 @@ def test_vaapi_uses_its_node_and_its_uploads_are_counted(monkeypatch, shapes_mod
     videos.clips["gate/c.MKV"].check(results)
     assert summary["copies"]["pixels_to_device"]["count"] == 7
     assert set(machine.opened) == {("h264", node)}
+
+
+@pytest.mark.parametrize("device", ["cpu", "hip"])
+def test_vaapis_downloads_are_counted_even_of_unused_frames(monkeypatch, device):
+    vaapi.Machine().install(monkeypatch)
+    device = devices.open_device(device)
+    with opened(clip("plain.mp4"), hardware=open_decoders("vaapi", device, capacity=1)) as reader:
+        width, height = reader.read()[1].format.stored_size
+        while reader.read(wanted=False):
+            pass
+    counted = device.copies.totals()["pixels_to_host"]
+    assert counted == {"count": 24, "bytes": 24 * width * height * 3 // 2}
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

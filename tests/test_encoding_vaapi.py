@@ -1,5 +1,6 @@
 """VAAPI's encoders, stood in for and real, and the trial of any encoder."""
 
+import sys
 from dataclasses import replace
 
 import av
@@ -14,7 +15,7 @@ from videoinfer.media.encoding.options import EncodeOptions
 from videoinfer.media.encoding.tuning import Tuning
 
 from .stand_ins import vaapi
-from .support.decoders import emulate_gpus
+from .support.decoders import emulate_gpus, need_library
 from .support.encoded import CODECS, check_video, noise, setup, steady, write
 from .support.running import run_graph
 
@@ -25,7 +26,7 @@ def machine(monkeypatch):
 
 
 def on_vaapi(path, **options):
-    return VideoFile(path, replace(setup(**options), vaapi_node=""))
+    return VideoFile(path, replace(setup(**options), vaapi_nodes=nodes.render_nodes()))
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -55,7 +56,7 @@ def test_software_takes_what_the_driver_refuses_or_pads(machine, tmp_path, chang
 @pytest.mark.parametrize(
     ("device", "decoder", "encoder"),
     [
-        ("hip", "software", ("h264_vaapi", None)),
+        ("hip", "software", ("h264_vaapi", "/dev/dri/renderD128")),
         ("cpu", "vaapi:/dev/dri/renderD129", ("h264_vaapi", "/dev/dri/renderD129")),
         ("cpu", "auto", ("libx264", None)),
     ],
@@ -71,6 +72,40 @@ def test_when_it_is_tried(
     (video,) = summary["sources"]["c.MKV"]["videos"]
     assert (video["encoder"], video["software_reason"]) == (encoder[0], None)
     assert (encoder in machine.opened) == ("vaapi" in encoder[0])
+    # Each of the 7 frames goes up to VAAPI's encoder, and before that to a GPU device.
+    uploads = 7 * (("vaapi" in encoder[0]) + (device == "hip"))
+    assert summary["copies"]["pixels_to_device"]["count"] == uploads
+
+
+@pytest.mark.parametrize(
+    ("device", "decoder", "driverless", "own", "taken"),
+    [
+        ("cpu", "vaapi", [128], None, 129),
+        ("hip", "auto", [128], None, 129),
+        ("hip", "software", [128], None, 129),
+        ("hip", "auto", [], 129, 129),
+        ("hip", "software", [], 129, 129),
+        ("hip", "auto", [129], 129, 128),
+        ("hip", "vaapi:/dev/dri/renderD128", [], 129, 128),
+    ],
+)
+def test_which_node_decodes_and_encodes(
+    machine, monkeypatch, shapes_model, videos, tmp_path, device, decoder, driverless, own, taken
+):
+    emulate_gpus(monkeypatch)
+    monkeypatch.setitem(sys.modules, "rocpydecode", None)
+    machine.driverless = [f"/dev/dri/renderD{number}" for number in driverless]
+    monkeypatch.setattr(nodes, "_SYSFS", tmp_path)
+    if own:
+        (tmp_path / f"renderD{own}").mkdir()
+        (tmp_path / f"renderD{own}/device").symlink_to("../0000:03:00.0")
+    options = {"device": device, "engine": "onnxruntime", "decoder": decoder, "out": tmp_path}
+    path = videos.folder / "gate/c.MKV"
+    _, summary = run_graph(lambda s: (s.infer(shapes_model), s.video()), path, **options)
+    source = summary["sources"]["c.MKV"]
+    assert source["decoder"] == ("software" if decoder == "software" else "vaapi")
+    assert source["videos"][0]["encoder"] == "h264_vaapi"
+    assert {node for _, node in machine.opened} == {f"/dev/dri/renderD{taken}"}
 
 
 def test_trying_an_encoder(monkeypatch):
@@ -102,8 +137,9 @@ def test_ffmpeg_knows_the_settings(codec):
 @pytest.mark.gpu
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_real_one(tmp_path, codec):
-    if reason := nodes.why_no_vaapi(None):
-        pytest.skip(reason)
+    need_library("vaapi")
+    # Raises if VAAPI does not start. Below, a GPU may lack only the newer codecs.
+    nodes.working_node(nodes.render_nodes())
     size = 640, 384
     video = on_vaapi(tmp_path / "a.mp4", codec=codec, size=size, keyframe_seconds=0.4)
     if video.software_reason and codec != "h264":

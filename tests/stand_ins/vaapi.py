@@ -4,8 +4,10 @@ Like most GPUs it decodes 4:2:0 alone, and H.264 only in 8 bits.
 """
 
 import errno
+import os
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 from types import SimpleNamespace
 
 import av
@@ -32,11 +34,13 @@ class Acceleration:
 class Machine:
     """
     Attributes:
+        driverless: The nodes that open, but on which VAAPI does not start.
         pads_to: Its encoders round the height up to a multiple of this, and do not say so.
         opened: The name and node of each codec.
     """
 
     nodes: tuple = ("/dev/dri/renderD128", "/dev/dri/renderD129")
+    driverless: tuple = ()
     encodes: tuple = ("h264", "hevc", "av1")
     pads_to: int = 1
     opened: list = field(default_factory=list)
@@ -44,6 +48,8 @@ class Machine:
     def install(self, monkeypatch):
         monkeypatch.setattr(vaapi, "hwdevices_available", lambda: ["vaapi"])
         monkeypatch.setattr(vaapi, "HWAccel", Acceleration)
+        monkeypatch.setattr(vaapi, "_FOLDER", SimpleNamespace(glob=lambda _: map(Path, self.nodes)))
+        monkeypatch.setattr(vaapi, "_SYSFS", Path(os.devnull))
         monkeypatch.setattr(av, "CodecContext", SimpleNamespace(create=self.create))
         fresh = contexts.functools.cache(contexts._vaapi_fault.__wrapped__)
         monkeypatch.setattr(contexts, "_vaapi_fault", fresh)
@@ -55,9 +61,13 @@ class Machine:
             return _create(codec, mode, hwaccel)
         assert hwaccel.device_type == "vaapi"
         assert not hwaccel.is_hw_owned, "Python cannot read a VAAPI surface"
-        if not self.nodes or hwaccel.device not in (None, *self.nodes):
+        # Given no node, FFmpeg takes the first that opens, and tries no other.
+        node = hwaccel.device or min(self.nodes, default=None)
+        if node not in self.nodes:
             av.error.err_check(-errno.EINVAL)
-        self.opened.append((codec, hwaccel.device))
+        if node in self.driverless:
+            av.error.err_check(-errno.EIO)
+        self.opened.append((codec, node))
         return _Decoder(codec, hwaccel) if mode == "r" else _Encoder(codec, self)
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import hashlib
 import shutil
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from videoinfer import DeviceError, devices
+from videoinfer import devices
+from videoinfer.media import vaapi as nodes
 from videoinfer.media.decoders import open_decoders
 from videoinfer.pictures import DevicePicture
 
@@ -26,6 +28,16 @@ def emulate_gpus(monkeypatch):
     monkeypatch.setattr(devices, "_open_gpu", open_emulated)
 
 
+def need_library(name):
+    """Skips if the decoder is absent. One that is present and does not work must fail."""
+    if name == "rocdecode" and not find_spec("rocpydecode"):
+        pytest.skip("rocPyDecode is not installed")
+    if name == "vaapi" and "vaapi" not in nodes.hwdevices_available():
+        pytest.skip("this build of PyAV has no VAAPI")
+    if name == "vaapi" and not nodes.render_nodes():
+        pytest.skip("there is no render node")
+
+
 @contextlib.contextmanager
 def rig_of(kind, monkeypatch):
     """Has the decoder's `name`, the `device`, the `pool`, and a stand-in's `machine`."""
@@ -37,13 +49,9 @@ def rig_of(kind, monkeypatch):
         machine = vaapi.Machine().install(monkeypatch)
     elif name in ("nvdec", "rocdecode"):
         device_name = need_gpu("cuda" if name == "nvdec" else "hip")
+    need_library(kind)
     device = devices.open_device(device_name)
-    try:
-        pool = open_decoders(name, device, capacity=2)
-    except DeviceError as error:
-        if kind not in ("rocdecode", "vaapi"):
-            raise
-        pytest.skip(str(error))
+    pool = open_decoders(name, device, capacity=2)
     yield SimpleNamespace(name=name, device=device, pool=pool, machine=machine)
     if pool:
         with device.working():

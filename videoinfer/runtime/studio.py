@@ -21,6 +21,7 @@ from ..media.encoding.contexts import nvenc_gpu
 from ..media.encoding.encoder import Setup
 from ..media.encoding.options import EncodeOptions
 from ..media.sources import Source
+from ..media.vaapi import render_nodes
 from ..outputs import video
 from ..overlay.glyphs import check_font
 from ..overlay.painter import Painter
@@ -44,10 +45,11 @@ def codec_threads(videos_at_once: float) -> int:
     return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MOST_CODEC_THREADS)
 
 
-def _vaapi_node(device: Device, decoders: DecoderPool | None) -> str | None:
+def _vaapi_nodes(device: Device, decoders: DecoderPool | None) -> list[str] | None:
     if isinstance(decoders, VaapiPool):
-        return decoders.node or ""
-    return "" if isinstance(device, GpuDevice) and device.platform == "hip" else None
+        return [decoders.node]
+    is_amd = isinstance(device, GpuDevice) and device.platform == "hip"
+    return render_nodes(device) if is_amd else None
 
 
 class Studio:
@@ -82,7 +84,7 @@ class Studio:
         self.closed = False
         self.drawing_seconds = self.encoding_seconds = 0.0
         self._open_files = tuning.open_sources
-        self._vaapi_node = _vaapi_node(device, decoders)
+        self._vaapi_nodes = _vaapi_nodes(device, decoders)
         self._resumable = resumable
         self._rotate_seconds = rotate_seconds
         self._source_count = source_count
@@ -113,8 +115,16 @@ class Studio:
     def open(self, source: Source, options: VideoOptions, rate: float) -> video.Video[Any]:
         def setup_for(size: video.Size, encode: EncodeOptions) -> Setup:
             at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-            gpu, threads = nvenc_gpu(self.device), codec_threads(at_once)
-            return Setup(size, rate, encode, gpu, threads, self.device.working, self._vaapi_node)
+            return Setup(
+                size,
+                rate,
+                encode,
+                nvenc_gpu(self.device),
+                codec_threads(at_once),
+                self.device.working,
+                self._vaapi_nodes,
+                self.device.copies,
+            )
 
         if url := options.url_for(source.name):
             return video.PublishedVideo(url, options, setup_for, paced=not source.is_live)

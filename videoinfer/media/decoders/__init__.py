@@ -43,7 +43,7 @@ def choose_decoders(
         device.copies.allow(
             "pixels", "VAAPI's frames come through host memory. Use nvdec or rocdecode."
         )
-        return VaapiPool(node, capacity=capacity), None
+        return VaapiPool(device, node, capacity=capacity), None
     if name == "nvdec":
         gpu = _suited(name, device, "cuda")
         require_nvdec()
@@ -73,6 +73,6 @@ def _best_on_amd(device: GpuDevice, capacity: int) -> tuple[DecoderPool | None, 
         no_rocdecode = str(error)
     device.copies.allow("pixels", f"only rocDecode keeps frames on an AMD GPU: {no_rocdecode}")
     try:
-        return VaapiPool(None, capacity=capacity), None
+        return VaapiPool(device, None, capacity=capacity), None
     except DeviceError as error:
         return None, f"{no_rocdecode} As for VAAPI: {error}"

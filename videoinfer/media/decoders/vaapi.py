@@ -5,15 +5,32 @@ The download keeps all that FFmpeg knows of a frame: its time, flags, colour tag
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Any, cast
 
 import av
 from av.video.codeccontext import VideoCodecContext
 
-from ...errors import DeviceError
+from ...devices.base import CopyCounter, Device
 from ..frames import yuv_layout
-from ..vaapi import vaapi_device, why_no_vaapi
+from ..vaapi import render_nodes, vaapi_device, working_node
 from .pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
+
+
+class _Counted:
+    """A decoder whose downloads are counted. They happen inside PyAV, for unused frames too."""
+
+    def __init__(self, context: VideoCodecContext, copies: CopyCounter) -> None:
+        self._context, self._copies = context, copies
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def decode(self, packet: Any) -> list[av.VideoFrame]:
+        frames = self._context.decode(packet)
+        for frame in frames:
+            bits = frame.width * frame.height * frame.format.padded_bits_per_pixel
+            self._copies.add("pixels", "to_host", bits // 8)
+        return frames
 
 
 class VaapiPool(DecoderPool):
@@ -22,11 +39,10 @@ class VaapiPool(DecoderPool):
     name, title = "vaapi", "VAAPI"
     codecs = frozenset({"av1", "h264", "hevc", "mpeg2video", "vc1", "vp8", "vp9"})
 
-    def __init__(self, node: str | None, *, capacity: int) -> None:
+    def __init__(self, device: Device, node: str | None, *, capacity: int) -> None:
         super().__init__(capacity)
-        self.node = node
-        if reason := why_no_vaapi(node):
-            raise DeviceError(reason)
+        self.node = working_node([node] if node else render_nodes(device))
+        self._copies = device.copies
 
     def decoded(self, decoder: Decoder, frame: av.VideoFrame) -> bool:
         # Only the context still shows where a downloaded frame came from.
@@ -44,4 +60,4 @@ class VaapiPool(DecoderPool):
         if not context.is_hwaccel:
             raise self.refusal(wanted)
         wanted.configure(context)
-        return context
+        return _Counted(context, self._copies)

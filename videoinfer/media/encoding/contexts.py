@@ -6,6 +6,7 @@ import errno
 import functools
 import os
 import threading
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal, cast
 
@@ -16,8 +17,8 @@ from av.video.codeccontext import VideoCodecContext
 
 from ...devices.base import Device
 from ...devices.gpu import GpuDevice
-from ...errors import OutputError
-from ..vaapi import vaapi_device, why_no_vaapi
+from ...errors import DeviceError, OutputError
+from ..vaapi import render_nodes, vaapi_device, working_node
 from .options import Codec, EncodeOptions
 from .tuning import SOFTWARE, Tuning
 
@@ -37,7 +38,7 @@ _nvenc_lock = threading.Lock()
 
 
 def open_context(
-    size: tuple[int, int], tuning: Tuning, gpu: int | None, vaapi_node: str | None
+    size: tuple[int, int], tuning: Tuning, gpu: int | None, vaapi_nodes: Sequence[str] | None
 ) -> tuple[VideoCodecContext, Family, str | None]:
     """An open encoder, and if hardware was offered and it is software, why. See `Setup`."""
     reasons = []
@@ -45,8 +46,8 @@ def open_context(
         if not isinstance(opened := _open_nvenc(size, tuning, gpu), str):
             return opened, "nvenc", None
         reasons.append(opened)
-    if vaapi_node is not None:
-        if not isinstance(opened := _open_vaapi(size, tuning, vaapi_node), str):
+    if vaapi_nodes is not None:
+        if not isinstance(opened := _open_vaapi(size, tuning, vaapi_nodes), str):
             return opened, "vaapi", None
         reasons.append(opened)
     return _open_software(size, tuning), "software", "; ".join(reasons) or None
@@ -68,7 +69,7 @@ def try_encoder(family: Family, codec: Codec, device: Device) -> str | None:
             except OutputError as error:
                 return str(error)
         elif family == "vaapi":
-            opened = _open_vaapi(size, tuning, "")
+            opened = _open_vaapi(size, tuning, render_nodes(device))
         elif (gpu := nvenc_gpu(device)) is None:
             return f"NVENC needs a cuda device, and this one is {device.name}. Use --device cuda."
         elif isinstance(opened := _open_nvenc(size, tuning, gpu), str):
@@ -137,18 +138,23 @@ def _open_software(size: tuple[int, int], tuning: Tuning) -> VideoCodecContext:
         raise OutputError(f"{refusal} with these options ({error.strerror})") from error
 
 
-def _open_vaapi(size: tuple[int, int], tuning: Tuning, node: str) -> VideoCodecContext | str:
+def _open_vaapi(
+    size: tuple[int, int], tuning: Tuning, nodes: Sequence[str]
+) -> VideoCodecContext | str:
     """The encoder, or why there is none."""
     name = f"{tuning.options.codec}_vaapi"
     try:
+        node = working_node(nodes)
         # PyAV makes the encoder's pool of surfaces as it opens it.
         return _vaapi_fault(size, tuning.options.codec, node) or _open(
             name, size, tuning.rate, tuning.vaapi(), vaapi_device(node)
         )
+    except DeviceError as error:
+        return str(error)
     except av.codec.codec.UnknownCodecError:
-        return why_no_vaapi(node) or f"this build of PyAV has no {name}"
+        return f"this build of PyAV has no {name}"
     except av.FFmpegError as error:
-        return why_no_vaapi(node) or (
+        return (
             f"{name} does not take frames of {size[0]}x{size[1]} with these options "
             f"({error.strerror}); vainfo lists what the driver encodes"
         )

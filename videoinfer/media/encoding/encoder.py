@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 from numpy.typing import NDArray
 
+from ...devices.base import CopyCounter
 from .contexts import open_context
 from .muxing import TICKS_PER_SECOND, Coded
 from .options import EncodeOptions
@@ -41,7 +42,8 @@ class Setup:
         gpu: The CUDA index on which to try NVENC.
         threads: For a software encoder.
         using_gpu: Surrounds all that may reach the GPU. See Note [Recording needs a quiet context].
-        vaapi_node: The render node on which to try VAAPI next, or "" for the first that works.
+        vaapi_nodes: VAAPI is tried next, on the first of these where it starts. None is not to try.
+        copies: Counts the frames that go up to VAAPI.
     """
 
     size: tuple[int, int]
@@ -50,7 +52,8 @@ class Setup:
     gpu: int | None
     threads: int
     using_gpu: Callable[[], AbstractContextManager[object]] = nullcontext
-    vaapi_node: str | None = None
+    vaapi_nodes: Sequence[str] | None = None
+    copies: CopyCounter | None = None
 
 
 class Encoder:
@@ -99,6 +102,8 @@ class Encoder:
         self._count += 1
         with self._calling():
             packets = self._context.encode(frame)
+        if self._family == "vaapi" and self._setup.copies:
+            self._setup.copies.add("pixels", "to_device", nv12.nbytes)
         return earlier + [self._timed(packet) for packet in packets]
 
     def drain(self) -> Iterator[Coded]:
@@ -128,7 +133,7 @@ class Encoder:
         setup = self._setup
         with setup.using_gpu():
             context, self._family, self.software_reason = open_context(
-                setup.size, self._tuning, setup.gpu, setup.vaapi_node
+                setup.size, self._tuning, setup.gpu, setup.vaapi_nodes
             )
         self.name, self._count = context.name, 0
         return context
