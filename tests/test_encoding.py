@@ -161,13 +161,19 @@ def test_bad_urls(url):
     assert "hunter2" not in str(caught.value)
 
 
-def test_av1_prints_nothing_in_a_fresh_process(monkeypatch):
-    monkeypatch.delenv("SVT_LOG")
-    code = (
+@pytest.mark.parametrize(
+    "code",
+    [
         "from videoinfer.media.encoding.encoder import EncodeOptions, Encoder, Setup;"
-        "Encoder(Setup((64, 64), 25, EncodeOptions(codec='av1'), None, 1), live=False)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b""
+        "Encoder(Setup((64, 64), 25, EncodeOptions(codec='av1'), None, 1), live=False)",
+        "import sys, videoinfer.media.samples as s; s.write_sample('av1', sys.argv[1])",
+    ],
+    ids=["encoder", "sample"],
+)
+def test_av1_prints_nothing_in_a_fresh_process(monkeypatch, tmp_path, code):
+    monkeypatch.delenv("SVT_LOG")
+    command = [sys.executable, "-c", code, tmp_path / "a.mkv"]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
 
 
 def test_options_do_not_load_ffmpeg():
@@ -197,8 +203,7 @@ class Nvenc:
         self.real_open, self.refusal, self.widest, self.attempts = real_open, None, 4096, 0
 
     def open(self, name, size, rate, settings, device=None):
-        if name != "h264_nvenc":
-            return self.real_open(name, size, rate, settings)
+        assert name == "h264_nvenc"
         self.attempts += 1
         if code := self.refusal or (size[0] > self.widest and errno.ENOSYS):
             # Left to pick the device, FFmpeg hides the driver's reason.
@@ -208,9 +213,9 @@ class Nvenc:
 
 @pytest.fixture
 def nvenc(monkeypatch):
-    nvenc = Nvenc(contexts._open)
-    monkeypatch.setattr(contexts, "_open", nvenc.open)
-    monkeypatch.setattr(contexts, "_refusals", {})
+    nvenc = Nvenc(contexts.nvenc.open_codec)
+    monkeypatch.setattr(contexts.nvenc, "open_codec", nvenc.open)
+    monkeypatch.setattr(contexts.nvenc, "_refusals", {})
     return nvenc
 
 

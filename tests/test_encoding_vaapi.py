@@ -65,7 +65,7 @@ def test_when_it_is_tried(
     machine, monkeypatch, shapes_model, videos, tmp_path, device, decoder, encoder
 ):
     emulate_gpus(monkeypatch)
-    monkeypatch.delattr(contexts, "_open_nvenc")
+    monkeypatch.delattr(contexts, "open_nvenc")
     options = {"device": device, "engine": "onnxruntime", "decoder": decoder, "out": tmp_path}
     path = videos.folder / "gate/c.MKV"
     _, summary = run_graph(lambda s: (s.infer(shapes_model), s.video()), path, **options)

@@ -4,6 +4,7 @@ Like most GPUs it decodes 4:2:0 alone, and H.264 only in 8 bits.
 """
 
 import errno
+import functools
 import os
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -14,7 +15,7 @@ import av
 import av.filter
 
 from videoinfer.media import vaapi
-from videoinfer.media.encoding import contexts
+from videoinfer.media.encoding.contexts import vaapi as encoders
 from videoinfer.media.encoding.tuning import SOFTWARE
 
 _create = av.CodecContext.create
@@ -51,8 +52,8 @@ class Machine:
         monkeypatch.setattr(vaapi, "_FOLDER", SimpleNamespace(glob=lambda _: map(Path, self.nodes)))
         monkeypatch.setattr(vaapi, "_SYSFS", Path(os.devnull))
         monkeypatch.setattr(av, "CodecContext", SimpleNamespace(create=self.create))
-        fresh = contexts.functools.cache(contexts._vaapi_fault.__wrapped__)
-        monkeypatch.setattr(contexts, "_vaapi_fault", fresh)
+        fresh = functools.cache(encoders._vaapi_fault.__wrapped__)
+        monkeypatch.setattr(encoders, "_vaapi_fault", fresh)
         return self
 
     def create(self, codec, mode=None, hwaccel=None):

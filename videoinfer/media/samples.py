@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import OutputError
+from .encoding.contexts.software import silence_svt
 
 SAMPLE_FRAMES = 5
 _WIDTH, _HEIGHT = 384, 256
@@ -39,7 +39,7 @@ def write_sample(codec: str, path: Path) -> None:
     encoder, pixel_format, options = SAMPLES[codec]
     if encoder not in av.codecs_available:
         raise OutputError(f"it was not tried, since this PyAV has no {encoder} to make a clip with")
-    os.environ.setdefault("SVT_LOG", "0")
+    silence_svt()
     with av.open(path, "w", "matroska") as container:
         stream: Any = container.add_stream(encoder, 25, dict(options))
         context = stream.codec_context
