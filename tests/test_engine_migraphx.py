@@ -167,7 +167,9 @@ def test_the_cache_is_keyed_on_graph_shape_library_and_gpu(backend, monkeypatch,
 
     def program(count=1, shape=SHAPE, architecture="gfx1100", index=0):
         device = SimpleNamespace(architecture=architecture, index=index)
-        return build.cached_program(Network(multiples(count), "net"), shape, device)
+        return build.cached_program(
+            Network(multiples(count), "net"), shape, device, OPTIONS.closing
+        )
 
     paths = [program(), program(2), program(shape=(1, 3, 4, 8)), program(architecture="gfx942")]
     assert program(index=1) == paths[0]
@@ -185,7 +187,9 @@ def test_another_process_compiles_on_our_gpu(backend, monkeypatch, tmp_path, vis
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", visible)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(EmulatedGpu, "index", 1)
-    path = build.cached_program(Network(multiples(1), "net"), SHAPE, open_device("hip"))
+    path = build.cached_program(
+        Network(multiples(1), "net"), SHAPE, open_device("hip"), OPTIONS.closing
+    )
     saved = stand_in.load(str(path))._saved
     assert saved["gpus"] == expected and saved["process"] != os.getpid()
 

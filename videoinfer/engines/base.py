@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -65,7 +65,11 @@ class InputSpec:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """What an engine is made for. The three shapes are channels, height and width."""
+    """What an engine is made for. The three shapes are channels, height and width.
+
+    Attributes:
+        closing: Set when the engine is no longer wanted, which ends a compilation if it can.
+    """
 
     smallest: Shape
     usual: Shape
@@ -74,6 +78,7 @@ class EngineOptions:
     precision: Precision = "fp16"
     compile: bool = False
     cpu_threads: int = 1
+    closing: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
 
 class Engine(ABC):
@@ -86,12 +91,17 @@ class Engine(ABC):
         precision: Of its convolutions and matrix products, if known.
         input_dtype: float32 or float16.
         batch_sizes: Those that it runs, ascending. The caller pads a batch up to the next one.
+        compiles_each_shape: Whether a new shape of input can take it minutes, in `compile`.
     """
 
     name: str
     precision: Precision | None
     input_dtype: np.dtype[Any]
     batch_sizes: Sequence[int]
+    compiles_each_shape = False
+
+    def compile(self, shape: Shape) -> None:  # noqa: B027
+        """Do now the work for rows of this shape that needs no stream, nor `Device.working`."""
 
     @abstractmethod
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
@@ -110,16 +120,16 @@ class Engine(ABC):
 
 
 class OncePerShape(Generic[Made]):
-    """What is slow to make for each shape of input. Making one does not hold up the others' use."""
+    """What is slow to make for each shape of input. Making one does not hold up the others."""
 
     def __init__(self, make: Callable[[Shape], Made]) -> None:
         self._make = make
         self._made: dict[Shape, Made] = {}
-        self._making = threading.Lock()
+        self._making: dict[Shape, threading.Lock] = {}
 
     def get(self, shape: Shape) -> Made:
         if shape not in self._made:
-            with self._making:
+            with self._making.setdefault(shape, threading.Lock()):
                 if shape not in self._made:
                     self._made[shape] = self._make(shape)
         return self._made[shape]

@@ -39,6 +39,10 @@ class LoadedModel:
     def is_prepared(self, stream: Stream, size: tuple[int, int]) -> bool:
         return (stream, size) in self._buffers
 
+    def compile(self, size: tuple[int, int]) -> None:
+        """The part of `prepare` that can take minutes. Hold no stream, nor `Device.working`."""
+        self.engine.compile(self.description.sizes.tensor_shape(size))
+
     def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
         """Make ready for every batch size at this input size, so that no later batch stalls."""
         if (stream, size) not in self._buffers:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -71,17 +72,24 @@ class OnnxModel:
 
 
 def load_model(
-    spec: ModelSpec, device: Device, streams: Sequence[Stream], engine_choice: str, threads: int
+    spec: ModelSpec,
+    device: Device,
+    streams: Sequence[Stream],
+    engine_choice: str,
+    threads: int,
+    closing: threading.Event | None = None,
 ) -> LoadedModel:
-    """Make a model ready on each stream. Each is taken only briefly, so that others can run."""
+    """Make a model ready on each stream. Each is taken only briefly, so that others can run.
+
+    Setting `closing` ends the model's compilations, now or later, where they can be ended.
+    """
     with errors_naming(spec.file):
         path = model_path(spec.file)
         if path.suffix.lower() in BUILT_SUFFIXES:
             model = _load_built(spec, path, device, streams[0], engine_choice)
         else:
-            model = _load_onnx(
-                spec, OnnxModel.open(spec, path, threads), device, streams, engine_choice, threads
-            )
+            onnx, closing = OnnxModel.open(spec, path, threads), closing or threading.Event()
+            model = _load_onnx(spec, onnx, device, streams, engine_choice, threads, closing)
         if isinstance(model.task, RawTask):
             device.copies.allow("tensors", "its outputs are read on the host")
         return model
@@ -130,6 +138,7 @@ def _load_onnx(
     streams: Sequence[Stream],
     engine_choice: str,
     threads: int,
+    closing: threading.Event,
 ) -> LoadedModel:
     description, settings = onnx.description, onnx.description.settings
     candidates = engine_candidates(settings.engine or engine_choice, device)
@@ -143,8 +152,11 @@ def _load_onnx(
         tensor_bytes = len(streams) * options.batch_size * description.row_bytes
         with _fitting(device, weight_bytes, tensor_bytes, streams):
             with device.working():
-                engine = create_engine(name, onnx.network, options, device)
+                engine = create_engine(
+                    name, onnx.network, replace(options, closing=closing), device
+                )
             model = LoadedModel(spec.file, description, engine, device)
+            model.compile(description.sizes.usual)
             for stream in streams:
                 with stream.lock, device.working():
                     model.prepare(stream, description.sizes.usual)
@@ -156,6 +168,8 @@ def _load_onnx(
         try:
             return model_on(name)
         except VideoInferError as error:
+            if closing.is_set():
+                raise
             log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
     return model_on(candidates[-1])
 

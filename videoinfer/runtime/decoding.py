@@ -26,6 +26,8 @@ class DecodePool:
         # For each open file, since when it has been waiting for credits.
         self._open: dict[FileRun, float | None] = {}
         self._ready: deque[FileRun] = deque()
+        # The open files that wait for a compiler.
+        self._parked: set[FileRun] = set()
         self._unconsumed = 0
         self._closed = False
         self._threads: list[threading.Thread] = []
@@ -48,6 +50,7 @@ class DecodePool:
             if (stalled_since := self._open.get(file)) is not None and file.has_room:
                 self.stalled_seconds += time.monotonic() - stalled_since
                 self._open[file] = None
+                self._parked.discard(file)
                 self._ready.append(file)
                 self._changed.notify()
 
@@ -66,6 +69,7 @@ class DecodePool:
                 file.close_input()
             self._open.clear()
             self._ready.clear()
+            self._parked.clear()
             self._waiting.clear()
             if self._shared.decoders:
                 self._shared.decoders.close()
@@ -83,9 +87,11 @@ class DecodePool:
     def _next(self) -> FileRun | None:
         with self._changed:
             while not self._closed:
-                # Files shorter than their credits end at once, and would otherwise pile up.
                 limit = self._shared.tuning.open_sources
-                if self._waiting and len(self._open) < limit and self._unconsumed < 4 * limit:
+                # Parked files give up their places, but not without end: each keeps its decoder.
+                places = limit + min(len(self._parked), limit) if self._parked else limit
+                # Files shorter than their credits end at once, and would otherwise pile up.
+                if self._waiting and len(self._open) < places and self._unconsumed < 4 * limit:
                     self._unconsumed += 1
                     file = self._waiting.popleft()
                     self._open[file] = None
@@ -106,3 +112,5 @@ class DecodePool:
                 self._ready.append(file)
             else:
                 self._open[file] = now
+                if file.awaits_compiler:
+                    self._parked.add(file)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +21,7 @@ from ..media.bookmark import Bookmark
 from ..media.reader import VideoReader
 from ..media.sources import Source
 from ..media.stamps import Stamp
-from ..pictures import Picture
+from ..pictures import Picture, PictureFormat
 from .blueprint import Blueprint
 from .checkpoint import Checkpoint, Counts
 from .film import Film
@@ -65,6 +67,10 @@ class FileRun(SourceRun):
         self._burst = 0
         self._credits = 0
         self._checkpoint_due = self._lead_seconds = math.inf
+        # Bursts that have been read, each with the compilations that it waits for.
+        self._held: deque[tuple[Passage, list[Future[None]]]] = deque()
+        # Once reading is over: the fault, and whether the end was reached.
+        self._outcome: tuple[str | None, bool] | None = None
 
     def resume(self, checkpoint: Checkpoint, stamp: Stamp) -> None:
         """Call it before the first turn."""
@@ -76,7 +82,13 @@ class FileRun(SourceRun):
         self.resumed_from, self.processed_before = counts.entered + counts.skipped, self.processed
 
     @property
+    def awaits_compiler(self) -> bool:
+        return bool(self._held) and not all(future.done() for future in self._held[0][1])
+
+    @property
     def has_room(self) -> bool:
+        if self._held:
+            return self.settled or not self.awaits_compiler
         held = self.entered - self.consumed + self._left_out - self._left_out_returned
         return held + self._burst <= self._credits or self.settled
 
@@ -101,13 +113,24 @@ class FileRun(SourceRun):
 
     def turn(self) -> bool:
         """Do a short piece of reading, inside `Device.working`. False if the file has ended."""
+        if self._held:
+            self._enter_held()
+        elif not self._outcome:
+            self._outcome = self._read()
+        if self._held or not self._outcome:
+            return True
+        fault, finished = self._outcome
+        self._end(fault, finished=finished)
+        return False
+
+    def _read(self) -> tuple[str | None, bool] | None:
         try:
             if self.settled:
                 raise SourceError("it was removed")
             reader = self._reader or self._open()
             self._caught_up = self._caught_up or reader.catch_up()
             if not self._caught_up or self._read_burst(reader):
-                return True
+                return None
             self._require_unchanged()
             fault, finished = reader.fault(), True
         except (SourceError, CopyForbidden) as error:
@@ -117,8 +140,25 @@ class FileRun(SourceRun):
                 self.decoder = self._reader.decoder
                 self.software_reason = self._reader.software_reason or self._shared.software_reason
         self.close_input()
-        self._end(fault, finished=finished)
-        return False
+        return fault, finished
+
+    def _hold(self, passage: Passage, format: PictureFormat) -> None:
+        """Keep a burst out of the graph until its models are compiled for it."""
+        futures = self._compilations(passage.plan, format)
+        for future in futures:
+            future.add_done_callback(lambda _: self._notify(self, False))
+        self._held.append((passage, futures))
+        self._enter_held()
+
+    def _enter_held(self) -> None:
+        if self.settled:
+            self._held.clear()
+        while self._held and not self.awaits_compiler:
+            passage, futures = self._held.popleft()
+            for future in futures:
+                # A failure stops the run, as that of a batch does.
+                future.result()
+            self._running_flow().enter(passage)
 
     def _open(self) -> VideoReader:
         shared, path, start = self._shared, Path(self.source.location), self._start
@@ -199,7 +239,7 @@ class FileRun(SourceRun):
                 bookmark = reader.bookmark()
             return True
         finally:
-            for _, alike in groupby(read, key=lambda frame: frame[2].format):
+            for format, alike in groupby(read, key=lambda frame: frame[2].format):
                 numbers, times, pictures = map(list, zip(*alike, strict=True))
                 is_last = numbers[-1] == read[-1][0]
                 burst, note = self._new_burst(plan, numbers, times, pictures), None
@@ -208,7 +248,10 @@ class FileRun(SourceRun):
                     counts = Counts(self.entered, self.skipped, still=self.still)
                     note = bookmark, counts, [g.to_data() for g in plan.selection.gates.values()]
                 passage = Passage(burst, plan, time.monotonic(), note, barrier=bool(note))
-                self._running_flow().enter(passage)
+                if self._compiles:
+                    self._hold(passage, format)
+                else:
+                    self._running_flow().enter(passage)
 
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
         delivery.note = passage.burst.left_out
@@ -248,6 +291,10 @@ class FileRun(SourceRun):
         if self._reader:
             self._reader.close()
             self._reader = None
+
+    def release(self) -> None:
+        super().release()
+        self._held.clear()
 
     def report(self) -> dict[str, Any]:
         return super().report() | {"resumed_from": self.resumed_from}

@@ -122,6 +122,13 @@ class LiveRun(SourceRun):
             frames.clear()
         frames.extend(fresh)
         is_ready = frames and self._is_prepared(plan, frames[-1].picture.format)
+        if is_ready and self._compiles:
+            # Frames from before a change of size may still lack their program.
+            while len(frames) > 1 and any(
+                self._compilations(plan, format) for format in {f.picture.format for f in frames}
+            ):
+                frames.popleft()
+                self.turned_away += 1
         while admission := door.admit(self._place, len(frames) if is_ready else 0):
             count = admission.frames
             # Under lasting overload the older frames would only add delay.

@@ -20,7 +20,7 @@ from ..media.sources import Source
 from ..models.renderer import Renderer
 from ..outputs.crops import save_crops
 from ..outputs.publishing import Publisher
-from ..pictures import HostPicture, Picture, UntaggedMatrix
+from ..pictures import HostPicture, Picture, PictureFormat, UntaggedMatrix
 from ..results import Records
 from .blueprint import Blueprint
 from .burst import Burst
@@ -42,6 +42,10 @@ def failed_report(message: str) -> dict[str, Any]:
     counts = "frames processed skipped dropped failed crops_skipped at_max_objects still"
     outcome = {"status": "failed", "message": message, "finished": False}
     return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
+
+
+def _compiles_each_shape(blueprint: Blueprint) -> bool:
+    return any(model.engine.compiles_each_shape for model in blueprint.models.values())
 
 
 @dataclass(slots=True, eq=False)
@@ -122,6 +126,8 @@ class SourceRun(ABC):
         self.inference_seconds = 0.0
         self.output_seconds = self.video_seconds = 0.0
         self._shared = shared
+        # True once any of its graphs has such an engine. Other sources never ask `_compilations`.
+        self._compiles = _compiles_each_shape(blueprint)
         self._errors = 0
         self._has_lost_a_crop = False
         # The totals of zones and lines are those after the last record that was consumed.
@@ -161,6 +167,7 @@ class SourceRun(ABC):
         """For the frames still to be read. Safe from any thread."""
         with self._planning:
             if self.blueprint:
+                self._compiles |= _compiles_each_shape(blueprint)
                 self._plan = self._plan and Plan(blueprint, self._plan)
                 self.blueprint = blueprint
 
@@ -171,6 +178,11 @@ class SourceRun(ABC):
             assert self.blueprint
             plan = self._plan = Plan(self.blueprint)
         return plan
+
+    def _compilations(self, plan: Plan, format: PictureFormat) -> list[Future[None]]:
+        """Start those that such frames need, for which no worker must be left to wait."""
+        sizes = plan.input_sizes(format)
+        return self._shared.prepare([pair for pair in sizes if pair[0].engine.compiles_each_shape])
 
     def _on_device(self, picture: Picture, software_reason: str | None) -> Picture:
         if not isinstance(picture, HostPicture):

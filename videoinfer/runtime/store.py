@@ -24,6 +24,9 @@ from ..models.settings import ModelSpec, sidecar_paths
 from .tuning import Tuning
 from .workers import WorkerPool
 
+# Several, so that a program which is in the cache need not wait for one that is not.
+_COMPILING_THREADS = 4
+
 
 @dataclass
 class _Usage:
@@ -51,6 +54,10 @@ class ModelStore:
         self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
         self._preparer = ThreadPoolExecutor(1, "videoinfer-preparer")
+        self._compilers = ThreadPoolExecutor(_COMPILING_THREADS, "videoinfer-compiler")
+        self._asking = threading.Lock()
+        self._compiling: dict[tuple[LoadedModel, tuple[int, int]], Future[None]] = {}
+        self._closing = threading.Event()
         self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
 
     def load(self, specs: Iterable[ModelSpec]) -> dict[ModelSpec, LoadedModel]:
@@ -80,11 +87,25 @@ class ModelStore:
         futures = []
         for model, size in wanted:
             streams = self.pools[model.device.name].streams
-            if isinstance(model.device, GpuDevice) and not all(
-                model.is_prepared(stream, size) for stream in streams
-            ):
+            if all(model.is_prepared(stream, size) for stream in streams):
+                continue
+            if model.engine.compiles_each_shape:
+                futures.append(self._compile(model, size, streams))
+            elif isinstance(model.device, GpuDevice):
                 futures.append(self._preparer.submit(_prepare, model, size, streams))
         return futures
+
+    def _compile(
+        self, model: LoadedModel, size: tuple[int, int], streams: list[Stream]
+    ) -> Future[None]:
+        """Sources of one shape share a future, so that they take one thread between them."""
+        key = model, size
+        with self._asking:
+            if not (future := self._compiling.get(key)):
+                future = self._compilers.submit(_prepare, model, size, streams)
+                self._compiling[key] = future
+                future.add_done_callback(lambda _: self._compiling.pop(key))
+        return future
 
     def warm_up(self, models: Iterable[LoadedModel]) -> None:
         """Give GPU models a first batch, which compiles kernels while no live frame is waiting."""
@@ -109,7 +130,7 @@ class ModelStore:
         at_home = pool.device is self.device
         threads = (self._tuning if at_home else Tuning.for_device(pool.device)).engine_threads
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
-        return load_model(spec, pool.device, pool.streams, engine, threads)
+        return load_model(spec, pool.device, pool.streams, engine, threads, self._closing)
 
     def _tally(
         self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float
@@ -136,14 +157,20 @@ class ModelStore:
         return report
 
     def close(self, *, discard: bool) -> None:
+        if discard:
+            # First, since a load may be compiling too.
+            self._closing.set()
         with self._loading:
             self._closed = True
+        self._compilers.shutdown(cancel_futures=True)
         self._preparer.shutdown(cancel_futures=True)
         for pool in self.pools.values():
             pool.close(discard=discard)
 
 
 def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -> None:
+    with errors_naming(model.file):
+        model.compile(size)
     for stream in streams:
         with stream.lock, model.device.working(), errors_naming(model.file):
             model.prepare(stream, size)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from onnx import helper, numpy_helper
 from ...cache import cached_file
 from ...devices.base import Shape
 from ...devices.gpu import GpuDevice
-from ...errors import ModelError
+from ...errors import ModelError, SettingsError
 from ..network import Network
 from .library import library
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Compiling times its choices of kernel, which another beside it would upset.
 _compiling = threading.Lock()
+_POLL_SECONDS = 0.1
 
 
 def with_flat_outputs(network: Network) -> Network:
@@ -43,7 +45,9 @@ def with_flat_outputs(network: Network) -> Network:
     return Network(model, network.name)
 
 
-def cached_program(network: Network, shape: Shape, device: GpuDevice) -> Path:
+def cached_program(
+    network: Network, shape: Shape, device: GpuDevice, closing: threading.Event
+) -> Path:
     """The program for exactly this graph and input shape, compiled if the cache lacks it."""
     migraphx = library()
     version = migraphx.__version__
@@ -55,12 +59,27 @@ def cached_program(network: Network, shape: Shape, device: GpuDevice) -> Path:
         sorted(item for item in os.environ.items() if item[0].startswith("MIGRAPHX_")),
         device.architecture,
     )
-    with _compiling:
-        build = functools.partial(_compile, network, shape, device.index)
-        return cached_file("migraphx", f"{network.name}.mxr", key, build)
+    name = f"{network.name}.mxr"
+
+    def compile_in_turn() -> bytes:
+        while not _compiling.acquire(timeout=_POLL_SECONDS):
+            _require_wanted(closing)
+        try:
+            # Through the cache again: whoever had the turn before may have made this very program.
+            build = functools.partial(_compile, network, shape, device.index, closing)
+            return cached_file("migraphx", name, key, build).read_bytes()
+        finally:
+            _compiling.release()
+
+    return cached_file("migraphx", name, key, compile_in_turn)
 
 
-def _compile(network: Network, shape: Shape, gpu_index: int) -> bytes:
+def _require_wanted(closing: threading.Event) -> None:
+    if closing.is_set():
+        raise SettingsError("the pipeline was closed while MIGraphX was compiling")
+
+
+def _compile(network: Network, shape: Shape, gpu_index: int, closing: threading.Event) -> bytes:
     """In another process, since the binding would hold the GIL throughout, and can crash."""
     log.info(
         "Compiling %s with MIGraphX for an input of %s. This is done once, and can take minutes.",
@@ -73,23 +92,35 @@ def _compile(network: Network, shape: Shape, gpu_index: int) -> bytes:
         source, target = Path(folder, "network.onnx"), Path(folder, "program.mxr")
         source.write_bytes(network.model.SerializeToString())
         arguments = library_folder, source, json.dumps({network.input.name: shape}), target
-        outcome = subprocess.run(
+        with subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("compiler.py"), *arguments],
             env=os.environ | {"HIP_VISIBLE_DEVICES": _visible_name(gpu_index)},
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-        )
-        log.debug("MIGraphX: %s%s", outcome.stdout, outcome.stderr)
-        if outcome.returncode == 0:
+        ) as process:
+            printed, errors = _wait_for(process, closing)
+        log.debug("MIGraphX: %s%s", printed, errors)
+        if process.returncode == 0:
             return target.read_bytes()
-    cause = outcome.stderr.strip().rpartition("\n")[2] or "it gave no reason"
-    if outcome.returncode < 0:
-        cause = f"its compiler crashed ({signal.strsignal(-outcome.returncode)}): {cause}"
+    cause = errors.strip().rpartition("\n")[2] or "it gave no reason"
+    if process.returncode < 0:
+        cause = f"its compiler crashed ({signal.strsignal(-process.returncode)}): {cause}"
     raise ModelError(
         f"MIGraphX cannot compile it: {cause.rstrip('.')}. Try precision fp32, or the torch engine."
     )
+
+
+def _wait_for(process: subprocess.Popen[str], closing: threading.Event) -> tuple[str, str]:
+    try:
+        while True:
+            _require_wanted(closing)
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=_POLL_SECONDS)
+    finally:
+        process.kill()
 
 
 def _visible_name(index: int) -> str:

@@ -37,6 +37,7 @@ class MigraphxEngine(Engine):
     """For an ONNX file, which is compiled for each input size when a source first needs it."""
 
     name = "migraphx"
+    compiles_each_shape = True
 
     def __init__(self, network: Network, options: EngineOptions, device: GpuDevice) -> None:
         # Not quantize_fp16, which halves box decoding too, where fp16 steps by half a pixel. Its
@@ -47,10 +48,14 @@ class MigraphxEngine(Engine):
         self.input_dtype = rewritten.input.dtype
         self.batch_sizes = [rows]
 
-        def make(shape: Shape) -> tuple[Program, list[TensorSpec]]:
+        def build(shape: Shape) -> tuple[Path, list[TensorSpec]]:
             # A program keeps neither the outputs' names nor, once they are flat, their shapes.
             specs = OnnxRuntimeEngine(network, options).output_specs(shape)
-            program = _loaded(cached_program(rewritten, (rows, *shape), device), device)
+            return cached_program(rewritten, (rows, *shape), device, options.closing), specs
+
+        def load(shape: Shape) -> tuple[Program, list[TensorSpec]]:
+            path, specs = self._files.get(shape)
+            program = _loaded(path, device)
             found = [(result.elements(), dtype_of(result)) for result in program.results]
             if found != [(rows * math.prod(spec.shape), spec.dtype) for spec in specs]:
                 raise ModelError(
@@ -58,8 +63,12 @@ class MigraphxEngine(Engine):
                 )
             return program, specs
 
-        self._programs = OncePerShape(make)
-        self._programs.get(options.usual)
+        # Apart, so that no thread waits at the device's gate with a lock that one inside wants.
+        self._files: OncePerShape[tuple[Path, list[TensorSpec]]] = OncePerShape(build)
+        self._programs = OncePerShape(load)
+
+    def compile(self, shape: Shape) -> None:
+        self._files.get(shape)
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
         return self._programs.get(shape)[1]

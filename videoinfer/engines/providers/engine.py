@@ -6,6 +6,8 @@ it would otherwise keep on the CPU.
 
 from __future__ import annotations
 
+import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +20,15 @@ from ..onnxruntime import SessionEngine
 from .provider import find_provider
 from .session import provider_session
 
+log = logging.getLogger(__name__)
+
 _PLATFORMS = {"CUDA": "cuda", "Tensorrt": "cuda", "MIGraphX": "hip"}
 
 
 class ProviderEngine(SessionEngine):
     # Providers choose their own, and do not tell.
     precision = None
+    compiles_each_shape = True
 
     def __init__(
         self, choice: Choice, network: Network, options: EngineOptions, device: Device
@@ -31,7 +36,9 @@ class ProviderEngine(SessionEngine):
         rows = network.input.batch or options.batch_size
         super().__init__(network, [rows])
         provider = find_provider(choice)
+        self._gpu: GpuDevice | None = None
         if isinstance(device, GpuDevice) and _PLATFORMS.get(provider.name) == device.platform:
+            self._gpu = device
             provider = replace(
                 provider, options={"device_id": str(device.index)} | provider.options
             )
@@ -44,6 +51,13 @@ class ProviderEngine(SessionEngine):
             self.name += ",allow_cpu_nodes=true"
 
         def open_session(shape: Shape) -> Any:
+            if shape != options.usual:
+                log.info(
+                    "Compiling %s with %s for an input of %s. Results may pause meanwhile.",
+                    network.name,
+                    provider.name,
+                    [rows, *shape],
+                )
             given = dict(provider.options)
             if None in (network.input.batch, network.input.height, network.input.width):
                 # Vitis AI would find the program for another shape under the same key.
@@ -57,7 +71,11 @@ class ProviderEngine(SessionEngine):
             )
 
         self._sessions = OncePerShape(open_session)
-        self._sessions.get(options.usual)
+
+    def compile(self, shape: Shape) -> None:
+        # A provider on our own GPU uses it meanwhile, which would abort a recording.
+        with self._gpu.working() if self._gpu else nullcontext():
+            self._sessions.get(shape)
 
     def _session_for(self, shape: Shape) -> Any:
         return self._sessions.get(shape)

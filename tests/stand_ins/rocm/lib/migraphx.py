@@ -115,6 +115,8 @@ class program:
             os.kill(os.getpid(), 9)
         if b"has an unknown operator" in self._saved["onnx"]:
             raise RuntimeError("parse_graph:\nUnknown operator: Det")
+        if pipe := os.environ.get("STAND_IN_COMPILER_WAITS_AT"):
+            Path(pipe).read_bytes()
         gpus = os.environ.get("HIP_VISIBLE_DEVICES")
         self._saved |= {"offload_copy": offload_copy, "process": os.getpid(), "gpus": gpus}
 
