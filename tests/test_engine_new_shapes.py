@@ -125,6 +125,14 @@ def test_a_live_source_on_the_cpu_waits_alone(compiler, graph, files):
     assert compiler.threads == ["videoinfer-compiler_0"]
 
 
+def test_a_live_source_that_changes_back_goes_on(compiler, graph, files, patient):
+    with vi.Pipeline(graph, **PROVIDER) as pipeline:
+        pipeline.add_source(files.turning, name="camera", pace="loop")
+        results = take(pipeline, "camera", 5)["camera"]
+        compiler.go.set()
+    assert results[-1].frame >= 8
+
+
 def test_a_failure_to_compile_stops_the_run(compiler, graph, files):
     compiler.error = vi.ModelError("no room on the NPU")
     compiler.go.set()

@@ -23,6 +23,7 @@ from videoinfer.cli import app
 from videoinfer.engines import engine_choices
 from videoinfer.engines.choice import Choice
 from videoinfer.engines.providers import engine, plugins, provider, session
+from videoinfer.engines.sessions import cpu_session
 from videoinfer.models import hub
 
 from .conftest import ROOT, need
@@ -93,6 +94,11 @@ def test_engine_strings(text, expected):
         ("onnxruntime:X,a=1,a=2", "exactly one value"),
         ("onnxruntime:X,a=", "exactly one value"),
         ("onnxruntime:X,allow_cpu_nodes=3", "true or false"),
+        ("onnxruntime:X,cache_dir=/tmp/c,device-type=NPU", "'device-type' is no option"),
+        ("onnxruntime:X,cache_dir=/tmp/c,device_type:NPU", "has no value"),
+        ("onnxruntime:X,device_type=CPU,allow_cpu_nodes", "no value.*allow_cpu_nodes=true"),
+        ("onnxruntime:OpenVINO,device_type=VPU", "is CPU, GPU or NPU.*'VPU'"),
+        ("onnxruntime:OpenVINO,device_type=GPU,CPU", "as in AUTO:GPU,CPU"),
         ("onnxruntime:CPU,a=1", "has no option a"),
     ],
 )
@@ -174,7 +180,7 @@ def test_a_plugin_is_given_the_devices_that_were_named(pretend, monkeypatch):
     assert chosen(",device_type=GPU.1") == [offered[1]]
     assert chosen(",device_type=AUTO:CPU,GPU.1") == [offered[5], offered[4]]
     assert chosen(",device_type=AUTO") == offered[3:]
-    for absent in ("NPU", "AUTO:NPU,CPU", "HETERO:GPU,CPU", "GPU,CPU"):
+    for absent in ("NPU", "AUTO:NPU,CPU", "HETERO:GPU,CPU"):
         with pytest.raises(vi.DeviceError, match=r"only GPU\.0, GPU\.1, CPU"):
             chosen(f",device_type={absent}")
     with pytest.raises(vi.SettingsError, match="go in load_config"):
@@ -195,6 +201,54 @@ def test_only_the_user_gives_a_provider_options(tmp_path, monkeypatch):
             vi.Model(file, device="cpu")
     with pytest.raises(vi.DeviceError, match="no QNN provider"):
         vi.Model(beside, device="cpu")
+    for file in (tmp_path / "inside.onnx", "hf:org/repo/m.onnx"):
+        vi.Model(file, device="cpu", engine="onnxruntime", task="embed").close()
+        vi.Model(vi.model(file, engine="onnxruntime"), device="cpu", task="embed").close()
+
+
+@pytest.mark.parametrize(
+    ("own", "chosen", "used", "warns"),
+    [
+        ("auto", "onnxruntime:Dnnl", "onnxruntime:Dnnl", False),
+        ("onnxruntime", "onnxruntime:Dnnl", "onnxruntime", True),
+        ("onnxruntime:dnnl", "onnxruntime:Dnnl", "onnxruntime:Dnnl", False),
+        ("onnxruntime:Dnnl", "auto", "onnxruntime:Dnnl", False),
+    ],
+)
+def test_a_models_file_does_not_silently_override_the_engine(
+    pretend, monkeypatch, tmp_path, caplog, own, chosen, used, warns
+):
+    pretend(["Dnnl"])
+    monkeypatch.setattr(engine, "provider_session", lambda model, *_, **__: cpu_session(model, 1))
+    path = networks.save(networks.colour_classifier(), tmp_path / "m.onnx")
+    path.with_suffix(".json").write_text(json.dumps({"engine": own}))
+    with vi.Model(path, device="cpu", engine=chosen) as model:
+        assert model.engine == used
+    assert ("overrides the chosen engine" in caplog.text) == warns
+
+
+@on_openvino
+@pytest.mark.parametrize("name", ["cpu", "AUTO"])
+def test_a_device_may_be_named_loosely(backend, colour_model, name):
+    with vi.Model(
+        colour_model, device="cpu", engine=f"{backend['engine']},device_type={name}"
+    ) as model:
+        assert model.engine == f"onnxruntime:OpenVINO,device_type={name.upper()}"
+
+
+@on_openvino
+def test_an_absent_device_gives_one_message(backend, colour_model, capfd):
+    outcome = command(
+        "build",
+        colour_model,
+        "--device",
+        "cpu",
+        "--engine",
+        f"{backend['engine']},device_type=npu.7",
+    )
+    assert outcome.exit_code == 2 and outcome.output.count("\n") == 1
+    assert re.search(r"has no device NPU\.7 here, only .*CPU.*driver", outcome.output)
+    assert capfd.readouterr().err == ""
 
 
 @on_openvino
@@ -256,5 +310,5 @@ def test_a_provider_goes_through_the_check(backend, colour_model, monkeypatch):
         outputs[0][...] = np.nan
 
     monkeypatch.setattr(engine.ProviderEngine, "_run_on_host", spoilt)
-    with pytest.raises(vi.ModelError, match="the onnxruntime:OpenVINO engine disagrees"):
+    with pytest.raises(vi.ModelError, match=r"onnxruntime:OpenVINO engine disagrees.*Try another"):
         vi.Model(colour_model, **backend)

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from ..errors import SettingsError
 
 ENGINES = ("onnxruntime", "tensorrt", "torch", "migraphx")
-# Values may hold commas, as in device_type=AUTO:GPU,CPU.
-_BEFORE_KEY = re.compile(r",\s*(?=[A-Za-z_][\w.]*=)")
+OPENVINO_MODES = ("AUTO", "HETERO", "MULTI")
+# Values may hold commas, as in device_type=AUTO:GPU,CPU or in JSON. Whatever looks meant for an
+# option starts one, so that a mistake in it is not taken for the end of the value before.
+_BEFORE_KEY = re.compile(r"""(?i),\s*(?=[^,="'{}\[\]]+=|allow.cpu.nodes|device.type)""")
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,22 @@ class Choice:
                 "as in onnxruntime:OpenVINO,device_type=NPU"
             )
         options: dict[str, str] = {}
-        for key, _, value in (pair.partition("=") for pair in pairs):
+        for key, equals, value in (pair.partition("=") for pair in pairs):
+            if not equals:
+                raise SettingsError(
+                    f"the option {key!r} of {provider} has no value. Write KEY=VALUE, "
+                    "as in device_type=NPU or allow_cpu_nodes=true"
+                )
+            if not re.fullmatch(r"[A-Za-z_][\w.]*", key):
+                raise SettingsError(
+                    f"{key!r} is no option of {provider}: names are written with underscores "
+                    "as in device_type"
+                )
             if key in options or not value:
                 raise SettingsError(f"the option {key} of {provider} needs exactly one value")
             options[key] = value
+        if provider.lower() == "openvino" and "device_type" in options:
+            options["device_type"] = _openvino_devices(options["device_type"])
         allowed = options.pop("allow_cpu_nodes", "false").lower()
         if allowed not in ("true", "false"):
             raise SettingsError(f"allow_cpu_nodes is true or false, not {allowed!r}")
@@ -57,3 +71,14 @@ class Choice:
         if options:
             raise SettingsError(f"the CPU provider has no option {next(iter(options))}")
         return cls(engine)
+
+
+def _openvino_devices(text: str) -> str:
+    """OpenVINO starts with a name that it does not know, and then declines every node."""
+    name, device = text.upper().replace(" ", ""), r"[CGN]PU(\.\d+)?"
+    if not re.fullmatch(rf"{device}|({'|'.join(OPENVINO_MODES)})(:{device}(,{device})*)?", name):
+        raise SettingsError(
+            f"OpenVINO's device_type is CPU, GPU or NPU, perhaps numbered as in GPU.1, or AUTO, "
+            f"HETERO or MULTI, perhaps with a list as in AUTO:GPU,CPU. It cannot be {text!r}"
+        )
+    return name

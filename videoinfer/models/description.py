@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ..devices.base import Stream
@@ -34,16 +35,20 @@ def errors_naming(file: str) -> Iterator[None]:
         raise ModelError(f"{file}: {error}") from error
 
 
-def gather_settings(spec: ModelSpec, path: Path, metadata: Mapping[str, str]) -> Settings:
+def gather_settings(
+    spec: ModelSpec, path: Path, metadata: Mapping[str, str], engine_choice: str
+) -> Settings:
     beside, inside = sidecar_settings(path), metadata_settings(metadata)
-    # A provider's options name libraries to load and folders to write, so only the user gives them.
-    foreign = [inside, beside] if spec.file.startswith("hf:") else [inside]
-    if any(Choice.parse(given.engine or "auto").options for given in foreign):
-        raise SettingsError(
-            "a provider's options cannot come from a model's metadata or from the hub; "
-            "give them in --engine, the script or vi.model"
-        )
     settings = spec.settings.over(beside).over(inside)
+    # A provider's options name libraries to load and folders to write, so only the user gives them.
+    is_the_users = spec.settings.engine or (beside.engine and not spec.file.startswith("hf:"))
+    if not is_the_users and Choice.parse(settings.engine or "auto").options:
+        if Choice.parse(engine_choice).engine == "auto":
+            raise SettingsError(
+                "a provider's options cannot come from a model's metadata or from the hub; "
+                "choose the engine in --engine, the script or vi.model"
+            )
+        settings = msgspec.structs.replace(settings, engine=None)
     return settings.over(Settings(name=path.stem, task="raw" if spec.custom_head else "detect"))
 
 

@@ -46,8 +46,10 @@ class EngineCheck:
         else:
             fault = self._model.task.disagreement(found, expected, self._model.sizes.usual)
         if fault:
+            # Only an engine that was given fp16 can be asked for fp32: providers choose their own.
+            advice = "precision fp32 or " if engine.precision == "fp16" else ""
             raise ModelError(
                 f"the {engine.name} engine disagrees with ONNX Runtime on a test picture: {fault}. "
-                "Try precision fp32 or another engine. To use it anyway, pass "
+                f"Try {advice}another engine. To use it anyway, pass "
                 "--skip-engine-check or set check_engine to false."
             )

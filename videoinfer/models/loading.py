@@ -54,9 +54,9 @@ class OnnxModel:
     description: Description
 
     @classmethod
-    def open(cls, spec: ModelSpec, path: Path, threads: int) -> OnnxModel:
+    def open(cls, spec: ModelSpec, path: Path, threads: int, engine_choice: str) -> OnnxModel:
         network = Network.load(path)
-        settings = gather_settings(spec, path, network.metadata)
+        settings = gather_settings(spec, path, network.metadata, engine_choice)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         reference = OnnxRuntimeEngine(network, engine_options(network.input, settings, 1, threads))
         file = ModelFile(network.input, network.metadata, network.digest, path)
@@ -88,7 +88,8 @@ def load_model(
         if path.suffix.lower() in BUILT_SUFFIXES:
             model = _load_built(spec, path, device, streams[0], engine_choice)
         else:
-            onnx, closing = OnnxModel.open(spec, path, threads), closing or threading.Event()
+            onnx = OnnxModel.open(spec, path, threads, engine_choice)
+            closing = closing or threading.Event()
             model = _load_onnx(spec, onnx, device, streams, engine_choice, threads, closing)
         if isinstance(model.task, RawTask):
             device.copies.allow("tensors", "its outputs are read on the host")
@@ -102,7 +103,7 @@ def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
             raise DeviceError(
                 "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
             )
-        model = OnnxModel.open(spec, model_path(spec.file), 0)
+        model = OnnxModel.open(spec, model_path(spec.file), 0, "tensorrt")
         options = model.options("tensorrt", on_gpu=True)
         return cached_plan(model.network, options, compute_capability, None)
 
@@ -119,11 +120,11 @@ def _load_built(
     with _fitting(device, path.stat().st_size), stream.lock, device.working():
         if name == "migraphx":
             engine = MxrEngine(path, device)
-            settings = gather_settings(spec, path, {})
+            settings = gather_settings(spec, path, {}, engine_choice)
             file = ModelFile(engine.input, {}, engine.digest, path)
         else:
             plan = Plan(path)
-            settings = gather_settings(spec, path, plan.metadata)
+            settings = gather_settings(spec, path, plan.metadata, engine_choice)
             engine = TensorRtEngine(plan, settings.batch_size or 32)
             file = ModelFile(plan.input, plan.metadata, plan.digest, path)
         return LoadedModel(
@@ -141,6 +142,15 @@ def _load_onnx(
     closing: threading.Event,
 ) -> LoadedModel:
     description, settings = onnx.description, onnx.description.settings
+    if settings.engine and not spec.settings.engine:
+        own, chosen = (Choice.parse(text.lower()) for text in (settings.engine, engine_choice))
+        if chosen.engine != "auto" and own != chosen:
+            log.warning(
+                "%s: its settings file or metadata overrides the chosen engine with %s. "
+                "To prevent that, set engine in the script or vi.model.",
+                spec.file,
+                settings.engine,
+            )
     candidates = engine_candidates(settings.engine or engine_choice, device)
     if candidates == [onnx.reference.name]:
         return LoadedModel(spec.file, description, onnx.reference, device)

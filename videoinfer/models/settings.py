@@ -84,7 +84,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         settings = parse_options(cls, values, origin)
         if settings.engine is not None:
             try:
-                Choice.parse(settings.engine)
+                if Choice.parse(settings.engine).engine == "auto":
+                    # It is no choice, so it must not outrank one.
+                    return msgspec.structs.replace(settings, engine=None)
             except SettingsError as error:
                 raise SettingsError(f"{origin}: {error}") from None
         return settings

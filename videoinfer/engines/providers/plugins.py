@@ -50,12 +50,15 @@ def plugin_devices(name: str, device_type: str | None) -> list[Any]:
     pool = [d for d in offered if d.ep_name.endswith(f".{mode}")] if mode else plain
     chosen = [next((d for d in pool if kind in _kinds(d)), None) for kind in kinds.split(",")]
     if any(device is None for device in chosen) or (len(chosen) > 1 and not mode):
-        present = ", ".join(_kinds(device)[0] for device in plain)
-        raise DeviceError(
-            f"{name} has no device {device_type} here, only {present}. "
-            "Check device_type, and that the device's driver is installed."
-        )
+        raise absent_device(name, device_type, [_kinds(device)[0] for device in plain])
     return chosen
+
+
+def absent_device(name: str, device_type: str, present: list[str]) -> DeviceError:
+    return DeviceError(
+        f"{name} has no device {device_type} here, only {', '.join(present)}. "
+        "Check device_type, and that the device's driver is installed."
+    )
 
 
 def _kinds(device: Any) -> list[str]:

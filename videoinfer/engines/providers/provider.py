@@ -12,8 +12,8 @@ import onnxruntime
 
 from ...errors import DeviceError, SettingsError
 from ...options import unknown
-from ..choice import Choice
-from .plugins import SUFFIX, installed_plugins, plugin_devices
+from ..choice import OPENVINO_MODES, Choice
+from .plugins import SUFFIX, absent_device, installed_plugins, plugin_devices
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,8 @@ def find_provider(choice: Choice) -> Provider:
     if name == "VitisAI":
         _check_vitis_options(options)
     if name in _built_in():
+        if name == "OpenVINO" and "device_type" in options:
+            options["device_type"] = _among_openvino_devices(options["device_type"])
         return Provider(name, options)
 
     if name == "OpenVINO":
@@ -93,6 +95,28 @@ def find_provider(choice: Choice) -> Provider:
         advice = _INSTALL.get(name, "Check that the device's driver is installed.")
         raise DeviceError(f"the {name} plugin finds no hardware that it supports. {advice}")
     return Provider(name, options, devices)
+
+
+def _openvino_devices() -> list[str]:
+    """Those of the built-in provider. Empty if it cannot tell."""
+    ask = getattr(onnxruntime.capi._pybind_state, "get_available_openvino_device_ids", list)
+    return list(ask())
+
+
+def _among_openvino_devices(device_type: str) -> str:
+    """Asked beforehand, since a session only prints that a device is absent."""
+    if not (present := _openvino_devices()):
+        return device_type
+    if device_type in OPENVINO_MODES:
+        # As for the plugin, a mode alone stands for all devices. The first is the preferred one.
+        return f"{device_type}:{','.join(sorted(present, key=lambda name: name == 'CPU'))}"
+    # GPU and GPU.0 are one device, which is listed under either name.
+    names = {*present, *(name.partition(".")[0] for name in present)}
+    if "GPU" in names:
+        names.add("GPU.0")
+    if not names.issuperset(device_type.rpartition(":")[2].split(",")):
+        raise absent_device("OpenVINO", device_type, present)
+    return device_type
 
 
 def _check_vitis_options(options: dict[str, str]) -> None:
