@@ -1,7 +1,8 @@
 """Devices and engines as fixtures, so that one test body runs on all that are present.
 
 VIDEOINFER_REQUIRE_GPU=1 turns the skip of a GPU test into a failure. VIDEOINFER_TEST_DATA names
-the folder of third-party models and footage, by default ../shared.
+the folder of third-party models and footage, by default ../shared. VIDEOINFER_TEST_ENGINE is the
+engine of the backend cpu-given, such as onnxruntime:OpenVINO,device_type=NPU.
 """
 
 import functools
@@ -32,6 +33,7 @@ os.environ["SVT_LOG"] = "0"
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
 BACKENDS = [
+    "cpu-given",
     "cpu-onnxruntime",
     "cpu-openvino",
     "cpu-torch",
@@ -48,14 +50,17 @@ BACKENDS = [
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     kinds = [parameters.get(name, "") for name in ("backend", "each_device", "stream")]
-    if "cuda" in item.fixturenames or any(name.startswith("gpu") for name in kinds):
+    on_hardware = any(name.startswith("gpu") or name == "cpu-given" for name in kinds)
+    if on_hardware or "cuda" in item.fixturenames:
         item.add_marker("gpu")
 
 
 @functools.cache
 def _platform_or_error():
     try:
-        return devices.open_device(next(iter(devices.platforms.platforms_present()), "cuda")).platform
+        return devices.open_device(
+            next(iter(devices.platforms.platforms_present()), "cuda")
+        ).platform
     except DeviceError as error:
         return error
 
@@ -114,6 +119,9 @@ def _backend(name, monkeypatch):
         pytest.skip("it needs an AMD GPU and MIGraphX")
     elif engine == "torch":
         need(find_spec("torch"), "torch is not installed")
+    elif engine == "given":
+        if not (engine := os.environ.get("VIDEOINFER_TEST_ENGINE")):
+            pytest.skip("VIDEOINFER_TEST_ENGINE is not set")
     elif engine == "openvino":
         engine = "onnxruntime:OpenVINO"
         try:

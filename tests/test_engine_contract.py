@@ -1,5 +1,6 @@
 """What every engine must do, on every device that it runs on."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,8 +48,11 @@ def assert_right(model, device, engine, stream, shape, seed=0):
     rows = [session.run(None, {"images": image[None]}) for image in images]
     for output, expected in zip(found, zip(*rows, strict=True), strict=True):
         assert output.dtype == np.float32
-        # The first output is near 1000, where fp16 would be off by up to 0.25.
-        np.testing.assert_allclose(output, np.concatenate(expected), atol=0.005, rtol=0)
+        # The first output is near 1000, where fp16 would be off by up to 0.25. A provider chooses
+        # its own precision, and on an NPU that is fp16 throughout.
+        may_halve = engine.precision is None and "VIDEOINFER_TEST_ENGINE" in os.environ
+        rtol = 2**-10 if may_halve else 0
+        np.testing.assert_allclose(output, np.concatenate(expected), atol=0.005, rtol=rtol)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
