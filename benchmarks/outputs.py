@@ -11,14 +11,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
-import av
 import numpy as np
 
 import videoinfer as vi
 from videoinfer.devices import open_device
+from videoinfer.graph.builder import with_outputs
 from videoinfer.media.encoding.contexts import nvenc_gpu
 from videoinfer.media.encoding.encoder import Encoder, Setup
+from videoinfer.media.encoding.file import VideoFile
 from videoinfer.media.encoding.options import EncodeOptions
 from videoinfer.runtime.steps.counting import CountStep
 from videoinfer.runtime.studio import codec_threads
@@ -29,11 +31,23 @@ from .stages import step_cost
 from .workload import make_folder
 
 
-def encoder_alone(annotated: Path, files: int, device_name: str) -> dict:
+def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np.ndarray]:
+    """What the job's encoder is given. Its own output, decoded, would be easier to encode."""
+    frames, graph = [], with_outputs(vi.Graph.from_lua(script), video=True)
+    with (
+        mock.patch.object(VideoFile, "write", lambda _, nv12, __: frames.append(nv12.copy())),
+        mock.patch.object(VideoFile, "finish"),
+        vi.Pipeline(graph, device=device, engine=engine, out=script.parent) as pipeline,
+    ):
+        pipeline.add_source(video)
+        if len(list(pipeline)) != len(frames):
+            raise RuntimeError(f"only {len(frames)} frames were drawn")
+    return frames
+
+
+def encoder_alone(script: Path, video: Path, files: int, device_name: str, engine: str) -> dict:
     """The job's encoders, as many at once and with its settings, on its frames held in memory."""
-    device = open_device(device_name)
-    with av.open(annotated) as container:
-        frames = [frame.to_ndarray(format="nv12") for frame in container.decode(video=0)]
+    device, frames = open_device(device_name), drawn_frames(script, video, device_name, engine)
     at_once = min(files, Tuning.for_device(device).open_sources)
     setup = Setup((1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(at_once))
 
@@ -101,21 +115,21 @@ def main() -> None:
         def job(videos: Path, *flags: str, **options: object) -> tuple:
             out, total = Path(tempfile.mkdtemp(dir=folder)), len(list(videos.iterdir())) * frames
             flags = "--engine", engine, "--graph", script, *flags
-            return *whole_job(videos, out, flags, total, device, **options), out
+            return whole_job(videos, out, flags, total, device, **options)
 
         # Separate jobs differ by more than counting costs, so blocks take turns within one.
         blocks = [block % 4 in (2, 3) for block in range(1 + 2 * options.pairs)]
         rate_of = partial(alternating, counted=blocks, block_frames=2 * files * frames)
-        figures, _, _ = job(copies(np.repeat(blocks, 2 * files).tolist()), rate_of=rate_of)
-        report("frames/s by whether it counts", figures["rate"])
-
         videos = copies([True] * files)
         paths = sorted(videos.iterdir())
-        report("line and zone", in_new_process(counting_cost, script, paths, device, engine))
+        if options.pairs:
+            figures, _ = job(copies(np.repeat(blocks, 2 * files).tolist()), rate_of=rate_of)
+            report("frames/s by whether it counts", figures["rate"])
+            report("line and zone", in_new_process(counting_cost, script, paths, device, engine))
 
-        figures, summary, out = job(videos, "--video", zero_copy=False)
+        figures, summary = job(videos, "--video", zero_copy=False)
         [video] = summary["sources"][paths[0].name]["videos"]
-        alone = in_new_process(encoder_alone, out / video["target"], files, device)
+        alone = in_new_process(encoder_alone, script, paths[0], files, device, engine)
         report("encoder alone", alone)
         # From the first frame until the last video is whole, as the encoder alone is timed.
         rate = summary["processed_per_second"]

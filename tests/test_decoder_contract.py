@@ -60,6 +60,14 @@ def test_frames_times_and_pixels_are_softwares(rig, name):
         assert found.on_device == {rig.name != "vaapi"}
 
 
+def test_an_odd_width(rig, tmp_path):
+    video = Video("webm", "libvpx-vp9", size=(321, 240), frames=6)
+    path = awkward.write(Case("a.webm", "", [video]), tmp_path)
+    found = read(path, rig)
+    assert found.frames == read(path).frames and found.frames[0][1] == (321, 240)
+    assert found.decoder == rig.name or rig.name != "nvdec"
+
+
 def test_a_crop_at_the_left_and_top(rig, tmp_path):
     video = Video(size=(384, 256), frames=6, encoder_options={"x264-params": "crop-rect=64,8,2,4"})
     path = awkward.write(Case("a.mp4", "", [video]), tmp_path)

@@ -235,7 +235,7 @@ def rocm(monkeypatch, tmp_path):
 def test_what_is_absent_gives_one_message(
     backend, rocm, shapes_model, monkeypatch, device, engine, message
 ):
-    monkeypatch.setattr(engines.runpy, "run_path", lambda _: {"hip": None})
+    monkeypatch.setattr(engines, "has_rocm_torch", lambda: False)
     outcome = build_command(shapes_model, "--device", device, "--engine", engine)
     assert outcome.exit_code == 2 and message in outcome.output and outcome.output.count("\n") == 1
 
@@ -243,7 +243,7 @@ def test_what_is_absent_gives_one_message(
 @emulated
 def test_auto_tries_migraphx_and_then_torch_for_rocm(backend, monkeypatch, tmp_path):
     torch = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
-    monkeypatch.setattr(engines, "find_spec", lambda _: torch)
+    monkeypatch.setattr("videoinfer.devices.platforms.find_spec", lambda _: torch)
     for version, expected in [("7.0", ["migraphx", "torch"]), (None, ["migraphx"])]:
         (tmp_path / "version.py").write_text(f"hip = {version!r}")
         assert engines.engine_candidates("auto", open_device("hip")) == expected

@@ -32,6 +32,7 @@ CLIPS = {
     "h264 10.mp4": Clip(pixel_format="yuv420p10le"),
     "h264 422.mp4": Clip(pixel_format="yuv422p"),
     "odd.webm": Clip(container="webm", codec="libvpx-vp9", size=(321, 241)),
+    "odd width.webm": Clip(container="webm", codec="libvpx-vp9", size=(321, 240)),
     "av1.mkv": Clip(container="matroska", codec="libsvtav1"),
     "wide pixels.mp4": Clip(size=(640, 240), pixel_aspect=2),
     "stream.ts": Clip(container="mpegts", frames=20),
@@ -54,7 +55,7 @@ ON_EVERY_NVDEC = [
     "turned.mp4",
     "full range.mp4",
     "hevc 10.mp4",
-    "odd.webm",
+    "odd width.webm",
     "stream.ts",
 ]
 

@@ -12,9 +12,9 @@ from .test_reading import run_folder
 
 # Every NVDEC that has the codec at all takes these.
 ON_NVDEC = """
-    coded_1088.mp4 width_854.mp4 rotate_90.mp4 odd_size.webm edit_list.mp4 resolution_change.ts
+    coded_1088.mp4 width_854.mp4 rotate_90.mp4 edit_list.mp4 resolution_change.ts
     mid_gop_h264.ts mid_gop_hevc.mkv open_gop.ts open_gop.mpg pyramid.avi depth_change.ts
-    aspect_change_libx264.ts turn_change.ts odd_change.ivf
+    aspect_change_libx264.ts turn_change.ts
 """.split()
 
 

@@ -168,6 +168,7 @@ def test_software_takes_over_from_the_same_frame(name, error):
         ("plain.mp4", {}, "nvdec", ""),
         ("plain.mp4", {"refuses": True}, "software", "NVDEC refused h264 yuv420p 320x240"),
         ("h264_444.mp4", {}, "software", "NVDEC does not decode h264 yuv444p"),
+        ("odd_size.webm", {}, "software", "NVDEC misplaces colour at a height of 241"),
         ("mjpeg.avi", {}, "software", "NVDEC is not used for mjpeg"),
         ("chroma_change.ts", {}, "nvdec+software", "NVDEC does not decode h264 yuv444p"),
     ],

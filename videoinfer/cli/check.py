@@ -51,7 +51,7 @@ def check(
             for node in nodes:
                 if isinstance(node, Infer) and node.model not in models:
                     anywhere = msgspec.structs.replace(
-                        node.model.settings, device=None, engine=None
+                        node.model.settings, device=None, engine="onnxruntime"
                     )
                     spec = replace(node.model, settings=anywhere)
                     models[node.model] = load_model(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import runpy
 from importlib.util import find_spec
-from pathlib import Path
 
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
+from ..devices.platforms import has_rocm_torch
 from ..errors import DeviceError
 from .base import Engine, EngineOptions
 from .choice import ENGINES, Choice
@@ -74,12 +73,7 @@ def _is_installed(name: str, platform: str) -> bool:
         return bool(installed_tensorrt())
     if name == "migraphx":
         return installed_migraphx()
-    spec = find_spec("torch")
-    if not (spec and spec.origin):
-        return False
-    # Importing torch to ask it would take seconds.
-    version_file = str(Path(spec.origin).with_name("version.py"))
-    return platform != "hip" or bool(runpy.run_path(version_file).get("hip"))
+    return has_rocm_torch() if platform == "hip" else bool(find_spec("torch"))
 
 
 def create_engine(name: str, network: Network, options: EngineOptions, device: Device) -> Engine:

@@ -80,6 +80,8 @@ class Appearance:
         sizes = [self.shape.size] if self.shape else []
         for width, height in [*sizes, (self._context.width, self._context.height)]:
             if frame.width - width in (0, width % 2) and frame.height - height in (0, height % 2):
+                if height % 2 and not pool.takes_odd_heights:
+                    raise HardwareFailure(f"{pool.title} misplaces colour at a height of {height}")
                 return width, height
         # A crop at the left or top, which FFmpeg cannot apply on a GPU.
         raise HardwareFailure(f"{pool.title} does not crop {what} as the stream asks")

@@ -33,6 +33,8 @@ class NvdecPool(DecoderPool):
     codecs = frozenset(
         {"av1", "h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "vp8", "vp9"}
     )
+    # FFmpeg looks for their chroma one row too early: it comes out shifted, under a row of junk.
+    takes_odd_heights = False
 
     def __init__(self, gpu_index: int, *, capacity: int) -> None:
         super().__init__(capacity)

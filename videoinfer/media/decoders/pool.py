@@ -96,6 +96,7 @@ class DecoderPool(ABC):
     title: str
     codecs: frozenset[str]
     gives_true_sizes = False
+    takes_odd_heights = True
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
