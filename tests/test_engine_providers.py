@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 
 import videoinfer as vi
 from videoinfer.cli import app
+from videoinfer.engine_choice import Choice
 from videoinfer.engines import engine_choices
-from videoinfer.engines.choice import Choice
 from videoinfer.engines.providers import engine, plugins, provider, session
 from videoinfer.engines.sessions import cpu_session
 from videoinfer.models import hub

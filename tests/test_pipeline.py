@@ -209,6 +209,16 @@ def test_importing_loads_no_heavy_library():
     assert all(getattr(vi, name) for name in vi.__all__)
 
 
+def test_describing_a_graph_loads_no_engine(shapes_model):
+    program = (
+        "import sys, videoinfer as vi; model = vi.model(sys.argv[1], engine='onnxruntime'); "
+        "vi.Graph(lambda stream: stream.infer(model)); "
+        "print({'onnx', 'onnxruntime'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, shapes_model], text=True)
+    assert printed == "set()\n"
+
+
 def test_copies_are_counted(emulated_tensorrt, videos, shapes_model):
     def copies(engine):
         with vi.Pipeline(graph_of(shapes_model), engine=engine) as pipeline:

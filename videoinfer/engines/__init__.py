@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..devices.platforms import has_rocm_torch
+from ..engine_choice import ENGINES, Choice
 from ..errors import DeviceError
 from .base import Engine, EngineOptions
-from .choice import ENGINES, Choice
 from .migraphx.engine import MigraphxEngine
 from .migraphx.library import INSTALL as INSTALL_MIGRAPHX
 from .migraphx.library import installed_migraphx

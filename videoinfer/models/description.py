@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from ..devices.base import Stream
+from ..engine_choice import Choice
 from ..engines.base import Engine, EngineOptions, InputSpec, run_from_host
-from ..engines.choice import Choice
 from ..errors import DeviceError, ModelError, SettingsError
 from .geometry import InputSizes
 from .heads.base import Trial

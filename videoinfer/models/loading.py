@@ -13,9 +13,9 @@ from pathlib import Path
 from ..devices.base import Device, Stream
 from ..devices.cpu import CpuStream
 from ..devices.gpu import GpuDevice
+from ..engine_choice import Choice
 from ..engines import create_engine, engine_candidates
 from ..engines.base import Engine, EngineOptions
-from ..engines.choice import Choice
 from ..engines.migraphx.engine import MxrEngine
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from ..devices import DEVICE_PATTERN
-from ..engines.choice import Choice
+from ..engine_choice import Choice
 from ..errors import SettingsError
 from ..options import parse_options
 from .custom import Head

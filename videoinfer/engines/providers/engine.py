@@ -13,8 +13,8 @@ from typing import Any
 
 from ...devices.base import Device, Shape
 from ...devices.gpu import GpuDevice
+from ...engine_choice import Choice
 from ..base import EngineOptions, OncePerShape
-from ..choice import Choice
 from ..network import Network
 from ..onnxruntime import SessionEngine
 from .provider import find_provider

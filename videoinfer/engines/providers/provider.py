@@ -10,9 +10,9 @@ from typing import Any
 
 import onnxruntime
 
+from ...engine_choice import OPENVINO_MODES, Choice
 from ...errors import DeviceError, SettingsError
 from ...options import unknown
-from ..choice import OPENVINO_MODES, Choice
 from .plugins import SUFFIX, absent_device, installed_plugins, plugin_devices
 
 log = logging.getLogger(__name__)

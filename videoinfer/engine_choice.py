@@ -1,11 +1,14 @@
-"""The string by which a user chooses an engine."""
+"""The string by which a user chooses an engine.
+
+It is outside `engines`, since importing that loads ONNX Runtime and settings must be quick to read.
+"""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
 
-from ..errors import SettingsError
+from .errors import SettingsError
 
 ENGINES = ("onnxruntime", "tensorrt", "torch", "migraphx")
 OPENVINO_MODES = ("AUTO", "HETERO", "MULTI")
