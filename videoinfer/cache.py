@@ -32,9 +32,14 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def cache_path(kind: str, name: str, key: object) -> Path:
+    """The repr of `key` must cover everything that the content depends on."""
+    return cache_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()[:24] / name
+
+
 def cached_file(kind: str, name: str, key: object, make: Callable[[], bytes]) -> Path:
-    """The file made for `key`, whose repr must cover everything that the content depends on."""
-    path = cache_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()[:24] / name
+    """The file at `cache_path`, made if it is not there."""
+    path = cache_path(kind, name, key)
     if not path.exists():
         content = make()
         try:

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ...cache import cached_file
+from ...cache import cache_path, cached_file
 from ...devices.base import Shape
 from ...devices.gpu import GpuDevice
 from ...errors import ModelError, SettingsError
@@ -60,18 +60,16 @@ def cached_program(
         device.architecture,
     )
     name = f"{network.name}.mxr"
-
-    def compile_in_turn() -> bytes:
-        while not _compiling.acquire(timeout=_POLL_SECONDS):
-            _require_wanted(closing)
-        try:
-            # Through the cache again: whoever had the turn before may have made this very program.
-            build = functools.partial(_compile, network, shape, device.index, closing)
-            return cached_file("migraphx", name, key, build).read_bytes()
-        finally:
-            _compiling.release()
-
-    return cached_file("migraphx", name, key, compile_in_turn)
+    if (path := cache_path("migraphx", name, key)).exists():
+        return path
+    while not _compiling.acquire(timeout=_POLL_SECONDS):
+        _require_wanted(closing)
+    try:
+        # This looks again: whoever had the turn before may have made this very program.
+        build = functools.partial(_compile, network, shape, device.index, closing)
+        return cached_file("migraphx", name, key, build)
+    finally:
+        _compiling.release()
 
 
 def _require_wanted(closing: threading.Event) -> None:
