@@ -89,7 +89,7 @@ class DecodePool:
             while not self._closed:
                 limit = self._shared.tuning.open_sources
                 # Parked files give up their places, but not without end: each keeps its decoder.
-                places = limit + min(len(self._parked), limit) if self._parked else limit
+                places = limit + min(len(self._parked), limit)
                 # Files shorter than their credits end at once, and would otherwise pile up.
                 if self._waiting and len(self._open) < places and self._unconsumed < 4 * limit:
                     self._unconsumed += 1
