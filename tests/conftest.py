@@ -81,12 +81,16 @@ def need(condition, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def emulate_gpus(monkeypatch):
+    need(platform.system() == "Linux" and shutil.which("g++"), "emulation needs Linux and g++")
+    monkeypatch.setattr(devices, "_open_gpu", open_emulated)
+
+
 def _device_name(kind, monkeypatch):
     if kind == "gpu":
         return need_gpu()
     if kind == "emulated":
-        need(platform.system() == "Linux" and shutil.which("g++"), "emulation needs Linux and g++")
-        monkeypatch.setattr(devices, "_open_gpu", open_emulated)
+        emulate_gpus(monkeypatch)
     return "cpu" if kind == "cpu" else "cuda"
 
 

@@ -11,8 +11,9 @@ from videoinfer.errors import CopyForbidden
 from videoinfer.media import vaapi as nodes
 from videoinfer.media.decoders import open_decoders
 
+from .conftest import emulate_gpus
 from .stand_ins import rocpydecode, vaapi
-from .support.decoders import emulate_gpus, read, rig_of, seen
+from .support.decoders import read, rig_of, seen
 from .support.feeds import play, stepping, stopped_clock
 from .support.jobs import command
 from .support.reading import clip, opened

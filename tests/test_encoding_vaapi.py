@@ -14,8 +14,9 @@ from videoinfer.media.encoding.file import VideoFile
 from videoinfer.media.encoding.options import EncodeOptions
 from videoinfer.media.encoding.tuning import Tuning
 
+from .conftest import emulate_gpus
 from .stand_ins import vaapi
-from .support.decoders import emulate_gpus, need_library
+from .support.decoders import need_library
 from .support.encoded import CODECS, check_video, noise, setup, steady, write
 from .support.running import run_graph
 

@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
-from typer.testing import CliRunner
 
 import videoinfer as vi
 from videoinfer import engines
-from videoinfer.cli import app
 from videoinfer.devices import open_device
 from videoinfer.devices.base import CopyCounter
 from videoinfer.engines.base import EngineOptions, run_from_host
@@ -24,15 +22,12 @@ from .conftest import ROOT
 from .stand_ins.emulated_gpu import EmulatedGpu, EmulatedStream
 from .stand_ins.rocm.lib import migraphx as stand_in
 from .support import clips, networks
+from .support.jobs import command
 
 SHAPE = (2, 3, 4, 8)
 OPTIONS = EngineOptions(*[SHAPE[1:]] * 3, SHAPE[0])
 emulated = pytest.mark.parametrize("backend", ["emulated-migraphx"], indirect=True)
 real_too = pytest.mark.parametrize("backend", ["emulated-migraphx", "gpu-migraphx"], indirect=True)
-
-
-def build_command(*arguments):
-    return CliRunner().invoke(app, ["build", *map(str, arguments)])
 
 
 def compiled(model, path, shape=SHAPE, offload_copy=False):
@@ -153,7 +148,7 @@ def test_files_that_cannot_run(backend, tmp_path):
 
 @real_too
 def test_a_run_finds_what_build_made(backend, shapes_model, monkeypatch):
-    outcome = build_command(shapes_model, "--device", "hip")
+    outcome = command("build", shapes_model, "--device", "hip")
     assert outcome.stdout.endswith("ready for migraphx on hip:0\n"), outcome.output
     monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
     vi.Model(shapes_model, **backend).close()
@@ -207,7 +202,7 @@ def test_a_failed_compilation_is_one_error(backend, monkeypatch, tmp_path, fault
     model = networks.colour_classifier()
     model.doc_string = fault
     path = networks.save(model, tmp_path / "m.onnx")
-    outcome = build_command(path, "--device", "hip", "--engine", "migraphx")
+    outcome = command("build", path, "--device", "hip", "--engine", "migraphx")
     assert outcome.exit_code == 2 and message in outcome.output.splitlines()[-1]
     assert "Traceback" not in outcome.output and not (tmp_path / "cache").exists()
 
@@ -236,7 +231,7 @@ def test_what_is_absent_gives_one_message(
     backend, rocm, shapes_model, monkeypatch, device, engine, message
 ):
     monkeypatch.setattr(engines, "has_rocm_torch", lambda: False)
-    outcome = build_command(shapes_model, "--device", device, "--engine", engine)
+    outcome = command("build", shapes_model, "--device", device, "--engine", engine)
     assert outcome.exit_code == 2 and message in outcome.output and outcome.output.count("\n") == 1
 
 

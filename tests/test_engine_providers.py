@@ -16,10 +16,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
-from typer.testing import CliRunner
 
 import videoinfer as vi
-from videoinfer.cli import app
 from videoinfer.engine_choice import Choice
 from videoinfer.engines import engine_choices
 from videoinfer.engines.providers import engine, plugins, provider, session
@@ -28,12 +26,9 @@ from videoinfer.models import hub
 
 from .conftest import ROOT, need
 from .support import networks
+from .support.jobs import command
 
 on_openvino = pytest.mark.parametrize("backend", ["cpu-openvino"], indirect=True)
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 @pytest.fixture

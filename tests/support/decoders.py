@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import shutil
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -14,18 +13,12 @@ from videoinfer.media import vaapi as nodes
 from videoinfer.media.decoders import open_decoders
 from videoinfer.pictures import DevicePicture
 
-from ..conftest import need, need_gpu
+from ..conftest import emulate_gpus, need_gpu
 from ..stand_ins import rocpydecode, vaapi
-from ..stand_ins.emulated_gpu import open_emulated
 from .reading import opened
 
 STAND_INS = ["rocdecode-stand-in", "vaapi-stand-in"]
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("nvdec", "rocdecode", "vaapi")]
-
-
-def emulate_gpus(monkeypatch):
-    need(shutil.which("g++"), "emulation needs g++")
-    monkeypatch.setattr(devices, "_open_gpu", open_emulated)
 
 
 def need_library(name):
