@@ -29,7 +29,7 @@ from .support.folders import (
     write_source,
     write_summary,
 )
-from .support.jobs import command, results
+from .support.jobs import command, results, summary
 
 
 def read(folder):
@@ -150,6 +150,24 @@ def test_a_folder_in_use_is_read_and_left_as_it_is(tmp_path):
     assert totals.statuses == {"done": "partial", "open": "unfinished", "next": "waiting"}
     assert totals.whole.frames == 2
     assert totals.omitted == {"Lines that are unfinished or damaged": 1}
+
+
+def test_a_failure_outlasts_its_summary_until_the_file_is_mended(videos, shapes_model, tmp_path):
+    def run(path):
+        return command("run", path, "--model", shapes_model, "--out", out, "--device", "cpu")
+
+    out, bad, good = tmp_path / "out", tmp_path / "bad.mp4", videos.folder / "a.mp4"
+    bad.write_text("no video")
+    run(bad)
+    reason = summary(out)["sources"]["bad.mp4"]["message"]
+    assert run(good).exit_code == 0
+    assert read(out).statuses == {"a.mp4": "ok", "bad.mp4": "failed"}
+    assert Inventory(out).sources[1].state.message == reason
+
+    shutil.copy(good, bad)
+    assert run(bad).exit_code == 0
+    (out / "summary.json").unlink()
+    assert read(out).statuses == {"a.mp4": "ok", "bad.mp4": "ok"}
 
 
 def test_a_file_that_is_finished_meanwhile_is_counted(tmp_path):

@@ -164,6 +164,10 @@ class FileResults:
         if run.finished and run.consumed:
             file = self._files.get(run.name) or self._open(run.name)
             self._keep(run, file.size, finished=True, checkpoint=None, report=run.report())
+        elif run.status == "failed" and not (entry := self._entries[run.name]).checkpoint:
+            # For `videoinfer report`: this run's summary may come late, never, or be replaced.
+            assert self._keeper
+            self._keeper.keep(replace(entry, report=run.report()))
         if run.name in self._files:
             self._files.pop(run.name).close()
 

@@ -82,7 +82,8 @@ class Keeper:
     def _store(self, entries: dict[str, Entry]) -> None:
         for name, entry in entries.items():
             with_video = bool(entry.checkpoint and entry.checkpoint.video_bytes is not None)
-            self._folder.make_durable(name, with_video=with_video)
+            if entry.checkpoint or entry.finished:
+                self._folder.make_durable(name, with_video=with_video)
         self._ledger.store(entries.values())
         for name, entry in entries.items():
             if entry.finished:

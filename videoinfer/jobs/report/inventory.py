@@ -132,7 +132,8 @@ class Inventory:
             for name, entry in _entries_of_copy(path).items():
                 source = self._source(name, is_live=False)
                 source.entry = msgspec.structs.replace(entry, checkpoint=None, report={})
-                if entry.finished and not source.state:
+                has_ended = entry.finished or entry.report.get("status") == "failed"
+                if has_ended and not source.state:
                     source.state = msgspec.convert(entry.report, SourceState)
         except (OSError, ValueError):
             self.omissions.add("Ledgers that cannot be read, for paths and statuses", path.name)
