@@ -141,6 +141,14 @@ def test_hostile_text_stays_text(tmp_path, show):
     assert (folder / "report.html").stat().st_size < 40_000
 
 
+def test_a_zone_without_a_tracker_claims_no_entries(tmp_path, show):
+    write_source(tmp_path, "a", [thing(zones=["lawn"])] * 3)
+    page = show(tmp_path)
+    [[name, entered, left, most, *_]] = table(page, "#zones")
+    assert (name, entered, left, most) == ("lawn", "\N{EN DASH}", "\N{EN DASH}", "3")
+    assert "Zone lawn: at most 3 at once" in page.inner_text("#cards")
+
+
 def test_the_policy_would_stop_a_script(tmp_path, show):
     write_source(tmp_path, "a", [])
     page, report = show(tmp_path), tmp_path / "report.html"

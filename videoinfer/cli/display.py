@@ -41,6 +41,13 @@ def progress_bar(progress: Callable[[], tuple[float | None, int]]) -> Iterator[N
         yield
 
 
+def _visits(zone: Counter[str]) -> str:
+    """Without a tracker, objects are inside and yet no entry is counted."""
+    if zone["most"] and not zone["entered"]:
+        return "entries need a tracker"
+    return f"{zone['entered']:,} entered"
+
+
 def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
     """Lines and zones of one name are summed over the sources."""
     totals = defaultdict[tuple[str, str], Counter[str]](Counter)
@@ -51,7 +58,7 @@ def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
     lines = [
         f"line {name}: {n['in']:,} in, {n['out']:,} out"
         if kind == "line"
-        else f"zone {name}: {n['entered']:,} entered, {n['occupancy']:,} inside at the end"
+        else f"zone {name}: {_visits(n)}, {n['occupancy']:,} inside at the end"
         for (kind, name), n in islice(totals.items(), _MOST_ROWS)
     ]
     if still := sum(source.get("still", 0) for source in sources):

@@ -43,6 +43,11 @@ class Zone:
     longest_seconds: float = 0
     stays: Counter[int] = field(default_factory=Counter)
 
+    @property
+    def is_untracked(self) -> bool:
+        """Objects were in it, but with no tracker to tell when they came and went."""
+        return bool(self.most and not self.entered and not self.left)
+
     def count(self, event: Enter | Leave) -> None:
         if isinstance(event, Enter):
             self.entered += 1
