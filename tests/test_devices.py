@@ -45,6 +45,7 @@ def machine(monkeypatch):
         (NO_ROCM, ["cuda"], "cuda", "Uninstall it, and install videoinfer with its [nvidia]"),
         ("cuda", ["hip"], "hip", "Uninstall it, and install videoinfer with its [amd]"),
         ("cuda", ["cuda"], "hip", "shows no AMD GPU driver"),
+        (ABSENT, [], "hip", 'pip install ".[amd]"'),
         ("hip", ["hip"], "hip", "needs hipcc"),
         (ABSENT, [], "rocm", "not one of auto, cpu, cuda, cuda:N, hip, hip:N"),
     ],

@@ -15,6 +15,7 @@ from ..errors import DeviceError
 
 # The vendor, and our extra for it.
 PLATFORMS = {"cuda": ("NVIDIA", "nvidia"), "hip": ("AMD", "amd")}
+_DRIVERS = {"cuda": "driver 580 or newer", "hip": "ROCm 7.0"}
 
 
 def platforms_present() -> list[str]:
@@ -68,8 +69,9 @@ def _refusal(platform: str, fault: str, action: str) -> DeviceError:
     vendor, extra = PLATFORMS[platform]
     if platform not in platforms_present():
         return DeviceError(
-            f"this machine shows no {vendor} GPU driver, which the device {platform} needs, "
-            f"with videoinfer's [{extra}] extra."
+            f"this machine shows no {vendor} GPU driver, which the device {platform} needs. "
+            f"Install {_DRIVERS[platform]}, then run in videoinfer's folder: "
+            f'pip install ".[{extra}]"'
         )
     return DeviceError(
         f"the device {platform} {fault}. {action} videoinfer with its [{extra}] extra."

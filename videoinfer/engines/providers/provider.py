@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 # These builds are ONNX Runtime itself under another name, so only one can be installed.
 _REPLACE = "pip uninstall -y onnxruntime && pip install"
 _NVIDIA = f'Run: {_REPLACE} "onnxruntime-gpu[cuda,cudnn]"'
+_OPENVINO_BUILD = f"On another x86 CPU: {_REPLACE} onnxruntime-openvino"
 _INSTALL = {
     "OpenVINO": (
         "On Intel hardware, run: pip install onnxruntime-ep-openvino (the [openvino] extra). "
-        f"On another x86 CPU: {_REPLACE} onnxruntime-openvino"
+        + _OPENVINO_BUILD
     ),
     "VitisAI": (
         "It is not on PyPI. Install AMD's Ryzen AI Software (ryzenai.docs.amd.com), then install "
@@ -92,7 +93,9 @@ def find_provider(choice: Choice) -> Provider:
             options.setdefault("load_config", '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}')
     devices = plugin_devices(name, options.pop("device_type", None))
     if not devices:
-        advice = _INSTALL.get(name, "Check that the device's driver is installed.")
+        advice = "Check that the device's driver is installed."
+        if name == "OpenVINO":
+            advice = f"It is for Intel hardware with its driver. {_OPENVINO_BUILD}"
         raise DeviceError(f"the {name} plugin finds no hardware that it supports. {advice}")
     return Provider(name, options, devices)
 
