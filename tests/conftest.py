@@ -126,6 +126,7 @@ def _backend(name, monkeypatch):
     elif engine == "given":
         if not (engine := os.environ.get("VIDEOINFER_TEST_ENGINE")):
             pytest.skip("VIDEOINFER_TEST_ENGINE is not set")
+        [engine] = engine_candidates(engine, devices.open_device("cpu"))
     elif engine == "openvino":
         engine = "onnxruntime:OpenVINO"
         try:
