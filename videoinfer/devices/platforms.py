@@ -47,8 +47,8 @@ def load_cupy(platform: str | None) -> Any:
             raise _refusal(likely, f"needs CuPy ({cause})", "Install") from error
         if likely == "hip":
             raise DeviceError(
-                f"CuPy cannot load ROCm ({cause}). Install ROCm 7.0, with /opt/rocm/lib on "
-                "LD_LIBRARY_PATH."
+                f"CuPy cannot load ROCm ({cause}). Install {_DRIVERS['hip']}, with /opt/rocm/lib "
+                "on LD_LIBRARY_PATH."
             ) from error
         raise _other_build(likely, "hip") from error
     if wanted and module.PLATFORM not in wanted:
