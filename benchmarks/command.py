@@ -2,22 +2,67 @@
 
 import json
 import multiprocessing
+import os
+import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
 import pynvml
 
-from .workload import steady_rate
+from .workload import seconds_at_tenths, steady_rate
 
 
 def gpu_bytes_used() -> int:
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+
+
+def process_tree(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def ram_bytes_used(root: psutil.Process) -> int:
+    """Resident memory summed over the tree, so shared libraries count once for each process."""
+    total = 0
+    for process in process_tree(root):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
+
+
+class LineCounter:
+    """Counts the lines of a folder's results. It reads each byte once, and drops finished files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[str, int] = {}
+        self._finished: set[str] = set()
+        self._lines = 0
+
+    def count(self) -> int:
+        # Listing bare names takes a fraction of the time that making a Path of each would.
+        names = os.listdir(self._folder) if self._folder.exists() else []  # noqa: PTH208
+        for name in set(names) - self._finished:
+            final_name = name.removesuffix(".part")
+            if not final_name.endswith(".jsonl"):
+                continue
+            # It may be finished, and so renamed, at any moment.
+            with suppress(FileNotFoundError), (self._folder / name).open("rb", 0) as file:
+                file.seek(self._offsets.get(final_name, 0))
+                self._lines += file.read().count(b"\n")
+                self._offsets[final_name] = file.tell()
+                if name == final_name:
+                    self._finished.add(name)
+        return self._lines
 
 
 def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True) -> dict:
@@ -25,26 +70,23 @@ def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True
     if on_gpu:
         pynvml.nvmlInit()
         idle = gpu_bytes_used()
-    offsets, lines, samples, gpu_bytes, ram_bytes = {}, 0, [], 0, 0
+    counter, samples, gpu_bytes, ram_bytes = out and LineCounter(out), [], 0, 0
     started = time.perf_counter()
     process = psutil.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        if on_gpu:
-            gpu_bytes = max(gpu_bytes, gpu_bytes_used() - idle)
-        ram_bytes = max(ram_bytes, process.memory_info().rss)
+    for tick in count():
+        # Asked before counting, so that the last count misses nothing.
+        has_ended = process.poll() is not None
+        samples.append((time.perf_counter() - started, counter.count() if counter else 0))
+        if has_ended:
+            break
+        # Finding a tree's members reads about every process of the machine.
+        if tick % 5 == 0:
+            ram_bytes = max(ram_bytes, ram_bytes_used(process))
+            if on_gpu:
+                gpu_bytes = max(gpu_bytes, gpu_bytes_used() - idle)
         time.sleep(0.05)
-        for path in out.glob("*.jsonl*") if out else ():
-            name = path.name.removesuffix(".part")
-            # It may be finished, and so renamed, at any moment.
-            with suppress(FileNotFoundError):
-                if path.stat().st_size > offsets.get(name, 0):
-                    with path.open("rb") as file:
-                        file.seek(offsets.get(name, 0))
-                        lines += file.read().count(b"\n")
-                        offsets[name] = file.tell()
-        samples.append((time.perf_counter() - started, lines))
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
+        raise subprocess.CalledProcessError(process.returncode, shlex.join(process.args))
     return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9}
 
 
@@ -70,6 +112,7 @@ def whole_job(
     figures = seen | {
         "rate": rate_of(samples),
         "first_result_seconds": next(seconds for seconds, lines in samples if lines),
+        "seconds_at_tenths": seconds_at_tenths(samples),
         "total_seconds": samples[-1][0],
         "objects_per_frame": objects / frame_count,
         "images_per_batch": sum(m["images"] for m in models) / sum(m["batches"] for m in models),
@@ -83,10 +126,20 @@ def whole_job(
     return figures, summary
 
 
-def in_new_process(function, *arguments):
-    """So that no measurement inherits another's memory or threads."""
+def in_new_process(function, *arguments, timeout_seconds: float | None = None):
+    """So that no measurement inherits another's memory or threads, or outlives its time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        worker = psutil.Process(pool.submit(os.getpid).result())
+        future = pool.submit(function, *arguments)
+        try:
+            if not wait([future], timeout_seconds).done:
+                raise TimeoutError(f"not done in {timeout_seconds:g} s")
+        finally:
+            if not future.done():
+                for process in process_tree(worker):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        return future.result()
 
 
 def report(name: str, figures: object) -> None:

@@ -54,7 +54,7 @@ def main() -> None:
         if options.peer_processes:
             report(
                 "Ultralytics, frames/s by processes",
-                ultralytics_rates(paths, options.peer_processes),
+                ultralytics_rates("predict", options.model, paths, options.peer_processes),
             )
 
 

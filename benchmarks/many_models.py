@@ -43,6 +43,21 @@ def make_models(originals: Path, folder: Path) -> Path:
     return Path(shutil.copy(Path(__file__).with_suffix(".lua"), folder))
 
 
+def many_models_job(
+    originals: Path, videos: Path, frame_count: int, flags: list[object], device: str = "cuda"
+) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        script = make_models(originals, Path(scratch))
+        flags = ["--graph", script, "--open-sources", STREAMS, *flags]
+        figures, summary = whole_job(videos, Path(scratch, "out"), flags, frame_count, device)
+    models = summary["models"].values()
+    crops = sum(model["images"] for model in models if model["task"] == "classify")
+    return figures | {
+        "distinct_models_run": len({model["fingerprint"] for model in models if model["images"]}),
+        "crops_per_second": figures["rate"] * crops / frame_count,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, help=f"a folder with {', '.join(COPIES)} as ONNX")
@@ -54,15 +69,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         videos, frame_count = Path(scratch, "videos"), STREAMS * options.frames
         make_folder(options.footage, videos, STREAMS, options.frames)
-        script = make_models(options.models, Path(scratch))
-        flags = ["--graph", script, "--engine", options.engine, "--open-sources", STREAMS]
-        figures, summary = whole_job(videos, Path(scratch, "out"), flags, frame_count)
-    models = summary["models"].values()
-    crops = sum(model["images"] for model in models if model["task"] == "classify")
-    figures["distinct_models_run"] = len(
-        {model["fingerprint"] for model in models if model["images"]}
-    )
-    figures["crops_per_second"] = figures["rate"] * crops / frame_count
+        flags = ["--engine", options.engine]
+        figures = many_models_job(options.models, videos, frame_count, flags)
     report("96 streams, 96 models", figures)
 
 

@@ -1,49 +1,60 @@
-"""Ultralytics' `predict` on the same videos, in as many processes as serve it best."""
+"""Ultralytics on the same videos with the same weights, in as many processes as serve it best.
 
-import multiprocessing
+It runs in half precision and batches of 16, with videoinfer's thresholds. It writes no results.
+"""
+
 import os
-import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Literal
+from unittest import mock
+
+import onnx
+
+from .endless import Work, rates_by_processes
+
+CONFIDENCE, NMS_IOU = 0.25, 0.45
+Method = Literal["predict", "track"]
 
 
-def _predict(index: int, video: Path, active, counts) -> None:
+def load_yolov8n(file: Path):
+    """Ultralytics' own network with the ONNX file's weights, so that it finds the same objects."""
     os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+    import torch
     from ultralytics import YOLO
 
-    # Built from its description, without weights. It finds nothing, which spares it the NMS.
     model = YOLO("yolov8n.yaml")
-    while True:
-        for _ in model.predict(video, stream=True, half=True, batch=16, device=0, verbose=False):
-            counts[index] += 1
-            while index >= active.value and counts[index] >= 32:
-                time.sleep(0.05)
+    # An export has its batch norms folded into the convolutions, under their names in PyTorch.
+    network = model.model.eval().fuse(verbose=False).requires_grad_(False)
+    stored = {item.name: item for item in onnx.load(file).graph.initializer}
+    if missing := [name for name in network.state_dict() if name not in stored]:
+        raise ValueError(f"{file} is not Ultralytics' export of YOLOv8n: it lacks {missing[0]}")
+    network.load_state_dict(
+        {
+            name: torch.tensor(onnx.numpy_helper.to_array(stored[name]))
+            for name in network.state_dict()
+        }
+    )
+    return model
+
+
+def _prepare(method: Method, file: Path, paths: list[Path], device: str) -> Work:
+    run = getattr(load_yolov8n(file), method)
+    settings = {"conf": CONFIDENCE, "iou": NMS_IOU, "tracker": "bytetrack.yaml"}
+    settings |= {"quantize": 16, "batch": 16, "device": device, "verbose": False}
+
+    def results(thread: int) -> Iterator[int]:
+        while True:
+            for _ in run(paths[thread % len(paths)], stream=True, **settings):
+                yield 1
+
+    return results
 
 
 def ultralytics_rates(
-    paths: list[Path], process_counts: list[int], seconds: float = 4
+    method: Method, file: Path, paths: list[Path], process_counts: list[int], device: str = "cuda"
 ) -> dict[int, float]:
-    """Frames a second for each number of processes, once all have warmed up."""
-    context = multiprocessing.get_context("spawn")
-    active, counts = context.RawValue("i", 0), context.RawArray("q", max(process_counts))
-    processes = [
-        context.Process(target=_predict, args=(index, paths[index % len(paths)], active, counts))
-        for index in range(len(counts))
-    ]
-    rates = {}
-    try:
-        for process in processes:
-            process.start()
-        while min(counts) < 32:
-            if not all(process.is_alive() for process in processes):
-                raise RuntimeError("an Ultralytics process died")
-            time.sleep(0.2)
-        for count in process_counts:
-            active.value = count
-            time.sleep(1)
-            before, started = sum(counts), time.perf_counter()
-            time.sleep(seconds)
-            rates[count] = (sum(counts) - before) / (time.perf_counter() - started)
-    finally:
-        for process in processes:
-            process.kill()
-    return rates
+    # Ultralytics sets this when imported, which in these processes is too late for NumPy.
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        return rates_by_processes(partial(_prepare, method, file, paths, device), process_counts)

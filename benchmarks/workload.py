@@ -1,6 +1,8 @@
 """The folder of videos that is measured, and what counts as its steady rate."""
 
+import math
 import os
+from collections.abc import Callable
 from fractions import Fraction
 from itertools import cycle, islice
 from pathlib import Path
@@ -8,30 +10,44 @@ from pathlib import Path
 import av
 import numpy as np
 
+ENCODERS = {"h264": ("libx264", {}), "hevc": ("libx265", {"x265-params": "log-level=error"})}
 
-def make_folder(
-    footage: Path, folder: Path, files: int, frames: int, **encoding: str
-) -> list[Path]:
-    """Copies of the footage, looped and scaled to 1080p30 H.264 at 4 Mbit/s with a GOP of 60."""
-    folder.mkdir()
-    paths = [folder / f"{index:03}.mp4" for index in range(files)]
-    with av.open(footage) as source, av.open(paths[0], "w") as out:
+
+def encode(footage: Path, target: Path, frames: int, codec: str = "h264", **encoding: str) -> Path:
+    """The footage, looped and scaled to 1080p30 at 4 Mbit/s with a GOP of 60."""
+    encoder, options = ENCODERS[codec]
+    with av.open(footage) as source, av.open(target, "w") as out:
         scaled = [
             frame.reformat(1920, 1080, "yuv420p")
             for frame in islice(source.decode(video=0), frames)
         ]
         stream = out.add_stream(
-            "libx264", 30, {"preset": "veryfast", "g": "60", "b": "4M"} | encoding
+            encoder, 30, {"preset": "veryfast", "g": "60", "b": "4M"} | options | encoding
         )
-        codec = stream.codec_context
-        codec.width, codec.height, codec.pix_fmt, codec.thread_type = 1920, 1080, "yuv420p", "AUTO"
+        context = stream.codec_context
+        context.width, context.height = 1920, 1080
+        context.pix_fmt, context.thread_type = "yuv420p", "AUTO"
         for index, frame in enumerate(islice(cycle(scaled), frames)):
             frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, 30), 0
             out.mux(stream.encode(frame))
         out.mux(stream.encode())
+    return target
+
+
+def fill_folder(folder: Path, files: int, make: Callable[[Path], object]) -> list[Path]:
+    """A new folder with one video, which `make` writes, under so many names."""
+    folder.mkdir()
+    paths = [folder / f"{index:03}.mp4" for index in range(files)]
+    make(paths[0])
     for path in paths[1:]:
         os.link(paths[0], path)
     return paths
+
+
+def make_folder(
+    footage: Path, folder: Path, files: int, frames: int, **encoding: str
+) -> list[Path]:
+    return fill_folder(folder, files, lambda path: encode(footage, path, frames, **encoding))
 
 
 def repeat(source: Path, target: Path, times: int) -> Path:
@@ -48,8 +64,28 @@ def repeat(source: Path, target: Path, times: int) -> Path:
     return target
 
 
+def _rate_between(
+    samples: list[tuple[float, int]], start_frames: float, end_frames: float
+) -> float:
+    """NaN if both counts were reached within one sample."""
+    seconds, frames = np.transpose(samples)
+    first, last = np.searchsorted(frames, [start_frames, end_frames])
+    if first == last:
+        return math.nan
+    return float((frames[last] - frames[first]) / (seconds[last] - seconds[first]))
+
+
 def steady_rate(samples: list[tuple[float, int]]) -> float:
     """Frames a second between 10% and 90% of the frames, from (seconds, frames so far)."""
+    return _rate_between(samples, 0.1 * samples[-1][1], 0.9 * samples[-1][1])
+
+
+def whole_rate(samples: list[tuple[float, int]]) -> float:
+    """From the first result to the last, for work whose results may come in a few large lumps."""
+    return _rate_between(samples, 1, samples[-1][1])
+
+
+def seconds_at_tenths(samples: list[tuple[float, int]]) -> list[float]:
+    """When each tenth of the frames was done. Even steps show that a rate was a steady one."""
     seconds, frames = np.transpose(samples)
-    first, last = np.searchsorted(frames, [0.1 * frames[-1], 0.9 * frames[-1]])
-    return float((frames[last] - frames[first]) / (seconds[last] - seconds[first]))
+    return seconds[np.searchsorted(frames, np.arange(1, 11) * frames[-1] / 10)].tolist()
