@@ -1,9 +1,12 @@
 """The lock that keeps a GPU quiet while a CUDA graph is recorded."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from videoinfer.devices.gate import Gate
+
+from .support.waiting import wait_for
 
 
 def test_a_recorder_is_alone_and_nobody_deadlocks():
@@ -25,3 +28,24 @@ def test_a_recorder_is_alone_and_nobody_deadlocks():
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
     assert company == [1] * 36
+
+
+def test_a_thread_that_waits_outside_lets_a_recording_and_its_helper_through():
+    gate, order = Gate(), []
+
+    def record():
+        with gate.shared(), gate.exclusive():
+            order.append("recorded")
+
+    def help_out():
+        with gate.shared():
+            order.append("helped")
+
+    with ThreadPoolExecutor(2) as pool, gate.shared():
+        pool.submit(record)
+        wait_for(lambda: gate._writers)
+        helper = pool.submit(help_out)
+        with gate.outside():
+            helper.result(timeout=10)
+        assert gate._inside == {threading.get_ident()}
+    assert order == ["recorded", "helped"]

@@ -175,3 +175,7 @@ class Device(ABC):
     def working(self) -> AbstractContextManager[object]:
         """The context in which a thread may use the device, through any library."""
         return nullcontext()
+
+    def waiting(self) -> AbstractContextManager[object]:
+        """Inside `working`, the context in which a thread may wait for another's work."""
+        return nullcontext()

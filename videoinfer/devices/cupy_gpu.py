@@ -16,7 +16,7 @@ import gc
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import cupy
@@ -99,7 +99,8 @@ class CupyGpu(GpuDevice):
         self.index = index
         self.name = f"{PLATFORM}:{index}"
         try:
-            if index >= (count := runtime.getDeviceCount()):
+            self.gpu_count = count = runtime.getDeviceCount()
+            if index >= count:
                 raise DeviceError(f"{self.name} does not exist: this machine has {count} GPU(s)")
             properties = runtime.getDeviceProperties(index)
         except runtime.CUDARuntimeError as error:
@@ -141,6 +142,9 @@ class CupyGpu(GpuDevice):
                 runtime.free(0)
             _thread.index = self.index
             yield
+
+    def waiting(self) -> AbstractContextManager[object]:
+        return self._gate.outside()
 
     def finish_callers_work(self) -> None:
         with self._gate.shared():

@@ -33,6 +33,17 @@ class Gate:
             self._leave()
 
     @contextmanager
+    def outside(self) -> Iterator[None]:
+        """For waiting on another thread, which a recording may be keeping out."""
+        is_inside = threading.get_ident() in self._inside
+        self._leave()
+        try:
+            yield
+        finally:
+            if is_inside:
+                self._enter()
+
+    @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Wait until no other thread is inside. The caller must be inside `shared`."""
         try:

@@ -110,12 +110,14 @@ class GpuDevice(Device):
     Attributes:
         architecture: NVIDIA's compute capability, as "9.0", or AMD's target, as "gfx1100".
         pci_address: As Linux writes it: "0000:03:00.0".
+        gpu_count: How many of its platform this process can see.
     """
 
     platform: Platform
     index: int
     architecture: str
     pci_address: str
+    gpu_count = 1
 
     def __init__(self, copies: CopyCounter | None = None) -> None:
         super().__init__(copies)

@@ -16,9 +16,9 @@ from ..errors import VideoInferError
 from ..media.sources import Source
 from ..outputs.jsonl import encode_lines
 from ..runtime.blueprint import Blueprint
-from ..runtime.file_run import FileRun
+from ..runtime.file_run import FileRun, unread_report
 from ..runtime.scheduler import Scheduler
-from ..runtime.source import STOPPED, Delivery, failed_report
+from ..runtime.source import STOPPED, Delivery
 from .fingerprint import Fingerprints
 from .folder import LineFile, OutputFolder, size_of
 from .keeper import Keeper
@@ -94,7 +94,7 @@ class FileResults:
         """Results that could not be made again are not removed."""
         message = f"{name}: no such file; its earlier results are left as they are"
         log.warning("%s", message)
-        self._spared[name] = failed_report(message) | {"resumed_from": 0}
+        self._spared[name] = unread_report(message)
 
     def _graph_now(self, entry: Entry, fingerprints: Fingerprints) -> str | None:
         try:

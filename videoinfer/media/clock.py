@@ -39,6 +39,14 @@ class Clock:
             self._origin, self._last = (timestamp, self.seconds), timestamp
         return self.seconds
 
+    def expects(self, timestamp: int | None) -> float:
+        """What `advance` will give, or more if the timestamp turns out to be an outlier."""
+        if timestamp is not None and (origin := self._origin):
+            seconds = origin[1] + (timestamp - origin[0]) * self._tick_seconds
+            if seconds > self.seconds:
+                return seconds
+        return self.seconds + self.frame_seconds
+
     def state(self) -> ClockState:
         return ClockState(self.seconds, self._last, self._origin)
 

@@ -18,11 +18,12 @@ from .decoders.pool import Decoder, DecoderPool
 from .demuxer import Demuxer, Numbered
 from .frames import FrameWrapper
 from .headers import Headers, Shape
-from .timestamps import Timestamps
+from .parts import Cutter, Undecoded
+from .timestamps import MOST_AHEAD, Timestamps
 
-# A frame, its timestamp and wrapper, the keyframe before its own, its own, and how far it is from
-# that. A plain tuple, since there is one for every frame.
-Decoded = tuple[av.VideoFrame, int | None, FrameWrapper, Entry | None, Entry | None, int]
+# A frame or an `Undecoded`, its timestamp and wrapper, the keyframe before its own, its own, and
+# how far it is from that. A plain tuple, since there is one for every frame.
+Decoded = tuple[Any, int | None, FrameWrapper, Entry | None, Entry | None, int]
 
 
 class FramesWithheld(Exception):
@@ -54,15 +55,17 @@ class Decoding:
         context: Decoder,
         hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None,
+        cutter: Cutter | None = None,
     ) -> None:
         self.context = context
+        self._cutter = cutter
         self.appearance = Appearance(context, hardware, untagged)
         self.damaged = False
         self.fed = -1
         self._demuxer, self._hardware = demuxer, hardware
         self._codec = context.codec.canonical_name
         self._headers = Headers(demuxer.stream.codec_context)
-        self._keyframes: deque[_Keyframe] = deque(maxlen=512)
+        self._keyframes: deque[_Keyframe] = deque(maxlen=MOST_AHEAD)
         self._first_keyframe: Any = None
         self._latest_keyframe = -2
         self._header: bytes | None = None
@@ -80,12 +83,16 @@ class Decoding:
         signature: tuple[object, ...] = ()
         wrapper: Any = None
         if entry:
-            self.context.flush_buffers()
+            self._flush()
             self.appearance.turn = entry.turn
         for frame in chain.from_iterable(self._decode(packets, timestamps)):
             number = frame.pts
             if number is None:
                 number = -1
+            if isinstance(frame, Undecoded):
+                offset += 1
+                yield frame, timestamps.take(number, frame), wrapper, previous, entry, offset
+                continue
             if frame.is_corrupt:
                 self.damaged = True
             keyframe = None
@@ -122,14 +129,26 @@ class Decoding:
 
     def take_headers(self, number: int, timestamp: int | None, packet: Any) -> bool:
         """Show the decoder a keyframe for the sake of its headers. False if it has none."""
-        self.context.flush_buffers()
+        self._flush()
+        if self._cutter:
+            self._cutter.notice(packet)
         self._note_keyframe(number, timestamp, packet)
         self._send(packet)
         return any(mark.number == number for mark in self._header_marks)
 
+    def stop(self) -> None:
+        """End the work of any further decoders, and free them."""
+        if self._cutter:
+            self._cutter.reset()
+
+    def _flush(self) -> None:
+        self.stop()
+        self.context.flush_buffers()
+
     def _decode(
         self, packets: Iterable[Numbered], timestamps: Timestamps
-    ) -> Iterator[list[av.VideoFrame]]:
+    ) -> Iterator[Iterable[av.VideoFrame | Undecoded]]:
+        cutter, send = self._cutter, self._send
         for number, timestamp, packet in packets:
             self.fed = number
             if packet.is_keyframe:
@@ -138,8 +157,8 @@ class Decoding:
                 timestamps.put(number, timestamp)
             if packet.is_corrupt:
                 self.damaged = True
-            yield self._send(packet)
-        yield self._send(None)
+            yield cutter.feed(number, timestamp, packet, send) if cutter else send(packet)
+        yield cutter.end(send) if cutter else send(None)
 
     def _send(self, packet: Any) -> list[av.VideoFrame]:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -55,16 +56,19 @@ class Headers:
     def _unit(self, packet: Any, kinds: dict[str, bytes]) -> bytes | None:
         if not (first_bytes := kinds.get(self._codec)):
             return None
+        return next((unit for unit in self.units(packet) if unit[0] in first_bytes), None)
+
+    def units(self, packet: Any) -> Iterator[bytes]:
+        """Those near its start, the last perhaps cut short. None is empty."""
         data = bytes(memoryview(packet)[:_SEARCHED_BYTES])
         if not self._length_bytes:
-            units = data.split(b"\0\0\1")[1:]
-            return next((unit for unit in units if unit and unit[0] in first_bytes), None)
+            yield from filter(None, data.split(b"\0\0\1")[1:])
+            return
         end = 0
         while (start := end + self._length_bytes) < len(data):
             end = start + int.from_bytes(data[end:start])
-            if data[start] in first_bytes:
-                return data[start:end]
-        return None
+            if end > start:
+                yield data[start:end]
 
     def shape(self, keyframe: Any) -> Shape | None:
         """Found by decoding the keyframe alone.

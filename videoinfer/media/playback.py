@@ -13,17 +13,22 @@ import numpy as np
 from ..errors import SourceError
 from ..pictures import UntaggedMatrix
 from .bookmark import Target
-from .decoders.pool import DecoderPool, StreamFormat
+from .decoders.pool import Decoder, DecoderPool, StreamFormat
 from .decoding import Decoded, Decoding
 from .demuxer import Demuxer, Numbered
 from .frames import SIZE_LIMIT, check_size
+from .parts import Cutter, Shortcuts, Undecoded
 
 # How many packets are searched for a first keyframe, and then for a first frame.
 _MOST_OPENING_PACKETS = 10_000
+# A shorter file ends before further decoders have paid for their opening.
+LEAST_FRAMES_TO_SHARE = 1500
 
 
 class Playback:
     """Raises `HardwareFailure`, here or from `frames`, if hardware is offered and will not do.
+
+    Likewise `Irregular`, if a shortcut will not.
 
     Attributes:
         frames: Those after the one from `take_first` or `jump`.
@@ -35,7 +40,9 @@ class Playback:
         threads: int,
         hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None,
+        shortcuts: Shortcuts,
     ) -> None:
+        self._shortcuts = shortcuts
         self.software_reason: str | None = None
         self._hardware, self._untagged = hardware, untagged
         self._borrowed: StreamFormat | None = None
@@ -71,7 +78,8 @@ class Playback:
         software.open()
         # The first frame is always decoded in software: that alone gives the container's display
         # matrix, which a reused hardware decoder knows nothing of.
-        self._decoding = decoding = Decoding(self.demuxer, software, None, self._untagged)
+        cutter = None if self._hardware else self._cutter(software, None)
+        self._decoding = decoding = Decoding(self.demuxer, software, None, self._untagged, cutter)
         # A keyframe can be too damaged to be known for one.
         decoding.damaged = self.demuxer.count > 1 and self.demuxer.index_starts_at_keyframe()
         self.frames = decoding.frames(self._opening(opening))
@@ -104,13 +112,24 @@ class Playback:
     ) -> None:
         software, self._borrowed = self._decoding, wanted
         assert software
-        self._decoding = Decoding(self.demuxer, pool.borrow(wanted), pool, self._untagged)
+        decoder = pool.borrow(wanted)
+        cutter = self._cutter(decoder, (pool, wanted) if pool.has_many_engines else None)
+        self._decoding = Decoding(self.demuxer, decoder, pool, self._untagged, cutter)
         self._decoding.damaged = software.damaged
         self._decoding.appearance.software_turn = software.appearance.turn
         self.frames = self._decoding.frames(chain(opening, self.demuxer.packets))
         self._first = next(self.frames, None)
         if self._first is None or self._first[0].pts != pts:
             raise pool.refusal(wanted)
+
+    def _cutter(
+        self, decoder: Decoder, further: tuple[DecoderPool, StreamFormat] | None
+    ) -> Cutter | None:
+        shortcuts, is_long = self._shortcuts, self.demuxer.expected_frames >= LEAST_FRAMES_TO_SHARE
+        further = further if is_long and shortcuts.device else None
+        if (shortcuts.sampling or further) and Cutter.suits(shortcuts, decoder):
+            return Cutter(shortcuts, self.demuxer, decoder, further)
+        return None
 
     @property
     def hardware_name(self) -> str | None:
@@ -120,9 +139,9 @@ class Playback:
     def damaged(self) -> bool:
         return self._decoding is not None and self._decoding.damaged
 
-    def checksum(self, frame: av.VideoFrame) -> int | None:
+    def checksum(self, frame: av.VideoFrame | Undecoded) -> int | None:
         """Of the first plane without its padding. Hardware may store or round it otherwise."""
-        if self._hardware:
+        if self._hardware or isinstance(frame, Undecoded):
             return None
         plane = frame.planes[0]
         rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
@@ -161,6 +180,8 @@ class Playback:
     def close(self, *, finished: bool = False) -> None:
         # A hardware decoder must be freed now, while the caller has the GPU's context current.
         decoding, self._decoding, self._first, self.frames = self._decoding, None, None, iter(())
+        if decoding:
+            decoding.stop()
         if self._hardware and self._borrowed and decoding:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
             clean = finished and not (decoding.damaged or decoding.appearance.changes)

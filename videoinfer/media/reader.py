@@ -16,9 +16,13 @@ from .clock import Clock
 from .decoders.pool import DecoderPool, HardwareFailure
 from .decoding import Decoded, FramesWithheld
 from .frames import FrameTooLarge
+from .parts import Irregular, Shortcuts, Undecoded
 from .playback import Playback
+from .sampling import Sampling
 
 _CATCH_UP_SECONDS = 0.1
+# After any of these the reader goes on from its bookmark, in a plainer way.
+_SETBACKS = HardwareFailure, FramesWithheld, Irregular
 _DAMAGED = "some of its frames are damaged"
 
 
@@ -45,6 +49,7 @@ class VideoReader:
     Args:
         untagged: The matrix for video that names none. By default it follows the height.
         start: From an earlier reader of the same file. Call `catch_up` before `read`.
+        shortcuts: With its `sampling`, other frames come without their pictures.
 
     Attributes:
         decoder: The pool's name or "software", or both joined by "+" if hardware gave up part way.
@@ -62,7 +67,9 @@ class VideoReader:
         hardware: DecoderPool | None = None,
         untagged: UntaggedMatrix | None = None,
         start: Bookmark | None = None,
+        shortcuts: Shortcuts | None = None,
     ) -> None:
+        self._shortcuts = shortcuts or Shortcuts()
         self.software_reason: str | None = None
         self._path, self._threads = path, codec_threads
         self._hardware, self._untagged = hardware, untagged
@@ -78,7 +85,7 @@ class VideoReader:
         self.expected_frames = demuxer.expected_frames
         self.frame_seconds = demuxer.frame_seconds
         self.frame_bytes = self._playback.frame_bytes
-        self._clock = Clock(demuxer.tick_seconds, demuxer.frame_seconds)
+        self._clock = self._shortcuts.clock = Clock(demuxer.tick_seconds, demuxer.frame_seconds)
         self._count = 0
         self._goal = start
         self._steps = self._travel(start) if start else None
@@ -106,12 +113,14 @@ class VideoReader:
                 pass
             return None if self._ended else self.read(wanted=wanted)
         try:
+            if wanted and self._shortcuts.sampling:
+                wanted = self._is_sampled(current, self._shortcuts.sampling)
             picture = current[2].wrap(current[0]) if wanted else None
             following = next(self._playback.frames)
-        except (HardwareFailure, FramesWithheld) as error:
+        except _SETBACKS as error:
             self._goal = self.bookmark()
             self._began_on = self._began_on or self._playback.hardware_name
-            self._next, self._steps = None, self._travel(self._goal, error)
+            self._next, self._steps = None, self._travel(self._goal, error.with_traceback(None))
             return self.read(wanted=wanted)
         except (StopIteration, FrameTooLarge) as error:
             with self._failing():
@@ -125,6 +134,15 @@ class VideoReader:
         self._next = following
         self._count += 1
         return self._clock.advance(current[1], following[1]), picture
+
+    def _is_sampled(self, decoded: Decoded, sampling: Sampling) -> bool:
+        frame, timestamp, *_, offset = decoded
+        before = self._clock.seconds if self._count else None
+        if not sampling.takes(self._clock.expects(timestamp), before, offset == 0):
+            return False
+        if isinstance(frame, Undecoded):
+            raise Irregular("its clock jumps")
+        return True
 
     def bookmark(self) -> Bookmark:
         """The place before the next frame."""
@@ -151,8 +169,10 @@ class VideoReader:
     def _open(self) -> Playback:
         while True:
             try:
-                playback = Playback(self._path, self._threads, self._hardware, self._untagged)
-            except (HardwareFailure, FramesWithheld) as error:
+                playback = Playback(
+                    self._path, self._threads, self._hardware, self._untagged, self._shortcuts
+                )
+            except _SETBACKS as error:
                 self._avoid(error)
                 continue
             self.software_reason = playback.software_reason or self.software_reason
@@ -163,6 +183,8 @@ class VideoReader:
     def _avoid(self, error: Exception) -> None:
         if isinstance(error, HardwareFailure):
             self._hardware, self.software_reason = None, str(error)
+        elif isinstance(error, Irregular):
+            self._shortcuts.obstacle = str(error)
         else:
             self._threads = 1
 
@@ -172,6 +194,7 @@ class VideoReader:
 
     def _travel(self, goal: Bookmark, setback: Exception | None = None) -> Iterator[None]:
         """Reach the bookmark in short steps, with another decoder after each setback."""
+        self._clock.restore(goal.clock)
         while not goal.ended:
             if setback:
                 self._avoid(setback)
@@ -179,10 +202,9 @@ class VideoReader:
             try:
                 self._next = yield from self._reach(goal)
                 break
-            except (HardwareFailure, FramesWithheld) as error:
+            except _SETBACKS as error:
                 setback = error.with_traceback(None)
         self._count, self._ended, self._fault = goal.frames, goal.ended, goal.fault
-        self._clock.restore(goal.clock)
         self._goal = None
 
     def _reach(self, goal: Bookmark) -> Generator[None, None, Decoded]:

@@ -7,11 +7,20 @@ timestamps are in decoding order and are handed out in turn.
 
 from __future__ import annotations
 
-import av
+from itertools import takewhile
+from typing import Protocol
+
 from av.video.frame import PictureType
 
-# No codec holds a frame back for so many packets, and no decoder for so many, threads included.
-_MOST_REORDERED, _MOST_HELD = 64, 512
+# No codec holds a frame back for so many packets.
+_MOST_REORDERED = 64
+# Nor does a decoder for so many, even where parts of a file are decoded side by side.
+MOST_AHEAD = 6000
+
+
+class Typed(Protocol):
+    @property
+    def pict_type(self) -> int: ...
 
 
 class Timestamps:
@@ -35,10 +44,10 @@ class Timestamps:
     def put(self, number: int, timestamp: int | None) -> None:
         held = self._held
         held[number] = timestamp
-        if len(held) > _MOST_HELD:
+        if len(held) > MOST_AHEAD:
             del held[next(iter(held))]
 
-    def take(self, number: int, frame: av.VideoFrame) -> int | None:
+    def take(self, number: int, frame: Typed) -> int | None:
         """The timestamp for the frame that this packet gave."""
         held = self._held
         timestamp = held.pop(number, None)
@@ -52,12 +61,12 @@ class Timestamps:
         self._last = timestamp
         return timestamp
 
-    def _overtake(self, number: int, timestamp: int | None, frame: av.VideoFrame) -> int | None:
+    def _overtake(self, number: int, timestamp: int | None, frame: Typed) -> int | None:
         """A frame has come out ahead of earlier packets, which are reordered or gave no frame."""
         held, reordered = self._held, frame.pict_type == PictureType.B
         waiting: dict[int, int] = {}
         in_decoding_order = True
-        for earlier, other in [item for item in held.items() if item[0] < number]:
+        for earlier, other in list(takewhile(lambda item: item[0] < number, held.items())):
             shown_later = other is not None and timestamp is not None and other > timestamp
             if number - earlier > _MOST_REORDERED or not (reordered or shown_later):
                 del held[earlier]

@@ -33,7 +33,8 @@ class Accounts:
     def retire(self, run: SourceRun) -> None:
         self._removed.append(run)
         if len(self._removed) > _MOST_REMOVED:
-            self._forgotten_frames += self._removed.popleft().processed
+            forgotten = self._removed.popleft()
+            self._forgotten_frames += forgotten.processed - forgotten.processed_before
 
     def summary(
         self,

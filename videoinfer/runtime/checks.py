@@ -34,6 +34,18 @@ def check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> N
         raise SettingsError(f"{node.origin}: {problem}")
 
 
+def check_sampled(blueprint: Blueprint, steps: Sequence[object]) -> None:
+    """Frames that are chosen by time seldom have the numbers that `every` waits for."""
+    by_track = {step.node for step in steps if isinstance(step, AskCrops) and step.by_track}
+    for index, node in enumerate(blueprint.nodes):
+        by_number = isinstance(node, nodes.Infer | nodes.Frames) and node.options.every > 1
+        if by_number and index not in by_track:
+            raise SettingsError(
+                f"{node.origin}: every chooses frames by their number, so it cannot go with fps "
+                "or keyframes, except on tracked objects"
+            )
+
+
 def outputs_of(
     blueprint: Blueprint, steps: Sequence[object]
 ) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:

@@ -79,7 +79,7 @@ class DecodePool:
             while file := self._next():
                 started = time.monotonic()
                 with self._shared.device.working():
-                    more = file.turn()
+                    more = file.turn(len(self._open) + len(self._waiting))
                 self._put_back(file, more, started)
         except BaseException as error:
             self._shared.deliver(error)

@@ -14,6 +14,7 @@ from ..models.settings import ModelSpec
 from ..outputs.publishing import Publishers
 from ..overlay.shapes import tables
 from .blueprint import Blueprint
+from .checks import check_sampled
 from .plan import Plan
 from .store import ModelStore
 from .studio import Studio
@@ -31,6 +32,8 @@ def draw(
     publishers: Publishers,
     studio: Studio,
     kept: Models,
+    *,
+    sampled: bool,
 ) -> tuple[list[Blueprint], Models]:
     """`kept` models are used even if their files have changed since they were loaded."""
     # Many files with one graph hold it once. A user's callback need not be hashable.
@@ -57,7 +60,10 @@ def draw(
     ]
     maskless: set[str] = set()
     for blueprint in blueprints:
-        if Plan(blueprint).videos:
+        plan = Plan(blueprint)
+        if sampled:
+            check_sampled(blueprint, plan.steps)
+        if plan.videos:
             # The first time, this compiles for seconds, which no frame should wait for.
             tables()
             maskless |= {

@@ -15,9 +15,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..devices.gpu import GpuDevice
 from ..errors import CopyForbidden, SourceError
 from ..graph.rules import UnreadableState, UnsavableState
 from ..media.bookmark import Bookmark
+from ..media.parts import Shortcuts
+from ..media.playback import LEAST_FRAMES_TO_SHARE
 from ..media.reader import VideoReader
 from ..media.sources import Source
 from ..media.stamps import Stamp
@@ -26,7 +29,7 @@ from .blueprint import Blueprint
 from .checkpoint import Checkpoint, Counts
 from .film import Film
 from .flow import Passage
-from .source import Delivery, Shared, SourceRun
+from .source import Delivery, Shared, SourceRun, failed_report
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +39,18 @@ _MOST_FRAMES_A_TURN = 64
 _SAVING_SHARE = 0.01
 # A checkpoint empties a video's encoder and starts another, so with video they are rarer.
 _VIDEO_INTERVALS = 5
+# What the further decoders of all files may hold. They keep up to twice that from the driver.
+_MOST_BYTES_AHEAD, _FREE_SHARE_AHEAD = 8 * 2**30, 1 / 8
+# A file that is alone must keep all of the streams busy by itself.
+_MOST_CREDIT_FACTOR = 4
 
 # Tells the pool that a file may have room again, and whether its last result has been consumed.
 Notify = Callable[["FileRun", bool], None]
+
+
+def unread_report(message: str) -> dict[str, Any]:
+    """What `FileRun.report` has, for a file that is not even tried."""
+    return failed_report(message) | {"resumed_from": 0, "decoders": 0, "sequential_reason": None}
 
 
 class FileRun(SourceRun):
@@ -58,6 +70,7 @@ class FileRun(SourceRun):
         self.resumed_from = 0
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
+        self._shortcuts = Shortcuts(shared.sampling, shared.device)
         self._caught_up = False
         self._relayed = False
         self._expected_frames = 0
@@ -111,8 +124,9 @@ class FileRun(SourceRun):
         frames = max(self._expected_frames, self.entered + self.skipped + 1)
         return (self.consumed + self.skipped) / frames
 
-    def turn(self) -> bool:
+    def turn(self, files_left: int) -> bool:
         """Do a short piece of reading, inside `Device.working`. False if the file has ended."""
+        self._take_decoders(files_left)
         if self._held:
             self._enter_held()
         elif not self._outcome:
@@ -122,6 +136,20 @@ class FileRun(SourceRun):
         fault, finished = self._outcome
         self._end(fault, finished=finished)
         return False
+
+    def _take_decoders(self, files_left: int) -> None:
+        """Its share of those that no other file is left to use."""
+        shortcuts, reader, tuning = self._shortcuts, self._reader, self._shared.tuning
+        device, decoders = self._shared.device, tuning.decoders_for_each(files_left)
+        if decoders == shortcuts.decoders or not (
+            reader and self._caught_up and isinstance(device, GpuDevice)
+        ):
+            return
+        frames_left = self._expected_frames - self.entered - self.skipped
+        if decoders < shortcuts.decoders or frames_left >= LEAST_FRAMES_TO_SHARE / 2:
+            room = min(_MOST_BYTES_AHEAD, device.memory()[0] * _FREE_SHARE_AHEAD) / files_left
+            shortcuts.decoders, shortcuts.ahead_frames = decoders, int(room / reader.frame_bytes)
+            self._credits = tuning.credits(reader.frame_bytes) * min(decoders, _MOST_CREDIT_FACTOR)
 
     def _read(self) -> tuple[str | None, bool] | None:
         try:
@@ -172,6 +200,7 @@ class FileRun(SourceRun):
             hardware=shared.decoders,
             untagged=shared.untagged,
             start=start.bookmark if start else None,
+            shortcuts=self._shortcuts,
         )
         self._frame_seconds = reader.frame_seconds
         if start:
@@ -297,4 +326,10 @@ class FileRun(SourceRun):
         self._held.clear()
 
     def report(self) -> dict[str, Any]:
-        return super().report() | {"resumed_from": self.resumed_from}
+        shortcuts = self._shortcuts
+        was_wanted = shortcuts.sampling or shortcuts.decoders > 1
+        return super().report() | {
+            "resumed_from": self.resumed_from,
+            "decoders": shortcuts.most_decoders if self.decoder else 0,
+            "sequential_reason": shortcuts.obstacle if was_wanted else None,
+        }

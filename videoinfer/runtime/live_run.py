@@ -76,6 +76,7 @@ class LiveRun(SourceRun):
             codec_threads=shared.tuning.codec_threads,
             hardware=shared.decoders,
             untagged=shared.untagged,
+            sampling=shared.sampling,
         )
         self.status = "running"
         pool.adopt(self._feed)

@@ -16,6 +16,7 @@ from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
 from ..media.discovery import claim_names, find_sources, given_sources
 from ..media.locations import Location
 from ..media.names import Names
+from ..media.sampling import Sampling
 from ..media.sources import Pace, Params, Source
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
@@ -40,6 +41,8 @@ class Pipeline:
         engine: "auto", "onnxruntime[:PROVIDER]", "tensorrt", "torch" or "migraphx".
         decoder: "auto", "software", "nvdec", "vaapi[:NODE]" or "rocdecode".
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
+        fps: Process only the first frame in each 1/fps of a second.
+        keyframes: Process only keyframes.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
         untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
         out: The folder for the graph's videos and crops. Files of the same names are replaced.
@@ -54,11 +57,14 @@ class Pipeline:
         engine: str = "auto",
         decoder: str = "auto",
         require_zero_copy: bool = False,
+        fps: float | None = None,
+        keyframes: bool = False,
         open_sources: int | None = None,
         untagged_matrix: UntaggedMatrix | None = None,
         out: str | os.PathLike[str] | None = None,
         images: bool = False,
     ) -> None:
+        sampling = Sampling.of(fps, keyframes)
         opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
         tuning = Tuning.for_device(opened, open_sources)
         self._scheduler = Scheduler(
@@ -68,6 +74,7 @@ class Pipeline:
             tuning,
             decoder=decoder,
             untagged=untagged_matrix,
+            sampling=sampling,
             with_images=images,
             out=None if out is None else Path(out).absolute(),
         )

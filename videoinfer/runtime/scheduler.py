@@ -16,6 +16,7 @@ from ..errors import SettingsError, describe_error
 from ..graph.builder import Graph
 from ..graph.nodes import Infer, InferOptions
 from ..media.decoders import choose_decoders
+from ..media.sampling import Sampling
 from ..media.sources import Source
 from ..media.stamps import Stamp
 from ..models.renderer import Renderer
@@ -55,6 +56,7 @@ class Scheduler:
     Args:
         decoder: As `--decoder`.
         untagged: The colour matrix of video that names none, if not the one that its size suggests.
+        sampling: Which frames the graph sees, if not all.
         checkpoints: Add a checkpoint to a file's deliveries now and then.
         with_params: Put each source's params into its records.
         with_images: Give records their frames.
@@ -77,6 +79,7 @@ class Scheduler:
         *,
         decoder: str = "auto",
         untagged: UntaggedMatrix | None = None,
+        sampling: Sampling | None = None,
         checkpoints: bool = False,
         with_params: bool = False,
         with_images: bool = False,
@@ -124,6 +127,7 @@ class Scheduler:
             self._relay.put,
             self.store.prepare,
             untagged,
+            sampling,
             checkpoints,
             with_params,
             with_images,
@@ -146,7 +150,8 @@ class Scheduler:
     def _draw(
         self, graph: Graph, revision: int, sources: Sequence[Source], kept: Models
     ) -> tuple[list[Blueprint], Models]:
-        return draw(graph, revision, sources, self.store, self.publishers, self.studio, kept)
+        parts = self.store, self.publishers, self.studio
+        return draw(graph, revision, sources, *parts, kept, sampled=bool(self._shared.sampling))
 
     def add(
         self,

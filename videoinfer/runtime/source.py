@@ -16,6 +16,7 @@ from ..devices.base import Device
 from ..errors import OutputError, is_disk_full
 from ..image import Image
 from ..media.decoders import DecoderPool
+from ..media.sampling import Sampling
 from ..media.sources import Source
 from ..models.renderer import Renderer
 from ..outputs.crops import save_crops
@@ -86,6 +87,7 @@ class Shared:
     relay: Callable[[Delivery], None]
     prepare: Callable[[InputSizes], list[Future[None]]]
     untagged: UntaggedMatrix | None
+    sampling: Sampling | None
     checkpoints: bool
     with_params: bool
     with_images: bool

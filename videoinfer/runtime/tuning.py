@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ..devices.base import Device, cpu_count
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
+from ..media.parts.lanes import MOST_LANES
 
 _MOST_OPEN_SOURCES = 1024
 
@@ -37,8 +38,11 @@ class Tuning:
     checkpoint_seconds: float = 2.0
 
     @classmethod
-    def for_device(cls, device: Device, open_sources: int | None = None) -> Tuning:
-        cores = cpu_count()
+    def for_device(
+        cls, device: Device, open_sources: int | None = None, cores: int | None = None
+    ) -> Tuning:
+        """`cores` is this process's share of them, if it does not have them all."""
+        cores = cores or cpu_count()
         if isinstance(device, GpuDevice):
             tuning = cls(
                 decode_threads=16,
@@ -68,6 +72,11 @@ class Tuning:
                 f"open_sources is from 1 to {_MOST_OPEN_SOURCES}, not {open_sources!r}"
             )
         return replace(tuning, open_sources=open_sources)
+
+    @staticmethod
+    def decoders_for_each(files: int) -> int:
+        """When so many are left. A stream uses one NVDEC engine, of up to seven or eight."""
+        return max(1, MOST_LANES // files)
 
     def burst(self, frame_bytes: int) -> int:
         """How many frames travel together, since each hand-over between threads costs the GIL."""

@@ -35,6 +35,7 @@ class NvdecPool(DecoderPool):
     )
     # FFmpeg looks for their chroma one row too early: it comes out shifted, under a row of junk.
     takes_odd_heights = False
+    has_many_engines = True
 
     def __init__(self, gpu_index: int, *, capacity: int) -> None:
         super().__init__(capacity)

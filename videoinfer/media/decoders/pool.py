@@ -90,6 +90,7 @@ class DecoderPool(ABC):
         title: As in messages.
         codecs: Those that are worth trying, by FFmpeg's names.
         gives_true_sizes: Its frames are cropped as the stream asks, and never rounded up.
+        has_many_engines: A stream may use only a part of the hardware, so long files are shared.
     """
 
     name: str
@@ -97,6 +98,7 @@ class DecoderPool(ABC):
     codecs: frozenset[str]
     gives_true_sizes = False
     takes_odd_heights = True
+    has_many_engines = False
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...pictures import UntaggedMatrix
 from ..decoders import DecoderPool
+from ..sampling import Sampling
 from .camera import Camera
 from .decoder import LiveDecoder
 from .lag import Lag
@@ -44,6 +45,7 @@ class Feed:
         codec_threads: int,
         hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None = None,
+        sampling: Sampling | None = None,
         timing: Timing = _DEFAULT_TIMING,
     ) -> None:
         self.ended = False
@@ -52,7 +54,7 @@ class Feed:
         self._late_seconds = timing.late_seconds
         self._lag = Lag(timing)
         self._decoder = LiveDecoder(codec_threads, hardware, untagged)
-        self._sequence = Sequence(self._decoder)
+        self._sequence = Sequence(self._decoder, sampling)
         self._stopped = self._closed = False
         self._alarm = 0.0
         self._not_before = 0.0

@@ -12,6 +12,7 @@ import av
 
 from ...errors import SourceError
 from ...pictures import Picture
+from ..sampling import Sampling
 from ..timestamps import Timestamps
 from .decoder import LiveDecoder
 from .supply import Arrival, Track
@@ -48,12 +49,14 @@ class Sequence:
         fault: Why frames are failing, until one succeeds.
     """
 
-    def __init__(self, decoder: LiveDecoder) -> None:
+    def __init__(self, decoder: LiveDecoder, sampling: Sampling | None) -> None:
         self.frames = self.skipped = self.dropped = self.failed = 0
         self.decoded: deque[av.VideoFrame] = deque()
         self.fault: str | None = None
         self.needs_key = True
         self._decoder = decoder
+        self._sampling = sampling
+        self._sampled_seconds: float | None = None
         self._timeline = Timeline()
         self._track: Track | None = None
         self._next_index = 0
@@ -145,13 +148,19 @@ class Sequence:
         self.frames, self.fault = number + 1, None
         due = self._due
         seconds = self._timeline.advance(self._timestamps.take(index, frame), number, due)
-        if picture is not None:
+        if picture is not None and (not self._sampling or self._is_sampled(seconds, frame)):
             return LiveFrame(number, seconds, due, time.time() - time.monotonic() + due, picture)
         if self._withhold:
             self.dropped += 1
         else:
             self.skipped += 1
         return None
+
+    def _is_sampled(self, seconds: float, frame: av.VideoFrame) -> bool:
+        assert self._sampling
+        if is_taken := self._sampling.takes(seconds, self._sampled_seconds, frame.key_frame):
+            self._sampled_seconds = seconds
+        return is_taken
 
     def finish(self, count: int) -> None:
         """The source had that many frames' packets, and all that are not settled are dropped."""
