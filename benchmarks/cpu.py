@@ -17,6 +17,7 @@ import onnxruntime
 
 from videoinfer.devices import open_device
 from videoinfer.graph.builder import Graph
+from videoinfer.jobs.brief import Brief
 from videoinfer.jobs.job import Job
 from videoinfer.media.discovery import find_sources
 
@@ -52,7 +53,7 @@ def plain_loop(paths: list[Path], model: Path, out: Path) -> None:
 
 def our_job(paths: list[Path], model: Path, out: Path) -> None:
     graph = Graph(lambda stream: stream.infer(model))
-    job = Job(find_sources(paths).sources, graph, out, device=open_device("cpu"))
+    job = Job(find_sources(paths).sources, graph, Brief(lambda: graph, out), open_device("cpu"))
     job.start()
     job.finish()
     job.close()

@@ -25,7 +25,7 @@ from videoinfer.engines.tensorrt import library
 
 from .stand_ins.emulated_gpu import EmulatedStream, open_emulated
 from .stand_ins.rocm.lib import migraphx
-from .support import clips, networks
+from .support import clips, jobs, networks, projects
 
 # SVT-AV1 reads this once, and a test's own clip may be the first that it encodes.
 os.environ["SVT_LOG"] = "0"
@@ -227,3 +227,20 @@ def colour_model(tmp_path_factory):
     return networks.save(
         networks.colour_classifier(), tmp_path_factory.mktemp("model") / "colour.onnx"
     )
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory, shapes_model, colour_model):
+    """Clips, and a script with every kind of state."""
+    return projects.write_project(tmp_path_factory.mktemp("project"), [shapes_model, colour_model])
+
+
+@pytest.fixture(scope="session")
+def unbroken(project, tmp_path_factory):
+    """The project's results from one process that was left in peace."""
+    out = tmp_path_factory.mktemp("unbroken")
+    assert jobs.command(*projects.arguments(project, out)).exit_code == 1
+    lines = jobs.records(out / "a.mp4.jsonl")
+    assert len({item.get("track_id") for line in lines for item in line["objects"]}) > 3
+    assert {"colour", "look", "mean", "ground"} <= lines[-2]["objects"][-1]["attributes"].keys()
+    return out

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from videoinfer.cli import cores
+from videoinfer.jobs import cores
 
 from .support.waiting import wait_for
 

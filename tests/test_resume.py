@@ -16,79 +16,10 @@ from videoinfer.media.reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.tuning import Tuning
 
-from .support import networks
 from .support.clips import Clip
 from .support.jobs import command, records, results, start_command, summary, tuned
+from .support.projects import CLIPS, accounts, arguments
 from .support.waiting import wait_for
-
-# Every kind of state: tracks with looks, carried and voted answers, and both kinds of rule.
-SCRIPT = """
-local shapes = vi.model { file = "shapes.onnx", size = 160 }
-local colour = vi.model { file = "colour.onnx" }
-local look = vi.model { file = "colour.onnx", name = "look", task = "embed" }
-local ground = vi.model { file = "ground.onnx", task = "semantic", names = { "a" }, masks = true }
-
-function graph(stream)
-  local seen, total = {}, 0
-  local found = stream:infer(shapes, { every = 2 }):rule(function(frame)
-    if frame.frame % 30 >= 22 and frame.objects[1] then frame.objects[1]:drop() end
-  end)
-  local tracked = found:infer(look):track { predict = true, lost_seconds = 0.1 }
-  tracked:rule(function(frame) total = total + #frame.objects end)
-  tracked:infer(colour, { every = 7, keep = "vote" })
-  tracked:infer(look, { name = "mean", every = 5, keep = "vote" })
-  tracked:where { label = "patch" }:infer(ground, { every = 50 })
-  tracked:rule(function(frame)
-    if frame.frame == 21 then error("not this one") end
-    for _, object in ipairs(frame.objects) do
-      if object.track_id then seen[object.track_id] = (seen[object.track_id] or 0) + 1 end
-    end
-    for id, age in pairs(seen) do frame:emit("age", { id = id, age = age, total = total }) end
-  end):rule("count")
-end
-"""
-PLUGIN = """
-def count(frame):
-    frame.state["calls"] = frame.state.get("calls", 0) + 1
-    frame.emit("calls", count=frame.state["calls"])
-"""
-CLIPS = {
-    "a.mp4": Clip(frames=150),
-    "gate/b.ts": Clip(frames=110, container="mpegts"),
-    "gate/c.mkv": Clip(frames=9, container="matroska"),
-}
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory, shapes_model, colour_model):
-    folder = tmp_path_factory.mktemp("project")
-    for name, clip in CLIPS.items():
-        clip.write(folder / "in" / name)
-    for model in (shapes_model, colour_model):
-        shutil.copy(model, folder)
-    networks.save(networks.answering([[[[1.0, -1], [-1, 1]]]]), folder / "ground.onnx")
-    (folder / "graph.lua").write_text(SCRIPT)
-    (folder / "plugin.py").write_text(PLUGIN)
-    return folder
-
-
-def arguments(project, out, device="cpu"):
-    graph = ["--graph", project / "graph.lua", "--plugin", project / "plugin.py"]
-    return ["run", project / "in", "--out", out, "--device", device, *graph]
-
-
-def accounts(out):
-    keys = "status message finished frames processed skipped failed crops_skipped".split()
-    return {name: [source[k] for k in keys] for name, source in summary(out)["sources"].items()}
-
-
-@pytest.fixture(scope="module")
-def unbroken(project):
-    assert command(*arguments(project, project / "unbroken")).exit_code == 1
-    lines = records(project / "unbroken/a.mp4.jsonl")
-    assert len({item.get("track_id") for line in lines for item in line["objects"]}) > 3
-    assert {"colour", "look", "mean", "ground"} <= lines[-2]["objects"][-1]["attributes"].keys()
-    return project / "unbroken"
 
 
 def written(out):

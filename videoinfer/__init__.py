@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from .devices.buffer import Buffer
     from .graph.builder import Graph
     from .image import Image
+    from .jobs.run import run
     from .models.custom import Head
     from .models.preprocessor import Preprocessor
     from .models.settings import model
     from .results import Mask, Objects, Result
     from .runtime.model import Model
-    from .runtime.pipeline import Pipeline, run
+    from .runtime.pipeline import Pipeline
 
 __all__ = [
     "Buffer",
@@ -52,7 +53,7 @@ _MODULE_OF = {
     "Result": "results",
     "Tracker": "analytics.tracker",
     "model": "models.settings",
-    "run": "runtime.pipeline",
+    "run": "jobs.run",
 }
 
 

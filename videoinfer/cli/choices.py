@@ -32,6 +32,10 @@ GraphFlag = Annotated[
 ]
 TrackFlag = Annotated[bool, typer.Option("--track", help="Give objects lasting ids.")]
 EveryFlag = Annotated[int, typer.Option(min=1, metavar="N", help="Process every Nth frame.")]
+FpsFlag = Annotated[
+    float | None, typer.Option(metavar="X", help="Process so many frames for each second of video.")
+]
+KeyframesFlag = Annotated[bool, typer.Option("--keyframes", help="Process only keyframes.")]
 ConfidenceFlag = Annotated[
     float | None, typer.Option(metavar="X", help="Keep objects that score above this, from 0 to 1.")
 ]

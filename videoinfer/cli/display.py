@@ -122,6 +122,15 @@ def print_closing_table(
     lines += [
         f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)
     ]
+    reasons = Counter(filter(None, (own.get("sequential_reason") for own in sources.values())))
+    lines += [
+        f"{count:,} decoded whole, by one decoder: {why}" for why, count in reasons.most_common(3)
+    ]
+    if shared := sum(source.get("decoders", 0) > 1 for source in sources.values()):
+        lines.append(f"{shared:,} decoded in parts, side by side")
+    if workers := summary.get("workers"):
+        deaths = f"; {workers['deaths']:,} died" if workers["deaths"] else ""
+        lines.append(f"Workers: {workers['count']:,}{deaths}")
     lines += _outputs(sources.values())
     if summary["processed"]:
         lines.append(

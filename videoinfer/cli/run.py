@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,6 @@ import typer
 from . import choices
 from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
 from .display import print_closing_table, progress_bar
-from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ def run(
     plugin: PluginFlag = None,
     track: choices.TrackFlag = False,
     every: choices.EveryFlag = 1,
+    fps: choices.FpsFlag = None,
+    keyframes: choices.KeyframesFlag = False,
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
     pace: choices.PaceFlag = None,
@@ -41,7 +43,17 @@ def run(
     decoder: DecoderFlag = "auto",
     require_zero_copy: choices.ZeroCopyFlag = False,
     open_sources: Annotated[
-        int | None, typer.Option(metavar="N", help="Files to read at once. Default: 16 on a GPU.")
+        int | None,
+        typer.Option(metavar="N", help="Files a process reads at once. Default: 16 on a GPU."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Processes, replaced if they die. Default: by the hardware."
+        ),
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on `auto`.")
     ] = None,
     skip_engine_check: SkipCheckFlag = False,
     overwrite: Annotated[
@@ -56,13 +68,14 @@ def run(
     """
     with Signals() as signals:
         # Imported here, so that --help and a mistyped flag answer at once.
-        from ..devices import open_device
-        from ..devices.base import CopyCounter
-        from ..jobs.job import Job
-        from ..runtime.tuning import Tuning
+        from ..jobs.brief import Brief
+        from ..jobs.process import allow_many_descriptors
+        from ..jobs.staffing import staffed_job
+        from ..media.sampling import Sampling
 
         with reporting(exit_status=2):
-            chosen = choices.chosen_graph(
+            make_graph = partial(
+                choices.chosen_graph,
                 graph=graph,
                 plugin=plugin,
                 model=model,
@@ -74,29 +87,38 @@ def run(
                 publish=publish,
                 video=video,
             )
-            found = choices.chosen_sources(sources, source_list, out, pace)
-            opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
-            allow_many_descriptors()
-            job = Job(
-                found.sources,
-                chosen,
+            brief = Brief(
+                make_graph,
                 out,
-                device=opened,
                 engine=engine,
                 decoder=decoder,
-                overwrite=overwrite,
-                tuning=Tuning.for_device(opened, open_sources),
+                require_zero_copy=require_zero_copy,
+                open_sources=open_sources,
                 untagged=untagged_matrix,
+                sampling=Sampling.of(fps, keyframes),
                 with_params=write_params,
                 rotate_seconds=rotate_seconds,
                 parquet=parquet,
+            )
+            chosen = make_graph()
+            found = choices.chosen_sources(sources, source_list, out, pace)
+            allow_many_descriptors()
+            job = staffed_job(
+                found.sources,
+                chosen,
+                brief,
+                device=device,
+                workers=workers,
+                ray=ray,
+                has_plugins=bool(plugin),
+                overwrite=overwrite,
                 notes={"passed_over": found.passed_over.summary()},
             )
             job.start()
         signals.call(job.stop)
         again = "run the same command again" + " without --overwrite" * overwrite
         with closing(job), reporting(exit_status=1, advice=f"To go on, {again}."):
-            with at_speed(opened.name), progress_bar(job.progress):
+            with progress_bar(job.progress):
                 job.finish()
             summary = job.summary()
             reports = {name: summary["sources"][name] for name in job.source_names}

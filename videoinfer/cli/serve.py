@@ -15,7 +15,6 @@ import typer
 from ..errors import SettingsError
 from . import choices
 from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
-from .process import allow_many_descriptors, at_speed
 from .stopping import Signals
 
 log = logging.getLogger(__name__)
@@ -47,6 +46,8 @@ def serve(
     plugin: PluginFlag = None,
     track: choices.TrackFlag = False,
     every: choices.EveryFlag = 1,
+    fps: choices.FpsFlag = None,
+    keyframes: choices.KeyframesFlag = False,
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
     pace: Annotated[
@@ -80,7 +81,9 @@ def serve(
             # Imported here, so that --help and a mistyped flag answer at once.
             from ..devices import open_device
             from ..devices.base import CopyCounter
+            from ..jobs.process import allow_many_descriptors, at_speed
             from ..jobs.tables import Tables
+            from ..media.sampling import Sampling
             from ..runtime.scheduler import Scheduler
             from ..runtime.tuning import Tuning
             from ..server.home import Home
@@ -88,7 +91,7 @@ def serve(
             from ..server.service import Service
             from ..server.web import Web, checked_token, listen
 
-            token = checked_token(token)
+            token, sampling = checked_token(token), Sampling.of(fps, keyframes)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
             make_graph = partial(
                 choices.chosen_graph,
@@ -117,6 +120,7 @@ def serve(
                 Tuning.for_device(opened),
                 decoder=decoder,
                 untagged=untagged_matrix,
+                sampling=sampling,
                 with_params=write_params,
                 out=out,
                 rotate_seconds=rotate_seconds,

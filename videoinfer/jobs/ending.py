@@ -20,12 +20,12 @@ STOP_SECONDS = 0.7
 _TABLE_SECONDS = 0.5
 
 
-def finish_tables(folder: OutputFolder, scheduler: Scheduler) -> None:
+def finish_tables(folder: OutputFolder, is_stopped: Callable[[], bool]) -> None:
     deadline = math.inf
 
     def is_too_late() -> bool:
         nonlocal deadline
-        if scheduler.interrupted:
+        if is_stopped():
             deadline = min(deadline, time.monotonic() + _TABLE_SECONDS)
         return time.monotonic() > deadline
 

@@ -10,13 +10,16 @@ import hashlib
 import inspect
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
+from ..errors import VideoInferError
 from ..graph import nodes
-from ..media.sources import Params
+from ..media.sources import Params, Source
 from ..options import as_shown, not_default
 from ..runtime.blueprint import Blueprint
+from ..runtime.scheduler import Scheduler
 
 # These change how fast results come, and the results by rounding at most.
 _SPEED_SETTINGS = (
@@ -29,7 +32,7 @@ class Fingerprints:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = {key: value for key, value in settings.items() if value}
-        self._graphs: dict[Blueprint, str] = {}
+        self._graphs = WeakKeyDictionary[Blueprint, str]()
         self._code: dict[object, str] = {}
 
     def of(self, blueprint: Blueprint, params: Params) -> str:
@@ -40,6 +43,13 @@ class Fingerprints:
         # Rules can read params, and records can hold them. Others' show in the nodes.
         uses_params = blueprint.script_memory or self._settings.get("with_params")
         return _digest([graph, dict(params)]) if uses_params and params else graph
+
+    def if_buildable(self, scheduler: Scheduler, source: Source) -> str | None:
+        try:
+            [blueprint] = scheduler.blueprints([source])
+        except VideoInferError:
+            return None
+        return self.of(blueprint, source.params)
 
     def _node(self, node: nodes.Node, blueprint: Blueprint) -> dict[str, Any]:
         described: dict[str, Any] = {"verb": type(node).__name__.lower(), "input": node.input}

@@ -24,13 +24,20 @@ def size_of(path: Path) -> int | None:
 
 
 class LineFile:
-    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes."""
+    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes.
 
-    def __init__(self, path: Path, keep: int | None = None) -> None:
+    `locking` first waits for a worker that was taken for dead, and still has the file.
+    """
+
+    def __init__(self, path: Path, keep: int | None = None, *, locking: bool = False) -> None:
         self.path = path
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(path, "a")
+            if locking:
+                import fcntl
+
+                fcntl.flock(self._file, fcntl.LOCK_EX)
             self.size = self._file.tell() if keep is None else self._file.truncate(keep)
 
     def append(self, lines: bytes) -> None:

@@ -8,10 +8,10 @@ the ledger never claims more than there is, and what lies beyond is cut off and 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .folder import OutputFolder
-from .ledger import Entry, Ledger
+from .ledger import Entry
 
 # Past this the job waits for the disk. It also bounds the time that a stop takes.
 _MOST_WAITING = 64
@@ -20,25 +20,23 @@ _MOST_WAITING = 64
 class Keeper:
     """
     Args:
+        store: Returns when the entries are in the ledger.
         published: Waits until the brokers have all the results so far. False if they may not.
         on_error: Called once, on its thread; nothing more is stored after that.
-
-    Attributes:
-        unstored: By name, the latest entries that are not on the disk.
     """
 
     def __init__(
         self,
         folder: OutputFolder,
-        ledger: Ledger,
+        store: Callable[[Collection[Entry]], None],
         published: Callable[[], bool],
         on_error: Callable[[], None],
     ) -> None:
         self.error: Exception | None = None
-        self.unstored: dict[str, Entry] = {}
+        self._unstored: dict[str, Entry] = {}
         self._published = published
         self._folder = folder
-        self._ledger = ledger
+        self._enter = store
         self._on_error = on_error
         self._changed = threading.Condition()
         self._waiting: list[Entry] = []
@@ -66,15 +64,15 @@ class Keeper:
         while not is_last:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closing)
-                self.unstored |= {entry.name: entry for entry in self._waiting}
+                self._unstored |= {entry.name: entry for entry in self._waiting}
                 self._waiting, self._at_brokers, is_last = [], True, self._closing
                 self._changed.notify_all()
-            is_ready = self.unstored and not self.error and self._published()
+            is_ready = self._unstored and not self.error and self._published()
             self._at_brokers = False
             if is_ready:
                 try:
-                    self._store(self.unstored)
-                    self.unstored = {}
+                    self._store(self._unstored)
+                    self._unstored = {}
                 except Exception as error:
                     self.error = error
                     self._on_error()
@@ -84,7 +82,7 @@ class Keeper:
             with_video = bool(entry.checkpoint and entry.checkpoint.video_bytes is not None)
             if entry.checkpoint or entry.finished:
                 self._folder.make_durable(name, with_video=with_video)
-        self._ledger.store(entries.values())
+        self._enter(entries.values())
         for name, entry in entries.items():
             if entry.finished:
                 self._folder.mark_finished(name)

@@ -41,6 +41,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     report: dict[str, Any] = {}
     labels: dict[str, int] = {}
 
+    @property
+    def start(self) -> tuple[Checkpoint, Stamp] | None:
+        return (self.checkpoint, self.stamp) if self.checkpoint and self.stamp else None
+
 
 class Ledger:
     """For one thread at a time. The system drops the lock however the process ends."""

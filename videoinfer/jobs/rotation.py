@@ -46,12 +46,6 @@ class LiveResults:
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def tabulate_earlier(self) -> None:
-        """A crash, or a stop in haste, leaves the last files of a run without their tables."""
-        if self._folder.tables:
-            for path in sorted(self._folder.path.rglob("*.????????T??????Z.jsonl")):
-                self._folder.tabulate(path)
-
     def write(self, source: object, records: Records) -> None:
         """`source` tells apart two that had one name. The records must not change afterwards."""
         if not records.frames:
@@ -128,6 +122,13 @@ class LiveResults:
                 path = self._folder.finished_path(f"{records.source}.{stamp}")
                 output.file, output.period = LineFile(path), period
             output.file.append(encode_lines(records))
+
+
+def tabulate_recordings(folder: OutputFolder) -> None:
+    """A crash, or a stop in haste, leaves the last files of a run without their tables."""
+    if folder.tables:
+        for path in sorted(folder.path.rglob("*.????????T??????Z.jsonl")):
+            folder.tabulate(path)
 
 
 def _start(records: Records) -> float:

@@ -13,7 +13,7 @@ from ..outputs.publishing import Publisher
 from .batching import Batcher
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Blueprint:
     """
     Attributes:

@@ -1,25 +1,23 @@
-"""`Pipeline` and `run`: sources in, results out."""
+"""`Pipeline`: sources in, results out."""
 
 from __future__ import annotations
 
 import atexit
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from ..devices import open_device
 from ..devices.base import CopyCounter
-from ..errors import SettingsError, SourceError
-from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
-from ..media.discovery import claim_names, find_sources, given_sources
+from ..errors import SettingsError
+from ..graph.builder import Graph
+from ..media.discovery import claim_names, given_sources
 from ..media.locations import Location
 from ..media.names import Names
 from ..media.sampling import Sampling
 from ..media.sources import Pace, Params, Source
-from ..models import settings
-from ..models.hub import DEFAULT_MODEL
 from ..pictures import UntaggedMatrix
 from ..results import Result
 from .scheduler import Scheduler
@@ -177,72 +175,3 @@ def _checked(graph: Graph) -> Graph:
     if not isinstance(graph, Graph):
         raise SettingsError(f"expected a Graph, such as vi.Graph(lambda s: s.infer({graph!r}))")
     return graph
-
-
-def run(
-    source: Location | Iterable[Location],
-    *,
-    model: settings.ModelSpec | Location | None = DEFAULT_MODEL,
-    every: int = 1,
-    confidence: float | None = None,
-    labels: Iterable[str] | None = None,
-    track: bool = False,
-    device: str = "auto",
-    engine: str = "auto",
-    decoder: str = "auto",
-    require_zero_copy: bool = False,
-    untagged_matrix: UntaggedMatrix | None = None,
-    images: bool = False,
-    video: str | os.PathLike[str] | None = None,
-) -> Generator[Result, None, None]:
-    """Run one model over files, folders and cameras, yielding results in order within each source.
-
-    Work starts with the iteration, and stops when the generator ends or is dropped. A file that
-    cannot be read is logged and the others go on.
-
-    Args:
-        source: A video or image file, a folder (searched recursively), a URL, or a list of these.
-        model: A model's file or name, or `vi.model(...)` for further settings. With None
-            and `images`, frames are only decoded.
-        every: Process the frames whose number is a multiple of this.
-        confidence: Keep the objects that score above this.
-        labels: Keep only these classes.
-        track: Give objects ids that last from frame to frame.
-        device: As for `Pipeline`.
-        engine: As for `Pipeline`.
-        decoder: As for `Pipeline`.
-        require_zero_copy: As for `Pipeline`.
-        untagged_matrix: As for `Pipeline`.
-        images: As for `Pipeline`.
-        video: A folder, in which each source gets an annotated video.
-
-    Raises:
-        SourceError: If there is no source, or none could be read.
-    """
-    if model is not None:
-        spec = settings.model(model, confidence=confidence, labels=labels)
-        graph = one_model_graph(spec, every=every, track=track)
-    elif track or confidence is not None or labels is not None:
-        raise SettingsError("track, confidence and labels need a model")
-    elif not images:
-        raise SettingsError("model=None only decodes frames, so it goes with images=True")
-    else:
-        graph = frames_graph(every=every)
-    given = [source] if isinstance(source, str | os.PathLike) else source
-    sources = find_sources(given, out=None if video is None else Path(video)).sources
-    graph = with_outputs(graph, video=video is not None)
-    with Pipeline(
-        graph,
-        device=device,
-        engine=engine,
-        decoder=decoder,
-        require_zero_copy=require_zero_copy,
-        untagged_matrix=untagged_matrix,
-        out=video,
-        images=images,
-    ) as pipeline:
-        pipeline._add(sources)
-        yield from pipeline
-        reports = list(pipeline.summary()["sources"].values())
-    if all(report["status"] == "failed" for report in reports):
-        raise SourceError(f"no source could be read. {reports[0]['message']}")

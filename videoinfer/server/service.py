@@ -14,7 +14,7 @@ from pathlib import Path
 from ..errors import VideoInferError
 from ..graph.builder import Graph
 from ..jobs.ending import STOP_SECONDS, finish_tables, run_to_summary
-from ..jobs.rotation import FLUSH_SECONDS
+from ..jobs.rotation import FLUSH_SECONDS, tabulate_recordings
 from ..media.sources import Pace, Source
 from ..runtime.scheduler import Scheduler
 from .broadcast import Broadcast
@@ -71,7 +71,7 @@ class Service:
         if self._home:
             # It would describe an earlier run.
             self._home.folder.remove(self._home.folder.summary_path)
-            self._home.results.tabulate_earlier()
+            tabulate_recordings(self._home.folder)
         if self.reloader.files.script:
             self._watcher.start()
         self._heartbeat = time.monotonic()
@@ -131,7 +131,7 @@ class Service:
 
     def _finish_tables(self) -> None:
         if self._home:
-            finish_tables(self._home.folder, self.scheduler)
+            finish_tables(self._home.folder, lambda: self.scheduler.interrupted)
 
     def _close_publishers(self) -> None:
         self.scheduler.publishers.close(STOP_SECONDS)

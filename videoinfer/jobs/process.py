@@ -1,4 +1,4 @@
-"""Settings of the whole process, which a command may make and a library may not."""
+"""Settings of the whole process, which a command or a worker may make and a library may not."""
 
 from __future__ import annotations
 

@@ -1,0 +1,107 @@
+"""Takes one process's results, and writes them into the output folder."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+from ..media.sources import Source
+from ..runtime.blueprint import Blueprint
+from ..runtime.file_run import FileRun
+from ..runtime.scheduler import PUBLISH_SECONDS, Scheduler
+from ..runtime.source import SourceRun
+from .ending import STOP_SECONDS, finish_tables, run_to_summary
+from .files import FileResults
+from .folder import OutputFolder
+from .keeper import Keeper
+from .ledger import Entry
+from .rotation import LiveResults
+
+
+class Recorder:
+    """
+    Args:
+        store: Puts entries into the ledger, and returns when they are on the disk.
+        locking: As for `FileResults`.
+
+    Attributes:
+        label_counts: For each source, how many objects of each label have been written.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        folder: OutputFolder,
+        store: Callable[[Collection[Entry]], None],
+        rotate_seconds: int,
+        *,
+        locking: bool = False,
+    ) -> None:
+        self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._scheduler, self._folder = scheduler, folder
+        self._live = LiveResults(folder, rotate_seconds)
+        published = partial(scheduler.publishers.flush, None)
+        keeper = Keeper(folder, store, published, scheduler.interrupt)
+        self._files = FileResults(folder, keeper, locking=locking)
+        self._has_files = False
+
+    def add(
+        self, sources: Sequence[Source], blueprints: Sequence[Blueprint], entries: Collection[Entry]
+    ) -> None:
+        """There is an entry for each file."""
+        for entry in entries:
+            self._has_files = True
+            self._files.expect(entry)
+            self.label_counts[entry.name] = Counter(entry.labels)
+        self._scheduler.add(sources, blueprints, {e.name: e.start for e in entries if e.start})
+
+    def run(
+        self,
+        is_over: Callable[[], bool],
+        poll_seconds: float | None,
+        write_summary: Callable[[], None],
+        on_end: Callable[[SourceRun], None] = lambda run: None,
+    ) -> None:
+        """Write results until it is over or interrupted, and then the summary, whatever happens.
+
+        `on_end` is told of each source that has settled, before that is stored.
+        """
+        write = partial(self._write_results, is_over, poll_seconds, on_end)
+        stages = write, self._live.close, self._flush, self._files.close, self._finish_tables
+        run_to_summary(self._scheduler, stages, write_summary)
+
+    def _write_results(
+        self,
+        is_over: Callable[[], bool],
+        poll_seconds: float | None,
+        on_end: Callable[[SourceRun], None],
+    ) -> None:
+        scheduler, files, live = self._scheduler, self._files, self._live
+        while not is_over() and not scheduler.interrupted:
+            if delivery := scheduler.take(poll_seconds):
+                run, records = delivery.source, delivery.records
+                labels = self.label_counts[run.name]
+                if records and isinstance(run, FileRun):
+                    files.write(run, delivery, labels)
+                elif records:
+                    live.write(run, records)
+                    run.count(records, 0, len(records.frames))
+                    labels.update(records.objects.labels.tolist())
+                scheduler.acknowledge(delivery)
+                if not records:
+                    on_end(run)
+                    files.end(run, labels) if isinstance(run, FileRun) else live.end(run)
+            live.check()
+
+    def _flush(self) -> None:
+        scheduler = self._scheduler
+        if self._has_files and scheduler.idle:
+            scheduler.publishers.flush(None)
+        scheduler.publishers.close(STOP_SECONDS if scheduler.interrupted else PUBLISH_SECONDS)
+
+    def _finish_tables(self) -> None:
+        finish_tables(self._folder, lambda: self._scheduler.interrupted)
+
+    def close(self) -> None:
+        self._files.close()

@@ -1,0 +1,56 @@
+"""Chooses where a job runs: in this process, in workers, or on a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..devices import open_device
+from ..devices.base import CopyCounter
+from ..graph.builder import Graph, nodes_for
+from ..graph.nodes import Video
+from ..media.sources import Source
+from .brief import Brief
+from .job import Job
+from .workers.sizing import checked_count, devices_meant, usual_count
+
+if TYPE_CHECKING:
+    from .workers.job import SpreadJob
+
+
+def staffed_job(
+    sources: Sequence[Source],
+    graph: Graph,
+    brief: Brief,
+    *,
+    device: str,
+    workers: int | None,
+    ray: str | None,
+    has_plugins: bool,
+    **options: Any,
+) -> Job | SpreadJob:
+    """`options` are those that both kinds of job take."""
+    count = None if workers is None else checked_count(workers)
+    if ray is None:
+        opened = open_device(device, CopyCounter(require_zero_copy=brief.require_zero_copy))
+        devices = devices_meant(device, opened)
+        # A plugin may count on seeing all of the sources.
+        if count is None and not has_plugins and usual_count(devices, sources, encodes=False) > 1:
+            nodes = nodes_for(graph, sources[0].name, sources[0].params)
+            usual = usual_count(devices, sources, encodes=any(isinstance(n, Video) for n in nodes))
+            count = usual if usual > 1 else None
+        if count is None:
+            return Job(sources, graph, brief, opened, **options)
+
+    from .workers.job import SpreadJob
+    from .workers.processes import Processes
+    from .workers.ray_actors import RayActors
+
+    brief = replace(brief, out=brief.out and brief.out.absolute())
+    if ray is not None:
+        return SpreadJob(sources, brief, partial(RayActors, ray, device, count), **options)
+    assert count
+    hosts = partial(Processes, devices, min(count, len(sources)))
+    return SpreadJob(sources, brief, hosts, by_memory=workers is None, **options)

@@ -1,0 +1,299 @@
+"""The coordinator's side of its workers: starting them, dealing out sources, replacing the dead."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+
+from ...errors import DeviceError, describe_error
+from ...media.sources import Source
+from ..brief import Brief
+from ..ledger import Entry
+from .backlog import Backlog
+from .messages import (
+    Death,
+    Describe,
+    Described,
+    Done,
+    Ended,
+    Finish,
+    Found,
+    Hosts,
+    News,
+    Open,
+    Opened,
+    Order,
+    Refused,
+    Said,
+    Status,
+    Store,
+    Stored,
+    Take,
+)
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+# How long workers may take to store their progress after a stop.
+_STOP_SECONDS = 1.5
+# A busy cluster may never place a worker, so its share is kept for it no longer than this.
+_AWAITED_SECONDS = 60
+# A worker loads the models of so many different graphs before it is given any source.
+_MOST_SAMPLES = 256
+_MOST_REMEMBERED = 1000
+
+
+class _State(Enum):
+    STARTING = auto()
+    OPEN = auto()
+    LOADING = auto()
+    READY = auto()
+    FINISHING = auto()
+    GONE = auto()
+
+
+@dataclass(eq=False)
+class _Member:
+    slot: int
+    state: _State = _State.STARTING
+    orders: list[Order] = field(default_factory=list)
+    has_answered: bool = False
+    places: int = 1
+    false_starts: int = 0
+    finished: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Lost:
+    """A worker has died.
+
+    Attributes:
+        again: The sources that will go on from their entries.
+        finished: The files that it finished, perhaps without renaming or tabulating them.
+    """
+
+    cause: str
+    again: list[Source]
+    given_up: list[Source]
+    finished: list[str]
+
+    def verdict(self, source: Source) -> str:
+        how_often = "again and again" if source.is_live else "twice"
+        return f"{source.name}: its worker died {how_often} ({self.cause})"
+
+
+Event = Store | Found | Ended | Status | Lost
+
+
+class Crew:
+    """For one thread, apart from `stop`. `describe`, then `begin`, then `step` while `is_at_work`.
+
+    Args:
+        writes: As in `Open`.
+
+    Attributes:
+        statuses: The last of each worker that there has been.
+        failure: What has stopped the job.
+    """
+
+    def __init__(self, hosts: Hosts, brief: Brief, *, writes: bool) -> None:
+        self.statuses: dict[tuple[int, int], Status] = {}
+        self.failure: Exception | None = None
+        self.deaths = 0
+        self._hosts, self._brief, self._writes = hosts, brief, writes
+        self._members = [_Member(slot) for slot in range(len(hosts.devices))]
+        self._lives = Counter[int]()
+        self._backlog: Backlog | None = None
+        self._entries: Mapping[str, Entry] = {}
+        self._samples: list[Source] = []
+        self._answer: Described | None = None
+        self._said: dict[str, int] = {}
+        self._stop_deadline = math.inf
+        self._awaited_until = time.monotonic() + _AWAITED_SECONDS
+        for member in self._members:
+            self._start(member)
+
+    def _start(self, member: _Member) -> None:
+        hosts = self._hosts
+        device = hosts.devices[member.slot]
+        member.orders = [Open(self._brief, device, hosts.cores, Path.cwd(), self._writes)]
+        member.state, member.has_answered, member.finished = _State.STARTING, False, []
+        hosts.start(member.slot)
+
+    def _in(self, *states: _State) -> list[_Member]:
+        return [member for member in self._members if member.state in states]
+
+    def describe(self, sources: Sequence[Source], strictly: bool = True) -> Described:
+        """One worker loads the models, so that a cache is filled and a mistake is told once."""
+        self._answer = None
+        while True:
+            if self.failure:
+                raise self.failure
+            if self._answer:
+                return self._answer
+            if not self._in(_State.LOADING):
+                for member in (self._in(_State.READY) or self._in(_State.OPEN))[:1]:
+                    member.state = _State.LOADING
+                    member.orders.append(Describe(sources, strictly))
+            self.step(lambda events: None)
+
+    def begin(
+        self, sources: Sequence[Source], entries: Mapping[str, Entry], most_each: int | None
+    ) -> None:
+        """
+        Args:
+            entries: Where each source goes on. The caller keeps them up to date.
+            most_each: How many workers a device may keep.
+        """
+        self._backlog, self._entries = Backlog(sources), entries
+        by_graph = {entries[source.name].graph: source for source in sources}
+        self._samples = list(by_graph.values())[:_MOST_SAMPLES]
+        on_device, kept = Counter[str](), 0
+        for member in (*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)):
+            on_device[device := self._hosts.devices[member.slot]] += 1
+            if kept >= max(len(sources), 1) or on_device[device] > (most_each or math.inf):
+                self._dismiss(member)
+            else:
+                kept += 1
+
+    @property
+    def is_at_work(self) -> bool:
+        return any(member.state is not _State.GONE for member in self._members)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop_deadline < math.inf
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        self._stop_deadline = min(self._stop_deadline, time.monotonic() + _STOP_SECONDS)
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        self.stop()
+
+    def step(self, handle: Callable[[list[Event]], None]) -> None:
+        """Wait a moment for news. `handle` must have stored any entries when it returns."""
+        self._give_orders()
+        events: list[Event] = []
+        for slot, answer in self._hosts.receive(_POLL_SECONDS):
+            member = self._members[slot]
+            if isinstance(answer, Death):
+                events += self._replace(member, answer.cause)
+                continue
+            member.has_answered = True
+            for news in answer:
+                events += self._hear(member, news)
+        try:
+            handle(events)
+        except Exception as error:
+            # No worker may be told that its entries are safe.
+            self.fail(error)
+            for member in self._members:
+                self._dismiss(member)
+
+    def _give_orders(self) -> None:
+        backlog, now = self._backlog, time.monotonic()
+        is_over = self.is_stopped or (backlog is not None and not backlog)
+        awaited = [_State.STARTING] * (now < self._awaited_until)
+        workers = len(self._in(_State.OPEN, _State.LOADING, _State.READY, *awaited))
+        for member in self._members:
+            at_work = member.state in (_State.READY, _State.FINISHING)
+            if is_over and (not at_work or now > self._stop_deadline):
+                self._dismiss(member)
+            if not member.has_answered or member.state is _State.GONE:
+                continue
+            if is_over:
+                member.state = _State.FINISHING
+                member.orders.append(Finish(at_once=self.is_stopped))
+            elif backlog and member.state is _State.OPEN:
+                member.state = _State.LOADING
+                member.orders.append(Describe(self._samples))
+            elif (
+                backlog and at_work and (dealt := backlog.deal(member.slot, member.places, workers))
+            ):
+                member.orders.append(Take(dealt, [self._entries[source.name] for source in dealt]))
+            self._hosts.send(member.slot, member.orders)
+            member.orders, member.has_answered = [], False
+
+    def _hear(self, member: _Member, news: News) -> list[Event]:
+        backlog, slot = self._backlog, member.slot
+        match news:
+            case Said():
+                self._repeat(slot, news)
+            case Opened():
+                member.state = _State.OPEN
+            case Described():
+                member.state, member.places, member.false_starts = _State.READY, news.places, 0
+                self._answer = news
+            case Refused():
+                self._drop(member, news.error)
+            case Done():
+                self._dismiss(member)
+                if news.error:
+                    self.fail(news.error)
+            case Status():
+                self.statuses[slot, self._lives[slot]] = news
+                if backlog is not None:
+                    reports = news.summary["sources"]
+                    backlog.advance(slot, {name: own["frames"] for name, own in reports.items()})
+                return [news]
+            case Ended():
+                assert backlog is not None
+                (backlog.end if news.awaits_store else backlog.release)(slot, news.name)
+                return [news]
+            case Store():
+                assert backlog is not None
+                member.orders.append(Stored())
+                for name in (entry.name for entry in news.entries if entry.finished):
+                    backlog.release(slot, name)
+                    member.finished.append(name)
+                return [news]
+            case Found():
+                return [news]
+        return []
+
+    def _repeat(self, slot: int, said: Said) -> None:
+        """Workers that load the same models have the same to say."""
+        if len(self._said) > _MOST_REMEMBERED:
+            self._said.clear()
+        if self._said.setdefault(said.message, slot) == slot:
+            log.log(said.level, "%s", said.message)
+
+    def _replace(self, member: _Member, cause: str) -> list[Event]:
+        self._lives[member.slot] += 1
+        if self.is_stopped:
+            # A signal to the whole group may have done it, so no source is to blame.
+            self._dismiss(member)
+            return [Lost(cause, [], [], member.finished)]
+        self.deaths += 1
+        again, given_up = ([], []) if self._backlog is None else self._backlog.lose(member.slot)
+        lost = Lost(cause, again, given_up, member.finished)
+        if again:
+            log.warning("A worker died (%s). Its %d source(s) go on.", cause, len(again))
+        member.false_starts += member.state not in (_State.READY, _State.FINISHING)
+        if member.false_starts > 1:
+            self._drop(member, DeviceError(f"a worker died twice as it started ({cause})"))
+        else:
+            self._start(member)
+        return [lost]
+
+    def _drop(self, member: _Member, error: Exception) -> None:
+        """It cannot load the models. At first, that means that nothing can."""
+        self._dismiss(member)
+        if self._backlog is None or not self.is_at_work:
+            self.fail(error)
+        else:
+            device = self._hosts.devices[member.slot]
+            log.warning("Going on without a worker on %s: %s", device, describe_error(error))
+
+    def _dismiss(self, member: _Member) -> None:
+        if member.state is not _State.GONE:
+            member.state = _State.GONE
+            self._hosts.dismiss(member.slot)

@@ -1,0 +1,169 @@
+"""A job whose sources are read by workers. See Note [The coordinator decodes nothing]."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...errors import VideoInferError, describe_error
+from ...media.sources import Source
+from ...runtime.source import STOPPED
+from ..agenda import Agenda
+from ..brief import Brief
+from ..ending import finish_tables
+from ..folder import OutputFolder
+from ..ledger import Entry
+from ..rotation import tabulate_recordings
+from ..tables import Tables
+from .crew import Crew, Event, Lost
+from .messages import Ended, Hosts, Status, Store
+from .summaries import joined
+from .tallies import Tallies
+
+log = logging.getLogger(__name__)
+
+
+class SpreadJob:
+    """It is used as a `Job` is.
+
+    Args:
+        make_hosts: Called once the folder is known to be free.
+        by_memory: Keep only as many workers as their GPUs have memory for.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        brief: Brief,
+        make_hosts: Callable[[], Hosts],
+        *,
+        by_memory: bool = False,
+        overwrite: bool = False,
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
+        assert brief.out
+        self._created = self._started = self._ended = time.monotonic()
+        self._brief, self._make_hosts, self._by_memory = brief, make_hosts, by_memory
+        self._live_sources = [source for source in sources if source.is_live]
+        self._folder = OutputFolder(brief.out)
+        self._folder.tables = Tables(self.stop) if brief.parquet else None
+        files = [source for source in sources if not source.is_live]
+        self._agenda = Agenda(files, self._folder, overwrite=overwrite)
+        self._notes = dict(notes or {})
+        self._entries: dict[str, Entry] = {}
+        self._tallies = Tallies({})
+        self._hosts: Hosts | None = None
+        self._crew: Crew | None = None
+
+    def start(self) -> None:
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        agenda, cameras = self._agenda, self._live_sources
+        agenda.claim()
+        self._hosts = self._make_hosts()
+        self._crew = crew = Crew(self._hosts, self._brief, writes=True)
+        graphs = crew.describe(cameras).graphs
+        agenda.decide(lambda sources, strictly: crew.describe(sources, strictly).graphs)
+        loaded = crew.describe([])
+        agenda.begin(publishes=loaded.publishes)
+        if cameras:
+            tabulate_recordings(self._folder)
+        self._entries = {source.name: agenda.entries[source.name] for source in agenda.to_run}
+        self._tallies = Tallies(self._entries)
+        for camera, graph in zip(cameras, graphs, strict=True):
+            self._entries[camera.name] = Entry(camera.name, b"", graph or "")
+        most_each = loaded.fitting if self._by_memory else None
+        crew.begin([*agenda.to_run, *cameras], self._entries, most_each)
+        self._started = self._ended = time.monotonic()
+
+    def finish(self) -> None:
+        crew = self._crew
+        assert crew
+        while crew.is_at_work:
+            crew.step(self._handle)
+        try:
+            finish_tables(self._folder, lambda: crew.is_stopped)
+        except VideoInferError as error:
+            crew.fail(error)
+        try:
+            self._folder.write_summary(self.summary())
+        except VideoInferError as error:
+            crew.fail(error)
+        if crew.failure:
+            raise crew.failure
+
+    def _handle(self, events: list[Event]) -> None:
+        # All at once, since the wait for the disk is shared too.
+        self._store([e for event in events if isinstance(event, Store) for e in event.entries])
+        tallies, before = self._tallies, self._tallies.processed
+        for event in events:
+            match event:
+                case Status():
+                    tallies.update(event)
+                case Ended():
+                    tallies.end(event.name, event.report, event.labels)
+                case Lost():
+                    self._recover(event)
+        if tallies.processed != before or any(isinstance(event, Ended) for event in events):
+            self._ended = time.monotonic()
+
+    def _store(self, entries: list[Entry]) -> None:
+        if entries:
+            self._agenda.store(entries)
+            self._entries.update((entry.name, entry) for entry in entries)
+
+    def _recover(self, lost: Lost) -> None:
+        self._agenda.complete(lost.finished)
+        for source in (*lost.again, *lost.given_up):
+            self._tallies.rewind(source, self._entries[source.name])
+        for source in lost.given_up:
+            log.warning("%s", message := lost.verdict(source))
+            report = self._tallies.give_up(source.name, message)
+            if not source.is_live:
+                self._store([replace(self._entries[source.name], report=report)])
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        if self._crew:
+            self._crew.stop()
+
+    def close(self) -> None:
+        if self._hosts:
+            self._hosts.close()
+        finish_tables(self._folder, lambda: True)
+        self._agenda.close()
+
+    @property
+    def source_names(self) -> list[str]:
+        return [source.name for source in (*self._agenda.sources, *self._live_sources)]
+
+    @property
+    def label_counts(self) -> Mapping[str, Counter[str]]:
+        return {**self._agenda.label_counts, **self._tallies.labels}
+
+    def progress(self) -> tuple[float | None, int]:
+        return self._agenda.share(self._tallies.files_done), self._tallies.processed
+
+    def summary(self) -> dict[str, Any]:
+        crew = self._crew
+        assert crew
+        why = f"the run failed: {describe_error(crew.failure)}" if crew.failure else STOPPED
+        summary = joined(
+            [status.summary for status in crew.statuses.values()],
+            startup_seconds=self._started - self._created,
+            seconds=self._ended - self._started,
+            processed=self._tallies.processed,
+        )
+        workers = {"count": len({slot for slot, _ in crew.statuses}), "deaths": crew.deaths}
+        reports = self._agenda.reports(self._tallies.final(self._entries, why))
+        return summary | {"workers": workers} | self._notes | {"sources": reports}

@@ -1,0 +1,56 @@
+"""Results from workers, sent back to the process that asked for them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...media.sources import Source
+from ...results import Result
+from ..brief import Brief
+from ..ledger import Entry
+from ..sizes import longest_first
+from .crew import Crew, Event, Lost
+from .messages import Ended, Found, Hosts
+
+log = logging.getLogger(__name__)
+
+
+def results_from(
+    hosts: Hosts, brief: Brief, sources: Sequence[Source], reports: dict[str, dict[str, Any]]
+) -> Iterator[Result]:
+    """Each frame of a file comes once, also if its worker dies. `reports` gains each that ends."""
+    with closing(hosts):
+        crew = Crew(hosts, brief, writes=False)
+        graphs = zip(sources, crew.describe(sources).graphs, strict=True)
+        entries = {source.name: Entry(source.name, b"", graph or "") for source, graph in graphs}
+        next_frames = {source.name: 0 for source in sources if not source.is_live}
+        crew.begin(longest_first(sources), entries, None)
+        while crew.is_at_work:
+            events: list[Event] = []
+            crew.step(events.extend)
+            for event in events:
+                match event:
+                    case Found(name, records, start):
+                        if start:
+                            checkpoint, stamp = start
+                            entries[name] = replace(
+                                entries[name], checkpoint=checkpoint, stamp=stamp
+                            )
+                        for index, frame in enumerate(records.frames):
+                            if frame >= next_frames.get(name, 0):
+                                yield records.result(index)
+                        if name in next_frames and records.frames:
+                            next_frames[name] = max(next_frames[name], records.frames[-1] + 1)
+                    case Ended(name, report):
+                        reports[name] = report
+                    case Lost():
+                        for source in event.given_up:
+                            log.warning("%s", message := event.verdict(source))
+                            reports[source.name] = {"status": "failed", "message": message}
+        if crew.failure:
+            raise crew.failure
