@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import av
 import psutil
@@ -13,11 +14,21 @@ import pyarrow.parquet
 import pytest
 
 import videoinfer as vi
+from videoinfer.jobs import staffing
+from videoinfer.jobs.workers import processes
+from videoinfer.jobs.workers.crew import Crew
 
+from .conftest import emulate_gpus
 from .support.clips import Clip
 from .support.jobs import command, records, results, summary
 from .support.projects import CLIPS, accounts, arguments, with_hazards, worker_ids
 from .support.waiting import wait_for
+
+EMULATING = """\
+from tests.stand_ins.emulated_gpu import EmulatedGpu, open_emulated
+from videoinfer import devices
+devices._open_gpu, EmulatedGpu.memory = open_emulated, lambda gpu: ({0}, {0})
+"""
 
 
 def workers_here():
@@ -184,6 +195,27 @@ def test_python_workers_end_with_the_loop_and_take_a_head_of_the_script(videos, 
     found.close()
     with pytest.raises(vi.SettingsError, match="takes no workers"):
         next(vi.run(videos.folder, model=None, images=True, workers=2))
+
+
+@pytest.mark.parametrize(("free_bytes", "workers"), [(80 * 2**30, 2), (6 * 2**30, 1)])
+def test_a_gpu_gets_as_many_workers_as_fit(
+    videos, shapes_model, tmp_path, monkeypatch, free_bytes, workers
+):
+    emulate_gpus(monkeypatch)
+    monkeypatch.setattr(staffing, "usual_count", lambda *given, encodes: 2)
+    monkeypatch.setattr(processes, "_PROGRAM", EMULATING.format(free_bytes) + processes._PROGRAM)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent))
+    flags = "--model", shapes_model, "--device", "cuda", "--engine", "onnxruntime"
+    begin, left = Crew.begin, []
+    monkeypatch.setattr(
+        Crew,
+        "begin",
+        lambda crew, *a: begin(crew, *a) or left.append(len(crew._hosts._connections)),
+    )
+    assert command("run", videos.folder, "--out", tmp_path, *flags).exit_code == 0
+    assert left == [workers] and summary(tmp_path)["device"]["name"] == "cuda:0"
+    for name, clip in videos.clips.items():
+        assert len(records(tmp_path / f"{name}.jsonl")) == clip.frames
 
 
 def test_workers_on_a_gpu(cuda, project, unbroken, tmp_path):
