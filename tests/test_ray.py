@@ -11,6 +11,7 @@ import pytest
 from .conftest import need
 from .support.jobs import command, results, summary
 from .support.projects import accounts, arguments, with_hazards, worker_ids
+from .support.waiting import free_port
 
 # Ray then keeps to loopback, and reports to nobody.
 PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -58,6 +59,15 @@ def test_two_nodes_and_a_worker_that_is_killed(cluster, project, unbroken, tmp_p
     assert [parent.name() for parent in parents].count("raylet") == 2
     assert len(worker_ids(tmp_path)) >= 2 and "Traceback" not in outcome.stderr
     assert "3 of 3 files are finished" in command(*flags, "--plugin", tmp_path / "nodes.py").stderr
+
+
+def test_an_address_where_nothing_listens_is_refused(project, tmp_path):
+    need(find_spec("ray"), "Ray is not installed")
+    program = [sys.executable, "-m", "videoinfer", *arguments(project, tmp_path / "out")]
+    outcome = subprocess.run(
+        [*program, "--ray", f"127.0.0.1:{free_port()}"], capture_output=True, text=True, timeout=60
+    )
+    assert outcome.returncode == 2 and "cannot reach a Ray cluster" in outcome.stderr
 
 
 def test_without_ray_the_extra_is_named(project, tmp_path, monkeypatch):

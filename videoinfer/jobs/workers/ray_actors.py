@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import os
+import socket
 from typing import Any
+from urllib.parse import urlsplit
 
 from ...errors import DeviceError, SettingsError
 from .messages import Death, Done, News, Order
@@ -15,7 +17,7 @@ from .worker import Worker
 _POLL_SECONDS = 0.25
 # More would add no streams. See `Tuning`.
 _MOST_CORES = 8
-_LEAVING_SECONDS = 5
+_KNOCKING_SECONDS = _LEAVING_SECONDS = 5
 
 
 class Actor:
@@ -58,9 +60,10 @@ class RayActors:
             ) from error
         self._ray: Any = ray
         try:
+            _knock(address)
             ray.init(address, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError, ValueError) as error:
-            raise DeviceError(f"there is no Ray cluster to be had at {address}: {error}") from error
+        except (OSError, RuntimeError, ValueError) as error:
+            raise DeviceError(f"cannot reach a Ray cluster at {address}: {error}") from error
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         try:
             device, count, self.cores, needs = placement(nodes, device, count)
@@ -117,6 +120,13 @@ class RayActors:
             self._ray.wait(self._leaving, num_returns=len(self._leaving), timeout=_LEAVING_SECONDS)
         self._leaving = []
         self._ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a mistyped address for many minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port is not None:
+        socket.create_connection((parts.hostname, parts.port), _KNOCKING_SECONDS).close()
 
 
 def placement(
