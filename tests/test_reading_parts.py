@@ -156,6 +156,40 @@ def test_a_refused_decoder_leaves_the_file_to_the_first(regular):
     assert "no further decoder" in shortcuts.obstacle and pool.lent == 0
 
 
+def test_a_further_decoder_that_turns_to_software_leaves_the_file_to_the_first(regular):
+    pool, shortcuts = StandInPool(), side_by_side()
+    usual = pool._open
+
+    def short_of_memory(wanted):
+        decoder = usual(wanted)
+        decoder.is_hardware = pool.lent == 1
+        return decoder
+
+    pool._open, pool.decoded = short_of_memory, lambda decoder, frame: decoder.is_hardware
+    with opened(regular["a.mp4"], shortcuts=shortcuts, hardware=pool) as reader:
+        assert list(map(described, iter(reader.read, None))) == read_all(regular["a.mp4"])[0]
+        assert reader.decoder == "nvdec"
+    assert "no further decoder" in shortcuts.obstacle and pool.lent == 0
+
+
+@pytest.mark.parametrize(("decoders", "lent"), [(2, 3), (1, 1)])
+def test_decoders_are_given_back_when_the_share_falls(regular, decoders, lent):
+    pool, shortcuts = StandInPool(), side_by_side()
+    with opened(regular["a.mp4"], shortcuts=shortcuts, hardware=pool) as reader:
+        reader.read()
+        assert pool.lent == 5
+        shortcuts.decoders = decoders
+        for _ in range(130):
+            reader.read()
+        assert pool.lent == lent
+
+
+def test_a_decoder_s_own_surfaces_count_although_few_frames_are_wanted(regular):
+    shortcuts = side_by_side(Sampling(1), ahead_frames=45)
+    read_some(regular["a.mp4"], shortcuts, hardware=StandInPool())
+    assert shortcuts.most_decoders == 2
+
+
 def test_hardware_that_fails_in_a_part_hands_over_to_software(regular):
     pool = StandInPool(fails_after=130)
     taken, *_ = read_some(regular["a.mp4"], side_by_side(), hardware=pool)

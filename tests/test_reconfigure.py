@@ -45,7 +45,8 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
 
         return vi.Graph(function)
 
-    clip = Clip(frames=420, size=(160, 120))
+    # About 300 are needed, but one source may get far ahead while the other opens.
+    clip = Clip(frames=1400, size=(160, 120))
     os.link(clip.write(tmp_path / "a.mp4"), tmp_path / "b.mp4")
     results, memory, changes = [], [], 0
     with vi.Pipeline(graph(0), **each_device) as pipeline:
@@ -53,10 +54,9 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
         for result in pipeline:
             results.append(result)
             # Each change waits until both sources have shown the one before.
-            if (
-                changes < 50
-                and len({r.source for r in results[-40:] if r.revision == changes}) == 2
-            ):
+            if len({r.source for r in results[-40:] if r.revision == changes}) == 2:
+                if changes == 50:
+                    break
                 changes += 1
                 pipeline.reconfigure(graph(changes))
                 alive = [name for name, model in loaded if model()]
@@ -67,7 +67,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
     assert changes == 50
     for name in ("a.mp4", "b.mp4"):
         own = [result for result in results if result.source == name]
-        assert [result.frame for result in own] == list(range(420))
+        assert [result.frame for result in own] == list(range(len(own)))
         assert [revision for revision, _ in groupby(r.revision for r in own)] == list(range(51))
         for result in own:
             assert result.events == [{"type": "graph", "number": result.revision}]

@@ -14,11 +14,13 @@ import pyarrow.parquet
 import pytest
 
 import videoinfer as vi
+from videoinfer import devices
 from videoinfer.jobs import staffing
 from videoinfer.jobs.workers import processes
 from videoinfer.jobs.workers.crew import Crew
 
 from .conftest import emulate_gpus
+from .stand_ins.emulated_gpu import open_emulated
 from .support.clips import Clip
 from .support.jobs import command, records, results, summary
 from .support.projects import CLIPS, accounts, arguments, with_hazards, worker_ids
@@ -155,13 +157,13 @@ def test_a_bad_model_is_told_once_and_nothing_is_written(videos, tmp_path):
 
 
 def test_cameras_are_dealt_out_and_return_after_a_death(project, tmp_path):
-    flags = with_hazards(project, tmp_path, "kill-a.mp4-10")
+    flags = with_hazards(project, tmp_path, "kill-a.mp4-live")
     for name in CLIPS:
-        Clip(frames=30, container=CLIPS[name].container).write(tmp_path / "in" / name)
+        Clip(frames=60, container=CLIPS[name].container).write(tmp_path / "in" / name)
     command(*flags, "--workers", 2, "--pace", "once")
     ours = summary(tmp_path / "out")
     assert ours["workers"] == {"count": 2, "deaths": 1} and len(worker_ids(tmp_path)) >= 2
-    assert ours["sources"]["a.mp4"]["frames"] > 30 and ours["latency_seconds"]["p99"] > 0
+    assert ours["sources"]["a.mp4"]["frames"] > 60 and ours["latency_seconds"]["p99"] > 0
     assert all(own["finished"] for own in ours["sources"].values())
     assert len(list(tmp_path.glob("out/a.mp4.*.jsonl"))) == 2
 
@@ -224,3 +226,17 @@ def test_workers_on_a_gpu(cuda, project, unbroken, tmp_path):
     command(*flags, "--engine", cuda["engine"], "--workers", 2)
     assert accounts(tmp_path / "out") == accounts(unbroken)
     assert {own["decoder"] for own in summary(tmp_path / "out")["sources"].values()} == {"nvdec"}
+
+
+def test_a_model_for_any_gpu_stays_on_its_worker_s_own(videos, shapes_model, monkeypatch):
+    def open_numbered(platform, index, copies):
+        gpu = open_emulated(platform, index, copies)
+        gpu.name = f"cuda:{index}"
+        return gpu
+
+    emulate_gpus(monkeypatch)
+    monkeypatch.setattr(devices, "_open_gpu", open_numbered)
+    model = vi.model(shapes_model, device="cuda", engine="onnxruntime")
+    with vi.Pipeline(vi.Graph(lambda stream: stream.infer(model)), device="cuda:1") as pipeline:
+        pipeline.add_source(videos.folder / "a.mp4")
+        assert pipeline.summary()["models"]["shapes"]["device"] == "cuda:1"

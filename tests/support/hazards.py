@@ -28,7 +28,11 @@ def hazard(frame):
     (_HERE / f"pid-{os.getpid()}").touch()
     while (_HERE / "meet").exists() and len(list(_HERE.glob("pid-*"))) < 2:
         time.sleep(0.02)
-    place = f"{Path(frame.source).name}-{frame.frame}"
+    name = Path(frame.source).name
+    place = f"{name}-{frame.frame}"
+    # A live source may drop any given frame, so its place is wherever it has written something.
+    if (_HERE / f"kill-{name}-live").exists() and any(_HERE.glob(f"out/{name}.*")):
+        place = f"{name}-live"
     if (once := _HERE / f"kill-{place}").exists():
         once.unlink()
         # Time for the checkpoints so far to be stored.

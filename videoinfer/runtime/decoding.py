@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from .file_run import FileRun
 from .source import Shared
@@ -12,15 +13,18 @@ from .source import Shared
 
 class DecodePool:
     """
+    Args:
+        sources_left: How many have a claim on the GPU's decoders.
+
     Attributes:
         reading_seconds: Summed over files: time spent decoding or waiting for a thread.
         stalled_seconds: Likewise, time spent waiting for credits.
     """
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, sources_left: Callable[[], int]) -> None:
         self.reading_seconds = 0.0
         self.stalled_seconds = 0.0
-        self._shared = shared
+        self._shared, self._sources_left = shared, sources_left
         self._changed = threading.Condition(threading.Lock())
         self._waiting: deque[FileRun] = deque()
         # For each open file, since when it has been waiting for credits.
@@ -79,7 +83,7 @@ class DecodePool:
             while file := self._next():
                 started = time.monotonic()
                 with self._shared.device.working():
-                    more = file.turn(len(self._open) + len(self._waiting))
+                    more = file.turn(max(1, self._sources_left()))
                 self._put_back(file, more, started)
         except BaseException as error:
             self._shared.deliver(error)

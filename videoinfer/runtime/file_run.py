@@ -39,7 +39,7 @@ _MOST_FRAMES_A_TURN = 64
 _SAVING_SHARE = 0.01
 # A checkpoint empties a video's encoder and starts another, so with video they are rarer.
 _VIDEO_INTERVALS = 5
-# What the further decoders of all files may hold. They keep up to twice that from the driver.
+# What all further decoders may hold. They keep about three times that from the driver.
 _MOST_BYTES_AHEAD, _FREE_SHARE_AHEAD = 8 * 2**30, 1 / 8
 # A file that is alone must keep all of the streams busy by itself.
 _MOST_CREDIT_FACTOR = 4
@@ -124,9 +124,9 @@ class FileRun(SourceRun):
         frames = max(self._expected_frames, self.entered + self.skipped + 1)
         return (self.consumed + self.skipped) / frames
 
-    def turn(self, files_left: int) -> bool:
+    def turn(self, sources_left: int) -> bool:
         """Do a short piece of reading, inside `Device.working`. False if the file has ended."""
-        self._take_decoders(files_left)
+        self._take_decoders(sources_left)
         if self._held:
             self._enter_held()
         elif not self._outcome:
@@ -137,17 +137,18 @@ class FileRun(SourceRun):
         self._end(fault, finished=finished)
         return False
 
-    def _take_decoders(self, files_left: int) -> None:
-        """Its share of those that no other file is left to use."""
+    def _take_decoders(self, sources_left: int) -> None:
+        """Its share of those that no other source is left to use."""
         shortcuts, reader, tuning = self._shortcuts, self._reader, self._shared.tuning
-        device, decoders = self._shared.device, tuning.decoders_for_each(files_left)
+        device, decoders = self._shared.device, tuning.decoders_for_each(sources_left)
+        is_long = self._expected_frames >= LEAST_FRAMES_TO_SHARE
         if decoders == shortcuts.decoders or not (
-            reader and self._caught_up and isinstance(device, GpuDevice)
+            is_long and reader and self._caught_up and isinstance(device, GpuDevice)
         ):
             return
         frames_left = self._expected_frames - self.entered - self.skipped
         if decoders < shortcuts.decoders or frames_left >= LEAST_FRAMES_TO_SHARE / 2:
-            room = min(_MOST_BYTES_AHEAD, device.memory()[0] * _FREE_SHARE_AHEAD) / files_left
+            room = min(_MOST_BYTES_AHEAD, device.memory()[0] * _FREE_SHARE_AHEAD) / sources_left
             shortcuts.decoders, shortcuts.ahead_frames = decoders, int(room / reader.frame_bytes)
             self._credits = tuning.credits(reader.frame_bytes) * min(decoders, _MOST_CREDIT_FACTOR)
 

@@ -68,6 +68,7 @@ class Scheduler:
             take `list(sources.values())` to go through it.
         revision: How many times the graph has been changed.
         models: Those of the current graph, which stay loaded while no source is using them.
+        rivals: How many sources outside this pipeline have a claim on its GPU's decoders.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Scheduler:
             raise SettingsError(f"the untagged matrix is bt601 or bt709, not {untagged!r}")
         decoders, software_reason = choose_decoders(decoder, device, capacity=tuning.open_sources)
         self.sources: dict[str, SourceRun] = {}
-        self.revision = 0
+        self.revision = self.rivals = 0
         self.models: Models = {}
         self.device = device
         self.store = ModelStore(device, engine, tuning)
@@ -134,7 +135,7 @@ class Scheduler:
             self.studio,
             Renderer(device),
         )
-        self._files = DecodePool(self._shared)
+        self._files = DecodePool(self._shared, lambda: len(self._active) + self.rivals)
         self.live = LivePool(self._shared)
 
     def blueprints(self, sources: Sequence[Source]) -> list[Blueprint]:

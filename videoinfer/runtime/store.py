@@ -117,7 +117,11 @@ class ModelStore:
                 self._warm.add(model)
 
     def _pool_for(self, spec: ModelSpec) -> WorkerPool:
-        name = full_name(spec.settings.device or self.device.name)
+        name = spec.settings.device
+        # With no number it means the pipeline's own GPU, which differs between workers.
+        if not name or self.device.name.startswith(f"{name}:"):
+            name = self.device.name
+        name = full_name(name)
         if name not in self.pools:
             with errors_naming(spec.file):
                 self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")

@@ -74,9 +74,9 @@ class Tuning:
         return replace(tuning, open_sources=open_sources)
 
     @staticmethod
-    def decoders_for_each(files: int) -> int:
+    def decoders_for_each(sources: int) -> int:
         """When so many are left. A stream uses one NVDEC engine, of up to seven or eight."""
-        return max(1, MOST_LANES // files)
+        return max(1, MOST_LANES // sources)
 
     def burst(self, frame_bytes: int) -> int:
         """How many frames travel together, since each hand-over between threads costs the GIL."""

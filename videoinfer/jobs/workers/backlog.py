@@ -83,6 +83,11 @@ class Backlog:
             dealt.append(self._files.popleft())
         return dealt
 
+    def rivals(self, neighbours: Iterable[int]) -> int:
+        """How many sources are still queued, or are being read by these workers."""
+        reading = sum(not i.has_ended for slot in neighbours for i in self._held[slot].values())
+        return len(self._files) + len(self._suspects) + len(self._cameras) + reading
+
     def advance(self, slot: int, frames: Mapping[str, int]) -> None:
         """How many frames of each source have been read."""
         for name, item in self._held[slot].items():

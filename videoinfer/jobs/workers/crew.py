@@ -30,6 +30,7 @@ from .messages import (
     Opened,
     Order,
     Refused,
+    Rivals,
     Said,
     Status,
     Store,
@@ -47,6 +48,7 @@ _AWAITED_SECONDS = 60
 # A worker loads the models of so many different graphs before it is given any source.
 _MOST_SAMPLES = 256
 _MOST_REMEMBERED = 1000
+_DEVICE_FAULTS = DeviceError, MemoryError
 
 
 class _State(Enum):
@@ -61,6 +63,7 @@ class _State(Enum):
 @dataclass(eq=False)
 class _Member:
     slot: int
+    device: str
     state: _State = _State.STARTING
     orders: list[Order] = field(default_factory=list)
     has_answered: bool = False
@@ -107,12 +110,15 @@ class Crew:
         self.failure: Exception | None = None
         self.deaths = 0
         self._hosts, self._brief, self._writes = hosts, brief, writes
-        self._members = [_Member(slot) for slot in range(len(hosts.devices))]
+        self._members = [_Member(slot, device) for slot, device in enumerate(hosts.devices)]
         self._lives = Counter[int]()
         self._backlog: Backlog | None = None
         self._entries: Mapping[str, Entry] = {}
         self._samples: list[Source] = []
         self._answer: Described | None = None
+        self._fitting: dict[str, int | None] = {}
+        self._by_memory = False
+        self._complaints: list[str] = []
         self._said: dict[str, int] = {}
         self._stop_deadline = math.inf
         self._awaited_until = time.monotonic() + _AWAITED_SECONDS
@@ -121,8 +127,7 @@ class Crew:
 
     def _start(self, member: _Member) -> None:
         hosts = self._hosts
-        device = hosts.devices[member.slot]
-        member.orders = [Open(self._brief, device, hosts.cores, Path.cwd(), self._writes)]
+        member.orders = [Open(self._brief, member.device, hosts.cores, Path.cwd(), self._writes)]
         member.state, member.has_answered, member.finished = _State.STARTING, False, []
         hosts.start(member.slot)
 
@@ -144,23 +149,42 @@ class Crew:
             self.step(lambda events: None)
 
     def begin(
-        self, sources: Sequence[Source], entries: Mapping[str, Entry], most_each: int | None
+        self, sources: Sequence[Source], entries: Mapping[str, Entry], by_memory: bool
     ) -> None:
         """
         Args:
             entries: Where each source goes on. The caller keeps them up to date.
-            most_each: How many workers a device may keep.
+            by_memory: Keep only as many workers as their GPUs have memory for.
         """
         self._backlog, self._entries = Backlog(sources), entries
         by_graph = {entries[source.name].graph: source for source in sources}
         self._samples = list(by_graph.values())[:_MOST_SAMPLES]
-        on_device, kept = Counter[str](), 0
-        for member in (*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)):
-            on_device[device := self._hosts.devices[member.slot]] += 1
-            if kept >= max(len(sources), 1) or on_device[device] > (most_each or math.inf):
+        self._by_memory = by_memory
+        for member in self._in(_State.READY):
+            self._make_room(member)
+        staff = [*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)]
+        for member in staff[max(len(sources), 1) :]:
+            self._dismiss(member)
+
+    def _neighbours(self, member: _Member) -> list[_Member]:
+        """The others on its GPU. Ray's devices have no number, since it chooses them itself."""
+        others = self._members if ":" in member.device else []
+        return [
+            other
+            for other in others
+            if other.device == member.device and other is not member and other.state != _State.GONE
+        ]
+
+    def _make_room(self, first: _Member) -> None:
+        if self._by_memory and (fitting := self._fitting[first.device]):
+            for member in self._neighbours(first)[fitting - 1 :]:
                 self._dismiss(member)
-            else:
-                kept += 1
+
+    def _may_load(self, member: _Member) -> bool:
+        """On each GPU one goes first, to learn how many fit."""
+        if not self._by_memory or member.device in self._fitting:
+            return True
+        return all(other.state is not _State.LOADING for other in self._neighbours(member))
 
     @property
     def is_at_work(self) -> bool:
@@ -180,10 +204,15 @@ class Crew:
 
     def step(self, handle: Callable[[list[Event]], None]) -> None:
         """Wait a moment for news. `handle` must have stored any entries when it returns."""
+        # Held back at first: if no worker can load the models, one error says it all.
+        while self._complaints and self._backlog is not None:
+            log.warning("%s", self._complaints.pop(0))
         self._give_orders()
         events: list[Event] = []
         for slot, answer in self._hosts.receive(_POLL_SECONDS):
             member = self._members[slot]
+            if member.state is _State.GONE:
+                continue
             if isinstance(answer, Death):
                 events += self._replace(member, answer.cause)
                 continue
@@ -212,13 +241,15 @@ class Crew:
             if is_over:
                 member.state = _State.FINISHING
                 member.orders.append(Finish(at_once=self.is_stopped))
-            elif backlog and member.state is _State.OPEN:
+            elif backlog and member.state is _State.OPEN and self._may_load(member):
                 member.state = _State.LOADING
                 member.orders.append(Describe(self._samples))
-            elif (
-                backlog and at_work and (dealt := backlog.deal(member.slot, member.places, workers))
-            ):
-                member.orders.append(Take(dealt, [self._entries[source.name] for source in dealt]))
+            elif backlog and at_work:
+                dealt = backlog.deal(member.slot, member.places, workers)
+                neighbours = (other.slot for other in self._neighbours(member))
+                member.orders.append(Rivals(backlog.rivals(neighbours)))
+                if dealt:
+                    member.orders.append(Take(dealt, [self._entries[s.name] for s in dealt]))
             self._hosts.send(member.slot, member.orders)
             member.orders, member.has_answered = [], False
 
@@ -232,6 +263,9 @@ class Crew:
             case Described():
                 member.state, member.places, member.false_starts = _State.READY, news.places, 0
                 self._answer = news
+                if backlog is None or member.device not in self._fitting:
+                    self._fitting[member.device] = news.fitting
+                    self._make_room(member)
             case Refused():
                 self._drop(member, news.error)
             case Done():
@@ -285,13 +319,18 @@ class Crew:
         return [lost]
 
     def _drop(self, member: _Member, error: Exception) -> None:
-        """It cannot load the models. At first, that means that nothing can."""
+        """It cannot load the models. At first, that means that none on its device can."""
         self._dismiss(member)
-        if self._backlog is None or not self.is_at_work:
-            self.fail(error)
+        if self._backlog is None:
+            # Another GPU may have the memory that this one lacks.
+            is_local = ":" in member.device and isinstance(error, _DEVICE_FAULTS)
+            for other in self._neighbours(member) if is_local else self._members:
+                self._dismiss(other)
+        if self.is_at_work:
+            reason = describe_error(error)
+            self._complaints.append(f"Going on without a worker on {member.device}: {reason}")
         else:
-            device = self._hosts.devices[member.slot]
-            log.warning("Going on without a worker on %s: %s", device, describe_error(error))
+            self.fail(error)
 
     def _dismiss(self, member: _Member) -> None:
         if member.state is not _State.GONE:

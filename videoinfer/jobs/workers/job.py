@@ -82,8 +82,7 @@ class SpreadJob:
         self._tallies = Tallies(self._entries)
         for camera, graph in zip(cameras, graphs, strict=True):
             self._entries[camera.name] = Entry(camera.name, b"", graph or "")
-        most_each = loaded.fitting if self._by_memory else None
-        crew.begin([*agenda.to_run, *cameras], self._entries, most_each)
+        crew.begin([*agenda.to_run, *cameras], self._entries, self._by_memory)
         self._started = self._ended = time.monotonic()
 
     def finish(self) -> None:

@@ -59,11 +59,18 @@ class Stored:
 
 
 @dataclass
+class Rivals:
+    """How many sources are queued, or are read by other workers on the same GPU."""
+
+    count: int
+
+
+@dataclass
 class Finish:
     at_once: bool
 
 
-Order = Open | Describe | Take | Stored | Finish
+Order = Open | Describe | Take | Rivals | Stored | Finish
 
 
 @dataclass

@@ -128,6 +128,10 @@ class Shift:
         else:
             scheduler.add(order.sources, blueprints, {e.name: e.start for e in files if e.start})
 
+    def share_decoders(self, rivals: int) -> None:
+        if self._scheduler:
+            self._scheduler.rivals = rivals
+
     def _store(self, entries: Collection[Entry]) -> None:
         self._post(Store(list(entries)))
         self.stored.acquire()

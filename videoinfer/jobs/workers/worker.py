@@ -20,6 +20,7 @@ from .messages import (
     Opened,
     Order,
     Refused,
+    Rivals,
     Said,
     Stored,
     Take,
@@ -67,11 +68,13 @@ class Worker:
     def exchange(self, orders: list[Order]) -> list[News]:
         shift = self._shift
         for order in orders:
-            if not isinstance(order, Stored | Finish):
+            if not isinstance(order, Rivals | Stored | Finish):
                 self._orders.put(order)
             elif shift and isinstance(order, Finish):
                 self._is_stopped |= order.at_once
                 shift.finish(at_once=order.at_once)
+            elif shift and isinstance(order, Rivals):
+                shift.share_decoders(order.count)
             elif shift:
                 shift.stored.release()
         with self._changed:

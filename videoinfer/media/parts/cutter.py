@@ -23,6 +23,8 @@ Send = Callable[[Any], list[av.VideoFrame]]
 # Each part costs a hand-over, and the decoding of the next entry twice.
 _SHORTEST_PART = 48
 _LONGEST_PART, _MOST_UNDER_WAY = MOST_AHEAD // 4, MOST_AHEAD // 2
+# About what a decoder holds for itself, however few frames are wanted of it.
+_SURFACES = 20
 
 
 @dataclass(eq=False)
@@ -128,7 +130,8 @@ class Cutter:
             yield from self._lanes.oldest()
 
     def _decoders(self) -> int:
-        return self._shortcuts.decoders if self._hardware else 1
+        shortcuts = self._shortcuts
+        return min(shortcuts.decoders, shortcuts.ahead_frames // _SURFACES) if self._hardware else 1
 
     def _cut(self, send: Send) -> Frames:
         own, joint = self._own, self._joint
@@ -152,6 +155,8 @@ class Cutter:
         if not (fits and self._decoders() > 1):
             while self._lanes:
                 yield from self._lanes.oldest()
+            if self._lanes is not None and self._decoders() <= 1:
+                self._lanes.trim(0, 0)
             yield from part.frames(self._decoder)
             return
         if self._lanes is None:
@@ -164,6 +169,7 @@ class Cutter:
             or lanes.packets + len(part.shown) > _MOST_UNDER_WAY
         ):
             done += lanes.oldest()
+        lanes.trim(self._decoders(), shortcuts.ahead_frames)
         # First, so that the lane is not idle while those frames are taken.
         lanes.start(part)
         shortcuts.most_decoders = max(shortcuts.most_decoders, len(lanes))

@@ -20,6 +20,8 @@ _FRAMES_A_STEP = 16
 
 class _Lane:
     decoder: Decoder | None = None
+    # A decoder keeps the memory of all the frames that it has had out at once.
+    most_frames = 0
 
 
 class Lanes:
@@ -43,6 +45,7 @@ class Lanes:
 
     def start(self, part: Part) -> None:
         lane = self._free.pop() if self._free else _Lane()
+        lane.most_frames = max(lane.most_frames, len(part.wanted))
         self._busy.append((lane, part, self._threads.submit(self._decode, lane, part)))
         self.packets += len(part.shown)
         self.frames += len(part.wanted)
@@ -56,6 +59,14 @@ class Lanes:
         self.frames -= len(part.wanted)
         return frames
 
+    def trim(self, most_lanes: int, most_frames: int) -> None:
+        """Close idle decoders until all together are within these."""
+        while self._free:
+            lanes = [*self._free, *(busy[0] for busy in self._busy)]
+            if len(lanes) <= most_lanes and sum(lane.most_frames for lane in lanes) <= most_frames:
+                return
+            self._retire(self._free.pop(0))
+
     def _decode(self, lane: _Lane, part: Part) -> Frames:
         if not lane.decoder:
             with self._device.working():
@@ -65,6 +76,10 @@ class Lanes:
         while not self._cancelled:
             with self._device.working():
                 step = list(islice(coming, _FRAMES_A_STEP))
+            # The hardware may refuse only at the first packet, and then software steps in.
+            last = next((frame for frame in step[::-1] if not isinstance(frame, Undecoded)), None)
+            if last is not None and not self._pool.decoded(lane.decoder, last):
+                raise Irregular("there is no further decoder")
             frames += step
             if len(step) < _FRAMES_A_STEP:
                 break
@@ -77,14 +92,16 @@ class Lanes:
             self._pool.give_back(self._format, None)
             raise Irregular(f"there is no further decoder: {failure}") from None
 
+    def _retire(self, lane: _Lane) -> None:
+        if lane.decoder:
+            self._pool.give_back(self._format, None)
+            lane.decoder = None
+
     def close(self) -> None:
         self._cancelled = True
         with self._device.waiting():
             self._threads.shutdown()
         for lane in (*self._free, *(busy[0] for busy in self._busy)):
-            if lane.decoder:
-                # It keeps the memory of all the frames that it has had out at once.
-                self._pool.give_back(self._format, None)
-                lane.decoder = None
+            self._retire(lane)
         self._free.clear()
         self._busy.clear()

@@ -1,0 +1,85 @@
+"""What the coordinator does with GPUs of unlike memory."""
+
+import pytest
+
+from videoinfer import DeviceError, ModelError
+from videoinfer.jobs.ledger import Entry
+from videoinfer.jobs.workers import messages as m
+from videoinfer.jobs.workers.crew import Crew
+from videoinfer.media.sources import Source
+
+
+class ScriptedHosts:
+    """Three workers for each GPU, whose answer to loading is how many fit, or an error."""
+
+    cores = 1
+
+    def __init__(self, *answers):
+        self._answers = {f"cuda:{index}": answer for index, answer in enumerate(answers)}
+        self.devices = list(self._answers) * 3
+        self.news, self.loaded, self.taken, self.rivals = {}, [], {}, {}
+
+    def start(self, slot):
+        self.news[slot] = []
+
+    def send(self, slot, orders):
+        news = self.news[slot] = []
+        for order in orders:
+            match order, self._answers[self.devices[slot]]:
+                case m.Open(), _:
+                    news.append(m.Opened())
+                case m.Describe(), Exception() as error:
+                    news.append(m.Refused(error))
+                case m.Describe(), fitting:
+                    self.loaded.append(self.devices[slot])
+                    news.append(m.Described([], 1, fitting, False))
+                case m.Take(sources), _:
+                    self.taken.setdefault(slot, []).extend(sources)
+                case m.Rivals(count), _:
+                    self.rivals[slot] = count
+
+    def receive(self, timeout_seconds):
+        news, self.news = self.news, {}
+        return list(news.items())
+
+    def dismiss(self, slot):
+        self.news.pop(slot, None)
+
+
+def at_work(hosts, folder, files=20):
+    sources = [Source(f"{index}", folder / f"{index}") for index in range(files)]
+    crew = Crew(hosts, None, writes=False)
+    crew.describe(sources)
+    crew.begin(sources, {s.name: Entry(s.name, b"", "") for s in sources}, by_memory=True)
+    for _ in range(10):
+        crew.step(lambda events: None)
+    assert not crew.failure
+    return sorted(hosts.devices[slot] for slot in hosts.taken)
+
+
+@pytest.mark.parametrize("fitting", [(3, 1), (1, 3), (2, 9)])
+def test_each_gpu_keeps_as_many_as_fit_on_it(tmp_path, fitting):
+    hosts = ScriptedHosts(*fitting)
+    expected = ["cuda:0"] * fitting[0] + ["cuda:1"] * min(fitting[1], 3)
+    assert at_work(hosts, tmp_path) == sorted(hosts.loaded) == expected
+
+
+def test_a_full_gpu_is_left_out(tmp_path, caplog):
+    assert at_work(ScriptedHosts(DeviceError("no room"), 2), tmp_path) == ["cuda:1"] * 2
+    assert caplog.messages == ["Going on without a worker on cuda:0: no room"]
+
+
+@pytest.mark.parametrize(
+    "answers", [(DeviceError("fault"), DeviceError("fault")), (ModelError("fault"), 3)]
+)
+def test_a_fault_that_no_gpu_escapes_is_told_once(tmp_path, caplog, answers):
+    with pytest.raises(type(answers[0]), match="fault"):
+        at_work(ScriptedHosts(*answers), tmp_path)
+    assert not caplog.messages
+
+
+def test_rivals_are_the_queue_and_the_files_on_the_same_gpu(tmp_path):
+    hosts = ScriptedHosts(2, 1)
+    at_work(hosts, tmp_path)
+    assert {slot: len(taken) for slot, taken in hosts.taken.items()} == {0: 2, 1: 2, 2: 2}
+    assert hosts.rivals == {0: 16, 1: 14, 2: 16}
