@@ -47,7 +47,7 @@ def main() -> None:
             model.with_suffix(".json").write_text(json.dumps(settings))
             stages = in_new_process(model_stages, model, paths[0], options.engine)
             report(f"{name} stages alone, frames/s", stages)
-            flags = ["--model", model, "--engine", options.engine]
+            flags = ["--model", model, "--engine", options.engine, "--workers", 1]
             job, _ = whole_job(videos, Path(scratch, name), flags, options.files * options.frames)
             report(f"{name} job", job | {"share_of_decode_alone": job["rate"] / ceiling})
         report("tracking", in_new_process(tracking_cost, options.model, paths[:16], options.engine))

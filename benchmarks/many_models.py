@@ -69,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         videos, frame_count = Path(scratch, "videos"), STREAMS * options.frames
         make_folder(options.footage, videos, STREAMS, options.frames)
-        flags = ["--engine", options.engine]
+        flags = ["--engine", options.engine, "--workers", 1]
         figures = many_models_job(options.models, videos, frame_count, flags)
     report("96 streams, 96 models", figures)
 

@@ -114,7 +114,7 @@ def main() -> None:
 
         def job(videos: Path, *flags: str, **options: object) -> tuple:
             out, total = Path(tempfile.mkdtemp(dir=folder)), len(list(videos.iterdir())) * frames
-            flags = "--engine", engine, "--graph", script, *flags
+            flags = "--engine", engine, "--graph", script, "--workers", 1, *flags
             return whole_job(videos, out, flags, total, device, **options)
 
         # Separate jobs differ by more than counting costs, so blocks take turns within one.
