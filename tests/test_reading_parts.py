@@ -177,7 +177,7 @@ def test_decoders_are_given_back_when_the_share_falls(regular, decoders, lent):
     pool, shortcuts = StandInPool(), side_by_side()
     with opened(regular["a.mp4"], shortcuts=shortcuts, hardware=pool) as reader:
         reader.read()
-        assert pool.lent == 5
+        assert shortcuts.most_decoders == 4
         shortcuts.decoders = decoders
         for _ in range(130):
             reader.read()

@@ -45,7 +45,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
 
         return vi.Graph(function)
 
-    # About 300 are needed, but one source may get far ahead while the other opens.
+    # About 300 are needed, but nothing keeps one source from getting far ahead of the other.
     clip = Clip(frames=1400, size=(160, 120))
     os.link(clip.write(tmp_path / "a.mp4"), tmp_path / "b.mp4")
     results, memory, changes = [], [], 0
@@ -75,7 +75,8 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
             assert result.objects.attributes["kept"][1] is own[0].objects.attributes["kept"][1]
             assert result.objects.tracker_id[1] == 1
     assert [name for name, _ in loaded].count("shapes") == 1
-    assert pipeline.summary()["models"]["colour"]["images"] < 40
+    # Asked again after each change, it would have seen 200 more.
+    assert pipeline.summary()["models"]["colour"]["images"] < len(results) / 10
     assert memory[-1][0] - memory[20][0] < 30e6 and memory[-1][1] - memory[20][1] < 30e6
 
 
