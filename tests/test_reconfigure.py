@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 import weakref
 from itertools import groupby
 
@@ -10,6 +11,7 @@ import pytest
 
 import videoinfer as vi
 from videoinfer.runtime import store
+from videoinfer.runtime.file_run import FileRun
 from videoinfer.runtime.tuning import Tuning
 
 from .support import networks
@@ -30,10 +32,26 @@ def loaded(monkeypatch):
     return models
 
 
+def keep_abreast(monkeypatch, *names):
+    """Otherwise one file may end while the other is far behind."""
+    turn, entered = FileRun.turn, dict.fromkeys(names, 0)
+
+    def unless_ahead(run, sources_left):
+        if run.entered > min(entered.values()):
+            time.sleep(0.001)
+            return True
+        more = turn(run, sources_left)
+        entered[run.name] = run.entered
+        return more
+
+    monkeypatch.setattr(FileRun, "turn", unless_ahead)
+
+
 def test_fifty_changes_lose_nothing_and_leak_nothing(
     each_device, shapes_model, colour_model, tmp_path, loaded, monkeypatch
 ):
     monkeypatch.setattr(Tuning, "burst", lambda *_: 2)
+    keep_abreast(monkeypatch, "a.mp4", "b.mp4")
     detector = vi.model(shapes_model, size=160)
 
     def graph(number):
@@ -45,8 +63,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
 
         return vi.Graph(function)
 
-    # About 300 are needed, but nothing keeps one source from getting far ahead of the other.
-    clip = Clip(frames=1400, size=(160, 120))
+    clip = Clip(frames=420, size=(160, 120))
     os.link(clip.write(tmp_path / "a.mp4"), tmp_path / "b.mp4")
     results, memory, changes = [], [], 0
     with vi.Pipeline(graph(0), **each_device) as pipeline:
@@ -54,9 +71,10 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
         for result in pipeline:
             results.append(result)
             # Each change waits until both sources have shown the one before.
-            if len({r.source for r in results[-40:] if r.revision == changes}) == 2:
-                if changes == 50:
-                    break
+            if (
+                changes < 50
+                and len({r.source for r in results[-40:] if r.revision == changes}) == 2
+            ):
                 changes += 1
                 pipeline.reconfigure(graph(changes))
                 alive = [name for name, model in loaded if model()]
@@ -67,7 +85,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
     assert changes == 50
     for name in ("a.mp4", "b.mp4"):
         own = [result for result in results if result.source == name]
-        assert [result.frame for result in own] == list(range(len(own)))
+        assert [result.frame for result in own] == list(range(420))
         assert [revision for revision, _ in groupby(r.revision for r in own)] == list(range(51))
         for result in own:
             assert result.events == [{"type": "graph", "number": result.revision}]
@@ -75,8 +93,7 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
             assert result.objects.attributes["kept"][1] is own[0].objects.attributes["kept"][1]
             assert result.objects.tracker_id[1] == 1
     assert [name for name, _ in loaded].count("shapes") == 1
-    # Asked again after each change, it would have seen 200 more.
-    assert pipeline.summary()["models"]["colour"]["images"] < len(results) / 10
+    assert pipeline.summary()["models"]["colour"]["images"] < 40
     assert memory[-1][0] - memory[20][0] < 30e6 and memory[-1][1] - memory[20][1] < 30e6
 
 
