@@ -62,6 +62,17 @@ def test_beside_every_and_a_branch_without_a_gate(video, shapes_model, colour_mo
     assert summary["sources"]["a.mp4"]["still"] == 50 - len(detected)
 
 
+def test_guesses_take_neither_a_refresh_nor_a_change_from_the_detector(video, shapes_model):
+    def graph(stream):
+        gated = stream.motion(hold_seconds=0, refresh_seconds=1)
+        gated.infer(shapes_model, every=4).track(predict=True)
+
+    results, _ = run_graph(graph, video)
+    detected = [result.frame for result in results if not result.objects.predicted.any()]
+    assert detected == [0, 28, 44, 48, 52, 80]
+    assert [result.frame for result in results] == [*range(4), 28, *range(44, 56), 80]
+
+
 @pytest.mark.parametrize("turn", [{}, {"rotation": 90}, {"rotation": 180, "mirrored": True}])
 def test_a_region_is_all_that_it_watches(turn, shapes_model, tmp_path):
     path = Pausing(**turn).write(tmp_path / "a.mp4")

@@ -73,6 +73,12 @@ class MotionGate:
         self.rest_seconds, self._resting_seconds = self._resting_seconds, 0.0
         return True
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the last frame passed, and not just as a refresh."""
+        held_seconds = round(self._passed_at - self._moved_at, 6)
+        return not self._resting_seconds and held_seconds <= self._options.hold_seconds
+
     def _cells_in_box(self, format: PictureFormat) -> tuple[slice, slice]:
         if not self._window or self._window[0] is not format:
             shown = np.reshape(self._box, (2, 2)) * (format.width, format.height)

@@ -193,7 +193,7 @@ class Planner:
                 )
             self._crop_askers[pick.node].in_step = True
         if predicts:
-            self.selection.add(1, pick.gate)
+            self.selection.add_guesses(pick.gate)
         tracker = self._state("tracks", (identity, pick.embedder), lambda: self._new_tracker(node))
         step = self._track_steps[index] = TrackStep(index, pick, tracker, predicts)
         self._placed.append(((index, 0), step))

@@ -22,11 +22,21 @@ class Selection:
         self.needs_all = False
         self._intervals: dict[int | None, set[int]] = {}
         self._all_intervals: set[int] = set()
+        self._guessing: set[int | None] = set()
 
     def add(self, every: int, gate: int | None) -> None:
         """Something behind this gate, or behind none, runs on every so many frames."""
         self._intervals.setdefault(gate, set()).add(every)
         self._all_intervals.add(every)
+
+    def add_guesses(self, gate: int | None) -> None:
+        """A tracker fills in the frames between.
+
+        They only follow the gate: if they were put to it, they could use up a change or a refresh
+        that no model then sees.
+        """
+        self._guessing.add(gate)
+        self._all_intervals.add(1)
 
     def wants(self, frame: int) -> bool:
         """Whether the picture of the frame with this number is needed."""
@@ -48,10 +58,12 @@ class Selection:
         passed = {node: dict[int, float]() for node in self._intervals}
         for frame, grid in zip(due, cells, strict=True):
             for node, intervals in self._intervals.items():
-                if _is_due(burst.numbers[frame], intervals) and (
-                    node is None or self.gates[node].passes(burst.format, grid, burst.times[frame])
-                ):
-                    passed[node][frame] = 0.0 if node is None else self.gates[node].rest_seconds
+                gate = None if node is None else self.gates[node]
+                if _is_due(burst.numbers[frame], intervals):
+                    if not gate or gate.passes(burst.format, grid, burst.times[frame]):
+                        passed[node][frame] = gate.rest_seconds if gate else 0.0
+                elif node in self._guessing and (not gate or gate.is_open):
+                    passed[node][frame] = 0.0
         entering = sorted(set().union(*passed.values()))
         burst.moving = {node: [f in own for f in entering] for node, own in passed.items()}
         burst.rests = {
