@@ -131,6 +131,8 @@ def test_new_tracks_do_not_double_the_occupancy(tmp_path, shapes_model):
         for result in pipeline:
             kinds += [event["type"] for event in result.events]
             if result.frame == 10:
+                # Twice, so that no frame sees the graph that brings the new tracker.
+                pipeline.reconfigure(graph(0.31))
                 pipeline.reconfigure(graph(0.31))
     assert kinds == ["enter", "leave"] * 2 + ["enter"]
     assert pipeline.summary()["sources"]["a.ts"]["zones"]["all"]["most"] == 1

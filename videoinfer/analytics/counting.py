@@ -39,6 +39,7 @@ class Counter:
     def __init__(
         self, figure: FigureOptions, labels: Sequence[str], lost_seconds: float | None
     ) -> None:
+        self.tracker: object = None
         self._run = compiled_run()
         self._figure, self._labels = figure, labels
         is_line, is_tracked = figure.KIND == "line", lost_seconds is not None
@@ -64,7 +65,7 @@ class Counter:
         """A run of frames, as for `StreamTracker.update`. A track of -1 is none."""
         if size != self._size:
             # The tracker starts anew too.
-            self.end_visits()
+            self._end_visits()
             self._resize(size)
         if (room := self._visit_count.item() + len(tracks)) > len(self._visits):
             self._visits = np.resize(self._visits, 2 * room)
@@ -75,7 +76,13 @@ class Counter:
         told = list(starmap(self._event, events.tolist()))
         return Counted(Tally(self._figure, counts), told, dwell)
 
-    def end_visits(self) -> None:
+    def follow(self, tracker: object) -> None:
+        """The ids come from this one from now on. A new graph may have replaced the last."""
+        if self.tracker:
+            self._end_visits()
+        self.tracker = tracker
+
+    def _end_visits(self) -> None:
         """The tracks so far will not come again, so they leave as the next frame starts."""
         self._visits["grace"] = -np.inf
 

@@ -223,8 +223,7 @@ class Planner:
             "counts", (figure, labels, lost_seconds), lambda: Counter(figure, labels, lost_seconds)
         )
         tracker = self._track_steps[pick.tracker].tracker if pick.tracker else None
-        is_new = bool(self._inherited) and not any(tracker is s for s in self._inherited.values())
-        self._placed.append(((index, 0), CountStep(pick, counter, is_new)))
+        self._placed.append(((index, 0), CountStep(pick, counter, tracker)))
 
     def _new_tracker(self, node: nodes.Track) -> Any:
         from ..analytics.tracker import StreamTracker

@@ -13,20 +13,18 @@ from .targets import Pick
 
 if TYPE_CHECKING:
     from ...analytics.counting import Counter
+    from ...analytics.tracker import StreamTracker
 
 
 @dataclass(eq=False)
 class CountStep:
-    """`has_new_tracker` is set until its first burst, if a new graph has replaced the tracker."""
-
     pick: Pick
     counter: Counter
-    has_new_tracker: bool
+    tracker: StreamTracker | None
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
-        if self.has_new_tracker:
-            self.has_new_tracker = False
-            self.counter.end_visits()
+        if self.counter.tracker is not self.tracker:
+            self.counter.follow(self.tracker)
         objects = burst.blocks[self.pick.node].objects
         rows, frames = self.pick.by_frame(burst)
         class_id = objects.class_id[rows]
