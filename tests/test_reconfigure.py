@@ -12,9 +12,11 @@ import pytest
 import videoinfer as vi
 from videoinfer.runtime import store
 from videoinfer.runtime.file_run import FileRun
+from videoinfer.runtime.live_run import LiveRun
 from videoinfer.runtime.tuning import Tuning
 
 from .support import networks
+from .support.brokers import Mosquitto
 from .support.clips import Clip
 
 
@@ -124,6 +126,27 @@ def test_a_bad_graph_changes_nothing(videos, shapes_model, colour_model, loaded)
     assert len(results) == 120 and not any(
         result.revision or result.attributes for result in results
     )
+
+
+def test_a_camera_that_ends_meanwhile_leaves_the_new_publisher_in_use(
+    videos, shapes_model, tmp_path, monkeypatch
+):
+    def graph(topic):
+        model = vi.model(shapes_model, size=160)
+        return vi.Graph(lambda stream: stream.infer(model).publish(url=broker.url(topic)))
+
+    def end_the_other(run, blueprint):
+        if run.name == "stays":
+            other = pipeline._scheduler.remove("ends")
+            next(result for result in pipeline if not other.blueprint)
+
+    monkeypatch.setattr(LiveRun, "prepare_for", end_the_other)
+    with Mosquitto(tmp_path) as broker, vi.Pipeline(graph("old"), device="cpu") as pipeline:
+        for name in ("stays", "ends"):
+            pipeline.add_source(videos.folder / "a.mp4", name=name, pace="loop")
+        pipeline.reconfigure(graph("new"))
+        [publisher] = pipeline._scheduler.sources["stays"].blueprint.publishers
+        assert not publisher.retired
 
 
 def test_a_new_tracker_never_reuses_an_id(shapes_model, tmp_path):

@@ -50,6 +50,13 @@ PUBLISH_SECONDS = 5.0
 _SPARE_MODELS = 8
 
 
+def _keep_publishers(blueprints: Sequence[Blueprint]) -> None:
+    """A camera that ended since they were drawn has retired them, as no source was using them."""
+    for blueprint in blueprints:
+        for publisher in blueprint.publishers:
+            publisher.retired = False
+
+
 class Scheduler:
     """Any thread may add or remove sources, change the graph or close it. One takes deliveries.
 
@@ -167,6 +174,7 @@ class Scheduler:
             with self._lock:
                 self._require_open()
                 self._accounts.start()
+                _keep_publishers(blueprints)
                 for source, blueprint in zip(sources, blueprints, strict=True):
                     run: SourceRun
                     if source.is_live:
@@ -219,6 +227,7 @@ class Scheduler:
                 self._require_open()
                 self._graph, self.models = graph, models
                 self.revision += 1
+                _keep_publishers(blueprints)
                 for run, blueprint in zip(runs, blueprints, strict=False):
                     run.change_graph(blueprint)
             self.publishers.retain({item for drawn in blueprints for item in drawn.publishers})
