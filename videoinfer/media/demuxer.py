@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+from av.container import InputContainer
 from av.stream import Discard
 
 from ..errors import SourceError
@@ -51,6 +52,17 @@ _TILED_IMAGES = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypavif")
 _STILL_BYTES = (_JPEG, b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
 
 
+def video_stream(container: InputContainer) -> av.VideoStream:
+    """The main video. The demuxer is told to fetch nothing else."""
+    stream = container.streams.best("video")
+    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        raise SourceError("it has no video that FFmpeg can decode")
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = Discard.all
+    return stream
+
+
 class Demuxer:
     """The main video stream of a file.
 
@@ -87,9 +99,6 @@ class Demuxer:
             if path.suffix.lower() not in _RAW_BY_SUFFIX:
                 raise
             stream = self._open_as(_RAW_BY_SUFFIX[path.suffix.lower()], probing)
-        for other in self._container.streams:
-            if other is not stream:
-                other.discard = Discard.all
         self.stream = stream
         self._format = self._container.format.name.partition(",")[0]
         self.bare = self._format in _BARE_STREAMS
@@ -112,11 +121,11 @@ class Demuxer:
         self._container = av.open(
             "fd:", "r", container, options=probing, container_options=options, **OPEN_ARGUMENTS
         )
-        stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        try:
+            return video_stream(self._container)
+        except SourceError:
             self._container.close()
-            raise SourceError("it has no video that FFmpeg can decode")
-        return stream
+            raise
 
     def _read(self) -> Generator[Numbered, None, None]:
         decoding_times = self._format in _DECODING_TIMES_ONLY

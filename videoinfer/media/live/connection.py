@@ -10,10 +10,10 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from ..demuxer import OPEN_ARGUMENTS
+from ..demuxer import OPEN_ARGUMENTS, video_stream
 from ..urls import split_flags
 from .interrupt import can_interrupt, exit_guard
-from .supply import Strides, Track, video_stream
+from .supply import Strides, Track
 from .timing import Timing
 
 # FFmpeg holds playlists, their segments and redirects to the same list.

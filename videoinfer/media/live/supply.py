@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import av
-from av.container import InputContainer
-from av.stream import Discard
 from av.video.codeccontext import VideoCodecContext
 
-from ...errors import SourceError
 from .timing import Timing
 
 State = Literal["connecting", "running", "reconnecting"]
@@ -45,17 +42,6 @@ class Track:
             1 / rate if 0 < rate <= _HIGHEST_RATE else 1 / 25,
             None if bare else float(stream.sample_aspect_ratio or 0) or None,
         )
-
-
-def video_stream(container: InputContainer) -> av.VideoStream:
-    """The main video. The demuxer is told to fetch nothing else."""
-    stream = container.streams.best("video")
-    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-        raise SourceError("it has no video that FFmpeg can decode")
-    for other in container.streams:
-        if other.index != stream.index:
-            other.discard = Discard.all
-    return stream
 
 
 @dataclass(slots=True, eq=False)
