@@ -39,6 +39,18 @@ class Decoder(Protocol):
     def flush_buffers(self) -> None: ...
 
 
+def decode_alone(context: Decoder, keyframe: Any) -> av.VideoFrame | None:
+    """A keyframe's picture at once, however the stream is reordered."""
+    if keyframe.is_discard:
+        shown = av.Packet(keyframe.size)
+        shown.update(bytes(keyframe))
+        keyframe = shown
+    try:
+        return next(iter([*context.decode(keyframe), *context.decode(None)]), None)
+    finally:
+        context.flush_buffers()
+
+
 @dataclass(frozen=True)
 class StreamFormat:
     """All that a decoder is told about a stream, so that equal formats can share one."""

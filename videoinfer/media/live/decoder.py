@@ -11,7 +11,7 @@ from av.video.codeccontext import VideoCodecContext
 from ...errors import SourceError
 from ...pictures import Picture, UntaggedMatrix
 from ..appearance import Appearance
-from ..decoders.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
+from ..decoders.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from ..frames import check_size
 from ..headers import Headers
 from .supply import Track
@@ -21,18 +21,6 @@ from .supply import Track
 _opening_turn = threading.Lock()
 # One failure may be a lost packet. So many in a row mean that the stream does not suit.
 _MOST_FAILURES = 3
-
-
-def _decode_alone(context: Decoder, keyframe: Any) -> av.VideoFrame | None:
-    """A keyframe's picture at once, however the stream is reordered."""
-    if keyframe.is_discard:
-        shown = av.Packet(keyframe.size)
-        shown.update(bytes(keyframe))
-        keyframe = shown
-    try:
-        return next(iter([*context.decode(keyframe), *context.decode(None)]), None)
-    finally:
-        context.flush_buffers()
 
 
 class LiveDecoder:
@@ -100,7 +88,7 @@ class LiveDecoder:
             if software.codec.name == "libdav1d":
                 software.options = {"max_frame_delay": "1"}
         # As for a file, only software gives the container's display matrix.
-        first = _decode_alone(software, keyframe)
+        first = decode_alone(software, keyframe)
         if first is None:
             raise SourceError("a keyframe gave no picture")
         appearance = Appearance(software, None, self._untagged)
@@ -126,7 +114,7 @@ class LiveDecoder:
         self._borrowed = wanted
         context = pool.borrow(wanted)
         try:
-            frame = _decode_alone(context, keyframe)
+            frame = decode_alone(context, keyframe)
         except av.FFmpegError as error:
             raise pool.refusal(wanted, error.strerror) from None
         if frame is None:

@@ -18,7 +18,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from ...frames import FrameTooLarge, check_size
-from ..pool import HardwareFailure, StreamFormat
+from ..pool import HardwareFailure, StreamFormat, decode_alone
 from .binding import Binding, Plane, Session, Surface
 from .bitstream import Bitstream, Coded, NalBitstream, Unreadable
 
@@ -147,13 +147,10 @@ class RocDecoder:
         return frames + self._send(data) if data else frames
 
     def _open_session(self, data: bytes) -> None:
-        software, codec, self._session = self._software, self._wanted.codec, None
+        codec, self._session = self._wanted.codec, None
         packet = av.Packet(len(data))
         packet.update(data)
-        try:
-            first = next(iter([*software.decode(packet), *software.decode(None)]), None)
-        finally:
-            software.flush_buffers()
+        first = decode_alone(self._software, packet)
         if first is None:
             raise Unreadable("it cannot start at this keyframe")
         check_size((first.width, first.height))
