@@ -105,7 +105,8 @@ def test_read_back(server, caplog, capfd, protocol, codec, b_frames):
     settings = {"codec": codec, "b_frames": b_frames, "keyframe_seconds": 0.4}
     with on_air(server.url(path, protocol), **settings) as broadcast:
         frames = watch(server.url(path, protocol if codec == "h264" else "rtsp"))
-        assert (broadcast.connected, broadcast.dropped, broadcast.message) == (True, 0, None)
+        assert broadcast._uplink.connected
+        assert (broadcast.dropped, broadcast.message) == (0, None)
     times = [frame.seconds - frames[1].seconds for frame in frames[1:]]
     # RTMP counts whole milliseconds.
     assert times == pytest.approx(steady(11), abs=0.0021)
@@ -122,12 +123,12 @@ def test_a_server_that_is_late_and_then_restarts(caplog, protocol):
     url = server.url("gate", protocol)
     with on_air(url, keyframe_seconds=0.4) as broadcast:
         for _ in range(2):
-            wait_for(lambda: broadcast.message and not broadcast.connected)
+            wait_for(lambda: broadcast.message and not broadcast._uplink.connected)
             dropped = broadcast.dropped
             wait_for(lambda: broadcast.dropped > dropped + 20)  # noqa: B023
             with server:
                 watch(url)
-                assert broadcast.connected
+                assert broadcast._uplink.connected
                 assert broadcast.message is None
     # Neither connection lasted for long enough to end the outage.
     [record] = caplog.records
@@ -201,7 +202,7 @@ def test_a_silent_server_holds_up_nothing(silent, protocol):
     assert 31 <= broadcast.dropped <= 39
     wait_for(lambda: any(len(relay.net_connections()) for relay in relays()))
     broadcast.close()
-    assert (broadcast.dropped, broadcast.connected) == (40, False)
+    assert (broadcast.dropped, broadcast._uplink.connected) == (40, False)
 
 
 def test_a_silent_server_is_given_up(silent, caplog):
@@ -220,9 +221,9 @@ def test_a_server_that_stops_reading():
         MediaMtx() as server,
         on_air(server.url("a"), timing, lambda number: frames[number % 2], **settings) as broadcast,
     ):
-        wait_for(lambda: broadcast.connected)
+        wait_for(lambda: broadcast._uplink.connected)
         psutil.Process(server._process.pid).suspend()
-        wait_for(lambda: not broadcast.connected)
+        wait_for(lambda: not broadcast._uplink.connected)
         assert "the server does not respond" in broadcast.message
         assert broadcast.dropped
 

@@ -64,10 +64,6 @@ class Broadcast(Writer):
         return self._uplink.dropped
 
     @property
-    def connected(self) -> bool:
-        return self._uplink.connected
-
-    @property
     def message(self) -> str | None:
         """What is wrong now."""
         return self._uplink.message
