@@ -80,12 +80,14 @@ def test_messages_are_the_lines_of_the_file_as_they_were_when_sent(broker, publi
     records = make_records("gate/a+b.mp4", frames=3, extras={1: {"events": [{"type": "a\nb"}]}})
     records.objects.attributes["reid"] = answers(*[{"embedding": np.ones(2, np.float32)}] * 6)
     records.objects.attributes["colour"] = answers(*[{"label": "red"}] * 6)
+    records.objects.dwell_seconds["door"] = np.array([1, np.nan] * 3, np.float32)
     lines = encode_lines(records).splitlines()
     with broker.subscribe() as subscriber:
         broker.stop()
         connect(publishers, broker.url()).send(records, wait=False)
         result = records.result(1)
         result.objects.xyxy *= 2
+        result.objects.dwell_seconds["door"][:] = 0
         result.objects.attributes["reid"][0]["embedding"] *= 2
         result.objects.attributes["colour"][0].clear()
         result.events[0].clear()

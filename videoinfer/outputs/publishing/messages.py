@@ -86,6 +86,8 @@ def _copy_records(records: Records) -> Records:
     )
     for name, answers in objects.attributes.items():
         copied.attributes[name] = np.fromiter(map(_copy, answers.tolist()), object, len(answers))
+    for name, seconds in objects.dwell_seconds.items():
+        copied.dwell_seconds[name] = seconds.copy()
     # The lists of numbers and the params never reach users.
     return Records(
         records.source,
