@@ -56,6 +56,8 @@ def test_a_server_counts_records_and_tabulates(shapes_model, tmp_path):
     with Server(tmp_path, *flags, "--out", out, "--rotate-seconds", 2, constants=patient) as server:
         wait_for(lambda: server.metrics().get(("line_crossings_total", "in", "gate", "a.mp4")))
         assert server.metrics()["zone_occupancy", "a.mp4", "all"] >= 2
+        steps = server.http.get("/wall/state").raise_for_status().json()["graph"]["steps"]
+        assert steps[-1] == {"depth": 0, "verb": "video", "text": ""}
         assert server.stop(signal.SIGTERM) == 0
     assert_tables_match(out)
     report, frames = summary(out)["sources"]["a.mp4"], 0

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from ..graph.nodes import Infer
 from ..json_values import encoder
 from ..media.names import printable
-from ..options import not_default
+from ..options import as_shown
 from ..runtime.blueprint import Blueprint
 from ..runtime.live_run import LiveRun
 from .api import json_response, read_json
@@ -131,7 +131,7 @@ def _steps(blueprint: Blueprint) -> list[dict[str, Any]]:
         node = blueprint.nodes[index]
         words = [blueprint.models[node.model].name] if isinstance(node, Infer) else []
         if options := getattr(node, "options", None):
-            chosen = not_default(options)
+            chosen = as_shown(options)
             words += [f"{name}={encoder.encode(value).decode()}" for name, value in chosen.items()]
         steps.append({"depth": depth, "verb": type(node).__name__.lower(), "text": " ".join(words)})
         stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
