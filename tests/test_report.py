@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -15,6 +16,7 @@ from videoinfer.jobs.report import events
 from videoinfer.jobs.report.charts import charts
 from videoinfer.jobs.report.counting import Totals
 from videoinfer.jobs.report.inventory import Inventory
+from videoinfer.jobs.report.thumbnails import source_thumbnail
 from videoinfer.jobs.report.timeline import MOST_STEPS, Timeline
 from videoinfer.jobs.report.wording import duration, video_time
 from videoinfer.media.names import utc_stamp
@@ -168,6 +170,19 @@ def test_a_failure_outlasts_its_summary_until_the_file_is_mended(videos, shapes_
     assert run(bad).exit_code == 0
     (out / "summary.json").unlink()
     assert read(out).statuses == {"a.mp4": "ok", "bad.mp4": "ok"}
+
+
+def test_an_input_is_shown_only_once_it_is_known_to_have_no_video(videos, tmp_path):
+    def picture(**state):
+        write_summary(tmp_path, {"a": state})
+        return source_thumbnail(Inventory(tmp_path).sources[0])
+
+    with closing(Ledger(tmp_path)) as ledger:
+        ledger.store([Entry("a", bytes(videos.folder / "a.mp4"), "")])
+    assert picture(finished=True)
+    assert not picture(finished=True, videos=[{"encoder": "libx264"}])
+    # A job that was stopped before it came back to the file has not seen its videos.
+    assert not picture(status="partial", finished=False, processed=16)
 
 
 def test_a_file_that_is_finished_meanwhile_is_counted(tmp_path):

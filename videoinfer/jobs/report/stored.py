@@ -75,6 +75,7 @@ class VideoState(msgspec.Struct):
 class SourceState(msgspec.Struct):
     status: str
     message: str | None = None
+    finished: bool = False
     url: str | None = None
     decoder: str | None = None
     processed: int = 0

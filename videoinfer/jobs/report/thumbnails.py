@@ -59,8 +59,8 @@ def _videos_of(source: Source) -> Iterator[Path]:
     # Even one that cannot be read rules the input out, since it may have been meant to hide people.
     if source.videos or (source.state and source.state.videos):
         yield from filter(os.path.isfile, source.videos[::-1][:_VIDEOS_TRIED])
-    # Without a state there is no telling whether it had a published one.
-    elif source.state and (entry := source.entry):
+    # Only the state of a finished file is sure to tell of a published one.
+    elif source.state and source.state.finished and (entry := source.entry):
         path = Path(os.fsdecode(entry.path))
         with suppress(OSError):
             if path.is_file() and not (entry.stamp and entry.stamp.difference(path)):
