@@ -113,9 +113,8 @@ class Video(ABC, Generic[AnyWriter]):
         self._size, self._frames = state.size, state.frames
         self.scene.restore(restore_state(state.scene))
 
-    def finish(self, stopped: Callable[[], bool]) -> bool:
-        """The source has been read to its end. False if it was stopped first."""
-        return True
+    def finish(self, stopped: Callable[[], bool]) -> None:
+        """The source has been read to its end. It gives up once `stopped()` is true."""
 
     def interrupt(self) -> None:
         """Free a call that is waiting."""
@@ -153,8 +152,9 @@ class FileVideo(Video[VideoFile]):
         super().restore(state)
         self._resume_at = state.file_bytes
 
-    def finish(self, stopped: Callable[[], bool]) -> bool:
-        return not self._frames or self._opened().finish(stopped)
+    def finish(self, stopped: Callable[[], bool]) -> None:
+        if self._frames:
+            self._opened().finish(stopped)
 
     def close(self) -> None:
         was_open = self._writer is not None
@@ -231,10 +231,9 @@ class PublishedVideo(Video[Broadcast]):
         self._broadcast = Broadcast(self._url, setup, paced=self._paced)
         return self._broadcast
 
-    def finish(self, stopped: Callable[[], bool]) -> bool:
+    def finish(self, stopped: Callable[[], bool]) -> None:
         if self._writer and not self._about["message"]:
             self._writer.finish()
-        return not stopped()
 
     def interrupt(self) -> None:
         if self._broadcast:

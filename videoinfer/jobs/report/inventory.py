@@ -60,9 +60,9 @@ class Omissions:
     def __init__(self) -> None:
         self.by_reason: dict[str, tuple[int, str]] = {}
 
-    def add(self, reason: str, example: str, count: int = 1) -> None:
+    def add(self, reason: str, example: str) -> None:
         before, first = self.by_reason.get(reason, (0, example))
-        self.by_reason[reason] = before + count, first
+        self.by_reason[reason] = before + 1, first
 
 
 def open_results(path: Path) -> BinaryIO:
