@@ -5,6 +5,7 @@ import onnx
 from onnx import TensorProto
 
 from videoinfer.engines.network import Network
+from videoinfer.engines.sessions import cpu_session
 
 from .support import networks
 
@@ -55,3 +56,14 @@ def test_nodes_out_of_order_are_sorted(tmp_path):
     model.graph.node.reverse()
     loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
     assert len(output_types(loaded)) == len(model.graph.node)
+
+
+def test_a_file_that_lists_its_weights_as_inputs_runs_and_takes_batches(tmp_path):
+    model = networks.convolutional(1, (32, 32))
+    model.ir_version, graph = 3, model.graph
+    graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1, "i8"), "unused"))
+    for item in graph.initializer:
+        graph.input.append(onnx.helper.make_tensor_value_info(item.name, item.data_type, item.dims))
+    loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
+    cpu_session(loaded.model, 1)
+    assert loaded.for_gpu("fp16", 8).input.batch is None

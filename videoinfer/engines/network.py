@@ -45,6 +45,8 @@ class Network:
         # Before any rewriting, which a later version may do otherwise: results are tied to it.
         digest = _digest(model)
         _tidy(model.graph)
+        # Before version 4, every initializer had to be an input too.
+        model.ir_version = max(model.ir_version, 4)
         network = cls(model, path.stem)
         network.digest = digest
         return network
