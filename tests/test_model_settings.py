@@ -75,6 +75,7 @@ def test_heads_are_recognised(describe, head, outputs, metadata):
         (filled((56, CELLS)), {"task": "pose"}, {}, "set keypoint_shape"),
         (filled((6, CELLS)), NAMES, {"labels": ["Dogs"]}, "label 'Dogs'; did you mean 'dog'"),
         (filled((6, CELLS)), NAMES, {"size": 320}, r"fixed at \(64, 64\)"),
+        (filled((6, CELLS)), {"videoinfer": '{"device": "cuda"}'}, {}, "metadata: device belongs"),
     ],
 )
 def test_what_cannot_be_told_is_asked_for(describe, outputs, metadata, settings, message):
@@ -114,6 +115,7 @@ def test_caller_over_file_over_metadata_over_head(describe, tmp_path, name, enco
         ('{"size": 64,\n "size": 32}', "'size' is given twice"),
         ('{"size": 64,\n oops}', "not valid JSON: .*line 2"),
         ("[]", "must hold an object"),
+        ('{"device": "cpu"}', "device belongs in the script"),
     ],
 )
 def test_a_bad_settings_file_names_the_cause(describe, tmp_path, text, message):
@@ -179,3 +181,9 @@ def test_settings_take_numpy_values_and_single_labels():
         '{"confidence": 0.5, "mean": [0, 0, 0], "labels": ["car"], "size": [64, 64]}'
     )
     assert spec == vi.model("m.onnx", **expected)
+
+
+def test_a_later_head_replaces_a_head_of_ones_own():
+    own = vi.model("m.onnx", head=vi.Head)
+    assert vi.model(own, head="yolov8") == vi.model("m.onnx", head="yolov8")
+    assert vi.model(own, head=None, confidence=0.5).custom_head is vi.Head

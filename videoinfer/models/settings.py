@@ -120,7 +120,7 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
     if not isinstance(file, str | os.PathLike | ModelSpec):
         raise SettingsError(f"a model is a path or a name, not {type(file).__name__}")
     base = file if isinstance(file, ModelSpec) else ModelSpec(os.fspath(file), Settings())
-    custom_head = base.custom_head
+    custom_head = None if settings.get("head") else base.custom_head
     if isinstance(settings.get("head"), type) and issubclass(settings["head"], Head):
         custom_head = settings.pop("head")
     elif not settings:
@@ -151,9 +151,7 @@ def sidecar_settings(model_path: Path) -> Settings:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise SettingsError(f'{path} must hold an object of settings, such as {{"head": "yolov8"}}')
-    if "device" in values:
-        raise SettingsError(f"{path}: device belongs in the script, vi.model or --device")
-    return Settings.parse(values, str(path))
+    return _stored_settings(values, str(path))
 
 
 def metadata_settings(metadata: Mapping[str, str]) -> Settings:
@@ -171,6 +169,13 @@ def metadata_settings(metadata: Mapping[str, str]) -> Settings:
         values |= json.loads(metadata.get("videoinfer", "{}"))
     except (ValueError, SyntaxError, TypeError) as error:
         raise SettingsError(f"{origin} cannot be read: {error}") from None
+    return _stored_settings(values, origin)
+
+
+def _stored_settings(values: Mapping[str, Any], origin: str) -> Settings:
+    """A model's device is chosen before its files are read, so they cannot name one."""
+    if "device" in values:
+        raise SettingsError(f"{origin}: device belongs in the script, vi.model or --device")
     return Settings.parse(values, origin)
 
 
