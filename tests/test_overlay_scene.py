@@ -159,6 +159,6 @@ def test_trails_are_bounded(seconds):
         parse_options(DrawOptions, {"trail_seconds": seconds}, "video")
 
 
-def test_only_the_cpu_path_loads_numba():
+def test_importing_the_painter_loads_no_numba():
     check = "import sys, videoinfer.overlay.painter; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

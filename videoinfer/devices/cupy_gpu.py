@@ -30,11 +30,12 @@ from ..pictures import DevicePicture, Picture
 from .base import CopyCounter, Shape, Tensor
 from .gate import Gate
 from .gpu import Argument, GpuDevice, GpuStream, HostKind, Kernel, Platform, kernel_source
+from .platforms import DRIVERS
 
 PLATFORM: Platform = "hip" if runtime.is_hip else "cuda"
 _NEEDS = {
-    "cuda": "an NVIDIA GPU with driver 580 or newer",
-    "hip": "an AMD GPU with ROCm 7, and a user in the groups render and video",
+    "cuda": f"an NVIDIA GPU with {DRIVERS['cuda']}",
+    "hip": f"an AMD GPU with {DRIVERS['hip']}, and a user in the groups render and video",
 }
 # Both runtimes give it this number.
 _OUT_OF_MEMORY = 2

@@ -206,11 +206,8 @@ class GpuDevice(Device):
 
     def fetch(self, picture: Picture) -> HostPicture:
         assert isinstance(picture, DevicePicture)
-        layout, (width, height) = picture.format.layout, picture.format.stored_size
-        planes = []
-        for index, components in enumerate(layout.planes):
-            shift_x, shift_y = layout.chroma_shift if index else (0, 0)
-            rows, columns = -(-height >> shift_y), -(-width >> shift_x)
+        layout, planes = picture.format.layout, []
+        for index, (rows, columns, components) in enumerate(picture.format.plane_shapes()):
             padded = np.empty((rows, picture.pitches[index] // layout.sample_bytes), layout.dtype)
             self.copies.add("pixels", "to_host", padded.nbytes)
             self._load(picture.pointers[index], padded)

@@ -15,7 +15,7 @@ from ..errors import DeviceError
 
 # The vendor, and our extra for it.
 PLATFORMS = {"cuda": ("NVIDIA", "nvidia"), "hip": ("AMD", "amd")}
-_DRIVERS = {"cuda": "driver 580 or newer", "hip": "ROCm 7.0"}
+DRIVERS = {"cuda": "driver 580 or newer", "hip": "ROCm 7.0"}
 
 
 def platforms_present() -> list[str]:
@@ -47,7 +47,7 @@ def load_cupy(platform: str | None) -> Any:
             raise _refusal(likely, f"needs CuPy ({cause})", "Install") from error
         if likely == "hip":
             raise DeviceError(
-                f"CuPy cannot load ROCm ({cause}). Install {_DRIVERS['hip']}, with /opt/rocm/lib "
+                f"CuPy cannot load ROCm ({cause}). Install {DRIVERS['hip']}, with /opt/rocm/lib "
                 "on LD_LIBRARY_PATH."
             ) from error
         raise _other_build(likely, "hip") from error
@@ -70,7 +70,7 @@ def _refusal(platform: str, fault: str, action: str) -> DeviceError:
     if platform not in platforms_present():
         return DeviceError(
             f"this machine shows no {vendor} GPU driver, which the device {platform} needs. "
-            f"Install {_DRIVERS[platform]}, then run in videoinfer's folder: "
+            f"Install {DRIVERS[platform]}, then run in videoinfer's folder: "
             f'pip install ".[{extra}]"'
         )
     return DeviceError(

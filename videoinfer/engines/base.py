@@ -36,9 +36,6 @@ class TensorSpec:
             )
         return cls(name, tuple(shape[1:]), dtype)
 
-    def __str__(self) -> str:
-        return f"{self.name} [{', '.join(['batch', *map(str, self.shape)])}]"
-
 
 @dataclass(frozen=True)
 class InputSpec:

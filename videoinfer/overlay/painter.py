@@ -128,8 +128,7 @@ class GpuPainter:
         glyphs = self.stream.scratch("glyphs", atlas.coverage.shape, np.uint8)
         start, end = self._glyph_bytes if atlas is self._atlas else 0, atlas.used
         if end > start:
-            part = glyphs.array[start:end]
-            target = Tensor(part, glyphs.pointer + start, part.shape, glyphs.dtype)
+            target = glyphs.rows(start, end - start)
             self.stream.upload(atlas.coverage[start:end], target, "parameters")
         self._atlas, self._glyph_bytes = atlas, end
         return glyphs

@@ -1,4 +1,4 @@
-"""The CPU twin of kernels/overlay.cu. A module of its own, so that a GPU does not wait for Numba.
+"""The CPU twin of kernels/overlay.cu. A module of its own, so that Numba is loaded on first use.
 
 The kernel takes each pixel through the shapes, and this takes each shape through its rows.
 OpenCV's own lines and text would differ from the kernel's, and cost a Python call for each shape.
