@@ -48,9 +48,9 @@ class ScriptedHosts:
 
 def at_work(hosts, folder, files=20):
     sources = [Source(f"{index}", folder / f"{index}") for index in range(files)]
-    crew = Crew(hosts, None, writes=False)
+    crew = Crew(hosts, None, writes=False, by_memory=True)
     crew.describe(sources)
-    crew.begin(sources, {s.name: Entry(s.name, b"", "") for s in sources}, by_memory=True)
+    crew.begin(sources, {s.name: Entry(s.name, b"", "") for s in sources})
     for _ in range(10):
         crew.step(lambda events: None)
     assert not crew.failure

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..graph.builder import Graph, nodes_for
 from ..graph.nodes import Video
 from ..media.sources import Source
+from .base import FolderJob
 from .brief import Brief
 from .job import Job
 from .workers.sizing import checked_count, devices_meant, usual_count
-
-if TYPE_CHECKING:
-    from .workers.job import SpreadJob
 
 
 def staffed_job(
@@ -30,8 +28,8 @@ def staffed_job(
     ray: str | None,
     has_plugins: bool,
     **options: Any,
-) -> Job | SpreadJob:
-    """`options` are those that both kinds of job take."""
+) -> FolderJob:
+    """`options` are those of `FolderJob`."""
     count = None if workers is None else checked_count(workers)
     if ray is None:
         opened = open_device(device, CopyCounter(require_zero_copy=brief.require_zero_copy))

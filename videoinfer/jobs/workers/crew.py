@@ -99,13 +99,16 @@ class Crew:
 
     Args:
         writes: As in `Open`.
+        by_memory: Keep only as many workers as their GPUs have memory for.
 
     Attributes:
         statuses: The last of each worker that there has been.
         failure: What has stopped the job.
     """
 
-    def __init__(self, hosts: Hosts, brief: Brief, *, writes: bool) -> None:
+    def __init__(
+        self, hosts: Hosts, brief: Brief, *, writes: bool, by_memory: bool = False
+    ) -> None:
         self.statuses: dict[tuple[int, int], Status] = {}
         self.failure: Exception | None = None
         self.deaths = 0
@@ -116,8 +119,8 @@ class Crew:
         self._entries: Mapping[str, Entry] = {}
         self._samples: list[Source] = []
         self._answer: Described | None = None
-        self._fitting: dict[str, int | None] = {}
-        self._by_memory = False
+        self._by_memory = by_memory
+        self._measured_devices: set[str] = set()
         self._complaints: list[str] = []
         self._said: dict[str, int] = {}
         self._stop_deadline = math.inf
@@ -148,20 +151,11 @@ class Crew:
                     member.orders.append(Describe(sources, strictly))
             self.step(lambda events: None)
 
-    def begin(
-        self, sources: Sequence[Source], entries: Mapping[str, Entry], by_memory: bool
-    ) -> None:
-        """
-        Args:
-            entries: Where each source goes on. The caller keeps them up to date.
-            by_memory: Keep only as many workers as their GPUs have memory for.
-        """
+    def begin(self, sources: Sequence[Source], entries: Mapping[str, Entry]) -> None:
+        """`entries` say where each source goes on. The caller keeps them up to date."""
         self._backlog, self._entries = Backlog(sources), entries
         by_graph = {entries[source.name].graph: source for source in sources}
         self._samples = list(by_graph.values())[:_MOST_SAMPLES]
-        self._by_memory = by_memory
-        for member in self._in(_State.READY):
-            self._make_room(member)
         staff = [*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)]
         for member in staff[max(len(sources), 1) :]:
             self._dismiss(member)
@@ -175,14 +169,15 @@ class Crew:
             if other.device == member.device and other is not member and other.state != _State.GONE
         ]
 
-    def _make_room(self, first: _Member) -> None:
-        if self._by_memory and (fitting := self._fitting[first.device]):
+    def _make_room(self, first: _Member, fitting: int | None) -> None:
+        self._measured_devices.add(first.device)
+        if self._by_memory and fitting:
             for member in self._neighbours(first)[fitting - 1 :]:
                 self._dismiss(member)
 
     def _may_load(self, member: _Member) -> bool:
         """On each GPU one goes first, to learn how many fit."""
-        if not self._by_memory or member.device in self._fitting:
+        if not self._by_memory or member.device in self._measured_devices:
             return True
         return all(other.state is not _State.LOADING for other in self._neighbours(member))
 
@@ -263,9 +258,8 @@ class Crew:
             case Described():
                 member.state, member.places, member.false_starts = _State.READY, news.places, 0
                 self._answer = news
-                if backlog is None or member.device not in self._fitting:
-                    self._fitting[member.device] = news.fitting
-                    self._make_room(member)
+                if backlog is None or member.device not in self._measured_devices:
+                    self._make_room(member, news.fitting)
             case Refused():
                 self._drop(member, news.error)
             case Done():

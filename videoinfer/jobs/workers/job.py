@@ -13,13 +13,10 @@ from msgspec.structs import replace
 from ...errors import VideoInferError, describe_error
 from ...media.sources import Source
 from ...runtime.source import STOPPED
-from ..agenda import Agenda
+from ..base import FolderJob
 from ..brief import Brief
 from ..ending import finish_tables
-from ..folder import OutputFolder
 from ..ledger import Entry
-from ..rotation import tabulate_recordings
-from ..tables import Tables
 from .crew import Crew, Event, Lost
 from .messages import Ended, Hosts, Status, Store
 from .summaries import joined
@@ -28,12 +25,11 @@ from .tallies import Tallies
 log = logging.getLogger(__name__)
 
 
-class SpreadJob:
-    """It is used as a `Job` is.
-
+class SpreadJob(FolderJob):
+    """
     Args:
         make_hosts: Called once the folder is known to be free.
-        by_memory: Keep only as many workers as their GPUs have memory for.
+        by_memory: As for `Crew`.
     """
 
     def __init__(
@@ -43,46 +39,29 @@ class SpreadJob:
         make_hosts: Callable[[], Hosts],
         *,
         by_memory: bool = False,
-        overwrite: bool = False,
-        notes: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        assert brief.out
+        super().__init__(sources, brief, **options)
         self._created = self._started = self._ended = time.monotonic()
-        self._brief, self._make_hosts, self._by_memory = brief, make_hosts, by_memory
-        self._live_sources = [source for source in sources if source.is_live]
-        self._folder = OutputFolder(brief.out)
-        self._folder.tables = Tables(self.stop) if brief.parquet else None
-        files = [source for source in sources if not source.is_live]
-        self._agenda = Agenda(files, self._folder, overwrite=overwrite)
-        self._notes = dict(notes or {})
+        self._make_hosts, self._by_memory = make_hosts, by_memory
         self._entries: dict[str, Entry] = {}
         self._tallies = Tallies({})
         self._hosts: Hosts | None = None
         self._crew: Crew | None = None
 
-    def start(self) -> None:
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-
     def _start(self) -> None:
-        agenda, cameras = self._agenda, self._live_sources
-        agenda.claim()
+        agenda, cameras = self._agenda, self._cameras
         self._hosts = self._make_hosts()
-        self._crew = crew = Crew(self._hosts, self._brief, writes=True)
+        self._crew = crew = Crew(self._hosts, self._brief, writes=True, by_memory=self._by_memory)
         graphs = crew.describe(cameras).graphs
         agenda.decide(lambda sources, strictly: crew.describe(sources, strictly).graphs)
         loaded = crew.describe([])
         agenda.begin(publishes=loaded.publishes)
-        if cameras:
-            tabulate_recordings(self._folder)
         self._entries = {source.name: agenda.entries[source.name] for source in agenda.to_run}
         self._tallies = Tallies(self._entries)
         for camera, graph in zip(cameras, graphs, strict=True):
             self._entries[camera.name] = Entry(camera.name, b"", graph or "")
-        crew.begin([*agenda.to_run, *cameras], self._entries, self._by_memory)
+        crew.begin([*agenda.to_run, *cameras], self._entries)
         self._started = self._ended = time.monotonic()
 
     def finish(self) -> None:
@@ -132,19 +111,13 @@ class SpreadJob:
                 self._store([replace(self._entries[source.name], report=report)])
 
     def stop(self) -> None:
-        """Safe in a signal handler."""
         if self._crew:
             self._crew.stop()
 
     def close(self) -> None:
         if self._hosts:
             self._hosts.close()
-        finish_tables(self._folder, lambda: True)
-        self._agenda.close()
-
-    @property
-    def source_names(self) -> list[str]:
-        return [source.name for source in (*self._agenda.sources, *self._live_sources)]
+        super().close()
 
     @property
     def label_counts(self) -> Mapping[str, Counter[str]]:

@@ -29,7 +29,7 @@ def results_from(
         graphs = zip(sources, crew.describe(sources).graphs, strict=True)
         entries = {source.name: Entry(source.name, b"", graph or "") for source, graph in graphs}
         next_frames = {source.name: 0 for source in sources if not source.is_live}
-        crew.begin(longest_first(sources), entries, by_memory=False)
+        crew.begin(longest_first(sources), entries)
         while crew.is_at_work:
             events: list[Event] = []
             crew.step(events.extend)

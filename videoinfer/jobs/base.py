@@ -1,0 +1,87 @@
+"""What a job does with its output folder, whichever processes read the sources."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..media.sources import Source
+from .agenda import Agenda
+from .brief import Brief
+from .ending import finish_tables
+from .folder import OutputFolder
+from .rotation import tabulate_recordings
+from .tables import Tables
+
+
+class FolderJob(ABC):
+    """`start`, `finish`, `close`. If nothing can run, `start` raises and leaves the folder alone.
+
+    Args:
+        notes: Further fields for the summary.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        brief: Brief,
+        *,
+        overwrite: bool = False,
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
+        assert brief.out
+        self._brief = brief
+        self._cameras = [source for source in sources if source.is_live]
+        self._folder = OutputFolder(brief.out)
+        self._folder.tables = Tables(self.stop) if brief.parquet else None
+        files = [source for source in sources if not source.is_live]
+        self._agenda = Agenda(files, self._folder, overwrite=overwrite)
+        self._notes = dict(notes or {})
+
+    def start(self) -> None:
+        try:
+            self._agenda.claim()
+            self._start()
+            if self._cameras:
+                tabulate_recordings(self._folder)
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Have the agenda decide and begin, and set its sources going."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Write results until every source has ended, and then the summary, whatever happens.
+
+        Batches may still be running when it returns; `close` waits for them.
+        """
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Make `finish` return after the write in hand. Safe in a signal handler."""
+
+    def close(self) -> None:
+        finish_tables(self._folder, lambda: True)
+        self._agenda.close()
+
+    @property
+    def source_names(self) -> list[str]:
+        """This job's own. The summary also has those of earlier jobs in the folder."""
+        return [source.name for source in (*self._agenda.sources, *self._cameras)]
+
+    @property
+    @abstractmethod
+    def label_counts(self) -> Mapping[str, Counter[str]]:
+        """For each source, how many objects of each label have been written."""
+
+    @abstractmethod
+    def progress(self) -> tuple[float | None, int]:
+        """The share of the files that is done, and the frames written. Safe from any thread."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]: ...
