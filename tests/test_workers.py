@@ -160,12 +160,13 @@ def test_cameras_are_dealt_out_and_return_after_a_death(project, tmp_path):
     flags = with_hazards(project, tmp_path, "kill-a.mp4-live")
     for name in CLIPS:
         Clip(frames=60, container=CLIPS[name].container).write(tmp_path / "in" / name)
-    command(*flags, "--workers", 2, "--pace", "once")
+    command(*flags, "--workers", 2, "--pace", "once", "--parquet")
     ours = summary(tmp_path / "out")
     assert ours["workers"] == {"count": 2, "deaths": 1} and len(worker_ids(tmp_path)) >= 2
     assert ours["sources"]["a.mp4"]["frames"] > 60 and ours["latency_seconds"]["p99"] > 0
     assert all(own["finished"] for own in ours["sources"].values())
-    assert len(list(tmp_path.glob("out/a.mp4.*.jsonl"))) == 2
+    for ending in ("jsonl", "parquet"):
+        assert len(list(tmp_path.glob(f"out/a.mp4.*.{ending}"))) == 2
 
 
 def test_python_gets_each_frame_once_although_workers_die(shapes_model, tmp_path):

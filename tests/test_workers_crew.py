@@ -1,4 +1,4 @@
-"""What the coordinator does with GPUs of unlike memory."""
+"""What the coordinator does with GPUs of unlike memory, and with its workers' reports."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from videoinfer import DeviceError, ModelError
 from videoinfer.jobs.ledger import Entry
 from videoinfer.jobs.workers import messages as m
 from videoinfer.jobs.workers.crew import Crew
+from videoinfer.jobs.workers.tallies import Tallies
 from videoinfer.media.sources import Source
 
 
@@ -83,3 +84,29 @@ def test_rivals_are_the_queue_and_the_files_on_the_same_gpu(tmp_path):
     at_work(hosts, tmp_path)
     assert {slot: len(taken) for slot, taken in hosts.taken.items()} == {0: 2, 1: 2, 2: 2}
     assert hosts.rivals == {0: 16, 1: 14, 2: 16}
+
+
+def test_a_camera_keeps_its_counts_when_its_worker_dies():
+    camera, tallies = Source("gate", "rtsp://127.0.0.1/gate"), Tallies({})
+
+    def report(frames, **outputs):
+        own = {"processed": frames, **outputs}
+        tallies.update(m.Status({"sources": {"gate": own}}, labels={"gate": {"car": frames}}))
+
+    def outputs(count, video):
+        zone = {"occupancy": count, "most": count, "entered": count, "dwell_seconds": count / 10}
+        return {"lines": {"in": {"in": count}}, "zones": {"yard": zone}, "videos": [video]}
+
+    report(10, **outputs(2, "first"))
+    tallies.rewind(camera, Entry("gate", b"", ""))
+    report(0)
+    assert tallies.reports["gate"] == {"processed": 10, **outputs(2, "first")}
+    for frames in (3, 5):
+        report(frames, **outputs(1, "second"))
+    assert tallies.reports["gate"] == {
+        "processed": 15,
+        "lines": {"in": {"in": 3}},
+        "zones": {"yard": {"occupancy": 1, "most": 2, "entered": 3, "dwell_seconds": 0.3}},
+        "videos": ["first", "second"],
+    }
+    assert tallies.processed == 15 and tallies.labels["gate"] == {"car": 15}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import threading
 import time
 from collections import deque
@@ -124,10 +125,11 @@ class LiveResults:
             output.file.append(encode_lines(records))
 
 
-def tabulate_recordings(folder: OutputFolder) -> None:
+def tabulate_recordings(folder: OutputFolder, camera: str | None = None) -> None:
     """A crash, or a stop in haste, leaves the last files of a run without their tables."""
     if folder.tables:
-        for path in sorted(folder.path.rglob("*.????????T??????Z.jsonl")):
+        names = "**/*" if camera is None else glob.escape(camera)
+        for path in sorted(folder.path.glob(f"{names}.????????T??????Z.jsonl")):
             folder.tabulate(path)
 
 

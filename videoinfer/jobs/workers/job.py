@@ -17,6 +17,7 @@ from ..base import FolderJob
 from ..brief import Brief
 from ..ending import finish_tables
 from ..ledger import Entry
+from ..rotation import tabulate_recordings
 from .crew import Crew, Event, Lost
 from .messages import Ended, Hosts, Status, Store
 from .summaries import joined
@@ -104,6 +105,8 @@ class SpreadJob(FolderJob):
         self._agenda.complete(lost.finished)
         for source in (*lost.again, *lost.given_up):
             self._tallies.rewind(source, self._entries[source.name])
+            if source.is_live:
+                tabulate_recordings(self._folder, source.name)
         for source in lost.given_up:
             log.warning("%s", message := lost.verdict(source))
             report = self._tallies.give_up(source.name, message)

@@ -13,7 +13,10 @@ from ..ledger import Entry
 from .messages import Status
 
 Report = dict[str, Any]
-_FRAME_COUNTS = "frames", "processed", "skipped", "dropped", "failed"
+_COUNTS = (
+    "frames processed skipped dropped failed crops_skipped at_max_objects still reconnects "
+    "in out entered left dwell_seconds"
+).split()
 
 
 class Tallies:
@@ -66,7 +69,7 @@ class Tallies:
     def _set(self, name: str, report: Report, labels: Mapping[str, int], share: float) -> None:
         self.labels[name] = Counter(labels)
         if earlier := self._earlier_lives.get(name):
-            report = report | {key: report[key] + earlier[0][key] for key in _FRAME_COUNTS}
+            report = _following(earlier[0], report)
             self.labels[name].update(earlier[1])
         self.reports[name], processed = report, report.get("processed", 0)
         self.processed += processed - self._counted.get(name, 0)
@@ -92,6 +95,22 @@ class Tallies:
                 report = report | {"message": report["message"].replace(STOPPED, interruption)}
             reports[name] = report
         return reports
+
+
+def _following(earlier: Report, report: Report) -> Report:
+    """A camera's report, or a line's or zone's, with what it counted under earlier workers."""
+    whole = earlier | report
+    for key in earlier.keys() & report.keys():
+        before, now = earlier[key], report[key]
+        if key in _COUNTS:
+            whole[key] = round(before + now, 3)
+        elif key == "most":
+            whole[key] = max(before, now)
+        elif key == "videos":
+            whole[key] = before + now
+        elif key in ("lines", "zones"):
+            whole[key] = before | {n: _following(before.get(n, {}), now[n]) for n in now}
+    return whole
 
 
 def _stored(entry: Entry) -> Report:
