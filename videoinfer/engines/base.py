@@ -154,3 +154,10 @@ def run_from_host(
         stream.download(output, result, "checks")
     stream.wait()
     return results
+
+
+def run_in_last_row(engine: Engine, image: Array, batch_size: int, stream: Stream) -> list[Array]:
+    """The other rows are blank, so that an engine which mixes rows up is found out."""
+    images = np.zeros((batch_size, *image.shape), engine.input_dtype)
+    images[-1] = image
+    return [item[0] for item in run_from_host(engine, images, stream, only_row=batch_size - 1)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..devices.base import Stream
 from ..devices.cpu import CpuStream
-from ..engines.base import Array, Engine, run_from_host
+from ..engines.base import Engine, run_in_last_row
 from ..errors import ModelError
 from ..pictures import rgb_picture
 from .description import Description
@@ -29,15 +29,13 @@ class EngineCheck:
         [row] = place(picture.format, whole_frame(picture.format), size, Settings(resize="stretch"))
         self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
         model.resampler.fill(picture, row, self._image)
-        self._expected = self._last_row(reference, reference.batch_sizes[0], CpuStream())
-
-    def _last_row(self, engine: Engine, rows: int, stream: Stream) -> list[Array]:
-        images = np.zeros((rows, *self._image.shape), engine.input_dtype)
-        images[-1] = self._image
-        return [output[0] for output in run_from_host(engine, images, stream, only_row=rows - 1)]
+        self._expected = run_in_last_row(
+            reference, self._image, reference.batch_sizes[0], CpuStream()
+        )
 
     def require_agreement(self, engine: Engine, stream: Stream) -> None:
-        found, expected = self._last_row(engine, engine.batch_sizes[-1], stream), self._expected
+        found = run_in_last_row(engine, self._image, engine.batch_sizes[-1], stream)
+        expected = self._expected
         pairs = zip(found, expected, strict=True)
         if [item.shape for item in found] != [item.shape for item in expected]:
             fault: str | None = "its outputs have other shapes"

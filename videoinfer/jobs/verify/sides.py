@@ -11,7 +11,7 @@ import numpy as np
 from ...devices.base import Stream, Tensor
 from ...devices.cpu import CpuStream
 from ...devices.gpu import GpuStream
-from ...engines.base import Array, Engine, run_from_host
+from ...engines.base import Array, run_in_last_row
 from ...engines.network import Network
 from ...engines.onnxruntime import OnnxRuntimeEngine
 from ...models.description import Description, engine_options
@@ -34,13 +34,6 @@ class Placement:
         return cls(place(format, whole_frame(format), size, description.settings), size)
 
 
-def _in_last_row(engine: Engine, image: Array, batch_size: int, stream: Stream) -> list[Array]:
-    """The other rows are blank, so that an engine which mixes rows up is found out."""
-    images = np.zeros((batch_size, *image.shape), engine.input_dtype)
-    images[-1] = image
-    return [item[0] for item in run_from_host(engine, images, stream, only_row=batch_size - 1)]
-
-
 class Reference:
     """The CPU's preprocessing and postprocessing, and ONNX Runtime on the graph as exported."""
 
@@ -56,7 +49,7 @@ class Reference:
         return image
 
     def infer(self, image: Array) -> list[Array]:
-        return _in_last_row(self.engine, image, self.engine.batch_sizes[0], self._stream)
+        return run_in_last_row(self.engine, image, self.engine.batch_sizes[0], self._stream)
 
     def postprocess(self, outputs: Sequence[Array], at: Placement) -> Output:
         return self._description.task.read(at.rows, [item[None] for item in outputs], at.size)
@@ -88,7 +81,7 @@ class Chosen:
 
     def infer(self, image: Array, at: Placement, batch_size: int) -> list[Array]:
         self._model.prepare(self._stream, at.size)
-        return _in_last_row(self._model.engine, image, batch_size, self._stream)
+        return run_in_last_row(self._model.engine, image, batch_size, self._stream)
 
     def postprocess(self, outputs: Sequence[Array], picture: Picture, at: Placement) -> Output:
         """Only for a GPU. The outputs must have the shapes and types of its engine's."""
