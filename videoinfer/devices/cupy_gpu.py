@@ -14,7 +14,6 @@ import ctypes
 import functools
 import gc
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -40,7 +39,7 @@ _NEEDS = {
 # Both runtimes give it this number.
 _OUT_OF_MEMORY = 2
 # Pipelines on one GPU share its context, and so its gate.
-_GATES: defaultdict[int, Gate] = defaultdict(Gate)
+_GATES: dict[int, Gate] = {}
 _thread = threading.local()
 
 
@@ -115,7 +114,7 @@ class CupyGpu(GpuDevice):
             self.architecture = properties["gcnArchName"].decode()
         else:
             self.architecture = f"{properties['major']}.{properties['minor']}"
-        self._gate = _GATES[index]
+        self._gate = _GATES.setdefault(index, Gate())
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -68,8 +68,11 @@ class Renderer:
             grid, table = _blocks(width, height, 1), upload_rows(stream, [picture], rows)
             sides = np.int32(width), np.int32(height)
             stream.launch(Kernel("pictures", "rgb_bytes"), grid, _BLOCK, table, pixels, *sides)
-            stream.download(pixels, staged, kind)
-            stream.wait()
+            try:
+                stream.download(pixels, staged, kind)
+            finally:
+                # Even if the copy is forbidden, the kernel is still reading the picture.
+                stream.wait()
             return staged.reshape(height, width, 3).copy()
 
     def cells(self, pictures: Sequence[Picture]) -> NDArray[np.float32]:
