@@ -1,1 +1,1 @@
-"""What is worked out from objects alone, without pixels."""
+"""The tracker, lines, zones and the motion gate."""

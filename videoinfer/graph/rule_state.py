@@ -44,8 +44,6 @@ def save_state(state: dict[str, Any]) -> bytes:
             found.append((value, key))
         return [indices[id(value)]]
 
-    if type(state) is not dict:
-        raise UnsavableState(f"frame.state must be a dict, not a {type(state).__name__}")
     items.append(("dict", [member(part, pair[0]) for pair in state.items() for part in pair]))
     while len(items) < len(found):
         value, key = found[len(items)]

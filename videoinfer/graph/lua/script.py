@@ -116,10 +116,8 @@ class _Replay:
                 options = keywords(value, self._option)
             elif parameter.name == "model":
                 arguments.append(self._model(value))
-            elif parameter.name == "callback":
-                arguments.append(self._callback(value, origin))
             else:
-                arguments.append(keywords({parameter.name: value}, self._option)[parameter.name])
+                arguments.append(self._callback(value, origin))
         if call.name == "video" and isinstance(options.get("font"), str):
             options["font"] = str(self._models.folder / options["font"])
         branch = self._result(call.target)
