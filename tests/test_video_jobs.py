@@ -210,6 +210,16 @@ def test_a_live_source_is_recorded_in_rotating_files(shapes_model, tmp_path, pat
     assert report["frames"] + report["dropped"] == 48
 
 
+def test_frames_that_sampling_leaves_out_are_not_dropped(shapes_model, tmp_path, patient):
+    path, out = LOOP.write(tmp_path / "gate.mp4"), tmp_path / "out"
+    flags = "--model", shapes_model, "--pace", "once", "--fps", 3
+    assert command("run", path, "--out", out, "--video", *flags).exit_code == 0
+    source = summary(out)["sources"]["gate.mp4"]
+    [report] = source["videos"]
+    assert 1 < report["frames"] == source["processed"] < 12
+    assert report["dropped"] == 0
+
+
 def test_a_stuck_or_broken_recording_costs_no_result(shapes_model, tmp_path, monkeypatch, patient):
     def stuck(*_):
         assert released.wait(60)

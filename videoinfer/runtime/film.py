@@ -53,6 +53,7 @@ class Film:
     Args:
         deliver: Takes each delivery on from here.
         saved: The states of its videos, if the source goes on from a checkpoint.
+        sampled: Whether gaps in a camera's frame numbers are meant.
     """
 
     def __init__(
@@ -61,10 +62,11 @@ class Film:
         studio: Studio,
         deliver: Callable[[Delivery], None],
         saved: Sequence[tuple[VideoOptions, VideoState]] = (),
+        sampled: bool = False,
     ) -> None:
         self._run, self._studio, self._deliver = run, studio, deliver
         self._is_live = run.source.is_live
-        self._saved = saved
+        self._saved, self._sampled = saved, sampled
         self._videos: dict[str | None, Video[Any]] = {}
         self._reports: list[dict[str, Any]] | None = None
         self._lock = threading.Lock()
@@ -84,7 +86,7 @@ class Film:
         piece = _Piece(delivery, wanted, _shots(delivery, passage) if wanted else [])
         if self._is_live:
             self._deliver(delivery)
-            self._count_gaps(passage.burst.given_numbers if wanted else [])
+            self._count_gaps(passage.burst.given_numbers if wanted and not self._sampled else [])
             if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MOST_WAITING_FRAMES:
                 self._missed = next((s.news for s in piece.shots[::-1] if s.news), self._missed)
                 self._dropped += len(piece.shots)

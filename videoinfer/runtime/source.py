@@ -245,7 +245,7 @@ class SourceRun(ABC):
             except OutputError as error:
                 self._lose_crop(error)
         if plan.videos and not self._film:
-            self._film = Film(self, shared.studio, self._deliver)
+            self._film = Film(self, shared.studio, self._deliver, sampled=bool(shared.sampling))
 
     def _lose_crop(self, error: OutputError) -> None:
         """As with a video: a camera goes on, a file stops, and a full disk stops a job."""
