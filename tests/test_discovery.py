@@ -69,7 +69,7 @@ def test_what_was_passed_over_is_counted_and_a_few_are_named(tmp_path):
         "not a video or image": {"count": 9, "examples": ["0\n\ufffd.txt", "1.txt", "2.txt"]}
     }
     assert passed.line() == (
-        "Passed over 9. not a video or image: 9 ('0\\n\ufffd.txt', '1.txt', '2.txt', ...)"
+        "Passed over 9 in all; not a video or image: 9 ('0\\n\ufffd.txt', '1.txt', '2.txt', ...)"
     )
     nothing = find_sources([tmp_path / "a.mp4"]).passed_over
     assert not nothing and nothing.line() == ""

@@ -124,14 +124,16 @@ def test_a_script_s_password_is_not_shown(shapes_model, tmp_path):
         assert "mqtt://" in outcome.output and "s3cret" not in outcome.output
 
 
-def test_a_file_that_waits_for_a_broker_holds_up_no_camera(shapes_model, videos, tmp_path):
+def test_a_file_that_waits_for_a_broker_holds_up_no_camera(
+    shapes_model, videos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("videoinfer.runtime.scheduler.PUBLISH_SECONDS", 0)
     url, model = f"mqtt://127.0.0.1:{free_port()}", vi.model(shapes_model, size=160)
     graph = vi.Graph(lambda s: s.infer(model).publish(url=f"{url}/{s.name}", queue=4))
     with vi.Pipeline(graph, device="cpu") as pipeline:
         pipeline.add_source(videos.folder / "a.mp4")
         pipeline.add_source(LOOP.write(tmp_path / "gate.mp4"), pace="loop")
         assert {result.source for result in itertools.islice(pipeline, 30)} == {"gate.mp4"}
-        pipeline._scheduler.close(flush_seconds=0)
 
 
 def test_a_removed_camera_s_own_publisher_goes_too(shapes_model, tmp_path):

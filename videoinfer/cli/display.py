@@ -102,7 +102,7 @@ def print_closing_table(
     statuses = Counter(source["status"] for source in sources.values())
     models = summary["models"]
     lines = [f"{summary['device']['name']}: {summary['device']['description']}"] + [
-        f"{name}: {model['engine']} on {model['device']} {', '.join(model['input_sizes'])}"
+        f"{name}: {model['engine']} on {model['device']} {', '.join(model['input_sizes'])}".rstrip()
         for name, model in islice(models.items(), _MOST_ROWS)
     ]
     if len(models) > _MOST_ROWS:

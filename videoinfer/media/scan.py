@@ -71,7 +71,8 @@ class PassedOver:
             f"{', ...' * (count > _EXAMPLES)})"
             for reason, count in self._counts.most_common()
         ]
-        return f"Passed over {self._counts.total():,}. " + "; ".join(groups) if groups else ""
+        total = f"Passed over {self._counts.total():,} in all"
+        return "; ".join([total, *groups]) if groups else ""
 
 
 def scan(root: Path, out: Path | None, passed_over: PassedOver) -> Iterator[tuple[str, str]]:

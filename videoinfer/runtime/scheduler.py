@@ -340,7 +340,7 @@ class Scheduler:
             for source in self._active:
                 source.settle(interruption)
 
-    def close(self, flush_seconds: float = PUBLISH_SECONDS) -> None:
+    def close(self) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.
 
         It returns when that is done, except in a rule, whose own thread must first be let go.
@@ -348,11 +348,11 @@ class Scheduler:
         if threading.current_thread().name.startswith("videoinfer-"):
             self._closed = True
             self.interrupt()
-            threading.Thread(target=self.close, args=(flush_seconds,), daemon=False).start()
+            threading.Thread(target=self.close, daemon=False).start()
             return
         with self._closing:
             self.halt()
-            self.publishers.close(flush_seconds)
+            self.publishers.close(PUBLISH_SECONDS)
             self.studio.close()
             self.live.close()
             self._files.close()
