@@ -133,6 +133,9 @@ class KafkaLink(Link):
             self._failure = ConnectionError(text)
         elif code != KafkaError._ALL_BROKERS_DOWN:
             self._reason = text
+            # That all are down may be said only once, however many tries follow.
+            if self._has_failed and not self._health.connected and not self._failure:
+                self._health.failed(text)
         elif not self._failure:
             self._has_failed = True
             self._health.failed(self._reason)
