@@ -133,8 +133,9 @@ def print_closing_table(
         lines.append(f"Workers: {workers['count']:,}{deaths}")
     lines += _outputs(sources.values())
     if summary["processed"]:
+        frames = "frame" if summary["processed"] == 1 else "frames"
         lines.append(
-            f"{summary['processed']:,} frames in {summary['seconds']:.1f} s: "
+            f"{summary['processed']:,} {frames} in {summary['seconds']:.1f} s: "
             f"{summary['processed_per_second']:,.1f} frames/s, limited by {summary['limited_by']}"
         )
     lines.append(
