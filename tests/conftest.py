@@ -6,6 +6,7 @@ engine of the backend cpu-given, such as onnxruntime:OpenVINO,device_type=NPU.
 """
 
 import functools
+import gc
 import os
 import platform
 import shutil
@@ -53,6 +54,11 @@ def pytest_itemcollected(item):
     on_hardware = any(name.startswith("gpu") or name == "cpu-given" for name in kinds)
     if on_hardware or "cuda" in item.fixturenames:
         item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    # Tests of leaks collect often, and would walk every imported library each time.
+    gc.freeze()
 
 
 @functools.cache
