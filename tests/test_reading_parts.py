@@ -1,6 +1,5 @@
 """Skipping parts of a file, or decoding them side by side, gives the frames of one decoder."""
 
-import math
 from dataclasses import replace
 from fractions import Fraction
 
@@ -8,7 +7,6 @@ import av
 import pytest
 
 from videoinfer import devices
-from videoinfer.devices.cpu import CpuDevice
 from videoinfer.media import playback
 from videoinfer.media.decoders.nvdec import NvdecPool
 from videoinfer.media.parts import Shortcuts, cutter
@@ -18,7 +16,16 @@ from .stand_ins.nvdec import StandInPool
 from .support import awkward
 from .support.awkward import Case, Video
 from .support.awkward_cases import CASES, OPEN_HEVC
-from .support.reading import bookmarks, clip, described, opened, read_all
+from .support.reading import (
+    at_rate,
+    bookmarks,
+    clip,
+    described,
+    opened,
+    read_all,
+    read_some,
+    side_by_side,
+)
 
 READABLE = [name for name, case in CASES.items() if case.status in ("ok", "partial")]
 SMALL = Video(size=(160, 160), frames=200, gop=20)
@@ -46,26 +53,6 @@ def regular(tmp_path_factory):
         name: awkward.write(Case(name, "regular", [video]), folder)
         for name, video in REGULAR.items()
     }
-
-
-def side_by_side(sampling=None, **options):
-    return Shortcuts(sampling, CpuDevice(), **{"decoders": 4, "ahead_frames": 1000} | options)
-
-
-def read_some(path, shortcuts, threads=1, **options):
-    """By frame number, those that come with a picture; how many there are in all; the fault."""
-    with opened(path, threads, shortcuts=shortcuts, **options) as reader:
-        while not reader.catch_up():
-            pass
-        first = options["start"].frames if "start" in options else 0
-        frames = [read[1] and described(read) for read in iter(reader.read, None)]
-        taken = {number: frame for number, frame in enumerate(frames, first) if frame}
-        return taken, first + len(frames), reader.fault()
-
-
-def at_rate(frames, fps):
-    slots = [math.floor((frame[0] + 0.001) * fps) for frame in frames]
-    return {n: frame for n, frame in enumerate(frames) if n == 0 or slots[n] != slots[n - 1]}
 
 
 @pytest.mark.parametrize("name", READABLE)

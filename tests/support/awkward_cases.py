@@ -84,18 +84,26 @@ def latin1(data):
     return data.replace(b"Cafe door", b"Caf\xe9 door").replace(b"VideoHandler", b"Vid\xe9oHandler")
 
 
+def with_orientation(packet, codec, rotation, mirrored=False):
+    """A copy of an H.264 or HEVC packet, with a message before its only slice."""
+    head, lasting = (b"\x4e\x01", 0b11000) if codec == "libx265" else (b"\x06", 0b01001)
+    # Fields of the message: cancel, two mirrors, the angle, then that it lasts.
+    fields = mirrored << 22 | (rotation * 0x10000 // 360) << 5 | lasting
+    before, start, last_unit = bytes(packet).rpartition(b"\0\0\1")
+    message = start + head + b"\x2f\x03" + fields.to_bytes(3) + b"\x80"
+    copy = av.Packet(before + message + start + last_unit)
+    for name in ("stream", "time_base", "pts", "dts", "is_keyframe"):
+        setattr(copy, name, getattr(packet, name))
+    return copy
+
+
 def turned(video, rotation, mirrored=False):
-    """With the orientation inside the H.264 stream, where it can change."""
-    # Fields of the message: cancel, two mirrors, the angle, then "until the next keyframe".
-    fields = mirrored << 22 | (rotation * 0x10000 // 360) << 5 | 0b01001
-    message = b"\0\0\1\x06\x2f\x03" + fields.to_bytes(3) + b"\x80"
+    """With the orientation inside the stream, where it can change."""
 
     def insert(packets):
-        for index, old in enumerate(packets):
-            new = av.Packet(bytes(old).replace(b"\0\0\1\x65", message + b"\0\0\1\x65"))
-            for name in ("stream", "time_base", "pts", "dts", "is_keyframe"):
-                setattr(new, name, getattr(old, name))
-            packets[index] = new
+        for index, packet in enumerate(packets):
+            if packet.is_keyframe:
+                packets[index] = with_orientation(packet, video.codec, rotation, mirrored)
 
     size = video.size[::-1] if rotation % 180 else video.size
     return replace(video, size=size, rotation=rotation, mirrored=mirrored, rewrite=insert)

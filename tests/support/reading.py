@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import hashlib
+import math
 import tempfile
 from pathlib import Path
 
 import msgspec
 
+from videoinfer.devices.cpu import CpuDevice
 from videoinfer.media.bookmark import Bookmark
+from videoinfer.media.parts import Shortcuts
 from videoinfer.media.reader import VideoReader
 from videoinfer.pictures import HostPicture
 
@@ -58,3 +61,23 @@ def bookmarks(path, threads=1, **options):
         while reader.read(wanted=False):
             marks.append(reader.bookmark())
     return msgspec.json.decode(msgspec.json.encode(marks), type=list[Bookmark])
+
+
+def side_by_side(sampling=None, **options):
+    return Shortcuts(sampling, CpuDevice(), **{"decoders": 4, "ahead_frames": 1000} | options)
+
+
+def read_some(path, shortcuts, threads=1, **options):
+    """By frame number, those that come with a picture; how many there are in all; the fault."""
+    with opened(path, threads, shortcuts=shortcuts, **options) as reader:
+        while not reader.catch_up():
+            pass
+        first = options["start"].frames if "start" in options else 0
+        frames = [read[1] and described(read) for read in iter(reader.read, None)]
+        taken = {number: frame for number, frame in enumerate(frames, first) if frame}
+        return taken, first + len(frames), reader.fault()
+
+
+def at_rate(frames, fps):
+    slots = [math.floor((frame[0] + 0.001) * fps) for frame in frames]
+    return {n: frame for n, frame in enumerate(frames) if n == 0 or slots[n] != slots[n - 1]}

@@ -29,6 +29,7 @@ class Appearance:
         shape: What the latest sequence header says, if that is known.
         pixel_aspect: In force.
         changes: How many times the wrapper has been replaced.
+        sticks: The decoder has met an orientation that no flush will make it forget.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Appearance:
         self.shape: Shape | None = None
         self.pixel_aspect = 1.0
         self.changes = -1
+        self.sticks = False
         self._context, self._hardware, self._untagged = context, hardware, untagged
         self._codec = context.codec.canonical_name
         self._container_turn: tuple[int, ...] | None = None
@@ -46,16 +48,18 @@ class Appearance:
 
     def wrapper(self, frame: av.VideoFrame, *, new_sequence: bool) -> FrameWrapper:
         """Call at each keyframe, and whenever a frame is plainly unlike the last."""
+        is_stated = self._codec in _TURNING_CODECS and "DISPLAYMATRIX" in frame.side_data
+        self.sticks |= is_stated and self._codec == "hevc"
         if self.turn is None:
             self.turn = turn_of(frame, self._codec)
             if self.software_turn and self.software_turn != self.turn:
                 self._container_turn = self.software_turn
-        elif self._codec in _TURNING_CODECS:
-            # An orientation is stated once, and lasts until the headers are next repeated.
-            if "DISPLAYMATRIX" in frame.side_data:
-                self.turn = turn_of(frame, self._codec)
-            elif new_sequence or self._codec == "mjpeg":
-                self.turn = UPRIGHT
+        elif is_stated:
+            self.turn = turn_of(frame, self._codec)
+        # H.264's decoder reports an orientation once, and it lasts until the headers are next
+        # repeated. The others report it with every frame.
+        elif self._codec in _TURNING_CODECS and (new_sequence or self._codec != "h264"):
+            self.turn = UPRIGHT
         turn = self.turn = self._container_turn or self.turn
         pool = self._hardware
         size = self._true_size(frame, pool) if pool else (frame.width, frame.height)

@@ -1,4 +1,4 @@
-"""Sequence headers inside a stream, which may change its size and pixel aspect as it runs."""
+"""Sequence headers inside a stream, which may change its size, aspect and turn as it runs."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _SEQUENCE = {
 _PICTURE_PARAMETERS = {"h264": b"\x08\x28\x48\x68", "hevc": b"\x44"}
 # Where units may have lengths in place of start codes, this byte of the extradata sizes them.
 _LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
+_ORIENTATION_MESSAGE = 47
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,24 @@ class Headers:
         except av.FFmpegError:
             return None
         return Shape((context.width, context.height), float(context.sample_aspect_ratio or 0))
+
+
+def states_orientation(unit: bytes, *, is_hevc: bool) -> bool:
+    """Whether this unit of H.264 or HEVC is an SEI with a display orientation."""
+    is_sei = unit[0] >> 1 & 63 == 39 if is_hevc else unit[0] & 31 == 6
+    if not is_sei or _ORIENTATION_MESSAGE not in unit:
+        return False
+    return _ORIENTATION_MESSAGE in _message_kinds(unit[1 + is_hevc :].replace(b"\0\0\3", b"\0\0"))
+
+
+def _message_kinds(payload: bytes) -> Iterator[int]:
+    """Of an SEI unit. Cameras write careless ones, so running out is no fault."""
+    at, numbers = 0, [0]
+    while at < len(payload):
+        byte, at = payload[at], at + 1
+        numbers[-1] += byte
+        if byte < 255 and len(numbers) == 2:
+            yield numbers[0]
+            at, numbers = at + numbers[1], [0]
+        elif byte < 255:
+            numbers.append(0)

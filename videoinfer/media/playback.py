@@ -169,6 +169,8 @@ class Playback:
             frame, timestamp, _, _, keyframe, offset = decoded
             # Pictures that lead the entry refer to frames that were skipped, which is no damage.
             decoding.damaged &= count > 0
+            if keyframe and keyframe.packet == entry.packet and keyframe.turn != entry.turn:
+                return None  # HEVC's decoder has missed an orientation on the way.
             place = keyframe.packet.number if keyframe else -1, offset
             if place >= (target.keyframe, target.offset):
                 sums = {target.checksum, self.checksum(frame)} - {None}
@@ -184,7 +186,8 @@ class Playback:
             decoding.stop()
         if self._hardware and self._borrowed and decoding:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
-            clean = finished and not (decoding.damaged or decoding.appearance.changes)
+            appearance = decoding.appearance
+            clean = finished and not (decoding.damaged or appearance.changes or appearance.sticks)
             self._hardware.give_back(self._borrowed, decoding.context if clean else None)
             self._borrowed = None
         self.demuxer.close()

@@ -196,7 +196,8 @@ class LiveDecoder:
     def close(self) -> None:
         if self._hardware and self._borrowed:
             # Only a decoder that saw nothing unusual is sure to be as good as new.
-            clean = not (self._spoilt or self._changed)
+            sticks = self._appearance is not None and self._appearance.sticks
+            clean = not (self._spoilt or self._changed or sticks)
             self._hardware.give_back(self._borrowed, self._context if clean else None)
         # A hardware decoder must be freed now, while the caller has the GPU's context current.
         self._borrowed = self._context = self._software = self._appearance = None

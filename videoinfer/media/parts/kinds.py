@@ -7,7 +7,7 @@ from typing import Any
 
 from av.video.codeccontext import VideoCodecContext
 
-from ..headers import Headers
+from ..headers import Headers, states_orientation
 
 CODECS = frozenset({"h264", "hevc"})
 
@@ -63,6 +63,7 @@ class Kinds:
         is_keyframe = packet.is_keyframe
         if is_keyframe and packet.has_sidedata("new_extradata"):
             return self._unfit("its parameter sets change")
+        turns = False
         for unit in self._headers.units(packet):
             kind = self._by_first_byte[unit[0]]
             if kind is _PARAMETERS:
@@ -73,8 +74,14 @@ class Kinds:
                 if self._is_hevc and unit[1:2] != _LOWEST_LAYER:
                     self.layered = True
                 if kind is Kind.ENTRY and (packet.is_discard or not is_keyframe):
-                    return Kind.OTHER
+                    kind = Kind.OTHER
+                # A skipped frame would take its message with it, and in HEVC only the decoder
+                # that met a message goes on reporting it.
+                if turns and (self._is_hevc or kind is not Kind.ENTRY):
+                    return self._unfit("it states an orientation inside the stream")
                 return kind
+            elif states_orientation(unit, is_hevc=self._is_hevc):
+                turns = True
         return self._unfit("a packet has no picture")
 
     def _unfit(self, complaint: str) -> Kind:

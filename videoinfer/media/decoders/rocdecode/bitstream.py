@@ -7,12 +7,12 @@ open container, which a pooled decoder outlives, and the units have to be looked
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...headers import states_orientation
+
 _START = b"\0\0\1"
-_ORIENTATION_MESSAGE = 47
 _MOST_SETS_OF_A_KIND = 32
 # A VP9 keyframe states its depth, colour and size within these.
 _VP9_HEADER_BYTES = 9
@@ -98,9 +98,8 @@ class NalBitstream(Bitstream):
             kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
             if kind in ((32, 33, 34) if self._is_hevc else (7, 8)):
                 self._keep(kind, unit)
-            elif kind == (39 if self._is_hevc else 6):
-                if _ORIENTATION_MESSAGE in _message_kinds(self._payload(unit)):
-                    raise Unreadable("it does not report an orientation inside the stream")
+            elif states_orientation(unit, is_hevc=self._is_hevc):
+                raise Unreadable("it does not report an orientation inside the stream")
             elif not first_slice and (kind < 22 if self._is_hevc else kind in (1, 2, 5)):
                 first_slice = kind, self._payload(unit[:32])
         data = b"".join(_START + unit for unit in units)
@@ -188,19 +187,6 @@ def _sized(data: bytes, length_bytes: int) -> list[bytes]:
         if end > start:
             units.append(data[start:end])
     return units
-
-
-def _message_kinds(payload: bytes) -> Iterator[int]:
-    """Of an SEI unit. Cameras write careless ones, so running out is no fault."""
-    at, numbers = 0, [0]
-    while at < len(payload):
-        byte, at = payload[at], at + 1
-        numbers[-1] += byte
-        if byte < 255 and len(numbers) == 2:
-            yield numbers[0]
-            at, numbers = at + numbers[1], [0]
-        elif byte < 255:
-            numbers.append(0)
 
 
 def _vp9_header(data: bytes) -> bytes | None:
