@@ -68,6 +68,14 @@ def test_an_orientation_in_hevc_lasts_until_the_next(tmp_path):
     assert turned_sideways(frames) == list(range(5, 47))
 
 
+@pytest.mark.parametrize("name", ["h264", "hevc"])
+def test_the_container_s_orientation_comes_before_the_stream_s(tmp_path, name):
+    video = replace(VIDEOS[name], container="mp4", rotation=90)
+    expected = read_all(write(tmp_path, video, {}, "plain.mp4"))
+    path = write(tmp_path, video, {0: 270, 40: 180}, "both.mp4")
+    assert read_all(path) == read_all(path, hardware=StandInPool()) == expected
+
+
 def test_h264_that_states_its_orientation_at_keyframes_is_still_shared(tmp_path):
     path, shortcuts = write(tmp_path, H264, dict.fromkeys(range(0, 100, 20), 90)), side_by_side()
     read_some(path, shortcuts, hardware=StandInPool())

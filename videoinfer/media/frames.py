@@ -87,9 +87,10 @@ def display_turn(frame: av.VideoFrame, codec: str) -> Matrix:
     """The quarter turn and mirror nearest to the frame's display matrix."""
     if codec in ("png", "apng"):
         frame = _without_colour_profile(frame)
-    side_data = frame.side_data.get("DISPLAYMATRIX")
-    if side_data is None:
+    if "DISPLAYMATRIX" not in frame.side_data:
         return np.eye(2)
+    # The container's comes before the stream's, and looking one up by name gives the last.
+    side_data = next(data for data in frame.side_data[:] if data.type.name == "DISPLAYMATRIX")
     # `frame.rotation` cannot be used: it reports a mirror as half a turn.
     matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)[:2, :2].T
     straight = abs(int(matrix[0, 0])) >= abs(int(matrix[0, 1]))
