@@ -5,10 +5,9 @@ from dataclasses import replace
 import av
 import pytest
 
-from videoinfer.media import playback
 from videoinfer.media.live.decoder import LiveDecoder
 from videoinfer.media.live.supply import Track
-from videoinfer.media.parts import Shortcuts, cutter
+from videoinfer.media.parts import Shortcuts
 from videoinfer.media.sampling import Sampling
 
 from .stand_ins.nvdec import StandInPool
@@ -28,11 +27,7 @@ VIDEOS = {
 # Degrees, by the number of the packet that states them.
 MESSAGES = [{0: 90, 60: 180}, {27: 90}, {40: 270}, {0: 90, 40: 0}]
 
-
-@pytest.fixture(autouse=True)
-def short_parts(monkeypatch):
-    monkeypatch.setattr(playback, "LEAST_FRAMES_TO_SHARE", 0)
-    monkeypatch.setattr(cutter, "_SHORTEST_PART", 4)
+pytestmark = pytest.mark.usefixtures("short_parts")
 
 
 def write(folder, video, messages, name="turned.ts"):

@@ -7,9 +7,8 @@ import av
 import pytest
 
 from videoinfer import devices
-from videoinfer.media import playback
 from videoinfer.media.decoders.nvdec import NvdecPool
-from videoinfer.media.parts import Shortcuts, cutter
+from videoinfer.media.parts import Shortcuts
 from videoinfer.media.sampling import Sampling
 
 from .stand_ins.nvdec import StandInPool
@@ -39,11 +38,7 @@ REGULAR = {
     "open_hevc.ts": replace(HEVC, container="mpegts", encoder_options=OPEN_HEVC.encoder_options),
 }
 
-
-@pytest.fixture(autouse=True)
-def short_parts(monkeypatch):
-    monkeypatch.setattr(playback, "LEAST_FRAMES_TO_SHARE", 0)
-    monkeypatch.setattr(cutter, "_SHORTEST_PART", 4)
+pytestmark = pytest.mark.usefixtures("short_parts")
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Sequence headers inside a stream, which may change its size, aspect and turn as it runs."""
+"""Headers and messages inside a stream, which may change its size, aspect and turn as it runs."""
 
 from __future__ import annotations
 
@@ -90,12 +90,17 @@ class Headers:
         return Shape((context.width, context.height), float(context.sample_aspect_ratio or 0))
 
 
+def payload_of(unit: bytes, *, is_hevc: bool) -> bytes:
+    """A unit of H.264 or HEVC without its head and its escapes."""
+    return unit[1 + is_hevc :].replace(b"\0\0\3", b"\0\0")
+
+
 def states_orientation(unit: bytes, *, is_hevc: bool) -> bool:
     """Whether this unit of H.264 or HEVC is an SEI with a display orientation."""
     is_sei = unit[0] >> 1 & 63 == 39 if is_hevc else unit[0] & 31 == 6
     if not is_sei or _ORIENTATION_MESSAGE not in unit:
         return False
-    return _ORIENTATION_MESSAGE in _message_kinds(unit[1 + is_hevc :].replace(b"\0\0\3", b"\0\0"))
+    return _ORIENTATION_MESSAGE in _message_kinds(payload_of(unit, is_hevc=is_hevc))
 
 
 def _message_kinds(payload: bytes) -> Iterator[int]:

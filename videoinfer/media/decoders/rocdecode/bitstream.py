@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ...headers import states_orientation
+from ...headers import payload_of, states_orientation
 
 _START = b"\0\0\1"
 _MOST_SETS_OF_A_KIND = 32
@@ -101,7 +101,7 @@ class NalBitstream(Bitstream):
             elif states_orientation(unit, is_hevc=self._is_hevc):
                 raise Unreadable("it does not report an orientation inside the stream")
             elif not first_slice and (kind < 22 if self._is_hevc else kind in (1, 2, 5)):
-                first_slice = kind, self._payload(unit[:32])
+                first_slice = kind, payload_of(unit[:32], is_hevc=self._is_hevc)
         data = b"".join(_START + unit for unit in units)
         if not first_slice:
             return Coded(data, is_key=False, is_clean=False, has_picture=False)
@@ -109,9 +109,6 @@ class NalBitstream(Bitstream):
         is_clean = kind in (19, 20) if self._is_hevc else kind == 5
         is_key = kind >= 16 if self._is_hevc else is_clean
         return Coded(data, is_key, is_clean, self._is_b_slice(kind, _Bits(payload)))
-
-    def _payload(self, unit: bytes) -> bytes:
-        return unit[1 + self._is_hevc :].replace(b"\0\0\3", b"\0\0")
 
     def _configure(self, extradata: bytes) -> list[bytes]:
         """The parameter sets of an avcC or hvcC record, or of plain Annex B."""
@@ -141,7 +138,7 @@ class NalBitstream(Bitstream):
         if kind in (7, 33):
             self.header = unit
         elif kind == 34:
-            bits = _Bits(self._payload(unit[:32]))
+            bits = _Bits(payload_of(unit[:32], is_hevc=self._is_hevc))
             own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
             self._extra_slice_bits[own_id & 63] = bits.take(3)
 
