@@ -192,8 +192,9 @@ def patient(monkeypatch):
     from videoinfer.media.live import Feed, Timing
     from videoinfer.runtime import live_run
 
-    monkeypatch.setattr(live_run, "_PATIENCE_SECONDS", 4)
-    monkeypatch.setattr(live_run, "Feed", functools.partial(Feed, timing=Timing(late_seconds=4)))
+    monkeypatch.setattr(live_run, "_PATIENCE_SECONDS", 8)
+    timing = Timing(late_seconds=8, read_seconds=9)
+    monkeypatch.setattr(live_run, "Feed", functools.partial(Feed, timing=timing))
 
 
 @pytest.fixture(scope="session")

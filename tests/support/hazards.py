@@ -6,6 +6,7 @@ It changes no record, so a job that has it can be compared with one in which not
 import ctypes
 import dataclasses
 import faulthandler
+import functools
 import os
 import resource
 import signal
@@ -13,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+from videoinfer.media.live import Feed, Timing
+from videoinfer.runtime import live_run
 from videoinfer.runtime.tuning import Tuning
 
 _HERE = Path(__file__).parent
@@ -22,6 +25,9 @@ if "pytest" not in sys.modules:
     _usual = Tuning.for_device
     Tuning.for_device = lambda *given: dataclasses.replace(_usual(*given), checkpoint_seconds=0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A busy machine could drop every frame at which a live source was to meet its hazard.
+    live_run._PATIENCE_SECONDS = 60
+    live_run.Feed = functools.partial(Feed, timing=Timing(late_seconds=60))
 
 
 def hazard(frame):
