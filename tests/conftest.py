@@ -189,12 +189,9 @@ def _no_threads_left():
 @pytest.fixture
 def patient(monkeypatch):
     """A busy machine costs no live frame. Waiting out another camera's timeout still would."""
-    from videoinfer.media.live import Feed, Timing
-    from videoinfer.runtime import live_run
+    from .support.patience import be_patient
 
-    monkeypatch.setattr(live_run, "_PATIENCE_SECONDS", 8)
-    timing = Timing(late_seconds=8, read_seconds=9)
-    monkeypatch.setattr(live_run, "Feed", functools.partial(Feed, timing=timing))
+    be_patient(monkeypatch.setattr, late_seconds=4)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ It changes no record, so a job that has it can be compared with one in which not
 import ctypes
 import dataclasses
 import faulthandler
-import functools
 import os
 import resource
 import signal
@@ -14,8 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from videoinfer.media.live import Feed, Timing
-from videoinfer.runtime import live_run
+from tests.support.patience import be_patient
 from videoinfer.runtime.tuning import Tuning
 
 _HERE = Path(__file__).parent
@@ -26,8 +24,7 @@ if "pytest" not in sys.modules:
     Tuning.for_device = lambda *given: dataclasses.replace(_usual(*given), checkpoint_seconds=0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A busy machine could drop every frame at which a live source was to meet its hazard.
-    live_run._PATIENCE_SECONDS = 60
-    live_run.Feed = functools.partial(Feed, timing=Timing(late_seconds=60))
+    be_patient(setattr, late_seconds=60)
 
 
 def hazard(frame):
