@@ -18,7 +18,7 @@ from videoinfer.runtime.tuning import Tuning
 
 from .support.clips import Clip
 from .support.jobs import command, records, results, start_command, summary, tuned
-from .support.projects import CLIPS, accounts, arguments
+from .support.projects import CLIPS, accounts, arguments, with_hazards
 from .support.waiting import wait_for
 
 
@@ -212,15 +212,14 @@ def test_folders_may_move(work, tmp_path, stop_after):
 
 
 def test_a_second_run_on_one_folder_is_refused(work, project, tmp_path):
-    for index in range(300):
-        os.link(tmp_path / "in/a.mp4", tmp_path / f"in/{index}.mp4")
-    job = start_command(*arguments(tmp_path, tmp_path / "out"))
+    # The first run stalls, so that it cannot end before the others have asked.
+    job = start_command(*with_hazards(project, tmp_path, "stall-a.mp4-140"), checkpoint_seconds=0)
     try:
-        wait_for(lambda: written(tmp_path / "out"))
+        wait_for(lambda: job.has_checkpoint() and not (tmp_path / "stall-a.mp4-140").exists())
         for flags in [], ["--overwrite"]:
             outcome = work(*flags)
             assert outcome.exit_code == 2 and "another run is using" in outcome.stderr
-        assert job.is_alive()
+        assert job.is_alive() and (tmp_path / "out/a.mp4.jsonl.part").stat().st_size
     finally:
         job.kill()
         job.join()

@@ -38,7 +38,10 @@ class LineFile:
                 import fcntl
 
                 fcntl.flock(self._file, fcntl.LOCK_EX)
-            self.size = self._file.tell() if keep is None else self._file.truncate(keep)
+            self.size = self._file.seek(0, os.SEEK_END)
+            # Cutting even an empty file makes ext4 start writing it out when it is closed.
+            if keep is not None and keep != self.size:
+                self.size = self._file.truncate(keep)
 
     def append(self, lines: bytes) -> None:
         content, written = memoryview(lines), 0
