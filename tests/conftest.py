@@ -28,9 +28,6 @@ from .stand_ins.emulated_gpu import EmulatedStream, open_emulated
 from .stand_ins.rocm.lib import migraphx
 from .support import clips, jobs, networks, projects
 
-# SVT-AV1 reads this once, and a test's own clip may be the first that it encodes.
-os.environ["SVT_LOG"] = "0"
-
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
 BACKENDS = [
@@ -186,12 +183,19 @@ def _no_threads_left():
     assert not [thread for thread in threading.enumerate() if "videoinfer" in thread.name]
 
 
+@pytest.fixture(autouse=True)
+def _no_real_time_left():
+    """It would pass to every later test's processes, which would then starve one another."""
+    yield
+    assert sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_FIFO
+
+
 @pytest.fixture
 def patient(monkeypatch):
     """A busy machine costs no live frame. Waiting out another camera's timeout still would."""
     from .support.patience import be_patient
 
-    be_patient(monkeypatch.setattr, late_seconds=4)
+    be_patient(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

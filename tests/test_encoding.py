@@ -171,7 +171,7 @@ def test_bad_urls(url):
     ids=["encoder", "sample"],
 )
 def test_av1_prints_nothing_in_a_fresh_process(monkeypatch, tmp_path, code):
-    monkeypatch.delenv("SVT_LOG")
+    monkeypatch.delenv("SVT_LOG", raising=False)
     command = [sys.executable, "-c", code, tmp_path / "a.mkv"]
     assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
 

@@ -18,7 +18,6 @@ from videoinfer.runtime.door import Door
 
 from .support.cameras import LOOP, PASSWORD, Camera, HttpCamera, MediaMtx, frame_index
 from .support.clips import Clip
-from .support.patience import be_patient
 from .support.waiting import wait_for
 
 
@@ -137,10 +136,7 @@ def test_what_is_there_after_a_long_outage_is_a_new_object(shapes_model, patient
         wait_for(lambda: patch_ids(1) - {before}, seconds=20, pause=0)
 
 
-def test_two_hundred_sources_come_and_go(graph, loop, monkeypatch):
-    # It runs long enough to meet a frozen machine. Waiting out a timeout would still cost frames.
-    be_patient(monkeypatch.setattr, late_seconds=8, read_seconds=9)
-
+def test_two_hundred_sources_come_and_go(graph, loop, patient):
     def open_decoders():
         return sum(type(item) is av.VideoCodecContext for item in gc.get_objects())
 

@@ -18,6 +18,8 @@ from typing import Any
 import av
 import numpy as np
 
+from videoinfer.media.encoding.contexts.svt import svt_restrained
+
 from .clips import to_yuv
 
 COLOURS = {"background": (128, 128, 128), "rectangle": (220, 40, 40), "patch": (30, 200, 60)}
@@ -136,6 +138,8 @@ def encode(video: Video, first_index: int = 0) -> bytes:
                 silence = av.AudioFrame.from_ndarray(np.zeros((1, 96000), "f4"), "fltp", "mono")
                 silence.sample_rate, silence.pts = 48000, 0
                 out.mux(audio.encode(silence) + audio.encode())
+            with svt_restrained():
+                stream.codec_context.open(strict=False)
             ticks, packets = video.ticks(), []
             for index, tick in enumerate(ticks[:-1], first_index):
                 frame = yuv_frame(video, stored_scene(video, index))

@@ -6,6 +6,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from videoinfer.media.encoding.contexts.svt import svt_restrained
+
 COLOURS = {"rectangle": (220, 40, 40), "patch": (30, 200, 60)}
 # Red weight, blue weight, H.273 code.
 STANDARDS = {
@@ -94,6 +96,8 @@ class Clip:
                 codec.color_range = 2 if self.full_range else 1
             if self.rotation or self.mirrored:
                 stream.set_display_rotation(self.rotation, hflip=self.mirrored)
+            with svt_restrained():
+                out.start_encoding()
             for frame in [*frames, None]:
                 out.mux(stream.encode(frame))
         return path

@@ -24,7 +24,7 @@ if "pytest" not in sys.modules:
     Tuning.for_device = lambda *given: dataclasses.replace(_usual(*given), checkpoint_seconds=0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A busy machine could drop every frame at which a live source was to meet its hazard.
-    be_patient(setattr, late_seconds=60)
+    be_patient(setattr)
 
 
 def hazard(frame):

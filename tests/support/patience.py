@@ -6,7 +6,7 @@ from videoinfer.media.live import Feed, Timing
 from videoinfer.runtime import live_run
 
 
-def be_patient(patch, **timing):
+def be_patient(patch):
     """`patch` is `setattr` or a monkeypatch's."""
-    patch(live_run, "_PATIENCE_SECONDS", timing["late_seconds"])
-    patch(live_run, "Feed", functools.partial(Feed, timing=Timing(**timing)))
+    patch(live_run, "_PATIENCE_SECONDS", 4)
+    patch(live_run, "Feed", functools.partial(Feed, timing=Timing(late_seconds=4)))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import OutputError
-from .encoding.contexts.software import silence_svt
+from .encoding.contexts.svt import svt_restrained
 
 SAMPLE_FRAMES = 5
 _WIDTH, _HEIGHT = 384, 256
@@ -39,11 +39,12 @@ def write_sample(codec: str, path: Path) -> None:
     encoder, pixel_format, options = SAMPLES[codec]
     if encoder not in av.codecs_available:
         raise OutputError(f"it was not tried, since this PyAV has no {encoder} to make a clip with")
-    silence_svt()
     with av.open(path, "w", "matroska") as container:
         stream: Any = container.add_stream(encoder, 25, dict(options))
         context = stream.codec_context
         context.width, context.height, context.pix_fmt = _WIDTH, _HEIGHT, pixel_format
+        with svt_restrained():
+            container.start_encoding()
         for number in range(SAMPLE_FRAMES):
             frame = av.VideoFrame.from_ndarray(sample_frame(number), "rgb24")
             frame.pts = number

@@ -11,6 +11,7 @@ from av.codec.hwaccel import HWAccel
 from av.video.codeccontext import VideoCodecContext
 
 from ..options import Codec
+from .svt import svt_restrained
 
 # BT.709 and limited range both have this number in each of FFmpeg's four lists.
 _BT709_LIMITED = 1
@@ -32,7 +33,8 @@ def open_codec(
     context.colorspace = context.color_primaries = context.color_trc = _BT709_LIMITED
     context.color_range = _BT709_LIMITED
     context.options = dict(settings)
-    context.open()
+    with svt_restrained():
+        context.open()
     return context
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import av
 from av.video.codeccontext import VideoCodecContext
 
@@ -21,15 +19,9 @@ def open_software(size: tuple[int, int], tuning: Tuning) -> VideoCodecContext:
     least, most = _SIDES[name]
     if min(size) < least or max(size) > most:
         raise OutputError(f"{refusal}: each side must be from {least} to {most} pixels")
-    silence_svt()
     try:
         return open_codec(name, size, tuning.rate, tuning.software())
     except av.codec.codec.UnknownCodecError:
         raise OutputError(f"this build of PyAV has no {name}; choose another codec") from None
     except av.FFmpegError as error:
         raise OutputError(f"{refusal} with these options ({error.strerror})") from error
-
-
-def silence_svt() -> None:
-    """SVT-AV1 prints to stderr by itself, and this is its only switch."""
-    os.environ.setdefault("SVT_LOG", "0")
