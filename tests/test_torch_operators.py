@@ -1,6 +1,8 @@
 """The torch engine's translation of each operator, against ONNX Runtime."""
 # ruff: noqa: E501
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -56,12 +58,47 @@ def grid_from_shape(op, x):
     return op("Add", x, op("Mul", as_float(op, steps), ones))
 
 
+def wide(op, x, channels=16):
+    """Its channels come in the groups of eight that our own kernels take."""
+    return op("Conv", x, noise(op, channels, 3, 1, 1), noise(op, channels))
+
+
+def split_and_joined(op, x):
+    first, second = op("Split", wide(op, x, 24), op.integers(8, 16), outputs=2, axis=1)
+    weights = op.constant(random.normal(size=(8, 16, 3, 3)) / 12)
+    return op(
+        "Concat", second, op("Conv", second, weights, noise(op, 8), pads=[1] * 4), first, axis=1
+    )
+
+
+def sliced(op, x, start, end, axis):
+    return op("Slice", x, op.integers(start), op.integers(end), op.integers(axis))
+
+
 UNARY = (
     "Abs Ceil Cos Erf Exp Floor Gelu GlobalAveragePool HardSigmoid HardSwish Identity LeakyRelu "
     "Mish Neg Relu Round Sigmoid Sin Softmax Softplus Tanh Flatten"
 )
 # fmt: off
+OWN_KERNELS = {
+    "wide Conv": wide,
+    "Conv, SiLU": lambda op, x: op("Mul", y := wide(op, x), op("Sigmoid", y)),
+    "Conv, Relu": lambda op, x: op("Relu", wide(op, x)),
+    "Conv, Clip": lambda op, x: op("Clip", wide(op, x), op.constant(-1), op.constant(2)),
+    "Conv, upper Clip": lambda op, x: op("Clip", wide(op, x), "", op.constant(0.5)),
+    "Conv, crossed Clip": lambda op, x: op("Clip", wide(op, x), op.constant(1), op.constant(0)),
+    "Conv, Relu, Clip": lambda op, x: op("Clip", op("Relu", wide(op, x)), op.constant(-1), op.constant(2)),
+    "Conv read twice": lambda op, x: op("Add", y := wide(op, x), op("Relu", y)),
+    "Conv of 12, Relu": lambda op, x: op("Concat", op("Relu", wide(op, x, 12)), wide(op, x), axis=1),
+    "Split, Conv, Concat": split_and_joined,
+    "Concat of odd channels": lambda op, x: op("Concat", sliced(op, y := wide(op, x), 1, 9, 1), y, axis=1),
+    "Concat of some rows": lambda op, x: op("Concat", sliced(op, y := wide(op, x), 0, 4, 2), sliced(op, y, 5, 9, 2), axis=1),
+    "Concat of some columns": lambda op, x: op("Concat", sliced(op, y := wide(op, x), 0, 4, 3), sliced(op, y, 5, 9, 3), axis=1),
+    "Concat down": lambda op, x: op("Concat", wide(op, x), wide(op, x), axis=2),
+    "Resize threefold": lambda op, x: resize(op, sliced(op, wide(op, x), 8, 16, 1), (3, 3)),
+}
 CASES = {
+    **OWN_KERNELS,
     **{name: lambda op, x, name=name: op(name, x) for name in UNARY.split()},
     **{name: lambda op, x, name=name: op(name, op("Exp", x)) for name in ("Log", "Sqrt", "Reciprocal")},
     **{name: lambda op, x, name=name: op(name, x, positive(op, 3, 1, 1))
@@ -141,6 +178,17 @@ def check(names, device_name, tolerance, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name):
     check([name], "cpu", 1e-4)
+
+
+@pytest.mark.parametrize("stream", ["emulated"], indirect=True)
+def test_our_own_kernels_between_convolutions(stream, monkeypatch):
+    from videoinfer.engines.torch.passes import queued_on
+
+    # The emulated GPU's memory is the host's, so its kernels can work on torch's CPU tensors.
+    monkeypatch.setattr(stream, "launch", launch := mock.Mock(wraps=stream.launch))
+    with queued_on(stream):
+        check(list(OWN_KERNELS), "cpu", 1e-4)
+    assert {call.args[0].function for call in launch.mock_calls} == {"activate", "copy_channels"}
 
 
 def test_all_operators_can_be_recorded_in_a_cuda_graph(cuda):

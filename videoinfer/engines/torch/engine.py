@@ -21,6 +21,7 @@ from ...devices.gpu import GpuDevice, GpuStream
 from ...errors import DeviceError, ModelError, VideoInferError
 from ..base import Engine, EngineOptions, TensorSpec
 from ..network import Network
+from .passes import queued_on
 from .program import Translator
 from .weights import Weights
 
@@ -162,11 +163,15 @@ class TorchEngine(Engine):
         block, *tensors = _views(scratch, images, *outputs)
         weights = self._weights.views(block)
 
+        def queue() -> None:
+            with queued_on(stream):
+                _call(function, tensors, weights)
+
         def try_once() -> None:
             """What a first run sets up on a stream cannot be recorded."""
             with torch.cuda.stream(lane.stream):
                 block.copy_(self._weights.block)
-                _call(function, tensors, weights)
+                queue()
                 lane.stream.synchronize()
 
         def record() -> Any:
@@ -176,7 +181,7 @@ class TorchEngine(Engine):
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(lane.pool, capture_error_mode="thread_local")
                 try:
-                    _call(function, tensors, weights)
+                    queue()
                 finally:
                     graph.capture_end()
                 return graph

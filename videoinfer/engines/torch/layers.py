@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .node import Call, Node, operator
+from .passes import Activation, convolved, enlarged
 
 
 def _window_padding(node: Node, kernel: list[int]) -> tuple[list[int], list[int]]:
@@ -36,15 +39,16 @@ def _convolution(node: Node) -> Call:
     before, after = _window_padding(node, list(node.example(1).shape[2:]))
     strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
     groups = node.attribute("group", 1)
+    activation = Activation(*map(node.attribute, Activation._fields, Activation()))
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def convolve(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         if before == after:
             return functional.conv2d(x, weight, bias, strides, before, dilations, groups)
         return functional.conv2d(
             _padded(x, before, after), weight, bias, strides, 0, dilations, groups
         )
 
-    return convolve
+    return lambda x, weight, bias=None: convolved(partial(convolve, weight), x, bias, activation)
 
 
 @operator("ConvTranspose")
@@ -158,6 +162,8 @@ def _resize(node: Node) -> Call:
         centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
         floors = (transform, rounding) == ("asymmetric", "floor")
         node.require(floors or (repeats and centred), f"nearest, {transform} and {rounding}")
+        if repeats and ratios[-2] == ratios[-1]:
+            return lambda x: enlarged(x, int(ratios[-1]))
         return lambda x: functional.interpolate(x, mode="nearest", **target)
     known = mode == "linear" and transform in ("half_pixel", "pytorch_half_pixel", "align_corners")
     node.require(known, f"{mode} and {transform}")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from . import arithmetic, layers, shapes  # noqa: F401  (they fill OPERATORS)
+from .fusion import fused
 from .node import OPERATORS, Call, Node, tensor_of
 
 
@@ -68,10 +69,10 @@ class Translator:
                 f"the torch engine does not support the operator {', '.join(sorted(unknown))}; "
                 "use the tensorrt or onnxruntime engine"
             )
-        self._nodes = _with_silu(list(graph.node), self.output_names)
         self._weight_names = weight_names
         variable = set(weight_names)
         self._fixed = {i.name: tensor_of(i) for i in graph.initializer if i.name not in variable}
+        self._nodes = fused(list(graph.node), self.output_names, self._fixed)
         self._fixed_on_device: dict[str, Tensor] = {}
 
     def translate(self, images: Tensor, *weights: Tensor) -> tuple[Program, list[Tensor]]:
@@ -125,20 +126,3 @@ def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 def _channels_last(tensor: Tensor) -> Tensor:
     """The layout that tensor cores work in. Convolutions hand it on to their results."""
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-
-def _with_silu(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
-    """Join x * sigmoid(x), which follows nearly every YOLO convolution, into one pass over x."""
-    reads = Counter([*outputs, *(name for node in nodes for name in node.input)])
-    sigmoid_of = {
-        node.input[0]: node.output[0]
-        for node in nodes
-        if node.op_type == "Sigmoid" and reads[node.output[0]] == 1
-    }
-    joined, absorbed = [], set()
-    for node in nodes:
-        if node.op_type == "Mul" and sigmoid_of.get(node.input[0]) == node.input[1]:
-            absorbed.add(node.input[1])
-            node = onnx.helper.make_node("Silu", node.input[:1], node.output)
-        joined.append(node)
-    return [node for node in joined if node.output[0] not in absorbed]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .node import Call, Node, operator, tensor_of
+from .passes import joined
 
 
 @operator("Shape")
@@ -83,7 +84,7 @@ def _tile(node: Node) -> Call:
 @operator("Concat")
 def _concatenate(node: Node) -> Call:
     axis = node.attribute("axis")
-    return lambda *parts: torch.cat(parts, axis)
+    return lambda *parts: joined(parts, axis)
 
 
 @operator("Split")

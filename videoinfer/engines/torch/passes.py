@@ -1,0 +1,121 @@
+"""The passes over memory between convolutions, which cost PyTorch more than the convolutions do.
+
+It adds a bias, and copies a slice of channels, one element at a time. Inside `queued_on`, tensors
+that suit `kernels/layers.cu` go through that instead. Elsewhere these are plain torch calls, which
+`torch.compile` can trace.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...devices.gpu import Argument, GpuStream, Kernel
+
+_GROUP, _ALIGNMENT, _THREADS = 8, 16, 256
+_stream = ContextVar[GpuStream | None]("stream", default=None)
+
+
+class Activation(NamedTuple):
+    silu: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = functional.silu(x) if self.silu else x
+        return x.clamp(self.low, self.high) if self.low > -math.inf or self.high < math.inf else x
+
+
+@contextmanager
+def queued_on(stream: GpuStream) -> Iterator[None]:
+    """It must be torch's current stream too."""
+    token = _stream.set(stream)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def convolved(
+    convolve: Callable[[Tensor, Tensor | None], Tensor],
+    x: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    """`convolve` takes the input and the bias, and gives a new tensor."""
+    if not _stream.get() or bias is None:
+        return activation(convolve(x, bias))
+    if _suits(x) and x.stride(3) != x.shape[1]:
+        x = _gathered([x])
+    y, bias = convolve(x, None), bias.contiguous()
+    if not (_suits(y) and y.stride(3) == y.shape[1] and bias.data_ptr() % _ALIGNMENT == 0):
+        return activation(y.add_(bias[:, None, None]))
+    bounds = np.float32(activation.low), np.float32(activation.high)
+    _launch("activate", y, _address(bias), _depth(y), np.int32(activation.silu), *bounds)
+    return y
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if _stream.get() and axis in (1, -3) and all(map(_suits, parts)):
+        return _gathered(parts)
+    return torch.cat(list(parts), axis)
+
+
+def enlarged(x: Tensor, scale: int) -> Tensor:
+    """Each pixel repeated down and across."""
+    if _stream.get() and _suits(x):
+        return _gathered([x], scale)
+    return functional.interpolate(x, scale_factor=scale, mode="nearest")
+
+
+def _suits(x: Tensor) -> bool:
+    """Whether its pixels are evenly spaced runs of whole groups, as in a slice of channels."""
+    if x.ndim != 4 or x.dtype not in (torch.float16, torch.float32) or not 0 < x.numel() < 2**31:
+        return False
+    batch, channels, height, width = x.shape
+    pitch = x.stride(3)
+    return (
+        x.stride()[1:] == (1, width * pitch, pitch)
+        and (batch == 1 or x.stride(0) == height * width * pitch)
+        and pitch >= channels
+        and channels % _GROUP == pitch % _GROUP == x.data_ptr() % _ALIGNMENT == 0
+    )
+
+
+def _gathered(parts: Sequence[Tensor], scale: int = 1) -> Tensor:
+    batch, _, height, width = parts[0].shape
+    channels = [part.shape[1] for part in parts]
+    whole = parts[0].new_empty((batch, height * scale, width * scale, sum(channels)))
+    whole = whole.permute(0, 3, 1, 2)
+    for part, target in zip(parts, whole.split(channels, 1), strict=True):  # type: ignore[no-untyped-call]
+        sizes = _depth(part), np.int32(width * scale), np.int32(scale)
+        _launch("copy_channels", target, _pitch(target), _address(part), _pitch(part), *sizes)
+    return whole
+
+
+def _launch(function: str, target: Tensor, *arguments: Argument) -> None:
+    stream, count = _stream.get(), target.numel() // _GROUP
+    assert stream
+    kernel = Kernel("layers", function, half=target.dtype == torch.float16)
+    grid = (math.ceil(count / _THREADS),)
+    stream.launch(kernel, grid, (_THREADS,), _address(target), np.int32(count), *arguments)
+
+
+def _address(x: Tensor) -> np.uint64:
+    return np.uint64(x.data_ptr())
+
+
+def _depth(x: Tensor) -> np.int32:
+    return np.int32(x.shape[1] // _GROUP)
+
+
+def _pitch(x: Tensor) -> np.int32:
+    return np.int32(x.stride(3) // _GROUP)
