@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import pynvml
@@ -21,6 +22,16 @@ from .workload import seconds_at_tenths, steady_rate
 
 def gpu_bytes_used() -> int:
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+
+
+def load_now(*, on_gpu: bool) -> dict[str, float]:
+    """How busy the machine has been since the last call, or over the driver's last period."""
+    load = {"cores_busy": sum(psutil.cpu_percent(percpu=True)) / 100}
+    if on_gpu:
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+        load["gpu_busy_share"] = pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+        load["nvdec_busy_share"] = pynvml.nvmlDeviceGetDecoderUtilization(gpu)[0] / 100
+    return load
 
 
 def process_tree(root: psutil.Process) -> list[psutil.Process]:
@@ -66,12 +77,15 @@ class LineCounter:
 
 
 def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True) -> dict:
-    """Peak memory in GB, and samples of (seconds since launch, lines in the folder's results)."""
+    """Peak memory in GB, and samples of (seconds since launch, lines in the folder's results).
+
+    Also the mean load between 10% and 90% of the lines, which shows what limits the job.
+    """
     if on_gpu:
         pynvml.nvmlInit()
         idle = gpu_bytes_used()
     counter, samples, gpu_bytes, ram_bytes = out and LineCounter(out), [], 0, 0
-    started = time.perf_counter()
+    loads, started = [], time.perf_counter()
     process = psutil.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
     for tick in count():
         # Asked before counting, so that the last count misses nothing.
@@ -82,12 +96,15 @@ def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True
         # Finding a tree's members reads about every process of the machine.
         if tick % 5 == 0:
             ram_bytes = max(ram_bytes, ram_bytes_used(process))
+            loads.append((samples[-1][1], load_now(on_gpu=on_gpu)))
             if on_gpu:
                 gpu_bytes = max(gpu_bytes, gpu_bytes_used() - idle)
         time.sleep(0.05)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, shlex.join(process.args))
-    return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9}
+    steady = [load for lines, load in loads if 0.1 * samples[-1][1] < lines < 0.9 * samples[-1][1]]
+    means = {name: fmean(load[name] for load in steady) for name in next(iter(steady), ())}
+    return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9} | means
 
 
 def whole_job(
@@ -122,6 +139,8 @@ def whole_job(
         "gpu": summary["device"]["description"],
         "input_sizes": sorted({size for model in models for size in model["input_sizes"]}),
         "limited_by": summary["limited_by"],
+        "workers": summary.get("workers", {}).get("count", 0),
+        "most_decoders_for_a_file": max(own["decoders"] for own in summary["sources"].values()),
     }
     return figures, summary
 

@@ -15,7 +15,8 @@ class ScriptedHosts:
 
     cores = 1
 
-    def __init__(self, *answers):
+    def __init__(self, *answers, loading_seconds=1):
+        self._loading_seconds = loading_seconds
         self._answers = {f"cuda:{index}": answer for index, answer in enumerate(answers)}
         self.devices = list(self._answers) * 3
         self.news, self.loaded, self.taken, self.rivals = {}, [], {}, {}
@@ -33,7 +34,7 @@ class ScriptedHosts:
                     news.append(m.Refused(error))
                 case m.Describe(), fitting:
                     self.loaded.append(self.devices[slot])
-                    news.append(m.Described([], 1, fitting, False))
+                    news.append(m.Described([], 1, fitting, False, self._loading_seconds))
                 case m.Take(sources), _:
                     self.taken.setdefault(slot, []).extend(sources)
                 case m.Rivals(count), _:
@@ -49,7 +50,7 @@ class ScriptedHosts:
 
 def at_work(hosts, folder, files=20):
     sources = [Source(f"{index}", folder / f"{index}") for index in range(files)]
-    crew = Crew(hosts, None, writes=False, by_memory=True)
+    crew = Crew(hosts, None, writes=False, automatic=True)
     crew.describe(sources)
     crew.begin(sources, {s.name: Entry(s.name, b"", "") for s in sources})
     for _ in range(10):
@@ -63,6 +64,15 @@ def test_each_gpu_keeps_as_many_as_fit_on_it(tmp_path, fitting):
     hosts = ScriptedHosts(*fitting)
     expected = ["cuda:0"] * fitting[0] + ["cuda:1"] * min(fitting[1], 3)
     assert at_work(hosts, tmp_path) == sorted(hosts.loaded) == expected
+
+
+@pytest.mark.parametrize(("loading_seconds", "each"), [(4, 3), (16, 2), (40, 1)])
+def test_no_worker_is_kept_that_would_load_for_the_whole_job(tmp_path, loading_seconds, each):
+    for index in range(20):
+        with (tmp_path / f"{index}").open("wb") as file:
+            file.truncate(110 * 2**20)
+    hosts = ScriptedHosts(3, 3, loading_seconds=loading_seconds)
+    assert at_work(hosts, tmp_path) == ["cuda:0"] * each + ["cuda:1"] * each
 
 
 def test_a_full_gpu_is_left_out(tmp_path, caplog):

@@ -51,4 +51,4 @@ def staffed_job(
         return SpreadJob(sources, brief, partial(RayActors, ray, device, count), **options)
     assert count
     hosts = partial(Processes, devices, min(count, len(sources)))
-    return SpreadJob(sources, brief, hosts, by_memory=workers is None, **options)
+    return SpreadJob(sources, brief, hosts, automatic=workers is None, **options)

@@ -37,6 +37,7 @@ from .messages import (
     Stored,
     Take,
 )
+from .sizing import workers_worth_loading
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class Crew:
 
     Args:
         writes: As in `Open`.
-        by_memory: Keep only as many workers as their GPUs have memory for.
+        automatic: Keep only the workers that fit on their GPUs, and would be ready in time to help.
 
     Attributes:
         statuses: The last of each worker that there has been.
@@ -107,7 +108,7 @@ class Crew:
     """
 
     def __init__(
-        self, hosts: Hosts, brief: Brief, *, writes: bool, by_memory: bool = False
+        self, hosts: Hosts, brief: Brief, *, writes: bool, automatic: bool = False
     ) -> None:
         self.statuses: dict[tuple[int, int], Status] = {}
         self.failure: Exception | None = None
@@ -119,7 +120,8 @@ class Crew:
         self._entries: Mapping[str, Entry] = {}
         self._samples: list[Source] = []
         self._answer: Described | None = None
-        self._by_memory = by_memory
+        self._automatic = automatic
+        self._loading_seconds = 0.0
         self._measured_devices: set[str] = set()
         self._complaints: list[str] = []
         self._said: dict[str, int] = {}
@@ -144,6 +146,7 @@ class Crew:
             if self.failure:
                 raise self.failure
             if self._answer:
+                self._loading_seconds += self._answer.seconds
                 return self._answer
             if not self._in(_State.LOADING):
                 for member in (self._in(_State.READY) or self._in(_State.OPEN))[:1]:
@@ -157,6 +160,16 @@ class Crew:
         by_graph = {entries[source.name].graph: source for source in sources}
         self._samples = list(by_graph.values())[:_MOST_SAMPLES]
         staff = [*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)]
+        if self._automatic:
+            gpus = len({member.device for member in staff})
+            most, places = (
+                workers_worth_loading(sources, gpus, self._loading_seconds),
+                Counter[str](),
+            )
+            for member in staff:
+                places[member.device] += 1
+                if places[member.device] > most:
+                    self._dismiss(member)
         for member in staff[max(len(sources), 1) :]:
             self._dismiss(member)
 
@@ -171,13 +184,13 @@ class Crew:
 
     def _make_room(self, first: _Member, fitting: int | None) -> None:
         self._measured_devices.add(first.device)
-        if self._by_memory and fitting:
+        if self._automatic and fitting:
             for member in self._neighbours(first)[fitting - 1 :]:
                 self._dismiss(member)
 
     def _may_load(self, member: _Member) -> bool:
         """On each GPU one goes first, to learn how many fit."""
-        if not self._by_memory or member.device in self._measured_devices:
+        if not self._automatic or member.device in self._measured_devices:
             return True
         return all(other.state is not _State.LOADING for other in self._neighbours(member))
 

@@ -30,7 +30,7 @@ class SpreadJob(FolderJob):
     """
     Args:
         make_hosts: Called once the folder is known to be free.
-        by_memory: As for `Crew`.
+        automatic: As for `Crew`.
     """
 
     def __init__(
@@ -39,12 +39,12 @@ class SpreadJob(FolderJob):
         brief: Brief,
         make_hosts: Callable[[], Hosts],
         *,
-        by_memory: bool = False,
+        automatic: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(sources, brief, **options)
         self._created = self._started = self._ended = time.monotonic()
-        self._make_hosts, self._by_memory = make_hosts, by_memory
+        self._make_hosts, self._automatic = make_hosts, automatic
         self._entries: dict[str, Entry] = {}
         self._tallies = Tallies({})
         self._hosts: Hosts | None = None
@@ -53,7 +53,7 @@ class SpreadJob(FolderJob):
     def _start(self) -> None:
         agenda, cameras = self._agenda, self._cameras
         self._hosts = self._make_hosts()
-        self._crew = crew = Crew(self._hosts, self._brief, writes=True, by_memory=self._by_memory)
+        self._crew = crew = Crew(self._hosts, self._brief, writes=True, automatic=self._automatic)
         graphs = crew.describe(cameras).graphs
         agenda.decide(lambda sources, strictly: crew.describe(sources, strictly).graphs)
         loaded = crew.describe([])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import threading
+import time
 from collections.abc import Collection
 from contextlib import ExitStack
 from importlib import import_module
@@ -74,6 +75,7 @@ class Shift:
         self._failure: BaseException | None = None
 
     def describe(self, order: Describe) -> Described:
+        started = time.monotonic()
         scheduler, device = self._scheduler or self._begin(), self._device
         if order.strictly:
             drawn = zip(order.sources, scheduler.blueprints(order.sources), strict=True)
@@ -84,7 +86,8 @@ class Shift:
         if isinstance(device, GpuDevice):
             fitting = workers_that_fit(self._free_at_first, device.memory()[0], self._tuning)
         publishes = bool(scheduler.publishers.report())
-        return Described(graphs, self._tuning.open_sources, fitting, publishes)
+        seconds = time.monotonic() - started
+        return Described(graphs, self._tuning.open_sources, fitting, publishes, seconds)
 
     def _begin(self) -> Scheduler:
         brief, device = self._brief, self._device
