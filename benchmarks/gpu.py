@@ -1,7 +1,7 @@
-"""The folder job on an NVIDIA GPU, beside its stages alone and Ultralytics, in one run.
+"""The folder job in one process on an NVIDIA GPU, beside its stages alone, in one run.
 
 Usage: python -m benchmarks.gpu yolov8n.onnx footage.mp4
-Needs nvidia-ml-py and psutil, and ultralytics for the last row.
+Needs nvidia-ml-py and psutil.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from pathlib import Path
 
 from .command import in_new_process, report, watch, whole_job
 from .stages import decode_alone, model_stages, tracking_cost
-from .ultralytics_peer import ultralytics_rates
 from .workload import make_folder
 
 VARIANTS = {"640x384": {}, "640x640": {"stride": 640}}
@@ -32,7 +31,6 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=96)
     parser.add_argument("--frames", type=int, default=600)
     parser.add_argument("--engine", default="torch")
-    parser.add_argument("--peer-processes", type=int, nargs="*", default=[1, 4, 8, 12, 16, 20])
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,11 +49,6 @@ def main() -> None:
             job, _ = whole_job(videos, Path(scratch, name), flags, options.files * options.frames)
             report(f"{name} job", job | {"share_of_decode_alone": job["rate"] / ceiling})
         report("tracking", in_new_process(tracking_cost, options.model, paths[:16], options.engine))
-        if options.peer_processes:
-            report(
-                "Ultralytics, frames/s by processes",
-                ultralytics_rates("predict", options.model, paths, options.peer_processes),
-            )
 
 
 if __name__ == "__main__":

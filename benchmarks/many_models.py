@@ -1,10 +1,8 @@
 """96 open streams of 1080p H.264 and 96 distinct models, with tracking and a cascade.
 
-Usage: python -m benchmarks.many_models MODELS_FOLDER footage.mp4
-Needs nvidia-ml-py and psutil. many_models.lua is the graph.
+many_models.lua is the graph.
 """
 
-import argparse
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from .command import report, whole_job
-from .workload import make_folder
+from .command import whole_job
 
 STREAMS = 96
 COPIES = {
@@ -56,23 +53,3 @@ def many_models_job(
         "distinct_models_run": len({model["fingerprint"] for model in models if model["images"]}),
         "crops_per_second": figures["rate"] * crops / frame_count,
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help=f"a folder with {', '.join(COPIES)} as ONNX")
-    parser.add_argument("footage", type=Path)
-    parser.add_argument("--frames", type=int, default=600)
-    parser.add_argument("--engine", default="torch")
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as scratch:
-        videos, frame_count = Path(scratch, "videos"), STREAMS * options.frames
-        make_folder(options.footage, videos, STREAMS, options.frames)
-        flags = ["--engine", options.engine, "--workers", 1]
-        figures = many_models_job(options.models, videos, frame_count, flags)
-    report("96 streams, 96 models", figures)
-
-
-if __name__ == "__main__":
-    main()

@@ -83,12 +83,10 @@ class Measurements:
     def one_decoder(self) -> float:
         return self._best("one decoder", "h264", one_decoder_rates)
 
-    def ultralytics(self) -> float:
+    def ultralytics(self, codec: str) -> float:
         counts, device = self._options.peer_processes, self._options.device
-        rates = partial(
-            ultralytics_rates, "track", self._model, process_counts=counts, device=device
-        )
-        return self._best("Ultralytics track", "h264", rates)
+        rates = partial(ultralytics_rates, self._model, process_counts=counts, device=device)
+        return self._best(f"Ultralytics track, {codec}", codec, rates)
 
     def handwritten(self) -> float:
         rates = partial(_handwritten_rates, self._model, self._options.loop_processes)

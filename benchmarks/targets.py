@@ -1,4 +1,4 @@
-"""The eight speed targets, each beside its yardstick in one run.
+"""The speed targets, each beside its yardstick in one run.
 
 Usage: python -m benchmarks.targets MODELS_FOLDER footage.mp4 [--json FILE] [--chart FILE.svg]
 Needs nvidia-ml-py and psutil; PyNvVideoCodec for NVDEC alone and the hand-written loop;
@@ -22,7 +22,7 @@ from .many_models import COPIES, STREAMS
 from .measurements import MeasurementError, Measurements
 from .scoreboard import Score, draw_chart, table
 
-ROWS = ["h264", "hevc", "ultralytics", "handwritten", "long", "short", "models", "first-result"]
+ROWS = "h264 hevc ultralytics ultralytics-hevc handwritten long short models first-result".split()
 REAL_TIME_RATE = STREAMS * 30
 FIRST_RESULT_SECONDS = 15
 
@@ -43,6 +43,9 @@ def targets(options: argparse.Namespace, measure: Measurements) -> dict[str, Tar
     def nvdec(codec: str) -> tuple[str, Callable[[], float]]:
         return "NVDEC alone", partial(measure.nvdec_alone, codec)
 
+    def ultralytics(codec: str) -> tuple[str, Callable[[], float]]:
+        return "Ultralytics track", partial(measure.ultralytics, codec)
+
     h264 = f"{options.files:,} files, H.264", job("h264")
     hevc = f"{options.files:,} files, HEVC", job("hevc")
     long = f"One {options.long_minutes:g}-minute file, no tracker", job("long")
@@ -52,7 +55,8 @@ def targets(options: argparse.Namespace, measure: Measurements) -> dict[str, Tar
     return {
         "h264": Target(*h264, *nvdec("h264"), 0.95),
         "hevc": Target(*hevc, *nvdec("hevc"), 0.85),
-        "ultralytics": Target(*h264, "Ultralytics track", measure.ultralytics, 7),
+        "ultralytics": Target(*h264, *ultralytics("h264"), 7),
+        "ultralytics-hevc": Target(*hevc, *ultralytics("hevc"), 7),
         "handwritten": Target(*h264, "a hand-written loop", measure.handwritten, 1),
         "long": Target(*long, "one decoder", measure.one_decoder, 5),
         "short": Target(*short, *nvdec("h264"), 0.6),

@@ -1,4 +1,4 @@
-"""Ultralytics on the same videos with the same weights, in as many processes as serve it best.
+"""Ultralytics' `track` on the same videos with the same weights, at its best process count.
 
 It runs in half precision and batches of 16, with videoinfer's thresholds. It writes no results.
 """
@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Literal
 from unittest import mock
 
 import onnx
@@ -15,7 +14,6 @@ import onnx
 from .endless import Work, rates_by_processes
 
 CONFIDENCE, NMS_IOU = 0.25, 0.45
-Method = Literal["predict", "track"]
 
 
 def load_yolov8n(file: Path):
@@ -39,22 +37,22 @@ def load_yolov8n(file: Path):
     return model
 
 
-def _prepare(method: Method, file: Path, paths: list[Path], device: str) -> Work:
-    run = getattr(load_yolov8n(file), method)
+def _prepare(file: Path, paths: list[Path], device: str) -> Work:
+    track = load_yolov8n(file).track
     settings = {"conf": CONFIDENCE, "iou": NMS_IOU, "tracker": "bytetrack.yaml"}
     settings |= {"quantize": 16, "batch": 16, "device": device, "verbose": False}
 
     def results(thread: int) -> Iterator[int]:
         while True:
-            for _ in run(paths[thread % len(paths)], stream=True, **settings):
+            for _ in track(paths[thread % len(paths)], stream=True, **settings):
                 yield 1
 
     return results
 
 
 def ultralytics_rates(
-    method: Method, file: Path, paths: list[Path], process_counts: list[int], device: str = "cuda"
+    file: Path, paths: list[Path], process_counts: list[int], device: str = "cuda"
 ) -> dict[int, float]:
     # Ultralytics sets this when imported, which in these processes is too late for NumPy.
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        return rates_by_processes(partial(_prepare, method, file, paths, device), process_counts)
+        return rates_by_processes(partial(_prepare, file, paths, device), process_counts)
