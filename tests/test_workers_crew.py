@@ -15,8 +15,8 @@ class ScriptedHosts:
 
     cores = 1
 
-    def __init__(self, *answers, loading_seconds=1):
-        self._loading_seconds = loading_seconds
+    def __init__(self, *answers, models=1):
+        self._models = models
         self._answers = {f"cuda:{index}": answer for index, answer in enumerate(answers)}
         self.devices = list(self._answers) * 3
         self.news, self.loaded, self.taken, self.rivals = {}, [], {}, {}
@@ -34,7 +34,7 @@ class ScriptedHosts:
                     news.append(m.Refused(error))
                 case m.Describe(), fitting:
                     self.loaded.append(self.devices[slot])
-                    news.append(m.Described([], 1, fitting, False, self._loading_seconds))
+                    news.append(m.Described([], 1, fitting, False, self._models))
                 case m.Take(sources), _:
                     self.taken.setdefault(slot, []).extend(sources)
                 case m.Rivals(count), _:
@@ -66,13 +66,19 @@ def test_each_gpu_keeps_as_many_as_fit_on_it(tmp_path, fitting):
     assert at_work(hosts, tmp_path) == sorted(hosts.loaded) == expected
 
 
-@pytest.mark.parametrize(("loading_seconds", "each"), [(4, 3), (16, 2), (40, 1)])
-def test_no_worker_is_kept_that_would_load_for_the_whole_job(tmp_path, loading_seconds, each):
+@pytest.mark.parametrize(("models", "each"), [(16, 3), (32, 2), (96, 1)])
+def test_no_worker_is_kept_that_would_load_for_the_whole_job(tmp_path, models, each):
     for index in range(20):
         with (tmp_path / f"{index}").open("wb") as file:
             file.truncate(110 * 2**20)
-    hosts = ScriptedHosts(3, 3, loading_seconds=loading_seconds)
+    hosts = ScriptedHosts(3, 3, models=models)
     assert at_work(hosts, tmp_path) == ["cuda:0"] * each + ["cuda:1"] * each
+
+
+def test_a_dismissed_worker_takes_no_gpu_s_place(tmp_path):
+    hosts = ScriptedHosts(3, 3, models=96)
+    hosts.devices.sort()
+    assert at_work(hosts, tmp_path, files=2) == ["cuda:0", "cuda:1"]
 
 
 def test_a_full_gpu_is_left_out(tmp_path, caplog):

@@ -64,7 +64,8 @@ def convolved(
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    if _stream.get() and axis in (1, -3) and all(map(_suits, parts)):
+    is_alike = len({part.dtype for part in parts}) == 1
+    if _stream.get() and axis in (1, -3) and is_alike and all(map(_suits, parts)):
         return _gathered(parts)
     return torch.cat(list(parts), axis)
 

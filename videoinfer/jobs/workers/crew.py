@@ -121,7 +121,6 @@ class Crew:
         self._samples: list[Source] = []
         self._answer: Described | None = None
         self._automatic = automatic
-        self._loading_seconds = 0.0
         self._measured_devices: set[str] = set()
         self._complaints: list[str] = []
         self._said: dict[str, int] = {}
@@ -146,7 +145,6 @@ class Crew:
             if self.failure:
                 raise self.failure
             if self._answer:
-                self._loading_seconds += self._answer.seconds
                 return self._answer
             if not self._in(_State.LOADING):
                 for member in (self._in(_State.READY) or self._in(_State.OPEN))[:1]:
@@ -160,18 +158,16 @@ class Crew:
         by_graph = {entries[source.name].graph: source for source in sources}
         self._samples = list(by_graph.values())[:_MOST_SAMPLES]
         staff = [*self._in(_State.READY), *self._in(_State.OPEN, _State.STARTING)]
-        if self._automatic:
+        most_each = len(staff)
+        if self._automatic and self._answer:
             gpus = len({member.device for member in staff})
-            most, places = (
-                workers_worth_loading(sources, gpus, self._loading_seconds),
-                Counter[str](),
-            )
-            for member in staff:
-                places[member.device] += 1
-                if places[member.device] > most:
-                    self._dismiss(member)
-        for member in staff[max(len(sources), 1) :]:
-            self._dismiss(member)
+            most_each = workers_worth_loading(sources, gpus, self._answer.models)
+        kept = Counter[str]()
+        for member in staff:
+            if kept[member.device] < most_each and kept.total() < max(len(sources), 1):
+                kept[member.device] += 1
+            else:
+                self._dismiss(member)
 
     def _neighbours(self, member: _Member) -> list[_Member]:
         """The others on its GPU. Ray's devices have no number, since it chooses them itself."""

@@ -84,14 +84,14 @@ class Described:
     Attributes:
         places: How many files it reads at once.
         fitting: How many such workers its GPU has memory for.
-        seconds: How long it took.
+        models: How many it has loaded so far.
     """
 
     graphs: Sequence[str | None]
     places: int
     fitting: int | None
     publishes: bool
-    seconds: float
+    models: int
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 import threading
-import time
 from collections.abc import Collection
 from contextlib import ExitStack
 from importlib import import_module
@@ -75,7 +74,6 @@ class Shift:
         self._failure: BaseException | None = None
 
     def describe(self, order: Describe) -> Described:
-        started = time.monotonic()
         scheduler, device = self._scheduler or self._begin(), self._device
         if order.strictly:
             drawn = zip(order.sources, scheduler.blueprints(order.sources), strict=True)
@@ -86,8 +84,9 @@ class Shift:
         if isinstance(device, GpuDevice):
             fitting = workers_that_fit(self._free_at_first, device.memory()[0], self._tuning)
         publishes = bool(scheduler.publishers.report())
-        seconds = time.monotonic() - started
-        return Described(graphs, self._tuning.open_sources, fitting, publishes, seconds)
+        return Described(
+            graphs, self._tuning.open_sources, fitting, publishes, len(scheduler.models)
+        )
 
     def _begin(self) -> Scheduler:
         brief, device = self._brief, self._device

@@ -18,8 +18,8 @@ _MOST_FOR_A_GPU = 3
 _CORES_EACH = 5
 # With less than this, a worker would still be starting when the others had finished.
 _LEAST_BYTES, _LEAST_FILES = 256 * 2**20, 8
-# Those bytes allow for loading that takes this long. Slower loading needs more of them.
-_USUAL_LOADING_SECONDS = 8
+# Those bytes allow for loading so many models. More need more bytes in proportion.
+_USUAL_MODELS = 16
 _CAMERAS_EACH = 64
 # What a process takes on a GPU before it loads anything, and what one hardware decoder takes.
 _CONTEXT_BYTES, _DECODER_BYTES = 2**30, 70 * 2**20
@@ -54,12 +54,12 @@ def usual_count(devices: Sequence[str], sources: Sequence[Source], *, encodes: b
     return min(len(devices) * max(most_each, 1), max(for_files, for_cameras, 1))
 
 
-def workers_worth_loading(sources: Sequence[Source], gpus: int, loading_seconds: float) -> int:
-    """The most for each GPU, once the first worker has shown how long the models take to load."""
-    if loading_seconds <= _USUAL_LOADING_SECONDS or any(source.is_live for source in sources):
+def workers_worth_loading(sources: Sequence[Source], gpus: int, models: int) -> int:
+    """The most for each GPU, once the first worker has shown how many models there are."""
+    if models <= _USUAL_MODELS or any(source.is_live for source in sources):
         return MOST_WORKERS
-    least_bytes = _LEAST_BYTES * loading_seconds / _USUAL_LOADING_SECONDS
-    return max(1, int(sum(map(size_in_bytes, sources)) / gpus / least_bytes))
+    least_bytes = _LEAST_BYTES * models // _USUAL_MODELS
+    return max(1, sum(map(size_in_bytes, sources)) // gpus // least_bytes)
 
 
 def workers_that_fit(free_before: int, free_now: int, tuning: Tuning) -> int:
