@@ -18,6 +18,7 @@ from videoinfer.overlay.drawing import drawing_of
 from videoinfer.overlay.options import DrawOptions
 from videoinfer.overlay.painter import GpuPainter, Painter
 from videoinfer.overlay.placement import placement_of
+from videoinfer.overlay.regions import Regions
 from videoinfer.overlay.scene import Figure, Scene
 from videoinfer.pictures import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.results import Result, mask_from_window, plain_objects
@@ -88,6 +89,8 @@ def measure(device, host_picture, options: DrawOptions, extras: bool = False) ->
     for result in results(extras):
         started = time.perf_counter()
         scene.update(result, {"detector"}, FIGURES if extras else ())
+        boxes = (result.objects.xyxy / [*SIZE, *SIZE]).tolist() if options.pixelate else []
+        scene.pixelated = Regions(list(zip(result.objects.labels, boxes, strict=False)))
         updated = time.perf_counter()
         painter.paint(source, scene, SIZE)
         taken["paint"].append(time.perf_counter() - updated)

@@ -1,6 +1,7 @@
 """The tracker's speed on one core, and its accuracy: python -m benchmarks.tracker [DETECTIONS]
 
-DETECTIONS is a folder with TUD-Campus.det.txt and TUD-Stadtmitte.det.txt.
+DETECTIONS is a folder with TUD-Campus.det.txt, TUD-Stadtmitte.det.txt, PETS09-S2L1.det.txt and
+PETS09-S2L1.gt.txt.
 """
 
 import os
@@ -86,10 +87,11 @@ def main() -> None:
             print(f"{name}: {float(seconds):.1f} s")
 
     if len(sys.argv) > 1:
-        from tests.support.mot import score
+        from tests.support.mot import PETS, TUD, score
 
-        for every in [1, 2, 5]:
-            print(f"every {every}:", score(Path(sys.argv[1]), every))
+        for name, sequences, intervals in [("TUD", TUD, [1, 2, 5]), ("PETS", PETS, [1, 3])]:
+            for every in intervals:
+                print(f"{name}, every {every}:", score(Path(sys.argv[1]), sequences, every))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,13 @@ __device__ inline float to_float(Value value) { return (float)value; }
 __device__ inline Value to_value(float number) { return (Value)number; }
 #endif
 
+// The bits of a row's `effects`. Ordinary video has none. Kernels that read pixels have a variant
+// `_with_effects`: a branch would cost ordinary video registers, and so threads.
+#define INTERLACED 1
+#define PQ 2
+#define HLG 4
+#define OBLIQUE 8  // not turned by quarters, so that the frame's corners lie outside the picture
+
 // One row of a batch: a picture, and where it goes in the model's input.
 // videoinfer/models/rows.py packs this struct and must change with it.
 struct Row {
@@ -44,6 +51,9 @@ struct Row {
   float to_rgb[12];
   float to_frame[4];  // input position to frame position: x and y scale, x and y offset
   float region[4];    // x0, y0, x1, y1 in the frame, to which boxes are clipped
+  int effects;
+  int stored_size[2];
+  float to_bt709[9];  // for HDR, from linear RGB in the picture's primaries
 };
 
 // select.cu leaves a table for each row: a line of (count, whether more were left out), then a

@@ -5,6 +5,7 @@ import pytest
 
 from videoinfer.analytics.counting import Counter
 from videoinfer.analytics.figures import LineOptions, ZoneOptions
+from videoinfer.analytics.track_state import track_infos_of
 from videoinfer.graph.rule_state import restore_state, save_state
 
 FPS, SIZE = 25, (1000, 1000)
@@ -38,6 +39,8 @@ def count(figure, *paths, bursts=(16,), guessed=(), tracked=True, saving=False):
             for n in numbers
         ]
         rows = np.array([row for frame in seen for row in frame]).reshape(-1, 3)
+        infos = track_infos_of(np.zeros(len(rows), np.int32))
+        infos["timeout"] = 1.0
         tally, told, dwell = counter.update(
             SIZE,
             np.array(numbers) / FPS,
@@ -45,7 +48,8 @@ def count(figure, *paths, bursts=(16,), guessed=(), tracked=True, saving=False):
             np.cumsum([0, *map(len, seen)]),
             (rows[:, [1, 2, 1, 2]] + [-20, -120, 20, 0]).astype(np.float32),
             rows[:, 0].astype(np.int64) if tracked else np.full(len(rows), -1),
-            np.zeros(len(rows), np.int32),
+            infos,
+            np.ones(1, bool),
         )
         events += [event | {"frame": start + frame} for frame, event in told]
         stays += dwell.tolist()

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
+from videoinfer.analytics.tracker import StreamTracker
+from videoinfer.models.tasks.boxes import Selector
 
 from .support.clips import COLOURS, Clip
 from .support.jobs import command, records, summary
@@ -116,14 +118,14 @@ def test_totals_outlast_a_new_graph(tmp_path, shapes_model):
 
 
 def test_new_tracks_do_not_double_the_occupancy(tmp_path, shapes_model):
-    """They start with another frame size, and with a new graph's tracker."""
+    """They start with a frame of another shape, and with a new graph's tracker."""
     model = vi.model(shapes_model, labels="patch")
 
     def graph(min_iou):
         return vi.Graph(lambda s: s.infer(model).track(min_iou=min_iou).zone(**ALL))
 
     path = tmp_path / "a.ts"
-    clips = [Clip(size, frames, "mpegts") for size, frames in [((320, 240), 5), ((336, 252), 140)]]
+    clips = [Clip(size, frames, "mpegts") for size, frames in [((320, 240), 5), ((512, 240), 140)]]
     path.write_bytes(b"".join([clip.write(path).read_bytes() for clip in clips]))
     with vi.Pipeline(graph(0.3), device="cpu") as pipeline:
         pipeline.add_source(path)
@@ -174,3 +176,37 @@ def test_a_crop_that_cannot_be_written_harms_no_other_source(
 def test_mistakes(build, message, video, shapes_model):
     with pytest.raises(vi.SettingsError, match=re.escape(message)):
         run_graph(lambda stream: build(stream.infer(shapes_model)), video)
+
+
+def test_label_filters_go_by_the_tracks_class(video, shapes_model, monkeypatch):
+    found = Selector.found
+
+    def mistaken_at_the_gate(self, tables):
+        lines = tables[:, 1:]
+        lines[..., 5] = np.where((lines[..., 0] > 80) & (lines[..., 0] < 130), 1, lines[..., 5])
+        return found(self, tables)
+
+    def graph(stream):
+        objects = stream.infer(shapes_model).track()
+        for label in "rectangle", "patch":
+            objects.where(label=label, min_score=0.3).line(**GATE | {"name": label})
+
+    monkeypatch.setattr(Selector, "found", mistaken_at_the_gate)
+    results, _ = run_graph(graph, video)
+    [(frame, event)] = events_of(results)
+    assert event["name"] == event["label"] == "rectangle"
+    assert "rectangle" not in results[frame].objects.labels
+
+
+@pytest.mark.parametrize("counts", [True, False])
+def test_a_rate_too_low_for_a_count_is_reported(counts, video, shapes_model, monkeypatch, caplog):
+    def graph(stream):
+        objects = stream.infer(shapes_model).track()
+        if counts:
+            objects.line(**GATE)
+
+    monkeypatch.setattr(StreamTracker, "is_rate_too_low", True)
+    source = run_graph(graph, video)[1]["sources"]["a.mp4"]
+    assert source["status"] == "ok"
+    assert ("raise --fps" in (source["message"] or "")) == counts
+    assert caplog.text.count("raise --fps") == counts

@@ -186,7 +186,7 @@ def test_a_plugin_is_given_the_devices_that_were_named(pretend, monkeypatch):
 
 
 def test_only_the_user_gives_a_provider_options(tmp_path, monkeypatch):
-    settings = json.dumps({"engine": "onnxruntime:QNN,backend_path=theirs.so"})
+    settings = json.dumps({"engine": "onnxruntime:QNN,backend_path=theirs.so", "std": [1, 1, 1]})
     inside = networks.answering([[1.0]], metadata={"videoinfer": settings})
     beside = networks.save(networks.colour_classifier(), tmp_path / "m.onnx")
     beside.with_suffix(".json").write_text(settings)

@@ -35,7 +35,10 @@ def check_summary_matches_files(out):
     for name, source in summary(out)["sources"].items():
         path = out / (f"{name}.jsonl" if source["finished"] else f"{name}.jsonl.part")
         frames = [line["frame"] for line in records(path)] if path.exists() else []
-        assert frames == list(range(source["processed"]))
+        # Frames that the file lacks keep their numbers.
+        lost = source["failed"] if source["finished"] else 0
+        assert frames == sorted(set(frames) & set(range(source["processed"] + lost)))
+        assert len(frames) == source["processed"]
         assert source["frames"] == source["processed"] + source["failed"]
 
 

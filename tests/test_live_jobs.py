@@ -35,7 +35,8 @@ def test_files_rotate_and_none_is_replaced(flags, tmp_path, out):
             command("run", path, *flags, "--pace", "once", "--rotate-seconds", 1, *more).exit_code
             == 0
         )
-        processed += summary(out)["sources"]["gate.mp4"]["processed"]
+        processed += summary(out)["processed"]
+    assert summary(out)["sources"]["gate.mp4"]["processed"] == processed
     names = sorted(results(out))
     assert len(names) >= 4
     assert all(re.fullmatch(r"gate\.mp4\.\d{8}T\d{6}Z\.jsonl", name) for name in names)

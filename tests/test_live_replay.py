@@ -201,7 +201,8 @@ def test_a_lent_decoder_is_replaced_when_it_may_miss_a_change(two_sizes, clock, 
         clock.now += 0.6 * takes_wide
         play(taker, clock, 2)
     numbers = [frame.number for frame in taker.frames if frame.number >= 24]
-    assert numbers == list(range(24, 48))
+    # Software takes over at the keyframe after a refusal.
+    assert numbers == list(range(24 if takes_wide else 36, 48))
     assert (pool.opened, pool._lent) == (2, 0)
     assert taker.feed.decoder == ("nvdec" if takes_wide else "software")
     check_like_reader(taker.frames, two_sizes)

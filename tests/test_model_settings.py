@@ -21,8 +21,18 @@ ANCHORS = {"anchors": str([[[1, 2]] * 3] * 3)}
 LEVELS = [(21, 8, 8), (21, 4, 4), (21, 2, 2)]
 
 
-def filled(*shapes, low=0, high=64):
+def filled(*shapes, low=0, high=1):
     return [np.random.default_rng(0).uniform(low, high, shape) for shape in shapes]
+
+
+def yolox():
+    return [np.hstack([*filled((CELLS, 4), low=-1, high=2), *filled((CELLS, 3))])]
+
+
+def listed(count):
+    [table] = filled((count, 6))
+    table[:, 2:4] += table[:, :2]
+    return [table]
 
 
 @pytest.fixture
@@ -45,14 +55,14 @@ def describe(tmp_path):
         ("yolov8", filled((CELLS, 6)), {}),
         ("yolov5", filled((3 * CELLS, 7)), {}),
         ("yolov5", filled((3 * CELLS, 7), (3, 8, 8, 7), (3, 4, 4, 7)), {}),
-        ("yolov5_raw", filled(*LEVELS), ANCHORS),
-        ("yolov5_raw", filled((3, 8, 8, 7), (3, 4, 4, 7), (3, 2, 2, 7)), ANCHORS),
-        ("yolox", filled((CELLS, 7), low=-1, high=2), {}),
-        ("yolo_nms_free", filled((300, 6)), {"end2end": "True"}),
-        ("yolo_nms_free", filled((CELLS, 6)), {"args": "{'batch': 1, 'nms': True}"}),
-        ("rtdetr", filled((300, 6), high=1), {"head": "RTDETRDecoder"}),
-        ("detr", filled((100, 3)) + filled((100, 4), high=1), {}),
-        ("detr", filled((100, 4), high=1) + filled((100, 3)), {}),
+        ("yolov5_raw", filled(*LEVELS, low=-9), ANCHORS),
+        ("yolov5_raw", filled((3, 8, 8, 7), (3, 4, 4, 7), (3, 2, 2, 7), low=-9), ANCHORS),
+        ("yolox", yolox(), {}),
+        ("yolo_nms_free", listed(300), {"end2end": "True"}),
+        ("yolo_nms_free", listed(CELLS), {"args": "{'batch': 1, 'nms': True}"}),
+        ("rtdetr", filled((300, 6)), {"head": "RTDETRDecoder"}),
+        ("detr", filled((100, 3), low=-9) + filled((100, 4)), {}),
+        ("detr", filled((100, 4)) + filled((100, 3), low=-9), {}),
     ],
 )
 def test_heads_are_recognised(describe, head, outputs, metadata):
@@ -98,7 +108,7 @@ def test_twelve_channels_mean_focus(describe):
 def test_caller_over_file_over_metadata_over_head(describe, tmp_path, name, encoding):
     text = '{\r\n"names": {"0": "chat", "1": "écureuil"}, "confidence": 0.5, "scale": 2}\r\n'
     (tmp_path / name).write_text(text, encoding)
-    settings = describe(filled((CELLS, 7), low=-1, high=2), confidence=0).settings
+    settings = describe(yolox(), confidence=0).settings
     assert (settings.names, settings.confidence) == (("chat", "écureuil"), 0)
     assert (settings.scale, settings.channels) == (2, "bgr")
 

@@ -2,10 +2,12 @@
 
 import numpy as np
 import onnx
+import pytest
 from onnx import TensorProto
 
 from videoinfer.engines.network import Network
 from videoinfer.engines.sessions import cpu_session
+from videoinfer.errors import ModelError
 
 from .support import networks
 
@@ -56,6 +58,14 @@ def test_nodes_out_of_order_are_sorted(tmp_path):
     model.graph.node.reverse()
     loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
     assert len(output_types(loaded)) == len(model.graph.node)
+
+
+@pytest.mark.parametrize("feeder", [0, 2])
+def test_a_cycle_is_called_one(tmp_path, feeder):
+    model = networks.convolutional()
+    model.graph.node[0].input[0] = model.graph.node[feeder].output[0]
+    with pytest.raises(ModelError, match=r"has a cycle: the \w+ node that gives 't[0-2]_0'"):
+        Network.load(networks.save(model, tmp_path / "net.onnx"))
 
 
 def test_a_file_that_lists_its_weights_as_inputs_runs_and_takes_batches(tmp_path):

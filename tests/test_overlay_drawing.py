@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from videoinfer.overlay.painter import Painter
+from videoinfer.overlay.regions import Regions
 from videoinfer.overlay.scene import Figure
 from videoinfer.results import Mask, join_objects
 
@@ -50,6 +51,13 @@ def paint(stream):
     return lambda *arguments, **more: painted(*arguments, **more, device=device_of(stream))
 
 
+def covering(scene):
+    """With just its objects' boxes as the regions to pixelate."""
+    boxes = (scene.objects.xyxy.astype(float) / np.tile(scene.size, 2)).clip(0, 1).tolist()
+    scene.pixelated = Regions(list(zip(scene.objects.labels, boxes, strict=True)))
+    return scene
+
+
 def assert_twins_agree(stream, scene, size=SIZE):
     picture = nv12_picture(noise())
     found = Painter(stream.device).paint(with_pitch(picture, stream.device), scene, size)
@@ -61,7 +69,7 @@ def assert_twins_agree(stream, scene, size=SIZE):
 @pytest.mark.parametrize("kind", [*KINDS, "all"])
 def test_the_kernel_agrees_with_the_cpu(stream, kind):
     options = KINDS if kind == "all" else {kind: KINDS[kind]}
-    scene = only(*map(busy_result, range(8)), figures=[ZONE, LINE], **options)
+    scene = covering(only(*map(busy_result, range(8)), figures=[ZONE, LINE], **options))
     assert_twins_agree(stream, scene)
     assert_twins_agree(stream, scene, (300, 60))
 
@@ -84,9 +92,7 @@ def test_a_box_is_a_sharp_frame_of_its_colour(paint):
 
 def test_boxes_are_cut_off_at_the_edge_and_nonsense_is_left_out(paint):
     nonsense = [[np.nan, 0, 9, 9], [0, 0, np.inf, 9], [300, 10, 400, 50], [50, 50, 40, 40]]
-    found = paint(
-        scene_of(result(objects([[-1e30, 60, 50, 500], *nonsense])), pixelate=("person",))
-    )
+    found = paint(scene_of(result(objects([[-1e30, 60, 50, 500], *nonsense]))))
     np.testing.assert_array_equal(found, paint(scene_of(result(objects([0, 60, 50, HEIGHT])))))
 
 
@@ -184,7 +190,7 @@ def test_counts_are_shown():
 @pytest.mark.parametrize(("side", "cells"), [(6, 1), (24, 3), (100, 8)])
 def test_pixelation_leaves_few_cells_whatever_the_size(paint, side, cells):
     found = objects([[10.5, 11, 9.5 + side, 9 + side], [150, 0, 190, 40]], label=["face", "car"])
-    canvas = paint(only(result(found), pixelate=("face",)), noise())
+    canvas = paint(covering(only(result(found), pixelate=("face",))), noise())
     assert extent(luma(canvas != noise())) == (10, 10, 10 + side, 10 + side)
     window = canvas[10 : 10 + side, 10 : 10 + side]
     chroma = canvas[HEIGHT + 5 :][: side // 2, 10 : 10 + side]
@@ -196,6 +202,6 @@ def test_pixelation_leaves_few_cells_whatever_the_size(paint, side, cells):
 
 def test_pixelation_lies_under_all_else(paint):
     found = result(objects([[20, 40, 120, 110], [60, 60, 160, 100]], label="face"))
-    hidden = paint(only(found, pixelate=("face",)), noise())
-    both = paint(scene_of(found, pixelate=("face",)), noise())
+    hidden = paint(covering(only(found, pixelate=("face",))), noise())
+    both = paint(covering(scene_of(found, pixelate=("face",))), noise())
     np.testing.assert_array_equal(both, paint(scene_of(found), hidden))

@@ -36,10 +36,6 @@ def boxes_drawn(scene):
     return [box for box in (LEFT, RIGHT) if drawn[box[1], box[0] + 10]]
 
 
-def is_all_pixelated(scene):
-    return len(np.unique(luma(painted(scene, noise())))) <= 8 * 8
-
-
 def test_objects_are_held_until_their_model_runs_again():
     scene = only(result(objects(LEFT)), boxes=True)
     scene.update(result(objects(RIGHT, model="other")), {"other"}, ())
@@ -88,20 +84,8 @@ def test_held_objects_follow_a_change_of_size():
     assert extent(marked(painted(scene, grey((400, 240))))) == (20, 20, 100, 100)
 
 
-def test_a_failure_hides_the_frame_until_the_model_has_run_again():
-    scene = only(pixelate=("face",))
-    assert is_all_pixelated(scene)
-    for error, ran, is_hidden in [
-        (None, {"faces"}, False),
-        ("broken", (), True),
-        (None, (), False),
-        ("broken", {"faces"}, True),
-        (None, {"cars"}, True),
-        (None, {"faces"}, False),
-    ]:
-        scene.update(result(error=error), ran, ())
-        assert is_all_pixelated(scene) == is_hidden
-    assert not is_all_pixelated(scene_of(result(error="broken")))
+def test_a_scene_that_has_not_been_told_where_to_pixelate_hides_all():
+    assert len(np.unique(luma(painted(only(result(), pixelate=("face",)), noise())))) <= 8 * 8
 
 
 def test_options_may_change_between_frames():
@@ -129,7 +113,7 @@ def test_a_restored_scene_goes_on_like_an_unbroken_one():
         (result(frame=60, revision=1), ()),
         (busy_result(61, (100, 60)), {"detector"}),
     ]
-    options = DrawOptions(pixelate=("face",))
+    options = DrawOptions()
     unbroken, resumed = Scene(options), Scene(options)
     for found, ran in script:
         for scene in (unbroken, resumed):

@@ -13,6 +13,7 @@ from videoinfer.overlay import glyphs
 from videoinfer.overlay.glyphs import Atlas, check_font, current_atlas
 from videoinfer.overlay.labels import printable
 from videoinfer.overlay.painter import Painter
+from videoinfer.overlay.regions import Regions
 
 from .support.scenes import (
     HEIGHT,
@@ -98,12 +99,17 @@ def test_a_label_has_class_track_score_and_attributes():
     np.testing.assert_array_equal(painted(plain), painted(scenes[0]))
 
 
-def test_a_pixelated_object_does_not_tell_its_attributes():
+@pytest.mark.parametrize(
+    ("label", "right", "is_told"),
+    [("plate", 0.01, False), ("sign", 1, False), ("sign", 0.01, True)],
+)
+def test_a_pixelated_object_does_not_tell_its_attributes(label, right, is_told):
     def drawn(**fields):
-        found = result(objects(BOX, label="plate", **fields))
-        return painted(only(found, labels=True, pixelate=("plate",)))
+        scene = only(result(objects(BOX, label=label, **fields)), labels=True, pixelate=("plate",))
+        scene.pixelated = Regions([("plate", (0, 0, right, 1))])
+        return painted(scene)
 
-    np.testing.assert_array_equal(drawn(attributes={"a": np.array([{"text": "AB 12"}])}), drawn())
+    assert (drawn(attributes={"a": np.array([{"text": "AB 12"}])}) != drawn()).any() == is_told
 
 
 def test_text_stands_out_from_every_plate():

@@ -15,7 +15,7 @@ from .test_pretrained import check_bus
 SIGNED = {"mean": [0.5] * 3, "std": [0.5] * 3}
 SETTINGS = {
     "deeplabv3_mnv2_voc": {"task": "semantic", "masks": True, **SIGNED},
-    "selfie_seg": {"task": "semantic", "masks": True},
+    "selfie_seg": {"task": "semantic", "masks": True, "std": [1, 1, 1]},
     "mobilenet_v2": {
         "task": "classify",
         "top_k": 3,

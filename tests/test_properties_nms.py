@@ -3,6 +3,9 @@
 from fractions import Fraction
 
 import numpy as np
+import pytest
+
+from videoinfer import boxes
 
 from .support.tasks import SIZE, run_task
 
@@ -82,3 +85,32 @@ def test_nms_and_the_limit_on_objects(stream, caplog):
         assert ("Raise max_objects" in caplog.text) == overflows, f"seed {seed}"
         limited += overflows
     assert compared > 1000 and 10 < limited < 50
+
+
+@pytest.mark.parametrize("extent", [(4000, 4000), (1, 200_000), (200_000, 1)])
+def test_nms_compares_only_boxes_that_lie_together(monkeypatch, extent):
+    """10,000 objects, each with a weaker twin. All pairs would be 200 million comparisons."""
+    random, compared, shared_areas = np.random.default_rng(0), [], boxes.shared_areas
+    corners = np.mgrid[: extent[0] : 40, : extent[1] : 40].reshape(2, -1).T[:10_000]
+    count = len(corners)
+    best = np.column_stack([corners, corners + 20, 1 + random.random(count), np.zeros(count)])
+    rows = np.vstack([best, best + np.array([1, 1, 1, 1, -1, 0])])
+
+    def counting(a, b):
+        compared.append(np.broadcast(a[..., 0], b[..., 0]).size)
+        return shared_areas(a, b)
+
+    monkeypatch.setattr(boxes, "shared_areas", counting)
+    assert boxes.greedy_nms(rows, 0.45, len(rows)) == np.argsort(-best[:, 4]).tolist()
+    assert sum(compared) < 100 * len(rows)
+
+
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 65, 700])
+def test_the_index_finds_exactly_the_pairs_that_overlap(count):
+    random = np.random.default_rng(count)
+    corners = random.integers(100, size=(count, 2))
+    rows = np.hstack([corners, corners + random.geometric(0.1, (count, 2))])
+    groups = random.integers(3, size=count)
+    found = boxes.BoxIndex(rows, groups).overlapping(rows, groups)
+    expected = (boxes.shared_areas(rows[:, None], rows) > 0) & (groups[:, None] == groups)
+    assert sorted(zip(*found, strict=True)) == list(zip(*expected.nonzero(), strict=True))

@@ -4,6 +4,7 @@ import gc
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -290,7 +291,12 @@ def test_a_refused_connection_fails_the_messages(tmp_path, publishers, caplog, m
         files = connect(publishers, url, queue=4)
         send(files, range(50), wait=True)
         assert publishers.flush(30) and counts(files) == (0, 0, 50, 0)
-        wait_for(lambda: files.report()["connection_failures"] > 1)
+        if mistake == "password":
+            # Any other failure is tried three more times meanwhile.
+            time.sleep(1)
+            assert files.report()["connection_failures"] == 1
+        else:
+            wait_for(lambda: files.report()["connection_failures"] > 1)
         publishers.close(0)
     problem = "Not authorized" if mistake == "password" else "certificate is not trusted"
     assert problem in files.report()["last_error"] and said(caplog, problem) == 1

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from videoinfer import SourceError
 
 from .support.clips import Clip
-from .support.reading import opened
+from .support.reading import bookmarks, opened, read_all
 
 SCENE = Image.fromarray(Clip(size=(161, 121)).shown(0))
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -88,16 +88,66 @@ def test_an_extension_that_lies(name, tmp_path):
     assert_shows(tmp_path / name, SCENE)
 
 
-def test_a_photograph_with_more_behind_it_is_one_frame(tmp_path):
+def notices(path):
+    with opened(path) as reader:
+        list(iter(reader.read, None))
+        return reader.notices()
+
+
+def test_a_photograph_with_more_behind_it_is_one_frame_and_names_the_rest(tmp_path):
     depth_map, exif, thumbnail = SCENE.convert("L").resize((40, 30)), Image.Exif(), io.BytesIO()
     depth_map.save(thumbnail, "jpeg")
     exif[ExifTags.Base.MakerNote] = thumbnail.getvalue() + bytes(50_000)
     path = tmp_path / "a.jpg"
     SCENE.save(path, "mpo", save_all=True, append_images=[depth_map], quality=100, exif=exif)
     assert_shows(path, SCENE)
+    assert notices(path) == ["not read: a further picture (40x30)"]
+    # The same picture, listed as a large thumbnail of the first.
+    data = path.read_bytes()
+    entry = data.index(b"MPF\0") + 70
+    path.write_bytes(data[:entry] + b"\1\0\1\0" + data[entry + 4 :])
+    assert notices(path) == []
     SCENE.save(path, quality=100, exif=exif)
     path.write_bytes(path.read_bytes() + Clip().write(tmp_path / "film.mp4").read_bytes())
     assert_shows(path, SCENE)
+    assert notices(path) == ["not read: a film behind the photograph"]
+
+
+def greys(path):
+    with opened(path) as reader:
+        found = [picture for _, picture in iter(reader.read, None)]
+        return [(p.format.width, int(p.planes[0][0, 0, 0])) for p in found], reader.fault()
+
+
+def save_pages(path, *pages, **options):
+    first, *rest = (Image.new("L", (width, 48), grey) for width, grey in pages)
+    first.save(path, save_all=True, append_images=rest, **options)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["tiff", "png", "gif", "mpo", "jpg"])
+def test_each_page_or_frame_of_an_image_is_a_frame(suffix, tmp_path):
+    pages = [(64, 40), (64, 120), (64, 200)]
+    options = {"format": "mpo"} if suffix == "jpg" else {}
+    path = save_pages(tmp_path / f"a.{suffix}", *pages, **options)
+    assert greys(path) == (pages, None)
+    frames, _ = read_all(path)
+    for index, start in enumerate(bookmarks(path)):
+        assert read_all(path, start=start) == (frames[index:], None)
+
+
+def test_pages_may_differ_in_size_and_a_cut_among_them_shows(tmp_path):
+    pages = [(64, 40), (32, 120), (96, 200)]
+    path = save_pages(tmp_path / "a.tiff", *pages)
+    assert greys(path) == (pages, None)
+    path.write_bytes(path.read_bytes()[:-1000])
+    found, fault = greys(path)
+    assert found == pages[:2] and "page 3" in fault
+
+
+def test_an_animated_webp_is_refused_as_such(tmp_path):
+    with pytest.raises(SourceError, match="animated WebP"):
+        opened(save_pages(tmp_path / "a.webp", (64, 40), (64, 200)))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "bmp"])

@@ -56,6 +56,11 @@ def test_tracks_are_counted_once_in_each_source(tmp_path):
     assert [(row.tracks, row.failed_frames) for row in totals.rows] == [(3, 0), (2, 1)]
 
 
+def test_a_track_has_the_label_that_it_mostly_had(tmp_path):
+    write_source(tmp_path, "a", tracked(0, label="truck"), tracked(0), tracked(0))
+    assert read(tmp_path).whole.tracks == {"car": 1}
+
+
 def test_a_cameras_tracks_last_across_files_but_not_across_runs(tmp_path):
     def write(started, *frames):
         times = [started + frame / 25 for frame in frames]
@@ -73,6 +78,12 @@ def test_a_cameras_tracks_last_across_files_but_not_across_runs(tmp_path):
     found = [(row.source.is_live, row.frames, row.tracks, row.seconds) for row in totals.rows]
     assert found == [(False, 1, 1, 0), (True, 8, 6, 5)]
     assert min(totals.timelines[True].steps) * totals.timelines[True].width_ms == NOON * 1000
+
+
+def test_a_zones_most_leaves_out_the_lost_tracks_that_the_summary_does(tmp_path):
+    write_source(tmp_path, "a", {"events": [visit(1), visit(2), visit(3)]})
+    write_summary(tmp_path, {"a": {"zones": {"queue": {"most": 2}}}})
+    assert read(tmp_path).events.zones["queue"].most == 2
 
 
 def test_lines_and_zones_are_told_from_the_events_of_rules(tmp_path):

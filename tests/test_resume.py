@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from videoinfer.jobs.encryption import decrypt
 from videoinfer.jobs.job import Job
 from videoinfer.jobs.ledger import Ledger
 from videoinfer.media import stamps
@@ -17,7 +18,15 @@ from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.tuning import Tuning
 
 from .support.clips import Clip
-from .support.jobs import command, records, results, start_command, summary, tuned
+from .support.jobs import (
+    command,
+    records,
+    results,
+    start_command,
+    store_as_format_1,
+    summary,
+    tuned,
+)
 from .support.projects import CLIPS, accounts, arguments, with_hazards
 from .support.waiting import wait_for
 
@@ -127,7 +136,7 @@ CHANGES = {
     "plugin": (lambda at: replace_in(at / "plugin.py", b"+ 1", b"+ 2"), "another"),
     "model": (lambda at: replace_in(at / "colour.onnx", b"\0\0\x80@", b"\0\0\x90@"), "another"),
     "settings": (lambda at: (at / "shapes.json").write_text('{"confidence": 0.8}'), "another"),
-    "longer video": (lambda at: Clip(frames=151).write(at / "in/a.mp4"), "a.mp4 has changed"),
+    "longer video": (lambda at: Clip(frames=250).write(at / "in/a.mp4"), "it has changed"),
     "same size": (lambda at: replace_in(at / "in/a.mp4", b"Lavf", b"Lavg"), "content differs"),
     "results": (lambda at: os.truncate(next(at.glob("out/a.mp4.jsonl*")), 99), "has been changed"),
 }
@@ -142,11 +151,13 @@ def test_a_change_is_noticed_and_nothing_is_touched(work, tmp_path, stop_after, 
     for name, (change, message) in CHANGES.items():
         with subtests.test(name):
             change(tmp_path)
-            before = results(tmp_path / "out", "*.json*")
+            fails_alone = name in ("longer video", "same size")
+            pattern = "*.jsonl*" if fails_alone else "*.json*"
+            before = results(tmp_path / "out", pattern)
             outcome = work(*flags, sources=["in/a.mp4"])
-            assert outcome.exit_code == 2
+            assert outcome.exit_code == (1 if fails_alone else 2)
             assert message in outcome.stderr and "--overwrite" in outcome.stderr
-            assert results(tmp_path / "out", "*.json*") == before
+            assert results(tmp_path / "out", pattern) == before
         (tmp_path / "shapes.json").unlink(missing_ok=True)
         for path, content in files.items():
             path.write_bytes(content)
@@ -237,7 +248,7 @@ def test_a_ledger_that_cannot_be_read(work, tmp_path):
     work(sources=["in/gate/c.mkv"])
     path = Ledger.path_in(tmp_path / "out")
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     assert "newer videoinfer" in work("--overwrite").stderr
     path.write_bytes(b"garbage" * 999)
     outcome = work()
@@ -286,6 +297,127 @@ def test_a_file_that_grows_while_it_is_read_is_not_finished(work, tmp_path, monk
     outcome = work(sources=[path])
     assert outcome.exit_code == 1 and "changed while it was being read" in outcome.stderr
     assert results(tmp_path / "out").keys() == {"b.ts.jsonl.part"}
+
+
+def test_a_file_that_is_being_written_goes_on_from_before_its_end(work, tmp_path, monkeypatch):
+    path = Clip(frames=120, container="mpegts").write(tmp_path / "dvr/a.ts")
+    whole, usual = path.read_bytes(), VideoReader.read
+    work("--track", sources=["dvr"])
+    expected = results(tmp_path / "out")
+
+    def read(reader, **options):
+        if (frame := usual(reader, **options)) is None:
+            path.write_bytes(whole)
+        return frame
+
+    monkeypatch.setattr(Tuning, "for_device", tuned(checkpoint_seconds=0))
+    path.write_bytes(whole[: len(whole) * 2 // 3])
+    with monkeypatch.context() as patch:
+        patch.setattr(VideoReader, "read", read)
+        assert work("--track", "--overwrite", sources=["dvr"]).exit_code == 1
+    first_end = len(records(tmp_path / "out/a.ts.jsonl.part"))
+    assert work("--track", sources=["dvr"]).exit_code == 0
+    assert 0 < summary(tmp_path / "out")["sources"]["a.ts"]["resumed_from"] <= first_end - 32
+    assert results(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("container", ["mpegts", "matroska"])
+def test_a_file_that_has_grown_goes_on(work, tmp_path, stop_after, container, finished):
+    path = Clip(frames=200, container=container).write(tmp_path / "dvr/a.ts")
+    whole, out, flags = path.read_bytes(), tmp_path / "out", ("--track", "--parquet")
+    work(*flags, sources=["dvr"])
+    expected = results(out), accounts(out)
+    # A recorder fills in the header when it has finished.
+    path.write_bytes(whole[: len(whole) * 2 // 3].replace(b"Lavf", b"Lavg"))
+    stop_after(float("inf") if finished else 40)
+    work(*flags, "--overwrite", sources=["dvr"])
+    assert (out / "a.ts.parquet").exists() == finished
+    path.write_bytes(whole)
+    assert work("--track", sources=["dvr"]).exit_code == 0
+    assert (results(out), accounts(out)) == expected
+    assert summary(out)["sources"]["a.ts"]["resumed_from"] >= 32
+    assert not (out / "a.ts.parquet").exists()
+
+
+def test_a_file_that_has_changed_fails_alone(work, tmp_path):
+    work(sources=["in/gate"])
+    before = results(tmp_path / "out")
+    Clip(frames=5, container="matroska").write(tmp_path / "in/gate/c.mkv")
+    Clip().write(tmp_path / "in/gate/new.mp4")
+    assert work(sources=["in/gate"]).exit_code == 1
+    statuses = {name: own["status"] for name, own in summary(tmp_path / "out")["sources"].items()}
+    assert statuses == {"b.ts": "ok", "c.mkv": "failed", "new.mp4": "ok"}
+    assert results(tmp_path / "out").items() > before.items()
+
+
+def test_redoing_a_file_removes_all_that_was_made_of_it(work, tmp_path):
+    out, sources = tmp_path / "out", ["in/gate/c.mkv"]
+    work("--video", "--parquet", sources=sources)
+    (out / "c.mkv.crops").mkdir()
+    for name in ("3-0.jpg", "20260101T000000Z-3-0.jpg"):
+        (out / "c.mkv.crops" / name).touch()
+    (out / "c.mkv.jsonl").unlink()
+    assert work(sources=sources).exit_code == 0
+    left = {path.name for path in out.glob("c.mkv*/**/*")} | set(results(out, "c.mkv.*l"))
+    assert left == {"20260101T000000Z-3-0.jpg", "c.mkv.jsonl"}
+    assert not [*out.glob("*.parquet"), *out.glob("*.mp4")]
+
+
+def files_with(text, folder):
+    return [path for path in folder.rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+def test_params_are_not_stored(work, tmp_path):
+    def run(name, size=160):
+        (tmp_path / "list.csv").write_text(f"url,name,every,token\nin/gate/c.mkv,{name},2,s3cret")
+        (tmp_path / "graph.lua").write_text(f"""function graph(stream)
+          local shapes = vi.model {{ file = "shapes.onnx", size = {size} }}
+          stream:infer(shapes, {{ every = tonumber(stream.params.every or 1) }})
+        end""")
+        flags = "--graph", tmp_path / "graph.lua", "--sources", tmp_path / "list.csv"
+        return work(*flags, sources=[])
+
+    assert run("one").exit_code == run("two").exit_code == 0
+    assert summary(tmp_path / "out")["sources"].keys() == {"one", "two"}
+    assert not files_with(b"s3cret", tmp_path / "out")
+    assert "another model" in run("three", size=96).stderr
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_params_that_a_rule_can_reach_are_not_stored(work, tmp_path, stop_after, format):
+    (tmp_path / "list.csv").write_text("url,token\nin/a.mp4,s3cret")
+    (tmp_path / "graph.lua").write_text("""function graph(stream)
+      local header, count = "Bearer " .. stream.params.token, 0
+      stream:infer(vi.model { file = "shapes.onnx", size = 96 }):rule(function(frame)
+        count = count + 1
+        assert(count == frame.frame + 1 and header:sub(8) == stream.params.token)
+      end)
+    end""")
+    out = tmp_path / "out"
+    flags = "--graph", tmp_path / "graph.lua", "--sources", tmp_path / "list.csv"
+    stop_after(40)
+    work(*flags, sources=[])
+    if format == 1:
+        with contextlib.closing(Ledger(out)) as ledger:
+            [entry], params = ledger.entries().values(), {"token": "s3cret"}
+        clear = {"params": params, "checkpoint": decrypt(entry.checkpoint, params)}
+        store_as_format_1(out, clear)
+        assert files_with(b"Bearer s3cret", out)
+        Ledger(out).close()
+    assert not files_with(b"s3cret", out)
+    assert work(*flags, sources=[]).exit_code == 0
+    assert summary(out)["sources"]["a.mp4"]["resumed_from"] >= 32
+    assert not files_with(b"s3cret", out)
+
+
+def test_params_leave_a_ledger_of_format_1(work, tmp_path):
+    work(sources=["in/gate/c.mkv"])
+    store_as_format_1(tmp_path / "out", {"params": {"token": "s3cret" * 2000}})
+    assert files_with(b"s3cret", tmp_path / "out")
+    assert work(sources=["in/gate/b.ts"]).exit_code == 0
+    assert summary(tmp_path / "out")["sources"].keys() == {"c.mkv", "b.ts"}
+    assert not files_with(b"s3cret", tmp_path / "out")
 
 
 def test_a_slow_graph_has_a_checkpoint_after_its_first_burst(

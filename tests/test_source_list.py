@@ -113,8 +113,12 @@ def test_a_long_list_and_the_limits(read, monkeypatch):
     entries = read(content)
     assert len(entries) == 100_000 and entries[-1].name == "camera 99999"
     monkeypatch.setattr(source_list, "MAX_ROWS", 10)
-    with pytest.raises(vi.SettingsError, match=":12: a list may have at most 10 rows"):
-        read(content)
+    assert len(read("url\r\n" + "a.mp4\r\n\r\n" * 10)) == 10
+    # Before any row is looked at.
+    monkeypatch.setattr(source_list, "locate", None)
+    for ending in ("\n", "\r\n", "\r"):
+        with pytest.raises(vi.SettingsError, match=":12: a list may have at most 10 rows"):
+            read(ending.join(content.split("\n")[:12]))
     monkeypatch.setattr(source_list, "MAX_LIST_BYTES", 1 << 20)
     with pytest.raises(vi.SettingsError, match="is over 1 MiB"):
         read(content)

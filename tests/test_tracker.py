@@ -1,4 +1,4 @@
-"""The tracker, on scripted tracks and on two MOTChallenge sequences."""
+"""The tracker, on scripted tracks and on MOTChallenge sequences."""
 
 import os
 import pickle
@@ -16,6 +16,8 @@ from videoinfer.analytics.assignment import assign
 from videoinfer.analytics.track_options import TrackOptions
 from videoinfer.analytics.tracker import StreamTracker, Tracker
 from videoinfer.errors import SettingsError
+from videoinfer.graph.rule_state import restore_state, save_state
+from videoinfer.options import as_shown
 
 from .support import mot
 
@@ -43,15 +45,16 @@ def feed(tracker, seconds, frames):
         table[:, 2],
         table[:, 3].astype(np.int32),
         table[:, 4:] if table.shape[1] > 4 else None,
-    )
+    )[:2]
 
 
-def test_defaults_reach_the_floor_on_motchallenge():
+@pytest.mark.parametrize(("sequences", "mota", "idf1"), [(mot.TUD, 67.6, 75), (mot.PETS, 55, 48)])
+def test_defaults_reach_the_floor_on_motchallenge(sequences, mota, idf1):
     if not (TEST_DATA / "tracking").is_dir():
         pytest.skip(f"no MOTChallenge detections in {TEST_DATA}")
-    figures = mot.score(TEST_DATA / "tracking")
-    assert figures["MOTA"] >= 67.6
-    assert figures["IDF1"] >= 72.3
+    figures = mot.score(TEST_DATA / "tracking", sequences)
+    assert figures["MOTA"] >= mota
+    assert figures["IDF1"] >= idf1
 
 
 def test_assignment_gains_as_much_as_scipys():
@@ -101,7 +104,7 @@ def test_a_confident_box_comes_before_a_closer_doubtful_one():
 
 @pytest.mark.parametrize(("hidden", "expected"), [(20, 0), (30, 1)])
 def test_a_hidden_object_keeps_its_id_for_lost_seconds(hidden, expected):
-    tracker = Tracker(fps=25, confirm_frames=1)
+    tracker = Tracker(fps=25, confirm_frames=1, lost_seconds=1)
     for frame in range(20):
         see(tracker, 5 * frame)
     for _ in range(hidden):
@@ -123,11 +126,76 @@ def test_a_class_may_flicker_even_after_a_double_detection():
     assert len({see(tracker, 30, class_id=[2 + frame % 2])[0] for frame in range(10)}) == 1
 
 
+def test_an_object_that_is_boxed_as_two_classes_has_one_track():
+    tracker = Tracker()
+    for frame in range(20):
+        scores = [0.5, 0.6] if frame % 3 else [0.6, 0.5]
+        ids = tracker.update([box(3 * frame), box(3 * frame + 1)], scores, [2, 7]).tolist()
+        assert ids == ([-1, 0] if frame % 3 else [0, -1])
+
+
+@pytest.mark.parametrize("mount", [(-30, 50, 70, 120), (0, 20, 40, 110)], ids=["side", "front"])
+def test_a_rider_and_a_bicycle_stay_two_while_each_is_missed_at_times(mount):
+    tracker, pair = Tracker(), np.array([(0, 0, 40, 95), mount])
+    for frame in range(40):
+        seen = [[0, 1], [0, 1], [0], [1]][frame % 4]
+        boxes = pair[seen] + [4 * frame, 0, 4 * frame, 0]
+        assert tracker.update(boxes, [0.8] * len(seen), seen).tolist() == seen
+
+
+@pytest.mark.parametrize(
+    ("step", "hidden", "is_kept"),
+    [(0, 1.3, True), (0, 9, True), (0, 11, False), (8, 2, True), (8, 6, False)],
+)
+def test_the_slower_an_object_the_longer_it_may_be_hidden(step, hidden, is_kept):
+    tracker, missed = Tracker(fps=10, confirm_frames=1), round(10 * hidden)
+    for frame in range(50):
+        see(tracker, step * frame)
+    for _ in range(missed):
+        see(tracker)
+    assert (see(tracker, step * (50 + missed)) == [0]) == is_kept
+
+
+def test_a_lost_track_does_not_leap_to_a_newcomer():
+    tracker = Tracker(fps=10)
+    for frame in range(70):
+        see(tracker, *[0][: frame < 50])
+    assert [see(tracker, 250)[0] for _ in range(3)] == [-1, 1, 1]
+
+
+@pytest.mark.parametrize("shift", [6, 20, 50, 90])
+@pytest.mark.parametrize("places", [[0], [0, 300], [0, 70, 200, 290, 450, 520]], ids=len)
+@pytest.mark.parametrize("moves", [[1] * 6, [1], [1, -1] * 3], ids=["pan", "jolt", "shake"])
+def test_ids_survive_the_cameras_moves(shift, places, moves):
+    if len(places) == 1 and -1 in moves:
+        shift /= 2  # A lone object has none to confirm so long a shift.
+    tracker, random = Tracker(), np.random.default_rng(0)
+    speeds = random.uniform(-2, 2, len(places))
+    for frame, camera in enumerate(np.cumsum([0] * 5 + moves + [0] * 5) * shift):
+        xs = 900 + np.add(places, speeds * frame) - camera + random.normal(0, 1, len(places))
+        assert see(tracker, *xs) == list(range(len(places)))
+
+
+def test_a_hidden_object_follows_the_camera():
+    tracker = Tracker()
+    for frame, camera in enumerate(np.cumsum([0] * 10 + [50] * 6 + [0] * 5)):
+        ids = see(tracker, *np.subtract([500, 700, 980][: 2 if 7 < frame < 19 else 3], camera))
+    assert ids == [0, 1, 2]
+
+
+@pytest.mark.parametrize("step", [5, 10, 15, 20, 40, 100, 200])
+def test_fast_objects_keep_their_ids_through_a_bounce(step):
+    tracker = Tracker()
+    see(tracker, 5000)
+    ids = [see(tracker, 5000, step * (10 - abs(frame - 10)))[1] for frame in range(21)]
+    assert set(ids[2:]) == {1}
+
+
 def test_classes_keep_neighbours_apart():
     tracker = Tracker()
-    see(tracker, 0, 3, class_id=[0, 1])
-    assert see(tracker, 0, 3, class_id=[1, 0]) == [1, 0]
-    assert see(tracker, 22, class_id=[5]) == [-1]
+    see(tracker, 0, 6, class_id=[0, 1])
+    assert see(tracker, 0, 6, class_id=[1, 0]) == [1, 0]
+    assert see(tracker, 25, class_id=[5]) == [-1]
 
 
 @pytest.mark.parametrize(("looks", "expected"), [([RED, BLUE], [0, 1]), ([NO_LOOK] * 2, [1, 0])])
@@ -139,7 +207,7 @@ def test_embeddings_tell_meeting_and_turning_back_from_crossing(looks, expected)
 
 
 @pytest.mark.parametrize(
-    ("x", "look", "expected"), [(90, RED, 0), (90, NO_LOOK, -1), (0, BLUE, -1), (0, NO_LOOK, 0)]
+    ("x", "look", "expected"), [(170, RED, 0), (170, NO_LOOK, -1), (0, BLUE, -1), (0, NO_LOOK, 0)]
 )
 def test_embeddings_find_a_lost_object_and_refuse_a_stranger(x, look, expected):
     tracker = Tracker()
@@ -204,13 +272,17 @@ def crowd(frames):
 
 
 @pytest.mark.parametrize("size", [1, 7, 16])
-def test_results_do_not_depend_on_calls_or_on_pickling_between_them(size):
+def test_results_do_not_depend_on_calls_or_on_checkpoints_between_them(size):
     def run(cuts):
         tracker, parts = StreamTracker(TrackOptions(predict=True)), []
         for start, end in pairwise(cuts):
             ids, guessed = feed(tracker, np.arange(start, end) / 25, frames[start:end])
             parts.append([ids, guessed.frame + start, *guessed[1:]])
-            tracker = pickle.loads(pickle.dumps(tracker))
+            saved, tracker = (
+                save_state(tracker.to_data()),
+                StreamTracker(TrackOptions(predict=True)),
+            )
+            tracker.restore(restore_state(saved))
         return [*map(np.concatenate, zip(*parts, strict=True)), tracker.live_ids()]
 
     frames = list(crowd(200))
@@ -304,6 +376,11 @@ def test_bad_input_is_refused_and_changes_nothing(given, message):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(SettingsError, match=message):
         Tracker(**options)
+
+
+def test_a_lost_seconds_of_one_is_left_out_of_fingerprints():
+    shown = [as_shown(TrackOptions(lost_seconds=seconds)) for seconds in (None, 1.0, 5.0)]
+    assert shown == [{}, {}, {"lost_seconds": 5}]
 
 
 def test_the_options_do_not_load_numba():

@@ -58,7 +58,7 @@ def test_embeddings_reach_the_tracker(video, shapes_model, colour_model, monkeyp
     from videoinfer.analytics.tracker import StreamTracker
 
     update, seen = StreamTracker.update, []
-    monkeypatch.setattr(StreamTracker, "update", lambda *a: seen.append(a[-1]) or update(*a))
+    monkeypatch.setattr(StreamTracker, "update", lambda *a: seen.append(a[-2]) or update(*a))
     embedder = vi.model(colour_model, task="embed")
     results, _ = run_graph(lambda s: s.infer(shapes_model).infer(embedder, every=2).track(), video)
     vectors = np.concatenate([item for item in seen if item is not None]).reshape(40, 2, 3)
@@ -219,9 +219,13 @@ def test_a_rule_may_close_the_pipeline(video, shapes_model):
     assert pipeline.summary()["sources"]["a.mp4"]["status"] == "failed"
 
 
-def test_tracks_start_anew_at_another_frame_size(shapes_model, tmp_path):
+@pytest.mark.parametrize(("size", "ids"), [((640, 480), [0, 1]), ((512, 240), [2, 3])])
+def test_tracks_outlast_a_new_resolution_but_not_a_new_shape(size, ids, shapes_model, tmp_path):
     path, still = tmp_path / "a.ts", {"frames": 5, "container": "mpegts"}
-    parts = [Clip(size=size, **still).write(path).read_bytes() for size in [(320, 240), (336, 252)]]
+    parts = [Clip(size=each, **still).write(path).read_bytes() for each in [(320, 240), size]]
     path.write_bytes(b"".join(parts))
-    results = vi.run(path, model=shapes_model, track=True, device="cpu")
-    assert [sorted(result.objects.tracker_id) for result in results] == [[0, 1]] * 5 + [[2, 3]] * 5
+    whole = {"name": "all", "points": [[0, 0], [1, 0], [1, 1], [0, 1]]}
+    results, summary = run_graph(lambda s: s.infer(shapes_model).track().zone(**whole), path)
+    assert [sorted(result.objects.tracker_id) for result in results] == [[0, 1]] * 5 + [ids] * 5
+    zone = summary["sources"]["a.ts"]["zones"]["all"]
+    assert (zone["entered"], zone["most"]) == (max(ids) + 1, 2)

@@ -74,6 +74,9 @@ def test_check_names_the_cause_and_not_the_password(typed, cause):
         ("rtsp://c/user=a_password=b_c_channel=1", "rtsp://c/user=a_password=***_channel=1"),
         ("http://relay:1984/s?src=rtsp://a:b@c/1", "http://relay:1984/s?src=rtsp://***@c/1"),
         ("http://r/s?src=rtsp%3A%2F%2Fa%3Ab%40c", "http://r/s?src=rtsp%3A%2F%2F***%40c"),
+        ("rtmp://c/live2/x7k2-9f3m-4hq8-zp1d-6wtb: gone", "rtmp://c/live2/***: gone"),
+        ("rtsps://c:7441/aB3dEfGh7JkLmN0p?enableSrtp", "rtsps://c:7441/***?enableSrtp"),
+        ("rtsp://c/h264Preview_01_main/FrontDoorCameraMainStream", None),
         ("http://cam:80 is down: mail a@x.org, key=1", None),
         ("rtsp://[::1]:554/a@b: gone", None),
     ],
@@ -95,6 +98,11 @@ def test_redact(text, shown):
 )
 def test_name(url, name):
     assert url_name(url) == name
+
+
+def test_a_stream_key_is_not_in_the_name():
+    first, second = (url_name(f"rtmp://cam/live/x7k2-9f3m-4hq8-zp1{n}") for n in "ab")
+    assert first != second and first.startswith("cam-live-") and "x7k2" not in first
 
 
 def test_long_names_are_cut_and_stay_distinct():

@@ -66,6 +66,7 @@ def made_up(task):
         "classify": [np.array([2.0, -1.0])],
     }.get(task, [random.normal(size=8)])
     settings = {"task": task, "names": ["a", "b"], "masks": True, "keypoint_shape": [2, 3]}
+    settings["std"] = [1, 1, 1]
     return networks.answering(outputs, metadata={"videoinfer": json.dumps(settings)})
 
 

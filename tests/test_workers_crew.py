@@ -8,6 +8,7 @@ from videoinfer.jobs.workers import messages as m
 from videoinfer.jobs.workers.crew import Crew
 from videoinfer.jobs.workers.tallies import Tallies
 from videoinfer.media.sources import Source
+from videoinfer.runtime.history import CameraHistory
 
 
 class ScriptedHosts:
@@ -102,27 +103,19 @@ def test_rivals_are_the_queue_and_the_files_on_the_same_gpu(tmp_path):
     assert hosts.rivals == {0: 16, 1: 14, 2: 16}
 
 
-def test_a_camera_keeps_its_counts_when_its_worker_dies():
-    camera, tallies = Source("gate", "rtsp://127.0.0.1/gate"), Tallies({})
+def test_a_camera_keeps_its_videos_and_labels_when_its_worker_dies():
+    def entry(processed):
+        return Entry("gate", b"", "", history=CameraHistory(report={"processed": processed}))
 
-    def report(frames, **outputs):
+    def report(frames, cars, **outputs):
         own = {"processed": frames, **outputs}
-        tallies.update(m.Status({"sources": {"gate": own}}, labels={"gate": {"car": frames}}))
+        tallies.update(m.Status({"sources": {"gate": own}}, labels={"gate": {"car": cars}}))
 
-    def outputs(count, video):
-        zone = {"occupancy": count, "most": count, "entered": count, "dwell_seconds": count / 10}
-        return {"lines": {"in": {"in": count}}, "zones": {"yard": zone}, "videos": [video]}
-
-    report(10, **outputs(2, "first"))
-    tallies.rewind(camera, Entry("gate", b"", ""))
-    report(0)
-    assert tallies.reports["gate"] == {"processed": 10, **outputs(2, "first")}
-    for frames in (3, 5):
-        report(frames, **outputs(1, "second"))
-    assert tallies.reports["gate"] == {
-        "processed": 15,
-        "lines": {"in": {"in": 3}},
-        "zones": {"yard": {"occupancy": 1, "most": 2, "entered": 3, "dwell_seconds": 0.3}},
-        "videos": ["first", "second"],
-    }
+    camera, tallies = Source("gate", "rtsp://127.0.0.1/gate"), Tallies({"gate": entry(100)})
+    report(110, 10, videos=["first"])
+    tallies.rewind(camera, entry(109))
+    report(109, 0)
+    assert tallies.reports["gate"] == {"processed": 109, "videos": ["first"]}
+    report(115, 5, videos=["second"])
+    assert tallies.reports["gate"] == {"processed": 115, "videos": ["first", "second"]}
     assert tallies.processed == 15 and tallies.labels["gate"] == {"car": 15}

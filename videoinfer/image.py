@@ -40,13 +40,17 @@ class Image:
 
         They are CuPy arrays on a GPU and NumPy arrays on the CPU, so they speak DLPack, and on
         NVIDIA `__cuda_array_interface__`. NVDEC's NV12 has one plane of Y and one of Cb and Cr.
-        Rows may be padded. Do not write to them: the decoder or a video may still read them.
+        They are not cropped or deinterlaced, and rows may be padded.
+        Do not write to them: the decoder or a video may still read them.
         """
         return self._renderer.device.planes(self._picture)
 
     @property
     def to_rgb(self) -> NDArray[Any]:
-        """`[3, 4]`: from a pixel's three stored components and a 1 to RGB in 0-255."""
+        """`[3, 4]`: from a pixel's three stored components and a 1 to RGB in 0-255.
+
+        For HDR video that is its own signal, which `to_array` goes on to tone-map.
+        """
         return self._picture.format.to_rgb.copy()
 
     @property

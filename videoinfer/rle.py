@@ -4,9 +4,10 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from .analytics.compiling import entry, read_only
 
-@numba.njit(cache=True)
-def compress(toggles: NDArray[np.int32], pixel_count: int) -> NDArray[np.uint8]:
+
+def _compress(toggles: NDArray[np.int32], pixel_count: int) -> NDArray[np.uint8]:
     """The ASCII text for a mask that turns on and off at these ascending positions."""
     edges = np.zeros(len(toggles) + 2, np.int64)
     count = 1
@@ -36,3 +37,6 @@ def compress(toggles: NDArray[np.int32], pixel_count: int) -> NDArray[np.uint8]:
             text[length] = 48 + bits + 32 * more
             length += 1
     return text[:length]
+
+
+compress = entry(_compress, (read_only(np.int32, 1), numba.int64), nogil=False)

@@ -122,7 +122,7 @@ def encode(video: Video, first_index: int = 0) -> bytes:
     """The bytes of a file that holds this run of frames."""
     options = {"fflags": "+bitexact", **video.muxer_options}
     if video.container == "mpegts":
-        options["mpegts_flags"] = "initial_discontinuity"
+        options.setdefault("mpegts_flags", "initial_discontinuity")
     with TemporaryDirectory() as folder:
         path = Path(folder, "clip")
         with av.open(str(path), "w", video.container, container_options=options) as out:

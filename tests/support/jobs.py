@@ -1,9 +1,12 @@
 """Runs `videoinfer run` here or in a process that can be killed, and reads what it wrote."""
 
+import contextlib
 import dataclasses
 import json
 import multiprocessing
+import sqlite3
 
+import msgspec
 from typer.testing import CliRunner
 
 from videoinfer.cli import app
@@ -25,6 +28,16 @@ def summary(out):
 
 def results(out, pattern="*.jsonl*"):
     return {path.relative_to(out).as_posix(): path.read_bytes() for path in out.rglob(pattern)}
+
+
+def store_as_format_1(out, fields):
+    """Turn a ledger with one entry into one of format 1, whose entry has these fields too."""
+    with contextlib.closing(sqlite3.connect(Ledger.path_in(out))) as database:
+        [(entry,)] = database.execute("SELECT entry FROM sources")
+        entry = msgspec.msgpack.decode(entry) | fields
+        with database:
+            database.execute("UPDATE sources SET entry = ?", [msgspec.msgpack.encode(entry)])
+        database.execute("PRAGMA user_version = 1")
 
 
 def tuned(**changes):

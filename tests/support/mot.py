@@ -1,4 +1,4 @@
-"""Scores the tracker on two MOTChallenge 2015 sequences, whose ground truth motmetrics ships."""
+"""Scores the tracker on MOTChallenge 2015 sequences."""
 
 from pathlib import Path
 
@@ -7,7 +7,9 @@ import numpy as np
 
 from videoinfer.analytics.tracker import Tracker
 
-SEQUENCES = ["TUD-Campus", "TUD-Stadtmitte"]
+# Names, with their frames a second. motmetrics ships the ground truth of the first two.
+TUD = {"TUD-Campus": 25, "TUD-Stadtmitte": 25}
+PETS = {"PETS09-S2L1": 7}
 
 
 def _read(path: Path):
@@ -27,14 +29,16 @@ def _distances(a, b):
     return np.where(iou >= 0.5, 1 - iou, np.nan)
 
 
-def score(folder: Path, every: int = 1, **options) -> dict[str, float]:
-    """Both sequences combined, on every Nth frame, counting the rows that got an id."""
+def score(folder: Path, sequences: dict[str, int], every: int = 1, **options) -> dict[str, float]:
+    """The sequences combined, on every Nth frame, counting the rows that got an id."""
     accumulators = []
-    for name in SEQUENCES:
+    for name, fps in sequences.items():
         frames, _, xyxy, scores = _read(folder / f"{name}.det.txt")
         truth = Path(motmetrics.__file__).parent / "data" / name / "gt.txt"
+        if name not in TUD:
+            truth = folder / f"{name}.gt.txt"
         true_frames, true_ids, true_xyxy, _ = _read(truth)
-        tracker, accumulator = Tracker(25 / every, **options), motmetrics.MOTAccumulator(True)
+        tracker, accumulator = Tracker(fps / every, **options), motmetrics.MOTAccumulator(True)
         for frame in range(1, true_frames.max() + 1, every):
             boxes, present = xyxy[frames == frame], true_frames == frame
             ids = tracker.update(boxes, scores[frames == frame])

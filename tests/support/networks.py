@@ -8,6 +8,9 @@ from onnx import helper, numpy_helper
 
 from .clips import COLOURS
 
+# These networks take pixels from 0 to 1, and their metadata says so unless a test gives its own.
+_PLAIN_INPUT = {"videoinfer": json.dumps({"std": [1, 1, 1]})}
+
 
 class Builder:
     def __init__(self):
@@ -36,7 +39,7 @@ class Builder:
         model = helper.make_model(
             graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9
         )
-        helper.set_model_props(model, metadata or {})
+        helper.set_model_props(model, _PLAIN_INPUT | (metadata or {}))
         return model
 
 

@@ -78,6 +78,18 @@ def read_some(path, shortcuts, threads=1, **options):
         return taken, first + len(frames), reader.fault()
 
 
+def numbered(path, threads=1, **options):
+    """By frame number, the times of those that come with a picture; the total; lost; the fault."""
+    with opened(path, threads, **options) as reader:
+        while not reader.catch_up():
+            pass
+        times, number = {}, reader.number
+        for seconds, picture in iter(reader.read, None):
+            times |= {number: round(seconds, 4)} if picture else {}
+            number = reader.number
+        return times, reader.number, reader.lost, reader.fault()
+
+
 def at_rate(frames, fps):
     slots = [math.floor((frame[0] + 0.001) * fps) for frame in frames]
     return {n: frame for n, frame in enumerate(frames) if n == 0 or slots[n] != slots[n - 1]}

@@ -1,6 +1,7 @@
 """Which of a frame's boxes continues which track.
 
-Matching goes in rounds, each an optimal assignment among what the earlier ones left over.
+A pair's gain is the log of the odds that the box is that track's object, and not a new one. An
+optimal assignment maximises the sum: first for the confident boxes, then for the rest.
 """
 
 from __future__ import annotations
@@ -11,32 +12,63 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from . import frame_edges, kalman
 from .assignment import Indices, assign
 from .compiling import inner, inner_sum
-from .kalman import Box, expected_box, expected_variance
-from .track_state import Record
+from .geometry import Box, Floats, box_at, iou, is_finite, size_ratio
+from .track_state import NO_EDGE, VOTED_CLASSES, Record
 
-Floats = NDArray[np.float32]
+# In place of a track's index: a box that none has taken, and one that none may take.
+UNMATCHED, IGNORED = -1, -2
 
-_CONFIDENT = 0  # confident boxes and confirmed tracks, lost ones too
-_DOUBTFUL = 1  # low-score boxes and active, confirmed tracks
-_UNCONFIRMED = 2  # confident boxes and tracks that have no id yet
-_NEARBY = 3  # confident boxes and any track, by distance where overlap has failed
+# Boxes of two classes that overlap this much show one object. A rider and a bicycle overlap less.
+_DUPLICATE_IOU = 0.8
+# The overlap that makes up for a low score, and for a class that the track has never had.
+_LOW_SCORE_IOU = 0.5
+_NEW_CLASS_IOU = 0.6
+# With frames this far apart boxes need not overlap, so a like size makes up for a new class.
+_LONG_STEP_SECONDS = 0.25
+_NEW_CLASS_SIZE_RATIO = 1.25
 
-# A low score, or another class than the track's, has to be made up for by this much overlap.
-_CLOSE_IOU = 0.5
-# Being lost costs more than a change of class, or a car that was once detected as a truck as well
-# would go on to alternate between two ids.
-_OTHER_CLASS_WEIGHT = 0.8
-_LOST_WEIGHT = 0.7
-# A match's weight doubles with every third of cosine similarity.
-_LOOK_SHARPNESS = 2.0
-# The limits of _NEARBY: standard deviations, box sizes, and the ratio of widths or heights.
-_REACH_DEVIATIONS = 3.0
-_REACH_SIZES = 3.0
-_SIZE_RATIO = 1.5
-# Gives a box without area something to overlap with.
-_SMALLEST_SIDE = 1e-3
+# Gains and costs are logs of odds. This one is at a probability density of 1 for each box area.
+_MATCH_GAIN = 9.5
+_OTHER_CLASS_COST = 1.0
+_UNCONFIRMED_COST = 1.7
+# New objects come in over the edge, so a box there is far more likely to be one.
+_EDGE_COST = 7.0
+# Of reviving a lost track. It is higher for one that had few boxes or has left the frame, and for
+# a box below _SURE_SCORE, which often spans two objects or a part of one.
+_LOST_COST = 0.5
+_LOST_COST_A_SECOND = 0.1
+_FEW_HITS_COST = 3.3
+_LEFT_FRAME_COST = 3.4
+_LOW_SCORE_COST = 6.0
+_SURE_SCORE = 0.7
+# A newly confirmed track is no false alarm, so it is more likely than a box to be a lost object.
+_CONFIRMED_GAIN = 2.4
+_SPEED_WEIGHT = 1.2
+# For each unit of cosine similarity above `min_similarity`.
+_LOOK_GAIN = 6.0
+# For pairs that an option or a track's first step admits against the odds.
+_MIN_GAIN = 0.3
+
+# Variances of the log of a side's change. The shorter side varies more, as with a walker's stride.
+_LONG_SIDE_VARIANCE = 0.005
+_SHORT_SIDE_VARIANCE = 0.07
+_SIDE_NOISE = 0.003
+_SIDE_WEIGHT = 1.7
+
+# How many sizes from where it is expected a track may take a box: if it is lost, if the embeddings
+# agree, and if it has one box, and so may have any speed. The last two need much the same shape.
+_LOST_REACH = 2.1
+_LOOK_REACH = 3.0
+_FIRST_REACH = 6.0
+_MAX_SIZE_RATIO = 1.5
+# As a multiple of its last step.
+_BOUNCE_STEPS = 1.3
+# Beyond this many standard deviations and sizes, a pair is not worth working out.
+_GATE_DEVIATIONS = 6.0
+_GATE_SIZES = 1.5
 
 
 class Detections(NamedTuple):
@@ -46,19 +78,6 @@ class Detections(NamedTuple):
     scores: Floats
     class_id: NDArray[np.int32]
     embeddings: Floats
-
-
-@inner
-def box_at(xyxy: Floats, row: int) -> Box:
-    left, top = np.float64(xyxy[row, 0]), np.float64(xyxy[row, 1])
-    width, height = xyxy[row, 2] - left, xyxy[row, 3] - top
-    x, y = left + width / 2, top + height / 2
-    return x, y, max(width, _SMALLEST_SIDE), max(height, _SMALLEST_SIDE)
-
-
-@inner
-def is_finite(box: Box) -> bool:
-    return math.isfinite(box[0] + box[1])
 
 
 @inner_sum
@@ -75,78 +94,111 @@ def has_embedding(embeddings: Floats, row: int) -> bool:
 
 
 @inner
-def has_expired(stream: Record, track: Record, seconds: float) -> bool:
-    """Only a miss starts the clock, so a detector may run more rarely than `lost_seconds`."""
-    return not track.active and abs(seconds - track.seconds) > stream.lost_seconds
+def has_expired(track: Record, seconds: float) -> bool:
+    """Only a miss starts the clock, so a detector may run more rarely than the timeout."""
+    return not track.active and abs(seconds - track.seconds) > track.timeout
 
 
 @inner
-def _iou(a: Box, b: Box) -> float:
-    width = (a[2] + b[2]) / 2 - abs(a[0] - b[0])
-    height = (a[3] + b[3]) / 2 - abs(a[1] - b[1])
-    if width <= 0 or height <= 0:
-        return 0.0
-    shared = min(width, min(a[2], b[2])) * min(height, min(a[3], b[3]))
-    return shared / (a[2] * a[3] + b[2] * b[3] - shared)
+def _is_duplicate(found: Detections, first: int, count: int, row: int) -> bool:
+    """Whether a better box of another class shows the same object."""
+    xyxy, scores, class_id, _ = found
+    box = box_at(xyxy, row)
+    for other in range(first, first + count):
+        if (
+            class_id[other] != class_id[row]
+            and (scores[other] > scores[row] or (scores[other] == scores[row] and other < row))
+            and iou(box, box_at(xyxy, other)) >= _DUPLICATE_IOU
+        ):
+            return True
+    return False
 
 
 @inner
-def _squared_distance(track: Record, expected: Box, box: Box) -> float:
-    """In box sizes, from where the track should be or, in case it has stopped, where it was."""
-    width, height = expected[2], expected[3]
-    across, down = box[2] / width, box[3] / height
-    if max(across, down) > _SIZE_RATIO or min(across, down) < 1 / _SIZE_RATIO:
-        return np.inf
-    x, y = (box[0] - expected[0]) / width, (box[1] - expected[1]) / height
-    old_x, old_y = (box[0] - track.x) / width, (box[1] - track.y) / height
-    squared: float = min(x * x + y * y, old_x * old_x + old_y * old_y)
-    return squared
+def _resize_cost(track: Record, box: Box, step: float) -> float:
+    across, down = math.log(box[2] / track.width), math.log(box[3] / track.height)
+    long, short = (down, across) if track.height > track.width else (across, down)
+    drift = _SIDE_NOISE * step
+    error = long**2 / (_LONG_SIDE_VARIANCE + drift) + short**2 / (_SHORT_SIDE_VARIANCE + drift)
+    return _SIDE_WEIGHT * math.log1p(error / 4)
 
 
 @inner
-def _closeness(
-    stream: Record, track: Record, box: Box, same: bool, seconds: float, turn: int
-) -> float:
-    """Above 0 if position and class allow a match. `same` tells whether the classes agree."""
-    expected = expected_box(track, seconds)
-    if turn == _NEARBY:
-        squared = _squared_distance(track, expected, box)
-        return 1 / (1 + squared) if same and squared <= _REACH_SIZES**2 else 0.0
-    iou = _iou(expected, box)
-    if iou < stream.min_iou or (iou < _CLOSE_IOU and (turn == _DOUBTFUL or not same)):
-        return 0.0
-    return iou if same else iou * _OTHER_CLASS_WEIGHT
+def _squared_reach(track: Record, step: float) -> float:
+    """In sizes: how far from where it is expected a box can be."""
+    reach = _GATE_SIZES + _GATE_DEVIATIONS * math.sqrt(kalman.expected_variance(track, step))
+    reach = max(reach, _FIRST_REACH if track.hits == 1 else _LOOK_REACH * track.has_look)
+    reach += (1 + _BOUNCE_STEPS) * step * math.sqrt(kalman.squared_speed(track))
+    return reach**2 * kalman.FORESHORTENING
+
+
+@inner
+def _class_allows(stream: Record, track: Record, box: Box, class_id: int, seconds: float) -> bool:
+    for place in range(VOTED_CLASSES):
+        if track.classes[place] == class_id and track.votes[place] > 0:
+            return True
+    expected = kalman.expected_box(track, seconds)
+    if iou(expected, box) >= (_NEW_CLASS_IOU if track.id >= 0 else stream.min_iou):
+        return True
+    is_long_step = track.active and kalman.elapsed(track, seconds) > _LONG_STEP_SECONDS
+    return bool(is_long_step and size_ratio(expected, box) < _NEW_CLASS_SIZE_RATIO)
+
+
+@inner
+def _lost_cost(track: Record, score: float, step: float) -> float:
+    cost: float = _LOST_COST + _LOST_COST_A_SECOND * step + _FEW_HITS_COST / track.hits
+    cost += _LOW_SCORE_COST * max(1 - score / _SURE_SCORE, 0.0)
+    return cost + (0.0 if track.exit_edge == NO_EDGE else _LEFT_FRAME_COST)
 
 
 @inner
 def _gain(
-    stream: Record, track: Record, closeness: float, similarity: float, seconds: float, turn: int
+    stream: Record,
+    track: Record,
+    box: Box,
+    class_id: int,
+    score: float,
+    similarity: float,
+    seconds: float,
 ) -> float:
-    """What a match is worth, or 0 if it is ruled out. `similarity` is NaN when unknown."""
-    gain = closeness if track.active else closeness * _LOST_WEIGHT
-    if math.isnan(similarity):
-        if turn != _NEARBY:
-            return gain
-        reach = _REACH_DEVIATIONS**2 * expected_variance(track, seconds)
-        return gain if track.active and closeness >= 1 / (1 + reach) else 0.0
-    if turn == _NEARBY and similarity < stream.min_similarity:
-        return 0.0
-    # An active track survives a bad crop; a lost one must not be revived by a stranger.
-    if not track.active and similarity < stream.min_similarity / 2:
-        return 0.0
-    return gain * math.exp(_LOOK_SHARPNESS * (similarity - stream.min_similarity))
+    """Above 0 if the box may continue the track. `similarity` is NaN when unknown."""
+    step, expected = kalman.elapsed(track, seconds), kalman.expected_box(track, seconds)
+    overlap, looks_alike = iou(expected, box), similarity >= stream.min_similarity
+    if score < stream.start_confidence and overlap < max(stream.min_iou, _LOW_SCORE_IOU):
+        return -np.inf
+    if not _class_allows(stream, track, box, class_id, seconds):
+        return -np.inf
+    moved_on = kalman.squared_distance(track, box, step)
+    squared = min(moved_on, kalman.squared_distance(track, box, 0.0))
+    # An active track survives a bad crop. A lost one must not be revived by a stranger, nor make a
+    # leap, which would cross every line in between.
+    is_leap = squared > (_LOOK_REACH if looks_alike else _LOST_REACH) ** 2
+    if not track.active and (is_leap or similarity < stream.min_similarity / 2):
+        return -np.inf
 
+    moving, stopped = kalman.densities(track, box, step)
+    gain = _MATCH_GAIN + math.log(moving + stopped) - _resize_cost(track, box, step)
+    gain -= 0.0 if class_id == track.classes[0] else _OTHER_CLASS_COST
+    gain -= 0.0 if track.active else _lost_cost(track, score, step)
+    gain -= 0.0 if track.id >= 0 else _UNCONFIRMED_COST
+    if overlap < stream.min_iou and frame_edges.may_be_newcomer(stream, track, box, expected):
+        gain -= _EDGE_COST
+    if not math.isnan(similarity):
+        gain += _LOOK_GAIN * (similarity - stream.min_similarity)
 
-@inner
-def _takes_part(track: Record, turn: int) -> bool:
-    confirmed: bool = track.id >= 0
-    if turn == _CONFIDENT:
-        return confirmed
-    if turn == _DOUBTFUL:
-        return confirmed and track.active
-    if turn == _UNCONFIRMED:
-        return not confirmed
-    return bool(track.active or track.has_look)
+    if track.active and overlap >= stream.min_iou:
+        return max(gain, _MIN_GAIN * (1 + overlap))
+    reach = _LOOK_REACH if looks_alike else 0.0
+    if track.active and track.hits == 1 and (looks_alike or math.isnan(similarity)):
+        reach = _FIRST_REACH
+    elif track.active and track.hits > 2 and math.isnan(similarity):
+        # It may have bounced, and is then about one step from where it was. Two boxes alone may
+        # be of different objects, so their speed proves nothing.
+        reach = min(_BOUNCE_STEPS * step * math.sqrt(kalman.squared_speed(track)), _FIRST_REACH)
+        reach = reach if step < _LONG_STEP_SECONDS else 0.0
+    if squared < reach**2 and size_ratio(expected, box) <= _MAX_SIZE_RATIO:
+        return max(gain, _MIN_GAIN / (1 + squared))
+    return gain
 
 
 @inner
@@ -158,63 +210,78 @@ def associate(
     first: int,
     count: int,
     seconds: float,
-) -> Indices:
-    """The index of a track, or -1, for each of `count` rows of `found` from `first` on."""
+) -> tuple[Indices, NDArray[np.float64]]:
+    """For each of `count` rows of `found` from `first` on: its track's index, and the gain."""
     xyxy, scores, class_id, embeddings = found
-    track_of = np.empty(count, np.int64)
+    track_of, gain_of = np.empty(count, np.int64), np.empty(count, np.float64)
     for row in range(count):
-        track_of[row] = -1
-    taken = np.empty(stream.count, np.int64)
+        usable = is_finite(box_at(xyxy, first + row))
+        usable = usable and not _is_duplicate(found, first, count, first + row)
+        track_of[row], gain_of[row] = UNMATCHED if usable else IGNORED, 0.0
+    # For each track, where it is expected and its squared reach in pixels, or -1 once it is taken.
+    gates = np.empty((stream.count, 3), np.float64)
     for index in range(stream.count):
-        taken[index] = has_expired(stream, tracks[index], seconds)
-    candidates = np.empty(stream.count, np.int64)
+        track = tracks[index]
+        gates[index, 0], gates[index, 1], width, height = kalman.expected_box(track, seconds)
+        reach = _squared_reach(track, kalman.elapsed(track, seconds)) * width * height
+        gates[index, 2] = -1.0 if has_expired(track, seconds) else reach
     starts = np.empty(count + 1, np.int64)
     columns = np.empty(4 * stream.count, np.int64)
     gains = np.empty(len(columns), np.float64)
 
-    for turn in range(_NEARBY + 1):
-        width = 0
-        for index in range(stream.count):
-            if not taken[index] and _takes_part(tracks[index], turn):
-                candidates[width] = index
-                width += 1
-
-        pairs = 0
+    for turn in range(2):
+        confident, pairs = turn == 0, 0
         for row in range(count):
             starts[row] = pairs
             at = first + row
-            doubtful = not scores[at] >= stream.start_confidence
-            if width == 0 or track_of[row] >= 0 or doubtful != (turn == _DOUBTFUL):
+            if track_of[row] != UNMATCHED or (scores[at] >= stream.start_confidence) != confident:
                 continue
-            box = box_at(xyxy, at)
-            if not is_finite(box):
-                continue
-            if pairs + width > len(columns):
+            if pairs + stream.count > len(columns):
                 columns, gains = _doubled(columns, gains)
-            embedded = has_embedding(embeddings, at)
-            for column in range(width):
-                index = candidates[column]
+            box, embedded = box_at(xyxy, at), has_embedding(embeddings, at)
+            for index in range(stream.count):
+                x, y = box[0] - gates[index, 0], box[1] - gates[index, 1]
+                if x * x + y * y > gates[index, 2]:
+                    continue
                 track = tracks[index]
-                same = track.class_id == class_id[at]
-                closeness = _closeness(stream, track, box, same, seconds, turn)
-                if closeness == 0:
+                if not (confident or track.active):
                     continue
                 similarity = np.nan
                 if embedded and track.has_look:
                     similarity = min(dot(looks, index, embeddings, at), 1.0)
-                gain = _gain(stream, track, closeness, similarity, seconds, turn)
+                gain = _gain(stream, track, box, class_id[at], scores[at], similarity, seconds)
                 if gain > 0:
-                    columns[pairs], gains[pairs] = column, gain
+                    columns[pairs], gains[pairs] = index, gain
                     pairs += 1
         starts[count] = pairs
 
         if pairs:
-            chosen = assign(starts, columns, gains, width)
+            chosen = assign(starts, columns, gains, stream.count)
             for row in range(count):
-                if chosen[row] >= 0:
-                    track_of[row] = candidates[chosen[row]]
-                    taken[track_of[row]] = 1
-    return track_of
+                for pair in range(starts[row], starts[row + 1]):
+                    if columns[pair] == chosen[row]:
+                        track_of[row], gain_of[row] = chosen[row], gains[pair]
+                        gates[chosen[row], 2] = -1.0
+    return track_of, gain_of
+
+
+@inner
+def lost_predecessor(
+    stream: Record, tracks: NDArray[Any], looks: Floats, index: int, seconds: float
+) -> int:
+    """The lost track that a newly confirmed one continues, or -1."""
+    new, best, best_gain = tracks[index], -1, -_CONFIRMED_GAIN
+    box = kalman.expected_box(new, seconds)
+    for other in range(stream.count):
+        lost = tracks[other]
+        if lost.id < 0 or lost.seconds >= new.first_seconds or has_expired(lost, seconds):
+            continue
+        similarity = dot(looks, index, looks, other) if new.has_look and lost.has_look else np.nan
+        gain = _gain(stream, lost, box, new.classes[0], new.score, similarity, seconds)
+        gain -= _SPEED_WEIGHT * math.log1p(kalman.speed_error(lost, new))
+        if gain > best_gain:
+            best, best_gain = other, gain
+    return best
 
 
 @inner

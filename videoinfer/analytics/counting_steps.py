@@ -3,6 +3,9 @@
 Note [Jitter]: a box shakes in proportion to its size, so a track has crossed a line, or left a
 zone, only once its anchor is a margin beyond, and the margin is a share of the box. Entering takes
 no margin, or an object that the frame's edge cuts off could never enter a zone along that edge.
+For the same reason a line's margin reaches at most half way to the frame's edge.
+A box whose size has changed may show a part of its object, or two objects. So the margin grows with
+the change: for a zone, since the box was last inside, and for a line, while its score is weak.
 """
 
 from __future__ import annotations
@@ -16,8 +19,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from .compiling import entry, inner, read_only
-from .track_state import Record
+from . import compiling, track_state
+from .compiling import entry, inner, read_only, source_version
+from .track_state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Record
 
 Array = NDArray[Any]
 
@@ -27,12 +31,20 @@ VISIT = np.dtype(
         ("id", np.int64),
         ("seen", np.float64),
         ("grace", np.float64),  # seconds since then that do not count, or -inf if it is over
+        ("timeout", np.float64),  # its track's
         ("since", np.float64),  # when it entered the zone
+        ("counted", np.float64),  # until when it has been added to the `company` of others
+        ("company", np.int64),  # how many are known to have been in the zone as it entered
         ("x", np.float64),  # its last anchor, in fractions of the frame
         ("y", np.float64),
+        ("width", np.float32),  # its usual size, or 0; see Note [Jitter]
+        ("height", np.float32),
         ("side", np.int32),  # where it was last clear of the line: 1 "in", -1 "out", 0 never
         ("passes", np.int32),  # between the line's ends since then: inwards less outwards
         ("class_id", np.int32),
+        ("exit_edge", np.int8),  # its track's
+        ("has_left", np.bool_),  # the frame, over that edge
+        ("has_crossed", np.bool_),
     ],
     align=True,
 )
@@ -42,17 +54,28 @@ RULES = np.dtype(
         ("anchor_x", np.float64),
         ("anchor_y", np.float64),
         ("margin", np.float64),
-        ("lost_seconds", np.float64),
+        ("width", np.float64),  # of the frame
+        ("height", np.float64),
         ("is_line", np.bool_),
         ("is_tracked", np.bool_),
     ],
     align=True,
 )
-# An event is a row of: frame, kind, track, class, the count after it, and the seconds of a stay.
+EVENT = np.dtype(
+    [
+        ("frame", np.int64),
+        ("kind", np.int64),
+        ("track", np.int64),
+        ("class_id", np.int64),
+        ("count", np.int64),  # after it
+        ("stay", np.float64),  # seconds
+    ]
+)
 _NOTHING, IN, OUT, ENTER, LEAVE = range(-1, 4)
 _OCCUPANCY, _MOST, _ENTERED, _LEFT, _DWELL = range(5)
 # In pixels. A box that is clipped to the frame lies on the edge of a zone that ends there.
 _ON_THE_EDGE = 0.01
+_WEAK_TRUST = 0.25
 _LONG_AGO = -1e18
 
 
@@ -73,6 +96,9 @@ def _insert(rules: Record, visits: Array, place: int, track: int, now: float) ->
     rules.count += 1
     visit = visits[place]
     visit.id, visit.since, visit.side, visit.passes, visit.x, visit.y = track, now, 0, 0, 0.0, 0.0
+    visit.has_left = visit.has_crossed = False
+    visit.width = visit.height = visit.company = 0
+    visit.counted = _LONG_AGO
 
 
 @inner
@@ -91,20 +117,74 @@ def _along_and_across(ends: Array, x: float, y: float) -> tuple[float, float]:
 
 
 @inner
-def _crossing(
-    visit: Record, before: tuple[float, float], after: tuple[float, float], margin: float
-) -> int:
-    """IN or OUT if this move completes one. Going around an end of the line is none."""
+def _anchor(rules: Record, xyxy: Array) -> tuple[float, float, float]:
+    """A box's anchor and margin."""
+    width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
+    margin = rules.margin * (width + height) / 2 + _ON_THE_EDGE
+    return xyxy[0] + rules.anchor_x * width, xyxy[1] + rules.anchor_y * height, margin
+
+
+@inner
+def _size_change(visit: Record, xyxy: Array, trust: float) -> float:
+    """In pixels, from the usual size, of which this box replaces the share `trust`."""
+    width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
+    trust = trust if visit.width else 1.0
+    visit.width += trust * (width - visit.width)
+    visit.height += trust * (height - visit.height)
+    change: float = max(abs(width - visit.width), abs(height - visit.height))
+    return change
+
+
+@inner
+def _room(rules: Record, ends: Array, x: float, y: float, side: int) -> float:
+    """The distance from a point to the frame's edge, going away from the line on this side."""
+    away_x, away_y = side * (ends[0, 1] - ends[1, 1]), side * (ends[1, 0] - ends[0, 0])
+    room: float = rules.height - y if away_y > 0 else y
+    if abs(away_x) > abs(away_y):
+        room = rules.width - x if away_x > 0 else x
+    return max(room, _ON_THE_EDGE)
+
+
+@inner
+def _move(rules: Record, ends: Array, visit: Record, x: float, y: float, margin: float) -> int:
+    """IN or OUT if moving to this point completes one. Going around an end of the line is none."""
+    before = _along_and_across(ends, visit.x * rules.width, visit.y * rules.height)
+    after = _along_and_across(ends, x, y)
+    visit.x, visit.y, side = x / rules.width, y / rules.height, 1 if after[1] > 0 else -1
     if visit.side and (before[1] > 0) != (after[1] > 0):
         along = before[0] + (after[0] - before[0]) * before[1] / (before[1] - after[1])
         if -1e-9 <= along <= 1 + 1e-9:
-            visit.passes += 1 if after[1] > 0 else -1
-    if abs(after[1]) <= margin:
+            visit.passes += side
+    if abs(after[1]) <= min(margin, _room(rules, ends, x, y, side)):
         return _NOTHING
-    side = 1 if after[1] > 0 else -1
     crossed = visit.side == -side and visit.passes * side > 0
     visit.side, visit.passes = side, 0
     return _NOTHING if not crossed else IN if side > 0 else OUT
+
+
+@inner
+def _move_outside(rules: Record, ends: Array, visit: Record, x: float, y: float, edge: int) -> int:
+    """To just beyond an edge of the frame, straight from this point."""
+    x = -1.0 if edge == LEFT else rules.width + 1 if edge == RIGHT else x
+    y = -1.0 if edge == TOP else rules.height + 1 if edge == BOTTOM else y
+    return _move(rules, ends, visit, x, y, 0.0)
+
+
+@inner
+def _follow(
+    rules: Record, ends: Array, visit: Record, info: Record, x: float, y: float, margin: float
+) -> int:
+    """Take a track to its next anchor, from its true start if that has just become known."""
+    first_x, first_y, first_margin = _anchor(rules, info.first_xyxy)
+    if (info.is_new or info.entry_edge != NO_EDGE) and not visit.has_crossed:
+        visit.side = 0
+        if info.entry_edge != NO_EDGE:
+            _move_outside(rules, ends, visit, first_x, first_y, info.entry_edge)
+        else:
+            _move(rules, ends, visit, first_x, first_y, first_margin)
+    # A last glimpse of an object on its way out does not bring it back.
+    visit.has_left = visit.has_left and info.exit_edge != NO_EDGE
+    return _NOTHING if visit.has_left else _move(rules, ends, visit, x, y, margin)
 
 
 @inner
@@ -122,7 +202,7 @@ def _distance_outside(corners: Array, x: float, y: float) -> float:
 
 
 @inner
-def _count(totals: Array, event: Array, frame: int, kind: int, visit: Record) -> None:
+def _count(totals: Array, event: Record, frame: int, kind: int, visit: Record) -> None:
     column, stay = kind, 0.0
     if kind == ENTER:
         column = _OCCUPANCY
@@ -135,103 +215,144 @@ def _count(totals: Array, event: Array, frame: int, kind: int, visit: Record) ->
         totals[_DWELL] += stay
     else:
         totals[column] += 1
-    event[0], event[1], event[2] = frame, kind, visit.id
-    event[3], event[4], event[5] = visit.class_id, totals[column], stay
+        visit.has_crossed = True
+    event.frame, event.kind, event.track = frame, kind, visit.id
+    event.class_id, event.count, event.stay = visit.class_id, totals[column], stay
 
 
 @inner
-def _expire(
-    rules: Record, visits: Array, totals: Array, events: Array, frame: int, now: float
+def _end_visits(
+    rules: Record,
+    visits: Array,
+    totals: Array,
+    points: Array,
+    wanted: Array,
+    events: Array,
+    frame: int,
+    now: float,
 ) -> int:
-    """End the visits of lost tracks. Gives the number of events."""
+    """Of the tracks that are lost, or have left the frame. Gives the number of events."""
     told = 0
     for place in range(rules.count - 1, -1, -1):
-        if now - visits[place].seen - visits[place].grace > rules.lost_seconds:
-            if not rules.is_line:
-                _count(totals, events[told], frame, LEAVE, visits[place])
-                told += 1
+        visit, kind = visits[place], _NOTHING
+        is_over = now - visit.seen - visit.grace > visit.timeout
+        if not rules.is_line:
+            kind = LEAVE if is_over else _NOTHING
+        elif now > visit.seen and visit.exit_edge != NO_EDGE and not visit.has_left:
+            x, y, visit.has_left = visit.x * rules.width, visit.y * rules.height, True
+            kind = _move_outside(rules, points, visit, x, y, visit.exit_edge)
+            kind = kind if wanted[visit.class_id] else _NOTHING
+        if kind != _NOTHING:
+            _count(totals, events[told], frame, kind, visit)
+            told += 1
+        if is_over:
             _remove(rules, visits, place)
     return told
 
 
-def _run(
-    all_rules: Array,
-    visits: Array,
-    totals: Array,
-    points: Array,
-    width: int,
-    height: int,
-    seconds: Array,
-    detected: Array,
-    offsets: Array,
-    xyxy: Array,
-    tracks: Array,
-    class_id: Array,
-    graces: Array,
-) -> tuple[Array, Array, Array]:
-    """`visits` has room for one more for each box. Gives counts, events and seconds inside."""
-    rules, told = all_rules[0], 0
-    counts, dwell = np.empty((len(seconds), len(totals))), np.empty(len(tracks), np.float32)
-    events = np.empty((2 * len(tracks) + rules.count, 6))
-    for frame in range(len(seconds)):
-        now, untracked = seconds[frame], 0
-        if not frame:
-            # Only those that are over, and before any other enters in their place.
-            told += _expire(rules, visits, totals, events[told:], frame, _LONG_AGO)
-        for place in range(rules.count if len(graces) else 0):
-            visits[place].grace += graces[frame]
-        for row in range(offsets[frame], offsets[frame + 1]):
-            track, dwell[row] = tracks[row], math.nan
-            box_width, box_height = xyxy[row, 2] - xyxy[row, 0], xyxy[row, 3] - xyxy[row, 1]
-            x = xyxy[row, 0] + rules.anchor_x * box_width
-            y = xyxy[row, 1] + rules.anchor_y * box_height
-            margin = rules.margin * (box_width + box_height) / 2 + _ON_THE_EDGE
-            place = _place_of(rules, visits, track)
-            known = place < rules.count and visits[place].id == track
-            if not detected[frame]:
-                # A tracker's guess may overshoot, so it changes nothing.
-                if known:
-                    dwell[row] = now - visits[place].since
-                continue
-            outside = 0.0 if rules.is_line else _distance_outside(points, x, y)
-            if not known:
-                if not outside <= _ON_THE_EDGE:
-                    continue
-                if track < 0:
-                    dwell[row], untracked = 0, untracked + 1
-                    continue
-                _insert(rules, visits, place, track, now)
-            visit, kind = visits[place], _NOTHING
-            visit.seen, visit.grace, visit.class_id = now, 0.0, class_id[row]
-            if rules.is_line:
-                before = _along_and_across(points, visit.x * width, visit.y * height)
-                kind = _crossing(visit, before, _along_and_across(points, x, y), margin)
-                visit.x, visit.y = x / width, y / height
-            elif outside > margin:
-                kind = LEAVE
-            else:
-                dwell[row], kind = now - visit.since, _NOTHING if known else ENTER
-            if kind != _NOTHING:
-                _count(totals, events[told], frame, kind, visit)
-                told += 1
-            if kind == LEAVE:
-                _remove(rules, visits, place)
-        if detected[frame]:
-            told += _expire(rules, visits, totals, events[told:], frame, now)
-            if not rules.is_line:
-                if not rules.is_tracked:
-                    totals[_OCCUPANCY] = untracked
-                totals[_MOST] = max(totals[_MOST], totals[_OCCUPANCY])
-        for column in range(len(totals)):
-            counts[frame, column] = totals[column]
-    return counts, events[:told], dwell
+@inner
+def _update_most(rules: Record, visits: Array, totals: Array, now: float) -> None:
+    """A hidden object counts once it is seen again, since it may have gone, as through a door."""
+    last_entry = _LONG_AGO
+    for place in range(rules.count):
+        last_entry = max(last_entry, visits[place].since)
+    for place in range(rules.count):
+        visit = visits[place]
+        if visit.seen == now:
+            for other in range(rules.count if visit.counted < last_entry else 0):
+                since = visits[other].since
+                if since >= visit.since and since > visit.counted:
+                    visits[other].company += 1
+                    totals[_MOST] = max(totals[_MOST], visits[other].company)
+            visit.counted = now
 
 
 @functools.cache
 def compiled_run() -> Callable[..., tuple[Array, Array, Array]]:
     """It keeps the GIL, which would take longer to get back than the routine does to run."""
-    state = np.empty(0, RULES), np.empty(0, VISIT), np.empty(0), np.empty((0, 2)), 0, 0
+    version = source_version(compiling, track_state)
+
+    def run(
+        all_rules: Array,
+        visits: Array,
+        totals: Array,
+        points: Array,
+        seconds: Array,
+        detected: Array,
+        offsets: Array,
+        xyxy: Array,
+        tracks: Array,
+        infos: Array,
+        wanted: Array,
+        rests: Array,
+    ) -> tuple[Array, Array, Array]:
+        """`visits` has room for one more for each box. Gives counts, events and seconds inside."""
+        _ = version  # puts it in the closure
+        rules, told = all_rules[0], 0
+        counts, dwell = np.empty((len(seconds), len(totals))), np.empty(len(tracks), np.float32)
+        events = np.empty(2 * len(tracks) + rules.count, EVENT)
+        state = rules, visits, totals, points, wanted
+        for frame in range(len(seconds)):
+            now, untracked = seconds[frame], 0
+            if not frame:
+                # Only those that are over, and before any other enters in their place.
+                told += _end_visits(*state, events[told:], frame, _LONG_AGO)
+            for place in range(rules.count if len(rests) else 0):
+                visit = visits[place]
+                visit.grace += max(rests[frame] - MAX_REST_SHARE * visit.timeout, 0.0)
+            for row in range(offsets[frame], offsets[frame + 1]):
+                track, info, dwell[row] = tracks[row], infos[row], math.nan
+                x, y, margin = _anchor(rules, xyxy[row])
+                place = _place_of(rules, visits, track)
+                known = place < rules.count and visits[place].id == track
+                if not detected[frame]:
+                    # A tracker's guess may overshoot, so it changes nothing.
+                    if known:
+                        dwell[row] = now - visits[place].since
+                    continue
+                # A line follows every class, since a track's may change just before it crosses.
+                outside, counted = 0.0, wanted[info.class_id]
+                if not rules.is_line:
+                    outside = _distance_outside(points, x, y) if counted else math.inf
+                if not known:
+                    if not outside <= _ON_THE_EDGE:
+                        continue
+                    if track < 0:
+                        dwell[row], untracked = 0, untracked + 1
+                        continue
+                    _insert(rules, visits, place, track, now)
+                visit, kind = visits[place], _NOTHING
+                visit.seen, visit.grace = now, 0.0
+                visit.timeout, visit.exit_edge = info.timeout, info.exit_edge
+                trust = _WEAK_TRUST if rules.is_line and info.is_weak else 1.0
+                trust = trust if outside <= _ON_THE_EDGE else 0.0
+                slack = _size_change(visit, xyxy[row], trust) if rules.margin else 0.0
+                if counted or rules.is_line:
+                    visit.class_id = info.class_id
+                if rules.is_line:
+                    kind = _follow(rules, points, visit, info, x, y, margin + slack)
+                    kind = kind if counted else _NOTHING
+                elif outside > max(margin, slack):
+                    kind = LEAVE
+                else:
+                    dwell[row], kind = now - visit.since, _NOTHING if known else ENTER
+                if kind != _NOTHING:
+                    _count(totals, events[told], frame, kind, visit)
+                    told += 1
+                if kind == LEAVE:
+                    _remove(rules, visits, place)
+            if detected[frame]:
+                told += _end_visits(*state, events[told:], frame, now)
+                if not rules.is_tracked:
+                    totals[_OCCUPANCY], totals[_MOST] = untracked, max(totals[_MOST], untracked)
+                elif not rules.is_line:
+                    _update_most(rules, visits, totals, now)
+            for column in range(len(totals)):
+                counts[frame, column] = totals[column]
+        return counts, events[:told], dwell
+
+    arrays = np.empty(0, RULES), np.empty(0, VISIT), np.empty(0), np.empty((0, 2))
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
-    boxes = read_only(np.float32, 2), read_only(np.int64, 1), read_only(np.int32, 1)
-    graces = read_only(np.float64, 1)
-    return entry(_run, (*map(numba.typeof, state), *frames, *boxes, graces), nogil=False)
+    boxes = read_only(np.float32, 2), read_only(np.int64, 1), read_only(TRACK_INFO, 1)
+    rest = read_only(np.bool_, 1), read_only(np.float64, 1)
+    return entry(run, (*map(numba.typeof, arrays), *frames, *boxes, *rest), nogil=False)

@@ -15,8 +15,6 @@ from ..pictures import PictureFormat
 _CELLS_A_SIDE = 96
 # Smaller cells would not average a codec's noise away.
 _LEAST_CELL_PIXELS = 8
-# Of a tracker's `lost_seconds`, so that a resting object may be missed a few times in a row.
-_LONGEST_REST_SHARE = 0.2
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,15 +27,11 @@ class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def grid_of(format: PictureFormat) -> tuple[int, int]:
-    """Rows and columns of cells over the picture as it is stored."""
-    width, height = format.stored_size
+    """Rows and columns of cells over the picture as it is stored, without what is cropped."""
+    left, top, right, bottom = format.window
+    width, height = right - left, bottom - top
     side = max(_LEAST_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
     return math.ceil(height / side), math.ceil(width / side)
-
-
-def uncounted(rests: NDArray[np.float64], lost_seconds: float) -> NDArray[np.float64]:
-    """How much of each still time does not age a track. A little must, so that lost ones end."""
-    return np.maximum(rests - _LONGEST_REST_SHARE * lost_seconds, 0)
 
 
 class MotionGate:
@@ -81,10 +75,11 @@ class MotionGate:
 
     def _cells_in_box(self, format: PictureFormat) -> tuple[slice, slice]:
         if not self._window or self._window[0] is not format:
-            shown = np.reshape(self._box, (2, 2)) * (format.width, format.height)
-            stored = shown @ format.to_stored[:2, :2].T + format.to_stored[:2, 2]
-            corners = (stored / format.stored_size * grid_of(format)[::-1]).round(6)
-            (left, top), (right, bottom) = np.floor(corners.min(0)), np.ceil(corners.max(0))
+            shown = np.multiply(self._box, (format.width, format.height) * 2)
+            near, far = np.reshape(format.window, (2, 2))
+            shares = (format.stored_boxes(shown).reshape(2, 2) - near) / (far - near)
+            corners = (shares.clip(0, 1) * grid_of(format)[::-1]).round(6)
+            (left, top), (right, bottom) = np.floor(corners[0]), np.ceil(corners[1])
             self._window = format, np.s_[int(top) : int(bottom), int(left) : int(right)]
         return self._window[1]
 

@@ -1,4 +1,4 @@
-"""Gives boxes ids that last from frame to frame, in the manner of ByteTrack."""
+"""Gives boxes ids that last from frame to frame."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import SettingsError
 from ..options import parse_options
-from .motion import uncounted
 from .track_options import TrackOptions
-from .track_state import STREAM, TRACK
+from .track_state import NO_RESTS, STREAM, TRACK, TRACK_INFO, is_same_view
 from .track_steps import compiled_run
 
 
@@ -32,6 +31,10 @@ class Predictions(NamedTuple):
 
 # So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
 _FEW_BOXES = 100
+_SAVED_FIELDS = (
+    *("next_id", "started", "seconds", "frame_width", "frame_height"),
+    *("boxes", "surprises", "is_rate_too_low"),
+)
 _NO_EMBEDDINGS = np.empty((0, 0), np.float32)
 
 
@@ -45,13 +48,13 @@ class StreamTracker:
         compiled_run(False), compiled_run(True)
         self._stream = np.zeros(1, STREAM)
         self._stream["next_id"] = first_id
-        for name in options.__struct_fields__:
+        for name in set(options.__struct_fields__) - {"lost_seconds"}:
             self._stream[name] = getattr(options, name)
+        self._stream["min_timeout"], self._stream["max_timeout"] = options.timeouts
         self._tracks = np.zeros(0, TRACK)
         # Each track's running mean of embeddings.
         self._looks = np.zeros((0, 0), np.float32)
         self._frame_size: tuple[int, int] | None = None
-        self._uncounted_seconds = 0.0
 
     def update(
         self,
@@ -62,11 +65,13 @@ class StreamTracker:
         scores: NDArray[np.float32],
         class_id: NDArray[np.int32],
         embeddings: NDArray[np.float32] | None,
-    ) -> tuple[NDArray[np.int64], Predictions]:
-        """Track a run of frames, in one compiled call. Returns each row's id, or -1.
+        rests: NDArray[np.float64] | None = None,
+    ) -> tuple[NDArray[np.int64], Predictions, NDArray[Any]]:
+        """Track a run of frames in one compiled call. Gives each row's id, or -1, and TRACK_INFO.
 
         Frame f has rows offsets[f]:offsets[f + 1]. Where `detected` is False the detector did not
         run, which is no miss. Embeddings have unit length, or are all zero for none.
+        `rests` has the still seconds before each frame, behind a motion gate.
         """
         frames, rows = len(seconds), len(scores)
         # Compiled code checks no bounds.
@@ -74,6 +79,7 @@ class StreamTracker:
             (len(detected), len(offsets)) != (frames, frames + 1)
             or (xyxy.shape, len(class_id)) != ((rows, 4), rows)
             or (embeddings is not None and len(embeddings) != rows)
+            or (rests is not None and len(rests) != frames)
         ):
             raise ValueError(f"the arrays do not all describe {frames} frames and {rows} boxes")
         if embeddings is None or not embeddings.size:
@@ -82,6 +88,7 @@ class StreamTracker:
             # The first embeddings, or another model's.
             self._looks = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
             self._tracks["has_look"] = False
+        infos = np.zeros(rows, TRACK_INFO)
         self._tracks, self._looks, ids, count, guessed = compiled_run(rows > _FEW_BOXES)(
             self._stream,
             self._tracks,
@@ -93,32 +100,45 @@ class StreamTracker:
             np.ascontiguousarray(scores, np.float32),
             np.ascontiguousarray(class_id, np.int32),
             np.ascontiguousarray(embeddings, np.float32),
+            NO_RESTS if rests is None else rests,
+            infos,
         )
         if count < len(guessed[0]):
             guessed = [array[:count] for array in guessed]
-        return ids, Predictions._make(guessed)
-
-    def clock(
-        self, seconds: NDArray[np.float64], rests: NDArray[np.float64] | None
-    ) -> NDArray[np.float64]:
-        """The times to give `update`: less most of the still times, in which nothing moved."""
-        if rests is None:
-            return seconds - self._uncounted_seconds if self._uncounted_seconds else seconds
-        skipped = uncounted(rests, float(self._stream["lost_seconds"][0]))
-        totals: NDArray[np.float64] = np.cumsum([self._uncounted_seconds, *skipped])[1:]
-        self._uncounted_seconds = float(totals[-1])
-        return seconds - totals
+        return ids, Predictions._make(guessed), infos
 
     def lose_all(self) -> None:
         """As a frame without boxes would, so that tracks expire over a long gap."""
         self._tracks["active"] = False
 
+    def end_all(self) -> None:
+        self._stream["count"], self._stream["started"] = 0, False
+
     def see_frames_of(self, size: tuple[int, int]) -> None:
-        """At another size, a track's pixels may hold another object, so all start anew."""
-        if size != self._frame_size:
-            if self._frame_size:
-                self._stream["count"], self._stream["started"] = 0, False
-            self._frame_size = size
+        """Tracks are scaled to another resolution, and start anew in a frame of another shape."""
+        if size == (old := self._frame_size):
+            return
+        self._set_frame_size(size)
+        if old and is_same_view(old, size):
+            across, down = np.divide(size, old)
+            tracks = self._tracks[: self._stream["count"][0]]
+            tracks["first_xyxy"] *= across, down, across, down
+            for name in "x", "width", "x_speed", "whole_width":
+                tracks[name] *= across
+            for name in "y", "height", "y_speed", "whole_height":
+                tracks[name] *= down
+        elif old:
+            self.end_all()
+
+    def _set_frame_size(self, size: tuple[int, int]) -> None:
+        self._frame_size = size
+        self._stream["frame_width"], self._stream["frame_height"] = size
+        self._stream["knows_frame_size"] = True
+
+    @property
+    def is_rate_too_low(self) -> bool:
+        """Whether objects have moved so far between frames that their ids are often guesses."""
+        return bool(self._stream["is_rate_too_low"][0])
 
     def live_ids(self) -> NDArray[np.int64]:
         """The ids that can still appear: those of active and lost tracks."""
@@ -129,26 +149,32 @@ class StreamTracker:
         """By field name, so that a checkpoint does not depend on how the records are laid out."""
         count = int(self._stream["count"][0])
         return {
-            "next_id": int(self._stream["next_id"][0]),
-            "started": bool(self._stream["started"][0]),
+            **{name: self._stream[name].item() for name in _SAVED_FIELDS},
             "tracks": {name: self._tracks[name][:count].copy() for name in TRACK.names or ()},
             "looks": self._looks[:count].copy(),
             "frame_size": self._frame_size,
-            "uncounted_seconds": self._uncounted_seconds,
         }
 
     def restore(self, data: dict[str, Any]) -> None:
         count = len(data["tracks"]["id"])
         self._tracks = np.zeros(count, TRACK)
+        # For the fields that an earlier format lacks.
+        self._tracks["timeout"], self._tracks["votes"][:, 0] = self._stream["min_timeout"], 1
+        self._tracks["classes"][:, 0] = data["tracks"]["class_id"]
+        self._tracks["evidence"] = data["tracks"]["hits"]
+        self._tracks["first_xyxy"] = np.nan
+        self._tracks["first_seconds"] = data["tracks"]["seconds"] - self._stream["max_timeout"]
         for name, values in data["tracks"].items():
             self._tracks[name] = values
+        # That format's times are behind by the still times so far.
+        self._tracks["seconds"] += data.get("uncounted_seconds", 0.0)
         self._looks = np.zeros((count, data["looks"].shape[1]), np.float32)
         self._looks[: len(data["looks"])] = data["looks"]
-        for name, value in ("count", count), ("next_id", data["next_id"]):
-            self._stream[name] = value
-        self._stream["started"] = data["started"]
-        self._frame_size = data.get("frame_size")
-        self._uncounted_seconds = data.get("uncounted_seconds", 0.0)
+        self._stream["count"] = count
+        for name in data.keys() & _SAVED_FIELDS:
+            self._stream[name] = data[name]
+        if size := data.get("frame_size"):
+            self._set_frame_size((size[0], size[1]))
 
 
 class Tracker:

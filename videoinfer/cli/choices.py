@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -36,6 +37,9 @@ FpsFlag = Annotated[
     float | None, typer.Option(metavar="X", help="Process so many frames for each second of video.")
 ]
 KeyframesFlag = Annotated[bool, typer.Option("--keyframes", help="Process only keyframes.")]
+RateFlag = Annotated[
+    float | None, typer.Option(metavar="X", help="Frames a second of sources that state none.")
+]
 ConfidenceFlag = Annotated[
     float | None, typer.Option(metavar="X", help="Keep objects that score above this, from 0 to 1.")
 ]
@@ -59,6 +63,9 @@ PublishFlag = Annotated[
 ]
 VideoFlag = Annotated[
     bool, typer.Option("--video", help="Also write each source as a video, with the results drawn.")
+]
+PixelateFlag = Annotated[
+    str | None, typer.Option(metavar="A,B", help="As --video, with these labels covered.")
 ]
 ParquetFlag = Annotated[
     bool, typer.Option("--parquet", help="Also write tables with one row for each object.")
@@ -97,10 +104,14 @@ def chosen_graph(
     skip_engine_check: bool,
     publish: list[str] | None,
     video: bool,
+    pixelate: str | None,
 ) -> Graph:
     from ..graph.builder import Graph, one_model_graph, with_outputs
     from ..models import hub, settings
 
+    add_outputs = partial(
+        with_outputs, publish=publish or (), video=video, pixelate=_split(pixelate)
+    )
     if graph:
         given = {
             "--model": model is not None,
@@ -114,15 +125,17 @@ def chosen_graph(
             raise SettingsError(
                 f"{', '.join(clashes)} cannot go with --graph: say it in the script"
             )
-        scripted = Graph.from_lua(graph, plugins=plugin or ())
-        return with_outputs(scripted, publish=publish or (), video=video)
+        return add_outputs(Graph.from_lua(graph, plugins=plugin or ()))
     if plugin:
         raise SettingsError("--plugin gives names to a script, so it needs --graph")
     spec = settings.model(
         hub.DEFAULT_MODEL if model is None else model,
         confidence=confidence,
-        labels=None if labels is None else [x.strip() for x in labels.split(",") if x.strip()],
+        labels=_split(labels),
         check_engine=False if skip_engine_check else None,
     )
-    plain = one_model_graph(spec, every=every, track=track)
-    return with_outputs(plain, publish=publish or (), video=video)
+    return add_outputs(one_model_graph(spec, every=every, track=track))
+
+
+def _split(labels: str | None) -> list[str] | None:
+    return None if labels is None else [x.strip() for x in labels.split(",") if x.strip()]

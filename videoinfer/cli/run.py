@@ -29,10 +29,12 @@ def run(
     every: choices.EveryFlag = 1,
     fps: choices.FpsFlag = None,
     keyframes: choices.KeyframesFlag = False,
+    rate: choices.RateFlag = None,
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
     pace: choices.PaceFlag = None,
     video: choices.VideoFlag = False,
+    pixelate: choices.PixelateFlag = None,
     parquet: choices.ParquetFlag = False,
     publish: choices.PublishFlag = None,
     rotate_seconds: choices.RotateFlag = 3600,
@@ -71,6 +73,7 @@ def run(
         from ..jobs.brief import Brief
         from ..jobs.process import allow_many_descriptors
         from ..jobs.staffing import staffed_job
+        from ..media.rates import checked_rate
         from ..media.sampling import Sampling
 
         with reporting(exit_status=2):
@@ -86,6 +89,7 @@ def run(
                 skip_engine_check=skip_engine_check,
                 publish=publish,
                 video=video,
+                pixelate=pixelate,
             )
             brief = Brief(
                 make_graph,
@@ -96,6 +100,7 @@ def run(
                 open_sources=open_sources,
                 untagged=untagged_matrix,
                 sampling=Sampling.of(fps, keyframes),
+                rate=checked_rate(rate),
                 with_params=write_params,
                 rotate_seconds=rotate_seconds,
                 parquet=parquet,

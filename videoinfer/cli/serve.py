@@ -48,12 +48,14 @@ def serve(
     every: choices.EveryFlag = 1,
     fps: choices.FpsFlag = None,
     keyframes: choices.KeyframesFlag = False,
+    rate: choices.RateFlag = None,
     confidence: choices.ConfidenceFlag = None,
     labels: choices.LabelsFlag = None,
     pace: Annotated[
         Literal["once", "loop"], typer.Option(help="How files are played, at their own pace.")
     ] = "loop",
     video: choices.VideoFlag = False,
+    pixelate: choices.PixelateFlag = None,
     parquet: choices.ParquetFlag = False,
     publish: choices.PublishFlag = None,
     rotate_seconds: choices.RotateFlag = 3600,
@@ -105,6 +107,7 @@ def serve(
                 skip_engine_check=skip_engine_check,
                 publish=publish,
                 video=video,
+                pixelate=pixelate,
             )
             graph_files = GraphFiles(make_graph, graph, plugin or ())
             chosen, given = graph_files.read(), []
@@ -121,6 +124,7 @@ def serve(
                 decoder=decoder,
                 untagged=untagged_matrix,
                 sampling=sampling,
+                rate=rate,
                 with_params=write_params,
                 out=out,
                 rotate_seconds=rotate_seconds,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import numpy as np
@@ -104,8 +104,16 @@ def _sort(graph: onnx.GraphProto) -> None:
         index: [makers[name] for name in node.input if name in makers]
         for index, node in enumerate(graph.node)
     }
-    if any(need > index for index, earlier in needs.items() for need in earlier):
-        nodes = [copy.copy(graph.node[index]) for index in TopologicalSorter(needs).static_order()]
+    if any(need >= index for index, earlier in needs.items() for need in earlier):
+        try:
+            order = list(TopologicalSorter(needs).static_order())
+        except CycleError as error:
+            node = graph.node[error.args[1][0]]
+            raise ModelError(
+                f"its graph has a cycle: the {node.op_type} node that gives {node.output[0]!r} "
+                "depends on its own output. Export it again."
+            ) from None
+        nodes = [copy.copy(graph.node[index]) for index in order]
         del graph.node[:]
         graph.node.extend(nodes)
 

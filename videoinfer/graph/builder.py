@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,13 +25,19 @@ MOST_NODES = 1000
 
 
 class Draft:
-    """One source's nodes so far. `origin` tells where the verb now being called was written."""
+    """One source's nodes so far.
+
+    Attributes:
+        origin: Tells where the verb now being called was written.
+        pixelate: The labels of `--pixelate`.
+    """
 
     def __init__(self, source_name: str, params: Params | None = None) -> None:
         self.source_name = source_name
         self.params = params or {}
         self.nodes: list[nodes.Node] = []
         self.origin: Callable[[], str] = _python_caller
+        self.pixelate: tuple[str, ...] = ()
 
 
 def _python_caller() -> str:
@@ -122,6 +129,12 @@ class Branch:
         self._add(nodes.Crops, parse_options(nodes.CropsOptions, options, self._origin("crops")))
         return self
 
+    def snapshots(self, **options: Any) -> Branch:
+        """Set how a server's snapshots and page show the source. Gives this, unchanged."""
+        parsed = parse_options(nodes.SnapshotsOptions, options, self._origin("snapshots"))
+        self._add(nodes.Snapshots, parsed)
+        return self
+
     def _origin(self, verb: str) -> str:
         return f"{self._draft.origin()}: {verb}"
 
@@ -166,7 +179,13 @@ def nodes_for(
     graph._function(Branch(draft))
     if not any(isinstance(node, nodes.Infer | nodes.Frames) for node in draft.nodes):
         raise SettingsError(f"the graph runs no model on {source_name}: call infer on the stream")
-    return tuple(draft.nodes)
+    of_graph = nodes.pixelated_labels(draft.nodes)
+    return tuple(
+        replace(node, options=node.options.pixelating(of_graph, draft.pixelate))
+        if isinstance(node, nodes.Video)
+        else node
+        for node in draft.nodes
+    )
 
 
 def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Graph:
@@ -187,18 +206,30 @@ def frames_graph(*, every: int) -> Graph:
     return Graph(lambda stream: stream._add(nodes.Frames, options))
 
 
-def with_outputs(graph: Graph, *, publish: Iterable[str] = (), video: bool = False) -> Graph:
-    """What `--publish` and `--video` stand for. A graph's own video file stays as it is."""
+def with_outputs(
+    graph: Graph,
+    *,
+    publish: Iterable[str] = (),
+    video: bool = False,
+    pixelate: str | Iterable[str] | None = None,
+) -> Graph:
+    """What `--publish`, `--video` and `--pixelate` stand for. A graph's own video file is used."""
     added = [
         nodes.Publish(None, "--publish", publish_options({"url": url}, "--publish"))
         for url in publish
     ]
-    plain_video = nodes.Video(None, "--video", video_options({}, "--video"))
+    labels = video_options({"pixelate": pixelate}, "--pixelate").draw.pixelate
+    if pixelate is not None and not labels:
+        raise SettingsError("pixelate needs one or more labels, such as person")
+    flag = "--pixelate" if labels else "--video"
+    plain_video = nodes.Video(None, flag, video_options({}, flag))
 
     def function(stream: Branch) -> None:
         graph._function(stream)
         own = stream._draft.nodes
-        if video and not any(isinstance(n, nodes.Video) and not n.options.url for n in own):
+        stream._draft.pixelate += labels
+        has_file = any(isinstance(node, nodes.Video) and not node.options.url for node in own)
+        if (video or labels) and not has_file:
             own.append(plain_video)
         own += added
 

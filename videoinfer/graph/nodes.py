@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -60,6 +60,11 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
 class CropsOptions(msgspec.Struct, frozen=True, kw_only=True):
     events: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     pad: _Pad = 0.1
+    pixelate: bool = True
+
+
+class SnapshotsOptions(msgspec.Struct, frozen=True, kw_only=True):
+    pixelate: bool = True
 
 
 @dataclass(frozen=True)
@@ -146,3 +151,22 @@ class Crops(Node):
     """Saves the objects of the source's events, wherever in the graph it stands."""
 
     options: CropsOptions
+
+
+@dataclass(frozen=True)
+class Snapshots(Node):
+    """Sets how a server shows the source, wherever in the graph it stands."""
+
+    options: SnapshotsOptions
+
+
+def pixelated_labels(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """All that any of a graph's videos covers."""
+    drawings = (node.options.draw for node in nodes if isinstance(node, Video))
+    return tuple(dict.fromkeys(label for draw in drawings for label in draw.pixelate))
+
+
+def snapshot_labels(nodes: Sequence[Node]) -> frozenset[str]:
+    """Those that a server's pictures cover."""
+    is_clear = any(isinstance(node, Snapshots) and not node.options.pixelate for node in nodes)
+    return frozenset(() if is_clear else pixelated_labels(nodes))

@@ -6,6 +6,7 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,21 @@ from msgspec.structs import replace
 from ..errors import OutputError
 from ..media.sources import Source
 from ..runtime.file_run import unread_report
+from ..runtime.scheduler import STAND_IN
 from ..runtime.source import STOPPED
 from .folder import OutputFolder, size_of
 from .ledger import Entry, Ledger
 from .sizes import longest_first
 from .survey import Survey, keep_names
+from .tracks import FurtherTracks
 
 log = logging.getLogger(__name__)
 
 # Loads the sources' models, and gives the fingerprints of their graphs. A graph that cannot be
 # built raises if the flag is set, and otherwise gives None.
 GraphsOf = Callable[[Sequence[Source], bool], Sequence[str | None]]
+# In place of the fingerprint of a graph that cannot be built without params.
+_NEEDS_PARAMS = "none"
 
 
 class Agenda:
@@ -36,18 +41,24 @@ class Agenda:
         finished_before: How many of them earlier runs have finished.
         entries: As in the ledger, for all the files that the summary covers.
         label_counts: For each source, how many objects of each label earlier runs have written.
+        legacy: From `claim` on, whether this job adds to results of version 0.1.0. It cannot change
+            its settings, so its models keep that version's names and are not refused.
     """
 
     def __init__(self, sources: Sequence[Source], folder: OutputFolder, *, overwrite: bool) -> None:
         self.sources = list(sources)
         self.to_run: list[Source] = []
         self.finished_before = 0
+        self.legacy = False
         self.entries: dict[str, Entry] = {}
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._folder = folder
         self._overwrite = overwrite
         self._ledger: Ledger | None = None
+        self._earlier: dict[str, Entry] = {}
         self._forgotten: list[str] = []
+        self._redone: list[str] = []
+        self._grown: list[str] = []
         self._spared: dict[str, dict[str, Any]] = {}
 
     def claim(self) -> None:
@@ -55,6 +66,11 @@ class Agenda:
         folder = self._folder
         if os.path.lexists(Ledger.path_in(folder.path)):
             self._ledger = Ledger(folder.path)
+            self._earlier = self._ledger.entries()
+            self.legacy = not self._overwrite and any(
+                entry.legacy and entry.size and folder.has_results(name)
+                for name, entry in self._earlier.items()
+            )
         elif os.path.lexists(folder.summary_path) and not self._overwrite:
             raise OutputError(
                 f"{folder.summary_path} exists, and there is no record of what made it. "
@@ -62,19 +78,34 @@ class Agenda:
             )
 
     def decide(self, graphs_of: GraphsOf) -> None:
-        folder, overwrite = self._folder, self._overwrite
-        earlier = self._ledger.entries() if self._ledger else {}
+        folder, overwrite, earlier = self._folder, self._overwrite, self._earlier
         self.sources = keep_names(self.sources, earlier, folder)
+        self._tracks = FurtherTracks(self.sources, earlier, folder.has_results)
+        for name in [source.name for source in self.sources if source.name in earlier]:
+            self.sources += self._tracks.new(name, earlier[name].report)
         survey, to_run = Survey(folder, earlier), []
+        bare_graph = cache(lambda: graphs_of([STAND_IN], False)[0] or _NEEDS_PARAMS)
         for source, graph in zip(self.sources, graphs_of(self.sources, True), strict=True):
             assert graph
             name, path = source.name, os.fsencode(source.location)
             if overwrite and folder.has_results(name) and not os.path.isfile(source.location):
-                self._spare(name)
+                self._spare(name, "no such file; its earlier results are left as they are")
                 continue
             kept = None if overwrite else survey.progress(source, graph)
-            entry = kept or Entry(name, path, graph)
-            self.entries[name] = replace(entry, path=path, params=dict(source.params))
+            if change := survey.changed.get(name):
+                self._spare(
+                    name,
+                    f"it has changed since its results were written: {change}. They are left as "
+                    f"they are; to make them again, delete {name}.jsonl* or use --overwrite",
+                )
+                continue
+            if not kept and (overwrite or name in earlier) and os.path.isfile(source.location):
+                self._redone.append(name)
+            elif kept and not kept.finished and earlier[name].finished:
+                self._grown.append(name)
+            entry = kept or Entry(name, path, graph, track=source.track)
+            bare = bare_graph() if source.params else None
+            self.entries[name] = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
             if kept:
                 self.label_counts[name].update(kept.labels)
             if not entry.finished:
@@ -87,9 +118,14 @@ class Agenda:
             for name, entry in earlier.items()
             if name not in self.entries and name not in self._spared and folder.has_results(name)
         ]
-        graphs = graphs_of([Source(entry.name, Path(), entry.params) for entry in others], False)
-        for entry, graph in zip(others, graphs, strict=True):
-            if graph == entry.graph:
+        plain = [Source(entry.name, Path()) for entry in others if entry.bare_graph is None]
+        graphs = dict(zip((s.name for s in plain), graphs_of(plain, False), strict=True))
+        for entry in others:
+            if entry.bare_graph is None:
+                has_same_graph = graphs[entry.name] == entry.graph
+            else:
+                has_same_graph = entry.bare_graph in ("", bare_graph())
+            if has_same_graph:
                 self.entries[entry.name] = entry
             elif overwrite:
                 self._forgotten.append(entry.name)
@@ -97,9 +133,9 @@ class Agenda:
                 survey.other_graph(entry.name)
         survey.require_no_conflict()
 
-    def _spare(self, name: str) -> None:
-        """Results that could not be made again are not removed."""
-        message = f"{name}: no such file; its earlier results are left as they are"
+    def _spare(self, name: str, cause: str) -> None:
+        """The file fails alone. Results that could not be made again are not removed."""
+        message = f"{name}: {cause}"
         log.warning("%s", message)
         self._spared[name] = unread_report(message)
 
@@ -111,8 +147,10 @@ class Agenda:
                 raise OutputError(f"another run has just used {folder.path}. Start this one again.")
         # It would describe files that are about to change.
         folder.remove(folder.summary_path)
-        for source in self.to_run if self._overwrite else ():
-            folder.remove_results(source.name)
+        for name in self._redone:
+            folder.remove_results(name)
+        for name in self._grown:
+            folder.mark_unfinished(name)
         self._ledger.store(entries.values(), self._forgotten)
         self.complete(name for name, entry in entries.items() if entry.finished)
         if self._forgotten:
@@ -146,6 +184,22 @@ class Agenda:
         assert self._ledger
         self._ledger.store(entries)
         self.entries.update((entry.name, entry) for entry in entries)
+
+    def renew(self) -> None:
+        """Make the ledger again if it has been deleted."""
+        if self._ledger and self._ledger.renew():
+            self._ledger.store(list(self.entries.values()))
+
+    def add_tracks(self, name: str, report: Mapping[str, Any]) -> list[Source]:
+        """The further tracks that a file has turned out to have. Their entries lack a graph."""
+        tracks = self._tracks.new(name, report)
+        for source in tracks:
+            self._folder.remove_results(source.name)
+            path, bare = os.fsencode(source.location), self.entries[name].bare_graph
+            entry = Entry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
+            self.entries[source.name] = entry
+        self.sources += tracks
+        return tracks
 
     def share(self, files_done: float) -> float | None:
         """Of the job's files, with so many done by this run. None if it has only cameras."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,9 @@ from .agenda import Agenda
 from .brief import Brief
 from .ending import finish_tables
 from .folder import OutputFolder
-from .rotation import tabulate_recordings
+from .histories import load_history, with_absent_cameras
+from .ledger import Entry
+from .rotation import FLUSH_SECONDS, tabulate_recordings
 from .tables import Tables
 
 
@@ -39,6 +42,7 @@ class FolderJob(ABC):
         files = [source for source in sources if not source.is_live]
         self._agenda = Agenda(files, self._folder, overwrite=overwrite)
         self._notes = dict(notes or {})
+        self._check_due = 0.0
 
     def start(self) -> None:
         try:
@@ -49,6 +53,18 @@ class FolderJob(ABC):
         except BaseException:
             self.close()
             raise
+
+    def _camera_entry(self, name: str, graph: str = "") -> Entry:
+        return Entry(name, b"", graph, history=load_history(self._folder, name))
+
+    def _hold_folder(self) -> None:
+        """Call it often. A job with cameras outlasts the deletion of its folder."""
+        if self._cameras and time.monotonic() > self._check_due:
+            self._check_due = time.monotonic() + FLUSH_SECONDS
+            self._agenda.renew()
+
+    def _write_summary(self) -> None:
+        self._folder.write_summary(with_absent_cameras(self._folder, self.summary()))
 
     @abstractmethod
     def _start(self) -> None:

@@ -22,6 +22,7 @@ class Brief:
         make_graph: Each process makes its own, since scripts and plugins cannot be sent.
         rotate_seconds: How often a live source's results go to a new file.
         parquet: Also write a table for each file of results.
+        legacy: For workers, `Agenda.legacy`.
     """
 
     make_graph: Callable[[], Graph]
@@ -32,9 +33,11 @@ class Brief:
     open_sources: int | None = None
     untagged: UntaggedMatrix | None = None
     sampling: Sampling | None = None
+    rate: float | None = None
     with_params: bool = False
     rotate_seconds: int = 3600
     parquet: bool = False
+    legacy: bool = False
 
     def scheduler(
         self, graph: Graph, device: Device, tuning: Tuning, *, checkpoints: bool = True
@@ -47,6 +50,7 @@ class Brief:
             decoder=self.decoder,
             untagged=self.untagged,
             sampling=self.sampling,
+            rate=self.rate,
             checkpoints=checkpoints,
             with_params=self.with_params,
             out=self.out,
@@ -55,6 +59,5 @@ class Brief:
 
     def fingerprints(self) -> Fingerprints:
         sampling = self.sampling and (self.sampling.fps or "keyframes")
-        return Fingerprints(
-            {"untagged": self.untagged, "with_params": self.with_params, "sampling": sampling}
-        )
+        settings = {"untagged": self.untagged, "with_params": self.with_params}
+        return Fingerprints(settings | {"sampling": sampling, "rate": self.rate})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,9 +10,14 @@ from msgspec.structs import replace
 from ..outputs.jsonl import encode_lines
 from ..runtime.file_run import FileRun
 from ..runtime.source import STOPPED, Delivery
+from .encryption import encrypt
 from .folder import LineFile, OutputFolder
 from .keeper import Keeper
 from .ledger import Entry
+
+# The last frames of a file that is still being written may be incomplete or out of order.
+_UNSETTLED_FRAMES = 32
+_RECENT_CHECKPOINTS = 8
 
 
 class FileResults:
@@ -27,6 +32,7 @@ class FileResults:
         self._locking = locking
         self._files: dict[str, LineFile] = {}
         self._entries: dict[str, Entry] = {}
+        self._recent: dict[str, deque[Entry]] = {}
 
     def expect(self, entry: Entry) -> None:
         """A file is about to be read from where this entry leaves off."""
@@ -40,25 +46,34 @@ class FileResults:
         file.append(encode_lines(records))
         run.count(records, 0, len(records.frames))
         labels.update(records.objects.labels.tolist())
-        if delivery.checkpoint:
-            checkpoint = run.with_errors(delivery.checkpoint)
+        # From one at the end, a file that has grown would give nothing more.
+        if delivery.checkpoint and not delivery.checkpoint.bookmark.ended:
+            checkpoint = encrypt(run.with_errors(delivery.checkpoint), run.source.params)
             counts = checkpoint.counts
             report = run.report() | {
                 "status": "partial",
                 "message": f"{run.name}: {STOPPED}",
-                "frames": counts.entered + counts.skipped,
+                "frames": counts.entered + counts.skipped + checkpoint.bookmark.lost,
+                "failed": counts.errors + checkpoint.bookmark.lost,
                 "skipped": counts.skipped,
             }
-            self._keep(run, file.size, labels, checkpoint=checkpoint, report=report)
+            entry = self._keep(run, file.size, labels, checkpoint=checkpoint, report=report)
+            self._recent.setdefault(run.name, deque(maxlen=_RECENT_CHECKPOINTS)).append(entry)
 
     def end(self, run: FileRun, labels: Counter[str]) -> None:
         """Call when it has settled. A source that gave no result gets no file."""
+        recent, report = self._recent.pop(run.name, ()), run.report()
+        settled = [e for e in recent if e.report["frames"] <= report["frames"] - _UNSETTLED_FRAMES]
+        point = settled[-1] if settled else self._entries[run.name]
         if is_whole(run):
             file = self._files.get(run.name) or self._open(run.name)
-            self._keep(run, file.size, labels, finished=True, checkpoint=None, report=run.report())
-        elif run.status == "failed" and not (entry := self._entries[run.name]).checkpoint:
+            ending = {"finished": True, "checkpoint": None, "report": report}
+            self._keep(run, file.size, labels, resume_point=point.checkpoint and point, **ending)
+        elif run.status == "failed" and not point.checkpoint:
             # For `videoinfer report`: this run's summary may come late, never, or be replaced.
-            self._keeper.keep(replace(entry, report=run.report()))
+            self._keeper.keep(replace(point, report=report))
+        elif recent:
+            self._keeper.keep(point)
         del self._entries[run.name]
         if run.name in self._files:
             self._files.pop(run.name).close()
@@ -67,9 +82,11 @@ class FileResults:
         path, size = self._folder.unfinished_path(name), self._entries[name].size
         return self._files.setdefault(name, LineFile(path, size, locking=self._locking))
 
-    def _keep(self, run: FileRun, size: int, labels: Counter[str], **changes: Any) -> None:
+    def _keep(self, run: FileRun, size: int, labels: Counter[str], **changes: Any) -> Entry:
         changes |= {"size": size, "stamp": run.stamp, "labels": dict(labels)}
-        self._keeper.keep(replace(self._entries[run.name], **changes))
+        entry = replace(self._entries[run.name], **changes)
+        self._keeper.keep(entry)
+        return entry
 
     def close(self) -> None:
         """Raises OutputError, once, if some progress could not be stored."""

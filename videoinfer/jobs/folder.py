@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+import glob
 import io
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from ..cache import write_atomically
-from ..errors import writing
+from ..errors import OutputError, writing
 from ..media.encoding.file import unfinished_path
 from ..media.names import CROPS_ENDING, VIDEO_ENDING
 from .tables import Tables, table_path
+
+Content = TypeVar("Content")
+# A live source of the same name has crops in the same folder, with a time before this.
+_FILE_CROP = re.compile(r"\d+-\d+\.jpg")
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def read_versioned(path: Path, kind: type[Content], latest: int) -> Content | None:
+    """A JSON file that has a `format`, or None if there is none. Raises OutputError."""
+    try:
+        content = path.read_bytes()
+        if msgspec.json.decode(content, type=_Version).format <= latest:
+            return msgspec.json.decode(content, type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise OutputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise OutputError(f"{path} is damaged ({error}). Mend it or delete it.") from error
+    raise OutputError(f"{path} was written by a newer videoinfer; upgrade, or choose another --out")
 
 
 def size_of(path: Path) -> int | None:
@@ -82,6 +107,11 @@ class OutputFolder:
     def unfinished_video_path(self, source_name: str) -> Path:
         return unfinished_path(self.video_path(source_name))
 
+    def recordings(self, camera: str | None = None) -> list[Path]:
+        """The results of that live source, or of all, oldest first."""
+        names = "**/*" if camera is None else glob.escape(camera)
+        return sorted(filter(os.path.isfile, self.path.glob(f"{names}.????????T??????Z.jsonl")))
+
     def has_results(self, source_name: str) -> bool:
         paths = self.finished_path(source_name), self.unfinished_path(source_name)
         return any(map(os.path.lexists, paths))
@@ -91,6 +121,12 @@ class OutputFolder:
         for path in (self.unfinished_path(source_name), *video):
             with writing(path), path.open("r+b", buffering=0) as file:
                 os.fsync(file.fileno())
+
+    def mark_unfinished(self, source_name: str) -> None:
+        finished = self.finished_path(source_name)
+        self.remove(table_path(finished))
+        with writing(finished), suppress(FileNotFoundError):
+            finished.replace(self.unfinished_path(source_name))
 
     def mark_finished(self, source_name: str) -> None:
         self.remove(self.unfinished_video_path(source_name))
@@ -116,7 +152,8 @@ class OutputFolder:
         )
         crops = self.path / f"{source_name}{CROPS_ENDING}"
         table = table_path(self.finished_path(source_name))
-        for path in (*(path_of(source_name) for path_of in named), table, *crops.glob("*-*.jpg")):
+        own = [path for path in crops.glob("*.jpg") if _FILE_CROP.fullmatch(path.name)]
+        for path in (*(path_of(source_name) for path_of in named), table, *own):
             self.remove(path)
         with suppress(OSError):
             crops.rmdir()
@@ -124,4 +161,5 @@ class OutputFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         content = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
         with writing(self.summary_path):
+            self.path.mkdir(parents=True, exist_ok=True)
             write_atomically(self.summary_path, content)

@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..devices.base import Device
 from ..graph.builder import Graph
 from ..media.sources import Source
 from ..runtime.blueprint import Blueprint
 from ..runtime.file_run import FileRun
+from ..runtime.source import SourceRun
 from ..runtime.tuning import Tuning
 from .base import FolderJob
 from .brief import Brief
@@ -31,6 +34,7 @@ class Job(FolderJob):
     def _start(self) -> None:
         agenda, scheduler, fingerprints = self._agenda, self._scheduler, self._brief.fingerprints()
         blueprints: dict[str, Blueprint] = {}
+        scheduler.store.legacy = agenda.legacy
 
         def graphs_of(sources: Sequence[Source], strictly: bool) -> Sequence[str | None]:
             if not strictly:
@@ -40,6 +44,7 @@ class Job(FolderJob):
             return [fingerprints.of(blueprint, source.params) for source, blueprint in drawn]
 
         live_blueprints = scheduler.blueprints(self._cameras)
+        cameras = [self._camera_entry(camera.name) for camera in self._cameras]
         agenda.decide(graphs_of)
         agenda.begin(publishes=bool(scheduler.publishers.report()))
         recorder = Recorder(scheduler, self._folder, agenda.store, self._brief.rotate_seconds)
@@ -47,17 +52,26 @@ class Job(FolderJob):
         recorder.add(
             [*agenda.to_run, *self._cameras],
             [*(blueprints[name] for name in names), *live_blueprints],
-            [agenda.entries[name] for name in names],
+            [*(agenda.entries[name] for name in names), *cameras],
         )
 
     def finish(self) -> None:
+        def is_over() -> bool:
+            self._hold_folder()
+            return self._scheduler.idle
+
         assert self._recorder
         with at_speed(self._scheduler.device.name):
-            self._recorder.run(
-                lambda: self._scheduler.idle,
-                FLUSH_SECONDS / 2 if self._cameras else None,
-                lambda: self._folder.write_summary(self.summary()),
-            )
+            poll_seconds = FLUSH_SECONDS / 2 if self._cameras else None
+            self._recorder.run(is_over, poll_seconds, self._write_summary, self._add_tracks)
+
+    def _add_tracks(self, ended: SourceRun) -> None:
+        assert self._recorder
+        for source in self._agenda.add_tracks(ended.name, ended.report()):
+            [blueprint] = self._scheduler.blueprints([source])
+            graph = self._brief.fingerprints().of(blueprint, source.params)
+            entry = replace(self._agenda.entries[source.name], graph=graph)
+            self._recorder.add([source], [blueprint], [entry])
 
     def stop(self) -> None:
         self._scheduler.interrupt()

@@ -11,6 +11,7 @@ from ..runtime.blueprint import Blueprint
 from ..runtime.file_run import FileRun
 from ..runtime.scheduler import PUBLISH_SECONDS, Scheduler
 from ..runtime.source import SourceRun
+from .encryption import decrypt
 from .ending import STOP_SECONDS, finish_tables, run_to_summary
 from .files import FileResults
 from .folder import OutputFolder
@@ -49,12 +50,18 @@ class Recorder:
     def add(
         self, sources: Sequence[Source], blueprints: Sequence[Blueprint], entries: Collection[Entry]
     ) -> None:
-        """There is an entry for each file."""
-        for entry in entries:
-            self._has_files = True
-            self._files.expect(entry)
-            self.label_counts[entry.name] = Counter(entry.labels)
-        self._scheduler.add(sources, blueprints, {e.name: e.start for e in entries if e.start})
+        """There is an entry for each source."""
+        starts = {}
+        for source, entry in zip(sources, entries, strict=True):
+            start = entry.start
+            if isinstance(start, tuple):
+                start = decrypt(start[0], source.params), start[1]
+            starts[source.name] = start
+            if not source.is_live:
+                self._has_files = True
+                self._files.expect(entry)
+                self.label_counts[entry.name] = Counter(entry.labels)
+        self._scheduler.add(sources, blueprints, starts)
 
     def run(
         self,

@@ -2,27 +2,46 @@
 
 from __future__ import annotations
 
-import glob
+import logging
+import os
 import threading
 import time
 from collections import deque
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from ..errors import SettingsError
-from ..media.names import utc_stamp
+from ..media.names import quoted, utc_stamp
 from ..outputs.jsonl import encode_lines
 from ..results import Records, join_records
+from ..runtime.history import OUTCOMES, CameraHistory
+from ..runtime.live_run import LiveRun
+from ..runtime.source import SourceRun
 from .folder import LineFile, OutputFolder
+from .histories import load_history, store_history
+
+log = logging.getLogger(__name__)
 
 # Each source is written once in this time. A write for every frame would cost too much of the GIL.
 FLUSH_SECONDS = 0.5
 # For one source. Past this the consumer waits for the disk, and so frames are dropped and counted.
 _MOST_WAITING = 1000
+# How often a history is stored. See Note [Replaying results].
+_HISTORY_SECONDS = 30.0
+# How long a source waits for a removed one of its name to be written out.
+_HANDOVER_SECONDS = 10.0
 
 
 @dataclass(slots=True, eq=False)
 class _Output:
+    """One run of a live source. `history` and `processed` are as of what has been written."""
+
+    run: LiveRun
+    history: CameraHistory
+    processed: int
+    history_due: float = 0.0
+    revision: int | None = None
     waiting: deque[Records] = field(default_factory=deque)
     ended: bool = False
     period: float | None = None
@@ -42,29 +61,42 @@ class LiveResults:
         self.writing_since: float | None = None
         self._folder = folder
         self._seconds = seconds
-        self._outputs: dict[object, _Output] = {}
+        self._outputs: dict[SourceRun, _Output] = {}
         self._error: Exception | None = None
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def write(self, source: object, records: Records) -> None:
-        """`source` tells apart two that had one name. The records must not change afterwards."""
+    def history(self, name: str) -> CameraHistory:
+        """From which a source of this name goes on. Safe from any thread."""
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while any(run.name == name for run in self._outputs.copy()):
+            if time.monotonic() > deadline:
+                raise SettingsError(f"the source {quoted(name)} that was removed has yet to end")
+            time.sleep(0.01)
+        return load_history(self._folder, name)
+
+    def write(self, run: SourceRun, records: Records) -> None:
+        """The records must not change afterwards."""
         if not records.frames:
             return
-        output = self._outputs.get(source) or self._add(source)
+        output = self._outputs.get(run) or self._add(run)
         while len(output.waiting) >= _MOST_WAITING:
             self.check()
             time.sleep(0.01)
         output.waiting.append(records)
 
-    def _add(self, source: object) -> _Output:
+    def _add(self, run: SourceRun) -> _Output:
+        assert isinstance(run, LiveRun)
         if not self._thread:
             self._thread = threading.Thread(target=self._work, name="videoinfer-write", daemon=True)
             self._thread.start()
-        return self._outputs.setdefault(source, _Output())
+        output = _Output(run, deepcopy(run.earlier), run.earlier.report.get("processed", 0))
+        # At once, so that the next run knows of a crash in which ids had been published.
+        self._store_history(output)
+        return self._outputs.setdefault(run, output)
 
-    def end(self, source: object) -> None:
-        if output := self._outputs.get(source):
+    def end(self, run: SourceRun) -> None:
+        if output := self._outputs.get(run):
             output.ended = True
 
     def check(self) -> None:
@@ -88,6 +120,8 @@ class LiveResults:
             finally:
                 for output in list(self._outputs.values()):
                     self._close_file(output)
+            for output in list(self._outputs.values()):
+                self._store_history(output, is_final=True)
         except Exception as error:
             self._error = error
 
@@ -98,8 +132,9 @@ class LiveResults:
             self._write_waiting(output)
             self.writing_since = None
             if ended:
-                del self._outputs[source]
                 self._close_file(output)
+                self._store_history(output, is_final=True)
+                del self._outputs[source]
             # Spread out, since all at once would hold the GIL for a tenth of a second.
             self._closing.wait(started + FLUSH_SECONDS * place / len(outputs) - time.monotonic())
         if not outputs:
@@ -115,21 +150,40 @@ class LiveResults:
             return _start(records) // self._seconds, records.width, records.height, records.revision
 
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
-        for (period, *_), alike in groupby(waiting, kind):
-            records = join_records(list(alike))
+        if waiting and output.file and not os.path.lexists(output.file.path):
+            log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
+            output.period = None
+        for (period, *_, revision), alike in groupby(waiting, kind):
+            parts = list(alike)
+            records = join_records(parts)
+            records.tallies = parts[-1].tallies
             if output.file is None or period != output.period:
                 self._close_file(output)
                 stamp = utc_stamp(_start(records))
                 path = self._folder.finished_path(f"{records.source}.{stamp}")
                 output.file, output.period = LineFile(path), period
+                self._store_history(output)
             output.file.append(encode_lines(records))
+            output.history.add(records)
+            failed = sum(1 for index in records.extras if records.error(index))
+            output.processed += len(records.frames) - failed
+            # A new graph may have moved a line, which no event would tell.
+            if revision != output.revision or time.monotonic() > output.history_due:
+                output.revision = revision
+                self._store_history(output)
+
+    def _store_history(self, output: _Output, *, is_final: bool = False) -> None:
+        report = output.run.report() | {"processed": output.processed}
+        output.history.report = report | {"frames": sum(report[key] for key in OUTCOMES)}
+        path, size = (output.file.path, output.file.size) if output.file else (None, 0)
+        store_history(self._folder, output.run.name, output.history, path, size, is_final=is_final)
+        output.history_due = time.monotonic() + _HISTORY_SECONDS
 
 
 def tabulate_recordings(folder: OutputFolder, camera: str | None = None) -> None:
     """A crash, or a stop in haste, leaves the last files of a run without their tables."""
     if folder.tables:
-        names = "**/*" if camera is None else glob.escape(camera)
-        for path in sorted(folder.path.glob(f"{names}.????????T??????Z.jsonl")):
+        for path in folder.recordings(camera):
             folder.tabulate(path)
 
 

@@ -13,6 +13,7 @@ from ..errors import SettingsError, SourceError
 from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
 from ..media.discovery import find_sources
 from ..media.locations import Location
+from ..media.rates import checked_rate
 from ..media.sampling import Sampling
 from ..media.sources import Source
 from ..models import settings
@@ -30,6 +31,7 @@ def run(
     every: int = 1,
     fps: float | None = None,
     keyframes: bool = False,
+    rate: float | None = None,
     confidence: float | None = None,
     labels: Iterable[str] | None = None,
     track: bool = False,
@@ -40,6 +42,7 @@ def run(
     untagged_matrix: UntaggedMatrix | None = None,
     images: bool = False,
     video: str | os.PathLike[str] | None = None,
+    pixelate: str | Iterable[str] | None = None,
     workers: int | None = None,
 ) -> Generator[Result, None, None]:
     """Run one model over files, folders and cameras, yielding results in order within each source.
@@ -54,6 +57,7 @@ def run(
         every: Process the frames whose number is a multiple of this.
         fps: As for `Pipeline`.
         keyframes: As for `Pipeline`.
+        rate: As for `Pipeline`.
         confidence: Keep the objects that score above this.
         labels: Keep only these classes.
         track: Give objects ids that last from frame to frame.
@@ -64,6 +68,7 @@ def run(
         untagged_matrix: As for `Pipeline`.
         images: As for `Pipeline`.
         video: A folder, in which each source gets an annotated video.
+        pixelate: The labels that are covered in those videos.
         workers: Run in so many other processes, which are replaced if they die. Not with `images`.
 
     Raises:
@@ -74,6 +79,9 @@ def run(
         raise SettingsError("track, confidence and labels need a model")
     if not spec and not images:
         raise SettingsError("model=None only decodes frames, so it goes with images=True")
+    if pixelate is not None and video is None:
+        raise SettingsError("pixelate covers labels in a video, so give its folder as video=DIR")
+    covered = pixelate if pixelate is None or isinstance(pixelate, str) else list(pixelate)
     if images and workers is not None:
         raise SettingsError(
             "frames stay in the process that decodes them, so images takes no workers"
@@ -83,7 +91,7 @@ def run(
         graph = (
             one_model_graph(spec, every=every, track=track) if spec else frames_graph(every=every)
         )
-        return with_outputs(graph, video=video is not None)
+        return with_outputs(graph, video=video is not None, pixelate=covered)
 
     graph, out = make_graph(), None if video is None else Path(video).absolute()
     given = [source] if isinstance(source, str | os.PathLike) else source
@@ -93,6 +101,7 @@ def run(
         "decoder": decoder,
         "require_zero_copy": require_zero_copy,
         "out": out,
+        "rate": checked_rate(rate),
     }
     if workers is None:
         options |= {"fps": fps, "keyframes": keyframes, "untagged_matrix": untagged_matrix}

@@ -17,6 +17,8 @@ from ..runtime.checkpoint import Checkpoint
 from .folder import OutputFolder, size_of
 from .ledger import Entry
 
+_GROWN = "it has grown"
+
 
 def keep_names(
     sources: Sequence[Source], entries: Mapping[str, Entry], folder: OutputFolder
@@ -26,7 +28,8 @@ def keep_names(
     by_key = {name_key(name): entry for name, entry in entries.items()}
     by_path: defaultdict[bytes, list[str]] = defaultdict(list)
     for entry in entries.values():
-        by_path[entry.path].append(entry.name)
+        if not entry.track:
+            by_path[entry.path].append(entry.name)
     taken, names = Names(), dict[int, str]()
 
     def give(index: int, name: str) -> None:
@@ -63,25 +66,32 @@ def _may_inherit(source: Source, owner: Entry, folder: OutputFolder) -> bool:
         return True
     if not os.path.isfile(source.location):
         return False
-    is_alike = owner.stamp and _change(owner, Path(source.location)) in (None, OTHER_TIME)
+    is_alike = owner.stamp and _change(owner, Path(source.location)) in (None, OTHER_TIME, _GROWN)
     return bool(is_alike) or not os.path.lexists(owner.path)
 
 
 def _change(entry: Entry, path: Path) -> str | None:
     with suppress(OSError):
         if path.is_file():
-            return entry.stamp.difference(path) if entry.stamp else None
+            if not entry.stamp:
+                return None
+            return _GROWN if entry.stamp.has_grown(path) else entry.stamp.difference(path)
     # The results of a file that has gone stand. If it is unfinished, it fails alone when opened.
     return None if os.fsencode(path) == entry.path else f"it is now {path}, which cannot be read"
 
 
 class Survey:
-    """Nothing is changed here. Call `require_no_conflict` after looking at every source."""
+    """Nothing is changed here. Call `require_no_conflict` after looking at every source.
+
+    Attributes:
+        changed: By name, how each file differs that is no longer the one its results came from.
+    """
 
     def __init__(self, folder: OutputFolder, entries: Mapping[str, Entry]) -> None:
         self._folder = folder
         self._entries = entries
         self._conflicts: list[str] = []
+        self.changed: dict[str, str] = {}
 
     def progress(self, source: Source, graph: str) -> Entry | None:
         """The entry from which a source goes on or is finished, or None to start it."""
@@ -96,12 +106,16 @@ class Survey:
             self._conflicts.append(f"{path} exists, and there is no record of what made it")
         elif entry.graph != graph:
             self.other_graph(name)
-        elif change := _change(entry, Path(source.location)):
-            self._conflicts.append(f"{name} has changed since {path} was written: {change}")
+        elif (change := _change(entry, Path(source.location))) and change != _GROWN:
+            self.changed[name] = change
         elif size < entry.size or (entry.finished and size != entry.size):
             self._conflicts.append(f"{path} has been changed since it was written")
-        elif entry.finished or (entry.checkpoint and self._has_video(name, entry.checkpoint)):
+        elif entry.finished and not change:
             return entry
+        else:
+            start = entry.resume_point if entry.finished else entry
+            if start and start.checkpoint and self._has_video(name, start.checkpoint):
+                return start
         return None
 
     def _has_video(self, name: str, checkpoint: Checkpoint) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import av
 import numpy as np
 
-from ..pictures import UntaggedMatrix
+from ..pictures import Crop, UntaggedMatrix
 from .decoders.pool import Decoder, DecoderPool, HardwareFailure
-from .frames import FrameWrapper, display_turn
+from .frames import PNG_CODECS, FrameWrapper, display_turn
 from .headers import Shape
 
 UPRIGHT = (1, 0, 0, 1)
@@ -15,8 +15,8 @@ UPRIGHT = (1, 0, 0, 1)
 _TURNING_CODECS = frozenset({"h264", "hevc", "mjpeg"})
 
 
-def turn_of(frame: av.VideoFrame, codec: str) -> tuple[int, ...]:
-    return tuple(int(value) for value in display_turn(frame, codec).flat)
+def turn_of(frame: av.VideoFrame, codec: str) -> tuple[float, ...]:
+    return tuple(display_turn(frame, codec).ravel().tolist())
 
 
 class Appearance:
@@ -33,17 +33,22 @@ class Appearance:
     """
 
     def __init__(
-        self, context: Decoder, hardware: DecoderPool | None, untagged: UntaggedMatrix | None
+        self,
+        context: Decoder,
+        hardware: DecoderPool | None,
+        untagged: UntaggedMatrix | None,
+        crop: Crop,
     ) -> None:
-        self.turn: tuple[int, ...] | None = None
-        self.software_turn: tuple[int, ...] | None = None
+        self.turn: tuple[float, ...] | None = None
+        self.software_turn: tuple[float, ...] | None = None
         self.shape: Shape | None = None
         self.pixel_aspect = 1.0
         self.changes = -1
         self.sticks = False
         self._context, self._hardware, self._untagged = context, hardware, untagged
+        self._crop = crop
         self._codec = context.codec.canonical_name
-        self._container_turn: tuple[int, ...] | None = None
+        self._container_turn: tuple[float, ...] | None = None
         self._description: tuple[object, ...] = ()
 
     def wrapper(self, frame: av.VideoFrame, *, new_sequence: bool) -> FrameWrapper:
@@ -64,10 +69,15 @@ class Appearance:
         pool = self._hardware
         size = self._true_size(frame, pool) if pool else (frame.width, frame.height)
         pixels = (frame.sw_format or frame.format).name
-        description = size, pixels, frame.colorspace, frame.color_range, turn, self.pixel_aspect
+        colours = frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries
+        description = size, pixels, colours, turn, self.pixel_aspect
         if description != self._description:
             matrix = np.array(turn, float).reshape(2, 2)
-            self._wrapper = FrameWrapper(frame, size, matrix, self.pixel_aspect, self._untagged)
+            # PNG's interlacing is an order of storage, and has no fields.
+            has_fields = self._codec not in PNG_CODECS
+            self._wrapper = FrameWrapper(
+                frame, size, matrix, self.pixel_aspect, self._crop, has_fields, self._untagged
+            )
             self._description = description
             self.changes += 1
         return self._wrapper

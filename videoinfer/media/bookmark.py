@@ -31,7 +31,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     packet: PacketMark
     headers: tuple[PacketMark, ...]
-    turn: tuple[int, ...]
+    turn: tuple[float, ...]
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -51,21 +51,26 @@ class Target(msgspec.Struct, frozen=True):
 
 
 class ClockState(msgspec.Struct, frozen=True):
-    """The last frame's time, the last timestamp believed, and one timestamp with its time."""
+    """The last frame's time, the last timestamp believed, and one timestamp with its time.
+
+    `lost_seconds` pass before the next frame, which has no timestamp to say so.
+    """
 
     seconds: float
     timestamp: int | None
     origin: tuple[int, float] | None
+    lost_seconds: float = 0.0
 
 
 class Bookmark(msgspec.Struct, frozen=True):
     """The place before a frame. It holds for any decoder and any number of threads.
 
     Attributes:
-        frames: How many came before.
+        frames: How many came before, apart from the `lost` ones.
         target: None near the start, where frames are simply counted off, and at the end.
         ended: No frame is left.
         fault: What has been found wrong so far.
+        largest_track: As `Choice.largest`. A file goes on with the track that it began with.
     """
 
     frames: int
@@ -74,3 +79,5 @@ class Bookmark(msgspec.Struct, frozen=True):
     ended: bool
     fault: str | None
     version: Literal[1] = 1
+    lost: int = 0
+    largest_track: bool = False

@@ -6,12 +6,17 @@ from .bookmark import ClockState
 
 
 class Clock:
-    """Turns timestamps into seconds. Where one is missing or not to be believed, a frame passes."""
+    """Turns timestamps into seconds. Where one is missing or not to be believed, a frame passes.
+
+    Attributes:
+        lost_seconds: Set it before a frame without a timestamp, for lost frames that precede it.
+    """
 
     def __init__(self, tick_seconds: float, frame_seconds: float) -> None:
         self._tick_seconds = tick_seconds
         self.frame_seconds = frame_seconds
         self.seconds = -frame_seconds
+        self.lost_seconds = 0.0
         self._last: int | None = None
         self._origin: tuple[int, float] | None = None
 
@@ -34,7 +39,8 @@ class Clock:
                 if seconds > self.seconds:
                     self.seconds, self._last = seconds, timestamp
                     return seconds
-        self.seconds += step
+        self.seconds += step + self.lost_seconds
+        self.lost_seconds = 0.0
         if timestamp is not None:
             self._origin, self._last = (timestamp, self.seconds), timestamp
         return self.seconds
@@ -45,10 +51,15 @@ class Clock:
             seconds = origin[1] + (timestamp - origin[0]) * self._tick_seconds
             if seconds > self.seconds:
                 return seconds
-        return self.seconds + self.frame_seconds
+        return self.seconds + (self.frame_seconds + self.lost_seconds)
+
+    def forget_timestamps(self) -> None:
+        """The next frame follows the last, whatever its timestamp."""
+        self._last = self._origin = None
 
     def state(self) -> ClockState:
-        return ClockState(self.seconds, self._last, self._origin)
+        return ClockState(self.seconds, self._last, self._origin, self.lost_seconds)
 
     def restore(self, state: ClockState) -> None:
         self.seconds, self._last, self._origin = state.seconds, state.timestamp, state.origin
+        self.lost_seconds = state.lost_seconds

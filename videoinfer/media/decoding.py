@@ -17,13 +17,17 @@ from .bookmark import Entry, PacketMark
 from .decoders.pool import Decoder, DecoderPool
 from .demuxer import Demuxer, Numbered
 from .frames import FrameWrapper
+from .geometry import stated_aspect, stated_crop
 from .headers import Headers, Shape
-from .parts import Cutter, Undecoded
+from .losses import LossCounter
+from .parts import Cutter, Irregular, Undecoded
+from .slice_headers import picture_order
 from .timestamps import MOST_AHEAD, Timestamps
 
-# A frame or an `Undecoded`, its timestamp and wrapper, the keyframe before its own, its own, and
-# how far it is from that. A plain tuple, since there is one for every frame.
-Decoded = tuple[Any, int | None, FrameWrapper, Entry | None, Entry | None, int]
+# A frame or an `Undecoded`, its timestamp and wrapper, the keyframe before its own, its own, how
+# far it is from that, and how many frames are lost just before it. A plain tuple, since there is
+# one for every frame.
+Decoded = tuple[Any, int | None, FrameWrapper, Entry | None, Entry | None, int, int]
 
 
 class FramesWithheld(Exception):
@@ -47,6 +51,8 @@ class Decoding:
     Attributes:
         damaged: A bad packet has been met, perhaps a little beyond the last frame given.
         fed: The number of the last packet that went in.
+        lost_at_end: How many frames are lost after the last, once that has been given.
+        frame_seconds: The nominal time between frames, which a raw stream may change.
     """
 
     def __init__(
@@ -59,48 +65,62 @@ class Decoding:
     ) -> None:
         self.context = context
         self._cutter = cutter
-        self.appearance = Appearance(context, hardware, untagged)
+        crop = stated_crop(demuxer.stream)
+        self.appearance = Appearance(context, hardware, untagged, crop)
         self.damaged = False
         self.fed = -1
+        self.lost_at_end = 0
+        self.frame_seconds = demuxer.rate.frame_seconds
         self._demuxer, self._hardware = demuxer, hardware
         self._codec = context.codec.canonical_name
         self._headers = Headers(demuxer.stream.codec_context)
+        self._pictures = picture_order(demuxer.stream.codec_context)
+        self._losses = self._loss_counter()
         self._keyframes: deque[_Keyframe] = deque(maxlen=MOST_AHEAD)
         self._first_keyframe: Any = None
         self._latest_keyframe = -2
         self._header: bytes | None = None
         self._header_marks: tuple[PacketMark, ...] = ()
         self._shape: Shape | None = None
-        self._stated_aspect = self._pixel_aspect = float(demuxer.stream.sample_aspect_ratio or 1)
+        self._first_shape: Shape | None = None
+        self._stated_aspect = self._pixel_aspect = stated_aspect(demuxer.stream, crop) or 1
 
     def frames(
         self, packets: Iterable[Numbered], entry: Entry | None = None
     ) -> Generator[Decoded, None, None]:
         """`entry` is the first of the packets, unless they are the file's first."""
-        demuxer, keyframes = self._demuxer, self._keyframes
-        timestamps = Timestamps.of_stream(demuxer.frame_seconds, demuxer.tick_seconds)
+        rate, keyframes = self._demuxer.rate, self._keyframes
+        timestamps = Timestamps.of_stream(rate.frame_seconds, rate.tick_seconds)
         previous, offset = None, 0
         signature: tuple[object, ...] = ()
         wrapper: Any = None
         if entry:
             self._flush()
             self.appearance.turn = entry.turn
+            self._losses = self._loss_counter()
+        if not self._demuxer.has_decoding_times:
+            timestamps.is_near_break = self._losses.is_near_break
+        lost_before = self._losses.before
         for frame in chain.from_iterable(self._decode(packets, timestamps)):
             number = frame.pts
             if number is None:
                 number = -1
+            timestamp = timestamps.take(number, frame)
+            lost = lost_before(number, timestamp)
             if isinstance(frame, Undecoded):
                 offset += 1
-                yield frame, timestamps.take(number, frame), wrapper, previous, entry, offset
+                yield frame, timestamp, wrapper, previous, entry, offset, lost or 0
                 continue
             if frame.is_corrupt:
-                self.damaged = True
+                self._note_damage()
             keyframe = None
             # A keyframe may be hidden, or come out after B-frames that already obey its headers.
             while keyframes and keyframes[0].packet.number <= number:
                 keyframe = keyframes[0]
                 self.appearance.shape = keyframe.shape
                 self.appearance.pixel_aspect = keyframe.pixel_aspect
+                if rate.is_raw and (stated := (keyframe.shape or self._first_shape)):
+                    self.frame_seconds = 1 / stated.rate if stated.rate else rate.frame_seconds
                 own = len(keyframes) == 1 or keyframes[1].packet.number > number
                 if own and keyframe.packet.number < number and frame.pict_type == PictureType.B:
                     break
@@ -123,15 +143,26 @@ class Decoding:
             elif keyframe or seen != signature:
                 wrapper = self.appearance.wrapper(frame, new_sequence=False)
             signature = seen
-            yield frame, timestamps.take(number, frame), wrapper, previous, entry, offset
+            if lost is not None:
+                yield frame, timestamp, wrapper, previous, entry, offset, lost
         if timestamps and self.context.thread_count != 1:
             raise FramesWithheld
+        self.lost_at_end = self._losses.at_end()
+
+    def _loss_counter(self) -> LossCounter:
+        conceals = self._hardware is not None and self._hardware.conceals_loss
+        return LossCounter(self._pictures, self._demuxer.rate, concealed=conceals)
+
+    def _note_damage(self, *, rejected: bool = False) -> None:
+        self.damaged = True
+        self._losses.damage(rejected=rejected)
 
     def take_headers(self, number: int, timestamp: int | None, packet: Any) -> bool:
         """Show the decoder a keyframe for the sake of its headers. False if it has none."""
         self._flush()
         if self._cutter:
             self._cutter.notice(packet)
+        self._pictures.note(number, packet)
         self._note_keyframe(number, timestamp, packet)
         self._send(packet)
         return any(mark.number == number for mark in self._header_marks)
@@ -149,16 +180,31 @@ class Decoding:
         self, packets: Iterable[Numbered], timestamps: Timestamps
     ) -> Iterator[Iterable[av.VideoFrame | Undecoded]]:
         cutter, send = self._cutter, self._send
-        for number, timestamp, packet in packets:
+        if cutter:
+            cutter.is_unbroken = self._losses.is_unbroken
+        for number, timestamp, packet in self._losses.watch(packets):
             self.fed = number
             if packet.is_keyframe:
+                shape = self._shape
                 self._note_keyframe(number, timestamp, packet)
+                if number in self._pictures.rewinds or self._is_resized_mpeg(shape):
+                    # Unless it starts afresh here, the decoder drops frames on either side.
+                    if cutter:
+                        raise Irregular("cuts are joined at an open keyframe")
+                    yield send(None)
+                    self.context.flush_buffers()
             if not packet.is_discard:
                 timestamps.put(number, timestamp)
             if packet.is_corrupt:
-                self.damaged = True
+                self._note_damage()
             yield cutter.feed(number, timestamp, packet, send) if cutter else send(packet)
         yield cutter.end(send) if cutter else send(None)
+
+    def _is_resized_mpeg(self, before: Shape | None) -> bool:
+        shape, context = self._shape, self.context
+        if shape is None or shape is before or not self._codec.startswith("mpeg"):
+            return False
+        return shape.size != (context.width, context.height)
 
     def _send(self, packet: Any) -> list[av.VideoFrame]:
         try:
@@ -169,7 +215,7 @@ class Decoding:
                 raise self._hardware.refusal(self._codec, error.strerror) from error
             if isinstance(error, MemoryError):
                 raise
-            self.damaged = True
+            self._note_damage(rejected=True)
             return []
 
     def _note_keyframe(self, number: int, timestamp: int | None, packet: Any) -> None:
@@ -180,6 +226,7 @@ class Decoding:
             # FFmpeg's figure for a bare stream comes from wherever its probing stopped.
             if self._demuxer.bare and (shape := self._headers.shape(packet)):
                 self._stated_aspect = self._pixel_aspect = shape.pixel_aspect or 1
+                self._first_shape = shape
         elif header and header != self._header:
             self._header, self._shape = header, self._headers.shape(packet)
             if self._shape:

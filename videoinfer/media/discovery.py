@@ -15,7 +15,7 @@ from .locations import Location, locate
 from .names import Names, check_name, printable, quoted
 from .scan import PassedOver, scan
 from .source_list import Entry
-from .sources import Pace, Params, Source
+from .sources import FurtherTrack, Pace, Params, Source
 from .urls import url_name
 
 MOST_PARAMS_BYTES = 2**16
@@ -99,6 +99,19 @@ def claim_names(sources: Sequence[Source], names: Names) -> list[Source]:
         if source.named and source.name in names:
             raise SettingsError(f"there is already a source named {quoted(source.name)}")
     return [replace(source, name=names.claim(source.name)) for source in sources]
+
+
+def track_sources(source: Source, numbers: Iterable[int]) -> list[Source]:
+    """For the further tracks that reading it has found. Their names have yet to be claimed."""
+    return [
+        replace(
+            source,
+            name=f"{source.name}.track{number}",
+            named=False,
+            track=FurtherTrack(source.name, number),
+        )
+        for number in numbers
+    ]
 
 
 def _checked_params(params: Params) -> Params:

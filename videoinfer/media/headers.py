@@ -9,6 +9,8 @@ from typing import Any, cast
 import av
 from av.video.codeccontext import VideoCodecContext
 
+from .rates import stated_rate
+
 # Headers come first in a packet, after small messages at most.
 _SEARCHED_BYTES = 4096
 # By codec, the bytes that begin a unit of each kind.
@@ -27,10 +29,11 @@ _ORIENTATION_MESSAGE = 47
 
 @dataclass(frozen=True)
 class Shape:
-    """A stored size, and a pixel aspect or 0."""
+    """A stored size, a pixel aspect or 0, and frames a second if they are stated."""
 
     size: tuple[int, int]
     pixel_aspect: float
+    rate: float | None
 
 
 class Headers:
@@ -87,7 +90,55 @@ class Headers:
             raise
         except av.FFmpegError:
             return None
-        return Shape((context.width, context.height), float(context.sample_aspect_ratio or 0))
+        aspect = float(context.sample_aspect_ratio or 0)
+        return Shape((context.width, context.height), aspect, stated_rate(context))
+
+
+class Bits:
+    """Reads a header's fields in turn. Raises IndexError past the end."""
+
+    __slots__ = ("_value", "left")
+
+    def __init__(self, data: bytes) -> None:
+        self._value, self.left = int.from_bytes(data), 8 * len(data)
+
+    def take(self, count: int) -> int:
+        self.left = left = self.left - count
+        if left < 0:
+            raise IndexError
+        taken = self._value >> left
+        self._value ^= taken << left
+        return taken
+
+    def golomb(self) -> int:
+        return self.take(2 * (self.left - self._value.bit_length()) + 1) - 1
+
+    def skip_golombs(self, count: int) -> None:
+        for _ in range(count):
+            self.golomb()
+
+
+def delimited(data: bytes) -> list[bytes]:
+    """The units of Annex B."""
+    return [unit for part in data.split(b"\0\0\1")[1:] if (unit := part.rstrip(b"\0"))]
+
+
+def configuration(extradata: bytes, *, is_hevc: bool) -> tuple[int, list[bytes]]:
+    """The size of units' lengths, or 0 for Annex B, and the parameter sets; or IndexError."""
+    if extradata[0] != 1:
+        return 0, delimited(extradata)
+    arrays, at = (extradata[22], 23) if is_hevc else (2, 5)
+    units = []
+    for array in range(arrays):
+        if is_hevc:
+            count, at = int.from_bytes(extradata[at + 1 : at + 3]), at + 3
+        else:
+            count, at = extradata[at] & (255 if array else 31), at + 1
+        for _ in range(count):
+            end = at + 2 + (extradata[at] << 8 | extradata[at + 1])
+            units.append(extradata[at + 2 : end])
+            at = end
+    return 1 + (extradata[21 if is_hevc else 4] & 3), units
 
 
 def payload_of(unit: bytes, *, is_hevc: bool) -> bytes:

@@ -15,7 +15,7 @@ from ..pictures import UntaggedMatrix
 from .bookmark import Target
 from .decoders.pool import Decoder, DecoderPool, StreamFormat
 from .decoding import Decoded, Decoding
-from .demuxer import Demuxer, Numbered
+from .demuxer import Choice, Demuxer, Numbered
 from .frames import SIZE_LIMIT, check_size
 from .parts import Cutter, Shortcuts, Undecoded
 
@@ -41,6 +41,7 @@ class Playback:
         hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None,
         shortcuts: Shortcuts,
+        choice: Choice,
     ) -> None:
         self._shortcuts = shortcuts
         self.software_reason: str | None = None
@@ -50,14 +51,14 @@ class Playback:
         self._first: Decoded | None = None
         self._decoding: Decoding | None = None
         self.frames: Iterator[Decoded] = iter(())
-        self.demuxer = Demuxer(path)
+        self.demuxer = Demuxer(path, choice)
         try:
-            self._start(path, threads)
+            self._start(path, threads, choice)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, path: Path, threads: int) -> None:
+    def _start(self, path: Path, threads: int, choice: Choice) -> None:
         software = self.demuxer.stream.codec_context
         size = software.width, software.height
         check_size(size, float(self.demuxer.stream.sample_aspect_ratio or 1))
@@ -67,7 +68,7 @@ class Playback:
         if not opening:
             # None is marked, which leaves it to the decoder to find a way in.
             self.demuxer.close()
-            self.demuxer = Demuxer(path)
+            self.demuxer = Demuxer(path, choice)
             software = self.demuxer.stream.codec_context
         codec = software.codec.canonical_name
         if self._hardware and (reason := self._hardware.why_not(codec)):
@@ -139,6 +140,15 @@ class Playback:
     def damaged(self) -> bool:
         return self._decoding is not None and self._decoding.damaged
 
+    @property
+    def lost_at_end(self) -> int:
+        return self._decoding.lost_at_end if self._decoding else 0
+
+    @property
+    def frame_seconds(self) -> float:
+        assert self._decoding
+        return self._decoding.frame_seconds
+
     def checksum(self, frame: av.VideoFrame | Undecoded) -> int | None:
         """Of the first plane without its padding. Hardware may store or round it otherwise."""
         if self._hardware or isinstance(frame, Undecoded):
@@ -166,7 +176,7 @@ class Playback:
             return None
         self.frames = decoding.frames(chain([found], self.demuxer.packets), entry)
         for count, decoded in enumerate(self.frames):
-            frame, timestamp, _, _, keyframe, offset = decoded
+            frame, timestamp, _, _, keyframe, offset, _ = decoded
             # Pictures that lead the entry refer to frames that were skipped, which is no damage.
             decoding.damaged &= count > 0
             if keyframe and keyframe.packet == entry.packet and keyframe.turn != entry.turn:

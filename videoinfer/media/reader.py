@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -15,7 +16,9 @@ from .bookmark import Bookmark, Target
 from .clock import Clock
 from .decoders.pool import DecoderPool, HardwareFailure
 from .decoding import Decoded, FramesWithheld
+from .demuxer import MAIN_TRACK, Choice
 from .frames import FrameTooLarge
+from .losses import MISSING
 from .parts import Irregular, Shortcuts, Undecoded
 from .playback import Playback
 from .sampling import Sampling
@@ -50,10 +53,14 @@ class VideoReader:
         untagged: The matrix for video that names none. By default it follows the height.
         start: From an earlier reader of the same file. Call `catch_up` before `read`.
         shortcuts: With its `sampling`, other frames come without their pictures.
+        choice: Which of its tracks, and at what rate if it states none.
 
     Attributes:
         decoder: The pool's name or "software", or both joined by "+" if hardware gave up part way.
         software_reason: Why hardware was not used although it was offered.
+        number: Of the next frame. Lost frames keep their numbers.
+        lost: How many frames before the next are missing, or cannot be decoded.
+        further_tracks: The numbers of the file's other tracks that deserve readers.
         expected_frames: The header's claim, or 0.
         frame_seconds: The nominal time between frames.
         frame_bytes: About how much memory one frame takes.
@@ -68,7 +75,9 @@ class VideoReader:
         untagged: UntaggedMatrix | None = None,
         start: Bookmark | None = None,
         shortcuts: Shortcuts | None = None,
+        choice: Choice = MAIN_TRACK,
     ) -> None:
+        self._choice = replace(choice, largest=start.largest_track) if start else choice
         self._shortcuts = shortcuts or Shortcuts()
         self.software_reason: str | None = None
         self._path, self._threads = path, codec_threads
@@ -83,10 +92,11 @@ class VideoReader:
             self._playback = self._open()
         demuxer = self._playback.demuxer
         self.expected_frames = demuxer.expected_frames
-        self.frame_seconds = demuxer.frame_seconds
+        self.further_tracks = demuxer.further_tracks
+        self.frame_seconds = self._playback.frame_seconds
         self.frame_bytes = self._playback.frame_bytes
-        self._clock = self._shortcuts.clock = Clock(demuxer.tick_seconds, demuxer.frame_seconds)
-        self._count = 0
+        self._clock = self._shortcuts.clock = Clock(demuxer.rate.tick_seconds, self.frame_seconds)
+        self.number = self.lost = 0
         self._goal = start
         self._steps = self._travel(start) if start else None
         if not start:
@@ -125,19 +135,34 @@ class VideoReader:
         except (StopIteration, FrameTooLarge) as error:
             with self._failing():
                 cause = str(error) or self._playback.demuxer.fault()
-            self._fault, self._ended, self._next = cause or self.fault(), True, None
-            self._count += 1
+            self.lost += self._playback.lost_at_end
+            self.number += 1 + self._playback.lost_at_end
+            self._fault, self._ended, self._next = cause or self._damage(), True, None
             return self._clock.advance(current[1]), picture
         except (av.FFmpegError, OSError, MemoryError):
             with self._failing():
                 raise
         self._next = following
-        self._count += 1
-        return self._clock.advance(current[1], following[1]), picture
+        self.number += 1
+        seconds = self._clock.advance(current[1], following[1])
+        if following[6] or following[1] is None:
+            self._pass_gap(following[6], is_timed=following[1] is not None)
+        return seconds, picture
+
+    def _pass_gap(self, lost: int, *, is_timed: bool) -> None:
+        self.number += lost
+        self.lost += lost
+        if lost and self._playback.demuxer.rate.is_raw:
+            # FFmpeg has made its timestamps by counting packets.
+            self._clock.forget_timestamps()
+            is_timed = False
+        if not is_timed:
+            self._clock.frame_seconds = self._playback.frame_seconds
+            self._clock.lost_seconds = lost * self._clock.frame_seconds
 
     def _is_sampled(self, decoded: Decoded, sampling: Sampling) -> bool:
-        frame, timestamp, *_, offset = decoded
-        before = self._clock.seconds if self._count else None
+        frame, timestamp, *_, offset, _ = decoded
+        before = self._clock.seconds if self.number else None
         if not sampling.takes(self._clock.expects(timestamp), before, offset == 0):
             return False
         if isinstance(frame, Undecoded):
@@ -150,15 +175,34 @@ class VideoReader:
             return self._goal
         target = None
         if self._next:
-            frame, timestamp, _, entry, keyframe, offset = self._next
+            frame, timestamp, _, entry, keyframe, offset, _ = self._next
             if entry and keyframe:
                 checksum = self._playback.checksum(frame)
                 target = Target(entry, keyframe.packet.number, offset, timestamp, checksum)
-        return Bookmark(self._count, self._clock.state(), target, self._ended, self.fault())
+        return Bookmark(
+            self.number - self.lost,
+            self._clock.state(),
+            target,
+            self._ended,
+            self._damage(),
+            lost=self.lost,
+            largest_track=self._choice.largest,
+        )
 
     def fault(self) -> str | None:
         """After the last frame: why some may be missing or wrong."""
-        return self._fault or (_DAMAGED if self._playback.damaged else None)
+        return self._damage() or (MISSING if self.lost else None)
+
+    def _damage(self) -> str | None:
+        damaged = _DAMAGED if self._playback.damaged else None
+        return self._fault or self._playback.demuxer.skipped_part or damaged
+
+    def notices(self) -> list[str]:
+        """What the user should know of it so far, although it is no fault."""
+        demuxer = self._playback.demuxer
+        if demuxer.rate.notice and self.number > 1:
+            return [demuxer.rate.notice, *demuxer.notices]
+        return demuxer.notices
 
     def close(self) -> None:
         if self._next:
@@ -170,7 +214,12 @@ class VideoReader:
         while True:
             try:
                 playback = Playback(
-                    self._path, self._threads, self._hardware, self._untagged, self._shortcuts
+                    self._path,
+                    self._threads,
+                    self._hardware,
+                    self._untagged,
+                    self._shortcuts,
+                    self._choice,
                 )
             except _SETBACKS as error:
                 self._avoid(error)
@@ -204,7 +253,9 @@ class VideoReader:
                 break
             except _SETBACKS as error:
                 setback = error.with_traceback(None)
-        self._count, self._ended, self._fault = goal.frames, goal.ended, goal.fault
+        self._clock.frame_seconds = self._playback.frame_seconds
+        self.number, self.lost = goal.frames + goal.lost, goal.lost
+        self._ended, self._fault = goal.ended, goal.fault
         self._goal = None
 
     def _reach(self, goal: Bookmark) -> Generator[None, None, Decoded]:

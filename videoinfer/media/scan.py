@@ -13,7 +13,9 @@ from .names import CROPS_ENDING, is_result_file, printable
 
 log = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = frozenset(".bmp .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
+IMAGE_SUFFIXES = frozenset(
+    ".apng .bmp .jfif .jpe .jpeg .jpg .mpo .pgm .png .ppm .tif .tiff .webp".split()
+)
 _SUFFIXES = IMAGE_SUFFIXES | frozenset(
     ".264 .265 .3g2 .3gp .3gpp .asf .av1 .avc .avi .dav .divx .dv .f4v .flv .gif .h264 .h265 .hevc "
     ".ifv .ivf .m1v .m2t .m2ts .m2v .m4v .mjpeg .mjpg .mkv .mod .mov .mp4 .mpe .mpeg .mpg .mts "

@@ -86,10 +86,10 @@ def _decode(content: bytes) -> str:
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its first line's number."""
+    # StringIO would take four bytes for each character.
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
     # Strict, because a stray quote would otherwise swallow the rows below it.
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
@@ -120,9 +120,9 @@ def _entries(text: str, folder: Path) -> Iterator[Entry]:
     if not text.strip():
         return
     header_line, separator = _find_header(text)
+    _check_length(text, separator, header_line)
     headers: list[str] = []
     lines_by_name: dict[str, int] = {}
-    count = 0
     for line, cells in _rows(text, separator):
         try:
             if line == header_line:
@@ -132,8 +132,6 @@ def _entries(text: str, folder: Path) -> Iterator[Entry]:
                 if any(re.search(r"://|\.\w*[A-Za-z]\w*$|\.26\d$", cell) for cell in cells):
                     raise SettingsError(f"this row is above the headers, on line {header_line}")
             else:
-                if (count := count + 1) > MAX_ROWS:
-                    raise SettingsError(f"a list may have at most {MAX_ROWS:,} rows")
                 entry = _entry(headers, cells, folder)
                 if entry.name:
                     first = lines_by_name.setdefault(name_key(entry.name), line)
@@ -145,6 +143,14 @@ def _entries(text: str, folder: Path) -> Iterator[Entry]:
                 yield entry
         except (SettingsError, SourceError) as error:
             raise _Fault(line, str(error)) from None
+
+
+def _check_length(text: str, separator: str, header_line: int) -> None:
+    """Counting the rows is far cheaper than making their entries."""
+    if text.count("\n") + text.count("\r") - text.count("\r\n") > MAX_ROWS:
+        lines = (line for line, _ in _rows(text, separator) if line > header_line)
+        if line := next(islice(lines, MAX_ROWS, None), None):
+            raise _Fault(line, f"a list may have at most {MAX_ROWS:,} rows")
 
 
 def _headers(cells: list[str]) -> list[str]:

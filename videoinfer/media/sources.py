@@ -12,6 +12,14 @@ Params = Mapping[str, str | int | float | bool]
 
 
 @dataclass(frozen=True, slots=True)
+class FurtherTrack:
+    """The name of the source that reads a file's main track, and another track's number."""
+
+    parent: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
     """
     Attributes:
@@ -19,6 +27,7 @@ class Source:
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
         pace: For a file that stands in for a camera: whether it plays "once" or in a "loop".
+        track: None for the main track.
     """
 
     name: str
@@ -26,6 +35,7 @@ class Source:
     params: Params = field(default_factory=dict)
     named: bool = False
     pace: Pace | None = None
+    track: FurtherTrack | None = None
 
     @property
     def is_live(self) -> bool:

@@ -7,6 +7,7 @@ timestamps are in decoding order and are handed out in turn.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Protocol
 
@@ -27,12 +28,16 @@ class Timestamps:
     """The timestamps of the packets that have gone into a decoder, by packet number.
 
     `wild_ticks` is a step so long that it suggests a bad timestamp rather than a bad order.
+
+    Attributes:
+        is_near_break: By packet number, whether a loss may have upset the decoder's order there.
     """
 
     def __init__(self, wild_ticks: float) -> None:
         self._wild_ticks = wild_ticks
         self._held: dict[int, int | None] = {}
         self._last: int | None = None
+        self.is_near_break: Callable[[int], bool] = lambda number: False
 
     @classmethod
     def of_stream(cls, frame_seconds: float, tick_seconds: float) -> Timestamps:
@@ -74,7 +79,7 @@ class Timestamps:
                 in_decoding_order = False
             elif self._last is None or other >= self._last:
                 waiting[earlier] = other
-        if timestamp is None or not (waiting and in_decoding_order):
+        if timestamp is None or not (waiting and in_decoding_order) or self.is_near_break(number):
             return timestamp
         first, *rest = *waiting.values(), timestamp
         if timestamp - max(waiting.values()) > self._wild_ticks:

@@ -1,4 +1,4 @@
-"""Whether a file's own structure says that it should be longer.
+"""Whether a file's own structure says that it should be longer, or that another follows it.
 
 FFmpeg mostly ends such a file without a word. Durations are no evidence, since audio may outlast
 the video, and nor is a size that a live recorder never came back to fill in.
@@ -7,7 +7,7 @@ the video, and nor is a size that a live recorder never came back to fill in.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -31,6 +31,15 @@ class _File:
         self.file.seek(position)
         return self.file.read(count)
 
+    def heads(
+        self, position: int, length: Callable[[bytes], int | None]
+    ) -> Iterator[tuple[int, bytes]]:
+        """The place and first bytes of each of a chain of elements, and of whatever ends it."""
+        step: int | None = 1
+        while step and position < self.size:
+            yield position, (head := self.read(position, 16).ljust(16, b"\0"))
+            position += (step := length(head)) or 0
+
     def overruns(self, position: int | None, length: Callable[[bytes], int | None]) -> bool:
         """Follow a chain of elements, whose `length` is None for what is no element."""
         while position is not None and position < self.size:
@@ -42,6 +51,12 @@ class _File:
         return position is not None and position > self.size
 
 
+def _mp4_box(head: bytes) -> int | None:
+    length = int.from_bytes(head[:4])
+    length = int.from_bytes(head[8:]) if length == 1 else length
+    return length if length >= 8 else None
+
+
 def _mp4(file: _File) -> bool:
     index = file.stream.index_entries
     if len(index) and index[-1].pos + index[-1].size > file.size:
@@ -50,10 +65,9 @@ def _mp4(file: _File) -> bool:
     position, fragmented = 0, False
     while position + 8 <= file.size:
         head = file.read(position, 16)
-        length, kind = int.from_bytes(head[:4]), head[4:8]
-        length = int.from_bytes(head[8:]) if length == 1 else length
+        length, kind = _mp4_box(head), head[4:8]
         fragmented |= kind == b"moof"
-        if length < 8:
+        if not length:
             return False
         if position + length > file.size:
             return fragmented and kind in (b"moof", b"mdat")
@@ -107,14 +121,15 @@ def _avi(file: _File) -> bool:
     return file.overruns(0, riff) or file.overruns(position and position - 8, chunk)
 
 
-def _flv(file: _File) -> bool:
-    def tag(head: bytes) -> int | None:
-        return 15 + int.from_bytes(head[1:4]) if head[0] in (8, 9, 18) else None
+def _flv_tag(head: bytes) -> int | None:
+    return 15 + int.from_bytes(head[1:4]) if head[0] in (8, 9, 18) else None
 
+
+def _flv(file: _File) -> bool:
     stated = file.read(0, _HEAD_BYTES).partition(_FLV_FILE_SIZE)[2][:8]
     if len(stated) == 8 and struct.unpack(">d", stated)[0] > file.size:
         return True
-    return file.overruns(file.last_packet.pos, tag)
+    return file.overruns(file.last_packet.pos, _flv_tag)
 
 
 def _asf(file: _File) -> bool:
@@ -172,3 +187,19 @@ def is_cut_short(
     if check is None or last_packet is None:
         return False
     return check(_File(file, size, stream, last_packet))
+
+
+def joined_file_start(
+    container: str, file: BinaryIO, size: int, stream: av.VideoStream, last_packet: Any
+) -> int | None:
+    """Where a second file begins that FFmpeg has not read, as after `cat a.mp4 b.mp4`."""
+    if last_packet is None or last_packet.pos is None:
+        return None
+    whole, last = _File(file, size, stream, last_packet), last_packet.pos
+    if container == "mov":
+        return next(
+            (at for at, h in whole.heads(0, _mp4_box) if at > last and h[4:8] == b"ftyp"), None
+        )
+    if container == "flv":
+        return next((at for at, head in whole.heads(last, _flv_tag) if head[:3] == b"FLV"), None)
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Callable
 from urllib.parse import quote, unquote
 
 from ..errors import SourceError
@@ -34,6 +35,10 @@ _SECRET = re.compile(
     r"[^&]*?(?=&|_(?:channel|stream)=|['\")]?[,.:]?$)",
     re.IGNORECASE,
 )
+# A stream key is a bare part of the path. Unlike words, it keeps changing between kinds of sign.
+_LONG_SEGMENT = re.compile(r"(?<=[^/]/)[\w-]{16,}(?![\w@-]|\.\w)", re.ASCII)
+_KIND_CHANGE = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[a-zA-Z])")
+_MIN_KEY_CHANGES = 5
 _USER = re.compile(r"(?<![a-z])(?:user(?:name)?|usr|loginuse)=[^&_]*", re.IGNORECASE)
 
 
@@ -109,11 +114,23 @@ def redact(text: str) -> str:
     return _URL_IN_TEXT.sub(lambda match: _redact_address(match[0]), text)
 
 
+def _without_keys(address: str, stand_in: Callable[[str], str]) -> str:
+    def replace(segment: re.Match[str]) -> str:
+        is_key = len(_KIND_CHANGE.findall(segment[0])) >= _MIN_KEY_CHANGES
+        return stand_in(segment[0]) if is_key else segment[0]
+
+    return _LONG_SEGMENT.sub(replace, address)
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
 def _redact_address(address: str) -> str:
     address = _SECRET.sub(rf"\g<key>{_HIDDEN}", address)
     # One URL may carry another, quoted or not, as a relay's does.
     address = re.sub(r"(?i)(?<=%3A%2F%2F)[^&]{0,1024}(?=%40)", _HIDDEN, address)
-    return "://".join(map(_hide_login, address.split("://")))
+    return _without_keys("://".join(map(_hide_login, address.split("://"))), lambda _: _HIDDEN)
 
 
 def _hide_login(address: str) -> str:
@@ -123,6 +140,13 @@ def _hide_login(address: str) -> str:
         return f"{_HIDDEN}@{address.rpartition('@')[2]}"
     # What follows a colon and is no port is a password whose host was left out.
     return _HIDDEN if re.match(r"[^:\[]*:(?!\d*(?:[/?#]|\W*$)|\d+,)", address) else address
+
+
+def credentials(url: str) -> tuple[str, ...]:
+    """Of a checked URL: its login, and the secrets in its path and query."""
+    address = split_flags(url)[0].partition("://")[2]
+    logins = re.findall(r"^[^/?#]*@", address)
+    return *logins, *(secret[0] for secret in _SECRET.finditer(address, len("".join(logins))))
 
 
 def split_flags(url: str) -> tuple[str, list[str]]:
@@ -136,10 +160,9 @@ def url_name(url: str) -> str:
     """A short name for a checked URL, fit for a file, with neither user nor password."""
     address = split_flags(url)[0].partition("://")[2]
     login = re.match(r"[^/?#]*@", address)
-    address = _redact_address(address[login.end() if login else 0 :])
+    address = _redact_address(_without_keys(address[login.end() if login else 0 :], _short_digest))
     words = unquote(_USER.sub("", _SECRET.sub("", address)))
     name = re.sub(r"[\W_]{2,}|[^\w.]", "-", words).strip("-._")
     if len(name.encode()) <= _MAX_NAME_LENGTH:
         return name
-    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{name.encode()[: _MAX_NAME_LENGTH - 9].decode(errors='ignore')}-{digest}"
+    return f"{name.encode()[: _MAX_NAME_LENGTH - 9].decode(errors='ignore')}-{_short_digest(name)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,11 +18,15 @@ from ..engines.base import Engine, EngineOptions, InputSpec, run_from_host
 from ..errors import DeviceError, ModelError, SettingsError
 from .geometry import InputSizes
 from .heads.base import Trial
+from .output_check import check_outputs
 from .resampler import Resampler
 from .settings import ModelSpec, Settings, metadata_settings, sidecar_settings
+from .settings_check import check_normalization, check_settings_used
 from .tasks import TASKS
 from .tasks.base import Task
 from .tasks.host import CustomTask
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -107,9 +112,17 @@ class ModelFile:
 
 
 def describe(
-    spec: ModelSpec, file: ModelFile, settings: Settings, engine: Engine, stream: Stream
+    spec: ModelSpec,
+    file: ModelFile,
+    settings: Settings,
+    engine: Engine,
+    stream: Stream,
+    legacy: bool,
 ) -> Description:
-    """Run the model once, since the outputs' shapes alone do not tell all the heads apart."""
+    """Run the model once, since the outputs' shapes alone do not tell all the heads apart.
+
+    With `legacy`, for a job that version 0.1.0 began, a doubtful reading is only logged.
+    """
     sizes = InputSizes.of(file.input, settings)
     shape = sizes.tensor_shape(sizes.usual)
     grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
@@ -120,11 +133,24 @@ def describe(
         task: Task = CustomTask(trial, spec.custom_head)
     else:
         task = TASKS[settings.task or "detect"](trial, file.metadata)
+    beside = sidecar_settings(file.path)
+    try:
+        check_outputs(trial, task)
+        check_settings_used(task, [spec.settings, beside])
+        check_normalization(task, file.metadata)
+    except (ModelError, SettingsError) as error:
+        if not legacy:
+            raise
+        log.warning(
+            "%s: %s The job goes on as it began. To redo it, correct that and pass --overwrite.",
+            spec.file,
+            error,
+        )
 
     final, resampler = task.settings, Resampler(task.settings, focus=sizes.focus)
     geometry = sizes, final.resize, final.crop_fraction or 1.0
     recipe = repr((file.digest, geometry, resampler.recipe)).encode()
     row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
     fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
-    given = spec.settings.over(sidecar_settings(file.path)).over(Settings(name=file.path.stem))
+    given = spec.settings.over(beside).over(Settings(name=file.path.stem))
     return Description(sizes, resampler, task, row_bytes, fingerprint, file.digest, given)

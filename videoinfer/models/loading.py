@@ -54,13 +54,16 @@ class OnnxModel:
     description: Description
 
     @classmethod
-    def open(cls, spec: ModelSpec, path: Path, threads: int, engine_choice: str) -> OnnxModel:
+    def open(
+        cls, spec: ModelSpec, path: Path, threads: int, engine_choice: str, legacy: bool = False
+    ) -> OnnxModel:
         network = Network.load(path)
         settings = gather_settings(spec, path, network.metadata, engine_choice)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         reference = OnnxRuntimeEngine(network, engine_options(network.input, settings, 1, threads))
         file = ModelFile(network.input, network.metadata, network.digest, path)
-        return cls(network, reference, describe(spec, file, settings, reference, CpuStream()))
+        description = describe(spec, file, settings, reference, CpuStream(), legacy)
+        return cls(network, reference, description)
 
     def options(self, engine: str, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
         # A provider pads every batch to the full size, so it gets large ones only on request.
@@ -78,17 +81,19 @@ def load_model(
     engine_choice: str,
     threads: int,
     closing: threading.Event | None = None,
+    legacy: bool = False,
 ) -> LoadedModel:
     """Make a model ready on each stream. Each is taken only briefly, so that others can run.
 
     Setting `closing` ends the model's compilations, now or later, where they can be ended.
+    For `legacy`, see `describe`.
     """
     with errors_naming(spec.file):
         path = model_path(spec.file)
         if path.suffix.lower() in BUILT_SUFFIXES:
-            model = _load_built(spec, path, device, streams[0], engine_choice)
+            model = _load_built(spec, path, device, streams[0], engine_choice, legacy)
         else:
-            onnx = OnnxModel.open(spec, path, threads, engine_choice)
+            onnx = OnnxModel.open(spec, path, threads, engine_choice, legacy)
             closing = closing or threading.Event()
             model = _load_onnx(spec, onnx, device, streams, engine_choice, threads, closing)
         if isinstance(model.task, RawTask):
@@ -109,7 +114,7 @@ def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
 
 
 def _load_built(
-    spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str
+    spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str, legacy: bool
 ) -> LoadedModel:
     name, chosen = BUILT_SUFFIXES[path.suffix.lower()], Choice.parse(engine_choice).engine
     if chosen not in ("auto", name):
@@ -127,9 +132,8 @@ def _load_built(
             settings = gather_settings(spec, path, plan.metadata, engine_choice)
             engine = TensorRtEngine(plan, settings.batch_size or 32)
             file = ModelFile(plan.input, plan.metadata, plan.digest, path)
-        return LoadedModel(
-            spec.file, describe(spec, file, settings, engine, stream), engine, device
-        )
+        description = describe(spec, file, settings, engine, stream, legacy)
+        return LoadedModel(spec.file, description, engine, device)
 
 
 def _load_onnx(

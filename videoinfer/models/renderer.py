@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, cast
 
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from ..analytics.motion import grid_of
 from ..devices.base import CopyKind, Device
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
-from ..pictures import DevicePicture, HostPicture, Picture, PictureFormat
-from .resampler import Resampler
-from .rows import Rows, join_rows, place, upload_rows, whole_frame
+from ..pictures import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureFormat
+from .resampler import Resampler, rgb_levels
+from .rows import Rows, join_rows, kernel_for, place, upload_rows, whole_frame
 from .settings import Settings
+from .tone_mapping import tone_mapped
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
-_AS_IT_IS = Resampler(Settings(scale=1.0), focus=False)
 _SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
 _QUALITY = 80
 _BLOCK = (32, 8)
@@ -40,12 +40,17 @@ class Renderer:
         on_gpu = isinstance(device, GpuDevice)
         self._resampler = Resampler(_SMOOTH if on_gpu else _PLAIN, focus=False)
 
-    def jpeg(self, picture: Picture, width: int) -> bytes:
+    def jpeg(
+        self, picture: Picture, width: int, edit: Callable[[NDArray[Any]], None] | None = None
+    ) -> bytes:
+        """`edit` may change the scaled BGR pixels before they are encoded."""
         size = fitted_size(picture.format, width)
         if isinstance(picture, HostPicture):
             bgr = self._on_cpu(picture, size)
         else:
             bgr = self._on_gpu(picture, size)
+        if edit:
+            edit(bgr)
         return cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()
 
     def rgb(
@@ -56,9 +61,7 @@ class Renderer:
         width, height = (int(side) for side in region[0, 2:] - region[0, :2])
         rows = place(picture.format, region, (height, width), _PLAIN)
         if isinstance(picture, HostPicture):
-            planes = np.empty((3, height, width), np.float32)
-            _AS_IT_IS.fill(picture, rows[0], planes)
-            return _interleaved(planes)
+            return _interleaved(rgb_levels(picture, rows[0]))
         size = height * width * 3
         # The stream remembers a view for each shape, and crops come in every shape.
         room = (1 << size.bit_length(),)
@@ -67,7 +70,8 @@ class Renderer:
             staged = stream.pinned("rgb", room, np.uint8)[:size]
             grid, table = _blocks(width, height, 1), upload_rows(stream, [picture], rows)
             sides = np.int32(width), np.int32(height)
-            stream.launch(Kernel("pictures", "rgb_bytes"), grid, _BLOCK, table, pixels, *sides)
+            kernel = kernel_for(table, Kernel("pictures", "rgb_bytes"))
+            stream.launch(kernel, grid, _BLOCK, table, pixels, *sides)
             try:
                 stream.download(pixels, staged, kind)
             finally:
@@ -78,18 +82,25 @@ class Renderer:
     def cells(self, pictures: Sequence[Picture]) -> NDArray[np.float32]:
         """For pictures of one format, the mean level from 0 to 255 in each cell of `grid_of`."""
         format = pictures[0].format
-        (lines, columns), (width, height) = grid_of(format), format.stored_size
-        xs, ys = np.arange(columns + 1) * width // columns, np.arange(lines + 1) * height // lines
+        (lines, columns), (left, top, right, bottom) = grid_of(format), format.window
+        xs = np.arange(columns + 1) * (right - left) // columns
+        ys = top + np.arange(lines + 1) * (bottom - top) // lines
         # Luma, or of RGB, green.
         component = int(format.layout.planes == (3,))
         if isinstance(pictures[0], HostPicture):
-            planes = [p.planes[0][:, :width, component] for p in cast(list[HostPicture], pictures)]
+            on_host = cast(list[HostPicture], pictures)
+            planes = [p.planes[0][:, left:right, component] for p in on_host]
             bands = [[p[a:b].sum(0, np.uint32) for a, b in pairwise(ys.tolist())] for p in planes]
             sums = np.add.reduceat(np.array(bands), xs[:-1], axis=2)
         else:
             sums = self._cell_sums(cast(list[DevicePicture], pictures), (lines, columns), component)
         gains = format.to_rgb[1, component] / np.outer(np.diff(ys), np.diff(xs))
-        return np.asarray(sums * gains, np.float32)
+        levels = np.asarray(sums * gains, np.float32)
+        return (
+            _as_shown(levels, format, component)
+            if format.hdr or format.layout == DEEP_GREY
+            else levels
+        )
 
     def _cell_sums(
         self, pictures: list[DevicePicture], grid: tuple[int, int], component: int
@@ -134,6 +145,18 @@ class Renderer:
             stream.download(scaled, planes, "results")
             stream.wait()
             return _interleaved(planes[0])
+
+
+def _as_shown(
+    levels: NDArray[np.float32], format: PictureFormat, component: int
+) -> NDArray[np.float32]:
+    """For formats in which the level of black matters: it moves, or a curve starts from it."""
+    mix, offset = format.to_rgb[:, :3], format.to_rgb[:, 3]
+    black = np.linalg.lstsq(mix, -offset)[0][component] * mix[1, component]
+    levels = np.clip(levels - np.float32(black), 0, 255)
+    if format.hdr:
+        levels = tone_mapped(np.stack([levels] * 3), format.hdr)[1]
+    return np.asarray(levels)
 
 
 def _blocks(width: int, height: int, count: int) -> tuple[int, int, int]:

@@ -6,15 +6,17 @@ the same table.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..devices.base import Tensor
-from ..devices.gpu import GpuStream
+from ..devices.gpu import GpuStream, Kernel
 from ..pictures import DevicePicture, PictureFormat
 from .settings import Settings
 
@@ -32,8 +34,15 @@ ROW = np.dtype(
         ("to_rgb", "f4", (3, 4)),
         ("to_frame", "f4", (2, 2)),
         ("region", "f4", 4),
+        ("effects", "i4"),
+        ("stored_size", "i4", 2),
+        ("to_bt709", "f4", (3, 3)),
     ]
 )
+_INTERLACED, _OBLIQUE = 1, 8
+_TRANSFER_EFFECTS = {"pq": 2, "hlg": 4}
+# They fit the field's first byte. Reading that is quicker than NumPy, and keeps the GIL.
+_EFFECTS_AT = cast(Any, ROW.fields)["effects"][1]
 # By number of planes: three pointers, three pitches and a zero count, with unused ones left zero.
 _ADDRESSES = {
     1: struct.Struct("Q16xi12x"),
@@ -68,13 +77,17 @@ def place(
     to_frame[:, 0], to_frame[:, 1] = step, origin
     turn, shift = format.to_stored[:2, :2], format.to_stored[:2, 2]
     to_stored[:, :, :2], to_stored[:, :, 2] = turn * step[:, None], origin @ turn.T + shift
-    near, far = corner @ turn.T + shift, regions[:, 2:] @ turn.T + shift
-    bounds = rows["stored_bounds"]
-    bounds[:, :2] = np.minimum(np.minimum(near, far) + 1e-6, np.subtract(format.stored_size, 1))
-    bounds[:, 2:] = np.minimum(np.ceil(np.maximum(near, far) - 1e-6), format.stored_size)
+    stored, bounds = format.stored_boxes(regions), rows["stored_bounds"]
+    left, top, right, bottom = format.window
+    bounds[:, :2] = np.minimum(
+        np.maximum(stored[:, :2] + 1e-6, (left, top)), (right - 1, bottom - 1)
+    )
+    far = np.maximum(np.ceil(stored[:, 2:] - 1e-6), bounds[:, :2] + 1)
+    bounds[:, 2:] = np.minimum(far, (right, bottom))
     return rows
 
 
+@functools.lru_cache(maxsize=1024)
 def _blank_row(format: PictureFormat) -> Rows:
     layout, row = format.layout, np.zeros(1, ROW)
     row["components"][0].T[:] = [
@@ -84,6 +97,11 @@ def _blank_row(format: PictureFormat) -> Rows:
     ]
     row["sample_bytes"], row["chroma_shift"] = layout.sample_bytes, layout.chroma_shift
     row["frame_size"], row["to_rgb"] = (format.width, format.height), format.to_rgb
+    row["stored_size"] = format.stored_size
+    row["effects"] = _INTERLACED * format.is_interlaced | _OBLIQUE * format.is_oblique
+    if format.hdr:
+        row["effects"] |= _TRANSFER_EFFECTS[format.hdr.transfer]
+        row["to_bt709"] = format.hdr.to_bt709
     return row
 
 
@@ -106,6 +124,17 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW)
 
 
+class _TableWithEffects(Tensor):
+    """Uploaded rows, of which at least one is interlaced, HDR or oblique."""
+
+
+def kernel_for(table: Tensor, kernel: Kernel) -> Kernel:
+    """The variant of a kernel that reads the pixels of this table from `upload_rows`."""
+    if isinstance(table, _TableWithEffects):
+        return replace(kernel, function=f"{kernel.function}_with_effects")
+    return kernel
+
+
 def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: Rows) -> Tensor:
     """Queue the table's upload, behind whatever is still writing the pictures."""
     packed, size = rows.tobytes(), ROW.itemsize
@@ -122,4 +151,6 @@ def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: Rows
     staged.data.cast("B")[:] = content
     stream.follow_pictures()
     stream.upload(staged, table, "parameters")
+    if any(packed[_EFFECTS_AT::size]):
+        return _TableWithEffects(table.array, table.pointer, table.shape, table.dtype)
     return table

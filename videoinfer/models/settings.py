@@ -154,11 +154,15 @@ def sidecar_settings(model_path: Path) -> Settings:
     return _stored_settings(values, str(path))
 
 
+def is_ultralytics(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("author") == "Ultralytics"
+
+
 def metadata_settings(metadata: Mapping[str, str]) -> Settings:
     """From the Python literals that Ultralytics writes, and our own JSON under `videoinfer`."""
     origin = "the model's metadata"
     values: dict[str, Any] = {"task": metadata.get("task")}
-    if values["task"] == "classify" and metadata.get("author") == "Ultralytics":
+    if values["task"] == "classify" and is_ultralytics(metadata):
         values |= {"resize": "center_crop", "interpolation": "pillow_bilinear"}
     if "rtdetr" in (metadata.get("head", "") + metadata.get("description", "")).lower():
         values["head"] = "rtdetr"

@@ -14,6 +14,7 @@ from ..graph.nodes import CropsOptions
 from ..media.names import CROPS_ENDING, utc_stamp
 from ..models.renderer import Renderer
 from ..models.rows import whole_pixels
+from ..overlay.regions import Box, pixelate
 from ..pictures import Picture
 from ..results import Records
 
@@ -23,11 +24,15 @@ _QUALITY = 90
 def save_crops(
     records: Records,
     pictures: Sequence[Picture],
+    covered: Sequence[Sequence[Box]],
     options: CropsOptions,
     renderer: Renderer,
     folder: Path,
 ) -> None:
-    """Give `crop`, a path below `folder`, to each event whose track is in its frame."""
+    """Give `crop`, a path below `folder`, to each event whose track is in its frame.
+
+    `covered` has, for each frame, the regions to pixelate.
+    """
     tracks = records.objects.tracker_id
     if tracks is None:
         return
@@ -46,7 +51,10 @@ def save_crops(
                 box = records.objects.xyxy[[start + present.index(track)]].astype(float)
                 region = whole_pixels(box, pictures[index].format, options.pad)
                 saved[track] = name = _name(records, index, track)
-                _write(renderer.rgb(pictures[index], "results", region), folder / name)
+                rgb = renderer.rgb(pictures[index], "results", region)
+                window = region[0] / ([records.width, records.height] * 2)
+                pixelate(rgb, covered[index], tuple(window))
+                _write(rgb, folder / name)
             if track in saved:
                 event["crop"] = saved[track]
 

@@ -24,8 +24,10 @@ from ..media.encoding.file import VideoFile, unfinished_path
 from ..media.encoding.options import EncodeOptions
 from ..media.encoding.recording import Recording
 from ..media.names import VIDEO_ENDING, utc_stamp
+from ..media.sources import Source
 from ..media.urls import redact
 from ..overlay.painter import Painter, canvas_size
+from ..overlay.regions import ANYWHERE, Regions
 from ..overlay.scene import Figure, Scene
 from ..pictures import Picture
 from ..results import Result
@@ -52,6 +54,7 @@ class Shot:
     seconds: float
     wall_time: float | None
     news: News | None = None
+    regions: Regions = ANYWHERE
 
 
 class VideoState(msgspec.Struct, frozen=True):
@@ -87,6 +90,7 @@ class Video(ABC, Generic[AnyWriter]):
         started = time.monotonic()
         if shot.news:
             self.scene.update(*shot.news)
+        self.scene.pixelated = shot.regions
         self._size = self._size or canvas_size(shot.picture.format)
         nv12 = painter.paint(shot.picture, self.scene, self._size)
         self.drawing_seconds += time.monotonic() - started
@@ -136,11 +140,24 @@ class FileVideo(Video[VideoFile]):
     """`resumable` leaves the side file to the job, which removes it once its ledger is stored."""
 
     def __init__(
-        self, folder: Path, source: str, options: VideoOptions, setup_for: SetupFor, resumable: bool
+        self,
+        folder: Path,
+        source: str,
+        options: VideoOptions,
+        setup_for: SetupFor,
+        resumable: bool,
+        audio_from: Source,
     ) -> None:
         super().__init__(source + VIDEO_ENDING, options, setup_for)
         self._path, self._resumable = folder / self.target, resumable
         self._resume_at: int | None = None
+        self._audio_from = None if options.draw.pixelate else audio_from
+
+    def add(self, shot: Shot, painter: Painter) -> None:
+        if self.scene.options.pixelate:
+            # A voice tells who a person is.
+            self._audio_from = None
+        super().add(shot, painter)
 
     def _open(self, setup: Setup) -> VideoFile:
         return VideoFile(self._path, setup, self._resume_at)
@@ -154,7 +171,11 @@ class FileVideo(Video[VideoFile]):
 
     def finish(self, stopped: Callable[[], bool]) -> None:
         if self._frames:
-            self._opened().finish(stopped)
+            file = self._opened()
+            file.finish(stopped, self._audio_from)
+            if file.message:
+                self._about["message"] = file.message
+                log.warning("%s: %s", self.target, file.message)
 
     def close(self) -> None:
         was_open = self._writer is not None
@@ -173,11 +194,13 @@ class RecordedVideo(Video[Recording]):
         super().__init__(source + VIDEO_ENDING, options, setup_for)
         self._folder, self._source, self._seconds = folder, source, seconds
         self._started = -float(seconds)
+        self._checked_second = 0
 
     def add(self, shot: Shot, painter: Painter) -> None:
         assert shot.wall_time
         try:
-            if shot.wall_time // self._seconds != self._started // self._seconds:
+            is_due = shot.wall_time // self._seconds != self._started // self._seconds
+            if is_due or self._is_deleted(int(shot.wall_time)):
                 self._started, self._size, self._about["message"] = shot.wall_time, None, None
                 super().close()
             super().add(shot, painter)
@@ -185,6 +208,12 @@ class RecordedVideo(Video[Recording]):
             self._dropped += 1
             self._about["message"] = str(error)
             log.warning("%s: %s. The next file will be tried.", self._source, error)
+
+    def _is_deleted(self, second: int) -> bool:
+        if not self._writer or second == self._checked_second:
+            return False
+        self._checked_second = second
+        return not os.path.lexists(self._writer.path)
 
     def _write(self, nv12: Nv12, shot: Shot) -> None:
         if self._about["message"]:

@@ -11,9 +11,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from ..models.resampler import bounded_plane, rgb_levels
 from ..models.rows import Rows, place, whole_frame
 from ..models.settings import Settings
-from ..pictures import HostPicture, Layout, Matrix, PictureFormat
+from ..pictures import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat
 from .placement import Placement
 from .shapes import FROM_RGB
 
@@ -27,7 +28,8 @@ class Conversion:
     """From one format to one canvas.
 
     Attributes:
-        rows: One row, from positions in the placement's area. Its `to_rgb` leads to Y, Cb and Cr.
+        rows: One row, from positions in the placement's area. Its `to_rgb` leads to Y, Cb and Cr,
+            unless the picture is HDR or oblique.
         is_needless: The picture is as the canvas should be, apart from its pitch.
     """
 
@@ -39,9 +41,14 @@ class Conversion:
 def conversion_of(format: PictureFormat, placement: Placement, size: tuple[int, int]) -> Conversion:
     shape = placement.height, placement.width
     rows = place(format, whole_frame(format), shape, Settings(resize="stretch"))
+    left, top, right, bottom = placement.area
+    rows["content"] = 0, 0, right - left, bottom - top
+    if format.hdr or format.is_oblique:
+        return Conversion(rows, False)
     rows["to_rgb"] = mix = FROM_RGB @ np.vstack([format.to_rgb, [0, 0, 0, 1]])
     is_in_place = format.stored_size == size == shape[::-1] and _is_identity(rows["to_stored"][0])
-    return Conversion(rows, format.layout == _NV12 and is_in_place and _is_identity(mix))
+    is_plain = format.layout == _NV12 and not format.is_interlaced
+    return Conversion(rows, is_plain and is_in_place and _is_identity(mix))
 
 
 def _is_identity(matrix: Matrix) -> bool:
@@ -58,45 +65,63 @@ def convert(picture: HostPicture, placement: Placement, canvas: NDArray[np.uint8
     chroma = canvas[height:].reshape(height // 2, -1, 2)
     chroma = chroma[top // 2 : bottom // 2, left // 2 : right // 2]
 
-    [row] = conversion_of(picture.format, placement, (width, height)).rows
-    planes, mix = _as_bytes(picture, row["to_rgb"].astype(float))
-    shifts = picture.format.layout.chroma_shift
+    format = picture.format
+    [row] = conversion_of(format, placement, (width, height)).rows
+    if format.hdr or format.is_oblique or format.layout == DEEP_GREY:
+        rgb = cv2.merge([cv2.convertScaleAbs(levels) for levels in rgb_levels(picture, row)])
+        _mix_whole(rgb, FROM_RGB, luma, chroma)
+        return
+    parts = [bounded_plane(picture, row, index) for index in range(len(picture.planes))]
+    planes, mix = _as_bytes([plane for plane, _, _ in parts], format, row["to_rgb"].astype(float))
+    shifts = format.layout.chroma_shift
     step = 2 if shifts[0] else 1
     warp = row["to_stored"].astype(float)
-    first = _resampled(planes[0], warp, 1, (0, 0), luma.shape)
-    others = [_resampled(plane, warp, step, shifts, luma.shape) for plane in planes[1:]]
+    first = _resampled(planes[0], warp, parts[0][1:], 1, (0, 0), luma.shape)
+    others = [_resampled(p, warp, parts[1][1:], step, shifts, luma.shape) for p in planes[1:]]
     if shifts[0]:
         _mix_subsampled(first, others, mix, luma, chroma)
     else:
-        pixels = cv2.merge([first, *others]) if others else first
-        blocks = cv2.resize(pixels, chroma.shape[1::-1], interpolation=cv2.INTER_AREA)
-        cv2.extractChannel(cv2.transform(pixels, mix), 0, luma)
-        cv2.mixChannels([cv2.transform(blocks, mix)], [chroma], [1, 0, 2, 1])
+        _mix_whole(cv2.merge([first, *others]) if others else first, mix, luma, chroma)
 
 
-def _as_bytes(picture: HostPicture, mix: Matrix) -> tuple[list[Plane], Matrix]:
+def _mix_whole(pixels: Plane, mix: Matrix, luma: Plane, chroma: Plane) -> None:
+    blocks = cv2.resize(pixels, chroma.shape[1::-1], interpolation=cv2.INTER_AREA)
+    cv2.extractChannel(cv2.transform(pixels, mix), 0, luma)
+    cv2.mixChannels([cv2.transform(blocks, mix)], [chroma], [1, 0, 2, 1])
+
+
+def _as_bytes(
+    planes: list[Plane], format: PictureFormat, mix: Matrix
+) -> tuple[list[Plane], Matrix]:
     """Deep samples are rounded first, since all that follows is much quicker on bytes."""
-    if picture.format.layout.sample_bytes == 1:
-        return list(picture.planes), mix
-    step = 2.0 ** round(-math.log2(picture.format.to_rgb[0, 0]))
-    planes = [cv2.convertScaleAbs(plane, alpha=1 / step) for plane in picture.planes]
+    if format.layout.sample_bytes == 1:
+        return planes, mix
+    step = 2.0 ** round(-math.log2(format.to_rgb[0, 0]))
+    planes = [cv2.convertScaleAbs(plane, alpha=1 / step) for plane in planes]
     return planes, mix * [step, step, step, 1]
 
 
 def _resampled(
-    plane: Plane, to_stored: Matrix, step: int, shifts: tuple[int, int], shape: tuple[int, ...]
+    plane: Plane,
+    to_stored: Matrix,
+    corner: tuple[int, int],
+    step: int,
+    shifts: tuple[int, int],
+    shape: tuple[int, ...],
 ) -> Plane:
-    """At the centre of each block of `step` pixels a side."""
+    """At the centre of each block of `step` pixels a side. The plane starts at `corner`."""
     rows, columns = shape[0] // step, shape[1] // step
     # OpenCV counts from the centre of the first pixel, and we from its corner.
     from_blocks = np.array([[step, 0, step / 2], [0, step, step / 2], [0, 0, 1]])
     warp = np.diag([0.5 ** shifts[0], 0.5 ** shifts[1]]) @ to_stored @ from_blocks
-    warp[:, 2] -= 0.5
+    warp[:, 2] -= np.add(corner, 0.5)
     if plane.shape[:2] == (rows, columns) and _is_identity(warp):
         return plane
     if plane.ndim == 3 and plane.shape[2] == 2:
         # OpenCV's exact and quick warp does not take two channels.
-        return cv2.merge([_resampled(p, to_stored, step, shifts, shape) for p in cv2.split(plane)])
+        return cv2.merge(
+            [_resampled(p, to_stored, corner, step, shifts, shape) for p in cv2.split(plane)]
+        )
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(plane, warp, (columns, rows), None, flags, cv2.BORDER_REPLICATE)
 

@@ -15,6 +15,7 @@ from .figures import Outline, figure_text, outline_of
 from .glyphs import Atlas, current_atlas
 from .labels import Lettering
 from .placement import Placement
+from .regions import Box, is_hidden
 from .scene import CAPTION, Scene
 from .shapes import (
     DARK,
@@ -59,16 +60,19 @@ class Drawing:
 def drawing_of(scene: Scene, placement: Placement) -> Drawing:
     """Made anew only if something has changed."""
     atlas = current_atlas()
-    key = scene.options, placement, atlas
+    covered = scene.pixelated.boxes(scene.options.pixelate)
+    key = scene.options, placement, atlas, covered
     if scene.drawn is None or scene.drawn[0] != key:
-        scene.drawn = key, _Composer(scene, placement, atlas).drawing()
+        scene.drawn = key, _Composer(scene, placement, atlas, covered).drawing()
     drawing: Drawing = scene.drawn[1]
     return drawing
 
 
 class _Composer:
-    def __init__(self, scene: Scene, placement: Placement, atlas: Atlas) -> None:
-        self._scene, self._placement, self._atlas = scene, placement, atlas
+    def __init__(
+        self, scene: Scene, placement: Placement, atlas: Atlas, covered: list[Box]
+    ) -> None:
+        self._scene, self._placement, self._atlas, self._covered = scene, placement, atlas, covered
         self._lettering = Lettering(atlas, scene.options.font, placement)
         self._shapes: list[Any] = []
         self._runs: list[Any] = []
@@ -83,8 +87,8 @@ class _Composer:
             numbers = np.where(objects.tracker_id >= 0, objects.tracker_id, numbers)
         paints = PALETTE[numbers % len(PALETTE)]
 
-        if options.pixelate:
-            self._pixelate(objects, boxes)
+        if self._covered:
+            self._pixelate()
         legend = self._regions() if options.masks else {}
         outlines = self._figures() if options.zones else []
         if options.masks and objects.masks is not None:
@@ -123,11 +127,8 @@ class _Composer:
         inside = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         return objects[inside], boxes[inside]
 
-    def _pixelate(self, objects: Objects, boxes: NDArray[np.float64]) -> None:
-        if self._scene.is_blind:
-            self._shapes.append(mosaics(np.array([self._placement.area], float)))
-            return
-        hidden = boxes[[label in self._scene.options.pixelate for label in objects.labels.tolist()]]
+    def _pixelate(self) -> None:
+        hidden = self._placement.points(np.reshape(self._covered, (-1, 2)), (1, 1)).reshape(-1, 4)
         # The coarsest last, or a small box would show finer detail inside a large one.
         self._shapes.append(mosaics(hidden[(hidden[:, 2:] - hidden[:, :2]).max(axis=1).argsort()]))
 
@@ -189,17 +190,19 @@ class _Composer:
 
         def text(label: str, track: int, score: float, caption: str | None) -> str:
             plain = f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f}"
-            # A plate's number or a face's name would tell what the mosaic hides.
-            is_told = caption and label not in self._scene.options.pixelate
-            return f"{plain} {caption}" if is_told else plain
+            return f"{plain} {caption}" if caption else plain
 
+        scene, captions = self._scene, objects.attributes.get(CAPTION)
+        if captions is not None and scene.options.pixelate:
+            hidden = is_hidden(objects, scene.size, scene.options.pixelate, self._covered)
+            captions = np.where(hidden, "", captions)
         texts = [
             text(*parts)
             for parts in zip(
                 objects.labels.tolist(),
                 listed(objects.tracker_id, -1),
                 objects.confidence.tolist(),
-                listed(objects.attributes.get(CAPTION), None),
+                listed(captions, None),
                 strict=True,
             )
         ]

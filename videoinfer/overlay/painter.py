@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..devices.base import Device, Tensor
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
-from ..models.rows import upload_rows
+from ..models.rows import kernel_for, upload_rows
 from ..pictures import DevicePicture, HostPicture, Picture
 from .conversion import conversion_of, convert
 from .drawing import Drawing, drawing_of
@@ -88,7 +88,8 @@ class GpuPainter:
             bare = stream.scratch("bare", shape, np.uint8)
             row = upload_rows(stream, [picture], conversion.rows)
             numbers = map(np.int32, (*placement.area, *size))
-            stream.launch(_CONVERT, grid, (_TILE[0] // 2, _TILE[1] // 2), row, bare, *numbers)
+            kernel = kernel_for(row, _CONVERT)
+            stream.launch(kernel, grid, (_TILE[0] // 2, _TILE[1] // 2), row, bare, *numbers)
             pointers, pitches = (bare.pointer, bare.pointer + width * height), (width, width)
         stream.launch(
             _PAINT,

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..results import Answer, Mask, Objects, Result, join_objects, no_objects
 from .options import DrawOptions
+from .regions import ANYWHERE, Regions
 from .trails import Trails
 
 # The one attribute that held objects keep: all that their answers add to their label.
@@ -41,6 +42,7 @@ class Scene:
     """For one thread at a time. `options` may be reassigned between frames.
 
     Attributes:
+        pixelated: Of the next frame to be painted. Assign it before each.
         size: The width and height of the frame that `objects` and `trails` lie in.
         notes: By node name, the text of the frame's attributes.
         regions: By node name and label, the semantic masks.
@@ -51,6 +53,7 @@ class Scene:
 
     def __init__(self, options: DrawOptions) -> None:
         self.options = options
+        self.pixelated: Regions = ANYWHERE
         self.size, self.time = (1, 1), 0.0
         self.objects = no_objects()
         self.trails = Trails()
@@ -60,16 +63,9 @@ class Scene:
         self.region_colours: dict[str, int] = {}
         self.drawn: Any = None
         self.parts: dict[object, Any] = {}
-        self._is_known = False
-        self._failed_models: set[str] = set()
         self._revision = 0
         self._silent: set[str] = set()
         self._silent_until = 0.0
-
-    @property
-    def is_blind(self) -> bool:
-        """Whether objects may be anywhere: after a failure, until its models have run again."""
-        return not self._is_known or bool(self._failed_models)
 
     def update(self, result: Result, ran: Collection[str], figures: Sequence[Figure]) -> None:
         """Take in a frame's record. What a model outside `ran` found before is held."""
@@ -81,12 +77,6 @@ class Scene:
             {*result.attributes, *result.segmentation},
         )
         removed = self._removed(result, finders | answered)
-
-        self._is_known = result.error is None
-        if self._is_known:
-            self._failed_models -= {*ran, *removed}
-        else:
-            self._failed_models.update(ran)
 
         # A tracker's guesses come without the model having run, and replace only their tracks.
         replaced, guessed = {*ran, *removed}, {key for key in _keys(fresh) if key[1] >= 0}
@@ -110,7 +100,7 @@ class Scene:
     def _removed(self, result: Result, renewed: set[str]) -> set[str]:
         if result.revision != self._revision:
             self._revision, self._silent_until = result.revision, result.time + _GRACE_SECONDS
-            self._silent = {*self.objects.models, *self.notes, *self.regions, *self._failed_models}
+            self._silent = {*self.objects.models, *self.notes, *self.regions}
         self._silent -= renewed
         if result.time < self._silent_until:
             return set()
@@ -129,7 +119,7 @@ class Scene:
                     self.region_colours.setdefault(label, len(self.region_colours))
 
     def to_data(self) -> dict[str, Any]:
-        """All but the options, as plain values and arrays. The keys are a stored format."""
+        """All but `options` and `pixelated`, as plain values and arrays. The keys are stored."""
         objects, captions = self.objects, self.objects.attributes.get(CAPTION)
         return {
             "size": self.size,
@@ -149,8 +139,6 @@ class Scene:
                 for name, masks in self.regions.items()
             },
             "region_colours": dict(self.region_colours),
-            "is_known": self._is_known,
-            "failed_models": sorted(self._failed_models),
             "revision": self._revision,
             "silent": sorted(self._silent),
             "silent_until": self._silent_until,
@@ -178,7 +166,6 @@ class Scene:
             name: {label: _mask(item) for label, item in masks.items()}
             for name, masks in data["regions"].items()
         }
-        self._is_known, self._failed_models = data["is_known"], set(data["failed_models"])
         self._revision, self._silent = data["revision"], set(data["silent"])
         self._silent_until, self.drawn = data["silent_until"], None
 

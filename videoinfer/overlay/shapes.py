@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..pictures import yuv_to_rgb
 from ..results import Mask
 from .placement import Placement
+from .regions import mosaic_cells
 
 if TYPE_CHECKING:
     from .tables import Tables
@@ -28,7 +29,6 @@ SUBPIXELS = 16
 CELL_SAMPLES = 4
 
 FROM_RGB = np.linalg.inv(np.vstack([yuv_to_rgb("bt709", full_range=False), [0, 0, 0, 1]]))[:3]
-_MOST_CELLS, _SMALLEST_CELL = 8, 8
 # Well outside any frame, yet small enough for the kernel's integers.
 FAR = 2.0**16
 
@@ -70,11 +70,8 @@ def shapes(
 
 
 def mosaics(boxes: NDArray[np.float64]) -> Table:
-    """Cells grow with the box, so that a near face is as well hidden as a far one."""
     corners = np.hstack([np.floor(boxes[:, :2] / 2), np.ceil(boxes[:, 2:] / 2)]) * 2
-    sides = corners[:, 2:] - corners[:, :2]
-    cell = np.maximum(sides.max(axis=1, keepdims=True) / _MOST_CELLS, _SMALLEST_CELL)
-    across, down = np.maximum(sides // cell, 1).astype(np.int32).T
+    across, down = mosaic_cells(corners[:, 2:] - corners[:, :2]).T
     return shapes(MOSAIC, corners, 0, detail=across | down << 8)
 
 

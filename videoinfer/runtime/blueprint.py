@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..graph.nodes import Node, Rule
 from ..graph.rules import RuleMemory
@@ -11,6 +11,7 @@ from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
 from ..outputs.publishing import Publisher
 from .batching import Batcher
+from .history import CameraHistory
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
@@ -20,6 +21,7 @@ class Blueprint:
         batchers: By device name.
         revision: How many times the pipeline's graph had been changed.
         usual_size: Give each model its usual input size, whatever the shape of the frames.
+        history: From where a live source's new trackers and counters go on.
     """
 
     nodes: tuple[Node, ...]
@@ -28,6 +30,7 @@ class Blueprint:
     revision: int = 0
     publishers: tuple[Publisher, ...] = ()
     usual_size: bool = False
+    history: CameraHistory = field(default_factory=CameraHistory)
 
     @property
     def script_memory(self) -> RuleMemory | None:

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..analytics.figures import Tally
+from ..analytics.track_state import track_infos_of
 from ..devices.base import Device
+from ..overlay.regions import Regions
 from ..pictures import Picture, PictureFormat
 from ..results import Objects, Records, join_objects, no_objects
 
@@ -32,6 +34,7 @@ class Block:
         parents: The node, and for each object the row, of what it was found in.
         dropped: None until a rule drops something.
         live_tracks: For each tracker's node, the ids that can still appear after this burst.
+        track_infos: For each tracker's node, the TRACK_INFO of the rows, if a later node counts.
         spans: Of all its rows, kept for the next node that takes them all.
     """
 
@@ -41,6 +44,7 @@ class Block:
     parents: tuple[int, Indices] | None = None
     dropped: Flags | None = None
     live_tracks: dict[int, Indices] = field(default_factory=dict)
+    track_infos: dict[int, NDArray[Any]] = field(default_factory=dict)
     spans: Spans | None = None
 
     def set_answers(self, name: str, rows: Sequence[int], answers: Sequence[Any]) -> None:
@@ -52,6 +56,8 @@ class Block:
     def extend(self, objects: Objects, frames: Indices) -> None:
         self.objects = join_objects([self.objects, objects])
         self.frames, self.spans = np.concatenate([self.frames, frames]), None
+        for node, infos in self.track_infos.items():
+            self.track_infos[node] = np.append(infos, track_infos_of(objects.class_id))
         if self.parents:
             self.parents = self.parents[0], np.append(self.parents[1], np.full(len(frames), -1))
         if self.dropped is not None:
@@ -65,7 +71,8 @@ class Burst:
         blocks: By the node that found them, in the order of the graph.
         extras: By position, the further fields of a frame's `Result`.
         waiting: By node, what was asked of a model and has yet to be collected.
-        follows_outage: The camera was lost just before it.
+        follows_outage: The camera was lost just before it, or it `follows_cut`.
+        follows_cut: A looping file has just begun again, so no object is the one it was.
         given_times: Of all the frames that it was made of, as are `given_numbers`,
             `given_pictures` and a live source's `given_wall_times`. Some may not enter the graph,
             and it may be left empty.
@@ -74,7 +81,9 @@ class Burst:
         moving: By `motion` node, whether each frame has passed it.
         rests: Likewise, the still seconds just before each frame, if there were any.
         finders: For each object of `records`, the node that found it, unless there is only one.
+        notices: What the user should know about the source's results.
         keeps_pictures: They are needed after the models.
+        regions: For each given frame, what must be pixelated. Empty unless the graph does that.
     """
 
     def __init__(
@@ -96,14 +105,16 @@ class Burst:
         self.rests: dict[int | None, NDArray[np.float64]] = {}
         self.finders: Indices | None = None
         self.keeps_pictures = False
+        self.regions: list[Regions] = []
         self.tallies: list[Tally] = []
+        self.notices: list[str] = []
         self.format: PictureFormat = pictures[0].format
         self.blocks: dict[int, Block] = {}
         self.extras: dict[int, dict[str, Any]] = {}
         self.waiting: dict[int, Any] = {}
         self.crops_skipped = 0
         self.at_max_objects = 0
-        self.follows_outage = False
+        self.follows_outage = self.follows_cut = False
         self._device = device
         self._pictures = pictures
         self._moved: dict[tuple[Device, int], Picture] = {}

@@ -36,6 +36,8 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     counts: Counts
     state: GraphState
     videos: list[VideoState] = []
+    pixelation: bytes | None = None
+    notices: list[str] = []
 
     @property
     def video_bytes(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ..errors import SettingsError
@@ -51,20 +52,39 @@ def outputs_of(
 ) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:
     """The options of its videos, and of its crops."""
     videos: dict[str | None, VideoOptions] = {}
-    crops = None
+    crops, has_snapshots = None, False
     for node in blueprint.nodes:
         if isinstance(node, nodes.Crops):
             if crops:
                 raise SettingsError(f"{node.origin}: a graph has one crops, for all of its events")
             crops = node.options
+        elif isinstance(node, nodes.Snapshots):
+            if has_snapshots:
+                raise SettingsError(f"{node.origin}: a graph has one snapshots")
+            has_snapshots = True
         elif isinstance(node, nodes.Video):
             if node.options.url in videos:
                 raise SettingsError(
                     f"{node.origin}: a source has one video file, and one video for each url"
                 )
             videos[node.options.url] = node.options
-            _check_pixelate(node, blueprint, steps)
+    # A wrong label is reported where it was written, and not at a video that inherits it.
+    drawn = (node for node in blueprint.nodes if isinstance(node, nodes.Video))
+    for node in sorted(drawn, key=lambda node: node.options.inherits):
+        _check_pixelate(node, blueprint, steps)
     return list(videos.values()), crops
+
+
+def finders_of(blueprint: Blueprint, labels: Sequence[str]) -> dict[int, int]:
+    """The nodes that find any of these labels, each with the frames between its turns."""
+    finders, intervals = {}, dict[int | None, int]({None: 1})
+    for index, node in enumerate(blueprint.nodes if labels else ()):
+        intervals[index] = intervals[node.input]
+        if isinstance(node, nodes.Infer) and blueprint.models[node.model].task.finds_objects:
+            intervals[index] = math.lcm(intervals[index], node.options.every)
+            if set(labels) & set(_kept_labels(blueprint.models[node.model])):
+                finders[index] = intervals[index]
+    return finders
 
 
 def _kept_labels(model: LoadedModel) -> Sequence[str]:

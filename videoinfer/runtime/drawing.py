@@ -47,7 +47,7 @@ def draw(
             studio.check(nodes)
             distinct.append(nodes)
     specs = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
-    models = kept | store.load(spec for spec in specs if spec not in kept)
+    models = kept | store.load((spec for spec in specs if spec not in kept), kept)
     batchers = {name: pool.batcher for name, pool in store.pools.items()}
     blueprints = [
         Blueprint(

@@ -19,6 +19,7 @@ from ..devices.gpu import GpuDevice
 from ..errors import CopyForbidden, SourceError
 from ..graph.rules import UnreadableState, UnsavableState
 from ..media.bookmark import Bookmark
+from ..media.demuxer import Choice
 from ..media.parts import Shortcuts
 from ..media.playback import LEAST_FRAMES_TO_SHARE
 from ..media.reader import VideoReader
@@ -29,6 +30,7 @@ from .blueprint import Blueprint
 from .checkpoint import Checkpoint, Counts
 from .film import Film
 from .flow import Passage
+from .pixelator import Pixelator
 from .source import Delivery, Shared, SourceRun, failed_report
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class FileRun(SourceRun):
     Attributes:
         stamp: Of the file as it was opened, if checkpoints are made.
         resumed_from: The first frame that this run reads.
+        lost: Frames that the file lacks, or that cannot be decoded. They count as failed.
     """
 
     def __init__(
@@ -67,10 +70,11 @@ class FileRun(SourceRun):
         super().__init__(source, blueprint, shared)
         self._notify = notify
         self.stamp: Stamp | None = None
-        self.resumed_from = 0
+        self.resumed_from = self.lost = 0
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
         self._shortcuts = Shortcuts(shared.sampling, shared.device)
+        self._further_tracks: list[int] = []
         self._caught_up = False
         self._relayed = False
         self._expected_frames = 0
@@ -92,7 +96,9 @@ class FileRun(SourceRun):
         self.skipped, self.still = counts.skipped, counts.still
         self.crops_skipped, self.at_max_objects = counts.crops_skipped, counts.at_max_objects
         self._errors, self._first_error = counts.errors, counts.first_error
-        self.resumed_from, self.processed_before = counts.entered + counts.skipped, self.processed
+        self._notices, self.lost = list(checkpoint.notices), checkpoint.bookmark.lost
+        self.resumed_from = counts.entered + counts.skipped + self.lost
+        self.processed_before = self.processed
 
     @property
     def awaits_compiler(self) -> bool:
@@ -103,6 +109,8 @@ class FileRun(SourceRun):
         if self._held:
             return self.settled or not self.awaits_compiler
         held = self.entered - self.consumed + self._left_out - self._left_out_returned
+        if pixelator := self._pixelator:
+            held -= pixelator.waiting_frames
         return held + self._burst <= self._credits or self.settled
 
     @property
@@ -162,12 +170,16 @@ class FileRun(SourceRun):
                 return None
             self._require_unchanged()
             fault, finished = reader.fault(), True
+            if reader.lost:
+                fault = f"{fault}: {reader.lost:,} frame(s) could not be shown"
         except (SourceError, CopyForbidden) as error:
             fault, finished = str(error), False
         finally:
             if self._reader:
                 self.decoder = self._reader.decoder
                 self.software_reason = self._reader.software_reason or self._shared.software_reason
+                for text in self._reader.notices():
+                    self.notice(text)
         self.close_input()
         return fault, finished
 
@@ -195,6 +207,7 @@ class FileRun(SourceRun):
         if shared.checkpoints:
             self._stamp(path)
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
+        track = self.source.track
         reader = self._reader = VideoReader(
             path,
             codec_threads=shared.tuning.codec_threads,
@@ -202,7 +215,9 @@ class FileRun(SourceRun):
             untagged=shared.untagged,
             start=start.bookmark if start else None,
             shortcuts=self._shortcuts,
+            choice=Choice(shared.rate, track.number if track else None),
         )
+        self._further_tracks = reader.further_tracks
         self._frame_seconds = reader.frame_seconds
         if start:
             self._restore(start)
@@ -216,6 +231,8 @@ class FileRun(SourceRun):
         plan = self._current_plan()
         try:
             plan.restore(start.state)
+            if plan.pixelated:
+                self._pixelator = Pixelator(plan, is_live=False, start=start)
         except UnreadableState as error:
             raise SourceError(f"{error}; read it again with --overwrite") from error
         self._tallied = plan.tallies(), 0
@@ -232,7 +249,7 @@ class FileRun(SourceRun):
             # Opening a pipe would wait for ever. The reader says what is wrong with such a path.
             if not path.is_file():
                 return
-            if self.stamp is None:
+            if self.stamp is None or self.stamp.has_grown(path):
                 self.stamp = Stamp.of(path)
                 return
             difference = self.stamp.difference(path)
@@ -252,9 +269,9 @@ class FileRun(SourceRun):
     def _read_burst(self, reader: VideoReader) -> bool:
         """Send one burst into the graph. False at the end of the file."""
         plan, read, bookmark = self._current_plan(), list[tuple[int, float, Picture]](), None
-        first = self.entered + self.skipped
         try:
-            for number in range(first, first + _MOST_FRAMES_A_TURN):
+            for _ in range(_MOST_FRAMES_A_TURN):
+                number = reader.number
                 decoded = reader.read(wanted=plan.selection.wants(number))
                 if decoded is None:
                     return False
@@ -269,6 +286,7 @@ class FileRun(SourceRun):
                 bookmark = reader.bookmark()
             return True
         finally:
+            self.lost = reader.lost
             for format, alike in groupby(read, key=lambda frame: frame[2].format):
                 numbers, times, pictures = map(list, zip(*alike, strict=True))
                 is_last = numbers[-1] == read[-1][0]
@@ -301,10 +319,17 @@ class FileRun(SourceRun):
         counts = replace(
             counts, crops_skipped=self.crops_skipped, at_max_objects=self.at_max_objects
         )
-        delivery.checkpoint = Checkpoint(bookmark, counts, state)
+        pixelation = self._pixelator.save() if self._pixelator else None
+        delivery.checkpoint = Checkpoint(bookmark, counts, state, pixelation=pixelation)
         pause = (time.thread_time() - started) / _SAVING_SHARE
         interval = self._checkpoint_seconds()
         self._checkpoint_due = time.monotonic() + (interval and max(interval, pause))
+
+    def _look_ahead(
+        self, pixelator: Pixelator, delivery: Delivery, passage: Passage | None
+    ) -> None:
+        super()._look_ahead(pixelator, delivery, passage)
+        self._notify(self, False)
 
     def _deliver(self, delivery: Delivery) -> None:
         # Once one has gone that way, all must, to stay in order.
@@ -314,7 +339,7 @@ class FileRun(SourceRun):
     def with_errors(self, checkpoint: Checkpoint) -> Checkpoint:
         """A delivery's checkpoint made whole, once its records have been counted."""
         counts = replace(checkpoint.counts, errors=self._errors, first_error=self._first_error)
-        return replace(checkpoint, counts=counts)
+        return replace(checkpoint, counts=counts, notices=list(self._notices))
 
     def close_input(self) -> None:
         """Free the decoder, inside `Device.working`, when no thread is taking a turn."""
@@ -329,7 +354,12 @@ class FileRun(SourceRun):
     def report(self) -> dict[str, Any]:
         shortcuts = self._shortcuts
         was_wanted = shortcuts.sampling or shortcuts.decoders > 1
-        return super().report() | {
+        report = super().report()
+        if self._further_tracks:
+            report["further_tracks"] = self._further_tracks
+        return report | {
+            "frames": report["frames"] + self.lost,
+            "failed": report["failed"] + self.lost,
             "resumed_from": self.resumed_from,
             "decoders": shortcuts.most_decoders if self.decoder else 0,
             "sequential_reason": shortcuts.obstacle if was_wanted else None,

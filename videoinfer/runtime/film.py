@@ -209,6 +209,8 @@ def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:
     assert records
     wall_times = burst.given_wall_times or repeat(None)
     shots = list(map(Shot, burst.given_pictures, burst.given_times, wall_times))
+    for shot, regions in zip(shots, burst.regions, strict=False):
+        shot.regions = regions
     finders = passage.plan.finders
     for index, place in enumerate(burst.places):
         result = records.result(index)

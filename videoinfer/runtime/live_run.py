@@ -7,19 +7,23 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from ..errors import CopyForbidden, SourceError
+from ..graph.nodes import snapshot_labels
 from ..media.live import Feed, LiveFrame
 from ..media.sources import Source
 from ..media.urls import redact
+from ..overlay.regions import Box
 from ..pictures import Picture, PictureFormat
 from ..results import Records, Result
 from .blueprint import Blueprint
 from .door import Admission
 from .flow import Passage
+from .history import CameraHistory
 from .latency import Latencies
 from .live_pool import LivePool
 from .plan import Plan
@@ -32,8 +36,11 @@ _PATIENCE_SECONDS = 0.25
 _OVERLOAD_SECONDS = 1.0
 _MOST_FRAMES_A_TURN = 16
 _RATE_SECONDS = 2.0
+# A rule may trip over its first frames alone.
+_MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
 
-Snapshot = tuple[Picture, Result]
+# With the labels that are pixelated in it, and where.
+Snapshot = tuple[Picture, Result, frozenset[str], list[Box]]
 
 
 @dataclass(slots=True, eq=False)
@@ -47,18 +54,37 @@ class _Ticket:
 
 
 class LiveRun(SourceRun):
+    """A camera, or a file that plays as one.
+
+    Attributes:
+        earlier: What the runs before this one have counted.
+        good_revision: The last revision of the graph under which a frame has not failed.
+    """
+
     def __init__(
-        self, source: Source, blueprint: Blueprint, shared: Shared, pool: LivePool
+        self,
+        source: Source,
+        blueprint: Blueprint,
+        shared: Shared,
+        pool: LivePool,
+        earlier: CameraHistory,
     ) -> None:
-        super().__init__(source, blueprint, shared)
+        super().__init__(source, replace(blueprint, history=earlier), shared)
+        self.earlier = self._history = earlier
+        if earlier.totals:
+            self._tallied = self._current_plan().tallies(), 0
+        self.good_revision = self._proven_revision = -1
+        # The revision of the latest frames, and the times of those that have failed in a row.
+        self._failing: tuple[int, list[float]] = -1, []
         self.latencies = Latencies()
+        self.snapshot_labels = snapshot_labels(blueprint.nodes)
         self._pool = pool
         self._at_door: deque[LiveFrame] = deque()
         # Freeing a frame gives up the GIL, so it is left to the next turn and not to a worker,
         # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
         self._lent: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
-        self._reconnects = 0
+        self._reconnects = self._loops = 0
         self._failure = -1, ""
         self._woken = False
         # Held from when a turn is scheduled until it is over, and for good after the last.
@@ -77,6 +103,7 @@ class LiveRun(SourceRun):
             hardware=shared.decoders,
             untagged=shared.untagged,
             sampling=shared.sampling,
+            rate=shared.rate,
         )
         self.status = "running"
         pool.adopt(self._feed)
@@ -101,6 +128,8 @@ class LiveRun(SourceRun):
             self._pass_door(feed.take(wants, _MOST_FRAMES_A_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
+        for text in feed.notices:
+            self.notice(text)
         if fault or (feed.ended and (self.settled or not self._at_door)):
             self._pool.door.leave(self._place)
             self._at_door.clear()
@@ -152,8 +181,9 @@ class LiveRun(SourceRun):
             self._send(admitted, pictures, plan, admission)
         else:
             start = 0
-            for _, alike in groupby(pictures, key=lambda picture: picture.format):
-                group = list(alike)
+            pairs = zip(admitted, pictures, strict=True)
+            for _, alike in groupby(pairs, key=lambda pair: (pair[0].loops, pair[1].format)):
+                group = [picture for _, picture in alike]
                 self._send(admitted[start : start + len(group)], group, plan, admission)
                 start += len(group)
         self._lent.append((self.entered, pictures))
@@ -169,8 +199,10 @@ class LiveRun(SourceRun):
         if burst.places:
             if wanted := self._snapshot:
                 self._snapshot, ticket.snapshot = None, (wanted, pictures[burst.places[-1]])
-            reconnects = self._feed.reconnects
-            burst.follows_outage, self._reconnects = reconnects != self._reconnects, reconnects
+            reconnects, loops = self._feed.reconnects, frames[0].loops
+            burst.follows_cut = loops != self._loops
+            burst.follows_outage = reconnects != self._reconnects or burst.follows_cut
+            self._reconnects, self._loops = reconnects, loops
         self._running_flow().enter(Passage(burst, plan, now, ticket))
 
     def _is_prepared(self, plan: Plan, format: PictureFormat) -> bool:
@@ -194,10 +226,15 @@ class LiveRun(SourceRun):
         delivery.note = ticket
         if records.extras and self._failure[0] != records.revision:
             self._tell_of_failure(records)
+        if self._proven_revision != records.revision:
+            self._judge_revision(records, passage.plan)
         if ticket.snapshot:
             (future, picture), ticket.snapshot = ticket.snapshot, None
             if future.set_running_or_notify_cancel():
-                future.set_result((picture, records.result(len(records.frames) - 1)))
+                burst, labels = passage.burst, passage.plan.snapshot_labels
+                covered = burst.regions[burst.places[-1]].boxes(labels) if labels else []
+                result = records.result(len(records.frames) - 1)
+                future.set_result((picture, result, labels, covered))
 
     def _tell_of_failure(self, records: Records) -> None:
         """Once for each graph, since a live source may never end and be summed up."""
@@ -206,6 +243,24 @@ class LiveRun(SourceRun):
                 self._failure = records.revision, f"frame {records.frames[index]} failed: {error}"
                 log.warning("%s: %s", self.name, self._failure[1])
                 return
+
+    def _judge_revision(self, records: Records, plan: Plan) -> None:
+        if not all(map(records.error, range(len(records.frames)))):
+            self.good_revision, self._failing = records.revision, (records.revision, [])
+            # An empty scene does not try what a reloaded rule does with objects.
+            if len(records.objects) or not (plan.finders and records.revision):
+                self._proven_revision = records.revision
+        elif records.frames:
+            times = self._failing[1] if self._failing[0] == records.revision else []
+            times = [*times, *records.times]
+            self._failing = records.revision, times[:_MIN_FAILURES] + times[_MIN_FAILURES:][-1:]
+
+    def lasting_failure(self, revision: int) -> str | None:
+        """The first error under that graph, if it is unproven and has failed for a while."""
+        failing, times = self._failing
+        is_lasting = len(times) >= _MIN_FAILURES and times[-1] - times[0] >= _MIN_FAILING_SECONDS
+        is_unproven = self._proven_revision < failing == revision
+        return self._failure[1] if is_lasting and is_unproven else None
 
     def return_credits(self, delivery: Delivery, now: float) -> None:
         if ticket := delivery.note:
@@ -233,8 +288,11 @@ class LiveRun(SourceRun):
                 future.result()
 
     def change_graph(self, blueprint: Blueprint) -> None:
-        super().change_graph(blueprint)
-        self._preparing = None
+        # So that a line which one graph drops, and a later one has again, keeps its totals.
+        self._history = deepcopy(self._history)
+        self._history.note_tallies(*self._tallied)
+        super().change_graph(replace(blueprint, history=self._history))
+        self._preparing, self.snapshot_labels = None, snapshot_labels(blueprint.nodes)
 
     def cancel(self, reason: str) -> None:
         self.settle(None)
@@ -285,8 +343,8 @@ class LiveRun(SourceRun):
         blueprint, (revision, failure) = self.blueprint, self._failure
         failure = failure if blueprint and blueprint.revision == revision else ""
         message = self.message if settled else feed.message or failure or None
-        return super().report() | {
-            "message": message and f"{self.name}: {message}",
+        report = super().report() | {
+            "message": self._full_message(message),
             "decoder": feed.decoder,
             "software_reason": feed.software_reason or self._shared.software_reason,
             "frames": frames,
@@ -300,3 +358,4 @@ class LiveRun(SourceRun):
             "processed_per_second": round(self.rate, 1),
             "latency_seconds": self.latencies.report(),
         }
+        return self.earlier.added_to(report)

@@ -13,7 +13,7 @@ from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError
 from ..graph.builder import Graph
-from ..media.discovery import claim_names, given_sources
+from ..media.discovery import claim_names, given_sources, track_sources
 from ..media.locations import Location
 from ..media.names import Names
 from ..media.sampling import Sampling
@@ -41,6 +41,7 @@ class Pipeline:
         require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
         fps: Process only the first frame in each 1/fps of a second.
         keyframes: Process only keyframes.
+        rate: Frames a second of sources that state none, such as raw streams.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
         untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
         out: The folder for the graph's videos and crops. Files of the same names are replaced.
@@ -57,6 +58,7 @@ class Pipeline:
         require_zero_copy: bool = False,
         fps: float | None = None,
         keyframes: bool = False,
+        rate: float | None = None,
         open_sources: int | None = None,
         untagged_matrix: UntaggedMatrix | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -73,6 +75,7 @@ class Pipeline:
             decoder=decoder,
             untagged=untagged_matrix,
             sampling=sampling,
+            rate=rate,
             with_images=images,
             out=None if out is None else Path(out).absolute(),
         )
@@ -94,7 +97,8 @@ class Pipeline:
     ) -> list[str]:
         """Add a video or image file, a folder of them, or a camera. Loads any models that are new.
 
-        A camera is connected to in the background, and again whenever it is lost.
+        A camera is connected to in the background, and again whenever it is lost. A file's
+        further video tracks of the same size become sources once its main track has been read.
 
         Args:
             source: The file, folder or URL.
@@ -143,9 +147,20 @@ class Pipeline:
                 yield records.result(position)
             else:
                 self._delivery, self._position = None, 0
-                self._scheduler.acknowledge(delivery)
+                self._acknowledge(delivery)
         if self._has_files:
             self._scheduler.publishers.flush(None)
+
+    def _acknowledge(self, delivery: Delivery) -> None:
+        run = delivery.source
+        has_ended = delivery.records is None and not run.settled
+        self._scheduler.acknowledge(delivery)
+        if has_ended and (numbers := run.report().get("further_tracks")):
+            try:
+                self._add(track_sources(run.source, numbers))
+            except Exception:
+                self.close()
+                raise
 
     def _take(self) -> Delivery | None:
         try:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ..analytics.figures import Tally
+from ..graph.nodes import pixelated_labels, snapshot_labels
 from ..models.loaded import LoadedModel
 from ..pictures import PictureFormat
 from .batching import Receiver
 from .blueprint import Blueprint
 from .burst import Burst
 from .checkpoint import GraphState
-from .checks import outputs_of
+from .checks import finders_of, outputs_of
 from .planner import Planner, States
 from .saving import StateKind, restore_graph, save_graph
 from .steps.asking import AskCrops, AskFrames
@@ -31,6 +32,8 @@ class Plan:
         stateless_steps: How many of the first steps remember nothing of a burst.
         limits: By the step that a burst is at, how far the one behind it may come.
         finders: For each node that finds objects, its model's name, made distinct.
+        pixelated: The labels that any of its videos covers.
+        pixelated_finders: For each node that finds any of those, the frames between its turns.
     """
 
     def __init__(self, blueprint: Blueprint, previous: Plan | None = None) -> None:
@@ -40,6 +43,9 @@ class Plan:
         self.publishers = blueprint.publishers
         self.steps, self.selection, self.finders = planner.steps, planner.selection, planner.finders
         self.videos, self.crops = outputs_of(blueprint, self.steps)
+        self.pixelated = pixelated_labels(blueprint.nodes)
+        self.pixelated_finders = finders_of(blueprint, self.pixelated)
+        self.snapshot_labels = snapshot_labels(blueprint.nodes)
         self.selection.needs_all = bool(self.videos)
         self._script_memory = blueprint.script_memory
         self._states: States = planner.states

@@ -17,6 +17,7 @@ from .batching import Batcher, Receiver
 from .blueprint import Blueprint
 from .burst import Burst
 from .checks import check_infer
+from .history import IDS_A_TRACKER
 from .saving import StateKind
 from .selection import Selection
 from .steps.asking import AskCrops, AskFrames
@@ -30,8 +31,6 @@ from .steps.tracking import TrackStep
 # False means that the step must be tried again when more has come back from the models.
 Step = Callable[[Burst, Receiver], bool]
 States = dict[tuple[StateKind, Hashable], Any]
-# Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
-_IDS_A_TRACKER = 10**9
 
 
 class Planner:
@@ -50,6 +49,7 @@ class Planner:
         self.finders: dict[int, str] = {}
         self._graph = graph
         self._usual_size = blueprint.usual_size
+        self._history = blueprint.history
         self._inherited = inherited
         # Each step's place is the node that it follows, and 1 if it only asks.
         self._placed: list[tuple[tuple[int, int], Step]] = []
@@ -147,7 +147,7 @@ class Planner:
             return target
         if isinstance(node, nodes.Frames):
             self.selection.add(node.options.every, None)
-        if isinstance(node, nodes.Video | nodes.Crops | nodes.Frames):
+        if isinstance(node, nodes.Video | nodes.Crops | nodes.Snapshots | nodes.Frames):
             return target
         if isinstance(node, nodes.Region | nodes.Tiles | nodes.Motion):
             if not isinstance(target, Area) or target.tiles:
@@ -215,21 +215,32 @@ class Planner:
             raise SettingsError(f"{node.origin}: there is already a {figure.KIND} {figure.name!r}")
         self._figures[figure.KIND, figure.name] = pick.node
         if isinstance(track := pick.tracker and self._graph[pick.tracker], nodes.Track):
-            lost_seconds = track.options.lost_seconds
+            lost_seconds = track.options.timeouts[0]
         elif isinstance(node, nodes.Line):
             raise SettingsError(f"{node.origin}: line needs tracked objects; call track first")
+
+        def new_counter() -> Counter:
+            counter = Counter(figure, labels, lost_seconds)
+            if counts := self._history.counts_of(figure):
+                data = counter.to_data()
+                counter.restore(data | {"totals": data["totals"] | counts})
+            return counter
+
         # Totals outlast a change of model, since a source never gives a track's id to another.
-        counter = self._state(
-            "counts", (figure, labels, lost_seconds), lambda: Counter(figure, labels, lost_seconds)
-        )
-        tracker = self._track_steps[pick.tracker].tracker if pick.tracker else None
+        identity = figure, labels, lost_seconds is None
+        counter = self._state("counts", identity, new_counter)
+        tracker = None
+        if pick.tracker:
+            self._track_steps[pick.tracker].is_counted = True
+            tracker = self._track_steps[pick.tracker].tracker
         self._placed.append(((index, 0), CountStep(pick, counter, tracker)))
 
     def _new_tracker(self, node: nodes.Track) -> Any:
         from ..analytics.tracker import StreamTracker
 
         self.tracker_count += 1
-        return StreamTracker(node.options, (self.tracker_count - 1) * _IDS_A_TRACKER)
+        first_id = (self.tracker_count - 1) * IDS_A_TRACKER + self._history.next_id
+        return StreamTracker(node.options, first_id)
 
 
 def _mark(node: nodes.Node, model: LoadedModel | None) -> Hashable:

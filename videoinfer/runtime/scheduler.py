@@ -16,6 +16,7 @@ from ..errors import SettingsError, describe_error
 from ..graph.builder import Graph
 from ..graph.nodes import Infer, InferOptions
 from ..media.decoders import choose_decoders
+from ..media.rates import checked_rate
 from ..media.sampling import Sampling
 from ..media.sources import Source
 from ..media.stamps import Stamp
@@ -30,6 +31,7 @@ from .checkpoint import Checkpoint
 from .decoding import DecodePool
 from .drawing import Models, draw
 from .file_run import FileRun
+from .history import CameraHistory
 from .images import submit_image
 from .live_pool import LivePool
 from .live_run import LiveRun
@@ -40,6 +42,9 @@ from .studio import Studio
 from .tuning import Tuning
 
 log = logging.getLogger(__name__)
+
+# From where a file or a live source goes on.
+Start = tuple[Checkpoint, Stamp] | CameraHistory
 
 MOST_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
@@ -64,6 +69,7 @@ class Scheduler:
         decoder: As `--decoder`.
         untagged: The colour matrix of video that names none, if not the one that its size suggests.
         sampling: Which frames the graph sees, if not all.
+        rate: Frames a second of sources that state none.
         checkpoints: Add a checkpoint to a file's deliveries now and then.
         with_params: Put each source's params into its records.
         with_images: Give records their frames.
@@ -88,6 +94,7 @@ class Scheduler:
         decoder: str = "auto",
         untagged: UntaggedMatrix | None = None,
         sampling: Sampling | None = None,
+        rate: float | None = None,
         checkpoints: bool = False,
         with_params: bool = False,
         with_images: bool = False,
@@ -96,14 +103,15 @@ class Scheduler:
     ) -> None:
         if untagged not in (None, *get_args(UntaggedMatrix)):
             raise SettingsError(f"the untagged matrix is bt601 or bt709, not {untagged!r}")
+        rate = checked_rate(rate)
         decoders, software_reason = choose_decoders(decoder, device, capacity=tuning.open_sources)
         self.sources: dict[str, SourceRun] = {}
         self.revision = self.rivals = 0
         self.models: Models = {}
+        self.graph = graph
         self.device = device
         self.store = ModelStore(device, engine, tuning)
         self.publishers = Publishers()
-        self._graph = graph
         # Held while models load, which must not hold up the consumer.
         self._changing = threading.RLock()
         self._lock = threading.Lock()
@@ -136,6 +144,7 @@ class Scheduler:
             self.store.prepare,
             untagged,
             sampling,
+            rate,
             checkpoints,
             with_params,
             with_images,
@@ -149,7 +158,7 @@ class Scheduler:
         """Build and check the sources' graphs, and load their models."""
         with self._changing:
             self._require_open()
-            blueprints, models = self._draw(self._graph, self.revision, sources, self.models)
+            blueprints, models = self._draw(self.graph, self.revision, sources, self.models)
             with self._lock:
                 self._require_open()
                 self.models = models
@@ -165,9 +174,9 @@ class Scheduler:
         self,
         sources: Sequence[Source],
         blueprints: Sequence[Blueprint] | None = None,
-        starts: Mapping[str, tuple[Checkpoint, Stamp]] | None = None,
+        starts: Mapping[str, Start | None] | None = None,
     ) -> None:
-        """Queue all of the sources, or none. `starts` has, by name, from where files go on."""
+        """Queue all of the sources, or none. `starts` has, by name, from where they go on."""
         with self._changing:
             self._require_room(sources)
             blueprints = self.blueprints(sources) if blueprints is None else blueprints
@@ -177,12 +186,14 @@ class Scheduler:
                 _keep_publishers(blueprints)
                 for source, blueprint in zip(sources, blueprints, strict=True):
                     run: SourceRun
+                    start = starts.get(source.name) if starts else None
                     if source.is_live:
-                        run = LiveRun(source, blueprint, self._shared, self.live)
+                        earlier = start if isinstance(start, CameraHistory) else CameraHistory()
+                        run = LiveRun(source, blueprint, self._shared, self.live, earlier)
                     else:
                         run = FileRun(source, blueprint, self._shared, self._files.notice)
-                        if starts and source.name in starts:
-                            run.resume(*starts[source.name])
+                        if isinstance(start, tuple):
+                            run.resume(*start)
                         self._files.add(run)
                     self.sources[source.name] = run
                     self._active.add(run)
@@ -225,11 +236,12 @@ class Scheduler:
                 raise
             with self._lock:
                 self._require_open()
-                self._graph, self.models = graph, models
+                self.graph, self.models = graph, models
                 self.revision += 1
                 _keep_publishers(blueprints)
                 for run, blueprint in zip(runs, blueprints, strict=False):
                     run.change_graph(blueprint)
+            self.store.put_first(models.values())
             self.publishers.retain({item for drawn in blueprints for item in drawn.publishers})
 
     def infer(self, model_name: str, picture: HostPicture) -> Future[Result]:

@@ -28,6 +28,7 @@ from .burst import Burst
 from .checkpoint import Checkpoint
 from .film import Film
 from .flow import Flow, Passage
+from .pixelator import Pixelator
 from .plan import InputSizes, Plan
 from .studio import Studio
 from .tuning import Tuning
@@ -74,6 +75,7 @@ class Shared:
         software_reason: Why there are no `decoders`, unless that was asked for or is usual.
         relay: Delivers after publishing, which may have to wait.
         prepare: Makes models ready for input sizes in the background.
+        rate: Frames a second of sources that state none.
         checkpoints: Whether files make checkpoints.
         with_params: Whether records carry their source's params.
         with_images: Whether they carry their frames.
@@ -88,6 +90,7 @@ class Shared:
     prepare: Callable[[InputSizes], list[Future[None]]]
     untagged: UntaggedMatrix | None
     sampling: Sampling | None
+    rate: float | None
     checkpoints: bool
     with_params: bool
     with_images: bool
@@ -131,10 +134,12 @@ class SourceRun(ABC):
         # True once any of its graphs has such an engine. Other sources never ask `_compilations`.
         self._compiles = _compiles_each_shape(blueprint)
         self._errors = 0
+        self._notices: list[str] = []
         self._has_lost_a_crop = False
         # The totals of zones and lines are those after the last record that was consumed.
         self._tallied: tuple[Sequence[Tally], int] = (), 0
         self._film: Film | None = None
+        self._pixelator: Pixelator | None = None
         self._first_error: str | None = None
         self._planning = threading.Lock()
         # Made when first needed, so that the many files that wait take little memory.
@@ -161,6 +166,16 @@ class SourceRun(ABC):
     @property
     def settled(self) -> bool:
         return self.status not in ("waiting", "running")
+
+    def notice(self, text: str) -> None:
+        """Log it once, and keep it in the report's message. The status does not change."""
+        if text not in self._notices:
+            self._notices.append(text)
+            log.warning("%s: %s", self.name, text)
+
+    def _full_message(self, fault: str | None) -> str | None:
+        message = "; ".join(filter(None, [fault, *self._notices]))
+        return f"{self.name}: {message}" if message else None
 
     def prepare_for(self, blueprint: Blueprint) -> None:  # noqa: B027
         """Wait until changing to this graph would cost no frame."""
@@ -225,10 +240,34 @@ class SourceRun(ABC):
                 records.params = self.source.params
             self.crops_skipped += passage.burst.crops_skipped
             self.at_max_objects += passage.burst.at_max_objects
+            for text in passage.burst.notices:
+                self.notice(text)
             self.inference_seconds += (delivery.made_at - passage.entered_at) * len(passage.burst)
-            if passage.burst.keeps_pictures:
-                self._use_pictures(records, passage)
+            if passage.plan.pixelated and not self._pixelator:
+                self._pixelator = Pixelator(passage.plan, is_live=self.source.is_live)
+            if self._pixelator:
+                self._pixelator.update(passage)
             self._complete(delivery, passage)
+        if self._pixelator:
+            self._look_ahead(self._pixelator, delivery, passage)
+        else:
+            self._output(delivery, passage)
+
+    def _look_ahead(
+        self, pixelator: Pixelator, delivery: Delivery, passage: Passage | None
+    ) -> None:
+        """See Note [Looking ahead]."""
+        if passage:
+            for ready in pixelator.put(delivery, passage):
+                self._output(*ready)
+        else:
+            for ready in pixelator.flush(finished=self.finished):
+                self._output(*ready)
+            self._output(delivery, None)
+
+    def _output(self, delivery: Delivery, passage: Passage | None) -> None:
+        if passage and delivery.records and passage.burst.keeps_pictures:
+            self._use_pictures(delivery.records, passage)
         if self._film:
             self._film.put(delivery, passage)
         else:
@@ -240,8 +279,12 @@ class SourceRun(ABC):
         if shared.with_images:
             records.images = [Image(picture, shared.renderer) for picture in pictures]
         if plan.crops and shared.studio.folder:
+            labels = plan.pixelated if plan.crops.pixelate else ()
+            covered = [burst.regions[at].boxes(labels) if labels else [] for at in burst.places]
             try:
-                save_crops(records, pictures, plan.crops, shared.renderer, shared.studio.folder)
+                save_crops(
+                    records, pictures, covered, plan.crops, shared.renderer, shared.studio.folder
+                )
             except OutputError as error:
                 self._lose_crop(error)
         if plan.videos and not self._film:
@@ -291,14 +334,14 @@ class SourceRun(ABC):
                 self._flow.discard()
             if self.blueprint and (memory := self.blueprint.script_memory):
                 memory.release()
-            self.blueprint = self._plan = self._flow = None
+            self.blueprint = self._plan = self._flow = self._pixelator = None
 
     def report(self) -> dict[str, Any]:
         """Once settled, frames = processed + skipped + dropped + failed."""
         processed, entered, skipped = self.processed, self.entered, self.skipped
         return {
             "status": self.status,
-            "message": self.message and f"{self.name}: {self.message}",
+            "message": self._full_message(self.message),
             "finished": self.finished and self.settled,
             "decoder": self.decoder,
             "software_reason": self.software_reason,

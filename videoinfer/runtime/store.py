@@ -6,21 +6,25 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..devices import full_name, open_device
 from ..devices.base import Device, Stream, cpu_count
 from ..devices.gpu import GpuDevice, GpuStream
 from ..engines import engine_candidates
 from ..errors import SettingsError
+from ..models import settings
 from ..models.description import errors_naming
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
 from ..models.settings import ModelSpec, sidecar_paths
+from .model_names import ModelNames
 from .tuning import Tuning
 from .workers import WorkerPool
 
@@ -28,7 +32,7 @@ from .workers import WorkerPool
 _COMPILING_THREADS = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class _Usage:
     """What the summary says of a model. It outlasts the model."""
 
@@ -44,6 +48,9 @@ class ModelStore:
     def __init__(self, device: Device, engine_choice: str, tuning: Tuning) -> None:
         engine_candidates(engine_choice, device)
         self.device = device
+        self.names = ModelNames()
+        # See `Agenda.legacy`.
+        self.legacy = False
         self._engine_choice = engine_choice
         self._tuning = tuning
         self._loading = threading.Lock()
@@ -60,25 +67,32 @@ class ModelStore:
         self._closing = threading.Event()
         self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
 
-    def load(self, specs: Iterable[ModelSpec]) -> dict[ModelSpec, LoadedModel]:
-        """The models for these descriptions, each ready on every worker of its device."""
+    def load(
+        self, specs: Iterable[ModelSpec], running: Collection[ModelSpec] = ()
+    ) -> dict[ModelSpec, LoadedModel]:
+        """The models for these descriptions, each ready on every worker of its device.
+
+        Their names differ from one another's, and from those of the `running` ones.
+        """
         with self._loading:
             if self._closed:
                 raise SettingsError("the pipeline is closed")
-            keys = {spec: (spec, _file_stamps(spec)) for spec in dict.fromkeys(specs)}
+            specs = dict.fromkeys(specs)
+            names = self.names.choose(specs, running) if specs and not self.legacy else {}
+            keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
             pools = [self._pool_for(spec) for spec in missing]
             # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
             with ThreadPoolExecutor(min(4, cpu_count()), "videoinfer-loader") as loaders:
                 try:
-                    loaded = list(loaders.map(self._load, missing, pools))
+                    loaded = list(loaders.map(self._load, missing, pools, map(names.get, missing)))
                 finally:
                     loaders.shutdown(cancel_futures=True)
             for spec, model in zip(missing, loaded, strict=True):
                 models[spec] = self._models[keys[spec]] = model
                 with self._counting:
-                    key = spec, model.description.fingerprint
+                    key = spec, f"{model.name} {model.description.fingerprint}"
                     self._usage_of[model] = self._usage.setdefault(key, _Usage(_facts(model)))
             return {spec: model for spec, model in models.items() if model}
 
@@ -130,11 +144,19 @@ class ModelStore:
             self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
-    def _load(self, spec: ModelSpec, pool: WorkerPool) -> LoadedModel:
+    def _load(self, spec: ModelSpec, pool: WorkerPool, name: str | None) -> LoadedModel:
         at_home = pool.device is self.device
         threads = (self._tuning if at_home else Tuning.for_device(pool.device)).engine_threads
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
-        return load_model(spec, pool.device, pool.streams, engine, threads, self._closing)
+        named = settings.model(spec, name=name) if name else spec
+        model = load_model(
+            named, pool.device, pool.streams, engine, threads, self._closing, self.legacy
+        )
+        if name:
+            # A job's fingerprint covers only what the user has said.
+            given = msgspec.structs.replace(model.description.given, name=Path(spec.file).stem)
+            model.description = replace(model.description, given=given)
+        return model
 
     def _tally(
         self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float
@@ -145,11 +167,20 @@ class ModelStore:
             usage.seconds += seconds
             usage.rows_by_size[size] += row_count
 
-    def report(self) -> dict[str, Any]:
+    def put_first(self, models: Collection[LoadedModel]) -> None:
+        """In reports these get their plain names, and those that they replaced a number."""
+        with self._counting:
+            current = {self._usage_of[model] for model in models}
+            self._usage = dict(sorted(self._usage.items(), key=lambda item: item[1] not in current))
+
+    def report(self, only: Collection[LoadedModel] | None = None) -> dict[str, Any]:
         """Each model's part of the summary, by a name that is made distinct."""
         report, uses = {}, Counter[str]()
         with self._counting:
+            wanted = None if only is None else {self._usage_of[model] for model in only}
             for usage in self._usage.values():
+                if wanted is not None and usage not in wanted:
+                    continue
                 name = usage.facts["name"]
                 uses[name] += 1
                 report[name if uses[name] == 1 else f"{name}~{uses[name]}"] = usage.facts | {

@@ -132,7 +132,7 @@ class Studio:
         common = self.folder, source.name, options, setup_for
         if source.is_live:
             return video.RecordedVideo(*common, self._rotate_seconds)
-        return video.FileVideo(*common, self._resumable)
+        return video.FileVideo(*common, self._resumable, source)
 
     def enrol(self, film: Film) -> bool:
         """False if it is too late."""

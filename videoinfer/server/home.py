@@ -10,7 +10,7 @@ import msgspec
 
 from ..cache import write_atomically
 from ..errors import OutputError, SettingsError, writing
-from ..jobs.folder import OutputFolder
+from ..jobs.folder import OutputFolder, read_versioned
 from ..jobs.ledger import STATE_FOLDER, Ledger
 from ..jobs.rotation import LiveResults
 from ..media.names import quoted
@@ -28,11 +28,8 @@ class NewSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
     params: dict[str, str | int | float | bool] | None = None
 
 
-class _Version(msgspec.Struct):
+class _List(msgspec.Struct):
     format: int
-
-
-class _List(_Version):
     sources: list[NewSource]
 
 
@@ -63,21 +60,8 @@ class Home:
 
     def _read_list(self) -> list[NewSource]:
         path = self._list_path
-        try:
-            content = path.read_bytes()
-            if msgspec.json.decode(content, type=_Version).format > LIST_FORMAT:
-                raise OutputError(
-                    f"{path} was written by a newer videoinfer; upgrade, or choose another --out"
-                )
-            sources = msgspec.json.decode(content, type=_List).sources
-        except FileNotFoundError:
-            return []
-        except OutputError:
-            raise
-        except OSError as error:
-            raise OutputError(f"cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise OutputError(f"{path} is damaged ({error}). Mend it or delete it.") from error
+        stored = read_versioned(path, _List, LIST_FORMAT)
+        sources = stored.sources if stored else []
         if len({source.name for source in sources if source.name}) < len(sources):
             raise OutputError(f"{path} is damaged: each source needs a name of its own")
         return sources
@@ -86,6 +70,11 @@ class Home:
         content = msgspec.json.format(msgspec.json.encode(_List(LIST_FORMAT, list(sources))))
         with writing(self._list_path):
             write_atomically(self._list_path, content + b"\n", mode=0o600)
+
+    def has_lost_its_list(self) -> bool:
+        """Also locks the folder again, if it has been deleted."""
+        self._ledger.renew()
+        return not os.path.lexists(self._list_path)
 
     def require_room(self, name: str) -> None:
         """Results that cannot be written would stop the server, now and after every restart."""

@@ -17,10 +17,10 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ..devices.gpu import GpuDevice
+from ..runtime.history import OUTCOMES
 from ..runtime.latency import BOUNDS_SECONDS
 from .service import Service
 
-_OUTCOMES = "processed", "skipped", "dropped", "failed"
 _STATES = "connecting", "running", "reconnecting", "ended", "held"
 _BOUNDS = [*(str(float(bound)) for bound in BOUNDS_SECONDS), "+Inf"]
 
@@ -62,7 +62,7 @@ class _Figures(Collector):
         reconnects = _counter("source_reconnects", "Times it was connected to again.", "source")
         state = _gauge("source_state", "1 for the state that it is in.", "source", "state")
         for name, report in reports.items():
-            for outcome in _OUTCOMES:
+            for outcome in OUTCOMES:
                 frames.add_metric([name, outcome], report[outcome])
             rate.add_metric([name], report["processed_per_second"])
             reconnects.add_metric([name], report["reconnects"])
@@ -101,7 +101,8 @@ class _Figures(Collector):
         seconds = _counter("model_batch_seconds", "Time that its batches took.", "model")
         size = _gauge("model_batch_size", "The most images in one batch.", "model")
         fill = _gauge("model_batch_fill", "How full its batches have been, from 0 to 1.", "model")
-        for name, usage in self._scheduler.store.report().items():
+        scheduler = self._scheduler
+        for name, usage in scheduler.store.report(scheduler.models.values()).items():
             batches.add_metric([name], usage["batches"])
             images.add_metric([name], usage["images"])
             seconds.add_metric([name], usage["batch_seconds"])

@@ -12,6 +12,7 @@ from ..errors import SettingsError
 from ..graph.builder import Graph, nodes_for
 from ..graph.lua.source import read_script
 from ..media.sources import Source
+from ..runtime.live_run import LiveRun
 from ..runtime.scheduler import STAND_IN, Scheduler
 from .refusal import explain
 
@@ -69,6 +70,8 @@ class Reloader:
         self.error: str | None = None
         self.unchecked: str | None = None
         self._scheduler = scheduler
+        # The last graph before this one that gave results, and its revision.
+        self._fallback: tuple[Graph, int] | None = None
 
     def load_models(self, graph: Graph) -> None:
         """With no source: load what a source called "stream", without params, would need."""
@@ -86,13 +89,37 @@ class Reloader:
 
     def reload(self) -> None:
         """If it raises, the old graph runs on."""
+        scheduler = self._scheduler
+        before = scheduler.graph, scheduler.revision
+        has_worked = any(run.good_revision == scheduler.revision for run in self._runs())
         try:
             graph = self.files.read()
             stand_ins, unchecked = self._stand_ins(graph)
-            self._scheduler.reconfigure(graph, stand_ins)
+            scheduler.reconfigure(graph, stand_ins)
         except Exception as error:
             self.error = explain(error)
             log.warning("The graph was not changed: %s", self.error)
             raise SettingsError(self.error) from error
         self.error, self.unchecked = None, unchecked
-        log.info("The graph was reloaded, as revision %d.", self._scheduler.revision)
+        self._fallback = before if has_worked else self._fallback
+        log.info("The graph was reloaded, as revision %d.", scheduler.revision)
+
+    def roll_back_if_failing(self) -> None:
+        """Return to the graph before, if a source that ran on it now fails on every frame."""
+        if not self._fallback:
+            return
+        scheduler, (graph, revision) = self._scheduler, self._fallback
+        for run in self._runs():
+            if run.good_revision >= revision and (cause := run.lasting_failure(scheduler.revision)):
+                self._fallback, outcome = None, "so the graph before runs again"
+                try:
+                    scheduler.reconfigure(graph, ())
+                except Exception as error:
+                    outcome = f"and the graph before cannot run again ({explain(error)})"
+                self.error = f"every frame of {run.name} failed, {outcome}: {cause}"
+                log.warning("After the reload, %s", self.error)
+                return
+
+    def _runs(self) -> list[LiveRun]:
+        runs = list(self._scheduler.sources.values())
+        return [run for run in runs if isinstance(run, LiveRun) and not run.settled]

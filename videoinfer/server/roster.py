@@ -49,9 +49,20 @@ class Roster:
 
     def start(self, given: Sequence[Source]) -> None:
         """Run the command line's sources, which are not stored, and then the stored ones."""
-        self._scheduler.add(given)
+        self._start_sources(given)
         self._running.update(self._names.claim(source.name) for source in given)
         self.retry()
+
+    def _start_sources(self, sources: Sequence[Source]) -> None:
+        home = self._home
+        histories = {s.name: home.results.history(s.name) for s in sources} if home else None
+        self._scheduler.add(sources, starts=histories)
+
+    def restore_list(self) -> None:
+        """Store it again if it has been deleted. Raises OutputError."""
+        with self._lock:
+            if self._home and self._home.has_lost_its_list() and self._stored:
+                self._home.store(self._stored.values())
 
     def retry(self) -> None:
         for name in list(self._held):
@@ -75,7 +86,7 @@ class Roster:
         try:
             if self._home:
                 self._home.require_room(name)
-            self._scheduler.add([replace(source, name=name)])
+            self._start_sources([replace(source, name=name)])
         except BaseException:
             with self._lock:
                 self._names.release([name])

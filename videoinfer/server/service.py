@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import VideoInferError
+from ..errors import OutputError, VideoInferError
 from ..graph.builder import Graph
 from ..jobs.ending import STOP_SECONDS, finish_tables, run_to_summary
+from ..jobs.histories import with_absent_cameras
 from ..jobs.rotation import FLUSH_SECONDS, tabulate_recordings
 from ..media.sources import Pace, Source
 from ..runtime.scheduler import Scheduler
@@ -72,8 +73,7 @@ class Service:
             # It would describe an earlier run.
             self._home.folder.remove(self._home.folder.summary_path)
             tabulate_recordings(self._home.folder)
-        if self.reloader.files.script:
-            self._watcher.start()
+        self._watcher.start()
         self._heartbeat = time.monotonic()
 
     @property
@@ -90,9 +90,15 @@ class Service:
 
     def _watch(self) -> None:
         while not self.over.wait(_WATCH_SECONDS):
-            self.changes.submit(self._reload_if_saved).result()
+            try:
+                self.roster.restore_list()
+            except OutputError as error:
+                self.stop(error)
+            if self.reloader.files.script:
+                self.changes.submit(self._update_graph).result()
 
-    def _reload_if_saved(self) -> None:
+    def _update_graph(self) -> None:
+        self.reloader.roll_back_if_failing()
         if self.reloader.files.saved() and not self.over.is_set():
             # The reloader has logged it, and keeps it for the page.
             with suppress(VideoInferError):
@@ -138,7 +144,8 @@ class Service:
 
     def _write_summary(self) -> None:
         if self._home:
-            self._home.folder.write_summary(self.scheduler.summary())
+            folder = self._home.folder
+            folder.write_summary(with_absent_cameras(folder, self.scheduler.summary()))
 
     def stop(self, failure: Exception | None = None) -> None:
         """Make `finish` return or raise after the write in hand. Safe in a signal handler."""

@@ -8,13 +8,14 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
 from ..devices.base import Device
 from ..errors import describe_error
 from ..models.renderer import Renderer
+from ..overlay.regions import is_hidden, pixelate
 from ..runtime.live_run import LiveRun, Snapshot
 from .broadcast import encode_result
 
@@ -40,6 +41,7 @@ class Shot:
     record: bytes
     wall_time: float
     made_at: float
+    pixelated: frozenset[str]
 
 
 @dataclass(slots=True)
@@ -84,11 +86,13 @@ class Snapshots:
 
     def last(self, run: LiveRun, width: int) -> Shot | None:
         """At this width if there is one, or else the latest at any."""
-        slots = self._slots.get(run, {})
-        if width in slots and slots[width].shot:
-            return slots[width].shot
-        shots = [shot for slot in slots.values() if (shot := slot.shot)]
-        return max(shots, key=lambda shot: shot.number, default=None)
+        shots = {
+            slot.width: shot
+            for slot in self._slots.get(run, {}).values()
+            # One from before a change of graph may show what is now pixelated.
+            if (shot := slot.shot) and shot.pixelated >= run.snapshot_labels
+        }
+        return shots.get(width) or max(shots.values(), key=lambda shot: shot.number, default=None)
 
     def _enqueue(self, slot: Slot, future: Future[Snapshot]) -> None:
         if not self._closed.is_set():
@@ -109,10 +113,19 @@ class Snapshots:
             self._closed.wait(min(rest, _LONGEST_REST_SECONDS))
 
     def _render(self, renderer: Renderer, slot: Slot, frame: Snapshot, number: int) -> None:
-        picture, result = frame
+        picture, result, labels, covered = frame
         try:
-            jpeg, record = renderer.jpeg(picture, slot.width), encode_result(result)
-            slot.shot = Shot(number, jpeg, record, result.wall_time or 0, time.monotonic())
+            jpeg = renderer.jpeg(picture, slot.width, partial(pixelate, covered=covered))
+            if labels:
+                # The page writes attributes over the picture.
+                objects = result.objects
+                hidden = is_hidden(objects, (result.width, result.height), labels, covered)
+                shown = {name: answers.copy() for name, answers in objects.attributes.items()}
+                for answers in shown.values():
+                    answers[hidden] = None
+                result = replace(result, objects=replace(objects, attributes=shown))
+            record = encode_result(result)
+            slot.shot = Shot(number, jpeg, record, result.wall_time or 0, time.monotonic(), labels)
             slot.error = None
         except Exception as error:
             # Such as a GPU with no room for it, which is no reason to stop the pipeline.

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..pictures import HostPicture, rgb_picture
+from ..pictures import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
 from .refusal import Refusal
 
 MOST_IMAGE_BYTES = 20 * 2**20
@@ -33,6 +33,9 @@ def decode_image(content: bytes) -> HostPicture:
             ImageOps.exif_transpose(image, in_place=True)
             upright: Image.Image = image
             if upright.mode.startswith("I"):
+                format = picture_format(DEEP_GREY, upright.size, np.eye(3, 4))
+                if stretched := stretched_grey(format, np.asarray(upright, np.uint16), 16):
+                    return stretched
                 # Pillow would clip 16-bit grey, not scale it.
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             return rgb_picture(np.asarray(upright.convert("RGB")))

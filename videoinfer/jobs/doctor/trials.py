@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -67,7 +68,8 @@ def try_engine(folder: Path, name: str, device_name: str) -> str:
         onnx.save(_small_network(), path)
 
     def embedding(engine: str, device: str) -> list[float]:
-        with Model(path, engine=engine, device=device, task="embed", batch_size=1) as model:
+        settings: dict[str, Any] = {"task": "embed", "std": (1, 1, 1), "batch_size": 1}
+        with Model(path, engine=engine, device=device, **settings) as model:
             answer = model.commit(sample_frame(0)).result().attributes[path.stem]
         return list(answer["embedding"])
 

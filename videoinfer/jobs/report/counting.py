@@ -15,30 +15,46 @@ from .stored import Record, as_record
 from .timeline import Step, Timeline
 
 MOST_DETAILED = 24
+# Past this, tracks get the labels that they have mostly had so far, which bounds memory.
+_MAX_VOTES = 10_000
 
 _label, _track, _zones = attrgetter("label"), attrgetter("track_id"), attrgetter("zones")
+_track_and_label = attrgetter("track_id", "label")
 
 
-class _SeenTracks:
-    """One bit for each id, since a camera can have millions. Trackers count them up."""
+class _Tracks:
+    """Counts each track once, at the time of its first box and under its commonest label."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        # One bit for each id, since a camera can have millions. Trackers count them up.
         self._words = defaultdict[int, int](int)
         self._in_last_frame: set[int | None] = set()
+        self._starts: dict[int | None, float] = {}
+        self._votes = Counter[tuple[int | None, str]]()
 
-    def count_new(self, record: Record, by_label: Counter[str]) -> None:
+    def add(self, record: Record, seconds: float) -> None:
         present = set(map(_track, record.objects))
         arrived, self._in_last_frame = present - self._in_last_frame, present
-        for found in record.objects if arrived else ():
-            if found.track_id in arrived and found.track_id is not None:
-                word, bit = divmod(found.track_id, 1024)
+        for track in arrived:
+            if track is not None:
+                word, bit = divmod(track, 1024)
                 if not self._words[word] >> bit & 1:
                     self._words[word] |= 1 << bit
-                    by_label[found.label] += 1
+                    self._starts[track] = seconds
+        self._votes.update(map(_track_and_label, record.objects))
+        if len(self._votes) > _MAX_VOTES:
+            self.flush()
+
+    def flush(self) -> None:
+        for (track, label), _ in self._votes.most_common():
+            if track in self._starts:
+                self._timeline.at(self._starts.pop(track)).tracks[label] += 1
+        self._votes.clear()
 
 
 def _starts_a_run(record: Record, before: Record) -> bool:
-    """A live source's frames, times and track ids count from the start again in each run."""
+    """A live source's frames and times start again in each run, as ids do in older results."""
     if record.wall_time is None or before.wall_time is None:
         return False
     return record.frame <= before.frame or record.wall_time - record.time > before.wall_time + 1
@@ -57,7 +73,7 @@ class Counts:
         self.seconds = 0.0
         self.failed_frames = 0
         self.first_error: str | None = None
-        self._tracks = _SeenTracks()
+        self._tracks = _Tracks(self.timeline)
         self._most_inside = Counter[str]()
         self._last: Record | None = None
         if source.state:
@@ -68,27 +84,34 @@ class Counts:
     def count(self, record: Record) -> None:
         before, self._last = self._last, record
         if before and _starts_a_run(record, before):
-            self._tracks = _SeenTracks()
+            self._tracks.flush()
+            self._tracks = _Tracks(self.timeline)
         elif before:
             self.seconds += record.time - before.time
         if record.error is not None:
             self.failed_frames += 1
             self.first_error = self.first_error or record.error
             return
-        step = self.timeline.at(record.time if record.wall_time is None else record.wall_time)
+        seconds = record.time if record.wall_time is None else record.wall_time
+        self._tracks.add(record, seconds)
+        step = self.timeline.at(seconds)
         step.frames += 1
         step.objects.update(map(_label, record.objects))
-        self._tracks.count_new(record, step.tracks)
         if record.events:
             self.events.count(record, step)
         if any(map(_zones, record.objects)):
             self._most_inside |= Counter(chain.from_iterable(map(_zones, record.objects)))
 
     def finish(self) -> None:
-        """Without a tracker a zone has no events, and only the objects tell of it."""
+        self._tracks.flush()
+        # Without a tracker a zone has no events, and only the objects tell of it.
         for name, most in self._most_inside.items():
             zone = self.events.zones[name]
             zone.most = zone.most or most
+        # An event's occupancy includes lost tracks, which the summary's `most` leaves out.
+        for name, totals in (self.source.state.zones if self.source.state else {}).items():
+            if isinstance(totals, dict) and isinstance(most := totals.get("most", 0), int) and most:
+                self.events.zones[name].most = min(self.events.zones[name].most, most)
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from ...devices.cpu import CpuDevice
+from ...media.demuxer import Choice
 from ...media.reader import VideoReader
 from ...models.renderer import Renderer
 from .inventory import Source
@@ -42,8 +43,13 @@ def crop_thumbnail(folder: Path, relative: str) -> Thumbnail | None:
 
 
 def source_thumbnail(source: Source) -> Thumbnail | None:
+    track = source.entry and source.entry.track
     for path in _videos_of(source):
-        with suppress(OSError), closing(VideoReader(path, codec_threads=1)) as reader:
+        choice = Choice(track=track.number if track and path not in source.videos else None)
+        with (
+            suppress(OSError),
+            closing(VideoReader(path, codec_threads=1, choice=choice)) as reader,
+        ):
             picture = None
             for _ in range(_FRAMES_READ):
                 if frame := reader.read():

@@ -10,7 +10,7 @@ import numpy as np
 from ...engines.base import Array
 from ...models.description import Description
 from ...models.tasks.boxes import DetectTask
-from ...pictures import ColourStandard, PictureFormat, yuv_to_rgb
+from ...pictures import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
 from .sides import Placement
 
 _FILTERS = {
@@ -42,8 +42,8 @@ def recipe(description: Description, format: PictureFormat) -> dict[str, str]:
     (height, width), interpolation = at.size, settings.interpolation or "bilinear"
     scale = settings.scale or 1 / 255
     steps = {
-        "colour": _colour(format),
-        "orientation": _orientation(format),
+        "colour": _colour(format) + _tone_mapping(format),
+        "orientation": _orientation(format) + ", deinterlaced" * format.is_interlaced,
         "size": f"{width} wide, {height} high" + ", folded by Focus" * description.sizes.focus,
         "resize": f"{settings.resize}: {_resize(description, format, at)}",
         "interpolation": f"{interpolation}: {_FILTERS[interpolation]}",
@@ -65,19 +65,31 @@ def recipe(description: Description, format: PictureFormat) -> dict[str, str]:
 def _colour(format: PictureFormat) -> str:
     if np.array_equal(format.to_rgb, np.eye(3, 4)):
         return "RGB from the decoder"
+    if format.layout == DEEP_GREY:
+        gain, offset = format.to_rgb[0, ::3]
+        return (
+            f"grey, with {abs(offset / gain):.0f} as black and {(255 - offset) / gain:.0f} as white"
+        )
     for standard, full, bits in product(get_args(ColourStandard), (False, True), range(8, 17)):
         if np.allclose(format.to_rgb, yuv_to_rgb(standard, full_range=full, bits=bits)):
             return f"YUV to RGB by {standard}, {'full' if full else 'limited'} range, {bits} bits"
     return f"to RGB by the matrix {format.to_rgb.round(4).tolist()}"
 
 
+def _tone_mapping(format: PictureFormat) -> str:
+    hdr = format.hdr
+    return f", tone-mapped from {hdr.transfer.upper()} in {hdr.primaries} to SDR" if hdr else ""
+
+
 def _orientation(format: PictureFormat) -> str:
     (width, height), matrix = format.stored_size, format.to_stored[:2, :2]
     signs: Any = tuple(np.sign(matrix.round(6)).astype(int).ravel().tolist())
-    aspect = 1 / np.abs(matrix[0]).max()
+    aspect = 1 / np.hypot(*matrix[0])
     widened = "" if np.isclose(aspect, 1) else f", with pixels {aspect:.3g} times as wide as high"
     shown = f"{format.width}x{format.height}"
-    return f"{shown}, {_TURNS[signs]}" + f" (stored as {width}x{height}{widened})" * (
+    turn = _TURNS.get(signs, "turned or sheared by its display matrix")
+    cropped = f", cropped to {format.window}" * (format.window != (0, 0, width, height))
+    return f"{shown}, {turn}" + f" (stored as {width}x{height}{cropped}{widened})" * (
         shown != f"{width}x{height}"
     )
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...media.sources import Source
@@ -51,6 +51,10 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._files_left or self._cameras_left)
+
+    def add(self, files: Sequence[Source]) -> None:
+        self._files.extendleft(map(_Item, reversed(files)))
+        self._files_left += len(files)
 
     def deal(self, slot: int, places: int, workers: int) -> list[Source]:
         """What this worker should begin now. No worker gets more than an even share."""

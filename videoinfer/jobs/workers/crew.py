@@ -120,6 +120,7 @@ class Crew:
         self._entries: Mapping[str, Entry] = {}
         self._samples: list[Source] = []
         self._answer: Described | None = None
+        self._model_names: dict[str, str] = {}
         self._automatic = automatic
         self._measured_devices: set[str] = set()
         self._complaints: list[str] = []
@@ -149,7 +150,7 @@ class Crew:
             if not self._in(_State.LOADING):
                 for member in (self._in(_State.READY) or self._in(_State.OPEN))[:1]:
                     member.state = _State.LOADING
-                    member.orders.append(Describe(sources, strictly))
+                    member.orders.append(Describe(sources, strictly, self._model_names))
             self.step(lambda events: None)
 
     def begin(self, sources: Sequence[Source], entries: Mapping[str, Entry]) -> None:
@@ -168,6 +169,11 @@ class Crew:
                 kept[member.device] += 1
             else:
                 self._dismiss(member)
+
+    def add(self, files: Sequence[Source]) -> None:
+        """Further ones, with entries by now. Call it before the next `step`."""
+        assert self._backlog is not None
+        self._backlog.add(files)
 
     def _neighbours(self, member: _Member) -> list[_Member]:
         """The others on its GPU. Ray's devices have no number, since it chooses them itself."""
@@ -247,7 +253,7 @@ class Crew:
                 member.orders.append(Finish(at_once=self.is_stopped))
             elif backlog and member.state is _State.OPEN and self._may_load(member):
                 member.state = _State.LOADING
-                member.orders.append(Describe(self._samples))
+                member.orders.append(Describe(self._samples, True, self._model_names))
             elif backlog and at_work:
                 dealt = backlog.deal(member.slot, member.places, workers)
                 neighbours = (other.slot for other in self._neighbours(member))
@@ -266,7 +272,7 @@ class Crew:
                 member.state = _State.OPEN
             case Described():
                 member.state, member.places, member.false_starts = _State.READY, news.places, 0
-                self._answer = news
+                self._answer, self._model_names = news, news.model_names | self._model_names
                 if backlog is None or member.device not in self._measured_devices:
                     self._make_room(member, news.fitting)
             case Refused():

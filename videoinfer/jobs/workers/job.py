@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections import Counter
@@ -53,15 +54,16 @@ class SpreadJob(FolderJob):
     def _start(self) -> None:
         agenda, cameras = self._agenda, self._cameras
         self._hosts = self._make_hosts()
-        self._crew = crew = Crew(self._hosts, self._brief, writes=True, automatic=self._automatic)
-        graphs = crew.describe(cameras).graphs
+        brief = dataclasses.replace(self._brief, legacy=agenda.legacy)
+        self._crew = crew = Crew(self._hosts, brief, writes=True, automatic=self._automatic)
+        graphs = zip(cameras, crew.describe(cameras).graphs, strict=True)
+        live = {c.name: self._camera_entry(c.name, graph or "") for c, graph in graphs}
         agenda.decide(lambda sources, strictly: crew.describe(sources, strictly).graphs)
         loaded = crew.describe([])
         agenda.begin(publishes=loaded.publishes)
         self._entries = {source.name: agenda.entries[source.name] for source in agenda.to_run}
+        self._entries |= live
         self._tallies = Tallies(self._entries)
-        for camera, graph in zip(cameras, graphs, strict=True):
-            self._entries[camera.name] = Entry(camera.name, b"", graph or "")
         crew.begin([*agenda.to_run, *cameras], self._entries)
         self._started = self._ended = time.monotonic()
 
@@ -75,13 +77,14 @@ class SpreadJob(FolderJob):
         except VideoInferError as error:
             crew.fail(error)
         try:
-            self._folder.write_summary(self.summary())
+            self._write_summary()
         except VideoInferError as error:
             crew.fail(error)
         if crew.failure:
             raise crew.failure
 
     def _handle(self, events: list[Event]) -> None:
+        self._hold_folder()
         # All at once, since the wait for the disk is shared too.
         self._store([e for event in events if isinstance(event, Store) for e in event.entries])
         tallies, before = self._tallies, self._tallies.processed
@@ -91,10 +94,19 @@ class SpreadJob(FolderJob):
                     tallies.update(event)
                 case Ended():
                     tallies.end(event.name, event.report, event.labels)
+                    self._add_tracks(event)
                 case Lost():
                     self._recover(event)
         if tallies.processed != before or any(isinstance(event, Ended) for event in events):
             self._ended = time.monotonic()
+
+    def _add_tracks(self, ended: Ended) -> None:
+        assert self._crew
+        tracks = self._agenda.add_tracks(ended.name, ended.report)
+        for source in tracks:
+            self._entries[source.name] = self._agenda.entries[source.name]
+            self._tallies.add_file(source.name)
+        self._crew.add(tracks)
 
     def _store(self, entries: list[Entry]) -> None:
         if entries:
@@ -104,9 +116,11 @@ class SpreadJob(FolderJob):
     def _recover(self, lost: Lost) -> None:
         self._agenda.complete(lost.finished)
         for source in (*lost.again, *lost.given_up):
-            self._tallies.rewind(source, self._entries[source.name])
+            name = source.name
             if source.is_live:
-                tabulate_recordings(self._folder, source.name)
+                self._entries[name] = self._camera_entry(name, self._entries[name].graph)
+                tabulate_recordings(self._folder, name)
+            self._tallies.rewind(source, self._entries[name])
         for source in lost.given_up:
             log.warning("%s", message := lost.verdict(source))
             report = self._tallies.give_up(source.name, message)

@@ -39,15 +39,23 @@ class Open:
 
 @dataclass
 class Describe:
-    """Load the models of these sources. See `GraphsOf`."""
+    """Load the models of these sources. See `GraphsOf`.
+
+    Attributes:
+        model_names: By file, what other workers call them.
+    """
 
     sources: Sequence[Source]
     strictly: bool = True
+    model_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Take:
-    """Each entry holds the fingerprint that its source must have, and where a file goes on."""
+    """Each entry holds the fingerprint that its source must have, and where a file goes on.
+
+    A further track's may have none yet, and gets the worker's.
+    """
 
     sources: list[Source]
     entries: list[Entry]
@@ -92,6 +100,7 @@ class Described:
     fitting: int | None
     publishes: bool
     models: int
+    model_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ...devices import open_device
 from ...devices.base import CopyCounter
 from ...devices.gpu import GpuDevice
@@ -75,6 +77,8 @@ class Shift:
 
     def describe(self, order: Describe) -> Described:
         scheduler, device = self._scheduler or self._begin(), self._device
+        names = scheduler.store.names
+        names.by_file |= order.model_names
         if order.strictly:
             drawn = zip(order.sources, scheduler.blueprints(order.sources), strict=True)
             graphs: list[str | None] = [self._fingerprints.of(b, s.params) for s, b in drawn]
@@ -84,9 +88,8 @@ class Shift:
         if isinstance(device, GpuDevice):
             fitting = workers_that_fit(self._free_at_first, device.memory()[0], self._tuning)
         publishes = bool(scheduler.publishers.report())
-        return Described(
-            graphs, self._tuning.open_sources, fitting, publishes, len(scheduler.models)
-        )
+        places, models = self._tuning.open_sources, len(scheduler.models)
+        return Described(graphs, places, fitting, publishes, models, dict(names.by_file))
 
     def _begin(self) -> Scheduler:
         brief, device = self._brief, self._device
@@ -95,6 +98,7 @@ class Shift:
         # Only a job clears away what a video leaves for its checkpoints.
         checkpoints = self._writes or not brief.out
         scheduler = brief.scheduler(self._graph, device, self._tuning, checkpoints=checkpoints)
+        scheduler.store.legacy = brief.legacy
         if self._writes:
             assert brief.out
             folder = OutputFolder(brief.out)
@@ -115,8 +119,10 @@ class Shift:
                 "videos, models and results at the same paths."
             )
         blueprints = scheduler.blueprints(order.sources)
-        for source, blueprint, entry in zip(order.sources, blueprints, order.entries, strict=True):
-            if self._fingerprints.of(blueprint, source.params) != entry.graph:
+        for at, (source, blueprint) in enumerate(zip(order.sources, blueprints, strict=True)):
+            graph, entry = self._fingerprints.of(blueprint, source.params), order.entries[at]
+            order.entries[at] = replace(entry, graph=graph)
+            if entry.graph and entry.graph != graph:
                 raise SettingsError(
                     f"a worker finds another graph for {source.name} than the job began with: "
                     "its script, plugin or model has changed, or differs between nodes"
@@ -124,11 +130,10 @@ class Shift:
         if not self._has_taken:
             self._has_taken = True
             self._speed.enter_context(at_speed(self._device.name))
-        files = [e for s, e in zip(order.sources, order.entries, strict=True) if not s.is_live]
         if self._recorder:
-            self._recorder.add(order.sources, blueprints, files)
+            self._recorder.add(order.sources, blueprints, order.entries)
         else:
-            scheduler.add(order.sources, blueprints, {e.name: e.start for e in files if e.start})
+            scheduler.add(order.sources, blueprints, {e.name: e.start for e in order.entries})
 
     def share_decoders(self, rivals: int) -> None:
         if self._scheduler:

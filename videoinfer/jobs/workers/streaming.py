@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from ...media.sources import Source
 from ...results import Result
+from ...runtime.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ..brief import Brief
 from ..ledger import Entry
 from ..sizes import longest_first
+from ..tracks import FurtherTracks
 from .crew import Crew, Event, Lost
 from .messages import Ended, Found, Hosts
 
@@ -28,7 +30,10 @@ def results_from(
         crew = Crew(hosts, brief, writes=False)
         graphs = zip(sources, crew.describe(sources).graphs, strict=True)
         entries = {source.name: Entry(source.name, b"", graph or "") for source, graph in graphs}
+        histories = {source.name: CameraHistory() for source in sources if source.is_live}
+        entries |= {name: replace(entries[name], history=own) for name, own in histories.items()}
         next_frames = {source.name: 0 for source in sources if not source.is_live}
+        tracks = FurtherTracks(sources, {})
         crew.begin(longest_first(sources), entries)
         while crew.is_at_work:
             events: list[Event] = []
@@ -41,6 +46,8 @@ def results_from(
                             entries[name] = replace(
                                 entries[name], checkpoint=checkpoint, stamp=stamp
                             )
+                        if name in histories:
+                            histories[name].add(records)
                         for index, frame in enumerate(records.frames):
                             if frame >= next_frames.get(name, 0):
                                 yield records.result(index)
@@ -48,7 +55,13 @@ def results_from(
                             next_frames[name] = max(next_frames[name], records.frames[-1] + 1)
                     case Ended(name, report):
                         reports[name] = report
+                        for track in tracks.new(name, report):
+                            entries[track.name] = Entry(track.name, b"", "")
+                            next_frames[track.name] = 0
+                            crew.add([track])
                     case Lost():
+                        for name in histories.keys() & {source.name for source in event.again}:
+                            histories[name].next_id += IDS_SKIPPED_AFTER_CRASH
                         for source in event.given_up:
                             log.warning("%s", message := event.verdict(source))
                             reports[source.name] = {"status": "failed", "message": message}

@@ -13,32 +13,31 @@ from ..ledger import Entry
 from .messages import Status
 
 Report = dict[str, Any]
-_COUNTS = (
-    "frames processed skipped dropped failed crops_skipped at_max_objects still reconnects "
-    "in out entered left dwell_seconds"
-).split()
 
 
 class Tallies:
     """
     Args:
-        files: The entries from which the job's files begin.
+        entries: From which the job's sources begin.
 
     Attributes:
         processed: By this job, with no frame counted twice.
         files_done: With the shares of those that are under way.
     """
 
-    def __init__(self, files: Mapping[str, Entry]) -> None:
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.reports: dict[str, Report] = {}
         self.labels: dict[str, Counter[str]] = {}
         self.processed = 0
         self.files_done = 0.0
-        self._counted = {name: _stored(entry).get("processed", 0) for name, entry in files.items()}
-        self._shares = dict.fromkeys(files, 0.0)
+        self._counted = {name: _stored(e).get("processed", 0) for name, e in entries.items()}
+        self._shares = {name: 0.0 for name, entry in entries.items() if not entry.history}
         self._ended: set[str] = set()
-        # A camera counts from nothing again in each worker.
-        self._earlier_lives: dict[str, tuple[Report, Counter[str]]] = {}
+        # A camera's videos and labels under workers that have died, which its history lacks.
+        self._earlier_lives: dict[str, tuple[list[Report], Counter[str]]] = {}
+
+    def add_file(self, name: str) -> None:
+        self._shares[name] = 0.0
 
     def update(self, status: Status) -> None:
         for name, report in status.summary["sources"].items():
@@ -56,7 +55,7 @@ class Tallies:
         if not source.is_live:
             self._set(name, _stored(entry), entry.labels, self._shares[name])
         elif name in self.reports:
-            self._earlier_lives[name] = self.reports[name], self.labels[name]
+            self._earlier_lives[name] = self.reports[name].get("videos", []), self.labels[name]
 
     def give_up(self, name: str, message: str) -> Report:
         """After `rewind`."""
@@ -69,7 +68,8 @@ class Tallies:
     def _set(self, name: str, report: Report, labels: Mapping[str, int], share: float) -> None:
         self.labels[name] = Counter(labels)
         if earlier := self._earlier_lives.get(name):
-            report = _following(earlier[0], report)
+            if videos := earlier[0] + report.get("videos", []):
+                report = report | {"videos": videos}
             self.labels[name].update(earlier[1])
         self.reports[name], processed = report, report.get("processed", 0)
         self.processed += processed - self._counted.get(name, 0)
@@ -83,7 +83,7 @@ class Tallies:
         reports = {}
         for name, entry in entries.items():
             report, message = self.reports.get(name) or _stored(entry), f"{name}: {interruption}"
-            if not report:
+            if "status" not in report:
                 report = unread_report(message)
             elif report["status"] in ("waiting", "running") or name not in self.reports:
                 status = "partial" if report["processed"] else "failed"
@@ -97,22 +97,8 @@ class Tallies:
         return reports
 
 
-def _following(earlier: Report, report: Report) -> Report:
-    """A camera's report, or a line's or zone's, with what it counted under earlier workers."""
-    whole = earlier | report
-    for key in earlier.keys() & report.keys():
-        before, now = earlier[key], report[key]
-        if key in _COUNTS:
-            whole[key] = round(before + now, 3)
-        elif key == "most":
-            whole[key] = max(before, now)
-        elif key == "videos":
-            whole[key] = before + now
-        elif key in ("lines", "zones"):
-            whole[key] = before | {n: _following(before.get(n, {}), now[n]) for n in now}
-    return whole
-
-
 def _stored(entry: Entry) -> Report:
     """The report of the frames that need no reading again."""
+    if entry.history:
+        return entry.history.report
     return entry.report if entry.checkpoint else {}

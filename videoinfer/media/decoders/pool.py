@@ -62,6 +62,8 @@ class StreamFormat:
     pixel_format: str
     colorspace: int
     color_range: int
+    color_trc: int
+    color_primaries: int
     reorder_depth: int
 
     @classmethod
@@ -75,6 +77,8 @@ class StreamFormat:
             frame.format.name,
             frame.colorspace,
             frame.color_range,
+            frame.color_trc,
+            frame.color_primaries,
             context.reorder_depth,
         )
 
@@ -85,6 +89,7 @@ class StreamFormat:
         context.extradata = self.extradata
         context.width, context.height = self.width, self.height
         context.colorspace, context.color_range = self.colorspace, self.color_range
+        context.color_trc, context.color_primaries = self.color_trc, self.color_primaries
         context.reorder_depth = self.reorder_depth
         # More threads can ask for more surfaces than the hardware has.
         context.thread_count = 1
@@ -102,6 +107,7 @@ class DecoderPool(ABC):
         title: As in messages.
         codecs: Those that are worth trying, by FFmpeg's names.
         gives_true_sizes: Its frames are cropped as the stream asks, and never rounded up.
+        conceals_loss: It shows pictures whose references are missing, where FFmpeg withholds them.
         has_many_engines: A stream may use only a part of the hardware, so long files are shared.
     """
 
@@ -110,6 +116,7 @@ class DecoderPool(ABC):
     codecs: frozenset[str]
     gives_true_sizes = False
     takes_odd_heights = True
+    conceals_loss = False
     has_many_engines = False
 
     def __init__(self, capacity: int) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import OutputError
+from ..sources import Source
+from .audio import AudioTracks
 from .encoder import Encoder, Setup, Writer
 from .faults import Guard
 from .muxing import MP4_OPTIONS, TICKS_PER_SECOND, Coded, Muxer, check_mp4_gap
@@ -30,10 +33,14 @@ class VideoFile(Writer):
 
     Args:
         resume: What `checkpoint` returned. The frames written after that call are forgotten.
+
+    Attributes:
+        message: After `finish`, what it lacks of its source's audio.
     """
 
     def __init__(self, path: Path, setup: Setup, resume: int | None = None) -> None:
         self.path = path
+        self.message: str | None = None
         # Always the same name, so that a later run clears up after one that was killed.
         self._temporary = path.with_name(f"{path.name}.tmp")
         self._codec = setup.options.codec
@@ -59,21 +66,24 @@ class VideoFile(Writer):
                 self._side.add(coded)
             return self._side.checkpoint()
 
-    def finish(self, stopped: Callable[[], bool]) -> bool:
+    def finish(self, stopped: Callable[[], bool], audio_from: Source | None = None) -> bool:
         """Makes the MP4, atomically and durably, and closes. The side file stays.
 
         If `stopped()` turns true first, it returns False and stays open.
         """
-        with self._guard:
+        with self._guard, closing(AudioTracks()) as audio:
             for coded in self._encoder.drain():
                 self._side.add(coded)
                 if stopped():
                     return False
             if not self._side.contents.frames:
                 raise OutputError("it has no frames")
+            if audio_from:
+                audio.read(audio_from, self.path.parent, stopped)
+                self.message = audio.message
             try:
                 with self._temporary.open("wb") as file:
-                    if not self._copy(file, stopped):
+                    if not self._copy(file, audio, stopped):
                         return False
                 self._temporary.replace(self.path)
             finally:
@@ -88,27 +98,39 @@ class VideoFile(Writer):
         self._encoder.close()
         self._side.close()
 
-    def _copy(self, file: BinaryIO, stopped: Callable[[], bool]) -> bool:
+    def _copy(self, file: BinaryIO, audio: AudioTracks, stopped: Callable[[], bool]) -> bool:
         # FFmpeg's faststart would move the whole file a second time, and could not be stopped.
-        options = MP4_OPTIONS | {"moov_size": str(self._index_bytes())}
-        muxer, unsynced = Muxer(file, "mp4", options, self._codec), 0
+        options = MP4_OPTIONS | {"moov_size": str(self._index_bytes(audio))}
+        muxer, unsynced = Muxer(file, "mp4", options, self._codec, audio.streams), 0
         with closing(self._side.packets()) as packets:
-            for coded in _decodable(packets, self._side.contents.lead):
+            frames = _decodable(packets, self._side.contents.lead)
+            # The first frame describes the video, so it must come before any audio.
+            muxer.add(next(frames), self._encoder.frame_ticks)
+            video = ((coded.dts / TICKS_PER_SECOND, -1, coded) for coded in frames)
+            parts: list[Iterable[tuple[float, int, Any]]] = [video, audio.packets()]
+            for _, place, item in heapq.merge(*parts, key=lambda entry: entry[0]):
                 if stopped():
                     return False
-                muxer.add(coded, self._encoder.frame_ticks)
-                unsynced += len(coded.data)
+                if isinstance(item, Coded):
+                    unsynced += len(item.data)
+                    muxer.add(item, self._encoder.frame_ticks)
+                else:
+                    unsynced += item.size
+                    muxer.add_audio(place, item)
                 if unsynced > _SYNC_BYTES:
                     os.fsync(file.fileno())
                     unsynced = 0
+        if stopped():
+            return False
         muxer.close()
         file.flush()
         os.fsync(file.fileno())
         return True
 
-    def _index_bytes(self) -> int:
-        """Room for a frame in every table of the index, even if each is a chunk of its own."""
-        return 4096 + 48 * self._side.contents.frames
+    def _index_bytes(self, audio: AudioTracks) -> int:
+        """Room for a packet in every table of the index, even if each is a chunk of its own."""
+        packets = self._side.contents.frames + audio.packet_count
+        return 4096 * (1 + len(audio.streams)) + 48 * packets
 
 
 def _decodable(packets: Iterable[Coded], lead: int) -> Iterator[Coded]:

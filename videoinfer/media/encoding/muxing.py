@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from av.container import OutputContainer
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.stream import Stream
 
@@ -14,6 +16,8 @@ from ...errors import OutputError
 
 TICKS_PER_SECOND = 90_000
 MP4_OPTIONS = dict.fromkeys(["video_track_timescale", "movie_timescale"], str(TICKS_PER_SECOND))
+# MP4 has 31 bits for a sample's duration.
+MAX_GAP_SECONDS = 6 * 3600
 _TICK = Fraction(1, TICKS_PER_SECOND)
 _RAW_FORMATS = {"h264": "h264", "hevc": "hevc", "av1": "obu"}
 _AV1_DELIMITER = b"\x12\x00"
@@ -32,18 +36,35 @@ class Coded(NamedTuple):
 
 
 def check_mp4_gap(last_ticks: int | None, seconds: float) -> None:
-    """MP4 has 31 bits for a frame's duration, and FFmpeg would spoil the times in silence."""
-    if last_ticks is not None and seconds - last_ticks / TICKS_PER_SECOND > 6 * 3600:
+    """FFmpeg would spoil the times in silence."""
+    if last_ticks is not None and seconds - last_ticks / TICKS_PER_SECOND > MAX_GAP_SECONDS:
         raise OutputError("two frames are over 6 hours apart, which an MP4 cannot hold")
+
+
+def copy_audio_stream(output: OutputContainer, template: av.AudioStream) -> av.AudioStream:
+    stream = output.add_stream_from_template(template, opaque=True)
+    stream.time_base = Fraction(1, template.codec_context.rate or 48_000)
+    stream.metadata["language"] = template.language or "und"
+    stream.disposition = template.disposition
+    return stream
 
 
 class Muxer:
     """One video stream, which is described by its first packet. That must be a keyframe.
 
     `target` is a URL or an open file. It is never a path, which FFmpeg might take for a URL.
+    `audio` has a template for each audio stream.
     """
 
-    def __init__(self, target: Any, container: str, options: dict[str, str], codec: str) -> None:
+    def __init__(
+        self,
+        target: Any,
+        container: str,
+        options: dict[str, str],
+        codec: str,
+        audio: Sequence[av.AudioStream] = (),
+    ) -> None:
+        self._audio = list(audio)
         self._output = av.open(target, "w", container, container_options=options)
         self._codec, self._is_hvc1 = codec, (container, codec) == ("mp4", "hevc")
         self._hevc_headers: bytes | None = None
@@ -52,6 +73,7 @@ class Muxer:
     def add(self, coded: Coded, duration: int = 0) -> None:
         if self._stream is None:
             self._stream = self._describe(coded.data)
+            self._audio = [copy_audio_stream(self._output, stream) for stream in self._audio]
         # FFmpeg may read a little past a packet's end, so it has to allocate the memory.
         packet = av.Packet(len(coded.data))
         packet.update(coded.data)
@@ -60,6 +82,11 @@ class Muxer:
         packet.stream = self._stream
         if self._is_hvc1 and coded.is_keyframe:
             self._announce_headers(packet, coded.data)
+        self._output.mux_one(packet)
+
+    def add_audio(self, place: int, packet: av.Packet[Any]) -> None:
+        """After the first frame. `place` is that of its stream in `audio`."""
+        packet.stream = self._audio[place]
         self._output.mux_one(packet)
 
     def close(self) -> None:

@@ -14,6 +14,9 @@ from .relay import Relay
 
 log = logging.getLogger(__name__)
 
+# FFmpeg's words for a refused login.
+_REFUSALS = ("Server returned 401", "Server returned 403")
+
 
 class Uplink:
     """After any loss it takes nothing but a keyframe. Thread-safe.
@@ -114,7 +117,9 @@ class Uplink:
             while coded := self._take():
                 fault = self._relay.send(coded)
                 with self._changed:
-                    if fault:
+                    if fault and fault.startswith(_REFUSALS):
+                        self._lose(fault, self._timing.refused_seconds)
+                    elif fault:
                         self._lose(fault, pause)
                         pause = min(2 * pause, self._timing.last_retry_seconds)
                     elif self._is_steady():

@@ -14,9 +14,10 @@ from collections.abc import Callable
 import av
 
 from ...errors import SourceError
-from ..urls import check_url, redact
+from ..urls import check_url, credentials, redact
 from .connection import Connection
 from .interrupt import interrupt
+from .login import Login, offers_sha256
 from .pacer import Pacer
 from .supply import Arrival, Supply, Track
 from .timing import Timing
@@ -25,6 +26,15 @@ log = logging.getLogger(__name__)
 
 # Enough to fetch the next segment of a playlist in.
 _READ_AHEAD_SECONDS = 2.0
+_HELD = "not connecting for now, since its host has refused this password for other cameras"
+_SHA256 = (
+    "It offers SHA-256 digest, which FFmpeg lacks: if the password is right, set the camera's "
+    "digest algorithm to MD5 alone"
+)
+
+
+class _Refused(Exception):
+    """The camera has turned the login away."""
 
 
 class Camera(Supply):
@@ -37,6 +47,7 @@ class Camera(Supply):
         self._url = check_url(url)
         self._label = redact(self._url)
         self._uses_tls = self._url.startswith(("rtsps", "rtmps", "https"))
+        self._login = Login.of(self._url, timing)
         self._pacer = pacer
         self._announce = announce
         self._stopped = threading.Event()
@@ -75,19 +86,20 @@ class Camera(Supply):
         pause = timing.first_retry_seconds
         while not self._stopped.is_set():
             started, count = time.monotonic(), self.count
-            fault = self._attempt()
+            try:
+                fault = self._attempt()
+            except _Refused as refusal:
+                self._note_refusal(str(refusal))
+                # Never less, so that cameras which have not tried the login come first.
+                self._stopped.wait(timing.refused_seconds * random.uniform(1.05, 1.2))
+                continue
             if self._stopped.is_set():
                 return
             if fault is None:
                 self.finished = True
                 self._announce(time.monotonic())
                 return
-            if not self._loss_logged:
-                self._loss_logged = True
-                log.warning("%s: %s; trying again until it is back", self._label, fault)
-            self.message = fault
-            if self.state == "running":
-                self.state = "reconnecting"
+            self._note_loss(fault)
             if self.count > count and time.monotonic() - started > timing.last_retry_seconds:
                 pause = timing.first_retry_seconds
             # Cameras that were lost together should not all come knocking together.
@@ -97,16 +109,26 @@ class Camera(Supply):
     def _attempt(self) -> str | None:
         """Connect and read. Why it should be tried again, or None if the source has ended."""
         self._cut_off = False
+        if not self._login.begin_attempt(self._stopped):
+            return _HELD
         started, patience = time.monotonic(), self._timing.open_seconds
         try:
             connection = Connection(self._url, self._timing, self._last_due)
         except Exception as error:
+            # Some cameras answer a wrong password with 403.
+            refused = isinstance(error, av.HTTPUnauthorizedError) or (
+                isinstance(error, av.HTTPForbiddenError) and bool(credentials(self._url))
+            )
+            self._login.end_attempt(connected=False, refused=refused)
+            if refused:
+                raise _Refused(_reason(error)) from None
             # Each protocol reports a timeout as another error.
             if time.monotonic() - started >= patience:
                 return f"cannot connect (no video came within {patience:g} s)"
             if isinstance(error, av.FFmpegError) and error.errno == errno.EIO and self._uses_tls:
                 return "cannot connect (TLS failed: is its certificate trusted? See docs/live.md)"
             return f"cannot connect ({_reason(error)})"
+        self._login.end_attempt(connected=True, refused=False)
         try:
             if connection.is_finite and self._live_playlist:
                 # The broadcast is over, and what is left is its recording.
@@ -117,6 +139,7 @@ class Camera(Supply):
                 self._live_playlist = connection.track
             return self._follow(connection)
         finally:
+            self._login.disconnect()
             self._connection = None
             connection.container.close()
 
@@ -175,6 +198,25 @@ class Camera(Supply):
         self._heard_at = math.inf
         self._stopped.wait(seconds)
         self._heard_at = time.monotonic()
+
+    def _note_loss(self, fault: str) -> None:
+        if not self._loss_logged:
+            self._loss_logged = True
+            log.warning("%s: %s; trying again until it is back", self._label, fault)
+        self.message = fault
+        if self.state == "running":
+            self.state = "reconnecting"
+
+    def _note_refusal(self, reason: str) -> None:
+        if self._stopped.is_set():
+            return
+        minutes = self._timing.refused_seconds / 60
+        fault = f"the login is refused ({reason}), so attempts are {minutes:.2g} minutes apart"
+        if offers_sha256(self._url):
+            fault += f". {_SHA256}"
+        # It is news even if the camera was only down before.
+        self._loss_logged &= self.message == fault
+        self._note_loss(fault)
 
     def _note_return(self) -> None:
         self.reconnects += self.state == "reconnecting"

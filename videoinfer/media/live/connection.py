@@ -10,7 +10,8 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from ..demuxer import OPEN_ARGUMENTS, video_stream
+from ..demuxer import OPEN_ARGUMENTS
+from ..tracks import describe, largest, select, unread_notices, video_tracks
 from ..urls import split_flags
 from .interrupt import can_interrupt, exit_guard
 from .supply import Strides, Track
@@ -73,8 +74,9 @@ class Connection:
                 timeout=(timing.open_seconds, read_timeout),
                 **OPEN_ARGUMENTS,
             )
+        tracks = video_tracks(self.container)
         try:
-            self.stream = video_stream(self.container)
+            self.stream = select(self.container, largest(tracks))
         except BaseException:
             self.container.close()
             raise
@@ -85,9 +87,12 @@ class Connection:
         self.is_finite = scheme == "http" and name != "mpjpeg" and bool(length)
         self._untimed = name in _UNTIMED and not self.is_finite
         self.is_paced = scheme == "http" and not self._untimed
-        self.track = Track.of(self.stream, bare=name in ("hls", "mpegts", "rtsp"))
+        self.track = Track.of(self.stream, bare=name in ("hls", "mpegts", "rtsp"), rate=timing.rate)
         if self._untimed:
-            self.track = replace(self.track, tick_seconds=1e-6)
+            self.track = replace(self.track, tick_seconds=1e-6, notices=())
+        if not self.is_playlist:  # Whose variants all show the same.
+            unread = unread_notices(describe(track) for track in tracks if track is not self.stream)
+            self.track = replace(self.track, notices=(*self.track.notices, *unread))
         self._strides = Strides(self.track)
         self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
         self._due = not_before

@@ -91,7 +91,7 @@ class LiveDecoder:
         first = decode_alone(software, keyframe)
         if first is None:
             raise SourceError("a keyframe gave no picture")
-        appearance = Appearance(software, None, self._untagged)
+        appearance = Appearance(software, None, self._untagged, track.crop)
         appearance.pixel_aspect = stated_aspect or float(software.sample_aspect_ratio or 1)
         appearance.wrapper(first, new_sequence=False)
         self.close()
@@ -99,7 +99,9 @@ class LiveDecoder:
         self.name, self.software_reason = "software", None
         if self._hardware:
             try:
-                self._open_hardware(self._hardware, StreamFormat.of(software, first), keyframe)
+                self._open_hardware(
+                    self._hardware, StreamFormat.of(software, first), track, keyframe
+                )
             except HardwareFailure as failure:
                 self.software_reason, self._spoilt = str(failure), True
                 self.close()
@@ -108,7 +110,9 @@ class LiveDecoder:
         self._software, self._signature = software, ()
         self._changed = self._spoilt = False
 
-    def _open_hardware(self, pool: DecoderPool, wanted: StreamFormat, keyframe: Any) -> None:
+    def _open_hardware(
+        self, pool: DecoderPool, wanted: StreamFormat, track: Track, keyframe: Any
+    ) -> None:
         if reason := pool.why_not(wanted.codec) or self._given_up():
             raise HardwareFailure(reason)
         self._borrowed = wanted
@@ -119,7 +123,7 @@ class LiveDecoder:
             raise pool.refusal(wanted, error.strerror) from None
         if frame is None:
             raise pool.refusal(wanted)
-        appearance = Appearance(context, pool, self._untagged)
+        appearance = Appearance(context, pool, self._untagged, track.crop)
         assert self._appearance
         appearance.software_turn = self._appearance.turn
         appearance.pixel_aspect = self._appearance.pixel_aspect

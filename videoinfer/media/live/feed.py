@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ...pictures import UntaggedMatrix
@@ -46,8 +47,10 @@ class Feed:
         hardware: DecoderPool | None,
         untagged: UntaggedMatrix | None = None,
         sampling: Sampling | None = None,
+        rate: float | None = None,
         timing: Timing = _DEFAULT_TIMING,
     ) -> None:
+        timing = replace(timing, rate=rate)
         self.ended = False
         self._on_ready = on_ready
         self._pacer = pacer
@@ -90,6 +93,12 @@ class Feed:
         if self.ended and not message and self.failed:
             return f"{self.failed} of its {self.frames} frames cannot be decoded"
         return message
+
+    @property
+    def notices(self) -> Iterable[str]:
+        """What the user should know of it so far, although it is no fault."""
+        of_track = self._sequence.notices
+        return (*of_track, *self._supply.notices) if self.frames > 1 else self._supply.notices
 
     @property
     def frames(self) -> int:

@@ -11,7 +11,10 @@ import av
 
 from ...errors import SourceError
 from ..bookmark import PacketMark
-from ..demuxer import Demuxer, Numbered
+from ..demuxer import Choice, Demuxer, Numbered
+from ..losses import MISSING
+from ..picture_order import PictureOrder
+from ..slice_headers import picture_order
 from .supply import Arrival, Strides, Supply, Track
 from .timing import Timing
 
@@ -31,6 +34,7 @@ class Replay(Supply):
         self._has_key = False
         self._track: Track
         self._strides: Strides
+        self._pictures = PictureOrder()
 
     @property
     def between_passes(self) -> bool:
@@ -72,9 +76,11 @@ class Replay(Supply):
         if numbered is None:
             self._end_pass()
             return
-        _, timestamp, packet = numbered
+        number, timestamp, packet = numbered
         if self._has_key or packet.is_keyframe:
             self._has_key = True
+            self._pictures.note(number, packet)
+            self._pictures.orders.clear()
             is_frame = not packet.is_discard
             stride = self._strides.before(packet.dts)
             if is_frame and self.count:
@@ -88,7 +94,9 @@ class Replay(Supply):
         else:
             self.message = self.message or "it has no keyframe"
         if self._file and not self._loop:
-            self.message = self.message or self._file.fault()
+            self.message = self.message or self._file.fault() or self._file.skipped_part
+            if self._pictures.breaks:
+                self.message = self.message or MISSING
         self.finished = not (self._loop and self._has_key)
 
     def _start_pass(self) -> None:
@@ -100,8 +108,11 @@ class Replay(Supply):
 
     def _open(self) -> Iterator[Numbered]:
         self.close()
-        self._file = file = Demuxer(self._path)
-        self._track = Track.of(file.stream, bare=file.bare)
+        self._file = file = Demuxer(self._path, Choice(self._timing.rate, alone=True))
+        self._track = Track.of(file.stream, bare=file.bare, rate=self._timing.rate)
+        self.notices = file.notices
+        if not self._loop:
+            self._pictures = picture_order(file.stream.codec_context)
         first = next(file.packets, None)
         if first is None:
             raise SourceError("it has no frame that can be decoded")

@@ -29,6 +29,7 @@ class LiveFrame:
         number: Counts the source's frames from its first keyframe, dropped ones included.
         due: The `time.monotonic()` at which the last packet that it needs arrived or was due.
         wall_time: The same moment as a `time.time()`.
+        loops: How many times a looping file had begun again.
     """
 
     number: int
@@ -36,6 +37,7 @@ class LiveFrame:
     due: float
     wall_time: float
     picture: Picture
+    loops: int
 
 
 class Sequence:
@@ -47,12 +49,14 @@ class Sequence:
         frames: Those whose fate is settled, which is also the number of the next.
         decoded: Frames for `emit`. It must be empty before the next arrival is given.
         fault: Why frames are failing, until one succeeds.
+        notices: Those of the latest track.
     """
 
     def __init__(self, decoder: LiveDecoder, sampling: Sampling | None) -> None:
         self.frames = self.skipped = self.dropped = self.failed = 0
         self.decoded: deque[av.VideoFrame] = deque()
         self.fault: str | None = None
+        self.notices: tuple[str, ...] = ()
         self.needs_key = True
         self._decoder = decoder
         self._sampling = sampling
@@ -149,7 +153,8 @@ class Sequence:
         due = self._due
         seconds = self._timeline.advance(self._timestamps.take(index, frame), number, due)
         if picture is not None and (not self._sampling or self._is_sampled(seconds, frame)):
-            return LiveFrame(number, seconds, due, time.time() - time.monotonic() + due, picture)
+            wall_time = time.time() - time.monotonic() + due
+            return LiveFrame(number, seconds, due, wall_time, picture, self._timeline.loops)
         if self._withhold:
             self.dropped += 1
         else:
@@ -178,6 +183,7 @@ class Sequence:
         if arrival.track is not self._track:
             self._break_off()
             self._track, self._at_first_key, self._new_extradata = arrival.track, True, None
+            self.notices = arrival.track.notices
             self._timeline.start(arrival.track, arrival.due)
         if arrival.is_key and arrival.packet.has_sidedata("new_extradata"):
             self._new_extradata = arrival.packet.get_sidedata("new_extradata")

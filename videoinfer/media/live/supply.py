@@ -9,6 +9,9 @@ from typing import Any, Literal
 import av
 from av.video.codeccontext import VideoCodecContext
 
+from ...pictures import Crop
+from ..geometry import stated_aspect, stated_crop
+from ..rates import Rate
 from .timing import Timing
 
 State = Literal["connecting", "running", "reconnecting"]
@@ -23,24 +26,31 @@ class Track:
     Attributes:
         pixel_aspect: What the container says of the start, which overrides the codec.
         start_seconds: For a pass through a file, how long all passes before it were.
+        notices: What the user should know of it, although it is no fault.
     """
 
     software: VideoCodecContext
     tick_seconds: float
     frame_seconds: float
     pixel_aspect: float | None
+    crop: Crop
     start_seconds: float | None = None
+    notices: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, stream: av.VideoStream, *, bare: bool) -> Track:
+    def of(cls, stream: av.VideoStream, *, bare: bool, rate: float | None = None) -> Track:
         """A `bare` stream's pixel aspect comes from wherever probing stopped, so it is left out."""
+        own = Rate.of(stream, rate)
         # A short probe may take the time base for the rate.
-        rate = float(stream.guessed_rate or 0)
+        is_credible = own.is_raw or own.frame_seconds * _HIGHEST_RATE >= 1
+        crop = stated_crop(stream)
         return cls(
             stream.codec_context,
-            float(stream.time_base or 0),
-            1 / rate if 0 < rate <= _HIGHEST_RATE else 1 / 25,
-            None if bare else float(stream.sample_aspect_ratio or 0) or None,
+            own.tick_seconds,
+            own.frame_seconds if is_credible else 1 / 25,
+            None if bare else stated_aspect(stream, crop) or None,
+            crop,
+            notices=(own.notice,) if own.notice else (),
         )
 
 
@@ -86,6 +96,7 @@ class Supply:
     Attributes:
         count: Frames' packets so far, leaving out those before each track's first keyframe.
         finished: Nothing more will be queued.
+        notices: What has been found unread in a file.
     """
 
     def __init__(self, timing: Timing) -> None:
@@ -94,6 +105,7 @@ class Supply:
         self.bytes_taken = 0
         self.state: State = "connecting"
         self.message: str | None = None
+        self.notices: list[str] = []
         self.reconnects = 0
         self.finished = False
         self._timing = timing

@@ -7,14 +7,20 @@ from .supply import Track
 
 
 class Timeline:
-    """Within a track, time follows its timestamps; between two, the time that really passed."""
+    """Within a track, time follows its timestamps; between two, the time that really passed.
+
+    Attributes:
+        loops: How many times a file has begun again.
+    """
 
     def __init__(self) -> None:
+        self.loops = 0
         self._last: tuple[float, float] | None = None
 
     def start(self, track: Track, due: float) -> None:
         """A new track, whose first keyframe is due then."""
         self._offset = 0.0
+        self.loops += bool(track.start_seconds)
         if self._last:
             seconds, last_due = self._last
             start = seconds + due - last_due if track.start_seconds is None else track.start_seconds

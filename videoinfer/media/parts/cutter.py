@@ -16,7 +16,7 @@ from ..sampling import Sampling
 from ..timestamps import MOST_AHEAD
 from .kinds import CODECS, Kind, Kinds
 from .lanes import Lanes
-from .part import Coded, Irregular, Part, Undecoded
+from .part import MAY_LACK_FRAMES, Coded, Irregular, Part, Undecoded
 
 Frames = Iterable[av.VideoFrame | Undecoded]
 Send = Callable[[Any], list[av.VideoFrame]]
@@ -25,6 +25,7 @@ _SHORTEST_PART = 48
 _LONGEST_PART, _MOST_UNDER_WAY = MOST_AHEAD // 4, MOST_AHEAD // 2
 # About what a decoder holds for itself, however few frames are wanted of it.
 _SURFACES = 20
+_LAST_FRAMES = 4
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Cutter:
 
     Args:
         hardware: Where further decoders come from.
+
+    Attributes:
+        is_unbroken: Whether these packets, in display order, show no sign of loss.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Cutter:
     ) -> None:
         self._shortcuts, self._demuxer, self._decoder = shortcuts, demuxer, decoder
         self._hardware = hardware
+        self.is_unbroken: Callable[[list[int]], bool]
         self._kinds = Kinds(demuxer.stream.codec_context)
         self._lanes: Lanes | None = None
         self._origin: tuple[int, float] | None = None
@@ -149,6 +154,10 @@ class Cutter:
 
     def _run(self, own: list[Coded], joint: list[Coded]) -> Iterator[av.VideoFrame | Undecoded]:
         part, shortcuts = Part(own, joint), self._shortcuts
+        # A recording that stops may lack its last few B-frames.
+        shown = part.shown if joint else part.shown[:-_LAST_FRAMES]
+        if not self.is_unbroken([item.number for item in shown]):
+            raise Irregular(MAY_LACK_FRAMES)
         if shortcuts.sampling:
             self._narrow(part, shortcuts.sampling)
         fits = 2 * len(part.wanted) <= shortcuts.ahead_frames
@@ -179,7 +188,7 @@ class Cutter:
 
     def _narrow(self, part: Part, sampling: Sampling) -> None:
         """By the times that the frames should get. The reader has the last word."""
-        clock, tick_seconds = self._shortcuts.clock, self._demuxer.tick_seconds
+        clock, tick_seconds = self._shortcuts.clock, self._demuxer.rate.tick_seconds
         origin = (clock and clock.state().origin) or self._origin or (part.shown[0].timestamp, 0.0)
         self._origin = timestamp, seconds = origin
 

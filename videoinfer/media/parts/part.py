@@ -13,6 +13,7 @@ from av.video.frame import PictureType
 from ..decoders.pool import Decoder, HardwareFailure
 from .kinds import Kind
 
+MAY_LACK_FRAMES = "it may lack some frames"
 _DISORDER = "its timestamps do not give the order of its frames"
 
 
@@ -63,6 +64,12 @@ class Part:
             or (len(joint) > 1 and self.shown[-1].timestamp >= joint[0].timestamp)
         ):
             raise Irregular(_DISORDER)
+        # A B-frame is shown before one that it refers to.
+        last = max(own, key=lambda item: item.timestamp)
+        if last.kind is Kind.DISPOSABLE and any(
+            a.timestamp > b.timestamp for a, b in pairwise(own)
+        ):
+            raise Irregular(MAY_LACK_FRAMES)
         self.wanted = {item.number for item in coded}
         # The next entry too: it may make a decoder drop the frames that it still holds.
         self._fed = [*own, *joint]

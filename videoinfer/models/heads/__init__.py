@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from ...errors import ModelError
 from ..settings import HeadName
-from .base import Head, Trial, grid_strides
+from .base import Head, Trial, are_levels, grid_strides
 from .centred import YoloV5Head, YoloV8Head
 from .detr import DetrHead
 from .nms_free import NmsFreeHead
@@ -30,7 +30,7 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
     # The outputs behind the first belong to the extra fields, if there are any.
     shapes = [output.shape for output in trial.outputs[: 1 if trial.extra_fields else None]]
     class_count = len(trial.settings.names or ())
-    if len(shapes) > 1 and _are_levels(shapes, trial.size):
+    if are_levels(shapes, trial.size):
         return "yolov5_raw"
     if len(shapes[0]) == 2:
         rows, columns = shapes[0]
@@ -50,7 +50,8 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
         if alone and grid_strides(trial.size, rows):
             if class_count and columns == 4 + class_count + trial.extra_fields:
                 return "yolov8"
-            if has_cell_offsets(trial) and trial.outputs[0][:, :4].min() < 0:
+            # Boxes in fractions of the input are as small as offsets, but seldom negative.
+            if has_cell_offsets(trial) and (trial.outputs[0][:, :2] < 0).mean() > 0.02:
                 return "yolox"
         if class_count and sorted(shapes[:2]) == sorted([(rows, 4), (rows, class_count + 1)]):
             return "detr"
@@ -59,8 +60,3 @@ def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
         'for example with {"head": "yolov8"} in a .json file of the same name beside the '
         "model. If it finds no boxes, set task."
     )
-
-
-def _are_levels(shapes: list[tuple[int, ...]], size: tuple[int, int]) -> bool:
-    grids = all(len(shape) in (3, 4) for shape in shapes)
-    return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))

@@ -162,3 +162,9 @@ def grid_strides(size: tuple[int, int], cell_count: float) -> tuple[int, ...] | 
         if sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in strides) == cell_count:
             return strides
     return None
+
+
+def are_levels(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
+    """Whether these outputs are grids at the usual strides, one for each."""
+    grids = len(shapes) > 1 and all(len(shape) in (3, 4) for shape in shapes)
+    return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))

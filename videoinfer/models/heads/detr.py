@@ -25,8 +25,8 @@ class DetrHead(Head):
         trial.require([output.ndim for output in pair] == [2, 2], layout)
         # With three classes both are four wide, but only boxes stay between 0 and 1.
         are_boxes = [item.shape[1] == 4 and item.min() >= 0 and item.max() <= 1 for item in pair]
-        self._boxes = int(are_boxes[1])
-        logits, boxes = pair[1 - self._boxes], pair[self._boxes]
+        self.logits_index = int(not are_boxes[1])
+        logits, boxes = pair[self.logits_index], pair[1 - self.logits_index]
         alike = len(logits) == len(boxes) and logits.dtype == boxes.dtype
         trial.require(any(are_boxes) and alike and logits.shape[1] > 1, layout)
         self.class_count = logits.shape[1] - 1
@@ -34,12 +34,12 @@ class DetrHead(Head):
     def launch(
         self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
     ) -> None:
-        logits, boxes = outputs[1 - self._boxes], outputs[self._boxes]
+        logits, boxes = outputs[self.logits_index], outputs[1 - self.logits_index]
         limit = np.float32(threshold_logit(buffers.confidence))
         buffers.launch("decode_detr", logits, boxes, *box_scale(True, size), limit)
 
     def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
-        logits, boxes = outputs[1 - self._boxes], outputs[self._boxes]
+        logits, boxes = outputs[self.logits_index], outputs[1 - self.logits_index]
         best = logits[:, :-1].max(axis=1, keepdims=True)
         scores, scale = 1 / np.exp(logits - best).sum(axis=1), box_scale(True, size)
         return centred(boxes[:, :2] * scale, boxes[:, 2:] * scale, scores, logits[:, :-1].argmax(1))

@@ -38,7 +38,8 @@ class YoloxHead(YoloV5Head):
         trial.require(strides and shape[1] > 5, "[batch, grid cells, 5 + classes]")
         self.class_count = shape[1] - 5
         self._field_count = shape[1]
-        self._strides = strides if has_cell_offsets(trial) else None
+        self.adds_cells = has_cell_offsets(trial)
+        self._strides = strides if self.adds_cells else None
 
     def launch(
         self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,8 +14,6 @@ from ..heads.base import Trial, sigmoid
 from ..rows import Rows
 from ..settings import Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
-
-log = logging.getLogger(__name__)
 
 _THREADS = 128
 _ACTIVATIONS = ("none", "softmax", "sigmoid")
@@ -36,12 +33,6 @@ class ClassifyTask(Task):
         independent = settings.multi_label or len(scores) == 1
         in_range = scores.min() >= 0 and scores.max() <= 1
         activated = in_range and (independent or abs(scores.sum(dtype=float) - 1) < 0.01)
-        if activated and len(scores) == 1 and not settings.activation:
-            log.warning(
-                "%s gives one score, which is taken for a probability. Set activation: to sigmoid "
-                "if it is a logit, and otherwise to none.",
-                settings.name,
-            )
         self.settings = settings = settings.over(
             Settings(
                 resize="stretch",

@@ -10,7 +10,7 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from ...graph.publish_options import PublishOptions
-from .link import Link, Refused
+from .link import Link, LoginRefused, Refused
 from .messages import Message
 from .outbox import SLICE_SECONDS
 from .topics import kafka_topic
@@ -123,10 +123,10 @@ class KafkaLink(Link):
 
     def _on_error(self, error: KafkaError) -> None:
         code, text = error.code(), error.str()
-        if (
-            code == KafkaError._AUTHENTICATION
-            or (code == KafkaError._SSL and "certificate verify failed" in text)
-            or (error.fatal() and "authorization" in text.lower())
+        if code == KafkaError._AUTHENTICATION:
+            self._failure = LoginRefused(text)
+        elif (code == KafkaError._SSL and "certificate verify failed" in text) or (
+            error.fatal() and "authorization" in text.lower()
         ):
             self._failure = Refused(text)
         elif error.fatal():

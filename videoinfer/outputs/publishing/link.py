@@ -15,6 +15,10 @@ class Refused(Exception):
     """The broker is there, but waiting will not help: a wrong password or certificate, say."""
 
 
+class LoginRefused(Refused):
+    """The broker turns the login away, and may lock out a client that keeps trying it."""
+
+
 class Link(ABC):
     """Moves messages from an outbox to a broker.
 

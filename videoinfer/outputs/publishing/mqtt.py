@@ -16,7 +16,7 @@ from typing import Any
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
 
-from .link import Link, Refused
+from .link import Link, LoginRefused, Refused
 from .messages import Message
 from .topics import mqtt_topic
 from .wire import CONNECT_SECONDS, Wire
@@ -112,7 +112,7 @@ class MqttLink(Link):
         if reason.value == _UNSUPPORTED_VERSION:
             return False
         if reason.is_failure:
-            kind = Refused if reason.value in _LOGIN_REFUSALS else ConnectionError
+            kind = LoginRefused if reason.value in _LOGIN_REFUSALS else ConnectionError
             raise kind(f"the broker refuses the connection: {reason}")
         if getattr(properties, "MaximumQoS", 1) < self._options.qos:
             raise Refused("the broker takes only qos=0")

@@ -14,7 +14,7 @@ from ...errors import SettingsError
 from ...graph.publish_options import PublishOptions
 from ...results import Records
 from .health import Health
-from .link import Link, Refused
+from .link import Link, LoginRefused, Refused
 from .messages import messages_for
 from .outbox import SLICE_SECONDS, Outbox
 
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 5.0
+_REFUSED_LOGIN_SECONDS = 120.0
 # Frames that were read before a reload still come to the publishers of the old graph.
 _QUIET_SECONDS = 1.0
 _RETIRED_FLUSH_SECONDS = 10.0
@@ -93,7 +94,7 @@ class Publisher:
         self._left, delay = False, _FIRST_RETRY_SECONDS
         while not self._ending():
             link = self._link(self._options, self.outbox, self._health, self._ending)
-            started, refused = time.monotonic(), False
+            started, refused, least = time.monotonic(), False, 0.0
             try:
                 link.run()
             except Exception as error:
@@ -101,10 +102,12 @@ class Publisher:
                 lasting = not isinstance(error, OSError)
                 if not self._ending():
                     refused = self._health.failed(_describe(error), refused=lasting)
+                if refused and isinstance(error, LoginRefused):
+                    least = _REFUSED_LOGIN_SECONDS
             self.outbox.put_back()
             if link.answers or time.monotonic() - started > 3 * _LAST_RETRY_SECONDS:
                 delay = _FIRST_RETRY_SECONDS
-            self._pause(delay * random.uniform(0.8, 1), refused)
+            self._pause(max(least, delay * random.uniform(0.8, 1)), refused)
             delay = min(2 * delay, _LAST_RETRY_SECONDS)
         self._health.connected = False
 

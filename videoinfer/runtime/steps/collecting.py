@@ -9,24 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from ...boxes import areas, greedy_nms, shared_areas
 from ...errors import describe_failure
 from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
-from ...models.rows import Rows
 from ...models.settings import MOST_OBJECTS_A_FRAME
 from ...models.tasks.base import Found
 from ...models.tasks.boxes import USUAL_MAX_OBJECTS, nms_iou
-from ...results import Objects, join_objects, no_objects
+from ...results import join_objects, no_objects
 from ..batching import Receiver
 from ..burst import Block, Burst, Indices
 from .asking import Asked
 from .carrying import Memory, forget_dead_tracks
 from .targets import Area, Pick
-
-# A box this close to the edge of its tile, in pixels, may have been cut by it.
-_TILE_EDGE = 2
-_MOSTLY = 0.6
+from .tiles import merge_tiles
 
 
 @dataclass(eq=False)
@@ -83,10 +78,10 @@ class CollectObjects(_Collect):
             assert asked.objects is not None
             block.parents = self.target.node, asked.objects.repeat(counts)
         elif self.target.tiles and asked.request:
-            objects = block.objects
-            limit = nms_iou(self.model.settings)
-            kept = _merge_tiles(objects, block.frames, asked.request.rows.repeat(counts), limit)
-            block.objects, block.frames = objects[kept], block.frames[kept]
+            regions, limit = asked.request.rows["region"], nms_iou(self.model.settings)
+            block.objects, block.frames = merge_tiles(
+                block.objects, counts, regions, asked.frames, limit
+            )
         burst.blocks[self.node] = block
 
     def _refuse_crowded_frames(
@@ -104,27 +99,6 @@ class CollectObjects(_Collect):
         kept = ~crowded[block.frames]
         block.objects, block.frames = block.objects[kept], block.frames[kept]
         return np.where(crowded[frames], 0, counts)
-
-
-def _merge_tiles(objects: Objects, frames: Indices, tiles: Rows, iou_limit: float) -> Indices:
-    """NMS over each frame, after dropping the stumps of objects that another tile shows better."""
-    boxes = np.column_stack([objects.xyxy, objects.confidence, objects.class_id])
-    regions = tiles["region"]
-    is_cut = (np.abs(boxes[:, :4] - regions) < _TILE_EDGE).any(axis=1)
-    kept: list[int] = []
-    for frame in np.unique(frames):
-        rows = np.flatnonzero(frames == frame)
-        whole = np.ones(len(rows), bool)
-        for position in np.flatnonzero(is_cut[rows]):
-            box, others = boxes[rows[position]], boxes[rows]
-            elsewhere = (regions[rows] != regions[rows[position]]).any(axis=1)
-            covers = (shared_areas(box, others) > _MOSTLY * areas(box)) & (
-                areas(others) > areas(box)
-            )
-            whole[position] = not (elsewhere & covers & (others[:, 5] == box[5])).any()
-        rows = rows[whole]
-        kept.extend(rows[greedy_nms(boxes[rows], iou_limit, len(rows))])
-    return np.array(kept, np.int64)
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...analytics.track_state import track_infos_of
 from ..batching import Receiver
 from ..burst import Burst
 from .targets import Pick
@@ -18,23 +19,33 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class CountStep:
+    """Counts the objects of `pick`. Its label filters apply to the class a track has mostly had."""
+
     pick: Pick
     counter: Counter
     tracker: StreamTracker | None
 
+    def __post_init__(self) -> None:
+        self._wanted = self.pick.classes
+        self._any_label = self.pick.without_label_filters()
+
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         if self.counter.tracker is not self.tracker:
             self.counter.follow(self.tracker)
-        objects = burst.blocks[self.pick.node].objects
-        rows, frames = self.pick.by_frame(burst)
-        class_id = objects.class_id[rows]
+        if burst.follows_cut:
+            self.counter.end_visits()
+        block = burst.blocks[self.pick.node]
+        objects = block.objects
+        rows, frames = self._any_label.by_frame(burst)
         if self.pick.tracker is None or objects.tracker_id is None:
-            tracks = np.full(len(class_id), -1)
+            infos = track_infos_of(objects.class_id[rows])
+            tracks = np.full(len(infos), -1)
         else:
-            tracks = objects.tracker_id[rows]
+            tracks, infos = objects.tracker_id[rows], block.track_infos[self.pick.tracker][rows]
         size = burst.format.width, burst.format.height
+        boxes = objects.xyxy[rows], tracks, infos
         tally, events, dwell = self.counter.update(
-            size, *frames, objects.xyxy[rows], tracks, class_id, burst.rests.get(self.pick.gate)
+            size, *frames, *boxes, self._wanted, burst.rests.get(self.pick.gate)
         )
         burst.tallies.append(tally)
         for frame, event in events:

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -76,6 +77,11 @@ class Pick:
         everything = np.ones(len(self.model.task.names), bool)
         tests = [wanted for _, wanted in self.filters if wanted is not None]
         return functools.reduce(np.logical_and, tests, everything)
+
+    def without_label_filters(self) -> Pick:
+        """For a node that goes by the class of an object's track, and not of its box."""
+        rest = [msgspec.structs.replace(options, label=None) for options, _ in self.filters]
+        return replace(self, filters=tuple((item, None) for item in rest if item != WhereOptions()))
 
     def takes_all(self, burst: Burst) -> bool:
         """True if `rows` would plainly give every row, in its place."""

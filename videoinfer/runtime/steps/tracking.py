@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...analytics.track_state import track_infos_of
 from ...results import plain_objects
 from ..batching import Receiver
 from ..burst import Block, Burst, Indices
@@ -15,32 +16,46 @@ from .targets import Pick
 if TYPE_CHECKING:
     from ...analytics.tracker import Predictions, StreamTracker
 
+_RATE_TOO_LOW = (
+    "the counts of lines and zones are unreliable, since objects move too far between the frames "
+    "that the detector sees. Give it more frames a second: raise --fps, or lower every"
+)
+
 
 @dataclass(eq=False)
 class TrackStep:
-    """`lists_tracks` is set if a later node remembers something for each track."""
+    """Gives a burst's objects their track ids.
+
+    Attributes:
+        lists_tracks: A later node remembers something for each track.
+        is_counted: A later node is a line or a zone.
+    """
 
     node: int
     pick: Pick
     tracker: StreamTracker
     predicts: bool
     lists_tracks: bool = False
+    is_counted: bool = False
 
     def __call__(self, burst: Burst, receiver: Receiver) -> bool:
         block = burst.blocks[self.pick.node]
         objects = block.objects
-        if burst.follows_outage:
+        if burst.follows_cut:
+            self.tracker.end_all()
+        elif burst.follows_outage:
             self.tracker.lose_all()
         self.tracker.see_frames_of((burst.format.width, burst.format.height))
         rows, (seconds, detected, offsets) = self.pick.by_frame(burst)
-        ids, predictions = self.tracker.update(
-            self.tracker.clock(seconds, burst.rests.get(self.pick.gate)),
+        ids, predictions, infos = self.tracker.update(
+            seconds,
             detected,
             offsets,
             objects.xyxy[rows],
             objects.confidence[rows],
             objects.class_id[rows],
             self._embeddings(block, rows),
+            burst.rests.get(self.pick.gate),
         )
         if isinstance(rows, slice):
             objects.tracker_id = ids
@@ -50,6 +65,13 @@ class TrackStep:
             objects.tracker_id[rows] = ids
         if self.lists_tracks:
             block.live_tracks[self.node] = self.tracker.live_ids()
+        if self.is_counted:
+            if not isinstance(rows, slice):
+                picked, infos = infos, track_infos_of(objects.class_id)
+                infos[rows] = picked
+            block.track_infos[self.node] = infos
+            if self.tracker.is_rate_too_low:
+                burst.notices.append(_RATE_TOO_LOW)
         if self.predicts and objects.predicted is None:
             objects.predicted = np.zeros(len(objects), bool)
         if len(predictions.frame):

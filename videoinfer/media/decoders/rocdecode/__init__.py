@@ -15,6 +15,7 @@ class RocDecodePool(DecoderPool):
 
     name, title = "rocdecode", "rocDecode"
     gives_true_sizes = True
+    conceals_loss = True
 
     def __init__(self, device: GpuDevice, *, capacity: int) -> None:
         super().__init__(capacity)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ...headers import payload_of, states_orientation
+from ...headers import Bits, configuration, delimited, payload_of, states_orientation
 
 _START = b"\0\0\1"
 _MOST_SETS_OF_A_KIND = 32
@@ -85,14 +85,14 @@ class NalBitstream(Bitstream):
         return b"".join(_START + unit for kind in sorted(self._sets) for unit in self._sets[kind])
 
     def _read(self, packet: Any) -> Coded:
-        units = []
+        units: list[bytes] = []
         if packet.has_sidedata("new_extradata"):
             self._extradata = bytes(packet.get_sidedata("new_extradata"))
         if extradata := self._extradata:
             self._extradata = None
-            units += self._configure(extradata)
+            self._length_bytes, units = configuration(extradata, is_hevc=self._is_hevc)
         data = bytes(packet)
-        units += _sized(data, self._length_bytes) if self._length_bytes else _delimited(data)
+        units += _sized(data, self._length_bytes) if self._length_bytes else delimited(data)
         first_slice = None
         for unit in units:
             kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
@@ -108,26 +108,7 @@ class NalBitstream(Bitstream):
         kind, payload = first_slice
         is_clean = kind in (19, 20) if self._is_hevc else kind == 5
         is_key = kind >= 16 if self._is_hevc else is_clean
-        return Coded(data, is_key, is_clean, self._is_b_slice(kind, _Bits(payload)))
-
-    def _configure(self, extradata: bytes) -> list[bytes]:
-        """The parameter sets of an avcC or hvcC record, or of plain Annex B."""
-        if extradata[0] != 1:
-            self._length_bytes = 0
-            return _delimited(extradata)
-        self._length_bytes = 1 + (extradata[21 if self._is_hevc else 4] & 3)
-        arrays, at = (extradata[22], 23) if self._is_hevc else (2, 5)
-        units = []
-        for array in range(arrays):
-            if self._is_hevc:
-                count, at = int.from_bytes(extradata[at + 1 : at + 3]), at + 3
-            else:
-                count, at = extradata[at] & (255 if array else 31), at + 1
-            for _ in range(count):
-                end = at + 2 + (extradata[at] << 8 | extradata[at + 1])
-                units.append(extradata[at + 2 : end])
-                at = end
-        return units
+        return Coded(data, is_key, is_clean, self._is_b_slice(kind, Bits(payload)))
 
     def _keep(self, kind: int, unit: bytes) -> None:
         sets = self._sets[kind]
@@ -138,11 +119,11 @@ class NalBitstream(Bitstream):
         if kind in (7, 33):
             self.header = unit
         elif kind == 34:
-            bits = _Bits(payload_of(unit[:32], is_hevc=self._is_hevc))
+            bits = Bits(payload_of(unit[:32], is_hevc=self._is_hevc))
             own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
             self._extra_slice_bits[own_id & 63] = bits.take(3)
 
-    def _is_b_slice(self, kind: int, bits: _Bits) -> bool:
+    def _is_b_slice(self, kind: int, bits: Bits) -> bool:
         if not self._is_hevc:
             _first_block = bits.golomb()
             return bits.golomb() % 5 == 1
@@ -151,28 +132,6 @@ class NalBitstream(Bitstream):
         bits.take(kind >= 16)
         bits.take(self._extra_slice_bits.get(bits.golomb(), 0))
         return bits.golomb() == 0
-
-
-class _Bits:
-    """Raises IndexError past the end."""
-
-    def __init__(self, data: bytes) -> None:
-        self._value, self._left = int.from_bytes(data), 8 * len(data)
-
-    def take(self, count: int) -> int:
-        if count > self._left:
-            raise IndexError
-        self._left -= count
-        taken, self._value = divmod(self._value, 1 << self._left)
-        return taken
-
-    def golomb(self) -> int:
-        zeros = self._left - self._value.bit_length()
-        return self.take(2 * zeros + 1) - 1
-
-
-def _delimited(data: bytes) -> list[bytes]:
-    return [unit for part in data.split(_START)[1:] if (unit := part.rstrip(b"\0"))]
 
 
 def _sized(data: bytes, length_bytes: int) -> list[bytes]:

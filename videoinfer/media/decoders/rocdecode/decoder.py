@@ -41,6 +41,8 @@ class Frame:
     sw_format: av.VideoFormat
     colorspace: int
     color_range: int
+    color_trc: int
+    color_primaries: int
     planes: tuple[Plane, ...] = ()
     surface: Surface | None = None
 
@@ -160,7 +162,8 @@ class RocDecoder:
         if first.interlaced_frame:
             raise Unreadable("it does not decode interlaced video")
         pixels = av.VideoFormat(layout)
-        self._look = first.width, first.height, pixels, pixels, first.colorspace, first.color_range
+        colours = first.colorspace, first.color_range, first.color_trc, first.color_primaries
+        self._look = first.width, first.height, pixels, pixels, *colours
         self._header = self._bitstream.header
         self._session = Session(self._binding, self._stream, codec, first)
 

@@ -1,0 +1,215 @@
+"""How a frame's matches start, update and confirm tracks, and when tracks end."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import frame_edges, kalman
+from .assignment import Indices
+from .association import UNMATCHED, Detections, dot, has_embedding, has_expired, lost_predecessor
+from .compiling import inner
+from .geometry import Floats, box_at, shared_area
+from .track_state import MAX_REST_SHARE, NO_EDGE, VOTED_CLASSES, Record
+
+Tracks = NDArray[Any]
+
+# The share of a track's look that each new embedding replaces.
+_LOOK_RATE = 0.1
+# A lost track is kept while its object could still be hidden: until it has moved this many sizes.
+_HIDDEN_SIZES = 5.0
+# And for at most this many times as long as it was seen, since a short one may be spurious.
+_TIMEOUT_BY_AGE = 3.0
+# A match counts for less towards `confirm_frames` if its gain is so low that it could join two
+# false alarms, or if this much of it, or of another track, is overlap.
+_WEAK_EVIDENCE = 0.5
+_MOSTLY = 0.5
+_WEAK_GAIN = 0.6
+# See Note [Jitter] in counting_steps.py.
+_WEAK_SCORE = 0.5
+
+
+@inner
+def _blend_look(track: Record, looks: Floats, index: int, embeddings: Floats, row: int) -> None:
+    for axis in range(looks.shape[1]):
+        old = looks[index, axis] if track.has_look else 0.0
+        looks[index, axis] = old + _LOOK_RATE * (embeddings[row, axis] - old)
+    scale = 1 / math.sqrt(dot(looks, index, looks, index))
+    for axis in range(looks.shape[1]):
+        looks[index, axis] *= scale
+    track.has_look = True
+
+
+@inner
+def keep_live(
+    stream: Record, tracks: Tracks, looks: Floats, to: Tracks, to_looks: Floats, seconds: float
+) -> None:
+    """Move the tracks that can still be matched to the front of `to`, which may be `tracks`."""
+    kept = 0
+    for index in range(stream.count):
+        track = tracks[index]
+        # One without an id outlasts a single miss, so that its start is not forgotten.
+        if (track.id >= 0 or track.misses <= 1) and not has_expired(track, seconds):
+            if kept < index or len(to) != len(tracks):
+                to[kept] = track
+                for axis in range(looks.shape[1]):
+                    to_looks[kept, axis] = looks[index, axis]
+            kept += 1
+    stream.count = kept
+
+
+@inner
+def skip_rest(stream: Record, tracks: Tracks, seconds: float) -> None:
+    """Nothing moved for this long, so most of it does not age the tracks."""
+    stream.seconds += seconds
+    for index in range(stream.count):
+        track = tracks[index]
+        track.seconds += max(seconds - MAX_REST_SHARE * track.timeout, 0.0)
+
+
+@inner
+def _vote(track: Record, class_id: int) -> None:
+    """Keeps the classes in the order of their votes. In a tie, the one ahead stays ahead."""
+    classes, votes, place = track.classes, track.votes, 0
+    while place < VOTED_CLASSES - 1 and votes[place] and classes[place] != class_id:
+        place += 1
+    count = votes[place] + 1 if classes[place] == class_id else 1
+    while place and votes[place - 1] < count:
+        classes[place], votes[place] = classes[place - 1], votes[place - 1]
+        place -= 1
+    classes[place], votes[place] = class_id, count
+
+
+@inner
+def _timeout(stream: Record, track: Record) -> float:
+    # A speed within its own error may be that of an object that stands.
+    speed = math.sqrt(kalman.squared_speed(track)) - math.sqrt(track.speed_variance)
+    hidden = 0.0 if track.exit_edge != NO_EDGE else _HIDDEN_SIZES / max(speed, 1e-9)
+    seconds = min(hidden, _TIMEOUT_BY_AGE * (track.seconds - track.first_seconds))
+    timeout: float = min(max(seconds, stream.min_timeout), stream.max_timeout)
+    return timeout
+
+
+@inner
+def _start(stream: Record, track: Record, xyxy: Floats, row: int, seconds: float) -> None:
+    kalman.start(track, box_at(xyxy, row), seconds)
+    track.id, track.hits, track.evidence, track.has_look = -1, 0, 0.0, False
+    track.first_seconds, track.may_be_entering = seconds, stream.started
+    track.whole_width = track.whole_height = 0
+    for side in range(4):
+        track.first_xyxy[side] = xyxy[row, side]
+    for place in range(VOTED_CLASSES):
+        track.classes[place] = track.votes[place] = 0
+
+
+@inner
+def _confirm(stream: Record, tracks: Tracks, looks: Floats, index: int, seconds: float) -> bool:
+    """Give a track its id. True if that is a new one, and not a lost track's."""
+    track, other = tracks[index], lost_predecessor(stream, tracks, looks, index, seconds)
+    if other < 0:
+        track.id = stream.next_id
+        stream.next_id += 1
+        return True
+    lost = tracks[other]
+    track.id, track.first_seconds, track.may_be_entering = lost.id, lost.first_seconds, False
+    for place in range(VOTED_CLASSES):
+        track.classes[place], track.votes[place] = lost.classes[place], lost.votes[place]
+    lost.id, lost.timeout = -1, -1.0
+    return False
+
+
+@inner
+def _overlaps_a_track(stream: Record, tracks: Tracks, index: int, seconds: float) -> bool:
+    """Whether it may be a part of an object that has an id, or two such objects in one box."""
+    box = kalman.expected_box(tracks[index], seconds)
+    for other in range(stream.count):
+        track = tracks[other]
+        if track.id >= 0 and track.active and track.class_id == tracks[index].class_id:
+            known = kalman.expected_box(track, seconds)
+            if shared_area(box, known) > _MOSTLY * min(box[2] * box[3], known[2] * known[3]):
+                return True
+    return False
+
+
+@inner
+def apply_matches(
+    stream: Record,
+    tracks: Tracks,
+    looks: Floats,
+    found: Detections,
+    first: int,
+    track_of: Indices,
+    gains: NDArray[np.float64],
+    seconds: float,
+) -> None:
+    """Apply a frame's matches, and start tracks for the confident boxes that had none."""
+    xyxy, scores, class_id, embeddings = found
+    for row in range(first, first + len(track_of)):
+        index, box, step = track_of[row - first], box_at(xyxy, row), 0.0
+        confident = scores[row] >= stream.start_confidence
+        if index >= 0:
+            track = tracks[index]
+            # Between the detector's frames, also for a track that was lost.
+            step = kalman.elapsed(track, seconds) / (track.misses + 1)
+            kalman.correct(track, box, seconds)
+            if not track.active:
+                track.evidence = 0.0
+        elif index == UNMATCHED and confident:
+            index = stream.count
+            track_of[row - first] = index
+            stream.count += 1
+            track = tracks[index]
+            _start(stream, track, xyxy, row, seconds)
+        else:
+            continue
+        track.score, track.class_id = scores[row], class_id[row]
+        track.hits += 1
+        _vote(track, class_id[row])
+        if confident and track.id < 0:
+            is_weak = track.hits > 1 and (
+                gains[row - first] < _WEAK_GAIN or _overlaps_a_track(stream, tracks, index, seconds)
+            )
+            track.evidence += _WEAK_EVIDENCE if is_weak else 1.0
+        # A low score often means a half-hidden object, whose crop shows something else.
+        if (confident or not track.has_look) and has_embedding(embeddings, row):
+            _blend_look(track, looks, index, embeddings, row)
+        track.exit_edge = frame_edges.exit_edge(stream, track, box, step)
+    for index in range(stream.count):
+        tracks[index].active, tracks[index].misses = False, tracks[index].misses + 1
+    for index in track_of:
+        if index >= 0:
+            tracks[index].active, tracks[index].misses = True, 0
+
+
+@inner
+def give_ids(
+    stream: Record,
+    tracks: Tracks,
+    looks: Floats,
+    xyxy: Floats,
+    first: int,
+    track_of: Indices,
+    seconds: float,
+    ids: Indices,
+    infos: NDArray[Any],
+) -> None:
+    """Confirm tracks, now that it is known which are lost, and give each box its id and info."""
+    for row in range(first, first + len(track_of)):
+        index = track_of[row - first]
+        if index < 0:
+            continue
+        track, info = tracks[index], infos[row]
+        # What is in view at the start has had no chance to be confirmed.
+        if track.id < 0 and (track.evidence >= stream.confirm_frames or not stream.started):
+            info.is_new = _confirm(stream, tracks, looks, index, seconds)
+        if track.id >= 0:
+            info.entry_edge = frame_edges.entry_edge(stream, track, box_at(xyxy, row))
+        info.timeout = track.timeout = _timeout(stream, track)
+        ids[row], info.class_id, info.exit_edge = track.id, track.classes[0], track.exit_edge
+        info.is_weak = track.score < _WEAK_SCORE
+        for side in range(4):
+            info.first_xyxy[side] = track.first_xyxy[side]
+    stream.started = True

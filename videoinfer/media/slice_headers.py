@@ -1,0 +1,319 @@
+"""The order of H.264's and HEVC's pictures, from the first bytes of each one's first slice."""
+
+from __future__ import annotations
+
+import re
+import struct
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from av.video.codeccontext import VideoCodecContext
+
+from .headers import Bits, configuration, payload_of
+from .picture_order import REMEMBERED, MpegOrder, PictureOrder, unwrapped
+
+_HEAD_BYTES = 16
+_first_word = struct.Struct(">Q").unpack_from
+_next_start_code = re.compile(b"\0\0\1").search
+_H264_B, _H264_I = 1, 2
+_HEVC_LEADING, _HEVC_IDR, _HEVC_CRA = range(6, 10), (19, 20), 21
+_H264_HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244})
+
+# Where a kind of slice has its numbers in its first 64 bits: the shift and mask of frame_num, those
+# of the count, how far back the count may go, and whether later pictures count from it.
+_Layout = tuple[int, int, int, int, int, bool]
+
+
+def picture_order(context: VideoCodecContext) -> PictureOrder:
+    codec = context.codec.canonical_name
+    if codec in ("h264", "hevc"):
+        return (_H264Order if codec == "h264" else _HevcOrder)(context.extradata)
+    return MpegOrder() if codec in ("mpeg1video", "mpeg2video") else PictureOrder()
+
+
+class _NalOrder(PictureOrder, ABC):
+    """What H.264 and HEVC share: finding parameter sets and slices, and the usual picture."""
+
+    _IS_HEVC: bool
+    # So many of a slice's first bits usually settle its layout.
+    _KIND_BITS: int
+    # By the first byte of a unit.
+    _IS_SLICE: list[bool]
+    _IS_PARAMETER_SET: list[bool]
+
+    def __init__(self, extradata: bytes | None) -> None:
+        super().__init__()
+        self._length_bytes = self._next_frame_num = 0
+        # The last reference picture was intra, but no IDR picture.
+        self._follows_intra = False
+        self._latest_sets: dict[int, bytes] = {}
+        self._layouts: dict[int, _Layout] = {}
+        self._kind_shift = 64 - self._KIND_BITS
+        self._configure(extradata)
+
+    def restart(self) -> None:
+        super().restart()
+        self._layouts.clear()
+
+    def _configure(self, extradata: bytes | None) -> None:
+        with suppress(IndexError):
+            self._length_bytes, units = configuration(extradata or b"", is_hevc=self._IS_HEVC)
+            for unit in units:
+                self._take(unit)
+
+    def _take(self, unit: bytes) -> None:
+        with suppress(IndexError):
+            if self._IS_PARAMETER_SET[unit[0]] and self._latest_sets.get(unit[0]) != unit:
+                self._latest_sets[unit[0]] = unit
+                self._layouts.clear()
+                self._parameter_set(unit, Bits(payload_of(unit, is_hevc=self._IS_HEVC)))
+
+    def note(self, number: int, packet: Any) -> None:
+        """It holds the GIL for every packet, so a picture that simply follows on takes no call."""
+        start = self._length_bytes
+        try:
+            [word] = _first_word(packet, start)
+            if not (start and (layout := self._layouts.get(word >> self._kind_shift))):
+                [word] = _first_word(packet, self._first_slice(memoryview(packet)))
+                layout = self._layouts.get(word >> self._kind_shift)
+        except (IndexError, struct.error):
+            layout = None
+        if layout and not (packet.is_keyframe or packet.is_discard):
+            frame_shift, frame_mask, count_shift, count_mask, back, is_anchor = layout
+            order = self._anchor - back
+            order += (word >> count_shift) - order & count_mask
+            rise, seen = order - self._highest, self._seen
+            is_free = rise > 0 or (order > self._first and rise > -64 and not seen >> -rise & 1)
+            if is_free and word >> frame_shift & frame_mask == self._next_frame_num:
+                self.orders[number] = order
+                if rise > 0:
+                    self._highest, self._seen = order, (seen << rise | 1) & REMEMBERED
+                else:
+                    self._seen, self.has_disposable = seen | 1 << -rise, True
+                if is_anchor:
+                    self._anchor, self._follows_intra = order, False
+                    self._next_frame_num = self._next_frame_num + 1 & frame_mask
+                return
+        self._parse(number, packet)
+
+    def _parse(self, number: int, packet: Any) -> None:
+        if packet.is_keyframe and packet.has_sidedata("new_extradata"):
+            self._configure(bytes(packet.get_sidedata("new_extradata")))
+        # A packet may have no picture, or damage, which the decoder will report.
+        with suppress(LookupError):
+            view = memoryview(packet)
+            start = self._first_slice(view)
+            head = bytes(view[start : start + _HEAD_BYTES]).replace(b"\0\0\3", b"\0\0")
+            self._slice(number, packet, head)
+
+    def _first_slice(self, view: memoryview) -> int:
+        """Takes the parameter sets on the way. Raises IndexError if there is none."""
+        length_bytes, end = self._length_bytes, 0
+        start = length_bytes or _after_start_code(view, 0)
+        while not self._IS_SLICE[view[start]]:
+            if length_bytes:
+                end = start + int.from_bytes(view[start - length_bytes : start])
+                following = end + length_bytes
+            else:
+                following = _after_start_code(view, start)
+                end = following - 3
+            if self._IS_PARAMETER_SET[view[start]]:
+                self._take(bytes(view[start:end]))
+            start = following
+        return start
+
+    def _learn(
+        self, head: bytes, kind_bits: int, frame_bits: int, count_bits: int, is_anchor: bool
+    ) -> None:
+        """Slices that begin like this one have frame_num and the count after `kind_bits`."""
+        # Longer numbers may have an escape byte within them.
+        if kind_bits <= self._KIND_BITS and frame_bits + count_bits <= 16 and len(head) >= 8:
+            frame_shift, count_mask = 64 - kind_bits - frame_bits, (1 << count_bits) - 1
+            frame_mask, back = (1 << frame_bits) - 1, count_mask >> 1 if count_bits else -self.step
+            layout = frame_shift, frame_mask, frame_shift - count_bits, count_mask, back, is_anchor
+            self._layouts[_first_word(head)[0] >> self._kind_shift] = layout
+
+    @abstractmethod
+    def _parameter_set(self, unit: bytes, bits: Bits) -> None: ...
+
+    @abstractmethod
+    def _slice(self, number: int, packet: Any, head: bytes) -> None: ...
+
+
+def _after_start_code(view: memoryview, at: int) -> int:
+    found = _next_start_code(view, at)
+    return found.end() if found else len(view)
+
+
+class _H264Sps(NamedTuple):
+    """`count_bits` is 0 where slices carry no picture order count."""
+
+    plane_bits: int
+    frame_num_bits: int
+    count_bits: int
+    allows_gaps: bool
+    has_fields: bool
+
+
+class _H264Order(_NalOrder):
+    step = 2
+    _IS_HEVC, _KIND_BITS = False, 16
+    _IS_SLICE = [byte & 0x9F in (1, 2, 5) for byte in range(256)]  # noqa: RUF012
+    _IS_PARAMETER_SET = [byte & 0x9F in (7, 8) for byte in range(256)]  # noqa: RUF012
+
+    def __init__(self, extradata: bytes | None) -> None:
+        self._sps: dict[int, _H264Sps] = {}
+        self._sps_ids: dict[int, int] = {}
+        # The last picture that was parsed had the frame_num of the one before.
+        self._repeats = False
+        self._first_field: tuple[int, int, int] | None = None
+        super().__init__(extradata)
+
+    def _parameter_set(self, unit: bytes, bits: Bits) -> None:
+        if unit[0] & 31 == 8:
+            own_id = bits.golomb()
+            self._sps_ids[own_id & 255] = bits.golomb()
+            return
+        profile, own_id, plane_bits = bits.take(24) >> 16, bits.golomb(), 0
+        if profile in _H264_HIGH_PROFILES:
+            is_444 = bits.golomb() == 3
+            plane_bits = 2 * bits.take(is_444)
+            bits.skip_golombs(2)
+            for index in range((12 if is_444 else 8) * (bits.take(2) & 1)):
+                scale = 8
+                for _ in range((16 if index < 6 else 64) * bits.take(1)):
+                    code = bits.golomb()
+                    if not (scale := (scale + (code + 1) // 2 * (code % 2 or -1)) % 256):
+                        break
+        frame_num_bits, count_type = 4 + bits.golomb() % 16, bits.golomb()
+        count_bits = 4 + bits.golomb() % 16 if count_type == 0 else 0
+        if count_type == 1:
+            bits.take(1)
+            bits.skip_golombs(2)
+            bits.skip_golombs(bits.golomb())
+        bits.skip_golombs(1)
+        allows_gaps = bool(bits.take(1))
+        bits.skip_golombs(2)
+        sps = _H264Sps(plane_bits, frame_num_bits, count_bits, allows_gaps, not bits.take(1))
+        self._sps[own_id & 31] = sps
+
+    def _slice(self, number: int, packet: Any, head: bytes) -> None:
+        is_idr, is_reference, bits = head[0] & 31 == 5, head[0] > 31, Bits(head[1:])
+        if not bits.take(1):
+            return  # The rest of a picture.
+        slice_type, sps = bits.golomb() % 5, self._sps[self._sps_ids[bits.golomb()]]
+        bits.take(sps.plane_bits)
+        kind_bits, frame_num = 8 * len(head) - bits.left, bits.take(sps.frame_num_bits)
+        if sps.has_fields and bits.take(1):
+            first, self._first_field = self._first_field, (number, frame_num, bits.take(1))
+            if first == (number - 1, frame_num, 1 - self._first_field[2]):
+                self._first_field = None
+                return
+        bits.skip_golombs(is_idr)
+        low, mask = bits.take(sps.count_bits), (1 << sps.frame_num_bits) - 1
+        # Each reference picture adds one to the frame_num of all that follow it.
+        gap = frame_num - self._next_frame_num & mask
+        if is_repeated := gap == mask:
+            gap = 0
+        if sps.count_bits:
+            count = unwrapped(low, self._anchor - self._base, sps.count_bits)
+        else:
+            count = self._highest - self._base + self.step * (1 + gap)
+        if is_idr or not self._sequence or (packet.is_keyframe and self._is_splice(count)):
+            if slice_type == _H264_I and not is_idr:
+                self._note_rewind(number, count)
+            self._begin(number, count := low)
+        elif packet.is_keyframe:
+            self.open_keyframes.append(number)
+        elif gap:
+            # Editors drop the pictures that lead the keyframe at which they cut, and an intra
+            # picture may restart the numbers without being an IDR picture.
+            is_lawful = self._follows_intra and (self._seen == 1 or frame_num == 1)
+            if 0 < frame_num < gap or not self._follows(count):
+                count, lost = low, min(frame_num, gap) or 1
+                self._begin(number, count) if is_lawful else self._lose_start(number, count, lost)
+            elif sps.allows_gaps:
+                self.has_disposable = True
+            elif not is_lawful:
+                self.breaks.append(number)
+                self.missing[self._sequence] += gap
+        elif not self._follows(count) or (is_repeated and not (sps.count_bits or self._repeats)):
+            # A loss whose numbers happen to fit, or a careless encoder: timestamps must decide.
+            lacks_idr = frame_num == 1 and not (is_repeated or self._follows_intra)
+            self._lose_start(number, count := low, int(lacks_idr))
+        self._repeats = is_repeated and not is_idr
+        if is_reference or not is_repeated:
+            self._next_frame_num = frame_num + is_reference & mask
+        if is_reference:
+            self._anchor = self._base + count
+            self._follows_intra = slice_type == _H264_I and not is_idr
+        else:
+            self.has_disposable = True
+        # Without a count, the place of a B-frame is not known.
+        if sps.count_bits or slice_type != _H264_B:
+            self._put(number, packet, count)
+            if not (is_idr or slice_type == _H264_I or sps.has_fields):
+                self._learn(head, kind_bits, sps.frame_num_bits, sps.count_bits, is_reference)
+
+
+class _HevcOrder(_NalOrder):
+    _IS_HEVC, _KIND_BITS = True, 21
+    _IS_SLICE = [byte < 44 for byte in range(256)]  # noqa: RUF012
+    _IS_PARAMETER_SET = [byte >> 1 in (33, 34) for byte in range(256)]  # noqa: RUF012
+
+    def __init__(self, extradata: bytes | None) -> None:
+        # The bits of the colour plane and of the count.
+        self._sps: dict[int, tuple[int, int]] = {}
+        # The id of the SPS, the bits of the output flag, and the reserved bits.
+        self._pps: dict[int, tuple[int, int, int]] = {}
+        super().__init__(extradata)
+
+    def _parameter_set(self, unit: bytes, bits: Bits) -> None:
+        if int.from_bytes(unit[:2]) & 0x1F8:
+            return  # Of a further layer, such as the other eye's.
+        if unit[0] >> 1 == 34:
+            own_id, sps_id = bits.golomb(), bits.golomb()
+            self._pps[own_id & 63] = sps_id, bits.take(2) & 1, bits.take(3)
+            return
+        layers = bits.take(8) >> 1 & 7
+        bits.take(96)
+        present = [bits.take(2) for _ in range(8 if layers else 0)][:layers]
+        bits.take(sum(88 * (flags >> 1) + 8 * (flags & 1) for flags in present))
+        own_id = bits.golomb()
+        plane_bits = 2 * bits.take(bits.golomb() == 3)
+        bits.skip_golombs(2)
+        bits.skip_golombs(4 * bits.take(1) + 2)
+        self._sps[own_id & 15] = plane_bits, 4 + bits.golomb() % 16
+
+    def _slice(self, number: int, packet: Any, head: bytes) -> None:
+        bits = Bits(head)
+        kind, layer, temporal_layer = bits.take(7), bits.take(6), bits.take(3) - 1
+        is_irap = kind >= 16
+        if layer or not bits.take(1 + is_irap) >> is_irap:
+            return  # A further layer, or the rest of a picture.
+        sps_id, output_bits, reserved_bits = self._pps[bits.golomb()]
+        plane_bits, count_bits = self._sps[sps_id]
+        bits.take(reserved_bits)
+        bits.golomb()
+        if is_hidden := output_bits and not bits.take(1):
+            self.hidden.add(number)
+        bits.take(plane_bits)
+        kind_bits = 8 * len(head) - bits.left
+        low = 0 if kind in _HEVC_IDR else bits.take(count_bits)
+        count = unwrapped(low, self._anchor - self._base, count_bits)
+        if kind == _HEVC_CRA and self._sequence and not self._is_splice(count):
+            self.open_keyframes.append(number)
+        elif is_irap or not self._sequence:
+            if kind == _HEVC_CRA:
+                self._note_rewind(number, count)
+            self._begin(number, count := low)
+        elif not self._follows(count):
+            self._lose_start(number, count := low)
+        is_disposable = not (is_irap or kind & 1)
+        self.has_disposable |= is_disposable
+        if is_anchor := not (is_disposable or temporal_layer or kind in _HEVC_LEADING):
+            self._anchor = self._base + count
+        self._put(number, packet, count)
+        if not (is_irap or is_hidden):
+            self._learn(head, kind_bits, 0, count_bits, is_anchor)
