@@ -19,7 +19,7 @@ from videoinfer.devices import open_device
 from videoinfer.graph.builder import Graph
 from videoinfer.jobs.brief import Brief
 from videoinfer.jobs.job import Job
-from videoinfer.media.discovery import find_sources
+from videoinfer.sources.discovery import find_sources
 
 from .workload import make_folder
 

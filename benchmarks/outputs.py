@@ -18,13 +18,13 @@ import numpy as np
 import videoinfer as vi
 from videoinfer.devices import open_device
 from videoinfer.graph.builder import with_outputs
-from videoinfer.media.encoding.contexts import nvenc_gpu
-from videoinfer.media.encoding.encoder import Encoder, Setup
-from videoinfer.media.encoding.file import VideoFile
-from videoinfer.media.encoding.options import EncodeOptions
+from videoinfer.media.encode.contexts import nvenc_gpu
+from videoinfer.media.encode.encoder import Encoder, EncoderSetup
+from videoinfer.media.encode.file import VideoFile
+from videoinfer.media.encode.options import EncodeOptions
+from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.runtime.steps.counting import CountStep
 from videoinfer.runtime.studio import codec_threads
-from videoinfer.runtime.tuning import Tuning
 
 from .command import in_new_process, report, whole_job
 from .stages import step_cost
@@ -48,8 +48,10 @@ def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np
 def encoder_alone(script: Path, video: Path, files: int, device_name: str, engine: str) -> dict:
     """The job's encoders, as many at once and with its settings, on its frames held in memory."""
     device, frames = open_device(device_name), drawn_frames(script, video, device_name, engine)
-    at_once = min(files, Tuning.for_device(device).open_sources)
-    setup = Setup((1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(at_once))
+    at_once = min(files, PoolSizes.for_device(device).open_sources)
+    setup = EncoderSetup(
+        (1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(at_once)
+    )
 
     def encode(_: int) -> str:
         encoder = Encoder(setup, live=False)

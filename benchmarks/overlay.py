@@ -14,13 +14,13 @@ import numpy as np
 
 from videoinfer.devices import open_device
 from videoinfer.devices.gpu import GpuDevice
+from videoinfer.frames import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.overlay.drawing import drawing_of
 from videoinfer.overlay.options import DrawOptions
 from videoinfer.overlay.painter import GpuPainter, Painter
 from videoinfer.overlay.placement import placement_of
 from videoinfer.overlay.regions import Regions
 from videoinfer.overlay.scene import Figure, Scene
-from videoinfer.pictures import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.results import Result, mask_from_window, plain_objects
 
 SIZE = WIDTH, HEIGHT = 1920, 1080
@@ -117,7 +117,7 @@ def main() -> None:
         "with all else too": (picture(), DrawOptions(pixelate=("car",)), True),
     }
     print(f"{device.name}: {device.description}")
-    with device.working():
+    with device.activate():
         for name, case in cases.items():
             print(f"{name:24}{measure(device, *case)}")
 

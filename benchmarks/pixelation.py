@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import videoinfer as vi
-from videoinfer.outputs.video import Video
+from videoinfer.sinks.video import Video
 
 
 def coverage(frames: list[np.ndarray], truth: np.ndarray, size: tuple[int, int]) -> str:

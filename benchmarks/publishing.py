@@ -10,9 +10,10 @@ import time
 import numpy as np
 import psutil
 
-from videoinfer.graph.publish_options import publish_options
-from videoinfer.outputs.publishing import Publishers
-from videoinfer.results import Records, plain_objects
+from videoinfer.results import plain_objects
+from videoinfer.sinks.base import ResultBatch
+from videoinfer.sinks.publishing import Publishers
+from videoinfer.sinks.publishing.options import publish_options
 
 SOURCES = 96
 
@@ -21,7 +22,9 @@ def record(number, objects):
     rows = np.random.default_rng(number).random((objects, 6)) * [900, 500, 1920, 1080, 1, 2]
     found = plain_objects(rows, np.array(["person", "car"], object), "yolov8n")
     found.tracker_id = np.arange(objects)
-    return Records(f"cam{number}", [0], [0.04], 1920, 1080, found, [objects], {}, 0, [time.time()])
+    return ResultBatch(
+        f"cam{number}", [0], [0.04], 1920, 1080, found, [objects], {}, 0, [time.time()]
+    )
 
 
 def hold_gil(share, done):

@@ -13,10 +13,10 @@ from av.codec.hwaccel import HWAccel
 
 import videoinfer as vi
 from videoinfer.devices import open_device
-from videoinfer.media.decoders.nvdec import NvdecPool
-from videoinfer.media.reader import VideoReader
+from videoinfer.media.decode.hardware.nvdec import NvdecPool
+from videoinfer.media.decode.reader import VideoReader
 from videoinfer.models.loading import load_model
-from videoinfer.models.rows import place, upload_rows, whole_frame
+from videoinfer.models.roi_table import letterbox, upload_rows, whole_frame
 from videoinfer.models.settings import model
 from videoinfer.models.tasks.base import GpuBatch
 from videoinfer.runtime.steps.tracking import TrackStep
@@ -33,7 +33,7 @@ def decode_alone(paths: list[Path], threads: int = 16) -> float:
     def decode(thread: int) -> None:
         options = {"primary_ctx": "0", "current_ctx": "1"}
         acceleration = HWAccel("cuda", "0", False, options, is_hw_owned=True)
-        with device.working():
+        with device.activate():
             decoder = av.CodecContext.create("h264", "r", acceleration)
             decoder.thread_count = 1
             while path := waiting.get():
@@ -60,12 +60,14 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     device = open_device("cuda")
     stream = device.stream()
     loaded = load_model(model(file), device, [stream], engine, 8)
-    with device.working():
+    with device.activate():
         reader = VideoReader(video, codec_threads=1, hardware=NvdecPool(0, capacity=1))
         pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
         format, resampler = pictures[0].format, loaded.description.resampler
         size = loaded.description.sizes.fitting(format.width, format.height)
-        rows = place(format, whole_frame(format).repeat(len(pictures), 0), size, loaded.settings)
+        rows = letterbox(
+            format, whole_frame(format).repeat(len(pictures), 0), size, loaded.settings
+        )
         images, outputs = loaded.prepare(stream, size)[len(pictures)]
 
         def table():

@@ -28,7 +28,7 @@ extern "C" __global__ void gather_keypoints(INSTANCE_PARAMETERS, int count, int 
 }
 
 #define MASK_THREADS 128
-#define MOST_PROTOTYPES 256
+#define MAX_PROTOTYPES 256
 
 // One object's mask: its mix of the prototypes, sampled bilinearly at each pixel of the frame.
 struct Mask {
@@ -80,7 +80,7 @@ extern "C" __global__ void trace_masks(INSTANCE_PARAMETERS, const Value* prototy
                                        int width, int height, float shrink_x, float shrink_y,
                                        int* spans, int* toggles, int capacity) {
   if (IS_PAST_LAST_OBJECT) return;
-  __shared__ float mix[MOST_PROTOTYPES];
+  __shared__ float mix[MAX_PROTOTYPES];
   __shared__ int starts[MASK_THREADS];
   __shared__ bool fits;
   for (int p = threadIdx.x; p < depth; p += MASK_THREADS) {

@@ -19,14 +19,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.fakes.emulated_gpu import EmulatedStream, open_emulated
+from tests.fakes.rocm.lib import migraphx
+from tests.support import clips, jobs, networks, projects
 from videoinfer import DeviceError, devices
 from videoinfer.engines import engine_candidates
 from videoinfer.engines.migraphx.library import installed_migraphx
 from videoinfer.engines.tensorrt import library
-
-from .stand_ins.emulated_gpu import EmulatedStream, open_emulated
-from .stand_ins.rocm.lib import migraphx
-from .support import clips, jobs, networks, projects
+from videoinfer.util.threads import is_own_thread
 
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", ROOT.parent / "shared"))
@@ -113,7 +113,7 @@ def _backend(name, monkeypatch):
     device = _device_name(kind, monkeypatch)
     if name == "emulated-tensorrt":
         need(find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
-        from .stand_ins.tensorrt import MODULE
+        from tests.fakes.tensorrt import MODULE
 
         monkeypatch.setattr(library.library(), "trt", MODULE)
         monkeypatch.setattr(library.library(), "is_rtx", True)
@@ -166,7 +166,7 @@ def cuda(monkeypatch):
 def stream(request, monkeypatch):
     """A stream on each device, ready for use."""
     device = devices.open_device(_device_name(request.param, monkeypatch))
-    with device.working():
+    with device.activate():
         yield device.stream()
 
 
@@ -180,7 +180,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_threads_left():
     yield
-    assert not [thread for thread in threading.enumerate() if "videoinfer" in thread.name]
+    assert not [thread for thread in threading.enumerate() if is_own_thread(thread)]
 
 
 @pytest.fixture(autouse=True)
@@ -193,7 +193,7 @@ def _no_real_time_left():
 @pytest.fixture
 def patient(monkeypatch):
     """A busy machine costs no live frame. Waiting out another camera's timeout still would."""
-    from .support.patience import be_patient
+    from tests.support.patience import be_patient
 
     be_patient(monkeypatch.setattr)
 
@@ -257,5 +257,5 @@ def unbroken(project, tmp_path_factory):
 @pytest.fixture
 def short_parts(monkeypatch):
     """Lets small clips be shared among decoders."""
-    monkeypatch.setattr("videoinfer.media.playback.LEAST_FRAMES_TO_SHARE", 0)
-    monkeypatch.setattr("videoinfer.media.parts.cutter._SHORTEST_PART", 4)
+    monkeypatch.setattr("videoinfer.media.decode.playback.MIN_FRAMES_TO_SHARE", 0)
+    monkeypatch.setattr("videoinfer.media.decode.gop.cutter._SHORTEST_PART", 4)

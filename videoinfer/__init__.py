@@ -8,8 +8,8 @@ from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoIn
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
     from .devices.buffer import Buffer
+    from .frames import Image
     from .graph.builder import Graph
-    from .image import Image
     from .jobs.run import run
     from .models.custom import Head
     from .models.preprocessor import Preprocessor
@@ -44,7 +44,7 @@ _MODULE_OF = {
     "Buffer": "devices.buffer",
     "Graph": "graph.builder",
     "Head": "models.custom",
-    "Image": "image",
+    "Image": "frames",
     "Mask": "results",
     "Model": "runtime.model",
     "Objects": "results",

@@ -37,6 +37,14 @@ class OutputError(VideoInferError, OSError):
     """Results cannot be written."""
 
 
+class UnsavableState(VideoInferError):
+    """A rule keeps something that a checkpoint cannot hold."""
+
+
+class UnreadableState(VideoInferError):
+    """A rule's saved state is damaged, or from another script or a later release."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:

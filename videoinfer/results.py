@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from .analytics.figures import Tally
-    from .image import Image
+from .frames import Image
 
-Answer = dict[str, Any]
+Prediction = dict[str, Any]
 _ONE_ROW = int, np.integer
 
 
@@ -35,7 +34,7 @@ class Mask:
 
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed run-length form, which pycocotools reads."""
-        from .rle import compress
+        from .util.rle import compress
 
         text = compress(self._toggles, self._shape[0] * self._shape[1]).tobytes().decode()
         return {"size": list(self._shape), "counts": text}
@@ -186,8 +185,8 @@ class Result:
     width: int
     height: int
     objects: Objects
-    attributes: dict[str, Answer] = field(default_factory=dict)
-    segmentation: dict[str, Answer] = field(default_factory=dict)
+    attributes: dict[str, Prediction] = field(default_factory=dict)
+    segmentation: dict[str, Prediction] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list)
     revision: int = 0
     error: str | None = None
@@ -195,56 +194,15 @@ class Result:
     image: Image | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Records:
-    """Consecutive results of one source, with their objects in one table.
-
-    Attributes:
-        ends: Where each frame's objects end in the table.
-        extras: By position, the further fields of `Result` for the frames that have any.
-        wall_times: For a live source, each frame's `wall_time`.
-        params: The source's, if they are to be written.
-        tallies: Of the graph's zones and lines.
-    """
-
-    source: str
-    frames: list[int]
-    times: list[float]
-    width: int
-    height: int
-    objects: Objects
-    ends: list[int]
-    extras: dict[int, dict[str, Any]]
-    revision: int
-    wall_times: list[float] | None = None
-    params: Mapping[str, Any] | None = None
-    tallies: Sequence[Tally] = ()
-    images: list[Image] | None = None
-
-    def result(self, index: int) -> Result:
-        objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
-        where = self.source, self.frames[index], self.times[index], self.width, self.height
-        wall_time = self.wall_times[index] if self.wall_times else None
-        extras = self.extras.get(index, {})
-        image = self.images[index] if self.images else None
-        return Result(
-            *where, objects, revision=self.revision, wall_time=wall_time, image=image, **extras
-        )
-
-    def error(self, index: int) -> str | None:
-        return self.extras[index].get("error") if index in self.extras else None
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mask):
+        return value.to_rle()
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+    if value.dtype in (np.float32, np.float16):
+        # Widened as they are, they would print with ten digits of noise.
+        return np.round(value.astype(float), 7).tolist()
+    return value.tolist()
 
 
-def join_records(parts: Sequence[Records]) -> Records:
-    """Those of one live source, of one size and revision, end to end."""
-    whole = replace(parts[0], frames=[], times=[], ends=[], extras={})
-    whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
-    for part in parts:
-        start, first_row = len(whole.frames), whole.ends[-1] if whole.ends else 0
-        if part.extras:
-            whole.extras |= {start + index: extra for index, extra in part.extras.items()}
-        whole.frames += part.frames
-        whole.times += part.times
-        whole.wall_times += part.wall_times or ()
-        whole.ends += [first_row + end for end in part.ends]
-    return whole
+encoder = msgspec.json.Encoder(enc_hook=_plain)

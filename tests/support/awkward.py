@@ -18,9 +18,8 @@ from typing import Any
 import av
 import numpy as np
 
-from videoinfer.media.encoding.contexts.svt import svt_restrained
-
-from .clips import to_yuv
+from tests.support.clips import to_yuv
+from videoinfer.media.encode.contexts.svt import svt_restrained
 
 COLOURS = {"background": (128, 128, 128), "rectangle": (220, 40, 40), "patch": (30, 200, 60)}
 # The H.273 codes for matrix, primaries and transfer.

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import av
 
-from .awkward import APPLE_DOUBLE, Case, Video, cover_first, cut_inside
+from tests.support.awkward import APPLE_DOUBLE, Case, Video, cover_first, cut_inside
 
 
 def in_decoding_order(packets):

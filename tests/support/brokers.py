@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ..conftest import need
-from .waiting import free_port, wait_for
+from tests.conftest import need
+from tests.support.waiting import free_port, wait_for
 
 
 def make_certificate(folder, name="broker"):

@@ -22,9 +22,9 @@ from urllib.parse import quote
 import av
 import numpy as np
 
-from ..conftest import need
-from .clips import Clip
-from .waiting import free_port, wait_for
+from tests.conftest import need
+from tests.support.clips import Clip
+from tests.support.waiting import free_port, wait_for
 
 # In 48 frames the rectangle has been in each of its places once, so its place names the frame.
 LOOP = Clip(frames=48, b_frames=0)

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.conftest import emulate_gpus, need_gpu
+from tests.fakes import rocpydecode, vaapi
+from tests.support.reading import opened
 from videoinfer import devices
+from videoinfer.frames import DevicePicture
 from videoinfer.media import vaapi as nodes
-from videoinfer.media.decoders import open_decoders
-from videoinfer.pictures import DevicePicture
-
-from ..conftest import emulate_gpus, need_gpu
-from ..stand_ins import rocpydecode, vaapi
-from .reading import opened
+from videoinfer.media.decode.hardware import open_decoders
 
 STAND_INS = ["rocdecode-stand-in", "vaapi-stand-in"]
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("nvdec", "rocdecode", "vaapi")]
@@ -47,7 +46,7 @@ def rig_of(kind, monkeypatch):
     pool = open_decoders(name, device, capacity=2)
     yield SimpleNamespace(name=name, device=device, pool=pool, machine=machine)
     if pool:
-        with device.working():
+        with device.activate():
             pool.close()
         assert pool._lent == 0
 
@@ -70,7 +69,7 @@ def seen(picture, device=None):
 def read(path, rig=None, start=None):
     """Every picture is held until the end, so that one whose memory is reused shows."""
     device, pool = (rig.device, rig.pool) if rig else (devices.open_device("cpu"), None)
-    with device.working(), opened(path, hardware=pool, start=start) as reader:
+    with device.activate(), opened(path, hardware=pool, start=start) as reader:
         while not reader.catch_up():
             pass
         held = list(iter(reader.read, None))

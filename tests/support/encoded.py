@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import av
 import numpy as np
 
-from videoinfer.media.encoding.encoder import Setup
-from videoinfer.media.encoding.options import EncodeOptions
+from videoinfer.media.encode.encoder import EncoderSetup
+from videoinfer.media.encode.options import EncodeOptions
 
 CODECS = ["h264", "hevc", "av1"]
 SIZE = (256, 64)
@@ -18,7 +18,7 @@ _BT709 = np.array([[46.56, 156.63, 15.81], [-25.66, -86.34, 112], [112, -101.73,
 
 
 def setup(size=SIZE, rate=25, gpu=None, **options):
-    return Setup(size, rate, EncodeOptions(**options), gpu, threads=2)
+    return EncoderSetup(size, rate, EncodeOptions(**options), gpu, threads=2)
 
 
 def picture(number):

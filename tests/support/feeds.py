@@ -5,10 +5,11 @@ import threading
 import time
 from types import SimpleNamespace
 
-from videoinfer.media.live import Feed, Pacer, Timing, feed, sequence
+from videoinfer.media.decode.live import LiveReader, LiveTimeouts, Timer, sequence
+from videoinfer.media.decode.live import reader as feed
 
 # Quick to give up on a camera, and so slow to drop that a busy machine loses no frame.
-PATIENT = Timing(
+PATIENT = LiveTimeouts(
     read_seconds=1.5, first_retry_seconds=0.05, last_retry_seconds=0.2, late_seconds=60
 )
 
@@ -21,7 +22,9 @@ class Taker:
         self.wanted = lambda number: True
         self._ready = threading.Event()
         options = {"codec_threads": 1, "hardware": None, **options}
-        self.feed = Feed(location, on_ready=self._ready.set, pacer=pacer, timing=timing, **options)
+        self.feed = LiveReader(
+            location, on_ready=self._ready.set, pacer=pacer, timing=timing, **options
+        )
 
     def take(self, limit=4):
         feed = self.feed
@@ -59,7 +62,7 @@ class Taker:
 @contextlib.contextmanager
 def taking(location, timing=PATIENT, **options):
     """At the end it checks what holds for every feed: numbers and times rise, counts add up."""
-    with contextlib.closing(Pacer()) as pacer:
+    with contextlib.closing(Timer()) as pacer:
         taker = Taker(location, pacer, timing, options)
         try:
             yield taker
@@ -84,7 +87,7 @@ def stopped_clock(monkeypatch):
 @contextlib.contextmanager
 def stepping(path, **options):
     """A taker with the default timing, for use with `stopped_clock` and `play`."""
-    taker = Taker(path, SimpleNamespace(call_at=lambda *_: None), Timing(), options)
+    taker = Taker(path, SimpleNamespace(call_at=lambda *_: None), LiveTimeouts(), options)
     with contextlib.closing(taker.feed):
         yield taker
     taker.check_counts()

@@ -14,14 +14,14 @@ import time
 from pathlib import Path
 
 from tests.support.patience import be_patient
-from videoinfer.runtime.tuning import Tuning
+from videoinfer.runtime.pool_sizes import PoolSizes
 
 _HERE = Path(__file__).parent
 
 # In a worker, which no monkeypatch reaches.
 if "pytest" not in sys.modules:
-    _usual = Tuning.for_device
-    Tuning.for_device = lambda *given: dataclasses.replace(_usual(*given), checkpoint_seconds=0)
+    _usual = PoolSizes.for_device
+    PoolSizes.for_device = lambda *given: dataclasses.replace(_usual(*given), checkpoint_seconds=0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A busy machine could drop every frame at which a live source was to meet its hazard.
     be_patient(setattr)

@@ -10,8 +10,8 @@ import msgspec
 from typer.testing import CliRunner
 
 from videoinfer.cli import app
-from videoinfer.jobs.ledger import Ledger
-from videoinfer.runtime.tuning import Tuning
+from videoinfer.jobs.checkpoint_store import CheckpointStore
+from videoinfer.runtime.pool_sizes import PoolSizes
 
 
 def command(*arguments):
@@ -32,7 +32,7 @@ def results(out, pattern="*.jsonl*"):
 
 def store_as_format_1(out, fields):
     """Turn a ledger with one entry into one of format 1, whose entry has these fields too."""
-    with contextlib.closing(sqlite3.connect(Ledger.path_in(out))) as database:
+    with contextlib.closing(sqlite3.connect(CheckpointStore.path_in(out))) as database:
         [(entry,)] = database.execute("SELECT entry FROM sources")
         entry = msgspec.msgpack.decode(entry) | fields
         with database:
@@ -42,7 +42,7 @@ def store_as_format_1(out, fields):
 
 def tuned(**changes):
     """A replacement for Tuning.for_device."""
-    usual = Tuning.for_device
+    usual = PoolSizes.for_device
     return lambda *arguments: dataclasses.replace(usual(*arguments), **changes)
 
 
@@ -51,8 +51,8 @@ def _run(arguments, changes, stored):
         store(ledger, entries, *more, **options)
         stored.value |= any(entry.checkpoint for entry in entries)
 
-    store, Ledger.store = Ledger.store, telling
-    Tuning.for_device = tuned(**changes)
+    store, CheckpointStore.store = CheckpointStore.store, telling
+    PoolSizes.for_device = tuned(**changes)
     app(arguments)
 
 

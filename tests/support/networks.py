@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .clips import COLOURS
+from tests.support.clips import COLOURS
 
 # These networks take pixels from 0 to 1, and their metadata says so unless a test gives its own.
 _PLAIN_INPUT = {"videoinfer": json.dumps({"std": [1, 1, 1]})}

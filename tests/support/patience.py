@@ -2,11 +2,13 @@
 
 import functools
 
-from videoinfer.media.live import Feed, Timing
-from videoinfer.runtime import live_run
+from videoinfer.media.decode.live import LiveReader, LiveTimeouts
+from videoinfer.runtime import live_source as live_run
 
 
 def be_patient(patch):
     """`patch` is `setattr` or a monkeypatch's."""
     patch(live_run, "_PATIENCE_SECONDS", 4)
-    patch(live_run, "Feed", functools.partial(Feed, timing=Timing(late_seconds=4)))
+    patch(
+        live_run, "LiveReader", functools.partial(LiveReader, timing=LiveTimeouts(late_seconds=4))
+    )

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from . import networks
-from .clips import Clip
-from .jobs import summary
+from tests.support import networks
+from tests.support.clips import Clip
+from tests.support.jobs import summary
 
 # Every kind of state: tracks with looks, carried and voted answers, and both kinds of rule.
 SCRIPT = """

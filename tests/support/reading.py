@@ -9,14 +9,13 @@ from pathlib import Path
 
 import msgspec
 
+from tests.support import awkward
+from tests.support.awkward_cases import CASES
 from videoinfer.devices.cpu import CpuDevice
-from videoinfer.media.bookmark import Bookmark
-from videoinfer.media.parts import Shortcuts
-from videoinfer.media.reader import VideoReader
-from videoinfer.pictures import HostPicture
-
-from . import awkward
-from .awkward_cases import CASES
+from videoinfer.frames import HostPicture
+from videoinfer.media.decode.gop import DecodeHints
+from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.resume_point import ResumePoint
 
 
 @functools.cache
@@ -60,11 +59,11 @@ def bookmarks(path, threads=1, **options):
         marks = [reader.bookmark()]
         while reader.read(wanted=False):
             marks.append(reader.bookmark())
-    return msgspec.json.decode(msgspec.json.encode(marks), type=list[Bookmark])
+    return msgspec.json.decode(msgspec.json.encode(marks), type=list[ResumePoint])
 
 
 def side_by_side(sampling=None, **options):
-    return Shortcuts(sampling, CpuDevice(), **{"decoders": 4, "ahead_frames": 1000} | options)
+    return DecodeHints(sampling, CpuDevice(), **{"decoders": 4, "ahead_frames": 1000} | options)
 
 
 def read_some(path, shortcuts, threads=1, **options):

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from videoinfer.results import Records, plain_objects
+from videoinfer.results import plain_objects
+from videoinfer.sinks.base import ResultBatch
 
 NAMES = np.array(["person", "car"], object)
 
@@ -10,7 +11,7 @@ NAMES = np.array(["person", "car"], object)
 def make_records(source="gate", first=0, frames=1, objects=2, **fields):
     rows = [[10.25 + n, 20, 110 + n, 220.5, 0.9, n % 2] for n in range(objects)] * frames
     numbers = list(range(first, first + frames))
-    return Records(
+    return ResultBatch(
         source,
         numbers,
         [number / 25 for number in numbers],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .clips import STANDARDS
+from tests.support.clips import STANDARDS
 
 
 def bilinear(plane, x, y):

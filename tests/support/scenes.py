@@ -2,15 +2,14 @@
 
 import numpy as np
 
+from tests.support import reference
 from videoinfer.devices.cpu import CpuDevice
 from videoinfer.devices.gpu import GpuStream
+from videoinfer.frames import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.overlay.options import DrawOptions
 from videoinfer.overlay.painter import Painter, canvas_size
 from videoinfer.overlay.scene import Figure, Scene
-from videoinfer.pictures import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.results import Objects, Result, mask_from_window
-
-from . import reference
 
 SIZE = WIDTH, HEIGHT = 200, 120
 NOTHING = dict.fromkeys(["boxes", "labels", "masks", "skeletons", "zones", "trail_seconds"], 0)

@@ -11,11 +11,10 @@ import socket
 from importlib.util import find_spec
 from urllib.parse import quote
 
+from tests.conftest import need
+from tests.support.cameras import LOOP
+from tests.support.waiting import wait_for
 from videoinfer.cli import app
-
-from ..conftest import need
-from .cameras import LOOP
-from .waiting import wait_for
 
 TOKEN = "correct-horse-battery"
 # It emits an event on every fifth frame.

@@ -3,12 +3,12 @@
 import numpy as np
 
 from videoinfer.devices.gpu import GpuStream
-from videoinfer.models.heads.base import Trial
-from videoinfer.models.rows import place, upload_rows, whole_frame
+from videoinfer.frames import rgb_picture
+from videoinfer.models.heads.base import ProbeOutputs
+from videoinfer.models.roi_table import letterbox, upload_rows, whole_frame
 from videoinfer.models.settings import Settings
 from videoinfer.models.tasks import TASKS
 from videoinfer.models.tasks.base import GpuBatch
-from videoinfer.pictures import rgb_picture
 
 SIZE = (96, 160)
 # Letterboxed into SIZE at half scale, below 8 rows of padding.
@@ -18,8 +18,10 @@ PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
 def run_task(stream, name, outputs, **settings):
     settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
     output_names = [f"output{index}" for index in range(len(outputs))]
-    task = TASKS[name](Trial([item[0] for item in outputs], SIZE, settings, 0, output_names), {})
-    rows = place(
+    task = TASKS[name](
+        ProbeOutputs([item[0] for item in outputs], SIZE, settings, 0, output_names), {}
+    )
+    rows = letterbox(
         PICTURE.format, whole_frame(PICTURE.format).repeat(len(outputs[0]), 0), SIZE, task.settings
     )
     if not isinstance(stream, GpuStream):

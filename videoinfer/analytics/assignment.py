@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from .compiling import inner
+from ..util.compiling import inner
 
 Indices = NDArray[np.int64]
 

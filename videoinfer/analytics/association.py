@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..util.compiling import inner, inner_sum
 from . import frame_edges, kalman
 from .assignment import Indices, assign
-from .compiling import inner, inner_sum
 from .geometry import Box, Floats, box_at, iou, is_finite, size_ratio
 from .track_state import NO_EDGE, VOTED_CLASSES, Record
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ..util.compiling import inner
 from . import kalman
-from .compiling import inner
 from .geometry import Box, Floats, box_at, iou, size_ratio
 from .track_state import Record
 

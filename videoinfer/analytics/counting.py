@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .counting_steps import ENTER, IN, LEAVE, RULES, VISIT, compiled_run
-from .figures import ANCHORS, FigureOptions, Tally
+from .figures import ANCHORS, CountOptions, CountTotals
 from .track_state import NO_RESTS, is_same_view
 
 
@@ -21,12 +21,12 @@ class Counted(NamedTuple):
         dwell_seconds: For a zone, how long each box has been inside, or NaN.
     """
 
-    tally: Tally
+    tally: CountTotals
     events: list[tuple[int, dict[str, Any]]]
     dwell_seconds: NDArray[np.float32]
 
 
-class Counter:
+class TrackCounter:
     """For one thread at a time.
 
     Args:
@@ -35,7 +35,7 @@ class Counter:
     """
 
     def __init__(
-        self, figure: FigureOptions, labels: Sequence[str], lost_seconds: float | None
+        self, figure: CountOptions, labels: Sequence[str], lost_seconds: float | None
     ) -> None:
         self.tracker: object = None
         self._run = compiled_run()
@@ -78,7 +78,7 @@ class Counter:
         rests = NO_RESTS if rests is None else rests
         counts, events, dwell = self._run(*state, *frames, *boxes, wanted, rests)
         told = list(starmap(self._event, events.tolist()))
-        return Counted(Tally(self._figure, counts), told, dwell)
+        return Counted(CountTotals(self._figure, counts), told, dwell)
 
     def follow(self, tracker: object) -> None:
         """The ids come from this one from now on. A new graph may have replaced the last."""
@@ -111,9 +111,9 @@ class Counter:
             event["dwell_seconds"] = round(stay, 3)
         return frame, event
 
-    def tally(self) -> Tally:
+    def tally(self) -> CountTotals:
         """As it stands, as a run of one frame."""
-        return Tally(self._figure, self._totals[None].copy())
+        return CountTotals(self._figure, self._totals[None].copy())
 
     def to_data(self) -> dict[str, Any]:
         """By field name, so that a checkpoint does not depend on how the records are laid out."""

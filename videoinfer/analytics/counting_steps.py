@@ -19,8 +19,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from . import compiling, track_state
-from .compiling import entry, inner, read_only, source_version
+from ..util import compiling
+from ..util.compiling import entry, inner, read_only, source_version
+from . import track_state
 from .track_state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Record
 
 Array = NDArray[Any]

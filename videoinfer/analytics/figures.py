@@ -11,7 +11,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 _Point = tuple[float, float]
-MOST_CORNERS = 1000
+MAX_CORNERS = 1000
 # The point of a box that counts, in fractions of the box.
 ANCHORS = {
     "bottom": (0.5, 1.0),
@@ -22,8 +22,8 @@ ANCHORS = {
 }
 
 
-class FigureOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """See docs/counting.md. `COUNTS` names what is counted, in the order of a `Tally`'s columns."""
+class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of a line or a zone. `COUNTS` names the columns of its `CountTotals`."""
 
     KIND: ClassVar[Literal["zone", "line"]]
     COUNTS: ClassVar[tuple[str, ...]]
@@ -42,7 +42,7 @@ class FigureOptions(msgspec.Struct, frozen=True, kw_only=True):
                 )
 
 
-class LineOptions(FigureOptions, frozen=True, kw_only=True):
+class LineOptions(CountOptions, frozen=True, kw_only=True):
     KIND = "line"
     COUNTS = "in", "out"
 
@@ -52,14 +52,14 @@ class LineOptions(FigureOptions, frozen=True, kw_only=True):
             raise ValueError("points must be a line's two ends, which differ")
 
 
-class ZoneOptions(FigureOptions, frozen=True, kw_only=True):
+class ZoneOptions(CountOptions, frozen=True, kw_only=True):
     KIND = "zone"
     COUNTS = "occupancy", "most", "entered", "left", "dwell_seconds"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 3 <= len(self.points) <= MOST_CORNERS:
-            raise ValueError(f"points must be from 3 to {MOST_CORNERS:,} corners")
+        if not 3 <= len(self.points) <= MAX_CORNERS:
+            raise ValueError(f"points must be from 3 to {MAX_CORNERS:,} corners")
         starts = np.array(self.points)
         edges = np.roll(starts, -1, axis=0) - starts
 
@@ -77,10 +77,10 @@ class ZoneOptions(FigureOptions, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Tally:
+class CountTotals:
     """A zone's or line's totals after each frame of a run: float64 `[frames, len(COUNTS)]`."""
 
-    figure: FigureOptions
+    figure: CountOptions
     counts: NDArray[np.float64]
 
     def totals(self, frame: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from .compiling import inner
+from ..util.compiling import inner
 from .geometry import Box
 from .track_state import BOTTOM, LEFT, NO_EDGE, RIGHT, TOP, Record
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ..util.compiling import inner
 from . import kalman
 from .assignment import Indices
 from .association import IGNORED, Detections
-from .compiling import inner
 from .geometry import box_at, iou
 from .track_state import Record
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .compiling import inner
+from ..util.compiling import inner
 
 Floats = NDArray[np.float32]
 # Centre x, centre y, width, height.

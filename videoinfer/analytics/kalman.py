@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from .compiling import inner
+from ..util.compiling import inner
 from .geometry import Box, iou
 from .track_state import Record
 

@@ -10,11 +10,11 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from ..pictures import PictureFormat
+from ..frames import PictureFormat
 
 _CELLS_A_SIDE = 96
 # Smaller cells would not average a codec's noise away.
-_LEAST_CELL_PIXELS = 8
+_MIN_CELL_PIXELS = 8
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,7 +30,7 @@ def grid_of(format: PictureFormat) -> tuple[int, int]:
     """Rows and columns of cells over the picture as it is stored, without what is cropped."""
     left, top, right, bottom = format.window
     width, height = right - left, bottom - top
-    side = max(_LEAST_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
+    side = max(_MIN_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
     return math.ceil(height / side), math.ceil(width / side)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..util.compiling import inner
 from . import frame_edges, kalman
 from .assignment import Indices
 from .association import UNMATCHED, Detections, dot, has_embedding, has_expired, lost_predecessor
-from .compiling import inner
 from .geometry import Floats, box_at, shared_area
 from .track_state import MAX_REST_SHARE, NO_EDGE, VOTED_CLASSES, Record
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ..options import not_default
+from ..util.options import not_default
 
 _DEFAULT_TIMEOUTS = 1.0, 10.0
 

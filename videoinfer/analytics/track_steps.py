@@ -10,11 +10,12 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ..util import compiling
+from ..util.compiling import entry, inner, read_only, source_version
 from . import (
     assignment,
     association,
     camera_motion,
-    compiling,
     frame_edges,
     frame_rate,
     geometry,
@@ -24,7 +25,6 @@ from . import (
 )
 from .assignment import Indices
 from .association import Detections, associate
-from .compiling import entry, inner, read_only, source_version
 from .geometry import Floats
 from .track_life import Tracks, apply_matches, give_ids, keep_live, skip_rest
 from .track_state import STREAM, TRACK, TRACK_INFO, Record

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import SettingsError
-from ..options import parse_options
+from ..util.options import parse_options
 from .track_options import TrackOptions
 from .track_state import NO_RESTS, STREAM, TRACK, TRACK_INFO, is_same_view
 from .track_steps import compiled_run

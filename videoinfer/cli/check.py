@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.tree import Tree
 
 from ..errors import SettingsError
-from ..options import as_shown
+from ..util.options import as_shown
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
@@ -39,9 +39,9 @@ def check(
     from ..graph.nodes import Infer
     from ..models.loading import load_model
     from ..runtime.batching import Batcher
-    from ..runtime.blueprint import Blueprint
+    from ..runtime.blueprint import CompiledGraph
     from ..runtime.drawing import without_publishing
-    from ..runtime.plan import Plan
+    from ..runtime.plan import ExecutionPlan
 
     with reporting(exit_status=2):
         params = _params(param or [])
@@ -57,7 +57,9 @@ def check(
                     models[node.model] = load_model(
                         spec, device, [device.stream()], "onnxruntime", 0
                     )
-            Plan(Blueprint(without_publishing(nodes), models, {device.name: Batcher()}))
+            ExecutionPlan(
+                CompiledGraph(without_publishing(nodes), models, {device.name: Batcher()})
+            )
 
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(nodes):

@@ -13,8 +13,8 @@ from ..errors import SettingsError
 
 if TYPE_CHECKING:
     from ..graph.builder import Graph
-    from ..media.discovery import Found
-    from ..media.sources import Pace
+    from ..sources.discovery import DiscoveredSources
+    from ..sources.spec import Pace
 
 SourcesArgument = Annotated[
     list[str] | None,
@@ -79,9 +79,9 @@ log = logging.getLogger(__name__)
 
 def chosen_sources(
     typed: list[str] | None, table: Path | None, out: Path | None, pace: Pace | None
-) -> Found:
-    from ..media.discovery import find_sources
-    from ..media.source_list import read_source_list
+) -> DiscoveredSources:
+    from ..sources.discovery import find_sources
+    from ..sources.source_list import read_source_list
 
     if not typed and not table:
         raise SettingsError("give a file, a folder, a URL or --sources LIST.csv")

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..errors import VideoInferError, describe_error
-from ..media.urls import hide_logins
+from ..util.urls import hide_logins
 
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu, cuda:N or hip:N.")]
 EngineFlag = Annotated[

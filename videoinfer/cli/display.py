@@ -18,8 +18,8 @@ from rich.table import Column, Table
 
 from .common import messages, plain
 
-_MOST_ROWS = 20
-_MOST_LABELS = 4
+_MAX_ROWS = 20
+_MAX_LABELS = 4
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
         f"line {name}: {n['in']:,} in, {n['out']:,} out"
         if kind == "line"
         else f"zone {name}: {_visits(n)}, {n['occupancy']:,} inside at the end"
-        for (kind, name), n in islice(totals.items(), _MOST_ROWS)
+        for (kind, name), n in islice(totals.items(), _MAX_ROWS)
     ]
     if still := sum(source.get("still", 0) for source in sources):
         lines.append(f"{still:,} still frames were skipped")
@@ -85,28 +85,28 @@ def print_closing_table(
     )
     table = Table(*columns, "Objects", box=box.SIMPLE_HEAD, pad_edge=False)
     troubled_first = sorted(sources, key=lambda name: sources[name]["status"] == "ok")
-    for name in troubled_first[:_MOST_ROWS]:
+    for name in troubled_first[:_MAX_ROWS]:
         source, counts = sources[name], label_counts.get(name, Counter())
-        objects = [f"{count:,} {label}" for label, count in counts.most_common(_MOST_LABELS)]
+        objects = [f"{count:,} {label}" for label, count in counts.most_common(_MAX_LABELS)]
         table.add_row(
             plain(name),
             plain(source["status"], "green" if source["status"] == "ok" else "red"),
             source["decoder"] or "",
             f"{source['processed']:,}",
-            plain(", ".join(objects + ["..."] * (len(counts) > _MOST_LABELS))),
+            plain(", ".join(objects + ["..."] * (len(counts) > _MAX_LABELS))),
         )
-    if len(sources) > _MOST_ROWS:
-        table.add_row(f"and {len(sources) - _MOST_ROWS:,} more")
+    if len(sources) > _MAX_ROWS:
+        table.add_row(f"and {len(sources) - _MAX_ROWS:,} more")
     console.print(table)
 
     statuses = Counter(source["status"] for source in sources.values())
     models = summary["models"]
     lines = [f"{summary['device']['name']}: {summary['device']['description']}"] + [
         f"{name}: {model['engine']} on {model['device']} {', '.join(model['input_sizes'])}".rstrip()
-        for name, model in islice(models.items(), _MOST_ROWS)
+        for name, model in islice(models.items(), _MAX_ROWS)
     ]
-    if len(models) > _MOST_ROWS:
-        lines.append(f"and {len(models) - _MOST_ROWS:,} more models")
+    if len(models) > _MAX_ROWS:
+        lines.append(f"and {len(models) - _MAX_ROWS:,} more models")
     if skipped := sum(source["crops_skipped"] for source in sources.values()):
         lines.append(f"{skipped:,} crops were over max_crops and skipped")
     if full := sum(source["at_max_objects"] for source in sources.values()):
@@ -116,7 +116,7 @@ def print_closing_table(
     lines += [
         f"{name}: {counts['delivered']:,} delivered, {counts['dropped']:,} dropped, "
         f"{counts['errors']:,} refused"
-        for name, counts in islice(summary.get("publishers", {}).items(), _MOST_ROWS)
+        for name, counts in islice(summary.get("publishers", {}).items(), _MAX_ROWS)
     ]
     reasons = Counter(filter(None, (source["software_reason"] for source in sources.values())))
     lines += [

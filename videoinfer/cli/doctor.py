@@ -16,7 +16,7 @@ from rich.console import Console
 from .common import plain
 
 if TYPE_CHECKING:
-    from ..jobs.doctor.survey import Check
+    from ..tools.doctor.survey import Check
 
 _FORMAT = 1
 
@@ -25,8 +25,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> None:
     """Try each device, decoder, encoder and engine, and say how to get those that are missing."""
-    from ..jobs.doctor.isolation import Isolation
-    from ..jobs.doctor.survey import Survey, system
+    from ..tools.doctor.isolation import Isolation
+    from ..tools.doctor.survey import Survey, system
 
     about, console = system(), Console(highlight=False, soft_wrap=True)
     with tempfile.TemporaryDirectory() as folder, closing(Isolation(Path(folder))) as isolation:

@@ -18,7 +18,7 @@ def report(
     ] = None,
 ) -> None:
     """Sum up a folder of results as one HTML page."""
-    from ..jobs.report import Report
+    from ..tools.report import Report
     from .display import progress_bar
 
     out = out or folder / "report.html"

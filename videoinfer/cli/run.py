@@ -70,11 +70,10 @@ def run(
     """
     with Signals() as signals:
         # Imported here, so that --help and a mistyped flag answer at once.
+        from ..config import RunConfig, Sampling
         from ..jobs.brief import Brief
         from ..jobs.process import allow_many_descriptors
-        from ..jobs.staffing import staffed_job
-        from ..media.rates import checked_rate
-        from ..media.sampling import Sampling
+        from ..jobs.staffing import make_job
 
         with reporting(exit_status=2):
             make_graph = partial(
@@ -100,7 +99,7 @@ def run(
                 open_sources=open_sources,
                 untagged=untagged_matrix,
                 sampling=Sampling.of(fps, keyframes),
-                rate=checked_rate(rate),
+                rate=RunConfig(rate=rate).rate,
                 with_params=write_params,
                 rotate_seconds=rotate_seconds,
                 parquet=parquet,
@@ -108,7 +107,7 @@ def run(
             chosen = make_graph()
             found = choices.chosen_sources(sources, source_list, out, pace)
             allow_many_descriptors()
-            job = staffed_job(
+            job = make_job(
                 found.sources,
                 chosen,
                 brief,

@@ -81,16 +81,16 @@ def serve(
                 raise SettingsError(f"--files takes a folder, and {files} is none")
 
             # Imported here, so that --help and a mistyped flag answer at once.
+            from ..config import Sampling
             from ..devices import open_device
             from ..devices.base import CopyCounter
             from ..jobs.process import allow_many_descriptors, at_speed
-            from ..jobs.tables import Tables
-            from ..media.sampling import Sampling
-            from ..runtime.scheduler import Scheduler
-            from ..runtime.tuning import Tuning
-            from ..server.home import Home
+            from ..jobs.tables import ParquetSink
+            from ..runtime.core import PipelineCore
+            from ..runtime.pool_sizes import PoolSizes
             from ..server.reloading import GraphFiles
             from ..server.service import Service
+            from ..server.state_dir import StateDir
             from ..server.web import Web, checked_token, listen
 
             token, sampling = checked_token(token), Sampling.of(fps, keyframes)
@@ -114,13 +114,13 @@ def serve(
             if sources or source_list:
                 given = choices.chosen_sources(sources, source_list, out, pace).sources
             opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
-            home = stack.enter_context(closing(Home(out, rotate_seconds))) if out else None
+            home = stack.enter_context(closing(StateDir(out, rotate_seconds))) if out else None
             allow_many_descriptors()
-            scheduler = Scheduler(
+            scheduler = PipelineCore(
                 chosen,
                 opened,
                 engine,
-                Tuning.for_device(opened),
+                PoolSizes.for_device(opened),
                 decoder=decoder,
                 untagged=untagged_matrix,
                 sampling=sampling,
@@ -133,7 +133,7 @@ def serve(
             service = Service(scheduler, graph_files, home, files=folder, pace=pace)
             stack.callback(service.close)
             if home and parquet:
-                home.folder.tables = Tables(service.stop)
+                home.folder.tables = ParquetSink(service.stop)
             service.start(chosen, given)
         status = 1
         try:

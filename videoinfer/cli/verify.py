@@ -12,7 +12,7 @@ from rich.text import Text
 from .common import DecoderFlag, DeviceFlag, EngineFlag, plain, reporting
 
 if TYPE_CHECKING:
-    from ..jobs.verify import Report
+    from ..tools.verify import Report
 
 _VERDICTS = {True: ("agrees", "green"), False: ("PARTS", "bold red"), None: ("-", "dim")}
 
@@ -38,9 +38,9 @@ def verify(
     Exit status: 0 if they agree, 1 if they part, 2 if nothing ran.
     """
     from ..devices import open_device
-    from ..jobs.verify import verify
-    from ..media.locations import local_path
     from ..models import settings
+    from ..sources.locations import local_path
+    from ..tools.verify import verify
 
     with reporting(exit_status=2):
         spec, path = settings.model(model), local_path(video)

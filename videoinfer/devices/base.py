@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import CopyForbidden
-from ..pictures import HostPicture, Picture
+from ..frames import HostPicture, Picture
 
 Shape = tuple[int, ...]
 View = TypeVar("View")
@@ -172,10 +172,10 @@ class Device(ABC):
     def planes(self, picture: Picture) -> tuple[Any, ...]:
         """Its planes as this device's arrays, which share its memory and keep it alive."""
 
-    def working(self) -> AbstractContextManager[object]:
+    def activate(self) -> AbstractContextManager[object]:
         """The context in which a thread may use the device, through any library."""
         return nullcontext()
 
     def waiting(self) -> AbstractContextManager[object]:
-        """Inside `working`, the context in which a thread may wait for another's work."""
+        """Inside `activate`, the context in which a thread may wait for another's work."""
         return nullcontext()

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..errors import SettingsError
-from ..options import unknown
+from ..util.options import unknown
 from . import open_device
 from .base import Device, Tensor
 from .cpu import host_tensor
@@ -77,7 +77,7 @@ class Buffer:
             self._host_side()
         else:
             size = math.prod(shape) * dtype.itemsize
-            with gpu.working():
+            with gpu.activate():
                 # Mapped memory is pinned too, and unlike the pool's it is freed with the buffer.
                 block = gpu.allocate_host("mapped" if kind == "pinned" else kind, max(size, 1))
                 self._host = block[:size].view(dtype).reshape(shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..pictures import HostPicture, Picture
+from ..frames import HostPicture, Picture
 from .base import Arena, CopyCounter, CopyKind, Device, Stream, Tensor, cpu_count
 
 

@@ -25,9 +25,10 @@ from cupy.cuda import driver, runtime
 from numpy.typing import DTypeLike
 
 from ..errors import DeviceError
-from ..pictures import DevicePicture, Picture
+from ..frames import DevicePicture, Picture
+from ..util.threads import is_own_thread
 from .base import CopyCounter, Shape, Tensor
-from .gate import Gate
+from .capture_lock import CaptureLock
 from .gpu import Argument, GpuDevice, GpuStream, HostKind, Kernel, Platform, kernel_source
 from .platforms import DRIVERS
 
@@ -39,7 +40,7 @@ _NEEDS = {
 # Both runtimes give it this number.
 _OUT_OF_MEMORY = 2
 # Pipelines on one GPU share its context, and so its gate.
-_GATES: dict[int, Gate] = {}
+_GATES: dict[int, CaptureLock] = {}
 _thread = threading.local()
 
 
@@ -114,10 +115,10 @@ class CupyGpu(GpuDevice):
             self.architecture = properties["gcnArchName"].decode()
         else:
             self.architecture = f"{properties['major']}.{properties['minor']}"
-        self._gate = _GATES.setdefault(index, Gate())
+        self._gate = _GATES.setdefault(index, CaptureLock())
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def activate(self) -> Iterator[None]:
         with self._gate.shared():
             if getattr(_thread, "index", None) == self.index == runtime.getDevice():
                 yield
@@ -130,7 +131,7 @@ class CupyGpu(GpuDevice):
         """See Note [The caller's context]. Our own threads keep theirs, which saves the calls."""
         before = getattr(_thread, "index", None)
         with ExitStack() as leaving:
-            if before is not None or not threading.current_thread().name.startswith("videoinfer-"):
+            if before is not None or not is_own_thread():
                 leaving.callback(setattr, _thread, "index", before)
                 if runtime.is_hip:
                     leaving.callback(runtime.setDevice, runtime.getDevice())
@@ -150,7 +151,7 @@ class CupyGpu(GpuDevice):
         with self._gate.shared():
             if runtime.is_hip or driver.ctxGetCurrent():
                 cupy.cuda.Stream.null.synchronize()
-        with self.working():
+        with self.activate():
             cupy.cuda.Stream.null.synchronize()
 
     @contextmanager
@@ -166,7 +167,7 @@ class CupyGpu(GpuDevice):
                     gc.enable()
 
     def stream(self) -> CupyStream:
-        with self.working():
+        with self.activate():
             return CupyStream(self)
 
     def allocate(self, size: int) -> Any:
@@ -178,7 +179,7 @@ class CupyGpu(GpuDevice):
         return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
 
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Tensor:
-        with self.working(), cupy.cuda.Stream.null as stream:
+        with self.activate(), cupy.cuda.Stream.null as stream:
             array = cupy.zeros(shape, dtype)
             stream.synchronize()
         return self.tensor(array)
@@ -207,7 +208,7 @@ class CupyGpu(GpuDevice):
         return Tensor(array, pointer, host.shape, host.dtype, host)
 
     def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
-        with self.working(), cupy.cuda.Stream.null:
+        with self.activate(), cupy.cuda.Stream.null:
             stored = cupy.empty(array.shape, array.dtype)
             # CuPy's own `set` would return while pinned memory is still being read.
             kind = runtime.memcpyHostToDevice
@@ -215,11 +216,11 @@ class CupyGpu(GpuDevice):
         return self.tensor(stored)
 
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
-        with self.working():
+        with self.activate():
             runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
 
     def _put(self, source: np.ndarray[Any, Any], pointer: int) -> None:
-        with self.working():
+        with self.activate():
             runtime.memcpy(pointer, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
             # A copy from pageable memory may return before it has arrived.
             cupy.cuda.Stream.null.synchronize()
@@ -227,7 +228,7 @@ class CupyGpu(GpuDevice):
     def planes(self, picture: Picture) -> tuple[Any, ...]:
         assert isinstance(picture, DevicePicture)
         dtype, planes = picture.format.layout.dtype, []
-        with self.working():
+        with self.activate():
             # The caller may read them on any stream, and in another context.
             cupy.cuda.Stream.null.synchronize()
             for pointer, pitch, shape in zip(
@@ -241,6 +242,6 @@ class CupyGpu(GpuDevice):
         return tuple(planes)
 
     def memory(self) -> tuple[int, int]:
-        with self.working():
+        with self.activate():
             free, total = runtime.memGetInfo()
         return free, total

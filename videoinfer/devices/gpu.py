@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..pictures import DevicePicture, HostPicture, Picture
+from ..frames import DevicePicture, HostPicture, Picture
 from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
 # A uint64 is an address on the device, for memory that is not ours.
@@ -149,7 +149,7 @@ class GpuDevice(Device):
 
     @abstractmethod
     def finish_callers_work(self) -> None:
-        """Outside `working`: wait for what the caller has queued on its default stream."""
+        """Outside `activate`: wait for what the caller has queued on its default stream."""
 
     @abstractmethod
     def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
@@ -161,7 +161,7 @@ class GpuDevice(Device):
 
     @abstractmethod
     def recording(self) -> AbstractContextManager[None]:
-        """Inside `working`: pause other threads. See Note [Recording needs a quiet context]."""
+        """Inside `activate`: pause other threads. See Note [Recording needs a quiet context]."""
 
     @abstractmethod
     def stream(self) -> GpuStream: ...
@@ -187,7 +187,7 @@ class GpuDevice(Device):
         self.copies.add("pixels", "to_device", sum(plane.nbytes for plane in planes))
         rooms = (-(-plane.nbytes // _PLANE_ALIGNMENT) * _PLANE_ALIGNMENT for plane in planes)
         *starts, size = accumulate(rooms, initial=0)
-        with self.working():
+        with self.activate():
             staged = self.allocate_host("pinned", size)
             for plane, start in zip(planes, starts, strict=True):
                 np.ndarray(plane.shape, plane.dtype, staged, start)[...] = plane

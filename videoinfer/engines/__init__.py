@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..devices.platforms import has_rocm_torch
-from ..engine_choice import ENGINES, Choice
 from ..errors import DeviceError
 from .base import Engine, EngineOptions
+from .choice import ENGINES, EngineChoice
 from .migraphx.engine import MigraphxEngine
 from .migraphx.library import INSTALL as INSTALL_MIGRAPHX
 from .migraphx.library import installed_migraphx
@@ -20,7 +20,7 @@ from .providers.provider import COMMON_PROVIDERS, find_provider, present_provide
 from .tensorrt.build import cached_plan
 from .tensorrt.engine import TensorRtEngine
 from .tensorrt.library import installed_tensorrt
-from .tensorrt.plan import Plan
+from .tensorrt.plan import TensorRtPlan
 
 # Each platform's engines, best first, with the way to get each.
 _NVIDIA_EXTRA = "Install videoinfer with its [nvidia] extra."
@@ -44,7 +44,7 @@ def engine_choices() -> list[str]:
 
 def engine_candidates(text: str, device: Device) -> list[str]:
     """The engines to try for an ONNX file, best first."""
-    choice = Choice.parse(text)
+    choice = EngineChoice.parse(text)
     platform = device.platform if isinstance(device, GpuDevice) else "cpu"
     if choice.engine == "onnxruntime" or (choice.engine, platform) == ("auto", "cpu"):
         device.copies.allow("tensors", "the onnxruntime engine runs on the host")
@@ -77,7 +77,7 @@ def _is_installed(name: str, platform: str) -> bool:
 
 
 def create_engine(name: str, network: Network, options: EngineOptions, device: Device) -> Engine:
-    if (choice := Choice.parse(name)).provider:
+    if (choice := EngineChoice.parse(name)).provider:
         return ProviderEngine(choice, network, options, device)
     if name == OnnxRuntimeEngine.name:
         return OnnxRuntimeEngine(network, options)
@@ -89,4 +89,6 @@ def create_engine(name: str, network: Network, options: EngineOptions, device: D
     if name == MigraphxEngine.name:
         return MigraphxEngine(network, options, device)
     path = cached_plan(network, options, device.architecture, device.description)
-    return TensorRtEngine(Plan(path), options.batch_size, network.precision(options.precision))
+    return TensorRtEngine(
+        TensorRtPlan(path), options.batch_size, network.precision(options.precision)
+    )

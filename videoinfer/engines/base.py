@@ -81,7 +81,7 @@ class EngineOptions:
 class Engine(ABC):
     """Runs a network on memory and a stream that belong to the caller.
 
-    Call it inside `Device.working`. Threads may call it at once, each on a stream of its own.
+    Call it inside `Device.activate`. Threads may call it at once, each on a stream of its own.
 
     Attributes:
         name: As the user would choose it.
@@ -98,7 +98,7 @@ class Engine(ABC):
     compiles_each_shape = False
 
     def compile(self, shape: Shape) -> None:  # noqa: B027
-        """Do now the work for rows of this shape that needs no stream, nor `Device.working`."""
+        """Do now the work for rows of this shape that needs no stream, nor `Device.activate`."""
 
     @abstractmethod
     def output_specs(self, shape: Shape) -> list[TensorSpec]:

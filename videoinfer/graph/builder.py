@@ -13,18 +13,18 @@ from ..analytics.figures import LineOptions, ZoneOptions
 from ..analytics.motion import MotionOptions
 from ..analytics.track_options import TrackOptions
 from ..errors import SettingsError
-from ..media.sources import Params
 from ..models import settings
-from ..options import parse_options
+from ..sinks.publishing.options import publish_options
+from ..sources.spec import Params
+from ..util.options import parse_options
 from . import nodes
-from .publish_options import publish_options
 from .rules import RuleFrame
 from .video_options import video_options
 
-MOST_NODES = 1000
+MAX_NODES = 1000
 
 
-class Draft:
+class GraphBuilder:
     """One source's nodes so far.
 
     Attributes:
@@ -53,7 +53,7 @@ class Branch:
     Which verbs fit depends on what the models find, so that is checked when they are loaded.
     """
 
-    def __init__(self, draft: Draft, node: int | None = None) -> None:
+    def __init__(self, draft: GraphBuilder, node: int | None = None) -> None:
         self._draft = draft
         self._node = node
 
@@ -140,8 +140,8 @@ class Branch:
 
     def _add(self, kind: Callable[..., nodes.Node], *fields: object) -> Branch:
         draft = self._draft
-        if len(draft.nodes) >= MOST_NODES:
-            raise SettingsError(f"{draft.origin()}: a graph may have at most {MOST_NODES} nodes")
+        if len(draft.nodes) >= MAX_NODES:
+            raise SettingsError(f"{draft.origin()}: a graph may have at most {MAX_NODES} nodes")
         draft.nodes.append(kind(self._node, draft.origin(), *fields))
         return Branch(draft, len(draft.nodes) - 1)
 
@@ -175,7 +175,7 @@ class Graph:
 def nodes_for(
     graph: Graph, source_name: str, params: Params | None = None
 ) -> tuple[nodes.Node, ...]:
-    draft = Draft(source_name, params)
+    draft = GraphBuilder(source_name, params)
     graph._function(Branch(draft))
     if not any(isinstance(node, nodes.Infer | nodes.Frames) for node in draft.nodes):
         raise SettingsError(f"the graph runs no model on {source_name}: call infer on the stream")

@@ -13,7 +13,7 @@ from ..analytics.figures import LineOptions, ZoneOptions
 from ..analytics.motion import MotionOptions
 from ..analytics.track_options import TrackOptions
 from ..models.settings import ModelSpec
-from .publish_options import PublishOptions
+from ..sinks.publishing.options import PublishOptions
 from .rules import RuleFrame
 from .video_options import VideoOptions
 

@@ -8,22 +8,14 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from ..errors import SettingsError, VideoInferError
-from ..json_values import encoder
+from ..errors import SettingsError
+from ..results import encoder
 
-MOST_EVENTS_A_FRAME = 1000
+MAX_EVENTS_A_FRAME = 1000
 
 
 class RuleError(Exception):
     """A rule failed, and the message already starts with its file and line."""
-
-
-class UnsavableState(VideoInferError):
-    """A rule keeps something that a checkpoint cannot hold."""
-
-
-class UnreadableState(VideoInferError):
-    """A rule's saved state is damaged, or from another script or a later release."""
 
 
 @runtime_checkable
@@ -114,8 +106,8 @@ class RuleFrame(_Taggable):
         """Add an event to the frame's record. Its fields must be fit for JSON."""
         if not isinstance(type, str) or not type or "type" in fields:
             raise SettingsError("an event needs one type, which is a string")
-        if len(self.emitted) >= MOST_EVENTS_A_FRAME:
-            raise SettingsError(f"a rule may emit at most {MOST_EVENTS_A_FRAME} events in a frame")
+        if len(self.emitted) >= MAX_EVENTS_A_FRAME:
+            raise SettingsError(f"a rule may emit at most {MAX_EVENTS_A_FRAME} events in a frame")
         given = {key: value for key, value in fields.items() if value is not None}
         # Through JSON and back, so that what cannot be written fails here, in the rule.
         self.emitted.append(msgspec.json.decode(encoder.encode({"type": type, **given})))

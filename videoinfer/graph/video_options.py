@@ -12,11 +12,11 @@ from urllib.parse import quote
 import msgspec
 
 from ..errors import SettingsError
-from ..media.encoding.options import EncodeOptions, check_url
-from ..media.urls import redact
-from ..options import not_default, parse_options, unknown
+from ..media.encode.options import EncodeOptions, check_url
 from ..overlay.options import DrawOptions
-from .publish_options import SOURCE
+from ..sinks.publishing.options import SOURCE
+from ..util.options import not_default, parse_options, unknown
+from ..util.urls import redact
 
 
 @dataclass(frozen=True, repr=False)

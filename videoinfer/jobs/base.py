@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..media.sources import Source
-from .agenda import Agenda
+from ..sinks.output_dir import OutputDir
+from ..sources.spec import SourceSpec
 from .brief import Brief
+from .checkpoint_store import SourceEntry
 from .ending import finish_tables
-from .folder import OutputFolder
 from .histories import load_history, with_absent_cameras
-from .ledger import Entry
+from .resume_plan import ResumePlan
 from .rotation import FLUSH_SECONDS, tabulate_recordings
-from .tables import Tables
+from .tables import ParquetSink
 
 
 class FolderJob(ABC):
@@ -28,7 +28,7 @@ class FolderJob(ABC):
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[SourceSpec],
         brief: Brief,
         *,
         overwrite: bool = False,
@@ -37,10 +37,10 @@ class FolderJob(ABC):
         assert brief.out
         self._brief = brief
         self._cameras = [source for source in sources if source.is_live]
-        self._folder = OutputFolder(brief.out)
-        self._folder.tables = Tables(self.stop) if brief.parquet else None
+        self._folder = OutputDir(brief.out)
+        self._folder.tables = ParquetSink(self.stop) if brief.parquet else None
         files = [source for source in sources if not source.is_live]
-        self._agenda = Agenda(files, self._folder, overwrite=overwrite)
+        self._agenda = ResumePlan(files, self._folder, overwrite=overwrite)
         self._notes = dict(notes or {})
         self._check_due = 0.0
 
@@ -54,8 +54,8 @@ class FolderJob(ABC):
             self.close()
             raise
 
-    def _camera_entry(self, name: str, graph: str = "") -> Entry:
-        return Entry(name, b"", graph, history=load_history(self._folder, name))
+    def _camera_entry(self, name: str, graph: str = "") -> SourceEntry:
+        return SourceEntry(name, b"", graph, history=load_history(self._folder, name))
 
     def _hold_folder(self) -> None:
         """Call it often. A job with cameras outlasts the deletion of its folder."""

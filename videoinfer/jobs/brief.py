@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..config import Sampling
 from ..devices.base import Device
+from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
-from ..media.sampling import Sampling
-from ..pictures import UntaggedMatrix
-from ..runtime.scheduler import Scheduler
-from ..runtime.tuning import Tuning
+from ..runtime.core import PipelineCore
+from ..runtime.pool_sizes import PoolSizes
 from .fingerprint import Fingerprints
 
 
@@ -40,9 +40,9 @@ class Brief:
     legacy: bool = False
 
     def scheduler(
-        self, graph: Graph, device: Device, tuning: Tuning, *, checkpoints: bool = True
-    ) -> Scheduler:
-        return Scheduler(
+        self, graph: Graph, device: Device, tuning: PoolSizes, *, checkpoints: bool = True
+    ) -> PipelineCore:
+        return PipelineCore(
             graph,
             device,
             self.engine,

@@ -14,10 +14,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..util.threads import start_thread
+
 _CORES = 6
 _CHECK_SECONDS = 1.0
 # In cores that are busy: with this process alone, and on the chosen cores with anything at all.
-_LEAST_WORK, _MOST_WORK, _MOST_LOAD = 0.5, 4.0, 4.8
+_MIN_WORK, _MAX_WORK, _MAX_LOAD = 0.5, 4.0, 4.8
 _LONGEST_REST_CHECKS = 300
 
 
@@ -31,18 +33,18 @@ class CoreChooser:
         """From how many cores' worth this process has used, and each core's busy share."""
         allowed = self._allowed
         if self.cores is not allowed:
-            if sum(load[core] for core in self.cores) > _MOST_LOAD:
+            if sum(load[core] for core in self.cores) > _MAX_LOAD:
                 # Unevenly, so that processes which chose the same cores do not all do so again.
                 self._rest = random.randint(self._next_rest, 2 * self._next_rest)
                 self._next_rest = min(2 * self._next_rest, _LONGEST_REST_CHECKS)
                 self.cores = allowed
         elif self._rest:
             self._rest -= 1
-        elif _LEAST_WORK < own_work < _MOST_WORK:
+        elif _MIN_WORK < own_work < _MAX_WORK:
             # Neighbours by number usually share a cache.
             groups = [allowed[at : at + _CORES] for at in range(0, len(allowed) - _CORES + 1, 2)]
             quietest = min(groups, key=lambda group: sum(load[core] for core in group))
-            if sum(load[core] for core in quietest) < _MOST_LOAD - 1:
+            if sum(load[core] for core in quietest) < _MAX_LOAD - 1:
                 self.cores = quietest
 
 
@@ -93,8 +95,7 @@ def few_cores(*, on_gpu: bool) -> Iterator[None]:
         yield
         return
     over = threading.Event()
-    thread = threading.Thread(target=_watch, args=(allowed, over), name="videoinfer-cores")
-    thread.start()
+    thread = start_thread("cores", _watch, allowed, over)
     try:
         yield
     finally:

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from ..media.sources import Params
 from ..runtime.checkpoint import Checkpoint
+from ..sources.spec import Params
 
 _NONCE_BYTES = 16
 

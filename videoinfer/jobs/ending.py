@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable
 
 from ..errors import VideoInferError, describe_error
-from ..runtime.scheduler import Scheduler
+from ..runtime.core import PipelineCore
 from ..runtime.source import STOPPED
-from .folder import OutputFolder
+from ..sinks.output_dir import OutputDir
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ STOP_SECONDS = 0.7
 _TABLE_SECONDS = 0.5
 
 
-def finish_tables(folder: OutputFolder, is_stopped: Callable[[], bool]) -> None:
+def finish_tables(folder: OutputDir, is_stopped: Callable[[], bool]) -> None:
     deadline = math.inf
 
     def is_too_late() -> bool:
@@ -37,7 +37,7 @@ def finish_tables(folder: OutputFolder, is_stopped: Callable[[], bool]) -> None:
 
 
 def run_to_summary(
-    scheduler: Scheduler, stages: Iterable[Callable[[], None]], write_summary: Callable[[], None]
+    scheduler: PipelineCore, stages: Iterable[Callable[[], None]], write_summary: Callable[[], None]
 ) -> None:
     """Run every stage, even after one that fails, halt, write, and raise the first failure."""
     failure: Exception | None = None

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..outputs.jsonl import encode_lines
-from ..runtime.file_run import FileRun
+from ..runtime.file_source import FileSource
 from ..runtime.source import STOPPED, Delivery
+from ..sinks.jsonl import encode_lines
+from ..sinks.output_dir import LineFile, OutputDir
+from .checkpoint_store import SourceEntry
 from .encryption import encrypt
-from .folder import LineFile, OutputFolder
-from .keeper import Keeper
-from .ledger import Entry
+from .keeper import CheckpointWriter
 
 # The last frames of a file that is still being written may be incomplete or out of order.
 _UNSETTLED_FRAMES = 32
@@ -26,19 +26,19 @@ class FileResults:
         locking: Wait for any other process that is still writing a file's results.
     """
 
-    def __init__(self, folder: OutputFolder, keeper: Keeper, *, locking: bool) -> None:
+    def __init__(self, folder: OutputDir, keeper: CheckpointWriter, *, locking: bool) -> None:
         self._folder = folder
         self._keeper = keeper
         self._locking = locking
         self._files: dict[str, LineFile] = {}
-        self._entries: dict[str, Entry] = {}
-        self._recent: dict[str, deque[Entry]] = {}
+        self._entries: dict[str, SourceEntry] = {}
+        self._recent: dict[str, deque[SourceEntry]] = {}
 
-    def expect(self, entry: Entry) -> None:
+    def expect(self, entry: SourceEntry) -> None:
         """A file is about to be read from where this entry leaves off."""
         self._entries[entry.name] = entry
 
-    def write(self, run: FileRun, delivery: Delivery, labels: Counter[str]) -> None:
+    def write(self, run: FileSource, delivery: Delivery, labels: Counter[str]) -> None:
         """`labels` are all that the file has had, and gain those of these records."""
         records = delivery.records
         assert records
@@ -60,7 +60,7 @@ class FileResults:
             entry = self._keep(run, file.size, labels, checkpoint=checkpoint, report=report)
             self._recent.setdefault(run.name, deque(maxlen=_RECENT_CHECKPOINTS)).append(entry)
 
-    def end(self, run: FileRun, labels: Counter[str]) -> None:
+    def end(self, run: FileSource, labels: Counter[str]) -> None:
         """Call when it has settled. A source that gave no result gets no file."""
         recent, report = self._recent.pop(run.name, ()), run.report()
         settled = [e for e in recent if e.report["frames"] <= report["frames"] - _UNSETTLED_FRAMES]
@@ -82,7 +82,9 @@ class FileResults:
         path, size = self._folder.unfinished_path(name), self._entries[name].size
         return self._files.setdefault(name, LineFile(path, size, locking=self._locking))
 
-    def _keep(self, run: FileRun, size: int, labels: Counter[str], **changes: Any) -> Entry:
+    def _keep(
+        self, run: FileSource, size: int, labels: Counter[str], **changes: Any
+    ) -> SourceEntry:
         changes |= {"size": size, "stamp": run.stamp, "labels": dict(labels)}
         entry = replace(self._entries[run.name], **changes)
         self._keeper.keep(entry)
@@ -98,6 +100,6 @@ class FileResults:
             raise error
 
 
-def is_whole(run: FileRun) -> bool:
+def is_whole(run: FileSource) -> bool:
     """Whether a file that has settled will be entered as finished."""
     return run.finished and run.consumed > 0

@@ -16,10 +16,10 @@ import msgspec
 
 from ..errors import VideoInferError
 from ..graph import nodes
-from ..media.sources import Params, Source
-from ..options import as_shown, not_default
-from ..runtime.blueprint import Blueprint
-from ..runtime.scheduler import Scheduler
+from ..runtime.blueprint import CompiledGraph
+from ..runtime.core import PipelineCore
+from ..sources.spec import Params, SourceSpec
+from ..util.options import as_shown, not_default
 
 # These change how fast results come, and the results by rounding at most.
 _SPEED_SETTINGS = (
@@ -32,10 +32,10 @@ class Fingerprints:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = {key: value for key, value in settings.items() if value}
-        self._graphs = WeakKeyDictionary[Blueprint, str]()
+        self._graphs = WeakKeyDictionary[CompiledGraph, str]()
         self._code: dict[object, str] = {}
 
-    def of(self, blueprint: Blueprint, params: Params) -> str:
+    def of(self, blueprint: CompiledGraph, params: Params) -> str:
         if blueprint not in self._graphs:
             described = [self._node(node, blueprint) for node in blueprint.nodes]
             self._graphs[blueprint] = _digest([described, self._settings])
@@ -44,14 +44,14 @@ class Fingerprints:
         uses_params = blueprint.script_memory or self._settings.get("with_params")
         return _digest([graph, dict(params)]) if uses_params and params else graph
 
-    def if_buildable(self, scheduler: Scheduler, source: Source) -> str | None:
+    def if_buildable(self, scheduler: PipelineCore, source: SourceSpec) -> str | None:
         try:
             [blueprint] = scheduler.blueprints([source])
         except VideoInferError:
             return None
         return self.of(blueprint, source.params)
 
-    def _node(self, node: nodes.Node, blueprint: Blueprint) -> dict[str, Any]:
+    def _node(self, node: nodes.Node, blueprint: CompiledGraph) -> dict[str, Any]:
         described: dict[str, Any] = {"verb": type(node).__name__.lower(), "input": node.input}
         if options := getattr(node, "options", None):
             described["options"] = as_shown(options)

@@ -17,11 +17,11 @@ from typing import Any
 import msgspec
 
 from ..analytics.figures import LineOptions, ZoneOptions
-from ..cache import write_atomically
 from ..errors import OutputError, writing
 from ..runtime.history import IDS_A_TRACKER, IDS_SKIPPED_AFTER_CRASH, CameraHistory, Totals
-from .folder import OutputFolder, read_versioned, size_of
-from .ledger import STATE_FOLDER
+from ..sinks.output_dir import OutputDir, read_versioned, size_of
+from ..util.cache import write_atomically
+from .checkpoint_store import STATE_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +43,16 @@ class _Stored(msgspec.Struct):
     is_final: bool
 
 
-def _folder_of(folder: OutputFolder) -> Path:
+def _folder_of(folder: OutputDir) -> Path:
     return folder.path / STATE_FOLDER / "cameras"
 
 
-def _path(folder: OutputFolder, name: str) -> Path:
+def _path(folder: OutputDir, name: str) -> Path:
     return _folder_of(folder) / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
 
 
 def store_history(
-    folder: OutputFolder,
+    folder: OutputDir,
     name: str,
     history: CameraHistory,
     file: Path | None = None,
@@ -68,7 +68,7 @@ def store_history(
         write_atomically(path, content)
 
 
-def load_history(folder: OutputFolder, name: str) -> CameraHistory:
+def load_history(folder: OutputDir, name: str) -> CameraHistory:
     """For a source that is about to start. Raises OutputError."""
     if stored := read_versioned(_path(folder, name), _Stored, HISTORY_FORMAT):
         return _up_to_date(folder, stored)
@@ -89,7 +89,7 @@ def load_history(folder: OutputFolder, name: str) -> CameraHistory:
     return history
 
 
-def with_absent_cameras(folder: OutputFolder, summary: dict[str, Any]) -> dict[str, Any]:
+def with_absent_cameras(folder: OutputDir, summary: dict[str, Any]) -> dict[str, Any]:
     """A summary that also covers the live sources of earlier runs."""
     reports = dict(summary["sources"])
     present = {_path(folder, name) for name in reports}
@@ -101,7 +101,7 @@ def with_absent_cameras(folder: OutputFolder, summary: dict[str, Any]) -> dict[s
     return summary | {"sources": reports}
 
 
-def _up_to_date(folder: OutputFolder, stored: _Stored) -> CameraHistory:
+def _up_to_date(folder: OutputDir, stored: _Stored) -> CameraHistory:
     history = stored.history
     if not stored.is_final:
         if stored.file:
@@ -111,7 +111,7 @@ def _up_to_date(folder: OutputFolder, stored: _Stored) -> CameraHistory:
 
 
 def _replay(history: CameraHistory, path: Path, start: int) -> None:
-    from .report.stored import Cross, Enter, as_figure_event, as_record
+    from ..sinks.stored import Cross, Enter, as_figure_event, as_record
 
     def counts_of(kind: str, name: str, keys: tuple[str, ...]) -> dict[str, float]:
         by_name = history.totals.setdefault(kind, {})

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from ..devices.base import Device
 from ..graph.builder import Graph
-from ..media.sources import Source
-from ..runtime.blueprint import Blueprint
-from ..runtime.file_run import FileRun
-from ..runtime.source import SourceRun
-from ..runtime.tuning import Tuning
+from ..runtime.blueprint import CompiledGraph
+from ..runtime.file_source import FileSource
+from ..runtime.pool_sizes import PoolSizes
+from ..runtime.source import Source
+from ..sources.spec import SourceSpec
 from .base import FolderJob
 from .brief import Brief
 from .process import at_speed
@@ -24,19 +24,24 @@ from .rotation import FLUSH_SECONDS
 
 class Job(FolderJob):
     def __init__(
-        self, sources: Sequence[Source], graph: Graph, brief: Brief, device: Device, **options: Any
+        self,
+        sources: Sequence[SourceSpec],
+        graph: Graph,
+        brief: Brief,
+        device: Device,
+        **options: Any,
     ) -> None:
         super().__init__(sources, brief, **options)
         self._recorder: Recorder | None = None
-        tuning = Tuning.for_device(device, brief.open_sources)
+        tuning = PoolSizes.for_device(device, brief.open_sources)
         self._scheduler = brief.scheduler(graph, device, tuning)
 
     def _start(self) -> None:
         agenda, scheduler, fingerprints = self._agenda, self._scheduler, self._brief.fingerprints()
-        blueprints: dict[str, Blueprint] = {}
+        blueprints: dict[str, CompiledGraph] = {}
         scheduler.store.legacy = agenda.legacy
 
-        def graphs_of(sources: Sequence[Source], strictly: bool) -> Sequence[str | None]:
+        def graphs_of(sources: Sequence[SourceSpec], strictly: bool) -> Sequence[str | None]:
             if not strictly:
                 return [fingerprints.if_buildable(scheduler, source) for source in sources]
             drawn = list(zip(sources, scheduler.blueprints(sources), strict=True))
@@ -65,7 +70,7 @@ class Job(FolderJob):
             poll_seconds = FLUSH_SECONDS / 2 if self._cameras else None
             self._recorder.run(is_over, poll_seconds, self._write_summary, self._add_tracks)
 
-    def _add_tracks(self, ended: SourceRun) -> None:
+    def _add_tracks(self, ended: Source) -> None:
         assert self._recorder
         for source in self._agenda.add_tracks(ended.name, ended.report()):
             [blueprint] = self._scheduler.blueprints([source])
@@ -88,7 +93,7 @@ class Job(FolderJob):
 
     def progress(self) -> tuple[float | None, int]:
         runs = list(self._scheduler.sources.values())
-        done = sum(run.share_done for run in runs if isinstance(run, FileRun))
+        done = sum(run.share_done for run in runs if isinstance(run, FileSource))
         return self._agenda.share(done), sum(run.processed - run.processed_before for run in runs)
 
     def summary(self) -> dict[str, Any]:

@@ -10,14 +10,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection
 
-from .folder import OutputFolder
-from .ledger import Entry
+from ..sinks.output_dir import OutputDir
+from ..util.threads import start_thread
+from .checkpoint_store import SourceEntry
 
 # Past this the job waits for the disk. It also bounds the time that a stop takes.
-_MOST_WAITING = 64
+_MAX_WAITING = 64
 
 
-class Keeper:
+class CheckpointWriter:
     """
     Args:
         store: Returns when the entries are in the ledger.
@@ -27,28 +28,27 @@ class Keeper:
 
     def __init__(
         self,
-        folder: OutputFolder,
-        store: Callable[[Collection[Entry]], None],
+        folder: OutputDir,
+        store: Callable[[Collection[SourceEntry]], None],
         published: Callable[[], bool],
         on_error: Callable[[], None],
     ) -> None:
         self.error: Exception | None = None
-        self._unstored: dict[str, Entry] = {}
+        self._unstored: dict[str, SourceEntry] = {}
         self._published = published
         self._folder = folder
         self._enter = store
         self._on_error = on_error
         self._changed = threading.Condition()
-        self._waiting: list[Entry] = []
+        self._waiting: list[SourceEntry] = []
         self._at_brokers = self._closing = False
-        self._thread = threading.Thread(target=self._work, name="videoinfer-keeper", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("keeper", self._work)
 
-    def keep(self, entry: Entry) -> None:
+    def keep(self, entry: SourceEntry) -> None:
         """Its results must have been written."""
         with self._changed:
             # Cameras share the caller's thread. A broker's own queue bounds what waits for it.
-            self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING or self._at_brokers)
+            self._changed.wait_for(lambda: len(self._waiting) < _MAX_WAITING or self._at_brokers)
             self._waiting.append(entry)
             self._changed.notify_all()
 
@@ -77,7 +77,7 @@ class Keeper:
                     self.error = error
                     self._on_error()
 
-    def _store(self, entries: dict[str, Entry]) -> None:
+    def _store(self, entries: dict[str, SourceEntry]) -> None:
         for name, entry in entries.items():
             with_video = bool(entry.checkpoint and entry.checkpoint.video_bytes is not None)
             if entry.checkpoint or entry.finished:

@@ -6,17 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from ..media.sources import Source
-from ..runtime.blueprint import Blueprint
-from ..runtime.file_run import FileRun
-from ..runtime.scheduler import PUBLISH_SECONDS, Scheduler
-from ..runtime.source import SourceRun
+from ..runtime.blueprint import CompiledGraph
+from ..runtime.core import PUBLISH_SECONDS, PipelineCore
+from ..runtime.file_source import FileSource
+from ..runtime.source import Source
+from ..sinks.output_dir import OutputDir
+from ..sources.spec import SourceSpec
+from .checkpoint_store import SourceEntry
 from .encryption import decrypt
 from .ending import STOP_SECONDS, finish_tables, run_to_summary
 from .files import FileResults
-from .folder import OutputFolder
-from .keeper import Keeper
-from .ledger import Entry
+from .keeper import CheckpointWriter
 from .rotation import LiveResults
 
 
@@ -32,9 +32,9 @@ class Recorder:
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        folder: OutputFolder,
-        store: Callable[[Collection[Entry]], None],
+        scheduler: PipelineCore,
+        folder: OutputDir,
+        store: Callable[[Collection[SourceEntry]], None],
         rotate_seconds: int,
         *,
         locking: bool = False,
@@ -43,12 +43,15 @@ class Recorder:
         self._scheduler, self._folder = scheduler, folder
         self._live = LiveResults(folder, rotate_seconds)
         published = partial(scheduler.publishers.flush, None)
-        keeper = Keeper(folder, store, published, scheduler.interrupt)
+        keeper = CheckpointWriter(folder, store, published, scheduler.interrupt)
         self._files = FileResults(folder, keeper, locking=locking)
         self._has_files = False
 
     def add(
-        self, sources: Sequence[Source], blueprints: Sequence[Blueprint], entries: Collection[Entry]
+        self,
+        sources: Sequence[SourceSpec],
+        blueprints: Sequence[CompiledGraph],
+        entries: Collection[SourceEntry],
     ) -> None:
         """There is an entry for each source."""
         starts = {}
@@ -68,7 +71,7 @@ class Recorder:
         is_over: Callable[[], bool],
         poll_seconds: float | None,
         write_summary: Callable[[], None],
-        on_end: Callable[[SourceRun], None] = lambda run: None,
+        on_end: Callable[[Source], None] = lambda run: None,
     ) -> None:
         """Write results until it is over or interrupted, and then the summary, whatever happens.
 
@@ -82,14 +85,14 @@ class Recorder:
         self,
         is_over: Callable[[], bool],
         poll_seconds: float | None,
-        on_end: Callable[[SourceRun], None],
+        on_end: Callable[[Source], None],
     ) -> None:
         scheduler, files, live = self._scheduler, self._files, self._live
         while not is_over() and not scheduler.interrupted:
             if delivery := scheduler.take(poll_seconds):
                 run, records = delivery.source, delivery.records
                 labels = self.label_counts[run.name]
-                if records and isinstance(run, FileRun):
+                if records and isinstance(run, FileSource):
                     files.write(run, delivery, labels)
                 elif records:
                     live.write(run, records)
@@ -98,7 +101,7 @@ class Recorder:
                 scheduler.acknowledge(delivery)
                 if not records:
                     on_end(run)
-                    files.end(run, labels) if isinstance(run, FileRun) else live.end(run)
+                    files.end(run, labels) if isinstance(run, FileSource) else live.end(run)
             live.check()
 
     def _flush(self) -> None:

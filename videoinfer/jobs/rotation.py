@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from ..errors import SettingsError
-from ..media.names import quoted, utc_stamp
-from ..outputs.jsonl import encode_lines
-from ..results import Records, join_records
 from ..runtime.history import OUTCOMES, CameraHistory
-from ..runtime.live_run import LiveRun
-from ..runtime.source import SourceRun
-from .folder import LineFile, OutputFolder
+from ..runtime.live_source import LiveSource
+from ..runtime.source import Source
+from ..sinks.base import ResultBatch, join_records
+from ..sinks.jsonl import encode_lines
+from ..sinks.output_dir import LineFile, OutputDir
+from ..sources.names import quoted, utc_stamp
+from ..util.threads import start_thread
 from .histories import load_history, store_history
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 # Each source is written once in this time. A write for every frame would cost too much of the GIL.
 FLUSH_SECONDS = 0.5
 # For one source. Past this the consumer waits for the disk, and so frames are dropped and counted.
-_MOST_WAITING = 1000
+_MAX_WAITING = 1000
 # How often a history is stored. See Note [Replaying results].
 _HISTORY_SECONDS = 30.0
 # How long a source waits for a removed one of its name to be written out.
@@ -37,12 +38,12 @@ _HANDOVER_SECONDS = 10.0
 class _Output:
     """One run of a live source. `history` and `processed` are as of what has been written."""
 
-    run: LiveRun
+    run: LiveSource
     history: CameraHistory
     processed: int
     history_due: float = 0.0
     revision: int | None = None
-    waiting: deque[Records] = field(default_factory=deque)
+    waiting: deque[ResultBatch] = field(default_factory=deque)
     ended: bool = False
     period: float | None = None
     file: LineFile | None = None
@@ -55,13 +56,13 @@ class LiveResults:
         writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
     """
 
-    def __init__(self, folder: OutputFolder, seconds: int) -> None:
+    def __init__(self, folder: OutputDir, seconds: int) -> None:
         if seconds < 1:
             raise SettingsError(f"files cannot rotate every {seconds} seconds")
         self.writing_since: float | None = None
         self._folder = folder
         self._seconds = seconds
-        self._outputs: dict[SourceRun, _Output] = {}
+        self._outputs: dict[Source, _Output] = {}
         self._error: Exception | None = None
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -75,27 +76,26 @@ class LiveResults:
             time.sleep(0.01)
         return load_history(self._folder, name)
 
-    def write(self, run: SourceRun, records: Records) -> None:
+    def write(self, run: Source, records: ResultBatch) -> None:
         """The records must not change afterwards."""
         if not records.frames:
             return
         output = self._outputs.get(run) or self._add(run)
-        while len(output.waiting) >= _MOST_WAITING:
+        while len(output.waiting) >= _MAX_WAITING:
             self.check()
             time.sleep(0.01)
         output.waiting.append(records)
 
-    def _add(self, run: SourceRun) -> _Output:
-        assert isinstance(run, LiveRun)
+    def _add(self, run: Source) -> _Output:
+        assert isinstance(run, LiveSource)
         if not self._thread:
-            self._thread = threading.Thread(target=self._work, name="videoinfer-write", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("write", self._work)
         output = _Output(run, deepcopy(run.earlier), run.earlier.report.get("processed", 0))
         # At once, so that the next run knows of a crash in which ids had been published.
         self._store_history(output)
         return self._outputs.setdefault(run, output)
 
-    def end(self, run: SourceRun) -> None:
+    def end(self, run: Source) -> None:
         if output := self._outputs.get(run):
             output.ended = True
 
@@ -146,7 +146,7 @@ class LiveResults:
             self._folder.tabulate(output.file.path)
 
     def _write_waiting(self, output: _Output) -> None:
-        def kind(records: Records) -> tuple[float, int, int, int]:
+        def kind(records: ResultBatch) -> tuple[float, int, int, int]:
             return _start(records) // self._seconds, records.width, records.height, records.revision
 
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
@@ -180,13 +180,13 @@ class LiveResults:
         output.history_due = time.monotonic() + _HISTORY_SECONDS
 
 
-def tabulate_recordings(folder: OutputFolder, camera: str | None = None) -> None:
+def tabulate_recordings(folder: OutputDir, camera: str | None = None) -> None:
     """A crash, or a stop in haste, leaves the last files of a run without their tables."""
     if folder.tables:
         for path in folder.recordings(camera):
             folder.tabulate(path)
 
 
-def _start(records: Records) -> float:
+def _start(records: ResultBatch) -> float:
     assert records.wall_times
     return records.wall_times[0]

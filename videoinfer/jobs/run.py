@@ -7,20 +7,19 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config import RunConfig, Sampling
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError, SourceError
+from ..frames import UntaggedMatrix
 from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
-from ..media.discovery import find_sources
-from ..media.locations import Location
-from ..media.rates import checked_rate
-from ..media.sampling import Sampling
-from ..media.sources import Source
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
-from ..pictures import UntaggedMatrix
 from ..results import Result
 from ..runtime.pipeline import Pipeline
+from ..sources.discovery import find_sources
+from ..sources.locations import Location
+from ..sources.spec import SourceSpec
 from .brief import Brief
 
 
@@ -101,7 +100,7 @@ def run(
         "decoder": decoder,
         "require_zero_copy": require_zero_copy,
         "out": out,
-        "rate": checked_rate(rate),
+        "rate": RunConfig(rate=rate).rate,
     }
     if workers is None:
         options |= {"fps": fps, "keyframes": keyframes, "untagged_matrix": untagged_matrix}
@@ -117,16 +116,18 @@ def run(
 
 
 def _in_workers(
-    sources: Sequence[Source],
+    sources: Sequence[SourceSpec],
     brief: Brief,
     device: str,
     workers: int,
     reports: dict[str, dict[str, Any]],
 ) -> Iterator[Result]:
-    from .workers.processes import Processes
-    from .workers.sizing import checked_count, devices_meant
-    from .workers.streaming import results_from
+    from .cluster.processes import ProcessLauncher
+    from .cluster.sizing import checked_count, devices_meant
+    from .cluster.streaming import results_from
 
     count = min(checked_count(workers), len(sources))
     opened = open_device(device, CopyCounter(require_zero_copy=brief.require_zero_copy))
-    return results_from(Processes(devices_meant(device, opened), count), brief, sources, reports)
+    return results_from(
+        ProcessLauncher(devices_meant(device, opened), count), brief, sources, reports
+    )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from ..media.sources import Source
+from ..sources.spec import SourceSpec
 
 # A smaller file cannot hold up the end of a job.
 _TELLING_SHARE = 1 / 200
 
 
-def size_in_bytes(source: Source) -> int:
+def size_in_bytes(source: SourceSpec) -> int:
     """Nothing for a file that cannot be found, which fails when its turn comes."""
     try:
         return 0 if source.is_live else os.path.getsize(source.location)  # noqa: PTH202
@@ -19,7 +19,7 @@ def size_in_bytes(source: Source) -> int:
         return 0
 
 
-def longest_first(files: Sequence[Source]) -> list[Source]:
+def longest_first(files: Sequence[SourceSpec]) -> list[SourceSpec]:
     """Small files keep their order, in which neighbours tend to suit one another's decoders."""
     sizes = [size_in_bytes(source) for source in files]
     least = sum(sizes) * _TELLING_SHARE

@@ -11,15 +11,15 @@ from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..graph.builder import Graph, nodes_for
 from ..graph.nodes import Video
-from ..media.sources import Source
+from ..sources.spec import SourceSpec
 from .base import FolderJob
 from .brief import Brief
+from .cluster.sizing import checked_count, devices_meant, usual_count
 from .job import Job
-from .workers.sizing import checked_count, devices_meant, usual_count
 
 
-def staffed_job(
-    sources: Sequence[Source],
+def make_job(
+    sources: Sequence[SourceSpec],
     graph: Graph,
     brief: Brief,
     *,
@@ -42,13 +42,13 @@ def staffed_job(
         if count is None:
             return Job(sources, graph, brief, opened, **options)
 
-    from .workers.job import SpreadJob
-    from .workers.processes import Processes
-    from .workers.ray_actors import RayActors
+    from .cluster.job import DistributedJob
+    from .cluster.processes import ProcessLauncher
+    from .cluster.ray_actors import RayLauncher
 
     brief = replace(brief, out=brief.out and brief.out.absolute())
     if ray is not None:
-        return SpreadJob(sources, brief, partial(RayActors, ray, device, count), **options)
+        return DistributedJob(sources, brief, partial(RayLauncher, ray, device, count), **options)
     assert count
-    hosts = partial(Processes, devices, min(count, len(sources)))
-    return SpreadJob(sources, brief, hosts, automatic=workers is None, **options)
+    hosts = partial(ProcessLauncher, devices, min(count, len(sources)))
+    return DistributedJob(sources, brief, hosts, automatic=workers is None, **options)

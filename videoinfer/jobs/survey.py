@@ -10,19 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import OutputError
-from ..media.names import Names, name_key
-from ..media.sources import Source
-from ..media.stamps import OTHER_TIME
 from ..runtime.checkpoint import Checkpoint
-from .folder import OutputFolder, size_of
-from .ledger import Entry
+from ..sinks.output_dir import OutputDir, size_of
+from ..sources.names import Names, name_key
+from ..sources.signature import OTHER_TIME
+from ..sources.spec import SourceSpec
+from .checkpoint_store import SourceEntry
 
 _GROWN = "it has grown"
 
 
 def keep_names(
-    sources: Sequence[Source], entries: Mapping[str, Entry], folder: OutputFolder
-) -> list[Source]:
+    sources: Sequence[SourceSpec], entries: Mapping[str, SourceEntry], folder: OutputDir
+) -> list[SourceSpec]:
     """The sources, with the names that they had in this folder, and no other file's."""
     paths = [os.fsencode(source.location) for source in sources]
     by_key = {name_key(name): entry for name, entry in entries.items()}
@@ -60,7 +60,7 @@ def keep_names(
     ]
 
 
-def _may_inherit(source: Source, owner: Entry, folder: OutputFolder) -> bool:
+def _may_inherit(source: SourceSpec, owner: SourceEntry, folder: OutputDir) -> bool:
     """Whether the name's owner has no use for it, or may be this file, moved or copied."""
     if not folder.has_results(owner.name):
         return True
@@ -70,7 +70,7 @@ def _may_inherit(source: Source, owner: Entry, folder: OutputFolder) -> bool:
     return bool(is_alike) or not os.path.lexists(owner.path)
 
 
-def _change(entry: Entry, path: Path) -> str | None:
+def _change(entry: SourceEntry, path: Path) -> str | None:
     with suppress(OSError):
         if path.is_file():
             if not entry.stamp:
@@ -87,13 +87,13 @@ class Survey:
         changed: By name, how each file differs that is no longer the one its results came from.
     """
 
-    def __init__(self, folder: OutputFolder, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, folder: OutputDir, entries: Mapping[str, SourceEntry]) -> None:
         self._folder = folder
         self._entries = entries
         self._conflicts: list[str] = []
         self.changed: dict[str, str] = {}
 
-    def progress(self, source: Source, graph: str) -> Entry | None:
+    def progress(self, source: SourceSpec, graph: str) -> SourceEntry | None:
         """The entry from which a source goes on or is finished, or None to start it."""
         name, entry = source.name, self._entries.get(source.name)
         finished, unfinished = self._folder.finished_path(name), self._folder.unfinished_path(name)

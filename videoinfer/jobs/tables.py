@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import OutputError, SettingsError
-from ..media.names import TABLE_ENDING
+from ..sources.names import TABLE_ENDING
+from ..util.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def table_path(jsonl_path: Path) -> Path:
     return jsonl_path.with_suffix(TABLE_ENDING)
 
 
-class Tables:
+class ParquetSink:
     """
     Args:
         on_error: Called once, on its thread, when `close` has something to raise. No more tables
@@ -34,7 +35,7 @@ class Tables:
 
     def __init__(self, on_error: Callable[[], None]) -> None:
         try:
-            from ..outputs import parquet
+            from ..sinks import parquet
         except ImportError as error:
             raise SettingsError(
                 f"--parquet needs pyarrow ({error}). Install videoinfer with its [parquet] extra."
@@ -53,10 +54,7 @@ class Tables:
         """Make its table, unless an up-to-date one is there. For any thread; it never waits."""
         with self._lock:
             if not self._thread and not self._closed:
-                self._thread = threading.Thread(
-                    target=self._work, name="videoinfer-tables", daemon=True
-                )
-                self._thread.start()
+                self._thread = start_thread("tables", self._work)
             self._waiting.put(jsonl_path)
 
     def close(self, stopped: Callable[[], bool]) -> int:

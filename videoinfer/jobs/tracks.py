@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..media.discovery import track_sources
-from ..media.names import Names
-from ..media.sources import FurtherTrack, Source
-from .ledger import Entry
+from ..sources.discovery import track_sources
+from ..sources.names import Names
+from ..sources.spec import FurtherTrack, SourceSpec
+from .checkpoint_store import SourceEntry
 
 
 class FurtherTracks:
@@ -26,8 +26,8 @@ class FurtherTracks:
 
     def __init__(
         self,
-        sources: Iterable[Source],
-        entries: Mapping[str, Entry],
+        sources: Iterable[SourceSpec],
+        entries: Mapping[str, SourceEntry],
         has_results: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self._sources, self._has_results = {source.name: source for source in sources}, has_results
@@ -38,7 +38,7 @@ class FurtherTracks:
         self._names = Names()
         self._given: set[FurtherTrack | None] = set()
 
-    def new(self, name: str, report: Mapping[str, Any]) -> list[Source]:
+    def new(self, name: str, report: Mapping[str, Any]) -> list[SourceSpec]:
         """Those in the report of this source that have not been given yet."""
         numbers = report.get("further_tracks")
         found = track_sources(self._sources[name], numbers) if numbers else []
@@ -46,7 +46,7 @@ class FurtherTracks:
         self._given.update(source.track for source in fresh)
         return [replace(source, name=self._name(source)) for source in fresh]
 
-    def _name(self, source: Source) -> str:
+    def _name(self, source: SourceSpec) -> str:
         if (earlier := self._earlier.get(source.track)) and earlier not in self._sources:
             return earlier
         # Only now, since most jobs have no such file.

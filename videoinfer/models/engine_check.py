@@ -12,21 +12,23 @@ from ..devices.base import Stream
 from ..devices.cpu import CpuStream
 from ..engines.base import Engine, run_in_last_row
 from ..errors import ModelError
-from ..pictures import rgb_picture
-from .description import Description
-from .rows import place, whole_frame
+from ..frames import rgb_picture
+from .info import ModelInfo
+from .roi_table import letterbox, whole_frame
 from .settings import Settings
 
 
 class EngineCheck:
     """Creating it runs the reference, which needs no GPU and can be done before one is taken."""
 
-    def __init__(self, reference: Engine, model: Description) -> None:
+    def __init__(self, reference: Engine, model: ModelInfo) -> None:
         self._model = model
         content = resources.files(__package__).joinpath("astronaut.jpg").read_bytes()
         photo: Any = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
         picture, size = rgb_picture(photo), model.sizes.usual
-        [row] = place(picture.format, whole_frame(picture.format), size, Settings(resize="stretch"))
+        [row] = letterbox(
+            picture.format, whole_frame(picture.format), size, Settings(resize="stretch")
+        )
         self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
         model.resampler.fill(picture, row, self._image)
         self._expected = run_in_last_row(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from ..cache import cached_file
 from ..errors import ModelError
+from ..util.cache import cached_file
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import numpy as np
 from ..devices.base import Device, Stream, Tensor
 from ..devices.gpu import GpuStream
 from ..engines.base import Engine
-from ..pictures import DevicePicture, HostPicture, Layout, Picture, picture_format
-from .description import Description
-from .rows import Rows, place, upload_rows, whole_frame
+from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
+from .info import ModelInfo
+from .roi_table import RoiTable, letterbox, upload_rows, whole_frame
 from .tasks.base import GpuBatch, Output
 from .tasks.host import RawTask
 
@@ -21,9 +21,9 @@ _Buffers = tuple[Tensor, list[Tensor]]
 
 
 class LoadedModel:
-    """Threads may use it at once, each holding a stream of its own, inside `Device.working`."""
+    """Threads may use it at once, each holding a stream of its own, inside `Device.activate`."""
 
-    def __init__(self, file: str, description: Description, engine: Engine, device: Device) -> None:
+    def __init__(self, file: str, description: ModelInfo, engine: Engine, device: Device) -> None:
         self.file = file
         self.description = description
         self.engine = engine
@@ -40,7 +40,7 @@ class LoadedModel:
         return (stream, size) in self._buffers
 
     def compile(self, size: tuple[int, int]) -> None:
-        """The part of `prepare` that can take minutes. Hold no stream, nor `Device.working`."""
+        """The part of `prepare` that can take minutes. Hold no stream, nor `Device.activate`."""
         self.engine.compile(self.description.sizes.tensor_shape(size))
 
     def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
@@ -70,11 +70,11 @@ class LoadedModel:
                 self.description.sizes.usual,
             )
             format = picture_format(Layout((3,)), (8, 8), np.eye(3, 4))
-            rows = place(format, whole_frame(format), size, self.settings)
+            rows = letterbox(format, whole_frame(format), size, self.settings)
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
     def run(
-        self, stream: Stream, pictures: Sequence[Picture], rows: Rows, size: tuple[int, int]
+        self, stream: Stream, pictures: Sequence[Picture], rows: RoiTable, size: tuple[int, int]
     ) -> Output:
         """Run up to `batch_size` rows, each with its picture, and wait for them."""
         batch_sizes, resampler = self.engine.batch_sizes, self.description.resampler

@@ -13,27 +13,20 @@ from pathlib import Path
 from ..devices.base import Device, Stream
 from ..devices.cpu import CpuStream
 from ..devices.gpu import GpuDevice
-from ..engine_choice import Choice
 from ..engines import create_engine, engine_candidates
 from ..engines.base import Engine, EngineOptions
+from ..engines.choice import EngineChoice
 from ..engines.migraphx.engine import MxrEngine
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..engines.tensorrt.build import cached_plan
 from ..engines.tensorrt.engine import TensorRtEngine
 from ..engines.tensorrt.library import library
-from ..engines.tensorrt.plan import Plan
+from ..engines.tensorrt.plan import TensorRtPlan
 from ..errors import DeviceError, SettingsError, VideoInferError
-from .description import (
-    Description,
-    ModelFile,
-    describe,
-    engine_options,
-    errors_naming,
-    gather_settings,
-)
 from .engine_check import EngineCheck
 from .hub import model_path
+from .info import ModelFile, ModelInfo, describe, engine_options, errors_naming, gather_settings
 from .loaded import LoadedModel
 from .settings import ModelSpec
 from .tasks.host import RawTask
@@ -51,7 +44,7 @@ class OnnxModel:
 
     network: Network
     reference: OnnxRuntimeEngine
-    description: Description
+    description: ModelInfo
 
     @classmethod
     def open(
@@ -67,7 +60,7 @@ class OnnxModel:
 
     def options(self, engine: str, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
         # A provider pads every batch to the full size, so it gets large ones only on request.
-        batched = on_gpu and not Choice.parse(engine).provider
+        batched = on_gpu and not EngineChoice.parse(engine).provider
         batch_size = self.description.gpu_batch_size if batched else 1
         if engine == "migraphx":
             batch_size = min(batch_size, _MIGRAPHX_BATCH_SIZE)
@@ -116,19 +109,19 @@ def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
 def _load_built(
     spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str, legacy: bool
 ) -> LoadedModel:
-    name, chosen = BUILT_SUFFIXES[path.suffix.lower()], Choice.parse(engine_choice).engine
+    name, chosen = BUILT_SUFFIXES[path.suffix.lower()], EngineChoice.parse(engine_choice).engine
     if chosen not in ("auto", name):
         raise SettingsError(f"a file built by {name} cannot run on {chosen}; give the ONNX file")
     engine_candidates(name, device)
     assert isinstance(device, GpuDevice)
     engine: Engine
-    with _fitting(device, path.stat().st_size), stream.lock, device.working():
+    with _fitting(device, path.stat().st_size), stream.lock, device.activate():
         if name == "migraphx":
             engine = MxrEngine(path, device)
             settings = gather_settings(spec, path, {}, engine_choice)
             file = ModelFile(engine.input, {}, engine.digest, path)
         else:
-            plan = Plan(path)
+            plan = TensorRtPlan(path)
             settings = gather_settings(spec, path, plan.metadata, engine_choice)
             engine = TensorRtEngine(plan, settings.batch_size or 32)
             file = ModelFile(plan.input, plan.metadata, plan.digest, path)
@@ -147,7 +140,9 @@ def _load_onnx(
 ) -> LoadedModel:
     description, settings = onnx.description, onnx.description.settings
     if settings.engine and not spec.settings.engine:
-        own, chosen = (Choice.parse(text.lower()) for text in (settings.engine, engine_choice))
+        own, chosen = (
+            EngineChoice.parse(text.lower()) for text in (settings.engine, engine_choice)
+        )
         if chosen.engine != "auto" and own != chosen:
             log.warning(
                 "%s: its settings file or metadata overrides the chosen engine with %s. "
@@ -165,14 +160,14 @@ def _load_onnx(
         weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
         tensor_bytes = len(streams) * options.batch_size * description.row_bytes
         with _fitting(device, weight_bytes, tensor_bytes, streams):
-            with device.working():
+            with device.activate():
                 engine = create_engine(
                     name, onnx.network, replace(options, closing=closing), device
                 )
             model = LoadedModel(spec.file, description, engine, device)
             model.compile(description.sizes.usual)
             for stream in streams:
-                with stream.lock, device.working():
+                with stream.lock, device.activate():
                     model.prepare(stream, description.sizes.usual)
                     if check and stream is streams[0]:
                         check.require_agreement(engine, stream)

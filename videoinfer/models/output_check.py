@@ -10,7 +10,7 @@ import numpy as np
 
 from ..engines.base import Array
 from ..errors import ModelError
-from .heads.base import Head, Trial, are_levels, grid_strides
+from .heads.base import BoxHead, ProbeOutputs, are_levels, grid_strides
 from .heads.centred import YoloV8Head
 from .heads.detr import DetrHead
 from .heads.nms_free import NmsFreeHead
@@ -34,7 +34,7 @@ _OTHER_TASKS = (
 )
 
 
-def check_outputs(trial: Trial, task: Task) -> None:
+def check_outputs(trial: ProbeOutputs, task: Task) -> None:
     """Raises ModelError if the task would misread outputs like those of the trial."""
     problem, reading = None, f"task {task.settings.task!r}"
     if isinstance(task, DetectTask):
@@ -54,7 +54,7 @@ def check_outputs(trial: Trial, task: Task) -> None:
         raise ModelError(f"it cannot be read with {reading}: {trial.described}, and {problem}")
 
 
-def _head_problem(trial: Trial, head: Head) -> str | None:
+def _head_problem(trial: ProbeOutputs, head: BoxHead) -> str | None:
     if isinstance(head, YoloV5RawHead):
         if all(level.min() >= 0 and level.max() <= 1 for level in trial.outputs):
             return "they hold probabilities, not logits. Export it without its last sigmoid."
@@ -75,7 +75,7 @@ def _head_problem(trial: Trial, head: Head) -> str | None:
     return _score_problem(trial, head, table) or _box_problem(head, table[:, :4])
 
 
-def _score_problem(trial: Trial, head: Head, table: Array) -> str | None:
+def _score_problem(trial: ProbeOutputs, head: BoxHead, table: Array) -> str | None:
     has_objectness = isinstance(head, YoloV8Head) and head.has_objectness
     count = head.class_count + has_objectness if isinstance(head, YoloV8Head) else 1
     scores = table[:, 4 : 4 + count]
@@ -105,7 +105,7 @@ def _score_problem(trial: Trial, head: Head, table: Array) -> str | None:
     return None
 
 
-def _box_problem(head: Head, boxes: Array) -> str | None:
+def _box_problem(head: BoxHead, boxes: Array) -> str | None:
     if len(boxes) < _MIN_BOXES or _has_offsets(head):
         return None
     if isinstance(head, NmsFreeHead) and not head.has_centres:
@@ -118,7 +118,7 @@ def _box_problem(head: Head, boxes: Array) -> str | None:
     return None
 
 
-def _keypoint_problem(trial: Trial, task: DetectTask) -> str | None:
+def _keypoint_problem(trial: ProbeOutputs, task: DetectTask) -> str | None:
     if not (isinstance(task, PoseTask) and task.settings.keypoint_shape):
         return None
     table = task.head.by_anchor(trial.outputs[0]).astype(np.float32)
@@ -131,7 +131,7 @@ def _keypoint_problem(trial: Trial, task: DetectTask) -> str | None:
     return None
 
 
-def _has_offsets(head: Head) -> bool:
+def _has_offsets(head: BoxHead) -> bool:
     return isinstance(head, YoloxHead) and head.adds_cells
 
 

@@ -13,12 +13,11 @@ from ..devices.base import Tensor
 from ..devices.buffer import Buffer
 from ..devices.gpu import GpuStream
 from ..errors import SettingsError
-from ..image import Image
-from ..options import unknown
-from ..pictures import DevicePicture, HostPicture, Picture, rgb_picture
+from ..frames import DevicePicture, HostPicture, Image, Picture, rgb_picture
 from ..results import Result
-from .resampler import Resampler
-from .rows import Rows, join_rows, place, upload_rows, whole_frame, whole_pixels
+from ..util.options import unknown
+from .resampler import PreprocessKernel
+from .roi_table import RoiTable, join_rows, letterbox, upload_rows, whole_frame, whole_pixels
 from .settings import Settings
 
 Frame = Image | NDArray[np.uint8]
@@ -59,7 +58,7 @@ class Preprocessor:
         if dtype not in ("float32", "float16", np.float32, np.float16):
             raise SettingsError(f"Preprocessor: dtype is float32 or float16, not {dtype!r}")
         self._size, self._dtype = self._settings.size, np.dtype(dtype)
-        self._resampler = Resampler(self._settings, focus=False)
+        self._resampler = PreprocessKernel(self._settings, focus=False)
         self._device = open_device(device)
         self._stream = self._device.stream()
         self.device = self._device.name
@@ -99,7 +98,7 @@ class Preprocessor:
         to_frame[:, [0, 1], [0, 1]], to_frame[..., 2] = rows["to_frame"].transpose(1, 0, 2)
         return buffer, to_frame
 
-    def _lay_out(self, frames: Any, boxes: ArrayLike | None) -> tuple[list[Picture], Rows]:
+    def _lay_out(self, frames: Any, boxes: ArrayLike | None) -> tuple[list[Picture], RoiTable]:
         is_several = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
         pictures = [self._picture(frame) for frame in (frames if is_several else [frames])]
         if boxes is None:
@@ -110,15 +109,15 @@ class Preprocessor:
         regions = whole_pixels(_checked_boxes(boxes), pictures[0].format)
         return pictures * len(regions), self._rows(pictures[0], regions)
 
-    def _rows(self, picture: Picture, regions: NDArray[Any]) -> Rows:
-        return place(picture.format, regions, self._size, self._settings)
+    def _rows(self, picture: Picture, regions: NDArray[Any]) -> RoiTable:
+        return letterbox(picture.format, regions, self._size, self._settings)
 
     def _picture(self, frame: Frame | Result | None) -> Picture:
         if frame is None or isinstance(frame, Result):
             raise SettingsError("give result.image, which results have only with images=True")
         if not isinstance(frame, Image):
             return self._device.adopt(rgb_picture(frame))
-        home = frame._renderer.device
+        home = frame._converter.device
         if home.name == self.device:
             return frame._picture
         return self._device.adopt(home.fetch(frame._picture))
@@ -136,9 +135,9 @@ class Preprocessor:
             )
 
     def _launch(
-        self, stream: GpuStream, pictures: list[DevicePicture], rows: Rows, images: Tensor
+        self, stream: GpuStream, pictures: list[DevicePicture], rows: RoiTable, images: Tensor
     ) -> None:
-        with stream.lock, self._device.working():
+        with stream.lock, self._device.activate():
             for start in range(0, len(rows), _ROWS_A_LAUNCH):
                 part = slice(start, start + _ROWS_A_LAUNCH)
                 try:

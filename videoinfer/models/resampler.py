@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..devices.base import Tensor
 from ..devices.gpu import GpuStream, Kernel
-from ..pictures import HostPicture
+from ..frames import HostPicture
 from .deinterlacing import deinterlaced
-from .rows import kernel_for
+from .roi_table import kernel_for
 from .settings import Settings
 from .tone_mapping import tone_mapped
 
@@ -20,7 +20,7 @@ _BLOCK = (32, 8)
 _FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
 
 
-class Resampler:
+class PreprocessKernel:
     """Input is `(pixel * scale - mean) / std`, with mean and std in the model's channel order."""
 
     def __init__(self, settings: Settings, *, focus: bool) -> None:

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Meta
 
 from ..devices import DEVICE_PATTERN
-from ..engine_choice import Choice
+from ..engines.choice import EngineChoice
 from ..errors import SettingsError
-from ..options import parse_options
+from ..util.options import parse_options
 from .custom import Head
 
 Task = Literal["detect", "segment", "semantic", "pose", "classify", "embed", "raw"]
@@ -27,8 +27,8 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
-MOST_OBJECTS_A_FRAME = 10_000
-_MOST_CLASSES = 100_000
+MAX_OBJECTS_A_FRAME = 10_000
+_MAX_CLASSES = 100_000
 _LARGEST_SETTINGS_FILE = 16 * 2**20
 
 
@@ -59,7 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     confidence: _Share | None = None
     nms_iou: _Share | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    max_objects: Annotated[int, Meta(ge=1, le=MOST_OBJECTS_A_FRAME)] | None = None
+    max_objects: Annotated[int, Meta(ge=1, le=MAX_OBJECTS_A_FRAME)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
     multi_label: bool | None = None
     masks: bool | None = None
@@ -84,7 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         settings = parse_options(cls, values, origin)
         if settings.engine is not None:
             try:
-                if Choice.parse(settings.engine).engine == "auto":
+                if EngineChoice.parse(settings.engine).engine == "auto":
                     # It is no choice, so it must not outrank one.
                     return msgspec.structs.replace(settings, engine=None)
             except SettingsError as error:
@@ -193,7 +193,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _names_in_order(names: Mapping[Any, Any], origin: str) -> list[str]:
-    if not all(str(key).isdecimal() and int(key) < _MOST_CLASSES for key in names):
+    if not all(str(key).isdecimal() and int(key) < _MAX_CLASSES for key in names):
         raise SettingsError(f"{origin}: names must be a list, or have class numbers as its keys")
     by_number = {int(key): str(name) for key, name in names.items()}
     return [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..errors import SettingsError
-from ..options import not_default
+from ..util.options import not_default
 from .heads.detr import DetrHead
 from .heads.yolov5_raw import YoloV5RawHead
 from .heads.yolox import YoloxHead

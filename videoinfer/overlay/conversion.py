@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat
 from ..models.resampler import bounded_plane, rgb_levels
-from ..models.rows import Rows, place, whole_frame
+from ..models.roi_table import RoiTable, letterbox, whole_frame
 from ..models.settings import Settings
-from ..pictures import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat
 from .placement import Placement
 from .shapes import FROM_RGB
 
@@ -33,14 +33,14 @@ class Conversion:
         is_needless: The picture is as the canvas should be, apart from its pitch.
     """
 
-    rows: Rows
+    rows: RoiTable
     is_needless: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def conversion_of(format: PictureFormat, placement: Placement, size: tuple[int, int]) -> Conversion:
     shape = placement.height, placement.width
-    rows = place(format, whole_frame(format), shape, Settings(resize="stretch"))
+    rows = letterbox(format, whole_frame(format), shape, Settings(resize="stretch"))
     left, top, right, bottom = placement.area
     rows["content"] = 0, 0, right - left, bottom - top
     if format.hdr or format.is_oblique:

@@ -35,7 +35,7 @@ from .shapes import (
 
 Part = TypeVar("Part")
 
-LEAST_KEYPOINT_SCORE = 0.5
+MIN_KEYPOINT_SCORE = 0.5
 _COCO_KEYPOINTS = 17
 _BONES = np.array(
     [
@@ -172,7 +172,7 @@ class _Composer:
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:
         width = self._placement.line_width
         points = self._placement.points(keypoints[..., :2], self._scene.size)
-        seen = (keypoints[..., 2] >= LEAST_KEYPOINT_SCORE) & np.isfinite(points).all(axis=2)
+        seen = (keypoints[..., 2] >= MIN_KEYPOINT_SCORE) & np.isfinite(points).all(axis=2)
         if keypoints.shape[1] >= _COCO_KEYPOINTS:
             # Objects with fewer keypoints than others are padded with NaN.
             present = np.isfinite(keypoints[:, _COCO_KEYPOINTS - 1 :]).sum(axis=2) > 0

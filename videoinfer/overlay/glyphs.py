@@ -16,7 +16,7 @@ from ..errors import SettingsError
 
 ATLAS_BYTES = 8 << 20
 # Blank glyphs cost something too, so that the bytes bound the number of entries.
-_LEAST_GLYPH_BYTES = 256
+_MIN_GLYPH_BYTES = 256
 _NO_CHARACTER = "\uffff"
 log = logging.getLogger(__name__)
 # FreeType's faces are not safe to share, so this covers them as well as the atlas.
@@ -53,7 +53,7 @@ class Atlas:
         with _lock:
             if key not in self._glyphs:
                 advance, corners, coverage = _drawn(font, size, character)
-                end = self.used + max(len(coverage), _LEAST_GLYPH_BYTES)
+                end = self.used + max(len(coverage), _MIN_GLYPH_BYTES)
                 if end > len(self.coverage):
                     return Glyph(advance)
                 self.coverage[self.used :][: len(coverage)] = np.frombuffer(coverage, np.uint8)

@@ -14,10 +14,10 @@ from .glyphs import Atlas
 from .placement import Placement
 from .shapes import FIELDS, GLYPH, PLATE, SUBPIXELS, Table, tables
 
-MOST_CHARACTERS = 60
+MAX_CHARACTERS = 60
 # Accents and control characters take no room, so more is read than is shown.
-_MOST_READ = 8 * MOST_CHARACTERS
-_MOST_REMEMBERED = 8192
+_MAX_READ = 8 * MAX_CHARACTERS
+_MAX_REMEMBERED = 8192
 _ROW = struct.Struct(f"{FIELDS}i")
 
 
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         line = " ".join(unicodedata.normalize("NFC", text).split())
         text = "".join(filter(str.isprintable, line))
-    return text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS - 1] + "…"
+    return text if len(text) <= MAX_CHARACTERS else text[: MAX_CHARACTERS - 1] + "…"
 
 
 def plate_height(text_size: int) -> int:
@@ -55,9 +55,9 @@ class Lettering:
         return tables().labels(shapes, *places, paints, self.height, self._area)
 
     def _label(self, text: str) -> bytes:
-        known, key = self._atlas.labels, (self._style, text[:_MOST_READ])
+        known, key = self._atlas.labels, (self._style, text[:_MAX_READ])
         if not (label := known.get(key)):
-            if len(known) >= _MOST_REMEMBERED:
+            if len(known) >= _MAX_REMEMBERED:
                 known.clear()
             label = known[key] = _laid_out(self._atlas, *self._style, key[1])
         return label

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from ..devices.base import Device, Tensor
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
-from ..models.rows import kernel_for, upload_rows
-from ..pictures import DevicePicture, HostPicture, Picture
+from ..frames import DevicePicture, HostPicture, Picture
+from ..models.roi_table import kernel_for, upload_rows
 from .conversion import conversion_of, convert
 from .drawing import Drawing, drawing_of
 from .glyphs import Atlas
@@ -50,7 +50,7 @@ class Painter:
             return self._paint_on_cpu(picture, placement, drawing, (height * 3 // 2, width))
         assert isinstance(self._device, GpuDevice)
         painter = self._on_gpu = self._on_gpu or GpuPainter(self._device.stream())
-        with self._device.working(), painter.stream.lock:
+        with self._device.activate(), painter.stream.lock:
             return painter.download(painter.launch(picture, placement, drawing, size))
 
     def _paint_on_cpu(

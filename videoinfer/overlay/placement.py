@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..pictures import PictureFormat
+from ..frames import PictureFormat
 
 
 @dataclass(frozen=True)

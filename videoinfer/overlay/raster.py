@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.compiling import entry, inner, read_only
+from ..util.compiling import entry, inner, read_only
 from .drawing import Drawing
 from .shapes import (
     CELL_SAMPLES,

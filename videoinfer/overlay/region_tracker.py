@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..boxes import areas, shared_areas
+from ..util.boxes import areas, shared_areas
 from .regions import Box
 
 # How long an object stays covered once it is missed, and the most that one miss counts for.

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..results import Answer, Mask, Objects, Result, join_objects, no_objects
+from ..results import Mask, Objects, Prediction, Result, join_objects, no_objects
 from .options import DrawOptions
 from .regions import ANYWHERE, Regions
 from .trails import Trails
 
 # The one attribute that held objects keep: all that their answers add to their label.
 CAPTION = "caption"
-_MOST_NOTES = 12
+_MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
 _GRACE_SECONDS = 5.0
 _NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints"
@@ -110,7 +110,7 @@ class Scene:
     def _take_answers(self, result: Result, outdated: set[str]) -> None:
         notes = {name: text for name, text in self.notes.items() if name not in outdated}
         notes |= {name: text for name, item in result.attributes.items() if (text := _text(item))}
-        self.notes = dict(list(notes.items())[-_MOST_NOTES:])
+        self.notes = dict(list(notes.items())[-_MAX_NOTES:])
         self.regions = {name: item for name, item in self.regions.items() if name not in outdated}
         for name, answer in result.segmentation.items():
             if masks := answer.get("masks"):
@@ -189,7 +189,7 @@ def _keys(objects: Objects) -> list[tuple[str, int]]:
     return list(zip(objects.models.tolist(), tracks, strict=True))
 
 
-def _text(answer: Answer | None) -> str:
+def _text(answer: Prediction | None) -> str:
     text = answer.get("label", answer.get("text")) if answer else None
     return str(text) if isinstance(text, str | int | float) else ""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..pictures import yuv_to_rgb
+from ..frames import yuv_to_rgb
 from ..results import Mask
 from .placement import Placement
 from .regions import mosaic_cells

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.compiling import entry, inner, read_only
+from ..util.compiling import entry, inner, read_only
 from .shapes import (
     DARK,
     DETAIL,

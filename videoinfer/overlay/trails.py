@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..results import Objects
 
 # However long a trail lasts and however high the frame rate, it has about this many points.
-_MOST_POINTS = 32
+_MAX_POINTS = 32
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Trails:
             kept = slice(bisect_left(self.times, time - seconds), bisect_right(self.times, time))
             self.tracks, self.times = self.tracks[kept], self.times[kept]
             self.points = self.points[kept]
-        is_due = not len(self.times) or time - self.times[-1] >= seconds / _MOST_POINTS
+        is_due = not len(self.times) or time - self.times[-1] >= seconds / _MAX_POINTS
         if seconds and is_due and objects.tracker_id is not None:
             _, tracks, points = _tracked(objects)
             self.tracks = np.concatenate([self.tracks, tracks])

@@ -9,14 +9,14 @@ from typing import Any
 from ..devices.base import Device
 from .decoding import DecodePool
 from .latency import Latencies
-from .live_run import LiveRun
-from .source import SourceRun
+from .live_source import LiveSource
+from .source import Source
 from .store import ModelStore
 from .studio import Studio
 
 SUMMARY_FORMAT = 1
 # A server that runs for years must not remember every source that it ever had.
-_MOST_REMOVED = 100
+_MAX_REMOVED = 100
 
 
 class Accounts:
@@ -24,21 +24,21 @@ class Accounts:
         self.last_delivery: float | None = None
         self._created = time.monotonic()
         self._started: float | None = None
-        self._removed: deque[SourceRun] = deque()
+        self._removed: deque[Source] = deque()
         self._forgotten_frames = 0
 
     def start(self) -> None:
         self._started = self._started or time.monotonic()
 
-    def retire(self, run: SourceRun) -> None:
+    def retire(self, run: Source) -> None:
         self._removed.append(run)
-        if len(self._removed) > _MOST_REMOVED:
+        if len(self._removed) > _MAX_REMOVED:
             forgotten = self._removed.popleft()
             self._forgotten_frames += forgotten.processed - forgotten.processed_before
 
     def summary(
         self,
-        current: list[SourceRun],
+        current: list[Source],
         device: Device,
         store: ModelStore,
         files: DecodePool,
@@ -49,7 +49,7 @@ class Accounts:
         processed += self._forgotten_frames
         started = self._started or self._created
         seconds = (self.last_delivery or started) - started
-        latencies = Latencies.joined(run.latencies for run in runs if isinstance(run, LiveRun))
+        latencies = Latencies.joined(run.latencies for run in runs if isinstance(run, LiveSource))
         models = store.report()
         stages = {
             "decode": files.reading_seconds,
@@ -74,7 +74,7 @@ class Accounts:
 
 
 def _limiting_stage(
-    runs: list[SourceRun], store: ModelStore, files: DecodePool, seconds: float
+    runs: list[Source], store: ModelStore, files: DecodePool, seconds: float
 ) -> str:
     """Busy workers; else decoding, unless it was idle or stalled; else where frames waited."""
     if max(pool.busy_seconds for pool in store.pools.values()) > 0.9 * seconds:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..frames import Picture
 from ..models.loaded import LoadedModel
-from ..models.rows import Rows
+from ..models.roi_table import RoiTable
 from ..models.tasks.base import Output
-from ..pictures import Picture
 
 
 class Receiver(Protocol):
@@ -35,7 +35,7 @@ class Request:
 
     model: LoadedModel
     size: tuple[int, int]
-    rows: Rows
+    rows: RoiTable
     pictures: Sequence[Picture]
     depth: int
     receiver: Receiver

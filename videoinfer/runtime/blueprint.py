@@ -9,13 +9,13 @@ from ..graph.nodes import Node, Rule
 from ..graph.rules import RuleMemory
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
-from ..outputs.publishing import Publisher
+from ..sinks.publishing import Publisher
 from .batching import Batcher
 from .history import CameraHistory
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
-class Blueprint:
+class CompiledGraph:
     """
     Attributes:
         batchers: By device name.

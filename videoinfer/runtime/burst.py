@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.figures import Tally
+from ..analytics.figures import CountTotals
 from ..analytics.track_state import track_infos_of
 from ..devices.base import Device
+from ..frames import Picture, PictureFormat
 from ..overlay.regions import Regions
-from ..pictures import Picture, PictureFormat
-from ..results import Objects, Records, join_objects, no_objects
+from ..results import Objects, join_objects, no_objects
+from ..sinks.base import ResultBatch
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -24,7 +25,7 @@ Spans = tuple[NDArray[np.float64], Flags, Indices]
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Detections:
     """The objects that one node found. Rows never move, so other nodes can refer to them.
 
     Attributes:
@@ -64,7 +65,7 @@ class Block:
             self.dropped = np.append(self.dropped, np.zeros(len(frames), bool))
 
 
-class Burst:
+class FrameBatch:
     """Frames of one format. Python works on bursts, so that its cost is shared among the frames.
 
     Attributes:
@@ -106,10 +107,10 @@ class Burst:
         self.finders: Indices | None = None
         self.keeps_pictures = False
         self.regions: list[Regions] = []
-        self.tallies: list[Tally] = []
+        self.tallies: list[CountTotals] = []
         self.notices: list[str] = []
         self.format: PictureFormat = pictures[0].format
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, Detections] = {}
         self.extras: dict[int, dict[str, Any]] = {}
         self.waiting: dict[int, Any] = {}
         self.crops_skipped = 0
@@ -182,13 +183,13 @@ class Burst:
             present = np.append(above, True)[rows] & (True if present is None else present)
         return present
 
-    def records(self, revision: int) -> Records:
+    def records(self, revision: int) -> ResultBatch:
         objects, frames = self._all_objects()
         for frame in self.failed_frames() if self.extras else ():
             self.extras[frame] = {"error": self.extras[frame]["error"]}
         ends = self.ends(frames)
         size = self.format.width, self.format.height
-        records = Records(
+        records = ResultBatch(
             self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
         )
         records.tallies = self.tallies

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import msgspec
 
-from ..media.bookmark import Bookmark
-from ..outputs.video import VideoState
+from ..media.decode.resume_point import ResumePoint
+from ..sinks.video import VideoState
 
 
 class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -32,7 +32,7 @@ class GraphState(msgspec.Struct, frozen=True):
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
-    bookmark: Bookmark
+    bookmark: ResumePoint
     counts: Counts
     state: GraphState
     videos: list[VideoState] = []

@@ -9,21 +9,21 @@ from ..errors import SettingsError
 from ..graph import nodes
 from ..graph.video_options import VideoOptions
 from ..models.loaded import LoadedModel
-from ..options import unknown
-from .blueprint import Blueprint
-from .steps.asking import AskCrops
-from .steps.targets import Area, Pick
+from ..util.options import unknown
+from .blueprint import CompiledGraph
+from .steps.asking import SubmitCrops
+from .steps.targets import ObjectFilter, Roi
 
 
-def check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> None:
+def check_infer(node: nodes.Infer, target: Roi | ObjectFilter, model: LoadedModel) -> None:
     options, task, problem = node.options, model.settings.task, None
-    tracked = isinstance(target, Pick) and target.tracker is not None
+    tracked = isinstance(target, ObjectFilter) and target.tracker is not None
     keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
     if node.model.custom_head and not model.task.finds_objects:
         keeps = ("best", "vote")
-    if isinstance(target, Area) and target.tiles and not model.task.finds_objects:
+    if isinstance(target, Roi) and target.tiles and not model.task.finds_objects:
         problem = f"tiles need a model that finds objects, but the task of {model.name} is {task}"
-    elif isinstance(target, Area) and options.pad:
+    elif isinstance(target, Roi) and options.pad:
         problem = "pad widens the crops of objects, and this runs on the frame"
     elif options.name and model.task.finds_objects:
         problem = f"name is for attributes, but {model.name} finds objects; set the model's name"
@@ -35,9 +35,9 @@ def check_infer(node: nodes.Infer, target: Area | Pick, model: LoadedModel) -> N
         raise SettingsError(f"{node.origin}: {problem}")
 
 
-def check_sampled(blueprint: Blueprint, steps: Sequence[object]) -> None:
+def check_sampled(blueprint: CompiledGraph, steps: Sequence[object]) -> None:
     """Frames that are chosen by time seldom have the numbers that `every` waits for."""
-    by_track = {step.node for step in steps if isinstance(step, AskCrops) and step.by_track}
+    by_track = {step.node for step in steps if isinstance(step, SubmitCrops) and step.by_track}
     for index, node in enumerate(blueprint.nodes):
         by_number = isinstance(node, nodes.Infer | nodes.Frames) and node.options.every > 1
         if by_number and index not in by_track:
@@ -48,7 +48,7 @@ def check_sampled(blueprint: Blueprint, steps: Sequence[object]) -> None:
 
 
 def outputs_of(
-    blueprint: Blueprint, steps: Sequence[object]
+    blueprint: CompiledGraph, steps: Sequence[object]
 ) -> tuple[list[VideoOptions], nodes.CropsOptions | None]:
     """The options of its videos, and of its crops."""
     videos: dict[str | None, VideoOptions] = {}
@@ -75,7 +75,7 @@ def outputs_of(
     return list(videos.values()), crops
 
 
-def finders_of(blueprint: Blueprint, labels: Sequence[str]) -> dict[int, int]:
+def finders_of(blueprint: CompiledGraph, labels: Sequence[str]) -> dict[int, int]:
     """The nodes that find any of these labels, each with the frames between its turns."""
     finders, intervals = {}, dict[int | None, int]({None: 1})
     for index, node in enumerate(blueprint.nodes if labels else ()):
@@ -91,9 +91,9 @@ def _kept_labels(model: LoadedModel) -> Sequence[str]:
     return (model.settings.labels or model.task.names) if model.task.finds_objects else ()
 
 
-def _check_pixelate(node: nodes.Video, blueprint: Blueprint, steps: Sequence[object]) -> None:
+def _check_pixelate(node: nodes.Video, blueprint: CompiledGraph, steps: Sequence[object]) -> None:
     finders = [model for model in blueprint.models.values() if model.task.finds_objects]
-    by_track = [step.model for step in steps if isinstance(step, AskCrops) and step.by_track]
+    by_track = [step.model for step in steps if isinstance(step, SubmitCrops) and step.by_track]
     known = dict.fromkeys(label for model in finders for label in model.task.names)
     for label in node.options.draw.pixelate:
         if label not in known:

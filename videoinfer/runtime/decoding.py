@@ -7,8 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from .file_run import FileRun
-from .source import Shared
+from ..util.threads import start_thread
+from .file_source import FileSource
+from .source import RuntimeContext
 
 
 class DecodePool:
@@ -21,31 +22,30 @@ class DecodePool:
         stalled_seconds: Likewise, time spent waiting for credits.
     """
 
-    def __init__(self, shared: Shared, sources_left: Callable[[], int]) -> None:
+    def __init__(self, shared: RuntimeContext, sources_left: Callable[[], int]) -> None:
         self.reading_seconds = 0.0
         self.stalled_seconds = 0.0
         self._shared, self._sources_left = shared, sources_left
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: deque[FileRun] = deque()
+        self._waiting: deque[FileSource] = deque()
         # For each open file, since when it has been waiting for credits.
-        self._open: dict[FileRun, float | None] = {}
-        self._ready: deque[FileRun] = deque()
+        self._open: dict[FileSource, float | None] = {}
+        self._ready: deque[FileSource] = deque()
         # The open files that wait for a compiler.
-        self._parked: set[FileRun] = set()
+        self._parked: set[FileSource] = set()
         self._unconsumed = 0
         self._closed = False
         self._threads: list[threading.Thread] = []
 
-    def add(self, file: FileRun) -> None:
+    def add(self, file: FileSource) -> None:
         with self._changed:
             self._waiting.append(file)
             if len(self._threads) < self._shared.tuning.decode_threads:
-                thread = threading.Thread(target=self._work, name="videoinfer-decoder", daemon=True)
-                thread.start()
+                thread = start_thread("decoder", self._work)
                 self._threads.append(thread)
             self._changed.notify()
 
-    def notice(self, file: FileRun, last: bool) -> None:
+    def notice(self, file: FileSource, last: bool) -> None:
         """The file may have room again. `last` means that its end has been consumed."""
         with self._changed:
             if last:
@@ -68,7 +68,7 @@ class DecodePool:
         self.stop()
         for thread in self._threads:
             thread.join()
-        with self._shared.device.working():
+        with self._shared.device.activate():
             for file in self._open:
                 file.close_input()
             self._open.clear()
@@ -82,13 +82,13 @@ class DecodePool:
         try:
             while file := self._next():
                 started = time.monotonic()
-                with self._shared.device.working():
+                with self._shared.device.activate():
                     more = file.turn(max(1, self._sources_left()))
                 self._put_back(file, more, started)
         except BaseException as error:
             self._shared.deliver(error)
 
-    def _next(self) -> FileRun | None:
+    def _next(self) -> FileSource | None:
         with self._changed:
             while not self._closed:
                 limit = self._shared.tuning.open_sources
@@ -105,7 +105,7 @@ class DecodePool:
                 self._changed.wait()
             return None
 
-    def _put_back(self, file: FileRun, more: bool, started: float) -> None:
+    def _put_back(self, file: FileSource, more: bool, started: float) -> None:
         # Nobody needs waking: this thread is about to look for work itself.
         with self._changed:
             now = time.monotonic()

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from ..graph.builder import Graph, nodes_for
 from ..graph.nodes import Infer, Node, Publish, Rule
-from ..media.sources import Source
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
-from ..outputs.publishing import Publishers
 from ..overlay.shapes import tables
-from .blueprint import Blueprint
+from ..sinks.publishing import Publishers
+from ..sources.spec import SourceSpec
+from .blueprint import CompiledGraph
 from .checks import check_sampled
-from .plan import Plan
+from .plan import ExecutionPlan
 from .store import ModelStore
 from .studio import Studio
 
@@ -27,14 +27,14 @@ Models = dict[ModelSpec, LoadedModel]
 def draw(
     graph: Graph,
     revision: int,
-    sources: Sequence[Source],
+    sources: Sequence[SourceSpec],
     store: ModelStore,
     publishers: Publishers,
     studio: Studio,
     kept: Models,
     *,
     sampled: bool,
-) -> tuple[list[Blueprint], Models]:
+) -> tuple[list[CompiledGraph], Models]:
     """`kept` models are used even if their files have changed since they were loaded."""
     # Many files with one graph hold it once. A user's callback need not be hashable.
     numbers: dict[object, int] = {}
@@ -50,7 +50,7 @@ def draw(
     models = kept | store.load((spec for spec in specs if spec not in kept), kept)
     batchers = {name: pool.batcher for name, pool in store.pools.items()}
     blueprints = [
-        Blueprint(
+        CompiledGraph(
             without_publishing(nodes),
             {node.model: models[node.model] for node in nodes if isinstance(node, Infer)},
             batchers,
@@ -60,7 +60,7 @@ def draw(
     ]
     maskless: set[str] = set()
     for blueprint in blueprints:
-        plan = Plan(blueprint)
+        plan = ExecutionPlan(blueprint)
         if sampled:
             check_sampled(blueprint, plan.steps)
         if plan.videos:

@@ -18,23 +18,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from ..analytics.figures import Tally
-from ..errors import OutputError, is_disk_full
-from ..graph.rules import UnreadableState
+from ..analytics.figures import CountTotals
+from ..errors import OutputError, UnreadableState, is_disk_full
 from ..graph.video_options import VideoOptions
-from ..outputs.video import FileVideo, News, Shot, Video, VideoState
 from ..overlay.painter import Painter
 from ..overlay.scene import Figure
+from ..sinks.video import FileVideo, OverlayUpdate, Video, VideoFrame, VideoState
 from .flow import Passage
 from .studio import Studio
 
 if TYPE_CHECKING:
-    from .source import Delivery, SourceRun
+    from .source import Delivery, Source
 
 log = logging.getLogger(__name__)
 
 # For one camera. They hold decoded frames, on the GPU if there is one.
-_MOST_WAITING_FRAMES = 16
+_MAX_WAITING_FRAMES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -43,8 +42,8 @@ class _Piece:
 
     delivery: Delivery | None
     wanted: Sequence[VideoOptions] = ()
-    shots: list[Shot] = field(default_factory=list)
-    missed: News | None = None
+    shots: list[VideoFrame] = field(default_factory=list)
+    missed: OverlayUpdate | None = None
     is_last: bool = False
 
 
@@ -58,7 +57,7 @@ class Film:
 
     def __init__(
         self,
-        run: SourceRun,
+        run: Source,
         studio: Studio,
         deliver: Callable[[Delivery], None],
         saved: Sequence[tuple[VideoOptions, VideoState]] = (),
@@ -71,7 +70,7 @@ class Film:
         self._reports: list[dict[str, Any]] | None = None
         self._lock = threading.Lock()
         self._pieces: deque[_Piece] = deque()
-        self._missed: News | None = None
+        self._missed: OverlayUpdate | None = None
         self._dropped = 0
         self._next_number: int | None = None
         self._failed = False
@@ -87,7 +86,7 @@ class Film:
         if self._is_live:
             self._deliver(delivery)
             self._count_gaps(passage.burst.given_numbers if wanted and not self._sampled else [])
-            if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MOST_WAITING_FRAMES:
+            if sum(len(waiting.shots) for waiting in self._pieces.copy()) >= _MAX_WAITING_FRAMES:
                 self._missed = next((s.news for s in piece.shots[::-1] if s.news), self._missed)
                 self._dropped += len(piece.shots)
                 return
@@ -121,7 +120,7 @@ class Film:
                 if not self._stopped():
                     drawn = self._play(piece, painter)
             finally:
-                with self._studio.device.working():
+                with self._studio.device.activate():
                     piece.shots.clear()
                 if piece.is_last:
                     self._close()
@@ -204,11 +203,11 @@ class Film:
         return [report | {"dropped": report["dropped"] + self._dropped} for report in reports]
 
 
-def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:
+def _shots(delivery: Delivery, passage: Passage) -> list[VideoFrame]:
     burst, records = passage.burst, delivery.records
     assert records
     wall_times = burst.given_wall_times or repeat(None)
-    shots = list(map(Shot, burst.given_pictures, burst.given_times, wall_times))
+    shots = list(map(VideoFrame, burst.given_pictures, burst.given_times, wall_times))
     for shot, regions in zip(shots, burst.regions, strict=False):
         shot.regions = regions
     finders = passage.plan.finders
@@ -221,11 +220,13 @@ def _shots(delivery: Delivery, passage: Passage) -> list[Shot]:
             nodes = burst.finders[records.ends[index] - len(result.objects) : records.ends[index]]
             result.objects.models = np.array([finders[node] for node in nodes.tolist()], object)
         ran = {name for node, name in finders.items() if burst.blocks[node].ran[index]}
-        shots[place].news = News(result, ran, [_figure(tally, index) for tally in records.tallies])
+        shots[place].news = OverlayUpdate(
+            result, ran, [_figure(tally, index) for tally in records.tallies]
+        )
     return shots
 
 
-def _figure(tally: Tally, frame: int) -> Figure:
+def _figure(tally: CountTotals, frame: int) -> Figure:
     figure = tally.figure
     shown = tally.counts[frame, : 2 if figure.KIND == "line" else 1]
     return Figure(figure.KIND, figure.name, figure.points, tuple(map(int, shown)))

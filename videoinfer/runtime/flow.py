@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .burst import Burst
-from .plan import Plan
+from .burst import FrameBatch
+from .plan import ExecutionPlan
 
 
 @dataclass(slots=True, eq=False)
@@ -20,15 +20,15 @@ class Passage:
         barrier: While it is under way, no later one changes any state of the plan.
     """
 
-    burst: Burst
-    plan: Plan
+    burst: FrameBatch
+    plan: ExecutionPlan
     entered_at: float
     note: Any = None
     barrier: bool = False
     step: int = 0
 
 
-class Flow:
+class GraphExecutor:
     """Steps run on whichever thread has news, a decoder's or a worker's, one at a time.
 
     Args:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..analytics.figures import FigureOptions, Tally
-from ..results import Records
+from ..analytics.figures import CountOptions, CountTotals
+from ..sinks.base import ResultBatch
 
 # Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
 IDS_A_TRACKER = 10**9
@@ -38,7 +38,7 @@ class CameraHistory(msgspec.Struct):
     totals: dict[str, dict[str, Totals]] = {}
     report: dict[str, Any] = {}
 
-    def add(self, records: Records) -> None:
+    def add(self, records: ResultBatch) -> None:
         """Take in the ids and totals of the source's next records."""
         ids = records.objects.tracker_id
         if ids is not None and len(ids := ids[ids >= 0]):
@@ -54,13 +54,13 @@ class CameraHistory(msgspec.Struct):
         if type(track) is int and track >= 0:
             self.next_id = max(self.next_id, track % IDS_A_TRACKER + 1)
 
-    def note_tallies(self, tallies: Sequence[Tally], frame: int) -> None:
+    def note_tallies(self, tallies: Sequence[CountTotals], frame: int) -> None:
         for tally in tallies:
             figure = tally.figure
             totals = Totals(tally.totals(frame), figure.points)
             self.totals.setdefault(figure.KIND, {})[figure.name] = totals
 
-    def counts_of(self, figure: FigureOptions) -> dict[str, float]:
+    def counts_of(self, figure: CountOptions) -> dict[str, float]:
         """What a new counter starts from: nothing if the figure has moved, and nobody inside."""
         totals = self.totals.get(figure.KIND, {}).get(figure.name)
         if not totals or totals.points not in (None, figure.points):

@@ -8,16 +8,16 @@ from concurrent.futures import Future
 
 from ..devices.base import Device
 from ..errors import ModelError
-from ..pictures import HostPicture
+from ..frames import HostPicture
 from ..results import Result
-from .blueprint import Blueprint
-from .burst import Burst
-from .flow import Flow, Passage
-from .plan import Plan
+from .blueprint import CompiledGraph
+from .burst import FrameBatch
+from .flow import GraphExecutor, Passage
+from .plan import ExecutionPlan
 
 
 def submit_image(
-    blueprint: Blueprint, picture: HostPicture, device: Device, on_done: Callable[[], None]
+    blueprint: CompiledGraph, picture: HostPicture, device: Device, on_done: Callable[[], None]
 ) -> Future[Result]:
     """`on_done` is called on a worker's thread, just before the future gets its outcome."""
     future: Future[Result] = Future()
@@ -32,6 +32,6 @@ def submit_image(
         on_done()
         future.set_exception(outcome) if outcome else future.set_result(result)
 
-    burst = Burst("image", [0], [0.0], [device.adopt(picture)], device)
-    Flow(settle, settle).enter(Passage(burst, Plan(blueprint), time.monotonic()))
+    burst = FrameBatch("image", [0], [0.0], [device.adopt(picture)], device)
+    GraphExecutor(settle, settle).enter(Passage(burst, ExecutionPlan(blueprint), time.monotonic()))
     return future

@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from ..media.live import Feed, Pacer
-from .door import Door
-from .source import Shared
+from ..media.decode.live import LiveReader, Timer
+from ..util.threads import start_thread
+from .admission import AdmissionController
+from .source import RuntimeContext
 
 log = logging.getLogger(__name__)
 
@@ -30,26 +31,25 @@ class LivePool:
         schedule: Gives a source a turn. The source sees to it that it has one at a time.
     """
 
-    def __init__(self, shared: Shared) -> None:
-        self.door = Door(least=shared.tuning.streams)
-        self.pacer = Pacer()
+    def __init__(self, shared: RuntimeContext) -> None:
+        self.door = AdmissionController(least=shared.tuning.streams)
+        self.pacer = Timer()
         self._shared = shared
         self._ready = queue.SimpleQueue[Turner | None]()
         self.schedule: Callable[[Turner], None] = self._ready.put
         self._threads: list[threading.Thread] = []
-        self._feeds: list[Feed] = []
+        self._feeds: list[LiveReader] = []
         self._stopped = False
 
     @property
     def waiting_sources(self) -> int:
         return self._ready.qsize()
 
-    def adopt(self, feed: Feed) -> None:
+    def adopt(self, feed: LiveReader) -> None:
         """For one thread at a time."""
         self._feeds = [*(old for old in self._feeds if not (old.ended and old.join(0))), feed]
         while len(self._threads) < min(len(self._feeds), self._shared.tuning.live_threads):
-            thread = threading.Thread(target=self._work, name="videoinfer-live", daemon=True)
-            thread.start()
+            thread = start_thread("live", self._work)
             self._threads.append(thread)
 
     def stop(self) -> None:
@@ -65,7 +65,7 @@ class LivePool:
         for thread in self._threads:
             thread.join()
         self.pacer.close()
-        with self._shared.device.working():
+        with self._shared.device.activate():
             for feed in self._feeds:
                 feed.close()
         deadline = time.monotonic() + _JOIN_SECONDS
@@ -87,7 +87,7 @@ class LivePool:
         source = self._ready.get()
         if source is None or self._stopped:
             return False
-        with self._shared.device.working():
+        with self._shared.device.activate():
             source.take_turn()
             # Entering has a cost, but a thread that stays inside holds up recordings.
             for _ in range(_TURNS_INSIDE - 1):

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from ..devices import open_device
 from ..errors import SettingsError
+from ..frames import rgb_picture
 from ..graph.nodes import Infer, InferOptions
-from ..media.locations import Location
 from ..models import settings as model_settings
 from ..models.hub import DEFAULT_MODEL
-from ..pictures import rgb_picture
 from ..results import Result
-from .blueprint import Blueprint
+from ..sources.locations import Location
+from .blueprint import CompiledGraph
 from .images import submit_image
+from .pool_sizes import PoolSizes
 from .store import ModelStore
-from .tuning import Tuning
 
 
 class Model:
@@ -50,7 +50,7 @@ class Model:
     ) -> None:
         spec = model_settings.model(file, **settings)
         self._device = open_device(spec.settings.device or device)
-        tuning = Tuning.for_device(self._device)
+        tuning = PoolSizes.for_device(self._device)
         self._store = ModelStore(self._device, engine, tuning)
         try:
             self._models = self._store.load([spec])
@@ -78,7 +78,7 @@ class Model:
                 self._room.wait()
             if not self._models:
                 raise SettingsError("the model is closed")
-            blueprint = Blueprint(self._graph, self._models, {self.device: self._pool.batcher})
+            blueprint = CompiledGraph(self._graph, self._models, {self.device: self._pool.batcher})
             future = submit_image(blueprint, picture, self._device, self._make_room)
             self._waiting += 1
         return future

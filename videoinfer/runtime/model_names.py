@@ -8,7 +8,7 @@ from collections.abc import Collection
 from itertools import count
 from pathlib import Path, PurePath
 
-from ..models.description import errors_naming
+from ..models.info import errors_naming
 from ..models.settings import ModelSpec, sidecar_settings
 
 

@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from ..config import Sampling
 from ..devices import open_device
 from ..devices.base import CopyCounter
 from ..errors import SettingsError
+from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
-from ..media.discovery import claim_names, given_sources, track_sources
-from ..media.locations import Location
-from ..media.names import Names
-from ..media.sampling import Sampling
-from ..media.sources import Pace, Params, Source
-from ..pictures import UntaggedMatrix
 from ..results import Result
-from .scheduler import Scheduler
+from ..sources.discovery import claim_names, given_sources, track_sources
+from ..sources.locations import Location
+from ..sources.names import Names
+from ..sources.spec import Pace, Params, SourceSpec
+from .core import PipelineCore
+from .pool_sizes import PoolSizes
 from .source import Delivery
-from .tuning import Tuning
 
 
 class Pipeline:
@@ -66,8 +66,8 @@ class Pipeline:
     ) -> None:
         sampling = Sampling.of(fps, keyframes)
         opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
-        tuning = Tuning.for_device(opened, open_sources)
-        self._scheduler = Scheduler(
+        tuning = PoolSizes.for_device(opened, open_sources)
+        self._scheduler = PipelineCore(
             _checked(graph),
             opened,
             engine,
@@ -112,7 +112,7 @@ class Pipeline:
         found = given_sources(source, name=name, params=params, pace=pace)
         return self._add(found)
 
-    def _add(self, sources: Sequence[Source]) -> list[str]:
+    def _add(self, sources: Sequence[SourceSpec]) -> list[str]:
         with self._naming:
             named = claim_names(sources, self._names)
             try:

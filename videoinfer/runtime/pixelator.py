@@ -20,15 +20,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..graph.rule_state import restore_state
-from ..graph.saved import unwrap, wrap
+from ..frames import PictureFormat
 from ..overlay.region_tracker import LOOKBACK_SECONDS, RegionTracker
 from ..overlay.regions import ANYWHERE, Box, Regions
-from ..pictures import PictureFormat
-from .burst import Burst
+from ..util.saved_state import restore_state, unwrap, wrap
+from .burst import FrameBatch
 from .checkpoint import Checkpoint
 from .flow import Passage
-from .plan import Plan
+from .plan import ExecutionPlan
 
 if TYPE_CHECKING:
     from .source import Delivery
@@ -53,7 +52,7 @@ class _State(msgspec.Struct):
 
 @dataclass(slots=True, eq=False)
 class _Frame:
-    burst: Burst
+    burst: FrameBatch
     seconds: float
     is_blind: bool
 
@@ -69,7 +68,9 @@ class Pixelator:
         waiting_frames: Those of the bursts that `put` has yet to give back.
     """
 
-    def __init__(self, plan: Plan, *, is_live: bool, start: Checkpoint | None = None) -> None:
+    def __init__(
+        self, plan: ExecutionPlan, *, is_live: bool, start: Checkpoint | None = None
+    ) -> None:
         self.waiting_frames = 0
         self._plan, self._is_live = plan, is_live
         self._state = _State(RegionTracker(), set(self._finders()))
@@ -152,7 +153,7 @@ class Pixelator:
     def _finders(self) -> list[str]:
         return [self._plan.finders[node] for node in self._plan.pixelated_finders]
 
-    def _change_plan(self, plan: Plan) -> None:
+    def _change_plan(self, plan: ExecutionPlan) -> None:
         old, self._plan, state = self._plan, plan, self._state
         if finders := self._finders():
             state.tracker.keep_finders(finders)
@@ -164,7 +165,7 @@ class Pixelator:
                 self._settle()
             state.tracker = RegionTracker()
 
-    def _found(self, burst: Burst) -> dict[int, list[list[tuple[str, Box]]]]:
+    def _found(self, burst: FrameBatch) -> dict[int, list[list[tuple[str, Box]]]]:
         """By node and frame, all that the model found, whatever rules have dropped since."""
         found, size = {}, [burst.format.width, burst.format.height] * 2
         for node in self._plan.pixelated_finders if burst.numbers else ():

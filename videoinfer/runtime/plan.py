@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..analytics.figures import Tally
+from ..analytics.figures import CountTotals
+from ..frames import PictureFormat
 from ..graph.nodes import pixelated_labels, snapshot_labels
 from ..models.loaded import LoadedModel
-from ..pictures import PictureFormat
 from .batching import Receiver
-from .blueprint import Blueprint
-from .burst import Burst
+from .blueprint import CompiledGraph
+from .burst import FrameBatch
 from .checkpoint import GraphState
 from .checks import finders_of, outputs_of
 from .planner import Planner, States
 from .saving import StateKind, restore_graph, save_graph
-from .steps.asking import AskCrops, AskFrames
+from .steps.asking import SubmitCrops, SubmitFrames
 from .steps.counting import CountStep
 from .steps.ruling import RuleStep
 
 InputSizes = list[tuple[LoadedModel, tuple[int, int]]]
 
 
-class Plan:
+class ExecutionPlan:
     """One source's graph, ready to run. Every step sees the source's bursts in order.
 
     Args:
@@ -36,7 +36,7 @@ class Plan:
         pixelated_finders: For each node that finds any of those, the frames between its turns.
     """
 
-    def __init__(self, blueprint: Blueprint, previous: Plan | None = None) -> None:
+    def __init__(self, blueprint: CompiledGraph, previous: ExecutionPlan | None = None) -> None:
         inherited = (previous._states, previous._tracker_count) if previous else ({}, 0)
         planner = Planner(blueprint, *inherited)
         self.revision = blueprint.revision
@@ -51,9 +51,11 @@ class Plan:
         self._states: States = planner.states
         self._tracker_count: int = planner.tracker_count
 
-        asking = [n for n, step in enumerate(self.steps) if isinstance(step, AskFrames | AskCrops)]
+        asking = [
+            n for n, step in enumerate(self.steps) if isinstance(step, SubmitFrames | SubmitCrops)
+        ]
         self.steps.insert(max(asking, default=-1) + 1, _release_pictures)
-        self.stateless_steps = sum(isinstance(step, AskFrames) for step in self.steps)
+        self.stateless_steps = sum(isinstance(step, SubmitFrames) for step in self.steps)
         # Rules may share variables, so one burst goes through them all before the next comes.
         rules = [place for place, step in enumerate(self.steps) if isinstance(step, RuleStep)]
         self.limits = [
@@ -63,10 +65,10 @@ class Plan:
 
     def input_sizes(self, format: PictureFormat) -> InputSizes:
         """What its models will be given for frames of this format."""
-        askers = [step for step in self.steps if isinstance(step, AskFrames | AskCrops)]
+        askers = [step for step in self.steps if isinstance(step, SubmitFrames | SubmitCrops)]
         return [(step.model, step.input_size(format)) for step in askers]
 
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[CountTotals]:
         """Between two bursts."""
         return [step.counter.tally() for step in self.steps if isinstance(step, CountStep)]
 
@@ -86,6 +88,6 @@ class Plan:
         return [(key[0], state) for key, state in self._states.items()]
 
 
-def _release_pictures(burst: Burst, receiver: Receiver) -> bool:
+def _release_pictures(burst: FrameBatch, receiver: Receiver) -> bool:
     burst.release_pictures()
     return True

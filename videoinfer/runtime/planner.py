@@ -12,24 +12,24 @@ from ..errors import SettingsError
 from ..graph import nodes
 from ..models.loaded import LoadedModel
 from ..models.tasks.vectors import EmbedTask
-from ..options import unknown
+from ..util.options import unknown
 from .batching import Batcher, Receiver
-from .blueprint import Blueprint
-from .burst import Burst
+from .blueprint import CompiledGraph
+from .burst import FrameBatch
 from .checks import check_infer
 from .history import IDS_A_TRACKER
 from .saving import StateKind
 from .selection import Selection
-from .steps.asking import AskCrops, AskFrames
-from .steps.carrying import Memory
-from .steps.collecting import CollectAnswers, CollectObjects
+from .steps.asking import SubmitCrops, SubmitFrames
+from .steps.carrying import TrackAttributeCache
+from .steps.collecting import GatherObjects, GatherPredictions
 from .steps.counting import CountStep
 from .steps.ruling import RuleStep
-from .steps.targets import Area, Pick
+from .steps.targets import ObjectFilter, Roi
 from .steps.tracking import TrackStep
 
 # False means that the step must be tried again when more has come back from the models.
-Step = Callable[[Burst, Receiver], bool]
+Step = Callable[[FrameBatch, Receiver], bool]
 States = dict[tuple[StateKind, Hashable], Any]
 
 
@@ -41,7 +41,7 @@ class Planner:
         tracker_count: How many trackers the source has had.
     """
 
-    def __init__(self, blueprint: Blueprint, inherited: States, tracker_count: int) -> None:
+    def __init__(self, blueprint: CompiledGraph, inherited: States, tracker_count: int) -> None:
         graph, models, batchers = blueprint.nodes, blueprint.models, blueprint.batchers
         self.selection = Selection()
         self.states: States = {}
@@ -54,13 +54,13 @@ class Planner:
         # Each step's place is the node that it follows, and 1 if it only asks.
         self._placed: list[tuple[tuple[int, int], Step]] = []
         self._last_rule = -1
-        self._crop_askers: dict[int, AskCrops] = {}
+        self._crop_askers: dict[int, SubmitCrops] = {}
         self._track_steps: dict[int, TrackStep] = {}
         self._names: set[tuple[int | None, str]] = set()
         # By kind and name, the node whose objects each zone and line counts.
         self._figures: dict[tuple[str, str], int] = {}
 
-        targets: dict[int | None, Area | Pick] = {None: Area()}
+        targets: dict[int | None, Roi | ObjectFilter] = {None: Roi()}
         # What must be the same in a later plan for the state of a node to carry on.
         identities: dict[int | None, Hashable] = {None: None}
         for index, node in enumerate(graph):
@@ -86,47 +86,49 @@ class Planner:
         self,
         index: int,
         node: nodes.Infer,
-        target: Area | Pick,
+        target: Roi | ObjectFilter,
         identity: Hashable,
         model: LoadedModel,
         batcher: Batcher,
-    ) -> Area | Pick:
+    ) -> Roi | ObjectFilter:
         options, finds_objects = node.options, model.task.finds_objects
         check_infer(node, target, model)
         identity = identity, node.model, model.description.fingerprint, options.name, options.keep
         # Asking comes as early as it can, so that parallel branches run at the same time.
-        if isinstance(target, Area):
+        if isinstance(target, Roi):
             self.selection.add(options.every, target.gate)
-            ask_frames = AskFrames(index, model, options, batcher, target, self._usual_size)
+            ask_frames = SubmitFrames(index, model, options, batcher, target, self._usual_size)
             self._placed.append(((-1, 1), ask_frames))
         else:
             if target.tracker is not None:
                 self._track_steps[target.tracker].lists_tracks = True
             last_asked = self._state("asked", identity, dict)
-            ask = self._crop_askers[index] = AskCrops(
+            ask = self._crop_askers[index] = SubmitCrops(
                 index, model, options, batcher, target, last_asked
             )
             self._placed.append(((max(node.input or 0, self._last_rule), 1), ask))
         if finds_objects:
-            self._placed.append(((index, 0), CollectObjects(index, model, options, target)))
+            self._placed.append(((index, 0), GatherObjects(index, model, options, target)))
             name = model.name
             while name in self.finders.values():
                 name += "'"
             self.finders[index] = name
-            depth = 1 + (target.depth if isinstance(target, Pick) else 0)
-            return Pick(index, model, depth, target.gate)
+            depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
+            return ObjectFilter(index, model, depth, target.gate)
 
         name = options.name or model.name
-        owner = target.node if isinstance(target, Pick) else None
+        owner = target.node if isinstance(target, ObjectFilter) else None
         # Objects that filters keep apart may well share a name, such as "colour".
-        if (owner, name) in self._names and not (isinstance(target, Pick) and target.filters):
+        if (owner, name) in self._names and not (
+            isinstance(target, ObjectFilter) and target.filters
+        ):
             raise SettingsError(f"{node.origin}: two nodes give the attribute {name!r}; set name")
         self._names.add((owner, name))
-        memories = self._state("answers", identity, lambda: defaultdict(Memory))
+        memories = self._state("answers", identity, lambda: defaultdict(TrackAttributeCache))
         self._placed.append(
-            ((index, 0), CollectAnswers(index, model, options, target, name, memories))
+            ((index, 0), GatherPredictions(index, model, options, target, name, memories))
         )
-        if isinstance(target, Pick) and isinstance(model.task, EmbedTask):
+        if isinstance(target, ObjectFilter) and isinstance(model.task, EmbedTask):
             return replace(
                 target,
                 embedding=name,
@@ -136,11 +138,11 @@ class Planner:
         return target
 
     def _other(
-        self, index: int, node: nodes.Node, target: Area | Pick, identity: Hashable
-    ) -> Area | Pick:
+        self, index: int, node: nodes.Node, target: Roi | ObjectFilter, identity: Hashable
+    ) -> Roi | ObjectFilter:
         verb = type(node).__name__.lower()
         if isinstance(node, nodes.Rule):
-            pick = target if isinstance(target, Pick) else None
+            pick = target if isinstance(target, ObjectFilter) else None
             state = self._state("rule", (identity, getattr(node.callback, "__name__", "")), dict)
             self._placed.append(((index, 0), RuleStep(node.callback, node.origin, pick, state)))
             self._last_rule = index
@@ -150,14 +152,14 @@ class Planner:
         if isinstance(node, nodes.Video | nodes.Crops | nodes.Snapshots | nodes.Frames):
             return target
         if isinstance(node, nodes.Region | nodes.Tiles | nodes.Motion):
-            if not isinstance(target, Area) or target.tiles:
+            if not isinstance(target, Roi) or target.tiles:
                 raise SettingsError(f"{node.origin}: {verb} works on a stream or a region")
             if isinstance(node, nodes.Motion):
                 return self._motion(index, node, target, identity)
             if isinstance(node, nodes.Region):
                 return target.within(node.options)
             return replace(target, tiles=node.options)
-        if not isinstance(target, Pick):
+        if not isinstance(target, ObjectFilter):
             raise SettingsError(
                 f"{node.origin}: {verb} needs objects: call it on what a detector finds"
             )
@@ -179,7 +181,9 @@ class Planner:
         assert isinstance(node, nodes.Track)
         return self._track(index, node, target, identity)
 
-    def _track(self, index: int, node: nodes.Track, pick: Pick, identity: Hashable) -> Pick:
+    def _track(
+        self, index: int, node: nodes.Track, pick: ObjectFilter, identity: Hashable
+    ) -> ObjectFilter:
         rivals = [step.pick for step in self._track_steps.values() if step.pick.node == pick.node]
         if any((other.classes & pick.classes).any() for other in rivals):
             raise SettingsError(
@@ -199,7 +203,7 @@ class Planner:
         self._placed.append(((index, 0), step))
         return replace(pick, tracker=index, predicts=predicts)
 
-    def _motion(self, index: int, node: nodes.Motion, area: Area, identity: Hashable) -> Area:
+    def _motion(self, index: int, node: nodes.Motion, area: Roi, identity: Hashable) -> Roi:
         if area.gate is not None:
             raise SettingsError(f"{node.origin}: these frames have already been through motion")
         self.selection.gates[index] = self._state(
@@ -207,8 +211,8 @@ class Planner:
         )
         return replace(area, gate=index)
 
-    def _count(self, index: int, node: nodes.Zone | nodes.Line, pick: Pick) -> None:
-        from ..analytics.counting import Counter
+    def _count(self, index: int, node: nodes.Zone | nodes.Line, pick: ObjectFilter) -> None:
+        from ..analytics.counting import TrackCounter
 
         figure, labels, lost_seconds = node.options, pick.model.task.names, None
         if (figure.KIND, figure.name) in self._figures:
@@ -219,8 +223,8 @@ class Planner:
         elif isinstance(node, nodes.Line):
             raise SettingsError(f"{node.origin}: line needs tracked objects; call track first")
 
-        def new_counter() -> Counter:
-            counter = Counter(figure, labels, lost_seconds)
+        def new_counter() -> TrackCounter:
+            counter = TrackCounter(figure, labels, lost_seconds)
             if counts := self._history.counts_of(figure):
                 data = counter.to_data()
                 counter.restore(data | {"totals": data["totals"] | counts})

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from ..util.threads import start_thread
 from .source import Delivery
 
 
@@ -22,9 +23,7 @@ class Relay:
         self._waiting.put(delivery)
         with self._lock:
             if not self._thread:
-                self._thread = threading.Thread(target=self._work, name="videoinfer-relay")
-                self._thread.daemon = True
-                self._thread.start()
+                self._thread = start_thread("relay", self._work)
 
     def close(self) -> None:
         """Call it when nothing more can be put, and the publishers have been interrupted."""

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ..graph.rule_state import restore_state, save_state
 from ..graph.rules import RuleMemory
-from ..graph.saved import damaged
 from ..results import Mask
+from ..util.saved_state import damaged, restore_state, save_state
 from .checkpoint import GraphState
 
 # A tracker; when tracks were last asked about; what they were answered; a rule's `frame.state`;

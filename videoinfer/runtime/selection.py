@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..analytics.motion import MotionGate
-from ..models.renderer import Renderer
-from .burst import Burst
+from ..models.converter import FrameConverter
+from .burst import FrameBatch
 
 
 class Selection:
@@ -46,7 +46,7 @@ class Selection:
         """Whether the graph needs it, and not only a video."""
         return _is_due(frame, self._all_intervals)
 
-    def thin(self, burst: Burst, renderer: Renderer) -> None:
+    def thin(self, burst: FrameBatch, renderer: FrameConverter) -> None:
         """Leave in it only the frames that enter the graph."""
         if not self.gates and (not self.needs_all or 1 in self._all_intervals):
             return

@@ -11,27 +11,26 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..analytics.figures import Tally
+from ..analytics.figures import CountTotals
+from ..config import Sampling
 from ..devices.base import Device
 from ..errors import OutputError, is_disk_full
-from ..image import Image
-from ..media.decoders import DecoderPool
-from ..media.sampling import Sampling
-from ..media.sources import Source
-from ..models.renderer import Renderer
-from ..outputs.crops import save_crops
-from ..outputs.publishing import Publisher
-from ..pictures import HostPicture, Picture, PictureFormat, UntaggedMatrix
-from ..results import Records
-from .blueprint import Blueprint
-from .burst import Burst
+from ..frames import HostPicture, Image, Picture, PictureFormat, UntaggedMatrix
+from ..media.decode.hardware import DecoderPool
+from ..models.converter import FrameConverter
+from ..sinks.base import ResultBatch
+from ..sinks.crops import save_crops
+from ..sinks.publishing import Publisher
+from ..sources.spec import SourceSpec
+from .blueprint import CompiledGraph
+from .burst import FrameBatch
 from .checkpoint import Checkpoint
 from .film import Film
-from .flow import Flow, Passage
+from .flow import GraphExecutor, Passage
 from .pixelator import Pixelator
-from .plan import InputSizes, Plan
+from .plan import ExecutionPlan, InputSizes
+from .pool_sizes import PoolSizes
 from .studio import Studio
-from .tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +39,13 @@ STOPPED = "the run was stopped before its end"
 
 
 def failed_report(message: str) -> dict[str, Any]:
-    """What `SourceRun.report` has, for a source that is not even tried."""
+    """What `SourceSpec.report` has, for a source that is not even tried."""
     counts = "frames processed skipped dropped failed crops_skipped at_max_objects still"
     outcome = {"status": "failed", "message": message, "finished": False}
     return outcome | {"decoder": None, "software_reason": None} | dict.fromkeys(counts.split(), 0)
 
 
-def _compiles_each_shape(blueprint: Blueprint) -> bool:
+def _compiles_each_shape(blueprint: CompiledGraph) -> bool:
     return any(model.engine.compiles_each_shape for model in blueprint.models.values())
 
 
@@ -59,8 +58,8 @@ class Delivery:
         note: For the source, when it is acknowledged.
     """
 
-    source: SourceRun
-    records: Records | None
+    source: Source
+    records: ResultBatch | None
     made_at: float
     checkpoint: Checkpoint | None = None
     publishers: tuple[Publisher, ...] = ()
@@ -68,7 +67,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Shared:
+class RuntimeContext:
     """What the sources of one pipeline have in common.
 
     Attributes:
@@ -82,7 +81,7 @@ class Shared:
     """
 
     device: Device
-    tuning: Tuning
+    tuning: PoolSizes
     decoders: DecoderPool | None
     software_reason: str | None
     deliver: Callable[[Delivery | BaseException], None]
@@ -95,10 +94,10 @@ class Shared:
     with_params: bool
     with_images: bool
     studio: Studio
-    renderer: Renderer
+    renderer: FrameConverter
 
 
-class SourceRun(ABC):
+class Source(ABC):
     """Decoders take turns at it. The consumer calls `count`, `return_credits` and `settle`.
 
     Attributes:
@@ -111,10 +110,12 @@ class SourceRun(ABC):
         finished: Whether it was read to its end, so that another try would give no more.
     """
 
-    def __init__(self, source: Source, blueprint: Blueprint, shared: Shared) -> None:
+    def __init__(
+        self, source: SourceSpec, blueprint: CompiledGraph, shared: RuntimeContext
+    ) -> None:
         self.source = source
         self.name = source.name
-        self.blueprint: Blueprint | None = blueprint
+        self.blueprint: CompiledGraph | None = blueprint
         self.status: Status = "waiting"
         self.message: str | None = None
         self.finished = False
@@ -137,14 +138,14 @@ class SourceRun(ABC):
         self._notices: list[str] = []
         self._has_lost_a_crop = False
         # The totals of zones and lines are those after the last record that was consumed.
-        self._tallied: tuple[Sequence[Tally], int] = (), 0
+        self._tallied: tuple[Sequence[CountTotals], int] = (), 0
         self._film: Film | None = None
         self._pixelator: Pixelator | None = None
         self._first_error: str | None = None
         self._planning = threading.Lock()
         # Made when first needed, so that the many files that wait take little memory.
-        self._plan: Plan | None = None
-        self._flow: Flow | None = None
+        self._plan: ExecutionPlan | None = None
+        self._flow: GraphExecutor | None = None
 
     @abstractmethod
     def return_credits(self, delivery: Delivery, now: float) -> None:
@@ -177,26 +178,26 @@ class SourceRun(ABC):
         message = "; ".join(filter(None, [fault, *self._notices]))
         return f"{self.name}: {message}" if message else None
 
-    def prepare_for(self, blueprint: Blueprint) -> None:  # noqa: B027
+    def prepare_for(self, blueprint: CompiledGraph) -> None:  # noqa: B027
         """Wait until changing to this graph would cost no frame."""
 
-    def change_graph(self, blueprint: Blueprint) -> None:
+    def change_graph(self, blueprint: CompiledGraph) -> None:
         """For the frames still to be read. Safe from any thread."""
         with self._planning:
             if self.blueprint:
                 self._compiles |= _compiles_each_shape(blueprint)
-                self._plan = self._plan and Plan(blueprint, self._plan)
+                self._plan = self._plan and ExecutionPlan(blueprint, self._plan)
                 self.blueprint = blueprint
 
-    def _current_plan(self) -> Plan:
+    def _current_plan(self) -> ExecutionPlan:
         if plan := self._plan:
             return plan
         with self._planning:
             assert self.blueprint
-            plan = self._plan = Plan(self.blueprint)
+            plan = self._plan = ExecutionPlan(self.blueprint)
         return plan
 
-    def _compilations(self, plan: Plan, format: PictureFormat) -> list[Future[None]]:
+    def _compilations(self, plan: ExecutionPlan, format: PictureFormat) -> list[Future[None]]:
         """Start those that such frames need, for which no worker must be left to wait."""
         sizes = plan.input_sizes(format)
         return self._shared.prepare([pair for pair in sizes if pair[0].engine.compiles_each_shape])
@@ -208,11 +209,11 @@ class SourceRun(ABC):
         return self._shared.device.adopt(picture)
 
     def _new_burst(
-        self, plan: Plan, numbers: list[int], times: list[float], pictures: list[Picture]
-    ) -> Burst:
+        self, plan: ExecutionPlan, numbers: list[int], times: list[float], pictures: list[Picture]
+    ) -> FrameBatch:
         """Counts the frames as entered or skipped."""
         shared = self._shared
-        burst = Burst(self.name, numbers, times, pictures, shared.device)
+        burst = FrameBatch(self.name, numbers, times, pictures, shared.device)
         burst.keeps_pictures = bool(plan.videos or plan.crops or shared.with_images)
         plan.selection.thin(burst, shared.renderer)
         self.entered += len(burst.numbers)
@@ -221,8 +222,8 @@ class SourceRun(ABC):
             self.still += burst.still
         return burst
 
-    def _running_flow(self) -> Flow:
-        self._flow = self._flow or Flow(self._done, self._shared.deliver)
+    def _running_flow(self) -> GraphExecutor:
+        self._flow = self._flow or GraphExecutor(self._done, self._shared.deliver)
         return self._flow
 
     def _end(self, fault: str | None, *, finished: bool) -> None:
@@ -273,7 +274,7 @@ class SourceRun(ABC):
         else:
             self._deliver(delivery)
 
-    def _use_pictures(self, records: Records, passage: Passage) -> None:
+    def _use_pictures(self, records: ResultBatch, passage: Passage) -> None:
         shared, burst, plan = self._shared, passage.burst, passage.plan
         pictures = [burst.given_pictures[place] for place in burst.places]
         if shared.with_images:
@@ -307,7 +308,7 @@ class SourceRun(ABC):
     def _complete(self, delivery: Delivery, passage: Passage) -> None:
         """Add to a delivery, in order, and after a barrier before any state changes again."""
 
-    def count(self, records: Records, start: int, end: int) -> None:
+    def count(self, records: ResultBatch, start: int, end: int) -> None:
         """These of the records have reached the consumer."""
         self.consumed += end - start
         if end > start:

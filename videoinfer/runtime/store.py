@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,14 @@ from ..devices.gpu import GpuDevice, GpuStream
 from ..engines import engine_candidates
 from ..errors import SettingsError
 from ..models import settings
-from ..models.description import errors_naming
+from ..models.info import errors_naming
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
 from ..models.settings import ModelSpec, sidecar_paths
+from ..util.threads import executor
 from .model_names import ModelNames
-from .tuning import Tuning
-from .workers import WorkerPool
+from .pool_sizes import PoolSizes
+from .workers import InferencePool
 
 # Several, so that a program which is in the cache need not wait for one that is not.
 _COMPILING_THREADS = 4
@@ -45,7 +46,7 @@ class _Usage:
 class ModelStore:
     """A model lives while a graph or a frame in flight holds it, and no longer. Thread-safe."""
 
-    def __init__(self, device: Device, engine_choice: str, tuning: Tuning) -> None:
+    def __init__(self, device: Device, engine_choice: str, tuning: PoolSizes) -> None:
         engine_candidates(engine_choice, device)
         self.device = device
         self.names = ModelNames()
@@ -60,12 +61,12 @@ class ModelStore:
         self._counting = threading.Lock()
         self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
         self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
-        self._preparer = ThreadPoolExecutor(1, "videoinfer-preparer")
-        self._compilers = ThreadPoolExecutor(_COMPILING_THREADS, "videoinfer-compiler")
+        self._preparer = executor("preparer", 1)
+        self._compilers = executor("compiler", _COMPILING_THREADS)
         self._asking = threading.Lock()
         self._compiling: dict[tuple[LoadedModel, tuple[int, int]], Future[None]] = {}
         self._closing = threading.Event()
-        self.pools = {device.name: WorkerPool(device, tuning, self._tally)}
+        self.pools = {device.name: InferencePool(device, tuning, self._tally)}
 
     def load(
         self, specs: Iterable[ModelSpec], running: Collection[ModelSpec] = ()
@@ -84,7 +85,7 @@ class ModelStore:
             missing = [spec for spec, model in models.items() if model is None]
             pools = [self._pool_for(spec) for spec in missing]
             # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
-            with ThreadPoolExecutor(min(4, cpu_count()), "videoinfer-loader") as loaders:
+            with executor("loader", min(4, cpu_count())) as loaders:
                 try:
                     loaded = list(loaders.map(self._load, missing, pools, map(names.get, missing)))
                 finally:
@@ -126,11 +127,11 @@ class ModelStore:
         for model in models:
             stream = self.pools[model.device.name].streams[0]
             if isinstance(stream, GpuStream) and model not in self._warm:
-                with stream.lock, model.device.working(), errors_naming(model.file):
+                with stream.lock, model.device.activate(), errors_naming(model.file):
                     model.run_blank(stream)
                 self._warm.add(model)
 
-    def _pool_for(self, spec: ModelSpec) -> WorkerPool:
+    def _pool_for(self, spec: ModelSpec) -> InferencePool:
         name = spec.settings.device
         # With no number it means the pipeline's own GPU, which differs between workers.
         if not name or self.device.name.startswith(f"{name}:"):
@@ -140,13 +141,13 @@ class ModelStore:
             with errors_naming(spec.file):
                 self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")
                 device = open_device(name, self.device.copies)
-            pool = WorkerPool(device, Tuning.for_device(device), self._tally)
+            pool = InferencePool(device, PoolSizes.for_device(device), self._tally)
             self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
-    def _load(self, spec: ModelSpec, pool: WorkerPool, name: str | None) -> LoadedModel:
+    def _load(self, spec: ModelSpec, pool: InferencePool, name: str | None) -> LoadedModel:
         at_home = pool.device is self.device
-        threads = (self._tuning if at_home else Tuning.for_device(pool.device)).engine_threads
+        threads = (self._tuning if at_home else PoolSizes.for_device(pool.device)).engine_threads
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
         named = settings.model(spec, name=name) if name else spec
         model = load_model(
@@ -207,7 +208,7 @@ def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -
     with errors_naming(model.file):
         model.compile(size)
     for stream in streams:
-        with stream.lock, model.device.working(), errors_naming(model.file):
+        with stream.lock, model.device.activate(), errors_naming(model.file):
             model.prepare(stream, size)
 
 

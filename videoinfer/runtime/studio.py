@@ -15,24 +15,25 @@ from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..graph.nodes import Crops, Node, Video
 from ..graph.video_options import VideoOptions
-from ..media.decoders import DecoderPool
-from ..media.decoders.vaapi import VaapiPool
-from ..media.encoding.contexts import nvenc_gpu
-from ..media.encoding.encoder import Setup
-from ..media.encoding.options import EncodeOptions
-from ..media.sources import Source
+from ..media.decode.hardware import DecoderPool
+from ..media.decode.hardware.vaapi import VaapiPool
+from ..media.encode.contexts import nvenc_gpu
+from ..media.encode.encoder import EncoderSetup
+from ..media.encode.options import EncodeOptions
 from ..media.vaapi import render_nodes
-from ..outputs import video
 from ..overlay.glyphs import check_font
 from ..overlay.painter import Painter
-from .tuning import Tuning
+from ..sinks import video
+from ..sources.spec import SourceSpec
+from ..util.threads import start_thread
+from .pool_sizes import PoolSizes
 
 if TYPE_CHECKING:
     from .film import Film
 
 log = logging.getLogger(__name__)
 
-_MOST_CODEC_THREADS = 16
+_MAX_CODEC_THREADS = 16
 
 
 def codec_threads(videos_at_once: float) -> int:
@@ -42,7 +43,7 @@ def codec_threads(videos_at_once: float) -> int:
     """
     if videos_at_once >= cpu_count():
         return 1
-    return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MOST_CODEC_THREADS)
+    return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MAX_CODEC_THREADS)
 
 
 def _vaapi_nodes(device: Device, decoders: DecoderPool | None) -> list[str] | None:
@@ -69,7 +70,7 @@ class Studio:
     def __init__(
         self,
         device: Device,
-        tuning: Tuning,
+        tuning: PoolSizes,
         folder: Path | None,
         *,
         decoders: DecoderPool | None,
@@ -112,16 +113,16 @@ class Studio:
                     except SettingsError as error:
                         raise SettingsError(f"{node.origin}: {error}") from None
 
-    def open(self, source: Source, options: VideoOptions, rate: float) -> video.Video[Any]:
-        def setup_for(size: video.Size, encode: EncodeOptions) -> Setup:
+    def open(self, source: SourceSpec, options: VideoOptions, rate: float) -> video.Video[Any]:
+        def setup_for(size: video.Size, encode: EncodeOptions) -> EncoderSetup:
             at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-            return Setup(
+            return EncoderSetup(
                 size,
                 rate,
                 encode,
                 nvenc_gpu(self.device),
                 codec_threads(at_once),
-                self.device.working,
+                self.device.activate,
                 self._vaapi_nodes,
                 self.device.copies,
             )
@@ -141,8 +142,7 @@ class Studio:
                 return False
             self._films.add(film)
             if len(self._threads) < min(len(self._films), max(self._open_files, cpu_count())):
-                thread = threading.Thread(target=self._work, name="videoinfer-video", daemon=True)
-                thread.start()
+                thread = start_thread("video", self._work)
                 self._threads.append(thread)
             return True
 
@@ -173,5 +173,5 @@ class Studio:
         painter = Painter(self.device)
         while film := self._ready.get():
             film.take_turn(painter)
-        with self.device.working():
+        with self.device.activate():
             del painter

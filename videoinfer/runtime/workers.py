@@ -8,24 +8,25 @@ import time
 from collections.abc import Callable
 
 from ..devices.base import Device, Stream
-from ..models.description import errors_naming
+from ..models.info import errors_naming
 from ..models.loaded import LoadedModel
-from ..models.rows import join_rows
+from ..models.roi_table import join_rows
 from ..models.tasks.base import Output
+from ..util.threads import start_thread
 from .batching import Batcher, Part
-from .tuning import Tuning
+from .pool_sizes import PoolSizes
 
 Tally = Callable[[LoadedModel, tuple[int, int], int, float], None]
 
 
-class WorkerPool:
+class InferencePool:
     """A thread borrows a stream for one batch, and gives it back before it moves the results on.
 
     So spare threads keep the streams busy without the GPU memory that more streams would take.
     `tally` is told the model, input size, number of rows and seconds of each batch.
     """
 
-    def __init__(self, device: Device, tuning: Tuning, tally: Tally) -> None:
+    def __init__(self, device: Device, tuning: PoolSizes, tally: Tally) -> None:
         self.device = device
         self.batcher = Batcher()
         self.streams = [device.stream() for _ in range(tuning.streams)]
@@ -35,11 +36,9 @@ class WorkerPool:
         for index in range(tuning.streams):
             self._free.put(index)
         self._threads = [
-            threading.Thread(target=self._work, name="videoinfer-worker", daemon=True)
+            start_thread("inference", self._work)
             for _ in range(tuning.streams + tuning.spare_workers)
         ]
-        for thread in self._threads:
-            thread.start()
 
     @property
     def busy_seconds(self) -> float:
@@ -56,7 +55,7 @@ class WorkerPool:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
-        with self.device.working():
+        with self.device.activate():
             self.streams.clear()
 
     def _work(self) -> None:
@@ -95,7 +94,7 @@ class WorkerPool:
         stream = self._lock_a_stream(index)
         try:
             started = time.monotonic()
-            with self.device.working(), errors_naming(model.file):
+            with self.device.activate(), errors_naming(model.file):
                 output = model.run(stream, pictures, rows, size)
             seconds = time.monotonic() - started
         finally:

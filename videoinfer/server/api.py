@@ -11,24 +11,23 @@ from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..errors import CopyForbidden
-from ..json_values import encoder
-from ..options import unknown
-from ..results import Result
+from ..results import Result, encoder
+from ..util.options import unknown
+from .auth import read_body
 from .broadcast import encode_result
-from .guard import read_body
-from .home import NewSource
 from .metrics import registry_for
 from .pools import Pools, on
-from .refusal import Refusal
+from .refusal import HttpError
 from .service import Service
 from .snapshots import offered_width
+from .state_dir import NewSource
 from .streaming import ResultStream
-from .uploads import MOST_IMAGE_BYTES, decode_image
+from .uploads import MAX_IMAGE_BYTES, decode_image
 
-MOST_JSON_BYTES = 2**18
-MOST_WAITING_IMAGES = 64
+MAX_JSON_BYTES = 2**18
+MAX_WAITING_IMAGES = 64
 # What the decoded images that wait may take together, beyond the two that are being decoded.
-_MOST_WAITING_PIXELS = 200_000_000
+_MAX_WAITING_PIXELS = 200_000_000
 _SNAPSHOT_SECONDS = 2.0
 _IMAGE_TYPES = "image/jpeg", "image/png", "image/webp"
 
@@ -41,17 +40,17 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 async def read_json(request: Request, kind: type[Body]) -> Body:
     """Unlike FastAPI's own, its errors quote no value, which might hold a password."""
-    body = await read_body(request, MOST_JSON_BYTES)
+    body = await read_body(request, MAX_JSON_BYTES)
     try:
         return msgspec.json.decode(body.decode("utf-8-sig"), type=kind)
     except UnicodeDecodeError:
-        raise Refusal(422, "the body must be JSON in UTF-8") from None
+        raise HttpError(422, "the body must be JSON in UTF-8") from None
     except msgspec.DecodeError as error:
         # It does quote a key that it does not know.
         cause = str(error)
         if len(cause) > 200 or "@" in cause or "://" in cause:
             cause = "it has an unknown field"
-        raise Refusal(422, f"the body is not valid: {cause}") from None
+        raise HttpError(422, f"the body is not valid: {cause}") from None
 
 
 def _takes(schemas: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +125,7 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
             await asyncio.sleep(0.02)
         if not (shot := service.snapshots.last(run, width)):
             cause = slot.error or f"the source's state is {run.state}"
-            raise Refusal(503, f"there is no picture yet: {cause}")
+            raise HttpError(503, f"there is no picture yet: {cause}")
         headers = {"last-modified": formatdate(shot.wall_time, usegmt=True)}
         return Response(shot.jpeg, 200, headers, "image/jpeg")
 
@@ -147,12 +146,12 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
     def submit(name: str, content: bytes, ticket: object) -> Future[Result]:
         picture = decode_image(content)
         waiting[ticket] = picture.format.width * picture.format.height
-        if sum(list(waiting.values())) > _MOST_WAITING_PIXELS:
-            raise Refusal(429, "too many large images are waiting")
+        if sum(list(waiting.values())) > _MAX_WAITING_PIXELS:
+            raise HttpError(429, "too many large images are waiting")
         try:
             return scheduler.infer(name, picture)
         except CopyForbidden as error:
-            raise Refusal(409, str(error)) from error
+            raise HttpError(409, str(error)) from error
 
     @router.post(
         "/models/{name:path}/infer", openapi_extra=_takes(dict.fromkeys(_IMAGE_TYPES, binary))
@@ -160,12 +159,12 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
     async def infer(name: str, request: Request) -> Response:
         """Run one of the graph's models on the image that is the body. Gives its record."""
         if name not in (names := dict.fromkeys(m.name for m in scheduler.models.values())):
-            raise Refusal(404, unknown("model", name[:200], names))
-        if len(waiting) >= MOST_WAITING_IMAGES:
-            raise Refusal(429, f"at most {MOST_WAITING_IMAGES} images may wait at once")
+            raise HttpError(404, unknown("model", name[:200], names))
+        if len(waiting) >= MAX_WAITING_IMAGES:
+            raise HttpError(429, f"at most {MAX_WAITING_IMAGES} images may wait at once")
         waiting[ticket := object()] = 0
         try:
-            content = await read_body(request, MOST_IMAGE_BYTES)
+            content = await read_body(request, MAX_IMAGE_BYTES)
             future = await on(pools.images, submit, name, content, ticket)
             record = await on(pools.images, encode_result, await asyncio.wrap_future(future))
         finally:

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..outputs.jsonl import encode_lines
-from ..results import Records, Result
-from .refusal import Refusal
+from ..results import Result
+from ..sinks.base import ResultBatch
+from ..sinks.jsonl import encode_lines
+from .refusal import HttpError
 
-MOST_CLIENTS = 32
-MOST_QUEUED_RECORDS = 8192
-MOST_RECORDS_A_TURN = 512
+MAX_CLIENTS = 32
+MAX_QUEUED_RECORDS = 8192
+MAX_RECORDS_A_TURN = 512
 _RECENT_EVENTS = 100
 
 
@@ -23,7 +24,7 @@ def encode_result(result: Result) -> bytes:
     """Its record, as in a file of results but without the line's end."""
     further = "attributes", "segmentation", "events", "error"
     extras = {name: value for name in further if (value := getattr(result, name))}
-    records = Records(
+    records = ResultBatch(
         result.source,
         [result.frame],
         [result.time],
@@ -42,7 +43,7 @@ def encode_result(result: Result) -> bytes:
 class _Item:
     """Encoded once, by the first client that gets to it."""
 
-    records: Records
+    records: ResultBatch
     with_events: list[int]
     lines: list[bytes] | None = None
 
@@ -64,7 +65,7 @@ class Client:
         with self._lock:
             self._items.append((item, count))
             self.queued += count
-            while self.queued - dropped > MOST_QUEUED_RECORDS:
+            while self.queued - dropped > MAX_QUEUED_RECORDS:
                 dropped += self._items.popleft()[1]
             self.queued -= dropped
             self._dropped += dropped
@@ -74,7 +75,7 @@ class Client:
         """The next records as server-sent events, after a notice of any that were dropped."""
         items, taken = [], 0
         with self._lock:
-            while self._items and taken < MOST_RECORDS_A_TURN:
+            while self._items and taken < MAX_RECORDS_A_TURN:
                 item, count = self._items.popleft()
                 items.append(item)
                 taken += count
@@ -88,7 +89,7 @@ class Client:
         return notice + b"".join([b"data: %b\n\n" % line for line in lines])
 
 
-class Broadcast:
+class SseHub:
     """The consumer calls `offer`, and the event loop `listening`.
 
     Attributes:
@@ -101,7 +102,7 @@ class Broadcast:
         self._event_count = 0
         self._recent: deque[tuple[int, str, float, dict[str, Any]]] = deque(maxlen=_RECENT_EVENTS)
 
-    def offer(self, records: Records) -> None:
+    def offer(self, records: ResultBatch) -> None:
         clients, extras = self.clients, records.extras
         if not clients and not extras:
             return
@@ -128,8 +129,8 @@ class Broadcast:
 
     @contextmanager
     def listening(self, sources: Collection[str], *, events_only: bool) -> Iterator[Client]:
-        if len(self.clients) >= MOST_CLIENTS:
-            raise Refusal(429, f"at most {MOST_CLIENTS} clients may read results at once")
+        if len(self.clients) >= MAX_CLIENTS:
+            raise HttpError(429, f"at most {MAX_CLIENTS} clients may read results at once")
         client = Client(sources, events_only)
         self.clients += (client,)
         try:

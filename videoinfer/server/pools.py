@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import TypeVar, TypeVarTuple
+
+from ..util.threads import executor
 
 Outcome = TypeVar("Outcome")
 Arguments = TypeVarTuple("Arguments")
@@ -15,10 +17,10 @@ class Pools:
     """One for each kind of work, so that a flood of one kind holds up no other."""
 
     def __init__(self) -> None:
-        self.reports = ThreadPoolExecutor(2, "videoinfer-reports")
-        self.removals = ThreadPoolExecutor(1, "videoinfer-removals")
-        self.encoder = ThreadPoolExecutor(1, "videoinfer-encoder")
-        self.images = ThreadPoolExecutor(2, "videoinfer-images")
+        self.reports = executor("reports", 2)
+        self.removals = executor("removals", 1)
+        self.encoder = executor("encoder", 1)
+        self.images = executor("images", 2)
 
     def close(self) -> None:
         for pool in (self.reports, self.removals, self.encoder, self.images):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..errors import VideoInferError, describe_error, describe_failure
-from ..media.urls import redact
+from ..util.urls import redact
 
 
-class Refusal(VideoInferError):
+class HttpError(VideoInferError):
     """An expected failure that has an HTTP status of its own."""
 
     def __init__(self, status: int, message: str) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from ..errors import SettingsError
 from ..graph.builder import Graph, nodes_for
 from ..graph.lua.source import read_script
-from ..media.sources import Source
-from ..runtime.live_run import LiveRun
-from ..runtime.scheduler import STAND_IN, Scheduler
+from ..runtime.core import PLACEHOLDER_SOURCE, PipelineCore
+from ..runtime.live_source import LiveSource
+from ..sources.spec import SourceSpec
 from .refusal import explain
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Reloader:
         unchecked: Why the graph cannot be built without a source, if it cannot.
     """
 
-    def __init__(self, scheduler: Scheduler, files: GraphFiles) -> None:
+    def __init__(self, scheduler: PipelineCore, files: GraphFiles) -> None:
         self.files = files
         self.error: str | None = None
         self.unchecked: str | None = None
@@ -78,14 +78,14 @@ class Reloader:
         stand_ins, self.unchecked = self._stand_ins(graph)
         self._scheduler.blueprints(stand_ins)
 
-    def _stand_ins(self, graph: Graph) -> tuple[list[Source], str | None]:
+    def _stand_ins(self, graph: Graph) -> tuple[list[SourceSpec], str | None]:
         try:
-            nodes_for(graph, STAND_IN.name)
+            nodes_for(graph, PLACEHOLDER_SOURCE.name)
         except SettingsError as error:
             script = self.files.script
             if script and _ASKS_ABOUT_SOURCE.search(read_script(script).text):
                 return [], explain(error)
-        return [STAND_IN], None
+        return [PLACEHOLDER_SOURCE], None
 
     def reload(self) -> None:
         """If it raises, the old graph runs on."""
@@ -120,6 +120,6 @@ class Reloader:
                 log.warning("After the reload, %s", self.error)
                 return
 
-    def _runs(self) -> list[LiveRun]:
+    def _runs(self) -> list[LiveSource]:
         runs = list(self._scheduler.sources.values())
-        return [run for run in runs if isinstance(run, LiveRun) and not run.settled]
+        return [run for run in runs if isinstance(run, LiveSource) and not run.settled]

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +15,14 @@ from ..graph.builder import Graph
 from ..jobs.ending import STOP_SECONDS, finish_tables, run_to_summary
 from ..jobs.histories import with_absent_cameras
 from ..jobs.rotation import FLUSH_SECONDS, tabulate_recordings
-from ..media.sources import Pace, Source
-from ..runtime.scheduler import Scheduler
-from .broadcast import Broadcast
-from .home import Home
+from ..runtime.core import PipelineCore
+from ..sources.spec import Pace, SourceSpec
+from ..util.threads import executor, start_thread
+from .broadcast import SseHub
 from .reloading import GraphFiles, Reloader
-from .roster import Roster
 from .snapshots import Snapshots
+from .source_registry import SourceRegistry
+from .state_dir import StateDir
 
 log = logging.getLogger(__name__)
 
@@ -40,26 +40,26 @@ class Service:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: PipelineCore,
         graph_files: GraphFiles,
-        home: Home | None,
+        home: StateDir | None,
         *,
         files: Path | None,
         pace: Pace,
     ) -> None:
         self.scheduler = scheduler
-        self.roster = Roster(scheduler, home, files, pace)
+        self.roster = SourceRegistry(scheduler, home, files, pace)
         self.reloader = Reloader(scheduler, graph_files)
-        self.broadcast = Broadcast()
+        self.broadcast = SseHub()
         self.snapshots = Snapshots(scheduler.device)
-        self.changes = ThreadPoolExecutor(1, "videoinfer-changes")
+        self.changes = executor("changes", 1)
         self.over = threading.Event()
         self._home = home
         self._failure: Exception | None = None
         self._heartbeat = time.monotonic()
-        self._watcher = threading.Thread(target=self._watch, name="videoinfer-watch", daemon=True)
+        self._watcher: threading.Thread | None = None
 
-    def start(self, graph: Graph, sources: Sequence[Source]) -> None:
+    def start(self, graph: Graph, sources: Sequence[SourceSpec]) -> None:
         if not sources:
             self.reloader.load_models(graph)
         self.roster.start(sources)
@@ -73,7 +73,7 @@ class Service:
             # It would describe an earlier run.
             self._home.folder.remove(self._home.folder.summary_path)
             tabulate_recordings(self._home.folder)
-        self._watcher.start()
+        self._watcher = start_thread("watch", self._watch)
         self._heartbeat = time.monotonic()
 
     @property
@@ -157,6 +157,6 @@ class Service:
         self.snapshots.close()
         self.scheduler.close()
         self._finish_tables()
-        if self._watcher.is_alive():
+        if self._watcher:
             self._watcher.join()
         self.changes.shutdown(cancel_futures=True)

@@ -14,9 +14,10 @@ from itertools import count
 
 from ..devices.base import Device
 from ..errors import describe_error
-from ..models.renderer import Renderer
+from ..models.converter import FrameConverter
 from ..overlay.regions import is_hidden, pixelate
-from ..runtime.live_run import LiveRun, Snapshot
+from ..runtime.live_source import LiveSource, Snapshot
+from ..util.threads import start_thread
 from .broadcast import encode_result
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def offered_width(wanted: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Shot:
+class SnapshotJpeg:
     """A JPEG, and the record of that very frame. Later shots have higher numbers."""
 
     number: int
@@ -49,7 +50,7 @@ class Slot:
     """One source at one width. `error` is why the last try failed."""
 
     width: int
-    shot: Shot | None = None
+    shot: SnapshotJpeg | None = None
     pending: bool = False
     error: str | None = None
 
@@ -65,26 +66,24 @@ class Snapshots:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._slots = weakref.WeakKeyDictionary[LiveRun, dict[int, Slot]]()
+        self._slots = weakref.WeakKeyDictionary[LiveSource, dict[int, Slot]]()
         # Unbounded in form only: a slot has one job at most.
         self._jobs = queue.SimpleQueue[_Job | None]()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def ask(self, run: LiveRun, width: int) -> Slot:
+    def ask(self, run: LiveSource, width: int) -> Slot:
         """Unless the slot's shot is fresh, have it replaced from the source's next frame."""
         slot = self._slots.setdefault(run, {}).setdefault(width, Slot(width))
         fresh = slot.shot and time.monotonic() - slot.shot.made_at < FRESH_SECONDS
         if not (fresh or slot.pending or run.settled or self._closed.is_set()):
             if not self._thread:
-                name = "videoinfer-snapshots"
-                self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-                self._thread.start()
+                self._thread = start_thread("snapshots", self._work)
             slot.pending = True
             run.snapshot().add_done_callback(partial(self._enqueue, slot))
         return slot
 
-    def last(self, run: LiveRun, width: int) -> Shot | None:
+    def last(self, run: LiveSource, width: int) -> SnapshotJpeg | None:
         """At this width if there is one, or else the latest at any."""
         shots = {
             slot.width: shot
@@ -99,20 +98,20 @@ class Snapshots:
             self._jobs.put(_Job(slot, [future.result()]))
 
     def _work(self) -> None:
-        renderer = Renderer(self._device)
+        renderer = FrameConverter(self._device)
         for number in count(1):
             if (job := self._jobs.get()) is None:
                 return
             started, used = time.monotonic(), time.thread_time()
             # The frame is let go in here too. See Note [Recording needs a quiet context].
-            with self._device.working():
+            with self._device.activate():
                 if not self._closed.is_set():
                     self._render(renderer, job.slot, job.frames[0], number)
                 job.frames.clear()
             rest = max(time.monotonic() - started, (time.thread_time() - used) * (1 / _SHARE - 1))
             self._closed.wait(min(rest, _LONGEST_REST_SECONDS))
 
-    def _render(self, renderer: Renderer, slot: Slot, frame: Snapshot, number: int) -> None:
+    def _render(self, renderer: FrameConverter, slot: Slot, frame: Snapshot, number: int) -> None:
         picture, result, labels, covered = frame
         try:
             jpeg = renderer.jpeg(picture, slot.width, partial(pixelate, covered=covered))
@@ -125,7 +124,9 @@ class Snapshots:
                     answers[hidden] = None
                 result = replace(result, objects=replace(objects, attributes=shown))
             record = encode_result(result)
-            slot.shot = Shot(number, jpeg, record, result.wall_time or 0, time.monotonic(), labels)
+            slot.shot = SnapshotJpeg(
+                number, jpeg, record, result.wall_time or 0, time.monotonic(), labels
+            )
             slot.error = None
         except Exception as error:
             # Such as a GPU with no room for it, which is no reason to stop the pipeline.

@@ -10,7 +10,7 @@ from concurrent.futures import Executor
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from .broadcast import MOST_RECORDS_A_TURN, Client
+from .broadcast import MAX_RECORDS_A_TURN, Client
 from .service import Service
 
 _POLL_SECONDS = 0.05
@@ -45,7 +45,7 @@ class ResultStream(Response):
                 backlog = client.queued
                 yield await loop.run_in_executor(self._encoder, client.take)
                 sent_at = time.monotonic()
-                if backlog > MOST_RECORDS_A_TURN:
+                if backlog > MAX_RECORDS_A_TURN:
                     continue
             elif time.monotonic() - sent_at > _QUIET_SECONDS:
                 yield b":\n\n"

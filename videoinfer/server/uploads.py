@@ -9,12 +9,12 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..pictures import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
-from .refusal import Refusal
+from ..frames import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
+from .refusal import HttpError
 
-MOST_IMAGE_BYTES = 20 * 2**20
-MOST_PIXELS = 50_000_000
-_TOO_LARGE = f"an image may have at most {MOST_PIXELS:,} pixels"
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_PIXELS = 50_000_000
+_TOO_LARGE = f"an image may have at most {MAX_PIXELS:,} pixels"
 
 # What is wrong with an image is for its sender, and not for the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -24,8 +24,8 @@ def decode_image(content: bytes) -> HostPicture:
     """Upright, as its EXIF data says. Its size is checked from its header."""
     try:
         with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Refusal(413, _TOO_LARGE)
+            if image.width * image.height > MAX_PIXELS:
+                raise HttpError(413, _TOO_LARGE)
             # Pillow writes the other tags anew, and fails on those that cameras get wrong.
             exif = image.getexif()
             for tag in set(exif) - {ExifTags.Base.Orientation}:
@@ -40,10 +40,10 @@ def decode_image(content: bytes) -> HostPicture:
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             return rgb_picture(np.asarray(upright.convert("RGB")))
     except Image.DecompressionBombError:
-        raise Refusal(413, _TOO_LARGE) from None
+        raise HttpError(413, _TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise Refusal(
+        raise HttpError(
             415, "the body must be a JPEG, PNG or WebP file, as from curl --data-binary @a.jpg"
         ) from None
     except (OSError, ValueError, SyntaxError, struct.error) as error:
-        raise Refusal(422, f"the image is damaged: {error}") from None
+        raise HttpError(422, f"the image is damaged: {error}") from None

@@ -6,21 +6,21 @@ import asyncio
 import logging
 import os
 import socket
-import threading
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
 from ..errors import SettingsError, SourceError, VideoInferError, describe_error
+from ..util.threads import start_thread
 from .api import graph_routes, source_routes, status_routes
-from .guard import Guard, error_response, is_loopback
+from .auth import AuthMiddleware, error_response, is_loopback
+from .dashboard import wall_routes
 from .pools import Pools
-from .refusal import Refusal
+from .refusal import HttpError
 from .service import Service
-from .wall import wall_routes
 
-_MOST_CONNECTIONS = 512
+_MAX_CONNECTIONS = 512
 # A client that takes nothing of what it is sent for so long loses its connection and its place.
 _STALLED_MILLISECONDS = 60_000
 _FAREWELL_SECONDS = 0.15
@@ -81,7 +81,7 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         status = 422 if isinstance(error, SettingsError | SourceError) else 500
         return error_response(getattr(error, "status", status), describe_error(error))
 
-    for kind in (Refusal, VideoInferError, MemoryError, RequestValidationError):
+    for kind in (HttpError, VideoInferError, MemoryError, RequestValidationError):
         app.add_exception_handler(kind, refuse)
     return app
 
@@ -95,24 +95,21 @@ class Web:
         self._service = service
         self._pools = Pools()
         config = uvicorn.Config(
-            Guard(_application(service, self._pools), token),
+            AuthMiddleware(_application(service, self._pools), token),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            limit_concurrency=_MOST_CONNECTIONS,
+            limit_concurrency=_MAX_CONNECTIONS,
         )
         config.load()
         self._server = uvicorn.Server(config)
         self._closing = False
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(listener)), name="videoinfer-web", daemon=True
-        )
         self._log = logging.getLogger("uvicorn.error")
         self._log.setLevel(logging.ERROR)
-        self._thread.start()
+        self._thread = start_thread("web", lambda: asyncio.run(self._serve(listener)))
 
     async def _serve(self, listener: socket.socket) -> None:
         server = self._server

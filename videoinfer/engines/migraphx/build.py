@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ...cache import cache_path, cached_file
 from ...devices.base import Shape
 from ...devices.gpu import GpuDevice
 from ...errors import ModelError, SettingsError
+from ...util.cache import cache_path, cached_file
 from ..network import Network
 from .library import library
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def _loaded(path: Path, device: GpuDevice) -> Program:
     # A program stays on the GPU that is current while it loads.
-    with device.working():
+    with device.activate():
         program = Program(path)
     if not all(shape.standard() for shape in program.results):
         cause = f"an output of {path.name} is not contiguous, and is put in order on the host"

@@ -13,8 +13,8 @@ from typing import Any
 
 from ...devices.base import Device, Shape
 from ...devices.gpu import GpuDevice
-from ...engine_choice import Choice
 from ..base import EngineOptions, OncePerShape
+from ..choice import EngineChoice
 from ..network import Network
 from ..onnxruntime import SessionEngine
 from .provider import find_provider
@@ -31,7 +31,7 @@ class ProviderEngine(SessionEngine):
     compiles_each_shape = True
 
     def __init__(
-        self, choice: Choice, network: Network, options: EngineOptions, device: Device
+        self, choice: EngineChoice, network: Network, options: EngineOptions, device: Device
     ) -> None:
         rows = network.input.batch or options.batch_size
         super().__init__(network, [rows])
@@ -74,7 +74,7 @@ class ProviderEngine(SessionEngine):
 
     def compile(self, shape: Shape) -> None:
         # A provider on our own GPU uses it meanwhile, which would abort a recording.
-        with self._gpu.working() if self._gpu else nullcontext():
+        with self._gpu.activate() if self._gpu else nullcontext():
             self._sessions.get(shape)
 
     def _session_for(self, shape: Shape) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 import onnxruntime
 
-from ...engine_choice import OPENVINO_MODES, Choice
 from ...errors import DeviceError, SettingsError
-from ...options import unknown
+from ...util.options import unknown
+from ..choice import OPENVINO_MODES, EngineChoice
 from .plugins import SUFFIX, absent_device, installed_plugins, plugin_devices
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def present_providers() -> list[str]:
     return [name for name in names if name not in ("CPU", "Azure")]
 
 
-def find_provider(choice: Choice) -> Provider:
+def find_provider(choice: EngineChoice) -> Provider:
     present, options = present_providers(), dict(choice.options)
     every = [name.removesuffix(SUFFIX) for name in onnxruntime.get_all_providers()]
     known = {name.lower(): name for name in (*_INSTALL, *every, *present) if name != "Azure"}

@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ...cache import cached_file
 from ...errors import ModelError, SettingsError
+from ...util.cache import cached_file
 from ..base import EngineOptions
 from ..network import Network
 from .library import library

@@ -12,13 +12,15 @@ from ...devices.base import Shape, Stream, Tensor
 from ...devices.gpu import GpuStream
 from ..base import Engine, Precision, TensorSpec
 from .library import library
-from .plan import Plan
+from .plan import TensorRtPlan
 
 
 class TensorRtEngine(Engine):
     name = "tensorrt"
 
-    def __init__(self, plan: Plan, batch_size: int, precision: Precision | None = None) -> None:
+    def __init__(
+        self, plan: TensorRtPlan, batch_size: int, precision: Precision | None = None
+    ) -> None:
         self.precision = precision
         self.input_dtype = plan.input.dtype
         most_rows = min(max(batch_size, plan.fewest_rows), plan.most_rows)

@@ -26,7 +26,7 @@ def split_metadata(content: bytes) -> tuple[dict[str, str], bytes]:
     return {key: str(value) for key, value in metadata.items()}, content[end:]
 
 
-class Plan:
+class TensorRtPlan:
     """Has `metadata` and `input` like an ONNX network, and the rows that a batch may have."""
 
     def __init__(self, path: Path) -> None:

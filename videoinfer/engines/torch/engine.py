@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ...cache import cache_folder
 from ...devices.base import Device, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
 from ...errors import DeviceError, ModelError, VideoInferError
+from ...util.cache import cache_folder
 from ..base import Engine, EngineOptions, TensorSpec
 from ..network import Network
 from .passes import queued_on

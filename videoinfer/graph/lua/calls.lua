@@ -1,7 +1,7 @@
 -- Notes a script's calls for Python to make. See Note [Lua records, Python replays].
 local host = ...
 
-local MOST_CALLS, MOST_BYTES, DEEPEST = 50000, 32 << 20, 32
+local MAX_CALLS, MAX_BYTES, DEEPEST = 50000, 32 << 20, 32
 local getinfo, is_text = debug.getinfo, utf8.len
 
 -- Models and branches are empty tables, each standing for the result of one call.
@@ -11,7 +11,7 @@ local function copy(value, line, open, depth)
   local kind = type(value)
   -- Lua shares a string among its uses and Python does not, so the memory limit is not enough.
   host.copied = host.copied + (kind == "string" and #value or 0) + 8
-  if host.copied > MOST_BYTES then
+  if host.copied > MAX_BYTES then
     host.fail { line = line, message = "the script passes more than 32 MiB of values" }
   elseif kind == "string" and not is_text(value) then
     host.fail { line = line, message = "a string is not valid UTF-8" }
@@ -38,8 +38,8 @@ end
 
 function host.record(line, target, name, ...)
   local calls = host.output.calls
-  if #calls >= MOST_CALLS then
-    host.fail { line = line, message = "the script makes more than " .. MOST_CALLS .. " calls" }
+  if #calls >= MAX_CALLS then
+    host.fail { line = line, message = "the script makes more than " .. MAX_CALLS .. " calls" }
   end
   local arguments = copy({ ... }, line, {}, 0)
   calls[#calls + 1] = { line = line, target = target, name = name, arguments = arguments }

@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 from lupa.lua55 import LuaError  # type: ignore[import-untyped]
 
-from ..rules import RuleError, UnreadableState, UnsavableState
-from ..saved import damaged, unwrap, wrap
+from ...errors import UnreadableState, UnsavableState
+from ...util.saved_state import damaged, unwrap, wrap
+from ..rules import RuleError
 from .program import Program
-from .source import Source, split_position
+from .source import ScriptText, split_position
 
 # The same work has been done once within its limit, and must not now miss that by chance.
 REBUILD_SECONDS = 20.0
@@ -31,7 +32,7 @@ class LuaMemory:
 
     __slots__ = ("_is_released", "_program", "_properties", "_save", "_source", "fingerprint")
 
-    def __init__(self, source: Source, properties: dict[str, Any]) -> None:
+    def __init__(self, source: ScriptText, properties: dict[str, Any]) -> None:
         self.fingerprint = source.fingerprint
         self._source = source
         self._properties = properties

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from ...errors import SettingsError
 from ...models import hub, settings
-from ...options import unknown
+from ...util.options import unknown
 
 _OPTIONS = ("file", *settings.Settings.__struct_fields__)
 

@@ -10,7 +10,7 @@ from lupa.lua55 import lua_type  # type: ignore[import-untyped]
 from ...errors import SettingsError
 from ..builder import Branch
 from .sandbox import Outcome, Sandbox
-from .source import Source
+from .source import ScriptText
 from .values import for_lua
 
 MEMBERS = {name: member for name, member in vars(Branch).items() if not name.startswith("_")}
@@ -27,7 +27,7 @@ class Program:
         rules: The script's functions that are rules, in the order of their nodes.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ScriptText) -> None:
         self.sandbox = sandbox = Sandbox(source)
         sandbox.load("graph.lua", sandbox.table(dict.fromkeys(VERBS, True)))
         self.rule_body = sandbox.load("rule.lua")

@@ -1,7 +1,7 @@
 -- What a script can reach, and running its functions within a time limit.
 local clock, bytecode = ...
 
-local MOST_PRINTED_LINES, LONGEST_TEXT = 1000, 2000
+local MAX_PRINTED_LINES, LONGEST_TEXT = 1000, 2000
 local getinfo, sethook, time = debug.getinfo, debug.sethook, os.time
 -- Not as methods of strings: those come from the script's copy, which it may change.
 local gsub, sub = string.gsub, string.sub
@@ -91,7 +91,7 @@ getmetatable("").__index = host.globals.string
 
 function host.globals.print(...)
   local printed = output.printed
-  if #printed >= MOST_PRINTED_LINES then return end
+  if #printed >= MAX_PRINTED_LINES then return end
   local words = table.pack(...)
   for i = 1, words.n do words[i] = sub(host.tostring(words[i]), 1, LONGEST_TEXT) end
   local text = readable(table.concat(words, "\t"))

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 # 5.5, because a fixed hash seed makes `pairs`, and so a graph's order, the same in every run.
 from lupa.lua55 import LuaError, LuaRuntime  # type: ignore[import-untyped]
 
-from ...options import unknown
-from .source import Source, host_chunk, split_position
+from ...util.options import unknown
+from .source import ScriptText, host_chunk, split_position
 from .values import REFERENCE_KEY
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Sandbox:
     The memory limit holds only inside `run`: see Note [Lua records, Python replays].
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ScriptText) -> None:
         self.source = source
         self.is_silent = False
         self._lua = LuaRuntime(

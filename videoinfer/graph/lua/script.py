@@ -9,14 +9,14 @@ from typing import Any
 
 from ...errors import SettingsError
 from ...models.settings import ModelSpec
-from ...options import unknown
+from ...util.options import unknown
 from ..builder import Branch
 from .memory import LuaMemory
 from .models import ModelFinder
 from .program import MEMBERS, VERBS, Program
 from .rule import LuaRule
 from .sandbox import NEEDS_TONUMBER, Outcome
-from .source import Source, read_script
+from .source import ScriptText, read_script
 from .values import Call, Function, Reference, keywords, type_name
 
 BUILD_SECONDS = 2.0
@@ -168,7 +168,7 @@ def _conversion_hint(message: str) -> str:
     return NEEDS_TONUMBER
 
 
-def _no_graph(source: Source) -> str:
+def _no_graph(source: ScriptText) -> str:
     attempt = re.search(r"\bfunction\s+gr\w+|\bgraph\s*=", source.text, re.IGNORECASE)
     line = source.text.count("\n", 0, attempt.start() if attempt else 0) + 1
     return f"{source.name}:{line}: the script must define `function graph(stream)`, without `local`"

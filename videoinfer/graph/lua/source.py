@@ -34,7 +34,7 @@ _MAKER = b"local variable; return function() return variable end"
 
 
 @dataclass(frozen=True)
-class Source:
+class ScriptText:
     name: str
     text: str
     fingerprint: str
@@ -46,7 +46,7 @@ class Source:
         return _maker().around(self.chunk.functions[number])
 
 
-def read_script(path: Path) -> Source:
+def read_script(path: Path) -> ScriptText:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_SCRIPT + 1)
@@ -66,7 +66,7 @@ def read_script(path: Path) -> Source:
         line, cause = split_position(message.decode(errors="replace"), 1)
         raise SettingsError(f"{path.name}:{line}: {cause}{_stray_character(cause, text, line)}")
     chunk = Chunk(bytecode)
-    return Source(path.name, text, _fingerprint(text), chunk.numbered(), chunk)
+    return ScriptText(path.name, text, _fingerprint(text), chunk.numbered(), chunk)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import numpy as np
 from lupa.lua55 import lua_type  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
-from ...media.urls import redact
+from ...util.urls import redact
 
 # A table with this key stands for the result of an earlier call: a model or a branch.
 REFERENCE_KEY = "\0result"

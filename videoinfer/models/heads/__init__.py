@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from ...errors import ModelError
 from ..settings import HeadName
-from .base import Head, Trial, are_levels, grid_strides
+from .base import BoxHead, ProbeOutputs, are_levels, grid_strides
 from .centred import YoloV5Head, YoloV8Head
 from .detr import DetrHead
 from .nms_free import NmsFreeHead
@@ -14,7 +14,7 @@ from .rtdetr import rtdetr_head
 from .yolov5_raw import YoloV5RawHead
 from .yolox import YoloxHead, has_cell_offsets
 
-HEADS: dict[HeadName, Callable[[Trial], Head]] = {
+HEADS: dict[HeadName, Callable[[ProbeOutputs], BoxHead]] = {
     "yolov5": YoloV5Head,
     "yolov5_raw": YoloV5RawHead,
     "yolov8": YoloV8Head,
@@ -25,7 +25,7 @@ HEADS: dict[HeadName, Callable[[Trial], Head]] = {
 }
 
 
-def recognise_head(trial: Trial, metadata: Mapping[str, str]) -> HeadName:
+def recognise_head(trial: ProbeOutputs, metadata: Mapping[str, str]) -> HeadName:
     """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
     # The outputs behind the first belong to the extra fields, if there are any.
     shapes = [output.shape for output in trial.outputs[: 1 if trial.extra_fields else None]]

@@ -20,7 +20,7 @@ _THREADS = 128
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeOutputs:
     """A model's outputs for one grey input of `size`, from which its head is worked out.
 
     `extra_fields` follow the class scores of each anchor: mask coefficients or keypoints.
@@ -82,7 +82,7 @@ class CandidateBuffers:
         )
 
 
-class Head(ABC):
+class BoxHead(ABC):
     """Reads a detector's outputs. Each anchor gives at most one candidate, of its best class.
 
     Attributes:
@@ -97,7 +97,7 @@ class Head(ABC):
     normalized = False
 
     @abstractmethod
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         """Raises ModelError if the outputs do not have this head's layout."""
 
     def by_anchor(self, output: Array) -> Array:

@@ -8,15 +8,15 @@ import numpy as np
 
 from ...devices.base import Shape, Tensor
 from ...engines.base import Array
-from .base import CandidateBuffers, Head, Trial, box_scale, centred
+from .base import BoxHead, CandidateBuffers, ProbeOutputs, box_scale, centred
 
 
-class YoloV8Head(Head):
+class YoloV8Head(BoxHead):
     """`[4 + classes, anchors]`, or its transpose."""
 
     has_objectness = False
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         other_fields = 4 + self.has_objectness + trial.extra_fields
         output = trial.outputs[0]
         layout = f"[batch, {other_fields} + classes, anchors] or its transpose"

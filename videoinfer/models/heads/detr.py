@@ -9,17 +9,17 @@ import numpy as np
 from ...devices.base import Tensor
 from ...engines.base import Array
 from ..settings import Settings
-from .base import CandidateBuffers, Head, Trial, box_scale, centred, threshold_logit
+from .base import BoxHead, CandidateBuffers, ProbeOutputs, box_scale, centred, threshold_logit
 
 
-class DetrHead(Head):
+class DetrHead(BoxHead):
     # Its scores crowd towards 1, so YOLO's threshold would let guesses through.
     defaults = Settings(
         resize="stretch", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), confidence=0.7
     )
     needs_nms = False
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         layout = "[batch, queries, classes + 1] and [batch, queries, 4] of one type"
         pair = trial.outputs[:2]
         trial.require([output.ndim for output in pair] == [2, 2], layout)

@@ -9,15 +9,15 @@ import numpy as np
 from ...devices.base import Tensor
 from ...engines.base import Array
 from ...errors import ModelError
-from .base import CandidateBuffers, Head, Trial, box_scale, centred
+from .base import BoxHead, CandidateBuffers, ProbeOutputs, box_scale, centred
 
 
-class NmsFreeHead(Head):
+class NmsFreeHead(BoxHead):
     needs_nms = False
     has_centres = False
     fields_first = False
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         output = trial.outputs[0]
         width = 6 + trial.extra_fields
         trial.require(output.ndim == 2 and output.shape[1] == width, f"[batch, objects, {width}]")

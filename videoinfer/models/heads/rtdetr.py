@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..settings import Settings
-from .base import Head, Trial
+from .base import BoxHead, ProbeOutputs
 from .centred import YoloV8Head
 from .nms_free import NmsFreeHead
 
@@ -22,7 +22,7 @@ class _BestClasses(NmsFreeHead):
     has_centres = True
 
 
-def rtdetr_head(trial: Trial) -> Head:
+def rtdetr_head(trial: ProbeOutputs) -> BoxHead:
     # With two classes both layouts are six wide, but only one ends in whole numbers.
     output = trial.outputs[0]
     listed = output.ndim == 2 and output.shape[1] == 6 and not (output[:, 5] % 1).any()

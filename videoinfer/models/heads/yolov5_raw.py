@@ -10,13 +10,13 @@ import numpy as np
 from ...devices.base import Shape, Tensor
 from ...engines.base import Array
 from ...errors import ModelError
-from .base import CandidateBuffers, Head, Trial, centred, sigmoid, threshold_logit
+from .base import BoxHead, CandidateBuffers, ProbeOutputs, centred, sigmoid, threshold_logit
 
 
-class YoloV5RawHead(Head):
+class YoloV5RawHead(BoxHead):
     """A level is `[priors * (5 + classes), rows, columns]`, or has the 5 + classes last."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         shapes, anchors = [output.shape for output in trial.outputs], trial.settings.anchors
         layout = "one [batch, anchors * (5 + classes), rows, columns] for each level of anchors"
         trial.require({len(shape) for shape in shapes} in ({3}, {4}), layout)

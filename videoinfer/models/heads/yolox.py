@@ -10,11 +10,11 @@ import numpy as np
 from ...devices.base import Tensor
 from ...engines.base import Array
 from ..settings import Settings
-from .base import CandidateBuffers, Trial, centred, grid_strides
+from .base import CandidateBuffers, ProbeOutputs, centred, grid_strides
 from .centred import YoloV5Head
 
 
-def has_cell_offsets(trial: Trial) -> bool:
+def has_cell_offsets(trial: ProbeOutputs) -> bool:
     """Offsets scatter around zero; decoded centres climb across the whole input."""
     return bool(np.median(np.abs(trial.outputs[0][:, :2])) < trial.size[0] / 16)
 
@@ -32,7 +32,7 @@ def _cells(size: tuple[int, int], strides: tuple[int, ...]) -> Array:
 class YoloxHead(YoloV5Head):
     defaults = Settings(resize="letterbox_top_left", channels="bgr", scale=1.0)
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ProbeOutputs) -> None:
         shape = trial.outputs[0].shape
         strides = grid_strides(trial.size, shape[0]) if len(shape) == 2 else None
         trial.require(strides and shape[1] > 5, "[batch, grid cells, 5 + classes]")

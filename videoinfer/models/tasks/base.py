@@ -16,18 +16,18 @@ from ...devices.base import Shape, Tensor
 from ...devices.gpu import GpuStream
 from ...engines.base import Array
 from ...errors import ModelError, SettingsError
-from ...options import unknown
-from ...results import Answer, Objects
+from ...results import Objects, Prediction
+from ...util.options import unknown
 from ..coco import COCO_NAMES
-from ..heads.base import Trial
-from ..rows import Rows
+from ..heads.base import ProbeOutputs
+from ..roi_table import RoiTable
 from ..settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
-class Found:
+class BatchObjects:
     """The objects of some rows of a batch, end to end, and how many each row has."""
 
     objects: Objects
@@ -39,16 +39,16 @@ class Found:
     def __len__(self) -> int:
         return len(self.counts)
 
-    def __getitem__(self, rows: slice) -> Found:
+    def __getitem__(self, rows: slice) -> BatchObjects:
         starts = self._starts = self._starts or [0, *accumulate(self.counts.tolist())]
         first, last, _ = rows.indices(len(self.counts))
         objects = self.objects[starts[first] : starts[last]]
-        return Found(objects, self.counts[rows], self.failures[rows])
+        return BatchObjects(objects, self.counts[rows], self.failures[rows])
 
 
 # An exception stands for a row that a user's head could not read.
-Answers = list[Answer | Exception | None]
-Output = Found | Answers
+Answers = list[Prediction | Exception | None]
+Output = BatchObjects | Answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class GpuBatch:
 
     stream: GpuStream
     table: Tensor
-    rows: Rows
+    rows: RoiTable
     outputs: Sequence[Tensor]
     size: tuple[int, int]
 
@@ -83,7 +83,7 @@ class Task(ABC):
     names: tuple[str, ...] = ()
 
     @abstractmethod
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         """Raises ModelError if the outputs do not suit the task."""
 
     @abstractmethod
@@ -91,7 +91,7 @@ class Task(ABC):
         """Queue the kernels and downloads. Call what it returns after waiting for the stream."""
 
     @abstractmethod
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
         """The same on the CPU. Outputs may have more rows than the table."""
 
     def disagreement(
@@ -132,6 +132,6 @@ def wanted_classes(names: Sequence[str], labels: Sequence[str] | None) -> NDArra
     return np.isin(names, labels or names).astype(np.uint8)
 
 
-def require_floats(trial: Trial, outputs: Sequence[Any]) -> None:
+def require_floats(trial: ProbeOutputs, outputs: Sequence[Any]) -> None:
     types = {output.dtype for output in outputs}
     trial.require(types in ({np.dtype("f4")}, {np.dtype("f2")}), "float32 or float16 outputs")

@@ -11,20 +11,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...boxes import greedy_nms
 from ...devices.base import Tensor
 from ...devices.gpu import Kernel
 from ...engines.base import Array
 from ...results import plain_objects
+from ...util.boxes import greedy_nms
 from ..heads import HEADS, recognise_head
-from ..heads.base import CandidateBuffers, Trial
-from ..rows import Rows
+from ..heads.base import CandidateBuffers, ProbeOutputs
+from ..roi_table import RoiTable
 from ..settings import Settings
-from .base import Found, GpuBatch, Task, class_names, require_floats, wanted_classes
+from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wanted_classes
 
 log = logging.getLogger(__name__)
 
-USUAL_MAX_OBJECTS = 300
+DEFAULT_MAX_OBJECTS = 300
 _LINE = 7
 # No pair of boxes overlaps by this much, whatever the rounding.
 _NO_SUPPRESSION = 2.0
@@ -36,19 +36,19 @@ def nms_iou(settings: Settings) -> float:
     return 0.45 if settings.nms_iou is None else settings.nms_iou
 
 
-class Selector:
+class Nms:
     """From candidates to objects, for any model that finds boxes."""
 
     def __init__(self, settings: Settings, names: Sequence[str], *, needs_nms: bool) -> None:
         self.name = settings.name or ""
         self.confidence = 0.25 if settings.confidence is None else settings.confidence
         self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
-        self.max_objects = settings.max_objects or USUAL_MAX_OBJECTS
+        self.max_objects = settings.max_objects or DEFAULT_MAX_OBJECTS
         self.wanted = wanted_classes(names, settings.labels)
         self._names = np.array(names, object)
         self._warned_of_limit = False
 
-    def tables(self, rows: Rows, candidates: Sequence[Array]) -> Array:
+    def tables(self, rows: RoiTable, candidates: Sequence[Array]) -> Array:
         """The twin of select.cu."""
         tables = np.zeros((len(rows), 1 + self.max_objects, _LINE), np.float32)
         for table, row, found in zip(tables, rows, candidates, strict=True):
@@ -62,7 +62,7 @@ class Selector:
             lines[:, :4] = corners.clip(row["region"][:2], row["region"][2:]).reshape(-1, 4)
         return tables
 
-    def found(self, tables: Array) -> tuple[Found, tuple[Array, ...]]:
+    def found(self, tables: Array) -> tuple[BatchObjects, tuple[Array, ...]]:
         """The objects, and the row and the place in it of each."""
         counts = tables[:, 0, 0].astype(int)
         if not self._warned_of_limit and tables[:, 0, 1].any():
@@ -77,13 +77,15 @@ class Selector:
         real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
         real &= np.arange(lines.shape[1]) < counts[:, None]
         places = real.nonzero()
-        return Found(plain_objects(lines[places], self._names, self.name), real.sum(axis=1)), places
+        return BatchObjects(
+            plain_objects(lines[places], self._names, self.name), real.sum(axis=1)
+        ), places
 
 
 class DetectTask(Task):
     finds_objects = True
 
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         name = trial.settings.head or recognise_head(trial, metadata)
         trial = replace(trial, settings=Settings(head=name).over(trial.settings))
         require_floats(trial, trial.outputs[:1])
@@ -92,13 +94,13 @@ class DetectTask(Task):
         trial.require(carries_extras or not trial.extra_fields, "the task 'detect'")
         self.settings = trial.settings.over(self.head.defaults).over(Settings(resize="letterbox"))
         self.names = class_names(self.settings, self.head.class_count)
-        self.selector = Selector(self.settings, self.names, needs_nms=self.head.needs_nms)
+        self.selector = Nms(self.settings, self.names, needs_nms=self.head.needs_nms)
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Found]:
+    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
         _, tables = self._launch_tables(batch)
         return lambda: self.selector.found(tables)[0]
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Found:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
         return self.selector.found(self._read_tables(rows, outputs, size))[0]
 
     def _launch_tables(self, batch: GpuBatch) -> tuple[Tensor, Array]:
@@ -129,7 +131,9 @@ class DetectTask(Task):
         stream.download(tables, staged, "results")
         return tables, staged
 
-    def _read_tables(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Array:
+    def _read_tables(
+        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+    ) -> Array:
         candidates = [
             self.head.candidates([item[row] for item in outputs], size, self.selector.confidence)
             for row in range(len(rows))

@@ -8,17 +8,17 @@ import numpy as np
 
 from ...engines.base import Array
 from ...errors import ModelError, describe_failure
-from ...json_values import encoder
+from ...results import encoder
 from ..custom import Head
-from ..heads.base import Trial
-from ..rows import Rows
+from ..heads.base import ProbeOutputs
+from ..roi_table import RoiTable
 from ..settings import Settings
-from .base import Answers, Found, GpuBatch, Output, Task
-from .boxes import Selector
+from .base import Answers, BatchObjects, GpuBatch, Output, Task
+from .boxes import Nms
 
 
 class RawTask(Task):
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         self.settings = trial.settings.over(Settings(resize="stretch"))
         self._output_names = trial.output_names
 
@@ -30,7 +30,7 @@ class RawTask(Task):
             batch.stream.download(output, staged[-1], "tensors")
         return lambda: self.read(batch.rows, staged, batch.size)
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
         return [
             {"tensors": dict(zip(self._output_names, arrays, strict=True))}
             for arrays in _copies_by_row(outputs, len(rows))
@@ -38,7 +38,7 @@ class RawTask(Task):
 
 
 class CustomTask(RawTask):
-    def __init__(self, trial: Trial, head: type[Head]) -> None:
+    def __init__(self, trial: ProbeOutputs, head: type[Head]) -> None:
         self.finds_objects = head.finds_objects
         resize = Settings(resize="letterbox" if head.finds_objects else "stretch")
         self.settings = trial.settings.over(resize)
@@ -46,14 +46,16 @@ class CustomTask(RawTask):
         if head.finds_objects and not self.names:
             raise ModelError(f"{head.__name__} finds objects, so the model needs names")
         self.selector = (
-            Selector(self.settings, self.names, needs_nms=True) if self.finds_objects else None
+            Nms(self.settings, self.names, needs_nms=True) if self.finds_objects else None
         )
         try:
             self._head = head(self.names)
         except Exception as error:
             raise ModelError(describe_failure(error)) from error
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Found | Answers:
+    def read(
+        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+    ) -> BatchObjects | Answers:
         answers: Answers = []
         for arrays in _copies_by_row(outputs, len(rows)):
             try:

@@ -14,9 +14,9 @@ from ...devices.gpu import Argument, Kernel
 from ...engines.base import Array
 from ...errors import ModelError
 from ...results import Mask, mask_from_window
-from ..heads.base import Trial, box_scale
-from ..rows import Rows
-from .base import Found, GpuBatch, Task, require_floats
+from ..heads.base import ProbeOutputs, box_scale
+from ..roi_table import RoiTable
+from .base import BatchObjects, GpuBatch, Task, require_floats
 from .boxes import DetectTask
 
 
@@ -42,8 +42,8 @@ class InstanceTask(DetectTask):
         )
 
     def _read_instances(
-        self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]
-    ) -> tuple[Found, Array, Array]:
+        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+    ) -> tuple[BatchObjects, Array, Array]:
         """The objects, and the row and extra fields of each."""
         tables = self._read_tables(rows, outputs, size)
         found, (row, place) = self.selector.found(tables)
@@ -53,14 +53,14 @@ class InstanceTask(DetectTask):
 
 
 class PoseTask(InstanceTask):
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         if not trial.settings.keypoint_shape:
             raise ModelError("set keypoint_shape, such as [17, 3] for 17 of x, y and score")
         self._count, self._depth = trial.settings.keypoint_shape
         self.extra_fields = self._count * self._depth
         super().__init__(replace(trial, extra_fields=self.extra_fields), metadata)
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Found]:
+    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
         tables, staged_tables = self._launch_tables(batch)
         shape = (len(batch.rows), self.selector.max_objects, self._count, 3)
         keypoints, staged = batch.result("keypoints", shape, np.float32)
@@ -69,14 +69,14 @@ class PoseTask(InstanceTask):
         self._launch_instances("gather_keypoints", 32, batch, tables, *counts, *scale, keypoints)
         batch.stream.download(keypoints, staged, "results")
 
-        def finish() -> Found:
+        def finish() -> BatchObjects:
             found, places = self.selector.found(staged_tables)
             found.objects.keypoints = staged[places]
             return found
 
         return finish
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Found:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
         found, row, extras = self._read_instances(rows, outputs, size)
         keypoints = found.objects.keypoints = np.ones((len(row), self._count, 3), np.float32)
         keypoints[..., : self._depth] = extras.reshape(-1, self._count, self._depth)
@@ -89,7 +89,7 @@ class PoseTask(InstanceTask):
 class SegmentTask(InstanceTask):
     """A mask is its object's mix of the second output's prototypes, above zero, within its box."""
 
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         pair = trial.outputs[:2]
         layout = "boxes, then up to 256 prototypes as [batch, prototypes, rows, columns]"
         trial.require(len(pair) == 2 and pair[1].ndim == 3 and len(pair[1]) <= 256, layout)
@@ -98,11 +98,11 @@ class SegmentTask(InstanceTask):
         super().__init__(replace(trial, extra_fields=self.extra_fields), metadata)
         self._toggles_a_row = 4096
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Found]:
+    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
         tables, staged_tables = self._launch_tables(batch)
         traced = self._trace(batch, tables, self._toggles_a_row)
 
-        def finish() -> Found:
+        def finish() -> BatchObjects:
             spans, toggles = traced
             total, row_count = int(spans[0, 0]), len(batch.rows)
             needed = math.ceil(total / row_count)
@@ -150,7 +150,7 @@ class SegmentTask(InstanceTask):
         stream.download(toggles, staged_toggles, "results")
         return staged_spans, staged_toggles
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Found:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
         found, row_numbers, mixes = self._read_instances(rows, outputs, size)
         masks = found.objects.masks = np.empty(len(mixes), object)
         for index, (number, mix) in enumerate(zip(row_numbers, mixes, strict=True)):

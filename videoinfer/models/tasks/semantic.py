@@ -9,9 +9,9 @@ import numpy as np
 
 from ...devices.gpu import Kernel
 from ...engines.base import Array
-from ...results import Answer, mask_from_window
-from ..heads.base import Trial, threshold_logit
-from ..rows import Rows
+from ...results import Prediction, mask_from_window
+from ..heads.base import ProbeOutputs, threshold_logit
+from ..roi_table import RoiTable
 from ..settings import Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 from .instances import resample_to_frame
@@ -22,7 +22,7 @@ _PADDING, _STRIP, _THREADS = 0xFFFF, 16, 64
 class SemanticTask(Task):
     """`[classes, rows, columns]` scores. A lone class is present above the confidence."""
 
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         output = trial.outputs[0]
         # The aspect rules out a channels-last output, which would read as nonsense.
         fits = (
@@ -62,7 +62,7 @@ class SemanticTask(Task):
         rows = zip(batch.rows, staged_labels, staged_counts, strict=True)
         return lambda: [self._answer(*row, batch.size) for row in rows]
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
         answers: Answers = []
         for row, scores in zip(rows, outputs[0], strict=False):
             best = scores.argmax(axis=0) if len(scores) > 1 else ~(scores[0] > self._threshold)
@@ -75,11 +75,15 @@ class SemanticTask(Task):
             answers.append(self._answer(row, labels, counts, size))
         return answers
 
-    def _answer(self, row: np.void, labels: Array, counts: Array, size: tuple[int, int]) -> Answer:
+    def _answer(
+        self, row: np.void, labels: Array, counts: Array, size: tuple[int, int]
+    ) -> Prediction:
         pixels = counts.tolist()
         present = [index for index in self._wanted.tolist() if pixels[index]]
         total = sum(pixels)
-        answer: Answer = {"shares": {self.names[i]: round(pixels[i] / total, 6) for i in present}}
+        answer: Prediction = {
+            "shares": {self.names[i]: round(pixels[i] / total, 6) for i in present}
+        }
         if self.settings.masks:
             # What the model saw of the frame, which after a centre crop is less than the region.
             seen = row["content"].reshape(2, 2) * row["to_frame"][0] + row["to_frame"][1]

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...devices.gpu import Kernel
 from ...engines.base import Array
-from ...results import Answer
-from ..heads.base import Trial, sigmoid
-from ..rows import Rows
+from ...results import Prediction
+from ..heads.base import ProbeOutputs, sigmoid
+from ..roi_table import RoiTable
 from ..settings import Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 
@@ -19,7 +19,7 @@ _THREADS = 128
 _ACTIVATIONS = ("none", "softmax", "sigmoid")
 
 
-def _vector(trial: Trial) -> Array:
+def _vector(trial: ProbeOutputs) -> Array:
     output = trial.outputs[0]
     trial.require(output.squeeze().ndim <= 1, "one vector for each image")
     require_floats(trial, [output])
@@ -27,7 +27,7 @@ def _vector(trial: Trial) -> Array:
 
 
 class ClassifyTask(Task):
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         scores, settings = _vector(trial), trial.settings
         # One score alone can only be a sigmoid's.
         independent = settings.multi_label or len(scores) == 1
@@ -63,7 +63,7 @@ class ClassifyTask(Task):
         batch.stream.download(top, staged, "results")
         return lambda: [self._answer(lines) for lines in staged.tolist()]
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
         scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.settings.activation == "softmax":
@@ -76,8 +76,8 @@ class ClassifyTask(Task):
         top = np.dstack([np.take_along_axis(scores, best, axis=1), best])
         return [self._answer(lines) for lines in top.tolist()]
 
-    def _answer(self, lines: list[list[float]]) -> Answer | None:
-        top: list[Answer] = [
+    def _answer(self, lines: list[list[float]]) -> Prediction | None:
+        top: list[Prediction] = [
             {"label": self.names[int(index)], "score": round(score, 4)}
             for score, index in lines
             if index >= 0 and score > self._confidence
@@ -90,7 +90,7 @@ class ClassifyTask(Task):
 class EmbedTask(Task):
     """Vectors of length 1, so that their dot product is their cosine."""
 
-    def __init__(self, trial: Trial, metadata: Mapping[str, str]) -> None:
+    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         self.length = len(_vector(trial))
         self.settings = trial.settings.over(Settings(resize="stretch"))
 
@@ -102,7 +102,7 @@ class EmbedTask(Task):
         batch.stream.download(vectors, staged, "results")
         return lambda: [{"embedding": vector} for vector in staged.copy()]
 
-    def read(self, rows: Rows, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
         vectors = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         return [{"embedding": vector} for vector in normalized(vectors)]
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...frames import PictureFormat
 from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
-from ...models.rows import Rows, place, whole_pixels
-from ...pictures import PictureFormat
+from ...models.roi_table import RoiTable, letterbox, whole_pixels
 from ..batching import Batcher, Receiver, Request
-from ..burst import Block, Burst, Flags, Indices
+from ..burst import Detections, Flags, FrameBatch, Indices
 from .carrying import forget_dead_tracks
-from .targets import Area, Pick
+from .targets import ObjectFilter, Roi
 
 
 @dataclass(slots=True, eq=False)
@@ -44,10 +44,10 @@ class _Ask:
 
     def _submit(
         self,
-        burst: Burst,
+        burst: FrameBatch,
         receiver: Receiver,
         frames: Indices,
-        rows: Rows,
+        rows: RoiTable,
         size: tuple[int, int],
         depth: int,
     ) -> Request:
@@ -58,26 +58,26 @@ class _Ask:
 
 
 @dataclass(eq=False)
-class AskFrames(_Ask):
-    area: Area
+class SubmitFrames(_Ask):
+    area: Roi
     usual_size: bool
-    _placed: tuple[PictureFormat, tuple[int, int], Rows] | None = None
+    _placed: tuple[PictureFormat, tuple[int, int], RoiTable] | None = None
     # A camera's bursts are nearly all alike, so the last one's arrays serve again.
-    _last: tuple[list[bool], Indices, Flags, Rows] | None = None
+    _last: tuple[list[bool], Indices, Flags, RoiTable] | None = None
 
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         """It follows the source, never its batch-mates."""
         sizes, [region, *_] = self.model.description.sizes, self.area.regions(format)
         return sizes.usual if self.usual_size else sizes.fitting(*(region[2:] - region[:2]))
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
         if self._placed is None or self._placed[0] is not burst.format:
             regions, size = self.area.regions(burst.format), self.input_size(burst.format)
             self._last = None
             self._placed = (
                 burst.format,
                 size,
-                place(burst.format, regions, size, self.model.settings),
+                letterbox(burst.format, regions, size, self.model.settings),
             )
         _, size, template = self._placed
         due = [number % self.options.every == 0 for number in burst.numbers]
@@ -94,7 +94,7 @@ class AskFrames(_Ask):
 
 
 @dataclass(eq=False)
-class AskCrops(_Ask):
+class SubmitCrops(_Ask):
     """
     Attributes:
         last_asked: For each track, the frame on which it was last sent to the model.
@@ -102,7 +102,7 @@ class AskCrops(_Ask):
             takes an object that is absent from a frame for lost.
     """
 
-    pick: Pick
+    pick: ObjectFilter
     last_asked: dict[int, int]
     in_step: bool = False
 
@@ -115,7 +115,7 @@ class AskCrops(_Ask):
         """One size for all, since crops of every shape would never fill a batch."""
         return self.model.description.sizes.largest
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
         block, options = burst.blocks[self.pick.node], self.options
         rows = seen = self.pick.rows(burst)
         ran = np.ones(len(burst), bool) if self.pick.predicts else block.ran
@@ -132,12 +132,12 @@ class AskCrops(_Ask):
         if len(rows):
             boxes = whole_pixels(block.objects.xyxy[rows].astype(float), burst.format, options.pad)
             size = self.input_size(burst.format)
-            table = place(burst.format, boxes, size, self.model.settings)
+            table = letterbox(burst.format, boxes, size, self.model.settings)
             request = self._submit(burst, receiver, frames, table, size, self.pick.depth)
         burst.waiting[self.node] = Asked(request, frames, ran, rows, seen)
         return True
 
-    def _due(self, burst: Burst, block: Block, rows: Indices, by_track: bool) -> Indices:
+    def _due(self, burst: FrameBatch, block: Detections, rows: Indices, by_track: bool) -> Indices:
         """Those whose turn it is, up to the limit for a frame. The others' turn is not used up."""
         every, most, last_asked = self.options.every, self.options.max_crops, self.last_asked
         ids = block.objects.tracker_id

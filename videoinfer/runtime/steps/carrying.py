@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...models.tasks.vectors import normalized
-from ...results import Answer
+from ...results import Prediction
 from ..burst import Indices
 
 
@@ -20,15 +20,15 @@ def forget_dead_tracks(by_track: dict[int, Any], live: Indices) -> None:
             del by_track[track]
 
 
-class Memory:
+class TrackAttributeCache:
     """One track's answer so far, kept as the latest, the best, or the outcome of a vote."""
 
     __slots__ = ("_candidates", "_count", "_totals", "answer")
 
     def __init__(self) -> None:
-        self.answer: Answer | None = None
+        self.answer: Prediction | None = None
         self._totals: defaultdict[str, Any] = defaultdict(float)
-        self._candidates: dict[str, Answer] = {}
+        self._candidates: dict[str, Prediction] = {}
         self._count = 0
 
     def to_data(self) -> list[Any]:
@@ -38,7 +38,7 @@ class Memory:
         self.answer, totals, self._candidates, self._count = data
         self._totals.update(totals)
 
-    def add(self, answer: Answer | None, keep: str) -> None:
+    def add(self, answer: Prediction | None, keep: str) -> None:
         """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
         if keep == "latest":
             self.answer = answer

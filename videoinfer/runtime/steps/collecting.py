@@ -12,15 +12,15 @@ import numpy as np
 from ...errors import describe_failure
 from ...graph.nodes import InferOptions
 from ...models.loaded import LoadedModel
-from ...models.settings import MOST_OBJECTS_A_FRAME
-from ...models.tasks.base import Found
-from ...models.tasks.boxes import USUAL_MAX_OBJECTS, nms_iou
+from ...models.settings import MAX_OBJECTS_A_FRAME
+from ...models.tasks.base import BatchObjects
+from ...models.tasks.boxes import DEFAULT_MAX_OBJECTS, nms_iou
 from ...results import join_objects, no_objects
 from ..batching import Receiver
-from ..burst import Block, Burst, Indices
+from ..burst import Detections, FrameBatch, Indices
 from .asking import Asked
-from .carrying import Memory, forget_dead_tracks
-from .targets import Area, Pick
+from .carrying import TrackAttributeCache, forget_dead_tracks
+from .targets import ObjectFilter, Roi
 from .tiles import merge_tiles
 
 
@@ -29,9 +29,9 @@ class _Collect(ABC):
     node: int
     model: LoadedModel
     options: InferOptions
-    target: Area | Pick
+    target: Roi | ObjectFilter
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
         asked: Asked = burst.waiting[self.node]
         request = asked.request
         if request and not request.is_done:
@@ -43,10 +43,10 @@ class _Collect(ABC):
         return True
 
     @abstractmethod
-    def _collect(self, burst: Burst, asked: Asked, outputs: list[Any]) -> None: ...
+    def _collect(self, burst: FrameBatch, asked: Asked, outputs: list[Any]) -> None: ...
 
 
-def _without_failures(burst: Burst, frames: Indices, answers: list[Any]) -> list[Any]:
+def _without_failures(burst: FrameBatch, frames: Indices, answers: list[Any]) -> list[Any]:
     """A user's head that raises fails the frame that it was reading."""
     for index, answer in enumerate(answers):
         if isinstance(answer, Exception):
@@ -55,8 +55,8 @@ def _without_failures(burst: Burst, frames: Indices, answers: list[Any]) -> list
     return answers
 
 
-class CollectObjects(_Collect):
-    def _collect(self, burst: Burst, asked: Asked, outputs: list[Found]) -> None:
+class GatherObjects(_Collect):
+    def _collect(self, burst: FrameBatch, asked: Asked, outputs: list[BatchObjects]) -> None:
         if len(outputs) == 1 and not outputs[0].failures:
             objects, counts = outputs[0].objects, outputs[0].counts
         elif outputs:
@@ -69,12 +69,12 @@ class CollectObjects(_Collect):
             if settings.task == "pose" and settings.keypoint_shape:
                 objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
             objects.masks = np.empty(0, object) if settings.task == "segment" else None
-        block = Block(objects, asked.frames.repeat(counts), asked.ran)
-        if len(objects) >= (most := self.model.settings.max_objects or USUAL_MAX_OBJECTS):
+        block = Detections(objects, asked.frames.repeat(counts), asked.ran)
+        if len(objects) >= (most := self.model.settings.max_objects or DEFAULT_MAX_OBJECTS):
             burst.at_max_objects += int((counts >= most).sum())
-            if len(objects) > MOST_OBJECTS_A_FRAME:
+            if len(objects) > MAX_OBJECTS_A_FRAME:
                 counts = self._refuse_crowded_frames(burst, block, asked.frames, counts)
-        if isinstance(self.target, Pick):
+        if isinstance(self.target, ObjectFilter):
             assert asked.objects is not None
             block.parents = self.target.node, asked.objects.repeat(counts)
         elif self.target.tiles and asked.request:
@@ -85,16 +85,16 @@ class CollectObjects(_Collect):
         burst.blocks[self.node] = block
 
     def _refuse_crowded_frames(
-        self, burst: Burst, block: Block, frames: Indices, counts: Indices
+        self, burst: FrameBatch, block: Detections, frames: Indices, counts: Indices
     ) -> Indices:
         """Tiles and crops multiply a model's own limit. Gives the counts that are left."""
         totals = np.bincount(block.frames, minlength=len(burst))
-        crowded = totals > MOST_OBJECTS_A_FRAME
+        crowded = totals > MAX_OBJECTS_A_FRAME
         for frame in np.flatnonzero(crowded).tolist():
             burst.fail(
                 frame,
                 f"{self.model.name} found {totals[frame]:,} objects, and a frame may have "
-                f"{MOST_OBJECTS_A_FRAME:,} from one node. Raise confidence, or lower max_objects.",
+                f"{MAX_OBJECTS_A_FRAME:,} from one node. Raise confidence, or lower max_objects.",
             )
         kept = ~crowded[block.frames]
         block.objects, block.frames = block.objects[kept], block.frames[kept]
@@ -102,15 +102,15 @@ class CollectObjects(_Collect):
 
 
 @dataclass(eq=False)
-class CollectAnswers(_Collect):
+class GatherPredictions(_Collect):
     name: str
-    memories: defaultdict[int, Memory]
+    memories: defaultdict[int, TrackAttributeCache]
 
-    def _collect(self, burst: Burst, asked: Asked, outputs: list[list[Any]]) -> None:
+    def _collect(self, burst: FrameBatch, asked: Asked, outputs: list[list[Any]]) -> None:
         answers = _without_failures(
             burst, asked.frames, [item for part in outputs for item in part]
         )
-        if isinstance(self.target, Area):
+        if isinstance(self.target, Roi):
             field = "segmentation" if self.model.settings.task == "semantic" else "attributes"
             for frame, answer in zip(asked.frames.tolist(), answers, strict=True):
                 if answer is not None:

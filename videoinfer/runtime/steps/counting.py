@@ -9,11 +9,11 @@ import numpy as np
 
 from ...analytics.track_state import track_infos_of
 from ..batching import Receiver
-from ..burst import Burst
-from .targets import Pick
+from ..burst import FrameBatch
+from .targets import ObjectFilter
 
 if TYPE_CHECKING:
-    from ...analytics.counting import Counter
+    from ...analytics.counting import TrackCounter
     from ...analytics.tracker import StreamTracker
 
 
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 class CountStep:
     """Counts the objects of `pick`. Its label filters apply to the class a track has mostly had."""
 
-    pick: Pick
-    counter: Counter
+    pick: ObjectFilter
+    counter: TrackCounter
     tracker: StreamTracker | None
 
     def __post_init__(self) -> None:
         self._wanted = self.pick.classes
         self._any_label = self.pick.without_label_filters()
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
         if self.counter.tracker is not self.tracker:
             self.counter.follow(self.tracker)
         if burst.follows_cut:

@@ -13,8 +13,8 @@ from ...errors import describe_failure
 from ...graph.rules import RuleError, RuleFrame, RuleObject
 from ...results import Objects
 from ..batching import Receiver
-from ..burst import Block, Burst
-from .targets import Pick
+from ..burst import Detections, FrameBatch
+from .targets import ObjectFilter
 
 
 @dataclass(eq=False)
@@ -23,11 +23,11 @@ class RuleStep:
 
     callback: Callable[[RuleFrame], object]
     origin: str
-    pick: Pick | None
+    pick: ObjectFilter | None
     state: dict[str, Any]
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
-        members: list[list[tuple[Block, int, RuleObject]]] = [[] for _ in burst.numbers]
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
+        members: list[list[tuple[Detections, int, RuleObject]]] = [[] for _ in burst.numbers]
         for node in [self.pick.node] if self.pick else burst.blocks:
             block, present = burst.blocks[node], burst.present(node)
             if self.pick:
@@ -46,7 +46,7 @@ class RuleStep:
         return True
 
     def _apply(
-        self, burst: Burst, index: int, members: list[tuple[Block, int, RuleObject]]
+        self, burst: FrameBatch, index: int, members: list[tuple[Detections, int, RuleObject]]
     ) -> None:
         extras = burst.extras.get(index, {})
         frame = RuleFrame(

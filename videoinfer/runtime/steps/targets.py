@@ -10,22 +10,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ...frames import PictureFormat
 from ...graph.nodes import RegionOptions, TilesOptions, WhereOptions
 from ...models.loaded import LoadedModel
-from ...models.rows import whole_pixels
-from ...pictures import PictureFormat
-from ..burst import Burst, Indices, Spans
+from ...models.roi_table import whole_pixels
+from ..burst import FrameBatch, Indices, Spans
 
 
 @dataclass(frozen=True)
-class Area:
+class Roi:
     """A box in fractions of the frame, perhaps cut into tiles, or behind a `motion` node."""
 
     box: tuple[float, ...] = (0, 0, 1, 1)
     tiles: TilesOptions | None = None
     gate: int | None = None
 
-    def within(self, region: RegionOptions) -> Area:
+    def within(self, region: RegionOptions) -> Roi:
         corner, extent = np.array(self.box[:2]), np.subtract(self.box[2:], self.box[:2])
         box = np.reshape(region.box, (2, 2)) * extent + corner
         return replace(self, box=tuple(box.ravel().tolist()))
@@ -43,7 +43,7 @@ class Area:
 
 
 @dataclass(frozen=True)
-class Pick:
+class ObjectFilter:
     """The objects of one node's block that pass some filters.
 
     Attributes:
@@ -67,7 +67,7 @@ class Pick:
     embedding_length: int = 0
     embedder: str | None = None
 
-    def where(self, options: WhereOptions) -> Pick:
+    def where(self, options: WhereOptions) -> ObjectFilter:
         wanted = np.isin(self.model.task.names, options.label) if options.label else None
         return replace(self, filters=(*self.filters, (options, wanted)))
 
@@ -78,19 +78,19 @@ class Pick:
         tests = [wanted for _, wanted in self.filters if wanted is not None]
         return functools.reduce(np.logical_and, tests, everything)
 
-    def without_label_filters(self) -> Pick:
+    def without_label_filters(self) -> ObjectFilter:
         """For a node that goes by the class of an object's track, and not of its box."""
         rest = [msgspec.structs.replace(options, label=None) for options, _ in self.filters]
         return replace(self, filters=tuple((item, None) for item in rest if item != WhereOptions()))
 
-    def takes_all(self, burst: Burst) -> bool:
+    def takes_all(self, burst: FrameBatch) -> bool:
         """True if `rows` would plainly give every row, in its place."""
         block = burst.blocks[self.node]
         return not (self.filters or block.parents or burst.failed_frames()) and (
             block.dropped is None and block.objects.predicted is None
         )
 
-    def by_frame(self, burst: Burst) -> tuple[Indices | slice, Spans]:
+    def by_frame(self, burst: FrameBatch) -> tuple[Indices | slice, Spans]:
         block = burst.blocks[self.node]
         if self.takes_all(burst):
             block.spans = block.spans or burst.spans(block.frames, block.ran)
@@ -101,7 +101,7 @@ class Pick:
             detected[failed] = False
         return rows, burst.spans(block.frames[rows], detected)
 
-    def rows(self, burst: Burst) -> Indices:
+    def rows(self, burst: FrameBatch) -> Indices:
         """In the order of their frames."""
         block = burst.blocks[self.node]
         objects, present = block.objects, burst.present(self.node)

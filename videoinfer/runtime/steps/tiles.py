@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...boxes import BoxIndex, Indices, areas, shared_areas
 from ...results import Mask, Objects
+from ...util.boxes import BoxIndex, Indices, areas, shared_areas
 
 # A box may have been cut if it ends this near a seam: in pixels, or as a share of its tile.
 _EDGE_PIXELS, _EDGE_SHARE = 2, 0.015

@@ -10,8 +10,8 @@ import numpy as np
 from ...analytics.track_state import track_infos_of
 from ...results import plain_objects
 from ..batching import Receiver
-from ..burst import Block, Burst, Indices
-from .targets import Pick
+from ..burst import Detections, FrameBatch, Indices
+from .targets import ObjectFilter
 
 if TYPE_CHECKING:
     from ...analytics.tracker import Predictions, StreamTracker
@@ -32,13 +32,13 @@ class TrackStep:
     """
 
     node: int
-    pick: Pick
+    pick: ObjectFilter
     tracker: StreamTracker
     predicts: bool
     lists_tracks: bool = False
     is_counted: bool = False
 
-    def __call__(self, burst: Burst, receiver: Receiver) -> bool:
+    def __call__(self, burst: FrameBatch, receiver: Receiver) -> bool:
         block = burst.blocks[self.pick.node]
         objects = block.objects
         if burst.follows_cut:
@@ -78,7 +78,7 @@ class TrackStep:
             self._add(burst, block, predictions)
         return True
 
-    def _embeddings(self, block: Block, rows: Indices | slice) -> Any:
+    def _embeddings(self, block: Detections, rows: Indices | slice) -> Any:
         if self.pick.embedding is None:
             return None
         answers = block.objects.attributes[self.pick.embedding][rows]
@@ -88,7 +88,7 @@ class TrackStep:
                 vector[:] = answer["embedding"]
         return vectors
 
-    def _add(self, burst: Burst, block: Block, predictions: Predictions) -> None:
+    def _add(self, burst: FrameBatch, block: Detections, predictions: Predictions) -> None:
         xyxy = predictions.xyxy.clip(0, [burst.format.width, burst.format.height] * 2)
         inside = (xyxy[:, 2:] > xyxy[:, :2]).all(axis=1)
         boxes = np.column_stack([xyxy, predictions.score, predictions.class_id])[inside]

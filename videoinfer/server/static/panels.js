@@ -3,7 +3,7 @@
 import { byId, counted, element, setItems, setText } from "./dom.js";
 import { milliseconds, perSecond, stateOf } from "./tiles.js";
 
-const MOST_EVENTS = 100;
+const MAX_EVENTS = 100;
 
 export function showTotals(sources) {
   const down = sources.filter((source) => source.state !== "running").length;
@@ -57,7 +57,7 @@ export function addEvents(events) {
     const where = element("div", "quiet", element("p", "", source), element("time", "", time));
     list.prepend(element("li", "", what, where));
   }
-  while (list.children.length > MOST_EVENTS) list.lastChild.remove();
+  while (list.children.length > MAX_EVENTS) list.lastChild.remove();
   byId("no-events").hidden = list.children.length > 0;
 }
 

@@ -6,7 +6,7 @@ import { request } from "./client.js";
 const COLOURS = ["#5fd4a0", "#ffc857", "#6cb6ff", "#ff8f9e", "#c7a2ff", "#5ad7e0", "#ffa066", "#c3e06a"];
 // COCO's seventeen keypoints, as chains of joints.
 const LIMBS = [[3, 1, 0, 2, 4], [9, 7, 5, 6, 8, 10], [5, 11, 13, 15], [6, 12, 14, 16], [11, 12]];
-const LEAST_KEYPOINT_SCORE = 0.5;
+const MIN_KEYPOINT_SCORE = 0.5;
 
 export class Screen {
   constructor(frame) {
@@ -91,7 +91,7 @@ function drawShape(context, object, scale) {
   context.strokeRect(left, top, right - left, bottom - top);
   context.setLineDash([]);
   const points = (object.keypoints ?? []).map(
-    ([x, y, score]) => score >= LEAST_KEYPOINT_SCORE && [x * scale, y * scale],
+    ([x, y, score]) => score >= MIN_KEYPOINT_SCORE && [x * scale, y * scale],
   );
   const radius = context.lineWidth * 1.2;
   for (const [x, y] of points.filter(Boolean)) {

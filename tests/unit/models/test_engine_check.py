@@ -1,0 +1,67 @@
+"""An engine that is plainly wrong is refused."""
+
+import numpy as np
+import pytest
+
+import videoinfer as vi
+from tests.support import networks
+from videoinfer.engines.onnxruntime import OnnxRuntimeEngine
+from videoinfer.models import loading
+
+
+@pytest.fixture
+def model(tmp_path):
+    random = np.random.default_rng(0)
+    output = np.vstack([random.uniform(8, 56, (4, 84)), random.random((2, 84))])
+    return networks.save(
+        networks.answering([output], metadata={"names": "['a', 'b']"}), tmp_path / "m.onnx"
+    )
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Makes the engines of those names ONNX Runtime with a fault."""
+
+    def install(**faults):
+        class Faulty(OnnxRuntimeEngine):
+            def run(self, images, outputs, stream):
+                super().run(images, outputs, stream)
+                outputs[0].array[...] = faults[self.name](outputs[0].array)
+
+        def create(name, network, options, device):
+            engine = Faulty(network, options)
+            engine.name = name
+            return engine
+
+        monkeypatch.setattr(loading, "engine_candidates", lambda *_: list(faults))
+        monkeypatch.setattr(loading, "create_engine", create)
+
+    return install
+
+
+FAULTS = {
+    "zeros": np.zeros_like,
+    "one NaN": lambda output: np.where(output == output.max(), np.nan, output),
+    "moved boxes": lambda output: output + np.array([9, 0, 0, 0, 0, 0])[:, None],
+    "weak scores": lambda output: output * np.array([1, 1, 1, 1, 0.5, 0.5])[:, None],
+    "swapped classes": lambda output: output[:, [0, 1, 2, 3, 5, 4]],
+    "only the first row": lambda output: output * (np.arange(len(output)) == 0)[:, None, None],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_refused_unless_overridden(model, spoil, fault):
+    spoil(torch=FAULTS[fault])
+    with pytest.raises(
+        vi.ModelError, match=r"m\.onnx: the torch engine disagrees.*--skip-engine-check"
+    ):
+        vi.Model(model, device="cpu", batch_size=2)
+    with vi.Model(model, device="cpu", batch_size=2, check_engine=False) as accepted:
+        assert accepted.engine == "torch"
+
+
+def test_the_next_engine_steps_in_and_says_so(model, spoil, caplog):
+    spoil(tensorrt=np.zeros_like, torch=lambda output: output.astype(np.float16)[..., ::-1])
+    with vi.Model(model, device="cpu") as loaded:
+        assert loaded.engine == "torch"
+    assert "using torch in place of tensorrt" in caplog.text

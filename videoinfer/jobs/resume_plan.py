@@ -1,0 +1,228 @@
+"""What a job has to do with its files, and what its folder's ledger says of them."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..errors import OutputError
+from ..runtime.core import PLACEHOLDER_SOURCE
+from ..runtime.file_source import unread_report
+from ..runtime.source import STOPPED
+from ..sinks.output_dir import OutputDir, size_of
+from ..sources.spec import SourceSpec
+from .checkpoint_store import CheckpointStore, SourceEntry
+from .sizes import longest_first
+from .survey import Survey, keep_names
+from .tracks import FurtherTracks
+
+log = logging.getLogger(__name__)
+
+# Loads the sources' models, and gives the fingerprints of their graphs. A graph that cannot be
+# built raises if the flag is set, and otherwise gives None.
+GraphsOf = Callable[[Sequence[SourceSpec], bool], Sequence[str | None]]
+# In place of the fingerprint of a graph that cannot be built without params.
+_NEEDS_PARAMS = "none"
+
+
+class ResumePlan:
+    """`decide` changes nothing in the folder. From `begin` until `close`, other runs are kept out.
+
+    Attributes:
+        sources: The job's files, under the names that they have in this folder.
+        to_run: Those that are not finished, longest first.
+        finished_before: How many of them earlier runs have finished.
+        entries: As in the ledger, for all the files that the summary covers.
+        label_counts: For each source, how many objects of each label earlier runs have written.
+        legacy: From `claim` on, whether this job adds to results of version 0.1.0. It cannot change
+            its settings, so its models keep that version's names and are not refused.
+    """
+
+    def __init__(
+        self, sources: Sequence[SourceSpec], folder: OutputDir, *, overwrite: bool
+    ) -> None:
+        self.sources = list(sources)
+        self.to_run: list[SourceSpec] = []
+        self.finished_before = 0
+        self.legacy = False
+        self.entries: dict[str, SourceEntry] = {}
+        self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._folder = folder
+        self._overwrite = overwrite
+        self._ledger: CheckpointStore | None = None
+        self._earlier: dict[str, SourceEntry] = {}
+        self._forgotten: list[str] = []
+        self._redone: list[str] = []
+        self._grown: list[str] = []
+        self._spared: dict[str, dict[str, Any]] = {}
+
+    def claim(self) -> None:
+        """Call it first, so that a folder which is in use is refused before any model loads."""
+        folder = self._folder
+        if os.path.lexists(CheckpointStore.path_in(folder.path)):
+            self._ledger = CheckpointStore(folder.path)
+            self._earlier = self._ledger.entries()
+            self.legacy = not self._overwrite and any(
+                entry.legacy and entry.size and folder.has_results(name)
+                for name, entry in self._earlier.items()
+            )
+        elif os.path.lexists(folder.summary_path) and not self._overwrite:
+            raise OutputError(
+                f"{folder.summary_path} exists, and there is no record of what made it. "
+                "Choose another --out, or replace it with --overwrite."
+            )
+
+    def decide(self, graphs_of: GraphsOf) -> None:
+        folder, overwrite, earlier = self._folder, self._overwrite, self._earlier
+        self.sources = keep_names(self.sources, earlier, folder)
+        self._tracks = FurtherTracks(self.sources, earlier, folder.has_results)
+        for name in [source.name for source in self.sources if source.name in earlier]:
+            self.sources += self._tracks.new(name, earlier[name].report)
+        survey, to_run = Survey(folder, earlier), []
+        bare_graph = cache(lambda: graphs_of([PLACEHOLDER_SOURCE], False)[0] or _NEEDS_PARAMS)
+        for source, graph in zip(self.sources, graphs_of(self.sources, True), strict=True):
+            assert graph
+            name, path = source.name, os.fsencode(source.location)
+            if overwrite and folder.has_results(name) and not os.path.isfile(source.location):
+                self._spare(name, "no such file; its earlier results are left as they are")
+                continue
+            kept = None if overwrite else survey.progress(source, graph)
+            if change := survey.changed.get(name):
+                self._spare(
+                    name,
+                    f"it has changed since its results were written: {change}. They are left as "
+                    f"they are; to make them again, delete {name}.jsonl* or use --overwrite",
+                )
+                continue
+            if not kept and (overwrite or name in earlier) and os.path.isfile(source.location):
+                self._redone.append(name)
+            elif kept and not kept.finished and earlier[name].finished:
+                self._grown.append(name)
+            entry = kept or SourceEntry(name, path, graph, track=source.track)
+            bare = bare_graph() if source.params else None
+            self.entries[name] = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
+            if kept:
+                self.label_counts[name].update(kept.labels)
+            if not entry.finished:
+                to_run.append(source)
+        self.to_run = longest_first(to_run)
+        self.finished_before = len(self.sources) - len(to_run) - len(self._spared)
+        # The summary goes on covering earlier runs' files, so they must have the same graph.
+        others = [
+            entry
+            for name, entry in earlier.items()
+            if name not in self.entries and name not in self._spared and folder.has_results(name)
+        ]
+        plain = [SourceSpec(entry.name, Path()) for entry in others if entry.bare_graph is None]
+        graphs = dict(zip((s.name for s in plain), graphs_of(plain, False), strict=True))
+        for entry in others:
+            if entry.bare_graph is None:
+                has_same_graph = graphs[entry.name] == entry.graph
+            else:
+                has_same_graph = entry.bare_graph in ("", bare_graph())
+            if has_same_graph:
+                self.entries[entry.name] = entry
+            elif overwrite:
+                self._forgotten.append(entry.name)
+            else:
+                survey.other_graph(entry.name)
+        survey.require_no_conflict()
+
+    def _spare(self, name: str, cause: str) -> None:
+        """The file fails alone. Results that could not be made again are not removed."""
+        message = f"{name}: {cause}"
+        log.warning("%s", message)
+        self._spared[name] = unread_report(message)
+
+    def begin(self, *, publishes: bool) -> None:
+        folder, entries = self._folder, self.entries
+        if not self._ledger:
+            self._ledger = CheckpointStore(folder.path)
+            if self._ledger.entries():
+                raise OutputError(f"another run has just used {folder.path}. Start this one again.")
+        # It would describe files that are about to change.
+        folder.remove(folder.summary_path)
+        for name in self._redone:
+            folder.remove_results(name)
+        for name in self._grown:
+            folder.mark_unfinished(name)
+        self._ledger.store(entries.values(), self._forgotten)
+        self.complete(name for name, entry in entries.items() if entry.finished)
+        if self._forgotten:
+            log.warning(
+                "The results of %d other source(s), such as %s, are from another model or graph. "
+                "They stay in the folder, but not in the summary.",
+                len(self._forgotten),
+                self._forgotten[0],
+            )
+        resuming = sum(entries[source.name].checkpoint is not None for source in self.to_run)
+        if resuming or self.finished_before:
+            log.info(
+                "Resuming: %d of %d files are finished, and %d go on from a checkpoint.",
+                self.finished_before,
+                len(self.sources),
+                resuming,
+            )
+        if self.finished_before and publishes:
+            log.warning("The records of finished files are not published again.")
+
+    def complete(self, finished: Iterable[str]) -> None:
+        """Give these files their names and tables, in case a crash came first."""
+        for name in finished:
+            if size_of(path := self._folder.finished_path(name)) is None:
+                self._folder.mark_finished(name)
+            else:
+                self._folder.tabulate(path)
+
+    def store(self, entries: Collection[SourceEntry]) -> None:
+        """For one thread at a time."""
+        assert self._ledger
+        self._ledger.store(entries)
+        self.entries.update((entry.name, entry) for entry in entries)
+
+    def renew(self) -> None:
+        """Make the ledger again if it has been deleted."""
+        if self._ledger and self._ledger.renew():
+            self._ledger.store(list(self.entries.values()))
+
+    def add_tracks(self, name: str, report: Mapping[str, Any]) -> list[SourceSpec]:
+        """The further tracks that a file has turned out to have. Their entries lack a graph."""
+        tracks = self._tracks.new(name, report)
+        for source in tracks:
+            self._folder.remove_results(source.name)
+            path, bare = os.fsencode(source.location), self.entries[name].bare_graph
+            entry = SourceEntry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
+            self.entries[source.name] = entry
+        self.sources += tracks
+        return tracks
+
+    def share(self, files_done: float) -> float | None:
+        """Of the job's files, with so many done by this run. None if it has only cameras."""
+        return (self.finished_before + files_done) / len(self.sources) if self.sources else None
+
+    def reports(self, running: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Those of this run, among those of the files that earlier runs have read."""
+        running, reports = {**running, **self._spared}, {}
+        for name, entry in self.entries.items():
+            report = running.get(name, entry.report)
+            if report.get("finished") and _has_records(report) and not entry.finished:
+                message = f"{name}: {STOPPED}"
+                report = report | {"status": "partial", "message": message, "finished": False}
+            if report:
+                reports[name] = report
+        return reports | {name: report for name, report in running.items() if name not in reports}
+
+    def close(self) -> None:
+        if self._ledger:
+            self._ledger.close()
+
+
+def _has_records(report: Mapping[str, Any]) -> bool:
+    return bool(report["processed"] or report["failed"])

@@ -1,0 +1,1 @@
+"""Demuxing and decoding, for files and cameras."""

@@ -1,0 +1,166 @@
+"""Packets as rocDecode wants them, and the little about them that it does not report.
+
+H.264 and HEVC must be in Annex B. FFmpeg's filter for HEVC takes the parameter sets only from an
+open container, which a pooled decoder outlives, and the units have to be looked at anyway.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ...headers import Bits, configuration, delimited, payload_of, states_orientation
+
+_START = b"\0\0\1"
+_MAX_SETS_OF_A_KIND = 32
+# A VP9 keyframe states its depth, colour and size within these.
+_VP9_HEADER_BYTES = 9
+_VP9_SYNC_CODE = b"\x49\x83\x42"
+_AV1_SEQUENCE_HEADER = 1
+
+
+class Unreadable(Exception):
+    """The packet is not for rocDecode. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Coded:
+    """
+    Attributes:
+        is_key: By the bitstream's own word, since some containers say it of every packet.
+        is_clean: A keyframe that resets a decoder, so that nothing after it looks further back.
+        is_b: It may be shown before packets that came earlier.
+    """
+
+    data: bytes
+    is_key: bool
+    is_clean: bool
+    is_b: bool = False
+    has_picture: bool = True
+
+
+class Bitstream:
+    """For VP9 and AV1, whose packets go in as they are and come out in order.
+
+    Attributes:
+        header: The sequence header in force.
+    """
+
+    def __init__(self, codec: str) -> None:
+        self._codec = codec
+        self.header = b""
+
+    def read(self, packet: Any) -> Coded:
+        try:
+            return self._read(packet)
+        except IndexError:
+            raise Unreadable("a packet is damaged") from None
+
+    def preamble(self) -> bytes:
+        """What a new decoder must be given before its first packet."""
+        return b""
+
+    def _read(self, packet: Any) -> Coded:
+        data, header = bytes(packet), None
+        if packet.is_keyframe:
+            header = _vp9_header(data) if self._codec == "vp9" else _av1_header(data)
+        is_key, self.header = header is not None, header or self.header
+        return Coded(data, is_key, is_key)
+
+
+class NalBitstream(Bitstream):
+    """For H.264 and HEVC."""
+
+    def __init__(self, codec: str, extradata: bytes | None) -> None:
+        super().__init__(codec)
+        self._is_hevc = codec == "hevc"
+        self._extradata = extradata
+        self._length_bytes = 0
+        # By kind, the latest last, so that replaying them leaves each id as it is now.
+        self._sets = defaultdict[int, dict[bytes, None]](dict)
+        self._extra_slice_bits: dict[int, int] = {}
+
+    def preamble(self) -> bytes:
+        return b"".join(_START + unit for kind in sorted(self._sets) for unit in self._sets[kind])
+
+    def _read(self, packet: Any) -> Coded:
+        units: list[bytes] = []
+        if packet.has_sidedata("new_extradata"):
+            self._extradata = bytes(packet.get_sidedata("new_extradata"))
+        if extradata := self._extradata:
+            self._extradata = None
+            self._length_bytes, units = configuration(extradata, is_hevc=self._is_hevc)
+        data = bytes(packet)
+        units += _sized(data, self._length_bytes) if self._length_bytes else delimited(data)
+        first_slice = None
+        for unit in units:
+            kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
+            if kind in ((32, 33, 34) if self._is_hevc else (7, 8)):
+                self._keep(kind, unit)
+            elif states_orientation(unit, is_hevc=self._is_hevc):
+                raise Unreadable("it does not report an orientation inside the stream")
+            elif not first_slice and (kind < 22 if self._is_hevc else kind in (1, 2, 5)):
+                first_slice = kind, payload_of(unit[:32], is_hevc=self._is_hevc)
+        data = b"".join(_START + unit for unit in units)
+        if not first_slice:
+            return Coded(data, is_key=False, is_clean=False, has_picture=False)
+        kind, payload = first_slice
+        is_clean = kind in (19, 20) if self._is_hevc else kind == 5
+        is_key = kind >= 16 if self._is_hevc else is_clean
+        return Coded(data, is_key, is_clean, self._is_b_slice(kind, Bits(payload)))
+
+    def _keep(self, kind: int, unit: bytes) -> None:
+        sets = self._sets[kind]
+        sets.pop(unit, None)
+        sets[unit] = None
+        if len(sets) > _MAX_SETS_OF_A_KIND:
+            del sets[next(iter(sets))]
+        if kind in (7, 33):
+            self.header = unit
+        elif kind == 34:
+            bits = Bits(payload_of(unit[:32], is_hevc=self._is_hevc))
+            own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
+            self._extra_slice_bits[own_id & 63] = bits.take(3)
+
+    def _is_b_slice(self, kind: int, bits: Bits) -> bool:
+        if not self._is_hevc:
+            _first_block = bits.golomb()
+            return bits.golomb() % 5 == 1
+        if not bits.take(1):
+            raise Unreadable("a picture lacks its first slice")
+        bits.take(kind >= 16)
+        bits.take(self._extra_slice_bits.get(bits.golomb(), 0))
+        return bits.golomb() == 0
+
+
+def _sized(data: bytes, length_bytes: int) -> list[bytes]:
+    units, end = [], 0
+    while (start := end + length_bytes) < len(data):
+        end = start + int.from_bytes(data[end:start])
+        if end > len(data):
+            raise IndexError
+        if end > start:
+            units.append(data[start:end])
+    return units
+
+
+def _vp9_header(data: bytes) -> bytes | None:
+    is_key = not data[0] & 0b1100 and data[1:4] == _VP9_SYNC_CODE
+    return data[:_VP9_HEADER_BYTES] if is_key else None
+
+
+def _av1_header(data: bytes) -> bytes | None:
+    at = 0
+    while at < len(data):
+        kind, has_extension, has_size = data[at] >> 3 & 15, data[at] >> 2 & 1, data[at] & 2
+        at += 1 + has_extension
+        size = 0 if has_size else len(data)
+        for shift in range(0, 56 if has_size else 0, 7):
+            size, at = size | (data[at] & 127) << shift, at + 1
+            if data[at - 1] < 128:
+                break
+        if kind == _AV1_SEQUENCE_HEADER:
+            return data[at : at + size]
+        at += size
+    return None

@@ -1,0 +1,83 @@
+"""A place in a video file, as checkpoints store it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+
+class PacketMark(msgspec.Struct, frozen=True):
+    """Enough to find a packet again and to know it.
+
+    Attributes:
+        number: Counts the video's packets from 0.
+        position: In the file, if the demuxer knows it.
+    """
+
+    number: int
+    position: int | None
+    size: int
+    timestamp: int | None
+
+
+class RandomAccessPoint(msgspec.Struct, frozen=True):
+    """A keyframe from which decoding can start, and what it inherits.
+
+    Attributes:
+        headers: The keyframes, up to this one, that carried the parameter sets in force.
+        turn: The display matrix in force, row by row.
+    """
+
+    packet: PacketMark
+    headers: tuple[PacketMark, ...]
+    turn: tuple[float, ...]
+
+
+class Target(msgspec.Struct, frozen=True):
+    """The way to a frame from an earlier keyframe, and what should be found there.
+
+    Attributes:
+        keyframe: The packet number of the frame's own keyframe, which is the next after `entry`.
+        offset: How many frames after that keyframe it comes.
+        checksum: Of its first plane, if software decoded it.
+    """
+
+    entry: RandomAccessPoint
+    keyframe: int
+    offset: int
+    timestamp: int | None
+    checksum: int | None
+
+
+class ClockState(msgspec.Struct, frozen=True):
+    """The last frame's time, the last timestamp believed, and one timestamp with its time.
+
+    `lost_seconds` pass before the next frame, which has no timestamp to say so.
+    """
+
+    seconds: float
+    timestamp: int | None
+    origin: tuple[int, float] | None
+    lost_seconds: float = 0.0
+
+
+class ResumePoint(msgspec.Struct, frozen=True):
+    """The place before a frame. It holds for any decoder and any number of threads.
+
+    Attributes:
+        frames: How many came before, apart from the `lost` ones.
+        target: None near the start, where frames are simply counted off, and at the end.
+        ended: No frame is left.
+        fault: What has been found wrong so far.
+        largest_track: As `Choice.largest`. A file goes on with the track that it began with.
+    """
+
+    frames: int
+    clock: ClockState
+    target: Target | None
+    ended: bool
+    fault: str | None
+    version: Literal[1] = 1
+    lost: int = 0
+    largest_track: bool = False

@@ -1,0 +1,172 @@
+"""Small views of pictures, made where they lie: JPEGs, RGB arrays and cells of brightness."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..analytics.motion import grid_of
+from ..devices.base import CopyKind, Device
+from ..devices.gpu import GpuDevice, GpuStream, Kernel
+from ..frames import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureFormat
+from .resampler import PreprocessKernel, rgb_levels
+from .roi_table import RoiTable, join_rows, kernel_for, letterbox, upload_rows, whole_frame
+from .settings import Settings
+from .tone_mapping import tone_mapped
+
+_PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
+_SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
+_QUALITY = 80
+_BLOCK = (32, 8)
+
+
+def fitted_size(format: PictureFormat, width: int) -> tuple[int, int]:
+    """Height and width: no larger than the picture, and no higher than twice `width`."""
+    scale = min(1, width / format.width, 2 * width / format.height)
+    return max(1, round(format.height * scale)), max(1, round(format.width * scale))
+
+
+class FrameConverter:
+    """Thread-safe. On a GPU, the threads take turns at one stream."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._stream: GpuStream | None = None
+        on_gpu = isinstance(device, GpuDevice)
+        self._resampler = PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
+
+    def jpeg(
+        self, picture: Picture, width: int, edit: Callable[[NDArray[Any]], None] | None = None
+    ) -> bytes:
+        """`edit` may change the scaled BGR pixels before they are encoded."""
+        size = fitted_size(picture.format, width)
+        if isinstance(picture, HostPicture):
+            bgr = self._on_cpu(picture, size)
+        else:
+            bgr = self._on_gpu(picture, size)
+        if edit:
+            edit(bgr)
+        return cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()
+
+    def rgb(
+        self, picture: Picture, kind: CopyKind, region: NDArray[Any] | None = None
+    ) -> NDArray[np.uint8]:
+        """The upright pixels of the frame, or of a `[1, 4]` region, counted as a copy of `kind`."""
+        region = whole_frame(picture.format) if region is None else region
+        width, height = (int(side) for side in region[0, 2:] - region[0, :2])
+        rows = letterbox(picture.format, region, (height, width), _PLAIN)
+        if isinstance(picture, HostPicture):
+            return _interleaved(rgb_levels(picture, rows[0]))
+        size = height * width * 3
+        # The stream remembers a view for each shape, and crops come in every shape.
+        room = (1 << size.bit_length(),)
+        with self.device.activate(), (stream := self._gpu_stream()).lock:
+            pixels = stream.scratch("rgb", room, np.uint8)
+            staged = stream.pinned("rgb", room, np.uint8)[:size]
+            grid, table = _blocks(width, height, 1), upload_rows(stream, [picture], rows)
+            sides = np.int32(width), np.int32(height)
+            kernel = kernel_for(table, Kernel("pictures", "rgb_bytes"))
+            stream.launch(kernel, grid, _BLOCK, table, pixels, *sides)
+            try:
+                stream.download(pixels, staged, kind)
+            finally:
+                # Even if the copy is forbidden, the kernel is still reading the picture.
+                stream.wait()
+            return staged.reshape(height, width, 3).copy()
+
+    def cells(self, pictures: Sequence[Picture]) -> NDArray[np.float32]:
+        """For pictures of one format, the mean level from 0 to 255 in each cell of `grid_of`."""
+        format = pictures[0].format
+        (lines, columns), (left, top, right, bottom) = grid_of(format), format.window
+        xs = np.arange(columns + 1) * (right - left) // columns
+        ys = top + np.arange(lines + 1) * (bottom - top) // lines
+        # Luma, or of RGB, green.
+        component = int(format.layout.planes == (3,))
+        if isinstance(pictures[0], HostPicture):
+            on_host = cast(list[HostPicture], pictures)
+            planes = [p.planes[0][:, left:right, component] for p in on_host]
+            bands = [[p[a:b].sum(0, np.uint32) for a, b in pairwise(ys.tolist())] for p in planes]
+            sums = np.add.reduceat(np.array(bands), xs[:-1], axis=2)
+        else:
+            sums = self._cell_sums(cast(list[DevicePicture], pictures), (lines, columns), component)
+        gains = format.to_rgb[1, component] / np.outer(np.diff(ys), np.diff(xs))
+        levels = np.asarray(sums * gains, np.float32)
+        return (
+            _as_shown(levels, format, component)
+            if format.hdr or format.layout == DEEP_GREY
+            else levels
+        )
+
+    def _cell_sums(
+        self, pictures: list[DevicePicture], grid: tuple[int, int], component: int
+    ) -> NDArray[Any]:
+        (lines, columns), shape = grid, (len(pictures), *grid)
+        rows = join_rows([_rows(pictures[0], grid)] * len(pictures))
+        with self.device.activate(), (stream := self._gpu_stream()).lock:
+            sums, staged = stream.scratch("sums", shape, "u4"), stream.pinned("sums", shape, "u4")
+            stream.launch(
+                Kernel("pictures", "cell_sums"),
+                _blocks(columns, lines, len(pictures)),
+                _BLOCK,
+                upload_rows(stream, pictures, rows),
+                sums,
+                *map(np.int32, (columns, lines, component)),
+            )
+            stream.download(sums, staged, "results")
+            stream.wait()
+            return staged.copy()
+
+    def _gpu_stream(self) -> GpuStream:
+        assert isinstance(self.device, GpuDevice)
+        stream = self._stream = self._stream or self.device.stream()
+        return stream
+
+    def _on_cpu(self, picture: HostPicture, size: tuple[int, int]) -> NDArray[Any]:
+        # The smoothing filter is slow on a CPU. Four samples for each pixel come close.
+        height, width = size
+        factor = 2 if picture.format.width > 3 * width else 1
+        planes = np.empty((3, height * factor, width * factor), np.float32)
+        [row] = _rows(picture, (height * factor, width * factor))
+        self._resampler.fill(picture, row, planes)
+        return cv2.resize(_interleaved(planes), (width, height), interpolation=cv2.INTER_AREA)
+
+    def _on_gpu(self, picture: DevicePicture, size: tuple[int, int]) -> NDArray[Any]:
+        shape = (1, 3, *size)
+        with self.device.activate(), (stream := self._gpu_stream()).lock:
+            scaled = stream.scratch("snapshot", shape, np.float32)
+            planes = stream.pinned("snapshot", shape, np.float32)
+            table = upload_rows(stream, [picture], _rows(picture, size))
+            self._resampler.launch(stream, table, scaled)
+            stream.download(scaled, planes, "results")
+            stream.wait()
+            return _interleaved(planes[0])
+
+
+def _as_shown(
+    levels: NDArray[np.float32], format: PictureFormat, component: int
+) -> NDArray[np.float32]:
+    """For formats in which the level of black matters: it moves, or a curve starts from it."""
+    mix, offset = format.to_rgb[:, :3], format.to_rgb[:, 3]
+    black = np.linalg.lstsq(mix, -offset)[0][component] * mix[1, component]
+    levels = np.clip(levels - np.float32(black), 0, 255)
+    if format.hdr:
+        levels = tone_mapped(np.stack([levels] * 3), format.hdr)[1]
+    return np.asarray(levels)
+
+
+def _blocks(width: int, height: int, count: int) -> tuple[int, int, int]:
+    return -(-width // _BLOCK[0]), -(-height // _BLOCK[1]), count
+
+
+def _rows(picture: Picture, size: tuple[int, int]) -> RoiTable:
+    return letterbox(picture.format, whole_frame(picture.format), size, _PLAIN)
+
+
+def _interleaved(planes: NDArray[Any]) -> NDArray[Any]:
+    levels = cv2.convertScaleAbs(planes.reshape(-1, planes.shape[2]))
+    return np.asarray(cv2.merge(list(levels.reshape(planes.shape))))

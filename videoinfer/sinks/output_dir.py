@@ -1,0 +1,165 @@
+"""The files of an output folder: JSON Lines for each source, and summary.json."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..errors import OutputError, writing
+from ..jobs.tables import ParquetSink, table_path
+from ..media.encode.file import unfinished_path
+from ..sources.names import CROPS_ENDING, VIDEO_ENDING
+from ..util.cache import write_atomically
+
+Content = TypeVar("Content")
+# A live source of the same name has crops in the same folder, with a time before this.
+_FILE_CROP = re.compile(r"\d+-\d+\.jpg")
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def read_versioned(path: Path, kind: type[Content], latest: int) -> Content | None:
+    """A JSON file that has a `format`, or None if there is none. Raises OutputError."""
+    try:
+        content = path.read_bytes()
+        if msgspec.json.decode(content, type=_Version).format <= latest:
+            return msgspec.json.decode(content, type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise OutputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise OutputError(f"{path} is damaged ({error}). Mend it or delete it.") from error
+    raise OutputError(f"{path} was written by a newer videoinfer; upgrade, or choose another --out")
+
+
+def size_of(path: Path) -> int | None:
+    """None if there is no such file."""
+    with writing(path):
+        return path.stat().st_size if os.path.lexists(path) else None
+
+
+class LineFile:
+    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes.
+
+    `locking` first waits for a worker that was taken for dead, and still has the file.
+    """
+
+    def __init__(self, path: Path, keep: int | None = None, *, locking: bool = False) -> None:
+        self.path = path
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(path, "a")
+            if locking:
+                import fcntl
+
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+            self.size = self._file.seek(0, os.SEEK_END)
+            # Cutting even an empty file makes ext4 start writing it out when it is closed.
+            if keep is not None and keep != self.size:
+                self.size = self._file.truncate(keep)
+
+    def append(self, lines: bytes) -> None:
+        content, written = memoryview(lines), 0
+        try:
+            while written < len(content):
+                written += self._file.write(content[written:])
+        except OSError:
+            with writing(self.path):
+                self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
+                raise
+        self.size += written
+
+    def close(self) -> None:
+        with writing(self.path):
+            self._file.close()
+
+
+class OutputDir:
+    """
+    Attributes:
+        tables: Set it to have a Parquet table made of each file of results.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary_path = path / "summary.json"
+        self.tables: ParquetSink | None = None
+
+    def finished_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}.jsonl"
+
+    def unfinished_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}.jsonl.part"
+
+    def video_path(self, source_name: str) -> Path:
+        return self.path / f"{source_name}{VIDEO_ENDING}"
+
+    def unfinished_video_path(self, source_name: str) -> Path:
+        return unfinished_path(self.video_path(source_name))
+
+    def recordings(self, camera: str | None = None) -> list[Path]:
+        """The results of that live source, or of all, oldest first."""
+        names = "**/*" if camera is None else glob.escape(camera)
+        return sorted(filter(os.path.isfile, self.path.glob(f"{names}.????????T??????Z.jsonl")))
+
+    def has_results(self, source_name: str) -> bool:
+        paths = self.finished_path(source_name), self.unfinished_path(source_name)
+        return any(map(os.path.lexists, paths))
+
+    def make_durable(self, source_name: str, *, with_video: bool) -> None:
+        video = [self.unfinished_video_path(source_name)] if with_video else []
+        for path in (self.unfinished_path(source_name), *video):
+            with writing(path), path.open("r+b", buffering=0) as file:
+                os.fsync(file.fileno())
+
+    def mark_unfinished(self, source_name: str) -> None:
+        finished = self.finished_path(source_name)
+        self.remove(table_path(finished))
+        with writing(finished), suppress(FileNotFoundError):
+            finished.replace(self.unfinished_path(source_name))
+
+    def mark_finished(self, source_name: str) -> None:
+        self.remove(self.unfinished_video_path(source_name))
+        with writing(self.finished_path(source_name)):
+            self.unfinished_path(source_name).replace(self.finished_path(source_name))
+        self.tabulate(self.finished_path(source_name))
+
+    def tabulate(self, finished: Path) -> None:
+        if self.tables:
+            self.tables.add(finished)
+
+    def remove(self, path: Path) -> None:
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+    def remove_results(self, source_name: str) -> None:
+        """All that a job can have made of a file."""
+        named = (
+            self.finished_path,
+            self.unfinished_path,
+            self.video_path,
+            self.unfinished_video_path,
+        )
+        crops = self.path / f"{source_name}{CROPS_ENDING}"
+        table = table_path(self.finished_path(source_name))
+        own = [path for path in crops.glob("*.jpg") if _FILE_CROP.fullmatch(path.name)]
+        for path in (*(path_of(source_name) for path_of in named), table, *own):
+            self.remove(path)
+        with suppress(OSError):
+            crops.rmdir()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        content = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+        with writing(self.summary_path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.summary_path, content)

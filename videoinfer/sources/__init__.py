@@ -1,0 +1,1 @@
+"""What there is to read: sources, their names, folders and lists."""

@@ -1,0 +1,257 @@
+"""A run's statistics, which merge themselves. `to_dict` gives the form of summary.json."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
+from msgspec.structs import replace
+
+SUMMARY_FORMAT = 1
+OUTCOMES = "processed", "skipped", "dropped", "failed"
+STOPPED = "the run was stopped before its end"
+LATENCY_BOUNDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
+
+Status = Literal["waiting", "running", "ok", "partial", "failed"]
+# Bounded, so that any that is read from a file can be shown as a date.
+Seconds = Annotated[float, msgspec.Meta(ge=-1e9, le=1e11)]
+
+
+class Stats(msgspec.Struct, kw_only=True):
+    """Statistics whose numbers add up, also inside tables, unless they are named in `GAUGES`."""
+
+    GAUGES: ClassVar[tuple[str, ...]] = ()
+
+    def merge(self, later: Self) -> Self:
+        """Both together. Whatever does not add up is the later one's."""
+        names = (name for name in self.__struct_fields__ if name not in self.GAUGES)
+        return replace(later, **{n: _merged(getattr(self, n), getattr(later, n)) for n in names})
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, Stats):
+        return earlier.merge(later)
+    if isinstance(earlier, dict):
+        both = earlier.keys() & later.keys()
+        return earlier | later | {key: _merged(earlier[key], later[key]) for key in both}
+    return round(earlier + later, 3) if type(earlier) in (int, float) else later
+
+
+def _listed(*lists: str) -> str:
+    return ", ".join(sorted({word for words in lists for word in words.split(", ")}))
+
+
+class VideoStats(Stats, kw_only=True):
+    """Of one annotated video. `target` is its path below the output folder, or its URL."""
+
+    target: str = ""
+    frames: int = 0
+    dropped: int = 0
+    encoder: str | None = None
+    software_reason: str | None = None
+    message: str | None = None
+
+
+class SourceStats(Stats, kw_only=True):
+    """What became of a source. Once it has ended, `frames` is the sum of the `OUTCOMES`.
+
+    Attributes:
+        finished: It was read to its end, so that another try would give no more.
+        still: Those among the `skipped` that only `motion` nodes left out.
+        sinks: By its verb, the counters of any sink that has no field here.
+        state: None for a file.
+    """
+
+    FILE_FIELDS: ClassVar = "further_tracks", "resumed_from", "decoders", "sequential_reason"
+    LIVE_FIELDS: ClassVar = "url", "state", "reconnects", "processed_per_second", "latency_seconds"
+    # The totals of lines and zones go on from those of earlier runs by themselves.
+    GAUGES = *FILE_FIELDS, "lines", "zones", "processed_per_second", "latency_seconds"
+
+    status: Status = "waiting"
+    message: str | None = None
+    finished: bool = False
+    decoder: str | None = None
+    software_reason: str | None = None
+    frames: int = 0
+    processed: int = 0
+    skipped: int = 0
+    dropped: int = 0
+    failed: int = 0
+    crops_skipped: int = 0
+    at_max_objects: int = 0
+    still: int = 0
+    lines: dict[str, dict[str, int | float]] = {}
+    zones: dict[str, dict[str, int | float]] = {}
+    videos: list[VideoStats] = []
+    sinks: dict[str, dict[str, int | float]] = {}
+
+    further_tracks: list[int] = []
+    resumed_from: int = 0
+    decoders: int = 0
+    sequential_reason: str | None = None
+
+    url: str | None = None
+    state: str | None = None
+    reconnects: int = 0
+    processed_per_second: float = 0.0
+    latency_seconds: dict[str, float] | None = None
+
+    def cut_short(self, message: str, status: Status = "partial") -> SourceStats:
+        return replace(self, status=status, message=message, finished=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        absent = self.LIVE_FIELDS if self.state is None else self.FILE_FIELDS
+        fields = msgspec.to_builtins(self).items()
+        return {
+            name: value for name, value in fields if name not in absent and value not in ([], {})
+        }
+
+
+class ModelStats(Stats, kw_only=True):
+    """What a model is, and how much work it has done."""
+
+    GAUGES = ("batch_size",)
+
+    name: str = ""
+    file: str = ""
+    task: str | None = None
+    head: str | None = None
+    fingerprint: str = ""
+    device: str = ""
+    engine: str = ""
+    precision: str = ""
+    batch_size: int = 0
+    batches: int = 0
+    batch_seconds: Seconds = 0.0
+    images: int = 0
+    input_sizes: list[str] = []
+
+    def merge(self, later: Self) -> Self:
+        return replace(
+            super().merge(later),
+            device=_listed(self.device, later.device),
+            engine=_listed(self.engine, later.engine),
+            input_sizes=list(dict.fromkeys(self.input_sizes + later.input_sizes)),
+        )
+
+
+def by_distinct_name(models: Iterable[ModelStats]) -> dict[str, ModelStats]:
+    """The second of a name is `name~2`, and so on."""
+    named, uses = {}, Counter[str]()
+    for model in models:
+        uses[name := model.name] += 1
+        named[name if uses[name] == 1 else f"{name}~{uses[name]}"] = model
+    return named
+
+
+class PublisherStats(Stats, kw_only=True):
+    """Of one broker's messages: sent = delivered + dropped + errors + queued."""
+
+    connected: bool = False
+    sent: int = 0
+    delivered: int = 0
+    dropped: int = 0
+    errors: int = 0
+    queued: int = 0
+    connection_failures: int = 0
+    last_error: str | None = None
+
+    def merge(self, later: Self) -> Self:
+        return replace(super().merge(later), last_error=later.last_error or self.last_error)
+
+
+class RunSummary(Stats, kw_only=True):
+    """A whole run. Every field but `sources` has a default, since older folders lack some."""
+
+    GAUGES = "format", "device", "models", "latency_seconds", "sources"
+
+    format: int = SUMMARY_FORMAT
+    device: dict[str, str] = {}
+    models: dict[str, ModelStats] = {}
+    startup_seconds: Seconds = 0.0
+    seconds: Seconds = 0.0
+    processed: int = 0
+    processed_per_second: float = 0.0
+    limited_by: str | None = None
+    stage_seconds: dict[str, Seconds] = {}
+    latency_seconds: dict[str, float] | None = None
+    copies: dict[str, Any] = {}
+    publishers: dict[str, PublisherStats] = {}
+    workers: dict[str, int] = {}
+    passed_over: dict[str, Any] | None = None
+    sources: dict[str, SourceStats]
+
+    def timed(self, startup_seconds: float, seconds: float, processed: int) -> RunSummary:
+        return replace(
+            self,
+            startup_seconds=round(startup_seconds, 3),
+            seconds=round(seconds, 3),
+            processed=processed,
+            processed_per_second=round(processed / seconds, 1) if seconds else 0.0,
+        )
+
+    @classmethod
+    def of_workers(cls, parts: Sequence[RunSummary]) -> RunSummary:
+        """All but the sources and the times, which only the coordinator knows."""
+        whole, limits = reduce(cls.merge, parts, cls(sources={})), Counter[str]()
+        # Workers may meet models in different orders, and so number those of one name differently.
+        models: dict[tuple[str, str, int], ModelStats] = {}
+        for part in parts:
+            limits.update({part.limited_by: part.processed} if part.limited_by else {})
+            seen = Counter[tuple[str, str]]()
+            for model in part.models.values():
+                seen[kind := (model.name, model.fingerprint)] += 1
+                key = *kind, seen[kind]
+                models[key] = models[key].merge(model) if key in models else model
+        whole.models, whole.sources = by_distinct_name(models.values()), {}
+        whole.device = {k: _listed(*(p.device[k] for p in parts)) for k in ("name", "description")}
+        whole.limited_by = max(limits, key=limits.__getitem__, default=None)
+        # The worst worker's, so that they err on the high side as percentiles do already.
+        if figures := [part.latency_seconds for part in parts if part.latency_seconds]:
+            whole.latency_seconds = {key: max(own[key] for own in figures) for key in figures[0]}
+        return whole
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(replace(self, sources={}))
+        for name in ("publishers", "workers", "passed_over"):
+            if not fields[name]:
+                del fields[name]
+        return fields | {"sources": {name: own.to_dict() for name, own in self.sources.items()}}
+
+
+class LatencyHistogram(Stats, kw_only=True):
+    """Live frames' times from arrival to result: a count for each bound, and one for the rest."""
+
+    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    total_seconds: float = 0.0
+    worst_seconds: float = 0.0
+
+    def merge(self, later: Self) -> Self:
+        return replace(
+            super().merge(later),
+            counts=[a + b for a, b in zip(self.counts, later.counts, strict=True)],
+            worst_seconds=max(self.worst_seconds, later.worst_seconds),
+        )
+
+    def figures(self) -> dict[str, float] | None:
+        """Each percentile is the bound of its bucket, so it errs on the high side."""
+        below = list(accumulate(self.counts))
+        if not below[-1]:
+            return None
+        bounds = [min(bound, self.worst_seconds) for bound in (*LATENCY_BOUNDS, float("inf"))]
+        figures = {
+            f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)
+        }
+        figures |= {"mean": self.total_seconds / below[-1], "max": self.worst_seconds}
+        return {name: round(seconds, 4) for name, seconds in figures.items()}
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.total_seconds += seconds
+        if seconds > self.worst_seconds:
+            self.worst_seconds = seconds

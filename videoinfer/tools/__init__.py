@@ -1,0 +1,1 @@
+"""What the commands `report`, `verify` and `doctor` do."""

@@ -1,0 +1,106 @@
+"""What was done to a frame before the model saw it, in words to hold against training code."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any, cast, get_args
+
+import numpy as np
+
+from ...engines.base import Array
+from ...frames import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
+from ...models.info import ModelInfo
+from ...models.tasks.boxes import DetectTask
+from .sides import Placement
+
+_FILTERS = {
+    "bilinear": "no antialiasing, as cv2.resize with INTER_LINEAR",
+    "pillow_bilinear": "antialiased, as Pillow's BILINEAR",
+    "pillow_bicubic": "antialiased, as Pillow's BICUBIC",
+}
+# By the signs of the matrix from shown to stored positions, row by row.
+_TURNS = {
+    (1, 0, 0, 1): "upright as stored",
+    (0, 1, -1, 0): "turned a quarter clockwise",
+    (-1, 0, 0, -1): "turned by half",
+    (0, -1, 1, 0): "turned a quarter anticlockwise",
+    (-1, 0, 0, 1): "mirrored left to right",
+    (1, 0, 0, -1): "mirrored top to bottom",
+    (0, 1, 1, 0): "turned a quarter clockwise, then mirrored left to right",
+    (0, -1, -1, 0): "turned a quarter anticlockwise, then mirrored left to right",
+}
+
+
+def level_gains(description: ModelInfo) -> Array:
+    """What one level of 255 adds to each channel of the input."""
+    return np.array(cast(Any, description.resampler.recipe)[0][0])
+
+
+def recipe(description: ModelInfo, format: PictureFormat) -> dict[str, str]:
+    """Each step in its order, by the name of its setting where it has one."""
+    settings, task, at = description.settings, description.task, Placement.of(format, description)
+    (height, width), interpolation = at.size, settings.interpolation or "bilinear"
+    scale = settings.scale or 1 / 255
+    steps = {
+        "colour": _colour(format) + _tone_mapping(format),
+        "orientation": _orientation(format) + ", deinterlaced" * format.is_interlaced,
+        "size": f"{width} wide, {height} high" + ", folded by Focus" * description.sizes.focus,
+        "resize": f"{settings.resize}: {_resize(description, format, at)}",
+        "interpolation": f"{interpolation}: {_FILTERS[interpolation]}",
+        "channels": settings.channels or "rgb",
+        "scale": "1/255" if np.isclose(scale, 1 / 255) else f"{scale:g}",
+        "mean": ", ".join(f"{value:g}" for value in settings.mean or (0, 0, 0)),
+        "std": ", ".join(f"{value:g}" for value in settings.std or (1, 1, 1)),
+        "input": "(pixel * scale - mean) / std, with pixels from 0 to 255",
+        "task": str(settings.task),
+    }
+    if isinstance(task, DetectTask):
+        nms = f"nms_iou {task.selector.iou_limit:g}" if task.head.needs_nms else "no NMS"
+        steps["task"] += f": head {settings.head}, confidence {task.selector.confidence:g}, {nms}"
+    elif settings.activation:
+        steps["task"] += f": activation {settings.activation}"
+    return steps
+
+
+def _colour(format: PictureFormat) -> str:
+    if np.array_equal(format.to_rgb, np.eye(3, 4)):
+        return "RGB from the decoder"
+    if format.layout == DEEP_GREY:
+        gain, offset = format.to_rgb[0, ::3]
+        return (
+            f"grey, with {abs(offset / gain):.0f} as black and {(255 - offset) / gain:.0f} as white"
+        )
+    for standard, full, bits in product(get_args(ColourStandard), (False, True), range(8, 17)):
+        if np.allclose(format.to_rgb, yuv_to_rgb(standard, full_range=full, bits=bits)):
+            return f"YUV to RGB by {standard}, {'full' if full else 'limited'} range, {bits} bits"
+    return f"to RGB by the matrix {format.to_rgb.round(4).tolist()}"
+
+
+def _tone_mapping(format: PictureFormat) -> str:
+    hdr = format.hdr
+    return f", tone-mapped from {hdr.transfer.upper()} in {hdr.primaries} to SDR" if hdr else ""
+
+
+def _orientation(format: PictureFormat) -> str:
+    (width, height), matrix = format.stored_size, format.to_stored[:2, :2]
+    signs: Any = tuple(np.sign(matrix.round(6)).astype(int).ravel().tolist())
+    aspect = 1 / np.hypot(*matrix[0])
+    widened = "" if np.isclose(aspect, 1) else f", with pixels {aspect:.3g} times as wide as high"
+    shown = f"{format.width}x{format.height}"
+    turn = _TURNS.get(signs, "turned or sheared by its display matrix")
+    cropped = f", cropped to {format.window}" * (format.window != (0, 0, width, height))
+    return f"{shown}, {turn}" + f" (stored as {width}x{height}{cropped}{widened})" * (
+        shown != f"{width}x{height}"
+    )
+
+
+def _resize(description: ModelInfo, format: PictureFormat, at: Placement) -> str:
+    (x0, y0, x1, y1), (step, origin) = at.rows["content"][0], at.rows["to_frame"][0]
+    width, height = np.rint(np.array([format.width, format.height]) / step).astype(int)
+    if (width, height) == at.size[::-1]:
+        return f"to {width}x{height}"
+    if (width, height) == (x1 - x0, y1 - y0):
+        fill = cast(Any, description.resampler.recipe)[1]
+        return f"to {width}x{height}, placed at x {x0}, y {y0}, and padded with {fill:g}"
+    left, top = np.rint(origin / step).astype(int)
+    return f"to {width}x{height}, and cut from x {left}, y {top}"
