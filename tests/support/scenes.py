@@ -6,15 +6,16 @@ from tests.support import reference
 from videoinfer.devices.cpu import CpuDevice
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.frames import HostPicture, Layout, picture_format, yuv_to_rgb
-from videoinfer.overlay.options import DrawOptions
-from videoinfer.overlay.painter import Painter, canvas_size
-from videoinfer.overlay.scene import Figure, Scene
+from videoinfer.overlay import DrawOptions
+from videoinfer.overlay.canvas import canvas_size
+from videoinfer.overlay.painter import Painter
+from videoinfer.overlay.scene import LineOrZone, Scene
 from videoinfer.results import Objects, Result, mask_from_window
 
 SIZE = WIDTH, HEIGHT = 200, 120
 NOTHING = dict.fromkeys(["boxes", "labels", "masks", "skeletons", "zones", "trail_seconds"], 0)
-ZONE = Figure("zone", "yard", ((0.1, 0.3), (0.5, 0.2), (0.35, 0.55), (0.6, 0.9), (0, 1)), (2,))
-LINE = Figure("line", "gate", ((0.55, 0.7), (0.95, 0.5)), (3, 1))
+ZONE = LineOrZone("zone", "yard", ((0.1, 0.3), (0.5, 0.2), (0.35, 0.55), (0.6, 0.9), (0, 1)), (2,))
+LINE = LineOrZone("line", "gate", ((0.55, 0.7), (0.95, 0.5)), (3, 1))
 # COCO's 17, in fractions of a box.
 POSE = (
     np.array(
@@ -75,16 +76,16 @@ def busy_result(frame, size=SIZE):
     return result(found, frame, size, **answers)
 
 
-def scene_of(*results, figures=(), **options):
+def scene_of(*results, lines_and_zones=(), **options):
     scene = Scene(DrawOptions(**options))
     for each in results:
-        scene.update(each, {"detector"}, figures)
+        scene.update(each, {"detector"}, lines_and_zones)
     return scene
 
 
-def only(*results, figures=(), **options):
+def only(*results, lines_and_zones=(), **options):
     """A scene with just the options that are named."""
-    return scene_of(*results, figures=figures, **NOTHING | options)
+    return scene_of(*results, lines_and_zones=lines_and_zones, **NOTHING | options)
 
 
 def nv12_picture(canvas):

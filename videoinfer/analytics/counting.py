@@ -1,33 +1,106 @@
-"""One source's count of the tracks that cross a line or stay in a zone."""
+"""Counts the tracks that cross a line or stay in a zone."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
-from .counting_steps import ENTER, IN, LEAVE, RULES, VISIT, compiled_run
-from .figures import ANCHORS, CountOptions, CountTotals
-from .track_state import NO_RESTS, is_same_view
+from .tracker.state import NO_RESTS, is_same_view
+from .visits import COUNTER, ENTER, IN, LEAVE, VISIT, compiled_counter
+
+_Point = tuple[float, float]
+MAX_CORNERS = 1000
+# The point of a box that counts, in fractions of the box.
+ANCHORS = {
+    "bottom": (0.5, 1.0),
+    "center": (0.5, 0.5),
+    "top": (0.5, 0.0),
+    "left": (0.0, 0.5),
+    "right": (1.0, 0.5),
+}
 
 
-class Counted(NamedTuple):
-    """
-    Attributes:
-        events: Each with its frame's position in the run.
-        dwell_seconds: For a zone, how long each box has been inside, or NaN.
-    """
+class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of a line or a zone. `COUNTS` names the columns of its `CountTotals`."""
 
-    tally: CountTotals
-    events: list[tuple[int, dict[str, Any]]]
-    dwell_seconds: NDArray[np.float32]
+    KIND: ClassVar[Literal["zone", "line"]]
+    COUNTS: ClassVar[tuple[str, ...]]
+
+    name: Annotated[str, Meta(min_length=1, max_length=200)]
+    points: tuple[_Point, ...]
+    anchor: Literal["bottom", "center", "top", "left", "right"] = "bottom"
+    margin: Annotated[float, Meta(ge=0, le=10)] = 0.15
+
+    def __post_init__(self) -> None:
+        for point in self.points:
+            if not all(0 <= value <= 1 for value in point):
+                raise ValueError(
+                    f"points are fractions of the frame, from 0 to 1, and {list(point)} is not; "
+                    "divide pixels by the width and height"
+                )
+
+
+class LineOptions(CountOptions, frozen=True, kw_only=True):
+    """The options of `line`. See docs/counting.md."""
+
+    KIND = "line"
+    COUNTS = "in", "out"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.points) != 2 or self.points[0] == self.points[1]:
+            raise ValueError("points must be a line's two ends, which differ")
+
+
+class ZoneOptions(CountOptions, frozen=True, kw_only=True):
+    """The options of `zone`. See docs/counting.md."""
+
+    KIND = "zone"
+    COUNTS = "occupancy", "most", "entered", "left", "dwell_seconds"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 3 <= len(self.points) <= MAX_CORNERS:
+            raise ValueError(f"points must be from 3 to {MAX_CORNERS:,} corners")
+        starts = np.array(self.points)
+        edges = np.roll(starts, -1, axis=0) - starts
+
+        def sides(points: NDArray[Any]) -> NDArray[Any]:
+            """For each edge and point, on which side of the edge the point lies."""
+            offsets = points - starts[:, None]
+            cross = edges[:, :1] * offsets[..., 1] - edges[:, 1:] * offsets[..., 0]
+            return np.asarray(np.sign(cross.round(12)))
+
+        if not sides(starts).any():
+            raise ValueError("the points lie on one line, so nothing can be inside them")
+        straddles = sides(starts) * sides(starts + edges) < 0
+        if (straddles & straddles.T).any():
+            raise ValueError("the zone's edges cross; give its corners in order around it")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CountTotals:
+    """A zone's or line's totals after each frame of a batch: float64 `[frames, len(COUNTS)]`."""
+
+    figure: CountOptions
+    counts: NDArray[np.float64]
+
+    def totals(self, frame: int) -> dict[str, float]:
+        return {
+            name: round(value, 3) if name.endswith("_seconds") else int(value)
+            for name, value in zip(self.figure.COUNTS, self.counts[frame].tolist(), strict=True)
+        }
 
 
 class TrackCounter:
-    """For one thread at a time.
+    """Counts one source's tracks at one line or zone. For one thread at a time.
 
     Args:
         labels: By class id.
@@ -35,19 +108,19 @@ class TrackCounter:
     """
 
     def __init__(
-        self, figure: CountOptions, labels: Sequence[str], lost_seconds: float | None
+        self, options: CountOptions, labels: Sequence[str], lost_seconds: float | None
     ) -> None:
         self.tracker: object = None
-        self._run = compiled_run()
-        self._figure, self._labels, self._lost_seconds = figure, labels, lost_seconds or 0.0
-        is_line, is_tracked = figure.KIND == "line", lost_seconds is not None
-        rules = 0, *ANCHORS[figure.anchor], figure.margin, 0, 0, is_line, is_tracked
-        self._rules = np.array([rules], RULES)
-        self._visit_count = self._rules["count"]
+        self._run = compiled_counter()
+        self._options, self._labels, self._lost_seconds = options, labels, lost_seconds or 0.0
+        is_line, is_tracked = options.KIND == "line", lost_seconds is not None
+        state = 0, *ANCHORS[options.anchor], options.margin, 0, 0, is_line, is_tracked
+        self._state = np.array([state], COUNTER)
+        self._visit_count = self._state["count"]
         self._visits = np.zeros(0, VISIT)
-        self._totals = np.zeros(len(figure.COUNTS))
+        self._totals = np.zeros(len(options.COUNTS))
         self._size: tuple[int, int] | None = None
-        self._points = np.array(figure.points, float)
+        self._points = np.array(options.points, float)
 
     def update(
         self,
@@ -60,10 +133,12 @@ class TrackCounter:
         infos: NDArray[Any],
         wanted: NDArray[np.bool_],
         rests: NDArray[np.float64] | None = None,
-    ) -> Counted:
-        """A run of frames, as for `StreamTracker.update`. A track of -1 is none.
+    ) -> tuple[CountTotals, list[tuple[int, dict[str, Any]]], NDArray[np.float32]]:
+        """A batch of frames, as for `StreamTracker.update`. A track of -1 is none.
 
         `infos` has each box's TRACK_INFO, and `wanted` tells for each class whether it is counted.
+        Gives the totals; the events, each with its frame's position in the batch; and for a zone
+        how long each box has been inside, or NaN.
         """
         if size != self._size:
             if not (self._size and is_same_view(self._size, size)):
@@ -73,12 +148,11 @@ class TrackCounter:
             self._resize(size)
         if (room := self._visit_count.item() + len(tracks)) > len(self._visits):
             self._visits = np.resize(self._visits, 2 * room)
-        state = self._rules, self._visits, self._totals, self._points
+        state = self._state, self._visits, self._totals, self._points
         frames, boxes = (seconds, detected, offsets), (np.ascontiguousarray(xyxy), tracks, infos)
         rests = NO_RESTS if rests is None else rests
         counts, events, dwell = self._run(*state, *frames, *boxes, wanted, rests)
-        told = list(starmap(self._event, events.tolist()))
-        return Counted(CountTotals(self._figure, counts), told, dwell)
+        return CountTotals(self._options, counts), [*starmap(self._event, events.tolist())], dwell
 
     def follow(self, tracker: object) -> None:
         """The ids come from this one from now on. A new graph may have replaced the last."""
@@ -91,15 +165,15 @@ class TrackCounter:
         self._visits["grace"] = -np.inf
 
     def _resize(self, size: tuple[int, int]) -> None:
-        self._size, self._points = size, np.array(self._figure.points, float) * size
-        self._rules["width"], self._rules["height"] = size
+        self._size, self._points = size, np.array(self._options.points, float) * size
+        self._state["width"], self._state["height"] = size
 
     def _event(
         self, frame: int, kind: int, track: int, class_id: int, count: int, stay: float
     ) -> tuple[int, dict[str, Any]]:
         event: dict[str, Any] = {
             "type": "enter" if kind == ENTER else "leave" if kind == LEAVE else "cross",
-            "name": self._figure.name,
+            "name": self._options.name,
             "track_id": track,
             "label": self._labels[class_id],
         }
@@ -112,20 +186,20 @@ class TrackCounter:
         return frame, event
 
     def tally(self) -> CountTotals:
-        """As it stands, as a run of one frame."""
-        return CountTotals(self._figure, self._totals[None].copy())
+        """The totals so far, as a batch of one frame."""
+        return CountTotals(self._options, self._totals[None].copy())
 
     def to_data(self) -> dict[str, Any]:
-        """By field name, so that a checkpoint does not depend on how the records are laid out."""
+        """By field name, so that a checkpoint does not depend on how the arrays are laid out."""
         visits = self._visits[: self._visit_count.item()]
         return {
-            "totals": dict(zip(self._figure.COUNTS, self._totals.tolist(), strict=True)),
+            "totals": dict(zip(self._options.COUNTS, self._totals.tolist(), strict=True)),
             "size": self._size,
             "visits": {name: visits[name].copy() for name in VISIT.names or ()},
         }
 
     def restore(self, data: dict[str, Any]) -> None:
-        self._totals[:] = [data["totals"][name] for name in self._figure.COUNTS]
+        self._totals[:] = [data["totals"][name] for name in self._options.COUNTS]
         self._visits = np.zeros(len(data["visits"]["id"]), VISIT)
         self._visits["timeout"] = self._lost_seconds  # An earlier format has none.
         for name, values in data["visits"].items():

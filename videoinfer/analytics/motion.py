@@ -18,7 +18,7 @@ _MIN_CELL_PIXELS = 8
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """See docs/counting.md."""
+    """The options of `motion`. See docs/counting.md."""
 
     threshold: Annotated[float, Meta(gt=0, le=255)] = 8.0
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -35,7 +35,9 @@ def grid_of(format: PictureFormat) -> tuple[int, int]:
 
 
 class MotionGate:
-    """Sees one source's frames in order. `box` is the part to watch, in fractions of the frame.
+    """Decides which of one source's frames have enough motion for the models to see them.
+
+    Frames come in order. `box` is the part to watch, in fractions of the frame.
 
     Attributes:
         rest_seconds: For how long frames were held back before the last one that passed.

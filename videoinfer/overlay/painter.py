@@ -9,13 +9,13 @@ from ..devices.base import Device, Tensor
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..frames import DevicePicture, HostPicture, Picture
 from ..models.roi_table import kernel_for, upload_rows
-from .conversion import conversion_of, convert
-from .drawing import Drawing, drawing_of
-from .glyphs import Atlas
-from .placement import Placement, canvas_size, placement_of
+from .canvas import Viewport, conversion_of, convert, viewport_of
+from .display_list import DisplayList, display_list_of
+from .raster import paint_shapes
 from .scene import Scene
+from .text import Atlas
 
-__all__ = ["Painter", "canvas_size"]
+from .canvas import canvas_size as canvas_size  # isort: skip  # SHIM
 
 _PAINT = Kernel("overlay", "paint_shapes")
 _CONVERT = Kernel("overlay_convert", "convert_picture")
@@ -24,7 +24,7 @@ _TILE, _THREADS = (64, 16), 256
 
 
 class Painter:
-    """For one thread. It may serve any number of scenes."""
+    """Paints scenes on pictures, on the CPU or a GPU. For one thread and any number of scenes."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -44,29 +44,34 @@ class Painter:
         width, height = size
         if min(size) < 2 or width % 2 or height % 2:
             raise ValueError(f"NV12 needs an even width and height, not {width}x{height}")
-        placement = placement_of(picture.format, size)
-        drawing = drawing_of(scene, placement)
+        viewport = viewport_of(picture.format, size)
+        display_list = display_list_of(scene, viewport)
         if isinstance(picture, HostPicture):
-            return self._paint_on_cpu(picture, placement, drawing, (height * 3 // 2, width))
+            return self._paint_on_cpu(picture, viewport, display_list, (height * 3 // 2, width))
         assert isinstance(self._device, GpuDevice)
         painter = self._on_gpu = self._on_gpu or GpuPainter(self._device.stream())
         with self._device.activate(), painter.stream.lock:
-            return painter.download(painter.launch(picture, placement, drawing, size))
+            return painter.download(painter.launch(picture, viewport, display_list, size))
 
     def _paint_on_cpu(
-        self, picture: HostPicture, placement: Placement, drawing: Drawing, shape: tuple[int, int]
+        self,
+        picture: HostPicture,
+        viewport: Viewport,
+        display_list: DisplayList,
+        shape: tuple[int, int],
     ) -> NDArray[np.uint8]:
-        from .raster import paint_shapes
-
         if self._canvas.shape != shape:
             self._canvas = np.empty(shape, np.uint8)
-        convert(picture, placement, self._canvas)
-        paint_shapes(drawing, self._canvas)
+        convert(picture, viewport, self._canvas)
+        paint_shapes(display_list, self._canvas)
         return self._canvas
 
 
 class GpuPainter:
-    """`launch` reuses pinned memory, so the stream must be waited for between two of them."""
+    """Launches the overlay's kernels on one stream.
+
+    `launch` reuses pinned memory, so the stream must be waited for between two calls.
+    """
 
     def __init__(self, stream: GpuStream) -> None:
         self.stream = stream
@@ -74,20 +79,24 @@ class GpuPainter:
         self._glyph_bytes = 0
 
     def launch(
-        self, picture: DevicePicture, placement: Placement, drawing: Drawing, size: tuple[int, int]
+        self,
+        picture: DevicePicture,
+        viewport: Viewport,
+        display_list: DisplayList,
+        size: tuple[int, int],
     ) -> Tensor:
         """Queue the painting of a canvas on the device."""
         stream, (width, height) = self.stream, size
         shape, grid = (height * 3 // 2, width), (-(-width // _TILE[0]), -(-height // _TILE[1]))
-        canvas, glyphs = stream.scratch("canvas", shape, np.uint8), self._glyphs(drawing.atlas)
-        conversion = conversion_of(picture.format, placement, size)
+        canvas, glyphs = stream.scratch("canvas", shape, np.uint8), self._glyphs(display_list.atlas)
+        conversion = conversion_of(picture.format, viewport, size)
         if conversion.is_needless:
             stream.follow_pictures()
             pointers, pitches = picture.pointers, picture.pitches
         else:
             bare = stream.scratch("bare", shape, np.uint8)
             row = upload_rows(stream, [picture], conversion.rows)
-            numbers = map(np.int32, (*placement.area, *size))
+            numbers = map(np.int32, (*viewport.area, *size))
             kernel = kernel_for(row, _CONVERT)
             stream.launch(kernel, grid, (_TILE[0] // 2, _TILE[1] // 2), row, bare, *numbers)
             pointers, pitches = (bare.pointer, bare.pointer + width * height), (width, width)
@@ -96,10 +105,10 @@ class GpuPainter:
             grid,
             (_THREADS,),
             *map(np.uint64, pointers),
-            self._table(drawing),
+            self._table(display_list),
             glyphs,
             canvas,
-            *map(np.int32, (*pitches, len(drawing.shapes), width, height)),
+            *map(np.int32, (*pitches, len(display_list.shapes), width, height)),
         )
         return canvas
 
@@ -112,15 +121,15 @@ class GpuPainter:
             self.stream.wait()
         return staged
 
-    def _table(self, drawing: Drawing) -> Tensor:
+    def _table(self, display_list: DisplayList) -> Tensor:
         """The shapes and then the runs, in one upload."""
-        length = drawing.shapes.size + drawing.runs.size
+        length = display_list.shapes.size + display_list.runs.size
         # Powers of two, so that the scratch views are few.
         room = (1 << max(length.bit_length(), 14),)
         table = self.stream.scratch("shapes", room, np.int32)
         if length:
             staged = self.stream.pinned("shapes", room, np.int32)[:length]
-            staged.data.cast("B")[:] = drawing.shapes.tobytes() + drawing.runs.tobytes()
+            staged.data.cast("B")[:] = display_list.shapes.tobytes() + display_list.runs.tobytes()
             self.stream.upload(staged, table, "parameters")
         return table
 

@@ -1,4 +1,4 @@
-"""The CPU twin of kernels/overlay.cu. A module of its own, so that Numba is loaded on first use.
+"""Paints shapes on a canvas in host memory: the CPU reference of kernels/overlay.cu.
 
 The kernel takes each pixel through the shapes, and this takes each shape through its rows.
 OpenCV's own lines and text would differ from the kernel's, and cost a Python call for each shape.
@@ -10,12 +10,11 @@ import functools
 import math
 from collections.abc import Callable
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ..util.compiling import entry, inner, read_only
-from .drawing import Drawing
+from ..util.compiling import array_type, entry, inner, read_only
+from .display_list import DisplayList
 from .shapes import (
     CELL_SAMPLES,
     DETAIL,
@@ -35,17 +34,20 @@ Bytes = NDArray[np.uint8]
 Alphas = NDArray[np.uint16]
 
 
-def paint_shapes(drawing: Drawing, canvas: Bytes) -> None:
-    if len(drawing.shapes):
+def paint_shapes(display_list: DisplayList, canvas: Bytes) -> None:
+    if len(display_list.shapes):
         # Mosaics come first, and are made from the bare picture even where they overlap.
-        bare = canvas.copy() if drawing.shapes[0, KIND] == MOSAIC else canvas
-        _compiled()(drawing.shapes, drawing.runs, drawing.atlas.coverage, bare, canvas)
+        bare = canvas.copy() if display_list.shapes[0, KIND] == MOSAIC else canvas
+        _compiled()(
+            display_list.shapes, display_list.runs, display_list.atlas.coverage, bare, canvas
+        )
 
 
 @functools.cache
 def _compiled() -> Callable[[Table, Table, Bytes, Bytes, Bytes], None]:
     tables = read_only(np.int32, 2), read_only(np.int32, 1), read_only(np.uint8, 1)
-    return entry(_paint, (*tables, numba.uint8[:, ::1], numba.uint8[:, ::1]), nogil=True)
+    canvas = array_type(np.uint8, 2)
+    return entry(_paint, (*tables, canvas, canvas), nogil=True)
 
 
 def _paint(shapes: Table, runs: Table, glyphs: Bytes, bare: Bytes, canvas: Bytes) -> None:

@@ -1,18 +1,21 @@
-"""What there is to draw on one video, as it stands after the records so far."""
+"""What there is to draw on one video."""
 
 from __future__ import annotations
 
+import functools
 import math
+import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..results import Mask, Objects, Prediction, Result, join_objects, no_objects
-from .options import DrawOptions
+from . import DrawOptions
 from .regions import ANYWHERE, Regions
-from .trails import Trails
 
 # The one attribute that held objects keep: all that their answers add to their label.
 CAPTION = "caption"
@@ -20,11 +23,13 @@ _MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
 _GRACE_SECONDS = 5.0
 _NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints"
+# However long a trail lasts and however high the frame rate, it has about this many points.
+_MAX_TRAIL_POINTS = 32
 
 
 @dataclass(frozen=True)
-class Figure:
-    """A zone or a line.
+class LineOrZone:
+    """A line or a zone to draw, with its counts.
 
     Attributes:
         points: In fractions of the frame.
@@ -39,7 +44,9 @@ class Figure:
 
 
 class Scene:
-    """For one thread at a time. `options` may be reassigned between frames.
+    """What there is to draw on one video, after the records so far.
+
+    For one thread at a time. `options` may be reassigned between frames.
 
     Attributes:
         pixelated: Of the next frame to be painted. Assign it before each.
@@ -47,8 +54,8 @@ class Scene:
         notes: By node name, the text of the frame's attributes.
         regions: By node name and label, the semantic masks.
         region_colours: A number for each of their labels, in order of first appearance.
-        drawn: Kept here by the painter, until the next change.
-        parts: Kept here by the painter, for as long as it finds a use for them.
+        display_list: Cached here by `display_list_of`, until the next change.
+        cache: Likewise its parts, such as masks' runs, for as long as each frame uses them.
     """
 
     def __init__(self, options: DrawOptions) -> None:
@@ -57,20 +64,26 @@ class Scene:
         self.size, self.time = (1, 1), 0.0
         self.objects = no_objects()
         self.trails = Trails()
-        self.figures: tuple[Figure, ...] = ()
+        self.lines_and_zones: tuple[LineOrZone, ...] = ()
         self.notes: dict[str, str] = {}
         self.regions: dict[str, dict[str, Mask]] = {}
         self.region_colours: dict[str, int] = {}
-        self.drawn: Any = None
-        self.parts: dict[object, Any] = {}
+        self.display_list: Any = None
+        self.cache: dict[object, Any] = {}
         self._revision = 0
         self._silent: set[str] = set()
         self._silent_until = 0.0
 
-    def update(self, result: Result, ran: Collection[str], figures: Sequence[Figure]) -> None:
+    def update(
+        self, result: Result, ran: Collection[str], lines_and_zones: Sequence[LineOrZone]
+    ) -> None:
         """Take in a frame's record. What a model outside `ran` found before is held."""
         self._resize((result.width, result.height))
-        self.time, self.figures, self.drawn = result.time, tuple(figures), None
+        self.time, self.lines_and_zones, self.display_list = (
+            result.time,
+            tuple(lines_and_zones),
+            None,
+        )
         fresh = _drawable(result.objects)
         finders, answered = (
             {*ran, *fresh.models.tolist()},
@@ -78,12 +91,12 @@ class Scene:
         )
         removed = self._removed(result, finders | answered)
 
-        # A tracker's guesses come without the model having run, and replace only their tracks.
-        replaced, guessed = {*ran, *removed}, {key for key in _keys(fresh) if key[1] >= 0}
+        # A tracker's predictions come without the model having run, and replace only their tracks.
+        replaced, predicted = {*ran, *removed}, {key for key in _keys(fresh) if key[1] >= 0}
         held = [
             row
             for row, key in enumerate(_keys(self.objects))
-            if key[0] not in replaced and key not in guessed
+            if key[0] not in replaced and key not in predicted
         ]
         self.objects = join_objects([self.objects[held], fresh]) if held else fresh
         self.trails.extend(fresh, result.time, self.options.trail_seconds)
@@ -132,7 +145,7 @@ class Scene:
                 "masks": None if objects.masks is None else list(map(_mask_data, objects.masks)),
             },
             "trails": asdict(self.trails),
-            "figures": [asdict(figure) for figure in self.figures],
+            "figures": [asdict(item) for item in self.lines_and_zones],
             "notes": dict(self.notes),
             "regions": {
                 name: {label: _mask_data(mask) for label, mask in masks.items()}
@@ -157,8 +170,10 @@ class Scene:
             self.objects.masks = np.array([item and _mask(item) for item in saved["masks"]], object)
         self.size, self.time = (data["size"][0], data["size"][1]), data["time"]
         self.trails = Trails(**data["trails"])
-        self.figures = tuple(
-            Figure(f["kind"], f["name"], tuple((x, y) for x, y in f["points"]), tuple(f["counts"]))
+        self.lines_and_zones = tuple(
+            LineOrZone(
+                f["kind"], f["name"], tuple((x, y) for x, y in f["points"]), tuple(f["counts"])
+            )
             for f in data["figures"]
         )
         self.notes, self.region_colours = dict(data["notes"]), dict(data["region_colours"])
@@ -167,7 +182,7 @@ class Scene:
             for name, masks in data["regions"].items()
         }
         self._revision, self._silent = data["revision"], set(data["silent"])
-        self._silent_until, self.drawn = data["silent_until"], None
+        self._silent_until, self.display_list = data["silent_until"], None
 
 
 def _drawable(objects: Objects) -> Objects:
@@ -200,3 +215,48 @@ def _mask_data(mask: Mask | None) -> dict[str, Any] | None:
 
 def _mask(data: dict[str, Any]) -> Mask:
     return Mask(data["toggles"], (data["shape"][0], data["shape"][1]))
+
+
+@dataclass
+class Trails:
+    """Where tracks have been, oldest point first. The names of the fields are a stored format."""
+
+    tracks: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    times: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+    points: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 2), np.float32))
+
+    def extend(self, objects: Objects, time: float, seconds: float) -> None:
+        if len(self.times) and not time - seconds <= self.times[0] <= self.times[-1] <= time:
+            kept = slice(bisect_left(self.times, time - seconds), bisect_right(self.times, time))
+            self.tracks, self.times = self.tracks[kept], self.times[kept]
+            self.points = self.points[kept]
+        is_due = not len(self.times) or time - self.times[-1] >= seconds / _MAX_TRAIL_POINTS
+        if seconds and is_due and objects.tracker_id is not None:
+            _, tracks, points = _tracked(objects)
+            self.tracks = np.concatenate([self.tracks, tracks])
+            self.times = np.concatenate([self.times, np.full(len(tracks), time)])
+            self.points = np.concatenate([self.points, points])
+
+    def leading_to(self, objects: Objects) -> tuple[NDArray[Any], NDArray[Any], list[int]]:
+        """Its tracks and points, followed by those of the tracked objects, and their rows."""
+        rows, tracks, points = _tracked(objects)
+        return np.concatenate([self.tracks, tracks]), np.concatenate([self.points, points]), rows
+
+
+@functools.lru_cache(maxsize=256)
+def _number_of(model: str) -> int:
+    return zlib.crc32(model.encode(errors="replace")) << 31
+
+
+def _tracked(objects: Objects) -> tuple[list[int], NDArray[np.int64], NDArray[np.float32]]:
+    """Their rows, a number for each track, and where each stands: the middle of its lower edge."""
+    assert objects.tracker_id is not None
+    ids, models, boxes = objects.tracker_id.tolist(), objects.models.tolist(), objects.xyxy.tolist()
+    rows = [row for row, track in enumerate(ids) if track >= 0]
+    # The trackers of two models may give out the same ids.
+    tracks = [ids[row] ^ _number_of(models[row]) for row in rows]
+    feet = [((boxes[row][0] + boxes[row][2]) / 2, boxes[row][3]) for row in rows]
+    return rows, np.array(tracks, np.int64), np.array(feet, np.float32).reshape(-1, 2)
+
+
+Figure = LineOrZone  # SHIM

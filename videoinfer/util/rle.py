@@ -1,4 +1,4 @@
-"""COCO's compressed run-length text. A module of its own, so that only masks load Numba."""
+"""COCO's compressed run-length text. Importing this loads Numba, so only masks do."""
 
 import numba
 import numpy as np

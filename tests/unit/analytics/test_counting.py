@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from videoinfer.analytics.counting import TrackCounter
-from videoinfer.analytics.figures import LineOptions, ZoneOptions
-from videoinfer.analytics.track_state import track_infos_of
+from videoinfer.analytics.counting import LineOptions, TrackCounter, ZoneOptions
+from videoinfer.analytics.tracker.state import track_infos_of
 from videoinfer.util.saved_state import restore_state, save_state
 
 FPS, SIZE = 25, (1000, 1000)
@@ -27,13 +26,13 @@ def shaken(path, pixels, seed=0):
     return (path + np.random.default_rng(seed).uniform(-pixels, pixels, (len(path), 2))).tolist()
 
 
-def count(figure, *paths, bursts=(16,), guessed=(), tracked=True, saving=False):
+def count(line_or_zone, *paths, batches=(16,), predicted=(), tracked=True, saving=False):
     """A path has None where its object is missed. Gives the events, the totals and the stays."""
     frames, events, stays = max(map(len, paths)), [], []
-    new = lambda: TrackCounter(figure, ["person"], 1.0 if tracked else None)  # noqa: E731
+    new = lambda: TrackCounter(line_or_zone, ["person"], 1.0 if tracked else None)  # noqa: E731
     counter, start = new(), 0
     while start < frames:
-        numbers = range(start, min(start + bursts[start % len(bursts)], frames))
+        numbers = range(start, min(start + batches[start % len(batches)], frames))
         seen = [
             [(track, *path[n]) for track, path in enumerate(paths) if n < len(path) and path[n]]
             for n in numbers
@@ -41,23 +40,23 @@ def count(figure, *paths, bursts=(16,), guessed=(), tracked=True, saving=False):
         rows = np.array([row for frame in seen for row in frame]).reshape(-1, 3)
         infos = track_infos_of(np.zeros(len(rows), np.int32))
         infos["timeout"] = 1.0
-        tally, told, dwell = counter.update(
+        totals, emitted, dwell = counter.update(
             SIZE,
             np.array(numbers) / FPS,
-            np.array([n not in guessed for n in numbers]),
+            np.array([n not in predicted for n in numbers]),
             np.cumsum([0, *map(len, seen)]),
             (rows[:, [1, 2, 1, 2]] + [-20, -120, 20, 0]).astype(np.float32),
             rows[:, 0].astype(np.int64) if tracked else np.full(len(rows), -1),
             infos,
             np.ones(1, bool),
         )
-        events += [event | {"frame": start + frame} for frame, event in told]
+        events += [event | {"frame": start + frame} for frame, event in emitted]
         stays += dwell.tolist()
         start = numbers.stop
         if saving:
             saved, counter = save_state(counter.to_data()), new()
             counter.restore(restore_state(saved))
-    return events, tally.totals(-1), stays
+    return events, totals.totals(-1), stays
 
 
 DOWN = walk((500, 400), (500, 600))
@@ -110,10 +109,10 @@ def test_the_anchor_decides():
     assert count(LINE, path)[1]["in"] == 1 and count(by_top, path)[1]["in"] == 0
 
 
-def test_a_guess_that_overshoots_counts_for_nothing():
+def test_a_prediction_that_overshoots_counts_for_nothing():
     path = [*DOWN[:19], [500, 530], [500, 590], *DOWN[18::-1]]
     assert count(LINE, path)[1] == {"in": 1, "out": 1}
-    assert count(LINE, path, guessed={19, 20})[1] == {"in": 0, "out": 0}
+    assert count(LINE, path, predicted={19, 20})[1] == {"in": 0, "out": 0}
 
 
 THROUGH = walk((500, 300), (500, 700))
@@ -169,7 +168,7 @@ def test_without_tracks_a_zone_has_only_its_occupancy():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_crowd_whatever_the_bursts_and_checkpoints(seed):
+def test_a_crowd_whatever_the_batches_and_checkpoints(seed):
     rng, paths, truth = np.random.default_rng(seed), [], {"in": 0, "out": 0}
     for person in range(40):
         x, goes_in = rng.uniform(250, 750), bool(rng.integers(2))
@@ -179,7 +178,10 @@ def test_a_crowd_whatever_the_bursts_and_checkpoints(seed):
         path = [None if gone else point for point, gone in zip(path, missed, strict=True)]
         paths.append([None] * rng.integers(100) + path)
         truth["in" if goes_in else "out"] += 1
-    for figure, expected in (LINE, truth), (ZONE, {"entered": 40, "left": 40, "occupancy": 0}):
-        events, totals, _ = count(figure, *paths)
+    for line_or_zone, expected in (
+        (LINE, truth),
+        (ZONE, {"entered": 40, "left": 40, "occupancy": 0}),
+    ):
+        events, totals, _ = count(line_or_zone, *paths)
         assert totals.items() >= expected.items()
-        assert count(figure, *paths, bursts=(1, 7, 3), saving=True)[:2] == (events, totals)
+        assert count(line_or_zone, *paths, batches=(1, 7, 3), saving=True)[:2] == (events, totals)

@@ -36,9 +36,9 @@ def video(tmp_path_factory):
     return Pausing().write(tmp_path_factory.mktemp("motion") / "a.mp4")
 
 
-@pytest.mark.parametrize("burst", [1, 16])
-def test_still_frames_are_skipped_and_counted(each_device, video, shapes_model, burst, monkeypatch):
-    monkeypatch.setattr(PoolSizes, "burst", lambda *_: burst)
+@pytest.mark.parametrize("batch", [1, 16])
+def test_still_frames_are_skipped_and_counted(each_device, video, shapes_model, batch, monkeypatch):
+    monkeypatch.setattr(PoolSizes, "burst", lambda *_: batch)
     results, summary = run_graph(
         lambda stream: stream.motion(**GATE).infer(shapes_model).track(), video, **each_device
     )
@@ -61,7 +61,7 @@ def test_beside_every_and_a_branch_without_a_gate(video, shapes_model, colour_mo
     assert summary["sources"]["a.mp4"]["still"] == 50 - len(detected)
 
 
-def test_guesses_take_neither_a_refresh_nor_a_change_from_the_detector(video, shapes_model):
+def test_predictions_take_neither_a_refresh_nor_a_change_from_the_detector(video, shapes_model):
     def graph(stream):
         gated = stream.motion(hold_seconds=0, refresh_seconds=1)
         gated.infer(shapes_model, every=4).track(predict=True)
@@ -72,9 +72,9 @@ def test_guesses_take_neither_a_refresh_nor_a_change_from_the_detector(video, sh
     assert [result.frame for result in results] == [*range(4), 28, *range(44, 56), 80]
 
 
-@pytest.mark.parametrize("turn", [{}, {"rotation": 90}, {"rotation": 180, "mirrored": True}])
-def test_a_region_is_all_that_it_watches(turn, shapes_model, tmp_path):
-    path = Pausing(**turn).write(tmp_path / "a.mp4")
+@pytest.mark.parametrize("orientation", [{}, {"rotation": 90}, {"rotation": 180, "mirrored": True}])
+def test_a_region_is_all_that_it_watches(orientation, shapes_model, tmp_path):
+    path = Pausing(**orientation).write(tmp_path / "a.mp4")
 
     def passed(box):
         results, _ = run_graph(lambda s: s.region(box=box).motion(**GATE).infer(shapes_model), path)

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import CAR, SIZE, TRUCK, traffic
-from videoinfer.analytics.counting import TrackCounter
-from videoinfer.analytics.figures import LineOptions, ZoneOptions
-from videoinfer.analytics.track_options import TrackOptions
-from videoinfer.analytics.tracker import StreamTracker
+from videoinfer.analytics.counting import LineOptions, TrackCounter, ZoneOptions
+from videoinfer.analytics.tracker import StreamTracker, TrackOptions
 from videoinfer.util.saved_state import restore_state, save_state
 
 LABELS = ["", "", "car", "", "", "", "", "truck"]
@@ -29,13 +27,13 @@ def detections(*frames):
     return rows[(rows[:, 3:5] - rows[:, 1:3]).min(axis=1) >= 20]
 
 
-def count(figure, rows, fps, labels=LABELS, burst=1000, first_id=0):
-    """Gives the events, the totals and the tracker. Between bursts, all is saved and restored."""
+def count(line_or_zone, rows, fps, labels=LABELS, batch=1000, first_id=0):
+    """Gives the events, the totals and the tracker. Between batches, all is saved and restored."""
     options, frames = TrackOptions(), int(rows[-1, 0]) + 3
     events, saved = [], []
-    for start, end in pairwise([*range(0, frames, burst), frames]):
+    for start, end in pairwise([*range(0, frames, batch), frames]):
         tracker = StreamTracker(options, first_id)
-        counter = TrackCounter(figure, LABELS, options.timeouts[0])
+        counter = TrackCounter(line_or_zone, LABELS, options.timeouts[0])
         for state, data in zip((tracker, counter), saved, strict=False):
             state.restore(restore_state(data))
         found = rows[(start <= rows[:, 0]) & (rows[:, 0] < end)]
@@ -44,10 +42,10 @@ def count(figure, rows, fps, labels=LABELS, burst=1000, first_id=0):
         xyxy = found[:, 1:5].astype(np.float32)
         tracker.see_frames_of(SIZE)
         ids, _, infos = tracker.update(*spans, xyxy, found[:, 5], found[:, 6], None)
-        tally, told, _ = counter.update(SIZE, *spans, xyxy, ids, infos, np.isin(LABELS, labels))
-        events += [event | {"frame": start + frame} for frame, event in told]
+        totals, emitted, _ = counter.update(SIZE, *spans, xyxy, ids, infos, np.isin(LABELS, labels))
+        events += [event | {"frame": start + frame} for frame, event in emitted]
         saved = [save_state(state.to_data()) for state in (tracker, counter)]
-    return events, tally.totals(-1), tracker
+    return events, totals.totals(-1), tracker
 
 
 def car(x, *rest):
@@ -78,14 +76,14 @@ def test_a_crossing_before_the_track_has_its_id():
     assert count(gate(0.5), detections([], *[[car(x)] for x in range(620, 900, 40)]), 10)[1] == ONCE
 
 
-@pytest.mark.parametrize("place", [0.01, 0.03, 0.1, 0.9, 0.97, 0.99])
+@pytest.mark.parametrize("line_or_zone", [0.01, 0.03, 0.1, 0.9, 0.97, 0.99])
 @pytest.mark.parametrize("step", [5, 30, 120])
 @pytest.mark.parametrize("way", ["right", "left", "down", "up"])
-def test_a_line_near_the_edge(place, step, way):
-    line = gate(place)
+def test_a_line_near_the_edge(line_or_zone, step, way):
+    line = gate(line_or_zone)
     frames = [[car(x)] for x in range(-200, 1500, step)]
     if way in ("down", "up"):
-        line = LineOptions(name="gate", points=((0, place), (1, place)))
+        line = LineOptions(name="gate", points=((0, line_or_zone), (1, line_or_zone)))
         frames = [[(500, y - 100, 600, y)] for y in range(-200, 1000, step)]
     frames, expected = (
         (frames, ONCE) if way in ("right", "down") else (frames[::-1], {"in": 0, "out": 1})
@@ -127,11 +125,11 @@ def test_one_who_leaves_the_frame_soon_leaves_its_zone():
     assert [(event["type"], event["frame"]) for event in events] == [("enter", 0), ("leave", 42)]
 
 
-@pytest.mark.parametrize("figure", [gate(0.5), MIDDLE], ids=["line", "zone"])
-def test_counts_go_by_the_class_that_a_track_has_mostly_had(figure):
+@pytest.mark.parametrize("line_or_zone", [gate(0.5), MIDDLE], ids=["line", "zone"])
+def test_counts_go_by_the_class_that_a_track_has_mostly_had(line_or_zone):
     frames = [[car(x, 0.9, TRUCK if 500 < x < 700 else CAR)] for x in range(100, 1000, 10)]
     for labels, expected in (LABELS, {"car"}), (["car"], {"car"}), (["truck"], set()):
-        events, *_ = count(figure, detections(*frames), 10, labels)
+        events, *_ = count(line_or_zone, detections(*frames), 10, labels)
         assert {event["label"] for event in events} == expected
 
 
@@ -142,20 +140,20 @@ def test_an_event_has_any_id_exactly():
 
 
 @pytest.mark.parametrize("seed", [11, 12, 13])
-def test_noisy_traffic_whatever_the_bursts_and_checkpoints(seed):
+def test_noisy_traffic_whatever_the_batches_and_checkpoints(seed):
     truth, found = traffic(seed, seconds=30, has_lights=True)
     paths = [truth[truth[:, 1] == car][:, [2, 4]].mean(axis=1) for car in np.unique(truth[:, 1])]
     crossings = sum(path.min() < 750 and path.max() > 786 for path in paths)
     events, totals, tracker = count(gate(0.6), found, 10)
     assert crossings > 15 and abs(sum(totals.values()) - crossings) <= 1
     assert not tracker.is_rate_too_low
-    assert count(gate(0.6), found, 10, burst=7)[:2] == (events, totals)
+    assert count(gate(0.6), found, 10, batch=7)[:2] == (events, totals)
 
 
 @pytest.mark.parametrize(("speed", "is_too_low"), [(30, False), (350, True)])
 def test_the_rate_is_too_low_only_for_what_moves_fast(speed, is_too_low):
     _, found = traffic(14, fps=1, speed=speed)
-    assert count(gate(0.6), found, 1, burst=7)[2].is_rate_too_low == is_too_low
+    assert count(gate(0.6), found, 1, batch=7)[2].is_rate_too_low == is_too_low
 
 
 def belt(places, missed=(), spacing=66):
@@ -205,17 +203,17 @@ def test_a_track_that_is_found_again_near_the_edge_has_not_left():
     assert count(gate(0.015), detections(*frames), 10)[0] == []
 
 
-def test_those_who_have_gone_through_a_door_do_not_raise_most():
+def test_those_who_have_gone_through_a_door_do_not_raise_the_max_occupancy():
     # One every two seconds, each of whom is in the zone for 1.3 s and vanishes there.
     places = [range(10 * frame, -100, -200) for frame in range(200)]
     frames = [[car(x) for x in xs if x < 650] for xs in places]
-    events, totals, _ = count(MIDDLE, detections(*frames), 10, burst=7)
+    events, totals, _ = count(MIDDLE, detections(*frames), 10, batch=7)
     assert max(event["occupancy"] for event in events) > 1
     assert (totals["entered"], totals["most"]) == (8, 1)
 
 
-def test_one_who_is_hidden_while_another_comes_in_counts_for_most_once_seen_again():
+def test_one_who_is_hidden_while_another_comes_in_counts_once_seen_again():
     first, second = (520, 260, 560, 360), (720, 260, 760, 360)
     frames = [[first]] * 20 + [[second]] * 10 + [[first]] * 5
-    assert count(MIDDLE, detections(*frames[:30]), 10, burst=7)[1]["most"] == 1
-    assert count(MIDDLE, detections(*frames), 10, burst=7)[1]["most"] == 2
+    assert count(MIDDLE, detections(*frames[:30]), 10, batch=7)[1]["most"] == 1
+    assert count(MIDDLE, detections(*frames), 10, batch=7)[1]["most"] == 2

@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,15 +11,15 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from tests.support import mot
-from videoinfer.analytics.assignment import assign
-from videoinfer.analytics.track_options import TrackOptions
-from videoinfer.analytics.tracker import StreamTracker, Tracker
+from videoinfer.analytics.tracker import StreamTracker, Tracker, TrackOptions
+from videoinfer.analytics.tracker.association import assign
 from videoinfer.errors import SettingsError
+from videoinfer.util.compiling import entry, read_only
 from videoinfer.util.options import as_shown
 from videoinfer.util.saved_state import restore_state, save_state
 
 TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", Path(__file__).parents[4] / "shared"))
-RED, BLUE, NO_LOOK = [1, 0, 0], [0, 1, 0], [0, 0, 0]
+RED, BLUE, NONE = [1, 0, 0], [0, 1, 0], [0, 0, 0]
 
 
 def box(x, y=0):
@@ -51,13 +49,14 @@ def feed(tracker, seconds, frames):
 def test_defaults_reach_the_floor_on_motchallenge(sequences, mota, idf1):
     if not (TEST_DATA / "tracking").is_dir():
         pytest.skip(f"no MOTChallenge detections in {TEST_DATA}")
-    figures = mot.score(TEST_DATA / "tracking", sequences)
-    assert figures["MOTA"] >= mota
-    assert figures["IDF1"] >= idf1
+    scores = mot.score(TEST_DATA / "tracking", sequences)
+    assert scores["MOTA"] >= mota
+    assert scores["IDF1"] >= idf1
 
 
 def test_assignment_gains_as_much_as_scipys():
-    solve, random = numba.njit(lambda *arguments: assign(*arguments)), np.random.default_rng(0)
+    types = read_only(np.int64, 1), read_only(np.int64, 1), read_only(np.float64, 1), numba.int64
+    solve, random = entry(assign, types, nogil=False), np.random.default_rng(0)
     for trial in range(1000):
         shape = random.integers(0, 25, 2)
         gains = random.integers(1, 4, shape) / 4 if trial % 2 else random.uniform(0.01, 1, shape)
@@ -197,29 +196,29 @@ def test_classes_keep_neighbours_apart():
     assert see(tracker, 25, class_id=[5]) == [-1]
 
 
-@pytest.mark.parametrize(("looks", "expected"), [([RED, BLUE], [0, 1]), ([NO_LOOK] * 2, [1, 0])])
-def test_embeddings_tell_meeting_and_turning_back_from_crossing(looks, expected):
+@pytest.mark.parametrize(("embeddings", "expected"), [([RED, BLUE], [0, 1]), ([NONE] * 2, [1, 0])])
+def test_embeddings_tell_meeting_and_turning_back_from_crossing(embeddings, expected):
     tracker = Tracker()
     for gap in [*range(60, 0, -3), *range(0, 60, 3)]:
-        ids = see(tracker, -gap, gap, embeddings=looks)
+        ids = see(tracker, -gap, gap, embeddings=embeddings)
     assert ids == expected
 
 
 @pytest.mark.parametrize(
-    ("x", "look", "expected"), [(170, RED, 0), (170, NO_LOOK, -1), (0, BLUE, -1), (0, NO_LOOK, 0)]
+    ("x", "embedding", "expected"), [(170, RED, 0), (170, NONE, -1), (0, BLUE, -1), (0, NONE, 0)]
 )
-def test_embeddings_find_a_lost_object_and_refuse_a_stranger(x, look, expected):
+def test_embeddings_find_a_lost_object_and_refuse_a_stranger(x, embedding, expected):
     tracker = Tracker()
     see(tracker, 0, embeddings=[np.multiply(RED, 7)])
     for _ in range(10):
         see(tracker)
-    assert see(tracker, x, embeddings=[look]) == [expected]
+    assert see(tracker, x, embeddings=[embedding]) == [expected]
 
 
 def test_embeddings_of_a_new_size_keep_the_tracks():
     tracker = StreamTracker(TrackOptions())
-    for frame, look in enumerate([[], RED, [], [0, 1], BLUE]):
-        assert feed(tracker, [frame / 25], [[(0, 0, 0.9, 0, *look)]])[0].tolist() == [0]
+    for frame, embedding in enumerate([[], RED, [], [0, 1], BLUE]):
+        assert feed(tracker, [frame / 25], [[(0, 0, 0.9, 0, *embedding)]])[0].tolist() == [0]
 
 
 @pytest.mark.parametrize("every", [5, 25, 100])
@@ -234,19 +233,23 @@ def test_skipped_frames_are_not_misses(every):
 def test_predictions_follow_uneven_frame_times():
     seconds = np.random.default_rng(0).uniform(0.01, 0.07, 60).cumsum()
     frames = [None if at % 3 else [(100 * time, 0, 0.8, 4)] for at, time in enumerate(seconds)]
-    _, guessed = feed(StreamTracker(TrackOptions(predict=True)), seconds, frames)
-    assert guessed.frame.tolist() == [frame for frame in range(60) if frame % 3]
-    expected = [box(100 * time) for time in seconds[guessed.frame]]
-    np.testing.assert_allclose(guessed.xyxy[4:], expected[4:], atol=0.5)
-    assert (guessed.score[0], guessed.class_id[0], guessed.track_id[0]) == (np.float32(0.8), 4, 0)
-    assert [array.dtype.str[1:] for array in guessed] == ["i8", "f4", "f4", "i4", "i8"]
+    _, predicted = feed(StreamTracker(TrackOptions(predict=True)), seconds, frames)
+    assert predicted.frame.tolist() == [frame for frame in range(60) if frame % 3]
+    expected = [box(100 * time) for time in seconds[predicted.frame]]
+    np.testing.assert_allclose(predicted.xyxy[4:], expected[4:], atol=0.5)
+    assert (predicted.score[0], predicted.class_id[0], predicted.track_id[0]) == (
+        np.float32(0.8),
+        4,
+        0,
+    )
+    assert [array.dtype.str[1:] for array in predicted] == ["i8", "f4", "f4", "i4", "i8"]
 
 
 def test_lost_and_unconfirmed_tracks_are_not_predicted():
     tracker = StreamTracker(TrackOptions(predict=True))
     a, b, c = [(x, 0, 0.9, 0) for x in (0, 300, 600)]
-    _, guessed = feed(tracker, np.arange(5) / 25, [None, [a, b], None, [b, c], None])
-    assert (guessed.frame.tolist(), guessed.track_id.tolist()) == ([2, 2, 4], [0, 1, 1])
+    _, predicted = feed(tracker, np.arange(5) / 25, [None, [a, b], None, [b, c], None])
+    assert (predicted.frame.tolist(), predicted.track_id.tolist()) == ([2, 2, 4], [0, 1, 1])
     assert tracker.live_ids().tolist() == [0, 1]
     feed(tracker, [2.0], [[b]])
     assert tracker.live_ids().tolist() == [1]
@@ -256,7 +259,7 @@ def crowd(frames):
     """Objects that come, go, cross, flicker, and sometimes have an embedding."""
     random = np.random.default_rng(1)
     places, speeds = random.uniform(0, 400, (40, 2)), random.normal(0, 2, (40, 2))
-    born, looks = random.integers(-50, frames, 40), np.eye(8)[random.integers(0, 8, 40)]
+    born, embeddings = random.integers(-50, frames, 40), np.eye(8)[random.integers(0, 8, 40)]
     for frame in range(frames):
         there = (born <= frame) & (frame < born + 80) & (random.random(40) < 0.8)
         table = np.column_stack(
@@ -264,7 +267,7 @@ def crowd(frames):
                 places + speeds * (frame - born)[:, None] + random.normal(0, 2, (40, 2)),
                 random.uniform(0.1, 1, 40),
                 random.random(40) < 0.1,
-                looks * (random.random((40, 1)) < 0.5),
+                embeddings * (random.random((40, 1)) < 0.5),
             ]
         )
         yield table[there].tolist() if random.random() < 0.7 else None
@@ -275,8 +278,8 @@ def test_results_do_not_depend_on_calls_or_on_checkpoints_between_them(size):
     def run(cuts):
         tracker, parts = StreamTracker(TrackOptions(predict=True)), []
         for start, end in pairwise(cuts):
-            ids, guessed = feed(tracker, np.arange(start, end) / 25, frames[start:end])
-            parts.append([ids, guessed.frame + start, *guessed[1:]])
+            ids, predicted = feed(tracker, np.arange(start, end) / 25, frames[start:end])
+            parts.append([ids, predicted.frame + start, *predicted[1:]])
             saved, tracker = (
                 save_state(tracker.to_data()),
                 StreamTracker(TrackOptions(predict=True)),
@@ -380,8 +383,3 @@ def test_bad_options_are_refused(options, message):
 def test_a_lost_seconds_of_one_is_left_out_of_fingerprints():
     shown = [as_shown(TrackOptions(lost_seconds=seconds)) for seconds in (None, 1.0, 5.0)]
     assert shown == [{}, {}, {"lost_seconds": 5}]
-
-
-def test_the_options_do_not_load_numba():
-    code = "import sys, videoinfer.analytics.track_options; assert 'numba' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""What is drawn and where, and that the kernel and its CPU twin agree on it."""
+"""What is drawn and where, and that the kernel and its CPU reference agree on it."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ from tests.support.scenes import (
 from tests.unit.models.test_preprocess import with_pitch
 from videoinfer.overlay.painter import Painter
 from videoinfer.overlay.regions import Regions
-from videoinfer.overlay.scene import Figure
+from videoinfer.overlay.scene import LineOrZone
 from videoinfer.results import Mask, join_objects
 
 # In levels. Blending is in integers, but the edge of a stroke can round the other way.
@@ -57,7 +57,7 @@ def covering(scene):
     return scene
 
 
-def assert_twins_agree(stream, scene, size=SIZE):
+def assert_matches_cpu(stream, scene, size=SIZE):
     picture = nv12_picture(noise())
     found = Painter(stream.device).paint(with_pitch(picture, stream.device), scene, size)
     np.testing.assert_allclose(found.astype(int), painted(scene, picture, size), atol=TOLERANCE)
@@ -68,16 +68,16 @@ def assert_twins_agree(stream, scene, size=SIZE):
 @pytest.mark.parametrize("kind", [*KINDS, "all"])
 def test_the_kernel_agrees_with_the_cpu(stream, kind):
     options = KINDS if kind == "all" else {kind: KINDS[kind]}
-    scene = covering(only(*map(busy_result, range(8)), figures=[ZONE, LINE], **options))
-    assert_twins_agree(stream, scene)
-    assert_twins_agree(stream, scene, (300, 60))
+    scene = covering(only(*map(busy_result, range(8)), lines_and_zones=[ZONE, LINE], **options))
+    assert_matches_cpu(stream, scene)
+    assert_matches_cpu(stream, scene, (300, 60))
 
 
 @on_gpus
 def test_thousands_of_objects_are_painted_in_order(stream):
     corners = np.random.default_rng(0).uniform(-20, SIZE, (3000, 2))
     found = objects(np.hstack([corners, corners + 15]), tracker_id=range(3000))
-    assert_twins_agree(stream, only(result(found), boxes=True))
+    assert_matches_cpu(stream, only(result(found), boxes=True))
 
 
 def test_a_box_is_a_sharp_frame_of_its_colour(paint):
@@ -161,7 +161,7 @@ def test_equal_ids_from_two_models_are_two_tracks(paint):
 
 
 def test_a_zone_is_tinted_inside_its_outline(paint):
-    drawn = marked(paint(only(result(), figures=[ZONE], zones=True)))
+    drawn = marked(paint(only(result(), lines_and_zones=[ZONE], zones=True)))
     assert drawn[60, 40] and drawn[95, 85]
     # In its notch, and beside it.
     assert not drawn[60, 90] and not drawn[:, 130:].any()
@@ -171,7 +171,9 @@ def test_a_zone_is_tinted_inside_its_outline(paint):
 def test_the_arrow_points_to_the_side_that_counts_as_in(paint, rightwards):
     points = ((0.1, 0.5), (0.9, 0.5))[:: 1 if rightwards else -1]
     drawn = marked(
-        paint(only(result(), figures=[Figure("line", "gate", points, (3, 1))], zones=True))
+        paint(
+            only(result(), lines_and_zones=[LineOrZone("line", "gate", points, (3, 1))], zones=True)
+        )
     )
     arrow, label = (drawn[64:], drawn[:56])[:: 1 if rightwards else -1]
     assert 0 < arrow.any(axis=0).sum() < 20 and label.any(axis=0).sum() > 60
@@ -179,8 +181,10 @@ def test_the_arrow_points_to_the_side_that_counts_as_in(paint, rightwards):
 
 def test_counts_are_shown():
     def shown(kind, *counts):
-        figure = Figure(kind, "long " * 20, ((0.1, 0.1), (0.9, 0.2), (0.5, 0.9)), counts)
-        return painted(only(result(), figures=[figure], zones=True), grey((600, 120))).tobytes()
+        item = LineOrZone(kind, "long " * 20, ((0.1, 0.1), (0.9, 0.2), (0.5, 0.9)), counts)
+        return painted(
+            only(result(), lines_and_zones=[item], zones=True), grey((600, 120))
+        ).tobytes()
 
     assert len({shown("zone", 1), shown("zone", 2)}) == 2
     assert len({shown("line", 1, 2), shown("line", 2, 1), shown("line", 1, 3)}) == 3

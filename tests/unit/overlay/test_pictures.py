@@ -23,7 +23,8 @@ from tests.unit.models.test_preprocess import LAYOUTS, Noise, with_pitch
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.errors import CopyForbidden
 from videoinfer.frames import HostPicture, rgb_picture
-from videoinfer.overlay.painter import Painter, canvas_size
+from videoinfer.overlay.canvas import canvas_size
+from videoinfer.overlay.painter import Painter
 
 # In levels. The kernel rounds once, and OpenCV after each step.
 GPU_TOLERANCE, CPU_TOLERANCE = 0.55, 2
@@ -116,7 +117,7 @@ def test_rgb(stream):
 
 
 @pytest.mark.parametrize("turn", TURNS)
-def test_turned_pictures_come_out_upright(stream, turn):
+def test_rotated_pictures_come_out_upright(stream, turn):
     matrix, store = TURNS[turn]
     for source in (mild(40, 40), mild(90, 50, "yuv420p", "bt601"), mild(31, 17, "yuv444p")):
         found = converted(stream, source.picture(store, turn=np.array(matrix)))

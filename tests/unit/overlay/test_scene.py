@@ -1,8 +1,5 @@
 """What a scene holds from frame to frame, and what it saves."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -22,7 +19,7 @@ from tests.support.scenes import (
     scene_of,
 )
 from videoinfer.errors import SettingsError
-from videoinfer.overlay.options import DrawOptions
+from videoinfer.overlay import DrawOptions
 from videoinfer.overlay.scene import Scene
 from videoinfer.util.options import parse_options
 from videoinfer.util.saved_state import restore_state, save_state
@@ -46,7 +43,7 @@ def test_objects_are_held_until_their_model_runs_again():
 @pytest.mark.parametrize(
     ("track", "drawn"), [(0, [RIGHT]), (1, [LEFT, RIGHT]), (-1, [LEFT, RIGHT])]
 )
-def test_guesses_replace_only_their_own_tracks(track, drawn):
+def test_predictions_replace_only_their_own_tracks(track, drawn):
     scene = only(result(objects(LEFT, tracker_id=[track])), boxes=True)
     scene.update(result(objects(RIGHT, tracker_id=[0])), (), ())
     assert boxes_drawn(scene) == drawn
@@ -131,7 +128,7 @@ def test_memory_does_not_grow_with_the_video():
         scene.update(found, {"detector"}, [ZONE])
         if frame % 200 == 0:
             painted(scene)
-            sizes.append((len(save_state(scene.to_data())), len(scene.parts)))
+            sizes.append((len(save_state(scene.to_data())), len(scene.cache)))
     assert sizes[2] == pytest.approx(sizes[1], rel=0.02)
     assert len(scene.trails.times) <= 3 * 33
 
@@ -140,8 +137,3 @@ def test_memory_does_not_grow_with_the_video():
 def test_trails_are_bounded(seconds):
     with pytest.raises(SettingsError, match="video: trail_seconds cannot be"):
         parse_options(DrawOptions, {"trail_seconds": seconds}, "video")
-
-
-def test_importing_the_painter_loads_no_numba():
-    check = "import sys, videoinfer.overlay.painter; sys.exit('numba' in sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

@@ -24,11 +24,10 @@ from tests.support.scenes import (
     result,
 )
 from videoinfer.errors import SettingsError
-from videoinfer.overlay import glyphs
-from videoinfer.overlay.glyphs import Atlas, check_font, current_atlas
-from videoinfer.overlay.labels import printable
+from videoinfer.overlay import text as overlay_text
 from videoinfer.overlay.painter import Painter
 from videoinfer.overlay.regions import Regions
+from videoinfer.overlay.text import Atlas, check_font, current_atlas, printable
 
 BOX = [20, 60, 60, 100]
 
@@ -71,8 +70,8 @@ def font(tmp_path):
 
 @pytest.fixture
 def small_atlas(monkeypatch):
-    monkeypatch.setattr(glyphs, "ATLAS_BYTES", 40 * 256)
-    monkeypatch.setattr(glyphs, "_atlas", Atlas())
+    monkeypatch.setattr(overlay_text, "ATLAS_BYTES", 40 * 256)
+    monkeypatch.setattr(overlay_text, "_atlas", Atlas())
 
 
 def labelled(label, box=BOX, font=None, **fields):

@@ -1,23 +1,61 @@
-"""Gives boxes ids that last from frame to frame."""
+"""The tracker, which gives boxes ids that last from frame to frame."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..errors import SettingsError
-from ..util.options import parse_options
-from .track_options import TrackOptions
-from .track_state import NO_RESTS, STREAM, TRACK, TRACK_INFO, is_same_view
-from .track_steps import compiled_run
+from ...errors import SettingsError
+from ...util.compiling import array_type, entry, inner, read_only, source_version
+from ...util.options import not_default, parse_options
+from . import camera, kalman
+from .association import BoxColumns, associate
+from .lifecycle import apply_matches, check_rate, give_ids, keep_live, skip_rest
+from .state import NO_RESTS, TRACK, TRACK_INFO, TRACKER, Fields, Floats, Indices, is_same_view
+
+_DEFAULT_TIMEOUTS = 1.0, 10.0
+# So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
+_FEW_BOXES = 100
+_SAVED_FIELDS = (
+    *("next_id", "started", "seconds", "frame_width", "frame_height"),
+    *("boxes", "surprises", "is_rate_too_low"),
+)
+_NO_EMBEDDINGS = np.empty((0, 0), np.float32)
+# The fields of TRACK that checkpoints have under another name.
+_STORED_AS = {"has_embedding": "has_look"}
+
+
+class TrackOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of `track`. See docs/tracking.md."""
+
+    predict: bool = False
+    start_confidence: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.35
+    confirm_frames: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 2
+    lost_seconds: Annotated[float, msgspec.Meta(ge=0, le=3600)] | None = None
+    min_iou: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.3
+    min_similarity: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.7
+
+    @property
+    def timeouts(self) -> tuple[float, float]:
+        """The shortest and the longest time for which a lost track is kept."""
+        fixed = self.lost_seconds
+        return _DEFAULT_TIMEOUTS if fixed is None else (fixed, fixed)
+
+    def shown(self) -> dict[str, Any]:
+        """Stored fingerprints leave out a `lost_seconds` of 1, so this must too."""
+        return {k: v for k, v in not_default(self).items() if (k, v) != ("lost_seconds", 1)}
 
 
 class Predictions(NamedTuple):
-    """Boxes guessed on the frames that the detector skipped. They are not clipped to the frame.
+    """Boxes predicted for the frames that the detector skipped. They are not clipped to the frame.
 
     `frame` indexes the frames of one call, ascending. Score and class are the last detection's.
     """
@@ -29,15 +67,6 @@ class Predictions(NamedTuple):
     track_id: NDArray[np.int64]
 
 
-# So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
-_FEW_BOXES = 100
-_SAVED_FIELDS = (
-    *("next_id", "started", "seconds", "frame_width", "frame_height"),
-    *("boxes", "surprises", "is_rate_too_low"),
-)
-_NO_EMBEDDINGS = np.empty((0, 0), np.float32)
-
-
 class StreamTracker:
     """The tracks of one stream, for one thread at a time.
 
@@ -45,15 +74,15 @@ class StreamTracker:
     """
 
     def __init__(self, options: TrackOptions, first_id: int = 0) -> None:
-        compiled_run(False), compiled_run(True)
-        self._stream = np.zeros(1, STREAM)
-        self._stream["next_id"] = first_id
+        _compiled_update(False), _compiled_update(True)
+        self._state = np.zeros(1, TRACKER)
+        self._state["next_id"] = first_id
         for name in set(options.__struct_fields__) - {"lost_seconds"}:
-            self._stream[name] = getattr(options, name)
-        self._stream["min_timeout"], self._stream["max_timeout"] = options.timeouts
+            self._state[name] = getattr(options, name)
+        self._state["min_timeout"], self._state["max_timeout"] = options.timeouts
         self._tracks = np.zeros(0, TRACK)
         # Each track's running mean of embeddings.
-        self._looks = np.zeros((0, 0), np.float32)
+        self._embeddings = np.zeros((0, 0), np.float32)
         self._frame_size: tuple[int, int] | None = None
 
     def update(
@@ -67,7 +96,7 @@ class StreamTracker:
         embeddings: NDArray[np.float32] | None,
         rests: NDArray[np.float64] | None = None,
     ) -> tuple[NDArray[np.int64], Predictions, NDArray[Any]]:
-        """Track a run of frames in one compiled call. Gives each row's id, or -1, and TRACK_INFO.
+        """Track a batch of frames in one compiled call. Gives each row's id, or -1, and TRACK_INFO.
 
         Frame f has rows offsets[f]:offsets[f + 1]. Where `detected` is False the detector did not
         run, which is no miss. Embeddings have unit length, or are all zero for none.
@@ -84,15 +113,17 @@ class StreamTracker:
             raise ValueError(f"the arrays do not all describe {frames} frames and {rows} boxes")
         if embeddings is None or not embeddings.size:
             embeddings = _NO_EMBEDDINGS
-        elif embeddings.shape[1] != self._looks.shape[1]:
+        elif embeddings.shape[1] != self._embeddings.shape[1]:
             # The first embeddings, or another model's.
-            self._looks = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
-            self._tracks["has_look"] = False
+            self._embeddings = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
+            self._tracks["has_embedding"] = False
         infos = np.zeros(rows, TRACK_INFO)
-        self._tracks, self._looks, ids, count, guessed = compiled_run(rows > _FEW_BOXES)(
-            self._stream,
+        self._tracks, self._embeddings, ids, count, predictions = _compiled_update(
+            rows > _FEW_BOXES
+        )(
+            self._state,
             self._tracks,
-            self._looks,
+            self._embeddings,
             np.ascontiguousarray(seconds, np.float64),
             np.ascontiguousarray(detected, np.bool_),
             np.ascontiguousarray(offsets, np.int64),
@@ -103,16 +134,16 @@ class StreamTracker:
             NO_RESTS if rests is None else rests,
             infos,
         )
-        if count < len(guessed[0]):
-            guessed = [array[:count] for array in guessed]
-        return ids, Predictions._make(guessed), infos
+        if count < len(predictions[0]):
+            predictions = [array[:count] for array in predictions]
+        return ids, Predictions._make(predictions), infos
 
     def lose_all(self) -> None:
         """As a frame without boxes would, so that tracks expire over a long gap."""
         self._tracks["active"] = False
 
     def end_all(self) -> None:
-        self._stream["count"], self._stream["started"] = 0, False
+        self._state["count"], self._state["started"] = 0, False
 
     def see_frames_of(self, size: tuple[int, int]) -> None:
         """Tracks are scaled to another resolution, and start anew in a frame of another shape."""
@@ -121,7 +152,7 @@ class StreamTracker:
         self._set_frame_size(size)
         if old and is_same_view(old, size):
             across, down = np.divide(size, old)
-            tracks = self._tracks[: self._stream["count"][0]]
+            tracks = self._tracks[: self._state["count"][0]]
             tracks["first_xyxy"] *= across, down, across, down
             for name in "x", "width", "x_speed", "whole_width":
                 tracks[name] *= across
@@ -132,26 +163,28 @@ class StreamTracker:
 
     def _set_frame_size(self, size: tuple[int, int]) -> None:
         self._frame_size = size
-        self._stream["frame_width"], self._stream["frame_height"] = size
-        self._stream["knows_frame_size"] = True
+        self._state["frame_width"], self._state["frame_height"] = size
+        self._state["knows_frame_size"] = True
 
     @property
     def is_rate_too_low(self) -> bool:
-        """Whether objects have moved so far between frames that their ids are often guesses."""
-        return bool(self._stream["is_rate_too_low"][0])
+        """Whether objects have moved so far between frames that their ids are often wrong."""
+        return bool(self._state["is_rate_too_low"][0])
 
     def live_ids(self) -> NDArray[np.int64]:
         """The ids that can still appear: those of active and lost tracks."""
-        ids: NDArray[np.int64] = self._tracks["id"][: self._stream["count"][0]]
+        ids: NDArray[np.int64] = self._tracks["id"][: self._state["count"][0]]
         return ids[ids >= 0]
 
     def to_data(self) -> dict[str, Any]:
-        """By field name, so that a checkpoint does not depend on how the records are laid out."""
-        count = int(self._stream["count"][0])
+        """By field name, so that a checkpoint does not depend on how the arrays are laid out."""
+        tracks = self._tracks[: self._state["count"][0]]
         return {
-            **{name: self._stream[name].item() for name in _SAVED_FIELDS},
-            "tracks": {name: self._tracks[name][:count].copy() for name in TRACK.names or ()},
-            "looks": self._looks[:count].copy(),
+            **{name: self._state[name].item() for name in _SAVED_FIELDS},
+            "tracks": {
+                _STORED_AS.get(name, name): tracks[name].copy() for name in TRACK.names or ()
+            },
+            "looks": self._embeddings[: len(tracks)].copy(),
             "frame_size": self._frame_size,
         }
 
@@ -159,22 +192,106 @@ class StreamTracker:
         count = len(data["tracks"]["id"])
         self._tracks = np.zeros(count, TRACK)
         # For the fields that an earlier format lacks.
-        self._tracks["timeout"], self._tracks["votes"][:, 0] = self._stream["min_timeout"], 1
+        self._tracks["timeout"], self._tracks["votes"][:, 0] = self._state["min_timeout"], 1
         self._tracks["classes"][:, 0] = data["tracks"]["class_id"]
         self._tracks["evidence"] = data["tracks"]["hits"]
         self._tracks["first_xyxy"] = np.nan
-        self._tracks["first_seconds"] = data["tracks"]["seconds"] - self._stream["max_timeout"]
-        for name, values in data["tracks"].items():
-            self._tracks[name] = values
+        self._tracks["first_seconds"] = data["tracks"]["seconds"] - self._state["max_timeout"]
+        for name in TRACK.names or ():
+            self._tracks[name] = data["tracks"].get(_STORED_AS.get(name, name), self._tracks[name])
         # That format's times are behind by the still times so far.
         self._tracks["seconds"] += data.get("uncounted_seconds", 0.0)
-        self._looks = np.zeros((count, data["looks"].shape[1]), np.float32)
-        self._looks[: len(data["looks"])] = data["looks"]
-        self._stream["count"] = count
+        self._embeddings = np.zeros((count, data["looks"].shape[1]), np.float32)
+        self._embeddings[: len(data["looks"])] = data["looks"]
+        self._state["count"] = count
         for name in data.keys() & _SAVED_FIELDS:
-            self._stream[name] = data[name]
+            self._state[name] = data[name]
         if size := data.get("frame_size"):
             self._set_frame_size((size[0], size[1]))
+
+
+@inner
+def _prediction_room(tracker: Fields, detected: NDArray[np.bool_], offsets: Indices) -> int:
+    room, active = 0, tracker.count
+    for frame in range(len(detected)):
+        if detected[frame]:
+            active = offsets[frame + 1] - offsets[frame]
+        elif tracker.predict:
+            room += active
+    return room
+
+
+@functools.cache
+def _compiled_update(nogil: bool) -> Callable[..., Any]:
+    """The routine behind StreamTracker.update, which takes seconds to compile if not cached."""
+    version = source_version(*sorted(Path(__file__).parent.glob("*.py"))) * 2 + nogil
+
+    def run(
+        trackers: NDArray[Any],
+        tracks: NDArray[Any],
+        embeddings: Floats,
+        seconds: NDArray[np.float64],
+        detected: NDArray[np.bool_],
+        offsets: Indices,
+        xyxy: Floats,
+        scores: Floats,
+        class_id: NDArray[np.int32],
+        box_embeddings: Floats,
+        rests: NDArray[np.float64],
+        infos: NDArray[Any],
+    ) -> tuple[Any, ...]:
+        _ = version  # puts it in the closure
+        tracker, found = trackers[0], BoxColumns(xyxy, scores, class_id, box_embeddings)
+        for frame in range(len(seconds)):
+            if not 0 <= offsets[frame] <= offsets[frame + 1] <= len(scores):
+                raise ValueError("offsets must ascend and lie within the boxes")
+        ids = np.empty(len(scores), np.int64)
+        for row in range(len(ids)):
+            ids[row], infos[row].class_id = -1, class_id[row]
+        room, predicted = _prediction_room(tracker, detected, offsets), 0
+        out_frame, out_id = np.empty(room, np.int64), np.empty(room, np.int64)
+        out_xyxy, out_score = np.empty((room, 4), np.float32), np.empty(room, np.float32)
+        out_class = np.empty(room, np.int32)
+
+        for frame in range(len(seconds)):
+            now, first, count = seconds[frame], offsets[frame], offsets[frame + 1] - offsets[frame]
+            if len(rests):
+                skip_rest(tracker, tracks, rests[frame])
+            if detected[frame]:
+                if tracker.count + count > len(tracks):
+                    size = 2 * (tracker.count + count)
+                    more = np.empty(size, TRACK)
+                    more_embeddings = np.empty((size, embeddings.shape[1]), np.float32)
+                    keep_live(tracker, tracks, embeddings, more, more_embeddings, now)
+                    tracks, embeddings = more, more_embeddings
+                rows = slice(first, first + count)
+                camera.follow_camera(tracker, tracks, xyxy[rows], class_id[rows], now)
+                track_of, gains = associate(tracker, tracks, embeddings, found, first, count, now)
+                check_rate(tracker, tracks, found, first, track_of, now)
+                apply_matches(tracker, tracks, embeddings, found, first, track_of, gains, now)
+                give_ids(tracker, tracks, embeddings, xyxy, first, track_of, now, ids, infos)
+                keep_live(tracker, tracks, embeddings, tracks, embeddings, now)
+            elif tracker.predict:
+                for index in range(tracker.count):
+                    track = tracks[index]
+                    if track.active and track.id >= 0:
+                        x, y, width, height = kalman.expected_box(track, now)
+                        out_xyxy[predicted, 0] = x - width / 2
+                        out_xyxy[predicted, 1] = y - height / 2
+                        out_xyxy[predicted, 2] = x + width / 2
+                        out_xyxy[predicted, 3] = y + height / 2
+                        out_frame[predicted], out_id[predicted] = frame, track.id
+                        out_score[predicted], out_class[predicted] = track.score, track.class_id
+                        predicted += 1
+        predictions = out_frame, out_xyxy, out_score, out_class, out_id
+        return tracks, embeddings, ids, predicted, predictions
+
+    state = array_type(TRACKER, 1), array_type(TRACK, 1), array_type(np.float32, 2)
+    frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
+    matrix = read_only(np.float32, 2)
+    boxes = matrix, read_only(np.float32, 1), read_only(np.int32, 1), matrix
+    rest = read_only(np.float64, 1), array_type(TRACK_INFO, 1)
+    return entry(run, (*state, *frames, *boxes, *rest), nogil=nogil)
 
 
 class Tracker:

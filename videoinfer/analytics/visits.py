@@ -1,4 +1,4 @@
-"""Follows tracks over lines and through zones, a run of frames at a time, in compiled code.
+"""The compiled routine that follows tracks over a line or through a zone, a batch at a time.
 
 Note [Jitter]: a box shakes in proportion to its size, so a track has crossed a line, or left a
 zone, only once its anchor is a margin beyond, and the margin is a share of the box. Entering takes
@@ -15,14 +15,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ..util import compiling
-from ..util.compiling import entry, inner, read_only, source_version
-from . import track_state
-from .track_state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Record
+from ..util.compiling import array_type, entry, inner, read_only, source_version
+from .tracker import state
+from .tracker.state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Fields
 
 Array = NDArray[Any]
 
@@ -38,7 +36,7 @@ VISIT = np.dtype(
         ("company", np.int64),  # how many are known to have been in the zone as it entered
         ("x", np.float64),  # its last anchor, in fractions of the frame
         ("y", np.float64),
-        ("width", np.float32),  # its usual size, or 0; see Note [Jitter]
+        ("width", np.float32),  # its smoothed size, or 0; see Note [Jitter]
         ("height", np.float32),
         ("side", np.int32),  # where it was last clear of the line: 1 "in", -1 "out", 0 never
         ("passes", np.int32),  # between the line's ends since then: inwards less outwards
@@ -49,7 +47,8 @@ VISIT = np.dtype(
     ],
     align=True,
 )
-RULES = np.dtype(
+# The options that compiled code reads.
+COUNTER = np.dtype(
     [
         ("count", np.int64),  # visits in use
         ("anchor_x", np.float64),
@@ -73,7 +72,8 @@ EVENT = np.dtype(
     ]
 )
 _NOTHING, IN, OUT, ENTER, LEAVE = range(-1, 4)
-_OCCUPANCY, _MOST, _ENTERED, _LEFT, _DWELL = range(5)
+# Columns of a zone's totals, as in ZoneOptions.COUNTS.
+_OCCUPANCY, _MAX_OCCUPANCY, _ENTERED, _LEFT, _DWELL = range(5)
 # In pixels. A box that is clipped to the frame lies on the edge of a zone that ends there.
 _ON_THE_EDGE = 0.01
 _WEAK_TRUST = 0.25
@@ -81,9 +81,9 @@ _LONG_AGO = -1e18
 
 
 @inner
-def _place_of(rules: Record, visits: Array, track: int) -> int:
+def _place_of(counter: Fields, visits: Array, track: int) -> int:
     """Where its visit is, or belongs."""
-    low, high = 0, int(rules.count)
+    low, high = 0, int(counter.count)
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if visits[middle].id < track else (low, middle)
@@ -91,10 +91,10 @@ def _place_of(rules: Record, visits: Array, track: int) -> int:
 
 
 @inner
-def _insert(rules: Record, visits: Array, place: int, track: int, now: float) -> None:
-    for index in range(rules.count, place, -1):
+def _insert(counter: Fields, visits: Array, place: int, track: int, now: float) -> None:
+    for index in range(counter.count, place, -1):
         visits[index] = visits[index - 1]
-    rules.count += 1
+    counter.count += 1
     visit = visits[place]
     visit.id, visit.since, visit.side, visit.passes, visit.x, visit.y = track, now, 0, 0, 0.0, 0.0
     visit.has_left = visit.has_crossed = False
@@ -103,9 +103,9 @@ def _insert(rules: Record, visits: Array, place: int, track: int, now: float) ->
 
 
 @inner
-def _remove(rules: Record, visits: Array, place: int) -> None:
-    rules.count -= 1
-    for index in range(place, rules.count):
+def _remove(counter: Fields, visits: Array, place: int) -> None:
+    counter.count -= 1
+    for index in range(place, counter.count):
         visits[index] = visits[index + 1]
 
 
@@ -118,16 +118,16 @@ def _along_and_across(ends: Array, x: float, y: float) -> tuple[float, float]:
 
 
 @inner
-def _anchor(rules: Record, xyxy: Array) -> tuple[float, float, float]:
+def _anchor(counter: Fields, xyxy: Array) -> tuple[float, float, float]:
     """A box's anchor and margin."""
     width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
-    margin = rules.margin * (width + height) / 2 + _ON_THE_EDGE
-    return xyxy[0] + rules.anchor_x * width, xyxy[1] + rules.anchor_y * height, margin
+    margin = counter.margin * (width + height) / 2 + _ON_THE_EDGE
+    return xyxy[0] + counter.anchor_x * width, xyxy[1] + counter.anchor_y * height, margin
 
 
 @inner
-def _size_change(visit: Record, xyxy: Array, trust: float) -> float:
-    """In pixels, from the usual size, of which this box replaces the share `trust`."""
+def _size_change(visit: Fields, xyxy: Array, trust: float) -> float:
+    """In pixels, from the smoothed size, of which this box replaces the share `trust`."""
     width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
     trust = trust if visit.width else 1.0
     visit.width += trust * (width - visit.width)
@@ -137,26 +137,26 @@ def _size_change(visit: Record, xyxy: Array, trust: float) -> float:
 
 
 @inner
-def _room(rules: Record, ends: Array, x: float, y: float, side: int) -> float:
+def _room(counter: Fields, ends: Array, x: float, y: float, side: int) -> float:
     """The distance from a point to the frame's edge, going away from the line on this side."""
     away_x, away_y = side * (ends[0, 1] - ends[1, 1]), side * (ends[1, 0] - ends[0, 0])
-    room: float = rules.height - y if away_y > 0 else y
+    room: float = counter.height - y if away_y > 0 else y
     if abs(away_x) > abs(away_y):
-        room = rules.width - x if away_x > 0 else x
+        room = counter.width - x if away_x > 0 else x
     return max(room, _ON_THE_EDGE)
 
 
 @inner
-def _move(rules: Record, ends: Array, visit: Record, x: float, y: float, margin: float) -> int:
-    """IN or OUT if moving to this point completes one. Going around an end of the line is none."""
-    before = _along_and_across(ends, visit.x * rules.width, visit.y * rules.height)
+def _move(counter: Fields, ends: Array, visit: Fields, x: float, y: float, margin: float) -> int:
+    """The crossing that a move to this point completes. Going around the line's end is none."""
+    before = _along_and_across(ends, visit.x * counter.width, visit.y * counter.height)
     after = _along_and_across(ends, x, y)
-    visit.x, visit.y, side = x / rules.width, y / rules.height, 1 if after[1] > 0 else -1
+    visit.x, visit.y, side = x / counter.width, y / counter.height, 1 if after[1] > 0 else -1
     if visit.side and (before[1] > 0) != (after[1] > 0):
         along = before[0] + (after[0] - before[0]) * before[1] / (before[1] - after[1])
         if -1e-9 <= along <= 1 + 1e-9:
             visit.passes += side
-    if abs(after[1]) <= min(margin, _room(rules, ends, x, y, side)):
+    if abs(after[1]) <= min(margin, _room(counter, ends, x, y, side)):
         return _NOTHING
     crossed = visit.side == -side and visit.passes * side > 0
     visit.side, visit.passes = side, 0
@@ -164,28 +164,30 @@ def _move(rules: Record, ends: Array, visit: Record, x: float, y: float, margin:
 
 
 @inner
-def _move_outside(rules: Record, ends: Array, visit: Record, x: float, y: float, edge: int) -> int:
+def _move_outside(
+    counter: Fields, ends: Array, visit: Fields, x: float, y: float, edge: int
+) -> int:
     """To just beyond an edge of the frame, straight from this point."""
-    x = -1.0 if edge == LEFT else rules.width + 1 if edge == RIGHT else x
-    y = -1.0 if edge == TOP else rules.height + 1 if edge == BOTTOM else y
-    return _move(rules, ends, visit, x, y, 0.0)
+    x = -1.0 if edge == LEFT else counter.width + 1 if edge == RIGHT else x
+    y = -1.0 if edge == TOP else counter.height + 1 if edge == BOTTOM else y
+    return _move(counter, ends, visit, x, y, 0.0)
 
 
 @inner
 def _follow(
-    rules: Record, ends: Array, visit: Record, info: Record, x: float, y: float, margin: float
+    counter: Fields, ends: Array, visit: Fields, info: Fields, x: float, y: float, margin: float
 ) -> int:
     """Take a track to its next anchor, from its true start if that has just become known."""
-    first_x, first_y, first_margin = _anchor(rules, info.first_xyxy)
+    first_x, first_y, first_margin = _anchor(counter, info.first_xyxy)
     if (info.is_new or info.entry_edge != NO_EDGE) and not visit.has_crossed:
         visit.side = 0
         if info.entry_edge != NO_EDGE:
-            _move_outside(rules, ends, visit, first_x, first_y, info.entry_edge)
+            _move_outside(counter, ends, visit, first_x, first_y, info.entry_edge)
         else:
-            _move(rules, ends, visit, first_x, first_y, first_margin)
+            _move(counter, ends, visit, first_x, first_y, first_margin)
     # A last glimpse of an object on its way out does not bring it back.
     visit.has_left = visit.has_left and info.exit_edge != NO_EDGE
-    return _NOTHING if visit.has_left else _move(rules, ends, visit, x, y, margin)
+    return _NOTHING if visit.has_left else _move(counter, ends, visit, x, y, margin)
 
 
 @inner
@@ -203,7 +205,7 @@ def _distance_outside(corners: Array, x: float, y: float) -> float:
 
 
 @inner
-def _count(totals: Array, event: Record, frame: int, kind: int, visit: Record) -> None:
+def _count(totals: Array, event: Fields, frame: int, kind: int, visit: Fields) -> None:
     column, stay = kind, 0.0
     if kind == ENTER:
         column = _OCCUPANCY
@@ -223,7 +225,7 @@ def _count(totals: Array, event: Record, frame: int, kind: int, visit: Record) -
 
 @inner
 def _end_visits(
-    rules: Record,
+    counter: Fields,
     visits: Array,
     totals: Array,
     points: Array,
@@ -233,48 +235,48 @@ def _end_visits(
     now: float,
 ) -> int:
     """Of the tracks that are lost, or have left the frame. Gives the number of events."""
-    told = 0
-    for place in range(rules.count - 1, -1, -1):
+    emitted = 0
+    for place in range(counter.count - 1, -1, -1):
         visit, kind = visits[place], _NOTHING
         is_over = now - visit.seen - visit.grace > visit.timeout
-        if not rules.is_line:
+        if not counter.is_line:
             kind = LEAVE if is_over else _NOTHING
         elif now > visit.seen and visit.exit_edge != NO_EDGE and not visit.has_left:
-            x, y, visit.has_left = visit.x * rules.width, visit.y * rules.height, True
-            kind = _move_outside(rules, points, visit, x, y, visit.exit_edge)
+            x, y, visit.has_left = visit.x * counter.width, visit.y * counter.height, True
+            kind = _move_outside(counter, points, visit, x, y, visit.exit_edge)
             kind = kind if wanted[visit.class_id] else _NOTHING
         if kind != _NOTHING:
-            _count(totals, events[told], frame, kind, visit)
-            told += 1
+            _count(totals, events[emitted], frame, kind, visit)
+            emitted += 1
         if is_over:
-            _remove(rules, visits, place)
-    return told
+            _remove(counter, visits, place)
+    return emitted
 
 
 @inner
-def _update_most(rules: Record, visits: Array, totals: Array, now: float) -> None:
+def _update_max_occupancy(counter: Fields, visits: Array, totals: Array, now: float) -> None:
     """A hidden object counts once it is seen again, since it may have gone, as through a door."""
     last_entry = _LONG_AGO
-    for place in range(rules.count):
+    for place in range(counter.count):
         last_entry = max(last_entry, visits[place].since)
-    for place in range(rules.count):
+    for place in range(counter.count):
         visit = visits[place]
         if visit.seen == now:
-            for other in range(rules.count if visit.counted < last_entry else 0):
+            for other in range(counter.count if visit.counted < last_entry else 0):
                 since = visits[other].since
                 if since >= visit.since and since > visit.counted:
                     visits[other].company += 1
-                    totals[_MOST] = max(totals[_MOST], visits[other].company)
+                    totals[_MAX_OCCUPANCY] = max(totals[_MAX_OCCUPANCY], visits[other].company)
             visit.counted = now
 
 
 @functools.cache
-def compiled_run() -> Callable[..., tuple[Array, Array, Array]]:
+def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
     """It keeps the GIL, which would take longer to get back than the routine does to run."""
-    version = source_version(compiling, track_state)
+    version = source_version(state.__file__)
 
     def run(
-        all_rules: Array,
+        counters: Array,
         visits: Array,
         totals: Array,
         points: Array,
@@ -289,31 +291,31 @@ def compiled_run() -> Callable[..., tuple[Array, Array, Array]]:
     ) -> tuple[Array, Array, Array]:
         """`visits` has room for one more for each box. Gives counts, events and seconds inside."""
         _ = version  # puts it in the closure
-        rules, told = all_rules[0], 0
+        counter, emitted = counters[0], 0
         counts, dwell = np.empty((len(seconds), len(totals))), np.empty(len(tracks), np.float32)
-        events = np.empty(2 * len(tracks) + rules.count, EVENT)
-        state = rules, visits, totals, points, wanted
+        events = np.empty(2 * len(tracks) + counter.count, EVENT)
+        common = counter, visits, totals, points, wanted
         for frame in range(len(seconds)):
             now, untracked = seconds[frame], 0
             if not frame:
                 # Only those that are over, and before any other enters in their place.
-                told += _end_visits(*state, events[told:], frame, _LONG_AGO)
-            for place in range(rules.count if len(rests) else 0):
+                emitted += _end_visits(*common, events[emitted:], frame, _LONG_AGO)
+            for place in range(counter.count if len(rests) else 0):
                 visit = visits[place]
                 visit.grace += max(rests[frame] - MAX_REST_SHARE * visit.timeout, 0.0)
             for row in range(offsets[frame], offsets[frame + 1]):
                 track, info, dwell[row] = tracks[row], infos[row], math.nan
-                x, y, margin = _anchor(rules, xyxy[row])
-                place = _place_of(rules, visits, track)
-                known = place < rules.count and visits[place].id == track
+                x, y, margin = _anchor(counter, xyxy[row])
+                place = _place_of(counter, visits, track)
+                known = place < counter.count and visits[place].id == track
                 if not detected[frame]:
-                    # A tracker's guess may overshoot, so it changes nothing.
+                    # A tracker's prediction may overshoot, so it changes nothing.
                     if known:
                         dwell[row] = now - visits[place].since
                     continue
                 # A line follows every class, since a track's may change just before it crosses.
                 outside, counted = 0.0, wanted[info.class_id]
-                if not rules.is_line:
+                if not counter.is_line:
                     outside = _distance_outside(points, x, y) if counted else math.inf
                 if not known:
                     if not outside <= _ON_THE_EDGE:
@@ -321,39 +323,45 @@ def compiled_run() -> Callable[..., tuple[Array, Array, Array]]:
                     if track < 0:
                         dwell[row], untracked = 0, untracked + 1
                         continue
-                    _insert(rules, visits, place, track, now)
+                    _insert(counter, visits, place, track, now)
                 visit, kind = visits[place], _NOTHING
                 visit.seen, visit.grace = now, 0.0
                 visit.timeout, visit.exit_edge = info.timeout, info.exit_edge
-                trust = _WEAK_TRUST if rules.is_line and info.is_weak else 1.0
+                trust = _WEAK_TRUST if counter.is_line and info.is_weak else 1.0
                 trust = trust if outside <= _ON_THE_EDGE else 0.0
-                slack = _size_change(visit, xyxy[row], trust) if rules.margin else 0.0
-                if counted or rules.is_line:
+                slack = _size_change(visit, xyxy[row], trust) if counter.margin else 0.0
+                if counted or counter.is_line:
                     visit.class_id = info.class_id
-                if rules.is_line:
-                    kind = _follow(rules, points, visit, info, x, y, margin + slack)
+                if counter.is_line:
+                    kind = _follow(counter, points, visit, info, x, y, margin + slack)
                     kind = kind if counted else _NOTHING
                 elif outside > max(margin, slack):
                     kind = LEAVE
                 else:
                     dwell[row], kind = now - visit.since, _NOTHING if known else ENTER
                 if kind != _NOTHING:
-                    _count(totals, events[told], frame, kind, visit)
-                    told += 1
+                    _count(totals, events[emitted], frame, kind, visit)
+                    emitted += 1
                 if kind == LEAVE:
-                    _remove(rules, visits, place)
+                    _remove(counter, visits, place)
             if detected[frame]:
-                told += _end_visits(*state, events[told:], frame, now)
-                if not rules.is_tracked:
-                    totals[_OCCUPANCY], totals[_MOST] = untracked, max(totals[_MOST], untracked)
-                elif not rules.is_line:
-                    _update_most(rules, visits, totals, now)
+                emitted += _end_visits(*common, events[emitted:], frame, now)
+                if not counter.is_tracked:
+                    totals[_OCCUPANCY], totals[_MAX_OCCUPANCY] = (
+                        untracked,
+                        max(totals[_MAX_OCCUPANCY], untracked),
+                    )
+                elif not counter.is_line:
+                    _update_max_occupancy(counter, visits, totals, now)
             for column in range(len(totals)):
                 counts[frame, column] = totals[column]
-        return counts, events[:told], dwell
+        return counts, events[:emitted], dwell
 
-    arrays = np.empty(0, RULES), np.empty(0, VISIT), np.empty(0), np.empty((0, 2))
+    arrays = (
+        *(array_type(dtype, 1) for dtype in (COUNTER, VISIT, np.float64)),
+        array_type(np.float64, 2),
+    )
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
     boxes = read_only(np.float32, 2), read_only(np.int64, 1), read_only(TRACK_INFO, 1)
     rest = read_only(np.bool_, 1), read_only(np.float64, 1)
-    return entry(run, (*map(numba.typeof, arrays), *frames, *boxes, *rest), nogil=False)
+    return entry(run, (*arrays, *frames, *boxes, *rest), nogil=False)

@@ -1,4 +1,4 @@
-"""Any picture to upright BT.709 NV12: what the kernel is told, and its OpenCV twin."""
+"""Puts any picture on a canvas: upright, letterboxed, and as BT.709 NV12."""
 
 from __future__ import annotations
 
@@ -11,24 +11,68 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat
+from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat, yuv_to_rgb
 from ..models.resampler import bounded_plane, rgb_levels
 from ..models.roi_table import RoiTable, letterbox, whole_frame
 from ..models.settings import Settings
-from .placement import Placement
-from .shapes import FROM_RGB
 
-Plane = NDArray[Any]
+Pixels = NDArray[Any]
 _NV12 = Layout((1, 2), 1, (1, 1))
 _BLACK_LUMA, _NO_CHROMA = 16, 128
+FROM_RGB = np.linalg.inv(np.vstack([yuv_to_rgb("bt709", full_range=False), [0, 0, 0, 1]]))[:3]
+
+
+@dataclass(frozen=True)
+class Viewport:
+    """Where a picture lies on a canvas, and the size of text and lines there, in its pixels.
+
+    Attributes:
+        width: Of the picture. If that or its height is odd, its edge is repeated.
+        area: The even corners of all that is not a black bar.
+    """
+
+    width: int
+    height: int
+    area: tuple[int, int, int, int]
+
+    @functools.cached_property
+    def text_size(self) -> int:
+        return min(max(round(math.sqrt(self.width * self.height) / 58), 13), 96)
+
+    @functools.cached_property
+    def line_width(self) -> int:
+        return max(round(self.text_size / 6.5), 2)
+
+    def scale(self, size: tuple[int, int]) -> tuple[float, float]:
+        """From a frame of this width and height."""
+        return self.width / size[0], self.height / size[1]
+
+    def points(self, points: NDArray[np.floating], size: tuple[int, int]) -> NDArray[np.float64]:
+        """From `[..., 2]` positions in a frame of this width and height."""
+        return np.asarray(points * np.array(self.scale(size)) + self.area[:2])
+
+
+def canvas_size(format: PictureFormat) -> tuple[int, int]:
+    """The shown width and height, rounded up to even numbers as NV12 needs."""
+    return format.width + format.width % 2, format.height + format.height % 2
+
+
+@functools.lru_cache(maxsize=1024)
+def viewport_of(format: PictureFormat, size: tuple[int, int]) -> Viewport:
+    if canvas_size(format) == size:
+        return Viewport(format.width, format.height, (0, 0, *size))
+    scale = min(size[0] / format.width, size[1] / format.height)
+    width, height = (2 * max(round(side * scale / 2), 1) for side in (format.width, format.height))
+    left, top = (size[0] - width) // 4 * 2, (size[1] - height) // 4 * 2
+    return Viewport(width, height, (left, top, left + width, top + height))
 
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """From one format to one canvas.
+    """What the kernel and its CPU reference need to put pictures of one format on one canvas.
 
     Attributes:
-        rows: One row, from positions in the placement's area. Its `to_rgb` leads to Y, Cb and Cr,
+        rows: One row, from positions in the viewport's area. Its `to_rgb` leads to Y, Cb and Cr,
             unless the picture is HDR or oblique.
         is_needless: The picture is as the canvas should be, apart from its pitch.
     """
@@ -38,10 +82,10 @@ class Conversion:
 
 
 @functools.lru_cache(maxsize=1024)
-def conversion_of(format: PictureFormat, placement: Placement, size: tuple[int, int]) -> Conversion:
-    shape = placement.height, placement.width
+def conversion_of(format: PictureFormat, viewport: Viewport, size: tuple[int, int]) -> Conversion:
+    shape = viewport.height, viewport.width
     rows = letterbox(format, whole_frame(format), shape, Settings(resize="stretch"))
-    left, top, right, bottom = placement.area
+    left, top, right, bottom = viewport.area
     rows["content"] = 0, 0, right - left, bottom - top
     if format.hdr or format.is_oblique:
         return Conversion(rows, False)
@@ -55,18 +99,18 @@ def _is_identity(matrix: Matrix) -> bool:
     return bool(np.abs(matrix - np.eye(*matrix.shape)).max() < 1e-5)
 
 
-def convert(picture: HostPicture, placement: Placement, canvas: NDArray[np.uint8]) -> None:
-    """Fill an NV12 canvas. See kernels/overlay_convert.cu for what is sampled where."""
+def convert(picture: HostPicture, viewport: Viewport, canvas: NDArray[np.uint8]) -> None:
+    """Fill an NV12 canvas: the CPU reference of kernels/overlay_convert.cu."""
     height, width = len(canvas) * 2 // 3, canvas.shape[1]
-    left, top, right, bottom = placement.area
-    if placement.area != (0, 0, width, height):
+    left, top, right, bottom = viewport.area
+    if viewport.area != (0, 0, width, height):
         canvas[:height], canvas[height:] = _BLACK_LUMA, _NO_CHROMA
     luma = canvas[top:bottom, left:right]
     chroma = canvas[height:].reshape(height // 2, -1, 2)
     chroma = chroma[top // 2 : bottom // 2, left // 2 : right // 2]
 
     format = picture.format
-    [row] = conversion_of(format, placement, (width, height)).rows
+    [row] = conversion_of(format, viewport, (width, height)).rows
     if format.hdr or format.is_oblique or format.layout == DEEP_GREY:
         rgb = cv2.merge([cv2.convertScaleAbs(levels) for levels in rgb_levels(picture, row)])
         _mix_whole(rgb, FROM_RGB, luma, chroma)
@@ -84,15 +128,15 @@ def convert(picture: HostPicture, placement: Placement, canvas: NDArray[np.uint8
         _mix_whole(cv2.merge([first, *others]) if others else first, mix, luma, chroma)
 
 
-def _mix_whole(pixels: Plane, mix: Matrix, luma: Plane, chroma: Plane) -> None:
+def _mix_whole(pixels: Pixels, mix: Matrix, luma: Pixels, chroma: Pixels) -> None:
     blocks = cv2.resize(pixels, chroma.shape[1::-1], interpolation=cv2.INTER_AREA)
     cv2.extractChannel(cv2.transform(pixels, mix), 0, luma)
     cv2.mixChannels([cv2.transform(blocks, mix)], [chroma], [1, 0, 2, 1])
 
 
 def _as_bytes(
-    planes: list[Plane], format: PictureFormat, mix: Matrix
-) -> tuple[list[Plane], Matrix]:
+    planes: list[Pixels], format: PictureFormat, mix: Matrix
+) -> tuple[list[Pixels], Matrix]:
     """Deep samples are rounded first, since all that follows is much quicker on bytes."""
     if format.layout.sample_bytes == 1:
         return planes, mix
@@ -102,13 +146,13 @@ def _as_bytes(
 
 
 def _resampled(
-    plane: Plane,
+    plane: Pixels,
     to_stored: Matrix,
     corner: tuple[int, int],
     step: int,
     shifts: tuple[int, int],
     shape: tuple[int, ...],
-) -> Plane:
+) -> Pixels:
     """At the centre of each block of `step` pixels a side. The plane starts at `corner`."""
     rows, columns = shape[0] // step, shape[1] // step
     # OpenCV counts from the centre of the first pixel, and we from its corner.
@@ -126,7 +170,9 @@ def _resampled(
     return cv2.warpAffine(plane, warp, (columns, rows), None, flags, cv2.BORDER_REPLICATE)
 
 
-def _mix_subsampled(y: Plane, others: list[Plane], mix: Matrix, luma: Plane, chroma: Plane) -> None:
+def _mix_subsampled(
+    y: Pixels, others: list[Pixels], mix: Matrix, luma: Pixels, chroma: Pixels
+) -> None:
     """Between two kinds of YCbCr, chroma does not depend on luma."""
     if _is_identity(mix):
         luma[...] = y.reshape(luma.shape)

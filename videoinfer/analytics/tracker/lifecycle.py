@@ -8,17 +8,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..util.compiling import inner
-from . import frame_edges, kalman
-from .assignment import Indices
-from .association import UNMATCHED, Detections, dot, has_embedding, has_expired, lost_predecessor
-from .geometry import Floats, box_at, shared_area
-from .track_state import MAX_REST_SHARE, NO_EDGE, VOTED_CLASSES, Record
+from ...util.compiling import inner
+from . import camera, kalman
+from .association import (
+    IGNORED,
+    UNMATCHED,
+    BoxColumns,
+    dot,
+    has_expired,
+    is_embedded,
+    lost_predecessor,
+)
+from .state import (
+    MAX_REST_SHARE,
+    NO_EDGE,
+    VOTED_CLASSES,
+    Fields,
+    Floats,
+    Indices,
+    Tracks,
+    box_at,
+    iou,
+    shared_area,
+)
 
-Tracks = NDArray[Any]
-
-# The share of a track's look that each new embedding replaces.
-_LOOK_RATE = 0.1
+# The share of a track's embedding that each new one replaces.
+_EMBEDDING_RATE = 0.1
 # A lost track is kept while its object could still be hidden: until it has moved this many sizes.
 _HIDDEN_SIZES = 5.0
 # And for at most this many times as long as it was seen, since a short one may be spurious.
@@ -28,50 +43,67 @@ _TIMEOUT_BY_AGE = 3.0
 _WEAK_EVIDENCE = 0.5
 _MOSTLY = 0.5
 _WEAK_GAIN = 0.6
-# See Note [Jitter] in counting_steps.py.
+# See Note [Jitter] in analytics/visits.py.
 _WEAK_SCORE = 0.5
+
+# With frames closer than this, a box that nothing expected is not the rate's fault.
+_MIN_STEP_SECONDS = 0.15
+# False alarms, and objects that stand still, say nothing of the rate.
+_MIN_SCORE = 0.5
+_STILL_IOU = 0.8
+# Over about the last 200 boxes. Around this share, the error of a count passes a tenth.
+_DECAY = 0.995
+_MAX_SURPRISE_SHARE = 0.15
+_MIN_SURPRISES = 4.0
 
 
 @inner
-def _blend_look(track: Record, looks: Floats, index: int, embeddings: Floats, row: int) -> None:
-    for axis in range(looks.shape[1]):
-        old = looks[index, axis] if track.has_look else 0.0
-        looks[index, axis] = old + _LOOK_RATE * (embeddings[row, axis] - old)
-    scale = 1 / math.sqrt(dot(looks, index, looks, index))
-    for axis in range(looks.shape[1]):
-        looks[index, axis] *= scale
-    track.has_look = True
+def _blend_embedding(
+    track: Fields, embeddings: Floats, index: int, box_embeddings: Floats, row: int
+) -> None:
+    for axis in range(embeddings.shape[1]):
+        old = embeddings[index, axis] if track.has_embedding else 0.0
+        embeddings[index, axis] = old + _EMBEDDING_RATE * (box_embeddings[row, axis] - old)
+    scale = 1 / math.sqrt(dot(embeddings, index, embeddings, index))
+    for axis in range(embeddings.shape[1]):
+        embeddings[index, axis] *= scale
+    track.has_embedding = True
 
 
 @inner
 def keep_live(
-    stream: Record, tracks: Tracks, looks: Floats, to: Tracks, to_looks: Floats, seconds: float
+    tracker: Fields,
+    tracks: Tracks,
+    embeddings: Floats,
+    to: Tracks,
+    to_embeddings: Floats,
+    seconds: float,
 ) -> None:
     """Move the tracks that can still be matched to the front of `to`, which may be `tracks`."""
     kept = 0
-    for index in range(stream.count):
+    for index in range(tracker.count):
         track = tracks[index]
         # One without an id outlasts a single miss, so that its start is not forgotten.
         if (track.id >= 0 or track.misses <= 1) and not has_expired(track, seconds):
             if kept < index or len(to) != len(tracks):
                 to[kept] = track
-                for axis in range(looks.shape[1]):
-                    to_looks[kept, axis] = looks[index, axis]
+                for axis in range(embeddings.shape[1]):
+                    to_embeddings[kept, axis] = embeddings[index, axis]
             kept += 1
-    stream.count = kept
+    tracker.count = kept
 
 
 @inner
-def skip_rest(stream: Record, tracks: Tracks, seconds: float) -> None:
+def skip_rest(tracker: Fields, tracks: Tracks, seconds: float) -> None:
     """Nothing moved for this long, so most of it does not age the tracks."""
-    stream.seconds += seconds
-    for index in range(stream.count):
+    tracker.seconds += seconds
+    for index in range(tracker.count):
         track = tracks[index]
         track.seconds += max(seconds - MAX_REST_SHARE * track.timeout, 0.0)
 
 
 @inner
-def _vote(track: Record, class_id: int) -> None:
+def _vote(track: Fields, class_id: int) -> None:
     """Keeps the classes in the order of their votes. In a tie, the one ahead stays ahead."""
     classes, votes, place = track.classes, track.votes, 0
     while place < VOTED_CLASSES - 1 and votes[place] and classes[place] != class_id:
@@ -84,20 +116,20 @@ def _vote(track: Record, class_id: int) -> None:
 
 
 @inner
-def _timeout(stream: Record, track: Record) -> float:
+def _timeout(tracker: Fields, track: Fields) -> float:
     # A speed within its own error may be that of an object that stands.
     speed = math.sqrt(kalman.squared_speed(track)) - math.sqrt(track.speed_variance)
     hidden = 0.0 if track.exit_edge != NO_EDGE else _HIDDEN_SIZES / max(speed, 1e-9)
     seconds = min(hidden, _TIMEOUT_BY_AGE * (track.seconds - track.first_seconds))
-    timeout: float = min(max(seconds, stream.min_timeout), stream.max_timeout)
+    timeout: float = min(max(seconds, tracker.min_timeout), tracker.max_timeout)
     return timeout
 
 
 @inner
-def _start(stream: Record, track: Record, xyxy: Floats, row: int, seconds: float) -> None:
+def _start(tracker: Fields, track: Fields, xyxy: Floats, row: int, seconds: float) -> None:
     kalman.start(track, box_at(xyxy, row), seconds)
-    track.id, track.hits, track.evidence, track.has_look = -1, 0, 0.0, False
-    track.first_seconds, track.may_be_entering = seconds, stream.started
+    track.id, track.hits, track.evidence, track.has_embedding = -1, 0, 0.0, False
+    track.first_seconds, track.may_be_entering = seconds, tracker.started
     track.whole_width = track.whole_height = 0
     for side in range(4):
         track.first_xyxy[side] = xyxy[row, side]
@@ -106,12 +138,14 @@ def _start(stream: Record, track: Record, xyxy: Floats, row: int, seconds: float
 
 
 @inner
-def _confirm(stream: Record, tracks: Tracks, looks: Floats, index: int, seconds: float) -> bool:
+def _confirm(
+    tracker: Fields, tracks: Tracks, embeddings: Floats, index: int, seconds: float
+) -> bool:
     """Give a track its id. True if that is a new one, and not a lost track's."""
-    track, other = tracks[index], lost_predecessor(stream, tracks, looks, index, seconds)
+    track, other = tracks[index], lost_predecessor(tracker, tracks, embeddings, index, seconds)
     if other < 0:
-        track.id = stream.next_id
-        stream.next_id += 1
+        track.id = tracker.next_id
+        tracker.next_id += 1
         return True
     lost = tracks[other]
     track.id, track.first_seconds, track.may_be_entering = lost.id, lost.first_seconds, False
@@ -122,10 +156,10 @@ def _confirm(stream: Record, tracks: Tracks, looks: Floats, index: int, seconds:
 
 
 @inner
-def _overlaps_a_track(stream: Record, tracks: Tracks, index: int, seconds: float) -> bool:
+def _overlaps_a_track(tracker: Fields, tracks: Tracks, index: int, seconds: float) -> bool:
     """Whether it may be a part of an object that has an id, or two such objects in one box."""
     box = kalman.expected_box(tracks[index], seconds)
-    for other in range(stream.count):
+    for other in range(tracker.count):
         track = tracks[other]
         if track.id >= 0 and track.active and track.class_id == tracks[index].class_id:
             known = kalman.expected_box(track, seconds)
@@ -136,20 +170,20 @@ def _overlaps_a_track(stream: Record, tracks: Tracks, index: int, seconds: float
 
 @inner
 def apply_matches(
-    stream: Record,
+    tracker: Fields,
     tracks: Tracks,
-    looks: Floats,
-    found: Detections,
+    embeddings: Floats,
+    found: BoxColumns,
     first: int,
     track_of: Indices,
     gains: NDArray[np.float64],
     seconds: float,
 ) -> None:
     """Apply a frame's matches, and start tracks for the confident boxes that had none."""
-    xyxy, scores, class_id, embeddings = found
+    xyxy, scores, class_id, box_embeddings = found
     for row in range(first, first + len(track_of)):
         index, box, step = track_of[row - first], box_at(xyxy, row), 0.0
-        confident = scores[row] >= stream.start_confidence
+        confident = scores[row] >= tracker.start_confidence
         if index >= 0:
             track = tracks[index]
             # Between the detector's frames, also for a track that was lost.
@@ -158,11 +192,11 @@ def apply_matches(
             if not track.active:
                 track.evidence = 0.0
         elif index == UNMATCHED and confident:
-            index = stream.count
+            index = tracker.count
             track_of[row - first] = index
-            stream.count += 1
+            tracker.count += 1
             track = tracks[index]
-            _start(stream, track, xyxy, row, seconds)
+            _start(tracker, track, xyxy, row, seconds)
         else:
             continue
         track.score, track.class_id = scores[row], class_id[row]
@@ -170,14 +204,15 @@ def apply_matches(
         _vote(track, class_id[row])
         if confident and track.id < 0:
             is_weak = track.hits > 1 and (
-                gains[row - first] < _WEAK_GAIN or _overlaps_a_track(stream, tracks, index, seconds)
+                gains[row - first] < _WEAK_GAIN
+                or _overlaps_a_track(tracker, tracks, index, seconds)
             )
             track.evidence += _WEAK_EVIDENCE if is_weak else 1.0
         # A low score often means a half-hidden object, whose crop shows something else.
-        if (confident or not track.has_look) and has_embedding(embeddings, row):
-            _blend_look(track, looks, index, embeddings, row)
-        track.exit_edge = frame_edges.exit_edge(stream, track, box, step)
-    for index in range(stream.count):
+        if (confident or not track.has_embedding) and is_embedded(box_embeddings, row):
+            _blend_embedding(track, embeddings, index, box_embeddings, row)
+        track.exit_edge = camera.exit_edge(tracker, track, box, step)
+    for index in range(tracker.count):
         tracks[index].active, tracks[index].misses = False, tracks[index].misses + 1
     for index in track_of:
         if index >= 0:
@@ -186,9 +221,9 @@ def apply_matches(
 
 @inner
 def give_ids(
-    stream: Record,
+    tracker: Fields,
     tracks: Tracks,
-    looks: Floats,
+    embeddings: Floats,
     xyxy: Floats,
     first: int,
     track_of: Indices,
@@ -203,13 +238,43 @@ def give_ids(
             continue
         track, info = tracks[index], infos[row]
         # What is in view at the start has had no chance to be confirmed.
-        if track.id < 0 and (track.evidence >= stream.confirm_frames or not stream.started):
-            info.is_new = _confirm(stream, tracks, looks, index, seconds)
+        if track.id < 0 and (track.evidence >= tracker.confirm_frames or not tracker.started):
+            info.is_new = _confirm(tracker, tracks, embeddings, index, seconds)
         if track.id >= 0:
-            info.entry_edge = frame_edges.entry_edge(stream, track, box_at(xyxy, row))
-        info.timeout = track.timeout = _timeout(stream, track)
+            info.entry_edge = camera.entry_edge(tracker, track, box_at(xyxy, row))
+        info.timeout = track.timeout = _timeout(tracker, track)
         ids[row], info.class_id, info.exit_edge = track.id, track.classes[0], track.exit_edge
         info.is_weak = track.score < _WEAK_SCORE
         for side in range(4):
             info.first_xyxy[side] = track.first_xyxy[side]
-    stream.started = True
+    tracker.started = True
+
+
+@inner
+def check_rate(
+    tracker: Fields,
+    tracks: Tracks,
+    found: BoxColumns,
+    first: int,
+    track_of: Indices,
+    seconds: float,
+) -> None:
+    """Notice when frames are too far apart, from a frame's matches before they are applied.
+
+    The sign is that many moving boxes do not even touch the place where their track was expected.
+    """
+    step, tracker.seconds = seconds - tracker.seconds, seconds
+    for row in range(first, first + len(track_of)):
+        index = track_of[row - first]
+        if not tracker.started or index == IGNORED or found.scores[row] < _MIN_SCORE:
+            continue
+        box, is_expected = box_at(found.xyxy, row), step < _MIN_STEP_SECONDS
+        if index >= 0 and not is_expected:
+            track = tracks[index]
+            if iou(kalman.expected_box(track, track.seconds), box) > _STILL_IOU:
+                continue
+            is_expected = iou(kalman.expected_box(track, seconds), box) > 0
+        tracker.boxes = tracker.boxes * _DECAY + 1
+        tracker.surprises = tracker.surprises * _DECAY + (0 if is_expected else 1)
+    if tracker.surprises > _MIN_SURPRISES + _MAX_SURPRISE_SHARE * tracker.boxes:
+        tracker.is_rate_too_low = True

@@ -7,16 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..results import Mask, Objects
-from .figures import Outline, figure_text, outline_of
-from .glyphs import Atlas, current_atlas
-from .labels import Lettering
-from .placement import Placement
+from ..results import Mask, Objects, mask_from_window
+from .canvas import Viewport
 from .regions import Box, is_hidden
-from .scene import CAPTION, Scene
+from .scene import CAPTION, LineOrZone, Scene
 from .shapes import (
     DARK,
     FIELDS,
@@ -29,11 +27,13 @@ from .shapes import (
     faded,
     mask_runs,
     mosaics,
+    paint_of,
+    shape_routines,
     shapes,
-    tables,
 )
+from .text import Atlas, TextLayout, current_atlas
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 
 MIN_KEYPOINT_SCORE = 0.5
 _COCO_KEYPOINTS = 17
@@ -46,40 +46,41 @@ _BONES = np.array(
 )
 _BACKGROUND = frozenset({"background", "__background__"})
 _MASK_OPACITY, _ZONE_OPACITY = 0.42, 0.16
+_ZONE_PAINTS = [paint_of(colour) for colour in ("ffe45e", "7fe7ff", "ffa8d8", "b6f58c")]
 
 
 @dataclass(frozen=True, eq=False)
-class Drawing:
-    """Shapes, with the data that those of the kinds RUNS and GLYPH point into."""
+class DisplayList:
+    """The shapes to paint, in order, with the data that the kinds RUNS and GLYPH point into."""
 
     shapes: Table
     runs: Table
     atlas: Atlas
 
 
-def drawing_of(scene: Scene, placement: Placement) -> Drawing:
-    """Made anew only if something has changed."""
+def display_list_of(scene: Scene, viewport: Viewport) -> DisplayList:
+    """Built anew only if something has changed."""
     atlas = current_atlas()
     covered = scene.pixelated.boxes(scene.options.pixelate)
-    key = scene.options, placement, atlas, covered
-    if scene.drawn is None or scene.drawn[0] != key:
-        scene.drawn = key, _Composer(scene, placement, atlas, covered).drawing()
-    drawing: Drawing = scene.drawn[1]
-    return drawing
+    key = scene.options, viewport, atlas, covered
+    if scene.display_list is None or scene.display_list[0] != key:
+        scene.display_list = key, _Builder(scene, viewport, atlas, covered).build()
+    built: DisplayList = scene.display_list[1]
+    return built
 
 
-class _Composer:
-    def __init__(
-        self, scene: Scene, placement: Placement, atlas: Atlas, covered: list[Box]
-    ) -> None:
-        self._scene, self._placement, self._atlas, self._covered = scene, placement, atlas, covered
-        self._lettering = Lettering(atlas, scene.options.font, placement)
+class _Builder:
+    """Builds one frame's display list, and reuses the parts of the last that are unchanged."""
+
+    def __init__(self, scene: Scene, viewport: Viewport, atlas: Atlas, covered: list[Box]) -> None:
+        self._scene, self._viewport, self._atlas, self._covered = scene, viewport, atlas, covered
+        self._text = TextLayout(atlas, scene.options.font, viewport)
         self._shapes: list[Any] = []
         self._runs: list[Any] = []
         self._runs_length = 0
-        self._old_parts, scene.parts = scene.parts, {}
+        self._old_cache, scene.cache = scene.cache, {}
 
-    def drawing(self) -> Drawing:
+    def build(self) -> DisplayList:
         scene, options = self._scene, self._scene.options
         objects, boxes = self._visible(scene.objects)
         numbers = objects.class_id
@@ -90,14 +91,14 @@ class _Composer:
         if self._covered:
             self._pixelate()
         legend = self._regions() if options.masks else {}
-        outlines = self._figures() if options.zones else []
+        outlines = self._outlines() if options.zones else []
         if options.masks and objects.masks is not None:
             for mask, paint in zip(objects.masks, paints.tolist(), strict=True):
                 self._tint(mask, faded(paint, _MASK_OPACITY))
         if options.trail_seconds and objects.tracker_id is not None:
             self._trails(objects, paints)
         if options.boxes:
-            edges = tables().edges(boxes, paints, self._placement.line_width / 2)
+            edges = shape_routines().edges(boxes, paints, self._viewport.line_width / 2)
             self._shapes.append(edges)
         if options.skeletons and objects.keypoints is not None:
             self._skeletons(objects.keypoints, paints)
@@ -109,31 +110,31 @@ class _Composer:
             self._corner(legend)
         # Joining bytes keeps the GIL, which NumPy's own concatenation gives up.
         table, runs = (np.frombuffer(b"".join(x), np.int32) for x in (self._shapes, self._runs))
-        return Drawing(table.reshape(-1, FIELDS), runs, self._atlas)
+        return DisplayList(table.reshape(-1, FIELDS), runs, self._atlas)
 
-    def _part(self, key: object, make: Callable[[], Part]) -> Part:
-        key = key, self._placement
-        part: Part = self._old_parts[key] if key in self._old_parts else make()
-        self._scene.parts[key] = part
-        return part
+    def _cached(self, key: object, make: Callable[[], T]) -> T:
+        key = key, self._viewport
+        value: T = self._old_cache[key] if key in self._old_cache else make()
+        self._scene.cache[key] = value
+        return value
 
     def _visible(self, objects: Objects) -> tuple[Objects, NDArray[np.float64]]:
         """Those that are in the picture, and their boxes on the canvas, cut off at its edge."""
-        placement, xyxy = self._placement, np.ascontiguousarray(objects.xyxy, np.float32)
-        scale = placement.scale(self._scene.size)
-        boxes, all_show = tables().boxes(xyxy, scale, placement.area)
+        viewport, xyxy = self._viewport, np.ascontiguousarray(objects.xyxy, np.float32)
+        scale = viewport.scale(self._scene.size)
+        boxes, all_show = shape_routines().boxes(xyxy, scale, viewport.area)
         if all_show:
             return objects, boxes
         inside = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         return objects[inside], boxes[inside]
 
     def _pixelate(self) -> None:
-        hidden = self._placement.points(np.reshape(self._covered, (-1, 2)), (1, 1)).reshape(-1, 4)
+        hidden = self._viewport.points(np.reshape(self._covered, (-1, 2)), (1, 1)).reshape(-1, 4)
         # The coarsest last, or a small box would show finer detail inside a large one.
         self._shapes.append(mosaics(hidden[(hidden[:, 2:] - hidden[:, :2]).max(axis=1).argsort()]))
 
     def _tint(self, mask: Mask | None, paint: int) -> None:
-        if mask and (runs := self._part(mask, lambda: mask_runs(mask, self._placement))):
+        if mask and (runs := self._cached(mask, lambda: mask_runs(mask, self._viewport))):
             shape = *(edge * SUBPIXELS for edge in runs[0]), 0, RUNS, paint, self._runs_length
             self._shapes.append(np.array([shape], np.int32))
             self._runs.append(runs[1])
@@ -149,12 +150,12 @@ class _Composer:
                     self._tint(mask, faded(legend[label], _MASK_OPACITY))
         return legend
 
-    def _figures(self) -> list[Outline]:
+    def _outlines(self) -> list[_Outline]:
         outlines = []
-        for number, figure in enumerate(self._scene.figures):
-            key = figure.kind, figure.points, number
-            outline = self._part(
-                key, functools.partial(outline_of, figure, number, self._placement)
+        for number, item in enumerate(self._scene.lines_and_zones):
+            key = item.kind, item.points, number
+            outline = self._cached(
+                key, functools.partial(_outline_of, item, number, self._viewport)
             )
             self._tint(outline.inside, faded(outline.paint, _ZONE_OPACITY))
             outlines.append(outline)
@@ -162,16 +163,16 @@ class _Composer:
         return outlines
 
     def _trails(self, objects: Objects, paints: Table) -> None:
-        scene, placement = self._scene, self._placement
+        scene, viewport = self._scene, self._viewport
         tracks, points, rows = scene.trails.leading_to(objects)
         past = tracks, points, scene.trails.times
         timing = scene.time, scene.options.trail_seconds
-        sizes = placement.scale(scene.size), placement.area, placement.line_width
-        self._shapes.append(tables().trails(*past, paints[rows], *timing, *sizes))
+        sizes = viewport.scale(scene.size), viewport.area, viewport.line_width
+        self._shapes.append(shape_routines().trails(*past, paints[rows], *timing, *sizes))
 
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:
-        width = self._placement.line_width
-        points = self._placement.points(keypoints[..., :2], self._scene.size)
+        width = self._viewport.line_width
+        points = self._viewport.points(keypoints[..., :2], self._scene.size)
         seen = (keypoints[..., 2] >= MIN_KEYPOINT_SCORE) & np.isfinite(points).all(axis=2)
         if keypoints.shape[1] >= _COCO_KEYPOINTS:
             # Objects with fewer keypoints than others are padded with NaN.
@@ -197,8 +198,8 @@ class _Composer:
             hidden = is_hidden(objects, scene.size, scene.options.pixelate, self._covered)
             captions = np.where(hidden, "", captions)
         texts = [
-            text(*parts)
-            for parts in zip(
+            text(*fields)
+            for fields in zip(
                 objects.labels.tolist(),
                 listed(objects.tracker_id, -1),
                 objects.confidence.tolist(),
@@ -207,25 +208,79 @@ class _Composer:
             )
         ]
         # It sits on the top edge and covers it, which hides the plate's round corners there.
-        anchors = np.rint(boxes[:, :2]) + np.array([0, self._placement.line_width])
-        self._shapes.append(self._lettering.labels(texts, anchors, paints, (0, 1)))
+        anchors = np.rint(boxes[:, :2]) + np.array([0, self._viewport.line_width])
+        self._shapes.append(self._text.labels(texts, anchors, paints, (0, 1)))
 
-    def _counts(self, outlines: list[Outline]) -> None:
+    def _counts(self, outlines: list[_Outline]) -> None:
         def labels() -> Table:
-            texts = [figure_text(figure) for figure in self._scene.figures]
+            texts = [_count_text(item) for item in self._scene.lines_and_zones]
             anchors, aligns = [item.anchor for item in outlines], [item.align for item in outlines]
-            return self._lettering.labels(texts, anchors, [item.paint for item in outlines], aligns)
+            return self._text.labels(texts, anchors, [item.paint for item in outlines], aligns)
 
-        key = self._scene.figures, self._scene.options.font, self._atlas
-        self._shapes.append(self._part(key, labels))
+        key = self._scene.lines_and_zones, self._scene.options.font, self._atlas
+        self._shapes.append(self._cached(key, labels))
 
     def _corner(self, legend: dict[str, int]) -> None:
         notes = sorted(self._scene.notes.items())
         lines = [(f"{name}: {text}", faded(DARK, 0.8)) for name, text in notes] + [*legend.items()]
-        left, top, _, bottom = self._placement.area
-        gap = self._placement.line_width
-        step = self._lettering.height + gap
+        left, top, _, bottom = self._viewport.area
+        gap = self._viewport.line_width
+        step = self._text.height + gap
         if lines := lines[: max((bottom - top - 2 * gap) // step, 1)]:
             texts, paints = zip(*lines, strict=True)
             anchors = [(left + 2 * gap, top + 2 * gap + step * row) for row in range(len(lines))]
-            self._shapes.append(self._lettering.labels(texts, anchors, paints))
+            self._shapes.append(self._text.labels(texts, anchors, paints))
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A line or a zone without its counts. `anchor` and `align` place its label."""
+
+    strokes: Table
+    paint: int
+    inside: Mask | None
+    anchor: NDArray[np.float64]
+    align: NDArray[np.float64]
+
+
+def _count_text(item: LineOrZone) -> str:
+    # The counts must not be what a long name pushes out.
+    name = item.name if len(item.name) <= 30 else item.name[:29] + "…"
+    if item.kind == "zone":
+        return f"{name}: {item.counts[0]}"
+    return f"{name}: {item.counts[0]} in, {item.counts[1]} out"
+
+
+def _outline_of(item: LineOrZone, number: int, viewport: Viewport) -> _Outline:
+    points = viewport.points(np.array(item.points, float), (1, 1))
+    if item.kind == "line":
+        return _line(points, viewport)
+    paint = _ZONE_PAINTS[number % len(_ZONE_PAINTS)]
+    strokes = _edged(np.hstack([points, np.roll(points, -1, axis=0)]), paint, viewport)
+    inside = np.zeros((viewport.height, viewport.width), np.uint8)
+    cv2.fillPoly(
+        inside, [np.rint((points - viewport.area[:2] - 0.5) * 16).astype("i4")], 1, shift=4
+    )
+    mask = mask_from_window(inside.view(bool), 0, 0, (viewport.height, viewport.width))
+    # On its lowest edge, since the labels of the objects in it are above them.
+    middles = (points + np.roll(points, -1, axis=0)) / 2
+    return _Outline(strokes, paint, mask, middles[middles[:, 1].argmax()], np.array([0.5, 0.5]))
+
+
+def _line(points: NDArray[np.float64], viewport: Viewport) -> _Outline:
+    start, end = points[len(points) // 2 - 1 :][:2]
+    along = (end - start) / max(float(np.hypot(*(end - start))), 1e-6)
+    inwards, middle, size = along[::-1] * (-1, 1), (start + end) / 2, viewport.text_size
+    tip = middle + inwards * size * 1.4
+    barbs = [[*(tip + (side * along - inwards) * size * 0.45), *tip] for side in (-1, 1)]
+    ends = np.vstack([np.hstack([points[:-1], points[1:]]), [*middle, *tip], *barbs])
+    # On the other side from the arrow, touching the line's middle with its edge or corner.
+    align = 0.5 + 0.5 * np.sign(inwards) * (np.abs(inwards) > 0.05)
+    return _Outline(_edged(ends, LIGHT, viewport), LIGHT, None, middle - inwards * size / 3, align)
+
+
+def _edged(ends: NDArray[np.float64], paint: int, viewport: Viewport) -> Table:
+    """With a dark edge, so as to show on a picture of its own colour."""
+    radius = viewport.line_width / 2
+    edge = shapes(STROKE, ends, faded(DARK, 0.55), radius * 1.7)
+    return np.concatenate([edge, shapes(STROKE, ends, paint, radius)])
