@@ -21,7 +21,7 @@ from tests.support.folders import (
 )
 from tests.support.jobs import command, records, summary
 from tests.system.test_server_page import HOSTILE, browser  # noqa: F401
-from videoinfer.tools.report import Report
+from videoinfer.tools.report import HtmlReport
 
 ROWS = "rows => rows.map(row => [...row.cells].map(c => c.innerText.trim()).filter(Boolean))"
 # The top and bottom of a band at a share of the chart's width, in the units of its axis.
@@ -44,7 +44,7 @@ def show(browser):  # noqa: F811
     page.faults = faults
 
     def show(folder):
-        Report(folder).write(folder / "report.html")
+        HtmlReport(folder).write(folder / "report.html")
         page.goto((folder / "report.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
@@ -69,7 +69,7 @@ def pictures(page, selector):
     return [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
 
 
-def test_the_figures(tmp_path, show):
+def test_the_totals(tmp_path, show):
     cars, person = [thing(track_id=n) for n in range(3)], thing("person", track_id=7)
     happenings = [cross("in"), cross("in"), cross("out"), visit(1), visit(2)]
     endings = [visit(1, 2), visit(0, 5), {"type": "alarm"}]
@@ -106,8 +106,8 @@ def test_the_figures(tmp_path, show):
     assert table(page, "#rules") == [["alarm", "1"]]
     assert table(page, "#sources")[0] == ["a", "ok", "40 s", "1,000", "2,500", "4", "2", "1"]
     assert table(page, ".stages") == [["decode", "2.5 s"], ["encoding", "1 min 30 s"]]
-    fates = {"processed": "1,000", "skipped": "10", "skipped as still": "20", "failed": "1"}
-    assert dict(table(page, ".fates")) == fates
+    outcomes = {"processed": "1,000", "skipped": "10", "skipped as still": "20", "failed": "1"}
+    assert dict(table(page, ".outcomes")) == outcomes
     assert "encoding video limited" in page.inner_text(".run")
 
     files, live = page.locator(".timeline").all()

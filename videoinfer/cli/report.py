@@ -18,12 +18,12 @@ def report(
     ] = None,
 ) -> None:
     """Sum up a folder of results as one HTML page."""
-    from ..tools.report import Report
+    from ..tools.report import HtmlReport
     from .display import progress_bar
 
     out = out or folder / "report.html"
     with reporting(exit_status=2):
-        page = Report(folder)
+        page = HtmlReport(folder)
         with progress_bar(page.progress):
             page.write(out)
     Console(highlight=False).print(plain(str(out)), soft_wrap=True)

@@ -1,62 +1,74 @@
-"""The parts of records and summaries that a report reads. Older folders lack some fields."""
+"""Reads back the parts of records that are counted. Older folders lack some fields."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
-# Bounded, so that any of them can be shown as a date.
-Seconds = Annotated[float, msgspec.Meta(ge=-1e9, le=1e11)]
+from ..stats import Seconds
 
 
-class Object(msgspec.Struct, gc=False):
+class StoredObject(msgspec.Struct, gc=False):
+    """An object of a record."""
+
     label: str
     track_id: int | None = None
     zones: tuple[str, ...] = ()
 
 
-class Record(msgspec.Struct, gc=False):
+class StoredRecord(msgspec.Struct, gc=False):
+    """A line of a JSON Lines file."""
+
     source: str
     frame: int
     time: Seconds
-    objects: list[Object]
+    objects: list[StoredObject]
     events: tuple[dict[str, Any], ...] = ()
     wall_time: Seconds | None = None
     error: str | None = None
 
 
-_decode = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(StoredRecord).decode
 
 
-def as_record(line: bytes) -> Record | None:
+def as_record(line: bytes) -> StoredRecord | None:
+    """None for a line that is damaged or unfinished."""
     try:
         return _decode(line)
     except (ValueError, RecursionError):
         return None
 
 
-class _FigureEvent(msgspec.Struct, tag_field="type"):
+class _CountEvent(msgspec.Struct, tag_field="type"):
+    """An event of a line or a zone."""
+
     name: str
     track_id: int
     label: str
 
 
-class Cross(_FigureEvent, tag="cross"):
+class Cross(_CountEvent, tag="cross"):
+    """A track has crossed a line."""
+
     direction: Literal["in", "out"]
     count: int
 
 
-class Enter(_FigureEvent, tag="enter"):
+class Enter(_CountEvent, tag="enter"):
+    """A track has entered a zone."""
+
     occupancy: int
 
 
-class Leave(_FigureEvent, tag="leave"):
+class Leave(_CountEvent, tag="leave"):
+    """A track has left a zone."""
+
     occupancy: int
     dwell_seconds: Seconds
 
 
-def as_figure_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
+def as_count_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
     """None for a rule's event, which may have the type of these, but hardly all their fields."""
     try:
         known: Cross | Enter | Leave = msgspec.convert(event, Cross | Enter | Leave)
@@ -65,47 +77,4 @@ def as_figure_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
     return known
 
 
-class VideoState(msgspec.Struct):
-    encoder: str | None = None
-    software_reason: str | None = None
-    dropped: int = 0
-    message: str | None = None
-
-
-class SourceState(msgspec.Struct):
-    status: str
-    message: str | None = None
-    finished: bool = False
-    url: str | None = None
-    decoder: str | None = None
-    processed: int = 0
-    skipped: int = 0
-    still: int = 0
-    dropped: int = 0
-    failed: int = 0
-    lines: dict[str, Any] = {}
-    zones: dict[str, Any] = {}
-    videos: list[VideoState] = []
-
-
-class ModelState(msgspec.Struct):
-    engine: str = ""
-    device: str = ""
-    images: int = 0
-    batch_seconds: Seconds = 0
-
-
-class Version(msgspec.Struct):
-    format: int
-
-
-class Summary(Version):
-    sources: dict[str, SourceState]
-    device: dict[str, str] = {}
-    models: dict[str, ModelState] = {}
-    startup_seconds: Seconds = 0
-    seconds: Seconds = 0
-    processed: int = 0
-    processed_per_second: float = 0
-    limited_by: str | None = None
-    stage_seconds: dict[str, Seconds] = {}
+as_figure_event = as_count_event  # SHIM

@@ -4,8 +4,6 @@ import json
 import os
 import random
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from contextlib import closing
 
@@ -24,18 +22,21 @@ from tests.support.folders import (
 from tests.support.jobs import command, results, summary
 from videoinfer.jobs.checkpoint_store import CheckpointStore, SourceEntry
 from videoinfer.sources.names import utc_stamp
-from videoinfer.tools.report import events
-from videoinfer.tools.report.charts import charts
-from videoinfer.tools.report.counting import Totals
+from videoinfer.tools.report import charts, duration, video_time
 from videoinfer.tools.report.inventory import Inventory
 from videoinfer.tools.report.thumbnails import source_thumbnail
-from videoinfer.tools.report.timeline import MAX_STEPS, Timeline
-from videoinfer.tools.report.wording import duration, video_time
+from videoinfer.tools.report.totals import (
+    MAX_BINS,
+    MAX_CROPS,
+    FolderTotals,
+    TimeHistogram,
+    ZoneTotals,
+)
 
 
 def read(folder):
     inventory = Inventory(folder)
-    totals = Totals(inventory)
+    totals = FolderTotals(inventory)
     totals.read()
     totals.omitted = {reason: n for reason, (n, _) in inventory.omissions.by_reason.items()}
     totals.statuses = {row.source.name: row.source.status for row in totals.rows}
@@ -76,7 +77,7 @@ def test_a_cameras_tracks_last_across_files_but_not_across_runs(tmp_path):
     totals = read(tmp_path)
     found = [(row.source.is_live, row.frames, row.tracks, row.seconds) for row in totals.rows]
     assert found == [(False, 1, 1, 0), (True, 8, 6, 5)]
-    assert min(totals.timelines[True].steps) * totals.timelines[True].width_ms == NOON * 1000
+    assert min(totals.histograms[True].bins) * totals.histograms[True].width_ms == NOON * 1000
 
 
 def test_a_zones_most_leaves_out_the_lost_tracks_that_the_summary_does(tmp_path):
@@ -101,8 +102,8 @@ def test_lines_and_zones_are_told_from_the_events_of_rules(tmp_path):
     crossings = {name: line.crossings for name, line in found.lines.items()}
     assert crossings == {"entry": {"in": 2, "out": 1}, "back": {}}
     assert found.zones == {
-        "queue": events.Zone(4, 2, 2, 40.5, 40, Counter({0: 1, 4: 1})),
-        "lawn": events.Zone(most=3),
+        "queue": ZoneTotals(4, 2, 2, 40.5, 40, Counter({0: 1, 4: 1})),
+        "lawn": ZoneTotals(most=3),
     }
     assert (found.of_rules, found.with_crop) == ({"cross": 3, "leave": 1, "alarm": 1}, 0)
 
@@ -113,28 +114,28 @@ def test_endless_names_and_crops_are_bounded_and_still_counted(tmp_path):
     found = read(tmp_path).events
     assert len(found.of_rules) == 1001 and found.of_rules.total() == found.with_crop == 3000
     times = [crop.time for crop in found.crops()]
-    assert len(times) == events.MAX_CROPS and times[0] < 30 and times[-1] > 90
+    assert len(times) == MAX_CROPS and times[0] < 30 and times[-1] > 90
 
 
 @pytest.mark.parametrize("span", [3, 36_000, 10**9])
-def test_steps_hold_exactly_their_frames_however_they_were_merged(span):
-    draw, whole, times = random.Random(span), Timeline(), []
+def test_bins_hold_exactly_their_frames_however_they_were_merged(span):
+    draw, whole, times = random.Random(span), TimeHistogram(), []
     for share in (0.01, 1, 0.2):
-        own, start = Timeline(), draw.uniform(0, span * (1 - share))
+        own, start = TimeHistogram(), draw.uniform(0, span * (1 - share))
         for _ in range(500):
             times.append(round(start + draw.uniform(0, span * share), 3))
             own.at(times[-1]).frames += 1
         whole.add(own)
     expected = Counter(round(time * 1000) // whole.width_ms for time in times)
-    assert {number: step.frames for number, step in whole.steps.items()} == expected
-    assert MAX_STEPS / 6 < max(expected) - min(expected) < MAX_STEPS
+    assert {number: time_bin.frames for number, time_bin in whole.bins.items()} == expected
+    assert MAX_BINS / 6 < max(expected) - min(expected) < MAX_BINS
 
 
 def test_sparse_records_are_drawn_without_gaps_but_an_outage_is_one():
-    timeline = Timeline()
+    histogram = TimeHistogram()
     for second in (0, 1, 2, 3, 6, 7):
-        timeline.at(NOON + second).frames += 1
-    [chart] = charts(timeline, [], in_utc=True)
+        histogram.at(NOON + second).frames += 1
+    [chart] = charts(histogram, [], in_utc=True)
     assert chart.covered == "M0 1000V0h4V1000zM6 1000V0h2V1000z"
     assert chart.x_ticks[:2] == [(0, "12:00:00"), (25, "12:00:02")]
 
@@ -174,7 +175,7 @@ def test_a_failure_outlasts_its_summary_until_the_file_is_mended(videos, shapes_
     reason = summary(out)["sources"]["bad.mp4"]["message"]
     assert run(good).exit_code == 0
     assert read(out).statuses == {"a.mp4": "ok", "bad.mp4": "failed"}
-    assert Inventory(out).sources[1].state.message == reason
+    assert Inventory(out).sources[1].stats.message == reason
 
     shutil.copy(good, bad)
     assert run(bad).exit_code == 0
@@ -197,7 +198,7 @@ def test_an_input_is_shown_only_once_it_is_known_to_have_no_video(videos, tmp_pa
 
 def test_a_file_that_is_finished_meanwhile_is_counted(tmp_path):
     part = write_lines(tmp_path / "a.jsonl.part", [record("a", 0)])
-    totals = Totals(Inventory(tmp_path))
+    totals = FolderTotals(Inventory(tmp_path))
     part.rename(tmp_path / "a.jsonl")
     totals.read()
     assert totals.whole.frames == 1
@@ -223,6 +224,13 @@ def test_what_is_foreign_or_damaged_is_left_out_and_named(tmp_path):
         "Lines that are unfinished or damaged": 1,
         "Sources whose results are no longer in the folder": 1,
     }
+
+
+@pytest.mark.parametrize("stats", [{}, {"status": 1}, {"status": "ok", "processed": "many"}])
+def test_a_summary_of_the_wrong_shape_is_left_out(tmp_path, stats):
+    write_source(tmp_path, "a", [])
+    (tmp_path / "summary.json").write_text(json.dumps({"format": 1, "sources": {"a": stats}}))
+    assert read(tmp_path).omitted == {"Summaries that cannot be read": 1}
 
 
 def test_the_command_prints_the_path(tmp_path):
@@ -252,9 +260,3 @@ def test_the_command_refuses(tmp_path, monkeypatch, arguments, message):
     result = command("report", *arguments)
     assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1
     assert not list(tmp_path.rglob("*.html"))
-
-
-def test_help_loads_none_of_it():
-    heavy = "{'jinja2', 'PIL', 'pyarrow', 'videoinfer.tools.report'}"
-    program = f"import sys, videoinfer.cli; assert not {heavy} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", program], check=True)

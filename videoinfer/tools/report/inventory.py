@@ -11,44 +11,65 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
 from ...errors import SettingsError
 from ...jobs.checkpoint_store import CheckpointStore, SourceEntry
-from ...runtime.accounts import SUMMARY_FORMAT
-from ...sinks.stored import SourceState, Summary, Version, as_record
+from ...sinks.stored import as_record
 from ...sources.names import CROPS_ENDING, VIDEO_ENDING, name_key
+from ...stats import SUMMARY_FORMAT, RunSummary, SourceStats
 
 # Only damage or another program makes a longer one, which is then passed over in pieces.
-_LONGEST_LINE = 128 << 20
+_MAX_LINE_BYTES = 128 << 20
 _SUMMARIES = "summary.json", "serve-summary.json"
 _UTC_STAMP = re.compile(r"\.\d{8}T\d{6}Z$")
 
 
+class _SummaryFormat(msgspec.Struct):
+    """The one field of a summary that every format has."""
+
+    format: int
+
+
+class LenientStats(SourceStats, kw_only=True):
+    """A source's statistics from a file, whose status and totals may be anything."""
+
+    status: str  # type: ignore[assignment]
+    lines: dict[str, Any] = msgspec.field(default_factory=dict)
+    zones: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class LenientSummary(RunSummary, kw_only=True):
+    """A run's summary from a file."""
+
+    sources: dict[str, LenientStats]  # type: ignore[assignment]
+
+
 @dataclass(slots=True, eq=False)
-class Source:
-    """A file and a live source may share a name, and are then two of these.
+class FolderSource:
+    """What a folder has of one source. A file and a live source of one name are two of these.
 
     Attributes:
         files: Its results, oldest first, by their finished names.
         videos: Its annotated ones, likewise.
-        state: From a summary, or else from the ledger.
+        stats: From a summary, or else from the ledger.
+        entry: From the ledger, with only the fields that tell which file it is.
     """
 
     name: str
     is_live: bool
     files: list[Path] = field(default_factory=list)
     videos: list[Path] = field(default_factory=list)
-    state: SourceState | None = None
+    stats: LenientStats | None = None
     entry: SourceEntry | None = None
     has_part: bool = False
 
     @property
     def status(self) -> str:
-        if self.state:
-            return self.state.status
+        if self.stats:
+            return self.stats.status
         if self.has_part:
             return "unfinished"
         return "unknown" if self.files else "waiting"
@@ -76,14 +97,15 @@ def open_results(path: Path) -> BinaryIO:
 def lines_of(file: BinaryIO) -> Iterator[bytes]:
     """Those that it has now, though a job may go on writing."""
     left = os.fstat(file.fileno()).st_size
-    while left > 0 and (line := file.readline(_LONGEST_LINE)):
+    while left > 0 and (line := file.readline(_MAX_LINE_BYTES)):
         left -= len(line)
         if not line.isspace():
             yield line
 
 
 class Inventory:
-    """
+    """The sources, files and summaries of an output folder.
+
     Attributes:
         size: The bytes of all the results.
 
@@ -97,28 +119,28 @@ class Inventory:
         self.folder = folder
         self.omissions = Omissions()
         self.size = 0
-        self._sources: dict[tuple[str, bool], Source] = {}
+        self._sources: dict[tuple[str, bool], FolderSource] = {}
         self.summaries = list(filter(None, map(self._read_summary, _SUMMARIES)))
         for summary in self.summaries:
-            for name, state in summary.sources.items():
-                self._source(name, is_live=state.url is not None).state = state
+            for name, stats in summary.sources.items():
+                self._source(name, is_live=stats.url is not None).stats = stats
         self._read_ledger()
         self._find_files()
         if not self._sources:
             raise SettingsError(f"{folder} has no results. Give the --out of a job or server.")
         self.sources = [self._sources[key] for key in sorted(self._sources)]
 
-    def _source(self, name: str, *, is_live: bool) -> Source:
-        return self._sources.setdefault((name_key(name), is_live), Source(name, is_live))
+    def _source(self, name: str, *, is_live: bool) -> FolderSource:
+        return self._sources.setdefault((name_key(name), is_live), FolderSource(name, is_live))
 
-    def _read_summary(self, name: str) -> Summary | None:
+    def _read_summary(self, name: str) -> LenientSummary | None:
         path = self.folder / name
         if not os.path.isfile(path):
             return None
         try:
             content = path.read_text("utf-8-sig")
-            if msgspec.json.decode(content, type=Version).format <= SUMMARY_FORMAT:
-                return msgspec.json.decode(content, type=Summary)
+            if msgspec.json.decode(content, type=_SummaryFormat).format <= SUMMARY_FORMAT:
+                return msgspec.json.decode(content, type=LenientSummary)
         except (OSError, ValueError) as error:
             self.omissions.add("Summaries that cannot be read", f"{name}: {error}")
             return None
@@ -131,10 +153,12 @@ class Inventory:
         try:
             for name, entry in _entries_of_copy(path).items():
                 source = self._source(name, is_live=False)
-                source.entry = msgspec.structs.replace(entry, checkpoint=None, report={})
-                has_ended = entry.finished or entry.report.get("status") == "failed"
-                if has_ended and not source.state:
-                    source.state = msgspec.convert(entry.report, SourceState)
+                source.entry = SourceEntry(
+                    name, entry.path, "", stamp=entry.stamp, track=entry.track
+                )
+                stats = msgspec.to_builtins(entry.report) or {}
+                if not source.stats and (entry.finished or stats.get("status") == "failed"):
+                    source.stats = msgspec.convert(stats, LenientStats)
         except (OSError, ValueError):
             self.omissions.add("Ledgers that cannot be read, for paths and statuses", path.name)
 

@@ -17,7 +17,7 @@ from ...devices.cpu import CpuDevice
 from ...media.decode.demuxer import TrackChoice
 from ...media.decode.reader import VideoReader
 from ...models.converter import FrameConverter
-from .inventory import Source
+from .inventory import FolderSource
 
 _CROP_BOX, _FRAME_BOX = (160, 160), (480, 360)
 _QUALITY = 75
@@ -27,6 +27,8 @@ _VIDEOS_TRIED = 3
 
 
 class Thumbnail(NamedTuple):
+    """A JPEG as a data URL, and its size."""
+
     url: str
     width: int
     height: int
@@ -42,7 +44,7 @@ def crop_thumbnail(folder: Path, relative: str) -> Thumbnail | None:
     return None
 
 
-def source_thumbnail(source: Source) -> Thumbnail | None:
+def source_thumbnail(source: FolderSource) -> Thumbnail | None:
     track = source.entry and source.entry.track
     for path in _videos_of(source):
         choice = TrackChoice(track=track.number if track and path not in source.videos else None)
@@ -60,13 +62,13 @@ def source_thumbnail(source: Source) -> Thumbnail | None:
     return None
 
 
-def _videos_of(source: Source) -> Iterator[Path]:
+def _videos_of(source: FolderSource) -> Iterator[Path]:
     """The newest annotated ones, or the input, unless another file has taken its place."""
     # Even one that cannot be read rules the input out, since it may have been meant to hide people.
-    if source.videos or (source.state and source.state.videos):
+    if source.videos or (source.stats and source.stats.videos):
         yield from filter(os.path.isfile, source.videos[::-1][:_VIDEOS_TRIED])
-    # Only the state of a finished file is sure to tell of a published one.
-    elif source.state and source.state.finished and (entry := source.entry):
+    # Only the stats of a finished file are sure to tell of a published one.
+    elif source.stats and source.stats.finished and (entry := source.entry):
         path = Path(os.fsdecode(entry.path))
         with suppress(OSError):
             if path.is_file() and not (entry.stamp and entry.stamp.difference(path)):
