@@ -1,5 +1,6 @@
 """Runs a command and watches it from outside: lines written, GPU memory and RAM."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -15,22 +16,31 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
-import pynvml
 
 from .workload import seconds_at_tenths, steady_rate
 
 
+@functools.cache
+def _nvml():
+    """NVIDIA's management library, which a run on the CPU does without, and the first GPU."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
 def gpu_bytes_used() -> int:
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+    nvml, gpu = _nvml()
+    return nvml.nvmlDeviceGetMemoryInfo(gpu).used
 
 
 def load_now(*, on_gpu: bool) -> dict[str, float]:
     """How busy the machine has been since the last call, or over the driver's last period."""
     load = {"cores_busy": sum(psutil.cpu_percent(percpu=True)) / 100}
     if on_gpu:
-        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-        load["gpu_busy_share"] = pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
-        load["nvdec_busy_share"] = pynvml.nvmlDeviceGetDecoderUtilization(gpu)[0] / 100
+        nvml, gpu = _nvml()
+        load["gpu_busy_share"] = nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+        load["nvdec_busy_share"] = nvml.nvmlDeviceGetDecoderUtilization(gpu)[0] / 100
     return load
 
 
@@ -81,9 +91,7 @@ def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True
 
     Also the mean load between 10% and 90% of the lines, which shows what limits the job.
     """
-    if on_gpu:
-        pynvml.nvmlInit()
-        idle = gpu_bytes_used()
+    idle = gpu_bytes_used() if on_gpu else 0
     counter, samples, gpu_bytes, ram_bytes = out and LineCounter(out), [], 0, 0
     loads, started = [], time.perf_counter()
     process = psutil.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
@@ -140,7 +148,7 @@ def whole_job(
         "input_sizes": sorted({size for model in models for size in model["input_sizes"]}),
         "limited_by": summary["limited_by"],
         "workers": summary.get("workers", {}).get("count", 0),
-        "most_decoders_for_a_file": max(own["decoders"] for own in summary["sources"].values()),
+        "max_decoders_for_a_file": max(own["decoders"] for own in summary["sources"].values()),
     }
     return figures, summary
 

@@ -1,6 +1,6 @@
 """How much of the true people `pixelate` covers, beside covering only the last run's boxes.
 
-    python -m benchmarks.pixelation MODEL VIDEO GROUND_TRUTH.txt [--every N]
+    python -m benchmarks.micro.pixelation MODEL VIDEO GROUND_TRUTH.txt [--every N]
 
 The ground truth is in MOTChallenge's format. A head is the middle half of a box's top sixth.
 """
@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import videoinfer as vi
-from videoinfer.sinks.video import Video
+from videoinfer.overlay.painter import Painter
 
 
 def coverage(frames: list[np.ndarray], truth: np.ndarray, size: tuple[int, int]) -> str:
@@ -36,13 +36,13 @@ def main() -> None:
     for name in ("model", "video", "truth"):
         parser.add_argument(name)
     parser.add_argument("--every", type=int, default=1)
-    given, regions, add = parser.parse_args(), [], Video.add
+    given, regions, paint = parser.parse_args(), [], Painter.paint
 
-    def watched(video, shot, painter) -> None:
-        regions.append(np.reshape(shot.regions.boxes(["person"]), (-1, 4)))
-        add(video, shot, painter)
+    def watched(painter, picture, scene, size) -> np.ndarray:
+        regions.append(np.reshape(scene.pixelated.boxes(["person"]), (-1, 4)))
+        return paint(painter, picture, scene, size)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Video, "add", watched):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Painter, "paint", watched):
         options = {"model": given.model, "every": given.every, "pixelate": "person"}
         results = list(vi.run(given.video, video=out, **options))
     truth, size = np.loadtxt(given.truth, delimiter=","), (results[0].width, results[0].height)

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support import networks
 from tests.support.clips import Clip
 
-from .workload import repeat
+from ..workload import repeat
 
 # A tracker, carried answers and a rule: all that remembers anything.
 SCRIPT = """

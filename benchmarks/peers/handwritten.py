@@ -23,8 +23,8 @@ from torchvision.ops import batched_nms
 from videoinfer import Tracker
 
 from .endless import Work, rates_by_processes
-from .nvdec_alone import STREAMS, Decoder
-from .ultralytics_peer import CONFIDENCE, NMS_IOU, load_yolov8n
+from .nvdec import STREAMS, Decoder
+from .ultralytics_track import CONFIDENCE, NMS_IOU, load_yolov8n
 
 BATCH, CLASSES, FPS = 32, 80, 30
 WIDTH, HEIGHT = 1920, 1080
@@ -79,7 +79,7 @@ def tracked_line(tracker: Tracker, frame: int, rows: np.ndarray) -> bytes:
     return msgspec.json.encode({"frame": frame, "time": frame / FPS, "objects": objects}) + b"\n"
 
 
-class RecordedDetector:
+class CapturedDetector:
     """`candidates` in fp16 as one CUDA graph, which any thread may call from its own stream."""
 
     def __init__(self, file: Path) -> None:
@@ -88,7 +88,7 @@ class RecordedDetector:
         self._network = load_yolov8n(file).model.cuda().half().to(memory_format=torch.channels_last)
         self._input = torch.zeros(NV12_BATCH, dtype=torch.uint8, device="cuda")
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             for _ in range(3):
@@ -100,7 +100,7 @@ class RecordedDetector:
         own_stream, rows = torch.cuda.current_stream(), torch.empty_like(self._output)
         # Blocking, so that waiting threads do not spin on the cores.
         done = torch.cuda.Event(blocking=True)
-        with self._turn, torch.cuda.stream(self._stream):
+        with self._lock, torch.cuda.stream(self._stream):
             self._stream.wait_stream(own_stream)
             self._input.copy_(nv12)
             self._graph.replay()
@@ -122,7 +122,7 @@ def _prepare(file: Path, paths: list[Path], out: Path) -> Work:
     # Before the threads, which would race to import it.
     import PyNvVideoCodec  # noqa: F401
 
-    detector = RecordedDetector(file)
+    detector = CapturedDetector(file)
     # The first tracker loads the compiled routine.
     Tracker()
 

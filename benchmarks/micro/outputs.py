@@ -1,6 +1,6 @@
 """What zones, lines and --video cost a folder job, each beside its yardstick in one run.
 
-Usage: python -m benchmarks.outputs yolov8n.onnx footage.mp4 [--device cpu --files 1 --frames 40]
+Usage: python -m benchmarks.micro.outputs yolov8n.onnx footage.mp4 [--device cpu --files 1]
 Needs nvidia-ml-py and psutil.
 """
 
@@ -16,30 +16,28 @@ from unittest import mock
 import numpy as np
 
 import videoinfer as vi
+from videoinfer.analytics.counting import TrackCounter
 from videoinfer.devices import open_device
-from videoinfer.graph.builder import with_outputs
 from videoinfer.media.encode.contexts import nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
 from videoinfer.media.encode.file import VideoFile
 from videoinfer.media.encode.options import EncodeOptions
-from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.runtime.steps.counting import CountStep
 from videoinfer.runtime.studio import codec_threads
 
-from .command import in_new_process, report, whole_job
-from .stages import step_cost
-from .workload import make_folder
+from ..command import in_new_process, report, whole_job
+from ..workload import make_folder
+from .stages import update_cost
 
 
 def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np.ndarray]:
     """What the job's encoder is given. Its own output, decoded, would be easier to encode."""
-    frames, graph = [], with_outputs(vi.Graph.from_lua(script), video=True)
+    frames, graph = [], vi.Graph.from_lua(script)
     with (
         mock.patch.object(VideoFile, "write", lambda _, nv12, __: frames.append(nv12.copy())),
         mock.patch.object(VideoFile, "finish"),
         vi.Pipeline(graph, device=device, engine=engine, out=script.parent) as pipeline,
     ):
-        pipeline.add_source(video)
+        pipeline.add_source(video, params={"video": True})
         if len(list(pipeline)) != len(frames):
             raise RuntimeError(f"only {len(frames)} frames were drawn")
     return frames
@@ -48,10 +46,7 @@ def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np
 def encoder_alone(script: Path, video: Path, files: int, device_name: str, engine: str) -> dict:
     """The job's encoders, as many at once and with its settings, on its frames held in memory."""
     device, frames = open_device(device_name), drawn_frames(script, video, device_name, engine)
-    at_once = min(files, PoolSizes.for_device(device).open_sources)
-    setup = EncoderSetup(
-        (1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(at_once)
-    )
+    setup = EncoderSetup((1920, 1080), 30, EncodeOptions(), nvenc_gpu(device), codec_threads(files))
 
     def encode(_: int) -> str:
         encoder = Encoder(setup, live=False)
@@ -61,14 +56,14 @@ def encoder_alone(script: Path, video: Path, files: int, device_name: str, engin
         return encoder.name
 
     started = time.perf_counter()
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(files) as pool:
         names = sorted(set(pool.map(encode, range(files))))
     return {"rate": files * len(frames) / (time.perf_counter() - started), "encoders": names}
 
 
 def counting_cost(script: Path, videos: list[Path], device: str, engine: str) -> dict:
     with vi.Pipeline(vi.Graph.from_lua(script), device=device, engine=engine) as pipeline:
-        return step_cost(CountStep, pipeline, videos)
+        return update_cost(TrackCounter, pipeline, videos)
 
 
 def alternating(samples: list[tuple[float, int]], counted: list[bool], block_frames: int) -> dict:
@@ -129,7 +124,7 @@ def main() -> None:
             report("frames/s by whether it counts", figures["rate"])
             report("line and zone", in_new_process(counting_cost, script, paths, device, engine))
 
-        figures, summary = job(videos, "--video", zero_copy=False)
+        figures, summary = job(videos, "--video", "--open-sources", files, zero_copy=False)
         [video] = summary["sources"][paths[0].name]["videos"]
         alone = in_new_process(encoder_alone, script, paths[0], files, device, engine)
         report("encoder alone", alone)

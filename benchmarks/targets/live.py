@@ -1,4 +1,8 @@
-"""`videoinfer serve` with 1080p30 streams: drops, delay and memory."""
+"""`videoinfer serve` with 1080p30 streams: drops, delay and memory.
+
+Usage: python -m benchmarks.targets.live yolov8n.onnx footage.mp4
+A case whose seconds are 0 is left out, and each is printed as soon as it is measured.
+"""
 
 import argparse
 import json
@@ -7,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections import Counter
@@ -15,14 +20,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-import pynvml
 
+from ..command import gpu_bytes_used, report
+from ..workload import make_folder, repeat
 from .cameras import cameras
-from .command import report
-from .workload import make_folder, repeat
 
 LOOP_FRAMES = 120
-SETTLED_SECONDS = 20
+WARM_UP_SECONDS = 20
 
 
 def get(url: str) -> bytes:
@@ -30,7 +34,7 @@ def get(url: str) -> bytes:
         return response.read()
 
 
-def tallies(url: str) -> Counter[str]:
+def frame_counts(url: str) -> Counter[str]:
     """Over all sources: frames by outcome, and by the bound of their delay."""
     pattern = r'^videoinfer_source_\w+\{(?:le|outcome)="([^"]+)".* (\S+)$'
     counts = Counter[str]()
@@ -46,35 +50,54 @@ def outcome(counts: Counter[str]) -> dict:
 
 
 @contextmanager
-def serving(sources: list, out: Path, model: Path, size: int) -> Iterator[tuple[psutil.Popen, str]]:
+def serving(
+    sources: list, out: Path, model: Path, size: int, device: str
+) -> Iterator[tuple[psutil.Popen, str]]:
     (script := out.with_suffix(".lua")).write_text(
         f"local model = vi.model {{ file = {json.dumps(str(model.absolute()))}, size = {size} }}\n"
         "function graph(stream) stream:infer(model):track() end"
     )
-    flags = ["--graph", script, "--out", out, "--pace", "once", "--port", "0", "--device", "cuda"]
-    command = [sys.executable, "-m", "videoinfer", "serve", *sources, *flags, "--require-zero-copy"]
+    flags = ["--graph", script, "--out", out, "--pace", "once", "--port", "0", "--device", device]
+    flags += ["--require-zero-copy"] * (device != "cpu")
+    command = [sys.executable, "-m", "videoinfer", "serve", *sources, *flags]
     with psutil.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
+        relay = None
         try:
-            lines = (print(line, end="") or line for line in server.stderr)
-            yield server, next(line.split()[-1][:-1] for line in lines if "Serving on" in line)
+            for line in server.stderr:
+                print(line, end="", file=sys.stderr)
+                if found := re.search(r"Serving on (http://[^/\s]+)", line):
+                    break
+            else:
+                raise RuntimeError(f"the server ended with status {server.wait()}")
+            # A full pipe would block the server's threads when they log.
+            relay = threading.Thread(target=sys.stderr.writelines, args=[server.stderr])
+            relay.start()
+            yield server, found[1]
         finally:
-            server.send_signal(signal.SIGINT)
+            if server.poll() is None:
+                server.send_signal(signal.SIGINT)
+            if relay:
+                relay.join()
 
 
-def paced_files(video: Path, model: Path, streams: int, seconds: int, size: int) -> dict:
+def paced_files(
+    video: Path, model: Path, streams: int, seconds: int, size: int, device: str
+) -> dict:
     """From the first frame of the first to the last frame of the last."""
     (videos := video.with_suffix("")).mkdir()
     for index in range(streams):
         (videos / f"{index}.mp4").hardlink_to(video)
-    out, gpu, memory = video.with_suffix(".out"), pynvml.nvmlDeviceGetHandleByIndex(0), []
-    with serving([videos], out, model, size) as (server, url):
+    out, memory = video.with_suffix(".out"), []
+    with serving([videos], out, model, size, device) as (server, url):
         started = time.monotonic()
         while any(one["state"] != "ended" for one in json.loads(get(f"{url}/sources")).values()):
             get(f"{url}/metrics")
-            if SETTLED_SECONDS < time.monotonic() - started < seconds:
-                memory.append((server.memory_info().rss, pynvml.nvmlDeviceGetMemoryInfo(gpu).used))
+            if WARM_UP_SECONDS < time.monotonic() - started < seconds:
+                memory.append(
+                    (server.memory_info().rss, 0 if device == "cpu" else gpu_bytes_used())
+                )
             time.sleep(5)
-        counts = tallies(url)
+        counts = frame_counts(url)
 
     summary = json.loads((out / "summary.json").read_bytes())
     sources, [used_model] = summary["sources"].values(), summary["models"].values()
@@ -86,21 +109,21 @@ def paced_files(video: Path, model: Path, streams: int, seconds: int, size: int)
     return outcome(counts) | {
         "gpu": summary["device"]["description"],
         "input_sizes": used_model["input_sizes"],
-        "least_and_most_share_processed": [min(shares), max(shares)],
+        "min_and_max_share_processed": [min(shares), max(shares)],
         "latency_seconds": summary["latency_seconds"],
         "ram_gb": [ram / 1e9 for ram, _ in memory],
         "gpu_gb": [used / 1e9 for _, used in memory],
     }
 
 
-def over_the_network(video: Path, model: Path, streams: int, seconds: int) -> dict:
+def over_the_network(video: Path, model: Path, streams: int, seconds: int, device: str) -> dict:
     """Cameras do not wait for their decoders, so the start is counted apart."""
     out = video.with_suffix(".out")
-    with cameras(video, streams) as urls, serving(urls, out, model, 640) as (_, url):
-        time.sleep(SETTLED_SECONDS)
-        at_first = tallies(url)
+    with cameras(video, streams) as urls, serving(urls, out, model, 640, device) as (_, url):
+        time.sleep(WARM_UP_SECONDS)
+        at_first = frame_counts(url)
         time.sleep(seconds)
-        return outcome(tallies(url) - at_first) | {"dropped_at_the_start": at_first["dropped"]}
+        return outcome(frame_counts(url) - at_first) | {"dropped_at_the_start": at_first["dropped"]}
 
 
 def main() -> None:
@@ -112,9 +135,9 @@ def main() -> None:
     parser.add_argument("--overload-seconds", type=int, default=28)
     parser.add_argument("--overload-size", type=int, default=1664, help="to make the model slow")
     parser.add_argument("--network-seconds", type=int, default=20)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     options = parser.parse_args()
-    model, streams = options.model, options.streams
-    pynvml.nvmlInit()
+    model, streams, device = options.model, options.streams, options.device
     with tempfile.TemporaryDirectory() as scratch:
         # As cameras do, it has no B-frames, so a frame needs no packet but its own.
         [loop] = make_folder(options.footage, Path(scratch, "loop"), 1, LOOP_FRAMES, bf="0")
@@ -127,10 +150,11 @@ def main() -> None:
             ("overload", options.overload_seconds, options.overload_size),
         ]:
             if seconds:
-                report(name, paced_files(video(name, seconds), model, streams, seconds, size))
+                paced = video(name, seconds)
+                report(name, paced_files(paced, model, streams, seconds, size, device))
         if seconds := options.network_seconds:
-            longer = video("network", seconds + SETTLED_SECONDS + 20)
-            report("network", over_the_network(longer, model, streams, seconds))
+            longer = video("network", seconds + WARM_UP_SECONDS + 20)
+            report("network", over_the_network(longer, model, streams, seconds, device))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The overlay's speed at 1080p with 20 labelled boxes: python -m benchmarks.overlay [--device cuda]
+"""The overlay's speed at 1080p with 20 labelled boxes.
 
+Usage: python -m benchmarks.micro.overlay [--device cuda]
 `paint` and `update` are wall time for a new record on every frame. `GPU` is the time between two
 CUDA events around the upload and the kernels, without the download.
 """
@@ -15,32 +16,32 @@ import numpy as np
 from videoinfer.devices import open_device
 from videoinfer.devices.gpu import GpuDevice
 from videoinfer.frames import HostPicture, Layout, picture_format, yuv_to_rgb
-from videoinfer.overlay.drawing import drawing_of
-from videoinfer.overlay.options import DrawOptions
+from videoinfer.overlay import DrawOptions
+from videoinfer.overlay.canvas import viewport_of
+from videoinfer.overlay.display_list import display_list_of
 from videoinfer.overlay.painter import GpuPainter, Painter
-from videoinfer.overlay.placement import placement_of
 from videoinfer.overlay.regions import Regions
-from videoinfer.overlay.scene import Figure, Scene
+from videoinfer.overlay.scene import LineOrZone, Scene
 from videoinfer.results import Result, mask_from_window, plain_objects
 
 SIZE = WIDTH, HEIGHT = 1920, 1080
 BOXES, BOX = 20, (120, 260)
 WARM_UP, FRAMES = 40, 200
-FIGURES = (
-    Figure("zone", "yard", ((0.1, 0.4), (0.5, 0.35), (0.6, 0.9), (0.05, 0.95)), (7,)),
-    Figure("line", "gate", ((0.55, 0.4), (0.95, 0.7)), (31, 28)),
+LINES_AND_ZONES = (
+    LineOrZone("zone", "yard", ((0.1, 0.4), (0.5, 0.35), (0.6, 0.9), (0.05, 0.95)), (7,)),
+    LineOrZone("line", "gate", ((0.55, 0.4), (0.95, 0.7)), (31, 28)),
 )
 
 
-def picture(planes=(1, 2), standard="bt709", full_range=False, bits=8, turned=False):
+def picture(planes=(1, 2), standard="bt709", full_range=False, bits=8, rotated=False):
     layout = Layout(planes, 1 + (bits > 8), (1, 1))
-    width, height = SIZE[::-1] if turned else SIZE
-    turn = np.array([[0, -1], [1, 0]]) if turned else None
+    width, height = SIZE[::-1] if rotated else SIZE
+    rotation = np.array([[0, -1], [1, 0]]) if rotated else None
     to_rgb = yuv_to_rgb(standard, full_range=full_range, bits=bits)
     shapes = [(height, width, 1), *[(height // 2, width // 2, count) for count in planes[1:]]]
     random = np.random.default_rng(0)
     return HostPicture(
-        picture_format(layout, (width, height), to_rgb, turn=turn),
+        picture_format(layout, (width, height), to_rgb, turn=rotation),
         tuple(random.integers(2**bits, size=shape, dtype=layout.dtype) for shape in shapes),
     )
 
@@ -67,8 +68,8 @@ def results(extras: bool):
 def gpu_seconds(painter: GpuPainter, source, scene: Scene) -> float:
     import cupy
 
-    stream, placement = painter.stream, placement_of(source.format, SIZE)
-    drawing = drawing_of(scene, placement)
+    stream, viewport = painter.stream, viewport_of(source.format, SIZE)
+    drawing = display_list_of(scene, viewport)
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     # The GPU is kept busy while Python queues the work, or the events would time Python.
     # This also empties its cache.
@@ -76,7 +77,7 @@ def gpu_seconds(painter: GpuPainter, source, scene: Scene) -> float:
     for _ in range(32):
         stream.clear(ballast)
     cupy.cuda.runtime.eventRecord(start.ptr, stream.handle)
-    painter.launch(source, placement, drawing, SIZE)
+    painter.launch(source, viewport, drawing, SIZE)
     cupy.cuda.runtime.eventRecord(end.ptr, stream.handle)
     stream.wait()
     return cupy.cuda.get_elapsed_time(start, end) / 1000
@@ -88,7 +89,7 @@ def measure(device, host_picture, options: DrawOptions, extras: bool = False) ->
     taken = {"update": [], "paint": []} | ({"GPU": []} if timed else {})
     for result in results(extras):
         started = time.perf_counter()
-        scene.update(result, {"detector"}, FIGURES if extras else ())
+        scene.update(result, {"detector"}, LINES_AND_ZONES if extras else ())
         boxes = (result.objects.xyxy / [*SIZE, *SIZE]).tolist() if options.pixelate else []
         scene.pixelated = Regions(list(zip(result.objects.labels, boxes, strict=False)))
         updated = time.perf_counter()
@@ -112,7 +113,7 @@ def main() -> None:
         "  planar, BT.601": (picture(planar, "bt601"), plain),
         "  planar, full range": (picture(planar, full_range=True), plain),
         "  P010": (picture(bits=16), plain),
-        "  turned": (picture(turned=True), plain),
+        "  rotated": (picture(rotated=True), plain),
         "with trails": (picture(), DrawOptions()),
         "with all else too": (picture(), DrawOptions(pixelate=("car",)), True),
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from .command import whole_job
+from ..command import whole_job
 
 STREAMS = 96
 COPIES = {

@@ -45,9 +45,9 @@ def _prepare(paths: list[Path]) -> Work:
     return decode
 
 
-def nvdec_rates(paths: list[Path]) -> dict[int, float]:
+def nvdec_rates(paths: list[Path], process_counts: list[int]) -> dict[int, float]:
     """Frames a second of all engines by processes: several escape the GIL, but share the GPU."""
-    return rates_by_processes(partial(_prepare, paths), [1, 2, 3], STREAMS, seconds=3)
+    return rates_by_processes(partial(_prepare, paths), process_counts, STREAMS, seconds=3)
 
 
 def one_decoder_rates(paths: list[Path]) -> dict[int, float]:

@@ -8,4 +8,5 @@ function graph(stream)
     objects:line { name = "entry", points = { { 0.5, 0.9 }, { 0.5, 0.2 } } }
     objects:zone { name = "queue", points = { { 0.5, 0.3 }, { 1, 0.3 }, { 1, 0.8 }, { 0.5, 0.8 } } }
   end
+  if stream.params.video then stream:video() end
 end

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .command import in_new_process, report, whole_job
+from ..command import in_new_process, report, whole_job
+from ..peers.nvdec import nvdec_rates, one_decoder_rates
+from ..peers.ultralytics_track import ultralytics_rates
+from ..workload import encode, fill_folder, repeat, steady_rate, whole_rate
 from .many_models import STREAMS, many_models_job
-from .nvdec_alone import nvdec_rates, one_decoder_rates
-from .ultralytics_peer import ultralytics_rates
-from .workload import encode, fill_folder, repeat, steady_rate, whole_rate
 
 # Longer files repeat a clip of this length, which is far quicker than encoding them.
 CLIP_FRAMES = 300
@@ -25,10 +25,12 @@ MANY_MODELS_FRAMES = 600
 
 
 class MeasurementError(Exception):
-    pass
+    """A figure could not be measured."""
 
 
 class Videos(NamedTuple):
+    """A folder of inputs, and the number of frames in all of them."""
+
     folder: Path
     paths: list[Path]
     frame_count: int
@@ -43,7 +45,7 @@ def _detector_job(videos: Videos, flags: list[object], device: str, rate_of: Cal
 
 
 class Measurements:
-    """Every method raises MeasurementError if its figure cannot be had.
+    """Makes the inputs and runs the jobs and yardsticks. Every method may raise MeasurementError.
 
     Attributes:
         details: All that each measurement found, or its error, by name.
@@ -78,7 +80,8 @@ class Measurements:
         return self._job("h264", job_flags)["first_result_seconds"]
 
     def nvdec_alone(self, codec: str) -> float:
-        return self._best(f"NVDEC alone, {codec}", codec, nvdec_rates)
+        rates = partial(nvdec_rates, process_counts=self._options.nvdec_processes)
+        return self._best(f"NVDEC alone, {codec}", codec, rates)
 
     def one_decoder(self) -> float:
         return self._best("one decoder", "h264", one_decoder_rates)
@@ -155,6 +158,6 @@ class Measurements:
 
 def _handwritten_rates(model: Path, process_counts: list[int], paths: list[Path]) -> dict:
     # Imported here, so that no other measurement's processes wait for PyTorch.
-    from .handwritten_peer import handwritten_rates
+    from ..peers.handwritten import handwritten_rates
 
     return handwritten_rates(model, paths, process_counts)

@@ -1,7 +1,16 @@
-"""Single stages at their own best pace: NVDEC, the engine, and our kernels."""
+"""The folder job in one process on an NVIDIA GPU, beside its stages alone, in one run.
 
+Usage: python -m benchmarks.micro.stages yolov8n.onnx footage.mp4
+Needs nvidia-ml-py and psutil.
+"""
+
+import argparse
+import json
 import queue
+import shutil
 import statistics
+import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -12,6 +21,7 @@ import av
 from av.codec.hwaccel import HWAccel
 
 import videoinfer as vi
+from videoinfer.analytics.tracker import StreamTracker
 from videoinfer.devices import open_device
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
 from videoinfer.media.decode.reader import VideoReader
@@ -19,9 +29,17 @@ from videoinfer.models.loading import load_model
 from videoinfer.models.roi_table import letterbox, upload_rows, whole_frame
 from videoinfer.models.settings import model
 from videoinfer.models.tasks.base import GpuBatch
-from videoinfer.runtime.steps.tracking import TrackStep
 
-from .workload import steady_rate
+from ..command import in_new_process, report, watch, whole_job
+from ..workload import make_folder, steady_rate
+
+VARIANTS = {"640x384": {}, "640x640": {"stride": 640}}
+# What the libraries take before they have done any of our work.
+LIBRARIES = """
+import av, cupy, cv2, onnx, onnxruntime, time, torch
+torch.nn.Conv2d(8, 8, 3).cuda().half()(torch.ones(1, 8, 8, 8).cuda().half()).cpu()
+time.sleep(0.5)
+"""
 
 
 def decode_alone(paths: list[Path], threads: int = 16) -> float:
@@ -96,21 +114,52 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
 
 def tracking_cost(file: Path, videos: list[Path], engine: str) -> dict[str, float]:
     with vi.Pipeline(vi.Graph(lambda s: s.infer(file).track()), engine=engine) as pipeline:
-        return step_cost(TrackStep, pipeline, videos)
+        return update_cost(StreamTracker, pipeline, videos)
 
 
-def step_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[str, float]:
-    """The processor time of the steps of one kind inside a running pipeline."""
-    step, seconds = kind.__call__, []
+def update_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[str, float]:
+    """The processor time of a tracker's or counter's `update` inside a running pipeline."""
+    update, seconds = kind.update, []
 
-    def timed(*arguments) -> bool:
+    def timed(*arguments):
         started = time.thread_time()
-        done = step(*arguments)
+        done = update(*arguments)
         seconds.append(time.thread_time() - started)
         return done
 
-    with mock.patch.object(kind, "__call__", timed):
+    with mock.patch.object(kind, "update", timed):
         for video in videos:
             pipeline.add_source(video)
         counts = [len(result.objects) for result in pipeline]
     return {"us_per_frame": sum(seconds) / len(counts) * 1e6, "objects": statistics.mean(counts)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="YOLOv8n with free batch, height and width")
+    parser.add_argument("footage", type=Path)
+    parser.add_argument("--files", type=int, default=96)
+    parser.add_argument("--frames", type=int, default=600)
+    parser.add_argument("--engine", default="torch")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        videos = Path(scratch, "videos")
+        paths = make_folder(options.footage, videos, options.files, options.frames)
+        ceiling = in_new_process(decode_alone, paths)
+        report("decode alone, frames/s", ceiling)
+        libraries = watch([sys.executable, "-c", LIBRARIES])
+        report("libraries alone", {key: libraries[key] for key in ("gpu_gb", "ram_gb")})
+        for name, settings in VARIANTS.items():
+            model = Path(shutil.copy(options.model, Path(scratch, f"{name}.onnx")))
+            model.with_suffix(".json").write_text(json.dumps(settings))
+            stages = in_new_process(model_stages, model, paths[0], options.engine)
+            report(f"{name} stages alone, frames/s", stages)
+            flags = ["--model", model, "--engine", options.engine, "--workers", 1]
+            job, _ = whole_job(videos, Path(scratch, name), flags, options.files * options.frames)
+            report(f"{name} job", job | {"share_of_decode_alone": job["rate"] / ceiling})
+        report("tracking", in_new_process(tracking_cost, options.model, paths[:16], options.engine))
+
+
+if __name__ == "__main__":
+    main()

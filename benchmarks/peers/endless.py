@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 WARM_UP_FRAMES = 32
-SETTLING_SECONDS = 1
+RAMP_UP_SECONDS = 1
 
 # Given a thread's number among those of all processes, it yields how many more frames are done.
 Work = Callable[[int], Iterator[int]]
@@ -46,12 +46,12 @@ def rates_by_processes(
 
     All start together, and those that are not wanted yet sleep, so start-up is paid only once.
     """
-    context, most = multiprocessing.get_context("spawn"), max(process_counts)
-    active, counts = context.RawValue("i", 0), context.RawArray("q", most * threads)
+    context, max_processes = multiprocessing.get_context("spawn"), max(process_counts)
+    active, counts = context.RawValue("i", 0), context.RawArray("q", max_processes * threads)
     errors = context.SimpleQueue()
     processes = [
         context.Process(target=_serve, args=(prepare, index, threads, active, counts, errors))
-        for index in range(most)
+        for index in range(max_processes)
     ]
 
     def wait(duration: float) -> None:
@@ -70,7 +70,7 @@ def rates_by_processes(
             wait(0.2)
         for count in process_counts:
             active.value = count
-            wait(SETTLING_SECONDS)
+            wait(RAMP_UP_SECONDS)
             before, started = sum(counts), time.perf_counter()
             wait(seconds)
             rates[count] = (sum(counts) - before) / (time.perf_counter() - started)

@@ -8,7 +8,10 @@ COLOURS = {"met": "#2a7f62", "missed": "#c8553d", "failed": "#666666"}
 
 @dataclass
 class Score:
-    """`target` is for figure / yardstick: a floor for rates, and a ceiling for seconds."""
+    """One measured row of the table.
+
+    `target` is for figure / yardstick: a floor for rates, and a ceiling for seconds.
+    """
 
     row: str
     work: str
@@ -53,20 +56,24 @@ def _amount(value: float | None, unit: str) -> str:
     return "-" if value is None else f"{value:,.{int(value < 100)}f} {unit}"
 
 
+def _cells(score: Score) -> list[str]:
+    return [
+        score.title,
+        _amount(score.figure, score.unit),
+        f"{score.against}: {_amount(score.yardstick, score.unit)}",
+        "-" if score.ratio is None else f"{score.ratio:.3f}",
+        score.goal,
+        score.verdict,
+    ]
+
+
+def line(score: Score) -> str:
+    return f"row {score.row}: {' | '.join(_cells(score))}"
+
+
 def table(scores: list[Score]) -> str:
     """Markdown, aligned so that it reads in a terminal too. Reasons for failures follow it."""
-    rows = [["Work", "Figure", "Yardstick", "Ratio", "Target", "Result"]]
-    rows += [
-        [
-            score.title,
-            _amount(score.figure, score.unit),
-            f"{score.against}: {_amount(score.yardstick, score.unit)}",
-            "-" if score.ratio is None else f"{score.ratio:.3f}",
-            score.goal,
-            score.verdict,
-        ]
-        for score in scores
-    ]
+    rows = [["Work", "Figure", "Yardstick", "Ratio", "Target", "Result"], *map(_cells, scores)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]

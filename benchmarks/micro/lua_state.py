@@ -1,4 +1,4 @@
-"""What Lua rules cost a job: `python -m benchmarks.lua_state`."""
+"""What Lua rules cost a job: `python -m benchmarks.micro.lua_state`."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
-"""The tracker's speed on one core, and its accuracy: python -m benchmarks.tracker [DETECTIONS]
+"""The tracker's speed on one core, and its accuracy.
 
+Usage: python -m benchmarks.micro.tracker [DETECTIONS]
 DETECTIONS is a folder with TUD-Campus.det.txt, TUD-Stadtmitte.det.txt, PETS09-S2L1.det.txt and
 PETS09-S2L1.gt.txt.
 """
@@ -14,13 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from videoinfer.analytics.track_options import TrackOptions
-from videoinfer.analytics.tracker import StreamTracker, Tracker
+from videoinfer.analytics.tracker import StreamTracker, Tracker, TrackOptions
 
 FRAMES_A_CALL = 16
 START = """
-import time
-from videoinfer.analytics.tracker import Tracker
+import numba, time
+from videoinfer import Tracker
 started = time.perf_counter()
 Tracker()
 print(time.perf_counter() - started)
@@ -43,9 +43,9 @@ def microseconds_a_frame(boxes, every: int = 1, embedding_size: int = 0) -> floa
     scores, classes = np.full(offsets[-1], 0.8, np.float32), np.zeros(offsets[-1], np.int32)
     embeddings = None
     if embedding_size:
-        looks = np.random.default_rng(0).standard_normal((objects, embedding_size), np.float32)
-        looks /= np.linalg.norm(looks, axis=1, keepdims=True)
-        embeddings = np.tile(looks, (detected.sum(), 1))
+        vectors = np.random.default_rng(0).standard_normal((objects, embedding_size), np.float32)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        embeddings = np.tile(vectors, (detected.sum(), 1))
     taken = []
     for first in range(0, len(boxes), FRAMES_A_CALL):
         frames = np.arange(first, first + FRAMES_A_CALL)

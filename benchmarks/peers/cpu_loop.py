@@ -1,6 +1,6 @@
 """The folder job on the CPU, beside a plain PyAV + OpenCV + ONNX Runtime loop.
 
-Usage: python -m benchmarks.cpu yolov8n.onnx footage.mp4
+Usage: python -m benchmarks.peers.cpu_loop yolov8n.onnx footage.mp4
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import statistics
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import av
@@ -15,13 +16,9 @@ import cv2
 import numpy as np
 import onnxruntime
 
-from videoinfer.devices import open_device
-from videoinfer.graph.builder import Graph
-from videoinfer.jobs.brief import Brief
-from videoinfer.jobs.job import Job
-from videoinfer.sources.discovery import find_sources
+from videoinfer.cli import app
 
-from .workload import make_folder
+from ..workload import make_folder
 
 
 def plain_loop(paths: list[Path], model: Path, out: Path) -> None:
@@ -52,11 +49,10 @@ def plain_loop(paths: list[Path], model: Path, out: Path) -> None:
 
 
 def our_job(paths: list[Path], model: Path, out: Path) -> None:
-    graph = Graph(lambda stream: stream.infer(model))
-    job = Job(find_sources(paths).sources, graph, Brief(lambda: graph, out), open_device("cpu"))
-    job.start()
-    job.finish()
-    job.close()
+    """The command, in this process, since the loop does not pay for its imports either."""
+    flags = "--model", model, "--out", out, "--device", "cpu"
+    with redirect_stdout(None):
+        app(["run", *map(str, (*paths, *flags))], standalone_mode=False)
 
 
 def main() -> None:
@@ -70,9 +66,9 @@ def main() -> None:
     rates = {plain_loop: [], our_job: []}
     with tempfile.TemporaryDirectory() as scratch:
         paths = make_folder(options.footage, Path(scratch, "videos"), options.files, options.frames)
-        for turn in range(3):
+        for attempt in range(3):
             for run, measured in rates.items():
-                out, started = Path(scratch, f"{run.__name__}{turn}"), time.perf_counter()
+                out, started = Path(scratch, f"{run.__name__}{attempt}"), time.perf_counter()
                 run(paths, options.model, out)
                 seconds = time.perf_counter() - started
                 lines = sum(path.read_bytes().count(b"\n") for path in out.glob("*.jsonl"))

@@ -1,12 +1,13 @@
 """The speed targets, each beside its yardstick in one run.
 
-Usage: python -m benchmarks.targets MODELS_FOLDER footage.mp4 [--json FILE] [--chart FILE.svg]
+Usage: python -m benchmarks.targets MODELS_FOLDER footage.mp4 [--rows ROW ...] [--chart FILE.svg]
 Needs nvidia-ml-py and psutil; PyNvVideoCodec for NVDEC alone and the hand-written loop;
 ultralytics 8.4.190 or later, lap and torchvision for the peers; and matplotlib for the chart.
 
 A job is `videoinfer run` with YOLOv8n and a tracker, watched from outside. Its rate is that of
 lines written from 10% to 90% of the frames. The long file has no tracker, and its rate runs from
-the first result to the last. The exit status is 1 if a row could not be measured.
+the first result to the last. Each row is printed as soon as it is measured. The exit status
+is 1 if one could not be.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from typing import NamedTuple
 
 from .many_models import COPIES, STREAMS
 from .measurements import MeasurementError, Measurements
-from .scoreboard import Score, draw_chart, table
+from .scoreboard import Score, draw_chart, line, table
 
 ROWS = "h264 hevc ultralytics ultralytics-hevc handwritten long short models first-result".split()
 REAL_TIME_RATE = STREAMS * 30
@@ -28,6 +29,8 @@ FIRST_RESULT_SECONDS = 15
 
 
 class Target(NamedTuple):
+    """A row of the table: how to measure its figure and its yardstick, and the ratio to reach."""
+
     work: str
     figure: Callable[[str], float]
     against: str
@@ -110,6 +113,7 @@ def parse_options() -> argparse.Namespace:
     add("--frames", type=whole, default=1800, help="of each file, rounded up to whole clips")
     add("--long-minutes", type=real, default=20)
     add("--short-files", type=whole, default=1000, help="of two seconds each")
+    add("--nvdec-processes", type=whole, nargs="+", default=[1, 2, 3], help="of NVDEC alone")
     add("--peer-processes", type=whole, nargs="+", default=[4, 8, 12, 16], help="of Ultralytics")
     add("--loop-processes", type=whole, nargs="+", default=[1], help="of the hand-written loop")
     add("--timeout-seconds", type=real, default=180, help="for each job or yardstick")
@@ -132,6 +136,7 @@ def main() -> None:
         for row in options.rows:
             for job_flags in options.job_flags or [""]:
                 scores.append(score_of(row, all_targets[row], job_flags))
+                print(line(scores[-1]), flush=True)
                 if options.json:
                     results = {
                         "options": vars(options),

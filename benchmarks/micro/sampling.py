@@ -1,6 +1,6 @@
 """How much decoding `fps` and `keyframes` save. No model runs.
 
-Usage: python -m benchmarks.sampling footage.mp4
+Usage: python -m benchmarks.micro.sampling footage.mp4
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import videoinfer as vi
 
-from .workload import ENCODERS, encode, repeat
+from ..workload import ENCODERS, encode, repeat
 
 CLIP_FRAMES = 240
 CHOICES = {

@@ -1,0 +1,1 @@
+"""What videoinfer is compared with: the decoders alone, other libraries and plain loops."""

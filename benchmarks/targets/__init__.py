@@ -1,0 +1,1 @@
+"""The speed targets: whole jobs and servers, run by their commands and watched from outside."""
