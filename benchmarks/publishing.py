@@ -73,11 +73,11 @@ def main():
     seconds, background = time.monotonic() - start, thread_seconds() - before
     done.set()
     publishers.close(0)
-    report = publisher.report()
+    stats = publisher.outbox.stats()
     print(
-        f"{sent / seconds:.0f} messages/s, {report['dropped']} dropped, {report['errors']} errors, "
+        f"{sent / seconds:.0f} messages/s, {stats.dropped} dropped, {stats.errors} errors, "
         f"longest queue {longest}; CPU for each: {sending / sent * 1e6:.1f} us in send, "
-        f"{background / sent * 1e6:.1f} us on the publisher's thread"
+        f"{background / stats.delivered * 1e6:.1f} us on the publisher's thread"
     )
 
 

@@ -12,9 +12,11 @@ _UNACCEPTABLE_VERSION = b"\x20\x02\x00\x01"
 
 @contextlib.contextmanager
 def old_mqtt_before(port):
-    """Gives the port of a relay to Mosquitto's."""
+    """Gives the port of a proxy to Mosquitto's."""
 
-    class Relay(socketserver.BaseRequestHandler):
+    class Proxy(socketserver.BaseRequestHandler):
+        """Refuses MQTT 5, and forwards any other connection."""
+
         def handle(self):
             client = self.request
             if _CONNECT_5 in (data := client.recv(65536)):
@@ -30,7 +32,7 @@ def old_mqtt_before(port):
                     origin = select.select([real, client], [], [])[0][0]
                     data, target = origin.recv(65536), client if origin is real else real
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

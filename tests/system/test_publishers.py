@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from typing import ClassVar
 
 import numpy as np
 import psutil
@@ -19,8 +20,8 @@ from tests.support.records import answers, make_records
 from tests.support.waiting import free_port, wait_for
 from videoinfer import SettingsError
 from videoinfer.sinks.jsonl import encode_lines
-from videoinfer.sinks.publishing import Publishers, outbox, publisher
-from videoinfer.sinks.publishing.options import publish_options
+from videoinfer.sinks.publishing import Publishers, publisher, transport
+from videoinfer.sinks.publishing.options import SCHEMES, Scheme, publish_options
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -57,9 +58,9 @@ def send(to, frames, *, wait, source="gate", objects=2):
 
 def counts(of):
     """Delivered, dropped, errors and queued, once they are seen to add up."""
-    report = of.report()
-    parts = tuple(report[key] for key in ("delivered", "dropped", "errors", "queued"))
-    assert sum(parts) == report["sent"]
+    stats = of.outbox.stats()
+    parts = stats.delivered, stats.dropped, stats.errors, stats.queued
+    assert sum(parts) == stats.sent
     return parts
 
 
@@ -115,7 +116,7 @@ def test_only_events_in_dlstreamers_format(broker, publishers):
 def test_a_file_job_waits_over_a_restart_and_loses_nothing(
     broker, publishers, pool, caplog, capfd, monkeypatch
 ):
-    monkeypatch.setattr(outbox, "_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(transport, "_WARN_AFTER_SECONDS", 0.3)
     with broker.subscribe() as subscriber:
         files, stopped = connect(publishers, broker.url(), queue=50), threading.Event()
 
@@ -129,14 +130,14 @@ def test_a_file_job_waits_over_a_restart_and_loses_nothing(
         wait_for(lambda: counts(files)[0] > 100)
         broker.stop()
         stopped.set()
-        wait_for(lambda: files.report()["connection_failures"] > 1 and said(caplog, "waiting"))
-        assert not files.report()["connected"] and files.report()["last_error"]
+        wait_for(lambda: files.outbox.stats().connection_failures > 1 and said(caplog, "waiting"))
+        assert not files.outbox.stats().connected and files.outbox.stats().last_error
         assert counts(files)[1:] == (0, 0, 50) and not running.done()
         assert not publishers.flush(0.05)
         broker.start()
         running.result(60)
         assert publishers.flush(None) and counts(files) == (720, 0, 0, 0)
-        assert files.report()["connected"]
+        assert files.outbox.stats().connected
         wait_for(lambda: len({message.payload for message in subscriber.messages}) == 720)
     for source in "abc":
         # What was on its way when the broker stopped may come twice.
@@ -149,7 +150,7 @@ def test_live_sources_keep_the_newest_while_the_broker_is_away(broker, publisher
     with broker.subscribe() as subscriber:
         broker.stop()
         live = connect(publishers, broker.url())
-        wait_for(lambda: live.report()["connection_failures"])
+        wait_for(lambda: live.outbox.stats().connection_failures)
         send(live, range(1000), wait=False)
         gc.collect()
         blocks = sys.getallocatedblocks()
@@ -172,15 +173,15 @@ def test_threads_and_descriptors_stay_flat_over_restarts(broker, publishers):
     assert publishers.flush(30)
     # Kafka connects to its second broker only when it has need of it, and both ends are ours.
     restarts, slack = (2, 0) if isinstance(broker, Mosquitto) else (6, 2)
-    most = np.add(resources(), (0, slack))
+    limit = np.add(resources(), (0, slack))
     for _ in range(restarts):
         broker.stop()
-        wait_for(lambda: not live.report()["connected"])
+        wait_for(lambda: not live.outbox.stats().connected)
         broker.start()
         send(live, range(20), wait=False)
         assert publishers.flush(30)
         # librdkafka finds the cluster again on threads of their own, which end a little later.
-        wait_for(lambda: (np.array(resources()) <= most).all())
+        wait_for(lambda: (np.array(resources()) <= limit).all())
     publishers.close(0)
     wait_for(lambda: (np.array(resources()) <= before).all(), 5)
 
@@ -209,17 +210,30 @@ def test_close_does_not_wait_for_a_server_that_never_answers(scheme, publishers,
             assert not [thread for thread in threading.enumerate() if "videoinfer" in thread.name]
     send(live, range(300), wait=True)
     assert counts(live) == (0, 305, 0, 0) and said(caplog, "5 messages undelivered") == 1
-    assert publishers.report() == {live.name: live.report()}
+    assert publishers.stats() == {live.name: live.outbox.stats()}
+
+
+def test_close_does_not_wait_for_a_connection_that_is_never_accepted(publishers):
+    # With its backlog full, a listener ignores further attempts, as a host that is off does.
+    server = socket.create_server(("127.0.0.1", 0), backlog=0)
+    with server, socket.create_connection(server.getsockname()):
+        live = connect(publishers, f"mqtt://127.0.0.1:{server.getsockname()[1]}")
+        time.sleep(0.3)
+        started = time.monotonic()
+        publishers.close(0)
+        assert time.monotonic() - started < 3
+    live.join(30)
+    assert live.is_idle
 
 
 def test_a_stalled_broker_is_left_and_nothing_is_lost(tmp_path, publishers, monkeypatch):
     with Mosquitto(tmp_path) as broker, broker.subscribe() as subscriber:
         monkeypatch.setattr("videoinfer.sinks.publishing.mqtt._KEEPALIVE_SECONDS", 1)
         files = connect(publishers, broker.url())
-        wait_for(lambda: files.report()["connected"])
+        wait_for(lambda: files.outbox.stats().connected)
         broker.stall()
         send(files, range(100), wait=True)
-        wait_for(lambda: not files.report()["connected"])
+        wait_for(lambda: not files.outbox.stats().connected)
         broker.resume()
         assert publishers.flush(30) and counts(files) == (100, 0, 0, 0)
         wait_for(lambda: len(set(frames_of(subscriber))) == 100)
@@ -246,13 +260,13 @@ def test_a_reload_closes_what_is_no_longer_used(broker, publishers, monkeypatch)
         send(old, range(50), wait=False)
         publishers.retain([new])
         wait_for(lambda: threads() == 1)
-        assert counts(old) == (50, 0, 0, 0) and not old.report()["connected"]
+        assert counts(old) == (50, 0, 0, 0) and not old.outbox.stats().connected
         # A frame that was read before the reload.
         send(old, [50], wait=True)
         subscriber.wait_for(51)
         wait_for(lambda: threads() == 1)
     assert frames_of(subscriber) == list(range(51))
-    assert [report["delivered"] for report in publishers.report().values()] == [51, 0]
+    assert [stats.delivered for stats in publishers.stats().values()] == [51, 0]
 
 
 def test_a_retired_publisher_gives_up_on_cameras_but_not_on_files(publishers, monkeypatch):
@@ -263,8 +277,8 @@ def test_a_retired_publisher_gives_up_on_cameras_but_not_on_files(publishers, mo
     send(live, range(3), wait=False)
     publishers.retain([])
     live.join(30)
-    failures = files.report()["connection_failures"]
-    wait_for(lambda: files.report()["connection_failures"] > failures)
+    failures = files.outbox.stats().connection_failures
+    wait_for(lambda: files.outbox.stats().connection_failures > failures)
     assert counts(live) == (0, 3, 0, 0) and counts(files) == (0, 0, 0, 3)
 
 
@@ -278,7 +292,7 @@ def test_password_and_tls(tmp_path, publishers, qos):
         publishers.close(30)
         subscriber.wait_for(40)
     assert frames_of(subscriber) == list(range(40)) and counts(secured) == (40, 0, 0, 0)
-    assert "hunter2" not in str(publishers.report())
+    assert "hunter2" not in str(publishers.stats())
 
 
 @pytest.mark.parametrize("mistake", ["password", "certificate"])
@@ -293,13 +307,13 @@ def test_a_refused_connection_fails_the_messages(tmp_path, publishers, caplog, m
         if mistake == "password":
             # Any other failure is tried three more times meanwhile.
             time.sleep(1)
-            assert files.report()["connection_failures"] == 1
+            assert files.outbox.stats().connection_failures == 1
         else:
-            wait_for(lambda: files.report()["connection_failures"] > 1)
+            wait_for(lambda: files.outbox.stats().connection_failures > 1)
         publishers.close(0)
     problem = "Not authorized" if mistake == "password" else "certificate is not trusted"
-    assert problem in files.report()["last_error"] and said(caplog, problem) == 1
-    assert "hunter2" not in caplog.text + str(publishers.report())
+    assert problem in files.outbox.stats().last_error and said(caplog, problem) == 1
+    assert "hunter2" not in caplog.text + str(publishers.stats())
 
 
 def test_a_login_that_worked_is_tried_again_before_messages_fail(tmp_path, publishers):
@@ -313,7 +327,7 @@ def test_a_login_that_worked_is_tried_again_before_messages_fail(tmp_path, publi
         passwords.write_text(accepted.replace("me:", "you:"))
         broker.start()
         send(files, [1], wait=True)
-        wait_for(lambda: "Not authorized" in str(files.report()["last_error"]))
+        wait_for(lambda: "Not authorized" in str(files.outbox.stats().last_error))
         broker.stop()
         passwords.write_text(accepted)
         broker.start()
@@ -327,8 +341,8 @@ def test_kafka_refuses_a_certificate_that_it_cannot_trust(tmp_path, publishers, 
         files = connect(publishers, url, ca=make_certificate(tmp_path)[0], queue=4)
         send(files, range(20), wait=True)
         assert publishers.flush(30) and counts(files) == (0, 0, 20, 0)
-    assert "certificate verify failed" in files.report()["last_error"]
-    assert "hunter2" not in str(publishers.report()) and not capfd.readouterr().err
+    assert "certificate verify failed" in files.outbox.stats().last_error
+    assert "hunter2" not in str(publishers.stats()) and not capfd.readouterr().err
 
 
 def test_kafka_refuses_a_login_that_the_cluster_does_not_take(publishers):
@@ -336,7 +350,7 @@ def test_kafka_refuses_a_login_that_the_cluster_does_not_take(publishers):
         files = connect(publishers, cluster.url().replace("//", "//me:hunter2@"), queue=4)
         send(files, range(20), wait=True)
         assert publishers.flush(30) and counts(files) == (0, 0, 20, 0)
-    assert "SASL" in files.report()["last_error"] and "hunter2" not in str(publishers.report())
+    assert "SASL" in files.outbox.stats().last_error and "hunter2" not in str(publishers.stats())
 
 
 @pytest.mark.parametrize("limit", ["max_packet_size", "message_size_limit"])
@@ -347,7 +361,7 @@ def test_mqtt_messages_that_are_too_large_fail_alone(tmp_path, publishers, limit
             send(files, [frame], wait=True, objects=100 if frame in (1, 4) else 1)
         assert publishers.flush(30) and counts(files) == (4, 0, 2, 0)
         # It announces the first limit. At the second it hangs up, so messages may come twice.
-        assert bool(files.report()["connection_failures"]) == (limit == "message_size_limit")
+        assert bool(files.outbox.stats().connection_failures) == (limit == "message_size_limit")
         wait_for(lambda: 5 in frames_of(reader))
     assert list(dict.fromkeys(frames_of(reader))) == [0, 2, 3, 5]
 
@@ -360,7 +374,7 @@ def test_a_forbidden_mqtt_topic_fails_alone(tmp_path, publishers, caplog):
         send(files, range(5), wait=True)
         send(files, [0], wait=True, source="x" * 70_000)
         assert publishers.flush(30) and counts(files) == (5, 0, 21, 0)
-    assert said(caplog, "not authorised") == 1
+    assert said(caplog, "Not authorized") == 1
 
 
 def test_what_kafka_refuses_for_good_fails_alone(publishers):
@@ -370,7 +384,7 @@ def test_what_kafka_refuses_for_good_fails_alone(publishers):
         cluster.fail_requests(produce, [too_large])
         files = connect(publishers, cluster.url("cam.{source}"), queue=4)
         send(files, [0], wait=True)
-        assert publishers.flush(30) and "too large" in files.report()["last_error"]
+        assert publishers.flush(30) and "too large" in files.outbox.stats().last_error
         send(files, range(20), wait=True, source="vault")
         send(files, range(1, 6), wait=True)
         assert publishers.flush(30) and counts(files) == (5, 0, 21, 0)
@@ -397,7 +411,7 @@ def test_a_record_that_is_not_json_fails_alone(broker, publishers):
     files.send(make_records(extras={0: {"attributes": {"a": {"b": object()}}}}), wait=True)
     send(files, [1], wait=True)
     assert publishers.flush(30) and counts(files) == (1, 0, 1, 0)
-    assert "cannot be written as JSON" in files.report()["last_error"]
+    assert "cannot be written as JSON" in files.outbox.stats().last_error
 
 
 @pytest.mark.parametrize(
@@ -408,10 +422,33 @@ def test_a_missing_library_names_its_extra(publishers, monkeypatch, extra, libra
     monkeypatch.delitem(sys.modules, f"videoinfer.sinks.publishing.{extra}", raising=False)
     with pytest.raises(SettingsError, match=rf"its \[{extra}\] extra"):
         connect(publishers, f"{extra}://127.0.0.1:{free_port()}")
-    assert publishers.report() == {}
+    assert publishers.stats() == {}
 
 
 def test_a_ca_file_without_certificates_is_refused_at_once(tmp_path, publishers):
     (tmp_path / "ca.pem").write_text("not a certificate")
     with pytest.raises(SettingsError, match="PEM certificates"):
         connect(publishers, f"mqtts://127.0.0.1:{free_port()}", ca=tmp_path / "ca.pem")
+
+
+class ListTransport(transport.Transport):
+    """A further kind of destination."""
+
+    received: ClassVar[list] = []
+
+    def run(self):
+        self._note_connected()
+        while not self._should_stop():
+            for message, payload in self._take(self._window):
+                self.received.append((self._options.topic, payload))
+                self._deliver([message])
+            self._outbox.linger()
+
+
+def test_a_further_transport_is_one_class_and_one_line(publishers, monkeypatch):
+    monkeypatch.setitem(SCHEMES, "list", Scheme(f"{__name__}:ListTransport", 80))
+    records = make_records(frames=2)
+    connect(publishers, "list://nowhere/a/b").send(records, wait=True)
+    assert publishers.flush(30)
+    assert ListTransport.received == [("a/b", line) for line in encode_lines(records).splitlines()]
+    assert publishers.stats()["list://nowhere:80/a/b"].delivered == 2

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
-from urllib.parse import unquote
 
 from ..errors import SourceError
-from ..util.urls import check_url, is_mistyped_url, is_url
+from ..util.urls import check_url, file_url_path, is_mistyped_url, is_url
 
 Location = str | os.PathLike[str]
 
@@ -16,10 +14,8 @@ Location = str | os.PathLike[str]
 def local_path(location: Location, folder: Path | None = None) -> Path:
     """The absolute path for a `file://` URL or a path, which starts from `folder` if relative."""
     text = os.fspath(location)
-    if file_url := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.IGNORECASE | re.DOTALL):
-        text = unquote(file_url[1], errors="surrogateescape")
-    elif text.lower().startswith("file://"):
-        raise SourceError("a file URL has three slashes, as in file:///videos/a.mp4")
+    if in_url := file_url_path(text):
+        text = in_url
     elif is_url(text):
         # The rest of a URL may hold a password.
         scheme = text.partition("://")[0]
@@ -41,6 +37,6 @@ def local_path(location: Location, folder: Path | None = None) -> Path:
 
 def locate(location: Location, folder: Path | None = None) -> Path | str:
     """An absolute path, or a URL that has been checked."""
-    if isinstance(location, str) and is_url(location) and location[:7].lower() != "file://":
+    if isinstance(location, str) and is_url(location) and not file_url_path(location):
         return check_url(location)
     return local_path(location, folder)

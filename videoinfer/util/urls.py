@@ -1,15 +1,20 @@
-"""Camera addresses: checking them, naming them, and keeping their passwords out of sight."""
+"""URLs of cameras, video servers and brokers: parsing, naming, and hiding their passwords.
+
+No error here quotes a URL, since a password may be anywhere in one that is mistyped.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable
-from urllib.parse import quote, unquote
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import quote, unquote, urlsplit
 
 from ..errors import SourceError
 
-SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
+CAMERA_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
 # FFmpeg cuts a URL short at 4096 bytes, and adds to it.
 MAX_URL_LENGTH = 4000
 _MAX_NAME_LENGTH = 80
@@ -17,11 +22,13 @@ _HIDDEN = "***"
 _FLAGS = {"udp", "unverified"}
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-_HOST = re.compile(r"(\[[0-9a-f:.]+(%[\w.-]+)?\]|[\w.-]+)(:\d*)?", re.IGNORECASE)
+_HOST = re.compile(
+    r"(\[[0-9a-f:.]+(%[\w.-]+)?\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?)(:\d*)?", re.IGNORECASE
+)
 _NOT_A_USER = re.compile(r"(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", re.IGNORECASE)
 _LOGIN = re.compile(r"[^\s/:@]{1,256}:[^\s/@][^\s@]{0,256}@")
 _ESCAPE = re.compile(r"%[0-9a-f]{2}", re.IGNORECASE)
-_ADVICE = (
+ESCAPING_ADVICE = (
     "in a user name or password write @ as %40, / as %2F, ? as %3F, # as %23 and % as %25, "
     "and after the host write @ as %40"
 )
@@ -35,11 +42,30 @@ _SECRET = re.compile(
     r"[^&]*?(?=&|_(?:channel|stream)=|['\")]?[,.:]?$)",
     re.IGNORECASE,
 )
-# A stream key is a bare part of the path. Unlike words, it keeps changing between kinds of sign.
+# A stream key is a bare path segment. Unlike words, it keeps switching between digits and cases.
 _LONG_SEGMENT = re.compile(r"(?<=[^/]/)[\w-]{16,}(?![\w@-]|\.\w)", re.ASCII)
 _KIND_CHANGE = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[a-zA-Z])")
 _MIN_KEY_CHANGES = 5
 _USER = re.compile(r"(?<![a-z])(?:user(?:name)?|usr|loginuse)=[^&_]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """A URL in its parts.
+
+    Attributes:
+        scheme: In lower case.
+        login: `user:password`, percent-encoded, or empty.
+        netloc: The hosts and ports, in their original case.
+        hosts: Each host in lower case, without an IPv6 address's brackets, and its port if stated.
+        rest: The path and query, as typed. A `#` is an ordinary character there.
+    """
+
+    scheme: str
+    login: str
+    netloc: str
+    hosts: tuple[tuple[str, int | None], ...]
+    rest: str
 
 
 def is_url(text: str) -> bool:
@@ -56,57 +82,85 @@ def hide_logins(text: str) -> str:
     return _LOGIN.sub(f"{_HIDDEN}@", text)
 
 
-def check_url(url: str) -> str:
-    """The URL as FFmpeg needs it. Errors never quote it, for its password may be anywhere."""
+def file_url_path(text: str) -> str | None:
+    """The path in a `file://` URL, or None for any other text."""
+    if text[:7].lower() != "file://":
+        return None
+    host, slash, path = text[7:].partition("/")
+    if not slash or host.lower() not in ("", "localhost"):
+        raise SourceError("a file URL has three slashes, as in file:///videos/a.mp4")
+    return unquote(slash + path, errors="surrogateescape")
+
+
+def parse_url(url: str, schemes: Collection[str], *, many_hosts: bool = False) -> Url:
+    """A login may be typed without escapes wherever the URL can be read in only one way.
+
+    Args:
+        many_hosts: Accept several hosts, separated by commas.
+
+    Raises:
+        SourceError: If it is not valid, or is ambiguous.
+    """
     if len(url) > MAX_URL_LENGTH:
         raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters")
     url = url.strip()
     if not url.isprintable():
         raise SourceError("a URL may not hold line breaks or other control characters")
     start = _SCHEME.match(url)
-    if not start or start[1].lower() not in SCHEMES:
+    if not start or start[1].lower() not in schemes:
         found = f", not {start[1]}://" if start else ""
-        raise SourceError(f"a URL must start with one of {'://, '.join(SCHEMES)}://{found}")
-    url, flags = split_flags(url)
-    login, host, rest = _split(url[start.end() :])
-    port = host.rpartition("]")[2].partition(":")[2]
-    if not _HOST.fullmatch(host) or (port and not 0 < int(port) < 65536):
-        raise SourceError(f"the URL needs a host, and any port must be from 1 to 65535; {_ADVICE}")
+        raise SourceError(f"a URL must start with one of {'://, '.join(schemes)}://{found}")
+    login, hosts, rest = _split_login(url[start.end() :], many_hosts)
+    login = _quote_login(login)
+    # urllib's error is not chained, since it quotes a port, which may be a password.
+    with suppress(ValueError):
+        parts = [urlsplit(f"//{host}") for host in hosts]
+        if parts and all(part.port != 0 for part in parts):
+            addresses = tuple((part.hostname or "", part.port) for part in parts)
+            return Url(start[1].lower(), login, ",".join(hosts), addresses, rest)
+    raise SourceError(
+        f"the URL needs a host, and any port must be from 1 to 65535; {ESCAPING_ADVICE}"
+    )
+
+
+def check_url(url: str, schemes: Collection[str] = CAMERA_SCHEMES) -> str:
+    """The URL as FFmpeg needs it, followed by any flags. Raises SourceError."""
+    url, flags = split_flags(url.strip())
+    parts = parse_url(url, schemes)
+    login = f"{parts.login}@" if parts.login else ""
     # Any other # is taken to be part of a password in the path or query.
-    rest = quote(rest, safe="!$%&'()*+,/:;=?@[]^{|}") + ("#" + ",".join(flags) if flags else "")
-    checked = f"{start[1].lower()}://{_quote_login(login)}{host}{rest}"
+    rest = quote(parts.rest, safe="!$%&'()*+,/:;=?@[]^{|}")
+    checked = f"{parts.scheme}://{login}{parts.netloc}{rest}{'#' * bool(flags)}{','.join(flags)}"
     if len(checked) > MAX_URL_LENGTH:
         raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters once quoted")
     return checked
 
 
-def _split(address: str) -> tuple[str, str, str]:
-    """The login, the host with its port, and the rest, of what follows `://`."""
+def _split_login(address: str, many_hosts: bool) -> tuple[str, list[str], str]:
+    """The login, the hosts and the rest of what follows `://`, or no hosts if there are none.
+
+    `urlsplit` would end a password at its first /, ? or #, so each @ is tried as its end.
+    """
     readings = []
     for at in [-1, *(match.start() for match in re.finditer("@", address))]:
         login, after = address[: max(at, 0)], address[at + 1 :]
-        host = re.split(r"[/?#]", after, maxsplit=1)[0]
+        netloc = re.split(r"[/?#]", after, maxsplit=1)[0]
+        hosts, rest = re.split(" *, *", netloc) if many_hosts else [netloc], after[len(netloc) :]
         user = login.partition(":")[0]
-        cut_short = after.startswith("#", len(host))
-        if _HOST.fullmatch(host) and not cut_short and not re.search(r"[/?#]", user):
-            readings.append((login, host, after[len(host) :]))
+        if all(map(_HOST.fullmatch, hosts)) and rest[:1] != "#" and not re.search("[/?#]", user):
+            readings.append((login, hosts, rest))
             if _NOT_A_USER.match(after):
                 break
     if len(readings) > 1:
-        raise SourceError(f"it is unclear where the URL's password ends: {_ADVICE}")
-    return readings[0] if readings else ("", "", "")
+        raise SourceError(f"it is unclear where the URL's password ends: {ESCAPING_ADVICE}")
+    return readings[0] if readings else ("", [], "")
 
 
 def _quote_login(login: str) -> str:
-    parts = []
-    for part in login.split(":", 1):
-        if _ESCAPE.search(part):
-            if re.search(r"[%@/?#]", _ESCAPE.sub("", part)):
-                raise SourceError(f"the URL's password or user name is half quoted: {_ADVICE}")
-            parts.append(quote(part, safe="%"))
-        else:
-            parts.append(quote(part, safe=""))
-    return ":".join(parts) + "@" if login else ""
+    parts = login.split(":", 1)
+    if any(_ESCAPE.search(part) and re.search("[%@/?#]", _ESCAPE.sub("", part)) for part in parts):
+        raise SourceError(f"the URL's password or user name is half quoted: {ESCAPING_ADVICE}")
+    return ":".join(quote(part, safe="%" if _ESCAPE.search(part) else "") for part in parts)
 
 
 def redact(text: str) -> str:
@@ -114,10 +168,10 @@ def redact(text: str) -> str:
     return _URL_IN_TEXT.sub(lambda match: _redact_address(match[0]), text)
 
 
-def _without_keys(address: str, stand_in: Callable[[str], str]) -> str:
+def _without_keys(address: str, substitute: Callable[[str], str]) -> str:
     def replace(segment: re.Match[str]) -> str:
         is_key = len(_KIND_CHANGE.findall(segment[0])) >= _MIN_KEY_CHANGES
-        return stand_in(segment[0]) if is_key else segment[0]
+        return substitute(segment[0]) if is_key else segment[0]
 
     return _LONG_SEGMENT.sub(replace, address)
 

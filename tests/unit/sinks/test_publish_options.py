@@ -11,8 +11,12 @@ import videoinfer as vi
 from tests.conftest import need
 from videoinfer.graph import nodes
 from videoinfer.graph.builder import nodes_for
-from videoinfer.sinks.publishing.options import Login, publish_options
-from videoinfer.sinks.publishing.topics import kafka_topic, mqtt_topic
+from videoinfer.sinks.publishing.options import (
+    BrokerLogin,
+    kafka_topic,
+    mqtt_topic,
+    publish_options,
+)
 
 
 def parse(url, **options):
@@ -54,11 +58,15 @@ def test_defaults():
 
 @pytest.mark.parametrize(
     "typed, meant",
-    [("hunter2", "hunter2"), ("hunter2%2F%40%23+é", "hunter2/@#+é"), ("hunter2@:,", "hunter2@:,")],
+    [
+        ("hunter2", "hunter2"),
+        ("hunter2%2F%40%23+é", "hunter2/@#+é"),
+        *[(raw, raw) for raw in ("hunter2@:,", "a/hunter2", "a?hunter2", "hunter2#", "hunter2%")],
+    ],
 )
 def test_a_password_is_decoded_and_never_shown(typed, meant):
     options = parse(f"kafka://me%40home:{typed}@a,b/events?sasl=scram-sha-512&tls=true")
-    assert options.login == Login("me@home", meant)
+    assert options.login == BrokerLogin("me@home", meant)
     assert options.shown() == {
         "url": "kafka://***@a:9092,b:9092/events",
         "tls": True,
@@ -73,16 +81,19 @@ def test_a_password_is_decoded_and_never_shown(typed, meant):
     [
         (None, {}, "it needs a url"),
         (["mqtt://u:hunter2@h"], {}, "it needs a url"),
-        ("u:hunter2@h:1883", {}, "must start with mqtt://"),
-        ("amqp://u:hunter2@h", {}, "must start with mqtt://"),
+        ("u:hunter2@h:1883", {}, "must start with one of mqtt://"),
+        ("amqp://u:hunter2@h", {}, "must start with one of mqtt://"),
         ("mqtt://u:hunter2", {}, "needs a host"),
         ("mqtt://u:hunter2@", {}, "needs a host"),
         ("mqtt://u:hunter2@h:70000", {}, "from 1 to 65535"),
-        ("mqtt://u:12/hunter2@h", {}, "write / as %2F"),
-        ("mqtt://u:a?hunter2@h", {}, "write / as %2F"),
-        ("mqtt://u:hunter2#@h", {}, "write / as %2F"),
+        ("mqtt://u:12/hunter2@h", {}, "/ as %2F"),
+        ("mqtt://u/v:hunter2@h", {}, "/ as %2F"),
+        ("mqtt://u:a@b?hunter2@h", {}, "? as %3F"),
+        ("mqtt://u:hunter2/%41@h", {}, "half quoted"),
+        ("mqtt://u:hunter2@[1::2::3]", {}, "needs a host"),
+        ("mqtt://u:hunter2@a..b", {}, "needs a host"),
         ("mqtt://u:hunter2%ff@h", {}, "not UTF-8"),
-        ("mqtt://u:hunter2@h/a\nb", {}, "one line"),
+        ("mqtt://u:hunter2@h/a\nb", {}, "line breaks"),
         ("mqtt://u:hunter2@h/" + "a" * 5000, {}, "at most 4000"),
         ("mqtt://:hunter2@h", {}, "user:password"),
         ("mqtt://h?password=hunter2", {}, "unknown option 'password'"),

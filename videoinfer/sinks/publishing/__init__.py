@@ -1,6 +1,5 @@
 """Sending records to MQTT and Kafka brokers. docs/publishing.md describes the behaviour."""
 
-from .publisher import Publisher
-from .publishers import Publishers
+from .publisher import Publisher, Publishers
 
 __all__ = ["Publisher", "Publishers"]

@@ -10,20 +10,22 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from .messages import Message
-from .options import PublishOptions
-from .outbox import SLICE_SECONDS
-from .topics import kafka_topic
-from .transport import LoginRefused, Refused, Transport
+from .options import PublishOptions, kafka_topic
+from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Transport
 
 _STATISTICS_MILLISECONDS = 250
 
 
-class _Broker(msgspec.Struct):
+class _BrokerState(msgspec.Struct):
+    """One broker in librdkafka's statistics."""
+
     state: str
 
 
-class _Statistics(msgspec.Struct):
-    brokers: dict[str, _Broker]
+class _ProducerStatistics(msgspec.Struct):
+    """The part of librdkafka's statistics that is read."""
+
+    brokers: dict[str, _BrokerState]
 
 
 def producer_settings(options: PublishOptions) -> dict[str, Any]:
@@ -57,6 +59,8 @@ def producer_settings(options: PublishOptions) -> dict[str, Any]:
 
 
 class KafkaTransport(Transport):
+    """Publishes to a Kafka cluster, with each source's name as its messages' key."""
+
     def run(self) -> None:
         self._acknowledged: list[Message] = []
         self._failure: Exception | None = None
@@ -73,7 +77,7 @@ class KafkaTransport(Transport):
         try:
             producer = Producer(producer_settings(self._options) | hooks)
         except KafkaException as error:
-            raise Refused(error.args[0].str()) from None
+            raise BrokerRefused(error.args[0].str()) from None
         try:
             self._serve(producer)
         finally:
@@ -86,14 +90,14 @@ class KafkaTransport(Transport):
             raise self._failure
 
     def _serve(self, producer: Producer) -> None:
-        while not self._ending() and not self._failure:
+        while not self._should_stop() and not self._failure:
             # While no broker answers, messages stay where newer ones can replace them.
-            if self._health.connected or not self._has_failed:
+            if self._status.connected or not self._has_failed:
                 self._write(producer)
-            if self._outbox.is_pressed() or (self._outbox and not self._health.connected):
-                producer.poll(SLICE_SECONDS)
+            if self._outbox.awaits_broker() or (self._outbox and not self._status.connected):
+                producer.poll(POLL_SECONDS)
             else:
-                self._outbox.rest()
+                self._outbox.linger()
                 producer.poll(0)
             self._deliver(self._acknowledged)
 
@@ -113,7 +117,7 @@ class KafkaTransport(Transport):
     def _on_delivery(self, message: Message, error: KafkaError | None, _: object) -> None:
         if error is None:
             self._acknowledged.append(message)
-            self._health.connected = True
+            self._status.connected = True
         elif error.code() not in (
             KafkaError._PURGE_QUEUE,
             KafkaError._PURGE_INFLIGHT,
@@ -128,20 +132,20 @@ class KafkaTransport(Transport):
         elif (code == KafkaError._SSL and "certificate verify failed" in text) or (
             error.fatal() and "authorization" in text.lower()
         ):
-            self._failure = Refused(text)
+            self._failure = BrokerRefused(text)
         elif error.fatal():
             self._failure = ConnectionError(text)
         elif code != KafkaError._ALL_BROKERS_DOWN:
             self._reason = text
             # That all are down may be said only once, however many tries follow.
-            if self._has_failed and not self._health.connected and not self._failure:
-                self._health.failed(text)
+            if self._has_failed and not self._status.connected and not self._failure:
+                self._status.note_failure(text)
         elif not self._failure:
             self._has_failed = True
-            self._health.failed(self._reason)
+            self._status.note_failure(self._reason)
 
     def _on_statistics(self, text: str) -> None:
         """Nothing else tells that a broker is up."""
-        brokers = msgspec.json.decode(text, type=_Statistics).brokers.values()
+        brokers = msgspec.json.decode(text, type=_ProducerStatistics).brokers.values()
         if not self._failure and any(broker.state == "UP" for broker in brokers):
             self._note_connected()

@@ -1,4 +1,4 @@
-"""One connection to an MQTT broker, through paho.
+"""One connection to an MQTT broker, through paho's interface for an external event loop.
 
 Each connection has a new client and a clean session. What the last one left unacknowledged goes
 back to the outbox, so paho holds nothing while the broker is away.
@@ -6,21 +6,24 @@ back to the outbox, so paho holds nothing while the broker is away.
 
 from __future__ import annotations
 
-import contextlib
 import secrets
+import select
+import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, cast
 
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
+from paho.mqtt.reasoncodes import ReasonCode
 
 from .messages import Message
-from .topics import mqtt_topic
-from .transport import LoginRefused, Refused, Transport
-from .wire import CONNECT_SECONDS, Wire
+from .options import mqtt_topic
+from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Transport
 
+_CONNECT_SECONDS = 10.0
 _KEEPALIVE_SECONDS = 10
 _UNSUPPORTED_VERSION = 132
 # Of CONNACK's reasons: client identifier, user or password, not authorised, banned, method.
@@ -28,165 +31,167 @@ _LOGIN_REFUSALS = (133, 134, 135, 138, 140)
 # Some brokers refuse a message by hanging up. The first loss may be any message's doing, or none's.
 _MAX_LOSSES = 4
 # A packet's identifier has 16 bits.
-_MAX_FLYING = 60_000
-# The most that a packet adds to its topic and payload.
+_MAX_IN_FLIGHT = 60_000
+# The maximum that a packet adds to its topic and payload.
 _HEADER_BYTES = 10
-# PUBACK's reasons.
-_FIRST_FAILURE = 0x80
-_REFUSALS = {
-    0x87: "not authorised",
-    0x90: "the topic is not valid",
-    0x95: "it is too large",
-    0x97: "a quota is used up",
-}
-
-
-class _Client(Client):
-    """Overrides two of paho's private methods, for which it has no public hooks."""
-
-    wire: Wire
-    on_answer: Callable[[int, int], None]
-
-    def _create_socket(self) -> Any:
-        return self.wire
-
-    def _handle_pubackcomp(self, cmd: str) -> MQTTErrorCode:
-        # paho's own takes a third of a message's time to build objects that nothing here reads,
-        # and hangs up on the code with which Mosquitto refuses a large message.
-        packet = self._in_packet["packet"]
-        mid = int.from_bytes(packet[:2])
-        if self._out_messages.pop(mid, None):
-            self.on_answer(mid, packet[2] if len(packet) > 2 else 0)
-        return MQTTErrorCode.MQTT_ERR_SUCCESS
 
 
 class MqttTransport(Transport):
-    def run(self) -> None:
-        # Only version 5 tells when a message is refused.
-        for version in (MQTTProtocolVersion.MQTTv5, MQTTProtocolVersion.MQTTv311):
-            self._wire = Wire(self._ending)
-            try:
-                if self._connect(version):
-                    return self._serve()
-            finally:
-                self._wire.release()
-        raise Refused("the broker speaks neither MQTT 5 nor 3.1.1")
+    """Publishes to a broker in MQTT 5, or in 3.1.1 if it declines that."""
 
-    def _connect(self, version: MQTTProtocolVersion) -> bool:
-        """False if the broker does not speak this version."""
+    # paho's name lookup and TCP connect cannot be interrupted. All else ends well within this.
+    stop_seconds = 1.0
+
+    def run(self) -> None:
         options = self._options
         ((host, port),) = options.brokers
-        context = (
-            ssl.create_default_context(cafile=options.ca) if options.scheme == "mqtts" else None
-        )
-        try:
-            self._wire.connect(host.strip("[]"), port, context)
-        except ssl.SSLCertVerificationError as error:
-            raise Refused(f"its certificate is not trusted: {error.verify_message}") from None
+        # Only version 5 tells when a message is refused.
+        for version in (MQTTProtocolVersion.MQTTv5, MQTTProtocolVersion.MQTTv311):
+            name = f"videoinfer{secrets.token_hex(6)}"
+            client = Client(
+                CallbackAPIVersion.VERSION2, name, protocol=version, reconnect_on_failure=False
+            )
+            client.connect_timeout = _CONNECT_SECONDS
+            # The window is kept here, since paho's own limit cannot follow the broker's.
+            client.max_inflight_messages = 0
+            # With this set, paho writes only in `loop_write`.
+            client.on_socket_register_write = lambda *_: None
+            if options.login:
+                client.username_pw_set(options.login.user, options.login.password or None)
+            if options.scheme == "mqtts":
+                client.tls_set_context(_tls_context(options.ca, self._should_stop))
+            client.connect(host.strip("[]"), port, _KEEPALIVE_SECONDS)
+            with closing(cast(socket.socket, client.socket())) as connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._log_in(client):
+                    return self._serve(client)
+        raise BrokerRefused("the broker speaks neither MQTT 5 nor 3.1.1")
 
-        replies: list[Any] = []
-        self._client = client = _Client(
-            CallbackAPIVersion.VERSION2,
-            f"videoinfer{secrets.token_hex(6)}",
-            protocol=version,
-            reconnect_on_failure=False,
-        )
-        client.wire = self._wire
-        client.on_connect = lambda *arguments: replies.extend(arguments[3:])
-        # The window is kept here, since paho's own limit cannot follow the broker's.
-        client.max_inflight_messages = 0
-        if options.login:
-            client.username_pw_set(options.login.user, options.login.password or None)
-        client.connect(host, port, _KEEPALIVE_SECONDS)
-        deadline = time.monotonic() + CONNECT_SECONDS
-        while not replies:
-            if self._ending() or time.monotonic() > deadline:
+    def _log_in(self, client: Client) -> bool:
+        """False if the broker does not speak the client's version."""
+        reply: list[Any] = []
+        client.on_connect = lambda *arguments: reply.extend(arguments[3:])
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while not reply:
+            if self._should_stop() or time.monotonic() > deadline:
                 raise TimeoutError("the broker does not answer")
-            self._wire.push()
-            self._wire.wait()
-            if self._wire.pull() and client.loop_read() and not replies:
-                raise ConnectionError("the answer is not an MQTT broker's")
-        return self._accept(*replies)
-
-    def _accept(self, reason: Any, properties: Any) -> bool:
+            _check(client, client.loop_write())
+            _wait(client)
+            code = _read(client)
+            if not reply:
+                _check(client, code)
+        reason, properties = reply
         if reason.value == _UNSUPPORTED_VERSION:
             return False
         if reason.is_failure:
             kind = LoginRefused if reason.value in _LOGIN_REFUSALS else ConnectionError
             raise kind(f"the broker refuses the connection: {reason}")
         if getattr(properties, "MaximumQoS", 1) < self._options.qos:
-            raise Refused("the broker takes only qos=0")
+            raise BrokerRefused("the broker takes only qos=0")
         if self._options.qos:
-            allowed = getattr(properties, "ReceiveMaximum", _MAX_FLYING)
-            self._window = min(self._window, allowed, _MAX_FLYING)
-        self._most_bytes = getattr(properties, "MaximumPacketSize", 2**28)
+            allowed = getattr(properties, "ReceiveMaximum", _MAX_IN_FLIGHT)
+            self._window = min(self._window, allowed, _MAX_IN_FLIGHT)
+        self._max_bytes = getattr(properties, "MaximumPacketSize", 2**28)
         return True
 
-    def _serve(self) -> None:
-        client, wire = self._client, self._wire
+    def _serve(self, client: Client) -> None:
         # By packet identifier, or at QoS 0, which has none, by number.
-        self._flying: dict[int, Message] = {}
+        self._in_flight: dict[int, Message] = {}
         self._acknowledged: list[Message] = []
-        client.on_answer = self._on_answer
+        if self._options.qos:
+            client.on_publish = self._on_puback
         self._note_connected()
         try:
-            while not self._ending():
-                self._read()
-                self._write()
-                if client.loop_misc():
+            while not self._should_stop():
+                code = _read(client)
+                self._deliver(self._acknowledged)
+                _check(client, code)
+                if client.loop_misc() or not client.socket():
                     raise TimeoutError("the broker has stopped answering")
-                if self._outbox.is_pressed():
-                    wire.wait()
+                self._write(client)
+                if self._outbox.awaits_broker():
+                    _wait(client)
                 else:
-                    self._outbox.rest()
-        except OSError as error:
-            if not isinstance(error, TimeoutError):
-                self._blame_flying()
+                    self._outbox.linger()
+        except ConnectionError:
+            self._count_loss()
             raise
-        finally:
-            del client.on_answer
         client.disconnect()
-        with contextlib.suppress(OSError):
-            wire.push()
+        client.loop_write()
 
-    def _read(self) -> None:
-        self._wire.pull()
-        try:
-            while self._wire.unread:
-                code = self._client.loop_read()
-                if code == MQTTErrorCode.MQTT_ERR_PROTOCOL:
-                    raise ConnectionError("the broker's answer is not valid MQTT")
-                if code or not self._client.socket():
-                    raise ConnectionError("the broker closed the connection")
-        finally:
-            self._deliver(self._acknowledged)
-
-    def _on_answer(self, mid: int, code: int) -> None:
-        message = self._flying.pop(mid)
-        if code >= _FIRST_FAILURE:
-            self._refuse(message, f"the broker refused it: {_REFUSALS.get(code, f'code {code}')}")
+    def _on_puback(self, _: Client, __: object, mid: int, reason: ReasonCode, ___: object) -> None:
+        message = self._in_flight.pop(mid)
+        if reason.is_failure:
+            self._refuse(message, f"the broker refused it: {reason}")
         else:
             self._acknowledged.append(message)
 
-    def _write(self) -> None:
+    def _write(self, client: Client) -> None:
         pattern, qos = self._options.topic, self._options.qos
         for message, payload in self._take(self._window):
             topic = mqtt_topic(pattern, message.parcel.source)
             try:
-                if len(payload) + len(topic.encode()) + _HEADER_BYTES > self._most_bytes:
-                    raise ValueError(f"the broker takes at most {self._most_bytes} bytes")
-                mid = self._client.publish(topic, payload, qos).mid
+                if len(payload) + len(topic.encode()) + _HEADER_BYTES > self._max_bytes:
+                    raise ValueError(f"the broker takes at most {self._max_bytes} bytes")
+                mid = client.publish(topic, payload, qos).mid
             except ValueError as error:
                 self._refuse(message, str(error))
             else:
-                self._flying[mid if qos else message.number] = message
-        self._wire.push()
-        if not qos and not self._wire.unsent:
-            self._deliver(list(self._flying.values()))
-            self._flying.clear()
+                self._in_flight[mid if qos else message.number] = message
+        _check(client, client.loop_write())
+        if not qos and not client.want_write():
+            self._deliver(list(self._in_flight.values()))
+            self._in_flight.clear()
 
-    def _blame_flying(self) -> None:
-        for message in self._flying.values():
+    def _count_loss(self) -> None:
+        for message in self._in_flight.values():
             message.losses += 1
             if message.losses >= _MAX_LOSSES:
                 self._refuse(message, "the broker hangs up on it; it may be too large or forbidden")
+
+
+def _read(client: Client) -> MQTTErrorCode:
+    try:
+        return client.loop_read()
+    except (ValueError, LookupError):
+        # paho 2.1 raises these for an unknown reason code, such as Mosquitto's for a large message.
+        return MQTTErrorCode.MQTT_ERR_PROTOCOL
+
+
+def _check(client: Client, code: MQTTErrorCode) -> None:
+    if code == MQTTErrorCode.MQTT_ERR_PROTOCOL:
+        raise ConnectionError("the broker's answer is not valid MQTT")
+    if code or not client.socket():
+        raise ConnectionError("the broker closed the connection")
+
+
+def _wait(client: Client) -> None:
+    """Briefly, for the socket. paho's own loop uses `select`, which fails above descriptor 1023."""
+    poll = select.poll()
+    events = select.POLLIN | (select.POLLOUT if client.want_write() else 0)
+    poll.register(cast(socket.socket, client.socket()), events)
+    poll.poll(POLL_SECONDS * 1000)
+
+
+def _tls_context(ca: str | None, should_stop: Callable[[], bool]) -> ssl.SSLContext:
+    class StoppableSocket(ssl.SSLSocket):
+        """Gives up its handshake, which paho waits for, when the publisher stops."""
+
+        def do_handshake(self, block: bool = False) -> None:
+            self.settimeout(POLL_SECONDS)
+            deadline = time.monotonic() + _CONNECT_SECONDS
+            try:
+                while not should_stop() and time.monotonic() < deadline:
+                    with suppress(TimeoutError):
+                        return super().do_handshake()
+                raise TimeoutError("the broker does not answer")
+            except OSError as error:
+                self.close()
+                if isinstance(error, ssl.SSLCertVerificationError):
+                    problem = f"its certificate is not trusted: {error.verify_message}"
+                    raise BrokerRefused(problem) from None
+                raise
+
+    context = ssl.create_default_context(cafile=ca)
+    context.sslsocket_class = StoppableSocket
+    return context

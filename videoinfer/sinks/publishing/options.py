@@ -1,50 +1,89 @@
-"""The options of `publish`, from its URL and its table. No message here quotes a password."""
+"""The options of `publish`, and the table of URL schemes. No message here quotes a password."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 import msgspec
 from msgspec import Meta
 
-from ...errors import SettingsError
+from ...errors import SettingsError, SourceError
 from ...util.options import parse_options, unknown
-from ...util.urls import MAX_URL_LENGTH, redact
+from ...util.urls import ESCAPING_ADVICE, Url, parse_url, redact
 
 SOURCE = "{source}"
-KAFKA_TOPIC_LENGTH = 249
+_KAFKA_TOPIC_LENGTH = 249
 # Characters for which an MQTT broker may close the connection, as the inside of a regex class.
-NOT_IN_MQTT_TOPICS = r"+#\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
+_NOT_IN_MQTT_TOPICS = r"+#\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
     rf"\U{plane:04x}fffe\U{plane:04x}ffff" for plane in range(17)
 )
-NOT_IN_KAFKA_TOPICS = r"^A-Za-z0-9._\-"
+_NOT_IN_KAFKA_TOPICS = r"^A-Za-z0-9._\-"
 
-_PORTS = {"mqtt": 1883, "mqtts": 8883, "kafka": 9092}
-_URL = re.compile(r"(?i:(mqtts?|kafka))://(?:([^/?#]*)@)?([^/?#]*)/?([^?]*)\??(.*)")
-_BROKER = re.compile(r"(\[[0-9a-f:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::([0-9]{1,5}))?")
-_QUOTING = "in a user name or password write / as %2F, ? as %3F and # as %23"
-_ONLY_FOR = {
-    "qos": ("mqtt", "mqtts"),
-    "ca": ("mqtts", "kafka"),
-    "tls": ("kafka",),
-    "sasl": ("kafka",),
+
+def _check_mqtt_topic(topic: str) -> str:
+    if found := re.search(f"[{_NOT_IN_MQTT_TOPICS}]", topic):
+        raise SettingsError(f"an MQTT topic to publish to cannot hold {found[0]!r}")
+    return topic or f"videoinfer/{SOURCE}"
+
+
+def _check_kafka_topic(topic: str) -> str:
+    topic = topic.removesuffix("/") if topic else "videoinfer"
+    fixed = topic.replace(SOURCE, "x")
+    is_reserved = fixed in ("", ".", "..")
+    if (
+        is_reserved
+        or len(fixed) > _KAFKA_TOPIC_LENGTH
+        or re.search(f"[{_NOT_IN_KAFKA_TOPICS}]", fixed)
+    ):
+        raise SettingsError(
+            f"a Kafka topic has up to {_KAFKA_TOPIC_LENGTH} ASCII letters, digits, '.', '_' and '-'"
+        )
+    return topic
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One kind of `publish` URL: the transport that serves it, and what it accepts.
+
+    Attributes:
+        transport: `module:Class` of a `Transport`. It is imported when a publisher is opened, and
+            the extra that installs its library has the module's name.
+        port: The default.
+        options: Those that it takes of the options that only some schemes have.
+        check_topic: Gives the topic for the URL's path, or raises SettingsError.
+    """
+
+    transport: str
+    port: int
+    options: tuple[str, ...] = ()
+    check_topic: Callable[[str], str] = str
+    many_brokers: bool = False
+
+
+SCHEMES = {
+    "mqtt": Scheme(".mqtt:MqttTransport", 1883, ("qos",), _check_mqtt_topic),
+    "mqtts": Scheme(".mqtt:MqttTransport", 8883, ("qos", "ca"), _check_mqtt_topic),
+    "kafka": Scheme(".kafka:KafkaTransport", 9092, ("ca", "tls", "sasl"), _check_kafka_topic, True),
 }
 
 
 @dataclass(frozen=True)
-class Login:
+class BrokerLogin:
+    """A user name and password, which no `repr` shows."""
+
     user: str = field(repr=False)
     password: str = field(repr=False)
 
 
 class _Choices(msgspec.Struct, frozen=True, kw_only=True):
-    """What may stand in the table or in the URL's query."""
+    """The options that may be given in the table or in the URL's query."""
 
     only: Literal["all", "events"] = "all"
     format: Literal["videoinfer", "dlstreamer"] = "videoinfer"
@@ -56,12 +95,12 @@ class _Choices(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PublishOptions(_Choices, frozen=True, kw_only=True):
-    """Made by `publish_options`. Two ways of writing the same thing give equal options."""
+    """Where and what to publish. Two ways of writing the same thing give equal options."""
 
     scheme: str
     brokers: tuple[tuple[str, int], ...]
     topic: str
-    login: Login | None = None
+    login: BrokerLogin | None = None
 
     @property
     def name(self) -> str:
@@ -86,18 +125,15 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
     given = {key: value for key, value in values.items() if value is not None}
     try:
         _check_names(given, ["url", *_Choices.__struct_fields__])
-        scheme, login, brokers, path, query = _split(given.pop("url", None))
-        address: dict[str, Any] = {
-            "scheme": scheme,
-            "brokers": _brokers(scheme, brokers),
-            "topic": _topic(scheme, _unquoted(path)),
-            "login": _login(scheme, login),
-        }
-        for key, value in _query(query):
+        if not isinstance(text := given.pop("url", None), str):
+            raise SettingsError('it needs a url, such as "mqtt://host:1883/videoinfer/{source}"')
+        url = parse_url(text, SCHEMES, many_hosts=True)
+        address = _address(url)
+        for key, value in _query(url.rest.partition("?")[2]):
             if given.setdefault(key, value) != value:
                 raise SettingsError(f"{key} is given twice, with different values")
-        _check_fit(scheme, given, has_login=bool(login))
-    except SettingsError as error:
+        _check_combination(url, given)
+    except (SettingsError, SourceError) as error:
         raise SettingsError(f"{origin}: {error}") from None
     if isinstance(given.get("ca"), os.PathLike):
         given["ca"] = os.fspath(given["ca"])
@@ -105,7 +141,7 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
     if ca := choices["ca"]:
         if not os.access(ca, os.R_OK):
             raise SettingsError(f"{origin}: ca: there is no file {ca} that can be read")
-        choices |= {"ca": str(Path(ca).absolute()), "tls": scheme == "kafka"}
+        choices |= {"ca": str(Path(ca).absolute()), "tls": "tls" in SCHEMES[url.scheme].options}
     return PublishOptions(**choices | address)
 
 
@@ -115,23 +151,6 @@ def _check_names(given: Mapping[str, Any], known: list[str]) -> None:
             raise SettingsError(unknown("option", key, known))
 
 
-def _split(url: object) -> tuple[str, str, str, str, str]:
-    if not isinstance(url, str):
-        raise SettingsError('it needs a url, such as "mqtt://host:1883/videoinfer/{source}"')
-    url = url.strip()
-    if len(url) > MAX_URL_LENGTH or not url.isprintable():
-        raise SettingsError(f"the url must be one line of at most {MAX_URL_LENGTH} characters")
-    if not (parts := _URL.fullmatch(url)):
-        raise SettingsError("the url must start with mqtt://, mqtts:// or kafka://")
-    scheme, login, brokers, path, query = parts.groups("")
-    if "@" in path + query:
-        raise SettingsError(
-            f"it is unclear where the url's password ends: {_QUOTING}, "
-            "and after the host write @ as %40"
-        )
-    return scheme.lower(), login, brokers, path, query
-
-
 def _unquoted(text: str) -> str:
     try:
         return unquote(text, errors="strict")
@@ -139,50 +158,30 @@ def _unquoted(text: str) -> str:
         raise SettingsError("the url's % escapes are not UTF-8; write a % itself as %25") from None
 
 
-def _brokers(scheme: str, text: str) -> tuple[tuple[str, int], ...]:
-    brokers = []
-    for part in text.lower().split(","):
-        broker = _BROKER.fullmatch(part.strip())
-        if not broker or not 0 < (port := int(broker[2] or _PORTS[scheme])) < 65536:
-            raise SettingsError("the url needs a host, and any port must be from 1 to 65535")
-        brokers.append((broker[1], port))
-    if len(brokers) > 1 and scheme != "kafka":
-        raise SettingsError("an MQTT url names one broker; call publish once for each")
-    return tuple(brokers)
-
-
-def _login(scheme: str, text: str) -> Login | None:
-    if not text:
-        return None
-    user, _, password = text.partition(":")
-    login = Login(_unquoted(user), _unquoted(password))
-    if not user or "\0" in login.user + login.password:
-        raise SettingsError("the url's login must be user:password")
-    if scheme == "kafka" and not password:
-        raise SettingsError("Kafka needs a password with the user: kafka://user:password@host")
-    return login
-
-
-def _topic(scheme: str, topic: str) -> str:
-    if not topic:
-        return "videoinfer" if scheme == "kafka" else f"videoinfer/{SOURCE}"
-    if scheme == "kafka":
-        topic = topic.removesuffix("/")
-    fixed = topic.replace(SOURCE, "x")
-    if re.search("[{}]", fixed):
+def _address(url: Url) -> dict[str, Any]:
+    """The fields of `PublishOptions` that say where to publish."""
+    scheme = SCHEMES[url.scheme]
+    if "@" in url.rest:
+        # It may end a login, and a topic is shown in messages.
+        raise SettingsError(f"it is unclear where the URL's password ends: {ESCAPING_ADVICE}")
+    if len(url.hosts) > 1 and not scheme.many_brokers:
+        raise SettingsError(f"{url.scheme}:// takes one broker; call publish once for each")
+    topic = _unquoted(url.rest.partition("?")[0].removeprefix("/"))
+    if re.search("[{}]", topic.replace(SOURCE, "")):
         raise SettingsError(f"only {SOURCE} may stand in braces in a topic")
-    if scheme != "kafka":
-        if found := re.search(f"[{NOT_IN_MQTT_TOPICS}]", fixed):
-            raise SettingsError(f"an MQTT topic to publish to cannot hold {found[0]!r}")
-    elif (
-        re.search(f"[{NOT_IN_KAFKA_TOPICS}]", fixed)
-        or len(fixed) > KAFKA_TOPIC_LENGTH
-        or fixed in ("", ".", "..")
-    ):
-        raise SettingsError(
-            f"a Kafka topic has up to {KAFKA_TOPIC_LENGTH} ASCII letters, digits, '.', '_' and '-'"
-        )
-    return topic
+    user, _, password = map(_unquoted, url.login.partition(":"))
+    if url.login and (not user or "\0" in user + password):
+        raise SettingsError("the url's login must be user:password")
+    if user and not password and "sasl" in scheme.options:
+        raise SettingsError("Kafka needs a password with the user: kafka://user:password@host")
+    return {
+        "scheme": url.scheme,
+        "brokers": tuple(
+            (f"[{host}]" if ":" in host else host, port or scheme.port) for host, port in url.hosts
+        ),
+        "topic": scheme.check_topic(topic),
+        "login": BrokerLogin(user, password) if user else None,
+    }
 
 
 def _query(query: str) -> list[tuple[str, Any]]:
@@ -199,12 +198,34 @@ def _query(query: str) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _check_fit(scheme: str, given: Mapping[str, Any], has_login: bool) -> None:
-    for key, schemes in _ONLY_FOR.items():
-        if key in given and scheme not in schemes:
+def _check_combination(url: Url, given: Mapping[str, Any]) -> None:
+    for key in given:
+        schemes = [name for name, scheme in SCHEMES.items() if key in scheme.options]
+        if schemes and url.scheme not in schemes:
             hint = "; MQTT over TLS is mqtts://" if key in ("ca", "tls") else ""
             raise SettingsError(f"{key} is for {':// and '.join(schemes)}://{hint}")
-    if "sasl" in given and not has_login:
+    if "sasl" in given and not url.login:
         raise SettingsError("sasl needs a login: kafka://user:password@host")
     if "ca" in given and given.get("tls") is False:
         raise SettingsError("ca is for TLS, but tls is false")
+
+
+@lru_cache(maxsize=4096)
+def mqtt_topic(pattern: str, source: str) -> str:
+    """A source's topic, with wildcards and forbidden characters percent-encoded."""
+    special = rf"[{_NOT_IN_MQTT_TOPICS}%]|^\$"
+    name = re.sub(special, lambda match: quote(match[0], errors="surrogatepass"), source)
+    return pattern.replace(SOURCE, name)
+
+
+@lru_cache(maxsize=4096)
+def kafka_topic(pattern: str, source: str) -> str:
+    """A source's topic. Two sources may share one, but a message's key has the exact name."""
+    if SOURCE not in pattern:
+        return pattern
+    room = (_KAFKA_TOPIC_LENGTH - len(pattern.replace(SOURCE, ""))) // pattern.count(SOURCE)
+    name = re.sub(f"[{_NOT_IN_KAFKA_TOPICS}]", "_", source)[-room:]
+    if pattern.startswith(SOURCE):
+        # Kafka's own topics start with _, and it forbids . and .. as names.
+        name = re.sub(r"^[._]", "-", name)
+    return pattern.replace(SOURCE, name)
