@@ -15,8 +15,8 @@ import av
 import av.filter
 
 from videoinfer.media import vaapi
-from videoinfer.media.encode.contexts import vaapi as encoders
-from videoinfer.media.encode.tuning import SOFTWARE
+from videoinfer.media.encode import backends
+from videoinfer.media.encode.backends import SOFTWARE
 
 _create = av.CodecContext.create
 _SURFACES = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le"}
@@ -52,8 +52,8 @@ class Machine:
         monkeypatch.setattr(vaapi, "_FOLDER", SimpleNamespace(glob=lambda _: map(Path, self.nodes)))
         monkeypatch.setattr(vaapi, "_SYSFS", Path(os.devnull))
         monkeypatch.setattr(av, "CodecContext", SimpleNamespace(create=self.create))
-        fresh = functools.cache(encoders._vaapi_fault.__wrapped__)
-        monkeypatch.setattr(encoders, "_vaapi_fault", fresh)
+        fresh = functools.cache(backends._vaapi_problem.__wrapped__)
+        monkeypatch.setattr(backends, "_vaapi_problem", fresh)
         return self
 
     def create(self, codec, mode=None, hwaccel=None):

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.encoded import COLOURS, number_in, setup, write
 from tests.system.test_server_page import browser  # noqa: F401
-from videoinfer.media.encode.file import VideoFile
-from videoinfer.media.encode.segment_writer import SegmentWriter
+from videoinfer.media.encode.file_writer import FileWriter
+from videoinfer.media.encode.live_writers import SegmentWriter
 
 TIMES = [number / 25 + (number > 30) * 0.5 for number in range(60)]
 SOUGHT = [45, 3, 30, 59, 17, 0]
@@ -53,17 +53,17 @@ WATCH = """async ([content, times]) => {
 
 
 def plain(path, codec):
-    video = VideoFile(path, setup(codec=codec, keyframe_seconds=1))
+    video = FileWriter(path, setup(codec=codec, keyframe_seconds=1))
     write(video, TIMES)
     video.finish(lambda: False)
 
 
 def resumed(path, codec):
-    video = VideoFile(path, setup(codec=codec, preset="ultrafast", b_frames=0))
+    video = FileWriter(path, setup(codec=codec, preset="ultrafast", b_frames=0))
     write(video, TIMES[:13])
     size = video.checkpoint()
     video.close()
-    video = VideoFile(path, setup(codec=codec, preset="medium"), size)
+    video = FileWriter(path, setup(codec=codec, preset="medium"), size)
     write(video, TIMES[13:], 13)
     video.finish(lambda: False)
 

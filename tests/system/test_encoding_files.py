@@ -23,14 +23,14 @@ from tests.support.encoded import (
     write,
 )
 from videoinfer.errors import OutputError
-from videoinfer.media.encode.file import VideoFile, unfinished_path
-from videoinfer.media.encode.segment_writer import SegmentWriter
+from videoinfer.media.encode.file_writer import FileWriter, unfinished_path
+from videoinfer.media.encode.live_writers import SegmentWriter
 
 KILLED_WHILE_FINISHING = """
 import itertools, os, pathlib, sys
 from tests.support.encoded import setup, steady, write
-from videoinfer.media.encoding.file import VideoFile
-video, calls = VideoFile(pathlib.Path(sys.argv[1]), setup()), itertools.count()
+from videoinfer.media.encode.file_writer import FileWriter
+video, calls = FileWriter(pathlib.Path(sys.argv[1]), setup()), itertools.count()
 write(video, steady(12))
 print(video.checkpoint(), flush=True)
 write(video, steady(12, 12), 100)
@@ -49,8 +49,8 @@ def names(path):
 
 
 def begin(path, count=12, **settings):
-    """The size of a side file with so many frames."""
-    video = VideoFile(path, setup(**settings))
+    """The size of a journal with so many frames."""
+    video = FileWriter(path, setup(**settings))
     write(video, steady(count))
     size = video.checkpoint()
     video.close()
@@ -58,7 +58,7 @@ def begin(path, count=12, **settings):
 
 
 def complete(path, size, first=12, **settings):
-    video = VideoFile(path, setup(**settings), size)
+    video = FileWriter(path, setup(**settings), size)
     write(video, steady(9, first), first)
     assert video.finish(lambda: False)
     check_video(path, steady(first + 9))
@@ -68,7 +68,7 @@ def complete(path, size, first=12, **settings):
 def test_checkpoints_anywhere(path, codec):
     times = [number / 25 + (number > 13) * 0.5 for number in range(30)]
     times[7] = times[6]
-    video = VideoFile(path, setup(codec=codec))
+    video = FileWriter(path, setup(codec=codec))
     for start, end in itertools.pairwise([0, 0, 1, 3, 3, 7, 18, 30]):
         write(video, times[start:end], start)
         assert video.checkpoint() == unfinished_path(path).stat().st_size
@@ -79,7 +79,7 @@ def test_checkpoints_anywhere(path, codec):
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_torn_tail_and_other_headers(path, codec):
-    video = VideoFile(path, setup(codec=codec, preset="ultrafast", b_frames=0))
+    video = FileWriter(path, setup(codec=codec, preset="ultrafast", b_frames=0))
     write(video, steady(12))
     size = video.checkpoint()
     write(video, steady(12, 12), draw=noise)
@@ -91,7 +91,7 @@ def test_a_torn_tail_and_other_headers(path, codec):
 
 
 def test_a_time_that_is_repeated_across_runs(path):
-    video = VideoFile(path, setup(), begin(path, 3))
+    video = FileWriter(path, setup(), begin(path, 3))
     write(video, [0.08, 0.08], 3)
     video.finish(lambda: False)
     check_video(path, [0, 0.04, 0.08, 0.08, 0.08])
@@ -109,7 +109,7 @@ def test_killed_while_finishing(path):
 @pytest.mark.parametrize("calls", [0, 25])
 def test_stopping_a_finish(path, calls):
     path.write_bytes(b"an earlier video")
-    video, asked = VideoFile(path, setup()), itertools.count()
+    video, asked = FileWriter(path, setup()), itertools.count()
     write(video, steady(30))
     assert not video.finish(lambda: next(asked) == calls)
     assert next(asked) == calls + 1
@@ -123,18 +123,18 @@ def test_stopping_a_finish(path, calls):
 def test_finishing_again_with_nothing_new(path):
     size = begin(path)
     for _ in range(2):
-        assert VideoFile(path, setup(), size).finish(lambda: False)
+        assert FileWriter(path, setup(), size).finish(lambda: False)
         check_video(path, steady(12))
 
 
 def test_no_frames(path):
-    video = VideoFile(path, setup())
+    video = FileWriter(path, setup())
     with pytest.raises(OutputError, match=r"a\.mp4: it has no frames"):
         video.finish(lambda: False)
     video.close()
 
 
-@pytest.mark.parametrize("kind", [VideoFile, SegmentWriter])
+@pytest.mark.parametrize("kind", [FileWriter, SegmentWriter])
 def test_a_gap_that_mp4_cannot_hold(path, kind):
     writer = kind(path, setup())
     write(writer, [0, 21_000])
@@ -164,22 +164,22 @@ def flipped(content, place):
         (lambda content: b"", "is damaged"),
     ],
 )
-def test_a_side_file_that_is_refused_stays_as_it_is(path, spoil, complaint):
+def test_a_journal_that_is_refused_stays_as_it_is(path, spoil, complaint):
     size, side = begin(path), unfinished_path(path)
     side.write_bytes(spoilt := spoil(side.read_bytes()))
     with pytest.raises(OutputError, match=rf"a\.mp4\.part {complaint}.*--overwrite"):
-        VideoFile(path, setup(), size)
+        FileWriter(path, setup(), size)
     assert side.read_bytes() == spoilt
 
 
 def test_other_refusals(path):
     with pytest.raises(OutputError, match="is missing"):
-        VideoFile(path, setup(), 100)
+        FileWriter(path, setup(), 100)
     size, side = begin(path), unfinished_path(path)
     with pytest.raises(OutputError, match="holds h264 of 256x64, not av1 of 256x64"):
-        VideoFile(path, setup(codec="av1"), size)
+        FileWriter(path, setup(codec="av1"), size)
     side.write_bytes(flipped(side.read_bytes(), size // 2))
-    video = VideoFile(path, setup(), size)
+    video = FileWriter(path, setup(), size)
     with pytest.raises(OutputError, match="is damaged"):
         video.finish(lambda: False)
     video.close()
@@ -188,7 +188,7 @@ def test_other_refusals(path):
 
 def test_a_full_disk_while_writing(path):
     size = begin(path)
-    video = VideoFile(path, setup(), size)
+    video = FileWriter(path, setup(), size)
     with disk_with_room_for(size + 5000), pytest.raises(OutputError, match=r"a\.mp4: File too"):
         write(video, steady(100, 12), draw=noise)
     # There is room again, but a frame is missing.
@@ -200,7 +200,7 @@ def test_a_full_disk_while_writing(path):
 
 def test_a_full_disk_while_finishing(path, capfd):
     size = begin(path)
-    video = VideoFile(path, setup(), size)
+    video = FileWriter(path, setup(), size)
     path.with_name("a.mp4.tmp").symlink_to("/dev/full")
     with pytest.raises(OutputError, match=r"a\.mp4: No space left on device"):
         video.finish(lambda: False)
@@ -268,3 +268,23 @@ def test_a_full_disk_ends_a_recording(path, capfd):
     del recording
     assert [frame.number for frame in decode(path)] == list(range(20))
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from videoinfer.media.encode.encoder import EncodeOptions, Encoder, EncoderSetup;"
+        "Encoder(EncoderSetup((64, 64), 25, EncodeOptions(codec='av1'), None, 1), live=False)",
+        "import sys, videoinfer.media.samples as s; s.write_sample('av1', sys.argv[1])",
+    ],
+    ids=["encoder", "sample"],
+)
+def test_av1_prints_nothing_in_a_fresh_process(monkeypatch, tmp_path, code):
+    monkeypatch.delenv("SVT_LOG", raising=False)
+    command = [sys.executable, "-c", code, tmp_path / "a.mkv"]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
+
+
+def test_options_do_not_load_ffmpeg():
+    code = "import sys, videoinfer.media.encode.options; sys.exit('av' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,10 +18,10 @@ from tests.support.encoded import CODECS, noise, picture, seen, setup, steady, w
 from tests.support.waiting import free_port, wait_for
 from videoinfer.errors import SettingsError
 from videoinfer.media.decode.live import LiveTimeouts
-from videoinfer.media.encode.stream_writer import StreamWriter
+from videoinfer.media.encode.live_writers import StreamWriter
 
 # A busy machine costs no frame, and nothing that ends in a test's time has ended by a timeout.
-PATIENT = LiveTimeouts(
+LONG_TIMEOUTS = LiveTimeouts(
     open_seconds=900,
     read_seconds=900,
     catch_up_seconds=900,
@@ -47,36 +47,36 @@ def silent():
         yield f"127.0.0.1:{listener.getsockname()[1]}/a"
 
 
-def relays():
+def muxer_processes():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("videoinfer.media.encode.muxer_process" in child.cmdline())
+            found += [child] * ("videoinfer.media.encode.muxer" in child.cmdline())
     return found
 
 
 @pytest.fixture(autouse=True)
-def _no_relays_left():
+def _no_muxer_processes_left():
     yield
-    assert not relays()
+    assert not muxer_processes()
 
 
 @contextlib.contextmanager
-def on_air(url, timing=PATIENT, draw=picture, **settings):
+def publishing(url, timing=LONG_TIMEOUTS, draw=picture, **settings):
     """Broadcasts 25 frames/s, as a camera that runs four times too fast."""
-    broadcast = StreamWriter(url, setup(**settings), paced=False, timing=timing)
+    writer = StreamWriter(url, setup(**settings), paced=False, timing=timing)
     over = threading.Event()
 
     def feed():
         for number in itertools.count():
-            broadcast.write(draw(number), 1000 + number / 25)
+            writer.write(draw(number), 1000 + number / 25)
             if over.wait(0.01):
                 return
 
-    with ThreadPoolExecutor(1) as pool, contextlib.closing(broadcast):
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(writer):
         feeding = pool.submit(feed)
         try:
-            yield broadcast
+            yield writer
         finally:
             over.set()
             feeding.result()
@@ -102,10 +102,10 @@ def watch(url, count=12):
 def test_read_back(server, caplog, capfd, protocol, codec, b_frames):
     path = f"{protocol}-{codec}-{b_frames}"
     settings = {"codec": codec, "b_frames": b_frames, "keyframe_seconds": 0.4}
-    with on_air(server.url(path, protocol), **settings) as broadcast:
+    with publishing(server.url(path, protocol), **settings) as writer:
         frames = watch(server.url(path, protocol if codec == "h264" else "rtsp"))
-        assert broadcast._uplink.connected
-        assert (broadcast.dropped, broadcast.message) == (0, None)
+        assert writer._sender.connected
+        assert (writer.dropped, writer.message) == (0, None)
     times = [frame.seconds - frames[1].seconds for frame in frames[1:]]
     # RTMP counts whole milliseconds.
     assert times == pytest.approx(steady(11), abs=0.0021)
@@ -120,15 +120,15 @@ def test_read_back(server, caplog, capfd, protocol, codec, b_frames):
 def test_a_server_that_is_late_and_then_restarts(caplog, protocol):
     server = MediaMtx()
     url = server.url("gate", protocol)
-    with on_air(url, keyframe_seconds=0.4) as broadcast:
+    with publishing(url, keyframe_seconds=0.4) as writer:
         for _ in range(2):
-            wait_for(lambda: broadcast.message and not broadcast._uplink.connected)
-            dropped = broadcast.dropped
-            wait_for(lambda: broadcast.dropped > dropped + 20)  # noqa: B023
+            wait_for(lambda: writer.message and not writer._sender.connected)
+            dropped = writer.dropped
+            wait_for(lambda: writer.dropped > dropped + 20)  # noqa: B023
             with server:
                 watch(url)
-                assert broadcast._uplink.connected
-                assert broadcast.message is None
+                assert writer._sender.connected
+                assert writer.message is None
     # Neither connection lasted for long enough to end the outage.
     [record] = caplog.records
     assert f"{url}: cannot publish (Connection refused)" in record.message
@@ -136,9 +136,9 @@ def test_a_server_that_is_late_and_then_restarts(caplog, protocol):
 
 def test_a_return_is_logged_and_waits_for_no_keyframe(caplog):
     server = MediaMtx()
-    timing = replace(PATIENT, read_seconds=0.5)
-    with on_air(server.url("gate"), timing, keyframe_seconds=600) as broadcast:
-        wait_for(lambda: broadcast.dropped > 5)
+    timing = replace(LONG_TIMEOUTS, read_seconds=0.5)
+    with publishing(server.url("gate"), timing, keyframe_seconds=600) as writer:
+        wait_for(lambda: writer.dropped > 5)
         with server:
             wait_for(lambda: "publishing again" in caplog.text)
         wait_for(lambda: "the connection broke" in caplog.text)
@@ -148,14 +148,14 @@ def test_passwords(caplog):
     with MediaMtx(authInternalUsers=LOCKED) as server:
         query = f"b?user={USER}&pass={quote(PASSWORD)}"
         with (
-            on_air(server.url("c", password="hunter2")) as refused,
-            on_air(server.url("a", password=PASSWORD), keyframe_seconds=0.4),
-            on_air(server.url(query, "rtmp"), keyframe_seconds=0.4),
+            publishing(server.url("c", password="hunter2")) as refused,
+            publishing(server.url("a", password=PASSWORD), keyframe_seconds=0.4),
+            publishing(server.url(query, "rtmp"), keyframe_seconds=0.4),
         ):
             watch(server.url("a"))
             watch(server.url("b"))
             assert "401 Unauthorized" in wait_for(lambda: refused.message)
-            assert "hunter2" not in str([relay.cmdline() for relay in relays()])
+            assert "hunter2" not in str([child.cmdline() for child in muxer_processes()])
     assert "rtsp://***@127.0.0.1" in caplog.text
     assert "hunter2" not in caplog.text + refused.message
 
@@ -181,59 +181,61 @@ def test_a_file_goes_out_whole_and_at_its_own_pace():
     with ThreadPoolExecutor(1) as pool:
         receiving = pool.submit(receive)
         wait_for(lambda: port in [each.laddr.port for each in psutil.Process().net_connections()])
-        timing = replace(PATIENT, catch_up_seconds=0, queue_packets=2)
-        broadcast = StreamWriter(url, setup(b_frames=2), paced=True, timing=timing)
+        timing = replace(LONG_TIMEOUTS, catch_up_seconds=0, queue_packets=2)
+        writer = StreamWriter(url, setup(b_frames=2), paced=True, timing=timing)
         started, times = time.monotonic(), [*steady(10), 0.36, 1]
-        write(broadcast, times)
+        write(writer, times)
         assert time.monotonic() - started >= 1
-        broadcast.finish()
+        writer.finish()
         frames = receiving.result()
-    assert broadcast.dropped == 0
+    assert writer.dropped == 0
     assert [frame.number for frame in frames] == list(range(12))
     assert [f.seconds - frames[0].seconds for f in frames] == pytest.approx(times, abs=0.0011)
 
 
 @pytest.mark.parametrize("protocol", ["rtsp", "rtmp"])
 def test_a_silent_server_holds_up_nothing(silent, protocol):
-    timing = replace(PATIENT, queue_packets=8)
-    broadcast = StreamWriter(f"{protocol}://{silent}", setup(), paced=False, timing=timing)
-    write(broadcast, steady(40))
-    assert 31 <= broadcast.dropped <= 39
-    wait_for(lambda: any(len(relay.net_connections()) for relay in relays()))
-    broadcast.close()
-    assert (broadcast.dropped, broadcast._uplink.connected) == (40, False)
+    timing = replace(LONG_TIMEOUTS, queue_packets=8)
+    writer = StreamWriter(f"{protocol}://{silent}", setup(), paced=False, timing=timing)
+    write(writer, steady(40))
+    assert 31 <= writer.dropped <= 39
+    wait_for(lambda: any(len(child.net_connections()) for child in muxer_processes()))
+    writer.close()
+    assert (writer.dropped, writer._sender.connected) == (40, False)
 
 
 def test_a_silent_server_is_given_up(silent, caplog):
-    with on_air(f"rtsp://{silent}", replace(PATIENT, open_seconds=0.1)) as broadcast:
-        assert "the server does not respond" in wait_for(lambda: broadcast.message)
+    with publishing(f"rtsp://{silent}", replace(LONG_TIMEOUTS, open_seconds=0.1)) as writer:
+        assert "the server does not respond" in wait_for(lambda: writer.message)
         tried = set()
-        wait_for(lambda: tried.update(relay.pid for relay in relays()) or len(tried) > 1)
+        wait_for(lambda: tried.update(child.pid for child in muxer_processes()) or len(tried) > 1)
     assert len(caplog.records) == 1
 
 
 def test_a_server_that_stops_reading():
-    size, timing = (640, 360), replace(PATIENT, read_seconds=0.5, catch_up_seconds=0.1)
+    size, timing = (640, 360), replace(LONG_TIMEOUTS, read_seconds=0.5, catch_up_seconds=0.1)
     frames = [noise(number, size) for number in range(2)]
     settings = {"size": size, "preset": "ultrafast", "keyframe_seconds": 0.01}
     with (
         MediaMtx() as server,
-        on_air(server.url("a"), timing, lambda number: frames[number % 2], **settings) as broadcast,
+        publishing(
+            server.url("a"), timing, lambda number: frames[number % 2], **settings
+        ) as writer,
     ):
-        wait_for(lambda: broadcast._uplink.connected)
+        wait_for(lambda: writer._sender.connected)
         psutil.Process(server._process.pid).suspend()
-        wait_for(lambda: not broadcast._uplink.connected)
-        assert "the server does not respond" in broadcast.message
-        assert broadcast.dropped
+        wait_for(lambda: not writer._sender.connected)
+        assert "the server does not respond" in writer.message
+        assert writer.dropped
 
 
 @pytest.mark.parametrize("call", [lambda it: it.write(picture(1), 900), StreamWriter.finish])
 def test_interrupting(silent, call):
-    broadcast = StreamWriter(f"rtsp://{silent}", setup(), paced=True, timing=PATIENT)
-    with ThreadPoolExecutor(1) as pool, contextlib.closing(broadcast):
-        broadcast.write(picture(0), 0)
-        waiting = pool.submit(call, broadcast)
+    writer = StreamWriter(f"rtsp://{silent}", setup(), paced=True, timing=LONG_TIMEOUTS)
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(writer):
+        writer.write(picture(0), 0)
+        waiting = pool.submit(call, writer)
         with pytest.raises(TimeoutError):
             waiting.result(0.1)
-        broadcast.interrupt()
+        writer.interrupt()
         waiting.result(60)

@@ -59,12 +59,12 @@ def check_name(name: str) -> str:
     """
     if not isinstance(name, str):
         raise SettingsError(f"a source's name must be text, not {type(name).__name__}")
-    if fault := _fault(name):
-        raise SettingsError(f"the name {quoted(name)} {fault}")
+    if problem := _problem(name):
+        raise SettingsError(f"the name {quoted(name)} {problem}")
     return name
 
 
-def _fault(name: str) -> str | None:
+def _problem(name: str) -> str | None:
     if not name.strip():
         return "is empty"
     if _UNFIT.search(name):

@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import SettingsError, SourceError
-from .locations import Location, locate
 from .names import check_name, name_key, printable, quoted
+from .spec import Location, locate
 
 MAX_LIST_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
@@ -40,7 +40,9 @@ class SourceRow:
     params: dict[str, str] = field(default_factory=dict)
 
 
-class _Fault(Exception):
+class _LineError(Exception):
+    """A mistake in a list, with its line."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(f"{line}: {message}")
 
@@ -64,24 +66,15 @@ def read_source_list(path: Location) -> list[SourceRow]:
     if len(content) > MAX_LIST_BYTES:
         raise SettingsError(f"{shown} is over {MAX_LIST_BYTES >> 20} MiB, the limit for a list")
     try:
-        entries = list(_entries(_decode(content), file.absolute().parent))
-    except _Fault as fault:
-        raise SettingsError(f"{shown}:{fault}") from None
+        entries = list(_entries(content.decode("utf-8-sig"), file.absolute().parent))
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise SettingsError(f"{shown}:{line}: the text is not UTF-8: {_SAVE_AS}") from None
+    except _LineError as error:
+        raise SettingsError(f"{shown}:{error}") from None
     if not entries:
         raise SettingsError(f"{shown} lists no source")
     return entries
-
-
-def _decode(content: bytes) -> str:
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise _Fault(line, f"the text is not UTF-8: {_SAVE_AS}") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise _Fault(line, f"this is not UTF-8 text: {_SAVE_AS}")
-    return text
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -97,7 +90,9 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error:
-        raise _Fault(line, 'a cell that starts with " must end with one, and be short') from None
+        raise _LineError(
+            line, 'a cell that starts with " must end with one, and be short'
+        ) from None
 
 
 def _find_header(text: str) -> tuple[int, str]:
@@ -106,13 +101,15 @@ def _find_header(text: str) -> tuple[int, str]:
     start = text[: 1 << 20]
     found = []
     for separator in stated[1] if stated else (_NO_SEPARATOR, ",", ";", "\t"):
-        with suppress(_Fault):
+        with suppress(_LineError):
             for line, cells in islice(_rows(start, separator), _MAX_TITLE_ROWS + 1):
                 if "url" in map(str.lower, cells):
                     found.append((line, separator, len(cells)))
                     break
     if not found:
-        raise _Fault(1, "there is no url column: start the list with headers, such as url,name")
+        raise _LineError(
+            1, f"there is no url column: start with headers such as url,name and {_SAVE_AS}"
+        )
     return min(found, key=lambda header: (header[0], -header[2]))[:2]
 
 
@@ -142,7 +139,7 @@ def _entries(text: str, folder: Path) -> Iterator[SourceRow]:
                         )
                 yield entry
         except (SettingsError, SourceError) as error:
-            raise _Fault(line, str(error)) from None
+            raise _LineError(line, str(error)) from None
 
 
 def _check_length(text: str, separator: str, header_line: int) -> None:
@@ -150,7 +147,7 @@ def _check_length(text: str, separator: str, header_line: int) -> None:
     if text.count("\n") + text.count("\r") - text.count("\r\n") > MAX_ROWS:
         lines = (line for line, _ in _rows(text, separator) if line > header_line)
         if line := next(islice(lines, MAX_ROWS, None), None):
-            raise _Fault(line, f"a list may have at most {MAX_ROWS:,} rows")
+            raise _LineError(line, f"a list may have at most {MAX_ROWS:,} rows")
 
 
 def _headers(cells: list[str]) -> list[str]:

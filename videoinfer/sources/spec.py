@@ -1,19 +1,32 @@
-"""What a pipeline is given to read."""
+"""What identifies a source: its `SourceSpec`, its location, and its file's signature."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
+from ..errors import SourceError
+from ..util.urls import check_url, file_url_path, is_mistyped_url, is_url
+
+Location = str | os.PathLike[str]
 Pace = Literal["once", "loop"]
 Params = Mapping[str, str | int | float | bool]
+
+OTHER_TIME = "its time of modification differs (if it is a copy, make it with cp -p or rsync -a)"
+_SMALL_FILE_BYTES = 4 * 2**20
+_END_BYTES = 2**16
+_DISTINCTIVE_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
 class FurtherTrack:
-    """The name of the source that reads a file's main track, and another track's number."""
+    """A file's further video track: the name of the main track's source, and its own number."""
 
     parent: str
     number: int
@@ -21,12 +34,13 @@ class FurtherTrack:
 
 @dataclass(frozen=True, slots=True)
 class SourceSpec:
-    """
+    """A file or camera for a pipeline to read.
+
     Attributes:
         location: A file's absolute path, or a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
-        pace: For a file that stands in for a camera: whether it plays "once" or in a "loop".
+        pace: For a file that is played as a camera: whether it plays "once" or in a "loop".
         track: None for the main track.
     """
 
@@ -40,3 +54,88 @@ class SourceSpec:
     @property
     def is_live(self) -> bool:
         return self.pace is not None or isinstance(self.location, str)
+
+
+def local_path(location: Location, folder: Path | None = None) -> Path:
+    """The absolute path for a `file://` URL or a path, which starts from `folder` if relative."""
+    text = os.fspath(location)
+    if in_url := file_url_path(text):
+        text = in_url
+    elif is_url(text):
+        # The rest of a URL may hold a password.
+        scheme = text.partition("://")[0]
+        raise SourceError(f"{scheme}:// sources are not supported here: give a file or a folder")
+    if not text:
+        raise SourceError("a source's path is empty")
+    if "\0" in text:
+        raise SourceError("a source's path has a NUL character")
+    # No shell has seen a path that comes from a list.
+    path = Path(text).expanduser() if text.startswith("~/") else Path(text)
+    path = folder / path if folder else path.absolute()
+    if is_mistyped_url(text) and not os.path.lexists(path):
+        raise SourceError(
+            "a source is neither a file nor a URL such as rtsp://user:password@host/path "
+            "(it is not shown, since it may hold a password)"
+        )
+    return path
+
+
+def locate(location: Location, folder: Path | None = None) -> Path | str:
+    """An absolute path, or a URL that has been checked."""
+    if isinstance(location, str) and is_url(location) and not file_url_path(location):
+        return check_url(location)
+    return local_path(location, folder)
+
+
+class FileSignature(msgspec.Struct, frozen=True):
+    """Tells whether a file is still the one that was read, without reading a long one again.
+
+    Attributes:
+        digest: Covers a small file whole, and both ends of a larger one.
+        end_digest: Covers only its end, which stays when a recorder rewrites its header.
+    """
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    digest: str
+    end_digest: str | None = None
+
+    @classmethod
+    def of(cls, path: Path, size: int | None = None) -> FileSignature:
+        """With `size`, of only so many of its first bytes."""
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            size = status.st_size if size is None else size
+            if size <= _SMALL_FILE_BYTES:
+                content = file.read(size)
+            else:
+                content = file.read(_END_BYTES)
+                file.seek(size - _END_BYTES)
+                content += file.read(_END_BYTES)
+        end = content[max(len(content) // 2, len(content) - _END_BYTES) :]
+        digest, end_digest = (hashlib.sha256(part).hexdigest()[:32] for part in (content, end))
+        # Space that a recorder has reserved looks the same in every file.
+        is_distinctive = len(set(end[-_DISTINCTIVE_BYTES:])) > 1
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(size, *times, digest, end_digest if is_distinctive else None)
+
+    def has_grown(self, path: Path) -> bool:
+        """Whether the file is the same one with more behind it. Raises OSError."""
+        if path.stat().st_size <= self.size:
+            return False
+        start = FileSignature.of(path, self.size)
+        return start.digest == self.digest or start.end_digest == (self.end_digest or "")
+
+    def difference(self, path: Path) -> str | None:
+        """How the file differs from the one that was read. Raises OSError."""
+        status = path.stat()
+        if status.st_size != self.size:
+            return f"its size was {self.size:,} bytes and is {status.st_size:,}"
+        if (status.st_mtime_ns, status.st_ctime_ns) == (self.modified_ns, self.changed_ns):
+            return None
+        if FileSignature.of(path).digest != self.digest:
+            return "its content differs"
+        # Whole seconds, since that is all that some copies keep.
+        is_same_time = status.st_mtime_ns // 10**9 == self.modified_ns // 10**9
+        return None if is_same_time or self.size <= _SMALL_FILE_BYTES else OTHER_TIME

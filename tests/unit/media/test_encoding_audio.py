@@ -12,7 +12,7 @@ from tests.support.encoded import boxes, disk_with_room_for, setup, steady, writ
 from tests.support.jobs import command, summary, tuned
 from tests.support.running import run_graph
 from videoinfer.errors import OutputError
-from videoinfer.media.encode.file import VideoFile
+from videoinfer.media.encode.file_writer import FileWriter
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sources.spec import SourceSpec
 
@@ -58,7 +58,7 @@ def beeps(path):
 
 
 def finished(source, frames=50, stopped=lambda: False):
-    file = VideoFile(source.with_name("out.mp4"), setup())
+    file = FileWriter(source.with_name("out.mp4"), setup())
     write(file, steady(frames))
     assert file.finish(stopped, SourceSpec("source", source)) == file.path.exists()
     file.close()
@@ -159,12 +159,12 @@ def test_a_resumed_video_has_all_its_sound(shapes_model, tmp_path, monkeypatch):
             raise OutputError("stop")
         write_frame(file, nv12, seconds)
 
-    write_frame, out = VideoFile.write, tmp_path / "out"
+    write_frame, out = FileWriter.write, tmp_path / "out"
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
     source = clip(tmp_path / "a.ts", "aac", video_start=5, audio_start=4.9)
     flags = "run", source, "--out", out, "--model", shapes_model, "--every", 16, "--video"
     with monkeypatch.context() as patch:
-        patch.setattr(VideoFile, "write", failing)
+        patch.setattr(FileWriter, "write", failing)
         assert command(*flags).exit_code == 1
     assert command(*flags).exit_code == 0 and summary(out)["sources"]["a.ts"]["resumed_from"]
     np.testing.assert_allclose(beeps(out / "a.ts.annotated.mp4"), [[1.2]], atol=0.01)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.encoded import setup
-from videoinfer.media.encode.contexts.svt import svt_restrained
+from videoinfer.media.encode.backends import svt_restrained
 from videoinfer.media.encode.encoder import Encoder
 from videoinfer.media.samples import write_sample
 

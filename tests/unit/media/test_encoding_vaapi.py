@@ -13,11 +13,10 @@ from tests.support.encoded import CODECS, check_video, noise, setup, steady, wri
 from tests.support.running import run_graph
 from videoinfer import devices
 from videoinfer.media import vaapi as nodes
-from videoinfer.media.encode import contexts
-from videoinfer.media.encode.contexts import try_encoder
-from videoinfer.media.encode.file import VideoFile
+from videoinfer.media.encode import backends
+from videoinfer.media.encode.backends import CodecSettings, try_encoder
+from videoinfer.media.encode.file_writer import FileWriter
 from videoinfer.media.encode.options import EncodeOptions
-from videoinfer.media.encode.tuning import Tuning
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def machine(monkeypatch):
 
 
 def on_vaapi(path, **options):
-    return VideoFile(path, replace(setup(**options), vaapi_nodes=nodes.render_nodes()))
+    return FileWriter(path, replace(setup(**options), vaapi_nodes=nodes.render_nodes()))
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -65,7 +64,7 @@ def test_when_it_is_tried(
     machine, monkeypatch, shapes_model, videos, tmp_path, device, decoder, encoder
 ):
     emulate_gpus(monkeypatch)
-    monkeypatch.delattr(contexts, "open_nvenc")
+    monkeypatch.delattr(backends, "open_nvenc")
     options = {"device": device, "engine": "onnxruntime", "decoder": decoder, "out": tmp_path}
     path = videos.folder / "gate/c.MKV"
     _, summary = run_graph(lambda s: (s.infer(shapes_model), s.video()), path, **options)
@@ -127,7 +126,7 @@ def test_ffmpeg_knows_the_settings(codec):
     known = {option.name: option for option in options.generic + options.private}
     for bitrate, live in (None, False), (10**6, True):
         chosen = EncodeOptions(codec=codec, bitrate=bitrate)
-        for name, value in Tuning(chosen, 25, 1, live).vaapi().items():
+        for name, value in CodecSettings(chosen, 25, 1, live).vaapi().items():
             if value.isdigit():
                 assert known[name].min <= int(value) <= known[name].max
             else:

@@ -81,7 +81,7 @@ FAULTS = [
     (CLEAN.encode("cp1252"), ':2: the text is not UTF-8: save it as "CSV UTF-8"'),
     (b"\xef\xbb\xbfurl\n\xfc", ":2: the text is not UTF-8"),
     (CLEAN.encode("utf-16"), ":1: the text is not UTF-8"),
-    ("url\n".encode("utf-16-le"), ":1: this is not UTF-8"),
+    ("url\n".encode("utf-16-le"), ":1: there is no url column"),
 ]
 
 

@@ -25,7 +25,7 @@ from ...sources.spec import SourceSpec
 from ..decode.demuxer import OPEN_ARGUMENTS, Demuxer, TrackChoice
 from ..decode.joins import demux
 from ..decode.reader import VideoReader
-from .muxing import MAX_GAP_SECONDS, MP4_OPTIONS, copy_audio_stream
+from .muxer import MAX_GAP_SECONDS, MP4_OPTIONS, copy_audio_stream
 
 if TYPE_CHECKING:
     Packet = av.Packet[Any]
@@ -77,13 +77,13 @@ class AudioTracks:
             return
         lost = []
         for number, index in enumerate(indices, 1):
-            track = _Track(video, index, start, joins, stopped)
+            track = _TrackWriter(video, index, start, joins, stopped)
             if number > _MAX_TRACKS or not any(self._add(track, scratch, c) for c in (True, False)):
                 lost.append(str(number))
         if lost and not stopped():
             self.message = f"it lacks audio track {', '.join(lost)}, which cannot be read"
 
-    def _add(self, track: _Track, scratch: Path, copy: bool) -> bool:
+    def _add(self, track: _TrackWriter, scratch: Path, copy: bool) -> bool:
         with ExitStack() as stack, suppress(*_BAD_INPUT):
             file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             if count := track.write(file, copy=copy):
@@ -109,8 +109,8 @@ class AudioTracks:
         self._stack.close()
 
 
-class _Track:
-    """One audio stream of a source.
+class _TrackWriter:
+    """Copies or transcodes one audio stream of a source, with the video's times.
 
     Args:
         start: The timestamp of the first frame, in seconds.

@@ -4,7 +4,7 @@ Note [Encoders count frames]: an encoder is given each frame's number, and its t
 the packet. Only x264 would make use of real times, and decoding times that an encoder makes up
 would run backwards wherever a new encoder takes over. So the n-th packet is decoded at the time of
 the n-th frame, which is too late for a B-frame. Live video takes the time of a frame some places
-earlier. A file moves all decoding times forward at its end, by the least that will do: that keeps
+earlier. A file moves all decoding times forward at its end, by the minimum: that keeps
 its durations, and players' seeking, exact at a variable rate.
 """
 
@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 import av
@@ -24,10 +25,10 @@ from av.video.frame import PictureType
 from numpy.typing import NDArray
 
 from ...devices.base import CopyCounter
-from .contexts import open_context
-from .muxing import TICKS_PER_SECOND, Coded
+from ...errors import OutputError
+from .backends import CodecSettings, open_context
+from .muxer import TICKS_PER_SECOND, EncodedPacket
 from .options import EncodeOptions
-from .tuning import Tuning
 
 # A keyframe is not put off by a whole frame for a time that was rounded.
 _SLACK_TICKS = TICKS_PER_SECOND // 1000
@@ -35,7 +36,8 @@ _SLACK_TICKS = TICKS_PER_SECOND // 1000
 
 @dataclass(frozen=True)
 class EncoderSetup:
-    """
+    """What an encoder is opened with, and which hardware it may try.
+
     Attributes:
         size: Width and height, both even.
         rate: Nominal frames/s. It steers the bitrate, and never a frame's time.
@@ -60,22 +62,22 @@ class Encoder:
     """One video's encoder, for one thread at a time. Every keyframe carries its own headers.
 
     Args:
-        least_step: Ticks by which a frame is put after one of the same time.
+        min_step: Ticks by which a frame is put after one of the same time.
 
     Attributes:
         name: FFmpeg's, of the encoder now in use.
         last_ticks: The time of the last frame. Set it to continue another encoder's video.
     """
 
-    def __init__(self, setup: EncoderSetup, *, live: bool, least_step: int = 1) -> None:
+    def __init__(self, setup: EncoderSetup, *, live: bool, min_step: int = 1) -> None:
         # SVT-AV1 takes no more than 240 frames/s.
         rate = min(max(setup.rate, 0.01), 240) if 0 < setup.rate < math.inf else 25
-        self._setup, self._least_step = setup, least_step
-        self._tuning = Tuning(setup.options, rate, max(1, setup.threads), live)
+        self._setup, self._min_step = setup, min_step
+        self._settings = CodecSettings(setup.options, rate, max(1, setup.threads), live)
         self.frame_ticks = round(TICKS_PER_SECOND / rate)
         self._keyframe_ticks = round(setup.options.keyframe_seconds * TICKS_PER_SECOND)
         # AV1 reorders inside its packets.
-        self._lead_frames = self._tuning.b_frames if live and setup.options.codec != "av1" else 0
+        self._lead_frames = self._settings.b_frames if live and setup.options.codec != "av1" else 0
         self.last_ticks: int | None = None
         self._times: dict[int, int] = {}
         self._decoding_times: deque[int] = deque()
@@ -85,7 +87,7 @@ class Encoder:
 
     def encode(
         self, nv12: NDArray[np.uint8], seconds: float, *, keyframe: bool = False
-    ) -> list[Coded]:
+    ) -> list[EncodedPacket]:
         """The packets that are ready. The array is not used after the call."""
         width, height = self._setup.size
         if nv12.shape != (height * 3 // 2, width):
@@ -95,45 +97,45 @@ class Encoder:
             self._context = self._open()
         frame = self._frame(nv12, self._context.pix_fmt)
         frame.pts = self._count
-        ticks = self._times[self._count] = self._place(seconds)
+        ticks = self._times[self._count] = self._assign_time(seconds)
         if keyframe or not self._count or ticks >= self._keyframe_due:
             frame.pict_type = PictureType.I
             self._keyframe_due = ticks + self._keyframe_ticks - _SLACK_TICKS
         self._count += 1
-        with self._calling():
+        with self._gpu_guard():
             packets = self._context.encode(frame)
         if self._family == "vaapi" and self._setup.copies:
             self._setup.copies.add("pixels", "to_device", nv12.nbytes)
-        return earlier + [self._timed(packet) for packet in packets]
+        return earlier + [self._with_times(packet) for packet in packets]
 
-    def drain(self) -> Iterator[Coded]:
+    def drain(self) -> Iterator[EncodedPacket]:
         """The packets of all frames so far. The next frame gets a new encoder, and a keyframe."""
         if self._context is not None and self._count:
-            with self._calling():
+            with self._gpu_guard():
                 packets: Iterator[av.Packet[Any]] = self._context.encode_lazy(None)
                 # Software may take seconds, and must be stoppable in between.
                 packets = iter(list(packets)) if self._is_nvenc else packets
                 self._remaining, self._context = packets, None
         for packet in self._remaining or ():
-            yield self._timed(packet)
+            yield self._with_times(packet)
         self._remaining = None
 
     def close(self) -> None:
-        with self._calling():
+        with self._gpu_guard():
             self._context = self._remaining = None
 
     @property
     def _is_nvenc(self) -> bool:
         return self._family == "nvenc"
 
-    def _calling(self) -> AbstractContextManager[object]:
+    def _gpu_guard(self) -> AbstractContextManager[object]:
         return self._setup.using_gpu() if self._is_nvenc else nullcontext()
 
     def _open(self) -> VideoCodecContext:
         setup = self._setup
         with setup.using_gpu():
             context, self._family, self.software_reason = open_context(
-                setup.size, self._tuning, setup.gpu, setup.vaapi_nodes
+                setup.size, self._settings, setup.gpu, setup.vaapi_nodes
             )
         self.name, self._count = context.name, 0
         return context
@@ -150,26 +152,49 @@ class Encoder:
         planar[height:].reshape(2, -1)[:] = nv12[height:].reshape(-1, 2).T
         return av.VideoFrame.from_numpy_buffer(planar, "yuv420p")
 
-    def _place(self, seconds: float) -> int:
+    def _assign_time(self, seconds: float) -> int:
         """Gives the next frame its time. See Note [Encoders count frames]."""
         ticks = round(seconds * TICKS_PER_SECOND)
         if self.last_ticks is None:
             earlier = range(self._lead_frames, 0, -1)
             self._decoding_times.extend(ticks - places * self.frame_ticks for places in earlier)
         else:
-            ticks = max(ticks, self.last_ticks + self._least_step)
+            ticks = max(ticks, self.last_ticks + self._min_step)
         self._decoding_times.append(ticks)
         self.last_ticks = ticks
         return ticks
 
-    def _timed(self, packet: av.Packet[Any]) -> Coded:
+    def _with_times(self, packet: av.Packet[Any]) -> EncodedPacket:
         assert packet.pts is not None
         pts, dts = self._times.pop(packet.pts), self._decoding_times.popleft()
-        return Coded(bytes(packet), pts, dts, packet.is_keyframe)
+        return EncodedPacket(bytes(packet), pts, dts, packet.is_keyframe)
 
 
-class Writer:
-    """What files, recordings and broadcasts have in common."""
+class WriteErrors:
+    """Surrounds each of a writer's calls, and turns I/O and FFmpeg errors into OutputError.
+
+    After one call has failed, all fail, since frames are missing.
+    """
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+        self.failure: str | None = None
+
+    def __enter__(self) -> None:
+        if self.failure:
+            raise OutputError(self.failure)
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if isinstance(error, OSError | av.FFmpegError):
+            self.failure = f"cannot write {self._target}: {error.strerror or error}"
+            raise OutputError(self.failure) from error
+
+    def close(self) -> None:
+        self.failure = self.failure or f"cannot write {self._target}: it has been closed"
+
+
+class VideoWriter:
+    """Base class of the writers of files, segments and streams, which each own an encoder."""
 
     _encoder: Encoder
 

@@ -14,14 +14,15 @@ Codec = Literal["h264", "hevc", "av1"]
 Preset = Literal[
     "ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower", "veryslow"
 ]
-_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "rtmps://")
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps")
 
 
 class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """
+    """The codec, quality and keyframe interval of one video.
+
     Attributes:
         bitrate: In bit/s. None gives constant quality.
-        b_frames: The most in a row. None leaves it to the writer, which uses none for live video.
+        b_frames: The maximum in a row. None leaves it to the writer: live video gets none.
     """
 
     codec: Codec = "h264"
@@ -32,13 +33,12 @@ class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
     preset: Preset = "veryfast"
 
 
-def check_url(url: str) -> None:
-    """Raises SettingsError unless video can be published there. It never quotes the URL."""
-    if not url.strip().lower().startswith(_SCHEMES):
-        raise SettingsError(f"a URL for video must start with one of {', '.join(_SCHEMES)}")
+def check_url(url: str) -> str:
+    """The URL as FFmpeg needs it. Raises SettingsError unless video can be published there."""
     try:
-        _, flags = urls.split_flags(urls.check_url(url))
+        checked = urls.check_url(url, _SCHEMES)
     except SourceError as error:
         raise SettingsError(str(error)) from None
-    if "udp" in flags:
+    if "udp" in urls.split_flags(checked)[1]:
         raise SettingsError("video is published over TCP only, so leave #udp out of the URL")
+    return checked
