@@ -1,6 +1,7 @@
 """The tracker's speed on one core, and its accuracy.
 
 Usage: python -m benchmarks.micro.tracker [DETECTIONS]
+
 DETECTIONS is a folder with TUD-Campus.det.txt, TUD-Stadtmitte.det.txt, PETS09-S2L1.det.txt and
 PETS09-S2L1.gt.txt.
 """

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..util.compiling import array_type, entry, inner, read_only, source_version
 from .tracker import state
-from .tracker.state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Fields
+from .tracker.state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Element
 
 Array = NDArray[Any]
 
@@ -81,7 +81,7 @@ _LONG_AGO = -1e18
 
 
 @inner
-def _place_of(counter: Fields, visits: Array, track: int) -> int:
+def _place_of(counter: Element, visits: Array, track: int) -> int:
     """Where its visit is, or belongs."""
     low, high = 0, int(counter.count)
     while low < high:
@@ -91,7 +91,7 @@ def _place_of(counter: Fields, visits: Array, track: int) -> int:
 
 
 @inner
-def _insert(counter: Fields, visits: Array, place: int, track: int, now: float) -> None:
+def _insert(counter: Element, visits: Array, place: int, track: int, now: float) -> None:
     for index in range(counter.count, place, -1):
         visits[index] = visits[index - 1]
     counter.count += 1
@@ -103,7 +103,7 @@ def _insert(counter: Fields, visits: Array, place: int, track: int, now: float) 
 
 
 @inner
-def _remove(counter: Fields, visits: Array, place: int) -> None:
+def _remove(counter: Element, visits: Array, place: int) -> None:
     counter.count -= 1
     for index in range(place, counter.count):
         visits[index] = visits[index + 1]
@@ -118,7 +118,7 @@ def _along_and_across(ends: Array, x: float, y: float) -> tuple[float, float]:
 
 
 @inner
-def _anchor(counter: Fields, xyxy: Array) -> tuple[float, float, float]:
+def _anchor(counter: Element, xyxy: Array) -> tuple[float, float, float]:
     """A box's anchor and margin."""
     width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
     margin = counter.margin * (width + height) / 2 + _ON_THE_EDGE
@@ -126,7 +126,7 @@ def _anchor(counter: Fields, xyxy: Array) -> tuple[float, float, float]:
 
 
 @inner
-def _size_change(visit: Fields, xyxy: Array, trust: float) -> float:
+def _size_change(visit: Element, xyxy: Array, trust: float) -> float:
     """In pixels, from the smoothed size, of which this box replaces the share `trust`."""
     width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
     trust = trust if visit.width else 1.0
@@ -137,7 +137,7 @@ def _size_change(visit: Fields, xyxy: Array, trust: float) -> float:
 
 
 @inner
-def _room(counter: Fields, ends: Array, x: float, y: float, side: int) -> float:
+def _room(counter: Element, ends: Array, x: float, y: float, side: int) -> float:
     """The distance from a point to the frame's edge, going away from the line on this side."""
     away_x, away_y = side * (ends[0, 1] - ends[1, 1]), side * (ends[1, 0] - ends[0, 0])
     room: float = counter.height - y if away_y > 0 else y
@@ -147,7 +147,7 @@ def _room(counter: Fields, ends: Array, x: float, y: float, side: int) -> float:
 
 
 @inner
-def _move(counter: Fields, ends: Array, visit: Fields, x: float, y: float, margin: float) -> int:
+def _move(counter: Element, ends: Array, visit: Element, x: float, y: float, margin: float) -> int:
     """The crossing that a move to this point completes. Going around the line's end is none."""
     before = _along_and_across(ends, visit.x * counter.width, visit.y * counter.height)
     after = _along_and_across(ends, x, y)
@@ -165,7 +165,7 @@ def _move(counter: Fields, ends: Array, visit: Fields, x: float, y: float, margi
 
 @inner
 def _move_outside(
-    counter: Fields, ends: Array, visit: Fields, x: float, y: float, edge: int
+    counter: Element, ends: Array, visit: Element, x: float, y: float, edge: int
 ) -> int:
     """To just beyond an edge of the frame, straight from this point."""
     x = -1.0 if edge == LEFT else counter.width + 1 if edge == RIGHT else x
@@ -175,7 +175,7 @@ def _move_outside(
 
 @inner
 def _follow(
-    counter: Fields, ends: Array, visit: Fields, info: Fields, x: float, y: float, margin: float
+    counter: Element, ends: Array, visit: Element, info: Element, x: float, y: float, margin: float
 ) -> int:
     """Take a track to its next anchor, from its true start if that has just become known."""
     first_x, first_y, first_margin = _anchor(counter, info.first_xyxy)
@@ -205,7 +205,7 @@ def _distance_outside(corners: Array, x: float, y: float) -> float:
 
 
 @inner
-def _count(totals: Array, event: Fields, frame: int, kind: int, visit: Fields) -> None:
+def _count(totals: Array, event: Element, frame: int, kind: int, visit: Element) -> None:
     column, stay = kind, 0.0
     if kind == ENTER:
         column = _OCCUPANCY
@@ -225,7 +225,7 @@ def _count(totals: Array, event: Fields, frame: int, kind: int, visit: Fields) -
 
 @inner
 def _end_visits(
-    counter: Fields,
+    counter: Element,
     visits: Array,
     totals: Array,
     points: Array,
@@ -254,7 +254,7 @@ def _end_visits(
 
 
 @inner
-def _update_max_occupancy(counter: Fields, visits: Array, totals: Array, now: float) -> None:
+def _update_max_occupancy(counter: Element, visits: Array, totals: Array, now: float) -> None:
     """A hidden object counts once it is seen again, since it may have gone, as through a door."""
     last_entry = _LONG_AGO
     for place in range(counter.count):

@@ -76,14 +76,14 @@ def test_a_crossing_before_the_track_has_its_id():
     assert count(gate(0.5), detections([], *[[car(x)] for x in range(620, 900, 40)]), 10)[1] == ONCE
 
 
-@pytest.mark.parametrize("line_or_zone", [0.01, 0.03, 0.1, 0.9, 0.97, 0.99])
+@pytest.mark.parametrize("place", [0.01, 0.03, 0.1, 0.9, 0.97, 0.99])
 @pytest.mark.parametrize("step", [5, 30, 120])
 @pytest.mark.parametrize("way", ["right", "left", "down", "up"])
-def test_a_line_near_the_edge(line_or_zone, step, way):
-    line = gate(line_or_zone)
+def test_a_line_near_the_edge(place, step, way):
+    line = gate(place)
     frames = [[car(x)] for x in range(-200, 1500, step)]
     if way in ("down", "up"):
-        line = LineOptions(name="gate", points=((0, line_or_zone), (1, line_or_zone)))
+        line = LineOptions(name="gate", points=((0, place), (1, place)))
         frames = [[(500, y - 100, 600, y)] for y in range(-200, 1000, step)]
     frames, expected = (
         (frames, ONCE) if way in ("right", "down") else (frames[::-1], {"in": 0, "out": 1})

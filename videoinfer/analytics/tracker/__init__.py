@@ -19,7 +19,7 @@ from ...util.options import not_default, parse_options
 from . import camera, kalman
 from .association import BoxColumns, associate
 from .lifecycle import apply_matches, check_rate, give_ids, keep_live, skip_rest
-from .state import NO_RESTS, TRACK, TRACK_INFO, TRACKER, Fields, Floats, Indices, is_same_view
+from .state import NO_RESTS, TRACK, TRACK_INFO, TRACKER, Element, Floats, Indices, is_same_view
 
 _DEFAULT_TIMEOUTS = 1.0, 10.0
 # So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
@@ -118,9 +118,8 @@ class StreamTracker:
             self._embeddings = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
             self._tracks["has_embedding"] = False
         infos = np.zeros(rows, TRACK_INFO)
-        self._tracks, self._embeddings, ids, count, predictions = _compiled_update(
-            rows > _FEW_BOXES
-        )(
+        update = _compiled_update(rows > _FEW_BOXES)
+        self._tracks, self._embeddings, ids, count, predictions = update(
             self._state,
             self._tracks,
             self._embeddings,
@@ -211,7 +210,7 @@ class StreamTracker:
 
 
 @inner
-def _prediction_room(tracker: Fields, detected: NDArray[np.bool_], offsets: Indices) -> int:
+def _prediction_room(tracker: Element, detected: NDArray[np.bool_], offsets: Indices) -> int:
     room, active = 0, tracker.count
     for frame in range(len(detected)):
         if detected[frame]:

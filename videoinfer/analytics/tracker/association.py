@@ -17,7 +17,7 @@ from . import camera, kalman
 from .state import (
     NO_EDGE,
     VOTED_CLASSES,
-    Fields,
+    Element,
     Floats,
     Indices,
     Tracks,
@@ -104,7 +104,7 @@ def is_embedded(embeddings: Floats, row: int) -> bool:
 
 
 @inner
-def has_expired(track: Fields, seconds: float) -> bool:
+def has_expired(track: Element, seconds: float) -> bool:
     """Only a miss starts the clock, so a detector may run more rarely than the timeout."""
     return not track.active and abs(seconds - track.seconds) > track.timeout
 
@@ -125,7 +125,7 @@ def _is_duplicate(found: BoxColumns, first: int, count: int, row: int) -> bool:
 
 
 @inner
-def _resize_cost(track: Fields, box: Xywh, step: float) -> float:
+def _resize_cost(track: Element, box: Xywh, step: float) -> float:
     across, down = math.log(box[2] / track.width), math.log(box[3] / track.height)
     long, short = (down, across) if track.height > track.width else (across, down)
     drift = _SIDE_NOISE * step
@@ -134,7 +134,7 @@ def _resize_cost(track: Fields, box: Xywh, step: float) -> float:
 
 
 @inner
-def _squared_reach(track: Fields, step: float) -> float:
+def _squared_reach(track: Element, step: float) -> float:
     """In sizes: how far from where it is expected a box can be."""
     reach = _GATE_SIZES + _GATE_DEVIATIONS * math.sqrt(kalman.expected_variance(track, step))
     reach = max(reach, _FIRST_REACH if track.hits == 1 else _SIMILAR_REACH * track.has_embedding)
@@ -143,7 +143,9 @@ def _squared_reach(track: Fields, step: float) -> float:
 
 
 @inner
-def _class_allows(tracker: Fields, track: Fields, box: Xywh, class_id: int, seconds: float) -> bool:
+def _class_allows(
+    tracker: Element, track: Element, box: Xywh, class_id: int, seconds: float
+) -> bool:
     for place in range(VOTED_CLASSES):
         if track.classes[place] == class_id and track.votes[place] > 0:
             return True
@@ -155,7 +157,7 @@ def _class_allows(tracker: Fields, track: Fields, box: Xywh, class_id: int, seco
 
 
 @inner
-def _lost_cost(track: Fields, score: float, step: float) -> float:
+def _lost_cost(track: Element, score: float, step: float) -> float:
     cost: float = _LOST_COST + _LOST_COST_A_SECOND * step + _FEW_HITS_COST / track.hits
     cost += _LOW_SCORE_COST * max(1 - score / _SURE_SCORE, 0.0)
     return cost + (0.0 if track.exit_edge == NO_EDGE else _LEFT_FRAME_COST)
@@ -163,8 +165,8 @@ def _lost_cost(track: Fields, score: float, step: float) -> float:
 
 @inner
 def _gain(
-    tracker: Fields,
-    track: Fields,
+    tracker: Element,
+    track: Element,
     box: Xywh,
     class_id: int,
     score: float,
@@ -213,7 +215,7 @@ def _gain(
 
 @inner
 def associate(
-    tracker: Fields,
+    tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
     found: BoxColumns,
@@ -277,7 +279,7 @@ def associate(
 
 @inner
 def lost_predecessor(
-    tracker: Fields, tracks: Tracks, embeddings: Floats, index: int, seconds: float
+    tracker: Element, tracks: Tracks, embeddings: Floats, index: int, seconds: float
 ) -> int:
     """The lost track that a newly confirmed one continues, or -1."""
     new, best, best_gain = tracks[index], -1, -_CONFIRMED_GAIN

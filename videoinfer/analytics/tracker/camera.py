@@ -22,7 +22,7 @@ from .state import (
     NO_EDGE,
     RIGHT,
     TOP,
-    Fields,
+    Element,
     Floats,
     Tracks,
     Xywh,
@@ -55,7 +55,7 @@ _LONG_STEP_SECONDS = 0.25
 
 
 @inner
-def _votes(track: Fields, seconds: float) -> bool:
+def _votes(track: Element, seconds: float) -> bool:
     return bool(track.active and track.id >= 0 and seconds > track.seconds)
 
 
@@ -79,7 +79,7 @@ def _support(
 
 
 @inner
-def _is_expected(tracker: Fields, tracks: Tracks, box: Xywh, seconds: float) -> bool:
+def _is_expected(tracker: Element, tracks: Tracks, box: Xywh, seconds: float) -> bool:
     """By any track, also a lost one."""
     for index in range(tracker.count):
         if iou(kalman.expected_box(tracks[index], seconds), box) >= _AGREEING_IOU:
@@ -89,7 +89,7 @@ def _is_expected(tracker: Fields, tracks: Tracks, box: Xywh, seconds: float) -> 
 
 @inner
 def follow_camera(
-    tracker: Fields, tracks: Tracks, xyxy: Floats, class_id: NDArray[Any], seconds: float
+    tracker: Element, tracks: Tracks, xyxy: Floats, class_id: NDArray[Any], seconds: float
 ) -> None:
     """If most tracks miss this frame's boxes by the same shift, move all, and change all speeds."""
     voters, end, step = 0, 0, 0.0
@@ -140,7 +140,7 @@ def follow_camera(
 
 
 @inner
-def _depth(tracker: Fields, edge: int, box: Xywh) -> tuple[float, float]:
+def _depth(tracker: Element, edge: int, box: Xywh) -> tuple[float, float]:
     """How far the box reaches into the frame from this edge, and its extent that way."""
     x, y, width, height = box
     if edge in (LEFT, RIGHT):
@@ -149,24 +149,24 @@ def _depth(tracker: Fields, edge: int, box: Xywh) -> tuple[float, float]:
 
 
 @inner
-def _is_cut(tracker: Fields, edge: int, box: Xywh) -> bool:
+def _is_cut(tracker: Element, edge: int, box: Xywh) -> bool:
     depth, extent = _depth(tracker, edge, box)
     return depth <= (1 + _EDGE_GAP) * extent + 1
 
 
 @inner
-def _outward_speed(track: Fields, edge: int) -> float:
+def _outward_speed(track: Element, edge: int) -> float:
     speed: float = track.x_speed if edge in (LEFT, RIGHT) else track.y_speed
     return speed if edge >= RIGHT else -speed
 
 
 @inner
-def _speed_deviation(track: Fields) -> float:
+def _speed_deviation(track: Element) -> float:
     return math.sqrt(track.speed_variance * track.width * track.height)
 
 
 @inner
-def may_be_newcomer(tracker: Fields, track: Fields, box: Xywh, expected: Xywh) -> bool:
+def may_be_newcomer(tracker: Element, track: Element, box: Xywh, expected: Xywh) -> bool:
     """Whether the box is at an edge and the track is not, but is lost or moves away from it."""
     for edge in range(LEFT, BOTTOM + 1):
         if (
@@ -179,7 +179,7 @@ def may_be_newcomer(tracker: Fields, track: Fields, box: Xywh, expected: Xywh) -
 
 
 @inner
-def entry_edge(tracker: Fields, track: Fields, box: Xywh) -> int:
+def entry_edge(tracker: Element, track: Element, box: Xywh) -> int:
     """The edge, if this box is the first to show that the track came in over one."""
     if not (track.may_be_entering and track.hits > 1):
         return NO_EDGE
@@ -201,7 +201,7 @@ def entry_edge(tracker: Fields, track: Fields, box: Xywh) -> int:
 
 
 @inner
-def exit_edge(tracker: Fields, track: Fields, box: Xywh, step: float) -> int:
+def exit_edge(tracker: Element, track: Element, box: Xywh, step: float) -> int:
     """The edge that will hide most of the object after another step, if any."""
     if not tracker.knows_frame_size:
         tracker.frame_width = max(tracker.frame_width, box[0] + box[2] / 2)

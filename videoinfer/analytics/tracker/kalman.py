@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 
 from ...util.compiling import inner
-from .state import Fields, Xywh, iou
+from .state import Element, Xywh, iou
 
 _DETECTION_VARIANCE = 0.006
 # The share of a change in size that is noise in the centre: one side of the box may be hidden.
@@ -44,7 +44,7 @@ FORESHORTENING = 1.6
 
 
 @inner
-def start(track: Fields, box: Xywh, seconds: float) -> None:
+def start(track: Element, box: Xywh, seconds: float) -> None:
     track.x, track.y, track.width, track.height = box
     track.x_speed = track.y_speed = track.covariance = 0.0
     track.variance = _DETECTION_VARIANCE
@@ -53,37 +53,37 @@ def start(track: Fields, box: Xywh, seconds: float) -> None:
 
 
 @inner
-def elapsed(track: Fields, seconds: float) -> float:
+def elapsed(track: Element, seconds: float) -> float:
     return seconds - track.seconds if seconds > track.seconds else 0.0
 
 
 @inner
-def squared_speed(track: Fields) -> float:
+def squared_speed(track: Element) -> float:
     """In sizes a second."""
     squared: float = (track.x_speed**2 + track.y_speed**2) / (track.width * track.height)
     return squared
 
 
 @inner
-def expected_box(track: Fields, seconds: float) -> Xywh:
+def expected_box(track: Element, seconds: float) -> Xywh:
     step = elapsed(track, seconds)
     return track.x + track.x_speed * step, track.y + track.y_speed * step, track.width, track.height
 
 
 @inner
-def _speed_noise(track: Fields) -> float:
+def _speed_noise(track: Element) -> float:
     return _SPEED_NOISE + _TURN_NOISE * squared_speed(track)
 
 
 @inner
-def expected_variance(track: Fields, step: float) -> float:
+def expected_variance(track: Element, step: float) -> float:
     from_speed = step * (track.speed_variance + step * _speed_noise(track) / 3)
     variance: float = track.variance + step * (2 * track.covariance + _POSITION_NOISE + from_speed)
     return variance
 
 
 @inner
-def speed_error(earlier: Fields, later: Fields) -> float:
+def speed_error(earlier: Element, later: Element) -> float:
     """The squared difference of two tracks' speeds, in variances."""
     x, y = later.x_speed - earlier.x_speed, later.y_speed - earlier.y_speed
     drift = _speed_noise(earlier) * elapsed(earlier, later.seconds)
@@ -93,14 +93,14 @@ def speed_error(earlier: Fields, later: Fields) -> float:
 
 
 @inner
-def _detection_variance(track: Fields, box: Xywh) -> float:
+def _detection_variance(track: Element, box: Xywh) -> float:
     resized: float = (box[2] - track.width) ** 2 + (box[3] - track.height) ** 2
     area: float = track.width * track.height
     return _DETECTION_VARIANCE + _RESIZE_NOISE * resized / area
 
 
 @inner
-def squared_distance(track: Fields, box: Xywh, step: float) -> float:
+def squared_distance(track: Element, box: Xywh, step: float) -> float:
     """In sizes, from where the track is after moving on for `step` seconds."""
     x, y = box[0] - track.x - track.x_speed * step, box[1] - track.y - track.y_speed * step
     area: float = track.width * track.height
@@ -115,7 +115,7 @@ def _density(squared: float, variance: float) -> float:
 
 
 @inner
-def densities(track: Fields, box: Xywh, step: float) -> tuple[float, float]:
+def densities(track: Element, box: Xywh, step: float) -> tuple[float, float]:
     """The probability density of a box here: if the object has moved on, and if it has stopped."""
     noise = _detection_variance(track, box)
     moving = _density(squared_distance(track, box, step), expected_variance(track, step) + noise)
@@ -126,7 +126,7 @@ def densities(track: Fields, box: Xywh, step: float) -> tuple[float, float]:
 
 
 @inner
-def correct(track: Fields, box: Xywh, seconds: float) -> None:
+def correct(track: Element, box: Xywh, seconds: float) -> None:
     step, noise = elapsed(track, seconds), _detection_variance(track, box)
     moving, stopped = densities(track, box, step)
     if track.hits == 1:

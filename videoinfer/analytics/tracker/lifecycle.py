@@ -23,7 +23,7 @@ from .state import (
     MAX_REST_SHARE,
     NO_EDGE,
     VOTED_CLASSES,
-    Fields,
+    Element,
     Floats,
     Indices,
     Tracks,
@@ -59,7 +59,7 @@ _MIN_SURPRISES = 4.0
 
 @inner
 def _blend_embedding(
-    track: Fields, embeddings: Floats, index: int, box_embeddings: Floats, row: int
+    track: Element, embeddings: Floats, index: int, box_embeddings: Floats, row: int
 ) -> None:
     for axis in range(embeddings.shape[1]):
         old = embeddings[index, axis] if track.has_embedding else 0.0
@@ -72,7 +72,7 @@ def _blend_embedding(
 
 @inner
 def keep_live(
-    tracker: Fields,
+    tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
     to: Tracks,
@@ -94,7 +94,7 @@ def keep_live(
 
 
 @inner
-def skip_rest(tracker: Fields, tracks: Tracks, seconds: float) -> None:
+def skip_rest(tracker: Element, tracks: Tracks, seconds: float) -> None:
     """Nothing moved for this long, so most of it does not age the tracks."""
     tracker.seconds += seconds
     for index in range(tracker.count):
@@ -103,7 +103,7 @@ def skip_rest(tracker: Fields, tracks: Tracks, seconds: float) -> None:
 
 
 @inner
-def _vote(track: Fields, class_id: int) -> None:
+def _vote(track: Element, class_id: int) -> None:
     """Keeps the classes in the order of their votes. In a tie, the one ahead stays ahead."""
     classes, votes, place = track.classes, track.votes, 0
     while place < VOTED_CLASSES - 1 and votes[place] and classes[place] != class_id:
@@ -116,7 +116,7 @@ def _vote(track: Fields, class_id: int) -> None:
 
 
 @inner
-def _timeout(tracker: Fields, track: Fields) -> float:
+def _timeout(tracker: Element, track: Element) -> float:
     # A speed within its own error may be that of an object that stands.
     speed = math.sqrt(kalman.squared_speed(track)) - math.sqrt(track.speed_variance)
     hidden = 0.0 if track.exit_edge != NO_EDGE else _HIDDEN_SIZES / max(speed, 1e-9)
@@ -126,7 +126,7 @@ def _timeout(tracker: Fields, track: Fields) -> float:
 
 
 @inner
-def _start(tracker: Fields, track: Fields, xyxy: Floats, row: int, seconds: float) -> None:
+def _start(tracker: Element, track: Element, xyxy: Floats, row: int, seconds: float) -> None:
     kalman.start(track, box_at(xyxy, row), seconds)
     track.id, track.hits, track.evidence, track.has_embedding = -1, 0, 0.0, False
     track.first_seconds, track.may_be_entering = seconds, tracker.started
@@ -139,7 +139,7 @@ def _start(tracker: Fields, track: Fields, xyxy: Floats, row: int, seconds: floa
 
 @inner
 def _confirm(
-    tracker: Fields, tracks: Tracks, embeddings: Floats, index: int, seconds: float
+    tracker: Element, tracks: Tracks, embeddings: Floats, index: int, seconds: float
 ) -> bool:
     """Give a track its id. True if that is a new one, and not a lost track's."""
     track, other = tracks[index], lost_predecessor(tracker, tracks, embeddings, index, seconds)
@@ -156,7 +156,7 @@ def _confirm(
 
 
 @inner
-def _overlaps_a_track(tracker: Fields, tracks: Tracks, index: int, seconds: float) -> bool:
+def _overlaps_a_track(tracker: Element, tracks: Tracks, index: int, seconds: float) -> bool:
     """Whether it may be a part of an object that has an id, or two such objects in one box."""
     box = kalman.expected_box(tracks[index], seconds)
     for other in range(tracker.count):
@@ -170,7 +170,7 @@ def _overlaps_a_track(tracker: Fields, tracks: Tracks, index: int, seconds: floa
 
 @inner
 def apply_matches(
-    tracker: Fields,
+    tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
     found: BoxColumns,
@@ -221,7 +221,7 @@ def apply_matches(
 
 @inner
 def give_ids(
-    tracker: Fields,
+    tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
     xyxy: Floats,
@@ -252,7 +252,7 @@ def give_ids(
 
 @inner
 def check_rate(
-    tracker: Fields,
+    tracker: Element,
     tracks: Tracks,
     found: BoxColumns,
     first: int,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...util.compiling import inner
 
 # One element of a structured array; compiled code reads its fields as attributes.
-Fields = Any
+Element = Any
 Tracks = NDArray[Any]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
