@@ -25,7 +25,7 @@ __device__ inline float hlg_scene_light(float signal) {
 
 // HDR levels in 0-255 to SDR levels of BT.709, in place. The curve is fixed, so that a frame's
 // colours depend on no other frame, nor on metadata that is often missing or wrong.
-__device__ inline void tone_map(const Row& row, float* rgb) {
+__device__ inline void tone_map(const Roi& row, float* rgb) {
   const bool is_pq = row.effects & PQ;
   float source[3], gain = 1.0f / WHITE_NITS;
 #pragma unroll
@@ -54,7 +54,7 @@ __device__ inline void tone_map(const Row& row, float* rgb) {
 // RGB in 0-255 at a position of the output: bilinear, or with one of Pillow's filters. Those run
 // along the stored axes, so they do not suit an oblique picture.
 template <bool Effects>
-__device__ inline void rgb_at(const Row& row, float x, float y, int filter_radius, float* rgb) {
+__device__ inline void rgb_at(const Roi& row, float x, float y, int filter_radius, float* rgb) {
   const float* warp = row.to_stored;
   const float stored_x = warp[0] * x + warp[1] * y + warp[2];
   const float stored_y = warp[3] * x + warp[4] * y + warp[5];

@@ -31,11 +31,11 @@ __device__ inline Value to_value(float number) { return (Value)number; }
 #define INTERLACED 1
 #define PQ 2
 #define HLG 4
-#define OBLIQUE 8  // not turned by quarters, so that the frame's corners lie outside the picture
+#define OBLIQUE 8  // not rotated by right angles, so the frame's corners lie outside the picture
 
 // One row of a batch: a picture, and where it goes in the model's input.
-// videoinfer/models/rows.py packs this struct and must change with it.
-struct Row {
+// videoinfer/models/preprocess.py packs this struct and must change with it.
+struct Roi {
   const unsigned char* planes[3];  // unused ones are null
   int pitches[3];                  // bytes
   int candidate_count;             // uploaded as zero, counted up by the heads

@@ -4,13 +4,13 @@
 
 // The leading parameters of every kernel here, as CandidateBuffers.launch passes them.
 #define CANDIDATE_PARAMETERS                                                                   \
-  Row *rows, Key *keys, Candidate *candidates, const unsigned char *wanted, int class_count, \
+  Roi *rows, Key *keys, Candidate *candidates, const unsigned char *wanted, int class_count, \
       int anchor_count, float confidence
 #define CANDIDATE_SINK \
   Sink { rows, keys, candidates, wanted, class_count, anchor_count, confidence }
 
 struct Sink {
-  Row* rows;
+  Roi* rows;
   Key* keys;
   Candidate* candidates;
   const unsigned char* wanted;

@@ -5,7 +5,7 @@
 // The leading parameters of both kernels, as InstanceTask passes them. An anchor's extra fields
 // start at `first_extra`, and the strides count elements of `output`.
 #define INSTANCE_PARAMETERS                                                                \
-  const Row *rows, const float *tables, int max_objects, const Value *output, int row_stride, \
+  const Roi *rows, const float *tables, int max_objects, const Value *output, int row_stride, \
       int anchor_stride, int field_stride, int first_extra
 #define THIS_LINE (tables + ((long long)blockIdx.y * (1 + max_objects) + 1 + blockIdx.x) * LINE)
 #define IS_PAST_LAST_OBJECT (blockIdx.x >= tables[(long long)blockIdx.y * (1 + max_objects) * LINE])
@@ -88,7 +88,7 @@ extern "C" __global__ void trace_masks(INSTANCE_PARAMETERS, const Value* prototy
   }
   __syncthreads();
 
-  const Row& row = rows[blockIdx.y];
+  const Roi& row = rows[blockIdx.y];
   const float* line = THIS_LINE;
   const float scale_x = shrink_x / row.to_frame[0], scale_y = shrink_y / row.to_frame[1];
   const Mask mask = {mix,

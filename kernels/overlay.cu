@@ -1,6 +1,6 @@
 // Copies an NV12 picture and paints a list of shapes on the copy, in order, in a single pass.
 // A block has a tile, and picks out the shapes that touch it. A thread has 2x2 pixels and their
-// chroma, which no other thread writes. videoinfer/overlay/raster.py is the CPU twin.
+// chroma, which no other thread writes. videoinfer/overlay/raster.py is the CPU reference.
 #include "common.cuh"
 
 #define TILE_WIDTH 64

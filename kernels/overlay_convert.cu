@@ -1,4 +1,4 @@
-// A picture of any layout, turn and colours to upright NV12. Plain NV12 does not need it.
+// A picture of any layout, orientation and colours to upright NV12. Plain NV12 does not need it.
 #include "colour.cuh"
 
 #define BLACK_LUMA 16
@@ -11,7 +11,7 @@ __device__ inline unsigned char mixed(const float* mix, float a, float b, float 
 // The 2x2 pixels from (x, y), where `to_rgb` leads to the canvas's Y, Cb and Cr. Subsampled chroma
 // is read once, at the block's centre, so that 4:2:0 passes through unblurred.
 template <bool Effects>
-__device__ inline void mix_block(const Row& row, int x, int y, int pitch, unsigned char* luma,
+__device__ inline void mix_block(const Roi& row, int x, int y, int pitch, unsigned char* luma,
                                  unsigned char* chroma) {
   const bool subsampled = row.chroma_shift[0] > 0;
   float stored[3], sums[3] = {0.0f, 0.0f, 0.0f};
@@ -33,7 +33,7 @@ __device__ inline void mix_block(const Row& row, int x, int y, int pitch, unsign
 }
 
 // The same through RGB, for a picture that no matrix converts.
-__device__ inline void render_block(const Row& row, int x, int y, int pitch, unsigned char* luma,
+__device__ inline void render_block(const Roi& row, int x, int y, int pitch, unsigned char* luma,
                                     unsigned char* chroma) {
   float blue = 0.0f, red = 0.0f;
 #pragma unroll 1
@@ -52,7 +52,7 @@ __device__ inline void render_block(const Row& row, int x, int y, int pitch, uns
 // One thread for each 2x2 pixels. The picture fills the even area from (left, top) to
 // (right, bottom), where `to_stored` starts.
 template <bool Effects>
-__device__ inline void write_block(const Row& row, unsigned char* canvas, int left, int top,
+__device__ inline void write_block(const Roi& row, unsigned char* canvas, int left, int top,
                                    int right, int bottom, int width, int height) {
   const int x = 2 * (blockIdx.x * blockDim.x + threadIdx.x);
   const int y = 2 * (blockIdx.y * blockDim.y + threadIdx.y);
@@ -70,13 +70,13 @@ __device__ inline void write_block(const Row& row, unsigned char* canvas, int le
 }
 
 extern "C" __global__ void convert_picture(
-    const Row* __restrict__ rows, unsigned char* __restrict__ canvas, int left, int top, int right,
+    const Roi* __restrict__ rows, unsigned char* __restrict__ canvas, int left, int top, int right,
     int bottom, int width, int height) {
   write_block<false>(rows[0], canvas, left, top, right, bottom, width, height);
 }
 
 extern "C" __global__ void convert_picture_with_effects(
-    const Row* __restrict__ rows, unsigned char* __restrict__ canvas, int left, int top, int right,
+    const Roi* __restrict__ rows, unsigned char* __restrict__ canvas, int left, int top, int right,
     int bottom, int width, int height) {
   write_block<true>(rows[0], canvas, left, top, right, bottom, width, height);
 }

@@ -5,12 +5,12 @@
 // pixel * gains[c] + gains[3 + c], as [3, height, width], or with `focus` as YOLOv5's
 // [12, height / 2, width / 2]. A `filter_radius` of 0 is plain bilinear sampling.
 template <bool Effects>
-__device__ inline void write_input(const Row* rows, Value* input, const float* gains, int width,
+__device__ inline void write_input(const Roi* rows, Value* input, const float* gains, int width,
                                    int height, float fill, int bgr, int focus, int filter_radius) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x;
   const int y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= width || y >= height) return;
-  const Row& row = rows[blockIdx.z];
+  const Roi& row = rows[blockIdx.z];
 
   float rgb[3] = {fill, fill, fill};
   if (x >= row.content[0] && y >= row.content[1] && x < row.content[2] && y < row.content[3]) {
@@ -32,13 +32,13 @@ __device__ inline void write_input(const Row* rows, Value* input, const float* g
 }
 
 extern "C" __global__ void preprocess(
-    const Row* __restrict__ rows, Value* __restrict__ input, const float* __restrict__ gains,
+    const Roi* __restrict__ rows, Value* __restrict__ input, const float* __restrict__ gains,
     int width, int height, float fill, int bgr, int focus, int filter_radius) {
   write_input<false>(rows, input, gains, width, height, fill, bgr, focus, filter_radius);
 }
 
 extern "C" __global__ void preprocess_with_effects(
-    const Row* __restrict__ rows, Value* __restrict__ input, const float* __restrict__ gains,
+    const Roi* __restrict__ rows, Value* __restrict__ input, const float* __restrict__ gains,
     int width, int height, float fill, int bgr, int focus, int filter_radius) {
   write_input<true>(rows, input, gains, width, height, fill, bgr, focus, filter_radius);
 }

@@ -1,20 +1,20 @@
 // Reads the samples of a picture in any layout.
 #include "common.cuh"
 
-__device__ inline const unsigned char* address_of(const Row& row, int component, int x, int y) {
+__device__ inline const unsigned char* address_of(const Roi& row, int component, int x, int y) {
   const int plane = row.component_plane[component];
   return row.planes[plane] + (long long)y * row.pitches[plane] + x * row.component_step[component] +
          row.component_offset[component];
 }
 
-__device__ inline float level_at(const Row& row, const unsigned char* at) {
+__device__ inline float level_at(const Roi& row, const unsigned char* at) {
   return row.sample_bytes == 1 ? *at : *(const unsigned short*)at;
 }
 
 // The top field is kept. A sample of the other moves towards the mean of those above and below it,
 // by up to twice the depth of the zigzag that four rows make there. Edges and thin lines make none,
 // so what is still, or was never interlaced, keeps its detail.
-__device__ inline float deinterlaced_level(const Row& row, int component, int x, int y) {
+__device__ inline float deinterlaced_level(const Roi& row, int component, int x, int y) {
   const unsigned char* at = address_of(row, component, x, y);
   const float own = level_at(row, at);
   if (!(row.effects & INTERLACED && y & 1)) return own;
@@ -34,7 +34,7 @@ __device__ inline float deinterlaced_level(const Row& row, int component, int x,
 
 // Bilinear sample of one component at a stored position, repeating the edge of the bounds.
 template <bool Effects>
-__device__ inline float sample(const Row& row, int component, float x, float y) {
+__device__ inline float sample(const Roi& row, int component, float x, float y) {
   const int shift_x = component ? row.chroma_shift[0] : 0;
   const int shift_y = component ? row.chroma_shift[1] : 0;
   const int last_x = (row.stored_bounds[2] - 1) >> shift_x;
@@ -66,7 +66,7 @@ __device__ inline float sample(const Row& row, int component, float x, float y) 
 
 // Likewise at a position of the output.
 template <bool Effects>
-__device__ inline float sample_at(const Row& row, int component, float x, float y) {
+__device__ inline float sample_at(const Roi& row, int component, float x, float y) {
   const float* warp = row.to_stored;
   return sample<Effects>(row, component, warp[0] * x + warp[1] * y + warp[2],
                          warp[3] * x + warp[4] * y + warp[5]);
@@ -82,7 +82,7 @@ __device__ inline float filter_weight(float distance, int radius) {
 
 // As Pillow resizes: the filter widens with the reduction, and is cut off at the bounds.
 template <bool Effects>
-__device__ inline void sample_antialiased(const Row& row, float x, float y, int radius,
+__device__ inline void sample_antialiased(const Roi& row, float x, float y, int radius,
                                           float* stored) {
   const float reach_x = fmaxf(fabsf(row.to_stored[0]) + fabsf(row.to_stored[1]), 1.0f);
   const float reach_y = fmaxf(fabsf(row.to_stored[3]) + fabsf(row.to_stored[4]), 1.0f);

@@ -6,7 +6,7 @@
 // Each thread takes a strip of STRIP pixels down a column of [classes, height, width]; blockIdx.z
 // is the row. With one channel, the class is 0 above `threshold` and otherwise 1, for "nothing".
 // Padding gets the label 0xffff. `counts` is [rows, classes + 1], and must start at zero.
-extern "C" __global__ void label_pixels(const Row* __restrict__ rows,
+extern "C" __global__ void label_pixels(const Roi* __restrict__ rows,
                                         const Value* __restrict__ scores, int class_count,
                                         int width, int height, float stretch_x, float stretch_y,
                                         float threshold, unsigned short* labels, int* counts) {

@@ -62,7 +62,7 @@ class Layout:
     sample_bytes: int = 1
     chroma_shift: tuple[int, int] = (0, 0)
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(f"<u{self.sample_bytes}")
 
@@ -102,7 +102,7 @@ class PictureFormat:
         height: Likewise.
         to_stored: `[3, 3]`, from shown to stored positions. Pixel (0, 0) spans 0 to 1.
         window: The corners of the stored pixels that are shown.
-        is_oblique: It is not turned by quarters, so the frame has black corners.
+        is_oblique: It is rotated by other than right angles, so the frame has black corners.
         hdr: Set if it needs tone mapping.
         is_interlaced: It needs deinterlacing.
     """
@@ -124,8 +124,8 @@ class PictureFormat:
 
     @cached_property
     def _box_to_stored(self) -> tuple[Matrix, Matrix]:
-        turn, shift = self.to_stored[:2, :2].T, self.to_stored[:2, 2]
-        straight, crossed = np.maximum(turn, 0), np.minimum(turn, 0)
+        linear, shift = self.to_stored[:2, :2].T, self.to_stored[:2, 2]
+        straight, crossed = np.maximum(linear, 0), np.minimum(linear, 0)
         return np.block([[straight, crossed], [crossed, straight]]), np.tile(shift, 2)
 
     def plane_shapes(self) -> list[tuple[int, int, int]]:
@@ -248,7 +248,9 @@ def rgb_picture(image: NDArray[np.uint8]) -> HostPicture:
     return HostPicture(picture_format(Layout((3,)), (width, height), np.eye(3, 4)), (image.copy(),))
 
 
-class _Memory(Protocol):
+class _PictureDevice(Protocol):
+    """What an `Image` needs of the device that holds its picture."""
+
     name: str
 
     def planes(self, picture: Picture, /) -> tuple[Any, ...]: ...
@@ -257,10 +259,10 @@ class _Memory(Protocol):
 
 
 class Converter(Protocol):
-    """What an `Image` needs of the `FrameConverter` and the device that hold its picture."""
+    """What an `Image` needs of a `FrameConverter`."""
 
     @property
-    def device(self) -> _Memory: ...
+    def device(self) -> _PictureDevice: ...
 
     def rgb(self, picture: Picture, kind: Literal["pixels"], /) -> NDArray[np.uint8]: ...
 

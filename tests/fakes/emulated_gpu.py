@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from videoinfer.devices.base import Tensor
-from videoinfer.devices.cpu import host_tensor
+from videoinfer.devices.base import Tensor, host_tensor
 from videoinfer.devices.gpu import GpuDevice, GpuStream, kernel_source
 
 _handles = itertools.count(1)
@@ -49,13 +48,13 @@ class EmulatedStream(GpuStream):
         self._mapped = {}
 
     def mapped(self, name, shape, dtype):
-        """Kernels write a twin of it, so that the host sees nothing until it has waited."""
-        host, twin = (
+        """Kernels write a copy of it, so that the host sees nothing until it has waited."""
+        host, shadow = (
             super().mapped(name, shape, dtype).host,
-            self.scratch(f"twin {name}", shape, dtype),
+            self.scratch(f"shadow {name}", shape, dtype),
         )
-        self._mapped[host.ctypes.data, host.nbytes] = host, twin
-        return replace(twin, host=host)
+        self._mapped[host.ctypes.data, host.nbytes] = host, shadow
+        return replace(shadow, host=host)
 
     def clear(self, tensor):
         ctypes.memset(tensor.pointer, 0, tensor.nbytes)
@@ -93,8 +92,8 @@ class EmulatedStream(GpuStream):
         for target, content in self._downloads:
             ctypes.memmove(target, content, len(content))
         self._downloads.clear()
-        for host, twin in self._mapped.values():
-            host[...] = twin.array
+        for host, shadow in self._mapped.values():
+            host[...] = shadow.array
 
 
 def open_emulated(platform, index, copies):
@@ -133,7 +132,7 @@ class EmulatedGpu(GpuDevice):
     def stream(self):
         return EmulatedStream(self)
 
-    def recording(self):
+    def capturing(self):
         return nullcontext()
 
     def _store(self, array):

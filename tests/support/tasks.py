@@ -1,14 +1,13 @@
-"""Runs a task on made-up outputs, through its kernels or their CPU twins."""
+"""Runs a task on made-up outputs, through its kernels or their CPU references."""
 
 import numpy as np
 
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.frames import rgb_picture
-from videoinfer.models.heads.base import ProbeOutputs
-from videoinfer.models.roi_table import letterbox, upload_rows, whole_frame
+from videoinfer.models.preprocess import letterbox, upload_rows, whole_frame
+from videoinfer.models.probe import ProbeOutputs
 from videoinfer.models.settings import Settings
-from videoinfer.models.tasks import TASKS
-from videoinfer.models.tasks.base import GpuBatch
+from videoinfer.models.tasks.base import GpuBatch, task_class
 
 SIZE = (96, 160)
 # Letterboxed into SIZE at half scale, below 8 rows of padding.
@@ -18,7 +17,7 @@ PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
 def run_task(stream, name, outputs, **settings):
     settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
     output_names = [f"output{index}" for index in range(len(outputs))]
-    task = TASKS[name](
+    task = task_class(settings)(
         ProbeOutputs([item[0] for item in outputs], SIZE, settings, 0, output_names), {}
     )
     rows = letterbox(

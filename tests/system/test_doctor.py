@@ -1,4 +1,4 @@
-"""`videoinfer doctor`, and its trials on devices and decoders that work or are broken."""
+"""`videoinfer doctor`, and its checks on devices and decoders that work or are broken."""
 
 import json
 import os
@@ -12,8 +12,8 @@ import pytest
 from tests.fakes import emulated_gpu
 from tests.support.jobs import command
 from videoinfer.media import samples
-from videoinfer.tools.doctor import isolation, survey, trials
-from videoinfer.tools.doctor.isolation import Isolation, outcome_of
+from videoinfer.tools import doctor
+from videoinfer.tools.doctor import CheckProcess, outcome_of
 
 emulated = pytest.mark.parametrize("each_device", ["emulated-onnxruntime"], indirect=True)
 
@@ -50,16 +50,16 @@ def test_on_an_nvidia_gpu(cuda):
 
 
 def test_the_table_on_three_gpus_of_two_models(monkeypatch):
-    def answer(self, trial, name, device=None, codec=None):
-        if trial is trials.try_device:
+    def answer(self, check, name, device=None, codec=None):
+        if check is doctor.try_device:
             found = {"cpu": "2 cores", "cuda:0": "Big", "cuda:1": "Big", "cuda:2": "[red]Small"}
             return name in found, found.get(name, f"{name} does not exist")
         if name == "vaapi" or (name, device, codec) == ("nvdec", "cuda:0", "av1"):
             return False, "Install it."
         return True, ""
 
-    monkeypatch.setattr(isolation.Isolation, "__call__", answer)
-    monkeypatch.setattr(survey, "SAMPLES", ["h264", "av1", "vp9"])
+    monkeypatch.setattr(doctor.CheckProcess, "__call__", answer)
+    monkeypatch.setattr(doctor, "SAMPLES", ["h264", "av1", "vp9"])
     lines = [" ".join(line.split()) for line in command("doctor").stdout.splitlines()]
     assert lines[lines.index("Devices") + 1 : lines.index("Encoders") - 1] == [
         "works cpu 2 cores",
@@ -80,8 +80,8 @@ def test_the_table_on_three_gpus_of_two_models(monkeypatch):
 
 @emulated
 def test_kernels_that_do_nothing_are_found_out(each_device, tmp_path, monkeypatch):
-    device = partial(outcome_of, trials.try_device, tmp_path, "cuda")
-    engine = partial(outcome_of, trials.try_engine, tmp_path, "onnxruntime", "cuda")
+    device = partial(outcome_of, doctor.try_device, tmp_path, "cuda")
+    engine = partial(outcome_of, doctor.try_engine, tmp_path, "onnxruntime", "cuda")
     assert (device(), engine()) == ((True, "emulated"), (True, ""))
     launch = emulated_gpu.EmulatedStream.launch
     monkeypatch.setattr(
@@ -95,7 +95,7 @@ def test_kernels_that_do_nothing_are_found_out(each_device, tmp_path, monkeypatc
 
 @emulated
 def test_a_decoder_that_hands_over_or_is_wrong_does_not_work(each_device, tmp_path, monkeypatch):
-    decode = partial(outcome_of, trials.try_decoder, tmp_path)
+    decode = partial(outcome_of, doctor.try_decoder, tmp_path)
     monkeypatch.setattr("videoinfer.media.decode.hardware.require_nvdec", lambda: None)
     assert decode("software", "cuda", "h264") == (True, "")
     works, detail = decode("nvdec", "cuda", "h264")
@@ -104,7 +104,7 @@ def test_a_decoder_that_hands_over_or_is_wrong_does_not_work(each_device, tmp_pa
         lambda n: samples.sample_frame(n + 1),
         lambda n: np.flipud(samples.sample_frame(n)),
     ):
-        monkeypatch.setattr(trials, "sample_frame", wrong)
+        monkeypatch.setattr(doctor, "sample_frame", wrong)
         assert decode("software", "cpu", "h264")[1].startswith("it gives wrong frames")
 
 
@@ -114,8 +114,8 @@ def misbehave(folder, how):
     return os.environ["VIDEOINFER_CACHE"]
 
 
-def test_a_trial_that_crashes_hangs_or_prints_spoils_no_other(tmp_path, capfd):
-    with closing(Isolation(tmp_path, seconds=1)) as run:
+def test_a_check_that_crashes_hangs_or_prints_spoils_no_other(tmp_path, capfd):
+    with closing(CheckProcess(tmp_path, timeout_seconds=1)) as run:
         for how in "crash", "hang":
             assert run(misbehave, how) == (False, "it crashed, or took over 1 s. Check its driver.")
         assert run(misbehave, "raise")[1].startswith("ValueError: invalid literal")

@@ -134,7 +134,7 @@ def both(cuda, third_party):
     return run
 
 
-def twins(pairs):
+def matched(pairs):
     """The CPU's confident objects, each with the GPU's of the same box."""
     for on_cpu, on_gpu in pairs:
         for index in np.flatnonzero(on_cpu.objects.confidence > 0.4):
@@ -160,12 +160,12 @@ def report(name, values, good):
 
 
 def test_gpu_masks_agree(both, model):
-    pairs = twins(both(lambda s: s.infer(model("yolov8n-seg"), every=10)))
+    pairs = matched(both(lambda s: s.infer(model("yolov8n-seg"), every=10)))
     report("mask IoU", [mask_iou(a.masks[0], b.masks[0]) for a, b in pairs], lambda x: x >= 0.95)
 
 
 def test_gpu_keypoints_agree(both, model):
-    pairs = twins(both(lambda s: s.infer(model("yolov8n-pose"), every=5)))
+    pairs = matched(both(lambda s: s.infer(model("yolov8n-pose"), every=5)))
     gaps = [
         np.hypot(*(a.keypoints - b.keypoints)[a.keypoints[..., 2] > 0.5, :2].T) for a, b in pairs
     ]

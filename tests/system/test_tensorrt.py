@@ -15,7 +15,7 @@ from videoinfer.engines.network import Network
 from videoinfer.engines.tensorrt import build
 
 pytestmark = pytest.mark.usefixtures("emulated_tensorrt")
-OPTIONS = {"smallest": (3, 32, 32), "usual": (3, 32, 64), "largest": (3, 64, 64), "batch_size": 4}
+OPTIONS = {"smallest": (3, 32, 32), "default": (3, 32, 64), "largest": (3, 64, 64), "batch_size": 4}
 
 
 def build_command(*arguments):
@@ -28,12 +28,12 @@ def built_path(model):
     return outcome.stdout.partition(": built ")[2].strip()
 
 
-def test_the_stand_in_has_only_what_the_real_bindings_have():
-    from tests.fakes import tensorrt as stand_in
+def test_the_fake_has_only_what_the_real_bindings_have():
+    from tests.fakes import tensorrt as fake
 
     for name in ("Runtime", "ICudaEngine", "IExecutionContext"):
-        members = {member for member in vars(getattr(stand_in, name)) if not member.startswith("_")}
-        assert members and members <= set(dir(getattr(stand_in.trt, name)))
+        members = {member for member in vars(getattr(fake, name)) if not member.startswith("_")}
+        assert members and members <= set(dir(getattr(fake.trt, name)))
 
 
 def test_the_cache_is_keyed_on_model_settings_library_and_gpu(monkeypatch, tmp_path):

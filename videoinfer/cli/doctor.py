@@ -16,7 +16,7 @@ from rich.console import Console
 from .common import plain
 
 if TYPE_CHECKING:
-    from ..tools.doctor.survey import Check
+    from ..tools.doctor import Check
 
 _FORMAT = 1
 
@@ -25,12 +25,11 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> None:
     """Try each device, decoder, encoder and engine, and say how to get those that are missing."""
-    from ..tools.doctor.isolation import Isolation
-    from ..tools.doctor.survey import Survey, system
+    from ..tools.doctor import CheckProcess, Diagnostics, system
 
     about, console = system(), Console(highlight=False, soft_wrap=True)
-    with tempfile.TemporaryDirectory() as folder, closing(Isolation(Path(folder))) as isolation:
-        checks = Survey(isolation)
+    with tempfile.TemporaryDirectory() as folder, closing(CheckProcess(Path(folder))) as run:
+        checks = Diagnostics(run)
         if as_json:
             report = {"format": _FORMAT, **about, "checks": list(checks)}
             typer.echo(msgspec.json.format(msgspec.json.encode(report)))

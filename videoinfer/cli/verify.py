@@ -12,9 +12,9 @@ from rich.text import Text
 from .common import DecoderFlag, DeviceFlag, EngineFlag, plain, reporting
 
 if TYPE_CHECKING:
-    from ..tools.verify import Report
+    from ..tools.verify import VerifyReport
 
-_VERDICTS = {True: ("agrees", "green"), False: ("PARTS", "bold red"), None: ("-", "dim")}
+_VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
 
 
 def verify(
@@ -33,9 +33,9 @@ def verify(
         ),
     ] = None,
 ) -> None:
-    """Run a device and engine beside the CPU reference, and show where they first part.
+    """Run a device and engine beside the CPU reference, and show where they first differ.
 
-    Exit status: 0 if they agree, 1 if they part, 2 if nothing ran.
+    Exit status: 0 if they agree, 1 if they differ, 2 if nothing ran.
     """
     from ..devices import open_device
     from ..models import settings
@@ -49,11 +49,11 @@ def verify(
     console = Console(highlight=False)
     for line in _lines(report):
         console.print(line, soft_wrap=True)
-    if report.parted:
+    if report.differing:
         raise typer.Exit(1)
 
 
-def _lines(report: Report) -> Iterator[Text]:
+def _lines(report: VerifyReport) -> Iterator[Text]:
     frames = report.frames
     listed = frames if len(frames) < 4 else [*frames[:2], "...", frames[-1]]
     yield plain(f"This run:   {report.chosen}")
@@ -71,15 +71,15 @@ def _lines(report: Report) -> Iterator[Text]:
     yield plain(f"\n{_conclusion(report)}", "bold")
 
 
-def _conclusion(report: Report) -> str:
+def _conclusion(report: VerifyReport) -> str:
     if all(stage.agrees is None for stage in report.stages):
         return "This run is the reference itself. To compare, choose another --device or --engine."
-    if not report.parted:
+    if not report.differing:
         return "They agree. If results differ from training, look at the preprocessing above."
-    first = report.parted[0]
+    first = report.differing[0]
     if first is report.stages[-1]:
-        return "They part only end to end: the model magnifies small differences in its input."
+        return "They differ only end to end: the model magnifies small differences in its input."
     advice = ' Try "precision": "fp32" in its settings file, or another --engine.'
-    return f"They first part at the {first.product}, in the {first.name}." + advice * (
+    return f"They first differ at the {first.product}, in the {first.name}." + advice * (
         first.name == "engine"
     )

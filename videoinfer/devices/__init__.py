@@ -7,8 +7,7 @@ import re
 
 from ..errors import DeviceError, SettingsError
 from . import platforms
-from .base import CopyCounter, Device
-from .cpu import CpuDevice
+from .base import CopyCounter, CpuDevice, Device
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The device interface, which lets one runtime serve the CPU and GPUs."""
+"""The device interface, which lets one runtime serve the CPU and GPUs, and the CPU as a device."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from ..errors import CopyForbidden
 from ..frames import HostPicture, Picture
 
 Shape = tuple[int, ...]
+Array = np.ndarray[Any, Any]
+Platform = Literal["cpu", "cuda", "hip"]
 View = TypeVar("View")
-# "parameters" are tables that steer kernels; "checks" are the trial runs made while loading.
+# "parameters" are tables that steer kernels; "checks" are the test runs made while loading.
 CopyKind = Literal["pixels", "tensors", "results", "parameters", "checks"]
 
 
@@ -39,7 +41,7 @@ class Tensor:
     pointer: int
     shape: Shape
     dtype: np.dtype[Any]
-    host: np.ndarray[Any, Any] | None = None
+    host: Array | None = None
 
     @property
     def nbytes(self) -> int:
@@ -47,10 +49,6 @@ class Tensor:
 
     def first(self, rows: int) -> Tensor:
         return self.rows(0, rows)
-
-    def row(self, index: int) -> Tensor:
-        """As a batch of one."""
-        return self.rows(index, 1)
 
     def rows(self, start: int, count: int) -> Tensor:
         rows = slice(start, start + count)
@@ -60,7 +58,7 @@ class Tensor:
 
 
 class CopyCounter:
-    """The one place that every copy between host and GPU passes."""
+    """Counts every copy between host and GPU, and forbids those that zero copy rules out."""
 
     def __init__(self, *, require_zero_copy: bool = False) -> None:
         self.require_zero_copy = require_zero_copy
@@ -90,10 +88,10 @@ class CopyCounter:
 
 
 class Arena(Generic[View]):
-    """Named scratch blocks, shared by all the models that take turns on one stream.
+    """Named scratch blocks, shared by all the models that run on one stream.
 
     A block that proves too small is replaced, not resized: views handed out before keep the old
-    one alive, so addresses recorded in CUDA graphs stay valid.
+    one alive, so addresses captured in CUDA graphs stay valid.
     """
 
     def __init__(self, allocate: Callable[[int], Any], wrap: Callable[[Any], View]) -> None:
@@ -136,11 +134,11 @@ class Stream(ABC):
         return self._arena.view(name, shape, dtype)
 
     @abstractmethod
-    def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
+    def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
         """Queue a copy of a contiguous array to the start of `target`."""
 
     @abstractmethod
-    def download(self, source: Tensor, target: np.ndarray[Any, Any], kind: CopyKind) -> None:
+    def download(self, source: Tensor, target: Array, kind: CopyKind) -> None:
         """Queue a copy of the start of `source` that fills a contiguous array."""
 
     @abstractmethod
@@ -152,6 +150,7 @@ class Device(ABC):
     """One processor as one pipeline sees it. Safe to share between threads."""
 
     name: str
+    platform: Platform
     description: str
 
     def __init__(self, copies: CopyCounter | None = None) -> None:
@@ -179,3 +178,49 @@ class Device(ABC):
     def waiting(self) -> AbstractContextManager[object]:
         """Inside `activate`, the context in which a thread may wait for another's work."""
         return nullcontext()
+
+
+def host_tensor(array: Array) -> Tensor:
+    return Tensor(array, array.ctypes.data, array.shape, array.dtype)
+
+
+class CpuStream(Stream):
+    """A stream on the CPU, where queued work has already run."""
+
+    def __init__(self) -> None:
+        super().__init__(Arena(lambda size: np.zeros(size, np.uint8), host_tensor))
+
+    def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
+        target.array[: len(source)] = source
+
+    def download(self, source: Tensor, target: Array, kind: CopyKind) -> None:
+        target[...] = source.array[: len(target)]
+
+    def wait(self) -> None:
+        pass
+
+
+class CpuDevice(Device):
+    """The CPU as a device: its memory is the host's."""
+
+    name = platform = "cpu"
+
+    def __init__(self, copies: CopyCounter | None = None) -> None:
+        super().__init__(copies)
+        self.description = f"{cpu_count()} cores"
+
+    def stream(self) -> CpuStream:
+        return CpuStream()
+
+    def adopt(self, picture: HostPicture) -> HostPicture:
+        return picture
+
+    def fetch(self, picture: Picture) -> HostPicture:
+        assert isinstance(picture, HostPicture)
+        return picture
+
+    def planes(self, picture: Picture) -> tuple[Any, ...]:
+        shapes, planes = picture.format.plane_shapes(), self.fetch(picture).planes
+        return tuple(
+            p[:rows, :columns] for p, (rows, columns, _) in zip(planes, shapes, strict=True)
+        )

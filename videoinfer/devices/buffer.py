@@ -14,11 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 from ..errors import SettingsError
 from ..util.options import unknown
 from . import open_device
-from .base import Device, Tensor
-from .cpu import host_tensor
+from .base import Device, Tensor, host_tensor
 from .gpu import GpuDevice
 
-Kind = Literal["pageable", "pinned", "mapped", "device", "unified"]
+MemoryKind = Literal["pageable", "pinned", "mapped", "device", "unified"]
 
 
 class Buffer:
@@ -31,7 +30,7 @@ class Buffer:
     Args:
         shape: Its dimensions.
         dtype: A NumPy type of numbers.
-        kind: "pageable" or "pinned" host memory, or "device" memory, each with a twin on the other
+        kind: "pageable" or "pinned" host memory, or "device" memory, each with a copy on the other
             side that is made when first asked for; or "mapped" or "unified" memory, which both
             sides use in place. On the CPU all are plain memory.
         device: "auto", "cpu", "cuda:N" or "hip:N".
@@ -45,11 +44,11 @@ class Buffer:
         shape: int | Sequence[int],
         dtype: DTypeLike = "float32",
         *,
-        kind: Kind = "pinned",
+        kind: MemoryKind = "pinned",
         device: str = "auto",
     ) -> None:
-        if kind not in get_args(Kind):
-            raise SettingsError(unknown("kind", str(kind), get_args(Kind)))
+        if kind not in get_args(MemoryKind):
+            raise SettingsError(unknown("kind", str(kind), get_args(MemoryKind)))
         self._create(_checked_shape(shape), _checked_dtype(dtype), kind, open_device(device))
 
     @classmethod
@@ -59,7 +58,7 @@ class Buffer:
         return buffer
 
     def _create(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], kind: Kind, device: Device
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], kind: MemoryKind, device: Device
     ) -> None:
         self.shape, self.dtype, self.kind, self.device = shape, dtype, kind, device.name
         self.copies = 0

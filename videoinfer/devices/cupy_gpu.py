@@ -27,9 +27,16 @@ from numpy.typing import DTypeLike
 from ..errors import DeviceError
 from ..frames import DevicePicture, Picture
 from ..util.threads import is_own_thread
-from .base import CopyCounter, Shape, Tensor
-from .capture_lock import CaptureLock
-from .gpu import Argument, GpuDevice, GpuStream, HostKind, Kernel, Platform, kernel_source
+from .base import Array, CopyCounter, Platform, Shape, Tensor
+from .gpu import (
+    Argument,
+    CaptureLock,
+    GpuDevice,
+    GpuStream,
+    HostKind,
+    Kernel,
+    kernel_source,
+)
 from .platforms import DRIVERS
 
 PLATFORM: Platform = "hip" if runtime.is_hip else "cuda"
@@ -39,8 +46,8 @@ _NEEDS = {
 }
 # Both runtimes give it this number.
 _OUT_OF_MEMORY = 2
-# Pipelines on one GPU share its context, and so its gate.
-_GATES: dict[int, CaptureLock] = {}
+# Pipelines on one GPU share its context, and so its capture lock.
+_CAPTURE_LOCKS: dict[int, CaptureLock] = {}
 _thread = threading.local()
 
 
@@ -50,7 +57,7 @@ def _compiled(kernel: Kernel) -> Any:
 
 
 @contextmanager
-def _needing_room(size: int, where: str) -> Iterator[None]:
+def _allocation_errors(size: int, where: str) -> Iterator[None]:
     try:
         yield
     except runtime.CUDARuntimeError as error:
@@ -60,6 +67,8 @@ def _needing_room(size: int, where: str) -> Iterator[None]:
 
 
 class CupyStream(GpuStream):
+    """A non-blocking CUDA or HIP stream."""
+
     def __init__(self, device: CupyGpu) -> None:
         super().__init__(device)
         self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -93,6 +102,8 @@ class CupyStream(GpuStream):
 
 
 class CupyGpu(GpuDevice):
+    """A GPU through CuPy, for whichever platform CuPy was built for."""
+
     platform = PLATFORM
 
     def __init__(self, index: int, copies: CopyCounter | None = None) -> None:
@@ -115,11 +126,11 @@ class CupyGpu(GpuDevice):
             self.architecture = properties["gcnArchName"].decode()
         else:
             self.architecture = f"{properties['major']}.{properties['minor']}"
-        self._gate = _GATES.setdefault(index, CaptureLock())
+        self._capture_lock = _CAPTURE_LOCKS.setdefault(index, CaptureLock())
 
     @contextmanager
     def activate(self) -> Iterator[None]:
-        with self._gate.shared():
+        with self._capture_lock.shared():
             if getattr(_thread, "index", None) == self.index == runtime.getDevice():
                 yield
             else:
@@ -145,19 +156,19 @@ class CupyGpu(GpuDevice):
             yield
 
     def waiting(self) -> AbstractContextManager[object]:
-        return self._gate.outside()
+        return self._capture_lock.outside()
 
     def finish_callers_work(self) -> None:
-        with self._gate.shared():
+        with self._capture_lock.shared():
             if runtime.is_hip or driver.ctxGetCurrent():
                 cupy.cuda.Stream.null.synchronize()
         with self.activate():
             cupy.cuda.Stream.null.synchronize()
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        with self._gate.exclusive():
-            # A collection could free GPU memory, which a recording thread must not do.
+    def capturing(self) -> Iterator[None]:
+        with self._capture_lock.exclusive():
+            # A collection could free GPU memory, which a capturing thread must not do.
             collecting = gc.isenabled()
             gc.disable()
             try:
@@ -172,7 +183,7 @@ class CupyGpu(GpuDevice):
 
     def allocate(self, size: int) -> Any:
         # Outside CuPy's pool, so that the memory returns to the driver when its pipeline closes.
-        with _needing_room(size, "the GPU"):
+        with _allocation_errors(size, "the GPU"):
             memory = cupy.cuda.Memory(size)
         runtime.memset(memory.ptr, 0, size)
         cupy.cuda.Stream.null.synchronize()
@@ -184,8 +195,8 @@ class CupyGpu(GpuDevice):
             stream.synchronize()
         return self.tensor(array)
 
-    def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
-        with _needing_room(size, f"{kind} memory"):
+    def allocate_host(self, kind: HostKind, size: int) -> Array:
+        with _allocation_errors(size, f"{kind} memory"):
             if kind == "pinned":
                 return np.asarray(cupyx.empty_pinned(size, np.uint8))
             if kind == "mapped":
@@ -200,14 +211,14 @@ class CupyGpu(GpuDevice):
     def tensor(self, array: Any) -> Tensor:
         return Tensor(array, array.data.ptr, array.shape, array.dtype)
 
-    def shared_tensor(self, host: np.ndarray[Any, Any]) -> Tensor:
+    def shared_tensor(self, host: Array) -> Tensor:
         # With unified addressing, which every 64-bit system has, both sides use one address.
         pointer = host.ctypes.data
         memory = cupy.cuda.UnownedMemory(pointer, host.nbytes, host, self.index)
         array = cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
         return Tensor(array, pointer, host.shape, host.dtype, host)
 
-    def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
+    def _store(self, array: Array) -> Tensor:
         with self.activate(), cupy.cuda.Stream.null:
             stored = cupy.empty(array.shape, array.dtype)
             # CuPy's own `set` would return while pinned memory is still being read.
@@ -215,11 +226,11 @@ class CupyGpu(GpuDevice):
             runtime.memcpy(stored.data.ptr, array.ctypes.data, array.nbytes, kind)
         return self.tensor(stored)
 
-    def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
+    def _load(self, pointer: int, target: Array) -> None:
         with self.activate():
             runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
 
-    def _put(self, source: np.ndarray[Any, Any], pointer: int) -> None:
+    def _put(self, source: Array, pointer: int) -> None:
         with self.activate():
             runtime.memcpy(pointer, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
             # A copy from pageable memory may return before it has arrived.

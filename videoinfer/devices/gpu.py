@@ -1,11 +1,13 @@
-"""What a GPU adds to the device interface: kernels, pinned memory and counted copies."""
+"""What a GPU adds to the device interface: kernels, pinned memory, copies and the capture lock."""
 
 from __future__ import annotations
 
 import re
+import threading
 import weakref
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
@@ -17,11 +19,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..frames import DevicePicture, HostPicture, Picture
-from .base import Arena, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
+from .base import Arena, Array, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
 
 # A uint64 is an address on the device, for memory that is not ours.
 Argument = Tensor | np.int32 | np.float32 | np.uint64
-Platform = Literal["cuda", "hip"]
 # Host memory that copies can use without blocking. Kernels reach the last two in place.
 HostKind = Literal["pinned", "mapped", "unified"]
 _PLANE_ALIGNMENT = 512
@@ -65,10 +66,10 @@ class GpuStream(Stream):
         super().__init__(Arena(device.allocate, device.tensor))
         self.device = device
         pinned, mapped = (partial(device.allocate_host, kind) for kind in ("pinned", "mapped"))
-        self._pinned_arena = Arena[np.ndarray[Any, Any]](pinned, np.asarray)
+        self._pinned_arena = Arena[Array](pinned, np.asarray)
         self._mapped_arena = Arena(mapped, device.shared_tensor)
 
-    def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> np.ndarray[Any, Any]:
+    def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> Array:
         """Host scratch memory that copies can use without blocking."""
         return self._pinned_arena.view(name, shape, dtype)
 
@@ -94,26 +95,26 @@ class GpuStream(Stream):
     @abstractmethod
     def _queue_copy(self, source: int, target: int, size: int, *, to_host: bool) -> None: ...
 
-    def upload(self, source: np.ndarray[Any, Any], target: Tensor, kind: CopyKind) -> None:
+    def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
         assert source.flags.c_contiguous and source.nbytes <= target.nbytes
         self.device.copies.add(kind, "to_device", source.nbytes)
         self._queue_copy(source.ctypes.data, target.pointer, source.nbytes, to_host=False)
 
-    def download(self, source: Tensor, target: np.ndarray[Any, Any], kind: CopyKind) -> None:
+    def download(self, source: Tensor, target: Array, kind: CopyKind) -> None:
         assert target.flags.c_contiguous and target.nbytes <= source.nbytes
         self.device.copies.add(kind, "to_host", target.nbytes)
         self._queue_copy(source.pointer, target.ctypes.data, target.nbytes, to_host=True)
 
 
 class GpuDevice(Device):
-    """
+    """A GPU: allocates its memory, and moves pictures and tensors to and from it.
+
     Attributes:
         architecture: NVIDIA's compute capability, as "9.0", or AMD's target, as "gfx1100".
         pci_address: As Linux writes it: "0000:03:00.0".
         gpu_count: How many of its platform this process can see.
     """
 
-    platform: Platform
     index: int
     architecture: str
     pci_address: str
@@ -136,7 +137,7 @@ class GpuDevice(Device):
         """From a pool, so that neither making nor freeing it holds up the GPU."""
 
     @abstractmethod
-    def allocate_host(self, kind: HostKind, size: int) -> np.ndarray[Any, Any]:
+    def allocate_host(self, kind: HostKind, size: int) -> Array:
         """Bytes. Pinned ones come from a pool, in powers of two. Raises MemoryError."""
 
     @abstractmethod
@@ -144,7 +145,7 @@ class GpuDevice(Device):
         """For a contiguous view of what `allocate` gave."""
 
     @abstractmethod
-    def shared_tensor(self, host: np.ndarray[Any, Any]) -> Tensor:
+    def shared_tensor(self, host: Array) -> Tensor:
         """For a contiguous view of mapped or unified memory."""
 
     @abstractmethod
@@ -152,25 +153,25 @@ class GpuDevice(Device):
         """Outside `activate`: wait for what the caller has queued on its default stream."""
 
     @abstractmethod
-    def _load(self, pointer: int, target: np.ndarray[Any, Any]) -> None:
+    def _load(self, pointer: int, target: Array) -> None:
         """Fill a contiguous array from the device, after the pictures so far are complete."""
 
     @abstractmethod
-    def _put(self, source: np.ndarray[Any, Any], pointer: int) -> None:
+    def _put(self, source: Array, pointer: int) -> None:
         """Copy a contiguous array to the device, and wait until every stream can see it."""
 
     @abstractmethod
-    def recording(self) -> AbstractContextManager[None]:
-        """Inside `activate`: pause other threads. See Note [Recording needs a quiet context]."""
+    def capturing(self) -> AbstractContextManager[None]:
+        """Inside `activate`: pause other threads. See Note [Capture needs a quiet context]."""
 
     @abstractmethod
     def stream(self) -> GpuStream: ...
 
     @abstractmethod
-    def _store(self, array: np.ndarray[Any, Any]) -> Tensor:
+    def _store(self, array: Array) -> Tensor:
         """Copy a contiguous array to new memory, in the order that `follow_pictures` observes."""
 
-    def constant(self, array: np.ndarray[Any, Any]) -> Tensor:
+    def constant(self, array: Array) -> Tensor:
         """The device's copy of a small table that never changes, made on first use."""
         if id(array) not in self._constants:
             self.copies.add("parameters", "to_device", array.nbytes)
@@ -185,8 +186,8 @@ class GpuDevice(Device):
         """All its planes go in one copy, through pinned memory."""
         planes = picture.planes
         self.copies.add("pixels", "to_device", sum(plane.nbytes for plane in planes))
-        rooms = (-(-plane.nbytes // _PLANE_ALIGNMENT) * _PLANE_ALIGNMENT for plane in planes)
-        *starts, size = accumulate(rooms, initial=0)
+        sizes = (-(-plane.nbytes // _PLANE_ALIGNMENT) * _PLANE_ALIGNMENT for plane in planes)
+        *starts, size = accumulate(sizes, initial=0)
         with self.activate():
             staged = self.allocate_host("pinned", size)
             for plane, start in zip(planes, starts, strict=True):
@@ -196,11 +197,11 @@ class GpuDevice(Device):
         pitches = tuple(plane.nbytes // len(plane) for plane in planes)
         return DevicePicture(picture.format, pointers, pitches, stored)
 
-    def copy_to_device(self, source: np.ndarray[Any, Any], target: Tensor) -> None:
+    def copy_to_device(self, source: Array, target: Tensor) -> None:
         self.copies.add("tensors", "to_device", source.nbytes)
         self._put(source, target.pointer)
 
-    def copy_to_host(self, source: Tensor, target: np.ndarray[Any, Any]) -> None:
+    def copy_to_host(self, source: Tensor, target: Array) -> None:
         self.copies.add("tensors", "to_host", target.nbytes)
         self._load(source.pointer, target)
 
@@ -213,3 +214,69 @@ class GpuDevice(Device):
             self._load(picture.pointers[index], padded)
             planes.append(padded[:, : columns * components].reshape(rows, columns, components))
         return HostPicture(picture.format, tuple(planes))
+
+
+class CaptureLock:
+    """Keeps other threads off a GPU while a CUDA graph is being captured.
+
+    Note [Capture needs a quiet context]: opening or closing an NVDEC decoder on any thread aborts a
+    capture in progress on any stream of the same context. So every thread works inside `shared`,
+    and a capture, which takes milliseconds, inside `exclusive`. It is a readers-writer lock that
+    prefers the writer, and lets a reader become one.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: set[int] = set()
+        self._writers = 0
+        self._writer_lock = threading.Lock()
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        if threading.get_ident() in self._inside:
+            yield
+            return
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """For waiting on another thread, which a capture may be keeping out."""
+        is_inside = threading.get_ident() in self._inside
+        self._leave()
+        try:
+            yield
+        finally:
+            if is_inside:
+                self._enter()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Wait until no other thread is inside. The caller must be inside `shared`."""
+        try:
+            with self._changed:
+                self._writers += 1
+                self._leave()
+                self._changed.wait_for(lambda: not self._inside)
+            with self._writer_lock:
+                yield
+        finally:
+            with self._changed:
+                self._writers -= 1
+                self._changed.notify_all()
+            self._enter()
+
+    def _enter(self) -> None:
+        with self._changed:
+            while self._writers:
+                self._changed.wait()
+            self._inside.add(threading.get_ident())
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._inside.discard(threading.get_ident())
+            if self._writers:
+                self._changed.notify_all()

@@ -44,7 +44,7 @@ def load_cupy(platform: str | None) -> Any:
         # CuPy wraps the name of a missing library in twenty lines of advice.
         cause = str(error.__cause__ or error)
         if isinstance(error, ModuleNotFoundError) or not re.search(r"lib(amdhip|hip|roc)", cause):
-            raise _refusal(likely, f"needs CuPy ({cause})", "Install") from error
+            raise _install_error(likely, f"needs CuPy ({cause})", "Install") from error
         if likely == "hip":
             raise DeviceError(
                 f"CuPy cannot load ROCm ({cause}). Install {DRIVERS['hip']}, with /opt/rocm/lib "
@@ -62,10 +62,10 @@ def _other_build(wanted: str, found: str) -> DeviceError:
     fault = (
         f"needs CuPy built for {PLATFORMS[wanted][0]}, and this one is for {PLATFORMS[found][0]}"
     )
-    return _refusal(wanted, fault, "Uninstall it, and install")
+    return _install_error(wanted, fault, "Uninstall it, and install")
 
 
-def _refusal(platform: str, fault: str, action: str) -> DeviceError:
+def _install_error(platform: str, fault: str, action: str) -> DeviceError:
     vendor, extra = PLATFORMS[platform]
     if platform not in platforms_present():
         return DeviceError(

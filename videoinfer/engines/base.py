@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from ..devices.base import Shape, Stream, Tensor
+from ..devices.base import Array, Device, Platform, Shape, Stream, Tensor
 from ..errors import ModelError
+from .network import InputSpec, Network, Precision
 
-Precision = Literal["fp16", "fp32"]
-Array = np.ndarray[Any, Any]
 Made = TypeVar("Made")
 
 
@@ -38,29 +38,6 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class InputSpec:
-    """What a model file says of its image input. None is a free dimension."""
-
-    name: str
-    dtype: np.dtype[Any]
-    batch: int | None
-    channels: int
-    height: int | None
-    width: int | None
-
-    @classmethod
-    def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> InputSpec:
-        """From a shape in which free dimensions are zero or negative."""
-        sizes = [size if size > 0 else None for size in dimensions]
-        if len(sizes) != 4 or sizes[1] not in (3, 12, None):
-            shape = ", ".join(str(size or "?") for size in sizes)
-            raise ModelError(
-                f"its input is [{shape}]; export it with an input of [batch, 3, height, width]"
-            )
-        return cls(name, dtype, sizes[0], sizes[1] or 3, sizes[2], sizes[3])
-
-
-@dataclass(frozen=True)
 class EngineOptions:
     """What an engine is made for. The three shapes are channels, height and width.
 
@@ -69,7 +46,7 @@ class EngineOptions:
     """
 
     smallest: Shape
-    usual: Shape
+    default: Shape
     largest: Shape
     batch_size: int
     precision: Precision = "fp16"
@@ -78,24 +55,86 @@ class EngineOptions:
     closing: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
 
+@dataclass(frozen=True)
+class BuiltFile:
+    """A file that an engine has built, loaded: what a `Network` tells, and the way to run it.
+
+    Attributes:
+        engine_for: Makes the engine, for batches up to a size where the file leaves that open.
+    """
+
+    input: InputSpec
+    metadata: Mapping[str, str]
+    digest: str
+    engine_for: Callable[[int], Engine]
+
+
 class Engine(ABC):
     """Runs a network on memory and a stream that belong to the caller.
 
-    Call it inside `Device.activate`. Threads may call it at once, each on a stream of its own.
+    The class's attributes and methods tell the registry when to offer it. Call an instance inside
+    `Device.activate`. Threads may call it at once, each on a stream of its own.
 
     Attributes:
         name: As the user would choose it.
+        platforms: The kinds of device that it suits.
+        auto_ranks: Those on which `auto` tries it, each with its place there: lowest first.
+        on_host: Whether it computes in host memory on any device, which zero copy forbids.
+        built_suffixes: Of the files that `load_built` takes, in lower case.
+        max_default_batch: On a GPU, the largest batch size that it gets unless a model sets one.
+        compiles_each_shape: Whether a new shape of input can take it minutes, in `compile`.
         precision: Of its convolutions and matrix products, if known.
         input_dtype: float32 or float16.
         batch_sizes: Those that it runs, ascending. The caller pads a batch up to the next one.
-        compiles_each_shape: Whether a new shape of input can take it minutes, in `compile`.
     """
 
     name: str
-    precision: Precision | None
-    input_dtype: np.dtype[Any]
-    batch_sizes: Sequence[int]
+    platforms: ClassVar[tuple[Platform, ...]] = ("cpu", "cuda", "hip")
+    auto_ranks: ClassVar[Mapping[Platform, int]] = {}
+    on_host: ClassVar[bool] = False
+    built_suffixes: ClassVar[tuple[str, ...]] = ()
+    max_default_batch: ClassVar[int] = 32
     compiles_each_shape = False
+
+    def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
+        """For an engine that runs the network as it was exported."""
+        fixed = network.input.batch
+        self.precision: Precision | None = network.precision("fp32")
+        self.input_dtype: np.dtype[Any] = network.input.dtype
+        self.batch_sizes: Sequence[int] = [fixed] if fixed else range(1, options.batch_size + 1)
+
+    @classmethod
+    def install_hint(cls, platform: Platform) -> str | None:
+        """How to get its library, or None if that is installed. It must not import it."""
+        return None
+
+    @classmethod
+    def choices(cls) -> list[str]:
+        """The ways to choose it that `doctor` tries."""
+        return [cls.name]
+
+    @classmethod
+    def variants(cls, text: str) -> list[str]:
+        """Further choices for `doctor` to try once that one works."""
+        return []
+
+    @classmethod  # noqa: B027
+    def check_choice(cls, text: str) -> None:
+        """Raise if what follows its name in the user's choice cannot be had on this machine."""
+
+    @classmethod  # noqa: B027
+    def preload(cls) -> None:
+        """Import its library now, if that takes seconds."""
+
+    @classmethod
+    def create(cls, text: str, network: Network, options: EngineOptions, device: Device) -> Engine:
+        """Make it for an ONNX network. `text` is the user's choice."""
+        return cls(network, options, device)
+
+    @classmethod
+    def load_built(cls, path: Path, device: Device) -> BuiltFile:
+        """Load a file with one of the `built_suffixes`, inside `Device.activate`."""
+        raise NotImplementedError
 
     def compile(self, shape: Shape) -> None:  # noqa: B027
         """Do now the work for rows of this shape that needs no stream, nor `Device.activate`."""
@@ -117,7 +156,7 @@ class Engine(ABC):
 
 
 class OncePerShape(Generic[Made]):
-    """What is slow to make for each shape of input. Making one does not hold up the others."""
+    """Caches what is slow to make for each shape of input. Making one holds up no other."""
 
     def __init__(self, make: Callable[[Shape], Made]) -> None:
         self._make = make
@@ -132,21 +171,17 @@ class OncePerShape(Generic[Made]):
         return self._made[shape]
 
 
-def batch_sizes_up_to(limit: int, fixed: int | None) -> Sequence[int]:
-    return [fixed] if fixed else range(1, limit + 1)
-
-
 def run_from_host(
     engine: Engine, images: Array, stream: Stream, *, only_row: int | None = None
 ) -> list[Array]:
-    """A trial run on host arrays, whose length must be one of the engine's batch sizes."""
+    """A test run on host arrays, whose length must be one of the engine's batch sizes."""
     batch = engine.input_tensor(stream, images.shape)
     outputs = [
         stream.scratch(f"output {index}", (len(images), *spec.shape), spec.dtype)
         for index, spec in enumerate(engine.output_specs(images.shape[1:]))
     ]
     source = np.ascontiguousarray(images, engine.input_dtype)
-    wanted = outputs if only_row is None else [output.row(only_row) for output in outputs]
+    wanted = outputs if only_row is None else [output.rows(only_row, 1) for output in outputs]
     results = [np.empty(output.shape, output.dtype) for output in wanted]
     stream.upload(source, batch, "checks")
     engine.run(batch, outputs, stream)

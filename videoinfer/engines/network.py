@@ -1,12 +1,15 @@
-"""An ONNX file in memory."""
+"""An ONNX file in memory, and what it says of its input."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -14,11 +17,34 @@ from google.protobuf.message import DecodeError
 
 from ..devices.base import Shape
 from ..errors import ModelError
-from .base import InputSpec, Precision
-from .free_batch import with_free_batch
-from .half import can_halve, in_half_precision
 
+Precision = Literal["fp16", "fp32"]
+HEAVY_OPERATORS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_NOT_HALVED = frozenset({"QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"})
 _IMAGE_TYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.FLOAT16: np.float16}
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model file says of its image input. None is a free dimension."""
+
+    name: str
+    dtype: np.dtype[Any]
+    batch: int | None
+    channels: int
+    height: int | None
+    width: int | None
+
+    @classmethod
+    def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> InputSpec:
+        """From a shape in which free dimensions are zero or negative."""
+        sizes = [size if size > 0 else None for size in dimensions]
+        if len(sizes) != 4 or sizes[1] not in (3, 12, None):
+            shape = ", ".join(str(size or "?") for size in sizes)
+            raise ModelError(
+                f"its input is [{shape}]; export it with an input of [batch, 3, height, width]"
+            )
+        return cls(name, dtype, sizes[0], sizes[1] or 3, sizes[2], sizes[3])
 
 
 def _digest(model: onnx.ModelProto) -> str:
@@ -26,7 +52,7 @@ def _digest(model: onnx.ModelProto) -> str:
 
 
 class Network:
-    """A graph with one image input. `model` must not be changed."""
+    """An ONNX graph with one image input. `model` must not be changed."""
 
     def __init__(self, model: onnx.ModelProto, name: str) -> None:
         self.model = model
@@ -56,18 +82,16 @@ class Network:
         return _digest(self.model)
 
     def precision(self, wanted: Precision) -> Precision:
-        """The precision that `for_gpu` gives."""
-        halved = wanted == "fp16" and can_halve(self.model)
+        """The precision that `rewrites.for_gpu` gives."""
+        halved = wanted == "fp16" and self.can_halve
         return "fp16" if halved or self.input.dtype == np.float16 else "fp32"
 
-    def for_gpu(self, wanted: Precision, batch_size: int) -> Network:
-        """The same function in the form that runs fastest on a GPU."""
-        model = self.model
-        if self.input.batch == 1 and batch_size > 1:
-            model = with_free_batch(model, self.input)
-        if wanted == "fp16" and can_halve(model):
-            model = in_half_precision(model)
-        return Network(model, self.name)
+    @property
+    def can_halve(self) -> bool:
+        """False for networks that are already fp16 or quantised, or have control flow."""
+        operators = {node.op_type for node in self.model.graph.node}
+        is_float = self.input.dtype == np.float32
+        return is_float and bool(operators & HEAVY_OPERATORS) and not operators & _NOT_HALVED
 
     def with_input_shape(self, shape: Shape) -> onnx.ModelProto:
         """A copy of the graph with no free dimension in its input."""

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import numpy as np
+import onnx
+import onnxruntime
 
-from ..devices.base import Shape, Stream, Tensor
+from ..devices.base import Array, Device, Platform, Shape, Stream, Tensor
 from ..devices.gpu import GpuStream
-from .base import Array, Engine, EngineOptions, TensorSpec, batch_sizes_up_to
+from ..errors import ModelError
+from .base import Engine, EngineOptions, TensorSpec
 from .network import Network
-from .sessions import cpu_session, onnxruntime_errors
 
 
 class SessionEngine(Engine):
-    """Works on host memory. A GPU writes the input there in place, and is sent the outputs."""
+    """Runs ONNX Runtime sessions in host memory, where a GPU writes their input in place."""
 
-    def __init__(self, network: Network, batch_sizes: Sequence[int]) -> None:
-        self.input_dtype = network.input.dtype
-        self.batch_sizes = batch_sizes
+    on_host = True
+
+    def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
+        super().__init__(network, options, device)
         self._input_name = network.input.name
         self._output_names = [output.name for output in network.model.graph.output]
         self._specs: dict[Shape, list[TensorSpec]] = {}
@@ -73,14 +77,41 @@ class SessionEngine(Engine):
 
 
 class OnnxRuntimeEngine(SessionEngine):
-    """On ONNX Runtime's own CPU provider."""
+    """ONNX Runtime on its own CPU provider."""
 
     name = "onnxruntime"
+    auto_ranks: ClassVar[Mapping[Platform, int]] = {"cpu": 0}
 
-    def __init__(self, network: Network, options: EngineOptions) -> None:
-        super().__init__(network, batch_sizes_up_to(options.batch_size, network.input.batch))
-        self.precision = network.precision("fp32")
+    def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
+        super().__init__(network, options, device)
         self._session = cpu_session(network.model, options.cpu_threads)
 
     def _session_for(self, shape: Shape) -> Any:
         return self._session
+
+
+@contextmanager
+def onnxruntime_errors(who: str = "ONNX Runtime") -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions have no common base.
+        raise ModelError(f"{who} cannot run it: {str(error).strip()}") from error
+
+
+def session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its errors reach us as exceptions.
+    options.log_severity_level = 4
+    # Idle threads that spin would take the cores from the decoders.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
+    with onnxruntime_errors():
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), session_options(threads), providers=["CPUExecutionProvider"]
+        )

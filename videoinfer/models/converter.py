@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, cast
@@ -10,19 +11,37 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.motion import grid_of
 from ..devices.base import CopyKind, Device
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..frames import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureFormat
-from .resampler import PreprocessKernel, rgb_levels
-from .roi_table import RoiTable, join_rows, kernel_for, letterbox, upload_rows, whole_frame
+from .effects import tone_mapped
+from .preprocess import (
+    PreprocessKernel,
+    RoiTable,
+    join_rows,
+    kernel_for,
+    letterbox,
+    rgb_levels,
+    upload_rows,
+    whole_frame,
+)
 from .settings import Settings
-from .tone_mapping import tone_mapped
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
 _SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
 _QUALITY = 80
 _BLOCK = (32, 8)
+_CELLS_A_SIDE = 96
+# Smaller cells would not average a codec's noise away.
+_MIN_CELL_PIXELS = 8
+
+
+def grid_of(format: PictureFormat) -> tuple[int, int]:
+    """Rows and columns of cells over the picture as it is stored, without what is cropped."""
+    left, top, right, bottom = format.window
+    width, height = right - left, bottom - top
+    side = max(_MIN_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
+    return math.ceil(height / side), math.ceil(width / side)
 
 
 def fitted_size(format: PictureFormat, width: int) -> tuple[int, int]:
@@ -32,13 +51,13 @@ def fitted_size(format: PictureFormat, width: int) -> tuple[int, int]:
 
 
 class FrameConverter:
-    """Thread-safe. On a GPU, the threads take turns at one stream."""
+    """Converts pictures on their device. Thread-safe: on a GPU, threads share one stream."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self._stream: GpuStream | None = None
         on_gpu = isinstance(device, GpuDevice)
-        self._resampler = PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
+        self._kernel = PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
 
     def jpeg(
         self, picture: Picture, width: int, edit: Callable[[NDArray[Any]], None] | None = None
@@ -106,7 +125,7 @@ class FrameConverter:
         self, pictures: list[DevicePicture], grid: tuple[int, int], component: int
     ) -> NDArray[Any]:
         (lines, columns), shape = grid, (len(pictures), *grid)
-        rows = join_rows([_rows(pictures[0], grid)] * len(pictures))
+        rows = join_rows([_frame_rois(pictures[0], grid)] * len(pictures))
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             sums, staged = stream.scratch("sums", shape, "u4"), stream.pinned("sums", shape, "u4")
             stream.launch(
@@ -131,8 +150,8 @@ class FrameConverter:
         height, width = size
         factor = 2 if picture.format.width > 3 * width else 1
         planes = np.empty((3, height * factor, width * factor), np.float32)
-        [row] = _rows(picture, (height * factor, width * factor))
-        self._resampler.fill(picture, row, planes)
+        [row] = _frame_rois(picture, (height * factor, width * factor))
+        self._kernel.fill(picture, row, planes)
         return cv2.resize(_interleaved(planes), (width, height), interpolation=cv2.INTER_AREA)
 
     def _on_gpu(self, picture: DevicePicture, size: tuple[int, int]) -> NDArray[Any]:
@@ -140,8 +159,8 @@ class FrameConverter:
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             scaled = stream.scratch("snapshot", shape, np.float32)
             planes = stream.pinned("snapshot", shape, np.float32)
-            table = upload_rows(stream, [picture], _rows(picture, size))
-            self._resampler.launch(stream, table, scaled)
+            table = upload_rows(stream, [picture], _frame_rois(picture, size))
+            self._kernel.launch(stream, table, scaled)
             stream.download(scaled, planes, "results")
             stream.wait()
             return _interleaved(planes[0])
@@ -163,7 +182,7 @@ def _blocks(width: int, height: int, count: int) -> tuple[int, int, int]:
     return -(-width // _BLOCK[0]), -(-height // _BLOCK[1]), count
 
 
-def _rows(picture: Picture, size: tuple[int, int]) -> RoiTable:
+def _frame_rois(picture: Picture, size: tuple[int, int]) -> RoiTable:
     return letterbox(picture.format, whole_frame(picture.format), size, _PLAIN)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 class Head(ABC):
     """Turns a model's outputs into an answer. Give the class as a model's `head`.
 
-    One instance serves all the worker threads, so `decode` should not change it.
+    One instance serves all the inference threads, so `decode` should not change it.
 
     Attributes:
         names: The model's class names, if it has any.

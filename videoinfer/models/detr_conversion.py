@@ -37,7 +37,7 @@ def detr_to_onnx(weights_file: Path, config_file: Path) -> onnx.ModelProto:
 
 
 class _DetrGraph:
-    """Each method appends nodes and returns the name of its result."""
+    """Builds DETR's graph. Each method appends nodes and returns the name of its result."""
 
     def __init__(self, weights: dict[str, np.ndarray[Any, Any]]) -> None:
         self.weights = weights

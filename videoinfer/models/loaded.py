@@ -2,26 +2,136 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
-from ..devices.base import Device, Stream, Tensor
+from ..devices.base import Device, Shape, Stream, Tensor
 from ..devices.gpu import GpuStream
 from ..engines.base import Engine
+from ..engines.network import InputSpec
+from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
-from .info import ModelInfo
-from .roi_table import RoiTable, letterbox, upload_rows, whole_frame
-from .tasks.base import GpuBatch, Output
+from .preprocess import PreprocessKernel, RoiTable, letterbox, upload_rows, whole_frame
+from .settings import Settings
+from .tasks.base import GpuBatch, Output, Task, task_class
 from .tasks.host import RawTask
 
 _Buffers = tuple[Tensor, list[Tensor]]
 
 
+@contextmanager
+def errors_naming(file: str) -> Iterator[None]:
+    """Say which model an error is about."""
+    try:
+        yield
+    except (ModelError, SettingsError, DeviceError) as error:
+        raise type(error)(f"{file}: {error}") from error
+    except OSError as error:
+        raise ModelError(f"{file}: {error}") from error
+
+
+@dataclass(frozen=True)
+class InputSizes:
+    """The sizes, as height and width, in which a model takes its input.
+
+    Attributes:
+        stride: For a model with free height and width, what both must be multiples of.
+        focus: Whether each 2x2 block of pixels is folded into channels, as YOLOv5's Focus does.
+    """
+
+    largest: tuple[int, int]
+    stride: int | None = None
+    focus: bool = False
+
+    @classmethod
+    def of(cls, image: InputSpec, settings: Settings) -> InputSizes:
+        focus = image.channels == 12
+        asked = settings.size
+        if image.height and image.width:
+            fixed = image.height * (1 + focus), image.width * (1 + focus)
+            if asked not in (None, fixed):
+                raise SettingsError(f"size is {asked}, but the model is fixed at {fixed}")
+            return cls(fixed, None, focus)
+        stride = settings.stride or 32
+        height, width = asked or (640, 640)
+        # A pair that is not square is taken literally, and only detectors like other shapes.
+        fitted = height == width and task_class(settings).finds_objects
+        # RT-DETR is trained on squares alone.
+        fitted &= settings.head != "rtdetr"
+        if fitted and (height % stride or width % stride):
+            raise SettingsError(f"size is {asked}, but must be a multiple of {stride}")
+        return cls((height, width), stride if fitted else None, focus)
+
+    def fitting(self, width: float, height: float) -> tuple[int, int]:
+        """The smallest input that holds a picture of this shape at the model's resolution."""
+        if self.stride is None:
+            return self.largest
+        scale = self.largest[0] / max(width, height)
+        rows, columns = (
+            math.ceil(max(1, round(side * scale)) / self.stride) for side in (height, width)
+        )
+        min_side = self.smallest[0]
+        return max(rows * self.stride, min_side), max(columns * self.stride, min_side)
+
+    @property
+    def default(self) -> tuple[int, int]:
+        """For 16:9 video."""
+        return self.fitting(16, 9)
+
+    usual = default  # SHIM
+
+    @property
+    def smallest(self) -> tuple[int, int]:
+        if self.stride is None:
+            return self.largest
+        # Any thinner, and there are fewer anchors than the 300 that NMS-free models pick from.
+        side = min(math.ceil(128 / self.stride) * self.stride, self.largest[0])
+        return side, side
+
+    def tensor_shape(self, size: tuple[int, int]) -> Shape:
+        return (12, size[0] // 2, size[1] // 2) if self.focus else (3, *size)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInfo:
+    """How to feed a model and read its outputs.
+
+    Attributes:
+        row_bytes: The input and outputs of one image of the default size.
+        fingerprint: Equal for two models only if their weights and preprocessing are.
+        digest: Of its file.
+        given: What the caller and its settings file say, without what its own file says.
+    """
+
+    sizes: InputSizes
+    resampler: PreprocessKernel
+    task: Task
+    row_bytes: int
+    fingerprint: str
+    digest: str
+    given: Settings
+
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
+
+    @property
+    def gpu_batch_size(self) -> int:
+        """32, or fewer if its tensors would pass 256 MB: such a model fills the GPU anyway."""
+        return next((rows for rows in (32, 16, 8) if rows * self.row_bytes <= 256e6), 4)
+
+
 class LoadedModel:
-    """Threads may use it at once, each holding a stream of its own, inside `Device.activate`."""
+    """Runs batches of a model: preprocessing, its engine, and its task's postprocessing.
+
+    Threads may use it at once, each holding a stream of its own, inside `Device.activate`.
+    """
 
     def __init__(self, file: str, description: ModelInfo, engine: Engine, device: Device) -> None:
         self.file = file
@@ -46,10 +156,10 @@ class LoadedModel:
     def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
         """Make ready for every batch size at this input size, so that no later batch stalls."""
         if (stream, size) not in self._buffers:
-            shape, most = self.description.sizes.tensor_shape(size), self.batch_size
-            images = self.engine.input_tensor(stream, (most, *shape))
+            shape, max_rows = self.description.sizes.tensor_shape(size), self.batch_size
+            images = self.engine.input_tensor(stream, (max_rows, *shape))
             outputs = [
-                stream.scratch(f"output {index}", (most, *spec.shape), spec.dtype)
+                stream.scratch(f"output {index}", (max_rows, *spec.shape), spec.dtype)
                 for index, spec in enumerate(self.engine.output_specs(shape))
             ]
             # Largest first: smaller batches then fit in the memory that it has taken.
@@ -65,10 +175,8 @@ class LoadedModel:
     def run_blank(self, stream: GpuStream) -> None:
         """Run one small picture that is on the device already. A user's head never sees it."""
         if not isinstance(self.task, RawTask):
-            pixels, size = (
-                stream.scratch("blank", (8, 8, 3), np.uint8),
-                self.description.sizes.usual,
-            )
+            pixels = stream.scratch("blank", (8, 8, 3), np.uint8)
+            size = self.description.sizes.default
             format = picture_format(Layout((3,)), (8, 8), np.eye(3, 4))
             rows = letterbox(format, whole_frame(format), size, self.settings)
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)

@@ -1,4 +1,4 @@
-"""From a model's description to a model that is ready on a device."""
+"""From a `ModelSpec` to a model that is ready on a device."""
 
 from __future__ import annotations
 
@@ -7,44 +7,45 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib import resources
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from ..devices.base import Device, Stream
-from ..devices.cpu import CpuStream
+import cv2
+import numpy as np
+
+from ..devices.base import CpuDevice, CpuStream, Device, Stream
 from ..devices.gpu import GpuDevice
-from ..engines import create_engine, engine_candidates
-from ..engines.base import Engine, EngineOptions
-from ..engines.choice import EngineChoice
-from ..engines.migraphx.engine import MxrEngine
+from ..engines import (
+    EngineChoice,
+    create_engine,
+    engine_candidates,
+    engine_class,
+    engine_for_built_file,
+)
+from ..engines.base import Engine, EngineOptions, run_in_last_row
 from ..engines.network import Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
-from ..engines.tensorrt.build import cached_plan
-from ..engines.tensorrt.engine import TensorRtEngine
-from ..engines.tensorrt.library import library
-from ..engines.tensorrt.plan import TensorRtPlan
-from ..errors import DeviceError, SettingsError, VideoInferError
-from .engine_check import EngineCheck
+from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
+from ..frames import rgb_picture
+from .describe import describe, engine_options, gather_settings
 from .hub import model_path
-from .info import ModelFile, ModelInfo, describe, engine_options, errors_naming, gather_settings
-from .loaded import LoadedModel
-from .settings import ModelSpec
+from .loaded import LoadedModel, ModelInfo, errors_naming
+from .preprocess import letterbox, whole_frame
+from .settings import ModelSpec, Settings
 from .tasks.host import RawTask
 
 log = logging.getLogger(__name__)
 
-BUILT_SUFFIXES = {".engine": "tensorrt", ".plan": "tensorrt", ".mxr": "migraphx"}
-# It pads every batch to the full size, which a few cameras would seldom fill if it were 32.
-_MIGRAPHX_BATCH_SIZE = 8
-
 
 @dataclass(frozen=True)
 class OnnxModel:
-    """An ONNX file that has been understood, which takes the CPU alone."""
+    """An ONNX file that has been loaded and described, which takes the CPU alone."""
 
     network: Network
     reference: OnnxRuntimeEngine
-    description: ModelInfo
+    info: ModelInfo
 
     @classmethod
     def open(
@@ -53,18 +54,15 @@ class OnnxModel:
         network = Network.load(path)
         settings = gather_settings(spec, path, network.metadata, engine_choice)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
-        reference = OnnxRuntimeEngine(network, engine_options(network.input, settings, 1, threads))
-        file = ModelFile(network.input, network.metadata, network.digest, path)
-        description = describe(spec, file, settings, reference, CpuStream(), legacy)
-        return cls(network, reference, description)
+        options = engine_options(network.input, settings, 1, threads)
+        reference = OnnxRuntimeEngine(network, options, CpuDevice())
+        info = describe(spec, path, network, settings, reference, CpuStream(), legacy)
+        return cls(network, reference, info)
 
     def options(self, engine: str, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
-        # A provider pads every batch to the full size, so it gets large ones only on request.
-        batched = on_gpu and not EngineChoice.parse(engine).provider
-        batch_size = self.description.gpu_batch_size if batched else 1
-        if engine == "migraphx":
-            batch_size = min(batch_size, _MIGRAPHX_BATCH_SIZE)
-        return engine_options(self.network.input, self.description.settings, batch_size, threads)
+        limit = engine_class(engine).max_default_batch if on_gpu else 1
+        batch_size = min(self.info.gpu_batch_size, limit)
+        return engine_options(self.network.input, self.info.settings, batch_size, threads)
 
 
 def load_model(
@@ -83,8 +81,8 @@ def load_model(
     """
     with errors_naming(spec.file):
         path = model_path(spec.file)
-        if path.suffix.lower() in BUILT_SUFFIXES:
-            model = _load_built(spec, path, device, streams[0], engine_choice, legacy)
+        if builder := engine_for_built_file(path):
+            model = _load_built(spec, path, builder, device, streams[0], engine_choice, legacy)
         else:
             onnx = OnnxModel.open(spec, path, threads, engine_choice, legacy)
             closing = closing or threading.Event()
@@ -94,39 +92,25 @@ def load_model(
         return model
 
 
-def build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
-    """Put a TensorRT-RTX engine in the cache. It is checked when a GPU first loads it."""
-    with errors_naming(spec.file):
-        if not library().is_rtx:
-            raise DeviceError(
-                "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
-            )
-        model = OnnxModel.open(spec, model_path(spec.file), 0, "tensorrt")
-        options = model.options("tensorrt", on_gpu=True)
-        return cached_plan(model.network, options, compute_capability, None)
-
-
 def _load_built(
-    spec: ModelSpec, path: Path, device: Device, stream: Stream, engine_choice: str, legacy: bool
+    spec: ModelSpec,
+    path: Path,
+    builder: type[Engine],
+    device: Device,
+    stream: Stream,
+    engine_choice: str,
+    legacy: bool,
 ) -> LoadedModel:
-    name, chosen = BUILT_SUFFIXES[path.suffix.lower()], EngineChoice.parse(engine_choice).engine
+    name, chosen = builder.name, EngineChoice.parse(engine_choice).engine
     if chosen not in ("auto", name):
         raise SettingsError(f"a file built by {name} cannot run on {chosen}; give the ONNX file")
     engine_candidates(name, device)
-    assert isinstance(device, GpuDevice)
-    engine: Engine
-    with _fitting(device, path.stat().st_size), stream.lock, device.activate():
-        if name == "migraphx":
-            engine = MxrEngine(path, device)
-            settings = gather_settings(spec, path, {}, engine_choice)
-            file = ModelFile(engine.input, {}, engine.digest, path)
-        else:
-            plan = TensorRtPlan(path)
-            settings = gather_settings(spec, path, plan.metadata, engine_choice)
-            engine = TensorRtEngine(plan, settings.batch_size or 32)
-            file = ModelFile(plan.input, plan.metadata, plan.digest, path)
-        description = describe(spec, file, settings, engine, stream, legacy)
-        return LoadedModel(spec.file, description, engine, device)
+    with _memory_guard(device, path.stat().st_size), stream.lock, device.activate():
+        file = builder.load_built(path, device)
+        settings = gather_settings(spec, path, file.metadata, engine_choice)
+        engine = file.engine_for(settings.batch_size or builder.max_default_batch)
+        info = describe(spec, path, file, settings, engine, stream, legacy)
+        return LoadedModel(spec.file, info, engine, device)
 
 
 def _load_onnx(
@@ -138,7 +122,7 @@ def _load_onnx(
     threads: int,
     closing: threading.Event,
 ) -> LoadedModel:
-    description, settings = onnx.description, onnx.description.settings
+    info, settings = onnx.info, onnx.info.settings
     if settings.engine and not spec.settings.engine:
         own, chosen = (
             EngineChoice.parse(text.lower()) for text in (settings.engine, engine_choice)
@@ -152,23 +136,23 @@ def _load_onnx(
             )
     candidates = engine_candidates(settings.engine or engine_choice, device)
     if candidates == [onnx.reference.name]:
-        return LoadedModel(spec.file, description, onnx.reference, device)
-    check = None if settings.check_engine is False else EngineCheck(onnx.reference, description)
+        return LoadedModel(spec.file, info, onnx.reference, device)
+    check = None if settings.check_engine is False else EngineCheck(onnx.reference, info)
 
     def model_on(name: str) -> LoadedModel:
         options = onnx.options(name, on_gpu=isinstance(device, GpuDevice), threads=threads)
         weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
-        tensor_bytes = len(streams) * options.batch_size * description.row_bytes
-        with _fitting(device, weight_bytes, tensor_bytes, streams):
+        tensor_bytes = len(streams) * options.batch_size * info.row_bytes
+        with _memory_guard(device, weight_bytes, tensor_bytes, streams):
             with device.activate():
                 engine = create_engine(
                     name, onnx.network, replace(options, closing=closing), device
                 )
-            model = LoadedModel(spec.file, description, engine, device)
-            model.compile(description.sizes.usual)
+            model = LoadedModel(spec.file, info, engine, device)
+            model.compile(info.sizes.default)
             for stream in streams:
                 with stream.lock, device.activate():
-                    model.prepare(stream, description.sizes.usual)
+                    model.prepare(stream, info.sizes.default)
                     if check and stream is streams[0]:
                         check.require_agreement(engine, stream)
         return model
@@ -184,7 +168,7 @@ def _load_onnx(
 
 
 @contextmanager
-def _fitting(
+def _memory_guard(
     device: Device, weight_bytes: int, tensor_bytes: int = 0, streams: Sequence[Stream] = ()
 ) -> Iterator[None]:
     """Refuse a model that cannot fit: beforehand where that is plain, or when memory runs out."""
@@ -193,7 +177,7 @@ def _fitting(
         return
     free, total = device.memory()
 
-    def refusal() -> DeviceError:
+    def too_large() -> DeviceError:
         tensors = f", {tensor_bytes / 1e6:,.0f} MB for its batches" if tensor_bytes else ""
         return DeviceError(
             f"it does not fit on {device.name}, which has {free / 1e6:,.0f} of "
@@ -204,8 +188,48 @@ def _fitting(
 
     # Scratch memory that other models have already taken is shared.
     if weight_bytes + max(0, tensor_bytes - sum(s.scratch_bytes for s in streams)) > free:
-        raise refusal()
+        raise too_large()
     try:
         yield
     except MemoryError as error:
-        raise refusal() from error
+        raise too_large() from error
+
+
+class EngineCheck:
+    """Compares an engine with ONNX Runtime on one photograph, to catch one that is plainly wrong.
+
+    Creating it runs the reference, which needs no GPU and can be done before one is taken.
+    """
+
+    def __init__(self, reference: Engine, model: ModelInfo) -> None:
+        self._model = model
+        content = resources.files(__package__).joinpath("astronaut.jpg").read_bytes()
+        photo: Any = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
+        picture, size = rgb_picture(photo), model.sizes.default
+        [row] = letterbox(
+            picture.format, whole_frame(picture.format), size, Settings(resize="stretch")
+        )
+        self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
+        model.resampler.fill(picture, row, self._image)
+        self._expected = run_in_last_row(
+            reference, self._image, reference.batch_sizes[0], CpuStream()
+        )
+
+    def require_agreement(self, engine: Engine, stream: Stream) -> None:
+        found = run_in_last_row(engine, self._image, engine.batch_sizes[-1], stream)
+        expected = self._expected
+        pairs = zip(found, expected, strict=True)
+        if [item.shape for item in found] != [item.shape for item in expected]:
+            fault: str | None = "its outputs have other shapes"
+        elif any(np.isfinite(ours).sum() < np.isfinite(theirs).sum() for ours, theirs in pairs):
+            fault = "its outputs hold NaN or infinity"
+        else:
+            fault = self._model.task.disagreement(found, expected, self._model.sizes.default)
+        if fault:
+            # Only an engine that was given fp16 can be asked for fp32: providers choose their own.
+            advice = "precision fp32 or " if engine.precision == "fp16" else ""
+            raise ModelError(
+                f"the {engine.name} engine disagrees with ONNX Runtime on a test picture: {fault}. "
+                f"Try {advice}another engine. To use it anyway, pass "
+                "--skip-engine-check or set check_engine to false."
+            )

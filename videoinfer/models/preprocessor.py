@@ -16,8 +16,15 @@ from ..errors import SettingsError
 from ..frames import DevicePicture, HostPicture, Image, Picture, rgb_picture
 from ..results import Result
 from ..util.options import unknown
-from .resampler import PreprocessKernel
-from .roi_table import RoiTable, join_rows, letterbox, upload_rows, whole_frame, whole_pixels
+from .preprocess import (
+    PreprocessKernel,
+    RoiTable,
+    join_rows,
+    letterbox,
+    upload_rows,
+    whole_frame,
+    whole_pixels,
+)
 from .settings import Settings
 
 Frame = Image | NDArray[np.uint8]
@@ -58,7 +65,7 @@ class Preprocessor:
         if dtype not in ("float32", "float16", np.float32, np.float16):
             raise SettingsError(f"Preprocessor: dtype is float32 or float16, not {dtype!r}")
         self._size, self._dtype = self._settings.size, np.dtype(dtype)
-        self._resampler = PreprocessKernel(self._settings, focus=False)
+        self._kernel = PreprocessKernel(self._settings, focus=False)
         self._device = open_device(device)
         self._stream = self._device.stream()
         self.device = self._device.name
@@ -93,7 +100,7 @@ class Preprocessor:
             self._launch(self._stream, cast(list[DevicePicture], pictures), rows, tensor)
         else:
             for picture, row, image in zip(pictures, rows, tensor.array, strict=False):
-                self._resampler.fill(cast(HostPicture, picture), row, image)
+                self._kernel.fill(cast(HostPicture, picture), row, image)
         to_frame = np.zeros((len(rows), 2, 3), np.float32)
         to_frame[:, [0, 1], [0, 1]], to_frame[..., 2] = rows["to_frame"].transpose(1, 0, 2)
         return buffer, to_frame
@@ -102,14 +109,14 @@ class Preprocessor:
         is_several = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
         pictures = [self._picture(frame) for frame in (frames if is_several else [frames])]
         if boxes is None:
-            parts = [self._rows(picture, whole_frame(picture.format)) for picture in pictures]
+            parts = [self._rois(picture, whole_frame(picture.format)) for picture in pictures]
             return pictures, join_rows(parts)
         if len(pictures) != 1:
             raise SettingsError(f"boxes lie in one frame, but {len(pictures)} were given")
         regions = whole_pixels(_checked_boxes(boxes), pictures[0].format)
-        return pictures * len(regions), self._rows(pictures[0], regions)
+        return pictures * len(regions), self._rois(pictures[0], regions)
 
-    def _rows(self, picture: Picture, regions: NDArray[Any]) -> RoiTable:
+    def _rois(self, picture: Picture, regions: NDArray[Any]) -> RoiTable:
         return letterbox(picture.format, regions, self._size, self._settings)
 
     def _picture(self, frame: Frame | Result | None) -> Picture:
@@ -142,7 +149,7 @@ class Preprocessor:
                 part = slice(start, start + _ROWS_A_LAUNCH)
                 try:
                     table = upload_rows(stream, pictures[part], rows[part])
-                    self._resampler.launch(stream, table, images.rows(start, table.shape[0]))
+                    self._kernel.launch(stream, table, images.rows(start, table.shape[0]))
                 finally:
                     stream.wait()
 

@@ -14,13 +14,14 @@ import msgspec
 from msgspec import Meta
 
 from ..devices import DEVICE_PATTERN
-from ..engines.choice import EngineChoice
+from ..engines import EngineChoice
 from ..errors import SettingsError
 from ..util.options import parse_options
 from .custom import Head
+from .heads import HEADS
+from .tasks import TASKS
 
-Task = Literal["detect", "segment", "semantic", "pose", "classify", "embed", "raw"]
-HeadName = Literal["yolov5", "yolov5_raw", "yolov8", "yolo_nms_free", "yolox", "detr", "rtdetr"]
+HeadName = Literal[tuple(HEADS)]  # type: ignore[valid-type]
 Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]
 Interpolation = Literal["bilinear", "pillow_bilinear", "pillow_bicubic"]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -29,15 +30,15 @@ _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
 MAX_OBJECTS_A_FRAME = 10_000
 _MAX_CLASSES = 100_000
-_LARGEST_SETTINGS_FILE = 16 * 2**20
+_MAX_SETTINGS_BYTES = 16 * 2**20
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """None is "not set". docs/models.md describes each setting and its default."""
+    """A model's settings, of which None is "not set". The manual gives each one's default."""
 
     name: Annotated[str, Meta(min_length=1)] | None = None
-    task: Task | None = None
-    head: HeadName | None = None
+    task: str | None = None
+    head: str | None = None
     names: tuple[str, ...] | None = None
     anchors: tuple[tuple[tuple[_Positive, _Positive], ...], ...] | None = None
     normalized_boxes: bool | None = None
@@ -81,6 +82,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             values["size"] = [values["size"]] * 2
         if isinstance(values.get("labels"), str):
             values["labels"] = [values["labels"]]
+        for key, known in ("task", TASKS), ("head", HEADS):
+            if (value := values.get(key)) is not None and not (
+                isinstance(value, str) and value in known
+            ):
+                raise SettingsError(
+                    f"{origin}: {key} cannot be {value!r:.80}: choose from {', '.join(known)}"
+                )
         settings = parse_options(cls, values, origin)
         if settings.engine is not None:
             try:
@@ -143,7 +151,7 @@ def sidecar_settings(model_path: Path) -> Settings:
     if len(paths) > 1:
         raise SettingsError(f"both {paths[0]} and {paths[1]} hold settings; keep one of them")
     path = paths[0]
-    if path.stat().st_size > _LARGEST_SETTINGS_FILE:
+    if path.stat().st_size > _MAX_SETTINGS_BYTES:
         raise SettingsError(f"{path} is over 16 MiB, too large for a file of settings")
     try:
         values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)

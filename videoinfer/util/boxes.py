@@ -62,7 +62,7 @@ def _bounds(boxes: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
     return np.vstack([boxes[:, :2].T, groups, -boxes[:, 2:4].T, -1 - groups])
 
 
-def greedy_nms(boxes: NDArray[Any], iou_limit: float, most: int) -> list[int]:
+def greedy_nms(boxes: NDArray[Any], iou_limit: float, max_count: int) -> list[int]:
     """The rows that survive within their class, best first. Ties go to the earlier row."""
     order = np.argsort(-boxes[:, 4], kind="stable")
     boxes, alive = boxes[order], np.ones(len(order), bool)
@@ -76,12 +76,12 @@ def greedy_nms(boxes: NDArray[Any], iou_limit: float, most: int) -> list[int]:
                 alive[rows[beats[position]]] = False
         rows = rows[alive[rows]]
         kept += order[rows].tolist()
-        if len(kept) >= most:
+        if len(kept) >= max_count:
             break
         if index and len(rows):
             winners, others = index.overlapping(boxes[rows], boxes[rows, 5])
             alive[others[_suppresses(boxes[rows[winners]], boxes[others], iou_limit)]] = False
-    return kept[:most]
+    return kept[:max_count]
 
 
 def _suppresses(a: NDArray[Any], b: NDArray[Any], iou_limit: float) -> Any:

@@ -5,20 +5,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.waiting import wait_for
-from videoinfer.devices.capture_lock import CaptureLock
+from videoinfer.devices.gpu import CaptureLock
 
 
 def test_a_recorder_is_alone_and_nobody_deadlocks():
-    gate, working, company = CaptureLock(), set(), []
+    lock, working, company = CaptureLock(), set(), []
 
     def work(name):
         for turn in range(60):
-            with gate.shared(), gate.shared():
+            with lock.shared(), lock.shared():
                 working.add(name)
                 time.sleep(0.0005)
                 working.remove(name)
                 if (turn + name) % 10 == 0:
-                    with gate.exclusive():
+                    with lock.exclusive():
                         working.add(name)
                         time.sleep(0.001)
                         company.append(len(working))
@@ -29,22 +29,22 @@ def test_a_recorder_is_alone_and_nobody_deadlocks():
     assert company == [1] * 36
 
 
-def test_a_thread_that_waits_outside_lets_a_recording_and_its_helper_through():
-    gate, order = CaptureLock(), []
+def test_a_thread_that_waits_outside_lets_a_capture_and_its_helper_through():
+    lock, order = CaptureLock(), []
 
     def record():
-        with gate.shared(), gate.exclusive():
+        with lock.shared(), lock.exclusive():
             order.append("recorded")
 
     def help_out():
-        with gate.shared():
+        with lock.shared():
             order.append("helped")
 
-    with ThreadPoolExecutor(2) as pool, gate.shared():
+    with ThreadPoolExecutor(2) as pool, lock.shared():
         pool.submit(record)
-        wait_for(lambda: gate._writers)
+        wait_for(lambda: lock._writers)
         helper = pool.submit(help_out)
-        with gate.outside():
+        with lock.outside():
             helper.result(timeout=10)
-        assert gate._inside == {threading.get_ident()}
+        assert lock._inside == {threading.get_ident()}
     assert order == ["recorded", "helped"]

@@ -36,7 +36,7 @@ def test_no_tensor_is_copied_to_the_host(backend, videos, shapes_model, monkeypa
         results = list(pipeline)
     for name in ("b.mp4", "c.MKV"):
         videos.clips[f"gate/{name}"].check([item for item in results if item.source == name])
-    # The reference's trial runs, on the CPU's memory, come before the first on the GPU's.
+    # The reference's test runs, on the CPU's memory, come before the first on the GPU's.
     in_place = [address in mapped for address in read]
     assert in_place[-1] and in_place == sorted(in_place)
     copies = pipeline.summary()["copies"]

@@ -12,15 +12,14 @@ import pytest
 import videoinfer as vi
 from tests.conftest import ROOT
 from tests.fakes.emulated_gpu import EmulatedGpu, EmulatedStream
-from tests.fakes.rocm.lib import migraphx as stand_in
+from tests.fakes.rocm.lib import migraphx as fake
 from tests.support import clips, networks
 from tests.support.jobs import command
 from videoinfer import engines
 from videoinfer.devices import open_device
 from videoinfer.devices.base import CopyCounter
 from videoinfer.engines.base import EngineOptions, run_from_host
-from videoinfer.engines.migraphx import build, library
-from videoinfer.engines.migraphx.engine import MigraphxEngine, MxrEngine
+from videoinfer.engines.migraphx import MigraphxEngine, MxrEngine, build, library
 from videoinfer.engines.network import Network
 
 SHAPE = (2, 3, 4, 8)
@@ -67,7 +66,7 @@ def assert_right(model, engine, device):
     ("naming", "count"), [("current", 12), ("rocm6", 12), ("unnamed", 12), ("unnamed", 1)]
 )
 def test_outputs_are_written_in_place_and_in_order(backend, monkeypatch, naming, count):
-    monkeypatch.setattr(stand_in, "_naming", naming)
+    monkeypatch.setattr(fake, "_naming", naming)
     monkeypatch.setattr(EmulatedStream, "copy", lambda *_: pytest.fail("an output was copied"))
     device, model = open_device("hip"), multiples(count)
     engine = MigraphxEngine(Network(model, "many"), OPTIONS, device)
@@ -78,7 +77,7 @@ def test_outputs_are_written_in_place_and_in_order(backend, monkeypatch, naming,
 
 @emulated
 def test_the_results_outrank_the_parameters_names(backend, monkeypatch):
-    monkeypatch.setattr(stand_in, "_naming", "reversed")
+    monkeypatch.setattr(fake, "_naming", "reversed")
     device, model = open_device("hip"), multiples(3)
     assert_right(model, MigraphxEngine(Network(model, "many"), OPTIONS, device), device)
 
@@ -90,7 +89,7 @@ def test_a_run_ends_before_another_stream_starts_one(backend):
     for value, stream in enumerate([device.stream(), device.stream()]):
         images, output = engine.input_tensor(stream, SHAPE), stream.scratch("out", SHAPE, "f4")
         images.array[...] = value
-        # The stand-in refuses the second run unless the engine has waited for the first.
+        # The fake refuses the second run unless the engine has waited for the first.
         engine.run(images, [output], stream)
         assert (output.array == 2 * value).all()
 
@@ -167,7 +166,7 @@ def test_the_cache_is_keyed_on_graph_shape_library_and_gpu(backend, monkeypatch,
 
     paths = [program(), program(2), program(shape=(1, 3, 4, 8)), program(architecture="gfx942")]
     assert program(index=1) == paths[0]
-    monkeypatch.setattr(stand_in, "__version__", "99")
+    monkeypatch.setattr(fake, "__version__", "99")
     paths.append(program())
     monkeypatch.setenv("MIGRAPHX_DISABLE_MLIR", "1")
     paths.append(program())
@@ -184,7 +183,7 @@ def test_another_process_compiles_on_our_gpu(backend, monkeypatch, tmp_path, vis
     path = build.cached_program(
         Network(multiples(1), "net"), SHAPE, open_device("hip"), OPTIONS.closing
     )
-    saved = stand_in.load(str(path))._saved
+    saved = fake.load(str(path))._saved
     assert saved["gpus"] == expected and saved["process"] != os.getpid()
 
 
@@ -229,7 +228,7 @@ def rocm(monkeypatch, tmp_path):
 def test_what_is_absent_gives_one_message(
     backend, rocm, shapes_model, monkeypatch, device, engine, message
 ):
-    monkeypatch.setattr(engines, "has_rocm_torch", lambda: False)
+    monkeypatch.setattr("videoinfer.engines.torch.has_rocm_torch", lambda: False)
     outcome = command("build", shapes_model, "--device", device, "--engine", engine)
     assert outcome.exit_code == 2 and message in outcome.output and outcome.output.count("\n") == 1
 
@@ -245,7 +244,7 @@ def test_auto_tries_migraphx_and_then_torch_for_rocm(backend, monkeypatch, tmp_p
 
 def test_the_binding_is_found_in_rocm_and_a_namesake_is_not_taken(rocm, monkeypatch, tmp_path):
     monkeypatch.setenv("ROCM_PATH", str(ROOT / "tests/fakes/rocm"))
-    assert library.installed_migraphx() and library.library().__file__ == stand_in.__file__
+    assert library.installed_migraphx() and library.library().__file__ == fake.__file__
     del sys.modules["migraphx"]
     (tmp_path / "migraphx.py").touch()
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,16 +1,11 @@
 """ONNX Runtime's providers by name, of which OpenVINO's runs for real on the CPU.
 
 Its plugin serves only Intel's CPUs, and the build that has it built in replaces onnxruntime. So
-that build has a folder of its own, and one test runs every OpenVINO test in a process that uses it.
+tests/system/test_openvino.py runs every OpenVINO test in a process that uses that build.
 """
 
 import json
-import os
-import platform
 import re
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,13 +13,10 @@ import onnxruntime
 import pytest
 
 import videoinfer as vi
-from tests.conftest import ROOT, need
 from tests.support import networks
 from tests.support.jobs import command
-from videoinfer.engines import engine_choices
-from videoinfer.engines.choice import EngineChoice
-from videoinfer.engines.providers import engine, plugins, provider, session
-from videoinfer.engines.sessions import cpu_session
+from videoinfer.engines import EngineChoice, providers, registered_engines
+from videoinfer.engines.onnxruntime import cpu_session
 from videoinfer.models import hub
 
 on_openvino = pytest.mark.parametrize("backend", ["cpu-openvino"], indirect=True)
@@ -35,30 +27,10 @@ def pretend(monkeypatch):
     """Says which providers are built in and which are plugins."""
 
     def install(built_in=(), packages=()):
-        monkeypatch.setattr(provider, "_built_in", lambda: ["Azure", *built_in, "CPU"])
-        monkeypatch.setattr(provider, "installed_plugins", lambda: dict.fromkeys(packages))
+        monkeypatch.setattr(providers, "_built_in", lambda: ["Azure", *built_in, "CPU"])
+        monkeypatch.setattr(providers, "installed_plugins", lambda: dict.fromkeys(packages))
 
     return install
-
-
-def test_the_build_with_a_second_provider_passes_its_tests():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("OpenVINO's wheels are for x86")
-    folder = Path(sys.prefix, "openvino")
-    need(folder.is_dir(), f"run: pip install --no-deps --target {folder} onnxruntime-openvino")
-    files = "contract", "mapped_input", "providers"
-    paths = [f"tests/test_engine_{name}.py" for name in files]
-    paths += [f"tests/test_{name}.py" for name in ("graphs", "pipeline", "pretrained", "verify")]
-    wanted = "openvino and not gpu-openvino and not yolov5 and not yolox"
-    outcome = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", wanted, *paths],
-        cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(folder)},
-        capture_output=True,
-        text=True,
-    )
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    assert "not usable" not in outcome.stdout and re.search(r"\b\d\d passed", outcome.stdout)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +92,7 @@ def test_an_absent_provider_gives_one_message_with_the_fix(pretend, shapes_model
 def test_the_choices_have_what_is_present_and_what_is_common(pretend):
     pretend(["Dnnl", "CUDA"], ["WebGpu"])
     names = ["OpenVINO", "VitisAI", "CUDA", "Dnnl", "WebGpu"]
-    assert engine_choices() == [
+    assert [name for engine in registered_engines() for name in engine.choices()] == [
         *("onnxruntime", "tensorrt", "torch", "migraphx"),
         *(f"onnxruntime:{name}" for name in names),
     ]
@@ -146,7 +118,7 @@ def test_vitis_gets_checked_options_and_a_key_for_each_shape(
         given[chosen.options["cache_key"]] = opened.get_inputs()[0].shape
         return opened
 
-    monkeypatch.setattr(engine, "provider_session", on_the_cpu)
+    monkeypatch.setattr(providers, "provider_session", on_the_cpu)
     text = "onnxruntime:vitisai,cache_key=k,cach_dir=d"
     with vi.Model(shapes_model, device="cpu", engine=text) as model:
         model.commit(np.zeros((64, 64, 3), np.uint8)).result()
@@ -161,13 +133,13 @@ def test_a_plugin_is_given_the_devices_that_were_named(pretend, monkeypatch):
         return SimpleNamespace(ep_name=full_name, ep_metadata={"ov_device": name}, device=hardware)
 
     def chosen(options):
-        found = provider.find_provider(EngineChoice.parse(f"onnxruntime:OpenVINO{options}"))
+        found = providers.find_provider(EngineChoice.parse(f"onnxruntime:OpenVINO{options}"))
         assert "device_type" not in found.options
         return found.devices
 
     pretend(packages=["OpenVINO"])
     offered = [device(name, mode) for mode in ("", ".AUTO") for name in ("GPU.0", "GPU.1", "CPU")]
-    monkeypatch.setattr(plugins, "_register", lambda name: None)
+    monkeypatch.setattr(providers, "_register", lambda name: None)
     monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: offered)
     assert chosen("") == [offered[2]]
     assert chosen(",device_type=gpu") == [offered[0]]
@@ -213,7 +185,9 @@ def test_a_models_file_does_not_silently_override_the_engine(
     pretend, monkeypatch, tmp_path, caplog, own, chosen, used, warns
 ):
     pretend(["Dnnl"])
-    monkeypatch.setattr(engine, "provider_session", lambda model, *_, **__: cpu_session(model, 1))
+    monkeypatch.setattr(
+        providers, "provider_session", lambda model, *_, **__: cpu_session(model, 1)
+    )
     path = networks.save(networks.colour_classifier(), tmp_path / "m.onnx")
     path.with_suffix(".json").write_text(json.dumps({"engine": own}))
     with vi.Model(path, device="cpu", engine=chosen) as model:
@@ -290,8 +264,8 @@ def test_nodes_on_the_cpu_need_consent_and_are_never_all(backend, tmp_path, capl
 @on_openvino
 @pytest.mark.parametrize("allowed", [False, True])
 def test_a_session_cannot_fall_back_later(backend, allowed):
-    found = provider.find_provider(EngineChoice.parse(backend["engine"]))
-    opened = session.provider_session(networks.convolutional(), found, 1, allow_cpu_nodes=allowed)
+    found = providers.find_provider(EngineChoice.parse(backend["engine"]))
+    opened = providers.provider_session(networks.convolutional(), found, 1, allow_cpu_nodes=allowed)
     # What OpenVINO asks before it leaves an NPU, and what Python asks after a failed run.
     options = opened.get_session_options()
     assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
@@ -303,6 +277,6 @@ def test_a_provider_goes_through_the_check(backend, colour_model, monkeypatch):
     def spoilt(self, images, outputs):
         outputs[0][...] = np.nan
 
-    monkeypatch.setattr(engine.ProviderEngine, "_run_on_host", spoilt)
+    monkeypatch.setattr(providers.ProviderEngine, "_run_on_host", spoilt)
     with pytest.raises(vi.ModelError, match=r"onnxruntime:OpenVINO engine disagrees.*Try another"):
         vi.Model(colour_model, **backend)

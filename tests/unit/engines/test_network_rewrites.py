@@ -7,7 +7,8 @@ from onnx import TensorProto
 
 from tests.support import networks
 from videoinfer.engines.network import Network
-from videoinfer.engines.sessions import cpu_session
+from videoinfer.engines.onnxruntime import cpu_session
+from videoinfer.engines.rewrites import for_gpu
 from videoinfer.errors import ModelError
 
 
@@ -21,7 +22,7 @@ def output_types(network):
 
 
 def test_fp16_ends_at_the_last_convolution():
-    types = output_types(Network(networks.convolutional(), "net").for_gpu("fp16", 8))
+    types = output_types(for_gpu(Network(networks.convolutional(), "net"), "fp16", 8))
     half = [kind for kind, element in types if element == TensorProto.FLOAT16]
     full = [kind for kind, element in types if element == TensorProto.FLOAT]
     assert half == ["Conv", "Sigmoid", "Mul", "MaxPool", "Resize", "Concat", "Conv"]
@@ -33,7 +34,7 @@ def test_what_would_overflow_stays_fp32():
     identity = op.constant(np.eye(3).reshape(3, 3, 1, 1))
     x = op("Mul", op("Conv", "images", identity), op.constant(1e5))
     x = op("Conv", op("Sqrt", op("Pow", x, op.constant(0.5))), identity)
-    types = dict(output_types(Network(op.model([1, 3, 8, 8], [x]), "net").for_gpu("fp16", 1)))
+    types = dict(output_types(for_gpu(Network(op.model([1, 3, 8, 8], [x]), "net"), "fp16", 1)))
     assert types["Conv"] == TensorProto.FLOAT16
     assert types["Mul"] == types["Pow"] == types["Sqrt"] == TensorProto.FLOAT
 
@@ -41,14 +42,14 @@ def test_what_would_overflow_stays_fp32():
 def test_the_original_is_left_alone():
     network = Network(networks.convolutional(1, (32, 32)), "net")
     before = network.model.SerializeToString()
-    assert network.for_gpu("fp16", 8).input.batch is None
+    assert for_gpu(network, "fp16", 8).input.batch is None
     assert network.model.SerializeToString() == before
 
 
 def test_a_batch_stays_fixed_if_rows_would_mix(caplog):
     op = networks.Builder()
     model = op.model([1, 3, 8, 8], [op("Sub", "images", op("ReduceMean", "images"))])
-    assert Network(model, "net").for_gpu("fp32", 8).input.batch == 1
+    assert for_gpu(Network(model, "net"), "fp32", 8).input.batch == 1
     assert "dynamic batch" in caplog.text
 
 
@@ -75,4 +76,4 @@ def test_a_file_that_lists_its_weights_as_inputs_runs_and_takes_batches(tmp_path
         graph.input.append(onnx.helper.make_tensor_value_info(item.name, item.data_type, item.dims))
     loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
     cpu_session(loaded.model, 1)
-    assert loaded.for_gpu("fp16", 8).input.batch is None
+    assert for_gpu(loaded, "fp16", 8).input.batch is None

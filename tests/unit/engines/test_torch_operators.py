@@ -181,7 +181,7 @@ def test_operator(name):
 
 @pytest.mark.parametrize("stream", ["emulated"], indirect=True)
 def test_our_own_kernels_between_convolutions(stream, monkeypatch):
-    from videoinfer.engines.torch.passes import queued_on
+    from videoinfer.engines.torch.kernels import queued_on
 
     # The emulated GPU's memory is the host's, so its kernels can work on torch's CPU tensors.
     monkeypatch.setattr(stream, "launch", launch := mock.Mock(wraps=stream.launch))

@@ -29,7 +29,7 @@ def spoil(monkeypatch):
                 outputs[0].array[...] = faults[self.name](outputs[0].array)
 
         def create(name, network, options, device):
-            engine = Faulty(network, options)
+            engine = Faulty(network, options, device)
             engine.name = name
             return engine
 

@@ -55,7 +55,7 @@ def describe(tmp_path):
         model = networks.answering(outputs, SIDE, {"videoinfer": "{}", **(metadata or {})})
         path = networks.save(model, tmp_path / "net.onnx")
         path.with_suffix(".json").write_text(json.dumps(beside or {}))
-        return OnnxModel.open(vi.model(path, **settings), path, 1, "auto").description
+        return OnnxModel.open(vi.model(path, **settings), path, 1, "auto").info
 
     return load
 
@@ -190,6 +190,6 @@ def test_real_models_without_metadata_have_one_reading(third_party, tmp_path, na
     tasks = {"task": "segment"}, {"task": "pose", "keypoint_shape": [17, 3]}
     for settings in ({}, *tasks, *({"head": h} for h in ("yolov5", "yolov8", "yolox", "rtdetr"))):
         with contextlib.suppress(vi.ModelError):
-            final = OnnxModel.open(vi.model(path, **settings), path, 1, "auto").description.settings
+            final = OnnxModel.open(vi.model(path, **settings), path, 1, "auto").info.settings
             readings.add((final.task, final.head))
     assert readings == {right}

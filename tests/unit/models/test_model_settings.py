@@ -7,10 +7,10 @@ import pytest
 
 import videoinfer as vi
 from tests.support import clips, networks
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.engines.base import InputSpec
 from videoinfer.models import hub
-from videoinfer.models.geometry import InputSizes
+from videoinfer.models.loaded import InputSizes
 from videoinfer.models.loading import load_model
 from videoinfer.models.settings import Settings
 

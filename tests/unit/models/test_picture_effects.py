@@ -1,4 +1,4 @@
-"""Cropped, oblique, interlaced, HDR and deep grey pictures, in every kernel and its CPU twin."""
+"""Cropped, oblique, interlaced, HDR and deep grey pictures, in each kernel and on the CPU."""
 
 import copy
 
@@ -13,7 +13,7 @@ from videoinfer.analytics.motion import MotionGate, MotionOptions
 from videoinfer.devices.gpu import Kernel
 from videoinfer.frames import Hdr, HostPicture, Layout, picture_format, stretched_grey
 from videoinfer.models.converter import FrameConverter
-from videoinfer.models.roi_table import kernel_for, letterbox, upload_rows, whole_frame
+from videoinfer.models.preprocess import kernel_for, letterbox, upload_rows, whole_frame
 from videoinfer.models.settings import Settings
 
 FILTERS = ["bilinear", "pillow_bilinear", "pillow_bicubic"]

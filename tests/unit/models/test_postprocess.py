@@ -1,4 +1,4 @@
-"""Each head's kernel, the NMS kernel and their CPU twins, against a float64 reference."""
+"""Each head's kernel, the NMS kernel and their CPU references, against a float64 reference."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The fused kernel and its OpenCV twin against a float64 reference."""
+"""The fused kernel and its CPU reference against one in float64."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,13 @@ from videoinfer.frames import (
     rgb_picture,
     yuv_to_rgb,
 )
-from videoinfer.models.resampler import PreprocessKernel
-from videoinfer.models.roi_table import join_rows, letterbox, upload_rows, whole_frame
+from videoinfer.models.preprocess import (
+    PreprocessKernel,
+    join_rows,
+    letterbox,
+    upload_rows,
+    whole_frame,
+)
 from videoinfer.models.settings import Settings
 
 # In levels of 0-255, on noise, where a position that is off by 1/1000 pixel costs 0.3.

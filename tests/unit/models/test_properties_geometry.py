@@ -5,12 +5,10 @@ import pytest
 
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.frames import HostPicture, Layout, picture_format
-from videoinfer.models.heads.base import ProbeOutputs
-from videoinfer.models.resampler import PreprocessKernel
-from videoinfer.models.roi_table import letterbox, upload_rows
+from videoinfer.models.preprocess import PreprocessKernel, letterbox, upload_rows
+from videoinfer.models.probe import ProbeOutputs
 from videoinfer.models.settings import Settings
-from videoinfer.models.tasks import TASKS
-from videoinfer.models.tasks.base import GpuBatch
+from videoinfer.models.tasks.base import GpuBatch, task_class
 
 RESIZES = ["letterbox", "letterbox_top_left", "stretch", "center_crop"]
 FILTERS = ["bilinear", "pillow_bilinear", "pillow_bicubic"]
@@ -74,7 +72,7 @@ class Scene:
     def in_frame(self, stream, box):
         """Where postprocessing puts a box of the input."""
         output = np.array([[[*box, 0.9, 0]]], "f4")
-        task = TASKS["detect"](ProbeOutputs([output[0]], self.size, self.settings), {})
+        task = task_class(self.settings)(ProbeOutputs([output[0]], self.size, self.settings), {})
         if not isinstance(stream, GpuStream):
             return task.read(self.rows, [output], self.size).objects.xyxy[0]
         picture = stream.device.adopt(self.picture)

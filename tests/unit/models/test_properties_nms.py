@@ -50,7 +50,7 @@ def test_nms_and_the_limit_on_objects(stream, caplog):
             random.choice([0, 0.25, 0.5]),
             random.choice([0, 0.25, 0.5, 0.75, 1]),
         )
-        most = int(random.choice([1, 7, 40, 1000]))
+        max_objects = int(random.choice([1, 7, 40, 1000]))
         tables = [random_row(random, anchors, len(names)) for _ in range(random.integers(1, 4))]
         caplog.clear()
         found = run_task(
@@ -64,7 +64,7 @@ def test_nms_and_the_limit_on_objects(stream, caplog):
             normalized_boxes=False,
             confidence=float(confidence),
             nms_iou=float(iou_limit),
-            max_objects=most,
+            max_objects=max_objects,
         )
         overflows = False
         for index, table in enumerate(tables):
@@ -73,8 +73,8 @@ def test_nms_and_the_limit_on_objects(stream, caplog):
             rows = np.column_stack([*corners, scores.max(axis=1), scores.argmax(axis=1)]).tolist()
             rows = [row for row in rows if row[4] > confidence and names[int(row[5])] in labels]
             kept = survivors(rows, iou_limit)
-            overflows |= len(kept) > most
-            expected = np.reshape(kept[:most], (-1, 6))
+            overflows |= len(kept) > max_objects
+            expected = np.reshape(kept[:max_objects], (-1, 6))
             expected[:, :4] = np.clip(expected[:, :4], 0, SIZE[::-1] * 2) * ([2, 160 / 96] * 2)
             expected = expected[(expected[:, 2:4] > expected[:, :2]).all(axis=1)]
             objects = found[index : index + 1].objects
@@ -88,7 +88,7 @@ def test_nms_and_the_limit_on_objects(stream, caplog):
 
 @pytest.mark.parametrize("extent", [(4000, 4000), (1, 200_000), (200_000, 1)])
 def test_nms_compares_only_boxes_that_lie_together(monkeypatch, extent):
-    """10,000 objects, each with a weaker twin. All pairs would be 200 million comparisons."""
+    """10,000 objects, each with a weaker duplicate. All pairs would be 200 million comparisons."""
     random, compared, shared_areas = np.random.default_rng(0), [], boxes.shared_areas
     corners = np.mgrid[: extent[0] : 40, : extent[1] : 40].reshape(2, -1).T[:10_000]
     count = len(corners)

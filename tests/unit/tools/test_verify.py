@@ -19,7 +19,7 @@ from videoinfer.cli import app
 from videoinfer.engines.onnxruntime import OnnxRuntimeEngine
 from videoinfer.media.decode.reader import VideoReader
 from videoinfer.models import loading
-from videoinfer.tools.verify import comparison, verify
+from videoinfer.tools.verify import verify
 
 REAL = {
     **{name: {} for name in "yolov5n yolov5n_raw yolov8n yolox_nano".split()},
@@ -48,8 +48,8 @@ def compare(spec, video, backend, frames=6):
     return verify(vi.model(spec), video, device, backend["engine"], frames=frames)
 
 
-def parted(*arguments):
-    return [stage.name for stage in compare(*arguments).parted]
+def differing(*arguments):
+    return [stage.name for stage in compare(*arguments).differing]
 
 
 def made_up(task):
@@ -85,7 +85,7 @@ def spoil_engine(monkeypatch):
                 outputs[0].array[...] = fault(outputs[0].array)
 
         monkeypatch.setattr(loading, "engine_candidates", lambda *_: ["torch"])
-        monkeypatch.setattr(loading, "create_engine", lambda _, n, options, __: Faulty(n, options))
+        monkeypatch.setattr(loading, "create_engine", lambda _, *arguments: Faulty(*arguments))
 
     return install
 
@@ -121,7 +121,7 @@ def test_a_healthy_run_agrees(backend, shapes_model, clip):
 def test_every_task_agrees(each_device, model_for, clip, task):
     engine = "torch" if each_device["device"] == "cpu" else each_device["engine"]
     report = compare(model_for(task), clip, each_device | {"engine": engine}, frames=2)
-    assert not report.parted and re.match(r"([1-9]\d*) of \1 ", report.stages[-1].measure)
+    assert not report.differing and re.match(r"([1-9]\d*) of \1 ", report.stages[-1].measure)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_fault_in_preprocessing(emulated, spoil_kernel, shapes_model, clip, fa
     spoil_kernel("preprocess", 1, fault)
     result = command(shapes_model, clip, "--frames", 2, **emulated)
     assert result.exit_code == 1
-    assert "first part at the input tensor, in the preprocessing" in result.output
+    assert "first differ at the input tensor, in the preprocessing" in result.output
     assert re.search(r"engine .* agrees .*\n +postprocessing .* agrees", result.output)
 
 
@@ -145,7 +145,7 @@ def test_a_decoder_that_loses_a_frame(emulated, monkeypatch, shapes_model, clip,
                 opened.read()
         return opened
 
-    monkeypatch.setattr(comparison, "VideoReader", reader)
+    monkeypatch.setattr("videoinfer.tools.verify.VideoReader", reader)
     decoder, *others, _ = compare(shapes_model, clip, emulated).stages
     assert decoder.agrees is (not lost) and all(stage.agrees for stage in others)
 
@@ -178,7 +178,7 @@ def only_the_first_row(output):
 )
 def test_a_fault_in_the_engine(emulated, spoil_engine, model_for, clip, task, fault):
     spoil_engine(fault)
-    assert parted(model_for(task), clip, emulated) == ["engine", "end to end"]
+    assert differing(model_for(task), clip, emulated) == ["engine", "end to end"]
 
 
 def test_noise_and_another_order_are_no_fault(emulated, spoil_engine, tmp_path, clip):
@@ -189,7 +189,7 @@ def test_noise_and_another_order_are_no_fault(emulated, spoil_engine, tmp_path, 
     noise[4, :3] = -0.002, 0.002, -0.002
     spoil_engine(lambda output: (output + noise)[..., ::-1])
     report = compare(networks.save(model, tmp_path / "m.onnx"), clip, emulated, frames=1)
-    assert not report.parted and "2 more nearly" in report.stages[-1].measure
+    assert not report.differing and "2 more nearly" in report.stages[-1].measure
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_fault_in_postprocessing(
     emulated, spoil_kernel, model_for, clip, task, function, position, fault
 ):
     spoil_kernel(function, position, fault)
-    assert set(parted(model_for(task), clip, emulated)) - {"end to end"} == {"postprocessing"}
+    assert set(differing(model_for(task), clip, emulated)) - {"end to end"} == {"postprocessing"}
 
 
 def test_the_preprocessing_is_spelled_out(colour_model, tmp_path):
@@ -255,7 +255,7 @@ def test_bad_input_gets_one_message(shapes_model, clip, tmp_path):
 @pytest.mark.parametrize("name", ["yolov8n-seg", "yolov8n-pose", "selfie_seg", "mobilenet_v2"])
 def test_real_models_agree_on_the_kernels(emulated, third_party, name):
     spec = vi.model(third_party.models / f"{name}.onnx", **REAL[name])
-    assert not compare(spec, third_party.root / "models/bus.jpg", emulated).parted
+    assert not compare(spec, third_party.root / "models/bus.jpg", emulated).differing
 
 
 @pytest.mark.parametrize("name", [*REAL, "detr-resnet-50"])
@@ -265,5 +265,5 @@ def test_real_models_agree_in_fp16(cuda, third_party, name):
     reports = [compare(spec, video, cuda, frames=8) for video in videos]
     for video, report in zip(videos, reports, strict=True):
         print(name, video.name, *(f"\n  {s.name}: {s.measure}" for s in report.stages))
-    assert [report.parted for report in reports] == [[]] * 3
+    assert [report.differing for report in reports] == [[]] * 3
     assert all("nvdec" in report.chosen for report in reports)

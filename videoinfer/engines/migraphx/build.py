@@ -7,9 +7,7 @@ import functools
 import json
 import logging
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -22,6 +20,7 @@ from ...devices.base import Shape
 from ...devices.gpu import GpuDevice
 from ...errors import ModelError, SettingsError
 from ...util.cache import cache_path, cached_file
+from ...util.process import describe_exit, start_python
 from ..network import Network
 from .library import library
 
@@ -65,7 +64,7 @@ def cached_program(
     while not _compiling.acquire(timeout=_POLL_SECONDS):
         _require_wanted(closing)
     try:
-        # This looks again: whoever had the turn before may have made this very program.
+        # This looks again: the lock's last holder may have made this very program.
         build = functools.partial(_compile, network, shape, device.index, closing)
         return cached_file("migraphx", name, key, build)
     finally:
@@ -90,28 +89,26 @@ def _compile(network: Network, shape: Shape, gpu_index: int, closing: threading.
         source, target = Path(folder, "network.onnx"), Path(folder, "program.mxr")
         source.write_bytes(network.model.SerializeToString())
         arguments = library_folder, source, json.dumps({network.input.name: shape}), target
-        with subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("compiler.py"), *arguments],
-            env=os.environ | {"HIP_VISIBLE_DEVICES": _visible_name(gpu_index)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
+        with start_python(
+            [Path(__file__).with_name("compiler.py"), *arguments],
+            env={"HIP_VISIBLE_DEVICES": _visible_name(gpu_index)},
+            output=subprocess.PIPE,
         ) as process:
-            printed, errors = _wait_for(process, closing)
+            printed, errors = (
+                text.decode(errors="replace") for text in _wait_for(process, closing)
+            )
         log.debug("MIGraphX: %s%s", printed, errors)
         if process.returncode == 0:
             return target.read_bytes()
     cause = errors.strip().rpartition("\n")[2] or "it gave no reason"
     if process.returncode < 0:
-        cause = f"its compiler crashed ({signal.strsignal(-process.returncode)}): {cause}"
+        cause = f"its compiler crashed ({describe_exit(process.returncode)}): {cause}"
     raise ModelError(
         f"MIGraphX cannot compile it: {cause.rstrip('.')}. Try precision fp32, or the torch engine."
     )
 
 
-def _wait_for(process: subprocess.Popen[str], closing: threading.Event) -> tuple[str, str]:
+def _wait_for(process: subprocess.Popen[bytes], closing: threading.Event) -> tuple[bytes, bytes]:
     try:
         while True:
             _require_wanted(closing)

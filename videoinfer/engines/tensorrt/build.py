@@ -12,6 +12,7 @@ from ...errors import ModelError, SettingsError
 from ...util.cache import cached_file
 from ..base import EngineOptions
 from ..network import Network
+from ..rewrites import for_gpu
 from .library import library
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def cached_plan(
     key = (
         _RECIPE,
         network.digest,
-        (options.smallest, options.usual, options.largest, options.batch_size, options.precision),
+        (options.smallest, options.default, options.largest, options.batch_size, options.precision),
         (lib.trt.__name__, lib.trt.__version__),
         # An RTX engine suits every GPU of its compute capability; others are tuned on one model.
         (compute_capability, None if lib.is_rtx else gpu_name),
@@ -50,7 +51,7 @@ def _build(network: Network, options: EngineOptions, compute_capability: str) ->
     log.info(
         "Building a TensorRT engine for %s. This is done once, and can take minutes.", network.name
     )
-    network = network.for_gpu(options.precision, options.batch_size)
+    network = for_gpu(network, options.precision, options.batch_size)
 
     # Strong typing, the only mode of TensorRT 11 and RTX, takes precisions from the file.
     definition = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -60,13 +61,13 @@ def _build(network: Network, options: EngineOptions, compute_capability: str) ->
         raise ModelError(f"TensorRT cannot read it: {causes}")
 
     if -1 in tuple(definition.get_input(0).shape):
-        fewest, most = network.input.batch or 1, network.input.batch or options.batch_size
+        min_rows, max_rows = network.input.batch or 1, network.input.batch or options.batch_size
         profile = builder.create_optimization_profile()
         profile.set_shape(
             network.input.name,
-            (fewest, *options.smallest),
-            (most, *options.usual),
-            (most, *options.largest),
+            (min_rows, *options.smallest),
+            (max_rows, *options.default),
+            (max_rows, *options.largest),
         )
         config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(definition, config)

@@ -1,12 +1,14 @@
 """Turns an ONNX graph into a straight list of torch calls for one input shape.
 
 With the shape fixed, all that does not depend on the pixels (shapes, grids, position embeddings)
-is worked out once on the CPU. What is left never reads a value back, so a CUDA graph can record it.
+is worked out once on the CPU. The rest never reads a value back, so a CUDA graph can capture it.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx
@@ -14,13 +16,17 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
-from . import arithmetic, layers, shapes  # noqa: F401  (they fill OPERATORS)
-from .fusion import fused
-from .node import OPERATORS, Call, Node, tensor_of
+from . import layers  # noqa: F401  (it adds to OPERATORS)
+from .kernels import Activation
+from .operators import OPERATORS, Call, OnnxNode, clip_bounds, tensor_of
+
+Nodes = list[onnx.NodeProto]
 
 
 @dataclass
-class _Step:
+class _TorchCall:
+    """One call of a program, by the names of its values. `last_reads` are freed after it."""
+
     call: Call
     inputs: list[str]
     outputs: list[str]
@@ -28,14 +34,14 @@ class _Step:
 
 
 @dataclass
-class Program:
-    """Call it with a batch of the shape that it was made for, and the weights. Thread-safe."""
+class TorchProgram:
+    """The calls for one shape of batch. Call it with the images and the weights. Thread-safe."""
 
     input_name: str
     weight_names: list[str]
     output_names: list[str]
     constants: dict[str, Tensor | None]
-    steps: list[_Step]
+    steps: list[_TorchCall]
 
     def __call__(self, images: Tensor, *weights: Tensor) -> list[Tensor]:
         values = {**self.constants, self.input_name: _channels_last(images)}
@@ -72,17 +78,20 @@ class Translator:
         self._weight_names = weight_names
         variable = set(weight_names)
         self._fixed = {i.name: tensor_of(i) for i in graph.initializer if i.name not in variable}
-        self._nodes = fused(list(graph.node), self.output_names, self._fixed)
+        self._nodes = _with_activations(
+            _with_silu(list(graph.node), self.output_names), self.output_names, self._fixed
+        )
         self._fixed_on_device: dict[str, Tensor] = {}
 
-    def translate(self, images: Tensor, *weights: Tensor) -> tuple[Program, list[Tensor]]:
+    def translate(self, images: Tensor, *weights: Tensor) -> tuple[TorchProgram, list[Tensor]]:
         """The program for batches like this one, and its outputs for this one."""
         known: dict[str, Tensor | None] = {"": None, **self._fixed}
         live = {self._input_name: _channels_last(images)}
         live.update(zip(self._weight_names, weights, strict=True))
-        program = Program(self._input_name, self._weight_names, self.output_names, {"": None}, [])
-        reads_left = Counter(name for node in self._nodes for name in node.input)
-        reads_left.update(self.output_names)
+        program = TorchProgram(
+            self._input_name, self._weight_names, self.output_names, {"": None}, []
+        )
+        reads_left = _reads(self._nodes, self.output_names)
 
         def on_device(name: str) -> Tensor | None:
             if name not in live and name not in program.constants:
@@ -91,7 +100,7 @@ class Translator:
 
         for proto in self._nodes:
             examples = [live.get(name, known.get(name)) for name in proto.input]
-            node = Node(proto, self._opset, examples, [name in known for name in proto.input])
+            node = OnnxNode(proto, self._opset, examples, [name in known for name in proto.input])
             call = OPERATORS[proto.op_type](node)
             inputs = [name for index, name in enumerate(proto.input) if index not in node.resolved]
             outputs = list(proto.output)
@@ -101,7 +110,7 @@ class Translator:
             else:
                 results = call(*[on_device(name) for name in inputs])
                 live.update(zip(outputs, _as_tuple(results), strict=True))
-                program.steps.append(_Step(call, inputs, outputs))
+                program.steps.append(_TorchCall(call, inputs, outputs))
             # Dropping each value after its last use keeps a run's memory to a few layers' worth.
             for name in proto.input:
                 reads_left[name] -= 1
@@ -126,3 +135,59 @@ def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 def _channels_last(tensor: Tensor) -> Tensor:
     """The layout that tensor cores work in. Convolutions hand it on to their results."""
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _reads(nodes: Nodes, outputs: list[str]) -> Counter[str]:
+    """How many times each value is read."""
+    return Counter([*outputs, *(name for node in nodes for name in node.input)])
+
+
+def _with_silu(nodes: Nodes, outputs: list[str]) -> Nodes:
+    """x * sigmoid(x), which follows nearly every YOLO convolution."""
+    reads = _reads(nodes, outputs)
+    sigmoid_of = {
+        node.input[0]: node.output[0]
+        for node in nodes
+        if node.op_type == "Sigmoid" and reads[node.output[0]] == 1
+    }
+    joined, absorbed = [], set()
+    for node in nodes:
+        if node.op_type == "Mul" and sigmoid_of.get(node.input[0]) == node.input[1]:
+            absorbed.add(node.input[1])
+            node = onnx.helper.make_node("Silu", node.input[:1], node.output)
+        joined.append(node)
+    return [node for node in joined if node.output[0] not in absorbed]
+
+
+def _with_activations(nodes: Nodes, outputs: list[str], constants: Mapping[str, Tensor]) -> Nodes:
+    """A convolution takes on, as attributes, the activation that alone reads it."""
+    reads = _reads(nodes, outputs)
+    convolutions = {
+        node.output[0]: node
+        for node in nodes
+        if node.op_type == "Conv" and reads[node.output[0]] == 1
+    }
+    joined, absorbed = [], set()
+    for node in nodes:
+        if (activation := _activation(node, constants)) and node.input[0] in convolutions:
+            absorbed.add(node.input[0])
+            plain = convolutions[node.input[0]]
+            node = onnx.helper.make_node(
+                "Conv", plain.input, node.output, plain.name, **activation._asdict()
+            )
+            node.attribute.extend(plain.attribute)
+        joined.append(node)
+    return [node for node in joined if node.output[0] not in absorbed]
+
+
+def _activation(node: onnx.NodeProto, constants: Mapping[str, Tensor]) -> Activation | None:
+    if node.op_type == "Silu":
+        return Activation(silu=True)
+    if node.op_type == "Relu":
+        return Activation(low=0.0)
+    if node.op_type != "Clip" or any(name and name not in constants for name in node.input[1:]):
+        return None
+    inputs = [constants.get(name) for name in node.input]
+    low, high = clip_bounds(OnnxNode(node, 0, inputs, [True] * len(inputs)))
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return Activation(low=min(low, high), high=high)

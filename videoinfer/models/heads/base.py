@@ -1,4 +1,4 @@
-"""What every output head does, and the helpers that they share."""
+"""What every output head does, and the two layouts that several families of detectors share."""
 
 from __future__ import annotations
 
@@ -10,44 +10,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...devices.base import Shape, Tensor
+from ...devices.base import Array, Shape, Tensor
 from ...devices.gpu import Argument, GpuStream, Kernel
-from ...engines.base import Array
 from ...errors import ModelError
+from ..probe import ProbeOutputs, table_problem
 from ..settings import Settings
 
 _THREADS = 128
-
-
-@dataclass(frozen=True)
-class ProbeOutputs:
-    """A model's outputs for one grey input of `size`, from which its head is worked out.
-
-    `extra_fields` follow the class scores of each anchor: mask coefficients or keypoints.
-    """
-
-    outputs: list[Array]
-    size: tuple[int, int]
-    settings: Settings
-    extra_fields: int = 0
-    output_names: Sequence[str] = ()
-
-    def require(self, fits: object, layout: str) -> None:
-        if not fits:
-            head = self.settings.head
-            who = f"head {head!r}" if head else f"task {self.settings.task!r}"
-            raise ModelError(f"{who} needs {layout}, but {self.described}")
-
-    @property
-    def described(self) -> str:
-        shapes = (f"[batch, {', '.join(map(str, output.shape))}]" for output in self.outputs)
-        return f"its outputs are {', '.join(shapes)}"
-
-    def has_normalized(self, boxes: Array) -> bool:
-        """Whether boxes are fractions of the input. In pixels, some would lie well away from 0."""
-        if self.settings.normalized_boxes is not None:
-            return self.settings.normalized_boxes
-        return bool(0 < np.abs(boxes).max() < 4)
 
 
 @dataclass(frozen=True)
@@ -87,9 +56,13 @@ class BoxHead(ABC):
 
     Attributes:
         defaults: The preprocessing that models with this head are ordinarily trained with.
+        uses: The settings that it reads, beyond those of every detector.
+        implies: Settings that it does not read, each with the value that says what it does.
     """
 
     defaults: ClassVar[Settings] = Settings()
+    uses: tuple[str, ...] = ("normalized_boxes",)
+    implies: ClassVar[Settings] = Settings()
     needs_nms: bool = True
     class_count: int
     # Only heads that can carry extra fields set this: whether each field's anchors lie together.
@@ -97,8 +70,12 @@ class BoxHead(ABC):
     normalized = False
 
     @abstractmethod
-    def __init__(self, trial: ProbeOutputs) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         """Raises ModelError if the outputs do not have this head's layout."""
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        """What in the outputs' values contradicts this head, and the fix."""
+        return None
 
     def by_anchor(self, output: Array) -> Array:
         return output.T if self.fields_first else output
@@ -120,7 +97,7 @@ class BoxHead(ABC):
     def candidates(
         self, outputs: Sequence[Array], size: tuple[int, int], confidence: float
     ) -> Array:
-        """The kernels' twin for one row: `[n, 7]` of input corners, score, class and anchor."""
+        """The kernels' CPU reference for one row: `[n, 7]` of corners, score, class and anchor."""
         with np.errstate(over="ignore", invalid="ignore"):
             found = self._decode(
                 [np.asarray(item, np.float32) for item in outputs], size, confidence
@@ -156,15 +133,91 @@ def threshold_logit(confidence: float) -> float:
     return math.log(confidence / (1 - confidence)) - 1e-3
 
 
-def grid_strides(size: tuple[int, int], cell_count: float) -> tuple[int, ...] | None:
-    """The strides of the usual detection levels that have this many cells in all."""
-    for strides in ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)):
-        if sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in strides) == cell_count:
-            return strides
-    return None
+class CentredHead(BoxHead):
+    """YOLOv8 and 11: `[4 + classes, anchors]` or its transpose, with boxes as centre and size."""
+
+    has_objectness = False
+    # Whether boxes are relative to their cells, as YOLOX's may be.
+    has_offsets = False
+
+    def __init__(self, probe: ProbeOutputs) -> None:
+        other_fields = 4 + self.has_objectness + probe.extra_fields
+        output = probe.outputs[0]
+        layout = f"[batch, {other_fields} + classes, anchors] or its transpose"
+        probe.require(output.ndim == 2 and min(output.shape) > other_fields, layout)
+        self._field_count = other_fields + len(probe.settings.names or ())
+        if self._field_count not in output.shape:
+            self._field_count = min(output.shape)
+        self.fields_first = output.shape[0] == self._field_count
+        self.class_count = self._field_count - other_fields
+        self.normalized = probe.has_normalized(self.by_anchor(output)[:, :2])
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        return table_problem(
+            probe,
+            self.by_anchor(probe.outputs[0]),
+            needs_nms=self.needs_nms,
+            score_count=self.class_count + self.has_objectness,
+            has_objectness=self.has_objectness,
+            boxes="offsets" if self.has_offsets else "centres",
+        )
+
+    def anchor_count(self, shapes: Sequence[Shape]) -> int:
+        return shapes[0][1 if self.fields_first else 0]
+
+    def launch(
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+    ) -> None:
+        layout = map(np.int32, (self._field_count, bool(self.fields_first), self.has_objectness))
+        buffers.launch("decode_centred", outputs[0], *layout, *box_scale(self.normalized, size))
+
+    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+        table, first_class = self.by_anchor(outputs[0]), 4 + self.has_objectness
+        classes = slice(first_class, first_class + self.class_count)
+        bound = table[:, 4] if self.has_objectness else table[:, classes].max(axis=1)
+        anchors = np.flatnonzero(bound > confidence)
+        table = table[anchors]
+        scores = table[:, classes].max(axis=1) * (table[:, 4] if self.has_objectness else 1)
+        centres, sizes = np.split(table[:, :4] * np.tile(box_scale(self.normalized, size), 2), 2, 1)
+        return centred(centres, sizes, scores, table[:, classes].argmax(axis=1), anchors)
 
 
-def are_levels(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
-    """Whether these outputs are grids at the usual strides, one for each."""
-    grids = len(shapes) > 1 and all(len(shape) in (3, 4) for shape in shapes)
-    return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))
+class ListedHead(BoxHead):
+    """YOLOv10, YOLO26 and exports with NMS: `[objects, 6]` of corners, score and class."""
+
+    needs_nms = False
+    has_centres = False
+    fields_first = False
+
+    def __init__(self, probe: ProbeOutputs) -> None:
+        output = probe.outputs[0]
+        width = 6 + probe.extra_fields
+        probe.require(output.ndim == 2 and output.shape[1] == width, f"[batch, objects, {width}]")
+        if not probe.settings.names:
+            raise ModelError("its output does not show how many classes it has. Set names.")
+        self.class_count = len(probe.settings.names)
+        self.normalized = probe.has_normalized(output[:, :4])
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        if self.has_centres:
+            return table_problem(probe, probe.outputs[0], needs_nms=False)
+        return table_problem(probe, probe.outputs[0], needs_nms=False, boxes="corners")
+
+    def launch(
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+    ) -> None:
+        scale = box_scale(self.normalized, size)
+        layout = np.int32(outputs[0].shape[2]), np.int32(self.has_centres)
+        buffers.launch("decode_listed", outputs[0], *layout, *scale)
+
+    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+        table, scale = outputs[0], box_scale(self.normalized, size)
+        anchors = np.arange(len(table), dtype=np.float32)
+        columns = (
+            table[:, :2] * scale,
+            table[:, 2:4] * scale,
+            table[:, 4],
+            table[:, 5].round(),
+            anchors,
+        )
+        return centred(*columns) if self.has_centres else np.column_stack(columns)

@@ -1,20 +1,12 @@
-"""The kinds of model, each with kernels for a GPU and their twin for the CPU."""
+"""The kinds of model, each with postprocessing kernels for a GPU and their CPU reference."""
 
-from __future__ import annotations
-
-from .base import Task
-from .boxes import DetectTask
-from .host import RawTask
-from .instances import PoseTask, SegmentTask
-from .semantic import SemanticTask
-from .vectors import ClassifyTask, EmbedTask
-
-TASKS: dict[str, type[Task]] = {
-    "detect": DetectTask,
-    "segment": SegmentTask,
-    "pose": PoseTask,
-    "semantic": SemanticTask,
-    "classify": ClassifyTask,
-    "embed": EmbedTask,
-    "raw": RawTask,
+# The values of the setting `task`, and each `Task` subclass, which is imported on first use.
+TASKS = {
+    "detect": "videoinfer.models.tasks.detect:DetectTask",
+    "segment": "videoinfer.models.tasks.instances:SegmentTask",
+    "semantic": "videoinfer.models.tasks.semantic:SemanticTask",
+    "pose": "videoinfer.models.tasks.instances:PoseTask",
+    "classify": "videoinfer.models.tasks.vectors:ClassifyTask",
+    "embed": "videoinfer.models.tasks.vectors:EmbedTask",
+    "raw": "videoinfer.models.tasks.host:RawTask",
 }

@@ -7,23 +7,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ...devices.base import Shape, Tensor
+from ...devices.base import Array, Shape, Tensor
 from ...devices.gpu import GpuStream
-from ...engines.base import Array
 from ...errors import ModelError, SettingsError
 from ...results import Objects, Prediction
 from ...util.options import unknown
-from ..coco import COCO_NAMES
-from ..heads.base import ProbeOutputs
-from ..roi_table import RoiTable
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs
 from ..settings import Settings
+from . import TASKS
 
 log = logging.getLogger(__name__)
+
+# In the order that YOLO models number them.
+COCO_NAMES = tuple(
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,"
+    "stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,"
+    "backpack,umbrella,handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,"
+    "baseball glove,skateboard,surfboard,tennis racket,bottle,wine glass,cup,fork,knife,spoon,bowl,"
+    "banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,couch,"
+    "potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,"
+    "oven,toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,hair drier,"
+    "toothbrush".split(",")
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -71,19 +83,25 @@ class GpuBatch:
 
 
 class Task(ABC):
-    """Reads one kind of model. Safe on several threads.
+    """Postprocesses one kind of model's outputs. Safe on several threads.
 
     Attributes:
         settings: The model's, with this task's defaults filled in.
         names: Of the classes, if there are any.
+        uses: Which of the settings that only some tasks read it reads. Others are refused.
+        implies: Settings that it does not read, each with the value that says what it does.
+        needs_normalization: Whether mean and std must be stated, since no default is safe.
     """
 
     finds_objects = False
     settings: Settings
     names: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    implies = Settings()
+    needs_normalization = False
 
     @abstractmethod
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
         """Raises ModelError if the outputs do not suit the task."""
 
     @abstractmethod
@@ -93,6 +111,10 @@ class Task(ABC):
     @abstractmethod
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
         """The same on the CPU. Outputs may have more rows than the table."""
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        """What in the outputs' values contradicts this task, and the fix."""
+        return None
 
     def disagreement(
         self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
@@ -104,6 +126,11 @@ class Task(ABC):
             if gap > 0.2 * scale + 1e-3 * np.sqrt(theirs.size):
                 return f"an output is off by {gap / max(scale, 1e-9):.0%} of its size"
         return None
+
+
+def task_class(settings: Settings) -> type[Task]:
+    found: type[Task] = resolve_name(TASKS[settings.task or "detect"])
+    return found
 
 
 def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
@@ -132,6 +159,6 @@ def wanted_classes(names: Sequence[str], labels: Sequence[str] | None) -> NDArra
     return np.isin(names, labels or names).astype(np.uint8)
 
 
-def require_floats(trial: ProbeOutputs, outputs: Sequence[Any]) -> None:
+def require_floats(probe: ProbeOutputs, outputs: Sequence[Any]) -> None:
     types = {output.dtype for output in outputs}
-    trial.require(types in ({np.dtype("f4")}, {np.dtype("f2")}), "float32 or float16 outputs")
+    probe.require(types in ({np.dtype("f4")}, {np.dtype("f2")}), "float32 or float16 outputs")

@@ -6,21 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ...engines.base import Array
+from ...devices.base import Array
 from ...errors import ModelError, describe_failure
 from ...results import encoder
 from ..custom import Head
-from ..heads.base import ProbeOutputs
-from ..roi_table import RoiTable
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs
 from ..settings import Settings
 from .base import Answers, BatchObjects, GpuBatch, Output, Task
-from .boxes import Nms
+from .detect import Nms
 
 
 class RawTask(Task):
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        self.settings = trial.settings.over(Settings(resize="stretch"))
-        self._output_names = trial.output_names
+    """Answers with the output tensors as they are."""
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        self.settings = probe.settings.over(Settings(resize="stretch"))
+        self._output_names = probe.output_names
 
     def launch(self, batch: GpuBatch) -> Callable[[], Output]:
         staged = []
@@ -38,16 +40,17 @@ class RawTask(Task):
 
 
 class CustomTask(RawTask):
-    def __init__(self, trial: ProbeOutputs, head: type[Head]) -> None:
+    """Gives each image's outputs to a user's `Head`."""
+
+    def __init__(self, probe: ProbeOutputs, head: type[Head]) -> None:
         self.finds_objects = head.finds_objects
         resize = Settings(resize="letterbox" if head.finds_objects else "stretch")
-        self.settings = trial.settings.over(resize)
+        self.settings = probe.settings.over(resize)
         self.names = self.settings.names or ()
         if head.finds_objects and not self.names:
             raise ModelError(f"{head.__name__} finds objects, so the model needs names")
-        self.selector = (
-            Nms(self.settings, self.names, needs_nms=True) if self.finds_objects else None
-        )
+        self.nms = Nms(self.settings, self.names, needs_nms=True) if self.finds_objects else None
+        self.uses = ("names",) + ("confidence", "labels", "nms_iou", "max_objects") * bool(self.nms)
         try:
             self._head = head(self.names)
         except Exception as error:
@@ -62,13 +65,13 @@ class CustomTask(RawTask):
                 answers.append(self._checked(self._head.decode(arrays)))
             except Exception as error:
                 answers.append(error)
-        if self.selector is None:
+        if self.nms is None:
             return answers
         nothing = np.zeros((0, 6), np.float32)
         candidates = [
             answer["boxes"] if isinstance(answer, dict) else nothing for answer in answers
         ]
-        found = self.selector.found(self.selector.tables(rows, candidates))[0]
+        found = self.nms.found(self.nms.tables(rows, candidates))[0]
         found.failures = [answer if isinstance(answer, Exception) else None for answer in answers]
         return found
 
@@ -76,7 +79,7 @@ class CustomTask(RawTask):
         name = f"{type(self._head).__name__}.decode"
         if answer is None:
             return None
-        if self.selector is None:
+        if self.nms is None:
             if not isinstance(answer, dict):
                 raise ModelError(f"{name} must return a dict or None, not {type(answer).__name__}")
             encoder.encode(answer)
@@ -85,7 +88,7 @@ class CustomTask(RawTask):
         known = boxes.shape[1:] == (6,) and np.isin(boxes[:, 5], range(len(self.names))).all()
         if not (known and np.isfinite(boxes).all()):
             raise ModelError(f"{name} must return rows of x0, y0, x1, y1, score and class number")
-        return {"boxes": boxes[boxes[:, 4] > self.selector.confidence]}
+        return {"boxes": boxes[boxes[:, 4] > self.nms.confidence]}
 
 
 def _copies_by_row(outputs: Sequence[Array], row_count: int) -> list[list[Array]]:

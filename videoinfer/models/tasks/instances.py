@@ -9,33 +9,36 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from ...devices.base import Tensor
+from ...devices.base import Array, Tensor
 from ...devices.gpu import Argument, Kernel
-from ...engines.base import Array
 from ...errors import ModelError
 from ...results import Mask, mask_from_window
-from ..heads.base import ProbeOutputs, box_scale
-from ..roi_table import RoiTable
+from ..heads.base import box_scale
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs, are_scores
+from ..settings import Settings
 from .base import BatchObjects, GpuBatch, Task, require_floats
-from .boxes import DetectTask
+from .detect import DetectTask
 
 
 class InstanceTask(DetectTask):
+    """A detector whose anchors have `extra_fields` behind their scores."""
+
     extra_fields: int
 
     def _launch_instances(
         self, function: str, threads: int, batch: GpuBatch, tables: Tensor, *arguments: Argument
     ) -> None:
-        output, most = batch.outputs[0], self.selector.max_objects
+        output, max_objects = batch.outputs[0], self.nms.max_objects
         _, rows, columns = output.shape
         layout = (1, columns, rows) if self.head.fields_first else (columns, 1, columns)
         batch.stream.launch(
             Kernel("instances", function, half=batch.half),
-            (most, len(batch.rows)),
+            (max_objects, len(batch.rows)),
             (threads,),
             batch.table,
             tables,
-            np.int32(most),
+            np.int32(max_objects),
             output,
             *map(np.int32, (rows * columns, layout[0], layout[1], layout[2] - self.extra_fields)),
             *arguments,
@@ -46,23 +49,39 @@ class InstanceTask(DetectTask):
     ) -> tuple[BatchObjects, Array, Array]:
         """The objects, and the row and extra fields of each."""
         tables = self._read_tables(rows, outputs, size)
-        found, (row, place) = self.selector.found(tables)
+        found, (row, place) = self.nms.found(tables)
         by_anchor = outputs[0].transpose(0, 2, 1) if self.head.fields_first else outputs[0]
         extras = by_anchor[row, tables[row, 1 + place, 6].astype(int), -self.extra_fields :]
         return found, row, extras.astype(np.float32)
 
 
 class PoseTask(InstanceTask):
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        if not trial.settings.keypoint_shape:
+    """Adds keypoints to each object."""
+
+    uses = (*DetectTask.uses, "keypoint_shape")
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        if not probe.settings.keypoint_shape:
             raise ModelError("set keypoint_shape, such as [17, 3] for 17 of x, y and score")
-        self._count, self._depth = trial.settings.keypoint_shape
+        self._count, self._depth = probe.settings.keypoint_shape
         self.extra_fields = self._count * self._depth
-        super().__init__(replace(trial, extra_fields=self.extra_fields), metadata)
+        super().__init__(replace(probe, extra_fields=self.extra_fields), metadata)
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        if problem := super().misreading(probe):
+            return problem
+        table = self.head.by_anchor(probe.outputs[0]).astype(np.float32)
+        points = table[:, -self.extra_fields :].reshape(len(table), self._count, self._depth)
+        # Each anchor's keypoints lie around its box.
+        if np.abs(points[..., :2]).max() < np.abs(table[:, :2]).max() / 8:
+            return "its keypoints would not lie at their boxes. Correct task or keypoint_shape."
+        if not are_scores(points[..., 2:]):
+            return "the scores of its keypoints would not be from 0 to 1. Correct keypoint_shape."
+        return None
 
     def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
         tables, staged_tables = self._launch_tables(batch)
-        shape = (len(batch.rows), self.selector.max_objects, self._count, 3)
+        shape = (len(batch.rows), self.nms.max_objects, self._count, 3)
         keypoints, staged = batch.result("keypoints", shape, np.float32)
         counts = np.int32(self._count), np.int32(self._depth)
         scale = box_scale(self.head.normalized, batch.size)
@@ -70,7 +89,7 @@ class PoseTask(InstanceTask):
         batch.stream.download(keypoints, staged, "results")
 
         def finish() -> BatchObjects:
-            found, places = self.selector.found(staged_tables)
+            found, places = self.nms.found(staged_tables)
             found.objects.keypoints = staged[places]
             return found
 
@@ -87,15 +106,17 @@ class PoseTask(InstanceTask):
 
 
 class SegmentTask(InstanceTask):
-    """A mask is its object's mix of the second output's prototypes, above zero, within its box."""
+    """Adds a mask to each object: its mix of the prototypes, above zero, within its box."""
 
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        pair = trial.outputs[:2]
+    implies = Settings(masks=True)
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        pair = probe.outputs[:2]
         layout = "boxes, then up to 256 prototypes as [batch, prototypes, rows, columns]"
-        trial.require(len(pair) == 2 and pair[1].ndim == 3 and len(pair[1]) <= 256, layout)
-        require_floats(trial, pair)
+        probe.require(len(pair) == 2 and pair[1].ndim == 3 and len(pair[1]) <= 256, layout)
+        require_floats(probe, pair)
         self.extra_fields = len(pair[1])
-        super().__init__(replace(trial, extra_fields=self.extra_fields), metadata)
+        super().__init__(replace(probe, extra_fields=self.extra_fields), metadata)
         self._toggles_a_row = 4096
 
     def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
@@ -110,7 +131,7 @@ class SegmentTask(InstanceTask):
             if total > len(toggles):
                 spans, toggles = self._trace(batch, tables, needed)
                 batch.stream.wait()
-            found, places = self.selector.found(staged_tables)
+            found, places = self.nms.found(staged_tables)
             toggles, shapes = toggles[:total].copy(), batch.rows["frame_size"][places[0], ::-1]
             spans = spans[1:].reshape(row_count, -1, 2)[places]
             masks = (
@@ -127,7 +148,7 @@ class SegmentTask(InstanceTask):
     def _trace(self, batch: GpuBatch, tables: Tensor, toggles_a_row: int) -> tuple[Array, Array]:
         stream, prototypes, row_count = batch.stream, batch.outputs[1], len(batch.rows)
         depth, height, width = prototypes.shape[1:]
-        shape = (1 + row_count * self.selector.max_objects, 2)
+        shape = (1 + row_count * self.nms.max_objects, 2)
         spans, staged_spans = batch.result("spans", shape, np.int32)
         # Powers of two, so that the scratch views are few.
         capacity = 1 << (row_count * toggles_a_row - 1).bit_length()

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 import cv2
 import numpy as np
 
+from ...devices.base import Array
 from ...devices.gpu import Kernel
-from ...engines.base import Array
 from ...results import Prediction, mask_from_window
-from ..heads.base import ProbeOutputs, threshold_logit
-from ..roi_table import RoiTable
+from ..heads.base import threshold_logit
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs, are_levels
 from ..settings import Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 from .instances import resample_to_frame
@@ -20,24 +21,33 @@ _PADDING, _STRIP, _THREADS = 0xFFFF, 16, 64
 
 
 class SemanticTask(Task):
-    """`[classes, rows, columns]` scores. A lone class is present above the confidence."""
+    """Labels pixels by `[classes, rows, columns]` scores; a lone class, by the confidence."""
 
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        output = trial.outputs[0]
+    needs_normalization = True
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        output = probe.outputs[0]
         # The aspect rules out a channels-last output, which would read as nonsense.
         fits = (
             output.ndim == 3
-            and 0.5 < output.shape[1] / output.shape[2] * trial.size[1] / trial.size[0] < 2
+            and 0.5 < output.shape[1] / output.shape[2] * probe.size[1] / probe.size[0] < 2
         )
-        trial.require(fits and len(output) < _PADDING, "[batch, classes, rows, columns]")
-        require_floats(trial, [output])
-        self.settings = settings = trial.settings.over(Settings(resize="stretch"))
+        probe.require(fits and len(output) < _PADDING, "[batch, classes, rows, columns]")
+        require_floats(probe, [output])
+        self.settings = settings = probe.settings.over(Settings(resize="stretch"))
         self.names = class_names(settings, len(output))
+        self.uses = ("names", "activation", "labels", "masks") + ("confidence",) * (len(output) < 2)
         self._wanted = np.flatnonzero(wanted_classes(self.names, settings.labels))
         self._threshold = 0.5 if settings.confidence is None else settings.confidence
         probabilities = output.min() >= 0 and output.max() <= 1
         if settings.activation == "sigmoid" or not (settings.activation or probabilities):
             self._threshold = threshold_logit(self._threshold)
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        shapes = [output.shape for output in probe.outputs]
+        if not probe.settings.names and are_levels(shapes, probe.size):
+            return "they look like a detector's levels. Set names if the first holds classes."
+        return None
 
     def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
         stream, scores, row_count = batch.stream, batch.outputs[0], len(batch.rows)

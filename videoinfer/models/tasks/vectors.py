@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ...devices.base import Array
 from ...devices.gpu import Kernel
-from ...engines.base import Array
 from ...results import Prediction
-from ..heads.base import ProbeOutputs, sigmoid
-from ..roi_table import RoiTable
+from ..heads.base import sigmoid
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs
 from ..settings import Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 
@@ -19,16 +20,21 @@ _THREADS = 128
 _ACTIVATIONS = ("none", "softmax", "sigmoid")
 
 
-def _vector(trial: ProbeOutputs) -> Array:
-    output = trial.outputs[0]
-    trial.require(output.squeeze().ndim <= 1, "one vector for each image")
-    require_floats(trial, [output])
+def _vector(probe: ProbeOutputs) -> Array:
+    output = probe.outputs[0]
+    probe.require(output.squeeze().ndim <= 1, "one vector for each image")
+    require_floats(probe, [output])
     return output.ravel()
 
 
 class ClassifyTask(Task):
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        scores, settings = _vector(trial), trial.settings
+    """Answers with the best classes and their scores."""
+
+    uses = ("names", "activation", "confidence", "labels", "top_k", "multi_label")
+    needs_normalization = True
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        scores, settings = _vector(probe), probe.settings
         # One score alone can only be a sigmoid's.
         independent = settings.multi_label or len(scores) == 1
         in_range = scores.min() >= 0 and scores.max() <= 1
@@ -44,8 +50,17 @@ class ClassifyTask(Task):
         self._wanted = wanted_classes(self.names, settings.labels)
         self._top_k = min(settings.top_k or 1, len(scores))
         self._lists_top = settings.multi_label or (settings.top_k or 1) > 1
-        usual = 0.5 if settings.multi_label else -math.inf
-        self._confidence = usual if settings.confidence is None else settings.confidence
+        default = 0.5 if settings.multi_label else -math.inf
+        self._confidence = default if settings.confidence is None else settings.confidence
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        is_guessed = not probe.settings.activation
+        if len(self.names) == 1 and is_guessed and self.settings.activation == "none":
+            return (
+                "its one score may be a logit or a probability. Set activation: to sigmoid for a "
+                "logit, and otherwise to none."
+            )
+        return None
 
     def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
         top, staged = batch.result("top", (len(batch.rows), self._top_k, 2), np.float32)
@@ -88,11 +103,13 @@ class ClassifyTask(Task):
 
 
 class EmbedTask(Task):
-    """Vectors of length 1, so that their dot product is their cosine."""
+    """Answers with a vector of length 1, so that the dot product of two is their cosine."""
 
-    def __init__(self, trial: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        self.length = len(_vector(trial))
-        self.settings = trial.settings.over(Settings(resize="stretch"))
+    needs_normalization = True
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        self.length = len(_vector(probe))
+        self.settings = probe.settings.over(Settings(resize="stretch"))
 
     def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
         vectors, staged = batch.result("vectors", (len(batch.rows), self.length), np.float32)

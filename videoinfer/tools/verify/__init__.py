@@ -1,5 +1,317 @@
-"""Runs a device and engine beside the CPU reference, and finds the stage at which they part."""
+"""Runs a device and engine beside the CPU reference, and finds the first stage that differs.
 
-from .comparison import Report, Stage, verify
+Each stage is fed the reference's own input to it.
+"""
 
-__all__ = ["Report", "Stage", "verify"]
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from ...devices.base import Array, CpuDevice, CpuStream, Device, Stream, Tensor, cpu_count
+from ...devices.gpu import GpuDevice, GpuStream
+from ...engines import engine_for_built_file
+from ...engines.base import run_in_last_row
+from ...engines.network import Network
+from ...engines.onnxruntime import OnnxRuntimeEngine
+from ...errors import ModelError, SourceError
+from ...frames import DevicePicture, HostPicture, Picture
+from ...media.decode.hardware import open_decoders
+from ...media.decode.reader import VideoReader
+from ...models import settings
+from ...models.describe import engine_options
+from ...models.hub import model_path
+from ...models.loaded import LoadedModel, ModelInfo, errors_naming
+from ...models.loading import load_model
+from ...models.preprocess import upload_rows
+from ...models.tasks.base import GpuBatch, Output
+from ...sources.names import printable
+from . import differences
+from .differences import Comparison, InputComparison, OutputComparison, ResultComparison
+from .recipe import FrameRoi, recipe
+
+# Unless told otherwise, so that a long video is not decoded to its end.
+_MAX_SPACING = 30
+_QUANTISING = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """How one stage compared with the reference.
+
+    Attributes:
+        product: What it makes, which is what was compared.
+        agrees: None if both sides run the same code here, so that there is nothing to compare.
+        example: Where they differ: a frame's number, and what differs in it.
+    """
+
+    name: str
+    product: str
+    agrees: bool | None
+    measure: str
+    example: tuple[int, str] | None
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What ran on each side, the preprocessing in words, and how each stage compared."""
+
+    chosen: str
+    reference: str
+    frames: list[int]
+    recipe: dict[str, str]
+    stages: list[StageReport]
+
+    @property
+    def differing(self) -> list[StageReport]:
+        return [stage for stage in self.stages if stage.agrees is False]
+
+
+def verify(
+    spec: settings.ModelSpec,
+    video: Path,
+    device: Device,
+    engine: str,
+    *,
+    decoder: str = "auto",
+    frames: int,
+    every: int | None = None,
+) -> VerifyReport:
+    """Compare up to so many frames, `every` apart; by default they are spread over a short video.
+
+    Raises:
+        VideoInferError: If the model or the video cannot be run at all.
+    """
+    pool = open_decoders(decoder, device, capacity=1)
+    with ExitStack() as stack:
+        with _naming(video):
+            software = stack.enter_context(closing(VideoReader(video, codec_threads=cpu_count())))
+        with errors_naming(spec.file):
+            path = model_path(spec.file)
+            if builder := engine_for_built_file(path):
+                raise ModelError(
+                    "a built engine has no ONNX graph to serve as the reference. Give the ONNX "
+                    f"file that it was built from, with --engine {builder.name}."
+                )
+            network = Network.load(path)
+        stream, unchecked = device.stream(), settings.model(spec, check_engine=False)
+        model = load_model(unchecked, device, [stream], engine, cpu_count())
+        every = every or min(max(software.expected_frames // frames, 1), _MAX_SPACING)
+        stack.enter_context(stream.lock)
+        stack.enter_context(device.activate())
+        hardware = None
+        if pool:
+            stack.callback(pool.close)
+            with _naming(video):
+                reader = VideoReader(video, codec_threads=1, hardware=pool)
+            stack.callback(reader.close)
+            hardware = reader if reader.decoder != "software" else None
+        with errors_naming(spec.file):
+            comparison = _Verifier(network, model, stream, hardware is not None)
+        for number in range(0, frames * every, every):
+            skipped = every - 1 if number else 0
+            with _naming(video):
+                picture = _next_picture(software, skipped)
+                decoded = _next_picture(hardware, skipped) if hardware else picture
+            if picture is None or decoded is None:
+                if picture is not decoded:
+                    comparison.decoder.fail(number, "only one of the decoders gives this frame")
+                break
+            with errors_naming(spec.file):
+                comparison.add(number, cast(HostPicture, picture), decoded)
+        return comparison.report(hardware.decoder if hardware else "software")
+
+
+@contextmanager
+def _naming(video: Path) -> Iterator[None]:
+    try:
+        yield
+    except SourceError as error:
+        raise SourceError(f"{printable(str(video))}: {error}") from error
+
+
+def _next_picture(reader: VideoReader, skipped: int) -> Picture | None:
+    if not all(reader.read(wanted=False) for _ in range(skipped)):
+        return None
+    frame = reader.read()
+    return frame[1] if frame else None
+
+
+class _Verifier:
+    """Feeds frames through both sides' stages, and keeps a comparison for each stage."""
+
+    def __init__(
+        self, network: Network, model: LoadedModel, stream: Stream, decodes_apart: bool
+    ) -> None:
+        self._model, self._chosen = model, ChosenStages(model, stream)
+        self._reference = ReferenceStages(network, model.description, cpu_count())
+        self._decodes_apart = decodes_apart
+        self._on_gpu = isinstance(model.device, GpuDevice)
+        self._frames: list[int] = []
+        self._recipe: dict[str, str] = {}
+        is_quantised = any(node.op_type in _QUANTISING for node in network.model.graph.node)
+        noise = differences.QUANTISED if is_quantised else differences.HALF
+        gains = model.description.resampler.gains[0]
+        self.decoder = InputComparison(gains, differences.DECODER_LEVELS)
+        self._preprocessing = InputComparison(gains, differences.PREPROCESSING_LEVELS)
+        self._engine = OutputComparison(model.task, noise)
+        # Keypoints and masks are not among the boxes that the raw outputs are compared by.
+        self._engine_results = ResultComparison(model.task, noise)
+        self._postprocessing = ResultComparison(model.task, differences.ROUNDING)
+        self._whole = ResultComparison(model.task, noise)
+
+    def add(self, frame: int, picture: HostPicture, decoded: Picture) -> None:
+        model, reference, chosen = self._model, self._reference, self._chosen
+        # Each batch size may run other kernels, so the frames cycle through them, largest first.
+        sizes = model.engine.batch_sizes
+        batch_size = sizes[-1 - len(self._frames) % len(sizes)]
+        self._frames.append(frame)
+        self._recipe = self._recipe or recipe(model.description, picture.format)
+
+        at = FrameRoi.of(picture.format, model.description)
+        image = reference.preprocess(picture, at)
+        outputs = reference.infer(image)
+        results = reference.postprocess(outputs, at)
+
+        adopted = model.device.adopt(picture)
+        if decoded is picture:
+            decoded = adopted
+        elif isinstance(decoded, HostPicture):
+            decoded = model.device.adopt(decoded)
+        decoded_at = FrameRoi.of(decoded.format, model.description)
+        tensor = image
+        if self._on_gpu:
+            tensor = chosen.preprocess(adopted, at)
+            self._preprocessing.add(frame, tensor, image)
+        if _size(decoded) != _size(picture):
+            self.decoder.fail(frame, f"the frame is {_size(decoded)}, not {_size(picture)}")
+        elif self._decodes_apart and self._on_gpu:
+            self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
+        elif self._decodes_apart:
+            own = reference.preprocess(cast(HostPicture, decoded), decoded_at)
+            self.decoder.add(frame, own, tensor)
+
+        raw = chosen.infer(image, at, batch_size)
+        if [item.shape for item in raw] != [item.shape for item in outputs]:
+            self._engine.fail(frame, "its outputs have other shapes")
+            return
+        self._engine.add(frame, raw, outputs, at.size)
+        if model.task.finds_objects:
+            self._engine_results.add(frame, reference.postprocess(raw, at), results, at.step)
+        if self._on_gpu:
+            same = [
+                np.ascontiguousarray(output, like.dtype)
+                for output, like in zip(outputs, raw, strict=True)
+            ]
+            found = chosen.postprocess(same, adopted, at)
+            self._postprocessing.add(frame, found, reference.postprocess(same, at), at.step)
+        self._whole.add(frame, chosen.run(decoded, decoded_at, batch_size), results, at.step)
+
+    def report(self, decoder: str) -> VerifyReport:
+        model, reference = self._model, self._reference.engine
+        final = "final objects" if model.task.finds_objects else "final answers"
+        other_engine = model.engine.name != reference.name or self._on_gpu
+        at_fault = self._engine.agrees and not self._engine_results.agrees
+        engine = self._engine_results if at_fault else self._engine
+        return VerifyReport(
+            f"{model.device.name} ({model.device.description}), {decoder} decoding, "
+            f"{model.engine.name} in {model.engine.precision or 'a precision of its own'}",
+            f"cpu, software decoding, {reference.name} in {reference.precision}",
+            self._frames,
+            self._recipe,
+            [
+                _stage("decoder", "input tensor", self.decoder, self._decodes_apart),
+                _stage("preprocessing", "input tensor", self._preprocessing, self._on_gpu),
+                _stage("engine", "raw output", engine, other_engine),
+                _stage("postprocessing", final, self._postprocessing, self._on_gpu),
+                _stage("end to end", final, self._whole, other_engine or self._decodes_apart),
+            ],
+        )
+
+
+def _size(picture: Picture) -> str:
+    return f"{picture.format.width}x{picture.format.height}"
+
+
+def _stage(name: str, product: str, comparison: Comparison, differs: bool) -> StageReport:
+    if not differs:
+        return StageReport(name, product, None, "the same code as the reference", None)
+    return StageReport(
+        name,
+        product,
+        comparison.agrees,
+        comparison.measure,
+        None if comparison.agrees else comparison.first,
+    )
+
+
+class ReferenceStages:
+    """The reference, stage by stage: the CPU's code, and ONNX Runtime on the graph as exported."""
+
+    def __init__(self, network: Network, info: ModelInfo, threads: int) -> None:
+        options = engine_options(network.input, info.settings, 1, threads)
+        self.engine = OnnxRuntimeEngine(network, options, CpuDevice())
+        self._info = info
+        self._stream = CpuStream()
+
+    def preprocess(self, picture: HostPicture, at: FrameRoi) -> Array:
+        image = np.empty(self._info.sizes.tensor_shape(at.size), np.float32)
+        self._info.resampler.fill(picture, at.rows[0], image)
+        return image
+
+    def infer(self, image: Array) -> list[Array]:
+        return run_in_last_row(self.engine, image, self.engine.batch_sizes[0], self._stream)
+
+    def postprocess(self, outputs: Sequence[Array], at: FrameRoi) -> Output:
+        return self._info.task.read(at.rows, [item[None] for item in outputs], at.size)
+
+
+class ChosenStages:
+    """A model as a job runs it, stage by stage. Call it inside `activate`, holding the stream."""
+
+    def __init__(self, model: LoadedModel, stream: Stream) -> None:
+        self._model = model
+        self._stream = stream
+
+    def _buffers(self, at: FrameRoi) -> tuple[Tensor, list[Tensor]]:
+        model = self._model
+        images, outputs = model.prepare(self._stream, at.size)[model.engine.batch_sizes[0]]
+        return images.first(1), [output.first(1) for output in outputs]
+
+    def preprocess(self, picture: Picture, at: FrameRoi) -> Array:
+        """Only for a GPU, since a CPU runs the reference's code."""
+        stream, (images, _) = cast(GpuStream, self._stream), self._buffers(at)
+        found = np.empty(images.shape, images.dtype)
+        try:
+            table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
+            self._model.description.resampler.launch(stream, table, images)
+            stream.download(images, found, "checks")
+        finally:
+            stream.wait()
+        return found.reshape(found.shape[1:])
+
+    def infer(self, image: Array, at: FrameRoi, batch_size: int) -> list[Array]:
+        self._model.prepare(self._stream, at.size)
+        return run_in_last_row(self._model.engine, image, batch_size, self._stream)
+
+    def postprocess(self, outputs: Sequence[Array], picture: Picture, at: FrameRoi) -> Output:
+        """Only for a GPU. The outputs must have the shapes and types of its engine's."""
+        stream, (_, tensors) = cast(GpuStream, self._stream), self._buffers(at)
+        try:
+            for output, tensor in zip(outputs, tensors, strict=True):
+                stream.upload(output, tensor, "checks")
+            table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
+            finish = self._model.task.launch(GpuBatch(stream, table, at.rows, tensors, at.size))
+        finally:
+            stream.wait()
+        return finish()
+
+    def run(self, picture: Picture, at: FrameRoi, batch_size: int) -> Output:
+        rows = at.rows.repeat(batch_size)
+        output = self._model.run(self._stream, [picture] * batch_size, rows, at.size)
+        return output[batch_size - 1 : batch_size]

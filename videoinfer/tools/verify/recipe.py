@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from ...engines.base import Array
 from ...frames import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
-from ...models.info import ModelInfo
-from ...models.tasks.boxes import DetectTask
-from .sides import Placement
+from ...models.loaded import ModelInfo
+from ...models.preprocess import RoiTable, letterbox, whole_frame
+from ...models.tasks.detect import DetectTask
 
 _FILTERS = {
     "bilinear": "no antialiasing, as cv2.resize with INTER_LINEAR",
@@ -19,7 +19,7 @@ _FILTERS = {
     "pillow_bicubic": "antialiased, as Pillow's BICUBIC",
 }
 # By the signs of the matrix from shown to stored positions, row by row.
-_TURNS = {
+_ORIENTATIONS = {
     (1, 0, 0, 1): "upright as stored",
     (0, 1, -1, 0): "turned a quarter clockwise",
     (-1, 0, 0, -1): "turned by half",
@@ -31,21 +31,34 @@ _TURNS = {
 }
 
 
-def level_gains(description: ModelInfo) -> Array:
-    """What one level of 255 adds to each channel of the input."""
-    return np.array(cast(Any, description.resampler.recipe)[0][0])
+@dataclass(frozen=True)
+class FrameRoi:
+    """Where a whole frame goes in the model's input, as one row."""
+
+    rows: RoiTable
+    size: tuple[int, int]
+
+    @classmethod
+    def of(cls, format: PictureFormat, info: ModelInfo) -> FrameRoi:
+        size = info.sizes.fitting(format.width, format.height)
+        return cls(letterbox(format, whole_frame(format), size, info.settings), size)
+
+    @property
+    def step(self) -> float:
+        """The size of one of the input's pixels in the frame."""
+        return float(self.rows["to_frame"][0, 0].max())
 
 
-def recipe(description: ModelInfo, format: PictureFormat) -> dict[str, str]:
+def recipe(info: ModelInfo, format: PictureFormat) -> dict[str, str]:
     """Each step in its order, by the name of its setting where it has one."""
-    settings, task, at = description.settings, description.task, Placement.of(format, description)
+    settings, task, at = info.settings, info.task, FrameRoi.of(format, info)
     (height, width), interpolation = at.size, settings.interpolation or "bilinear"
     scale = settings.scale or 1 / 255
     steps = {
         "colour": _colour(format) + _tone_mapping(format),
         "orientation": _orientation(format) + ", deinterlaced" * format.is_interlaced,
-        "size": f"{width} wide, {height} high" + ", folded by Focus" * description.sizes.focus,
-        "resize": f"{settings.resize}: {_resize(description, format, at)}",
+        "size": f"{width} wide, {height} high" + ", folded by Focus" * info.sizes.focus,
+        "resize": f"{settings.resize}: {_resize(info, format, at)}",
         "interpolation": f"{interpolation}: {_FILTERS[interpolation]}",
         "channels": settings.channels or "rgb",
         "scale": "1/255" if np.isclose(scale, 1 / 255) else f"{scale:g}",
@@ -55,8 +68,8 @@ def recipe(description: ModelInfo, format: PictureFormat) -> dict[str, str]:
         "task": str(settings.task),
     }
     if isinstance(task, DetectTask):
-        nms = f"nms_iou {task.selector.iou_limit:g}" if task.head.needs_nms else "no NMS"
-        steps["task"] += f": head {settings.head}, confidence {task.selector.confidence:g}, {nms}"
+        nms = f"nms_iou {task.nms.iou_limit:g}" if task.head.needs_nms else "no NMS"
+        steps["task"] += f": head {settings.head}, confidence {task.nms.confidence:g}, {nms}"
     elif settings.activation:
         steps["task"] += f": activation {settings.activation}"
     return steps
@@ -87,20 +100,20 @@ def _orientation(format: PictureFormat) -> str:
     aspect = 1 / np.hypot(*matrix[0])
     widened = "" if np.isclose(aspect, 1) else f", with pixels {aspect:.3g} times as wide as high"
     shown = f"{format.width}x{format.height}"
-    turn = _TURNS.get(signs, "turned or sheared by its display matrix")
+    orientation = _ORIENTATIONS.get(signs, "turned or sheared by its display matrix")
     cropped = f", cropped to {format.window}" * (format.window != (0, 0, width, height))
-    return f"{shown}, {turn}" + f" (stored as {width}x{height}{cropped}{widened})" * (
+    return f"{shown}, {orientation}" + f" (stored as {width}x{height}{cropped}{widened})" * (
         shown != f"{width}x{height}"
     )
 
 
-def _resize(description: ModelInfo, format: PictureFormat, at: Placement) -> str:
+def _resize(info: ModelInfo, format: PictureFormat, at: FrameRoi) -> str:
     (x0, y0, x1, y1), (step, origin) = at.rows["content"][0], at.rows["to_frame"][0]
     width, height = np.rint(np.array([format.width, format.height]) / step).astype(int)
     if (width, height) == at.size[::-1]:
         return f"to {width}x{height}"
     if (width, height) == (x1 - x0, y1 - y0):
-        fill = cast(Any, description.resampler.recipe)[1]
+        fill = info.resampler.fill_level
         return f"to {width}x{height}, placed at x {x0}, y {y0}, and padded with {fill:g}"
     left, top = np.rint(origin / step).astype(int)
     return f"to {width}x{height}, and cut from x {left}, y {top}"

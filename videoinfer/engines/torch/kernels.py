@@ -25,6 +25,8 @@ _stream = ContextVar[GpuStream | None]("stream", default=None)
 
 
 class Activation(NamedTuple):
+    """What follows a convolution in the same kernel: SiLU, a clamp, or both."""
+
     silu: bool = False
     low: float = -math.inf
     high: float = math.inf

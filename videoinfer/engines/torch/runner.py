@@ -1,8 +1,10 @@
-"""Runs translated networks: directly on the CPU, and as recorded CUDA graphs on a GPU."""
+"""Runs translated networks: directly on the CPU, and as captured CUDA graphs on a GPU."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 import torch
 from torch.utils.dlpack import from_dlpack
 
@@ -21,19 +24,24 @@ from ...errors import DeviceError, ModelError, VideoInferError
 from ...util.cache import cache_folder
 from ..base import Engine, EngineOptions, TensorSpec
 from ..network import Network
-from .passes import queued_on
+from ..rewrites import for_gpu
+from .kernels import queued_on
 from .program import Translator
-from .weights import Weights
 
 log = logging.getLogger(__name__)
 
-Outcome = TypeVar("Outcome")
+Returned = TypeVar("Returned")
 Function = Callable[..., Sequence[torch.Tensor]]
+_LAYERS = frozenset(
+    "BatchNormalization Conv ConvTranspose Gemm InstanceNormalization LayerNormalization "
+    "MatMul".split()
+)
+_ALIGNMENT = 256
 
 
 @dataclass
-class _Lane:
-    """Torch's view of one of our streams. Its graphs run in turn, so they share their memory."""
+class _TorchStream:
+    """Torch's view of one of our streams. Its graphs run one at a time, and share memory."""
 
     stream: Any
     pool: Any
@@ -42,7 +50,9 @@ class _Lane:
 
 
 @dataclass
-class _Recording:
+class _CapturedGraph:
+    """A CUDA graph for one batch shape, and the scratch from which it reads its weights."""
+
     graph: Any
     weights: torch.Tensor
     # Keeps the memory that the graph uses alive.
@@ -50,23 +60,25 @@ class _Recording:
 
 
 class _Architecture:
-    """What models share. See Note [One recording for each architecture]."""
+    """What models of one architecture share. See Note [One capture for each architecture]."""
 
     def __init__(self, translator: Translator) -> None:
         self.translator = translator
         self.functions: dict[tuple[Shape, bool], Function] = {}
         self.specs: dict[Shape, list[TensorSpec]] = {}
-        self.recordings = weakref.WeakKeyDictionary[GpuStream, dict[object, _Recording]]()
+        self.graphs = weakref.WeakKeyDictionary[GpuStream, dict[object, _CapturedGraph]]()
 
 
-_lanes = weakref.WeakKeyDictionary[GpuStream, _Lane]()
+_torch_streams = weakref.WeakKeyDictionary[GpuStream, _TorchStream]()
 _architectures = weakref.WeakValueDictionary[tuple[str, str], _Architecture]()
 # One thread prepares everything. cuDNN remembers its choice of kernels for each thread alone, and
 # can take many seconds to choose again; tracing and compiling use global state.
 _preparer = ThreadPoolExecutor(1, "torch-preparer")
 
 
-class TorchEngine(Engine):
+class TorchRunner(Engine):
+    """Runs a network through torch. `TorchEngine.create` makes it."""
+
     name = "torch"
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
@@ -74,9 +86,9 @@ class TorchEngine(Engine):
         if isinstance(device, GpuDevice):
             require_gpu_build(device)
             self.precision = network.precision(options.precision)
-            network = network.for_gpu(options.precision, options.batch_size)
+            network = for_gpu(network, options.precision, options.batch_size)
         self.input_dtype = network.input.dtype
-        # Each size needs a recording. Below 4 rows a batch takes hardly less time.
+        # Each size needs a capture. Below 4 rows a batch takes hardly less time.
         steps = [size for size in (1, 4, 8, 16, 32, 64, 128) if size < options.batch_size]
         fixed = network.input.batch
         self.batch_sizes = [fixed] if fixed else [*steps, options.batch_size]
@@ -104,7 +116,7 @@ class TorchEngine(Engine):
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         if isinstance(stream, GpuStream):
-            self._recording(images, outputs, stream)
+            self._captured(images, outputs, stream)
         else:
             self._function(images.shape)
 
@@ -114,12 +126,12 @@ class TorchEngine(Engine):
             with _torch_work():
                 _call(function, _views(images, *outputs), self._host_views)
             return
-        recording = self._recording(images, outputs, stream)
+        captured = self._captured(images, outputs, stream)
         stream.copy(
-            self._weights.block.data_ptr(), recording.weights.data_ptr(), len(recording.weights)
+            self._weights.block.data_ptr(), captured.weights.data_ptr(), len(captured.weights)
         )
-        with torch.cuda.stream(_lanes[stream].stream):
-            recording.graph.replay()
+        with torch.cuda.stream(_torch_streams[stream].stream):
+            captured.graph.replay()
 
     def _function(self, shape: Shape) -> Function:
         key = shape, shape[0] in self._compiled_sizes
@@ -147,18 +159,18 @@ class TorchEngine(Engine):
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _recording(
+    def _captured(
         self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream
-    ) -> _Recording:
-        recordings = self._shared.recordings.setdefault(stream, {})
+    ) -> _CapturedGraph:
+        graphs = self._shared.graphs.setdefault(stream, {})
         compiled = images.shape[0] in self._compiled_sizes
         key = (images.shape, compiled, images.pointer, *[output.pointer for output in outputs])
-        if key in recordings:
-            return recordings[key]
-        if stream not in _lanes:
+        if key in graphs:
+            return graphs[key]
+        if stream not in _torch_streams:
             torch_stream = torch.cuda.get_stream_from_external(stream.handle, self._device)
-            _lanes[stream] = _Lane(torch_stream, torch.cuda.graph_pool_handle())
-        lane, function = _lanes[stream], self._function(images.shape)
+            _torch_streams[stream] = _TorchStream(torch_stream, torch.cuda.graph_pool_handle())
+        view, function = _torch_streams[stream], self._function(images.shape)
         scratch = stream.scratch("weights", (len(self._weights.block),), np.uint8)
         block, *tensors = _views(scratch, images, *outputs)
         weights = self._weights.views(block)
@@ -167,30 +179,30 @@ class TorchEngine(Engine):
             with queued_on(stream):
                 _call(function, tensors, weights)
 
-        def try_once() -> None:
-            """What a first run sets up on a stream cannot be recorded."""
-            with torch.cuda.stream(lane.stream):
+        def warm_up() -> None:
+            """What a first run sets up on a stream cannot be captured."""
+            with torch.cuda.stream(view.stream):
                 block.copy_(self._weights.block)
                 queue()
-                lane.stream.synchronize()
+                view.stream.synchronize()
 
-        def record() -> Any:
-            with torch.cuda.stream(lane.stream):
-                # Trial runs leave memory in torch's cache that the graphs never use.
+        def capture() -> Any:
+            with torch.cuda.stream(view.stream):
+                # Warm-up runs leave memory in torch's cache that the graphs never use.
                 torch.cuda.empty_cache()
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(lane.pool, capture_error_mode="thread_local")
+                graph.capture_begin(view.pool, capture_error_mode="thread_local")
                 try:
                     queue()
                 finally:
                     graph.capture_end()
                 return graph
 
-        _prepared(try_once)
-        with stream.device.recording():
-            graph = _prepared(record)
-        lane.first_graph = lane.first_graph or graph
-        return recordings.setdefault(key, _Recording(graph, block, tensors))
+        _prepared(warm_up)
+        with stream.device.capturing():
+            graph = _prepared(capture)
+        view.first_graph = view.first_graph or graph
+        return graphs.setdefault(key, _CapturedGraph(graph, block, tensors))
 
 
 def require_gpu_build(device: GpuDevice) -> None:
@@ -202,7 +214,7 @@ def require_gpu_build(device: GpuDevice) -> None:
         )
 
 
-def _prepared(work: Callable[[], Outcome]) -> Outcome:
+def _prepared(work: Callable[[], Returned]) -> Returned:
     return _preparer.submit(_torch_work()(work)).result()
 
 
@@ -245,3 +257,67 @@ def _compiled(program: Function, example: Sequence[torch.Tensor]) -> Function:
     compiled = torch.compile(traced, dynamic=False)
     compiled(example[0], example[1:])
     return lambda images, *weights: compiled(images, weights)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where one weight lies in the block, in bytes."""
+
+    start: int
+    end: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Weights:
+    """Splits a network into one flat `block` of weights, their `names`, and an `architecture` hash.
+
+    Note [One capture for each architecture]: a CUDA graph reads its weights at fixed addresses.
+    Each batch first copies its model's block to the stream's scratch, which takes microseconds, so
+    any number of models that differ only in their weights share one translation, one compilation
+    and one set of captured graphs.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph, digest = model.graph, hashlib.sha256()
+        sizes = {item.name: math.prod(item.dims) for item in graph.initializer}
+        # Any other use may need the values while translating.
+        structural = {output.name for output in graph.output} | {
+            name
+            for node in graph.node
+            for name in node.input
+            if node.op_type not in _LAYERS
+            and not (node.op_type == "Add" and sizes.get(name, 0) > 16)
+        }
+        for message in (*graph.node, *graph.input, *graph.output, *model.opset_import):
+            digest.update(message.SerializeToString())
+
+        self.names: list[str] = []
+        self._slots: list[_Slot] = []
+        parts = bytearray()
+        for item in graph.initializer:
+            if item.name in structural:
+                digest.update(item.SerializeToString())
+                continue
+            array = onnx.numpy_helper.to_array(item)
+            start = len(parts)
+            parts += (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).tobytes()
+            self.names.append(item.name)
+            self._slots.append(
+                _Slot(start, len(parts), array.shape, getattr(torch, array.dtype.name))
+            )
+            parts += bytes(-len(parts) % _ALIGNMENT)
+        digest.update(repr((self.names, self._slots)).encode())
+        self.architecture = digest.hexdigest()
+        self.block = torch.from_numpy(np.frombuffer(parts or bytearray(1), np.uint8))
+
+    def views(self, block: torch.Tensor) -> list[torch.Tensor]:
+        """Each weight in a copy of the block, with convolutions' channels last."""
+        views = []
+        for slot in self._slots:
+            flat, shape = block[slot.start : slot.end].view(slot.dtype), slot.shape
+            if len(shape) == 4:
+                views.append(flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach())
+            else:
+                views.append(flat.view(shape).detach())
+        return views

@@ -1,35 +1,90 @@
-"""Rewrites a network to fp16 from its first convolution or matrix product to its last.
-
-What comes after stays fp32. That is where detectors turn offsets into pixels, and fp16 steps by
-half a pixel between 512 and 1024. TensorRT and PyTorch both run the result exactly as it is typed.
-"""
+"""Rewrites of a network that a GPU needs for speed: a free batch size, and fp16."""
 
 from __future__ import annotations
+
+import logging
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-_HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+from ..errors import ModelError
+from .network import HEAVY_OPERATORS, InputSpec, Network, Precision
+from .onnxruntime import cpu_session, onnxruntime_errors
+
+log = logging.getLogger(__name__)
+
 # Powers, exponentials, sums and quotients are absent: they overflow fp16 too easily.
-_SAFE = _HEAVY | frozenset(
+_SAFE = HEAVY_OPERATORS | frozenset(
     "Add AveragePool BatchNormalization Clip Concat Expand Flatten Gather Gelu GlobalAveragePool "
     "HardSigmoid HardSwish Identity LayerNormalization LeakyRelu MaxPool Mish Mul Pad PRelu Relu "
     "Reshape Resize Sigmoid Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze".split()
 )
-_LEFT_AS_THEY_ARE = frozenset({"QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"})
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-def can_halve(model: onnx.ModelProto) -> bool:
-    """False for networks that are already fp16 or quantised, or have control flow."""
-    operators = {node.op_type for node in model.graph.node}
-    is_float = model.graph.input[0].type.tensor_type.elem_type == TensorProto.FLOAT
-    return is_float and bool(operators & _HEAVY) and not operators & _LEFT_AS_THEY_ARE
+def for_gpu(network: Network, wanted: Precision, batch_size: int) -> Network:
+    """The same function in the form that runs fastest on a GPU."""
+    model = network.model
+    if network.input.batch == 1 and batch_size > 1:
+        model = with_free_batch(model, network.input)
+    if wanted == "fp16" and network.can_halve:
+        model = in_half_precision(model)
+    return Network(model, network.name)
+
+
+def with_free_batch(model: onnx.ModelProto, image: InputSpec) -> onnx.ModelProto:
+    """Let an export for one image take a batch, if a test run then gives the same results."""
+    freed = _with_batch_dimension(model)
+    shape = (3, image.channels, image.height or 128, image.width or 128)
+    images = np.random.default_rng(0).random(shape).astype(image.dtype)
+    try:
+        original = cpu_session(model, 0)
+        with onnxruntime_errors():
+            singly = [original.run(None, {image.name: row[None]}) for row in images]
+            together = cpu_session(freed, 0).run(None, {image.name: images})
+    except ModelError as error:
+        log.debug("The batch cannot be freed: %s", error)
+    else:
+        expected = [np.concatenate(rows) for rows in zip(*singly, strict=True)]
+        if all(
+            found.shape == wanted.shape and np.allclose(found, wanted, rtol=1e-3, atol=1e-3)
+            for found, wanted in zip(together, expected, strict=True)
+        ):
+            return freed
+    log.warning("This model takes one image at a time. Export it with a dynamic batch for speed.")
+    return model
+
+
+def _with_batch_dimension(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Exporters write the batch into the targets of Reshape; 0 there means "as in the input"."""
+    freed = onnx.ModelProto()
+    freed.CopyFrom(model)
+    graph = freed.graph
+    constants = {initializer.name: initializer for initializer in graph.initializer}
+    for index, node in enumerate(graph.node):
+        if node.op_type != "Reshape" or node.input[1] not in constants:
+            continue
+        target = numpy_helper.to_array(constants[node.input[1]]).copy()
+        if target.size and target[0] == 1:
+            target[0] = 0
+            node.input[1] = f"{node.input[1]}/free batch {index}"
+            graph.initializer.append(numpy_helper.from_array(target, node.input[1]))
+            del node.attribute[:]  # allowzero
+    del graph.value_info[:]
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.shape.dim:
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return freed
 
 
 def in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy whose outputs are still fp32. Its input is fp16 if only fp16 nodes read it."""
+    """A copy in fp16 from its first convolution or matrix product to its last.
+
+    What comes after stays fp32. That is where detectors turn offsets into pixels, and fp16 steps by
+    half a pixel between 512 and 1024. The input is fp16 if only fp16 nodes read it. TensorRT and
+    PyTorch both run the result exactly as it is typed.
+    """
     model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
     floats = {
@@ -106,13 +161,13 @@ def _between_heavy_nodes(graph: onnx.GraphProto) -> set[int]:
     after: set[int] = set()
     reached: set[str] = set()
     for index, node in nodes:
-        if node.op_type in _HEAVY or not reached.isdisjoint(node.input):
+        if node.op_type in HEAVY_OPERATORS or not reached.isdisjoint(node.input):
             after.add(index)
             reached.update(filter(None, node.output))
     before: set[int] = set()
     needed: set[str] = set()
     for index, node in reversed(nodes):
-        if node.op_type in _HEAVY or not needed.isdisjoint(node.output):
+        if node.op_type in HEAVY_OPERATORS or not needed.isdisjoint(node.output):
             before.add(index)
             needed.update(filter(None, node.input))
     return after & before

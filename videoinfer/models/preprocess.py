@@ -1,0 +1,305 @@
+"""Regions of pictures to model input: the ROI table, the fused kernel and its CPU reference.
+
+The table says where each region goes in the input, and the way back. Each row is a `struct Roi` of
+kernels/common.cuh, which describes the fields. The kernel and OpenCV read the same table.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..devices.base import Tensor
+from ..devices.gpu import GpuStream, Kernel
+from ..frames import DevicePicture, HostPicture, PictureFormat
+from .effects import deinterlaced, tone_mapped
+from .settings import Settings
+
+RoiTable = NDArray[np.void]
+ROI = np.dtype(
+    [
+        ("addresses", "u1", 40),
+        ("components", "i4", (3, 3)),
+        ("sample_bytes", "i4"),
+        ("chroma_shift", "i4", 2),
+        ("stored_bounds", "i4", 4),
+        ("content", "i4", 4),
+        ("frame_size", "i4", 2),
+        ("to_stored", "f4", (2, 3)),
+        ("to_rgb", "f4", (3, 4)),
+        ("to_frame", "f4", (2, 2)),
+        ("region", "f4", 4),
+        ("effects", "i4"),
+        ("stored_size", "i4", 2),
+        ("to_bt709", "f4", (3, 3)),
+    ]
+)
+_INTERLACED, _OBLIQUE = 1, 8
+_TRANSFER_EFFECTS = {"pq": 2, "hlg": 4}
+# They fit the field's first byte. Reading that is quicker than NumPy, and keeps the GIL.
+_EFFECTS_AT = cast(Any, ROI.fields)["effects"][1]
+# By number of planes: three pointers, three pitches and a zero count, with unused ones left zero.
+_ADDRESSES = {
+    1: struct.Struct("Q16xi12x"),
+    2: struct.Struct("2Q8x2i8x"),
+    3: struct.Struct("3Q3i4x"),
+}
+_BLOCK = (32, 8)
+_FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
+
+
+def letterbox(
+    format: PictureFormat, regions: NDArray[Any], size: tuple[int, int], settings: Settings
+) -> RoiTable:
+    """Fit `[n, 4]` regions, which lie inside the frame, into inputs of this height and width."""
+    corner, extent = regions[:, :2], regions[:, 2:] - regions[:, :2]
+    sides = np.array(size[::-1], float)
+    # Whole pixels throughout, as in the resizing that models are trained with.
+    if settings.resize == "stretch":
+        resized, start = sides, np.zeros(2)
+    elif settings.resize == "center_crop":
+        scale = (np.rint(sides / (settings.crop_fraction or 1)) / extent).max(axis=1, keepdims=True)
+        resized = np.floor(extent * scale + 1e-6)
+        start = -np.rint((resized - sides) / 2)
+    else:
+        resized = np.maximum(np.rint(extent * (sides / extent).min(axis=1, keepdims=True)), 1)
+        start = (sides - resized) // 2 * (settings.resize != "letterbox_top_left")
+    step = extent / resized
+    origin = corner - start * step
+
+    rows = _blank_row(format).repeat(len(regions))
+    rows["region"] = regions
+    content, to_frame, to_stored = rows["content"], rows["to_frame"], rows["to_stored"]
+    content[:, :2], content[:, 2:] = np.maximum(start, 0), np.minimum(start + resized, sides)
+    to_frame[:, 0], to_frame[:, 1] = step, origin
+    linear, shift = format.to_stored[:2, :2], format.to_stored[:2, 2]
+    to_stored[:, :, :2], to_stored[:, :, 2] = linear * step[:, None], origin @ linear.T + shift
+    stored, bounds = format.stored_boxes(regions), rows["stored_bounds"]
+    left, top, right, bottom = format.window
+    bounds[:, :2] = np.minimum(
+        np.maximum(stored[:, :2] + 1e-6, (left, top)), (right - 1, bottom - 1)
+    )
+    far = np.maximum(np.ceil(stored[:, 2:] - 1e-6), bounds[:, :2] + 1)
+    bounds[:, 2:] = np.minimum(far, (right, bottom))
+    return rows
+
+
+@functools.lru_cache(maxsize=1024)
+def _blank_row(format: PictureFormat) -> RoiTable:
+    layout, row = format.layout, np.zeros(1, ROI)
+    row["components"][0].T[:] = [
+        (plane, position * layout.sample_bytes, count * layout.sample_bytes)
+        for plane, count in enumerate(layout.planes)
+        for position in range(count)
+    ]
+    row["sample_bytes"], row["chroma_shift"] = layout.sample_bytes, layout.chroma_shift
+    row["frame_size"], row["to_rgb"] = (format.width, format.height), format.to_rgb
+    row["stored_size"] = format.stored_size
+    row["effects"] = _INTERLACED * format.is_interlaced | _OBLIQUE * format.is_oblique
+    if format.hdr:
+        row["effects"] |= _TRANSFER_EFFECTS[format.hdr.transfer]
+        row["to_bt709"] = format.hdr.to_bt709
+    return row
+
+
+def whole_frame(format: PictureFormat) -> NDArray[Any]:
+    return np.array([[0, 0, format.width, format.height]], float)
+
+
+def whole_pixels(boxes: NDArray[Any], format: PictureFormat, pad: float = 0) -> NDArray[Any]:
+    """Each box, widened by a share of its size, as at least one whole pixel inside the frame."""
+    if pad:
+        margins = (boxes[:, 2:] - boxes[:, :2]) * pad
+        boxes = boxes + np.hstack([-margins, margins])
+    sides = np.array([format.width, format.height])
+    near = np.minimum(np.maximum(np.rint(boxes[:, :2]), 0), sides - 1)
+    return np.hstack([near, np.minimum(np.maximum(np.rint(boxes[:, 2:]), near + 1), sides)])
+
+
+def join_rows(parts: Sequence[RoiTable]) -> RoiTable:
+    # Much quicker than concatenating structured arrays.
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROI)
+
+
+class _TableWithEffects(Tensor):
+    """An uploaded ROI table, of whose rows at least one is interlaced, HDR or oblique."""
+
+
+def kernel_for(table: Tensor, kernel: Kernel) -> Kernel:
+    """The variant of a kernel that reads the pixels of this table from `upload_rows`."""
+    if isinstance(table, _TableWithEffects):
+        return replace(kernel, function=f"{kernel.function}_with_effects")
+    return kernel
+
+
+def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: RoiTable) -> Tensor:
+    """Queue the table's upload, behind whatever is still writing the pictures."""
+    packed, size = rows.tobytes(), ROI.itemsize
+    start = ROI["addresses"].itemsize
+    content = b"".join(
+        [
+            _ADDRESSES[len(item.pointers)].pack(*item.pointers, *item.pitches)
+            + packed[index * size + start : (index + 1) * size]
+            for index, item in enumerate(pictures)
+        ]
+    )
+    shape = (len(rows), size)
+    staged, table = stream.pinned("rows", shape, np.uint8), stream.scratch("rows", shape, np.uint8)
+    staged.data.cast("B")[:] = content
+    stream.follow_pictures()
+    stream.upload(staged, table, "parameters")
+    if any(packed[_EFFECTS_AT::size]):
+        return _TableWithEffects(table.array, table.pointer, table.shape, table.dtype)
+    return table
+
+
+class PreprocessKernel:
+    """Converts, resizes and normalises regions of pictures in one pass.
+
+    Input is `(pixel * scale - mean) / std`, with mean and std in the model's channel order.
+    """
+
+    def __init__(self, settings: Settings, *, focus: bool) -> None:
+        std = np.array(settings.std or (1, 1, 1))
+        gain = (settings.scale or 1 / 255) / std
+        offset = -np.array(settings.mean or (0, 0, 0)) / std
+        self.gains = np.array([gain, offset], np.float32)
+        self.fill_level = 114.0 if settings.fill is None else settings.fill
+        self._bgr = settings.channels == "bgr"
+        self._focus = focus
+        self._filter_radius = _FILTER_RADII.get(settings.interpolation or "", 0)
+
+    @property
+    def recipe(self) -> object:
+        """All that decides the input's values, apart from the geometry."""
+        return self.gains.tolist(), self.fill_level, self._bgr, self._filter_radius
+
+    def launch(self, stream: GpuStream, rows: Tensor, images: Tensor) -> None:
+        """Queue the kernel that fills the first images from the table of rows."""
+        height, width = (side * (1 + self._focus) for side in images.shape[2:])
+        stream.launch(
+            kernel_for(rows, Kernel("preprocess", "preprocess", half=images.dtype == np.float16)),
+            (-(-width // _BLOCK[0]), -(-height // _BLOCK[1]), rows.shape[0]),
+            _BLOCK,
+            rows,
+            images,
+            stream.device.constant(self.gains),
+            np.int32(width),
+            np.int32(height),
+            np.float32(self.fill_level),
+            np.int32(self._bgr),
+            np.int32(self._focus),
+            np.int32(self._filter_radius),
+        )
+
+    def fill(self, picture: HostPicture, row: np.void, image: np.ndarray[Any, Any]) -> None:
+        """Write one row of the input on the CPU."""
+        x0, y0, x1, y1 = row["content"].tolist()
+        height, width = (side * (1 + self._focus) for side in image.shape[1:])
+        planar = np.empty((3, height, width), image.dtype) if self._focus else image
+        levels = rgb_levels(picture, row, self._filter_radius)
+        for channel, level in enumerate(levels[:: -1 if self._bgr else 1]):
+            gain, offset = self.gains[:, channel]
+            if (x1 - x0, y1 - y0) != (width, height):
+                planar[channel] = self.fill_level * gain + offset
+            level *= gain
+            np.add(level, offset, out=planar[channel, y0:y1, x0:x1], casting="same_kind")
+        if self._focus:
+            blocks = planar.reshape(3, height // 2, 2, width // 2, 2)
+            image[...] = blocks.transpose(4, 2, 0, 1, 3).reshape(image.shape)
+
+
+def rgb_levels(picture: HostPicture, row: np.void, filter_radius: int = 0) -> NDArray[np.float32]:
+    """`[3, rows, columns]` of RGB in 0-255, for the row's content."""
+    format = picture.format
+    # Resampling first and converting the few pixels that are left is what the kernel does too.
+    stored = [
+        component
+        for index in range(len(picture.planes))
+        for component in (
+            _antialiased(picture, row, index, filter_radius)
+            if filter_radius and not format.is_oblique
+            else _bilinear(picture, row, index)
+        )
+    ]
+    levels = np.empty((3, *stored[0].shape), np.float32)
+    for level, mix in zip(levels, format.to_rgb, strict=True):
+        cv2.addWeighted(stored[0], mix[0], stored[1], mix[1], mix[3], dst=level)
+        cv2.scaleAdd(stored[2], mix[2], level, dst=level)
+        np.clip(level, 0, 255, out=level)
+    if format.hdr:
+        levels = tone_mapped(levels, format.hdr)
+    if format.is_oblique:
+        x0, y0, x1, y1 = row["content"].tolist()
+        x, y = np.arange(x0, x1) + 0.5, np.arange(y0, y1)[:, None] + 0.5
+        bounds = row["stored_bounds"].reshape(2, 2).T
+        for (a, b, shift), (near, far) in zip(row["to_stored"], bounds, strict=True):
+            position = a * x + b * y + shift
+            levels *= (position >= near) & (position <= far)
+    return levels
+
+
+def bounded_plane(picture: HostPicture, row: np.void, index: int) -> tuple[NDArray[Any], int, int]:
+    """The part of a plane that the row may read, deinterlaced, and its first column and row."""
+    format = picture.format
+    shift_x, shift_y = format.layout.chroma_shift if index else (0, 0)
+    x0, y0, x1, y1 = row["stored_bounds"].tolist()
+    left, top, bottom = x0 >> shift_x, y0 >> shift_y, ((y1 - 1) >> shift_y) + 1
+    columns = picture.planes[index][:, left : ((x1 - 1) >> shift_x) + 1]
+    if not format.is_interlaced:
+        return columns[top:bottom], left, top
+    rows = format.plane_shapes()[index][0]
+    return deinterlaced(columns[:rows], top, bottom), left, top
+
+
+def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
+    """The components of one plane at each content pixel, as float32."""
+    shift_x, shift_y = picture.format.layout.chroma_shift if index else (0, 0)
+    plane, left, top = bounded_plane(picture, row, index)
+
+    # OpenCV counts from the centre of the first pixel, and we from its corner.
+    x0, y0, x1, y1 = row["content"].tolist()
+    from_content = np.array([[1, 0, x0 + 0.5], [0, 1, y0 + 0.5], [0, 0, 1]])
+    warp = np.diag([0.5**shift_x, 0.5**shift_y]) @ row["to_stored"] @ from_content
+    warp[:, 2] -= left + 0.5, top + 0.5
+    return [
+        cv2.warpAffine(
+            plane[..., component].astype(np.float32),
+            warp,
+            (x1 - x0, y1 - y0),
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+        for component in range(plane.shape[2])
+    ]
+
+
+def _antialiased(picture: HostPicture, row: np.void, index: int, radius: int) -> list[Any]:
+    """The same with Pillow's filters, as a matrix of weights for each stored axis."""
+    shifts = picture.format.layout.chroma_shift if index else (0, 0)
+    warp, content, bounds = row["to_stored"], row["content"], row["stored_bounds"]
+    swapped = int(abs(warp[0, 1]) > abs(warp[0, 0]))
+    plane, *corner = bounded_plane(picture, row, index)
+    weights, pixels = [], []
+    for axis in range(2):
+        step = warp[axis, axis ^ swapped]
+        centres = (np.arange(*content[axis ^ swapped :: 2]) + 0.5) * step + warp[axis, 2]
+        stored = np.arange(*bounds[axis::2])
+        d = np.abs(stored + 0.5 - centres[:, None]).astype(np.float32) / max(abs(step), 1)
+        cubic = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (((d - 5) * d + 8) * d - 4))
+        taps = np.where(d < radius, 1 - d if radius == 1 else cubic, 0)
+        weights.append(taps / taps.sum(axis=1, keepdims=True))
+        pixels.append((stored >> shifts[axis]) - corner[axis])
+    plane = plane.take(pixels[1], axis=0).take(pixels[0], axis=1)
+    results = [
+        weights[1] @ plane[..., component].astype(np.float32) @ weights[0].T
+        for component in range(plane.shape[2])
+    ]
+    return [np.ascontiguousarray(result.T if swapped else result) for result in results]

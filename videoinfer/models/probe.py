@@ -1,0 +1,185 @@
+"""What a model's outputs for a blank image show of their layout.
+
+Many layouts have one shape: 56 fields are a box and 52 classes, or a box, one class and 17
+keypoints. The values tell them apart, so they name a head, or contradict the one that was set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..devices.base import Array, Shape
+from ..errors import ModelError
+from .heads import HEADS
+from .settings import Settings
+
+# A quantised sigmoid can end a step outside 0 to 1.
+_SCORE_SLACK = 0.02
+# Heads without NMS list a few hundred objects. A grid has more anchors.
+_MAX_QUERIES = 1000
+# Fewer boxes than this may all lie one way by chance.
+_MIN_BOXES = 50
+_OTHER_TASKS = (
+    "Set task and keypoint_shape if it finds keypoints, task if it finds masks, and otherwise "
+    "head. Oriented boxes cannot be read."
+)
+
+
+@dataclass(frozen=True)
+class ProbeOutputs:
+    """A model's outputs for one grey input of `size`, from which its head is worked out.
+
+    `extra_fields` follow the class scores of each anchor: mask coefficients or keypoints.
+    """
+
+    outputs: list[Array]
+    size: tuple[int, int]
+    settings: Settings
+    extra_fields: int = 0
+    output_names: Sequence[str] = ()
+
+    def require(self, fits: object, layout: str) -> None:
+        if not fits:
+            head = self.settings.head
+            who = f"head {head!r}" if head else f"task {self.settings.task!r}"
+            raise ModelError(f"{who} needs {layout}, but {self.described}")
+
+    @property
+    def described(self) -> str:
+        shapes = (f"[batch, {', '.join(map(str, output.shape))}]" for output in self.outputs)
+        return f"its outputs are {', '.join(shapes)}"
+
+    def has_normalized(self, boxes: Array) -> bool:
+        """Whether boxes are fractions of the input. In pixels, some would lie well away from 0."""
+        if self.settings.normalized_boxes is not None:
+            return self.settings.normalized_boxes
+        return bool(0 < np.abs(boxes).max() < 4)
+
+
+def grid_strides(size: tuple[int, int], cell_count: float) -> tuple[int, ...] | None:
+    """The strides of the common detection levels that have this many cells in all."""
+    for strides in ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)):
+        if sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in strides) == cell_count:
+            return strides
+    return None
+
+
+def are_levels(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
+    """Whether these outputs are grids at the common strides, one for each."""
+    grids = len(shapes) > 1 and all(len(shape) in (3, 4) for shape in shapes)
+    return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))
+
+
+def has_cell_offsets(probe: ProbeOutputs) -> bool:
+    """Offsets scatter around zero; decoded centres climb across the whole input."""
+    return bool(np.median(np.abs(probe.outputs[0][:, :2])) < probe.size[0] / 16)
+
+
+def recognise_head(probe: ProbeOutputs, metadata: Mapping[str, str]) -> str:
+    """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
+    # The outputs behind the first belong to the extra fields, if there are any.
+    shapes = [output.shape for output in probe.outputs[: 1 if probe.extra_fields else None]]
+    class_count = len(probe.settings.names or ())
+    if are_levels(shapes, probe.size):
+        return "yolov5_raw"
+    if len(shapes[0]) == 2:
+        rows, columns = shapes[0]
+        # YOLOv5 and v7 can export their raw levels behind the decoded tensor.
+        alone = all(len(shape) == 4 for shape in shapes[1:])
+        listed = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
+        if (
+            alone
+            and columns == 6 + probe.extra_fields
+            and (listed or "YOLOv10" in metadata.get("description", ""))
+        ):
+            return "yolo_nms_free"
+        if alone and grid_strides(probe.size, columns) and (rows < columns or class_count):
+            return "yolov8"
+        if alone and grid_strides(probe.size, rows / 3):
+            return "yolov5"
+        if alone and grid_strides(probe.size, rows):
+            if class_count and columns == 4 + class_count + probe.extra_fields:
+                return "yolov8"
+            # Boxes in fractions of the input are as small as offsets, but seldom negative.
+            if has_cell_offsets(probe) and (probe.outputs[0][:, :2] < 0).mean() > 0.02:
+                return "yolox"
+        if class_count and sorted(shapes[:2]) == sorted([(rows, 4), (rows, class_count + 1)]):
+            return "detr"
+    raise ModelError(
+        f"cannot tell its kind of head: {probe.described}. Set head to one of {', '.join(HEADS)}, "
+        'for example with {"head": "yolov8"} in a .json file of the same name beside the '
+        "model. If it finds no boxes, set task."
+    )
+
+
+def table_problem(
+    probe: ProbeOutputs,
+    table: Array,
+    *,
+    needs_nms: bool,
+    score_count: int = 1,
+    has_objectness: bool = False,
+    boxes: Literal["centres", "corners", "offsets"] = "centres",
+) -> str | None:
+    """What contradicts this reading of a table with a box and then scores for each anchor."""
+    table = table.astype(np.float32)
+    is_grid = any(grid_strides(probe.size, len(table) / priors) for priors in (1, 3))
+    if is_grid and len(table) > _MAX_QUERIES and not needs_nms:
+        return "that is a grid of anchors, which needs NMS. Set another head."
+    # Exports with NMS fill their unused rows with 0 or -1.
+    table = table[np.isfinite(table).all(axis=1) & (table[:, 4] != -1) & table.any(axis=1)]
+    if not len(table):
+        return None
+    scores = table[:, 4 : 4 + score_count]
+    problem = _score_problem(probe, scores, has_objectness, boxes == "offsets")
+    if problem or len(table) < _MIN_BOXES or boxes == "offsets":
+        return problem
+    return _box_problem(table[:, :4], boxes == "corners")
+
+
+def _score_problem(
+    probe: ProbeOutputs, scores: Array, has_objectness: bool, has_offsets: bool
+) -> str | None:
+    if not are_scores(scores):
+        return (
+            f"its scores would run from {scores.min():.3g} to {scores.max():.3g}, not from 0 to 1. "
+            f"If they are logits, export it with its sigmoid. {_OTHER_TASKS}"
+        )
+    if probe.settings.names:
+        # Their number has confirmed the layout.
+        return None
+    typical = np.median(scores, axis=0)
+    if has_objectness:
+        # YOLOv8 has neither three anchors in a cell nor offsets.
+        if grid_strides(probe.size, len(scores) / 3) or has_offsets:
+            return None
+        # Given an object, its classes add up to about 1, unless the export has left some out.
+        if typical[0] < 0.01 and np.median(scores[:, 1:].sum(axis=1)) < 0.1:
+            return "its first score is a class's. Set head to yolov8, or names if it is not."
+    elif typical.min() < 0.01 and typical.max() > 0.1:
+        return (
+            f"class {typical.argmax()} would be found all over a blank image, so that field is no "
+            f"score. {_OTHER_TASKS} If it is a score, set names."
+        )
+    elif typical[0] < 1e-3 and np.median(scores.sum(axis=1)) > 0.25:
+        return "its first score is an objectness. Set head, or names if it is a class's."
+    return None
+
+
+def _box_problem(boxes: Array, has_corners: bool) -> str | None:
+    if has_corners:
+        if (boxes[:, 2:] < boxes[:, :2]).any(axis=1).mean() > 0.5:
+            return "its boxes are not pairs of corners. Set another head."
+    elif (boxes[:, :2] < 0).mean() > 0.05 and np.abs(boxes).max() < 16:
+        return "its boxes are offsets from their cells. Set head to yolox, if it is one."
+    elif (boxes[:, 2:] > boxes[:, :2]).all():
+        return "its boxes are pairs of corners, not a centre and a size. Set another head."
+    return None
+
+
+def are_scores(values: Array) -> bool:
+    return not ((values < -_SCORE_SLACK) | (values > 1 + _SCORE_SLACK)).any()

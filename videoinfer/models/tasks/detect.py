@@ -1,0 +1,177 @@
+"""Detection: threshold, NMS and the way back to the frame.
+
+Both paths give the tables that kernels/common.cuh describes, from which the objects are cut.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pkgutil import resolve_name
+
+import numpy as np
+
+from ...devices.base import Array, Tensor
+from ...devices.gpu import Kernel
+from ...results import plain_objects
+from ...util.boxes import greedy_nms
+from ..heads import HEADS
+from ..heads.base import BoxHead, CandidateBuffers
+from ..preprocess import RoiTable
+from ..probe import ProbeOutputs, recognise_head
+from ..settings import Settings
+from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wanted_classes
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MAX_OBJECTS = 300
+_LINE = 7
+# No pair of boxes overlaps by this much, whatever the rounding.
+_NO_SUPPRESSION = 2.0
+# For comparing engines: fp16 moves a score by a hundredth and a box by a pixel, INT8 by more.
+_STRONGEST, _SCORE_SLACK, _BOX_SLACK = 10, 0.2, 0.05
+
+
+def nms_iou(settings: Settings) -> float:
+    return 0.45 if settings.nms_iou is None else settings.nms_iou
+
+
+class Nms:
+    """Selects objects from candidates, by label and NMS, for any model that finds boxes."""
+
+    def __init__(self, settings: Settings, names: Sequence[str], *, needs_nms: bool) -> None:
+        self.name = settings.name or ""
+        self.confidence = 0.25 if settings.confidence is None else settings.confidence
+        self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
+        self.max_objects = settings.max_objects or DEFAULT_MAX_OBJECTS
+        self.wanted = wanted_classes(names, settings.labels)
+        self._names = np.array(names, object)
+        self._warned_of_limit = False
+
+    def tables(self, rows: RoiTable, candidates: Sequence[Array]) -> Array:
+        """The CPU reference of kernels/select.cu."""
+        tables = np.zeros((len(rows), 1 + self.max_objects, _LINE), np.float32)
+        for table, row, found in zip(tables, rows, candidates, strict=True):
+            found = found[self.wanted[found[:, 5].astype(int)] > 0]
+            kept = greedy_nms(found, self.iou_limit, self.max_objects + 1)
+            count = min(len(kept), self.max_objects)
+            table[0, :2] = count, len(kept) > count
+            lines = table[1 : 1 + count]
+            lines[:, : found.shape[1]] = found[kept[:count]]
+            corners = lines[:, :4].reshape(-1, 2) * row["to_frame"][0] + row["to_frame"][1]
+            lines[:, :4] = corners.clip(row["region"][:2], row["region"][2:]).reshape(-1, 4)
+        return tables
+
+    def found(self, tables: Array) -> tuple[BatchObjects, tuple[Array, ...]]:
+        """The objects, and the row and the place in it of each."""
+        counts = tables[:, 0, 0].astype(int)
+        if not self._warned_of_limit and tables[:, 0, 1].any():
+            self._warned_of_limit = True
+            log.warning(
+                "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
+                self.name,
+                self.max_objects,
+            )
+        lines = tables[:, 1 : 1 + counts.max()]
+        # A box that lay wholly in the padding has been clipped to nothing.
+        real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
+        real &= np.arange(lines.shape[1]) < counts[:, None]
+        places = real.nonzero()
+        return BatchObjects(
+            plain_objects(lines[places], self._names, self.name), real.sum(axis=1)
+        ), places
+
+
+class DetectTask(Task):
+    """Finds boxes: its head decodes candidates, and `Nms` selects among them."""
+
+    finds_objects = True
+    uses: tuple[str, ...] = ("head", "names", "confidence", "labels", "max_objects")
+
+    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+        name = probe.settings.head or recognise_head(probe, metadata)
+        probe = replace(probe, settings=Settings(head=name).over(probe.settings))
+        require_floats(probe, probe.outputs[:1])
+        self.head: BoxHead = resolve_name(HEADS[name])(probe)
+        carries_extras = self.head.fields_first is not None
+        probe.require(carries_extras or not probe.extra_fields, "the task 'detect'")
+        self.settings = probe.settings.over(self.head.defaults).over(Settings(resize="letterbox"))
+        self.names = class_names(self.settings, self.head.class_count)
+        self.nms = Nms(self.settings, self.names, needs_nms=self.head.needs_nms)
+        self.uses += self.head.uses + ("nms_iou",) * self.head.needs_nms
+        self.implies = self.implies.over(self.head.implies)
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        return self.head.misreading(probe)
+
+    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
+        _, tables = self._launch_tables(batch)
+        return lambda: self.nms.found(tables)[0]
+
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
+        return self.nms.found(self._read_tables(rows, outputs, size))[0]
+
+    def _launch_tables(self, batch: GpuBatch) -> tuple[Tensor, Array]:
+        stream, nms, count = batch.stream, self.nms, len(batch.rows)
+        anchors = self.head.anchor_count([output.shape[1:] for output in batch.outputs])
+        buffers = CandidateBuffers(
+            stream,
+            batch.table,
+            keys=stream.scratch("keys", (count, anchors), np.uint64),
+            candidates=stream.scratch("candidates", (count, anchors, 6), np.float32),
+            wanted=stream.device.constant(nms.wanted),
+            confidence=nms.confidence,
+        )
+        self.head.launch(buffers, batch.outputs, batch.size)
+        tables, staged = batch.result("tables", (count, 1 + nms.max_objects, _LINE), "f4")
+        stream.launch(
+            Kernel("select", "select_objects"),
+            (count,),
+            (256,),
+            batch.table,
+            buffers.keys,
+            buffers.candidates,
+            np.int32(anchors),
+            np.float32(nms.iou_limit),
+            np.int32(nms.max_objects),
+            tables,
+        )
+        stream.download(tables, staged, "results")
+        return tables, staged
+
+    def _read_tables(
+        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+    ) -> Array:
+        candidates = [
+            self.head.candidates([item[row] for item in outputs], size, self.nms.confidence)
+            for row in range(len(rows))
+        ]
+        return self.nms.tables(rows, candidates)
+
+    def disagreement(
+        self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+    ) -> str | None:
+        """Compares candidates, since a top-k in the model may order its tensors differently.
+
+        They need not be confident, so this also tests a model that knows nothing in the image.
+        """
+        ours, theirs = (self.head.candidates(outputs, size, 0.0) for outputs in (found, expected))
+        lost, invented = _unmatched(theirs, ours, max(size)), _unmatched(ours, theirs, max(size))
+        if max(lost, invented) <= _STRONGEST // 3:
+            return None
+        return f"of the {_STRONGEST} strongest boxes it loses {lost} and invents {invented}"
+
+
+def _unmatched(candidates: Array, others: Array, side: int) -> int:
+    """How many of the strongest candidates have no match among the others."""
+    count = 0
+    for candidate in candidates[np.argsort(-candidates[:, 4])[:_STRONGEST]]:
+        if candidate[4] < 1e-6:  # fp16 may round such a score to nothing.
+            break
+        gaps = np.abs(others - candidate)
+        slack = max(_BOX_SLACK * (candidate[2:4] - candidate[:2]).max(), side / 100)
+        alike = (gaps[:, :4].max(axis=1) <= slack) & (gaps[:, 4] <= _SCORE_SLACK)
+        # Among weak scores, noise decides the class.
+        count += not (alike & ((gaps[:, 5] == 0) | (candidate[4] < 0.5))).any()
+    return count

@@ -1,1 +1,0 @@
-"""Finds out which devices, decoders, encoders and engines work here, by trying each."""
