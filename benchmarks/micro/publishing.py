@@ -1,4 +1,4 @@
-"""What publishing costs: `python -m benchmarks.publishing URL [--rate N] [--busy SHARE]`.
+"""What publishing costs: `python -m benchmarks.micro.publishing URL [--rate N] [--busy SHARE]`.
 
 Sends one-frame records of 96 sources at a steady rate, as live sources do, to a broker of yours.
 """
