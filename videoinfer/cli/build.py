@@ -57,6 +57,6 @@ def _build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
             raise DeviceError(
                 "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
             )
-        model = OnnxModel.open(spec, model_path(spec.file), 0, "tensorrt")
+        model = OnnxModel(spec, model_path(spec.file), 0, "tensorrt")
         options = model.options("tensorrt", on_gpu=True)
         return cached_plan(model.network, options, compute_capability, None)

@@ -18,7 +18,7 @@ from ..engines.network import InputSpec
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
 from .preprocess import PreprocessKernel, RoiTable, letterbox, upload_rows, whole_frame
-from .settings import Settings
+from .settings import HeightWidth, Settings
 from .tasks.base import GpuBatch, Output, Task, task_class
 from .tasks.host import RawTask
 
@@ -40,12 +40,14 @@ def errors_naming(file: str) -> Iterator[None]:
 class InputSizes:
     """The sizes, as height and width, in which a model takes its input.
 
+    Its repr is part of the stored `fingerprint`, so neither its name nor its fields may change.
+
     Attributes:
         stride: For a model with free height and width, what both must be multiples of.
         focus: Whether each 2x2 block of pixels is folded into channels, as YOLOv5's Focus does.
     """
 
-    largest: tuple[int, int]
+    largest: HeightWidth
     stride: int | None = None
     focus: bool = False
 
@@ -68,7 +70,7 @@ class InputSizes:
             raise SettingsError(f"size is {asked}, but must be a multiple of {stride}")
         return cls((height, width), stride if fitted else None, focus)
 
-    def fitting(self, width: float, height: float) -> tuple[int, int]:
+    def fitting(self, width: float, height: float) -> HeightWidth:
         """The smallest input that holds a picture of this shape at the model's resolution."""
         if self.stride is None:
             return self.largest
@@ -80,21 +82,21 @@ class InputSizes:
         return max(rows * self.stride, min_side), max(columns * self.stride, min_side)
 
     @property
-    def default(self) -> tuple[int, int]:
+    def default(self) -> HeightWidth:
         """For 16:9 video."""
         return self.fitting(16, 9)
 
     usual = default  # SHIM
 
     @property
-    def smallest(self) -> tuple[int, int]:
+    def smallest(self) -> HeightWidth:
         if self.stride is None:
             return self.largest
         # Any thinner, and there are fewer anchors than the 300 that NMS-free models pick from.
         side = min(math.ceil(128 / self.stride) * self.stride, self.largest[0])
         return side, side
 
-    def tensor_shape(self, size: tuple[int, int]) -> Shape:
+    def tensor_shape(self, size: HeightWidth) -> Shape:
         return (12, size[0] // 2, size[1] // 2) if self.focus else (3, *size)
 
 
@@ -144,16 +146,16 @@ class LoadedModel:
         self.batch_size = engine.batch_sizes[-1]
         timeout = self.settings.batch_timeout_seconds
         self.batch_timeout_seconds = 0.01 if timeout is None else timeout
-        self._buffers: dict[tuple[Stream, tuple[int, int]], dict[int, _Buffers]] = {}
+        self._buffers: dict[tuple[Stream, HeightWidth], dict[int, _Buffers]] = {}
 
-    def is_prepared(self, stream: Stream, size: tuple[int, int]) -> bool:
+    def is_prepared(self, stream: Stream, size: HeightWidth) -> bool:
         return (stream, size) in self._buffers
 
-    def compile(self, size: tuple[int, int]) -> None:
+    def compile(self, size: HeightWidth) -> None:
         """The part of `prepare` that can take minutes. Hold no stream, nor `Device.activate`."""
         self.engine.compile(self.description.sizes.tensor_shape(size))
 
-    def prepare(self, stream: Stream, size: tuple[int, int]) -> dict[int, _Buffers]:
+    def prepare(self, stream: Stream, size: HeightWidth) -> dict[int, _Buffers]:
         """Make ready for every batch size at this input size, so that no later batch stalls."""
         if (stream, size) not in self._buffers:
             shape, max_rows = self.description.sizes.tensor_shape(size), self.batch_size
@@ -182,7 +184,7 @@ class LoadedModel:
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
     def run(
-        self, stream: Stream, pictures: Sequence[Picture], rows: RoiTable, size: tuple[int, int]
+        self, stream: Stream, pictures: Sequence[Picture], rows: RoiTable, size: HeightWidth
     ) -> Output:
         """Run up to `batch_size` rows, each with its picture, and wait for them."""
         batch_sizes, resampler = self.engine.batch_sizes, self.description.resampler

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import resources
 from itertools import pairwise
 from pathlib import Path
@@ -39,30 +39,75 @@ from .tasks.host import RawTask
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class OnnxModel:
-    """An ONNX file that has been loaded and described, which takes the CPU alone."""
+    """An ONNX file that has been read and described on the CPU alone, and can go to a device."""
 
-    network: Network
-    reference: OnnxRuntimeEngine
-    info: ModelInfo
-
-    @classmethod
-    def open(
-        cls, spec: ModelSpec, path: Path, threads: int, engine_choice: str, legacy: bool = False
-    ) -> OnnxModel:
-        network = Network.load(path)
+    def __init__(
+        self, spec: ModelSpec, path: Path, threads: int, engine_choice: str, legacy: bool = False
+    ) -> None:
+        self._spec, self._threads, self._engine_choice = spec, threads, engine_choice
+        self.network = network = Network.load(path)
         settings = gather_settings(spec, path, network.metadata, engine_choice)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         options = engine_options(network.input, settings, 1, threads)
-        reference = OnnxRuntimeEngine(network, options, CpuDevice())
-        info = describe(spec, path, network, settings, reference, CpuStream(), legacy)
-        return cls(network, reference, info)
+        self._reference = OnnxRuntimeEngine(network, options, CpuDevice())
+        self.info = describe(spec, path, network, settings, self._reference, CpuStream(), legacy)
 
-    def options(self, engine: str, *, on_gpu: bool, threads: int = 1) -> EngineOptions:
+    def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
         limit = engine_class(engine).max_default_batch if on_gpu else 1
         batch_size = min(self.info.gpu_batch_size, limit)
-        return engine_options(self.network.input, self.info.settings, batch_size, threads)
+        return engine_options(self.network.input, self.info.settings, batch_size, self._threads)
+
+    def load(
+        self, device: Device, streams: Sequence[Stream], closing: threading.Event
+    ) -> LoadedModel:
+        """On the first of the candidate engines that can run it."""
+        spec, info, reference = self._spec, self.info, self._reference
+        settings, engine_choice = info.settings, self._engine_choice
+        if settings.engine and not spec.settings.engine:
+            own, chosen = (
+                EngineChoice.parse(text.lower()) for text in (settings.engine, engine_choice)
+            )
+            if chosen.engine != "auto" and own != chosen:
+                log.warning(
+                    "%s: its settings file or metadata overrides the chosen engine with %s. "
+                    "To prevent that, set engine in the script or vi.model.",
+                    spec.file,
+                    settings.engine,
+                )
+        candidates = engine_candidates(settings.engine or engine_choice, device)
+        if candidates == [reference.name]:
+            return LoadedModel(spec.file, info, reference, device)
+        check = None if settings.check_engine is False else EngineCheck(reference, info)
+
+        def model_on(name: str) -> LoadedModel:
+            options = self.options(name, on_gpu=isinstance(device, GpuDevice))
+            weight_bytes = self.network.model.ByteSize() // (
+                2 if options.precision == "fp16" else 1
+            )
+            tensor_bytes = len(streams) * options.batch_size * info.row_bytes
+            with _memory_guard(device, weight_bytes, tensor_bytes, streams):
+                with device.activate():
+                    engine = create_engine(
+                        name, self.network, replace(options, closing=closing), device
+                    )
+                model = LoadedModel(spec.file, info, engine, device)
+                model.compile(info.sizes.default)
+                for stream in streams:
+                    with stream.lock, device.activate():
+                        model.prepare(stream, info.sizes.default)
+                        if check and stream is streams[0]:
+                            check.require_agreement(engine, stream)
+            return model
+
+        for name, following in pairwise(candidates):
+            try:
+                return model_on(name)
+            except VideoInferError as error:
+                if closing.is_set():
+                    raise
+                log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
+        return model_on(candidates[-1])
 
 
 def load_model(
@@ -84,9 +129,8 @@ def load_model(
         if builder := engine_for_built_file(path):
             model = _load_built(spec, path, builder, device, streams[0], engine_choice, legacy)
         else:
-            onnx = OnnxModel.open(spec, path, threads, engine_choice, legacy)
-            closing = closing or threading.Event()
-            model = _load_onnx(spec, onnx, device, streams, engine_choice, threads, closing)
+            onnx = OnnxModel(spec, path, threads, engine_choice, legacy)
+            model = onnx.load(device, streams, closing or threading.Event())
         if isinstance(model.task, RawTask):
             device.copies.allow("tensors", "its outputs are read on the host")
         return model
@@ -111,60 +155,6 @@ def _load_built(
         engine = file.engine_for(settings.batch_size or builder.max_default_batch)
         info = describe(spec, path, file, settings, engine, stream, legacy)
         return LoadedModel(spec.file, info, engine, device)
-
-
-def _load_onnx(
-    spec: ModelSpec,
-    onnx: OnnxModel,
-    device: Device,
-    streams: Sequence[Stream],
-    engine_choice: str,
-    threads: int,
-    closing: threading.Event,
-) -> LoadedModel:
-    info, settings = onnx.info, onnx.info.settings
-    if settings.engine and not spec.settings.engine:
-        own, chosen = (
-            EngineChoice.parse(text.lower()) for text in (settings.engine, engine_choice)
-        )
-        if chosen.engine != "auto" and own != chosen:
-            log.warning(
-                "%s: its settings file or metadata overrides the chosen engine with %s. "
-                "To prevent that, set engine in the script or vi.model.",
-                spec.file,
-                settings.engine,
-            )
-    candidates = engine_candidates(settings.engine or engine_choice, device)
-    if candidates == [onnx.reference.name]:
-        return LoadedModel(spec.file, info, onnx.reference, device)
-    check = None if settings.check_engine is False else EngineCheck(onnx.reference, info)
-
-    def model_on(name: str) -> LoadedModel:
-        options = onnx.options(name, on_gpu=isinstance(device, GpuDevice), threads=threads)
-        weight_bytes = onnx.network.model.ByteSize() // (2 if options.precision == "fp16" else 1)
-        tensor_bytes = len(streams) * options.batch_size * info.row_bytes
-        with _memory_guard(device, weight_bytes, tensor_bytes, streams):
-            with device.activate():
-                engine = create_engine(
-                    name, onnx.network, replace(options, closing=closing), device
-                )
-            model = LoadedModel(spec.file, info, engine, device)
-            model.compile(info.sizes.default)
-            for stream in streams:
-                with stream.lock, device.activate():
-                    model.prepare(stream, info.sizes.default)
-                    if check and stream is streams[0]:
-                        check.require_agreement(engine, stream)
-        return model
-
-    for name, following in pairwise(candidates):
-        try:
-            return model_on(name)
-        except VideoInferError as error:
-            if closing.is_set():
-                raise
-            log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
-    return model_on(candidates[-1])
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from ..devices.base import Tensor
 from ..devices.gpu import GpuStream, Kernel
 from ..frames import DevicePicture, HostPicture, PictureFormat
 from .effects import deinterlaced, tone_mapped
-from .settings import Settings
+from .settings import HeightWidth, Settings
 
 RoiTable = NDArray[np.void]
 ROI = np.dtype(
@@ -56,7 +56,7 @@ _FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
 
 
 def letterbox(
-    format: PictureFormat, regions: NDArray[Any], size: tuple[int, int], settings: Settings
+    format: PictureFormat, regions: NDArray[Any], size: HeightWidth, settings: Settings
 ) -> RoiTable:
     """Fit `[n, 4]` regions, which lie inside the frame, into inputs of this height and width."""
     corner, extent = regions[:, :2], regions[:, 2:] - regions[:, :2]

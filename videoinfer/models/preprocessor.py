@@ -27,7 +27,7 @@ from .preprocess import (
 )
 from .settings import Settings
 
-Frame = Image | NDArray[np.uint8]
+FrameInput = Image | NDArray[np.uint8]
 _SETTINGS = "resize crop_fraction interpolation fill channels scale mean std".split()
 # A launch takes only so many rows, and the stream remembers a table for each length.
 _ROWS_A_LAUNCH = 256
@@ -72,7 +72,7 @@ class Preprocessor:
 
     def __call__(
         self,
-        frames: Frame | Sequence[Frame],
+        frames: FrameInput | Sequence[FrameInput],
         *,
         boxes: ArrayLike | None = None,
         out: Buffer | None = None,
@@ -119,7 +119,7 @@ class Preprocessor:
     def _rois(self, picture: Picture, regions: NDArray[Any]) -> RoiTable:
         return letterbox(picture.format, regions, self._size, self._settings)
 
-    def _picture(self, frame: Frame | Result | None) -> Picture:
+    def _picture(self, frame: FrameInput | Result | None) -> Picture:
         if frame is None or isinstance(frame, Result):
             raise SettingsError("give result.image, which results have only with images=True")
         if not isinstance(frame, Image):

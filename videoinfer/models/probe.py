@@ -15,7 +15,7 @@ import numpy as np
 from ..devices.base import Array, Shape
 from ..errors import ModelError
 from .heads import HEADS
-from .settings import Settings
+from .settings import HeightWidth, Settings
 
 # A quantised sigmoid can end a step outside 0 to 1.
 _SCORE_SLACK = 0.02
@@ -37,7 +37,7 @@ class ProbeOutputs:
     """
 
     outputs: list[Array]
-    size: tuple[int, int]
+    size: HeightWidth
     settings: Settings
     extra_fields: int = 0
     output_names: Sequence[str] = ()
@@ -60,7 +60,7 @@ class ProbeOutputs:
         return bool(0 < np.abs(boxes).max() < 4)
 
 
-def grid_strides(size: tuple[int, int], cell_count: float) -> tuple[int, ...] | None:
+def grid_strides(size: HeightWidth, cell_count: float) -> tuple[int, ...] | None:
     """The strides of the common detection levels that have this many cells in all."""
     for strides in ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)):
         if sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in strides) == cell_count:
@@ -68,7 +68,7 @@ def grid_strides(size: tuple[int, int], cell_count: float) -> tuple[int, ...] | 
     return None
 
 
-def are_levels(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
+def are_levels(shapes: Sequence[Shape], size: HeightWidth) -> bool:
     """Whether these outputs are grids at the common strides, one for each."""
     grids = len(shapes) > 1 and all(len(shape) in (3, 4) for shape in shapes)
     return grids and bool(grid_strides(size, sum(shape[1] * shape[2] for shape in shapes)))

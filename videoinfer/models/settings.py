@@ -22,9 +22,10 @@ from .heads import HEADS
 from .tasks import TASKS
 
 HeadName = Literal[tuple(HEADS)]  # type: ignore[valid-type]
+HeightWidth = tuple[int, int]
 Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]
 Interpolation = Literal["bilinear", "pillow_bilinear", "pillow_bicubic"]
-_Share = Annotated[float, Meta(ge=0, le=1)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
@@ -57,8 +58,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mean: tuple[_Finite, _Finite, _Finite] | None = None
     std: tuple[_Positive, _Positive, _Positive] | None = None
 
-    confidence: _Share | None = None
-    nms_iou: _Share | None = None
+    confidence: _Fraction | None = None
+    nms_iou: _Fraction | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     max_objects: Annotated[int, Meta(ge=1, le=MAX_OBJECTS_A_FRAME)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .kernels import Activation, convolved, enlarged
-from .operators import Call, OnnxNode, operator
+from .operators import OnnxNode, TorchOp, operator
 
 
 def _window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:
@@ -35,7 +35,7 @@ def _padded(x: Tensor, before: list[int], after: list[int], value: float = 0) ->
 
 
 @operator("Conv")
-def _convolution(node: OnnxNode) -> Call:
+def _convolution(node: OnnxNode) -> TorchOp:
     before, after = _window_padding(node, list(node.example(1).shape[2:]))
     strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
     groups = node.attribute("group", 1)
@@ -52,7 +52,7 @@ def _convolution(node: OnnxNode) -> Call:
 
 
 @operator("ConvTranspose")
-def _transposed_convolution(node: OnnxNode) -> Call:
+def _transposed_convolution(node: OnnxNode) -> TorchOp:
     implicit = node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME")
     before, after = _window_padding(node, list(node.example(1).shape[2:]))
     node.require(before == after and not implicit, "uneven or implicit padding")
@@ -64,7 +64,7 @@ def _transposed_convolution(node: OnnxNode) -> Call:
 
 
 @operator("MaxPool")
-def _max_pool(node: OnnxNode) -> Call:
+def _max_pool(node: OnnxNode) -> TorchOp:
     node.require(node.output_count == 1, "an output of indices")
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     dilations, ceil = node.attribute("dilations", [1, 1]), bool(node.attribute("ceil_mode"))
@@ -77,7 +77,7 @@ def _max_pool(node: OnnxNode) -> Call:
 
 
 @operator("AveragePool")
-def _average_pool(node: OnnxNode) -> Call:
+def _average_pool(node: OnnxNode) -> TorchOp:
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     before, after = _window_padding(node, kernel)
     node.require(before == after, "uneven padding")
@@ -90,13 +90,13 @@ def _average_pool(node: OnnxNode) -> Call:
 
 
 @operator("GlobalAveragePool")
-def _global_average_pool(node: OnnxNode) -> Call:
+def _global_average_pool(node: OnnxNode) -> TorchOp:
     axes = list(range(2, node.example().ndim))
     return lambda x: x.mean(axes, keepdim=True)
 
 
 @operator("Gemm")
-def _gemm(node: OnnxNode) -> Call:
+def _gemm(node: OnnxNode) -> TorchOp:
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     transpose_a, transpose_b = node.attribute("transA"), node.attribute("transB")
 
@@ -108,7 +108,7 @@ def _gemm(node: OnnxNode) -> Call:
 
 
 @operator("BatchNormalization")
-def _batch_norm(node: OnnxNode) -> Call:
+def _batch_norm(node: OnnxNode) -> TorchOp:
     node.require(not node.attribute("training_mode"), "training_mode")
     epsilon = node.attribute("epsilon", 1e-5)
     return lambda x, scale, bias, mean, variance: functional.batch_norm(
@@ -117,13 +117,13 @@ def _batch_norm(node: OnnxNode) -> Call:
 
 
 @operator("InstanceNormalization")
-def _instance_norm(node: OnnxNode) -> Call:
+def _instance_norm(node: OnnxNode) -> TorchOp:
     epsilon = node.attribute("epsilon", 1e-5)
     return lambda x, scale, bias: functional.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
 
 
 @operator("LayerNormalization")
-def _layer_norm(node: OnnxNode) -> Call:
+def _layer_norm(node: OnnxNode) -> TorchOp:
     node.require(node.output_count == 1, "outputs of statistics")
     shape = node.example().shape[node.attribute("axis", -1) :]
     epsilon = node.attribute("epsilon", 1e-5)
@@ -131,7 +131,7 @@ def _layer_norm(node: OnnxNode) -> Call:
 
 
 @operator("Resize")
-def _resize(node: OnnxNode) -> Call:
+def _resize(node: OnnxNode) -> TorchOp:
     node.require(node.opset >= 11 and node.example().ndim == 4, "an opset before 11, or not 2-D")
     for option in ("antialias", "keep_aspect_ratio_policy"):
         node.require(node.attribute(option) in (None, 0, "stretch"), option)
@@ -176,7 +176,7 @@ def _resize(node: OnnxNode) -> Call:
 
 
 @operator("GridSample")
-def _grid_sample(node: OnnxNode) -> Call:
+def _grid_sample(node: OnnxNode) -> TorchOp:
     mode = node.attribute("mode", "bilinear")
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     padding, corners = (

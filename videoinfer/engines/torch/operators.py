@@ -19,14 +19,16 @@ from torch.nn import functional
 from ...errors import ModelError
 from .kernels import joined
 
-Call = Callable[..., Any]
-OPERATORS: dict[str, Callable[[OnnxNode], Call]] = {}
+TorchOp = Callable[..., Any]
+OPERATORS: dict[str, Callable[[OnnxNode], TorchOp]] = {}
 
 
-def operator(*names: str) -> Callable[[Callable[[OnnxNode], Call]], Callable[[OnnxNode], Call]]:
+def operator(
+    *names: str,
+) -> Callable[[Callable[[OnnxNode], TorchOp]], Callable[[OnnxNode], TorchOp]]:
     """Register a translation. Its result is called with the inputs not read through `constant`."""
 
-    def register(translate: Callable[[OnnxNode], Call]) -> Callable[[OnnxNode], Call]:
+    def register(translate: Callable[[OnnxNode], TorchOp]) -> Callable[[OnnxNode], TorchOp]:
         OPERATORS.update(dict.fromkeys(names, translate))
         return translate
 
@@ -84,7 +86,7 @@ class OnnxNode:
             )
 
 
-_DIRECT: dict[str, Call] = {
+_DIRECT: dict[str, TorchOp] = {
     "Abs": torch.abs,
     "Add": torch.add,
     "And": torch.logical_and,
@@ -128,13 +130,13 @@ OPERATORS.update(dict.fromkeys(_DIRECT, lambda node: _DIRECT[node.kind]))
 
 
 @operator("Div")
-def _divide(node: OnnxNode) -> Call:
+def _divide(node: OnnxNode) -> TorchOp:
     rounding = None if node.example().is_floating_point() else "trunc"
     return lambda a, b: torch.div(a, b, rounding_mode=rounding)
 
 
 @operator("Mod")
-def _remainder(node: OnnxNode) -> Call:
+def _remainder(node: OnnxNode) -> TorchOp:
     return torch.fmod if node.attribute("fmod") else torch.remainder
 
 
@@ -145,38 +147,38 @@ def clip_bounds(node: OnnxNode) -> list[Any]:
 
 
 @operator("Clip")
-def _clip(node: OnnxNode) -> Call:
+def _clip(node: OnnxNode) -> TorchOp:
     low, high = clip_bounds(node)
     return lambda x: x if low is None and high is None else x.clamp(low, high)
 
 
 @operator("LeakyRelu")
-def _leaky_relu(node: OnnxNode) -> Call:
+def _leaky_relu(node: OnnxNode) -> TorchOp:
     slope = node.attribute("alpha", 0.01)
     return lambda x: functional.leaky_relu(x, slope)
 
 
 @operator("HardSigmoid")
-def _hard_sigmoid(node: OnnxNode) -> Call:
+def _hard_sigmoid(node: OnnxNode) -> TorchOp:
     alpha, beta = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
     return lambda x: (x * alpha + beta).clamp(0, 1)
 
 
 @operator("Gelu")
-def _gelu(node: OnnxNode) -> Call:
+def _gelu(node: OnnxNode) -> TorchOp:
     approximate = node.attribute("approximate", "none")
     return lambda x: functional.gelu(x, approximate=approximate)
 
 
 @operator("Cast")
-def _cast(node: OnnxNode) -> Call:
+def _cast(node: OnnxNode) -> TorchOp:
     numpy_type = onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to"))
     dtype = torch.from_numpy(np.empty(0, numpy_type)).dtype
     return lambda x: x.to(dtype)
 
 
 @operator("Softmax")
-def _softmax(node: OnnxNode) -> Call:
+def _softmax(node: OnnxNode) -> TorchOp:
     if node.opset >= 13:
         axis = node.attribute("axis", -1)
         return lambda x: x.softmax(axis)
@@ -185,8 +187,8 @@ def _softmax(node: OnnxNode) -> Call:
 
 
 @operator("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceL2")
-def _reduce(node: OnnxNode) -> Call:
-    reductions: dict[str, Call] = {
+def _reduce(node: OnnxNode) -> TorchOp:
+    reductions: dict[str, TorchOp] = {
         "ReduceL2": torch.linalg.vector_norm,
         "ReduceMax": torch.amax,
         "ReduceMean": torch.mean,
@@ -200,34 +202,34 @@ def _reduce(node: OnnxNode) -> Call:
 
 
 @operator("ArgMax")
-def _arg_max(node: OnnxNode) -> Call:
+def _arg_max(node: OnnxNode) -> TorchOp:
     node.require(not node.attribute("select_last_index"), "select_last_index")
     axis, keep = node.attribute("axis", 0), bool(node.attribute("keepdims", 1))
     return lambda x: x.argmax(axis, keep)
 
 
 @operator("TopK")
-def _top_k(node: OnnxNode) -> Call:
+def _top_k(node: OnnxNode) -> TorchOp:
     count = int(np.ravel(node.constant(1, "k"))[0])
     axis, largest = node.attribute("axis", -1), bool(node.attribute("largest", 1))
     return lambda x: tuple(x.topk(count, axis, largest))
 
 
 @operator("CumSum")
-def _cumulative_sum(node: OnnxNode) -> Call:
+def _cumulative_sum(node: OnnxNode) -> TorchOp:
     node.require(not (node.attribute("exclusive") or node.attribute("reverse")), "these options")
     axis = int(np.ravel(node.constant(1))[0])
     return lambda x: x.cumsum(axis, dtype=x.dtype)
 
 
 @operator("Einsum")
-def _einsum(node: OnnxNode) -> Call:
+def _einsum(node: OnnxNode) -> TorchOp:
     equation = node.attribute("equation")
     return lambda *values: torch.einsum(equation, *values)
 
 
 @operator("QuantizeLinear", "DequantizeLinear")
-def _quantise(node: OnnxNode) -> Call:
+def _quantise(node: OnnxNode) -> TorchOp:
     node.require(not (node.attribute("block_size") or node.attribute("output_dtype")), "blocks")
     shape = [1] * node.example().ndim
     if (count := math.prod(node.example(1).shape)) > 1:
@@ -249,7 +251,7 @@ def _quantise(node: OnnxNode) -> Call:
 
 
 @operator("Shape")
-def _shape(node: OnnxNode) -> Call:
+def _shape(node: OnnxNode) -> TorchOp:
     # Marking the input as resolved makes the result a constant.
     node.resolved.add(0)
     shape = node.example().shape[node.attribute("start", 0) : node.attribute("end")]
@@ -257,40 +259,40 @@ def _shape(node: OnnxNode) -> Call:
 
 
 @operator("ConstantOfShape")
-def _constant_of_shape(node: OnnxNode) -> Call:
+def _constant_of_shape(node: OnnxNode) -> TorchOp:
     shape, proto = node.constant(0), node.attribute("value")
     value = torch.zeros(1) if proto is None else tensor_of(proto)
     return lambda: torch.full(shape, value.item(), dtype=value.dtype)
 
 
 @operator("Range")
-def _range(node: OnnxNode) -> Call:
+def _range(node: OnnxNode) -> TorchOp:
     start, stop, step = (node.constant(index) for index in range(3))
     dtype = node.example().dtype
     return lambda: torch.arange(start, stop, step, dtype=dtype)
 
 
 @operator("Reshape")
-def _reshape(node: OnnxNode) -> Call:
+def _reshape(node: OnnxNode) -> TorchOp:
     old, literal = node.example().shape, node.attribute("allowzero")
     shape = [size if size or literal else old[axis] for axis, size in enumerate(node.constant(1))]
     return lambda x: x.reshape(shape)
 
 
 @operator("Flatten")
-def _flatten(node: OnnxNode) -> Call:
+def _flatten(node: OnnxNode) -> TorchOp:
     rows = math.prod(node.example().shape[: node.attribute("axis", 1)])
     return lambda x: x.reshape(rows, -1)
 
 
 @operator("Squeeze")
-def _squeeze(node: OnnxNode) -> Call:
+def _squeeze(node: OnnxNode) -> TorchOp:
     axes = node.constant(1, "axes")
     return lambda x: x.squeeze(axes) if axes else x.squeeze()
 
 
 @operator("Unsqueeze")
-def _unsqueeze(node: OnnxNode) -> Call:
+def _unsqueeze(node: OnnxNode) -> TorchOp:
     axes, shape = np.ravel(node.constant(1, "axes")).tolist(), list(node.example().shape)
     rank = len(shape) + len(axes)
     for axis in sorted(axis % rank for axis in axes):
@@ -299,38 +301,38 @@ def _unsqueeze(node: OnnxNode) -> Call:
 
 
 @operator("Transpose")
-def _transpose(node: OnnxNode) -> Call:
+def _transpose(node: OnnxNode) -> TorchOp:
     order = node.attribute("perm", list(reversed(range(node.example().ndim))))
     return lambda x: x.permute(order)
 
 
 @operator("Expand")
-def _expand(node: OnnxNode) -> Call:
+def _expand(node: OnnxNode) -> TorchOp:
     shape = np.broadcast_shapes(node.example().shape, node.constant(1))
     return lambda x: x.expand(shape)
 
 
 @operator("Tile")
-def _tile(node: OnnxNode) -> Call:
+def _tile(node: OnnxNode) -> TorchOp:
     repeats = node.constant(1)
     return lambda x: x.repeat(repeats)
 
 
 @operator("Concat")
-def _concatenate(node: OnnxNode) -> Call:
+def _concatenate(node: OnnxNode) -> TorchOp:
     axis = node.attribute("axis")
     return lambda *parts: joined(parts, axis)
 
 
 @operator("Split")
-def _split(node: OnnxNode) -> Call:
+def _split(node: OnnxNode) -> TorchOp:
     axis = node.attribute("axis", 0)
     sizes = node.constant(1, "split") or math.ceil(node.example().shape[axis] / node.output_count)
     return lambda x: x.split(sizes, axis)
 
 
 @operator("Slice")
-def _slice(node: OnnxNode) -> Call:
+def _slice(node: OnnxNode) -> TorchOp:
     starts, ends = node.constant(1, "starts"), node.constant(2, "ends")
     axes = node.constant(3, "axes", range(len(starts)))
     steps = node.constant(4, default=[1] * len(starts))
@@ -348,7 +350,7 @@ def _slice(node: OnnxNode) -> Call:
 
 
 @operator("Gather")
-def _gather(node: OnnxNode) -> Call:
+def _gather(node: OnnxNode) -> TorchOp:
     leading = (slice(None),) * (node.attribute("axis", 0) % node.example().ndim)
     # A 0-D index would be read back to the host, which a CUDA graph cannot capture.
     if node.example(1).ndim == 0:
@@ -358,13 +360,13 @@ def _gather(node: OnnxNode) -> Call:
 
 
 @operator("GatherElements")
-def _gather_elements(node: OnnxNode) -> Call:
+def _gather_elements(node: OnnxNode) -> TorchOp:
     axis = node.attribute("axis", 0)
     return lambda x, indices: x.gather(axis, indices.long() % x.shape[axis])
 
 
 @operator("Pad")
-def _pad(node: OnnxNode) -> Call:
+def _pad(node: OnnxNode) -> TorchOp:
     pads, value = node.constant(1, "pads"), node.constant(2, "value", 0)
     rank = node.example().ndim
     axes = [axis % rank for axis in node.constant(3, default=range(rank))]

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...errors import ModelError
 from . import layers  # noqa: F401  (it adds to OPERATORS)
 from .kernels import Activation
-from .operators import OPERATORS, Call, OnnxNode, clip_bounds, tensor_of
+from .operators import OPERATORS, OnnxNode, TorchOp, clip_bounds, tensor_of
 
 Nodes = list[onnx.NodeProto]
 
@@ -27,7 +27,7 @@ Nodes = list[onnx.NodeProto]
 class _TorchCall:
     """One call of a program, by the names of its values. `last_reads` are freed after it."""
 
-    call: Call
+    call: TorchOp
     inputs: list[str]
     outputs: list[str]
     last_reads: list[str] = field(default_factory=list)

@@ -31,7 +31,7 @@ from .program import Translator
 log = logging.getLogger(__name__)
 
 Returned = TypeVar("Returned")
-Function = Callable[..., Sequence[torch.Tensor]]
+Forward = Callable[..., Sequence[torch.Tensor]]
 _LAYERS = frozenset(
     "BatchNormalization Conv ConvTranspose Gemm InstanceNormalization LayerNormalization "
     "MatMul".split()
@@ -64,7 +64,7 @@ class _Architecture:
 
     def __init__(self, translator: Translator) -> None:
         self.translator = translator
-        self.functions: dict[tuple[Shape, bool], Function] = {}
+        self.functions: dict[tuple[Shape, bool], Forward] = {}
         self.specs: dict[Shape, list[TensorSpec]] = {}
         self.graphs = weakref.WeakKeyDictionary[GpuStream, dict[object, _CapturedGraph]]()
 
@@ -133,11 +133,11 @@ class TorchRunner(Engine):
         with torch.cuda.stream(_torch_streams[stream].stream):
             captured.graph.replay()
 
-    def _function(self, shape: Shape) -> Function:
+    def _function(self, shape: Shape) -> Forward:
         key = shape, shape[0] in self._compiled_sizes
         return self._shared.functions.get(key) or _prepared(lambda: self._translate(*key))
 
-    def _translate(self, shape: Shape, compiled: bool) -> Function:
+    def _translate(self, shape: Shape, compiled: bool) -> Forward:
         shared = self._shared
         if (shape, compiled) not in shared.functions:
             images = torch.zeros(
@@ -236,7 +236,7 @@ def _views(*tensors: Tensor) -> list[torch.Tensor]:
 
 
 def _call(
-    function: Function, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+    function: Forward, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
 ) -> None:
     images, *outputs = tensors
     for target, result in zip(outputs, function(images, *weights), strict=True):
@@ -247,7 +247,7 @@ def _numpy_type(tensor: torch.Tensor) -> Any:
     return torch.empty(0, dtype=tensor.dtype).numpy().dtype
 
 
-def _compiled(program: Function, example: Sequence[torch.Tensor]) -> Function:
+def _compiled(program: Forward, example: Sequence[torch.Tensor]) -> Forward:
     shape = list(example[0].shape)
     log.info("Compiling for batches of %s. The first time, this takes a minute.", shape)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("torch")))
@@ -260,7 +260,7 @@ def _compiled(program: Function, example: Sequence[torch.Tensor]) -> Function:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _WeightSlot:
     """Where one weight lies in the block, in bytes."""
 
     start: int
@@ -293,7 +293,7 @@ class Weights:
             digest.update(message.SerializeToString())
 
         self.names: list[str] = []
-        self._slots: list[_Slot] = []
+        self._slots: list[_WeightSlot] = []
         parts = bytearray()
         for item in graph.initializer:
             if item.name in structural:
@@ -304,7 +304,7 @@ class Weights:
             parts += (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).tobytes()
             self.names.append(item.name)
             self._slots.append(
-                _Slot(start, len(parts), array.shape, getattr(torch, array.dtype.name))
+                _WeightSlot(start, len(parts), array.shape, getattr(torch, array.dtype.name))
             )
             parts += bytes(-len(parts) % _ALIGNMENT)
         digest.update(repr((self.names, self._slots)).encode())

@@ -14,7 +14,7 @@ from ...devices.base import Array, Shape, Tensor
 from ...devices.gpu import Argument, GpuStream, Kernel
 from ...errors import ModelError
 from ..probe import ProbeOutputs, table_problem
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 
 _THREADS = 128
 
@@ -86,17 +86,15 @@ class BoxHead(ABC):
 
     @abstractmethod
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         """Queue the kernels that find the candidates of a batch."""
 
     @abstractmethod
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         """Candidates in anchor order. It may leave out any that cannot exceed the confidence."""
 
-    def candidates(
-        self, outputs: Sequence[Array], size: tuple[int, int], confidence: float
-    ) -> Array:
+    def candidates(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         """The kernels' CPU reference for one row: `[n, 7]` of corners, score, class and anchor."""
         with np.errstate(over="ignore", invalid="ignore"):
             found = self._decode(
@@ -116,7 +114,7 @@ def centred(
     return table.astype(np.float32)
 
 
-def box_scale(normalized: bool, size: tuple[int, int]) -> Array:
+def box_scale(normalized: bool, size: HeightWidth) -> Array:
     """What to multiply x and y by for input pixels."""
     return np.array(size[::-1] if normalized else (1, 1), np.float32)
 
@@ -166,12 +164,12 @@ class CentredHead(BoxHead):
         return shapes[0][1 if self.fields_first else 0]
 
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         layout = map(np.int32, (self._field_count, bool(self.fields_first), self.has_objectness))
         buffers.launch("decode_centred", outputs[0], *layout, *box_scale(self.normalized, size))
 
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         table, first_class = self.by_anchor(outputs[0]), 4 + self.has_objectness
         classes = slice(first_class, first_class + self.class_count)
         bound = table[:, 4] if self.has_objectness else table[:, classes].max(axis=1)
@@ -204,13 +202,13 @@ class ListedHead(BoxHead):
         return table_problem(probe, probe.outputs[0], needs_nms=False, boxes="corners")
 
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         scale = box_scale(self.normalized, size)
         layout = np.int32(outputs[0].shape[2]), np.int32(self.has_centres)
         buffers.launch("decode_listed", outputs[0], *layout, *scale)
 
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         table, scale = outputs[0], box_scale(self.normalized, size)
         anchors = np.arange(len(table), dtype=np.float32)
         columns = (

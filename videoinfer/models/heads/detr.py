@@ -8,7 +8,7 @@ import numpy as np
 
 from ...devices.base import Array, Tensor
 from ..probe import ProbeOutputs
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import (
     BoxHead,
     CandidateBuffers,
@@ -50,13 +50,13 @@ class DetrHead(BoxHead):
         return None
 
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         logits, boxes = outputs[self._logits_index], outputs[1 - self._logits_index]
         limit = np.float32(threshold_logit(buffers.confidence))
         buffers.launch("decode_detr", logits, boxes, *box_scale(True, size), limit)
 
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         logits, boxes = outputs[self._logits_index], outputs[1 - self._logits_index]
         best = logits[:, :-1].max(axis=1, keepdims=True)
         scores, scale = 1 / np.exp(logits - best).sum(axis=1), box_scale(True, size)

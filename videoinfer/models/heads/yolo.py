@@ -11,7 +11,7 @@ import numpy as np
 from ...devices.base import Array, Shape, Tensor
 from ...errors import ModelError
 from ..probe import ProbeOutputs, grid_strides, has_cell_offsets
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import BoxHead, CandidateBuffers, CentredHead, centred, sigmoid, threshold_logit
 
 
@@ -61,7 +61,7 @@ class YoloV5RawHead(BoxHead):
         return self._prior_count * sum(shape[1] * shape[2] for shape in shapes)
 
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         first_anchor = 0
         for output, priors in zip(outputs, self._priors, strict=True):
@@ -81,7 +81,7 @@ class YoloV5RawHead(BoxHead):
             )
             first_anchor += self._prior_count * rows * columns
 
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         levels = []
         for logits, priors in zip(outputs, self._priors, strict=True):
             rows, columns = logits.shape[1:3]
@@ -102,7 +102,7 @@ class YoloV5RawHead(BoxHead):
 
 
 @functools.cache
-def _cells(size: tuple[int, int], strides: tuple[int, ...]) -> Array:
+def _cells(size: HeightWidth, strides: tuple[int, ...]) -> Array:
     """The column, row and stride of each cell."""
     levels = []
     for stride in strides:
@@ -128,7 +128,7 @@ class YoloxHead(YoloV5Head):
             self.uses = ()
 
     def launch(
-        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: tuple[int, int]
+        self, buffers: CandidateBuffers, outputs: Sequence[Tensor], size: HeightWidth
     ) -> None:
         if self._strides is None:
             super().launch(buffers, outputs, size)
@@ -136,7 +136,7 @@ class YoloxHead(YoloV5Head):
             cells = buffers.stream.device.constant(_cells(size, self._strides))
             buffers.launch("decode_yolox", outputs[0], cells)
 
-    def _decode(self, outputs: Sequence[Array], size: tuple[int, int], confidence: float) -> Array:
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         if self._strides is None:
             return super()._decode(outputs, size, confidence)
         likely = outputs[0][:, 4] > confidence

@@ -20,7 +20,7 @@ from ...results import Objects, Prediction
 from ...util.options import unknown
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from . import TASKS
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class GpuBatch:
     table: Tensor
     rows: RoiTable
     outputs: Sequence[Tensor]
-    size: tuple[int, int]
+    size: HeightWidth
 
     @property
     def half(self) -> bool:
@@ -109,7 +109,7 @@ class Task(ABC):
         """Queue the kernels and downloads. Call what it returns after waiting for the stream."""
 
     @abstractmethod
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Output:
         """The same on the CPU. Outputs may have more rows than the table."""
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
@@ -117,7 +117,7 @@ class Task(ABC):
         return None
 
     def disagreement(
-        self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+        self, found: Sequence[Array], expected: Sequence[Array], size: HeightWidth
     ) -> str | None:
         """How an engine's outputs for one image plainly differ from the reference's, if so."""
         for ours, theirs in zip(found, expected, strict=True):

@@ -20,7 +20,7 @@ from ..heads import HEADS
 from ..heads.base import BoxHead, CandidateBuffers
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, recognise_head
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wanted_classes
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class DetectTask(Task):
         _, tables = self._launch_tables(batch)
         return lambda: self.nms.found(tables)[0]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         return self.nms.found(self._read_tables(rows, outputs, size))[0]
 
     def _launch_tables(self, batch: GpuBatch) -> tuple[Tensor, Array]:
@@ -140,9 +140,7 @@ class DetectTask(Task):
         stream.download(tables, staged, "results")
         return tables, staged
 
-    def _read_tables(
-        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
-    ) -> Array:
+    def _read_tables(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Array:
         candidates = [
             self.head.candidates([item[row] for item in outputs], size, self.nms.confidence)
             for row in range(len(rows))
@@ -150,7 +148,7 @@ class DetectTask(Task):
         return self.nms.tables(rows, candidates)
 
     def disagreement(
-        self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+        self, found: Sequence[Array], expected: Sequence[Array], size: HeightWidth
     ) -> str | None:
         """Compares candidates, since a top-k in the model may order its tensors differently.
 

@@ -12,7 +12,7 @@ from ...results import encoder
 from ..custom import Head
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import Answers, BatchObjects, GpuBatch, Output, Task
 from .detect import Nms
 
@@ -32,7 +32,7 @@ class RawTask(Task):
             batch.stream.download(output, staged[-1], "tensors")
         return lambda: self.read(batch.rows, staged, batch.size)
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Output:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Output:
         return [
             {"tensors": dict(zip(self._output_names, arrays, strict=True))}
             for arrays in _copies_by_row(outputs, len(rows))
@@ -57,7 +57,7 @@ class CustomTask(RawTask):
             raise ModelError(describe_failure(error)) from error
 
     def read(
-        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+        self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth
     ) -> BatchObjects | Answers:
         answers: Answers = []
         for arrays in _copies_by_row(outputs, len(rows)):

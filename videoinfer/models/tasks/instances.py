@@ -16,7 +16,7 @@ from ...results import Mask, mask_from_window
 from ..heads.base import box_scale
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_scores
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import BatchObjects, GpuBatch, Task, require_floats
 from .detect import DetectTask
 
@@ -45,7 +45,7 @@ class InstanceTask(DetectTask):
         )
 
     def _read_instances(
-        self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]
+        self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth
     ) -> tuple[BatchObjects, Array, Array]:
         """The objects, and the row and extra fields of each."""
         tables = self._read_tables(rows, outputs, size)
@@ -95,7 +95,7 @@ class PoseTask(InstanceTask):
 
         return finish
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         found, row, extras = self._read_instances(rows, outputs, size)
         keypoints = found.objects.keypoints = np.ones((len(row), self._count, 3), np.float32)
         keypoints[..., : self._depth] = extras.reshape(-1, self._count, self._depth)
@@ -171,7 +171,7 @@ class SegmentTask(InstanceTask):
         stream.download(toggles, staged_toggles, "results")
         return staged_spans, staged_toggles
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> BatchObjects:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         found, row_numbers, mixes = self._read_instances(rows, outputs, size)
         masks = found.objects.masks = np.empty(len(mixes), object)
         for index, (number, mix) in enumerate(zip(row_numbers, mixes, strict=True)):
@@ -187,14 +187,14 @@ class SegmentTask(InstanceTask):
         return found
 
     def disagreement(
-        self, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+        self, found: Sequence[Array], expected: Sequence[Array], size: HeightWidth
     ) -> str | None:
         boxes = super().disagreement(found, expected, size)
         return boxes or Task.disagreement(self, found[1:2], expected[1:2], size)
 
 
 def resample_to_frame(
-    grid: Array, row: np.void, size: tuple[int, int], window: Sequence[int], interpolation: int
+    grid: Array, row: np.void, size: HeightWidth, window: Sequence[int], interpolation: int
 ) -> Array:
     """A grid that covers the model's input, at each frame pixel of a window."""
     x0, y0, x1, y1 = window

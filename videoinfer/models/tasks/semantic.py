@@ -13,7 +13,7 @@ from ...results import Prediction, mask_from_window
 from ..heads.base import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_levels
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 from .instances import resample_to_frame
 
@@ -72,7 +72,7 @@ class SemanticTask(Task):
         rows = zip(batch.rows, staged_labels, staged_counts, strict=True)
         return lambda: [self._answer(*row, batch.size) for row in rows]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
         answers: Answers = []
         for row, scores in zip(rows, outputs[0], strict=False):
             best = scores.argmax(axis=0) if len(scores) > 1 else ~(scores[0] > self._threshold)
@@ -85,9 +85,7 @@ class SemanticTask(Task):
             answers.append(self._answer(row, labels, counts, size))
         return answers
 
-    def _answer(
-        self, row: np.void, labels: Array, counts: Array, size: tuple[int, int]
-    ) -> Prediction:
+    def _answer(self, row: np.void, labels: Array, counts: Array, size: HeightWidth) -> Prediction:
         pixels = counts.tolist()
         present = [index for index in self._wanted.tolist() if pixels[index]]
         total = sum(pixels)

@@ -13,7 +13,7 @@ from ...results import Prediction
 from ..heads.base import sigmoid
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
-from ..settings import Settings
+from ..settings import HeightWidth, Settings
 from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
 
 _THREADS = 128
@@ -78,7 +78,7 @@ class ClassifyTask(Task):
         batch.stream.download(top, staged, "results")
         return lambda: [self._answer(lines) for lines in staged.tolist()]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
         scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.settings.activation == "softmax":
@@ -119,7 +119,7 @@ class EmbedTask(Task):
         batch.stream.download(vectors, staged, "results")
         return lambda: [{"embedding": vector} for vector in staged.copy()]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: tuple[int, int]) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
         vectors = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         return [{"embedding": vector} for vector in normalized(vectors)]
 

@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 
-from ...devices.base import Array, CpuDevice, CpuStream, Device, Stream, Tensor, cpu_count
+from ...devices.base import Array, CpuDevice, Device, Stream, Tensor, cpu_count
 from ...devices.gpu import GpuDevice, GpuStream
 from ...engines import engine_for_built_file
 from ...engines.base import run_in_last_row
@@ -26,7 +26,7 @@ from ...media.decode.reader import VideoReader
 from ...models import settings
 from ...models.describe import engine_options
 from ...models.hub import model_path
-from ...models.loaded import LoadedModel, ModelInfo, errors_naming
+from ...models.loaded import LoadedModel, errors_naming
 from ...models.loading import load_model
 from ...models.preprocess import upload_rows
 from ...models.tasks.base import GpuBatch, Output
@@ -112,7 +112,7 @@ def verify(
             stack.callback(reader.close)
             hardware = reader if reader.decoder != "software" else None
         with errors_naming(spec.file):
-            comparison = _Verifier(network, model, stream, hardware is not None)
+            verifier = _Verifier(network, model, stream, hardware is not None)
         for number in range(0, frames * every, every):
             skipped = every - 1 if number else 0
             with _naming(video):
@@ -120,11 +120,11 @@ def verify(
                 decoded = _next_picture(hardware, skipped) if hardware else picture
             if picture is None or decoded is None:
                 if picture is not decoded:
-                    comparison.decoder.fail(number, "only one of the decoders gives this frame")
+                    verifier.decoder.fail(number, "only one of the decoders gives this frame")
                 break
             with errors_naming(spec.file):
-                comparison.add(number, cast(HostPicture, picture), decoded)
-        return comparison.report(hardware.decoder if hardware else "software")
+                verifier.add(number, cast(HostPicture, picture), decoded)
+        return verifier.report(hardware.decoder if hardware else "software")
 
 
 @contextmanager
@@ -148,8 +148,12 @@ class _Verifier:
     def __init__(
         self, network: Network, model: LoadedModel, stream: Stream, decodes_apart: bool
     ) -> None:
-        self._model, self._chosen = model, ChosenStages(model, stream)
-        self._reference = ReferenceStages(network, model.description, cpu_count())
+        self._model, self._chosen = model, _Stages(model, stream)
+        options = engine_options(network.input, model.settings, 1, cpu_count())
+        engine = OnnxRuntimeEngine(network, options, cpu := CpuDevice())
+        self._reference = _Stages(
+            LoadedModel(model.file, model.description, engine, cpu), cpu.stream()
+        )
         self._decodes_apart = decodes_apart
         self._on_gpu = isinstance(model.device, GpuDevice)
         self._frames: list[int] = []
@@ -175,8 +179,8 @@ class _Verifier:
 
         at = FrameRoi.of(picture.format, model.description)
         image = reference.preprocess(picture, at)
-        outputs = reference.infer(image)
-        results = reference.postprocess(outputs, at)
+        outputs = reference.infer(image, at, reference.model.engine.batch_sizes[0])
+        results = reference.postprocess(outputs, picture, at)
 
         adopted = model.device.adopt(picture)
         if decoded is picture:
@@ -190,11 +194,8 @@ class _Verifier:
             self._preprocessing.add(frame, tensor, image)
         if _size(decoded) != _size(picture):
             self.decoder.fail(frame, f"the frame is {_size(decoded)}, not {_size(picture)}")
-        elif self._decodes_apart and self._on_gpu:
-            self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
         elif self._decodes_apart:
-            own = reference.preprocess(cast(HostPicture, decoded), decoded_at)
-            self.decoder.add(frame, own, tensor)
+            self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
 
         raw = chosen.infer(image, at, batch_size)
         if [item.shape for item in raw] != [item.shape for item in outputs]:
@@ -202,18 +203,21 @@ class _Verifier:
             return
         self._engine.add(frame, raw, outputs, at.size)
         if model.task.finds_objects:
-            self._engine_results.add(frame, reference.postprocess(raw, at), results, at.step)
+            self._engine_results.add(
+                frame, reference.postprocess(raw, picture, at), results, at.step
+            )
         if self._on_gpu:
             same = [
                 np.ascontiguousarray(output, like.dtype)
                 for output, like in zip(outputs, raw, strict=True)
             ]
             found = chosen.postprocess(same, adopted, at)
-            self._postprocessing.add(frame, found, reference.postprocess(same, at), at.step)
+            expected = reference.postprocess(same, picture, at)
+            self._postprocessing.add(frame, found, expected, at.step)
         self._whole.add(frame, chosen.run(decoded, decoded_at, batch_size), results, at.step)
 
     def report(self, decoder: str) -> VerifyReport:
-        model, reference = self._model, self._reference.engine
+        model, reference = self._model, self._reference.model.engine
         final = "final objects" if model.task.finds_objects else "final answers"
         other_engine = model.engine.name != reference.name or self._on_gpu
         at_fault = self._engine.agrees and not self._engine_results.agrees
@@ -241,77 +245,57 @@ def _size(picture: Picture) -> str:
 def _stage(name: str, product: str, comparison: Comparison, differs: bool) -> StageReport:
     if not differs:
         return StageReport(name, product, None, "the same code as the reference", None)
-    return StageReport(
-        name,
-        product,
-        comparison.agrees,
-        comparison.measure,
-        None if comparison.agrees else comparison.first,
-    )
+    example = None if comparison.agrees else comparison.first
+    return StageReport(name, product, comparison.agrees, comparison.measure, example)
 
 
-class ReferenceStages:
-    """The reference, stage by stage: the CPU's code, and ONNX Runtime on the graph as exported."""
-
-    def __init__(self, network: Network, info: ModelInfo, threads: int) -> None:
-        options = engine_options(network.input, info.settings, 1, threads)
-        self.engine = OnnxRuntimeEngine(network, options, CpuDevice())
-        self._info = info
-        self._stream = CpuStream()
-
-    def preprocess(self, picture: HostPicture, at: FrameRoi) -> Array:
-        image = np.empty(self._info.sizes.tensor_shape(at.size), np.float32)
-        self._info.resampler.fill(picture, at.rows[0], image)
-        return image
-
-    def infer(self, image: Array) -> list[Array]:
-        return run_in_last_row(self.engine, image, self.engine.batch_sizes[0], self._stream)
-
-    def postprocess(self, outputs: Sequence[Array], at: FrameRoi) -> Output:
-        return self._info.task.read(at.rows, [item[None] for item in outputs], at.size)
-
-
-class ChosenStages:
-    """A model as a job runs it, stage by stage. Call it inside `activate`, holding the stream."""
+class _Stages:
+    """A model's stages, each run on any input. Call it inside `activate`, holding the stream."""
 
     def __init__(self, model: LoadedModel, stream: Stream) -> None:
-        self._model = model
+        self.model = model
         self._stream = stream
 
     def _buffers(self, at: FrameRoi) -> tuple[Tensor, list[Tensor]]:
-        model = self._model
+        model = self.model
         images, outputs = model.prepare(self._stream, at.size)[model.engine.batch_sizes[0]]
         return images.first(1), [output.first(1) for output in outputs]
 
     def preprocess(self, picture: Picture, at: FrameRoi) -> Array:
-        """Only for a GPU, since a CPU runs the reference's code."""
-        stream, (images, _) = cast(GpuStream, self._stream), self._buffers(at)
+        stream, info = self._stream, self.model.description
+        if not isinstance(stream, GpuStream):
+            image = np.empty(info.sizes.tensor_shape(at.size), np.float32)
+            info.resampler.fill(cast(HostPicture, picture), at.rows[0], image)
+            return image
+        images, _ = self._buffers(at)
         found = np.empty(images.shape, images.dtype)
         try:
             table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
-            self._model.description.resampler.launch(stream, table, images)
+            info.resampler.launch(stream, table, images)
             stream.download(images, found, "checks")
         finally:
             stream.wait()
         return found.reshape(found.shape[1:])
 
     def infer(self, image: Array, at: FrameRoi, batch_size: int) -> list[Array]:
-        self._model.prepare(self._stream, at.size)
-        return run_in_last_row(self._model.engine, image, batch_size, self._stream)
+        self.model.prepare(self._stream, at.size)
+        return run_in_last_row(self.model.engine, image, batch_size, self._stream)
 
     def postprocess(self, outputs: Sequence[Array], picture: Picture, at: FrameRoi) -> Output:
-        """Only for a GPU. The outputs must have the shapes and types of its engine's."""
-        stream, (_, tensors) = cast(GpuStream, self._stream), self._buffers(at)
+        """On a GPU, the outputs must have the shapes and types of its engine's."""
+        if not isinstance(stream := self._stream, GpuStream):
+            return self.model.task.read(at.rows, [item[None] for item in outputs], at.size)
+        _, tensors = self._buffers(at)
         try:
             for output, tensor in zip(outputs, tensors, strict=True):
                 stream.upload(output, tensor, "checks")
             table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
-            finish = self._model.task.launch(GpuBatch(stream, table, at.rows, tensors, at.size))
+            finish = self.model.task.launch(GpuBatch(stream, table, at.rows, tensors, at.size))
         finally:
             stream.wait()
         return finish()
 
     def run(self, picture: Picture, at: FrameRoi, batch_size: int) -> Output:
         rows = at.rows.repeat(batch_size)
-        output = self._model.run(self._stream, [picture] * batch_size, rows, at.size)
+        output = self.model.run(self._stream, [picture] * batch_size, rows, at.size)
         return output[batch_size - 1 : batch_size]

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from ...devices.base import Array
+from ...models.settings import HeightWidth
 from ...models.tasks.base import BatchObjects, Output, Task
 from ...models.tasks.detect import DetectTask
 from ...models.tasks.instances import SegmentTask
@@ -130,7 +131,7 @@ class OutputComparison(Comparison):
         self._boxes = self._unmatched = 0
 
     def add(
-        self, frame: int, found: Sequence[Array], expected: Sequence[Array], size: tuple[int, int]
+        self, frame: int, found: Sequence[Array], expected: Sequence[Array], size: HeightWidth
     ) -> None:
         task, pairs = self._task, list(zip(found, expected, strict=True))
         if any(np.isfinite(ours).sum() < np.isfinite(theirs).sum() for ours, theirs in pairs):
@@ -298,7 +299,7 @@ class ResultComparison(Comparison):
         return _SAME
 
 
-def _mask_difference(first: Mask, second: Mask) -> tuple[int, int]:
+def _mask_difference(first: Mask, second: Mask) -> HeightWidth:
     """How many pixels only one of them has, and how many either has."""
     a, b = first.to_array(), second.to_array()
     return int(np.count_nonzero(a ^ b)), int(np.count_nonzero(a | b))

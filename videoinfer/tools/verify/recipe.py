@@ -11,6 +11,7 @@ import numpy as np
 from ...frames import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
 from ...models.loaded import ModelInfo
 from ...models.preprocess import RoiTable, letterbox, whole_frame
+from ...models.settings import HeightWidth
 from ...models.tasks.detect import DetectTask
 
 _FILTERS = {
@@ -36,7 +37,7 @@ class FrameRoi:
     """Where a whole frame goes in the model's input, as one row."""
 
     rows: RoiTable
-    size: tuple[int, int]
+    size: HeightWidth
 
     @classmethod
     def of(cls, format: PictureFormat, info: ModelInfo) -> FrameRoi:
