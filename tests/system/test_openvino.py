@@ -17,9 +17,8 @@ def test_the_build_with_a_second_provider_passes_its_tests():
         pytest.skip("OpenVINO's wheels are for x86")
     folder = Path(sys.prefix, "openvino")
     need(folder.is_dir(), f"run: pip install --no-deps --target {folder} onnxruntime-openvino")
-    # Found by their fixtures, so that moving a test does not leave it out.
-    uses = re.compile(r"backend")
-    paths = [path for path in ROOT.glob("tests/**/test_*.py") if uses.search(path.read_text())]
+    # Found by their fixture, so that moving a test does not leave it out.
+    paths = [path for path in ROOT.glob("tests/**/test_*.py") if "backend" in path.read_text()]
     wanted = "cpu-openvino and not yolov5 and not yolox"
     outcome = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", wanted, *paths],
