@@ -135,7 +135,7 @@ def _backend(name, monkeypatch):
         try:
             engine_candidates(engine, devices.open_device("cpu"))
         except DeviceError:
-            pytest.skip("OpenVINO is not usable in this process: see test_engine_providers.py")
+            pytest.skip("OpenVINO is not usable in this process: see system/test_openvino.py")
     return {"device": device, "engine": engine}
 
 
@@ -222,8 +222,7 @@ def videos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def third_party(tmp_path_factory):
     """Pretrained models and real footage, which belong to others and are not in the repository."""
-    if not (TEST_DATA / "models" / "unpack.py").exists():
-        pytest.skip(f"no third-party test data in {TEST_DATA}")
+    need((TEST_DATA / "models" / "unpack.py").exists(), f"no third-party test data in {TEST_DATA}")
     models = tmp_path_factory.mktemp("third-party")
     unpack = [sys.executable, TEST_DATA / "models" / "unpack.py", models]
     subprocess.run(unpack, check=True, capture_output=True)

@@ -1,10 +1,12 @@
-"""What the runtime hands back for each frame."""
+"""What the runtime hands back for each frame, and the table of the objects' columns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import compress, count
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,9 +36,9 @@ class Mask:
 
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed run-length form, which pycocotools reads."""
-        from .util.rle import compress
+        from .util import rle
 
-        text = compress(self._toggles, self._shape[0] * self._shape[1]).tobytes().decode()
+        text = rle.compress(self._toggles, self._shape[0] * self._shape[1]).tobytes().decode()
         return {"size": list(self._shape), "counts": text}
 
 
@@ -59,7 +61,7 @@ class Objects:
         labels: `[n]` class names.
         models: `[n]` names of the models that found them.
         tracker_id: int64 `[n]`, -1 for an object without a track.
-        predicted: bool `[n]`, true for a tracker's guess.
+        predicted: bool `[n]`, true for a tracker's prediction.
         parent: int64 `[n]`: the position, in the whole frame's objects, of the one that each was
             found in, or -1.
         keypoints: float32 `[n, k, 3]` of x, y and score, NaN where an object has fewer or none.
@@ -95,19 +97,76 @@ class Objects:
         """Select by position, slice, list or mask: `objects[objects.labels == "car"]`."""
         rows = [index] if isinstance(index, _ONE_ROW) else index
         return Objects(
-            self.xyxy[rows],
-            self.confidence[rows],
-            self.class_id[rows],
-            self.labels[rows],
-            self.models[rows],
-            None if self.tracker_id is None else self.tracker_id[rows],
-            None if self.predicted is None else self.predicted[rows],
-            None if self.parent is None else self.parent[rows],
-            None if self.keypoints is None else self.keypoints[rows],
-            None if self.masks is None else self.masks[rows],
-            {name: answers[rows] for name, answers in self.attributes.items()},
-            {name: seconds[rows] for name, seconds in self.dwell_seconds.items()},
+            *[None if array is None else array[rows] for array in _arrays(self)],  # type: ignore[arg-type]
+            *[{name: array[rows] for name, array in table.items()} for table in _tables(self)],
         )
+
+
+class Column(NamedTuple):
+    """How one field of `Objects` is joined and written.
+
+    Attributes:
+        key: Its name in a record.
+        missing: The value of a row that lacks it. A record leaves that out.
+        to_record: From the field to a value for each object.
+        by_name: The field is a dict of arrays, and not one array.
+    """
+
+    key: str
+    missing: object = None
+    to_record: Callable[[Any], Iterable[Any]] = np.ndarray.tolist
+    by_name: bool = False
+
+
+def _rounded(digits: int) -> Callable[[NDArray[Any]], Any]:
+    # Widened first, since a rounded float32 still prints as 410.20001220703125.
+    return lambda values: values.astype(float).round(digits).tolist()
+
+
+def _zone_names(dwell_seconds: dict[str, NDArray[np.float32]]) -> list[Any]:
+    merged: list[Any] = [None] * len(next(iter(dwell_seconds.values())))
+    for name, seconds in dwell_seconds.items():
+        alone = (name,)
+        for row in compress(count(), (seconds >= 0).tobytes()):
+            merged[row] = merged[row] + alone if merged[row] else alone
+    return merged
+
+
+def _known_keypoints(keypoints: NDArray[np.float32]) -> list[Any]:
+    # A tenth of a pixel, and three digits of the score.
+    points = (np.rint(keypoints * [10, 10, 1000]) / [10, 10, 1000]).tolist()
+    counts = np.isfinite(keypoints[..., 0]).sum(axis=1).tolist()
+    return [own[:known] or None for own, known in zip(points, counts, strict=True)]
+
+
+def _predictions(attributes: dict[str, NDArray[np.object_]]) -> list[Any]:
+    merged: list[Any] = [None] * len(next(iter(attributes.values())))
+    for name, predictions in attributes.items():
+        for row, prediction in enumerate(predictions.tolist()):
+            if prediction is not None:
+                merged[row] = {**(merged[row] or {}), name: prediction}
+    return merged
+
+
+# Every field of `Objects`, in the order of a record. Selecting, joining and JSON follow it.
+COLUMNS = {
+    "xyxy": Column("box", to_record=_rounded(1)),
+    "labels": Column("label"),
+    "class_id": Column("class_id"),
+    "confidence": Column("score", to_record=_rounded(4)),
+    "models": Column("model"),
+    "tracker_id": Column("track_id", -1),
+    "predicted": Column("predicted", False),
+    "parent": Column("parent", -1),
+    "dwell_seconds": Column("zones", np.nan, _zone_names, by_name=True),
+    "keypoints": Column("keypoints", np.nan, _known_keypoints),
+    "masks": Column("mask"),
+    "attributes": Column("attributes", None, _predictions, by_name=True),
+}
+# In the order of the constructor, where the dicts come last.
+_ARRAYS = [f.name for f in fields(Objects) if not COLUMNS[f.name].by_name]
+_TABLES = [f.name for f in fields(Objects) if COLUMNS[f.name].by_name]
+_arrays, _tables = attrgetter(*_ARRAYS), attrgetter(*_TABLES)
 
 
 def join_objects(parts: Sequence[Objects]) -> Objects:
@@ -115,35 +174,28 @@ def join_objects(parts: Sequence[Objects]) -> Objects:
     if len(parts) == 1:
         return parts[0]
 
-    def column(arrays: list[Any], missing: object) -> Any:
+    def join(field: str, arrays: Sequence[Any]) -> Any:
         present = [array for array in arrays if array is not None]
         if not present:
             return None
-        if len(present) == len(parts) and present[0].ndim == 1:
+        shapes = {array.shape[1:] for array in present}
+        if len(present) == len(parts) and len(shapes) == 1:
             return np.concatenate(present)
-        shape = max(array.shape[1:] for array in present)
-        joined, start = np.full((sum(map(len, parts)), *shape), missing, present[0].dtype), 0
+        shape = sum(map(len, parts)), *max(shapes)
+        joined, start = np.full(shape, COLUMNS[field].missing, present[0].dtype), 0
         for part, array in zip(parts, arrays, strict=True):
             if array is not None:
                 joined[start:][tuple(map(slice, array.shape))] = array
             start += len(part)
         return joined
 
-    names = dict.fromkeys(name for part in parts for name in part.attributes)
-    zones = dict.fromkeys(name for part in parts for name in part.dwell_seconds)
+    def join_by_name(field: str, tables: Sequence[dict[str, Any]]) -> Any:
+        names = dict.fromkeys(name for table in tables for name in table)
+        return {name: join(field, [table.get(name) for table in tables]) for name in names}
+
     return Objects(
-        np.concatenate([part.xyxy for part in parts]),
-        np.concatenate([part.confidence for part in parts]),
-        np.concatenate([part.class_id for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-        np.concatenate([part.models for part in parts]),
-        column([part.tracker_id for part in parts], -1),
-        column([part.predicted for part in parts], False),
-        column([part.parent for part in parts], -1),
-        column([part.keypoints for part in parts], np.nan),
-        column([part.masks for part in parts], None),
-        {name: column([part.attributes.get(name) for part in parts], None) for name in names},
-        {name: column([part.dwell_seconds.get(name) for part in parts], np.nan) for name in zones},
+        *map(join, _ARRAYS, zip(*map(_arrays, parts), strict=True)),
+        *map(join_by_name, _TABLES, zip(*map(_tables, parts), strict=True)),
     )
 
 
@@ -195,6 +247,7 @@ class Result:
 
 
 def _plain(value: Any) -> Any:
+    """JSON for what predictions and events may hold besides plain values: arrays and masks."""
     if isinstance(value, Mask):
         return value.to_rle()
     if not isinstance(value, np.ndarray | np.generic):

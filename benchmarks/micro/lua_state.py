@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from videoinfer.graph.builder import Graph, nodes_for
-from videoinfer.graph.rules import RuleFrame
+from videoinfer.graph.ops.rule import RuleFrame
 
 SCRIPT = """function graph(stream)
   local seen, walk = {}, stream.params.walk

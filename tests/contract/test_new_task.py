@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
-from videoinfer.models.settings import Settings
-from videoinfer.models.tasks import TASKS
+from videoinfer.models.settings import TASKS, Settings
 from videoinfer.models.tasks.base import Task
 
 

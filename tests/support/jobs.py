@@ -41,9 +41,9 @@ def store_as_format_1(out, fields):
 
 
 def tuned(**changes):
-    """A replacement for Tuning.for_device."""
-    usual = PoolSizes.for_device
-    return lambda *arguments: dataclasses.replace(usual(*arguments), **changes)
+    """A replacement for PoolSizes.for_device."""
+    default = PoolSizes.for_device
+    return lambda *arguments: dataclasses.replace(default(*arguments), **changes)
 
 
 def _run(arguments, changes, stored):
@@ -56,17 +56,15 @@ def _run(arguments, changes, stored):
     app(arguments)
 
 
-def start_command(*arguments, **tuning):
+def start_command(*arguments, **sizes):
     """Forked from a server that has done the imports, which would take most of the time.
 
     The process gains `has_checkpoint()`, which is also true once it has ended.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [__name__, "videoinfer.jobs.job", "videoinfer.analytics.tracker"]
-    )
+    context.set_forkserver_preload([__name__, "videoinfer.jobs.run", "numba"])
     stored = context.RawValue("b", 0)
-    process = context.Process(target=_run, args=(list(map(str, arguments)), tuning, stored))
+    process = context.Process(target=_run, args=(list(map(str, arguments)), sizes, stored))
     process.start()
     process.has_checkpoint = lambda: stored.value or not process.is_alive()
     return process

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from videoinfer.graph.builder import Graph, nodes_for
-from videoinfer.graph.nodes import Rule
-from videoinfer.graph.rules import RuleError, RuleFrame, RuleObject
+from videoinfer.graph.ops.rule import Rule, RuleError, RuleFrame, RuleObject
 
 # `show` tells apart all that a script can, but for the order of keys that are tables.
 PRELUDE = r"""

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -139,8 +140,8 @@ def test_ids_outlast_a_worker_in_python(shapes_model):
         before = {track for r in itertools.islice(results, 5) for track in r.objects.tracker_id}
         for worker in workers_here():
             worker.kill()
-        pairs = itertools.pairwise(results)
-        first_after = next(after for last, after in pairs if after.frame < last.frame)
+        killed_at = time.time() + 0.1
+        first_after = next(r for r in results if r.wall_time > killed_at and len(r.objects))
         results.close()
     assert max(before) >= 1 and not before & set(first_after.objects.tracker_id) - {-1}
 

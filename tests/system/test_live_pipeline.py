@@ -170,7 +170,7 @@ def test_two_hundred_sources_come_and_go(graph, loop, patient):
     watcher.check_nothing_lost("steady")
     assert after[0] <= before[0] and after[1] <= before[1]
     assert after[2] - before[2] < 30e6
-    assert list(pipeline._scheduler.sources) == ["steady"]
+    assert list(pipeline._core.sources) == ["steady"]
     assert open_decoders() <= decoders_at_first + 1, "only the test's camera may have one"
 
 

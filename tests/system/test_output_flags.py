@@ -10,7 +10,6 @@ from tests.support.cameras import LOOP
 from tests.support.jobs import command, records, results, summary
 from tests.support.serving import Server
 from tests.support.waiting import wait_for
-from videoinfer.jobs import ending
 
 parquet = pytest.importorskip("pyarrow.parquet")
 
@@ -51,7 +50,7 @@ def test_a_server_counts_records_and_tabulates(shapes_model, tmp_path):
         end""")
     flags = LOOP.write(tmp_path / "a.mp4"), "--graph", script, "--video", "--parquet"
     assert "needs --out" in command("serve", *flags).stderr
-    patient = {f"{ending.__name__}._TABLE_SECONDS": 60}
+    patient = {"videoinfer.sinks.parquet._STOP_SECONDS": 60}
     with Server(tmp_path, *flags, "--out", out, "--rotate-seconds", 2, constants=patient) as server:
         wait_for(lambda: server.metrics().get(("line_crossings_total", "in", "gate", "a.mp4")))
         assert server.metrics()["zone_occupancy", "a.mp4", "all"] >= 2

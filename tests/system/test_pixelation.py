@@ -15,16 +15,18 @@ from tests.support.clips import COLOURS, Clip
 from tests.support.jobs import command, summary, tuned
 from tests.support.running import run_graph
 from tests.support.waiting import wait_for
+from videoinfer.config import RunConfig
 from videoinfer.devices import open_device
+from videoinfer.graph import pixelation
 from videoinfer.graph.builder import nodes_for, with_outputs
-from videoinfer.graph.nodes import Video
+from videoinfer.graph.plan import ExecutionPlan
 from videoinfer.jobs.checkpoint_store import CheckpointStore
 from videoinfer.media.encode.file import VideoFile
 from videoinfer.overlay.region_tracker import RegionTracker
-from videoinfer.runtime import pixelator
 from videoinfer.runtime.core import PipelineCore
 from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.server.snapshots import Snapshots
+from videoinfer.runtime.source import Source
+from videoinfer.server.snapshots import SnapshotCache
 from videoinfer.sources.spec import SourceSpec
 from videoinfer.util.options import as_shown
 
@@ -144,20 +146,19 @@ def test_nothing_is_legible_in_a_file(clip, build, film, detector):
 
 def test_frames_that_cannot_wait_are_hidden_whole(film, detector, monkeypatch, caplog):
     def watched(self, *arguments):
-        ready = put(self, *arguments)
-        waiting.append(self.waiting_frames)
-        return ready
+        output(self, *arguments)
+        waiting.append(self._frames_awaiting_regions)
 
-    put, waiting, clip = pixelator.Pixelator.put, [], Striped(frames=101, first=5, speed=0)
-    monkeypatch.setattr(pixelator.Pixelator, "put", watched)
-    monkeypatch.setattr(pixelator, "MAX_WAITING_BYTES", 0)
+    output, waiting, clip = Source._output_covered, [], Striped(frames=101, first=5, speed=0)
+    monkeypatch.setattr(Source, "_output_covered", watched)
+    monkeypatch.setattr(pixelation, "MAX_WAITING_BYTES", 0)
     greys, *_ = film(clip, lambda s: s.infer(detector, every=100).video(**COVERED))
     assert not clip.legible(greys) and all_hidden(greys) == list(range(1, 68))
     assert max(waiting) <= 32 + 16 and caplog.text.count("Lower `every`") == 1
 
 
 def test_a_long_still_time_is_not_hidden(film, detector, monkeypatch):
-    monkeypatch.setattr(pixelator, "MAX_WAITING_BYTES", 0)
+    monkeypatch.setattr(pixelation, "MAX_WAITING_BYTES", 0)
     clip = Striped(frames=100, first=90)
     greys, _, report = film(
         clip, lambda s: s.motion(hold_seconds=0).infer(detector).video(**COVERED)
@@ -242,12 +243,12 @@ def test_a_checkpoint_without_pixelation_gives_its_scenes_objects(shapes_model, 
     unpack("counting-1", tmp_path)
     with contextlib.closing(CheckpointStore(tmp_path / "out")) as ledger:
         start = ledger.entries()["long.mp4"].checkpoint
-    scene = pixelator.restore_state(start.videos[0].scene)
+    scene = pixelation.restore_state(start.videos[0].scene)
     graph = vi.Graph(lambda stream: stream.infer(shapes_model).video(pixelate="rectangle"))
     with vi.Pipeline(graph, device="cpu", out=tmp_path) as pipeline:
-        [blueprint] = pipeline._scheduler.blueprints([SourceSpec("a", tmp_path)])
-        state = pixelator.Pixelator(
-            pixelator.ExecutionPlan(blueprint), is_live=False, start=start
+        [compiled] = pipeline._core.compile([SourceSpec("a", tmp_path)])
+        state = pixelation.Pixelator(
+            ExecutionPlan(compiled).pixelation, is_live=False, start=start
         )._state
     [(_, region)] = state.tracker.regions(scene["time"], 1)
     box = scene["objects"]["xyxy"][scene["objects"]["labels"].index("rectangle")]
@@ -306,8 +307,7 @@ def test_snapshots_are_covered_unless_the_script_says(each_device, detector, tmp
         return vi.Graph(lambda stream: build(stream.infer(detector).rule(tag)))
 
     def fresh(revision):
-        if delivery := scheduler.take(0.05):
-            scheduler.acknowledge(delivery)
+        next(results)
         snapshots.ask(run, 320)
         shot = snapshots.last(run, 320)
         if shot and json.loads(shot.record).get("revision", 0) == revision:
@@ -315,16 +315,17 @@ def test_snapshots_are_covered_unless_the_script_says(each_device, detector, tmp
             return clip.is_legible(grey, 0), b"Ann" in shot.record, bool(all_hidden([grey]))
 
     clip, device = Striped(frames=8, speed=0), open_device(each_device["device"])
-    parts = device, each_device["engine"], PoolSizes.for_device(device)
-    scheduler = PipelineCore(graph(lambda s: s), *parts, out=tmp_path)
-    with contextlib.closing(scheduler), contextlib.closing(Snapshots(device)) as snapshots:
-        scheduler.add([SourceSpec("a", clip.write(tmp_path / "a.mp4"), pace="loop")])
-        run = scheduler.sources["a"]
+    config = RunConfig(engine=each_device["engine"], out=tmp_path)
+    core = PipelineCore(graph(lambda s: s), config, device)
+    results = core.consume([], yields=True)
+    with contextlib.closing(core), contextlib.closing(SnapshotCache(device)) as snapshots:
+        core.add([SourceSpec("a", clip.write(tmp_path / "a.mp4"), pace="loop")])
+        run = core.sources["a"]
         assert wait_for(lambda: fresh(0)) == (True, True, False)
-        scheduler.reconfigure(graph(lambda s: s.video(**COVERED)))
+        core.reconfigure(graph(lambda s: s.video(**COVERED)))
         assert not snapshots.last(run, 640)
         assert wait_for(lambda: fresh(1)) == (False, False, False)
-        scheduler.reconfigure(graph(lambda s: s.video(**COVERED).snapshots(pixelate=False)))
+        core.reconfigure(graph(lambda s: s.video(**COVERED).snapshots(pixelate=False)))
         assert wait_for(lambda: fresh(2)) == (True, True, False)
 
 
@@ -344,7 +345,7 @@ def test_snapshots_are_covered_unless_the_script_says(each_device, detector, tmp
 def test_which_videos_cover_what(videos, flags, expected):
     graph = vi.Graph(lambda stream: [stream.infer("m.onnx"), *(stream.video(**v) for v in videos)])
     nodes = nodes_for(with_outputs(graph, **flags), "a")
-    assert ["".join(n.options.draw.pixelate) for n in nodes if isinstance(n, Video)] == expected
+    assert ["".join(n.options.draw.pixelate) for n in nodes if n.verb == "video"] == expected
 
 
 def test_only_what_a_file_inherits_is_in_the_fingerprint():

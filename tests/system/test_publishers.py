@@ -244,7 +244,7 @@ def test_cameras_never_push_out_a_files_records(publishers):
     send(shared, range(4), wait=True)
     send(shared, range(100), wait=False, source="camera")
     assert counts(shared) == (0, 96, 0, 8)
-    held = [(m.parcel.source, m.number) for m in shared.outbox.take(8)]
+    held = [(m.batch.source, m.number) for m in shared.outbox.take(8)]
     assert held == [("gate", n) for n in range(4)] + [("camera", n) for n in range(100, 104)]
 
 

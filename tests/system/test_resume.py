@@ -22,11 +22,11 @@ from tests.support.jobs import (
 from tests.support.projects import CLIPS, accounts, arguments, with_hazards
 from tests.support.waiting import wait_for
 from videoinfer.jobs.checkpoint_store import CheckpointStore
-from videoinfer.jobs.encryption import decrypt
 from videoinfer.jobs.job import Job
 from videoinfer.media.decode.reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
+from videoinfer.sinks.checkpoint import decrypt
 from videoinfer.sources import signature as stamps
 
 
@@ -65,8 +65,8 @@ def stop_after(monkeypatch):
     finish, limits = Job.finish, []
 
     def limited(job):
-        take, limit = job._scheduler.take, limits.pop() if limits else float("inf")
-        job._scheduler.take = lambda *a: job.stop() if job.progress()[1] >= limit else take(*a)
+        take, limit = job._core.take, limits.pop() if limits else float("inf")
+        job._core.take = lambda *a: job.stop() if job.progress()[1] >= limit else take(*a)
         finish(job)
 
     monkeypatch.setattr(Job, "finish", limited)

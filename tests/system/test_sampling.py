@@ -10,7 +10,7 @@ from tests.support.clips import Clip
 from tests.support.jobs import command, records, results, summary, tuned
 from tests.support.projects import arguments
 from videoinfer.media.decode import playback
-from videoinfer.runtime import core as scheduler
+from videoinfer.runtime import core
 from videoinfer.runtime import file_source as file_run
 from videoinfer.runtime.pool_sizes import PoolSizes
 
@@ -95,7 +95,7 @@ def test_tracks_may_still_be_asked_about_now_and_then(shapes_model, colour_model
 def test_a_long_file_on_several_decoders_is_tracked_as_on_one(project, tmp_path, monkeypatch):
     emulate_gpus(monkeypatch)
     path = Clip(frames=300).write(tmp_path / "long.mp4")
-    monkeypatch.setattr(scheduler, "choose_decoders", lambda *a, **k: (StandInPool(), None))
+    monkeypatch.setattr(core, "choose_decoders", lambda *a, **k: (StandInPool(), None))
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
 
     def run(out):

@@ -24,7 +24,7 @@ AWKWARD_NAME = 'gate/nörth "1" 50% #?/snapshot.jpg'
 def running(tmp_path_factory, shapes_model):
     folder = tmp_path_factory.mktemp("site")
     constants = {
-        "videoinfer.server.broadcast.MAX_QUEUED_RECORDS": 100,
+        "videoinfer.server.sse.MAX_QUEUED_RECORDS": 100,
         "videoinfer.server.api.MAX_WAITING_IMAGES": 8,
     }
     flags = *make_site(folder, shapes_model), "--write-params", "--out", folder / "out"

@@ -293,7 +293,7 @@ def no_room(*_):
 
 
 def test_running_out_of_memory_ends_it(flags, tmp_path):
-    constants = {"videoinfer.runtime.source.FrameBatch": no_room}
+    constants = {"videoinfer.runtime.live_source.LiveBatch": no_room}
     with Server(tmp_path, *flags, tmp_path / "files", constants=constants) as server:
         assert server.wait() == 1
         [_, message] = server.log.splitlines()

@@ -21,9 +21,8 @@ from tests.support.jobs import command, records, results, summary
 from tests.support.projects import CLIPS, accounts, arguments, with_hazards, worker_ids
 from tests.support.waiting import wait_for
 from videoinfer import devices
-from videoinfer.jobs import staffing
-from videoinfer.jobs.cluster import processes
 from videoinfer.jobs.cluster.coordinator import Coordinator
+from videoinfer.util import process
 
 EMULATING = """\
 from tests.fakes.emulated_gpu import EmulatedGpu, open_emulated
@@ -204,8 +203,8 @@ def test_a_gpu_gets_as_many_workers_as_fit(
     videos, shapes_model, tmp_path, monkeypatch, free_bytes, workers
 ):
     emulate_gpus(monkeypatch)
-    monkeypatch.setattr(staffing, "usual_count", lambda *given, encodes: 2)
-    monkeypatch.setattr(processes, "_PROGRAM", EMULATING.format(free_bytes) + processes._PROGRAM)
+    monkeypatch.setattr("videoinfer.jobs.run.default_count", lambda *given, encodes: 2)
+    monkeypatch.setattr(process, "_PROGRAM", EMULATING.format(free_bytes) + process._PROGRAM)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     flags = "--model", shapes_model, "--device", "cuda", "--engine", "onnxruntime"
     begin, left = Coordinator.begin, []

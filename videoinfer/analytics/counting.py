@@ -89,13 +89,13 @@ class ZoneOptions(CountOptions, frozen=True, kw_only=True):
 class CountTotals:
     """A zone's or line's totals after each frame of a batch: float64 `[frames, len(COUNTS)]`."""
 
-    figure: CountOptions
+    options: CountOptions
     counts: NDArray[np.float64]
 
-    def totals(self, frame: int) -> dict[str, float]:
+    def at(self, frame: int) -> dict[str, float]:
         return {
             name: round(value, 3) if name.endswith("_seconds") else int(value)
-            for name, value in zip(self.figure.COUNTS, self.counts[frame].tolist(), strict=True)
+            for name, value in zip(self.options.COUNTS, self.counts[frame].tolist(), strict=True)
         }
 
 
@@ -185,7 +185,7 @@ class TrackCounter:
             event["dwell_seconds"] = round(stay, 3)
         return frame, event
 
-    def tally(self) -> CountTotals:
+    def totals(self) -> CountTotals:
         """The totals so far, as a batch of one frame."""
         return CountTotals(self._options, self._totals[None].copy())
 

@@ -11,10 +11,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ..frames import PictureFormat
-
-_CELLS_A_SIDE = 96
-# Smaller cells would not average a codec's noise away.
-_MIN_CELL_PIXELS = 8
+from ..models.converter import grid_of
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,14 +21,6 @@ class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     hold_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 1.0
     refresh_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 5.0
-
-
-def grid_of(format: PictureFormat) -> tuple[int, int]:
-    """Rows and columns of cells over the picture as it is stored, without what is cropped."""
-    left, top, right, bottom = format.window
-    width, height = right - left, bottom - top
-    side = max(_MIN_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
-    return math.ceil(height / side), math.ceil(width / side)
 
 
 class MotionGate:

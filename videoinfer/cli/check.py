@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -15,7 +15,7 @@ from ..util.options import as_shown
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
-    from ..graph.nodes import Node
+    from ..graph.ops.base import Op
     from ..models.loaded import LoadedModel
 
 
@@ -36,12 +36,9 @@ def check(
 
     from ..devices.cpu import CpuDevice
     from ..graph.builder import Graph, nodes_for
-    from ..graph.nodes import Infer
+    from ..graph.ops.infer import Infer
+    from ..graph.plan import CompiledGraph, ExecutionPlan
     from ..models.loading import load_model
-    from ..runtime.batching import Batcher
-    from ..runtime.blueprint import CompiledGraph
-    from ..runtime.drawing import without_publishing
-    from ..runtime.plan import ExecutionPlan
 
     with reporting(exit_status=2):
         params = _params(param or [])
@@ -57,9 +54,7 @@ def check(
                     models[node.model] = load_model(
                         spec, device, [device.stream()], "onnxruntime", 0
                     )
-            ExecutionPlan(
-                CompiledGraph(without_publishing(nodes), models, {device.name: Batcher()})
-            )
+            ExecutionPlan(CompiledGraph(nodes, models, {device.name: lambda request: None}))
 
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(nodes):
@@ -81,12 +76,12 @@ def _params(flags: list[str]) -> dict[str, str]:
     return params
 
 
-def _summary(node: Node, model: LoadedModel | None) -> str:
-    words = [type(node).__name__.lower()]
+def _summary(node: Op[Any], model: LoadedModel | None) -> str:
+    words = [node.verb]
     if model:
         height, width = model.description.sizes.largest
         words.append(f"{model.name} ({model.settings.task}, {width}x{height})")
-    if options := getattr(node, "options", None):
-        shown = as_shown(options)
+    if node.options is not None:
+        shown = as_shown(node.options)
         words += [f"{name}={msgspec.json.encode(value).decode()}" for name, value in shown.items()]
     return " ".join(words)

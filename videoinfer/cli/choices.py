@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -92,7 +94,14 @@ def chosen_sources(
     return found
 
 
-def chosen_graph(
+def graph_maker(flags: Mapping[str, Any]) -> Callable[[], Graph]:
+    """Reads the graph that a command's flags choose, each time that it is called."""
+    return partial(
+        _chosen_graph, **{key: flags[key] for key in signature(_chosen_graph).parameters}
+    )
+
+
+def _chosen_graph(
     *,
     graph: Path | None,
     plugin: list[Path] | None,

@@ -13,13 +13,12 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ..engines import engine_names
 from ..errors import VideoInferError, describe_error
 from ..util.urls import hide_logins
 
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu, cuda:N or hip:N.")]
-EngineFlag = Annotated[
-    str, typer.Option("--engine", help="auto, onnxruntime[:PROVIDER], tensorrt, torch or migraphx.")
-]
+EngineFlag = Annotated[str, typer.Option("--engine", help=f"{engine_names()}.")]
 DecoderFlag = Annotated[
     str, typer.Option("--decoder", help="auto, software, nvdec, vaapi[:NODE] or rocdecode.")
 ]
@@ -45,6 +44,8 @@ def plain(text: str, style: str = "") -> Text:
 
 
 class _Handler(logging.Handler):
+    """Shows the package's log on the terminal."""
+
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else ""
         messages.print(plain(record.getMessage(), style), soft_wrap=True)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -16,6 +15,7 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from ..stats import RunSummary, SourceStats
 from .common import messages, plain
 
 _MAX_ROWS = 20
@@ -48,12 +48,12 @@ def _visits(zone: Counter[str]) -> str:
     return f"{zone['entered']:,} entered"
 
 
-def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
+def _outputs(sources: Collection[SourceStats]) -> list[str]:
     """Lines and zones of one name are summed over the sources."""
     totals = defaultdict[tuple[str, str], Counter[str]](Counter)
     for source in sources:
         for kind in ("line", "zone"):
-            for name, counts in source.get(f"{kind}s", {}).items():
+            for name, counts in getattr(source, f"{kind}s").items():
                 totals[kind, name].update(counts)
     lines = [
         f"line {name}: {n['in']:,} in, {n['out']:,} out"
@@ -61,22 +61,22 @@ def _outputs(sources: Collection[Mapping[str, Any]]) -> list[str]:
         else f"zone {name}: {_visits(n)}, {n['occupancy']:,} inside at the end"
         for (kind, name), n in islice(totals.items(), _MAX_ROWS)
     ]
-    if still := sum(source.get("still", 0) for source in sources):
+    if still := sum(source.still for source in sources):
         lines.append(f"{still:,} still frames were skipped")
-    videos = [video for source in sources for video in source.get("videos", ())]
-    encoders = Counter((v["encoder"], v["software_reason"]) for v in videos if v["encoder"])
+    videos = [video for source in sources for video in source.videos]
+    encoders = Counter((v.encoder, v.software_reason) for v in videos if v.encoder)
     for (encoder, reason), count in encoders.most_common(3):
         how = f"{encoder}, in software: {reason}" if reason else encoder
         lines.append(f"Videos: {count:,} encoded by {how}")
-    if dropped := sum(video["dropped"] for video in videos):
+    if dropped := sum(video.dropped for video in videos):
         lines.append(f"{dropped:,} frames are missing from videos")
     return lines
 
 
 def print_closing_table(
-    summary: Mapping[str, Any], label_counts: Mapping[str, Counter[str]], out: Path
+    summary: RunSummary, label_counts: Mapping[str, Counter[str]], out: Path
 ) -> None:
-    console, sources = Console(highlight=False), summary["sources"]
+    console, sources = Console(highlight=False), summary.sources
     columns = (
         Column("Source", overflow="fold"),
         "Status",
@@ -84,59 +84,59 @@ def print_closing_table(
         Column("Frames", justify="right"),
     )
     table = Table(*columns, "Objects", box=box.SIMPLE_HEAD, pad_edge=False)
-    troubled_first = sorted(sources, key=lambda name: sources[name]["status"] == "ok")
+    troubled_first = sorted(sources, key=lambda name: sources[name].status == "ok")
     for name in troubled_first[:_MAX_ROWS]:
         source, counts = sources[name], label_counts.get(name, Counter())
         objects = [f"{count:,} {label}" for label, count in counts.most_common(_MAX_LABELS)]
         table.add_row(
             plain(name),
-            plain(source["status"], "green" if source["status"] == "ok" else "red"),
-            source["decoder"] or "",
-            f"{source['processed']:,}",
+            plain(source.status, "green" if source.status == "ok" else "red"),
+            source.decoder or "",
+            f"{source.processed:,}",
             plain(", ".join(objects + ["..."] * (len(counts) > _MAX_LABELS))),
         )
     if len(sources) > _MAX_ROWS:
         table.add_row(f"and {len(sources) - _MAX_ROWS:,} more")
     console.print(table)
 
-    statuses = Counter(source["status"] for source in sources.values())
-    models = summary["models"]
-    lines = [f"{summary['device']['name']}: {summary['device']['description']}"] + [
-        f"{name}: {model['engine']} on {model['device']} {', '.join(model['input_sizes'])}".rstrip()
+    statuses = Counter(source.status for source in sources.values())
+    models = summary.models
+    lines = [f"{summary.device['name']}: {summary.device['description']}"] + [
+        f"{name}: {model.engine} on {model.device} {', '.join(model.input_sizes)}".rstrip()
         for name, model in islice(models.items(), _MAX_ROWS)
     ]
     if len(models) > _MAX_ROWS:
         lines.append(f"and {len(models) - _MAX_ROWS:,} more models")
-    if skipped := sum(source["crops_skipped"] for source in sources.values()):
+    if skipped := sum(source.crops_skipped for source in sources.values()):
         lines.append(f"{skipped:,} crops were over max_crops and skipped")
-    if full := sum(source["at_max_objects"] for source in sources.values()):
+    if full := sum(source.at_max_objects for source in sources.values()):
         lines.append(f"{full:,} images reached max_objects, and may have had more")
-    if dropped := sum(source["dropped"] for source in sources.values()):
+    if dropped := sum(source.dropped for source in sources.values()):
         lines.append(f"{dropped:,} frames of live sources were dropped")
     lines += [
-        f"{name}: {counts['delivered']:,} delivered, {counts['dropped']:,} dropped, "
-        f"{counts['errors']:,} refused"
-        for name, counts in islice(summary.get("publishers", {}).items(), _MAX_ROWS)
+        f"{name}: {counts.delivered:,} delivered, {counts.dropped:,} dropped, "
+        f"{counts.errors:,} refused"
+        for name, counts in islice(summary.publishers.items(), _MAX_ROWS)
     ]
-    reasons = Counter(filter(None, (source["software_reason"] for source in sources.values())))
+    reasons = Counter(filter(None, (source.software_reason for source in sources.values())))
     lines += [
         f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)
     ]
-    reasons = Counter(filter(None, (own.get("sequential_reason") for own in sources.values())))
+    reasons = Counter(filter(None, (own.sequential_reason for own in sources.values())))
     lines += [
         f"{count:,} decoded whole, by one decoder: {why}" for why, count in reasons.most_common(3)
     ]
-    if shared := sum(source.get("decoders", 0) > 1 for source in sources.values()):
+    if shared := sum(source.decoders > 1 for source in sources.values()):
         lines.append(f"{shared:,} decoded in parts, side by side")
-    if workers := summary.get("workers"):
+    if workers := summary.workers:
         deaths = f"; {workers['deaths']:,} died" if workers["deaths"] else ""
         lines.append(f"Workers: {workers['count']:,}{deaths}")
     lines += _outputs(sources.values())
-    if summary["processed"]:
-        frames = "frame" if summary["processed"] == 1 else "frames"
+    if summary.processed:
+        frames = "frame" if summary.processed == 1 else "frames"
         lines.append(
-            f"{summary['processed']:,} {frames} in {summary['seconds']:.1f} s: "
-            f"{summary['processed_per_second']:,.1f} frames/s, limited by {summary['limited_by']}"
+            f"{summary.processed:,} {frames} in {summary.seconds:.1f} s: "
+            f"{summary.processed_per_second:,.1f} frames/s, limited by {summary.limited_by}"
         )
     lines.append(
         f"{', '.join(f'{n:,} {status}' for status, n in statuses.items())}. Results are in {out}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -68,56 +67,20 @@ def run(
 
     Exit status: 0 if every source is ok, 1 if any is partial or failed, 2 if nothing ran.
     """
+    flags = dict(locals())
     with Signals() as signals:
         # Imported here, so that --help and a mistyped flag answer at once.
-        from ..config import RunConfig, Sampling
-        from ..jobs.brief import Brief
+        from ..config import RunConfig
         from ..jobs.process import allow_many_descriptors
-        from ..jobs.staffing import make_job
+        from ..jobs.run import make_job
 
         with reporting(exit_status=2):
-            make_graph = partial(
-                choices.chosen_graph,
-                graph=graph,
-                plugin=plugin,
-                model=model,
-                track=track,
-                every=every,
-                confidence=confidence,
-                labels=labels,
-                skip_engine_check=skip_engine_check,
-                publish=publish,
-                video=video,
-                pixelate=pixelate,
-            )
-            brief = Brief(
-                make_graph,
-                out,
-                engine=engine,
-                decoder=decoder,
-                require_zero_copy=require_zero_copy,
-                open_sources=open_sources,
-                untagged=untagged_matrix,
-                sampling=Sampling.of(fps, keyframes),
-                rate=RunConfig(rate=rate).rate,
-                with_params=write_params,
-                rotate_seconds=rotate_seconds,
-                parquet=parquet,
-            )
+            config, make_graph = RunConfig.from_arguments(flags), choices.graph_maker(flags)
             chosen = make_graph()
             found = choices.chosen_sources(sources, source_list, out, pace)
             allow_many_descriptors()
-            job = make_job(
-                found.sources,
-                chosen,
-                brief,
-                device=device,
-                workers=workers,
-                ray=ray,
-                has_plugins=bool(plugin),
-                overwrite=overwrite,
-                notes={"passed_over": found.passed_over.summary()},
-            )
+            job = make_job(found.sources, chosen, make_graph, config, has_plugins=bool(plugin))
+            job.passed_over = found.passed_over.summary()
             job.start()
         signals.call(job.stop)
         again = "run the same command again" + " without --overwrite" * overwrite
@@ -125,13 +88,11 @@ def run(
             with progress_bar(job.progress):
                 job.finish()
             summary = job.summary()
-            reports = {name: summary["sources"][name] for name in job.source_names}
-            print_closing_table(summary | {"sources": reports}, job.label_counts, out)
-            refused = any(counts["errors"] for counts in summary.get("publishers", {}).values())
-            status = int(refused or any(report["status"] != "ok" for report in reports.values()))
-            if signals.received and any(
-                not r["finished"] and "url" not in r for r in reports.values()
-            ):
+            own = summary.sources = {name: summary.sources[name] for name in job.source_names}
+            print_closing_table(summary, job.label_counts, out)
+            refused = any(publisher.errors for publisher in summary.publishers.values())
+            status = int(refused or any(source.status != "ok" for source in own.values()))
+            if signals.received and not all(s.finished or s.state for s in own.values()):
                 log.warning("Stopped. To go on, %s.", again)
             signals.leave_soon(status, has_plugins=bool(plugin))
     raise typer.Exit(status)

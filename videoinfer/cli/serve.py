@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import ExitStack, closing
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
@@ -71,69 +70,36 @@ def serve(
 
     Exit status: 0 when it is stopped, 1 if the pipeline fails, 2 if it cannot start.
     """
+    flags = dict(locals())
     with Signals() as signals, ExitStack() as stack:
         with reporting(exit_status=2):
             if not all(map(find_spec, _EXTRA_MODULES)):
                 raise SettingsError("to serve, install videoinfer with its [server] extra")
-            if parquet and not out:
-                raise SettingsError("--parquet writes files, so it needs --out")
             if files and not os.path.isdir(files):
                 raise SettingsError(f"--files takes a folder, and {files} is none")
 
             # Imported here, so that --help and a mistyped flag answer at once.
-            from ..config import Sampling
-            from ..devices import open_device
-            from ..devices.base import CopyCounter
+            from ..config import RunConfig
             from ..jobs.process import allow_many_descriptors, at_speed
-            from ..jobs.tables import ParquetSink
-            from ..runtime.core import PipelineCore
-            from ..runtime.pool_sizes import PoolSizes
+            from ..runtime.core import PipelineCore, open_configured_device
             from ..server.reloading import GraphFiles
             from ..server.service import Service
             from ..server.state_dir import StateDir
             from ..server.web import Web, checked_token, listen
 
-            token, sampling = checked_token(token), Sampling.of(fps, keyframes)
+            token, config = checked_token(token), RunConfig.from_arguments(flags)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
-            make_graph = partial(
-                choices.chosen_graph,
-                graph=graph,
-                plugin=plugin,
-                model=model,
-                track=track,
-                every=every,
-                confidence=confidence,
-                labels=labels,
-                skip_engine_check=skip_engine_check,
-                publish=publish,
-                video=video,
-                pixelate=pixelate,
-            )
-            graph_files = GraphFiles(make_graph, graph, plugin or ())
+            graph_files = GraphFiles(choices.graph_maker(flags), graph, plugin or ())
             chosen, given = graph_files.read(), []
             if sources or source_list:
                 given = choices.chosen_sources(sources, source_list, out, pace).sources
-            opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
-            home = stack.enter_context(closing(StateDir(out, rotate_seconds))) if out else None
+            opened = open_configured_device(config)
+            state_dir = stack.enter_context(closing(StateDir(out))) if out else None
             allow_many_descriptors()
-            scheduler = PipelineCore(
-                chosen,
-                opened,
-                engine,
-                PoolSizes.for_device(opened),
-                decoder=decoder,
-                untagged=untagged_matrix,
-                sampling=sampling,
-                rate=rate,
-                with_params=write_params,
-                out=out,
-                rotate_seconds=rotate_seconds,
-            )
+            core = PipelineCore(chosen, config, opened)
             folder = files and Path(os.path.normpath(files.absolute()))
-            service = Service(scheduler, graph_files, home, files=folder, pace=pace)
+            service = Service(core, graph_files, state_dir, files=folder, pace=pace)
             stack.callback(service.close)
-            if home and parquet:
-                home.folder.tables = ParquetSink(service.stop)
             service.start(chosen, given)
         status = 1
         try:

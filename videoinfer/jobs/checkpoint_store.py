@@ -1,4 +1,4 @@
-"""What an output folder remembers of its sources. Holding it open keeps other runs out."""
+"""The ledger: what an output folder remembers of its sources. Holding it keeps other runs out."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from ..errors import OutputError
-from ..runtime.checkpoint import Checkpoint
-from ..runtime.history import CameraHistory
+from ..sinks.checkpoint import Checkpoint, encrypt
+from ..sinks.history import CameraHistory
+from ..sinks.output_dir import STATE_FOLDER
 from ..sources.signature import FileSignature
 from ..sources.spec import FurtherTrack
-from .encryption import encrypt
+from ..stats import SourceStats
 
 log = logging.getLogger(__name__)
 
 LEDGER_FORMAT = 2
-STATE_FOLDER = ".videoinfer"
 
 
 class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """
+    """One source's row of the ledger.
+
     Attributes:
         path: Of the file that has this name.
         track: Which of its tracks, if not the main one.
@@ -40,7 +40,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         report: Its part of the summary.
         labels: How many objects of each label were written.
         resume_point: Once it is finished, an earlier entry to go on from if the file grows.
-        legacy: Its job was begun under format 1. See `Agenda.legacy`.
+        legacy: Its job was begun under format 1. See `ResumePlan.legacy`.
         history: Of a live source, whose entry is only sent to workers and never stored.
     """
 
@@ -53,7 +53,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     track: FurtherTrack | None = None
     finished: bool = False
     checkpoint: Checkpoint | None = None
-    report: dict[str, Any] = {}
+    report: SourceStats | None = None
     labels: dict[str, int] = {}
     resume_point: SourceEntry | None = None
     legacy: bool = False

@@ -14,11 +14,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from ..errors import VideoInferError
-from ..graph import nodes
-from ..runtime.blueprint import CompiledGraph
-from ..runtime.core import PipelineCore
-from ..sources.spec import Params, SourceSpec
+from ..config import RunConfig
+from ..graph.ops.base import Op
+from ..graph.ops.infer import Infer
+from ..graph.ops.rule import Rule
+from ..graph.plan import CompiledGraph
+from ..sources.spec import Params
 from ..util.options import as_shown, not_default
 
 # These change how fast results come, and the results by rounding at most.
@@ -28,42 +29,42 @@ _SPEED_SETTINGS = (
 
 
 class Fingerprints:
-    """`settings` are those of the job that bear on every source."""
+    """Gives the fingerprints of one job's sources."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, config: RunConfig) -> None:
+        sampling = config.sampling and (config.sampling.fps or "keyframes")
+        settings = {
+            "untagged": config.untagged_matrix,
+            "with_params": config.write_params,
+            "sampling": sampling,
+            "rate": config.rate,
+        }
         self._settings = {key: value for key, value in settings.items() if value}
         self._graphs = WeakKeyDictionary[CompiledGraph, str]()
         self._code: dict[object, str] = {}
 
-    def of(self, blueprint: CompiledGraph, params: Params) -> str:
-        if blueprint not in self._graphs:
-            described = [self._node(node, blueprint) for node in blueprint.nodes]
-            self._graphs[blueprint] = _digest([described, self._settings])
-        graph = self._graphs[blueprint]
+    def of(self, compiled: CompiledGraph, params: Params) -> str:
+        if compiled not in self._graphs:
+            described = [self._node(node, compiled) for node in compiled.deciding_nodes]
+            self._graphs[compiled] = _digest([described, self._settings])
+        graph = self._graphs[compiled]
         # Rules can read params, and records can hold them. Others' show in the nodes.
-        uses_params = blueprint.script_memory or self._settings.get("with_params")
+        uses_params = compiled.script_memory or self._settings.get("with_params")
         return _digest([graph, dict(params)]) if uses_params and params else graph
 
-    def if_buildable(self, scheduler: PipelineCore, source: SourceSpec) -> str | None:
-        try:
-            [blueprint] = scheduler.blueprints([source])
-        except VideoInferError:
-            return None
-        return self.of(blueprint, source.params)
-
-    def _node(self, node: nodes.Node, blueprint: CompiledGraph) -> dict[str, Any]:
-        described: dict[str, Any] = {"verb": type(node).__name__.lower(), "input": node.input}
-        if options := getattr(node, "options", None):
-            described["options"] = as_shown(options)
-        if isinstance(node, nodes.Infer):
-            model = blueprint.models[node.model].description
+    def _node(self, node: Op[Any], compiled: CompiledGraph) -> dict[str, Any]:
+        described: dict[str, Any] = {"verb": node.verb, "input": node.input}
+        if node.options is not None:
+            described["options"] = as_shown(node.options)
+        if isinstance(node, Infer):
+            model = compiled.models[node.model].description
             settings = {
                 k: v for k, v in not_default(model.given).items() if k not in _SPEED_SETTINGS
             }
             described["model"] = [model.digest, settings]
             if node.model.custom_head:
                 described["head"] = self._plugin(node.model.custom_head)
-        elif isinstance(node, nodes.Rule):
+        elif isinstance(node, Rule):
             memory = getattr(node.callback, "memory", None)
             described["rule"] = memory.fingerprint if memory else self._plugin(node.callback)
         return described

@@ -1,102 +1,185 @@
-"""A job that reads its sources in this process."""
+"""A job: what it does with its output folder, and reading its sources in this process."""
 
 from __future__ import annotations
 
+import dataclasses
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
+from ..config import RunConfig
 from ..devices.base import Device
 from ..graph.builder import Graph
-from ..runtime.blueprint import CompiledGraph
+from ..graph.plan import CompiledGraph
+from ..runtime.core import PipelineCore
 from ..runtime.file_source import FileSource
-from ..runtime.pool_sizes import PoolSizes
-from ..runtime.source import Source
+from ..sinks.base import OnEnd, Sink, SinkSource
+from ..sinks.history import load_history, with_absent_cameras
+from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
-from .base import FolderJob
-from .brief import Brief
+from ..stats import RunSummary
+from .checkpoint_store import SourceEntry
+from .pipeline import JobPipeline, parquet_sink
 from .process import at_speed
-from .recorder import Recorder
-from .rotation import FLUSH_SECONDS
+from .resume_plan import ResumePlan
 
 
-class Job(FolderJob):
+class BaseJob(ABC):
+    """Sources in, a folder of results out, whichever processes read the sources.
+
+    Call `start`, `finish` and `close`. If nothing can run, `start` raises and changes no file.
+
+    Attributes:
+        passed_over: For the summary: what a scan of the sources' folders has left out.
+    """
+
+    def __init__(self, sources: Sequence[SourceSpec], config: RunConfig) -> None:
+        assert config.out
+        self.passed_over: dict[str, Any] | None = None
+        self._config = dataclasses.replace(config, checkpoints=True)
+        self._cameras = [source for source in sources if source.is_live]
+        self._folder = OutputDir(config.out)
+        self._parquet: list[Sink] = []
+        self._is_stopped = False
+        files = [source for source in sources if not source.is_live]
+        self._plan = ResumePlan(files, self._folder, overwrite=config.overwrite)
+
+    def start(self) -> None:
+        try:
+            if self._config.parquet:
+                self._parquet = [parquet_sink(self._folder, self.stop, lambda: self._is_stopped)]
+            self._plan.claim()
+            self._config = dataclasses.replace(self._config, legacy=self._plan.legacy)
+            self._start()
+            if self._cameras:
+                self._folder.announce_recordings()
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Have the resume plan decide and begin, and set its sources going."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Write results until every source has ended, and then the summary, whatever happens.
+
+        Batches may still be running when it returns; `close` waits for them.
+        """
+
+    def stop(self) -> None:
+        """Make `finish` return after the write in hand. Safe in a signal handler."""
+        self._is_stopped = True
+
+    def close(self) -> None:
+        self._is_stopped = True
+        for sink in self._parquet:
+            sink.close()
+        self._plan.close()
+
+    def _camera_entry(self, name: str, graph: str = "") -> SourceEntry:
+        return SourceEntry(name, b"", graph, history=load_history(self._folder, name))
+
+    def _write_summary(self) -> None:
+        self._folder.write_summary(with_absent_cameras(self._folder, self.summary()))
+
+    def summary(self) -> RunSummary:
+        own = self._run_summary()
+        return replace(
+            own, passed_over=self.passed_over, sources=self._plan.with_earlier(own.sources)
+        )
+
+    @abstractmethod
+    def _run_summary(self) -> RunSummary: ...
+
+    @property
+    def source_names(self) -> list[str]:
+        """This job's own. The summary also has those of earlier jobs in the folder."""
+        return [source.name for source in (*self._plan.sources, *self._cameras)]
+
+    @property
+    @abstractmethod
+    def label_counts(self) -> Mapping[str, Counter[str]]:
+        """For each source, how many objects of each label have been written."""
+
+    @abstractmethod
+    def progress(self) -> tuple[float | None, int]:
+        """The share of the files that is done, and the frames written. Safe from any thread."""
+
+
+class Job(BaseJob):
+    """A job that reads its sources in this process."""
+
+    _pipeline: JobPipeline | None = None
+
     def __init__(
-        self,
-        sources: Sequence[SourceSpec],
-        graph: Graph,
-        brief: Brief,
-        device: Device,
-        **options: Any,
+        self, sources: Sequence[SourceSpec], graph: Graph, config: RunConfig, device: Device
     ) -> None:
-        super().__init__(sources, brief, **options)
-        self._recorder: Recorder | None = None
-        tuning = PoolSizes.for_device(device, brief.open_sources)
-        self._scheduler = brief.scheduler(graph, device, tuning)
+        super().__init__(sources, config)
+        self._graph, self._device = graph, device
 
     def _start(self) -> None:
-        agenda, scheduler, fingerprints = self._agenda, self._scheduler, self._brief.fingerprints()
-        blueprints: dict[str, CompiledGraph] = {}
-        scheduler.store.legacy = agenda.legacy
+        self._core = core = PipelineCore(self._graph, self._config, self._device)
+        self._pipeline = pipeline = JobPipeline(core)
+        plan, graphs = self._plan, dict[str, CompiledGraph]()
 
-        def graphs_of(sources: Sequence[SourceSpec], strictly: bool) -> Sequence[str | None]:
+        def fingerprints(sources: Sequence[SourceSpec], strictly: bool) -> Sequence[str | None]:
             if not strictly:
-                return [fingerprints.if_buildable(scheduler, source) for source in sources]
-            drawn = list(zip(sources, scheduler.blueprints(sources), strict=True))
-            blueprints.update((source.name, blueprint) for source, blueprint in drawn)
-            return [fingerprints.of(blueprint, source.params) for source, blueprint in drawn]
+                return list(map(pipeline.fingerprint_if_buildable, sources))
+            compiled = pipeline.compile(sources)
+            graphs.update((s.name, graph) for s, (graph, _) in zip(sources, compiled, strict=True))
+            return [fingerprint for _, fingerprint in compiled]
 
-        live_blueprints = scheduler.blueprints(self._cameras)
+        live_graphs = core.compile(self._cameras)
         cameras = [self._camera_entry(camera.name) for camera in self._cameras]
-        agenda.decide(graphs_of)
-        agenda.begin(publishes=bool(scheduler.publishers.report()))
-        recorder = Recorder(scheduler, self._folder, agenda.store, self._brief.rotate_seconds)
-        self._recorder, names = recorder, [source.name for source in agenda.to_run]
-        recorder.add(
-            [*agenda.to_run, *self._cameras],
-            [*(blueprints[name] for name in names), *live_blueprints],
-            [*(agenda.entries[name] for name in names), *cameras],
+        plan.decide(fingerprints)
+        plan.begin(publishes=bool(core.publishers.stats()))
+        pipeline.write_to(self._folder, plan.store)
+        pipeline.add(
+            [*plan.to_run, *self._cameras],
+            [*(graphs[source.name] for source in plan.to_run), *live_graphs],
+            [*(plan.entries[source.name] for source in plan.to_run), *cameras],
         )
 
     def finish(self) -> None:
-        def is_over() -> bool:
-            self._hold_folder()
-            return self._scheduler.idle
+        assert self._pipeline
+        sinks = [OnEnd(self._add_tracks), *self._pipeline.sinks, *self._parquet]
+        with at_speed(self._device.name):
+            # A job with cameras outlasts the deletion of its folder.
+            self._core.run(sinks, self._plan.renew if self._cameras else None, self._write_summary)
 
-        assert self._recorder
-        with at_speed(self._scheduler.device.name):
-            poll_seconds = FLUSH_SECONDS / 2 if self._cameras else None
-            self._recorder.run(is_over, poll_seconds, self._write_summary, self._add_tracks)
-
-    def _add_tracks(self, ended: Source) -> None:
-        assert self._recorder
-        for source in self._agenda.add_tracks(ended.name, ended.report()):
-            [blueprint] = self._scheduler.blueprints([source])
-            graph = self._brief.fingerprints().of(blueprint, source.params)
-            entry = replace(self._agenda.entries[source.name], graph=graph)
-            self._recorder.add([source], [blueprint], [entry])
+    def _add_tracks(self, ended: SinkSource) -> None:
+        assert self._pipeline
+        for source in self._plan.add_tracks(ended.name, ended.stats()):
+            [(graph, fingerprint)] = self._pipeline.compile([source])
+            entry = replace(self._plan.entries[source.name], graph=fingerprint)
+            self._pipeline.add([source], [graph], [entry])
 
     def stop(self) -> None:
-        self._scheduler.interrupt()
+        super().stop()
+        if self._pipeline:
+            self._core.interrupt()
 
     def close(self) -> None:
-        self._scheduler.close()
-        if self._recorder:
-            self._recorder.close()
+        if self._pipeline:
+            self._core.close()
+            for sink in self._pipeline.sinks:
+                sink.close()
         super().close()
 
     @property
     def label_counts(self) -> Mapping[str, Counter[str]]:
-        return self._agenda.label_counts | (self._recorder.label_counts if self._recorder else {})
+        jsonl = self._pipeline and self._pipeline.jsonl
+        return self._plan.label_counts | (jsonl.label_counts if jsonl else {})
 
     def progress(self) -> tuple[float | None, int]:
-        runs = list(self._scheduler.sources.values())
-        done = sum(run.share_done for run in runs if isinstance(run, FileSource))
-        return self._agenda.share(done), sum(run.processed - run.processed_before for run in runs)
+        sources = list(self._core.sources.values())
+        done = sum(source.share_done for source in sources if isinstance(source, FileSource))
+        return self._plan.share(done), sum(s.processed - s.processed_before for s in sources)
 
-    def summary(self) -> dict[str, Any]:
-        summary = self._scheduler.summary()
-        reports = self._agenda.reports(summary.pop("sources"))
-        return summary | self._notes | {"sources": reports}
+    def _run_summary(self) -> RunSummary:
+        return self._core.summary()

@@ -8,20 +8,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from ..errors import OutputError
 from ..runtime.core import PLACEHOLDER_SOURCE
-from ..runtime.file_source import unread_report
-from ..runtime.source import STOPPED
+from ..sinks.checkpoint import Checkpoint
 from ..sinks.output_dir import OutputDir, size_of
 from ..sources.spec import SourceSpec
+from ..stats import STOPPED, SourceStats
 from .checkpoint_store import CheckpointStore, SourceEntry
-from .sizes import longest_first
-from .survey import Survey, keep_names
-from .tracks import FurtherTracks
+from .file_list import GROWN, FurtherTracks, change_of, keep_names, longest_first
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +30,9 @@ _NEEDS_PARAMS = "none"
 
 
 class ResumePlan:
-    """`decide` changes nothing in the folder. From `begin` until `close`, other runs are kept out.
+    """Decides which files to skip, resume or read again, and holds the folder's ledger.
+
+    `decide` changes nothing in the folder. From `begin` until `close`, other runs are kept out.
 
     Attributes:
         sources: The job's files, under the names that they have in this folder.
@@ -61,7 +60,7 @@ class ResumePlan:
         self._forgotten: list[str] = []
         self._redone: list[str] = []
         self._grown: list[str] = []
-        self._spared: dict[str, dict[str, Any]] = {}
+        self._spared: dict[str, SourceStats] = {}
 
     def claim(self) -> None:
         """Call it first, so that a folder which is in use is refused before any model loads."""
@@ -85,7 +84,7 @@ class ResumePlan:
         self._tracks = FurtherTracks(self.sources, earlier, folder.has_results)
         for name in [source.name for source in self.sources if source.name in earlier]:
             self.sources += self._tracks.new(name, earlier[name].report)
-        survey, to_run = Survey(folder, earlier), []
+        conflicts, to_run = _Conflicts(folder, earlier), []
         bare_graph = cache(lambda: graphs_of([PLACEHOLDER_SOURCE], False)[0] or _NEEDS_PARAMS)
         for source, graph in zip(self.sources, graphs_of(self.sources, True), strict=True):
             assert graph
@@ -93,8 +92,8 @@ class ResumePlan:
             if overwrite and folder.has_results(name) and not os.path.isfile(source.location):
                 self._spare(name, "no such file; its earlier results are left as they are")
                 continue
-            kept = None if overwrite else survey.progress(source, graph)
-            if change := survey.changed.get(name):
+            kept = None if overwrite else conflicts.progress(source, graph)
+            if change := conflicts.changed.get(name):
                 self._spare(
                     name,
                     f"it has changed since its results were written: {change}. They are left as "
@@ -132,14 +131,14 @@ class ResumePlan:
             elif overwrite:
                 self._forgotten.append(entry.name)
             else:
-                survey.other_graph(entry.name)
-        survey.require_no_conflict()
+                conflicts.other_graph(entry.name)
+        conflicts.require_no_conflict()
 
     def _spare(self, name: str, cause: str) -> None:
         """The file fails alone. Results that could not be made again are not removed."""
         message = f"{name}: {cause}"
         log.warning("%s", message)
-        self._spared[name] = unread_report(message)
+        self._spared[name] = SourceStats(status="failed", message=message)
 
     def begin(self, *, publishes: bool) -> None:
         folder, entries = self._folder, self.entries
@@ -179,7 +178,7 @@ class ResumePlan:
             if size_of(path := self._folder.finished_path(name)) is None:
                 self._folder.mark_finished(name)
             else:
-                self._folder.tabulate(path)
+                self._folder.announce(path)
 
     def store(self, entries: Collection[SourceEntry]) -> None:
         """For one thread at a time."""
@@ -192,9 +191,9 @@ class ResumePlan:
         if self._ledger and self._ledger.renew():
             self._ledger.store(list(self.entries.values()))
 
-    def add_tracks(self, name: str, report: Mapping[str, Any]) -> list[SourceSpec]:
+    def add_tracks(self, name: str, stats: SourceStats) -> list[SourceSpec]:
         """The further tracks that a file has turned out to have. Their entries lack a graph."""
-        tracks = self._tracks.new(name, report)
+        tracks = self._tracks.new(name, stats)
         for source in tracks:
             self._folder.remove_results(source.name)
             path, bare = os.fsencode(source.location), self.entries[name].bare_graph
@@ -207,22 +206,75 @@ class ResumePlan:
         """Of the job's files, with so many done by this run. None if it has only cameras."""
         return (self.finished_before + files_done) / len(self.sources) if self.sources else None
 
-    def reports(self, running: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """Those of this run, among those of the files that earlier runs have read."""
-        running, reports = {**running, **self._spared}, {}
+    def with_earlier(self, running: Mapping[str, SourceStats]) -> dict[str, SourceStats]:
+        """The statistics of this run, among those of the files that earlier runs have read."""
+        running, merged = {**running, **self._spared}, {}
         for name, entry in self.entries.items():
-            report = running.get(name, entry.report)
-            if report.get("finished") and _has_records(report) and not entry.finished:
-                message = f"{name}: {STOPPED}"
-                report = report | {"status": "partial", "message": message, "finished": False}
-            if report:
-                reports[name] = report
-        return reports | {name: report for name, report in running.items() if name not in reports}
+            if stats := running.get(name, entry.report):
+                is_unstored = (
+                    stats.finished and (stats.processed or stats.failed) and not entry.finished
+                )
+                merged[name] = stats.cut_short(f"{name}: {STOPPED}") if is_unstored else stats
+        return merged | {name: stats for name, stats in running.items() if name not in merged}
 
     def close(self) -> None:
         if self._ledger:
             self._ledger.close()
 
 
-def _has_records(report: Mapping[str, Any]) -> bool:
-    return bool(report["processed"] or report["failed"])
+class _Conflicts:
+    """Holds files against what the folder has, and gathers the reasons to refuse the job.
+
+    Attributes:
+        changed: By name, how each file differs that is no longer the one its results came from.
+    """
+
+    def __init__(self, folder: OutputDir, entries: Mapping[str, SourceEntry]) -> None:
+        self._folder = folder
+        self._entries = entries
+        self._conflicts: list[str] = []
+        self.changed: dict[str, str] = {}
+
+    def progress(self, source: SourceSpec, graph: str) -> SourceEntry | None:
+        """The entry from which a source goes on or is finished, or None to start it."""
+        name, entry = source.name, self._entries.get(source.name)
+        finished, unfinished = self._folder.finished_path(name), self._folder.unfinished_path(name)
+        finished_size, unfinished_size = size_of(finished), size_of(unfinished)
+        if finished_size is None and unfinished_size is None:
+            return None
+        path = unfinished if finished_size is None else finished
+        size = finished_size or unfinished_size or 0
+        if not entry or (finished_size is not None and not entry.finished):
+            self._conflicts.append(f"{path} exists, and there is no record of what made it")
+        elif entry.graph != graph:
+            self.other_graph(name)
+        elif (change := change_of(entry, Path(source.location))) and change != GROWN:
+            self.changed[name] = change
+        elif size < entry.size or (entry.finished and size != entry.size):
+            self._conflicts.append(f"{path} has been changed since it was written")
+        elif entry.finished and not change:
+            return entry
+        else:
+            start = entry.resume_point if entry.finished else entry
+            if start and start.checkpoint and self._has_video(name, start.checkpoint):
+                return start
+        return None
+
+    def _has_video(self, name: str, checkpoint: Checkpoint) -> bool:
+        """Without the start of its video, a source can only begin again."""
+        size = checkpoint.video_bytes
+        return size is None or size <= (size_of(self._folder.unfinished_video_path(name)) or 0)
+
+    def other_graph(self, name: str) -> None:
+        self._conflicts.append(
+            f"the results of {name} in {self._folder.path} are from another model, graph or setting"
+        )
+
+    def require_no_conflict(self) -> None:
+        if self._conflicts:
+            more = len(self._conflicts) - 1
+            raise OutputError(
+                f"{self._conflicts[0]}{f' (and {more:,} more cannot be kept)' if more else ''}. "
+                "Choose another --out, or start again with --overwrite. To make only some "
+                "results again, delete their files."
+            )

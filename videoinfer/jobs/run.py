@@ -1,26 +1,30 @@
-"""`run`: one model over sources, as a generator of results."""
+"""The two ways to start a job: `run`, a generator of results, and `make_job`, for a folder."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ..config import RunConfig, Sampling
-from ..devices import open_device
-from ..devices.base import CopyCounter
+from ..config import RunConfig
 from ..errors import SettingsError, SourceError
 from ..frames import UntaggedMatrix
-from ..graph.builder import Graph, frames_graph, one_model_graph, with_outputs
+from ..graph.builder import Graph, frames_graph, nodes_for, one_model_graph, with_outputs
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
+from ..runtime.core import open_configured_device
 from ..runtime.pipeline import Pipeline
+from ..sinks.video import VideoSink
 from ..sources.discovery import find_sources
 from ..sources.locations import Location
 from ..sources.spec import SourceSpec
-from .brief import Brief
+from ..stats import SourceStats
+from .cluster.job import DistributedJob, results_from
+from .cluster.launchers import ProcessLauncher, RayLauncher
+from .cluster.sizing import default_count, devices_meant
+from .job import BaseJob, Job
 
 
 def run(
@@ -93,41 +97,49 @@ def run(
         return with_outputs(graph, video=video is not None, pixelate=covered)
 
     graph, out = make_graph(), None if video is None else Path(video).absolute()
+    config = RunConfig.from_arguments(locals())
     given = [source] if isinstance(source, str | os.PathLike) else source
-    sources, reports = find_sources(given, out=out).sources, dict[str, dict[str, Any]]()
-    options: dict[str, Any] = {
-        "engine": engine,
-        "decoder": decoder,
-        "require_zero_copy": require_zero_copy,
-        "out": out,
-        "rate": RunConfig(rate=rate).rate,
-    }
+    sources, stats = find_sources(given, out=out).sources, dict[str, SourceStats]()
     if workers is None:
-        options |= {"fps": fps, "keyframes": keyframes, "untagged_matrix": untagged_matrix}
-        with Pipeline(graph, device=device, images=images, **options) as pipeline:
+        keywords = {name: getattr(config, name) for name in Pipeline.__init__.__kwdefaults__ or ()}
+        with Pipeline(graph, **keywords) as pipeline:
             pipeline._add(sources)
             yield from pipeline
-            reports = pipeline.summary()["sources"]
+            stats = pipeline._core.summary().sources
     else:
-        options |= {"sampling": Sampling.of(fps, keyframes), "untagged": untagged_matrix}
-        yield from _in_workers(sources, Brief(make_graph, **options), device, workers, reports)
-    if all(report["status"] == "failed" for report in reports.values()):
-        raise SourceError(f"no source could be read. {next(iter(reports.values()))['message']}")
+        devices = devices_meant(device, open_configured_device(config))
+        launcher = ProcessLauncher(devices, min(workers, len(sources)))
+        yield from results_from(launcher, make_graph, config, sources, stats)
+    if all(own.status == "failed" for own in stats.values()):
+        raise SourceError(f"no source could be read. {next(iter(stats.values())).message}")
 
 
-def _in_workers(
+def make_job(
     sources: Sequence[SourceSpec],
-    brief: Brief,
-    device: str,
-    workers: int,
-    reports: dict[str, dict[str, Any]],
-) -> Iterator[Result]:
-    from .cluster.processes import ProcessLauncher
-    from .cluster.sizing import checked_count, devices_meant
-    from .cluster.streaming import results_from
+    graph: Graph,
+    make_graph: Callable[[], Graph],
+    config: RunConfig,
+    *,
+    has_plugins: bool,
+) -> BaseJob:
+    """Chooses where a job runs: in this process, in workers, or on a Ray cluster.
 
-    count = min(checked_count(workers), len(sources))
-    opened = open_device(device, CopyCounter(require_zero_copy=brief.require_zero_copy))
-    return results_from(
-        ProcessLauncher(devices_meant(device, opened), count), brief, sources, reports
-    )
+    Each worker calls `make_graph` for its own, since scripts and plugins cannot be sent.
+    """
+    count = config.workers
+    if config.ray is not None:
+        actors = partial(RayLauncher, config.ray, config.device, count)
+        return DistributedJob(sources, make_graph, config, actors)
+    device = open_configured_device(config)
+    devices = devices_meant(config.device, device)
+    # A plugin may count on seeing all of the sources.
+    if count is None and not has_plugins and default_count(devices, sources, encodes=False) > 1:
+        nodes = nodes_for(graph, sources[0].name, sources[0].params)
+        default = default_count(
+            devices, sources, encodes=any(n.verb == VideoSink.verb for n in nodes)
+        )
+        count = default if default > 1 else None
+    if count is None:
+        return Job(sources, graph, config, device)
+    processes = partial(ProcessLauncher, devices, min(count, len(sources)))
+    return DistributedJob(sources, make_graph, config, processes, automatic=not config.workers)

@@ -7,20 +7,23 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ..devices.base import Device, Shape, Stream, Tensor
 from ..devices.gpu import GpuStream
-from ..engines.base import Engine
-from ..engines.network import InputSpec
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
 from .preprocess import PreprocessKernel, RoiTable, letterbox, upload_rows, whole_frame
 from .settings import HeightWidth, Settings
 from .tasks.base import GpuBatch, Output, Task, task_class
 from .tasks.host import RawTask
+
+if TYPE_CHECKING:
+    # Describing a graph must not load ONNX.
+    from ..engines.base import Engine
+    from ..engines.network import InputSpec
 
 _Buffers = tuple[Tensor, list[Tensor]]
 

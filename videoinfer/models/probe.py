@@ -14,8 +14,7 @@ import numpy as np
 
 from ..devices.base import Array, Shape
 from ..errors import ModelError
-from .heads import HEADS
-from .settings import HeightWidth, Settings
+from .settings import HEADS, HeightWidth, Settings
 
 # A quantised sigmoid can end a step outside 0 to 1.
 _SCORE_SLACK = 0.02

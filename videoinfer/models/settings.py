@@ -18,10 +18,27 @@ from ..engines import EngineChoice
 from ..errors import SettingsError
 from ..util.options import parse_options
 from .custom import Head
-from .heads import HEADS
-from .tasks import TASKS
 
-HeadName = Literal[tuple(HEADS)]  # type: ignore[valid-type]
+# The values of the setting `task`, and each `Task` subclass, which is imported on first use.
+TASKS = {
+    "detect": "videoinfer.models.tasks.detect:DetectTask",
+    "segment": "videoinfer.models.tasks.instances:SegmentTask",
+    "semantic": "videoinfer.models.tasks.semantic:SemanticTask",
+    "pose": "videoinfer.models.tasks.instances:PoseTask",
+    "classify": "videoinfer.models.tasks.vectors:ClassifyTask",
+    "embed": "videoinfer.models.tasks.vectors:EmbedTask",
+    "raw": "videoinfer.models.tasks.host:RawTask",
+}
+# The values of the setting `head`, and what makes each `BoxHead`, which is imported on first use.
+HEADS = {
+    "yolov5": "videoinfer.models.heads.yolo:YoloV5Head",
+    "yolov5_raw": "videoinfer.models.heads.yolo:YoloV5RawHead",
+    "yolov8": "videoinfer.models.heads.base:CentredHead",
+    "yolo_nms_free": "videoinfer.models.heads.base:ListedHead",
+    "yolox": "videoinfer.models.heads.yolo:YoloxHead",
+    "detr": "videoinfer.models.heads.detr:DetrHead",
+    "rtdetr": "videoinfer.models.heads.detr:rtdetr_head",
+}
 HeightWidth = tuple[int, int]
 Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]
 Interpolation = Literal["bilinear", "pillow_bilinear", "pillow_bicubic"]

@@ -1,1 +1,1 @@
-"""The pools that move frames from decoders through models to ordered results."""
+"""The threads and queues that move frames from decoders through models to sinks."""

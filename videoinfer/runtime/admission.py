@@ -1,23 +1,27 @@
-"""Lets live frames into the graphs no faster than they come out, and each source in its turn.
+"""Backpressure: when files may be opened, and when a live source's frames may enter its graph.
 
-Note [Delay under overload]: a frame's time in its graph is the number of frames inside over the
-rate at which they leave. So the door keeps that number within a window, which it sets from the
-times that it sees. Each source also has a window of its own, so that one with a slow graph cannot
-fill the common one. Sources that find the door shut queue up, and a frame that waits too long is
-dropped. A source that has lately dropped any sends its newest frames, and drops the rest.
+Note [Delay under overload]: a frame's time in its graph is the number of frames in flight over the
+rate at which they leave. So the admission controller keeps that number within a window, which it
+sets from the times that it sees. Each source also has a window of its own, so that one with a slow
+graph cannot fill the common one. Sources that are refused queue up, and a frame that waits too long
+is dropped. A source that has lately dropped any sends its newest frames, and drops the rest.
 """
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..util.threads import PoolTask
+
 
 @dataclass(slots=True)
 class _Window:
-    """
+    """How many frames may be in flight, so that each is through in `target_seconds`.
+
     Attributes:
         growth: The most that one frame's time can speak for, since it may have needed no model.
     """
@@ -27,12 +31,12 @@ class _Window:
     growth: float
     inside: int = 0
 
-    def release(self, count: int, inside_at_entry: int, seconds: float, least: float) -> None:
+    def release(self, count: int, inside_at_entry: int, seconds: float, min_size: float) -> None:
         self.inside -= count
         fitting = inside_at_entry * min(self.growth, self.target_seconds / max(seconds, 1e-3))
         # The frames of one whole window replace most of it.
         weight = 0.7 * count / max(inside_at_entry, count)
-        self.size = max(least, self.size + (fitting - self.size) * weight)
+        self.size = max(min_size, self.size + (fitting - self.size) * weight)
 
 
 class Admission(NamedTuple):
@@ -45,7 +49,7 @@ class Admission(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class SourceQuota:
-    """One source at the door.
+    """One live source's share of the frames in flight.
 
     Attributes:
         granted: Room that is kept for it because its turn has come, and that counts as inside.
@@ -61,15 +65,15 @@ class SourceQuota:
 
 
 class AdmissionController:
-    """Thread-safe.
+    """Lets live frames into the graphs no faster than they come out, fairly. Thread-safe.
 
     Args:
-        least: The window never gets smaller, so that the workers have something to do.
+        min_size: The window never gets smaller, so that the models have something to do.
     """
 
-    def __init__(self, least: int) -> None:
-        self._window = _Window(least, target_seconds=0.15, growth=3)
-        self._least = least
+    def __init__(self, min_size: int) -> None:
+        self._window = _Window(min_size, target_seconds=0.15, growth=3)
+        self._min_size = min_size
         self._lock = threading.Lock()
         self._sources = 0
         self._queue: dict[SourceQuota, None] = {}
@@ -85,28 +89,28 @@ class AdmissionController:
     def join(self, wake: Callable[[], None]) -> SourceQuota:
         with self._lock:
             self._sources += 1
-        return SourceQuota(wake, _Window(self._least, target_seconds=0.3, growth=4))
+        return SourceQuota(wake, _Window(self._min_size, target_seconds=0.3, growth=4))
 
-    def leave(self, place: SourceQuota) -> None:
+    def leave(self, quota: SourceQuota) -> None:
         with self._lock:
             self._sources -= 1
-            self._queue.pop(place, None)
-            self._window.inside -= place.granted
-            place.granted, place.held_back = 0, False
+            self._queue.pop(quota, None)
+            self._window.inside -= quota.granted
+            quota.granted, quota.held_back = 0, False
             self._grant()
 
-    def admit(self, place: SourceQuota, waiting: int) -> Admission | None:
+    def admit(self, quota: SourceQuota, waiting: int) -> Admission | None:
         """For some of its waiting frames. If none may enter, it is woken when they may."""
-        common, own = self._window, place.window
+        common, own = self._window, quota.window
         with self._lock:
             wanted = min(waiting, max(0, round(own.size) - own.inside))
-            place.held_back = wanted < waiting
-            granted, place.granted = place.granted, 0
+            quota.held_back = wanted < waiting
+            granted, quota.granted = quota.granted, 0
             common.inside -= granted
             if not wanted:
-                place.owed = place.owed or (granted > 0 and not waiting)
-            elif granted or place.owed or (not self._queue and common.inside < common.size):
-                place.owed = False
+                quota.owed = quota.owed or (granted > 0 and not waiting)
+            elif granted or quota.owed or (not self._queue and common.inside < common.size):
+                quota.owed = False
                 room = int(common.size) - common.inside
                 if wanted > room or self._queue:
                     share = self._share()
@@ -115,20 +119,20 @@ class AdmissionController:
                 common.inside += wanted
                 own.inside += wanted
             else:
-                self._queue[place], wanted = None, 0
+                self._queue[quota], wanted = None, 0
             admission = Admission(wanted, common.inside, own.inside) if wanted else None
             if granted:
                 self._grant()
             return admission
 
-    def release(self, place: SourceQuota, count: int, admission: Admission, seconds: float) -> None:
+    def release(self, quota: SourceQuota, count: int, admission: Admission, seconds: float) -> None:
         """So many of the admitted frames have come out, that long after they entered."""
         with self._lock:
-            self._window.release(count, admission.inside, seconds, self._least)
-            own_least = max(1, self._least / max(self._sources, 1))
-            place.window.release(count, admission.own_inside, seconds, own_least)
-            if place.held_back:
-                place.wake()
+            self._window.release(count, admission.inside, seconds, self._min_size)
+            own_min = max(1, self._min_size / max(self._sources, 1))
+            quota.window.release(count, admission.own_inside, seconds, own_min)
+            if quota.held_back:
+                quota.wake()
             if self._queue:
                 self._grant()
 
@@ -137,8 +141,47 @@ class AdmissionController:
 
     def _grant(self) -> None:
         while self._queue and self._window.inside < self._window.size:
-            place = next(iter(self._queue))
-            del self._queue[place]
-            place.granted = self._share()
-            self._window.inside += place.granted
-            place.wake()
+            quota = next(iter(self._queue))
+            del self._queue[quota]
+            quota.granted = self._share()
+            self._window.inside += quota.granted
+            quota.wake()
+
+
+class FileQueue:
+    """Starts the files that wait, as places come free. Thread-safe.
+
+    Args:
+        limit: How many are read at once.
+
+    Attributes:
+        reading_seconds: Summed over files: time spent decoding.
+        stalled_seconds: Likewise, time spent waiting for credits.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.reading_seconds = self.stalled_seconds = 0.0
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._waiting: deque[PoolTask] = deque()
+        self._open = self._parked = self._unconsumed = 0
+
+    def add(self, file: PoolTask) -> None:
+        self._waiting.append(file)
+        self.update()
+
+    def update(self, *, closed: int = 0, parked: int = 0, consumed: int = 0) -> None:
+        """So many more have been closed, wait for a compiler, or have had their end consumed."""
+        with self._lock:
+            self._open, self._parked = self._open - closed, self._parked + parked
+            self._unconsumed -= consumed
+            # Parked files give up their places, but not without end: each keeps its decoder.
+            places = self._limit + min(self._parked, self._limit)
+            # Files shorter than their credits end at once, and would otherwise pile up.
+            while self._waiting and self._open < places and self._unconsumed < 4 * self._limit:
+                self._open, self._unconsumed = self._open + 1, self._unconsumed + 1
+                self._waiting.popleft().start()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._waiting.clear()

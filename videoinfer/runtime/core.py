@@ -1,4 +1,4 @@
-"""Joins the decode pools, the models and the consumer, and keeps the run's accounts."""
+"""Joins sources, models and sinks, and has the one consumer loop."""
 
 from __future__ import annotations
 
@@ -6,40 +6,43 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any, get_args
+from functools import partial
 
-from ..config import RunConfig, Sampling
-from ..devices.base import Device
+from ..config import RunConfig
+from ..devices import open_device
+from ..devices.base import CopyCounter, Device, cpu_count
 from ..errors import SettingsError, describe_error
-from ..frames import HostPicture, UntaggedMatrix
+from ..frames import HostPicture
 from ..graph.builder import Graph
-from ..graph.nodes import Infer, InferOptions
+from ..graph.ops.output import options_for
+from ..graph.plan import CompiledGraph, Models
 from ..media.decode.hardware import choose_decoders
+from ..media.decode.live import LiveReader, Timer
 from ..models.converter import FrameConverter
 from ..results import Result
-from ..sinks.publishing import Publisher, Publishers
+from ..sinks.base import Sink, SinkContext
+from ..sinks.checkpoint import Checkpoint
+from ..sinks.encoder_pool import EncoderPool
+from ..sinks.history import CameraHistory
+from ..sinks.publish import PublishSink
+from ..sinks.publishing import Publishers
 from ..sources.signature import FileSignature
 from ..sources.spec import SourceSpec
+from ..stats import STOPPED, RunSummary
 from ..util.options import unknown
-from ..util.threads import is_own_thread
-from .accounts import Accounts
-from .blueprint import CompiledGraph
-from .checkpoint import Checkpoint
-from .decoding import DecodePool
-from .drawing import Models, draw
+from ..util.threads import SourcePool, is_own_thread
+from .admission import AdmissionController, FileQueue
+from .compiler import compile_graph
 from .file_source import FileSource
-from .history import CameraHistory
-from .images import submit_image
-from .live_pool import LivePool
 from .live_source import LiveSource
+from .model import image_graph, submit_image
 from .pool_sizes import PoolSizes
-from .relay import Relay
-from .source import STOPPED, Delivery, RuntimeContext, Source
+from .sink_chain import SinkChain
+from .source import Delivery, RuntimeContext, Source, SourcePools
 from .store import ModelStore
-from .studio import Studio
+from .summary import SummaryBuilder
 
 log = logging.getLogger(__name__)
 
@@ -49,221 +52,213 @@ Start = tuple[Checkpoint, FileSignature] | CameraHistory
 MAX_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
 PLACEHOLDER_SOURCE = SourceSpec("stream", "")
-# How long publishers may take over their last messages, where nothing presses.
-PUBLISH_SECONDS = 5.0
+# How long publishers may take over their last messages: where nothing presses, and after a signal.
+PUBLISH_SECONDS, _STOP_SECONDS = 5.0, 0.7
+_TICK_SECONDS = 0.5
+_JOIN_SECONDS = 1.0
 # So many stay loaded with no source, for single images and for sources to come.
 _SPARE_MODELS = 8
+# Activating the device has a cost, but a thread that stays inside holds up CUDA graph captures.
+_LIVE_TURNS_INSIDE = 8
 
 
-def _keep_publishers(blueprints: Sequence[CompiledGraph]) -> None:
-    """A camera that ended since they were drawn has retired them, as no source was using them."""
-    for blueprint in blueprints:
-        for publisher in blueprint.publishers:
-            publisher.retired = False
+def open_configured_device(config: RunConfig) -> Device:
+    return open_device(config.device, CopyCounter(require_zero_copy=config.require_zero_copy))
 
 
 class PipelineCore:
-    """Any thread may add or remove sources, change the graph or close it. One takes deliveries.
+    """The pipeline behind `Pipeline`, jobs, workers and the server.
+
+    Any thread may add or remove sources, change the graph or close it. One runs `consume`.
 
     Args:
-        decoder: As `--decoder`.
-        untagged: The colour matrix of video that names none, if not the one that its size suggests.
-        sampling: Which frames the graph sees, if not all.
-        rate: Frames a second of sources that state none.
-        checkpoints: Add a checkpoint to a file's deliveries now and then.
-        with_params: Put each source's params into its records.
-        with_images: Give records their frames.
-        out: The folder for videos and crops.
-        rotate_seconds: How often a live source's video goes to a new file.
+        device: That of the config, if it is already open.
 
     Attributes:
         sources: By name, those that have been added and not removed. Other threads change it, so
             take `list(sources.values())` to go through it.
         revision: How many times the graph has been changed.
         models: Those of the current graph, which stay loaded while no source is using them.
-        rivals: How many sources outside this pipeline have a claim on its GPU's decoders.
+        other_sources: How many outside this pipeline have a claim on its GPU's decoders.
+        keeps_open: The consumer loop waits for more sources when all have ended.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        device: Device,
-        engine: str,
-        tuning: PoolSizes,
-        *,
-        decoder: str = "auto",
-        untagged: UntaggedMatrix | None = None,
-        sampling: Sampling | None = None,
-        rate: float | None = None,
-        checkpoints: bool = False,
-        with_params: bool = False,
-        with_images: bool = False,
-        out: Path | None = None,
-        rotate_seconds: int = 3600,
-    ) -> None:
-        if untagged not in (None, *get_args(UntaggedMatrix)):
-            raise SettingsError(f"the untagged matrix is bt601 or bt709, not {untagged!r}")
-        rate = RunConfig(rate=rate).rate
-        decoders, software_reason = choose_decoders(decoder, device, capacity=tuning.open_sources)
+    def __init__(self, graph: Graph, config: RunConfig, device: Device | None = None) -> None:
+        self.graph, self.config = graph, config
+        self.device = device = device or open_configured_device(config)
+        self.sizes = sizes = PoolSizes.for_device(device, config.open_sources, config.cores)
+        decoders, reason = choose_decoders(config.decoder, device, capacity=sizes.open_sources)
         self.sources: dict[str, Source] = {}
-        self.revision = self.rivals = 0
+        self.revision = self.other_sources = 0
         self.models: Models = {}
-        self.graph = graph
-        self.device = device
-        self.store = ModelStore(device, engine, tuning)
-        self.publishers = Publishers()
+        self.keeps_open = self.interrupted = False
         # Held while models load, which must not hold up the consumer.
         self._changing = threading.RLock()
-        self._lock = threading.Lock()
-        self._closing = threading.Lock()
-        self._closed = False
-        self._interrupted = False
+        self._lock, self._closing = threading.Lock(), threading.Lock()
+        self._closed = self._has_files = False
         # Those whose end has yet to be delivered, even if they have been removed.
         self._active: set[Source] = set()
-        self._accounts = Accounts()
+        # A camera's thread may outlast its source.
+        self._readers: list[LiveReader] = []
         # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
-        self._relay = Relay(self._deliveries.put)
-        self.studio = Studio(
-            device,
-            tuning,
-            out,
-            decoders=decoders,
-            resumable=checkpoints,
-            rotate_seconds=rotate_seconds,
-            source_count=self._active.__len__,
-            on_error=self._deliveries.put,
-        )
-        self._shared = RuntimeContext(
-            device,
-            tuning,
-            decoders,
-            software_reason,
-            self._deliveries.put,
-            self._relay.put,
-            self.store.prepare,
-            untagged,
-            sampling,
-            rate,
-            checkpoints,
-            with_params,
-            with_images,
-            self.studio,
-            FrameConverter(device),
-        )
-        self._files = DecodePool(self._shared, lambda: len(self._active) + self.rivals)
-        self.live = LivePool(self._shared)
+        self.fail: Callable[[BaseException], None] = self._deliveries.put
 
-    def blueprints(self, sources: Sequence[SourceSpec]) -> list[CompiledGraph]:
+        self.store = ModelStore(device, config, sizes)
+        sinks = SinkContext(config, device, FrameConverter(device), self.fail)
+        self.publishers = sinks.service(Publishers)
+        self._encoders = EncoderPool(sinks, decoders, sizes.open_sources, self._active.__len__)
+        sinks.services[EncoderPool] = self._encoders
+        self._context = RuntimeContext(
+            config=config,
+            device=device,
+            sizes=sizes,
+            decoders=decoders,
+            software_reason=reason,
+            store=self.store,
+            sinks=sinks,
+            deliver=self._deliveries.put,
+        )
+        pool, sink_threads = partial(SourcePool, on_error=self.fail), cpu_count()
+        self._file_pools = SourcePools(
+            pool("decode", sizes.decode_threads, activate=device.activate),
+            pool("sink", max(sizes.open_sources, sink_threads)),
+        )
+        self.live_pools = SourcePools(
+            pool(
+                "live",
+                sizes.live_threads,
+                activate=device.activate,
+                turns_inside=_LIVE_TURNS_INSIDE,
+            ),
+            pool("live-sink", sink_threads),
+        )
+        self._files, self.admission = (
+            FileQueue(sizes.open_sources),
+            AdmissionController(sizes.streams),
+        )
+        self._timer = Timer()
+        self._summary = SummaryBuilder(self.store, self._files, self._encoders)
+
+    def compile(self, specs: Sequence[SourceSpec]) -> list[CompiledGraph]:
         """Build and check the sources' graphs, and load their models."""
         with self._changing:
             self._require_open()
-            blueprints, models = self._draw(self.graph, self.revision, sources, self.models)
+            given = self.graph, self.revision, specs, self.models, self._context
+            graphs, models = compile_graph(*given)
             with self._lock:
                 self._require_open()
                 self.models = models
-            return blueprints
-
-    def _draw(
-        self, graph: Graph, revision: int, sources: Sequence[SourceSpec], kept: Models
-    ) -> tuple[list[CompiledGraph], Models]:
-        parts = self.store, self.publishers, self.studio
-        return draw(graph, revision, sources, *parts, kept, sampled=bool(self._shared.sampling))
+            return graphs
 
     def add(
         self,
-        sources: Sequence[SourceSpec],
-        blueprints: Sequence[CompiledGraph] | None = None,
+        specs: Sequence[SourceSpec],
+        graphs: Sequence[CompiledGraph] | None = None,
         starts: Mapping[str, Start | None] | None = None,
     ) -> None:
         """Queue all of the sources, or none. `starts` has, by name, from where they go on."""
         with self._changing:
-            self._require_room(sources)
-            blueprints = self.blueprints(sources) if blueprints is None else blueprints
+            self._require_room(specs)
+            graphs = self.compile(specs) if graphs is None else graphs
             with self._lock:
                 self._require_open()
-                self._accounts.start()
-                _keep_publishers(blueprints)
-                for source, blueprint in zip(sources, blueprints, strict=True):
-                    run: Source
-                    start = starts.get(source.name) if starts else None
-                    if source.is_live:
-                        earlier = start if isinstance(start, CameraHistory) else CameraHistory()
-                        run = LiveSource(source, blueprint, self._shared, self.live, earlier)
-                    else:
-                        run = FileSource(source, blueprint, self._shared, self._files.notice)
-                        if isinstance(start, tuple):
-                            run.resume(*start)
-                        self._files.add(run)
-                    self.sources[source.name] = run
-                    self._active.add(run)
+                self._summary.start()
+                self._readers = [old for old in self._readers if not (old.ended and old.join(0))]
+                self._reopen_publishers(graphs)
+                for spec, graph in zip(specs, graphs, strict=True):
+                    source = self._new_source(spec, graph, (starts or {}).get(spec.name))
+                    self.sources[spec.name] = source
+                    self._active.add(source)
 
-    def _require_room(self, sources: Sequence[SourceSpec]) -> None:
-        for source in sources:
-            if source.name in self.sources:
-                raise SettingsError(f"there is already a source named {source.name!r}")
-        if live := sum(source.is_live for source in sources):
-            live += sum(run.source.is_live for run in list(self.sources.values()))
+    def _new_source(self, spec: SourceSpec, graph: CompiledGraph, start: Start | None) -> Source:
+        given = spec, graph, self._context
+        if spec.is_live:
+            history = start if isinstance(start, CameraHistory) else CameraHistory()
+            source = LiveSource(*given, self.live_pools, self.admission, self._timer, history)
+            self._readers.append(source.reader)
+            return source
+        self._has_files, resumed = True, start if isinstance(start, tuple) else None
+        return FileSource(*given, self._file_pools, self._files, self._sources_left, resumed)
+
+    def _sources_left(self) -> int:
+        return len(self._active) + self.other_sources
+
+    def _require_room(self, specs: Sequence[SourceSpec]) -> None:
+        for spec in specs:
+            if spec.name in self.sources:
+                raise SettingsError(f"there is already a source named {spec.name!r}")
+        if live := sum(spec.is_live for spec in specs):
+            live += sum(source.spec.is_live for source in list(self.sources.values()))
             if live > MAX_LIVE_SOURCES:
                 raise SettingsError(f"a pipeline takes at most {MAX_LIVE_SOURCES} live sources")
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise SettingsError("the pipeline is closed")
 
     def remove(self, name: str) -> Source:
         """No result of it is taken from now on, and its name is free. It does not wait."""
         with self._lock:
             if name not in self.sources:
                 raise SettingsError(f"there is no source named {name!r}")
-            run = self.sources.pop(name)
-            self._accounts.retire(run)
-            run.cancel("it was removed")
-        return run
+            source = self.sources.pop(name)
+            self._summary.retire(source)
+            source.cancel("it was removed")
+        return source
 
     def reconfigure(
-        self, graph: Graph, stand_ins: Sequence[SourceSpec] = (PLACEHOLDER_SOURCE,)
+        self, graph: Graph, placeholders: Sequence[SourceSpec] = (PLACEHOLDER_SOURCE,)
     ) -> None:
         """Nothing changes until every source's new graph has been checked and its models loaded.
 
-        With no source running, the graph is checked on the last one, or else on `stand_ins`.
+        With no source running, the graph is checked on the last one, or else on `placeholders`.
         """
         with self._changing:
             self._require_open()
             known = list(self.sources.values())
-            runs = [run for run in known if not run.settled]
-            sources = [run.source for run in runs or known[-1:]] or stand_ins
+            running = [source for source in known if not source.finalized]
+            specs = [source.spec for source in running or known[-1:]] or placeholders
             try:
-                blueprints, models = self._draw(graph, self.revision + 1, sources, {})
-                for run, blueprint in zip(runs, blueprints, strict=False):
-                    run.prepare_for(blueprint)
+                graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self._context)
+                for source, compiled in zip(running, graphs, strict=False):
+                    source.prepare_for(compiled)
             except BaseException:
-                self.publishers.retain(self._publishers_in_use())
+                self._retain_publishers()
                 raise
             with self._lock:
                 self._require_open()
                 self.graph, self.models = graph, models
                 self.revision += 1
-                _keep_publishers(blueprints)
-                for run, blueprint in zip(runs, blueprints, strict=False):
-                    run.change_graph(blueprint)
+                self._reopen_publishers(graphs)
+                for source, compiled in zip(running, graphs, strict=False):
+                    source.change_graph(compiled)
             self.store.put_first(models.values())
-            self.publishers.retain({item for drawn in blueprints for item in drawn.publishers})
+            self._retain_publishers(graphs)
+
+    def _reopen_publishers(self, graphs: Sequence[CompiledGraph]) -> None:
+        """A camera that ended since they were compiled has retired them, as none was using them."""
+        for graph in set(graphs):
+            for options in options_for(PublishSink, graph.nodes):
+                self.publishers.open(options)
+
+    def _retain_publishers(self, graphs: Sequence[CompiledGraph] | None = None) -> None:
+        """Keep those of these graphs, or by default of the sources that have yet to end."""
+        in_use = {source.graph for source in self._active.copy()} if graphs is None else set(graphs)
+        nodes = (node for graph in in_use if graph for node in graph.nodes)
+        self.publishers.retain(set(map(self.publishers.get, options_for(PublishSink, nodes))))
 
     def infer(self, model_name: str, picture: HostPicture) -> Future[Result]:
         """Run one of the graph's models on an image. The caller bounds how many wait at once.
 
-        The future is left open if the scheduler closes first.
+        The future is left open if the pipeline closes first.
         """
         self._require_open()
-        by_name = {model.name: (spec, model) for spec, model in reversed(self.models.items())}
+        by_name = {model.name: (spec, model) for spec, model in list(self.models.items())[::-1]}
         if model_name not in by_name:
             raise SettingsError(unknown("model", model_name, by_name))
-        spec, model = by_name[model_name]
-        batchers = {model.device.name: self.store.pools[model.device.name].batcher}
-        nodes = (Infer(None, "infer", spec, InferOptions()),)
-        blueprint = CompiledGraph(nodes, {spec: model}, batchers, usual_size=True)
-        return submit_image(blueprint, picture, model.device, lambda: None)
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise SettingsError("the pipeline is closed")
+        graph = image_graph(*by_name[model_name], self.store, default_size=True)
+        return submit_image(graph, picture)
 
     @property
     def idle(self) -> bool:
@@ -271,88 +266,149 @@ class PipelineCore:
         return not self._active
 
     @property
-    def interrupted(self) -> bool:
-        return self._interrupted
-
-    @property
     def waiting_deliveries(self) -> int:
         return self._deliveries.qsize()
 
-    def take(self, timeout_seconds: float | None = None) -> Delivery | None:
-        """Wait for results, and publish them. Raises what stopped a worker.
+    @property
+    def last_delivery(self) -> float:
+        return self._summary.last_delivery or 0.0
 
-        Returns:
-            None once interrupted. Without a timeout also when idle, and with one when it passes.
+    def consume(
+        self, sinks: Sequence[Sink], tick: Callable[[], None] | None = None, *, yields: bool = False
+    ) -> Iterator[Result]:
+        """The consumer loop: gives each batch to the sinks, counts it and acknowledges it.
+
+        It ends when all sources have, or on `interrupt`. It raises what has stopped any thread.
+
+        Args:
+            tick: Called about twice a second, unless a sink or the caller is stuck.
+            yields: Also give the caller each result, before its batch is acknowledged.
         """
-        while not self._interrupted and (self._active or timeout_seconds is not None):
-            try:
-                delivery = self._deliveries.get(timeout=timeout_seconds)
-            except queue.Empty:
-                break
-            if isinstance(delivery, BaseException):
-                self.halt(f"the run failed: {describe_error(delivery)}")
-                raise delivery
-            if delivery is None or self._interrupted:
-                break
-            if delivery.records and delivery.source.settled:
-                self.acknowledge(delivery)
+        tick_due = 0.0
+        while not self.interrupted and (self._active or self.keeps_open):
+            if tick and time.monotonic() > tick_due:
+                tick_due = time.monotonic() + _TICK_SECONDS
+                tick()
+            if not (delivery := self.take(_TICK_SECONDS if tick else None)):
                 continue
-            for publisher in delivery.publishers:
-                assert delivery.records
-                publisher.send(delivery.records, wait=False)
-            return delivery
-        return None
+            source, batch = delivery
+            if batch is None:
+                self._finish(source)
+                for sink in sinks:
+                    sink.end(source)
+                continue
+            if not source.finalized:
+                for sink in sinks:
+                    sink.write(source, batch.results)
+                if not yields:
+                    source.count(batch, 0, len(batch.numbers))
+                for index in range(len(batch.numbers) * yields):
+                    if not source.finalized:
+                        source.count(batch, index, index + 1)
+                        yield batch.results.result(index)
+                for sink in sinks if batch.checkpoint else ():
+                    assert batch.checkpoint
+                    sink.checkpoint(source, batch.checkpoint)
+            if self._closed:
+                return
+            now = self._summary.last_delivery = time.monotonic()
+            source.ack(batch, now)
+            # So that a loop which waits holds no frame, model or source.
+            del delivery, source, batch
+        if self._has_files and self.idle:
+            self.publishers.flush(None)
 
-    def acknowledge(self, delivery: Delivery) -> None:
-        """Return the delivery's credits. Its results must already have been counted."""
-        source, now = delivery.source, time.monotonic()
-        source.return_credits(delivery, now)
-        self._accounts.last_delivery = now
-        if delivery.records:
-            source.output_seconds += (now - delivery.made_at) * len(delivery.records.frames)
-            return
+    def take(self, timeout_seconds: float | None) -> Delivery | None:
+        try:
+            delivery = self._deliveries.get(timeout=timeout_seconds)
+        except queue.Empty:
+            return None
+        if isinstance(delivery, BaseException):
+            self.halt(f"the run failed: {describe_error(delivery)}")
+            raise delivery
+        return None if self.interrupted else delivery
+
+    def _finish(self, source: Source) -> None:
+        now = self._summary.last_delivery = time.monotonic()
+        source.ack(None, now)
         with self._lock:
             self._active.discard(source)
-            removed = source.settled
-            source.settle()
-            had = source.blueprint
+            was_cancelled, graph = source.finalized, source.graph
+            source.finalize()
             source.release()
-            if had and source.source.is_live:
-                self._free_unused(had)
-        if source.message and not removed:
+            if graph and source.spec.is_live:
+                self._free_unused(graph)
+        if source.message and not was_cancelled:
             log.warning("%s: %s", source.name, source.message)
 
     def _free_unused(self, ended: CompiledGraph) -> None:
         """Scripts may give each camera publishers and models of its own."""
-        if ended.publishers:
-            self.publishers.retain(self._publishers_in_use())
+        if options_for(PublishSink, ended.nodes):
+            self._retain_publishers()
         if len(self.models) > _SPARE_MODELS:
-            used = {spec for run in self._active if run.blueprint for spec in run.blueprint.models}
-            spare = [spec for spec in self.models if spec not in used][:_SPARE_MODELS]
-            self.models = {
-                spec: self.models[spec] for spec in self.models if spec in used or spec in spare
-            }
+            used = {spec for source in self._active if source.graph for spec in source.graph.models}
+            kept = {*used, *[spec for spec in self.models if spec not in used][:_SPARE_MODELS]}
+            self.models = {spec: model for spec, model in self.models.items() if spec in kept}
 
-    def _publishers_in_use(self) -> set[Publisher]:
-        blueprints = {run.blueprint for run in self._active.copy()}
-        return {item for blueprint in blueprints if blueprint for item in blueprint.publishers}
+    def run(
+        self,
+        sinks: Sequence[Sink],
+        tick: Callable[[], None] | None = None,
+        finally_: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Consume to the end, close the sinks, halt, and call `finally_`, whatever has failed.
+
+        It then raises the first failure. Batches may still be running: `close` waits for them.
+        """
+        failures: list[Exception] = []
+
+        def close_publishers() -> None:
+            self.publishers.close(_STOP_SECONDS if self.interrupted else PUBLISH_SECONDS)
+
+        def halt() -> None:
+            self.halt(f"the run failed: {describe_error(failures[0])}" if failures else STOPPED)
+
+        # Publishers first, since a checkpoint is stored only once the brokers have its results.
+        closing = close_publishers, *(sink.close for sink in sinks), self._close_source_sinks
+        stages: list[Callable[[], object]] = [partial(list, self.consume(sinks, tick)), *closing]
+        for stage in (*stages, halt, finally_):
+            try:
+                stage()
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def wake(self) -> None:
+        """Have the consumer loop look again at whether it should end."""
+        self._deliveries.put(None)
 
     def interrupt(self) -> None:
-        """Make `take` return None from now on. With no lock, it suits a signal handler."""
-        self._interrupted = True
+        """End the consumer loop after the write in hand. Safe in a signal handler."""
+        self.interrupted = True
         self.publishers.interrupt()
-        self._deliveries.put(None)
+        self.wake()
 
     def halt(self, interruption: str = STOPPED) -> None:
         """Make the summary final at once, without waiting for the batches that are running."""
         self._closed = True
-        if not self._interrupted:
+        if not self.interrupted:
             self.interrupt()
         with self._lock:
-            self._files.stop()
-            self.live.stop()
+            self._file_pools.decode.stop()
+            self.live_pools.decode.stop()
+            for reader in self._readers:
+                reader.stop()
             for source in self._active:
-                source.settle(interruption)
+                source.finalize(interruption)
+
+    def _close_source_sinks(self) -> None:
+        """Drop the frames that wait, end cameras' videos, and leave files' at their checkpoints."""
+        self._context.sinks.closed = True
+        for pool in (self._file_pools.sinks, self.live_pools.sinks):
+            pool.drain(lambda chain: chain.abandon() if isinstance(chain, SinkChain) else None)
+            pool.close()
+        self._encoders.close()
 
     def close(self) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.
@@ -367,23 +423,34 @@ class PipelineCore:
         with self._closing:
             self.halt()
             self.publishers.close(PUBLISH_SECONDS)
-            self.studio.close()
-            self.live.close()
-            self._files.close()
+            self._close_source_sinks()
+            self._close_inputs()
             self.store.close(discard=True)
-            self._relay.close()
             with self._lock, self.device.activate():
                 for source in self._active:
                     source.release()
                 self.models = {}
                 while not self._deliveries.empty():
                     self._deliveries.get()
-                self._deliveries.put(None)
+            self.wake()
 
-    def summary(self) -> dict[str, Any]:
+    def _close_inputs(self) -> None:
+        self._files.clear()
+        self._file_pools.decode.close()
+        self.live_pools.decode.close()
+        self._timer.close()
+        with self.device.activate():
+            for source in self._active.copy():
+                source.close_input()
+            if decoders := self._context.decoders:
+                decoders.close()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while self._readers:
+            self._readers.pop().join(max(0, deadline - time.monotonic()))
+
+    def summary(self) -> RunSummary:
         with self._lock:
-            runs = list(self.sources.values())
-        summary = self._accounts.summary(runs, self.device, self.store, self._files, self.studio)
-        if publishers := self.publishers.report():
-            summary["publishers"] = publishers
+            sources = list(self.sources.values())
+        summary = self._summary.build(sources)
+        summary.publishers = self.publishers.stats()
         return summary

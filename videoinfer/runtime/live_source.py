@@ -3,54 +3,54 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import deque
 from concurrent.futures import Future
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 from ..errors import CopyForbidden, SourceError
-from ..frames import Picture, PictureFormat
-from ..graph.nodes import snapshot_labels
-from ..media.decode.live import LiveFrame, LiveReader
+from ..frames import Picture
+from ..graph.batch import FrameBatch
+from ..graph.plan import CompiledGraph, ExecutionPlan
+from ..media.decode.live import LiveFrame, LiveReader, Timer
 from ..overlay.regions import Box
 from ..results import Result
 from ..sinks.base import ResultBatch
+from ..sinks.history import CameraHistory
 from ..sources.spec import SourceSpec
+from ..stats import STOPPED, LatencyHistogram, SourceStats
 from ..util.urls import redact
-from .admission import Admission
-from .blueprint import CompiledGraph
-from .flow import Passage
-from .history import CameraHistory
-from .latency import Latencies
-from .live_pool import LivePool
-from .plan import ExecutionPlan
-from .source import STOPPED, Delivery, RuntimeContext, Source
+from .admission import Admission, AdmissionController
+from .source import RuntimeContext, Source, SourcePools
 
 log = logging.getLogger(__name__)
 
 # A frame that has had to wait is dropped at this age. See Note [Delay under overload].
 _PATIENCE_SECONDS = 0.25
 _OVERLOAD_SECONDS = 1.0
-_MAX_FRAMES_A_TURN = 16
+_MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
 # A rule may trip over its first frames alone.
 _MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
 
-# With the labels that are pixelated in it, and where.
-Snapshot = tuple[Picture, Result, frozenset[str], list[Box]]
+
+class Snapshot(NamedTuple):
+    """A frame and its result, with the labels that must be pixelated in it, and where."""
+
+    picture: Picture
+    result: Result
+    labels: frozenset[str]
+    covered: list[Box]
 
 
-@dataclass(slots=True, eq=False)
-class _Ticket:
-    """Travels with a burst."""
+class LiveBatch(FrameBatch):
+    """A live source's frames, with when each was due, and the admission that let them in."""
 
     dues: list[float]
     admission: Admission
-    entered_at: float
     snapshot: tuple[Future[Snapshot], Picture] | None = None
 
 
@@ -58,125 +58,127 @@ class LiveSource(Source):
     """A camera, or a file that plays as one.
 
     Attributes:
-        earlier: What the runs before this one have counted.
         good_revision: The last revision of the graph under which a frame has not failed.
     """
 
     def __init__(
         self,
-        source: SourceSpec,
-        blueprint: CompiledGraph,
-        shared: RuntimeContext,
-        pool: LivePool,
-        earlier: CameraHistory,
+        spec: SourceSpec,
+        graph: CompiledGraph,
+        context: RuntimeContext,
+        pools: SourcePools,
+        admission: AdmissionController,
+        timer: Timer,
+        history: CameraHistory,
     ) -> None:
-        super().__init__(source, replace(blueprint, history=earlier), shared)
-        self.earlier = self._history = earlier
-        if earlier.totals:
-            self._tallied = self._current_plan().tallies(), 0
+        super().__init__(spec, replace(graph, history=history), context, pools)
+        # With the totals as of the last change of graph.
+        self._carried = history
+        if history.totals:
+            self._totals = self._current_plan().totals(), 0
         self.good_revision = self._proven_revision = -1
         # The revision of the latest frames, and the times of those that have failed in a row.
         self._failing: tuple[int, list[float]] = -1, []
-        self.latencies = Latencies()
-        self.snapshot_labels = snapshot_labels(blueprint.nodes)
-        self._pool = pool
-        self._at_door: deque[LiveFrame] = deque()
-        # Freeing a frame gives up the GIL, so it is left to the next turn and not to a worker,
-        # which has a whole batch of sources waiting. Each entry has `entered` as it was then.
+        self._failure = -1, ""
+        self.latencies = LatencyHistogram()
+        self._unadmitted: deque[LiveFrame] = deque()
+        # Freeing a frame gives up the GIL, so it is left to the next turn and not to an inference
+        # thread, which has many sources waiting. Each entry has `entered` as it was then.
         self._lent: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
         self._reconnects = self._loops = 0
-        self._failure = -1, ""
-        self._woken = False
-        # Held from when a turn is scheduled until it is over, and for good after the last.
-        self._busy = threading.Lock()
-        self._busy.acquire()
         self._snapshot: Future[Snapshot] | None = None
-        self._preparing: tuple[ExecutionPlan, PictureFormat, list[Future[None]]] | None = None
+        self._last_labels: frozenset[str] = frozenset()
         self._rate_marks = [(time.monotonic(), 0)] * 2
-        self._place = pool.door.join(self.wake)
-        self._feed = LiveReader(
-            source.location,
+        self._admission, self._quota = admission, admission.join(self.wake)
+        self.reader = LiveReader(
+            spec.location,
             on_ready=self.wake,
-            pacer=pool.pacer,
-            loop=source.pace == "loop",
-            codec_threads=shared.tuning.codec_threads,
-            hardware=shared.decoders,
-            untagged=shared.untagged,
-            sampling=shared.sampling,
-            rate=shared.rate,
+            pacer=timer,
+            loop=spec.pace == "loop",
+            codec_threads=context.sizes.codec_threads,
+            hardware=context.decoders,
+            untagged=context.config.untagged_matrix,
+            sampling=context.config.sampling,
+            rate=context.config.rate,
         )
         self.status = "running"
-        pool.adopt(self._feed)
-        pool.schedule(self)
+        self.start()
 
-    def wake(self) -> None:
-        """Ask for a turn, from any thread."""
-        self._woken = True
-        if self._busy.acquire(blocking=False):
-            self._pool.schedule(self)
+    def has_more(self) -> bool:
+        return self.reader.pending
 
-    def take_turn(self) -> None:
-        self._woken, feed, fault = False, self._feed, None
+    def take_turn(self) -> bool:
+        reader, fault = self.reader, None
         while self._lent and self._lent[0][0] <= self.consumed:
             self._lent.popleft()
         try:
             plan = self._current_plan()
-            wants = plan.selection.wants
-            if plan.videos and time.monotonic() < self._overloaded_until:
+            wants = self._wanted(plan)
+            if plan.selector and time.monotonic() < self._overloaded_until:
                 # Results come before the frames that only a video needs.
-                wants = plan.selection.is_due
-            self._pass_door(feed.take(wants, _MAX_FRAMES_A_TURN), plan)
+                wants = plan.selector.is_due
+            self._admit(reader.take(wants, _MAX_FRAMES_PER_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
-        for text in feed.notices:
+        for text in reader.notices:
             self.notice(text)
-        if fault or (feed.ended and (self.settled or not self._at_door)):
-            self._pool.door.leave(self._place)
-            self._at_door.clear()
-            feed.close()
-            self._end(fault or feed.message, finished=not fault)
-            return
-        self._busy.release()
-        if self._woken or feed.pending:
-            self.wake()
+        if not (fault or (reader.ended and (self.finalized or not self._unadmitted))):
+            return True
+        self._admission.leave(self._quota)
+        self._unadmitted.clear()
+        reader.close()
+        self._end(fault or reader.message, finished=not fault)
+        return False
 
-    def _pass_door(self, fresh: list[LiveFrame], plan: ExecutionPlan) -> None:
-        frames, door, now = self._at_door, self._pool.door, time.monotonic()
+    def _admit(self, fresh: list[LiveFrame], plan: ExecutionPlan) -> None:
+        """The frame policy: the only place where a decoded frame is dropped before the graph."""
+        frames, now = self._unadmitted, time.monotonic()
         while frames and now - frames[0].due > _PATIENCE_SECONDS:
-            frames.popleft()
-            self.turned_away += 1
-            self._overloaded_until = now + _OVERLOAD_SECONDS
-        if frames and not all(plan.selection.wants(frame.number) for frame in frames):
+            self._drop_oldest(1, overloaded_at=now)
+        if frames and plan.selector and not all(plan.selector.wants(f.number) for f in frames):
             # They were chosen for a graph that has since been replaced.
-            self.turned_away += len(frames)
-            frames.clear()
+            self._drop_oldest(len(frames))
         frames.extend(fresh)
-        is_ready = frames and self._is_prepared(plan, frames[-1].picture.format)
-        if is_ready and self._compiles:
-            # Frames from before a change of size may still lack their program.
-            while len(frames) > 1 and any(
-                self._compilations(plan, format) for format in {f.picture.format for f in frames}
-            ):
-                frames.popleft()
-                self.turned_away += 1
-        while admission := door.admit(self._place, len(frames) if is_ready else 0):
-            count = admission.frames
-            # Under lasting overload the older frames would only add delay.
-            while len(frames) > count and now < self._overloaded_until:
-                frames.popleft()
-                self.turned_away += 1
-                self._overloaded_until = now + _OVERLOAD_SECONDS
-            self._enter([frames.popleft() for _ in range(count)], plan, admission)
+        is_ready = bool(frames) and self._is_prepared(plan)
+        while admission := self._admission.admit(self._quota, len(frames) if is_ready else 0):
+            if len(frames) > admission.frames and now < self._overloaded_until:
+                # Under lasting overload the older frames would only add delay.
+                self._drop_oldest(len(frames) - admission.frames, overloaded_at=now)
+            self._enter([frames.popleft() for _ in range(admission.frames)], plan, admission)
             if not frames:
                 return
+
+    def _drop_oldest(self, count: int, overloaded_at: float | None = None) -> None:
+        for _ in range(count):
+            self._unadmitted.popleft()
+        self.refused += count
+        if overloaded_at:
+            self._overloaded_until = overloaded_at + _OVERLOAD_SECONDS
+
+    def _is_prepared(self, plan: ExecutionPlan) -> bool:
+        """Whether the models are ready for the frames that wait."""
+        frames, format = self._unadmitted, self._unadmitted[-1].picture.format
+        try:
+            if not self._models_ready(plan, format):
+                return False
+        except Exception as error:
+            size = f"{format.width}x{format.height}"
+            raise SourceError(f"a model cannot be made ready for {size}: {error}") from error
+        # Frames from before a change of size may still lack their program.
+        while len(frames) > 1 and any(
+            self._context.store.ready(plan.input_sizes(earlier), eagerly=False)
+            for earlier in {frame.picture.format for frame in frames} - {format}
+        ):
+            self._drop_oldest(1)
+        return True
 
     def _enter(self, admitted: list[LiveFrame], plan: ExecutionPlan, admission: Admission) -> None:
         count = len(admitted)
         try:
-            pictures = [self._on_device(f.picture, self._feed.software_reason) for f in admitted]
+            pictures = [self._on_device(f.picture, self.reader.software_reason) for f in admitted]
         except CopyForbidden:
-            self._pool.door.release(self._place, count, admission, 0)
+            self._admission.release(self._quota, count, admission, 0)
             raise
         if count == 1:
             self._send(admitted, pictures, plan, admission)
@@ -197,68 +199,52 @@ class LiveSource(Source):
         admission: Admission,
     ) -> None:
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
-        burst = self._new_burst(plan, numbers, times, pictures)
-        burst.given_wall_times = [f.wall_time for f in frames]
-        now = time.monotonic()
-        ticket = _Ticket([f.due for f in frames], admission, now)
-        if burst.places:
+        batch = LiveBatch(self.name, numbers, times, pictures, self._context.device)
+        batch.given_wall_times = [f.wall_time for f in frames]
+        batch.dues, batch.admission = [f.due for f in frames], admission
+        self._select(batch, plan)
+        if batch.places:
             if wanted := self._snapshot:
-                self._snapshot, ticket.snapshot = None, (wanted, pictures[burst.places[-1]])
-            reconnects, loops = self._feed.reconnects, frames[0].loops
-            burst.follows_cut = loops != self._loops
-            burst.follows_outage = reconnects != self._reconnects or burst.follows_cut
+                self._snapshot, batch.snapshot = None, (wanted, pictures[batch.places[-1]])
+            reconnects, loops = self.reader.reconnects, frames[0].loops
+            batch.follows_cut = loops != self._loops
+            batch.follows_outage = reconnects != self._reconnects or batch.follows_cut
             self._reconnects, self._loops = reconnects, loops
-        self._running_flow().enter(Passage(burst, plan, now, ticket))
+        self._running_executor().enter(batch, plan)
 
-    def _is_prepared(self, plan: ExecutionPlan, format: PictureFormat) -> bool:
-        """A new input size takes a model seconds to prepare, which no batch must wait for."""
-        preparing = self._preparing
-        if not preparing or preparing[0] is not plan or preparing[1] is not format:
-            futures = self._shared.prepare(plan.input_sizes(format))
-            preparing = self._preparing = plan, format, futures
-            for future in futures:
-                future.add_done_callback(lambda _: self.wake())
-        futures = preparing[2]
-        while futures and futures[-1].done():
-            if error := futures.pop().exception():
-                size = f"{format.width}x{format.height}"
-                raise SourceError(f"a model cannot be made ready for {size}: {error}") from error
-        return not futures
-
-    def _complete(self, delivery: Delivery, passage: Passage) -> None:
-        records, ticket = delivery.records, passage.note
-        assert records
-        delivery.note = ticket
-        if records.extras and self._failure[0] != records.revision:
-            self._tell_of_failure(records)
-        if self._proven_revision != records.revision:
-            self._judge_revision(records, passage.plan)
-        if ticket.snapshot:
-            (future, picture), ticket.snapshot = ticket.snapshot, None
+    def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
+        assert isinstance(batch, LiveBatch)
+        results = batch.results
+        if results.extras and self._failure[0] != results.revision:
+            self._tell_of_failure(results)
+        if self._proven_revision != results.revision:
+            self._judge_revision(results, plan)
+        if batch.snapshot:
+            (future, picture), batch.snapshot = batch.snapshot, None
             if future.set_running_or_notify_cancel():
-                burst, labels = passage.burst, passage.plan.snapshot_labels
-                covered = burst.regions[burst.places[-1]].boxes(labels) if labels else []
-                result = records.result(len(records.frames) - 1)
-                future.set_result((picture, result, labels, covered))
+                labels = plan.pixelation.snapshot_labels
+                covered = batch.regions[batch.places[-1]].boxes(labels) if labels else []
+                result = results.result(len(results.frames) - 1)
+                future.set_result(Snapshot(picture, result, labels, covered))
 
-    def _tell_of_failure(self, records: ResultBatch) -> None:
+    def _tell_of_failure(self, results: ResultBatch) -> None:
         """Once for each graph, since a live source may never end and be summed up."""
-        for index in records.extras:
-            if error := records.error(index):
-                self._failure = records.revision, f"frame {records.frames[index]} failed: {error}"
+        for index in results.extras:
+            if error := results.error(index):
+                self._failure = results.revision, f"frame {results.frames[index]} failed: {error}"
                 log.warning("%s: %s", self.name, self._failure[1])
                 return
 
-    def _judge_revision(self, records: ResultBatch, plan: ExecutionPlan) -> None:
-        if not all(map(records.error, range(len(records.frames)))):
-            self.good_revision, self._failing = records.revision, (records.revision, [])
+    def _judge_revision(self, results: ResultBatch, plan: ExecutionPlan) -> None:
+        if not all(map(results.error, range(len(results.frames)))):
+            self.good_revision, self._failing = results.revision, (results.revision, [])
             # An empty scene does not try what a reloaded rule does with objects.
-            if len(records.objects) or not (plan.finders and records.revision):
-                self._proven_revision = records.revision
-        elif records.frames:
-            times = self._failing[1] if self._failing[0] == records.revision else []
-            times = [*times, *records.times]
-            self._failing = records.revision, times[:_MIN_FAILURES] + times[_MIN_FAILURES:][-1:]
+            if len(results.objects) or not (plan.finders and results.revision):
+                self._proven_revision = results.revision
+        elif results.frames:
+            times = self._failing[1] if self._failing[0] == results.revision else []
+            times = [*times, *results.times]
+            self._failing = results.revision, times[:_MIN_FAILURES] + times[_MIN_FAILURES:][-1:]
 
     def lasting_failure(self, revision: int) -> str | None:
         """The first error under that graph, if it is unproven and has failed for a while."""
@@ -267,12 +253,12 @@ class LiveSource(Source):
         is_unproven = self._proven_revision < failing == revision
         return self._failure[1] if is_lasting and is_unproven else None
 
-    def return_credits(self, delivery: Delivery, now: float) -> None:
-        if ticket := delivery.note:
-            seconds = now - ticket.entered_at
-            self._pool.door.release(self._place, len(ticket.dues), ticket.admission, seconds)
-            if not self.settled:
-                for due in ticket.dues:
+    def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
+        if isinstance(batch, LiveBatch):
+            seconds = now - batch.entered_at
+            self._admission.release(self._quota, len(batch.dues), batch.admission, seconds)
+            if not self.finalized:
+                for due in batch.dues:
                     self.latencies.add(now - due)
             if now - self._rate_marks[1][0] > _RATE_SECONDS:
                 self._rate_marks = [self._rate_marks[1], (now, self.processed)]
@@ -287,80 +273,81 @@ class LiveSource(Source):
             future = self._snapshot = Future()
         return future
 
-    def prepare_for(self, blueprint: CompiledGraph) -> None:
-        if preparing := self._preparing:
-            for future in self._shared.prepare(ExecutionPlan(blueprint).input_sizes(preparing[1])):
+    @property
+    def snapshot_labels(self) -> frozenset[str]:
+        """Those that its present graph covers in snapshots."""
+        return self._plan.pixelation.snapshot_labels if self._plan else self._last_labels
+
+    def prepare_for(self, graph: CompiledGraph) -> None:
+        if known := self._readiness:
+            sizes = ExecutionPlan(graph).input_sizes(known[1])
+            if future := self._context.store.ready(sizes, eagerly=True):
                 future.result()
 
-    def change_graph(self, blueprint: CompiledGraph) -> None:
+    def change_graph(self, graph: CompiledGraph) -> None:
         # So that a line which one graph drops, and a later one has again, keeps its totals.
-        self._history = deepcopy(self._history)
-        self._history.note_tallies(*self._tallied)
-        super().change_graph(replace(blueprint, history=self._history))
-        self._preparing, self.snapshot_labels = None, snapshot_labels(blueprint.nodes)
+        self._carried = deepcopy(self._carried)
+        self._carried.note_totals(*self._totals)
+        super().change_graph(replace(graph, history=self._carried))
 
     def cancel(self, reason: str) -> None:
-        self.settle(None)
-        self._feed.stop()
+        self.finalize()
+        self.reader.stop()
         self.wake()
 
-    def settle(self, interruption: str | None = None) -> None:
+    def close_input(self) -> None:
+        self.reader.close()
+
+    def finalize(self, interruption: str | None = None) -> None:
         """Being stopped is how a live source ends, and no fault."""
-        if not self.settled:
-            self.message = self.message or self._feed.message
+        if not self.finalized:
+            self.message = self.message or self.reader.message
             if not self.message and not self.consumed:
                 self.message = "it gave no frame"
-            super().settle(None if interruption == STOPPED else interruption)
+            super().finalize(None if interruption == STOPPED else interruption)
 
     def release(self) -> None:
+        self._last_labels = self.snapshot_labels
         super().release()
-        self._at_door.clear()
+        self._unadmitted.clear()
         self._lent.clear()
-        self._preparing = None
 
     @property
     def state(self) -> str:
         """One of connecting, running, reconnecting and ended."""
-        return "ended" if self.settled else self._feed.state
+        return "ended" if self.finalized else self.reader.state
 
     @property
     def frame_seconds(self) -> float:
-        return self._feed.frame_seconds
+        return self.reader.frame_seconds
 
     @property
     def queued(self) -> int:
         """Packets and frames that have yet to enter the graph."""
-        return self._feed.queued + len(self._at_door)
+        return self.reader.queued + len(self._unadmitted)
 
     @property
     def rate(self) -> float:
         """Frames processed in a second, over the last few."""
         since, before = self._rate_marks[0]
         seconds = time.monotonic() - since
-        return 0.0 if self.settled else (self.processed - before) / max(seconds, 1e-3)
+        return 0.0 if self.finalized else (self.processed - before) / max(seconds, 1e-3)
 
-    def report(self) -> dict[str, Any]:
-        feed, settled = self._feed, self.settled
+    def stats(self) -> SourceStats:
+        reader, stats = self.reader, super().stats()
         # The parts before the whole, which a decoder may be raising meanwhile.
-        processed, failed = self.processed, self._errors + feed.failed
-        skipped = feed.skipped + self.skipped
-        dropped, frames = self.turned_away + feed.dropped, feed.frames
-        blueprint, (revision, failure) = self.blueprint, self._failure
-        failure = failure if blueprint and blueprint.revision == revision else ""
-        message = self.message if settled else feed.message or failure or None
-        report = super().report() | {
-            "message": self._full_message(message),
-            "decoder": feed.decoder,
-            "software_reason": feed.software_reason or self._shared.software_reason,
-            "frames": frames,
-            "processed": processed,
-            "skipped": skipped,
-            "dropped": frames - processed - skipped - failed if settled else dropped,
-            "failed": failed,
-            "url": redact(str(self.source.location)),
-            "state": self.state,
-            "reconnects": feed.reconnects,
-            "processed_per_second": round(self.rate, 1),
-            "latency_seconds": self.latencies.report(),
-        }
-        return self.earlier.added_to(report)
+        stats.failed = self._counters.failed + reader.failed
+        stats.skipped += reader.skipped
+        stats.dropped, stats.frames = self.refused + reader.dropped, reader.frames
+        graph, (revision, failure) = self.graph, self._failure
+        if self.finalized:
+            stats.dropped = stats.frames - stats.processed - stats.skipped - stats.failed
+        else:
+            is_current = graph and graph.revision == revision
+            stats.message = self._full_message(reader.message or (failure if is_current else None))
+        stats.decoder = reader.decoder
+        stats.software_reason = reader.software_reason or self._context.software_reason
+        stats.url, stats.state = redact(str(self.spec.location)), self.state
+        stats.reconnects, stats.processed_per_second = reader.reconnects, round(self.rate, 1)
+        stats.latency_seconds = self.latencies.figures()
+        return self.history.report.merge(stats)

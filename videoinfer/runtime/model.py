@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import atexit
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..config import RunConfig
 from ..devices import open_device
-from ..errors import SettingsError
-from ..frames import rgb_picture
-from ..graph.nodes import Infer, InferOptions
+from ..errors import ModelError, SettingsError
+from ..frames import HostPicture, rgb_picture
+from ..graph.batch import FrameBatch
+from ..graph.executor import GraphExecutor
+from ..graph.ops.infer import Infer, InferOptions
+from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..models import settings as model_settings
 from ..models.hub import DEFAULT_MODEL
+from ..models.loaded import LoadedModel
 from ..results import Result
 from ..sources.locations import Location
-from .blueprint import CompiledGraph
-from .images import submit_image
 from .pool_sizes import PoolSizes
 from .store import ModelStore
 
@@ -50,19 +54,19 @@ class Model:
     ) -> None:
         spec = model_settings.model(file, **settings)
         self._device = open_device(spec.settings.device or device)
-        tuning = PoolSizes.for_device(self._device)
-        self._store = ModelStore(self._device, engine, tuning)
+        sizes = PoolSizes.for_device(self._device)
+        self._store = ModelStore(self._device, RunConfig(engine=engine), sizes)
         try:
-            self._models = self._store.load([spec])
+            model = self._store.load([spec])[spec]
         except BaseException:
             self._store.close(discard=True)
             raise
-        model, self._pool = self._models[spec], self._store.pools[self._device.name]
+        self._pool = self._store.pools[self._device.name]
         self.device, self.engine = self._device.name, model.engine.name
         self.fingerprint = model.description.fingerprint
-        self._graph = (Infer(None, "commit", spec, InferOptions()),)
+        self._graph: CompiledGraph | None = image_graph(spec, model, self._store)
         self._room = threading.Condition()
-        self._most_waiting, self._waiting = (tuning.streams + 2) * model.batch_size, 0
+        self._max_waiting, self._waiting = (sizes.streams + 2) * model.batch_size, 0
         atexit.register(self.close)
 
     def commit(self, image: NDArray[np.uint8]) -> Future[Result]:
@@ -73,13 +77,12 @@ class Model:
         """
         picture = rgb_picture(image)
         with self._room:
-            # A future's callback runs on a worker, which would be waiting for itself.
-            while self._waiting >= self._most_waiting and not self._pool.is_calling:
+            # A future's callback runs on an inference thread, which would be waiting for itself.
+            while self._waiting >= self._max_waiting and not self._pool.is_calling:
                 self._room.wait()
-            if not self._models:
+            if not self._graph:
                 raise SettingsError("the model is closed")
-            blueprint = CompiledGraph(self._graph, self._models, {self.device: self._pool.batcher})
-            future = submit_image(blueprint, picture, self._device, self._make_room)
+            future = submit_image(self._graph, picture, self._make_room)
             self._waiting += 1
         return future
 
@@ -91,7 +94,7 @@ class Model:
     def close(self) -> None:
         """Finish the images already committed, then free the model."""
         with self._room:
-            self._models = {}
+            self._graph = None
         self._store.close(discard=False)
         with self._room:
             self._room.notify_all()
@@ -102,3 +105,43 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def image_graph(
+    spec: model_settings.ModelSpec,
+    model: LoadedModel,
+    store: ModelStore,
+    *,
+    default_size: bool = False,
+) -> CompiledGraph:
+    """The graph of one model. See `Planner` for `default_size`."""
+    nodes = (Infer(None, "commit", InferOptions(), spec),)
+    return CompiledGraph(nodes, {spec: model}, store.submitters, default_size=default_size)
+
+
+def submit_image(
+    graph: CompiledGraph, picture: HostPicture, on_done: Callable[[], None] = lambda: None
+) -> Future[Result]:
+    """Run an `image_graph`. It shares its model's batches with whatever else uses that.
+
+    `on_done` is called on an inference thread, just before the future gets its outcome.
+    """
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def resolve(outcome: Result | BaseException) -> None:
+        if not future.done():
+            on_done()
+            if isinstance(outcome, BaseException):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+    def finish(batch: FrameBatch, plan: ExecutionPlan) -> None:
+        result = batch.finish(0).result(0)
+        resolve(ModelError(result.error) if result.error else result)
+
+    [model] = graph.models.values()
+    batch = FrameBatch("image", [0], [0.0], [model.device.adopt(picture)], model.device)
+    GraphExecutor(finish, resolve).enter(batch, ExecutionPlan(graph))
+    return future

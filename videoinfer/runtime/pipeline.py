@@ -9,20 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from ..config import Sampling
-from ..devices import open_device
-from ..devices.base import CopyCounter
+from ..config import RunConfig
 from ..errors import SettingsError
 from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
 from ..results import Result
+from ..sinks.base import OnEnd, SinkSource
 from ..sources.discovery import claim_names, given_sources, track_sources
 from ..sources.locations import Location
 from ..sources.names import Names
 from ..sources.spec import Pace, Params, SourceSpec
 from .core import PipelineCore
-from .pool_sizes import PoolSizes
-from .source import Delivery
 
 
 class Pipeline:
@@ -64,26 +61,11 @@ class Pipeline:
         out: str | os.PathLike[str] | None = None,
         images: bool = False,
     ) -> None:
-        sampling = Sampling.of(fps, keyframes)
-        opened = open_device(device, CopyCounter(require_zero_copy=require_zero_copy))
-        tuning = PoolSizes.for_device(opened, open_sources)
-        self._scheduler = PipelineCore(
-            _checked(graph),
-            opened,
-            engine,
-            tuning,
-            decoder=decoder,
-            untagged=untagged_matrix,
-            sampling=sampling,
-            rate=rate,
-            with_images=images,
-            out=None if out is None else Path(out).absolute(),
-        )
+        out = None if out is None else Path(out).absolute()
+        self._core = PipelineCore(_checked(graph), RunConfig.from_arguments(locals()))
         self._naming = threading.Lock()
         self._names = Names()
-        self._delivery: Delivery | None = None
-        self._position = 0
-        self._has_files = False
+        self._results: Iterator[Result] | None = None
         # Threads that are still inside a codec or an engine at exit would crash the interpreter.
         atexit.register(self.close)
 
@@ -116,16 +98,15 @@ class Pipeline:
         with self._naming:
             named = claim_names(sources, self._names)
             try:
-                self._scheduler.add(named)
+                self._core.add(named)
             except BaseException:
                 self._names.release(source.name for source in named)
                 raise
-            self._has_files |= not all(source.is_live for source in named)
         return [source.name for source in named]
 
     def remove_source(self, name: str) -> None:
         """Stop reading a source, and drop its frames in flight. Its name is free at once."""
-        self._scheduler.remove(name)
+        self._core.remove(name)
         self._names.release([name])
 
     def reconfigure(self, graph: Graph) -> None:
@@ -135,48 +116,34 @@ class Pipeline:
         nothing has changed. Models, tracks and carried answers that are the same in both carry on,
         and models that are no longer used are freed. Frames already read keep the old graph.
         """
-        self._scheduler.reconfigure(_checked(graph))
+        self._core.reconfigure(_checked(graph))
 
     def __iter__(self) -> Iterator[Result]:
-        # The place is kept on the pipeline, so that a loop left early can be taken up again.
-        while delivery := self._delivery or self._take():
-            self._delivery, records, position = delivery, delivery.records, self._position
-            if records and position < len(records.frames) and not delivery.source.settled:
-                self._position += 1
-                delivery.source.count(records, position, position + 1)
-                yield records.result(position)
-            else:
-                self._delivery, self._position = None, 0
-                self._acknowledge(delivery)
-        if self._has_files:
-            self._scheduler.publishers.flush(None)
-
-    def _acknowledge(self, delivery: Delivery) -> None:
-        run = delivery.source
-        has_ended = delivery.records is None and not run.settled
-        self._scheduler.acknowledge(delivery)
-        if has_ended and (numbers := run.report().get("further_tracks")):
-            try:
-                self._add(track_sources(run.source, numbers))
-            except Exception:
-                self.close()
-                raise
-
-    def _take(self) -> Delivery | None:
+        # The loop is kept on the pipeline, so that an iteration left early can be taken up again.
+        results = self._results or self._core.consume([OnEnd(self._add_tracks)], yields=True)
+        self._results = None
         try:
-            return self._scheduler.take()
+            for result in results:
+                self._results = results
+                yield result
+                self._results = None
         except Exception:
             self.close()
             raise
 
+    def _add_tracks(self, ended: SinkSource) -> None:
+        was_removed = self._core.sources.get(ended.name) is not ended
+        if not was_removed and (numbers := ended.stats().further_tracks):
+            self._add(track_sources(ended.spec, numbers))
+
     def summary(self) -> dict[str, Any]:
         """The run so far, in the form of summary.json. It stays available after closing."""
-        return self._scheduler.summary()
+        return self._core.summary().to_dict()
 
     def close(self) -> None:
         """Stop reading, drop the frames in flight and free the models. Safe from any thread."""
-        self._scheduler.close()
-        self._delivery = None
+        self._core.close()
+        self._results = None
         atexit.unregister(self.close)
 
     def __enter__(self) -> Self:

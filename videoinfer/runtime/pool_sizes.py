@@ -6,23 +6,20 @@ from dataclasses import dataclass, replace
 
 from ..devices.base import Device, cpu_count
 from ..devices.gpu import GpuDevice
-from ..errors import SettingsError
-from ..media.decode.gop.lanes import MAX_LANES
-
-_MAX_OPEN_SOURCES = 1024
 
 
 @dataclass(frozen=True)
 class PoolSizes:
-    """
+    """How many threads there are of each kind, and how many frames a file may have in flight.
+
     Attributes:
         decode_threads: The most threads that decode files.
         live_threads: Likewise for live sources.
         open_sources: Files that are being read at once.
         codec_threads: FFmpeg's own threads for each software decoder.
         streams: Batches that can run at once.
-        spare_workers: Threads for batches, beyond one for each stream.
-        engine_threads: ONNX Runtime's threads for each model, the calling worker included.
+        spare_threads: Threads for batches, beyond one for each stream.
+        engine_threads: ONNX Runtime's threads for each model, the calling thread included.
         source_bytes: How much decoded video one source may have in flight.
         checkpoint_seconds: About how much of a file's work a crash can cost.
     """
@@ -32,7 +29,7 @@ class PoolSizes:
     open_sources: int
     codec_threads: int
     streams: int
-    spare_workers: int
+    spare_threads: int
     engine_threads: int
     source_bytes: int
     checkpoint_seconds: float = 2.0
@@ -44,48 +41,38 @@ class PoolSizes:
         """`cores` is this process's share of them, if it does not have them all."""
         cores = cores or cpu_count()
         if isinstance(device, GpuDevice):
-            tuning = cls(
+            sizes = cls(
                 decode_threads=16,
                 live_threads=12,
                 open_sources=16,
                 codec_threads=min(4, cores),
                 streams=3,
-                spare_workers=2,
+                spare_threads=2,
                 engine_threads=min(4, cores),
                 source_bytes=104 * 2**20,
             )
         else:
-            tuning = cls(
+            sizes = cls(
                 decode_threads=max(2, cores // 4),
                 live_threads=max(2, cores // 2),
                 open_sources=max(2, cores // 4),
                 codec_threads=1 if cores < 4 else 2,
                 streams=min(8, cores),
-                spare_workers=0,
+                spare_threads=0,
                 engine_threads=max(1, cores - 7),
                 source_bytes=52 * 2**20,
             )
-        if open_sources is None:
-            return tuning
-        if not (isinstance(open_sources, int) and 1 <= open_sources <= _MAX_OPEN_SOURCES):
-            raise SettingsError(
-                f"open_sources is from 1 to {_MAX_OPEN_SOURCES}, not {open_sources!r}"
-            )
-        return replace(tuning, open_sources=open_sources)
+        return replace(sizes, open_sources=open_sources or sizes.open_sources)
 
-    @staticmethod
-    def decoders_for_each(sources: int) -> int:
-        """When so many are left. A stream uses one NVDEC engine, of up to seven or eight."""
-        return max(1, MAX_LANES // sources)
-
-    def burst(self, frame_bytes: int) -> int:
+    def batch_frames(self, frame_bytes: int) -> int:
         """How many frames travel together, since each hand-over between threads costs the GIL."""
         return min(16, max(1, self.source_bytes // 2 // frame_bytes))
 
     def credits(self, frame_bytes: int) -> int:
         """How many frames one source may have between its decoder and the consumer.
 
-        Two bursts, so that one decodes while another is inferred. With sources to spare, others
-        keep the decoders busy, and one burst each halves the memory.
+        Two batches, so that one decodes while another is inferred. With sources to spare, others
+        keep the decoders busy, and one batch each halves the memory.
         """
-        return self.burst(frame_bytes) * (1 if self.open_sources > 2 * self.decode_threads else 2)
+        batches = 1 if self.open_sources > 2 * self.decode_threads else 2
+        return batches * self.batch_frames(frame_bytes)

@@ -1,77 +1,69 @@
-"""A pipeline's models, each loaded once, and the workers of each device that they run on."""
+"""A pipeline's models, each loaded once, and the inference pool of each device that they use."""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from itertools import count
+from pathlib import Path, PurePath
 
 import msgspec
 
+from ..config import RunConfig
 from ..devices import full_name, open_device
 from ..devices.base import Device, Stream, cpu_count
 from ..devices.gpu import GpuDevice, GpuStream
 from ..engines import engine_candidates
 from ..errors import SettingsError
+from ..graph.batch import Request
+from ..graph.plan import ModelInputs
 from ..models import settings
 from ..models.info import errors_naming
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
 from ..models.settings import ModelSpec, sidecar_paths
+from ..stats import ModelStats, by_distinct_name
 from ..util.threads import executor
-from .model_names import ModelNames
+from .inference import InferencePool
 from .pool_sizes import PoolSizes
-from .workers import InferencePool
 
 # Several, so that a program which is in the cache need not wait for one that is not.
 _COMPILING_THREADS = 4
 
 
-@dataclass(eq=False)
-class _Usage:
-    """What the summary says of a model. It outlasts the model."""
-
-    facts: dict[str, Any]
-    batches: int = 0
-    seconds: float = 0.0
-    rows_by_size: Counter[tuple[int, int]] = field(default_factory=Counter)
-
-
 class ModelStore:
-    """A model lives while a graph or a frame in flight holds it, and no longer. Thread-safe."""
+    """Loads models, each of which lives only while a graph or a frame holds it. Thread-safe."""
 
-    def __init__(self, device: Device, engine_choice: str, tuning: PoolSizes) -> None:
-        engine_candidates(engine_choice, device)
+    def __init__(self, device: Device, config: RunConfig, sizes: PoolSizes) -> None:
+        engine_candidates(config.engine, device)
         self.device = device
         self.names = ModelNames()
-        # See `Agenda.legacy`.
-        self.legacy = False
-        self._engine_choice = engine_choice
-        self._tuning = tuning
+        self._legacy = config.legacy
+        self._engine_choice = config.engine
+        self._sizes = sizes
         self._loading = threading.Lock()
         self._closed = False
         self._models = weakref.WeakValueDictionary[tuple[ModelSpec, object], LoadedModel]()
         self._warm = weakref.WeakSet[LoadedModel]()
-        self._counting = threading.Lock()
-        self._usage: dict[tuple[ModelSpec, str], _Usage] = {}
-        self._usage_of = weakref.WeakKeyDictionary[LoadedModel, _Usage]()
+        self._listing = threading.Lock()
+        self._stats: dict[tuple[ModelSpec, str], ModelStats] = {}
+        self._stats_of = weakref.WeakKeyDictionary[LoadedModel, ModelStats]()
         self._preparer = executor("preparer", 1)
         self._compilers = executor("compiler", _COMPILING_THREADS)
         self._asking = threading.Lock()
         self._compiling: dict[tuple[LoadedModel, tuple[int, int]], Future[None]] = {}
         self._closing = threading.Event()
-        self.pools = {device.name: InferencePool(device, tuning, self._tally)}
+        self.pools = {device.name: InferencePool(device, sizes, self._stats_of)}
 
     def load(
         self, specs: Iterable[ModelSpec], running: Collection[ModelSpec] = ()
     ) -> dict[ModelSpec, LoadedModel]:
-        """The models for these descriptions, each ready on every worker of its device.
+        """The models for these descriptions, each ready on every stream of its device.
 
         Their names differ from one another's, and from those of the `running` ones.
         """
@@ -79,7 +71,7 @@ class ModelStore:
             if self._closed:
                 raise SettingsError("the pipeline is closed")
             specs = dict.fromkeys(specs)
-            names = self.names.choose(specs, running) if specs and not self.legacy else {}
+            names = self.names.choose(specs, running) if specs and not self._legacy else {}
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
@@ -92,13 +84,17 @@ class ModelStore:
                     loaders.shutdown(cancel_futures=True)
             for spec, model in zip(missing, loaded, strict=True):
                 models[spec] = self._models[keys[spec]] = model
-                with self._counting:
+                with self._listing:
                     key = spec, f"{model.name} {model.description.fingerprint}"
-                    self._usage_of[model] = self._usage.setdefault(key, _Usage(_facts(model)))
+                    self._stats_of[model] = self._stats.setdefault(key, _new_stats(model))
             return {spec: model for spec, model in models.items() if model}
 
-    def prepare(self, wanted: Iterable[tuple[LoadedModel, tuple[int, int]]]) -> list[Future[None]]:
-        """Make models ready for these input sizes in the background, if they are not."""
+    def ready(self, wanted: ModelInputs, *, eagerly: bool) -> Future[None] | None:
+        """Make models ready for these input sizes in the background. None if they are.
+
+        That is always done for an engine that compiles each size, which can take minutes. With
+        `eagerly` it is also done on a GPU, where a new size would hold up a batch for seconds.
+        """
         futures = []
         for model, size in wanted:
             streams = self.pools[model.device.name].streams
@@ -106,9 +102,14 @@ class ModelStore:
                 continue
             if model.engine.compiles_each_shape:
                 futures.append(self._compile(model, size, streams))
-            elif isinstance(model.device, GpuDevice):
+            elif eagerly and isinstance(model.device, GpuDevice):
                 futures.append(self._preparer.submit(_prepare, model, size, streams))
-        return futures
+        return _all_done(futures) if futures else None
+
+    @property
+    def submitters(self) -> dict[str, Callable[[Request], None]]:
+        """By device, the call that queues a request."""
+        return {name: pool.batcher.add for name, pool in self.pools.items()}
 
     def _compile(
         self, model: LoadedModel, size: tuple[int, int], streams: list[Stream]
@@ -141,17 +142,17 @@ class ModelStore:
             with errors_naming(spec.file):
                 self.device.copies.allow("pixels", f"it runs on {name}, away from the frames")
                 device = open_device(name, self.device.copies)
-            pool = InferencePool(device, PoolSizes.for_device(device), self._tally)
+            pool = InferencePool(device, PoolSizes.for_device(device), self._stats_of)
             self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
     def _load(self, spec: ModelSpec, pool: InferencePool, name: str | None) -> LoadedModel:
         at_home = pool.device is self.device
-        threads = (self._tuning if at_home else PoolSizes.for_device(pool.device)).engine_threads
+        threads = (self._sizes if at_home else PoolSizes.for_device(pool.device)).engine_threads
         engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
         named = settings.model(spec, name=name) if name else spec
         model = load_model(
-            named, pool.device, pool.streams, engine, threads, self._closing, self.legacy
+            named, pool.device, pool.streams, engine, threads, self._closing, self._legacy
         )
         if name:
             # A job's fingerprint covers only what the user has said.
@@ -159,38 +160,19 @@ class ModelStore:
             model.description = replace(model.description, given=given)
         return model
 
-    def _tally(
-        self, model: LoadedModel, size: tuple[int, int], row_count: int, seconds: float
-    ) -> None:
-        with self._counting:
-            usage = self._usage_of[model]
-            usage.batches += 1
-            usage.seconds += seconds
-            usage.rows_by_size[size] += row_count
-
     def put_first(self, models: Collection[LoadedModel]) -> None:
-        """In reports these get their plain names, and those that they replaced a number."""
-        with self._counting:
-            current = {self._usage_of[model] for model in models}
-            self._usage = dict(sorted(self._usage.items(), key=lambda item: item[1] not in current))
+        """In statistics these get their plain names, and those that they replaced a number."""
+        with self._listing:
+            current = {id(self._stats_of[model]) for model in models}
+            self._stats = dict(sorted(self._stats.items(), key=lambda kv: id(kv[1]) not in current))
 
-    def report(self, only: Collection[LoadedModel] | None = None) -> dict[str, Any]:
-        """Each model's part of the summary, by a name that is made distinct."""
-        report, uses = {}, Counter[str]()
-        with self._counting:
-            wanted = None if only is None else {self._usage_of[model] for model in only}
-            for usage in self._usage.values():
-                if wanted is not None and usage not in wanted:
-                    continue
-                name = usage.facts["name"]
-                uses[name] += 1
-                report[name if uses[name] == 1 else f"{name}~{uses[name]}"] = usage.facts | {
-                    "batches": usage.batches,
-                    "batch_seconds": round(usage.seconds, 3),
-                    "images": usage.rows_by_size.total(),
-                    "input_sizes": [f"{width}x{height}" for height, width in usage.rows_by_size],
-                }
-        return report
+    def stats(self, only: Collection[LoadedModel] | None = None) -> dict[str, ModelStats]:
+        """Of all the models that there have been, or of some."""
+        with self._listing:
+            wanted = None if only is None else {id(self._stats_of[model]) for model in only}
+            chosen = [own for own in self._stats.values() if wanted is None or id(own) in wanted]
+        rounded = msgspec.structs.replace
+        return by_distinct_name(rounded(s, batch_seconds=round(s.batch_seconds, 3)) for s in chosen)
 
     def close(self, *, discard: bool) -> None:
         if discard:
@@ -218,15 +200,90 @@ def _file_stamps(spec: ModelSpec) -> object:
     return tuple((s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.isfile, files)))
 
 
-def _facts(model: LoadedModel) -> dict[str, Any]:
-    return {
-        "name": model.name,
-        "file": model.file,
-        "task": model.settings.task,
-        "head": model.settings.head,
-        "fingerprint": model.description.fingerprint,
-        "device": model.device.name,
-        "engine": model.engine.name,
-        "precision": model.engine.precision,
-        "batch_size": model.batch_size,
-    }
+def _all_done(futures: list[Future[None]]) -> Future[None]:
+    """It gets the first of their errors, if any."""
+    whole, left = Future[None](), count(len(futures) - 1, -1)
+
+    def count_one(_: Future[None]) -> None:
+        if not next(left):
+            try:
+                for future in futures:
+                    future.result()
+            except Exception as error:
+                whole.set_exception(error)
+            else:
+                whole.set_result(None)
+
+    for future in futures:
+        future.add_done_callback(count_one)
+    return whole
+
+
+def _new_stats(model: LoadedModel) -> ModelStats:
+    return ModelStats(
+        name=model.name,
+        file=model.file,
+        task=model.settings.task,
+        head=model.settings.head,
+        fingerprint=model.description.fingerprint,
+        device=model.device.name,
+        engine=model.engine.name,
+        precision=model.engine.precision,
+        batch_size=model.batch_size,
+    )
+
+
+class ModelNames:
+    """Gives a model that nobody has named its file's stem, after its folder if the stem is shared.
+
+    Attributes:
+        by_file: The names given so far, which files keep for as long as they are free.
+    """
+
+    def __init__(self) -> None:
+        self.by_file: dict[str, str] = {}
+
+    def choose(
+        self, specs: Collection[ModelSpec], running: Collection[ModelSpec]
+    ) -> dict[ModelSpec, str]:
+        """For those of `specs` that cannot have their stems. `running` models keep their names."""
+        own = {spec: _own_name(spec) for spec in (*running, *specs)}
+        files = {spec: _file(spec) for spec, name in own.items() if not name}
+        taken = {name for spec, name in own.items() if name and _file(spec) not in files.values()}
+        alike = defaultdict[str, list[str]](list)
+        for file in dict.fromkeys(files.values()):
+            alike[PurePath(file).stem].append(file)
+        fixed = {files[spec] for spec in running if spec in files}
+        for stem, group in alike.items():
+            for file in sorted(group, key=lambda f: (f not in fixed, f not in self.by_file, f)):
+                name = self.by_file.get(file) or (stem if len(group) == 1 else None)
+                if file not in fixed and (not name or name in taken):
+                    wanted = f"{_folder_apart(file, group)}-{stem}"
+                    names = (f"{wanted}~{n}" if n > 1 else wanted for n in count(1))
+                    name = next(name for name in names if name not in taken and name not in alike)
+                assert name
+                if self.by_file.get(file) != name:
+                    self.by_file = {f: n for f, n in self.by_file.items() if n != name}
+                    self.by_file[file] = name
+                taken.add(name)
+        chosen = {spec: self.by_file[files[spec]] for spec in specs if spec in files}
+        return {spec: name for spec, name in chosen.items() if name != PurePath(spec.file).stem}
+
+
+def _file(spec: ModelSpec) -> str:
+    return spec.file if spec.file.startswith("hf:") else os.path.abspath(spec.file)  # noqa: PTH100
+
+
+def _own_name(spec: ModelSpec) -> str | None:
+    with errors_naming(spec.file):
+        return spec.settings.name or settings.sidecar_settings(Path(spec.file)).name
+
+
+def _folder_apart(file: str, group: list[str]) -> str:
+    """The nearest folder that not all of them have there: `train2` for `train2/weights/`."""
+    paths = [PurePath(other.removeprefix("hf:")).parts[-2::-1] for other in group]
+    folders = paths[group.index(file)]
+    for depth, folder in enumerate(folders):
+        if any(other[depth : depth + 1] != (folder,) for other in paths):
+            return folder.strip("/")
+    return folders[0].strip("/") if folders else ""

@@ -12,16 +12,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..errors import CopyForbidden
 from ..results import Result, encoder
+from ..sinks.jsonl import encode_result
 from ..util.options import unknown
 from .auth import read_body
-from .broadcast import encode_result
+from .http import HttpError, Pools, on
 from .metrics import registry_for
-from .pools import Pools, on
-from .refusal import HttpError
 from .service import Service
 from .snapshots import offered_width
+from .sse import ResultStream
 from .state_dir import NewSource
-from .streaming import ResultStream
 from .uploads import MAX_IMAGE_BYTES, decode_image
 
 MAX_JSON_BYTES = 2**18
@@ -85,30 +84,33 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
         events: Annotated[bool, Query(description="Only records that have events.")] = False,
     ) -> Response:
         """Server-sent events, one record each. An event named `dropped` counts any lost."""
-        return ResultStream(service, pools.encoder, source or (), events)
+        return ResultStream(service.sse, pools.encoder, source or (), events)
 
     return router
 
 
 def source_routes(service: Service, pools: Pools) -> APIRouter:
-    router, roster = APIRouter(), service.roster
+    router, registry = APIRouter(), service.registry
     schema = msgspec.json.schema(NewSource)["$defs"]["NewSource"]
 
     @router.get("/sources")
     async def list_sources() -> Response:
         """Each source's state and counts, by name."""
-        return await on(pools.reports, lambda: json_response(roster.reports()))
+        return await on(
+            pools.reports,
+            lambda: json_response({name: own.to_dict() for name, own in registry.stats().items()}),
+        )
 
     @router.post("/sources", status_code=201, openapi_extra=_takes({"application/json": schema}))
     async def add_source(request: Request) -> Response:
         """Add a camera, which is connected to in the background. Gives its `name` and state."""
-        run = await on(service.changes, roster.add, await read_json(request, NewSource))
-        return json_response({"name": run.name} | run.report(), 201)
+        camera = await on(service.changes, registry.add, await read_json(request, NewSource))
+        return json_response({"name": camera.name} | camera.stats().to_dict(), 201)
 
     @router.delete("/sources/{name:path}", status_code=204)
     async def remove_source(name: str) -> None:
         """Stop a source, and take it off the stored list. Its result files stay."""
-        await on(pools.removals, roster.remove, name)
+        await on(pools.removals, registry.remove, name)
 
     @router.get("/sources/{name:path}/snapshot.jpg", **_gives("image/jpeg"))
     async def snapshot(
@@ -116,15 +118,17 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
         width: Annotated[int, Query(ge=1, description="Raised to 320, 640, 1280 or 1920.")] = 640,
     ) -> Response:
         """The next frame, or if none comes, the last that was made. Last-Modified is its time."""
-        run, width = roster.find(name), offered_width(width)
-        slot = service.snapshots.ask(run, width)
+        camera, width = registry.find(name), offered_width(width)
+        slot = service.snapshots.ask(camera, width)
         old, deadline = slot.shot, time.monotonic() + _SNAPSHOT_SECONDS
         while slot.pending and slot.shot is old and time.monotonic() < deadline:
-            if run.state != "running" and (run.state != "connecting" or run.report()["message"]):
+            if camera.state != "running" and (
+                camera.state != "connecting" or camera.stats().message
+            ):
                 break
             await asyncio.sleep(0.02)
-        if not (shot := service.snapshots.last(run, width)):
-            cause = slot.error or f"the source's state is {run.state}"
+        if not (shot := service.snapshots.last(camera, width)):
+            cause = slot.error or f"the source's state is {camera.state}"
             raise HttpError(503, f"there is no picture yet: {cause}")
         headers = {"last-modified": formatdate(shot.wall_time, usegmt=True)}
         return Response(shot.jpeg, 200, headers, "image/jpeg")
@@ -133,7 +137,7 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
 
 
 def graph_routes(service: Service, pools: Pools) -> APIRouter:
-    router, scheduler = APIRouter(), service.scheduler
+    router, core = APIRouter(), service.core
     # For each image that waits, its pixels once it is decoded.
     waiting: dict[object, int] = {}
     binary = {"type": "string", "format": "binary"}
@@ -149,7 +153,7 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
         if sum(list(waiting.values())) > _MAX_WAITING_PIXELS:
             raise HttpError(429, "too many large images are waiting")
         try:
-            return scheduler.infer(name, picture)
+            return core.infer(name, picture)
         except CopyForbidden as error:
             raise HttpError(409, str(error)) from error
 
@@ -158,7 +162,7 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
     )
     async def infer(name: str, request: Request) -> Response:
         """Run one of the graph's models on the image that is the body. Gives its record."""
-        if name not in (names := dict.fromkeys(m.name for m in scheduler.models.values())):
+        if name not in (names := dict.fromkeys(m.name for m in core.models.values())):
             raise HttpError(404, unknown("model", name[:200], names))
         if len(waiting) >= MAX_WAITING_IMAGES:
             raise HttpError(429, f"at most {MAX_WAITING_IMAGES} images may wait at once")

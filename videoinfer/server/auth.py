@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..util.urls import redact
-from .refusal import HttpError
+from .http import HttpError
 
 # The same for every server, or in the case of /healthz, one bit. A browser asks with no token.
 _PUBLIC = re.compile(r"/(|docs|healthz|openapi\.json|static/[\w.-]+)")
@@ -51,6 +51,8 @@ def error_response(status: int, message: str) -> Response:
 
 
 class AuthMiddleware:
+    """Checks the token, host, origin and size of every request, and adds the security headers."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token

@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from ..graph.nodes import Infer
+from ..graph.ops.infer import Infer
+from ..graph.plan import CompiledGraph
 from ..results import encoder
-from ..runtime.blueprint import CompiledGraph
 from ..runtime.live_source import LiveSource
 from ..sources.names import printable
 from ..util.options import as_shown
 from .api import json_response, read_json
-from .pools import Pools, on
-from .refusal import HttpError
+from .http import HttpError, Pools, on
 from .service import Service
 from .snapshots import offered_width
 
@@ -32,7 +31,7 @@ _TYPES = {
 
 
 class _Wanted(msgspec.Struct):
-    """`shown` has, for each source in view, the number of the shot that the page has."""
+    """A request for pictures. `shown` has the number of the one that each source's tile has."""
 
     width: int
     shown: dict[str, int]
@@ -44,7 +43,7 @@ def _static_files() -> dict[str, bytes]:
     return {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in _TYPES}
 
 
-def wall_routes(service: Service, pools: Pools) -> APIRouter:
+def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
     router, files, instance = APIRouter(include_in_schema=False), _static_files(), uuid.uuid4().hex
 
     @router.get("/static/{name}")
@@ -77,9 +76,9 @@ def wall_routes(service: Service, pools: Pools) -> APIRouter:
         wanted = await read_json(request, _Wanted)
         width, index, jpegs, room = offered_width(wanted.width), [], [], _MAX_BYTES
         for name, number in wanted.shown.items():
-            if isinstance(run := service.scheduler.sources.get(name), LiveSource):
-                service.snapshots.ask(run, width)
-                shot = service.snapshots.last(run, width)
+            if isinstance(camera := service.core.sources.get(name), LiveSource):
+                service.snapshots.ask(camera, width)
+                shot = service.snapshots.last(camera, width)
                 if shot and shot.number > number and room > 0:
                     room -= len(shot.jpeg)
                     entry = {"number": shot.number, "size": len(shot.jpeg)}
@@ -92,47 +91,48 @@ def wall_routes(service: Service, pools: Pools) -> APIRouter:
 
 
 def _state(service: Service, after: int, chosen: str) -> dict[str, Any]:
-    scheduler, reloader = service.scheduler, service.reloader
-    reports, runs = service.roster.reports(), service.roster.runs()
-    for run in runs:
-        if report := reports.get(run.name):
-            report["delays"] = sum(run.latencies.counts), run.latencies.total_seconds
-    example = scheduler.sources.get(chosen) or next((r for r in runs if not r.settled), None)
-    blueprint, script = example and example.blueprint, reloader.files.script
+    core, reloader = service.core, service.reloader
+    reports = {name: own.to_dict() for name, own in service.registry.stats().items()}
+    cameras = service.registry.cameras()
+    for camera in cameras:
+        if report := reports.get(camera.name):
+            report["delays"] = sum(camera.latencies.counts), camera.latencies.total_seconds
+    example = core.sources.get(chosen) or next((r for r in cameras if not r.finalized), None)
+    graph, script = example and example.graph, reloader.files.script
     return {
-        "device": f"{scheduler.device.name} ({scheduler.device.description})",
+        "device": f"{core.device.name} ({core.device.description})",
         # Not by name, since JavaScript would put names that are numbers first.
         "sources": [report | {"name": name} for name, report in reports.items()],
         "graph": {
             "script": script and printable(script.name),
-            "revision": scheduler.revision,
+            "revision": core.revision,
             "error": reloader.error,
-            "unchecked": None if runs else reloader.unchecked,
+            "unchecked": None if cameras else reloader.unchecked,
             "source": example and example.name,
-            "steps": _steps(blueprint) if blueprint else [],
+            "steps": _steps(graph) if graph else [],
             "models": [
                 {"name": model.name, "task": model.settings.task, "engine": model.engine.name}
-                for model in scheduler.models.values()
+                for model in core.models.values()
             ],
         },
-        "publishers": scheduler.publishers.report(),
-        "events": service.broadcast.recent_events(after),
+        "publishers": core.publishers.stats(),
+        "events": service.sse.recent_events(after),
     }
 
 
-def _steps(blueprint: CompiledGraph) -> list[dict[str, Any]]:
+def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:
     """The nodes in the order of a tree. The script's text is not shown: it may hold passwords."""
-    below: dict[int | None, list[int]] = {}
-    for index, node in enumerate(blueprint.nodes):
+    nodes, below = graph.deciding_nodes, dict[int | None, list[int]]()
+    for index, node in enumerate(nodes):
         below.setdefault(node.input, []).append(index)
     steps, stack = [], [(index, 0) for index in reversed(below.get(None, []))]
     while stack:
         index, depth = stack.pop()
-        node = blueprint.nodes[index]
-        words = [blueprint.models[node.model].name] if isinstance(node, Infer) else []
-        if options := getattr(node, "options", None):
-            chosen = as_shown(options)
+        node = nodes[index]
+        words = [graph.models[node.model].name] if isinstance(node, Infer) else []
+        if node.options is not None:
+            chosen = as_shown(node.options)
             words += [f"{name}={encoder.encode(value).decode()}" for name, value in chosen.items()]
-        steps.append({"depth": depth, "verb": type(node).__name__.lower(), "text": " ".join(words)})
+        steps.append({"depth": depth, "verb": node.verb, "text": " ".join(words)})
         stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
     return steps

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -17,17 +16,16 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ..devices.gpu import GpuDevice
-from ..runtime.history import OUTCOMES
-from ..runtime.latency import BOUNDS_SECONDS
+from ..stats import LATENCY_BOUNDS, OUTCOMES, SourceStats
 from .service import Service
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"
-_BOUNDS = [*(str(float(bound)) for bound in BOUNDS_SECONDS), "+Inf"]
+_BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
 
 
 def registry_for(service: Service) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Figures(service))
+    registry.register(_Collector(service))
     ProcessCollector(registry=registry)
     return registry
 
@@ -44,53 +42,55 @@ def _value(name: str, meaning: str, value: float) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"videoinfer_{name}", meaning, value)
 
 
-class _Figures(Collector):
+class _Collector(Collector):
+    """Reads the metrics off the service."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._scheduler = service.scheduler
+        self._core = service.core
 
     def collect(self) -> Iterator[Metric]:
-        reports = self._service.roster.reports()
-        yield from self._sources(reports)
-        yield from self._counts(reports)
+        sources = self._service.registry.stats()
+        yield from self._sources(sources)
+        yield from self._counts(sources)
         for part in (self._models, self._queues, self._publishers, self._server):
             yield from part()
 
-    def _sources(self, reports: dict[str, dict[str, Any]]) -> Iterator[Metric]:
+    def _sources(self, sources: dict[str, SourceStats]) -> Iterator[Metric]:
         frames = _counter("source_frames", "Frames by what became of them.", "source", "outcome")
         rate = _gauge("source_frames_per_second", "Processed in the last few seconds.", "source")
         reconnects = _counter("source_reconnects", "Times it was connected to again.", "source")
         state = _gauge("source_state", "1 for the state that it is in.", "source", "state")
-        for name, report in reports.items():
+        for name, stats in sources.items():
             for outcome in OUTCOMES:
-                frames.add_metric([name, outcome], report[outcome])
-            rate.add_metric([name], report["processed_per_second"])
-            reconnects.add_metric([name], report["reconnects"])
+                frames.add_metric([name, outcome], getattr(stats, outcome))
+            rate.add_metric([name], stats.processed_per_second)
+            reconnects.add_metric([name], stats.reconnects)
             for option in _STATES:
-                state.add_metric([name, option], report["state"] == option)
+                state.add_metric([name, option], stats.state == option)
         queued = _gauge("source_queued", "Packets and frames before the graph.", "source")
         latency = HistogramMetricFamily(
             "videoinfer_source_latency_seconds",
             "From a packet's arrival or due time to its result.",
             labels=["source"],
         )
-        for run in self._service.roster.runs():
-            queued.add_metric([run.name], run.queued)
-            buckets = list(zip(_BOUNDS, accumulate(run.latencies.counts.copy()), strict=True))
-            latency.add_metric([run.name], buckets, run.latencies.total_seconds)
+        for camera in self._service.registry.cameras():
+            queued.add_metric([camera.name], camera.queued)
+            buckets = list(zip(_BOUNDS, accumulate(camera.latencies.counts.copy()), strict=True))
+            latency.add_metric([camera.name], buckets, camera.latencies.total_seconds)
         yield from (frames, rate, reconnects, state, queued, latency)
 
-    def _counts(self, reports: dict[str, dict[str, Any]]) -> Iterator[Metric]:
+    def _counts(self, sources: dict[str, SourceStats]) -> Iterator[Metric]:
         crossings = _counter(
             "line_crossings", "Tracks that crossed.", "source", "line", "direction"
         )
         entries = _counter("zone_entries", "Tracks that entered.", "source", "zone")
         occupancy = _gauge("zone_occupancy", "Objects inside now.", "source", "zone")
-        for name, report in reports.items():
-            for line, counts in report.get("lines", {}).items():
+        for name, stats in sources.items():
+            for line, counts in stats.lines.items():
                 for direction, count in counts.items():
                     crossings.add_metric([name, line, direction], count)
-            for zone, counts in report.get("zones", {}).items():
+            for zone, counts in stats.zones.items():
                 entries.add_metric([name, zone], counts["entered"])
                 occupancy.add_metric([name, zone], counts["occupancy"])
         yield from (crossings, entries, occupancy)
@@ -101,56 +101,56 @@ class _Figures(Collector):
         seconds = _counter("model_batch_seconds", "Time that its batches took.", "model")
         size = _gauge("model_batch_size", "The most images in one batch.", "model")
         fill = _gauge("model_batch_fill", "How full its batches have been, from 0 to 1.", "model")
-        scheduler = self._scheduler
-        for name, usage in scheduler.store.report(scheduler.models.values()).items():
-            batches.add_metric([name], usage["batches"])
-            images.add_metric([name], usage["images"])
-            seconds.add_metric([name], usage["batch_seconds"])
-            size.add_metric([name], usage["batch_size"])
-            fill.add_metric([name], usage["images"] / (usage["batches"] * usage["batch_size"] or 1))
+        core = self._core
+        for name, stats in core.store.stats(core.models.values()).items():
+            batches.add_metric([name], stats.batches)
+            images.add_metric([name], stats.images)
+            seconds.add_metric([name], stats.batch_seconds)
+            size.add_metric([name], stats.batch_size)
+            fill.add_metric([name], stats.images / (stats.batches * stats.batch_size or 1))
         yield from (batches, images, seconds, size, fill)
 
     def _queues(self) -> Iterator[Metric]:
-        scheduler = self._scheduler
-        counts = Counter({model.name: 0 for model in scheduler.models.values()})
-        for pool in scheduler.store.pools.values():
+        core = self._core
+        counts = Counter({model.name: 0 for model in core.models.values()})
+        for pool in core.store.pools.values():
             for model, rows in pool.batcher.waiting_rows().items():
                 counts[model.name] += rows
         waiting = _gauge("model_queued", "Images that wait for a batch.", "model")
         for name, count in counts.items():
             waiting.add_metric([name], count)
         yield waiting
-        live = scheduler.live
-        yield _value("decode_queued", "Sources that wait for a thread.", live.waiting_sources)
-        yield _value("frames_in_flight", "Frames inside the graphs.", live.door.inside)
-        yield _value("frames_in_flight_limit", "How many are let in.", live.door.window)
-        yield _value("output_queued", "Runs of results to write.", scheduler.waiting_deliveries)
+        admission, decoders = core.admission, core.live_pools.decode
+        yield _value("decode_queued", "Sources that wait for a thread.", decoders.waiting)
+        yield _value("frames_in_flight", "Frames inside the graphs.", admission.inside)
+        yield _value("frames_in_flight_limit", "How many are let in.", admission.window)
+        yield _value("output_queued", "Runs of results to write.", core.waiting_deliveries)
 
     def _publishers(self) -> Iterator[Metric]:
         messages = _counter("publisher_messages", "By what became of them.", "publisher", "outcome")
         queued = _gauge("publisher_queued", "Messages that wait.", "publisher")
         connected = _gauge("publisher_connected", "1 while it is connected.", "publisher")
         failures = _counter("publisher_connection_failures", "Lost or not made.", "publisher")
-        for name, report in self._scheduler.publishers.report().items():
+        for name, stats in self._core.publishers.stats().items():
             for outcome in ("delivered", "dropped", "errors"):
-                messages.add_metric([name, outcome], report[outcome])
-            queued.add_metric([name], report["queued"])
-            connected.add_metric([name], report["connected"])
-            failures.add_metric([name], report["connection_failures"])
+                messages.add_metric([name, outcome], getattr(stats, outcome))
+            queued.add_metric([name], stats.queued)
+            connected.add_metric([name], stats.connected)
+            failures.add_metric([name], stats.connection_failures)
         yield from (messages, queued, connected, failures)
 
     def _server(self) -> Iterator[Metric]:
-        scheduler, broadcast = self._scheduler, self._service.broadcast
-        yield _value("graph_revision", "Times the graph has been changed.", scheduler.revision)
+        core, sse = self._core, self._service.sse
+        yield _value("graph_revision", "Times the graph has been changed.", core.revision)
         failed = self._service.reloader.error is not None
         yield _value("graph_reload_failed", "1 if the last reload failed.", failed)
-        yield _value("results_clients", "Clients of /results.", len(broadcast.clients))
+        yield _value("results_clients", "Clients of /results.", len(sse.clients))
         dropped = _counter("results_dropped", "Records that slow clients of /results have lost.")
-        dropped.add_metric([], broadcast.dropped)
+        dropped.add_metric([], sse.dropped)
         yield dropped
         used = _gauge("gpu_memory_used_bytes", "By all processes.", "device")
         capacity = _gauge("gpu_memory_bytes", "All that it has.", "device")
-        for name, pool in scheduler.store.pools.items():
+        for name, pool in core.store.pools.items():
             if isinstance(pool.device, GpuDevice):
                 free, total = pool.device.memory()
                 used.add_metric([name], total - free)

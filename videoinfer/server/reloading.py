@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import SettingsError
-from ..graph.builder import Graph, nodes_for
-from ..graph.lua.source import read_script
+from ..graph.branch import GraphBuilder
+from ..graph.builder import Graph, build
 from ..runtime.core import PLACEHOLDER_SOURCE, PipelineCore
 from ..runtime.live_source import LiveSource
 from ..sources.spec import SourceSpec
-from .refusal import explain
+from .http import explain
 
 log = logging.getLogger(__name__)
-
-_ASKS_ABOUT_SOURCE = re.compile(r"\bparams\b|\.name\b")
 
 
 class GraphFiles:
@@ -58,68 +55,72 @@ def _stamp(path: Path) -> object:
 
 
 class Reloader:
-    """For one thread at a time.
+    """Reloads the graph, and rolls back one that fails. For one thread at a time.
 
     Attributes:
         error: Why the last reload failed, if it did.
         unchecked: Why the graph cannot be built without a source, if it cannot.
     """
 
-    def __init__(self, scheduler: PipelineCore, files: GraphFiles) -> None:
+    def __init__(self, core: PipelineCore, files: GraphFiles) -> None:
         self.files = files
         self.error: str | None = None
         self.unchecked: str | None = None
-        self._scheduler = scheduler
+        self._core = core
         # The last graph before this one that gave results, and its revision.
         self._fallback: tuple[Graph, int] | None = None
 
     def load_models(self, graph: Graph) -> None:
         """With no source: load what a source called "stream", without params, would need."""
-        stand_ins, self.unchecked = self._stand_ins(graph)
-        self._scheduler.blueprints(stand_ins)
+        placeholders, self.unchecked = self._placeholders(graph)
+        self._core.compile(placeholders)
 
-    def _stand_ins(self, graph: Graph) -> tuple[list[SourceSpec], str | None]:
+    def _placeholders(self, graph: Graph) -> tuple[list[SourceSpec], str | None]:
+        builder = GraphBuilder(PLACEHOLDER_SOURCE.name)
         try:
-            nodes_for(graph, PLACEHOLDER_SOURCE.name)
+            build(graph, builder)
         except SettingsError as error:
-            script = self.files.script
-            if script and _ASKS_ABOUT_SOURCE.search(read_script(script).text):
+            if builder.reads_source:
                 return [], explain(error)
         return [PLACEHOLDER_SOURCE], None
 
     def reload(self) -> None:
         """If it raises, the old graph runs on."""
-        scheduler = self._scheduler
-        before = scheduler.graph, scheduler.revision
-        has_worked = any(run.good_revision == scheduler.revision for run in self._runs())
+        core = self._core
+        before = core.graph, core.revision
+        has_worked = any(camera.good_revision == core.revision for camera in self._cameras())
         try:
             graph = self.files.read()
-            stand_ins, unchecked = self._stand_ins(graph)
-            scheduler.reconfigure(graph, stand_ins)
+            placeholders, unchecked = self._placeholders(graph)
+            core.reconfigure(graph, placeholders)
         except Exception as error:
             self.error = explain(error)
             log.warning("The graph was not changed: %s", self.error)
             raise SettingsError(self.error) from error
         self.error, self.unchecked = None, unchecked
         self._fallback = before if has_worked else self._fallback
-        log.info("The graph was reloaded, as revision %d.", scheduler.revision)
+        log.info("The graph was reloaded, as revision %d.", core.revision)
 
     def roll_back_if_failing(self) -> None:
         """Return to the graph before, if a source that ran on it now fails on every frame."""
         if not self._fallback:
             return
-        scheduler, (graph, revision) = self._scheduler, self._fallback
-        for run in self._runs():
-            if run.good_revision >= revision and (cause := run.lasting_failure(scheduler.revision)):
+        core, (graph, revision) = self._core, self._fallback
+        for camera in self._cameras():
+            if camera.good_revision >= revision and (
+                cause := camera.lasting_failure(core.revision)
+            ):
                 self._fallback, outcome = None, "so the graph before runs again"
                 try:
-                    scheduler.reconfigure(graph, ())
+                    core.reconfigure(graph, ())
                 except Exception as error:
                     outcome = f"and the graph before cannot run again ({explain(error)})"
-                self.error = f"every frame of {run.name} failed, {outcome}: {cause}"
+                self.error = f"every frame of {camera.name} failed, {outcome}: {cause}"
                 log.warning("After the reload, %s", self.error)
                 return
 
-    def _runs(self) -> list[LiveSource]:
-        runs = list(self._scheduler.sources.values())
-        return [run for run in runs if isinstance(run, LiveSource) and not run.settled]
+    def _cameras(self) -> list[LiveSource]:
+        cameras = list(self._core.sources.values())
+        return [
+            camera for camera in cameras if isinstance(camera, LiveSource) and not camera.finalized
+        ]

@@ -17,8 +17,8 @@ from ..errors import describe_error
 from ..models.converter import FrameConverter
 from ..overlay.regions import is_hidden, pixelate
 from ..runtime.live_source import LiveSource, Snapshot
+from ..sinks.jsonl import encode_result
 from ..util.threads import start_thread
-from .broadcast import encode_result
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +57,14 @@ class Slot:
 
 @dataclass(slots=True)
 class _Job:
+    """A frame that waits to be made into a slot's JPEG."""
+
     slot: Slot
     frames: list[Snapshot] = field(default_factory=list)
 
 
-class Snapshots:
-    """`ask` and `last` are for one thread, and never wait."""
+class SnapshotCache:
+    """Makes and keeps the sources' JPEGs. `ask` and `last` are for one thread, and never wait."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -72,24 +74,24 @@ class Snapshots:
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def ask(self, run: LiveSource, width: int) -> Slot:
+    def ask(self, camera: LiveSource, width: int) -> Slot:
         """Unless the slot's shot is fresh, have it replaced from the source's next frame."""
-        slot = self._slots.setdefault(run, {}).setdefault(width, Slot(width))
+        slot = self._slots.setdefault(camera, {}).setdefault(width, Slot(width))
         fresh = slot.shot and time.monotonic() - slot.shot.made_at < FRESH_SECONDS
-        if not (fresh or slot.pending or run.settled or self._closed.is_set()):
+        if not (fresh or slot.pending or camera.finalized or self._closed.is_set()):
             if not self._thread:
                 self._thread = start_thread("snapshots", self._work)
             slot.pending = True
-            run.snapshot().add_done_callback(partial(self._enqueue, slot))
+            camera.snapshot().add_done_callback(partial(self._enqueue, slot))
         return slot
 
-    def last(self, run: LiveSource, width: int) -> SnapshotJpeg | None:
+    def last(self, camera: LiveSource, width: int) -> SnapshotJpeg | None:
         """At this width if there is one, or else the latest at any."""
         shots = {
             slot.width: shot
-            for slot in self._slots.get(run, {}).values()
+            for slot in self._slots.get(camera, {}).values()
             # One from before a change of graph may show what is now pixelated.
-            if (shot := slot.shot) and shot.pixelated >= run.snapshot_labels
+            if (shot := slot.shot) and shot.pixelated >= camera.snapshot_labels
         }
         return shots.get(width) or max(shots.values(), key=lambda shot: shot.number, default=None)
 
@@ -98,23 +100,23 @@ class Snapshots:
             self._jobs.put(_Job(slot, [future.result()]))
 
     def _work(self) -> None:
-        renderer = FrameConverter(self._device)
+        converter = FrameConverter(self._device)
         for number in count(1):
             if (job := self._jobs.get()) is None:
                 return
             started, used = time.monotonic(), time.thread_time()
-            # The frame is let go in here too. See Note [Recording needs a quiet context].
+            # The frame is let go in here too. See Note [Capture needs a quiet context].
             with self._device.activate():
                 if not self._closed.is_set():
-                    self._render(renderer, job.slot, job.frames[0], number)
+                    self._render(converter, job.slot, job.frames[0], number)
                 job.frames.clear()
             rest = max(time.monotonic() - started, (time.thread_time() - used) * (1 / _SHARE - 1))
             self._closed.wait(min(rest, _LONGEST_REST_SECONDS))
 
-    def _render(self, renderer: FrameConverter, slot: Slot, frame: Snapshot, number: int) -> None:
+    def _render(self, converter: FrameConverter, slot: Slot, frame: Snapshot, number: int) -> None:
         picture, result, labels, covered = frame
         try:
-            jpeg = renderer.jpeg(picture, slot.width, partial(pixelate, covered=covered))
+            jpeg = converter.jpeg(picture, slot.width, partial(pixelate, covered=covered))
             if labels:
                 # The page writes attributes over the picture.
                 objects = result.objects

@@ -5,46 +5,53 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from ..errors import OutputError
 from ..runtime.core import PipelineCore
 from ..runtime.live_source import LiveSource
-from ..runtime.source import failed_report
+from ..sinks.history import CameraHistory
 from ..sources.discovery import given_sources
 from ..sources.locations import locate
 from ..sources.names import Names, quoted
 from ..sources.spec import Pace, SourceSpec
+from ..stats import SourceStats
 from ..util.urls import redact
-from .refusal import HttpError, explain
+from .http import HttpError, explain
 from .state_dir import NewSource, StateDir
 
 log = logging.getLogger(__name__)
 
 
 class SourceRegistry:
-    """Thread-safe, but `add` and `retry` are for one thread at a time, and may load models.
+    """The server's sources. Thread-safe, but `add` and `retry` are for one thread at a time.
 
     A stored source that cannot be run is "held": it stays in the list, and is shown with the cause.
     """
 
     def __init__(
-        self, scheduler: PipelineCore, home: StateDir | None, files: Path | None, pace: Pace
+        self,
+        core: PipelineCore,
+        state_dir: StateDir | None,
+        load_history: Callable[[str], CameraHistory] | None,
+        files: Path | None,
+        pace: Pace,
     ) -> None:
-        self._scheduler = scheduler
-        self._home = home
+        self._core = core
+        self._state_dir, self._load_history = state_dir, load_history
         self._files = files
         self._pace = pace
         # Never held while a model loads, so that a source can always be removed at once.
         self._lock = threading.Lock()
         self._names = Names()
         self._running: set[str] = set()
-        self._stored = {str(wanted.name): wanted for wanted in home.stored} if home else {}
+        self._stored = (
+            {str(wanted.name): wanted for wanted in state_dir.stored} if state_dir else {}
+        )
         self._held = dict.fromkeys(self._stored, "it has not been tried yet")
 
     def start(self, given: Sequence[SourceSpec]) -> None:
@@ -54,15 +61,15 @@ class SourceRegistry:
         self.retry()
 
     def _start_sources(self, sources: Sequence[SourceSpec]) -> None:
-        home = self._home
-        histories = {s.name: home.results.history(s.name) for s in sources} if home else None
-        self._scheduler.add(sources, starts=histories)
+        load = self._load_history
+        histories = {source.name: load(source.name) for source in sources} if load else None
+        self._core.add(sources, starts=histories)
 
     def restore_list(self) -> None:
         """Store it again if it has been deleted. Raises OutputError."""
         with self._lock:
-            if self._home and self._home.has_lost_its_list() and self._stored:
-                self._home.store(self._stored.values())
+            if self._state_dir and self._state_dir.has_lost_its_list() and self._stored:
+                self._state_dir.store(self._stored.values())
 
     def retry(self) -> None:
         for name in list(self._held):
@@ -84,15 +91,15 @@ class SourceRegistry:
         )
         name = self._claim(source, is_new)
         try:
-            if self._home:
-                self._home.require_room(name)
+            if self._state_dir:
+                self._state_dir.require_room(name)
             self._start_sources([replace(source, name=name)])
         except BaseException:
             with self._lock:
                 self._names.release([name])
             raise
-        run = self._scheduler.sources[name]
-        assert isinstance(run, LiveSource)
+        camera = self._core.sources[name]
+        assert isinstance(camera, LiveSource)
         with self._lock:
             try:
                 if is_new:
@@ -103,7 +110,7 @@ class SourceRegistry:
                 self._stop(name)
                 raise
             self._running.add(name)
-        return run
+        return camera
 
     def _claim(self, source: SourceSpec, is_new: bool) -> str:
         with self._lock:
@@ -145,48 +152,42 @@ class SourceRegistry:
                 self._stop(name)
 
     def _stop(self, name: str) -> None:
-        self._scheduler.remove(name)
+        self._core.remove(name)
         self._names.release([name])
 
     def _store(self, stored: dict[str, NewSource]) -> None:
-        if self._home:
+        if self._state_dir:
             try:
-                self._home.store(stored.values())
+                self._state_dir.store(stored.values())
             except OutputError as error:
                 raise HttpError(507, f"nothing was changed: {error}") from error
             self._stored = stored
 
     def find(self, name: str) -> LiveSource:
-        run = self._scheduler.sources.get(name)
-        if isinstance(run, LiveSource):
-            return run
+        camera = self._core.sources.get(name)
+        if isinstance(camera, LiveSource):
+            return camera
         if cause := self._held.get(name):
             raise HttpError(503, f"the source does not run: {cause}")
         raise _unknown(name)
 
-    def runs(self) -> list[LiveSource]:
+    def cameras(self) -> list[LiveSource]:
         return [
-            run for run in list(self._scheduler.sources.values()) if isinstance(run, LiveSource)
+            camera for camera in list(self._core.sources.values()) if isinstance(camera, LiveSource)
         ]
 
     def held(self) -> dict[str, str]:
         """By name, why each does not run. One whose name a running source has is left out."""
-        running = self._scheduler.sources
+        running = self._core.sources
         return {name: cause for name, cause in self._held.copy().items() if name not in running}
 
-    def reports(self) -> dict[str, dict[str, Any]]:
-        reports = {run.name: run.report() for run in self.runs()}
-        stored = self._stored
+    def stats(self) -> dict[str, SourceStats]:
+        stats, stored = {camera.name: camera.stats() for camera in self.cameras()}, self._stored
         for name, cause in self.held().items():
             if name in stored:
-                reports[name] = failed_report(f"{name}: {cause}") | {
-                    "reconnects": 0,
-                    "url": redact(stored[name].url),
-                    "state": "held",
-                    "processed_per_second": 0.0,
-                    "latency_seconds": None,
-                }
-        return reports
+                message, url = f"{name}: {cause}", redact(stored[name].url)
+                stats[name] = SourceStats(status="failed", message=message, url=url, state="held")
+        return stats
 
 
 def _unknown(name: str) -> HttpError:

@@ -9,9 +9,8 @@ from pathlib import Path
 import msgspec
 
 from ..errors import OutputError, SettingsError, writing
-from ..jobs.checkpoint_store import STATE_FOLDER, CheckpointStore
-from ..jobs.rotation import LiveResults
-from ..sinks.output_dir import OutputDir, read_versioned
+from ..jobs.checkpoint_store import CheckpointStore
+from ..sinks.output_dir import STATE_FOLDER, OutputDir, read_versioned
 from ..sources.names import quoted
 from ..util.cache import write_atomically
 
@@ -29,20 +28,21 @@ class NewSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
 
 
 class _List(msgspec.Struct):
+    """The stored source list."""
+
     format: int
     sources: list[NewSource]
 
 
 class StateDir:
-    """Creating it locks the folder.
+    """What a server keeps in its output folder between runs. Making one locks the folder.
 
     Attributes:
         stored: The source list as it was found.
     """
 
-    def __init__(self, path: Path, rotate_seconds: int) -> None:
+    def __init__(self, path: Path) -> None:
         self.folder = folder = OutputDir(path)
-        self.results = LiveResults(folder, rotate_seconds)
         self._list_path = path / STATE_FOLDER / "sources.json"
         if os.path.lexists(folder.summary_path) and not os.path.lexists(
             CheckpointStore.path_in(path)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..frames import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
-from .refusal import HttpError
+from .http import HttpError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_PIXELS = 50_000_000

@@ -15,9 +15,8 @@ from ..errors import SettingsError, SourceError, VideoInferError, describe_error
 from ..util.threads import start_thread
 from .api import graph_routes, source_routes, status_routes
 from .auth import AuthMiddleware, error_response, is_loopback
-from .dashboard import wall_routes
-from .pools import Pools
-from .refusal import HttpError
+from .dashboard import dashboard_routes
+from .http import HttpError, Pools
 from .service import Service
 
 _MAX_CONNECTIONS = 512
@@ -69,7 +68,7 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    for routes in (source_routes, graph_routes, status_routes, wall_routes):
+    for routes in (source_routes, graph_routes, status_routes, dashboard_routes):
         app.include_router(routes(service, pools))
 
     async def refuse(_: Request, error: Exception) -> Response:

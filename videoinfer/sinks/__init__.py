@@ -1,1 +1,15 @@
-"""Writing results out."""
+"""Where results go. `base` has the interface."""
+
+from typing import Any
+
+from .base import SourceSink
+from .crops import CropSink
+from .publish import PublishSink
+from .video import VideoSink
+
+# The sinks that are verbs, in the order in which they get a batch.
+SINKS: list[type[SourceSink[Any]]] = [
+    CropSink,
+    VideoSink,
+    PublishSink,
+]

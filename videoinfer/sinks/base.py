@@ -1,14 +1,57 @@
-"""The `Sink` interface, and the batches of results that sinks are given."""
+"""The `Sink` interface, and the batches of results that sinks are given.
+
+There are two kinds. A run's own sinks, such as JSON Lines, serve all of its sources, and are called
+by the consumer loop. A `SourceSink` is a verb of the graph, and has an instance for each source
+that uses it. Those come first, so that what they add, such as a crop's path, reaches the records.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ..analytics.figures import CountTotals
-from ..frames import Image
-from ..results import Objects, Result, join_objects
+from ..config import RunConfig
+from ..devices.base import Device
+from ..errors import SettingsError
+from ..frames import Image, Picture
+from ..models.converter import FrameConverter
+from ..overlay.regions import Regions
+from ..results import Objects, Result
+from ..sources.signature import FileSignature
+from ..sources.spec import SourceSpec
+from ..stats import SourceStats
+from ..util.options import parse_options
+from .checkpoint import Checkpoint
+from .history import CameraHistory
+
+Options = TypeVar("Options")
+Service = TypeVar("Service")
+
+
+@dataclass(slots=True, eq=False)
+class SinkFrame:
+    """A decoded frame, for the sinks that ask for them.
+
+    Attributes:
+        regions: What must be pixelated in it.
+        index: Its place among the batch's results, or None if it did not enter the graph.
+        ran: The detectors that ran on it, by their names in `ResultBatch.finders`.
+    """
+
+    number: int
+    seconds: float
+    wall_time: float | None
+    picture: Picture
+    regions: Regions
+    index: int | None = None
+    ran: Collection[str] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -20,7 +63,10 @@ class ResultBatch:
         extras: By position, the further fields of `Result` for the frames that have any.
         wall_times: For a live source, each frame's `wall_time`.
         params: The source's, if they are to be written.
-        tallies: Of the graph's zones and lines.
+        tallies: The totals of the graph's zones and lines.
+        pictures: While the batch passes sinks that need them.
+        pixelated: With those, the labels that the graph covers.
+        finders: With those, each object's detector, if nodes may share a model's name.
     """
 
     source: str
@@ -34,8 +80,11 @@ class ResultBatch:
     revision: int
     wall_times: list[float] | None = None
     params: Mapping[str, Any] | None = None
-    tallies: Sequence[CountTotals] = ()
+    totals: Sequence[CountTotals] = ()
     images: list[Image] | None = None
+    pictures: Sequence[SinkFrame] = ()
+    pixelated: tuple[str, ...] = ()
+    finders: NDArray[np.object_] | None = None
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
@@ -51,16 +100,145 @@ class ResultBatch:
         return self.extras[index].get("error") if index in self.extras else None
 
 
-def join_records(parts: Sequence[ResultBatch]) -> ResultBatch:
-    """Those of one live source, of one size and revision, end to end."""
-    whole = replace(parts[0], frames=[], times=[], ends=[], extras={})
-    whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
-    for part in parts:
-        start, first_row = len(whole.frames), whole.ends[-1] if whole.ends else 0
-        if part.extras:
-            whole.extras |= {start + index: extra for index, extra in part.extras.items()}
-        whole.frames += part.frames
-        whole.times += part.times
-        whole.wall_times += part.wall_times or ()
-        whole.ends += [first_row + end for end in part.ends]
-    return whole
+class SinkSource(Protocol):
+    """What a sink may know of a source.
+
+    Attributes:
+        finished: It was read to its end.
+        consumed: How many of its records have reached the consumer.
+        signature: Of a file as it was opened, if checkpoints are made.
+        history: Of a live source, from earlier runs.
+    """
+
+    name: str
+    spec: SourceSpec
+    finished: bool
+    consumed: int
+    signature: FileSignature | None
+    history: CameraHistory
+
+    @property
+    def finalized(self) -> bool:
+        """Its status is fixed: it has ended, or has been removed or stopped."""
+
+    @property
+    def frame_seconds(self) -> float:
+        """The nominal time between frames, once there has been one."""
+
+    def stats(self) -> SourceStats: ...
+
+
+class Sink:
+    """Somewhere that results go. It is called by one thread at a time, in each source's order."""
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        """Take a source's next results. Copy what is kept, since Python users may change them."""
+
+    def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        """A file may resume from after the last `write`. Add any state that this will need."""
+
+    def end(self, source: SinkSource) -> None:
+        """The source will give no more."""
+
+    def stats(self, stats: SourceStats) -> None:
+        """Add to the source's statistics. Safe from any thread."""
+
+    def close(self) -> None:
+        """Finish writing, and free what it holds. It is called whatever has failed before."""
+
+
+class OnEnd(Sink):
+    """A sink that only calls a function with each source that has ended."""
+
+    def __init__(self, function: Callable[[SinkSource], None]) -> None:
+        self._function = function
+
+    def end(self, source: SinkSource) -> None:
+        self._function(source)
+
+
+@dataclass(eq=False)
+class SinkContext:
+    """What the source sinks of one pipeline have in common.
+
+    Attributes:
+        on_error: Stops the pipeline with an error, from any thread.
+        closed: The pipeline is stopping, so waiting work is given up.
+    """
+
+    config: RunConfig
+    device: Device
+    converter: FrameConverter
+    on_error: Callable[[BaseException], None]
+    closed: bool = False
+    services: dict[type, Any] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def service(self, kind: type[Service]) -> Service:
+        """The pipeline's one instance of a class, such as a pool of connections."""
+        with self._lock:
+            if kind not in self.services:
+                self.services[kind] = kind()
+            service: Service = self.services[kind]
+        return service
+
+    def require_folder(self, verb: str) -> None:
+        if not self.config.out:
+            raise SettingsError(
+                f"{verb} writes files, so it needs a folder: give --out, or `out` in Python"
+            )
+
+
+class SourceSink(Sink, Generic[Options]):
+    """A sink that a graph asks for by its verb. Each is listed in `SINKS`.
+
+    An instance serves one source until that ends, through every change of its graph. Any call that
+    may wait runs on a sink thread, never on one that decodes or infers. An `OutputError` fails the
+    source, unless the disk is full, which stops the pipeline as any other exception does.
+
+    Attributes:
+        schema: The verb's options.
+        frames: Which frames `batch.pictures` must have: those that enter the graph, or all.
+        in_fingerprint: Whether it bears on the stored results, so that a job cannot resume without.
+        options: Of each of its nodes in the source's present graph, which may have none.
+    """
+
+    verb: ClassVar[str]
+    schema: ClassVar[type[msgspec.Struct]]
+    frames: ClassVar[Literal["none", "processed", "all"]] = "none"
+    in_fingerprint: ClassVar[bool] = True
+
+    def __init__(self, source: SinkSource, context: SinkContext) -> None:
+        self.context = context
+        self.options: Sequence[Options] = ()
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str) -> Any:
+        """The options of one call of the verb. Raises SettingsError, starting with `origin`."""
+        return parse_options(cls.schema, values, origin)
+
+    @classmethod
+    def check(cls, options: Options, earlier: Sequence[Options]) -> None:
+        """Raise SettingsError if it cannot go with the graph's earlier nodes of this verb."""
+
+    @classmethod
+    def require(cls, options: Options, context: SinkContext) -> None:
+        """Raise SettingsError if the pipeline lacks what it needs. Called before models load."""
+
+    @classmethod
+    def prepare(cls, options: Options, context: SinkContext) -> None:
+        """Connect or warm up, once the whole graph has passed its checks."""
+
+    def configure(self, options: Sequence[Options]) -> None:
+        """Before the first batch of each graph."""
+        self.options = options
+
+    def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        """After the first `configure`, if the source resumes."""
+
+    def may_block(self, batch: ResultBatch) -> bool:
+        """False saves the hand-over to a sink thread, if `write` will not wait or do I/O."""
+        return True
+
+    def interrupt(self) -> None:
+        """Free a call that is waiting, from another thread."""

@@ -1,68 +1,97 @@
-"""Saves the objects that events are about, as JPEG files."""
+"""The verb `crops`: saves the object of each of the source's events as a JPEG."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, ClassVar
 
 import cv2
+import msgspec
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
-from ..errors import writing
-from ..frames import Picture
-from ..graph.nodes import CropsOptions
-from ..models.converter import FrameConverter
+from ..errors import OutputError, SettingsError, writing
 from ..models.roi_table import whole_pixels
-from ..overlay.regions import Box, pixelate
+from ..overlay.regions import pixelate
 from ..sources.names import CROPS_ENDING, utc_stamp
-from .base import ResultBatch
+from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
+
+log = logging.getLogger(__name__)
 
 _QUALITY = 90
 
 
-def save_crops(
-    records: ResultBatch,
-    pictures: Sequence[Picture],
-    covered: Sequence[Sequence[Box]],
-    options: CropsOptions,
-    renderer: FrameConverter,
-    folder: Path,
-) -> None:
-    """Give `crop`, a path below `folder`, to each event whose track is in its frame.
+class CropsOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of `crops`."""
 
-    `covered` has, for each frame, the regions to pixelate.
-    """
-    tracks = records.objects.tracker_id
-    if tracks is None:
-        return
-    for index, extra in records.extras.items():
-        saved: dict[int, str] = {}
-        start, end = records.ends[index - 1] if index else 0, records.ends[index]
-        for event in extra.get("events", ()):
+    ONE_OR_MORE: ClassVar = ("events",)
+
+    events: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    pad: Annotated[float, Meta(ge=0, le=10)] = 0.1
+    pixelate: bool = True
+
+
+class CropSink(SourceSink[CropsOptions]):
+    """Gives `crop`, a path below the output folder, to each event whose track is in its frame."""
+
+    verb, schema, frames = "crops", CropsOptions, "processed"
+    _has_warned = False
+
+    @classmethod
+    def check(cls, options: CropsOptions, earlier: Sequence[CropsOptions]) -> None:
+        if earlier:
+            raise SettingsError("a graph has one crops, for all of its events")
+
+    @classmethod
+    def require(cls, options: CropsOptions, context: SinkContext) -> None:
+        context.require_folder(cls.verb)
+
+    def may_block(self, batch: ResultBatch) -> bool:
+        return any("events" in extra for extra in batch.extras.values())
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        try:
+            for frame in batch.pictures if self.options else ():
+                if frame.index in batch.extras:
+                    self._save(batch, frame, self.options[0])
+        except OutputError as error:
+            # As with a video, a camera goes on.
+            if not source.spec.is_live:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("%s: %s", source.name, error)
+
+    def _save(self, batch: ResultBatch, frame: SinkFrame, options: CropsOptions) -> None:
+        index, tracks, folder = frame.index, batch.objects.tracker_id, self.context.config.out
+        if index is None or tracks is None or not folder:
+            return
+        start = batch.ends[index - 1] if index else 0
+        present, saved = tracks[start : batch.ends[index]].tolist(), dict[int, str]()
+        labels = batch.pixelated if options.pixelate else ()
+        for event in batch.extras[index].get("events", ()):
             track = event.get("track_id")
             if type(track) is not int or (options.events and event["type"] not in options.events):
                 continue
-            if (
-                track not in saved
-                and track >= 0
-                and track in (present := tracks[start:end].tolist())
-            ):
-                box = records.objects.xyxy[[start + present.index(track)]].astype(float)
-                region = whole_pixels(box, pictures[index].format, options.pad)
-                saved[track] = name = _name(records, index, track)
-                rgb = renderer.rgb(pictures[index], "results", region)
-                window = region[0] / ([records.width, records.height] * 2)
-                pixelate(rgb, covered[index], tuple(window))
+            if track not in saved and track >= 0 and track in present:
+                box = batch.objects.xyxy[[start + present.index(track)]].astype(float)
+                region = whole_pixels(box, frame.picture.format, options.pad)
+                saved[track] = name = _name(batch.source, frame, track)
+                rgb = self.context.converter.rgb(frame.picture, "results", region)
+                window = region[0] / ([batch.width, batch.height] * 2)
+                pixelate(rgb, frame.regions.boxes(labels) if labels else [], tuple(window))
                 _write(rgb, folder / name)
             if track in saved:
                 event["crop"] = saved[track]
 
 
-def _name(records: ResultBatch, index: int, track: int) -> str:
-    # A camera's frames and tracks count from 0 again in every run.
-    stamp = f"{utc_stamp(records.wall_times[index])}-" if records.wall_times else ""
-    return f"{records.source}{CROPS_ENDING}/{stamp}{records.frames[index]}-{track}.jpg"
+def _name(source: str, frame: SinkFrame, track: int) -> str:
+    # A camera's frames count from 0 again in every run.
+    stamp = "" if frame.wall_time is None else f"{utc_stamp(frame.wall_time)}-"
+    return f"{source}{CROPS_ENDING}/{stamp}{frame.number}-{track}.jpg"
 
 
 def _write(rgb: NDArray[np.uint8], path: Path) -> None:

@@ -1,41 +1,66 @@
-"""Results as JSON Lines."""
+"""Results as JSON Lines: a file for each file, and a new one every so often for each camera."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import chain, compress, count, pairwise, repeat
+import io
+import logging
+import os
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, pairwise, repeat
+from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from ..results import Objects, encoder
-from .base import ResultBatch
+from ..errors import SettingsError, writing
+from ..results import COLUMNS, Column, Result, encoder, join_objects
+from ..sources.names import quoted, utc_stamp
+from ..stats import OUTCOMES
+from ..util.threads import start_thread
+from .base import ResultBatch, Sink, SinkSource
+from .history import CameraHistory, load_history, store_history
+from .output_dir import OutputDir
+
+log = logging.getLogger(__name__)
+
+# Each camera is written once in this time. A write for every frame would cost too much of the GIL.
+FLUSH_SECONDS = 0.5
+# For one camera. Past this the consumer waits for the disk, and so frames are dropped and counted.
+_MAX_WAITING_BATCHES = 1000
+# How often a history is stored. See Note [Replaying results].
+_HISTORY_SECONDS = 30.0
+# How long a source waits for a removed one of its name to be written out.
+_HANDOVER_SECONDS = 10.0
 
 
-class _Object(msgspec.Struct, gc=False, omit_defaults=True):
-    id: int
-    box: list[float]
-    label: str
-    class_id: int
-    score: float
-    model: str
-    track_id: int = -1
-    predicted: bool = False
-    parent: int = -1
-    zones: Any = None
-    keypoints: Any = None
-    mask: Any = None
-    attributes: Any = None
+def _omitted(column: Column) -> object:
+    """The value for which a record leaves the column out. NaN comes to it as None."""
+    return None if column.missing != column.missing else column.missing
+
+
+_OMITTED = [_omitted(column) for column in COLUMNS.values()]
+_Object = msgspec.defstruct(
+    "_Object",
+    [("id", int), *((column.key, Any, _omitted(column)) for column in COLUMNS.values())],
+    gc=False,
+    omit_defaults=True,
+)
 
 
 class _Record(msgspec.Struct, gc=False, omit_defaults=True):
+    """One line. The order of the fields is that of the file."""
+
     source: str
     frame: int
     time: float
     width: int
     height: int
-    objects: list[_Object]
+    objects: list[Any]
     attributes: Any = None
     segmentation: Any = None
     events: Any = None
@@ -45,41 +70,28 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     error: str | None = None
 
 
-def encode_lines(records: ResultBatch) -> bytes:
+def encode_lines(batch: ResultBatch) -> bytes:
     """One line for each frame. Each column is converted for all the frames at once."""
-    objects, spans = records.objects, list(pairwise([0, *records.ends]))
-    lines = list(
-        map(
-            _Object,
-            chain.from_iterable([range(end - start) for start, end in spans]),
-            # Widened first, since a rounded float32 still prints as 410.20001220703125.
-            objects.xyxy.astype(float).round(1).tolist(),
-            objects.labels.tolist(),
-            objects.class_id.tolist(),
-            objects.confidence.astype(float).round(4).tolist(),
-            objects.models.tolist(),
-            _column(objects.tracker_id, -1),
-            _column(objects.predicted, False),
-            _column(objects.parent, -1),
-            _zones(objects),
-            _keypoints(objects),
-            _column(objects.masks, None),
-            _attributes(objects),
-        )
-    )
-    source, size, extras = records.source, (records.width, records.height), records.extras
-    wall_times = records.wall_times
+    spans = list(pairwise([0, *batch.ends]))
+    columns: list[Iterable[Any]] = [chain(*[range(end - start) for start, end in spans])]
+    for (name, column), omitted in zip(COLUMNS.items(), _OMITTED, strict=True):
+        values = getattr(batch.objects, name)
+        is_absent = not values if column.by_name else values is None
+        columns.append(repeat(omitted) if is_absent else column.to_record(values))
+    lines = list(map(_Object, *columns))
+    source, size, extras = batch.source, (batch.width, batch.height), batch.extras
+    wall_times = batch.wall_times
     return encoder.encode_lines(
         [
             _Record(
                 source,
-                records.frames[index],
-                round(records.times[index], 6),
+                batch.frames[index],
+                round(batch.times[index], 6),
                 *size,
                 lines[start:end],
                 wall_time=round(wall_times[index], 3) if wall_times else None,
-                revision=records.revision,
-                params=records.params,
+                revision=batch.revision,
+                params=batch.params,
                 **extras.get(index, {}),
             )
             for index, (start, end) in enumerate(spans)
@@ -87,36 +99,283 @@ def encode_lines(records: ResultBatch) -> bytes:
     )
 
 
-def _column(values: Any, missing: object) -> Iterable[Any]:
-    return repeat(missing) if values is None else values.tolist()
+def encode_result(result: Result) -> bytes:
+    """Its record, as in a file of results but without the line's end."""
+    further = "attributes", "segmentation", "events", "error"
+    extras = {name: value for name in further if (value := getattr(result, name))}
+    batch = ResultBatch(
+        result.source,
+        [result.frame],
+        [result.time],
+        result.width,
+        result.height,
+        result.objects,
+        [len(result.objects)],
+        {0: extras},
+        result.revision,
+        None if result.wall_time is None else [result.wall_time],
+    )
+    return encode_lines(batch).rstrip()
 
 
-def _zones(objects: Objects) -> Iterable[Any]:
-    if not objects.dwell_seconds:
-        return repeat(None)
-    merged: list[Any] = [None] * len(objects)
-    for name, seconds in objects.dwell_seconds.items():
-        alone = (name,)
-        for row in compress(count(), (seconds >= 0).tobytes()):
-            merged[row] = merged[row] + alone if merged[row] else alone
-    return merged
+def _join(parts: Sequence[ResultBatch]) -> ResultBatch:
+    """Those of one live source, of one size and revision, end to end."""
+    whole = replace(parts[-1], frames=[], times=[], ends=[], extras={})
+    whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
+    for part in parts:
+        start, first_row = len(whole.frames), whole.ends[-1] if whole.ends else 0
+        if part.extras:
+            whole.extras |= {start + index: extra for index, extra in part.extras.items()}
+        whole.frames += part.frames
+        whole.times += part.times
+        whole.wall_times += part.wall_times or ()
+        whole.ends += [first_row + end for end in part.ends]
+    return whole
 
 
-def _keypoints(objects: Objects) -> Iterable[Any]:
-    if objects.keypoints is None:
-        return repeat(None)
-    # A tenth of a pixel, and three digits of the score.
-    points = (np.rint(objects.keypoints * [10, 10, 1000]) / [10, 10, 1000]).tolist()
-    counts = np.isfinite(objects.keypoints[..., 0]).sum(axis=1).tolist()
-    return [own[:known] or None for own, known in zip(points, counts, strict=True)]
+class LineFile:
+    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes.
+
+    `locking` first waits for a worker that was taken for dead, and still has the file.
+    """
+
+    def __init__(self, path: Path, keep: int | None = None, *, locking: bool = False) -> None:
+        self.path = path
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(path, "a")
+            if locking:
+                import fcntl
+
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+            self.size = self._file.seek(0, os.SEEK_END)
+            # Cutting even an empty file makes ext4 start writing it out when it is closed.
+            if keep is not None and keep != self.size:
+                self.size = self._file.truncate(keep)
+
+    def append(self, lines: bytes) -> None:
+        content, written = memoryview(lines), 0
+        try:
+            while written < len(content):
+                written += self._file.write(content[written:])
+        except OSError:
+            with writing(self.path):
+                self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
+                raise
+        self.size += written
+
+    def close(self) -> None:
+        with writing(self.path):
+            self._file.close()
 
 
-def _attributes(objects: Objects) -> Iterable[Any]:
-    if not objects.attributes:
-        return repeat(None)
-    merged: list[Any] = [None] * len(objects)
-    for name, answers in objects.attributes.items():
-        for row, answer in enumerate(answers.tolist()):
-            if answer is not None:
-                merged[row] = {**(merged[row] or {}), name: answer}
-    return merged
+class JsonlSink(Sink):
+    """Writes every source's records into the output folder.
+
+    A file's are written at once, under its unfinished name, so that a checkpoint can cover them.
+    A camera's are gathered, and written on a thread of their own.
+
+    Args:
+        rotate_seconds: A camera's files change at multiples of this in UTC.
+        on_error: Called with what has stopped that thread.
+        locking: Wait for any other process that is still writing a file's results.
+
+    Attributes:
+        label_counts: For each source that `expect` was told of, the objects written, by label.
+    """
+
+    def __init__(
+        self,
+        folder: OutputDir,
+        rotate_seconds: int,
+        on_error: Callable[[BaseException], None],
+        *,
+        locking: bool = False,
+    ) -> None:
+        self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.cameras = RotatingWriter(folder, rotate_seconds, on_error)
+        self._folder, self._locking = folder, locking
+        self._files: dict[str, LineFile] = {}
+        self._kept_bytes: dict[str, int] = {}
+
+    def expect(self, name: str, size: int, labels: dict[str, int]) -> None:
+        """A source is about to start, with so many bytes and objects of its results kept."""
+        self._kept_bytes[name], self.label_counts[name] = size, Counter(labels)
+
+    def file(self, name: str) -> LineFile:
+        """That of a source which is a file. A source that gives no result gets none."""
+        if name not in self._files:
+            path = self._folder.unfinished_path(name)
+            self._files[name] = LineFile(path, self._kept_bytes[name], locking=self._locking)
+        return self._files[name]
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        if batch.wall_times is None:
+            self.file(source.name).append(encode_lines(batch))
+        else:
+            self.cameras.put(source, batch)
+        if source.name in self._kept_bytes:
+            self.label_counts[source.name].update(batch.objects.labels.tolist())
+
+    def end(self, source: SinkSource) -> None:
+        self.cameras.end(source)
+        self._kept_bytes.pop(source.name, None)
+        if file := self._files.pop(source.name, None):
+            file.close()
+
+    def close(self) -> None:
+        try:
+            self.cameras.close()
+        finally:
+            while self._files:
+                self._files.popitem()[1].close()
+
+
+@dataclass(slots=True, eq=False)
+class _Output:
+    """One run of a live source. `history` and `processed` are as of what has been written."""
+
+    source: SinkSource
+    history: CameraHistory
+    processed: int
+    history_due: float = 0.0
+    revision: int | None = None
+    waiting: deque[ResultBatch] = field(default_factory=deque)
+    ended: bool = False
+    period: float | None = None
+    file: LineFile | None = None
+
+
+class RotatingWriter:
+    """The thread that writes live sources' records and histories. No file is ever replaced.
+
+    Attributes:
+        writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
+    """
+
+    def __init__(
+        self, folder: OutputDir, seconds: int, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self.writing_since: float | None = None
+        self._folder, self._seconds, self._on_error = folder, seconds, on_error
+        self._outputs: dict[SinkSource, _Output] = {}
+        self._error: Exception | None = None
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def load_history(self, name: str) -> CameraHistory:
+        """From which a source of this name goes on. Safe from any thread."""
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while any(source.name == name for source in self._outputs.copy()):
+            if time.monotonic() > deadline:
+                raise SettingsError(f"the source {quoted(name)} that was removed has yet to end")
+            time.sleep(0.01)
+        return load_history(self._folder, name)
+
+    def put(self, source: SinkSource, batch: ResultBatch) -> None:
+        """The batch must not change afterwards."""
+        if not batch.frames:
+            return
+        output = self._outputs.get(source) or self._add(source)
+        while len(output.waiting) >= _MAX_WAITING_BATCHES:
+            self._check()
+            time.sleep(0.01)
+        output.waiting.append(batch)
+
+    def _add(self, source: SinkSource) -> _Output:
+        self._thread = self._thread or start_thread("write", self._work)
+        output = _Output(source, deepcopy(source.history), source.history.report.processed)
+        # At once, so that the next run knows of a crash in which ids had been published.
+        self._store_history(output)
+        return self._outputs.setdefault(source, output)
+
+    def end(self, source: SinkSource) -> None:
+        if output := self._outputs.get(source):
+            output.ended = True
+
+    def _check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Write what is waiting."""
+        self._closing.set()
+        if self._thread:
+            self._thread.join()
+        self._check()
+
+    def _work(self) -> None:
+        try:
+            try:
+                while not self._closing.is_set():
+                    self._write_round()
+                self._write_round()
+            finally:
+                for output in list(self._outputs.values()):
+                    self._close_file(output)
+            for output in list(self._outputs.values()):
+                self._store_history(output, is_final=True)
+        except Exception as error:
+            self._error = error
+            self._on_error(error)
+
+    def _write_round(self) -> None:
+        outputs, started = list(self._outputs.copy().items()), time.monotonic()
+        for place, (source, output) in enumerate(outputs, 1):
+            ended, self.writing_since = output.ended, time.monotonic()
+            self._write_waiting(output)
+            self.writing_since = None
+            if ended:
+                self._close_file(output)
+                self._store_history(output, is_final=True)
+                del self._outputs[source]
+            # Spread out, since all at once would hold the GIL for a tenth of a second.
+            self._closing.wait(started + FLUSH_SECONDS * place / len(outputs) - time.monotonic())
+        if not outputs:
+            self._closing.wait(FLUSH_SECONDS)
+
+    def _close_file(self, output: _Output) -> None:
+        if output.file:
+            output.file.close()
+            self._folder.announce(output.file.path)
+
+    def _write_waiting(self, output: _Output) -> None:
+        def kind(batch: ResultBatch) -> tuple[float, int, int, int]:
+            return _start(batch) // self._seconds, batch.width, batch.height, batch.revision
+
+        waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
+        if waiting and output.file and not os.path.lexists(output.file.path):
+            log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
+            output.period = None
+        for (period, *_, revision), alike in groupby(waiting, kind):
+            parts = list(alike)
+            batch = _join(parts)
+            if output.file is None or period != output.period:
+                self._close_file(output)
+                stamp = utc_stamp(_start(batch))
+                path = self._folder.finished_path(f"{batch.source}.{stamp}")
+                output.file, output.period = LineFile(path), period
+                self._store_history(output)
+            output.file.append(encode_lines(batch))
+            output.history.add(batch.objects, batch.extras, batch.totals)
+            failed = sum(1 for index in batch.extras if batch.error(index))
+            output.processed += len(batch.frames) - failed
+            # A new graph may have moved a line, which no event would tell.
+            if revision != output.revision or time.monotonic() > output.history_due:
+                output.revision = revision
+                self._store_history(output)
+
+    def _store_history(self, output: _Output, *, is_final: bool = False) -> None:
+        stats = output.history.report = output.source.stats()
+        stats.processed = output.processed
+        stats.frames = sum(getattr(stats, outcome) for outcome in OUTCOMES)
+        path, size = (output.file.path, output.file.size) if output.file else (None, 0)
+        store_history(
+            self._folder, output.source.name, output.history, path, size, is_final=is_final
+        )
+        output.history_due = time.monotonic() + _HISTORY_SECONDS
+
+
+def _start(batch: ResultBatch) -> float:
+    assert batch.wall_times
+    return batch.wall_times[0]

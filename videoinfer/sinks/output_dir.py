@@ -1,29 +1,32 @@
-"""The files of an output folder: JSON Lines for each source, and summary.json."""
+"""The names of the files in an output folder, and making, renaming and removing them."""
 
 from __future__ import annotations
 
 import glob
-import io
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from ..errors import OutputError, writing
-from ..jobs.tables import ParquetSink, table_path
 from ..media.encode.file import unfinished_path
-from ..sources.names import CROPS_ENDING, VIDEO_ENDING
+from ..sources.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..stats import RunSummary
 from ..util.cache import write_atomically
 
+STATE_FOLDER = ".videoinfer"
 Content = TypeVar("Content")
 # A live source of the same name has crops in the same folder, with a time before this.
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")
 
 
 class _Version(msgspec.Struct):
+    """What every stored JSON file starts with."""
+
     format: int
 
 
@@ -42,58 +45,27 @@ def read_versioned(path: Path, kind: type[Content], latest: int) -> Content | No
     raise OutputError(f"{path} was written by a newer videoinfer; upgrade, or choose another --out")
 
 
+def table_path(jsonl_path: Path) -> Path:
+    return jsonl_path.with_suffix(TABLE_ENDING)
+
+
 def size_of(path: Path) -> int | None:
     """None if there is no such file."""
     with writing(path):
         return path.stat().st_size if os.path.lexists(path) else None
 
 
-class LineFile:
-    """Appends whole lines or none. With `keep`, the file is first cut to so many bytes.
-
-    `locking` first waits for a worker that was taken for dead, and still has the file.
-    """
-
-    def __init__(self, path: Path, keep: int | None = None, *, locking: bool = False) -> None:
-        self.path = path
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = io.FileIO(path, "a")
-            if locking:
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX)
-            self.size = self._file.seek(0, os.SEEK_END)
-            # Cutting even an empty file makes ext4 start writing it out when it is closed.
-            if keep is not None and keep != self.size:
-                self.size = self._file.truncate(keep)
-
-    def append(self, lines: bytes) -> None:
-        content, written = memoryview(lines), 0
-        try:
-            while written < len(content):
-                written += self._file.write(content[written:])
-        except OSError:
-            with writing(self.path):
-                self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
-                raise
-        self.size += written
-
-    def close(self) -> None:
-        with writing(self.path):
-            self._file.close()
-
-
 class OutputDir:
-    """
+    """The folder that `--out` names.
+
     Attributes:
-        tables: Set it to have a Parquet table made of each file of results.
+        on_finished: Is told, on any thread, of each JSON Lines file that will get no more lines.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary_path = path / "summary.json"
-        self.tables: ParquetSink | None = None
+        self.on_finished: Callable[[Path], None] | None = None
 
     def finished_path(self, source_name: str) -> Path:
         return self.path / f"{source_name}.jsonl"
@@ -132,11 +104,16 @@ class OutputDir:
         self.remove(self.unfinished_video_path(source_name))
         with writing(self.finished_path(source_name)):
             self.unfinished_path(source_name).replace(self.finished_path(source_name))
-        self.tabulate(self.finished_path(source_name))
+        self.announce(self.finished_path(source_name))
 
-    def tabulate(self, finished: Path) -> None:
-        if self.tables:
-            self.tables.add(finished)
+    def announce(self, finished: Path) -> None:
+        if self.on_finished:
+            self.on_finished(finished)
+
+    def announce_recordings(self, camera: str | None = None) -> None:
+        """A crash, or a stop in haste, leaves the last files of a run without their tables."""
+        for path in self.recordings(camera) if self.on_finished else ():
+            self.announce(path)
 
     def remove(self, path: Path) -> None:
         with writing(path):
@@ -158,8 +135,8 @@ class OutputDir:
         with suppress(OSError):
             crops.rmdir()
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        content = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+    def write_summary(self, summary: RunSummary) -> None:
+        content = msgspec.json.format(msgspec.json.encode(summary.to_dict())) + b"\n"
         with writing(self.summary_path):
             self.path.mkdir(parents=True, exist_ok=True)
             write_atomically(self.summary_path, content)

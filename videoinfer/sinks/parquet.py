@@ -7,8 +7,13 @@ single objects only for `attributes` and `params`, whose shapes no fixed schema 
 from __future__ import annotations
 
 import logging
+import math
 import os
+import queue
+import threading
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,10 +23,18 @@ import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet as pq
 
+from ..errors import OutputError
+from ..util.threads import start_thread
+from .base import Sink
+from .output_dir import OutputDir, table_path
+
 log = logging.getLogger(__name__)
 
 TABLE_FORMAT = 1
 _FORMAT_KEY, _SIZE_KEY = b"videoinfer.format", b"videoinfer.jsonl_bytes"
+_POLL_SECONDS = 0.05
+# How long the last tables may take after a stop.
+_STOP_SECONDS = 0.5
 # Of JSON for one row group. It bounds the memory, and the time that a stop takes.
 _BLOCK_BYTES = 4 << 20
 
@@ -72,6 +85,8 @@ _RECORD = pa.schema(
 
 
 class _FreeObject(msgspec.Struct, gc=False):
+    """The part of an object that Arrow cannot parse."""
+
     attributes: msgspec.Raw = msgspec.Raw()
 
 
@@ -85,6 +100,92 @@ class _FreeRecord(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_FreeRecord).decode
+
+
+class ParquetSink(Sink):
+    """Makes a table of each JSON Lines file of a folder once that is finished, on its own thread.
+
+    Args:
+        on_error: Called once, when `close` has something to raise. No more tables are made then.
+        is_stopped: Once it is true, `close` gives up soon.
+    """
+
+    def __init__(
+        self, folder: OutputDir, on_error: Callable[[], None], is_stopped: Callable[[], bool]
+    ) -> None:
+        self._on_error, self._is_stopped = on_error, is_stopped
+        self._error: Exception | None = None
+        self._waiting = queue.SimpleQueue[Path | None]()
+        self._unmade: set[Path] = set()
+        self._giving_up = threading.Event()
+        self._thread = start_thread("parquet", self._work)
+        folder.on_finished = self._waiting.put
+
+    def close(self) -> None:
+        """Wait for the tables. Raises OutputError, once, if one could not be written."""
+        self._waiting.put(None)
+        deadline = math.inf
+        while self._thread.is_alive():
+            self._thread.join(_POLL_SECONDS)
+            if self._is_stopped():
+                deadline = min(deadline, time.monotonic() + _STOP_SECONDS)
+            if time.monotonic() > deadline:
+                self._giving_up.set()
+        error, unmade, self._error, self._unmade = self._error, len(self._unmade), None, set()
+        if error:
+            raise error
+        if unmade:
+            log.warning(
+                "There was no time for %d table(s). The next run with --parquet makes them.", unmade
+            )
+
+    def _work(self) -> None:
+        while path := self._waiting.get():
+            try:
+                # Once stopped, there is no time to open the tables of a large folder.
+                done = _is_older_than_table(path) if self._giving_up.is_set() else self._make(path)
+            except Exception as error:
+                self._error = error
+                self._on_error()
+                return
+            self._unmade.discard(path) if done else self._unmade.add(path)
+
+    def _make(self, path: Path) -> bool:
+        """False if it was stopped."""
+        table = table_path(path)
+        # Not a random name, so that the next run replaces what a crash has left.
+        unfinished = table.with_name(f"{table.name}.part")
+        try:
+            with path.open("rb") as jsonl:
+                size = os.fstat(jsonl.fileno()).st_size
+                if _is_older_than_table(path) and is_table_of(table, size):
+                    return True
+                if not holds_records(jsonl):
+                    log.warning("%s gets no table, since it does not start with a record", path)
+                    return True
+                if not write_table(jsonl, size, unfinished, self._giving_up.is_set):
+                    return False
+            with unfinished.open("r+b", buffering=0) as file:
+                os.fsync(file.fileno())
+            unfinished.replace(table)
+        except OSError as error:
+            # Old results may be cleared away while a server runs.
+            if os.path.lexists(path):
+                cause = os.strerror(error.errno) if error.errno else error
+                raise OutputError(f"cannot write {table}: {cause}") from error
+        except ValueError as error:
+            raise OutputError(f"cannot write {table}: {path.name} is damaged ({error})") from error
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
+        return True
+
+
+def _is_older_than_table(jsonl_path: Path) -> bool:
+    try:
+        return jsonl_path.stat().st_mtime_ns <= table_path(jsonl_path).stat().st_mtime_ns
+    except OSError:
+        return False
 
 
 def is_table_of(table: Path, jsonl_bytes: int) -> bool:

@@ -1,277 +1,342 @@
-"""One annotated video of one source: a file, a series of recordings, or a published stream."""
+"""The verb `video`: draws the source's records into a video file or stream.
+
+A file's results wait for their frames to be encoded, so its credits bound the work and its
+checkpoints cover its videos. A camera's results go on at once, and its videos drop frames.
+"""
 
 from __future__ import annotations
 
-import logging
 import os
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
+from urllib.parse import quote
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from ..errors import OutputError, writing
-from ..frames import Picture
-from ..graph.video_options import VideoOptions
-from ..media.encode.encoder import EncoderSetup
-from ..media.encode.file import VideoFile, unfinished_path
-from ..media.encode.options import EncodeOptions
-from ..media.encode.segment_writer import SegmentWriter
-from ..media.encode.stream_writer import StreamWriter
-from ..overlay.painter import Painter, canvas_size
-from ..overlay.regions import ANYWHERE, Regions
-from ..overlay.scene import Figure, Scene
-from ..results import Result
-from ..sources.names import VIDEO_ENDING, utc_stamp
-from ..sources.spec import SourceSpec
-from ..util.saved_state import restore_state, save_state
+from ..analytics.figures import CountTotals
+from ..devices.gpu import GpuDevice
+from ..errors import SettingsError
+from ..media.encode.options import EncodeOptions, check_url
+from ..overlay.glyphs import check_font
+from ..overlay.options import DrawOptions
+from ..overlay.scene import Figure
+from ..overlay.shapes import tables
+from ..stats import SourceStats, VideoStats
+from ..util.options import not_default, parse_options, unknown
+from ..util.threads import PoolTask
 from ..util.urls import redact
+from .annotated_video import (
+    AnnotatedVideo,
+    FileVideo,
+    OverlayUpdate,
+    PublishedVideo,
+    RecordedVideo,
+    VideoFrame,
+)
+from .base import ResultBatch, SinkContext, SinkSource, SourceSink
+from .checkpoint import Checkpoint
+from .encoder_pool import EncoderPool
+from .publishing.options import SOURCE
 
-log = logging.getLogger(__name__)
-
-Size = tuple[int, int]
-Nv12 = NDArray[np.uint8]
-SetupFor = Callable[[Size, EncodeOptions], EncoderSetup]
-AnyWriter = TypeVar("AnyWriter", VideoFile, SegmentWriter, StreamWriter)
-
-
-class OverlayUpdate(NamedTuple):
-    """What a frame's record changes in the drawing. `ran` names the models that ran on it."""
-
-    result: Result
-    ran: Collection[str]
-    figures: Sequence[Figure]
-
-
-@dataclass(slots=True, eq=False)
-class VideoFrame:
-    picture: Picture
-    seconds: float
-    wall_time: float | None
-    news: OverlayUpdate | None = None
-    regions: Regions = ANYWHERE
+# For one camera. They hold decoded frames, on the GPU if there is one.
+_MAX_WAITING_FRAMES = 16
 
 
-class VideoState(msgspec.Struct, frozen=True):
-    """A video's part of a checkpoint. `file_bytes` is the length of a file's side file."""
-
-    size: Size | None
-    frames: int
-    scene: bytes
-    file_bytes: int | None = None
-
-
-class Video(ABC, Generic[AnyWriter]):
-    """For one thread at a time, apart from `interrupt` and `report`.
+@dataclass(frozen=True, repr=False)
+class VideoOptions:
+    """The options of one video. Without a `url`, it is a file in the output folder.
 
     Attributes:
-        target: Its path below the output folder, or its URL without the password.
+        inherits: It has no `pixelate` of its own, so it covers all that its graph does.
     """
 
-    def __init__(self, target: str, options: VideoOptions, setup_for: SetupFor) -> None:
-        self.target = target
-        self.options = options
-        self.scene = Scene(options.draw)
-        self._dropped = 0
-        self.drawing_seconds = 0.0
-        self._setup_for = setup_for
-        self._writer: AnyWriter | None = None
-        self._size: Size | None = None
-        self._frames = 0
-        self._about: dict[str, Any] = dict.fromkeys(["encoder", "software_reason", "message"])
+    url: str | None
+    draw: DrawOptions
+    encode: EncodeOptions
+    inherits: bool
 
-    def add(self, shot: VideoFrame, painter: Painter) -> None:
-        """Frames of another size than the first are letterboxed."""
-        started = time.monotonic()
-        if shot.news:
-            self.scene.update(*shot.news)
-        self.scene.pixelated = shot.regions
-        self._size = self._size or canvas_size(shot.picture.format)
-        nv12 = painter.paint(shot.picture, self.scene, self._size)
-        self.drawing_seconds += time.monotonic() - started
-        self._write(nv12, shot)
+    def pixelating(self, of_graph: Sequence[str], of_flag: Sequence[str]) -> VideoOptions:
+        """With the labels that it must cover, given all of its graph's and those of --pixelate."""
+        own = tuple(of_graph) if self.inherits else self.draw.pixelate
+        # The flag asks for a covered file, so only a stream can stay clear beside it.
+        if own or self.inherits or not self.url:
+            own += tuple(label for label in of_flag if label not in own)
+        return replace(self, draw=msgspec.structs.replace(self.draw, pixelate=own))
 
-    def _write(self, nv12: Nv12, shot: VideoFrame) -> None:
-        self._opened().write(nv12, shot.seconds)
-        self._frames += 1
+    def url_for(self, source_name: str) -> str | None:
+        return self.url and self.url.replace(SOURCE, quote(source_name))
 
-    def _opened(self) -> AnyWriter:
-        if self._writer is None:
-            assert self._size
-            self._writer = writer = self._open(self._setup_for(self._size, self.options.encode))
-            self._about |= {"encoder": writer.encoder, "software_reason": writer.software_reason}
-        return self._writer
-
-    @abstractmethod
-    def _open(self, setup: EncoderSetup) -> AnyWriter: ...
-
-    def save(self) -> VideoState:
-        return VideoState(self._size, self._frames, save_state(self.scene.to_data()))
-
-    def restore(self, state: VideoState) -> None:
-        self._size, self._frames = state.size, state.frames
-        self.scene.restore(restore_state(state.scene))
-
-    def finish(self, stopped: Callable[[], bool]) -> None:
-        """The source has been read to its end. It gives up once `stopped()` is true."""
-
-    def interrupt(self) -> None:
-        """Free a call that is waiting."""
-
-    def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer:
-            writer.close()
-
-    def report(self) -> dict[str, Any]:
-        return {
-            "target": self.target,
-            "frames": self._frames,
-            "dropped": self._dropped,
-        } | self._about
+    def shown(self) -> dict[str, Any]:
+        """Those that are not at their defaults, with no password, and no folder that may move."""
+        shown = not_default(self.draw) | not_default(self.encode)
+        if self.url and self.inherits:
+            # These are in a job's fingerprint, and what a stream inherits changes no stored file.
+            shown.pop("pixelate", None)
+        if self.draw.font:
+            shown["font"] = Path(self.draw.font).name
+        return {"url": redact(self.url)} | shown if self.url else shown
 
 
-class FileVideo(Video[VideoFile]):
-    """`resumable` leaves the side file to the job, which removes it once its ledger is stored."""
+def video_options(values: Mapping[str, Any], origin: str) -> VideoOptions:
+    """Raises SettingsError, starting with `origin`."""
+    given = {key: value for key, value in values.items() if value is not None}
+    known = ("url", *DrawOptions.__struct_fields__, *EncodeOptions.__struct_fields__)
+    for key in given:
+        if key not in known:
+            raise SettingsError(f"{origin}: {unknown('option', key, known)}")
+    is_clear = given.get("pixelate") is False
+    if is_clear:
+        del given["pixelate"]
+    elif isinstance(given.get("pixelate"), str):
+        given["pixelate"] = [given["pixelate"]]
+    if isinstance(given.get("font"), os.PathLike):
+        given["font"] = os.fspath(given["font"])
 
-    def __init__(
-        self,
-        folder: Path,
-        source: str,
-        options: VideoOptions,
-        setup_for: SetupFor,
-        resumable: bool,
-        audio_from: SourceSpec,
-    ) -> None:
-        super().__init__(source + VIDEO_ENDING, options, setup_for)
-        self._path, self._resumable = folder / self.target, resumable
-        self._resume_at: int | None = None
-        self._audio_from = None if options.draw.pixelate else audio_from
+    def part(schema: type[msgspec.Struct]) -> Any:
+        own = {key: value for key, value in given.items() if key in schema.__struct_fields__}
+        return parse_options(schema, own, origin)
 
-    def add(self, shot: VideoFrame, painter: Painter) -> None:
-        if self.scene.options.pixelate:
-            # A voice tells who a person is.
-            self._audio_from = None
-        super().add(shot, painter)
-
-    def _open(self, setup: EncoderSetup) -> VideoFile:
-        return VideoFile(self._path, setup, self._resume_at)
-
-    def save(self) -> VideoState:
-        return msgspec.structs.replace(super().save(), file_bytes=self._opened().checkpoint())
-
-    def restore(self, state: VideoState) -> None:
-        super().restore(state)
-        self._resume_at = state.file_bytes
-
-    def finish(self, stopped: Callable[[], bool]) -> None:
-        if self._frames:
-            file = self._opened()
-            file.finish(stopped, self._audio_from)
-            if file.message:
-                self._about["message"] = file.message
-                log.warning("%s: %s", self.target, file.message)
-
-    def close(self) -> None:
-        was_open = self._writer is not None
-        super().close()
-        if was_open and not self._resumable:
-            with writing(self._path):
-                unfinished_path(self._path).unlink(missing_ok=True)
-
-
-class RecordedVideo(Video[SegmentWriter]):
-    """A new file at each multiple of `seconds` in UTC. After a failure it waits for the next."""
-
-    def __init__(
-        self, folder: Path, source: str, options: VideoOptions, setup_for: SetupFor, seconds: int
-    ) -> None:
-        super().__init__(source + VIDEO_ENDING, options, setup_for)
-        self._folder, self._source, self._seconds = folder, source, seconds
-        self._started = -float(seconds)
-        self._checked_second = 0
-
-    def add(self, shot: VideoFrame, painter: Painter) -> None:
-        assert shot.wall_time
+    draw = part(DrawOptions)
+    inherits = not (is_clear or draw.pixelate)
+    options = VideoOptions(given.get("url"), draw, part(EncodeOptions), inherits)
+    if options.url is not None:
         try:
-            is_due = shot.wall_time // self._seconds != self._started // self._seconds
-            if is_due or self._is_deleted(int(shot.wall_time)):
-                self._started, self._size, self._about["message"] = shot.wall_time, None, None
-                super().close()
-            super().add(shot, painter)
-        except OutputError as error:
-            self._dropped += 1
-            self._about["message"] = str(error)
-            log.warning("%s: %s. The next file will be tried.", self._source, error)
+            if not isinstance(options.url, str):
+                raise SettingsError("url must be text")
+            check_url(options.url)
+        except SettingsError as error:
+            raise SettingsError(f"{origin}: {error}") from None
+    return options
 
-    def _is_deleted(self, second: int) -> bool:
-        if not self._writer or second == self._checked_second:
-            return False
-        self._checked_second = second
-        return not os.path.lexists(self._writer.path)
 
-    def _write(self, nv12: Nv12, shot: VideoFrame) -> None:
-        if self._about["message"]:
-            self._dropped += 1
+class VideoSink(SourceSink[VideoOptions]):
+    """All the annotated videos of one source."""
+
+    verb, frames = "video", "all"
+
+    def __init__(self, source: SinkSource, context: SinkContext) -> None:
+        super().__init__(source, context)
+        self._videos = _Videos(source, context)
+        self._queue = _DroppingQueue(self._videos) if source.spec.is_live else None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
+        return video_options(values, origin)
+
+    @classmethod
+    def check(cls, options: VideoOptions, earlier: Sequence[VideoOptions]) -> None:
+        if any(other.url == options.url for other in earlier):
+            raise SettingsError("a source has one video file, and one video for each url")
+
+    @classmethod
+    def require(cls, options: VideoOptions, context: SinkContext) -> None:
+        if not options.url:
+            context.require_folder(cls.verb)
+        if isinstance(context.device, GpuDevice):
+            context.device.copies.allow("pixels", "video is encoded from host memory")
+        if options.draw.font:
+            check_font(options.draw.font)
+
+    @classmethod
+    def prepare(cls, options: VideoOptions, context: SinkContext) -> None:
+        # The first time, this compiles for seconds, which no frame should wait for.
+        tables()
+
+    def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        for video, state in zip(self._videos.open(self.options), checkpoint.videos, strict=True):
+            video.restore(state)
+
+    def may_block(self, batch: ResultBatch) -> bool:
+        return not self._queue
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        frames = _video_frames(batch) if self.options else []
+        if self._queue:
+            is_gapless = self.options and not self.context.config.sampling
+            self._queue.count_gaps([frame.number for frame in batch.pictures if is_gapless])
+            self._queue.put(self.options, frames)
         else:
-            super()._write(nv12, shot)
+            self._videos.add(self.options, frames)
+
+    def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        with self._videos.encoders.painting(()):
+            checkpoint.videos = [video.save() for video in self._videos.open(self.options)]
+
+    def end(self, source: SinkSource) -> None:
+        if self._queue:
+            self._queue.close()
+        if source.finished:
+            self._videos.finish()
+
+    def interrupt(self) -> None:
+        self._videos.interrupt()
+
+    def close(self) -> None:
+        """A file's video that is not finished is left at its last checkpoint."""
+        if self._queue:
+            self._queue.close()
+        self._videos.close()
+
+    def stats(self, stats: SourceStats) -> None:
+        missing = VideoStats(dropped=self._queue.dropped if self._queue else 0)
+        stats.videos = [missing.merge(own) for own in self._videos.stats()]
+
+
+class _Videos:
+    """The open videos of one source, by URL. For one thread at a time, apart from the last two."""
+
+    def __init__(self, source: SinkSource, context: SinkContext) -> None:
+        self.encoders = context.service(EncoderPool)
+        self.context, self._source = context, source
+        self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
+        self._final_stats: list[VideoStats] = []
+
+    def open(self, wanted: Sequence[VideoOptions]) -> list[AnnotatedVideo[Any]]:
+        """A new graph changes the drawing at once, and the encoding unless it is a file's."""
+        encodings = {options.url: options.encode for options in wanted}
+        for url, (encode, video) in list(self._open.items()):
+            if encodings.get(url) != encode and not isinstance(video, FileVideo):
+                self._open.pop(url)[1].close()
+        for options in wanted:
+            if options.url not in self._open:
+                self._open[options.url] = options.encode, self._new(options)
+            self._open[options.url][1].scene.options = options.draw
+        return [self._open[options.url][1] for options in wanted]
+
+    def _new(self, options: VideoOptions) -> AnnotatedVideo[Any]:
+        spec, config = self._source.spec, self.context.config
+        setup_for = partial(self.encoders.setup, self._source, options.encode)
+        if url := options.url_for(spec.name):
+            return PublishedVideo(url, options.draw, setup_for, paced=not spec.is_live)
+        assert config.out
+        common = config.out, spec.name, options.draw, setup_for
+        if spec.is_live:
+            return RecordedVideo(*common, config.rotate_seconds)
+        return FileVideo(*common, config.checkpoints, spec)
+
+    def is_stopped(self) -> bool:
+        return self.context.closed or (self._source.finalized and not self._source.spec.is_live)
+
+    def add(
+        self,
+        wanted: Sequence[VideoOptions],
+        frames: list[VideoFrame],
+        missed: OverlayUpdate | None = None,
+    ) -> None:
+        """`missed` is the latest update among the frames that were dropped before these."""
+        try:
+            videos = [] if self.is_stopped() else self.open(wanted)
+            for video in videos if missed else ():
+                video.scene.update(*missed or ())
+            with self.encoders.painting(videos) as painter:
+                for frame in frames:
+                    for video in videos:
+                        if not self.is_stopped():
+                            video.add(frame, painter)
+        finally:
+            # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
+            with self.context.device.activate():
+                frames.clear()
+
+    def finish(self) -> None:
+        with self.encoders.painting(()):
+            for _, video in () if self.is_stopped() else self._open.values():
+                video.finish(self.is_stopped)
 
     def close(self) -> None:
         try:
-            super().close()
-        except OutputError as error:
-            self._about["message"] = str(error)
-            log.warning("%s: %s", self._source, error)
-
-    def _open(self, setup: EncoderSetup) -> SegmentWriter:
-        # A source may be removed and added again within a second.
-        second = self._started
-        while True:
-            self.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
-            if not os.path.lexists(self._folder / self.target):
-                return SegmentWriter(self._folder / self.target, setup)
-            second += 1
-
-
-class PublishedVideo(Video[StreamWriter]):
-    def __init__(self, url: str, options: VideoOptions, setup_for: SetupFor, paced: bool) -> None:
-        super().__init__(redact(url), options, setup_for)
-        self._url, self._paced = url, paced
-        self._broadcast: StreamWriter | None = None
-
-    def add(self, shot: VideoFrame, painter: Painter) -> None:
-        """What is raised is the encoder's refusal, which would only come again."""
-        if not self._about["message"]:
-            try:
-                return super().add(shot, painter)
-            except OutputError as error:
-                if self._paced:
-                    raise
-                self._about["message"] = str(error)
-                log.warning("%s is not published: %s", self.target, error)
-        self._dropped += 1
-
-    def _open(self, setup: EncoderSetup) -> StreamWriter:
-        self._broadcast = StreamWriter(self._url, setup, paced=self._paced)
-        return self._broadcast
-
-    def finish(self, stopped: Callable[[], bool]) -> None:
-        if self._writer and not self._about["message"]:
-            self._writer.finish()
+            for _, video in self._open.values():
+                video.close()
+        finally:
+            self._final_stats, self._open = self.stats(), {}
 
     def interrupt(self) -> None:
-        if self._broadcast:
-            self._broadcast.interrupt()
+        for _, video in list(self._open.values()):
+            video.interrupt()
 
-    def report(self) -> dict[str, Any]:
-        report = super().report()
-        if broadcast := self._broadcast:
-            lost = broadcast.dropped
-            report |= {"frames": self._frames - lost, "dropped": self._dropped + lost}
-            report["message"] = report["message"] or broadcast.message
-        return report
+    def stats(self) -> list[VideoStats]:
+        return [video.stats() for _, video in list(self._open.values())] or self._final_stats
+
+
+class _DroppingQueue(PoolTask):
+    """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
+
+    def __init__(self, videos: _Videos) -> None:
+        super().__init__(videos.encoders.threads)
+        self.dropped = 0
+        self._videos = videos
+        self._waiting = deque[
+            tuple[Sequence[VideoOptions], list[VideoFrame], OverlayUpdate | None]
+        ]()
+        self._missed: OverlayUpdate | None = None
+        self._next_number: int | None = None
+        self._closing, self._closed = False, threading.Event()
+        if not self.start():
+            self._closed.set()
+
+    def count_gaps(self, numbers: list[int]) -> None:
+        """Frames that the camera lost, or dropped for its models' sake, before they came here."""
+        if numbers:
+            start = numbers[0] if self._next_number is None else self._next_number
+            self.dropped += numbers[-1] + 1 - start - len(numbers)
+        self._next_number = numbers[-1] + 1 if numbers else None
+
+    def put(self, wanted: Sequence[VideoOptions], frames: list[VideoFrame]) -> None:
+        if sum(len(waiting) for _, waiting, _ in self._waiting.copy()) >= _MAX_WAITING_FRAMES:
+            self._missed = next((f.update for f in frames[::-1] if f.update), self._missed)
+            self.dropped += len(frames)
+        else:
+            self._waiting.append((wanted, frames, self._missed))
+            self._missed = None
+            self.wake()
+
+    def close(self) -> None:
+        """Wait for the frames that are queued."""
+        self._closing = True
+        self.wake()
+        self._closed.wait()
+
+    def is_ready(self) -> bool:
+        return bool(self._waiting) or self._closing
+
+    def take_turn(self) -> bool:
+        has_more = False
+        try:
+            if self._waiting:
+                self._videos.add(*self._waiting[0])
+                self._waiting.popleft()
+                has_more = True
+        finally:
+            if not has_more:
+                self._closed.set()
+        return has_more
+
+
+def _video_frames(batch: ResultBatch) -> list[VideoFrame]:
+    frames = []
+    for frame in batch.pictures:
+        update = None
+        if (index := frame.index) is not None:
+            result, end = batch.result(index), batch.ends[index]
+            # A copy, since whoever consumes a camera's results may change them meanwhile.
+            result.objects = result.objects[np.arange(len(result.objects))]
+            if batch.finders is not None:
+                # Nodes may share a model, and the run of one must not clear what another has found.
+                result.objects.models = batch.finders[end - len(result.objects) : end]
+            update = OverlayUpdate(result, frame.ran, [_shown(t, index) for t in batch.totals])
+        frames.append(
+            VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
+        )
+    return frames
+
+
+def _shown(totals: CountTotals, frame: int) -> Figure:
+    options = totals.options
+    shown = totals.counts[frame, : 2 if options.KIND == "line" else 1]
+    return Figure(options.KIND, options.name, options.points, tuple(map(int, shown)))

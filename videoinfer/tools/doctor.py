@@ -32,7 +32,7 @@ from ..errors import DeviceError, VideoInferError, describe_error
 from ..frames import HostPicture
 from ..media.decode.hardware import open_decoders
 from ..media.decode.reader import VideoReader
-from ..media.encode import contexts
+from ..media.encode import backends
 from ..media.encode.options import Codec
 from ..media.samples import SAMPLE_FRAMES, SAMPLES, sample_frame, write_sample
 from ..models.converter import FrameConverter
@@ -239,8 +239,8 @@ def try_decoder(folder: Path, name: str, device_name: str, codec: str) -> str:
     return ""
 
 
-def try_encoder(folder: Path, name: contexts.Family, device_name: str, codec: Codec) -> str:
-    if reason := contexts.try_encoder(name, codec, open_device(device_name)):
+def try_encoder(folder: Path, name: backends.Family, device_name: str, codec: Codec) -> str:
+    if reason := backends.try_encoder(name, codec, open_device(device_name)):
         raise DeviceError(reason)
     return ""
 

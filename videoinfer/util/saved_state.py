@@ -20,6 +20,8 @@ Content = TypeVar("Content")
 
 
 class _Wrapping(msgspec.Struct):
+    """What is stored around a state: its format, its kind and a checksum."""
+
     format: int
     language: str
     crc32: int

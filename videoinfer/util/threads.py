@@ -133,10 +133,13 @@ class SourcePool:
             self.tasks.discard(task)
             self._changed.notify_all()
 
-    def drain(self) -> None:
-        """Take no new task, and wait until each has had its last turn."""
+    def drain(self, hurry: Callable[[PoolTask], None]) -> None:
+        """Take no new task, call `hurry` on each, and wait until all have had their last turn."""
         with self._changed:
-            self._closed = True
+            self._closed, tasks = True, list(self.tasks)
+        for task in tasks:
+            hurry(task)
+        with self._changed:
             self._changed.wait_for(lambda: not self.tasks)
 
     def stop(self) -> None:

@@ -56,7 +56,7 @@ def count(line_or_zone, *paths, batches=(16,), predicted=(), tracked=True, savin
         if saving:
             saved, counter = save_state(counter.to_data()), new()
             counter.restore(restore_state(saved))
-    return events, totals.totals(-1), stays
+    return events, totals.at(-1), stays
 
 
 DOWN = walk((500, 400), (500, 600))

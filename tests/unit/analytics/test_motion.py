@@ -38,7 +38,7 @@ def video(tmp_path_factory):
 
 @pytest.mark.parametrize("batch", [1, 16])
 def test_still_frames_are_skipped_and_counted(each_device, video, shapes_model, batch, monkeypatch):
-    monkeypatch.setattr(PoolSizes, "burst", lambda *_: batch)
+    monkeypatch.setattr(PoolSizes, "batch_frames", lambda *_: batch)
     results, summary = run_graph(
         lambda stream: stream.motion(**GATE).infer(shapes_model).track(), video, **each_device
     )

@@ -45,7 +45,7 @@ def count(line_or_zone, rows, fps, labels=LABELS, batch=1000, first_id=0):
         totals, emitted, _ = counter.update(SIZE, *spans, xyxy, ids, infos, np.isin(LABELS, labels))
         events += [event | {"frame": start + frame} for frame, event in emitted]
         saved = [save_state(state.to_data()) for state in (tracker, counter)]
-    return events, totals.totals(-1), tracker
+    return events, totals.at(-1), tracker
 
 
 def car(x, *rest):

@@ -1,15 +1,14 @@
 """The tracker, on scripted tracks and on MOTChallenge sequences."""
 
-import os
 import pickle
 from itertools import pairwise
-from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
+from tests.conftest import TEST_DATA, need
 from tests.support import mot
 from videoinfer.analytics.tracker import StreamTracker, Tracker, TrackOptions
 from videoinfer.analytics.tracker.association import assign
@@ -18,7 +17,6 @@ from videoinfer.util.compiling import entry, read_only
 from videoinfer.util.options import as_shown
 from videoinfer.util.saved_state import restore_state, save_state
 
-TEST_DATA = Path(os.environ.get("VIDEOINFER_TEST_DATA", Path(__file__).parents[4] / "shared"))
 RED, BLUE, NONE = [1, 0, 0], [0, 1, 0], [0, 0, 0]
 
 
@@ -47,8 +45,7 @@ def feed(tracker, seconds, frames):
 
 @pytest.mark.parametrize(("sequences", "mota", "idf1"), [(mot.TUD, 67.6, 75), (mot.PETS, 55, 48)])
 def test_defaults_reach_the_floor_on_motchallenge(sequences, mota, idf1):
-    if not (TEST_DATA / "tracking").is_dir():
-        pytest.skip(f"no MOTChallenge detections in {TEST_DATA}")
+    need((TEST_DATA / "tracking").is_dir(), f"no MOTChallenge detections in {TEST_DATA}")
     scores = mot.score(TEST_DATA / "tracking", sequences)
     assert scores["MOTA"] >= mota
     assert scores["IDF1"] >= idf1

@@ -109,7 +109,7 @@ def test_three_levels_of_300_crops_finish_with_the_smallest_queues(
     second = vi.model(
         save("second", networks.box_lister([(32, 0, 64, 32, 0.9, 0)], ["part"])), batch_size=1
     )
-    tune(streams=1, spare_workers=0, decode_threads=1, source_bytes=1)
+    tune(streams=1, spare_threads=0, decode_threads=1, source_bytes=1)
     clip = Clip(frames=3, size=(320, 256))
 
     def graph(stream):
@@ -132,6 +132,7 @@ def test_a_region_sees_only_its_part_and_answers_in_frame_coordinates(
     results, _ = run_graph(
         lambda s: s.region(box=[0.5, 0.5, 1, 1]).infer(shapes_model), video, **each_device
     )
+    assert len(results) == CLIP.frames
     for result in results:
         assert list(result.objects.labels) == ["patch"]
         np.testing.assert_allclose(result.objects.xyxy[0], CLIP.boxes(0)["patch"], atol=3)

@@ -15,7 +15,7 @@ from tests.support.stateful import rules_of, run, script
 from videoinfer.errors import UnreadableState, UnsavableState
 from videoinfer.graph.builder import Graph, nodes_for
 from videoinfer.graph.lua import sandbox
-from videoinfer.graph.rules import RuleMemory
+from videoinfer.graph.ops.rule import RuleMemory
 from videoinfer.util.saved_state import unwrap, wrap
 
 

@@ -9,7 +9,7 @@ from lupa.lua55 import LuaRuntime
 
 from videoinfer.graph.builder import Graph, nodes_for
 from videoinfer.graph.lua import sandbox
-from videoinfer.graph.rules import RuleError, RuleFrame, RuleObject
+from videoinfer.graph.ops.rule import RuleError, RuleFrame, RuleObject
 
 
 def an_object(**fields):

@@ -8,10 +8,9 @@ import pytest
 
 from tests.support.clips import COLOURS
 from tests.support.running import run_graph
-from videoinfer.graph.nodes import TilesOptions
+from videoinfer.graph.ops.base import Roi
+from videoinfer.graph.ops.tiles import TilesOptions, merge_tiles
 from videoinfer.results import join_objects, mask_from_window, plain_objects
-from videoinfer.runtime.steps.targets import Roi
-from videoinfer.runtime.steps.tiles import merge_tiles
 from videoinfer.util.boxes import shared_areas
 
 # The default tiles share x 569-711 and y 320-400.

@@ -9,8 +9,8 @@ import videoinfer as vi
 from tests.support import networks
 from tests.support.clips import Clip
 from tests.support.running import run_graph
+from videoinfer.graph.ops.infer import TrackAttributeCache, forget_dead_tracks
 from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.runtime.steps.carrying import TrackAttributeCache, forget_dead_tracks
 
 CLIP = Clip(frames=40)
 
@@ -69,7 +69,7 @@ def test_embeddings_reach_the_tracker(video, shapes_model, colour_model, monkeyp
 def test_every_counts_for_each_track_whatever_the_bursts(
     each_device, video, shapes_model, tmp_path, monkeypatch, burst
 ):
-    monkeypatch.setattr(PoolSizes, "burst", lambda *_: burst)
+    monkeypatch.setattr(PoolSizes, "batch_frames", lambda *_: burst)
     embedder = networks.save(networks.texture_embedder(), tmp_path / "id.onnx")
 
     def hide_the_patch_at_first(frame):
@@ -93,17 +93,17 @@ def test_every_counts_for_each_track_whatever_the_bursts(
     [("latest", ("c", 0.2)), ("best", ("b", 0.9)), ("vote", ("a", 0.275))],
 )
 def test_keeping_labels(keep, expected):
-    memory = TrackAttributeCache()
+    cache = TrackAttributeCache()
     for label, score in [("a", 0.6), ("b", 0.9), ("a", 0.5), ("c", 0.2)]:
-        memory.add({"label": label, "score": score}, keep)
-    assert (memory.answer["label"], memory.answer["score"]) == expected
+        cache.add({"label": label, "score": score}, keep)
+    assert (cache.prediction["label"], cache.prediction["score"]) == expected
 
 
 def test_a_vote_of_embeddings_is_their_normalised_mean():
-    memory = TrackAttributeCache()
+    cache = TrackAttributeCache()
     for vector in np.eye(3, dtype="f4")[:2]:
-        memory.add({"embedding": vector}, "vote")
-    assert memory.answer["embedding"] == pytest.approx([0.5**0.5, 0.5**0.5, 0])
+        cache.add({"embedding": vector}, "vote")
+    assert cache.prediction["embedding"] == pytest.approx([0.5**0.5, 0.5**0.5, 0])
 
 
 def test_dead_tracks_are_forgotten():
@@ -174,6 +174,7 @@ def test_parts_of_tracked_objects_can_be_tracked_in_turn(video, shapes_model, tm
         stream.infer(shapes_model).rule(patch_comes_late).track().infer(parts, every=3).track()
 
     results, _ = run_graph(graph, video)
+    assert len(results) == 40
     for result in results[9:]:
         ids = result.objects[result.objects.labels == "thing"].tracker_id.tolist()
         assert ids == ([] if result.frame % 3 else [10**9, 10**9 + 1])

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.support.waiting import wait_for
-from videoinfer.jobs import cores
+from videoinfer.jobs import process
 
 ALL = list(range(16))
 
@@ -16,7 +16,7 @@ def load(**busy):
 
 
 def test_the_quietest_cores_are_kept_while_they_are_enough():
-    chooser = cores.CoreChooser(ALL)
+    chooser = process.CoreChooser(ALL)
     for idle_or_busy in 0.1, 9:
         chooser.update(idle_or_busy, load())
         assert chooser.cores == ALL
@@ -27,7 +27,7 @@ def test_the_quietest_cores_are_kept_while_they_are_enough():
 
 
 def test_a_process_that_needs_more_tries_ever_more_seldom():
-    chooser, narrowed = cores.CoreChooser(ALL), []
+    chooser, narrowed = process.CoreChooser(ALL), []
     for _ in range(200):
         chooser.update(3, dict.fromkeys(ALL, 0.2 if chooser.cores == ALL else 0.9))
         narrowed.append(chooser.cores != ALL)
@@ -38,13 +38,15 @@ def test_every_thread_is_moved_and_moved_back(monkeypatch):
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < 2:
         pytest.skip("there is only one core")
-    monkeypatch.setattr(cores, "_CORES", -1)
-    monkeypatch.setattr(cores, "_CHECK_SECONDS", 0.02)
-    monkeypatch.setattr(cores.CoreChooser, "update", lambda c, *_: setattr(c, "cores", allowed[:1]))
+    monkeypatch.setattr(process, "_CORES", -1)
+    monkeypatch.setattr(process, "_CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(
+        process.CoreChooser, "update", lambda c, *_: setattr(c, "cores", allowed[:1])
+    )
     over = threading.Event()
     other = threading.Thread(target=over.wait, args=[60])
     other.start()
-    with cores.few_cores(on_gpu=True):
+    with process.few_cores(on_gpu=True):
         wait_for(lambda: os.sched_getaffinity(other.native_id) == {allowed[0]})
     assert os.sched_getaffinity(other.native_id) == os.sched_getaffinity(0) == set(allowed)
     over.set()

@@ -8,10 +8,9 @@ import pytest
 from tests.fakes.emulated_gpu import EmulatedGpu
 from videoinfer import DeviceError
 from videoinfer.jobs.cluster import sizing
-from videoinfer.jobs.cluster.processes import ProcessLauncher
-from videoinfer.jobs.cluster.ray_actors import placement
+from videoinfer.jobs.cluster.launchers import ProcessLauncher, placement
 from videoinfer.jobs.cluster.work_queue import WorkQueue
-from videoinfer.jobs.sizes import longest_first
+from videoinfer.jobs.file_list import longest_first
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sources.spec import SourceSpec
 
@@ -41,28 +40,28 @@ def test_long_files_come_first_and_small_ones_keep_their_order(tmp_path):
 
 
 def test_no_worker_gets_more_than_its_places_or_its_share(tmp_path):
-    backlog = WorkQueue(files(tmp_path, [GB] * 7))
-    assert [names(backlog.deal(slot, 16, 3)) for slot in range(3)] == ["012", "345", "6"]
-    backlog = WorkQueue(files(tmp_path, [GB] * 7))
-    assert [names(backlog.deal(0, 2, 1)) for _ in range(2)] == ["01", ""]
-    backlog.end(0, "1")
-    assert names(backlog.deal(0, 2, 1)) == "2"
-    assert names(WorkQueue(files(tmp_path, [MB] * 7)).deal(0, 2, 1)) == "0123"
-    backlog = WorkQueue(cameras(5))
-    assert [len(backlog.deal(slot, 1, 2)) for slot in (0, 0, 1)] == [3, 0, 2]
+    queue = WorkQueue(files(tmp_path, [GB] * 7))
+    assert [names(queue.assign(slot, 16, 3)) for slot in range(3)] == ["012", "345", "6"]
+    queue = WorkQueue(files(tmp_path, [GB] * 7))
+    assert [names(queue.assign(0, 2, 1)) for _ in range(2)] == ["01", ""]
+    queue.end(0, "1")
+    assert names(queue.assign(0, 2, 1)) == "2"
+    assert names(WorkQueue(files(tmp_path, [MB] * 7)).assign(0, 2, 1)) == "0123"
+    queue = WorkQueue(cameras(5))
+    assert [len(queue.assign(slot, 1, 2)) for slot in (0, 0, 1)] == [3, 0, 2]
 
 
 def simulate(sources, seed, bad_frames, outside_kills):
     """Files of 20,000 frames. Gives the finished, the given up, and the deaths that each caused."""
-    backlog, chance = WorkQueue(sources), random.Random(seed)
+    queue, chance = WorkQueue(sources), random.Random(seed)
     workers = [{} for _ in range(chance.randint(1, 3))]
     stored, finished, given_up, caused = {}, set(), set(), dict.fromkeys(bad_frames, 0)
     for _ in range(100_000):
-        if not backlog:
+        if not queue:
             return finished, given_up, caused
         reading = workers[slot := chance.randrange(len(workers))]
-        reading |= {s.name: stored.get(s.name, 0) for s in backlog.deal(slot, 4, len(workers))}
-        backlog.advance(slot, reading)
+        reading |= {s.name: stored.get(s.name, 0) for s in queue.assign(slot, 4, len(workers))}
+        queue.advance(slot, reading)
         if not reading:
             continue
         reading[name := chance.choice(sorted(reading))] += 500
@@ -70,11 +69,11 @@ def simulate(sources, seed, bad_frames, outside_kills):
         if is_bad or (outside_kills and len(reading) > 1 and chance.random() < 0.02):
             outside_kills -= not is_bad
             caused[name] = caused.get(name, 0) + is_bad
-            given_up |= {source.name for source in backlog.lose(slot)[1]}
+            given_up |= {source.name for source in queue.lose(slot)[1]}
             reading.clear()
         elif reading[name] >= 20_000:
             finished.add(name)
-            backlog.release(slot, name)
+            queue.release(slot, name)
             del reading[name]
         elif chance.random() < 0.5:
             stored[name] = reading[name]
@@ -92,18 +91,18 @@ def test_only_the_files_that_kill_workers_are_given_up(tmp_path):
 
 
 def test_a_file_that_was_read_but_not_stored_is_no_suspect(tmp_path):
-    backlog = WorkQueue(files(tmp_path, [GB] * 2))
-    backlog.deal(0, 1, 1)
-    backlog.end(0, "0")
-    assert list(map(names, backlog.lose(0))) == ["0", ""]
-    assert names(backlog.deal(0, 2, 1)) == "01"
+    queue = WorkQueue(files(tmp_path, [GB] * 2))
+    queue.assign(0, 1, 1)
+    queue.end(0, "0")
+    assert list(map(names, queue.lose(0))) == ["0", ""]
+    assert names(queue.assign(0, 2, 1)) == "01"
 
 
 def test_cameras_whose_workers_never_last_are_given_up():
-    backlog, lost = WorkQueue(cameras(1)), []
-    while backlog:
-        assert backlog.deal(0, 1, 1)
-        lost.append(len(backlog.lose(0)[1]))
+    queue, lost = WorkQueue(cameras(1)), []
+    while queue:
+        assert queue.assign(0, 1, 1)
+        lost.append(len(queue.lose(0)[1]))
     assert lost == [0, 0, 1]
 
 
@@ -129,9 +128,10 @@ def test_the_usual_number_of_workers(
     monkeypatch.setattr(sizing, "cpu_count", lambda: cores)
     sources = files(tmp_path, sizes) + cameras(live)
     assert (
-        sizing.usual_count([f"cuda:{n}" for n in range(gpus)], sources, encodes=encodes) == expected
+        sizing.default_count([f"cuda:{n}" for n in range(gpus)], sources, encodes=encodes)
+        == expected
     )
-    assert sizing.usual_count(["cpu"], sources, encodes=encodes) == 1
+    assert sizing.default_count(["cpu"], sources, encodes=encodes) == 1
 
 
 def test_workers_are_dealt_over_the_gpus_that_were_meant():
@@ -146,8 +146,8 @@ def test_workers_are_dealt_over_the_gpus_that_were_meant():
 
 
 def test_each_copy_of_the_models_counts_against_memory():
-    tuning = PoolSizes.for_device(EmulatedGpu())
-    fitting = [sizing.workers_that_fit(23 * GB, (23 - own) * GB, tuning) for own in (1, 5, 20)]
+    sizes = PoolSizes.for_device(EmulatedGpu())
+    fitting = [sizing.workers_that_fit(23 * GB, (23 - own) * GB, sizes) for own in (1, 5, 20)]
     assert fitting == [4, 2, 1]
 
 

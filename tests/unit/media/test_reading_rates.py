@@ -10,7 +10,8 @@ from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.jobs import command, records, summary
 from tests.support.reading import bookmarks, numbered, opened
-from videoinfer.jobs.brief import Brief
+from videoinfer.config import RunConfig
+from videoinfer.jobs.fingerprint import Fingerprints
 from videoinfer.media.decode.demuxer import TrackChoice
 
 H264 = Video("h264", size=(160, 120), frames=11, b_frames=0)
@@ -83,4 +84,4 @@ def test_a_bad_rate_is_refused(rate, shapes_model):
 
 
 def test_no_rate_leaves_the_fingerprint_as_it_was():
-    assert Brief(vi.Graph, None).fingerprints()._settings == {}
+    assert Fingerprints(RunConfig())._settings == {}

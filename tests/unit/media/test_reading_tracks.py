@@ -91,13 +91,13 @@ def test_a_stopped_job_loses_no_track_or_notice(limit, tmp_path, shapes_model, m
 
     def stopping(job):
         def take(*arguments):
-            if job.progress()[1] >= limit and job.summary()["sources"]["a.mp4"]["status"] != skip:
+            if job.progress()[1] >= limit and job.summary().sources["a.mp4"].status != skip:
                 job.stop()
             return usual_take(*arguments)
 
         # At 60, just after the main track has ended.
-        usual_take, skip = job._scheduler.take, "running" if limit == 60 else None
-        job._scheduler.take = take
+        usual_take, skip = job._core.take, "running" if limit == 60 else None
+        job._core.take = take
         finish(job)
 
     with monkeypatch.context() as patch:

@@ -17,9 +17,9 @@ from tests.fakes.emulated_gpu import EmulatedGpu
 from tests.support import clips, networks
 from tests.support.waiting import wait_for
 from videoinfer.devices.capture_lock import CaptureLock
+from videoinfer.engines import providers
 from videoinfer.engines.migraphx import build
 from videoinfer.engines.network import Network
-from videoinfer.engines.providers import engine, provider
 from videoinfer.graph.builder import frames_graph
 
 WIDE, TALL = clips.Clip(size=(320, 180), frames=5), clips.Clip(size=(180, 320), frames=40)
@@ -56,8 +56,8 @@ def compiler(monkeypatch):
                 raise state.error
         return opened
 
-    monkeypatch.setattr(provider, "_built_in", lambda: ["Dnnl"])
-    monkeypatch.setattr(engine, "provider_session", session)
+    monkeypatch.setattr(providers, "_built_in", lambda: ["Dnnl"])
+    monkeypatch.setattr(providers, "provider_session", session)
     return state
 
 
@@ -79,7 +79,7 @@ def take(pipeline, name, count):
 def test_files_of_a_new_shape_leave_their_places_to_others(compiler, graph, files, caplog):
     caplog.set_level(logging.INFO)
     with vi.Pipeline(graph, **PROVIDER) as pipeline:
-        names = [f"tall{n}" for n in range(pipeline._scheduler._shared.tuning.open_sources)]
+        names = [f"tall{n}" for n in range(pipeline._core._context.sizes.open_sources)]
         for name in names:
             pipeline.add_source(files.tall, name=name)
         assert compiler.started.wait(20)
@@ -111,7 +111,7 @@ def test_a_waiting_file_can_be_removed(compiler, graph, files):
         pipeline.add_source(files.tall, name="tall")
         assert compiler.started.wait(20)
         pipeline.remove_source("tall")
-        assert not list(pipeline) and pipeline._scheduler.store._compiling
+        assert not list(pipeline) and pipeline._core.store._compiling
         compiler.go.set()
 
 

@@ -14,7 +14,7 @@ from tests.support.clips import COLOURS, Clip
 
 
 def test_only_on_request(videos, shapes_model):
-    assert all(r.image is None for r in vi.run(videos.folder / "a.mp4", model=shapes_model))
+    assert [r.image for r in vi.run(videos.folder / "a.mp4", model=shapes_model)] == [None] * 40
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_order_and_accounting(seed, clips, shapes_model, colour_model, monkeypat
     burst = rng.choice([1, 3, 16])
     pools = {key: rng.randint(1, 4) for key in ("decode_threads", "open_sources", "streams")}
     monkeypatch.setattr(PoolSizes, "for_device", tuned(**pools))
-    monkeypatch.setattr(PoolSizes, "burst", lambda *_: burst)
+    monkeypatch.setattr(PoolSizes, "batch_frames", lambda *_: burst)
 
     def dawdle():
         time.sleep(rng.choice([0] * 8 + [0.001, 0.01]))

@@ -35,23 +35,23 @@ def loaded(monkeypatch):
 
 def keep_abreast(monkeypatch, *names):
     """Otherwise one file may end while the other is far behind."""
-    turn, entered = FileSource.turn, dict.fromkeys(names, 0)
+    turn, entered = FileSource.take_turn, dict.fromkeys(names, 0)
 
-    def unless_ahead(run, sources_left):
+    def unless_ahead(run):
         if run.entered > min(entered.values()):
             time.sleep(0.001)
             return True
-        more = turn(run, sources_left)
+        more = turn(run)
         entered[run.name] = run.entered
         return more
 
-    monkeypatch.setattr(FileSource, "turn", unless_ahead)
+    monkeypatch.setattr(FileSource, "take_turn", unless_ahead)
 
 
 def test_fifty_changes_lose_nothing_and_leak_nothing(
     each_device, shapes_model, colour_model, tmp_path, loaded, monkeypatch
 ):
-    monkeypatch.setattr(PoolSizes, "burst", lambda *_: 2)
+    monkeypatch.setattr(PoolSizes, "batch_frames", lambda *_: 2)
     keep_abreast(monkeypatch, "a.mp4", "b.mp4")
     detector = vi.model(shapes_model, size=160)
 
@@ -134,18 +134,18 @@ def test_a_camera_that_ends_meanwhile_leaves_the_new_publisher_in_use(
         model = vi.model(shapes_model, size=160)
         return vi.Graph(lambda stream: stream.infer(model).publish(url=broker.url(topic)))
 
-    def end_the_other(run, blueprint):
+    def end_the_other(run, graph):
         if run.name == "stays":
-            other = pipeline._scheduler.remove("ends")
-            next(result for result in pipeline if not other.blueprint)
+            other = pipeline._core.remove("ends")
+            next(result for result in pipeline if not other.graph)
 
     monkeypatch.setattr(LiveSource, "prepare_for", end_the_other)
     with Mosquitto(tmp_path) as broker, vi.Pipeline(graph("old"), device="cpu") as pipeline:
         for name in ("stays", "ends"):
             pipeline.add_source(videos.folder / "a.mp4", name=name, pace="loop")
         pipeline.reconfigure(graph("new"))
-        [publisher] = pipeline._scheduler.sources["stays"].blueprint.publishers
-        assert not publisher.retired
+        options = pipeline._core.sources["stays"].graph.nodes[-1].options
+        assert options.topic == "new" and not pipeline._core.publishers.get(options).retired
 
 
 def test_a_new_tracker_never_reuses_an_id(shapes_model, tmp_path):

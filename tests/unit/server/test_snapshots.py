@@ -10,14 +10,14 @@ import pytest
 from tests.support.clips import COLOURS, Clip
 from tests.support.waiting import wait_for
 from videoinfer import model
+from videoinfer.config import RunConfig
 from videoinfer.devices import open_device
 from videoinfer.devices.base import CopyCounter
 from videoinfer.frames import rgb_picture
 from videoinfer.graph.builder import one_model_graph
 from videoinfer.models.converter import FrameConverter
 from videoinfer.runtime.core import PipelineCore
-from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.server.snapshots import Snapshots, offered_width
+from videoinfer.server.snapshots import SnapshotCache, offered_width
 from videoinfer.sources.spec import SourceSpec
 
 
@@ -30,15 +30,15 @@ def playing(path, shapes_model, each_device):
     """Gives the source, the snapshots, and a function that moves the pipeline on."""
     device = open_device(each_device["device"])
     graph = one_model_graph(model(shapes_model, size=320), every=1, track=False)
-    scheduler = PipelineCore(graph, device, each_device["engine"], PoolSizes.for_device(device))
+    core = PipelineCore(graph, RunConfig(engine=each_device["engine"]), device)
+    results = core.consume([], yields=True)
 
     def consume():
-        if delivery := scheduler.take(0.05):
-            scheduler.acknowledge(delivery)
+        next(results, None)
 
-    with contextlib.closing(scheduler), contextlib.closing(Snapshots(device)) as snapshots:
-        scheduler.add([SourceSpec("a", path, pace="loop")])
-        yield scheduler.sources["a"], snapshots, consume
+    with contextlib.closing(core), contextlib.closing(SnapshotCache(device)) as snapshots:
+        core.add([SourceSpec("a", path, pace="loop")])
+        yield core.sources["a"], snapshots, consume
 
 
 @pytest.mark.parametrize(

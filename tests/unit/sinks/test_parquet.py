@@ -15,9 +15,11 @@ import videoinfer.sinks
 from tests.support.folders import NOON, record, thing, write_lines
 from tests.support.records import make_records
 from videoinfer.errors import OutputError, SettingsError
-from videoinfer.jobs.tables import ParquetSink, table_path
+from videoinfer.jobs.pipeline import parquet_sink
 from videoinfer.sinks import parquet
 from videoinfer.sinks.jsonl import encode_lines
+from videoinfer.sinks.output_dir import OutputDir, table_path
+from videoinfer.sinks.parquet import ParquetSink
 
 ANSWERS = {"colour": {"label": 'r"ød', "score": 0.8}, "face": {"embedding": [0.1, -1e-07]}}
 MASK = {"size": [360, 640], "counts": "a\\1O0"}
@@ -27,10 +29,10 @@ RICH |= {"keypoints": POINTS, "mask": MASK, "attributes": ANSWERS}
 
 
 def convert(*paths):
-    tables = ParquetSink(lambda: None)
+    tables = ParquetSink(folder := OutputDir(paths[0].parent), lambda: None, lambda: False)
     for path in paths:
-        tables.add(path)
-    assert tables.close(lambda: False) == 0
+        folder.announce(path)
+    tables.close()
 
 
 def rows(path):
@@ -163,10 +165,11 @@ def test_only_a_table_that_is_out_of_date_is_made_again(tmp_path, monkeypatch):
     assert is_made_again()
 
 
-def test_a_stop_leaves_no_partial_table(tmp_path, small_blocks, monkeypatch):
+def test_a_stop_leaves_no_partial_table(tmp_path, small_blocks, monkeypatch, caplog):
     earlier = cars(tmp_path / "earlier.jsonl", 1)
     convert(earlier)
-    tables, begun, usual = ParquetSink(lambda: None), threading.Event(), parquet._rows
+    folder, begun, usual = OutputDir(tmp_path), threading.Event(), parquet._rows
+    tables = ParquetSink(folder, lambda: None, begun.is_set)
 
     def held_until_the_stop(block):
         begun.set()
@@ -175,8 +178,9 @@ def test_a_stop_leaves_no_partial_table(tmp_path, small_blocks, monkeypatch):
 
     monkeypatch.setattr(parquet, "_rows", held_until_the_stop)
     for path in (cars(tmp_path / "a.jsonl", 50), cars(tmp_path / "b.jsonl", 1), earlier):
-        tables.add(path)
-    assert tables.close(begun.is_set) == 2
+        folder.announce(path)
+    tables.close()
+    assert "no time for 2 table(s)" in caplog.text
     assert [path.name for path in tmp_path.glob("*.parquet*")] == ["earlier.parquet"]
 
 
@@ -184,17 +188,17 @@ def test_a_stop_leaves_no_partial_table(tmp_path, small_blocks, monkeypatch):
 def test_a_full_disk(tmp_path):
     (tmp_path / "a.parquet.part").symlink_to("/dev/full")
     failed = threading.Event()
-    tables = ParquetSink(failed.set)
-    tables.add(cars(tmp_path / "a.jsonl", 1))
+    tables = ParquetSink(folder := OutputDir(tmp_path), failed.set, lambda: False)
+    folder.announce(cars(tmp_path / "a.jsonl", 1))
     assert failed.wait(60)
     with pytest.raises(OutputError, match=r"cannot write .*a\.parquet: No space left on device$"):
-        tables.close(lambda: False)
+        tables.close()
     assert not list(tmp_path.glob("*.parquet*"))
 
 
-def test_without_pyarrow(monkeypatch):
+def test_without_pyarrow(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.delitem(sys.modules, parquet.__name__)
     monkeypatch.delattr(videoinfer.sinks, "parquet")
     with pytest.raises(SettingsError, match=r"its \[parquet\] extra"):
-        ParquetSink(lambda: None)
+        parquet_sink(OutputDir(tmp_path), lambda: None, lambda: False)

@@ -9,8 +9,8 @@ from rich.pretty import pretty_repr
 
 import videoinfer as vi
 from tests.conftest import need
-from videoinfer.graph import nodes
 from videoinfer.graph.builder import nodes_for
+from videoinfer.graph.ops import verbs
 from videoinfer.sinks.publishing.options import (
     BrokerLogin,
     kafka_topic,
@@ -40,7 +40,7 @@ def test_lua_python_and_the_url_alone_say_the_same(tmp_path, shapes_model):
     flag = parse(" mqtt://host/cameras/{source}?only=events&format=dlstreamer&queue=9\n")
     for built in (vi.Graph.from_lua(script), vi.Graph(graph)):
         _, publish, track = nodes_for(built, "gate")
-        assert isinstance(publish, nodes.Publish) and {publish.options} == {flag}
+        assert publish.verb == "publish" and {publish.options} == {flag}
         assert track.input == 0
     assert pickle.loads(pickle.dumps(flag)) == flag
     assert parse(flag.name) == flag
@@ -72,7 +72,7 @@ def test_a_password_is_decoded_and_never_shown(typed, meant):
         "tls": True,
         "sasl": "scram-sha-512",
     }
-    node = nodes.Publish(None, "graph.lua:1", options)
+    node = verbs()["publish"](None, "graph.lua:1", options)
     assert "hunter2" not in f"{node!r} {options} {options.name} {pretty_repr(options)}"
 
 

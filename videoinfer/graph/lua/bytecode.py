@@ -19,11 +19,15 @@ _FIRST_LOCAL = bytes([1, 0, 0])
 
 @dataclass(frozen=True)
 class _String:
+    """A string constant, which the compiled form stores only once."""
+
     text: bytes | None
 
 
 @dataclass(frozen=True)
 class _Aligned:
+    """Bytes that must start at a multiple of four."""
+
     data: bytes
 
 
@@ -61,6 +65,8 @@ class Chunk:
 
 
 class _Reader:
+    """Takes a compiled chunk apart."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._position = 0
@@ -123,6 +129,8 @@ class _Reader:
 
 
 class _Writer:
+    """Puts a compiled chunk together."""
+
     def __init__(self, header: bytes) -> None:
         self._data = bytearray(header)
         self._strings: dict[bytes | None, int] = {None: 0}

@@ -34,7 +34,10 @@ end
 
 function Branch.__index(branch, name)
   local properties = host.properties
-  if properties[name] ~= nil then return properties[name] end
+  if properties[name] ~= nil then
+    host.reads_source = true
+    return properties[name]
+  end
   if not verbs[name] then host.unknown("verb", name, { verbs, properties }) end
   return host.method(branch, name, function(line, ...)
     return record(Branch, line, results[branch], name, ...)

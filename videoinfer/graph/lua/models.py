@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from ...errors import SettingsError
 from ...models import hub, settings
@@ -31,7 +31,7 @@ class ModelFinder:
         if not isinstance(file, str) or not file:
             raise SettingsError('file must name the model, as in { file = "yolov8n.onnx" }')
         if isinstance(head := options.get("head"), str):
-            heads = [*self._heads, *get_args(settings.HeadName)]
+            heads = [*self._heads, *settings.HEADS]
             if head not in heads:
                 own = ", ".join(self._heads) or "none"
                 raise SettingsError(f"{unknown('head', head, heads)} (from plugins: {own})")
@@ -40,7 +40,9 @@ class ModelFinder:
         try:
             return settings.model(file, **options)
         except SettingsError as error:
-            raise SettingsError(str(error).removeprefix(f"{file}: ")) from None
+            # The script's line will take the place of the file.
+            error.args = (str(error).removeprefix(f"{file}: "),)
+            raise
 
     def _locate(self, file: str) -> str:
         if file == hub.DEFAULT_MODEL or file.startswith("hf:"):

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from lupa.lua55 import lua_type  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
-from ..builder import Branch
+from ..ops import verbs
 from .sandbox import Outcome, Sandbox
 from .source import ScriptText
 from .values import for_lua
 
-MEMBERS = {name: member for name, member in vars(Branch).items() if not name.startswith("_")}
-VERBS = {
-    name: list(inspect.signature(member).parameters.values())[1:]
-    for name, member in MEMBERS.items()
-    if inspect.isfunction(member)
-}
 
+class LuaProgram:
+    """One source's copy of a script.
 
-class Program:
-    """
     Attributes:
         rules: The script's functions that are rules, in the order of their nodes.
     """
 
     def __init__(self, source: ScriptText) -> None:
         self.sandbox = sandbox = Sandbox(source)
-        sandbox.load("graph.lua", sandbox.table(dict.fromkeys(VERBS, True)))
+        sandbox.load("graph.lua", sandbox.table(dict.fromkeys(verbs(), True)))
         self.rule_body = sandbox.load("rule.lua")
         sandbox.load("library.lua")
         self.rules: list[Any] = []

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 from ...errors import SettingsError
-from ..rules import RuleError, RuleFrame, RuleObject
-from .memory import LuaMemory
+from ..ops.rule import RuleError, RuleFrame, RuleObject
 from .sandbox import out_of_memory
+from .snapshot import LuaMemory
 from .values import Call, Reference, for_lua, keywords, type_name
 
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.
 _LEFT_OUT = ("tensors", "masks")
+_OBJECT_FIELDS = [
+    field.name
+    for field in fields(RuleObject)
+    if field.name not in ("attributes", "tags", "dropped")
+]
 
 
 class LuaRule:
@@ -77,29 +83,19 @@ def _frame_fields(frame: RuleFrame) -> dict[str, Any]:
         "width": int(frame.width),
         "height": int(frame.height),
         "objects": [_object_fields(found) for found in frame.objects],
-        "attributes": _answers(frame.attributes),
-        "segmentation": _answers(frame.segmentation),
+        "attributes": _predictions(frame.attributes),
+        "segmentation": _predictions(frame.segmentation),
         "events": for_lua(frame.events),
     }
 
 
 def _object_fields(found: RuleObject) -> dict[str, Any]:
-    return {
-        "box": list(map(float, found.box)),
-        "label": str(found.label),
-        "class_id": int(found.class_id),
-        "score": float(found.score),
-        "model": str(found.model),
-        "track_id": None if found.track_id is None else int(found.track_id),
-        "predicted": bool(found.predicted),
-        "keypoints": None if found.keypoints is None else for_lua(found.keypoints),
-        "attributes": _answers(found.attributes),
-        "zones": for_lua(found.zones),
-    }
+    values = {name: for_lua(getattr(found, name)) for name in _OBJECT_FIELDS}
+    return values | {"attributes": _predictions(found.attributes)}
 
 
-def _answers(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _predictions(predictions: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {
-        name: {key: for_lua(value) for key, value in answer.items() if key not in _LEFT_OUT}
-        for name, answer in answers.items()
+        name: {key: for_lua(value) for key, value in prediction.items() if key not in _LEFT_OUT}
+        for name, prediction in predictions.items()
     }

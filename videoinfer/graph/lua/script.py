@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 from pathlib import Path
@@ -9,19 +10,19 @@ from typing import Any
 
 from ...errors import SettingsError
 from ...models.settings import ModelSpec
-from ...util.options import unknown
-from ..builder import Branch
-from .memory import LuaMemory
+from ...util.options import OptionError, unknown
+from ..branch import Branch
+from ..ops import verbs
 from .models import ModelFinder
-from .program import MEMBERS, VERBS, Program
+from .program import LuaProgram
 from .rule import LuaRule
 from .sandbox import NEEDS_TONUMBER, Outcome
+from .snapshot import LuaMemory
 from .source import ScriptText, read_script
 from .values import Call, Function, Reference, keywords, type_name
 
 BUILD_SECONDS = 2.0
-_PROPERTIES = [name for name, member in MEMBERS.items() if isinstance(member, property)]
-_TEXT_FOR = re.compile(r"expected (int|float|bool), got str$")
+_PROPERTIES = "name", "params"
 
 
 class LuaScript:
@@ -48,15 +49,16 @@ class LuaScript:
         properties = {name: getattr(stream, name) for name in _PROPERTIES}
         replay.memory = LuaMemory(self._source, properties)
         outcome = program.build(properties, BUILD_SECONDS)
-        origin = stream._draft.origin
+        stream._builder.reads_source |= bool(program.sandbox.host.reads_source)
+        origin = stream._builder.origin
         try:
             replay.extend(outcome, stream)
         finally:
-            stream._draft.origin = origin
+            stream._builder.origin = origin
         replay.memory.keep_if_unrepeatable(program)
 
-    def _start(self, *, check_models: bool) -> tuple[Program, _Replay]:
-        program = Program(self._source)
+    def _start(self, *, check_models: bool) -> tuple[LuaProgram, _Replay]:
+        program = LuaProgram(self._source)
         replay = _Replay(self._source.name, self._models, self._callbacks)
         replay.extend(program.start(BUILD_SECONDS), lazily=not check_models)
         if not program.has_graph():
@@ -97,7 +99,7 @@ class _Replay:
             try:
                 self._results[number] = self._make(call, origin)
             except SettingsError as error:
-                message = f"{error}{_conversion_hint(str(error))}"
+                message = f"{error}{_conversion_hint(error)}"
                 if not message.startswith(f"{self._script}:"):
                     message = f"{origin}: {call.name}: {message}"
                 raise SettingsError(message) from None
@@ -108,7 +110,7 @@ class _Replay:
             (table,) = _padded(call.arguments, ["one table of options"])
             options = {"file": table} if isinstance(table, str) else keywords(table, self._option)
             return self._models.describe(options)
-        parameters = VERBS[call.name]
+        parameters = list(inspect.signature(verbs()[call.name].create).parameters.values())[2:]
         given = _padded(call.arguments, [parameter.name for parameter in parameters])
         arguments, options = [], {}
         for parameter, value in zip(parameters, given, strict=True):
@@ -121,9 +123,9 @@ class _Replay:
         if call.name == "video" and isinstance(options.get("font"), str):
             options["font"] = str(self._models.folder / options["font"])
         branch = self._result(call.target)
-        branch._draft.origin = lambda: origin
+        branch._builder.origin = lambda: origin
         # An option named like a parameter would be a TypeError.
-        if "self" in options or options.keys() & {p.name for p in parameters[: len(arguments)]}:
+        if options.keys() & {p.name for p in parameters[: len(arguments)]}:
             names = ", ".join(parameter.name for parameter in parameters)
             raise SettingsError(f"expected ({names}), with only options in the table")
         return getattr(branch, call.name)(*arguments, **options)
@@ -160,10 +162,10 @@ def _padded(arguments: list[Any], names: list[str]) -> list[Any]:
     return arguments + [None] * (len(names) - len(arguments))
 
 
-def _conversion_hint(message: str) -> str:
-    if not (wanted := _TEXT_FOR.search(message)):
+def _conversion_hint(error: SettingsError) -> str:
+    if not (isinstance(error, OptionError) and error.needs_conversion):
         return ""
-    if wanted[1] == "bool":
+    if error.needs_conversion is bool:
         return '; text, such as a value of stream.params, needs a test such as == "true"'
     return NEEDS_TONUMBER
 

@@ -35,6 +35,8 @@ _MAKER = b"local variable; return function() return variable end"
 
 @dataclass(frozen=True)
 class ScriptText:
+    """A script as it was read, and compiled."""
+
     name: str
     text: str
     fingerprint: str

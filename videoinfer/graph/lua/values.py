@@ -20,6 +20,8 @@ _TYPE_NAMES |= {str: "a string", list: "a table", dict: "a table"}
 
 @dataclass(frozen=True)
 class Function:
+    """Stands for a Lua function among the arguments of a call."""
+
     def __repr__(self) -> str:
         return "a function"
 

@@ -1,44 +1,44 @@
 """What a coordinator and a worker say to each other.
 
-The coordinator always has one call to `Worker.exchange` under way, which takes orders and returns
-news. So a host needs to offer nothing but that call, and word of a death.
+The coordinator always has one call to `Worker.exchange` under way, which takes commands and returns
+events. So a launcher needs to offer nothing but that call, and word of a death.
 """
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from ... import errors
-from ...runtime.checkpoint import Checkpoint
+from ...config import RunConfig
+from ...graph.builder import Graph
 from ...sinks.base import ResultBatch
+from ...sinks.checkpoint import Checkpoint
 from ...sources.signature import FileSignature
 from ...sources.spec import SourceSpec
-from ..brief import Brief
+from ...stats import RunSummary, SourceStats
 from ..checkpoint_store import SourceEntry
 
 
-@dataclass
-class Open:
+class Open(Struct):
     """Read the graph and import the libraries, but leave the GPU alone.
 
     Attributes:
-        folder: What the brief's paths are relative to.
-        writes: Write results into the brief's folder. Otherwise they are sent back.
+        folder: What the config's paths are relative to.
+        writes: Write results into the config's folder. Otherwise they are sent back.
     """
 
-    brief: Brief
-    device: str
-    cores: int
+    make_graph: Callable[[], Graph]
+    config: RunConfig
     folder: Path
     writes: bool
 
 
-@dataclass
-class Describe:
+class Describe(Struct):
     """Load the models of these sources. See `GraphsOf`.
 
     Attributes:
@@ -47,12 +47,13 @@ class Describe:
 
     sources: Sequence[SourceSpec]
     strictly: bool = True
-    model_names: dict[str, str] = field(default_factory=dict)
+    model_names: dict[str, str] = {}
 
 
-@dataclass
-class Take:
-    """Each entry holds the fingerprint that its source must have, and where a file goes on.
+class Take(Struct):
+    """Start these sources.
+
+    Each entry holds the fingerprint that its source must have, and where a file goes on.
 
     A further track's may have none yet, and gets the worker's.
     """
@@ -61,34 +62,32 @@ class Take:
     entries: list[SourceEntry]
 
 
-@dataclass
-class Stored:
+class Stored(Struct):
     """The entries of the last `Store` are in the ledger."""
 
 
-@dataclass
-class DecoderDemand:
+class DecoderDemand(Struct):
     """How many sources are queued, or are read by other workers on the same GPU."""
 
     count: int
 
 
-@dataclass
-class Finish:
+class Finish(Struct):
+    """End once all sources have, or at once."""
+
     at_once: bool
 
 
 Command = Open | Describe | Take | DecoderDemand | Stored | Finish
 
 
-@dataclass
-class Opened:
-    pass
+class Opened(Struct):
+    """The answer to `Open`."""
 
 
-@dataclass
-class Described:
-    """
+class Described(Struct):
+    """The answer to `Describe`: the fingerprints of the graphs, and what the worker can take.
+
     Attributes:
         places: How many files it reads at once.
         fitting: How many such workers its GPU has memory for.
@@ -100,67 +99,88 @@ class Described:
     fitting: int | None
     publishes: bool
     models: int
-    model_names: dict[str, str] = field(default_factory=dict)
+    model_names: dict[str, str] = {}
 
 
-@dataclass
-class Refused:
-    """In place of `Opened` or `Described`."""
+class Refused(Struct):
+    """The error in place of `Opened` or `Described`."""
 
     error: Exception
 
 
-@dataclass
-class LogRecord:
+class LogRecord(Struct):
+    """A line of the worker's log."""
+
     level: int
     message: str
 
 
-@dataclass
-class Store:
+class Store(Struct):
+    """Put these entries into the ledger, and answer `Stored`."""
+
     entries: list[SourceEntry]
 
 
-@dataclass
-class Results:
-    name: str
-    records: ResultBatch
-    start: tuple[Checkpoint, FileSignature] | None
-
-
-@dataclass
-class Ended:
-    """With `awaits_store`, the source is not done until its finished entry has come."""
+class Results(Struct):
+    """Results that are sent back, and not written."""
 
     name: str
-    report: dict[str, Any]
+    batch: ResultBatch
+
+
+class Progress(Struct):
+    """From where a file whose results are sent back can go on."""
+
+    name: str
+    checkpoint: Checkpoint
+    signature: FileSignature | None
+
+
+class Ended(Struct):
+    """A source has ended. With `awaits_store`, it is not done until its finished entry has come."""
+
+    name: str
+    stats: SourceStats
     labels: dict[str, int]
     awaits_store: bool = False
 
 
-@dataclass
-class Status:
-    """
+class WorkerStatus(Struct):
+    """How far the worker has come, twice a second.
+
     Attributes:
         summary: The worker's own, with the sources that it is still at.
         shares: How much of each of those files is done.
     """
 
-    summary: dict[str, Any]
-    shares: dict[str, float] = field(default_factory=dict)
-    labels: dict[str, dict[str, int]] = field(default_factory=dict)
+    summary: RunSummary
+    shares: dict[str, float] = {}
+    labels: dict[str, dict[str, int]] = {}
 
 
-@dataclass
-class Done:
+class Done(Struct):
+    """The worker's last event."""
+
     error: Exception | None
 
 
-Event = Opened | Described | Refused | LogRecord | Store | Results | Ended | Status | Done
+Event = (
+    Opened
+    | Described
+    | Refused
+    | LogRecord
+    | Store
+    | Results
+    | Progress
+    | Ended
+    | WorkerStatus
+    | Done
+)
 
 
-@dataclass
-class Death:
+class Death(Struct):
+    """In place of an answer: the worker has died."""
+
     cause: str
 
 
@@ -176,9 +196,9 @@ class Launcher(Protocol):
     cores: int
 
     def start(self, slot: int) -> None:
-        """Also after a death. The worker answers, with no news, once it can take orders."""
+        """Also after a death. The worker answers, with no events, once it can take commands."""
 
-    def send(self, slot: int, orders: list[Command]) -> None:
+    def send(self, slot: int, commands: list[Command]) -> None:
         """Only after an answer."""
 
     def receive(self, timeout_seconds: float) -> list[tuple[int, list[Event] | Death]]: ...

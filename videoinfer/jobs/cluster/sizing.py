@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...config import MAX_WORKERS
 from ...devices.base import Device, cpu_count
 from ...devices.gpu import GpuDevice
-from ...errors import SettingsError
 from ...runtime.pool_sizes import PoolSizes
 from ...sources.spec import SourceSpec
-from ..sizes import size_in_bytes
+from ..file_list import size_in_bytes
 
-MAX_WORKERS = 1024
 # The GIL holds one process to about half of what a large GPU's decoders give for HEVC.
 _MAX_FOR_A_GPU = 3
 _CORES_EACH = 5
@@ -26,12 +25,6 @@ _CONTEXT_BYTES, _DECODER_BYTES = 2**30, 70 * 2**20
 _USABLE_SHARE = 0.9
 
 
-def checked_count(workers: object) -> int:
-    if not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS):
-        raise SettingsError(f"workers is from 1 to {MAX_WORKERS}, not {workers!r}")
-    return workers
-
-
 def devices_meant(choice: str, opened: Device) -> list[str]:
     """A choice that gives no number means all of the GPUs."""
     if isinstance(opened, GpuDevice) and ":" not in choice:
@@ -39,7 +32,7 @@ def devices_meant(choice: str, opened: Device) -> list[str]:
     return [opened.name]
 
 
-def usual_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, encodes: bool) -> int:
+def default_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, encodes: bool) -> int:
     """Before memory is known. A CPU's engine and software encoders fill the cores by themselves."""
     if "cpu" in devices:
         return 1
@@ -62,8 +55,8 @@ def workers_worth_loading(sources: Sequence[SourceSpec], gpus: int, models: int)
     return max(1, sum(map(size_in_bytes, sources)) // gpus // least_bytes)
 
 
-def workers_that_fit(free_before: int, free_now: int, tuning: PoolSizes) -> int:
+def workers_that_fit(free_before: int, free_now: int, sizes: PoolSizes) -> int:
     """From a GPU's free bytes before and after one worker has loaded its models."""
-    running = tuning.open_sources * (tuning.source_bytes + _DECODER_BYTES)
+    running = sizes.open_sources * (sizes.source_bytes + _DECODER_BYTES)
     each = _CONTEXT_BYTES + max(0, free_before - free_now) + running
     return max(1, int(_USABLE_SHARE * (free_before + _CONTEXT_BYTES) / each))

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...sources.spec import SourceSpec
-from ..sizes import size_in_bytes
+from ..file_list import size_in_bytes
 
 # A file ends long before its last result is through, so small ones are handed out ahead of time.
 _SMALL_BYTES = 8 * 2**20
@@ -26,11 +26,13 @@ _LASTING_SECONDS, _MAX_CAMERA_DEATHS = 60, 3
 
 @dataclass(eq=False)
 class _Item:
+    """A source that is queued or being read. See Note [Blame] for `deaths` and `cleared_at`."""
+
     source: SourceSpec
     frames: int = 0
     deaths: int = 0
     cleared_at: int | None = None
-    dealt_at: float = 0.0
+    assigned_at: float = 0.0
     has_ended: bool = False
 
     @property
@@ -39,7 +41,7 @@ class _Item:
 
 
 class WorkQueue:
-    """Sources are dealt in the order given. Workers are known by their slots."""
+    """Assigns sources to workers in the order given. Workers are known by their slots."""
 
     def __init__(self, sources: Iterable[SourceSpec]) -> None:
         items = [_Item(source) for source in sources]
@@ -56,21 +58,21 @@ class WorkQueue:
         self._files.extendleft(map(_Item, reversed(files)))
         self._files_left += len(files)
 
-    def deal(self, slot: int, places: int, workers: int) -> list[SourceSpec]:
+    def assign(self, slot: int, places: int, workers: int) -> list[SourceSpec]:
         """What this worker should begin now. No worker gets more than an even share."""
         held = self._held[slot]
         reading = [item for item in held.values() if not item.has_ended]
         files = [item for item in reading if not item.source.is_live]
         wanted = math.ceil(self._cameras_left / workers) - (len(reading) - len(files))
-        dealt = [self._cameras.popleft() for _ in range(min(wanted, len(self._cameras)))]
+        assigned = [self._cameras.popleft() for _ in range(min(wanted, len(self._cameras)))]
         if not any(item.is_suspect for item in files):
-            dealt += self._suspect_for(files, places) or self._files_for(files, places, workers)
-        for item in dealt:
-            item.dealt_at, held[item.source.name] = time.monotonic(), item
-        return [item.source for item in dealt]
+            assigned += self._suspect_for(files, places) or self._files_for(files, places, workers)
+        for item in assigned:
+            item.assigned_at, held[item.source.name] = time.monotonic(), item
+        return [item.source for item in assigned]
 
     def _suspect_for(self, files: list[_Item], places: int) -> list[_Item]:
-        """Cleared files are fair company, or long ones would have to run one after another."""
+        """A suspect may run beside cleared files, or long ones would run one after another."""
         if len(files) >= places or any(item.cleared_at is None for item in files):
             return []
         allowed = [item for item in self._suspects if not files or item.deaths < 2]
@@ -80,14 +82,14 @@ class WorkQueue:
         return [worst]
 
     def _files_for(self, files: list[_Item], places: int, workers: int) -> list[_Item]:
-        dealt, share = list[_Item](), math.ceil(self._files_left / workers)
-        while self._files and (count := len(files) + len(dealt)) < min(share, 2 * places):
+        assigned, share = list[_Item](), math.ceil(self._files_left / workers)
+        while self._files and (count := len(files) + len(assigned)) < min(share, 2 * places):
             if count >= places and size_in_bytes(self._files[0].source) > _SMALL_BYTES:
                 break
-            dealt.append(self._files.popleft())
-        return dealt
+            assigned.append(self._files.popleft())
+        return assigned
 
-    def rivals(self, neighbours: Iterable[int]) -> int:
+    def decoder_demand(self, neighbours: Iterable[int]) -> int:
         """How many sources are still queued, or are being read by these workers."""
         reading = sum(not i.has_ended for slot in neighbours for i in self._held[slot].values())
         return len(self._files) + len(self._suspects) + len(self._cameras) + reading
@@ -109,13 +111,13 @@ class WorkQueue:
         self._files_left -= not item.source.is_live
 
     def lose(self, slot: int) -> tuple[list[SourceSpec], list[SourceSpec]]:
-        """The worker has died. Gives the sources that will be dealt again, and those given up."""
+        """The worker has died. Gives the sources to assign again, and those given up."""
         held = list(self._held.pop(slot, {}).values())
         files = [item for item in held if not item.source.is_live and not item.has_ended]
         given_up = []
         for item in held:
             if item.source.is_live:
-                is_blamed = not files and time.monotonic() - item.dealt_at < _LASTING_SECONDS
+                is_blamed = not files and time.monotonic() - item.assigned_at < _LASTING_SECONDS
                 item.deaths = item.deaths + 1 if is_blamed else 0
                 is_hopeless, queue = item.deaths >= _MAX_CAMERA_DEATHS, self._cameras
             elif item.has_ended:

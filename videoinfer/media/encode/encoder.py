@@ -43,7 +43,7 @@ class EncoderSetup:
         rate: Nominal frames/s. It steers the bitrate, and never a frame's time.
         gpu: The CUDA index on which to try NVENC.
         threads: For a software encoder.
-        using_gpu: Surrounds all that may reach the GPU. See Note [Recording needs a quiet context].
+        using_gpu: Surrounds all that may reach the GPU. See Note [Capture needs a quiet context].
         vaapi_nodes: VAAPI is tried next, on the first of these where it starts. None is not to try.
         copies: Counts the frames that go up to VAAPI.
     """

@@ -20,8 +20,7 @@ from ...results import Objects, Prediction
 from ...util.options import unknown
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
-from ..settings import HeightWidth, Settings
-from . import TASKS
+from ..settings import TASKS, HeightWidth, Settings
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,10 @@ from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...results import plain_objects
 from ...util.boxes import greedy_nms
-from ..heads import HEADS
 from ..heads.base import BoxHead, CandidateBuffers
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, recognise_head
-from ..settings import HeightWidth, Settings
+from ..settings import HEADS, HeightWidth, Settings
 from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wanted_classes
 
 log = logging.getLogger(__name__)

@@ -103,7 +103,7 @@ class KafkaTransport(Transport):
 
     def _write(self, producer: Producer) -> None:
         for message, payload in self._take(self._window):
-            source = message.parcel.source
+            source = message.batch.source
             try:
                 producer.produce(
                     kafka_topic(self._options.topic, source),

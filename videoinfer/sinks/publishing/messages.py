@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ...results import Objects
 from .. import dlstreamer
 from ..base import ResultBatch
 from ..jsonl import encode_lines
@@ -44,14 +44,15 @@ class MessageBatch:
 
 
 class Message(msgspec.Struct, gc=False, eq=False):
-    """
+    """One frame's record in a publisher's queue.
+
     Attributes:
         keep: Whether its sender waits for room, in which case it is never dropped for another.
         number: Its place among all that the outbox was given.
         losses: How many connections the broker closed before acknowledging it.
     """
 
-    parcel: MessageBatch
+    batch: MessageBatch
     position: int
     keep: bool
     number: int = 0
@@ -67,42 +68,16 @@ def messages_for(records: ResultBatch, options: PublishOptions, keep: bool) -> l
         indices = [index for index in indices if dlstreamer.has_message(records, index)]
     if not indices:
         return []
-    parcel = MessageBatch(records, indices, options.format)
-    return [Message(parcel, position, keep) for position in range(len(indices))]
+    batch = MessageBatch(records, indices, options.format)
+    return [Message(batch, position, keep) for position in range(len(indices))]
 
 
-def _copy_records(records: ResultBatch) -> ResultBatch:
-    objects = records.objects
-    copied = Objects(
-        objects.xyxy.copy(),
-        objects.confidence.copy(),
-        objects.class_id.copy(),
-        objects.labels.copy(),
-        objects.models.copy(),
-        None if objects.tracker_id is None else objects.tracker_id.copy(),
-        None if objects.predicted is None else objects.predicted.copy(),
-        None if objects.parent is None else objects.parent.copy(),
-        None if objects.keypoints is None else objects.keypoints.copy(),
-        None if objects.masks is None else objects.masks.copy(),
-    )
-    for name, answers in objects.attributes.items():
-        copied.attributes[name] = np.fromiter(map(_copy, answers.tolist()), object, len(answers))
-    for name, seconds in objects.dwell_seconds.items():
-        copied.dwell_seconds[name] = seconds.copy()
+def _copy_records(batch: ResultBatch) -> ResultBatch:
+    objects = batch.objects[np.arange(len(batch.objects))]
+    for name, column in objects.attributes.items():
+        objects.attributes[name] = np.fromiter(map(_copy, column.tolist()), object, len(column))
     # The lists of numbers and the params never reach users.
-    return ResultBatch(
-        records.source,
-        records.frames,
-        records.times,
-        records.width,
-        records.height,
-        copied,
-        records.ends,
-        _copy(records.extras),
-        records.revision,
-        records.wall_times,
-        records.params,
-    )
+    return replace(batch, objects=objects, extras=_copy(batch.extras), images=None, pictures=())
 
 
 def _copy(value: Any) -> Any:

@@ -129,7 +129,7 @@ class MqttTransport(Transport):
     def _write(self, client: Client) -> None:
         pattern, qos = self._options.topic, self._options.qos
         for message, payload in self._take(self._window):
-            topic = mqtt_topic(pattern, message.parcel.source)
+            topic = mqtt_topic(pattern, message.batch.source)
             try:
                 if len(payload) + len(topic.encode()) + _HEADER_BYTES > self._max_bytes:
                     raise ValueError(f"the broker takes at most {self._max_bytes} bytes")

@@ -59,6 +59,10 @@ class Publishers:
             publisher.outbox.open()
             return publisher
 
+    def get(self, options: PublishOptions) -> Publisher:
+        """As `open`, but one that has been retired stays so."""
+        return self._publishers.get(options) or self.open(options)
+
     def retain(self, wanted: Collection[Publisher]) -> None:
         """Let the others deliver what they have and disconnect, in the background.
 

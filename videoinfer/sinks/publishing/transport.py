@@ -76,7 +76,7 @@ class Transport(ABC):
     def _take(self, window: int) -> Iterator[tuple[Message, bytes]]:
         for message in self._outbox.take(window):
             try:
-                payload = message.parcel.payload(message.position)
+                payload = message.batch.payload(message.position)
             except (TypeError, ValueError, OverflowError) as error:
                 self._refuse(message, f"it cannot be written as JSON: {error}")
             else:

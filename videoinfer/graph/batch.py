@@ -1,0 +1,399 @@
+"""A run of one source's frames on its way through a graph, and all that has been found in them."""
+
+from __future__ import annotations
+
+import functools
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..analytics.figures import CountTotals
+from ..analytics.track_state import track_infos_of
+from ..devices.base import Device
+from ..frames import Picture, PictureFormat
+from ..models.loaded import LoadedModel
+from ..models.roi_table import RoiTable
+from ..models.tasks.base import Output
+from ..overlay.regions import ANYWHERE, Regions
+from ..results import Objects, join_objects, no_objects
+from ..sinks.base import ResultBatch, SinkFrame
+from ..sinks.checkpoint import Checkpoint
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+# Each frame's time, whether it was searched, and where its rows start.
+Spans = tuple[NDArray[np.float64], Flags, Indices]
+
+
+class Receiver(Protocol):
+    """Is told, on an inference thread, that its requests have outputs, or why they have none."""
+
+    def advance(self) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Rows for one model, each with its picture. They may be spread over several batches.
+
+    Attributes:
+        receiver: Is told when its outputs have come.
+        depth: How many models come before this one. Deeper requests are served first, so that
+            frames which have entered leave before more come in.
+        outputs: What has come back, by first row.
+    """
+
+    model: LoadedModel
+    size: tuple[int, int]
+    rows: RoiTable
+    pictures: Sequence[Picture]
+    depth: int
+    receiver: Receiver
+    outputs: dict[int, Output] = field(default_factory=dict)
+    rows_taken: int = 0
+    deadline: float = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.outputs) and sum(map(len, self.outputs.copy().values())) == len(self.rows)
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    """What one `infer` node has sent to its model for a batch.
+
+    Attributes:
+        request: None if nothing was due.
+        frames: For each row of the request, its frame.
+        ran: For each frame, whether the model was due.
+        objects: For crops, each row's object.
+        seen: For crops, all the objects that the node was given, due or not.
+    """
+
+    request: Request | None
+    frames: Indices
+    ran: Flags
+    objects: Indices | None = None
+    seen: Indices | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Detections:
+    """The objects that one node found. Rows never move, so other nodes can refer to them.
+
+    Attributes:
+        frames: Each object's frame, as a position in the batch. Ascending, except that a tracker's
+            predictions follow at the end.
+        ran: For each frame, whether the model was run on it.
+        parents: The node, and for each object the row, of what it was found in.
+        dropped: None until a rule drops something.
+        live_tracks: For each tracker's node, the ids that can still appear after this batch.
+        track_infos: For each tracker's node, the TRACK_INFO of the rows, if a later node counts.
+        spans: Of all its rows, kept for the next node that takes them all.
+    """
+
+    objects: Objects
+    frames: Indices
+    ran: Flags
+    parents: tuple[int, Indices] | None = None
+    dropped: Flags | None = None
+    live_tracks: dict[int, Indices] = field(default_factory=dict)
+    track_infos: dict[int, NDArray[Any]] = field(default_factory=dict)
+    spans: Spans | None = None
+
+    def set_attribute(self, name: str, rows: Sequence[int], predictions: Sequence[Any]) -> None:
+        column = self.objects.attributes.get(name)
+        if column is None:
+            column = self.objects.attributes[name] = np.empty(len(self.objects), object)
+        column[rows] = np.fromiter(predictions, object, len(predictions))
+
+    def extend(self, objects: Objects, frames: Indices) -> None:
+        self.objects = join_objects([self.objects, objects])
+        self.frames, self.spans = np.concatenate([self.frames, frames]), None
+        for node, infos in self.track_infos.items():
+            self.track_infos[node] = np.append(infos, track_infos_of(objects.class_id))
+        if self.parents:
+            self.parents = self.parents[0], np.append(self.parents[1], np.full(len(frames), -1))
+        if self.dropped is not None:
+            self.dropped = np.append(self.dropped, np.zeros(len(frames), bool))
+
+
+class FrameBatch:
+    """Frames of one format. Python works on batches, so that its cost is shared among the frames.
+
+    Attributes:
+        detections: By the node that found them, in the order of the graph.
+        extras: By position, the further fields of a frame's `Result`.
+        submissions: By node, what was sent to a model and has yet to be gathered.
+        follows_outage: The camera was lost just before it, or it `follows_cut`.
+        follows_cut: A looping file has just begun again, so no object is the one it was.
+        given_times: Of all the frames that it was made of, as are `given_numbers`,
+            `given_pictures` and a live source's `given_wall_times`. Some may not enter the graph,
+            and it may be left empty.
+        places: Where among those the frames are that enter.
+        still: How many are left out by `motion` nodes alone.
+        moving: By `motion` node, whether each frame has passed it.
+        rests: Likewise, the still seconds just before each frame, if there were any.
+        notices: What the user should know about the source's results.
+        keeps_pictures: They are needed after the models.
+        regions: For each given frame, what must be pixelated. Empty unless the graph does that.
+        receiver: The executor that it is in.
+        entered_at: When it entered that, and `done_at` when it came out, by `time.monotonic`.
+        results: From then on, what the sinks and the consumer get.
+        checkpoint: From where a file goes on once these results, and all before them, are stored.
+    """
+
+    receiver: Receiver
+    results: ResultBatch
+
+    def __init__(
+        self,
+        source: str,
+        numbers: list[int],
+        times: list[float],
+        pictures: list[Picture],
+        device: Device,
+    ) -> None:
+        self.source = source
+        self.numbers = self.given_numbers = numbers
+        self.times = self.given_times = times
+        self.given_pictures = pictures
+        self.given_wall_times: list[float] | None = None
+        self.places: Sequence[int] = range(len(numbers))
+        self.still = 0
+        self.moving: dict[int | None, list[bool]] = {}
+        self.rests: dict[int | None, NDArray[np.float64]] = {}
+        self.entered_at = self.done_at = time.monotonic()
+        self.checkpoint: Checkpoint | None = None
+        self._finders: Indices | None = None
+        self.keeps_pictures = False
+        self.regions: list[Regions] = []
+        self.totals: list[CountTotals] = []
+        self.notices: list[str] = []
+        self.format: PictureFormat = pictures[0].format
+        self.detections: dict[int, Detections] = {}
+        self.extras: dict[int, dict[str, Any]] = {}
+        self.submissions: dict[int, Submission] = {}
+        self.crops_skipped = 0
+        self.at_max_objects = 0
+        self.follows_outage = self.follows_cut = False
+        self._device = device
+        self._pictures = pictures
+        self._moved: dict[tuple[Device, int], Picture] = {}
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def left_out(self) -> int:
+        return len(self.given_times) - len(self.numbers)
+
+    def keep_only(self, places: list[int]) -> None:
+        """Leave the other frames out of the graph. Call it before the first step."""
+        self.places = places
+        self.numbers = [self.numbers[place] for place in places]
+        self.times = [self.times[place] for place in places]
+        self._pictures = [self._pictures[place] for place in places]
+
+    def due(self, every: int) -> Flags:
+        return np.array([number % every == 0 for number in self.numbers])
+
+    def ends(self, frames: Indices) -> list[int]:
+        """Where each frame's entries end in an ascending array of frames."""
+        if len(self.numbers) == 1:
+            return [len(frames)]
+        # NumPy's searches give up the GIL however small the array is.
+        listed = frames.tolist()
+        return [bisect_right(listed, frame) for frame in range(len(self))]
+
+    def spans(self, frames: Indices, searched: Flags) -> Spans:
+        return np.array(self.times), searched, np.array([0, *self.ends(frames)])
+
+    def pictures(self, frames: list[int], device: Device) -> list[Picture]:
+        if device is self._device:
+            return [self._pictures[frame] for frame in frames]
+        for frame in frames:
+            if (device, frame) not in self._moved:
+                self._moved[device, frame] = device.adopt(self._device.fetch(self._pictures[frame]))
+        return [self._moved[device, frame] for frame in frames]
+
+    def release_pictures(self) -> None:
+        self._pictures, self._moved = [], {}
+        if not self.keeps_pictures:
+            self.given_pictures = []
+
+    def field(self, frame: int, name: str, empty: Callable[[], Any] = dict) -> Any:
+        """A frame's attributes, segmentation or events, to add to."""
+        return self.extras.setdefault(frame, {}).setdefault(name, empty())
+
+    def fail(self, frame: int, message: str) -> None:
+        """The frame's record will hold the first such message, and nothing else."""
+        self.extras.setdefault(frame, {}).setdefault("error", message)
+
+    def failed_frames(self) -> list[int]:
+        return [frame for frame, extra in self.extras.items() if "error" in extra]
+
+    def present(self, node: int) -> Flags | None:
+        """Which of a node's objects are still in the results, or None if plainly all are."""
+        found = self.detections[node]
+        present = None if found.dropped is None else ~found.dropped
+        if self.extras and (failed := self.failed_frames()):
+            present = ~np.isin(found.frames, failed) & (True if present is None else present)
+        if found.parents and (above := self.present(found.parents[0])) is not None:
+            rows = found.parents[1]
+            present = np.append(above, True)[rows] & (True if present is None else present)
+        return present
+
+    def finish(self, revision: int) -> ResultBatch:
+        """After the last step: make its `results`."""
+        self.done_at = time.monotonic()
+        self.release_pictures()
+        objects, frames = self._all_objects()
+        for frame in self.failed_frames() if self.extras else ():
+            self.extras[frame] = {"error": self.extras[frame]["error"]}
+        ends = self.ends(frames)
+        size = self.format.width, self.format.height
+        results = self.results = ResultBatch(
+            self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
+        )
+        results.totals = self.totals
+        if walls := self.given_wall_times:
+            results.wall_times = [walls[place] for place in self.places] if self.left_out else walls
+        return results
+
+    def attach_pictures(self, finder_names: Mapping[int, str]) -> None:
+        """Give its `results` their frames, once it has its `regions`."""
+        count, results = len(self.given_numbers), self.results
+        walls: Sequence[float | None] = self.given_wall_times or [None for _ in range(count)]
+        given = self.given_numbers, self.given_times, walls
+        regions = self.regions or [ANYWHERE] * count
+        results.pictures = frames = list(map(SinkFrame, *given, self.given_pictures, regions))
+        for index, place in enumerate(self.places):
+            ran = {name for node, name in finder_names.items() if self.detections[node].ran[index]}
+            frames[place].index, frames[place].ran = index, ran
+        if self._finders is not None:
+            results.finders = np.array([finder_names[n] for n in self._finders.tolist()], object)
+
+    def _all_objects(self) -> tuple[Objects, Indices]:
+        """By frame, then by node, then as each model gave them."""
+        detections = self.detections
+        if not detections:
+            return no_objects(), np.zeros(0, np.int64)
+        if len(detections) == 1:
+            [(node, only)] = detections.items()
+            if only.objects.predicted is None and self.present(node) is None:
+                return only.objects, only.frames
+
+        present = [self.present(node) for node in detections]
+        lengths = [len(found.frames) for found in detections.values()]
+        starts = dict(zip(detections, np.cumsum([0, *lengths]).tolist(), strict=False))
+        for found in detections.values():
+            if found.parents:
+                node, rows = found.parents
+                found.objects.parent = np.where(rows < 0, -1, rows + starts[node])
+        frames = np.concatenate([found.frames for found in detections.values()])
+        kept = [
+            np.ones(n, bool) if flags is None else flags
+            for flags, n in zip(present, lengths, strict=True)
+        ]
+        order = np.flatnonzero(np.concatenate(kept))
+        order = order[np.argsort(frames[order], kind="stable")]
+        objects, frames = (
+            join_objects([found.objects for found in detections.values()])[order],
+            frames[order],
+        )
+        if self.keeps_pictures and len(detections) > 1:
+            self._finders = np.repeat(list(detections), lengths)[order]
+        if objects.parent is not None:
+            # The last entry is where a parent of -1 leads.
+            ids = np.full(sum(lengths) + 1, -1)
+            ids[order] = np.arange(len(order)) - np.searchsorted(frames, frames)
+            objects.parent = ids[objects.parent]
+        return objects, frames
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """One test of an `ObjectFilter`: of each class by a table, or else of each object."""
+
+    classes: Flags | None = None
+    test: Callable[[Objects], Flags] | None = None
+
+
+@dataclass(frozen=True)
+class ObjectFilter:
+    """The objects of one node that meet some conditions.
+
+    Attributes:
+        model: The one that finds them.
+        depth: How many models have led to them.
+        gate: The `motion` node that they are behind.
+        tracker: The node that has tracked them.
+        predicts: Whether it fills in the frames that the model skips.
+        embedding: The attribute that holds their embeddings.
+        embedder: The fingerprint of the model that gives those.
+    """
+
+    node: int
+    model: LoadedModel
+    depth: int
+    gate: int | None = None
+    conditions: tuple[Condition, ...] = ()
+    tracker: int | None = None
+    predicts: bool = False
+    embedding: str | None = None
+    embedding_length: int = 0
+    embedder: str | None = None
+
+    @property
+    def classes(self) -> NDArray[np.bool_]:
+        """For each of the model's classes, whether it can meet the conditions."""
+        everything = np.ones(len(self.model.task.names), bool)
+        tests = [own.classes for own in self.conditions if own.classes is not None]
+        return functools.reduce(np.logical_and, tests, everything)
+
+    def without_label_filters(self) -> ObjectFilter:
+        """For a node that goes by the class of an object's track, and not of its box."""
+        return replace(self, conditions=tuple(own for own in self.conditions if own.test))
+
+    def takes_all(self, batch: FrameBatch) -> bool:
+        """True if `rows` would plainly give every row, in its place."""
+        found = batch.detections[self.node]
+        return not (self.conditions or found.parents or batch.failed_frames()) and (
+            found.dropped is None and found.objects.predicted is None
+        )
+
+    def by_frame(self, batch: FrameBatch) -> tuple[Indices | slice, Spans]:
+        """Its rows, and how they divide into frames."""
+        found = batch.detections[self.node]
+        if self.takes_all(batch):
+            found.spans = found.spans or batch.spans(found.frames, found.ran)
+            return slice(None), found.spans
+        rows, detected = self.rows(batch), found.ran
+        if failed := batch.failed_frames():
+            detected = detected.copy()
+            detected[failed] = False
+        return rows, batch.spans(found.frames[rows], detected)
+
+    def rows(self, batch: FrameBatch) -> Indices:
+        """In the order of their frames."""
+        found = batch.detections[self.node]
+        objects, present = found.objects, batch.present(self.node)
+        tests = [np.ones(len(objects), bool) if present is None else present]
+        if objects.predicted is not None and self.tracker is None:
+            tests.append(~objects.predicted)
+        for condition in self.conditions:
+            if condition.classes is not None:
+                tests.append(condition.classes[objects.class_id])
+            if condition.test:
+                tests.append(condition.test(objects))
+        rows = functools.reduce(np.logical_and, tests).nonzero()[0]
+        if objects.predicted is not None:
+            rows = rows[np.argsort(found.frames[rows], kind="stable")]
+        return rows

@@ -1,0 +1,77 @@
+"""The `Branch` on which Python and Lua call the verbs of `ops`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..sources.spec import Params
+from ..util.options import unknown
+from .ops import verbs
+from .ops.base import Op
+
+MAX_NODES = 1000
+
+
+class GraphBuilder:
+    """One source's nodes so far.
+
+    Attributes:
+        origin: Tells where the verb now being called was written.
+        pixelate: The labels of `--pixelate`.
+        reads_source: Whether a script has looked at the source's name or params.
+    """
+
+    def __init__(self, source_name: str, params: Params | None = None) -> None:
+        self.source_name = source_name
+        self.params = params or {}
+        self.nodes: list[Op[Any]] = []
+        self.origin: Callable[[], str] = _python_caller
+        self.pixelate: tuple[str, ...] = ()
+        self.reads_source = False
+
+
+def _python_caller() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "graph"
+
+
+class Branch:
+    """A stream, a part of its frames, or objects in them. Each verb adds a node to the graph.
+
+    Which verbs fit depends on what the models find, so that is checked when they are loaded.
+    """
+
+    def __init__(self, builder: GraphBuilder, node: int | None = None) -> None:
+        self._builder = builder
+        self._node = node
+
+    @property
+    def name(self) -> str:
+        """The source's name."""
+        return self._builder.source_name
+
+    @property
+    def params(self) -> Params:
+        """What came with the source, such as the further columns of its row in a list."""
+        return dict(self._builder.params)
+
+    def __getattr__(self, verb: str) -> Callable[..., Branch]:
+        if verb.startswith("_") or not (op := verbs().get(verb)):
+            raise AttributeError(unknown("verb", verb, verbs()))
+        return lambda *arguments, **options: self._add(op, *arguments, **options)
+
+    def __dir__(self) -> list[str]:
+        return ["name", "params", *verbs()]
+
+    def _add(self, op: type[Op[Any]], /, *arguments: Any, **options: Any) -> Branch:
+        builder = self._builder
+        node = op.create(self._node, builder.origin(), *arguments, **options)
+        if len(builder.nodes) >= MAX_NODES:
+            raise node.error(f"a graph may have at most {MAX_NODES} nodes")
+        builder.nodes.append(node)
+        return self if op.is_leaf else Branch(builder, len(builder.nodes) - 1)

@@ -1,0 +1,99 @@
+"""Moves one source's batches through their plans, none ever overtaking another."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .batch import FrameBatch
+from .plan import ExecutionPlan
+
+
+@dataclass(slots=True, eq=False)
+class _InFlight:
+    """A batch in the executor, and the step that it has reached."""
+
+    batch: FrameBatch
+    plan: ExecutionPlan
+    is_barrier: bool
+    step: int = 0
+
+
+class GraphExecutor:
+    """Runs a step on the thread that finished its input: a decode thread or an inference thread.
+
+    It has no thread of its own, and only one thread is inside at a time.
+
+    Args:
+        on_done: Called in order with each batch that has been through all its steps.
+        on_error: Called with what stopped a model's batch.
+    """
+
+    def __init__(
+        self,
+        on_done: Callable[[FrameBatch, ExecutionPlan], None],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self._on_done, self._on_error = on_done, on_error
+        self._on_end: Callable[[], None] | None = None
+        self._lock = threading.Lock()
+        self._in_flight: deque[_InFlight] = deque()
+        self._has_work = False
+
+    def enter(self, batch: FrameBatch, plan: ExecutionPlan, *, is_barrier: bool = False) -> None:
+        """While a barrier is under way, no later batch changes any state of the plan."""
+        batch.receiver = self
+        self._in_flight.append(_InFlight(batch, plan, is_barrier))
+        self.advance()
+
+    def end(self, on_end: Callable[[], None]) -> None:
+        """No more will enter. `on_end` is called after the last has come out."""
+        self._on_end = on_end
+        self.advance()
+
+    def advance(self) -> None:
+        """Never waits: if another thread is inside, perhaps in a slow rule, that one goes on."""
+        self._has_work = True
+        while self._has_work and self._lock.acquire(blocking=False):
+            try:
+                self._has_work = False
+                self._advance()
+            finally:
+                self._lock.release()
+
+    def fail(self, error: BaseException) -> None:
+        self._on_error(error)
+
+    def discard(self) -> None:
+        """Let go of the frames in flight, once no thread will move them on."""
+        self._in_flight.clear()
+
+    def _advance(self) -> None:
+        ahead = None
+        for item in self._in_flight.copy():
+            batch, plan, steps = item.batch, item.plan, item.plan.steps
+            if ahead is None:
+                limit = len(steps)
+            elif ahead.plan is not plan:
+                # A new plan may share state with the old, so it waits for the old one to empty.
+                limit = 0
+            elif ahead.is_barrier:
+                limit = min(ahead.step, plan.stateless_steps)
+            else:
+                limit = plan.limits[ahead.step]
+            if not batch.numbers:
+                item.step = limit
+            while item.step < limit and not steps[item.step](batch):
+                item.step += 1
+                if item.step == plan.picture_steps:
+                    batch.release_pictures()
+            if ahead is None and item.step == len(steps):
+                self._in_flight.popleft()
+                self._on_done(batch, plan)
+            else:
+                ahead = item
+        if self._on_end and not self._in_flight:
+            on_end, self._on_end = self._on_end, None
+            on_end()

@@ -1,0 +1,34 @@
+"""The verbs of a graph, one file for each. `base` has the interface."""
+
+from typing import Any
+
+from ...sinks import SINKS
+from .base import Op
+from .counting import Line, Zone
+from .infer import Infer
+from .motion import Motion
+from .output import op_for
+from .region import Region
+from .rule import Rule
+from .snapshots import Snapshots
+from .tiles import Tiles
+from .track import Track
+from .where import Where
+
+OPS: list[type[Op[Any]]] = [
+    Infer,
+    Region,
+    Tiles,
+    Motion,
+    Where,
+    Track,
+    Zone,
+    Line,
+    Rule,
+    Snapshots,
+]
+
+
+def verbs() -> dict[str, type[Op[Any]]]:
+    """All that Python and Lua can call: these ops, and one for each sink."""
+    return {op.verb: op for op in (*OPS, *map(op_for, SINKS))}

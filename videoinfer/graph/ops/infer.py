@@ -1,0 +1,491 @@
+"""The verb `infer`. It is two steps, so that parallel branches wait for their models together.
+
+The first submits the frames or crops that are due, as early as its input allows. The second, in
+the order of the script, gathers the model's output into the batch once it is all there.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from ...errors import describe_failure
+from ...frames import PictureFormat
+from ...models import settings
+from ...models.loaded import LoadedModel
+from ...models.roi_table import RoiTable, letterbox, whole_pixels
+from ...models.settings import MAX_OBJECTS_A_FRAME
+from ...models.tasks.base import BatchObjects
+from ...models.tasks.boxes import DEFAULT_MAX_OBJECTS, nms_iou
+from ...models.tasks.vectors import EmbedTask, normalized
+from ...results import Mask, Prediction, join_objects, no_objects
+from ...util.options import parse_options
+from ..batch import Detections, Flags, FrameBatch, Indices, ObjectFilter, Request, Submission
+from .base import DictState, Op, Planner, Roi, Step, Target
+
+_MASK_KEY = "\0mask"
+_NOT_WITH_SAMPLING = (
+    "every chooses frames by their number, so it cannot go with fps or keyframes, except on "
+    "tracked objects"
+)
+
+
+class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of `infer`."""
+
+    name: Annotated[str, Meta(min_length=1)] | None = None
+    every: Annotated[int, Meta(ge=1, le=10**9)] = 1
+    keep: Literal["latest", "best", "vote"] = "latest"
+    pad: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    max_crops: Annotated[int, Meta(ge=1, le=10_000)] = 300
+
+
+@dataclass(frozen=True)
+class Infer(Op[InferOptions]):
+    """Runs a model. Gives the objects that it finds, or else its input, now with an attribute."""
+
+    verb = "infer"
+
+    model: settings.ModelSpec
+
+    @classmethod
+    def create(  # type: ignore[override]
+        cls,
+        input: int | None,
+        origin: str,
+        /,
+        model: settings.ModelSpec | str | os.PathLike[str],
+        **options: Any,
+    ) -> Self:
+        parsed = parse_options(InferOptions, options, f"{origin}: infer")
+        return cls(input, origin, parsed, settings.model(model))
+
+    def plan(self, planner: Planner, target: Target) -> Target:
+        node, options, model = planner.node, self.options, planner.models[self.model]
+        self._check_fit(target, model)
+        if model.task.finds_objects:
+            planner.distinguish((model.file, model.name, model.task.names))
+        fingerprint = model.description.fingerprint
+        identity = planner.identity, self.model, fingerprint, options.name, options.keep
+        common = node, model, options, planner.submit[model.device.name]
+        if isinstance(target, Roi):
+            planner.selector.add(options.every, target.gate)
+            planner.add_step(SubmitFrames(*common, target, planner.default_size), after=-1)
+        else:
+            if target.tracker is not None:
+                planner.listed_trackers.add(target.tracker)
+            step = SubmitCrops(*common, target, planner.state("asked", identity, DictState).values)
+            # A rule may drop objects, which then need no crop.
+            rules = [own for _, own, earlier in planner.placed if earlier.shares_state]
+            planner.add_step(step, after=max([self.input or 0, *rules]))
+        if not model.task.finds_objects:
+            caches = planner.state("answers", identity, TrackAttributeCaches)
+            return self._plan_attribute(planner, target, model, caches)
+        planner.add_step(GatherObjects(node, model, options, target))
+        name = model.name
+        while name in planner.finders.values():
+            name += "'"
+        planner.finders[node] = name
+        depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
+        return ObjectFilter(node, model, depth, target.gate)
+
+    def _plan_attribute(
+        self, planner: Planner, target: Target, model: LoadedModel, caches: TrackAttributeCaches
+    ) -> Target:
+        name = self.options.name or model.name
+        step = GatherPredictions(planner.node, model, self.options, target, name, caches)
+        taken = {other.attribute for other in planner.steps_of(GatherPredictions).values()}
+        # Objects that conditions keep apart may well share a name, such as "colour".
+        if step.attribute in taken and not (isinstance(target, ObjectFilter) and target.conditions):
+            raise self.error(f"two nodes give the attribute {name!r}; set name")
+        planner.add_step(step)
+        if isinstance(target, ObjectFilter) and isinstance(model.task, EmbedTask):
+            length, embedder = model.task.length, model.description.fingerprint
+            return replace(target, embedding=name, embedding_length=length, embedder=embedder)
+        return target
+
+    def _check_fit(self, target: Target, model: LoadedModel) -> None:
+        options, task, problem = self.options, model.settings.task, None
+        tracked = isinstance(target, ObjectFilter) and target.tracker is not None
+        keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
+        if self.model.custom_head and not model.task.finds_objects:
+            keeps = ("best", "vote")
+        if isinstance(target, Roi) and target.tiles and not model.task.finds_objects:
+            problem = (
+                f"tiles need a model that finds objects, but the task of {model.name} is {task}"
+            )
+        elif isinstance(target, Roi) and options.pad:
+            problem = "pad widens the crops of objects, and this runs on the frame"
+        elif options.name and model.task.finds_objects:
+            problem = (
+                f"name is for attributes, but {model.name} finds objects; set the model's name"
+            )
+        elif options.keep != "latest" and not tracked:
+            problem = f"keep = {options.keep!r} needs tracked objects; call track first"
+        elif options.keep != "latest" and options.keep not in keeps:
+            problem = f"keep = {options.keep!r} does not suit {model.name}, whose task is {task}"
+        if problem:
+            raise self.error(problem)
+
+    def check(self, planner: Planner) -> None:
+        if planner.is_sampled and self.options.every > 1:
+            crops = planner.steps_of(SubmitCrops).get(planner.node)
+            if not (crops and crops.by_track):
+                raise self.error(_NOT_WITH_SAMPLING)
+
+
+class Frames(Op[InferOptions]):
+    """Gives records for frames on which no model runs, for `run(model=None)`. It is no verb."""
+
+    verb, schema = "frames", InferOptions
+
+    def plan(self, planner: Planner, target: Target) -> Target:
+        if planner.is_sampled and self.options.every > 1:
+            raise self.error(_NOT_WITH_SAMPLING)
+        planner.selector.add(self.options.every, None)
+        return target
+
+
+@dataclass(eq=False)
+class Submit(Step):
+    """The first step of `infer`."""
+
+    needs_pictures = True
+
+    node: int
+    model: LoadedModel
+    options: InferOptions
+    submit: Callable[[Request], None]
+
+    @abstractmethod
+    def input_size(self, format: PictureFormat) -> tuple[int, int]: ...
+
+    def _submit(
+        self, batch: FrameBatch, frames: Indices, rows: RoiTable, size: tuple[int, int], depth: int
+    ) -> Request:
+        pictures = batch.pictures(frames.tolist(), self.model.device)
+        request = Request(self.model, size, rows, pictures, depth, batch.receiver)
+        self.submit(request)
+        return request
+
+
+@dataclass(eq=False)
+class SubmitFrames(Submit):
+    """Submits whole frames, regions or tiles."""
+
+    is_stateless = True
+
+    roi: Roi
+    default_size: bool
+    _placed: tuple[PictureFormat, tuple[int, int], RoiTable] | None = None
+    # A camera's batches are nearly all alike, so the last one's arrays serve again.
+    _last: tuple[list[bool], Indices, Flags, RoiTable] | None = None
+
+    def input_size(self, format: PictureFormat) -> tuple[int, int]:
+        """It follows the source, never its batch-mates."""
+        sizes, [region, *_] = self.model.description.sizes, self.roi.regions(format)
+        return sizes.default if self.default_size else sizes.fitting(*(region[2:] - region[:2]))
+
+    def __call__(self, batch: FrameBatch) -> None:
+        if self._placed is None or self._placed[0] is not batch.format:
+            regions, size = self.roi.regions(batch.format), self.input_size(batch.format)
+            self._last = None
+            self._placed = (
+                batch.format,
+                size,
+                letterbox(batch.format, regions, size, self.model.settings),
+            )
+        _, size, template = self._placed
+        due = [number % self.options.every == 0 for number in batch.numbers]
+        if self.roi.gate is not None:
+            due = [a and b for a, b in zip(due, batch.moving[self.roi.gate], strict=True)]
+        if self._last is None or self._last[0] != due:
+            ran = np.array(due)
+            rows = np.frombuffer(template.tobytes() * sum(due), template.dtype)
+            self._last = due, ran.nonzero()[0].repeat(len(template)), ran, rows
+        _, frames, ran, rows = self._last
+        request = self._submit(batch, frames, rows, size, 0) if len(rows) else None
+        batch.submissions[self.node] = Submission(request, frames, ran)
+
+
+@dataclass(eq=False)
+class SubmitCrops(Submit):
+    """Submits the crops of objects.
+
+    Attributes:
+        last_sent: For each track, the frame on which it was last sent to the model.
+        in_step: Count `every` by frames even for tracks, since a tracker of what this model finds
+            takes an object that is absent from a frame for lost.
+    """
+
+    target: ObjectFilter
+    last_sent: dict[int, int]
+    in_step: bool = False
+
+    @property
+    def by_track(self) -> bool:
+        """Whether each track has its turn on frames of its own."""
+        return self.target.tracker is not None and self.options.every > 1 and not self.in_step
+
+    def input_size(self, format: PictureFormat) -> tuple[int, int]:
+        """One size for all, since crops of every shape would never fill a batch."""
+        return self.model.description.sizes.largest
+
+    def __call__(self, batch: FrameBatch) -> None:
+        found, options = batch.detections[self.target.node], self.options
+        rows = seen = self.target.rows(batch)
+        ran = np.ones(len(batch), bool) if self.target.predicts else found.ran
+        by_track = self.by_track
+        if options.every > 1 and not by_track:
+            ran = ran & batch.due(options.every)
+            rows = rows[ran[found.frames[rows]]]
+        if len(rows) > options.max_crops:
+            rows = rows[np.lexsort((-found.objects.confidence[rows], found.frames[rows]))]
+        if by_track or len(rows) > options.max_crops:
+            rows = self._due(batch, found, rows, by_track)
+
+        frames, request = found.frames[rows], None
+        if len(rows):
+            boxes = whole_pixels(found.objects.xyxy[rows].astype(float), batch.format, options.pad)
+            size = self.input_size(batch.format)
+            table = letterbox(batch.format, boxes, size, self.model.settings)
+            request = self._submit(batch, frames, table, size, self.target.depth)
+        batch.submissions[self.node] = Submission(request, frames, ran, rows, seen)
+
+    def _due(self, batch: FrameBatch, found: Detections, rows: Indices, by_track: bool) -> Indices:
+        """Those whose turn it is, up to the limit for a frame. The others' turn is not used up."""
+        every, limit, last_sent = self.options.every, self.options.max_crops, self.last_sent
+        ids = found.objects.tracker_id
+        tracks = rows.tolist() if ids is None else ids[rows].tolist()
+        due, taken = [], Counter[int]()
+        for row, frame, track in zip(
+            rows.tolist(), found.frames[rows].tolist(), tracks, strict=True
+        ):
+            number = batch.numbers[frame]
+            if by_track and (track < 0 or number - last_sent.get(track, -every) < every):
+                continue
+            if taken[frame] == limit:
+                batch.crops_skipped += 1
+                continue
+            taken[frame] += 1
+            due.append((frame, row))
+            if by_track:
+                last_sent[track] = number
+        if by_track and self.target.tracker is not None:
+            forget_dead_tracks(last_sent, found.live_tracks[self.target.tracker])
+        return np.array([row for _, row in sorted(due)], np.int64)
+
+
+@dataclass(eq=False)
+class Gather(Step):
+    """The second step of `infer`."""
+
+    node: int
+    model: LoadedModel
+    options: InferOptions
+    target: Target
+
+    def __call__(self, batch: FrameBatch) -> bool:
+        request = batch.submissions[self.node].request
+        if request and not request.is_done:
+            return True
+        outputs = [request.outputs[first] for first in sorted(request.outputs)] if request else []
+        self._gather(batch, batch.submissions.pop(self.node), outputs)
+        return False
+
+    @abstractmethod
+    def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[Any]) -> None: ...
+
+
+def _without_failures(batch: FrameBatch, frames: Indices, predictions: list[Any]) -> list[Any]:
+    """A user's head that raises fails the frame that it was reading."""
+    for index, prediction in enumerate(predictions):
+        if isinstance(prediction, Exception):
+            batch.fail(int(frames[index]), describe_failure(prediction))
+            predictions[index] = None
+    return predictions
+
+
+class GatherObjects(Gather):
+    """Gathers a detector's output as the node's `Detections`."""
+
+    def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[BatchObjects]) -> None:
+        if len(outputs) == 1 and not outputs[0].failures:
+            objects, counts = outputs[0].objects, outputs[0].counts
+        elif outputs:
+            objects = join_objects([part.objects for part in outputs])
+            counts = np.concatenate([part.counts for part in outputs])
+            _without_failures(batch, sent.frames, [item for f in outputs for item in f.failures])
+        else:
+            objects = no_objects()
+            counts, settings = np.zeros(0, np.int64), self.model.settings
+            if settings.task == "pose" and settings.keypoint_shape:
+                objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
+            objects.masks = np.empty(0, object) if settings.task == "segment" else None
+        found = Detections(objects, sent.frames.repeat(counts), sent.ran)
+        if len(objects) >= (max_objects := self.model.settings.max_objects or DEFAULT_MAX_OBJECTS):
+            batch.at_max_objects += int((counts >= max_objects).sum())
+            if len(objects) > MAX_OBJECTS_A_FRAME:
+                counts = self._refuse_crowded_frames(batch, found, sent.frames, counts)
+        if isinstance(self.target, ObjectFilter):
+            assert sent.objects is not None
+            found.parents = self.target.node, sent.objects.repeat(counts)
+        elif self.target.tiles and sent.request:
+            regions, limit = sent.request.rows["region"], nms_iou(self.model.settings)
+            found.objects, found.frames = self.target.tiles.merge(
+                found.objects, counts, regions, sent.frames, limit
+            )
+        batch.detections[self.node] = found
+
+    def _refuse_crowded_frames(
+        self, batch: FrameBatch, found: Detections, frames: Indices, counts: Indices
+    ) -> Indices:
+        """Tiles and crops multiply a model's own limit. Gives the counts that are left."""
+        totals = np.bincount(found.frames, minlength=len(batch))
+        crowded = totals > MAX_OBJECTS_A_FRAME
+        for frame in np.flatnonzero(crowded).tolist():
+            batch.fail(
+                frame,
+                f"{self.model.name} found {totals[frame]:,} objects, and a frame may have "
+                f"{MAX_OBJECTS_A_FRAME:,} from one node. Raise confidence, or lower max_objects.",
+            )
+        kept = ~crowded[found.frames]
+        found.objects, found.frames = found.objects[kept], found.frames[kept]
+        return np.where(crowded[frames], 0, counts)
+
+
+@dataclass(eq=False)
+class GatherPredictions(Gather):
+    """Gathers a model's predictions as an attribute of frames or objects."""
+
+    name: str
+    caches: TrackAttributeCaches
+
+    @property
+    def attribute(self) -> tuple[int | None, str]:
+        """The node whose objects get it, or None for the frame, and its name."""
+        return self.target.node if isinstance(self.target, ObjectFilter) else None, self.name
+
+    def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
+        predictions = _without_failures(
+            batch, sent.frames, [item for part in outputs for item in part]
+        )
+        if isinstance(self.target, Roi):
+            field = "segmentation" if self.model.settings.task == "semantic" else "attributes"
+            for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):
+                if prediction is not None:
+                    batch.field(frame, field)[self.name] = prediction
+            return
+        assert sent.objects is not None and sent.seen is not None
+        found, rows = batch.detections[self.target.node], sent.objects.tolist()
+        ids, keep, caches = found.objects.tracker_id, self.options.keep, self.caches
+        if self.target.tracker is not None and ids is not None:
+            fresh = dict(zip(rows, predictions, strict=True))
+            rows, predictions = sent.seen.tolist(), []
+            for row, track in zip(rows, ids[sent.seen].tolist(), strict=True):
+                if track < 0:
+                    predictions.append(fresh.get(row))
+                    continue
+                cache = caches[track]
+                if row in fresh:
+                    try:
+                        cache.add(fresh[row], keep)
+                    except (TypeError, ValueError) as error:
+                        problem = f"{self.name}: keep = {keep!r} cannot use this answer: {error}"
+                        batch.fail(int(found.frames[row]), problem)
+                predictions.append(cache.prediction)
+            forget_dead_tracks(caches, found.live_tracks[self.target.tracker])
+        found.set_attribute(self.name, rows, predictions)
+
+
+def forget_dead_tracks(by_track: dict[int, Any], live: Indices) -> None:
+    """Now and then, which keeps the cost small. Ids are never reused, so it changes no result."""
+    if len(by_track) > 2 * len(live) + 32:
+        for track in by_track.keys() - set(live.tolist()):
+            del by_track[track]
+
+
+class TrackAttributeCache:
+    """One track's prediction so far, kept as the latest, the best, or the outcome of a vote."""
+
+    __slots__ = ("_candidates", "_count", "_totals", "prediction")
+
+    def __init__(self) -> None:
+        self.prediction: Prediction | None = None
+        self._totals: defaultdict[str, Any] = defaultdict(float)
+        self._candidates: dict[str, Prediction] = {}
+        self._count = 0
+
+    def to_data(self) -> list[Any]:
+        return [self.prediction, dict(self._totals), self._candidates, self._count]
+
+    def restore(self, data: list[Any]) -> None:
+        self.prediction, totals, self._candidates, self._count = data
+        self._totals.update(totals)
+
+    def add(self, prediction: Prediction | None, keep: str) -> None:
+        """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
+        if keep == "latest":
+            self.prediction = prediction
+        elif prediction is None:
+            return
+        elif keep == "best":
+            if not isinstance(prediction.get("score"), Real):
+                raise ValueError("it has no score")
+            if self.prediction is None or prediction["score"] > self.prediction["score"]:
+                self.prediction = prediction
+        elif "embedding" in prediction:
+            self._totals[""] = self._totals[""] + np.asarray(prediction["embedding"], np.float32)
+            self.prediction = prediction | {"embedding": normalized(self._totals[""])}
+        else:
+            choice, score = (
+                prediction.get("label", prediction.get("text")),
+                float(prediction.get("score", 1)),
+            )
+            if not isinstance(choice, str):
+                raise ValueError("it has no label, text or embedding to vote on")
+            self._count += 1
+            self._totals[choice] += score
+            self._candidates[choice] = prediction
+            winner = max(self._totals, key=self._totals.__getitem__)
+            share = round(self._totals[winner] / self._count, 4)
+            self.prediction = self._candidates[winner] | {"score": share}
+
+
+class TrackAttributeCaches(defaultdict[int, TrackAttributeCache]):
+    """The `State` of an `infer` on tracked objects: a cache for each track."""
+
+    def __init__(self) -> None:
+        super().__init__(TrackAttributeCache)
+
+    def to_data(self) -> dict[int, Any]:
+        return {track: _without_masks(cache.to_data()) for track, cache in self.items()}
+
+    def restore(self, data: dict[int, Any]) -> None:
+        for track, cache in data.items():
+            self[track].restore(_with_masks(cache))
+
+
+def _without_masks(value: Any) -> Any:
+    if isinstance(value, Mask):
+        return {_MASK_KEY: (value._toggles, value._shape)}
+    if isinstance(value, dict):
+        return {key: _without_masks(item) for key, item in value.items()}
+    return list(map(_without_masks, value)) if isinstance(value, list) else value
+
+
+def _with_masks(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _MASK_KEY in value:
+            return Mask(*value[_MASK_KEY])
+        return {key: _with_masks(item) for key, item in value.items()}
+    return list(map(_with_masks, value)) if isinstance(value, list) else value

@@ -1,0 +1,134 @@
+"""The verb `track`: one call to the compiled tracker for each batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...analytics.track_options import TrackOptions
+from ...analytics.track_state import track_infos_of
+from ...results import plain_objects
+from ...sinks.history import IDS_A_TRACKER
+from ..batch import Detections, FrameBatch, Indices, ObjectFilter
+from .base import Op, Planner, Step, Target
+from .infer import SubmitCrops
+
+if TYPE_CHECKING:
+    from ...analytics.tracker import Predictions, StreamTracker
+
+_RATE_TOO_LOW = (
+    "the counts of lines and zones are unreliable, since objects move too far between the frames "
+    "that the detector sees. Give it more frames a second: raise --fps, or lower every"
+)
+
+
+class Track(Op[TrackOptions]):
+    """Gives the objects ids that last from frame to frame."""
+
+    verb, schema = "track", TrackOptions
+
+    def plan(self, planner: Planner, target: Target) -> ObjectFilter:
+        objects, predicts = self.objects(target), self.options.predict
+        for other in planner.steps_of(TrackStep).values():
+            if other.target.node == objects.node and (other.target.classes & objects.classes).any():
+                raise self.error("these objects are already tracked; part them by label first")
+        if crops := planner.steps_of(SubmitCrops).get(objects.node):
+            if predicts:
+                raise self.error("objects in crops cannot be predicted; predict their parents")
+            crops.in_step = True
+        if predicts:
+            planner.selector.add_predictions(objects.gate)
+
+        def new_tracker() -> StreamTracker:
+            from ...analytics.tracker import StreamTracker
+
+            first_id = planner.trackers * IDS_A_TRACKER + planner.history.next_id
+            planner.trackers += 1
+            return StreamTracker(self.options, first_id)
+
+        planner.distinguish(self.options)
+        tracker = planner.state("tracks", (planner.identity, objects.embedder), new_tracker)
+        planner.add_step(
+            TrackStep(planner.node, objects, self.options, tracker, planner.listed_trackers)
+        )
+        return replace(objects, tracker=planner.node, predicts=predicts)
+
+
+@dataclass(eq=False)
+class TrackStep(Step):
+    """Gives a batch's objects their track ids.
+
+    Attributes:
+        listed_trackers: As in `Planner`.
+        is_counted: A later node is a line or a zone.
+    """
+
+    node: int
+    target: ObjectFilter
+    options: TrackOptions
+    tracker: StreamTracker
+    listed_trackers: set[int]
+    is_counted: bool = False
+
+    def __call__(self, batch: FrameBatch) -> None:
+        found = batch.detections[self.target.node]
+        objects = found.objects
+        if batch.follows_cut:
+            self.tracker.end_all()
+        elif batch.follows_outage:
+            self.tracker.lose_all()
+        self.tracker.see_frames_of((batch.format.width, batch.format.height))
+        rows, (seconds, detected, offsets) = self.target.by_frame(batch)
+        ids, predictions, infos = self.tracker.update(
+            seconds,
+            detected,
+            offsets,
+            objects.xyxy[rows],
+            objects.confidence[rows],
+            objects.class_id[rows],
+            self._embeddings(found, rows),
+            batch.rests.get(self.target.gate),
+        )
+        if isinstance(rows, slice):
+            objects.tracker_id = ids
+        else:
+            if objects.tracker_id is None:
+                objects.tracker_id = np.full(len(objects), -1)
+            objects.tracker_id[rows] = ids
+        if self.node in self.listed_trackers:
+            found.live_tracks[self.node] = self.tracker.live_ids()
+        if self.is_counted:
+            if not isinstance(rows, slice):
+                picked, infos = infos, track_infos_of(objects.class_id)
+                infos[rows] = picked
+            found.track_infos[self.node] = infos
+            if self.tracker.is_rate_too_low:
+                batch.notices.append(_RATE_TOO_LOW)
+        if self.options.predict and objects.predicted is None:
+            objects.predicted = np.zeros(len(objects), bool)
+        if len(predictions.frame):
+            self._add(batch, found, predictions)
+
+    def _embeddings(self, found: Detections, rows: Indices | slice) -> Any:
+        if self.target.embedding is None:
+            return None
+        embeddings = found.objects.attributes[self.target.embedding][rows]
+        vectors = np.zeros((len(embeddings), self.target.embedding_length), np.float32)
+        for vector, prediction in zip(vectors, embeddings, strict=True):
+            if prediction and "embedding" in prediction:
+                vector[:] = prediction["embedding"]
+        return vectors
+
+    def _add(self, batch: FrameBatch, found: Detections, predictions: Predictions) -> None:
+        xyxy = predictions.xyxy.clip(0, [batch.format.width, batch.format.height] * 2)
+        inside = (xyxy[:, 2:] > xyxy[:, :2]).all(axis=1)
+        boxes = np.column_stack([xyxy, predictions.score, predictions.class_id])[inside]
+        model = self.target.model
+        predicted = plain_objects(boxes, np.array(model.task.names, object), model.name)
+        predicted.tracker_id, predicted.predicted = (
+            predictions.track_id[inside],
+            np.ones(len(boxes), bool),
+        )
+        found.extend(predicted, predictions.frame[inside])

@@ -1,0 +1,150 @@
+"""From a source's nodes and their models to steps with their state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..analytics.figures import CountTotals
+from ..frames import PictureFormat
+from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
+from ..sinks import SINKS
+from ..sinks.checkpoint import GraphState
+from ..sinks.history import CameraHistory
+from ..util.saved_state import damaged, restore_state, save_state
+from .batch import Request
+from .ops.base import Op, Planner, Roi, Target
+from .ops.counting import CountStep
+from .ops.infer import Submit
+from .ops.output import SinkOp
+from .ops.rule import Rule, RuleMemory
+from .pixelation import PixelationPlan, plan_pixelation
+
+Models = Mapping[ModelSpec, LoadedModel]
+ModelInputs = list[tuple[LoadedModel, tuple[int, int]]]
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class CompiledGraph:
+    """A source's nodes with their models loaded, but with no state. Equal graphs share one.
+
+    Attributes:
+        submit: As in `Planner`, as are `is_sampled`, `default_size` and `history`.
+        revision: How many times the pipeline's graph had been changed.
+    """
+
+    nodes: tuple[Op[Any], ...]
+    models: Models
+    submit: Mapping[str, Callable[[Request], None]]
+    revision: int = 0
+    is_sampled: bool = False
+    default_size: bool = False
+    history: CameraHistory = field(default_factory=CameraHistory)
+
+    @property
+    def script_memory(self) -> RuleMemory | None:
+        """What the source's Lua rules remember, if it has any."""
+        rules = (node.callback for node in self.nodes if isinstance(node, Rule))
+        memories = (getattr(rule, "memory", None) for rule in rules)
+        return next((memory for memory in memories if isinstance(memory, RuleMemory)), None)
+
+    @property
+    def deciding_nodes(self) -> list[Op[Any]]:
+        """Those that bear on the stored results, numbered as if there were no others."""
+        places: dict[int | None, int | None] = {None: None}
+        nodes: list[Op[Any]] = []
+        for index, node in enumerate(self.nodes):
+            if not isinstance(node, SinkOp) or node.sink.in_fingerprint:
+                places[index] = len(nodes)
+                nodes.append(replace(node, input=places[node.input]))
+        return nodes
+
+
+class ExecutionPlan:
+    """One source's graph, ready to run. Making one raises SettingsError, with the node's line.
+
+    Args:
+        previous: The plan that this one replaces. Nodes that are the same keep their state.
+
+    Attributes:
+        selector: None if every frame enters the graph.
+        finders: For each node that finds objects, its model's name, made distinct.
+        outputs: For each sink that it uses, in their order, the options of its nodes.
+        keeps_pictures: Whether any of those needs frames, and `needs_all_frames` every one.
+        stateless_steps: How many of the first steps remember nothing of a batch.
+        picture_steps: How many steps a batch must pass before its frames can be freed.
+        limits: By the step that a batch is at, how far the one behind it may come.
+    """
+
+    def __init__(self, graph: CompiledGraph, previous: ExecutionPlan | None = None) -> None:
+        earlier = (previous._planner.states, previous._planner.trackers) if previous else ({}, 0)
+        given = graph.models, graph.submit, graph.history
+        self._planner: Planner = Planner(*given, *earlier, graph.is_sampled, graph.default_size)
+        planner = self._planner
+        _plan_nodes(graph.nodes, planner)
+        self._script_memory = graph.script_memory
+        self.revision, self.finders = graph.revision, planner.finders
+        self.pixelation: PixelationPlan = plan_pixelation(graph.nodes, planner)
+        self.outputs = {sink: planner.outputs[sink] for sink in SINKS if sink in planner.outputs}
+        self.keeps_pictures = any(sink.frames != "none" for sink in self.outputs)
+        self.needs_all_frames = any(sink.frames == "all" for sink in self.outputs)
+        planner.selector.needs_all = self.needs_all_frames
+        self.selector = None if planner.selector.takes_all else planner.selector
+        self.steps = steps = [step for *_, step in sorted(planner.placed, key=lambda own: own[0])]
+        self.stateless_steps = next(
+            (place for place, step in enumerate(steps) if not step.is_stateless), len(steps)
+        )
+        self.picture_steps = max(
+            (n + 1 for n, s in enumerate(steps) if s.needs_pictures), default=0
+        )
+        sharing = [place for place, step in enumerate(steps) if step.shares_state]
+        self.limits = [
+            sharing[0] if sharing and sharing[0] < place <= sharing[-1] else place
+            for place in range(len(steps))
+        ]
+
+    def input_sizes(self, format: PictureFormat) -> ModelInputs:
+        """What its models will be given for frames of this format."""
+        return [(s.model, s.input_size(format)) for s in self.steps if isinstance(s, Submit)]
+
+    def totals(self) -> list[CountTotals]:
+        """Of its lines and zones, between two batches."""
+        return [step.counter.totals() for step in self.steps if isinstance(step, CountStep)]
+
+    def save_selector(self) -> list[Any]:
+        """As a batch is read. It is ahead of the steps, so its state is taken first."""
+        return [gate.to_data() for gate in self._planner.selector.gates.values()]
+
+    def save(self, selector: list[Any]) -> GraphState:
+        """Once that batch has come out. Raises UnsavableState."""
+        gates = self._planner.selector.gates.values()
+        ahead = dict(zip(map(id, gates), selector, strict=True))
+        saved = defaultdict[str, list[bytes]](list)
+        for (kind, _), state in self._planner.states.items():
+            saved[kind].append(save_state(ahead.get(id(state)) or state.to_data()))
+        return GraphState(dict(saved), self._script_memory.save() if self._script_memory else None)
+
+    def restore(self, saved: GraphState) -> None:
+        """Before the first batch, from a plan of an equal graph. Raises UnreadableState."""
+        remaining = {kind: list(items) for kind, items in saved.nodes.items()}
+        try:
+            for (kind, _), state in self._planner.states.items():
+                state.restore(restore_state(remaining[kind].pop(0)))
+        except (LookupError, TypeError, ValueError) as error:
+            raise damaged(error) from error
+        if self._script_memory and saved.script is not None:
+            self._script_memory.restore(saved.script)
+
+
+def _plan_nodes(nodes: Sequence[Op[Any]], planner: Planner) -> None:
+    given: dict[int | None, tuple[Target, Hashable]] = {None: (Roi(), None)}
+    for planner.node, node in enumerate(nodes):
+        target, planner.identity = given[node.input]
+        given[planner.node] = node.plan(planner, target), planner.identity
+    for planner.node, node in enumerate(nodes):
+        node.check(planner)
+    # Or each plan would keep the states of all before it.
+    planner.inherited = {}

@@ -1,0 +1,90 @@
+"""One process's part of a job: a pipeline, its sources' fingerprints, and the folder's sinks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+from ..errors import SettingsError, VideoInferError
+from ..graph.plan import CompiledGraph
+from ..runtime.core import PipelineCore
+from ..sinks.base import Sink
+from ..sinks.checkpoint import decrypt
+from ..sinks.jsonl import JsonlSink
+from ..sinks.output_dir import OutputDir
+from ..sources.spec import SourceSpec
+from .checkpoint_store import SourceEntry
+from .checkpoint_writer import CheckpointWriter
+from .fingerprint import Fingerprints
+
+
+def parquet_sink(
+    folder: OutputDir, on_error: Callable[[], None], is_stopped: Callable[[], bool]
+) -> Sink:
+    """pyarrow is an extra, and is loaded only here."""
+    try:
+        from ..sinks.parquet import ParquetSink
+    except ImportError as error:
+        raise SettingsError(
+            f"--parquet needs pyarrow ({error}). Install videoinfer with its [parquet] extra."
+        ) from error
+    return ParquetSink(folder, on_error, is_stopped)
+
+
+class JobPipeline:
+    """What a `Job` runs in its own process, and a `Worker` in each of its.
+
+    Attributes:
+        sinks: For `PipelineCore.run`. There are none until `write_to`.
+    """
+
+    def __init__(self, core: PipelineCore) -> None:
+        self.core = core
+        self.sinks: list[Sink] = []
+        self.jsonl: JsonlSink | None = None
+        self._checkpoints: CheckpointWriter | None = None
+        self._fingerprints = Fingerprints(core.config)
+
+    def write_to(
+        self,
+        folder: OutputDir,
+        store: Callable[[Collection[SourceEntry]], None],
+        *,
+        locking: bool = False,
+    ) -> None:
+        """`store` puts entries into the ledger. `locking` is as for `JsonlSink`."""
+        core = self.core
+        self.jsonl = JsonlSink(folder, core.config.rotate_seconds, core.fail, locking=locking)
+        published = partial(core.publishers.flush, None)
+        self._checkpoints = CheckpointWriter(folder, self.jsonl, store, published, core.interrupt)
+        self.sinks = [self._checkpoints, self.jsonl]
+
+    def compile(self, specs: Sequence[SourceSpec]) -> list[tuple[CompiledGraph, str]]:
+        """Each source's graph, with its fingerprint."""
+        graphs = zip(specs, self.core.compile(specs), strict=True)
+        return [(graph, self._fingerprints.of(graph, spec.params)) for spec, graph in graphs]
+
+    def fingerprint_if_buildable(self, spec: SourceSpec) -> str | None:
+        try:
+            return self.compile([spec])[0][1]
+        except VideoInferError:
+            return None
+
+    def add(
+        self,
+        specs: Sequence[SourceSpec],
+        graphs: Sequence[CompiledGraph],
+        entries: Sequence[SourceEntry],
+    ) -> None:
+        """Start each source from its entry."""
+        starts = {}
+        for spec, entry in zip(specs, entries, strict=True):
+            start = entry.start
+            if self.jsonl and self._checkpoints:
+                self.jsonl.expect(spec.name, entry.size, entry.labels)
+                if not spec.is_live:
+                    self._checkpoints.expect(entry)
+                if isinstance(start, tuple):
+                    start = decrypt(start[0], spec.params), start[1]
+            starts[spec.name] = start
+        self.core.add(specs, graphs, starts)

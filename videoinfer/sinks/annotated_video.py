@@ -1,0 +1,269 @@
+"""One annotated video of one source: a file, a series of recordings, or a published stream."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ..errors import OutputError, writing
+from ..frames import Picture
+from ..media.encode.encoder import EncoderSetup
+from ..media.encode.file import VideoFile, unfinished_path
+from ..media.encode.segment_writer import SegmentWriter
+from ..media.encode.stream_writer import StreamWriter
+from ..overlay.options import DrawOptions
+from ..overlay.painter import Painter, canvas_size
+from ..overlay.regions import ANYWHERE, Regions
+from ..overlay.scene import Figure, Scene
+from ..results import Result
+from ..sources.names import VIDEO_ENDING, utc_stamp
+from ..sources.spec import SourceSpec
+from ..stats import VideoStats
+from ..util.saved_state import restore_state, save_state
+from ..util.urls import redact
+from .checkpoint import VideoState
+
+log = logging.getLogger(__name__)
+
+Size = tuple[int, int]
+Nv12 = NDArray[np.uint8]
+SetupFor = Callable[[Size], EncoderSetup]
+AnyWriter = TypeVar("AnyWriter", VideoFile, SegmentWriter, StreamWriter)
+
+
+class OverlayUpdate(NamedTuple):
+    """What a frame's record changes in the drawing. `ran` names the models that ran on it."""
+
+    result: Result
+    ran: Collection[str]
+    figures: Sequence[Figure]
+
+
+@dataclass(slots=True, eq=False)
+class VideoFrame:
+    """A frame on its way into a video. Without an `update`, the drawing stays as it was."""
+
+    picture: Picture
+    seconds: float
+    wall_time: float | None
+    update: OverlayUpdate | None = None
+    regions: Regions = ANYWHERE
+
+
+class AnnotatedVideo(ABC, Generic[AnyWriter]):
+    """Draws frames and encodes them. For one thread at a time, apart from `interrupt` and `stats`.
+
+    Attributes:
+        target: Its path below the output folder, or its URL without the password.
+    """
+
+    def __init__(self, target: str, draw: DrawOptions, setup_for: SetupFor) -> None:
+        self.target = target
+        self.scene = Scene(draw)
+        self._dropped = 0
+        self.drawing_seconds = 0.0
+        self._setup_for = setup_for
+        self._writer: AnyWriter | None = None
+        self._size: Size | None = None
+        self._frames = 0
+        self._stats = VideoStats()
+
+    def add(self, frame: VideoFrame, painter: Painter) -> None:
+        """Frames of another size than the first are letterboxed."""
+        started = time.monotonic()
+        if frame.update:
+            self.scene.update(*frame.update)
+        self.scene.pixelated = frame.regions
+        self._size = self._size or canvas_size(frame.picture.format)
+        nv12 = painter.paint(frame.picture, self.scene, self._size)
+        self.drawing_seconds += time.monotonic() - started
+        self._write(nv12, frame)
+
+    def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
+        self._opened().write(nv12, frame.seconds)
+        self._frames += 1
+
+    def _opened(self) -> AnyWriter:
+        if self._writer is None:
+            assert self._size
+            self._writer = writer = self._open(self._setup_for(self._size))
+            self._stats.encoder = writer.encoder
+            self._stats.software_reason = writer.software_reason
+        return self._writer
+
+    @abstractmethod
+    def _open(self, setup: EncoderSetup) -> AnyWriter: ...
+
+    def save(self) -> VideoState:
+        return VideoState(self._size, self._frames, save_state(self.scene.to_data()))
+
+    def restore(self, state: VideoState) -> None:
+        self._size, self._frames = state.size, state.frames
+        self.scene.restore(restore_state(state.scene))
+
+    def finish(self, stopped: Callable[[], bool]) -> None:
+        """The source has been read to its end. It gives up once `stopped()` is true."""
+
+    def interrupt(self) -> None:
+        """Free a call that is waiting."""
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def stats(self) -> VideoStats:
+        return replace(self._stats, target=self.target, frames=self._frames, dropped=self._dropped)
+
+
+class FileVideo(AnnotatedVideo[VideoFile]):
+    """A file's MP4. `resumable` leaves its packet journal for the job to remove."""
+
+    def __init__(
+        self,
+        folder: Path,
+        source: str,
+        draw: DrawOptions,
+        setup_for: SetupFor,
+        resumable: bool,
+        audio_from: SourceSpec,
+    ) -> None:
+        super().__init__(source + VIDEO_ENDING, draw, setup_for)
+        self._path, self._resumable = folder / self.target, resumable
+        self._resume_at: int | None = None
+        self._audio_from = None if draw.pixelate else audio_from
+
+    def add(self, frame: VideoFrame, painter: Painter) -> None:
+        if self.scene.options.pixelate:
+            # A voice tells who a person is.
+            self._audio_from = None
+        super().add(frame, painter)
+
+    def _open(self, setup: EncoderSetup) -> VideoFile:
+        return VideoFile(self._path, setup, self._resume_at)
+
+    def save(self) -> VideoState:
+        return replace(super().save(), file_bytes=self._opened().checkpoint())
+
+    def restore(self, state: VideoState) -> None:
+        super().restore(state)
+        self._resume_at = state.file_bytes
+
+    def finish(self, stopped: Callable[[], bool]) -> None:
+        if self._frames:
+            file = self._opened()
+            file.finish(stopped, self._audio_from)
+            if file.message:
+                self._stats.message = file.message
+                log.warning("%s: %s", self.target, file.message)
+
+    def close(self) -> None:
+        was_open = self._writer is not None
+        super().close()
+        if was_open and not self._resumable:
+            with writing(self._path):
+                unfinished_path(self._path).unlink(missing_ok=True)
+
+
+class RecordedVideo(AnnotatedVideo[SegmentWriter]):
+    """A camera's MP4s, one for each multiple of `seconds` in UTC. A failure ends only that one."""
+
+    def __init__(
+        self, folder: Path, source: str, draw: DrawOptions, setup_for: SetupFor, seconds: int
+    ) -> None:
+        super().__init__(source + VIDEO_ENDING, draw, setup_for)
+        self._folder, self._source, self._seconds = folder, source, seconds
+        self._started = -float(seconds)
+        self._checked_second = 0
+
+    def add(self, frame: VideoFrame, painter: Painter) -> None:
+        assert frame.wall_time
+        try:
+            is_due = frame.wall_time // self._seconds != self._started // self._seconds
+            if is_due or self._is_deleted(int(frame.wall_time)):
+                self._started, self._size, self._stats.message = frame.wall_time, None, None
+                super().close()
+            super().add(frame, painter)
+        except OutputError as error:
+            self._dropped += 1
+            self._stats.message = str(error)
+            log.warning("%s: %s. The next file will be tried.", self._source, error)
+
+    def _is_deleted(self, second: int) -> bool:
+        if not self._writer or second == self._checked_second:
+            return False
+        self._checked_second = second
+        return not os.path.lexists(self._writer.path)
+
+    def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
+        if self._stats.message:
+            self._dropped += 1
+        else:
+            super()._write(nv12, frame)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OutputError as error:
+            self._stats.message = str(error)
+            log.warning("%s: %s", self._source, error)
+
+    def _open(self, setup: EncoderSetup) -> SegmentWriter:
+        # A source may be removed and added again within a second.
+        second = self._started
+        while True:
+            self.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
+            if not os.path.lexists(self._folder / self.target):
+                return SegmentWriter(self._folder / self.target, setup)
+            second += 1
+
+
+class PublishedVideo(AnnotatedVideo[StreamWriter]):
+    """A stream to an RTSP or RTMP server. A file's is `paced` to real time."""
+
+    def __init__(self, url: str, draw: DrawOptions, setup_for: SetupFor, paced: bool) -> None:
+        super().__init__(redact(url), draw, setup_for)
+        self._url, self._paced = url, paced
+        self._stream: StreamWriter | None = None
+
+    def add(self, frame: VideoFrame, painter: Painter) -> None:
+        """What is raised is the encoder's refusal, which would only come again."""
+        if not self._stats.message:
+            try:
+                return super().add(frame, painter)
+            except OutputError as error:
+                if self._paced:
+                    raise
+                self._stats.message = str(error)
+                log.warning("%s is not published: %s", self.target, error)
+        self._dropped += 1
+
+    def _open(self, setup: EncoderSetup) -> StreamWriter:
+        self._stream = StreamWriter(self._url, setup, paced=self._paced)
+        return self._stream
+
+    def finish(self, stopped: Callable[[], bool]) -> None:
+        if self._writer and not self._stats.message:
+            self._writer.finish()
+
+    def interrupt(self) -> None:
+        if self._stream:
+            self._stream.interrupt()
+
+    def stats(self) -> VideoStats:
+        stats = super().stats()
+        if stream := self._stream:
+            lost = stream.dropped
+            stats.frames, stats.dropped = stats.frames - lost, stats.dropped + lost
+            stats.message = stats.message or stream.message
+        return stats

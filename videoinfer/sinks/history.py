@@ -1,0 +1,205 @@
+"""What a live source carries over from earlier runs, so that its ids and totals go on.
+
+Note [Replaying results]: a history is stored only now and then, with the length that its source's
+file of results had. After a crash, what that file has gained is added to it. So totals agree with
+the records on the disk, and no event costs a write of its own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ..analytics.figures import CountOptions, CountTotals, LineOptions, ZoneOptions
+from ..errors import OutputError, writing
+from ..results import Objects
+from ..stats import RunSummary, SourceStats
+from ..util.cache import write_atomically
+from .output_dir import STATE_FOLDER, OutputDir, read_versioned, size_of
+from .stored import Cross, Enter, as_figure_event, as_record
+
+log = logging.getLogger(__name__)
+
+HISTORY_FORMAT = 1
+# Of a source that has results but no history, so that months of them do not hold up a start.
+_MAX_REPLAY_BYTES = 256 * 2**20
+# An object with a track id takes more than this in a record.
+_MIN_OBJECT_BYTES = 64
+# Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
+IDS_A_TRACKER = 10**9
+# After a crash, ids may have reached a broker or a client without reaching the disk.
+IDS_SKIPPED_AFTER_CRASH = 10_000
+
+
+class StoredTotals(msgspec.Struct, frozen=True):
+    """A line's or zone's counts. Without `points`, they hold for any of that name."""
+
+    counts: dict[str, int | float]
+    points: tuple[tuple[float, float], ...] | None = None
+
+
+class CameraHistory(msgspec.Struct):
+    """A live source's past. It is stored: see docs/resuming.md.
+
+    Attributes:
+        next_id: No tracker has counted this far from its multiple of `IDS_A_TRACKER`.
+        totals: By kind, line or zone, and then by name.
+        report: Its latest part of the summary.
+    """
+
+    next_id: int = 0
+    totals: dict[str, dict[str, StoredTotals]] = {}
+    report: SourceStats = msgspec.field(default_factory=SourceStats)
+
+    def add(
+        self, objects: Objects, extras: dict[int, dict[str, Any]], totals: Sequence[CountTotals]
+    ) -> None:
+        """Take in the ids and totals of the source's next batch, which has frames."""
+        ids = objects.tracker_id
+        if ids is not None and len(ids := ids[ids >= 0]):
+            self.note_id(int((ids % IDS_A_TRACKER).max()))
+        for extra in extras.values():
+            # A rule may have dropped the object.
+            for event in extra.get("events", ()):
+                self.note_id(event.get("track_id"))
+        self.note_totals(totals, -1)
+
+    def note_id(self, track: object) -> None:
+        if type(track) is int and track >= 0:
+            self.next_id = max(self.next_id, track % IDS_A_TRACKER + 1)
+
+    def note_totals(self, totals: Sequence[CountTotals], frame: int) -> None:
+        for own in totals:
+            stored = StoredTotals(own.at(frame), own.options.points)
+            self.totals.setdefault(own.options.KIND, {})[own.options.name] = stored
+
+    def counts_of(self, options: CountOptions) -> dict[str, float]:
+        """What a new counter starts from: nothing if its points have moved, and nobody inside."""
+        totals = self.totals.get(options.KIND, {}).get(options.name)
+        if not totals or totals.points not in (None, options.points):
+            return {}
+        return {name: count for name, count in totals.counts.items() if name != "occupancy"}
+
+    def final_stats(self) -> SourceStats:
+        """Its part of a summary while it does not run."""
+        stats = replace(self.report, state="ended", processed_per_second=0.0)
+        if stats.status in ("waiting", "running"):
+            stats.status = "partial" if stats.message else "ok"
+        for kind, by_name in self.totals.items():
+            setattr(stats, f"{kind}s", {name: totals.counts for name, totals in by_name.items()})
+        return stats
+
+
+class _Stored(msgspec.Struct):
+    """A history's file. It covers `size` bytes of `file`. With `is_final`, no result came after."""
+
+    format: int
+    name: str
+    history: CameraHistory
+    file: str | None
+    size: int
+    is_final: bool
+
+
+def _folder_of(folder: OutputDir) -> Path:
+    return folder.path / STATE_FOLDER / "cameras"
+
+
+def _path(folder: OutputDir, name: str) -> Path:
+    return _folder_of(folder) / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
+
+
+def store_history(
+    folder: OutputDir,
+    name: str,
+    history: CameraHistory,
+    file: Path | None = None,
+    size: int = 0,
+    *,
+    is_final: bool = False,
+) -> None:
+    path = _path(folder, name)
+    below = file.relative_to(folder.path).as_posix() if file else None
+    content = msgspec.json.encode(_Stored(HISTORY_FORMAT, name, history, below, size, is_final))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+
+
+def load_history(folder: OutputDir, name: str) -> CameraHistory:
+    """For a source that is about to start. Raises OutputError."""
+    if stored := read_versioned(_path(folder, name), _Stored, HISTORY_FORMAT):
+        return _up_to_date(folder, stored)
+    history, replayed, unread_bytes = CameraHistory(), list[Path](), 0
+    room = _MAX_REPLAY_BYTES
+    for path in reversed(folder.recordings(name)):
+        size = size_of(path) or 0
+        if room > 0:
+            replayed.insert(0, path)
+        else:
+            unread_bytes += size
+        room -= size
+    for path in replayed:
+        _replay(history, path, 0)
+    history.next_id += min(unread_bytes // _MIN_OBJECT_BYTES, IDS_A_TRACKER // 10)
+    if unread_bytes:
+        log.warning("%s: its totals go on from %s, and leave out older files", name, replayed[0])
+    return history
+
+
+def with_absent_cameras(folder: OutputDir, summary: RunSummary) -> RunSummary:
+    """A summary that also covers the live sources of earlier runs."""
+    reports = dict(summary.sources)
+    present = {_path(folder, name) for name in reports}
+    for path in sorted(set(_folder_of(folder).glob("*.json")) - present):
+        # One that is damaged is an error when its source is started.
+        with suppress(OutputError):
+            if stored := read_versioned(path, _Stored, HISTORY_FORMAT):
+                reports[stored.name] = _up_to_date(folder, stored).final_stats()
+    return replace(summary, sources=reports)
+
+
+def _up_to_date(folder: OutputDir, stored: _Stored) -> CameraHistory:
+    history = stored.history
+    if not stored.is_final:
+        if stored.file:
+            _replay(history, folder.path / stored.file, stored.size)
+        history.next_id += IDS_SKIPPED_AFTER_CRASH
+    return history
+
+
+def _replay(history: CameraHistory, path: Path, start: int) -> None:
+    def counts_of(kind: str, name: str, keys: tuple[str, ...]) -> dict[str, float]:
+        by_name = history.totals.setdefault(kind, {})
+        return by_name.setdefault(name, StoredTotals(dict.fromkeys(keys, 0))).counts
+
+    frames = Counter[str]()
+    with writing(path), suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(start)
+        for record in filter(None, map(as_record, file)):
+            frames.update(["frames", "failed" if record.error else "processed"])
+            for found in record.objects:
+                history.note_id(found.track_id)
+            for event in record.events:
+                history.note_id(event.get("track_id"))
+                if isinstance(known := as_figure_event(event), Cross):
+                    counts_of("line", known.name, LineOptions.COUNTS)[known.direction] += 1
+                elif known:
+                    counts = counts_of("zone", known.name, ZoneOptions.COUNTS)
+                    counts["occupancy"] = known.occupancy
+                    counts["most"] = max(counts["most"], known.occupancy)
+                    if isinstance(known, Enter):
+                        counts["entered"] += 1
+                    else:
+                        counts["left"] += 1
+                        counts["dwell_seconds"] += known.dwell_seconds
+    for outcome, count in frames.items():
+        setattr(history.report, outcome, getattr(history.report, outcome) + count)

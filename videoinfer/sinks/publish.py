@@ -1,0 +1,34 @@
+"""The verb `publish`: sends the source's finished records to a broker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .base import ResultBatch, SinkContext, SinkSource, SourceSink
+from .publishing import Publishers
+from .publishing.options import PublishOptions, publish_options
+
+
+class PublishSink(SourceSink[PublishOptions]):
+    """Queues records for publishers. With a full queue, a file waits and a camera drops."""
+
+    verb, in_fingerprint = "publish", False
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str) -> PublishOptions:
+        return publish_options(values, origin)
+
+    @classmethod
+    def prepare(cls, options: PublishOptions, context: SinkContext) -> None:
+        context.service(Publishers).open(options)
+
+    def configure(self, options: Sequence[PublishOptions]) -> None:
+        self._publishers = list(map(self.context.service(Publishers).get, dict.fromkeys(options)))
+
+    def may_block(self, batch: ResultBatch) -> bool:
+        return batch.wall_times is None
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        for publisher in self._publishers:
+            publisher.send(batch, wait=self.may_block(batch))
