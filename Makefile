@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-system test-all test-gpu lint docs
 
 demo: .venv/.installed
 	$(BIN)/videoinfer run examples/videos --out results/demo --track --video --overwrite
@@ -9,7 +10,12 @@ demo: .venv/.installed
 	@ls -1 results/demo/*.annotated.mp4
 
 test: .venv/.dev-installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) tests/unit tests/contract
+
+test-system: .venv/.dev-installed
+	$(PYTEST) tests/system
+
+test-all: test test-system
 
 test-gpu: .venv/.dev-installed
 	VIDEOINFER_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
@@ -18,6 +24,10 @@ lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.dev-installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
