@@ -7,12 +7,12 @@ import pytest
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.clips import Clip
-from tests.support.decoders import REAL, STAND_INS, read, rig_of, seen
-from tests.support.feeds import play, stepping, stopped_clock
+from tests.support.decoders import FAKES, REAL, read, rig_of, seen
 from tests.support.jobs import command, records, summary, tuned
+from tests.support.live_reading import play, stepping, stopped_clock
 from tests.support.reading import bookmarks, clip
 from tests.support.running import run_graph
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.runtime.pool_sizes import PoolSizes
 
 # Hardware that has the codec at all takes these.
@@ -33,10 +33,10 @@ BEYOND = {
     "vaapi": {"h264_10bit.mp4", "chroma_change.ts"},
 }
 
-hardware_only = pytest.mark.parametrize("rig", [*STAND_INS, *REAL], indirect=True)
+hardware_only = pytest.mark.parametrize("rig", [*FAKES, *REAL], indirect=True)
 
 
-@pytest.fixture(params=["software", *STAND_INS, *REAL])
+@pytest.fixture(params=["software", *FAKES, *REAL])
 def rig(request, monkeypatch):
     with rig_of(request.param, monkeypatch) as rig:
         yield rig
@@ -88,8 +88,8 @@ def test_a_codec_that_it_lacks_goes_to_software(rig):
 
 @hardware_only
 def test_a_decoder_serves_the_next_file(rig, monkeypatch):
-    opened, usual = [], rig.pool._open
-    monkeypatch.setattr(rig.pool, "_open", lambda wanted: opened.append(wanted) or usual(wanted))
+    opened, original = [], rig.pool._open
+    monkeypatch.setattr(rig.pool, "_open", lambda wanted: opened.append(wanted) or original(wanted))
     for name in ("plain.mp4", "rotate_180.mp4", "plain.mp4"):
         found = read(clip(name), rig)
         assert (found.frames, found.decoder) == (in_software(name).frames, rig.name)
@@ -139,8 +139,8 @@ def test_a_live_source_loops_and_drops(rig, monkeypatch, name):
         assert [frame.number for frame in before] == list(range(len(before))) and len(before) > 40
         clock.now += 1
         after, _ = play(taker, clock, 1.5)
-        assert after and taker.feed.dropped and not taker.feed.failed
-        assert (taker.feed.decoder, taker.feed.software_reason) == (rig.name, None)
+        assert after and taker.reader.dropped and not taker.reader.failed
+        assert (taker.reader.decoder, taker.reader.software_reason) == (rig.name, None)
         for frame in taker.frames:
             assert seen(frame.picture, rig.device) == expected[frame.number % len(expected)][1:]
 
@@ -161,12 +161,12 @@ def test_a_job_goes_on_with_another_decoder(rig, shapes_model, tmp_path, monkeyp
     given += ["--engine", "onnxruntime"]
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
     with monkeypatch.context() as patch:
-        usual = VideoReader.read
+        original = VideoReader.read
 
         def failing(reader, **options):
             if reader.bookmark().frames == 70:
                 reader._failure, reader._next = "the disk failed", None
-            return usual(reader, **options)
+            return original(reader, **options)
 
         patch.setattr(VideoReader, "read", failing)
         assert command(*given, "--decoder", "software").exit_code == 1

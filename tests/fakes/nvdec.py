@@ -21,7 +21,7 @@ class _Decoder:
         return self._context.decode(packet)
 
 
-class StandInPool(NvdecPool):
+class FakeNvdecPool(NvdecPool):
     """Like NVDEC's, its decoders know nothing of the container, and take 4:2:0 alone.
 
     Attributes:

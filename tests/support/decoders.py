@@ -1,4 +1,4 @@
-"""Each decoder on its device, real or stood in for, and what it gives in a comparable form."""
+"""Each decoder on its device, real or fake, and what it gives in a comparable form."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from videoinfer.frames import DevicePicture
 from videoinfer.media import vaapi as nodes
 from videoinfer.media.decode.hardware import open_decoders
 
-STAND_INS = ["rocdecode-stand-in", "vaapi-stand-in"]
+FAKES = ["rocdecode-fake", "vaapi-fake"]
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("nvdec", "rocdecode", "vaapi")]
 
 
@@ -32,12 +32,12 @@ def need_library(name):
 
 @contextlib.contextmanager
 def rig_of(kind, monkeypatch):
-    """Has the decoder's `name`, the `device`, the `pool`, and a stand-in's `machine`."""
+    """Has the decoder's `name`, the `device`, the `pool`, and a fake's `machine`."""
     name, machine, device_name = kind.split("-")[0], None, "cpu"
-    if kind == "rocdecode-stand-in":
+    if kind == "rocdecode-fake":
         emulate_gpus(monkeypatch)
         machine, device_name = rocpydecode.Machine().install(monkeypatch), "hip"
-    elif kind == "vaapi-stand-in":
+    elif kind == "vaapi-fake":
         machine = vaapi.Machine().install(monkeypatch)
     elif name in ("nvdec", "rocdecode"):
         device_name = need_gpu("cuda" if name == "nvdec" else "hip")

@@ -1,14 +1,11 @@
 """Keeps a busy machine from costing live frames. Workers import it, so it needs no pytest."""
 
-import functools
-
-from videoinfer.media.decode.live import LiveReader, LiveTimeouts
+from videoinfer.media.decode.live import reader
+from videoinfer.media.decode.live.packets import LiveTimeouts
 from videoinfer.runtime import live_source as live_run
 
 
 def be_patient(patch):
     """`patch` is `setattr` or a monkeypatch's."""
     patch(live_run, "_PATIENCE_SECONDS", 4)
-    patch(
-        live_run, "LiveReader", functools.partial(LiveReader, timing=LiveTimeouts(late_seconds=4))
-    )
+    patch(reader, "DEFAULT_TIMEOUTS", LiveTimeouts(late_seconds=4))

@@ -5,17 +5,21 @@ import functools
 import hashlib
 import math
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from tests.support import awkward
 from tests.support.awkward_cases import CASES
+from videoinfer.config import Sampling
 from videoinfer.devices.cpu import CpuDevice
 from videoinfer.frames import HostPicture
-from videoinfer.media.decode.gop import DecodeHints
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.demuxer import MAIN_TRACK
+from videoinfer.media.decode.gop_splitter import DecodeHints, GopStats
 from videoinfer.media.decode.resume_point import ResumePoint
+from videoinfer.media.decode.session import DecodeOptions
+from videoinfer.media.decode.video_reader import VideoReader
 
 
 @functools.cache
@@ -29,8 +33,24 @@ def clip(name):
     return awkward.write(CASES[name], Path(_folder().name))
 
 
-def opened(path, threads=1, **options):
-    return contextlib.closing(VideoReader(path, codec_threads=threads, **options))
+@dataclass(eq=False)
+class Splitting(DecodeHints):
+    """Hints, with the sampling to ask for, and the `stats` of the reader that last had them."""
+
+    sampling: Sampling | None = None
+    stats: GopStats | None = None
+
+
+def sampled_by(sampling):
+    return Splitting(sampling=sampling)
+
+
+def opened(path, threads=1, *, choice=MAIN_TRACK, start=None, hints=None, **settings):
+    hints = hints or Splitting()
+    options = DecodeOptions(threads, sampling=hints.sampling, **settings)
+    reader = VideoReader(path, options, choice=choice, start=start, hints=hints)
+    hints.stats = reader.gop_stats
+    return contextlib.closing(reader)
 
 
 def described(read):
@@ -62,13 +82,13 @@ def bookmarks(path, threads=1, **options):
     return msgspec.json.decode(msgspec.json.encode(marks), type=list[ResumePoint])
 
 
-def side_by_side(sampling=None, **options):
-    return DecodeHints(sampling, CpuDevice(), **{"decoders": 4, "ahead_frames": 1000} | options)
+def in_parallel(sampling=None, *, device=None, decoders=4, ahead_frames=1000):
+    return Splitting(device or CpuDevice(), decoders, ahead_frames, sampling)
 
 
-def read_some(path, shortcuts, threads=1, **options):
+def read_some(path, hints, threads=1, **options):
     """By frame number, those that come with a picture; how many there are in all; the fault."""
-    with opened(path, threads, shortcuts=shortcuts, **options) as reader:
+    with opened(path, threads, hints=hints, **options) as reader:
         while not reader.catch_up():
             pass
         first = options["start"].frames if "start" in options else 0

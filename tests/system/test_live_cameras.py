@@ -29,9 +29,8 @@ from tests.support.cameras import (
     web_server,
 )
 from tests.support.clips import Clip
-from tests.support.feeds import PATIENT, taking
+from tests.support.live_reading import LENIENT, taking
 from tests.support.waiting import free_port, wait_for
-from videoinfer.media.decode.live import interrupt
 
 MJPEG = replace(LOOP, codec="mjpeg", pixel_format="yuvj420p", full_range=True, container="avi")
 WIDE_HEVC = replace(LOOP, size=(480, 272), codec="libx265")
@@ -56,9 +55,9 @@ def test_each_protocol_gives_every_frame_from_a_keyframe_on(server, protocol):
     protocol, mark, flag = protocol.partition("#")
     path = protocol + flag
     with Camera(server.url(path)), taking(server.url(path, protocol) + mark + flag) as taker:
-        frames, feed = taker.more(20), taker.feed
-        assert (feed.state, feed.message, feed.decoder) == ("running", None, "software")
-        assert (feed.dropped, feed.failed, feed.reconnects) == (0, 0, 0)
+        frames, reader = taker.more(20), taker.reader
+        assert (reader.state, reader.message, reader.decoder) == ("running", None, "software")
+        assert (reader.dropped, reader.failed, reader.reconnects) == (0, 0, 0)
         has_udp = bool(psutil.Process().net_connections("udp"))
     assert has_udp == (flag == "udp")
     check_unbroken(frames)
@@ -79,7 +78,7 @@ def test_each_protocol_gives_every_frame_from_a_keyframe_on(server, protocol):
 def test_http_stream_joined_between_keyframes(muxer, clip):
     with HttpCamera(clip, muxer, first=7) as camera, taking(camera.url) as taker:
         frames = taker.more(15)
-        assert taker.feed.dropped == taker.feed.failed == 0
+        assert taker.reader.dropped == taker.reader.failed == 0
     check_unbroken(frames, clip)
     assert shown_index(clip, frames[0].picture) == (7 if muxer == "mpjpeg" else 12)
     assert frames[0].number == 0
@@ -95,18 +94,18 @@ def test_a_stream_that_comes_in_lumps_is_spread_out():
 def test_camera_is_down_at_first_then_killed_and_back_in_another_format(server, caplog):
     camera = Camera(server.url("restart"))
     with taking(camera.url) as taker:
-        feed = taker.feed
-        taker.until(lambda: feed.message)
-        assert feed.state == "connecting" and "404" in feed.message
+        reader = taker.reader
+        taker.until(lambda: reader.message)
+        assert reader.state == "connecting" and "404" in reader.message
         with camera:
             taker.more(5)
-            assert (feed.state, feed.message, feed.reconnects) == ("running", None, 0)
-        taker.until(lambda: feed.state == "reconnecting" and not feed.queued)
+            assert (reader.state, reader.message, reader.reconnects) == ("running", None, 0)
+        taker.until(lambda: reader.state == "reconnecting" and not reader.queued)
         before = list(taker.frames)
         camera.clip = WIDE_HEVC
         with camera:
             after = taker.more(5)
-            assert (feed.state, feed.message, feed.reconnects) == ("running", None, 1)
+            assert (reader.state, reader.message, reader.reconnects) == ("running", None, 1)
             lines = [record.getMessage() for record in caplog.records]
     check_unbroken(before)
     check_unbroken(after, WIDE_HEVC)
@@ -121,25 +120,45 @@ def test_camera_is_down_at_first_then_killed_and_back_in_another_format(server, 
 def test_a_stalled_camera_counts_as_lost(server, kind, caplog):
     camera = Camera(server.url("stall")) if kind == "rtsp" else HttpCamera(sound=True)
     with camera, taking(camera.url) as taker:
-        feed = taker.feed
+        reader = taker.reader
         taker.more(3)
         camera.stall()
-        taker.until(lambda: feed.state == "reconnecting" and not feed.queued)
+        taker.until(lambda: reader.state == "reconnecting" and not reader.queued)
         assert "no video came for 1.5 s" in caplog.text
         camera.resume()
         check_unbroken(taker.more(5))
-        assert feed.reconnects == 1 and feed.message is None
+        assert reader.reconnects == 1 and reader.message is None
 
 
-def test_stop_ends_a_blocked_read_long_before_its_timeout():
-    assert interrupt.can_interrupt()
-    with HttpCamera() as camera, taking(camera.url, replace(PATIENT, read_seconds=600)) as taker:
+@pytest.mark.parametrize("kind", ["rtsp", "http", "audio goes on"])
+def test_a_stopped_camera_does_not_wait_for_its_blocked_read(server, kind):
+    camera = Camera(server.url("stop")) if kind == "rtsp" else HttpCamera(sound=kind != "http")
+    with camera, taking(camera.url, replace(LENIENT, read_seconds=3)) as taker:
+        reader = taker.reader
         taker.more(1)
         camera.stall()
         time.sleep(0.2)
-        taker.feed.stop()
-        assert taker.feed.join(30)
-        assert taker.take() == [] and taker.feed.ended and taker.feed.message is None
+        reader.stop()
+        assert taker.take() == [] and reader.ended
+        reader.close()
+        assert not reader.join(0)
+        assert reader.join(5) and reader.message is None and not reader.queued
+
+
+def test_a_playlist_under_another_name_gets_the_longer_timeout(tmp_path):
+    playlist = write_playlist(tmp_path, replace(LOOP, frames=24))
+    playlist.write_text(playlist.read_text().replace("#EXT-X-ENDLIST", ""))
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(playlist) if path == "/live" else super().translate_path(path)
+
+        def guess_type(self, path):
+            return "application/vnd.apple.mpegurl"
+
+    timeouts = replace(LENIENT, read_seconds=600, playlist_seconds=0.4)
+    with web_server(Handler, directory=tmp_path) as url, taking(f"{url}/live", timeouts) as taker:
+        taker.until(lambda: taker.reader.message == "no video came for 0.4 s")
 
 
 @pytest.fixture
@@ -151,25 +170,32 @@ def silent_port():
 
 @pytest.mark.parametrize("scheme", ["rtsp", "rtmp", "http", "https"])
 def test_opening_times_out(scheme, silent_port):
-    timing = replace(PATIENT, open_seconds=0.2, read_seconds=600)
-    with taking(f"{scheme}://127.0.0.1:{silent_port}/a/b", timing) as taker:
-        taker.until(lambda: taker.feed.message)
-        assert "within 0.2 s" in taker.feed.message and not taker.feed.ended
+    timeouts = replace(LENIENT, open_seconds=0.2, read_seconds=600)
+    with taking(f"{scheme}://127.0.0.1:{silent_port}/a/b", timeouts) as taker:
+        taker.until(lambda: taker.reader.message)
+        assert "within 0.2 s" in taker.reader.message and not taker.reader.ended
 
 
-def test_process_exits_cleanly_while_feeds_are_connecting(silent_port):
+@pytest.mark.parametrize("state", ["connecting", "running"])
+def test_process_exits_cleanly_while_cameras_are_blocked(server, silent_port, state):
+    url = server.url("exit") if state == "running" else f"rtsp://127.0.0.1:{silent_port}/a"
     script = f"""
 import ctypes, time
-from videoinfer.media.live import Feed, Pacer
+from videoinfer.media.decode.live.packets import Timer
+from videoinfer.media.decode.live.reader import LiveReader
+from videoinfer.media.decode.session import DecodeOptions
 for _ in range(10):
-    url = "rtsp://127.0.0.1:{silent_port}/a"
-    Feed(url, on_ready=print, pacer=Pacer(), codec_threads=1, hardware=None)
+    reader = LiveReader("{url}", DecodeOptions(), on_ready=lambda: None, timer=Timer())
+    time.sleep(0.01)
+while reader.state != "{state}":
     time.sleep(0.01)
 # As a GPU's driver does, this keeps the process alive for a while after Python has gone.
 libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=60)
+    with Camera(server.url("exit")):
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
 
 
@@ -180,9 +206,9 @@ def test_password_opens_the_camera_and_shows_nowhere(server, caplog):
         with taking(as_typed) as taker:
             check_unbroken(taker.more(2))
         with taking(server.url("locked", password="wr0ngPw")) as taker:
-            taker.until(lambda: taker.feed.message and caplog.text)
-            assert "401" in taker.feed.message and not taker.frames
-            seen = f"{taker.feed.message} {taker.feed!r} {threading.enumerate()} {caplog.text}"
+            taker.until(lambda: taker.reader.message and caplog.text)
+            assert "401" in taker.reader.message and not taker.frames
+            seen = f"{taker.reader.message} {taker.reader!r} {threading.enumerate()} {caplog.text}"
     assert "rtsp://***@127.0.0.1" in seen
     assert "wr0ngPw" not in seen and "s3cr" not in seen
 
@@ -197,8 +223,8 @@ def test_a_certificate_is_checked_unless_the_url_says_not_to(tmp_path, monkeypat
 
     def outcome(url):
         with taking(url) as taker:
-            taker.until(lambda: taker.frames or taker.feed.message)
-            return taker.feed.message
+            taker.until(lambda: taker.frames or taker.reader.message)
+            return taker.reader.message
 
     with (
         MediaMtx(**tls, rtspsAddress=f"127.0.0.1:{port}", rtspTransports=["tcp"]) as server,
@@ -211,13 +237,13 @@ def test_a_certificate_is_checked_unless_the_url_says_not_to(tmp_path, monkeypat
 
 
 def test_queue_is_bounded_when_nothing_is_taken():
-    timing = replace(PATIENT, queue_bytes=1500)
-    with HttpCamera() as camera, taking(camera.url, timing) as taker:
-        wait_for(lambda: camera.sent > 30 and taker.feed.queued)
-        assert taker.feed.queued < 20
-        taker.until(lambda: taker.feed.dropped)
+    timeouts = replace(LENIENT, queue_bytes=1500)
+    with HttpCamera() as camera, taking(camera.url, timeouts) as taker:
+        wait_for(lambda: camera.sent > 30 and taker.reader.queued)
+        assert taker.reader.queued < 20
+        taker.until(lambda: taker.reader.dropped)
         taker.more(3)
-    assert taker.feed.failed == 0
+    assert taker.reader.failed == 0
     for frame in taker.frames:
         assert shown_index(LOOP, frame.picture) == frame.number % 48
 
@@ -241,7 +267,7 @@ def test_a_file_or_finished_playlist_is_paced_and_ends(tmp_path, name):
     with web_server(directory=tmp_path) as url, taking(f"{url}/{name}") as taker:
         frames = taker.to_end()
     check_unbroken(frames, clip)
-    assert len(frames) == taker.feed.frames == 20 and taker.feed.message is None
+    assert len(frames) == taker.reader.frames == 20 and taker.reader.message is None
     assert frames[-1].due - frames[0].due > 0.6
 
 
@@ -254,16 +280,16 @@ def test_a_live_playlist_starts_at_its_edge_and_is_not_replayed_once_over(tmp_pa
         playlist.write_text(finished)
         frames = taker.to_end()
     assert [shown_index(LOOP, frame.picture) for frame in frames] == list(range(24, 36))
-    assert taker.feed.message is None
+    assert taker.reader.message is None
 
 
 def test_a_stalled_playlist_does_not_repeat_its_last_segment(tmp_path):
     playlist = write_playlist(tmp_path, replace(LOOP, frames=24))
     lines = playlist.read_text().splitlines()
     playlist.write_text("\n".join(lines[:-3]))
-    timing = replace(PATIENT, playlist_seconds=0.4)
-    with web_server(directory=tmp_path) as url, taking(f"{url}/index.m3u8", timing) as taker:
-        taker.until(lambda: taker.feed.state == "reconnecting")
+    timeouts = replace(LENIENT, playlist_seconds=0.4)
+    with web_server(directory=tmp_path) as url, taking(f"{url}/index.m3u8", timeouts) as taker:
+        taker.until(lambda: taker.reader.state == "reconnecting")
         waited = time.monotonic() + 1
         taker.until(lambda: time.monotonic() > waited)
         playlist.write_text("\n".join(lines[:-1]))
@@ -284,7 +310,7 @@ def test_a_download_that_breaks_off_ends_with_the_reason(tmp_path):
 
     with web_server(Handler) as url, taking(f"{url}/clip.mp4") as taker:
         check_unbroken(taker.to_end())
-    assert len(taker.frames) < 48 and taker.feed.message
+    assert len(taker.frames) < 48 and taker.reader.message
 
 
 @pytest.mark.parametrize("route", ["redirect", "playlist"])
@@ -301,8 +327,8 @@ def test_a_server_cannot_point_at_a_local_file(tmp_path, route):
             self.wfile.write("\n".join([*lines, "#EXT-X-ENDLIST\n"]).encode())
 
     with web_server(Handler) as url, taking(f"{url}/index.m3u8") as taker:
-        taker.until(lambda: taker.feed.message or taker.frames)
-        assert not taker.frames and "cannot connect" in taker.feed.message
+        taker.until(lambda: taker.reader.message or taker.frames)
+        assert not taker.frames and "cannot connect" in taker.reader.message
 
 
 def test_pauses_between_attempts_grow_up_to_a_cap(monkeypatch):
@@ -315,8 +341,8 @@ def test_pauses_between_attempts_grow_up_to_a_cap(monkeypatch):
         return wait(event, seconds)
 
     monkeypatch.setattr(threading.Event, "wait", note)
-    timing = replace(PATIENT, first_retry_seconds=1, last_retry_seconds=8)
-    with taking(f"rtsp://127.0.0.1:{free_port()}/a", timing):
+    timeouts = replace(LENIENT, first_retry_seconds=1, last_retry_seconds=8)
+    with taking(f"rtsp://127.0.0.1:{free_port()}/a", timeouts):
         wait_for(lambda: len(pauses) > 6)
     for pause, longest in zip(pauses, [1, 2, 4, 8, 8, 8], strict=False):
         assert longest / 2 <= pause <= longest
@@ -327,16 +353,16 @@ def test_threads_and_descriptors_stay_flat(server):
     def usage():
         return threading.active_count(), psutil.Process().num_fds()
 
-    def round_of_feeds():
+    def round_of_sources():
         with contextlib.ExitStack() as stack:
             urls = [server.url(path, way) for path in ("flat", "none") for way in ("rtsp", "rtmp")]
             takers = [stack.enter_context(taking(url)) for url in urls * 4]
             for taker in takers:
-                taker.until(lambda taker=taker: taker.frames or taker.feed.message)
+                taker.until(lambda taker=taker: taker.frames or taker.reader.message)
 
     with Camera(server.url("flat")):
         gc.collect()
         before = usage()
-        round_of_feeds()
-        round_of_feeds()
+        round_of_sources()
+        round_of_sources()
         assert all(now <= then for now, then in zip(usage(), before, strict=True))

@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.cameras import PASSWORD, Camera, MediaMtx
-from tests.support.feeds import PATIENT, taking
+from tests.support.live_reading import LENIENT, taking
 from tests.support.waiting import wait_for
-from videoinfer.media.decode.live import LiveTimeouts
-from videoinfer.media.decode.live.login import MAX_REFUSALS, Login
+from videoinfer.media.decode.live.login import MAX_REFUSALS, LoginLimiter
+from videoinfer.media.decode.live.packets import LiveTimeouts
 
 MD5 = 'Digest realm="gate", nonce="1", algorithm="MD5"'
 SHA256 = MD5.replace("MD5", "SHA-256")
 # Long enough for a dozen attempts after any other failure.
-QUICK = replace(PATIENT, first_retry_seconds=0.02, last_retry_seconds=0.02)
+QUICK = replace(LENIENT, first_retry_seconds=0.02, last_retry_seconds=0.02)
 WATCH_SECONDS = 0.3
 
 
@@ -48,13 +48,13 @@ def recorder(*challenges, status="401 Unauthorized"):
             server.shutdown()
 
 
-def messages(urls, timing=QUICK):
+def messages(urls, timeouts=QUICK):
     """After every camera has failed, and some time more. Leaving shows that a stop ends a pause."""
     with contextlib.ExitStack() as stack:
-        feeds = [stack.enter_context(taking(url, timing)).feed for url in urls]
-        wait_for(lambda: all(feed.message for feed in feeds))
+        readers = [stack.enter_context(taking(url, timeouts)).reader for url in urls]
+        wait_for(lambda: all(reader.message for reader in readers))
         time.sleep(WATCH_SECONDS)
-        return [feed.message for feed in feeds]
+        return [reader.message for reader in readers]
 
 
 @pytest.mark.parametrize("scheme", ["rtsp", "http"])
@@ -76,8 +76,8 @@ def test_forbidden_is_a_refusal_where_there_is_a_password(login, pauses):
 
 
 def test_a_refused_password_is_tried_again_after_the_pause():
-    timing = replace(PATIENT, refused_seconds=0.05)
-    with recorder(MD5) as seen, taking(f"rtsp://me:wrong@{seen.address}/live", timing):
+    timeouts = replace(LENIENT, refused_seconds=0.05)
+    with recorder(MD5) as seen, taking(f"rtsp://me:wrong@{seen.address}/live", timeouts):
         assert wait_for(lambda: len(seen.logins) > MAX_REFUSALS)
 
 
@@ -85,7 +85,7 @@ def test_a_refused_password_is_tried_again_after_the_pause():
 @pytest.mark.parametrize("challenges", [[SHA256], [MD5, SHA256], [SHA256, MD5]])
 def test_sha256_is_named(scheme, challenges):
     with recorder(*challenges) as seen, taking(f"{scheme}://me:secret@{seen.address}/a") as taker:
-        assert "offers SHA-256 digest" in wait_for(lambda: taker.feed.message)
+        assert "offers SHA-256 digest" in wait_for(lambda: taker.reader.message)
     assert len(seen.logins) <= 1 and "secret" not in str(seen.requests)
 
 
@@ -97,7 +97,7 @@ def test_the_cameras_of_a_recorder_share_their_refusals():
 
 
 def test_a_login_that_is_connected_holds_no_camera_back():
-    login, stopped = Login(LiveTimeouts()), threading.Event()
+    login, stopped = LoginLimiter(LiveTimeouts()), threading.Event()
     assert login.begin_attempt(stopped)
     login.end_attempt(connected=True, refused=False)
     for _ in range(2 * MAX_REFUSALS):
@@ -108,7 +108,7 @@ def test_a_login_that_is_connected_holds_no_camera_back():
 
 
 def test_a_channel_that_hangs_gives_up_its_turn():
-    login, stopped = Login(LiveTimeouts(read_seconds=0.05)), threading.Event()
+    login, stopped = LoginLimiter(LiveTimeouts(read_seconds=0.05)), threading.Event()
     assert login.begin_attempt(stopped) and login.begin_attempt(stopped)
 
 
@@ -118,7 +118,7 @@ def test_a_wrong_password_does_not_hold_back_the_right_one():
         Camera(server.url("locked")),
         taking(server.url("locked", password="wrong")) as refused,
     ):
-        assert "minutes apart" in wait_for(lambda: refused.feed.message)
+        assert "minutes apart" in wait_for(lambda: refused.reader.message)
         url = server.url("locked", password=PASSWORD)
         with taking(url) as first, taking(url) as second:
             assert first.more(1) and second.more(1)

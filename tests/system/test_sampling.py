@@ -5,11 +5,11 @@ import pytest
 
 import videoinfer as vi
 from tests.conftest import emulate_gpus
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, results, summary, tuned
 from tests.support.projects import arguments
-from videoinfer.media.decode import playback
+from videoinfer.media.decode import video_reader
 from videoinfer.runtime import core
 from videoinfer.runtime import file_source as file_run
 from videoinfer.runtime.pool_sizes import PoolSizes
@@ -95,7 +95,7 @@ def test_tracks_may_still_be_asked_about_now_and_then(shapes_model, colour_model
 def test_a_long_file_on_several_decoders_is_tracked_as_on_one(project, tmp_path, monkeypatch):
     emulate_gpus(monkeypatch)
     path = Clip(frames=300).write(tmp_path / "long.mp4")
-    monkeypatch.setattr(core, "choose_decoders", lambda *a, **k: (StandInPool(), None))
+    monkeypatch.setattr(core, "choose_decoders", lambda *a, **k: (FakeNvdecPool(), None))
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
 
     def run(out):
@@ -104,7 +104,7 @@ def test_a_long_file_on_several_decoders_is_tracked_as_on_one(project, tmp_path,
         return summary(out)["sources"]["long.mp4"]["decoders"], outcome.stdout
 
     assert run(tmp_path / "one")[0] == 1
-    for module in playback, file_run:
+    for module in video_reader, file_run:
         monkeypatch.setattr(module, "MIN_FRAMES_TO_SHARE", 100)
     decoders, table = run(tmp_path / "several")
     assert decoders > 3 and "1 decoded in parts" in table

@@ -1,1 +1,1 @@
-"""Finding and decoding video. The only user of PyAV."""
+"""Decoding and encoding video. The only user of PyAV."""

@@ -8,8 +8,8 @@ import videoinfer as vi
 from tests.conftest import emulate_gpus
 from tests.fakes import rocpydecode, vaapi
 from tests.support.decoders import read, rig_of, seen
-from tests.support.feeds import play, stepping, stopped_clock
 from tests.support.jobs import command
+from tests.support.live_reading import play, stepping, stopped_clock
 from tests.support.reading import clip, opened
 from tests.support.running import run_graph
 from videoinfer import devices
@@ -28,7 +28,7 @@ def _nothing_installed(monkeypatch):
 
 @pytest.fixture
 def roc(monkeypatch):
-    with rig_of("rocdecode-stand-in", monkeypatch) as rig:
+    with rig_of("rocdecode-fake", monkeypatch) as rig:
         yield rig
 
 
@@ -191,9 +191,9 @@ def test_a_full_gpu_leaves_rocdecodes_frames_to_software(roc, monkeypatch):
     def allocate(size):
         if next(room, None) is None:
             raise MemoryError("the GPU has no room")
-        return usual(size)
+        return original(size)
 
-    room, usual = iter(range(10)), roc.device.allocate
+    room, original = iter(range(10)), roc.device.allocate
     monkeypatch.setattr(roc.device, "allocate", allocate)
     found = read(clip("plain.mp4"), roc)
     assert found.frames == read(clip("plain.mp4")).frames
@@ -207,7 +207,7 @@ def test_a_live_source_leaves_rocdecode_only_if_it_keeps_failing(roc, monkeypatc
     roc.machine.loses, expected = lost.__contains__, read(path).frames
     with stepping(path, loop=True, hardware=roc.pool) as taker:
         play(taker, clock, 5)
-        assert taker.feed.decoder == decoder and taker.feed.failed > 12
-        assert bool(taker.feed.software_reason) == (decoder == "software")
+        assert taker.reader.decoder == decoder and taker.reader.failed > 12
+        assert bool(taker.reader.software_reason) == (decoder == "software")
         for frame in taker.frames:
             assert seen(frame.picture, roc.device) == expected[frame.number % 24][1:]

@@ -1,4 +1,4 @@
-"""Files replayed at their own pace, and what a feed does when its turns come late."""
+"""Files replayed at their own pace, and what a reader does when its turns come late."""
 
 import contextlib
 import threading
@@ -10,17 +10,19 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support.cameras import LOOP, shown_index
 from tests.support.clips import Clip
-from tests.support.feeds import play, stepping, stopped_clock, taking
+from tests.support.live_reading import play, stepping, stopped_clock, taking
 from tests.support.waiting import wait_for
 from videoinfer import devices
 from videoinfer.frames import DevicePicture
 from videoinfer.media.decode.hardware import open_decoders
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
-from videoinfer.media.decode.live import LiveReader, Timer, decoder
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.live.packets import Timer
+from videoinfer.media.decode.live.reader import FrameSequencer, LiveReader, _opening_lock
+from videoinfer.media.decode.session import DecodeOptions
+from videoinfer.media.decode.video_reader import VideoReader
 
 REORDERED = replace(LOOP, b_frames=2)
 # x265's keyframes are followed by frames that are shown earlier and refer to the GOP before.
@@ -73,7 +75,7 @@ def luma(picture):
 
 def check_like_reader(frames, path):
     """Against software decoding of the file, which NVDEC's luma equals exactly."""
-    reader = VideoReader(path, codec_threads=1)
+    reader = VideoReader(path)
     pictures = [picture for _, picture in iter(reader.read, None)]
     reader.close()
     assert frames
@@ -90,7 +92,7 @@ def test_a_file_takes_its_own_time_and_ends(each_device, written):
         frames = taker.to_end()
         assert time.monotonic() >= frames[-1].due >= frames[0].due + 0.47
         assert [frame.number for frame in frames] == list(range(15))
-        assert taker.feed.message is None and not taker.feed.pending
+        assert taker.reader.message is None and not taker.reader.pending
         check_like_reader(frames, path)
 
 
@@ -110,7 +112,7 @@ def test_looping_gives_the_readers_pictures_with_time_going_on(each_device, writ
     path = written(clip)
     with decoding_on(each_device) as pool, stepping(path, loop=True, hardware=pool) as taker:
         frames, _ = play(taker, clock, 1)
-        assert len(frames) > 20 and taker.feed.dropped == taker.feed.failed == 0
+        assert len(frames) > 20 and taker.reader.dropped == taker.reader.failed == 0
         assert [frame.number for frame in frames] == list(range(len(frames)))
         times = [frame.seconds for frame in frames]
         np.testing.assert_allclose(times, np.arange(len(frames)) / 25, atol=0.002)
@@ -127,10 +129,10 @@ def two_sizes(tmp_path, written):
 def test_size_may_change_even_among_dropped_frames(each_device, two_sizes, clock):
     with decoding_on(each_device) as pool, stepping(two_sizes, loop=True, hardware=pool) as taker:
         play(taker, clock, 2.5)
-        assert taker.feed.dropped == 0 and taker.frames[-1].picture.format.width == 320
+        assert taker.reader.dropped == 0 and taker.frames[-1].picture.format.width == 320
         clock.now += 0.7
         play(taker, clock, 2)
-        assert taker.feed.dropped > 0 and taker.frames[-1].number > 120
+        assert taker.reader.dropped > 0 and taker.frames[-1].number > 120
         check_like_reader(taker.frames, two_sizes)
 
 
@@ -142,26 +144,26 @@ def test_nvdec_is_really_used_also_after_drops(cuda, written, clock, clip):
                 play(taker, clock, 0.3)
                 clock.now += 1
                 play(taker, clock, 2)
-                assert (taker.feed.decoder, taker.feed.software_reason) == ("nvdec", None)
-                assert taker.feed.dropped > 0 and taker.feed.failed == 0
+                assert (taker.reader.decoder, taker.reader.software_reason) == ("nvdec", None)
+                assert taker.reader.dropped > 0 and taker.reader.failed == 0
                 assert all(isinstance(frame.picture, DevicePicture) for frame in taker.frames)
                 check_like_reader(taker.frames, written(clip))
 
 
 def test_a_refusing_nvdec_leaves_software_and_the_reason(written, clock):
-    pool = StandInPool(refuses=True)
+    pool = FakeNvdecPool(refuses=True)
     with stepping(written(REORDERED), hardware=pool) as taker:
         check_true(play(taker, clock, 1)[0], REORDERED)
-    assert taker.feed.decoder == "software" and pool.lent == 0 and not pool._idle
-    assert "NVDEC refused h264 yuv420p 320x240" in taker.feed.software_reason
+    assert taker.reader.decoder == "software" and pool.lent == 0 and not pool._idle
+    assert "NVDEC refused h264 yuv420p 320x240" in taker.reader.software_reason
 
 
-def test_a_file_loses_nothing_while_other_feeds_open_their_decoders(written, clock):
+def test_a_file_loses_nothing_while_other_sources_open_their_decoders(written, clock):
     with stepping(written(REORDERED), hardware=SoftwarePool(0, capacity=4)) as taker:
-        with decoder._opening_turn:
-            assert play(taker, clock, 6)[0] == [] and taker.feed.decoder is None
+        with _opening_lock:
+            assert play(taker, clock, 6)[0] == [] and taker.reader.decoder is None
         frames, worst = play(taker, clock, 1)
-        assert frames[0].number == taker.feed.dropped == 0 and worst < 0.02
+        assert frames[0].number == taker.reader.dropped == 0 and worst < 0.02
 
 
 class SoftwarePool(NvdecPool):
@@ -179,14 +181,14 @@ class SoftwarePool(NvdecPool):
         return frame.width < 400 or self.takes_wide
 
 
-def test_a_lent_decoder_serves_loops_drops_and_the_next_feed(written, clock):
+def test_a_lent_decoder_serves_loops_drops_and_the_next_source(written, clock):
     pool, clip = SoftwarePool(0, capacity=4), Clip(rotation=90, frames=24)
     for _ in range(2):
         with stepping(written(clip), loop=True, hardware=pool) as taker:
             play(taker, clock, 1.2)
             clock.now += 0.7
             play(taker, clock, 1)
-        assert taker.feed.decoder == "nvdec" and taker.feed.dropped and not taker.feed.failed
+        assert taker.reader.decoder == "nvdec" and taker.reader.dropped and not taker.reader.failed
         check_like_reader(taker.frames, written(clip))
     assert (pool.opened, pool._lent) == (1, 0)
 
@@ -203,7 +205,7 @@ def test_a_lent_decoder_is_replaced_when_it_may_miss_a_change(two_sizes, clock, 
     # Software takes over at the keyframe after a refusal.
     assert numbers == list(range(24 if takes_wide else 36, 48))
     assert (pool.opened, pool._lent) == (2, 0)
-    assert taker.feed.decoder == ("nvdec" if takes_wide else "software")
+    assert taker.reader.decoder == ("nvdec" if takes_wide else "software")
     check_like_reader(taker.frames, two_sizes)
 
 
@@ -225,7 +227,7 @@ def test_unwanted_frames_are_skipped(written, clock):
         frames, _ = play(taker, clock, 3)
     check_true(frames, REORDERED)
     assert [frame.number for frame in frames] == list(range(0, 48, 5))
-    assert (taker.feed.frames, taker.feed.skipped, taker.feed.ended) == (48, 38, True)
+    assert (taker.reader.frames, taker.reader.skipped, taker.reader.ended) == (48, 38, True)
 
 
 def test_a_stream_without_reordering_is_not_held_back(written, clock):
@@ -242,7 +244,7 @@ def test_a_hiccup_costs_only_the_frames_that_are_late(written, clock, pause, los
         clock.now += pause
         _, worst = play(taker, clock, 2)
     check_true(taker.frames, LOOP)
-    assert (taker.feed.dropped, taker.feed.frames) == (lost, 48) and worst <= 0.25
+    assert (taker.reader.dropped, taker.reader.frames) == (lost, 48) and worst <= 0.25
 
 
 @pytest.mark.parametrize("clip", [LOOP, REORDERED, OPEN_GOP], ids=["plain", "b", "open"])
@@ -252,36 +254,38 @@ def test_after_a_long_wait_it_goes_on_from_a_keyframe(written, clock, clip, paus
         play(taker, clock, 0.3)
         clock.now += pause
         frames, worst = play(taker, clock, 2)
-        assert taker.feed.dropped > 0 and taker.feed.failed == 0 and worst <= 0.25
+        assert taker.reader.dropped > 0 and taker.reader.failed == 0 and worst <= 0.25
     assert len(frames) > 40
     check_true(taker.frames, clip)
     check_like_reader(taker.frames, written(clip))
 
 
-@pytest.mark.parametrize(("feeds", "latest"), [(6, 0.32), (40, None)])
-def test_under_lasting_overload_every_feed_gets_frames(written, clock, monkeypatch, feeds, latest):
-    """One thread that decodes 50 frames/s, for feeds of 25 each, whose keyframes coincide."""
-    decode = decoder.LiveDecoder.decode
+@pytest.mark.parametrize(("readers", "latest"), [(6, 0.32), (40, None)])
+def test_under_lasting_overload_every_source_gets_frames(
+    written, clock, monkeypatch, readers, latest
+):
+    """One thread that decodes 50 frames/s, for readers of 25 each, whose keyframes coincide."""
+    send = FrameSequencer._send
 
-    def slowly(self, packet):
+    def slowly(*arguments):
         clock.now += 0.02
-        return decode(self, packet)
+        return send(*arguments)
 
-    monkeypatch.setattr(decoder.LiveDecoder, "decode", slowly)
+    monkeypatch.setattr(FrameSequencer, "_send", slowly)
     with contextlib.ExitStack() as stack:
-        takers = [stack.enter_context(stepping(written(LOOP), loop=True)) for _ in range(feeds)]
+        takers = [stack.enter_context(stepping(written(LOOP), loop=True)) for _ in range(readers)]
         delays, started = [], clock.now
         while clock.now < started + 15:
             for taker in takers:
-                if taker.feed.pending:
+                if taker.reader.pending:
                     delays += [clock.now - frame.due for frame in taker.take()]
-                assert taker.feed.queued < 100
+                assert taker.reader.queued < 100
             clock.now += 0.001
     assert len(delays) > 0.6 * 15 * 50
     assert latest is None or max(delays) < latest
     for taker in takers:
         check_true(taker.frames, LOOP)
-        assert taker.feed.dropped > 0
+        assert taker.reader.dropped > 0
         assert np.diff([started, *(frame.due for frame in taker.frames), clock.now]).max() < 5
 
 
@@ -295,7 +299,7 @@ def test_frames_after_a_damaged_one_fail_until_the_next_keyframe(written, tmp_pa
         frames, _ = play(taker, clock, 3)
     check_true(frames, LOOP)
     assert [frame.number for frame in frames] == [*range(15), *range(24, 48)]
-    assert taker.feed.message == "9 of its 48 frames cannot be decoded"
+    assert taker.reader.message == "9 of its 48 frames cannot be decoded"
 
 
 def test_new_codec_settings_survive_the_drop_of_their_keyframe(written, tmp_path, clock):
@@ -330,7 +334,7 @@ def test_an_unreadable_file_ends_with_the_reason(tmp_path, content, message):
     if content:
         (tmp_path / "a.mp4").write_bytes(content)
     with taking(tmp_path / "a.mp4", loop=True) as taker:
-        assert taker.to_end() == [] and message in taker.feed.message
+        assert taker.to_end() == [] and message in taker.reader.message
 
 
 def test_packets_that_wait_at_close_count_as_dropped(written, clock):
@@ -338,24 +342,24 @@ def test_packets_that_wait_at_close_count_as_dropped(written, clock):
         taker.take()
         clock.now += 0.21
         taker.take(limit=1)
-    assert (len(taker.frames), taker.feed.dropped, taker.feed.frames) == (2, 4, 6)
+    assert (len(taker.frames), taker.reader.dropped, taker.reader.frames) == (2, 4, 6)
 
 
 def test_a_bad_url_is_refused_at_once():
     with pytest.raises(vi.SourceError, match="not ftp://"):
-        LiveReader("ftp://a", on_ready=print, pacer=Timer(), codec_threads=1, hardware=None)
+        LiveReader("ftp://a", DecodeOptions(), on_ready=print, timer=Timer())
 
 
-def test_pacer_calls_in_order_never_early_and_outlives_a_failure(caplog):
+def test_the_timer_calls_in_order_never_early_and_outlives_a_failure(caplog):
     calls, start = [], time.monotonic()
-    with contextlib.closing(Timer()) as pacer:
-        pacer.call_at(start + 600, lambda: calls.append("never"))
-        pacer.call_at(start, lambda: 1 / 0)
+    with contextlib.closing(Timer()) as timer:
+        timer.call_at(start + 600, lambda: calls.append("never"))
+        timer.call_at(start, lambda: 1 / 0)
         wait_for(lambda: "ZeroDivisionError" in caplog.text)
         start = time.monotonic() + 0.2
         for delay in (0.05, 0.01, 0.03):
             due = start + delay
-            pacer.call_at(due, lambda due=due: calls.append((due, time.monotonic())))
+            timer.call_at(due, lambda due=due: calls.append((due, time.monotonic())))
         wait_for(lambda: len(calls) == 3)
         assert sum("videoinfer" in thread.name for thread in threading.enumerate()) == 1
     assert calls == sorted(calls) and all(due <= called for due, called in calls)

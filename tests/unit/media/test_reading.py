@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms
 import videoinfer as vi
 from tests.support.clips import COLOURS, Clip
 from tests.support.reading import opened
-from videoinfer.media.decode.clock import Clock
+from videoinfer.media.decode.timestamps import Clock
 
 HEVC10 = {"codec": "libx265", "pixel_format": "yuv420p10le"}
 CLIPS = {

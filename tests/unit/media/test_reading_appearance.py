@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import jobs, reference
 from tests.support.clips import COLOURS, STANDARDS, Clip, to_yuv
 from tests.support.containers import (
@@ -20,11 +20,10 @@ from tests.support.containers import (
     edit_mp4,
     projection_roll,
 )
-from tests.support.decoders import REAL, STAND_INS, rig_of
+from tests.support.decoders import FAKES, REAL, rig_of
+from tests.support.live_reading import decoded_live
 from tests.support.reading import bookmarks, opened, read_all
 from videoinfer.devices.cpu import CpuDevice
-from videoinfer.media.decode.live.decoder import LiveDecoder
-from videoinfer.media.decode.live.supply import StreamInfo
 from videoinfer.models.converter import FrameConverter
 from videoinfer.server.uploads import decode_image
 
@@ -111,17 +110,8 @@ def from_file(path, hardware=None):
 
 
 def from_camera(path, hardware=None):
-    decoder, renderer, images = LiveDecoder(1, hardware, None), FrameConverter(CpuDevice()), []
-    with av.open(path) as file:
-        stream = file.streams.video[0]
-        track = StreamInfo.of(stream, bare=path.suffix == ".ts")
-        for packet in file.demux(stream):
-            if packet.is_keyframe:
-                assert decoder.prepare(track, packet, is_first=decoder.name is None)
-            for frame in decoder.decode(packet if packet.size else None):
-                images.append(renderer.rgb(decoder.picture(frame, wanted=True), "checks"))
-    decoder.close()
-    return images
+    renderer = FrameConverter(CpuDevice())
+    return [renderer.rgb(picture, "checks") for picture in decoded_live(path, hardware)]
 
 
 def assert_shows(images, wanted):
@@ -133,7 +123,7 @@ def assert_shows(images, wanted):
 
 def assert_every_reader_shows(path, wanted):
     for read in from_file, from_camera:
-        for hardware in None, StandInPool():
+        for hardware in None, FakeNvdecPool():
             assert_shows(read(path, hardware), wanted)
 
 
@@ -292,7 +282,7 @@ def test_transfer_and_interlacing_may_change_in_mid_stream(tmp_path):
     assert len(frames) == 15 and read_all(path, start=bookmarks(path)[10])[0] == frames[10:]
 
 
-@pytest.mark.parametrize("kind", [*STAND_INS, *REAL])
+@pytest.mark.parametrize("kind", [*FAKES, *REAL])
 def test_hardware_decoders_keep_fields_tags_and_crops(kind, tmp_path, monkeypatch):
     with rig_of(kind, monkeypatch) as rig:
         clips = [

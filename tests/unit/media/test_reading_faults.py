@@ -18,7 +18,7 @@ from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.reading import bookmarks, clip, described, opened, read_all
 from videoinfer import SourceError
-from videoinfer.media.decode import decoding, demuxer
+from videoinfer.media.decode import demuxer, file_decoder
 
 SMALL = Video(size=(160, 120), frames=36)
 WITH_AUDIO = replace(SMALL, audio_first=True)
@@ -175,7 +175,7 @@ def test_frames_past_the_limit_are_refused_from_the_header(tmp_path, monkeypatch
     (tmp_path / "large.png").write_bytes(png_header(17_000, 15_000))
     write(tmp_path, "wide.ts", wide_ts(16_400))
     write(tmp_path, "aspect.mp4", Video(size=(20_000, 128), sar=Fraction(100), frames=1))
-    monkeypatch.delattr(decoding.Decoding, "frames")
+    monkeypatch.delattr(file_decoder.FileDecoder, "start")
     for path in tmp_path.iterdir():
         with subtests.test(path.name), pytest.raises(SourceError, match="limit of 16,384 pixels"):
             opened(path)

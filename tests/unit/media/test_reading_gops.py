@@ -1,4 +1,4 @@
-"""Skipping parts of a file, or decoding them side by side, gives the frames of one decoder."""
+"""Skipping GOPs, or decoding them in parallel, gives the frames of one decoder."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -6,7 +6,7 @@ from fractions import Fraction
 import av
 import pytest
 
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import CASES, OPEN_HEVC
@@ -15,14 +15,15 @@ from tests.support.reading import (
     bookmarks,
     clip,
     described,
+    in_parallel,
     opened,
     read_all,
     read_some,
-    side_by_side,
+    sampled_by,
 )
 from videoinfer import devices
 from videoinfer.config import Sampling
-from videoinfer.media.decode.gop import DecodeHints
+from videoinfer.media.decode import video_reader
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
 
 READABLE = [name for name, case in CASES.items() if case.status in ("ok", "partial")]
@@ -37,7 +38,7 @@ REGULAR = {
     "open_hevc.ts": replace(HEVC, container="mpegts", encoder_options=OPEN_HEVC.encoder_options),
 }
 
-pytestmark = pytest.mark.usefixtures("short_parts")
+pytestmark = pytest.mark.usefixtures("short_gops")
 
 
 @pytest.fixture(scope="module")
@@ -50,147 +51,149 @@ def regular(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_no_shortcut_changes_an_awkward_clip(name):
+def test_no_gop_splitting_changes_an_awkward_clip(name, monkeypatch):
     path = clip(name)
     frames, fault = read_all(path)
-    pool = StandInPool()
+    pool = FakeNvdecPool()
     whole = dict(enumerate(frames)), len(frames), fault
-    assert read_some(path, side_by_side(), hardware=pool) == whole
+    assert read_some(path, in_parallel(), hardware=pool) == whole
     sampled = at_rate(frames, 4), len(frames), fault
     if "stamps" not in name and "outlier" not in name:
-        assert read_some(path, DecodeHints(Sampling(4)), threads=3) == sampled
+        assert read_some(path, sampled_by(Sampling(4)), threads=3) == sampled
     for sampling in Sampling(4), Sampling(None):
-        plainly = read_some(path, DecodeHints(sampling, obstacle="as a yardstick"))
+        with monkeypatch.context() as patch:
+            patch.setattr(video_reader, "SPLIT_CODECS", ())
+            plainly = read_some(path, sampled_by(sampling))
         assert plainly[0].items() <= whole[0].items() and 0 in plainly[0]
-        assert read_some(path, DecodeHints(sampling)) == plainly
-        assert read_some(path, side_by_side(sampling), hardware=pool) == plainly
+        assert read_some(path, sampled_by(sampling)) == plainly
+        assert read_some(path, in_parallel(sampling), hardware=pool) == plainly
     assert pool.lent == 0
 
 
 @pytest.mark.parametrize("name", REGULAR)
 def test_a_regular_file_is_shared_among_decoders(regular, name):
     frames, _ = read_all(regular[name])
-    shortcuts, pool = side_by_side(), StandInPool()
-    assert read_some(regular[name], shortcuts, hardware=pool)[0] == dict(enumerate(frames))
-    assert (shortcuts.most_decoders, shortcuts.obstacle) == (4, None)
+    hints, pool = in_parallel(), FakeNvdecPool()
+    assert read_some(regular[name], hints, hardware=pool)[0] == dict(enumerate(frames))
+    assert (hints.stats.max_decoders, hints.stats.sequential_reason) == (4, None)
     assert pool.packets < 1.15 * len(frames)
 
 
 @pytest.mark.parametrize("name", REGULAR)
-@pytest.mark.parametrize(("fps", "most_packets"), [(None, 50), (0.3, 60), (5, 165)])
-def test_frames_that_are_not_needed_are_not_decoded(regular, name, fps, most_packets):
+@pytest.mark.parametrize(("fps", "max_packets"), [(None, 50), (0.3, 60), (5, 165)])
+def test_frames_that_are_not_needed_are_not_decoded(regular, name, fps, max_packets):
     frames, _ = read_all(regular[name])
-    shortcuts, pool = DecodeHints(Sampling(fps)), StandInPool()
-    taken, count, _ = read_some(regular[name], shortcuts, hardware=pool)
+    hints, pool = sampled_by(Sampling(fps)), FakeNvdecPool()
+    taken, count, _ = read_some(regular[name], hints, hardware=pool)
     if fps:
         assert taken == at_rate(frames, fps)
     else:
         with av.open(regular[name]) as file:
             keys = [n for n, frame in enumerate(file.decode(video=0)) if frame.key_frame]
         assert taken == {number: frames[number] for number in (0, *keys)}
-    assert (count, shortcuts.obstacle) == (len(frames), None)
-    assert pool.packets <= most_packets
+    assert (count, hints.stats.sequential_reason) == (len(frames), None)
+    assert pool.packets <= max_packets
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "open_hevc.ts"])
 @pytest.mark.parametrize("sampling", [None, Sampling(3), Sampling(None)])
-def test_bookmarks_hold_among_shortcuts(regular, name, sampling):
+def test_bookmarks_hold_among_split_gops(regular, name, sampling):
     path = regular[name]
-    expected, count, _ = read_some(path, DecodeHints(sampling))
-    marks = bookmarks(path, shortcuts=side_by_side(sampling), hardware=StandInPool())
+    expected, count, _ = read_some(path, sampled_by(sampling))
+    marks = bookmarks(path, hints=in_parallel(sampling), hardware=FakeNvdecPool())
     for first in (1, 19, 20, 21, 59, 117, count - 1, count):
-        shortcuts = side_by_side(sampling)
-        rest = read_some(path, shortcuts, hardware=StandInPool(), start=marks[first])
+        hints = in_parallel(sampling)
+        rest = read_some(path, hints, hardware=FakeNvdecPool(), start=marks[first])
         assert rest == ({n: frame for n, frame in expected.items() if n >= first}, count, None)
-        assert shortcuts.obstacle is None
+        assert hints.stats.sequential_reason is None
 
 
 def test_decoders_come_and_go_in_mid_file(regular):
-    path, shortcuts, frames = regular["open_hevc.ts"], side_by_side(decoders=1), []
-    with opened(path, shortcuts=shortcuts, hardware=StandInPool()) as reader:
+    path, hints, frames = regular["open_hevc.ts"], in_parallel(decoders=1), []
+    with opened(path, hints=hints, hardware=FakeNvdecPool()) as reader:
         for read in iter(reader.read, None):
             frames.append(described(read))
-            shortcuts.decoders = {30: 2, 70: 1, 130: 3}.get(len(frames), shortcuts.decoders)
+            hints.decoders = {30: 2, 70: 1, 130: 3}.get(len(frames), hints.decoders)
     assert frames == read_all(path)[0]
-    assert shortcuts.most_decoders > 1 and shortcuts.obstacle is None
+    assert hints.stats.max_decoders > 1 and hints.stats.sequential_reason is None
 
 
 @pytest.mark.parametrize(("ahead_frames", "decoders"), [(39, 1), (45, 2), (65, 3)])
 def test_memory_bounds_the_decoders(regular, ahead_frames, decoders):
-    shortcuts = side_by_side(ahead_frames=ahead_frames)
-    assert read_some(regular["a.mp4"], shortcuts, hardware=StandInPool())[1] == 200
-    assert shortcuts.most_decoders == decoders
+    hints = in_parallel(ahead_frames=ahead_frames)
+    assert read_some(regular["a.mp4"], hints, hardware=FakeNvdecPool())[1] == 200
+    assert hints.stats.max_decoders == decoders
 
 
 def test_a_refused_decoder_leaves_the_file_to_the_first(regular):
-    pool, shortcuts = StandInPool(), side_by_side()
-    usual, failure = pool._open, pool.refusal("a second decoder")
+    pool, hints = FakeNvdecPool(), in_parallel()
+    original, failure = pool._open, pool.refusal("a second decoder")
 
     def only_one(wanted):
         if pool.lent > 1:
             raise failure
-        return usual(wanted)
+        return original(wanted)
 
     pool._open = only_one
-    taken, *_ = read_some(regular["a.mp4"], shortcuts, hardware=pool)
+    taken, *_ = read_some(regular["a.mp4"], hints, hardware=pool)
     assert list(taken.values()) == read_all(regular["a.mp4"])[0]
-    assert "no further decoder" in shortcuts.obstacle and pool.lent == 0
+    assert "no further decoder" in hints.stats.sequential_reason and pool.lent == 0
 
 
 def test_a_further_decoder_that_turns_to_software_leaves_the_file_to_the_first(regular):
-    pool, shortcuts = StandInPool(), side_by_side()
-    usual = pool._open
+    pool, hints = FakeNvdecPool(), in_parallel()
+    original = pool._open
 
     def short_of_memory(wanted):
-        decoder = usual(wanted)
+        decoder = original(wanted)
         decoder.is_hardware = pool.lent == 1
         return decoder
 
     pool._open, pool.decoded = short_of_memory, lambda decoder, frame: decoder.is_hardware
-    with opened(regular["a.mp4"], shortcuts=shortcuts, hardware=pool) as reader:
+    with opened(regular["a.mp4"], hints=hints, hardware=pool) as reader:
         assert list(map(described, iter(reader.read, None))) == read_all(regular["a.mp4"])[0]
         assert reader.decoder == "nvdec"
-    assert "no further decoder" in shortcuts.obstacle and pool.lent == 0
+    assert "no further decoder" in hints.stats.sequential_reason and pool.lent == 0
 
 
 @pytest.mark.parametrize(("decoders", "lent"), [(2, 3), (1, 1)])
 def test_decoders_are_given_back_when_the_share_falls(regular, decoders, lent):
-    pool, shortcuts = StandInPool(), side_by_side()
-    with opened(regular["a.mp4"], shortcuts=shortcuts, hardware=pool) as reader:
+    pool, hints = FakeNvdecPool(), in_parallel()
+    with opened(regular["a.mp4"], hints=hints, hardware=pool) as reader:
         reader.read()
-        assert shortcuts.most_decoders == 4
-        shortcuts.decoders = decoders
+        assert hints.stats.max_decoders == 4
+        hints.decoders = decoders
         for _ in range(130):
             reader.read()
         assert pool.lent == lent
 
 
 def test_a_decoder_s_own_surfaces_count_although_few_frames_are_wanted(regular):
-    shortcuts = side_by_side(Sampling(1), ahead_frames=45)
-    read_some(regular["a.mp4"], shortcuts, hardware=StandInPool())
-    assert shortcuts.most_decoders == 2
+    hints = in_parallel(Sampling(1), ahead_frames=45)
+    read_some(regular["a.mp4"], hints, hardware=FakeNvdecPool())
+    assert hints.stats.max_decoders == 2
 
 
-def test_hardware_that_fails_in_a_part_hands_over_to_software(regular):
-    pool = StandInPool(fails_after=130)
-    taken, *_ = read_some(regular["a.mp4"], side_by_side(), hardware=pool)
+def test_hardware_that_fails_in_a_gop_hands_over_to_software(regular):
+    pool = FakeNvdecPool(fails_after=130)
+    taken, *_ = read_some(regular["a.mp4"], in_parallel(), hardware=pool)
     assert list(taken.values()) == read_all(regular["a.mp4"])[0] and pool.lent == 0
 
 
 def test_closing_in_mid_file_frees_every_decoder(regular):
-    pool = StandInPool()
-    with opened(regular["a.mp4"], shortcuts=side_by_side(), hardware=pool) as reader:
+    pool = FakeNvdecPool()
+    with opened(regular["a.mp4"], hints=in_parallel(), hardware=pool) as reader:
         reader.read()
         assert pool.lent > 1
     assert pool.lent == 0
 
 
-def test_parts_on_nvdec(cuda, regular, subtests):
+def test_gops_on_nvdec(cuda, regular, subtests):
     device = devices.open_device(cuda["device"])
     pool = NvdecPool(device.index, capacity=2)
 
-    def fetched(path, shortcuts):
-        with opened(path, shortcuts=shortcuts, hardware=pool) as reader:
+    def fetched(path, hints):
+        with opened(path, hints=hints, hardware=pool) as reader:
             reads = enumerate(iter(reader.read, None))
             frames = {n: described((t, device.fetch(p))) for n, (t, p) in reads if p}
             assert reader.decoder == "nvdec"
@@ -200,8 +203,8 @@ def test_parts_on_nvdec(cuda, regular, subtests):
         for name, path in regular.items():
             with subtests.test(name):
                 whole = fetched(path, None)
-                shortcuts = DecodeHints(None, device, decoders=4, ahead_frames=1000)
-                assert fetched(path, shortcuts) == whole
-                assert (shortcuts.most_decoders, shortcuts.obstacle) == (4, None)
-                assert fetched(path, DecodeHints(Sampling(3))) == at_rate(list(whole.values()), 3)
+                hints = in_parallel(device=device)
+                assert fetched(path, hints) == whole
+                assert (hints.stats.max_decoders, hints.stats.sequential_reason) == (4, None)
+                assert fetched(path, sampled_by(Sampling(3))) == at_rate(list(whole.values()), 3)
         pool.close()

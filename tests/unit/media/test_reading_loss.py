@@ -7,15 +7,14 @@ from fractions import Fraction
 import pytest
 
 import videoinfer as vi
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import OPEN_HEVC
-from tests.support.decoders import REAL, STAND_INS, rig_of
+from tests.support.decoders import FAKES, REAL, rig_of
 from tests.support.jobs import command, records, summary
-from tests.support.reading import bookmarks, numbered, side_by_side
+from tests.support.reading import bookmarks, in_parallel, numbered, sampled_by
 from videoinfer.config import Sampling
-from videoinfer.media.decode.gop import DecodeHints
 
 FRAMES = 64
 MISSING = "some of its frames are missing"
@@ -105,22 +104,22 @@ def test_timestamps_that_were_made_after_the_loss_hide_nothing(tmp_path):
     assert 30 not in times and outcome == [FRAMES, 1, MISSING]
 
 
-@pytest.mark.usefixtures("short_parts")
+@pytest.mark.usefixtures("short_gops")
 @pytest.mark.parametrize(("stream", "index"), [("h264 pyramid", 21), ("hevc open", 26)])
 def test_threads_sampling_parts_and_resuming_change_nothing(stream, index, tmp_path):
     path, _ = without(tmp_path, STREAMS[stream], index)
     times, *outcome = whole = numbered(path)
     assert numbered(path, threads=4) == whole
-    assert numbered(path, shortcuts=side_by_side(), hardware=StandInPool()) == whole
+    assert numbered(path, hints=in_parallel(), hardware=FakeNvdecPool()) == whole
     for sampling in Sampling(4), Sampling(None):
-        some, *sampled = numbered(path, shortcuts=DecodeHints(sampling))
+        some, *sampled = numbered(path, hints=sampled_by(sampling))
         assert some.items() <= times.items() and sampled == outcome
     for start in bookmarks(path)[::3]:
         rest = {n: seconds for n, seconds in times.items() if n >= start.frames + start.lost}
         assert numbered(path, start=start) == (rest, *outcome)
 
 
-@pytest.mark.parametrize("kind", [*STAND_INS, *REAL])
+@pytest.mark.parametrize("kind", [*FAKES, *REAL])
 @pytest.mark.parametrize("stream", ["h264", "hevc"])
 def test_hardware_gives_the_same_numbers(kind, stream, tmp_path, monkeypatch):
     path, _ = without(tmp_path, STREAMS[stream], 25)
@@ -172,8 +171,8 @@ def from_second_keyframe(packets):
     del packets[: [index for index, packet in enumerate(packets) if packet.is_keyframe][1]]
 
 
-@pytest.mark.usefixtures("short_parts")
-@pytest.mark.parametrize("kind", [*STAND_INS, *REAL])
+@pytest.mark.usefixtures("short_gops")
+@pytest.mark.parametrize("kind", [*FAKES, *REAL])
 @pytest.mark.parametrize("stream", ["h264 open", "hevc open", "mpeg2"])
 def test_no_frame_is_lost_where_cuts_are_joined(stream, kind, tmp_path, monkeypatch):
     """At a keyframe that is no IDR picture, or in MPEG-2 one of another size."""
@@ -185,10 +184,10 @@ def test_no_frame_is_lost_where_cuts_are_joined(stream, kind, tmp_path, monkeypa
     assert (len(times), outcome) == (frames, [frames, 0, None])
     with rig_of(kind, monkeypatch) as rig, rig.device.activate():
         assert numbered(path, hardware=rig.pool) == whole
-    if kind == next(iter(STAND_INS)):
+    if kind == next(iter(FAKES)):
         assert numbered(path, threads=4) == whole
-        assert numbered(path, shortcuts=side_by_side(), hardware=StandInPool()) == whole
-        assert [*numbered(path, shortcuts=DecodeHints(Sampling(4)))[1:]] == outcome
+        assert numbered(path, hints=in_parallel(), hardware=FakeNvdecPool()) == whole
+        assert [*numbered(path, hints=sampled_by(Sampling(4)))[1:]] == outcome
         for start in bookmarks(path)[28:38]:
             rest = {n: seconds for n, seconds in times.items() if n >= start.frames}
             assert numbered(path, start=start) == (rest, *outcome)

@@ -2,18 +2,15 @@
 
 from dataclasses import replace
 
-import av
 import pytest
 
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import OPEN_HEVC, with_orientation
-from tests.support.reading import at_rate, bookmarks, read_all, read_some, side_by_side
+from tests.support.live_reading import decoded_live
+from tests.support.reading import at_rate, bookmarks, in_parallel, read_all, read_some, sampled_by
 from videoinfer.config import Sampling
-from videoinfer.media.decode.gop import DecodeHints
-from videoinfer.media.decode.live.decoder import LiveDecoder
-from videoinfer.media.decode.live.supply import StreamInfo
 
 H264 = Video("mpegts", size=(192, 128), frames=100, gop=20)
 HEVC = replace(H264, codec="libx265", encoder_options={
@@ -26,7 +23,7 @@ VIDEOS = {
 # Degrees, by the number of the packet that states them.
 MESSAGES = [{0: 90, 60: 180}, {27: 90}, {40: 270}, {0: 90, 40: 0}]
 
-pytestmark = pytest.mark.usefixtures("short_parts")
+pytestmark = pytest.mark.usefixtures("short_gops")
 
 
 def write(folder, video, messages, name="turned.ts"):
@@ -43,19 +40,17 @@ def turned_sideways(frames):
 
 @pytest.mark.parametrize("messages", MESSAGES, ids=str)
 @pytest.mark.parametrize("name", VIDEOS)
-def test_shortcuts_and_resuming_keep_the_orientation(tmp_path, name, messages):
+def test_gop_splitting_and_resuming_keep_the_orientation(tmp_path, name, messages):
     path = write(tmp_path, VIDEOS[name], messages)
     frames, fault = read_all(path)
     assert turned_sideways(frames) and fault is None
     assert read_all(path, threads=3)[0] == frames
-    assert read_some(path, side_by_side(), hardware=StandInPool())[0] == dict(enumerate(frames))
-    assert read_some(path, DecodeHints(Sampling(2)))[0] == at_rate(frames, 2)
-    assert (
-        read_some(path, DecodeHints(Sampling(None)))[0].items() <= dict(enumerate(frames)).items()
-    )
+    assert read_some(path, in_parallel(), hardware=FakeNvdecPool())[0] == dict(enumerate(frames))
+    assert read_some(path, sampled_by(Sampling(2)))[0] == at_rate(frames, 2)
+    assert read_some(path, sampled_by(Sampling(None)))[0].items() <= dict(enumerate(frames)).items()
     marks = bookmarks(path)
     for first in (30, 45, 65, 85):
-        for options in {}, {"threads": 3}, {"hardware": StandInPool()}:
+        for options in {}, {"threads": 3}, {"hardware": FakeNvdecPool()}:
             assert read_all(path, start=marks[first], **options)[0] == frames[first:]
 
 
@@ -69,26 +64,21 @@ def test_the_container_s_orientation_comes_before_the_stream_s(tmp_path, name):
     video = replace(VIDEOS[name], container="mp4", rotation=90)
     expected = read_all(write(tmp_path, video, {}, "plain.mp4"))
     path = write(tmp_path, video, {0: 270, 40: 180}, "both.mp4")
-    assert read_all(path) == read_all(path, hardware=StandInPool()) == expected
+    assert read_all(path) == read_all(path, hardware=FakeNvdecPool()) == expected
 
 
 def test_h264_that_states_its_orientation_at_keyframes_is_still_shared(tmp_path):
-    path, shortcuts = write(tmp_path, H264, dict.fromkeys(range(0, 100, 20), 90)), side_by_side()
-    read_some(path, shortcuts, hardware=StandInPool())
-    assert (shortcuts.most_decoders, shortcuts.obstacle) == (4, None)
+    path, hints = write(tmp_path, H264, dict.fromkeys(range(0, 100, 20), 90)), in_parallel()
+    read_some(path, hints, hardware=FakeNvdecPool())
+    assert (hints.stats.max_decoders, hints.stats.sequential_reason) == (4, None)
 
 
 def play_live(path, hardware):
-    decoder = LiveDecoder(1, hardware, None)
-    with av.open(path) as file:
-        stream = file.streams.video[0]
-        keyframe = next(file.demux(stream))
-        assert decoder.prepare(StreamInfo.of(stream, bare=False), keyframe, is_first=True)
-    decoder.close()
+    decoded_live(path, hardware, packets=1)
 
 
 @pytest.mark.parametrize("play", [read_all, play_live])
 def test_a_reused_decoder_brings_no_orientation_to_the_next_file(tmp_path, play):
-    following, pool = write(tmp_path, HEVC, {27: 180}, "next.ts"), StandInPool()
+    following, pool = write(tmp_path, HEVC, {27: 180}, "next.ts"), FakeNvdecPool()
     play(write(tmp_path, HEVC, {0: 90}), hardware=pool)
     assert read_all(following, hardware=pool) == read_all(following)

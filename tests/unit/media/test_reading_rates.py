@@ -12,7 +12,6 @@ from tests.support.jobs import command, records, summary
 from tests.support.reading import bookmarks, numbered, opened
 from videoinfer.config import RunConfig
 from videoinfer.jobs.fingerprint import Fingerprints
-from videoinfer.media.decode.demuxer import TrackChoice
 
 H264 = Video("h264", size=(160, 120), frames=11, b_frames=0)
 HEVC = replace(H264, container="hevc", codec="libx265")
@@ -38,7 +37,7 @@ def at(rate, frames=11):
 )
 def test_a_stated_rate_is_used_whatever_is_given(video, rate, tmp_path):
     path = write(tmp_path, replace(video, rate=rate))
-    assert numbered(path)[0] == numbered(path, choice=TrackChoice(rate=7))[0] == at(rate)
+    assert numbered(path)[0] == numbered(path, rate=7)[0] == at(rate)
     with opened(path) as reader:
         list(iter(reader.read, None))
         assert not reader.notices()

@@ -9,13 +9,13 @@ import av
 import msgspec
 import pytest
 
-from tests.fakes.nvdec import StandInPool
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import CASES, OPEN_GOP, without_repeated_headers
 from tests.support.reading import bookmarks, clip, described, opened, read_all
 from videoinfer import SourceError, devices
-from videoinfer.media.decode import decoding, demuxer, reader
+from videoinfer.media.decode import demuxer, file_decoder, video_reader
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
 from videoinfer.media.decode.resume_point import ResumePoint
 
@@ -51,10 +51,10 @@ def count_calls(monkeypatch, owner, name):
 def test_any_bookmark_holds_for_any_decoder(name):
     path = clip(name)
     frames, fault = read_all(path)
-    made = [bookmarks(path, threads=4), bookmarks(path, hardware=StandInPool())]
+    made = [bookmarks(path, threads=4), bookmarks(path, hardware=FakeNvdecPool())]
     assert [mark.frames for mark in made[0]] == list(range(len(frames) + 1))
     for turn, index in enumerate(places(name, len(frames), 4)):
-        options = [{"threads": 3}, {"hardware": StandInPool()}, {}][turn % 3]
+        options = [{"threads": 3}, {"hardware": FakeNvdecPool()}, {}][turn % 3]
         start = made[turn % 2][index]
         if start.target:  # As NVDEC makes them, so that no comparison of pixels hides a fault.
             start = msgspec.structs.replace(
@@ -89,7 +89,7 @@ def test_a_late_bookmark_costs_two_groups_of_pictures(name, tmp_path, monkeypatc
     edit = without_repeated_headers if name == "raw.h264" else bytes
     path = awkward.write(Case(name, "long", [LONG[name]], edit), tmp_path)
     (frames, _), start = read_all(path), bookmarks(path)[-25]
-    decoded = count_calls(monkeypatch, decoding.Decoding, "_send")
+    decoded = count_calls(monkeypatch, file_decoder.FileDecoder, "_send")
     demuxed = count_calls(monkeypatch, demuxer, "PacketMark")
     with opened(path, start=start) as resumed:
         while not resumed.catch_up():
@@ -110,7 +110,7 @@ def test_a_failed_arrival_falls_back_to_counting_frames(wrong, monkeypatch):
     path = clip("open_gop.mp4")
     (frames, _), start = read_all(path), bookmarks(path)[35]
     start = msgspec.structs.replace(start, target=msgspec.structs.replace(start.target, **wrong))
-    monkeypatch.setattr(reader, "_CATCH_UP_SECONDS", -1)
+    monkeypatch.setattr(video_reader, "_CATCH_UP_SECONDS", -1)
     with opened(path, start=start) as resumed:
         steps = 0
         while not resumed.catch_up():
@@ -148,10 +148,10 @@ def test_a_stored_bookmark_still_reads():
 )
 @pytest.mark.parametrize("name", ["trimmed.mp4", "open_gop.avi"])
 def test_software_takes_over_from_the_same_frame(name, error):
-    sound = StandInPool()
+    sound = FakeNvdecPool()
     whole = read_all(clip(name), hardware=sound)
     for packets in (0, 2, 17, 22, sound.packets - 2, sound.packets - 1):
-        pool = StandInPool(fails_after=packets, error=error)
+        pool = FakeNvdecPool(fails_after=packets, error=error)
         with opened(clip(name), threads=2, hardware=pool) as video:
             began_on = video.decoder
             assert ([described(read) for read in iter(video.read, None)], video.fault()) == whole
@@ -173,7 +173,7 @@ def test_software_takes_over_from_the_same_frame(name, error):
     ],
 )
 def test_the_decoder_is_named_with_the_reason(name, pool, decoder, reason):
-    pool = StandInPool(**pool)
+    pool = FakeNvdecPool(**pool)
     with opened(clip(name), hardware=pool) as video:
         assert [described(read) for read in iter(video.read, None)] == read_all(clip(name))[0]
     assert (video.decoder, pool.lent) == (decoder, 0)
@@ -182,5 +182,5 @@ def test_the_decoder_is_named_with_the_reason(name, pool, decoder, reason):
 
 def test_nvdec_may_fail_while_catching_up():
     path = clip("open_gop.ts")
-    rest = read_all(path, start=bookmarks(path)[30], hardware=StandInPool(fails_after=8))
+    rest = read_all(path, start=bookmarks(path)[30], hardware=FakeNvdecPool(fails_after=8))
     assert rest == (read_all(path)[0][30:], None)

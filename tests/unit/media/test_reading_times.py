@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 from av.video.frame import PictureType
 
-from videoinfer.media.decode.clock import Clock
-from videoinfer.media.decode.timestamps import Timestamps
+from videoinfer.media.decode.timestamps import Clock, Timestamps
 
 SEEDS = range(200)
 
@@ -91,7 +90,7 @@ def test_reordered_frames_get_their_own_times(stored):
         order, b_frames = coding_order(rng)
         true = list(accumulate(rng.choices([20, 40, 100], k=len(order))))
         lost = set(rng.sample(order, 6)) if stored == "frames lost" else set()
-        timestamps, fed, ahead = Timestamps(wild_ticks=2000), 0, rng.randrange(16)
+        timestamps, fed, ahead = Timestamps(outlier_ticks=2000), 0, rng.randrange(16)
         for shown in sorted(set(order) - lost):
             number = order.index(shown)
             while fed <= min(number + ahead, len(order) - 1):

@@ -18,8 +18,8 @@ from tests.support.jobs import command, records, results, summary, tuned
 from tests.support.reading import bookmarks, opened, read_all
 from videoinfer.jobs.job import Job
 from videoinfer.media.decode.demuxer import TrackChoice
-from videoinfer.media.decode.reader import VideoReader
 from videoinfer.media.decode.resume_point import ResumePoint
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.runtime.pool_sizes import PoolSizes
 
 FRONT, REAR, SMALL = (160, "rectangle"), (160, "patch"), (80, "rectangle")
@@ -198,5 +198,5 @@ def test_dolby_vision_without_a_base_layer_is_named(tmp_path):
     path = Clip(codec="libx265").write(tmp_path / "a.mp4")
     for tag, count in (b"hev1", 0), (b"dvhe", 1):
         path.write_bytes(path.read_bytes().replace(b"hev1", tag))
-        with closing(VideoReader(path, codec_threads=1)) as reader:
+        with closing(VideoReader(path)) as reader:
             assert sum("Dolby Vision" in text for text in reader.notices()) == count

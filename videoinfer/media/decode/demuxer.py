@@ -6,6 +6,7 @@ import errno
 import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,15 @@ from av.container import InputContainer
 
 from ...errors import SourceError
 from ...sources.scan import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
-from .joins import JoinFollower, demux
 from .pages import JPEG, TIFF, BrokenPage, photographs, refuse_animated_webp, tiff_pages
-from .rates import Rate
 from .resume_point import PacketMark
+from .timestamps import Rate
 from .tracks import describe, largest, rank, select, unread_notices, video_tracks
-from .transport import Multiplex
+from .transport import JoinFollower, Multiplex
 from .truncation import is_cut_short, joined_file_start
 
 # A number, a timestamp and a PyAV packet.
-Numbered = tuple[int, int | None, Any]
+NumberedPacket = tuple[int, int | None, Any]
 
 # PyAV 18 refuses a file whose title is not UTF-8; 19 does not, and has dropped the argument.
 OPEN_ARGUMENTS: dict[str, Any] = (
@@ -63,10 +63,10 @@ class TrackChoice:
     """Which video of a file is read, and how.
 
     Attributes:
-        rate: Frames a second, if it states none.
+        rate: Frames a second, if it states none. Readers set it from their `DecodeOptions`.
         track: A further track's number, counting all of the file's streams from 1.
         largest: The main track is the largest, and takes in recordings under other ids. False only
-            for a bookmark that was made of the one stream which FFmpeg prefers.
+            for a resume point made of the one stream which FFmpeg prefers.
         alone: Nobody will read further tracks of the same size, so they are named as unread.
     """
 
@@ -204,12 +204,13 @@ class Demuxer:
     def _unnumbered(self) -> Iterator[Any]:
         if self._follower:
             return self._follower.packets()
-        packets = demux(self._container, self.stream)
+        # As `tracks.demux`, but without a Python generator to resume for each packet.
+        packets = filter(attrgetter("size"), self._container.demux(self.stream))
         if self._is_photograph:
             return photographs(packets, self.notices)
         return tiff_pages(packets) if self._format == "tiff_pipe" else packets
 
-    def _read(self) -> Generator[Numbered, None, None]:
+    def _read(self) -> Generator[NumberedPacket, None, None]:
         decoding_times = self.has_decoding_times
         try:
             for packet in self._unnumbered():
@@ -217,6 +218,8 @@ class Demuxer:
                 packet.pts = number = self.count
                 self.count, self._last = number + 1, packet
                 yield number, timestamp, packet
+        except IndexError:
+            pass  # At the end of a file, PyAV trips over streams that appeared on the way.
         except BrokenPage as error:
             self._broken_end = str(error)
         except av.FFmpegError as error:
@@ -252,7 +255,7 @@ class Demuxer:
                 return "it is cut short"
         return self._broken_end and f"it cannot be read to its end ({self._broken_end})"
 
-    def find(self, mark: PacketMark, *, seek: bool) -> Generator[None, None, Numbered | None]:
+    def find(self, mark: PacketMark, *, seek: bool) -> Generator[None, None, NumberedPacket | None]:
         """Go forward to that packet, in short steps. None if it is not where it should be."""
         position = mark.position if seek and self._seek(mark) else None
         for number, timestamp, packet in self.packets:

@@ -15,13 +15,13 @@ from PIL import JpegImagePlugin, MpoImagePlugin, TiffImagePlugin
 from PIL.Image import DecompressionBombError
 
 from ...errors import SourceError
-from .frames import FrameTooLarge, check_size
+from .formats import FrameTooLarge, check_size
 from .tracks import unread_notices
 
 JPEG = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
 TIFF = b"II*\0", b"MM\0*"
-_FILM = re.compile(b"ftyp(?:mp4|iso|qt  )")
+_MOVIE = re.compile(b"ftyp(?:mp4|iso|qt  )")
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 _MP_ENTRIES = 0xB002
 _BAD_DATA = OSError, SyntaxError, ValueError, TypeError, KeyError, struct.error
@@ -98,11 +98,11 @@ def photographs(packets: Iterator[Any], notices: list[str]) -> Iterator[Any]:
         return
     yield first
     main, previews, unread = None, 0, []
-    has_film = _has_film(first)
+    has_movie = _has_movie(first)
     for packet in packets:
-        if has_film:
+        if has_movie:
             break  # Its bytes are no pictures, whatever they look like.
-        has_film = _has_film(packet)
+        has_movie = _has_movie(packet)
         if not (image := _opened_jpeg(packet)):
             continue
         if not main and (main := _opened_jpeg(first)):
@@ -113,12 +113,12 @@ def photographs(packets: Iterator[Any], notices: list[str]) -> Iterator[Any]:
             previews -= 1
         else:
             unread.append(f"a further picture ({image.width}x{image.height})")
-    notices += unread_notices(unread + ["a film behind the photograph"] * has_film)
+    notices += unread_notices(unread + ["a film behind the photograph"] * has_movie)
 
 
-def _has_film(packet: Any) -> bool:
+def _has_movie(packet: Any) -> bool:
     view = memoryview(packet)
-    return view[-2:] != _JPEG_END and _FILM.search(view) is not None
+    return view[-2:] != _JPEG_END and _MOVIE.search(view) is not None
 
 
 def _opened_jpeg(packet: Any) -> JpegImagePlugin.JpegImageFile | None:

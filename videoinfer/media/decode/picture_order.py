@@ -1,113 +1,20 @@
-"""Each packet's place in display order, as its picture's own header numbers it.
-
-A missing picture leaves a hole in these numbers, and an uneven frame rate does not.
-"""
+"""Chooses how a codec's pictures are numbered, and numbers those of MPEG-1 and MPEG-2."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, deque
 from typing import Any
 
-# An order is its sequence's number in the high bits, and its picture order count in the low ones.
-SEQUENCE_BITS = 40
-# No codec reorders over more frames.
-_MAX_REORDERED = 16
-_REMEMBERED_ORDERS = 128
-REMEMBERED = (1 << _REMEMBERED_ORDERS) - 1
-_MAX_KEYFRAMES_AHEAD = 256
+from av.video.codeccontext import VideoCodecContext
+
+from .nal import H264Order, HevcOrder, PictureOrder, unwrapped
+
+MISSING = "some of its frames are missing"
 _next_mpeg_header = re.compile(b"\0\0\1[\0\xb8]").search
 
 
-class PictureOrder:
-    """Numbers the pictures of one pass over a stream. This base serves codecs that number none.
-
-    A sequence is a run of pictures whose numbers follow on, as from one IDR picture to the next.
-
-    Attributes:
-        orders: By packet number, oldest first. The user removes them.
-        hidden: The packets among those that are not expected to give a frame.
-        breaks: The numbers of packets next to which the bitstream shows a discontinuity.
-        missing: By sequence, how many reference pictures are missing. A lost IDR picture counts
-            in the sequence before its own.
-        open_keyframes: The packet numbers of the latest keyframes that begin no sequence.
-        rewinds: Those of the latest intra keyframes whose count goes back although they are not
-            IDR pictures, as where cuts were joined.
-        ended: By sequence, the highest count and the length in packets of the latest that ended.
-        has_disposable: Pictures can be missing without harm to others.
-        step: The usual difference between the orders of two frames.
-    """
-
-    step = 1
-
-    def __init__(self) -> None:
-        self.orders: dict[int, int] = {}
-        self.hidden: set[int] = set()
-        self.breaks: list[int] = []
-        self.missing = Counter[int]()
-        self.open_keyframes = deque[int](maxlen=_MAX_KEYFRAMES_AHEAD)
-        self.rewinds = deque[int](maxlen=_MAX_KEYFRAMES_AHEAD)
-        self.ended: dict[int, tuple[int, int]] = {}
-        self.has_disposable = False
-        self._sequence = self._base = self._first = self._highest = self._start = 0
-        # The order from which counts are unwrapped.
-        self._anchor = 0
-        # Bit n is set if there has been a picture at n below the highest order.
-        self._seen = 0
-
-    def note(self, number: int, packet: Any) -> None:
-        """Call it for each packet in turn."""
-
-    def restart(self) -> None:
-        """The next packet does not follow the last. Parameter sets are kept."""
-        PictureOrder.__init__(self)
-
-    def _begin(self, number: int, count: int) -> None:
-        self.ended[self._sequence] = self._highest - self._base, number - self._start
-        self.ended.pop(self._sequence - _MAX_KEYFRAMES_AHEAD, None)
-        self._sequence, self._start = self._sequence + 1, number
-        self._base = (2 * self._sequence + 1) << SEQUENCE_BITS - 1
-        self._first = self._highest = self._anchor = self._base + count
-        self._seen = 0
-
-    def _lose_start(self, number: int, count: int, pictures: int = 1) -> None:
-        """This picture is of a sequence whose first pictures are missing."""
-        # Careless encoders give every picture the same count.
-        if self._base + count != self._highest or self._seen > 1:
-            self.breaks.append(number)
-            self.missing[self._sequence] += pictures
-        self._begin(number, count)
-        self._first = self._base
-
-    def _follows(self, count: int) -> bool:
-        """Whether its place in this sequence is free."""
-        # What leads the first picture comes straight after it, or after its second field.
-        if self._base + count < self._first < self._highest - self.step:
-            return False
-        below = self._highest - self._base - count
-        return below < 0 or (below < _REMEMBERED_ORDERS and not self._seen >> below & 1)
-
-    def _is_splice(self, count: int) -> bool:
-        """Whether a keyframe with this count is plainly from another recording, or a later part."""
-        return not 0 < self._base + count - self._highest <= _MAX_REORDERED * self.step
-
-    def _note_rewind(self, number: int, count: int) -> None:
-        if self._sequence and self._base + count < self._highest:
-            self.rewinds.append(number)
-
-    def _put(self, number: int, packet: Any, count: int) -> None:
-        self.orders[number] = order = self._base + count
-        if (rise := order - self._highest) >= 0:
-            self._highest, self._seen = order, (self._seen << rise | 1) & REMEMBERED
-        else:
-            self._seen, self.has_disposable = self._seen | 1 << -rise, True
-        # What leads a sequence's first picture may refer to pictures that were never there.
-        if order < self._first or packet.is_discard:
-            self.hidden.add(number)
-
-
 class MpegOrder(PictureOrder):
-    """MPEG-1 and MPEG-2 count from each group's header."""
+    """Numbers the pictures of MPEG-1 and MPEG-2, which count from each GOP's header."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,7 +59,8 @@ class MpegOrder(PictureOrder):
         self._put(number, packet, self._group_start + count)
 
 
-def unwrapped(low: int, near: int, bits: int) -> int:
-    """The number closest to `near` that has these low bits."""
-    half = 1 << bits - 1
-    return near + (low - near + half - 1 & 2 * half - 1) - half + 1
+def picture_order(context: VideoCodecContext) -> PictureOrder:
+    codec = context.codec.canonical_name
+    if codec in ("h264", "hevc"):
+        return (H264Order if codec == "h264" else HevcOrder)(context.extradata)
+    return MpegOrder() if codec in ("mpeg1video", "mpeg2video") else PictureOrder()

@@ -26,15 +26,15 @@ class RandomAccessPoint(msgspec.Struct, frozen=True):
 
     Attributes:
         headers: The keyframes, up to this one, that carried the parameter sets in force.
-        turn: The display matrix in force, row by row.
+        orientation: The display matrix in force, row by row.
     """
 
     packet: PacketMark
     headers: tuple[PacketMark, ...]
-    turn: tuple[float, ...]
+    orientation: tuple[float, ...] = msgspec.field(name="turn")
 
 
-class Target(msgspec.Struct, frozen=True):
+class SeekTarget(msgspec.Struct, frozen=True):
     """The way to a frame from an earlier keyframe, and what should be found there.
 
     Attributes:
@@ -70,12 +70,12 @@ class ResumePoint(msgspec.Struct, frozen=True):
         target: None near the start, where frames are simply counted off, and at the end.
         ended: No frame is left.
         fault: What has been found wrong so far.
-        largest_track: As `Choice.largest`. A file goes on with the track that it began with.
+        largest_track: As `TrackChoice.largest`. A file goes on with the track that it began with.
     """
 
     frames: int
     clock: ClockState
-    target: Target | None
+    target: SeekTarget | None
     ended: bool
     fault: str | None
     version: Literal[1] = 1

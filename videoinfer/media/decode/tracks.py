@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -45,6 +47,15 @@ def select(container: InputContainer, track: object) -> av.VideoStream:
         if other.index != track.index:
             other.discard = Discard.all
     return track
+
+
+def demux(container: InputContainer, stream: av.VideoStream | av.AudioStream) -> Iterator[Any]:
+    # At the end of a file, PyAV trips over streams that appeared on the way.
+    with suppress(IndexError):
+        for packet in container.demux(stream):
+            # An empty packet would end the decoding; some files mark a repeated frame with one.
+            if packet.size:
+                yield packet
 
 
 def describe(track: av.VideoStream) -> str:

@@ -22,6 +22,8 @@ _JPEG_START_OF_SCAN, _JPEG_END = 0xDA, b"\xff\xd9"
 
 @dataclass(frozen=True)
 class _File:
+    """A file whose stream has been read to its end."""
+
     file: BinaryIO
     size: int
     stream: av.VideoStream
@@ -31,24 +33,26 @@ class _File:
         self.file.seek(position)
         return self.file.read(count)
 
-    def heads(
+    def chain(
         self, position: int, length: Callable[[bytes], int | None]
-    ) -> Iterator[tuple[int, bytes]]:
-        """The place and first bytes of each of a chain of elements, and of whatever ends it."""
+    ) -> Iterator[tuple[int, bytes, int | None]]:
+        """The place, first bytes and length of each of a chain of elements, and of what ends it.
+
+        `length` gives None for what is no element.
+        """
         step: int | None = 1
         while step and position < self.size:
-            yield position, (head := self.read(position, 16).ljust(16, b"\0"))
-            position += (step := length(head)) or 0
+            # A header that is itself cut short then claims more than there is.
+            head = self.read(position, 16).ljust(16, b"\1")
+            yield position, head, (step := length(head))
+            position += step or 0
 
     def overruns(self, position: int | None, length: Callable[[bytes], int | None]) -> bool:
-        """Follow a chain of elements, whose `length` is None for what is no element."""
-        while position is not None and position < self.size:
-            # A header that is itself cut short then claims more than there is.
-            step = length(self.read(position, 16).ljust(16, b"\1"))
-            if not step:
-                return False
-            position += step
-        return position is not None and position > self.size
+        """Whether the chain that starts there ends past the end of the file."""
+        if position is None:
+            return False
+        ends = (at + (step or 0) for at, _, step in self.chain(position, length))
+        return max(ends, default=position) > self.size
 
 
 def _mp4_box(head: bytes) -> int | None:
@@ -62,10 +66,11 @@ def _mp4(file: _File) -> bool:
     if len(index) and index[-1].pos + index[-1].size > file.size:
         return True
     # The index of a fragmented file covers only the fragments that are there.
-    position, fragmented = 0, False
-    while position + 8 <= file.size:
-        head = file.read(position, 16)
-        length, kind = _mp4_box(head), head[4:8]
+    fragmented = False
+    for position, head, length in file.chain(0, _mp4_box):
+        if position + 8 > file.size:
+            return fragmented
+        kind = head[4:8]
         fragmented |= kind == b"moof"
         if not length:
             return False
@@ -77,8 +82,7 @@ def _mp4(file: _File) -> bool:
             promised = sum(int.from_bytes(box[at : at + 4]) & 0x7FFFFFFF for at in starts)
             if position + length + promised > file.size:
                 return True
-        position += length
-    return fragmented and position < file.size
+    return False
 
 
 def _matroska_element(head: bytes) -> tuple[int, int | None] | None:
@@ -197,9 +201,8 @@ def joined_file_start(
         return None
     whole, last = _File(file, size, stream, last_packet), last_packet.pos
     if container == "mov":
-        return next(
-            (at for at, h in whole.heads(0, _mp4_box) if at > last and h[4:8] == b"ftyp"), None
-        )
+        boxes = whole.chain(0, _mp4_box)
+        return next((at for at, head, _ in boxes if at > last and head[4:8] == b"ftyp"), None)
     if container == "flv":
-        return next((at for at, head in whole.heads(last, _flv_tag) if head[:3] == b"FLV"), None)
+        return next((at for at, head, _ in whole.chain(last, _flv_tag) if head[:3] == b"FLV"), None)
     return None

@@ -10,7 +10,7 @@ from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.video.codeccontext import VideoCodecContext
 
 from ....errors import DeviceError
-from ..frames import yuv_layout
+from ..formats import yuv_layout
 from .pool import Decoder, DecoderPool, StreamFormat
 
 
@@ -29,6 +29,8 @@ def require_nvdec() -> None:
 
 
 class NvdecPool(DecoderPool):
+    """Lends NVDEC decoders on one GPU."""
+
     name, title = "nvdec", "NVDEC"
     codecs = frozenset(
         {"av1", "h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "vp8", "vp9"}

@@ -12,11 +12,11 @@ from av.video.codeccontext import VideoCodecContext
 
 from ....devices.base import CopyCounter, Device
 from ...vaapi import render_nodes, vaapi_device, working_node
-from ..frames import yuv_layout
+from ..formats import yuv_layout
 from .pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
 
 
-class _Counted:
+class _CountingDecoder:
     """A decoder whose downloads are counted. They happen inside PyAV, for unused frames too."""
 
     def __init__(self, context: VideoCodecContext, copies: CopyCounter) -> None:
@@ -34,7 +34,7 @@ class _Counted:
 
 
 class VaapiPool(DecoderPool):
-    """Raises `DeviceError` where there is no VAAPI."""
+    """Lends VAAPI decoders on one render node. Raises `DeviceError` where there is no VAAPI."""
 
     name, title = "vaapi", "VAAPI"
     codecs = frozenset({"av1", "h264", "hevc", "mpeg2video", "vc1", "vp8", "vp9"})
@@ -60,4 +60,4 @@ class VaapiPool(DecoderPool):
         if not context.is_hwaccel:
             raise self.refusal(wanted)
         wanted.configure(context)
-        return _Counted(context, self._copies)
+        return _CountingDecoder(context, self._copies)

@@ -1,30 +1,52 @@
-"""The thread of one network source: it connects, demuxes, and connects again."""
+"""Network sources: opened quickly, with no way to reach a local file, and reconnected for ever.
+
+Note [Ending a blocked read]: PyAV has no call that ends a read from another thread. So nothing
+waits for a stopped camera: its daemon thread ends at the next packet, or else at the timeout. That
+has to be PyAV's read timeout, which takes the GIL around every read of the socket, since RTCP or
+audio without video keeps FFmpeg's own timeouts from expiring.
+"""
 
 from __future__ import annotations
 
 import errno
 import logging
-import math
-import random
+import ssl
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import av
+from av.container import InputContainer
 
 from ....errors import SourceError
+from ....util.backoff import Backoff
 from ....util.threads import start_thread
-from ....util.urls import check_url, credentials, redact
-from .connection import Connection
-from .interrupt import interrupt
-from .login import Login, offers_sha256
-from .pacer import Timer
-from .supply import PacketQueue, QueuedPacket, StreamInfo
-from .timing import LiveTimeouts
+from ....util.urls import check_url, credentials, redact, split_flags
+from ..demuxer import OPEN_ARGUMENTS
+from ..session import StreamInfo
+from ..tracks import describe, largest, select, unread_notices, video_tracks
+from .login import LoginLimiter, offers_sha256
+from .packets import DropPolicy, LiveTimeouts, PacketPacer, PacketQueue, QueuedPacket
 
 log = logging.getLogger(__name__)
 
+# FFmpeg holds playlists, their segments and redirects to the same list.
+_PROTOCOLS = {
+    "rtsp": "tcp,tls,udp,rtp,httpproxy",
+    "rtmp": "rtmp,rtmps,tcp,tls,httpproxy",
+    "http": "http,https,tcp,tls,crypto,httpproxy",
+}
+# FFmpeg makes up timestamps for these, at 25 frames/s.
+_UNTIMED = frozenset({"mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"})
+_PROBE_SECONDS = 0.5
+# What came in while the stream was probed is not paced, or it would stay behind by as much.
+_HEAD_START_SECONDS = 1.0
+# A live stream is paced a little fast, so that it returns to the live edge after a stall.
+_LIVE_PACE = 0.9
 # Enough to fetch the next segment of a playlist in.
 _READ_AHEAD_SECONDS = 2.0
 _HELD = "not connecting for now, since its host has refused this password for other cameras"
@@ -32,29 +54,146 @@ _SHA256 = (
     "It offers SHA-256 digest, which FFmpeg lacks: if the password is right, set the camera's "
     "digest algorithm to MD5 alone"
 )
+_thread_values = threading.local()
 
 
 class _Refused(Exception):
-    """The camera has turned the login away."""
+    """The camera has refused the login."""
+
+
+class _ExitDelay:
+    """Lets a thread that is blocked in PyAV end before the interpreter does.
+
+    Such a thread takes the GIL every 0.1 s to look at the clock. While Python is shutting down,
+    that ends the thread; once Python is gone, it crashes the process. Python frees other threads'
+    local values as the shutdown begins, so one of these among them makes it last long enough.
+    """
+
+    done = False
+
+    def __del__(self) -> None:
+        if sys.is_finalizing() and not _ExitDelay.done:
+            _ExitDelay.done = True
+            time.sleep(0.3)
+
+
+def _options(scheme: str, flags: list[str], timeouts: LiveTimeouts) -> dict[str, str]:
+    timeout = str(round(2e6 * max(timeouts.open_seconds, timeouts.read_seconds)))
+    options = {
+        "protocol_whitelist": _PROTOCOLS[scheme],
+        "analyzeduration": str(round(_PROBE_SECONDS * 1e6)),
+        "fpsprobesize": "0",
+        "rw_timeout": timeout,
+        "tls_verify": "0" if "unverified" in flags else "1",
+    }
+    if authorities := ssl.get_default_verify_paths().cafile:
+        options["ca_file"] = authorities
+    if scheme == "rtsp":
+        # To RTMP, `timeout` would mean that it should listen.
+        options |= {"timeout": timeout, "allowed_media_types": "video"}
+        options["rtsp_transport"] = "udp" if "udp" in flags else "tcp"
+    elif scheme == "http":
+        options["live_start_index"] = "-1"
+    return options
+
+
+class CameraConnection:
+    """An open network source, which says when each of its packets is due.
+
+    Args:
+        read_seconds: How long one read may block. See Note [Ending a blocked read].
+        not_before: No packet is due earlier.
+
+    Attributes:
+        is_finite: It is a file or a finished playlist, which ends rather than breaks off.
+        is_paced: Its packets may come early, many at once.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        timeouts: LiveTimeouts,
+        rate: float | None,
+        read_seconds: float,
+        not_before: float,
+    ) -> None:
+        url, flags = split_flags(url)
+        scheme = url[:4]
+        self.read_seconds = read_seconds
+        self.container: InputContainer = av.open(
+            url,
+            "r",
+            # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
+            options=_options(scheme, flags, timeouts),
+            timeout=(timeouts.open_seconds, read_seconds),
+            **OPEN_ARGUMENTS,
+        )
+        tracks = video_tracks(self.container)
+        try:
+            self.stream = select(self.container, largest(tracks))
+        except BaseException:
+            self.container.close()
+            raise
+        name = self.container.format.name
+        self.is_playlist = name == "hls"
+        length = self.container.duration if self.is_playlist else self.container.size
+        # Some MJPEG cameras claim a huge length.
+        self.is_finite = scheme == "http" and name != "mpjpeg" and bool(length)
+        self._untimed = name in _UNTIMED and not self.is_finite
+        self.is_paced = scheme == "http" and not self._untimed
+        self.info = StreamInfo.of_live(
+            self.stream, bare=name in ("hls", "mpegts", "rtsp"), rate=rate
+        )
+        if self._untimed:
+            self.info = replace(self.info, tick_seconds=1e-6, notices=())
+        if not self.is_playlist:  # Whose variants all show the same.
+            unread = unread_notices(describe(t) for t in tracks if t is not self.stream)
+            self.info = replace(self.info, notices=(*self.info.notices, *unread))
+        self._pacer = PacketPacer(self.info)
+        self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
+        self._due = not_before
+
+    def due(self, packet: Any) -> float:
+        now = time.monotonic()
+        if not self.is_paced:
+            if self._untimed:
+                packet.pts = round(now * 1e6)
+            return now
+        interval = self._pacer.before(packet.dts)
+        if self._head_start > 0:
+            self._head_start -= interval
+            interval = 0
+        self._due = max(now, self._due + interval * (1 if self.is_finite else _LIVE_PACE))
+        return self._due
 
 
 class Camera(PacketQueue):
-    """`announce` is given the due time of a packet that has come to an empty queue."""
+    """A network source, whose thread connects, demuxes, and connects again.
+
+    That thread touches no decoder and no GPU.
+
+    Args:
+        announce: Is given the due time of a packet that has come to an empty queue.
+    """
 
     def __init__(
-        self, url: str, timing: LiveTimeouts, pacer: Timer, announce: Callable[[float], None]
+        self,
+        url: str,
+        timeouts: LiveTimeouts,
+        policy: DropPolicy,
+        rate: float | None,
+        announce: Callable[[float], None],
     ) -> None:
-        super().__init__(timing)
+        super().__init__(policy)
+        self._timeouts, self._rate = timeouts, rate
         self._url = check_url(url)
         self._label = redact(self._url)
         self._uses_tls = self._url.startswith(("rtsps", "rtmps", "https"))
-        self._login = Login.of(self._url, timing)
-        self._pacer = pacer
+        self._login = LoginLimiter.of(self._url, timeouts)
         self._announce = announce
         self._stopped = threading.Event()
-        self._connection: Connection | None = None
+        self._is_playlist = self._url.startswith("http") and ".m3u" in self._url.lower()
         self._heard_at = 0.0
-        self._cut_off = False
         self._loss_logged = False
         self._last_due = 0.0
         self._live_playlist: StreamInfo | None = None
@@ -65,7 +204,6 @@ class Camera(PacketQueue):
 
     def stop(self) -> None:
         self._stopped.set()
-        self._cut()
 
     def close(self) -> None:
         super().close()
@@ -76,22 +214,20 @@ class Camera(PacketQueue):
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _cut(self) -> None:
-        self._cut_off = True
-        if connection := self._connection:
-            interrupt(connection.container)
-
     def _work(self) -> None:
-        timing = self._timing
-        pause = timing.first_retry_seconds
+        _thread_values.exit_delay = _ExitDelay()
+        timeouts = self._timeouts
+        backoff = Backoff(
+            timeouts.first_retry_seconds, timeouts.last_retry_seconds, timeouts.refused_seconds
+        )
         while not self._stopped.is_set():
             started, count = time.monotonic(), self.count
             try:
                 fault = self._attempt()
             except _Refused as refusal:
                 self._note_refusal(str(refusal))
-                # Never less, so that cameras which have not tried the login come first.
-                self._stopped.wait(timing.refused_seconds * random.uniform(1.05, 1.2))
+                # It outlasts the hold, so that cameras which have not tried the login come first.
+                self._stopped.wait(backoff.after_refusal())
                 continue
             if self._stopped.is_set():
                 return
@@ -100,20 +236,17 @@ class Camera(PacketQueue):
                 self._announce(time.monotonic())
                 return
             self._note_loss(fault)
-            if self.count > count and time.monotonic() - started > timing.last_retry_seconds:
-                pause = timing.first_retry_seconds
-            # Cameras that were lost together should not all come knocking together.
-            self._stopped.wait(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, timing.last_retry_seconds)
+            if self.count > count and time.monotonic() - started > timeouts.last_retry_seconds:
+                backoff.reset()
+            self._stopped.wait(backoff.after_failure())
 
     def _attempt(self) -> str | None:
         """Connect and read. Why it should be tried again, or None if the source has ended."""
-        self._cut_off = False
         if not self._login.begin_attempt(self._stopped):
             return _HELD
-        started, patience = time.monotonic(), self._timing.open_seconds
+        started, timeout = time.monotonic(), self._timeouts.open_seconds
         try:
-            connection = Connection(self._url, self._timing, self._last_due)
+            connection = self._connect()
         except Exception as error:
             # Some cameras answer a wrong password with 403.
             refused = isinstance(error, av.HTTPUnauthorizedError) or (
@@ -123,8 +256,8 @@ class Camera(PacketQueue):
             if refused:
                 raise _Refused(_reason(error)) from None
             # Each protocol reports a timeout as another error.
-            if time.monotonic() - started >= patience:
-                return f"cannot connect (no video came within {patience:g} s)"
+            if time.monotonic() - started >= timeout:
+                return f"cannot connect (no video came within {timeout:g} s)"
             if isinstance(error, av.FFmpegError) and error.errno == errno.EIO and self._uses_tls:
                 return "cannot connect (TLS failed: is its certificate trusted? See docs/live.md)"
             return f"cannot connect ({_reason(error)})"
@@ -136,39 +269,54 @@ class Camera(PacketQueue):
                 self.queue.append(QueuedPacket(None, self._live_playlist, 0, self.count))
                 return None
             if connection.is_playlist and not connection.is_finite:
-                self._live_playlist = connection.track
-            return self._follow(connection)
+                self._live_playlist = connection.info
+            return None if self._stopped.is_set() else self._follow(connection)
         finally:
             self._login.disconnect()
-            self._connection = None
             connection.container.close()
 
-    def _follow(self, connection: Connection) -> str | None:
-        self._heard_at, self._connection = time.monotonic(), connection
-        self._watch(connection)
-        count, fault = self.count, None
+    def _connect(self) -> CameraConnection:
+        """HLS needs a longer read timeout, which PyAV takes only before the format is known."""
+        timeouts = self._timeouts
+        for is_retry in (False, True):
+            seconds = timeouts.playlist_seconds if self._is_playlist else timeouts.read_seconds
+            connection = CameraConnection(self._url, timeouts, self._rate, seconds, self._last_due)
+            if is_retry or connection.is_playlist == self._is_playlist:
+                break
+            self._is_playlist = connection.is_playlist
+            connection.container.close()
+        return connection
+
+    def _follow(self, connection: CameraConnection) -> str | None:
+        count, fault, self._heard_at = self.count, None, time.monotonic()
         try:
             self._read(connection)
         except IndexError:
             pass  # At the end, PyAV trips over streams that appeared on the way.
         except Exception as error:
             fault = f"the connection broke ({_reason(error)})"
-        if self._cut_off:
-            fault = f"no video came for {self._patience(connection):g} s"
+        # Each protocol reports a timeout in another way, some as the end of the stream.
+        if time.monotonic() - self._heard_at >= connection.read_seconds:
+            fault = f"no video came for {connection.read_seconds:g} s"
         if not connection.is_finite or (fault and self.count == count):
             return fault or "the stream ended"
         self.message = fault if self.count > count else "it has no keyframe"
-        self.queue.append(QueuedPacket(None, connection.track, 0, self.count))
+        self.queue.append(QueuedPacket(None, connection.info, 0, self.count))
         return None
 
-    def _read(self, connection: Connection) -> None:
-        queue, track, stopped = self.queue, connection.track, self._stopped
-        has_key, keyframe_expected = False, time.monotonic() + self._timing.open_seconds
-        for packet in connection.container.demux(connection.stream):
-            # A read that is cut off still gives the part of a frame that it had.
-            if self._cut_off or stopped.is_set():
+    def _read(self, connection: CameraConnection) -> None:
+        queue, stream, stopped = self.queue, connection.info, self._stopped
+        has_key, keyframe_expected = False, time.monotonic() + self._timeouts.open_seconds
+        index, timeout = connection.stream.index, connection.read_seconds
+        # Other streams are discarded, but a packet that still comes restarts PyAV's timeout.
+        for packet in connection.container.demux():
+            now = time.monotonic()
+            # A read that timed out still gives the part of a frame that it had.
+            if now - self._heard_at >= timeout or stopped.is_set():
                 return
-            self._heard_at = now = time.monotonic()
+            if packet.stream_index != index:
+                continue
+            self._heard_at = now
             size = packet.size
             if not size:
                 continue
@@ -185,19 +333,15 @@ class Camera(PacketQueue):
             self._last_due = due = connection.due(packet)
             is_frame = not packet.is_discard
             if connection.is_paced and due - now > _READ_AHEAD_SECONDS:
-                self._rest(due - now - _READ_AHEAD_SECONDS / 2)
-            if self.is_full:
+                stopped.wait(due - now - _READ_AHEAD_SECONDS / 2)
+                self._heard_at = time.monotonic()
+            if self._policy.is_full(len(queue), self._bytes_put - self._bytes_taken):
                 # The reader sees the gap in the indices, and waits for a keyframe.
                 self.count += is_frame
                 continue
-            self._put(packet, packet.pts, track, due, is_frame)
+            self._put(packet, packet.pts, stream, due, is_frame)
             if len(queue) == 1:
                 self._announce(due)
-
-    def _rest(self, seconds: float) -> None:
-        self._heard_at = math.inf
-        self._stopped.wait(seconds)
-        self._heard_at = time.monotonic()
 
     def _note_loss(self, fault: str) -> None:
         if not self._loss_logged:
@@ -210,11 +354,11 @@ class Camera(PacketQueue):
     def _note_refusal(self, reason: str) -> None:
         if self._stopped.is_set():
             return
-        minutes = self._timing.refused_seconds / 60
+        minutes = self._timeouts.refused_seconds / 60
         fault = f"the login is refused ({reason}), so attempts are {minutes:.2g} minutes apart"
         if offers_sha256(self._url):
             fault += f". {_SHA256}"
-        # It is news even if the camera was only down before.
+        # It is worth logging even if the camera was only down before.
         self._loss_logged &= self.message == fault
         self._note_loss(fault)
 
@@ -224,18 +368,6 @@ class Camera(PacketQueue):
         if self._loss_logged:
             self._loss_logged = False
             log.warning("%s: connected", self._label)
-
-    def _patience(self, connection: Connection) -> float:
-        timing = self._timing
-        return timing.playlist_seconds if connection.is_playlist else timing.read_seconds
-
-    def _watch(self, connection: Connection) -> None:
-        """On the pacer's thread, for as long as the connection lasts."""
-        if connection is self._connection:
-            now, patience = time.monotonic(), self._patience(connection)
-            if now - self._heard_at > patience or self._stopped.is_set():
-                self._cut()
-            self._pacer.call_at(now + min(patience / 4, 0.5), lambda: self._watch(connection))
 
 
 def _reason(error: Exception) -> str:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from ....util.urls import credentials, split_flags
-from .timing import LiveTimeouts
+from .packets import LiveTimeouts
 
 # More than one, since a good password may be refused for one channel. Recorders allow five or so.
 MAX_REFUSALS = 3
@@ -24,34 +24,34 @@ _PROBE_TIMEOUT_SECONDS = 2.0
 _PORTS = {"rtsp": 554, "rtsps": 322, "http": 80, "https": 443}
 
 
-class Login:
+class LoginLimiter:
     """Limits the attempts of all the cameras that have one password on one host. Thread-safe.
 
     While none of them is connected, the password is in doubt. They then try one at a time, and
     after `MAX_REFUSALS` the rest wait too.
     """
 
-    _shared: ClassVar[WeakValueDictionary[object, Login]] = WeakValueDictionary()
+    _shared: ClassVar[WeakValueDictionary[object, LoginLimiter]] = WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, timing: LiveTimeouts) -> None:
-        self._timing = timing
+    def __init__(self, timeouts: LiveTimeouts) -> None:
+        self._timeouts = timeouts
         self._trying = self._connected = 0
         self._refused_at: deque[float] = deque(maxlen=MAX_REFUSALS)
 
     @classmethod
-    def of(cls, url: str, timing: LiveTimeouts) -> Login:
+    def of(cls, url: str, timeouts: LiveTimeouts) -> LoginLimiter:
         """A URL without a password shares with none."""
         if not (secrets := credentials(url)):
-            return cls(timing)
+            return cls(timeouts)
         host = re.split(r"[/?#]", url)[2]
         with cls._lock:
-            return cls._shared.setdefault((host, secrets), cls(timing))
+            return cls._shared.setdefault((host, secrets), cls(timeouts))
 
     @property
     def is_held(self) -> bool:
         with self._lock:
-            since = time.monotonic() - self._timing.refused_seconds
+            since = time.monotonic() - self._timeouts.refused_seconds
             return (
                 sum(at > since for at in self._refused_at) == MAX_REFUSALS and not self._connected
             )
@@ -65,7 +65,7 @@ class Login:
                     break
                 # A channel that hangs must not keep the others waiting.
                 waited = time.monotonic() - max([started, *self._refused_at])
-                if self._connected or not self._trying or waited > self._timing.read_seconds:
+                if self._connected or not self._trying or waited > self._timeouts.read_seconds:
                     self._trying += 1
                     return True
             stopped.wait(_POLL_SECONDS)

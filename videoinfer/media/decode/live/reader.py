@@ -1,32 +1,373 @@
-"""One live source, as the decode pool sees it."""
+"""Reads one live source: it drops what is late, and after a failure waits for a keyframe."""
 
 from __future__ import annotations
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ....config import Sampling
-from ....frames import UntaggedMatrix
-from ..hardware import DecoderPool
+import av
+from av.video.codeccontext import VideoCodecContext
+
+from ....errors import SourceError
+from ....frames import Picture
+from ..hardware.pool import HardwareFailure, decode_alone
+from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
+from ..timestamps import Clock, LiveTimeline
 from .camera import Camera
-from .decoder import LiveDecoder
-from .lag import DropPolicy
-from .pacer import Timer
-from .replay import Replay
-from .sequence import FrameSequencer, LiveFrame
-from .supply import PacketQueue, QueuedPacket, State
-from .timing import LiveTimeouts
+from .packets import (
+    ConnectionState,
+    DropPolicy,
+    FileReplay,
+    LiveTimeouts,
+    PacketQueue,
+    QueuedPacket,
+    Timer,
+)
 
-# The first frame of a turn waits for the last, and so do other feeds.
+DEFAULT_TIMEOUTS = LiveTimeouts()
+# The first frame of a turn waits for the last, and so do other sources.
 _TURN_SECONDS = 0.03
 _OPENING_RETRY_SECONDS = 0.05
-_DEFAULT_TIMING = LiveTimeouts()
+# No codec reorders over more frames than 16, or fields than twice that.
+_REORDER_PACKETS = 32
+# The driver opens one decoder at a time. If sources queued there, they would hold every thread of
+# the pool for seconds, and starve the sources that are already running.
+_opening_lock = threading.Lock()
+# One failure may be a lost packet. So many in a row mean that the stream does not suit.
+_MAX_FAILURES = 3
+
+
+@dataclass(slots=True, eq=False)
+class LiveFrame:
+    """A decoded frame of a live source.
+
+    Attributes:
+        number: Counts the source's frames from its first keyframe, dropped ones included.
+        due: The `time.monotonic()` at which the last packet that it needs arrived or was due.
+        wall_time: The same moment as a `time.time()`.
+        loops: How many times a looping file had begun again.
+    """
+
+    number: int
+    seconds: float
+    due: float
+    wall_time: float
+    picture: Picture
+    loops: int
+
+
+class FrameSequencer:
+    """Turns a live source's packets into numbered frames, and accounts for each that gives none.
+
+    It is given every packet in order, to `decode` or to `drop`. After any gap or error it waits for
+    a keyframe, and opens another `DecodeSession` there if the old one may no longer do.
+
+    Attributes:
+        frames: Those that are accounted for, which is also the number of the next.
+        decoded: Frames for `emit`. It must be empty before the next packet is given.
+        fault: Why frames are failing, until one succeeds.
+        notices: Those of the latest stream.
+        decoder: The name of the one at work; None until one is open.
+    """
+
+    def __init__(self, options: DecodeOptions) -> None:
+        self.frames = self.skipped = self.dropped = self.failed = 0
+        self.decoded: deque[av.VideoFrame] = deque()
+        self.fault: str | None = None
+        self.notices: tuple[str, ...] = ()
+        self.needs_key = True
+        self.decoder: str | None = None
+        self.software_reason: str | None = None
+        self._options, self._sampling = options, options.sampling
+        self._session: DecodeSession | None = None
+        # What the session was opened for: a stream, by its software decoder, and a sequence header.
+        self._software: VideoCodecContext | None = None
+        self._header: bytes | None = None
+        # The decoder has failed in a way that a flush may not mend.
+        self._is_suspect = self._just_flushed = False
+        self._hardware_failures: list[str] = []
+        self._sampled_seconds: float | None = None
+        self._timeline = LiveTimeline()
+        self._stream: StreamInfo | None = None
+        self._next_index = 0
+        # The indices of the packets in the decoder, oldest first.
+        self._held: dict[int, None] = {}
+        self.frame_seconds: float
+        self._key: tuple[int, int | None] | None = None
+        self._at_first_key = False
+        self._new_extradata: Any = None
+        self._due = 0.0
+        self._withhold = False
+        self._interlaced = False
+
+    def prepare(self, keyframe: QueuedPacket) -> bool:
+        """Get ready to decode it. False if the decoder cannot be opened just now."""
+        self._check_continuity(keyframe)
+        if not self.needs_key:
+            return True
+        stream, packet, pool = keyframe.stream, keyframe.packet, self._options.hardware
+        if self._new_extradata:
+            # The keyframe that brought it may have been dropped.
+            packet.set_sidedata(self._new_extradata)
+        header = HeaderReader(stream.software).find(packet)
+        if self._is_outdated(stream, header):
+            needs_lock = pool and stream.software.codec.canonical_name in pool.codecs
+            if needs_lock and not _opening_lock.acquire(blocking=False):
+                return False
+            try:
+                self._open(stream, packet)
+            except av.FFmpegError as error:
+                self.fault = f"a keyframe cannot be decoded ({error.strerror})"
+                return True
+            except SourceError as error:
+                self.fault = str(error)
+                return True
+            finally:
+                if needs_lock:
+                    _opening_lock.release()
+            self._header = header
+        assert self._session
+        self._session.reset_timestamps()
+        self.needs_key, self.frame_seconds = False, stream.frame_seconds
+        self._key = keyframe.index, keyframe.timestamp
+        return True
+
+    def _is_outdated(self, stream: StreamInfo, header: bytes | None) -> bool:
+        session = self._session
+        if not session or stream.software is not self._software:
+            return True
+        # A flushed NVDEC decoder may miss a change of format, and keep surfaces of the old size.
+        may_differ = session.pool is not None and header is not None
+        session.format_changed |= may_differ and header != self._header
+        return self._is_suspect or (session.format_changed and (may_differ or self._at_first_key))
+
+    def _open(self, stream: StreamInfo, keyframe: Any) -> None:
+        has_changed = self._session and self._session.format_changed and not self._at_first_key
+        self._software = None
+        session = DecodeSession(stream, self._options, low_delay=True)
+        first = decode_alone(session.decoder, keyframe)
+        if first is None:
+            raise SourceError("a keyframe gave no picture")
+        stated_aspect = None if has_changed else stream.pixel_aspect
+        session.pixel_aspect = stated_aspect or float(session.decoder.sample_aspect_ratio or 1)
+        session.wrapper(first, True)
+        self._close_session()
+        self.software_reason = session.software_reason
+        if session.offered:
+            try:
+                session = self._try_hardware(session, first, keyframe)
+            except HardwareFailure as failure:
+                self.software_reason = str(failure)
+        self._first_aspects = session.decoder.sample_aspect_ratio, session.pixel_aspect
+        self._session, self._software, self._is_suspect = session, stream.software, False
+        self.decoder = session.name
+
+    def _try_hardware(
+        self, software: DecodeSession, first: av.VideoFrame, keyframe: Any
+    ) -> DecodeSession:
+        if len(self._hardware_failures) >= _MAX_FAILURES:
+            raise HardwareFailure(self._hardware_failures.pop())
+        with ExitStack() as cleanup:
+            session = cleanup.enter_context(closing(software.on_hardware(first)))
+            assert session.pool
+            try:
+                frame = decode_alone(session.decoder, keyframe)
+            except av.FFmpegError as error:
+                raise session.pool.refusal(session.hardware_format, error.strerror) from None
+            if frame is None:
+                raise session.pool.refusal(session.hardware_format)
+            session.wrapper(frame, True)
+            cleanup.pop_all()
+        return session
+
+    def decode(self, queued: QueuedPacket, *, withhold: bool = False) -> None:
+        """A keyframe must have been prepared. Frames that are withheld count as dropped."""
+        if queued.index != self._next_index or queued.stream is not self._stream:
+            self._check_continuity(queued)
+        self._next_index += queued.is_frame
+        packet = queued.packet
+        if packet is None:
+            self._drain()
+            return
+        session = self._session
+        if self.needs_key or not session:
+            self._lose(queued.is_frame, failed=bool(self.fault))
+            return
+        if self._key and self._leads_keyframe(queued, *self._key):
+            self._lose(queued.is_frame and not self._at_first_key, failed=bool(self.fault))
+            return
+        if queued.is_frame:
+            self._held[queued.index] = None
+            session.timestamps.put(queued.index, queued.timestamp)
+        self._due, self._withhold = queued.due, withhold
+        if packet.is_corrupt:
+            self._await_keyframe("a packet is damaged")
+        else:
+            self._send(session, packet)
+        held = self._held
+        if len(held) > 1 and (oldest := next(iter(held))) < queued.index - 2 * _REORDER_PACKETS:
+            del held[oldest]
+            self._gave_no_frame(1)
+
+    def drop(self, queued: QueuedPacket) -> None:
+        self._check_continuity(queued)
+        self._next_index += queued.is_frame
+        if self._at_first_key and queued.is_key:
+            self._timeline.advance(queued.timestamp, self.frames, queued.due)
+        self._at_first_key = False
+        self._await_keyframe()
+        self._lose(queued.is_frame, failed=False)
+
+    def emit(self, wanted: Callable[[int], bool]) -> LiveFrame | None:
+        """Account for the next decoded frame."""
+        frame, held, number = self.decoded.popleft(), self._held, self.frames
+        index, session = frame.pts, self._session
+        if index is None or not session or index not in held:
+            return None
+        if len(held) > 1:
+            self._interlaced = frame.interlaced_frame
+        try:
+            if frame.is_corrupt:
+                raise SourceError("a frame is damaged")
+            if (is_keyframe := frame.key_frame) or self._just_flushed:
+                self._check_restart(session, frame)
+            wrapper = session.wrapper(frame, is_keyframe)
+            self._just_flushed = False
+            picture = wrapper.wrap(frame) if not self._withhold and wanted(number) else None
+        except av.FFmpegError as error:
+            self._await_keyframe(f"a frame cannot be converted ({error.strerror})")
+            return None
+        except (SourceError, HardwareFailure) as error:
+            # The next keyframe opens another decoder, perhaps in software.
+            self._is_suspect |= isinstance(error, HardwareFailure)
+            self._await_keyframe(str(error))
+            return None
+        del held[index]
+        self.frames, self.fault = number + 1, None
+        due = self._due
+        seconds = self._timeline.advance(session.timestamps.take(index, frame), number, due)
+        if picture is not None and (not self._sampling or self._is_sampled(seconds, frame)):
+            wall_time = time.time() - time.monotonic() + due
+            return LiveFrame(number, seconds, due, wall_time, picture, self._timeline.loops)
+        if self._withhold:
+            self.dropped += 1
+        else:
+            self.skipped += 1
+        return None
+
+    def _check_restart(self, session: DecodeSession, frame: av.VideoFrame) -> None:
+        """At a keyframe, and at the first frame after a flush."""
+        if self._just_flushed and session.pool and session.is_resized(frame):
+            # In a codec whose keyframes `_is_outdated` cannot read.
+            session.format_changed = True
+            raise HardwareFailure("the video changed its format while frames were dropped")
+        if frame.key_frame:
+            if not self._just_flushed:
+                self._hardware_failures.clear()
+            # The container's aspect overrides the one that the stream began with, not others.
+            coded, (first_coded, stated) = session.decoder.sample_aspect_ratio, self._first_aspects
+            session.pixel_aspect = stated if coded == first_coded else float(coded or 1)
+
+    def _send(self, session: DecodeSession, packet: Any) -> None:
+        """With None, the decoder gives the frames that it still holds."""
+        try:
+            self.decoded.extend(session.decoder.decode(packet))
+        except av.FFmpegError as error:
+            # Bad data passes, but a decoder that cannot even start again may be at fault itself.
+            self._is_suspect |= self._just_flushed or not isinstance(error, av.InvalidDataError)
+            self._await_keyframe(f"a frame cannot be decoded ({error.strerror})")
+        except HardwareFailure as failure:
+            self._is_suspect = True
+            self._hardware_failures.append(str(failure))
+            self._await_keyframe(str(failure))
+
+    def _is_sampled(self, seconds: float, frame: av.VideoFrame) -> bool:
+        assert self._sampling
+        if is_taken := self._sampling.takes(seconds, self._sampled_seconds, frame.key_frame):
+            self._sampled_seconds = seconds
+        return is_taken
+
+    def close(self, count: int) -> None:
+        """The source had that many frames' packets. Those not yet accounted for are dropped."""
+        self.decoded.clear()
+        self._lose(len(self._held) + max(0, count - self._next_index), failed=False)
+        self._held.clear()
+        self._next_index, self._stream = count, None
+        self._close_session()
+
+    def _close_session(self) -> None:
+        if self._session:
+            self._session.close(reusable=not self._is_suspect)
+        self._session = self._software = None
+
+    def _check_continuity(self, queued: QueuedPacket) -> None:
+        """See whether it follows on from the one before. Safe to repeat."""
+        if queued.index != self._next_index:
+            self._await_keyframe()
+            self._lose(queued.index - self._next_index, failed=False)
+            self._next_index = queued.index
+        if queued.stream is not self._stream:
+            self._await_keyframe()
+            self._stream, self._at_first_key, self._new_extradata = queued.stream, True, None
+            self.notices = queued.stream.notices
+            clock = Clock(queued.stream.tick_seconds, queued.stream.frame_seconds)
+            self._timeline.start(clock, queued.due, queued.stream.start_seconds)
+        if queued.is_key and queued.packet.has_sidedata("new_extradata"):
+            self._new_extradata = queued.packet.get_sidedata("new_extradata")
+
+    def _leads_keyframe(self, queued: QueuedPacket, index: int, timestamp: int | None) -> bool:
+        """Whether it is shown before the keyframe, and so may refer to frames before that."""
+        own = queued.timestamp
+        if queued.index == index and queued.is_key:
+            return False
+        near = queued.index <= index + _REORDER_PACKETS and not queued.is_key
+        if near and own is not None and timestamp is not None and own < timestamp:
+            return True
+        self._key, self._at_first_key = None, False
+        return False
+
+    def _drain(self) -> None:
+        if self._session and not self.needs_key:
+            self._send(self._session, None)
+            coming = {frame.pts for frame in self.decoded}
+            held = dict.fromkeys(index for index in self._held if index in coming)
+            self._gave_no_frame(len(self._held) - len(held))
+            self._held = held
+
+    def _gave_no_frame(self, packets: int) -> None:
+        """Without an error, that is: they may be second fields, or VP8's hidden frames."""
+        assert self._stream
+        if not (self._interlaced or self._stream.software.name == "vp8"):
+            self._lose(packets, failed=True)
+
+    def _await_keyframe(self, fault: str | None = None) -> None:
+        """Give up the frames that the decoder holds, whose places in the order are not known."""
+        self.fault = fault or self.fault
+        if not self.needs_key:
+            self.needs_key, self._at_first_key = True, False
+            self.decoded.clear()
+            if self._session and not self._just_flushed:
+                self._session.decoder.flush_buffers()
+                self._just_flushed = True
+            self._lose(len(self._held), failed=bool(fault))
+            self._held.clear()
+
+    def _lose(self, frames: int, *, failed: bool) -> None:
+        self.frames += frames
+        if failed:
+            self.failed += frames
+        else:
+            self.dropped += frames
 
 
 class LiveReader:
-    """A URL, or a file replayed at its own pace.
+    """The frames of a URL, or of a file replayed at its own pace, without the ones that are late.
 
     `on_ready` is called, on any thread and perhaps before the constructor returns, when `pending`
     may have become true. It is not called again while that stays so: look at `pending` after each
@@ -39,57 +380,48 @@ class LiveReader:
     def __init__(
         self,
         location: Path | str,
+        options: DecodeOptions,
         *,
         on_ready: Callable[[], None],
-        pacer: Timer,
+        timer: Timer,
         loop: bool = False,
-        codec_threads: int,
-        hardware: DecoderPool | None,
-        untagged: UntaggedMatrix | None = None,
-        sampling: Sampling | None = None,
-        rate: float | None = None,
-        timing: LiveTimeouts = _DEFAULT_TIMING,
+        timeouts: LiveTimeouts | None = None,
     ) -> None:
-        timing = replace(timing, rate=rate)
-        self.ended = False
-        self._on_ready = on_ready
-        self._pacer = pacer
-        self._late_seconds = timing.late_seconds
-        self._lag = DropPolicy(timing)
-        self._decoder = LiveDecoder(codec_threads, hardware, untagged)
-        self._sequence = FrameSequencer(self._decoder, sampling)
-        self._stopped = self._closed = False
-        self._alarm = 0.0
-        self._not_before = 0.0
-        self._supply: PacketQueue
+        timeouts = timeouts or DEFAULT_TIMEOUTS
+        self.ended = self._stopped = self._closed = False
+        self._on_ready, self._timer = on_ready, timer
+        self._policy = DropPolicy(timeouts)
+        self._sequencer = FrameSequencer(options)
+        self._alarm = self._not_before = 0.0
+        self._packets: PacketQueue
         if isinstance(location, Path):
-            self._supply = Replay(location, timing, loop=loop)
-            pacer.call_at(0, on_ready)
+            self._packets = FileReplay(location, self._policy, options.rate, loop=loop)
+            timer.call_at(0, on_ready)
         else:
-            self._supply = camera = Camera(location, timing, pacer, self._announce)
-            camera.start()
+            self._packets = Camera(location, timeouts, self._policy, options.rate, self._announce)
+            self._packets.start()
 
     @property
     def pending(self) -> bool:
         """Packets are waiting, or the end is still to be noticed."""
         if self.ended:
             return False
-        if self._stopped or self._sequence.decoded:
+        if self._stopped or self._sequencer.decoded:
             return True
         try:
-            due = self._supply.queue[0].due
+            due = self._packets.queue[0].due
         except IndexError:
-            return self._supply.finished or isinstance(self._supply, Replay)
+            return self._packets.finished or isinstance(self._packets, FileReplay)
         return max(due, self._not_before) <= time.monotonic()
 
     @property
-    def state(self) -> State:
-        return self._supply.state
+    def state(self) -> ConnectionState:
+        return self._packets.state
 
     @property
     def message(self) -> str | None:
         """The present fault, or once it has ended, any. It never holds a password."""
-        message = self._supply.message or self._sequence.fault
+        message = self._packets.message or self._sequencer.fault
         if self.ended and not message and self.failed:
             return f"{self.failed} of its {self.frames} frames cannot be decoded"
         return message
@@ -97,45 +429,45 @@ class LiveReader:
     @property
     def notices(self) -> Iterable[str]:
         """What the user should know of it so far, although it is no fault."""
-        of_track = self._sequence.notices
-        return (*of_track, *self._supply.notices) if self.frames > 1 else self._supply.notices
+        of_stream = self._sequencer.notices
+        return (*of_stream, *self._packets.notices) if self.frames > 1 else self._packets.notices
 
     @property
     def frames(self) -> int:
-        return self._sequence.frames
+        return self._sequencer.frames
 
     @property
     def frame_seconds(self) -> float:
         """The nominal time between frames, once there has been one."""
-        return self._sequence.frame_seconds
+        return self._sequencer.frame_seconds
 
     @property
     def skipped(self) -> int:
-        return self._sequence.skipped
+        return self._sequencer.skipped
 
     @property
     def dropped(self) -> int:
-        return self._sequence.dropped
+        return self._sequencer.dropped
 
     @property
     def failed(self) -> int:
-        return self._sequence.failed
+        return self._sequencer.failed
 
     @property
     def reconnects(self) -> int:
-        return self._supply.reconnects
+        return self._packets.reconnects
 
     @property
     def queued(self) -> int:
-        return len(self._supply.queue)
+        return len(self._packets.queue)
 
     @property
     def decoder(self) -> str | None:
-        return self._decoder.name
+        return self._sequencer.decoder
 
     @property
     def software_reason(self) -> str | None:
-        return self._decoder.software_reason
+        return self._sequencer.software_reason
 
     def take(self, wanted: Callable[[int], bool], limit: int) -> list[LiveFrame]:
         """Decode what is due. For one thread at a time, with the device's context current."""
@@ -143,16 +475,16 @@ class LiveReader:
         if self._stopped or self.ended:
             self.ended = True
             return taken
-        supply, sequence = self._supply, self._sequence
-        queue, decoded = supply.queue, sequence.decoded
+        packets, sequencer = self._packets, self._sequencer
+        queue, decoded = packets.queue, sequencer.decoded
         now = time.monotonic()
         turn_ends = now + _TURN_SECONDS
-        supply.fill(now)
+        packets.fill(now)
         while True:
             while decoded and len(taken) < limit:
-                if frame := sequence.emit(wanted):
+                if frame := sequencer.emit(wanted):
                     taken.append(frame)
-                    self._lag.clear()
+                    self._policy.note_progress()
             if len(taken) >= limit or not queue:
                 break
             now = time.monotonic()
@@ -160,92 +492,77 @@ class LiveReader:
                 break
         if not queue and not decoded:
             # The order matters: a camera queues its last packets before it says it has finished.
-            self.ended = (supply.finished and not queue) or self._is_hopeless()
-            supply.fill(now)
+            self.ended = (packets.finished and not queue) or self._has_only_failed()
+            packets.fill(now)
         if queue:
             self._set_alarm(max(queue[0].due, self._not_before))
         return taken
 
-    def _advance(self, arrival: QueuedPacket, now: float) -> bool:
+    def _advance(self, queued: QueuedPacket, now: float) -> bool:
         """Decode or drop the head of the queue. False if it has to wait."""
-        sequence, verdict = self._sequence, "deliver"
-        if now - arrival.due > self._late_seconds and arrival.packet is not None:
-            if self._drop_to_keyframe(now):
+        sequencer, verdict = self._sequencer, "deliver"
+        if now - queued.due > self._policy.late_seconds and queued.packet is not None:
+            if count := self._policy.packets_to_skip(self._packets.queue, now):
+                for _ in range(count):
+                    sequencer.drop(self._packets.pop())
+                self._policy.note_drop(now)
                 return True
-            if self._decoder.name and (arrival.is_key or not sequence.needs_key):
-                verdict = self._lag.verdict(now, arrival.due)
-        if arrival.is_key and verdict != "drop":
-            is_opening = self._decoder.name is None
-            if not sequence.prepare(arrival):
+            if sequencer.decoder and (queued.is_key or not sequencer.needs_key):
+                verdict = self._policy.verdict(now, queued.due)
+        if queued.is_key and verdict != "drop":
+            is_opening = sequencer.decoder is None
+            if not sequencer.prepare(queued):
                 self._not_before = now + _OPENING_RETRY_SECONDS
                 return False
             if is_opening:
-                self._supply.begin(time.monotonic())
-                if self._decoder.name:
+                self._packets.begin(time.monotonic())
+                if sequencer.decoder:
                     # It is judged afresh, now that there is a decoder.
-                    self._lag.clear()
+                    self._policy.note_progress()
                     return True
-        self._pop()
+        self._packets.pop()
         if verdict == "drop":
-            sequence.drop(arrival)
+            sequencer.drop(queued)
         else:
-            sequence.decode(arrival, withhold=verdict == "decode")
+            sequencer.decode(queued, withhold=verdict == "decode")
         if verdict != "deliver":
-            self._lag.dropped(now)
+            self._policy.note_drop(now)
         return True
 
-    def _drop_to_keyframe(self, now: float) -> bool:
-        """Go to the first keyframe that is in time, or else to the last that is due, if any."""
-        run = 0
-        # A copy, because a camera's thread may add to the queue meanwhile.
-        for place, arrival in enumerate(self._supply.queue.copy()):
-            if arrival.due > now:
-                break
-            if arrival.is_key:
-                run = place
-                if now - arrival.due <= self._late_seconds:
-                    break
-        for _ in range(run):
-            self._sequence.drop(self._pop())
-            self._lag.dropped(now)
-        return run > 0
-
-    def _pop(self) -> QueuedPacket:
-        arrival = self._supply.queue.popleft()
-        self._supply.bytes_taken += arrival.size
-        return arrival
-
-    def _is_hopeless(self) -> bool:
+    def _has_only_failed(self) -> bool:
         """Whether a whole pass of a file has failed, so that looping it is of no use."""
-        supply = self._supply
-        return isinstance(supply, Replay) and supply.between_passes and self.failed == self.frames
+        packets = self._packets
+        return (
+            isinstance(packets, FileReplay)
+            and packets.between_passes
+            and self.failed == self.frames
+        )
 
     def _set_alarm(self, due: float) -> None:
         if due != self._alarm and due > time.monotonic():
             self._alarm = due
-            self._pacer.call_at(due, self._on_ready)
+            self._timer.call_at(due, self._on_ready)
 
     def _announce(self, due: float) -> None:
         if due <= time.monotonic():
             self._on_ready()
         else:
-            self._pacer.call_at(due, self._on_ready)
+            self._timer.call_at(due, self._on_ready)
 
     def stop(self) -> None:
         """From any thread, without waiting. The next `take` gives nothing and sets `ended`."""
         self._stopped = True
-        self._supply.stop()
+        self._packets.stop()
 
     def close(self) -> None:
         """Stop, count what is left as dropped, and free the decoder. Call it like `take`."""
         if not self._closed:
             self.stop()
             self._closed = self.ended = True
-            self._sequence.finish(self._supply.count_due(time.monotonic()))
-            self._decoder.close()
-            self._supply.close()
+            self._sequencer.close(self._packets.count_due(time.monotonic()))
+            self._packets.close()
             self._on_ready = lambda: None
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait for a stopped feed's thread. False if it is still waiting to connect."""
-        return self._supply.join(timeout)
+        """Wait for a stopped source's thread. False if it is still blocked on the network."""
+        return self._packets.join(timeout)

@@ -6,12 +6,12 @@ import av
 
 from .....devices.gpu import GpuDevice
 from ..pool import Decoder, DecoderPool, StreamFormat
-from .binding import Binding
+from .binding import RocBinding
 from .decoder import RocDecoder
 
 
 class RocDecodePool(DecoderPool):
-    """Raises `DeviceError` where there is no rocDecode."""
+    """Lends rocDecode decoders on one GPU. Raises `DeviceError` where there is no rocDecode."""
 
     name, title = "rocdecode", "rocDecode"
     gives_true_sizes = True
@@ -19,7 +19,7 @@ class RocDecodePool(DecoderPool):
 
     def __init__(self, device: GpuDevice, *, capacity: int) -> None:
         super().__init__(capacity)
-        self._binding = Binding(device)
+        self._binding = RocBinding(device)
         self.codecs = frozenset(codec for codec, _ in self._binding.formats)
 
     def decoded(self, decoder: Decoder, frame: av.VideoFrame) -> bool:

@@ -24,8 +24,10 @@ _CODEC_NAMES = {"h264": "AVC", "hevc": "HEVC", "vp9": "VP9", "av1": "AV1"}
 _MAX_SPARE_BLOCKS = 48
 
 
-class Binding:
-    """Raises `DeviceError` unless rocPyDecode is installed and decodes something on this GPU.
+class RocBinding:
+    """rocPyDecode, loaded for one GPU.
+
+    Raises `DeviceError` unless rocPyDecode is installed and decodes something on this GPU.
 
     Attributes:
         formats: Each codec and bit depth that the GPU takes.
@@ -88,7 +90,7 @@ class _SurfaceInfo(ctypes.Structure):
 
 
 class Plane(NamedTuple):
-    """As PyAV describes one on a GPU."""
+    """A plane in GPU memory, as PyAV describes one."""
 
     buffer_ptr: int
     line_size: int
@@ -106,7 +108,7 @@ class Surface:
         self.spare.append(self.block)
 
 
-class Session:
+class RocSession:
     """One of rocDecode's decoders, for one format: told of another, it would lose frames.
 
     Its calls raise RuntimeError or MemoryError. Of a bad packet, it only prints.
@@ -116,7 +118,7 @@ class Session:
     """
 
     def __init__(
-        self, binding: Binding, stream: GpuStream, codec: str, first: av.VideoFrame
+        self, binding: RocBinding, stream: GpuStream, codec: str, first: av.VideoFrame
     ) -> None:
         self._binding, self._stream = binding, stream
         self._decoder = binding.open(codec)

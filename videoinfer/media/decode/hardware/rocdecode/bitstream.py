@@ -10,9 +10,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ...headers import Bits, configuration, delimited, payload_of, states_orientation
+from ...nal import (
+    START_CODE,
+    BitReader,
+    nal_payload,
+    parse_extradata,
+    split_units,
+    states_orientation,
+)
 
-_START = b"\0\0\1"
 _MAX_SETS_OF_A_KIND = 32
 # A VP9 keyframe states its depth, colour and size within these.
 _VP9_HEADER_BYTES = 9
@@ -25,8 +31,9 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Coded:
-    """
+class CodedPicture:
+    """A packet's data for rocDecode, and what kind of picture it holds.
+
     Attributes:
         is_key: By the bitstream's own word, since some containers say it of every packet.
         is_clean: A keyframe that resets a decoder, so that nothing after it looks further back.
@@ -41,7 +48,7 @@ class Coded:
 
 
 class Bitstream:
-    """For VP9 and AV1, whose packets go in as they are and come out in order.
+    """Prepares packets. This base serves VP9 and AV1, which go in unchanged and stay in order.
 
     Attributes:
         header: The sequence header in force.
@@ -51,7 +58,7 @@ class Bitstream:
         self._codec = codec
         self.header = b""
 
-    def read(self, packet: Any) -> Coded:
+    def read(self, packet: Any) -> CodedPicture:
         try:
             return self._read(packet)
         except IndexError:
@@ -61,16 +68,16 @@ class Bitstream:
         """What a new decoder must be given before its first packet."""
         return b""
 
-    def _read(self, packet: Any) -> Coded:
+    def _read(self, packet: Any) -> CodedPicture:
         data, header = bytes(packet), None
         if packet.is_keyframe:
             header = _vp9_header(data) if self._codec == "vp9" else _av1_header(data)
         is_key, self.header = header is not None, header or self.header
-        return Coded(data, is_key, is_key)
+        return CodedPicture(data, is_key, is_key)
 
 
 class NalBitstream(Bitstream):
-    """For H.264 and HEVC."""
+    """Converts H.264 and HEVC to Annex B, and keeps their parameter sets."""
 
     def __init__(self, codec: str, extradata: bytes | None) -> None:
         super().__init__(codec)
@@ -82,17 +89,19 @@ class NalBitstream(Bitstream):
         self._extra_slice_bits: dict[int, int] = {}
 
     def preamble(self) -> bytes:
-        return b"".join(_START + unit for kind in sorted(self._sets) for unit in self._sets[kind])
+        return b"".join(
+            START_CODE + unit for kind in sorted(self._sets) for unit in self._sets[kind]
+        )
 
-    def _read(self, packet: Any) -> Coded:
+    def _read(self, packet: Any) -> CodedPicture:
         units: list[bytes] = []
         if packet.has_sidedata("new_extradata"):
             self._extradata = bytes(packet.get_sidedata("new_extradata"))
         if extradata := self._extradata:
             self._extradata = None
-            self._length_bytes, units = configuration(extradata, is_hevc=self._is_hevc)
+            self._length_bytes, units = parse_extradata(extradata, is_hevc=self._is_hevc)
         data = bytes(packet)
-        units += _sized(data, self._length_bytes) if self._length_bytes else delimited(data)
+        units += split_units(data, self._length_bytes, strict=True)
         first_slice = None
         for unit in units:
             kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
@@ -101,14 +110,14 @@ class NalBitstream(Bitstream):
             elif states_orientation(unit, is_hevc=self._is_hevc):
                 raise Unreadable("it does not report an orientation inside the stream")
             elif not first_slice and (kind < 22 if self._is_hevc else kind in (1, 2, 5)):
-                first_slice = kind, payload_of(unit[:32], is_hevc=self._is_hevc)
-        data = b"".join(_START + unit for unit in units)
+                first_slice = kind, nal_payload(unit[:32], is_hevc=self._is_hevc)
+        data = b"".join(START_CODE + unit for unit in units)
         if not first_slice:
-            return Coded(data, is_key=False, is_clean=False, has_picture=False)
+            return CodedPicture(data, is_key=False, is_clean=False, has_picture=False)
         kind, payload = first_slice
         is_clean = kind in (19, 20) if self._is_hevc else kind == 5
         is_key = kind >= 16 if self._is_hevc else is_clean
-        return Coded(data, is_key, is_clean, self._is_b_slice(kind, Bits(payload)))
+        return CodedPicture(data, is_key, is_clean, self._is_b_slice(kind, BitReader(payload)))
 
     def _keep(self, kind: int, unit: bytes) -> None:
         sets = self._sets[kind]
@@ -119,11 +128,11 @@ class NalBitstream(Bitstream):
         if kind in (7, 33):
             self.header = unit
         elif kind == 34:
-            bits = Bits(payload_of(unit[:32], is_hevc=self._is_hevc))
+            bits = BitReader(nal_payload(unit[:32], is_hevc=self._is_hevc))
             own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
             self._extra_slice_bits[own_id & 63] = bits.take(3)
 
-    def _is_b_slice(self, kind: int, bits: Bits) -> bool:
+    def _is_b_slice(self, kind: int, bits: BitReader) -> bool:
         if not self._is_hevc:
             _first_block = bits.golomb()
             return bits.golomb() % 5 == 1
@@ -132,17 +141,6 @@ class NalBitstream(Bitstream):
         bits.take(kind >= 16)
         bits.take(self._extra_slice_bits.get(bits.golomb(), 0))
         return bits.golomb() == 0
-
-
-def _sized(data: bytes, length_bytes: int) -> list[bytes]:
-    units, end = [], 0
-    while (start := end + length_bytes) < len(data):
-        end = start + int.from_bytes(data[end:start])
-        if end > len(data):
-            raise IndexError
-        if end > start:
-            units.append(data[start:end])
-    return units
 
 
 def _vp9_header(data: bytes) -> bytes | None:

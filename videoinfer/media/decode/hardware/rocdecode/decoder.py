@@ -1,4 +1,4 @@
-"""rocDecode with the face of an FFmpeg decoder.
+"""rocDecode behind the interface of an FFmpeg decoder.
 
 rocDecode gives pixels and a stamp, and nothing else. So colour and pixel aspect come from decoding
 a keyframe in software whenever the sequence header changes, frame types come from the packets, and
@@ -17,10 +17,10 @@ import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
-from ...frames import FrameTooLarge, check_size
+from ...formats import FrameTooLarge, check_size
 from ..pool import HardwareFailure, StreamFormat, decode_alone
-from .binding import Binding, Plane, Session, Surface
-from .bitstream import Bitstream, Coded, NalBitstream, Unreadable
+from .binding import Plane, RocBinding, RocSession, Surface
+from .bitstream import Bitstream, CodedPicture, NalBitstream, Unreadable
 
 # By what software decodes to.
 _SURFACE_FORMATS = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le"}
@@ -29,7 +29,7 @@ _MAX_HELD = 64
 
 
 @dataclass(slots=True, eq=False)
-class Frame:
+class RocFrame:
     """What reading needs of a PyAV frame on a GPU."""
 
     pts: int | None
@@ -53,24 +53,25 @@ class Frame:
 
 
 @dataclass(slots=True)
-class _Awaited:
-    """
+class _PendingFrame:
+    """A frame whose packet has gone in, and whose surface has yet to come out.
+
     Attributes:
         is_hidden: By an edit list.
         may_lead: It may be shown before the first keyframe, and then lacks what it refers to.
     """
 
-    frame: Frame
+    frame: RocFrame
     is_hidden: bool
     may_lead: bool
 
 
 class RocDecoder:
-    """For one thread at a time."""
+    """A `Decoder` on rocDecode, for one thread at a time."""
 
     thread_count = 1
 
-    def __init__(self, binding: Binding, wanted: StreamFormat) -> None:
+    def __init__(self, binding: RocBinding, wanted: StreamFormat) -> None:
         self.codec = av.Codec(wanted.codec, "r")
         self._binding, self._wanted = binding, wanted
         self._stream = binding.device.stream()
@@ -82,10 +83,10 @@ class RocDecoder:
         if wanted.codec in ("h264", "hevc"):
             self._bitstream = NalBitstream(wanted.codec, wanted.extradata)
             self._software.extradata = None
-        self._session: Session | None = None
+        self._session: RocSession | None = None
         self._header = b""
         self._stamp = 0
-        self._awaited: dict[int, _Awaited] = {}
+        self._pending: dict[int, _PendingFrame] = {}
         self._at_start = True
         # After a start that is not clean: its stamp until it is shown, and whether B-frames follow.
         self._open_start: int | None = None
@@ -120,10 +121,10 @@ class RocDecoder:
                 if not self._at_start:
                     session.decode(b"", 0)
                 self._session = session
-        self._awaited.clear()
+        self._pending.clear()
         self._at_start = True
 
-    def _decode(self, packet: Any) -> list[Frame]:
+    def _decode(self, packet: Any) -> list[RocFrame]:
         if packet.is_corrupt:
             raise Unreadable("a packet is damaged")
         coded, frames = self._bitstream.read(packet), []
@@ -145,7 +146,7 @@ class RocDecoder:
         if coded.has_picture:
             may_lead = self._may_lead and coded.is_b
             frame = self._described(packet, coded)
-            self._awaited[self._stamp] = _Awaited(frame, packet.is_discard, may_lead)
+            self._pending[self._stamp] = _PendingFrame(frame, packet.is_discard, may_lead)
         return frames + self._send(data) if data else frames
 
     def _open_session(self, data: bytes) -> None:
@@ -163,31 +164,31 @@ class RocDecoder:
             raise Unreadable("it does not decode interlaced video")
         pixels = av.VideoFormat(layout)
         colours = first.colorspace, first.color_range, first.color_trc, first.color_primaries
-        self._look = first.width, first.height, pixels, pixels, *colours
+        self._frame_fields = first.width, first.height, pixels, pixels, *colours
         self._header = self._bitstream.header
-        self._session = Session(self._binding, self._stream, codec, first)
+        self._session = RocSession(self._binding, self._stream, codec, first)
 
-    def _described(self, packet: Any, coded: Coded) -> Frame:
+    def _described(self, packet: Any, coded: CodedPicture) -> RocFrame:
         kind = PictureType.B if coded.is_b else PictureType.I if coded.is_key else PictureType.P
-        return Frame(packet.pts, coded.is_key, kind, *self._look)
+        return RocFrame(packet.pts, coded.is_key, kind, *self._frame_fields)
 
-    def _send(self, data: bytes) -> list[Frame]:
+    def _send(self, data: bytes) -> list[RocFrame]:
         assert self._session
         frames = []
         for stamp, surface in self._session.decode(data, self._stamp):
-            if not (awaited := self._awaited.pop(stamp, None)):
+            if not (pending := self._pending.pop(stamp, None)):
                 raise RuntimeError("it gave a frame that belongs to no packet")
-            frame = awaited.frame
+            frame = pending.frame
             frame.planes, frame.surface = surface.planes, surface
             if stamp == self._open_start:
                 self._open_start = None
             self._require_shown(stamp - _MAX_HELD if frame.pict_type == PictureType.B else stamp)
-            if not awaited.is_hidden and self._open_start is None:
+            if not pending.is_hidden and self._open_start is None:
                 frames.append(frame)
         self._require_shown(self._stamp - _MAX_HELD)
         return frames
 
-    def _drain(self) -> list[Frame]:
+    def _drain(self) -> list[RocFrame]:
         if self._at_start:
             return []
         frames = self._send(b"")
@@ -196,6 +197,6 @@ class RocDecoder:
         return frames
 
     def _require_shown(self, before: int) -> None:
-        while (oldest := next(iter(self._awaited), before)) < before:
-            if not self._awaited.pop(oldest).may_lead:
+        while (oldest := next(iter(self._pending), before)) < before:
+            if not self._pending.pop(oldest).may_lead:
                 raise RuntimeError("a packet gave no frame")

@@ -1,42 +1,235 @@
-"""The order of H.264's and HEVC's pictures, from the first bytes of each one's first slice."""
+"""Parses NAL units: their framing, their parameter sets, and the picture order in their slices.
+
+A missing picture leaves a hole in the picture order counts, and an uneven frame rate does not.
+"""
 
 from __future__ import annotations
 
 import re
 import struct
 from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from av.video.codeccontext import VideoCodecContext
-
-from .headers import Bits, configuration, payload_of
-from .picture_order import REMEMBERED, MpegOrder, PictureOrder, unwrapped
-
+START_CODE = b"\0\0\1"
+# Headers come first in a packet, after small messages at most.
+_SEARCHED_BYTES = 4096
+# Where units may have lengths in place of start codes, this byte of the extradata sizes them.
+_LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
+_ORIENTATION_MESSAGE = 47
+# An order is its sequence's number in the high bits, and its picture order count in the low ones.
+SEQUENCE_BITS = 40
+# No codec reorders over more frames.
+_MAX_REORDERED = 16
+_REMEMBERED_ORDERS = 128
+_ORDER_MASK = (1 << _REMEMBERED_ORDERS) - 1
+_MAX_KEYFRAMES_AHEAD = 256
 _HEAD_BYTES = 16
 _first_word = struct.Struct(">Q").unpack_from
-_next_start_code = re.compile(b"\0\0\1").search
+_next_start_code = re.compile(START_CODE).search
 _H264_B, _H264_I = 1, 2
 _HEVC_LEADING, _HEVC_IDR, _HEVC_CRA = range(6, 10), (19, 20), 21
 _H264_HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244})
-
 # Where a kind of slice has its numbers in its first 64 bits: the shift and mask of frame_num, those
 # of the count, how far back the count may go, and whether later pictures count from it.
-_Layout = tuple[int, int, int, int, int, bool]
+_SliceLayout = tuple[int, int, int, int, int, bool]
 
 
-def picture_order(context: VideoCodecContext) -> PictureOrder:
-    codec = context.codec.canonical_name
-    if codec in ("h264", "hevc"):
-        return (_H264Order if codec == "h264" else _HevcOrder)(context.extradata)
-    return MpegOrder() if codec in ("mpeg1video", "mpeg2video") else PictureOrder()
+class BitReader:
+    """Reads a header's fields in turn. Raises IndexError past the end."""
+
+    __slots__ = ("_value", "left")
+
+    def __init__(self, data: bytes) -> None:
+        self._value, self.left = int.from_bytes(data), 8 * len(data)
+
+    def take(self, count: int) -> int:
+        self.left = left = self.left - count
+        if left < 0:
+            raise IndexError
+        taken = self._value >> left
+        self._value ^= taken << left
+        return taken
+
+    def golomb(self) -> int:
+        return self.take(2 * (self.left - self._value.bit_length()) + 1) - 1
+
+    def skip_golombs(self, count: int) -> None:
+        for _ in range(count):
+            self.golomb()
+
+
+def length_size(codec: str, extradata: bytes | None) -> int:
+    """How many bytes give each unit's length, or 0 where units have start codes (Annex B)."""
+    index = _LENGTH_SIZE_AT.get(codec)
+    if index and extradata and len(extradata) > index and extradata[0] == 1:
+        return 1 + (extradata[index] & 3)
+    return 0
+
+
+def split_units(data: bytes, length_bytes: int, *, strict: bool = False) -> list[bytes]:
+    """The units that are not empty. With `strict`, one that is cut short raises IndexError."""
+    if not length_bytes:
+        return [unit for piece in data.split(START_CODE)[1:] if (unit := piece.rstrip(b"\0"))]
+    units, end = [], 0
+    while (start := end + length_bytes) < len(data):
+        end = start + int.from_bytes(data[end:start])
+        if end > start:
+            units.append(data[start:end])
+    if strict and end > len(data):
+        raise IndexError
+    return units
+
+
+def first_units(packet: Any, length_bytes: int) -> list[bytes]:
+    """Those near the packet's start, the last perhaps cut short."""
+    return split_units(bytes(memoryview(packet)[:_SEARCHED_BYTES]), length_bytes)
+
+
+def parse_extradata(extradata: bytes, *, is_hevc: bool) -> tuple[int, list[bytes]]:
+    """Its `length_size` and its parameter sets. Raises IndexError if it is cut short."""
+    if extradata[0] != 1:
+        return 0, split_units(extradata, 0)
+    arrays, at = (extradata[22], 23) if is_hevc else (2, 5)
+    units = []
+    for array in range(arrays):
+        if is_hevc:
+            count, at = int.from_bytes(extradata[at + 1 : at + 3]), at + 3
+        else:
+            count, at = extradata[at] & (255 if array else 31), at + 1
+        for _ in range(count):
+            end = at + 2 + (extradata[at] << 8 | extradata[at + 1])
+            units.append(extradata[at + 2 : end])
+            at = end
+    return length_size("hevc" if is_hevc else "h264", extradata), units
+
+
+def nal_payload(unit: bytes, *, is_hevc: bool) -> bytes:
+    """A unit of H.264 or HEVC without its header and its emulation prevention bytes."""
+    return unit[1 + is_hevc :].replace(b"\0\0\3", b"\0\0")
+
+
+def states_orientation(unit: bytes, *, is_hevc: bool) -> bool:
+    """Whether this unit of H.264 or HEVC is an SEI with a display orientation."""
+    is_sei = unit[0] >> 1 & 63 == 39 if is_hevc else unit[0] & 31 == 6
+    if not is_sei or _ORIENTATION_MESSAGE not in unit:
+        return False
+    return _ORIENTATION_MESSAGE in _message_kinds(nal_payload(unit, is_hevc=is_hevc))
+
+
+def _message_kinds(payload: bytes) -> Iterator[int]:
+    """Of an SEI unit. Cameras write careless ones, so running out is no fault."""
+    at, numbers = 0, [0]
+    while at < len(payload):
+        byte, at = payload[at], at + 1
+        numbers[-1] += byte
+        if byte < 255 and len(numbers) == 2:
+            yield numbers[0]
+            at, numbers = at + numbers[1], [0]
+        elif byte < 255:
+            numbers.append(0)
+
+
+def unwrapped(low: int, near: int, bits: int) -> int:
+    """The number closest to `near` that has these low bits."""
+    half = 1 << bits - 1
+    return near + (low - near + half - 1 & 2 * half - 1) - half + 1
+
+
+class PictureOrder:
+    """Numbers the pictures of one pass over a stream. This base serves codecs that number none.
+
+    A sequence is a run of pictures whose numbers follow on, as from one IDR picture to the next.
+
+    Attributes:
+        orders: By packet number, oldest first. The user removes them.
+        hidden: The packets among those that are not expected to give a frame.
+        breaks: The numbers of packets next to which the bitstream shows a discontinuity.
+        missing: By sequence, how many reference pictures are missing. A lost IDR picture counts
+            in the sequence before its own.
+        open_keyframes: The packet numbers of the latest keyframes that begin no sequence.
+        rewinds: Those of the latest intra keyframes whose count goes back although they are not
+            IDR pictures, as where cuts were joined.
+        ended: By sequence, the highest count and the length in packets of the latest that ended.
+        has_disposable: Pictures can be missing without harm to others.
+        step: The normal difference between the orders of two frames.
+    """
+
+    step = 1
+
+    def __init__(self) -> None:
+        self.orders: dict[int, int] = {}
+        self.hidden: set[int] = set()
+        self.breaks: list[int] = []
+        self.missing = Counter[int]()
+        self.open_keyframes = deque[int](maxlen=_MAX_KEYFRAMES_AHEAD)
+        self.rewinds = deque[int](maxlen=_MAX_KEYFRAMES_AHEAD)
+        self.ended: dict[int, tuple[int, int]] = {}
+        self.has_disposable = False
+        self._sequence = self._base = self._first = self._highest = self._start = 0
+        # The order from which counts are unwrapped.
+        self._anchor = 0
+        # Bit n is set if there has been a picture at n below the highest order.
+        self._seen = 0
+
+    def note(self, number: int, packet: Any) -> None:
+        """Call it for each packet in turn."""
+
+    def restart(self) -> None:
+        """The next packet does not follow the last. Parameter sets are kept."""
+        PictureOrder.__init__(self)
+
+    def _begin(self, number: int, count: int) -> None:
+        self.ended[self._sequence] = self._highest - self._base, number - self._start
+        self.ended.pop(self._sequence - _MAX_KEYFRAMES_AHEAD, None)
+        self._sequence, self._start = self._sequence + 1, number
+        self._base = (2 * self._sequence + 1) << SEQUENCE_BITS - 1
+        self._first = self._highest = self._anchor = self._base + count
+        self._seen = 0
+
+    def _lose_start(self, number: int, count: int, pictures: int = 1) -> None:
+        """This picture is of a sequence whose first pictures are missing."""
+        # Careless encoders give every picture the same count.
+        if self._base + count != self._highest or self._seen > 1:
+            self.breaks.append(number)
+            self.missing[self._sequence] += pictures
+        self._begin(number, count)
+        self._first = self._base
+
+    def _follows(self, count: int) -> bool:
+        """Whether its place in this sequence is free."""
+        # What leads the first picture comes straight after it, or after its second field.
+        if self._base + count < self._first < self._highest - self.step:
+            return False
+        below = self._highest - self._base - count
+        return below < 0 or (below < _REMEMBERED_ORDERS and not self._seen >> below & 1)
+
+    def _is_splice(self, count: int) -> bool:
+        """Whether a keyframe with this count is plainly from another recording, or a later part."""
+        return not 0 < self._base + count - self._highest <= _MAX_REORDERED * self.step
+
+    def _note_rewind(self, number: int, count: int) -> None:
+        if self._sequence and self._base + count < self._highest:
+            self.rewinds.append(number)
+
+    def _put(self, number: int, packet: Any, count: int) -> None:
+        self.orders[number] = order = self._base + count
+        if (rise := order - self._highest) >= 0:
+            self._highest, self._seen = order, (self._seen << rise | 1) & _ORDER_MASK
+        else:
+            self._seen, self.has_disposable = self._seen | 1 << -rise, True
+        # What leads a sequence's first picture may refer to pictures that were never there.
+        if order < self._first or packet.is_discard:
+            self.hidden.add(number)
 
 
 class _NalOrder(PictureOrder, ABC):
-    """What H.264 and HEVC share: finding parameter sets and slices, and the usual picture."""
+    """What H.264 and HEVC share: finding parameter sets and slices, and a fast path."""
 
     _IS_HEVC: bool
-    # So many of a slice's first bits usually settle its layout.
+    # So many of a slice's first bits normally determine its layout.
     _KIND_BITS: int
     # By the first byte of a unit.
     _IS_SLICE: list[bool]
@@ -48,7 +241,7 @@ class _NalOrder(PictureOrder, ABC):
         # The last reference picture was intra, but no IDR picture.
         self._follows_intra = False
         self._latest_sets: dict[int, bytes] = {}
-        self._layouts: dict[int, _Layout] = {}
+        self._layouts: dict[int, _SliceLayout] = {}
         self._kind_shift = 64 - self._KIND_BITS
         self._configure(extradata)
 
@@ -58,7 +251,7 @@ class _NalOrder(PictureOrder, ABC):
 
     def _configure(self, extradata: bytes | None) -> None:
         with suppress(IndexError):
-            self._length_bytes, units = configuration(extradata or b"", is_hevc=self._IS_HEVC)
+            self._length_bytes, units = parse_extradata(extradata or b"", is_hevc=self._IS_HEVC)
             for unit in units:
                 self._take(unit)
 
@@ -67,7 +260,7 @@ class _NalOrder(PictureOrder, ABC):
             if self._IS_PARAMETER_SET[unit[0]] and self._latest_sets.get(unit[0]) != unit:
                 self._latest_sets[unit[0]] = unit
                 self._layouts.clear()
-                self._parameter_set(unit, Bits(payload_of(unit, is_hevc=self._IS_HEVC)))
+                self._parameter_set(unit, BitReader(nal_payload(unit, is_hevc=self._IS_HEVC)))
 
     def note(self, number: int, packet: Any) -> None:
         """It holds the GIL for every packet, so a picture that simply follows on takes no call."""
@@ -88,7 +281,7 @@ class _NalOrder(PictureOrder, ABC):
             if is_free and word >> frame_shift & frame_mask == self._next_frame_num:
                 self.orders[number] = order
                 if rise > 0:
-                    self._highest, self._seen = order, (seen << rise | 1) & REMEMBERED
+                    self._highest, self._seen = order, (seen << rise | 1) & _ORDER_MASK
                 else:
                     self._seen, self.has_disposable = seen | 1 << -rise, True
                 if is_anchor:
@@ -135,7 +328,7 @@ class _NalOrder(PictureOrder, ABC):
             self._layouts[_first_word(head)[0] >> self._kind_shift] = layout
 
     @abstractmethod
-    def _parameter_set(self, unit: bytes, bits: Bits) -> None: ...
+    def _parameter_set(self, unit: bytes, bits: BitReader) -> None: ...
 
     @abstractmethod
     def _slice(self, number: int, packet: Any, head: bytes) -> None: ...
@@ -147,7 +340,10 @@ def _after_start_code(view: memoryview, at: int) -> int:
 
 
 class _H264Sps(NamedTuple):
-    """`count_bits` is 0 where slices carry no picture order count."""
+    """What slices need of a sequence parameter set.
+
+    `count_bits` is 0 where slices carry no picture order count.
+    """
 
     plane_bits: int
     frame_num_bits: int
@@ -156,7 +352,9 @@ class _H264Sps(NamedTuple):
     has_fields: bool
 
 
-class _H264Order(_NalOrder):
+class H264Order(_NalOrder):
+    """Numbers H.264's pictures, and finds gaps in their frame_num."""
+
     step = 2
     _IS_HEVC, _KIND_BITS = False, 16
     _IS_SLICE = [byte & 0x9F in (1, 2, 5) for byte in range(256)]  # noqa: RUF012
@@ -170,7 +368,7 @@ class _H264Order(_NalOrder):
         self._first_field: tuple[int, int, int] | None = None
         super().__init__(extradata)
 
-    def _parameter_set(self, unit: bytes, bits: Bits) -> None:
+    def _parameter_set(self, unit: bytes, bits: BitReader) -> None:
         if unit[0] & 31 == 8:
             own_id = bits.golomb()
             self._sps_ids[own_id & 255] = bits.golomb()
@@ -199,7 +397,7 @@ class _H264Order(_NalOrder):
         self._sps[own_id & 31] = sps
 
     def _slice(self, number: int, packet: Any, head: bytes) -> None:
-        is_idr, is_reference, bits = head[0] & 31 == 5, head[0] > 31, Bits(head[1:])
+        is_idr, is_reference, bits = head[0] & 31 == 5, head[0] > 31, BitReader(head[1:])
         if not bits.take(1):
             return  # The rest of a picture.
         slice_type, sps = bits.golomb() % 5, self._sps[self._sps_ids[bits.golomb()]]
@@ -229,13 +427,13 @@ class _H264Order(_NalOrder):
         elif gap:
             # Editors drop the pictures that lead the keyframe at which they cut, and an intra
             # picture may restart the numbers without being an IDR picture.
-            is_lawful = self._follows_intra and (self._seen == 1 or frame_num == 1)
+            is_valid = self._follows_intra and (self._seen == 1 or frame_num == 1)
             if 0 < frame_num < gap or not self._follows(count):
                 count, lost = low, min(frame_num, gap) or 1
-                self._begin(number, count) if is_lawful else self._lose_start(number, count, lost)
+                self._begin(number, count) if is_valid else self._lose_start(number, count, lost)
             elif sps.allows_gaps:
                 self.has_disposable = True
-            elif not is_lawful:
+            elif not is_valid:
                 self.breaks.append(number)
                 self.missing[self._sequence] += gap
         elif not self._follows(count) or (is_repeated and not (sps.count_bits or self._repeats)):
@@ -257,7 +455,9 @@ class _H264Order(_NalOrder):
                 self._learn(head, kind_bits, sps.frame_num_bits, sps.count_bits, is_reference)
 
 
-class _HevcOrder(_NalOrder):
+class HevcOrder(_NalOrder):
+    """Numbers HEVC's pictures."""
+
     _IS_HEVC, _KIND_BITS = True, 21
     _IS_SLICE = [byte < 44 for byte in range(256)]  # noqa: RUF012
     _IS_PARAMETER_SET = [byte >> 1 in (33, 34) for byte in range(256)]  # noqa: RUF012
@@ -269,7 +469,7 @@ class _HevcOrder(_NalOrder):
         self._pps: dict[int, tuple[int, int, int]] = {}
         super().__init__(extradata)
 
-    def _parameter_set(self, unit: bytes, bits: Bits) -> None:
+    def _parameter_set(self, unit: bytes, bits: BitReader) -> None:
         if int.from_bytes(unit[:2]) & 0x1F8:
             return  # Of a further layer, such as the other eye's.
         if unit[0] >> 1 == 34:
@@ -287,7 +487,7 @@ class _HevcOrder(_NalOrder):
         self._sps[own_id & 15] = plane_bits, 4 + bits.golomb() % 16
 
     def _slice(self, number: int, packet: Any, head: bytes) -> None:
-        bits = Bits(head)
+        bits = BitReader(head)
         kind, layer, temporal_layer = bits.take(7), bits.take(6), bits.take(3) - 1
         is_irap = kind >= 16
         if layer or not bits.take(1 + is_irap) >> is_irap:

@@ -1,0 +1,512 @@
+"""Decodes H.264 and HEVC a GOP at a time, so as to skip GOPs or decode them in parallel.
+
+A GOP here begins at an entry: a packet at which decoding can start, such as an IDR picture.
+
+Note [GOPs change no result]: frames leave in the order in which one decoder would give them, so
+nothing later can tell the difference. That order is predicted from the timestamps, and each decoded
+frame is checked against it. At the first mismatch `IrregularStream` is raised, and the reader goes
+on from its resume point with sequential decoding.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import av
+from av.video.codeccontext import VideoCodecContext
+from av.video.frame import PictureType
+
+from ...config import Sampling
+from ...devices.base import Device
+from ...util.threads import executor
+from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
+from .nal import first_units, length_size, states_orientation
+from .session import DecodeSession
+from .timestamps import MAX_AHEAD, Clock
+
+SPLIT_CODECS = frozenset({"h264", "hevc"})
+MAX_PARALLEL_DECODERS = 10
+# Between these a decoder's thread lets the GPU be paused, and sees whether it has been cancelled.
+_FRAMES_A_STEP = 16
+_Send = Callable[[Any], list[av.VideoFrame]]
+# Shorter GOPs are joined: each costs a hand-over, and the decoding of the next entry twice.
+_MIN_GOP_PACKETS = 48
+_MAX_GOP_PACKETS, _MAX_UNDER_WAY = MAX_AHEAD // 4, MAX_AHEAD // 2
+# About what a decoder holds for itself, however few frames are wanted of it.
+_SURFACES = 20
+_LAST_FRAMES = 4
+_MAY_LACK_FRAMES = "it may lack some frames"
+_DISORDER = "its timestamps do not give the order of its frames"
+
+
+@dataclass(eq=False)
+class DecodeHints:
+    """What one file may take of a GPU to be decoded faster. Only the reader's owner writes it.
+
+    Attributes:
+        device: With it, the file may be given further decoders.
+        decoders: How many it may have at once. This may change between reads.
+        ahead_frames: How many frames they may hold.
+    """
+
+    device: Device | None = None
+    decoders: int = 1
+    ahead_frames: int = 0
+
+
+@dataclass(eq=False)
+class GopStats:
+    """What came of splitting one file.
+
+    Attributes:
+        max_decoders: How many have been at work at once.
+        sequential_reason: Why the file goes through one decoder, packet by packet.
+    """
+
+    max_decoders: int = 1
+    sequential_reason: str | None = None
+
+
+class PacketKind(Enum):
+    """What a packet depends on, and what depends on it."""
+
+    # Nothing that is shown after it refers to anything before it.
+    ENTRY = auto()
+    # It follows an entry but is shown before it, and may refer to earlier pictures.
+    LEADING = auto()
+    # Nothing refers to it.
+    DISPOSABLE = auto()
+    OTHER = auto()
+    # A decoder that began elsewhere in the file might not give the same from here on.
+    UNFIT = auto()
+
+
+_PARAMETERS = PacketKind.UNFIT
+# By the first byte of a unit: the kind of a slice, `_PARAMETERS`, or None for any other.
+_H264 = [
+    {1: PacketKind.OTHER if byte & 0x60 else PacketKind.DISPOSABLE, 5: PacketKind.ENTRY}.get(
+        byte & 31
+    )
+    or (_PARAMETERS if byte & 31 in (7, 8) else None)
+    for byte in range(256)
+]
+_HEVC_TYPES = (
+    dict.fromkeys((0, 2, 4), PacketKind.DISPOSABLE)
+    | dict.fromkeys((1, 3, 5), PacketKind.OTHER)
+    | dict.fromkeys(range(6, 10), PacketKind.LEADING)
+    | dict.fromkeys(range(16, 22), PacketKind.ENTRY)
+    | dict.fromkeys((32, 33, 34), _PARAMETERS)
+)
+_HEVC = [_HEVC_TYPES.get(byte >> 1) for byte in range(256)]
+_LOWEST_LAYER = b"\x01"
+
+
+class NalClassifier:
+    """Finds the kind of each packet of H.264 or HEVC, from the headers of its units.
+
+    Attributes:
+        layered: HEVC's higher temporal layers may refer to frames that are otherwise disposable.
+        reason: Why the last packet was unfit.
+    """
+
+    def __init__(self, context: VideoCodecContext) -> None:
+        self.layered = False
+        self.reason = ""
+        self._length_bytes = length_size(context.codec.canonical_name, context.extradata)
+        self._extradata = context.extradata or b""
+        self._is_hevc = context.codec.canonical_name == "hevc"
+        self._by_first_byte = _HEVC if self._is_hevc else _H264
+
+    def of(self, packet: Any) -> PacketKind:
+        if packet.is_corrupt:
+            return self._unfit("it is damaged")
+        is_keyframe = packet.is_keyframe
+        if is_keyframe and packet.has_sidedata("new_extradata"):
+            return self._unfit("its parameter sets change")
+        is_oriented = False
+        for unit in first_units(packet, self._length_bytes):
+            kind = self._by_first_byte[unit[0]]
+            if kind is _PARAMETERS:
+                # Every decoder is given the extradata, and nothing else of what it has missed.
+                if unit.rstrip(b"\0") not in self._extradata:
+                    return self._unfit("its parameter sets change")
+            elif kind:
+                if self._is_hevc and unit[1:2] != _LOWEST_LAYER:
+                    self.layered = True
+                if kind is PacketKind.ENTRY and (packet.is_discard or not is_keyframe):
+                    kind = PacketKind.OTHER
+                # A skipped frame would take its message with it, and in HEVC only the decoder
+                # that met a message goes on reporting it.
+                if is_oriented and (self._is_hevc or kind is not PacketKind.ENTRY):
+                    return self._unfit("it states an orientation inside the stream")
+                return kind
+            elif states_orientation(unit, is_hevc=self._is_hevc):
+                is_oriented = True
+        return self._unfit("a packet has no picture")
+
+    def _unfit(self, reason: str) -> PacketKind:
+        self.reason = reason
+        return PacketKind.UNFIT
+
+
+class IrregularStream(Exception):
+    """The stream must go through one decoder, packet by packet. The message says why."""
+
+
+class SkippedFrame:
+    """Keeps the place of a frame that nobody wants. As with a frame, `pts` names its packet."""
+
+    __slots__ = ("pts",)
+    # The kind that may be shown ahead of earlier packets.
+    pict_type = PictureType.B
+
+    def __init__(self, pts: int) -> None:
+        self.pts = pts
+
+
+_GopFrame = av.VideoFrame | SkippedFrame
+
+
+class GopPacket(NamedTuple):
+    """A packet, with its number, timestamp and kind."""
+
+    number: int
+    timestamp: Any
+    packet: Any
+    kind: PacketKind
+
+
+class Gop:
+    """The packets from one entry to the next: the order of their frames, and which to decode.
+
+    All of them are decoded, unless `narrow` is called.
+
+    Args:
+        own: An entry, and what follows it apart from its leading pictures.
+        boundary: The next entry and its leading pictures, which are shown as the last of this GOP.
+
+    Attributes:
+        shown: In the order of their frames.
+        wanted: The numbers of the packets whose frames are to be kept.
+    """
+
+    def __init__(self, own: Sequence[GopPacket], boundary: Sequence[GopPacket]) -> None:
+        coded = [*own, *boundary[1:]]
+        if any(item.packet.is_discard for item in coded):
+            raise IrregularStream("its edit list hides frames")
+        if any(item.timestamp is None for item in (*own, *boundary)):
+            raise IrregularStream(_DISORDER)
+        self.shown = sorted(coded, key=lambda item: item.timestamp)
+        if (
+            self.shown[0] is not own[0]
+            or any(a.timestamp == b.timestamp for a, b in pairwise(self.shown))
+            or (len(boundary) > 1 and self.shown[-1].timestamp >= boundary[0].timestamp)
+        ):
+            raise IrregularStream(_DISORDER)
+        # A B-frame is shown before one that it refers to.
+        last = max(own, key=lambda item: item.timestamp)
+        if last.kind is PacketKind.DISPOSABLE and any(
+            a.timestamp > b.timestamp for a, b in pairwise(own)
+        ):
+            raise IrregularStream(_MAY_LACK_FRAMES)
+        self.wanted = {item.number for item in coded}
+        # The next entry too: it may make a decoder drop the frames that it still holds.
+        self._fed = [*own, *boundary]
+
+    def narrow(
+        self, takes: Callable[[GopPacket, GopPacket], bool], *, reorders: bool, layered: bool
+    ) -> None:
+        """Want only the entry, and the frames that `takes` after seeing the one before."""
+        entry = self.shown[0].number
+        # Resume points count from keyframes.
+        chosen = (b for a, b in pairwise(self.shown) if b.packet.is_keyframe or takes(b, a))
+        self.wanted = wanted = {entry, *(item.number for item in chosen)}
+        in_order = all(a.number < b.number for a, b in pairwise(self.shown))
+        if reorders and in_order and len(wanted) > 1:
+            # These may be decoding times, which only decoding all of the frames would show.
+            return
+        last = max(wanted)
+        self._fed = [
+            item
+            for item in self._fed
+            if item.number in wanted
+            or (item.number < last and (layered or item.kind is not PacketKind.DISPOSABLE))
+        ]
+
+    def frames(self, decoder: Decoder) -> Iterator[_GopFrame]:
+        """One for each of `shown`. The decoder must be flushed, and is so again at the end."""
+        fed = {item.number for item in self._fed}
+        packets = deque([*(item.packet for item in self._fed), None])
+        ready = deque[av.VideoFrame]()
+        for item in self.shown:
+            if item.number not in fed:
+                yield SkippedFrame(item.number)
+                continue
+            try:
+                while packets and not ready:
+                    ready.extend(decoder.decode(packets.popleft()))
+            except (av.FFmpegError, HardwareFailure) as error:
+                raise IrregularStream(
+                    f"a part of it could not be decoded alone ({error})"
+                ) from None
+            if not ready or (frame := ready.popleft()).pts != item.number:
+                raise IrregularStream(_DISORDER)
+            if frame.is_corrupt or frame.interlaced_frame:
+                raise IrregularStream("it is damaged" if frame.is_corrupt else "it is interlaced")
+            yield frame if item.number in self.wanted else SkippedFrame(item.number)
+        decoder.flush_buffers()
+
+
+class _DecoderSlot:
+    """One further decoder, opened on first use."""
+
+    decoder: Decoder | None = None
+    # A decoder keeps the memory of all the frames that it has had out at once.
+    max_frames = 0
+
+
+class ParallelDecoders:
+    """Further hardware decoders for one file, each decoding a GOP ahead of the reader.
+
+    For the reader's thread, inside `Device.activate`. GOPs come back in the order given.
+
+    Attributes:
+        packets: Of the GOPs under way.
+        frames: How many of them will be held in memory.
+    """
+
+    def __init__(self, device: Device, pool: DecoderPool, format: StreamFormat) -> None:
+        self.packets = self.frames = 0
+        self._device, self._pool, self._format = device, pool, format
+        self._threads = executor("gop", MAX_PARALLEL_DECODERS)
+        self._free: list[_DecoderSlot] = []
+        self._busy: deque[tuple[_DecoderSlot, Gop, Future[list[_GopFrame]]]] = deque()
+        self._cancelled = False
+
+    def __len__(self) -> int:
+        return len(self._busy)
+
+    def start(self, gop: Gop) -> None:
+        slot = self._free.pop() if self._free else _DecoderSlot()
+        slot.max_frames = max(slot.max_frames, len(gop.wanted))
+        self._busy.append((slot, gop, self._threads.submit(self._decode, slot, gop)))
+        self.packets += len(gop.shown)
+        self.frames += len(gop.wanted)
+
+    def oldest(self) -> list[_GopFrame]:
+        with self._device.waiting():
+            frames = self._busy[0][2].result()
+        slot, gop, _ = self._busy.popleft()
+        self._free.append(slot)
+        self.packets -= len(gop.shown)
+        self.frames -= len(gop.wanted)
+        return frames
+
+    def trim(self, max_slots: int, max_frames: int) -> None:
+        """Close idle decoders until all together are within these."""
+        while self._free:
+            slots = [*self._free, *(busy[0] for busy in self._busy)]
+            if len(slots) <= max_slots and sum(slot.max_frames for slot in slots) <= max_frames:
+                return
+            self._retire(self._free.pop(0))
+
+    def _decode(self, slot: _DecoderSlot, gop: Gop) -> list[_GopFrame]:
+        if not slot.decoder:
+            with self._device.activate():
+                slot.decoder = self._borrow()
+        frames: list[_GopFrame] = []
+        coming = gop.frames(slot.decoder)
+        while not self._cancelled:
+            with self._device.activate():
+                step = list(islice(coming, _FRAMES_A_STEP))
+            # The hardware may refuse only at the first packet, and then software steps in.
+            last = next(
+                (frame for frame in step[::-1] if not isinstance(frame, SkippedFrame)), None
+            )
+            if last is not None and not self._pool.decoded(slot.decoder, last):
+                raise IrregularStream("there is no further decoder")
+            frames += step
+            if len(step) < _FRAMES_A_STEP:
+                break
+        return frames
+
+    def _borrow(self) -> Decoder:
+        try:
+            return self._pool.borrow(self._format)
+        except HardwareFailure as failure:
+            self._pool.give_back(self._format, None)
+            raise IrregularStream(f"there is no further decoder: {failure}") from None
+
+    def _retire(self, slot: _DecoderSlot) -> None:
+        if slot.decoder:
+            self._pool.give_back(self._format, None)
+            slot.decoder = None
+
+    def close(self) -> None:
+        self._cancelled = True
+        with self._device.waiting():
+            self._threads.shutdown()
+        for slot in (*self._free, *(busy[0] for busy in self._busy)):
+            self._retire(slot)
+        self._free.clear()
+        self._busy.clear()
+
+
+class GopSplitter:
+    """Cuts a file's packets into GOPs where that pays, and otherwise passes them to the decoder.
+
+    See Note [GOPs change no result].
+
+    Args:
+        may_share: Whether to borrow further decoders like the session's.
+
+    Attributes:
+        is_unbroken: Whether these packets, in display order, show no sign of loss.
+        clock: The reader's, once it has one.
+    """
+
+    def __init__(
+        self,
+        session: DecodeSession,
+        hints: DecodeHints,
+        stats: GopStats,
+        clock: Clock | None,
+        *,
+        may_share: bool,
+    ) -> None:
+        self.is_unbroken: Callable[[list[int]], bool]
+        self.clock = clock
+        self._session, self._hints, self._stats = session, hints, stats
+        self._sampling, self._may_share = session.options.sampling, may_share
+        self._kinds = NalClassifier(session.stream.software)
+        self._parallel: ParallelDecoders | None = None
+        self._origin: tuple[int, float] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop what is under way, and free the further decoders. Packets are passed on again."""
+        if self._parallel is not None:
+            self._parallel.close()
+        self._parallel = None
+        self._own: list[GopPacket] = []
+        self._boundary: list[GopPacket] = []
+        self._passed = 0
+
+    def notice(self, packet: Any) -> None:
+        """The decoder is being given this packet without going through `feed`."""
+        if self._kinds.of(packet) is PacketKind.UNFIT:
+            self._stats.sequential_reason = self._kinds.reason
+
+    def feed(
+        self, number: int, timestamp: int | None, packet: Any, send: _Send
+    ) -> Iterable[_GopFrame]:
+        """The frames must be used up before the next call. `send` decodes sequentially."""
+        if self._stats.sequential_reason:
+            return send(packet)
+        kind = self._kinds.of(packet)
+        if not (self._own or self._boundary):
+            if kind is PacketKind.UNFIT:
+                self._stats.sequential_reason = self._kinds.reason
+            if kind is not PacketKind.ENTRY or not (self._sampling or self._decoders() > 1):
+                self._passed += 1
+                return send(packet)
+            self._boundary = [GopPacket(number, timestamp, packet, kind)]
+            return ()
+        if kind is PacketKind.UNFIT:
+            raise IrregularStream(self._kinds.reason)
+        if max(len(self._own), len(self._boundary)) > _MAX_GOP_PACKETS:
+            raise IrregularStream("its keyframes are too far apart")
+        coded = GopPacket(number, timestamp, packet, kind)
+        if self._boundary and kind is PacketKind.LEADING:
+            self._boundary.append(coded)
+            return ()
+        frames = self._cut(send) if self._boundary else ()
+        if kind is PacketKind.ENTRY and (self._sampling or len(self._own) >= _MIN_GOP_PACKETS):
+            self._boundary = [coded]
+        else:
+            self._own.append(coded)
+        return frames
+
+    def end(self, send: _Send) -> Iterator[_GopFrame]:
+        if not (self._own or self._boundary):
+            yield from send(None)
+            return
+        if self._boundary:
+            yield from self._cut(send)
+        yield from self._run(self._own, [])
+        while self._parallel:
+            yield from self._parallel.oldest()
+
+    def _decoders(self) -> int:
+        hints = self._hints
+        return min(hints.decoders, hints.ahead_frames // _SURFACES) if self._may_share else 1
+
+    def _cut(self, send: _Send) -> Iterable[_GopFrame]:
+        own, boundary = self._own, self._boundary
+        self._own, self._boundary = boundary[:1], []
+        if own:
+            return self._run(own, boundary)
+        if not self._passed and len(boundary) == 1:
+            return ()
+        # Sequential decoding ends with what is shown before this entry.
+        frames = [frame for item in boundary for frame in send(item.packet)] + send(None)
+        self._session.decoder.flush_buffers()
+        if not frames or frames.pop().pts != boundary[0].number:
+            raise IrregularStream("a keyframe is not where it seems")
+        return frames
+
+    def _run(self, own: list[GopPacket], boundary: list[GopPacket]) -> Iterator[_GopFrame]:
+        gop, hints = Gop(own, boundary), self._hints
+        # A recording that stops may lack its last few B-frames.
+        shown = gop.shown if boundary else gop.shown[:-_LAST_FRAMES]
+        if not self.is_unbroken([item.number for item in shown]):
+            raise IrregularStream(_MAY_LACK_FRAMES)
+        if self._sampling:
+            self._narrow(gop, self._sampling)
+        fits = 2 * len(gop.wanted) <= hints.ahead_frames
+        if not (fits and self._decoders() > 1):
+            while self._parallel:
+                yield from self._parallel.oldest()
+            if self._parallel is not None and self._decoders() <= 1:
+                self._parallel.trim(0, 0)
+            yield from gop.frames(self._session.decoder)
+            return
+        if self._parallel is None:
+            pool, format = self._session.pool, self._session.hardware_format
+            assert hints.device and pool and format
+            self._parallel = ParallelDecoders(hints.device, pool, format)
+        parallel, done = self._parallel, []
+        while parallel and (
+            len(parallel) >= self._decoders()
+            or parallel.frames + len(gop.wanted) > hints.ahead_frames
+            or parallel.packets + len(gop.shown) > _MAX_UNDER_WAY
+        ):
+            done += parallel.oldest()
+        parallel.trim(self._decoders(), hints.ahead_frames)
+        # First, so that the decoder is not idle while those frames are taken.
+        parallel.start(gop)
+        self._stats.max_decoders = max(self._stats.max_decoders, len(parallel))
+        done.reverse()
+        while done:
+            yield done.pop()
+
+    def _narrow(self, gop: Gop, sampling: Sampling) -> None:
+        """By the times that the frames should get. The reader has the last word."""
+        clock, tick_seconds = self.clock, self._session.stream.tick_seconds
+        origin = (clock and clock.state().origin) or self._origin or (gop.shown[0].timestamp, 0.0)
+        self._origin = timestamp, seconds = origin
+
+        def takes(frame: GopPacket, before: GopPacket) -> bool:
+            now, then = (
+                seconds + (f.timestamp - timestamp) * tick_seconds for f in (frame, before)
+            )
+            return sampling.takes(now, then, False)
+
+        reorders = self._session.stream.software.reorder_depth > 0
+        gop.narrow(takes, reorders=reorders, layered=self._kinds.layered)

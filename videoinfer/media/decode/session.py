@@ -1,0 +1,406 @@
+"""One decoder at work on one stream, for files and cameras alike."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.video.codeccontext import VideoCodecContext
+
+from ...config import Sampling
+from ...frames import (
+    NO_CROP,
+    Crop,
+    DevicePicture,
+    Hdr,
+    HostPicture,
+    Layout,
+    Matrix,
+    Picture,
+    UntaggedMatrix,
+    picture_format,
+    stretched_grey,
+    yuv_to_rgb,
+)
+from .formats import (
+    COLOUR_STANDARDS,
+    FULL_RANGE,
+    ICTCP,
+    PNG_CODECS,
+    YCGCO,
+    aspect_beside,
+    check_size,
+    display_matrix,
+    grey_samples,
+    hdr_of,
+    stated_aspect,
+    stated_crop,
+    yuv_layout,
+)
+from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
+from .nal import first_units, length_size
+from .timestamps import Rate, Timestamps, stated_rate
+
+UPRIGHT = (1, 0, 0, 1)
+# These can state an orientation for each frame.
+_ORIENTED_CODECS = frozenset({"h264", "hevc", "mjpeg"})
+_MAX_CREDIBLE_RATE = 240
+# By codec, the bytes that begin a unit of each kind.
+_SEQUENCE = {
+    "h264": b"\x07\x27\x47\x67",
+    "hevc": b"\x42",
+    "mpeg1video": b"\xb3",
+    "mpeg2video": b"\xb3",
+    "mpeg4": bytes(range(0x20, 0x30)),
+}
+_PICTURE_PARAMETERS = {"h264": b"\x08\x28\x48\x68", "hevc": b"\x44"}
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """The settings of a reader, whether of a file or of a live source.
+
+    Attributes:
+        codec_threads: For each software decoder.
+        hardware: Where to borrow decoders. None means software.
+        untagged: The matrix for video that names none. By default it follows the height.
+        sampling: Frames that it does not take come without their pictures.
+        rate: Frames a second, for video that states none.
+    """
+
+    codec_threads: int = 1
+    hardware: DecoderPool | None = None
+    untagged: UntaggedMatrix | None = None
+    sampling: Sampling | None = None
+    rate: float | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StreamInfo:
+    """The video of one connection, or of one pass through a file. It outlives its container.
+
+    Attributes:
+        software: FFmpeg's software decoder for it.
+        pixel_aspect: What the container says of the start, which overrides the codec.
+        start_seconds: For a pass through a file, how long all passes before it were.
+        notices: What the user should know of it, although it is no fault.
+    """
+
+    software: VideoCodecContext
+    tick_seconds: float
+    frame_seconds: float
+    pixel_aspect: float | None
+    crop: Crop
+    start_seconds: float | None = None
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def of_live(cls, stream: av.VideoStream, *, bare: bool, rate: float | None) -> StreamInfo:
+        """A `bare` stream's pixel aspect comes from wherever probing stopped, so it is left out."""
+        own = Rate.of(stream, rate)
+        # A short probe may take the time base for the rate.
+        is_credible = own.is_raw or own.frame_seconds * _MAX_CREDIBLE_RATE >= 1
+        crop = stated_crop(stream)
+        return cls(
+            stream.codec_context,
+            own.tick_seconds,
+            own.frame_seconds if is_credible else 1 / 25,
+            None if bare else stated_aspect(stream, crop) or None,
+            crop,
+            notices=(own.notice,) if own.notice else (),
+        )
+
+
+@dataclass(frozen=True)
+class StreamShape:
+    """What a sequence header says: a stored size, a pixel aspect or 0, and perhaps a rate."""
+
+    size: tuple[int, int]
+    pixel_aspect: float
+    rate: float | None
+
+
+class HeaderReader:
+    """Finds and reads the sequence headers of one stream, which may change as it runs."""
+
+    def __init__(self, context: VideoCodecContext) -> None:
+        self._codec, self._extradata = context.codec.canonical_name, context.extradata
+        self._length_bytes = length_size(self._codec, self._extradata)
+
+    def find(self, keyframe: Any) -> bytes | None:
+        """The sequence header that the packet carries."""
+        if keyframe.has_sidedata("new_extradata"):
+            return bytes(keyframe.get_sidedata("new_extradata"))
+        header = self._unit(keyframe, _SEQUENCE)
+        # After its size, aspect and rate, MPEG-2 gives a bit rate, which may vary.
+        return header[:5] if header and header[0] == 0xB3 else header
+
+    def has_picture_parameters(self, keyframe: Any) -> bool:
+        return self._unit(keyframe, _PICTURE_PARAMETERS) is not None
+
+    def _unit(self, packet: Any, kinds: dict[str, bytes]) -> bytes | None:
+        if not (first_bytes := kinds.get(self._codec)):
+            return None
+        units = first_units(packet, self._length_bytes)
+        return next((unit for unit in units if unit[0] in first_bytes), None)
+
+    def shape(self, keyframe: Any) -> StreamShape | None:
+        """Found by decoding the keyframe alone.
+
+        PyAV's frames do not tell their pixel aspect, and the stream's own decoder has run ahead
+        by the time that a frame comes out, further with more threads.
+        """
+        if self._codec not in _SEQUENCE:
+            return None
+        context = cast(VideoCodecContext, av.CodecContext.create(self._codec, "r"))
+        context.extradata, context.thread_count = self._extradata, 1
+        try:
+            context.decode(keyframe)
+        except MemoryError:
+            raise
+        except av.FFmpegError:
+            return None
+        aspect = float(context.sample_aspect_ratio or 0)
+        return StreamShape((context.width, context.height), aspect, stated_rate(context))
+
+
+class FrameWrapper:
+    """Wraps frames that share a size, pixel format and colour tags, in place where it can.
+
+    With `has_fields`, frames that say they are interlaced are taken at their word. `untagged` is
+    the matrix for frames that name none; by default it follows the height. Raises `FrameTooLarge`
+    past the size limit.
+    """
+
+    def __init__(
+        self,
+        frame: av.VideoFrame,
+        size: tuple[int, int],
+        orientation: Matrix,
+        pixel_aspect: float,
+        crop: Crop,
+        has_fields: bool,
+        untagged: UntaggedMatrix | None = None,
+    ) -> None:
+        if crop[0] + crop[2] >= size[0] or crop[1] + crop[3] >= size[1]:
+            crop = NO_CROP  # Players ignore one that would leave nothing.
+        pixel_aspect = aspect_beside(orientation, pixel_aspect)
+        check_size(size, pixel_aspect)
+        self.on_device = frame.sw_format is not None
+        name = (frame.sw_format or frame.format).name
+        untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
+        hdr = hdr_of(frame)
+        self._standard = COLOUR_STANDARDS.get(frame.colorspace, "bt2020" if hdr else untagged)
+        known = yuv_layout(name)
+        self._needs_rgb = known is None
+        deep_grey = re.fullmatch(r"(?:gray|ya)(9|1[0246])[bl]e", name)
+        self._grey_bits = int(deep_grey[1]) if deep_grey else 0
+        if known:
+            layout, bits = known
+            if frame.colorspace == YCGCO:
+                self._standard = "ycgco"
+            elif frame.colorspace == ICTCP and hdr and hdr.transfer == "pq":
+                self._standard, hdr = "ictcp", Hdr("pq", "lms")
+            full_range = frame.color_range == FULL_RANGE or name.startswith("yuvj")
+            to_rgb = yuv_to_rgb(self._standard, full_range=full_range, bits=bits)
+        else:
+            layout, to_rgb = Layout((3,)), np.eye(3, 4)
+        self.format = picture_format(
+            layout, size, to_rgb, turn=orientation, pixel_aspect=pixel_aspect, crop=crop, hdr=hdr
+        )
+        check_size((self.format.width, self.format.height))
+        # Broadcasts switch from frame to frame, which needs no new wrapper or decoder.
+        self._interlaced_format = replace(self.format, is_interlaced=has_fields)
+
+    def wrap(self, frame: av.VideoFrame) -> Picture:
+        format = self._interlaced_format if frame.interlaced_frame else self.format
+        if self.on_device:
+            planes = frame.planes
+            pointers = tuple([plane.buffer_ptr for plane in planes])
+            pitches = tuple([plane.line_size for plane in planes])
+            return DevicePicture(format, pointers, pitches, frame)
+        if self._needs_rgb:
+            bits = self._grey_bits
+            if bits and (stretched := stretched_grey(format, grey_samples(frame), bits)):
+                return stretched
+            code = next(code for code, name in COLOUR_STANDARDS.items() if name == self._standard)
+            rgb = frame.to_ndarray(
+                format="rgb24", src_colorspace=code, src_color_range=frame.color_range
+            )
+            return HostPicture(format, (rgb,))
+        layout = format.layout
+        views = []
+        for plane, components in zip(frame.planes, layout.planes, strict=True):
+            rows = np.frombuffer(memoryview(plane), layout.dtype).reshape(plane.height, -1)
+            rows = rows[:: 1 if plane.line_size > 0 else -1, : plane.width * components]
+            views.append(rows.reshape(plane.height, plane.width, components))
+        return HostPicture(format, tuple(views))
+
+
+class DecodeSession:
+    """A decoder for one stream, with its frames' timestamps and formats. For one thread at a time.
+
+    Every stream begins in software: that alone gives the container's display matrix, of which a
+    reused hardware decoder knows nothing. `on_hardware` then gives the session that takes over.
+    What to do about an error is up to the reader: a file seeks, and a camera waits for a keyframe.
+
+    Args:
+        low_delay: Give each frame as early as possible, at some cost in speed.
+
+    Attributes:
+        pool: That of `decoder`, or None for software.
+        offered: The pool that `on_hardware` would borrow from, if it takes this codec.
+        software_reason: Why the hardware of the options is not offered.
+        orientation: The display matrix in force, row by row.
+        shape: What the latest sequence header says, if the reader knows. It sets this.
+        pixel_aspect: In force. The reader sets this too.
+        format_changed: The frames have not all had the same format.
+    """
+
+    def __init__(
+        self, stream: StreamInfo, options: DecodeOptions, *, low_delay: bool = False
+    ) -> None:
+        software, hardware = stream.software, options.hardware
+        self.stream, self.options = stream, options
+        self.codec = software.codec.canonical_name
+        self.software_reason = hardware.why_not(self.codec) if hardware else None
+        self.offered = None if self.software_reason else hardware
+        self.decoder: Decoder = software
+        self.pool: DecoderPool | None = None
+        self.hardware_format: StreamFormat | None = None
+        self.orientation: tuple[float, ...] | None = None
+        self.shape: StreamShape | None = None
+        self.pixel_aspect = 1.0
+        self.format_changed = False
+        self._software_orientation: tuple[float, ...] | None = None
+        self._container_orientation: tuple[float, ...] | None = None
+        # HEVC's decoder has met an orientation that no flush will make it forget.
+        self._keeps_orientation = False
+        self._signature: tuple[object, ...] = ()
+        self._description: tuple[object, ...] = ()
+        self.reset_timestamps()
+        if not software.is_open:
+            self._open_software(software, low_delay=low_delay)
+
+    def _open_software(self, software: VideoCodecContext, *, low_delay: bool) -> None:
+        check_size((software.width, software.height))
+        # A file that hardware fails on is opened again, whereas a camera goes on with this decoder.
+        software.thread_count = 1 if self.offered and not low_delay else self.options.codec_threads
+        # Each frame thread delays the picture by a frame. DV's aspect is read from the decoder,
+        # which must therefore not run ahead either.
+        software.thread_type = "SLICE" if low_delay or self.codec == "dvvideo" else "AUTO"
+        if low_delay and software.codec.name == "libdav1d":
+            software.options = {"max_frame_delay": "1"}
+        software.open()
+
+    def on_hardware(self, first: av.VideoFrame) -> DecodeSession:
+        """A session on a borrowed decoder, given the first frame that this one has wrapped.
+
+        Raises:
+            HardwareFailure: None can be opened.
+        """
+        pool, wanted = self.offered, StreamFormat.of(self.stream.software, first)
+        assert pool
+        session = DecodeSession(self.stream, self.options)
+        session.pool, session.hardware_format = pool, wanted
+        session._software_orientation, session.pixel_aspect = self.orientation, self.pixel_aspect
+        try:
+            session.decoder = pool.borrow(wanted)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    @property
+    def name(self) -> str:
+        """The decoder's, as in the summary."""
+        return self.pool.name if self.pool else "software"
+
+    def reset_timestamps(self) -> None:
+        """Before packets that do not follow the last."""
+        outlier_seconds = max(2, 8 * self.stream.frame_seconds)
+        self.timestamps = Timestamps(outlier_seconds / (self.stream.tick_seconds or 1))
+
+    def wrapper(
+        self, frame: av.VideoFrame, is_keyframe: bool, starts_sequence: bool = False
+    ) -> FrameWrapper:
+        """What makes a picture of this frame. Call it for every frame, wanted or not.
+
+        Raises:
+            HardwareFailure: The hardware has not made the frame as it should be.
+            FrameTooLarge: It is past the size limit.
+        """
+        signature = (
+            frame.width, frame.height, frame.format.name,
+            frame.colorspace, frame.color_range, frame.rotation,
+        )  # fmt: skip
+        if is_keyframe or signature != self._signature:
+            self.format_changed |= signature != self._signature and self.is_resized(frame)
+            self._update_wrapper(frame, self._update_orientation(frame, starts_sequence))
+            self._signature = signature
+        return self._wrapper
+
+    def is_resized(self, frame: av.VideoFrame) -> bool:
+        """Whether its size or pixel format is not that of the last frame."""
+        return self._signature[:3] not in ((), (frame.width, frame.height, frame.format.name))
+
+    def _update_orientation(self, frame: av.VideoFrame, starts_sequence: bool) -> tuple[float, ...]:
+        codec, orientation = self.codec, self.orientation
+        is_stated = codec in _ORIENTED_CODECS and "DISPLAYMATRIX" in frame.side_data
+        self._keeps_orientation |= is_stated and codec == "hevc"
+        if orientation is None or is_stated:
+            orientation = tuple(display_matrix(frame, codec).ravel().tolist())
+            if self.orientation is None and orientation != self._software_orientation:
+                self._container_orientation = self._software_orientation
+        # H.264's decoder reports an orientation once, and it lasts until the headers are next
+        # repeated. The others report it with every frame.
+        elif codec in _ORIENTED_CODECS and (starts_sequence or codec != "h264"):
+            orientation = UPRIGHT
+        self.orientation = self._container_orientation or orientation
+        return self.orientation
+
+    def _update_wrapper(self, frame: av.VideoFrame, orientation: tuple[float, ...]) -> None:
+        size = self._true_size(frame, self.pool) if self.pool else (frame.width, frame.height)
+        pixels = (frame.sw_format or frame.format).name
+        colours = frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries
+        description = size, pixels, colours, orientation, self.pixel_aspect
+        if description != self._description:
+            matrix, crop = np.array(orientation, float).reshape(2, 2), self.stream.crop
+            # PNG's interlacing is an order of storage, and has no fields.
+            has_fields = self.codec not in PNG_CODECS
+            self._wrapper = FrameWrapper(
+                frame, size, matrix, self.pixel_aspect, crop, has_fields, self.options.untagged
+            )
+            self.format_changed |= bool(self._description)
+            self._description = description
+
+    def _true_size(self, frame: av.VideoFrame, pool: DecoderPool) -> tuple[int, int]:
+        what = f"{self.codec} {(frame.sw_format or frame.format).name} {frame.width}x{frame.height}"
+        if not pool.decoded(self.decoder, frame):
+            raise pool.refusal(what)
+        if pool.gives_true_sizes:
+            return frame.width, frame.height
+        # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
+        sizes = [self.shape.size] if self.shape else []
+        for width, height in [*sizes, (self.decoder.width, self.decoder.height)]:
+            if frame.width - width in (0, width % 2) and frame.height - height in (0, height % 2):
+                if height % 2 and not pool.takes_odd_heights:
+                    raise HardwareFailure(f"{pool.title} misplaces colour at a height of {height}")
+                return width, height
+        # A crop at the left or top, which FFmpeg cannot apply on a GPU.
+        raise HardwareFailure(f"{pool.title} does not crop {what} as the stream asks")
+
+    def close(self, *, reusable: bool = False) -> None:
+        """Give back a hardware decoder, which needs the GPU's context to be current.
+
+        Args:
+            reusable: The reader has met no fault that may have left a mark on the decoder.
+        """
+        if self.pool and self.hardware_format:
+            # Only a decoder that saw nothing unusual is sure to be as good as new.
+            is_clean = reusable and not (self.format_changed or self._keeps_orientation)
+            self.pool.give_back(self.hardware_format, self.decoder if is_clean else None)
+        self.decoder, self.hardware_format = self.stream.software, None
