@@ -53,19 +53,9 @@ def _checked_rate(name: str, rate: object) -> float:
 class RunConfig:
     """All that a run is told apart from its graph and its sources. It is checked when it is made.
 
-    Each flag and keyword argument of that name means what its field says.
+    Flags and keyword arguments have the names of these fields. `Pipeline` describes the first ten.
 
     Attributes:
-        device: "auto", "cpu", "cuda[:N]" or "hip[:N]".
-        engine: "auto", "onnxruntime[:PROVIDER]", "tensorrt", "torch" or "migraphx".
-        decoder: "auto", "software", "nvdec", "vaapi[:NODE]" or "rocdecode".
-        require_zero_copy: Refuse to copy pixels or tensors between the host and the GPU.
-        fps: Process only the first frame in each 1/fps of a second.
-        keyframes: Process only keyframes.
-        rate: Frames a second of sources that state none, such as raw streams.
-        untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
-        open_sources: How many files are read at once; by default, enough to fill the decoders.
-        images: Give each result its frame, as `result.image`.
         out: The output folder.
         overwrite: Start again, and replace earlier results.
         write_params: Put each source's params into its records.

@@ -29,7 +29,7 @@ class Mask:
         self._shape = shape
 
     def to_array(self) -> NDArray[np.bool_]:
-        """The frame's `(height, width)` pixels."""
+        """The frame's `(height, width)` pixels, as booleans."""
         height, width = self._shape
         runs = np.diff(self._toggles, prepend=0, append=height * width)
         return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
@@ -53,6 +53,8 @@ def mask_from_window(
 @dataclass(slots=True, eq=False)
 class Objects:
     """The objects of one frame as parallel host arrays. A field that no node fills is None.
+
+    It has a `len`, and indexing gives another: `objects[objects.labels == "car"]`.
 
     Attributes:
         xyxy: float32 `[n, 4]` corners, in upright, square pixels of the frame.

@@ -22,7 +22,7 @@ from videoinfer.media.encode.contexts import nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
 from videoinfer.media.encode.file import VideoFile
 from videoinfer.media.encode.options import EncodeOptions
-from videoinfer.sinks.encoder_pool import codec_threads
+from videoinfer.sinks.annotated_video import codec_threads
 
 from ..command import in_new_process, report, whole_job
 from ..workload import make_folder

@@ -138,8 +138,8 @@ def test_ids_outlast_a_worker_in_python(shapes_model):
         model = vi.model(shapes_model, size=160)
         results = vi.run(camera.url, model=model, track=True, device="cpu", workers=1)
         before = {track for r in itertools.islice(results, 5) for track in r.objects.tracker_id}
-        for worker in workers_here():
-            worker.kill()
+        [worker] = workers_here()
+        worker.kill()
         killed_at = time.time() + 0.1
         first_after = next(r for r in results if r.wall_time > killed_at and len(r.objects))
         results.close()

@@ -231,16 +231,16 @@ def test_a_new_graph_for_running_cameras(each_device, graph, loop, shapes_model)
 
 
 @pytest.mark.parametrize(("sources", "capacity"), [(96, 4000), (96, 1440), (96, 40), (3, 20)])
-def test_the_door_bounds_delay_and_is_fair(sources, capacity):
+def test_admission_bounds_delay_and_is_fair(sources, capacity):
     """On a simulated clock: cameras at 30 frames/s before a server of so many frames a second."""
-    door, woken, serving, free_at = AdmissionController(least=3), set(), [], 0.0
-    places = [door.join(lambda index=index: woken.add(index)) for index in range(sources)]
-    waiting, served, delays = [[] for _ in places], [0] * sources, []
+    controller, woken, serving, free_at = AdmissionController(min_size=3), set(), [], 0.0
+    quotas = [controller.join(lambda index=index: woken.add(index)) for index in range(sources)]
+    waiting, served, delays = [[] for _ in quotas], [0] * sources, []
     for tick in range(12_000):
         now = tick / 1200
         while serving and serving[0][0] <= now:
-            _, place, dues, admission, entered = serving.pop(0)
-            door.release(place, len(dues), admission, now - entered)
+            _, quota, dues, admission, entered = serving.pop(0)
+            controller.release(quota, len(dues), admission, now - entered)
             delays += [now - due for due in dues]
         arriving = range(tick % 40, sources, 40)
         for index in arriving:
@@ -248,10 +248,10 @@ def test_the_door_bounds_delay_and_is_fair(sources, capacity):
         for index in sorted({*arriving, *woken}):
             woken.discard(index)
             frames = waiting[index] = [due for due in waiting[index] if now - due <= 0.2]
-            if admission := door.admit(places[index], len(frames)):
+            if admission := controller.admit(quotas[index], len(frames)):
                 count = admission.frames
                 free_at = max(free_at, now) + count / capacity
-                serving.append((free_at + 0.01, places[index], frames[-count:], admission, now))
+                serving.append((free_at + 0.01, quotas[index], frames[-count:], admission, now))
                 served[index] += count
                 waiting[index] = []
     assert max(delays) < 0.5
@@ -260,11 +260,11 @@ def test_the_door_bounds_delay_and_is_fair(sources, capacity):
     assert capacity < 30 * sources or set(served) == {300}
 
 
-def test_a_frame_that_needs_no_model_does_not_throw_the_door_open():
-    door = AdmissionController(least=2)
-    place = door.join(lambda: None)
-    door.release(place, 1, door.admit(place, 1), 0.0001)
-    assert door.admit(place, 100).frames <= 4
+def test_a_frame_that_needs_no_model_does_not_widen_the_window():
+    controller = AdmissionController(min_size=2)
+    quota = controller.join(lambda: None)
+    controller.release(quota, 1, controller.admit(quota, 1), 0.0001)
+    assert controller.admit(quota, 100).frames <= 4
 
 
 def test_a_rule_that_hangs_or_fails_is_its_own_source_s_trouble(

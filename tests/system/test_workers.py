@@ -21,6 +21,7 @@ from tests.support.jobs import command, records, results, summary
 from tests.support.projects import CLIPS, accounts, arguments, with_hazards, worker_ids
 from tests.support.waiting import wait_for
 from videoinfer import devices
+from videoinfer.jobs.cluster import launchers
 from videoinfer.jobs.cluster.coordinator import Coordinator
 from videoinfer.util import process
 
@@ -32,7 +33,7 @@ devices._open_gpu, EmulatedGpu.memory = open_emulated, lambda gpu: ({0}, {0})
 
 
 def workers_here():
-    return [p for p in psutil.Process().children() if "import serve" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if launchers.__name__ in p.cmdline()]
 
 
 def is_gone(pid):
@@ -211,7 +212,7 @@ def test_a_gpu_gets_as_many_workers_as_fit(
     monkeypatch.setattr(
         Coordinator,
         "begin",
-        lambda crew, *a: begin(crew, *a) or left.append(len(crew._hosts._connections)),
+        lambda own, *a: begin(own, *a) or left.append(len(own._launcher._connections)),
     )
     assert command("run", videos.folder, "--out", tmp_path, *flags).exit_code == 0
     assert left == [workers] and summary(tmp_path)["device"]["name"] == "cuda:0"

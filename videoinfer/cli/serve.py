@@ -7,13 +7,13 @@ import os
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from ..errors import SettingsError
 from . import choices
-from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, reporting
+from .common import reporting
 from .stopping import Signals
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,8 @@ log = logging.getLogger(__name__)
 _EXTRA_MODULES = "fastapi", "prometheus_client", "uvicorn"
 
 
+@choices.with_pipeline_flags
 def serve(
-    sources: choices.SourcesArgument = None,
-    source_list: choices.ListFlag = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token.")
     ] = "127.0.0.1",
@@ -40,37 +39,16 @@ def serve(
     files: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Let clients add the files below this.")
     ] = None,
-    model: choices.ModelFlag = None,
-    graph: choices.GraphFlag = None,
-    plugin: PluginFlag = None,
-    track: choices.TrackFlag = False,
-    every: choices.EveryFlag = 1,
-    fps: choices.FpsFlag = None,
-    keyframes: choices.KeyframesFlag = False,
-    rate: choices.RateFlag = None,
-    confidence: choices.ConfidenceFlag = None,
-    labels: choices.LabelsFlag = None,
     pace: Annotated[
         Literal["once", "loop"], typer.Option(help="How files are played, at their own pace.")
     ] = "loop",
-    video: choices.VideoFlag = False,
-    pixelate: choices.PixelateFlag = None,
-    parquet: choices.ParquetFlag = False,
-    publish: choices.PublishFlag = None,
-    rotate_seconds: choices.RotateFlag = 3600,
-    untagged_matrix: choices.UntaggedFlag = None,
-    write_params: choices.WriteParamsFlag = False,
-    device: DeviceFlag = "auto",
-    engine: EngineFlag = "auto",
-    decoder: DecoderFlag = "auto",
-    require_zero_copy: choices.ZeroCopyFlag = False,
-    skip_engine_check: SkipCheckFlag = False,
+    **flags: Any,
 ) -> None:
     """Run models over cameras that come and go, with an HTTP API and a web page.
 
     Exit status: 0 when it is stopped, 1 if the pipeline fails, 2 if it cannot start.
     """
-    flags = dict(locals())
+    flags |= locals()
     with Signals() as signals, ExitStack() as stack:
         with reporting(exit_status=2):
             if not all(map(find_spec, _EXTRA_MODULES)):
@@ -84,15 +62,17 @@ def serve(
             from ..runtime.core import PipelineCore, open_configured_device
             from ..server.reloading import GraphFiles
             from ..server.service import Service
-            from ..server.state_dir import StateDir
+            from ..server.source_registry import StateDir
             from ..server.web import Web, checked_token, listen
 
             token, config = checked_token(token), RunConfig.from_arguments(flags)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
-            graph_files = GraphFiles(choices.graph_maker(flags), graph, plugin or ())
+            graph_files = GraphFiles(
+                choices.graph_maker(flags), flags["graph"], flags["plugin"] or ()
+            )
             chosen, given = graph_files.read(), []
-            if sources or source_list:
-                given = choices.chosen_sources(sources, source_list, out, pace).sources
+            if flags["sources"] or flags["source_list"]:
+                given = choices.chosen_sources(flags).sources
             opened = open_configured_device(config)
             state_dir = stack.enter_context(closing(StateDir(out))) if out else None
             allow_many_descriptors()
@@ -110,4 +90,4 @@ def serve(
                     service.finish()
             status = 0
         finally:
-            signals.leave_soon(status, has_plugins=bool(plugin))
+            signals.leave_soon(status, has_plugins=bool(flags["plugin"]))

@@ -22,7 +22,7 @@ from .pixelation import pixelated_labels
 
 
 class Graph:
-    """What to run on each source.
+    """What to run on each source, such as `Graph(lambda stream: stream.infer("yolov8n.onnx"))`.
 
     Args:
         function: Called once for each source with its stream, so that each can differ.

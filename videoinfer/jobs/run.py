@@ -51,25 +51,17 @@ def run(
     """Run one model over files, folders and cameras, yielding results in order within each source.
 
     Work starts with the iteration, and stops when the generator ends or is dropped. A file that
-    cannot be read is logged and the others go on.
+    cannot be read is logged and the others go on. Arguments that are not listed here are as for
+    `Pipeline`.
 
     Args:
         source: A video or image file, a folder (searched recursively), a URL, or a list of these.
         model: A model's file or name, or `vi.model(...)` for further settings. With None
             and `images`, frames are only decoded.
         every: Process the frames whose number is a multiple of this.
-        fps: As for `Pipeline`.
-        keyframes: As for `Pipeline`.
-        rate: As for `Pipeline`.
         confidence: Keep the objects that score above this.
         labels: Keep only these classes.
         track: Give objects ids that last from frame to frame.
-        device: As for `Pipeline`.
-        engine: As for `Pipeline`.
-        decoder: As for `Pipeline`.
-        require_zero_copy: As for `Pipeline`.
-        untagged_matrix: As for `Pipeline`.
-        images: As for `Pipeline`.
         video: A folder, in which each source gets an annotated video.
         pixelate: The labels that are covered in those videos.
         workers: Run in so many other processes, which are replaced if they die. Not with `images`.

@@ -22,9 +22,9 @@ from ..media.decode.hardware import choose_decoders
 from ..media.decode.live import LiveReader, Timer
 from ..models.converter import FrameConverter
 from ..results import Result
+from ..sinks.annotated_video import EncoderPool
 from ..sinks.base import Sink, SinkContext
 from ..sinks.checkpoint import Checkpoint
-from ..sinks.encoder_pool import EncoderPool
 from ..sinks.history import CameraHistory
 from ..sinks.publish import PublishSink
 from ..sinks.publishing import Publishers

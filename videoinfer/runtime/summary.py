@@ -6,7 +6,7 @@ import time
 from collections import deque
 from functools import reduce
 
-from ..sinks.encoder_pool import EncoderPool
+from ..sinks.annotated_video import EncoderPool
 from ..stats import LatencyHistogram, RunSummary
 from .admission import FileQueue
 from .live_source import LiveSource

@@ -19,8 +19,8 @@ from .http import HttpError, Pools, on
 from .metrics import registry_for
 from .service import Service
 from .snapshots import offered_width
+from .source_registry import NewSource
 from .sse import ResultStream
-from .state_dir import NewSource
 from .uploads import MAX_IMAGE_BYTES, decode_image
 
 MAX_JSON_BYTES = 2**18

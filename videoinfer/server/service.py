@@ -21,9 +21,8 @@ from ..sources.spec import Pace, SourceSpec
 from ..util.threads import executor, start_thread
 from .reloading import GraphFiles, Reloader
 from .snapshots import SnapshotCache
-from .source_registry import SourceRegistry
+from .source_registry import SourceRegistry, StateDir
 from .sse import SseHub
-from .state_dir import StateDir
 
 log = logging.getLogger(__name__)
 

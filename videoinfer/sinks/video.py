@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,10 +29,11 @@ from ..overlay.scene import Figure
 from ..overlay.shapes import tables
 from ..stats import SourceStats, VideoStats
 from ..util.options import not_default, parse_options, unknown
-from ..util.threads import PoolTask
+from ..util.threads import PoolTask, SourcePool
 from ..util.urls import redact
 from .annotated_video import (
     AnnotatedVideo,
+    EncoderPool,
     FileVideo,
     OverlayUpdate,
     PublishedVideo,
@@ -41,7 +42,6 @@ from .annotated_video import (
 )
 from .base import ResultBatch, SinkContext, SinkSource, SourceSink
 from .checkpoint import Checkpoint
-from .encoder_pool import EncoderPool
 from .publishing.options import SOURCE
 
 # For one camera. They hold decoded frames, on the GPU if there is one.
@@ -122,8 +122,12 @@ class VideoSink(SourceSink[VideoOptions]):
 
     def __init__(self, source: SinkSource, context: SinkContext) -> None:
         super().__init__(source, context)
-        self._videos = _Videos(source, context)
-        self._queue = _DroppingQueue(self._videos) if source.spec.is_live else None
+        self._source, self._encoders = source, context.service(EncoderPool)
+        # By URL, each with the encoding that it was opened for.
+        self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
+        self._final_stats: list[VideoStats] = []
+        is_live = source.spec.is_live
+        self._queue = _DroppingQueue(self._encoders.threads, self._add) if is_live else None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
@@ -149,7 +153,7 @@ class VideoSink(SourceSink[VideoOptions]):
         tables()
 
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
-        for video, state in zip(self._videos.open(self.options), checkpoint.videos, strict=True):
+        for video, state in zip(self._videos(self.options), checkpoint.videos, strict=True):
             video.restore(state)
 
     def may_block(self, batch: ResultBatch) -> bool:
@@ -162,42 +166,40 @@ class VideoSink(SourceSink[VideoOptions]):
             self._queue.count_gaps([frame.number for frame in batch.pictures if is_gapless])
             self._queue.put(self.options, frames)
         else:
-            self._videos.add(self.options, frames)
+            self._add(self.options, frames)
 
     def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
-        with self._videos.encoders.painting(()):
-            checkpoint.videos = [video.save() for video in self._videos.open(self.options)]
+        with self._encoders.painting(()):
+            checkpoint.videos = [video.save() for video in self._videos(self.options)]
 
     def end(self, source: SinkSource) -> None:
         if self._queue:
             self._queue.close()
-        if source.finished:
-            self._videos.finish()
+        with self._encoders.painting(()):
+            for _, video in self._open.values():
+                if source.finished and not self._is_stopped():
+                    video.finish(self._is_stopped)
 
     def interrupt(self) -> None:
-        self._videos.interrupt()
+        for _, video in list(self._open.values()):
+            video.interrupt()
 
     def close(self) -> None:
         """A file's video that is not finished is left at its last checkpoint."""
         if self._queue:
             self._queue.close()
-        self._videos.close()
+        try:
+            for _, video in self._open.values():
+                video.close()
+        finally:
+            self._final_stats, self._open = [video.stats() for _, video in self._open.values()], {}
 
     def stats(self, stats: SourceStats) -> None:
+        videos = [video.stats() for _, video in list(self._open.values())] or self._final_stats
         missing = VideoStats(dropped=self._queue.dropped if self._queue else 0)
-        stats.videos = [missing.merge(own) for own in self._videos.stats()]
+        stats.videos = [missing.merge(own) for own in videos]
 
-
-class _Videos:
-    """The open videos of one source, by URL. For one thread at a time, apart from the last two."""
-
-    def __init__(self, source: SinkSource, context: SinkContext) -> None:
-        self.encoders = context.service(EncoderPool)
-        self.context, self._source = context, source
-        self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
-        self._final_stats: list[VideoStats] = []
-
-    def open(self, wanted: Sequence[VideoOptions]) -> list[AnnotatedVideo[Any]]:
+    def _videos(self, wanted: Sequence[VideoOptions]) -> list[AnnotatedVideo[Any]]:
         """A new graph changes the drawing at once, and the encoding unless it is a file's."""
         encodings = {options.url: options.encode for options in wanted}
         for url, (encode, video) in list(self._open.items()):
@@ -211,7 +213,7 @@ class _Videos:
 
     def _new(self, options: VideoOptions) -> AnnotatedVideo[Any]:
         spec, config = self._source.spec, self.context.config
-        setup_for = partial(self.encoders.setup, self._source, options.encode)
+        setup_for = partial(self._encoders.setup, self._source, options.encode)
         if url := options.url_for(spec.name):
             return PublishedVideo(url, options.draw, setup_for, paced=not spec.is_live)
         assert config.out
@@ -220,10 +222,10 @@ class _Videos:
             return RecordedVideo(*common, config.rotate_seconds)
         return FileVideo(*common, config.checkpoints, spec)
 
-    def is_stopped(self) -> bool:
+    def _is_stopped(self) -> bool:
         return self.context.closed or (self._source.finalized and not self._source.spec.is_live)
 
-    def add(
+    def _add(
         self,
         wanted: Sequence[VideoOptions],
         frames: list[VideoFrame],
@@ -231,46 +233,27 @@ class _Videos:
     ) -> None:
         """`missed` is the latest update among the frames that were dropped before these."""
         try:
-            videos = [] if self.is_stopped() else self.open(wanted)
+            videos = [] if self._is_stopped() else self._videos(wanted)
             for video in videos if missed else ():
                 video.scene.update(*missed or ())
-            with self.encoders.painting(videos) as painter:
+            with self._encoders.painting(videos) as painter:
                 for frame in frames:
                     for video in videos:
-                        if not self.is_stopped():
+                        if not self._is_stopped():
                             video.add(frame, painter)
         finally:
             # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
             with self.context.device.activate():
                 frames.clear()
 
-    def finish(self) -> None:
-        with self.encoders.painting(()):
-            for _, video in () if self.is_stopped() else self._open.values():
-                video.finish(self.is_stopped)
-
-    def close(self) -> None:
-        try:
-            for _, video in self._open.values():
-                video.close()
-        finally:
-            self._final_stats, self._open = self.stats(), {}
-
-    def interrupt(self) -> None:
-        for _, video in list(self._open.values()):
-            video.interrupt()
-
-    def stats(self) -> list[VideoStats]:
-        return [video.stats() for _, video in list(self._open.values())] or self._final_stats
-
 
 class _DroppingQueue(PoolTask):
     """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
 
-    def __init__(self, videos: _Videos) -> None:
-        super().__init__(videos.encoders.threads)
+    def __init__(self, pool: SourcePool, encode: Callable[..., None]) -> None:
+        super().__init__(pool)
         self.dropped = 0
-        self._videos = videos
+        self._encode = encode
         self._waiting = deque[
             tuple[Sequence[VideoOptions], list[VideoFrame], OverlayUpdate | None]
         ]()
@@ -309,7 +292,7 @@ class _DroppingQueue(PoolTask):
         has_more = False
         try:
             if self._waiting:
-                self._videos.add(*self._waiting[0])
+                self._encode(*self._waiting[0])
                 self._waiting.popleft()
                 has_more = True
         finally:

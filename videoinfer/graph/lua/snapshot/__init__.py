@@ -10,7 +10,7 @@ from lupa.lua55 import LuaError  # type: ignore[import-untyped]
 from ....errors import UnreadableState, UnsavableState
 from ....util.saved_state import damaged, unwrap, wrap
 from ...ops.rule import RuleError
-from ..program import LuaProgram
+from ..sandbox import LuaProgram
 from ..source import ScriptText, split_position
 
 # The same work has been done once within its limit, and must not now miss that by chance.
