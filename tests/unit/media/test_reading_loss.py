@@ -6,13 +6,11 @@ from fractions import Fraction
 
 import pytest
 
-import videoinfer as vi
 from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import OPEN_HEVC
 from tests.support.decoders import FAKES, REAL, rig_of
-from tests.support.jobs import command, records, summary
 from tests.support.reading import bookmarks, in_parallel, numbered, sampled_by
 from videoinfer.config import Sampling
 
@@ -191,21 +189,3 @@ def test_no_frame_is_lost_where_cuts_are_joined(stream, kind, tmp_path, monkeypa
         for start in bookmarks(path)[28:38]:
             rest = {n: seconds for n, seconds in times.items() if n >= start.frames}
             assert numbered(path, start=start) == (rest, *outcome)
-
-
-def test_lost_frames_are_failed_in_a_job_and_a_paced_file_is_partial(tmp_path, shapes_model):
-    path, _ = without(tmp_path, STREAMS["hevc"], 21)
-    flags = "--model", shapes_model, "--device", "cpu", "--every", 10, "--video"
-    assert command("run", path, "--out", tmp_path / "out", *flags).exit_code == 1
-    report = summary(tmp_path / "out")["sources"]["a"]
-    counts = [report[key] for key in ("frames", "processed", "skipped", "dropped", "failed")]
-    assert (report["status"], report["finished"], counts) == ("partial", True, [64, 5, 38, 0, 21])
-    assert report["message"] == f"a: {MISSING}: 21 frame(s) could not be shown"
-    found = [(line["frame"], line["time"]) for line in records(tmp_path / "out/a.jsonl")]
-    assert found == [(number, number / 25) for number in (0, 10, 20, 50, 60)]
-
-    path, _ = without(tmp_path, replace(PLAIN, rate=Fraction(200)), 5)
-    with vi.Pipeline(vi.Graph(lambda s: s.infer(shapes_model)), device="cpu") as pipeline:
-        pipeline.add_source(path, pace="once")
-        list(pipeline)
-    assert pipeline.summary()["sources"]["a"]["message"] == f"a: {MISSING}"

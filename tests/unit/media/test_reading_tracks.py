@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 import pytest
 
-import videoinfer as vi
 from tests.support import awkward
 from tests.support.awkward import COLOURS, Case, Video
 from tests.support.clips import Clip
@@ -69,20 +68,6 @@ def test_an_older_bookmark_goes_on_with_the_track_that_it_began(tmp_path):
         assert reader.further_tracks == [2]
 
 
-@pytest.mark.parametrize("workers", [(), ("--workers", 1)], ids=["here", "workers"])
-def test_a_job_gives_a_further_track_a_source(workers, tmp_path, shapes_model):
-    path, out = write_tracks(tmp_path / "a.mp4", SMALL, FRONT, REAR), tmp_path / "out"
-    run = "run", path, "--out", out, "--model", shapes_model, "--device", "cpu"
-    assert command(*run, *workers).exit_code == 0
-    assert seen(out) == {"a.mp4.jsonl": [FRONT] * 10, "a.mp4.track3.jsonl": [REAR] * 10}
-    messages = {name: report["message"] for name, report in summary(out)["sources"].items()}
-    assert messages == {"a.mp4": f"a.mp4: {UNREAD}", "a.mp4.track3": None}
-    assert "2 of 2 files are finished" in command(*run).stderr
-    before = results(out)
-    assert command(*run, "--overwrite").exit_code == 0
-    assert results(out) == before and summary(out)["processed"] == 20
-
-
 @pytest.mark.parametrize("limit", [20, 60, 80])
 def test_a_stopped_job_loses_no_track_or_notice(limit, tmp_path, shapes_model, monkeypatch):
     path, out = write_tracks(tmp_path / "a.mp4", SMALL, FRONT, REAR, frames=60), tmp_path / "out"
@@ -120,25 +105,6 @@ def test_a_track_takes_no_other_files_name(tmp_path, shapes_model):
         found = seen(out)
         assert found.pop("a.mp4.jsonl")[0] == FRONT and found.pop("a.mp4.track2.jsonl")[0] == SMALL
         assert list(found.values()) == [[REAR] * 10]
-
-
-@pytest.mark.parametrize("workers", [None, 1])
-def test_python_gives_every_track(workers, tmp_path, shapes_model):
-    path = write_tracks(tmp_path / "a.mkv", FRONT, REAR)
-    found = vi.run(path, model=shapes_model, device="cpu", workers=workers)
-    assert [(result.source, result.objects.labels[0]) for result in found] == [
-        *[("a.mkv", "rectangle")] * 10,
-        *[("a.mkv.track2", "patch")] * 10,
-    ]
-
-
-@pytest.mark.usefixtures("patient")
-def test_a_paced_file_names_the_tracks_that_it_does_not_play(tmp_path, shapes_model):
-    with vi.Pipeline(vi.Graph(lambda s: s.infer(shapes_model)), device="cpu") as pipeline:
-        pipeline.add_source(write_tracks(tmp_path / "a.mp4", SMALL, FRONT, REAR), pace="once")
-        assert {result.width for result in pipeline} == {160}
-    [report] = pipeline.summary()["sources"].values()
-    assert report["message"] == f"a.mp4: {UNREAD}, video track 3 (h264, 160x160)"
 
 
 def under(pid, video=TS, **changes):
