@@ -347,21 +347,17 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
             if detected[frame]:
                 emitted += _end_visits(*common, events[emitted:], frame, now)
                 if not counter.is_tracked:
-                    totals[_OCCUPANCY], totals[_MAX_OCCUPANCY] = (
-                        untracked,
-                        max(totals[_MAX_OCCUPANCY], untracked),
-                    )
+                    totals[_OCCUPANCY] = untracked
+                    totals[_MAX_OCCUPANCY] = max(totals[_MAX_OCCUPANCY], untracked)
                 elif not counter.is_line:
                     _update_max_occupancy(counter, visits, totals, now)
             for column in range(len(totals)):
                 counts[frame, column] = totals[column]
         return counts, events[:emitted], dwell
 
-    arrays = (
-        *(array_type(dtype, 1) for dtype in (COUNTER, VISIT, np.float64)),
-        array_type(np.float64, 2),
-    )
+    arrays = array_type(COUNTER, 1), array_type(VISIT, 1), array_type(np.float64, 1)
+    points = array_type(np.float64, 2)
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
     boxes = read_only(np.float32, 2), read_only(np.int64, 1), read_only(TRACK_INFO, 1)
     rest = read_only(np.bool_, 1), read_only(np.float64, 1)
-    return entry(run, (*arrays, *frames, *boxes, *rest), nogil=False)
+    return entry(run, (*arrays, points, *frames, *boxes, *rest), nogil=False)

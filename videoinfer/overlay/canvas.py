@@ -17,6 +17,8 @@ from ..models.roi_table import RoiTable, letterbox, whole_frame
 from ..models.settings import Settings
 
 Pixels = NDArray[Any]
+# Left, top, right and bottom, in pixels.
+Area = tuple[int, int, int, int]
 _NV12 = Layout((1, 2), 1, (1, 1))
 _BLACK_LUMA, _NO_CHROMA = 16, 128
 FROM_RGB = np.linalg.inv(np.vstack([yuv_to_rgb("bt709", full_range=False), [0, 0, 0, 1]]))[:3]
@@ -33,7 +35,7 @@ class Viewport:
 
     width: int
     height: int
-    area: tuple[int, int, int, int]
+    area: Area
 
     @functools.cached_property
     def text_size(self) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import cv2
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..results import Mask, Objects, mask_from_window
 from .canvas import Viewport
 from .regions import Box, is_hidden
-from .scene import CAPTION, LineOrZone, Scene
+from .scene import CAPTION, LineOrZone, Scene, track_ids
 from .shapes import (
     DARK,
     FIELDS,
@@ -154,9 +154,7 @@ class _Builder:
         outlines = []
         for number, item in enumerate(self._scene.lines_and_zones):
             key = item.kind, item.points, number
-            outline = self._cached(
-                key, functools.partial(_outline_of, item, number, self._viewport)
-            )
+            outline = self._cached(key, partial(_outline_of, item, number, self._viewport))
             self._tint(outline.inside, faded(outline.paint, _ZONE_OPACITY))
             outlines.append(outline)
         self._shapes += [outline.strokes for outline in outlines]
@@ -186,27 +184,18 @@ class _Builder:
         self._shapes.append(shapes(STROKE, dots, LIGHT, width * 0.6))
 
     def _labels(self, objects: Objects, boxes: NDArray[np.float64], paints: Table) -> None:
-        def listed(column: NDArray[Any] | None, missing: object) -> list[Any]:
-            return [missing] * len(objects) if column is None else list(column.tolist())
-
-        def text(label: str, track: int, score: float, caption: str | None) -> str:
-            plain = f"{label}{f' #{track}' if track >= 0 else ''} {score:.2f}"
-            return f"{plain} {caption}" if caption else plain
-
         scene, captions = self._scene, objects.attributes.get(CAPTION)
         if captions is not None and scene.options.pixelate:
             hidden = is_hidden(objects, scene.size, scene.options.pixelate, self._covered)
             captions = np.where(hidden, "", captions)
+        columns = objects.labels.tolist(), track_ids(objects), objects.confidence.tolist()
         texts = [
-            text(*fields)
-            for fields in zip(
-                objects.labels.tolist(),
-                listed(objects.tracker_id, -1),
-                objects.confidence.tolist(),
-                listed(captions, None),
-                strict=True,
-            )
+            f"{label} #{track} {score:.2f}" if track >= 0 else f"{label} {score:.2f}"
+            for label, track, score in zip(*columns, strict=True)
         ]
+        for row, caption in enumerate([] if captions is None else captions.tolist()):
+            if caption:
+                texts[row] += f" {caption}"
         # It sits on the top edge and covers it, which hides the plate's round corners there.
         anchors = np.rint(boxes[:, :2]) + np.array([0, self._viewport.line_width])
         self._shapes.append(self._text.labels(texts, anchors, paints, (0, 1)))

@@ -34,9 +34,6 @@ class Painter:
     def paint(self, picture: Picture, scene: Scene, size: tuple[int, int]) -> NDArray[np.uint8]:
         """Draw on a copy of the picture, which is letterboxed unless `size` is its `canvas_size`.
 
-        Args:
-            size: The even width and height of the canvas.
-
         Returns:
             Contiguous NV12 of `(height * 3 // 2, width)`, valid until the next call: upright, in
             square pixels, and BT.709 of limited range.
@@ -47,24 +44,15 @@ class Painter:
         viewport = viewport_of(picture.format, size)
         display_list = display_list_of(scene, viewport)
         if isinstance(picture, HostPicture):
-            return self._paint_on_cpu(picture, viewport, display_list, (height * 3 // 2, width))
+            if self._canvas.shape != (shape := (height * 3 // 2, width)):
+                self._canvas = np.empty(shape, np.uint8)
+            convert(picture, viewport, self._canvas)
+            paint_shapes(display_list, self._canvas)
+            return self._canvas
         assert isinstance(self._device, GpuDevice)
         painter = self._on_gpu = self._on_gpu or GpuPainter(self._device.stream())
         with self._device.activate(), painter.stream.lock:
             return painter.download(painter.launch(picture, viewport, display_list, size))
-
-    def _paint_on_cpu(
-        self,
-        picture: HostPicture,
-        viewport: Viewport,
-        display_list: DisplayList,
-        shape: tuple[int, int],
-    ) -> NDArray[np.uint8]:
-        if self._canvas.shape != shape:
-            self._canvas = np.empty(shape, np.uint8)
-        convert(picture, viewport, self._canvas)
-        paint_shapes(display_list, self._canvas)
-        return self._canvas
 
 
 class GpuPainter:

@@ -14,24 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..util.compiling import array_type, entry, inner, read_only
+from .canvas import Area
 from .display_list import DisplayList
-from .shapes import (
-    CELL_SAMPLES,
-    DETAIL,
-    GLYPH,
-    KIND,
-    MOSAIC,
-    PAINT,
-    PLATE,
-    RADIUS,
-    RUNS,
-    STROKE,
-    SUBPIXELS,
-    Table,
-)
+from .shapes import DETAIL, GLYPH, KIND, MOSAIC, PAINT, PLATE, RADIUS, RUNS, STROKE, SUBPIXELS
 
+Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 Alphas = NDArray[np.uint16]
+# For a mask, each column waits in a linked list for the row at which it next changes, so rows cost
+# no search. The first array has each column's next toggle, and the column after it in its list.
+# The second has each row's first column.
+ColumnLists = tuple[Ints, Ints]
+# Of a mosaic: the samples along a cell's side that make its colour.
+CELL_SAMPLES = 4
 
 
 def paint_shapes(display_list: DisplayList, canvas: Bytes) -> None:
@@ -44,16 +39,16 @@ def paint_shapes(display_list: DisplayList, canvas: Bytes) -> None:
 
 
 @functools.cache
-def _compiled() -> Callable[[Table, Table, Bytes, Bytes, Bytes], None]:
+def _compiled() -> Callable[[Ints, Ints, Bytes, Bytes, Bytes], None]:
     tables = read_only(np.int32, 2), read_only(np.int32, 1), read_only(np.uint8, 1)
     canvas = array_type(np.uint8, 2)
     return entry(_paint, (*tables, canvas, canvas), nogil=True)
 
 
-def _paint(shapes: Table, runs: Table, glyphs: Bytes, bare: Bytes, canvas: Bytes) -> None:
+def _paint(shapes: Ints, runs: Ints, glyphs: Bytes, bare: Bytes, canvas: Bytes) -> None:
     height, width = len(canvas) * 2 // 3, canvas.shape[1]
     alphas = np.empty((2, width), np.uint16)
-    cursors, waiting = np.empty((2, width), np.int32), np.empty(height, np.int32)
+    lists = np.empty((2, width), np.int32), np.empty(height, np.int32)
     for shape in shapes:
         kind, reach = shape[KIND], shape[RADIUS] + SUBPIXELS // 2 * (shape[KIND] <= PLATE)
         block = 2 * SUBPIXELS
@@ -63,16 +58,17 @@ def _paint(shapes: Table, runs: Table, glyphs: Bytes, bare: Bytes, canvas: Bytes
         bottom = min((max(shape[1], shape[3]) + reach + block - 1) // block * 2, height)
         if left >= right or top >= bottom:
             continue
+        box = left, top, right, bottom
         if kind == MOSAIC:
-            _pixelate(shape[DETAIL], left, top, right, bottom, bare, canvas)
+            _pixelate(shape[DETAIL], box, bare, canvas)
             continue
         if kind == RUNS:
-            _begin_runs(shape, runs, left, top, right, bottom, alphas, cursors, waiting)
+            _begin_runs(shape, runs, box, alphas, lists)
         for y in range(top, bottom, 2):
             start, end = _span(shape, y, left, right) if kind == STROKE else (left, right)
             for row in range(2):
                 if kind == RUNS:
-                    _advance_runs(shape, runs, y + row, start, end, alphas, cursors, waiting)
+                    _advance_runs(shape, runs, y + row, start, end, alphas, lists)
                 elif kind == GLYPH:
                     _cover_glyph(shape, glyphs, y + row, start, end, alphas)
                 else:
@@ -81,7 +77,7 @@ def _paint(shapes: Table, runs: Table, glyphs: Bytes, bare: Bytes, canvas: Bytes
 
 
 @inner
-def _span(shape: Table, y: int, left: int, right: int) -> tuple[int, int]:
+def _span(shape: Ints, y: int, left: int, right: int) -> tuple[int, int]:
     """The columns in which a slanting stroke can touch two rows."""
     x0, y0 = shape[0] / SUBPIXELS, shape[1] / SUBPIXELS
     across, down = shape[2] / SUBPIXELS - x0, shape[3] / SUBPIXELS - y0
@@ -94,7 +90,7 @@ def _span(shape: Table, y: int, left: int, right: int) -> tuple[int, int]:
 
 
 @inner
-def _cover_round(shape: Table, y: int, start: int, end: int, alphas: Alphas) -> None:
+def _cover_round(shape: Ints, y: int, start: int, end: int, alphas: Alphas) -> None:
     x0, y0 = shape[0] / SUBPIXELS, shape[1] / SUBPIXELS
     across, down = shape[2] / SUBPIXELS - x0, shape[3] / SUBPIXELS - y0
     inverse = 1 / max(across * across + down * down, 1e-6)
@@ -112,7 +108,7 @@ def _cover_round(shape: Table, y: int, start: int, end: int, alphas: Alphas) -> 
 
 
 @inner
-def _cover_glyph(shape: Table, glyphs: Bytes, y: int, start: int, end: int, alphas: Alphas) -> None:
+def _cover_glyph(shape: Ints, glyphs: Bytes, y: int, start: int, end: int, alphas: Alphas) -> None:
     x0, y0 = shape[0] // SUBPIXELS, shape[1] // SUBPIXELS
     x1, y1 = shape[2] // SUBPIXELS, shape[3] // SUBPIXELS
     first = shape[DETAIL] + (y - y0) * (x1 - x0) - x0
@@ -122,22 +118,9 @@ def _cover_glyph(shape: Table, glyphs: Bytes, y: int, start: int, end: int, alph
 
 
 @inner
-def _begin_runs(
-    shape: Table,
-    runs: Table,
-    left: int,
-    top: int,
-    right: int,
-    bottom: int,
-    alphas: Alphas,
-    cursors: Table,
-    waiting: Table,
-) -> None:
-    """Each column waits in a list for the row at which it next changes, so rows cost no search.
-
-    `waiting` has each row's first column. `cursors` has each column's next toggle, and the column
-    after it in its list.
-    """
+def _begin_runs(shape: Ints, runs: Ints, box: Area, alphas: Alphas, lists: ColumnLists) -> None:
+    left, top, right, bottom = box
+    cursors, waiting = lists
     for y in range(top, bottom):
         waiting[y] = -1
     for x in range(left, right):
@@ -150,15 +133,9 @@ def _begin_runs(
 
 @inner
 def _advance_runs(
-    shape: Table,
-    runs: Table,
-    y: int,
-    start: int,
-    end: int,
-    alphas: Alphas,
-    cursors: Table,
-    waiting: Table,
+    shape: Ints, runs: Ints, y: int, start: int, end: int, alphas: Alphas, lists: ColumnLists
 ) -> None:
+    cursors, waiting = lists
     row, above = alphas[y & 1, start:end], alphas[1 - (y & 1), start:end]
     for index in range(len(row)):
         row[index] = above[index]
@@ -200,9 +177,8 @@ def _mixed(under: int, over: int, alpha: int | np.uint16) -> np.uint16:
 
 
 @inner
-def _pixelate(
-    cells: int, left: int, top: int, right: int, bottom: int, bare: Bytes, canvas: Bytes
-) -> None:
+def _pixelate(cells: int, box: Area, bare: Bytes, canvas: Bytes) -> None:
+    left, top, right, bottom = box
     across, down, chroma_top = cells & 255, cells >> 8, len(canvas) * 2 // 3
     width, height, count = right - left, bottom - top, CELL_SAMPLES * CELL_SAMPLES
     for cell in range(across * down):

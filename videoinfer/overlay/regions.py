@@ -85,10 +85,8 @@ def pixelate(image: NDArray[np.uint8], covered: Sequence[Box], window: Box = FRA
     corners *= size
     # The coarsest last, or a small region would show finer detail inside a large one.
     for near, far in sorted(corners, key=lambda pair: (pair[1] - pair[0]).max()):
-        start, end = (
-            np.floor(near).clip(0, size).astype(int),
-            np.ceil(far).clip(0, size).astype(int),
-        )
+        start = np.floor(near).clip(0, size).astype(int)
+        end = np.ceil(far).clip(0, size).astype(int)
         if (end > start).all():
             part = image[start[1] : end[1], start[0] : end[0]]
             cells = np.maximum(mosaic_cells(far - near) * (end - start) // np.ceil(far - near), 1)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -79,16 +80,11 @@ class Scene:
     ) -> None:
         """Take in a frame's record. What a model outside `ran` found before is held."""
         self._resize((result.width, result.height))
-        self.time, self.lines_and_zones, self.display_list = (
-            result.time,
-            tuple(lines_and_zones),
-            None,
-        )
+        self.time, self.lines_and_zones = result.time, tuple(lines_and_zones)
+        self.display_list = None
         fresh = _drawable(result.objects)
-        finders, answered = (
-            {*ran, *fresh.models.tolist()},
-            {*result.attributes, *result.segmentation},
-        )
+        finders = {*ran, *fresh.models.tolist()}
+        answered = {*result.attributes, *result.segmentation}
         removed = self._removed(result, finders | answered)
 
         # A tracker's predictions come without the model having run, and replace only their tracks.
@@ -170,12 +166,7 @@ class Scene:
             self.objects.masks = np.array([item and _mask(item) for item in saved["masks"]], object)
         self.size, self.time = (data["size"][0], data["size"][1]), data["time"]
         self.trails = Trails(**data["trails"])
-        self.lines_and_zones = tuple(
-            LineOrZone(
-                f["kind"], f["name"], tuple((x, y) for x, y in f["points"]), tuple(f["counts"])
-            )
-            for f in data["figures"]
-        )
+        self.lines_and_zones = msgspec.convert(data["figures"], tuple[LineOrZone, ...])
         self.notes, self.region_colours = dict(data["notes"]), dict(data["region_colours"])
         self.regions = {
             name: {label: _mask(item) for label, item in masks.items()}
@@ -198,10 +189,13 @@ def _drawable(objects: Objects) -> Objects:
     return copy
 
 
+def track_ids(objects: Objects) -> list[int]:
+    """-1 for an object without a track."""
+    return [-1] * len(objects) if objects.tracker_id is None else objects.tracker_id.tolist()
+
+
 def _keys(objects: Objects) -> list[tuple[str, int]]:
-    """Each one's model, and its track or -1."""
-    tracks = [-1] * len(objects) if objects.tracker_id is None else objects.tracker_id.tolist()
-    return list(zip(objects.models.tolist(), tracks, strict=True))
+    return list(zip(objects.models.tolist(), track_ids(objects), strict=True))
 
 
 def _text(answer: Prediction | None) -> str:
@@ -250,8 +244,7 @@ def _number_of(model: str) -> int:
 
 def _tracked(objects: Objects) -> tuple[list[int], NDArray[np.int64], NDArray[np.float32]]:
     """Their rows, a number for each track, and where each stands: the middle of its lower edge."""
-    assert objects.tracker_id is not None
-    ids, models, boxes = objects.tracker_id.tolist(), objects.models.tolist(), objects.xyxy.tolist()
+    ids, models, boxes = track_ids(objects), objects.models.tolist(), objects.xyxy.tolist()
     rows = [row for row, track in enumerate(ids) if track >= 0]
     # The trackers of two models may give out the same ids.
     tracks = [ids[row] ^ _number_of(models[row]) for row in rows]

@@ -1,4 +1,4 @@
-"""The shapes that all is drawn with, as a table that the kernel and its CPU reference both read.
+"""The drawing primitives, as a table of shapes that the kernel and its CPU reference both read.
 
 Each row is a `struct Shape` of kernels/overlay.cu, which describes the kinds and fields.
 """
@@ -14,20 +14,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..results import Mask
 from ..util.compiling import entry, inner, read_only
-from .canvas import FROM_RGB, Viewport
+from .canvas import FROM_RGB, Area, Viewport
 from .regions import mosaic_cells
 
 Table = NDArray[np.int32]
 Array = NDArray[Any]
-Area = tuple[int, int, int, int]
 Pair = tuple[float, float]
 
 STROKE, PLATE, GLYPH, RUNS, MOSAIC = range(5)
 FIELDS = 8
 RADIUS, KIND, PAINT, DETAIL = range(4, FIELDS)
 SUBPIXELS = 16
-# Of a mosaic: the samples along a cell's side that make its colour.
-CELL_SAMPLES = 4
 
 # Well outside any frame, yet small enough for the kernel's integers.
 FAR = 2.0**16
@@ -194,16 +191,14 @@ def shape_routines() -> ShapeRoutines:
     import numba
 
     real, whole, pair, area = map(numba.typeof, (0.0, 0, (0.0, 0.0), (0, 0, 0, 0)))
-    singles, doubles = read_only(np.float32, 2), read_only(np.float64, 2)
+    table, singles, doubles = (read_only(dtype, 2) for dtype in (np.int32, np.float32, np.float64))
     numbers, paints = read_only(np.int64, 1), read_only(np.int32, 1)
     past = numbers, singles, read_only(np.float64, 1)
     return ShapeRoutines(
         entry(_boxes, (singles, pair, area), nogil=False),
         entry(_edges, (doubles, paints, real), nogil=False),
         entry(_trails, (*past, paints, real, real, pair, area, whole), nogil=False),
-        entry(
-            _labels, (read_only(np.int32, 2), doubles, doubles, paints, whole, area), nogil=False
-        ),
+        entry(_labels, (table, doubles, doubles, paints, whole, area), nogil=False),
     )
 
 

@@ -53,45 +53,45 @@ _LINKED_AGAIN = "folder already reached by another path"
 _MAX_EXAMPLES = 3
 
 
-class PassedOver:
-    """What scans left out, by reason. A folder counts as one. False if there is nothing."""
+class Omissions:
+    """What was left out: for each reason, how many, and the first few. False if nothing was."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, list[str]] = {}
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, list[str]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._counts)
+        return bool(self.counts)
 
     def add(self, reason: str, name: str) -> None:
-        self._counts[reason] += 1
-        if self._counts[reason] <= _MAX_EXAMPLES:
-            self._examples.setdefault(reason, []).append(printable(name))
+        self.counts[reason] += 1
+        if self.counts[reason] <= _MAX_EXAMPLES:
+            self.examples.setdefault(reason, []).append(name)
 
     def summary(self) -> dict[str, dict[str, Any]]:
         """`{reason: {"count", "examples"}}`, for summary.json."""
         return {
-            reason: {"count": count, "examples": list(self._examples[reason])}
-            for reason, count in self._counts.most_common()
+            reason: {"count": count, "examples": list(map(printable, self.examples[reason]))}
+            for reason, count in self.counts.most_common()
         }
 
     def line(self) -> str:
         """One line of plain text, which is empty if nothing was passed over."""
         groups = [
-            f"{reason}: {count:,} ({', '.join(map(repr, self._examples[reason]))}"
-            f"{', ...' * (count > _MAX_EXAMPLES)})"
-            for reason, count in self._counts.most_common()
+            f"{reason}: {group['count']:,} ({', '.join(map(repr, group['examples']))}"
+            f"{', ...' * (group['count'] > _MAX_EXAMPLES)})"
+            for reason, group in self.summary().items()
         ]
-        total = f"Passed over {self._counts.total():,} in all"
+        total = f"Passed over {self.counts.total():,} in all"
         return "; ".join([total, *groups]) if groups else ""
 
 
 @dataclass(frozen=True, slots=True)
 class DiscoveredSources:
-    """The sources that `find_sources` found, and what it left out of their folders."""
+    """The sources that `find_sources` found, and what it left out. A folder counts as one."""
 
     sources: list[SourceSpec]
-    passed_over: PassedOver
+    passed_over: Omissions
 
 
 def find_sources(
@@ -113,7 +113,7 @@ def find_sources(
     """
     entries = [_checked(item) for item in given]
     is_folder = [isinstance(e.location, Path) and os.path.isdir(e.location) for e in entries]
-    names, passed_over = Names(), PassedOver()
+    names, passed_over = Names(), Omissions()
     params_by_place: dict[str, Params] = {}
     found: list[list[SourceSpec]] = [[] for _ in entries]
 
@@ -157,9 +157,8 @@ def given_sources(
     if isinstance(entry.location, Path) and os.path.isdir(entry.location):
         return [replace(one, params=checked) for one in find_sources([entry], pace=pace).sources]
     wanted, place, _ = _alone(entry, Names())
-    return [
-        SourceSpec(wanted, place, checked, bool(name), pace if isinstance(place, Path) else None)
-    ]
+    own_pace = pace if isinstance(place, Path) else None
+    return [SourceSpec(wanted, place, checked, bool(name), own_pace)]
 
 
 def claim_names(sources: Sequence[SourceSpec], names: Names) -> list[SourceSpec]:
@@ -172,13 +171,9 @@ def claim_names(sources: Sequence[SourceSpec], names: Names) -> list[SourceSpec]
 
 def track_sources(source: SourceSpec, numbers: Iterable[int]) -> list[SourceSpec]:
     """For the further tracks that reading it has found. Their names have yet to be claimed."""
+    name = source.name
     return [
-        replace(
-            source,
-            name=f"{source.name}.track{number}",
-            named=False,
-            track=FurtherTrack(source.name, number),
-        )
+        replace(source, name=f"{name}.track{number}", named=False, track=FurtherTrack(name, number))
         for number in numbers
     ]
 
@@ -217,13 +212,13 @@ def _alone(entry: SourceRow, names: Names) -> _Member:
     return entry.name or printable(path.name), path, str(place)
 
 
-def _in_folder(entry: SourceRow, out: Path | None, passed_over: PassedOver) -> Iterator[_Member]:
+def _in_folder(entry: SourceRow, out: Path | None, passed_over: Omissions) -> Iterator[_Member]:
     folder, prefix = Path(entry.location), f"{entry.name}/" if entry.name else ""
     for below, place in _scan(folder, out, passed_over):
         yield prefix + printable(below), folder / below, place
 
 
-def _scan(root: Path, out: Path | None, passed_over: PassedOver) -> Iterator[tuple[str, str]]:
+def _scan(root: Path, out: Path | None, passed_over: Omissions) -> Iterator[tuple[str, str]]:
     """Each file's path below `root`, and its path with the links among its folders resolved."""
     real_root = Path(os.path.realpath(root))
     real_out = Path(os.path.realpath(out)) if out else None
@@ -266,11 +261,8 @@ def _scan(root: Path, out: Path | None, passed_over: PassedOver) -> Iterator[tup
 
 def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None) -> str | None:
     name = entry.name.lower()
-    if (
-        output
-        and is_result_file(name)
-        and is_folder == name.endswith((".videoinfer", CROPS_ENDING))
-    ):
+    names_a_folder = name.endswith((".videoinfer", CROPS_ENDING))
+    if output and is_result_file(name) and is_folder == names_a_folder:
         return output
     if name.startswith(".") or name in _SIDE_NAMES:
         return _SIDE_FILE

@@ -17,6 +17,7 @@ MAX_NAME_BYTES = 1000
 _MAX_DERIVED_BYTES = 230
 
 VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING = ".annotated.mp4", ".crops", ".parquet"
+_RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
 _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -24,9 +25,8 @@ _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 def is_result_file(file_name: str) -> bool:
     """Whether a job writes files with such a name."""
     lower = file_name.lower()
-    return lower in ("summary.json", "report.html", ".videoinfer") or lower.removesuffix(
-        ".part"
-    ).endswith((".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING))
+    has_ending = lower.removesuffix(".part").endswith(_RESULT_ENDINGS)
+    return has_ending or lower in ("summary.json", "report.html", ".videoinfer")
 
 
 def utc_stamp(wall_time: float) -> str:
@@ -52,11 +52,7 @@ def quoted(text: str) -> str:
 
 
 def check_name(name: str) -> str:
-    """`name`, if its results would be plain to see inside the output folder.
-
-    Raises:
-        SettingsError: If not.
-    """
+    """`name`, or SettingsError if its results would be hidden or outside the output folder."""
     if not isinstance(name, str):
         raise SettingsError(f"a source's name must be text, not {type(name).__name__}")
     if problem := _problem(name):

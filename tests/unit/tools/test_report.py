@@ -38,7 +38,7 @@ def read(folder):
     inventory = Inventory(folder)
     totals = FolderTotals(inventory)
     totals.read()
-    totals.omitted = {reason: n for reason, (n, _) in inventory.omissions.by_reason.items()}
+    totals.omitted = dict(inventory.omissions.counts)
     totals.statuses = {row.source.name: row.source.status for row in totals.rows}
     return totals
 

@@ -17,7 +17,7 @@ from ...errors import SettingsError
 from ...util.compiling import array_type, entry, inner, read_only, source_version
 from ...util.options import not_default, parse_options
 from . import camera, kalman
-from .association import BoxColumns, associate
+from .association import FrameBoxes, associate
 from .lifecycle import apply_matches, check_rate, give_ids, keep_live, skip_rest
 from .state import NO_RESTS, TRACK, TRACK_INFO, TRACKER, Element, Floats, Indices, is_same_view
 
@@ -240,7 +240,7 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
         infos: NDArray[Any],
     ) -> tuple[Any, ...]:
         _ = version  # puts it in the closure
-        tracker, found = trackers[0], BoxColumns(xyxy, scores, class_id, box_embeddings)
+        tracker = trackers[0]
         for frame in range(len(seconds)):
             if not 0 <= offsets[frame] <= offsets[frame + 1] <= len(scores):
                 raise ValueError("offsets must ascend and lie within the boxes")
@@ -253,7 +253,7 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
         out_class = np.empty(room, np.int32)
 
         for frame in range(len(seconds)):
-            now, first, count = seconds[frame], offsets[frame], offsets[frame + 1] - offsets[frame]
+            now, count = seconds[frame], offsets[frame + 1] - offsets[frame]
             if len(rests):
                 skip_rest(tracker, tracks, rests[frame])
             if detected[frame]:
@@ -263,12 +263,15 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
                     more_embeddings = np.empty((size, embeddings.shape[1]), np.float32)
                     keep_live(tracker, tracks, embeddings, more, more_embeddings, now)
                     tracks, embeddings = more, more_embeddings
-                rows = slice(first, first + count)
-                camera.follow_camera(tracker, tracks, xyxy[rows], class_id[rows], now)
-                track_of, gains = associate(tracker, tracks, embeddings, found, first, count, now)
-                check_rate(tracker, tracks, found, first, track_of, now)
-                apply_matches(tracker, tracks, embeddings, found, first, track_of, gains, now)
-                give_ids(tracker, tracks, embeddings, xyxy, first, track_of, now, ids, infos)
+                rows = slice(offsets[frame], offsets[frame + 1])
+                found = FrameBoxes(
+                    now, xyxy[rows], scores[rows], class_id[rows], box_embeddings[rows]
+                )
+                camera.follow_camera(tracker, tracks, found.xyxy, found.class_id, now)
+                track_of, gains = associate(tracker, tracks, embeddings, found)
+                check_rate(tracker, tracks, found, track_of)
+                apply_matches(tracker, tracks, embeddings, found, track_of, gains)
+                give_ids(tracker, tracks, embeddings, found, track_of, ids[rows], infos[rows])
                 keep_live(tracker, tracks, embeddings, tracks, embeddings, now)
             elif tracker.predict:
                 for index in range(tracker.count):

@@ -14,19 +14,7 @@ from numpy.typing import NDArray
 
 from ...util.compiling import inner, inner_sum
 from . import camera, kalman
-from .state import (
-    NO_EDGE,
-    VOTED_CLASSES,
-    Element,
-    Floats,
-    Indices,
-    Tracks,
-    Xywh,
-    box_at,
-    iou,
-    is_finite,
-    size_ratio,
-)
+from .state import NO_EDGE, Element, Floats, Indices, Tracks, Xywh, box_at, iou, size_ratio
 
 # In place of a track's index: a box that none has taken, and one that none may take.
 UNMATCHED, IGNORED = -1, -2
@@ -81,9 +69,10 @@ _GATE_DEVIATIONS = 6.0
 _GATE_SIZES = 1.5
 
 
-class BoxColumns(NamedTuple):
-    """The boxes of a batch of frames. `embeddings` has no columns when there are none."""
+class FrameBoxes(NamedTuple):
+    """One frame's time and boxes. `embeddings` has no columns when there are none."""
 
+    seconds: float
     xyxy: Floats
     scores: Floats
     class_id: NDArray[np.int32]
@@ -110,11 +99,11 @@ def has_expired(track: Element, seconds: float) -> bool:
 
 
 @inner
-def _is_duplicate(found: BoxColumns, first: int, count: int, row: int) -> bool:
+def _is_duplicate(frame: FrameBoxes, row: int) -> bool:
     """Whether a better box of another class shows the same object."""
-    xyxy, scores, class_id, _ = found
+    _, xyxy, scores, class_id, _ = frame
     box = box_at(xyxy, row)
-    for other in range(first, first + count):
+    for other in range(len(xyxy)):
         if (
             class_id[other] != class_id[row]
             and (scores[other] > scores[row] or (scores[other] == scores[row] and other < row))
@@ -146,7 +135,7 @@ def _squared_reach(track: Element, step: float) -> float:
 def _class_allows(
     tracker: Element, track: Element, box: Xywh, class_id: int, seconds: float
 ) -> bool:
-    for place in range(VOTED_CLASSES):
+    for place in range(len(track.classes)):
         if track.classes[place] == class_id and track.votes[place] > 0:
             return True
     expected = kalman.expected_box(track, seconds)
@@ -215,20 +204,15 @@ def _gain(
 
 @inner
 def associate(
-    tracker: Element,
-    tracks: Tracks,
-    embeddings: Floats,
-    found: BoxColumns,
-    first: int,
-    count: int,
-    seconds: float,
+    tracker: Element, tracks: Tracks, embeddings: Floats, frame: FrameBoxes
 ) -> tuple[Indices, NDArray[np.float64]]:
-    """For each of `count` rows of `found` from `first` on: its track's index, and the gain."""
-    xyxy, scores, class_id, box_embeddings = found
+    """For each box: its track's index, and the gain."""
+    seconds, xyxy, scores, class_id, box_embeddings = frame
+    count = len(xyxy)
     track_of, gain_of = np.empty(count, np.int64), np.empty(count, np.float64)
     for row in range(count):
-        usable = is_finite(box_at(xyxy, first + row))
-        usable = usable and not _is_duplicate(found, first, count, first + row)
+        box = box_at(xyxy, row)
+        usable = math.isfinite(box[0] + box[1]) and not _is_duplicate(frame, row)
         track_of[row], gain_of[row] = UNMATCHED if usable else IGNORED, 0.0
     # For each track, where it is expected and its squared reach in pixels, or -1 once it is taken.
     gates = np.empty((tracker.count, 3), np.float64)
@@ -245,12 +229,11 @@ def associate(
         confident, pairs = stage == 0, 0
         for row in range(count):
             starts[row] = pairs
-            at = first + row
-            if track_of[row] != UNMATCHED or (scores[at] >= tracker.start_confidence) != confident:
+            if track_of[row] != UNMATCHED or (scores[row] >= tracker.start_confidence) != confident:
                 continue
             if pairs + tracker.count > len(columns):
                 columns, gains = _doubled(columns, gains)
-            box, embedded = box_at(xyxy, at), is_embedded(box_embeddings, at)
+            box, embedded = box_at(xyxy, row), is_embedded(box_embeddings, row)
             for index in range(tracker.count):
                 x, y = box[0] - gates[index, 0], box[1] - gates[index, 1]
                 if x * x + y * y > gates[index, 2]:
@@ -260,8 +243,8 @@ def associate(
                     continue
                 similarity = np.nan
                 if embedded and track.has_embedding:
-                    similarity = min(dot(embeddings, index, box_embeddings, at), 1.0)
-                gain = _gain(tracker, track, box, class_id[at], scores[at], similarity, seconds)
+                    similarity = min(dot(embeddings, index, box_embeddings, row), 1.0)
+                gain = _gain(tracker, track, box, class_id[row], scores[row], similarity, seconds)
                 if gain > 0:
                     columns[pairs], gains[pairs] = index, gain
                     pairs += 1
@@ -288,11 +271,9 @@ def lost_predecessor(
         lost = tracks[other]
         if lost.id < 0 or lost.seconds >= new.first_seconds or has_expired(lost, seconds):
             continue
-        similarity = (
-            dot(embeddings, index, embeddings, other)
-            if new.has_embedding and lost.has_embedding
-            else np.nan
-        )
+        similarity = np.nan
+        if new.has_embedding and lost.has_embedding:
+            similarity = dot(embeddings, index, embeddings, other)
         gain = _gain(tracker, lost, box, new.classes[0], new.score, similarity, seconds)
         gain -= _SPEED_WEIGHT * math.log1p(kalman.speed_error(lost, new))
         if gain > best_gain:

@@ -13,7 +13,7 @@ from . import camera, kalman
 from .association import (
     IGNORED,
     UNMATCHED,
-    BoxColumns,
+    FrameBoxes,
     dot,
     has_expired,
     is_embedded,
@@ -22,7 +22,6 @@ from .association import (
 from .state import (
     MAX_REST_SHARE,
     NO_EDGE,
-    VOTED_CLASSES,
     Element,
     Floats,
     Indices,
@@ -41,7 +40,7 @@ _TIMEOUT_BY_AGE = 3.0
 # A match counts for less towards `confirm_frames` if its gain is so low that it could join two
 # false alarms, or if this much of it, or of another track, is overlap.
 _WEAK_EVIDENCE = 0.5
-_MOSTLY = 0.5
+_MAX_OVERLAP_SHARE = 0.5
 _WEAK_GAIN = 0.6
 # See Note [Jitter] in analytics/visits.py.
 _WEAK_SCORE = 0.5
@@ -51,8 +50,9 @@ _MIN_STEP_SECONDS = 0.15
 # False alarms, and objects that stand still, say nothing of the rate.
 _MIN_SCORE = 0.5
 _STILL_IOU = 0.8
-# Over about the last 200 boxes. Around this share, the error of a count passes a tenth.
+# Counts cover about the last 200 boxes.
 _DECAY = 0.995
+# Around this share of unexpected boxes, a count is wrong by more than a tenth.
 _MAX_SURPRISE_SHARE = 0.15
 _MIN_SURPRISES = 4.0
 
@@ -106,7 +106,7 @@ def skip_rest(tracker: Element, tracks: Tracks, seconds: float) -> None:
 def _vote(track: Element, class_id: int) -> None:
     """Keeps the classes in the order of their votes. In a tie, the one ahead stays ahead."""
     classes, votes, place = track.classes, track.votes, 0
-    while place < VOTED_CLASSES - 1 and votes[place] and classes[place] != class_id:
+    while place < len(votes) - 1 and votes[place] and classes[place] != class_id:
         place += 1
     count = votes[place] + 1 if classes[place] == class_id else 1
     while place and votes[place - 1] < count:
@@ -133,7 +133,7 @@ def _start(tracker: Element, track: Element, xyxy: Floats, row: int, seconds: fl
     track.whole_width = track.whole_height = 0
     for side in range(4):
         track.first_xyxy[side] = xyxy[row, side]
-    for place in range(VOTED_CLASSES):
+    for place in range(len(track.classes)):
         track.classes[place] = track.votes[place] = 0
 
 
@@ -149,7 +149,7 @@ def _confirm(
         return True
     lost = tracks[other]
     track.id, track.first_seconds, track.may_be_entering = lost.id, lost.first_seconds, False
-    for place in range(VOTED_CLASSES):
+    for place in range(len(track.classes)):
         track.classes[place], track.votes[place] = lost.classes[place], lost.votes[place]
     lost.id, lost.timeout = -1, -1.0
     return False
@@ -163,7 +163,8 @@ def _overlaps_a_track(tracker: Element, tracks: Tracks, index: int, seconds: flo
         track = tracks[other]
         if track.id >= 0 and track.active and track.class_id == tracks[index].class_id:
             known = kalman.expected_box(track, seconds)
-            if shared_area(box, known) > _MOSTLY * min(box[2] * box[3], known[2] * known[3]):
+            smaller = min(box[2] * box[3], known[2] * known[3])
+            if shared_area(box, known) > _MAX_OVERLAP_SHARE * smaller:
                 return True
     return False
 
@@ -173,16 +174,14 @@ def apply_matches(
     tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
-    found: BoxColumns,
-    first: int,
+    frame: FrameBoxes,
     track_of: Indices,
     gains: NDArray[np.float64],
-    seconds: float,
 ) -> None:
     """Apply a frame's matches, and start tracks for the confident boxes that had none."""
-    xyxy, scores, class_id, box_embeddings = found
-    for row in range(first, first + len(track_of)):
-        index, box, step = track_of[row - first], box_at(xyxy, row), 0.0
+    seconds, xyxy, scores, class_id, box_embeddings = frame
+    for row, index in enumerate(track_of):
+        box, step = box_at(xyxy, row), 0.0
         confident = scores[row] >= tracker.start_confidence
         if index >= 0:
             track = tracks[index]
@@ -192,8 +191,7 @@ def apply_matches(
             if not track.active:
                 track.evidence = 0.0
         elif index == UNMATCHED and confident:
-            index = tracker.count
-            track_of[row - first] = index
+            index = track_of[row] = tracker.count
             tracker.count += 1
             track = tracks[index]
             _start(tracker, track, xyxy, row, seconds)
@@ -204,8 +202,7 @@ def apply_matches(
         _vote(track, class_id[row])
         if confident and track.id < 0:
             is_weak = track.hits > 1 and (
-                gains[row - first] < _WEAK_GAIN
-                or _overlaps_a_track(tracker, tracks, index, seconds)
+                gains[row] < _WEAK_GAIN or _overlaps_a_track(tracker, tracks, index, seconds)
             )
             track.evidence += _WEAK_EVIDENCE if is_weak else 1.0
         # A low score often means a half-hidden object, whose crop shows something else.
@@ -224,24 +221,21 @@ def give_ids(
     tracker: Element,
     tracks: Tracks,
     embeddings: Floats,
-    xyxy: Floats,
-    first: int,
+    frame: FrameBoxes,
     track_of: Indices,
-    seconds: float,
     ids: Indices,
     infos: NDArray[Any],
 ) -> None:
     """Confirm tracks, now that it is known which are lost, and give each box its id and info."""
-    for row in range(first, first + len(track_of)):
-        index = track_of[row - first]
+    for row, index in enumerate(track_of):
         if index < 0:
             continue
         track, info = tracks[index], infos[row]
         # What is in view at the start has had no chance to be confirmed.
         if track.id < 0 and (track.evidence >= tracker.confirm_frames or not tracker.started):
-            info.is_new = _confirm(tracker, tracks, embeddings, index, seconds)
+            info.is_new = _confirm(tracker, tracks, embeddings, index, frame.seconds)
         if track.id >= 0:
-            info.entry_edge = camera.entry_edge(tracker, track, box_at(xyxy, row))
+            info.entry_edge = camera.entry_edge(tracker, track, box_at(frame.xyxy, row))
         info.timeout = track.timeout = _timeout(tracker, track)
         ids[row], info.class_id, info.exit_edge = track.id, track.classes[0], track.exit_edge
         info.is_weak = track.score < _WEAK_SCORE
@@ -251,29 +245,21 @@ def give_ids(
 
 
 @inner
-def check_rate(
-    tracker: Element,
-    tracks: Tracks,
-    found: BoxColumns,
-    first: int,
-    track_of: Indices,
-    seconds: float,
-) -> None:
+def check_rate(tracker: Element, tracks: Tracks, frame: FrameBoxes, track_of: Indices) -> None:
     """Notice when frames are too far apart, from a frame's matches before they are applied.
 
     The sign is that many moving boxes do not even touch the place where their track was expected.
     """
-    step, tracker.seconds = seconds - tracker.seconds, seconds
-    for row in range(first, first + len(track_of)):
-        index = track_of[row - first]
-        if not tracker.started or index == IGNORED or found.scores[row] < _MIN_SCORE:
+    step, tracker.seconds = frame.seconds - tracker.seconds, frame.seconds
+    for row, index in enumerate(track_of):
+        if not tracker.started or index == IGNORED or frame.scores[row] < _MIN_SCORE:
             continue
-        box, is_expected = box_at(found.xyxy, row), step < _MIN_STEP_SECONDS
+        box, is_expected = box_at(frame.xyxy, row), step < _MIN_STEP_SECONDS
         if index >= 0 and not is_expected:
             track = tracks[index]
             if iou(kalman.expected_box(track, track.seconds), box) > _STILL_IOU:
                 continue
-            is_expected = iou(kalman.expected_box(track, seconds), box) > 0
+            is_expected = iou(kalman.expected_box(track, frame.seconds), box) > 0
         tracker.boxes = tracker.boxes * _DECAY + 1
         tracker.surprises = tracker.surprises * _DECAY + (0 if is_expected else 1)
     if tracker.surprises > _MIN_SURPRISES + _MAX_SURPRISE_SHARE * tracker.boxes:

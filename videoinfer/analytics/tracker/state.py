@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ Xywh = tuple[float, float, float, float]
 
 NO_EDGE, LEFT, TOP, RIGHT, BOTTOM = range(5)
 # How many classes a track counts votes for. A further one replaces the one with the fewest.
-VOTED_CLASSES = 4
+_VOTED_CLASSES = 4
 # The share of a track's timeout that a still time behind a motion gate may use up, so that a
 # resting object may be missed a few times in a row. Some must be used, so that lost tracks end.
 MAX_REST_SHARE = 0.2
@@ -51,8 +50,8 @@ TRACK = np.dtype(
         ("first_xyxy", np.float32, 4),
         ("whole_width", np.float32),  # before the frame's edge began to cut it
         ("whole_height", np.float32),
-        ("classes", np.int32, VOTED_CLASSES),  # the first has the most votes
-        ("votes", np.int64, VOTED_CLASSES),
+        ("classes", np.int32, _VOTED_CLASSES),  # the first has the most votes
+        ("votes", np.int64, _VOTED_CLASSES),
         ("score", np.float32),
         ("class_id", np.int32),
         ("active", np.bool_),  # matched on the last frame that the detector ran on
@@ -121,11 +120,6 @@ def box_at(xyxy: Floats, row: int) -> Xywh:
     width, height = xyxy[row, 2] - left, xyxy[row, 3] - top
     x, y = left + width / 2, top + height / 2
     return x, y, max(width, _MIN_SIDE), max(height, _MIN_SIDE)
-
-
-@inner
-def is_finite(box: Xywh) -> bool:
-    return math.isfinite(box[0] + box[1])
 
 
 @inner

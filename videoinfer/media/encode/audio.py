@@ -11,6 +11,7 @@ import math
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, groupby, islice, pairwise, takewhile
 from pathlib import Path
@@ -61,10 +62,8 @@ class AudioTracks:
 
     def read(self, source: SourceSpec, scratch: Path, stopped: Callable[[], bool]) -> None:
         """Raises OSError only if the folder `scratch` cannot be written."""
-        video = (
-            Path(source.location),
-            TrackChoice(track=source.track.number if source.track else None),
-        )
+        track_number = source.track.number if source.track else None
+        video = Path(source.location), TrackChoice(track=track_number)
         try:
             with closing(Demuxer(*video)) as demuxer:
                 indices = [stream.index for stream in _container(demuxer).streams.audio]
@@ -109,38 +108,34 @@ class AudioTracks:
         self._stack.close()
 
 
+@dataclass(frozen=True)
 class _TrackWriter:
     """Copies or transcodes one audio stream of a source, with the video's times.
 
-    Args:
+    Attributes:
         start: The timestamp of the first frame, in seconds.
         joins: The bytes at which recordings with other ids begin.
     """
 
-    def __init__(
-        self,
-        video: tuple[Path, TrackChoice],
-        index: int,
-        start: float,
-        joins: list[int],
-        stopped: Callable[[], bool],
-    ) -> None:
-        self._video, self._index, self._start, self._stopped = video, index, start, stopped
-        self._joins = joins
+    video: tuple[Path, TrackChoice]
+    index: int
+    start: float
+    joins: list[int]
+    stopped: Callable[[], bool]
 
     def write(self, file: IO[bytes], *, copy: bool) -> int:
         """As an MP4. Gives the number of packets, which is 0 if it cannot be done this way."""
         with ExitStack() as stack:
-            demuxer = stack.enter_context(closing(Demuxer(*self._video)))
+            demuxer = stack.enter_context(closing(Demuxer(*self.video)))
             offsets = stack.enter_context(closing(self._offsets()))
-            stream = _container(demuxer).streams[self._index]
+            stream = _container(demuxer).streams[self.index]
             if not (isinstance(stream, av.AudioStream) and stream.codec_context):
                 return 0
-            if copy and (self._joins or stream.codec_context.codec.canonical_name not in _COPIED):
+            if copy and (self.joins or stream.codec_context.codec.canonical_name not in _COPIED):
                 return 0
             demuxer.stream.discard, stream.discard = Discard.all, Discard.default
             packets = self._across_joins(demuxer, stream, stack)
-            packets = _retimed(takewhile(lambda _: not self._stopped(), packets), offsets)
+            packets = _retimed(takewhile(lambda _: not self.stopped(), packets), offsets)
             count = 0
             with av.open(file, "w", "mp4", container_options=MP4_OPTIONS) as output:
                 if copy:
@@ -160,7 +155,7 @@ class _TrackWriter:
         """Its packets, and then those of the track that has its place in each later recording."""
         place = _container(demuxer).streams.audio.index(stream)
         streams: tuple[av.AudioStream, ...] = (stream,)
-        for start, end in pairwise([0, *self._joins, math.inf]):
+        for start, end in pairwise([0, *self.joins, math.inf]):
             if start:
                 # Its last packet is decoded later, so it must stay open.
                 container = stack.enter_context(demuxer.open_at(int(start)))
@@ -172,12 +167,12 @@ class _TrackWriter:
 
     def _offsets(self) -> Generator[float, None, None]:
         """What turns timestamps into the video's times: at first, and after each clock reset."""
-        offset = -self._start
+        offset = -self.start
         yield offset
-        with closing(Demuxer(*self._video)) as demuxer:
+        with closing(Demuxer(*self.video)) as demuxer:
             step = 1 / float(demuxer.stream.guessed_rate or 25)
             tick = float(demuxer.stream.time_base or 0)
-            packets = takewhile(lambda _: not self._stopped(), demuxer.packets)
+            packets = takewhile(lambda _: not self.stopped(), demuxer.packets)
             # Decoding times, since B-frames would mix those from before and after a reset.
             times = (packet.dts * tick for *_, packet in packets if packet.dts is not None)
             last = next(times, 0.0)

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 import av
@@ -114,7 +113,7 @@ class Encoder:
             with self._gpu_guard():
                 packets: Iterator[av.Packet[Any]] = self._context.encode_lazy(None)
                 # Software may take seconds, and must be stoppable in between.
-                packets = iter(list(packets)) if self._is_nvenc else packets
+                packets = iter(list(packets)) if self._family == "nvenc" else packets
                 self._remaining, self._context = packets, None
         for packet in self._remaining or ():
             yield self._with_times(packet)
@@ -124,12 +123,8 @@ class Encoder:
         with self._gpu_guard():
             self._context = self._remaining = None
 
-    @property
-    def _is_nvenc(self) -> bool:
-        return self._family == "nvenc"
-
     def _gpu_guard(self) -> AbstractContextManager[object]:
-        return self._setup.using_gpu() if self._is_nvenc else nullcontext()
+        return self._setup.using_gpu() if self._family == "nvenc" else nullcontext()
 
     def _open(self) -> VideoCodecContext:
         setup = self._setup
@@ -184,7 +179,7 @@ class WriteErrors:
         if self.failure:
             raise OutputError(self.failure)
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, OSError | av.FFmpegError):
             self.failure = f"cannot write {self._target}: {error.strerror or error}"
             raise OutputError(self.failure) from error

@@ -60,9 +60,8 @@ class FileWriter(VideoWriter):
         self._errors = WriteErrors(path)
         with self._errors:
             self._encoder = Encoder(setup, live=False)
-            self._journal = PacketJournal(
-                unfinished_path(path), JournalFormat(self._codec, setup.size), resume
-            )
+            video = JournalFormat(self._codec, setup.size)
+            self._journal = PacketJournal(unfinished_path(path), video, resume)
             self._encoder.last_ticks = self._journal.contents.last
             self._temporary.unlink(missing_ok=True)
 
@@ -112,8 +111,11 @@ class FileWriter(VideoWriter):
         self._journal.close()
 
     def _copy(self, file: BinaryIO, audio: AudioTracks, stopped: Callable[[], bool]) -> bool:
+        # Room for a packet in every table of the index, even if each is a chunk of its own.
+        count = self._journal.contents.frames + audio.packet_count
+        index_bytes = 4096 * (1 + len(audio.streams)) + 48 * count
         # FFmpeg's faststart would move the whole file a second time, and could not be stopped.
-        options = MP4_OPTIONS | {"moov_size": str(self._index_bytes(audio))}
+        options = MP4_OPTIONS | {"moov_size": str(index_bytes)}
         muxer, unsynced = Muxer(file, "mp4", options, self._codec, audio.streams), 0
         with closing(self._journal.packets()) as packets:
             frames = _decodable(packets, self._journal.contents.lead)
@@ -139,11 +141,6 @@ class FileWriter(VideoWriter):
         file.flush()
         os.fsync(file.fileno())
         return True
-
-    def _index_bytes(self, audio: AudioTracks) -> int:
-        """Room for a packet in every table of the index, even if each is a chunk of its own."""
-        packets = self._journal.contents.frames + audio.packet_count
-        return 4096 * (1 + len(audio.streams)) + 48 * packets
 
 
 def _decodable(packets: Iterable[EncodedPacket], lead: int) -> Iterator[EncodedPacket]:

@@ -167,13 +167,13 @@ def _destination(checked_url: str, codec: str, timing: LiveTimeouts) -> Destinat
     if authorities := ssl.get_default_verify_paths().cafile:
         options["ca_file"] = authorities
     if url.startswith("rtsp"):
+        container = "rtsp"
         # FFmpeg counts AV1 over RTP as an experiment.
-        container, own = "rtsp", {"rtsp_transport": "tcp", "strict": "experimental"}
+        options |= {"rtsp_transport": "tcp", "strict": "experimental"}
     else:
-        container, own = "flv", {"flvflags": "no_duration_filesize", "tcp_nodelay": "1"}
-    return Destination(
-        url, container, options | own, codec, timing.open_seconds, timing.read_seconds
-    )
+        container = "flv"
+        options |= {"flvflags": "no_duration_filesize", "tcp_nodelay": "1"}
+    return Destination(url, container, options, codec, timing.open_seconds, timing.read_seconds)
 
 
 class StreamSender:
@@ -220,11 +220,8 @@ class StreamSender:
                 self._discard()
                 if self.connected:
                     self._report("the server or network is too slow; dropping frames")
-            if (
-                self._backing_off
-                or self._interrupted
-                or (self._needs_keyframe and not encoded.is_keyframe)
-            ):
+            is_undecodable = self._needs_keyframe and not encoded.is_keyframe
+            if self._backing_off or self._interrupted or is_undecodable:
                 self.dropped += 1
                 return
             if encoded.is_keyframe:

@@ -217,11 +217,8 @@ def _serve(pipe: Connection) -> None:
             except av.FFmpegError as error:
                 # The rest of its message quotes the URL.
                 problem = str(error.strerror)
-                if (
-                    connecting
-                    and error.errno == errno.EIO
-                    and to.url.startswith(("rtsps", "rtmps"))
-                ):
+                is_tls = to.url.startswith(("rtsps", "rtmps"))
+                if connecting and is_tls and error.errno == errno.EIO:
                     problem = "TLS failed: is its certificate trusted? See docs/live.md"
                 _disconnect(muxer)
                 muxer = None

@@ -14,6 +14,8 @@ from .options import PublishOptions, kafka_topic
 from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Transport
 
 _STATISTICS_MILLISECONDS = 250
+# The producer has ended, and the next one sends the message again.
+_RETRIED = KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._FATAL
 
 
 class _BrokerState(msgspec.Struct):
@@ -104,13 +106,10 @@ class KafkaTransport(Transport):
     def _write(self, producer: Producer) -> None:
         for message, payload in self._take(self._window):
             source = message.batch.source
+            topic = kafka_topic(self._options.topic, source)
+            on_delivery = partial(self._on_delivery, message)
             try:
-                producer.produce(
-                    kafka_topic(self._options.topic, source),
-                    payload,
-                    source.encode(),
-                    on_delivery=partial(self._on_delivery, message),
-                )
+                producer.produce(topic, payload, source.encode(), on_delivery=on_delivery)
             except KafkaException as error:
                 self._on_delivery(message, error.args[0], None)
 
@@ -118,11 +117,7 @@ class KafkaTransport(Transport):
         if error is None:
             self._acknowledged.append(message)
             self._status.connected = True
-        elif error.code() not in (
-            KafkaError._PURGE_QUEUE,
-            KafkaError._PURGE_INFLIGHT,
-            KafkaError._FATAL,
-        ):
+        elif error.code() not in _RETRIED:
             self._refuse(message, error.str())
 
     def _on_error(self, error: KafkaError) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -36,12 +36,8 @@ def _check_mqtt_topic(topic: str) -> str:
 def _check_kafka_topic(topic: str) -> str:
     topic = topic.removesuffix("/") if topic else "videoinfer"
     fixed = topic.replace(SOURCE, "x")
-    is_reserved = fixed in ("", ".", "..")
-    if (
-        is_reserved
-        or len(fixed) > _KAFKA_TOPIC_LENGTH
-        or re.search(f"[{_NOT_IN_KAFKA_TOPICS}]", fixed)
-    ):
+    is_unfit = len(fixed) > _KAFKA_TOPIC_LENGTH or re.search(f"[{_NOT_IN_KAFKA_TOPICS}]", fixed)
+    if is_unfit or fixed in ("", ".", ".."):
         raise SettingsError(
             f"a Kafka topic has up to {_KAFKA_TOPIC_LENGTH} ASCII letters, digits, '.', '_' and '-'"
         )
@@ -145,7 +141,7 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
     return PublishOptions(**choices | address)
 
 
-def _check_names(given: Mapping[str, Any], known: list[str]) -> None:
+def _check_names(given: Iterable[str], known: Sequence[str]) -> None:
     for key in given:
         if key not in known:
             raise SettingsError(unknown("option", key, known))
@@ -188,7 +184,7 @@ def _query(query: str) -> list[tuple[str, Any]]:
     pairs: list[tuple[str, Any]] = []
     for pair in filter(None, query.split("&")):
         key, _, text = map(_unquoted, pair.partition("="))
-        _check_names({key: text}, list(_Choices.__struct_fields__))
+        _check_names([key], _Choices.__struct_fields__)
         if key in ("queue", "qos") and re.fullmatch(r"-?[0-9]{1,18}", text):
             pairs.append((key, int(text)))
         elif key == "tls":

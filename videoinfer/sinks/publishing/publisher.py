@@ -9,9 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from importlib import import_module
-from typing import Any
-
-import msgspec
 
 from ...errors import SettingsError
 from ...stats import PublisherStats
@@ -118,9 +115,6 @@ class Publishers:
             stats[name] = publisher.outbox.stats()
         return stats
 
-    def report(self) -> dict[str, dict[str, Any]]:
-        return {name: msgspec.structs.asdict(stats) for name, stats in self.stats().items()}
-
     def _all(self) -> list[Publisher]:
         with self._lock:
             return list(self._publishers.values())
@@ -155,11 +149,7 @@ class Publisher:
         self._released = False
 
     def send(self, records: ResultBatch, *, wait: bool) -> None:
-        """Queue a copy of the records, one message for each frame.
-
-        Args:
-            wait: With a full queue, wait for room. Otherwise the oldest message is dropped.
-        """
+        """Queue a copy of each frame's record. If full, `wait` for room or else drop the oldest."""
         if messages := messages_for(records, self._options, wait):
             self.outbox.put(messages, self._interrupted)
 
@@ -189,7 +179,7 @@ class Publisher:
         self._released = False
         backoff = Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS, _REFUSED_LOGIN_SECONDS)
         while not self._should_stop():
-            transport = self.transport(self._options, self.outbox, self._status, self._should_stop)
+            transport = self.transport(self._options, self.outbox, self._should_stop)
             started, refused, delay = time.monotonic(), False, backoff.after_failure
             try:
                 transport.run()

@@ -50,17 +50,11 @@ class Transport(ABC):
     stop_seconds = 5.0
 
     def __init__(
-        self,
-        options: PublishOptions,
-        outbox: Outbox,
-        status: BrokerStatus,
-        should_stop: Callable[[], bool],
+        self, options: PublishOptions, outbox: Outbox, should_stop: Callable[[], bool]
     ) -> None:
         self.answers = 0
-        self._options = options
-        self._outbox = outbox
-        self._status = status
-        self._should_stop = should_stop
+        self._options, self._should_stop = options, should_stop
+        self._outbox, self._status = outbox, outbox.status
         # The other half of the queue stays where a newer message can replace an older one.
         self._window = (options.queue + 1) // 2
 
@@ -113,7 +107,7 @@ class Outbox:
     def __init__(self, limit: int, status: BrokerStatus, start_thread: Callable[[], None]) -> None:
         self.closed = False
         self._limit = limit
-        self._status = status
+        self.status = status
         self._start_thread = start_thread
         self._has_thread = False
         self._lock = threading.Lock()
@@ -134,14 +128,14 @@ class Outbox:
     def stats(self) -> PublisherStats:
         with self._lock:
             return PublisherStats(
-                connected=self._status.connected,
+                connected=self.status.connected,
                 sent=self.sent,
                 delivered=self._delivered,
                 dropped=self._dropped,
                 errors=self._errors,
                 queued=len(self),
-                connection_failures=self._status.connection_failures,
-                last_error=self._status.last_error,
+                connection_failures=self.status.connection_failures,
+                last_error=self.status.last_error,
             )
 
     def open(self) -> None:
@@ -168,7 +162,7 @@ class Outbox:
                     if self._idle or not self._has_thread:
                         self._wake_thread()
         if self._dropped and not dropped and not self.closed:
-            self._status.warn_once(f"dropping messages, for {self._limit} are already queued")
+            self.status.warn_once(f"dropping messages, for {self._limit} are already queued")
 
     def flush(self, count: int, give_up: Callable[[], bool]) -> bool:
         """Wait until the first `count` are finalized. False too if one to keep was ever dropped."""
@@ -277,7 +271,7 @@ class Outbox:
         # A log handler may wait for a display that is asking for the counts.
         self._lock.release()
         try:
-            self._status.warn_once("waiting for the broker to take messages")
+            self.status.warn_once("waiting for the broker to take messages")
         finally:
             self._lock.acquire()
 

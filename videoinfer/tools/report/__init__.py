@@ -25,7 +25,8 @@ from .thumbnails import crop_thumbnail, source_thumbnail
 from .totals import DAY, DWELL_BOUNDS, HOUR, MINUTE, FolderTotals, SourceTotals, TimeHistogram
 
 _MAX_LISTED = {"problems": 100, "sources": 500, "rows": 30}
-_WORST_FIRST = ["failed", "partial", "unfinished", "waiting"]
+# The order of problems, worst first. Any other status comes last.
+_RANKS = {"failed": -4, "partial": -3, "unfinished": -2, "waiting": -1}
 
 COLOURS = 6
 _HEIGHT = 1000
@@ -81,12 +82,12 @@ class HtmlReport:
                 inventory.omissions.add(reason, crop.path)
         cards = [
             {
-                "row": row,
+                "row": counts.row,
                 "events": counts.events,
-                "picture": source_thumbnail(row.source),
-                "chart": charts(counts.histogram, labels, in_utc=row.source.is_live)[0],
+                "picture": source_thumbnail(counts.row.source),
+                "chart": charts(counts.histogram, labels, in_utc=counts.row.source.is_live)[0],
             }
-            for row, counts in totals.detailed
+            for counts in totals.detailed
         ]
         problems = [problem for row in totals.rows for problem in _problems(row)]
         return {
@@ -95,7 +96,7 @@ class HtmlReport:
             "whole": totals.whole,
             "events": totals.events,
             "statuses": Counter(row.source.status for row in totals.rows),
-            "problems": sorted(problems, key=lambda problem: _rank(problem.status)),
+            "problems": sorted(problems, key=lambda problem: _RANKS.get(problem.status, 0)),
             "labels": labels,
             "timelines": {
                 is_live: charts(histogram, labels, in_utc=is_live)
@@ -106,12 +107,8 @@ class HtmlReport:
             "cards": cards,
             "rows": sorted(totals.rows, key=lambda row: -row.objects),
             "runs": [_run(summary) for summary in inventory.summaries],
-            "omissions": inventory.omissions.by_reason,
+            "omissions": inventory.omissions,
         }
-
-
-def _rank(status: str) -> int:
-    return _WORST_FIRST.index(status) if status in _WORST_FIRST else len(_WORST_FIRST)
 
 
 def _problems(row: SourceTotals) -> Iterator[Problem]:

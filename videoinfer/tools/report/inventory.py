@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +18,7 @@ import msgspec
 from ...errors import SettingsError
 from ...jobs.checkpoint_store import CheckpointStore, SourceEntry
 from ...sinks.stored import as_record
+from ...sources.discovery import Omissions
 from ...sources.names import CROPS_ENDING, VIDEO_ENDING, name_key
 from ...stats import SUMMARY_FORMAT, RunSummary, SourceStats
 
@@ -54,8 +55,8 @@ class FolderSource:
     Attributes:
         files: Its results, oldest first, by their finished names.
         videos: Its annotated ones, likewise.
-        stats: From a summary, or else from the ledger.
-        entry: From the ledger, with only the fields that tell which file it is.
+        stats: From a summary, or else from the checkpoint store.
+        entry: From the checkpoint store, with only the fields that tell which file it is.
     """
 
     name: str
@@ -73,17 +74,6 @@ class FolderSource:
         if self.has_part:
             return "unfinished"
         return "unknown" if self.files else "waiting"
-
-
-class Omissions:
-    """What the page leaves out: for each reason, how many, and one of them."""
-
-    def __init__(self) -> None:
-        self.by_reason: dict[str, tuple[int, str]] = {}
-
-    def add(self, reason: str, example: str) -> None:
-        before, first = self.by_reason.get(reason, (0, example))
-        self.by_reason[reason] = before + 1, first
 
 
 def open_results(path: Path) -> BinaryIO:
@@ -124,7 +114,7 @@ class Inventory:
         for summary in self.summaries:
             for name, stats in summary.sources.items():
                 self._source(name, is_live=stats.url is not None).stats = stats
-        self._read_ledger()
+        self._read_checkpoints()
         self._find_files()
         if not self._sources:
             raise SettingsError(f"{folder} has no results. Give the --out of a job or server.")
@@ -146,7 +136,7 @@ class Inventory:
             return None
         raise SettingsError(f"{path} was written by a newer videoinfer; upgrade to report on it")
 
-    def _read_ledger(self) -> None:
+    def _read_checkpoints(self) -> None:
         path = CheckpointStore.path_in(self.folder)
         if not os.path.isfile(path):
             return
@@ -208,15 +198,12 @@ class Inventory:
 
 
 def _entries_of_copy(path: Path) -> dict[str, SourceEntry]:
-    """A running job has locked the ledger, and a lock of ours would keep a new one out."""
+    """A running job has locked the store, and a lock of ours would keep a new one out."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = CheckpointStore.path_in(Path(scratch))
         copy.parent.mkdir()
         shutil.copyfile(path, copy)
         with suppress(FileNotFoundError):
             shutil.copyfile(f"{path}-wal", f"{copy}-wal")
-        ledger = CheckpointStore(Path(scratch))
-        try:
-            return ledger.entries()
-        finally:
-            ledger.close()
+        with closing(CheckpointStore(Path(scratch))) as store:
+            return store.entries()

@@ -233,7 +233,7 @@ def _fitting(name: str, counted: Mapping[str, object]) -> str:
 
 
 class _TrackCounts:
-    """SourceCounts each track once, at the time of its first box and under its commonest label."""
+    """Counts each track once, at the time of its first box and under its commonest label."""
 
     def __init__(self, histogram: TimeHistogram) -> None:
         self._histogram = histogram
@@ -270,21 +270,33 @@ def _starts_a_run(record: StoredRecord, before: StoredRecord) -> bool:
     return record.frame <= before.frame or record.wall_time - record.time > before.wall_time + 1
 
 
-class SourceCounts:
-    """Counts one source's records.
+@dataclass(slots=True)
+class SourceTotals:
+    """A source's row in the page's table: the little that is kept of every source.
 
     Attributes:
         seconds: The time between the first and last record, summed over a camera's runs.
     """
 
+    source: FolderSource
+    seconds: float = 0.0
+    frames: int = 0
+    failed_frames: int = 0
+    first_error: str | None = None
+    objects: int = 0
+    tracks: int = 0
+    crossings_in: int = 0
+    crossings_out: int = 0
+
+
+class SourceCounts:
+    """Counts one source's records. `row` is complete after `finish`."""
+
     def __init__(self, source: FolderSource) -> None:
-        self.source = source
+        self.row = SourceTotals(source)
         self.histogram, self.events = TimeHistogram(), EventTotals()
-        self.seconds = 0.0
-        self.failed_frames = 0
-        self.first_error: str | None = None
         self._tracks = _TrackCounts(self.histogram)
-        self._most_inside = Counter[str]()
+        self._max_inside = Counter[str]()
         self._last: StoredRecord | None = None
         if source.stats:
             # The records do not tell of a line that nothing crossed.
@@ -297,10 +309,10 @@ class SourceCounts:
             self._tracks.flush()
             self._tracks = _TrackCounts(self.histogram)
         elif before:
-            self.seconds += record.time - before.time
+            self.row.seconds += record.time - before.time
         if record.error is not None:
-            self.failed_frames += 1
-            self.first_error = self.first_error or record.error
+            self.row.failed_frames += 1
+            self.row.first_error = self.row.first_error or record.error
             return
         seconds = record.time if record.wall_time is None else record.wall_time
         self._tracks.add(record, seconds)
@@ -310,33 +322,25 @@ class SourceCounts:
         if record.events:
             self.events.count(record, time_bin)
         if any(map(_zones, record.objects)):
-            self._most_inside |= Counter(chain.from_iterable(map(_zones, record.objects)))
+            self._max_inside |= Counter(chain.from_iterable(map(_zones, record.objects)))
 
     def finish(self) -> None:
         self._tracks.flush()
+        row, total = self.row, self.histogram.total()
+        row.frames, row.objects, row.tracks = (
+            total.frames,
+            total.objects.total(),
+            total.tracks.total(),
+        )
+        row.crossings_in, row.crossings_out = total.crossings["in"], total.crossings["out"]
         # Without a tracker a zone has no events, and only the objects tell of it.
-        for name, most in self._most_inside.items():
+        for name, most in self._max_inside.items():
             zone = self.events.zones[name]
             zone.most = zone.most or most
         # An event's occupancy includes lost tracks, which the summary's `most` leaves out.
-        for name, totals in (self.source.stats.zones if self.source.stats else {}).items():
+        for name, totals in (row.source.stats.zones if row.source.stats else {}).items():
             if isinstance(totals, dict) and isinstance(most := totals.get("most", 0), int) and most:
                 self.events.zones[name].most = min(self.events.zones[name].most, most)
-
-
-@dataclass(slots=True)
-class SourceTotals:
-    """A source's row in the page's table: the little that is kept of every source."""
-
-    source: FolderSource
-    seconds: float
-    frames: int
-    failed_frames: int
-    first_error: str | None
-    objects: int
-    tracks: int
-    crossings_in: int
-    crossings_out: int
 
 
 class FolderTotals:
@@ -351,34 +355,14 @@ class FolderTotals:
         self.whole, self.events = TimeBin(), EventTotals()
         self.histograms = {False: TimeHistogram(), True: TimeHistogram()}
         self.rows: list[SourceTotals] = []
-        self.detailed: list[tuple[SourceTotals, SourceCounts]] = []
+        self.detailed: list[SourceCounts] = []
         self.bytes_read = self.records_read = 0
         self._inventory = inventory
 
     def read(self) -> None:
-        counted = filter(lambda each: each[0].frames, map(self._add, self._inventory.sources))
-        busiest = heapq.nlargest(MAX_DETAILED, counted, key=lambda each: each[0].objects)
-        self.detailed = sorted(busiest, key=lambda each: each[0].source.name)
-
-    def _add(self, source: FolderSource) -> tuple[SourceTotals, SourceCounts]:
-        counts = self._count(source)
-        total = counts.histogram.total()
-        self.whole.add(total)
-        self.events.add(counts.events)
-        self.histograms[source.is_live].add(counts.histogram)
-        row = SourceTotals(
-            source,
-            counts.seconds,
-            total.frames,
-            counts.failed_frames,
-            counts.first_error,
-            total.objects.total(),
-            total.tracks.total(),
-            total.crossings["in"],
-            total.crossings["out"],
-        )
-        self.rows.append(row)
-        return row, counts
+        counted = filter(lambda each: each.row.frames, map(self._count, self._inventory.sources))
+        busiest = heapq.nlargest(MAX_DETAILED, counted, key=lambda each: each.row.objects)
+        self.detailed = sorted(busiest, key=lambda each: each.row.source.name)
 
     def _count(self, source: FolderSource) -> SourceCounts:
         counts, omissions = SourceCounts(source), self._inventory.omissions
@@ -397,4 +381,8 @@ class FolderTotals:
             except OSError:
                 omissions.add("Files that cannot be read", path.name)
         counts.finish()
+        self.rows.append(counts.row)
+        self.whole.add(counts.histogram.total())
+        self.events.add(counts.events)
+        self.histograms[source.is_live].add(counts.histogram)
         return counts
