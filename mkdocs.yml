@@ -75,4 +75,4 @@ nav:
       - reference/jobs.md
   - caveats.md
   - performance.md
-  - Internals: architecture.md
+  - internals.md
