@@ -92,11 +92,11 @@ def file_url_path(text: str) -> str | None:
     return unquote(slash + path, errors="surrogateescape")
 
 
-def parse_url(url: str, schemes: Collection[str], *, many_hosts: bool = False) -> Url:
+def parse_url(url: str, schemes: Collection[str], *, is_broker: bool = False) -> Url:
     """A login may be typed without escapes wherever the URL can be read in only one way.
 
     Args:
-        many_hosts: Accept several hosts, separated by commas.
+        is_broker: Accept several hosts, separated by commas, and a raw @ beside escapes.
 
     Raises:
         SourceError: If it is not valid, or is ambiguous.
@@ -110,8 +110,8 @@ def parse_url(url: str, schemes: Collection[str], *, many_hosts: bool = False) -
     if not start or start[1].lower() not in schemes:
         found = f", not {start[1]}://" if start else ""
         raise SourceError(f"a URL must start with one of {'://, '.join(schemes)}://{found}")
-    login, hosts, rest = _split_login(url[start.end() :], many_hosts)
-    login = _quote_login(login)
+    login, hosts, rest = _split_login(url[start.end() :], many_hosts=is_broker)
+    login = _quote_login(login, "[%/?#]" if is_broker else "[%@/?#]")
     # urllib's error is not chained, since it quotes a port, which may be a password.
     with suppress(ValueError):
         parts = [urlsplit(f"//{host}") for host in hosts]
@@ -156,9 +156,9 @@ def _split_login(address: str, many_hosts: bool) -> tuple[str, list[str], str]:
     return readings[0] if readings else ("", [], "")
 
 
-def _quote_login(login: str) -> str:
+def _quote_login(login: str, needs_escape: str) -> str:
     parts = login.split(":", 1)
-    if any(_ESCAPE.search(part) and re.search("[%@/?#]", _ESCAPE.sub("", part)) for part in parts):
+    if any(_ESCAPE.search(p) and re.search(needs_escape, _ESCAPE.sub("", p)) for p in parts):
         raise SourceError(f"the URL's password or user name is half quoted: {ESCAPING_ADVICE}")
     return ":".join(quote(part, safe="%" if _ESCAPE.search(part) else "") for part in parts)
 

@@ -60,6 +60,7 @@ def test_defaults():
     "typed, meant",
     [
         ("hunter2", "hunter2"),
+        ("hunter2@%2F", "hunter2@/"),
         ("hunter2%2F%40%23+é", "hunter2/@#+é"),
         *[(raw, raw) for raw in ("hunter2@:,", "a/hunter2", "a?hunter2", "hunter2#", "hunter2%")],
     ],

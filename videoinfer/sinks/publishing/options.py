@@ -123,7 +123,7 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
         _check_names(given, ["url", *_Choices.__struct_fields__])
         if not isinstance(text := given.pop("url", None), str):
             raise SettingsError('it needs a url, such as "mqtt://host:1883/videoinfer/{source}"')
-        url = parse_url(text, SCHEMES, many_hosts=True)
+        url = parse_url(text, SCHEMES, is_broker=True)
         address = _address(url)
         for key, value in _query(url.rest.partition("?")[2]):
             if given.setdefault(key, value) != value:
