@@ -13,7 +13,7 @@ class PeakTask(Task):
 
     uses = ("top_k",)
 
-    def __init__(self, probe, metadata):
+    def __init__(self, probe):
         self.settings = probe.settings.over(Settings(resize="stretch", top_k=1))
 
     def read(self, rows, outputs, size):

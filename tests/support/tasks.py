@@ -18,7 +18,7 @@ def run_task(stream, name, outputs, **settings):
     settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
     output_names = [f"output{index}" for index in range(len(outputs))]
     task = task_class(settings)(
-        ProbeOutputs([item[0] for item in outputs], SIZE, settings, 0, output_names), {}
+        ProbeOutputs([item[0] for item in outputs], SIZE, settings, output_names)
     )
     rows = letterbox(
         PICTURE.format, whole_frame(PICTURE.format).repeat(len(outputs[0]), 0), SIZE, task.settings

@@ -9,7 +9,7 @@ import videoinfer as vi
 from tests.contract.test_stored_jobs import unpack
 from tests.support import networks
 from tests.support.jobs import command
-from videoinfer.models.loading import OnnxModel
+from videoinfer.models.loading import ModelFile, OnnxModel
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -42,6 +42,6 @@ def test_real_models_without_metadata_have_one_reading(third_party, tmp_path, na
     tasks = {"task": "segment"}, {"task": "pose", "keypoint_shape": [17, 3]}
     for settings in ({}, *tasks, *({"head": h} for h in ("yolov5", "yolov8", "yolox", "rtdetr"))):
         with contextlib.suppress(vi.ModelError):
-            final = OnnxModel(vi.model(path, **settings), path, 1, "auto").info.settings
+            final = OnnxModel(ModelFile(vi.model(path, **settings), path, "auto"), 1).info.settings
             readings.add((final.task, final.head))
     assert readings == {right}

@@ -12,7 +12,7 @@ from tests.support import clips, networks
 from videoinfer.cli import app
 from videoinfer.engines.base import EngineOptions
 from videoinfer.engines.network import Network
-from videoinfer.engines.tensorrt import build
+from videoinfer.engines.tensorrt import library
 
 pytestmark = pytest.mark.usefixtures("emulated_tensorrt")
 OPTIONS = {"smallest": (3, 32, 32), "default": (3, 32, 64), "largest": (3, 64, 64), "batch_size": 4}
@@ -39,11 +39,11 @@ def test_the_fake_has_only_what_the_real_bindings_have():
 def test_the_cache_is_keyed_on_model_settings_library_and_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
     builds = []
-    monkeypatch.setattr(build, "_build", lambda *arguments: builds.append(arguments) or b"plan")
+    monkeypatch.setattr(library, "_build", lambda *arguments: builds.append(arguments) or b"plan")
 
     def plan(seed=0, capability="8.9", gpu="A", **options):
         network = Network(networks.convolutional(seed=seed), "net")
-        return build.cached_plan(network, EngineOptions(**OPTIONS | options), capability, gpu)
+        return library.cached_plan(network, EngineOptions(**OPTIONS | options), capability, gpu)
 
     paths = [
         plan(),
@@ -53,9 +53,9 @@ def test_the_cache_is_keyed_on_model_settings_library_and_gpu(monkeypatch, tmp_p
         plan(capability="8.6"),
     ]
     assert plan(gpu="B") == plan() == paths[0]
-    monkeypatch.setattr(build.library(), "is_rtx", False)
+    monkeypatch.setattr(library.library(), "is_rtx", False)
     paths += [plan(gpu="A"), plan(gpu="B")]
-    monkeypatch.setattr(build.library().trt, "__version__", "99")
+    monkeypatch.setattr(library.library().trt, "__version__", "99")
     paths.append(plan())
     assert len(set(paths)) == len(builds) == 8
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(paths)
@@ -66,7 +66,7 @@ def test_a_failed_build_says_why_and_caches_nothing(monkeypatch, tmp_path):
     op = networks.Builder()
     network = Network(op.model([1, 3, 8, 8], [op("Det", "images")]), "odd")
     with pytest.raises(vi.ModelError, match=r"(?s)TensorRT cannot read it.*Det"):
-        build.cached_plan(network, EngineOptions(*[(3, 8, 8)] * 3, 1), "8.9", None)
+        library.cached_plan(network, EngineOptions(*[(3, 8, 8)] * 3, 1), "8.9", None)
     assert not (tmp_path / "cache").exists()
 
 
@@ -77,7 +77,7 @@ def test_an_unknown_compute_capability_lists_the_known(shapes_model):
 
 def test_a_run_finds_what_build_made(shapes_model, monkeypatch):
     built_path(shapes_model)
-    monkeypatch.setattr(build, "_build", lambda *_: pytest.fail("built again"))
+    monkeypatch.setattr(library, "_build", lambda *_: pytest.fail("built again"))
     outcome = build_command(shapes_model)
     assert outcome.stdout.endswith("ready for tensorrt on cuda:0\n")
 

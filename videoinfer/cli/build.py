@@ -46,17 +46,16 @@ def build(
 
 def _build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
     """Put a TensorRT-RTX engine in the cache. It is checked when a GPU first loads it."""
-    from ..engines.tensorrt.build import cached_plan
-    from ..engines.tensorrt.library import library
+    from ..engines.tensorrt.library import cached_plan, library
     from ..models.hub import model_path
     from ..models.loaded import errors_naming
-    from ..models.loading import OnnxModel
+    from ..models.loading import ModelFile, OnnxModel
 
     with errors_naming(spec.file):
         if not library().is_rtx:
             raise DeviceError(
                 "only TensorRT-RTX builds for an absent GPU: see the [nvidia-rtx] extra"
             )
-        model = OnnxModel(spec, model_path(spec.file), 0, "tensorrt")
+        model = OnnxModel(ModelFile(spec, model_path(spec.file), "tensorrt"), threads=0)
         options = model.options("tensorrt", on_gpu=True)
         return cached_plan(model.network, options, compute_capability, None)

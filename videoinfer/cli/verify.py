@@ -79,7 +79,6 @@ def _conclusion(report: VerifyReport) -> str:
     first = report.differing[0]
     if first is report.stages[-1]:
         return "They differ only end to end: the model magnifies small differences in its input."
-    advice = ' Try "precision": "fp32" in its settings file, or another --engine.'
-    return f"They first differ at the {first.product}, in the {first.name}." + advice * (
-        first.name == "engine"
-    )
+    where = f"They first differ at the {first.product}, in the {first.name}."
+    advice = 'Try "precision": "fp32" in its settings file, or another --engine.'
+    return f"{where} {advice}" if first.name == "engine" else where

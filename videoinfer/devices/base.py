@@ -47,9 +47,6 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def first(self, rows: int) -> Tensor:
-        return self.rows(0, rows)
-
     def rows(self, start: int, count: int) -> Tensor:
         rows = slice(start, start + count)
         pointer = self.pointer + start * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -123,15 +120,11 @@ class Stream(ABC):
 
     def __init__(self, arena: Arena[Tensor]) -> None:
         self.lock = threading.Lock()
-        self._arena = arena
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self._arena.nbytes
+        self.arena = arena
 
     def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
         """Device memory whose content lasts until the name is next used on this stream."""
-        return self._arena.view(name, shape, dtype)
+        return self.arena.view(name, shape, dtype)
 
     @abstractmethod
     def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:

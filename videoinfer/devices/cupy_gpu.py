@@ -28,15 +28,7 @@ from ..errors import DeviceError
 from ..frames import DevicePicture, Picture
 from ..util.threads import is_own_thread
 from .base import Array, CopyCounter, Platform, Shape, Tensor
-from .gpu import (
-    Argument,
-    CaptureLock,
-    GpuDevice,
-    GpuStream,
-    HostKind,
-    Kernel,
-    kernel_source,
-)
+from .gpu import Argument, CaptureLock, GpuDevice, GpuStream, HostKind, Kernel, kernel_source
 from .platforms import DRIVERS
 
 PLATFORM: Platform = "hip" if runtime.is_hip else "cuda"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -22,15 +21,13 @@ class SessionEngine(Engine):
     """Runs ONNX Runtime sessions in host memory, where a GPU writes their input in place."""
 
     on_host = True
+    _session_for: Callable[[Shape], Any]
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         super().__init__(network, options, device)
         self._input_name = network.input.name
         self._output_names = [output.name for output in network.model.graph.output]
         self._specs: dict[Shape, list[TensorSpec]] = {}
-
-    @abstractmethod
-    def _session_for(self, shape: Shape) -> Any: ...
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
         if shape not in self._specs:
@@ -84,10 +81,8 @@ class OnnxRuntimeEngine(SessionEngine):
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         super().__init__(network, options, device)
-        self._session = cpu_session(network.model, options.cpu_threads)
-
-    def _session_for(self, shape: Shape) -> Any:
-        return self._session
+        session = cpu_session(network.model, options.cpu_threads)
+        self._session_for = lambda shape: session
 
 
 @contextmanager

@@ -84,9 +84,7 @@ class ProviderEngine(SessionEngine):
         self._gpu: GpuDevice | None = None
         if isinstance(device, GpuDevice) and _PLATFORMS.get(provider.name) == device.platform:
             self._gpu = device
-            provider = replace(
-                provider, options={"device_id": str(device.index)} | provider.options
-            )
+            provider.options.setdefault("device_id", str(device.index))
 
         # It goes into summaries, so it has only the options that say where the work runs.
         self.name = f"onnxruntime:{provider.name}"
@@ -115,7 +113,7 @@ class ProviderEngine(SessionEngine):
                 allow_cpu_nodes=choice.allow_cpu_nodes,
             )
 
-        self._sessions = OncePerShape(open_session)
+        self._session_for = OncePerShape(open_session).get
 
     @classmethod
     def choices(cls) -> list[str]:
@@ -139,10 +137,7 @@ class ProviderEngine(SessionEngine):
     def compile(self, shape: Shape) -> None:
         # A provider on our own GPU uses it meanwhile, which would abort a CUDA graph's capture.
         with self._gpu.activate() if self._gpu else nullcontext():
-            self._sessions.get(shape)
-
-    def _session_for(self, shape: Shape) -> Any:
-        return self._sessions.get(shape)
+            self._session_for(shape)
 
 
 @dataclass(frozen=True)
@@ -203,15 +198,10 @@ def find_provider(choice: EngineChoice) -> Provider:
     return Provider(name, options, devices)
 
 
-def _openvino_devices() -> list[str]:
-    """Those of the built-in provider. Empty if it cannot tell."""
-    ask = getattr(onnxruntime.capi._pybind_state, "get_available_openvino_device_ids", list)
-    return list(ask())
-
-
 def _among_openvino_devices(device_type: str) -> str:
-    """Asked beforehand, since a session only prints that a device is absent."""
-    if not (present := _openvino_devices()):
+    """Asks the built-in provider, if it can tell: a session only prints that a device is absent."""
+    ask = getattr(onnxruntime.capi._pybind_state, "get_available_openvino_device_ids", list)
+    if not (present := list(ask())):
         return device_type
     if device_type in OPENVINO_MODES:
         # As for the plugin, a mode alone stands for all devices. The first is the preferred one.

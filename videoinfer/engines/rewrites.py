@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 
 import numpy as np
@@ -58,8 +59,7 @@ def with_free_batch(model: onnx.ModelProto, image: InputSpec) -> onnx.ModelProto
 
 def _with_batch_dimension(model: onnx.ModelProto) -> onnx.ModelProto:
     """Exporters write the batch into the targets of Reshape; 0 there means "as in the input"."""
-    freed = onnx.ModelProto()
-    freed.CopyFrom(model)
+    freed = copy.deepcopy(model)
     graph = freed.graph
     constants = {initializer.name: initializer for initializer in graph.initializer}
     for index, node in enumerate(graph.node):
@@ -125,9 +125,8 @@ def in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
         if (name, half) not in names:
             result = names[name, half] = f"{name}/fp16" if half else name
             if name in weights:
-                graph.initializer.append(
-                    numpy_helper.from_array(weights[name].astype("f2"), result)
-                )
+                halves = weights[name].astype("f2")
+                graph.initializer.append(numpy_helper.from_array(halves, result))
             else:
                 to = TensorProto.FLOAT16 if half else TensorProto.FLOAT
                 nodes.append(helper.make_node("Cast", [names[name, not half]], [result], to=to))

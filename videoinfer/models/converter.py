@@ -17,7 +17,7 @@ from ..frames import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureForm
 from .effects import tone_mapped
 from .preprocess import (
     PreprocessKernel,
-    RoiTable,
+    frame_roi,
     join_rows,
     kernel_for,
     letterbox,
@@ -31,7 +31,7 @@ _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
 _SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
 _QUALITY = 80
 _BLOCK = (32, 8)
-_CELLS_A_SIDE = 96
+_CELLS_PER_SIDE = 96
 # Smaller cells would not average a codec's noise away.
 _MIN_CELL_PIXELS = 8
 
@@ -40,7 +40,7 @@ def grid_of(format: PictureFormat) -> tuple[int, int]:
     """Rows and columns of cells over the picture as it is stored, without what is cropped."""
     left, top, right, bottom = format.window
     width, height = right - left, bottom - top
-    side = max(_MIN_CELL_PIXELS, max(width, height) / _CELLS_A_SIDE)
+    side = max(_MIN_CELL_PIXELS, max(width, height) / _CELLS_PER_SIDE)
     return math.ceil(height / side), math.ceil(width / side)
 
 
@@ -115,17 +115,15 @@ class FrameConverter:
             sums = self._cell_sums(cast(list[DevicePicture], pictures), (lines, columns), component)
         gains = format.to_rgb[1, component] / np.outer(np.diff(ys), np.diff(xs))
         levels = np.asarray(sums * gains, np.float32)
-        return (
-            _as_shown(levels, format, component)
-            if format.hdr or format.layout == DEEP_GREY
-            else levels
-        )
+        if format.hdr or format.layout == DEEP_GREY:
+            return _as_shown(levels, format, component)
+        return levels
 
     def _cell_sums(
         self, pictures: list[DevicePicture], grid: tuple[int, int], component: int
     ) -> NDArray[Any]:
         (lines, columns), shape = grid, (len(pictures), *grid)
-        rows = join_rows([_frame_rois(pictures[0], grid)] * len(pictures))
+        rows = join_rows([frame_roi(pictures[0].format, grid, _PLAIN)] * len(pictures))
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             sums, staged = stream.scratch("sums", shape, "u4"), stream.pinned("sums", shape, "u4")
             stream.launch(
@@ -150,7 +148,7 @@ class FrameConverter:
         height, width = size
         factor = 2 if picture.format.width > 3 * width else 1
         planes = np.empty((3, height * factor, width * factor), np.float32)
-        [row] = _frame_rois(picture, (height * factor, width * factor))
+        [row] = frame_roi(picture.format, (height * factor, width * factor), _PLAIN)
         self._kernel.fill(picture, row, planes)
         return cv2.resize(_interleaved(planes), (width, height), interpolation=cv2.INTER_AREA)
 
@@ -159,7 +157,7 @@ class FrameConverter:
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             scaled = stream.scratch("snapshot", shape, np.float32)
             planes = stream.pinned("snapshot", shape, np.float32)
-            table = upload_rows(stream, [picture], _frame_rois(picture, size))
+            table = upload_rows(stream, [picture], frame_roi(picture.format, size, _PLAIN))
             self._kernel.launch(stream, table, scaled)
             stream.download(scaled, planes, "results")
             stream.wait()
@@ -180,10 +178,6 @@ def _as_shown(
 
 def _blocks(width: int, height: int, count: int) -> tuple[int, int, int]:
     return -(-width // _BLOCK[0]), -(-height // _BLOCK[1]), count
-
-
-def _frame_rois(picture: Picture, size: tuple[int, int]) -> RoiTable:
-    return letterbox(picture.format, whole_frame(picture.format), size, _PLAIN)
 
 
 def _interleaved(planes: NDArray[Any]) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from ..devices.base import Device, Shape, Stream, Tensor
 from ..devices.gpu import GpuStream
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
-from .preprocess import PreprocessKernel, RoiTable, letterbox, upload_rows, whole_frame
+from .preprocess import PreprocessKernel, RoiTable, frame_roi, upload_rows
 from .settings import HeightWidth, Settings
 from .tasks.base import GpuBatch, Output, Task, task_class
 from .tasks.host import RawTask
@@ -169,7 +169,7 @@ class LoadedModel:
             ]
             # Largest first: smaller batches then fit in the memory that it has taken.
             buffers = {
-                rows: (images.first(rows), [output.first(rows) for output in outputs])
+                rows: (images.rows(0, rows), [output.rows(0, rows) for output in outputs])
                 for rows in reversed(self.engine.batch_sizes)
             }
             for arguments in buffers.values():
@@ -183,7 +183,7 @@ class LoadedModel:
             pixels = stream.scratch("blank", (8, 8, 3), np.uint8)
             size = self.description.sizes.default
             format = picture_format(Layout((3,)), (8, 8), np.eye(3, 4))
-            rows = letterbox(format, whole_frame(format), size, self.settings)
+            rows = frame_roi(format, size, self.settings)
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
     def run(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import resources
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import cv2
+import msgspec
 import numpy as np
 
 from ..devices.base import CpuDevice, CpuStream, Device, Stream
@@ -24,73 +26,177 @@ from ..engines import (
     engine_class,
     engine_for_built_file,
 )
-from ..engines.base import Engine, EngineOptions, run_in_last_row
-from ..engines.network import Network
+from ..engines.base import BuiltFile, Engine, EngineOptions, run_from_host, run_in_last_row
+from ..engines.network import InputSpec, Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
 from ..frames import rgb_picture
-from .describe import describe, engine_options, gather_settings
+from ..util.options import not_default
 from .hub import model_path
-from .loaded import LoadedModel, ModelInfo, errors_naming
-from .preprocess import letterbox, whole_frame
-from .settings import ModelSpec, Settings
-from .tasks.host import RawTask
+from .loaded import InputSizes, LoadedModel, ModelInfo, errors_naming
+from .preprocess import PreprocessKernel, frame_roi
+from .probe import ProbeOutputs
+from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
+from .tasks.base import Task, task_class
+from .tasks.host import CustomTask, RawTask
 
 log = logging.getLogger(__name__)
+
+# The settings that say what a model is used for.
+_PURPOSE = {"task", "head", "resize"}
+# Those that only some tasks, heads and ways of resizing read.
+_OPTIONAL = (
+    "head names anchors normalized_boxes keypoint_shape activation crop_fraction fill confidence "
+    "labels nms_iou max_objects top_k multi_label masks"
+).split()
+# Values that ask for nothing, and so are never refused.
+_NEUTRAL = Settings(
+    normalized_boxes=False, activation="none", crop_fraction=1, multi_label=False, masks=False
+)
+
+
+def load_model(
+    spec: ModelSpec,
+    device: Device,
+    streams: Sequence[Stream],
+    engine_choice: str,
+    threads: int,
+    closing: threading.Event | None = None,
+    legacy: bool = False,
+) -> LoadedModel:
+    """Make a model ready on each stream. Each is taken only briefly, so that others can run.
+
+    Setting `closing` ends the model's compilations, now or later, where they can be ended.
+    """
+    with errors_naming(spec.file):
+        file = ModelFile(spec, model_path(spec.file), engine_choice, legacy)
+        if builder := engine_for_built_file(file.path):
+            model = file.load_built(builder, device, streams[0])
+        else:
+            model = OnnxModel(file, threads).load(device, streams, closing or threading.Event())
+        if isinstance(model.task, RawTask):
+            device.copies.allow("tensors", "its outputs are read on the host")
+        return model
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model's file on this machine, from which its settings and its task are worked out.
+
+    With `legacy`, for a job that version 0.1.0 began, a doubtful reading is only logged.
+    """
+
+    spec: ModelSpec
+    path: Path
+    engine_choice: str
+    legacy: bool = False
+
+    def settings(self, metadata: Mapping[str, str]) -> Settings:
+        spec, beside = self.spec, sidecar_settings(self.path)
+        settings = spec.settings.over(beside).over(metadata_settings(metadata))
+        # A provider's options name libraries to load and folders to write: only a user gives them.
+        is_the_users = spec.settings.engine or (beside.engine and not spec.file.startswith("hf:"))
+        if not is_the_users and EngineChoice.parse(settings.engine or "auto").options:
+            if EngineChoice.parse(self.engine_choice).engine == "auto":
+                raise SettingsError(
+                    "a provider's options cannot come from a model's metadata or from the hub; "
+                    "choose the engine in --engine, the script or vi.model"
+                )
+            settings = msgspec.structs.replace(settings, engine=None)
+        task = "raw" if spec.custom_head else "detect"
+        return settings.over(Settings(name=self.path.stem, task=task))
+
+    def describe(
+        self, file: Network | BuiltFile, settings: Settings, engine: Engine, stream: Stream
+    ) -> ModelInfo:
+        """Run the model once, since the outputs' shapes alone do not tell all the heads apart."""
+        spec, sizes = self.spec, InputSizes.of(file.input, settings)
+        shape = sizes.tensor_shape(sizes.default)
+        grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
+        outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
+        names = [output.name for output in engine.output_specs(shape)]
+        probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
+        head, beside = spec.custom_head, sidecar_settings(self.path)
+        task = CustomTask(probe, head) if head else task_class(settings)(probe)
+        try:
+            _check_outputs(probe, task)
+            _check_settings_used(task, [spec.settings, beside])
+            _check_normalization(task, file.metadata)
+        except (ModelError, SettingsError) as error:
+            if not self.legacy:
+                raise
+            advice = "The job goes on as it began. To redo it, correct that and pass --overwrite."
+            log.warning("%s: %s %s", spec.file, error, advice)
+
+        final, resampler = task.settings, PreprocessKernel(task.settings, focus=sizes.focus)
+        geometry = sizes, final.resize, final.crop_fraction or 1.0
+        recipe = repr((file.digest, geometry, resampler.recipe)).encode()
+        row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
+        fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
+        given = spec.settings.over(beside).over(Settings(name=self.path.stem))
+        return ModelInfo(sizes, resampler, task, row_bytes, fingerprint, file.digest, given)
+
+    def load_built(self, builder: type[Engine], device: Device, stream: Stream) -> LoadedModel:
+        name, chosen = builder.name, EngineChoice.parse(self.engine_choice).engine
+        if chosen not in ("auto", name):
+            raise SettingsError(
+                f"a file built by {name} cannot run on {chosen}; give the ONNX file"
+            )
+        engine_candidates(name, device)
+        with _memory_guard(device, self.path.stat().st_size), stream.lock, device.activate():
+            built = builder.load_built(self.path, device)
+            settings = self.settings(built.metadata)
+            engine = built.engine_for(settings.batch_size or builder.max_default_batch)
+            info = self.describe(built, settings, engine, stream)
+            return LoadedModel(self.spec.file, info, engine, device)
 
 
 class OnnxModel:
     """An ONNX file that has been read and described on the CPU alone, and can go to a device."""
 
-    def __init__(
-        self, spec: ModelSpec, path: Path, threads: int, engine_choice: str, legacy: bool = False
-    ) -> None:
-        self._spec, self._threads, self._engine_choice = spec, threads, engine_choice
-        self.network = network = Network.load(path)
-        settings = gather_settings(spec, path, network.metadata, engine_choice)
+    def __init__(self, file: ModelFile, threads: int) -> None:
+        self._file, self._threads = file, threads
+        self.network = network = Network.load(file.path)
+        settings = file.settings(network.metadata)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
-        options = engine_options(network.input, settings, 1, threads)
-        self._reference = OnnxRuntimeEngine(network, options, CpuDevice())
-        self.info = describe(spec, path, network, settings, self._reference, CpuStream(), legacy)
+        options = _engine_options(network.input, settings, 1, threads)
+        self.reference = OnnxRuntimeEngine(network, options, CpuDevice())
+        self.info = file.describe(network, settings, self.reference, CpuStream())
 
     def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
         limit = engine_class(engine).max_default_batch if on_gpu else 1
         batch_size = min(self.info.gpu_batch_size, limit)
-        return engine_options(self.network.input, self.info.settings, batch_size, self._threads)
+        return _engine_options(self.network.input, self.info.settings, batch_size, self._threads)
 
     def load(
         self, device: Device, streams: Sequence[Stream], closing: threading.Event
     ) -> LoadedModel:
         """On the first of the candidate engines that can run it."""
-        spec, info, reference = self._spec, self.info, self._reference
-        settings, engine_choice = info.settings, self._engine_choice
-        if settings.engine and not spec.settings.engine:
-            own, chosen = (
-                EngineChoice.parse(text.lower()) for text in (settings.engine, engine_choice)
-            )
-            if chosen.engine != "auto" and own != chosen:
+        spec, info, reference = self._file.spec, self.info, self.reference
+        own, chosen = info.settings.engine, self._file.engine_choice
+        if own and not spec.settings.engine:
+            choice = EngineChoice.parse(chosen.lower())
+            if choice.engine != "auto" and choice != EngineChoice.parse(own.lower()):
                 log.warning(
                     "%s: its settings file or metadata overrides the chosen engine with %s. "
                     "To prevent that, set engine in the script or vi.model.",
                     spec.file,
-                    settings.engine,
+                    own,
                 )
-        candidates = engine_candidates(settings.engine or engine_choice, device)
+        candidates = engine_candidates(own or chosen, device)
         if candidates == [reference.name]:
             return LoadedModel(spec.file, info, reference, device)
-        check = None if settings.check_engine is False else EngineCheck(reference, info)
+        check = None if info.settings.check_engine is False else EngineCheck(reference, info)
 
         def model_on(name: str) -> LoadedModel:
             options = self.options(name, on_gpu=isinstance(device, GpuDevice))
-            weight_bytes = self.network.model.ByteSize() // (
-                2 if options.precision == "fp16" else 1
-            )
+            options = replace(options, closing=closing)
+            shrinkage = 2 if options.precision == "fp16" else 1
+            weight_bytes = self.network.model.ByteSize() // shrinkage
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
                 with device.activate():
-                    engine = create_engine(
-                        name, self.network, replace(options, closing=closing), device
-                    )
+                    engine = create_engine(name, self.network, options, device)
                 model = LoadedModel(spec.file, info, engine, device)
                 model.compile(info.sizes.default)
                 for stream in streams:
@@ -108,53 +214,6 @@ class OnnxModel:
                     raise
                 log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
         return model_on(candidates[-1])
-
-
-def load_model(
-    spec: ModelSpec,
-    device: Device,
-    streams: Sequence[Stream],
-    engine_choice: str,
-    threads: int,
-    closing: threading.Event | None = None,
-    legacy: bool = False,
-) -> LoadedModel:
-    """Make a model ready on each stream. Each is taken only briefly, so that others can run.
-
-    Setting `closing` ends the model's compilations, now or later, where they can be ended.
-    For `legacy`, see `describe`.
-    """
-    with errors_naming(spec.file):
-        path = model_path(spec.file)
-        if builder := engine_for_built_file(path):
-            model = _load_built(spec, path, builder, device, streams[0], engine_choice, legacy)
-        else:
-            onnx = OnnxModel(spec, path, threads, engine_choice, legacy)
-            model = onnx.load(device, streams, closing or threading.Event())
-        if isinstance(model.task, RawTask):
-            device.copies.allow("tensors", "its outputs are read on the host")
-        return model
-
-
-def _load_built(
-    spec: ModelSpec,
-    path: Path,
-    builder: type[Engine],
-    device: Device,
-    stream: Stream,
-    engine_choice: str,
-    legacy: bool,
-) -> LoadedModel:
-    name, chosen = builder.name, EngineChoice.parse(engine_choice).engine
-    if chosen not in ("auto", name):
-        raise SettingsError(f"a file built by {name} cannot run on {chosen}; give the ONNX file")
-    engine_candidates(name, device)
-    with _memory_guard(device, path.stat().st_size), stream.lock, device.activate():
-        file = builder.load_built(path, device)
-        settings = gather_settings(spec, path, file.metadata, engine_choice)
-        engine = file.engine_for(settings.batch_size or builder.max_default_batch)
-        info = describe(spec, path, file, settings, engine, stream, legacy)
-        return LoadedModel(spec.file, info, engine, device)
 
 
 @contextmanager
@@ -177,7 +236,7 @@ def _memory_guard(
         )
 
     # Scratch memory that other models have already taken is shared.
-    if weight_bytes + max(0, tensor_bytes - sum(s.scratch_bytes for s in streams)) > free:
+    if weight_bytes + max(0, tensor_bytes - sum(s.arena.nbytes for s in streams)) > free:
         raise too_large()
     try:
         yield
@@ -196,14 +255,11 @@ class EngineCheck:
         content = resources.files(__package__).joinpath("astronaut.jpg").read_bytes()
         photo: Any = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
         picture, size = rgb_picture(photo), model.sizes.default
-        [row] = letterbox(
-            picture.format, whole_frame(picture.format), size, Settings(resize="stretch")
-        )
+        [row] = frame_roi(picture.format, size, Settings(resize="stretch"))
         self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
         model.resampler.fill(picture, row, self._image)
-        self._expected = run_in_last_row(
-            reference, self._image, reference.batch_sizes[0], CpuStream()
-        )
+        rows = reference.batch_sizes[0]
+        self._expected = run_in_last_row(reference, self._image, rows, CpuStream())
 
     def require_agreement(self, engine: Engine, stream: Stream) -> None:
         found = run_in_last_row(engine, self._image, engine.batch_sizes[-1], stream)
@@ -223,3 +279,71 @@ class EngineCheck:
                 f"Try {advice}another engine. To use it anyway, pass "
                 "--skip-engine-check or set check_engine to false."
             )
+
+
+def _engine_options(
+    image: InputSpec, settings: Settings, batch_size: int, threads: int
+) -> EngineOptions:
+    sizes = InputSizes.of(image, settings)
+    return EngineOptions(
+        smallest=sizes.tensor_shape(sizes.smallest),
+        default=sizes.tensor_shape(sizes.default),
+        largest=sizes.tensor_shape(sizes.largest),
+        batch_size=settings.batch_size or batch_size,
+        precision=settings.precision or "fp16",
+        compile=bool(settings.compile),
+        cpu_threads=threads,
+    )
+
+
+def _check_outputs(probe: ProbeOutputs, task: Task) -> None:
+    if problem := task.misreading(probe):
+        reading = f"task {task.settings.task!r}"
+        if "head" in task.uses:
+            reading += f" and head {task.settings.head!r}"
+        raise ModelError(f"it cannot be read with {reading}: {probe.described}, and {problem}")
+
+
+def _check_normalization(task: Task, metadata: Mapping[str, str]) -> None:
+    """A detector's head tells how it was trained. Nothing in these tasks' outputs does."""
+    settings = task.settings
+    # Every model of Ultralytics' takes pixels from 0 to 1.
+    stated = settings.mean or settings.std or settings.scale or is_ultralytics(metadata)
+    if stated or not task.needs_normalization:
+        return
+    raise SettingsError(
+        "nothing says how its input is normalised, and a guess would give wrong answers. Set mean "
+        "and std as in its training, in the script, vi.model or a .json file of the same name "
+        'beside it. For torchvision and most of timm that is "mean": [0.485, 0.456, 0.406], '
+        '"std": [0.229, 0.224, 0.225]; for pixels from -1 to 1, 0.5 throughout; and for pixels '
+        'from 0 to 1, "std": [1, 1, 1] alone.'
+    )
+
+
+def _check_settings_used(task: Task, layers: Sequence[Settings]) -> None:
+    """Refuse a setting that would be ignored. `layers` are the user's own, strongest first."""
+    final, resize = task.settings, task.settings.resize or ""
+    used = task.uses + ("fill",) * resize.startswith("letterbox")
+    used += ("crop_fraction",) * (resize == "center_crop")
+    implied = task.implies.over(_NEUTRAL)
+    ignored = {key: getattr(implied, key) for key in _OPTIONAL if key not in used}
+    found: dict[str, None] = {}
+    for position, layer in enumerate(layers):
+        given = not_default(layer)
+        # A settings file may describe another use of the model than the script makes of it.
+        replaced = any(given[key] != getattr(final, key) for key in given.keys() & _PURPOSE)
+        if position and (replaced or isinstance(task, CustomTask)):
+            break
+        found |= {key: None for key in given if key in ignored and given[key] != ignored[key]}
+    if not found:
+        return
+    reader = f"task {final.task!r}"
+    if "head" in task.uses:
+        reader += f" with head {final.head!r}"
+    elif isinstance(task, CustomTask):
+        reader = "a head of your own"
+    if found.keys() & {"crop_fraction", "fill"}:
+        reader += f" and resize {final.resize!r}"
+    raise SettingsError(
+        f"{reader} has no use for {', '.join(found)}. Remove that, or correct task or head."
+    )

@@ -113,6 +113,11 @@ def whole_frame(format: PictureFormat) -> NDArray[Any]:
     return np.array([[0, 0, format.width, format.height]], float)
 
 
+def frame_roi(format: PictureFormat, size: HeightWidth, settings: Settings) -> RoiTable:
+    """The one row that fits a whole frame into an input."""
+    return letterbox(format, whole_frame(format), size, settings)
+
+
 def whole_pixels(boxes: NDArray[Any], format: PictureFormat, pad: float = 0) -> NDArray[Any]:
     """Each box, widened by a share of its size, as at least one whole pixel inside the frame."""
     if pad:

@@ -19,10 +19,10 @@ from ..util.options import unknown
 from .preprocess import (
     PreprocessKernel,
     RoiTable,
+    frame_roi,
     join_rows,
     letterbox,
     upload_rows,
-    whole_frame,
     whole_pixels,
 )
 from .settings import Settings
@@ -30,7 +30,7 @@ from .settings import Settings
 FrameInput = Image | NDArray[np.uint8]
 _SETTINGS = "resize crop_fraction interpolation fill channels scale mean std".split()
 # A launch takes only so many rows, and the stream remembers a table for each length.
-_ROWS_A_LAUNCH = 256
+_ROWS_PER_LAUNCH = 256
 
 
 class Preprocessor:
@@ -109,15 +109,13 @@ class Preprocessor:
         is_several = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
         pictures = [self._picture(frame) for frame in (frames if is_several else [frames])]
         if boxes is None:
-            parts = [self._rois(picture, whole_frame(picture.format)) for picture in pictures]
+            parts = [frame_roi(picture.format, self._size, self._settings) for picture in pictures]
             return pictures, join_rows(parts)
         if len(pictures) != 1:
             raise SettingsError(f"boxes lie in one frame, but {len(pictures)} were given")
-        regions = whole_pixels(_checked_boxes(boxes), pictures[0].format)
-        return pictures * len(regions), self._rois(pictures[0], regions)
-
-    def _rois(self, picture: Picture, regions: NDArray[Any]) -> RoiTable:
-        return letterbox(picture.format, regions, self._size, self._settings)
+        format = pictures[0].format
+        regions = whole_pixels(_checked_boxes(boxes), format)
+        return pictures * len(regions), letterbox(format, regions, self._size, self._settings)
 
     def _picture(self, frame: FrameInput | Result | None) -> Picture:
         if frame is None or isinstance(frame, Result):
@@ -145,8 +143,8 @@ class Preprocessor:
         self, stream: GpuStream, pictures: list[DevicePicture], rows: RoiTable, images: Tensor
     ) -> None:
         with stream.lock, self._device.activate():
-            for start in range(0, len(rows), _ROWS_A_LAUNCH):
-                part = slice(start, start + _ROWS_A_LAUNCH)
+            for start in range(0, len(rows), _ROWS_PER_LAUNCH):
+                part = slice(start, start + _ROWS_PER_LAUNCH)
                 try:
                     table = upload_rows(stream, pictures[part], rows[part])
                     self._kernel.launch(stream, table, images.rows(start, table.shape[0]))

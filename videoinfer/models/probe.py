@@ -7,7 +7,7 @@ keypoints. The values tell them apart, so they name a head, or contradict the on
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -38,8 +38,9 @@ class ProbeOutputs:
     outputs: list[Array]
     size: HeightWidth
     settings: Settings
-    extra_fields: int = 0
     output_names: Sequence[str] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    extra_fields: int = 0
 
     def require(self, fits: object, layout: str) -> None:
         if not fits:
@@ -78,11 +79,11 @@ def has_cell_offsets(probe: ProbeOutputs) -> bool:
     return bool(np.median(np.abs(probe.outputs[0][:, :2])) < probe.size[0] / 16)
 
 
-def recognise_head(probe: ProbeOutputs, metadata: Mapping[str, str]) -> str:
+def recognise_head(probe: ProbeOutputs) -> str:
     """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
     # The outputs behind the first belong to the extra fields, if there are any.
     shapes = [output.shape for output in probe.outputs[: 1 if probe.extra_fields else None]]
-    class_count = len(probe.settings.names or ())
+    class_count, metadata = len(probe.settings.names or ()), probe.metadata
     if are_levels(shapes, probe.size):
         return "yolov5_raw"
     if len(shapes[0]) == 2:
@@ -90,11 +91,8 @@ def recognise_head(probe: ProbeOutputs, metadata: Mapping[str, str]) -> str:
         # YOLOv5 and v7 can export their raw levels behind the decoded tensor.
         alone = all(len(shape) == 4 for shape in shapes[1:])
         listed = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
-        if (
-            alone
-            and columns == 6 + probe.extra_fields
-            and (listed or "YOLOv10" in metadata.get("description", ""))
-        ):
+        listed |= "YOLOv10" in metadata.get("description", "")
+        if alone and listed and columns == 6 + probe.extra_fields:
             return "yolo_nms_free"
         if alone and grid_strides(probe.size, columns) and (rows < columns or class_count):
             return "yolov8"

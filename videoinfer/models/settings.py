@@ -31,13 +31,13 @@ TASKS = {
 }
 # The values of the setting `head`, and what makes each `BoxHead`, which is imported on first use.
 HEADS = {
-    "yolov5": "videoinfer.models.heads.yolo:YoloV5Head",
-    "yolov5_raw": "videoinfer.models.heads.yolo:YoloV5RawHead",
-    "yolov8": "videoinfer.models.heads.base:CentredHead",
-    "yolo_nms_free": "videoinfer.models.heads.base:ListedHead",
-    "yolox": "videoinfer.models.heads.yolo:YoloxHead",
-    "detr": "videoinfer.models.heads.detr:DetrHead",
-    "rtdetr": "videoinfer.models.heads.detr:rtdetr_head",
+    "yolov5": "videoinfer.models.heads:YoloV5Head",
+    "yolov5_raw": "videoinfer.models.heads:YoloV5RawHead",
+    "yolov8": "videoinfer.models.heads:CentredHead",
+    "yolo_nms_free": "videoinfer.models.heads:ListedHead",
+    "yolox": "videoinfer.models.heads:YoloxHead",
+    "detr": "videoinfer.models.heads:DetrHead",
+    "rtdetr": "videoinfer.models.heads:rtdetr_head",
 }
 HeightWidth = tuple[int, int]
 Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]

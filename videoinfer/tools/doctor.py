@@ -46,8 +46,9 @@ CheckFunction = Callable[..., str]
 # Whether it works, and what there is to say.
 CheckOutcome = tuple[bool, str]
 
-# The kind of device that each decoder and encoder needs. What is not listed works on the host.
-_PLATFORMS = {"nvdec": "cuda", "nvenc": "cuda", "rocdecode": "hip"}
+# Each with the kind of device that it is tried on.
+_DECODERS = {"software": "cpu", "nvdec": "cuda", "vaapi": "cpu", "rocdecode": "hip"}
+_ENCODERS = {"software": "cpu", "nvenc": "cuda", "vaapi": "cpu"}
 _VERSION_FILES = {
     "nvidia": "/sys/module/nvidia/version",
     "amdgpu": "/sys/module/amdgpu/version",
@@ -83,25 +84,21 @@ class Diagnostics:
     def __iter__(self) -> Iterator[Check]:
         for kind in self._devices:
             yield from self._device_checks(kind)
-        for name in "software", "nvdec", "vaapi", "rocdecode":
-            yield from self._checks(
-                "decoder", try_decoder, name, [_PLATFORMS.get(name, "cpu")], *SAMPLES
-            )
-        for name in "software", "nvenc", "vaapi":
-            yield from self._checks(
-                "encoder", try_encoder, name, [_PLATFORMS.get(name, "cpu")], *get_args(Codec)
-            )
+        for name, on in _DECODERS.items():
+            yield from self._checks("decoder", name, [on], *SAMPLES)
+        for name, on in _ENCODERS.items():
+            yield from self._checks("encoder", name, [on], *get_args(Codec))
         for engine in registered_engines():
             for name in engine.choices():
                 yield from self._engine_checks(engine, name)
 
     def _engine_checks(self, engine: type[Engine], name: str) -> Iterator[Check]:
         platforms = ["cpu"] if engine.on_host else engine.platforms
-        checks = list(self._checks("engine", try_engine, name, platforms))
+        checks = list(self._checks("engine", name, platforms))
         yield from checks
         if checks[0].works:
             for variant in engine.variants(name):
-                yield from self._checks("engine", try_engine, variant, platforms)
+                yield from self._checks("engine", variant, platforms)
 
     def _device_checks(self, kind: str) -> Iterator[Check]:
         for name in ["cpu"] if kind == "cpu" else (f"{kind}:{index}" for index in count()):
@@ -114,13 +111,9 @@ class Diagnostics:
             self._devices[kind].setdefault(detail, name)
 
     def _checks(
-        self,
-        kind: CheckKind,
-        check: CheckFunction,
-        name: str,
-        platforms: Sequence[str],
-        *codecs: str,
+        self, kind: CheckKind, name: str, platforms: Sequence[str], *codecs: str
     ) -> Iterator[Check]:
+        check = {"decoder": try_decoder, "encoder": try_encoder, "engine": try_engine}[kind]
         devices = [device for each in platforms for device in self._devices[each].values()]
         if not devices:
             yield Check(kind, name, platforms[0], None, False, "it needs that device; see above")

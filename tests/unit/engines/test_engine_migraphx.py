@@ -19,7 +19,7 @@ from videoinfer import engines
 from videoinfer.devices import open_device
 from videoinfer.devices.base import CopyCounter
 from videoinfer.engines.base import EngineOptions, run_from_host
-from videoinfer.engines.migraphx import MigraphxEngine, MxrEngine, build, library
+from videoinfer.engines.migraphx import MigraphxEngine, MxrEngine, library
 from videoinfer.engines.network import Network
 
 SHAPE = (2, 3, 4, 8)
@@ -148,7 +148,7 @@ def test_files_that_cannot_run(backend, tmp_path):
 def test_a_run_finds_what_build_made(backend, shapes_model, monkeypatch):
     outcome = command("build", shapes_model, "--device", "hip")
     assert outcome.stdout.endswith("ready for migraphx on hip:0\n"), outcome.output
-    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(library, "_compile", lambda *_: pytest.fail("compiled again"))
     vi.Model(shapes_model, **backend).close()
 
 
@@ -156,11 +156,11 @@ def test_a_run_finds_what_build_made(backend, shapes_model, monkeypatch):
 def test_the_cache_is_keyed_on_graph_shape_library_and_gpu(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
     builds = []
-    monkeypatch.setattr(build, "_compile", lambda *arguments: builds.append(arguments) or b"mxr")
+    monkeypatch.setattr(library, "_compile", lambda *arguments: builds.append(arguments) or b"mxr")
 
     def program(count=1, shape=SHAPE, architecture="gfx1100", index=0):
         device = SimpleNamespace(architecture=architecture, index=index)
-        return build.cached_program(
+        return library.cached_program(
             Network(multiples(count), "net"), shape, device, OPTIONS.closing
         )
 
@@ -180,7 +180,7 @@ def test_another_process_compiles_on_our_gpu(backend, monkeypatch, tmp_path, vis
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", visible)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(EmulatedGpu, "index", 1)
-    path = build.cached_program(
+    path = library.cached_program(
         Network(multiples(1), "net"), SHAPE, open_device("hip"), OPTIONS.closing
     )
     saved = fake.load(str(path))._saved

@@ -7,7 +7,7 @@ import pytest
 
 import videoinfer as vi
 from tests.support import networks
-from videoinfer.models.loading import OnnxModel
+from videoinfer.models.loading import ModelFile, OnnxModel
 
 SIDE, CELLS = 256, 1344
 RANDOM = np.random.default_rng(0)
@@ -51,7 +51,7 @@ def describe(tmp_path):
         model = networks.answering(outputs, SIDE, {"videoinfer": "{}", **(metadata or {})})
         path = networks.save(model, tmp_path / "net.onnx")
         path.with_suffix(".json").write_text(json.dumps(beside or {}))
-        return OnnxModel(vi.model(path, **settings), path, 1, "auto").info
+        return OnnxModel(ModelFile(vi.model(path, **settings), path, "auto"), 1).info
 
     return load
 

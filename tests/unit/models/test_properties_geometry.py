@@ -72,7 +72,7 @@ class Scene:
     def in_frame(self, stream, box):
         """Where postprocessing puts a box of the input."""
         output = np.array([[[*box, 0.9, 0]]], "f4")
-        task = task_class(self.settings)(ProbeOutputs([output[0]], self.size, self.settings), {})
+        task = task_class(self.settings)(ProbeOutputs([output[0]], self.size, self.settings))
         if not isinstance(stream, GpuStream):
             return task.read(self.rows, [output], self.size).objects.xyxy[0]
         picture = stream.device.adopt(self.picture)

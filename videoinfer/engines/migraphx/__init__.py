@@ -21,8 +21,14 @@ from ..base import BuiltFile, Engine, EngineOptions, OncePerShape, TensorSpec
 from ..network import InputSpec, Network
 from ..onnxruntime import OnnxRuntimeEngine
 from ..rewrites import for_gpu
-from .build import cached_program, with_flat_outputs
-from .library import INSTALL, MigraphxProgram, dtype_of, installed_migraphx
+from .library import (
+    INSTALL,
+    MigraphxProgram,
+    cached_program,
+    dtype_of,
+    installed_migraphx,
+    with_flat_outputs,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +65,7 @@ class MigraphxEngine(Engine):
         self.input_dtype = rewritten.input.dtype
         self.batch_sizes = [rows]
 
-        def build(shape: Shape) -> tuple[Path, list[TensorSpec]]:
+        def build_file(shape: Shape) -> tuple[Path, list[TensorSpec]]:
             # A program keeps neither the outputs' names nor, once they are flat, their shapes.
             specs = OnnxRuntimeEngine(network, options, device).output_specs(shape)
             return cached_program(rewritten, (rows, *shape), device, options.closing), specs
@@ -74,8 +80,8 @@ class MigraphxEngine(Engine):
                 )
             return program, specs
 
-        # Apart, so that no thread waits for the capture lock with a lock that its holder wants.
-        self._files: OncePerShape[tuple[Path, list[TensorSpec]]] = OncePerShape(build)
+        # Two caches, so that no thread waits for the capture lock with a lock its holder needs.
+        self._files: OncePerShape[tuple[Path, list[TensorSpec]]] = OncePerShape(build_file)
         self._programs = OncePerShape(load)
 
     @classmethod
@@ -132,3 +138,6 @@ class MxrEngine(Engine):
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         assert isinstance(stream, GpuStream) and images.shape[0] in self.batch_sizes
         self._program.run(images, outputs, stream)
+
+
+from . import library as build  # noqa: E402, F401  # SHIM

@@ -14,8 +14,7 @@ from ...devices.base import Device, Platform, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
 from ..base import BuiltFile, Engine, EngineOptions, TensorSpec
 from ..network import Network, Precision
-from .build import cached_plan
-from .library import INSTALL, TensorRtPlan, installed_tensorrt
+from .library import INSTALL, TensorRtPlan, cached_plan, installed_tensorrt
 
 
 class TensorRtEngine(Engine):

@@ -65,7 +65,7 @@ def _transposed_convolution(node: OnnxNode) -> TorchOp:
 
 @operator("MaxPool")
 def _max_pool(node: OnnxNode) -> TorchOp:
-    node.require(node.output_count == 1, "an output of indices")
+    node.require(len(node.proto.output) == 1, "an output of indices")
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     dilations, ceil = node.attribute("dilations", [1, 1]), bool(node.attribute("ceil_mode"))
     before, after = _window_padding(node, kernel)
@@ -82,10 +82,8 @@ def _average_pool(node: OnnxNode) -> TorchOp:
     before, after = _window_padding(node, kernel)
     node.require(before == after, "uneven padding")
     node.require(node.attribute("dilations", [1, 1]) == [1, 1], "dilation")
-    ceil, count_padding = (
-        bool(node.attribute("ceil_mode")),
-        bool(node.attribute("count_include_pad")),
-    )
+    ceil = bool(node.attribute("ceil_mode"))
+    count_padding = bool(node.attribute("count_include_pad"))
     return lambda x: functional.avg_pool2d(x, kernel, strides, before, ceil, count_padding)
 
 
@@ -124,7 +122,7 @@ def _instance_norm(node: OnnxNode) -> TorchOp:
 
 @operator("LayerNormalization")
 def _layer_norm(node: OnnxNode) -> TorchOp:
-    node.require(node.output_count == 1, "outputs of statistics")
+    node.require(len(node.proto.output) == 1, "outputs of statistics")
     shape = node.example().shape[node.attribute("axis", -1) :]
     epsilon = node.attribute("epsilon", 1e-5)
     return lambda x, scale, bias=None: functional.layer_norm(x, shape, scale, bias, epsilon)
@@ -179,8 +177,6 @@ def _resize(node: OnnxNode) -> TorchOp:
 def _grid_sample(node: OnnxNode) -> TorchOp:
     mode = node.attribute("mode", "bilinear")
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    padding, corners = (
-        node.attribute("padding_mode", "zeros"),
-        bool(node.attribute("align_corners")),
-    )
+    padding = node.attribute("padding_mode", "zeros")
+    corners = bool(node.attribute("align_corners"))
     return lambda x, grid: functional.grid_sample(x, grid, mode, padding, corners)

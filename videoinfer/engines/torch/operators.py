@@ -1,13 +1,11 @@
-"""The table of translations from ONNX operators to torch calls.
-
-Those for arithmetic, reductions and shapes are here, and layers.py adds the rest.
-"""
+"""ONNX operators as torch calls: arithmetic, reductions and shapes. layers.py adds the rest."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,15 +18,14 @@ from ...errors import ModelError
 from .kernels import joined
 
 TorchOp = Callable[..., Any]
-OPERATORS: dict[str, Callable[[OnnxNode], TorchOp]] = {}
+Translation = Callable[["OnnxNode"], TorchOp]
+OPERATORS: dict[str, Translation] = {}
 
 
-def operator(
-    *names: str,
-) -> Callable[[Callable[[OnnxNode], TorchOp]], Callable[[OnnxNode], TorchOp]]:
+def operator(*names: str) -> Callable[[Translation], Translation]:
     """Register a translation. Its result is called with the inputs not read through `constant`."""
 
-    def register(translate: Callable[[OnnxNode], TorchOp]) -> Callable[[OnnxNode], TorchOp]:
+    def register(translate: Translation) -> Translation:
         OPERATORS.update(dict.fromkeys(names, translate))
         return translate
 
@@ -39,50 +36,42 @@ def tensor_of(proto: onnx.TensorProto) -> torch.Tensor:
     return torch.from_numpy(onnx.numpy_helper.to_array(proto).copy())
 
 
+@dataclass
 class OnnxNode:
     """An ONNX node, with the values that its inputs have for one input shape."""
 
-    def __init__(
-        self,
-        proto: onnx.NodeProto,
-        opset: int,
-        inputs: Sequence[torch.Tensor | None],
-        is_constant: Sequence[bool],
-    ) -> None:
-        self.kind = proto.op_type
-        self.opset = opset
-        self.output_count = len(proto.output)
-        self.resolved: set[int] = set()
-        self._name = proto.name or proto.output[0]
-        self._inputs = inputs
-        self._is_constant = is_constant
-        self._attributes = {
-            item.name: onnx.helper.get_attribute_value(item) for item in proto.attribute
-        }
+    proto: onnx.NodeProto
+    opset: int
+    inputs: Sequence[Tensor | None]
+    is_constant: Sequence[bool]
+    # The inputs that the translation has read already, and that its call is not given.
+    resolved: set[int] = field(default_factory=set)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        value = self._attributes.get(name, default)
+        found = next((item for item in self.proto.attribute if item.name == name), None)
+        value = default if found is None else onnx.helper.get_attribute_value(found)
         return value.decode() if isinstance(value, bytes) else value
 
     def example(self, index: int = 0) -> torch.Tensor:
         """An input whose shape and type, but not content, hold for every run."""
-        value = self._inputs[index]
+        value = self.inputs[index]
         assert value is not None
         return value
 
     def constant(self, index: int, attribute: str = "", default: Any = None) -> Any:
         """An input as Python numbers, or the attribute that older opsets have in its place."""
         self.resolved.add(index)
-        value = self._inputs[index] if index < len(self._inputs) else None
+        value = self.inputs[index] if index < len(self.inputs) else None
         if value is None:
             return self.attribute(attribute, default)
-        self.require(self._is_constant[index], f"an input {index} that depends on the image")
+        self.require(self.is_constant[index], f"an input {index} that depends on the image")
         return value.tolist()
 
     def require(self, condition: object, feature: str) -> None:
         if not condition:
+            kind, name = self.proto.op_type, self.proto.name or self.proto.output[0]
             raise ModelError(
-                f"the torch engine does not support {self.kind} with {feature} (node {self._name})"
+                f"the torch engine does not support {kind} with {feature} (node {name})"
             )
 
 
@@ -126,7 +115,7 @@ _DIRECT: dict[str, TorchOp] = {
     "Where": torch.where,
     "Xor": torch.logical_xor,
 }
-OPERATORS.update(dict.fromkeys(_DIRECT, lambda node: _DIRECT[node.kind]))
+OPERATORS.update(dict.fromkeys(_DIRECT, lambda node: _DIRECT[node.proto.op_type]))
 
 
 @operator("Div")
@@ -195,7 +184,7 @@ def _reduce(node: OnnxNode) -> TorchOp:
         "ReduceMin": torch.amin,
         "ReduceSum": torch.sum,
     }
-    reduce, axes = reductions[node.kind], node.constant(1, "axes")
+    reduce, axes = reductions[node.proto.op_type], node.constant(1, "axes")
     node.require(axes or not node.attribute("noop_with_empty_axes"), "noop_with_empty_axes")
     axes, keep = axes or list(range(node.example().ndim)), bool(node.attribute("keepdims", 1))
     return lambda x: reduce(x, dim=axes, keepdim=keep).to(x.dtype)
@@ -247,7 +236,7 @@ def _quantise(node: OnnxNode) -> TorchOp:
     def offset(zero: Tensor | None) -> Any:
         return 0 if zero is None else zero.reshape(shape)
 
-    return quantise if node.kind == "QuantizeLinear" else dequantise
+    return quantise if node.proto.op_type == "QuantizeLinear" else dequantise
 
 
 @operator("Shape")
@@ -326,8 +315,8 @@ def _concatenate(node: OnnxNode) -> TorchOp:
 
 @operator("Split")
 def _split(node: OnnxNode) -> TorchOp:
-    axis = node.attribute("axis", 0)
-    sizes = node.constant(1, "split") or math.ceil(node.example().shape[axis] / node.output_count)
+    axis, count = node.attribute("axis", 0), len(node.proto.output)
+    sizes = node.constant(1, "split") or math.ceil(node.example().shape[axis] / count)
     return lambda x: x.split(sizes, axis)
 
 
@@ -378,8 +367,4 @@ def _pad(node: OnnxNode) -> TorchOp:
         return lambda x: functional.pad(x, last_first, value=fill)
     spatial = rank == 4 and not any(last_first[4:]) and mode in ("edge", "reflect")
     node.require(spatial, f"mode {mode} on these axes")
-
-    def pad(x: Tensor) -> Tensor:
-        return functional.pad(x, last_first[:4], "replicate" if mode == "edge" else mode)
-
-    return pad
+    return lambda x: functional.pad(x, last_first[:4], "replicate" if mode == "edge" else mode)

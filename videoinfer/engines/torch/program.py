@@ -40,8 +40,9 @@ class TorchProgram:
     input_name: str
     weight_names: list[str]
     output_names: list[str]
-    constants: dict[str, Tensor | None]
-    steps: list[_TorchCall]
+    # ONNX gives an omitted input the empty name.
+    constants: dict[str, Tensor | None] = field(default_factory=lambda: {"": None})
+    steps: list[_TorchCall] = field(default_factory=list)
 
     def __call__(self, images: Tensor, *weights: Tensor) -> list[Tensor]:
         values = {**self.constants, self.input_name: _channels_last(images)}
@@ -78,9 +79,8 @@ class Translator:
         self._weight_names = weight_names
         variable = set(weight_names)
         self._fixed = {i.name: tensor_of(i) for i in graph.initializer if i.name not in variable}
-        self._nodes = _with_activations(
-            _with_silu(list(graph.node), self.output_names), self.output_names, self._fixed
-        )
+        nodes = _with_silu(list(graph.node), self.output_names)
+        self._nodes = _with_activations(nodes, self.output_names, self._fixed)
         self._fixed_on_device: dict[str, Tensor] = {}
 
     def translate(self, images: Tensor, *weights: Tensor) -> tuple[TorchProgram, list[Tensor]]:
@@ -88,9 +88,7 @@ class Translator:
         known: dict[str, Tensor | None] = {"": None, **self._fixed}
         live = {self._input_name: _channels_last(images)}
         live.update(zip(self._weight_names, weights, strict=True))
-        program = TorchProgram(
-            self._input_name, self._weight_names, self.output_names, {"": None}, []
-        )
+        program = TorchProgram(self._input_name, self._weight_names, self.output_names)
         reads_left = _reads(self._nodes, self.output_names)
 
         def on_device(name: str) -> Tensor | None:

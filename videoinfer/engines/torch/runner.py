@@ -138,11 +138,9 @@ class TorchRunner(Engine):
         return self._shared.functions.get(key) or _prepared(lambda: self._translate(*key))
 
     def _translate(self, shape: Shape, compiled: bool) -> Forward:
-        shared = self._shared
+        shared, dtype = self._shared, getattr(torch, self.input_dtype.name)
         if (shape, compiled) not in shared.functions:
-            images = torch.zeros(
-                shape, dtype=getattr(torch, self.input_dtype.name), device=self._device
-            )
+            images = torch.zeros(shape, dtype=dtype, device=self._device)
             example = images, *self._weights.views(self._weights.block)
             program, results = shared.translator.translate(*example)
             shared.specs[shape[1:]] = [
@@ -303,9 +301,8 @@ class Weights:
             start = len(parts)
             parts += (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).tobytes()
             self.names.append(item.name)
-            self._slots.append(
-                _WeightSlot(start, len(parts), array.shape, getattr(torch, array.dtype.name))
-            )
+            dtype = getattr(torch, array.dtype.name)
+            self._slots.append(_WeightSlot(start, len(parts), array.shape, dtype))
             parts += bytes(-len(parts) % _ALIGNMENT)
         digest.update(repr((self.names, self._slots)).encode())
         self.architecture = digest.hexdigest()

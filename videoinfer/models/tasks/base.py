@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pkgutil import resolve_name
@@ -100,7 +100,7 @@ class Task(ABC):
     needs_normalization = False
 
     @abstractmethod
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         """Raises ModelError if the outputs do not suit the task."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ Both paths give the tables that kernels/common.cuh describes, from which the obj
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 
@@ -16,7 +16,7 @@ from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...results import plain_objects
 from ...util.boxes import greedy_nms
-from ..heads.base import BoxHead, CandidateBuffers
+from ..heads import BoxHead, CandidateBuffers
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, recognise_head
 from ..settings import HEADS, HeightWidth, Settings
@@ -25,7 +25,8 @@ from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wan
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_OBJECTS = 300
-_LINE = 7
+# Of a table: corners, score, class and anchor.
+_COLUMNS = 7
 # No pair of boxes overlaps by this much, whatever the rounding.
 _NO_SUPPRESSION = 2.0
 # For comparing engines: fp16 moves a score by a hundredth and a box by a pixel, INT8 by more.
@@ -50,7 +51,7 @@ class Nms:
 
     def tables(self, rows: RoiTable, candidates: Sequence[Array]) -> Array:
         """The CPU reference of kernels/select.cu."""
-        tables = np.zeros((len(rows), 1 + self.max_objects, _LINE), np.float32)
+        tables = np.zeros((len(rows), 1 + self.max_objects, _COLUMNS), np.float32)
         for table, row, found in zip(tables, rows, candidates, strict=True):
             found = found[self.wanted[found[:, 5].astype(int)] > 0]
             kept = greedy_nms(found, self.iou_limit, self.max_objects + 1)
@@ -77,9 +78,8 @@ class Nms:
         real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
         real &= np.arange(lines.shape[1]) < counts[:, None]
         places = real.nonzero()
-        return BatchObjects(
-            plain_objects(lines[places], self._names, self.name), real.sum(axis=1)
-        ), places
+        objects = plain_objects(lines[places], self._names, self.name)
+        return BatchObjects(objects, real.sum(axis=1)), places
 
 
 class DetectTask(Task):
@@ -88,8 +88,8 @@ class DetectTask(Task):
     finds_objects = True
     uses: tuple[str, ...] = ("head", "names", "confidence", "labels", "max_objects")
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
-        name = probe.settings.head or recognise_head(probe, metadata)
+    def __init__(self, probe: ProbeOutputs) -> None:
+        name = probe.settings.head or recognise_head(probe)
         probe = replace(probe, settings=Settings(head=name).over(probe.settings))
         require_floats(probe, probe.outputs[:1])
         self.head: BoxHead = resolve_name(HEADS[name])(probe)
@@ -117,13 +117,15 @@ class DetectTask(Task):
         buffers = CandidateBuffers(
             stream,
             batch.table,
+            batch.outputs,
+            batch.size,
             keys=stream.scratch("keys", (count, anchors), np.uint64),
             candidates=stream.scratch("candidates", (count, anchors, 6), np.float32),
             wanted=stream.device.constant(nms.wanted),
             confidence=nms.confidence,
         )
-        self.head.launch(buffers, batch.outputs, batch.size)
-        tables, staged = batch.result("tables", (count, 1 + nms.max_objects, _LINE), "f4")
+        self.head.launch(buffers)
+        tables, staged = batch.result("tables", (count, 1 + nms.max_objects, _COLUMNS), "f4")
         stream.launch(
             Kernel("select", "select_objects"),
             (count,),

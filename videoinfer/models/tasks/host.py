@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,14 +13,14 @@ from ..custom import Head
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
-from .base import Answers, BatchObjects, GpuBatch, Output, Task
+from .base import Answers, GpuBatch, Output, Task
 from .detect import Nms
 
 
 class RawTask(Task):
     """Answers with the output tensors as they are."""
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         self.settings = probe.settings.over(Settings(resize="stretch"))
         self._output_names = probe.output_names
 
@@ -56,9 +56,7 @@ class CustomTask(RawTask):
         except Exception as error:
             raise ModelError(describe_failure(error)) from error
 
-    def read(
-        self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth
-    ) -> BatchObjects | Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Output:
         answers: Answers = []
         for arrays in _copies_by_row(outputs, len(rows)):
             try:
@@ -68,9 +66,7 @@ class CustomTask(RawTask):
         if self.nms is None:
             return answers
         nothing = np.zeros((0, 6), np.float32)
-        candidates = [
-            answer["boxes"] if isinstance(answer, dict) else nothing for answer in answers
-        ]
+        candidates = [item["boxes"] if isinstance(item, dict) else nothing for item in answers]
         found = self.nms.found(self.nms.tables(rows, candidates))[0]
         found.failures = [answer if isinstance(answer, Exception) else None for answer in answers]
         return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import cv2
@@ -13,7 +13,7 @@ from ...devices.base import Array, Tensor
 from ...devices.gpu import Argument, Kernel
 from ...errors import ModelError
 from ...results import Mask, mask_from_window
-from ..heads.base import box_scale
+from ..heads import box_scale
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_scores
 from ..settings import HeightWidth, Settings
@@ -31,7 +31,8 @@ class InstanceTask(DetectTask):
     ) -> None:
         output, max_objects = batch.outputs[0], self.nms.max_objects
         _, rows, columns = output.shape
-        layout = (1, columns, rows) if self.head.fields_first else (columns, 1, columns)
+        # The steps from anchor to anchor and from field to field, and the number of fields.
+        *steps, fields = (1, columns, rows) if self.head.fields_first else (columns, 1, columns)
         batch.stream.launch(
             Kernel("instances", function, half=batch.half),
             (max_objects, len(batch.rows)),
@@ -40,7 +41,7 @@ class InstanceTask(DetectTask):
             tables,
             np.int32(max_objects),
             output,
-            *map(np.int32, (rows * columns, layout[0], layout[1], layout[2] - self.extra_fields)),
+            *map(np.int32, (rows * columns, *steps, fields - self.extra_fields)),
             *arguments,
         )
 
@@ -60,12 +61,12 @@ class PoseTask(InstanceTask):
 
     uses = (*DetectTask.uses, "keypoint_shape")
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         if not probe.settings.keypoint_shape:
             raise ModelError("set keypoint_shape, such as [17, 3] for 17 of x, y and score")
         self._count, self._depth = probe.settings.keypoint_shape
         self.extra_fields = self._count * self._depth
-        super().__init__(replace(probe, extra_fields=self.extra_fields), metadata)
+        super().__init__(replace(probe, extra_fields=self.extra_fields))
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         if problem := super().misreading(probe):
@@ -110,24 +111,24 @@ class SegmentTask(InstanceTask):
 
     implies = Settings(masks=True)
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         pair = probe.outputs[:2]
         layout = "boxes, then up to 256 prototypes as [batch, prototypes, rows, columns]"
         probe.require(len(pair) == 2 and pair[1].ndim == 3 and len(pair[1]) <= 256, layout)
         require_floats(probe, pair)
         self.extra_fields = len(pair[1])
-        super().__init__(replace(probe, extra_fields=self.extra_fields), metadata)
-        self._toggles_a_row = 4096
+        super().__init__(replace(probe, extra_fields=self.extra_fields))
+        self._toggles_per_row = 4096
 
     def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
         tables, staged_tables = self._launch_tables(batch)
-        traced = self._trace(batch, tables, self._toggles_a_row)
+        traced = self._trace(batch, tables, self._toggles_per_row)
 
         def finish() -> BatchObjects:
             spans, toggles = traced
             total, row_count = int(spans[0, 0]), len(batch.rows)
             needed = math.ceil(total / row_count)
-            self._toggles_a_row = max(4096, 2 * needed)
+            self._toggles_per_row = max(4096, 2 * needed)
             if total > len(toggles):
                 spans, toggles = self._trace(batch, tables, needed)
                 batch.stream.wait()
@@ -135,23 +136,21 @@ class SegmentTask(InstanceTask):
             toggles, shapes = toggles[:total].copy(), batch.rows["frame_size"][places[0], ::-1]
             spans = spans[1:].reshape(row_count, -1, 2)[places]
             masks = (
-                Mask(toggles[start : start + count], (height, width))
-                for (start, count), (height, width) in zip(
-                    spans.tolist(), shapes.tolist(), strict=True
-                )
+                Mask(toggles[start : start + count], tuple(shape))
+                for (start, count), shape in zip(spans.tolist(), shapes.tolist(), strict=True)
             )
             found.objects.masks = np.fromiter(masks, object, len(spans))
             return found
 
         return finish
 
-    def _trace(self, batch: GpuBatch, tables: Tensor, toggles_a_row: int) -> tuple[Array, Array]:
+    def _trace(self, batch: GpuBatch, tables: Tensor, toggles_per_row: int) -> tuple[Array, Array]:
         stream, prototypes, row_count = batch.stream, batch.outputs[1], len(batch.rows)
         depth, height, width = prototypes.shape[1:]
         shape = (1 + row_count * self.nms.max_objects, 2)
         spans, staged_spans = batch.result("spans", shape, np.int32)
         # Powers of two, so that the scratch views are few.
-        capacity = 1 << (row_count * toggles_a_row - 1).bit_length()
+        capacity = 1 << (row_count * toggles_per_row - 1).bit_length()
         toggles, staged_toggles = batch.result("toggles", (capacity,), np.int32)
         stream.clear(spans)
         self._launch_instances(
@@ -180,9 +179,8 @@ class SegmentTask(InstanceTask):
             window = np.zeros((y1 - y0, x1 - x0), bool)
             if window.size:
                 logits = np.einsum("p,pyx->yx", mix, prototypes)
-                window = (
-                    resample_to_frame(logits, row, size, (x0, y0, x1, y1), cv2.INTER_LINEAR) > 0
-                )
+                large = resample_to_frame(logits, row, size, (x0, y0, x1, y1), cv2.INTER_LINEAR)
+                window = large > 0
             masks[index] = mask_from_window(window, x0, y0, tuple(row["frame_size"][::-1].tolist()))
         return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ...devices.base import Array
 from ...devices.gpu import Kernel
 from ...results import Prediction, mask_from_window
-from ..heads.base import threshold_logit
+from ..heads import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_levels
 from ..settings import HeightWidth, Settings
@@ -25,13 +25,11 @@ class SemanticTask(Task):
 
     needs_normalization = True
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         output = probe.outputs[0]
         # The aspect rules out a channels-last output, which would read as nonsense.
-        fits = (
-            output.ndim == 3
-            and 0.5 < output.shape[1] / output.shape[2] * probe.size[1] / probe.size[0] < 2
-        )
+        aspect = probe.size[1] / probe.size[0]
+        fits = output.ndim == 3 and 0.5 < output.shape[1] / output.shape[2] * aspect < 2
         probe.require(fits and len(output) < _PADDING, "[batch, classes, rows, columns]")
         require_floats(probe, [output])
         self.settings = settings = probe.settings.over(Settings(resize="stretch"))
@@ -89,9 +87,8 @@ class SemanticTask(Task):
         pixels = counts.tolist()
         present = [index for index in self._wanted.tolist() if pixels[index]]
         total = sum(pixels)
-        answer: Prediction = {
-            "shares": {self.names[i]: round(pixels[i] / total, 6) for i in present}
-        }
+        shares = {self.names[i]: round(pixels[i] / total, 6) for i in present}
+        answer: Prediction = {"shares": shares}
         if self.settings.masks:
             # What the model saw of the frame, which after a centre crop is less than the region.
             seen = row["content"].reshape(2, 2) * row["to_frame"][0] + row["to_frame"][1]

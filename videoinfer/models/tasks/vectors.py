@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...devices.base import Array
 from ...devices.gpu import Kernel
 from ...results import Prediction
-from ..heads.base import sigmoid
+from ..heads import sigmoid
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
@@ -33,19 +33,18 @@ class ClassifyTask(Task):
     uses = ("names", "activation", "confidence", "labels", "top_k", "multi_label")
     needs_normalization = True
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         scores, settings = _vector(probe), probe.settings
         # One score alone can only be a sigmoid's.
         independent = settings.multi_label or len(scores) == 1
         in_range = scores.min() >= 0 and scores.max() <= 1
         activated = in_range and (independent or abs(scores.sum(dtype=float) - 1) < 0.01)
-        self.settings = settings = settings.over(
-            Settings(
-                resize="stretch",
-                activation="none" if activated else "sigmoid" if independent else "softmax",
-                top_k=20 if settings.multi_label else 1,
-            )
+        defaults = Settings(
+            resize="stretch",
+            activation="none" if activated else "sigmoid" if independent else "softmax",
+            top_k=20 if settings.multi_label else 1,
         )
+        self.settings = settings = settings.over(defaults)
         self.names = class_names(settings, len(scores))
         self._wanted = wanted_classes(self.names, settings.labels)
         self._top_k = min(settings.top_k or 1, len(scores))
@@ -107,7 +106,7 @@ class EmbedTask(Task):
 
     needs_normalization = True
 
-    def __init__(self, probe: ProbeOutputs, metadata: Mapping[str, str]) -> None:
+    def __init__(self, probe: ProbeOutputs) -> None:
         self.length = len(_vector(probe))
         self.settings = probe.settings.over(Settings(resize="stretch"))
 

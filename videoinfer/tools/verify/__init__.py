@@ -5,6 +5,7 @@ Each stage is fed the reference's own input to it.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -17,17 +18,14 @@ from ...devices.base import Array, CpuDevice, Device, Stream, Tensor, cpu_count
 from ...devices.gpu import GpuDevice, GpuStream
 from ...engines import engine_for_built_file
 from ...engines.base import run_in_last_row
-from ...engines.network import Network
-from ...engines.onnxruntime import OnnxRuntimeEngine
 from ...errors import ModelError, SourceError
 from ...frames import DevicePicture, HostPicture, Picture
 from ...media.decode.hardware import open_decoders
 from ...media.decode.reader import VideoReader
 from ...models import settings
-from ...models.describe import engine_options
 from ...models.hub import model_path
 from ...models.loaded import LoadedModel, errors_naming
-from ...models.loading import load_model
+from ...models.loading import ModelFile, OnnxModel
 from ...models.preprocess import upload_rows
 from ...models.tasks.base import GpuBatch, Output
 from ...sources.names import printable
@@ -98,9 +96,9 @@ def verify(
                     "a built engine has no ONNX graph to serve as the reference. Give the ONNX "
                     f"file that it was built from, with --engine {builder.name}."
                 )
-            network = Network.load(path)
-        stream, unchecked = device.stream(), settings.model(spec, check_engine=False)
-        model = load_model(unchecked, device, [stream], engine, cpu_count())
+            file = ModelFile(settings.model(spec, check_engine=False), path, engine)
+            onnx, stream = OnnxModel(file, cpu_count()), device.stream()
+            model = onnx.load(device, [stream], threading.Event())
         every = every or min(max(software.expected_frames // frames, 1), _MAX_SPACING)
         stack.enter_context(stream.lock)
         stack.enter_context(device.activate())
@@ -111,8 +109,7 @@ def verify(
                 reader = VideoReader(video, codec_threads=1, hardware=pool)
             stack.callback(reader.close)
             hardware = reader if reader.decoder != "software" else None
-        with errors_naming(spec.file):
-            verifier = _Verifier(network, model, stream, hardware is not None)
+        verifier = _Verifier(onnx, model, stream, hardware is not None)
         for number in range(0, frames * every, every):
             skipped = every - 1 if number else 0
             with _naming(video):
@@ -146,19 +143,16 @@ class _Verifier:
     """Feeds frames through both sides' stages, and keeps a comparison for each stage."""
 
     def __init__(
-        self, network: Network, model: LoadedModel, stream: Stream, decodes_apart: bool
+        self, onnx: OnnxModel, model: LoadedModel, stream: Stream, decodes_apart: bool
     ) -> None:
         self._model, self._chosen = model, _Stages(model, stream)
-        options = engine_options(network.input, model.settings, 1, cpu_count())
-        engine = OnnxRuntimeEngine(network, options, cpu := CpuDevice())
-        self._reference = _Stages(
-            LoadedModel(model.file, model.description, engine, cpu), cpu.stream()
-        )
+        reference = LoadedModel(model.file, onnx.info, onnx.reference, CpuDevice())
+        self._reference = _Stages(reference, reference.device.stream())
         self._decodes_apart = decodes_apart
         self._on_gpu = isinstance(model.device, GpuDevice)
         self._frames: list[int] = []
         self._recipe: dict[str, str] = {}
-        is_quantised = any(node.op_type in _QUANTISING for node in network.model.graph.node)
+        is_quantised = any(node.op_type in _QUANTISING for node in onnx.network.model.graph.node)
         noise = differences.QUANTISED if is_quantised else differences.HALF
         gains = model.description.resampler.gains[0]
         self.decoder = InputComparison(gains, differences.DECODER_LEVELS)
@@ -203,14 +197,11 @@ class _Verifier:
             return
         self._engine.add(frame, raw, outputs, at.size)
         if model.task.finds_objects:
-            self._engine_results.add(
-                frame, reference.postprocess(raw, picture, at), results, at.step
-            )
+            found = reference.postprocess(raw, picture, at)
+            self._engine_results.add(frame, found, results, at.step)
         if self._on_gpu:
-            same = [
-                np.ascontiguousarray(output, like.dtype)
-                for output, like in zip(outputs, raw, strict=True)
-            ]
+            pairs = zip(outputs, raw, strict=True)
+            same = [np.ascontiguousarray(output, like.dtype) for output, like in pairs]
             found = chosen.postprocess(same, adopted, at)
             expected = reference.postprocess(same, picture, at)
             self._postprocessing.add(frame, found, expected, at.step)
@@ -249,20 +240,20 @@ def _stage(name: str, product: str, comparison: Comparison, differs: bool) -> St
     return StageReport(name, product, comparison.agrees, comparison.measure, example)
 
 
+@dataclass(frozen=True)
 class _Stages:
     """A model's stages, each run on any input. Call it inside `activate`, holding the stream."""
 
-    def __init__(self, model: LoadedModel, stream: Stream) -> None:
-        self.model = model
-        self._stream = stream
+    model: LoadedModel
+    stream: Stream
 
     def _buffers(self, at: FrameRoi) -> tuple[Tensor, list[Tensor]]:
         model = self.model
-        images, outputs = model.prepare(self._stream, at.size)[model.engine.batch_sizes[0]]
-        return images.first(1), [output.first(1) for output in outputs]
+        images, outputs = model.prepare(self.stream, at.size)[model.engine.batch_sizes[0]]
+        return images.rows(0, 1), [output.rows(0, 1) for output in outputs]
 
     def preprocess(self, picture: Picture, at: FrameRoi) -> Array:
-        stream, info = self._stream, self.model.description
+        stream, info = self.stream, self.model.description
         if not isinstance(stream, GpuStream):
             image = np.empty(info.sizes.tensor_shape(at.size), np.float32)
             info.resampler.fill(cast(HostPicture, picture), at.rows[0], image)
@@ -278,12 +269,12 @@ class _Stages:
         return found.reshape(found.shape[1:])
 
     def infer(self, image: Array, at: FrameRoi, batch_size: int) -> list[Array]:
-        self.model.prepare(self._stream, at.size)
-        return run_in_last_row(self.model.engine, image, batch_size, self._stream)
+        self.model.prepare(self.stream, at.size)
+        return run_in_last_row(self.model.engine, image, batch_size, self.stream)
 
     def postprocess(self, outputs: Sequence[Array], picture: Picture, at: FrameRoi) -> Output:
         """On a GPU, the outputs must have the shapes and types of its engine's."""
-        if not isinstance(stream := self._stream, GpuStream):
+        if not isinstance(stream := self.stream, GpuStream):
             return self.model.task.read(at.rows, [item[None] for item in outputs], at.size)
         _, tensors = self._buffers(at)
         try:
@@ -297,5 +288,5 @@ class _Stages:
 
     def run(self, picture: Picture, at: FrameRoi, batch_size: int) -> Output:
         rows = at.rows.repeat(batch_size)
-        output = self.model.run(self._stream, [picture] * batch_size, rows, at.size)
+        output = self.model.run(self.stream, [picture] * batch_size, rows, at.size)
         return output[batch_size - 1 : batch_size]

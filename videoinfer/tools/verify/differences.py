@@ -15,7 +15,7 @@ from ...models.settings import HeightWidth
 from ...models.tasks.base import BatchObjects, Output, Task
 from ...models.tasks.detect import DetectTask
 from ...models.tasks.instances import SegmentTask
-from ...results import Mask, Objects, Prediction
+from ...results import Objects, Prediction
 from ...util.boxes import areas, shared_areas
 
 
@@ -54,7 +54,6 @@ QUANTISED = Tolerance(0.2, 0.08, 6, 0.25, 0.2, wrong=0.2, ties=0.25, few_ties=4)
 PREPROCESSING_LEVELS = 1.0, 0.25
 # Decoders of MPEG-1, 2 and 4 need not agree to the bit.
 DECODER_LEVELS = 24.0, 1.0
-
 
 # Compared even if they are below the confidence, so that frames with no object test something.
 _MIN_BOXES, _MAX_BOXES = 10, 200
@@ -239,9 +238,8 @@ class ResultComparison(Comparison):
                 overlaps = shared / (areas(box) + areas(others.xyxy) - shared)
                 contested = same_score & (overlaps > min(nms.iou_limit, 0.8))
                 barely = same_class & (np.abs(overlaps - nms.iou_limit) <= tolerance.score)
-                verdicts.append(
-                    ("tie" if (contested | barely).any() else "wrong", f"{what} is alone")
-                )
+                is_tie = (contested | barely).any()
+                verdicts.append(("tie" if is_tie else "wrong", f"{what} is alone"))
         return verdicts
 
     def _extras(self, own: Objects, match: Objects, slack: float) -> str | None:
@@ -251,7 +249,8 @@ class ResultComparison(Comparison):
             if not (shift <= slack and change <= self._tolerance.score):
                 return f"keypoints that are off by {shift:.1f} pixels and {change:.2f} in score"
         if own.masks is not None and match.masks is not None:
-            differing, covered = _mask_difference(own.masks[0], match.masks[0])
+            ours, theirs = own.masks[0].to_array(), match.masks[0].to_array()
+            differing, covered = np.count_nonzero(ours ^ theirs), np.count_nonzero(ours | theirs)
             if differing > max(self._tolerance.mask * covered, 4):
                 return f"a mask that differs in {differing / covered:.0%} of its pixels"
         return None
@@ -297,9 +296,3 @@ class ResultComparison(Comparison):
             if gap > self._tolerance.score:
                 return "wrong", f"{label} differs in {gap:.1%} of the frame"
         return _SAME
-
-
-def _mask_difference(first: Mask, second: Mask) -> HeightWidth:
-    """How many pixels only one of them has, and how many either has."""
-    a, b = first.to_array(), second.to_array()
-    return int(np.count_nonzero(a ^ b)), int(np.count_nonzero(a | b))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...frames import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
 from ...models.loaded import ModelInfo
-from ...models.preprocess import RoiTable, letterbox, whole_frame
+from ...models.preprocess import RoiTable, frame_roi
 from ...models.settings import HeightWidth
 from ...models.tasks.detect import DetectTask
 
@@ -42,7 +42,7 @@ class FrameRoi:
     @classmethod
     def of(cls, format: PictureFormat, info: ModelInfo) -> FrameRoi:
         size = info.sizes.fitting(format.width, format.height)
-        return cls(letterbox(format, whole_frame(format), size, info.settings), size)
+        return cls(frame_roi(format, size, info.settings), size)
 
     @property
     def step(self) -> float:
@@ -81,9 +81,8 @@ def _colour(format: PictureFormat) -> str:
         return "RGB from the decoder"
     if format.layout == DEEP_GREY:
         gain, offset = format.to_rgb[0, ::3]
-        return (
-            f"grey, with {abs(offset / gain):.0f} as black and {(255 - offset) / gain:.0f} as white"
-        )
+        black, white = abs(offset / gain), (255 - offset) / gain
+        return f"grey, with {black:.0f} as black and {white:.0f} as white"
     for standard, full, bits in product(get_args(ColourStandard), (False, True), range(8, 17)):
         if np.allclose(format.to_rgb, yuv_to_rgb(standard, full_range=full, bits=bits)):
             return f"YUV to RGB by {standard}, {'full' if full else 'limited'} range, {bits} bits"
@@ -100,12 +99,11 @@ def _orientation(format: PictureFormat) -> str:
     signs: Any = tuple(np.sign(matrix.round(6)).astype(int).ravel().tolist())
     aspect = 1 / np.hypot(*matrix[0])
     widened = "" if np.isclose(aspect, 1) else f", with pixels {aspect:.3g} times as wide as high"
-    shown = f"{format.width}x{format.height}"
+    shown, stored = f"{format.width}x{format.height}", f"{width}x{height}"
     orientation = _ORIENTATIONS.get(signs, "turned or sheared by its display matrix")
     cropped = f", cropped to {format.window}" * (format.window != (0, 0, width, height))
-    return f"{shown}, {orientation}" + f" (stored as {width}x{height}{cropped}{widened})" * (
-        shown != f"{width}x{height}"
-    )
+    as_stored = "" if shown == stored else f" (stored as {stored}{cropped}{widened})"
+    return f"{shown}, {orientation}{as_stored}"
 
 
 def _resize(info: ModelInfo, format: PictureFormat, at: FrameRoi) -> str:

@@ -1,1 +1,0 @@
-"""Output heads, which decode a detector's outputs into candidate boxes."""
