@@ -10,7 +10,7 @@ from tests.support.clips import Clip
 from tests.support.decoders import FAKES, REAL, read, rig_of, seen
 from tests.support.jobs import command, records, summary, tuned
 from tests.support.live_reading import play, stepping, stopped_clock
-from tests.support.reading import bookmarks, clip
+from tests.support.reading import clip, resume_points
 from tests.support.running import run_graph
 from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.runtime.pool_sizes import PoolSizes
@@ -99,10 +99,10 @@ def test_a_decoder_serves_the_next_file(rig, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["open_gop.mp4", "open_gop_hevc.mkv", "hevc_10bit.mp4", "headers_once.h264"]
 )
-def test_bookmarks_pass_to_and_from_software(rig, name):
+def test_resume_points_pass_to_and_from_software(rig, name):
     path, frames = clip(name), in_software(name).frames
     with rig.device.activate():
-        own, softwares = bookmarks(path, hardware=rig.pool), bookmarks(path)
+        own, softwares = resume_points(path, hardware=rig.pool), resume_points(path)
     for index in (len(frames) * 2 // 3, len(frames) - 1):
         assert own[index].target.entry == softwares[index].target.entry
         assert read(path, start=own[index]).frames == frames[index:]
@@ -164,7 +164,7 @@ def test_a_job_goes_on_with_another_decoder(rig, shapes_model, tmp_path, monkeyp
         original = VideoReader.read
 
         def failing(reader, **options):
-            if reader.bookmark().frames == 70:
+            if reader.resume_point().frames == 70:
                 reader._failure, reader._next = "the disk failed", None
             return original(reader, **options)
 

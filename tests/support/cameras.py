@@ -174,14 +174,16 @@ class _Player:
 
     def _mux(self, output, packets, *, sound=False):
         video = output.add_stream_from_template(_encoded(self.clip)[0])
-        audio = output.add_stream("mp2", 48000, layout="mono") if sound else None
+        # FLV announces PCM only by its first packet.
+        codec, rate = ("pcm_s16le", 44100) if sound == "late" else ("mp2", 48000)
+        audio = output.add_stream(codec, rate, layout="mono") if sound else None
         for count, packet in enumerate(packets):
             if packet is not None:
                 packet.stream = video
                 output.mux(packet)
-            if audio:
-                silence = av.AudioFrame.from_ndarray(np.zeros((1, 1920), "i2"), "s16", "mono")
-                silence.sample_rate, silence.pts = 48000, (25 + count) * 1920
+            if audio and (packet is None or sound != "late"):
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, rate // 25), "i2"), "s16", "mono")
+                silence.sample_rate, silence.pts = rate, (25 + count) * rate // 25
                 output.mux(audio.encode(silence))
 
 
@@ -244,7 +246,8 @@ class _Writer:
 class HttpCamera(_Player):
     """Serves "mpegts", "flv" or "mpjpeg" (of an MJPEG clip) itself, so it needs no MediaMTX.
 
-    Each client's stream starts at frame `first`. With `sound`, audio goes on during a stall.
+    Each client's stream starts at frame `first`. With `sound`, audio goes on during a stall; with
+    "late", it is sent only then.
     """
 
     def __init__(self, clip=LOOP, muxer="mpegts", *, first=0, lump=1, sound=False):

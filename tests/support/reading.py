@@ -71,14 +71,14 @@ def read_all(path, threads=1, **options):
         return [described(read) for read in iter(reader.read, None)], reader.fault()
 
 
-def bookmarks(path, threads=1, **options):
+def resume_points(path, threads=1, **options):
     """One before each frame and one at the end, each after a round trip through JSON."""
     with opened(path, threads, **options) as reader:
         while not reader.catch_up():
             pass
-        marks = [reader.bookmark()]
+        marks = [reader.resume_point()]
         while reader.read(wanted=False):
-            marks.append(reader.bookmark())
+            marks.append(reader.resume_point())
     return msgspec.json.decode(msgspec.json.encode(marks), type=list[ResumePoint])
 
 

@@ -116,9 +116,11 @@ def test_camera_is_down_at_first_then_killed_and_back_in_another_format(server, 
     assert ["trying again" in line for line in lines] == [True, False, True, False]
 
 
-@pytest.mark.parametrize("kind", ["rtsp", "audio goes on"])
+@pytest.mark.parametrize("kind", ["rtsp", "audio goes on", "audio begins"])
 def test_a_stalled_camera_counts_as_lost(server, kind, caplog):
     camera = Camera(server.url("stall")) if kind == "rtsp" else HttpCamera(sound=True)
+    if kind == "audio begins":
+        camera = HttpCamera(muxer="flv", sound="late")
     with camera, taking(camera.url) as taker:
         reader = taker.reader
         taker.more(3)

@@ -22,7 +22,7 @@ from tests.support.containers import (
 )
 from tests.support.decoders import FAKES, REAL, rig_of
 from tests.support.live_reading import decoded_live
-from tests.support.reading import bookmarks, opened, read_all
+from tests.support.reading import opened, read_all, resume_points
 from videoinfer.devices.cpu import CpuDevice
 from videoinfer.models.converter import FrameConverter
 from videoinfer.server.uploads import decode_image
@@ -217,7 +217,7 @@ def test_a_stretch_past_the_size_limit_is_refused(tmp_path):
 
 def test_an_oblique_video_resumes(tmp_path):
     path = write(tmp_path / "a.mp4", [SCENE] * 12, matrix=MP4["30 degrees"][0])
-    mark = bookmarks(path)[10]
+    mark = resume_points(path)[10]
     assert mark.target and read_all(path, start=mark)[0] == read_all(path)[0][10:]
 
 
@@ -279,7 +279,7 @@ def test_transfer_and_interlacing_may_change_in_mid_stream(tmp_path):
     path.write_bytes(b"".join(part.read_bytes() for part in parts))
     assert_every_reader_shows(path, SCENE)
     frames, _ = read_all(path, threads=3)
-    assert len(frames) == 15 and read_all(path, start=bookmarks(path)[10])[0] == frames[10:]
+    assert len(frames) == 15 and read_all(path, start=resume_points(path)[10])[0] == frames[10:]
 
 
 @pytest.mark.parametrize("kind", [*FAKES, *REAL])

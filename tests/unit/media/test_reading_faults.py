@@ -16,7 +16,7 @@ from PIL import Image
 
 from tests.support import awkward
 from tests.support.awkward import Case, Video
-from tests.support.reading import bookmarks, clip, described, opened, read_all
+from tests.support.reading import clip, described, opened, read_all, resume_points
 from videoinfer import SourceError
 from videoinfer.media.decode import demuxer, file_decoder
 
@@ -80,7 +80,7 @@ def test_a_cut_shows_and_a_whole_file_raises_no_alarm(name, tmp_path):
         threaded, threaded_fault = read_all(path, threads=4)
         assert (len(threaded), threaded_fault) == (len(frames), fault)
         # What a decoder paints over a hole depends on what its buffers held before.
-        rest, rest_fault = read_all(path, start=bookmarks(path)[-3])
+        rest, rest_fault = read_all(path, start=resume_points(path)[-3])
         assert ([frame[:3] for frame in rest], rest_fault) == ([f[:3] for f in frames[-2:]], fault)
 
 
@@ -94,7 +94,7 @@ def test_a_cut_between_indexed_fragments_shows(tmp_path):
 
 
 @pytest.mark.parametrize("bad", [0, 14, 33, 35])
-def test_a_bad_packet_costs_no_more_with_threads_or_a_bookmark(bad, tmp_path):
+def test_a_bad_packet_costs_no_more_with_threads_or_a_resume_point(bad, tmp_path):
     path = write(tmp_path, "a.mp4", replace(SMALL, b_frames=0))
     data, (position, _) = bytearray(path.read_bytes()), packets_of(path)[bad]
     data[position : position + 4] = b"\x7f\xff\xff\xff"
@@ -102,7 +102,7 @@ def test_a_bad_packet_costs_no_more_with_threads_or_a_bookmark(bad, tmp_path):
     frames, fault = read_all(path)
     assert (len(frames), fault) == (35 if bad else 24, "some of its frames are damaged")
     assert read_all(path, threads=6) == (frames, fault)
-    for index, start in enumerate(bookmarks(path, threads=6)):
+    for index, start in enumerate(resume_points(path, threads=6)):
         assert read_all(path, 1 + index % 2 * 5, start=start) == (frames[index:], fault), index
 
 
@@ -128,7 +128,7 @@ def fail_demuxing(patch, error):
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOMEM])
-def test_a_cause_that_may_pass_raises_and_leaves_a_good_bookmark(code, tmp_path, monkeypatch):
+def test_a_cause_that_may_pass_raises_and_leaves_a_good_resume_point(code, tmp_path, monkeypatch):
     path = write(tmp_path, "a.mov", UNCOMPRESSED)
     frames = []
     with monkeypatch.context() as patch:
@@ -138,7 +138,7 @@ def test_a_cause_that_may_pass_raises_and_leaves_a_good_bookmark(code, tmp_path,
             for _ in range(2):  # Never the end of the file, however often it is asked.
                 with pytest.raises(SourceError, match=f"{os.strerror(code)}|not enough memory"):
                     frames.extend(described(read) for read in iter(reader.read, None))
-            start = reader.bookmark()
+            start = reader.resume_point()
     rest, fault = read_all(path, start=start)
     assert frames and (frames + rest, fault) == read_all(path)
 
@@ -202,7 +202,7 @@ def test_passing_the_limit_in_mid_stream_ends_the_frames(large, tmp_path):
     path = write(tmp_path, "a.ts", replace(wide_ts(160), frames=60), large, wide_ts(160))
     frames, fault = read_all(path, threads=3)
     assert len(frames) == 60 and "limit of 16,384 pixels" in fault
-    for index, start in list(enumerate(bookmarks(path)))[-3:]:
+    for index, start in list(enumerate(resume_points(path)))[-3:]:
         assert read_all(path, start=start) == (frames[index:], fault)
 
 

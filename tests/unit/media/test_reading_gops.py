@@ -12,13 +12,13 @@ from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import CASES, OPEN_HEVC
 from tests.support.reading import (
     at_rate,
-    bookmarks,
     clip,
     described,
     in_parallel,
     opened,
     read_all,
     read_some,
+    resume_points,
     sampled_by,
 )
 from videoinfer import devices
@@ -97,10 +97,10 @@ def test_frames_that_are_not_needed_are_not_decoded(regular, name, fps, max_pack
 
 @pytest.mark.parametrize("name", ["a.mp4", "open_hevc.ts"])
 @pytest.mark.parametrize("sampling", [None, Sampling(3), Sampling(None)])
-def test_bookmarks_hold_among_split_gops(regular, name, sampling):
+def test_resume_points_hold_among_split_gops(regular, name, sampling):
     path = regular[name]
     expected, count, _ = read_some(path, sampled_by(sampling))
-    marks = bookmarks(path, hints=in_parallel(sampling), hardware=FakeNvdecPool())
+    marks = resume_points(path, hints=in_parallel(sampling), hardware=FakeNvdecPool())
     for first in (1, 19, 20, 21, 59, 117, count - 1, count):
         hints = in_parallel(sampling)
         rest = read_some(path, hints, hardware=FakeNvdecPool(), start=marks[first])

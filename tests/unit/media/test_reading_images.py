@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from tests.support.clips import Clip
-from tests.support.reading import bookmarks, opened, read_all
+from tests.support.reading import opened, read_all, resume_points
 from videoinfer import SourceError
 
 SCENE = Image.fromarray(Clip(size=(161, 121)).shown(0))
@@ -131,7 +131,7 @@ def test_each_page_or_frame_of_an_image_is_a_frame(suffix, tmp_path):
     path = save_pages(tmp_path / f"a.{suffix}", *pages, **options)
     assert greys(path) == (pages, None)
     frames, _ = read_all(path)
-    for index, start in enumerate(bookmarks(path)):
+    for index, start in enumerate(resume_points(path)):
         assert read_all(path, start=start) == (frames[index:], None)
 
 

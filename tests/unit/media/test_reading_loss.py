@@ -11,7 +11,7 @@ from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import OPEN_HEVC
 from tests.support.decoders import FAKES, REAL, rig_of
-from tests.support.reading import bookmarks, in_parallel, numbered, sampled_by
+from tests.support.reading import in_parallel, numbered, resume_points, sampled_by
 from videoinfer.config import Sampling
 
 FRAMES = 64
@@ -112,7 +112,7 @@ def test_threads_sampling_parts_and_resuming_change_nothing(stream, index, tmp_p
     for sampling in Sampling(4), Sampling(None):
         some, *sampled = numbered(path, hints=sampled_by(sampling))
         assert some.items() <= times.items() and sampled == outcome
-    for start in bookmarks(path)[::3]:
+    for start in resume_points(path)[::3]:
         rest = {n: seconds for n, seconds in times.items() if n >= start.frames + start.lost}
         assert numbered(path, start=start) == (rest, *outcome)
 
@@ -186,6 +186,6 @@ def test_no_frame_is_lost_where_cuts_are_joined(stream, kind, tmp_path, monkeypa
         assert numbered(path, threads=4) == whole
         assert numbered(path, hints=in_parallel(), hardware=FakeNvdecPool()) == whole
         assert [*numbered(path, hints=sampled_by(Sampling(4)))[1:]] == outcome
-        for start in bookmarks(path)[28:38]:
+        for start in resume_points(path)[28:38]:
             rest = {n: seconds for n, seconds in times.items() if n >= start.frames}
             assert numbered(path, start=start) == (rest, *outcome)

@@ -9,7 +9,14 @@ from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import OPEN_HEVC, with_orientation
 from tests.support.live_reading import decoded_live
-from tests.support.reading import at_rate, bookmarks, in_parallel, read_all, read_some, sampled_by
+from tests.support.reading import (
+    at_rate,
+    in_parallel,
+    read_all,
+    read_some,
+    resume_points,
+    sampled_by,
+)
 from videoinfer.config import Sampling
 
 H264 = Video("mpegts", size=(192, 128), frames=100, gop=20)
@@ -48,7 +55,7 @@ def test_gop_splitting_and_resuming_keep_the_orientation(tmp_path, name, message
     assert read_some(path, in_parallel(), hardware=FakeNvdecPool())[0] == dict(enumerate(frames))
     assert read_some(path, sampled_by(Sampling(2)))[0] == at_rate(frames, 2)
     assert read_some(path, sampled_by(Sampling(None)))[0].items() <= dict(enumerate(frames)).items()
-    marks = bookmarks(path)
+    marks = resume_points(path)
     for first in (30, 45, 65, 85):
         for options in {}, {"threads": 3}, {"hardware": FakeNvdecPool()}:
             assert read_all(path, start=marks[first], **options)[0] == frames[first:]

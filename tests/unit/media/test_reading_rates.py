@@ -9,7 +9,7 @@ import videoinfer as vi
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.jobs import command, records, summary
-from tests.support.reading import bookmarks, numbered, opened
+from tests.support.reading import numbered, opened, resume_points
 from videoinfer.config import RunConfig
 from videoinfer.jobs.fingerprint import Fingerprints
 
@@ -46,7 +46,7 @@ def test_a_stated_rate_is_used_whatever_is_given(video, rate, tmp_path):
 def test_a_stated_rate_may_change(tmp_path):
     path = write(tmp_path, *(replace(H264, rate=Fraction(rate), gop=4) for rate in (10, 20)))
     times = at(10) | {11 + number: round(1.05 + number / 20, 4) for number in range(11)}
-    for start in bookmarks(path):
+    for start in resume_points(path):
         assert numbered(path, start=start)[0] == dict(list(times.items())[start.frames :])
 
 

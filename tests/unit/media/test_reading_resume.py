@@ -1,4 +1,4 @@
-"""A reader that starts at a bookmark, or loses NVDEC, gives what an unbroken one gives."""
+"""A reader that starts at a resume point, or loses NVDEC, gives what an unbroken one gives."""
 
 import errno
 import random
@@ -13,7 +13,7 @@ from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import awkward
 from tests.support.awkward import Case, Video
 from tests.support.awkward_cases import CASES, OPEN_GOP, without_repeated_headers
-from tests.support.reading import bookmarks, clip, described, opened, read_all
+from tests.support.reading import clip, described, opened, read_all, resume_points
 from videoinfer import SourceError, devices
 from videoinfer.media.decode import demuxer, file_decoder, video_reader
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
@@ -48,10 +48,10 @@ def count_calls(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_any_bookmark_holds_for_any_decoder(name):
+def test_any_resume_point_holds_for_any_decoder(name):
     path = clip(name)
     frames, fault = read_all(path)
-    made = [bookmarks(path, threads=4), bookmarks(path, hardware=FakeNvdecPool())]
+    made = [resume_points(path, threads=4), resume_points(path, hardware=FakeNvdecPool())]
     assert [mark.frames for mark in made[0]] == list(range(len(frames) + 1))
     for turn, index in enumerate(places(name, len(frames), 4)):
         options = [{"threads": 3}, {"hardware": FakeNvdecPool()}, {}][turn % 3]
@@ -63,7 +63,7 @@ def test_any_bookmark_holds_for_any_decoder(name):
         assert read_all(path, start=start, **options) == (frames[index:], fault), index
 
 
-def test_bookmarks_pass_between_nvdec_and_software(cuda, subtests):
+def test_resume_points_pass_between_nvdec_and_software(cuda, subtests):
     device = devices.open_device(cuda["device"])
     pool = NvdecPool(device.index, capacity=2)
 
@@ -75,7 +75,7 @@ def test_bookmarks_pass_between_nvdec_and_software(cuda, subtests):
             with subtests.test(name):
                 path = clip(name)
                 frames, fault = read_all(path)
-                on_gpu, on_cpu = bookmarks(path, hardware=pool), bookmarks(path)
+                on_gpu, on_cpu = resume_points(path, hardware=pool), resume_points(path)
                 for index in places(name, len(frames), 2):
                     assert read_all(path, start=on_gpu[index]) == (frames[index:], fault)
                     rest, rest_fault = read_all(path, start=on_cpu[index], hardware=pool)
@@ -85,10 +85,10 @@ def test_bookmarks_pass_between_nvdec_and_software(cuda, subtests):
 
 
 @pytest.mark.parametrize("name", LONG)
-def test_a_late_bookmark_costs_two_groups_of_pictures(name, tmp_path, monkeypatch):
+def test_a_late_resume_point_costs_two_groups_of_pictures(name, tmp_path, monkeypatch):
     edit = without_repeated_headers if name == "raw.h264" else bytes
     path = awkward.write(Case(name, "long", [LONG[name]], edit), tmp_path)
-    (frames, _), start = read_all(path), bookmarks(path)[-25]
+    (frames, _), start = read_all(path), resume_points(path)[-25]
     decoded = count_calls(monkeypatch, file_decoder.FileDecoder, "_send")
     demuxed = count_calls(monkeypatch, demuxer, "PacketMark")
     with opened(path, start=start) as resumed:
@@ -99,33 +99,33 @@ def test_a_late_bookmark_costs_two_groups_of_pictures(name, tmp_path, monkeypatc
         assert [described(read) for read in iter(resumed.read, None)] == frames[-24:]
 
 
-def test_a_resumed_reader_makes_the_same_bookmarks():
+def test_a_resumed_reader_makes_the_same_resume_points():
     for name in ("open_gop.avi", "intra_refresh.ts", "headers_once.h264", "turn_change.ts"):
-        marks = bookmarks(clip(name))
-        assert bookmarks(clip(name), start=marks[26]) == marks[26:]
+        marks = resume_points(clip(name))
+        assert resume_points(clip(name), start=marks[26]) == marks[26:]
 
 
 @pytest.mark.parametrize("wrong", [{"checksum": 1}, {"timestamp": -5}, {"keyframe": 3}])
 def test_a_failed_arrival_falls_back_to_counting_frames(wrong, monkeypatch):
     path = clip("open_gop.mp4")
-    (frames, _), start = read_all(path), bookmarks(path)[35]
+    (frames, _), start = read_all(path), resume_points(path)[35]
     start = msgspec.structs.replace(start, target=msgspec.structs.replace(start.target, **wrong))
     monkeypatch.setattr(video_reader, "_CATCH_UP_SECONDS", -1)
     with opened(path, start=start) as resumed:
         steps = 0
         while not resumed.catch_up():
             steps += 1
-            assert resumed.bookmark() == start
+            assert resumed.resume_point() == start
         assert steps >= 35
         assert [described(read) for read in iter(resumed.read, None)] == frames[35:]
 
 
-def test_a_bookmark_past_the_end_is_refused():
+def test_a_resume_point_past_the_end_is_refused():
     with pytest.raises(SourceError, match="no longer has the 35 frames"):
-        read_all(clip("plain.mp4"), start=bookmarks(clip("open_gop.mp4"))[35])
+        read_all(clip("plain.mp4"), start=resume_points(clip("open_gop.mp4"))[35])
 
 
-def test_a_stored_bookmark_still_reads():
+def test_a_stored_resume_point_still_reads():
     stored = """{"frames": 30, "ended": false, "fault": null, "version": 1,
         "clock": {"seconds": 1.16, "timestamp": 29, "origin": [0, 0.0]},
         "target": {"keyframe": 24, "offset": 6, "timestamp": 30, "checksum": null, "entry": {
@@ -182,5 +182,5 @@ def test_the_decoder_is_named_with_the_reason(name, pool, decoder, reason):
 
 def test_nvdec_may_fail_while_catching_up():
     path = clip("open_gop.ts")
-    rest = read_all(path, start=bookmarks(path)[30], hardware=FakeNvdecPool(fails_after=8))
+    rest = read_all(path, start=resume_points(path)[30], hardware=FakeNvdecPool(fails_after=8))
     assert rest == (read_all(path)[0][30:], None)

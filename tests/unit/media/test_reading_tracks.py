@@ -14,7 +14,7 @@ from tests.support import awkward
 from tests.support.awkward import COLOURS, Case, Video
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, results, summary, tuned
-from tests.support.reading import bookmarks, opened, read_all
+from tests.support.reading import opened, read_all, resume_points
 from videoinfer.jobs.job import Job
 from videoinfer.media.decode.demuxer import TrackChoice
 from videoinfer.media.decode.resume_point import ResumePoint
@@ -56,14 +56,14 @@ def test_the_largest_track_is_read_and_the_rest_are_told_of(suffix, tmp_path):
         assert (reader.further_tracks, reader.notices(), reader.fault()) == ([3], [UNREAD], None)
 
 
-def test_an_older_bookmark_goes_on_with_the_track_that_it_began(tmp_path):
+def test_an_older_resume_point_goes_on_with_the_track_that_it_began(tmp_path):
     path, choice = write_tracks(tmp_path / "a.mp4", SMALL, FRONT), TrackChoice(largest=False)
     frames, _ = read_all(path, choice=choice)
-    stored = msgspec.to_builtins(bookmarks(path, choice=choice)[7])
+    stored = msgspec.to_builtins(resume_points(path, choice=choice)[7])
     del stored["lost"], stored["largest_track"], stored["clock"]["lost_seconds"]
     start = msgspec.convert(stored, ResumePoint)
     assert frames[0][1] == (80, 80) and read_all(path, start=start) == (frames[7:], None)
-    assert read_all(path, start=bookmarks(path, start=start)[1]) == (frames[8:], None)
+    assert read_all(path, start=resume_points(path, start=start)[1]) == (frames[8:], None)
     with opened(path, start=start) as reader:
         assert reader.further_tracks == [2]
 
@@ -138,13 +138,13 @@ def test_a_stream_that_goes_on_under_another_id_is_one_video(parts, tmp_path):
     assert [frame[1:] for frame in frames] == [frame[1:] for frame in expected]
     with opened(path) as reader:
         assert not (reader.further_tracks or reader.notices())
-    for index, start in list(enumerate(bookmarks(path)))[::4]:
+    for index, start in list(enumerate(resume_points(path)))[::4]:
         assert read_all(path, start=start) == (frames[index:], None), index
 
 
-def test_an_older_bookmark_repeats_no_frame_of_joined_recordings(tmp_path):
+def test_an_older_resume_point_repeats_no_frame_of_joined_recordings(tmp_path):
     path = join(tmp_path, under(40), under(50, frames=6), under(40))
-    start = bookmarks(path, choice=TrackChoice(largest=False))[17]
+    start = resume_points(path, choice=TrackChoice(largest=False))[17]
     frames, fault = read_all(path, start=start)
     assert [frame[1:] for frame in frames] == [frame[1:] for frame in read_all(path)[0][23:]]
     assert "--overwrite" in fault
@@ -154,7 +154,7 @@ def test_what_cannot_be_read_with_the_first_recording_is_a_fault(tmp_path):
     path = join(tmp_path, under(40), under(50, codec="libx265"), under(40))
     frames, fault = read_all(path)
     assert len(frames) == 30 and "it goes on in hevc" in fault
-    assert read_all(path, start=bookmarks(path)[-2])[1] == fault
+    assert read_all(path, start=resume_points(path)[-2])[1] == fault
     for container in ("mp4", "flv"):
         frames, fault = read_all(join(tmp_path, *[replace(TS, container=container)] * 2))
         assert len(frames) == 15 and "another file is joined on" in fault

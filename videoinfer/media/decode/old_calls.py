@@ -46,3 +46,6 @@ class VideoReader(video_reader.VideoReader):
         options = DecodeOptions(sampling=hints.sampling, rate=choice.rate, **settings)
         super().__init__(path, options, choice=choice, start=start, hints=hints)
         hints.stats = self.gop_stats
+
+    def bookmark(self) -> ResumePoint:
+        return self.resume_point()

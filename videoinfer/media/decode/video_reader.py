@@ -65,7 +65,7 @@ class VideoReader:
     """The frames of one video or image file. For one thread at a time.
 
     Damage in the file ends the frames normally, and `fault` tells of it. A cause that may pass
-    raises `SourceError`, after which the reader gives no more frames but `bookmark` holds.
+    raises `SourceError`, after which the reader gives no more frames but `resume_point` holds.
 
     Args:
         choice: Which of its tracks.
@@ -146,7 +146,7 @@ class VideoReader:
             picture = current[2].wrap(current[0]) if wanted else None
             following = next(self._file.frames)
         except _RECOVERABLE as error:
-            self._goal = self.bookmark()
+            self._goal = self.resume_point()
             if pool := self._file.session.pool:
                 self._began_on = pool.name
             self._next, self._steps = None, self._seek(self._goal, error.with_traceback(None))
@@ -188,7 +188,7 @@ class VideoReader:
             raise IrregularStream("its clock jumps")
         return True
 
-    def bookmark(self) -> ResumePoint:
+    def resume_point(self) -> ResumePoint:
         """The place before the next frame."""
         if self._goal:
             return self._goal
@@ -225,7 +225,7 @@ class VideoReader:
 
     def close(self) -> None:
         if self._next:
-            self._goal = self.bookmark()
+            self._goal = self.resume_point()
         self._failure, self._next, self._steps = "it has been closed", None, None
         self._close_file(finished=self._ended)
 
@@ -365,5 +365,5 @@ class VideoReader:
             with _as_source_error("reading stopped"):
                 yield
         except SourceError as error:
-            self._goal, self._next, self._failure = self.bookmark(), None, str(error)
+            self._goal, self._next, self._failure = self.resume_point(), None, str(error)
             raise

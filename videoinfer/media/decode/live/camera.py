@@ -4,6 +4,10 @@ Note [Ending a blocked read]: PyAV has no call that ends a read from another thr
 waits for a stopped camera: its daemon thread ends at the next packet, or else at the timeout. That
 has to be PyAV's read timeout, which takes the GIL around every read of the socket, since RTCP or
 audio without video keeps FFmpeg's own timeouts from expiring.
+
+That timeout starts again at each packet of a stream that appeared after probing, and PyAV passes
+no such packet on. So late audio can hold the thread through a stall of the video. A watchdog then
+abandons the thread, which ends with the next video packet or the connection, and starts another.
 """
 
 from __future__ import annotations
@@ -11,6 +15,7 @@ from __future__ import annotations
 import errno
 import http.client
 import logging
+import math
 import re
 import socket
 import ssl
@@ -35,7 +40,7 @@ from ....util.urls import check_url, credentials, redact, split_flags
 from ..demuxer import OPEN_ARGUMENTS
 from ..session import StreamInfo
 from ..tracks import describe, largest, select, unread_notices, video_tracks
-from .packets import DropPolicy, LiveTimeouts, PacketPacer, PacketQueue, QueuedPacket
+from .packets import LiveTimeouts, PacketPacer, PacketQueue, Timer
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +67,7 @@ _SHA256 = (
 # More than one, since a good password may be refused for one channel. Recorders allow five or so.
 MAX_REFUSALS = 3
 _POLL_SECONDS = 0.05
+_WATCHDOG_SECONDS = 0.5
 _PROBE_TIMEOUT_SECONDS = 2.0
 _PORTS = {"rtsp": 554, "rtsps": 322, "http": 80, "https": 443}
 _thread_values = threading.local()
@@ -209,6 +215,7 @@ class CameraConnection:
     Attributes:
         is_finite: It is a file or a finished playlist, which ends rather than breaks off.
         is_paced: Its packets may come early, many at once.
+        heard_at: When the last video packet came, or infinity while none is being waited for.
     """
 
     def __init__(
@@ -221,7 +228,7 @@ class CameraConnection:
     ) -> None:
         url, flags = split_flags(url)
         scheme = url[:4]
-        self.read_seconds = read_seconds
+        self.read_seconds, self.heard_at = read_seconds, math.inf
         self.container: InputContainer = av.open(
             url,
             "r",
@@ -255,6 +262,11 @@ class CameraConnection:
         self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
         self._due = not_before
 
+    def stall(self, timeouts: int = 1) -> str | None:
+        """The fault, if no video has come for so many read timeouts."""
+        is_stalled = time.monotonic() - self.heard_at >= timeouts * self.read_seconds
+        return f"no video came for {self.read_seconds:g} s" if is_stalled else None
+
     def due(self, packet: Any) -> float:
         now = time.monotonic()
         if not self.is_paced:
@@ -275,34 +287,34 @@ class Camera(PacketQueue):
     That thread touches no decoder and no GPU.
 
     Args:
-        announce: Is given the due time of a packet that has come to an empty queue.
+        on_ready: Called when a packet that has come to an empty queue is due, and at the end.
     """
 
     def __init__(
         self,
         url: str,
         timeouts: LiveTimeouts,
-        policy: DropPolicy,
         rate: float | None,
-        announce: Callable[[float], None],
+        timer: Timer,
+        on_ready: Callable[[], None],
     ) -> None:
-        super().__init__(policy)
-        self._timeouts, self._rate = timeouts, rate
+        super().__init__(timeouts)
+        self._rate = rate
         self._url = check_url(url)
         self._label = redact(self._url)
         self._uses_tls = self._url.startswith(("rtsps", "rtmps", "https"))
         self._login = LoginLimiter.of(self._url, timeouts)
-        self._announce = announce
+        self._timer, self._on_ready = timer, on_ready
         self._stopped = threading.Event()
         self._is_playlist = self._url.startswith("http") and ".m3u" in self._url.lower()
-        self._heard_at = 0.0
+        self._watched: CameraConnection | None = None
+        self._abandoned_threads = 0
         self._loss_logged = False
         self._last_due = 0.0
         self._live_playlist: StreamInfo | None = None
         self._recent_keys: deque[tuple[int | None, int]] = deque(maxlen=64)
-
-    def start(self) -> None:
-        self._thread = start_thread("camera", self._work)
+        self._thread = start_thread("camera", self._work, 0)
+        self._watch()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -310,19 +322,31 @@ class Camera(PacketQueue):
     def close(self) -> None:
         super().close()
         # Memory should come back now, and not when the garbage collector finds a cycle.
-        self._announce, self._live_playlist = lambda _: None, None
+        self._on_ready, self._live_playlist = lambda: None, None
 
     def join(self, timeout: float | None) -> bool:
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _work(self) -> None:
+    def _watch(self) -> None:
+        """On the timer's thread. See Note [Ending a blocked read]."""
+        if self._stopped.is_set() or self.finished:
+            return
+        connection = self._watched
+        if connection and (fault := connection.stall(timeouts=2)):
+            self._watched = None
+            self._abandoned_threads += 1
+            self._note_loss(fault)
+            self._thread = start_thread("camera", self._work, self._abandoned_threads)
+        self._timer.call_at(time.monotonic() + _WATCHDOG_SECONDS, self._watch)
+
+    def _work(self, thread_number: int) -> None:
         _thread_values.exit_delay = _ExitDelay()
         timeouts = self._timeouts
         backoff = Backoff(
             timeouts.first_retry_seconds, timeouts.last_retry_seconds, timeouts.refused_seconds
         )
-        while not self._stopped.is_set():
+        while not self._stopped.is_set() and thread_number == self._abandoned_threads:
             started, count = time.monotonic(), self.count
             try:
                 fault = self._attempt()
@@ -331,11 +355,11 @@ class Camera(PacketQueue):
                 # It outlasts the hold, so that cameras which have not tried the login come first.
                 self._stopped.wait(backoff.after_refusal())
                 continue
-            if self._stopped.is_set():
+            if self._stopped.is_set() or thread_number != self._abandoned_threads:
                 return
             if fault is None:
                 self.finished = True
-                self._announce(time.monotonic())
+                self._on_ready()
                 return
             self._note_loss(fault)
             if self.count > count and time.monotonic() - started > timeouts.last_retry_seconds:
@@ -368,12 +392,14 @@ class Camera(PacketQueue):
             if connection.is_finite and self._live_playlist:
                 # The broadcast is over, and what is left is its recording.
                 self.message = None
-                self.queue.append(QueuedPacket(None, self._live_playlist, 0, self.count))
+                self._put_end(self._live_playlist, 0)
                 return None
             if connection.is_playlist and not connection.is_finite:
                 self._live_playlist = connection.info
             return None if self._stopped.is_set() else self._follow(connection)
         finally:
+            if self._watched is connection:
+                self._watched = None
             self._login.disconnect()
             connection.container.close()
 
@@ -390,7 +416,8 @@ class Camera(PacketQueue):
         return connection
 
     def _follow(self, connection: CameraConnection) -> str | None:
-        count, fault, self._heard_at = self.count, None, time.monotonic()
+        count, fault, connection.heard_at = self.count, None, time.monotonic()
+        self._watched = None if connection.is_finite else connection
         try:
             self._read(connection)
         except IndexError:
@@ -398,12 +425,11 @@ class Camera(PacketQueue):
         except Exception as error:
             fault = f"the connection broke ({_reason(error)})"
         # Each protocol reports a timeout in another way, some as the end of the stream.
-        if time.monotonic() - self._heard_at >= connection.read_seconds:
-            fault = f"no video came for {connection.read_seconds:g} s"
+        fault = connection.stall() or fault
         if not connection.is_finite or (fault and self.count == count):
             return fault or "the stream ended"
         self.message = fault if self.count > count else "it has no keyframe"
-        self.queue.append(QueuedPacket(None, connection.info, 0, self.count))
+        self._put_end(connection.info, 0)
         return None
 
     def _read(self, connection: CameraConnection) -> None:
@@ -414,11 +440,11 @@ class Camera(PacketQueue):
         for packet in connection.container.demux():
             now = time.monotonic()
             # A read that timed out still gives the part of a frame that it had.
-            if now - self._heard_at >= timeout or stopped.is_set():
+            if now - connection.heard_at >= timeout or stopped.is_set():
                 return
             if packet.stream_index != index:
                 continue
-            self._heard_at = now
+            connection.heard_at = now
             size = packet.size
             if not size:
                 continue
@@ -435,15 +461,19 @@ class Camera(PacketQueue):
             self._last_due = due = connection.due(packet)
             is_frame = not packet.is_discard
             if connection.is_paced and due - now > _READ_AHEAD_SECONDS:
+                connection.heard_at = math.inf
                 stopped.wait(due - now - _READ_AHEAD_SECONDS / 2)
-                self._heard_at = time.monotonic()
-            if self._policy.is_full(len(queue), self._bytes_put - self._bytes_taken):
+                connection.heard_at = time.monotonic()
+            if self._is_full():
                 # The reader sees the gap in the indices, and waits for a keyframe.
                 self.count += is_frame
                 continue
             self._put(packet, packet.pts, stream, due, is_frame)
             if len(queue) == 1:
-                self._announce(due)
+                if due <= time.monotonic():
+                    self._on_ready()
+                else:
+                    self._timer.call_at(due, self._on_ready)
 
     def _note_loss(self, fault: str) -> None:
         if not self._loss_logged:

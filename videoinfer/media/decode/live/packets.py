@@ -88,9 +88,6 @@ class DropPolicy:
 
     It tells a short stall, which is worth catching up, from overload, where that only adds work.
     After any drop, what follows is lost too until the next keyframe.
-
-    Attributes:
-        late_seconds: A packet that has waited no longer is decoded without asking.
     """
 
     def __init__(self, timeouts: LiveTimeouts) -> None:
@@ -98,10 +95,6 @@ class DropPolicy:
         self._timeouts = timeouts
         self._late_at = self._catch_up_until = -math.inf
         self._dropping_since: float | None = None
-
-    def is_full(self, packets: int, size: int) -> bool:
-        """Whether a queue of so many packets and bytes takes no more. For any thread."""
-        return packets >= self._timeouts.queue_packets or size >= self._timeouts.queue_bytes
 
     def packets_to_skip(self, queue: deque[QueuedPacket], now: float) -> int:
         """To reach the first keyframe that is in time, or else the last that is due, if any."""
@@ -162,24 +155,29 @@ class PacketQueue:
     Attributes:
         count: Frames' packets so far, leaving out those before each stream's first keyframe.
         finished: Nothing more will be queued.
+        between_passes: A file has been read to its end, and has not begun again.
         notices: What has been found unread in a file.
     """
 
-    def __init__(self, policy: DropPolicy) -> None:
+    def __init__(self, timeouts: LiveTimeouts) -> None:
         self.queue: deque[QueuedPacket] = deque()
         self.count = 0
         self.state: ConnectionState = "connecting"
         self.message: str | None = None
         self.notices: list[str] = []
         self.reconnects = 0
-        self.finished = False
-        self._policy = policy
+        self.finished = self.between_passes = False
+        self._timeouts = timeouts
         self._bytes_put = self._bytes_taken = 0
 
     def count_due(self, now: float) -> int:
         """`count`, without the packets that were read ahead of their time."""
         count = self.count
         return next((early.index for early in self.queue.copy() if early.due > now), count)
+
+    def _is_full(self) -> bool:
+        limits, size = self._timeouts, self._bytes_put - self._bytes_taken
+        return len(self.queue) >= limits.queue_packets or size >= limits.queue_bytes
 
     def _put(
         self, packet: Any, timestamp: int | None, stream: StreamInfo, due: float, is_frame: bool
@@ -192,6 +190,9 @@ class PacketQueue:
         self.queue.append(
             QueuedPacket(packet, stream, due, index, timestamp, size, packet.is_keyframe, is_frame)
         )
+
+    def _put_end(self, stream: StreamInfo, due: float) -> None:
+        self.queue.append(QueuedPacket(None, stream, due, self.count))
 
     def pop(self) -> QueuedPacket:
         queued = self.queue.popleft()
@@ -221,22 +222,17 @@ class FileReplay(PacketQueue):
     It reads one packet ahead, so as to know when the next is due.
     """
 
-    def __init__(self, path: Path, policy: DropPolicy, rate: float | None, *, loop: bool) -> None:
-        super().__init__(policy)
+    def __init__(self, path: Path, timeouts: LiveTimeouts, rate: float | None, loop: bool) -> None:
+        super().__init__(timeouts)
         self._path, self._rate, self._loop = path, rate, loop
         self._file: Demuxer | None = None
         self._packets: Iterator[NumberedPacket] | None = None
         self._first: PacketMark
         self._due = self._origin = 0.0
-        self._begun = False
-        self._has_key = False
+        self._begun = self._has_key = False
         self._stream: StreamInfo
         self._pacer: PacketPacer
         self._pictures = PictureOrder()
-
-    @property
-    def between_passes(self) -> bool:
-        return self._begun and self._packets is None
 
     def begin(self, now: float) -> None:
         """The file's time starts here, so that waiting for a decoder costs it no frame."""
@@ -249,7 +245,7 @@ class FileReplay(PacketQueue):
         queue = self.queue
         try:
             while not self.finished and (not queue or (self._due <= now and self._begun)):
-                if queue and self._policy.is_full(len(queue), self._bytes_put - self._bytes_taken):
+                if queue and self._is_full():
                     return
                 if self._packets is not None:
                     self._read(self._packets)
@@ -286,9 +282,9 @@ class FileReplay(PacketQueue):
             self._put(packet, timestamp, self._stream, self._due, is_frame)
 
     def _end_pass(self) -> None:
-        self._packets = None
+        self._packets, self.between_passes = None, True
         if self._has_key:
-            self.queue.append(QueuedPacket(None, self._stream, self._due, self.count))
+            self._put_end(self._stream, self._due)
         else:
             self.message = self.message or "it has no keyframe"
         if self._file and not self._loop:
@@ -298,7 +294,7 @@ class FileReplay(PacketQueue):
         self.finished = not (self._loop and self._has_key)
 
     def _start_pass(self) -> None:
-        self._has_key = False
+        self._has_key = self.between_passes = False
         self._packets = self._rewind() or self._open()
         played = self._due - self._origin + self._stream.frame_seconds
         self._stream = replace(self._stream, start_seconds=played if self._begun else 0)
@@ -348,7 +344,6 @@ class Timer:
         self._changed = threading.Condition(self._lock)
         self._calls: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._wake_if_before = -math.inf
         self._closed = False
         self._thread: threading.Thread | None = None
 
@@ -357,12 +352,12 @@ class Timer:
         with self._lock:
             if self._closed:
                 return
-            heapq.heappush(self._calls, (due, next(self._order), function))
-            if due < self._wake_if_before:
-                self._wake_if_before = -math.inf
-                self._changed.notify()
-            elif self._thread is None:
+            call = due, next(self._order), function
+            heapq.heappush(self._calls, call)
+            if self._thread is None:
                 self._thread = start_thread("timer", self._work)
+            elif self._calls[0] is call:
+                self._changed.notify()
 
     def close(self) -> None:
         with self._lock:
@@ -392,7 +387,5 @@ class Timer:
                     due.append(heapq.heappop(calls)[2])
                 if due:
                     break
-                self._wake_if_before = calls[0][0] if calls else math.inf
                 self._changed.wait(calls[0][0] - now if calls else None)
-                self._wake_if_before = -math.inf
         return due

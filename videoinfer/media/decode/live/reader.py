@@ -395,11 +395,10 @@ class LiveReader:
         self._alarm = self._not_before = 0.0
         self._packets: PacketQueue
         if isinstance(location, Path):
-            self._packets = FileReplay(location, self._policy, options.rate, loop=loop)
+            self._packets = FileReplay(location, timeouts, options.rate, loop)
             timer.call_at(0, on_ready)
         else:
-            self._packets = Camera(location, timeouts, self._policy, options.rate, self._announce)
-            self._packets.start()
+            self._packets = Camera(location, timeouts, options.rate, timer, on_ready)
 
     @property
     def pending(self) -> bool:
@@ -491,11 +490,16 @@ class LiveReader:
             if queue[0].due > now or now > turn_ends or not self._advance(queue[0], now):
                 break
         if not queue and not decoded:
+            # Looping is of no use once a whole pass of a file has failed.
+            is_useless = packets.between_passes and self.failed == self.frames
             # The order matters: a camera queues its last packets before it says it has finished.
-            self.ended = (packets.finished and not queue) or self._has_only_failed()
+            self.ended = (packets.finished and not queue) or is_useless
             packets.fill(now)
         if queue:
-            self._set_alarm(max(queue[0].due, self._not_before))
+            due = max(queue[0].due, self._not_before)
+            if due != self._alarm and due > time.monotonic():
+                self._alarm = due
+                self._timer.call_at(due, self._on_ready)
         return taken
 
     def _advance(self, queued: QueuedPacket, now: float) -> bool:
@@ -528,26 +532,6 @@ class LiveReader:
         if verdict != "deliver":
             self._policy.note_drop(now)
         return True
-
-    def _has_only_failed(self) -> bool:
-        """Whether a whole pass of a file has failed, so that looping it is of no use."""
-        packets = self._packets
-        return (
-            isinstance(packets, FileReplay)
-            and packets.between_passes
-            and self.failed == self.frames
-        )
-
-    def _set_alarm(self, due: float) -> None:
-        if due != self._alarm and due > time.monotonic():
-            self._alarm = due
-            self._timer.call_at(due, self._on_ready)
-
-    def _announce(self, due: float) -> None:
-        if due <= time.monotonic():
-            self._on_ready()
-        else:
-            self._timer.call_at(due, self._on_ready)
 
     def stop(self) -> None:
         """From any thread, without waiting. The next `take` gives nothing and sets `ended`."""
