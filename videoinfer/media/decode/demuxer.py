@@ -20,7 +20,7 @@ from .resume_point import PacketMark
 from .timestamps import Rate
 from .tracks import describe, largest, rank, select, unread_notices, video_tracks
 from .transport import JoinFollower, Multiplex
-from .truncation import is_cut_short, joined_file_start
+from .truncation import EndedFile
 
 # A number, a timestamp and a PyAV packet.
 NumberedPacket = tuple[int, int | None, Any]
@@ -131,9 +131,8 @@ class Demuxer:
         # A photograph may have more pictures behind it: a preview, a depth map or a film.
         self._is_photograph = head.startswith(JPEG) and path.suffix.lower() in IMAGE_SUFFIXES
         self.rate = rate = Rate.of(stream, self._choice.rate)
-        seconds = (stream.duration or 0) * rate.tick_seconds or (
-            self._container.duration or 0
-        ) / 1e6
+        whole_seconds = (self._container.duration or 0) / 1e6
+        seconds = (stream.duration or 0) * rate.tick_seconds or whole_seconds
         self.expected_frames: int = stream.frames or max(0, round(seconds / rate.frame_seconds))
         self.count = 0
         self._last: Any = None
@@ -192,8 +191,8 @@ class Demuxer:
             self._follower = JoinFollower(
                 multiplex,
                 container,
-                [stream, *tracks],
                 stream,
+                {track.id for track in (stream, *tracks)},
                 self.open_at,
                 self.notices,
                 follows=choice.track is None,
@@ -247,12 +246,11 @@ class Demuxer:
 
     def fault(self) -> str | None:
         """After the last packet: why there should have been more."""
-        with open(self._file.fileno(), "rb", closefd=False) as file:
-            ending = self._format, file, self._size, self.stream, self._last
-            if start := joined_file_start(*ending):
-                return f"another file is joined on at byte {start:,}, and is not read: cut it there"
-            if is_cut_short(*ending):
-                return "it is cut short"
+        if self._last is not None:
+            with open(self._file.fileno(), "rb", closefd=False) as file:
+                ended = EndedFile(file, self._size, self.stream, self._last)
+                if fault := ended.fault(self._format):
+                    return fault
         return self._broken_end and f"it cannot be read to its end ({self._broken_end})"
 
     def find(self, mark: PacketMark, *, seek: bool) -> Generator[None, None, NumberedPacket | None]:
@@ -289,9 +287,8 @@ class Demuxer:
                 # Matroska loads its index at the first seek. Past the end of an index, FFmpeg
                 # would read on in one long call.
                 self._container.seek(index[-1].timestamp, stream=self.stream)
-                self._container.seek(
-                    min(mark.timestamp or 0, index[-1].timestamp), stream=self.stream
-                )
+                timestamp = min(mark.timestamp or 0, index[-1].timestamp)
+                self._container.seek(timestamp, stream=self.stream)
         except av.FFmpegError:
             self.packets.close()
         return True

@@ -21,21 +21,11 @@ from av.video.frame import PictureType
 
 from .demuxer import Demuxer, NumberedPacket
 from .formats import stated_aspect
-from .gop_splitter import (
-    GopSplitter,
-    IrregularStream,
-    SkippedFrame,
-)
+from .gop_splitter import GopSplitter, IrregularStream, SkippedFrame
 from .nal import SEQUENCE_BITS, PictureOrder
 from .picture_order import picture_order
 from .resume_point import PacketMark, RandomAccessPoint, SeekTarget
-from .session import (
-    UPRIGHT,
-    DecodeSession,
-    FrameWrapper,
-    HeaderReader,
-    StreamShape,
-)
+from .session import UPRIGHT, DecodeSession, FrameWrapper, HeaderReader, StreamShape
 from .timestamps import MAX_AHEAD, Rate, Timestamps
 
 # Evidence bears on the frames within so many packets.
@@ -45,7 +35,7 @@ _RUN_PACKETS = 15
 _MAX_LOST_SECONDS = 60
 _PAST_THE_END = 1 << 2 * SEQUENCE_BITS
 
-# A frame or an `SkippedFrame`, its timestamp and wrapper, the keyframe before its own, its own, how
+# A frame or a `SkippedFrame`, its timestamp and wrapper, the keyframe before its own, its own, how
 # far it is from that, and how many frames are lost just before it. A plain tuple, since there is
 # one for every frame.
 DecodedFrame = tuple[
@@ -100,9 +90,8 @@ class FileDecoder:
         self._header_marks: tuple[PacketMark, ...] = ()
         self._shape: StreamShape | None = None
         self._first_shape: StreamShape | None = None
-        self._stated_aspect = self._pixel_aspect = (
-            stated_aspect(demuxer.stream, session.stream.crop) or 1
-        )
+        aspect = stated_aspect(demuxer.stream, session.stream.crop)
+        self._stated_aspect = self._pixel_aspect = aspect or 1
 
     def start(self, packets: Iterable[NumberedPacket]) -> DecodedFrame | None:
         """The first frame, from the file's first packets."""
@@ -125,11 +114,8 @@ class FileDecoder:
             frame, timestamp, _, _, keyframe, offset, _ = decoded
             # Pictures that lead the entry refer to frames that were skipped, which is no damage.
             self.damaged &= count > 0
-            if (
-                keyframe
-                and keyframe.packet == entry.packet
-                and keyframe.orientation != entry.orientation
-            ):
+            same = keyframe if keyframe and keyframe.packet == entry.packet else None
+            if same and same.orientation != entry.orientation:
                 return None  # HEVC's decoder has missed an orientation on the way.
             place = keyframe.packet.number if keyframe else -1, offset
             if place >= (target.keyframe, target.offset):

@@ -5,24 +5,41 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Literal, cast
 
 import av
 import av.filter
 import numpy as np
 from av import open as open_container
-from numpy.typing import NDArray
 
 from ...errors import SourceError
-from ...frames import NO_CROP, ColourStandard, Crop, Hdr, Layout, Matrix
+from ...frames import (
+    NO_CROP,
+    ColourStandard,
+    Crop,
+    Hdr,
+    HostPicture,
+    Layout,
+    Matrix,
+    Picture,
+    PictureFormat,
+    UntaggedMatrix,
+    picture_format,
+    stretched_grey,
+    yuv_to_rgb,
+)
+
+# Copies a frame whose pixel format cannot be read in place.
+Conversion = Callable[[av.VideoFrame, PictureFormat], Picture]
 
 MAX_PIXELS_A_SIDE = 16_384
 SIZE_LIMIT = f"the limit of {MAX_PIXELS_A_SIDE:,} pixels on a side"
 PNG_CODECS = ("png", "apng")
 # By H.273 matrix code.
-COLOUR_STANDARDS: dict[int, ColourStandard] = {
+_STANDARDS: dict[int, ColourStandard] = {
     1: "bt709",
     4: "fcc",
     5: "bt601",
@@ -32,11 +49,12 @@ COLOUR_STANDARDS: dict[int, ColourStandard] = {
     10: "bt2020",
 }
 # FFmpeg's scaler lacks these, so they serve only formats that are read in place.
-YCGCO, ICTCP = 8, 14
+_YCGCO, _ICTCP = 8, 14
 # By H.273 transfer and primaries codes. HDR that names none of these primaries has BT.2020's.
 _HDR_TRANSFERS: dict[int, Literal["pq", "hlg"]] = {16: "pq", 18: "hlg"}
 _PRIMARIES = {1: "bt709", 12: "p3"}
-FULL_RANGE = 2
+_FULL_RANGE = 2
+_DEEP_GREY = re.compile(r"(?:gray|ya)(9|1[0246])[bl]e")
 _CHROMA_SHIFTS = {"420": (1, 1), "422": (1, 0), "444": (0, 0), "440": (0, 1), "411": (2, 0)}
 # P010 and its kin keep their samples in the high bits, so they read as 16-bit video.
 _SEMI_PLANAR = {
@@ -77,18 +95,56 @@ def yuv_layout(pixel_format: str) -> tuple[Layout, int] | None:
     return Layout((1, 1, 1), 1 + (bits > 8), _CHROMA_SHIFTS[match[1]]), bits
 
 
-def hdr_of(frame: av.VideoFrame) -> Hdr | None:
+def describe_frame(
+    frame: av.VideoFrame,
+    size: tuple[int, int],
+    orientation: Matrix,
+    pixel_aspect: float,
+    crop: Crop,
+    untagged: UntaggedMatrix | None,
+) -> tuple[PictureFormat, Conversion | None]:
+    """The format of its picture, and any conversion that it needs. Raises `FrameTooLarge`."""
+    if crop[0] + crop[2] >= size[0] or crop[1] + crop[3] >= size[1]:
+        crop = NO_CROP  # Players ignore one that would leave nothing.
+    # FFmpeg reports an MP4's stretching matrix as a pixel aspect too, which would count twice.
+    across, down = np.hypot(*orientation.T)
+    if math.isclose(pixel_aspect, across / down, rel_tol=1e-4):
+        pixel_aspect = 1.0
+    check_size(size, pixel_aspect)
+    name = (frame.sw_format or frame.format).name
+    untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
     transfer = _HDR_TRANSFERS.get(frame.color_trc)
-    return transfer and Hdr(transfer, _PRIMARIES.get(frame.color_primaries, "bt2020"))
+    hdr = transfer and Hdr(transfer, _PRIMARIES.get(frame.color_primaries, "bt2020"))
+    standard = _STANDARDS.get(frame.colorspace, "bt2020" if hdr else untagged)
+    if known := yuv_layout(name):
+        layout, bits = known
+        if frame.colorspace == _YCGCO:
+            standard = "ycgco"
+        elif frame.colorspace == _ICTCP and hdr and hdr.transfer == "pq":
+            standard, hdr = "ictcp", Hdr("pq", "lms")
+        full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
+        to_rgb, convert = yuv_to_rgb(standard, full_range=full_range, bits=bits), None
+    else:
+        layout, to_rgb, convert = Layout((3,)), np.eye(3, 4), partial(_converted, standard)
+    format = picture_format(
+        layout, size, to_rgb, turn=orientation, pixel_aspect=pixel_aspect, crop=crop, hdr=hdr
+    )
+    check_size((format.width, format.height))
+    return format, convert
 
 
-def grey_samples(frame: av.VideoFrame) -> NDArray[np.uint16]:
-    """Without alpha, and in the machine's byte order."""
-    plane, pixels = frame.planes[0], frame.format
-    rows = np.frombuffer(memoryview(plane), ">u2" if pixels.is_big_endian else "<u2")
-    rows = rows.reshape(plane.height, -1)[:: 1 if plane.line_size > 0 else -1]
-    step = len(pixels.components)
-    return np.ascontiguousarray(rows[:, : plane.width * step : step], np.uint16)
+def _converted(standard: ColourStandard, frame: av.VideoFrame, format: PictureFormat) -> Picture:
+    if deep_grey := _DEEP_GREY.fullmatch(frame.format.name):
+        plane, pixels = frame.planes[0], frame.format
+        rows = np.frombuffer(memoryview(plane), ">u2" if pixels.is_big_endian else "<u2")
+        rows = rows.reshape(plane.height, -1)[:: 1 if plane.line_size > 0 else -1]
+        step = len(pixels.components)
+        without_alpha = np.ascontiguousarray(rows[:, : plane.width * step : step], np.uint16)
+        if stretched := stretched_grey(format, without_alpha, int(deep_grey[1])):
+            return stretched
+    code = next(code for code, name in _STANDARDS.items() if name == standard)
+    rgb = frame.to_ndarray(format="rgb24", src_colorspace=code, src_color_range=frame.color_range)
+    return HostPicture(format, (rgb,))
 
 
 def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
@@ -113,7 +169,7 @@ def display_matrix(frame: av.VideoFrame, codec: str) -> Matrix:
     side_data = next(data for data in frame.side_data[:] if data.type.name == "DISPLAYMATRIX")
     # `frame.rotation` cannot be used: it reports a mirror as half a turn.
     matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)[:2, :2].T
-    return normalised_matrix(matrix.astype(float))
+    return _normalised(matrix.astype(float))
 
 
 def stated_crop(stream: av.VideoStream) -> Crop:
@@ -166,7 +222,7 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
         yield name, data[start:end]
 
 
-def normalised_matrix(matrix: Matrix) -> Matrix:
+def _normalised(matrix: Matrix) -> Matrix:
     """A `[2, 2]` display matrix without its overall scale: the stored height keeps its length."""
     lengths = np.hypot(*matrix)
     if abs(np.linalg.det(matrix)) <= _MIN_SLANT * lengths.prod():
@@ -174,9 +230,3 @@ def normalised_matrix(matrix: Matrix) -> Matrix:
     axes, stretch = matrix / lengths, lengths[0] / lengths[1]
     axes = np.where(np.abs(axes).min(axis=0) < _MIN_SLANT, np.rint(axes), axes)
     return np.asarray(axes * [stretch if abs(stretch - 1) > _MIN_STRETCH else 1, 1])
-
-
-def aspect_beside(matrix: Matrix, stated: float) -> float:
-    """FFmpeg reports an MP4's stretching matrix as a pixel aspect too, which would count twice."""
-    across, down = np.hypot(*matrix.T)
-    return 1.0 if math.isclose(stated, across / down, rel_tol=1e-4) else stated

@@ -83,26 +83,25 @@ class PacketKind(Enum):
     # Nothing refers to it.
     DISPOSABLE = auto()
     OTHER = auto()
-    # A decoder that began elsewhere in the file might not give the same from here on.
-    UNFIT = auto()
+    # Only of a unit, never of a whole packet.
+    PARAMETER_SET = auto()
 
 
-_PARAMETERS = PacketKind.UNFIT
-# By the first byte of a unit: the kind of a slice, `_PARAMETERS`, or None for any other.
-_H264 = [
-    {1: PacketKind.OTHER if byte & 0x60 else PacketKind.DISPOSABLE, 5: PacketKind.ENTRY}.get(
-        byte & 31
-    )
-    or (_PARAMETERS if byte & 31 in (7, 8) else None)
-    for byte in range(256)
-]
+_H264_TYPES = {
+    1: PacketKind.OTHER,
+    5: PacketKind.ENTRY,
+    7: PacketKind.PARAMETER_SET,
+    8: PacketKind.PARAMETER_SET,
+}
 _HEVC_TYPES = (
     dict.fromkeys((0, 2, 4), PacketKind.DISPOSABLE)
     | dict.fromkeys((1, 3, 5), PacketKind.OTHER)
     | dict.fromkeys(range(6, 10), PacketKind.LEADING)
     | dict.fromkeys(range(16, 22), PacketKind.ENTRY)
-    | dict.fromkeys((32, 33, 34), _PARAMETERS)
+    | dict.fromkeys((32, 33, 34), PacketKind.PARAMETER_SET)
 )
+# By the first byte of a unit. In H.264 it also says whether anything refers to the picture.
+_H264 = [PacketKind.DISPOSABLE if b & 0x7F == 1 else _H264_TYPES.get(b & 31) for b in range(256)]
 _HEVC = [_HEVC_TYPES.get(byte >> 1) for byte in range(256)]
 _LOWEST_LAYER = b"\x01"
 
@@ -112,30 +111,29 @@ class NalClassifier:
 
     Attributes:
         layered: HEVC's higher temporal layers may refer to frames that are otherwise disposable.
-        reason: Why the last packet was unfit.
     """
 
     def __init__(self, context: VideoCodecContext) -> None:
         self.layered = False
-        self.reason = ""
         self._length_bytes = length_size(context.codec.canonical_name, context.extradata)
         self._extradata = context.extradata or b""
         self._is_hevc = context.codec.canonical_name == "hevc"
         self._by_first_byte = _HEVC if self._is_hevc else _H264
 
     def of(self, packet: Any) -> PacketKind:
+        """Raises `IrregularStream` if a decoder that began elsewhere might differ from here on."""
         if packet.is_corrupt:
-            return self._unfit("it is damaged")
+            raise IrregularStream("it is damaged")
         is_keyframe = packet.is_keyframe
         if is_keyframe and packet.has_sidedata("new_extradata"):
-            return self._unfit("its parameter sets change")
+            raise IrregularStream("its parameter sets change")
         is_oriented = False
         for unit in first_units(packet, self._length_bytes):
             kind = self._by_first_byte[unit[0]]
-            if kind is _PARAMETERS:
+            if kind is PacketKind.PARAMETER_SET:
                 # Every decoder is given the extradata, and nothing else of what it has missed.
                 if unit.rstrip(b"\0") not in self._extradata:
-                    return self._unfit("its parameter sets change")
+                    raise IrregularStream("its parameter sets change")
             elif kind:
                 if self._is_hevc and unit[1:2] != _LOWEST_LAYER:
                     self.layered = True
@@ -144,30 +142,24 @@ class NalClassifier:
                 # A skipped frame would take its message with it, and in HEVC only the decoder
                 # that met a message goes on reporting it.
                 if is_oriented and (self._is_hevc or kind is not PacketKind.ENTRY):
-                    return self._unfit("it states an orientation inside the stream")
+                    raise IrregularStream("it states an orientation inside the stream")
                 return kind
             elif states_orientation(unit, is_hevc=self._is_hevc):
                 is_oriented = True
-        return self._unfit("a packet has no picture")
-
-    def _unfit(self, reason: str) -> PacketKind:
-        self.reason = reason
-        return PacketKind.UNFIT
+        raise IrregularStream("a packet has no picture")
 
 
 class IrregularStream(Exception):
     """The stream must go through one decoder, packet by packet. The message says why."""
 
 
+@dataclass(slots=True, eq=False)
 class SkippedFrame:
     """Keeps the place of a frame that nobody wants. As with a frame, `pts` names its packet."""
 
-    __slots__ = ("pts",)
+    pts: int
     # The kind that may be shown ahead of earlier packets.
     pict_type = PictureType.B
-
-    def __init__(self, pts: int) -> None:
-        self.pts = pts
 
 
 _GopFrame = av.VideoFrame | SkippedFrame
@@ -252,9 +244,7 @@ class Gop:
                 while packets and not ready:
                     ready.extend(decoder.decode(packets.popleft()))
             except (av.FFmpegError, HardwareFailure) as error:
-                raise IrregularStream(
-                    f"a part of it could not be decoded alone ({error})"
-                ) from None
+                raise IrregularStream(f"a GOP could not be decoded alone ({error})") from None
             if not ready or (frame := ready.popleft()).pts != item.number:
                 raise IrregularStream(_DISORDER)
             if frame.is_corrupt or frame.interlaced_frame:
@@ -275,14 +265,9 @@ class ParallelDecoders:
     """Further hardware decoders for one file, each decoding a GOP ahead of the reader.
 
     For the reader's thread, inside `Device.activate`. GOPs come back in the order given.
-
-    Attributes:
-        packets: Of the GOPs under way.
-        frames: How many of them will be held in memory.
     """
 
     def __init__(self, device: Device, pool: DecoderPool, format: StreamFormat) -> None:
-        self.packets = self.frames = 0
         self._device, self._pool, self._format = device, pool, format
         self._threads = executor("gop", MAX_PARALLEL_DECODERS)
         self._free: list[_DecoderSlot] = []
@@ -292,20 +277,21 @@ class ParallelDecoders:
     def __len__(self) -> int:
         return len(self._busy)
 
+    def has_room(self, gop: Gop, max_decoders: int, max_frames: int) -> bool:
+        """Whether this one may be under way too."""
+        gops = [gop, *(busy[1] for busy in self._busy)]
+        frames, packets = sum(len(g.wanted) for g in gops), sum(len(g.shown) for g in gops)
+        return len(gops) <= max_decoders and frames <= max_frames and packets <= _MAX_UNDER_WAY
+
     def start(self, gop: Gop) -> None:
         slot = self._free.pop() if self._free else _DecoderSlot()
         slot.max_frames = max(slot.max_frames, len(gop.wanted))
         self._busy.append((slot, gop, self._threads.submit(self._decode, slot, gop)))
-        self.packets += len(gop.shown)
-        self.frames += len(gop.wanted)
 
     def oldest(self) -> list[_GopFrame]:
         with self._device.waiting():
             frames = self._busy[0][2].result()
-        slot, gop, _ = self._busy.popleft()
-        self._free.append(slot)
-        self.packets -= len(gop.shown)
-        self.frames -= len(gop.wanted)
+        self._free.append(self._busy.popleft()[0])
         return frames
 
     def trim(self, max_slots: int, max_frames: int) -> None:
@@ -326,10 +312,8 @@ class ParallelDecoders:
             with self._device.activate():
                 step = list(islice(coming, _FRAMES_A_STEP))
             # The hardware may refuse only at the first packet, and then software steps in.
-            last = next(
-                (frame for frame in step[::-1] if not isinstance(frame, SkippedFrame)), None
-            )
-            if last is not None and not self._pool.decoded(slot.decoder, last):
+            decoded = [frame for frame in step if not isinstance(frame, SkippedFrame)]
+            if decoded and not self._pool.decoded(slot.decoder, decoded[-1]):
                 raise IrregularStream("there is no further decoder")
             frames += step
             if len(step) < _FRAMES_A_STEP:
@@ -358,33 +342,28 @@ class ParallelDecoders:
         self._busy.clear()
 
 
+@dataclass(eq=False)
 class GopSplitter:
     """Cuts a file's packets into GOPs where that pays, and otherwise passes them to the decoder.
 
     See Note [GOPs change no result].
 
-    Args:
-        may_share: Whether to borrow further decoders like the session's.
-
     Attributes:
-        is_unbroken: Whether these packets, in display order, show no sign of loss.
         clock: The reader's, once it has one.
+        may_share: Whether to borrow further decoders like the session's.
+        is_unbroken: Whether these packets, in display order, show no sign of loss.
     """
 
-    def __init__(
-        self,
-        session: DecodeSession,
-        hints: DecodeHints,
-        stats: GopStats,
-        clock: Clock | None,
-        *,
-        may_share: bool,
-    ) -> None:
+    session: DecodeSession
+    hints: DecodeHints
+    stats: GopStats
+    clock: Clock | None
+    may_share: bool
+
+    def __post_init__(self) -> None:
         self.is_unbroken: Callable[[list[int]], bool]
-        self.clock = clock
-        self._session, self._hints, self._stats = session, hints, stats
-        self._sampling, self._may_share = session.options.sampling, may_share
-        self._kinds = NalClassifier(session.stream.software)
+        self._sampling = self.session.options.sampling
+        self._kinds = NalClassifier(self.session.stream.software)
         self._parallel: ParallelDecoders | None = None
         self._origin: tuple[int, float] | None = None
         self.reset()
@@ -398,28 +377,28 @@ class GopSplitter:
         self._boundary: list[GopPacket] = []
         self._passed = 0
 
-    def notice(self, packet: Any) -> None:
-        """The decoder is being given this packet without going through `feed`."""
-        if self._kinds.of(packet) is PacketKind.UNFIT:
-            self._stats.sequential_reason = self._kinds.reason
+    def notice(self, packet: Any) -> PacketKind | None:
+        """The kind of a packet while no GOP is under way. None ends the splitting."""
+        try:
+            return self._kinds.of(packet)
+        except IrregularStream as error:
+            self.stats.sequential_reason = str(error)
+            return None
 
     def feed(
         self, number: int, timestamp: int | None, packet: Any, send: _Send
     ) -> Iterable[_GopFrame]:
         """The frames must be used up before the next call. `send` decodes sequentially."""
-        if self._stats.sequential_reason:
+        if self.stats.sequential_reason:
             return send(packet)
-        kind = self._kinds.of(packet)
         if not (self._own or self._boundary):
-            if kind is PacketKind.UNFIT:
-                self._stats.sequential_reason = self._kinds.reason
+            kind = self.notice(packet)
             if kind is not PacketKind.ENTRY or not (self._sampling or self._decoders() > 1):
                 self._passed += 1
                 return send(packet)
             self._boundary = [GopPacket(number, timestamp, packet, kind)]
             return ()
-        if kind is PacketKind.UNFIT:
-            raise IrregularStream(self._kinds.reason)
+        kind = self._kinds.of(packet)
         if max(len(self._own), len(self._boundary)) > _MAX_GOP_PACKETS:
             raise IrregularStream("its keyframes are too far apart")
         coded = GopPacket(number, timestamp, packet, kind)
@@ -444,8 +423,8 @@ class GopSplitter:
             yield from self._parallel.oldest()
 
     def _decoders(self) -> int:
-        hints = self._hints
-        return min(hints.decoders, hints.ahead_frames // _SURFACES) if self._may_share else 1
+        hints = self.hints
+        return min(hints.decoders, hints.ahead_frames // _SURFACES) if self.may_share else 1
 
     def _cut(self, send: _Send) -> Iterable[_GopFrame]:
         own, boundary = self._own, self._boundary
@@ -456,13 +435,13 @@ class GopSplitter:
             return ()
         # Sequential decoding ends with what is shown before this entry.
         frames = [frame for item in boundary for frame in send(item.packet)] + send(None)
-        self._session.decoder.flush_buffers()
+        self.session.decoder.flush_buffers()
         if not frames or frames.pop().pts != boundary[0].number:
             raise IrregularStream("a keyframe is not where it seems")
         return frames
 
     def _run(self, own: list[GopPacket], boundary: list[GopPacket]) -> Iterator[_GopFrame]:
-        gop, hints = Gop(own, boundary), self._hints
+        gop, hints = Gop(own, boundary), self.hints
         # A recording that stops may lack its last few B-frames.
         shown = gop.shown if boundary else gop.shown[:-_LAST_FRAMES]
         if not self.is_unbroken([item.number for item in shown]):
@@ -475,30 +454,26 @@ class GopSplitter:
                 yield from self._parallel.oldest()
             if self._parallel is not None and self._decoders() <= 1:
                 self._parallel.trim(0, 0)
-            yield from gop.frames(self._session.decoder)
+            yield from gop.frames(self.session.decoder)
             return
         if self._parallel is None:
-            pool, format = self._session.pool, self._session.hardware_format
+            pool, format = self.session.pool, self.session.hardware_format
             assert hints.device and pool and format
             self._parallel = ParallelDecoders(hints.device, pool, format)
         parallel, done = self._parallel, []
-        while parallel and (
-            len(parallel) >= self._decoders()
-            or parallel.frames + len(gop.wanted) > hints.ahead_frames
-            or parallel.packets + len(gop.shown) > _MAX_UNDER_WAY
-        ):
+        while parallel and not parallel.has_room(gop, self._decoders(), hints.ahead_frames):
             done += parallel.oldest()
         parallel.trim(self._decoders(), hints.ahead_frames)
         # First, so that the decoder is not idle while those frames are taken.
         parallel.start(gop)
-        self._stats.max_decoders = max(self._stats.max_decoders, len(parallel))
+        self.stats.max_decoders = max(self.stats.max_decoders, len(parallel))
         done.reverse()
         while done:
             yield done.pop()
 
     def _narrow(self, gop: Gop, sampling: Sampling) -> None:
         """By the times that the frames should get. The reader has the last word."""
-        clock, tick_seconds = self.clock, self._session.stream.tick_seconds
+        clock, tick_seconds = self.clock, self.session.stream.tick_seconds
         origin = (clock and clock.state().origin) or self._origin or (gop.shown[0].timestamp, 0.0)
         self._origin = timestamp, seconds = origin
 
@@ -508,5 +483,5 @@ class GopSplitter:
             )
             return sampling.takes(now, then, False)
 
-        reorders = self._session.stream.software.reorder_depth > 0
+        reorders = self.session.stream.software.reorder_depth > 0
         gop.narrow(takes, reorders=reorders, layered=self._kinds.layered)

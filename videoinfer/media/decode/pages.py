@@ -45,7 +45,7 @@ def tiff_pages(packets: Iterator[Any]) -> Iterator[Any]:
             continue
         try:
             image = TiffImagePlugin.TiffImageFile(io.BytesIO(packet))
-            pages = [page for page in _pages(image) if not _is_preview(image)]
+            pages = list(_full_pages(image))
         except _PILLOW_ERRORS as error:
             yield packet
             raise BrokenPage(f"its further pages: {error}") from None
@@ -65,15 +65,13 @@ def _has_second_page(data: memoryview) -> bool:
     return False
 
 
-def _pages(image: TiffImagePlugin.TiffImageFile) -> Iterator[int]:
+def _full_pages(image: TiffImagePlugin.TiffImageFile) -> Iterator[int]:
+    """The numbers of those that are no preview or mask."""
     with suppress(EOFError):
         for page in count():
             image.seek(page)
-            yield page
-
-
-def _is_preview(image: TiffImagePlugin.TiffImageFile) -> bool:
-    return bool(image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK)
+            if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                yield page
 
 
 def _page_packet(image: TiffImagePlugin.TiffImageFile, page: int) -> Any:

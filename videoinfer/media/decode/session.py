@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,36 +10,17 @@ import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
 from ...config import Sampling
-from ...frames import (
-    NO_CROP,
-    Crop,
-    DevicePicture,
-    Hdr,
-    HostPicture,
-    Layout,
-    Matrix,
-    Picture,
-    UntaggedMatrix,
-    picture_format,
-    stretched_grey,
-    yuv_to_rgb,
-)
+from ...frames import Crop, DevicePicture, HostPicture, Picture, PictureFormat, UntaggedMatrix
 from .formats import (
-    COLOUR_STANDARDS,
-    FULL_RANGE,
-    ICTCP,
     PNG_CODECS,
-    YCGCO,
-    aspect_beside,
+    Conversion,
     check_size,
+    describe_frame,
     display_matrix,
-    grey_samples,
-    hdr_of,
     stated_aspect,
     stated_crop,
-    yuv_layout,
 )
-from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
+from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from .nal import first_units, length_size
 from .timestamps import Rate, Timestamps, stated_rate
 
@@ -167,70 +147,30 @@ class HeaderReader:
         return StreamShape((context.width, context.height), aspect, stated_rate(context))
 
 
+@dataclass(slots=True, eq=False)
 class FrameWrapper:
-    """Wraps frames that share a size, pixel format and colour tags, in place where it can.
+    """Makes pictures of frames that share a size, pixel format and colour tags.
 
-    With `has_fields`, frames that say they are interlaced are taken at their word. `untagged` is
-    the matrix for frames that name none; by default it follows the height. Raises `FrameTooLarge`
-    past the size limit.
+    Attributes:
+        interlaced_format: For frames that say they are interlaced. Broadcasts switch from frame to
+            frame, which needs no new wrapper or decoder.
+        convert: None if the frames can be read in place.
     """
 
-    def __init__(
-        self,
-        frame: av.VideoFrame,
-        size: tuple[int, int],
-        orientation: Matrix,
-        pixel_aspect: float,
-        crop: Crop,
-        has_fields: bool,
-        untagged: UntaggedMatrix | None = None,
-    ) -> None:
-        if crop[0] + crop[2] >= size[0] or crop[1] + crop[3] >= size[1]:
-            crop = NO_CROP  # Players ignore one that would leave nothing.
-        pixel_aspect = aspect_beside(orientation, pixel_aspect)
-        check_size(size, pixel_aspect)
-        self.on_device = frame.sw_format is not None
-        name = (frame.sw_format or frame.format).name
-        untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
-        hdr = hdr_of(frame)
-        self._standard = COLOUR_STANDARDS.get(frame.colorspace, "bt2020" if hdr else untagged)
-        known = yuv_layout(name)
-        self._needs_rgb = known is None
-        deep_grey = re.fullmatch(r"(?:gray|ya)(9|1[0246])[bl]e", name)
-        self._grey_bits = int(deep_grey[1]) if deep_grey else 0
-        if known:
-            layout, bits = known
-            if frame.colorspace == YCGCO:
-                self._standard = "ycgco"
-            elif frame.colorspace == ICTCP and hdr and hdr.transfer == "pq":
-                self._standard, hdr = "ictcp", Hdr("pq", "lms")
-            full_range = frame.color_range == FULL_RANGE or name.startswith("yuvj")
-            to_rgb = yuv_to_rgb(self._standard, full_range=full_range, bits=bits)
-        else:
-            layout, to_rgb = Layout((3,)), np.eye(3, 4)
-        self.format = picture_format(
-            layout, size, to_rgb, turn=orientation, pixel_aspect=pixel_aspect, crop=crop, hdr=hdr
-        )
-        check_size((self.format.width, self.format.height))
-        # Broadcasts switch from frame to frame, which needs no new wrapper or decoder.
-        self._interlaced_format = replace(self.format, is_interlaced=has_fields)
+    format: PictureFormat
+    interlaced_format: PictureFormat
+    on_device: bool
+    convert: Conversion | None
 
     def wrap(self, frame: av.VideoFrame) -> Picture:
-        format = self._interlaced_format if frame.interlaced_frame else self.format
+        format = self.interlaced_format if frame.interlaced_frame else self.format
         if self.on_device:
             planes = frame.planes
             pointers = tuple([plane.buffer_ptr for plane in planes])
             pitches = tuple([plane.line_size for plane in planes])
             return DevicePicture(format, pointers, pitches, frame)
-        if self._needs_rgb:
-            bits = self._grey_bits
-            if bits and (stretched := stretched_grey(format, grey_samples(frame), bits)):
-                return stretched
-            code = next(code for code, name in COLOUR_STANDARDS.items() if name == self._standard)
-            rgb = frame.to_ndarray(
-                format="rgb24", src_colorspace=code, src_color_range=frame.color_range
-            )
-            return HostPicture(format, (rgb,))
+        if self.convert:
+            return self.convert(frame, format)
         layout = format.layout
         views = []
         for plane, components in zip(frame.planes, layout.planes, strict=True):
@@ -251,12 +191,13 @@ class DecodeSession:
         low_delay: Give each frame as early as possible, at some cost in speed.
 
     Attributes:
+        name: The decoder's, as in the summary.
         pool: That of `decoder`, or None for software.
         offered: The pool that `on_hardware` would borrow from, if it takes this codec.
         software_reason: Why the hardware of the options is not offered.
         orientation: The display matrix in force, row by row.
-        shape: What the latest sequence header says, if the reader knows. It sets this.
-        pixel_aspect: In force. The reader sets this too.
+        shape: What the latest sequence header says. The reader sets it, if it knows.
+        pixel_aspect: The one in force, which the reader also sets.
         format_changed: The frames have not all had the same format.
     """
 
@@ -269,6 +210,7 @@ class DecodeSession:
         self.software_reason = hardware.why_not(self.codec) if hardware else None
         self.offered = None if self.software_reason else hardware
         self.decoder: Decoder = software
+        self.name = "software"
         self.pool: DecoderPool | None = None
         self.hardware_format: StreamFormat | None = None
         self.orientation: tuple[float, ...] | None = None
@@ -296,28 +238,36 @@ class DecodeSession:
             software.options = {"max_frame_delay": "1"}
         software.open()
 
-    def on_hardware(self, first: av.VideoFrame) -> DecodeSession:
+    def on_hardware(self, first: av.VideoFrame, trial: Any = None) -> DecodeSession:
         """A session on a borrowed decoder, given the first frame that this one has wrapped.
 
+        With `trial`, a keyframe's packet, the decoder must first show that it can decode that.
+
         Raises:
-            HardwareFailure: None can be opened.
+            HardwareFailure: None can be opened, or it fails the trial.
         """
         pool, wanted = self.offered, StreamFormat.of(self.stream.software, first)
         assert pool
         session = DecodeSession(self.stream, self.options)
-        session.pool, session.hardware_format = pool, wanted
+        session.pool, session.name, session.hardware_format = pool, pool.name, wanted
         session._software_orientation, session.pixel_aspect = self.orientation, self.pixel_aspect
         try:
             session.decoder = pool.borrow(wanted)
+            if trial is not None:
+                session._try_keyframe(trial, pool)
         except BaseException:
             session.close()
             raise
         return session
 
-    @property
-    def name(self) -> str:
-        """The decoder's, as in the summary."""
-        return self.pool.name if self.pool else "software"
+    def _try_keyframe(self, keyframe: Any, pool: DecoderPool) -> None:
+        try:
+            frame = decode_alone(self.decoder, keyframe)
+        except av.FFmpegError as error:
+            raise pool.refusal(self.hardware_format, error.strerror) from None
+        if frame is None:
+            raise pool.refusal(self.hardware_format)
+        self.wrapper(frame, True)
 
     def reset_timestamps(self) -> None:
         """Before packets that do not follow the last."""
@@ -368,12 +318,13 @@ class DecodeSession:
         colours = frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries
         description = size, pixels, colours, orientation, self.pixel_aspect
         if description != self._description:
-            matrix, crop = np.array(orientation, float).reshape(2, 2), self.stream.crop
-            # PNG's interlacing is an order of storage, and has no fields.
-            has_fields = self.codec not in PNG_CODECS
-            self._wrapper = FrameWrapper(
-                frame, size, matrix, self.pixel_aspect, crop, has_fields, self.options.untagged
+            matrix = np.array(orientation, float).reshape(2, 2)
+            format, convert = describe_frame(
+                frame, size, matrix, self.pixel_aspect, self.stream.crop, self.options.untagged
             )
+            # PNG's interlacing is an order of storage, and has no fields.
+            interlaced = replace(format, is_interlaced=self.codec not in PNG_CODECS)
+            self._wrapper = FrameWrapper(format, interlaced, frame.sw_format is not None, convert)
             self.format_changed |= bool(self._description)
             self._description = description
 

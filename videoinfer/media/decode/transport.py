@@ -9,6 +9,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -40,29 +41,29 @@ class PesStart(NamedTuple):
     counter: int
 
 
+@dataclass
 class Multiplex:
     """Finds the video streams in an open file, without moving the offset that FFmpeg shares."""
 
-    def __init__(self, descriptor: int, *, is_transport: bool) -> None:
-        self.is_transport = is_transport
-        self._descriptor = descriptor
+    descriptor: int
+    is_transport: bool
 
     @property
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        return os.fstat(self.descriptor).st_size
 
     @property
     def offset(self) -> int:
-        return os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        return os.lseek(self.descriptor, 0, os.SEEK_CUR)
 
     @offset.setter
     def offset(self, offset: int) -> None:
-        os.lseek(self._descriptor, offset, os.SEEK_SET)
+        os.lseek(self.descriptor, offset, os.SEEK_SET)
 
     def starts(self, start: int, end: int) -> Iterator[PesStart]:
         for offset in range(start, end, _CHUNK_BYTES):
             length = min(_CHUNK_BYTES, end - offset)
-            data = os.pread(self._descriptor, length + _PACKET_BYTES, offset)
+            data = os.pread(self.descriptor, length + _PACKET_BYTES, offset)
             for found in _VIDEO_PES.finditer(data):
                 at = found.start()
                 pes = (
@@ -102,7 +103,7 @@ class Multiplex:
 
     def _tables_before(self, position: int, limit: int) -> int:
         start = max(limit, position - _CHUNK_BYTES)
-        data = os.pread(self._descriptor, position - start, start)
+        data = os.pread(self.descriptor, position - start, start)
         found = data.rfind(_PROGRAM_TABLE if self.is_transport else _PACK_HEADER)
         return position if found < 0 else start + found
 
@@ -118,64 +119,54 @@ def _header(data: bytes, payload: int) -> PesStart | None:
     return None
 
 
+@dataclass(eq=False)
 class JoinFollower:
     """Gives a stream's packets, and then those of any stream that takes over from it.
 
-    Args:
+    Attributes:
+        known: The ids of the streams that run side by side with `stream`, and its own.
         open_at: Opens the file again from a byte on, and moves the offset that containers share.
         notices: Gains the streams that are not read.
         follows: False for a further track, since the main one gets what comes after both.
         only_at_end: For a resume point whose frame numbers leave out what came in between.
-
-    Attributes:
         fault: Why a part of the file could not be read.
         joins: The bytes at which other streams have taken over.
     """
 
-    def __init__(
-        self,
-        multiplex: Multiplex,
-        container: InputContainer,
-        tracks: list[av.VideoStream],
-        stream: av.VideoStream,
-        open_at: Callable[[int], InputContainer],
-        notices: list[str],
-        *,
-        follows: bool,
-        only_at_end: bool,
-    ) -> None:
+    multiplex: Multiplex
+    container: InputContainer
+    stream: av.VideoStream
+    known: set[int]
+    open_at: Callable[[int], InputContainer]
+    notices: list[str]
+    follows: bool
+    only_at_end: bool
+
+    def __post_init__(self) -> None:
         self.fault: str | None = None
         self.joins: list[int] = []
-        self._multiplex, self._open_at, self._notices = multiplex, open_at, notices
-        self._first_container = self._container = container
-        self._stream, self._known = stream, {track.id for track in tracks}
-        self._codec, self._follows = stream.codec_context.name, follows
-        self._only_at_end = only_at_end
-        self._max_step = _MAX_STEP_SECONDS / float(stream.time_base or 1)
+        self._codec = self.stream.codec_context.name
+        self._max_step = _MAX_STEP_SECONDS / float(self.stream.time_base or 1)
 
     def packets(self) -> Iterator[Any]:
-        is_transport = self._multiplex.is_transport
+        is_ts = self.multiplex.is_transport
         while True:
-            packets = demux(self._container, self._stream)
+            packets = demux(self.container, self.stream)
             last: Any = None
-            for packet in self._without_false_damage(packets) if is_transport else packets:
+            for packet in self._without_false_damage(packets) if is_ts else packets:
                 if packet.pos is not None:
-                    may_join = (
-                        last and is_transport and (packet.is_keyframe or self._jumps(last, packet))
-                    )
+                    may_join = last and is_ts and (packet.is_keyframe or self._jumps(last, packet))
                     if may_join and self._changes_stream(last, packet.pos):
                         break
                     last = packet
                 yield packet
             else:
-                if not (last and self._changes_stream(last, self._multiplex.size)):
+                if not (last and self._changes_stream(last, self.multiplex.size)):
                     return
 
     def _jumps(self, before: Any, packet: Any) -> bool:
         earlier, later = before.dts, packet.dts
-        return (
-            earlier is not None and later is not None and not 0 < later - earlier < self._max_step
-        )
+        return None not in (earlier, later) and not 0 < later - earlier < self._max_step
 
     def _without_false_damage(self, packets: Iterator[Any]) -> Iterator[Any]:
         """A new recording breaks the continuity counter, for which FFmpeg blames the last one."""
@@ -189,51 +180,51 @@ class JoinFollower:
             yield from near
 
     def _begins_recording(self, before: Any, packet: Any) -> bool:
-        start = packet.is_keyframe and packet.pos is not None and self._multiplex.at(packet.pos)
+        start = packet.is_keyframe and packet.pos is not None and self.multiplex.at(packet.pos)
         return bool(start and (start.counter == 0 or self._jumps(before, packet)))
 
     def _changes_stream(self, last: Any, end: int) -> bool:
-        if not self._follows or end - last.pos - last.size * 188 // 184 < _MIN_GAP_BYTES:
+        if not self.follows or end - last.pos - last.size * 188 // 184 < _MIN_GAP_BYTES:
             return False
-        position, beside = self._multiplex.newcomers(last.pos, end, self._known)
-        self._known |= beside
-        self._notices += unread_notices(f"video that begins later under id {i}" for i in beside)
-        if position is not None and self._only_at_end and end < self._multiplex.size:
+        position, beside = self.multiplex.newcomers(last.pos, end, self.known)
+        self.known |= beside
+        self.notices += unread_notices(f"video that begins later under id {i}" for i in beside)
+        if position is not None and self.only_at_end and end < self.multiplex.size:
             self.fault = f"its video from byte {position:,} is not read: give --overwrite"
             return False
         return position is not None and self._enter(position)
 
     def _enter(self, position: int) -> bool:
         """Change to the stream that starts there, if the same decoder can take it."""
-        offset, container = self._multiplex.offset, None
+        offset, container = self.multiplex.offset, None
         try:
-            container = self._open_at(position)
-            tracks = video_tracks(container, self._multiplex.first_streams(position))
+            container = self.open_at(position)
+            tracks = video_tracks(container, self.multiplex.first_streams(position))
             stream = select(container, largest(tracks))
             if stream.codec_context.name != self._codec:
                 raise SourceError(f"it goes on in {stream.codec_context.name}")
         except (SourceError, av.InvalidDataError, av.EOFError) as error:
             if container:
                 container.close()
-            self._multiplex.offset = offset
+            self.multiplex.offset = offset
             self.fault = f"its video from byte {position:,} is not read ({error}): cut it there"
             return False
         self.close()
         self.joins.append(position)
-        self._container, self._stream, self._known = container, stream, {t.id for t in tracks}
-        self._notices += unread_notices(
+        self.container, self.stream, self.known = container, stream, {t.id for t in tracks}
+        self.notices += unread_notices(
             f"{describe(track)} from byte {position:,}" for track in tracks if track is not stream
         )
         return True
 
     def seek(self, position: int) -> None:
         """To the packet there, whichever stream has it."""
-        start = self._multiplex.at(position)
-        if start and start.stream_id != self._stream.id:
+        start = self.multiplex.at(position)
+        if start and start.stream_id != self.stream.id:
             self._enter(position)
-        self._container.seek(position, unsupported_byte_offset=True)
+        self.container.seek(position, unsupported_byte_offset=True)
 
     def close(self) -> None:
         """The first container is its owner's, whose decoder lives in it."""
-        if self._container is not self._first_container:
-            self._container.close()
+        if self.joins:
+            self.container.close()

@@ -21,13 +21,31 @@ _JPEG_START_OF_SCAN, _JPEG_END = 0xDA, b"\xff\xd9"
 
 
 @dataclass(frozen=True)
-class _File:
+class EndedFile:
     """A file whose stream has been read to its end."""
 
     file: BinaryIO
     size: int
     stream: av.VideoStream
     last_packet: Any
+
+    def fault(self, container: str) -> str | None:
+        """Why there should have been more. `container` is FFmpeg's first name for its format."""
+        if start := self._joined_file_start(container):
+            return f"another file is joined on at byte {start:,}, and is not read: cut it there"
+        is_cut_short = _CHECKS.get(container)
+        return "it is cut short" if is_cut_short and is_cut_short(self) else None
+
+    def _joined_file_start(self, container: str) -> int | None:
+        """Where a second file begins that FFmpeg has not read, as after `cat a.mp4 b.mp4`."""
+        last = self.last_packet.pos
+        if last is not None and container == "mov":
+            boxes = self.chain(0, _mp4_box)
+            return next((at for at, head, _ in boxes if at > last and head[4:8] == b"ftyp"), None)
+        if last is not None and container == "flv":
+            tags = self.chain(last, _flv_tag)
+            return next((at for at, head, _ in tags if head[:3] == b"FLV"), None)
+        return None
 
     def read(self, position: int, count: int) -> bytes:
         self.file.seek(position)
@@ -61,7 +79,7 @@ def _mp4_box(head: bytes) -> int | None:
     return length if length >= 8 else None
 
 
-def _mp4(file: _File) -> bool:
+def _mp4(file: EndedFile) -> bool:
     index = file.stream.index_entries
     if len(index) and index[-1].pos + index[-1].size > file.size:
         return True
@@ -96,7 +114,7 @@ def _matroska_element(head: bytes) -> tuple[int, int | None] | None:
     return name_bytes + size_bytes, None if size == unknown else size
 
 
-def _matroska(file: _File) -> bool:
+def _matroska(file: EndedFile) -> bool:
     def length(head: bytes) -> int | None:
         element = _matroska_element(head)
         return element and element[0] + (element[1] or 0)
@@ -110,7 +128,7 @@ def _matroska(file: _File) -> bool:
     return file.read(cluster, 4) == _MATROSKA_CLUSTER and file.overruns(cluster, length)
 
 
-def _avi(file: _File) -> bool:
+def _avi(file: EndedFile) -> bool:
     def chunk(head: bytes) -> int | None:
         if head[:4] in (b"RIFF", b"LIST"):
             return 12
@@ -129,21 +147,21 @@ def _flv_tag(head: bytes) -> int | None:
     return 15 + int.from_bytes(head[1:4]) if head[0] in (8, 9, 18) else None
 
 
-def _flv(file: _File) -> bool:
+def _flv(file: EndedFile) -> bool:
     stated = file.read(0, _HEAD_BYTES).partition(_FLV_FILE_SIZE)[2][:8]
     if len(stated) == 8 and struct.unpack(">d", stated)[0] > file.size:
         return True
     return file.overruns(file.last_packet.pos, _flv_tag)
 
 
-def _asf(file: _File) -> bool:
+def _asf(file: EndedFile) -> bool:
     properties = file.read(0, _HEAD_BYTES).partition(_ASF_FILE_PROPERTIES)[2]
     if len(properties) < 73 or properties[72] & 1:  # A broadcast, whose size means nothing.
         return False
     return int.from_bytes(properties[24:32], "little") > file.size
 
 
-def _transport_stream(file: _File) -> bool:
+def _transport_stream(file: EndedFile) -> bool:
     tail = file.read(max(0, file.size - 1024), 1024)[::-1]
     for stride, whole in ((188, 188), (192, 188), (204, 204)):
         lengths = [n + 1 for n in range(stride) if tail[n::stride][:4] == b"GGGG"]
@@ -152,7 +170,7 @@ def _transport_stream(file: _File) -> bool:
     return False
 
 
-def _jpeg(file: _File) -> bool:
+def _jpeg(file: EndedFile) -> bool:
     picture = bytes(file.last_packet)
     # The headers are stepped over, since they may hold a whole thumbnail.
     position = 2
@@ -163,7 +181,7 @@ def _jpeg(file: _File) -> bool:
     return picture.find(_JPEG_END, position) < 0
 
 
-def _ivf(file: _File) -> bool:
+def _ivf(file: EndedFile) -> bool:
     def frame(head: bytes) -> int | None:
         size = int.from_bytes(head[:4], "little")
         return size and 12 + size
@@ -181,28 +199,3 @@ _CHECKS = {
     "mov": _mp4,
     "mpegts": _transport_stream,
 }
-
-
-def is_cut_short(
-    container: str, file: BinaryIO, size: int, stream: av.VideoStream, last_packet: Any
-) -> bool:
-    """Ask once the stream has been read to its end. `container` is FFmpeg's first name for it."""
-    check = _CHECKS.get(container)
-    if check is None or last_packet is None:
-        return False
-    return check(_File(file, size, stream, last_packet))
-
-
-def joined_file_start(
-    container: str, file: BinaryIO, size: int, stream: av.VideoStream, last_packet: Any
-) -> int | None:
-    """Where a second file begins that FFmpeg has not read, as after `cat a.mp4 b.mp4`."""
-    if last_packet is None or last_packet.pos is None:
-        return None
-    whole, last = _File(file, size, stream, last_packet), last_packet.pos
-    if container == "mov":
-        boxes = whole.chain(0, _mp4_box)
-        return next((at for at, head, _ in boxes if at > last and head[4:8] == b"ftyp"), None)
-    if container == "flv":
-        return next((at for at, head, _ in whole.chain(last, _flv_tag) if head[:3] == b"FLV"), None)
-    return None

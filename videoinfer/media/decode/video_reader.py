@@ -28,11 +28,7 @@ from .gop_splitter import (
 from .hardware.pool import HardwareFailure
 from .picture_order import MISSING
 from .resume_point import ResumePoint, SeekTarget
-from .session import (
-    DecodeOptions,
-    DecodeSession,
-    StreamInfo,
-)
+from .session import DecodeOptions, DecodeSession, StreamInfo
 from .timestamps import Clock
 
 # How many packets are searched for a first keyframe, and then for a first frame.
@@ -68,7 +64,6 @@ class VideoReader:
     raises `SourceError`, after which the reader gives no more frames but `resume_point` holds.
 
     Args:
-        choice: Which of its tracks.
         start: From an earlier reader of the same file. Call `catch_up` before `read`.
         hints: Lets a long file use further hardware decoders.
 
@@ -305,7 +300,7 @@ class VideoReader:
             stats.sequential_reason = "only H.264 and HEVC are decoded in parts"
         if stats.sequential_reason:
             return None
-        return GopSplitter(session, self._hints, stats, clock, may_share=may_share)
+        return GopSplitter(session, self._hints, stats, clock, may_share)
 
     def _avoid(self, error: Exception) -> None:
         if isinstance(error, HardwareFailure):

@@ -19,9 +19,6 @@ class Decoder(Protocol):
     """The part of PyAV's codec context that reading needs. Frames carry their packet's `pts`."""
 
     @property
-    def codec(self) -> av.Codec: ...
-
-    @property
     def width(self) -> int: ...
 
     @property

@@ -6,7 +6,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,19 +91,19 @@ class FrameSequencer:
         # The decoder has failed in a way that a flush may not mend.
         self._is_suspect = self._just_flushed = False
         self._hardware_failures: list[str] = []
-        self._sampled_seconds: float | None = None
+        self._taken_seconds: float | None = None
         self._timeline = LiveTimeline()
         self._stream: StreamInfo | None = None
         self._next_index = 0
         # The indices of the packets in the decoder, oldest first.
         self._held: dict[int, None] = {}
         self.frame_seconds: float
+        # The index and timestamp of the keyframe that decoding began at, while frames may lead it.
         self._key: tuple[int, int | None] | None = None
-        self._at_first_key = False
+        self._at_first_key = self._interlaced = False
         self._new_extradata: Any = None
-        self._due = 0.0
-        self._withhold = False
-        self._interlaced = False
+        # Of the latest packet, and so of the frames in `decoded`.
+        self._due, self._withhold = 0.0, False
 
     def prepare(self, keyframe: QueuedPacket) -> bool:
         """Get ready to decode it. False if the decoder cannot be opened just now."""
@@ -161,30 +160,14 @@ class FrameSequencer:
         self.software_reason = session.software_reason
         if session.offered:
             try:
-                session = self._try_hardware(session, first, keyframe)
+                if len(self._hardware_failures) >= _MAX_FAILURES:
+                    raise HardwareFailure(self._hardware_failures.pop())
+                session = session.on_hardware(first, trial=keyframe)
             except HardwareFailure as failure:
                 self.software_reason = str(failure)
         self._first_aspects = session.decoder.sample_aspect_ratio, session.pixel_aspect
         self._session, self._software, self._is_suspect = session, stream.software, False
         self.decoder = session.name
-
-    def _try_hardware(
-        self, software: DecodeSession, first: av.VideoFrame, keyframe: Any
-    ) -> DecodeSession:
-        if len(self._hardware_failures) >= _MAX_FAILURES:
-            raise HardwareFailure(self._hardware_failures.pop())
-        with ExitStack() as cleanup:
-            session = cleanup.enter_context(closing(software.on_hardware(first)))
-            assert session.pool
-            try:
-                frame = decode_alone(session.decoder, keyframe)
-            except av.FFmpegError as error:
-                raise session.pool.refusal(session.hardware_format, error.strerror) from None
-            if frame is None:
-                raise session.pool.refusal(session.hardware_format)
-            session.wrapper(frame, True)
-            cleanup.pop_all()
-        return session
 
     def decode(self, queued: QueuedPacket, *, withhold: bool = False) -> None:
         """A keyframe must have been prepared. Frames that are withheld count as dropped."""
@@ -252,7 +235,10 @@ class FrameSequencer:
         self.frames, self.fault = number + 1, None
         due = self._due
         seconds = self._timeline.advance(session.timestamps.take(index, frame), number, due)
-        if picture is not None and (not self._sampling or self._is_sampled(seconds, frame)):
+        if picture is not None and (
+            not self._sampling or self._sampling.takes(seconds, self._taken_seconds, is_keyframe)
+        ):
+            self._taken_seconds = seconds
             wall_time = time.time() - time.monotonic() + due
             return LiveFrame(number, seconds, due, wall_time, picture, self._timeline.loops)
         if self._withhold:
@@ -286,12 +272,6 @@ class FrameSequencer:
             self._is_suspect = True
             self._hardware_failures.append(str(failure))
             self._await_keyframe(str(failure))
-
-    def _is_sampled(self, seconds: float, frame: av.VideoFrame) -> bool:
-        assert self._sampling
-        if is_taken := self._sampling.takes(seconds, self._sampled_seconds, frame.key_frame):
-            self._sampled_seconds = seconds
-        return is_taken
 
     def close(self, count: int) -> None:
         """The source had that many frames' packets. Those not yet accounted for are dropped."""

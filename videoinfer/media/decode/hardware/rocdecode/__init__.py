@@ -21,7 +21,7 @@ from .....devices.gpu import GpuDevice
 from ...formats import FrameTooLarge, check_size
 from ..pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from .binding import Plane, RocBinding, RocSession, Surface
-from .bitstream import Bitstream, CodedPicture, NalBitstream, Unreadable
+from .bitstream import Bitstream, NalBitstream, Unreadable
 
 # By what software decodes to.
 _SURFACE_FORMATS = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le"}
@@ -31,7 +31,12 @@ _MAX_HELD = 64
 
 @dataclass(slots=True, eq=False)
 class RocFrame:
-    """What reading needs of a PyAV frame on a GPU."""
+    """What reading needs of a PyAV frame on a GPU. It gets its planes once it is decoded.
+
+    Attributes:
+        is_hidden: By an edit list.
+        may_lead: It may be shown before the first keyframe, and then lacks what it refers to.
+    """
 
     pts: int | None
     key_frame: bool
@@ -46,25 +51,13 @@ class RocFrame:
     color_primaries: int
     planes: tuple[Plane, ...] = ()
     surface: Surface | None = None
+    is_hidden: bool = False
+    may_lead: bool = False
 
     is_corrupt: ClassVar[bool] = False
     interlaced_frame: ClassVar[bool] = False
     rotation: ClassVar[int] = 0
     side_data: ClassVar[Mapping[str, Any]] = MappingProxyType({})
-
-
-@dataclass(slots=True)
-class _PendingFrame:
-    """A frame whose packet has gone in, and whose surface has yet to come out.
-
-    Attributes:
-        is_hidden: By an edit list.
-        may_lead: It may be shown before the first keyframe, and then lacks what it refers to.
-    """
-
-    frame: RocFrame
-    is_hidden: bool
-    may_lead: bool
 
 
 class RocDecoder:
@@ -73,7 +66,6 @@ class RocDecoder:
     thread_count = 1
 
     def __init__(self, binding: RocBinding, wanted: StreamFormat) -> None:
-        self.codec = av.Codec(wanted.codec, "r")
         self._binding, self._wanted = binding, wanted
         self._stream = binding.device.stream()
         # FFmpeg's decoder that is called av1 works only with hardware.
@@ -87,7 +79,7 @@ class RocDecoder:
         self._session: RocSession | None = None
         self._header = b""
         self._stamp = 0
-        self._pending: dict[int, _PendingFrame] = {}
+        self._pending: dict[int, RocFrame] = {}
         self._at_start = True
         # After a start that is not clean: its stamp until it is shown, and whether B-frames follow.
         self._open_start: int | None = None
@@ -145,9 +137,10 @@ class RocDecoder:
         elif coded.has_picture:
             self._may_lead &= coded.is_b
         if coded.has_picture:
-            may_lead = self._may_lead and coded.is_b
-            frame = self._described(packet, coded)
-            self._pending[self._stamp] = _PendingFrame(frame, packet.is_discard, may_lead)
+            kind = PictureType.B if coded.is_b else PictureType.I if coded.is_key else PictureType.P
+            frame = RocFrame(packet.pts, coded.is_key, kind, *self._frame_fields)
+            frame.is_hidden, frame.may_lead = packet.is_discard, self._may_lead and coded.is_b
+            self._pending[self._stamp] = frame
         return frames + self._send(data) if data else frames
 
     def _open_session(self, data: bytes) -> None:
@@ -169,22 +162,17 @@ class RocDecoder:
         self._header = self._bitstream.header
         self._session = RocSession(self._binding, self._stream, codec, first)
 
-    def _described(self, packet: Any, coded: CodedPicture) -> RocFrame:
-        kind = PictureType.B if coded.is_b else PictureType.I if coded.is_key else PictureType.P
-        return RocFrame(packet.pts, coded.is_key, kind, *self._frame_fields)
-
     def _send(self, data: bytes) -> list[RocFrame]:
         assert self._session
         frames = []
         for stamp, surface in self._session.decode(data, self._stamp):
-            if not (pending := self._pending.pop(stamp, None)):
+            if not (frame := self._pending.pop(stamp, None)):
                 raise RuntimeError("it gave a frame that belongs to no packet")
-            frame = pending.frame
             frame.planes, frame.surface = surface.planes, surface
             if stamp == self._open_start:
                 self._open_start = None
             self._require_shown(stamp - _MAX_HELD if frame.pict_type == PictureType.B else stamp)
-            if not pending.is_hidden and self._open_start is None:
+            if not frame.is_hidden and self._open_start is None:
                 frames.append(frame)
         self._require_shown(self._stamp - _MAX_HELD)
         return frames

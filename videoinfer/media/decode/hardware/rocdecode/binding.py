@@ -159,10 +159,8 @@ class RocSession:
             raise RuntimeError("the size changed without a new header")
         pitch = decoder.GetStride()
         # The structure is no part of the binding's interface, so it must agree with what is.
-        agrees = (info.pitch, info.right - info.left, info.bottom - info.top) == (
-            pitch,
-            *self._size,
-        )
+        size = info.right - info.left, info.bottom - info.top
+        agrees = info.pitch == pitch and size == self._size
         if not (agrees and info.bottom <= info.rows and info.right * self._sample_bytes <= pitch):
             raise RuntimeError("this version does not say where the picture lies in a surface")
         # The address is of the coded picture, with CbCr below all of its rows.
@@ -197,9 +195,8 @@ class RocSession:
         )
         for start, planes in (0, [luma]), (len(luma), chroma):
             for row in np.linspace(0, len(planes[0]) - 1, 5, dtype=int).tolist():
-                self._stream.download(
-                    self._binding.device.tensor(lines[start + row]), found, "checks"
-                )
+                line = self._binding.device.tensor(lines[start + row])
+                self._stream.download(line, found, "checks")
                 self._stream.wait()
                 wanted = np.stack([plane[row] for plane in planes], axis=-1).ravel()
                 if not np.array_equal(found[: len(wanted)] >> -self._bits % 8, wanted):
