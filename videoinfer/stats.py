@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
@@ -15,7 +13,6 @@ from msgspec.structs import replace
 SUMMARY_FORMAT = 1
 OUTCOMES = "processed", "skipped", "dropped", "failed"
 STOPPED = "the run was stopped before its end"
-LATENCY_BOUNDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
 
 Status = Literal["waiting", "running", "ok", "partial", "failed"]
 # Bounded, so that any that is read from a file can be shown as a date.
@@ -222,36 +219,3 @@ class RunSummary(Stats, kw_only=True):
             if not fields[name]:
                 del fields[name]
         return fields | {"sources": {name: own.to_dict() for name, own in self.sources.items()}}
-
-
-class LatencyHistogram(Stats, kw_only=True):
-    """Live frames' times from arrival to result: a count for each bound, and one for the rest."""
-
-    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
-    total_seconds: float = 0.0
-    worst_seconds: float = 0.0
-
-    def merge(self, later: Self) -> Self:
-        return replace(
-            super().merge(later),
-            counts=[a + b for a, b in zip(self.counts, later.counts, strict=True)],
-            worst_seconds=max(self.worst_seconds, later.worst_seconds),
-        )
-
-    def figures(self) -> dict[str, float] | None:
-        """Each percentile is the bound of its bucket, so it errs on the high side."""
-        below = list(accumulate(self.counts))
-        if not below[-1]:
-            return None
-        bounds = [min(bound, self.worst_seconds) for bound in (*LATENCY_BOUNDS, float("inf"))]
-        figures = {
-            f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)
-        }
-        figures |= {"mean": self.total_seconds / below[-1], "max": self.worst_seconds}
-        return {name: round(seconds, 4) for name, seconds in figures.items()}
-
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-        self.total_seconds += seconds
-        if seconds > self.worst_seconds:
-            self.worst_seconds = seconds

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from videoinfer.stats import LatencyHistogram, ModelStats, PublisherStats, RunSummary, SourceStats
+from videoinfer.runtime.live_source import LatencyHistogram, latency_figures
+from videoinfer.stats import ModelStats, PublisherStats, RunSummary, SourceStats
 
 
 def test_every_counter_of_a_source_adds_up_without_being_listed():
@@ -53,4 +54,4 @@ def test_latencies_of_two_sources():
     slow.add(0.35)
     for _ in range(9):
         fast.add(0.015)
-    assert slow.merge(fast).figures() == {"p50": 0.02, "p99": 0.35, "mean": 0.0485, "max": 0.35}
+    assert latency_figures([slow, fast]) == {"p50": 0.02, "p99": 0.35, "mean": 0.0485, "max": 0.35}

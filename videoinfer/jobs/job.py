@@ -43,14 +43,14 @@ class BaseJob(ABC):
         self._cameras = [source for source in sources if source.is_live]
         self._folder = OutputDir(config.out)
         self._parquet: list[Sink] = []
-        self._is_stopped = False
+        self._is_closing = False
         files = [source for source in sources if not source.is_live]
         self._plan = ResumePlan(files, self._folder, overwrite=config.overwrite)
 
     def start(self) -> None:
         try:
             if self._config.parquet:
-                self._parquet = [parquet_sink(self._folder, self.stop, lambda: self._is_stopped)]
+                self._parquet = [parquet_sink(self._folder, self.stop, self._gives_up)]
             self._plan.claim()
             self._config = dataclasses.replace(self._config, legacy=self._plan.legacy)
             self._start()
@@ -71,12 +71,16 @@ class BaseJob(ABC):
         Batches may still be running when it returns; `close` waits for them.
         """
 
+    @abstractmethod
     def stop(self) -> None:
         """Make `finish` return after the write in hand. Safe in a signal handler."""
-        self._is_stopped = True
+
+    def _gives_up(self) -> bool:
+        """Whether it has been stopped or has failed, so that the last tables are not waited for."""
+        return self._is_closing
 
     def close(self) -> None:
-        self._is_stopped = True
+        self._is_closing = True
         for sink in self._parquet:
             sink.close()
         self._plan.close()
@@ -160,9 +164,11 @@ class Job(BaseJob):
             self._pipeline.add([source], [graph], [entry])
 
     def stop(self) -> None:
-        super().stop()
         if self._pipeline:
             self._core.interrupt()
+
+    def _gives_up(self) -> bool:
+        return super()._gives_up() or self._core.interrupted
 
     def close(self) -> None:
         if self._pipeline:

@@ -15,6 +15,7 @@ from ..devices import open_device
 from ..devices.base import CopyCounter, Device, cpu_count
 from ..errors import SettingsError, describe_error
 from ..frames import HostPicture
+from ..graph.batch import FrameBatch
 from ..graph.builder import Graph
 from ..graph.ops.output import options_for
 from ..graph.plan import CompiledGraph, Models
@@ -64,6 +65,14 @@ _LIVE_TURNS_INSIDE = 8
 
 def open_configured_device(config: RunConfig) -> Device:
     return open_device(config.device, CopyCounter(require_zero_copy=config.require_zero_copy))
+
+
+def _results(source: Source, batch: FrameBatch) -> Iterator[Result]:
+    """Each is counted as it is given, since the caller may remove the source meanwhile."""
+    for index in range(len(batch.numbers)):
+        if not source.finalized:
+            source.count(batch, index, index + 1)
+            yield batch.results.result(index)
 
 
 class PipelineCore:
@@ -285,6 +294,8 @@ class PipelineCore:
             yields: Also give the caller each result, before its batch is acknowledged.
         """
         tick_due = 0.0
+        # Even a call that does nothing costs the GIL, for every frame of a camera.
+        writers = [sink for sink in sinks if type(sink).write is not Sink.write]
         while not self.interrupted and (self._active or self.keeps_open):
             if tick and time.monotonic() > tick_due:
                 tick_due = time.monotonic() + _TICK_SECONDS
@@ -298,17 +309,15 @@ class PipelineCore:
                     sink.end(source)
                 continue
             if not source.finalized:
-                for sink in sinks:
+                for sink in writers:
                     sink.write(source, batch.results)
-                if not yields:
+                if yields:
+                    yield from _results(source, batch)
+                else:
                     source.count(batch, 0, len(batch.numbers))
-                for index in range(len(batch.numbers) * yields):
-                    if not source.finalized:
-                        source.count(batch, index, index + 1)
-                        yield batch.results.result(index)
-                for sink in sinks if batch.checkpoint else ():
-                    assert batch.checkpoint
-                    sink.checkpoint(source, batch.checkpoint)
+                if batch.checkpoint:
+                    for sink in sinks:
+                        sink.checkpoint(source, batch.checkpoint)
             if self._closed:
                 return
             now = self._summary.last_delivery = time.monotonic()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from ..errors import CopyForbidden, SourceError
@@ -21,7 +23,7 @@ from ..results import Result
 from ..sinks.base import ResultBatch
 from ..sinks.history import CameraHistory
 from ..sources.spec import SourceSpec
-from ..stats import STOPPED, LatencyHistogram, SourceStats
+from ..stats import STOPPED, SourceStats
 from ..util.urls import redact
 from .admission import Admission, AdmissionController
 from .source import RuntimeContext, Source, SourcePools
@@ -35,6 +37,33 @@ _MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
 # A rule may trip over its first frames alone.
 _MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
+LATENCY_BOUNDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
+
+
+class LatencyHistogram:
+    """Live frames' times from arrival to result: a count for each bound, and one for the rest."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.total_seconds = self.worst_seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.total_seconds += seconds
+        if seconds > self.worst_seconds:
+            self.worst_seconds = seconds
+
+
+def latency_figures(parts: Sequence[LatencyHistogram]) -> dict[str, float] | None:
+    """Of all together. Each percentile is the bound of its bucket, so it errs on the high side."""
+    below = list(accumulate(map(sum, zip(*(part.counts for part in parts), strict=True))))
+    if not any(below):
+        return None
+    worst = max(part.worst_seconds for part in parts)
+    bounds = [*(min(bound, worst) for bound in LATENCY_BOUNDS), worst]
+    figures = {f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)}
+    figures |= {"mean": sum(part.total_seconds for part in parts) / below[-1], "max": worst}
+    return {name: round(seconds, 4) for name, seconds in figures.items()}
 
 
 class Snapshot(NamedTuple):
@@ -167,8 +196,9 @@ class LiveSource(Source):
             raise SourceError(f"a model cannot be made ready for {size}: {error}") from error
         # Frames from before a change of size may still lack their program.
         while len(frames) > 1 and any(
-            self._context.store.ready(plan.input_sizes(earlier), eagerly=False)
-            for earlier in {frame.picture.format for frame in frames} - {format}
+            self._context.store.ready(plan.input_sizes(frame.picture.format), eagerly=False)
+            for frame in frames
+            if frame.picture.format is not format
         ):
             self._drop_oldest(1)
         return True
@@ -183,12 +213,10 @@ class LiveSource(Source):
         if count == 1:
             self._send(admitted, pictures, plan, admission)
         else:
-            start = 0
             pairs = zip(admitted, pictures, strict=True)
             for _, alike in groupby(pairs, key=lambda pair: (pair[0].loops, pair[1].format)):
-                group = [picture for _, picture in alike]
-                self._send(admitted[start : start + len(group)], group, plan, admission)
-                start += len(group)
+                group, own_pictures = zip(*alike, strict=True)
+                self._send(list(group), list(own_pictures), plan, admission)
         self._lent.append((self.entered, pictures))
 
     def _send(
@@ -349,5 +377,5 @@ class LiveSource(Source):
         stats.software_reason = reader.software_reason or self._context.software_reason
         stats.url, stats.state = redact(str(self.spec.location)), self.state
         stats.reconnects, stats.processed_per_second = reader.reconnects, round(self.rate, 1)
-        stats.latency_seconds = self.latencies.figures()
+        stats.latency_seconds = latency_figures([self.latencies])
         return self.history.report.merge(stats)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from functools import reduce
 
 from ..sinks.annotated_video import EncoderPool
-from ..stats import LatencyHistogram, RunSummary
+from ..stats import RunSummary
 from .admission import FileQueue
-from .live_source import LiveSource
+from .live_source import LiveSource, latency_figures
 from .source import Source
 from .store import ModelStore
 
@@ -55,7 +54,7 @@ class SummaryBuilder:
             models=models,
             limited_by=self._limiting_stage(sources, seconds) if processed else None,
             stage_seconds={stage: round(spent, 3) for stage, spent in stages.items()},
-            latency_seconds=reduce(LatencyHistogram.merge, latencies, LatencyHistogram()).figures(),
+            latency_seconds=latency_figures(latencies),
             copies=device.copies.totals(),
             sources={source.name: source.stats() for source in sources},
         ).timed(started - self._created, seconds, processed)

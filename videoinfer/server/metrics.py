@@ -16,7 +16,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ..devices.gpu import GpuDevice
-from ..stats import LATENCY_BOUNDS, OUTCOMES, SourceStats
+from ..runtime.live_source import LATENCY_BOUNDS
+from ..stats import OUTCOMES, SourceStats
 from .service import Service
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"

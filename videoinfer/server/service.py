@@ -37,7 +37,6 @@ class Service:
 
     Attributes:
         changes: The one thread that adds sources and reloads the graph, which may load models.
-        over: No more results will come.
     """
 
     def __init__(
@@ -63,7 +62,7 @@ class Service:
         self.reloader = Reloader(core, graph_files)
         self.snapshots = SnapshotCache(core.device)
         self.changes = executor("changes", 1)
-        self.over = threading.Event()
+        self._closing = threading.Event()
         self._state_dir = state_dir
         self._heartbeat = time.monotonic()
         self._watcher: threading.Thread | None = None
@@ -94,7 +93,7 @@ class Service:
     def healthy(self) -> bool:
         writing_since = self._cameras.writing_since if self._cameras else None
         stuck = time.monotonic() - min(writing_since or math.inf, self._heartbeat) > _STUCK_SECONDS
-        return not (stuck or self.over.is_set() or self.core.interrupted)
+        return not (stuck or self.core.interrupted)
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
@@ -103,7 +102,7 @@ class Service:
         return self.core.revision
 
     def _watch(self) -> None:
-        while not self.over.wait(_WATCH_SECONDS):
+        while not self._closing.wait(_WATCH_SECONDS):
             try:
                 self.registry.restore_list()
             except OutputError as error:
@@ -120,10 +119,7 @@ class Service:
 
     def finish(self) -> None:
         """Consume results, and at the end write the summary, whatever happens."""
-        try:
-            self.core.run(self._sinks, self._beat, self._write_summary)
-        finally:
-            self.over.set()
+        self.core.run(self._sinks, self._beat, self._write_summary)
 
     def _beat(self) -> None:
         # Frames that went in and never come out mean that a rule or a model hangs.
@@ -142,7 +138,7 @@ class Service:
         self.core.fail(failure) if failure else self.core.interrupt()
 
     def close(self) -> None:
-        self.over.set()
+        self._closing.set()
         self.snapshots.close()
         self.core.close()
         for sink in self._sinks:

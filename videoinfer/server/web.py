@@ -75,7 +75,7 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         if isinstance(error, RequestValidationError):
             problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
             return error_response(422, "; ".join(problems))
-        if service.over.is_set():
+        if service.core.interrupted:
             return error_response(503, "the server is stopping")
         status = 422 if isinstance(error, SettingsError | SourceError) else 500
         return error_response(getattr(error, "status", status), describe_error(error))

@@ -278,7 +278,8 @@ class RotatingWriter:
             return
         output = self._outputs.get(source) or self._add(source)
         while len(output.waiting) >= _MAX_WAITING_BATCHES:
-            self._check()
+            if self._error:
+                raise self._error
             time.sleep(0.01)
         output.waiting.append(batch)
 
@@ -293,16 +294,14 @@ class RotatingWriter:
         if output := self._outputs.get(source):
             output.ended = True
 
-    def _check(self) -> None:
-        if self._error:
-            raise self._error
-
     def close(self) -> None:
-        """Write what is waiting."""
+        """Write what is waiting. Raises, once, what has stopped the writing."""
         self._closing.set()
         if self._thread:
             self._thread.join()
-        self._check()
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def _work(self) -> None:
         try:

@@ -86,7 +86,7 @@ class PoolTask(ABC):
 class SourcePool:
     """A bounded number of threads that give tasks their turns, first come first served.
 
-    A thread starts with each new task, up to the limit. Thread-safe.
+    It starts as many threads as it has tasks at once, up to the limit. Thread-safe.
 
     Args:
         on_error: Called with what a turn raises.
@@ -124,7 +124,7 @@ class SourcePool:
             if self._closed:
                 return False
             self.tasks.add(task)
-            if len(self._threads) < self._max_threads:
+            if len(self._threads) < min(len(self.tasks), self._max_threads):
                 self._threads.append(start_thread(self._name, self._work))
             return True
 

@@ -1,5 +1,6 @@
 """`videoinfer run`: its files, messages and exit status."""
 
+import errno
 import os
 import shutil
 
@@ -7,6 +8,9 @@ import pytest
 
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, summary
+from videoinfer.errors import ModelError, writing
+from videoinfer.models.loaded import LoadedModel
+from videoinfer.sinks.jsonl import LineFile
 
 
 @pytest.fixture
@@ -143,3 +147,32 @@ def test_the_matrix_of_untagged_video_can_be_given(run, tmp_path, out):
         run(path, *flags)
         assert len(records(out / "sd.mp4.jsonl")[0]["objects"]) == count
     assert "bt601" in run(path, "--untagged-matrix", "709").stderr
+
+
+def test_a_cameras_full_disk_is_told_once_and_frees_the_folder(run, tmp_path, monkeypatch, patient):
+    def no_room(file, lines):
+        with writing(file.path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    clip = Clip(frames=2).write(tmp_path / "a.mp4")
+    with monkeypatch.context() as patch:
+        patch.setattr(LineFile, "append", no_room)
+        outcome = run(clip, "--pace", "once")
+    assert outcome.exit_code == 1 and outcome.stderr.count("No space left") == 1
+    assert run(clip, "--pace", "once").exit_code == 0
+
+
+def test_a_job_that_fails_does_not_wait_for_its_tables(run, tmp_path, monkeypatch):
+    def noting(sink):
+        gives_up.append(sink._is_stopped())
+        close(sink)
+
+    def failing(*arguments):
+        raise ModelError("it broke")
+
+    sink = pytest.importorskip("videoinfer.sinks.parquet").ParquetSink
+    gives_up, close = [], sink.close
+    monkeypatch.setattr(sink, "close", noting)
+    monkeypatch.setattr(LoadedModel, "run", failing)
+    assert run(Clip(frames=2).write(tmp_path / "a.mp4"), "--parquet").exit_code == 1
+    assert gives_up and all(gives_up)

@@ -78,7 +78,6 @@ class DistributedJob(BaseJob):
         assert coordinator
         while coordinator.is_running:
             coordinator.step(self._handle)
-        self._is_stopped |= coordinator.is_stopped
         for stage in (*(sink.close for sink in self._parquet), self._write_summary):
             try:
                 stage()
@@ -134,9 +133,11 @@ class DistributedJob(BaseJob):
                 self._store([replace(self._entries[source.name], report=stats)])
 
     def stop(self) -> None:
-        super().stop()
         if self._coordinator:
             self._coordinator.stop()
+
+    def _gives_up(self) -> bool:
+        return super()._gives_up() or bool(self._coordinator and self._coordinator.is_stopped)
 
     def close(self) -> None:
         if self._launcher:
