@@ -68,8 +68,8 @@ class Objects:
             found in, or -1.
         keypoints: float32 `[n, k, 3]` of x, y and score, NaN where an object has fewer or none.
         masks: `[n]` of `Mask` or None.
-        attributes: For each node's name, `[n]` of its answer or None. A track's frames may share
-            one answer, so copy it before changing it.
+        attributes: For each node's name, `[n]` of its prediction or None. A track's frames may
+            share one, so copy it before changing it.
         dwell_seconds: For each zone's name, float32 `[n]`: how long each has been inside, which is
             0 without a track, or NaN outside.
     """
@@ -224,7 +224,7 @@ class Result:
         width: Of the upright frame, in square pixels.
         height: Likewise.
         objects: What the models found.
-        attributes: For each node's name, its answer about the frame or a region of it.
+        attributes: For each node's name, its prediction about the frame or a region of it.
         segmentation: For each semantic node's name, its `shares` and perhaps `masks` by label.
         events: Those of lines, zones and rules.
         revision: How many times the graph had been changed.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 import typer
+from msgspec.structs import replace
 from rich.console import Console
 from rich.tree import Tree
 
 from ..errors import SettingsError
-from ..util.options import as_shown
+from ..util.options import option_words
 from .common import PluginFlag, plain, reporting
 
 if TYPE_CHECKING:
@@ -32,8 +33,6 @@ def check(
     plugin: PluginFlag = None,
 ) -> None:
     """Run a script, load its models on the CPU, and print its graph as a tree."""
-    from dataclasses import replace
-
     from ..devices.cpu import CpuDevice
     from ..graph.builder import Graph, nodes_for
     from ..graph.ops.infer import Infer
@@ -42,19 +41,15 @@ def check(
 
     with reporting(exit_status=2):
         params = _params(param or [])
-        graph, device, models = Graph.from_lua(script, plugins=plugin or ()), CpuDevice(), {}
+        graph, cpu, models = Graph.from_lua(script, plugins=plugin or ()), CpuDevice(), {}
         for name in stream or ["stream"]:
             nodes = nodes_for(graph, name, params)
             for node in nodes:
                 if isinstance(node, Infer) and node.model not in models:
-                    anywhere = msgspec.structs.replace(
-                        node.model.settings, device=None, engine="onnxruntime"
-                    )
-                    spec = replace(node.model, settings=anywhere)
-                    models[node.model] = load_model(
-                        spec, device, [device.stream()], "onnxruntime", 0
-                    )
-            ExecutionPlan(CompiledGraph(nodes, models, {device.name: lambda request: None}))
+                    on_cpu = replace(node.model.settings, device=None, engine="onnxruntime")
+                    spec, streams = dataclasses.replace(node.model, settings=on_cpu), [cpu.stream()]
+                    models[node.model] = load_model(spec, cpu, streams, "onnxruntime", 0)
+            ExecutionPlan(CompiledGraph(nodes, models, {cpu.name: lambda request: None}))
 
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(nodes):
@@ -81,7 +76,4 @@ def _summary(node: Op[Any], model: LoadedModel | None) -> str:
     if model:
         height, width = model.description.sizes.largest
         words.append(f"{model.name} ({model.settings.task}, {width}x{height})")
-    if node.options is not None:
-        shown = as_shown(node.options)
-        words += [f"{name}={msgspec.json.encode(value).decode()}" for name, value in shown.items()]
-    return " ".join(words)
+    return " ".join(words + option_words(node.options))

@@ -121,9 +121,8 @@ def chosen_sources(flags: Mapping[str, Any]) -> DiscoveredSources:
 
 def graph_maker(flags: Mapping[str, Any]) -> Callable[[], Graph]:
     """Reads the graph that a command's flags choose, each time that it is called."""
-    return partial(
-        _chosen_graph, **{key: flags[key] for key in signature(_chosen_graph).parameters}
-    )
+    names = signature(_chosen_graph).parameters
+    return partial(_chosen_graph, **{name: flags[name] for name in names})
 
 
 def _chosen_graph(

@@ -48,6 +48,10 @@ def _visits(zone: Counter[str]) -> str:
     return f"{zone['entered']:,} entered"
 
 
+def _commonest(what: str, reasons: list[str | None]) -> list[str]:
+    return [f"{n:,} {what}: {why}" for why, n in Counter(filter(None, reasons)).most_common(3)]
+
+
 def _outputs(sources: Collection[SourceStats]) -> list[str]:
     """Lines and zones of one name are summed over the sources."""
     totals = defaultdict[tuple[str, str], Counter[str]](Counter)
@@ -77,13 +81,9 @@ def print_closing_table(
     summary: RunSummary, label_counts: Mapping[str, Counter[str]], out: Path
 ) -> None:
     console, sources = Console(highlight=False), summary.sources
-    columns = (
-        Column("Source", overflow="fold"),
-        "Status",
-        "Decoder",
-        Column("Frames", justify="right"),
-    )
-    table = Table(*columns, "Objects", box=box.SIMPLE_HEAD, pad_edge=False)
+    columns = Column("Source", overflow="fold"), "Status", "Decoder"
+    count_column = Column("Frames", justify="right")
+    table = Table(*columns, count_column, "Objects", box=box.SIMPLE_HEAD, pad_edge=False)
     troubled_first = sorted(sources, key=lambda name: sources[name].status == "ok")
     for name in troubled_first[:_MAX_ROWS]:
         source, counts = sources[name], label_counts.get(name, Counter())
@@ -118,14 +118,9 @@ def print_closing_table(
         f"{counts.errors:,} refused"
         for name, counts in islice(summary.publishers.items(), _MAX_ROWS)
     ]
-    reasons = Counter(filter(None, (source.software_reason for source in sources.values())))
-    lines += [
-        f"{count:,} decoded in software: {reason}" for reason, count in reasons.most_common(3)
-    ]
-    reasons = Counter(filter(None, (own.sequential_reason for own in sources.values())))
-    lines += [
-        f"{count:,} decoded whole, by one decoder: {why}" for why, count in reasons.most_common(3)
-    ]
+    lines += _commonest("decoded in software", [own.software_reason for own in sources.values()])
+    sequential = [own.sequential_reason for own in sources.values()]
+    lines += _commonest("decoded whole, by one decoder", sequential)
     if shared := sum(source.decoders > 1 for source in sources.values()):
         lines.append(f"{shared:,} decoded in parts, side by side")
     if workers := summary.workers:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 # Short, since the system then takes its own time to free a GPU.
-_PATIENCE_SECONDS = 0.5
+_PLUGIN_SECONDS = 0.5
 _STUCK_SECONDS = 2.0
 
 
@@ -58,7 +58,7 @@ class Signals:
             sys.stdout.flush()
             if not has_plugins:
                 os._exit(exit_status)
-            wait = self._received_at + _PATIENCE_SECONDS - time.monotonic()
+            wait = self._received_at + _PLUGIN_SECONDS - time.monotonic()
             timer = threading.Timer(max(wait, 0.1), os._exit, [exit_status])
             timer.daemon = True
             timer.start()

@@ -1,4 +1,4 @@
-"""A run of one source's frames on its way through a graph, and all that has been found in them."""
+"""A batch of one source's frames on its way through a graph, and all that is found in them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -166,7 +166,7 @@ class FrameBatch:
         self.given_pictures = pictures
         self.given_wall_times: list[float] | None = None
         self.places: Sequence[int] = range(len(numbers))
-        self.still = 0
+        self.still = self.crops_skipped = self.at_max_objects = 0
         self.moving: dict[int | None, list[bool]] = {}
         self.rests: dict[int | None, NDArray[np.float64]] = {}
         self.entered_at = self.done_at = time.monotonic()
@@ -180,8 +180,6 @@ class FrameBatch:
         self.detections: dict[int, Detections] = {}
         self.extras: dict[int, dict[str, Any]] = {}
         self.submissions: dict[int, Submission] = {}
-        self.crops_skipped = 0
-        self.at_max_objects = 0
         self.follows_outage = self.follows_cut = False
         self._device = device
         self._pictures = pictures
@@ -200,9 +198,6 @@ class FrameBatch:
         self.numbers = [self.numbers[place] for place in places]
         self.times = [self.times[place] for place in places]
         self._pictures = [self._pictures[place] for place in places]
-
-    def due(self, every: int) -> Flags:
-        return np.array([number % every == 0 for number in self.numbers])
 
     def ends(self, frames: Indices) -> list[int]:
         """Where each frame's entries end in an ascending array of frames."""
@@ -290,7 +285,6 @@ class FrameBatch:
             if only.objects.predicted is None and self.present(node) is None:
                 return only.objects, only.frames
 
-        present = [self.present(node) for node in detections]
         lengths = [len(found.frames) for found in detections.values()]
         starts = dict(zip(detections, np.cumsum([0, *lengths]).tolist(), strict=False))
         for found in detections.values():
@@ -298,16 +292,12 @@ class FrameBatch:
                 node, rows = found.parents
                 found.objects.parent = np.where(rows < 0, -1, rows + starts[node])
         frames = np.concatenate([found.frames for found in detections.values()])
-        kept = [
-            np.ones(n, bool) if flags is None else flags
-            for flags, n in zip(present, lengths, strict=True)
-        ]
+        masks = zip(map(self.present, detections), lengths, strict=True)
+        kept = [np.ones(length, bool) if flags is None else flags for flags, length in masks]
         order = np.flatnonzero(np.concatenate(kept))
         order = order[np.argsort(frames[order], kind="stable")]
-        objects, frames = (
-            join_objects([found.objects for found in detections.values()])[order],
-            frames[order],
-        )
+        objects = join_objects([found.objects for found in detections.values()])[order]
+        frames = frames[order]
         if self.keeps_pictures and len(detections) > 1:
             self._finders = np.repeat(list(detections), lengths)[order]
         if objects.parent is not None:
@@ -319,14 +309,6 @@ class FrameBatch:
 
 
 @dataclass(frozen=True, eq=False)
-class Condition:
-    """One test of an `ObjectFilter`: of each class by a table, or else of each object."""
-
-    classes: Flags | None = None
-    test: Callable[[Objects], Flags] | None = None
-
-
-@dataclass(frozen=True)
 class ObjectFilter:
     """The objects of one node that meet some conditions.
 
@@ -334,6 +316,7 @@ class ObjectFilter:
         model: The one that finds them.
         depth: How many models have led to them.
         gate: The `motion` node that they are behind.
+        labels: For each of the model's classes, whether it is wanted. None for all.
         tracker: The node that has tracked them.
         predicts: Whether it fills in the frames that the model skips.
         embedding: The attribute that holds their embeddings.
@@ -344,7 +327,8 @@ class ObjectFilter:
     model: LoadedModel
     depth: int
     gate: int | None = None
-    conditions: tuple[Condition, ...] = ()
+    labels: Flags | None = None
+    tests: tuple[Callable[[Objects], Flags], ...] = ()
     tracker: int | None = None
     predicts: bool = False
     embedding: str | None = None
@@ -352,21 +336,14 @@ class ObjectFilter:
     embedder: str | None = None
 
     @property
-    def classes(self) -> NDArray[np.bool_]:
-        """For each of the model's classes, whether it can meet the conditions."""
-        everything = np.ones(len(self.model.task.names), bool)
-        tests = [own.classes for own in self.conditions if own.classes is not None]
-        return functools.reduce(np.logical_and, tests, everything)
-
-    def without_label_filters(self) -> ObjectFilter:
-        """For a node that goes by the class of an object's track, and not of its box."""
-        return replace(self, conditions=tuple(own for own in self.conditions if own.test))
+    def classes(self) -> Flags:
+        return np.ones(len(self.model.task.names), bool) if self.labels is None else self.labels
 
     def takes_all(self, batch: FrameBatch) -> bool:
         """True if `rows` would plainly give every row, in its place."""
         found = batch.detections[self.node]
-        return not (self.conditions or found.parents or batch.failed_frames()) and (
-            found.dropped is None and found.objects.predicted is None
+        return not (self.tests or found.parents or batch.failed_frames()) and (
+            self.labels is None and found.dropped is None and found.objects.predicted is None
         )
 
     def by_frame(self, batch: FrameBatch) -> tuple[Indices | slice, Spans]:
@@ -388,11 +365,9 @@ class ObjectFilter:
         tests = [np.ones(len(objects), bool) if present is None else present]
         if objects.predicted is not None and self.tracker is None:
             tests.append(~objects.predicted)
-        for condition in self.conditions:
-            if condition.classes is not None:
-                tests.append(condition.classes[objects.class_id])
-            if condition.test:
-                tests.append(condition.test(objects))
+        if self.labels is not None:
+            tests.append(self.labels[objects.class_id])
+        tests += [test(objects) for test in self.tests]
         rows = functools.reduce(np.logical_and, tests).nonzero()[0]
         if objects.predicted is not None:
             rows = rows[np.argsort(found.frames[rows], kind="stable")]

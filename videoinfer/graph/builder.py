@@ -11,7 +11,7 @@ from typing import Any, Self
 from ..errors import SettingsError
 from ..models import settings
 from ..sinks.publish import PublishSink
-from ..sinks.video import VideoSink, video_options
+from ..sinks.video import VideoSink
 from ..sources.spec import Params
 from ..util.options import parse_options
 from .branch import Branch, GraphBuilder
@@ -95,11 +95,11 @@ def with_outputs(
         op_for(PublishSink)(None, "--publish", PublishSink.parse({"url": url}, "--publish"))
         for url in publish
     ]
-    labels = video_options({"pixelate": pixelate}, "--pixelate").draw.pixelate
+    labels = VideoSink.parse({"pixelate": pixelate}, "--pixelate").draw.pixelate
     if pixelate is not None and not labels:
         raise SettingsError("pixelate needs one or more labels, such as person")
     flag = "--pixelate" if labels else "--video"
-    plain_video = op_for(VideoSink)(None, flag, video_options({}, flag))
+    plain_video = op_for(VideoSink)(None, flag, VideoSink.parse({}, flag))
 
     def function(stream: Branch) -> None:
         graph._function(stream)

@@ -253,9 +253,8 @@ class Pixelator:
     def _finalize(self) -> None:
         frame = self._frames.popleft()
         batch = frame.batch
-        labelled = self._state.tracker.regions(
-            frame.seconds, batch.format.width / batch.format.height
-        )
+        aspect = batch.format.width / batch.format.height
+        labelled = self._state.tracker.regions(frame.seconds, aspect)
         batch.regions.append(ANYWHERE if frame.is_blind else Regions(labelled))
 
 

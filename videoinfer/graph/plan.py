@@ -82,8 +82,8 @@ class ExecutionPlan:
     def __init__(self, graph: CompiledGraph, previous: ExecutionPlan | None = None) -> None:
         earlier = (previous._planner.states, previous._planner.trackers) if previous else ({}, 0)
         given = graph.models, graph.submit, graph.history
-        self._planner: Planner = Planner(*given, *earlier, graph.is_sampled, graph.default_size)
-        planner = self._planner
+        planner = Planner(*given, *earlier, graph.is_sampled, graph.default_size)
+        self._planner: Planner = planner
         _plan_nodes(graph.nodes, planner)
         self._script_memory = graph.script_memory
         self.revision, self.finders = graph.revision, planner.finders
@@ -97,9 +97,8 @@ class ExecutionPlan:
         self.stateless_steps = next(
             (place for place, step in enumerate(steps) if not step.is_stateless), len(steps)
         )
-        self.picture_steps = max(
-            (n + 1 for n, s in enumerate(steps) if s.needs_pictures), default=0
-        )
+        reading = [place for place, step in enumerate(steps) if step.needs_pictures]
+        self.picture_steps = max(reading, default=-1) + 1
         sharing = [place for place, step in enumerate(steps) if step.shares_state]
         self.limits = [
             sharing[0] if sharing and sharing[0] < place <= sharing[-1] else place

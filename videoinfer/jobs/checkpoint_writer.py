@@ -88,10 +88,8 @@ class CheckpointWriter(Sink):
         safe = [entry for frames, entry in recent if frames <= stats.frames - _UNSAFE_FRAMES]
         point = safe[-1] if safe else self._starts[source.name]
         if is_whole(source):
-            ending = {"finished": True, "checkpoint": None}
-            self._queue(
-                self._entry(source, stats, resume_point=point.checkpoint and point, **ending)
-            )
+            changes = {"checkpoint": None, "resume_point": point.checkpoint and point}
+            self._queue(self._entry(source, stats, finished=True, **changes))
         elif stats.status == "failed" and not point.checkpoint:
             # For `videoinfer report`: this run's summary may come late, never, or be replaced.
             self._queue(replace(point, report=stats))
@@ -101,10 +99,8 @@ class CheckpointWriter(Sink):
 
     def _entry(self, source: SinkSource, stats: SourceStats, **changes: Any) -> SourceEntry:
         name, jsonl = source.name, self._jsonl
-        written = {"size": jsonl.file(name).size, "labels": dict(jsonl.label_counts[name])}
-        return replace(
-            self._starts[name], stamp=source.signature, report=stats, **written, **changes
-        )
+        changes |= {"size": jsonl.file(name).size, "labels": dict(jsonl.label_counts[name])}
+        return replace(self._starts[name], stamp=source.signature, report=stats, **changes)
 
     def _queue(self, entry: SourceEntry) -> None:
         with self._changed:

@@ -19,7 +19,7 @@ from .checkpoint_store import SourceEntry
 
 GROWN = "it has grown"
 # A smaller file cannot hold up the end of a job.
-_TELLING_SHARE = 1 / 200
+_SMALL_SHARE = 1 / 200
 
 
 def keep_names(
@@ -138,5 +138,5 @@ def size_in_bytes(source: SourceSpec) -> int:
 def longest_first(files: Sequence[SourceSpec]) -> list[SourceSpec]:
     """Small files keep their order, in which neighbours tend to suit one another's decoders."""
     sizes = [size_in_bytes(source) for source in files]
-    least = sum(sizes) * _TELLING_SHARE
-    return [files[at] for at in sorted(range(len(files)), key=lambda at: -max(sizes[at], least))]
+    small = sum(sizes) * _SMALL_SHARE
+    return [files[at] for at in sorted(range(len(files)), key=lambda at: -max(sizes[at], small))]

@@ -58,9 +58,8 @@ class Fingerprints:
             described["options"] = as_shown(node.options)
         if isinstance(node, Infer):
             model = compiled.models[node.model].description
-            settings = {
-                k: v for k, v in not_default(model.given).items() if k not in _SPEED_SETTINGS
-            }
+            given = not_default(model.given).items()
+            settings = {key: value for key, value in given if key not in _SPEED_SETTINGS}
             described["model"] = [model.digest, settings]
             if node.model.custom_head:
                 described["head"] = self._plugin(node.model.custom_head)

@@ -92,10 +92,10 @@ class BaseJob(ABC):
         self._folder.write_summary(with_absent_cameras(self._folder, self.summary()))
 
     def summary(self) -> RunSummary:
-        own = self._run_summary()
-        return replace(
-            own, passed_over=self.passed_over, sources=self._plan.with_earlier(own.sources)
-        )
+        summary = self._run_summary()
+        summary.passed_over = self.passed_over
+        summary.sources = self._plan.with_earlier(summary.sources)
+        return summary
 
     @abstractmethod
     def _run_summary(self) -> RunSummary: ...
@@ -131,7 +131,7 @@ class Job(BaseJob):
         self._pipeline = pipeline = JobPipeline(core)
         plan, graphs = self._plan, dict[str, CompiledGraph]()
 
-        def fingerprints(sources: Sequence[SourceSpec], strictly: bool) -> Sequence[str | None]:
+        def fingerprints(sources: Sequence[SourceSpec], strictly: bool) -> list[str]:
             if not strictly:
                 return list(map(pipeline.fingerprint_if_buildable, sources))
             compiled = pipeline.compile(sources)

@@ -64,11 +64,11 @@ class JobPipeline:
         graphs = zip(specs, self.core.compile(specs), strict=True)
         return [(graph, self._fingerprints.of(graph, spec.params)) for spec, graph in graphs]
 
-    def fingerprint_if_buildable(self, spec: SourceSpec) -> str | None:
+    def fingerprint_if_buildable(self, spec: SourceSpec) -> str:
         try:
             return self.compile([spec])[0][1]
         except VideoInferError:
-            return None
+            return ""
 
     def add(
         self,

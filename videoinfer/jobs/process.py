@@ -76,11 +76,8 @@ def _watch(allowed: list[int], over: threading.Event) -> None:
         try:
             then = _ticks(), time.process_time(), time.monotonic()
             while not over.wait(_CHECK_SECONDS):
-                now, load, before = (
-                    (_ticks(), time.process_time(), time.monotonic()),
-                    {},
-                    chooser.cores,
-                )
+                now = _ticks(), time.process_time(), time.monotonic()
+                load, before = {}, chooser.cores
                 for core in allowed:
                     busy, idle = (b - a for a, b in zip(then[0][core], now[0][core], strict=True))
                     load[core] = busy / max(busy + idle, 1)
@@ -109,7 +106,7 @@ def few_cores(*, on_gpu: bool) -> Iterator[None]:
 
 
 def allow_many_descriptors() -> None:
-    """A source takes two or three, and the usual soft limit is 1,024."""
+    """A source takes two or three, and the default soft limit is 1,024."""
     if sys.platform != "win32":
         import resource
 

@@ -6,6 +6,7 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -23,8 +24,8 @@ from .file_list import GROWN, FurtherTracks, change_of, keep_names, longest_firs
 log = logging.getLogger(__name__)
 
 # Loads the sources' models, and gives the fingerprints of their graphs. A graph that cannot be
-# built raises if the flag is set, and otherwise gives None.
-GraphsOf = Callable[[Sequence[SourceSpec], bool], Sequence[str | None]]
+# built raises if the flag is set, and otherwise gives "".
+GraphsOf = Callable[[Sequence[SourceSpec], bool], list[str]]
 # In place of the fingerprint of a graph that cannot be built without params.
 _NEEDS_PARAMS = "none"
 
@@ -44,10 +45,8 @@ class ResumePlan:
             its settings, so its models keep that version's names and are not refused.
     """
 
-    def __init__(
-        self, sources: Sequence[SourceSpec], folder: OutputDir, *, overwrite: bool
-    ) -> None:
-        self.sources = list(sources)
+    def __init__(self, files: Sequence[SourceSpec], folder: OutputDir, *, overwrite: bool) -> None:
+        self.sources = list(files)
         self.to_run: list[SourceSpec] = []
         self.finished_before = 0
         self.legacy = False
@@ -87,7 +86,6 @@ class ResumePlan:
         conflicts, to_run = _Conflicts(folder, earlier), []
         bare_graph = cache(lambda: graphs_of([PLACEHOLDER_SOURCE], False)[0] or _NEEDS_PARAMS)
         for source, graph in zip(self.sources, graphs_of(self.sources, True), strict=True):
-            assert graph
             name, path = source.name, os.fsencode(source.location)
             if overwrite and folder.has_results(name) and not os.path.isfile(source.location):
                 self._spare(name, "no such file; its earlier results are left as they are")
@@ -211,9 +209,8 @@ class ResumePlan:
         running, merged = {**running, **self._spared}, {}
         for name, entry in self.entries.items():
             if stats := running.get(name, entry.report):
-                is_unstored = (
-                    stats.finished and (stats.processed or stats.failed) and not entry.finished
-                )
+                has_results = stats.processed or stats.failed
+                is_unstored = stats.finished and has_results and not entry.finished
                 merged[name] = stats.cut_short(f"{name}: {STOPPED}") if is_unstored else stats
         return merged | {name: stats for name, stats in running.items() if name not in merged}
 
@@ -222,6 +219,7 @@ class ResumePlan:
             self._ledger.close()
 
 
+@dataclass
 class _Conflicts:
     """Holds files against what the folder has, and gathers the reasons to refuse the job.
 
@@ -229,29 +227,28 @@ class _Conflicts:
         changed: By name, how each file differs that is no longer the one its results came from.
     """
 
-    def __init__(self, folder: OutputDir, entries: Mapping[str, SourceEntry]) -> None:
-        self._folder = folder
-        self._entries = entries
-        self._conflicts: list[str] = []
-        self.changed: dict[str, str] = {}
+    folder: OutputDir
+    entries: Mapping[str, SourceEntry]
+    changed: dict[str, str] = field(default_factory=dict)
+    reasons: list[str] = field(default_factory=list)
 
     def progress(self, source: SourceSpec, graph: str) -> SourceEntry | None:
         """The entry from which a source goes on or is finished, or None to start it."""
-        name, entry = source.name, self._entries.get(source.name)
-        finished, unfinished = self._folder.finished_path(name), self._folder.unfinished_path(name)
+        name, entry = source.name, self.entries.get(source.name)
+        finished, unfinished = self.folder.finished_path(name), self.folder.unfinished_path(name)
         finished_size, unfinished_size = size_of(finished), size_of(unfinished)
         if finished_size is None and unfinished_size is None:
             return None
         path = unfinished if finished_size is None else finished
         size = finished_size or unfinished_size or 0
         if not entry or (finished_size is not None and not entry.finished):
-            self._conflicts.append(f"{path} exists, and there is no record of what made it")
+            self.reasons.append(f"{path} exists, and there is no record of what made it")
         elif entry.graph != graph:
             self.other_graph(name)
         elif (change := change_of(entry, Path(source.location))) and change != GROWN:
             self.changed[name] = change
         elif size < entry.size or (entry.finished and size != entry.size):
-            self._conflicts.append(f"{path} has been changed since it was written")
+            self.reasons.append(f"{path} has been changed since it was written")
         elif entry.finished and not change:
             return entry
         else:
@@ -263,18 +260,18 @@ class _Conflicts:
     def _has_video(self, name: str, checkpoint: Checkpoint) -> bool:
         """Without the start of its video, a source can only begin again."""
         size = checkpoint.video_bytes
-        return size is None or size <= (size_of(self._folder.unfinished_video_path(name)) or 0)
+        return size is None or size <= (size_of(self.folder.unfinished_video_path(name)) or 0)
 
     def other_graph(self, name: str) -> None:
-        self._conflicts.append(
-            f"the results of {name} in {self._folder.path} are from another model, graph or setting"
+        self.reasons.append(
+            f"the results of {name} in {self.folder.path} are from another model, graph or setting"
         )
 
     def require_no_conflict(self) -> None:
-        if self._conflicts:
-            more = len(self._conflicts) - 1
+        if self.reasons:
+            more = len(self.reasons) - 1
             raise OutputError(
-                f"{self._conflicts[0]}{f' (and {more:,} more cannot be kept)' if more else ''}. "
+                f"{self.reasons[0]}{f' (and {more:,} more cannot be kept)' if more else ''}. "
                 "Choose another --out, or start again with --overwrite. To make only some "
                 "results again, delete their files."
             )

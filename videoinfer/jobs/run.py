@@ -11,6 +11,7 @@ from ..config import RunConfig
 from ..errors import SettingsError, SourceError
 from ..frames import UntaggedMatrix
 from ..graph.builder import Graph, frames_graph, nodes_for, one_model_graph, with_outputs
+from ..graph.ops.output import options_for
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
@@ -127,9 +128,8 @@ def make_job(
     # A plugin may count on seeing all of the sources.
     if count is None and not has_plugins and default_count(devices, sources, encodes=False) > 1:
         nodes = nodes_for(graph, sources[0].name, sources[0].params)
-        default = default_count(
-            devices, sources, encodes=any(n.verb == VideoSink.verb for n in nodes)
-        )
+        encodes = bool(options_for(VideoSink, nodes))
+        default = default_count(devices, sources, encodes=encodes)
         count = default if default > 1 else None
     if count is None:
         return Job(sources, graph, config, device)

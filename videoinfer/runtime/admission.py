@@ -181,7 +181,3 @@ class FileQueue:
             while self._waiting and self._open < places and self._unconsumed < 4 * self._limit:
                 self._open, self._unconsumed = self._open + 1, self._unconsumed + 1
                 self._waiting.popleft().start()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._waiting.clear()

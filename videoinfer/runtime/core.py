@@ -99,6 +99,7 @@ class PipelineCore:
         decoders, reason = choose_decoders(config.decoder, device, capacity=sizes.open_sources)
         self.sources: dict[str, Source] = {}
         self.revision = self.other_sources = 0
+        self.last_delivery = 0.0
         self.models: Models = {}
         self.keeps_open = self.interrupted = False
         # Held while models load, which must not hold up the consumer.
@@ -133,19 +134,12 @@ class PipelineCore:
             pool("decode", sizes.decode_threads, activate=device.activate),
             pool("sink", max(sizes.open_sources, sink_threads)),
         )
-        self.live_pools = SourcePools(
-            pool(
-                "live",
-                sizes.live_threads,
-                activate=device.activate,
-                turns_inside=_LIVE_TURNS_INSIDE,
-            ),
-            pool("live-sink", sink_threads),
+        live_decode = pool(
+            "live", sizes.live_threads, activate=device.activate, turns_inside=_LIVE_TURNS_INSIDE
         )
-        self._files, self.admission = (
-            FileQueue(sizes.open_sources),
-            AdmissionController(sizes.streams),
-        )
+        self.live_pools = SourcePools(live_decode, pool("live-sink", sink_threads))
+        self._files = FileQueue(sizes.open_sources)
+        self.admission = AdmissionController(sizes.streams)
         self._timer = Timer()
         self._summary = SummaryBuilder(self.store, self._files, self._encoders)
 
@@ -197,10 +191,12 @@ class PipelineCore:
         for spec in specs:
             if spec.name in self.sources:
                 raise SettingsError(f"there is already a source named {spec.name!r}")
-        if live := sum(spec.is_live for spec in specs):
-            live += sum(source.spec.is_live for source in list(self.sources.values()))
-            if live > MAX_LIVE_SOURCES:
-                raise SettingsError(f"a pipeline takes at most {MAX_LIVE_SOURCES} live sources")
+        live = sum(spec.is_live for spec in specs)
+        if live and live + len(self.cameras()) > MAX_LIVE_SOURCES:
+            raise SettingsError(f"a pipeline takes at most {MAX_LIVE_SOURCES} live sources")
+
+    def cameras(self) -> list[LiveSource]:
+        return [source for source in list(self.sources.values()) if isinstance(source, LiveSource)]
 
     def _require_open(self) -> None:
         if self._closed:
@@ -278,10 +274,6 @@ class PipelineCore:
     def waiting_deliveries(self) -> int:
         return self._deliveries.qsize()
 
-    @property
-    def last_delivery(self) -> float:
-        return self._summary.last_delivery or 0.0
-
     def consume(
         self, sinks: Sequence[Sink], tick: Callable[[], None] | None = None, *, yields: bool = False
     ) -> Iterator[Result]:
@@ -320,7 +312,7 @@ class PipelineCore:
                         sink.checkpoint(source, batch.checkpoint)
             if self._closed:
                 return
-            now = self._summary.last_delivery = time.monotonic()
+            now = self.last_delivery = time.monotonic()
             source.ack(batch, now)
             # So that a loop which waits holds no frame, model or source.
             del delivery, source, batch
@@ -338,7 +330,7 @@ class PipelineCore:
         return None if self.interrupted else delivery
 
     def _finish(self, source: Source) -> None:
-        now = self._summary.last_delivery = time.monotonic()
+        now = self.last_delivery = time.monotonic()
         source.ack(None, now)
         with self._lock:
             self._active.discard(source)
@@ -444,7 +436,6 @@ class PipelineCore:
             self.wake()
 
     def _close_inputs(self) -> None:
-        self._files.clear()
         self._file_pools.decode.close()
         self.live_pools.decode.close()
         self._timer.close()
@@ -460,6 +451,6 @@ class PipelineCore:
     def summary(self) -> RunSummary:
         with self._lock:
             sources = list(self.sources.values())
-        summary = self._summary.build(sources)
+        summary = self._summary.build(sources, self.last_delivery)
         summary.publishers = self.publishers.stats()
         return summary

@@ -128,7 +128,7 @@ class FileSource(Source):
     def is_ready(self) -> bool:
         if self._held:
             compiling = self._readiness and self._readiness[2]
-            is_ready = self.finalized or not compiling or compiling.done()
+            is_ready = self.finalized or not compiling or compiling[-1].done()
         else:
             in_flight = self._taken - self._returned - self._frames_awaiting_regions
             is_ready = in_flight + self._batch_frames <= self._credits or self.finalized
@@ -279,11 +279,11 @@ class FileSource(Source):
     def _read_batch(self, reader: VideoReader) -> bool:
         """Read the next frames, and hold them for the graph. False at the end of the file."""
         plan, read, resume_point = self._current_plan(), list[tuple[int, float, Picture]](), None
-        wants, counters = self._wanted(plan), self._counters
+        selector, counters = plan.selector, self._counters
         try:
             for _ in range(_MAX_FRAMES_PER_TURN):
                 number = reader.number
-                decoded = reader.read(wanted=wants(number))
+                decoded = reader.read(wanted=not selector or selector.wants(number))
                 if decoded is None:
                     return False
                 seconds, picture = decoded

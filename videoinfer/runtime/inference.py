@@ -38,14 +38,13 @@ class Batcher:
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._queues: dict[tuple[LoadedModel, tuple[int, int]], _Queue] = {}
-        self._closed = False
-        self._discarding = False
+        self._closed = self._discarding = False
 
-    def waiting_rows(self) -> Counter[LoadedModel]:
-        counts = Counter[LoadedModel]()
+    def waiting_rows(self) -> Counter[str]:
+        counts = Counter[str]()
         with self._changed:
             for waiting in self._queues.values():
-                counts[waiting.model] += waiting.row_count
+                counts[waiting.model.name] += waiting.row_count
         return counts
 
     def add(self, request: Request) -> None:
@@ -80,11 +79,8 @@ class Batcher:
         best, best_rank, wait = None, None, None
         for waiting in self._queues.values():
             first = waiting.requests[0]
-            if (
-                first.deadline <= now
-                or waiting.row_count >= waiting.model.batch_size
-                or self._closed
-            ):
+            is_full = waiting.row_count >= waiting.model.batch_size
+            if is_full or first.deadline <= now or self._closed:
                 rank = -first.depth, first.deadline
                 if best_rank is None or rank < best_rank:
                     best, best_rank = waiting, rank
@@ -142,10 +138,8 @@ class InferencePool:
         self._busy_seconds = [0.0] * sizes.streams
         for index in range(sizes.streams):
             self._free.put(index)
-        self._threads = [
-            start_thread("inference", self._work)
-            for _ in range(sizes.streams + sizes.spare_threads)
-        ]
+        threads = sizes.streams + sizes.spare_threads
+        self._threads = [start_thread("inference", self._work) for _ in range(threads)]
 
     @property
     def busy_seconds(self) -> float:

@@ -6,7 +6,7 @@ import logging
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
@@ -64,6 +64,10 @@ def latency_figures(parts: Sequence[LatencyHistogram]) -> dict[str, float] | Non
     figures = {f"p{rank}": bounds[bisect_left(below, below[-1] * rank / 100)] for rank in (50, 99)}
     figures |= {"mean": sum(part.total_seconds for part in parts) / below[-1], "max": worst}
     return {name: round(seconds, 4) for name, seconds in figures.items()}
+
+
+def _every_frame(number: int) -> bool:
+    return True
 
 
 class Snapshot(NamedTuple):
@@ -143,10 +147,11 @@ class LiveSource(Source):
             self._lent.popleft()
         try:
             plan = self._current_plan()
-            wants = self._wanted(plan)
-            if plan.selector and time.monotonic() < self._overloaded_until:
-                # Results come before the frames that only a video needs.
-                wants = plan.selector.is_due
+            wants: Callable[[int], bool] = _every_frame
+            if selector := plan.selector:
+                # Under overload, results come before the frames that only a video needs.
+                is_overloaded = time.monotonic() < self._overloaded_until
+                wants = selector.is_due if is_overloaded else selector.wants
             self._admit(reader.take(wants, _MAX_FRAMES_PER_TURN), plan)
         except (SourceError, CopyForbidden) as error:
             fault = str(error)
@@ -309,7 +314,7 @@ class LiveSource(Source):
     def prepare_for(self, graph: CompiledGraph) -> None:
         if known := self._readiness:
             sizes = ExecutionPlan(graph).input_sizes(known[1])
-            if future := self._context.store.ready(sizes, eagerly=True):
+            for future in self._context.store.ready(sizes, eagerly=True):
                 future.result()
 
     def change_graph(self, graph: CompiledGraph) -> None:

@@ -22,6 +22,7 @@ from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..models import settings as model_settings
 from ..models.hub import DEFAULT_MODEL
 from ..models.loaded import LoadedModel
+from ..models.settings import ModelSpec
 from ..results import Result
 from ..sources.locations import Location
 from .pool_sizes import PoolSizes
@@ -46,7 +47,7 @@ class Model:
 
     def __init__(
         self,
-        file: model_settings.ModelSpec | Location = DEFAULT_MODEL,
+        file: ModelSpec | Location = DEFAULT_MODEL,
         *,
         device: str = "auto",
         engine: str = "auto",
@@ -108,11 +109,7 @@ class Model:
 
 
 def image_graph(
-    spec: model_settings.ModelSpec,
-    model: LoadedModel,
-    store: ModelStore,
-    *,
-    default_size: bool = False,
+    spec: ModelSpec, model: LoadedModel, store: ModelStore, *, default_size: bool = False
 ) -> CompiledGraph:
     """The graph of one model. See `Planner` for `default_size`."""
     nodes = (Infer(None, "commit", InferOptions(), spec),)

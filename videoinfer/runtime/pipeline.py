@@ -91,8 +91,7 @@ class Pipeline:
         Returns:
             The name of each source that was added.
         """
-        found = given_sources(source, name=name, params=params, pace=pace)
-        return self._add(found)
+        return self._add(given_sources(source, name=name, params=params, pace=pace))
 
     def _add(self, sources: Sequence[SourceSpec]) -> list[str]:
         with self._naming:
@@ -113,7 +112,7 @@ class Pipeline:
         """Change the graph of every source, each between two of its frames.
 
         The new graph is checked and its models are loaded while the old one runs; if that raises,
-        nothing has changed. Models, tracks and carried answers that are the same in both carry on,
+        nothing has changed. Models, tracks and kept predictions that are the same in both carry on,
         and models that are no longer used are freed. Frames already read keep the old graph.
         """
         self._core.reconfigure(_checked(graph))

@@ -36,12 +36,8 @@ from .store import ModelStore
 
 log = logging.getLogger(__name__)
 
-
-class Delivery(NamedTuple):
-    """For the consumer loop: a source's next batch of results, or with None its end."""
-
-    source: Source
-    batch: FrameBatch | None
+# For the consumer loop: a source's next batch of results, or with None its end.
+Delivery = tuple["Source", FrameBatch | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +45,7 @@ class RuntimeContext:
     """What the sources of one pipeline have in common.
 
     Attributes:
-        software_reason: Why there are no `decoders`, unless that was asked for or is usual.
+        software_reason: Why there are no `decoders`, unless that was asked for or is the default.
         deliver: Queues results for the consumer loop, or an error that stops it.
     """
 
@@ -68,10 +64,6 @@ class SourcePools(NamedTuple):
 
     decode: SourcePool
     sinks: SourcePool
-
-
-def _every_frame(number: int) -> bool:
-    return True
 
 
 class Source(PoolTask):
@@ -114,7 +106,7 @@ class Source(PoolTask):
         # Made when first needed, so that the many files that wait take little memory.
         self._plan: ExecutionPlan | None = None
         self._executor: GraphExecutor | None = None
-        self._readiness: tuple[ExecutionPlan, PictureFormat, Future[None] | None] | None = None
+        self._readiness: tuple[ExecutionPlan, PictureFormat, list[Future[None]]] | None = None
         self._pixelator: Pixelator | None = None
         self._sinks: SinkChain | None = None
         # See Note [Looking ahead].
@@ -175,25 +167,18 @@ class Source(PoolTask):
             plan = self._plan = ExecutionPlan(self.graph)
         return plan
 
-    @staticmethod
-    def _wanted(plan: ExecutionPlan) -> Callable[[int], bool]:
-        """Tells by a frame's number whether its picture is needed."""
-        return plan.selector.wants if plan.selector else _every_frame
-
     def _models_ready(self, plan: ExecutionPlan, format: PictureFormat) -> bool:
         """If not, the source is woken when they are. Raises what stopped them."""
         known = self._readiness
         if not known or known[0] is not plan or known[1] is not format:
-            future = self._context.store.ready(plan.input_sizes(format), eagerly=self.spec.is_live)
-            known = self._readiness = plan, format, future
-            if future:
+            futures = self._context.store.ready(plan.input_sizes(format), eagerly=self.spec.is_live)
+            known = self._readiness = plan, format, futures
+            for future in futures:
                 future.add_done_callback(lambda _: self.wake())
-        if future := known[2]:
-            if not future.done():
-                return False
-            future.result()
-            self._readiness = plan, format, None
-        return True
+        pending = known[2]
+        while pending and pending[-1].done():
+            pending.pop().result()
+        return not pending
 
     def _on_device(self, picture: Picture, software_reason: str | None) -> Picture:
         if not isinstance(picture, HostPicture):
@@ -289,7 +274,7 @@ class Source(PoolTask):
     def _deliver(self, batch: FrameBatch | None) -> None:
         if batch is not None and self._sinks and self._plan and self._plan.needs_all_frames:
             self.video_seconds += (time.monotonic() - batch.done_at) * len(batch.numbers)
-        self._context.deliver(Delivery(self, batch))
+        self._context.deliver((self, batch))
 
     # In the consumer loop.
 

@@ -43,9 +43,7 @@ class ModelStore:
         engine_candidates(config.engine, device)
         self.device = device
         self.names = ModelNames()
-        self._legacy = config.legacy
-        self._engine_choice = config.engine
-        self._sizes = sizes
+        self._config, self._sizes = config, sizes
         self._loading = threading.Lock()
         self._closed = False
         self._models = weakref.WeakValueDictionary[tuple[ModelSpec, object], LoadedModel]()
@@ -71,7 +69,7 @@ class ModelStore:
             if self._closed:
                 raise SettingsError("the pipeline is closed")
             specs = dict.fromkeys(specs)
-            names = self.names.choose(specs, running) if specs and not self._legacy else {}
+            names = self.names.choose(specs, running) if specs and not self._config.legacy else {}
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
@@ -89,8 +87,8 @@ class ModelStore:
                     self._stats_of[model] = self._stats.setdefault(key, _new_stats(model))
             return {spec: model for spec, model in models.items() if model}
 
-    def ready(self, wanted: ModelInputs, *, eagerly: bool) -> Future[None] | None:
-        """Make models ready for these input sizes in the background. None if they are.
+    def ready(self, wanted: ModelInputs, *, eagerly: bool) -> list[Future[None]]:
+        """Make models ready for these input sizes in the background. Empty if they are.
 
         That is always done for an engine that compiles each size, which can take minutes. With
         `eagerly` it is also done on a GPU, where a new size would hold up a batch for seconds.
@@ -104,7 +102,7 @@ class ModelStore:
                 futures.append(self._compile(model, size, streams))
             elif eagerly and isinstance(model.device, GpuDevice):
                 futures.append(self._preparer.submit(_prepare, model, size, streams))
-        return _all_done(futures) if futures else None
+        return futures
 
     @property
     def submitters(self) -> dict[str, Callable[[Request], None]]:
@@ -149,10 +147,10 @@ class ModelStore:
     def _load(self, spec: ModelSpec, pool: InferencePool, name: str | None) -> LoadedModel:
         at_home = pool.device is self.device
         threads = (self._sizes if at_home else PoolSizes.for_device(pool.device)).engine_threads
-        engine = spec.settings.engine or (self._engine_choice if at_home else "auto")
+        engine = spec.settings.engine or (self._config.engine if at_home else "auto")
         named = settings.model(spec, name=name) if name else spec
         model = load_model(
-            named, pool.device, pool.streams, engine, threads, self._closing, self._legacy
+            named, pool.device, pool.streams, engine, threads, self._closing, self._config.legacy
         )
         if name:
             # A job's fingerprint covers only what the user has said.
@@ -198,25 +196,6 @@ def _file_stamps(spec: ModelSpec) -> object:
     """Changes when the model's file or its settings file is replaced."""
     files = [Path(spec.file), *sidecar_paths(Path(spec.file))]
     return tuple((s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.isfile, files)))
-
-
-def _all_done(futures: list[Future[None]]) -> Future[None]:
-    """It gets the first of their errors, if any."""
-    whole, left = Future[None](), count(len(futures) - 1, -1)
-
-    def count_one(_: Future[None]) -> None:
-        if not next(left):
-            try:
-                for future in futures:
-                    future.result()
-            except Exception as error:
-                whole.set_exception(error)
-            else:
-                whole.set_result(None)
-
-    for future in futures:
-        future.add_done_callback(count_one)
-    return whole
 
 
 def _new_stats(model: LoadedModel) -> ModelStats:

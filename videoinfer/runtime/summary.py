@@ -20,7 +20,6 @@ class SummaryBuilder:
     """Keeps a run's times and its removed sources, and sums up all its parts on request."""
 
     def __init__(self, store: ModelStore, files: FileQueue, encoders: EncoderPool) -> None:
-        self.last_delivery: float | None = None
         self._store, self._files, self._encoders = store, files, encoders
         self._created = time.monotonic()
         self._started: float | None = None
@@ -36,11 +35,11 @@ class SummaryBuilder:
             forgotten = self._removed.popleft()
             self._forgotten_frames += forgotten.processed - forgotten.processed_before
 
-    def build(self, current: list[Source]) -> RunSummary:
+    def build(self, current: list[Source], last_delivery: float) -> RunSummary:
         sources, device = [*self._removed.copy(), *current], self._store.device
         processed = self._forgotten_frames + sum(s.processed - s.processed_before for s in sources)
         started = self._started or self._created
-        seconds = (self.last_delivery or started) - started
+        seconds = (last_delivery or started) - started
         latencies = [source.latencies for source in sources if isinstance(source, LiveSource)]
         models = self._store.stats()
         stages = {

@@ -122,9 +122,8 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
         slot = service.snapshots.ask(camera, width)
         old, deadline = slot.shot, time.monotonic() + _SNAPSHOT_SECONDS
         while slot.pending and slot.shot is old and time.monotonic() < deadline:
-            if camera.state != "running" and (
-                camera.state != "connecting" or camera.stats().message
-            ):
+            is_starting = camera.state == "connecting" and not camera.stats().message
+            if camera.state != "running" and not is_starting:
                 break
             await asyncio.sleep(0.02)
         if not (shot := service.snapshots.last(camera, width)):

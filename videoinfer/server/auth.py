@@ -6,6 +6,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -50,12 +51,12 @@ def error_response(status: int, message: str) -> Response:
     return JSONResponse({"detail": text}, status, headers)
 
 
+@dataclass(eq=False, repr=False)
 class AuthMiddleware:
     """Checks the token, host, origin and size of every request, and adds the security headers."""
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app = app
-        self._token = token
+    app: ASGIApp
+    token: str | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -65,7 +66,7 @@ class AuthMiddleware:
 
         try:
             self._check(scope, Headers(scope=scope))
-            app = self._app
+            app = self.app
         except HttpError as refusal:
             app = error_response(refusal.status, str(refusal))
         await app(scope, receive, send_with_headers)
@@ -73,7 +74,7 @@ class AuthMiddleware:
     def _check(self, scope: Scope, headers: Headers) -> None:
         host = headers.get("host", "")
         # A site whose name has been pointed at this machine is "same-origin", but has no token.
-        if not self._token:
+        if not self.token:
             parts = _HOST.fullmatch(host)
             if not parts or not is_loopback(parts["v6"] or parts["other"]):
                 raise HttpError(403, "without a token, the server answers only to localhost")
@@ -83,24 +84,24 @@ class AuthMiddleware:
         is_link = headers.get("sec-fetch-dest") == "document" and scope["method"] == "GET"
         if foreign and not (is_link and scope["path"] in ("/", "/docs")):
             raise HttpError(403, "requests from another site's page are refused")
-        if self._token and not _PUBLIC.fullmatch(scope["path"]):
+        if self.token and not _PUBLIC.fullmatch(scope["path"]):
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
+            matches = hmac.compare_digest(given.strip().encode(), self.token.encode())
             if scheme.lower() != "bearer" or not matches:
                 raise HttpError(401, "send the server's token, as Authorization: Bearer TOKEN")
 
 
-async def read_body(request: Request, most_bytes: int) -> bytes:
+async def read_body(request: Request, max_bytes: int) -> bytes:
     """The only way in which a route may read a body."""
-    too_large = HttpError(413, f"the body may have at most {most_bytes:,} bytes")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+    too_large = HttpError(413, f"the body may have at most {max_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > most_bytes:
+                if len(body) > max_bytes:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None

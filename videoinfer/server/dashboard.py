@@ -14,13 +14,13 @@ from ..graph.plan import CompiledGraph
 from ..results import encoder
 from ..runtime.live_source import LiveSource
 from ..sources.names import printable
-from ..util.options import as_shown
+from ..util.options import option_words
 from .api import json_response, read_json
 from .http import HttpError, Pools, on
 from .service import Service
 from .snapshots import offered_width
 
-# Of pictures in one answer. The rest come with the next.
+# Of pictures in one response. The rest come with the next.
 _MAX_BYTES = 4 * 2**20
 _TYPES = {
     ".html": "text/html",
@@ -93,11 +93,11 @@ def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
 def _state(service: Service, after: int, chosen: str) -> dict[str, Any]:
     core, reloader = service.core, service.reloader
     reports = {name: own.to_dict() for name, own in service.registry.stats().items()}
-    cameras = service.registry.cameras()
+    cameras = core.cameras()
     for camera in cameras:
         if report := reports.get(camera.name):
             report["delays"] = sum(camera.latencies.counts), camera.latencies.total_seconds
-    example = core.sources.get(chosen) or next((r for r in cameras if not r.finalized), None)
+    example = core.sources.get(chosen) or next((c for c in cameras if not c.finalized), None)
     graph, script = example and example.graph, reloader.files.script
     return {
         "device": f"{core.device.name} ({core.device.description})",
@@ -130,9 +130,7 @@ def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:
         index, depth = stack.pop()
         node = nodes[index]
         words = [graph.models[node.model].name] if isinstance(node, Infer) else []
-        if node.options is not None:
-            chosen = as_shown(node.options)
-            words += [f"{name}={encoder.encode(value).decode()}" for name, value in chosen.items()]
+        words += option_words(node.options)
         steps.append({"depth": depth, "verb": node.verb, "text": " ".join(words)})
         stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
     return steps

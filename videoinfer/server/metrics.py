@@ -3,25 +3,60 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, ProcessCollector, core
 from prometheus_client.registry import Collector
 
 from ..devices.gpu import GpuDevice
 from ..runtime.live_source import LATENCY_BOUNDS
-from ..stats import OUTCOMES, SourceStats
+from ..stats import OUTCOMES
 from .service import Service
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"
 _BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
+_COUNTER, _GAUGE = core.CounterMetricFamily, core.GaugeMetricFamily
+# Each metric's kind, meaning and labels.
+_METRICS: dict[str, tuple[Any, ...]] = {
+    "source_frames": (_COUNTER, "Frames by what became of them.", "source", "outcome"),
+    "source_frames_per_second": (_GAUGE, "Processed in the last few seconds.", "source"),
+    "source_reconnects": (_COUNTER, "Times it was connected to again.", "source"),
+    "source_state": (_GAUGE, "1 for the state that it is in.", "source", "state"),
+    "source_queued": (_GAUGE, "Packets and frames before the graph.", "source"),
+    "source_latency_seconds": (
+        core.HistogramMetricFamily,
+        "From a packet's arrival or due time to its result.",
+        "source",
+    ),
+    "line_crossings": (_COUNTER, "Tracks that crossed.", "source", "line", "direction"),
+    "zone_entries": (_COUNTER, "Tracks that entered.", "source", "zone"),
+    "zone_occupancy": (_GAUGE, "Objects inside now.", "source", "zone"),
+    "model_batches": (_COUNTER, "Batches run.", "model"),
+    "model_images": (_COUNTER, "Frames, crops and single images run.", "model"),
+    "model_batch_seconds": (_COUNTER, "Time that its batches took.", "model"),
+    "model_batch_size": (_GAUGE, "The most images in one batch.", "model"),
+    "model_batch_fill": (_GAUGE, "How full its batches have been, from 0 to 1.", "model"),
+    "model_queued": (_GAUGE, "Images that wait for a batch.", "model"),
+    "decode_queued": (_GAUGE, "Sources that wait for a thread."),
+    "frames_in_flight": (_GAUGE, "Frames inside the graphs."),
+    "frames_in_flight_limit": (_GAUGE, "How many are let in."),
+    "output_queued": (_GAUGE, "Runs of results to write."),
+    "publisher_messages": (_COUNTER, "By what became of them.", "publisher", "outcome"),
+    "publisher_queued": (_GAUGE, "Messages that wait.", "publisher"),
+    "publisher_connected": (_GAUGE, "1 while it is connected.", "publisher"),
+    "publisher_connection_failures": (_COUNTER, "Lost or not made.", "publisher"),
+    "graph_revision": (_GAUGE, "Times the graph has been changed."),
+    "graph_reload_failed": (_GAUGE, "1 if the last reload failed."),
+    "results_clients": (_GAUGE, "Clients of /results."),
+    "results_dropped": (_COUNTER, "Records that slow clients of /results have lost."),
+    "gpu_memory_used_bytes": (_GAUGE, "By all processes.", "device"),
+    "gpu_memory_bytes": (_GAUGE, "All that it has.", "device"),
+}
+# Each has a metric's name, the values of its labels, and its number or its buckets and sum.
+_Samples = Iterator[tuple[Any, ...]]
 
 
 def registry_for(service: Service) -> CollectorRegistry:
@@ -31,129 +66,71 @@ def registry_for(service: Service) -> CollectorRegistry:
     return registry
 
 
-def _counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-    return CounterMetricFamily(f"videoinfer_{name}", meaning, labels=labels)
-
-
-def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"videoinfer_{name}", meaning, labels=labels)
-
-
-def _value(name: str, meaning: str, value: float) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"videoinfer_{name}", meaning, value)
-
-
+@dataclass(eq=False)
 class _Collector(Collector):
     """Reads the metrics off the service."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._core = service.core
+    service: Service
 
-    def collect(self) -> Iterator[Metric]:
-        sources = self._service.registry.stats()
-        yield from self._sources(sources)
-        yield from self._counts(sources)
-        for part in (self._models, self._queues, self._publishers, self._server):
-            yield from part()
+    def collect(self) -> Iterable[core.Metric]:
+        families = {
+            name: kind(f"videoinfer_{name}", meaning, labels=labels)
+            for name, (kind, meaning, *labels) in _METRICS.items()
+        }
+        for name, *sample in chain(self._sources(), self._models(), self._server()):
+            families[name].add_metric(*sample)
+        return families.values()
 
-    def _sources(self, sources: dict[str, SourceStats]) -> Iterator[Metric]:
-        frames = _counter("source_frames", "Frames by what became of them.", "source", "outcome")
-        rate = _gauge("source_frames_per_second", "Processed in the last few seconds.", "source")
-        reconnects = _counter("source_reconnects", "Times it was connected to again.", "source")
-        state = _gauge("source_state", "1 for the state that it is in.", "source", "state")
-        for name, stats in sources.items():
+    def _sources(self) -> _Samples:
+        for name, stats in self.service.registry.stats().items():
             for outcome in OUTCOMES:
-                frames.add_metric([name, outcome], getattr(stats, outcome))
-            rate.add_metric([name], stats.processed_per_second)
-            reconnects.add_metric([name], stats.reconnects)
-            for option in _STATES:
-                state.add_metric([name, option], stats.state == option)
-        queued = _gauge("source_queued", "Packets and frames before the graph.", "source")
-        latency = HistogramMetricFamily(
-            "videoinfer_source_latency_seconds",
-            "From a packet's arrival or due time to its result.",
-            labels=["source"],
-        )
-        for camera in self._service.registry.cameras():
-            queued.add_metric([camera.name], camera.queued)
-            buckets = list(zip(_BOUNDS, accumulate(camera.latencies.counts.copy()), strict=True))
-            latency.add_metric([camera.name], buckets, camera.latencies.total_seconds)
-        yield from (frames, rate, reconnects, state, queued, latency)
-
-    def _counts(self, sources: dict[str, SourceStats]) -> Iterator[Metric]:
-        crossings = _counter(
-            "line_crossings", "Tracks that crossed.", "source", "line", "direction"
-        )
-        entries = _counter("zone_entries", "Tracks that entered.", "source", "zone")
-        occupancy = _gauge("zone_occupancy", "Objects inside now.", "source", "zone")
-        for name, stats in sources.items():
+                yield "source_frames", [name, outcome], getattr(stats, outcome)
+            yield "source_frames_per_second", [name], stats.processed_per_second
+            yield "source_reconnects", [name], stats.reconnects
+            for state in _STATES:
+                yield "source_state", [name, state], stats.state == state
             for line, counts in stats.lines.items():
                 for direction, count in counts.items():
-                    crossings.add_metric([name, line, direction], count)
+                    yield "line_crossings", [name, line, direction], count
             for zone, counts in stats.zones.items():
-                entries.add_metric([name, zone], counts["entered"])
-                occupancy.add_metric([name, zone], counts["occupancy"])
-        yield from (crossings, entries, occupancy)
+                yield "zone_entries", [name, zone], counts["entered"]
+                yield "zone_occupancy", [name, zone], counts["occupancy"]
+        for camera in self.service.core.cameras():
+            yield "source_queued", [camera.name], camera.queued
+            buckets = list(zip(_BOUNDS, accumulate(camera.latencies.counts.copy()), strict=True))
+            yield "source_latency_seconds", [camera.name], buckets, camera.latencies.total_seconds
 
-    def _models(self) -> Iterator[Metric]:
-        batches = _counter("model_batches", "Batches run.", "model")
-        images = _counter("model_images", "Frames, crops and single images run.", "model")
-        seconds = _counter("model_batch_seconds", "Time that its batches took.", "model")
-        size = _gauge("model_batch_size", "The most images in one batch.", "model")
-        fill = _gauge("model_batch_fill", "How full its batches have been, from 0 to 1.", "model")
-        core = self._core
-        for name, stats in core.store.stats(core.models.values()).items():
-            batches.add_metric([name], stats.batches)
-            images.add_metric([name], stats.images)
-            seconds.add_metric([name], stats.batch_seconds)
-            size.add_metric([name], stats.batch_size)
-            fill.add_metric([name], stats.images / (stats.batches * stats.batch_size or 1))
-        yield from (batches, images, seconds, size, fill)
-
-    def _queues(self) -> Iterator[Metric]:
-        core = self._core
-        counts = Counter({model.name: 0 for model in core.models.values()})
-        for pool in core.store.pools.values():
-            for model, rows in pool.batcher.waiting_rows().items():
-                counts[model.name] += rows
-        waiting = _gauge("model_queued", "Images that wait for a batch.", "model")
-        for name, count in counts.items():
-            waiting.add_metric([name], count)
-        yield waiting
-        admission, decoders = core.admission, core.live_pools.decode
-        yield _value("decode_queued", "Sources that wait for a thread.", decoders.waiting)
-        yield _value("frames_in_flight", "Frames inside the graphs.", admission.inside)
-        yield _value("frames_in_flight_limit", "How many are let in.", admission.window)
-        yield _value("output_queued", "Runs of results to write.", core.waiting_deliveries)
-
-    def _publishers(self) -> Iterator[Metric]:
-        messages = _counter("publisher_messages", "By what became of them.", "publisher", "outcome")
-        queued = _gauge("publisher_queued", "Messages that wait.", "publisher")
-        connected = _gauge("publisher_connected", "1 while it is connected.", "publisher")
-        failures = _counter("publisher_connection_failures", "Lost or not made.", "publisher")
-        for name, stats in self._core.publishers.stats().items():
-            for outcome in ("delivered", "dropped", "errors"):
-                messages.add_metric([name, outcome], getattr(stats, outcome))
-            queued.add_metric([name], stats.queued)
-            connected.add_metric([name], stats.connected)
-            failures.add_metric([name], stats.connection_failures)
-        yield from (messages, queued, connected, failures)
-
-    def _server(self) -> Iterator[Metric]:
-        core, sse = self._core, self._service.sse
-        yield _value("graph_revision", "Times the graph has been changed.", core.revision)
-        failed = self._service.reloader.error is not None
-        yield _value("graph_reload_failed", "1 if the last reload failed.", failed)
-        yield _value("results_clients", "Clients of /results.", len(sse.clients))
-        dropped = _counter("results_dropped", "Records that slow clients of /results have lost.")
-        dropped.add_metric([], sse.dropped)
-        yield dropped
-        used = _gauge("gpu_memory_used_bytes", "By all processes.", "device")
-        capacity = _gauge("gpu_memory_bytes", "All that it has.", "device")
-        for name, pool in core.store.pools.items():
+    def _models(self) -> _Samples:
+        store, models = self.service.core.store, self.service.core.models.values()
+        for name, stats in store.stats(models).items():
+            yield "model_batches", [name], stats.batches
+            yield "model_images", [name], stats.images
+            yield "model_batch_seconds", [name], stats.batch_seconds
+            yield "model_batch_size", [name], stats.batch_size
+            yield "model_batch_fill", [name], stats.images / (stats.batches * stats.batch_size or 1)
+        queued = Counter({model.name: 0 for model in models})
+        for name, pool in store.pools.items():
+            queued.update(pool.batcher.waiting_rows())
             if isinstance(pool.device, GpuDevice):
                 free, total = pool.device.memory()
-                used.add_metric([name], total - free)
-                capacity.add_metric([name], total)
-        yield from (used, capacity)
+                yield "gpu_memory_used_bytes", [name], total - free
+                yield "gpu_memory_bytes", [name], total
+        for name, count in queued.items():
+            yield "model_queued", [name], count
+
+    def _server(self) -> _Samples:
+        pipeline, sse = self.service.core, self.service.sse
+        yield "decode_queued", [], pipeline.live_pools.decode.waiting
+        yield "frames_in_flight", [], pipeline.admission.inside
+        yield "frames_in_flight_limit", [], pipeline.admission.window
+        yield "output_queued", [], pipeline.waiting_deliveries
+        yield "graph_revision", [], pipeline.revision
+        yield "graph_reload_failed", [], self.service.reloader.error is not None
+        yield "results_clients", [], len(sse.clients)
+        yield "results_dropped", [], sse.dropped
+        for name, stats in pipeline.publishers.stats().items():
+            for outcome in ("delivered", "dropped", "errors"):
+                yield "publisher_messages", [name, outcome], getattr(stats, outcome)
+            yield "publisher_queued", [name], stats.queued
+            yield "publisher_connected", [name], stats.connected
+            yield "publisher_connection_failures", [name], stats.connection_failures

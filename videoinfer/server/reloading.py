@@ -120,7 +120,4 @@ class Reloader:
                 return
 
     def _cameras(self) -> list[LiveSource]:
-        cameras = list(self._core.sources.values())
-        return [
-            camera for camera in cameras if isinstance(camera, LiveSource) and not camera.finalized
-        ]
+        return [camera for camera in self._core.cameras() if not camera.finalized]

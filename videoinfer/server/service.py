@@ -63,29 +63,27 @@ class Service:
         self.snapshots = SnapshotCache(core.device)
         self.changes = executor("changes", 1)
         self._closing = threading.Event()
-        self._state_dir = state_dir
+        self._folder = state_dir and state_dir.folder
         self._heartbeat = time.monotonic()
         self._watcher: threading.Thread | None = None
 
     def start(self, graph: Graph, sources: Sequence[SourceSpec]) -> None:
-        if self._state_dir and self.core.config.parquet:
-            core = self.core
-            self._sinks.append(
-                parquet_sink(self._state_dir.folder, core.interrupt, lambda: core.interrupted)
-            )
+        core, folder = self.core, self._folder
+        if folder and core.config.parquet:
+            self._sinks.append(parquet_sink(folder, core.interrupt, lambda: core.interrupted))
         if not sources:
             self.reloader.load_models(graph)
         self.registry.start(sources)
-        if self.core.idle and (cause := self.reloader.unchecked):
+        if core.idle and (cause := self.reloader.unchecked):
             log.warning(
                 "The script fails without a source's name or params (%s). It is checked, and its "
                 "models are loaded, when a source is added.",
                 cause,
             )
-        if self._state_dir:
+        if folder:
             # It would describe an earlier run.
-            self._state_dir.folder.remove(self._state_dir.folder.summary_path)
-            self._state_dir.folder.announce_recordings()
+            folder.remove(folder.summary_path)
+            folder.announce_recordings()
         self._watcher = start_thread("watch", self._watch)
         self._heartbeat = time.monotonic()
 
@@ -123,14 +121,11 @@ class Service:
 
     def _beat(self) -> None:
         # Frames that went in and never come out mean that a rule or a model hangs.
-        is_empty = not self.core.admission.inside
-        self._heartbeat = (
-            time.monotonic() if is_empty else max(self._heartbeat, self.core.last_delivery)
-        )
+        latest = self.core.last_delivery if self.core.admission.inside else time.monotonic()
+        self._heartbeat = max(self._heartbeat, latest)
 
     def _write_summary(self) -> None:
-        if self._state_dir:
-            folder = self._state_dir.folder
+        if folder := self._folder:
             folder.write_summary(with_absent_cameras(folder, self.core.summary()))
 
     def stop(self, failure: Exception | None = None) -> None:

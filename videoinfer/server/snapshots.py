@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -55,22 +55,14 @@ class Slot:
     error: str | None = None
 
 
-@dataclass(slots=True)
-class _Job:
-    """A frame that waits to be made into a slot's JPEG."""
-
-    slot: Slot
-    frames: list[Snapshot] = field(default_factory=list)
-
-
 class SnapshotCache:
     """Makes and keeps the sources' JPEGs. `ask` and `last` are for one thread, and never wait."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._slots = weakref.WeakKeyDictionary[LiveSource, dict[int, Slot]]()
-        # Unbounded in form only: a slot has one job at most.
-        self._jobs = queue.SimpleQueue[_Job | None]()
+        # Unbounded in form only: a slot has one job at most. Its frame is in a list, to be let go.
+        self._jobs = queue.SimpleQueue[tuple[Slot, list[Snapshot]] | None]()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -97,19 +89,20 @@ class SnapshotCache:
 
     def _enqueue(self, slot: Slot, future: Future[Snapshot]) -> None:
         if not self._closed.is_set():
-            self._jobs.put(_Job(slot, [future.result()]))
+            self._jobs.put((slot, [future.result()]))
 
     def _work(self) -> None:
         converter = FrameConverter(self._device)
         for number in count(1):
             if (job := self._jobs.get()) is None:
                 return
+            slot, frames = job
             started, used = time.monotonic(), time.thread_time()
             # The frame is let go in here too. See Note [Capture needs a quiet context].
             with self._device.activate():
                 if not self._closed.is_set():
-                    self._render(converter, job.slot, job.frames[0], number)
-                job.frames.clear()
+                    self._render(converter, slot, frames[0], number)
+                frames.clear()
             rest = max(time.monotonic() - started, (time.thread_time() - used) * (1 / _SHARE - 1))
             self._closed.wait(min(rest, _LONGEST_REST_SECONDS))
 
@@ -121,9 +114,9 @@ class SnapshotCache:
                 # The page writes attributes over the picture.
                 objects = result.objects
                 hidden = is_hidden(objects, (result.width, result.height), labels, covered)
-                shown = {name: answers.copy() for name, answers in objects.attributes.items()}
-                for answers in shown.values():
-                    answers[hidden] = None
+                shown = {name: column.copy() for name, column in objects.attributes.items()}
+                for column in shown.values():
+                    column[hidden] = None
                 result = replace(result, objects=replace(objects, attributes=shown))
             record = encode_result(result)
             slot.shot = SnapshotJpeg(

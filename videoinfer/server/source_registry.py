@@ -58,9 +58,8 @@ class StateDir:
     def __init__(self, path: Path) -> None:
         self.folder = folder = OutputDir(path)
         self._list_path = path / STATE_FOLDER / "sources.json"
-        if os.path.lexists(folder.summary_path) and not os.path.lexists(
-            CheckpointStore.path_in(path)
-        ):
+        has_ledger = os.path.lexists(CheckpointStore.path_in(path))
+        if os.path.lexists(folder.summary_path) and not has_ledger:
             raise OutputError(
                 f"{folder.summary_path} exists, and there is no record of what made it. "
                 "Choose another --out."
@@ -129,9 +128,8 @@ class SourceRegistry:
         self._lock = threading.Lock()
         self._names = Names()
         self._running: set[str] = set()
-        self._stored = (
-            {str(wanted.name): wanted for wanted in state_dir.stored} if state_dir else {}
-        )
+        stored = state_dir.stored if state_dir else []
+        self._stored = {str(wanted.name): wanted for wanted in stored}
         self._held = dict.fromkeys(self._stored, "it has not been tried yet")
 
     def start(self, given: Sequence[SourceSpec]) -> None:
@@ -155,17 +153,14 @@ class SourceRegistry:
         for name in list(self._held):
             if wanted := self._stored.get(name):
                 try:
-                    self._run(wanted, is_new=False)
+                    self.add(wanted, is_new=False)
                 except Exception as error:
                     with self._lock:
                         if name in self._held:
                             self._held[name] = cause = explain(error)
                             log.warning("%s is kept in the list, but does not run: %s", name, cause)
 
-    def add(self, wanted: NewSource) -> LiveSource:
-        return self._run(wanted, is_new=True)
-
-    def _run(self, wanted: NewSource, *, is_new: bool) -> LiveSource:
+    def add(self, wanted: NewSource, *, is_new: bool = True) -> LiveSource:
         [source] = given_sources(
             self._allowed(wanted.url), name=wanted.name, params=wanted.params, pace=self._pace
         )
@@ -251,20 +246,12 @@ class SourceRegistry:
             raise HttpError(503, f"the source does not run: {cause}")
         raise _unknown(name)
 
-    def cameras(self) -> list[LiveSource]:
-        return [
-            camera for camera in list(self._core.sources.values()) if isinstance(camera, LiveSource)
-        ]
-
-    def held(self) -> dict[str, str]:
-        """By name, why each does not run. One whose name a running source has is left out."""
-        running = self._core.sources
-        return {name: cause for name, cause in self._held.copy().items() if name not in running}
-
     def stats(self) -> dict[str, SourceStats]:
-        stats, stored = {camera.name: camera.stats() for camera in self.cameras()}, self._stored
-        for name, cause in self.held().items():
-            if name in stored:
+        """Of those that run, and of those that are held unless one that runs has their name."""
+        stats = {camera.name: camera.stats() for camera in self._core.cameras()}
+        stored = self._stored
+        for name, cause in self._held.copy().items():
+            if name in stored and name not in stats:
                 message, url = f"{name}: {cause}", redact(stored[name].url)
                 stats[name] = SourceStats(status="failed", message=message, url=url, state="held")
         return stats

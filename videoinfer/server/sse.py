@@ -141,10 +141,8 @@ class ResultStream(Response):
         self, hub: SseHub, encoder: Executor, sources: Collection[str], events_only: bool
     ) -> None:
         super().__init__()
-        self._hub = hub
-        self._encoder = encoder
-        self._sources = sources
-        self._events_only = events_only
+        self._hub, self._encoder = hub, encoder
+        self._sources, self._events_only = sources, events_only
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {"x-accel-buffering": "no"}

@@ -75,22 +75,15 @@ class VideoFrame:
 
 
 class AnnotatedVideo(ABC, Generic[AnyWriter]):
-    """Draws frames and encodes them. For one thread at a time, apart from `interrupt` and `stats`.
-
-    Attributes:
-        target: Its path below the output folder, or its URL without the password.
-    """
+    """Draws frames and encodes them. For one thread at a time, except `interrupt` and `stats`."""
 
     def __init__(self, target: str, draw: DrawOptions, setup_for: SetupFor) -> None:
-        self.target = target
         self.scene = Scene(draw)
-        self._dropped = 0
         self.drawing_seconds = 0.0
         self._setup_for = setup_for
         self._writer: AnyWriter | None = None
         self._size: Size | None = None
-        self._frames = 0
-        self._stats = VideoStats()
+        self._stats = VideoStats(target=target)
 
     def add(self, frame: VideoFrame, painter: Painter) -> None:
         """Frames of another size than the first are letterboxed."""
@@ -105,7 +98,7 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
 
     def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
         self._opened().write(nv12, frame.seconds)
-        self._frames += 1
+        self._stats.frames += 1
 
     def _opened(self) -> AnyWriter:
         if self._writer is None:
@@ -119,10 +112,10 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
     def _open(self, setup: EncoderSetup) -> AnyWriter: ...
 
     def save(self) -> VideoState:
-        return VideoState(self._size, self._frames, save_state(self.scene.to_data()))
+        return VideoState(self._size, self._stats.frames, save_state(self.scene.to_data()))
 
     def restore(self, state: VideoState) -> None:
-        self._size, self._frames = state.size, state.frames
+        self._size, self._stats.frames = state.size, state.frames
         self.scene.restore(restore_state(state.scene))
 
     def finish(self, stopped: Callable[[], bool]) -> None:
@@ -137,25 +130,19 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
             writer.close()
 
     def stats(self) -> VideoStats:
-        return replace(self._stats, target=self.target, frames=self._frames, dropped=self._dropped)
+        return replace(self._stats)
 
 
 class FileVideo(AnnotatedVideo[VideoFile]):
     """A file's MP4. `resumable` leaves its packet journal for the job to remove."""
 
     def __init__(
-        self,
-        folder: Path,
-        source: str,
-        draw: DrawOptions,
-        setup_for: SetupFor,
-        resumable: bool,
-        audio_from: SourceSpec,
+        self, folder: Path, spec: SourceSpec, draw: DrawOptions, setup: SetupFor, resumable: bool
     ) -> None:
-        super().__init__(source + VIDEO_ENDING, draw, setup_for)
-        self._path, self._resumable = folder / self.target, resumable
+        super().__init__(spec.name + VIDEO_ENDING, draw, setup)
+        self._path, self._resumable = folder / self._stats.target, resumable
         self._resume_at: int | None = None
-        self._audio_from = None if draw.pixelate else audio_from
+        self._audio_from = None if draw.pixelate else spec
 
     def add(self, frame: VideoFrame, painter: Painter) -> None:
         if self.scene.options.pixelate:
@@ -174,12 +161,12 @@ class FileVideo(AnnotatedVideo[VideoFile]):
         self._resume_at = state.file_bytes
 
     def finish(self, stopped: Callable[[], bool]) -> None:
-        if self._frames:
+        if self._stats.frames:
             file = self._opened()
             file.finish(stopped, self._audio_from)
             if file.message:
                 self._stats.message = file.message
-                log.warning("%s: %s", self.target, file.message)
+                log.warning("%s: %s", self._stats.target, file.message)
 
     def close(self) -> None:
         was_open = self._writer is not None
@@ -209,7 +196,7 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
                 super().close()
             super().add(frame, painter)
         except OutputError as error:
-            self._dropped += 1
+            self._stats.dropped += 1
             self._stats.message = str(error)
             log.warning("%s: %s. The next file will be tried.", self._source, error)
 
@@ -221,7 +208,7 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
 
     def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
         if self._stats.message:
-            self._dropped += 1
+            self._stats.dropped += 1
         else:
             super()._write(nv12, frame)
 
@@ -236,9 +223,9 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
         # A source may be removed and added again within a second.
         second = self._started
         while True:
-            self.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
-            if not os.path.lexists(self._folder / self.target):
-                return SegmentWriter(self._folder / self.target, setup)
+            name = self._stats.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
+            if not os.path.lexists(self._folder / name):
+                return SegmentWriter(self._folder / name, setup)
             second += 1
 
 
@@ -259,8 +246,8 @@ class PublishedVideo(AnnotatedVideo[StreamWriter]):
                 if self._paced:
                     raise
                 self._stats.message = str(error)
-                log.warning("%s is not published: %s", self.target, error)
-        self._dropped += 1
+                log.warning("%s is not published: %s", self._stats.target, error)
+        self._stats.dropped += 1
 
     def _open(self, setup: EncoderSetup) -> StreamWriter:
         self._stream = StreamWriter(self._url, setup, paced=self._paced)

@@ -63,7 +63,7 @@ class ResultBatch:
         extras: By position, the further fields of `Result` for the frames that have any.
         wall_times: For a live source, each frame's `wall_time`.
         params: The source's, if they are to be written.
-        tallies: The totals of the graph's zones and lines.
+        totals: Those of the graph's zones and lines.
         pictures: While the batch passes sinks that need them.
         pixelated: With those, the labels that the graph covers.
         finders: With those, each object's detector, if nodes may share a model's name.

@@ -118,17 +118,12 @@ def _path(folder: OutputDir, name: str) -> Path:
 
 
 def store_history(
-    folder: OutputDir,
-    name: str,
-    history: CameraHistory,
-    file: Path | None = None,
-    size: int = 0,
-    *,
-    is_final: bool = False,
+    folder: OutputDir, name: str, history: CameraHistory, file: Path | None, size: int, final: bool
 ) -> None:
+    """It covers `size` bytes of `file`. With `final`, no result will come after."""
     path = _path(folder, name)
     below = file.relative_to(folder.path).as_posix() if file else None
-    content = msgspec.json.encode(_Stored(HISTORY_FORMAT, name, history, below, size, is_final))
+    content = msgspec.json.encode(_Stored(HISTORY_FORMAT, name, history, below, size, final))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)

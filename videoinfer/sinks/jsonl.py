@@ -103,18 +103,9 @@ def encode_result(result: Result) -> bytes:
     """Its record, as in a file of results but without the line's end."""
     further = "attributes", "segmentation", "events", "error"
     extras = {name: value for name in further if (value := getattr(result, name))}
-    batch = ResultBatch(
-        result.source,
-        [result.frame],
-        [result.time],
-        result.width,
-        result.height,
-        result.objects,
-        [len(result.objects)],
-        {0: extras},
-        result.revision,
-        None if result.wall_time is None else [result.wall_time],
-    )
+    where = result.source, [result.frame], [result.time], result.width, result.height
+    batch = ResultBatch(*where, result.objects, [len(result.objects)], {0: extras}, result.revision)
+    batch.wall_times = None if result.wall_time is None else [result.wall_time]
     return encode_lines(batch).rstrip()
 
 
@@ -369,9 +360,7 @@ class RotatingWriter:
         stats.processed = output.processed
         stats.frames = sum(getattr(stats, outcome) for outcome in OUTCOMES)
         path, size = (output.file.path, output.file.size) if output.file else (None, 0)
-        store_history(
-            self._folder, output.source.name, output.history, path, size, is_final=is_final
-        )
+        store_history(self._folder, output.source.name, output.history, path, size, is_final)
         output.history_due = time.monotonic() + _HISTORY_SECONDS
 
 

@@ -121,16 +121,11 @@ class OutputDir:
 
     def remove_results(self, source_name: str) -> None:
         """All that a job can have made of a file."""
-        named = (
-            self.finished_path,
-            self.unfinished_path,
-            self.video_path,
-            self.unfinished_video_path,
-        )
+        finished, video = self.finished_path(source_name), self.video_path(source_name)
+        unfinished = self.unfinished_path(source_name), unfinished_path(video)
         crops = self.path / f"{source_name}{CROPS_ENDING}"
-        table = table_path(self.finished_path(source_name))
         own = [path for path in crops.glob("*.jpg") if _FILE_CROP.fullmatch(path.name)]
-        for path in (*(path_of(source_name) for path_of in named), table, *own):
+        for path in (finished, video, *unfinished, table_path(finished), *own):
             self.remove(path)
         with suppress(OSError):
             crops.rmdir()

@@ -40,7 +40,7 @@ from .annotated_video import (
     RecordedVideo,
     VideoFrame,
 )
-from .base import ResultBatch, SinkContext, SinkSource, SourceSink
+from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
 from .checkpoint import Checkpoint
 from .publishing.options import SOURCE
 
@@ -83,36 +83,8 @@ class VideoOptions:
         return {"url": redact(self.url)} | shown if self.url else shown
 
 
-def video_options(values: Mapping[str, Any], origin: str) -> VideoOptions:
-    """Raises SettingsError, starting with `origin`."""
-    given = {key: value for key, value in values.items() if value is not None}
-    known = ("url", *DrawOptions.__struct_fields__, *EncodeOptions.__struct_fields__)
-    for key in given:
-        if key not in known:
-            raise SettingsError(f"{origin}: {unknown('option', key, known)}")
-    is_clear = given.get("pixelate") is False
-    if is_clear:
-        del given["pixelate"]
-    elif isinstance(given.get("pixelate"), str):
-        given["pixelate"] = [given["pixelate"]]
-    if isinstance(given.get("font"), os.PathLike):
-        given["font"] = os.fspath(given["font"])
-
-    def part(schema: type[msgspec.Struct]) -> Any:
-        own = {key: value for key, value in given.items() if key in schema.__struct_fields__}
-        return parse_options(schema, own, origin)
-
-    draw = part(DrawOptions)
-    inherits = not (is_clear or draw.pixelate)
-    options = VideoOptions(given.get("url"), draw, part(EncodeOptions), inherits)
-    if options.url is not None:
-        try:
-            if not isinstance(options.url, str):
-                raise SettingsError("url must be text")
-            check_url(options.url)
-        except SettingsError as error:
-            raise SettingsError(f"{origin}: {error}") from None
-    return options
+# The videos of a source's graph at some time.
+_Wanted = Sequence[VideoOptions]
 
 
 class VideoSink(SourceSink[VideoOptions]):
@@ -131,7 +103,34 @@ class VideoSink(SourceSink[VideoOptions]):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
-        return video_options(values, origin)
+        given = {key: value for key, value in values.items() if value is not None}
+        known = ("url", *DrawOptions.__struct_fields__, *EncodeOptions.__struct_fields__)
+        for key in given:
+            if key not in known:
+                raise SettingsError(f"{origin}: {unknown('option', key, known)}")
+        is_clear = given.get("pixelate") is False
+        if is_clear:
+            del given["pixelate"]
+        elif isinstance(given.get("pixelate"), str):
+            given["pixelate"] = [given["pixelate"]]
+        if isinstance(given.get("font"), os.PathLike):
+            given["font"] = os.fspath(given["font"])
+
+        def part(schema: type[msgspec.Struct]) -> Any:
+            own = {key: value for key, value in given.items() if key in schema.__struct_fields__}
+            return parse_options(schema, own, origin)
+
+        draw = part(DrawOptions)
+        inherits = not (is_clear or draw.pixelate)
+        options = VideoOptions(given.get("url"), draw, part(EncodeOptions), inherits)
+        if options.url is not None:
+            if not isinstance(options.url, str):
+                raise SettingsError(f"{origin}: url must be text")
+            try:
+                check_url(options.url)
+            except SettingsError as error:
+                raise SettingsError(f"{origin}: {error}") from None
+        return options
 
     @classmethod
     def check(cls, options: VideoOptions, earlier: Sequence[VideoOptions]) -> None:
@@ -160,13 +159,13 @@ class VideoSink(SourceSink[VideoOptions]):
         return not self._queue
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        frames = _video_frames(batch) if self.options else []
+        frames = [_video_frame(batch, frame) for frame in batch.pictures if self.options]
         if self._queue:
             is_gapless = self.options and not self.context.config.sampling
             self._queue.count_gaps([frame.number for frame in batch.pictures if is_gapless])
             self._queue.put(self.options, frames)
         else:
-            self._add(self.options, frames)
+            self._add(self.options, frames, None)
 
     def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         with self._encoders.painting(()):
@@ -199,7 +198,7 @@ class VideoSink(SourceSink[VideoOptions]):
         missing = VideoStats(dropped=self._queue.dropped if self._queue else 0)
         stats.videos = [missing.merge(own) for own in videos]
 
-    def _videos(self, wanted: Sequence[VideoOptions]) -> list[AnnotatedVideo[Any]]:
+    def _videos(self, wanted: _Wanted) -> list[AnnotatedVideo[Any]]:
         """A new graph changes the drawing at once, and the encoding unless it is a file's."""
         encodings = {options.url: options.encode for options in wanted}
         for url, (encode, video) in list(self._open.items()):
@@ -213,29 +212,24 @@ class VideoSink(SourceSink[VideoOptions]):
 
     def _new(self, options: VideoOptions) -> AnnotatedVideo[Any]:
         spec, config = self._source.spec, self.context.config
-        setup_for = partial(self._encoders.setup, self._source, options.encode)
+        setup = partial(self._encoders.setup, self._source, options.encode)
         if url := options.url_for(spec.name):
-            return PublishedVideo(url, options.draw, setup_for, paced=not spec.is_live)
+            return PublishedVideo(url, options.draw, setup, paced=not spec.is_live)
         assert config.out
-        common = config.out, spec.name, options.draw, setup_for
         if spec.is_live:
-            return RecordedVideo(*common, config.rotate_seconds)
-        return FileVideo(*common, config.checkpoints, spec)
+            return RecordedVideo(config.out, spec.name, options.draw, setup, config.rotate_seconds)
+        return FileVideo(config.out, spec, options.draw, setup, config.checkpoints)
 
     def _is_stopped(self) -> bool:
         return self.context.closed or (self._source.finalized and not self._source.spec.is_live)
 
-    def _add(
-        self,
-        wanted: Sequence[VideoOptions],
-        frames: list[VideoFrame],
-        missed: OverlayUpdate | None = None,
-    ) -> None:
+    def _add(self, wanted: _Wanted, frames: list[VideoFrame], missed: OverlayUpdate | None) -> None:
         """`missed` is the latest update among the frames that were dropped before these."""
         try:
             videos = [] if self._is_stopped() else self._videos(wanted)
-            for video in videos if missed else ():
-                video.scene.update(*missed or ())
+            if missed:
+                for video in videos:
+                    video.scene.update(*missed)
             with self._encoders.painting(videos) as painter:
                 for frame in frames:
                     for video in videos:
@@ -254,9 +248,7 @@ class _DroppingQueue(PoolTask):
         super().__init__(pool)
         self.dropped = 0
         self._encode = encode
-        self._waiting = deque[
-            tuple[Sequence[VideoOptions], list[VideoFrame], OverlayUpdate | None]
-        ]()
+        self._waiting = deque[tuple[_Wanted, list[VideoFrame], OverlayUpdate | None]]()
         self._missed: OverlayUpdate | None = None
         self._next_number: int | None = None
         self._closing, self._closed = False, threading.Event()
@@ -270,7 +262,7 @@ class _DroppingQueue(PoolTask):
             self.dropped += numbers[-1] + 1 - start - len(numbers)
         self._next_number = numbers[-1] + 1 if numbers else None
 
-    def put(self, wanted: Sequence[VideoOptions], frames: list[VideoFrame]) -> None:
+    def put(self, wanted: _Wanted, frames: list[VideoFrame]) -> None:
         if sum(len(waiting) for _, waiting, _ in self._waiting.copy()) >= _MAX_WAITING_FRAMES:
             self._missed = next((f.update for f in frames[::-1] if f.update), self._missed)
             self.dropped += len(frames)
@@ -301,22 +293,17 @@ class _DroppingQueue(PoolTask):
         return has_more
 
 
-def _video_frames(batch: ResultBatch) -> list[VideoFrame]:
-    frames = []
-    for frame in batch.pictures:
-        update = None
-        if (index := frame.index) is not None:
-            result, end = batch.result(index), batch.ends[index]
-            # A copy, since whoever consumes a camera's results may change them meanwhile.
-            result.objects = result.objects[np.arange(len(result.objects))]
-            if batch.finders is not None:
-                # Nodes may share a model, and the run of one must not clear what another has found.
-                result.objects.models = batch.finders[end - len(result.objects) : end]
-            update = OverlayUpdate(result, frame.ran, [_shown(t, index) for t in batch.totals])
-        frames.append(
-            VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
-        )
-    return frames
+def _video_frame(batch: ResultBatch, frame: SinkFrame) -> VideoFrame:
+    update = None
+    if (index := frame.index) is not None:
+        result, end = batch.result(index), batch.ends[index]
+        # A copy, since whoever consumes a camera's results may change them meanwhile.
+        result.objects = result.objects[np.arange(len(result.objects))]
+        if batch.finders is not None:
+            # Nodes may share a model, and the run of one must not clear what another has found.
+            result.objects.models = batch.finders[end - len(result.objects) : end]
+        update = OverlayUpdate(result, frame.ran, [_shown(own, index) for own in batch.totals])
+    return VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
 
 
 def _shown(totals: CountTotals, frame: int) -> Figure:

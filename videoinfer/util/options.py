@@ -102,6 +102,12 @@ def as_shown(options: Any) -> dict[str, Any]:
     return options.shown() if hasattr(options, "shown") else not_default(options)
 
 
+def option_words(options: Any) -> list[str]:
+    """The same as `name=value`, for a node that may have no options."""
+    shown = {} if options is None else as_shown(options)
+    return [f"{name}={msgspec.json.encode(value).decode()}" for name, value in shown.items()]
+
+
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and other collections. Anything else fails its check."""
     if hasattr(value, "tolist"):

@@ -20,7 +20,7 @@ NAMES = np.array(["a", "b"], object)
 
 def regions(**options):
     frame = SimpleNamespace(width=WIDTH, height=HEIGHT)
-    return Roi(tiles=TilesOptions(**options)).regions(frame).astype("f4")
+    return Roi(tiles=TilesOptions(**options).split).regions(frame).astype("f4")
 
 
 def objects_of(rows):

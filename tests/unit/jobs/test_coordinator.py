@@ -47,7 +47,7 @@ class ScriptedLauncher:
         events, self.events = self.events, {}
         return list(events.items())
 
-    def dismiss(self, slot):
+    def dismiss(self, slot, is_done):
         self.events.pop(slot, None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ...errors import SettingsError
@@ -14,22 +14,17 @@ from .values import Call, Reference, for_lua, keywords, type_name
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.
 _LEFT_OUT = ("tensors", "masks")
-_OBJECT_FIELDS = [
-    field.name
-    for field in fields(RuleObject)
-    if field.name not in ("attributes", "tags", "dropped")
-]
+_NOT_COPIED = ("attributes", "tags", "dropped")
+_OBJECT_FIELDS = [field.name for field in fields(RuleObject) if field.name not in _NOT_COPIED]
 
 
+@dataclass(slots=True, eq=False)
 class LuaRule:
     """Any thread may call it, but only one at a time may call any of a source's rules."""
 
-    __slots__ = ("_index", "_origin", "memory")
-
-    def __init__(self, memory: LuaMemory, index: int, origin: str) -> None:
-        self.memory = memory
-        self._index = index
-        self._origin = origin
+    memory: LuaMemory
+    _index: int
+    _origin: str
 
     def __repr__(self) -> str:
         return f"<Lua function at {self._origin}>"

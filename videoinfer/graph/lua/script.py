@@ -39,10 +39,7 @@ class LuaScript:
 
     def __init__(self, path: Path, plugins: dict[str, Any]) -> None:
         self._source = read_script(path)
-        self._models = ModelFinder(path.absolute().parent, plugins)
-        self._callbacks = {
-            name: item for name, item in plugins.items() if not isinstance(item, type)
-        }
+        self._finder = NameFinder(path.absolute().parent, plugins)
         self._start(check_models=True)
 
     def __call__(self, stream: Branch) -> None:
@@ -60,7 +57,7 @@ class LuaScript:
 
     def _start(self, *, check_models: bool) -> tuple[LuaProgram, _Replay]:
         program = LuaProgram(self._source)
-        replay = _Replay(self._source.name, self._models, self._callbacks)
+        replay = _Replay(self._source.name, self._finder)
         replay.extend(program.start(BUILD_SECONDS), lazily=not check_models)
         if not program.has_graph():
             raise SettingsError(_no_graph(self._source))
@@ -73,10 +70,8 @@ class _Replay:
     # Set before `graph` runs, which is the first that can add a rule.
     memory: LuaMemory
 
-    def __init__(self, script: str, models: ModelFinder, callbacks: dict[str, Any]) -> None:
-        self._script = script
-        self._models = models
-        self._callbacks = callbacks
+    def __init__(self, script: str, finder: NameFinder) -> None:
+        self._script, self._finder = script, finder
         self._calls: list[Any] = []
         self._results: dict[int, Any] = {}
         self._rule_indices = itertools.count()
@@ -110,7 +105,7 @@ class _Replay:
         if call.target is None:
             (table,) = _padded(call.arguments, ["one table of options"])
             options = {"file": table} if isinstance(table, str) else keywords(table, self._option)
-            return self._models.describe(options)
+            return self._finder.describe(options)
         parameters = list(inspect.signature(verbs()[call.name].create).parameters.values())[2:]
         given = _padded(call.arguments, [parameter.name for parameter in parameters])
         arguments, options = [], {}
@@ -122,7 +117,7 @@ class _Replay:
             else:
                 arguments.append(self._callback(value, origin))
         if call.name == "video" and isinstance(options.get("font"), str):
-            options["font"] = str(self._models.folder / options["font"])
+            options["font"] = str(self._finder.folder / options["font"])
         branch = self._result(call.target)
         branch._builder.origin = lambda: origin
         # An option named like a parameter would be a TypeError.
@@ -140,7 +135,7 @@ class _Replay:
 
     def _model(self, value: Any) -> ModelSpec:
         if isinstance(value, str):
-            return self._models.describe({"file": value})
+            return self._finder.describe({"file": value})
         model = self._option(value)
         if not isinstance(model, ModelSpec):
             given = "a stream or its objects" if isinstance(model, Branch) else type_name(value)
@@ -152,9 +147,9 @@ class _Replay:
             return LuaRule(self.memory, next(self._rule_indices), origin)
         if not isinstance(value, str):
             raise SettingsError(f"expected a function or its name, got {type_name(value)}")
-        if value not in self._callbacks:
-            raise SettingsError(unknown("plugin function", value, self._callbacks))
-        return self._callbacks[value]
+        if value not in self._finder.callbacks:
+            raise SettingsError(unknown("plugin function", value, self._finder.callbacks))
+        return self._finder.callbacks[value]
 
 
 def _padded(arguments: list[Any], names: list[str]) -> list[Any]:
@@ -177,12 +172,13 @@ def _no_graph(source: ScriptText) -> str:
     return f"{source.name}:{line}: the script must define `function graph(stream)`, without `local`"
 
 
-class ModelFinder:
-    """Knows what a script's names mean: files beside it, and its plugins' heads."""
+class NameFinder:
+    """Knows what a script's names mean: files beside it, and its plugins' heads and callbacks."""
 
     def __init__(self, folder: Path, plugins: dict[str, Any]) -> None:
         self.folder = folder
         self._heads = {name: item for name, item in plugins.items() if isinstance(item, type)}
+        self.callbacks = {name: item for name, item in plugins.items() if name not in self._heads}
         # Also lets a source join after the file of a loaded model has gone.
         self._found: dict[str, str] = {}
 

@@ -14,8 +14,6 @@ from ...util.urls import redact
 
 # A table with this key stands for the result of an earlier call: a model or a branch.
 REFERENCE_KEY = "\0result"
-_TYPE_NAMES = {type(None): "nil", bool: "a boolean", int: "a number", float: "a number"}
-_TYPE_NAMES |= {str: "a string", list: "a table", dict: "a table"}
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,11 @@ def _converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
+_TYPE_NAMES = {type(None): "nil", bool: "a boolean", int: "a number", float: "a number"}
+_TYPE_NAMES |= {str: "a string", list: "a table", dict: "a table", Function: "a function"}
+
+
 def type_name(value: Any) -> str:
-    if isinstance(value, Function):
-        return "a function"
     return _TYPE_NAMES.get(type(value), "a model or a stream")
 
 

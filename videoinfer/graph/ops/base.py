@@ -16,22 +16,11 @@ from ...frames import PictureFormat
 from ...models.loaded import LoadedModel
 from ...models.roi_table import whole_pixels
 from ...models.settings import ModelSpec
-from ...results import Objects
 from ...sinks.base import SourceSink
 from ...sinks.history import CameraHistory
 from ...util.options import parse_options
-from ..batch import FrameBatch, Indices, ObjectFilter, Request
+from ..batch import FrameBatch, ObjectFilter, Request
 from ..selector import FrameSelector
-
-
-class Tiling(Protocol):
-    """Cuts a box into tiles, and merges the objects that are found in them."""
-
-    def split(self, box: NDArray[Any]) -> NDArray[Any]: ...
-
-    def merge(
-        self, objects: Objects, counts: Indices, tiles: NDArray[Any], frames: Indices, iou: float
-    ) -> tuple[Objects, Indices]: ...
 
 
 @dataclass(frozen=True)
@@ -39,12 +28,12 @@ class Roi:
     """A box in fractions of the frame, perhaps cut into tiles, or behind a `motion` node."""
 
     box: tuple[float, ...] = (0, 0, 1, 1)
-    tiles: Tiling | None = None
+    tiles: Callable[[NDArray[Any]], NDArray[Any]] | None = None
     gate: int | None = None
 
     def regions(self, format: PictureFormat) -> NDArray[Any]:
         box = np.array(self.box) * ([format.width, format.height] * 2)
-        return whole_pixels(self.tiles.split(box) if self.tiles else box[None], format)
+        return whole_pixels(self.tiles(box) if self.tiles else box[None], format)
 
 
 # What a verb is called on, and what it gives to the next.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,10 +33,8 @@ class Count(Op[CountOptions]):
             track.is_counted = True
         elif self.verb == "line":
             raise self.error("line needs tracked objects; call track first")
-        labels, lost_seconds = (
-            objects.model.task.names,
-            track.options.timeouts[0] if track else None,
-        )
+        labels = objects.model.task.names
+        lost_seconds = track.options.timeouts[0] if track else None
 
         def new_counter() -> TrackCounter:
             counter = TrackCounter(options, labels, lost_seconds)
@@ -74,7 +72,7 @@ class CountStep(Step):
 
     def __post_init__(self) -> None:
         self._wanted = self.target.classes
-        self._any_label = self.target.without_label_filters()
+        self._any_label = replace(self.target, labels=None)
 
     def __call__(self, batch: FrameBatch) -> None:
         if self.counter.tracker is not self.tracker:
@@ -99,6 +97,6 @@ class CountStep(Step):
             batch.field(frame, "events", list).append(event)
         if self.options.KIND == "zone":
             if not isinstance(rows, slice):
-                picked, dwell = dwell, np.full(len(objects), np.nan, np.float32)
-                dwell[rows] = picked
+                of_rows, dwell = dwell, np.full(len(objects), np.nan, np.float32)
+                dwell[rows] = of_rows
             objects.dwell_seconds[self.options.name] = dwell

@@ -31,6 +31,7 @@ from ...results import Mask, Prediction, join_objects, no_objects
 from ...util.options import parse_options
 from ..batch import Detections, Flags, FrameBatch, Indices, ObjectFilter, Request, Submission
 from .base import DictState, Op, Planner, Roi, Step, Target
+from .tiles import merge_tiles
 
 _MASK_KEY = "\0mask"
 _NOT_WITH_SAMPLING = (
@@ -105,7 +106,8 @@ class Infer(Op[InferOptions]):
         step = GatherPredictions(planner.node, model, self.options, target, name, caches)
         taken = {other.attribute for other in planner.steps_of(GatherPredictions).values()}
         # Objects that conditions keep apart may well share a name, such as "colour".
-        if step.attribute in taken and not (isinstance(target, ObjectFilter) and target.conditions):
+        is_subset = isinstance(target, ObjectFilter) and (target.tests or target.labels is not None)
+        if step.attribute in taken and not is_subset:
             raise self.error(f"two nodes give the attribute {name!r}; set name")
         planner.add_step(step)
         if isinstance(target, ObjectFilter) and isinstance(model.task, EmbedTask):
@@ -114,27 +116,26 @@ class Infer(Op[InferOptions]):
         return target
 
     def _check_fit(self, target: Target, model: LoadedModel) -> None:
-        options, task, problem = self.options, model.settings.task, None
+        options, task = self.options, model.settings.task
         tracked = isinstance(target, ObjectFilter) and target.tracker is not None
         keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
         if self.model.custom_head and not model.task.finds_objects:
             keeps = ("best", "vote")
         if isinstance(target, Roi) and target.tiles and not model.task.finds_objects:
-            problem = (
+            raise self.error(
                 f"tiles need a model that finds objects, but the task of {model.name} is {task}"
             )
-        elif isinstance(target, Roi) and options.pad:
-            problem = "pad widens the crops of objects, and this runs on the frame"
-        elif options.name and model.task.finds_objects:
-            problem = (
+        if isinstance(target, Roi) and options.pad:
+            raise self.error("pad widens the crops of objects, and this runs on the frame")
+        if options.name and model.task.finds_objects:
+            raise self.error(
                 f"name is for attributes, but {model.name} finds objects; set the model's name"
             )
-        elif options.keep != "latest" and not tracked:
-            problem = f"keep = {options.keep!r} needs tracked objects; call track first"
-        elif options.keep != "latest" and options.keep not in keeps:
-            problem = f"keep = {options.keep!r} does not suit {model.name}, whose task is {task}"
-        if problem:
-            raise self.error(problem)
+        keep = options.keep
+        if keep != "latest" and not tracked:
+            raise self.error(f"keep = {keep!r} needs tracked objects; call track first")
+        if keep != "latest" and keep not in keeps:
+            raise self.error(f"keep = {keep!r} does not suit {model.name}, whose task is {task}")
 
     def check(self, planner: Planner) -> None:
         if planner.is_sampled and self.options.every > 1:
@@ -198,12 +199,8 @@ class SubmitFrames(Submit):
     def __call__(self, batch: FrameBatch) -> None:
         if self._placed is None or self._placed[0] is not batch.format:
             regions, size = self.roi.regions(batch.format), self.input_size(batch.format)
-            self._last = None
-            self._placed = (
-                batch.format,
-                size,
-                letterbox(batch.format, regions, size, self.model.settings),
-            )
+            table = letterbox(batch.format, regions, size, self.model.settings)
+            self._placed, self._last = (batch.format, size, table), None
         _, size, template = self._placed
         due = [number % self.options.every == 0 for number in batch.numbers]
         if self.roi.gate is not None:
@@ -246,7 +243,7 @@ class SubmitCrops(Submit):
         ran = np.ones(len(batch), bool) if self.target.predicts else found.ran
         by_track = self.by_track
         if options.every > 1 and not by_track:
-            ran = ran & batch.due(options.every)
+            ran = ran & np.array([number % options.every == 0 for number in batch.numbers])
             rows = rows[ran[found.frames[rows]]]
         if len(rows) > options.max_crops:
             rows = rows[np.lexsort((-found.objects.confidence[rows], found.frames[rows]))]
@@ -267,9 +264,8 @@ class SubmitCrops(Submit):
         ids = found.objects.tracker_id
         tracks = rows.tolist() if ids is None else ids[rows].tolist()
         due, taken = [], Counter[int]()
-        for row, frame, track in zip(
-            rows.tolist(), found.frames[rows].tolist(), tracks, strict=True
-        ):
+        frames = found.frames[rows].tolist()
+        for row, frame, track in zip(rows.tolist(), frames, tracks, strict=True):
             number = batch.numbers[frame]
             if by_track and (track < 0 or number - last_sent.get(track, -every) < every):
                 continue
@@ -306,13 +302,12 @@ class Gather(Step):
     def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[Any]) -> None: ...
 
 
-def _without_failures(batch: FrameBatch, frames: Indices, predictions: list[Any]) -> list[Any]:
-    """A user's head that raises fails the frame that it was reading."""
+def _fail_frames(batch: FrameBatch, frames: Indices, predictions: list[Any]) -> None:
+    """A user's head that raises fails the frame that it was reading, and predicts None."""
     for index, prediction in enumerate(predictions):
         if isinstance(prediction, Exception):
             batch.fail(int(frames[index]), describe_failure(prediction))
             predictions[index] = None
-    return predictions
 
 
 class GatherObjects(Gather):
@@ -324,7 +319,7 @@ class GatherObjects(Gather):
         elif outputs:
             objects = join_objects([part.objects for part in outputs])
             counts = np.concatenate([part.counts for part in outputs])
-            _without_failures(batch, sent.frames, [item for f in outputs for item in f.failures])
+            _fail_frames(batch, sent.frames, [item for f in outputs for item in f.failures])
         else:
             objects = no_objects()
             counts, settings = np.zeros(0, np.int64), self.model.settings
@@ -341,7 +336,7 @@ class GatherObjects(Gather):
             found.parents = self.target.node, sent.objects.repeat(counts)
         elif self.target.tiles and sent.request:
             regions, limit = sent.request.rows["region"], nms_iou(self.model.settings)
-            found.objects, found.frames = self.target.tiles.merge(
+            found.objects, found.frames = merge_tiles(
                 found.objects, counts, regions, sent.frames, limit
             )
         batch.detections[self.node] = found
@@ -376,9 +371,8 @@ class GatherPredictions(Gather):
         return self.target.node if isinstance(self.target, ObjectFilter) else None, self.name
 
     def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
-        predictions = _without_failures(
-            batch, sent.frames, [item for part in outputs for item in part]
-        )
+        predictions = [item for part in outputs for item in part]
+        _fail_frames(batch, sent.frames, predictions)
         if isinstance(self.target, Roi):
             field = "segmentation" if self.model.settings.task == "semantic" else "attributes"
             for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):
@@ -447,10 +441,8 @@ class TrackAttributeCache:
             self._totals[""] = self._totals[""] + np.asarray(prediction["embedding"], np.float32)
             self.prediction = prediction | {"embedding": normalized(self._totals[""])}
         else:
-            choice, score = (
-                prediction.get("label", prediction.get("text")),
-                float(prediction.get("score", 1)),
-            )
+            choice = prediction.get("label", prediction.get("text"))
+            score = float(prediction.get("score", 1))
             if not isinstance(choice, str):
                 raise ValueError("it has no label, text or embedding to vote on")
             self._count += 1

@@ -163,10 +163,8 @@ class RuleStep(Step):
                 rows = self.target.rows(batch)
             else:
                 rows = np.arange(len(found.frames)) if present is None else present.nonzero()[0]
-            copies = _copies(found.objects[rows])
-            for frame, row, copy in zip(
-                found.frames[rows].tolist(), rows.tolist(), copies, strict=True
-            ):
+            frames, copies = found.frames[rows].tolist(), _copies(found.objects[rows])
+            for frame, row, copy in zip(frames, rows.tolist(), copies, strict=True):
                 members[frame].append((found, row, copy))
         failed = batch.failed_frames()
         for frame, objects in enumerate(members):
@@ -217,11 +215,8 @@ class RuleStep(Step):
 
 def _copies(objects: Objects) -> list[RuleObject]:
     count = len(objects)
-    boxes, scores, classes = (
-        objects.xyxy.tolist(),
-        objects.confidence.tolist(),
-        objects.class_id.tolist(),
-    )
+    boxes, scores = objects.xyxy.tolist(), objects.confidence.tolist()
+    classes = objects.class_id.tolist()
     tracks = [-1] * count if objects.tracker_id is None else objects.tracker_id.tolist()
     predicted = [False] * count if objects.predicted is None else objects.predicted.tolist()
     keypoints = [None] * count if objects.keypoints is None else objects.keypoints.tolist()

@@ -50,11 +50,6 @@ class TilesOptions(msgspec.Struct, frozen=True, kw_only=True):
         tiles = np.hstack([corners, corners + size])
         return np.vstack([tiles, box]) if self.whole else tiles
 
-    def merge(
-        self, objects: Objects, counts: Indices, tiles: NDArray[Any], frames: Indices, iou: float
-    ) -> tuple[Objects, Indices]:
-        return merge_tiles(objects, counts, tiles, frames, iou)
-
 
 class Tiles(Op[TilesOptions]):
     """A grid of overlapping parts of the frame, whose objects are merged."""
@@ -63,7 +58,7 @@ class Tiles(Op[TilesOptions]):
 
     def plan(self, planner: Planner, target: Target) -> Roi:
         planner.distinguish(self.options)
-        return replace(self.roi(target), tiles=self.options)
+        return replace(self.roi(target), tiles=self.options.split)
 
 
 def merge_tiles(

@@ -50,9 +50,8 @@ class Track(Op[TrackOptions]):
 
         planner.distinguish(self.options)
         tracker = planner.state("tracks", (planner.identity, objects.embedder), new_tracker)
-        planner.add_step(
-            TrackStep(planner.node, objects, self.options, tracker, planner.listed_trackers)
-        )
+        step = TrackStep(planner.node, objects, self.options, tracker, planner.listed_trackers)
+        planner.add_step(step)
         return replace(objects, tracker=planner.node, predicts=predicts)
 
 
@@ -101,8 +100,8 @@ class TrackStep(Step):
             found.live_tracks[self.node] = self.tracker.live_ids()
         if self.is_counted:
             if not isinstance(rows, slice):
-                picked, infos = infos, track_infos_of(objects.class_id)
-                infos[rows] = picked
+                of_rows, infos = infos, track_infos_of(objects.class_id)
+                infos[rows] = of_rows
             found.track_infos[self.node] = infos
             if self.tracker.is_rate_too_low:
                 batch.notices.append(_RATE_TOO_LOW)
@@ -127,8 +126,6 @@ class TrackStep(Step):
         boxes = np.column_stack([xyxy, predictions.score, predictions.class_id])[inside]
         model = self.target.model
         predicted = plain_objects(boxes, np.array(model.task.names, object), model.name)
-        predicted.tracker_id, predicted.predicted = (
-            predictions.track_id[inside],
-            np.ones(len(boxes), bool),
-        )
+        predicted.tracker_id = predictions.track_id[inside]
+        predicted.predicted = np.ones(len(boxes), bool)
         found.extend(predicted, predictions.frame[inside])

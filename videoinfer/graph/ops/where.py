@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from ...results import Objects
 from ...util.options import not_default, unknown
-from ..batch import Condition, Flags, ObjectFilter
+from ..batch import Flags, ObjectFilter
 from .base import Op, Planner, Target
 from .counting import CountStep
 
@@ -56,7 +56,7 @@ class Where(Op[WhereOptions]):
 
     def plan(self, planner: Planner, target: Target) -> ObjectFilter:
         objects, options = self.objects(target), self.options
-        names, conditions = objects.model.task.names, []
+        names = objects.model.task.names
         for label in options.label or ():
             if label not in names:
                 raise self.error(unknown("label", label, names))
@@ -66,7 +66,7 @@ class Where(Op[WhereOptions]):
             raise self.error(unknown("zone", options.zone, zones))
         if options.label:
             planner.distinguish(options.label)
-            conditions.append(Condition(classes=np.isin(names, options.label)))
-        if not_default(options).keys() - {"label"}:
-            conditions.append(Condition(test=options.test))
-        return replace(objects, conditions=(*objects.conditions, *(conditions or [Condition()])))
+            objects = replace(objects, labels=objects.classes & np.isin(names, options.label))
+        if not_default(options).keys() != {"label"}:
+            objects = replace(objects, tests=(*objects.tests, options.test))
+        return objects

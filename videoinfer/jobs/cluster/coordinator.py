@@ -16,28 +16,7 @@ from ...errors import DeviceError, describe_error
 from ...graph.builder import Graph
 from ...sources.spec import SourceSpec
 from ..checkpoint_store import SourceEntry
-from .messages import (
-    Command,
-    Death,
-    DecoderDemand,
-    Describe,
-    Described,
-    Done,
-    Ended,
-    Event,
-    Finish,
-    Launcher,
-    LogRecord,
-    Open,
-    Opened,
-    Progress,
-    Refused,
-    Results,
-    Store,
-    Stored,
-    Take,
-    WorkerStatus,
-)
+from . import messages as m
 from .sizing import workers_worth_loading
 from .work_queue import WorkQueue
 
@@ -72,9 +51,10 @@ class _Slot:
     slot: int
     device: str
     state: _Phase = _Phase.STARTING
-    commands: list[Command] = field(default_factory=list)
+    commands: list[m.Command] = field(default_factory=list)
     has_answered: bool = False
     places: int = 1
+    lives: int = 0
     false_starts: int = 0
     finished: list[str] = field(default_factory=list)
 
@@ -98,7 +78,7 @@ class WorkerLost:
         return f"{source.name}: its worker died {how_often} ({self.cause})"
 
 
-CoordinatorEvent = Store | Results | Progress | Ended | WorkerStatus | WorkerLost
+CoordinatorEvent = m.Store | m.Results | m.Progress | m.Ended | m.WorkerStatus | WorkerLost
 
 
 class Coordinator:
@@ -117,24 +97,23 @@ class Coordinator:
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: m.Launcher,
         make_graph: Callable[[], Graph],
         config: RunConfig,
         *,
         writes: bool,
         automatic: bool = False,
     ) -> None:
-        self.statuses: dict[tuple[int, int], WorkerStatus] = {}
+        self.statuses: dict[tuple[int, int], m.WorkerStatus] = {}
         self.failure: Exception | None = None
         self.deaths = 0
         self._launcher, self._writes = launcher, writes
         self._make_graph, self._config = make_graph, replace(config, cores=launcher.cores)
         self._members = [_Slot(slot, device) for slot, device in enumerate(launcher.devices)]
-        self._lives = Counter[int]()
         self._queue: WorkQueue | None = None
         self._entries: Mapping[str, SourceEntry] = {}
         self._samples: list[SourceSpec] = []
-        self._answer: Described | None = None
+        self._answer: m.Described | None = None
         self._model_names: dict[str, str] = {}
         self._automatic = automatic
         self._measured_devices: set[str] = set()
@@ -147,14 +126,14 @@ class Coordinator:
 
     def _start(self, member: _Slot) -> None:
         config = replace(self._config, device=member.device)
-        member.commands = [Open(self._make_graph, config, Path.cwd(), self._writes)]
+        member.commands = [m.Open(self._make_graph, config, Path.cwd(), self._writes)]
         member.state, member.has_answered, member.finished = _Phase.STARTING, False, []
         self._launcher.start(member.slot)
 
     def _in(self, *states: _Phase) -> list[_Slot]:
         return [member for member in self._members if member.state in states]
 
-    def describe(self, sources: Sequence[SourceSpec], strictly: bool = True) -> Described:
+    def describe(self, sources: Sequence[SourceSpec], strictly: bool = True) -> m.Described:
         """One worker loads the models, so that a cache is filled and a mistake is told once."""
         self._answer = None
         while True:
@@ -165,7 +144,7 @@ class Coordinator:
             if not self._in(_Phase.LOADING):
                 for member in (self._in(_Phase.READY) or self._in(_Phase.OPEN))[:1]:
                     member.state = _Phase.LOADING
-                    member.commands.append(Describe(sources, strictly, self._model_names))
+                    member.commands.append(m.Describe(sources, strictly, self._model_names))
             self.step(lambda events: None)
 
     def begin(self, sources: Sequence[SourceSpec], entries: Mapping[str, SourceEntry]) -> None:
@@ -238,7 +217,7 @@ class Coordinator:
             member = self._members[slot]
             if member.state is _Phase.GONE:
                 continue
-            if isinstance(answer, Death):
+            if isinstance(answer, m.Death):
                 events += self._replace(member, answer.cause)
                 continue
             member.has_answered = True
@@ -265,61 +244,60 @@ class Coordinator:
                 continue
             if is_over:
                 member.state = _Phase.FINISHING
-                member.commands.append(Finish(at_once=self.is_stopped))
+                member.commands.append(m.Finish(at_once=self.is_stopped))
             elif queue and member.state is _Phase.OPEN and self._may_load(member):
                 member.state = _Phase.LOADING
-                member.commands.append(Describe(self._samples, True, self._model_names))
+                member.commands.append(m.Describe(self._samples, True, self._model_names))
             elif queue and is_working:
                 assigned = queue.assign(member.slot, member.places, workers)
                 neighbours = (other.slot for other in self._neighbours(member))
-                member.commands.append(DecoderDemand(queue.decoder_demand(neighbours)))
+                member.commands.append(m.DecoderDemand(queue.decoder_demand(neighbours)))
                 if assigned:
-                    member.commands.append(
-                        Take(assigned, [self._entries[s.name] for s in assigned])
-                    )
+                    entries = [self._entries[source.name] for source in assigned]
+                    member.commands.append(m.Take(assigned, entries))
             self._launcher.send(member.slot, member.commands)
             member.commands, member.has_answered = [], False
 
-    def _handle(self, member: _Slot, event: Event) -> list[CoordinatorEvent]:
+    def _handle(self, member: _Slot, event: m.Event) -> list[CoordinatorEvent]:
         queue, slot = self._queue, member.slot
         match event:
-            case LogRecord():
+            case m.LogRecord():
                 self._forward_log(slot, event)
-            case Opened():
+            case m.Opened():
                 member.state = _Phase.OPEN
-            case Described():
+            case m.Described():
                 member.state, member.places, member.false_starts = _Phase.READY, event.places, 0
                 self._answer, self._model_names = event, event.model_names | self._model_names
                 if queue is None or member.device not in self._measured_devices:
                     self._make_room(member, event.fitting)
-            case Refused():
+            case m.Refused():
                 self._drop(member, event.error)
-            case Done():
-                self._dismiss(member)
+            case m.Done():
+                self._dismiss(member, is_done=True)
                 if event.error:
                     self.fail(event.error)
-            case WorkerStatus():
-                self.statuses[slot, self._lives[slot]] = event
+            case m.WorkerStatus():
+                self.statuses[slot, member.lives] = event
                 if queue is not None:
                     stats = event.summary.sources
                     queue.advance(slot, {name: own.frames for name, own in stats.items()})
                 return [event]
-            case Ended():
+            case m.Ended():
                 assert queue is not None
                 (queue.end if event.awaits_store else queue.release)(slot, event.name)
                 return [event]
-            case Store():
+            case m.Store():
                 assert queue is not None
-                member.commands.append(Stored())
+                member.commands.append(m.Stored())
                 for name in (entry.name for entry in event.entries if entry.finished):
                     queue.release(slot, name)
                     member.finished.append(name)
                 return [event]
-            case Results() | Progress():
+            case m.Results() | m.Progress():
                 return [event]
         return []
 
-    def _forward_log(self, slot: int, record: LogRecord) -> None:
+    def _forward_log(self, slot: int, record: m.LogRecord) -> None:
         """Workers that load the same models have the same to say."""
         if len(self._logged) > _MAX_REMEMBERED:
             self._logged.clear()
@@ -327,7 +305,7 @@ class Coordinator:
             log.log(record.level, "%s", record.message)
 
     def _replace(self, member: _Slot, cause: str) -> list[CoordinatorEvent]:
-        self._lives[member.slot] += 1
+        member.lives += 1
         if self.is_stopped:
             # A signal to the whole group may have done it, so no source is to blame.
             self._dismiss(member)
@@ -358,7 +336,7 @@ class Coordinator:
         else:
             self.fail(error)
 
-    def _dismiss(self, member: _Slot) -> None:
+    def _dismiss(self, member: _Slot, *, is_done: bool = False) -> None:
         if member.state is not _Phase.GONE:
             member.state = _Phase.GONE
-            self._launcher.dismiss(member.slot)
+            self._launcher.dismiss(member.slot, is_done=is_done)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 
@@ -17,7 +17,7 @@ from ...graph.builder import Graph
 from ...results import Result
 from ...sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ...sources.spec import SourceSpec
-from ...stats import STOPPED, RunSummary, SourceStats, VideoStats
+from ...stats import STOPPED, RunSummary, SourceStats, Status, VideoStats
 from ..checkpoint_store import SourceEntry
 from ..file_list import FurtherTracks, longest_first
 from ..job import BaseJob
@@ -44,15 +44,11 @@ class DistributedJob(BaseJob):
         *,
         automatic: bool = False,
     ) -> None:
-        super().__init__(
-            sources, dataclasses.replace(config, out=config.out and config.out.absolute())
-        )
+        assert config.out
+        super().__init__(sources, dataclasses.replace(config, out=config.out.absolute()))
         self._created = self._started = self._ended = time.monotonic()
-        self._make_graph, self._make_launcher, self._automatic = (
-            make_graph,
-            make_launcher,
-            automatic,
-        )
+        self._make_graph, self._make_launcher = make_graph, make_launcher
+        self._automatic = automatic
         self._entries: dict[str, SourceEntry] = {}
         self._progress = ClusterProgress({})
         self._launcher: Launcher | None = None
@@ -65,7 +61,7 @@ class DistributedJob(BaseJob):
             self._launcher, self._make_graph, self._config, writes=True, automatic=self._automatic
         )
         graphs = zip(cameras, coordinator.describe(cameras).graphs, strict=True)
-        live = {c.name: self._camera_entry(c.name, graph or "") for c, graph in graphs}
+        live = {c.name: self._camera_entry(c.name, graph) for c, graph in graphs}
         plan.decide(lambda sources, strictly: coordinator.describe(sources, strictly).graphs)
         plan.begin(publishes=coordinator.describe([]).publishes)
         self._entries = {source.name: plan.entries[source.name] for source in plan.to_run} | live
@@ -110,7 +106,6 @@ class DistributedJob(BaseJob):
         tracks = self._plan.add_tracks(ended.name, ended.stats)
         for source in tracks:
             self._entries[source.name] = self._plan.entries[source.name]
-            self._progress.add_file(source.name)
         self._coordinator.add(tracks)
 
     def _store(self, entries: list[SourceEntry]) -> None:
@@ -180,13 +175,11 @@ class ClusterProgress:
         self.processed = 0
         self.files_done = 0.0
         self._counted = {name: _stored(entry).processed for name, entry in entries.items()}
-        self._shares = {name: 0.0 for name, entry in entries.items() if not entry.history}
+        self._cameras = {name for name, entry in entries.items() if entry.history}
+        self._shares = defaultdict[str, float](float)
         self._ended: set[str] = set()
         # A camera's videos and labels under workers that have died, which its history lacks.
         self._earlier_lives: dict[str, tuple[list[VideoStats], Counter[str]]] = {}
-
-    def add_file(self, name: str) -> None:
-        self._shares[name] = 0.0
 
     def update(self, status: WorkerStatus) -> None:
         for name, stats in status.summary.sources.items():
@@ -219,7 +212,7 @@ class ClusterProgress:
         self.labels[name] = earlier_labels + Counter(labels)
         self.processed += stats.processed - self._counted.get(name, 0)
         self._counted[name] = stats.processed
-        if name in self._shares:
+        if name not in self._cameras:
             self.files_done += share - self._shares[name]
             self._shares[name] = share
 
@@ -229,9 +222,8 @@ class ClusterProgress:
         for name, entry in entries.items():
             stats = self.stats.get(name) or _stored(entry)
             if stats.status in ("waiting", "running") or name not in self.stats:
-                stats = stats.cut_short(
-                    f"{name}: {why}", "partial" if stats.processed else "failed"
-                )
+                status: Status = "partial" if stats.processed else "failed"
+                stats = stats.cut_short(f"{name}: {why}", status)
                 stats.failed = stats.frames - stats.processed - stats.skipped - stats.dropped
             elif name not in self._ended and stats.message:
                 stats = replace(stats, message=stats.message.replace(STOPPED, why))
@@ -262,11 +254,10 @@ def results_from(
     with closing(launcher):
         coordinator = Coordinator(launcher, make_graph, config, writes=False)
         histories = {source.name: CameraHistory() for source in sources if source.is_live}
+        graphs = zip(sources, coordinator.describe(sources).graphs, strict=True)
         entries = {
-            source.name: SourceEntry(
-                source.name, b"", graph or "", history=histories.get(source.name)
-            )
-            for source, graph in zip(sources, coordinator.describe(sources).graphs, strict=True)
+            source.name: SourceEntry(source.name, b"", graph, history=histories.get(source.name))
+            for source, graph in graphs
         }
         next_frames, tracks = Counter[str](), FurtherTracks(sources, {})
         coordinator.begin(longest_first(sources), entries)

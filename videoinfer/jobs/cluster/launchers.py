@@ -20,7 +20,7 @@ import cloudpickle
 from ...devices.base import cpu_count
 from ...errors import DeviceError, SettingsError
 from ...util.process import describe_exit, start_helper
-from .messages import Command, Death, Done, Event
+from .messages import Command, Death, Event
 from .worker import Worker
 
 # Ray's is longer, since one coordinator may have hundreds of workers.
@@ -41,7 +41,7 @@ def serve(connection: Connection) -> None:
 
 
 class ProcessLauncher:
-    """The `Hosts` of so many workers, dealt out over the devices."""
+    """The `Launcher` of so many processes, spread over the devices."""
 
     def __init__(self, devices: Sequence[str], count: int) -> None:
         self.devices = list(islice(cycle(devices), count))
@@ -49,7 +49,6 @@ class ProcessLauncher:
         self.cores = max(1, cpu_count() // count) if "cpu" in devices else cpu_count()
         self._connections: dict[int, Connection] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._has_finished: set[int] = set()
 
     def start(self, slot: int) -> None:
         try:
@@ -64,9 +63,8 @@ class ProcessLauncher:
 
     def receive(self, timeout_seconds: float) -> list[tuple[int, list[Event] | Death]]:
         ready = wait(list(self._connections.values()), timeout_seconds)
-        return [
-            (slot, self._read(slot)) for slot, c in list(self._connections.items()) if c in ready
-        ]
+        slots = [slot for slot, connection in self._connections.items() if connection in ready]
+        return [(slot, self._read(slot)) for slot in slots]
 
     def _read(self, slot: int) -> list[Event] | Death:
         try:
@@ -75,13 +73,11 @@ class ProcessLauncher:
             self._connections.pop(slot).close()
             # Its files must not be written again before it has really gone.
             return Death(describe_exit(self._processes[slot].wait()))
-        if any(isinstance(item, Done) for item in events):
-            self._has_finished.add(slot)
         return events
 
-    def dismiss(self, slot: int) -> None:
+    def dismiss(self, slot: int, *, is_done: bool = False) -> None:
         if connection := self._connections.pop(slot, None):
-            if slot not in self._has_finished:
+            if not is_done:
                 self._processes[slot].kill()
             connection.close()
 
@@ -117,7 +113,7 @@ class Actor:
 
 
 class RayLauncher:
-    """The `Hosts` of a cluster: a worker for each GPU, or without any for each slot of cores.
+    """The `Launcher` for a cluster: a worker for each GPU, or without any for each slot of cores.
 
     Args:
         count: Another number of workers, which then share the GPUs or cores evenly.
@@ -145,12 +141,10 @@ class RayLauncher:
             ray.shutdown()
             raise
         self.devices = [device] * count
-        self._class = self._ray.remote(max_restarts=-1, scheduling_strategy="SPREAD", **needs)(
-            Actor
-        )
+        remote = self._ray.remote(max_restarts=-1, scheduling_strategy="SPREAD", **needs)
+        self._class = remote(Actor)
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, int] = {}
-        self._has_finished: set[int] = set()
         self._leaving: list[Any] = []
 
     def start(self, slot: int) -> None:
@@ -172,17 +166,14 @@ class RayLauncher:
     def _read(self, call: Any) -> tuple[int, list[Event] | Death]:
         slot = self._calls.pop(call)
         try:
-            answer = self._ray.get(call)
+            return slot, self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             return slot, Death(f"Ray: {str(error).strip().splitlines()[-1][:200]}")
-        if not isinstance(answer, Death) and any(isinstance(event, Done) for event in answer):
-            self._has_finished.add(slot)
-        return slot, answer
 
-    def dismiss(self, slot: int) -> None:
+    def dismiss(self, slot: int, *, is_done: bool = False) -> None:
         self._calls = {call: own for call, own in self._calls.items() if own != slot}
         if actor := self._actors.pop(slot, None):
-            if slot in self._has_finished:
+            if is_done:
                 self._leaving.append(actor.leave.remote())
             else:
                 self._ray.kill(actor)

@@ -51,9 +51,7 @@ class Describe(Struct):
 
 
 class Take(Struct):
-    """Start these sources.
-
-    Each entry holds the fingerprint that its source must have, and where a file goes on.
+    """Start these sources. Each entry says where its source goes on, and has its fingerprint.
 
     A further track's may have none yet, and gets the worker's.
     """
@@ -94,7 +92,7 @@ class Described(Struct):
         models: How many it has loaded so far.
     """
 
-    graphs: Sequence[str | None]
+    graphs: list[str]
     places: int
     fitting: int | None
     publishes: bool
@@ -164,18 +162,8 @@ class Done(Struct):
     error: Exception | None
 
 
-Event = (
-    Opened
-    | Described
-    | Refused
-    | LogRecord
-    | Store
-    | Results
-    | Progress
-    | Ended
-    | WorkerStatus
-    | Done
-)
+Reply = Opened | Described | Refused
+Event = Reply | LogRecord | Store | Results | Progress | Ended | WorkerStatus | Done
 
 
 class Death(Struct):
@@ -203,8 +191,8 @@ class Launcher(Protocol):
 
     def receive(self, timeout_seconds: float) -> list[tuple[int, list[Event] | Death]]: ...
 
-    def dismiss(self, slot: int) -> None:
-        """No more is heard of it. It ends at once, or after `Done` as a program does."""
+    def dismiss(self, slot: int, *, is_done: bool = False) -> None:
+        """No more is heard of it. It is killed, or after its `Done` ends as a program does."""
 
     def close(self) -> None:
         """Dismiss all, and wait until they have gone."""

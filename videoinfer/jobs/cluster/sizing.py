@@ -38,21 +38,21 @@ def default_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, enco
         return 1
     cameras = sum(source.is_live for source in sources)
     files = len(sources) - cameras
-    most_each = 1 if encodes else min(_MAX_FOR_A_GPU, cpu_count() // len(devices) // _CORES_EACH)
+    max_each = 1 if encodes else min(_MAX_FOR_A_GPU, cpu_count() // len(devices) // _CORES_EACH)
     for_files = min(
         sum(map(size_in_bytes, sources)) // _MIN_BYTES,
         max(files // _MIN_FILES, min(files, len(devices))),
     )
     for_cameras = max(math.ceil(cameras / _CAMERAS_EACH), min(cameras, len(devices)))
-    return min(len(devices) * max(most_each, 1), max(for_files, for_cameras, 1))
+    return min(len(devices) * max(max_each, 1), max(for_files, for_cameras, 1))
 
 
 def workers_worth_loading(sources: Sequence[SourceSpec], gpus: int, models: int) -> int:
     """The most for each GPU, once the first worker has shown how many models there are."""
     if models <= _DEFAULT_MODELS or any(source.is_live for source in sources):
         return MAX_WORKERS
-    least_bytes = _MIN_BYTES * models // _DEFAULT_MODELS
-    return max(1, sum(map(size_in_bytes, sources)) // gpus // least_bytes)
+    min_bytes = _MIN_BYTES * models // _DEFAULT_MODELS
+    return max(1, sum(map(size_in_bytes, sources)) // gpus // min_bytes)
 
 
 def workers_that_fit(free_before: int, free_now: int, sizes: PoolSizes) -> int:

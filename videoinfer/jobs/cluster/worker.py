@@ -111,9 +111,8 @@ class Worker:
     def _post(self, event: m.Event) -> None:
         with self._changed:
             if isinstance(event, m.Results):
-                self._changed.wait_for(
-                    lambda: len(self._events) < _MAX_WAITING_EVENTS or self._is_stopped
-                )
+                while len(self._events) >= _MAX_WAITING_EVENTS and not self._is_stopped:
+                    self._changed.wait()
             self._is_done |= isinstance(event, m.Done)
             self._events.append(event)
             self._changed.notify_all()
@@ -141,11 +140,8 @@ class Worker:
         # A node may lack it, and then absolute paths serve all the same.
         with suppress(OSError):
             os.chdir(command.folder)
-        self._config, self._writes, self._graph = (
-            command.config,
-            command.writes,
-            command.make_graph(),
-        )
+        self._config, self._writes = command.config, command.writes
+        self._graph = command.make_graph()
         self._device = open_configured_device(self._config)
         # It can take seconds, which pass while the first worker loads its models.
         preload(self._config.engine, self._device)
@@ -170,19 +166,18 @@ class Worker:
         return pipeline
 
     def _describe(self, pipeline: JobPipeline, command: m.Describe) -> None:
-        core, graphs, fitting = pipeline.core, list[str | None](), None
+        core, fitting = pipeline.core, None
         names = core.store.names
         names.by_file |= command.model_names
         if command.strictly:
-            graphs += [fingerprint for _, fingerprint in pipeline.compile(command.sources)]
+            graphs = [fingerprint for _, fingerprint in pipeline.compile(command.sources)]
         else:
-            graphs += map(pipeline.fingerprint_if_buildable, command.sources)
+            graphs = list(map(pipeline.fingerprint_if_buildable, command.sources))
         if isinstance(core.device, GpuDevice):
             fitting = workers_that_fit(self._free_at_first, core.device.memory()[0], core.sizes)
         publishes, places = bool(core.publishers.stats()), core.sizes.open_sources
-        self._post(
-            m.Described(graphs, places, fitting, publishes, len(core.models), {**names.by_file})
-        )
+        models = len(core.models)
+        self._post(m.Described(graphs, places, fitting, publishes, models, dict(names.by_file)))
 
     def _take(self, command: m.Take) -> None:
         pipeline, out = self._pipeline, self._config.out
