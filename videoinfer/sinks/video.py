@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,6 +21,7 @@ import msgspec
 import numpy as np
 
 from ..analytics.figures import CountTotals
+from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..media.encode.options import EncodeOptions, check_url
@@ -98,8 +100,8 @@ class VideoSink(SourceSink[VideoOptions]):
         # By URL, each with the encoding that it was opened for.
         self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
         self._final_stats: list[VideoStats] = []
-        is_live = source.spec.is_live
-        self._queue = _DroppingQueue(self._encoders.threads, self._add) if is_live else None
+        given = self._encoders.threads, context.device, self._add
+        self._queue = _DroppingQueue(*given) if source.spec.is_live else None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
@@ -225,29 +227,23 @@ class VideoSink(SourceSink[VideoOptions]):
 
     def _add(self, wanted: _Wanted, frames: list[VideoFrame], missed: OverlayUpdate | None) -> None:
         """`missed` is the latest update among the frames that were dropped before these."""
-        try:
-            videos = [] if self._is_stopped() else self._videos(wanted)
-            if missed:
-                for video in videos:
-                    video.scene.update(*missed)
-            with self._encoders.painting(videos) as painter:
-                for frame in frames:
-                    for video in videos:
-                        if not self._is_stopped():
-                            video.add(frame, painter)
-        finally:
-            # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
-            with self.context.device.activate():
-                frames.clear()
+        videos = [] if self._is_stopped() else self._videos(wanted)
+        if missed:
+            for video in videos:
+                video.scene.update(*missed)
+        with self._encoders.painting(videos) as painter:
+            for frame, video in product(frames, videos):
+                if not self._is_stopped():
+                    video.add(frame, painter)
 
 
 class _DroppingQueue(PoolTask):
     """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
 
-    def __init__(self, pool: SourcePool, encode: Callable[..., None]) -> None:
+    def __init__(self, pool: SourcePool, device: Device, encode: Callable[..., None]) -> None:
         super().__init__(pool)
         self.dropped = 0
-        self._encode = encode
+        self._device, self._encode = device, encode
         self._waiting = deque[tuple[_Wanted, list[VideoFrame], OverlayUpdate | None]]()
         self._missed: OverlayUpdate | None = None
         self._next_number: int | None = None
@@ -285,7 +281,9 @@ class _DroppingQueue(PoolTask):
         try:
             if self._waiting:
                 self._encode(*self._waiting[0])
-                self._waiting.popleft()
+                # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
+                with self._device.activate():
+                    self._waiting.popleft()[1].clear()
                 has_more = True
         finally:
             if not has_more:
