@@ -251,10 +251,3 @@ def unbroken(project, tmp_path_factory):
     assert len({item.get("track_id") for line in lines for item in line["objects"]}) > 3
     assert {"colour", "look", "mean", "ground"} <= lines[-2]["objects"][-1]["attributes"].keys()
     return out
-
-
-@pytest.fixture
-def short_parts(monkeypatch):
-    """Lets small clips be shared among decoders."""
-    monkeypatch.setattr("videoinfer.media.decode.playback.MIN_FRAMES_TO_SHARE", 0)
-    monkeypatch.setattr("videoinfer.media.decode.gop.cutter._SHORTEST_PART", 4)

@@ -18,9 +18,9 @@ import numpy as np
 import videoinfer as vi
 from videoinfer.analytics.counting import TrackCounter
 from videoinfer.devices import open_device
-from videoinfer.media.encode.contexts import nvenc_gpu
+from videoinfer.media.encode.backends import nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
-from videoinfer.media.encode.file import VideoFile
+from videoinfer.media.encode.file_writer import FileWriter
 from videoinfer.media.encode.options import EncodeOptions
 from videoinfer.sinks.annotated_video import codec_threads
 
@@ -33,8 +33,8 @@ def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np
     """What the job's encoder is given. Its own output, decoded, would be easier to encode."""
     frames, graph = [], vi.Graph.from_lua(script)
     with (
-        mock.patch.object(VideoFile, "write", lambda _, nv12, __: frames.append(nv12.copy())),
-        mock.patch.object(VideoFile, "finish"),
+        mock.patch.object(FileWriter, "write", lambda _, nv12, __: frames.append(nv12.copy())),
+        mock.patch.object(FileWriter, "finish"),
         vi.Pipeline(graph, device=device, engine=engine, out=script.parent) as pipeline,
     ):
         pipeline.add_source(video, params={"video": True})

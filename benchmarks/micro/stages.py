@@ -24,9 +24,10 @@ import videoinfer as vi
 from videoinfer.analytics.tracker import StreamTracker
 from videoinfer.devices import open_device
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.session import DecodeOptions
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loading import load_model
-from videoinfer.models.roi_table import letterbox, upload_rows, whole_frame
+from videoinfer.models.preprocess import letterbox, upload_rows, whole_frame
 from videoinfer.models.settings import model
 from videoinfer.models.tasks.base import GpuBatch
 
@@ -79,7 +80,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     stream = device.stream()
     loaded = load_model(model(file), device, [stream], engine, 8)
     with device.activate():
-        reader = VideoReader(video, codec_threads=1, hardware=NvdecPool(0, capacity=1))
+        reader = VideoReader(video, DecodeOptions(hardware=NvdecPool(0, capacity=1)))
         pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
         format, resampler = pictures[0].format, loaded.description.resampler
         size = loaded.description.sizes.fitting(format.width, format.height)

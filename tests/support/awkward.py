@@ -19,7 +19,7 @@ import av
 import numpy as np
 
 from tests.support.clips import to_yuv
-from videoinfer.media.encode.contexts.svt import svt_restrained
+from videoinfer.media.encode.backends import svt_restrained
 
 COLOURS = {"background": (128, 128, 128), "rectangle": (220, 40, 40), "patch": (30, 200, 60)}
 # The H.273 codes for matrix, primaries and transfer.

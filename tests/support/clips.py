@@ -6,7 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from videoinfer.media.encode.contexts.svt import svt_restrained
+from videoinfer.media.encode.backends import svt_restrained
 
 COLOURS = {"rectangle": (220, 40, 40), "patch": (30, 200, 60)}
 # Red weight, blue weight, H.273 code.

@@ -2,10 +2,10 @@
 
 from videoinfer.media.decode.live import reader
 from videoinfer.media.decode.live.packets import LiveTimeouts
-from videoinfer.runtime import live_source as live_run
+from videoinfer.runtime import live_source
 
 
 def be_patient(patch):
     """`patch` is `setattr` or a monkeypatch's."""
-    patch(live_run, "_PATIENCE_SECONDS", 4)
+    patch(live_source, "MAX_DELAY_SECONDS", 4)
     patch(reader, "DEFAULT_TIMEOUTS", LiveTimeouts(late_seconds=4))

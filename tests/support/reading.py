@@ -13,7 +13,7 @@ import msgspec
 from tests.support import awkward
 from tests.support.awkward_cases import CASES
 from videoinfer.config import Sampling
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.frames import HostPicture
 from videoinfer.media.decode.demuxer import MAIN_TRACK
 from videoinfer.media.decode.gop_splitter import DecodeHints, GopStats

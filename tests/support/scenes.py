@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support import reference
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.devices.gpu import GpuStream
 from videoinfer.frames import HostPicture, Layout, picture_format, yuv_to_rgb
 from videoinfer.overlay import DrawOptions

@@ -17,7 +17,7 @@ from tests.support.cameras import PASSWORD, USER, MediaMtx
 from tests.support.encoded import CODECS, noise, picture, seen, setup, steady, write
 from tests.support.waiting import free_port, wait_for
 from videoinfer.errors import SettingsError
-from videoinfer.media.decode.live import LiveTimeouts
+from videoinfer.media.decode.live.packets import LiveTimeouts
 from videoinfer.media.encode.live_writers import StreamWriter
 
 # A busy machine costs no frame, and nothing that ends in a test's time has ended by a timeout.

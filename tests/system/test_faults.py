@@ -13,7 +13,7 @@ from tests.support.clips import Clip
 from tests.support.jobs import command, records, results, summary, tuned
 from tests.support.waiting import wait_for
 from videoinfer import SourceError
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
 

@@ -21,8 +21,8 @@ from videoinfer.graph import pixelation
 from videoinfer.graph.builder import nodes_for, with_outputs
 from videoinfer.graph.plan import ExecutionPlan
 from videoinfer.jobs.checkpoint_store import CheckpointStore
-from videoinfer.media.encode.file import VideoFile
-from videoinfer.overlay.region_tracker import RegionTracker
+from videoinfer.media.encode.file_writer import FileWriter
+from videoinfer.overlay.regions import RegionTracker
 from videoinfer.runtime.core import PipelineCore
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.runtime.source import Source
@@ -225,8 +225,8 @@ def test_a_resumed_video_is_covered_as_an_unbroken_one(shapes_model, tmp_path, m
         canvases[round(seconds * 25)] = nv12.tobytes()
         write(file, nv12, seconds)
 
-    write, canvases, stop_at = VideoFile.write, {}, 100
-    monkeypatch.setattr(VideoFile, "write", watched)
+    write, canvases, stop_at = FileWriter.write, {}, 100
+    monkeypatch.setattr(FileWriter, "write", watched)
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
     clip = Striped(frames=80, first=13, missed=(*range(28, 52),))
     flags = clip.write(tmp_path / "a.mp4"), *script_for(shapes_model, tmp_path, "")

@@ -23,7 +23,7 @@ from tests.support.projects import CLIPS, accounts, arguments, with_hazards
 from tests.support.waiting import wait_for
 from videoinfer.jobs.checkpoint_store import CheckpointStore
 from videoinfer.jobs.job import Job
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.checkpoint import decrypt

@@ -20,9 +20,9 @@ from tests.support.jobs import command, results, start_command, summary
 from tests.support.running import run_graph
 from tests.support.waiting import free_port, wait_for
 from videoinfer.errors import OutputError, writing
-from videoinfer.media.decode.live import LiveReader
-from videoinfer.media.encode.file import VideoFile
-from videoinfer.media.encode.segment_writer import SegmentWriter
+from videoinfer.media.decode.live.reader import LiveReader
+from videoinfer.media.encode.file_writer import FileWriter
+from videoinfer.media.encode.live_writers import SegmentWriter
 
 UNDRAWN = {"boxes": False, "labels": False, "trail_seconds": 0}
 
@@ -184,10 +184,10 @@ def test_a_full_disk_stops_the_job_and_other_faults_one_file(
                 raise OSError(code, "no")
         write(file, nv12, seconds)
 
-    write = VideoFile.write
+    write = FileWriter.write
     flags = "run", videos.folder, "--out", tmp_path, "--model", shapes_model, "--video"
     with monkeypatch.context() as patch:
-        patch.setattr(VideoFile, "write", failing)
+        patch.setattr(FileWriter, "write", failing)
         outcome = command(*flags)
     assert outcome.exit_code == 1 and "a.mp4.annotated.mp4: no" in outcome.stderr
     assert ("To go on" in outcome.stderr) == (code == errno.ENOSPC)

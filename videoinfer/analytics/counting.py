@@ -48,7 +48,7 @@ class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class LineOptions(CountOptions, frozen=True, kw_only=True):
-    """The options of `line`. See docs/counting.md."""
+    """The options of `line`. See docs/reference/counting.md."""
 
     KIND = "line"
     COUNTS = "in", "out"
@@ -60,7 +60,7 @@ class LineOptions(CountOptions, frozen=True, kw_only=True):
 
 
 class ZoneOptions(CountOptions, frozen=True, kw_only=True):
-    """The options of `zone`. See docs/counting.md."""
+    """The options of `zone`. See docs/reference/counting.md."""
 
     KIND = "zone"
     COUNTS = "occupancy", "most", "entered", "left", "dwell_seconds"

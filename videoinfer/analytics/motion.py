@@ -15,7 +15,7 @@ from ..models.converter import grid_of
 
 
 class MotionOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """The options of `motion`. See docs/counting.md."""
+    """The options of `motion`. See docs/reference/lua.md."""
 
     threshold: Annotated[float, Meta(gt=0, le=255)] = 8.0
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0

@@ -33,7 +33,7 @@ def check(
     plugin: PluginFlag = None,
 ) -> None:
     """Run a script, load its models on the CPU, and print its graph as a tree."""
-    from ..devices.cpu import CpuDevice
+    from ..devices.base import CpuDevice
     from ..graph.builder import Graph, nodes_for
     from ..graph.ops.infer import Infer
     from ..graph.plan import CompiledGraph, ExecutionPlan

@@ -39,7 +39,7 @@ def verify(
     """
     from ..devices import open_device
     from ..models import settings
-    from ..sources.locations import local_path
+    from ..sources.spec import local_path
     from ..tools.verify import verify
 
     with reporting(exit_status=2):

@@ -364,8 +364,3 @@ def _register(name: str) -> None:
                 f"Run: pip install --upgrade onnxruntime {package.__name__}"
             ) from error
         _registered.add(package.__name__)
-
-
-from . import providers as engine  # noqa: E402  # SHIM
-
-provider = engine  # SHIM

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.figures import CountTotals
-from ..analytics.track_state import track_infos_of
+from ..analytics.counting import CountTotals
+from ..analytics.tracker.state import track_infos_of
 from ..devices.base import Device
 from ..frames import Picture, PictureFormat
 from ..models.loaded import LoadedModel
-from ..models.roi_table import RoiTable
+from ..models.preprocess import RoiTable
 from ..models.tasks.base import Output
 from ..overlay.regions import ANYWHERE, Regions
 from ..results import Objects, join_objects, no_objects

@@ -22,8 +22,7 @@ from numpy.typing import NDArray
 
 from ..frames import PictureFormat
 from ..models.loaded import LoadedModel
-from ..overlay.region_tracker import LOOKBACK_SECONDS, RegionTracker
-from ..overlay.regions import ANYWHERE, Box, Regions
+from ..overlay.regions import ANYWHERE, LOOKBACK_SECONDS, Box, Regions, RegionTracker
 from ..sinks.checkpoint import Checkpoint
 from ..sinks.video import VideoSink
 from ..util.options import unknown

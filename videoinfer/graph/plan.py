@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..analytics.figures import CountTotals
+from ..analytics.counting import CountTotals
 from ..frames import PictureFormat
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec

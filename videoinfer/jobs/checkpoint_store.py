@@ -17,8 +17,7 @@ from ..errors import OutputError
 from ..sinks.checkpoint import Checkpoint, encrypt
 from ..sinks.history import CameraHistory
 from ..sinks.output_dir import STATE_FOLDER
-from ..sources.signature import FileSignature
-from ..sources.spec import FurtherTrack
+from ..sources.spec import FileSignature, FurtherTrack
 from ..stats import SourceStats
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from pathlib import Path
 from ..sinks.output_dir import OutputDir
 from ..sources.discovery import track_sources
 from ..sources.names import Names, name_key
-from ..sources.signature import OTHER_TIME
-from ..sources.spec import FurtherTrack, SourceSpec
+from ..sources.spec import OTHER_TIME, FurtherTrack, SourceSpec
 from ..stats import SourceStats
 from .checkpoint_store import SourceEntry
 

@@ -19,8 +19,7 @@ from ..runtime.core import open_configured_device
 from ..runtime.pipeline import Pipeline
 from ..sinks.video import VideoSink
 from ..sources.discovery import find_sources
-from ..sources.locations import Location
-from ..sources.spec import SourceSpec
+from ..sources.spec import Location, SourceSpec
 from ..stats import SourceStats
 from .cluster.job import DistributedJob, results_from
 from .cluster.launchers import ProcessLauncher, RayLauncher

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import OutputError
-from .encode.contexts.svt import svt_restrained
+from .encode.backends import svt_restrained
 
 SAMPLE_FRAMES = 5
 _WIDTH, _HEIGHT = 384, 256

@@ -89,8 +89,6 @@ class InputSizes:
         """For 16:9 video."""
         return self.fitting(16, 9)
 
-    usual = default  # SHIM
-
     @property
     def smallest(self) -> HeightWidth:
         if self.stride is None:

@@ -46,7 +46,7 @@ _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
-MAX_OBJECTS_A_FRAME = 10_000
+MAX_OBJECTS_PER_FRAME = 10_000
 _MAX_CLASSES = 100_000
 _MAX_SETTINGS_BYTES = 16 * 2**20
 
@@ -78,7 +78,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     confidence: _Fraction | None = None
     nms_iou: _Fraction | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    max_objects: Annotated[int, Meta(ge=1, le=MAX_OBJECTS_A_FRAME)] | None = None
+    max_objects: Annotated[int, Meta(ge=1, le=MAX_OBJECTS_PER_FRAME)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
     multi_label: bool | None = None
     masks: bool | None = None
@@ -137,7 +137,7 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
 
     Args:
         file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
-        **settings: Those of docs/models.md, such as `confidence=0.4` or `labels=["car"]`. `head`
+        **settings: Those of docs/reference/models.md, such as `labels=["car"]`. `head`
             may be a subclass of `Head`.
 
     Raises:

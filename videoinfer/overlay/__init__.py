@@ -11,7 +11,7 @@ import msgspec
 
 
 class DrawOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What to draw. See docs/overlay.md."""
+    """What to draw. See docs/reference/lua.md."""
 
     boxes: bool = True
     labels: bool = True

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat, yuv_to_rgb
-from ..models.resampler import bounded_plane, rgb_levels
-from ..models.roi_table import RoiTable, letterbox, whole_frame
+from ..models.preprocess import RoiTable, bounded_plane, letterbox, rgb_levels, whole_frame
 from ..models.settings import Settings
 
 Pixels = NDArray[Any]

@@ -8,14 +8,12 @@ from numpy.typing import NDArray
 from ..devices.base import Device, Tensor
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..frames import DevicePicture, HostPicture, Picture
-from ..models.roi_table import kernel_for, upload_rows
+from ..models.preprocess import kernel_for, upload_rows
 from .canvas import Viewport, conversion_of, convert, viewport_of
 from .display_list import DisplayList, display_list_of
 from .raster import paint_shapes
 from .scene import Scene
 from .text import Atlas
-
-from .canvas import canvas_size as canvas_size  # isort: skip  # SHIM
 
 _PAINT = Kernel("overlay", "paint_shapes")
 _CONVERT = Kernel("overlay_convert", "convert_picture")

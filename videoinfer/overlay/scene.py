@@ -250,6 +250,3 @@ def _tracked(objects: Objects) -> tuple[list[int], NDArray[np.int64], NDArray[np
     tracks = [ids[row] ^ _number_of(models[row]) for row in rows]
     feet = [((boxes[row][0] + boxes[row][2]) / 2, boxes[row][3]) for row in rows]
     return rows, np.array(tracks, np.int64), np.array(feet, np.float32).reshape(-1, 2)
-
-
-Figure = LineOrZone  # SHIM

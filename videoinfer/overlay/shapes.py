@@ -200,6 +200,3 @@ def shape_routines() -> ShapeRoutines:
         entry(_trails, (*past, paints, real, real, pair, area, whole), nogil=False),
         entry(_labels, (table, doubles, doubles, paints, whole, area), nogil=False),
     )
-
-
-tables = shape_routines  # SHIM

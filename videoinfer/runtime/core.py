@@ -20,7 +20,9 @@ from ..graph.builder import Graph
 from ..graph.ops.output import options_for
 from ..graph.plan import CompiledGraph, Models
 from ..media.decode.hardware import choose_decoders
-from ..media.decode.live import LiveReader, Timer
+from ..media.decode.live.packets import Timer
+from ..media.decode.live.reader import LiveReader
+from ..media.decode.session import DecodeOptions
 from ..models.converter import FrameConverter
 from ..results import Result
 from ..sinks.annotated_video import EncoderPool
@@ -29,8 +31,7 @@ from ..sinks.checkpoint import Checkpoint
 from ..sinks.history import CameraHistory
 from ..sinks.publish import PublishSink
 from ..sinks.publishing import Publishers
-from ..sources.signature import FileSignature
-from ..sources.spec import SourceSpec
+from ..sources.spec import FileSignature, SourceSpec
 from ..stats import STOPPED, RunSummary
 from ..util.options import unknown
 from ..util.threads import SourcePool, is_own_thread
@@ -119,11 +120,12 @@ class PipelineCore:
         self.publishers = sinks.service(Publishers)
         self._encoders = EncoderPool(sinks, decoders, sizes.open_sources, self._active.__len__)
         sinks.services[EncoderPool] = self._encoders
+        reading = config.untagged_matrix, config.sampling, config.rate
         self._context = RuntimeContext(
             config=config,
             device=device,
             sizes=sizes,
-            decoders=decoders,
+            decoding=DecodeOptions(sizes.codec_threads, decoders, *reading),
             software_reason=reason,
             store=self.store,
             sinks=sinks,
@@ -442,7 +444,7 @@ class PipelineCore:
         with self.device.activate():
             for source in self._active.copy():
                 source.close_input()
-            if decoders := self._context.decoders:
+            if decoders := self._context.decoding.hardware:
                 decoders.close()
         deadline = time.monotonic() + _JOIN_SECONDS
         while self._readers:

@@ -21,14 +21,11 @@ from ..graph.batch import FrameBatch
 from ..graph.pixelation import Pixelator
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..media.decode.demuxer import TrackChoice
-from ..media.decode.gop import DecodeHints
-from ..media.decode.gop.lanes import MAX_LANES
-from ..media.decode.playback import MIN_FRAMES_TO_SHARE
-from ..media.decode.reader import VideoReader
+from ..media.decode.gop_splitter import MAX_PARALLEL_DECODERS, DecodeHints, GopStats
 from ..media.decode.resume_point import ResumePoint
+from ..media.decode.video_reader import MIN_FRAMES_TO_SHARE, VideoReader
 from ..sinks.checkpoint import Checkpoint, Counts
-from ..sources.signature import FileSignature
-from ..sources.spec import SourceSpec
+from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats
 from .admission import FileQueue
 from .source import RuntimeContext, Source, SourcePools
@@ -83,7 +80,8 @@ class FileSource(Source):
         self._queue, self._sources_left = queue, sources_left
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
-        self._hints = DecodeHints(context.config.sampling, context.device)
+        self._hints = DecodeHints(context.device)
+        self._gop_stats = GopStats()
         self._caught_up = self._is_parked = False
         # Frames that the file lacks, or that cannot be decoded. They count as failed.
         self._lost = 0
@@ -175,7 +173,7 @@ class FileSource(Source):
     def _take_decoders(self, sources_left: int) -> None:
         """Its share of those that no other source is left to use. Each uses one NVDEC engine."""
         hints, reader, device = self._hints, self._reader, self._context.device
-        decoders = max(1, MAX_LANES // sources_left)
+        decoders = max(1, MAX_PARALLEL_DECODERS // sources_left)
         is_long = self._expected_frames >= MIN_FRAMES_TO_SHARE
         if decoders == hints.decoders or not (
             is_long and reader and self._caught_up and isinstance(device, GpuDevice)
@@ -218,16 +216,10 @@ class FileSource(Source):
         if context.config.checkpoints:
             self._sign(path)
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
-        track = self.spec.track
-        reader = self._reader = VideoReader(
-            path,
-            codec_threads=context.sizes.codec_threads,
-            hardware=context.decoders,
-            untagged=context.config.untagged_matrix,
-            start=start.bookmark if start else None,
-            shortcuts=self._hints,
-            choice=TrackChoice(context.config.rate, track.number if track else None),
-        )
+        choice = TrackChoice(track=self.spec.track.number if self.spec.track else None)
+        at, hints = start.bookmark if start else None, self._hints
+        reader = VideoReader(path, context.decoding, choice=choice, start=at, hints=hints)
+        self._reader, self._gop_stats = reader, reader.gop_stats
         self._counters.further_tracks = reader.further_tracks
         self._frame_seconds = reader.frame_seconds
         if start:
@@ -294,7 +286,7 @@ class FileSource(Source):
                 if len(read) == self._batch_frames:
                     break
             if read and self._checkpoint_due - time.monotonic() < self._lead_seconds:
-                resume_point = reader.bookmark()
+                resume_point = reader.resume_point()
             return True
         finally:
             self._lost = reader.lost
@@ -341,8 +333,9 @@ class FileSource(Source):
         self._held.clear()
 
     def stats(self) -> SourceStats:
-        stats, hints = super().stats(), self._hints
+        stats, gops = super().stats(), self._gop_stats
         stats.frames, stats.failed = stats.frames + self._lost, stats.failed + self._lost
-        stats.decoders = hints.most_decoders if stats.decoder else 0
-        stats.sequential_reason = hints.obstacle if hints.sampling or hints.decoders > 1 else None
+        stats.decoders = gops.max_decoders if stats.decoder else 0
+        if self._context.decoding.sampling or self._hints.decoders > 1:
+            stats.sequential_reason = gops.sequential_reason
         return stats

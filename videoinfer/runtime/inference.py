@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 
 from ..devices.base import Device, Stream
 from ..graph.batch import Request
-from ..models.info import errors_naming
-from ..models.loaded import LoadedModel
-from ..models.roi_table import join_rows
+from ..models.loaded import LoadedModel, errors_naming
+from ..models.preprocess import join_rows
 from ..models.tasks.base import Output
 from ..stats import ModelStats
 from ..util.threads import start_thread

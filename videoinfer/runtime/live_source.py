@@ -17,7 +17,8 @@ from ..errors import CopyForbidden, SourceError
 from ..frames import Picture
 from ..graph.batch import FrameBatch
 from ..graph.plan import CompiledGraph, ExecutionPlan
-from ..media.decode.live import LiveFrame, LiveReader, Timer
+from ..media.decode.live.packets import MAX_DELAY_SECONDS, Timer
+from ..media.decode.live.reader import LiveFrame, LiveReader
 from ..overlay.regions import Box
 from ..results import Result
 from ..sinks.base import ResultBatch
@@ -30,8 +31,6 @@ from .source import RuntimeContext, Source, SourcePools
 
 log = logging.getLogger(__name__)
 
-# A frame that has had to wait is dropped at this age. See Note [Delay under overload].
-_PATIENCE_SECONDS = 0.25
 _OVERLOAD_SECONDS = 1.0
 _MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
@@ -126,14 +125,10 @@ class LiveSource(Source):
         self._admission, self._quota = admission, admission.join(self.wake)
         self.reader = LiveReader(
             spec.location,
+            context.decoding,
             on_ready=self.wake,
-            pacer=timer,
+            timer=timer,
             loop=spec.pace == "loop",
-            codec_threads=context.sizes.codec_threads,
-            hardware=context.decoders,
-            untagged=context.config.untagged_matrix,
-            sampling=context.config.sampling,
-            rate=context.config.rate,
         )
         self.status = "running"
         self.start()
@@ -168,7 +163,7 @@ class LiveSource(Source):
     def _admit(self, fresh: list[LiveFrame], plan: ExecutionPlan) -> None:
         """The frame policy: the only place where a decoded frame is dropped before the graph."""
         frames, now = self._unadmitted, time.monotonic()
-        while frames and now - frames[0].due > _PATIENCE_SECONDS:
+        while frames and now - frames[0].due > MAX_DELAY_SECONDS:
             self._drop_oldest(1, overloaded_at=now)
         if frames and plan.selector and not all(plan.selector.wants(f.number) for f in frames):
             # They were chosen for a graph that has since been replaced.

@@ -24,7 +24,7 @@ from ..models.hub import DEFAULT_MODEL
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
 from ..results import Result
-from ..sources.locations import Location
+from ..sources.spec import Location
 from .pool_sizes import PoolSizes
 from .store import ModelStore
 
@@ -36,7 +36,7 @@ class Model:
         file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
-        **settings: Those of docs/models.md, such as `confidence=0.4`.
+        **settings: Those of docs/reference/models.md, such as `confidence=0.4`.
 
     Attributes:
         device: The device in use, such as "cuda:0".

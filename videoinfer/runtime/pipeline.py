@@ -16,9 +16,8 @@ from ..graph.builder import Graph
 from ..results import Result
 from ..sinks.base import OnEnd, SinkSource
 from ..sources.discovery import claim_names, given_sources, track_sources
-from ..sources.locations import Location
 from ..sources.names import Names
-from ..sources.spec import Pace, Params, SourceSpec
+from ..sources.spec import Location, Pace, Params, SourceSpec
 from .core import PipelineCore
 
 

@@ -1,4 +1,4 @@
-"""How many threads and how much work in flight suit a device. See docs/architecture.md."""
+"""How many threads and how much work in flight suit a device. See docs/internals.md."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..analytics.figures import CountTotals
+from ..analytics.counting import CountTotals
 from ..config import RunConfig
 from ..devices.base import Device
 from ..frames import HostPicture, Image, Picture, PictureFormat
@@ -22,12 +22,11 @@ from ..graph.batch import FrameBatch
 from ..graph.executor import GraphExecutor
 from ..graph.pixelation import Pixelator
 from ..graph.plan import CompiledGraph, ExecutionPlan
-from ..media.decode.hardware import DecoderPool
+from ..media.decode.session import DecodeOptions
 from ..sinks.base import SinkContext
 from ..sinks.checkpoint import Checkpoint
 from ..sinks.history import CameraHistory
-from ..sources.signature import FileSignature
-from ..sources.spec import SourceSpec
+from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats, Status
 from ..util.threads import PoolTask, SourcePool
 from .pool_sizes import PoolSizes
@@ -45,14 +44,14 @@ class RuntimeContext:
     """What the sources of one pipeline have in common.
 
     Attributes:
-        software_reason: Why there are no `decoders`, unless that was asked for or is the default.
+        software_reason: Why there is no hardware decoder, unless that was asked for or usual.
         deliver: Queues results for the consumer loop, or an error that stops it.
     """
 
     config: RunConfig
     device: Device
     sizes: PoolSizes
-    decoders: DecoderPool | None
+    decoding: DecodeOptions
     software_reason: str | None
     store: ModelStore
     sinks: SinkContext

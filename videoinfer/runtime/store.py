@@ -23,8 +23,7 @@ from ..errors import SettingsError
 from ..graph.batch import Request
 from ..graph.plan import ModelInputs
 from ..models import settings
-from ..models.info import errors_naming
-from ..models.loaded import LoadedModel
+from ..models.loaded import LoadedModel, errors_naming
 from ..models.loading import load_model
 from ..models.settings import ModelSpec, sidecar_paths
 from ..stats import ModelStats, by_distinct_name

@@ -1,4 +1,4 @@
-"""The public routes. docs/server.md is their reference, and their docstrings go into OpenAPI."""
+"""The public routes. See docs/reference/http.md. Their docstrings go into OpenAPI."""
 
 import asyncio
 import time

@@ -18,9 +18,8 @@ from ..runtime.live_source import LiveSource
 from ..sinks.history import CameraHistory
 from ..sinks.output_dir import STATE_FOLDER, OutputDir, read_versioned
 from ..sources.discovery import given_sources
-from ..sources.locations import locate
 from ..sources.names import Names, quoted
-from ..sources.spec import Pace, SourceSpec
+from ..sources.spec import Pace, SourceSpec, locate
 from ..stats import SourceStats
 from ..util.cache import write_atomically
 from ..util.urls import redact

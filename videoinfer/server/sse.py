@@ -21,7 +21,7 @@ from .http import HttpError
 
 MAX_CLIENTS = 32
 MAX_QUEUED_RECORDS = 8192
-MAX_RECORDS_A_TURN = 512
+MAX_RECORDS_PER_TURN = 512
 _RECENT_EVENTS = 100
 _POLL_SECONDS = 0.05
 # A comment now and then keeps proxies from hanging up.
@@ -64,7 +64,7 @@ class Client:
         """The next records as server-sent events, after a notice of any that were dropped."""
         items, taken = [], 0
         with self._lock:
-            while self._items and taken < MAX_RECORDS_A_TURN:
+            while self._items and taken < MAX_RECORDS_PER_TURN:
                 item, count = self._items.popleft()
                 items.append(item)
                 taken += count
@@ -157,7 +157,7 @@ class ResultStream(Response):
                 backlog = client.queued
                 yield await loop.run_in_executor(self._encoder, client.take)
                 sent_at = time.monotonic()
-                if backlog > MAX_RECORDS_A_TURN:
+                if backlog > MAX_RECORDS_PER_TURN:
                     continue
             elif time.monotonic() - sent_at > _QUIET_SECONDS:
                 yield b":\n\n"

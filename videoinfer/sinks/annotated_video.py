@@ -24,17 +24,17 @@ from ..errors import OutputError, writing
 from ..frames import Picture
 from ..media.decode.hardware import DecoderPool
 from ..media.decode.hardware.vaapi import VaapiPool
-from ..media.encode.contexts import nvenc_gpu
+from ..media.encode.backends import nvenc_gpu
 from ..media.encode.encoder import EncoderSetup
-from ..media.encode.file import VideoFile, unfinished_path
+from ..media.encode.file_writer import FileWriter, unfinished_path
+from ..media.encode.live_writers import SegmentWriter, StreamWriter
 from ..media.encode.options import EncodeOptions
-from ..media.encode.segment_writer import SegmentWriter
-from ..media.encode.stream_writer import StreamWriter
 from ..media.vaapi import render_nodes
-from ..overlay.options import DrawOptions
-from ..overlay.painter import Painter, canvas_size
+from ..overlay import DrawOptions
+from ..overlay.canvas import canvas_size
+from ..overlay.painter import Painter
 from ..overlay.regions import ANYWHERE, Regions
-from ..overlay.scene import Figure, Scene
+from ..overlay.scene import LineOrZone, Scene
 from ..results import Result
 from ..sources.names import VIDEO_ENDING, utc_stamp
 from ..sources.spec import SourceSpec
@@ -52,7 +52,7 @@ _MAX_CODEC_THREADS = 16
 Size = tuple[int, int]
 Nv12 = NDArray[np.uint8]
 SetupFor = Callable[[Size], EncoderSetup]
-AnyWriter = TypeVar("AnyWriter", VideoFile, SegmentWriter, StreamWriter)
+AnyWriter = TypeVar("AnyWriter", FileWriter, SegmentWriter, StreamWriter)
 
 
 class OverlayUpdate(NamedTuple):
@@ -60,7 +60,7 @@ class OverlayUpdate(NamedTuple):
 
     result: Result
     ran: Collection[str]
-    figures: Sequence[Figure]
+    figures: Sequence[LineOrZone]
 
 
 @dataclass(slots=True, eq=False)
@@ -133,7 +133,7 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
         return replace(self._stats)
 
 
-class FileVideo(AnnotatedVideo[VideoFile]):
+class FileVideo(AnnotatedVideo[FileWriter]):
     """A file's MP4. `resumable` leaves its packet journal for the job to remove."""
 
     def __init__(
@@ -150,8 +150,8 @@ class FileVideo(AnnotatedVideo[VideoFile]):
             self._audio_from = None
         super().add(frame, painter)
 
-    def _open(self, setup: EncoderSetup) -> VideoFile:
-        return VideoFile(self._path, setup, self._resume_at)
+    def _open(self, setup: EncoderSetup) -> FileWriter:
+        return FileWriter(self._path, setup, self._resume_at)
 
     def save(self) -> VideoState:
         return replace(super().save(), file_bytes=self._opened().checkpoint())

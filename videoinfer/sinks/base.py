@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analytics.figures import CountTotals
+from ..analytics.counting import CountTotals
 from ..config import RunConfig
 from ..devices.base import Device
 from ..errors import SettingsError
@@ -24,8 +24,7 @@ from ..frames import Image, Picture
 from ..models.converter import FrameConverter
 from ..overlay.regions import Regions
 from ..results import Objects, Result
-from ..sources.signature import FileSignature
-from ..sources.spec import SourceSpec
+from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats
 from ..util.options import parse_options
 from .checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""All that a file needs to go on from between two frames. It is stored: see docs/resuming.md."""
+"""All that a file needs to resume between two frames. It is stored: see docs/reference/formats.md."""
 
 from __future__ import annotations
 

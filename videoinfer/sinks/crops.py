@@ -14,7 +14,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ..errors import OutputError, SettingsError, writing
-from ..models.roi_table import whole_pixels
+from ..models.preprocess import whole_pixels
 from ..overlay.regions import pixelate
 from ..sources.names import CROPS_ENDING, utc_stamp
 from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink

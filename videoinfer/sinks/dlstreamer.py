@@ -1,4 +1,4 @@
-"""Results in the JSON of DL Streamer's gvametaconvert. docs/publishing.md has the mapping."""
+"""Results in the JSON of DL Streamer's gvametaconvert. See docs/reference/publishing.md."""
 
 from __future__ import annotations
 

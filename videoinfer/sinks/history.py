@@ -18,13 +18,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ..analytics.figures import CountOptions, CountTotals, LineOptions, ZoneOptions
+from ..analytics.counting import CountOptions, CountTotals, LineOptions, ZoneOptions
 from ..errors import OutputError, writing
 from ..results import Objects
 from ..stats import RunSummary, SourceStats
 from ..util.cache import write_atomically
 from .output_dir import STATE_FOLDER, OutputDir, read_versioned, size_of
-from .stored import Cross, Enter, as_figure_event, as_record
+from .stored import Cross, Enter, as_count_event, as_record
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _MAX_REPLAY_BYTES = 256 * 2**20
 # An object with a track id takes more than this in a record.
 _MIN_OBJECT_BYTES = 64
 # Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
-IDS_A_TRACKER = 10**9
+IDS_PER_TRACKER = 10**9
 # After a crash, ids may have reached a broker or a client without reaching the disk.
 IDS_SKIPPED_AFTER_CRASH = 10_000
 
@@ -47,10 +47,10 @@ class StoredTotals(msgspec.Struct, frozen=True):
 
 
 class CameraHistory(msgspec.Struct):
-    """A live source's past. It is stored: see docs/resuming.md.
+    """A live source's past. It is stored: see docs/reference/formats.md.
 
     Attributes:
-        next_id: No tracker has counted this far from its multiple of `IDS_A_TRACKER`.
+        next_id: No tracker has counted this far from its multiple of `IDS_PER_TRACKER`.
         totals: By kind, line or zone, and then by name.
         report: Its latest part of the summary.
     """
@@ -65,7 +65,7 @@ class CameraHistory(msgspec.Struct):
         """Take in the ids and totals of the source's next batch, which has frames."""
         ids = objects.tracker_id
         if ids is not None and len(ids := ids[ids >= 0]):
-            self.note_id(int((ids % IDS_A_TRACKER).max()))
+            self.note_id(int((ids % IDS_PER_TRACKER).max()))
         for extra in extras.values():
             # A rule may have dropped the object.
             for event in extra.get("events", ()):
@@ -74,7 +74,7 @@ class CameraHistory(msgspec.Struct):
 
     def note_id(self, track: object) -> None:
         if type(track) is int and track >= 0:
-            self.next_id = max(self.next_id, track % IDS_A_TRACKER + 1)
+            self.next_id = max(self.next_id, track % IDS_PER_TRACKER + 1)
 
     def note_totals(self, totals: Sequence[CountTotals], frame: int) -> None:
         for own in totals:
@@ -144,7 +144,7 @@ def load_history(folder: OutputDir, name: str) -> CameraHistory:
         room -= size
     for path in replayed:
         _replay(history, path, 0)
-    history.next_id += min(unread_bytes // _MIN_OBJECT_BYTES, IDS_A_TRACKER // 10)
+    history.next_id += min(unread_bytes // _MIN_OBJECT_BYTES, IDS_PER_TRACKER // 10)
     if unread_bytes:
         log.warning("%s: its totals go on from %s, and leave out older files", name, replayed[0])
     return history
@@ -185,7 +185,7 @@ def _replay(history: CameraHistory, path: Path, start: int) -> None:
                 history.note_id(found.track_id)
             for event in record.events:
                 history.note_id(event.get("track_id"))
-                if isinstance(known := as_figure_event(event), Cross):
+                if isinstance(known := as_count_event(event), Cross):
                     counts_of("line", known.name, LineOptions.COUNTS)[known.direction] += 1
                 elif known:
                     counts = counts_of("zone", known.name, ZoneOptions.COUNTS)

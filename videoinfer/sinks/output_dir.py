@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from ..errors import OutputError, writing
-from ..media.encode.file import unfinished_path
+from ..media.encode.file_writer import unfinished_path
 from ..sources.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
 from ..stats import RunSummary
 from ..util.cache import write_atomically

@@ -75,6 +75,3 @@ def as_count_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
     except msgspec.ValidationError:
         return None
     return known
-
-
-as_figure_event = as_count_event  # SHIM

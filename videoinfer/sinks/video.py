@@ -20,15 +20,15 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from ..analytics.figures import CountTotals
+from ..analytics.counting import CountTotals
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..media.encode.options import EncodeOptions, check_url
-from ..overlay.glyphs import check_font
-from ..overlay.options import DrawOptions
-from ..overlay.scene import Figure
-from ..overlay.shapes import tables
+from ..overlay import DrawOptions
+from ..overlay.scene import LineOrZone
+from ..overlay.shapes import shape_routines
+from ..overlay.text import check_font
 from ..stats import SourceStats, VideoStats
 from ..util.options import not_default, parse_options, unknown
 from ..util.threads import PoolTask, SourcePool
@@ -151,7 +151,7 @@ class VideoSink(SourceSink[VideoOptions]):
     @classmethod
     def prepare(cls, options: VideoOptions, context: SinkContext) -> None:
         # The first time, this compiles for seconds, which no frame should wait for.
-        tables()
+        shape_routines()
 
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         for video, state in zip(self._videos(self.options), checkpoint.videos, strict=True):
@@ -304,7 +304,7 @@ def _video_frame(batch: ResultBatch, frame: SinkFrame) -> VideoFrame:
     return VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
 
 
-def _shown(totals: CountTotals, frame: int) -> Figure:
+def _shown(totals: CountTotals, frame: int) -> LineOrZone:
     options = totals.options
     shown = totals.counts[frame, : 2 if options.KIND == "line" else 1]
-    return Figure(options.KIND, options.name, options.points, tuple(map(int, shown)))
+    return LineOrZone(options.KIND, options.name, options.points, tuple(map(int, shown)))

@@ -31,7 +31,8 @@ from ..engines.base import Engine
 from ..errors import DeviceError, VideoInferError, describe_error
 from ..frames import HostPicture
 from ..media.decode.hardware import open_decoders
-from ..media.decode.reader import VideoReader
+from ..media.decode.session import DecodeOptions
+from ..media.decode.video_reader import VideoReader
 from ..media.encode import backends
 from ..media.encode.options import Codec
 from ..media.samples import SAMPLE_FRAMES, SAMPLES, sample_frame, write_sample
@@ -218,7 +219,7 @@ def try_decoder(folder: Path, name: str, device_name: str, codec: str) -> str:
             stack.callback(pool.close)
         if not path.exists():
             write_sample(codec, path)
-        reader = stack.enter_context(closing(VideoReader(path, codec_threads=1, hardware=pool)))
+        reader = stack.enter_context(closing(VideoReader(path, DecodeOptions(hardware=pool))))
         converter, errors = FrameConverter(device), list[float]()
         for _, picture in iter(reader.read, None):
             assert picture

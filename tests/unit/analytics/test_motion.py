@@ -10,9 +10,9 @@ import videoinfer as vi
 from tests.support.clips import Clip
 from tests.support.running import run_graph
 from videoinfer.analytics.motion import MotionGate, MotionOptions, grid_of
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.frames import rgb_picture
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.converter import FrameConverter
 from videoinfer.runtime.pool_sizes import PoolSizes
 

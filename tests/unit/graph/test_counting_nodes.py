@@ -11,7 +11,7 @@ from tests.support.clips import COLOURS, Clip
 from tests.support.jobs import command, records, summary
 from tests.support.running import run_graph
 from videoinfer.analytics.tracker import StreamTracker
-from videoinfer.models.tasks.boxes import Nms
+from videoinfer.models.tasks.detect import Nms
 
 # The rectangle's middle goes from x = 64 to 220, in steps of 4, and the patch rests on the right.
 CLIP = Clip(frames=40)

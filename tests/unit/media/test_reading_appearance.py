@@ -23,7 +23,7 @@ from tests.support.containers import (
 from tests.support.decoders import FAKES, REAL, rig_of
 from tests.support.live_reading import decoded_live
 from tests.support.reading import opened, read_all, resume_points
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.models.converter import FrameConverter
 from videoinfer.server.uploads import decode_image
 

@@ -16,9 +16,9 @@ import videoinfer as vi
 from tests.fakes.emulated_gpu import EmulatedGpu
 from tests.support import clips, networks
 from tests.support.waiting import wait_for
-from videoinfer.devices.capture_lock import CaptureLock
+from videoinfer.devices.gpu import CaptureLock
 from videoinfer.engines import providers
-from videoinfer.engines.migraphx import build
+from videoinfer.engines.migraphx import library
 from videoinfer.engines.network import Network
 from videoinfer.graph.builder import frames_graph
 
@@ -174,13 +174,13 @@ def test_migraphx_compiles_outside_the_gate_until_closed(
 @emulated
 def test_a_cached_program_does_not_wait_for_a_compiler(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
-    monkeypatch.setattr(build, "_compile", lambda *_: b"mxr")
+    monkeypatch.setattr(library, "_compile", lambda *_: b"mxr")
     network, closing = Network(networks.convolutional(), "net"), threading.Event()
     device = SimpleNamespace(architecture="gfx1100", index=0)
-    path = build.cached_program(network, (1, 3, 32, 32), device, closing)
+    path = library.cached_program(network, (1, 3, 32, 32), device, closing)
     # So that any wait for the lock ends in an error.
     closing.set()
-    with build._compiling:
-        assert build.cached_program(network, (1, 3, 32, 32), device, closing) == path
+    with library._compiling:
+        assert library.cached_program(network, (1, 3, 32, 32), device, closing) == path
         with pytest.raises(vi.SettingsError, match="closed"):
-            build.cached_program(network, (1, 3, 64, 64), device, closing)
+            library.cached_program(network, (1, 3, 64, 64), device, closing)

@@ -11,7 +11,7 @@ import pytest
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 
 

@@ -9,7 +9,7 @@ import pytest
 import videoinfer as vi
 from tests.support.clips import Clip
 from tests.support.jobs import tuned
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
 

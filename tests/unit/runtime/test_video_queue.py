@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from videoinfer.config import RunConfig
-from videoinfer.devices.cpu import CpuDevice
+from videoinfer.devices.base import CpuDevice
 from videoinfer.sinks.annotated_video import EncoderPool, VideoFrame
 from videoinfer.sinks.base import SinkContext
 from videoinfer.sinks.video import VideoSink

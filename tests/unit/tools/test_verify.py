@@ -16,7 +16,7 @@ from tests.support.clips import Clip
 from videoinfer import devices
 from videoinfer.cli import app
 from videoinfer.engines.onnxruntime import OnnxRuntimeEngine
-from videoinfer.media.decode.reader import VideoReader
+from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models import loading
 from videoinfer.tools.verify import verify
 

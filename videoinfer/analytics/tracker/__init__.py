@@ -34,7 +34,7 @@ _STORED_AS = {"has_embedding": "has_look"}
 
 
 class TrackOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """The options of `track`. See docs/tracking.md."""
+    """The options of `track`. See docs/reference/lua.md."""
 
     predict: bool = False
     start_confidence: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.35
@@ -304,7 +304,7 @@ class Tracker:
     Args:
         fps: How many times `update` is called for each second of video.
         **options: `start_confidence`, `confirm_frames`, `lost_seconds`, `min_iou` and
-            `min_similarity`, as described in docs/tracking.md.
+            `min_similarity`, as described in docs/reference/lua.md.
 
     Raises:
         SettingsError: An option is unknown or out of range.

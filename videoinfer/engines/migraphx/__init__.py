@@ -138,6 +138,3 @@ class MxrEngine(Engine):
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         assert isinstance(stream, GpuStream) and images.shape[0] in self.batch_sizes
         self._program.run(images, outputs, stream)
-
-
-from . import library as build  # noqa: E402, F401  # SHIM

@@ -1,4 +1,4 @@
-"""Graphs and rules written in Lua. docs/lua.md is the reference.
+"""Graphs and rules written in Lua. docs/reference/lua.md is the reference.
 
 Note [Lua records, Python replays]
     lupa aborts the process if Lua's memory limit is reached while it moves a table or a string

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...errors import SettingsError
 from ...frames import PictureFormat
 from ...models.loaded import LoadedModel
-from ...models.roi_table import whole_pixels
+from ...models.preprocess import whole_pixels
 from ...models.settings import ModelSpec
 from ...sinks.base import SourceSink
 from ...sinks.history import CameraHistory

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...analytics.figures import CountOptions, LineOptions, ZoneOptions
-from ...analytics.track_state import track_infos_of
+from ...analytics.counting import CountOptions, LineOptions, ZoneOptions
+from ...analytics.tracker.state import track_infos_of
 from ..batch import FrameBatch, ObjectFilter
 from .base import Op, Planner, Step, Target
 from .track import TrackStep

@@ -22,10 +22,10 @@ from ...errors import describe_failure
 from ...frames import PictureFormat
 from ...models import settings
 from ...models.loaded import LoadedModel
-from ...models.roi_table import RoiTable, letterbox, whole_pixels
-from ...models.settings import MAX_OBJECTS_A_FRAME
+from ...models.preprocess import RoiTable, letterbox, whole_pixels
+from ...models.settings import MAX_OBJECTS_PER_FRAME
 from ...models.tasks.base import BatchObjects
-from ...models.tasks.boxes import DEFAULT_MAX_OBJECTS, nms_iou
+from ...models.tasks.detect import DEFAULT_MAX_OBJECTS, nms_iou
 from ...models.tasks.vectors import EmbedTask, normalized
 from ...results import Mask, Prediction, join_objects, no_objects
 from ...util.options import parse_options
@@ -329,7 +329,7 @@ class GatherObjects(Gather):
         found = Detections(objects, sent.frames.repeat(counts), sent.ran)
         if len(objects) >= (max_objects := self.model.settings.max_objects or DEFAULT_MAX_OBJECTS):
             batch.at_max_objects += int((counts >= max_objects).sum())
-            if len(objects) > MAX_OBJECTS_A_FRAME:
+            if len(objects) > MAX_OBJECTS_PER_FRAME:
                 counts = self._refuse_crowded_frames(batch, found, sent.frames, counts)
         if isinstance(self.target, ObjectFilter):
             assert sent.objects is not None
@@ -346,12 +346,12 @@ class GatherObjects(Gather):
     ) -> Indices:
         """Tiles and crops multiply a model's own limit. Gives the counts that are left."""
         totals = np.bincount(found.frames, minlength=len(batch))
-        crowded = totals > MAX_OBJECTS_A_FRAME
+        crowded = totals > MAX_OBJECTS_PER_FRAME
         for frame in np.flatnonzero(crowded).tolist():
             batch.fail(
                 frame,
                 f"{self.model.name} found {totals[frame]:,} objects, and a frame may have "
-                f"{MAX_OBJECTS_A_FRAME:,} from one node. Raise confidence, or lower max_objects.",
+                f"{MAX_OBJECTS_PER_FRAME:,} from one node. Raise confidence, or lower max_objects.",
             )
         kept = ~crowded[found.frames]
         found.objects, found.frames = found.objects[kept], found.frames[kept]

@@ -16,7 +16,7 @@ from ...results import Objects, encoder
 from ..batch import Detections, FrameBatch, ObjectFilter
 from .base import DictState, Op, Planner, Step, Target
 
-MAX_EVENTS_A_FRAME = 1000
+MAX_EVENTS_PER_FRAME = 1000
 
 
 class RuleError(Exception):
@@ -113,8 +113,8 @@ class RuleFrame(_Taggable):
         """Add an event to the frame's record. Its fields must be fit for JSON."""
         if not isinstance(type, str) or not type or "type" in fields:
             raise SettingsError("an event needs one type, which is a string")
-        if len(self.emitted) >= MAX_EVENTS_A_FRAME:
-            raise SettingsError(f"a rule may emit at most {MAX_EVENTS_A_FRAME} events in a frame")
+        if len(self.emitted) >= MAX_EVENTS_PER_FRAME:
+            raise SettingsError(f"a rule may emit at most {MAX_EVENTS_PER_FRAME} events in a frame")
         given = {key: value for key, value in fields.items() if value is not None}
         # Through JSON and back, so that what cannot be written fails here, in the rule.
         self.emitted.append(msgspec.json.decode(encoder.encode({"type": type, **given})))

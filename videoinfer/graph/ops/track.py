@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...analytics.track_options import TrackOptions
-from ...analytics.track_state import track_infos_of
+from ...analytics.tracker import TrackOptions
+from ...analytics.tracker.state import track_infos_of
 from ...results import plain_objects
-from ...sinks.history import IDS_A_TRACKER
+from ...sinks.history import IDS_PER_TRACKER
 from ..batch import Detections, FrameBatch, Indices, ObjectFilter
 from .base import Op, Planner, Step, Target
 from .infer import SubmitCrops
@@ -44,7 +44,7 @@ class Track(Op[TrackOptions]):
         def new_tracker() -> StreamTracker:
             from ...analytics.tracker import StreamTracker
 
-            first_id = planner.trackers * IDS_A_TRACKER + planner.history.next_id
+            first_id = planner.trackers * IDS_PER_TRACKER + planner.history.next_id
             planner.trackers += 1
             return StreamTracker(self.options, first_id)
 

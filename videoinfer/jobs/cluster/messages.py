@@ -18,8 +18,7 @@ from ...config import RunConfig
 from ...graph.builder import Graph
 from ...sinks.base import ResultBatch
 from ...sinks.checkpoint import Checkpoint
-from ...sources.signature import FileSignature
-from ...sources.spec import SourceSpec
+from ...sources.spec import FileSignature, SourceSpec
 from ...stats import RunSummary, SourceStats
 from ..checkpoint_store import SourceEntry
 

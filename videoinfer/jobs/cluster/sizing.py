@@ -1,4 +1,4 @@
-"""How many workers a job gets, and on which devices. See docs/scaling.md."""
+"""How many workers a job gets, and on which devices. See docs/reference/jobs.md."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ import av
 from av.container import InputContainer
 
 from ...errors import SourceError
-from ...sources.scan import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
+from ...sources.discovery import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
 from .pages import JPEG, TIFF, BrokenPage, photographs, refuse_animated_webp, tiff_pages
 from .resume_point import PacketMark
 from .timestamps import Rate

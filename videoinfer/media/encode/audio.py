@@ -24,8 +24,8 @@ from av.stream import Discard
 from ...errors import SourceError
 from ...sources.spec import SourceSpec
 from ..decode.demuxer import OPEN_ARGUMENTS, Demuxer, TrackChoice
-from ..decode.joins import demux
-from ..decode.reader import VideoReader
+from ..decode.tracks import demux
+from ..decode.video_reader import VideoReader
 from .muxer import MAX_GAP_SECONDS, MP4_OPTIONS, copy_audio_stream
 
 if TYPE_CHECKING:
@@ -201,10 +201,10 @@ def _first_frame_seconds(path: Path, choice: TrackChoice) -> float:
     """Not the first packet's time: a stream that was cut may begin with frames that never show."""
     with (
         closing(Demuxer(path, choice)) as demuxer,
-        closing(VideoReader(path, codec_threads=1, choice=choice)) as reader,
+        closing(VideoReader(path, choice=choice)) as reader,
     ):
         reader.read(wanted=False)
-        timestamp, seconds = reader.bookmark().clock.origin or (0, 0.0)
+        timestamp, seconds = reader.resume_point().clock.origin or (0, 0.0)
         return timestamp * float(demuxer.stream.time_base or 0) - seconds
 
 

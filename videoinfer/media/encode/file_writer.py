@@ -1,6 +1,6 @@
 """The video of a file source: resumable while it is written, and one plain MP4 at the end.
 
-Until then its packets are in a journal, whose format is in docs/encoding.md. FFmpeg's containers
+Until then its packets are in a journal (see docs/reference/formats.md). FFmpeg's containers
 cannot be reopened to append, and their readers skip damage in silence.
 """
 

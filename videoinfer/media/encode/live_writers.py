@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ...util import urls
 from ...util.backoff import Backoff
 from ...util.threads import start_thread
-from ..decode.live.timing import LiveTimeouts
+from ..decode.live.packets import LiveTimeouts
 from .encoder import Encoder, EncoderSetup, VideoWriter, WriteErrors
 from .muxer import (
     MP4_OPTIONS,

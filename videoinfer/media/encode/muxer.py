@@ -219,7 +219,7 @@ def _serve(pipe: Connection) -> None:
                 problem = str(error.strerror)
                 is_tls = to.url.startswith(("rtsps", "rtmps"))
                 if connecting and is_tls and error.errno == errno.EIO:
-                    problem = "TLS failed: is its certificate trusted? See docs/live.md"
+                    problem = "TLS failed: is its certificate trusted? See docs/reference/live.md"
                 _disconnect(muxer)
                 muxer = None
             pipe.send(problem)

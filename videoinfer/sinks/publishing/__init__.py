@@ -1,4 +1,4 @@
-"""Sending records to MQTT and Kafka brokers. docs/publishing.md describes the behaviour."""
+"""Sending records to MQTT and Kafka brokers. See docs/reference/publishing.md."""
 
 from .publisher import Publisher, Publishers
 

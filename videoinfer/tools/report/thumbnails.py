@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from ...devices.cpu import CpuDevice
+from ...devices.base import CpuDevice
 from ...media.decode.demuxer import TrackChoice
-from ...media.decode.reader import VideoReader
+from ...media.decode.video_reader import VideoReader
 from ...models.converter import FrameConverter
 from .inventory import FolderSource
 
@@ -50,7 +50,7 @@ def source_thumbnail(source: FolderSource) -> Thumbnail | None:
         choice = TrackChoice(track=track.number if track and path not in source.videos else None)
         with (
             suppress(OSError),
-            closing(VideoReader(path, codec_threads=1, choice=choice)) as reader,
+            closing(VideoReader(path, choice=choice)) as reader,
         ):
             picture = None
             for _ in range(_FRAMES_READ):

@@ -21,7 +21,8 @@ from ...engines.base import run_in_last_row
 from ...errors import ModelError, SourceError
 from ...frames import DevicePicture, HostPicture, Picture
 from ...media.decode.hardware import open_decoders
-from ...media.decode.reader import VideoReader
+from ...media.decode.session import DecodeOptions
+from ...media.decode.video_reader import VideoReader
 from ...models import settings
 from ...models.hub import model_path
 from ...models.loaded import LoadedModel, errors_naming
@@ -88,7 +89,9 @@ def verify(
     pool = open_decoders(decoder, device, capacity=1)
     with ExitStack() as stack:
         with _naming(video):
-            software = stack.enter_context(closing(VideoReader(video, codec_threads=cpu_count())))
+            software = stack.enter_context(
+                closing(VideoReader(video, DecodeOptions(codec_threads=cpu_count())))
+            )
         with errors_naming(spec.file):
             path = model_path(spec.file)
             if builder := engine_for_built_file(path):
@@ -106,7 +109,7 @@ def verify(
         if pool:
             stack.callback(pool.close)
             with _naming(video):
-                reader = VideoReader(video, codec_threads=1, hardware=pool)
+                reader = VideoReader(video, DecodeOptions(hardware=pool))
             stack.callback(reader.close)
             hardware = reader if reader.decoder != "software" else None
         verifier = _Verifier(onnx, model, stream, hardware is not None)

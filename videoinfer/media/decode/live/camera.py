@@ -385,7 +385,8 @@ class Camera(PacketQueue):
             if time.monotonic() - started >= timeout:
                 return f"cannot connect (no video came within {timeout:g} s)"
             if isinstance(error, av.FFmpegError) and error.errno == errno.EIO and self._uses_tls:
-                return "cannot connect (TLS failed: is its certificate trusted? See docs/live.md)"
+                hint = "is its certificate trusted? See docs/reference/live.md"
+                return f"cannot connect (TLS failed: {hint})"
             return f"cannot connect ({_reason(error)})"
         self._login.end_attempt(connected=True, refused=False)
         try:

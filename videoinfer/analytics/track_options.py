@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .tracker import TrackOptions as TrackOptions  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .gpu import CaptureLock as CaptureLock  # fmt: skip  # SHIM

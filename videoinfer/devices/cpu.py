@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .base import CpuDevice as CpuDevice  # fmt: skip  # SHIM

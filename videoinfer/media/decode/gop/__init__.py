@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..old_calls import DecodeHints as DecodeHints  # fmt: skip  # SHIM

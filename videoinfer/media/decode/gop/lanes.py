@@ -1,5 +1,0 @@
-"""Moved."""
-
-from ..gop_splitter import MAX_PARALLEL_DECODERS as MAX_PARALLEL_DECODERS  # SHIM
-
-MAX_LANES = MAX_PARALLEL_DECODERS  # SHIM

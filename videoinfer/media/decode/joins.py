@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .tracks import demux as demux  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .packets import LiveTimeouts as LiveTimeouts  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .old_calls import VideoReader as VideoReader  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..backends import svt_restrained as svt_restrained  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .live_writers import SegmentWriter as SegmentWriter  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .live_writers import StreamWriter as StreamWriter  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .loaded import errors_naming as errors_naming  # fmt: skip  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .text import check_font as check_font  # SHIM

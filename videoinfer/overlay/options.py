@@ -1,3 +1,0 @@
-"""Moved."""
-
-from . import DrawOptions as DrawOptions  # SHIM
