@@ -1,7 +1,5 @@
 """Pixels, and how to read them: memory layout, colour, fields and geometry."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property

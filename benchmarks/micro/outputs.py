@@ -18,10 +18,9 @@ import numpy as np
 import videoinfer as vi
 from videoinfer.analytics.counting import TrackCounter
 from videoinfer.devices import open_device
-from videoinfer.media.encode.backends import nvenc_gpu
+from videoinfer.media.encode.backends import EncodeOptions, nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
 from videoinfer.media.encode.file_writer import FileWriter
-from videoinfer.media.encode.options import EncodeOptions
 from videoinfer.sinks.annotated_video import codec_threads
 
 from ..command import in_new_process, report, whole_job

@@ -139,8 +139,11 @@ def test_a_live_source_loops_and_drops(rig, monkeypatch, name):
         assert [frame.number for frame in before] == list(range(len(before))) and len(before) > 40
         clock.now += 1
         after, _ = play(taker, clock, 1.5)
-        assert after and taker.reader.dropped and not taker.reader.failed
-        assert (taker.reader.decoder, taker.reader.software_reason) == (rig.name, None)
+        assert after and taker.reader.sequencer.dropped and not taker.reader.sequencer.failed
+        assert (taker.reader.sequencer.decoder, taker.reader.sequencer.software_reason) == (
+            rig.name,
+            None,
+        )
         for frame in taker.frames:
             assert seen(frame.picture, rig.device) == expected[frame.number % len(expected)][1:]
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import av
 import numpy as np
 
+from videoinfer.media.encode.backends import EncodeOptions
 from videoinfer.media.encode.encoder import EncoderSetup
-from videoinfer.media.encode.options import EncodeOptions
 
 CODECS = ["h264", "hevc", "av1"]
 SIZE = (256, 64)

@@ -66,7 +66,8 @@ class Taker:
 
     def check_counts(self):
         reader = self.reader
-        assert reader.frames == len(self.frames) + reader.skipped + reader.dropped + reader.failed
+        counts = reader.sequencer
+        assert counts.frames == len(self.frames) + counts.skipped + counts.dropped + counts.failed
 
 
 @contextlib.contextmanager

@@ -56,8 +56,12 @@ def test_each_protocol_gives_every_frame_from_a_keyframe_on(server, protocol):
     path = protocol + flag
     with Camera(server.url(path)), taking(server.url(path, protocol) + mark + flag) as taker:
         frames, reader = taker.more(20), taker.reader
-        assert (reader.state, reader.message, reader.decoder) == ("running", None, "software")
-        assert (reader.dropped, reader.failed, reader.reconnects) == (0, 0, 0)
+        assert (reader.state, reader.message, reader.sequencer.decoder) == (
+            "running",
+            None,
+            "software",
+        )
+        assert (reader.sequencer.dropped, reader.sequencer.failed, reader.reconnects) == (0, 0, 0)
         has_udp = bool(psutil.Process().net_connections("udp"))
     assert has_udp == (flag == "udp")
     check_unbroken(frames)
@@ -78,7 +82,7 @@ def test_each_protocol_gives_every_frame_from_a_keyframe_on(server, protocol):
 def test_http_stream_joined_between_keyframes(muxer, clip):
     with HttpCamera(clip, muxer, first=7) as camera, taking(camera.url) as taker:
         frames = taker.more(15)
-        assert taker.reader.dropped == taker.reader.failed == 0
+        assert taker.reader.sequencer.dropped == taker.reader.sequencer.failed == 0
     check_unbroken(frames, clip)
     assert shown_index(clip, frames[0].picture) == (7 if muxer == "mpjpeg" else 12)
     assert frames[0].number == 0
@@ -243,9 +247,9 @@ def test_queue_is_bounded_when_nothing_is_taken():
     with HttpCamera() as camera, taking(camera.url, timeouts) as taker:
         wait_for(lambda: camera.sent > 30 and taker.reader.queued)
         assert taker.reader.queued < 20
-        taker.until(lambda: taker.reader.dropped)
+        taker.until(lambda: taker.reader.sequencer.dropped)
         taker.more(3)
-    assert taker.reader.failed == 0
+    assert taker.reader.sequencer.failed == 0
     for frame in taker.frames:
         assert shown_index(LOOP, frame.picture) == frame.number % 48
 
@@ -269,7 +273,7 @@ def test_a_file_or_finished_playlist_is_paced_and_ends(tmp_path, name):
     with web_server(directory=tmp_path) as url, taking(f"{url}/{name}") as taker:
         frames = taker.to_end()
     check_unbroken(frames, clip)
-    assert len(frames) == taker.reader.frames == 20 and taker.reader.message is None
+    assert len(frames) == taker.reader.sequencer.frames == 20 and taker.reader.message is None
     assert frames[-1].due - frames[0].due > 0.6
 
 

@@ -1,7 +1,5 @@
 """Counts the tracks that cross a line or stay in a zone."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap

@@ -1,7 +1,5 @@
 """Tells a still scene from a moving one, by the mean brightness of a grid of cells."""
 
-from __future__ import annotations
-
 import math
 from typing import Annotated, Any
 

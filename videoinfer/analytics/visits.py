@@ -8,8 +8,6 @@ A box whose size has changed may show a part of its object, or two objects. So t
 the change: for a zone, since the box was last inside, and for a line, while its score is weak.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

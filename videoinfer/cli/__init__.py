@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import build, check, doctor, report, run, serve, verify
+from . import run, serve, tools
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -14,13 +14,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("run")(run.run)
-app.command("serve")(serve.serve)
-app.command("report")(report.report)
-app.command("check")(check.check)
-app.command("verify")(verify.verify)
-app.command("build")(build.build)
-app.command("doctor")(doctor.doctor)
+app.command()(run.run)
+app.command()(serve.serve)
+for command in (tools.report, tools.check, tools.verify, tools.build, tools.doctor):
+    app.command()(command)
 
 
 def main() -> None:

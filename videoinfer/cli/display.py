@@ -1,7 +1,5 @@
 """The progress bar and the closing table."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping

@@ -1,7 +1,5 @@
 """`videoinfer run`."""
 
-from __future__ import annotations
-
 import logging
 from contextlib import closing
 from pathlib import Path
@@ -10,9 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from . import choices
-from .common import reporting
+from .common import Signals, reporting
 from .display import print_closing_table, progress_bar
-from .stopping import Signals
 
 log = logging.getLogger(__name__)
 

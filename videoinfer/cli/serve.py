@@ -1,7 +1,5 @@
 """`videoinfer serve`."""
 
-from __future__ import annotations
-
 import logging
 import os
 from contextlib import ExitStack, closing
@@ -13,8 +11,7 @@ import typer
 
 from ..errors import SettingsError
 from . import choices
-from .common import reporting
-from .stopping import Signals
+from .common import Signals, reporting
 
 log = logging.getLogger(__name__)
 

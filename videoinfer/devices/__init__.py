@@ -1,7 +1,5 @@
 """Where pixels and tensors live, and where work is queued. The only user of CuPy."""
 
-from __future__ import annotations
-
 import logging
 import re
 

@@ -1,7 +1,5 @@
 """Which vendor's GPU a machine has, and loading CuPy for it or saying what is missing."""
 
-from __future__ import annotations
-
 import os
 import re
 import runpy

@@ -1,7 +1,5 @@
 """The ONNX Runtime engine: the default on the CPU, and the reference for the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """ONNX Runtime on a provider other than its own CPU one: OpenVINO, Vitis AI, CUDA and so on."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

@@ -1,7 +1,5 @@
 """Rewrites of a network that a GPU needs for speed: a free batch size, and fp16."""
 
-from __future__ import annotations
-
 import copy
 import logging
 

@@ -1,7 +1,5 @@
 """A batch of one source's frames on its way through a graph, and all that is found in them."""
 
-from __future__ import annotations
-
 import functools
 import time
 from bisect import bisect_right

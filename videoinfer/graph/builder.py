@@ -1,7 +1,5 @@
 """`Graph`: a function that builds each source's nodes, and the graphs that flags stand for."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace

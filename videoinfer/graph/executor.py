@@ -1,7 +1,5 @@
 """Moves one source's batches through their plans, none ever overtaking another."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable

@@ -7,8 +7,6 @@ depend only on the tracker's state before it and on later frames, so a checkpoin
 alone, and a resumed video is covered exactly as an unbroken one.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 from collections import deque

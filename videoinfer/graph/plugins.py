@@ -1,7 +1,5 @@
 """The user's own heads and callbacks, by the names under which a Lua script may use them."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import os

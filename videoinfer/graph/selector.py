@@ -1,7 +1,5 @@
 """Which of a source's frames enter its graph: those that are due, and are not still."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..analytics.motion import MotionGate

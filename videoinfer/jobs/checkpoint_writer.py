@@ -5,8 +5,6 @@ accounts for them, and only then does a file get its finished name. So after a c
 the ledger never claims more than there is, and what lies beyond is cut off and made again.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Collection

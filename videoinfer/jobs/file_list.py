@@ -1,7 +1,5 @@
 """A job's files: the names that they keep in its folder, their further tracks, and their order."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ It is stored, so it must stay the same in later versions: it covers what the use
 leaves out defaults, so that a new option changes nothing.
 """
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A job: what it does with its output folder, and reading its sources in this process."""
 
-from __future__ import annotations
-
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import Counter

@@ -1,7 +1,5 @@
 """One process's part of a job: a pipeline, its sources' fingerprints, and the folder's sinks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 

@@ -5,8 +5,6 @@ Its threads hand the GIL to one another thousands of times a second. Spread over
 hand-over wakes an idle core with cold caches, and the process loses a quarter of its speed.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import random

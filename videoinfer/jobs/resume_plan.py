@@ -1,7 +1,5 @@
 """What a job has to do with its files, and what its folder's ledger says of them."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections import Counter, defaultdict

@@ -1,15 +1,14 @@
 """The two ways to start a job: `run`, a generator of results, and `make_job`, for a folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from ..config import RunConfig
 from ..errors import SettingsError, SourceError
-from ..frames import UntaggedMatrix
 from ..graph.builder import Graph, frames_graph, nodes_for, one_model_graph, with_outputs
 from ..graph.ops.output import options_for
 from ..models import settings
@@ -32,27 +31,19 @@ def run(
     *,
     model: settings.ModelSpec | Location | None = DEFAULT_MODEL,
     every: int = 1,
-    fps: float | None = None,
-    keyframes: bool = False,
-    rate: float | None = None,
     confidence: float | None = None,
     labels: Iterable[str] | None = None,
     track: bool = False,
-    device: str = "auto",
-    engine: str = "auto",
-    decoder: str = "auto",
-    require_zero_copy: bool = False,
-    untagged_matrix: UntaggedMatrix | None = None,
     images: bool = False,
     video: str | os.PathLike[str] | None = None,
     pixelate: str | Iterable[str] | None = None,
     workers: int | None = None,
+    **options: Any,
 ) -> Generator[Result, None, None]:
     """Run one model over files, folders and cameras, yielding results in order within each source.
 
     Work starts with the iteration, and stops when the generator ends or is dropped. A file that
-    cannot be read is logged and the others go on. Arguments that are not listed here are as for
-    `Pipeline`.
+    cannot be read is logged and the others go on.
 
     Args:
         source: A video or image file, a folder (searched recursively), a URL, or a list of these.
@@ -62,9 +53,11 @@ def run(
         confidence: Keep the objects that score above this.
         labels: Keep only these classes.
         track: Give objects ids that last from frame to frame.
+        images: As for `Pipeline`.
         video: A folder, in which each source gets an annotated video.
         pixelate: The labels that are covered in those videos.
         workers: Run in so many other processes, which are replaced if they die. Not with `images`.
+        **options: Those of `Pipeline`, such as `device`, `engine` and `fps`.
 
     Raises:
         SourceError: If there is no source, or none could be read.
@@ -89,17 +82,17 @@ def run(
         return with_outputs(graph, video=video is not None, pixelate=covered)
 
     graph, out = make_graph(), None if video is None else Path(video).absolute()
-    config = RunConfig.from_arguments(locals())
+    signature(Pipeline).bind(graph, out=out, **options)
+    config = RunConfig(out=out, workers=workers, **options)
     given = [source] if isinstance(source, str | os.PathLike) else source
     sources, stats = find_sources(given, out=out).sources, dict[str, SourceStats]()
     if workers is None:
-        keywords = {name: getattr(config, name) for name in Pipeline.__init__.__kwdefaults__ or ()}
-        with Pipeline(graph, **keywords) as pipeline:
+        with Pipeline(graph, out=out, images=images, **options) as pipeline:
             pipeline._add(sources)
             yield from pipeline
             stats = pipeline._core.summary().sources
     else:
-        devices = devices_meant(device, open_configured_device(config))
+        devices = devices_meant(config.device, open_configured_device(config))
         launcher = ProcessLauncher(devices, min(workers, len(sources)))
         yield from results_from(launcher, make_graph, config, sources, stats)
     if all(own.status == "failed" for own in stats.values()):

@@ -1,7 +1,5 @@
 """Short clips of known content, with which to try decoders."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

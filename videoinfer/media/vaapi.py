@@ -1,7 +1,5 @@
 """A VAAPI render node for FFmpeg, for decoding and encoding alike."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Small views of pictures, made where they lie: JPEGs, RGB arrays and cells of brightness."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -14,17 +12,7 @@ from numpy.typing import NDArray
 from ..devices.base import CopyKind, Device
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..frames import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureFormat
-from .effects import tone_mapped
-from .preprocess import (
-    PreprocessKernel,
-    frame_roi,
-    join_rows,
-    kernel_for,
-    letterbox,
-    rgb_levels,
-    upload_rows,
-    whole_frame,
-)
+from . import preprocess
 from .settings import Settings
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
@@ -57,7 +45,7 @@ class FrameConverter:
         self.device = device
         self._stream: GpuStream | None = None
         on_gpu = isinstance(device, GpuDevice)
-        self._kernel = PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
+        self._kernel = preprocess.PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
 
     def jpeg(
         self, picture: Picture, width: int, edit: Callable[[NDArray[Any]], None] | None = None
@@ -76,20 +64,20 @@ class FrameConverter:
         self, picture: Picture, kind: CopyKind, region: NDArray[Any] | None = None
     ) -> NDArray[np.uint8]:
         """The upright pixels of the frame, or of a `[1, 4]` region, counted as a copy of `kind`."""
-        region = whole_frame(picture.format) if region is None else region
+        region = preprocess.whole_frame(picture.format) if region is None else region
         width, height = (int(side) for side in region[0, 2:] - region[0, :2])
-        rows = letterbox(picture.format, region, (height, width), _PLAIN)
+        rows = preprocess.letterbox(picture.format, region, (height, width), _PLAIN)
         if isinstance(picture, HostPicture):
-            return _interleaved(rgb_levels(picture, rows[0]))
+            return _interleaved(preprocess.rgb_levels(picture, rows[0]))
         size = height * width * 3
         # The stream remembers a view for each shape, and crops come in every shape.
         room = (1 << size.bit_length(),)
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             pixels = stream.scratch("rgb", room, np.uint8)
             staged = stream.pinned("rgb", room, np.uint8)[:size]
-            grid, table = _blocks(width, height, 1), upload_rows(stream, [picture], rows)
+            grid, table = _blocks(width, height, 1), preprocess.upload_rows(stream, [picture], rows)
             sides = np.int32(width), np.int32(height)
-            kernel = kernel_for(table, Kernel("pictures", "rgb_bytes"))
+            kernel = preprocess.kernel_for(table, Kernel("pictures", "rgb_bytes"))
             stream.launch(kernel, grid, _BLOCK, table, pixels, *sides)
             try:
                 stream.download(pixels, staged, kind)
@@ -123,14 +111,16 @@ class FrameConverter:
         self, pictures: list[DevicePicture], grid: tuple[int, int], component: int
     ) -> NDArray[Any]:
         (lines, columns), shape = grid, (len(pictures), *grid)
-        rows = join_rows([frame_roi(pictures[0].format, grid, _PLAIN)] * len(pictures))
+        rows = preprocess.join_rows(
+            [preprocess.frame_roi(pictures[0].format, grid, _PLAIN)] * len(pictures)
+        )
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             sums, staged = stream.scratch("sums", shape, "u4"), stream.pinned("sums", shape, "u4")
             stream.launch(
                 Kernel("pictures", "cell_sums"),
                 _blocks(columns, lines, len(pictures)),
                 _BLOCK,
-                upload_rows(stream, pictures, rows),
+                preprocess.upload_rows(stream, pictures, rows),
                 sums,
                 *map(np.int32, (columns, lines, component)),
             )
@@ -148,7 +138,7 @@ class FrameConverter:
         height, width = size
         factor = 2 if picture.format.width > 3 * width else 1
         planes = np.empty((3, height * factor, width * factor), np.float32)
-        [row] = frame_roi(picture.format, (height * factor, width * factor), _PLAIN)
+        [row] = preprocess.frame_roi(picture.format, (height * factor, width * factor), _PLAIN)
         self._kernel.fill(picture, row, planes)
         return cv2.resize(_interleaved(planes), (width, height), interpolation=cv2.INTER_AREA)
 
@@ -157,7 +147,9 @@ class FrameConverter:
         with self.device.activate(), (stream := self._gpu_stream()).lock:
             scaled = stream.scratch("snapshot", shape, np.float32)
             planes = stream.pinned("snapshot", shape, np.float32)
-            table = upload_rows(stream, [picture], frame_roi(picture.format, size, _PLAIN))
+            table = preprocess.upload_rows(
+                stream, [picture], preprocess.frame_roi(picture.format, size, _PLAIN)
+            )
             self._kernel.launch(stream, table, scaled)
             stream.download(scaled, planes, "results")
             stream.wait()
@@ -172,7 +164,7 @@ def _as_shown(
     black = np.linalg.lstsq(mix, -offset)[0][component] * mix[1, component]
     levels = np.clip(levels - np.float32(black), 0, 255)
     if format.hdr:
-        levels = tone_mapped(np.stack([levels] * 3), format.hdr)[1]
+        levels = preprocess.tone_mapped(np.stack([levels] * 3), format.hdr)[1]
     return np.asarray(levels)
 
 

@@ -1,7 +1,5 @@
 """The base class of a user's own output head."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar

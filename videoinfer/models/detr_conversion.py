@@ -1,7 +1,5 @@
 """Builds an ONNX graph, with free batch, height and width, from DETR ResNet-50's safetensors."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Output heads, which decode a detector's outputs into candidate boxes."""
 
-from __future__ import annotations
-
 import functools
 import math
 from abc import ABC, abstractmethod

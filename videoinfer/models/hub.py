@@ -1,7 +1,5 @@
 """From what the user calls a model to a file on this machine."""
 
-from __future__ import annotations
-
 import logging
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """From a `ModelSpec` to a model that is ready on a device."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import threading
@@ -17,15 +15,9 @@ import cv2
 import msgspec
 import numpy as np
 
+from .. import engines
 from ..devices.base import CpuDevice, CpuStream, Device, Stream
 from ..devices.gpu import GpuDevice
-from ..engines import (
-    EngineChoice,
-    create_engine,
-    engine_candidates,
-    engine_class,
-    engine_for_built_file,
-)
 from ..engines.base import BuiltFile, Engine, EngineOptions, run_from_host, run_in_last_row
 from ..engines.network import InputSpec, Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
@@ -70,7 +62,7 @@ def load_model(
     """
     with errors_naming(spec.file):
         file = ModelFile(spec, model_path(spec.file), engine_choice, legacy)
-        if builder := engine_for_built_file(file.path):
+        if builder := engines.engine_for_built_file(file.path):
             model = file.load_built(builder, device, streams[0])
         else:
             model = OnnxModel(file, threads).load(device, streams, closing or threading.Event())
@@ -96,8 +88,8 @@ class ModelFile:
         settings = spec.settings.over(beside).over(metadata_settings(metadata))
         # A provider's options name libraries to load and folders to write: only a user gives them.
         is_the_users = spec.settings.engine or (beside.engine and not spec.file.startswith("hf:"))
-        if not is_the_users and EngineChoice.parse(settings.engine or "auto").options:
-            if EngineChoice.parse(self.engine_choice).engine == "auto":
+        if not is_the_users and engines.EngineChoice.parse(settings.engine or "auto").options:
+            if engines.EngineChoice.parse(self.engine_choice).engine == "auto":
                 raise SettingsError(
                     "a provider's options cannot come from a model's metadata or from the hub; "
                     "choose the engine in --engine, the script or vi.model"
@@ -137,12 +129,12 @@ class ModelFile:
         return ModelInfo(sizes, resampler, task, row_bytes, fingerprint, file.digest, given)
 
     def load_built(self, builder: type[Engine], device: Device, stream: Stream) -> LoadedModel:
-        name, chosen = builder.name, EngineChoice.parse(self.engine_choice).engine
+        name, chosen = builder.name, engines.EngineChoice.parse(self.engine_choice).engine
         if chosen not in ("auto", name):
             raise SettingsError(
                 f"a file built by {name} cannot run on {chosen}; give the ONNX file"
             )
-        engine_candidates(name, device)
+        engines.engine_candidates(name, device)
         with _memory_guard(device, self.path.stat().st_size), stream.lock, device.activate():
             built = builder.load_built(self.path, device)
             settings = self.settings(built.metadata)
@@ -164,7 +156,7 @@ class OnnxModel:
         self.info = file.describe(network, settings, self.reference, CpuStream())
 
     def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
-        limit = engine_class(engine).max_default_batch if on_gpu else 1
+        limit = engines.engine_class(engine).max_default_batch if on_gpu else 1
         batch_size = min(self.info.gpu_batch_size, limit)
         return _engine_options(self.network.input, self.info.settings, batch_size, self._threads)
 
@@ -175,15 +167,15 @@ class OnnxModel:
         spec, info, reference = self._file.spec, self.info, self.reference
         own, chosen = info.settings.engine, self._file.engine_choice
         if own and not spec.settings.engine:
-            choice = EngineChoice.parse(chosen.lower())
-            if choice.engine != "auto" and choice != EngineChoice.parse(own.lower()):
+            choice = engines.EngineChoice.parse(chosen.lower())
+            if choice.engine != "auto" and choice != engines.EngineChoice.parse(own.lower()):
                 log.warning(
                     "%s: its settings file or metadata overrides the chosen engine with %s. "
                     "To prevent that, set engine in the script or vi.model.",
                     spec.file,
                     own,
                 )
-        candidates = engine_candidates(own or chosen, device)
+        candidates = engines.engine_candidates(own or chosen, device)
         if candidates == [reference.name]:
             return LoadedModel(spec.file, info, reference, device)
         check = None if info.settings.check_engine is False else EngineCheck(reference, info)
@@ -196,7 +188,7 @@ class OnnxModel:
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
                 with device.activate():
-                    engine = create_engine(name, self.network, options, device)
+                    engine = engines.create_engine(name, self.network, options, device)
                 model = LoadedModel(spec.file, info, engine, device)
                 model.compile(info.sizes.default)
                 for stream in streams:

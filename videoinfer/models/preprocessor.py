@@ -1,7 +1,5 @@
 """`Preprocessor`: the fused kernel by itself, for a model that the caller runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, cast
 

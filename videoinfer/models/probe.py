@@ -4,8 +4,6 @@ Many layouts have one shape: 56 fields are a box and 52 classes, or a box, one c
 keypoints. The values tell them apart, so they name a head, or contradict the one that was set.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal

@@ -3,8 +3,6 @@
 Only the options are here, so that describing a graph loads no OpenCV or Pillow.
 """
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec

@@ -1,7 +1,5 @@
 """Puts any picture on a canvas: upright, letterboxed, and as BT.709 NV12."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

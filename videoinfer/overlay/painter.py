@@ -1,7 +1,5 @@
 """Pictures with their scenes on them, as NV12 in host memory."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -4,8 +4,6 @@ The kernel takes each pixel through the shapes, and this takes each shape throug
 OpenCV's own lines and text would differ from the kernel's, and cost a Python call for each shape.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The regions to pixelate, which follow objects so that they stay covered when they are missed."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence

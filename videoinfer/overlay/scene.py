@@ -1,7 +1,5 @@
 """What there is to draw on one video."""
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib

@@ -3,8 +3,6 @@
 Each row is a `struct Shape` of kernels/overlay.cu, which describes the kinds and fields.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple

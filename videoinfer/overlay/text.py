@@ -1,7 +1,5 @@
 """Text as shapes: fonts, the glyph atlas, and labels on plates."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging

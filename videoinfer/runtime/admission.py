@@ -7,8 +7,6 @@ graph cannot fill the common one. Sources that are refused queue up, and a frame
 is dropped. A source that has lately dropped any sends its newest frames, and drops the rest.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable

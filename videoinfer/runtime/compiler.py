@@ -1,7 +1,5 @@
 """From a graph and its sources to compiled graphs: builds their nodes, and loads what they need."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Joins sources, models and sinks, and has the one consumer loop."""
 
-from __future__ import annotations
-
 import logging
 import queue
 import threading
@@ -27,17 +25,16 @@ from ..models.converter import FrameConverter
 from ..results import Result
 from ..sinks.annotated_video import EncoderPool
 from ..sinks.base import Sink, SinkContext
-from ..sinks.checkpoint import Checkpoint
 from ..sinks.history import CameraHistory
 from ..sinks.publish import PublishSink
 from ..sinks.publishing import Publishers
-from ..sources.spec import FileSignature, SourceSpec
+from ..sources.spec import SourceSpec
 from ..stats import STOPPED, RunSummary
 from ..util.options import unknown
 from ..util.threads import SourcePool, is_own_thread
 from .admission import AdmissionController, FileQueue
 from .compiler import compile_graph
-from .file_source import FileSource
+from .file_source import FileSource, FileStart
 from .live_source import LiveSource
 from .model import image_graph, submit_image
 from .pool_sizes import PoolSizes
@@ -49,7 +46,7 @@ from .summary import SummaryBuilder
 log = logging.getLogger(__name__)
 
 # From where a file or a live source goes on.
-Start = tuple[Checkpoint, FileSignature] | CameraHistory
+Start = FileStart | CameraHistory
 
 MAX_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
@@ -121,7 +118,9 @@ class PipelineCore:
         self._encoders = EncoderPool(sinks, decoders, sizes.open_sources, self._active.__len__)
         sinks.services[EncoderPool] = self._encoders
         reading = config.untagged_matrix, config.sampling, config.rate
-        self._context = RuntimeContext(
+        pool, sink_threads = partial(SourcePool, on_error=self.fail), cpu_count()
+        decode_pool = partial(pool, activate=device.activate)
+        self.context = RuntimeContext(
             config=config,
             device=device,
             sizes=sizes,
@@ -130,26 +129,26 @@ class PipelineCore:
             store=self.store,
             sinks=sinks,
             deliver=self._deliveries.put,
+            sources_left=lambda: len(self._active) + self.other_sources,
+            file_pools=SourcePools(
+                decode_pool("decode", sizes.decode_threads),
+                pool("sink", max(sizes.open_sources, sink_threads)),
+            ),
+            live_pools=SourcePools(
+                decode_pool("live", sizes.live_threads, turns_inside=_LIVE_TURNS_INSIDE),
+                pool("live-sink", sink_threads),
+            ),
+            files=FileQueue(sizes.open_sources),
+            admission=AdmissionController(sizes.streams),
+            timer=Timer(),
         )
-        pool, sink_threads = partial(SourcePool, on_error=self.fail), cpu_count()
-        self._file_pools = SourcePools(
-            pool("decode", sizes.decode_threads, activate=device.activate),
-            pool("sink", max(sizes.open_sources, sink_threads)),
-        )
-        live_decode = pool(
-            "live", sizes.live_threads, activate=device.activate, turns_inside=_LIVE_TURNS_INSIDE
-        )
-        self.live_pools = SourcePools(live_decode, pool("live-sink", sink_threads))
-        self._files = FileQueue(sizes.open_sources)
-        self.admission = AdmissionController(sizes.streams)
-        self._timer = Timer()
-        self._summary = SummaryBuilder(self.store, self._files, self._encoders)
+        self._summary = SummaryBuilder(self.store, self.context.files, self._encoders)
 
     def compile(self, specs: Sequence[SourceSpec]) -> list[CompiledGraph]:
         """Build and check the sources' graphs, and load their models."""
         with self._changing:
             self._require_open()
-            given = self.graph, self.revision, specs, self.models, self._context
+            given = self.graph, self.revision, specs, self.models, self.context
             graphs, models = compile_graph(*given)
             with self._lock:
                 self._require_open()
@@ -177,17 +176,15 @@ class PipelineCore:
                     self._active.add(source)
 
     def _new_source(self, spec: SourceSpec, graph: CompiledGraph, start: Start | None) -> Source:
-        given = spec, graph, self._context
-        if spec.is_live:
-            history = start if isinstance(start, CameraHistory) else CameraHistory()
-            source = LiveSource(*given, self.live_pools, self.admission, self._timer, history)
-            self._readers.append(source.reader)
-            return source
-        self._has_files, resumed = True, start if isinstance(start, tuple) else None
-        return FileSource(*given, self._file_pools, self._files, self._sources_left, resumed)
-
-    def _sources_left(self) -> int:
-        return len(self._active) + self.other_sources
+        if not spec.is_live:
+            self._has_files = True
+            return FileSource(
+                spec, graph, self.context, start if isinstance(start, tuple) else None
+            )
+        history = start if isinstance(start, CameraHistory) else CameraHistory()
+        source = LiveSource(spec, graph, self.context, history)
+        self._readers.append(source.reader)
+        return source
 
     def _require_room(self, specs: Sequence[SourceSpec]) -> None:
         for spec in specs:
@@ -227,7 +224,7 @@ class PipelineCore:
             running = [source for source in known if not source.finalized]
             specs = [source.spec for source in running or known[-1:]] or placeholders
             try:
-                graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self._context)
+                graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self.context)
                 for source, compiled in zip(running, graphs, strict=False):
                     source.prepare_for(compiled)
             except BaseException:
@@ -398,8 +395,8 @@ class PipelineCore:
         if not self.interrupted:
             self.interrupt()
         with self._lock:
-            self._file_pools.decode.stop()
-            self.live_pools.decode.stop()
+            self.context.file_pools.decode.stop()
+            self.context.live_pools.decode.stop()
             for reader in self._readers:
                 reader.stop()
             for source in self._active:
@@ -407,8 +404,8 @@ class PipelineCore:
 
     def _close_source_sinks(self) -> None:
         """Drop the frames that wait, end cameras' videos, and leave files' at their checkpoints."""
-        self._context.sinks.closed = True
-        for pool in (self._file_pools.sinks, self.live_pools.sinks):
+        self.context.sinks.closed = True
+        for pool in (self.context.file_pools.sinks, self.context.live_pools.sinks):
             pool.drain(lambda chain: chain.abandon() if isinstance(chain, SinkChain) else None)
             pool.close()
         self._encoders.close()
@@ -438,13 +435,13 @@ class PipelineCore:
             self.wake()
 
     def _close_inputs(self) -> None:
-        self._file_pools.decode.close()
-        self.live_pools.decode.close()
-        self._timer.close()
+        self.context.file_pools.decode.close()
+        self.context.live_pools.decode.close()
+        self.context.timer.close()
         with self.device.activate():
             for source in self._active.copy():
                 source.close_input()
-            if decoders := self._context.decoding.hardware:
+            if decoders := self.context.decoding.hardware:
                 decoders.close()
         deadline = time.monotonic() + _JOIN_SECONDS
         while self._readers:

@@ -1,12 +1,9 @@
 """A file in a pipeline: read as fast as its results are taken, and never losing a frame."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -27,8 +24,7 @@ from ..media.decode.video_reader import MIN_FRAMES_TO_SHARE, VideoReader
 from ..sinks.checkpoint import Checkpoint, Counts
 from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats
-from .admission import FileQueue
-from .source import RuntimeContext, Source, SourcePools
+from .source import RuntimeContext, Source
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +38,9 @@ _VIDEO_INTERVALS = 5
 _MAX_BYTES_AHEAD, _FREE_SHARE_AHEAD = 8 * 2**30, 1 / 8
 # A file that is alone must keep all of the streams busy by itself.
 _MAX_CREDIT_FACTOR = 4
+
+# From where a file resumes, and the signature that it had.
+FileStart = tuple[Checkpoint, FileSignature]
 
 
 class _Mark(NamedTuple):
@@ -59,25 +58,17 @@ class FileBatch(FrameBatch):
 
 
 class FileSource(Source):
-    """A file. Each frame takes one of its credits, and returns it when it has been consumed.
-
-    Args:
-        sources_left: How many sources have a claim on the GPU's decoders.
-        start: From where it resumes, and the signature that the file had.
-    """
+    """A file. Each frame takes one of its credits, and returns it when it has been consumed."""
 
     def __init__(
         self,
         spec: SourceSpec,
         graph: CompiledGraph,
         context: RuntimeContext,
-        pools: SourcePools,
-        queue: FileQueue,
-        sources_left: Callable[[], int],
-        start: tuple[Checkpoint, FileSignature] | None,
+        start: FileStart | None,
     ) -> None:
-        super().__init__(spec, graph, context, pools)
-        self._queue, self._sources_left = queue, sources_left
+        super().__init__(spec, graph, context)
+        self._queue = context.files
         self._start: Checkpoint | None = None
         self._reader: VideoReader | None = None
         self._hints = DecodeHints(context.device)
@@ -96,7 +87,7 @@ class FileSource(Source):
         self._outcome: tuple[str | None, bool] | None = None
         if start:
             self._resume(*start)
-        queue.add(self)
+        self._queue.add(self)
 
     def _resume(self, checkpoint: Checkpoint, signature: FileSignature) -> None:
         self._start, self.signature, counts = checkpoint, signature, checkpoint.counts
@@ -147,7 +138,7 @@ class FileSource(Source):
 
     def take_turn(self) -> bool:
         started = time.monotonic()
-        self._take_decoders(max(1, self._sources_left()))
+        self._take_decoders(max(1, self._context.sources_left()))
         if not (self._held or self._outcome):
             self._outcome = self._read()
         self._enter_held()

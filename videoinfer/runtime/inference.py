@@ -1,7 +1,5 @@
 """Gathers requests from any number of sources into batches, and runs those on a device."""
 
-from __future__ import annotations
-
 import queue
 import threading
 import time

@@ -1,7 +1,5 @@
 """A live source in a pipeline: it never waits, and drops what it cannot get through in time."""
 
-from __future__ import annotations
-
 import logging
 import time
 from bisect import bisect_left
@@ -17,7 +15,7 @@ from ..errors import CopyForbidden, SourceError
 from ..frames import Picture
 from ..graph.batch import FrameBatch
 from ..graph.plan import CompiledGraph, ExecutionPlan
-from ..media.decode.live.packets import MAX_DELAY_SECONDS, Timer
+from ..media.decode.live.packets import MAX_DELAY_SECONDS
 from ..media.decode.live.reader import LiveFrame, LiveReader
 from ..overlay.regions import Box
 from ..results import Result
@@ -26,8 +24,8 @@ from ..sinks.history import CameraHistory
 from ..sources.spec import SourceSpec
 from ..stats import STOPPED, SourceStats
 from ..util.urls import redact
-from .admission import Admission, AdmissionController
-from .source import RuntimeContext, Source, SourcePools
+from .admission import Admission
+from .source import RuntimeContext, Source
 
 log = logging.getLogger(__name__)
 
@@ -98,12 +96,9 @@ class LiveSource(Source):
         spec: SourceSpec,
         graph: CompiledGraph,
         context: RuntimeContext,
-        pools: SourcePools,
-        admission: AdmissionController,
-        timer: Timer,
         history: CameraHistory,
     ) -> None:
-        super().__init__(spec, replace(graph, history=history), context, pools)
+        super().__init__(spec, replace(graph, history=history), context)
         # With the totals as of the last change of graph.
         self._carried = history
         if history.totals:
@@ -122,13 +117,10 @@ class LiveSource(Source):
         self._snapshot: Future[Snapshot] | None = None
         self._last_labels: frozenset[str] = frozenset()
         self._rate_marks = [(time.monotonic(), 0)] * 2
-        self._admission, self._quota = admission, admission.join(self.wake)
+        self._admission, self._quota = context.admission, context.admission.join(self.wake)
+        timer, loop = context.timer, spec.pace == "loop"
         self.reader = LiveReader(
-            spec.location,
-            context.decoding,
-            on_ready=self.wake,
-            timer=timer,
-            loop=spec.pace == "loop",
+            spec.location, context.decoding, on_ready=self.wake, timer=timer, loop=loop
         )
         self.status = "running"
         self.start()
@@ -205,8 +197,9 @@ class LiveSource(Source):
 
     def _enter(self, admitted: list[LiveFrame], plan: ExecutionPlan, admission: Admission) -> None:
         count = len(admitted)
+        reason = self.reader.sequencer.software_reason
         try:
-            pictures = [self._on_device(f.picture, self.reader.software_reason) for f in admitted]
+            pictures = [self._on_device(f.picture, reason) for f in admitted]
         except CopyForbidden:
             self._admission.release(self._quota, count, admission, 0)
             raise
@@ -347,7 +340,7 @@ class LiveSource(Source):
 
     @property
     def frame_seconds(self) -> float:
-        return self.reader.frame_seconds
+        return self.reader.sequencer.frame_seconds
 
     @property
     def queued(self) -> int:
@@ -362,19 +355,19 @@ class LiveSource(Source):
         return 0.0 if self.finalized else (self.processed - before) / max(seconds, 1e-3)
 
     def stats(self) -> SourceStats:
-        reader, stats = self.reader, super().stats()
+        reader, decoded, stats = self.reader, self.reader.sequencer, super().stats()
         # The parts before the whole, which a decoder may be raising meanwhile.
-        stats.failed = self._counters.failed + reader.failed
-        stats.skipped += reader.skipped
-        stats.dropped, stats.frames = self.refused + reader.dropped, reader.frames
+        stats.failed = self._counters.failed + decoded.failed
+        stats.skipped += decoded.skipped
+        stats.dropped, stats.frames = self.refused + decoded.dropped, decoded.frames
         graph, (revision, failure) = self.graph, self._failure
         if self.finalized:
             stats.dropped = stats.frames - stats.processed - stats.skipped - stats.failed
         else:
             is_current = graph and graph.revision == revision
             stats.message = self._full_message(reader.message or (failure if is_current else None))
-        stats.decoder = reader.decoder
-        stats.software_reason = reader.software_reason or self._context.software_reason
+        stats.decoder = decoded.decoder
+        stats.software_reason = decoded.software_reason or self._context.software_reason
         stats.url, stats.state = redact(str(self.spec.location)), self.state
         stats.reconnects, stats.processed_per_second = reader.reconnects, round(self.rate, 1)
         stats.latency_seconds = latency_figures([self.latencies])

@@ -1,7 +1,5 @@
 """`Model`: single images from any thread, batched behind the scenes."""
 
-from __future__ import annotations
-
 import atexit
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`Pipeline`: sources in, results out."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading

@@ -1,7 +1,5 @@
 """Passes one source's results through the sinks that its graph asks for, in order."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections import deque

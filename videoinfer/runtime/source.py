@@ -1,7 +1,5 @@
 """What files and cameras have in common, from a decoded frame to its acknowledgement."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
@@ -22,6 +20,7 @@ from ..graph.batch import FrameBatch
 from ..graph.executor import GraphExecutor
 from ..graph.pixelation import Pixelator
 from ..graph.plan import CompiledGraph, ExecutionPlan
+from ..media.decode.live.packets import Timer
 from ..media.decode.session import DecodeOptions
 from ..sinks.base import SinkContext
 from ..sinks.checkpoint import Checkpoint
@@ -29,6 +28,7 @@ from ..sinks.history import CameraHistory
 from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats, Status
 from ..util.threads import PoolTask, SourcePool
+from .admission import AdmissionController, FileQueue
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .store import ModelStore
@@ -39,6 +39,13 @@ log = logging.getLogger(__name__)
 Delivery = tuple["Source", FrameBatch | None]
 
 
+class SourcePools(NamedTuple):
+    """The threads of files, or those of cameras, which a file that waits must not hold up."""
+
+    decode: SourcePool
+    sinks: SourcePool
+
+
 @dataclass(frozen=True, kw_only=True)
 class RuntimeContext:
     """What the sources of one pipeline have in common.
@@ -46,6 +53,7 @@ class RuntimeContext:
     Attributes:
         software_reason: Why there is no hardware decoder, unless that was asked for or usual.
         deliver: Queues results for the consumer loop, or an error that stops it.
+        sources_left: How many sources have a claim on the GPU's decoders.
     """
 
     config: RunConfig
@@ -56,13 +64,12 @@ class RuntimeContext:
     store: ModelStore
     sinks: SinkContext
     deliver: Callable[[Delivery | BaseException], None]
-
-
-class SourcePools(NamedTuple):
-    """The threads of files, or those of cameras, which a file that waits must not hold up."""
-
-    decode: SourcePool
-    sinks: SourcePool
+    sources_left: Callable[[], int]
+    file_pools: SourcePools
+    live_pools: SourcePools
+    files: FileQueue
+    admission: AdmissionController
+    timer: Timer
 
 
 class Source(PoolTask):
@@ -81,9 +88,8 @@ class Source(PoolTask):
         finished: Whether it was read to its end, so that another try would give no more.
     """
 
-    def __init__(
-        self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext, pools: SourcePools
-    ) -> None:
+    def __init__(self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext) -> None:
+        pools = context.live_pools if spec.is_live else context.file_pools
         super().__init__(pools.decode)
         self.spec, self.name = spec, spec.name
         self.graph: CompiledGraph | None = graph

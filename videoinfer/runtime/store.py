@@ -1,7 +1,5 @@
 """A pipeline's models, each loaded once, and the inference pool of each device that they use."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

@@ -1,7 +1,5 @@
 """The summary of a run, and which stage limited its speed."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 

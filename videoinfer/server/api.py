@@ -1,27 +1,31 @@
 """The public routes. See docs/reference/http.md. Their docstrings go into OpenAPI."""
 
 import asyncio
+import io
+import struct
 import time
+import warnings
 from concurrent.futures import Future
 from email.utils import formatdate
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 from fastapi import APIRouter, Query, Request, Response
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..errors import CopyForbidden
+from ..frames import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
 from ..results import Result, encoder
 from ..sinks.jsonl import encode_result
 from ..util.options import unknown
-from .auth import read_body
-from .http import HttpError, Pools, on
+from .http import HttpError, Pools, on, read_body
 from .metrics import registry_for
 from .service import Service
 from .snapshots import offered_width
 from .source_registry import NewSource
 from .sse import ResultStream
-from .uploads import MAX_IMAGE_BYTES, decode_image
 
 MAX_JSON_BYTES = 2**18
 MAX_WAITING_IMAGES = 64
@@ -31,6 +35,11 @@ _SNAPSHOT_SECONDS = 2.0
 _IMAGE_TYPES = "image/jpeg", "image/png", "image/webp"
 
 Body = TypeVar("Body")
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_PIXELS = 50_000_000
+_TOO_LARGE = f"an image may have at most {MAX_PIXELS:,} pixels"
+# What is wrong with an image is for its sender, and not for the log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -175,3 +184,32 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
         return Response(record, media_type="application/json")
 
     return router
+
+
+def decode_image(content: bytes) -> HostPicture:
+    """Upright, as its EXIF data says. Its size is checked from its header."""
+    try:
+        with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise HttpError(413, _TOO_LARGE)
+            # Pillow writes the other tags anew, and fails on those that cameras get wrong.
+            exif = image.getexif()
+            for tag in set(exif) - {ExifTags.Base.Orientation}:
+                del exif[tag]
+            ImageOps.exif_transpose(image, in_place=True)
+            upright: Image.Image = image
+            if upright.mode.startswith("I"):
+                format = picture_format(DEEP_GREY, upright.size, np.eye(3, 4))
+                if stretched := stretched_grey(format, np.asarray(upright, np.uint16), 16):
+                    return stretched
+                # Pillow would clip 16-bit grey, not scale it.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return rgb_picture(np.asarray(upright.convert("RGB")))
+    except Image.DecompressionBombError:
+        raise HttpError(413, _TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise HttpError(
+            415, "the body must be a JPEG, PNG or WebP file, as from curl --data-binary @a.jpg"
+        ) from None
+    except (OSError, ValueError, SyntaxError, struct.error) as error:
+        raise HttpError(422, f"the image is damaged: {error}") from None

@@ -1,11 +1,18 @@
-"""What all routes share: errors with a status, and the threads that work for the event loop."""
-
-from __future__ import annotations
+"""What all routes share: the checks on each request, errors with a status, and executors."""
 
 import asyncio
+import hmac
+import ipaddress
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import VideoInferError, describe_error, describe_failure
 from ..util.threads import executor
@@ -13,6 +20,21 @@ from ..util.urls import redact
 
 Outcome = TypeVar("Outcome")
 Arguments = TypeVarTuple("Arguments")
+# The same for every server, or in the case of /healthz, one bit. A browser asks with no token.
+_PUBLIC = re.compile(r"/(|docs|healthz|openapi\.json|static/[\w.-]+)")
+_HOST = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<other>[^:]+))(?::\d+)?")
+_BODY_SECONDS = 30
+_HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        b"connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
 
 
 class HttpError(VideoInferError):
@@ -51,3 +73,78 @@ async def on(
     pool: Executor, function: Callable[[*Arguments], Outcome], *arguments: *Arguments
 ) -> Outcome:
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def error_response(status: int, message: str) -> Response:
+    headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+    if status in (401, 403, 408, 413, 429):
+        # Or the rest of the body would be read, however long it is.
+        headers["connection"] = "close"
+    if status in (429, 503):
+        headers["retry-after"] = "1"
+    text = redact(message).encode(errors="replace").decode()
+    return JSONResponse({"detail": text}, status, headers)
+
+
+@dataclass(eq=False, repr=False)
+class AuthMiddleware:
+    """Checks the token, host, origin and size of every request, and adds the security headers."""
+
+    app: ASGIApp
+    token: str | None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_HEADERS]
+            await send(message)
+
+        try:
+            self._check(scope, Headers(scope=scope))
+            app = self.app
+        except HttpError as refusal:
+            app = error_response(refusal.status, str(refusal))
+        await app(scope, receive, send_with_headers)
+
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        host = headers.get("host", "")
+        # A site whose name has been pointed at this machine is "same-origin", but has no token.
+        if not self.token:
+            parts = _HOST.fullmatch(host)
+            if not parts or not is_loopback(parts["v6"] or parts["other"]):
+                raise HttpError(403, "without a token, the server answers only to localhost")
+        origin = headers.get("origin")
+        foreign = origin is not None and origin.lower().partition("://")[2] != host.lower()
+        foreign |= headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        is_link = headers.get("sec-fetch-dest") == "document" and scope["method"] == "GET"
+        if foreign and not (is_link and scope["path"] in ("/", "/docs")):
+            raise HttpError(403, "requests from another site's page are refused")
+        if self.token and not _PUBLIC.fullmatch(scope["path"]):
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            matches = hmac.compare_digest(given.strip().encode(), self.token.encode())
+            if scheme.lower() != "bearer" or not matches:
+                raise HttpError(401, "send the server's token, as Authorization: Bearer TOKEN")
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    """The only way in which a route may read a body."""
+    too_large = HttpError(413, f"the body may have at most {max_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > max_bytes:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
+    return bytes(body)

@@ -1,7 +1,5 @@
 """Prometheus metrics, worked out when they are asked for, so that what is gone leaves no series."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -120,9 +118,9 @@ class _Collector(Collector):
 
     def _server(self) -> _Samples:
         pipeline, sse = self.service.core, self.service.sse
-        yield "decode_queued", [], pipeline.live_pools.decode.waiting
-        yield "frames_in_flight", [], pipeline.admission.inside
-        yield "frames_in_flight_limit", [], pipeline.admission.window
+        yield "decode_queued", [], pipeline.context.live_pools.decode.waiting
+        yield "frames_in_flight", [], pipeline.context.admission.inside
+        yield "frames_in_flight_limit", [], pipeline.context.admission.window
         yield "output_queued", [], pipeline.waiting_deliveries
         yield "graph_revision", [], pipeline.revision
         yield "graph_reload_failed", [], self.service.reloader.error is not None

@@ -1,7 +1,5 @@
 """Keeps the pipeline's graph in step with its script and plugin files."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable, Sequence

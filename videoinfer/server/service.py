@@ -1,7 +1,5 @@
 """The pipeline behind the server, and the thread that consumes its results."""
 
-from __future__ import annotations
-
 import logging
 import math
 import threading
@@ -121,7 +119,7 @@ class Service:
 
     def _beat(self) -> None:
         # Frames that went in and never come out mean that a rule or a model hangs.
-        latest = self.core.last_delivery if self.core.admission.inside else time.monotonic()
+        latest = self.core.last_delivery if self.core.context.admission.inside else time.monotonic()
         self._heartbeat = max(self._heartbeat, latest)
 
     def _write_summary(self) -> None:

@@ -1,7 +1,5 @@
 """Each source's latest JPEGs, made on request by one thread that rests most of the time."""
 
-from __future__ import annotations
-
 import logging
 import queue
 import threading

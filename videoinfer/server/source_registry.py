@@ -1,7 +1,5 @@
 """The server's sources: which may be added, what they are called, and which are stored."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading

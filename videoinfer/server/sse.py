@@ -1,7 +1,5 @@
 """Hands records to the clients of /results, and keeps the latest events for the page."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 import time

@@ -1,7 +1,5 @@
 """The listening socket, and the thread that serves the application on it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -14,9 +12,8 @@ from fastapi.exceptions import RequestValidationError
 from ..errors import SettingsError, SourceError, VideoInferError, describe_error
 from ..util.threads import start_thread
 from .api import graph_routes, source_routes, status_routes
-from .auth import AuthMiddleware, error_response, is_loopback
 from .dashboard import dashboard_routes
-from .http import HttpError, Pools
+from .http import AuthMiddleware, HttpError, Pools, error_response, is_loopback
 from .service import Service
 
 _MAX_CONNECTIONS = 512

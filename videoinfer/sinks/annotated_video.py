@@ -1,7 +1,5 @@
 """An annotated video as a file, a series of files or a stream, and the pool that encodes them."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os
@@ -24,11 +22,10 @@ from ..errors import OutputError, writing
 from ..frames import Picture
 from ..media.decode.hardware import DecoderPool
 from ..media.decode.hardware.vaapi import VaapiPool
-from ..media.encode.backends import nvenc_gpu
+from ..media.encode.backends import EncodeOptions, nvenc_gpu
 from ..media.encode.encoder import EncoderSetup
 from ..media.encode.file_writer import FileWriter, unfinished_path
 from ..media.encode.live_writers import SegmentWriter, StreamWriter
-from ..media.encode.options import EncodeOptions
 from ..media.vaapi import render_nodes
 from ..overlay import DrawOptions
 from ..overlay.canvas import canvas_size

@@ -5,8 +5,6 @@ by the consumer loop. A `SourceSink` is a verb of the graph, and has an instance
 that uses it. Those come first, so that what they add, such as a crop's path, reaches the records.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field

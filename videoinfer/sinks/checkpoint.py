@@ -1,6 +1,4 @@
-"""All that a file needs to resume between two frames. It is stored: see docs/reference/formats.md."""
-
-from __future__ import annotations
+"""What a file needs to resume between two frames. It is stored: see docs/reference/formats.md."""
 
 import hashlib
 import secrets

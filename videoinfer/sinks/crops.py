@@ -1,7 +1,5 @@
 """The verb `crops`: saves the object of each of the source's events as a JPEG."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Results in the JSON of DL Streamer's gvametaconvert. See docs/reference/publishing.md."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise

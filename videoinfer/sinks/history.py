@@ -5,8 +5,6 @@ file of results had. After a crash, what that file has gained is added to it. So
 the records on the disk, and no event costs a write of its own.
 """
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections import Counter

@@ -1,7 +1,5 @@
 """Results as JSON Lines: a file for each file, and a new one every so often for each camera."""
 
-from __future__ import annotations
-
 import io
 import logging
 import os

@@ -1,7 +1,5 @@
 """The names of the files in an output folder, and making, renaming and removing them."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -4,8 +4,6 @@ Arrow parses, reshapes and writes without the GIL, which the job beside it needs
 single objects only for `attributes` and `params`, whose shapes no fixed schema can hold.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 import os

@@ -1,7 +1,5 @@
 """The verb `publish`: sends the source's finished records to a broker."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads back the parts of records that are counted. Older folders lack some fields."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 import msgspec

@@ -24,7 +24,7 @@ from ..analytics.counting import CountTotals
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
-from ..media.encode.options import EncodeOptions, check_url
+from ..media.encode.backends import EncodeOptions, check_url
 from ..overlay import DrawOptions
 from ..overlay.scene import LineOrZone
 from ..overlay.shapes import shape_routines

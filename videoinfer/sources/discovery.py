@@ -1,7 +1,5 @@
 """From the files, folders and URLs that the user gave to a list of named sources."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections import Counter

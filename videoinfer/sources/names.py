@@ -1,7 +1,5 @@
 """The names of sources, which become files below the output folder."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -1,7 +1,5 @@
 """A list of sources, as a spreadsheet saves it."""
 
-from __future__ import annotations
-
 import csv
 import io
 import os

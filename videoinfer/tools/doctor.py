@@ -3,8 +3,6 @@
 Each `try_` function does a little real work and checks the result. It raises if that fails.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import platform
@@ -34,7 +32,7 @@ from ..media.decode.hardware import open_decoders
 from ..media.decode.session import DecodeOptions
 from ..media.decode.video_reader import VideoReader
 from ..media.encode import backends
-from ..media.encode.options import Codec
+from ..media.encode.backends import Codec
 from ..media.samples import SAMPLE_FRAMES, SAMPLES, sample_frame, write_sample
 from ..models.converter import FrameConverter
 from ..models.preprocessor import Preprocessor

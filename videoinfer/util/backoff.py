@@ -1,7 +1,5 @@
 """The delays between attempts to connect to a camera, a video server or a broker."""
 
-from __future__ import annotations
-
 import random
 
 

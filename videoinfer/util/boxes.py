@@ -1,7 +1,5 @@
 """Overlap and suppression of boxes on the host. Rows start with x0, y0, x1, y1, score and class."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Files that are slow to make, and writes that are never seen half done."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import uuid

@@ -3,8 +3,6 @@
 So a module may hold compiled routines beside its options, and still be quick to import.
 """
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import threading

@@ -1,7 +1,5 @@
 """Checks a table of options against its schema, with messages for the person who typed it."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar

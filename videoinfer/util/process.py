@@ -1,7 +1,5 @@
 """Helper processes that run Python: starting one, and saying how it ended."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

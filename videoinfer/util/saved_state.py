@@ -1,7 +1,5 @@
 """The state of rules and ops as bytes, which every later release must be able to open."""
 
-from __future__ import annotations
-
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable

@@ -3,8 +3,6 @@
 No error here quotes a URL, since a password may be anywhere in one that is mistyped.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Callable, Collection

@@ -207,7 +207,7 @@ def test_a_live_source_leaves_rocdecode_only_if_it_keeps_failing(roc, monkeypatc
     roc.machine.loses, expected = lost.__contains__, read(path).frames
     with stepping(path, loop=True, hardware=roc.pool) as taker:
         play(taker, clock, 5)
-        assert taker.reader.decoder == decoder and taker.reader.failed > 12
-        assert bool(taker.reader.software_reason) == (decoder == "software")
+        assert taker.reader.sequencer.decoder == decoder and taker.reader.sequencer.failed > 12
+        assert bool(taker.reader.sequencer.software_reason) == (decoder == "software")
         for frame in taker.frames:
             assert seen(frame.picture, roc.device) == expected[frame.number % 24][1:]

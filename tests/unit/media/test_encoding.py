@@ -23,9 +23,14 @@ from tests.support.encoded import (
 )
 from videoinfer.errors import OutputError, SettingsError
 from videoinfer.media.encode import backends
-from videoinfer.media.encode.backends import SOFTWARE, CodecSettings
+from videoinfer.media.encode.backends import (
+    SOFTWARE,
+    CodecSettings,
+    EncodeOptions,
+    Preset,
+    check_url,
+)
 from videoinfer.media.encode.file_writer import FileWriter
-from videoinfer.media.encode.options import EncodeOptions, Preset, check_url
 from videoinfer.util.options import parse_options
 
 # A late start, equal times, and gaps both shorter and longer than a group of pictures.

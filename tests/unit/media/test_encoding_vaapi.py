@@ -14,9 +14,8 @@ from tests.support.running import run_graph
 from videoinfer import devices
 from videoinfer.media import vaapi as nodes
 from videoinfer.media.encode import backends
-from videoinfer.media.encode.backends import CodecSettings, try_encoder
+from videoinfer.media.encode.backends import CodecSettings, EncodeOptions, try_encoder
 from videoinfer.media.encode.file_writer import FileWriter
-from videoinfer.media.encode.options import EncodeOptions
 
 
 @pytest.fixture

@@ -112,7 +112,10 @@ def test_looping_gives_the_readers_pictures_with_time_going_on(each_device, writ
     path = written(clip)
     with decoding_on(each_device) as pool, stepping(path, loop=True, hardware=pool) as taker:
         frames, _ = play(taker, clock, 1)
-        assert len(frames) > 20 and taker.reader.dropped == taker.reader.failed == 0
+        assert (
+            len(frames) > 20
+            and taker.reader.sequencer.dropped == taker.reader.sequencer.failed == 0
+        )
         assert [frame.number for frame in frames] == list(range(len(frames)))
         times = [frame.seconds for frame in frames]
         np.testing.assert_allclose(times, np.arange(len(frames)) / 25, atol=0.002)
@@ -129,10 +132,10 @@ def two_sizes(tmp_path, written):
 def test_size_may_change_even_among_dropped_frames(each_device, two_sizes, clock):
     with decoding_on(each_device) as pool, stepping(two_sizes, loop=True, hardware=pool) as taker:
         play(taker, clock, 2.5)
-        assert taker.reader.dropped == 0 and taker.frames[-1].picture.format.width == 320
+        assert taker.reader.sequencer.dropped == 0 and taker.frames[-1].picture.format.width == 320
         clock.now += 0.7
         play(taker, clock, 2)
-        assert taker.reader.dropped > 0 and taker.frames[-1].number > 120
+        assert taker.reader.sequencer.dropped > 0 and taker.frames[-1].number > 120
         check_like_reader(taker.frames, two_sizes)
 
 
@@ -144,8 +147,11 @@ def test_nvdec_is_really_used_also_after_drops(cuda, written, clock, clip):
                 play(taker, clock, 0.3)
                 clock.now += 1
                 play(taker, clock, 2)
-                assert (taker.reader.decoder, taker.reader.software_reason) == ("nvdec", None)
-                assert taker.reader.dropped > 0 and taker.reader.failed == 0
+                assert (taker.reader.sequencer.decoder, taker.reader.sequencer.software_reason) == (
+                    "nvdec",
+                    None,
+                )
+                assert taker.reader.sequencer.dropped > 0 and taker.reader.sequencer.failed == 0
                 assert all(isinstance(frame.picture, DevicePicture) for frame in taker.frames)
                 check_like_reader(taker.frames, written(clip))
 
@@ -154,16 +160,16 @@ def test_a_refusing_nvdec_leaves_software_and_the_reason(written, clock):
     pool = FakeNvdecPool(refuses=True)
     with stepping(written(REORDERED), hardware=pool) as taker:
         check_true(play(taker, clock, 1)[0], REORDERED)
-    assert taker.reader.decoder == "software" and pool.lent == 0 and not pool._idle
-    assert "NVDEC refused h264 yuv420p 320x240" in taker.reader.software_reason
+    assert taker.reader.sequencer.decoder == "software" and pool.lent == 0 and not pool._idle
+    assert "NVDEC refused h264 yuv420p 320x240" in taker.reader.sequencer.software_reason
 
 
 def test_a_file_loses_nothing_while_other_sources_open_their_decoders(written, clock):
     with stepping(written(REORDERED), hardware=SoftwarePool(0, capacity=4)) as taker:
         with _opening_lock:
-            assert play(taker, clock, 6)[0] == [] and taker.reader.decoder is None
+            assert play(taker, clock, 6)[0] == [] and taker.reader.sequencer.decoder is None
         frames, worst = play(taker, clock, 1)
-        assert frames[0].number == taker.reader.dropped == 0 and worst < 0.02
+        assert frames[0].number == taker.reader.sequencer.dropped == 0 and worst < 0.02
 
 
 class SoftwarePool(NvdecPool):
@@ -188,7 +194,11 @@ def test_a_lent_decoder_serves_loops_drops_and_the_next_source(written, clock):
             play(taker, clock, 1.2)
             clock.now += 0.7
             play(taker, clock, 1)
-        assert taker.reader.decoder == "nvdec" and taker.reader.dropped and not taker.reader.failed
+        assert (
+            taker.reader.sequencer.decoder == "nvdec"
+            and taker.reader.sequencer.dropped
+            and not taker.reader.sequencer.failed
+        )
         check_like_reader(taker.frames, written(clip))
     assert (pool.opened, pool._lent) == (1, 0)
 
@@ -205,7 +215,7 @@ def test_a_lent_decoder_is_replaced_when_it_may_miss_a_change(two_sizes, clock, 
     # Software takes over at the keyframe after a refusal.
     assert numbers == list(range(24 if takes_wide else 36, 48))
     assert (pool.opened, pool._lent) == (2, 0)
-    assert taker.reader.decoder == ("nvdec" if takes_wide else "software")
+    assert taker.reader.sequencer.decoder == ("nvdec" if takes_wide else "software")
     check_like_reader(taker.frames, two_sizes)
 
 
@@ -227,7 +237,11 @@ def test_unwanted_frames_are_skipped(written, clock):
         frames, _ = play(taker, clock, 3)
     check_true(frames, REORDERED)
     assert [frame.number for frame in frames] == list(range(0, 48, 5))
-    assert (taker.reader.frames, taker.reader.skipped, taker.reader.ended) == (48, 38, True)
+    assert (taker.reader.sequencer.frames, taker.reader.sequencer.skipped, taker.reader.ended) == (
+        48,
+        38,
+        True,
+    )
 
 
 def test_a_stream_without_reordering_is_not_held_back(written, clock):
@@ -244,7 +258,10 @@ def test_a_hiccup_costs_only_the_frames_that_are_late(written, clock, pause, los
         clock.now += pause
         _, worst = play(taker, clock, 2)
     check_true(taker.frames, LOOP)
-    assert (taker.reader.dropped, taker.reader.frames) == (lost, 48) and worst <= 0.25
+    assert (taker.reader.sequencer.dropped, taker.reader.sequencer.frames) == (
+        lost,
+        48,
+    ) and worst <= 0.25
 
 
 @pytest.mark.parametrize("clip", [LOOP, REORDERED, OPEN_GOP], ids=["plain", "b", "open"])
@@ -254,7 +271,11 @@ def test_after_a_long_wait_it_goes_on_from_a_keyframe(written, clock, clip, paus
         play(taker, clock, 0.3)
         clock.now += pause
         frames, worst = play(taker, clock, 2)
-        assert taker.reader.dropped > 0 and taker.reader.failed == 0 and worst <= 0.25
+        assert (
+            taker.reader.sequencer.dropped > 0
+            and taker.reader.sequencer.failed == 0
+            and worst <= 0.25
+        )
     assert len(frames) > 40
     check_true(taker.frames, clip)
     check_like_reader(taker.frames, written(clip))
@@ -285,7 +306,7 @@ def test_under_lasting_overload_every_source_gets_frames(
     assert latest is None or max(delays) < latest
     for taker in takers:
         check_true(taker.frames, LOOP)
-        assert taker.reader.dropped > 0
+        assert taker.reader.sequencer.dropped > 0
         assert np.diff([started, *(frame.due for frame in taker.frames), clock.now]).max() < 5
 
 
@@ -342,7 +363,11 @@ def test_packets_that_wait_at_close_count_as_dropped(written, clock):
         taker.take()
         clock.now += 0.21
         taker.take(limit=1)
-    assert (len(taker.frames), taker.reader.dropped, taker.reader.frames) == (2, 4, 6)
+    assert (len(taker.frames), taker.reader.sequencer.dropped, taker.reader.sequencer.frames) == (
+        2,
+        4,
+        6,
+    )
 
 
 def test_a_bad_url_is_refused_at_once():

@@ -79,7 +79,7 @@ def take(pipeline, name, count):
 def test_files_of_a_new_shape_leave_their_places_to_others(compiler, graph, files, caplog):
     caplog.set_level(logging.INFO)
     with vi.Pipeline(graph, **PROVIDER) as pipeline:
-        names = [f"tall{n}" for n in range(pipeline._core._context.sizes.open_sources)]
+        names = [f"tall{n}" for n in range(pipeline._core.context.sizes.open_sources)]
         for name in names:
             pipeline.add_source(files.tall, name=name)
         assert compiler.started.wait(20)

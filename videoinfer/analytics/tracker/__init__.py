@@ -1,7 +1,5 @@
 """The tracker, which gives boxes ids that last from frame to frame."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

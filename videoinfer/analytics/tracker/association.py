@@ -4,8 +4,6 @@ A pair's gain is the log of the odds that the box is that track's object, and no
 optimal assignment maximises the sum: first for the confident boxes, then for the rest.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

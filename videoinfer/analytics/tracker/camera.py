@@ -7,29 +7,13 @@ A detector loses an object some way before it is out of the frame, and a box tha
 off does not show where its object is. So entries and exits are inferred from how much is in view.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ...util.compiling import inner
-from . import kalman
-from .state import (
-    BOTTOM,
-    LEFT,
-    NO_EDGE,
-    RIGHT,
-    TOP,
-    Element,
-    Floats,
-    Tracks,
-    Xywh,
-    box_at,
-    iou,
-    size_ratio,
-)
+from . import kalman, state
 
 _AGREEING_IOU = 0.5
 _MAX_SIZE_RATIO = 1.25
@@ -55,13 +39,13 @@ _LONG_STEP_SECONDS = 0.25
 
 
 @inner
-def _votes(track: Element, seconds: float) -> bool:
+def _votes(track: state.Element, seconds: float) -> bool:
     return bool(track.active and track.id >= 0 and seconds > track.seconds)
 
 
 @inner
 def _support(
-    tracks: Tracks, end: int, xyxy: Floats, seconds: float, x: float, y: float
+    tracks: state.Tracks, end: int, xyxy: state.Floats, seconds: float, x: float, y: float
 ) -> tuple[int, float, float]:
     """How many voters find a box after this shift, and the mean of their own shifts."""
     count, sum_x, sum_y = 0, 0.0, 0.0
@@ -70,8 +54,8 @@ def _support(
             box = kalman.expected_box(tracks[index], seconds)
             shifted = box[0] + x, box[1] + y, box[2], box[3]
             for row in range(len(xyxy)):
-                found = box_at(xyxy, row)
-                if iou(shifted, found) >= _AGREEING_IOU:
+                found = state.box_at(xyxy, row)
+                if state.iou(shifted, found) >= _AGREEING_IOU:
                     count += 1
                     sum_x, sum_y = sum_x + found[0] - box[0], sum_y + found[1] - box[1]
                     break
@@ -79,17 +63,23 @@ def _support(
 
 
 @inner
-def _is_expected(tracker: Element, tracks: Tracks, box: Xywh, seconds: float) -> bool:
+def _is_expected(
+    tracker: state.Element, tracks: state.Tracks, box: state.Xywh, seconds: float
+) -> bool:
     """By any track, also a lost one."""
     for index in range(tracker.count):
-        if iou(kalman.expected_box(tracks[index], seconds), box) >= _AGREEING_IOU:
+        if state.iou(kalman.expected_box(tracks[index], seconds), box) >= _AGREEING_IOU:
             return True
     return False
 
 
 @inner
 def follow_camera(
-    tracker: Element, tracks: Tracks, xyxy: Floats, class_id: NDArray[Any], seconds: float
+    tracker: state.Element,
+    tracks: state.Tracks,
+    xyxy: state.Floats,
+    class_id: NDArray[Any],
+    seconds: float,
 ) -> None:
     """If most tracks miss this frame's boxes by the same shift, move all, and change all speeds."""
     voters, end, step = 0, 0, 0.0
@@ -104,7 +94,7 @@ def follow_camera(
     # In a row of like objects that blink, a shift by one place fits too, but no better than none.
     expected_boxes = 0
     for row in range(len(xyxy)):
-        expected_boxes += _is_expected(tracker, tracks, box_at(xyxy, row), seconds)
+        expected_boxes += _is_expected(tracker, tracks, state.box_at(xyxy, row), seconds)
     if 2 * expected_boxes > len(xyxy):
         return
     needed = max(possible // 2 + 1, unshifted + (2 if possible > 1 else 1))
@@ -118,12 +108,12 @@ def follow_camera(
         track = tracks[index]
         expected = kalman.expected_box(track, seconds)
         for row in range(len(xyxy) if _votes(track, seconds) else 0):
-            box = box_at(xyxy, row)
+            box = state.box_at(xyxy, row)
             x, y = box[0] - expected[0], box[1] - expected[1]
             if (
                 class_id[row] == track.class_id
                 and x * x + y * y <= reach**2 * track.width * track.height
-                and size_ratio(expected, box) <= _MAX_SIZE_RATIO
+                and state.size_ratio(expected, box) <= _MAX_SIZE_RATIO
                 and (needed > 1 or not _is_expected(tracker, tracks, box, seconds))
             ):
                 count, x, y = _support(tracks, end, xyxy, seconds, x, y)
@@ -140,35 +130,37 @@ def follow_camera(
 
 
 @inner
-def _depth(tracker: Element, edge: int, box: Xywh) -> tuple[float, float]:
+def _depth(tracker: state.Element, edge: int, box: state.Xywh) -> tuple[float, float]:
     """How far the box reaches into the frame from this edge, and its extent that way."""
     x, y, width, height = box
-    if edge in (LEFT, RIGHT):
-        return (x if edge == LEFT else tracker.frame_width - x) + width / 2, width
-    return (y if edge == TOP else tracker.frame_height - y) + height / 2, height
+    if edge in (state.LEFT, state.RIGHT):
+        return (x if edge == state.LEFT else tracker.frame_width - x) + width / 2, width
+    return (y if edge == state.TOP else tracker.frame_height - y) + height / 2, height
 
 
 @inner
-def _is_cut(tracker: Element, edge: int, box: Xywh) -> bool:
+def _is_cut(tracker: state.Element, edge: int, box: state.Xywh) -> bool:
     depth, extent = _depth(tracker, edge, box)
     return depth <= (1 + _EDGE_GAP) * extent + 1
 
 
 @inner
-def _outward_speed(track: Element, edge: int) -> float:
-    speed: float = track.x_speed if edge in (LEFT, RIGHT) else track.y_speed
-    return speed if edge >= RIGHT else -speed
+def _outward_speed(track: state.Element, edge: int) -> float:
+    speed: float = track.x_speed if edge in (state.LEFT, state.RIGHT) else track.y_speed
+    return speed if edge >= state.RIGHT else -speed
 
 
 @inner
-def _speed_deviation(track: Element) -> float:
+def _speed_deviation(track: state.Element) -> float:
     return math.sqrt(track.speed_variance * track.width * track.height)
 
 
 @inner
-def may_be_newcomer(tracker: Element, track: Element, box: Xywh, expected: Xywh) -> bool:
+def may_be_newcomer(
+    tracker: state.Element, track: state.Element, box: state.Xywh, expected: state.Xywh
+) -> bool:
     """Whether the box is at an edge and the track is not, but is lost or moves away from it."""
-    for edge in range(LEFT, BOTTOM + 1):
+    for edge in range(state.LEFT, state.BOTTOM + 1):
         if (
             _is_cut(tracker, edge, box)
             and not _is_cut(tracker, edge, expected)
@@ -179,15 +171,15 @@ def may_be_newcomer(tracker: Element, track: Element, box: Xywh, expected: Xywh)
 
 
 @inner
-def entry_edge(tracker: Element, track: Element, box: Xywh) -> int:
+def entry_edge(tracker: state.Element, track: state.Element, box: state.Xywh) -> int:
     """The edge, if this box is the first to show that the track came in over one."""
     if not (track.may_be_entering and track.hits > 1):
-        return NO_EDGE
+        return state.NO_EDGE
     left, top = float(track.first_xyxy[0]), float(track.first_xyxy[1])
     width, height = track.first_xyxy[2] - left, track.first_xyxy[3] - top
     first = left + width / 2, top + height / 2, width, height
     track.may_be_entering = False
-    for edge in range(LEFT, BOTTOM + 1):
+    for edge in range(state.LEFT, state.BOTTOM + 1):
         depth, extent = _depth(tracker, edge, box)
         first_depth = _depth(tracker, edge, first)[0]
         moved = depth - first_depth
@@ -197,23 +189,23 @@ def entry_edge(tracker: Element, track: Element, box: Xywh) -> int:
             track.may_be_entering = False
             return edge
         track.may_be_entering |= _is_cut(tracker, edge, box)
-    return NO_EDGE
+    return state.NO_EDGE
 
 
 @inner
-def exit_edge(tracker: Element, track: Element, box: Xywh, step: float) -> int:
+def exit_edge(tracker: state.Element, track: state.Element, box: state.Xywh, step: float) -> int:
     """The edge that will hide most of the object after another step, if any."""
     if not tracker.knows_frame_size:
         tracker.frame_width = max(tracker.frame_width, box[0] + box[2] / 2)
         tracker.frame_height = max(tracker.frame_height, box[1] + box[3] / 2)
-    cut = _is_cut(tracker, LEFT, box) or _is_cut(tracker, RIGHT, box)
+    cut = _is_cut(tracker, state.LEFT, box) or _is_cut(tracker, state.RIGHT, box)
     track.whole_width = max(track.whole_width, track.width) if cut else track.width
-    cut = _is_cut(tracker, TOP, box) or _is_cut(tracker, BOTTOM, box)
+    cut = _is_cut(tracker, state.TOP, box) or _is_cut(tracker, state.BOTTOM, box)
     track.whole_height = max(track.whole_height, track.height) if cut else track.height
     smoothed = track.x, track.y, track.width, track.height
     is_speed_known = track.hits > 2 and step < _LONG_STEP_SECONDS
-    for edge in range(LEFT, BOTTOM + 1):
-        whole = track.whole_width if edge in (LEFT, RIGHT) else track.whole_height
+    for edge in range(state.LEFT, state.BOTTOM + 1):
+        whole = track.whole_width if edge in (state.LEFT, state.RIGHT) else track.whole_height
         speed = _outward_speed(track, edge)
         depth = _depth(tracker, edge, box)[0] - speed * step
         is_mostly_in = _depth(tracker, edge, smoothed)[0] >= _MIN_VISIBLE * whole
@@ -222,4 +214,4 @@ def exit_edge(tracker: Element, track: Element, box: Xywh, step: float) -> int:
             speed -= _speed_deviation(track)
         if speed > _MIN_EXIT_SPEED * whole and depth < _MIN_VISIBLE * whole:
             return edge
-    return NO_EDGE
+    return state.NO_EDGE

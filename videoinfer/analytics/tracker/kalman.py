@@ -7,8 +7,6 @@ any later state follows in closed form: frames without a match cost nothing and 
 The size is smoothed but has no speed, which would shrink a box to nothing as it is being hidden.
 """
 
-from __future__ import annotations
-
 import math
 
 from ...util.compiling import inner

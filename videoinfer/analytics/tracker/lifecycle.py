@@ -1,7 +1,5 @@
 """How a frame's matches start, update and confirm tracks, and when tracks end."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The data of the compiled tracker: its structured arrays, and boxes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -3,8 +3,6 @@
 It has run against a fake only, never on an AMD GPU.
 """
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import math

@@ -1,7 +1,5 @@
 """AMD's binding, wherever ROCm has put it: running a program, and compiling one for the cache."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import json

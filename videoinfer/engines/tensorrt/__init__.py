@@ -1,7 +1,5 @@
 """The engine for TensorRT 10, 11 and RTX. It has run against a fake only, never on a GPU."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whichever TensorRT is installed: loading an engine file, and building one through the cache."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The PyTorch engine: ONNX graphs as torch calls, replayed as CUDA graphs on a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec

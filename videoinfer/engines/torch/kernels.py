@@ -5,8 +5,6 @@ that suit `kernels/layers.cu` go through that instead. Elsewhere these are plain
 `torch.compile` can trace.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Convolution, pooling, normalisation and resampling."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

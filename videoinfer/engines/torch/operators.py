@@ -1,7 +1,5 @@
 """ONNX operators as torch calls: arithmetic, reductions and shapes. layers.py adds the rest."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

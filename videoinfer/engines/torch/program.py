@@ -4,8 +4,6 @@ With the shape fixed, all that does not depend on the pixels (shapes, grids, pos
 is worked out once on the CPU. The rest never reads a value back, so a CUDA graph can capture it.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Runs translated networks: directly on the CPU, and as captured CUDA graphs on a GPU."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import math

@@ -1,15 +1,12 @@
 """A Lua function as a rule's callback."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ...errors import SettingsError
 from ..ops.rule import RuleError, RuleFrame, RuleObject
-from .sandbox import out_of_memory
+from .sandbox import Call, Reference, for_lua, keywords, out_of_memory, type_name
 from .snapshot import LuaMemory
-from .values import Call, Reference, for_lua, keywords, type_name
 
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.

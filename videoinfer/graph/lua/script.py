@@ -16,10 +16,18 @@ from ...util.options import OptionError, unknown
 from ..branch import Branch
 from ..ops import verbs
 from .rule import LuaRule
-from .sandbox import NEEDS_TONUMBER, LuaProgram, Outcome
+from .sandbox import (
+    NEEDS_TONUMBER,
+    Call,
+    Function,
+    LuaProgram,
+    Outcome,
+    Reference,
+    keywords,
+    type_name,
+)
 from .snapshot import LuaMemory
 from .source import ScriptText, read_script
-from .values import Call, Function, Reference, keywords, type_name
 
 BUILD_SECONDS = 2.0
 _PROPERTIES = "name", "params"

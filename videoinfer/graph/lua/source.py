@@ -1,7 +1,5 @@
 """Reading and compiling. Each source gets a runtime, so text is compiled only once."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """The `Op` interface: a verb checks its options when it is called, and later plans its steps."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field

@@ -1,29 +1,21 @@
 """The verbs `line` and `zone`: one call to the compiled counter for each batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...analytics.counting import CountOptions, LineOptions, ZoneOptions
+from ...analytics.counting import CountOptions, LineOptions, TrackCounter, ZoneOptions
+from ...analytics.tracker import StreamTracker
 from ...analytics.tracker.state import track_infos_of
 from ..batch import FrameBatch, ObjectFilter
 from .base import Op, Planner, Step, Target
 from .track import TrackStep
-
-if TYPE_CHECKING:
-    from ...analytics.counting import TrackCounter
-    from ...analytics.tracker import StreamTracker
 
 
 class Count(Op[CountOptions]):
     """What lines and zones have in common."""
 
     def plan(self, planner: Planner, target: Target) -> ObjectFilter:
-        from ...analytics.counting import TrackCounter
-
         objects, options = self.objects(target), self.options
         for other in planner.steps_of(CountStep).values():
             if (other.options.KIND, other.options.name) == (self.verb, options.name):

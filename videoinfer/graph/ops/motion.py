@@ -1,7 +1,5 @@
 """The verb `motion`. Its gate is applied as frames are read, by the `FrameSelector`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ...analytics.motion import MotionGate, MotionOptions

@@ -1,7 +1,5 @@
 """The verbs that are sinks, such as `video`. Each has its file in the package `sinks`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self

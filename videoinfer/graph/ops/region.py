@@ -1,7 +1,5 @@
 """The verb `region`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """The verb `rule`: a user's function, which can drop and tag a frame's objects and emit events."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from copy import deepcopy

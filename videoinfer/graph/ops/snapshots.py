@@ -1,7 +1,5 @@
 """The verb `snapshots`."""
 
-from __future__ import annotations
-
 import msgspec
 
 from .base import Op, Planner, Target

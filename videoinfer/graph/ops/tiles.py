@@ -5,8 +5,6 @@ there. Boxes are matched best first, and an object takes at most one from each t
 neighbours apart, as the detector did within each tile.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated, Any
 

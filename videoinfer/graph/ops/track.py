@@ -1,22 +1,17 @@
 """The verb `track`: one call to the compiled tracker for each batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ...analytics.tracker import TrackOptions
+from ...analytics.tracker import Predictions, StreamTracker, TrackOptions
 from ...analytics.tracker.state import track_infos_of
 from ...results import plain_objects
 from ...sinks.history import IDS_PER_TRACKER
 from ..batch import Detections, FrameBatch, Indices, ObjectFilter
 from .base import Op, Planner, Step, Target
 from .infer import SubmitCrops
-
-if TYPE_CHECKING:
-    from ...analytics.tracker import Predictions, StreamTracker
 
 _RATE_TOO_LOW = (
     "the counts of lines and zones are unreliable, since objects move too far between the frames "
@@ -42,8 +37,6 @@ class Track(Op[TrackOptions]):
             planner.selector.add_predictions(objects.gate)
 
         def new_tracker() -> StreamTracker:
-            from ...analytics.tracker import StreamTracker
-
             first_id = planner.trackers * IDS_PER_TRACKER + planner.history.next_id
             planner.trackers += 1
             return StreamTracker(self.options, first_id)

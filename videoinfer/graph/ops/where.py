@@ -1,7 +1,5 @@
 """The verb `where`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated, ClassVar
 

@@ -1,7 +1,5 @@
 """The coordinator's side of its workers: starting them, assigning sources, replacing the dead."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

@@ -1,7 +1,5 @@
 """A job whose sources are read by workers. See Note [The coordinator decodes nothing]."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import time

@@ -1,7 +1,5 @@
 """Where workers run: as processes of this machine, or as the actors of a Ray cluster."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

@@ -4,8 +4,6 @@ The coordinator always has one call to `Worker.exchange` under way, which takes 
 events. So a launcher needs to offer nothing but that call, and word of a death.
 """
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path

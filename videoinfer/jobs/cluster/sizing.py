@@ -1,7 +1,5 @@
 """How many workers a job gets, and on which devices. See docs/reference/jobs.md."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -5,8 +5,6 @@ bad. They all become suspects, and each is tried again by a worker that reads no
 is well past the place where it was. Only a file that kills that worker too is given up.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """A worker process: it answers its coordinator at once, and does the work on other threads."""
 
-from __future__ import annotations
-
 import logging
 import os
 import queue

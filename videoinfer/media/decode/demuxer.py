@@ -1,7 +1,5 @@
 """An open file as a run of numbered video packets."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Callable, Generator, Iterator

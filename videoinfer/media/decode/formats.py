@@ -1,7 +1,5 @@
 """What a stream says of its pictures: size, pixel layout, colour, crop, aspect and orientation."""
 
-from __future__ import annotations
-
 import io
 import math
 import re

@@ -8,8 +8,6 @@ frame is checked against it. At the first mismatch `IrregularStream` is raised, 
 on from its resume point with sequential decoding.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future

@@ -3,8 +3,6 @@
 A missing picture leaves a hole in the picture order counts, and an uneven frame rate does not.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """The further pictures of an image file, which FFmpeg passes over."""
 
-from __future__ import annotations
-
 import io
 import re
 import struct

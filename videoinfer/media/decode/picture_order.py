@@ -1,7 +1,5 @@
 """Chooses how a codec's pictures are numbered, and numbers those of MPEG-1 and MPEG-2."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

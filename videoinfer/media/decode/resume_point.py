@@ -1,7 +1,5 @@
 """A place in a video file, as checkpoints store it."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

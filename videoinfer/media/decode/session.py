@@ -11,15 +11,7 @@ from av.video.codeccontext import VideoCodecContext
 
 from ...config import Sampling
 from ...frames import Crop, DevicePicture, HostPicture, Picture, PictureFormat, UntaggedMatrix
-from .formats import (
-    PNG_CODECS,
-    Conversion,
-    check_size,
-    describe_frame,
-    display_matrix,
-    stated_aspect,
-    stated_crop,
-)
+from . import formats
 from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from .nal import first_units, length_size
 from .timestamps import Rate, Timestamps, stated_rate
@@ -83,12 +75,12 @@ class StreamInfo:
         own = Rate.of(stream, rate)
         # A short probe may take the time base for the rate.
         is_credible = own.is_raw or own.frame_seconds * _MAX_CREDIBLE_RATE >= 1
-        crop = stated_crop(stream)
+        crop = formats.stated_crop(stream)
         return cls(
             stream.codec_context,
             own.tick_seconds,
             own.frame_seconds if is_credible else 1 / 25,
-            None if bare else stated_aspect(stream, crop) or None,
+            None if bare else formats.stated_aspect(stream, crop) or None,
             crop,
             notices=(own.notice,) if own.notice else (),
         )
@@ -160,7 +152,7 @@ class FrameWrapper:
     format: PictureFormat
     interlaced_format: PictureFormat
     on_device: bool
-    convert: Conversion | None
+    convert: formats.Conversion | None
 
     def wrap(self, frame: av.VideoFrame) -> Picture:
         format = self.interlaced_format if frame.interlaced_frame else self.format
@@ -228,7 +220,7 @@ class DecodeSession:
             self._open_software(software, low_delay=low_delay)
 
     def _open_software(self, software: VideoCodecContext, *, low_delay: bool) -> None:
-        check_size((software.width, software.height))
+        formats.check_size((software.width, software.height))
         # A file that hardware fails on is opened again, whereas a camera goes on with this decoder.
         software.thread_count = 1 if self.offered and not low_delay else self.options.codec_threads
         # Each frame thread delays the picture by a frame. DV's aspect is read from the decoder,
@@ -302,7 +294,7 @@ class DecodeSession:
         is_stated = codec in _ORIENTED_CODECS and "DISPLAYMATRIX" in frame.side_data
         self._keeps_orientation |= is_stated and codec == "hevc"
         if orientation is None or is_stated:
-            orientation = tuple(display_matrix(frame, codec).ravel().tolist())
+            orientation = tuple(formats.display_matrix(frame, codec).ravel().tolist())
             if self.orientation is None and orientation != self._software_orientation:
                 self._container_orientation = self._software_orientation
         # H.264's decoder reports an orientation once, and it lasts until the headers are next
@@ -319,11 +311,11 @@ class DecodeSession:
         description = size, pixels, colours, orientation, self.pixel_aspect
         if description != self._description:
             matrix = np.array(orientation, float).reshape(2, 2)
-            format, convert = describe_frame(
+            format, convert = formats.describe_frame(
                 frame, size, matrix, self.pixel_aspect, self.stream.crop, self.options.untagged
             )
             # PNG's interlacing is an order of storage, and has no fields.
-            interlaced = replace(format, is_interlaced=self.codec not in PNG_CODECS)
+            interlaced = replace(format, is_interlaced=self.codec not in formats.PNG_CODECS)
             self._wrapper = FrameWrapper(format, interlaced, frame.sw_format is not None, convert)
             self.format_changed |= bool(self._description)
             self._description = description

@@ -1,7 +1,5 @@
 """Which of a container's video tracks is read, and what is said of the others."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any

@@ -3,8 +3,6 @@
 PyAV gives the packets of only those streams that FFmpeg met as it opened the file.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

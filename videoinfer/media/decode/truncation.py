@@ -4,8 +4,6 @@ FFmpeg mostly ends such a file without a word. Durations are no evidence, since 
 the video, and nor is a size that a live recorder never came back to fill in.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads one file, and after a failure goes on from the same frame with a simpler decoder."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager

@@ -12,21 +12,28 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal, cast, get_args
+from typing import Annotated, Literal, cast, get_args
 
 import av
+import msgspec
 import numpy as np
 from av.codec.hwaccel import HWAccel
 from av.video.codeccontext import VideoCodecContext
+from msgspec import Meta
 
 from ...devices.base import Device
 from ...devices.gpu import GpuDevice
-from ...errors import DeviceError, OutputError
+from ...errors import DeviceError, OutputError, SettingsError, SourceError
+from ...util import urls
 from ..vaapi import render_nodes, vaapi_device, working_node
-from .options import Codec, EncodeOptions, Preset
 
 Family = Literal["software", "nvenc", "vaapi"]
 
+Codec = Literal["h264", "hevc", "av1"]
+Preset = Literal[
+    "ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower", "veryslow"
+]
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps")
 SOFTWARE = {"h264": "libx264", "hevc": "libx265", "av1": "libsvtav1"}
 _DEFAULT_B_FRAMES = 3
 _PRESETS = get_args(Preset)
@@ -341,3 +348,30 @@ def _threads() -> set[int]:
 def _scheduling(thread: int) -> tuple[int, os.sched_param]:
     """0 is the calling thread."""
     return os.sched_getscheduler(thread), os.sched_getparam(thread)
+
+
+class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The codec, quality and keyframe interval of one video.
+
+    Attributes:
+        bitrate: In bit/s. None gives constant quality.
+        b_frames: The maximum in a row. None leaves it to the writer: live video gets none.
+    """
+
+    codec: Codec = "h264"
+    # SVT-AV1 takes no more than 100 Mbit/s.
+    bitrate: Annotated[int, Meta(ge=10_000, le=100_000_000)] | None = None
+    keyframe_seconds: Annotated[float, Meta(gt=0, le=600)] = 2.0
+    b_frames: Annotated[int, Meta(ge=0, le=16)] | None = None
+    preset: Preset = "veryfast"
+
+
+def check_url(url: str) -> str:
+    """The URL as FFmpeg needs it. Raises SettingsError unless video can be published there."""
+    try:
+        checked = urls.check_url(url, _SCHEMES)
+    except SourceError as error:
+        raise SettingsError(str(error)) from None
+    if "udp" in urls.split_flags(checked)[1]:
+        raise SettingsError("video is published over TCP only, so leave #udp out of the URL")
+    return checked

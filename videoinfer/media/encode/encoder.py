@@ -25,9 +25,8 @@ from numpy.typing import NDArray
 
 from ...devices.base import CopyCounter
 from ...errors import OutputError
-from .backends import CodecSettings, open_context
+from .backends import CodecSettings, EncodeOptions, open_context
 from .muxer import TICKS_PER_SECOND, EncodedPacket
-from .options import EncodeOptions
 
 # A keyframe is not put off by a whole frame for a time that was rounded.
 _SLACK_TICKS = TICKS_PER_SECOND // 1000

@@ -4,8 +4,6 @@ Until then its packets are in a journal (see docs/reference/formats.md). FFmpeg'
 cannot be reopened to append, and their readers skip damage in silence.
 """
 
-from __future__ import annotations
-
 import heapq
 import os
 import struct

@@ -1,7 +1,5 @@
 """Video with low delay: segments of a live source on disk, and streams to a server."""
 
-from __future__ import annotations
-
 import io
 import logging
 import os
@@ -19,6 +17,7 @@ from ...util import urls
 from ...util.backoff import Backoff
 from ...util.threads import start_thread
 from ..decode.live.packets import LiveTimeouts
+from .backends import check_url
 from .encoder import Encoder, EncoderSetup, VideoWriter, WriteErrors
 from .muxer import (
     MP4_OPTIONS,
@@ -29,7 +28,6 @@ from .muxer import (
     MuxerProcess,
     check_mp4_gap,
 )
-from .options import check_url
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,6 @@
 Both paths give the tables that kernels/common.cuh describes, from which the objects are cut.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace

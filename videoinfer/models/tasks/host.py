@@ -1,7 +1,5 @@
 """Models whose whole outputs come to the host: as they are, or for a user's own head."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Detectors that add keypoints or a mask to each object, from extra fields of its anchor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Semantic segmentation: each label's share of the pixels, and on request its mask."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import cv2

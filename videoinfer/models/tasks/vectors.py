@@ -1,7 +1,5 @@
 """Models that give one vector for an image: classifiers and embedders."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

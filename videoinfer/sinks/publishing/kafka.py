@@ -1,7 +1,5 @@
 """One Kafka producer, through confluent-kafka. librdkafka reconnects and retries by itself."""
 
-from __future__ import annotations
-
 import logging
 from functools import partial
 from typing import Any
@@ -9,9 +7,8 @@ from typing import Any
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from .messages import Message
 from .options import PublishOptions, kafka_topic
-from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Transport
+from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Message, Transport
 
 _STATISTICS_MILLISECONDS = 250
 # The producer has ended, and the next one sends the message again.

@@ -4,8 +4,6 @@ Each connection has a new client and a clean session. What the last one left una
 back to the outbox, so paho holds nothing while the broker is away.
 """
 
-from __future__ import annotations
-
 import secrets
 import select
 import socket
@@ -19,9 +17,8 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
-from .messages import Message
 from .options import mqtt_topic
-from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Transport
+from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Message, Transport
 
 _CONNECT_SECONDS = 10.0
 _KEEPALIVE_SECONDS = 10

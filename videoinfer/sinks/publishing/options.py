@@ -1,7 +1,5 @@
 """The options of `publish`, and the table of URL schemes. No message here quotes a password."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -15,9 +15,16 @@ from ...stats import PublisherStats
 from ...util.backoff import Backoff
 from ...util.threads import start_thread
 from ..base import ResultBatch
-from .messages import messages_for
 from .options import SCHEMES, PublishOptions
-from .transport import POLL_SECONDS, BrokerRefused, BrokerStatus, LoginRefused, Outbox, Transport
+from .transport import (
+    POLL_SECONDS,
+    BrokerRefused,
+    BrokerStatus,
+    LoginRefused,
+    Outbox,
+    Transport,
+    messages_for,
+)
 
 log = logging.getLogger(__name__)
 

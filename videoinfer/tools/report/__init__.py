@@ -1,7 +1,5 @@
 """One self-contained HTML page about an output folder: what it shows, and its charts."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import math

@@ -1,7 +1,5 @@
 """Finds what an output folder holds, taking no lock and changing nothing in it."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Small JPEGs as data URLs. Each is encoded afresh, so no file's own bytes reach the page."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os

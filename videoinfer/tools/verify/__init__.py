@@ -3,8 +3,6 @@
 Each stage is fed the reference's own input to it.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager

@@ -1,7 +1,5 @@
 """Compares two runs' tensors and results over many frames, each within a tolerance."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Saves what one source's Lua rules remember, as a heap snapshot. save.lua has its form."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import msgspec

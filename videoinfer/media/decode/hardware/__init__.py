@@ -1,7 +1,5 @@
 """Hardware decoders behind one interface, and the choice between them."""
 
-from __future__ import annotations
-
 import re
 
 from ....devices.base import Device

@@ -1,7 +1,5 @@
 """NVDEC through FFmpeg. Frames stay on the GPU."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import cast
 

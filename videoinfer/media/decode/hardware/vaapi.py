@@ -3,8 +3,6 @@
 The download keeps all that FFmpeg knows of a frame: its time, flags, colour tags and side data.
 """
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 import av

@@ -1,7 +1,5 @@
 """Live packets between the demuxer and the decoder: when each is due, and which are dropped."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import logging

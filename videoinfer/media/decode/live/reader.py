@@ -1,7 +1,5 @@
 """Reads one live source: it drops what is late, and after a failure waits for a keyframe."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque
@@ -351,7 +349,7 @@ class LiveReader:
 
     `on_ready` is called, on any thread and perhaps before the constructor returns, when `pending`
     may have become true. It is not called again while that stays so: look at `pending` after each
-    `take`. Between takes, frames = those returned + skipped + dropped + failed.
+    `take`. Between takes, its `sequencer` has frames = those returned + skipped + dropped + failed.
 
     Raises:
         SourceError: The URL is not valid. All later faults show in `message`.
@@ -371,7 +369,7 @@ class LiveReader:
         self.ended = self._stopped = self._closed = False
         self._on_ready, self._timer = on_ready, timer
         self._policy = DropPolicy(timeouts)
-        self._sequencer = FrameSequencer(options)
+        self.sequencer = FrameSequencer(options)
         self._alarm = self._not_before = 0.0
         self._packets: PacketQueue
         if isinstance(location, Path):
@@ -385,7 +383,7 @@ class LiveReader:
         """Packets are waiting, or the end is still to be noticed."""
         if self.ended:
             return False
-        if self._stopped or self._sequencer.decoded:
+        if self._stopped or self.sequencer.decoded:
             return True
         try:
             due = self._packets.queue[0].due
@@ -400,37 +398,16 @@ class LiveReader:
     @property
     def message(self) -> str | None:
         """The present fault, or once it has ended, any. It never holds a password."""
-        message = self._packets.message or self._sequencer.fault
-        if self.ended and not message and self.failed:
-            return f"{self.failed} of its {self.frames} frames cannot be decoded"
+        message, counts = self._packets.message or self.sequencer.fault, self.sequencer
+        if self.ended and not message and counts.failed:
+            return f"{counts.failed} of its {counts.frames} frames cannot be decoded"
         return message
 
     @property
     def notices(self) -> Iterable[str]:
         """What the user should know of it so far, although it is no fault."""
-        of_stream = self._sequencer.notices
-        return (*of_stream, *self._packets.notices) if self.frames > 1 else self._packets.notices
-
-    @property
-    def frames(self) -> int:
-        return self._sequencer.frames
-
-    @property
-    def frame_seconds(self) -> float:
-        """The nominal time between frames, once there has been one."""
-        return self._sequencer.frame_seconds
-
-    @property
-    def skipped(self) -> int:
-        return self._sequencer.skipped
-
-    @property
-    def dropped(self) -> int:
-        return self._sequencer.dropped
-
-    @property
-    def failed(self) -> int:
-        return self._sequencer.failed
+        own, sequencer = self._packets.notices, self.sequencer
+        return (*sequencer.notices, *own) if sequencer.frames > 1 else own
 
     @property
     def reconnects(self) -> int:
@@ -440,21 +417,13 @@ class LiveReader:
     def queued(self) -> int:
         return len(self._packets.queue)
 
-    @property
-    def decoder(self) -> str | None:
-        return self._sequencer.decoder
-
-    @property
-    def software_reason(self) -> str | None:
-        return self._sequencer.software_reason
-
     def take(self, wanted: Callable[[int], bool], limit: int) -> list[LiveFrame]:
         """Decode what is due. For one thread at a time, with the device's context current."""
         taken: list[LiveFrame] = []
         if self._stopped or self.ended:
             self.ended = True
             return taken
-        packets, sequencer = self._packets, self._sequencer
+        packets, sequencer = self._packets, self.sequencer
         queue, decoded = packets.queue, sequencer.decoded
         now = time.monotonic()
         turn_ends = now + _TURN_SECONDS
@@ -471,7 +440,7 @@ class LiveReader:
                 break
         if not queue and not decoded:
             # Looping is of no use once a whole pass of a file has failed.
-            is_useless = packets.between_passes and self.failed == self.frames
+            is_useless = packets.between_passes and self.sequencer.failed == self.sequencer.frames
             # The order matters: a camera queues its last packets before it says it has finished.
             self.ended = (packets.finished and not queue) or is_useless
             packets.fill(now)
@@ -484,7 +453,7 @@ class LiveReader:
 
     def _advance(self, queued: QueuedPacket, now: float) -> bool:
         """Decode or drop the head of the queue. False if it has to wait."""
-        sequencer, verdict = self._sequencer, "deliver"
+        sequencer, verdict = self.sequencer, "deliver"
         if now - queued.due > self._policy.late_seconds and queued.packet is not None:
             if count := self._policy.packets_to_skip(self._packets.queue, now):
                 for _ in range(count):
@@ -523,7 +492,7 @@ class LiveReader:
         if not self._closed:
             self.stop()
             self._closed = self.ended = True
-            self._sequencer.close(self._packets.count_due(time.monotonic()))
+            self.sequencer.close(self._packets.count_due(time.monotonic()))
             self._packets.close()
             self._on_ready = lambda: None
 

@@ -5,8 +5,6 @@ a keyframe in software whenever the sequence header changes, frame types come fr
 a packet that it cannot decode is noticed by its frame being missing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ are in flight. So each is copied on the GPU. The binding has a mode that copies 
 frames of odd sizes wrongly.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections import deque
 from dataclasses import dataclass

@@ -4,20 +4,11 @@ H.264 and HEVC must be in Annex B. FFmpeg's filter for HEVC takes the parameter 
 open container, which a pooled decoder outlives, and the units have to be looked at anyway.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ...nal import (
-    START_CODE,
-    BitReader,
-    nal_payload,
-    parse_extradata,
-    split_units,
-    states_orientation,
-)
+from ... import nal
 
 _MAX_SETS_OF_A_KIND = 32
 # A VP9 keyframe states its depth, colour and size within these.
@@ -90,7 +81,7 @@ class NalBitstream(Bitstream):
 
     def preamble(self) -> bytes:
         return b"".join(
-            START_CODE + unit for kind in sorted(self._sets) for unit in self._sets[kind]
+            nal.START_CODE + unit for kind in sorted(self._sets) for unit in self._sets[kind]
         )
 
     def _read(self, packet: Any) -> CodedPicture:
@@ -99,25 +90,25 @@ class NalBitstream(Bitstream):
             self._extradata = bytes(packet.get_sidedata("new_extradata"))
         if extradata := self._extradata:
             self._extradata = None
-            self._length_bytes, units = parse_extradata(extradata, is_hevc=self._is_hevc)
+            self._length_bytes, units = nal.parse_extradata(extradata, is_hevc=self._is_hevc)
         data = bytes(packet)
-        units += split_units(data, self._length_bytes, strict=True)
+        units += nal.split_units(data, self._length_bytes, strict=True)
         first_slice = None
         for unit in units:
             kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
             if kind in ((32, 33, 34) if self._is_hevc else (7, 8)):
                 self._keep(kind, unit)
-            elif states_orientation(unit, is_hevc=self._is_hevc):
+            elif nal.states_orientation(unit, is_hevc=self._is_hevc):
                 raise Unreadable("it does not report an orientation inside the stream")
             elif not first_slice and (kind < 22 if self._is_hevc else kind in (1, 2, 5)):
-                first_slice = kind, nal_payload(unit[:32], is_hevc=self._is_hevc)
-        data = b"".join(START_CODE + unit for unit in units)
+                first_slice = kind, nal.nal_payload(unit[:32], is_hevc=self._is_hevc)
+        data = b"".join(nal.START_CODE + unit for unit in units)
         if not first_slice:
             return CodedPicture(data, is_key=False, is_clean=False, has_picture=False)
         kind, payload = first_slice
         is_clean = kind in (19, 20) if self._is_hevc else kind == 5
         is_key = kind >= 16 if self._is_hevc else is_clean
-        return CodedPicture(data, is_key, is_clean, self._is_b_slice(kind, BitReader(payload)))
+        return CodedPicture(data, is_key, is_clean, self._is_b_slice(kind, nal.BitReader(payload)))
 
     def _keep(self, kind: int, unit: bytes) -> None:
         sets = self._sets[kind]
@@ -128,11 +119,11 @@ class NalBitstream(Bitstream):
         if kind in (7, 33):
             self.header = unit
         elif kind == 34:
-            bits = BitReader(nal_payload(unit[:32], is_hevc=self._is_hevc))
+            bits = nal.BitReader(nal.nal_payload(unit[:32], is_hevc=self._is_hevc))
             own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
             self._extra_slice_bits[own_id & 63] = bits.take(3)
 
-    def _is_b_slice(self, kind: int, bits: BitReader) -> bool:
+    def _is_b_slice(self, kind: int, bits: nal.BitReader) -> bool:
         if not self._is_hevc:
             _first_block = bits.golomb()
             return bits.golomb() % 5 == 1
