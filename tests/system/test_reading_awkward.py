@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.conftest import TEST_DATA
+from tests.conftest import TEST_DATA, need
 from tests.support import awkward
 from tests.support.awkward_cases import CASES, REPORTED
 from tests.support.reading import clip
@@ -42,8 +42,7 @@ def test_nvdec_keeps_the_clips_that_it_can_decode(cuda, tmp_path, shapes_model, 
 
 def test_public_clips(each_device, shapes_model, subtests):
     folder = TEST_DATA / "clips" / "public"
-    if not folder.exists():
-        pytest.skip(f"no third-party test data in {TEST_DATA}")
+    need(folder.exists(), f"no third-party test data in {TEST_DATA}")
     results, summary = run_folder(folder, shapes_model, **each_device)
     for name, entry in json.loads((folder / "expected.json").read_bytes())["files"].items():
         with subtests.test(name):

@@ -133,7 +133,7 @@ def test_slow_change_adds_up_and_small_change_can_be_ignored():
 )
 def test_cells_are_mean_levels_on_every_device(stream, clip, tmp_path):
     if clip:
-        with closing(VideoReader(clip.write(tmp_path / "a.mp4"), codec_threads=1)) as reader:
+        with closing(VideoReader(clip.write(tmp_path / "a.mp4"))) as reader:
             picture = reader.read()[1]
     else:
         picture = rgb_picture(Clip(size=(321, 243)).shown(0))

@@ -42,9 +42,9 @@ def test_order_and_accounting(seed, clips, shapes_model, colour_model, monkeypat
     open_reader, read, run = VideoReader.__init__, VideoReader.read, LoadedModel.run
     batches = iter(range(10**6))
 
-    def counting_open(reader, path, **options):
+    def counting_open(reader, path, *arguments, **options):
         reader.fails_at, reader.reads = read_fails_at[int(path.stem)], 0
-        open_reader(reader, path, **options)
+        open_reader(reader, path, *arguments, **options)
 
     def shaky_read(reader, **options):
         dawdle()

@@ -120,9 +120,9 @@ def test_a_fault_in_preprocessing(emulated, spoil_kernel, shapes_model, clip, fa
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_decoder_that_loses_a_frame(emulated, monkeypatch, shapes_model, clip, lost):
-    def reader(path, *, codec_threads, hardware=None):
-        opened = VideoReader(path, codec_threads=codec_threads)
-        if hardware:
+    def reader(path, options):
+        opened = VideoReader(path)
+        if options.hardware:
             opened.decoder = "nvdec"
             for _ in range(lost):
                 opened.read()
