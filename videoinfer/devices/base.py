@@ -1,7 +1,5 @@
 """The device interface, which lets one runtime serve the CPU and GPUs, and the CPU as a device."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading
@@ -47,7 +45,7 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def rows(self, start: int, count: int) -> Tensor:
+    def rows(self, start: int, count: int) -> "Tensor":
         rows = slice(start, start + count)
         pointer = self.pointer + start * math.prod(self.shape[1:]) * self.dtype.itemsize
         host = None if self.host is None else self.host[rows]

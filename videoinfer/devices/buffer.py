@@ -1,12 +1,10 @@
 """`Buffer`: one array that the host and a GPU can both ask for."""
 
-from __future__ import annotations
-
 import math
 import operator
 import threading
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -52,7 +50,7 @@ class Buffer:
         self._create(_checked_shape(shape), _checked_dtype(dtype), kind, open_device(device))
 
     @classmethod
-    def _on(cls, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+    def _on(cls, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
         buffer = cls.__new__(cls)
         buffer._create(shape, dtype, "device", device)
         return buffer

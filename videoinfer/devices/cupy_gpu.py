@@ -8,8 +8,6 @@ context, so our work is always in the primary one. A caller's thread may have an
 had none keeps ours, since going back to GPU 0 would start a context there.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc
@@ -61,7 +59,7 @@ def _allocation_errors(size: int, where: str) -> Iterator[None]:
 class CupyStream(GpuStream):
     """A non-blocking CUDA or HIP stream."""
 
-    def __init__(self, device: CupyGpu) -> None:
+    def __init__(self, device: GpuDevice) -> None:
         super().__init__(device)
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self.handle = self._stream.ptr

@@ -1,7 +1,5 @@
 """What a GPU adds to the device interface: kernels, pinned memory, copies and the capture lock."""
 
-from __future__ import annotations
-
 import re
 import threading
 import weakref
@@ -62,7 +60,7 @@ class GpuStream(Stream):
 
     handle: int
 
-    def __init__(self, device: GpuDevice) -> None:
+    def __init__(self, device: "GpuDevice") -> None:
         super().__init__(Arena(device.allocate, device.tensor))
         self.device = device
         pinned, mapped = (partial(device.allocate_host, kind) for kind in ("pinned", "mapped"))

@@ -1,13 +1,11 @@
 """The interface that every engine has."""
 
-from __future__ import annotations
-
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -27,7 +25,7 @@ class TensorSpec:
     dtype: np.dtype[Any]
 
     @classmethod
-    def of(cls, name: str, shape: Shape, dtype: np.dtype[Any], rows: int) -> TensorSpec:
+    def of(cls, name: str, shape: Shape, dtype: np.dtype[Any], rows: int) -> Self:
         """From the whole shape that an output has for a batch of `rows`."""
         if not shape or shape[0] != rows or min(shape) < 1:
             raise ModelError(
@@ -66,7 +64,7 @@ class BuiltFile:
     input: InputSpec
     metadata: Mapping[str, str]
     digest: str
-    engine_for: Callable[[int], Engine]
+    engine_for: Callable[[int], "Engine"]
 
 
 class Engine(ABC):
@@ -127,7 +125,9 @@ class Engine(ABC):
         """Import its library now, if that takes seconds."""
 
     @classmethod
-    def create(cls, text: str, network: Network, options: EngineOptions, device: Device) -> Engine:
+    def create(
+        cls, text: str, network: Network, options: EngineOptions, device: Device
+    ) -> "Engine":
         """Make it for an ONNX network. `text` is the user's choice."""
         return cls(network, options, device)
 

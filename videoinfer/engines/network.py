@@ -1,7 +1,5 @@
 """An ONNX file in memory, and what it says of its input."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import hashlib
@@ -9,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import onnx
@@ -36,7 +34,7 @@ class InputSpec:
     width: int | None
 
     @classmethod
-    def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> InputSpec:
+    def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> Self:
         """From a shape in which free dimensions are zero or negative."""
         sizes = [size if size > 0 else None for size in dimensions]
         if len(sizes) != 4 or sizes[1] not in (3, 12, None):
@@ -61,7 +59,7 @@ class Network:
         self.input = _image_input(model.graph)
 
     @classmethod
-    def load(cls, path: Path) -> Network:
+    def load(cls, path: Path) -> Self:
         try:
             model = onnx.load(path, format="protobuf")
         except (DecodeError, onnx.checker.ValidationError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Rewrites of a network that a GPU needs for speed: a free batch size, and fp16."""
+"""Rewrites of a network that a GPU needs for speed: a free batch size, fp16 and flat outputs."""
 
 import copy
 import logging
@@ -29,6 +29,19 @@ def for_gpu(network: Network, wanted: Precision, batch_size: int) -> Network:
         model = with_free_batch(model, network.input)
     if wanted == "fp16" and network.can_halve:
         model = in_half_precision(model)
+    return Network(model, network.name)
+
+
+def with_flat_outputs(network: Network) -> Network:
+    """MIGraphX may leave an output as a transposed view, but not one that has a single axis."""
+    model = copy.deepcopy(network.model)
+    graph = model.graph
+    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), "flat shape"))
+    for index, output in enumerate(graph.output):
+        name = f"flat output {index}"
+        graph.node.append(helper.make_node("Reshape", [output.name, "flat shape"], [name]))
+        output.name = name
+        output.type.tensor_type.ClearField("shape")
     return Network(model, network.name)
 
 

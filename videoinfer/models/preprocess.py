@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..devices.base import Tensor
+from ..devices.base import Array, Shape, Tensor
 from ..devices.gpu import GpuStream, Kernel
 from ..frames import DevicePicture, Hdr, HostPicture, PictureFormat
 from .settings import HeightWidth, Settings
@@ -268,6 +268,12 @@ def bounded_plane(picture: HostPicture, row: np.void, index: int) -> tuple[NDArr
     return deinterlaced(columns[:rows], top, bottom), left, top
 
 
+def warped(plane: Array, warp: Array, size: Shape, method: int = cv2.INTER_LINEAR) -> Array:
+    """An image of this width and height, sampled from the plane. Its edge is repeated."""
+    flags = method | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(plane, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
 def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
     """The components of one plane at each content pixel, as float32."""
     shift_x, shift_y = picture.format.layout.chroma_shift if index else (0, 0)
@@ -279,13 +285,7 @@ def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
     warp = np.diag([0.5**shift_x, 0.5**shift_y]) @ row["to_stored"] @ from_content
     warp[:, 2] -= left + 0.5, top + 0.5
     return [
-        cv2.warpAffine(
-            plane[..., component].astype(np.float32),
-            warp,
-            (x1 - x0, y1 - y0),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-            borderMode=cv2.BORDER_REPLICATE,
-        )
+        warped(plane[..., component].astype(np.float32), warp, (x1 - x0, y1 - y0))
         for component in range(plane.shape[2])
     ]
 

@@ -1,14 +1,12 @@
 """A model's settings: from its metadata, the JSON file beside it, and the caller."""
 
-from __future__ import annotations
-
 import ast
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -92,7 +90,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     check_engine: bool | None = None
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], origin: str) -> Settings:
+    def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
         values = dict(values)
         if isinstance(values.get("names"), Mapping):
             values["names"] = _names_in_order(values["names"], origin)
@@ -117,7 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise SettingsError(f"{origin}: {error}") from None
         return settings
 
-    def over(self, weaker: Settings) -> Settings:
+    def over(self, weaker: Self) -> Self:
         """These settings, with the gaps filled from `weaker`."""
         values = msgspec.structs.asdict(self)
         return msgspec.structs.replace(weaker, **{k: v for k, v in values.items() if v is not None})

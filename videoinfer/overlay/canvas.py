@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat, yuv_to_rgb
-from ..models.preprocess import RoiTable, bounded_plane, letterbox, rgb_levels, whole_frame
+from ..models.preprocess import RoiTable, bounded_plane, letterbox, rgb_levels, warped, whole_frame
 from ..models.settings import Settings
 
 Pixels = NDArray[Any]
@@ -165,8 +165,7 @@ def _resampled(
         return cv2.merge(
             [_resampled(p, to_stored, corner, step, shifts, shape) for p in cv2.split(plane)]
         )
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(plane, warp, (columns, rows), None, flags, cv2.BORDER_REPLICATE)
+    return warped(plane, warp, (columns, rows))
 
 
 def _mix_subsampled(

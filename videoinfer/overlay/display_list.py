@@ -1,7 +1,5 @@
 """From a scene to shapes, in the order in which they are painted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -56,6 +54,17 @@ class DisplayList:
     shapes: Table
     runs: Table
     atlas: Atlas
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A line or a zone without its counts. `anchor` and `align` place its label."""
+
+    strokes: Table
+    paint: int
+    inside: Mask | None
+    anchor: NDArray[np.float64]
+    align: NDArray[np.float64]
 
 
 def display_list_of(scene: Scene, viewport: Viewport) -> DisplayList:
@@ -219,17 +228,6 @@ class _Builder:
             texts, paints = zip(*lines, strict=True)
             anchors = [(left + 2 * gap, top + 2 * gap + step * row) for row in range(len(lines))]
             self._shapes.append(self._text.labels(texts, anchors, paints))
-
-
-@dataclass(frozen=True)
-class _Outline:
-    """A line or a zone without its counts. `anchor` and `align` place its label."""
-
-    strokes: Table
-    paint: int
-    inside: Mask | None
-    anchor: NDArray[np.float64]
-    align: NDArray[np.float64]
 
 
 def _count_text(item: LineOrZone) -> str:

@@ -18,15 +18,8 @@ from ...errors import ModelError
 from ..base import BuiltFile, Engine, EngineOptions, OncePerShape, TensorSpec
 from ..network import InputSpec, Network
 from ..onnxruntime import OnnxRuntimeEngine
-from ..rewrites import for_gpu
-from .library import (
-    INSTALL,
-    MigraphxProgram,
-    cached_program,
-    dtype_of,
-    installed_migraphx,
-    with_flat_outputs,
-)
+from ..rewrites import for_gpu, with_flat_outputs
+from .library import INSTALL, MigraphxProgram, cached_program, dtype_of, installed_migraphx
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """AMD's binding, wherever ROCm has put it: running a program, and compiling one for the cache."""
 
-import copy
 import functools
 import json
 import logging
@@ -20,7 +19,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from onnx import helper, numpy_helper
 
 from ...devices.base import Shape, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
@@ -171,19 +169,6 @@ class MigraphxProgram:
             strides = [stride * stored.itemsize for stride in shape.strides()]
             ordered[...] = as_strided(stored, ordered.shape, strides)
             stream.upload(ordered, output, "tensors")
-
-
-def with_flat_outputs(network: Network) -> Network:
-    """MIGraphX may leave an output as a transposed view, but not one that has a single axis."""
-    model = copy.deepcopy(network.model)
-    graph = model.graph
-    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), "flat shape"))
-    for index, output in enumerate(graph.output):
-        name = f"flat output {index}"
-        graph.node.append(helper.make_node("Reshape", [output.name, "flat shape"], [name]))
-        output.name = name
-        output.type.tensor_type.ClearField("shape")
-    return Network(model, network.name)
 
 
 def cached_program(

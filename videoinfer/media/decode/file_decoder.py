@@ -6,8 +6,6 @@ container or the decoder reports. Only then do steady timestamps say how many fr
 the numbers wrap, and start again at keyframes.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -21,12 +19,12 @@ from av.video.frame import PictureType
 
 from .demuxer import Demuxer, NumberedPacket
 from .formats import stated_aspect
-from .gop_splitter import GopSplitter, IrregularStream, SkippedFrame
+from .gop_splitter import GopSplitter, IrregularStream
 from .nal import SEQUENCE_BITS, PictureOrder
 from .picture_order import picture_order
 from .resume_point import PacketMark, RandomAccessPoint, SeekTarget
 from .session import UPRIGHT, DecodeSession, FrameWrapper, HeaderReader, StreamShape
-from .timestamps import MAX_AHEAD, Rate, Timestamps
+from .timestamps import MAX_AHEAD, AnyFrame, Rate, SkippedFrame, Timestamps
 
 # Evidence bears on the frames within so many packets.
 _REACH = 32
@@ -56,247 +54,6 @@ class _Keyframe:
     shape: StreamShape | None
     pixel_aspect: float
     follows_keyframe: bool
-
-
-class FileDecoder:
-    """Feeds a file's packets to a session, and notes each frame's keyframe and what was lost.
-
-    Its frames are the same whatever the decoder and its threads.
-
-    Attributes:
-        frames: What follows the frame from `start` or `jump`. It raises `HardwareFailure`,
-            `IrregularStream` or `FramesWithheld` where a simpler decoder may succeed.
-        damaged: A bad packet has been met, perhaps a little beyond the last frame given.
-        lost_at_end: How many frames are lost after the last, once that has been given.
-        frame_seconds: The nominal time between frames, which a raw stream may change.
-    """
-
-    def __init__(
-        self, demuxer: Demuxer, session: DecodeSession, splitter: GopSplitter | None, damaged: bool
-    ) -> None:
-        self.demuxer, self.session, self.splitter = demuxer, session, splitter
-        self.frames: Iterator[DecodedFrame] = iter(())
-        self.damaged = damaged
-        self.lost_at_end = 0
-        self.frame_seconds = demuxer.rate.frame_seconds
-        self._last_sent = -1
-        self._headers = HeaderReader(session.stream.software)
-        self._pictures = picture_order(session.stream.software)
-        self._losses = self._loss_counter()
-        self._keyframes: deque[_Keyframe] = deque(maxlen=MAX_AHEAD)
-        self._first_keyframe: Any = None
-        self._latest_keyframe = -2
-        self._header: bytes | None = None
-        self._header_marks: tuple[PacketMark, ...] = ()
-        self._shape: StreamShape | None = None
-        self._first_shape: StreamShape | None = None
-        aspect = stated_aspect(demuxer.stream, session.stream.crop)
-        self._stated_aspect = self._pixel_aspect = aspect or 1
-
-    def start(self, packets: Iterable[NumberedPacket]) -> DecodedFrame | None:
-        """The first frame, from the file's first packets."""
-        self.frames = self._frames(packets)
-        return next(self.frames, None)
-
-    def jump(self, target: SeekTarget, *, seek: bool) -> Generator[None, None, DecodedFrame | None]:
-        """Go to that frame in short steps. None if it is not found as described."""
-        entry = target.entry
-        for mark in entry.headers:
-            if self._last_sent < mark.number < entry.packet.number:
-                found = yield from self.demuxer.find(mark, seek=seek)
-                if not (found and self._take_headers(*found)):
-                    return None
-        found = yield from self.demuxer.find(entry.packet, seek=seek)
-        if not found:
-            return None
-        self.frames = self._frames(chain([found], self.demuxer.packets), entry)
-        for count, decoded in enumerate(self.frames):
-            frame, timestamp, _, _, keyframe, offset, _ = decoded
-            # Pictures that lead the entry refer to frames that were skipped, which is no damage.
-            self.damaged &= count > 0
-            same = keyframe if keyframe and keyframe.packet == entry.packet else None
-            if same and same.orientation != entry.orientation:
-                return None  # HEVC's decoder has missed an orientation on the way.
-            place = keyframe.packet.number if keyframe else -1, offset
-            if place >= (target.keyframe, target.offset):
-                sums = {target.checksum, self.checksum(frame)} - {None}
-                right = place == (target.keyframe, target.offset) and timestamp == target.timestamp
-                return decoded if right and len(sums) < 2 else None
-            yield
-        return None
-
-    def checksum(self, frame: av.VideoFrame | SkippedFrame) -> int | None:
-        """Of the first plane without its padding. Hardware may store or round it otherwise."""
-        if self.session.pool or isinstance(frame, SkippedFrame):
-            return None
-        plane = frame.planes[0]
-        rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
-        row_bytes = plane.width * frame.format.components[0].bits // 8
-        return zlib.crc32(rows[::2, :row_bytes].tobytes())
-
-    def close(self, *, finished: bool = False) -> None:
-        """Free the decoders now, while the caller has the GPU's context current."""
-        self.frames = iter(())
-        if self.splitter:
-            self.splitter.reset()
-        self.session.close(reusable=finished and not self.damaged)
-
-    def _frames(
-        self, packets: Iterable[NumberedPacket], entry: RandomAccessPoint | None = None
-    ) -> Generator[DecodedFrame, None, None]:
-        """`entry` is the first of the packets, unless they are the file's first."""
-        session, rate, keyframes = self.session, self.demuxer.rate, self._keyframes
-        session.reset_timestamps()
-        timestamps, previous, offset = session.timestamps, None, 0
-        wrapper: Any = None
-        if entry:
-            self._flush()
-            session.orientation = entry.orientation
-            self._losses = self._loss_counter()
-        if not self.demuxer.has_decoding_times:
-            timestamps.is_near_break = self._losses.is_near_break
-        lost_before = self._losses.before
-        for frame in chain.from_iterable(self._decode(packets, timestamps)):
-            number = frame.pts
-            if number is None:
-                number = -1
-            timestamp = timestamps.take(number, frame)
-            lost = lost_before(number, timestamp)
-            if isinstance(frame, SkippedFrame):
-                offset += 1
-                yield frame, timestamp, wrapper, previous, entry, offset, lost or 0
-                continue
-            if frame.is_corrupt:
-                self._note_damage()
-            keyframe = None
-            # A keyframe may be hidden, or come out after B-frames that already obey its headers.
-            while keyframes and keyframes[0].packet.number <= number:
-                keyframe = keyframes[0]
-                session.shape = keyframe.shape
-                session.pixel_aspect = keyframe.pixel_aspect
-                if rate.is_raw and (stated := (keyframe.shape or self._first_shape)):
-                    self.frame_seconds = 1 / stated.rate if stated.rate else rate.frame_seconds
-                own = len(keyframes) == 1 or keyframes[1].packet.number > number
-                if own and keyframe.packet.number < number and frame.pict_type == PictureType.B:
-                    break
-                keyframes.popleft()
-            offset += 1
-            if keyframe and keyframe.packet.number == number:
-                if session.codec == "dvvideo":
-                    session.pixel_aspect = float(session.decoder.sample_aspect_ratio or 1)
-                starts_sequence = bool(keyframe.headers) and keyframe.headers[0] is keyframe.packet
-                wrapper = session.wrapper(frame, True, starts_sequence)
-                if self._can_start_at(keyframe, frame):
-                    if not (entry and entry.packet.number == number):
-                        previous = entry
-                    orientation, offset = session.orientation or UPRIGHT, 0
-                    entry = RandomAccessPoint(keyframe.packet, keyframe.headers, orientation)
-            else:
-                # After a jump the first frame may look like the last, yet be oriented otherwise.
-                wrapper = session.wrapper(frame, keyframe is not None or wrapper is None)
-            if lost is not None:
-                yield frame, timestamp, wrapper, previous, entry, offset, lost
-        if timestamps and session.decoder.thread_count != 1:
-            raise FramesWithheld
-        self.lost_at_end = self._losses.at_end()
-
-    def _loss_counter(self) -> LossCounter:
-        conceals = self.session.pool is not None and self.session.pool.conceals_loss
-        return LossCounter(self._pictures, self.demuxer.rate, concealed=conceals)
-
-    def _note_damage(self, *, rejected: bool = False) -> None:
-        self.damaged = True
-        self._losses.damage(rejected=rejected)
-
-    def _take_headers(self, number: int, timestamp: int | None, packet: Any) -> bool:
-        """Show the decoder a keyframe for the sake of its headers. False if it has none."""
-        self._flush()
-        if self.splitter:
-            self.splitter.notice(packet)
-        self._pictures.note(number, packet)
-        self._note_keyframe(number, timestamp, packet)
-        self._send(packet)
-        return any(mark.number == number for mark in self._header_marks)
-
-    def _flush(self) -> None:
-        if self.splitter:
-            self.splitter.reset()
-        self.session.decoder.flush_buffers()
-
-    def _decode(
-        self, packets: Iterable[NumberedPacket], timestamps: Timestamps
-    ) -> Iterator[Iterable[av.VideoFrame | SkippedFrame]]:
-        splitter, send = self.splitter, self._send
-        if splitter:
-            splitter.is_unbroken = self._losses.is_unbroken
-        for number, timestamp, packet in self._losses.watch(packets):
-            self._last_sent = number
-            if packet.is_keyframe:
-                shape = self._shape
-                self._note_keyframe(number, timestamp, packet)
-                if number in self._pictures.rewinds or self._is_resized_mpeg(shape):
-                    # Unless it starts afresh here, the decoder drops frames on either side.
-                    if splitter:
-                        raise IrregularStream("cuts are joined at an open keyframe")
-                    yield send(None)
-                    self.session.decoder.flush_buffers()
-            if not packet.is_discard:
-                timestamps.put(number, timestamp)
-            if packet.is_corrupt:
-                self._note_damage()
-            yield splitter.feed(number, timestamp, packet, send) if splitter else send(packet)
-        yield splitter.end(send) if splitter else send(None)
-
-    def _is_resized_mpeg(self, before: StreamShape | None) -> bool:
-        shape, decoder = self._shape, self.session.decoder
-        if shape is None or shape is before or not self.session.codec.startswith("mpeg"):
-            return False
-        return shape.size != (decoder.width, decoder.height)
-
-    def _send(self, packet: Any) -> list[av.VideoFrame]:
-        try:
-            return self.session.decoder.decode(packet)
-        except av.FFmpegError as error:
-            # The hardware's own failures can come back as invalid data too, so software must judge.
-            if (pool := self.session.pool) and not (packet is not None and packet.is_corrupt):
-                raise pool.refusal(self.session.codec, error.strerror) from error
-            if isinstance(error, MemoryError):
-                raise
-            self._note_damage(rejected=True)
-            return []
-
-    def _note_keyframe(self, number: int, timestamp: int | None, packet: Any) -> None:
-        mark = PacketMark(number, packet.pos, packet.size, timestamp)
-        header = self._headers.find(packet)
-        if self._first_keyframe is None:
-            self._first_keyframe, self._header = packet, header
-            # FFmpeg's figure for a bare stream comes from wherever its probing stopped.
-            if self.demuxer.bare and (shape := self._headers.shape(packet)):
-                self._stated_aspect = self._pixel_aspect = shape.pixel_aspect or 1
-                self._first_shape = shape
-        elif header and header != self._header:
-            self._header, self._shape = header, self._headers.shape(packet)
-            if self._shape:
-                # The container's aspect overrides the one that the stream began with, not others.
-                first = self._headers.shape(self._first_keyframe)
-                same = first is not None and first.pixel_aspect == self._shape.pixel_aspect
-                self._pixel_aspect = self._stated_aspect if same else self._shape.pixel_aspect or 1
-        if header:
-            self._header_marks = (mark,)
-        elif self._headers.has_picture_parameters(packet):
-            self._header_marks = (*self._header_marks[:1], mark)
-        follows = number == self._latest_keyframe + 1
-        self._latest_keyframe = number
-        self._keyframes.append(
-            _Keyframe(mark, self._header_marks, self._shape, self._pixel_aspect, follows)
-        )
-
-    def _can_start_at(self, keyframe: _Keyframe, frame: av.VideoFrame) -> bool:
-        """Some containers call every packet a keyframe, so the decoder must agree."""
-        if frame.format.has_palette:
-            return False  # A palette may come from any earlier packet.
-        # H.264 has recovery points, after which its decoder withholds frames until they are whole.
-        return frame.key_frame or (self.session.codec == "h264" and not keyframe.follows_keyframe)
 
 
 class LossCounter:
@@ -466,3 +223,244 @@ class LossCounter:
         # Matroska rounds to milliseconds, which the nominal rate is free of.
         step = self._nominal_ticks if abs(step / self._nominal_ticks - 1) < 0.02 else step
         return round(ticks / step) - 1
+
+
+class FileDecoder:
+    """Feeds a file's packets to a session, and notes each frame's keyframe and what was lost.
+
+    Its frames are the same whatever the decoder and its threads.
+
+    Attributes:
+        frames: What follows the frame from `start` or `jump`. It raises `HardwareFailure`,
+            `IrregularStream` or `FramesWithheld` where a simpler decoder may succeed.
+        damaged: A bad packet has been met, perhaps a little beyond the last frame given.
+        lost_at_end: How many frames are lost after the last, once that has been given.
+        frame_seconds: The nominal time between frames, which a raw stream may change.
+    """
+
+    def __init__(
+        self, demuxer: Demuxer, session: DecodeSession, splitter: GopSplitter | None, damaged: bool
+    ) -> None:
+        self.demuxer, self.session, self.splitter = demuxer, session, splitter
+        self.frames: Iterator[DecodedFrame] = iter(())
+        self.damaged = damaged
+        self.lost_at_end = 0
+        self.frame_seconds = demuxer.rate.frame_seconds
+        self._last_sent = -1
+        self._headers = HeaderReader(session.stream.software)
+        self._pictures = picture_order(session.stream.software)
+        self._losses = self._loss_counter()
+        self._keyframes: deque[_Keyframe] = deque(maxlen=MAX_AHEAD)
+        self._first_keyframe: Any = None
+        self._latest_keyframe = -2
+        self._header: bytes | None = None
+        self._header_marks: tuple[PacketMark, ...] = ()
+        self._shape: StreamShape | None = None
+        self._first_shape: StreamShape | None = None
+        aspect = stated_aspect(demuxer.stream, session.stream.crop)
+        self._stated_aspect = self._pixel_aspect = aspect or 1
+
+    def start(self, packets: Iterable[NumberedPacket]) -> DecodedFrame | None:
+        """The first frame, from the file's first packets."""
+        self.frames = self._frames(packets)
+        return next(self.frames, None)
+
+    def jump(self, target: SeekTarget, *, seek: bool) -> Generator[None, None, DecodedFrame | None]:
+        """Go to that frame in short steps. None if it is not found as described."""
+        entry = target.entry
+        for mark in entry.headers:
+            if self._last_sent < mark.number < entry.packet.number:
+                found = yield from self.demuxer.find(mark, seek=seek)
+                if not (found and self._take_headers(*found)):
+                    return None
+        found = yield from self.demuxer.find(entry.packet, seek=seek)
+        if not found:
+            return None
+        self.frames = self._frames(chain([found], self.demuxer.packets), entry)
+        for count, decoded in enumerate(self.frames):
+            frame, timestamp, _, _, keyframe, offset, _ = decoded
+            # Pictures that lead the entry refer to frames that were skipped, which is no damage.
+            self.damaged &= count > 0
+            same = keyframe if keyframe and keyframe.packet == entry.packet else None
+            if same and same.orientation != entry.orientation:
+                return None  # HEVC's decoder has missed an orientation on the way.
+            place = keyframe.packet.number if keyframe else -1, offset
+            if place >= (target.keyframe, target.offset):
+                sums = {target.checksum, self.checksum(frame)} - {None}
+                right = place == (target.keyframe, target.offset) and timestamp == target.timestamp
+                return decoded if right and len(sums) < 2 else None
+            yield
+        return None
+
+    def checksum(self, frame: AnyFrame) -> int | None:
+        """Of the first plane without its padding. Hardware may store or round it otherwise."""
+        if self.session.pool or isinstance(frame, SkippedFrame):
+            return None
+        plane = frame.planes[0]
+        rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
+        row_bytes = plane.width * frame.format.components[0].bits // 8
+        return zlib.crc32(rows[::2, :row_bytes].tobytes())
+
+    def close(self, *, finished: bool = False) -> None:
+        """Free the decoders now, while the caller has the GPU's context current."""
+        self.frames = iter(())
+        if self.splitter:
+            self.splitter.reset()
+        self.session.close(reusable=finished and not self.damaged)
+
+    def _frames(
+        self, packets: Iterable[NumberedPacket], entry: RandomAccessPoint | None = None
+    ) -> Generator[DecodedFrame, None, None]:
+        """`entry` is the first of the packets, unless they are the file's first."""
+        session, rate, keyframes = self.session, self.demuxer.rate, self._keyframes
+        session.reset_timestamps()
+        timestamps, previous, offset = session.timestamps, None, 0
+        wrapper: Any = None
+        if entry:
+            self._flush()
+            session.orientation = entry.orientation
+            self._losses = self._loss_counter()
+        if not self.demuxer.has_decoding_times:
+            timestamps.is_near_break = self._losses.is_near_break
+        lost_before = self._losses.before
+        for frame in chain.from_iterable(self._decode(packets, timestamps)):
+            number = frame.pts
+            if number is None:
+                number = -1
+            timestamp = timestamps.take(number, frame)
+            lost = lost_before(number, timestamp)
+            if isinstance(frame, SkippedFrame):
+                offset += 1
+                yield frame, timestamp, wrapper, previous, entry, offset, lost or 0
+                continue
+            if frame.is_corrupt:
+                self._note_damage()
+            keyframe = None
+            # A keyframe may be hidden, or come out after B-frames that already obey its headers.
+            while keyframes and keyframes[0].packet.number <= number:
+                keyframe = keyframes[0]
+                session.shape = keyframe.shape
+                session.pixel_aspect = keyframe.pixel_aspect
+                if rate.is_raw and (stated := (keyframe.shape or self._first_shape)):
+                    self.frame_seconds = 1 / stated.rate if stated.rate else rate.frame_seconds
+                own = len(keyframes) == 1 or keyframes[1].packet.number > number
+                if own and keyframe.packet.number < number and frame.pict_type == PictureType.B:
+                    break
+                keyframes.popleft()
+            offset += 1
+            if keyframe and keyframe.packet.number == number:
+                if session.codec == "dvvideo":
+                    session.pixel_aspect = float(session.decoder.sample_aspect_ratio or 1)
+                starts_sequence = bool(keyframe.headers) and keyframe.headers[0] is keyframe.packet
+                wrapper = session.wrapper(frame, True, starts_sequence)
+                if self._can_start_at(keyframe, frame):
+                    if not (entry and entry.packet.number == number):
+                        previous = entry
+                    orientation, offset = session.orientation or UPRIGHT, 0
+                    entry = RandomAccessPoint(keyframe.packet, keyframe.headers, orientation)
+            else:
+                # After a jump the first frame may look like the last, yet be oriented otherwise.
+                wrapper = session.wrapper(frame, keyframe is not None or wrapper is None)
+            if lost is not None:
+                yield frame, timestamp, wrapper, previous, entry, offset, lost
+        if timestamps and session.decoder.thread_count != 1:
+            raise FramesWithheld
+        self.lost_at_end = self._losses.at_end()
+
+    def _loss_counter(self) -> LossCounter:
+        conceals = self.session.pool is not None and self.session.pool.conceals_loss
+        return LossCounter(self._pictures, self.demuxer.rate, concealed=conceals)
+
+    def _note_damage(self, *, rejected: bool = False) -> None:
+        self.damaged = True
+        self._losses.damage(rejected=rejected)
+
+    def _take_headers(self, number: int, timestamp: int | None, packet: Any) -> bool:
+        """Show the decoder a keyframe for the sake of its headers. False if it has none."""
+        self._flush()
+        if self.splitter:
+            self.splitter.notice(packet)
+        self._pictures.note(number, packet)
+        self._note_keyframe(number, timestamp, packet)
+        self._send(packet)
+        return any(mark.number == number for mark in self._header_marks)
+
+    def _flush(self) -> None:
+        if self.splitter:
+            self.splitter.reset()
+        self.session.decoder.flush_buffers()
+
+    def _decode(
+        self, packets: Iterable[NumberedPacket], timestamps: Timestamps
+    ) -> Iterator[Iterable[AnyFrame]]:
+        splitter, send = self.splitter, self._send
+        if splitter:
+            splitter.is_unbroken = self._losses.is_unbroken
+        for number, timestamp, packet in self._losses.watch(packets):
+            self._last_sent = number
+            if packet.is_keyframe:
+                shape = self._shape
+                self._note_keyframe(number, timestamp, packet)
+                if number in self._pictures.rewinds or self._is_resized_mpeg(shape):
+                    # Unless it starts afresh here, the decoder drops frames on either side.
+                    if splitter:
+                        raise IrregularStream("cuts are joined at an open keyframe")
+                    yield send(None)
+                    self.session.decoder.flush_buffers()
+            if not packet.is_discard:
+                timestamps.put(number, timestamp)
+            if packet.is_corrupt:
+                self._note_damage()
+            yield splitter.feed(number, timestamp, packet, send) if splitter else send(packet)
+        yield splitter.end(send) if splitter else send(None)
+
+    def _is_resized_mpeg(self, before: StreamShape | None) -> bool:
+        shape, decoder = self._shape, self.session.decoder
+        if shape is None or shape is before or not self.session.codec.startswith("mpeg"):
+            return False
+        return shape.size != (decoder.width, decoder.height)
+
+    def _send(self, packet: Any) -> list[av.VideoFrame]:
+        try:
+            return self.session.decoder.decode(packet)
+        except av.FFmpegError as error:
+            # The hardware's own failures can come back as invalid data too, so software must judge.
+            if (pool := self.session.pool) and not (packet is not None and packet.is_corrupt):
+                raise pool.refusal(self.session.codec, error.strerror) from error
+            if isinstance(error, MemoryError):
+                raise
+            self._note_damage(rejected=True)
+            return []
+
+    def _note_keyframe(self, number: int, timestamp: int | None, packet: Any) -> None:
+        mark = PacketMark(number, packet.pos, packet.size, timestamp)
+        header = self._headers.find(packet)
+        if self._first_keyframe is None:
+            self._first_keyframe, self._header = packet, header
+            # FFmpeg's figure for a bare stream comes from wherever its probing stopped.
+            if self.demuxer.bare and (shape := self._headers.shape(packet)):
+                self._stated_aspect = self._pixel_aspect = shape.pixel_aspect or 1
+                self._first_shape = shape
+        elif header and header != self._header:
+            self._header, self._shape = header, self._headers.shape(packet)
+            if self._shape:
+                # The container's aspect overrides the one that the stream began with, not others.
+                first = self._headers.shape(self._first_keyframe)
+                same = first is not None and first.pixel_aspect == self._shape.pixel_aspect
+                self._pixel_aspect = self._stated_aspect if same else self._shape.pixel_aspect or 1
+        if header:
+            self._header_marks = (mark,)
+        elif self._headers.has_picture_parameters(packet):
+            self._header_marks = (*self._header_marks[:1], mark)
+        follows = number == self._latest_keyframe + 1
+        self._latest_keyframe = number
+        self._keyframes.append(
+            _Keyframe(mark, self._header_marks, self._shape, self._pixel_aspect, follows)
+        )
+
+    def _can_start_at(self, keyframe: _Keyframe, frame: av.VideoFrame) -> bool:
+        """Some containers call every packet a keyframe, so the decoder must agree."""
+        if frame.format.has_palette:
+            return False  # A palette may come from any earlier packet.
+        # H.264 has recovery points, after which its decoder withholds frames until they are whole.
+        return frame.key_frame or (self.session.codec == "h264" and not keyframe.follows_keyframe)

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import av
 from av.video.codeccontext import VideoCodecContext
-from av.video.frame import PictureType
 
 from ...config import Sampling
 from ...devices.base import Device
@@ -26,7 +25,7 @@ from ...util.threads import executor
 from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
 from .nal import first_units, length_size, states_orientation
 from .session import DecodeSession
-from .timestamps import MAX_AHEAD, Clock
+from .timestamps import MAX_AHEAD, AnyFrame, Clock, SkippedFrame
 
 SPLIT_CODECS = frozenset({"h264", "hevc"})
 MAX_PARALLEL_DECODERS = 10
@@ -151,18 +150,6 @@ class IrregularStream(Exception):
     """The stream must go through one decoder, packet by packet. The message says why."""
 
 
-@dataclass(slots=True, eq=False)
-class SkippedFrame:
-    """Keeps the place of a frame that nobody wants. As with a frame, `pts` names its packet."""
-
-    pts: int
-    # The kind that may be shown ahead of earlier packets.
-    pict_type = PictureType.B
-
-
-_GopFrame = av.VideoFrame | SkippedFrame
-
-
 class GopPacket(NamedTuple):
     """A packet, with its number, timestamp and kind."""
 
@@ -229,7 +216,7 @@ class Gop:
             or (item.number < last and (layered or item.kind is not PacketKind.DISPOSABLE))
         ]
 
-    def frames(self, decoder: Decoder) -> Iterator[_GopFrame]:
+    def frames(self, decoder: Decoder) -> Iterator[AnyFrame]:
         """One for each of `shown`. The decoder must be flushed, and is so again at the end."""
         fed = {item.number for item in self._fed}
         packets = deque([*(item.packet for item in self._fed), None])
@@ -269,7 +256,7 @@ class ParallelDecoders:
         self._device, self._pool, self._format = device, pool, format
         self._threads = executor("gop", MAX_PARALLEL_DECODERS)
         self._free: list[_DecoderSlot] = []
-        self._busy: deque[tuple[_DecoderSlot, Gop, Future[list[_GopFrame]]]] = deque()
+        self._busy: deque[tuple[_DecoderSlot, Gop, Future[list[AnyFrame]]]] = deque()
         self._cancelled = False
 
     def __len__(self) -> int:
@@ -286,7 +273,7 @@ class ParallelDecoders:
         slot.max_frames = max(slot.max_frames, len(gop.wanted))
         self._busy.append((slot, gop, self._threads.submit(self._decode, slot, gop)))
 
-    def oldest(self) -> list[_GopFrame]:
+    def oldest(self) -> list[AnyFrame]:
         with self._device.waiting():
             frames = self._busy[0][2].result()
         self._free.append(self._busy.popleft()[0])
@@ -300,11 +287,11 @@ class ParallelDecoders:
                 return
             self._retire(self._free.pop(0))
 
-    def _decode(self, slot: _DecoderSlot, gop: Gop) -> list[_GopFrame]:
+    def _decode(self, slot: _DecoderSlot, gop: Gop) -> list[AnyFrame]:
         if not slot.decoder:
             with self._device.activate():
                 slot.decoder = self._borrow()
-        frames: list[_GopFrame] = []
+        frames: list[AnyFrame] = []
         coming = gop.frames(slot.decoder)
         while not self._cancelled:
             with self._device.activate():
@@ -385,7 +372,7 @@ class GopSplitter:
 
     def feed(
         self, number: int, timestamp: int | None, packet: Any, send: _Send
-    ) -> Iterable[_GopFrame]:
+    ) -> Iterable[AnyFrame]:
         """The frames must be used up before the next call. `send` decodes sequentially."""
         if self.stats.sequential_reason:
             return send(packet)
@@ -410,7 +397,7 @@ class GopSplitter:
             self._own.append(coded)
         return frames
 
-    def end(self, send: _Send) -> Iterator[_GopFrame]:
+    def end(self, send: _Send) -> Iterator[AnyFrame]:
         if not (self._own or self._boundary):
             yield from send(None)
             return
@@ -424,7 +411,7 @@ class GopSplitter:
         hints = self.hints
         return min(hints.decoders, hints.ahead_frames // _SURFACES) if self.may_share else 1
 
-    def _cut(self, send: _Send) -> Iterable[_GopFrame]:
+    def _cut(self, send: _Send) -> Iterable[AnyFrame]:
         own, boundary = self._own, self._boundary
         self._own, self._boundary = boundary[:1], []
         if own:
@@ -438,7 +425,7 @@ class GopSplitter:
             raise IrregularStream("a keyframe is not where it seems")
         return frames
 
-    def _run(self, own: list[GopPacket], boundary: list[GopPacket]) -> Iterator[_GopFrame]:
+    def _run(self, own: list[GopPacket], boundary: list[GopPacket]) -> Iterator[AnyFrame]:
         gop, hints = Gop(own, boundary), self.hints
         # A recording that stops may lack its last few B-frames.
         shown = gop.shown if boundary else gop.shown[:-_LAST_FRAMES]

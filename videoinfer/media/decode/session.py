@@ -1,9 +1,7 @@
 """One decoder at work on one stream, for files and cameras alike."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import av
 import numpy as np
@@ -70,7 +68,7 @@ class StreamInfo:
     notices: tuple[str, ...] = ()
 
     @classmethod
-    def of_live(cls, stream: av.VideoStream, *, bare: bool, rate: float | None) -> StreamInfo:
+    def of_live(cls, stream: av.VideoStream, *, bare: bool, rate: float | None) -> Self:
         """A `bare` stream's pixel aspect comes from wherever probing stopped, so it is left out."""
         own = Rate.of(stream, rate)
         # A short probe may take the time base for the rate.
@@ -230,7 +228,7 @@ class DecodeSession:
             software.options = {"max_frame_delay": "1"}
         software.open()
 
-    def on_hardware(self, first: av.VideoFrame, trial: Any = None) -> DecodeSession:
+    def on_hardware(self, first: av.VideoFrame, trial: Any = None) -> Self:
         """A session on a borrowed decoder, given the first frame that this one has wrapped.
 
         With `trial`, a keyframe's packet, the decoder must first show that it can decode that.
@@ -240,7 +238,7 @@ class DecodeSession:
         """
         pool, wanted = self.offered, StreamFormat.of(self.stream.software, first)
         assert pool
-        session = DecodeSession(self.stream, self.options)
+        session = type(self)(self.stream, self.options)
         session.pool, session.name, session.hardware_format = pool, pool.name, wanted
         session._software_orientation, session.pixel_aspect = self.orientation, self.pixel_aspect
         try:

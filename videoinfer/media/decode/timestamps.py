@@ -1,11 +1,9 @@
 """From packets' timestamps to frame times that start at zero and always rise."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Protocol, cast
+from typing import Self, cast
 
 import av
 from av.video.codeccontext import VideoCodecContext
@@ -17,7 +15,7 @@ from .resume_point import ClockState
 _NO_TIMESTAMPS = cast(int, av.format.Flags.no_timestamps.value)
 _DEFAULT_RATE = 25
 # No codec holds a frame back for so many packets.
-_MAX_HELD = 64
+MAX_HELD = 64
 # Nor does a decoder for so many, even where the GOPs of a file are decoded in parallel.
 MAX_AHEAD = 6000
 
@@ -45,7 +43,7 @@ class Rate:
     notice: str | None = None
 
     @classmethod
-    def of(cls, stream: av.VideoStream, given: float | None) -> Rate:
+    def of(cls, stream: av.VideoStream, given: float | None) -> Self:
         """`given` serves a stream that states none."""
         container, tick_seconds = stream.container.format, float(stream.time_base or 0)
         guessed = float(stream.guessed_rate or _DEFAULT_RATE)
@@ -62,11 +60,16 @@ class Rate:
         return cls(tick_seconds * guessed / rate, 1 / rate, True, None if given else notice)
 
 
-class _TypedFrame(Protocol):
-    """A frame, or the placeholder of one that was not decoded."""
+@dataclass(slots=True, eq=False)
+class SkippedFrame:
+    """Keeps the place of a frame that nobody wants. As with a frame, `pts` names its packet."""
 
-    @property
-    def pict_type(self) -> int: ...
+    pts: int
+    # The kind that may be shown ahead of earlier packets.
+    pict_type = PictureType.B
+
+
+AnyFrame = av.VideoFrame | SkippedFrame
 
 
 class Timestamps:
@@ -98,7 +101,7 @@ class Timestamps:
         if len(held) > MAX_AHEAD:
             del held[next(iter(held))]
 
-    def take(self, number: int, frame: _TypedFrame) -> int | None:
+    def take(self, number: int, frame: AnyFrame) -> int | None:
         """The timestamp for the frame that this packet gave."""
         held = self._held
         timestamp = held.pop(number, None)
@@ -106,20 +109,20 @@ class Timestamps:
             if oldest < number:
                 other = held[oldest]
                 plain = other is not None and timestamp is not None and other > timestamp
-                if not plain or number - oldest > _MAX_HELD:
+                if not plain or number - oldest > MAX_HELD:
                     timestamp = self._overtake(number, timestamp, frame)
             break
         self._last = timestamp
         return timestamp
 
-    def _overtake(self, number: int, timestamp: int | None, frame: _TypedFrame) -> int | None:
+    def _overtake(self, number: int, timestamp: int | None, frame: AnyFrame) -> int | None:
         """A frame has come out ahead of earlier packets, which are reordered or gave no frame."""
         held, reordered = self._held, frame.pict_type == PictureType.B
         waiting: dict[int, int] = {}
         in_decoding_order = True
         for earlier, other in list(takewhile(lambda item: item[0] < number, held.items())):
             shown_later = other is not None and timestamp is not None and other > timestamp
-            if number - earlier > _MAX_HELD or not (reordered or shown_later):
+            if number - earlier > MAX_HELD or not (reordered or shown_later):
                 del held[earlier]
             elif other is None or shown_later:
                 in_decoding_order = False

@@ -15,19 +15,12 @@ from ...frames import Picture
 from .demuxer import MAIN_TRACK, Demuxer, NumberedPacket, TrackChoice
 from .file_decoder import DecodedFrame, FileDecoder, FramesWithheld
 from .formats import SIZE_LIMIT, FrameTooLarge, check_size, stated_crop
-from .gop_splitter import (
-    SPLIT_CODECS,
-    DecodeHints,
-    GopSplitter,
-    GopStats,
-    IrregularStream,
-    SkippedFrame,
-)
+from .gop_splitter import SPLIT_CODECS, DecodeHints, GopSplitter, GopStats, IrregularStream
 from .hardware.pool import HardwareFailure
 from .picture_order import MISSING
 from .resume_point import ResumePoint, SeekTarget
 from .session import DecodeOptions, DecodeSession, StreamInfo
-from .timestamps import Clock
+from .timestamps import Clock, SkippedFrame
 
 # How many packets are searched for a first keyframe, and then for a first frame.
 _MAX_OPENING_PACKETS = 10_000

@@ -4,8 +4,6 @@ Each track is first written to a temporary MP4 of its own. Whatever is wrong wit
 where it costs no more than that track, and its length is known before the video's index is sized.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 import tempfile
@@ -15,7 +13,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, groupby, islice, pairwise, takewhile
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import av
 from av.container import OutputContainer
@@ -26,10 +24,7 @@ from ...sources.spec import SourceSpec
 from ..decode.demuxer import OPEN_ARGUMENTS, Demuxer, TrackChoice
 from ..decode.tracks import demux
 from ..decode.video_reader import VideoReader
-from .muxer import MAX_GAP_SECONDS, MP4_OPTIONS, copy_audio_stream
-
-if TYPE_CHECKING:
-    Packet = av.Packet[Any]
+from .muxer import MAX_GAP_SECONDS, MP4_OPTIONS, Packet, copy_audio_stream
 
 # MP4 can also hold PCM and Vorbis, but few players then read them.
 _COPIED = frozenset({"aac", "ac3", "alac", "dts", "eac3", "flac", "mp2", "mp3", "opus"})
@@ -43,6 +38,83 @@ _JUMP_SECONDS = 0.5
 # Encoded audio follows on without a gap unless its timestamps are further off than this.
 _JITTER_SECONDS = 0.02
 _BAD_INPUT = av.FFmpegError, SourceError, ValueError
+
+
+@dataclass(frozen=True)
+class _TrackWriter:
+    """Copies or transcodes one audio stream of a source, with the video's times.
+
+    Attributes:
+        start: The timestamp of the first frame, in seconds.
+        joins: The bytes at which recordings with other ids begin.
+    """
+
+    video: tuple[Path, TrackChoice]
+    index: int
+    start: float
+    joins: list[int]
+    stopped: Callable[[], bool]
+
+    def write(self, file: IO[bytes], *, copy: bool) -> int:
+        """As an MP4. Gives the number of packets, which is 0 if it cannot be done this way."""
+        with ExitStack() as stack:
+            demuxer = stack.enter_context(closing(Demuxer(*self.video)))
+            offsets = stack.enter_context(closing(self._offsets()))
+            stream = demuxer.stream.container.streams[self.index]
+            if not (isinstance(stream, av.AudioStream) and stream.codec_context):
+                return 0
+            if copy and (self.joins or stream.codec_context.codec.canonical_name not in _COPIED):
+                return 0
+            demuxer.stream.discard, stream.discard = Discard.all, Discard.default
+            packets = self._across_joins(demuxer, stream, stack)
+            packets = _retimed(takewhile(lambda _: not self.stopped(), packets), offsets)
+            count = 0
+            with av.open(file, "w", "mp4", container_options=MP4_OPTIONS) as output:
+                if copy:
+                    target = copy_audio_stream(output, stream)
+                else:
+                    target = _add_aac(output, stream)
+                    packets = _encoded(packets, target)
+                for packet in packets:
+                    packet.stream = target
+                    output.mux_one(packet)
+                    count += 1
+            return count
+
+    def _across_joins(
+        self, demuxer: Demuxer, stream: av.AudioStream, stack: ExitStack
+    ) -> Iterator[Packet]:
+        """Its packets, and then those of the track that has its place in each later recording."""
+        place = demuxer.stream.container.streams.audio.index(stream)
+        streams: tuple[av.AudioStream, ...] = (stream,)
+        for start, end in pairwise([0, *self.joins, math.inf]):
+            if start:
+                # Its last packet is decoded later, so it must stay open.
+                container = stack.enter_context(demuxer.open_at(int(start)))
+                streams = container.streams.audio[place : place + 1]
+            for packet in chain.from_iterable(map(_packets, streams)):
+                if (packet.pos or 0) >= end:
+                    break
+                yield packet
+
+    def _offsets(self) -> Generator[float, None, None]:
+        """What turns timestamps into the video's times: at first, and after each clock reset."""
+        offset = -self.start
+        yield offset
+        with closing(Demuxer(*self.video)) as demuxer:
+            step = 1 / float(demuxer.stream.guessed_rate or 25)
+            tick = float(demuxer.stream.time_base or 0)
+            packets = takewhile(lambda _: not self.stopped(), demuxer.packets)
+            # Decoding times, since B-frames would mix those from before and after a reset.
+            times = (packet.dts * tick for *_, packet in packets if packet.dts is not None)
+            last = next(times, 0.0)
+            for seconds, following in pairwise(times):
+                if max(seconds, following) < last - _JUMP_SECONDS:
+                    offset += last + step - seconds
+                    yield offset
+                elif following > last and not last <= seconds <= following:
+                    seconds = last + step
+                last = seconds
 
 
 class AudioTracks:
@@ -66,7 +138,7 @@ class AudioTracks:
         video = Path(source.location), TrackChoice(track=track_number)
         try:
             with closing(Demuxer(*video)) as demuxer:
-                indices = [stream.index for stream in _container(demuxer).streams.audio]
+                indices = [stream.index for stream in demuxer.stream.container.streams.audio]
                 joins = demuxer.find_joins(stopped) if indices else []
             if joins:
                 indices = [index for index in indices if _begins_before(video, index, joins[0])]
@@ -108,91 +180,10 @@ class AudioTracks:
         self._stack.close()
 
 
-@dataclass(frozen=True)
-class _TrackWriter:
-    """Copies or transcodes one audio stream of a source, with the video's times.
-
-    Attributes:
-        start: The timestamp of the first frame, in seconds.
-        joins: The bytes at which recordings with other ids begin.
-    """
-
-    video: tuple[Path, TrackChoice]
-    index: int
-    start: float
-    joins: list[int]
-    stopped: Callable[[], bool]
-
-    def write(self, file: IO[bytes], *, copy: bool) -> int:
-        """As an MP4. Gives the number of packets, which is 0 if it cannot be done this way."""
-        with ExitStack() as stack:
-            demuxer = stack.enter_context(closing(Demuxer(*self.video)))
-            offsets = stack.enter_context(closing(self._offsets()))
-            stream = _container(demuxer).streams[self.index]
-            if not (isinstance(stream, av.AudioStream) and stream.codec_context):
-                return 0
-            if copy and (self.joins or stream.codec_context.codec.canonical_name not in _COPIED):
-                return 0
-            demuxer.stream.discard, stream.discard = Discard.all, Discard.default
-            packets = self._across_joins(demuxer, stream, stack)
-            packets = _retimed(takewhile(lambda _: not self.stopped(), packets), offsets)
-            count = 0
-            with av.open(file, "w", "mp4", container_options=MP4_OPTIONS) as output:
-                if copy:
-                    target = copy_audio_stream(output, stream)
-                else:
-                    target = _add_aac(output, stream)
-                    packets = _encoded(packets, target)
-                for packet in packets:
-                    packet.stream = target
-                    output.mux_one(packet)
-                    count += 1
-            return count
-
-    def _across_joins(
-        self, demuxer: Demuxer, stream: av.AudioStream, stack: ExitStack
-    ) -> Iterator[Packet]:
-        """Its packets, and then those of the track that has its place in each later recording."""
-        place = _container(demuxer).streams.audio.index(stream)
-        streams: tuple[av.AudioStream, ...] = (stream,)
-        for start, end in pairwise([0, *self.joins, math.inf]):
-            if start:
-                # Its last packet is decoded later, so it must stay open.
-                container = stack.enter_context(demuxer.open_at(int(start)))
-                streams = container.streams.audio[place : place + 1]
-            for packet in chain.from_iterable(map(_packets, streams)):
-                if (packet.pos or 0) >= end:
-                    break
-                yield packet
-
-    def _offsets(self) -> Generator[float, None, None]:
-        """What turns timestamps into the video's times: at first, and after each clock reset."""
-        offset = -self.start
-        yield offset
-        with closing(Demuxer(*self.video)) as demuxer:
-            step = 1 / float(demuxer.stream.guessed_rate or 25)
-            tick = float(demuxer.stream.time_base or 0)
-            packets = takewhile(lambda _: not self.stopped(), demuxer.packets)
-            # Decoding times, since B-frames would mix those from before and after a reset.
-            times = (packet.dts * tick for *_, packet in packets if packet.dts is not None)
-            last = next(times, 0.0)
-            for seconds, following in pairwise(times):
-                if max(seconds, following) < last - _JUMP_SECONDS:
-                    offset += last + step - seconds
-                    yield offset
-                elif following > last and not last <= seconds <= following:
-                    seconds = last + step
-                last = seconds
-
-
-def _container(demuxer: Demuxer) -> Any:
-    return demuxer.stream.container
-
-
 def _begins_before(video: tuple[Path, TrackChoice], index: int, position: int) -> bool:
     """FFmpeg also lists the streams of later recordings, if they are near the file's start."""
     with closing(Demuxer(*video)) as demuxer:
-        stream = _container(demuxer).streams[index]
+        stream: Any = demuxer.stream.container.streams[index]
         stream.discard = Discard.default
         return any((packet.pos or 0) < position for packet in islice(_packets(stream), 1))
 

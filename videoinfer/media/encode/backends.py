@@ -1,7 +1,5 @@
 """Opens FFmpeg's encoders with the right settings: NVENC or VAAPI if possible, else software."""
 
-from __future__ import annotations
-
 import errno
 import functools
 import os
@@ -50,6 +48,22 @@ _PLAIN_SIZE = (640, 360)
 
 _nvenc_refusals: dict[tuple[int, str], str] = {}
 _nvenc_lock = threading.Lock()
+
+
+class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The codec, quality and keyframe interval of one video.
+
+    Attributes:
+        bitrate: In bit/s. None gives constant quality.
+        b_frames: The maximum in a row. None leaves it to the writer: live video gets none.
+    """
+
+    codec: Codec = "h264"
+    # SVT-AV1 takes no more than 100 Mbit/s.
+    bitrate: Annotated[int, Meta(ge=10_000, le=100_000_000)] | None = None
+    keyframe_seconds: Annotated[float, Meta(gt=0, le=600)] = 2.0
+    b_frames: Annotated[int, Meta(ge=0, le=16)] | None = None
+    preset: Preset = "veryfast"
 
 
 @dataclass(frozen=True)
@@ -348,22 +362,6 @@ def _threads() -> set[int]:
 def _scheduling(thread: int) -> tuple[int, os.sched_param]:
     """0 is the calling thread."""
     return os.sched_getscheduler(thread), os.sched_getparam(thread)
-
-
-class EncodeOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """The codec, quality and keyframe interval of one video.
-
-    Attributes:
-        bitrate: In bit/s. None gives constant quality.
-        b_frames: The maximum in a row. None leaves it to the writer: live video gets none.
-    """
-
-    codec: Codec = "h264"
-    # SVT-AV1 takes no more than 100 Mbit/s.
-    bitrate: Annotated[int, Meta(ge=10_000, le=100_000_000)] | None = None
-    keyframe_seconds: Annotated[float, Meta(gt=0, le=600)] = 2.0
-    b_frames: Annotated[int, Meta(ge=0, le=16)] | None = None
-    preset: Preset = "veryfast"
 
 
 def check_url(url: str) -> str:

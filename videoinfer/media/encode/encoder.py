@@ -8,14 +8,11 @@ earlier. A file moves all decoding times forward at its end, by the minimum: tha
 its durations, and players' seeking, exact at a variable rate.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import av
 import numpy as np
@@ -26,7 +23,7 @@ from numpy.typing import NDArray
 from ...devices.base import CopyCounter
 from ...errors import OutputError
 from .backends import CodecSettings, EncodeOptions, open_context
-from .muxer import TICKS_PER_SECOND, EncodedPacket
+from .muxer import MAX_GAP_SECONDS, TICKS_PER_SECOND, EncodedPacket, Packet
 
 # A keyframe is not put off by a whole frame for a time that was rounded.
 _SLACK_TICKS = TICKS_PER_SECOND // 1000
@@ -79,7 +76,7 @@ class Encoder:
         self.last_ticks: int | None = None
         self._times: dict[int, int] = {}
         self._decoding_times: deque[int] = deque()
-        self._remaining: Iterator[av.Packet[Any]] | None = None
+        self._remaining: Iterator[Packet] | None = None
         self._count = self._keyframe_due = 0
         self._context: VideoCodecContext | None = self._open()
 
@@ -106,11 +103,17 @@ class Encoder:
             self._setup.copies.add("pixels", "to_device", nv12.nbytes)
         return earlier + [self._with_times(packet) for packet in packets]
 
+    def check_mp4_gap(self, seconds: float) -> None:
+        """FFmpeg would spoil the times in silence."""
+        last = self.last_ticks
+        if last is not None and seconds - last / TICKS_PER_SECOND > MAX_GAP_SECONDS:
+            raise OutputError("two frames are over 6 hours apart, which an MP4 cannot hold")
+
     def drain(self) -> Iterator[EncodedPacket]:
         """The packets of all frames so far. The next frame gets a new encoder, and a keyframe."""
         if self._context is not None and self._count:
             with self._gpu_guard():
-                packets: Iterator[av.Packet[Any]] = self._context.encode_lazy(None)
+                packets: Iterator[Packet] = self._context.encode_lazy(None)
                 # Software may take seconds, and must be stoppable in between.
                 packets = iter(list(packets)) if self._family == "nvenc" else packets
                 self._remaining, self._context = packets, None
@@ -158,7 +161,7 @@ class Encoder:
         self.last_ticks = ticks
         return ticks
 
-    def _with_times(self, packet: av.Packet[Any]) -> EncodedPacket:
+    def _with_times(self, packet: Packet) -> EncodedPacket:
         assert packet.pts is not None
         pts, dts = self._times.pop(packet.pts), self._decoding_times.popleft()
         return EncodedPacket(bytes(packet), pts, dts, packet.is_keyframe)

@@ -21,7 +21,7 @@ from ...errors import OutputError
 from ...sources.spec import SourceSpec
 from .audio import AudioTracks
 from .encoder import Encoder, EncoderSetup, VideoWriter, WriteErrors
-from .muxer import MP4_OPTIONS, TICKS_PER_SECOND, EncodedPacket, Muxer, check_mp4_gap
+from .muxer import MP4_OPTIONS, TICKS_PER_SECOND, EncodedPacket, Muxer
 
 VERSION = 1
 _MAGIC = b"videoinfer video"
@@ -65,7 +65,7 @@ class FileWriter(VideoWriter):
 
     def write(self, nv12: NDArray[np.uint8], seconds: float) -> None:
         with self._errors:
-            check_mp4_gap(self._encoder.last_ticks, seconds)
+            self._encoder.check_mp4_gap(seconds)
             for encoded in self._encoder.encode(nv12, seconds):
                 self._journal.add(encoded)
 

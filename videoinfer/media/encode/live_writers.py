@@ -14,20 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...util import urls
-from ...util.backoff import Backoff
 from ...util.threads import start_thread
 from ..decode.live.packets import LiveTimeouts
 from .backends import check_url
 from .encoder import Encoder, EncoderSetup, VideoWriter, WriteErrors
-from .muxer import (
-    MP4_OPTIONS,
-    TICKS_PER_SECOND,
-    Destination,
-    EncodedPacket,
-    Muxer,
-    MuxerProcess,
-    check_mp4_gap,
-)
+from .muxer import MP4_OPTIONS, TICKS_PER_SECOND, Destination, EncodedPacket, Muxer, MuxerProcess
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +54,7 @@ class SegmentWriter(VideoWriter):
             self._origin = seconds
         seconds -= self._origin
         with self._errors:
-            check_mp4_gap(self._encoder.last_ticks, seconds)
+            self._encoder.check_mp4_gap(seconds)
             self._add(self._encoder.encode(nv12, seconds))
 
     def close(self) -> None:
@@ -268,10 +259,7 @@ class StreamSender:
             log.warning("%s: %s", self._label, problem)
 
     def _work(self) -> None:
-        timing = self._timing
-        backoff = Backoff(
-            timing.first_retry_seconds, timing.last_retry_seconds, timing.refused_seconds
-        )
+        backoff = self._timing.backoff()
         try:
             while encoded := self._take():
                 problem = self._muxer.send(encoded)

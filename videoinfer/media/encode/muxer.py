@@ -5,8 +5,6 @@ it closes one, and no version can interrupt a write. In this process, a server t
 would stop every thread until its timeout. A child can be waited for, and killed.
 """
 
-from __future__ import annotations
-
 import errno
 import io
 import signal
@@ -16,16 +14,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from multiprocessing.connection import Connection
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import av
 from av.container import OutputContainer
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.stream import Stream
 
-from ...errors import OutputError
 from ...util.process import describe_exit, start_helper
+from ..decode.nal import START_CODE, split_units
 
+Packet: TypeAlias = "av.Packet[Any]"
 TICKS_PER_SECOND = 90_000
 MP4_OPTIONS = dict.fromkeys(["video_track_timescale", "movie_timescale"], str(TICKS_PER_SECOND))
 # MP4 has 31 bits for a sample's duration.
@@ -33,7 +32,6 @@ MAX_GAP_SECONDS = 6 * 3600
 _TICK = Fraction(1, TICKS_PER_SECOND)
 _RAW_FORMATS = {"h264": "h264", "hevc": "hevc", "av1": "obu"}
 _AV1_DELIMITER = b"\x12\x00"
-_START_CODE = b"\0\0\1"
 # The first bytes of a VPS, an SPS and a PPS.
 _HEVC_HEADERS = (b"\x40", b"\x42", b"\x44")
 
@@ -45,12 +43,6 @@ class EncodedPacket(NamedTuple):
     pts: int
     dts: int
     is_keyframe: bool
-
-
-def check_mp4_gap(last_ticks: int | None, seconds: float) -> None:
-    """FFmpeg would spoil the times in silence."""
-    if last_ticks is not None and seconds - last_ticks / TICKS_PER_SECOND > MAX_GAP_SECONDS:
-        raise OutputError("two frames are over 6 hours apart, which an MP4 cannot hold")
 
 
 def copy_audio_stream(output: OutputContainer, template: av.AudioStream) -> av.AudioStream:
@@ -96,7 +88,7 @@ class Muxer:
             self._announce_headers(packet, encoded.data)
         self._output.mux_one(packet)
 
-    def add_audio(self, place: int, packet: av.Packet[Any]) -> None:
+    def add_audio(self, place: int, packet: Packet) -> None:
         """After the first frame. `place` is that of its stream in `audio`."""
         packet.stream = self._audio[place]
         self._output.mux_one(packet)
@@ -118,10 +110,10 @@ class Muxer:
             stream.codec_context.codec_tag = "hvc1"
         return stream
 
-    def _announce_headers(self, packet: av.Packet[Any], keyframe: bytes) -> None:
+    def _announce_headers(self, packet: Packet, keyframe: bytes) -> None:
         """hvc1 keeps headers in the index alone, so new ones need an entry of their own."""
-        units = (unit.rstrip(b"\0") for unit in keyframe.split(_START_CODE)[1:])
-        headers = b"".join(_START_CODE + unit for unit in units if unit[:1] in _HEVC_HEADERS)
+        units = split_units(keyframe, 0)
+        headers = b"".join(START_CODE + unit for unit in units if unit[:1] in _HEVC_HEADERS)
         if self._hevc_headers not in (None, headers):
             kind = packet_sidedata_type_from_literal("new_extradata")
             entry = PacketSideData(kind, len(headers))  # type: ignore[call-arg]

@@ -1,7 +1,5 @@
 """What turns a batch of outputs into results, on a GPU and on the CPU."""
 
-from __future__ import annotations
-
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -50,7 +48,7 @@ class BatchObjects:
     def __len__(self) -> int:
         return len(self.counts)
 
-    def __getitem__(self, rows: slice) -> BatchObjects:
+    def __getitem__(self, rows: slice) -> "BatchObjects":
         starts = self._starts = self._starts or [0, *accumulate(self.counts.tolist())]
         first, last, _ = rows.indices(len(self.counts))
         objects = self.objects[starts[first] : starts[last]]

@@ -12,7 +12,7 @@ from ...devices.gpu import Argument, Kernel
 from ...errors import ModelError
 from ...results import Mask, mask_from_window
 from ..heads import box_scale
-from ..preprocess import RoiTable
+from ..preprocess import RoiTable, warped
 from ..probe import ProbeOutputs, are_scores
 from ..settings import HeightWidth, Settings
 from .base import BatchObjects, GpuBatch, Task, require_floats
@@ -196,10 +196,5 @@ def resample_to_frame(
     x0, y0, x1, y1 = window
     scale = np.divide(grid.shape[::-1], size[::-1]) / row["to_frame"][0]
     offset = (np.array([x0, y0]) + 0.5 - row["to_frame"][1]) * scale - 0.5
-    return cv2.warpAffine(
-        grid,
-        np.column_stack([np.diag(scale), offset]),
-        (x1 - x0, y1 - y0),
-        flags=interpolation | cv2.WARP_INVERSE_MAP,
-        borderMode=cv2.BORDER_REPLICATE,
-    )
+    warp = np.column_stack([np.diag(scale), offset])
+    return warped(grid, warp, (x1 - x0, y1 - y0), interpolation)

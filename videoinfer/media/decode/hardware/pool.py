@@ -4,12 +4,10 @@ Opening or closing an NVDEC decoder holds up all the others, which costs a folde
 third of its speed. A flushed decoder takes the next file of the same format at no cost.
 """
 
-from __future__ import annotations
-
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import av
 from av.video.codeccontext import VideoCodecContext
@@ -18,17 +16,10 @@ from av.video.codeccontext import VideoCodecContext
 class Decoder(Protocol):
     """The part of PyAV's codec context that reading needs. Frames carry their packet's `pts`."""
 
-    @property
-    def width(self) -> int: ...
-
-    @property
-    def height(self) -> int: ...
-
-    @property
-    def sample_aspect_ratio(self) -> Any: ...
-
-    @property
-    def thread_count(self) -> int: ...
+    width: int
+    height: int
+    sample_aspect_ratio: Any
+    thread_count: int
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """With None, the frames that it still holds. Raises FFmpegError or `HardwareFailure`."""
@@ -64,7 +55,7 @@ class StreamFormat:
     reorder_depth: int
 
     @classmethod
-    def of(cls, context: VideoCodecContext, frame: av.VideoFrame) -> StreamFormat:
+    def of(cls, context: VideoCodecContext, frame: av.VideoFrame) -> Self:
         """From a software decoder and the first frame that it gave."""
         return cls(
             context.codec.canonical_name,

@@ -10,8 +10,6 @@ no such packet on. So late audio can hold the thread through a stall of the vide
 abandons the thread, which ends with the next video packet or the connection, and starts another.
 """
 
-from __future__ import annotations
-
 import errno
 import http.client
 import logging
@@ -26,7 +24,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
@@ -34,7 +32,6 @@ import av
 from av.container import InputContainer
 
 from ....errors import SourceError
-from ....util.backoff import Backoff
 from ....util.threads import start_thread
 from ....util.urls import check_url, credentials, redact, split_flags
 from ..demuxer import OPEN_ARGUMENTS
@@ -101,7 +98,7 @@ class LoginLimiter:
     rest wait too.
     """
 
-    _shared: ClassVar[WeakValueDictionary[object, LoginLimiter]] = WeakValueDictionary()
+    _shared: ClassVar[WeakValueDictionary[object, Self]] = WeakValueDictionary()
     _lock = threading.RLock()
 
     def __init__(self, timeouts: LiveTimeouts) -> None:
@@ -110,7 +107,7 @@ class LoginLimiter:
         self._refused_at: deque[float] = deque(maxlen=MAX_REFUSALS)
 
     @classmethod
-    def of(cls, url: str, timeouts: LiveTimeouts) -> LoginLimiter:
+    def of(cls, url: str, timeouts: LiveTimeouts) -> Self:
         """A URL without a password shares with none."""
         if not (secrets := credentials(url)):
             return cls(timeouts)
@@ -343,9 +340,7 @@ class Camera(PacketQueue):
     def _work(self, thread_number: int) -> None:
         _thread_values.exit_delay = _ExitDelay()
         timeouts = self._timeouts
-        backoff = Backoff(
-            timeouts.first_retry_seconds, timeouts.last_retry_seconds, timeouts.refused_seconds
-        )
+        backoff = timeouts.backoff()
         while not self._stopped.is_set() and thread_number == self._abandoned_threads:
             started, count = time.monotonic(), self.count
             try:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import av
 
 from ....errors import SourceError
+from ....util.backoff import Backoff
 from ....util.threads import start_thread
 from ..demuxer import Demuxer, NumberedPacket, TrackChoice
 from ..nal import PictureOrder
@@ -60,6 +61,9 @@ class LiveTimeouts:
     catch_up_seconds: float = 1.0
     queue_packets: int = 1024
     queue_bytes: int = 32 * 2**20
+
+    def backoff(self) -> Backoff:
+        return Backoff(self.first_retry_seconds, self.last_retry_seconds, self.refused_seconds)
 
 
 @dataclass(slots=True, eq=False)

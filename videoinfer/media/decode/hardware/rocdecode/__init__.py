@@ -17,14 +17,13 @@ from av.video.frame import PictureType
 
 from .....devices.gpu import GpuDevice
 from ...formats import FrameTooLarge, check_size
+from ...timestamps import MAX_HELD
 from ..pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from .binding import Plane, RocBinding, RocSession, Surface
 from .bitstream import Bitstream, NalBitstream, Unreadable
 
 # By what software decodes to.
 _SURFACE_FORMATS = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le"}
-# No codec holds a frame back for so many packets.
-_MAX_HELD = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -83,17 +82,8 @@ class RocDecoder:
         self._open_start: int | None = None
         self._may_lead = False
 
-    @property
-    def width(self) -> int:
-        return self._software.width
-
-    @property
-    def height(self) -> int:
-        return self._software.height
-
-    @property
-    def sample_aspect_ratio(self) -> Any:
-        return self._software.sample_aspect_ratio
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._software, name)
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         try:
@@ -169,10 +159,10 @@ class RocDecoder:
             frame.planes, frame.surface = surface.planes, surface
             if stamp == self._open_start:
                 self._open_start = None
-            self._require_shown(stamp - _MAX_HELD if frame.pict_type == PictureType.B else stamp)
+            self._require_shown(stamp - MAX_HELD if frame.pict_type == PictureType.B else stamp)
             if not frame.is_hidden and self._open_start is None:
                 frames.append(frame)
-        self._require_shown(self._stamp - _MAX_HELD)
+        self._require_shown(self._stamp - MAX_HELD)
         return frames
 
     def _drain(self) -> list[RocFrame]:
