@@ -33,8 +33,8 @@ def spoil(monkeypatch):
             engine.name = name
             return engine
 
-        monkeypatch.setattr(loading, "engine_candidates", lambda *_: list(faults))
-        monkeypatch.setattr(loading, "create_engine", create)
+        monkeypatch.setattr(loading.engines, "engine_candidates", lambda *_: list(faults))
+        monkeypatch.setattr(loading.engines, "create_engine", create)
 
     return install
 
