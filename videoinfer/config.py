@@ -1,13 +1,11 @@
 """The settings of a run, in the one form that commands, Python and workers all use."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from .errors import SettingsError
 from .frames import UntaggedMatrix
@@ -25,7 +23,7 @@ class Sampling:
     fps: float | None
 
     @classmethod
-    def of(cls, fps: float | None, keyframes: bool) -> Sampling | None:
+    def of(cls, fps: float | None, keyframes: bool) -> Self | None:
         """None for every frame."""
         if fps is None:
             return cls(None) if keyframes else None
@@ -105,7 +103,7 @@ class RunConfig:
             raise SettingsError("--parquet writes files, so it needs --out")
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> RunConfig:
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """From those of a function's `locals()` that are named like fields."""
         return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 

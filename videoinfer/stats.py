@@ -1,7 +1,5 @@
 """A run's statistics, which merge themselves. `to_dict` gives the form of summary.json."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -98,7 +96,7 @@ class SourceStats(Stats, kw_only=True):
     processed_per_second: float = 0.0
     latency_seconds: dict[str, float] | None = None
 
-    def cut_short(self, message: str, status: Status = "partial") -> SourceStats:
+    def cut_short(self, message: str, status: Status = "partial") -> Self:
         return replace(self, status=status, message=message, finished=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -183,7 +181,7 @@ class RunSummary(Stats, kw_only=True):
     passed_over: dict[str, Any] | None = None
     sources: dict[str, SourceStats]
 
-    def timed(self, startup_seconds: float, seconds: float, processed: int) -> RunSummary:
+    def timed(self, startup_seconds: float, seconds: float, processed: int) -> Self:
         return replace(
             self,
             startup_seconds=round(startup_seconds, 3),
@@ -193,7 +191,7 @@ class RunSummary(Stats, kw_only=True):
         )
 
     @classmethod
-    def of_workers(cls, parts: Sequence[RunSummary]) -> RunSummary:
+    def of_workers(cls, parts: Sequence[Self]) -> Self:
         """All but the sources and the times, which only the coordinator knows."""
         whole, limits = reduce(cls.merge, parts, cls(sources={})), Counter[str]()
         # Workers may meet models in different orders, and so number those of one name differently.

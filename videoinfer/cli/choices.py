@@ -121,38 +121,24 @@ def chosen_sources(flags: Mapping[str, Any]) -> DiscoveredSources:
 
 def graph_maker(flags: Mapping[str, Any]) -> Callable[[], Graph]:
     """Reads the graph that a command's flags choose, each time that it is called."""
-    names = signature(_chosen_graph).parameters
-    return partial(_chosen_graph, **{name: flags[name] for name in names})
+    return partial(_chosen_graph, flags)
 
 
-def _chosen_graph(
-    *,
-    graph: Path | None,
-    plugin: list[Path] | None,
-    model: str | None,
-    track: bool,
-    every: int,
-    confidence: float | None,
-    labels: str | None,
-    skip_engine_check: bool,
-    publish: list[str] | None,
-    video: bool,
-    pixelate: str | None,
-) -> Graph:
+def _chosen_graph(flags: Mapping[str, Any]) -> Graph:
     from ..graph.builder import Graph, one_model_graph, with_outputs
     from ..models import hub, settings
 
-    add_outputs = partial(
-        with_outputs, publish=publish or (), video=video, pixelate=_split(pixelate)
-    )
-    if graph:
+    model, plugin, track, every = flags["model"], flags["plugin"], flags["track"], flags["every"]
+    publish, pixelate = flags["publish"] or (), _split(flags["pixelate"])
+    add_outputs = partial(with_outputs, publish=publish, video=flags["video"], pixelate=pixelate)
+    if graph := flags["graph"]:
         given = {
             "--model": model is not None,
             "--track": track,
             "--every": every != 1,
-            "--confidence": confidence is not None,
-            "--labels": labels is not None,
-            "--skip-engine-check": skip_engine_check,
+            "--confidence": flags["confidence"] is not None,
+            "--labels": flags["labels"] is not None,
+            "--skip-engine-check": flags["skip_engine_check"],
         }
         if clashes := [flag for flag, is_given in given.items() if is_given]:
             raise SettingsError(
@@ -163,9 +149,9 @@ def _chosen_graph(
         raise SettingsError("--plugin gives names to a script, so it needs --graph")
     spec = settings.model(
         hub.DEFAULT_MODEL if model is None else model,
-        confidence=confidence,
-        labels=_split(labels),
-        check_engine=False if skip_engine_check else None,
+        confidence=flags["confidence"],
+        labels=_split(flags["labels"]),
+        check_engine=False if flags["skip_engine_check"] else None,
     )
     return add_outputs(one_model_graph(spec, every=every, track=track))
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import typer
 from rich.console import Console
@@ -80,9 +80,7 @@ def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
 class Signals:
     """Until `call` is given something to stop, a signal ends the process, which loses nothing."""
 
-    def __init__(self) -> None:
-        self._previous: dict[int, Any] = {}
-        self._received_at: float | None = None
+    _received_at: float | None = None
 
     def __enter__(self) -> Self:
         # Python's own handler would wait for a model that is being built.

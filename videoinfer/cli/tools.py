@@ -24,13 +24,11 @@ from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFl
 if TYPE_CHECKING:
     from ..graph.ops.base import Op
     from ..models.loaded import LoadedModel
-if TYPE_CHECKING:
-    from ..tools.verify import VerifyReport
-_VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
-if TYPE_CHECKING:
     from ..models.settings import ModelSpec
-if TYPE_CHECKING:
     from ..tools.doctor import Check
+    from ..tools.verify import VerifyReport
+
+_VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
 _FORMAT = 1
 
 

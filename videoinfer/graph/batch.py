@@ -33,7 +33,7 @@ class Receiver(Protocol):
 
     def advance(self) -> None: ...
 
-    def fail(self, error: BaseException) -> None: ...
+    fail: Callable[[BaseException], None]
 
 
 @dataclass(slots=True, eq=False)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .batch import FrameBatch
 from .plan import ExecutionPlan
@@ -19,26 +19,20 @@ class _InFlight:
     step: int = 0
 
 
+@dataclass(eq=False, repr=False)
 class GraphExecutor:
     """Runs a step on the thread that finished its input: a decode thread or an inference thread.
 
-    It has no thread of its own, and only one thread is inside at a time.
-
-    Args:
-        on_done: Called in order with each batch that has been through all its steps.
-        on_error: Called with what stopped a model's batch.
+    It has no thread of its own, and only one thread is inside at a time. `on_done` gets the
+    finished batches in order, and `fail` what stopped a model's batch.
     """
 
-    def __init__(
-        self,
-        on_done: Callable[[FrameBatch, ExecutionPlan], None],
-        on_error: Callable[[BaseException], None],
-    ) -> None:
-        self._on_done, self._on_error = on_done, on_error
-        self._on_end: Callable[[], None] | None = None
-        self._lock = threading.Lock()
-        self._in_flight: deque[_InFlight] = deque()
-        self._has_work = False
+    on_done: Callable[[FrameBatch, ExecutionPlan], None]
+    fail: Callable[[BaseException], None]
+    _on_end: Callable[[], None] | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _in_flight: deque[_InFlight] = field(default_factory=deque)
+    _has_work: bool = False
 
     def enter(self, batch: FrameBatch, plan: ExecutionPlan, *, is_barrier: bool = False) -> None:
         """While a barrier is under way, no later batch changes any state of the plan."""
@@ -60,9 +54,6 @@ class GraphExecutor:
                 self._advance()
             finally:
                 self._lock.release()
-
-    def fail(self, error: BaseException) -> None:
-        self._on_error(error)
 
     def discard(self) -> None:
         """Let go of the frames in flight, once no thread will move them on."""
@@ -89,7 +80,7 @@ class GraphExecutor:
                     batch.release_pictures()
             if ahead is None and item.step == len(steps):
                 self._in_flight.popleft()
-                self._on_done(batch, plan)
+                self.on_done(batch, plan)
             else:
                 ahead = item
         if self._on_end and not self._in_flight:

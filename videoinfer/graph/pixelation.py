@@ -119,12 +119,7 @@ class _Frame:
 
 
 class Pixelator:
-    """Gives each of a source's batches its `regions`. For one thread at a time.
-
-    Args:
-        plan: The first whose batches it is given.
-        start: The checkpoint from which a file goes on.
-    """
+    """Gives each of a source's batches its `regions`. For one thread at a time."""
 
     def __init__(
         self, plan: PixelationPlan, *, is_live: bool, start: Checkpoint | None = None

@@ -1,11 +1,9 @@
 """From a source's nodes and their models to steps with their state."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from ..analytics.counting import CountTotals
 from ..frames import PictureFormat
@@ -79,7 +77,7 @@ class ExecutionPlan:
         limits: By the step that a batch is at, how far the one behind it may come.
     """
 
-    def __init__(self, graph: CompiledGraph, previous: ExecutionPlan | None = None) -> None:
+    def __init__(self, graph: CompiledGraph, previous: Self | None = None) -> None:
         earlier = (previous._planner.states, previous._planner.trackers) if previous else ({}, 0)
         given = graph.models, graph.submit, graph.history
         planner = Planner(*given, *earlier, graph.is_sampled, graph.default_size)

@@ -15,11 +15,7 @@ from ..models.custom import Head
 
 
 def gather_plugins(items: Iterable[Any]) -> dict[str, Any]:
-    """Each item is a function, a subclass of `Head`, or a Python file that defines some.
-
-    Raises:
-        SettingsError: If a file cannot be imported, or two different things have one name.
-    """
+    """Each item is a function, a subclass of `Head`, or a Python file that defines some."""
     if isinstance(items, str | os.PathLike) or callable(items):
         items = [items]
     plugins: dict[str, Any] = {}

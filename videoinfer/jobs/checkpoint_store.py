@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import OutputError
+from ..errors import OutputError, writing
 from ..sinks.checkpoint import Checkpoint, encrypt
 from ..sinks.history import CameraHistory
 from ..sinks.output_dir import STATE_FOLDER
@@ -139,12 +139,8 @@ class CheckpointStore:
     @contextmanager
     def _using(self) -> Iterator[None]:
         try:
-            with self._lock:
+            with writing(self._folder), self._lock:
                 yield
-        except OutputError:
-            raise
-        except OSError as error:
-            raise OutputError(f"cannot write {self._folder}: {error.strerror}") from error
         except sqlite3.OperationalError as error:
             if error.sqlite_errorname.startswith("SQLITE_BUSY"):
                 raise OutputError(

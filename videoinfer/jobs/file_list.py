@@ -85,10 +85,6 @@ class FurtherTracks:
 
     No file is opened to find them. Its statistics list them, and are in the ledger by the time that
     it is finished, so a later run knows of those that are still to do.
-
-    Args:
-        entries: Those of earlier runs.
-        has_results: Whether the output folder has something under a name.
     """
 
     def __init__(

@@ -147,10 +147,7 @@ class AdmissionController:
 
 
 class FileQueue:
-    """Starts the files that wait, as places come free. Thread-safe.
-
-    Args:
-        limit: How many are read at once.
+    """Starts the files that wait, so that `limit` are read at once. Thread-safe.
 
     Attributes:
         reading_seconds: Summed over files: time spent decoding.

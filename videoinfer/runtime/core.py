@@ -78,9 +78,6 @@ class PipelineCore:
 
     Any thread may add or remove sources, change the graph or close it. One runs `consume`.
 
-    Args:
-        device: That of the config, if it is already open.
-
     Attributes:
         sources: By name, those that have been added and not removed. Other threads change it, so
             take `list(sources.values())` to go through it.

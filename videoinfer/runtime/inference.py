@@ -119,9 +119,6 @@ class InferencePool:
 
     A thread borrows a stream for one batch, and gives it back before it moves the results on. So
     spare threads keep the streams busy without the GPU memory that more streams would take.
-
-    Args:
-        stats: Each model's, which gain its batches.
     """
 
     def __init__(

@@ -1,8 +1,7 @@
 """How many threads and how much work in flight suit a device. See docs/internals.md."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 from ..devices.base import Device, cpu_count
 from ..devices.gpu import GpuDevice
@@ -37,7 +36,7 @@ class PoolSizes:
     @classmethod
     def for_device(
         cls, device: Device, open_sources: int | None = None, cores: int | None = None
-    ) -> PoolSizes:
+    ) -> Self:
         """`cores` is this process's share of them, if it does not have them all."""
         cores = cores or cpu_count()
         if isinstance(device, GpuDevice):

@@ -20,13 +20,7 @@ Outputs = Mapping[type[SourceSink[Any]], Sequence[Any]]
 
 
 class SinkChain(PoolTask):
-    """The `SourceSink`s of one source. A batch waits here, with its credits, while one is busy.
-
-    Args:
-        deliver: Takes each batch on from here, and then None for the end.
-        cancel: Fails the source with a message.
-        start: The checkpoint from which the source resumes.
-    """
+    """The `SourceSink`s of one source. A batch waits here, with its credits, while one is busy."""
 
     def __init__(
         self,

@@ -47,7 +47,6 @@ log = logging.getLogger(__name__)
 _MAX_CODEC_THREADS = 16
 
 Size = tuple[int, int]
-Nv12 = NDArray[np.uint8]
 SetupFor = Callable[[Size], EncoderSetup]
 AnyWriter = TypeVar("AnyWriter", FileWriter, SegmentWriter, StreamWriter)
 
@@ -93,7 +92,7 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
         self.drawing_seconds += time.monotonic() - started
         self._write(nv12, frame)
 
-    def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
+    def _write(self, nv12: NDArray[np.uint8], frame: VideoFrame) -> None:
         self._opened().write(nv12, frame.seconds)
         self._stats.frames += 1
 
@@ -203,7 +202,7 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
         self._checked_second = second
         return not os.path.lexists(self._writer.path)
 
-    def _write(self, nv12: Nv12, frame: VideoFrame) -> None:
+    def _write(self, nv12: NDArray[np.uint8], frame: VideoFrame) -> None:
         if self._stats.message:
             self._stats.dropped += 1
         else:
@@ -289,7 +288,6 @@ class EncoderPool:
 
     Args:
         decoders: Of the pipeline. If they are VAAPI's, their node also encodes.
-        open_files: How many files are read at once.
         source_count: How many sources have yet to end.
 
     Attributes:

@@ -22,7 +22,7 @@ Content = TypeVar("Content")
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")
 
 
-class _Version(msgspec.Struct):
+class Versioned(msgspec.Struct):
     """What every stored JSON file starts with."""
 
     format: int
@@ -32,7 +32,7 @@ def read_versioned(path: Path, kind: type[Content], latest: int) -> Content | No
     """A JSON file that has a `format`, or None if there is none. Raises OutputError."""
     try:
         content = path.read_bytes()
-        if msgspec.json.decode(content, type=_Version).format <= latest:
+        if msgspec.json.decode(content, type=Versioned).format <= latest:
             return msgspec.json.decode(content, type=kind)
     except FileNotFoundError:
         return None

@@ -1,7 +1,6 @@
 """The verb `publish`: sends the source's finished records to a broker."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from .base import ResultBatch, SinkContext, SinkSource, SourceSink
 from .publishing import Publishers
@@ -12,10 +11,7 @@ class PublishSink(SourceSink[PublishOptions]):
     """Queues records for publishers. With a full queue, a file waits and a camera drops."""
 
     verb, in_fingerprint = "publish", False
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any], origin: str) -> PublishOptions:
-        return publish_options(values, origin)
+    parse = staticmethod(publish_options)
 
     @classmethod
     def prepare(cls, options: PublishOptions, context: SinkContext) -> None:

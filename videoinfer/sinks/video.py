@@ -4,8 +4,6 @@ A file's results wait for their frames to be encoded, so its credits bound the w
 checkpoints cover its videos. A camera's results go on at once, and its videos drop frames.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import deque
@@ -14,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 import msgspec
@@ -30,7 +28,7 @@ from ..overlay.scene import LineOrZone
 from ..overlay.shapes import shape_routines
 from ..overlay.text import check_font
 from ..stats import SourceStats, VideoStats
-from ..util.options import not_default, parse_options, unknown
+from ..util.options import check_names, not_default, parse_options
 from ..util.threads import PoolTask, SourcePool
 from ..util.urls import redact
 from .annotated_video import (
@@ -63,16 +61,13 @@ class VideoOptions:
     encode: EncodeOptions
     inherits: bool
 
-    def pixelating(self, of_graph: Sequence[str], of_flag: Sequence[str]) -> VideoOptions:
+    def pixelating(self, of_graph: Sequence[str], of_flag: Sequence[str]) -> Self:
         """With the labels that it must cover, given all of its graph's and those of --pixelate."""
         own = tuple(of_graph) if self.inherits else self.draw.pixelate
         # The flag asks for a covered file, so only a stream can stay clear beside it.
         if own or self.inherits or not self.url:
             own += tuple(label for label in of_flag if label not in own)
         return replace(self, draw=msgspec.structs.replace(self.draw, pixelate=own))
-
-    def url_for(self, source_name: str) -> str | None:
-        return self.url and self.url.replace(SOURCE, quote(source_name))
 
     def shown(self) -> dict[str, Any]:
         """Those that are not at their defaults, with no password, and no folder that may move."""
@@ -107,9 +102,7 @@ class VideoSink(SourceSink[VideoOptions]):
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
         given = {key: value for key, value in values.items() if value is not None}
         known = ("url", *DrawOptions.__struct_fields__, *EncodeOptions.__struct_fields__)
-        for key in given:
-            if key not in known:
-                raise SettingsError(f"{origin}: {unknown('option', key, known)}")
+        check_names(given, known, f"{origin}: ")
         is_clear = given.get("pixelate") is False
         if is_clear:
             del given["pixelate"]
@@ -215,7 +208,8 @@ class VideoSink(SourceSink[VideoOptions]):
     def _new(self, options: VideoOptions) -> AnnotatedVideo[Any]:
         spec, config = self._source.spec, self.context.config
         setup = partial(self._encoders.setup, self._source, options.encode)
-        if url := options.url_for(spec.name):
+        if options.url:
+            url = options.url.replace(SOURCE, quote(spec.name))
             return PublishedVideo(url, options.draw, setup, paced=not spec.is_live)
         assert config.out
         if spec.is_live:

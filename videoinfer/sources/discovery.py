@@ -104,10 +104,6 @@ def find_sources(
         given: Files, folders and URLs, bare or with a name and params.
         out: The job's output folder, which scans leave out.
         pace: For the files.
-
-    Raises:
-        SourceError: If there is nothing to read.
-        SettingsError: If a name is not valid or is repeated, or a source's params conflict.
     """
     entries = [_checked(item) for item in given]
     is_folder = [isinstance(e.location, Path) and os.path.isdir(e.location) for e in entries]

@@ -46,11 +46,7 @@ class _LineError(Exception):
 
 
 def read_source_list(path: Location) -> list[SourceRow]:
-    """The rows of a CSV file with a `url` column. `name` is optional, and the rest are params.
-
-    Raises:
-        SettingsError: If the list cannot be read, or any row of it is wrong.
-    """
+    """The rows of a CSV file with a `url` column. `name` is optional, and the rest are params."""
     file, shown = Path(path), printable(os.fspath(path))
     if "://" in shown:
         raise SettingsError("a list of sources must be a file on this machine, not a URL")

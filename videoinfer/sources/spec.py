@@ -1,13 +1,11 @@
 """What identifies a source: its `SourceSpec`, its location, and its file's signature."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -102,7 +100,7 @@ class FileSignature(msgspec.Struct, frozen=True):
     end_digest: str | None = None
 
     @classmethod
-    def of(cls, path: Path, size: int | None = None) -> FileSignature:
+    def of(cls, path: Path, size: int | None = None) -> Self:
         """With `size`, of only so many of its first bytes."""
         with path.open("rb") as file:
             status = os.fstat(file.fileno())

@@ -4,13 +4,7 @@ import random
 
 
 class Backoff:
-    """Exponential back-off with jitter, so that connections lost together do not retry together.
-
-    Args:
-        first_seconds: The longest delay after a first failure. It doubles with each further one.
-        max_seconds: Where the doubling stops.
-        refused_seconds: The shortest delay after a refused login.
-    """
+    """Exponential back-off with jitter, so that connections lost together do not retry together."""
 
     def __init__(self, first_seconds: float, max_seconds: float, refused_seconds: float) -> None:
         self._first, self._max, self._refused = first_seconds, max_seconds, refused_seconds

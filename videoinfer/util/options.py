@@ -1,7 +1,7 @@
 """Checks a table of options against its schema, with messages for the person who typed it."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +25,12 @@ def unknown(kind: str, word: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {word!r}; there are {', '.join(choices[:100]) or 'none'}"
 
 
+def check_names(given: Iterable[str], known: Sequence[str], prefix: str = "") -> None:
+    for key in given:
+        if key not in known:
+            raise SettingsError(prefix + unknown("option", key, known))
+
+
 class OptionError(SettingsError):
     """An option has a value that it cannot take.
 
@@ -40,9 +46,7 @@ def parse_options(schema: type[Schema], values: Mapping[str, Any], origin: str) 
 
     The options that a schema names in `ONE_OR_MORE` take one word as well as a list.
     """
-    for key in values:
-        if key not in schema.__struct_fields__:
-            raise SettingsError(f"{origin}: {unknown('option', key, schema.__struct_fields__)}")
+    check_names(values, schema.__struct_fields__, f"{origin}: ")
     given = {key: value for key, value in values.items() if value is not None}
     for key in getattr(schema, "ONE_OR_MORE", ()):
         if isinstance(given.get(key), str):

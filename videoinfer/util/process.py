@@ -55,8 +55,6 @@ def start_python(
     """Start this interpreter, with no standard input and no imports from the working directory.
 
     Args:
-        env: Variables to add to the parent's.
-        output: `subprocess.PIPE` or `DEVNULL`, for both standard output and standard error.
         new_session: Keep signals to the parent's process group from reaching the child.
     """
     return subprocess.Popen(

@@ -87,11 +87,7 @@ class SourcePool:
     """A bounded number of threads that give tasks their turns, first come first served.
 
     It starts as many threads as it has tasks at once, up to the limit. Thread-safe.
-
-    Args:
-        on_error: Called with what a turn raises.
-        activate: Entered around turns, such as `Device.activate`.
-        turns_inside: How many waiting turns may share one such entry.
+    Up to `turns_inside` waiting turns share one entry of `activate`, such as `Device.activate`.
 
     Attributes:
         tasks: Those that have yet to take their last turn.

@@ -95,9 +95,6 @@ def parse_url(url: str, schemes: Collection[str], *, is_broker: bool = False) ->
 
     Args:
         is_broker: Accept several hosts, separated by commas, and a raw @ beside escapes.
-
-    Raises:
-        SourceError: If it is not valid, or is ambiguous.
     """
     if len(url) > MAX_URL_LENGTH:
         raise SourceError(f"a URL may have at most {MAX_URL_LENGTH} characters")

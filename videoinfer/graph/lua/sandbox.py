@@ -1,14 +1,12 @@
 """One script's runtime for one source: its limits, and the values that go in and out."""
 
-from __future__ import annotations
-
 import difflib
 import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -65,6 +63,7 @@ class Sandbox:
             max_memory=0,
             string_hash_seed=1,
         )
+        self.collect_garbage: Callable[[], None] = self._lua.gccollect
         # Processor time, so that a busy or suspended machine fails no script.
         self.host = self._execute("sandbox.lua", time.thread_time, source.bytecode)
         self.host.reference_key = REFERENCE_KEY
@@ -82,11 +81,8 @@ class Sandbox:
     def is_full(self) -> bool:
         """Whether the script holds on to more than its limit, which data from Python can cause."""
         if self._lua.get_memory_used() > MEMORY_BYTES:
-            self._lua.gccollect()
+            self.collect_garbage()
         return bool(self._lua.get_memory_used() > MEMORY_BYTES)
-
-    def collect_garbage(self) -> None:
-        self._lua.gccollect()
 
     def run(self, seconds: float, body: Any, function: Any, *tables: Any) -> Outcome:
         """Call `body(function, *tables)`, which is ours and calls that function of the script."""
@@ -115,7 +111,9 @@ class Sandbox:
         if report.get("late"):
             cause = f"stopped after {seconds:g} s; is there an endless loop?"
         elif report.get("kind") == "name":
-            cause = self._unknown_name(report["word"])
+            word = report["word"]
+            hint = self._hint("global", word) or f'; if it is text, write "{word}"'
+            cause = f"unknown name {word!r}{hint}"
         elif "kind" in report:
             known = (name for table in report["known"].values() for name in _names(table))
             cause = unknown(report["kind"], report["word"], sorted(set(known)))
@@ -127,12 +125,8 @@ class Sandbox:
             cause += self._hint(*missing.groups())
         elif _TEXT_AS_NUMBER.match(cause):
             cause += NEEDS_TONUMBER
-        self._lua.gccollect()
+        self.collect_garbage()
         return f"{self.source.name}:{max(line, 1)}: {cause}"
-
-    def _unknown_name(self, word: str) -> str:
-        hint = self._hint("global", word) or f'; if it is text, write "{word}"'
-        return f"unknown name {word!r}{hint}"
 
     def _hint(self, kind: str, word: str) -> str:
         environment = dict(self.host.globals.items())
@@ -224,7 +218,7 @@ class Call:
     arguments: list[Any]
 
     @classmethod
-    def from_lua(cls, table: Any) -> Call:
+    def from_lua(cls, table: Any) -> Self:
         fields = dict(table.items())
         given = {position: from_lua(value) for position, value in fields["arguments"].items()}
         arguments = [given.get(position + 1) for position in range(max(given, default=0))]

@@ -1,7 +1,5 @@
 """A script as a graph's function."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 import itertools
@@ -34,42 +32,52 @@ _PROPERTIES = "name", "params"
 _OPTIONS = ("file", *settings.Settings.__struct_fields__)
 
 
-class LuaScript:
-    """Builds each source's graph in a runtime of its own, so that sources share no state.
+class NameFinder:
+    """Knows what a script's names mean: files beside it, and its plugins' heads and callbacks."""
 
-    Args:
-        path: The script, which is read now and not again.
-        plugins: The heads and callbacks that it may name.
+    def __init__(self, folder: Path, plugins: dict[str, Any]) -> None:
+        self.folder = folder
+        self._heads = {name: item for name, item in plugins.items() if isinstance(item, type)}
+        self.callbacks = {name: item for name, item in plugins.items() if name not in self._heads}
+        # Also lets a source join after the file of a loaded model has gone.
+        self._found: dict[str, str] = {}
 
-    Raises:
-        SettingsError: From here and from each call, starting with the script's name and line.
-    """
-
-    def __init__(self, path: Path, plugins: dict[str, Any]) -> None:
-        self._source = read_script(path)
-        self._finder = NameFinder(path.absolute().parent, plugins)
-        self._start(check_models=True)
-
-    def __call__(self, stream: Branch) -> None:
-        program, replay = self._start(check_models=False)
-        properties = {name: getattr(stream, name) for name in _PROPERTIES}
-        replay.memory = LuaMemory(self._source, properties)
-        outcome = program.build(properties, BUILD_SECONDS)
-        stream._builder.reads_source |= bool(program.sandbox.host.reads_source)
-        origin = stream._builder.origin
+    def describe(self, options: dict[str, Any]) -> settings.ModelSpec:
+        for key in options:
+            if key not in _OPTIONS:
+                means_file = "file" not in options and difflib.get_close_matches(key, ["file"])
+                raise SettingsError(unknown("option", key, ["file"] if means_file else _OPTIONS))
+        file = options.pop("file", None)
+        if not isinstance(file, str) or not file:
+            raise SettingsError('file must name the model, as in { file = "yolov8n.onnx" }')
+        if isinstance(head := options.get("head"), str):
+            heads = [*self._heads, *settings.HEADS]
+            if head not in heads:
+                own = ", ".join(self._heads) or "none"
+                raise SettingsError(f"{unknown('head', head, heads)} (from plugins: {own})")
+            options["head"] = self._heads.get(head, head)
+        file = self._locate(file)
         try:
-            replay.extend(outcome, stream)
-        finally:
-            stream._builder.origin = origin
-        replay.memory.keep_if_unrepeatable(program)
+            return settings.model(file, **options)
+        except SettingsError as error:
+            # The script's line will take the place of the file.
+            error.args = (str(error).removeprefix(f"{file}: "),)
+            raise
 
-    def _start(self, *, check_models: bool) -> tuple[LuaProgram, _Replay]:
-        program = LuaProgram(self._source)
-        replay = _Replay(self._source.name, self._finder)
-        replay.extend(program.start(BUILD_SECONDS), lazily=not check_models)
-        if not program.has_graph():
-            raise SettingsError(_no_graph(self._source))
-        return program, replay
+    def _locate(self, file: str) -> str:
+        if file == hub.DEFAULT_MODEL or file.startswith("hf:"):
+            return file
+        if file not in self._found:
+            given = self.folder / file
+            try:
+                # A link keeps its name: the model's own name and its settings file come from it.
+                path = given.parent.resolve() / given.name
+                if not path.is_file():
+                    raise FileNotFoundError(f"no such file: {path}{_nearest_file(path)}")
+            except (OSError, ValueError, RuntimeError) as error:
+                raise SettingsError(str(error)) from None
+            self._found[file] = str(path)
+        return self._found[file]
 
 
 class _Replay:
@@ -160,6 +168,42 @@ class _Replay:
         return self._finder.callbacks[value]
 
 
+class LuaScript:
+    """Builds each source's graph in a runtime of its own, so that sources share no state.
+
+    The script is read now and not again.
+
+    Raises:
+        SettingsError: From here and from each call, starting with the script's name and line.
+    """
+
+    def __init__(self, path: Path, plugins: dict[str, Any]) -> None:
+        self._source = read_script(path)
+        self._finder = NameFinder(path.absolute().parent, plugins)
+        self._start(check_models=True)
+
+    def __call__(self, stream: Branch) -> None:
+        program, replay = self._start(check_models=False)
+        properties = {name: getattr(stream, name) for name in _PROPERTIES}
+        replay.memory = LuaMemory(self._source, properties)
+        outcome = program.build(properties, BUILD_SECONDS)
+        stream._builder.reads_source |= bool(program.sandbox.host.reads_source)
+        origin = stream._builder.origin
+        try:
+            replay.extend(outcome, stream)
+        finally:
+            stream._builder.origin = origin
+        replay.memory.keep_if_unrepeatable(program)
+
+    def _start(self, *, check_models: bool) -> tuple[LuaProgram, _Replay]:
+        program = LuaProgram(self._source)
+        replay = _Replay(self._source.name, self._finder)
+        replay.extend(program.start(BUILD_SECONDS), lazily=not check_models)
+        if not program.has_graph():
+            raise SettingsError(_no_graph(self._source))
+        return program, replay
+
+
 def _padded(arguments: list[Any], names: list[str]) -> list[Any]:
     if len(arguments) > len(names):
         raise SettingsError(f"expected ({', '.join(names)}), got {len(arguments)} arguments")
@@ -178,54 +222,6 @@ def _no_graph(source: ScriptText) -> str:
     attempt = re.search(r"\bfunction\s+gr\w+|\bgraph\s*=", source.text, re.IGNORECASE)
     line = source.text.count("\n", 0, attempt.start() if attempt else 0) + 1
     return f"{source.name}:{line}: the script must define `function graph(stream)`, without `local`"
-
-
-class NameFinder:
-    """Knows what a script's names mean: files beside it, and its plugins' heads and callbacks."""
-
-    def __init__(self, folder: Path, plugins: dict[str, Any]) -> None:
-        self.folder = folder
-        self._heads = {name: item for name, item in plugins.items() if isinstance(item, type)}
-        self.callbacks = {name: item for name, item in plugins.items() if name not in self._heads}
-        # Also lets a source join after the file of a loaded model has gone.
-        self._found: dict[str, str] = {}
-
-    def describe(self, options: dict[str, Any]) -> settings.ModelSpec:
-        for key in options:
-            if key not in _OPTIONS:
-                means_file = "file" not in options and difflib.get_close_matches(key, ["file"])
-                raise SettingsError(unknown("option", key, ["file"] if means_file else _OPTIONS))
-        file = options.pop("file", None)
-        if not isinstance(file, str) or not file:
-            raise SettingsError('file must name the model, as in { file = "yolov8n.onnx" }')
-        if isinstance(head := options.get("head"), str):
-            heads = [*self._heads, *settings.HEADS]
-            if head not in heads:
-                own = ", ".join(self._heads) or "none"
-                raise SettingsError(f"{unknown('head', head, heads)} (from plugins: {own})")
-            options["head"] = self._heads.get(head, head)
-        file = self._locate(file)
-        try:
-            return settings.model(file, **options)
-        except SettingsError as error:
-            # The script's line will take the place of the file.
-            error.args = (str(error).removeprefix(f"{file}: "),)
-            raise
-
-    def _locate(self, file: str) -> str:
-        if file == hub.DEFAULT_MODEL or file.startswith("hf:"):
-            return file
-        if file not in self._found:
-            given = self.folder / file
-            try:
-                # A link keeps its name: the model's own name and its settings file come from it.
-                path = given.parent.resolve() / given.name
-                if not path.is_file():
-                    raise FileNotFoundError(f"no such file: {path}{_nearest_file(path)}")
-            except (OSError, ValueError, RuntimeError) as error:
-                raise SettingsError(str(error)) from None
-            self._found[file] = str(path)
-        return self._found[file]
 
 
 def _nearest_file(path: Path) -> str:

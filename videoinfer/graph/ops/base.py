@@ -14,7 +14,7 @@ from ...frames import PictureFormat
 from ...models.loaded import LoadedModel
 from ...models.preprocess import whole_pixels
 from ...models.settings import ModelSpec
-from ...sinks.base import SourceSink
+from ...sinks.base import Options, SourceSink
 from ...sinks.history import CameraHistory
 from ...util.options import parse_options
 from ..batch import FrameBatch, ObjectFilter, Request
@@ -78,7 +78,6 @@ class DictState:
 
 AnyState = TypeVar("AnyState", bound=State)
 AnyStep = TypeVar("AnyStep", bound=Step)
-Options = TypeVar("Options")
 # By kind, which is stored, and by the identity of the node.
 States = dict[tuple[str, Hashable], Any]
 

@@ -4,13 +4,11 @@ The first submits the frames or crops that are due, as early as its input allows
 the order of the script, gathers the model's output into the batch once it is all there.
 """
 
-from __future__ import annotations
-
 import os
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +36,63 @@ _NOT_WITH_SAMPLING = (
     "every chooses frames by their number, so it cannot go with fps or keyframes, except on "
     "tracked objects"
 )
+
+
+@dataclass(slots=True, eq=False)
+class TrackAttributeCache:
+    """One track's prediction so far, kept as the latest, the best, or the outcome of a vote."""
+
+    prediction: Prediction | None = None
+    _totals: defaultdict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    _candidates: dict[str, Prediction] = field(default_factory=dict)
+    _count: int = 0
+
+    def to_data(self) -> list[Any]:
+        return [self.prediction, dict(self._totals), self._candidates, self._count]
+
+    def restore(self, data: list[Any]) -> None:
+        self.prediction, totals, self._candidates, self._count = data
+        self._totals.update(totals)
+
+    def add(self, prediction: Prediction | None, keep: str) -> None:
+        """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
+        if keep == "latest":
+            self.prediction = prediction
+        elif prediction is None:
+            return
+        elif keep == "best":
+            if not isinstance(prediction.get("score"), Real):
+                raise ValueError("it has no score")
+            if self.prediction is None or prediction["score"] > self.prediction["score"]:
+                self.prediction = prediction
+        elif "embedding" in prediction:
+            self._totals[""] = self._totals[""] + np.asarray(prediction["embedding"], np.float32)
+            self.prediction = prediction | {"embedding": normalized(self._totals[""])}
+        else:
+            choice = prediction.get("label", prediction.get("text"))
+            score = float(prediction.get("score", 1))
+            if not isinstance(choice, str):
+                raise ValueError("it has no label, text or embedding to vote on")
+            self._count += 1
+            self._totals[choice] += score
+            self._candidates[choice] = prediction
+            winner = max(self._totals, key=self._totals.__getitem__)
+            share = round(self._totals[winner] / self._count, 4)
+            self.prediction = self._candidates[winner] | {"score": share}
+
+
+class TrackAttributeCaches(defaultdict[int, TrackAttributeCache]):
+    """The `State` of an `infer` on tracked objects: a cache for each track."""
+
+    def __init__(self) -> None:
+        super().__init__(TrackAttributeCache)
+
+    def to_data(self) -> dict[int, Any]:
+        return {track: _without_masks(cache.to_data()) for track, cache in self.items()}
+
+    def restore(self, data: dict[int, Any]) -> None:
+        for track, cache in data.items():
+            self[track].restore(_with_masks(cache))
 
 
 class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -374,10 +429,10 @@ class GatherPredictions(Gather):
         predictions = [item for part in outputs for item in part]
         _fail_frames(batch, sent.frames, predictions)
         if isinstance(self.target, Roi):
-            field = "segmentation" if self.model.settings.task == "semantic" else "attributes"
+            kind = "segmentation" if self.model.settings.task == "semantic" else "attributes"
             for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):
                 if prediction is not None:
-                    batch.field(frame, field)[self.name] = prediction
+                    batch.field(frame, kind)[self.name] = prediction
             return
         assert sent.objects is not None and sent.seen is not None
         found, rows = batch.detections[self.target.node], sent.objects.tolist()
@@ -406,65 +461,6 @@ def forget_dead_tracks(by_track: dict[int, Any], live: Indices) -> None:
     if len(by_track) > 2 * len(live) + 32:
         for track in by_track.keys() - set(live.tolist()):
             del by_track[track]
-
-
-class TrackAttributeCache:
-    """One track's prediction so far, kept as the latest, the best, or the outcome of a vote."""
-
-    __slots__ = ("_candidates", "_count", "_totals", "prediction")
-
-    def __init__(self) -> None:
-        self.prediction: Prediction | None = None
-        self._totals: defaultdict[str, Any] = defaultdict(float)
-        self._candidates: dict[str, Prediction] = {}
-        self._count = 0
-
-    def to_data(self) -> list[Any]:
-        return [self.prediction, dict(self._totals), self._candidates, self._count]
-
-    def restore(self, data: list[Any]) -> None:
-        self.prediction, totals, self._candidates, self._count = data
-        self._totals.update(totals)
-
-    def add(self, prediction: Prediction | None, keep: str) -> None:
-        """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
-        if keep == "latest":
-            self.prediction = prediction
-        elif prediction is None:
-            return
-        elif keep == "best":
-            if not isinstance(prediction.get("score"), Real):
-                raise ValueError("it has no score")
-            if self.prediction is None or prediction["score"] > self.prediction["score"]:
-                self.prediction = prediction
-        elif "embedding" in prediction:
-            self._totals[""] = self._totals[""] + np.asarray(prediction["embedding"], np.float32)
-            self.prediction = prediction | {"embedding": normalized(self._totals[""])}
-        else:
-            choice = prediction.get("label", prediction.get("text"))
-            score = float(prediction.get("score", 1))
-            if not isinstance(choice, str):
-                raise ValueError("it has no label, text or embedding to vote on")
-            self._count += 1
-            self._totals[choice] += score
-            self._candidates[choice] = prediction
-            winner = max(self._totals, key=self._totals.__getitem__)
-            share = round(self._totals[winner] / self._count, 4)
-            self.prediction = self._candidates[winner] | {"score": share}
-
-
-class TrackAttributeCaches(defaultdict[int, TrackAttributeCache]):
-    """The `State` of an `infer` on tracked objects: a cache for each track."""
-
-    def __init__(self) -> None:
-        super().__init__(TrackAttributeCache)
-
-    def to_data(self) -> dict[int, Any]:
-        return {track: _without_masks(cache.to_data()) for track, cache in self.items()}
-
-    def restore(self, data: dict[int, Any]) -> None:
-        for track, cache in data.items():
-            self[track].restore(_with_masks(cache))
 
 
 def _without_masks(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from ...errors import SettingsError
@@ -34,13 +35,9 @@ class SinkOp(Op[Any]):
             raise self.error(str(error)) from None
 
 
-_OPS: dict[type[SourceSink[Any]], type[SinkOp]] = {}
-
-
+@cache
 def op_for(sink: type[SourceSink[Any]]) -> type[SinkOp]:
-    if sink not in _OPS:
-        _OPS[sink] = type(sink.__name__, (SinkOp,), {"verb": sink.verb, "sink": sink})
-    return _OPS[sink]
+    return type(sink.__name__, (SinkOp,), {"verb": sink.verb, "sink": sink})
 
 
 def options_for(sink: type[SourceSink[Options]], nodes: Iterable[Op[Any]]) -> list[Options]:

@@ -85,7 +85,6 @@ class Coordinator:
     For one thread, apart from `stop`.
 
     Args:
-        writes: As in `Open`.
         automatic: Keep only the workers that fit on their GPUs, and would be ready in time to help.
 
     Attributes:

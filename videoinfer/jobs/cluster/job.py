@@ -30,7 +30,6 @@ class DistributedJob(BaseJob):
 
     Args:
         make_launcher: Called once the folder is known to be free.
-        automatic: As for `Coordinator`.
     """
 
     def __init__(
@@ -158,9 +157,6 @@ class DistributedJob(BaseJob):
 
 class ClusterProgress:
     """What a coordinator knows of each source, from the statistics of whichever worker has it.
-
-    Args:
-        entries: From which the job's sources begin.
 
     Attributes:
         processed: By this job, with no frame counted twice.

@@ -89,8 +89,7 @@ class ProcessLauncher:
 class Actor:
     """A worker as a Ray actor, which Ray places and starts again."""
 
-    def __init__(self) -> None:
-        self._worker: Worker | None = None
+    _worker: Worker | None = None
 
     def begin(self) -> list[Event]:
         if self._worker:

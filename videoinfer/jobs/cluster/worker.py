@@ -59,11 +59,7 @@ class ForwardingSink(Sink):
 
 
 class Worker:
-    """A whole pipeline under a coordinator. It takes over the process's log, folder and exit.
-
-    Args:
-        poll_seconds: How long `exchange` waits for an event.
-    """
+    """A whole pipeline under a coordinator. It takes over the process's log, folder and exit."""
 
     def __init__(self, poll_seconds: float) -> None:
         self._poll_seconds = poll_seconds

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from ...errors import SettingsError, SourceError
-from ...util.options import parse_options, unknown
+from ...util.options import check_names, parse_options
 from ...util.urls import ESCAPING_ADVICE, Url, parse_url, redact
 
 SOURCE = "{source}"
@@ -118,7 +118,7 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
     """From `url` and any other options. Raises SettingsError, starting with `origin`."""
     given = {key: value for key, value in values.items() if value is not None}
     try:
-        _check_names(given, ["url", *_Choices.__struct_fields__])
+        check_names(given, ["url", *_Choices.__struct_fields__])
         if not isinstance(text := given.pop("url", None), str):
             raise SettingsError('it needs a url, such as "mqtt://host:1883/videoinfer/{source}"')
         url = parse_url(text, SCHEMES, is_broker=True)
@@ -137,12 +137,6 @@ def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:
             raise SettingsError(f"{origin}: ca: there is no file {ca} that can be read")
         choices |= {"ca": str(Path(ca).absolute()), "tls": "tls" in SCHEMES[url.scheme].options}
     return PublishOptions(**choices | address)
-
-
-def _check_names(given: Iterable[str], known: Sequence[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise SettingsError(unknown("option", key, known))
 
 
 def _unquoted(text: str) -> str:
@@ -182,7 +176,7 @@ def _query(query: str) -> list[tuple[str, Any]]:
     pairs: list[tuple[str, Any]] = []
     for pair in filter(None, query.split("&")):
         key, _, text = map(_unquoted, pair.partition("="))
-        _check_names([key], _Choices.__struct_fields__)
+        check_names([key], _Choices.__struct_fields__)
         if key in ("queue", "qos") and re.fullmatch(r"-?[0-9]{1,18}", text):
             pairs.append((key, int(text)))
         elif key == "tls":

@@ -1,7 +1,5 @@
 """The publishers of a pipeline: for each destination, a queue and a thread that reconnects."""
 
-from __future__ import annotations
-
 import logging
 import math
 import ssl
@@ -37,6 +35,83 @@ _RETIRED_FLUSH_SECONDS = 10.0
 _MAX_RETIRED = 100
 
 
+class Publisher:
+    """Sends records to one destination, from a thread of its own. Made by `Publishers.open`.
+
+    Attributes:
+        retired: Its thread ends once it has nothing to do. A late `send` starts another.
+    """
+
+    def __init__(self, options: PublishOptions, interrupted: Callable[[], bool]) -> None:
+        self.name = options.name
+        self.retired = False
+        self._options = options
+        self._interrupted = interrupted
+        self.transport = _transport_class(options)
+        self._status = BrokerStatus(self.name)
+        self.outbox = Outbox(options.queue, self._status, self._start_thread)
+        self._thread: threading.Thread | None = None
+        self._released = False
+
+    def send(self, records: ResultBatch, *, wait: bool) -> None:
+        """Queue a copy of each frame's record. If full, `wait` for room or else drop the oldest."""
+        if messages := messages_for(records, self._options, wait):
+            self.outbox.put(messages, self._interrupted)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._thread and self._thread.is_alive())
+
+    def stop(self) -> None:
+        if left := self.outbox.close():
+            log.warning("%s: closing with %d messages undelivered", self.name, left)
+
+    def join(self, timeout_seconds: float) -> None:
+        if self._thread:
+            self._thread.join(timeout_seconds)
+
+    def _start_thread(self) -> None:
+        self._thread = start_thread("publish", self._run, self._thread)
+
+    def _should_stop(self) -> bool:
+        if self.retired and not self._released:
+            self._released = self.outbox.release_thread(_QUIET_SECONDS, _RETIRED_FLUSH_SECONDS)
+        return self._released or self.outbox.closed
+
+    def _run(self, previous: threading.Thread | None) -> None:
+        if previous:
+            previous.join()
+        self._released = False
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS, _REFUSED_LOGIN_SECONDS)
+        while not self._should_stop():
+            transport = self.transport(self._options, self.outbox, self._should_stop)
+            started, refused, delay = time.monotonic(), False, backoff.after_failure
+            try:
+                transport.run()
+            except Exception as error:
+                # What is not the network's doing would recur, and must not hang a job either.
+                lasting = not isinstance(error, OSError)
+                if not self._should_stop():
+                    refused = self._status.note_failure(_describe(error), refused=lasting)
+                if refused and isinstance(error, LoginRefused):
+                    delay = backoff.after_refusal
+            self.outbox.requeue()
+            if transport.answers or time.monotonic() - started > 3 * _MAX_RETRY_SECONDS:
+                backoff.reset()
+            self._pause(delay(), refused)
+        self._status.connected = False
+
+    def _pause(self, seconds: float, refused: bool) -> None:
+        """While the broker refuses the connection, messages fail instead of waiting."""
+        deadline = time.monotonic() + seconds
+        while not self._should_stop() and time.monotonic() < deadline:
+            if refused:
+                self.outbox.finalize(self.outbox.take(self._options.queue), delivered=False)
+                self.outbox.linger()
+            else:
+                time.sleep(POLL_SECONDS)
+
+
 class Publishers:
     """All the publishers of one pipeline. Thread-safe. Nothing starts until the first `open`."""
 
@@ -48,11 +123,7 @@ class Publishers:
         self._closed = False
 
     def open(self, options: PublishOptions) -> Publisher:
-        """The one publisher for these options. It connects in the background.
-
-        Raises:
-            SettingsError: If the client library is missing, or the CA file is not one.
-        """
+        """The one for these options, which connects in the background. Raises SettingsError."""
         with self._lock:
             if options not in self._publishers:
                 self._publishers[options] = Publisher(options, lambda: self._interrupts > 0)
@@ -135,83 +206,6 @@ class Publishers:
         marks = [(publisher.outbox, publisher.outbox.sent) for publisher in self._all()]
         flushed = [outbox.flush(count, give_up) for outbox, count in marks]
         return all(flushed)
-
-
-class Publisher:
-    """Sends records to one destination, from a thread of its own. Made by `Publishers.open`.
-
-    Attributes:
-        retired: Its thread ends once it has nothing to do. A late `send` starts another.
-    """
-
-    def __init__(self, options: PublishOptions, interrupted: Callable[[], bool]) -> None:
-        self.name = options.name
-        self.retired = False
-        self._options = options
-        self._interrupted = interrupted
-        self.transport = _transport_class(options)
-        self._status = BrokerStatus(self.name)
-        self.outbox = Outbox(options.queue, self._status, self._start_thread)
-        self._thread: threading.Thread | None = None
-        self._released = False
-
-    def send(self, records: ResultBatch, *, wait: bool) -> None:
-        """Queue a copy of each frame's record. If full, `wait` for room or else drop the oldest."""
-        if messages := messages_for(records, self._options, wait):
-            self.outbox.put(messages, self._interrupted)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._thread and self._thread.is_alive())
-
-    def stop(self) -> None:
-        if left := self.outbox.close():
-            log.warning("%s: closing with %d messages undelivered", self.name, left)
-
-    def join(self, timeout_seconds: float) -> None:
-        if self._thread:
-            self._thread.join(timeout_seconds)
-
-    def _start_thread(self) -> None:
-        self._thread = start_thread("publish", self._run, self._thread)
-
-    def _should_stop(self) -> bool:
-        if self.retired and not self._released:
-            self._released = self.outbox.release_thread(_QUIET_SECONDS, _RETIRED_FLUSH_SECONDS)
-        return self._released or self.outbox.closed
-
-    def _run(self, previous: threading.Thread | None) -> None:
-        if previous:
-            previous.join()
-        self._released = False
-        backoff = Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS, _REFUSED_LOGIN_SECONDS)
-        while not self._should_stop():
-            transport = self.transport(self._options, self.outbox, self._should_stop)
-            started, refused, delay = time.monotonic(), False, backoff.after_failure
-            try:
-                transport.run()
-            except Exception as error:
-                # What is not the network's doing would recur, and must not hang a job either.
-                lasting = not isinstance(error, OSError)
-                if not self._should_stop():
-                    refused = self._status.note_failure(_describe(error), refused=lasting)
-                if refused and isinstance(error, LoginRefused):
-                    delay = backoff.after_refusal
-            self.outbox.requeue()
-            if transport.answers or time.monotonic() - started > 3 * _MAX_RETRY_SECONDS:
-                backoff.reset()
-            self._pause(delay(), refused)
-        self._status.connected = False
-
-    def _pause(self, seconds: float, refused: bool) -> None:
-        """While the broker refuses the connection, messages fail instead of waiting."""
-        deadline = time.monotonic() + seconds
-        while not self._should_stop() and time.monotonic() < deadline:
-            if refused:
-                self.outbox.finalize(self.outbox.take(self._options.queue), delivered=False)
-                self.outbox.linger()
-            else:
-                time.sleep(POLL_SECONDS)
 
 
 def _describe(error: Exception) -> str:

@@ -1,7 +1,5 @@
 """A publisher's queue, and the base class of the transports that empty it into a broker."""
 
-from __future__ import annotations
-
 import logging
 import math
 import threading
@@ -43,73 +41,104 @@ class LoginRefused(BrokerRefused):
     """The broker refuses the login, and may lock out a client that keeps trying it."""
 
 
-class Transport(ABC):
-    """Moves messages from an outbox to a broker, over one connection. See `options.SCHEMES`.
+class BrokerStatus:
+    """The state of the connection to a broker, and the few lines that the log gets about it.
 
-    Args:
-        should_stop: Whether the thread is to end. No call may go long without asking.
-
-    Attributes:
-        answers: How many messages the broker has accepted or refused.
-        stop_seconds: How long closing waits for the thread, which a call that cannot be
-            interrupted may hold up. After that it ends in the background.
+    The publisher's thread writes it, apart from `warn_once`, and any thread may read it.
     """
 
-    stop_seconds = 5.0
+    def __init__(self, name: str) -> None:
+        self.connected = False
+        self.connection_failures = 0
+        self.last_error: str | None = None
+        self._name = name
+        self._outage: str | None = None
+        self._warned: set[str] = set()
+        self._refusals_count_from = -math.inf
 
-    def __init__(
-        self, options: PublishOptions, outbox: Outbox, should_stop: Callable[[], bool]
-    ) -> None:
-        self.answers = 0
-        self._options, self._should_stop = options, should_stop
-        self._outbox, self._status = outbox, outbox.status
-        # The other half of the queue stays where a newer message can replace an older one.
-        self._window = (options.queue + 1) // 2
+    def note_failure(self, reason: str, *, refused: bool = False) -> bool:
+        """A connection was lost, or could not be made. Gives whether waiting is of no use."""
+        if refused:
+            now = time.monotonic()
+            self._refusals_count_from = min(self._refusals_count_from, now + _REFUSAL_GRACE_SECONDS)
+            refused = now >= self._refusals_count_from
+        self.connected = False
+        self.connection_failures += 1
+        self.last_error = reason = redact(reason)
+        if refused and self._outage != "refused":
+            log.warning("%s: %s. Its messages count as errors for now", self._name, reason)
+            self._outage = "refused"
+        elif not self._outage:
+            log.warning("%s: no connection: %s. Trying again", self._name, reason)
+            self._outage = "away"
+        return refused
 
-    @abstractmethod
-    def run(self) -> None:
-        """Connect, and send until the thread is to end. Leaves nothing open.
+    def note_working(self) -> None:
+        """More than connected: a broker that hangs up at each message has not returned."""
+        self._refusals_count_from = math.inf
+        if self._outage:
+            self._outage = None
+            # At the level of the loss, so that whoever saw that sees this.
+            log.warning("%s: connected", self._name)
 
-        Raises:
-            OSError: The connection failed, and a new one may do.
-            BrokerRefused: A new connection would fail too.
-        """
+    def note_refusal(self, reason: str) -> None:
+        """A message will never be delivered."""
+        self.last_error = reason = redact(reason)
+        self.warn_once(f"a message was not delivered: {reason}")
 
-    def _take(self, window: int) -> Iterator[tuple[Message, bytes]]:
-        for message in self._outbox.take(window):
-            try:
-                payload = message.batch.payload(message.position)
-            except (TypeError, ValueError, OverflowError) as error:
-                self._refuse(message, f"it cannot be written as JSON: {error}")
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(warning)
+            log.warning("%s: %s", self._name, warning)
+
+
+class MessageBatch:
+    """The frames to publish from one `ResultBatch`.
+
+    The caller's arrays and answers go on to users, who may change them, so it keeps a copy. That
+    costs the caller far less than encoding would, and what is dropped is never encoded.
+    """
+
+    __slots__ = ("_encoded", "_format", "_indices", "_records", "source")
+
+    def __init__(self, records: ResultBatch, indices: list[int], format: str) -> None:
+        self.source = records.source
+        self._records = _copy_records(records)
+        self._indices = indices
+        self._format = format
+        self._encoded: list[bytes] | None = None
+
+    def payload(self, position: int) -> bytes:
+        if self._encoded is None:
+            if self._format == "dlstreamer":
+                self._encoded = dlstreamer.encode_messages(self._records, self._indices)
             else:
-                yield message, payload
+                lines = encode_lines(self._records).split(b"\n")
+                self._encoded = [lines[index] for index in self._indices]
+            del self._records
+        return self._encoded[position]
 
-    def _deliver(self, messages: list[Message]) -> None:
-        if messages:
-            self.answers += len(messages)
-            self._status.note_working()
-            self._outbox.finalize(messages, delivered=True)
-            messages.clear()
 
-    def _refuse(self, message: Message, reason: str) -> None:
-        self.answers += 1
-        self._status.note_refusal(reason)
-        self._outbox.finalize([message], delivered=False)
+class Message(msgspec.Struct, gc=False, eq=False):
+    """One frame's record in a publisher's queue.
 
-    def _note_connected(self) -> None:
-        self._status.connected = True
-        if not self._outbox:
-            self._status.note_working()
+    Attributes:
+        keep: Whether its sender waits for room, in which case it is never dropped for another.
+        number: Its place among all that the outbox was given.
+        losses: How many connections the broker closed before acknowledging it.
+    """
+
+    batch: MessageBatch
+    position: int
+    keep: bool
+    number: int = 0
+    losses: int = 0
 
 
 class Outbox:
     """A publisher's bounded queue, and the one place where its messages are counted. Thread-safe.
 
     A message is pending, then in flight (with the client library), then finalized.
-
-    Args:
-        limit: The maximum of pending and in-flight messages together.
-        start_thread: Starts the thread that takes messages, whenever there is none.
     """
 
     def __init__(self, limit: int, status: BrokerStatus, start_thread: Callable[[], None]) -> None:
@@ -302,98 +331,63 @@ class Outbox:
         self._lost_kept |= message.keep
 
 
-class BrokerStatus:
-    """The state of the connection to a broker, and the few lines that the log gets about it.
+class Transport(ABC):
+    """Moves messages from an outbox to a broker, over one connection. See `options.SCHEMES`.
 
-    The publisher's thread writes it, apart from `warn_once`, and any thread may read it.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.connected = False
-        self.connection_failures = 0
-        self.last_error: str | None = None
-        self._name = name
-        self._outage: str | None = None
-        self._warned: set[str] = set()
-        self._refusals_count_from = -math.inf
-
-    def note_failure(self, reason: str, *, refused: bool = False) -> bool:
-        """A connection was lost, or could not be made. Gives whether waiting is of no use."""
-        if refused:
-            now = time.monotonic()
-            self._refusals_count_from = min(self._refusals_count_from, now + _REFUSAL_GRACE_SECONDS)
-            refused = now >= self._refusals_count_from
-        self.connected = False
-        self.connection_failures += 1
-        self.last_error = reason = redact(reason)
-        if refused and self._outage != "refused":
-            log.warning("%s: %s. Its messages count as errors for now", self._name, reason)
-            self._outage = "refused"
-        elif not self._outage:
-            log.warning("%s: no connection: %s. Trying again", self._name, reason)
-            self._outage = "away"
-        return refused
-
-    def note_working(self) -> None:
-        """More than connected: a broker that hangs up at each message has not returned."""
-        self._refusals_count_from = math.inf
-        if self._outage:
-            self._outage = None
-            # At the level of the loss, so that whoever saw that sees this.
-            log.warning("%s: connected", self._name)
-
-    def note_refusal(self, reason: str) -> None:
-        """A message will never be delivered."""
-        self.last_error = reason = redact(reason)
-        self.warn_once(f"a message was not delivered: {reason}")
-
-    def warn_once(self, warning: str) -> None:
-        if warning not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(warning)
-            log.warning("%s: %s", self._name, warning)
-
-
-class MessageBatch:
-    """The frames to publish from one `ResultBatch`.
-
-    The caller's arrays and answers go on to users, who may change them, so it keeps a copy. That
-    costs the caller far less than encoding would, and what is dropped is never encoded.
-    """
-
-    __slots__ = ("_encoded", "_format", "_indices", "_records", "source")
-
-    def __init__(self, records: ResultBatch, indices: list[int], format: str) -> None:
-        self.source = records.source
-        self._records = _copy_records(records)
-        self._indices = indices
-        self._format = format
-        self._encoded: list[bytes] | None = None
-
-    def payload(self, position: int) -> bytes:
-        if self._encoded is None:
-            if self._format == "dlstreamer":
-                self._encoded = dlstreamer.encode_messages(self._records, self._indices)
-            else:
-                lines = encode_lines(self._records).split(b"\n")
-                self._encoded = [lines[index] for index in self._indices]
-            del self._records
-        return self._encoded[position]
-
-
-class Message(msgspec.Struct, gc=False, eq=False):
-    """One frame's record in a publisher's queue.
+    Args:
+        should_stop: Whether the thread is to end. No call may go long without asking.
 
     Attributes:
-        keep: Whether its sender waits for room, in which case it is never dropped for another.
-        number: Its place among all that the outbox was given.
-        losses: How many connections the broker closed before acknowledging it.
+        answers: How many messages the broker has accepted or refused.
+        stop_seconds: How long closing waits for the thread, which a call that cannot be
+            interrupted may hold up. After that it ends in the background.
     """
 
-    batch: MessageBatch
-    position: int
-    keep: bool
-    number: int = 0
-    losses: int = 0
+    stop_seconds = 5.0
+
+    def __init__(
+        self, options: PublishOptions, outbox: Outbox, should_stop: Callable[[], bool]
+    ) -> None:
+        self.answers = 0
+        self._options, self._should_stop = options, should_stop
+        self._outbox, self._status = outbox, outbox.status
+        # The other half of the queue stays where a newer message can replace an older one.
+        self._window = (options.queue + 1) // 2
+
+    @abstractmethod
+    def run(self) -> None:
+        """Connect, and send until the thread is to end. Leaves nothing open.
+
+        Raises:
+            OSError: The connection failed, and a new one may do.
+            BrokerRefused: A new connection would fail too.
+        """
+
+    def _take(self, window: int) -> Iterator[tuple[Message, bytes]]:
+        for message in self._outbox.take(window):
+            try:
+                payload = message.batch.payload(message.position)
+            except (TypeError, ValueError, OverflowError) as error:
+                self._refuse(message, f"it cannot be written as JSON: {error}")
+            else:
+                yield message, payload
+
+    def _deliver(self, messages: list[Message]) -> None:
+        if messages:
+            self.answers += len(messages)
+            self._status.note_working()
+            self._outbox.finalize(messages, delivered=True)
+            messages.clear()
+
+    def _refuse(self, message: Message, reason: str) -> None:
+        self.answers += 1
+        self._status.note_refusal(reason)
+        self._outbox.finalize([message], delivered=False)
+
+    def _note_connected(self) -> None:
+        self._status.connected = True
+        if not self._outbox:
+            self._status.note_working()
 
 
 def messages_for(records: ResultBatch, options: PublishOptions, keep: bool) -> list[Message]:

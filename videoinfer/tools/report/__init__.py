@@ -42,11 +42,7 @@ class Problem(NamedTuple):
 
 
 class HtmlReport:
-    """The report on a folder. Creating it lists the files, and `write` reads the records.
-
-    Raises:
-        SettingsError: If the folder has no results, or they are of a later format.
-    """
+    """The report on a folder. Creating it lists the files, and `write` reads the records."""
 
     def __init__(self, folder: Path) -> None:
         self._inventory = Inventory(folder)

@@ -15,6 +15,7 @@ import msgspec
 
 from ...errors import SettingsError
 from ...jobs.checkpoint_store import CheckpointStore, SourceEntry
+from ...sinks.output_dir import Versioned
 from ...sinks.stored import as_record
 from ...sources.discovery import Omissions
 from ...sources.names import CROPS_ENDING, VIDEO_ENDING, name_key
@@ -24,12 +25,6 @@ from ...stats import SUMMARY_FORMAT, RunSummary, SourceStats
 _MAX_LINE_BYTES = 128 << 20
 _SUMMARIES = "summary.json", "serve-summary.json"
 _UTC_STAMP = re.compile(r"\.\d{8}T\d{6}Z$")
-
-
-class _SummaryFormat(msgspec.Struct):
-    """The one field of a summary that every format has."""
-
-    format: int
 
 
 class LenientStats(SourceStats, kw_only=True):
@@ -96,9 +91,6 @@ class Inventory:
 
     Attributes:
         size: The bytes of all the results.
-
-    Raises:
-        SettingsError: If there are no results, or they are of a later format.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -127,7 +119,7 @@ class Inventory:
             return None
         try:
             content = path.read_text("utf-8-sig")
-            if msgspec.json.decode(content, type=_SummaryFormat).format <= SUMMARY_FORMAT:
+            if msgspec.json.decode(content, type=Versioned).format <= SUMMARY_FORMAT:
                 return msgspec.json.decode(content, type=LenientSummary)
         except (OSError, ValueError) as error:
             self.omissions.add("Summaries that cannot be read", f"{name}: {error}")

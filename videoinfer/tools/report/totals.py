@@ -1,7 +1,5 @@
 """Reads every record once, a line at a time, and keeps only counts, in bounded memory."""
 
-from __future__ import annotations
-
 import heapq
 import zlib
 from bisect import bisect_right
@@ -11,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from operator import attrgetter
 from statistics import median_low
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ...sinks.stored import Cross, Enter, Leave, StoredRecord, as_count_event, as_record
 from .inventory import FolderSource, Inventory, lines_of, open_results
@@ -51,7 +49,7 @@ class TimeBin:
     tracks: Counter[str] = field(default_factory=Counter)
     crossings: Counter[str] = field(default_factory=Counter)
 
-    def add(self, other: TimeBin) -> None:
+    def add(self, other: Self) -> None:
         self.frames += other.frames
         self.objects.update(other.objects)
         self.tracks.update(other.tracks)
@@ -80,7 +78,7 @@ class TimeHistogram:
                 self._widen()
         return self.bins[number]
 
-    def add(self, other: TimeHistogram) -> None:
+    def add(self, other: Self) -> None:
         while self.width_ms < other.width_ms:
             self._widen()
         for number, time_bin in other.bins.items():
@@ -146,7 +144,7 @@ class ZoneTotals:
             self.longest_seconds = max(self.longest_seconds, event.dwell_seconds)
             self.stays[bisect_right(DWELL_BOUNDS, event.dwell_seconds)] += 1
 
-    def add(self, other: ZoneTotals) -> None:
+    def add(self, other: Self) -> None:
         self.entered += other.entered
         self.left += other.left
         self.most = max(self.most, other.most)
@@ -204,7 +202,7 @@ class EventTotals:
         for name, inside in occupancy.items():
             self.zones[name].most = max(self.zones[name].most, inside)
 
-    def add(self, other: EventTotals) -> None:
+    def add(self, other: Self) -> None:
         for name, line in other.lines.items():
             own = self.lines[_fitting(name, self.lines)]
             own.crossings.update(line.crossings)
@@ -327,11 +325,8 @@ class SourceCounts:
     def finish(self) -> None:
         self._tracks.flush()
         row, total = self.row, self.histogram.total()
-        row.frames, row.objects, row.tracks = (
-            total.frames,
-            total.objects.total(),
-            total.tracks.total(),
-        )
+        row.frames = total.frames
+        row.objects, row.tracks = total.objects.total(), total.tracks.total()
         row.crossings_in, row.crossings_out = total.crossings["in"], total.crossings["out"]
         # Without a tracker a zone has no events, and only the objects tell of it.
         for name, most in self._max_inside.items():

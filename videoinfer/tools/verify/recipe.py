@@ -1,10 +1,8 @@
 """What was done to a frame before the model saw it, in words to hold against training code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -40,7 +38,7 @@ class FrameRoi:
     size: HeightWidth
 
     @classmethod
-    def of(cls, format: PictureFormat, info: ModelInfo) -> FrameRoi:
+    def of(cls, format: PictureFormat, info: ModelInfo) -> Self:
         size = info.sizes.fitting(format.width, format.height)
         return cls(frame_roi(format, size, info.settings), size)
 
