@@ -119,12 +119,7 @@ def chosen_sources(flags: Mapping[str, Any]) -> DiscoveredSources:
     return found
 
 
-def graph_maker(flags: Mapping[str, Any]) -> Callable[[], Graph]:
-    """Reads the graph that a command's flags choose, each time that it is called."""
-    return partial(_chosen_graph, flags)
-
-
-def _chosen_graph(flags: Mapping[str, Any]) -> Graph:
+def chosen_graph(flags: Mapping[str, Any]) -> Graph:
     from ..graph.builder import Graph, one_model_graph, with_outputs
     from ..models import hub, settings
 

@@ -80,7 +80,7 @@ def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
 class Signals:
     """Until `call` is given something to stop, a signal ends the process, which loses nothing."""
 
-    _received_at: float | None = None
+    received_at: float | None = None
 
     def __enter__(self) -> Self:
         # Python's own handler would wait for a model that is being built.
@@ -93,15 +93,11 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    @property
-    def received(self) -> bool:
-        return self._received_at is not None
-
     def call(self, stop: Callable[[], None]) -> None:
         def handle(*_: object) -> None:
-            self._received_at = self._received_at or time.monotonic()
+            self.received_at = self.received_at or time.monotonic()
             stop()
-            if time.monotonic() - self._received_at > _STUCK_SECONDS:
+            if time.monotonic() - self.received_at > _STUCK_SECONDS:
                 # A dead disk, say. One more signal is then as a crash, which loses little.
                 os._exit(1)
 
@@ -113,11 +109,11 @@ class Signals:
 
         Plugins get a moment to end as Python programs do, since they may have files open.
         """
-        if self._received_at is not None:
+        if self.received_at is not None:
             sys.stdout.flush()
             if not has_plugins:
                 os._exit(exit_status)
-            wait = self._received_at + _PLUGIN_SECONDS - time.monotonic()
+            wait = self.received_at + _PLUGIN_SECONDS - time.monotonic()
             timer = threading.Timer(max(wait, 0.1), os._exit, [exit_status])
             timer.daemon = True
             timer.start()

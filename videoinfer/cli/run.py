@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -53,7 +54,8 @@ def run(
         from ..jobs.run import make_job
 
         with reporting(exit_status=2):
-            config, make_graph = RunConfig.from_arguments(flags), choices.graph_maker(flags)
+            config = RunConfig.from_arguments(flags)
+            make_graph = partial(choices.chosen_graph, flags)
             chosen = make_graph()
             found = choices.chosen_sources(flags)
             allow_many_descriptors()
@@ -72,7 +74,7 @@ def run(
             print_closing_table(summary, job.label_counts, out)
             refused = any(publisher.errors for publisher in summary.publishers.values())
             status = int(refused or any(source.status != "ok" for source in own.values()))
-            if signals.received and not all(s.finished or s.state for s in own.values()):
+            if signals.received_at and not all(s.finished or s.state for s in own.values()):
                 log.warning("Stopped. To go on, %s.", again)
             signals.leave_soon(status, has_plugins=bool(flags["plugin"]))
     raise typer.Exit(status)

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -65,7 +66,7 @@ def serve(
             token, config = checked_token(token), RunConfig.from_arguments(flags)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
             graph_files = GraphFiles(
-                choices.graph_maker(flags), flags["graph"], flags["plugin"] or ()
+                partial(choices.chosen_graph, flags), flags["graph"], flags["plugin"] or ()
             )
             chosen, given = graph_files.read(), []
             if flags["sources"] or flags["source_list"]:

@@ -33,7 +33,7 @@ class Receiver(Protocol):
 
     def advance(self) -> None: ...
 
-    fail: Callable[[BaseException], None]
+    def fail(self, error: BaseException, /) -> None: ...
 
 
 @dataclass(slots=True, eq=False)

@@ -1,11 +1,9 @@
 """The `Branch` on which Python and Lua call the verbs of `ops`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..sources.spec import Params
 from ..util.options import unknown
@@ -60,7 +58,7 @@ class Branch:
         """What came with the source, such as the further columns of its row in a list."""
         return dict(self._builder.params)
 
-    def __getattr__(self, verb: str) -> Callable[..., Branch]:
+    def __getattr__(self, verb: str) -> Callable[..., Self]:
         if verb.startswith("_") or not (op := verbs().get(verb)):
             raise AttributeError(unknown("verb", verb, verbs()))
         return lambda *arguments, **options: self._add(op, *arguments, **options)
@@ -68,10 +66,10 @@ class Branch:
     def __dir__(self) -> list[str]:
         return ["name", "params", *verbs()]
 
-    def _add(self, op: type[Op[Any]], /, *arguments: Any, **options: Any) -> Branch:
+    def _add(self, op: type[Op[Any]], /, *arguments: Any, **options: Any) -> Self:
         builder = self._builder
         node = op.create(self._node, builder.origin(), *arguments, **options)
         if len(builder.nodes) >= MAX_NODES:
             raise node.error(f"a graph may have at most {MAX_NODES} nodes")
         builder.nodes.append(node)
-        return self if op.is_leaf else Branch(builder, len(builder.nodes) - 1)
+        return self if op.is_leaf else type(self)(builder, len(builder.nodes) - 1)

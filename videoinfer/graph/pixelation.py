@@ -18,7 +18,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..frames import PictureFormat
 from ..models.loaded import LoadedModel
 from ..overlay.regions import ANYWHERE, LOOKBACK_SECONDS, Box, Regions, RegionTracker
 from ..sinks.checkpoint import Checkpoint
@@ -159,7 +158,8 @@ class Pixelator:
             self._state.blind = set(self._finders())
         found, failed = self._found(batch), batch.failed_frames()
         entered = {place: index for index, place in enumerate(batch.places)}
-        max_frames = max(MAX_WAITING_BYTES // _frame_bytes(batch.format), MIN_WAITING_FRAMES)
+        size = sum(map(math.prod, batch.format.plane_shapes())) * batch.format.layout.sample_bytes
+        max_frames = max(MAX_WAITING_BYTES // size, MIN_WAITING_FRAMES)
         for place, seconds in enumerate(batch.given_times):
             index = entered.get(place)
             for node, (finder, every) in self._plan.finders.items():
@@ -258,7 +258,3 @@ def _detections(labels: list[str], boxes: NDArray[np.float64]) -> list[tuple[str
         for label, (x0, y0, x1, y1) in zip(labels, clipped, strict=True)
         if x1 > x0 and y1 > y0
     ]
-
-
-def _frame_bytes(format: PictureFormat) -> int:
-    return sum(map(math.prod, format.plane_shapes())) * format.layout.sample_bytes

@@ -101,7 +101,6 @@ def find_sources(
     listed all the same, so that it fails alone when it is opened.
 
     Args:
-        given: Files, folders and URLs, bare or with a name and params.
         out: The job's output folder, which scans leave out.
         pace: For the files.
     """

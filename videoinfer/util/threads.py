@@ -1,7 +1,5 @@
 """The package's own threads, and the pool on which sources take turns."""
 
-from __future__ import annotations
-
 import queue
 import threading
 import weakref
@@ -36,7 +34,7 @@ def is_own_thread(thread: threading.Thread | None = None) -> bool:
 class PoolTask(ABC):
     """Work for one source that a `SourcePool` does in short turns, on one thread at a time."""
 
-    def __init__(self, pool: SourcePool) -> None:
+    def __init__(self, pool: "SourcePool") -> None:
         self._pool = pool
         self._woken = False
         # Held until `start`, from when a turn is queued until it is over, and after the last.

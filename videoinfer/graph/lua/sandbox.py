@@ -141,6 +141,12 @@ class Sandbox:
         return f"; did you mean {near[0]!r}?" if near else ""
 
 
+def list_of(table: Any) -> list[Any]:
+    """Of a Lua list that may have holes. Iterating keeps the GIL, which each lookup lets go."""
+    entries = dict(table.items())
+    return list(map(entries.get, range(1, max(entries, default=0) + 1)))
+
+
 def out_of_memory() -> str:
     return f"the script needs more than its {MEMORY_BYTES >> 20} MiB of memory"
 
@@ -189,8 +195,7 @@ class LuaProgram:
         return outcome
 
     def fetch_rules(self) -> None:
-        rules = dict(self.sandbox.host.rules.items())
-        self.rules = [rules[position] for position in range(1, len(rules) + 1)]
+        self.rules = list_of(self.sandbox.host.rules)
 
 
 @dataclass(frozen=True)
@@ -220,8 +225,7 @@ class Call:
     @classmethod
     def from_lua(cls, table: Any) -> Self:
         fields = dict(table.items())
-        given = {position: from_lua(value) for position, value in fields["arguments"].items()}
-        arguments = [given.get(position + 1) for position in range(max(given, default=0))]
+        arguments = list(map(from_lua, list_of(fields["arguments"])))
         return cls(fields["line"], fields.get("target"), fields["name"], arguments)
 
 

@@ -171,10 +171,7 @@ class _Replay:
 class LuaScript:
     """Builds each source's graph in a runtime of its own, so that sources share no state.
 
-    The script is read now and not again.
-
-    Raises:
-        SettingsError: From here and from each call, starting with the script's name and line.
+    The script is read now and not again. Each SettingsError starts with its name and line.
     """
 
     def __init__(self, path: Path, plugins: dict[str, Any]) -> None:

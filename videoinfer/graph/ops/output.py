@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, ClassVar, Self
 
 from ...errors import SettingsError
@@ -35,9 +34,13 @@ class SinkOp(Op[Any]):
             raise self.error(str(error)) from None
 
 
-@cache
+_OPS: dict[type[SourceSink[Any]], type[SinkOp]] = {}
+
+
 def op_for(sink: type[SourceSink[Any]]) -> type[SinkOp]:
-    return type(sink.__name__, (SinkOp,), {"verb": sink.verb, "sink": sink})
+    if sink not in _OPS:
+        _OPS[sink] = type(sink.__name__, (SinkOp,), {"verb": sink.verb, "sink": sink})
+    return _OPS[sink]
 
 
 def options_for(sink: type[SourceSink[Options]], nodes: Iterable[Op[Any]]) -> list[Options]:

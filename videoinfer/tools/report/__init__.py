@@ -146,8 +146,7 @@ def _render(contents: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for show in (number, duration, video_time, utc):
-        environment.filters[show.__name__] = show
+    environment.filters.update(number=number, duration=duration, video_time=video_time, utc=utc)
     sheets = "server/static/base.css", "tools/report/templates/report.css"
     style = "".join(files("videoinfer").joinpath(sheet).read_text("utf-8") for sheet in sheets)
     return environment.get_template("report.html").render(

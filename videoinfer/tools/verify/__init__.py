@@ -79,7 +79,7 @@ def verify(
     frames: int,
     every: int | None = None,
 ) -> VerifyReport:
-    """Compare up to so many frames, `every` apart; by default they are spread over a short video."""
+    """Compare up to so many frames, `every` apart; by default they spread over a short video."""
     pool = open_decoders(decoder, device, capacity=1)
     with ExitStack() as stack:
         with _naming(video):

@@ -52,9 +52,10 @@ def recipe(info: ModelInfo, format: PictureFormat) -> dict[str, str]:
     """Each step in its order, by the name of its setting where it has one."""
     settings, task, at = info.settings, info.task, FrameRoi.of(format, info)
     (height, width), interpolation = at.size, settings.interpolation or "bilinear"
-    scale = settings.scale or 1 / 255
+    scale, hdr = settings.scale or 1 / 255, format.hdr
+    mapped = f", tone-mapped from {hdr.transfer.upper()} in {hdr.primaries} to SDR" if hdr else ""
     steps = {
-        "colour": _colour(format) + _tone_mapping(format),
+        "colour": _colour(format) + mapped,
         "orientation": _orientation(format) + ", deinterlaced" * format.is_interlaced,
         "size": f"{width} wide, {height} high" + ", folded by Focus" * info.sizes.focus,
         "resize": f"{settings.resize}: {_resize(info, format, at)}",
@@ -85,11 +86,6 @@ def _colour(format: PictureFormat) -> str:
         if np.allclose(format.to_rgb, yuv_to_rgb(standard, full_range=full, bits=bits)):
             return f"YUV to RGB by {standard}, {'full' if full else 'limited'} range, {bits} bits"
     return f"to RGB by the matrix {format.to_rgb.round(4).tolist()}"
-
-
-def _tone_mapping(format: PictureFormat) -> str:
-    hdr = format.hdr
-    return f", tone-mapped from {hdr.transfer.upper()} in {hdr.primaries} to SDR" if hdr else ""
 
 
 def _orientation(format: PictureFormat) -> str:

@@ -8,7 +8,7 @@ from lupa.lua55 import LuaError  # type: ignore[import-untyped]
 from ....errors import UnreadableState, UnsavableState
 from ....util.saved_state import damaged, unwrap, wrap
 from ...ops.rule import RuleError
-from ..sandbox import LuaProgram
+from ..sandbox import LuaProgram, list_of
 from ..source import ScriptText, split_position
 
 # The same work has been done once within its limit, and must not now miss that by chance.
@@ -65,7 +65,7 @@ class LuaMemory:
             items, values = self._save()
         except LuaError as error:
             raise UnsavableState(f"{self._source.name}: {_cause(error)}") from None
-        saved = _Saved(self.fingerprint, _entries(items), _entries(values))
+        saved = _Saved(self.fingerprint, list_of(items), list_of(values))
         del items, values
         if len(saved.values) > _MANY_VALUES:
             self._program.sandbox.collect_garbage()
@@ -99,12 +99,6 @@ class LuaMemory:
             raise damaged(_cause(error)) from None
         program.fetch_rules()
         sandbox.collect_garbage()
-
-
-def _entries(table: Any) -> list[Any]:
-    """Of a Lua list that may have holes. Iterating keeps the GIL, which each lookup lets go."""
-    entries = dict(table.items())
-    return list(map(entries.get, range(1, max(entries, default=0) + 1)))
 
 
 def _cause(error: Exception) -> str:
