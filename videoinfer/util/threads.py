@@ -1,7 +1,5 @@
 """The package's own threads, and the pool on which sources take turns."""
 
-from __future__ import annotations
-
 import queue
 import threading
 import weakref
@@ -36,7 +34,7 @@ def is_own_thread(thread: threading.Thread | None = None) -> bool:
 class PoolTask(ABC):
     """Work for one source that a `SourcePool` does in short turns, on one thread at a time."""
 
-    def __init__(self, pool: SourcePool) -> None:
+    def __init__(self, pool: "SourcePool") -> None:
         self._pool = pool
         self._woken = False
         # Held until `start`, from when a turn is queued until it is over, and after the last.
@@ -87,11 +85,7 @@ class SourcePool:
     """A bounded number of threads that give tasks their turns, first come first served.
 
     It starts as many threads as it has tasks at once, up to the limit. Thread-safe.
-
-    Args:
-        on_error: Called with what a turn raises.
-        activate: Entered around turns, such as `Device.activate`.
-        turns_inside: How many waiting turns may share one such entry.
+    Up to `turns_inside` waiting turns share one entry of `activate`, such as `Device.activate`.
 
     Attributes:
         tasks: Those that have yet to take their last turn.

@@ -42,11 +42,7 @@ class Problem(NamedTuple):
 
 
 class HtmlReport:
-    """The report on a folder. Creating it lists the files, and `write` reads the records.
-
-    Raises:
-        SettingsError: If the folder has no results, or they are of a later format.
-    """
+    """The report on a folder. Creating it lists the files, and `write` reads the records."""
 
     def __init__(self, folder: Path) -> None:
         self._inventory = Inventory(folder)
@@ -150,8 +146,7 @@ def _render(contents: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for show in (number, duration, video_time, utc):
-        environment.filters[show.__name__] = show
+    environment.filters.update(number=number, duration=duration, video_time=video_time, utc=utc)
     sheets = "server/static/base.css", "tools/report/templates/report.css"
     style = "".join(files("videoinfer").joinpath(sheet).read_text("utf-8") for sheet in sheets)
     return environment.get_template("report.html").render(
