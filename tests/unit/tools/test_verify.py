@@ -13,11 +13,10 @@ from tests.conftest import _backend
 from tests.fakes.emulated_gpu import EmulatedStream
 from tests.support import networks
 from tests.support.clips import Clip
-from videoinfer import devices
+from videoinfer import devices, engines
 from videoinfer.cli import app
 from videoinfer.engines.onnxruntime import OnnxRuntimeEngine
 from videoinfer.media.decode.video_reader import VideoReader
-from videoinfer.models import loading
 from videoinfer.tools.verify import verify
 
 
@@ -77,8 +76,8 @@ def spoil_engine(monkeypatch):
                 super().run(images, outputs, stream)
                 outputs[0].array[...] = fault(outputs[0].array)
 
-        monkeypatch.setattr(loading, "engine_candidates", lambda *_: ["torch"])
-        monkeypatch.setattr(loading, "create_engine", lambda _, *arguments: Faulty(*arguments))
+        monkeypatch.setattr(engines, "engine_candidates", lambda *_: ["torch"])
+        monkeypatch.setattr(engines, "create_engine", lambda _, *arguments: Faulty(*arguments))
 
     return install
 
