@@ -82,7 +82,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
     with device.activate():
         reader = VideoReader(video, DecodeOptions(hardware=NvdecPool(0, capacity=1)))
         pictures = [frame[1] for frame in islice(iter(reader.read, None), loaded.batch_size)]
-        format, resampler = pictures[0].format, loaded.description.resampler
+        format, preprocess = pictures[0].format, loaded.description.preprocess
         size = loaded.description.sizes.fitting(format.width, format.height)
         rows = letterbox(
             format, whole_frame(format).repeat(len(pictures), 0), size, loaded.settings
@@ -103,7 +103,7 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
             return len(pictures) / statistics.median(seconds)
 
         rates = {
-            "preprocess": rate(lambda: resampler.launch(stream, table(), images)),
+            "preprocess": rate(lambda: preprocess.launch(stream, table(), images)),
             "engine": rate(lambda: loaded.engine.run(images, outputs, stream)),
             "postprocess": rate(
                 lambda: loaded.task.launch(GpuBatch(stream, table(), rows, outputs, size))

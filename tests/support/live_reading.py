@@ -15,7 +15,7 @@ from videoinfer.media.decode.session import DecodeOptions, StreamInfo
 
 # Quick to give up on a camera, and so slow to drop that a busy machine loses no frame.
 LENIENT = LiveTimeouts(
-    read_seconds=1.5, first_retry_seconds=0.05, last_retry_seconds=0.2, late_seconds=60
+    read_seconds=1.5, first_retry_seconds=0.05, max_retry_seconds=0.2, late_seconds=60
 )
 
 

@@ -26,7 +26,7 @@ LONG_TIMEOUTS = LiveTimeouts(
     read_seconds=900,
     catch_up_seconds=900,
     first_retry_seconds=0.02,
-    last_retry_seconds=0.1,
+    max_retry_seconds=0.1,
 )
 LOCKED = [
     {"user": USER, "pass": PASSWORD, "permissions": [{"action": "publish"}]},

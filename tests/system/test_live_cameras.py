@@ -347,7 +347,7 @@ def test_pauses_between_attempts_grow_up_to_a_cap(monkeypatch):
         return wait(event, seconds)
 
     monkeypatch.setattr(threading.Event, "wait", note)
-    timeouts = replace(LENIENT, first_retry_seconds=1, last_retry_seconds=8)
+    timeouts = replace(LENIENT, first_retry_seconds=1, max_retry_seconds=8)
     with taking(f"rtsp://127.0.0.1:{free_port()}/a", timeouts):
         wait_for(lambda: len(pauses) > 6)
     for pause, longest in zip(pauses, [1, 2, 4, 8, 8, 8], strict=False):

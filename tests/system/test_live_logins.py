@@ -18,7 +18,7 @@ from videoinfer.media.decode.live.packets import LiveTimeouts
 MD5 = 'Digest realm="gate", nonce="1", algorithm="MD5"'
 SHA256 = MD5.replace("MD5", "SHA-256")
 # Long enough for a dozen attempts after any other failure.
-QUICK = replace(LENIENT, first_retry_seconds=0.02, last_retry_seconds=0.02)
+QUICK = replace(LENIENT, first_retry_seconds=0.02, max_retry_seconds=0.02)
 WATCH_SECONDS = 0.3
 
 

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.conftest import TEST_DATA, need
 from tests.support import awkward
 from tests.support.awkward_cases import CASES, REPORTED

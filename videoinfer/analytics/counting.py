@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from .tracker.state import NO_RESTS, is_same_view
+from .tracker.state import NO_STILL_SECONDS, is_same_view
 from .visits import COUNTER, ENTER, IN, LEAVE, VISIT, compiled_counter
 
 _Point = tuple[float, float]
@@ -130,7 +130,7 @@ class TrackCounter:
         tracks: NDArray[np.int64],
         infos: NDArray[Any],
         wanted: NDArray[np.bool_],
-        rests: NDArray[np.float64] | None = None,
+        still_seconds: NDArray[np.float64] | None = None,
     ) -> tuple[CountTotals, list[tuple[int, dict[str, Any]]], NDArray[np.float32]]:
         """A batch of frames, as for `StreamTracker.update`. A track of -1 is none.
 
@@ -148,8 +148,8 @@ class TrackCounter:
             self._visits = np.resize(self._visits, 2 * room)
         state = self._state, self._visits, self._totals, self._points
         frames, boxes = (seconds, detected, offsets), (np.ascontiguousarray(xyxy), tracks, infos)
-        rests = NO_RESTS if rests is None else rests
-        counts, events, dwell = self._run(*state, *frames, *boxes, wanted, rests)
+        still_seconds = NO_STILL_SECONDS if still_seconds is None else still_seconds
+        counts, events, dwell = self._run(*state, *frames, *boxes, wanted, still_seconds)
         return CountTotals(self._options, counts), [*starmap(self._event, events.tolist())], dwell
 
     def follow(self, tracker: object) -> None:

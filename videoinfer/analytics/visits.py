@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..util.compiling import array_type, entry, inner, read_only, source_version
 from .tracker import state
-from .tracker.state import BOTTOM, LEFT, MAX_REST_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Element
+from .tracker.state import BOTTOM, LEFT, MAX_STILL_SHARE, NO_EDGE, RIGHT, TOP, TRACK_INFO, Element
 
 Array = NDArray[Any]
 
@@ -285,7 +285,7 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
         tracks: Array,
         infos: Array,
         wanted: Array,
-        rests: Array,
+        still_seconds: Array,
     ) -> tuple[Array, Array, Array]:
         """`visits` has room for one more for each box. Gives counts, events and seconds inside."""
         _ = version  # puts it in the closure
@@ -298,9 +298,9 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
             if not frame:
                 # Only those that are over, and before any other enters in their place.
                 emitted += _end_visits(*common, events[emitted:], frame, _LONG_AGO)
-            for place in range(counter.count if len(rests) else 0):
+            for place in range(counter.count if len(still_seconds) else 0):
                 visit = visits[place]
-                visit.grace += max(rests[frame] - MAX_REST_SHARE * visit.timeout, 0.0)
+                visit.grace += max(still_seconds[frame] - MAX_STILL_SHARE * visit.timeout, 0.0)
             for row in range(offsets[frame], offsets[frame + 1]):
                 track, info, dwell[row] = tracks[row], infos[row], math.nan
                 x, y, margin = _anchor(counter, xyxy[row])

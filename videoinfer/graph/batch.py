@@ -131,13 +131,13 @@ class FrameBatch:
         submissions: By node, what was sent to a model and has yet to be gathered.
         follows_outage: The camera was lost just before it, or it `follows_cut`.
         follows_cut: A looping file has just begun again, so no object is the one it was.
-        given_times: Of all the frames that it was made of, as are `given_numbers`,
-            `given_pictures` and a live source's `given_wall_times`. Some may not enter the graph,
-            and it may be left empty.
+        decoded_times: Of all the frames that it was made of, as are `decoded_numbers`,
+            `decoded_pictures` and a live source's `decoded_wall_times`. Some may not enter the
+            graph, and it may be left empty.
         places: Where among those the frames are that enter.
         still: How many are left out by `motion` nodes alone.
         moving: By `motion` node, whether each frame has passed it.
-        rests: Likewise, the still seconds just before each frame, if there were any.
+        still_seconds: Likewise, the still seconds just before each frame, if there were any.
         notices: What the user should know about the source's results.
         keeps_pictures: They are needed after the models.
         regions: For each given frame, what must be pixelated. Empty unless the graph does that.
@@ -159,17 +159,17 @@ class FrameBatch:
         device: Device,
     ) -> None:
         self.source = source
-        self.numbers = self.given_numbers = numbers
-        self.times = self.given_times = times
-        self.given_pictures = pictures
-        self.given_wall_times: list[float] | None = None
+        self.numbers = self.decoded_numbers = numbers
+        self.times = self.decoded_times = times
+        self.decoded_pictures = pictures
+        self.decoded_wall_times: list[float] | None = None
         self.places: Sequence[int] = range(len(numbers))
         self.still = self.crops_skipped = self.at_max_objects = 0
         self.moving: dict[int | None, list[bool]] = {}
-        self.rests: dict[int | None, NDArray[np.float64]] = {}
+        self.still_seconds: dict[int | None, NDArray[np.float64]] = {}
         self.entered_at = self.done_at = time.monotonic()
         self.checkpoint: Checkpoint | None = None
-        self._finders: Indices | None = None
+        self._detectors: Indices | None = None
         self.keeps_pictures = False
         self.regions: list[Regions] = []
         self.totals: list[CountTotals] = []
@@ -188,7 +188,7 @@ class FrameBatch:
 
     @property
     def left_out(self) -> int:
-        return len(self.given_times) - len(self.numbers)
+        return len(self.decoded_times) - len(self.numbers)
 
     def keep_only(self, places: list[int]) -> None:
         """Leave the other frames out of the graph. Call it before the first step."""
@@ -219,7 +219,7 @@ class FrameBatch:
     def release_pictures(self) -> None:
         self._pictures, self._moved = [], {}
         if not self.keeps_pictures:
-            self.given_pictures = []
+            self.decoded_pictures = []
 
     def field(self, frame: int, name: str, empty: Callable[[], Any] = dict) -> Any:
         """A frame's attributes, segmentation or events, to add to."""
@@ -256,22 +256,26 @@ class FrameBatch:
             self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
         )
         results.totals = self.totals
-        if walls := self.given_wall_times:
+        if walls := self.decoded_wall_times:
             results.wall_times = [walls[place] for place in self.places] if self.left_out else walls
         return results
 
-    def attach_pictures(self, finder_names: Mapping[int, str]) -> None:
+    def attach_pictures(self, detector_names: Mapping[int, str]) -> None:
         """Give its `results` their frames, once it has its `regions`."""
-        count, results = len(self.given_numbers), self.results
-        walls: Sequence[float | None] = self.given_wall_times or [None for _ in range(count)]
-        given = self.given_numbers, self.given_times, walls
+        count, results = len(self.decoded_numbers), self.results
+        walls: Sequence[float | None] = self.decoded_wall_times or [None for _ in range(count)]
+        given = self.decoded_numbers, self.decoded_times, walls
         regions = self.regions or [ANYWHERE] * count
-        results.pictures = frames = list(map(SinkFrame, *given, self.given_pictures, regions))
+        results.pictures = frames = list(map(SinkFrame, *given, self.decoded_pictures, regions))
         for index, place in enumerate(self.places):
-            ran = {name for node, name in finder_names.items() if self.detections[node].ran[index]}
+            ran = {
+                name for node, name in detector_names.items() if self.detections[node].ran[index]
+            }
             frames[place].index, frames[place].ran = index, ran
-        if self._finders is not None:
-            results.finders = np.array([finder_names[n] for n in self._finders.tolist()], object)
+        if self._detectors is not None:
+            results.detectors = np.array(
+                [detector_names[n] for n in self._detectors.tolist()], object
+            )
 
     def _all_objects(self) -> tuple[Objects, Indices]:
         """By frame, then by node, then as each model gave them."""
@@ -297,7 +301,7 @@ class FrameBatch:
         objects = join_objects([found.objects for found in detections.values()])[order]
         frames = frames[order]
         if self.keeps_pictures and len(detections) > 1:
-            self._finders = np.repeat(list(detections), lengths)[order]
+            self._detectors = np.repeat(list(detections), lengths)[order]
         if objects.parent is not None:
             # The last entry is where a parent of -1 leads.
             ids = np.full(sum(lengths) + 1, -1)

@@ -44,12 +44,12 @@ class PixelationPlan:
     Attributes:
         labels: All that any of its videos covers.
         snapshot_labels: Those that a server's pictures cover.
-        finders: For each node that finds any of them, its name and the frames between its runs.
+        detectors: For each node that finds any of them, its name and the frames between its runs.
     """
 
     labels: tuple[str, ...]
     snapshot_labels: frozenset[str]
-    finders: dict[int, tuple[str, int]]
+    detectors: dict[int, tuple[str, int]]
 
 
 def pixelated_labels(nodes: Iterable[Op[Any]]) -> tuple[str, ...]:
@@ -63,16 +63,16 @@ def plan_pixelation(nodes: Sequence[Op[Any]], planner: Planner) -> PixelationPla
     # A wrong label is reported where it was written, and not at a video that inherits it.
     for node in sorted(videos, key=lambda node: node.options.inherits):
         _check_labels(node, planner)
-    labels, finders = pixelated_labels(nodes), {}
+    labels, detectors = pixelated_labels(nodes), {}
     intervals: dict[int | None, int] = {None: 1}
     for index, node in enumerate(nodes if labels else ()):
         intervals[index] = intervals[node.input]
-        if isinstance(node, Infer) and index in planner.finders:
+        if isinstance(node, Infer) and index in planner.detectors:
             intervals[index] = math.lcm(intervals[index], node.options.every)
             if set(labels) & set(_kept_labels(planner.models[node.model])):
-                finders[index] = planner.finders[index], intervals[index]
+                detectors[index] = planner.detectors[index], intervals[index]
     in_snapshots = () if planner.snapshots_pixelate is False else labels
-    return PixelationPlan(labels, frozenset(in_snapshots), finders)
+    return PixelationPlan(labels, frozenset(in_snapshots), detectors)
 
 
 def _kept_labels(model: LoadedModel) -> Sequence[str]:
@@ -80,13 +80,13 @@ def _kept_labels(model: LoadedModel) -> Sequence[str]:
 
 
 def _check_labels(video: Op[Any], planner: Planner) -> None:
-    finders = [model for model in planner.models.values() if model.task.finds_objects]
+    detectors = [model for model in planner.models.values() if model.task.finds_objects]
     by_track = [step.model for step in planner.steps_of(SubmitCrops).values() if step.by_track]
-    known = dict.fromkeys(label for model in finders for label in model.task.names)
+    known = dict.fromkeys(label for model in detectors for label in model.task.names)
     for label in video.options.draw.pixelate:
         if label not in known:
             raise video.error(unknown("label", label, known))
-        if not any(label in _kept_labels(model) for model in finders):
+        if not any(label in _kept_labels(model) for model in detectors):
             raise video.error(
                 f"{label!r} cannot be pixelated, since the model's `labels` leave it out"
             )
@@ -101,7 +101,7 @@ class _State(msgspec.Struct):
     """The pixelator's part of a checkpoint.
 
     Attributes:
-        blind: The finders whose objects may be anywhere, until they have run.
+        blind: The detectors whose objects may be anywhere, until they have run.
     """
 
     tracker: RegionTracker
@@ -114,7 +114,7 @@ class _Frame:
 
     batch: FrameBatch
     seconds: float
-    is_blind: bool
+    covers_whole_frame: bool
 
 
 class Pixelator:
@@ -124,7 +124,7 @@ class Pixelator:
         self, plan: PixelationPlan, *, is_live: bool, start: Checkpoint | None = None
     ) -> None:
         self._plan, self._is_live = plan, is_live
-        self._state = _State(RegionTracker(), set(self._finders()))
+        self._state = _State(RegionTracker(), set(self._detectors()))
         self._recent_runs: dict[str, deque[float]] = {}
         self._frames: deque[_Frame] = deque()
         self._has_warned = False
@@ -137,11 +137,11 @@ class Pixelator:
         """Checkpoints without `pixelation` have the objects of the last run in a video's scene."""
         scene = restore_state(start.videos[0].scene)
         objects, state = scene["objects"], self._state
-        for finder in self._finders():
-            rows = [row for row, name in enumerate(objects["models"]) if name == finder]
+        for detector in self._detectors():
+            rows = [row for row, name in enumerate(objects["models"]) if name == detector]
             labels = [objects["labels"][row] for row in rows]
             found = _detections(labels, objects["xyxy"][rows] / np.tile(scene["size"], 2))
-            state.tracker.update(finder, scene["time"], found, self._plan.labels)
+            state.tracker.update(detector, scene["time"], found, self._plan.labels)
         if scene["is_known"]:
             state.blind &= set(scene["failed_models"])
 
@@ -155,18 +155,20 @@ class Pixelator:
         if not self._plan.labels:
             return
         if batch.follows_outage:
-            self._state.blind = set(self._finders())
+            self._state.blind = set(self._detectors())
         found, failed = self._found(batch), batch.failed_frames()
         entered = {place: index for index, place in enumerate(batch.places)}
         size = sum(map(math.prod, batch.format.plane_shapes())) * batch.format.layout.sample_bytes
         max_frames = max(MAX_WAITING_BYTES // size, MIN_WAITING_FRAMES)
-        for place, seconds in enumerate(batch.given_times):
+        for place, seconds in enumerate(batch.decoded_times):
             index = entered.get(place)
-            for node, (finder, every) in self._plan.finders.items():
+            for node, (detector, every) in self._plan.detectors.items():
                 if index is not None and batch.detections[node].ran[index]:
-                    self._take_run(finder, seconds, None if index in failed else found[node][index])
-                elif batch.given_numbers[place] % every == 0:
-                    self._state.tracker.rest(finder, seconds)
+                    self._take_run(
+                        detector, seconds, None if index in failed else found[node][index]
+                    )
+                elif batch.decoded_numbers[place] % every == 0:
+                    self._state.tracker.rest(detector, seconds)
             self._frames.append(_Frame(batch, seconds, index in failed or bool(self._state.blind)))
             if len(self._frames) > max_frames:
                 self._finalize_early()
@@ -180,19 +182,19 @@ class Pixelator:
     def flush(self) -> None:
         """Give all their regions, since no more frames will come."""
         while self._frames:
-            self._frames[0].is_blind |= self._is_unchecked(self._frames[0])
+            self._frames[0].covers_whole_frame |= self._is_unchecked(self._frames[0])
             self._finalize()
 
-    def _finders(self) -> list[str]:
-        return [name for name, _ in self._plan.finders.values()]
+    def _detectors(self) -> list[str]:
+        return [name for name, _ in self._plan.detectors.values()]
 
     def _change_plan(self, plan: PixelationPlan) -> None:
         old, self._plan, state = self._plan, plan, self._state
-        if finders := self._finders():
-            state.tracker.keep_finders(finders)
-            # Nothing is known of a new label, or of a new finder's objects.
+        if detectors := self._detectors():
+            state.tracker.keep_detectors(detectors)
+            # Nothing is known of a new label, or of a new detector's objects.
             known = state.tracker.ran_at if set(plan.labels) <= set(old.labels) else {}
-            state.blind = {name for name in finders if name in state.blind or name not in known}
+            state.blind = {name for name in detectors if name in state.blind or name not in known}
         else:
             while self._frames:
                 self._finalize()
@@ -201,24 +203,24 @@ class Pixelator:
     def _found(self, batch: FrameBatch) -> dict[int, list[list[tuple[str, Box]]]]:
         """By node and frame, all that the model found, whatever rules have dropped since."""
         found, size = {}, [batch.format.width, batch.format.height] * 2
-        for node in self._plan.finders if batch.numbers else ():
+        for node in self._plan.detectors if batch.numbers else ():
             own = batch.detections[node]
             labels, boxes = own.objects.labels, own.objects.xyxy / size
             rows = (own.frames == frame for frame in range(len(batch)))
             found[node] = [_detections(labels[at].tolist(), boxes[at]) for at in rows]
         return found
 
-    def _take_run(self, finder: str, seconds: float, found: list[tuple[str, Box]] | None) -> None:
+    def _take_run(self, detector: str, seconds: float, found: list[tuple[str, Box]] | None) -> None:
         state = self._state
-        if found is not None and state.tracker.update(finder, seconds, found, self._plan.labels):
-            state.blind.discard(finder)
-            self._recent_runs.setdefault(finder, deque(maxlen=_RUNS_AWAITED)).append(seconds)
+        if found is not None and state.tracker.update(detector, seconds, found, self._plan.labels):
+            state.blind.discard(detector)
+            self._recent_runs.setdefault(detector, deque(maxlen=_RUNS_AWAITED)).append(seconds)
         else:
-            state.blind.add(finder)
+            state.blind.add(detector)
 
     def _is_ready(self, frame: _Frame, now: float) -> bool:
-        runs = (self._recent_runs.get(finder, deque()) for finder in self._finders())
-        return frame.is_blind or (
+        runs = (self._recent_runs.get(detector, deque()) for detector in self._detectors())
+        return frame.covers_whole_frame or (
             now >= frame.seconds + LOOKBACK_SECONDS
             and all(len(own) == _RUNS_AWAITED and own[0] > frame.seconds for own in runs)
         )
@@ -226,12 +228,12 @@ class Pixelator:
     def _is_unchecked(self, frame: _Frame) -> bool:
         """Whether an object may have come that no run has had the chance to find."""
         checked_at = self._state.tracker.checked_at
-        return any(checked_at.get(name, -math.inf) < frame.seconds for name in self._finders())
+        return any(checked_at.get(name, -math.inf) < frame.seconds for name in self._detectors())
 
     def _finalize_early(self) -> None:
         """The oldest frame can wait no longer. If no later one has been checked, hide it all."""
         if self._is_unchecked(frame := self._frames[0]):
-            frame.is_blind = True
+            frame.covers_whole_frame = True
             if not self._has_warned:
                 self._has_warned = True
                 log.warning(
@@ -247,7 +249,7 @@ class Pixelator:
         batch = frame.batch
         aspect = batch.format.width / batch.format.height
         labelled = self._state.tracker.regions(frame.seconds, aspect)
-        batch.regions.append(ANYWHERE if frame.is_blind else Regions(labelled))
+        batch.regions.append(ANYWHERE if frame.covers_whole_frame else Regions(labelled))
 
 
 def _detections(labels: list[str], boxes: NDArray[np.float64]) -> list[tuple[str, Box]]:

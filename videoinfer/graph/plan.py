@@ -69,7 +69,7 @@ class ExecutionPlan:
 
     Attributes:
         selector: None if every frame enters the graph.
-        finders: For each node that finds objects, its model's name, made distinct.
+        detectors: For each node that finds objects, its model's name, made distinct.
         outputs: For each sink that it uses, in their order, the options of its nodes.
         keeps_pictures: Whether any of those needs frames, and `needs_all_frames` every one.
         stateless_steps: How many of the first steps remember nothing of a batch.
@@ -84,7 +84,7 @@ class ExecutionPlan:
         self._planner: Planner = planner
         _plan_nodes(graph.nodes, planner)
         self._script_memory = graph.script_memory
-        self.revision, self.finders = graph.revision, planner.finders
+        self.revision, self.detectors = graph.revision, planner.detectors
         self.pixelation: PixelationPlan = plan_pixelation(graph.nodes, planner)
         self.outputs = {sink: planner.outputs[sink] for sink in SINKS if sink in planner.outputs}
         self.keeps_pictures = any(sink.frames != "none" for sink in self.outputs)

@@ -57,7 +57,7 @@ class FrameSelector:
         if not (self.gates and due):
             batch.keep_only(due)
             return
-        cells = converter.cells([batch.given_pictures[frame] for frame in due])
+        cells = converter.cells([batch.decoded_pictures[frame] for frame in due])
         passed = {node: dict[int, float]() for node in self._intervals}
         for frame, grid in zip(due, cells, strict=True):
             for node, intervals in self._intervals.items():
@@ -69,7 +69,7 @@ class FrameSelector:
                     passed[node][frame] = 0.0
         entering = sorted(set().union(*passed.values()))
         batch.moving = {node: [f in own for f in entering] for node, own in passed.items()}
-        batch.rests = {
+        batch.still_seconds = {
             node: np.array([own.get(frame, 0.0) for frame in entering])
             for node, own in passed.items()
             if any(own.values())

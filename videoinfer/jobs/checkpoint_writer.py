@@ -68,9 +68,9 @@ class CheckpointWriter(Sink):
 
     def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         # From one at the end, a file that has grown would give nothing more.
-        if checkpoint.bookmark.ended:
+        if checkpoint.resume_point.ended:
             return
-        counts, lost = checkpoint.counts, checkpoint.bookmark.lost
+        counts, lost = checkpoint.counts, checkpoint.resume_point.lost
         stats = source.stats().cut_short(f"{source.name}: {STOPPED}")
         stats.frames = counts.entered + counts.skipped + lost
         stats.failed, stats.skipped = counts.errors + lost, counts.skipped

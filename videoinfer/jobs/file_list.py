@@ -80,7 +80,7 @@ def change_of(entry: SourceEntry, path: Path) -> str | None:
     return None if os.fsencode(path) == entry.path else f"it is now {path}, which cannot be read"
 
 
-class FurtherTracks:
+class FurtherVideoTracks:
     """Gives each track once, under the name that it had before or else a free one.
 
     No file is opened to find them. Its statistics list them, and are in the ledger by the time that

@@ -149,12 +149,12 @@ class Job(BaseJob):
 
     def finish(self) -> None:
         assert self._pipeline
-        sinks = [OnEnd(self._add_tracks), *self._pipeline.sinks, *self._parquet]
+        sinks = [OnEnd(self._add_video_tracks), *self._pipeline.sinks, *self._parquet]
         with at_speed(self._device.name):
             # A job with cameras outlasts the deletion of its folder.
             self._core.run(sinks, self._plan.renew if self._cameras else None, self._write_summary)
 
-    def _add_tracks(self, ended: SinkSource) -> None:
+    def _add_video_tracks(self, ended: SinkSource) -> None:
         assert self._pipeline
         for source in self._plan.add_tracks(ended.name, ended.stats()):
             [(graph, fingerprint)] = self._pipeline.compile([source])

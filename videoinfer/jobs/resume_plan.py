@@ -17,7 +17,7 @@ from ..sinks.output_dir import OutputDir, size_of
 from ..sources.spec import SourceSpec
 from ..stats import STOPPED, SourceStats
 from .checkpoint_store import CheckpointStore, SourceEntry
-from .file_list import GROWN, FurtherTracks, change_of, keep_names, longest_first
+from .file_list import GROWN, FurtherVideoTracks, change_of, keep_names, longest_first
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class ResumePlan:
     def decide(self, graphs_of: GraphsOf) -> None:
         folder, overwrite, earlier = self._folder, self._overwrite, self._earlier
         self.sources = keep_names(self.sources, earlier, folder)
-        self._tracks = FurtherTracks(self.sources, earlier, folder.has_results)
+        self._tracks = FurtherVideoTracks(self.sources, earlier, folder.has_results)
         for name in [source.name for source in self.sources if source.name in earlier]:
             self.sources += self._tracks.new(name, earlier[name].report)
         conflicts, to_run = _Conflicts(folder, earlier), []

@@ -113,7 +113,7 @@ class ModelInfo:
     """
 
     sizes: InputSizes
-    resampler: PreprocessKernel
+    preprocess: PreprocessKernel
     task: Task
     row_bytes: int
     fingerprint: str
@@ -188,17 +188,17 @@ class LoadedModel:
         self, stream: Stream, pictures: Sequence[Picture], rows: RoiTable, size: HeightWidth
     ) -> Output:
         """Run up to `batch_size` rows, each with its picture, and wait for them."""
-        batch_sizes, resampler = self.engine.batch_sizes, self.description.resampler
+        batch_sizes, preprocess = self.engine.batch_sizes, self.description.preprocess
         padded = batch_sizes[bisect_left(batch_sizes, len(rows))]
         images, outputs = self.prepare(stream, size)[padded]
         if not isinstance(stream, GpuStream):
             for picture, row, image in zip(pictures, rows, images.array, strict=False):
-                resampler.fill(cast(HostPicture, picture), row, image)
+                preprocess.fill(cast(HostPicture, picture), row, image)
             self.engine.run(images, outputs, stream)
             return self.task.read(rows, [output.array for output in outputs], size)
         try:
             table = upload_rows(stream, cast(Sequence[DevicePicture], pictures), rows)
-            resampler.launch(stream, table, images)
+            preprocess.launch(stream, table, images)
             self.engine.run(images, outputs, stream)
             finish = self.task.launch(GpuBatch(stream, table, rows, outputs, size))
         finally:

@@ -120,13 +120,13 @@ class ModelFile:
             advice = "The job goes on as it began. To redo it, correct that and pass --overwrite."
             log.warning("%s: %s %s", spec.file, error, advice)
 
-        final, resampler = task.settings, PreprocessKernel(task.settings, focus=sizes.focus)
+        final, preprocess = task.settings, PreprocessKernel(task.settings, focus=sizes.focus)
         geometry = sizes, final.resize, final.crop_fraction or 1.0
-        recipe = repr((file.digest, geometry, resampler.recipe)).encode()
+        recipe = repr((file.digest, geometry, preprocess.recipe)).encode()
         row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
         given = spec.settings.over(beside).over(Settings(name=self.path.stem))
-        return ModelInfo(sizes, resampler, task, row_bytes, fingerprint, file.digest, given)
+        return ModelInfo(sizes, preprocess, task, row_bytes, fingerprint, file.digest, given)
 
     def load_built(self, builder: type[Engine], device: Device, stream: Stream) -> LoadedModel:
         name, chosen = builder.name, engines.EngineChoice.parse(self.engine_choice).engine
@@ -249,7 +249,7 @@ class EngineCheck:
         picture, size = rgb_picture(photo), model.sizes.default
         [row] = frame_roi(picture.format, size, Settings(resize="stretch"))
         self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
-        model.resampler.fill(picture, row, self._image)
+        model.preprocess.fill(picture, row, self._image)
         rows = reference.batch_sizes[0]
         self._expected = run_in_last_row(reference, self._image, rows, CpuStream())
 

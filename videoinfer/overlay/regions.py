@@ -100,7 +100,7 @@ class _RegionTrack(msgspec.Struct):
         unseen_seconds: For how long it may have been moving before its first box.
     """
 
-    finder: str
+    detector: str = msgspec.field(name="finder")
     label: str
     times: list[float]
     boxes: list[Box]
@@ -164,7 +164,7 @@ class RegionTracker(msgspec.Struct):
     Detections come in order of time, and may be ahead of the frame whose regions are asked for.
 
     Attributes:
-        ran_at: For each finder, which is a node that finds objects, the time of its last run.
+        ran_at: For each detector, which is a node that finds objects, the time of its last run.
         checked_at: Likewise, or of a later frame in which nothing had moved.
     """
 
@@ -173,14 +173,21 @@ class RegionTracker(msgspec.Struct):
     checked_at: dict[str, float] = {}
 
     def update(
-        self, finder: str, seconds: float, found: Sequence[tuple[str, Box]], labels: Collection[str]
+        self,
+        detector: str,
+        seconds: float,
+        found: Sequence[tuple[str, Box]],
+        labels: Collection[str],
     ) -> bool:
         """Take in all that one run found. False if it is too much to follow."""
-        held = self._held(finder)
+        held = self._held(detector)
         is_followed = len(held) + len(found) <= _MAX_TRACKS
         found = found if is_followed else []
-        ran_at, checked_at = self.ran_at.get(finder, seconds), self.checked_at.get(finder, seconds)
-        self.ran_at[finder] = self.checked_at[finder] = seconds
+        ran_at, checked_at = (
+            self.ran_at.get(detector, seconds),
+            self.checked_at.get(detector, seconds),
+        )
+        self.ran_at[detector] = self.checked_at[detector] = seconds
         matches = _match(held, seconds, found)
         owners = {row: held[i] for i, row in matches.items() if found[row][0] == held[i].label}
         missed = [track for index, track in enumerate(held) if index not in matches]
@@ -191,7 +198,7 @@ class RegionTracker(msgspec.Struct):
                 continue
             unseen_seconds = max(seconds - checked_at, LOOKBACK_SECONDS)
             since = min(ran_at, seconds - LOOKBACK_SECONDS)
-            track = _RegionTrack(finder, label, [], [], since, unseen_seconds)
+            track = _RegionTrack(detector, label, [], [], since, unseen_seconds)
             # It may be a fast object that was just lost. That one is held too, in case it is not.
             if origin := _nearest(just_lost, label, seconds, box):
                 track.times, track.boxes = origin.times.copy(), origin.boxes.copy()
@@ -210,19 +217,19 @@ class RegionTracker(msgspec.Struct):
                 track.until = seconds
         return is_followed
 
-    def rest(self, finder: str, seconds: float) -> None:
-        """Nothing has moved since the finder's last run."""
-        if finder in self.ran_at:
-            for track in self._held(finder):
-                then = track.extrapolated(max(self.checked_at[finder], track.times[-1]))
+    def rest(self, detector: str, seconds: float) -> None:
+        """Nothing has moved since the detector's last run."""
+        if detector in self.ran_at:
+            for track in self._held(detector):
+                then = track.extrapolated(max(self.checked_at[detector], track.times[-1]))
                 track.add(seconds, _enclosing([track.boxes[-1], then]))
-            self.checked_at[finder] = seconds
+            self.checked_at[detector] = seconds
 
-    def keep_finders(self, finders: Sequence[str]) -> None:
+    def keep_detectors(self, detectors: Sequence[str]) -> None:
         """After a change of graph. The first of them takes over what the removed ones had found."""
         for track in self.tracks:
-            track.finder = track.finder if track.finder in finders else finders[0]
-        self.ran_at = {name: time for name, time in self.ran_at.items() if name in finders}
+            track.detector = track.detector if track.detector in detectors else detectors[0]
+        self.ran_at = {name: time for name, time in self.ran_at.items() if name in detectors}
         self.checked_at = {name: self.checked_at[name] for name in self.ran_at}
 
     def regions(self, seconds: float, aspect: float) -> list[tuple[str, Box]]:
@@ -232,8 +239,8 @@ class RegionTracker(msgspec.Struct):
             track.forget_before(seconds)
         return [(t.label, t.region(seconds, aspect)) for t in self.tracks if t.since <= seconds]
 
-    def _held(self, finder: str) -> list[_RegionTrack]:
-        return [t for t in self.tracks if t.finder == finder and t.until == math.inf]
+    def _held(self, detector: str) -> list[_RegionTrack]:
+        return [t for t in self.tracks if t.detector == detector and t.until == math.inf]
 
 
 def _enclosing(boxes: Iterable[Box]) -> Box:

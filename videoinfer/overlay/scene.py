@@ -81,9 +81,9 @@ class Scene:
         self.time, self.lines_and_zones = result.time, tuple(lines_and_zones)
         self.display_list = None
         fresh = _drawable(result.objects)
-        finders = {*ran, *fresh.models.tolist()}
+        detectors = {*ran, *fresh.models.tolist()}
         answered = {*result.attributes, *result.segmentation}
-        removed = self._removed(result, finders | answered)
+        removed = self._removed(result, detectors | answered)
 
         # A tracker's predictions come without the model having run, and replace only their tracks.
         replaced, predicted = {*ran, *removed}, {key for key in _keys(fresh) if key[1] >= 0}

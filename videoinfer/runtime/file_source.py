@@ -43,7 +43,7 @@ _MAX_CREDIT_FACTOR = 4
 FileStart = tuple[Checkpoint, FileSignature]
 
 
-class _Mark(NamedTuple):
+class _PendingCheckpoint(NamedTuple):
     """The parts of a checkpoint that are known as a batch is read."""
 
     resume_point: ResumePoint
@@ -52,9 +52,9 @@ class _Mark(NamedTuple):
 
 
 class FileBatch(FrameBatch):
-    """A file's frames. With a `mark`, a checkpoint can be made as they leave the graph."""
+    """A file's frames. A pending checkpoint is completed as they leave the graph."""
 
-    mark: _Mark | None = None
+    pending_checkpoint: _PendingCheckpoint | None = None
 
 
 class FileSource(Source):
@@ -82,7 +82,7 @@ class FileSource(Source):
         self._frame_seconds = self._turn_ended_at = 0.0
         self._checkpoint_due = self._lead_seconds = math.inf
         # Batches that have been read, and wait for their models to be compiled.
-        self._held: deque[tuple[FileBatch, ExecutionPlan]] = deque()
+        self._awaiting_models: deque[tuple[FileBatch, ExecutionPlan]] = deque()
         # Once reading is over: the fault, and whether the end was reached.
         self._outcome: tuple[str | None, bool] | None = None
         if start:
@@ -92,7 +92,7 @@ class FileSource(Source):
     def _resume(self, checkpoint: Checkpoint, signature: FileSignature) -> None:
         self._start, self.signature, counts = checkpoint, signature, checkpoint.counts
         self.entered = self.consumed = counts.entered
-        self._notices, self._lost = list(checkpoint.notices), checkpoint.bookmark.lost
+        self._notices, self._lost = list(checkpoint.notices), checkpoint.resume_point.lost
         self._first_error = counts.first_error
         self._counters = SourceStats(
             skipped=counts.skipped,
@@ -115,7 +115,7 @@ class FileSource(Source):
         return 1.0 if self.finalized else (self.consumed + skipped) / frames
 
     def is_ready(self) -> bool:
-        if self._held:
+        if self._awaiting_models:
             compiling = self._readiness and self._readiness[2]
             is_ready = self.finalized or not compiling or compiling[-1].done()
         else:
@@ -129,7 +129,7 @@ class FileSource(Source):
         if batch is None:
             self._queue.update(consumed=1)
         else:
-            self._returned += len(batch.given_numbers)
+            self._returned += len(batch.decoded_numbers)
             self.wake()
 
     def cancel(self, reason: str) -> None:
@@ -139,27 +139,29 @@ class FileSource(Source):
     def take_turn(self) -> bool:
         started = time.monotonic()
         self._take_decoders(max(1, self._context.sources_left()))
-        if not (self._held or self._outcome):
+        if not (self._awaiting_models or self._outcome):
             self._outcome = self._read()
-        self._enter_held()
+        self._enter_awaiting()
         self._turn_ended_at = time.monotonic()
         self._queue.reading_seconds += self._turn_ended_at - started
-        if self._is_parked != bool(self._held):
+        if self._is_parked != bool(self._awaiting_models):
             self._is_parked = not self._is_parked
             self._queue.update(parked=1 if self._is_parked else -1)
-        if self._held or not self._outcome:
+        if self._awaiting_models or not self._outcome:
             return True
         self._end(self._outcome[0], finished=self._outcome[1])
         self._queue.update(closed=1)
         return False
 
-    def _enter_held(self) -> None:
+    def _enter_awaiting(self) -> None:
         if self.finalized:
-            self._held.clear()
+            self._awaiting_models.clear()
         # A failure to compile stops the run, as that of a batch does.
-        while self._held and self._models_ready(self._held[0][1], self._held[0][0].format):
-            batch, plan = self._held.popleft()
-            self._running_executor().enter(batch, plan, is_barrier=bool(batch.mark))
+        while self._awaiting_models and self._models_ready(
+            self._awaiting_models[0][1], self._awaiting_models[0][0].format
+        ):
+            batch, plan = self._awaiting_models.popleft()
+            self._running_executor().enter(batch, plan, is_barrier=bool(batch.pending_checkpoint))
 
     def _take_decoders(self, sources_left: int) -> None:
         """Its share of those that no other source is left to use. Each uses one NVDEC engine."""
@@ -208,7 +210,7 @@ class FileSource(Source):
             self._sign(path)
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
         choice = TrackChoice(track=self.spec.track.number if self.spec.track else None)
-        at, hints = start.bookmark if start else None, self._hints
+        at, hints = start.resume_point if start else None, self._hints
         reader = VideoReader(path, context.decoding, choice=choice, start=at, hints=hints)
         self._reader, self._gop_stats = reader, reader.gop_stats
         self._counters.further_tracks = reader.further_tracks
@@ -288,28 +290,30 @@ class FileSource(Source):
                 self._select(batch, plan)
                 if resume_point and numbers[-1] == read[-1][0]:
                     counts = Counts(self.entered, counters.skipped, still=counters.still)
-                    batch.mark = _Mark(resume_point, counts, plan.save_selector())
-                self._held.append((batch, plan))
+                    batch.pending_checkpoint = _PendingCheckpoint(
+                        resume_point, counts, plan.save_selector()
+                    )
+                self._awaiting_models.append((batch, plan))
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, FileBatch)
         # A batch is marked when it is read, which in a slow graph is long before it comes out.
         self._lead_seconds = 1.5 * (batch.done_at - batch.entered_at)
-        if not (mark := batch.mark) or batch.done_at < self._checkpoint_due:
+        if not (pending := batch.pending_checkpoint) or batch.done_at < self._checkpoint_due:
             return
         started = time.thread_time()
         try:
-            state = plan.save(mark.selector)
+            state = plan.save(pending.selector)
         except UnsavableState as error:
             log.warning("%s: no more checkpoints are made, since %s", self.name, error)
             self._checkpoint_due = math.inf
             return
         so_far = self._counters
         counts = replace(
-            mark.counts, crops_skipped=so_far.crops_skipped, at_max_objects=so_far.at_max_objects
+            pending.counts, crops_skipped=so_far.crops_skipped, at_max_objects=so_far.at_max_objects
         )
         pixelation = self._pixelator.save() if self._pixelator else None
-        batch.checkpoint = Checkpoint(mark.resume_point, counts, state, pixelation=pixelation)
+        batch.checkpoint = Checkpoint(pending.resume_point, counts, state, pixelation=pixelation)
         pause = (time.thread_time() - started) / _SAVING_SHARE
         interval = self._checkpoint_seconds()
         self._checkpoint_due = time.monotonic() + (interval and max(interval, pause))
@@ -321,7 +325,7 @@ class FileSource(Source):
 
     def release(self) -> None:
         super().release()
-        self._held.clear()
+        self._awaiting_models.clear()
 
     def stats(self) -> SourceStats:
         stats, gops = super().stats(), self._gop_stats

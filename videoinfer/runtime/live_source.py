@@ -111,7 +111,7 @@ class LiveSource(Source):
         self._unadmitted: deque[LiveFrame] = deque()
         # Freeing a frame gives up the GIL, so it is left to the next turn and not to an inference
         # thread, which has many sources waiting. Each entry has `entered` as it was then.
-        self._lent: deque[tuple[int, list[Picture]]] = deque()
+        self._pictures_to_free: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
         self._reconnects = self._loops = 0
         self._snapshot: Future[Snapshot] | None = None
@@ -130,8 +130,8 @@ class LiveSource(Source):
 
     def take_turn(self) -> bool:
         reader, fault = self.reader, None
-        while self._lent and self._lent[0][0] <= self.consumed:
-            self._lent.popleft()
+        while self._pictures_to_free and self._pictures_to_free[0][0] <= self.consumed:
+            self._pictures_to_free.popleft()
         try:
             plan = self._current_plan()
             wants: Callable[[int], bool] = _every_frame
@@ -210,7 +210,7 @@ class LiveSource(Source):
             for _, alike in groupby(pairs, key=lambda pair: (pair[0].loops, pair[1].format)):
                 group, own_pictures = zip(*alike, strict=True)
                 self._send(list(group), list(own_pictures), plan, admission)
-        self._lent.append((self.entered, pictures))
+        self._pictures_to_free.append((self.entered, pictures))
 
     def _send(
         self,
@@ -221,7 +221,7 @@ class LiveSource(Source):
     ) -> None:
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
         batch = LiveBatch(self.name, numbers, times, pictures, self._context.device)
-        batch.given_wall_times = [f.wall_time for f in frames]
+        batch.decoded_wall_times = [f.wall_time for f in frames]
         batch.dues, batch.admission = [f.due for f in frames], admission
         self._select(batch, plan)
         if batch.places:
@@ -260,7 +260,7 @@ class LiveSource(Source):
         if not all(map(results.error, range(len(results.frames)))):
             self.good_revision, self._failing = results.revision, (results.revision, [])
             # An empty scene does not try what a reloaded rule does with objects.
-            if len(results.objects) or not (plan.finders and results.revision):
+            if len(results.objects) or not (plan.detectors and results.revision):
                 self._proven_revision = results.revision
         elif results.frames:
             times = self._failing[1] if self._failing[0] == results.revision else []
@@ -331,7 +331,7 @@ class LiveSource(Source):
         self._last_labels = self.snapshot_labels
         super().release()
         self._unadmitted.clear()
-        self._lent.clear()
+        self._pictures_to_free.clear()
 
     @property
     def state(self) -> str:

@@ -116,7 +116,7 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Result]:
         # The loop is kept on the pipeline, so that an iteration left early can be taken up again.
-        results = self._results or self._core.consume([OnEnd(self._add_tracks)], yields=True)
+        results = self._results or self._core.consume([OnEnd(self._add_video_tracks)], yields=True)
         self._results = None
         try:
             for result in results:
@@ -127,7 +127,7 @@ class Pipeline:
             self.close()
             raise
 
-    def _add_tracks(self, ended: SinkSource) -> None:
+    def _add_video_tracks(self, ended: SinkSource) -> None:
         was_removed = self._core.sources.get(ended.name) is not ended
         if not was_removed and (numbers := ended.stats().further_tracks):
             self._add(track_sources(ended.spec, numbers))

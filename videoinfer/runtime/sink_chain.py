@@ -20,7 +20,10 @@ Outputs = Mapping[type[SourceSink[Any]], Sequence[Any]]
 
 
 class SinkChain(PoolTask):
-    """The `SourceSink`s of one source. A batch waits here, with its credits, while one is busy."""
+    """The `SourceSink`s of one source. A batch waits here, with its credits, while one is busy.
+
+    `deliver` takes each batch on from here, and then None for the end.
+    """
 
     def __init__(
         self,

@@ -229,7 +229,7 @@ class Source(PoolTask):
         if self._pixelator:
             self._awaiting_regions = self._awaiting_regions or deque()
             self._awaiting_regions.append((batch, plan))
-            self._frames_awaiting_regions += len(batch.given_numbers)
+            self._frames_awaiting_regions += len(batch.decoded_numbers)
             self._output_covered(self._pixelator)
         else:
             self._output(batch, plan)
@@ -249,7 +249,7 @@ class Source(PoolTask):
     def _output_covered(self, pixelator: Pixelator) -> None:
         while self._awaiting_regions and not pixelator.holds(self._awaiting_regions[0][0]):
             batch, plan = self._awaiting_regions.popleft()
-            self._frames_awaiting_regions -= len(batch.given_numbers)
+            self._frames_awaiting_regions -= len(batch.decoded_numbers)
             # The wait was for the models, and must not count as the video's.
             batch.done_at = time.monotonic()
             self._output(batch, plan)
@@ -259,12 +259,12 @@ class Source(PoolTask):
     def _output(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         if batch.keeps_pictures:
             if self._context.config.images:
-                pictures, converter = batch.given_pictures, self._context.sinks.converter
+                pictures, converter = batch.decoded_pictures, self._context.sinks.converter
                 batch.results.images = [Image(pictures[at], converter) for at in batch.places]
             if plan.keeps_pictures:
-                batch.attach_pictures(plan.finders)
+                batch.attach_pictures(plan.detectors)
                 batch.results.pixelated = plan.pixelation.labels
-            batch.given_pictures = []
+            batch.decoded_pictures = []
         if plan.outputs or self._sinks:
             self._sink_chain().put(batch, plan.outputs)
         else:

@@ -39,7 +39,7 @@ class SinkFrame:
     Attributes:
         regions: What must be pixelated in it.
         index: Its place among the batch's results, or None if it did not enter the graph.
-        ran: The detectors that ran on it, by their names in `ResultBatch.finders`.
+        ran: The detectors that ran on it, by their names in `ResultBatch.detectors`.
     """
 
     number: int
@@ -63,7 +63,7 @@ class ResultBatch:
         totals: Those of the graph's zones and lines.
         pictures: While the batch passes sinks that need them.
         pixelated: With those, the labels that the graph covers.
-        finders: With those, each object's detector, if nodes may share a model's name.
+        detectors: With those, each object's detector, if nodes may share a model's name.
     """
 
     source: str
@@ -81,7 +81,7 @@ class ResultBatch:
     images: list[Image] | None = None
     pictures: Sequence[SinkFrame] = ()
     pixelated: tuple[str, ...] = ()
-    finders: NDArray[np.object_] | None = None
+    detectors: NDArray[np.object_] | None = None
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]

@@ -53,7 +53,7 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
         sinks: By its verb, the state of any sink that has no field here.
     """
 
-    bookmark: ResumePoint
+    resume_point: ResumePoint = msgspec.field(name="bookmark")
     counts: Counts
     state: GraphState
     videos: list[VideoState] = []

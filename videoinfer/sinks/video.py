@@ -291,9 +291,9 @@ def _video_frame(batch: ResultBatch, frame: SinkFrame) -> VideoFrame:
         result, end = batch.result(index), batch.ends[index]
         # A copy, since whoever consumes a camera's results may change them meanwhile.
         result.objects = result.objects[np.arange(len(result.objects))]
-        if batch.finders is not None:
+        if batch.detectors is not None:
             # Nodes may share a model, and the run of one must not clear what another has found.
-            result.objects.models = batch.finders[end - len(result.objects) : end]
+            result.objects.models = batch.detectors[end - len(result.objects) : end]
         update = OverlayUpdate(result, frame.ran, [_shown(own, index) for own in batch.totals])
     return VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
 

@@ -81,7 +81,7 @@ def with_pitch(picture, device):
 def preprocess(
     stream, pictures, size, resize, settings=LEVELS, region=None, focus=False, dtype="f4"
 ):
-    resampler = PreprocessKernel(settings, focus=focus)
+    kernel = PreprocessKernel(settings, focus=focus)
     settings = Settings(resize=resize).over(settings)
     regions = [
         np.array([region], float) if region else whole_frame(item.format) for item in pictures
@@ -95,12 +95,12 @@ def preprocess(
         images = stream.scratch("images", result.shape, dtype)
         stream.upload(result, images, "checks")
         stored = [with_pitch(picture, stream.device) for picture in pictures]
-        resampler.launch(stream, upload_rows(stream, stored, rows), images)
+        kernel.launch(stream, upload_rows(stream, stored, rows), images)
         stream.download(images, result, "checks")
         stream.wait()
     else:
         for row in zip(pictures, rows, result, strict=True):
-            resampler.fill(*row)
+            kernel.fill(*row)
     return result
 
 

@@ -57,16 +57,16 @@ class Scene:
         self.rows = letterbox(self.format, self.region[None], self.size, self.settings)
 
     def model_input(self, stream):
-        resampler = PreprocessKernel(self.settings, focus=False)
+        preprocess = PreprocessKernel(self.settings, focus=False)
         image = np.empty((1, 3, *self.size), "f4")
         if isinstance(stream, GpuStream):
             picture = stream.device.adopt(self.picture)
             tensor = stream.scratch("images", image.shape, "f4")
-            resampler.launch(stream, upload_rows(stream, [picture], self.rows), tensor)
+            preprocess.launch(stream, upload_rows(stream, [picture], self.rows), tensor)
             stream.download(tensor, image, "checks")
             stream.wait()
         else:
-            resampler.fill(self.picture, self.rows[0], image[0])
+            preprocess.fill(self.picture, self.rows[0], image[0])
         return image[0, 0]
 
     def in_frame(self, stream, box):

@@ -16,8 +16,17 @@ from ...util.compiling import array_type, entry, inner, read_only, source_versio
 from ...util.options import not_default, parse_options
 from . import camera, kalman
 from .association import FrameBoxes, associate
-from .lifecycle import apply_matches, check_rate, give_ids, keep_live, skip_rest
-from .state import NO_RESTS, TRACK, TRACK_INFO, TRACKER, Element, Floats, Indices, is_same_view
+from .lifecycle import apply_matches, check_rate, give_ids, keep_live, skip_still
+from .state import (
+    NO_STILL_SECONDS,
+    TRACK,
+    TRACK_INFO,
+    TRACKER,
+    Element,
+    Floats,
+    Indices,
+    is_same_view,
+)
 
 _DEFAULT_TIMEOUTS = 1.0, 10.0
 # So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
@@ -92,13 +101,13 @@ class StreamTracker:
         scores: NDArray[np.float32],
         class_id: NDArray[np.int32],
         embeddings: NDArray[np.float32] | None,
-        rests: NDArray[np.float64] | None = None,
+        still_seconds: NDArray[np.float64] | None = None,
     ) -> tuple[NDArray[np.int64], Predictions, NDArray[Any]]:
         """Track a batch of frames in one compiled call. Gives each row's id, or -1, and TRACK_INFO.
 
         Frame f has rows offsets[f]:offsets[f + 1]. Where `detected` is False the detector did not
         run, which is no miss. Embeddings have unit length, or are all zero for none.
-        `rests` has the still seconds before each frame, behind a motion gate.
+        `still_seconds` has the still seconds before each frame, behind a motion gate.
         """
         frames, rows = len(seconds), len(scores)
         # Compiled code checks no bounds.
@@ -106,7 +115,7 @@ class StreamTracker:
             (len(detected), len(offsets)) != (frames, frames + 1)
             or (xyxy.shape, len(class_id)) != ((rows, 4), rows)
             or (embeddings is not None and len(embeddings) != rows)
-            or (rests is not None and len(rests) != frames)
+            or (still_seconds is not None and len(still_seconds) != frames)
         ):
             raise ValueError(f"the arrays do not all describe {frames} frames and {rows} boxes")
         if embeddings is None or not embeddings.size:
@@ -128,7 +137,7 @@ class StreamTracker:
             np.ascontiguousarray(scores, np.float32),
             np.ascontiguousarray(class_id, np.int32),
             np.ascontiguousarray(embeddings, np.float32),
-            NO_RESTS if rests is None else rests,
+            NO_STILL_SECONDS if still_seconds is None else still_seconds,
             infos,
         )
         if count < len(predictions[0]):
@@ -234,7 +243,7 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
         scores: Floats,
         class_id: NDArray[np.int32],
         box_embeddings: Floats,
-        rests: NDArray[np.float64],
+        still_seconds: NDArray[np.float64],
         infos: NDArray[Any],
     ) -> tuple[Any, ...]:
         _ = version  # puts it in the closure
@@ -252,8 +261,8 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
 
         for frame in range(len(seconds)):
             now, count = seconds[frame], offsets[frame + 1] - offsets[frame]
-            if len(rests):
-                skip_rest(tracker, tracks, rests[frame])
+            if len(still_seconds):
+                skip_still(tracker, tracks, still_seconds[frame])
             if detected[frame]:
                 if tracker.count + count > len(tracks):
                     size = 2 * (tracker.count + count)

@@ -18,7 +18,7 @@ from .association import (
     lost_predecessor,
 )
 from .state import (
-    MAX_REST_SHARE,
+    MAX_STILL_SHARE,
     NO_EDGE,
     Element,
     Floats,
@@ -92,12 +92,12 @@ def keep_live(
 
 
 @inner
-def skip_rest(tracker: Element, tracks: Tracks, seconds: float) -> None:
+def skip_still(tracker: Element, tracks: Tracks, seconds: float) -> None:
     """Nothing moved for this long, so most of it does not age the tracks."""
     tracker.seconds += seconds
     for index in range(tracker.count):
         track = tracks[index]
-        track.seconds += max(seconds - MAX_REST_SHARE * track.timeout, 0.0)
+        track.seconds += max(seconds - MAX_STILL_SHARE * track.timeout, 0.0)
 
 
 @inner

@@ -20,8 +20,8 @@ NO_EDGE, LEFT, TOP, RIGHT, BOTTOM = range(5)
 _VOTED_CLASSES = 4
 # The share of a track's timeout that a still time behind a motion gate may use up, so that a
 # resting object may be missed a few times in a row. Some must be used, so that lost tracks end.
-MAX_REST_SHARE = 0.2
-NO_RESTS = np.zeros(0)
+MAX_STILL_SHARE = 0.2
+NO_STILL_SECONDS = np.zeros(0)
 # Cameras send a 16:9 view as 704x576 too.
 _MAX_STRETCH = 1.5
 # Gives a box without area something to overlap with.

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import SettingsError
 from ..ops.rule import RuleError, RuleFrame, RuleObject
 from .sandbox import Call, Reference, for_lua, keywords, out_of_memory, type_name
-from .snapshot import LuaMemory
+from .state import LuaMemory
 
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.

@@ -24,8 +24,8 @@ from .sandbox import (
     keywords,
     type_name,
 )
-from .snapshot import LuaMemory
 from .source import ScriptText, read_script
+from .state import LuaMemory
 
 BUILD_SECONDS = 2.0
 _PROPERTIES = "name", "params"

@@ -1,4 +1,4 @@
-"""The verbs of a graph, one file for each. `base` has the interface."""
+"""The verbs of a graph, one file for each or for a related pair. `base` has the interface."""
 
 from typing import Any
 

@@ -96,7 +96,7 @@ class Planner:
         node: The position of the node in hand.
         identity: What must be the same in a later plan for that node's state to carry on. The next
             verb starts from it, so an op that changes which objects there are must `distinguish`.
-        finders: For each node that finds objects, its model's name, made distinct.
+        detectors: For each node that finds objects, its model's name, made distinct.
         listed_trackers: The `track` nodes for whose live tracks a later node remembers something.
         outputs: For each sink that the graph uses, the options of its nodes.
     """
@@ -112,7 +112,7 @@ class Planner:
     identity: Hashable = None
     selector: FrameSelector = field(default_factory=FrameSelector)
     states: States = field(default_factory=dict)
-    finders: dict[int, str] = field(default_factory=dict)
+    detectors: dict[int, str] = field(default_factory=dict)
     listed_trackers: set[int] = field(default_factory=set)
     snapshots_pixelate: bool | None = None
     outputs: dict[type[SourceSink[Any]], list[Any]] = field(default_factory=dict)

@@ -82,7 +82,7 @@ class CountStep(Step):
         size = batch.format.width, batch.format.height
         boxes = objects.xyxy[rows], tracks, infos
         totals, events, dwell = self.counter.update(
-            size, *frames, *boxes, self._wanted, batch.rests.get(self.target.gate)
+            size, *frames, *boxes, self._wanted, batch.still_seconds.get(self.target.gate)
         )
         batch.totals.append(totals)
         for frame, event in events:

@@ -148,9 +148,9 @@ class Infer(Op[InferOptions]):
             return self._plan_attribute(planner, target, model, caches)
         planner.add_step(GatherObjects(node, model, options, target))
         name = model.name
-        while name in planner.finders.values():
+        while name in planner.detectors.values():
             name += "'"
-        planner.finders[node] = name
+        planner.detectors[node] = name
         depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
         return ObjectFilter(node, model, depth, target.gate)
 

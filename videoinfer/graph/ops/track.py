@@ -81,7 +81,7 @@ class TrackStep(Step):
             objects.confidence[rows],
             objects.class_id[rows],
             self._embeddings(found, rows),
-            batch.rests.get(self.target.gate),
+            batch.still_seconds.get(self.target.gate),
         )
         if isinstance(rows, slice):
             objects.tracker_id = ids

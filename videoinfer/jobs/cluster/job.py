@@ -17,7 +17,7 @@ from ...sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ...sources.spec import SourceSpec
 from ...stats import STOPPED, RunSummary, SourceStats, Status, VideoStats
 from ..checkpoint_store import SourceEntry
-from ..file_list import FurtherTracks, longest_first
+from ..file_list import FurtherVideoTracks, longest_first
 from ..job import BaseJob
 from .coordinator import Coordinator, CoordinatorEvent, WorkerLost
 from .messages import Ended, Launcher, Progress, Results, Store, WorkerStatus
@@ -92,13 +92,13 @@ class DistributedJob(BaseJob):
                     progress.update(event)
                 case Ended():
                     progress.end(event.name, event.stats, event.labels)
-                    self._add_tracks(event)
+                    self._add_video_tracks(event)
                 case WorkerLost():
                     self._recover(event)
         if progress.processed != before or any(isinstance(event, Ended) for event in events):
             self._ended = time.monotonic()
 
-    def _add_tracks(self, ended: Ended) -> None:
+    def _add_video_tracks(self, ended: Ended) -> None:
         assert self._coordinator
         tracks = self._plan.add_tracks(ended.name, ended.stats)
         for source in tracks:
@@ -253,7 +253,7 @@ def results_from(
             source.name: SourceEntry(source.name, b"", graph, history=histories.get(source.name))
             for source, graph in graphs
         }
-        next_frames, tracks = Counter[str](), FurtherTracks(sources, {})
+        next_frames, tracks = Counter[str](), FurtherVideoTracks(sources, {})
         coordinator.begin(longest_first(sources), entries)
         while coordinator.is_running:
             events: list[CoordinatorEvent] = []

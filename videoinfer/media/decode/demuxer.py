@@ -13,11 +13,11 @@ from av.container import InputContainer
 
 from ...errors import SourceError
 from ...sources.discovery import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
+from .mpegts import JoinFollower, Multiplex
 from .pages import JPEG, TIFF, BrokenPage, photographs, refuse_animated_webp, tiff_pages
 from .resume_point import PacketMark
 from .timestamps import Rate
 from .tracks import describe, largest, rank, select, unread_notices, video_tracks
-from .transport import JoinFollower, Multiplex
 from .truncation import EndedFile
 
 # A number, a timestamp and a PyAV packet.

@@ -56,8 +56,8 @@ class BatchObjects:
 
 
 # An exception stands for a row that a user's head could not read.
-Answers = list[Prediction | Exception | None]
-Output = BatchObjects | Answers
+RowPredictions = list[Prediction | Exception | None]
+Output = BatchObjects | RowPredictions
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from ..custom import Head
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
-from .base import Answers, GpuBatch, Output, Task
+from .base import GpuBatch, Output, RowPredictions, Task
 from .detect import Nms
 
 
@@ -55,18 +55,18 @@ class CustomTask(RawTask):
             raise ModelError(describe_failure(error)) from error
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Output:
-        answers: Answers = []
+        predictions: RowPredictions = []
         for arrays in _copies_by_row(outputs, len(rows)):
             try:
-                answers.append(self._checked(self._head.decode(arrays)))
+                predictions.append(self._checked(self._head.decode(arrays)))
             except Exception as error:
-                answers.append(error)
+                predictions.append(error)
         if self.nms is None:
-            return answers
+            return predictions
         nothing = np.zeros((0, 6), np.float32)
-        candidates = [item["boxes"] if isinstance(item, dict) else nothing for item in answers]
+        candidates = [item["boxes"] if isinstance(item, dict) else nothing for item in predictions]
         found = self.nms.found(self.nms.tables(rows, candidates))[0]
-        found.failures = [answer if isinstance(answer, Exception) else None for answer in answers]
+        found.failures = [item if isinstance(item, Exception) else None for item in predictions]
         return found
 
     def _checked(self, answer: object) -> dict[str, object] | None:

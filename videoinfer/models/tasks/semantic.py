@@ -12,7 +12,7 @@ from ..heads import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_levels
 from ..settings import HeightWidth, Settings
-from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
+from .base import GpuBatch, RowPredictions, Task, class_names, require_floats, wanted_classes
 from .instances import resample_to_frame
 
 _PADDING, _STRIP, _THREADS = 0xFFFF, 16, 64
@@ -45,7 +45,7 @@ class SemanticTask(Task):
             return "they look like a detector's levels. Set names if the first holds classes."
         return None
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
         stream, scores, row_count = batch.stream, batch.outputs[0], len(batch.rows)
         class_count, height, width = scores.shape[1:]
         counts, staged_counts = batch.result("counts", (row_count, class_count + 1), np.int32)
@@ -68,8 +68,8 @@ class SemanticTask(Task):
         rows = zip(batch.rows, staged_labels, staged_counts, strict=True)
         return lambda: [self._answer(*row, batch.size) for row in rows]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
-        answers: Answers = []
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
+        predictions: RowPredictions = []
         for row, scores in zip(rows, outputs[0], strict=False):
             best = scores.argmax(axis=0) if len(scores) > 1 else ~(scores[0] > self._threshold)
             labels = best.astype(np.uint16)
@@ -78,8 +78,8 @@ class SemanticTask(Task):
                 start, end = row["content"][axis::2]
                 view[(centres < start) | (centres >= end)] = _PADDING
             counts = np.bincount(labels[labels != _PADDING], minlength=len(scores) + 1)
-            answers.append(self._answer(row, labels, counts, size))
-        return answers
+            predictions.append(self._answer(row, labels, counts, size))
+        return predictions
 
     def _answer(self, row: np.void, labels: Array, counts: Array, size: HeightWidth) -> Prediction:
         pixels = counts.tolist()

@@ -12,7 +12,7 @@ from ..heads import sigmoid
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
-from .base import Answers, GpuBatch, Task, class_names, require_floats, wanted_classes
+from .base import GpuBatch, RowPredictions, Task, class_names, require_floats, wanted_classes
 
 _THREADS = 128
 _ACTIVATIONS = ("none", "softmax", "sigmoid")
@@ -59,7 +59,7 @@ class ClassifyTask(Task):
             )
         return None
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
         top, staged = batch.result("top", (len(batch.rows), self._top_k, 2), np.float32)
         batch.stream.launch(
             Kernel("vectors", "top_classes", half=batch.half),
@@ -75,7 +75,7 @@ class ClassifyTask(Task):
         batch.stream.download(top, staged, "results")
         return lambda: [self._answer(lines) for lines in staged.tolist()]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
         scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.settings.activation == "softmax":
@@ -108,7 +108,7 @@ class EmbedTask(Task):
         self.length = len(_vector(probe))
         self.settings = probe.settings.over(Settings(resize="stretch"))
 
-    def launch(self, batch: GpuBatch) -> Callable[[], Answers]:
+    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
         vectors, staged = batch.result("vectors", (len(batch.rows), self.length), np.float32)
         kernel = Kernel("vectors", "normalize_vectors", half=batch.half)
         arguments = batch.outputs[0], np.int32(self.length), vectors
@@ -116,7 +116,7 @@ class EmbedTask(Task):
         batch.stream.download(vectors, staged, "results")
         return lambda: [{"embedding": vector} for vector in staged.copy()]
 
-    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> Answers:
+    def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
         vectors = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
         return [{"embedding": vector} for vector in normalized(vectors)]
 

@@ -151,7 +151,7 @@ class _Verifier:
         self._recipe: dict[str, str] = {}
         is_quantised = any(node.op_type in _QUANTISING for node in onnx.network.model.graph.node)
         noise = differences.QUANTISED if is_quantised else differences.HALF
-        gains = model.description.resampler.gains[0]
+        gains = model.description.preprocess.gains[0]
         self.decoder = InputComparison(gains, differences.DECODER_LEVELS)
         self._preprocessing = InputComparison(gains, differences.PREPROCESSING_LEVELS)
         self._engine = OutputComparison(model.task, noise)
@@ -253,13 +253,13 @@ class _Stages:
         stream, info = self.stream, self.model.description
         if not isinstance(stream, GpuStream):
             image = np.empty(info.sizes.tensor_shape(at.size), np.float32)
-            info.resampler.fill(cast(HostPicture, picture), at.rows[0], image)
+            info.preprocess.fill(cast(HostPicture, picture), at.rows[0], image)
             return image
         images, _ = self._buffers(at)
         found = np.empty(images.shape, images.dtype)
         try:
             table = upload_rows(stream, [cast(DevicePicture, picture)], at.rows)
-            info.resampler.launch(stream, table, images)
+            info.preprocess.launch(stream, table, images)
             stream.download(images, found, "checks")
         finally:
             stream.wait()

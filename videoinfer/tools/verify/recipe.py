@@ -106,7 +106,7 @@ def _resize(info: ModelInfo, format: PictureFormat, at: FrameRoi) -> str:
     if (width, height) == at.size[::-1]:
         return f"to {width}x{height}"
     if (width, height) == (x1 - x0, y1 - y0):
-        fill = info.resampler.fill_level
+        fill = info.preprocess.fill_level
         return f"to {width}x{height}, placed at x {x0}, y {y0}, and padded with {fill:g}"
     left, top = np.rint(origin / step).astype(int)
     return f"to {width}x{height}, and cut from x {left}, y {top}"

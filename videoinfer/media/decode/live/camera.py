@@ -56,7 +56,7 @@ _HEAD_START_SECONDS = 1.0
 _LIVE_PACE = 0.9
 # Enough to fetch the next segment of a playlist in.
 _READ_AHEAD_SECONDS = 2.0
-_HELD = "not connecting for now, since its host has refused this password for other cameras"
+_LOCKED_OUT = "not connecting for now, since its host has refused this password for other cameras"
 _SHA256 = (
     "It offers SHA-256 digest, which FFmpeg lacks: if the password is right, set the camera's "
     "digest algorithm to MD5 alone"
@@ -116,7 +116,7 @@ class LoginLimiter:
             return cls._shared.setdefault((host, secrets), cls(timeouts))
 
     @property
-    def is_held(self) -> bool:
+    def is_locked_out(self) -> bool:
         with self._lock:
             since = time.monotonic() - self._timeouts.refused_seconds
             return (
@@ -128,7 +128,7 @@ class LoginLimiter:
         started = time.monotonic()
         while not stopped.is_set():
             with self._lock:
-                if self.is_held:
+                if self.is_locked_out:
                     break
                 # A channel that hangs must not keep the others waiting.
                 waited = time.monotonic() - max([started, *self._refused_at])
@@ -357,14 +357,14 @@ class Camera(PacketQueue):
                 self._on_ready()
                 return
             self._note_loss(fault)
-            if self.count > count and time.monotonic() - started > timeouts.last_retry_seconds:
+            if self.count > count and time.monotonic() - started > timeouts.max_retry_seconds:
                 backoff.reset()
             self._stopped.wait(backoff.after_failure())
 
     def _attempt(self) -> str | None:
         """Connect and read. Why it should be tried again, or None if the source has ended."""
         if not self._login.begin_attempt(self._stopped):
-            return _HELD
+            return _LOCKED_OUT
         started, timeout = time.monotonic(), self._timeouts.open_seconds
         try:
             connection = self._connect()

@@ -43,7 +43,7 @@ class LiveTimeouts:
         read_seconds: Without a video packet, before a camera counts as lost.
         playlist_seconds: The same for HLS, which is silent between segments.
         first_retry_seconds: The pause before reconnecting. It doubles with each failure.
-        last_retry_seconds: The longest such pause.
+        max_retry_seconds: The longest such pause.
         refused_seconds: The pause after a refused password, since a few in a row lock a host out.
         late_seconds: A frame whose packet has waited longer is dropped.
         catch_up_seconds: How long late packets are still decoded, in the hope of catching up.
@@ -55,7 +55,7 @@ class LiveTimeouts:
     read_seconds: float = 5.0
     playlist_seconds: float = 30.0
     first_retry_seconds: float = 0.5
-    last_retry_seconds: float = 10.0
+    max_retry_seconds: float = 10.0
     refused_seconds: float = 300.0
     late_seconds: float = MAX_DELAY_SECONDS
     catch_up_seconds: float = 1.0
@@ -63,7 +63,7 @@ class LiveTimeouts:
     queue_bytes: int = 32 * 2**20
 
     def backoff(self) -> Backoff:
-        return Backoff(self.first_retry_seconds, self.last_retry_seconds, self.refused_seconds)
+        return Backoff(self.first_retry_seconds, self.max_retry_seconds, self.refused_seconds)
 
 
 @dataclass(slots=True, eq=False)

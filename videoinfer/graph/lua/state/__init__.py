@@ -60,7 +60,7 @@ class LuaMemory:
         if self._program is None:
             return wrap("Lua", _Saved(self.fingerprint))
         if self._save is None:
-            self._save = self._program.sandbox.load("snapshot/save.lua")
+            self._save = self._program.sandbox.load("state/save.lua")
         try:
             items, values = self._save()
         except LuaError as error:
@@ -93,7 +93,7 @@ class LuaMemory:
         makers = {n: self._source.maker(n) for n in self._source.chunk.functions if n in numbers}
         parts = {"items": state.items, "values": state.values, "makers": makers}
         try:
-            sandbox.load("snapshot/restore.lua", sandbox.table(parts))
+            sandbox.load("state/restore.lua", sandbox.table(parts))
         except (LuaError, OverflowError) as error:
             self._program = self._save = None
             raise damaged(_cause(error)) from None
