@@ -283,8 +283,3 @@ def test_av1_prints_nothing_in_a_fresh_process(monkeypatch, tmp_path, code):
     monkeypatch.delenv("SVT_LOG", raising=False)
     command = [sys.executable, "-c", code, tmp_path / "a.mkv"]
     assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
-
-
-def test_options_do_not_load_ffmpeg():
-    code = "import sys, videoinfer.media.encode.options; sys.exit('av' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

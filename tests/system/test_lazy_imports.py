@@ -13,7 +13,7 @@ import pytest
         ("analytics.counting", {"numba"}),
         ("overlay", {"cv2", "PIL"}),
         ("overlay.painter", {"numba"}),
-        ("cli", {"jinja2", "PIL", "pyarrow", "videoinfer.tools.report"}),
+        ("cli", {"av", "jinja2", "PIL", "pyarrow", "videoinfer.tools.report"}),
     ],
 )
 def test_an_import_does_not_load(module, unwanted):

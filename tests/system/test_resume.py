@@ -27,7 +27,7 @@ from videoinfer.media.decode.video_reader import VideoReader
 from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.checkpoint import decrypt
-from videoinfer.sources import signature as stamps
+from videoinfer.sources.spec import FileSignature
 
 
 def written(out):
@@ -181,7 +181,7 @@ def test_other_flags_need_overwrite(work, tmp_path, flags):
 def test_a_large_file_is_known_by_its_ends_and_its_time(tmp_path):
     path = tmp_path / "large"
     path.write_bytes(bytes(5 * 2**20))
-    stamp = stamps.FileSignature.of(path)
+    stamp = FileSignature.of(path)
     assert stamp.difference(shutil.copy2(path, tmp_path / "copy")) is None
     os.utime(path, (0, 0))
     assert "time" in stamp.difference(path)

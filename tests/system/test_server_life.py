@@ -180,7 +180,9 @@ def test_a_list_that_cannot_be_read_is_left_alone(flags, out):
 
 def test_a_change_that_cannot_be_stored_is_undone(flags, tmp_path, out):
     stored = out / ".videoinfer" / "sources.json"
-    with Server(tmp_path, *flags, "--out", out) as server:
+    # Or it could find the list missing, fail to store it again, and stop.
+    never = {"videoinfer.server.service._WATCH_SECONDS": 3600}
+    with Server(tmp_path, *flags, "--out", out, constants=never) as server:
         server.add("a")
         stored.unlink()
         stored.mkdir()
