@@ -171,6 +171,14 @@ _TABLES = [f.name for f in fields(Objects) if COLUMNS[f.name].by_name]
 _arrays, _tables = attrgetter(*_ARRAYS), attrgetter(*_TABLES)
 
 
+def copy_objects(objects: Objects) -> Objects:
+    """With arrays of its own, in a fraction of the time that selecting every row takes."""
+    return Objects(
+        *[None if array is None else array.copy() for array in _arrays(objects)],  # type: ignore[arg-type]
+        *[{name: array.copy() for name, array in table.items()} for table in _tables(objects)],
+    )
+
+
 def join_objects(parts: Sequence[Objects]) -> Objects:
     """One or more parts end to end, with each part's missing fields filled in."""
     if len(parts) == 1:

@@ -7,12 +7,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from ...results import copy_objects
 from ...stats import PublisherStats
 from ...util.urls import redact
 from .. import dlstreamer
@@ -95,8 +95,8 @@ class BrokerStatus:
 class MessageBatch:
     """The frames to publish from one `ResultBatch`.
 
-    The caller's arrays and answers go on to users, who may change them, so it keeps a copy. That
-    costs the caller far less than encoding would, and what is dropped is never encoded.
+    The caller's arrays and predictions go on to users, who may change them, so it keeps a copy.
+    That costs the caller far less than encoding would, and what is dropped is never encoded.
     """
 
     __slots__ = ("_encoded", "_format", "_indices", "_records", "source")
@@ -404,11 +404,13 @@ def messages_for(records: ResultBatch, options: PublishOptions, keep: bool) -> l
 
 
 def _copy_records(batch: ResultBatch) -> ResultBatch:
-    objects = batch.objects[np.arange(len(batch.objects))]
+    objects = copy_objects(batch.objects)
     for name, column in objects.attributes.items():
         objects.attributes[name] = np.fromiter(map(_copy, column.tolist()), object, len(column))
     # The lists of numbers and the params never reach users.
-    return replace(batch, objects=objects, extras=_copy(batch.extras), images=None, pictures=())
+    where = batch.source, batch.frames, batch.times, batch.width, batch.height
+    rest = batch.revision, batch.wall_times, batch.params
+    return ResultBatch(*where, objects, batch.ends, _copy(batch.extras), *rest)
 
 
 def _copy(value: Any) -> Any:
