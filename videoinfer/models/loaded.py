@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -134,6 +134,9 @@ class LoadedModel:
     """Runs batches of a model: preprocessing, its engine, and its task's postprocessing.
 
     Threads may use it at once, each holding a stream of its own, inside `Device.activate`.
+
+    Attributes:
+        batch_key: Models that have it in common can share a batch, and have one `batch_size`.
     """
 
     def __init__(self, file: str, description: ModelInfo, engine: Engine, device: Device) -> None:
@@ -144,6 +147,7 @@ class LoadedModel:
         self.task = description.task
         self.settings = description.settings
         self.name = self.settings.name or file
+        self.batch_key: Hashable = self
         self.batch_size = engine.batch_sizes[-1]
         timeout = self.settings.batch_timeout_seconds
         self.batch_timeout_seconds = 0.01 if timeout is None else timeout

@@ -32,8 +32,9 @@ from ..sources.spec import SourceSpec
 from ..stats import STOPPED, RunSummary
 from ..util.options import unknown
 from ..util.threads import SourcePool, is_own_thread
-from .admission import AdmissionController, FileQueue
+from .admission import AdmissionController
 from .compiler import compile_graph
+from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
 from .live_source import LiveSource
 from .model import image_graph, submit_image

@@ -28,7 +28,8 @@ from ..sinks.history import CameraHistory
 from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats, Status
 from ..util.threads import PoolTask, SourcePool
-from .admission import AdmissionController, FileQueue
+from .admission import AdmissionController
+from .file_queue import FileQueue
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .store import ModelStore

@@ -5,7 +5,7 @@ from collections import deque
 
 from ..sinks.annotated_video import EncoderPool
 from ..stats import RunSummary
-from .admission import FileQueue
+from .file_queue import FileQueue
 from .live_source import LiveSource, latency_figures
 from .source import Source
 from .store import ModelStore
