@@ -13,7 +13,7 @@ import videoinfer as vi
 from tests.support import networks
 from tests.support.brokers import Mosquitto
 from tests.support.clips import Clip
-from videoinfer.runtime import store
+from videoinfer.models.loading import ModelLoader
 from videoinfer.runtime.file_source import FileSource
 from videoinfer.runtime.live_source import LiveSource
 from videoinfer.runtime.pool_sizes import PoolSizes
@@ -22,14 +22,14 @@ from videoinfer.runtime.pool_sizes import PoolSizes
 @pytest.fixture
 def loaded(monkeypatch):
     """Each model that is loaded, by name and without keeping it alive."""
-    load, models = store.load_model, []
+    load, models = ModelLoader.load, []
 
     def recording(*arguments):
-        model = load(*arguments)
-        models.append((model.name, weakref.ref(model)))
-        return model
+        for model in load(*arguments):
+            models.append((model.name, weakref.ref(model)))
+            yield model
 
-    monkeypatch.setattr(store, "load_model", recording)
+    monkeypatch.setattr(ModelLoader, "load", recording)
     return models
 
 

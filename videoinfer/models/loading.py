@@ -1,11 +1,16 @@
 """From a `ModelSpec` to a model that is ready on a device."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
+import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import resources
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +21,7 @@ import msgspec
 import numpy as np
 
 from .. import engines
-from ..devices.base import CpuDevice, CpuStream, Device, Stream
+from ..devices.base import Array, CpuDevice, CpuStream, Device, Shape, Stream
 from ..devices.gpu import GpuDevice
 from ..engines.base import BuiltFile, Engine, EngineOptions, run_from_host, run_in_last_row
 from ..engines.network import InputSpec, Network
@@ -34,6 +39,7 @@ from .tasks.host import CustomTask, RawTask
 
 log = logging.getLogger(__name__)
 
+NamedOutputs = tuple[list[str], list[Array]]
 # The settings that say what a model is used for.
 _PURPOSE = {"task", "head", "resize"}
 # Those that only some tasks, heads and ways of resizing read.
@@ -48,27 +54,94 @@ _NEUTRAL = Settings(
 
 
 def load_model(
-    spec: ModelSpec,
-    device: Device,
-    streams: Sequence[Stream],
-    engine_choice: str,
-    threads: int,
-    closing: threading.Event | None = None,
-    legacy: bool = False,
+    spec: ModelSpec, device: Device, streams: Sequence[Stream], engine_choice: str, threads: int
 ) -> LoadedModel:
-    """Make a model ready on each stream. Each is taken only briefly, so that others can run.
+    """One model that shares nothing with others."""
+    [model] = ModelLoader(device, streams, engine_choice, threads).load([spec])
+    return model
 
-    Setting `closing` ends the model's compilations, now or later, where they can be ended.
+
+class SharedEngines:
+    """The engines of one device, each of which lives only while a model holds it. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._engines = weakref.WeakValueDictionary[Hashable, Engine]()
+        self._making = weakref.WeakValueDictionary[Hashable, threading.Lock]()
+        self._lock = threading.Lock()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._engines
+
+    def get(self, key: Hashable, make: Callable[[], Engine]) -> Engine:
+        """`key` must cover the network, and all else that `make` depends on."""
+        with self._lock:
+            making = self._making.setdefault(key, threading.Lock())
+        with making:
+            if (engine := self._engines.get(key)) is None:
+                engine = self._engines[key] = make()
+            return engine
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """Makes models ready on each stream of a device. Threads may use it at once.
+
+    A stream is taken only briefly, so that other models can run. Models with one network share an
+    engine, unless they differ in its options: engine, size, batch size, precision or compilation.
+
+    Attributes:
+        closing: Setting it ends the models' compilations, now or later, where they can be ended.
     """
-    with errors_naming(spec.file):
-        file = ModelFile(spec, model_path(spec.file), engine_choice, legacy)
-        if builder := engines.engine_for_built_file(file.path):
-            model = file.load_built(builder, device, streams[0])
-        else:
-            model = OnnxModel(file, threads).load(device, streams, closing or threading.Event())
-        if isinstance(model.task, RawTask):
-            device.copies.allow("tensors", "its outputs are read on the host")
-        return model
+
+    device: Device
+    streams: Sequence[Stream]
+    engine_choice: str
+    threads: int
+    closing: threading.Event = field(default_factory=threading.Event)
+    legacy: bool = False
+    shared: SharedEngines = field(default_factory=SharedEngines)
+
+    def load(self, specs: Sequence[ModelSpec]) -> Iterator[LoadedModel]:
+        """Models of one file, which is read once."""
+        with errors_naming(specs[0].file):
+            path = model_path(specs[0].file)
+            files = [
+                ModelFile(spec, path, spec.settings.engine or self.engine_choice, self.legacy)
+                for spec in specs
+            ]
+            builder = engines.engine_for_built_file(path)
+            for model in self._built(builder, files) if builder else self._from_onnx(files):
+                if isinstance(model.task, RawTask):
+                    self.device.copies.allow("tensors", "its outputs are read on the host")
+                yield model
+
+    def _from_onnx(self, files: Sequence[ModelFile]) -> Iterator[LoadedModel]:
+        reading = OnnxReading(files[0].path, self.shared)
+        for file in files:
+            model = OnnxModel(file, self.threads, reading)
+            yield model.load(self.device, self.streams, self.closing)
+
+    def _built(self, builder: type[Engine], files: Sequence[ModelFile]) -> Iterator[LoadedModel]:
+        device, stream, path, name = self.device, self.streams[0], files[0].path, builder.name
+        for file in files:
+            if (chosen := engines.EngineChoice.parse(file.engine_choice).engine) not in (
+                "auto",
+                name,
+            ):
+                raise SettingsError(
+                    f"a file built by {name} cannot run on {chosen}; give the ONNX file"
+                )
+        engines.engine_candidates(name, device)
+        models = []
+        with _memory_guard(device, path.stat().st_size), stream.lock, device.activate():
+            built = builder.load_built(path, device)
+            for file in files:
+                settings = file.settings(built.metadata)
+                rows = settings.batch_size or builder.max_default_batch
+                engine = self.shared.get((built.digest, rows), partial(built.engine_for, rows))
+                info = file.describe(built, settings, partial(_grey_outputs, engine, stream))
+                models.append(LoadedModel(file.spec.file, info, engine, device))
+        return iter(models)
 
 
 @dataclass(frozen=True)
@@ -99,14 +172,12 @@ class ModelFile:
         return settings.over(Settings(name=self.path.stem, task=task))
 
     def describe(
-        self, file: Network | BuiltFile, settings: Settings, engine: Engine, stream: Stream
+        self, file: Network | BuiltFile, settings: Settings, run: Callable[[Shape], NamedOutputs]
     ) -> ModelInfo:
-        """Run the model once, since the outputs' shapes alone do not tell all the heads apart."""
+        """`run` gives the outputs for a grey input: their shapes do not tell all heads apart."""
         spec, sizes = self.spec, InputSizes.of(file.input, settings)
         shape = sizes.tensor_shape(sizes.default)
-        grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
-        outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
-        names = [output.name for output in engine.output_specs(shape)]
+        names, outputs = run(shape)
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, sidecar_settings(self.path)
         task = CustomTask(probe, head) if head else task_class(settings)(probe)
@@ -123,37 +194,59 @@ class ModelFile:
         final, preprocess = task.settings, PreprocessKernel(task.settings, focus=sizes.focus)
         geometry = sizes, final.resize, final.crop_fraction or 1.0
         recipe = repr((file.digest, geometry, preprocess.recipe)).encode()
-        row_bytes = sum(array.nbytes for array in [grey[0], *outputs])
+        row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
         given = spec.settings.over(beside).over(Settings(name=self.path.stem))
         return ModelInfo(sizes, preprocess, task, row_bytes, fingerprint, file.digest, given)
 
-    def load_built(self, builder: type[Engine], device: Device, stream: Stream) -> LoadedModel:
-        name, chosen = builder.name, engines.EngineChoice.parse(self.engine_choice).engine
-        if chosen not in ("auto", name):
-            raise SettingsError(
-                f"a file built by {name} cannot run on {chosen}; give the ONNX file"
-            )
-        engines.engine_candidates(name, device)
-        with _memory_guard(device, self.path.stat().st_size), stream.lock, device.activate():
-            built = builder.load_built(self.path, device)
-            settings = self.settings(built.metadata)
-            engine = built.engine_for(settings.batch_size or builder.max_default_batch)
-            info = self.describe(built, settings, engine, stream)
-            return LoadedModel(self.spec.file, info, engine, device)
+
+def _grey_outputs(engine: Engine, stream: Stream, shape: Shape) -> NamedOutputs:
+    grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
+    outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
+    return [output.name for output in engine.output_specs(shape)], outputs
+
+
+class OnnxReading:
+    """One reading of an ONNX file, with what its models have in common while they load.
+
+    Attributes:
+        failures: Why an engine could not be made, so that no other model waits for it again.
+    """
+
+    def __init__(self, path: Path, shared: SharedEngines | None = None) -> None:
+        self.network = Network.load(path)
+        self.shared = shared or SharedEngines()
+        self.failures: dict[Hashable, VideoInferError] = {}
+        self._references: dict[EngineOptions, Engine] = {}
+        self._grey: dict[Shape, NamedOutputs] = {}
+
+    def reference(self, options: EngineOptions) -> Engine:
+        """ONNX Runtime on the CPU."""
+        make = partial(OnnxRuntimeEngine, self.network, options, CpuDevice())
+        engine = self.shared.get((self.network.digest, "reference", options), make)
+        return self._references.setdefault(options, engine)
+
+    def grey_outputs(self, options: EngineOptions, shape: Shape) -> NamedOutputs:
+        if shape not in self._grey:
+            self._grey[shape] = _grey_outputs(self.reference(options), CpuStream(), shape)
+        return self._grey[shape]
 
 
 class OnnxModel:
     """An ONNX file that has been read and described on the CPU alone, and can go to a device."""
 
-    def __init__(self, file: ModelFile, threads: int) -> None:
+    def __init__(self, file: ModelFile, threads: int, reading: OnnxReading | None = None) -> None:
         self._file, self._threads = file, threads
-        self.network = network = Network.load(file.path)
+        self._reading = reading = reading or OnnxReading(file.path)
+        self.network = network = reading.network
         settings = file.settings(network.metadata)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
-        options = _engine_options(network.input, settings, 1, threads)
-        self.reference = OnnxRuntimeEngine(network, options, CpuDevice())
-        self.info = file.describe(network, settings, self.reference, CpuStream())
+        self._on_cpu = _engine_options(network.input, settings, 1, threads)
+        self.info = file.describe(network, settings, partial(reading.grey_outputs, self._on_cpu))
+
+    @property
+    def reference(self) -> Engine:
+        return self._reading.reference(self._on_cpu)
 
     def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
         limit = engines.engine_class(engine).max_default_batch if on_gpu else 1
@@ -183,12 +276,25 @@ class OnnxModel:
         def model_on(name: str) -> LoadedModel:
             options = self.options(name, on_gpu=isinstance(device, GpuDevice))
             options = replace(options, closing=closing)
+            key, reading = (self.network.digest, name, options), self._reading
+            if key in reading.failures:
+                raise reading.failures[key]
+
+            def create() -> Engine:
+                try:
+                    with device.activate():
+                        return engines.create_engine(name, self.network, options, device)
+                except VideoInferError as error:
+                    reading.failures[key] = type(error)(str(error))
+                    raise
+
             shrinkage = 2 if options.precision == "fp16" else 1
-            weight_bytes = self.network.model.ByteSize() // shrinkage
+            weight_bytes = (
+                0 if key in reading.shared else self.network.model.ByteSize() // shrinkage
+            )
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
-                with device.activate():
-                    engine = engines.create_engine(name, self.network, options, device)
+                engine = reading.shared.get(key, create)
                 model = LoadedModel(spec.file, info, engine, device)
                 model.compile(info.sizes.default)
                 for stream in streams:

@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
@@ -22,7 +22,7 @@ from ..graph.batch import Request
 from ..graph.plan import ModelInputs
 from ..models import settings
 from ..models.loaded import LoadedModel, errors_naming
-from ..models.loading import load_model
+from ..models.loading import ModelLoader
 from ..models.settings import ModelSpec, sidecar_paths
 from ..stats import ModelStats, by_distinct_name
 from ..util.threads import executor
@@ -44,6 +44,7 @@ class ModelStore:
         self._loading = threading.Lock()
         self._closed = False
         self._models = weakref.WeakValueDictionary[tuple[ModelSpec, object], LoadedModel]()
+        self._loaders: dict[InferencePool, ModelLoader] = {}
         self._warm = weakref.WeakSet[LoadedModel]()
         self._listing = threading.Lock()
         self._stats: dict[tuple[ModelSpec, str], ModelStats] = {}
@@ -70,14 +71,18 @@ class ModelStore:
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
-            pools = [self._pool_for(spec) for spec in missing]
+            by_file = defaultdict[tuple[str, InferencePool], list[ModelSpec]](list)
+            for spec in missing:
+                by_file[spec.file, self._pool_for(spec)].append(spec)
+            calls = [(self._loader(pool), own, names) for (_, pool), own in by_file.items()]
             # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
             with executor("loader", min(4, cpu_count())) as loaders:
                 try:
-                    loaded = list(loaders.map(self._load, missing, pools, map(names.get, missing)))
+                    loaded = ChainMap(*loaders.map(lambda call: _load(*call), calls))
                 finally:
                     loaders.shutdown(cancel_futures=True)
-            for spec, model in zip(missing, loaded, strict=True):
+            for spec in missing:
+                model = loaded[spec]
                 models[spec] = self._models[keys[spec]] = model
                 with self._listing:
                     key = spec, f"{model.name} {model.description.fingerprint}"
@@ -141,19 +146,15 @@ class ModelStore:
             self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
-    def _load(self, spec: ModelSpec, pool: InferencePool, name: str | None) -> LoadedModel:
-        at_home = pool.device is self.device
-        threads = (self._sizes if at_home else PoolSizes.for_device(pool.device)).engine_threads
-        engine = spec.settings.engine or (self._config.engine if at_home else "auto")
-        named = settings.model(spec, name=name) if name else spec
-        model = load_model(
-            named, pool.device, pool.streams, engine, threads, self._closing, self._config.legacy
-        )
-        if name:
-            # A job's fingerprint covers only what the user has said.
-            given = msgspec.structs.replace(model.description.given, name=Path(spec.file).stem)
-            model.description = replace(model.description, given=given)
-        return model
+    def _loader(self, pool: InferencePool) -> ModelLoader:
+        if pool not in self._loaders:
+            at_home = pool.device is self.device
+            threads = (self._sizes if at_home else PoolSizes.for_device(pool.device)).engine_threads
+            engine = self._config.engine if at_home else "auto"
+            self._loaders[pool] = ModelLoader(
+                pool.device, pool.streams, engine, threads, self._closing, self._config.legacy
+            )
+        return self._loaders[pool]
 
     def put_first(self, models: Collection[LoadedModel]) -> None:
         """In statistics these get their plain names, and those that they replaced a number."""
@@ -179,6 +180,20 @@ class ModelStore:
         self._preparer.shutdown(cancel_futures=True)
         for pool in self.pools.values():
             pool.close(discard=discard)
+
+
+def _load(
+    loader: ModelLoader, specs: list[ModelSpec], names: Mapping[ModelSpec, str]
+) -> dict[ModelSpec, LoadedModel]:
+    """The models of one file. `names` has those that cannot be named after it."""
+    named = [settings.model(spec, name=names[spec]) if spec in names else spec for spec in specs]
+    models = dict(zip(specs, loader.load(named), strict=True))
+    for spec, model in models.items():
+        if spec in names:
+            # A job's fingerprint covers only what the user has said.
+            given = msgspec.structs.replace(model.description.given, name=Path(spec.file).stem)
+            model.description = replace(model.description, given=given)
+    return models
 
 
 def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -> None:
