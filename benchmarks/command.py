@@ -8,10 +8,11 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import suppress
-from itertools import count
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -49,6 +50,16 @@ def process_tree(root: psutil.Process) -> list[psutil.Process]:
         return [root, *root.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
+
+
+def kill_tree(root: psutil.Process) -> None:
+    for process in process_tree(root):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def mean_load(loads: list[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(load[name] for load in loads) for name in next(iter(loads), ())}
 
 
 def ram_bytes_used(root: psutil.Process) -> int:
@@ -111,8 +122,8 @@ def watch(command: list[object], out: Path | None = None, *, on_gpu: bool = True
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, shlex.join(process.args))
     steady = [load for lines, load in loads if 0.1 * samples[-1][1] < lines < 0.9 * samples[-1][1]]
-    means = {name: fmean(load[name] for load in steady) for name in next(iter(steady), ())}
-    return {"samples": samples, "gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9} | means
+    peaks = {"gpu_gb": gpu_bytes / 1e9, "ram_gb": ram_bytes / 1e9}
+    return {"samples": samples} | peaks | mean_load(steady)
 
 
 def whole_job(
@@ -133,13 +144,18 @@ def whole_job(
     if samples[-1][1] != frame_count:
         raise RuntimeError(f"{samples[-1][1]} lines were written for {frame_count} frames")
     models, copies = summary["models"].values(), summary["copies"]
-    objects = sum(path.read_bytes().count(b'"box"') for path in out.glob("*.jsonl"))
+    some = b"".join(path.read_bytes() for path in islice(sorted(out.glob("*.jsonl")), 5))
+    crops = sum(model["images"] for model in models if model["task"] in ("classify", "embed"))
     figures = seen | {
         "rate": rate_of(samples),
         "first_result_seconds": next(seconds for seconds, lines in samples if lines),
         "seconds_at_tenths": seconds_at_tenths(samples),
         "total_seconds": samples[-1][0],
-        "objects_per_frame": objects / frame_count,
+        "objects_per_frame": some.count(b'"box"') / some.count(b"\n"),
+        "bytes_per_frame": len(some) / some.count(b"\n"),
+        "crops_per_frame": crops / frame_count,
+        "distinct_models_run": len({model["fingerprint"] for model in models if model["images"]}),
+        "files_by_decoder": dict(Counter(own["decoder"] for own in summary["sources"].values())),
         "images_per_batch": sum(m["images"] for m in models) / sum(m["batches"] for m in models),
         "pixel_bytes_copied": sum(
             copies[f"pixels_to_{side}"]["bytes"] for side in ("host", "device")
@@ -163,10 +179,20 @@ def in_new_process(function, *arguments, timeout_seconds: float | None = None):
                 raise TimeoutError(f"not done in {timeout_seconds:g} s")
         finally:
             if not future.done():
-                for process in process_tree(worker):
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+                kill_tree(worker)
         return future.result()
+
+
+@contextmanager
+def in_background(function: Callable, *arguments: object) -> Iterator[None]:
+    """Runs an endless function in a process of its own."""
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
 
 
 def report(name: str, figures: object) -> None:

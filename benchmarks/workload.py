@@ -2,30 +2,40 @@
 
 import math
 import os
+import random
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import av
 import numpy as np
 
 ENCODERS = {"h264": ("libx264", {}), "hevc": ("libx265", {"x265-params": "log-level=error"})}
+MIXED_SIZES = (704, 576), (1280, 720), (1920, 1080), (2560, 1440)
+MIXED_CRFS = "22", "28", "33"
 
 
-def encode(footage: Path, target: Path, frames: int, codec: str = "h264", **encoding: str) -> Path:
-    """The footage, looped and scaled to 1080p30 at 4 Mbit/s with a GOP of 60."""
+def encode(
+    footage: Path,
+    target: Path,
+    frames: int,
+    codec: str = "h264",
+    size: tuple[int, int] = (1920, 1080),
+    **encoding: str,
+) -> Path:
+    """The footage, looped and scaled, at 30 frames/s with a GOP of 60: by default at 4 Mbit/s."""
     encoder, options = ENCODERS[codec]
     with av.open(footage) as source, av.open(target, "w") as out:
         scaled = [
-            frame.reformat(1920, 1080, "yuv420p")
-            for frame in islice(source.decode(video=0), frames)
+            frame.reformat(*size, "yuv420p") for frame in islice(source.decode(video=0), frames)
         ]
         stream = out.add_stream(
             encoder, 30, {"preset": "veryfast", "g": "60", "b": "4M"} | options | encoding
         )
         context = stream.codec_context
-        context.width, context.height = 1920, 1080
+        context.width, context.height = size
         context.pix_fmt, context.thread_type = "yuv420p", "AUTO"
         for index, frame in enumerate(islice(cycle(scaled), frames)):
             frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, 30), 0
@@ -50,17 +60,38 @@ def make_folder(
     return fill_folder(folder, files, lambda path: encode(footage, path, frames, **encoding))
 
 
-def repeat(source: Path, target: Path, times: int) -> Path:
+def make_mixed_folder(
+    footage: Path, folder: Path, files: int = 600, frames: int = 60
+) -> list[Path]:
+    """A new folder of clips in 24 encodings, as from different devices, in a shuffled order."""
+    folder.mkdir()
+    encodings = list(product(MIXED_SIZES, MIXED_CRFS, ENCODERS))
+    paths = [folder / f"{index:03}.mp4" for index in range(files)]
+    shuffled = random.Random(0).sample(paths, files)
+
+    def make(index: int) -> None:
+        (size, crf, codec), (first, *others) = encodings[index], shuffled[index :: len(encodings)]
+        encode(footage, first, frames, codec, size, crf=crf, b="0")
+        for path in others:
+            os.link(first, path)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(make, reversed(range(min(files, len(encodings))))))
+    return paths
+
+
+def repeat(source: Path, target: Path, times: int, lead_frames: int = 0) -> Path:
+    """`lead_frames` of a clip without B-frames may come first, which shifts the keyframes."""
     with av.open(source) as clip, av.open(target, "w") as out:
-        stream = out.add_stream_from_template(clip.streams.video[0])
-        length = clip.streams.video[0].duration
-        for index in range(times):
+        video, start = clip.streams.video[0], 0
+        stream = out.add_stream_from_template(video)
+        for frames in [lead_frames, *[video.frames] * times]:
             clip.seek(0)
-            for packet in clip.demux(video=0):
-                if packet.size:
-                    packet.pts, packet.dts = (t + index * length for t in (packet.pts, packet.dts))
-                    packet.stream = stream
-                    out.mux(packet)
+            for packet in islice(clip.demux(video), frames):
+                packet.pts, packet.dts = packet.pts + start, packet.dts + start
+                packet.stream = stream
+                out.mux(packet)
+            start += frames * round(1 / (30 * video.time_base))
     return target
 
 

@@ -1,10 +1,14 @@
 """NVDEC through PyNvVideoCodec, with the frames left in device memory and thrown away."""
 
+import time
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from pathlib import Path
 
+from ..workload import MIXED_SIZES
 from .endless import Work, rates_by_processes
 
 # A stream uses one engine, and two streams for each of seven engines keep them full.
@@ -48,6 +52,44 @@ def _prepare(paths: list[Path]) -> Work:
 def nvdec_rates(paths: list[Path], process_counts: list[int]) -> dict[int, float]:
     """Frames a second of all engines by processes: several escape the GIL, but share the GPU."""
     return rates_by_processes(partial(_prepare, paths), process_counts, STREAMS, seconds=3)
+
+
+def reconfiguring_rate(paths: list[Path], frame_count: int) -> float:
+    """Frames a second over files of mixed formats, from the first frame to the last.
+
+    Each thread takes the files as they come, and keeps one decoder for each codec.
+    """
+    import PyNvVideoCodec
+
+    waiting, times = deque([*paths, *[None] * STREAMS]), []
+    max_width, max_height = max(MIXED_SIZES)
+
+    def decode(decoders: dict) -> None:
+        sizes = {}
+        while path := waiting.popleft():
+            demuxer = PyNvVideoCodec.CreateDemuxer(filename=str(path))
+            codec, size = demuxer.GetNvCodecId(), (demuxer.Width(), demuxer.Height())
+            if codec not in decoders:
+                decoders[codec] = PyNvVideoCodec.CreateDecoder(
+                    gpuid=0,
+                    codec=codec,
+                    usedevicememory=True,
+                    maxwidth=max_width,
+                    maxheight=max_height,
+                )
+            elif size != sizes[codec]:
+                decoders[codec].setReconfigParams(*size)
+            sizes[codec] = size
+            for packet in demuxer:
+                times.extend([time.perf_counter() for _ in decoders[codec].Decode(packet)])
+
+    # They outlive their threads, since closing one would hold up the rest.
+    decoders_by_thread = [{} for _ in range(STREAMS)]
+    with ThreadPoolExecutor(STREAMS) as pool:
+        list(pool.map(decode, decoders_by_thread))
+    if len(times) != frame_count:
+        raise RuntimeError(f"{len(times)} of {frame_count} frames were decoded")
+    return (frame_count - 1) / (max(times) - min(times))
 
 
 def one_decoder_rates(paths: list[Path]) -> dict[int, float]:

@@ -1,51 +1,67 @@
 """The jobs and yardsticks behind the speed targets, each measured once and only if asked for."""
 
 import math
+import multiprocessing
 import shlex
 import tempfile
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..command import in_new_process, report, whole_job
-from ..peers.nvdec import nvdec_rates, one_decoder_rates
+from ..peers.nvdec import nvdec_rates, one_decoder_rates, reconfiguring_rate
 from ..peers.ultralytics_track import ultralytics_rates
-from ..workload import encode, fill_folder, repeat, steady_rate, whole_rate
-from .many_models import STREAMS, many_models_job
-
-# Longer files repeat a clip of this length, which is far quicker than encoding them.
-CLIP_FRAMES = 300
-SHORT_FRAMES = 60
-MANY_MODELS_FRAMES = 600
+from ..workload import steady_rate, whole_rate
+from .inputs import Inputs, Work
+from .live import STOP_SECONDS, Session, served, served_over_rtsp
 
 
 class MeasurementError(Exception):
     """A figure could not be measured."""
 
 
-class Videos(NamedTuple):
-    """A folder of inputs, and the number of frames in all of them."""
+class Reading(NamedTuple):
+    """A row's figure, what else is worth saying, and the conditions that were not met."""
 
-    folder: Path
-    paths: list[Path]
-    frame_count: int
+    figure: float
+    remark: str
+    faults: list[str]
 
 
-def _detector_job(videos: Videos, flags: list[object], device: str, rate_of: Callable) -> dict:
+def _run_job(work: Work, device: str, rate_of: Callable, cap_gb: float | None) -> dict:
+    if cap_gb and device != "cpu":
+        from cupy.cuda import runtime
+
+        # This process holds the rest of the card until it ends.
+        runtime.malloc(max(0, runtime.memGetInfo()[0] - int(cap_gb * 1e9)))
     with tempfile.TemporaryDirectory() as out:
         figures, summary = whole_job(
-            videos.folder, Path(out), flags, videos.frame_count, device, rate_of=rate_of
+            work.folder, Path(out), work.flags, work.frame_count, device, rate_of=rate_of
         )
-    return figures | {"stage_seconds": summary["stage_seconds"]}
+    return figures | {
+        "launch_to_exit_rate": work.frame_count / figures["total_seconds"],
+        "stage_seconds": summary["stage_seconds"],
+    }
+
+
+def _warm_up_for(kind: str) -> str:
+    return "warm-up-models" if kind.endswith("models") else "warm-up"
+
+
+def _figure(found: dict, name: str) -> float:
+    if found[name] is None:
+        raise MeasurementError(f"{name} has no value: the run was too short, or too slow")
+    return found[name]
 
 
 class Measurements:
-    """Makes the inputs and runs the jobs and yardsticks. Every method may raise MeasurementError.
+    """Runs the jobs, servers and yardsticks. Each of those may raise MeasurementError.
 
     Attributes:
         details: All that each measurement found, or its error, by name.
@@ -53,31 +69,41 @@ class Measurements:
 
     def __init__(self, options: Namespace, scratch: Path) -> None:
         self.details: dict[str, dict] = {}
-        self._options, self._scratch = options, scratch
-        self._model = options.models / "yolov8n.onnx"
-        self._made: dict[tuple, Videos] = {}
-        frames, short_frames = options.frames, min(options.frames, SHORT_FRAMES)
-        self._inputs = {
-            "h264": ("h264", options.files, frames),
-            "hevc": ("hevc", options.files, frames),
-            "long": ("h264", 1, math.ceil(options.long_minutes * 60 * 30)),
-            "short": ("h264", options.short_files, short_frames),
-            "models": ("h264", STREAMS, min(frames, MANY_MODELS_FRAMES)),
-            "warm-up": ("h264", 2, short_frames),
-        }
+        self.inputs = Inputs(options, scratch)
+        self._options, self._model = options, options.models / "yolov8n.onnx"
 
-    def job_rate(self, kind: str, job_flags: str) -> float:
-        # The warm-up's failure need not be this job's, and only the first result depends on it.
-        with suppress(MeasurementError):
-            self._job("warm-up", job_flags)
-        rate = self._job(kind, job_flags)["rate"]
-        if rate is None:
-            raise MeasurementError(f"{kind} job: too short to have a rate")
-        return rate
+    def make_inputs(self, kinds: set[str]) -> None:
+        """Side by side, and before anything is timed. A failure shows later, in its own rows."""
+        started, kinds = time.perf_counter(), kinds | set(map(_warm_up_for, kinds))
+        with ProcessPoolExecutor(len(kinds), multiprocessing.get_context("spawn")) as pool:
+            for kind in kinds:
+                pool.submit(self.inputs.work, kind)
+        report("inputs", {"seconds": time.perf_counter() - started})
 
-    def first_result_seconds(self, job_flags: str) -> float:
-        self._job("warm-up", job_flags)
-        return self._job("h264", job_flags)["first_result_seconds"]
+    def job_figure(self, kind: str, figure: str, job_flags: str) -> Reading:
+        self._warm_up(kind, job_flags)
+        return Reading(_figure(self._job(kind, job_flags), figure), "", [])
+
+    def capped_memory(self, kind: str, job_flags: str) -> Reading:
+        rate, found = self.job_figure(kind, "rate", job_flags).figure, self._job(kind, job_flags)
+        others = {name: n for name, n in found["files_by_decoder"].items() if name != "nvdec"}
+        faults = [f"{count} files decoded by {name}" for name, count in others.items()]
+        return Reading(found["gpu_gb"], f"{rate:,.0f} frames/s", faults)
+
+    def live_figure(self, kind: str, figure: str, job_flags: str) -> Reading:
+        self._warm_up(kind, job_flags)
+        found = self._once(f"{kind} {job_flags}".strip(), partial(self._serve, kind, job_flags))
+        faults, (least, most) = found["faults"], found["min_and_max_share_processed"]
+        remark = "p50 {p50_ms:.0f}, p99 {p99_ms:.0f}, worst {worst_ms:.0f} ms; "
+        remark += "all ran after {seconds_until_all_ran:.0f} s, with {lost_before:,} frames lost"
+        remark = remark.format_map({k: math.inf if v is None else v for k, v in found.items()})
+        if kind == "overload":
+            remark = f"each source got {least:.0%} to {most:.0%}; {remark}"
+        elif found["dropped"]:
+            faults = [f"{found['dropped']:,} dropped", *faults]
+        else:
+            remark = f"none dropped; {remark}"
+        return Reading(_figure(found, figure), remark, faults)
 
     def nvdec_alone(self, codec: str) -> float:
         rates = partial(nvdec_rates, process_counts=self._options.nvdec_processes)
@@ -95,36 +121,54 @@ class Measurements:
         rates = partial(_handwritten_rates, self._model, self._options.loop_processes)
         return self._best("hand-written loop", "h264", rates)
 
+    def reconfiguring_loop(self) -> float:
+        def measure() -> dict:
+            work = self.inputs.work("mixed")
+            return {"rate": self._apart(reconfiguring_rate, work.paths, work.frame_count)}
+
+        return self._once("reconfiguring loop", measure)["rate"]
+
+    def _warm_up(self, kind: str, job_flags: str) -> None:
+        # Its failure need not be the row's: a server's flag, for one, may not suit a job.
+        if not self._options.warm:
+            with suppress(MeasurementError):
+                self._job(_warm_up_for(kind), job_flags)
+
     def _job(self, kind: str, job_flags: str) -> dict:
         def measure() -> dict:
-            videos, flags, device = self._videos(kind), shlex.split(job_flags), self._options.device
-            if kind == "models":
-                inputs = self._options.models, videos.folder, videos.frame_count
-                figures = self._apart(many_models_job, *inputs, flags, device)
-            else:
-                flags = ["--model", self._model, *["--track"] * (kind != "long"), *flags]
-                # A split file's lines may wait for those before them, and then come all at once.
-                rate_of = whole_rate if kind == "long" else steady_rate
-                figures = self._apart(_detector_job, videos, flags, device, rate_of)
-            # JSON has no NaN.
-            return {
-                name: None if isinstance(value, float) and math.isnan(value) else value
-                for name, value in figures.items()
-            }
+            work, options = self.inputs.work(kind), self._options
+            if kind.endswith("models"):
+                work.flags.extend(["--open-sources", options.streams])
+            work.flags.extend(shlex.split(job_flags))
+            # A split file's lines may come all at once, and a job may sort mixed files by cost.
+            rate_of = whole_rate if kind in ("long", "mixed") else steady_rate
+            cap_gb = options.cap_gb if kind.startswith("capped") else None
+            return self._apart(_run_job, work, options.device, rate_of, cap_gb)
 
         return self._once(f"{kind} job {job_flags}".strip(), measure)
 
+    def _serve(self, kind: str, job_flags: str) -> dict:
+        work, options = self.inputs.work(kind), self._options
+        seconds = options.live_seconds / (4 if kind == "overload" else 1)
+        flags = [*work.flags, *shlex.split(job_flags)]
+        session = Session(flags, options.device, seconds, options.timeout_seconds)
+        apart = partial(self._apart, more_seconds=seconds + 2 * STOP_SECONDS)
+        if kind == "live-rtsp":
+            return apart(served_over_rtsp, work.paths[0], len(work.paths), session)
+        return apart(served, work.paths, session)
+
     def _best(self, name: str, kind: str, rates_of: Callable[[list[Path]], dict]) -> float:
         def measure() -> dict:
-            rates = self._apart(rates_of, self._videos(kind).paths)
+            rates = self._apart(rates_of, self.inputs.work(kind).paths)
             if not any(rates.values()):
                 raise RuntimeError("no frame was done in the time measured")
             return {"rate": max(rates.values()), "rates_by_processes": rates}
 
         return self._once(name, measure)["rate"]
 
-    def _apart(self, function: Callable, *arguments: object):
-        return in_new_process(function, *arguments, timeout_seconds=self._options.timeout_seconds)
+    def _apart(self, function: Callable, *arguments: object, more_seconds: float = 0):
+        seconds = self._options.timeout_seconds + more_seconds
+        return in_new_process(function, *arguments, timeout_seconds=seconds)
 
     def _once(self, name: str, measure: Callable[[], dict]) -> dict:
         """Failures are remembered too, so that no time-out is waited for twice."""
@@ -135,25 +179,16 @@ class Measurements:
             except Exception as error:
                 traceback.print_exc()
                 found = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
+            # JSON has neither NaN nor infinity.
+            found = {
+                key: None if isinstance(value, float) and not math.isfinite(value) else value
+                for key, value in found.items()
+            }
             self.details[name] = found | {"seconds_to_measure": time.perf_counter() - started}
             report(name, self.details[name])
         if error := self.details[name].get("error"):
             raise MeasurementError(f"{name}: {error}")
         return self.details[name]
-
-    def _videos(self, kind: str) -> Videos:
-        codec, files, frames = shape = self._inputs[kind]
-        if shape not in self._made:
-            clip_frames = min(frames, CLIP_FRAMES, self._options.frames)
-            clip = self._scratch / f"{codec}-{clip_frames}.mp4"
-            if not clip.exists():
-                unfinished = self._scratch / "encoding.mp4"
-                encode(self._options.footage, unfinished, clip_frames, codec).rename(clip)
-            times = math.ceil(frames / clip_frames)
-            folder = Path(tempfile.mkdtemp(dir=self._scratch), kind)
-            paths = fill_folder(folder, files, lambda path: repeat(clip, path, times))
-            self._made[shape] = Videos(folder, paths, files * times * clip_frames)
-        return self._made[shape]
 
 
 def _handwritten_rates(model: Path, process_counts: list[int], paths: list[Path]) -> dict:

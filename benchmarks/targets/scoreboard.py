@@ -3,24 +3,28 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-COLOURS = {"met": "#2a7f62", "missed": "#c8553d", "failed": "#666666"}
+COLOURS = {"met": "#2a7f62", "missed": "#c8553d", "measured": "#3d6ec8", "failed": "#666666"}
+LESS_IS_BETTER = "s", "ms", "GB"
 
 
 @dataclass
 class Score:
     """One measured row of the table.
 
-    `target` is for figure / yardstick: a floor for rates, and a ceiling for seconds.
+    `target` is for figure / yardstick: a floor for rates, and a ceiling for time and memory.
+    A row with `faults`, such as dropped frames, misses whatever its ratio.
     """
 
     row: str
     work: str
     against: str
-    target: float
+    target: float | None
     unit: str
     job_flags: str
     figure: float | None = None
     yardstick: float | None = None
+    remark: str = ""
+    faults: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
     @property
@@ -30,14 +34,18 @@ class Score:
     @property
     def share_of_target(self) -> float | None:
         """Over 1 is better than the target, whatever the unit."""
-        if self.ratio is None:
+        if self.ratio is None or self.target is None:
             return None
-        return self.target / self.ratio if self.unit == "s" else self.ratio / self.target
+        return self.target / self.ratio if self.unit in LESS_IS_BETTER else self.ratio / self.target
 
     @property
     def verdict(self) -> str:
-        if self.share_of_target is None:
+        if self.ratio is None:
             return "failed"
+        if self.faults:
+            return "missed"
+        if self.target is None:
+            return "measured"
         return "met" if self.share_of_target >= 1 else "missed"
 
     @property
@@ -46,7 +54,9 @@ class Score:
 
     @property
     def goal(self) -> str:
-        return f"{self.target:g} or {'less' if self.unit == 's' else 'more'}"
+        if self.target is None:
+            return "none"
+        return f"{self.target:g} or {'less' if self.unit in LESS_IS_BETTER else 'more'}"
 
     def as_json(self) -> dict:
         return asdict(self) | {"ratio": self.ratio, "verdict": self.verdict}
@@ -64,6 +74,7 @@ def _cells(score: Score) -> list[str]:
         "-" if score.ratio is None else f"{score.ratio:.3f}",
         score.goal,
         score.verdict,
+        "; ".join(filter(None, [*score.faults, score.remark])),
     ]
 
 
@@ -73,7 +84,8 @@ def line(score: Score) -> str:
 
 def table(scores: list[Score]) -> str:
     """Markdown, aligned so that it reads in a terminal too. Reasons for failures follow it."""
-    rows = [["Work", "Figure", "Yardstick", "Ratio", "Target", "Result"], *map(_cells, scores)]
+    headings = ["Work", "Figure", "Yardstick", "Ratio", "Target", "Result", "Remarks"]
+    rows = [headings, *map(_cells, scores)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
@@ -82,12 +94,12 @@ def table(scores: list[Score]) -> str:
 
 
 def draw_chart(scores: list[Score], title: str, path: Path) -> None:
-    """Targets run from 0.6 to 7, so each bar is scaled to its own."""
+    """Targets run from 0.6 to 7, so each bar is scaled to its own. Without one there is no bar."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    figure = Figure(figsize=(9, 1.1 + 0.5 * len(scores)), layout="constrained")
+    figure = Figure(figsize=(10, 1.1 + 0.5 * len(scores)), layout="constrained")
     axes, shares = figure.subplots(), [score.share_of_target or 0 for score in scores]
     places = range(len(scores))
     axes.barh(places, shares, 0.6, color=[COLOURS[score.verdict] for score in scores])
@@ -97,14 +109,15 @@ def draw_chart(scores: list[Score], title: str, path: Path) -> None:
         axes.text(
             1.01,
             place,
-            f"{outcome}\ntarget {score.goal}",
+            f"{outcome}\n{score.faults[0] if score.faults else f'target {score.goal}'}",
             color=COLOURS[score.verdict],
             verticalalignment="center",
             transform=axes.get_yaxis_transform(),
         )
     axes.set_yticks(places, [f"{score.title}\nagainst {score.against}" for score in scores])
     axes.set_ylim(len(scores) - 0.5, -0.5)
-    axes.set_xlim(0, 1.05 * max(1, *shares))
+    # A delay far below its limit would dwarf the other bars.
+    axes.set_xlim(0, 1.05 * min(2, max(1, *shares)))
     axes.set(title=title, xlabel="Share of the target reached (longer is better)")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
