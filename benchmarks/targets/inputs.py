@@ -61,7 +61,9 @@ class Inputs:
             "models": Shape("h264", streams, medium),
             "capped": Shape("h264", files, medium),
             "capped-4k": Shape("4k", math.ceil(files / 2), min(frames, CLIP_FRAMES)),
-            "warm-up": Shape("h264", 2, min(frames, WARM_UP_FRAMES)),
+            "warm-up": Shape("h264", 2, short),
+            "warm-up-embeddings": Shape("h264", 2, short),
+            "warm-up-mixed": Shape("mixed", min(24, options.mixed_files), min(frames, 4)),
             "warm-up-models": Shape("h264", streams, min(frames, WARM_UP_FRAMES)),
             "live-models": Shape("paced-h264", streams, paced),
             "live-h264": Shape("paced-h264", math.ceil(streams * 1.5), paced),
@@ -93,6 +95,7 @@ class Inputs:
         if kind.endswith("models"):
             folder = self._once("models", partial(make_models, models))
             return ["--graph", shutil.copy(Path(__file__).with_name("many_models.lua"), folder)]
+        kind = kind.removeprefix("warm-up-")
         if kind not in ("embeddings", "overload"):
             return ["--model", detector, *["--track"] * (kind != "long")]
         file, embedder = (json.dumps(str(path)) for path in (detector, models / f"{EMBEDDER}.onnx"))

@@ -51,7 +51,9 @@ def _run_job(work: Work, device: str, rate_of: Callable, cap_gb: float | None) -
 
 
 def _warm_up_for(kind: str) -> str:
-    return "warm-up-models" if kind.endswith("models") else "warm-up"
+    """A brief job with the same models and input sizes."""
+    kind = kind.removeprefix("live-")
+    return f"warm-up-{kind}" if kind in ("models", "mixed", "embeddings") else "warm-up"
 
 
 def _figure(found: dict, name: str) -> float:
