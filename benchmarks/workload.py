@@ -91,7 +91,7 @@ def repeat(source: Path, target: Path, times: int, lead_frames: int = 0) -> Path
                 packet.pts, packet.dts = packet.pts + start, packet.dts + start
                 packet.stream = stream
                 out.mux(packet)
-            start += frames * round(1 / (30 * video.time_base))
+            start += video.duration * frames // video.frames
     return target
 
 
