@@ -1,11 +1,12 @@
 """The ONNX Runtime engine: the default on the CPU, and the reference for the others."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import onnx
 import onnxruntime
 
 from ..devices.base import Array, Device, Platform, Shape, Stream, Tensor
@@ -13,6 +14,9 @@ from ..devices.gpu import GpuStream
 from ..errors import ModelError
 from .base import Engine, EngineOptions, TensorSpec
 from .network import Network
+
+if TYPE_CHECKING:
+    import onnx
 
 
 class SessionEngine(Engine):

@@ -11,27 +11,25 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import resources
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-import cv2
 import msgspec
 import numpy as np
 
 from .. import engines
 from ..devices.base import Array, CpuDevice, CpuStream, Device, Shape, Stream
 from ..devices.gpu import GpuDevice
-from ..engines.base import BuiltFile, Engine, EngineOptions, run_from_host, run_in_last_row
+from ..engines.base import BuiltFile, Engine, EngineOptions, run_from_host
 from ..engines.network import InputSpec, Network
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
-from ..frames import rgb_picture
+from ..util.memo import memoized
 from ..util.options import not_default
+from .engine_check import EngineCheck
 from .hub import model_path
 from .loaded import InputSizes, LoadedModel, ModelInfo, errors_naming
-from .preprocess import PreprocessKernel, frame_roi
+from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs
 from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
 from .tasks.base import Task, task_class
@@ -206,6 +204,17 @@ def _grey_outputs(engine: Engine, stream: Stream, shape: Shape) -> NamedOutputs:
     return [output.name for output in engine.output_specs(shape)], outputs
 
 
+def _packed(outputs: NamedOutputs) -> bytes:
+    names, arrays = outputs
+    return msgspec.msgpack.encode([names, [(a.dtype.str, a.shape, a.tobytes()) for a in arrays]])
+
+
+def _unpacked(content: bytes) -> NamedOutputs:
+    layout = tuple[list[str], list[tuple[str, list[int], memoryview]]]
+    names, arrays = msgspec.msgpack.decode(content, type=layout)
+    return names, [np.frombuffer(data, kind).reshape(shape).copy() for kind, shape, data in arrays]
+
+
 class OnnxReading:
     """One reading of an ONNX file, with what its models have in common while they load.
 
@@ -218,7 +227,7 @@ class OnnxReading:
         self.shared = shared or SharedEngines()
         self.failures: dict[Hashable, VideoInferError] = {}
         self._references: dict[EngineOptions, Engine] = {}
-        self._grey: dict[Shape, NamedOutputs] = {}
+        self._grey: dict[Shape, bytes] = {}
 
     def reference(self, options: EngineOptions) -> Engine:
         """ONNX Runtime on the CPU."""
@@ -227,9 +236,12 @@ class OnnxReading:
         return self._references.setdefault(options, engine)
 
     def grey_outputs(self, options: EngineOptions, shape: Shape) -> NamedOutputs:
+        def make() -> bytes:
+            return _packed(_grey_outputs(self.reference(options), CpuStream(), shape))
+
         if shape not in self._grey:
-            self._grey[shape] = _grey_outputs(self.reference(options), CpuStream(), shape)
-        return self._grey[shape]
+            self._grey[shape] = memoized(("grey", self.network.digest, shape), make)
+        return _unpacked(self._grey[shape])
 
 
 class OnnxModel:
@@ -257,7 +269,7 @@ class OnnxModel:
         self, device: Device, streams: Sequence[Stream], closing: threading.Event
     ) -> LoadedModel:
         """On the first of the candidate engines that can run it."""
-        spec, info, reference = self._file.spec, self.info, self.reference
+        spec, info = self._file.spec, self.info
         own, chosen = info.settings.engine, self._file.engine_choice
         if own and not spec.settings.engine:
             choice = engines.EngineChoice.parse(chosen.lower())
@@ -269,9 +281,10 @@ class OnnxModel:
                     own,
                 )
         candidates = engines.engine_candidates(own or chosen, device)
-        if candidates == [reference.name]:
-            return LoadedModel(spec.file, info, reference, device)
-        check = None if info.settings.check_engine is False else EngineCheck(reference, info)
+        if candidates == [OnnxRuntimeEngine.name]:
+            return LoadedModel(spec.file, info, self.reference, device)
+        wants_check = info.settings.check_engine is not False
+        check = EngineCheck(lambda: self.reference, info) if wants_check else None
 
         def model_on(name: str) -> LoadedModel:
             options = self.options(name, on_gpu=isinstance(device, GpuDevice))
@@ -289,9 +302,7 @@ class OnnxModel:
                     raise
 
             shrinkage = 2 if options.precision == "fp16" else 1
-            weight_bytes = (
-                0 if key in reading.shared else self.network.model.ByteSize() // shrinkage
-            )
+            weight_bytes = 0 if key in reading.shared else self.network.nbytes // shrinkage
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
                 engine = reading.shared.get(key, create)
@@ -300,8 +311,11 @@ class OnnxModel:
                 for stream in streams:
                     with stream.lock, device.activate():
                         model.prepare(stream, info.sizes.default)
-                        if check and stream is streams[0]:
-                            check.require_agreement(engine, stream)
+                if check:
+                    with streams[0].lock, device.activate():
+                        found = check.run(engine, streams[0])
+            if check:
+                check.require_agreement(engine, found)
             return model
 
         for name, following in pairwise(candidates):
@@ -340,43 +354,6 @@ def _memory_guard(
         yield
     except MemoryError as error:
         raise too_large() from error
-
-
-class EngineCheck:
-    """Compares an engine with ONNX Runtime on one photograph, to catch one that is plainly wrong.
-
-    Creating it runs the reference, which needs no GPU and can be done before one is taken.
-    """
-
-    def __init__(self, reference: Engine, model: ModelInfo) -> None:
-        self._model = model
-        content = resources.files(__package__).joinpath("astronaut.jpg").read_bytes()
-        photo: Any = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
-        picture, size = rgb_picture(photo), model.sizes.default
-        [row] = frame_roi(picture.format, size, Settings(resize="stretch"))
-        self._image = np.empty(model.sizes.tensor_shape(size), np.float32)
-        model.preprocess.fill(picture, row, self._image)
-        rows = reference.batch_sizes[0]
-        self._expected = run_in_last_row(reference, self._image, rows, CpuStream())
-
-    def require_agreement(self, engine: Engine, stream: Stream) -> None:
-        found = run_in_last_row(engine, self._image, engine.batch_sizes[-1], stream)
-        expected = self._expected
-        pairs = zip(found, expected, strict=True)
-        if [item.shape for item in found] != [item.shape for item in expected]:
-            fault: str | None = "its outputs have other shapes"
-        elif any(np.isfinite(ours).sum() < np.isfinite(theirs).sum() for ours, theirs in pairs):
-            fault = "its outputs hold NaN or infinity"
-        else:
-            fault = self._model.task.disagreement(found, expected, self._model.sizes.default)
-        if fault:
-            # Only an engine that was given fp16 can be asked for fp32: providers choose their own.
-            advice = "precision fp32 or " if engine.precision == "fp16" else ""
-            raise ModelError(
-                f"the {engine.name} engine disagrees with ONNX Runtime on a test picture: {fault}. "
-                f"Try {advice}another engine. To use it anyway, pass "
-                "--skip-engine-check or set check_engine to false."
-            )
 
 
 def _engine_options(

@@ -202,7 +202,7 @@ def test_a_failed_compilation_is_one_error(backend, monkeypatch, tmp_path, fault
     path = networks.save(model, tmp_path / "m.onnx")
     outcome = command("build", path, "--device", "hip", "--engine", "migraphx")
     assert outcome.exit_code == 2 and message in outcome.output.splitlines()[-1]
-    assert "Traceback" not in outcome.output and not (tmp_path / "cache").exists()
+    assert "Traceback" not in outcome.output and not (tmp_path / "cache/migraphx").exists()
 
 
 @pytest.fixture

@@ -65,3 +65,12 @@ def test_the_next_engine_steps_in_and_says_so(model, spoil, caplog):
     with vi.Model(model, device="cpu") as loaded:
         assert loaded.engine == "torch"
     assert "using torch in place of tensorrt" in caplog.text
+
+
+def test_having_passed_once_excuses_no_later_fault(model, spoil):
+    spoil(torch=lambda output: output)
+    vi.Model(model, device="cpu").close()
+    spoil(torch=FAULTS["weak scores"])
+    for _ in range(2):
+        with pytest.raises(vi.ModelError, match="disagrees"):
+            vi.Model(model, device="cpu")
