@@ -9,10 +9,13 @@ from videoinfer.media.decode.hardware.nvdec import NvdecPool
 
 class _Decoder:
     def __init__(self, context, pool):
-        self._context, self._pool = context, pool
+        vars(self).update(_context=context, _pool=pool)
 
     def __getattr__(self, name):
         return getattr(self._context, name)
+
+    def __setattr__(self, name, value):
+        setattr(self._context, name, value)
 
     def decode(self, packet):
         self._pool.packets += 1

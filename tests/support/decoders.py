@@ -76,6 +76,8 @@ def read(path, rig=None, start=None):
         return SimpleNamespace(
             frames=[(seconds, *seen(picture, device)) for seconds, picture in held],
             on_device={isinstance(picture, DevicePicture) for _, picture in held},
+            looks=[(picture.format.hdr, picture.format.is_interlaced) for _, picture in held],
+            lost=reader.lost,
             fault=reader.fault(),
             decoder=reader.decoder,
             reason=reader.software_reason,

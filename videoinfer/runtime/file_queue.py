@@ -1,13 +1,18 @@
 """Backpressure for files: when those that wait may be opened."""
 
 import threading
-from collections import deque
+from pathlib import Path
 
 from ..util.threads import PoolTask
+from .format_queue import FormatQueue
+
+_SNIFFING_SECONDS = 0.005
 
 
 class FileQueue:
-    """Starts the files that wait, so that `limit` are read at once. Thread-safe.
+    """Starts the files that wait, so that `limit` are read at once, or as many as fit in memory.
+
+    Thread-safe.
 
     Attributes:
         reading_seconds: Summed over files: time spent decoding.
@@ -16,23 +21,65 @@ class FileQueue:
 
     def __init__(self, limit: int) -> None:
         self.reading_seconds = self.stalled_seconds = 0.0
-        self._limit = limit
+        self._limit, self._max_bytes = limit, 0
         self._lock = threading.Lock()
-        self._waiting: deque[PoolTask] = deque()
+        self._waiting = FormatQueue[PoolTask]()
         self._open = self._parked = self._unconsumed = 0
+        # The bytes that files hold, and those that they wait for, in turn.
+        self._reserved: dict[PoolTask, int] = {}
+        self._wanted: dict[PoolTask, int] = {}
 
-    def add(self, file: PoolTask) -> None:
-        self._waiting.append(file)
+    def add(self, file: PoolTask, path: Path | None) -> None:
+        """With its path, it may be read out of turn, after a file whose decoder it can take."""
+        self._waiting.add(file, path)
         self.update()
 
-    def update(self, *, closed: int = 0, parked: int = 0, consumed: int = 0) -> None:
-        """So many more have been closed, wait for a compiler, or have had their end consumed."""
+    def look_ahead(self) -> None:
+        """Learn the formats of a few more files. It reads from the disk."""
+        self._waiting.look_ahead(_SNIFFING_SECONDS)
+
+    def reserve(self, file: PoolTask, size: int, max_bytes: int) -> bool:
+        """Claim a part of `max_bytes` until `close`. If False, it is woken once that is granted."""
         with self._lock:
-            self._open, self._parked = self._open - closed, self._parked + parked
-            self._unconsumed -= consumed
+            if file not in self._reserved:
+                self._wanted[file], self._max_bytes = size, max_bytes
+                self._grant()
+            return file in self._reserved
+
+    def awaits_memory(self, file: PoolTask) -> bool:
+        return file in self._wanted
+
+    def _grant(self) -> list[PoolTask]:
+        granted = []
+        for file, size in list(self._wanted.items()):
+            # One file is always read, however large.
+            if self._reserved and sum(self._reserved.values()) + size > self._max_bytes:
+                break
+            self._reserved[file] = self._wanted.pop(file)
+            granted.append(file)
+        return granted
+
+    def close(self, file: PoolTask) -> None:
+        """It has been read, and has given up its decoder."""
+        with self._lock:
+            self._open -= 1
+            self._reserved.pop(file, None)
+            self._wanted.pop(file, None)
+            granted = self._grant()
+        for other in granted:
+            other.wake()
+        self._waiting.finish(file)
+        self.update()
+
+    def update(self, *, parked: int = 0, consumed: int = 0) -> None:
+        """So many more wait for a compiler, or have had their end consumed."""
+        with self._lock:
+            self._parked, self._unconsumed = self._parked + parked, self._unconsumed - consumed
             # Parked files give up their places, but not without end: each keeps its decoder.
             places = self._limit + min(self._parked, self._limit)
             # Files shorter than their credits end at once, and would otherwise pile up.
-            while self._waiting and self._open < places and self._unconsumed < 4 * self._limit:
+            while self._open < places and self._unconsumed < 4 * self._limit:
+                if (file := self._waiting.take()) is None:
+                    break
                 self._open, self._unconsumed = self._open + 1, self._unconsumed + 1
-                self._waiting.popleft().start()
+                file.start()

@@ -51,6 +51,10 @@ class _PendingCheckpoint(NamedTuple):
     selector: list[Any]
 
 
+class _AwaitsMemory(Exception):
+    """A file's decoder does not fit until other files have ended."""
+
+
 class FileBatch(FrameBatch):
     """A file's frames. A pending checkpoint is completed as they leave the graph."""
 
@@ -87,7 +91,7 @@ class FileSource(Source):
         self._outcome: tuple[str | None, bool] | None = None
         if start:
             self._resume(*start)
-        self._queue.add(self)
+        self._queue.add(self, Path(spec.location) if context.decoding.hardware else None)
 
     def _resume(self, checkpoint: Checkpoint, signature: FileSignature) -> None:
         self._start, self.signature, counts = checkpoint, signature, checkpoint.counts
@@ -118,6 +122,8 @@ class FileSource(Source):
         if self._awaiting_models:
             compiling = self._readiness and self._readiness[2]
             is_ready = self.finalized or not compiling or compiling[-1].done()
+        elif not self._reader:
+            return self.finalized or not self._queue.awaits_memory(self)
         else:
             in_flight = self._taken - self._returned - self._frames_awaiting_regions
             is_ready = in_flight + self._batch_frames <= self._credits or self.finalized
@@ -142,6 +148,7 @@ class FileSource(Source):
         if not (self._awaiting_models or self._outcome):
             self._outcome = self._read()
         self._enter_awaiting()
+        self._queue.look_ahead()
         self._turn_ended_at = time.monotonic()
         self._queue.reading_seconds += self._turn_ended_at - started
         if self._is_parked != bool(self._awaiting_models):
@@ -150,7 +157,7 @@ class FileSource(Source):
         if self._awaiting_models or not self._outcome:
             return True
         self._end(self._outcome[0], finished=self._outcome[1])
-        self._queue.update(closed=1)
+        self._queue.close(self)
         return False
 
     def _enter_awaiting(self) -> None:
@@ -191,6 +198,8 @@ class FileSource(Source):
             fault, finished = reader.fault(), True
             if reader.lost:
                 fault = f"{fault}: {reader.lost:,} frame(s) could not be shown"
+        except _AwaitsMemory:
+            return None
         except (SourceError, CopyForbidden) as error:
             fault, finished = str(error), False
         finally:
@@ -211,7 +220,11 @@ class FileSource(Source):
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
         choice = TrackChoice(track=self.spec.track.number if self.spec.track else None)
         at, hints = start.resume_point if start else None, self._hints
-        reader = VideoReader(path, context.decoding, choice=choice, start=at, hints=hints)
+        hints.reserve = self._reserve
+        try:
+            reader = VideoReader(path, context.decoding, choice=choice, start=at, hints=hints)
+        finally:
+            hints.reserve = None
         self._reader, self._gop_stats = reader, reader.gop_stats
         self._counters.further_tracks = reader.further_tracks
         self._frame_seconds = reader.frame_seconds
@@ -222,6 +235,11 @@ class FileSource(Source):
         self._credits = context.sizes.credits(reader.frame_bytes)
         self._expected_frames = reader.expected_frames
         return reader
+
+    def _reserve(self, size: int) -> None:
+        pool = self._context.decoding.hardware
+        if pool and pool.memory and not self._queue.reserve(self, size, pool.memory.limit):
+            raise _AwaitsMemory
 
     def _restore(self, start: Checkpoint) -> None:
         plan = self._current_plan()

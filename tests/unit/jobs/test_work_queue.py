@@ -117,8 +117,13 @@ def test_cameras_whose_workers_never_last_are_given_up():
         (8, 128, [GB] * 4, 0, False, 4),
         (8, 128, [GB] * 500, 0, False, 24),
         (8, 8, [GB] * 500, 0, False, 8),
-        (1, 16, [], 64, False, 1),
-        (1, 16, [], 96, False, 2),
+        (1, 16, [], 36, False, 1),
+        (1, 16, [], 96, False, 3),
+        (1, 16, [], 96, True, 1),
+        (1, 16, [], 400, False, 6),
+        (1, 8, [], 400, False, 3),
+        (2, 16, [], 400, False, 6),
+        (1, 16, [GB] * 96, 40, False, 3),
         (4, 64, [], 10, False, 4),
     ],
 )
@@ -148,7 +153,29 @@ def test_workers_are_dealt_over_the_gpus_that_were_meant():
 def test_each_copy_of_the_models_counts_against_memory():
     sizes = PoolSizes.for_device(EmulatedGpu())
     fitting = [sizing.workers_that_fit(23 * GB, (23 - own) * GB, sizes) for own in (1, 5, 20)]
-    assert fitting == [4, 2, 1]
+    assert fitting == [3, 2, 1]
+
+
+def test_cameras_count_against_memory_once_however_many_workers_share_them():
+    sizes = PoolSizes.for_device(EmulatedGpu())
+    fitting = [
+        sizing.workers_that_fit(11 * GB, 10 * GB, sizes, cameras=cameras, has_files=False)
+        for cameras in (0, 36, 72, 500)
+    ]
+    assert fitting == [5, 3, 2, 1]
+
+
+def test_workers_keep_to_their_own_formats(tmp_path):
+    sources = files(tmp_path, [0] * 80)
+    for number, source in enumerate(sources):
+        source.location.write_bytes(b"\0\0\1\x67" + bytes([number % 4] * 16))
+    queue, held, formats = WorkQueue(sources), ([], []), ([], [])
+    for turn in range(60):
+        slot = turn % 2
+        held[slot].extend(queue.assign(slot, 1, 2))
+        formats[slot].append(int(name := held[slot].pop(0).name) % 4)
+        queue.release(slot, name)
+    assert [len(set(own)) for own in formats] == [2, 2] and not set(formats[0]) & set(formats[1])
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_further_decoder_that_turns_to_software_leaves_the_file_to_the_first(r
 
     def short_of_memory(wanted):
         decoder = original(wanted)
-        decoder.is_hardware = pool.lent == 1
+        vars(decoder)["is_hardware"] = pool.lent == 1
         return decoder
 
     pool._open, pool.decoded = short_of_memory, lambda decoder, frame: decoder.is_hardware

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ...config import MAX_WORKERS
 from ...devices.base import Device, cpu_count
 from ...devices.gpu import GpuDevice
+from ...media.decode.hardware.memory import FULL_HD_BYTES, MemoryBudget, decoder_bytes
 from ...runtime.pool_sizes import PoolSizes
 from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
@@ -17,9 +18,12 @@ _CORES_EACH = 5
 _MIN_BYTES, _MIN_FILES = 256 * 2**20, 8
 # Those bytes allow for loading so many models. More need more bytes in proportion.
 _DEFAULT_MODELS = 16
-_CAMERAS_EACH = 64
-# What a process takes on a GPU before it loads anything, and what one hardware decoder takes.
-_CONTEXT_BYTES, _DECODER_BYTES = 2**30, 70 * 2**20
+# A camera's frame costs the GIL more than a file's, and latency suffers long before it is full.
+_CAMERAS_EACH, _MAX_FOR_CAMERAS, _CORES_FOR_CAMERAS = 36, 6, 2.5
+# What a process takes on a GPU before it loads anything.
+_CONTEXT_BYTES = 2**30
+# A camera's size is not known before it connects. It seldom has more frames in flight than this.
+_CAMERA_BYTES = decoder_bytes(FULL_HD_BYTES, frames=8)
 _USABLE_SHARE = 0.9
 
 
@@ -36,13 +40,19 @@ def default_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, enco
         return 1
     cameras = sum(source.is_live for source in sources)
     files = len(sources) - cameras
-    max_each = 1 if encodes else min(_MAX_FOR_A_GPU, cpu_count() // len(devices) // _CORES_EACH)
+    gpus = len(devices)
+
+    def most(max_each: int, cores_each: float) -> int:
+        each = 1 if encodes else min(max_each, int(cpu_count() / gpus / cores_each))
+        return gpus * max(each, 1)
+
     for_files = min(
         sum(map(size_in_bytes, sources)) // _MIN_BYTES,
-        max(files // _MIN_FILES, min(files, len(devices))),
+        max(files // _MIN_FILES, min(files, gpus)),
+        most(_MAX_FOR_A_GPU, _CORES_EACH),
     )
-    for_cameras = max(math.ceil(cameras / _CAMERAS_EACH), min(cameras, len(devices)))
-    return min(len(devices) * max(max_each, 1), max(for_files, for_cameras, 1))
+    for_cameras = max(math.ceil(cameras / _CAMERAS_EACH), min(cameras, gpus))
+    return max(for_files, min(for_cameras, most(_MAX_FOR_CAMERAS, _CORES_FOR_CAMERAS)), 1)
 
 
 def workers_worth_loading(sources: Sequence[SourceSpec], gpus: int, models: int) -> int:
@@ -53,8 +63,15 @@ def workers_worth_loading(sources: Sequence[SourceSpec], gpus: int, models: int)
     return max(1, sum(map(size_in_bytes, sources)) // gpus // min_bytes)
 
 
-def workers_that_fit(free_before: int, free_now: int, sizes: PoolSizes) -> int:
-    """From a GPU's free bytes before and after one worker has loaded its models."""
-    running = sizes.open_sources * (sizes.source_bytes + _DECODER_BYTES)
-    each = _CONTEXT_BYTES + max(0, free_before - free_now) + running
-    return max(1, int(_USABLE_SHARE * (free_before + _CONTEXT_BYTES) / each))
+def workers_that_fit(
+    free_before: int, free_now: int, sizes: PoolSizes, *, cameras: int = 0, has_files: bool = True
+) -> int:
+    """From a GPU's free bytes before and after one worker has loaded its models.
+
+    `cameras` are all of that GPU's, which take the same however they are shared out. A worker's
+    files keep to its `MemoryBudget`, whatever their size.
+    """
+    budget = MemoryBudget(lambda: free_now, sizes.open_sources, sizes.credits)
+    each = _CONTEXT_BYTES + max(0, free_before - free_now) + (budget.limit if has_files else 0)
+    usable = _USABLE_SHARE * (free_before + _CONTEXT_BYTES) - cameras * _CAMERA_BYTES
+    return max(1, int(usable / each))

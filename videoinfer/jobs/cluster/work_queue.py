@@ -10,12 +10,13 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from ...runtime.format_queue import SMALL_BYTES, FormatQueue
 from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
 
-# A file ends long before its last result is through, so small ones are handed out ahead of time.
-_SMALL_BYTES = 8 * 2**20
+_SNIFFING_SECONDS = 0.02
 # More frames than a file gets through between two reports of a worker.
 _BEYOND_DOUBT_FRAMES = 5000
 # Cameras cannot wait to be tried one by one. They are given up if their workers never last.
@@ -38,12 +39,22 @@ class _Item:
         return self.cleared_at is not None and self.frames < self.cleared_at and not self.has_ended
 
 
+def _is_small(item: _Item) -> bool:
+    return size_in_bytes(item.source) <= SMALL_BYTES
+
+
 class WorkQueue:
-    """Assigns sources to workers in the order given. Workers are known by their slots."""
+    """Assigns sources to workers in the order given, but for Note [Runs of like files].
+
+    Workers are known by their slots.
+    """
 
     def __init__(self, sources: Iterable[SourceSpec]) -> None:
         items = [_Item(source) for source in sources]
-        self._files = deque(item for item in items if not item.source.is_live)
+        self._files = FormatQueue[_Item]()
+        for item in items:
+            if not item.source.is_live:
+                self._files.add(item, Path(item.source.location))
         self._cameras = deque(item for item in items if item.source.is_live)
         self._suspects: list[_Item] = []
         self._held = defaultdict[int, dict[str, _Item]](dict)
@@ -53,7 +64,8 @@ class WorkQueue:
         return bool(self._files_left or self._cameras_left)
 
     def add(self, files: Sequence[SourceSpec]) -> None:
-        self._files.extendleft(map(_Item, reversed(files)))
+        for source in reversed(files):
+            self._files.add_first(_Item(source))
         self._files_left += len(files)
 
     def assign(self, slot: int, places: int, workers: int) -> list[SourceSpec]:
@@ -64,7 +76,8 @@ class WorkQueue:
         wanted = math.ceil(self._cameras_left / workers) - (len(reading) - len(files))
         assigned = [self._cameras.popleft() for _ in range(min(wanted, len(self._cameras)))]
         if not any(item.is_suspect for item in files):
-            assigned += self._suspect_for(files, places) or self._files_for(files, places, workers)
+            suspect = self._suspect_for(files, places)
+            assigned += suspect or self._files_for(slot, len(files), places, workers)
         for item in assigned:
             item.assigned_at, held[item.source.name] = time.monotonic(), item
         return [item.source for item in assigned]
@@ -79,12 +92,14 @@ class WorkQueue:
         self._suspects.remove(worst := max(allowed, key=lambda item: item.deaths))
         return [worst]
 
-    def _files_for(self, files: list[_Item], places: int, workers: int) -> list[_Item]:
+    def _files_for(self, slot: int, reading: int, places: int, workers: int) -> list[_Item]:
+        """A file ends long before its last result is through, so small ones are given early."""
+        self._files.look_ahead(_SNIFFING_SECONDS)
         assigned, share = list[_Item](), math.ceil(self._files_left / workers)
-        while self._files and (count := len(files) + len(assigned)) < min(share, 2 * places):
-            if count >= places and size_in_bytes(self._files[0].source) > _SMALL_BYTES:
+        for count in range(reading, min(share, 2 * places)):
+            if not (item := self._files.take(slot, _is_small if count >= places else None)):
                 break
-            assigned.append(self._files.popleft())
+            assigned.append(item)
         return assigned
 
     def decoder_demand(self, neighbours: Iterable[int]) -> int:
@@ -99,12 +114,15 @@ class WorkQueue:
 
     def end(self, slot: int, name: str) -> None:
         """It has been read, but is lost with its worker until `release`."""
-        self._held[slot][name].has_ended = True
+        item = self._held[slot][name]
+        item.has_ended = True
+        self._files.finish(item)
 
     def release(self, slot: int, name: str) -> None:
         self._forget(self._held[slot].pop(name))
 
     def _forget(self, item: _Item) -> None:
+        self._files.finish(item)
         self._cameras_left -= item.source.is_live
         self._files_left -= not item.source.is_live
 
@@ -113,14 +131,15 @@ class WorkQueue:
         held = list(self._held.pop(slot, {}).values())
         files = [item for item in held if not item.source.is_live and not item.has_ended]
         given_up = []
+        self._files.lose(slot)
         for item in held:
             if item.source.is_live:
                 is_blamed = not files and time.monotonic() - item.assigned_at < _LASTING_SECONDS
                 item.deaths = item.deaths + 1 if is_blamed else 0
-                is_hopeless, queue = item.deaths >= _MAX_CAMERA_DEATHS, self._cameras
+                is_hopeless, put_back = item.deaths >= _MAX_CAMERA_DEATHS, self._cameras.appendleft
             elif item.has_ended:
                 item.has_ended, item.cleared_at, item.frames = False, None, 0
-                is_hopeless, queue = False, self._files
+                is_hopeless, put_back = False, self._files.add_first
             else:
                 item.deaths = item.deaths + 1 if item.is_suspect else 1
                 item.cleared_at = max(item.cleared_at or 0, item.frames + _BEYOND_DOUBT_FRAMES)
@@ -133,5 +152,5 @@ class WorkQueue:
                 given_up.append(item)
                 self._forget(item)
             else:
-                queue.appendleft(item)
+                put_back(item)
         return [item.source for item in held if item not in given_up], [i.source for i in given_up]

@@ -306,7 +306,8 @@ class FileDecoder:
         self.frames = iter(())
         if self.splitter:
             self.splitter.reset()
-        self.session.close(reusable=finished and not self.damaged)
+        sets = self._pictures.parameter_sets()
+        self.session.close(reusable=finished and not self.damaged, sets=sets)
 
     def _frames(
         self, packets: Iterable[NumberedPacket], entry: RandomAccessPoint | None = None

@@ -49,7 +49,7 @@ _STANDARDS: dict[int, ColourStandard] = {
 # FFmpeg's scaler lacks these, so they serve only formats that are read in place.
 _YCGCO, _ICTCP = 8, 14
 # By H.273 transfer and primaries codes. HDR that names none of these primaries has BT.2020's.
-_HDR_TRANSFERS: dict[int, Literal["pq", "hlg"]] = {16: "pq", 18: "hlg"}
+HDR_TRANSFERS: dict[int, Literal["pq", "hlg"]] = {16: "pq", 18: "hlg"}
 _PRIMARIES = {1: "bt709", 12: "p3"}
 _FULL_RANGE = 2
 _DEEP_GREY = re.compile(r"(?:gray|ya)(9|1[0246])[bl]e")
@@ -111,7 +111,7 @@ def describe_frame(
     check_size(size, pixel_aspect)
     name = (frame.sw_format or frame.format).name
     untagged = untagged or ("bt709" if size[1] >= 720 else "bt601")
-    transfer = _HDR_TRANSFERS.get(frame.color_trc)
+    transfer = HDR_TRANSFERS.get(frame.color_trc)
     hdr = transfer and Hdr(transfer, _PRIMARIES.get(frame.color_primaries, "bt2020"))
     standard = _STANDARDS.get(frame.colorspace, "bt2020" if hdr else untagged)
     if known := yuv_layout(name):
@@ -191,8 +191,8 @@ def stated_crop(stream: av.VideoStream) -> Crop:
             return NO_CROP  # The crop leaves nothing, or the stream has no size.
     content = header.getvalue()
     for parent in _VIDEO_PATH:
-        content = next(inner for name, inner in _elements(content) if name == parent)
-    video = dict(_elements(content))
+        content = next(inner for name, inner in matroska_elements(content) if name == parent)
+    video = dict(matroska_elements(content))
     left, top, right, bottom = (int.from_bytes(video.get(name, b"")) for name in _CROP_IDS)
     return left, top, right, bottom
 
@@ -209,7 +209,7 @@ def stated_aspect(stream: av.VideoStream, crop: Crop) -> float:
     return float(context.sample_aspect_ratio or 0) if is_inferred else aspect
 
 
-def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
+def matroska_elements(data: bytes) -> Iterator[tuple[int, bytes]]:
     """The id and content of each EBML element."""
     end = 0
     while end < len(data):

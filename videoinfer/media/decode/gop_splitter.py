@@ -11,7 +11,7 @@ on from its resume point with sequential decoding.
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -50,11 +50,14 @@ class DecodeHints:
         device: With it, the file may be given further decoders.
         decoders: How many it may have at once. This may change between reads.
         ahead_frames: How many frames they may hold.
+        reserve: Called with the bytes that its first decoder will take. What it raises comes out
+            of the reader's constructor.
     """
 
     device: Device | None = None
     decoders: int = 1
     ahead_frames: int = 0
+    reserve: Callable[[int], None] | None = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False)

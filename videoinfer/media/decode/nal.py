@@ -7,7 +7,7 @@ import re
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ _REMEMBERED_ORDERS = 128
 _ORDER_MASK = (1 << _REMEMBERED_ORDERS) - 1
 _MAX_KEYFRAMES_AHEAD = 256
 _HEAD_BYTES = 16
+# In place of the type and id of a parameter set that is cut short, or is of a further layer.
+UNKNOWN_SET = -1, -1
+H264_SPS, H264_PPS, HEVC_VPS, HEVC_SPS, HEVC_PPS = 7, 8, 32, 33, 34
 _first_word = struct.Struct(">Q").unpack_from
 _next_start_code = re.compile(START_CODE).search
 _H264_B, _H264_I = 1, 2
@@ -136,6 +139,19 @@ def unwrapped(low: int, near: int, bits: int) -> int:
     return near + (low - near + half - 1 & 2 * half - 1) - half + 1
 
 
+class ParameterSet(NamedTuple):
+    """A VPS, SPS or PPS. Only an SPS has the last two fields.
+
+    Attributes:
+        references: How many decoded pictures it lets a stream keep.
+        coded_size: In H.264's macroblocks. HEVC's is not read.
+    """
+
+    unit: bytes
+    references: int = 0
+    coded_size: tuple[int, int] | None = None
+
+
 class PictureOrder:
     """Numbers the pictures of one pass over a stream. This base serves codecs that number none.
 
@@ -174,6 +190,10 @@ class PictureOrder:
 
     def note(self, number: int, packet: Any) -> None:
         """Call it for each packet in turn."""
+
+    def parameter_sets(self) -> Mapping[tuple[int, int], ParameterSet]:
+        """Those in force, by unit type and id."""
+        return {}
 
     def restart(self) -> None:
         """The next packet does not follow the last. Parameter sets are kept."""
@@ -239,9 +259,13 @@ class _NalOrder(PictureOrder, ABC):
         # The last reference picture was intra, but no IDR picture.
         self._follows_intra = False
         self._latest_sets: dict[int, bytes] = {}
+        self._sets: dict[tuple[int, int], ParameterSet] = {}
         self._layouts: dict[int, _SliceLayout] = {}
         self._kind_shift = 64 - self._KIND_BITS
         self._configure(extradata)
+
+    def parameter_sets(self) -> Mapping[tuple[int, int], ParameterSet]:
+        return self._sets
 
     def restart(self) -> None:
         super().restart()
@@ -254,11 +278,14 @@ class _NalOrder(PictureOrder, ABC):
                 self._take(unit)
 
     def _take(self, unit: bytes) -> None:
-        with suppress(IndexError):
-            if self._IS_PARAMETER_SET[unit[0]] and self._latest_sets.get(unit[0]) != unit:
-                self._latest_sets[unit[0]] = unit
-                self._layouts.clear()
-                self._parameter_set(unit, BitReader(nal_payload(unit, is_hevc=self._IS_HEVC)))
+        if unit and self._IS_PARAMETER_SET[unit[0]] and self._latest_sets.get(unit[0]) != unit:
+            self._latest_sets[unit[0]] = unit
+            self._layouts.clear()
+            bits = BitReader(nal_payload(unit, is_hevc=self._IS_HEVC))
+            try:
+                self._parameter_set(unit.rstrip(b"\0"), bits)
+            except IndexError:
+                self._sets[UNKNOWN_SET] = ParameterSet(unit)
 
     def note(self, number: int, packet: Any) -> None:
         """It holds the GIL for every packet, so a picture that simply follows on takes no call."""
@@ -367,9 +394,10 @@ class H264Order(_NalOrder):
         super().__init__(extradata)
 
     def _parameter_set(self, unit: bytes, bits: BitReader) -> None:
-        if unit[0] & 31 == 8:
+        if unit[0] & 31 == H264_PPS:
             own_id = bits.golomb()
             self._sps_ids[own_id & 255] = bits.golomb()
+            self._sets[H264_PPS, own_id & 255] = ParameterSet(unit)
             return
         profile, own_id, plane_bits = bits.take(24) >> 16, bits.golomb(), 0
         if profile in _H264_HIGH_PROFILES:
@@ -388,11 +416,12 @@ class H264Order(_NalOrder):
             bits.take(1)
             bits.skip_golombs(2)
             bits.skip_golombs(bits.golomb())
-        bits.skip_golombs(1)
-        allows_gaps = bool(bits.take(1))
-        bits.skip_golombs(2)
-        sps = _H264Sps(plane_bits, frame_num_bits, count_bits, allows_gaps, not bits.take(1))
+        references, allows_gaps = bits.golomb(), bool(bits.take(1))
+        width, height, has_fields = bits.golomb() + 1, bits.golomb() + 1, not bits.take(1)
+        sps = _H264Sps(plane_bits, frame_num_bits, count_bits, allows_gaps, has_fields)
         self._sps[own_id & 31] = sps
+        coded_size = width, height * (1 + has_fields)
+        self._sets[H264_SPS, own_id & 31] = ParameterSet(unit, references, coded_size)
 
     def _slice(self, number: int, packet: Any, head: bytes) -> None:
         is_idr, is_reference, bits = head[0] & 31 == 5, head[0] > 31, BitReader(head[1:])
@@ -458,7 +487,7 @@ class HevcOrder(_NalOrder):
 
     _IS_HEVC, _KIND_BITS = True, 21
     _IS_SLICE = [byte < 44 for byte in range(256)]  # noqa: RUF012
-    _IS_PARAMETER_SET = [byte >> 1 in (33, 34) for byte in range(256)]  # noqa: RUF012
+    _IS_PARAMETER_SET = [HEVC_VPS <= byte >> 1 <= HEVC_PPS for byte in range(256)]  # noqa: RUF012
 
     def __init__(self, extradata: bytes | None) -> None:
         # The bits of the colour plane and of the count.
@@ -469,10 +498,16 @@ class HevcOrder(_NalOrder):
 
     def _parameter_set(self, unit: bytes, bits: BitReader) -> None:
         if int.from_bytes(unit[:2]) & 0x1F8:
-            return  # Of a further layer, such as the other eye's.
-        if unit[0] >> 1 == 34:
+            # Of a further layer, such as the other eye's.
+            self._sets[UNKNOWN_SET] = ParameterSet(unit)
+            return
+        if unit[0] >> 1 == HEVC_VPS:
+            self._sets[HEVC_VPS, bits.take(4)] = ParameterSet(unit)
+            return
+        if unit[0] >> 1 == HEVC_PPS:
             own_id, sps_id = bits.golomb(), bits.golomb()
             self._pps[own_id & 63] = sps_id, bits.take(2) & 1, bits.take(3)
+            self._sets[HEVC_PPS, own_id & 63] = ParameterSet(unit)
             return
         layers = bits.take(8) >> 1 & 7
         bits.take(96)
@@ -483,6 +518,9 @@ class HevcOrder(_NalOrder):
         bits.skip_golombs(2)
         bits.skip_golombs(4 * bits.take(1) + 2)
         self._sps[own_id & 15] = plane_bits, 4 + bits.golomb() % 16
+        # The highest temporal layer's limits come last.
+        bits.skip_golombs(3 * layers * bits.take(1))
+        self._sets[HEVC_SPS, own_id & 15] = ParameterSet(unit, bits.golomb())
 
     def _slice(self, number: int, packet: Any, head: bytes) -> None:
         bits = BitReader(head)

@@ -1,5 +1,6 @@
 """One decoder at work on one stream, for files and cameras alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -11,7 +12,8 @@ from ...config import Sampling
 from ...frames import Crop, DevicePicture, HostPicture, Picture, PictureFormat, UntaggedMatrix
 from . import formats
 from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
-from .nal import first_units, length_size
+from .nal import ParameterSet, first_units, length_size
+from .parameter_sets import ParameterSets
 from .timestamps import Rate, Timestamps, stated_rate
 
 UPRIGHT = (1, 0, 0, 1)
@@ -228,15 +230,18 @@ class DecodeSession:
             software.options = {"max_frame_delay": "1"}
         software.open()
 
-    def on_hardware(self, first: av.VideoFrame, trial: Any = None) -> Self:
+    def on_hardware(
+        self, first: av.VideoFrame, trial: Any = None, sets: ParameterSets | None = None
+    ) -> Self:
         """A session on a borrowed decoder, given the first frame that this one has wrapped.
 
         With `trial`, a keyframe's packet, the decoder must first show that it can decode that.
+        With `sets`, it may be one that has had other parameter sets.
 
         Raises:
             HardwareFailure: None can be opened, or it fails the trial.
         """
-        pool, wanted = self.offered, StreamFormat.of(self.stream.software, first)
+        pool, wanted = self.offered, StreamFormat.of(self.stream.software, first, sets)
         assert pool
         session = type(self)(self.stream, self.options)
         session.pool, session.name, session.hardware_format = pool, pool.name, wanted
@@ -334,14 +339,20 @@ class DecodeSession:
         # A crop at the left or top, which FFmpeg cannot apply on a GPU.
         raise HardwareFailure(f"{pool.title} does not crop {what} as the stream asks")
 
-    def close(self, *, reusable: bool = False) -> None:
+    def close(
+        self, *, reusable: bool = False, sets: Mapping[tuple[int, int], ParameterSet] | None = None
+    ) -> None:
         """Give back a hardware decoder, which needs the GPU's context to be current.
 
         Args:
             reusable: The reader has met no fault that may have left a mark on the decoder.
+            sets: The parameter sets now in force, if `on_hardware` was given the first ones.
         """
-        if self.pool and self.hardware_format:
+        if self.pool and (kept := self.hardware_format):
             # Only a decoder that saw nothing unusual is sure to be as good as new.
             is_clean = reusable and not (self.format_changed or self._keeps_orientation)
-            self.pool.give_back(self.hardware_format, self.decoder if is_clean else None)
+            if kept.sets and is_clean:
+                left = kept.sets.after(sets or {})
+                kept, is_clean = replace(kept, sets=left or kept.sets), left is not None
+            self.pool.give_back(kept, self.decoder if is_clean else None)
         self.decoder, self.hardware_format = self.stream.software, None

@@ -16,7 +16,8 @@ from .demuxer import MAIN_TRACK, Demuxer, NumberedPacket, TrackChoice
 from .file_decoder import DecodedFrame, FileDecoder, FramesWithheld
 from .formats import SIZE_LIMIT, FrameTooLarge, check_size, stated_crop
 from .gop_splitter import SPLIT_CODECS, DecodeHints, GopSplitter, GopStats, IrregularStream
-from .hardware.pool import HardwareFailure
+from .hardware.pool import HardwareFailure, StreamFormat
+from .parameter_sets import ParameterSets
 from .picture_order import MISSING
 from .resume_point import ResumePoint, SeekTarget
 from .session import DecodeOptions, DecodeSession, StreamInfo
@@ -269,7 +270,10 @@ class VideoReader:
         self.frame_bytes = sum(plane.buffer_size for plane in first[0].planes)
         if pool := session.offered:
             file.close()
-            session = cleanup.enter_context(closing(session.on_hardware(first[0])))
+            sets = ParameterSets.of(stream.codec_context, opening[0][2])
+            if self._hints.reserve:
+                self._hints.reserve(pool.cost(StreamFormat.of(info.software, first[0], sets)))
+            session = cleanup.enter_context(closing(session.on_hardware(first[0], sets=sets)))
             splitter = self._splitter(demuxer, session, clock)
             file = FileDecoder(demuxer, session, splitter, file.damaged)
             cleanup.callback(file.close)

@@ -1,10 +1,12 @@
 """Hardware decoders behind one interface, and the choice between them."""
 
 import re
+from collections.abc import Callable
 
 from ....devices.base import Device
 from ....devices.gpu import GpuDevice
 from ....errors import DeviceError, SettingsError
+from .memory import MemoryBudget
 from .nvdec import NvdecPool, require_nvdec
 from .pool import DecoderPool
 from .rocdecode import RocDecodePool
@@ -20,13 +22,23 @@ def open_decoders(choice: str, device: Device, *, capacity: int) -> DecoderPool 
         SettingsError: There is no such choice, or it does not suit the device.
         DeviceError: The decoder is absent, or would copy frames where that is forbidden.
     """
-    return choose_decoders(choice, device, capacity=capacity)[0]
+    return _choose(choice, device, capacity)[0]
 
 
 def choose_decoders(
-    choice: str, device: Device, *, capacity: int
+    choice: str, device: Device, *, capacity: int, credits: Callable[[int], int] | None = None
 ) -> tuple[DecoderPool | None, str | None]:
-    """As `open_decoders`, and why "auto" found no decoder on a GPU."""
+    """As `open_decoders`, and why "auto" found no decoder on a GPU.
+
+    With `credits`, as a `MemoryBudget` takes them, a pool on the GPU keeps to one.
+    """
+    pool, reason = _choose(choice, device, capacity)
+    if credits and isinstance(pool, NvdecPool | RocDecodePool) and isinstance(device, GpuDevice):
+        pool.memory = MemoryBudget(lambda: device.memory()[0], capacity, credits)
+    return pool, reason
+
+
+def _choose(choice: str, device: Device, capacity: int) -> tuple[DecoderPool | None, str | None]:
     match = re.fullmatch(r"(auto|software|nvdec|rocdecode)|vaapi(?::(/.+))?", str(choice))
     if not match:
         raise SettingsError(

@@ -1,6 +1,14 @@
-"""NVDEC through FFmpeg. Frames stay on the GPU."""
+"""NVDEC through FFmpeg. Frames stay on the GPU.
+
+Note [Sharing a decoder]: FFmpeg takes new parameter sets in mid-stream, and keeps its CUVID decoder
+through a flush. In H.264 it makes a new one if the coded size or the pixel format changes, or if
+the matrix or the pixel aspect differs from the codec context's, which we therefore set first. It
+never adds surfaces, so each decoder is opened with enough for most streams. In HEVC any change to
+the VPS or SPS makes a new one, so only files that agree in those gain by sharing.
+"""
 
 import ctypes
+from collections.abc import Hashable
 from typing import cast
 
 import av
@@ -8,7 +16,7 @@ from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.video.codeccontext import VideoCodecContext
 
 from ....errors import DeviceError
-from ..formats import yuv_layout
+from ..formats import HDR_TRANSFERS, yuv_layout
 from .pool import Decoder, DecoderPool, StreamFormat
 
 
@@ -24,6 +32,19 @@ def require_nvdec() -> None:
             f"NVDEC needs the NVIDIA driver's video library ({error}). Install it, or in a "
             "container set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video."
         ) from error
+
+
+def _family(format: StreamFormat) -> Hashable:
+    """What the formats that can share a decoder have in common. See Note [Sharing a decoder]."""
+    sets = format.sets
+    if not sets or sets.has_further:
+        return None
+    sequence = [own.coded_size or own.unit for own in sets.sequence.values()]
+    # No flush makes FFmpeg forget a transfer that a message has stated.
+    hdr = HDR_TRANSFERS.get(format.color_trc)
+    surfaces = format.width, format.height, format.pixel_format, format.pictures
+    # With the same ids, each of the last file's parameter sets is replaced.
+    return sets.ids, sets.length_bytes, *sequence, surfaces, hdr
 
 
 class NvdecPool(DecoderPool):
@@ -45,6 +66,18 @@ class NvdecPool(DecoderPool):
         # FFmpeg silently turns to software where NVDEC refuses.
         return frame.sw_format is not None and yuv_layout(frame.sw_format.name) is not None
 
+    def _suits(self, kept: StreamFormat, wanted: StreamFormat) -> bool:
+        if (kept.width, kept.height) != (wanted.width, wanted.height):
+            return False
+        family = _family(kept)
+        return kept == wanted or (family is not None and family == _family(wanted))
+
+    def _prepare(self, decoder: Decoder, wanted: StreamFormat) -> None:
+        if wanted.sets:
+            decoder.decode(wanted.sets.packet())
+            decoder.flush_buffers()
+            wanted.tag(cast(VideoCodecContext, decoder))
+
     def _open(self, wanted: StreamFormat) -> Decoder:
         # FFmpeg cannot open the primary context itself once CuPy has: it wants other flags.
         acceleration = HWAccel(
@@ -55,4 +88,6 @@ class NvdecPool(DecoderPool):
         )
         context = cast(VideoCodecContext, av.CodecContext.create(wanted.codec, "r", acceleration))
         wanted.configure(context)
+        if wanted.sets and wanted.codec == "h264":
+            context.options = {"extra_hw_frames": str(wanted.pictures - wanted.own_pictures)}
         return context
