@@ -1,7 +1,7 @@
 """Pixels, and how to read them: memory layout, colour, fields and geometry."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -115,6 +115,12 @@ class PictureFormat:
     is_oblique: bool = False
     hdr: Hdr | None = None
     is_interlaced: bool = False
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for formats with equal values, such as those of two cameras of one kind."""
+        values = (getattr(self, field.name) for field in fields(self))
+        return repr([v.tolist() if isinstance(v, np.ndarray) else v for v in values]).encode()
 
     def stored_boxes(self, boxes: NDArray[Any]) -> NDArray[Any]:
         """For `[n, 4]` corners in the frame, those of the stored boxes that enclose them."""

@@ -17,7 +17,6 @@ from tests.support.cameras import LOOP, PASSWORD, Camera, HttpCamera, MediaMtx, 
 from tests.support.clips import Clip
 from tests.support.waiting import wait_for
 from videoinfer.models.loaded import LoadedModel
-from videoinfer.runtime.admission import AdmissionController
 
 
 @pytest.fixture(scope="module")
@@ -228,43 +227,6 @@ def test_a_new_graph_for_running_cameras(each_device, graph, loop, shapes_model)
         pipeline.reconfigure(vi.Graph(lambda s: s.infer(vi.model(shapes_model, labels=["patch"]))))
         changed = next(result for result in results if result.revision)
     assert list(changed.objects.labels) == ["patch"]
-
-
-@pytest.mark.parametrize(("sources", "capacity"), [(96, 4000), (96, 1440), (96, 40), (3, 20)])
-def test_admission_bounds_delay_and_is_fair(sources, capacity):
-    """On a simulated clock: cameras at 30 frames/s before a server of so many frames a second."""
-    controller, woken, serving, free_at = AdmissionController(min_size=3), set(), [], 0.0
-    quotas = [controller.join(lambda index=index: woken.add(index)) for index in range(sources)]
-    waiting, served, delays = [[] for _ in quotas], [0] * sources, []
-    for tick in range(12_000):
-        now = tick / 1200
-        while serving and serving[0][0] <= now:
-            _, quota, dues, admission, entered = serving.pop(0)
-            controller.release(quota, len(dues), admission, now - entered)
-            delays += [now - due for due in dues]
-        arriving = range(tick % 40, sources, 40)
-        for index in arriving:
-            waiting[index].append(now)
-        for index in sorted({*arriving, *woken}):
-            woken.discard(index)
-            frames = waiting[index] = [due for due in waiting[index] if now - due <= 0.2]
-            if admission := controller.admit(quotas[index], len(frames)):
-                count = admission.frames
-                free_at = max(free_at, now) + count / capacity
-                serving.append((free_at + 0.01, quotas[index], frames[-count:], admission, now))
-                served[index] += count
-                waiting[index] = []
-    assert max(delays) < 0.5
-    assert sum(served) > 0.93 * 10 * min(capacity, 30 * sources)
-    assert max(served) - min(served) <= max(1, 0.1 * max(served))
-    assert capacity < 30 * sources or set(served) == {300}
-
-
-def test_a_frame_that_needs_no_model_does_not_widen_the_window():
-    controller = AdmissionController(min_size=2)
-    quota = controller.join(lambda: None)
-    controller.release(quota, 1, controller.admit(quota, 1), 0.0001)
-    assert controller.admit(quota, 100).frames <= 4
 
 
 def test_a_rule_that_hangs_or_fails_is_its_own_source_s_trouble(

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -45,6 +45,7 @@ class Request:
         depth: How many models come before this one. Deeper requests are served first, so that
             frames which have entered leave before more come in.
         outputs: What has come back, by first row.
+        gather_seconds: How long it waited for a fuller batch, and `run_seconds` how long that ran.
     """
 
     model: LoadedModel
@@ -53,9 +54,13 @@ class Request:
     pictures: Sequence[Picture]
     depth: int
     receiver: Receiver
+    is_live: bool = False
     outputs: dict[int, Output] = field(default_factory=dict)
     rows_taken: int = 0
+    queued_at: float = 0.0
     deadline: float = 0.0
+    gather_seconds: float = 0.0
+    run_seconds: float = 0.0
 
     @property
     def is_done(self) -> bool:
@@ -91,7 +96,6 @@ class Detections:
         ran: For each frame, whether the model was run on it.
         parents: The node, and for each object the row, of what it was found in.
         dropped: None until a rule drops something.
-        live_tracks: For each tracker's node, the ids that can still appear after this batch.
         track_infos: For each tracker's node, the TRACK_INFO of the rows, if a later node counts.
         spans: Of all its rows, kept for the next node that takes them all.
     """
@@ -101,7 +105,6 @@ class Detections:
     ran: Flags
     parents: tuple[int, Indices] | None = None
     dropped: Flags | None = None
-    live_tracks: dict[int, Indices] = field(default_factory=dict)
     track_infos: dict[int, NDArray[Any]] = field(default_factory=dict)
     spans: Spans | None = None
 
@@ -122,6 +125,13 @@ class Detections:
             self.dropped = np.append(self.dropped, np.zeros(len(frames), bool))
 
 
+def ends_before(frames: Indices, limits: Iterable[int]) -> list[int]:
+    """For each limit, how many of the ascending frames are below it."""
+    # NumPy's searches give up the GIL however small the array is.
+    listed = frames.tolist()
+    return [bisect_left(listed, limit) for limit in limits]
+
+
 class FrameBatch:
     """Frames of one format. Python works on batches, so that its cost is shared among the frames.
 
@@ -129,6 +139,9 @@ class FrameBatch:
         detections: By the node that found them, in the order of the graph.
         extras: By position, the further fields of a frame's `Result`.
         submissions: By node, what was sent to a model and has yet to be gathered.
+        live_tracks: For each tracker's node, the ids that can still appear after this batch.
+        at_max_objects: A frame's position, for each time that a model found its most in it.
+        fixed_seconds: By depth, the part of its wait for models that was no queueing.
         follows_outage: The camera was lost just before it, or it `follows_cut`.
         follows_cut: A looping file has just begun again, so no object is the one it was.
         decoded_times: Of all the frames that it was made of, as are `decoded_numbers`,
@@ -149,6 +162,7 @@ class FrameBatch:
 
     receiver: Receiver
     results: ResultBatch
+    is_live = False
 
     def __init__(
         self,
@@ -164,7 +178,10 @@ class FrameBatch:
         self.decoded_pictures = pictures
         self.decoded_wall_times: list[float] | None = None
         self.places: Sequence[int] = range(len(numbers))
-        self.still = self.crops_skipped = self.at_max_objects = 0
+        self.still = self.crops_skipped = 0
+        self.at_max_objects: list[int] = []
+        self.live_tracks: dict[int, Indices] = {}
+        self.fixed_seconds: dict[int, float] = {}
         self.moving: dict[int | None, list[bool]] = {}
         self.still_seconds: dict[int | None, NDArray[np.float64]] = {}
         self.entered_at = self.done_at = time.monotonic()
@@ -201,9 +218,7 @@ class FrameBatch:
         """Where each frame's entries end in an ascending array of frames."""
         if len(self.numbers) == 1:
             return [len(frames)]
-        # NumPy's searches give up the GIL however small the array is.
-        listed = frames.tolist()
-        return [bisect_right(listed, frame) for frame in range(len(self))]
+        return ends_before(frames, range(1, len(self) + 1))
 
     def spans(self, frames: Indices, searched: Flags) -> Spans:
         return np.array(self.times), searched, np.array([0, *self.ends(frames)])
@@ -243,11 +258,11 @@ class FrameBatch:
             present = np.append(above, True)[rows] & (True if present is None else present)
         return present
 
-    def finish(self, revision: int) -> ResultBatch:
-        """After the last step: make its `results`."""
+    def finish(self, revision: int, unwritten: Collection[int] = ()) -> ResultBatch:
+        """After the last step: make its `results`, without the objects of the `unwritten` nodes."""
         self.done_at = time.monotonic()
         self.release_pictures()
-        objects, frames = self._all_objects()
+        objects, frames = self._all_objects(unwritten)
         for frame in self.failed_frames() if self.extras else ():
             self.extras[frame] = {"error": self.extras[frame]["error"]}
         ends = self.ends(frames)
@@ -277,12 +292,12 @@ class FrameBatch:
                 [detector_names[n] for n in self._detectors.tolist()], object
             )
 
-    def _all_objects(self) -> tuple[Objects, Indices]:
+    def _all_objects(self, unwritten: Collection[int]) -> tuple[Objects, Indices]:
         """By frame, then by node, then as each model gave them."""
         detections = self.detections
         if not detections:
             return no_objects(), np.zeros(0, np.int64)
-        if len(detections) == 1:
+        if len(detections) == 1 and not unwritten:
             [(node, only)] = detections.items()
             if only.objects.predicted is None and self.present(node) is None:
                 return only.objects, only.frames
@@ -297,6 +312,8 @@ class FrameBatch:
         masks = zip(map(self.present, detections), lengths, strict=True)
         kept = [np.ones(length, bool) if flags is None else flags for flags, length in masks]
         order = np.flatnonzero(np.concatenate(kept))
+        if unwritten:
+            order = order[np.repeat([node not in unwritten for node in detections], lengths)[order]]
         order = order[np.argsort(frames[order], kind="stable")]
         objects = join_objects([found.objects for found in detections.values()])[order]
         frames = frames[order]

@@ -1,9 +1,11 @@
 """From a source's nodes and their models to steps with their state."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 from ..analytics.counting import CountTotals
 from ..frames import PictureFormat
@@ -14,9 +16,9 @@ from ..sinks.checkpoint import GraphState
 from ..sinks.history import CameraHistory
 from ..util.saved_state import damaged, restore_state, save_state
 from .batch import Request
-from .ops.base import Op, Planner, Roi, Target
+from .ops.base import Op, Planner, Roi, Step, Target
 from .ops.counting import CountStep
-from .ops.infer import Submit
+from .ops.infer import Gather, Infer, Submit
 from .ops.output import SinkOp
 from .ops.rule import Rule, RuleMemory
 from .pixelation import PixelationPlan, plan_pixelation
@@ -61,6 +63,18 @@ class CompiledGraph:
         return nodes
 
 
+class _MuxKey:
+    """Stands for some nodes and their models, which would be slow to compare for every frame."""
+
+    _known: ClassVar[WeakValueDictionary[Hashable, Self]] = WeakValueDictionary()
+    _lock = threading.Lock()
+
+    @classmethod
+    def of(cls, value: Hashable) -> Self:
+        with cls._lock:
+            return cls._known.setdefault(value, cls())
+
+
 class ExecutionPlan:
     """One source's graph, ready to run. Making one raises SettingsError, with the node's line.
 
@@ -75,6 +89,10 @@ class ExecutionPlan:
         stateless_steps: How many of the first steps remember nothing of a batch.
         picture_steps: How many steps a batch must pass before its frames can be freed.
         limits: By the step that a batch is at, how far the one behind it may come.
+        muxed_steps: How many of the first steps a live source can share with others, if any.
+        mux_key: Equal for the plans that can share those.
+        muxed_batch_size: The largest batch size of their models.
+        unwritten: As in `Planner`.
     """
 
     def __init__(self, graph: CompiledGraph, previous: Self | None = None) -> None:
@@ -91,7 +109,15 @@ class ExecutionPlan:
         self.needs_all_frames = any(sink.frames == "all" for sink in self.outputs)
         planner.selector.needs_all = self.needs_all_frames
         self.selector = None if planner.selector.takes_all else planner.selector
-        self.steps = steps = [step for *_, step in sorted(planner.placed, key=lambda own: own[0])]
+        placed = sorted(planner.placed, key=lambda own: own[0])
+        self.steps = steps = [step for *_, step in placed]
+        self.unwritten = planner.unwritten
+        # A motion gate works on each source's pixels, before its first step.
+        self.muxed_steps = 0 if planner.selector.gates else _muxed_steps(steps)
+        shared = graph.nodes[: max((n + 1 for _, n, _ in placed[: self.muxed_steps]), default=0)]
+        models = [graph.models[node.model] for node in shared if isinstance(node, Infer)]
+        self.mux_key = _MuxKey.of((shared, *models)) if shared else None
+        self.muxed_batch_size = max((model.batch_size for model in models), default=1)
         self.stateless_steps = next(
             (place for place, step in enumerate(steps) if not step.is_stateless), len(steps)
         )
@@ -134,6 +160,17 @@ class ExecutionPlan:
             raise damaged(error) from error
         if self._script_memory and saved.script is not None:
             self._script_memory.restore(saved.script)
+
+
+def _muxed_steps(steps: Sequence[Step]) -> int:
+    """The most that can all be muxed, and leave no request unanswered."""
+    count = unanswered = 0
+    for place, step in enumerate(steps, 1):
+        if not step.can_mux:
+            break
+        unanswered += isinstance(step, Submit) - isinstance(step, Gather)
+        count = count if unanswered else place
+    return count
 
 
 def _plan_nodes(nodes: Sequence[Op[Any]], planner: Planner) -> None:

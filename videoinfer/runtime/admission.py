@@ -1,36 +1,54 @@
-"""Backpressure: when a live source's frames may enter its graph.
+"""Backpressure for live sources: how many of their frames may enter the graphs.
 
-Note [Delay under overload]: a frame's time in its graph is the number of frames in flight over the
-rate at which they leave. So the admission controller keeps that number within a window, which it
-sets from the times that it sees. Each source also has a window of its own, so that one with a slow
-graph cannot fill the common one. Sources that are refused queue up, and a frame that waits too long
-is dropped. A source that has lately dropped any sends its newest frames, and drops the rest.
+Note [Delay under overload]: a frame's time in its graph has a fixed part, which fewer frames in
+flight would not shorten: the wait for a fuller batch, and that batch's run. The rest is queueing,
+and grows with the frames in flight. The admission controller keeps their number within a window,
+which it sets so that the queueing stays within a budget. If it counted the fixed part too, a slow
+model or a long batch timeout would close the window, and throughput would collapse.
+
+Each source also has a window of its own, so that one with a slow graph cannot fill the common one.
+A frame that waits too long is dropped, and a source that has lately dropped any sends its newest.
 """
 
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from operator import itemgetter
 from typing import NamedTuple
 
+_QUEUEING_SECONDS, _OWN_QUEUEING_SECONDS = 0.12, 0.25
 
-@dataclass(slots=True)
-class _Window:
-    """How many frames may be in flight, so that each is through in `target_seconds`.
+
+@dataclass(slots=True, eq=False)
+class Window:
+    """How many frames may be in flight, so that none queues for longer than `budget_seconds`.
+
+    One thread admits and one releases. Each field is written by only one, so there is no lock.
 
     Attributes:
         growth: The most that one frame's time can speak for, since it may have needed no model.
+        turn: When it last had frames admitted, in the controller's order.
     """
 
     size: float
-    target_seconds: float
+    budget_seconds: float
     growth: float
-    inside: int = 0
+    admitted: int = 0
+    released: int = 0
+    turn: int = 0
 
-    def release(self, count: int, inside_at_entry: int, seconds: float, min_size: float) -> None:
-        self.inside -= count
-        fitting = inside_at_entry * min(self.growth, self.target_seconds / max(seconds, 1e-3))
+    @property
+    def inside(self) -> int:
+        return self.admitted - self.released
+
+    def release(
+        self, frames: int, inside_at_entry: int, seconds: float, fixed: float, min_size: float
+    ) -> None:
+        self.released += frames
+        fitting = inside_at_entry * min(self.growth, (fixed + self.budget_seconds) / seconds)
         # The frames of one whole window replace most of it.
-        weight = 0.7 * count / max(inside_at_entry, count)
+        weight = 0.7 * frames / max(inside_at_entry, frames)
         self.size = max(min_size, self.size + (fitting - self.size) * weight)
 
 
@@ -42,36 +60,23 @@ class Admission(NamedTuple):
     own_inside: int
 
 
-@dataclass(slots=True, eq=False)
-class SourceQuota:
-    """One live source's share of the frames in flight.
+@dataclass(eq=False)
+class AdmissionController:
+    """Lets live frames into the graphs no faster than they come out, fairly.
+
+    One thread calls `admit`, once a tick for all sources, and one calls `release`.
 
     Attributes:
-        granted: Room that is kept for it because its turn has come, and that counts as inside.
-        owed: It had no frame when its turn came.
-        held_back: By its own window.
-    """
-
-    wake: Callable[[], None]
-    window: _Window
-    granted: int = 0
-    owed: bool = False
-    held_back: bool = False
-
-
-class AdmissionController:
-    """Lets live frames into the graphs no faster than they come out, fairly. Thread-safe.
-
-    Args:
         min_size: The window never gets smaller, so that the models have something to do.
+        is_refusing: Frames were left waiting at the last tick.
     """
 
-    def __init__(self, min_size: int) -> None:
-        self._window = _Window(min_size, target_seconds=0.15, growth=3)
-        self._min_size = min_size
-        self._lock = threading.Lock()
-        self._sources = 0
-        self._queue: dict[SourceQuota, None] = {}
+    min_size: int
+    is_refusing: bool = False
+    _turns: "count[int]" = field(default_factory=lambda: count(1))
+
+    def __post_init__(self) -> None:
+        self._window = Window(self.min_size, _QUEUEING_SECONDS, growth=3)
 
     @property
     def inside(self) -> int:
@@ -81,63 +86,44 @@ class AdmissionController:
     def window(self) -> float:
         return self._window.size
 
-    def join(self, wake: Callable[[], None]) -> SourceQuota:
-        with self._lock:
-            self._sources += 1
-        return SourceQuota(wake, _Window(self._min_size, target_seconds=0.3, growth=4))
+    def source_window(self) -> Window:
+        return Window(self.min_size, _OWN_QUEUEING_SECONDS, growth=4)
 
-    def leave(self, quota: SourceQuota) -> None:
-        with self._lock:
-            self._sources -= 1
-            self._queue.pop(quota, None)
-            self._window.inside -= quota.granted
-            quota.granted, quota.held_back = 0, False
-            self._grant()
+    def admit(self, waiting: Mapping[Window, int]) -> dict[Window, Admission]:
+        """From each source's window and its frames that wait, the sources that may send any."""
+        granted = {
+            own: min(frames, room)
+            for own, frames in waiting.items()
+            if (room := math.ceil(own.size) - own.admitted + own.released) > 0
+        }
+        if sum(granted.values()) > (room := math.ceil(self._window.size) - self._window.inside):
+            granted = _share(granted, room)
+        total = sum(granted.values())
+        self.is_refusing = total < sum(waiting.values())
+        self._window.admitted += total
+        inside, admissions = self._window.inside, {}
+        # Those that got an odd frame more go to the back.
+        for own, frames in sorted(granted.items(), key=itemgetter(1)):
+            own.admitted += frames
+            own.turn = next(self._turns)
+            admissions[own] = Admission(frames, inside, own.inside)
+        return admissions
 
-    def admit(self, quota: SourceQuota, waiting: int) -> Admission | None:
-        """For some of its waiting frames. If none may enter, it is woken when they may."""
-        common, own = self._window, quota.window
-        with self._lock:
-            wanted = min(waiting, max(0, round(own.size) - own.inside))
-            quota.held_back = wanted < waiting
-            granted, quota.granted = quota.granted, 0
-            common.inside -= granted
-            if not wanted:
-                quota.owed = quota.owed or (granted > 0 and not waiting)
-            elif granted or quota.owed or (not self._queue and common.inside < common.size):
-                quota.owed = False
-                room = int(common.size) - common.inside
-                if wanted > room or self._queue:
-                    share = self._share()
-                    # What is left when each source in the queue has had its share.
-                    wanted = min(wanted, max(granted, share, room - len(self._queue) * share))
-                common.inside += wanted
-                own.inside += wanted
-            else:
-                self._queue[quota], wanted = None, 0
-            admission = Admission(wanted, common.inside, own.inside) if wanted else None
-            if granted:
-                self._grant()
-            return admission
+    def release(self, own: Window, admission: Admission, seconds: float, fixed: float) -> None:
+        """The frames have come out, that long after they entered. `fixed` of it was no queueing."""
+        frames, seconds = admission.frames, max(seconds, 1e-3)
+        self._window.release(frames, admission.inside, seconds, fixed, self.min_size)
+        # A source that is alone needs the whole of the smallest window.
+        own_min = max(1, self.min_size - admission.inside + admission.own_inside)
+        own.release(frames, admission.own_inside, seconds, fixed, own_min)
 
-    def release(self, quota: SourceQuota, count: int, admission: Admission, seconds: float) -> None:
-        """So many of the admitted frames have come out, that long after they entered."""
-        with self._lock:
-            self._window.release(count, admission.inside, seconds, self._min_size)
-            own_min = max(1, self._min_size / max(self._sources, 1))
-            quota.window.release(count, admission.own_inside, seconds, own_min)
-            if quota.held_back:
-                quota.wake()
-            if self._queue:
-                self._grant()
 
-    def _share(self) -> int:
-        return max(1, round(self._window.size / max(self._sources, 1)))
-
-    def _grant(self) -> None:
-        while self._queue and self._window.inside < self._window.size:
-            quota = next(iter(self._queue))
-            del self._queue[quota]
-            quota.granted = self._share()
-            self._window.inside += quota.granted
-            quota.wake()
+def _share(wanted: Mapping[Window, int], room: int) -> dict[Window, int]:
+    """A frame to each in turn, beginning with the source that has waited longest."""
+    granted, hungry = dict[Window, int](), sorted(wanted, key=lambda own: own.turn)
+    while room > 0:
+        for own in hungry[:room]:
+            granted[own] = granted.get(own, 0) + 1
+        room -= len(hungry)
+        hungry = [own for own in hungry if granted.get(own, 0) < wanted[own]]
+    return granted

@@ -38,6 +38,7 @@ from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
 from .live_source import LiveSource
 from .model import image_graph, submit_image
+from .muxer import Muxer
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .source import Delivery, RuntimeContext, Source, SourcePools
@@ -118,6 +119,7 @@ class PipelineCore:
         reading = config.untagged_matrix, config.sampling, config.rate
         pool, sink_threads = partial(SourcePool, on_error=self.fail), cpu_count()
         decode_pool = partial(pool, activate=device.activate)
+        admission = AdmissionController(sizes.streams)
         self.context = RuntimeContext(
             config=config,
             device=device,
@@ -129,7 +131,7 @@ class PipelineCore:
             deliver=self._deliveries.put,
             sources_left=lambda: len(self._active) + self.other_sources,
             file_pools=SourcePools(
-                decode_pool("decode", sizes.decode_threads),
+                decode_pool("decode", sizes.decode_threads, on_stall=self._note_stall),
                 pool("sink", max(sizes.open_sources, sink_threads)),
             ),
             live_pools=SourcePools(
@@ -137,10 +139,15 @@ class PipelineCore:
                 pool("live-sink", sink_threads),
             ),
             files=FileQueue(sizes.open_sources),
-            admission=AdmissionController(sizes.streams),
+            admission=admission,
+            muxer=Muxer(admission, self.store, self.fail),
             timer=Timer(),
         )
         self._summary = SummaryBuilder(self.store, self.context.files, self._encoders)
+
+    def _note_stall(self, is_stalled: bool) -> None:
+        for pool in self.store.pools.values():
+            pool.batcher.set_stalled(is_stalled)
 
     def compile(self, specs: Sequence[SourceSpec]) -> list[CompiledGraph]:
         """Build and check the sources' graphs, and load their models."""
@@ -395,6 +402,7 @@ class PipelineCore:
         with self._lock:
             self.context.file_pools.decode.stop()
             self.context.live_pools.decode.stop()
+            self.context.muxer.stop()
             for reader in self._readers:
                 reader.stop()
             for source in self._active:
@@ -435,6 +443,7 @@ class PipelineCore:
     def _close_inputs(self) -> None:
         self.context.file_pools.decode.close()
         self.context.live_pools.decode.close()
+        self.context.muxer.close()
         self.context.timer.close()
         with self.device.activate():
             for source in self._active.copy():

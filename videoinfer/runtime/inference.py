@@ -67,6 +67,8 @@ class InferencePool:
                     return False
                 output = self._run(index, parts)
             finally:
+                if parts:
+                    self.batcher.done(parts)
                 self._free.put(index)
             first = 0
             for request, start, end in parts:

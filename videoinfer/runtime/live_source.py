@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 from ..errors import CopyForbidden, SourceError
 from ..frames import Picture
 from ..graph.batch import FrameBatch
+from ..graph.executor import InFlight
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..media.decode.live.packets import MAX_DELAY_SECONDS
 from ..media.decode.live.reader import LiveFrame, LiveReader
@@ -30,6 +31,8 @@ from .source import RuntimeContext, Source
 log = logging.getLogger(__name__)
 
 _OVERLOAD_SECONDS = 1.0
+# A frame may wait so many times as long, while an earlier graph empties.
+_HELD_DELAYS = 4
 _MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
 # A rule may trip over its first frames alone.
@@ -79,6 +82,7 @@ class Snapshot(NamedTuple):
 class LiveBatch(FrameBatch):
     """A live source's frames, with when each was due, and the admission that let them in."""
 
+    is_live = True
     dues: list[float]
     admission: Admission
     snapshot: tuple[Future[Snapshot], Picture] | None = None
@@ -108,7 +112,14 @@ class LiveSource(Source):
         self._failing: tuple[int, list[float]] = -1, []
         self._failure = -1, ""
         self.latencies = LatencyHistogram()
+        # A decode thread adds to the first and the muxer takes, and the other way round.
         self._unadmitted: deque[LiveFrame] = deque()
+        self._admitted: deque[tuple[list[LiveFrame], ExecutionPlan, Admission, float]] = deque()
+        self._offered_plan: ExecutionPlan | None = None
+        self._offered = self._unwanted = 0
+        self._fault: str | None = None
+        # The reader has given its last frame, and then the muxer has taken that.
+        self._is_read = self._is_drained = self._was_held = False
         # Freeing a frame gives up the GIL, so it is left to the next turn and not to an inference
         # thread, which has many sources waiting. Each entry has `entered` as it was then.
         self._pictures_to_free: deque[tuple[int, list[Picture]]] = deque()
@@ -117,7 +128,9 @@ class LiveSource(Source):
         self._snapshot: Future[Snapshot] | None = None
         self._last_labels: frozenset[str] = frozenset()
         self._rate_marks = [(time.monotonic(), 0)] * 2
-        self._admission, self._quota = context.admission, context.admission.join(self.wake)
+        self.window, self._muxer = context.admission.source_window(), context.muxer
+        self._graph_executor = self._running_executor()
+        self._muxer.start()
         timer, loop = context.timer, spec.pace == "loop"
         self.reader = LiveReader(
             spec.location, context.decoding, on_ready=self.wake, timer=timer, loop=loop
@@ -128,47 +141,106 @@ class LiveSource(Source):
     def has_more(self) -> bool:
         return self.reader.pending
 
+    # On a decode thread.
+
     def take_turn(self) -> bool:
-        reader, fault = self.reader, None
+        reader = self.reader
         while self._pictures_to_free and self._pictures_to_free[0][0] <= self.consumed:
             self._pictures_to_free.popleft()
+        while self._admitted:
+            self._graph_executor.enter(*self._batch(*self._admitted[0]))
+            self._admitted.popleft()
+        self._graph_executor.resume()
+        if self._is_drained and not self._admitted:
+            reader.close()
+            self._end(self._fault or reader.message, finished=not self._fault)
+            return False
         try:
-            plan = self._current_plan()
-            wants: Callable[[int], bool] = _every_frame
-            if selector := plan.selector:
-                # Under overload, results come before the frames that only a video needs.
-                is_overloaded = time.monotonic() < self._overloaded_until
-                wants = selector.is_due if is_overloaded else selector.wants
-            self._admit(reader.take(wants, _MAX_FRAMES_PER_TURN), plan)
+            self._read()
         except (SourceError, CopyForbidden) as error:
-            fault = str(error)
+            self._fail(str(error))
         for text in reader.notices:
             self.notice(text)
-        if not (fault or (reader.ended and (self.finalized or not self._unadmitted))):
-            return True
-        self._admission.leave(self._quota)
-        self._unadmitted.clear()
-        reader.close()
-        self._end(fault or reader.message, finished=not fault)
-        return False
+        self._is_read = reader.ended
+        if self._unadmitted or self._is_read:
+            self._muxer.notify(self)
+        return True
 
-    def _admit(self, fresh: list[LiveFrame], plan: ExecutionPlan) -> None:
+    def _read(self) -> None:
+        wants: Callable[[int], bool] = _every_frame
+        if selector := self._current_plan().selector:
+            # Under overload, results come before the frames that only a video needs.
+            is_overloaded = time.monotonic() < self._overloaded_until
+            wants = selector.is_due if is_overloaded else selector.wants
+        for frame in self.reader.take(wants, _MAX_FRAMES_PER_TURN):
+            frame.picture = self._on_device(frame.picture, self.reader.sequencer.software_reason)
+            self._unadmitted.append(frame)
+
+    def _fail(self, fault: str) -> None:
+        self._fault = self._fault or fault
+        self.reader.stop()
+        self.wake()
+
+    # On the muxer's thread.
+
+    def offer(self, now: float) -> int | None:
         """The frame policy: the only place where a decoded frame is dropped before the graph."""
-        frames, now = self._unadmitted, time.monotonic()
-        while frames and now - frames[0].due > MAX_DELAY_SECONDS:
+        frames, is_read = self._unadmitted, self._is_read
+        if self._is_drained:
+            return None
+        if is_read and (self.finalized or self._fault or not frames):
+            frames.clear()
+            self._is_drained = True
+            self.wake()
+            return None
+        plan = self._offered_plan = self._current_plan()
+        # Muxed steps cannot wait in the source's executor, so the frames wait here for its last.
+        is_held = plan.muxed_steps and (
+            self._admitted or self._graph_executor.holds_other_than(plan)
+        )
+        max_delay = MAX_DELAY_SECONDS * (_HELD_DELAYS if is_held or self._was_held else 1)
+        self._was_held = bool(is_held)
+        while frames and now - frames[0].due > max_delay:
             self._drop_oldest(1, overloaded_at=now)
-        if frames and plan.selector and not all(plan.selector.wants(f.number) for f in frames):
-            # They were chosen for a graph that has since been replaced.
-            self._drop_oldest(len(frames))
-        frames.extend(fresh)
-        is_ready = bool(frames) and self._is_prepared(plan)
-        while admission := self._admission.admit(self._quota, len(frames) if is_ready else 0):
-            if len(frames) > admission.frames and now < self._overloaded_until:
-                # Under lasting overload the older frames would only add delay.
-                self._drop_oldest(len(frames) - admission.frames, overloaded_at=now)
-            self._enter([frames.popleft() for _ in range(admission.frames)], plan, admission)
-            if not frames:
-                return
+        while frames and plan.selector and not plan.selector.wants(frames[0].number):
+            # It was chosen for a graph that has since been replaced.
+            frames.popleft()
+            self._unwanted += 1
+        if not frames:
+            return 0 if is_read else None
+        try:
+            return 0 if is_held or not self._is_prepared(plan) else self._count_alike(plan)
+        except SourceError as error:
+            self._fail(str(error))
+            return 0
+
+    def _count_alike(self, plan: ExecutionPlan) -> int:
+        """How many of the first frames can be one batch."""
+        frames, count = self._unadmitted, 1
+        kind = frames[0].loops, frames[0].picture.format
+        while count < len(frames) and (frames[count].loops, frames[count].picture.format) == kind:
+            if plan.selector and not plan.selector.wants(frames[count].number):
+                break
+            count += 1
+        self._offered = count
+        return count
+
+    def accept(self, admission: Admission, now: float) -> InFlight | None:
+        frames, plan = self._unadmitted, self._offered_plan
+        assert plan
+        if now < self._overloaded_until and (older := self._offered - admission.frames):
+            # Under lasting overload the older frames would only add delay.
+            self._drop_oldest(older, overloaded_at=now)
+        admitted = [frames.popleft() for _ in range(admission.frames)]
+        if frames or self._is_read:
+            self._muxer.notify(self)
+        is_due = plan.selector.is_due if plan.selector else _every_frame
+        if plan.muxed_steps and any(is_due(frame.number) for frame in admitted):
+            return self._graph_executor.park(*self._batch(admitted, plan, admission, now))
+        # Its first step may be slow, or a user's own, so it runs on a decode thread.
+        self._admitted.append((admitted, plan, admission, now))
+        self.wake()
+        return None
 
     def _drop_oldest(self, count: int, overloaded_at: float | None = None) -> None:
         for _ in range(count):
@@ -178,52 +250,24 @@ class LiveSource(Source):
             self._overloaded_until = overloaded_at + _OVERLOAD_SECONDS
 
     def _is_prepared(self, plan: ExecutionPlan) -> bool:
-        """Whether the models are ready for the frames that wait."""
-        frames, format = self._unadmitted, self._unadmitted[-1].picture.format
+        """Whether the models are ready for the first frame that waits."""
+        format = self._unadmitted[0].picture.format
         try:
-            if not self._models_ready(plan, format):
-                return False
+            return self._models_ready(plan, format)
         except Exception as error:
             size = f"{format.width}x{format.height}"
             raise SourceError(f"a model cannot be made ready for {size}: {error}") from error
-        # Frames from before a change of size may still lack their program.
-        while len(frames) > 1 and any(
-            self._context.store.ready(plan.input_sizes(frame.picture.format), eagerly=False)
-            for frame in frames
-            if frame.picture.format is not format
-        ):
-            self._drop_oldest(1)
-        return True
 
-    def _enter(self, admitted: list[LiveFrame], plan: ExecutionPlan, admission: Admission) -> None:
-        count = len(admitted)
-        reason = self.reader.sequencer.software_reason
-        try:
-            pictures = [self._on_device(f.picture, reason) for f in admitted]
-        except CopyForbidden:
-            self._admission.release(self._quota, count, admission, 0)
-            raise
-        if count == 1:
-            self._send(admitted, pictures, plan, admission)
-        else:
-            pairs = zip(admitted, pictures, strict=True)
-            for _, alike in groupby(pairs, key=lambda pair: (pair[0].loops, pair[1].format)):
-                group, own_pictures = zip(*alike, strict=True)
-                self._send(list(group), list(own_pictures), plan, admission)
-        self._pictures_to_free.append((self.entered, pictures))
-
-    def _send(
-        self,
-        frames: list[LiveFrame],
-        pictures: list[Picture],
-        plan: ExecutionPlan,
-        admission: Admission,
-    ) -> None:
+    def _batch(
+        self, frames: list[LiveFrame], plan: ExecutionPlan, admission: Admission, now: float
+    ) -> tuple[LiveBatch, ExecutionPlan]:
         numbers, times = [f.number for f in frames], [f.seconds for f in frames]
+        pictures = [f.picture for f in frames]
         batch = LiveBatch(self.name, numbers, times, pictures, self._context.device)
         batch.decoded_wall_times = [f.wall_time for f in frames]
-        batch.dues, batch.admission = [f.due for f in frames], admission
+        batch.dues, batch.admission, batch.entered_at = [f.due for f in frames], admission, now
         self._select(batch, plan)
+        self._pictures_to_free.append((self.entered, pictures))
         if batch.places:
             if wanted := self._snapshot:
                 self._snapshot, batch.snapshot = None, (wanted, pictures[batch.places[-1]])
@@ -231,7 +275,9 @@ class LiveSource(Source):
             batch.follows_cut = loops != self._loops
             batch.follows_outage = reconnects != self._reconnects or batch.follows_cut
             self._reconnects, self._loops = reconnects, loops
-        self._running_executor().enter(batch, plan)
+        return batch, plan
+
+    # Out of the graph, and in the consumer loop.
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, LiveBatch)
@@ -276,8 +322,8 @@ class LiveSource(Source):
 
     def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
         if isinstance(batch, LiveBatch):
-            seconds = now - batch.entered_at
-            self._admission.release(self._quota, len(batch.dues), batch.admission, seconds)
+            seconds, fixed = now - batch.entered_at, sum(batch.fixed_seconds.values())
+            self._context.admission.release(self.window, batch.admission, seconds, fixed)
             if not self.finalized:
                 for due in batch.dues:
                     self.latencies.add(now - due)
@@ -330,7 +376,9 @@ class LiveSource(Source):
     def release(self) -> None:
         self._last_labels = self.snapshot_labels
         super().release()
+        self._offered_plan = None
         self._unadmitted.clear()
+        self._admitted.clear()
         self._pictures_to_free.clear()
 
     @property
@@ -358,7 +406,7 @@ class LiveSource(Source):
         reader, decoded, stats = self.reader, self.reader.sequencer, super().stats()
         # The parts before the whole, which a decoder may be raising meanwhile.
         stats.failed = self._counters.failed + decoded.failed
-        stats.skipped += decoded.skipped
+        stats.skipped += decoded.skipped + self._unwanted
         stats.dropped, stats.frames = self.refused + decoded.dropped, decoded.frames
         graph, (revision, failure) = self.graph, self._failure
         if self.finalized:

@@ -30,6 +30,7 @@ from ..stats import SourceStats, Status
 from ..util.threads import PoolTask, SourcePool
 from .admission import AdmissionController
 from .file_queue import FileQueue
+from .muxer import Muxer
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .store import ModelStore
@@ -70,6 +71,7 @@ class RuntimeContext:
     live_pools: SourcePools
     files: FileQueue
     admission: AdmissionController
+    muxer: Muxer
     timer: Timer
 
 
@@ -214,11 +216,11 @@ class Source(PoolTask):
     # Out of the graph, on the thread that ran its last step.
 
     def _done(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
-        results, counters = batch.finish(plan.revision), self._counters
+        results, counters = batch.finish(plan.revision, plan.unwritten), self._counters
         if self._context.config.write_params:
             results.params = self.spec.params
         counters.crops_skipped += batch.crops_skipped
-        counters.at_max_objects += batch.at_max_objects
+        counters.at_max_objects += len(batch.at_max_objects)
         for text in batch.notices:
             self.notice(text)
         self.inference_seconds += (batch.done_at - batch.entered_at) * len(batch.numbers)

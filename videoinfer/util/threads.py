@@ -86,6 +86,7 @@ class SourcePool:
 
     It starts as many threads as it has tasks at once, up to the limit. Thread-safe.
     Up to `turns_inside` waiting turns share one entry of `activate`, such as `Device.activate`.
+    `on_stall` is told when it has tasks of which none wants a turn, and when that is over.
 
     Attributes:
         tasks: Those that have yet to take their last turn.
@@ -98,6 +99,7 @@ class SourcePool:
         on_error: Callable[[BaseException], None],
         activate: Callable[[], AbstractContextManager[object]] = nullcontext,
         turns_inside: int = 1,
+        on_stall: Callable[[bool], None] | None = None,
     ) -> None:
         self.tasks: set[PoolTask] = set()
         self._name, self._max_threads, self._on_error = name, max_threads, on_error
@@ -107,6 +109,7 @@ class SourcePool:
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._closed = self._stopped = False
+        self._on_stall, self._working = on_stall, 0
 
     @property
     def waiting(self) -> int:
@@ -162,6 +165,7 @@ class SourcePool:
         task = self._ready.get()
         if task is None or self._stopped:
             return False
+        self._count_working(1)
         try:
             with self._activate():
                 task.run_turn()
@@ -177,4 +181,11 @@ class SourcePool:
             self._on_error(error)
             if task:
                 self.remove(task)
+        self._count_working(-1)
         return True
+
+    def _count_working(self, more: int) -> None:
+        if self._on_stall:
+            with self._changed:
+                self._working += more
+                self._on_stall(not self._working and bool(self.tasks) and self._ready.empty())

@@ -54,10 +54,10 @@ def test_two_trackers_never_share_an_id(video, shapes_model):
 
 
 def test_embeddings_reach_the_tracker(video, shapes_model, colour_model, monkeypatch):
-    from videoinfer.analytics.tracker import StreamTracker
+    from videoinfer.graph.ops import track
 
-    update, seen = StreamTracker.update, []
-    monkeypatch.setattr(StreamTracker, "update", lambda *a: seen.append(a[-2]) or update(*a))
+    update, seen = track.update_trackers, []
+    monkeypatch.setattr(track, "update_trackers", lambda *a: seen.append(a[-2]) or update(*a))
     embedder = vi.model(colour_model, task="embed")
     results, _ = run_graph(lambda s: s.infer(shapes_model).infer(embedder, every=2).track(), video)
     vectors = np.concatenate([item for item in seen if item is not None]).reshape(40, 2, 3)

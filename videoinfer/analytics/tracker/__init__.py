@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -87,10 +88,28 @@ class StreamTracker:
         for name in set(options.__struct_fields__) - {"lost_seconds"}:
             self._state[name] = getattr(options, name)
         self._state["min_timeout"], self._state["max_timeout"] = options.timeouts
-        self._tracks = np.zeros(0, TRACK)
-        # Each track's running mean of embeddings.
-        self._embeddings = np.zeros((0, 0), np.float32)
+        self._set_arrays(np.zeros(0, TRACK), _NO_EMBEDDINGS)
         self._frame_size: tuple[int, int] | None = None
+
+    def _set_arrays(self, tracks: NDArray[Any], embeddings: Floats) -> None:
+        """The tracks, and each one's running mean of embeddings. See Note [Many trackers]."""
+        self._tracks, self._embeddings = tracks, embeddings
+        arrays = self._state, tracks, embeddings
+        self._addresses = *(array.ctypes.data for array in arrays), *embeddings.shape
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A copy's arrays lie elsewhere."""
+        vars(self).update(attributes)
+        self._set_arrays(self._tracks, self._embeddings)
+
+    def _reserve(self, more: int) -> None:
+        """Make room for so many further tracks."""
+        count = int(self._state["count"][0])
+        if count + more > len(self._tracks):
+            tracks = np.zeros(2 * count + more + more // 2, TRACK)
+            embeddings = np.zeros((len(tracks), self._embeddings.shape[1]), np.float32)
+            tracks[:count], embeddings[:count] = self._tracks[:count], self._embeddings[:count]
+            self._set_arrays(tracks, embeddings)
 
     def update(
         self,
@@ -109,40 +128,10 @@ class StreamTracker:
         run, which is no miss. Embeddings have unit length, or are all zero for none.
         `still_seconds` has the still seconds before each frame, behind a motion gate.
         """
-        frames, rows = len(seconds), len(scores)
-        # Compiled code checks no bounds.
-        if (
-            (len(detected), len(offsets)) != (frames, frames + 1)
-            or (xyxy.shape, len(class_id)) != ((rows, 4), rows)
-            or (embeddings is not None and len(embeddings) != rows)
-            or (still_seconds is not None and len(still_seconds) != frames)
-        ):
-            raise ValueError(f"the arrays do not all describe {frames} frames and {rows} boxes")
-        if embeddings is None or not embeddings.size:
-            embeddings = _NO_EMBEDDINGS
-        elif embeddings.shape[1] != self._embeddings.shape[1]:
-            # The first embeddings, or another model's.
-            self._embeddings = np.zeros((len(self._tracks), embeddings.shape[1]), np.float32)
-            self._tracks["has_embedding"] = False
-        infos = np.zeros(rows, TRACK_INFO)
-        update = _compiled_update(rows > _FEW_BOXES)
-        self._tracks, self._embeddings, ids, count, predictions = update(
-            self._state,
-            self._tracks,
-            self._embeddings,
-            np.ascontiguousarray(seconds, np.float64),
-            np.ascontiguousarray(detected, np.bool_),
-            np.ascontiguousarray(offsets, np.int64),
-            np.ascontiguousarray(xyxy, np.float32),
-            np.ascontiguousarray(scores, np.float32),
-            np.ascontiguousarray(class_id, np.int32),
-            np.ascontiguousarray(embeddings, np.float32),
-            NO_STILL_SECONDS if still_seconds is None else still_seconds,
-            infos,
+        frames, boxes = (seconds, detected, offsets), (xyxy, scores, class_id)
+        return update_trackers(
+            [self], [0, len(seconds)], *frames, *boxes, embeddings, still_seconds
         )
-        if count < len(predictions[0]):
-            predictions = [array[:count] for array in predictions]
-        return ids, Predictions._make(predictions), infos
 
     def lose_all(self) -> None:
         """As a frame without boxes would, so that tracks expire over a long gap."""
@@ -196,7 +185,9 @@ class StreamTracker:
 
     def restore(self, data: dict[str, Any]) -> None:
         count = len(data["tracks"]["id"])
-        self._tracks = np.zeros(count, TRACK)
+        self._set_arrays(
+            np.zeros(count, TRACK), np.zeros((count, data["looks"].shape[1]), np.float32)
+        )
         # For the fields that an earlier format lacks.
         self._tracks["timeout"], self._tracks["votes"][:, 0] = self._state["min_timeout"], 1
         self._tracks["classes"][:, 0] = data["tracks"]["class_id"]
@@ -207,13 +198,74 @@ class StreamTracker:
             self._tracks[name] = data["tracks"].get(_STORED_AS.get(name, name), self._tracks[name])
         # That format's times are behind by the still times so far.
         self._tracks["seconds"] += data.get("uncounted_seconds", 0.0)
-        self._embeddings = np.zeros((count, data["looks"].shape[1]), np.float32)
         self._embeddings[: len(data["looks"])] = data["looks"]
         self._state["count"] = count
         for name in data.keys() & _SAVED_FIELDS:
             self._state[name] = data[name]
         if size := data.get("frame_size"):
             self._set_frame_size((size[0], size[1]))
+
+
+def update_trackers(
+    trackers: Sequence[StreamTracker],
+    starts: Sequence[int],
+    seconds: NDArray[np.float64],
+    detected: NDArray[np.bool_],
+    offsets: NDArray[np.int64],
+    xyxy: NDArray[np.float32],
+    scores: NDArray[np.float32],
+    class_id: NDArray[np.int32],
+    embeddings: NDArray[np.float32] | None,
+    still_seconds: NDArray[np.float64] | None = None,
+) -> tuple[NDArray[np.int64], Predictions, NDArray[Any]]:
+    """`StreamTracker.update` for many streams. Tracker t has the frames starts[t]:starts[t + 1].
+
+    Note [Many trackers]: one compiled call serves all, since a call costs more than a frame's
+    tracking. Numba's own lists are slower still, so it is given the addresses of their arrays.
+    """
+    frames, rows = len(seconds), len(scores)
+    # Compiled code checks no bounds.
+    if (
+        (len(detected), len(offsets)) != (frames, frames + 1)
+        or (len(starts), starts[0], starts[-1]) != (len(trackers) + 1, 0, frames)
+        or (xyxy.shape, len(class_id)) != ((rows, 4), rows)
+        or (embeddings is not None and len(embeddings) != rows)
+        or (still_seconds is not None and len(still_seconds) != frames)
+    ):
+        raise ValueError(f"the arrays do not all describe {frames} frames and {rows} boxes")
+    if embeddings is None or not embeddings.size:
+        embeddings = _NO_EMBEDDINGS
+    for tracker in trackers if embeddings.size else ():
+        if embeddings.shape[1] != tracker._embeddings.shape[1]:
+            # The first embeddings, or another model's.
+            tracks = tracker._tracks
+            tracks["has_embedding"] = False
+            tracker._set_arrays(tracks, np.zeros((len(tracks), embeddings.shape[1]), np.float32))
+    ids, infos = np.empty(rows, np.int64), np.zeros(rows, TRACK_INFO)
+    arguments = (
+        np.array(starts, np.int64),
+        np.ascontiguousarray(seconds, np.float64),
+        np.ascontiguousarray(detected, np.bool_),
+        np.ascontiguousarray(offsets, np.int64),
+        np.ascontiguousarray(xyxy, np.float32),
+        np.ascontiguousarray(scores, np.float32),
+        np.ascontiguousarray(class_id, np.int32),
+        np.ascontiguousarray(embeddings, np.float32),
+        NO_STILL_SECONDS if still_seconds is None else still_seconds,
+        ids,
+        infos,
+    )
+    update = _compiled_update(rows > _FEW_BOXES)
+    while not (found := update(np.array([t._addresses for t in trackers], np.uintp), *arguments)):
+        for tracker, (first, end) in zip(trackers, pairwise(starts), strict=True):
+            tracker._reserve(int(offsets[end] - offsets[first]))
+    return ids, Predictions._make(found), infos
+
+
+def _pointer(address: int) -> Any:
+    """Compiled with `pointer` typed as one."""
+    pointer = address
+    return pointer
 
 
 @inner
@@ -229,13 +281,19 @@ def _prediction_room(tracker: Element, detected: NDArray[np.bool_], offsets: Ind
 
 @functools.cache
 def _compiled_update(nogil: bool) -> Callable[..., Any]:
-    """The routine behind StreamTracker.update, which takes seconds to compile if not cached."""
+    """The routine behind `update_trackers`, which takes seconds to compile if not cached.
+
+    It gives the predictions, or None, with nothing changed, if a tracker may lack room for tracks.
+    """
+    import numba
+
     version = source_version(*sorted(Path(__file__).parent.glob("*.py"))) * 2 + nogil
+    array_at: Any = numba.carray
+    numba.extending.register_jitable(locals={"pointer": numba.types.voidptr})(_pointer)
 
     def run(
-        trackers: NDArray[Any],
-        tracks: NDArray[Any],
-        embeddings: Floats,
+        addresses: NDArray[np.uintp],
+        starts: Indices,
         seconds: NDArray[np.float64],
         detected: NDArray[np.bool_],
         offsets: Indices,
@@ -244,44 +302,50 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
         class_id: NDArray[np.int32],
         box_embeddings: Floats,
         still_seconds: NDArray[np.float64],
+        ids: Indices,
         infos: NDArray[Any],
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Any, ...] | None:
         _ = version  # puts it in the closure
-        tracker = trackers[0]
         for frame in range(len(seconds)):
             if not 0 <= offsets[frame] <= offsets[frame + 1] <= len(scores):
                 raise ValueError("offsets must ascend and lie within the boxes")
-        ids = np.empty(len(scores), np.int64)
+        room, predicted = 0, 0
+        for stream in range(len(addresses)):
+            first, end = starts[stream], starts[stream + 1]
+            if not first <= end <= len(seconds):
+                raise ValueError("starts must ascend and lie within the frames")
+            tracker = array_at(_pointer(addresses[stream, 0]), 1, TRACKER)[0]
+            if tracker.count + offsets[end] - offsets[first] > addresses[stream, 3]:
+                return None
+            room += _prediction_room(tracker, detected[first:end], offsets[first:])
         for row in range(len(ids)):
             ids[row], infos[row].class_id = -1, class_id[row]
-        room, predicted = _prediction_room(tracker, detected, offsets), 0
         out_frame, out_id = np.empty(room, np.int64), np.empty(room, np.int64)
         out_xyxy, out_score = np.empty((room, 4), np.float32), np.empty(room, np.float32)
         out_class = np.empty(room, np.int32)
 
-        for frame in range(len(seconds)):
-            now, count = seconds[frame], offsets[frame + 1] - offsets[frame]
-            if len(still_seconds):
-                skip_still(tracker, tracks, still_seconds[frame])
-            if detected[frame]:
-                if tracker.count + count > len(tracks):
-                    size = 2 * (tracker.count + count)
-                    more = np.empty(size, TRACK)
-                    more_embeddings = np.empty((size, embeddings.shape[1]), np.float32)
-                    keep_live(tracker, tracks, embeddings, more, more_embeddings, now)
-                    tracks, embeddings = more, more_embeddings
-                rows = slice(offsets[frame], offsets[frame + 1])
-                found = FrameBoxes(
-                    now, xyxy[rows], scores[rows], class_id[rows], box_embeddings[rows]
-                )
-                camera.follow_camera(tracker, tracks, found.xyxy, found.class_id, now)
-                track_of, gains = associate(tracker, tracks, embeddings, found)
-                check_rate(tracker, tracks, found, track_of)
-                apply_matches(tracker, tracks, embeddings, found, track_of, gains)
-                give_ids(tracker, tracks, embeddings, found, track_of, ids[rows], infos[rows])
-                keep_live(tracker, tracks, embeddings, tracks, embeddings, now)
-            elif tracker.predict:
-                for index in range(tracker.count):
+        for stream in range(len(addresses)):
+            own = addresses[stream]
+            size, length = np.int64(own[3]), np.int64(own[4])
+            tracker = array_at(_pointer(own[0]), 1, TRACKER)[0]
+            tracks = array_at(_pointer(own[1]), size, TRACK)
+            embeddings = array_at(_pointer(own[2]), (size, length), np.float32)
+            for frame in range(starts[stream], starts[stream + 1]):
+                now = seconds[frame]
+                if len(still_seconds):
+                    skip_still(tracker, tracks, still_seconds[frame])
+                if detected[frame]:
+                    rows = slice(offsets[frame], offsets[frame + 1])
+                    found = FrameBoxes(
+                        now, xyxy[rows], scores[rows], class_id[rows], box_embeddings[rows]
+                    )
+                    camera.follow_camera(tracker, tracks, found.xyxy, found.class_id, now)
+                    track_of, gains = associate(tracker, tracks, embeddings, found)
+                    check_rate(tracker, tracks, found, track_of)
+                    apply_matches(tracker, tracks, embeddings, found, track_of, gains)
+                    give_ids(tracker, tracks, embeddings, found, track_of, ids[rows], infos[rows])
+                    keep_live(tracker, tracks, embeddings, now)
+                for index in range(tracker.count if tracker.predict and not detected[frame] else 0):
                     track = tracks[index]
                     if track.active and track.id >= 0:
                         x, y, width, height = kalman.expected_box(track, now)
@@ -292,15 +356,15 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
                         out_frame[predicted], out_id[predicted] = frame, track.id
                         out_score[predicted], out_class[predicted] = track.score, track.class_id
                         predicted += 1
-        predictions = out_frame, out_xyxy, out_score, out_class, out_id
-        return tracks, embeddings, ids, predicted, predictions
+        end = predicted
+        return out_frame[:end], out_xyxy[:end], out_score[:end], out_class[:end], out_id[:end]
 
-    state = array_type(TRACKER, 1), array_type(TRACK, 1), array_type(np.float32, 2)
+    streams = read_only(np.uintp, 2), read_only(np.int64, 1)
     frames = read_only(np.float64, 1), read_only(np.bool_, 1), read_only(np.int64, 1)
     matrix = read_only(np.float32, 2)
     boxes = matrix, read_only(np.float32, 1), read_only(np.int32, 1), matrix
-    rest = read_only(np.float64, 1), array_type(TRACK_INFO, 1)
-    return entry(run, (*state, *frames, *boxes, *rest), nogil=nogil)
+    rest = read_only(np.float64, 1), array_type(np.int64, 1), array_type(TRACK_INFO, 1)
+    return entry(run, (*streams, *frames, *boxes, *rest), nogil=nogil)
 
 
 class Tracker:

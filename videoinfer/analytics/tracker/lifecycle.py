@@ -69,24 +69,17 @@ def _blend_embedding(
 
 
 @inner
-def keep_live(
-    tracker: Element,
-    tracks: Tracks,
-    embeddings: Floats,
-    to: Tracks,
-    to_embeddings: Floats,
-    seconds: float,
-) -> None:
-    """Move the tracks that can still be matched to the front of `to`, which may be `tracks`."""
+def keep_live(tracker: Element, tracks: Tracks, embeddings: Floats, seconds: float) -> None:
+    """Move the tracks that can still be matched to the front."""
     kept = 0
     for index in range(tracker.count):
         track = tracks[index]
         # One without an id outlasts a single miss, so that its start is not forgotten.
         if (track.id >= 0 or track.misses <= 1) and not has_expired(track, seconds):
-            if kept < index or len(to) != len(tracks):
-                to[kept] = track
+            if kept < index:
+                tracks[kept] = track
                 for axis in range(embeddings.shape[1]):
-                    to_embeddings[kept, axis] = embeddings[index, axis]
+                    embeddings[kept, axis] = embeddings[index, axis]
             kept += 1
     tracker.count = kept
 

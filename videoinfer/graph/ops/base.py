@@ -1,7 +1,7 @@
 """The `Op` interface: a verb checks its options when it is called, and later plans its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -45,6 +45,7 @@ class Step(ABC):
         needs_pictures: Otherwise the frames may have been freed by the time that it runs.
         is_stateless: It remembers nothing, so a checkpoint need not hold it up.
         shares_state: With other such steps, so a batch goes through them all before the next comes.
+        can_mux: It can serve the frames of many sources in one call. See Note [Muxing].
     """
 
     needs_pictures = is_stateless = shares_state = False
@@ -52,6 +53,14 @@ class Step(ABC):
     @abstractmethod
     def __call__(self, batch: FrameBatch) -> bool | None:
         """True means that it waits for a model, and must be called again."""
+
+    @property
+    def can_mux(self) -> bool:
+        return False
+
+    def run_muxed(self, batch: FrameBatch, peers: Sequence[tuple[Any, FrameBatch]]) -> bool | None:
+        """As a call, for the batches of several sources. `peers` has each with its own step."""
+        return self(batch)
 
 
 class State(Protocol):
@@ -98,6 +107,7 @@ class Planner:
             verb starts from it, so an op that changes which objects there are must `distinguish`.
         detectors: For each node that finds objects, its model's name, made distinct.
         listed_trackers: The `track` nodes for whose live tracks a later node remembers something.
+        unwritten: The nodes whose objects are left out of the results.
         outputs: For each sink that the graph uses, the options of its nodes.
     """
 
@@ -114,6 +124,7 @@ class Planner:
     states: States = field(default_factory=dict)
     detectors: dict[int, str] = field(default_factory=dict)
     listed_trackers: set[int] = field(default_factory=set)
+    unwritten: set[int] = field(default_factory=set)
     snapshots_pixelate: bool | None = None
     outputs: dict[type[SourceSink[Any]], list[Any]] = field(default_factory=dict)
     placed: list[tuple[float, int, Step]] = field(default_factory=list)

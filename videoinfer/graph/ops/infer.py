@@ -5,11 +5,11 @@ the order of the script, gathers the model's output into the batch once it is al
 """
 
 import os
+import sys
 from abc import abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from numbers import Real
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -24,75 +24,18 @@ from ...models.preprocess import RoiTable, letterbox, whole_pixels
 from ...models.settings import MAX_OBJECTS_PER_FRAME
 from ...models.tasks.base import BatchObjects
 from ...models.tasks.detect import DEFAULT_MAX_OBJECTS, nms_iou
-from ...models.tasks.vectors import EmbedTask, normalized
-from ...results import Mask, Prediction, join_objects, no_objects
+from ...models.tasks.vectors import EmbedTask
+from ...results import join_objects, no_objects
 from ...util.options import parse_options
 from ..batch import Detections, Flags, FrameBatch, Indices, ObjectFilter, Request, Submission
+from ..track_cache import TrackAttributeCaches, forget_dead_tracks
 from .base import DictState, Op, Planner, Roi, Step, Target
 from .tiles import merge_tiles
 
-_MASK_KEY = "\0mask"
 _NOT_WITH_SAMPLING = (
     "every chooses frames by their number, so it cannot go with fps or keyframes, except on "
     "tracked objects"
 )
-
-
-@dataclass(slots=True, eq=False)
-class TrackAttributeCache:
-    """One track's prediction so far, kept as the latest, the best, or the outcome of a vote."""
-
-    prediction: Prediction | None = None
-    _totals: defaultdict[str, Any] = field(default_factory=lambda: defaultdict(float))
-    _candidates: dict[str, Prediction] = field(default_factory=dict)
-    _count: int = 0
-
-    def to_data(self) -> list[Any]:
-        return [self.prediction, dict(self._totals), self._candidates, self._count]
-
-    def restore(self, data: list[Any]) -> None:
-        self.prediction, totals, self._candidates, self._count = data
-        self._totals.update(totals)
-
-    def add(self, prediction: Prediction | None, keep: str) -> None:
-        """Raises TypeError or ValueError if a user's head gives what cannot be kept that way."""
-        if keep == "latest":
-            self.prediction = prediction
-        elif prediction is None:
-            return
-        elif keep == "best":
-            if not isinstance(prediction.get("score"), Real):
-                raise ValueError("it has no score")
-            if self.prediction is None or prediction["score"] > self.prediction["score"]:
-                self.prediction = prediction
-        elif "embedding" in prediction:
-            self._totals[""] = self._totals[""] + np.asarray(prediction["embedding"], np.float32)
-            self.prediction = prediction | {"embedding": normalized(self._totals[""])}
-        else:
-            choice = prediction.get("label", prediction.get("text"))
-            score = float(prediction.get("score", 1))
-            if not isinstance(choice, str):
-                raise ValueError("it has no label, text or embedding to vote on")
-            self._count += 1
-            self._totals[choice] += score
-            self._candidates[choice] = prediction
-            winner = max(self._totals, key=self._totals.__getitem__)
-            share = round(self._totals[winner] / self._count, 4)
-            self.prediction = self._candidates[winner] | {"score": share}
-
-
-class TrackAttributeCaches(defaultdict[int, TrackAttributeCache]):
-    """The `State` of an `infer` on tracked objects: a cache for each track."""
-
-    def __init__(self) -> None:
-        super().__init__(TrackAttributeCache)
-
-    def to_data(self) -> dict[int, Any]:
-        return {track: _without_masks(cache.to_data()) for track, cache in self.items()}
-
-    def restore(self, data: dict[int, Any]) -> None:
-        for track, cache in data.items():
-            self[track].restore(_with_masks(cache))
 
 
 class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -103,6 +46,7 @@ class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
     keep: Literal["latest", "best", "vote"] = "latest"
     pad: Annotated[float, Meta(ge=0, le=10)] = 0.0
     max_crops: Annotated[int, Meta(ge=1, le=10_000)] = 300
+    write: bool = True
 
 
 @dataclass(frozen=True)
@@ -151,6 +95,8 @@ class Infer(Op[InferOptions]):
         while name in planner.detectors.values():
             name += "'"
         planner.detectors[node] = name
+        if not options.write:
+            planner.unwritten.add(node)
         depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
         return ObjectFilter(node, model, depth, target.gate)
 
@@ -159,12 +105,15 @@ class Infer(Op[InferOptions]):
     ) -> Target:
         name = self.options.name or model.name
         step = GatherPredictions(planner.node, model, self.options, target, name, caches)
-        taken = {other.attribute for other in planner.steps_of(GatherPredictions).values()}
+        others = planner.steps_of(GatherPredictions).values()
+        alike = [other for other in others if other.attribute == step.attribute]
         # Objects that conditions keep apart may well share a name, such as "colour".
         is_subset = isinstance(target, ObjectFilter) and (target.tests or target.labels is not None)
-        if step.attribute in taken and not is_subset:
+        if alike and not (is_subset and alike[0].options.write == self.options.write):
             raise self.error(f"two nodes give the attribute {name!r}; set name")
         planner.add_step(step)
+        if not self.options.write:
+            planner.add_step(DiscardPredictions(step), after=sys.maxsize)
         if isinstance(target, ObjectFilter) and isinstance(model.task, EmbedTask):
             length, embedder = model.task.length, model.description.fingerprint
             return replace(target, embedding=name, embedding_length=length, embedder=embedder)
@@ -229,7 +178,7 @@ class Submit(Step):
         self, batch: FrameBatch, frames: Indices, rows: RoiTable, size: tuple[int, int], depth: int
     ) -> Request:
         pictures = batch.pictures(frames.tolist(), self.model.device)
-        request = Request(self.model, size, rows, pictures, depth, batch.receiver)
+        request = Request(self.model, size, rows, pictures, depth, batch.receiver, batch.is_live)
         self.submit(request)
         return request
 
@@ -245,6 +194,11 @@ class SubmitFrames(Submit):
     _placed: tuple[PictureFormat, tuple[int, int], RoiTable] | None = None
     # A camera's batches are nearly all alike, so the last one's arrays serve again.
     _last: tuple[list[bool], Indices, Flags, RoiTable] | None = None
+
+    @property
+    def can_mux(self) -> bool:
+        # Copying frames to another device would hold up the muxer.
+        return not self.model.settings.device
 
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         """It follows the source, never its batch-mates."""
@@ -332,7 +286,7 @@ class SubmitCrops(Submit):
             if by_track:
                 last_sent[track] = number
         if by_track and self.target.tracker is not None:
-            forget_dead_tracks(last_sent, found.live_tracks[self.target.tracker])
+            forget_dead_tracks(last_sent, batch.live_tracks[self.target.tracker])
         return np.array([row for _, row in sorted(due)], np.int64)
 
 
@@ -345,11 +299,18 @@ class Gather(Step):
     options: InferOptions
     target: Target
 
+    @property
+    def can_mux(self) -> bool:
+        return isinstance(self.target, Roi)
+
     def __call__(self, batch: FrameBatch) -> bool:
-        request = batch.submissions[self.node].request
-        if request and not request.is_done:
-            return True
-        outputs = [request.outputs[first] for first in sorted(request.outputs)] if request else []
+        outputs = []
+        if request := batch.submissions[self.node].request:
+            if not request.is_done:
+                return True
+            outputs = [request.outputs[first] for first in sorted(request.outputs)]
+            fixed, seconds = batch.fixed_seconds, request.gather_seconds + request.run_seconds
+            fixed[request.depth] = max(seconds, fixed.get(request.depth, 0))
         self._gather(batch, batch.submissions.pop(self.node), outputs)
         return False
 
@@ -383,7 +344,7 @@ class GatherObjects(Gather):
             objects.masks = np.empty(0, object) if settings.task == "segment" else None
         found = Detections(objects, sent.frames.repeat(counts), sent.ran)
         if len(objects) >= (max_objects := self.model.settings.max_objects or DEFAULT_MAX_OBJECTS):
-            batch.at_max_objects += int((counts >= max_objects).sum())
+            batch.at_max_objects += sent.frames[counts >= max_objects].tolist()
             if len(objects) > MAX_OBJECTS_PER_FRAME:
                 counts = self._refuse_crowded_frames(batch, found, sent.frames, counts)
         if isinstance(self.target, ObjectFilter):
@@ -425,14 +386,17 @@ class GatherPredictions(Gather):
         """The node whose objects get it, or None for the frame, and its name."""
         return self.target.node if isinstance(self.target, ObjectFilter) else None, self.name
 
+    @property
+    def frame_field(self) -> str:
+        return "segmentation" if self.model.settings.task == "semantic" else "attributes"
+
     def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
         predictions = [item for part in outputs for item in part]
         _fail_frames(batch, sent.frames, predictions)
         if isinstance(self.target, Roi):
-            kind = "segmentation" if self.model.settings.task == "semantic" else "attributes"
             for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):
                 if prediction is not None:
-                    batch.field(frame, kind)[self.name] = prediction
+                    batch.field(frame, self.frame_field)[self.name] = prediction
             return
         assert sent.objects is not None and sent.seen is not None
         found, rows = batch.detections[self.target.node], sent.objects.tolist()
@@ -452,28 +416,22 @@ class GatherPredictions(Gather):
                         problem = f"{self.name}: keep = {keep!r} cannot use this answer: {error}"
                         batch.fail(int(found.frames[row]), problem)
                 predictions.append(cache.prediction)
-            forget_dead_tracks(caches, found.live_tracks[self.target.tracker])
+            forget_dead_tracks(caches, batch.live_tracks[self.target.tracker])
         found.set_attribute(self.name, rows, predictions)
 
 
-def forget_dead_tracks(by_track: dict[int, Any], live: Indices) -> None:
-    """Now and then, which keeps the cost small. Ids are never reused, so it changes no result."""
-    if len(by_track) > 2 * len(live) + 32:
-        for track in by_track.keys() - set(live.tolist()):
-            del by_track[track]
+@dataclass(eq=False)
+class DiscardPredictions(Step):
+    """For `write = false`: after all other steps, takes a node's predictions out of the results."""
 
+    gather: GatherPredictions
 
-def _without_masks(value: Any) -> Any:
-    if isinstance(value, Mask):
-        return {_MASK_KEY: (value._toggles, value._shape)}
-    if isinstance(value, dict):
-        return {key: _without_masks(item) for key, item in value.items()}
-    return list(map(_without_masks, value)) if isinstance(value, list) else value
-
-
-def _with_masks(value: Any) -> Any:
-    if isinstance(value, dict):
-        if _MASK_KEY in value:
-            return Mask(*value[_MASK_KEY])
-        return {key: _with_masks(item) for key, item in value.items()}
-    return list(map(_with_masks, value)) if isinstance(value, list) else value
+    def __call__(self, batch: FrameBatch) -> None:
+        node, name = self.gather.attribute
+        if node is not None:
+            batch.detections[node].objects.attributes.pop(name, None)
+            return
+        kind = self.gather.frame_field
+        for extra in batch.extras.values():
+            if extra.get(kind, {}).pop(name, None) is not None and not extra[kind]:
+                del extra[kind]

@@ -1,11 +1,12 @@
 """The verb `track`: one call to the compiled tracker for each batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ...analytics.tracker import Predictions, StreamTracker, TrackOptions
+from ...analytics.tracker import Predictions, StreamTracker, TrackOptions, update_trackers
 from ...analytics.tracker.state import track_infos_of
 from ...results import plain_objects
 from ...sinks.history import IDS_PER_TRACKER
@@ -64,16 +65,27 @@ class TrackStep(Step):
     listed_trackers: set[int]
     is_counted: bool = False
 
+    @property
+    def can_mux(self) -> bool:
+        return True
+
     def __call__(self, batch: FrameBatch) -> None:
+        self.run_muxed(batch, [(self, batch)])
+
+    def run_muxed(self, batch: FrameBatch, peers: Sequence[tuple[Self, FrameBatch]]) -> None:
         found = batch.detections[self.target.node]
-        objects = found.objects
-        if batch.follows_cut:
-            self.tracker.end_all()
-        elif batch.follows_outage:
-            self.tracker.lose_all()
-        self.tracker.see_frames_of((batch.format.width, batch.format.height))
+        objects, size, starts = found.objects, (batch.format.width, batch.format.height), [0]
+        for step, own in peers:
+            if own.follows_cut:
+                step.tracker.end_all()
+            elif own.follows_outage:
+                step.tracker.lose_all()
+            step.tracker.see_frames_of(size)
+            starts.append(starts[-1] + len(own.numbers))
         rows, (seconds, detected, offsets) = self.target.by_frame(batch)
-        ids, predictions, infos = self.tracker.update(
+        ids, predictions, infos = update_trackers(
+            [step.tracker for step, _ in peers],
+            starts,
             seconds,
             detected,
             offsets,
@@ -89,15 +101,18 @@ class TrackStep(Step):
             if objects.tracker_id is None:
                 objects.tracker_id = np.full(len(objects), -1)
             objects.tracker_id[rows] = ids
-        if self.node in self.listed_trackers:
-            found.live_tracks[self.node] = self.tracker.live_ids()
-        if self.is_counted:
+        is_counted = False
+        for step, own in peers:
+            if self.node in step.listed_trackers:
+                own.live_tracks[self.node] = step.tracker.live_ids()
+            is_counted |= step.is_counted
+            if step.is_counted and step.tracker.is_rate_too_low:
+                own.notices.append(_RATE_TOO_LOW)
+        if is_counted:
             if not isinstance(rows, slice):
                 of_rows, infos = infos, track_infos_of(objects.class_id)
                 infos[rows] = of_rows
             found.track_infos[self.node] = infos
-            if self.tracker.is_rate_too_low:
-                batch.notices.append(_RATE_TOO_LOW)
         if self.options.predict and objects.predicted is None:
             objects.predicted = np.zeros(len(objects), bool)
         if len(predictions.frame):
