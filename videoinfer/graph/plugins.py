@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import SettingsError
 from ..models.custom import Head
+from ..util.pinned_files import read_pinned
 
 
 def gather_plugins(items: Iterable[Any]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def _is_plugin(value: Any) -> bool:
 
 def _import(path: Path) -> ModuleType:
     try:
-        code = path.read_bytes()
+        code = read_pinned(path)
     except OSError as error:
         raise SettingsError(f"cannot read the plugin {path}: {error.strerror}") from None
     file = str(path.resolve())

@@ -224,26 +224,41 @@ class PipelineCore:
         With no source running, the graph is checked on the last one, or else on `placeholders`.
         """
         with self._changing:
-            self._require_open()
-            known = list(self.sources.values())
-            running = [source for source in known if not source.finalized]
-            specs = [source.spec for source in running or known[-1:]] or placeholders
-            try:
-                graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self.context)
-                for source, compiled in zip(running, graphs, strict=False):
-                    source.prepare_for(compiled)
-            except BaseException:
-                self._retain_publishers()
-                raise
-            with self._lock:
-                self._require_open()
-                self.graph, self.models = graph, models
-                self.revision += 1
-                self._reopen_publishers(graphs)
-                for source, compiled in zip(running, graphs, strict=False):
-                    source.change_graph(compiled)
-            self.store.put_first(models.values())
-            self._retain_publishers(graphs)
+            self.prepare_graph(graph, placeholders)(True)
+
+    def prepare_graph(
+        self, graph: Graph, placeholders: Sequence[SourceSpec]
+    ) -> Callable[[bool], None]:
+        """The part of `reconfigure` that can fail. Add no source before the rest is done.
+
+        Returns:
+            The rest: with True it changes the graph, and with False it gives the new one up.
+        """
+        self._require_open()
+        known = list(self.sources.values())
+        running = [source for source in known if not source.finalized]
+        specs = [source.spec for source in running or known[-1:]] or placeholders
+        try:
+            graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self.context)
+            for source, compiled in zip(running, graphs, strict=False):
+                source.prepare_for(compiled)
+        except BaseException:
+            self._retain_publishers()
+            raise
+
+        def decide(commits: bool) -> None:
+            if commits:
+                with self._lock:
+                    self._require_open()
+                    self.graph, self.models = graph, models
+                    self.revision += 1
+                    self._reopen_publishers(graphs)
+                    for source, compiled in zip(running, graphs, strict=False):
+                        source.change_graph(compiled)
+                self.store.put_first(models.values())
+            self._retain_publishers(graphs if commits else None)
+
+        return decide
 
     def _reopen_publishers(self, graphs: Sequence[CompiledGraph]) -> None:
         """A camera that ended since they were compiled has retired them, as none was using them."""

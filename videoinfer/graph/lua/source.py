@@ -11,6 +11,7 @@ from pathlib import Path
 from lupa.lua55 import LuaRuntime  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
+from ...util.pinned_files import read_pinned
 from .bytecode import Chunk
 
 LARGEST_SCRIPT = 2**20
@@ -48,8 +49,7 @@ class ScriptText:
 
 def read_script(path: Path) -> ScriptText:
     try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_SCRIPT + 1)
+        data = read_pinned(path, LARGEST_SCRIPT + 1)
     except OSError as error:
         raise SettingsError(f"cannot read the script {path}: {error.strerror}") from None
     if len(data) > LARGEST_SCRIPT:
