@@ -1,6 +1,7 @@
 """The tracker, on scripted tracks and on MOTChallenge sequences."""
 
 import pickle
+from copy import deepcopy
 from itertools import pairwise
 
 import numba
@@ -288,6 +289,16 @@ def test_results_do_not_depend_on_calls_or_on_checkpoints_between_them(size):
     whole = run([0, 200])
     assert whole[0].max() > 20 and len(whole[1]) > 100
     np.testing.assert_equal(run([0, *range(0, 200, size), 200]), whole)
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda tracker: pickle.loads(pickle.dumps(tracker))])
+def test_a_copy_has_tracks_of_its_own(copy):
+    tracker = Tracker()
+    assert see(tracker, 0, 200) == [0, 1]
+    other = copy(tracker)
+    for step in range(1, 30):
+        assert see(other, 5 * step) == [0]
+    assert see(tracker, 0, 200) == [0, 1]
 
 
 def test_ids_are_never_reused_and_state_does_not_grow():

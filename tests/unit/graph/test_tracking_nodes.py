@@ -9,7 +9,7 @@ import videoinfer as vi
 from tests.support import networks
 from tests.support.clips import Clip
 from tests.support.running import run_graph
-from videoinfer.graph.ops.infer import TrackAttributeCache, forget_dead_tracks
+from videoinfer.graph.track_cache import TrackAttributeCache, forget_dead_tracks
 from videoinfer.runtime.pool_sizes import PoolSizes
 
 CLIP = Clip(frames=40)
@@ -41,6 +41,39 @@ def test_skipped_frames_get_predictions_on_request(video, shapes_model, colour_m
         assert objects.predicted.tolist() == [guessed] * 2
         assert [answer["label"] for answer in objects.attributes["tracked"]] == ["red", "green"]
         assert [answer is None for answer in objects.attributes["detected"]] == [guessed] * 2
+
+
+def test_unwritten_answers_serve_later_nodes(video, shapes_model, colour_model):
+    def rule(frame):
+        frame.tag(
+            "seen", [*frame.attributes, *(name for o in frame.objects for name in o.attributes)]
+        )
+
+    def graph(stream):
+        stream.infer(colour_model, name="scene", write=False)
+        objects = stream.infer(shapes_model).track().infer(colour_model, name="hidden", write=False)
+        objects.infer(colour_model, name="shown").rule(rule)
+
+    results, _ = run_graph(graph, video)
+    assert len(results) == 40
+    for result in results:
+        assert result.attributes == {"seen": ["scene", *["hidden", "shown"] * 2]}
+        assert list(result.objects.attributes) == ["shown"]
+
+
+def test_unwritten_objects_serve_later_nodes(video, shapes_model):
+    def graph(stream, write):
+        outer = stream.infer(shapes_model, write=write).where(label="rectangle").track()
+        outer.zone(name="all", points=[[0, 0], [1, 0], [1, 1], [0, 1]])
+        outer.infer(vi.model(shapes_model, name="inner"), pad=0.5)
+
+    (hidden, _), (shown, _) = (run_graph(lambda s, w=w: graph(s, w), video) for w in (False, True))
+    assert [result.events for result in hidden] == [result.events for result in shown]
+    assert any(result.events for result in hidden)
+    for result, whole in zip(hidden, shown, strict=True):
+        inner = whole.objects[whole.objects.models == "inner"]
+        assert len(inner) and result.objects.xyxy.tolist() == inner.xyxy.tolist()
+        assert set(result.objects.parent) == {-1}
 
 
 def test_two_trackers_never_share_an_id(video, shapes_model):

@@ -1,5 +1,6 @@
 """Order, accounting, back-pressure, failure and shutdown."""
 
+import itertools
 import random
 import shutil
 import subprocess
@@ -52,6 +53,17 @@ def test_order_holds_when_batches_finish_out_of_order(
     monkeypatch.setattr(LoadedModel, "run", slowly)
     model = vi.model(shapes_model, batch_size=3)
     check_all(videos, list(vi.run(videos.folder, model=model, **each_device)))
+
+
+def test_a_file_without_credits_waits_for_no_batch(shapes_model, tmp_path):
+    """Or it would take one timeout for each 32 frames."""
+    model = vi.model(shapes_model, size=160, batch_size=64, batch_timeout_seconds=10)
+    with vi.Pipeline(graph_of(model), device="cpu") as pipeline:
+        pipeline.add_source(Clip(frames=100).write(tmp_path / "a.mp4"))
+        (timeout := threading.Timer(9, pipeline.close)).start()
+        frames = [result.frame for result in itertools.islice(pipeline, 64)]
+        timeout.cancel()
+    assert frames == list(range(64))
 
 
 def test_batches_span_sources(shapes_model, tmp_path):
