@@ -147,7 +147,7 @@ class LoadedModel:
         self.task = description.task
         self.settings = description.settings
         self.name = self.settings.name or file
-        self.batch_key: Hashable = self
+        self.batch_key: Hashable = object()
         self.batch_size = engine.batch_sizes[-1]
         timeout = self.settings.batch_timeout_seconds
         self.batch_timeout_seconds = 0.01 if timeout is None else timeout

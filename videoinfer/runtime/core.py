@@ -38,7 +38,7 @@ from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
 from .live_source import LiveSource
 from .model import image_graph, submit_image
-from .muxer import Muxer
+from .muxer import StreamMuxer
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .source import Delivery, RuntimeContext, Source, SourcePools
@@ -140,7 +140,7 @@ class PipelineCore:
             ),
             files=FileQueue(sizes.open_sources),
             admission=admission,
-            muxer=Muxer(admission, self.store, self.fail),
+            muxer=StreamMuxer(admission, self.store, self.fail),
             timer=Timer(),
         )
         self._summary = SummaryBuilder(self.store, self.context.files, self._encoders)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from ..graph.executor import InFlight
-from ..graph.muxed import MuxedExecutor
+from ..graph.executor import InFlight, MuxedExecutor
 from ..util.threads import start_thread
 from .admission import Admission, AdmissionController, Window
 from .store import ModelStore
@@ -34,7 +33,7 @@ class MuxerInput(Protocol):
     def wake(self) -> None: ...
 
 
-class Muxer:
+class StreamMuxer:
     """The thread that admits the frames which are due, and batches them across sources.
 
     See Note [Muxing].

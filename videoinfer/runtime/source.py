@@ -30,7 +30,7 @@ from ..stats import SourceStats, Status
 from ..util.threads import PoolTask, SourcePool
 from .admission import AdmissionController
 from .file_queue import FileQueue
-from .muxer import Muxer
+from .muxer import StreamMuxer
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
 from .store import ModelStore
@@ -71,7 +71,7 @@ class RuntimeContext:
     live_pools: SourcePools
     files: FileQueue
     admission: AdmissionController
-    muxer: Muxer
+    muxer: StreamMuxer
     timer: Timer
 
 

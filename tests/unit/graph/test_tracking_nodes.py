@@ -45,9 +45,8 @@ def test_skipped_frames_get_predictions_on_request(video, shapes_model, colour_m
 
 def test_unwritten_answers_serve_later_nodes(video, shapes_model, colour_model):
     def rule(frame):
-        frame.tag(
-            "seen", [*frame.attributes, *(name for o in frame.objects for name in o.attributes)]
-        )
+        names = [*frame.attributes, *(name for o in frame.objects for name in o.attributes)]
+        frame.tag("seen", " ".join(names))
 
     def graph(stream):
         stream.infer(colour_model, name="scene", write=False)
@@ -57,7 +56,8 @@ def test_unwritten_answers_serve_later_nodes(video, shapes_model, colour_model):
     results, _ = run_graph(graph, video)
     assert len(results) == 40
     for result in results:
-        assert result.attributes == {"seen": ["scene", *["hidden", "shown"] * 2]}
+        assert list(result.attributes) == ["seen"]
+        assert result.attributes["seen"]["label"] == "scene hidden shown hidden shown"
         assert list(result.objects.attributes) == ["shown"]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from videoinfer.graph import muxed
+from videoinfer.graph.executor import MuxedBatch
 from videoinfer.graph.ops import track
 from videoinfer.runtime import muxer
 from videoinfer.sinks.jsonl import encode_result
@@ -75,11 +75,11 @@ def test_cameras_get_what_files_do(
     expected, members, demux = (
         records(function, files, each_device, None),
         [],
-        muxed.MuxedBatch.demux,
+        MuxedBatch.demux,
     )
     monkeypatch.setattr(muxer, "TICK_SECONDS", 0.09)
     monkeypatch.setattr(
-        muxed.MuxedBatch, "demux", lambda self: members.append(len(self.members)) or demux(self)
+        MuxedBatch, "demux", lambda self: members.append(len(self.members)) or demux(self)
     )
     assert records(function, files, each_device, "once") == expected
     assert max(members) > 1

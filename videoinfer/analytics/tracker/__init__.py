@@ -288,7 +288,7 @@ def _compiled_update(nogil: bool) -> Callable[..., Any]:
     import numba
 
     version = source_version(*sorted(Path(__file__).parent.glob("*.py"))) * 2 + nogil
-    array_at: Any = numba.carray
+    array_at: Any = numba.carray  # type: ignore[attr-defined]
     numba.extending.register_jitable(locals={"pointer": numba.types.voidptr})(_pointer)
 
     def run(

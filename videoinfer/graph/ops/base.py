@@ -1,7 +1,7 @@
 """The `Op` interface: a verb checks its options when it is called, and later plans its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -57,10 +57,6 @@ class Step(ABC):
     @property
     def can_mux(self) -> bool:
         return False
-
-    def run_muxed(self, batch: FrameBatch, peers: Sequence[tuple[Any, FrameBatch]]) -> bool | None:
-        """As a call, for the batches of several sources. `peers` has each with its own step."""
-        return self(batch)
 
 
 class State(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +72,8 @@ class TrackStep(Step):
     def __call__(self, batch: FrameBatch) -> None:
         self.run_muxed(batch, [(self, batch)])
 
-    def run_muxed(self, batch: FrameBatch, peers: Sequence[tuple[Self, FrameBatch]]) -> None:
+    def run_muxed(self, batch: FrameBatch, peers: Sequence[tuple["TrackStep", FrameBatch]]) -> None:
+        """For the batches of several sources, end to end. `peers` has each with its own step."""
         found = batch.detections[self.target.node]
         objects, size, starts = found.objects, (batch.format.width, batch.format.height), [0]
         for step, own in peers:
