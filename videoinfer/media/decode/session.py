@@ -222,7 +222,11 @@ class DecodeSession:
     def _open_software(self, software: VideoCodecContext, *, low_delay: bool) -> None:
         formats.check_size((software.width, software.height))
         # A file that hardware fails on is opened again, whereas a camera goes on with this decoder.
-        software.thread_count = 1 if self.offered and not low_delay else self.options.codec_threads
+        is_probe = self.offered and not low_delay
+        software.thread_count = 1 if is_probe else self.options.codec_threads
+        if is_probe:
+            # Nothing reads its pixels, and this saves a quarter of the time.
+            software.options = {"skip_loop_filter": "all"}
         # Each frame thread delays the picture by a frame. DV's aspect is read from the decoder,
         # which must therefore not run ahead either.
         software.thread_type = "SLICE" if low_delay or self.codec == "dvvideo" else "AUTO"
