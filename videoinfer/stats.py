@@ -144,6 +144,18 @@ def by_distinct_name(models: Iterable[ModelStats]) -> dict[str, ModelStats]:
     return named
 
 
+def merged_models(parts: Iterable[dict[str, ModelStats]]) -> dict[str, ModelStats]:
+    """Of workers, which may meet models in different orders, and so number them differently."""
+    models: dict[tuple[str, str, int], ModelStats] = {}
+    for part in parts:
+        seen = Counter[tuple[str, str]]()
+        for model in part.values():
+            seen[kind := (model.name, model.fingerprint)] += 1
+            key = *kind, seen[kind]
+            models[key] = models[key].merge(model) if key in models else model
+    return by_distinct_name(models.values())
+
+
 class PublisherStats(Stats, kw_only=True):
     """Of one broker's messages: sent = delivered + dropped + errors + queued."""
 
@@ -194,16 +206,9 @@ class RunSummary(Stats, kw_only=True):
     def of_workers(cls, parts: Sequence[Self]) -> Self:
         """All but the sources and the times, which only the coordinator knows."""
         whole, limits = reduce(cls.merge, parts, cls(sources={})), Counter[str]()
-        # Workers may meet models in different orders, and so number those of one name differently.
-        models: dict[tuple[str, str, int], ModelStats] = {}
         for part in parts:
             limits.update({part.limited_by: part.processed} if part.limited_by else {})
-            seen = Counter[tuple[str, str]]()
-            for model in part.models.values():
-                seen[kind := (model.name, model.fingerprint)] += 1
-                key = *kind, seen[kind]
-                models[key] = models[key].merge(model) if key in models else model
-        whole.models, whole.sources = by_distinct_name(models.values()), {}
+        whole.models, whole.sources = merged_models(part.models for part in parts), {}
         whole.device = {k: _listed(*(p.device[k] for p in parts)) for k in ("name", "description")}
         whole.limited_by = max(limits, key=limits.__getitem__, default=None)
         # The worst worker's, so that they err on the high side as percentiles do already.

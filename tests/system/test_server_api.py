@@ -257,7 +257,7 @@ def test_single_images_beside_a_stream(server):
 
 
 def test_16_bit_grey_is_scaled(running):
-    from videoinfer.server.api import decode_image
+    from videoinfer.server.images import decode_image
 
     [rgb] = decode_image(encoded(np.full((4, 4), 0x8080, np.uint16))).planes
     assert (rgb == 128).all()

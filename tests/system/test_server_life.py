@@ -92,7 +92,7 @@ def test_a_failed_write_ends_it(flags, tmp_path, out):
 
 
 def test_health_is_false_while_results_are_stuck(flags, tmp_path, out):
-    constants = {"videoinfer.server.service._STUCK_SECONDS": 1}
+    constants = {"videoinfer.server.shard.STUCK_SECONDS": 1}
     with Server(tmp_path, *flags, "--out", out, constants=constants) as server:
         wait_for(lambda: server.http.get("/healthz").status_code == 200)
         # Opening a pipe that nobody reads blocks, as a dead network disk does.

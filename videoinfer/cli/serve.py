@@ -40,6 +40,13 @@ def serve(
     pace: Annotated[
         Literal["once", "loop"], typer.Option(help="How files are played, at their own pace.")
     ] = "loop",
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Processes, replaced if they die. Default: by the cameras."),
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on `auto`.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Run models over cameras that come and go, with an HTTP API and a web page.
@@ -56,34 +63,37 @@ def serve(
 
             # Imported here, so that --help and a mistyped flag answer at once.
             from ..config import RunConfig
-            from ..jobs.process import allow_many_descriptors, at_speed
-            from ..runtime.core import PipelineCore, open_configured_device
+            from ..jobs.process import allow_many_descriptors
+            from ..server.listening import checked_token, listen
             from ..server.reloading import GraphFiles
             from ..server.service import Service
             from ..server.source_registry import StateDir
-            from ..server.web import Web, checked_token, listen
 
             token, config = checked_token(token), RunConfig.from_arguments(flags)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
-            graph_files = GraphFiles(
-                partial(choices.chosen_graph, flags), flags["graph"], flags["plugin"] or ()
-            )
-            chosen, given = graph_files.read(), []
+            # They travel to workers, which have no use for the token.
+            make_graph = partial(choices.chosen_graph, flags | {"token": None, "flags": None})
+            graph_files = GraphFiles(make_graph, flags["graph"], flags["plugin"] or ())
+            version, given = graph_files.read(), []
             if flags["sources"] or flags["source_list"]:
                 given = choices.chosen_sources(flags).sources
-            opened = open_configured_device(config)
             state_dir = stack.enter_context(closing(StateDir(out))) if out else None
             allow_many_descriptors()
-            core = PipelineCore(chosen, config, opened)
             folder = files and Path(os.path.normpath(files.absolute()))
-            service = Service(core, graph_files, state_dir, files=folder, pace=pace)
+            service = Service(
+                config, graph_files, version, given, state_dir, files=folder, pace=pace
+            )
             stack.callback(service.close)
-            service.start(chosen, given)
+
+            # Only now, so that it is imported while the workers start.
+            from ..server.web import Web
+
+            service.start()
         status = 1
         try:
             with reporting(exit_status=1):
                 signals.call(service.stop)
-                with closing(Web(service, listener, token)) as web, at_speed(opened.name):
+                with closing(Web(service, listener, token)) as web:
                     log.info("Serving on %s", web.url)
                     service.finish()
             status = 0

@@ -1,45 +1,35 @@
 """The public routes. See docs/reference/http.md. Their docstrings go into OpenAPI."""
 
 import asyncio
-import io
-import struct
 import time
-import warnings
-from concurrent.futures import Future
+from collections import Counter
 from email.utils import formatdate
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import numpy as np
 from fastapi import APIRouter, Query, Request, Response
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from ..errors import CopyForbidden
-from ..frames import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
-from ..results import Result, encoder
-from ..sinks.jsonl import encode_result
+from ..results import encoder
 from ..util.options import unknown
-from .http import HttpError, Pools, on, read_body
-from .metrics import registry_for
+from .errors import HttpError
+from .http import Pools, answers, on, read_body
+from .links import ShardLink
+from .metrics import exposition
+from .result_stream import ResultStream
 from .service import Service
-from .snapshots import offered_width
+from .shard import Shard
+from .shard_group import PlacedCamera
+from .snapshots import SnapshotState, offered_width
 from .source_registry import NewSource
-from .sse import ResultStream
 
 MAX_JSON_BYTES = 2**18
+MAX_IMAGE_BYTES = 20 * 2**20
 MAX_WAITING_IMAGES = 64
-# What the decoded images that wait may take together, beyond the two that are being decoded.
-_MAX_WAITING_PIXELS = 200_000_000
 _SNAPSHOT_SECONDS = 2.0
 _IMAGE_TYPES = "image/jpeg", "image/png", "image/webp"
 
 Body = TypeVar("Body")
-MAX_IMAGE_BYTES = 20 * 2**20
-MAX_PIXELS = 50_000_000
-_TOO_LARGE = f"an image may have at most {MAX_PIXELS:,} pixels"
-# What is wrong with an image is for its sender, and not for the log.
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -71,7 +61,7 @@ def _gives(kind: str) -> dict[str, Any]:
 
 
 def status_routes(service: Service, pools: Pools) -> APIRouter:
-    router, registry = APIRouter(), registry_for(service)
+    router = APIRouter()
 
     @router.get("/healthz")
     async def health() -> Response:
@@ -82,7 +72,13 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
     @router.get("/metrics", **_gives("text/plain"))
     async def metrics() -> Response:
         """Figures for Prometheus."""
-        content = await on(pools.reports, generate_latest, registry)
+        links = [link for link in service.processes.links if link.is_responsive]
+        gpus, _ = await asyncio.gather(
+            answers(link.call(Shard.gpu_memory) for link in links),
+            answers(service.shards.refresh()),
+        )
+        memory = {device: figures for own in gpus for device, figures in own.items()}
+        content = await on(pools.reports, exposition, service, memory)
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/results", **_gives("text/event-stream"))
@@ -93,7 +89,7 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
         events: Annotated[bool, Query(description="Only records that have events.")] = False,
     ) -> Response:
         """Server-sent events, one record each. An event named `dropped` counts any lost."""
-        return ResultStream(service.sse, pools.encoder, source or (), events)
+        return ResultStream(service, pools.encoder, source or (), events)
 
     return router
 
@@ -105,6 +101,7 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
     @router.get("/sources")
     async def list_sources() -> Response:
         """Each source's state and counts, by name."""
+        await answers(service.shards.refresh())
         return await on(
             pools.reports,
             lambda: json_response({name: own.to_dict() for name, own in registry.stats().items()}),
@@ -114,7 +111,7 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
     async def add_source(request: Request) -> Response:
         """Add a camera, which is connected to in the background. Gives its `name` and state."""
         camera = await on(service.changes, registry.add, await read_json(request, NewSource))
-        return json_response({"name": camera.name} | camera.stats().to_dict(), 201)
+        return json_response({"name": camera.source.name} | camera.stats().to_dict(), 201)
 
     @router.delete("/sources/{name:path}", status_code=204)
     async def remove_source(name: str) -> None:
@@ -128,26 +125,33 @@ def source_routes(service: Service, pools: Pools) -> APIRouter:
     ) -> Response:
         """The next frame, or if none comes, the last that was made. Last-Modified is its time."""
         camera, width = registry.find(name), offered_width(width)
-        slot = service.snapshots.ask(camera, width)
-        old, deadline = slot.shot, time.monotonic() + _SNAPSHOT_SECONDS
-        while slot.pending and slot.shot is old and time.monotonic() < deadline:
-            is_starting = camera.state == "connecting" and not camera.stats().message
-            if camera.state != "running" and not is_starting:
-                break
+        revision = service.shards.revision
+        state = await _look_at(camera, width, 0)
+        shot, number, deadline = state.shot, state.number, time.monotonic() + _SNAPSHOT_SECONDS
+        while state.is_coming and state.number == number and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        if not (shot := service.snapshots.last(camera, width)):
-            cause = slot.error or f"the source's state is {camera.state}"
-            raise HttpError(503, f"there is no picture yet: {cause}")
+            state = await _look_at(camera, width, shot.number if shot else 0)
+            shot = state.shot or shot
+        if not (shot := shot or camera.shot):
+            raise HttpError(503, f"there is no picture yet: {state.cause}")
+        service.shards.keep_shot(camera, shot, revision)
         headers = {"last-modified": formatdate(shot.wall_time, usegmt=True)}
         return Response(shot.jpeg, 200, headers, "image/jpeg")
 
     return router
 
 
+async def _look_at(camera: PlacedCamera, width: int, shown: int) -> SnapshotState:
+    name, link = camera.source.name, camera.link
+    calls = [link.call(Shard.pictures, {name: shown}, width, 1)] if link.is_responsive else []
+    states = [own[name] for own in await answers(calls) if name in own]
+    return states[0] if states else SnapshotState(None, cause="its worker does not answer")
+
+
 def graph_routes(service: Service, pools: Pools) -> APIRouter:
-    router, core = APIRouter(), service.core
-    # For each image that waits, its pixels once it is decoded.
-    waiting: dict[object, int] = {}
+    router = APIRouter()
+    # For each image that waits, its shard.
+    waiting: dict[object, ShardLink] = {}
     binary = {"type": "string", "format": "binary"}
 
     @router.post("/graph/reload")
@@ -155,61 +159,31 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
         """Read the script and plugins again. If that fails, the old graph runs on."""
         return json_response({"revision": await on(service.changes, service.reload)})
 
-    def submit(name: str, content: bytes, ticket: object) -> Future[Result]:
-        picture = decode_image(content)
-        waiting[ticket] = picture.format.width * picture.format.height
-        if sum(list(waiting.values())) > _MAX_WAITING_PIXELS:
-            raise HttpError(429, "too many large images are waiting")
-        try:
-            return core.infer(name, picture)
-        except CopyForbidden as error:
-            raise HttpError(409, str(error)) from error
+    def shard_with(model: str) -> ShardLink:
+        links = service.processes.links
+        if having := [link for link in links if link.is_up and model in link.model_names]:
+            busy = Counter(waiting.values())
+            return min(having, key=lambda link: (not link.is_responsive, busy[link]))
+        down = [camera.link for camera in service.shards.cameras.values() if camera.is_down]
+        if any(model in link.model_names for link in down) or not any(k.is_up for k in links):
+            raise HttpError(503, "the model's worker has died, and is being replaced")
+        names = dict.fromkeys(name for link in links for name in link.model_names)
+        raise HttpError(404, unknown("model", model[:200], names))
 
     @router.post(
         "/models/{name:path}/infer", openapi_extra=_takes(dict.fromkeys(_IMAGE_TYPES, binary))
     )
     async def infer(name: str, request: Request) -> Response:
         """Run one of the graph's models on the image that is the body. Gives its record."""
-        if name not in (names := dict.fromkeys(m.name for m in core.models.values())):
-            raise HttpError(404, unknown("model", name[:200], names))
+        link = shard_with(name)
         if len(waiting) >= MAX_WAITING_IMAGES:
             raise HttpError(429, f"at most {MAX_WAITING_IMAGES} images may wait at once")
-        waiting[ticket := object()] = 0
+        waiting[ticket := object()] = link
         try:
             content = await read_body(request, MAX_IMAGE_BYTES)
-            future = await on(pools.images, submit, name, content, ticket)
-            record = await on(pools.images, encode_result, await asyncio.wrap_future(future))
+            record = await asyncio.wrap_future(link.call(Shard.infer, name, content))
         finally:
             del waiting[ticket]
         return Response(record, media_type="application/json")
 
     return router
-
-
-def decode_image(content: bytes) -> HostPicture:
-    """Upright, as its EXIF data says. Its size is checked from its header."""
-    try:
-        with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise HttpError(413, _TOO_LARGE)
-            # Pillow writes the other tags anew, and fails on those that cameras get wrong.
-            exif = image.getexif()
-            for tag in set(exif) - {ExifTags.Base.Orientation}:
-                del exif[tag]
-            ImageOps.exif_transpose(image, in_place=True)
-            upright: Image.Image = image
-            if upright.mode.startswith("I"):
-                format = picture_format(DEEP_GREY, upright.size, np.eye(3, 4))
-                if stretched := stretched_grey(format, np.asarray(upright, np.uint16), 16):
-                    return stretched
-                # Pillow would clip 16-bit grey, not scale it.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return rgb_picture(np.asarray(upright.convert("RGB")))
-    except Image.DecompressionBombError:
-        raise HttpError(413, _TOO_LARGE) from None
-    except UnidentifiedImageError:
-        raise HttpError(
-            415, "the body must be a JPEG, PNG or WebP file, as from curl --data-binary @a.jpg"
-        ) from None
-    except (OSError, ValueError, SyntaxError, struct.error) as error:
-        raise HttpError(422, f"the image is damaged: {error}") from None

@@ -1,6 +1,7 @@
 """The pages, and the routes that only they use, which may change in any release."""
 
 import uuid
+from collections import defaultdict
 from functools import cache
 from importlib import resources
 from pathlib import PurePath
@@ -9,16 +10,16 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from ..graph.ops.infer import Infer
-from ..graph.plan import CompiledGraph
 from ..results import encoder
-from ..runtime.live_source import LiveSource
 from ..sources.names import printable
-from ..util.options import option_words
 from .api import json_response, read_json
-from .http import HttpError, Pools, on
+from .errors import HttpError
+from .http import Pools, answers, on
+from .links import ShardLink
 from .service import Service
+from .shard import Shard
 from .snapshots import offered_width
+from .totals import model_totals, publisher_totals
 
 # Of pictures in one response. The rest come with the next.
 _MAX_BYTES = 4 * 2**20
@@ -62,8 +63,19 @@ def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
 
     @router.get("/wall/state")
     async def state(after: int = 0, source: str = "") -> Response:
+        await answers(service.shards.refresh())
+        cameras = service.shards.cameras
+        running = (
+            camera for camera in cameras.values() if not (camera.has_ended or camera.is_down)
+        )
+        example = cameras.get(source) or next(running, None)
+        name, steps = example.source.name if example else None, []
+        if example and example.link.is_responsive:
+            steps = await answers([example.link.call(Shard.steps, example.source.name)])
+
         def respond() -> Response:
-            return json_response({"instance": instance} | _state(service, after, source))
+            state = _state(service, after, name, steps[0] if steps else [])
+            return json_response({"instance": instance} | state)
 
         return await on(pools.reports, respond)
 
@@ -74,13 +86,18 @@ def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
         A line of JSON lists them, each with its record and size. The JPEGs follow, end to end.
         """
         wanted = await read_json(request, _Wanted)
-        width, index, jpegs, room = offered_width(wanted.width), [], [], _MAX_BYTES
+        shards, width, index, jpegs = service.shards, offered_width(wanted.width), [], []
+        revision, cameras = shards.revision, shards.cameras
+        shown = defaultdict[ShardLink, dict[str, int]](dict)
         for name, number in wanted.shown.items():
-            if isinstance(camera := service.core.sources.get(name), LiveSource):
-                service.snapshots.ask(camera, width)
-                shot = service.snapshots.last(camera, width)
-                if shot and shot.number > number and room > 0:
-                    room -= len(shot.jpeg)
+            if name in cameras and cameras[name].link.is_responsive:
+                shown[cameras[name].link][name] = number
+        room = _MAX_BYTES // max(len(shown), 1)
+        calls = (link.call(Shard.pictures, own, width, room) for link, own in shown.items())
+        for states in await answers(calls):
+            for name, state in states.items():
+                if shot := state.shot:
+                    shards.keep_shot(cameras[name], shot, revision)
                     entry = {"number": shot.number, "size": len(shot.jpeg)}
                     index.append(entry | {"record": msgspec.Raw(shot.record)})
                     jpegs.append(shot.jpeg)
@@ -90,47 +107,32 @@ def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
     return router
 
 
-def _state(service: Service, after: int, chosen: str) -> dict[str, Any]:
-    core, reloader = service.core, service.reloader
+def _state(
+    service: Service, after: int, example: str | None, steps: list[dict[str, Any]]
+) -> dict[str, Any]:
+    shards, reloader, script = service.shards, service.reloader, service.reloader.files.script
     reports = {name: own.to_dict() for name, own in service.registry.stats().items()}
-    cameras = core.cameras()
-    for camera in cameras:
-        if report := reports.get(camera.name):
-            report["delays"] = sum(camera.latencies.counts), camera.latencies.total_seconds
-    example = core.sources.get(chosen) or next((c for c in cameras if not c.finalized), None)
-    graph, script = example and example.graph, reloader.files.script
+    for name, camera in shards.cameras.items():
+        if report := reports.get(name):
+            report["delays"] = sum(camera.report.latency_counts), camera.report.latency_seconds
+    devices = (link.report.summary.device for link in service.processes.links)
+    named = dict.fromkeys(f"{own['name']} ({own['description']})" for own in devices if own)
     return {
-        "device": f"{core.device.name} ({core.device.description})",
+        "device": ", ".join(named),
         # Not by name, since JavaScript would put names that are numbers first.
         "sources": [report | {"name": name} for name, report in reports.items()],
         "graph": {
             "script": script and printable(script.name),
-            "revision": core.revision,
+            "revision": shards.revision,
             "error": reloader.error,
-            "unchecked": None if cameras else reloader.unchecked,
-            "source": example and example.name,
-            "steps": _steps(graph) if graph else [],
+            "unchecked": None if shards.cameras else reloader.unchecked,
+            "source": example,
+            "steps": steps,
             "models": [
-                {"name": model.name, "task": model.settings.task, "engine": model.engine.name}
-                for model in core.models.values()
+                {"name": model.name, "task": model.task, "engine": model.engine}
+                for model in model_totals(service.processes).values()
             ],
         },
-        "publishers": core.publishers.stats(),
+        "publishers": publisher_totals(service.processes),
         "events": service.sse.recent_events(after),
     }
-
-
-def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:
-    """The nodes in the order of a tree. The script's text is not shown: it may hold passwords."""
-    nodes, below = graph.deciding_nodes, dict[int | None, list[int]]()
-    for index, node in enumerate(nodes):
-        below.setdefault(node.input, []).append(index)
-    steps, stack = [], [(index, 0) for index in reversed(below.get(None, []))]
-    while stack:
-        index, depth = stack.pop()
-        node = nodes[index]
-        words = [graph.models[node.model].name] if isinstance(node, Infer) else []
-        words += option_words(node.options)
-        steps.append({"depth": depth, "verb": node.verb, "text": " ".join(words)})
-        stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
-    return steps

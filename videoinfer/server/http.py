@@ -1,11 +1,10 @@
-"""What all routes share: the checks on each request, errors with a status, and executors."""
+"""What all routes share: the checks on each request, the answer to an error, and executors."""
 
 import asyncio
 import hmac
-import ipaddress
 import re
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple
 
@@ -14,9 +13,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..errors import VideoInferError, describe_error, describe_failure
 from ..util.threads import executor
 from ..util.urls import redact
+from .errors import HttpError
+from .links import PATIENCE_SECONDS
+from .listening import is_loopback
 
 Outcome = TypeVar("Outcome")
 Arguments = TypeVarTuple("Arguments")
@@ -37,21 +38,6 @@ _HEADERS = [
 ]
 
 
-class HttpError(VideoInferError):
-    """An expected failure that has an HTTP status of its own."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def explain(error: Exception) -> str:
-    """A message that is fit to show, also for what a plugin raises."""
-    expected = isinstance(error, VideoInferError | MemoryError)
-    text = describe_error(error) if expected else describe_failure(error, type(error).__name__)
-    return redact(text).encode(errors="replace").decode()
-
-
 class Pools:
     """An executor for each kind of work, so that a flood of one kind holds up no other.
 
@@ -62,10 +48,9 @@ class Pools:
         self.reports = executor("reports", 2)
         self.removals = executor("removals", 1)
         self.encoder = executor("encoder", 1)
-        self.images = executor("images", 2)
 
     def close(self) -> None:
-        for pool in (self.reports, self.removals, self.encoder, self.images):
+        for pool in (self.reports, self.removals, self.encoder):
             pool.shutdown(cancel_futures=True)
 
 
@@ -75,11 +60,12 @@ async def on(
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+async def answers(calls: Iterable[Future[Outcome]]) -> list[Outcome]:
+    """Of calls to shards. Any that fails or is slow is left out, so that the others are served."""
+    futures = [asyncio.wrap_future(call) for call in calls]
+    if futures:
+        await asyncio.wait(futures, timeout=PATIENCE_SECONDS)
+    return [future.result() for future in futures if not (future.cancel() or future.exception())]
 
 
 def error_response(status: int, message: str) -> Response:

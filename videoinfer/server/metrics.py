@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, core
+from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
 from prometheus_client.registry import Collector
 
-from ..devices.gpu import GpuDevice
 from ..runtime.live_source import LATENCY_BOUNDS
 from ..stats import OUTCOMES
 from .service import Service
+from .totals import model_totals, publisher_totals
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"
 _BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
@@ -50,6 +50,10 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "graph_reload_failed": (_GAUGE, "1 if the last reload failed."),
     "results_clients": (_GAUGE, "Clients of /results."),
     "results_dropped": (_COUNTER, "Records that slow clients of /results have lost."),
+    "worker_up": (_GAUGE, "0 while it starts or is being replaced.", "worker"),
+    "worker_sources": (_GAUGE, "Sources that are placed on it.", "worker"),
+    "worker_cpu_seconds": (_COUNTER, "Of its present process.", "worker"),
+    "worker_deaths": (_COUNTER, "Workers that have died."),
     "gpu_memory_used_bytes": (_GAUGE, "By all processes.", "device"),
     "gpu_memory_bytes": (_GAUGE, "All that it has.", "device"),
 }
@@ -57,11 +61,12 @@ _METRICS: dict[str, tuple[Any, ...]] = {
 _Samples = Iterator[tuple[Any, ...]]
 
 
-def registry_for(service: Service) -> CollectorRegistry:
+def exposition(service: Service, gpu_memory: dict[str, tuple[int, int]]) -> bytes:
+    """From the shards' latest reports, and each GPU's free and total bytes."""
     registry = CollectorRegistry()
-    registry.register(_Collector(service))
+    registry.register(_Collector(service, gpu_memory))
     ProcessCollector(registry=registry)
-    return registry
+    return generate_latest(registry)
 
 
 @dataclass(eq=False)
@@ -69,13 +74,14 @@ class _Collector(Collector):
     """Reads the metrics off the service."""
 
     service: Service
+    gpu_memory: dict[str, tuple[int, int]]
 
     def collect(self) -> Iterable[core.Metric]:
         families = {
             name: kind(f"videoinfer_{name}", meaning, labels=labels)
             for name, (kind, meaning, *labels) in _METRICS.items()
         }
-        for name, *sample in chain(self._sources(), self._models(), self._server()):
+        for name, *sample in chain(self._sources(), self._models(), self._shards(), self._server()):
             families[name].add_metric(*sample)
         return families.values()
 
@@ -93,40 +99,47 @@ class _Collector(Collector):
             for zone, counts in stats.zones.items():
                 yield "zone_entries", [name, zone], counts["entered"]
                 yield "zone_occupancy", [name, zone], counts["occupancy"]
-        for camera in self.service.core.cameras():
-            yield "source_queued", [camera.name], camera.queued
-            buckets = list(zip(_BOUNDS, accumulate(camera.latencies.counts.copy()), strict=True))
-            yield "source_latency_seconds", [camera.name], buckets, camera.latencies.total_seconds
+        for name, camera in self.service.shards.cameras.items():
+            report = camera.report
+            yield "source_queued", [name], 0 if camera.is_down else report.queued
+            below = accumulate(report.latency_counts or [0] * len(_BOUNDS))
+            buckets = list(zip(_BOUNDS, below, strict=True))
+            yield "source_latency_seconds", [name], buckets, report.latency_seconds
 
     def _models(self) -> _Samples:
-        store, models = self.service.core.store, self.service.core.models.values()
-        for name, stats in store.stats(models).items():
+        for name, stats in model_totals(self.service.processes).items():
             yield "model_batches", [name], stats.batches
             yield "model_images", [name], stats.images
             yield "model_batch_seconds", [name], stats.batch_seconds
             yield "model_batch_size", [name], stats.batch_size
             yield "model_batch_fill", [name], stats.images / (stats.batches * stats.batch_size or 1)
-        queued = Counter({model.name: 0 for model in models})
-        for name, pool in store.pools.items():
-            queued.update(pool.batcher.waiting_rows())
-            if isinstance(pool.device, GpuDevice):
-                free, total = pool.device.memory()
-                yield "gpu_memory_used_bytes", [name], total - free
-                yield "gpu_memory_bytes", [name], total
-        for name, count in queued.items():
+        for name, (free, total) in self.gpu_memory.items():
+            yield "gpu_memory_used_bytes", [name], total - free
+            yield "gpu_memory_bytes", [name], total
+
+    def _shards(self) -> _Samples:
+        processes, images, queues = self.service.processes, Counter[str](), Counter[str]()
+        placed = Counter(camera.link.slot for camera in self.service.shards.cameras.values())
+        for link in processes.links:
+            images.update(link.report.queued_images)
+            queues.update(link.report.queues)
+            if processes.has_workers:
+                yield "worker_up", [str(link.slot)], link.is_up
+                yield "worker_sources", [str(link.slot)], placed[link.slot]
+                yield "worker_cpu_seconds", [str(link.slot)], link.report.cpu_seconds
+        yield "worker_deaths", [], processes.coordinator.deaths
+        for name, count in images.items():
             yield "model_queued", [name], count
+        for name, count in queues.items():
+            yield name, [], count
 
     def _server(self) -> _Samples:
-        pipeline, sse = self.service.core, self.service.sse
-        yield "decode_queued", [], pipeline.context.live_pools.decode.waiting
-        yield "frames_in_flight", [], pipeline.context.admission.inside
-        yield "frames_in_flight_limit", [], pipeline.context.admission.window
-        yield "output_queued", [], pipeline.waiting_deliveries
-        yield "graph_revision", [], pipeline.revision
+        sse = self.service.sse
+        yield "graph_revision", [], self.service.shards.revision
         yield "graph_reload_failed", [], self.service.reloader.error is not None
         yield "results_clients", [], len(sse.clients)
         yield "results_dropped", [], sse.dropped
-        for name, stats in pipeline.publishers.stats().items():
+        for name, stats in publisher_totals(self.service.processes).items():
             for outcome in ("delivered", "dropped", "errors"):
                 yield "publisher_messages", [name, outcome], getattr(stats, outcome)
             yield "publisher_queued", [name], stats.queued

@@ -8,10 +8,11 @@ from pathlib import Path
 from ..errors import SettingsError
 from ..graph.branch import GraphBuilder
 from ..graph.builder import Graph, build
-from ..runtime.core import PLACEHOLDER_SOURCE, PipelineCore
-from ..runtime.live_source import LiveSource
+from ..runtime.core import PLACEHOLDER_SOURCE
 from ..sources.spec import SourceSpec
-from .http import explain
+from .errors import explain
+from .graph_version import GraphVersion
+from .shard_group import ShardGroup
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class GraphFiles:
     def __init__(
         self, make_graph: Callable[[], Graph], script: Path | None, plugins: Sequence[Path]
     ) -> None:
-        self.script = script
+        self.script, self.plugins = script, plugins
         self._make_graph = make_graph
         self._paths = [script, *plugins] if script else []
         self._read = self._seen = self._stamps()
@@ -34,9 +35,9 @@ class GraphFiles:
     def _stamps(self) -> list[object]:
         return [_stamp(path) for path in self._paths]
 
-    def read(self) -> Graph:
+    def read(self) -> GraphVersion:
         self._read = self._stamps()
-        return self._make_graph()
+        return GraphVersion.read(self._make_graph)
 
     def saved(self) -> bool:
         """True once they have changed, and then stayed the same from one call to the next."""
@@ -60,18 +61,18 @@ class Reloader:
         unchecked: Why the graph cannot be built without a source, if it cannot.
     """
 
-    def __init__(self, core: PipelineCore, files: GraphFiles) -> None:
+    def __init__(self, shards: ShardGroup, files: GraphFiles) -> None:
         self.files = files
         self.error: str | None = None
         self.unchecked: str | None = None
-        self._core = core
+        self._shards = shards
         # The last graph before this one that gave results, and its revision.
-        self._fallback: tuple[Graph, int] | None = None
+        self._fallback: tuple[GraphVersion, int] | None = None
 
-    def load_models(self, graph: Graph) -> None:
+    def load_models(self) -> None:
         """With no source: load what a source called "stream", without params, would need."""
-        placeholders, self.unchecked = self._placeholders(graph)
-        self._core.compile(placeholders)
+        placeholders, self.unchecked = self._placeholders(self._shards.version.graph)
+        self._shards.load_spare(placeholders)
 
     def _placeholders(self, graph: Graph) -> tuple[list[SourceSpec], str | None]:
         builder = GraphBuilder(PLACEHOLDER_SOURCE.name)
@@ -84,38 +85,33 @@ class Reloader:
 
     def reload(self) -> None:
         """If it raises, the old graph runs on."""
-        core = self._core
-        before = core.graph, core.revision
-        has_worked = any(camera.good_revision == core.revision for camera in self._cameras())
+        shards = self._shards
+        before = shards.version, shards.revision
+        has_worked = any(good == shards.revision for good, _ in shards.verdicts().values())
         try:
-            graph = self.files.read()
-            placeholders, unchecked = self._placeholders(graph)
-            core.reconfigure(graph, placeholders)
+            version = self.files.read()
+            placeholders, unchecked = self._placeholders(version.graph)
+            shards.reconfigure(version, placeholders)
         except Exception as error:
             self.error = explain(error)
             log.warning("The graph was not changed: %s", self.error)
             raise SettingsError(self.error) from error
         self.error, self.unchecked = None, unchecked
         self._fallback = before if has_worked else self._fallback
-        log.info("The graph was reloaded, as revision %d.", core.revision)
+        log.info("The graph was reloaded, as revision %d.", shards.revision)
 
     def roll_back_if_failing(self) -> None:
         """Return to the graph before, if a source that ran on it now fails on every frame."""
         if not self._fallback:
             return
-        core, (graph, revision) = self._core, self._fallback
-        for camera in self._cameras():
-            if camera.good_revision >= revision and (
-                cause := camera.lasting_failure(core.revision)
-            ):
+        version, revision = self._fallback
+        for name, (good_revision, cause) in self._shards.verdicts().items():
+            if cause and good_revision >= revision:
                 self._fallback, outcome = None, "so the graph before runs again"
                 try:
-                    core.reconfigure(graph, ())
+                    self._shards.reconfigure(version, ())
                 except Exception as error:
                     outcome = f"and the graph before cannot run again ({explain(error)})"
-                self.error = f"every frame of {camera.name} failed, {outcome}: {cause}"
+                self.error = f"every frame of {name} failed, {outcome}: {cause}"
                 log.warning("After the reload, %s", self.error)
                 return
-
-    def _cameras(self) -> list[LiveSource]:
-        return [camera for camera in self._core.cameras() if not camera.finalized]

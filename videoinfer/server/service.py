@@ -1,37 +1,33 @@
-"""The pipeline behind the server, and the thread that consumes its results."""
+"""What is behind the server's routes: its shards, its sources and the reloading of its graph."""
 
 import logging
-import math
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..config import RunConfig
 from ..errors import OutputError, VideoInferError
-from ..graph.builder import Graph
 from ..jobs.pipeline import parquet_sink
-from ..runtime.core import PipelineCore
 from ..sinks.base import Sink
-from ..sinks.history import with_absent_cameras
-from ..sinks.jsonl import JsonlSink
 from ..sources.spec import Pace, SourceSpec
 from ..util.threads import executor, start_thread
+from .graph_version import GraphVersion
+from .processes import ShardProcesses
 from .reloading import GraphFiles, Reloader
-from .snapshots import SnapshotCache
+from .shard_group import ShardGroup
 from .source_registry import SourceRegistry, StateDir
 from .sse import SseHub
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.3
-_STUCK_SECONDS = 30.0
 
 
 class Service:
-    """A server's pipeline, with its sinks, its sources and the reloading of its graph.
+    """A server apart from HTTP. Making one launches any workers, without waiting for them.
 
-    `start` raises if nothing can run. `finish` does the work, until `stop` or a failure.
+    `start` raises if nothing can run. `finish` waits until `stop` or a failure.
 
     Attributes:
         changes: The one thread that adds sources and reloads the graph, which may load models.
@@ -39,40 +35,46 @@ class Service:
 
     def __init__(
         self,
-        core: PipelineCore,
+        config: RunConfig,
         graph_files: GraphFiles,
+        version: GraphVersion,
+        given: Sequence[SourceSpec],
         state_dir: StateDir | None,
         *,
         files: Path | None,
         pace: Pace,
     ) -> None:
-        self.core = core
-        core.keeps_open = True
         self.sse = SseHub()
-        self._sinks: list[Sink] = [self.sse]
-        self._cameras = None
-        if state_dir:
-            jsonl = JsonlSink(state_dir.folder, core.config.rotate_seconds, core.fail)
-            self._cameras = jsonl.cameras
-            self._sinks.append(jsonl)
-        load_history = self._cameras.load_history if self._cameras else None
-        self.registry = SourceRegistry(core, state_dir, load_history, files, pace)
-        self.reloader = Reloader(core, graph_files)
-        self.snapshots = SnapshotCache(core.device)
+        self._folder = folder = state_dir.folder if state_dir else None
+        self._given = given
+        stored = state_dir.stored if state_dir else []
+        self.processes = processes = ShardProcesses(
+            config,
+            version,
+            [*(SourceSpec(str(own.name), own.url, own.params or {}) for own in stored), *given],
+            folder,
+            self.sse,
+            has_plugins=bool(graph_files.plugins),
+        )
+        self.shards = ShardGroup(processes, version, folder)
+        self.registry = SourceRegistry(self.shards, state_dir, files, pace)
+        self.reloader = Reloader(self.shards, graph_files)
         self.changes = executor("changes", 1)
+        self._wants_tables = config.parquet
+        self._tables: list[Sink] = []
         self._closing = threading.Event()
-        self._folder = state_dir and state_dir.folder
-        self._heartbeat = time.monotonic()
         self._watcher: threading.Thread | None = None
 
-    def start(self, graph: Graph, sources: Sequence[SourceSpec]) -> None:
-        core, folder = self.core, self._folder
-        if folder and core.config.parquet:
-            self._sinks.append(parquet_sink(folder, core.interrupt, lambda: core.interrupted))
-        if not sources:
-            self.reloader.load_models(graph)
-        self.registry.start(sources)
-        if core.idle and (cause := self.reloader.unchecked):
+    def start(self) -> None:
+        folder, untabled = self._folder, list[Path]()
+        if folder and self._wants_tables:
+            self._tables = [parquet_sink(folder, self.stop, lambda: self.processes.is_stopped)]
+            # A crash, or a stop in haste, leaves the last files of a run without their tables.
+            untabled = folder.recordings()
+        self.registry.start(self._given)
+        if not self.shards.cameras:
+            self.reloader.load_models()
+        if cause := self.reloader.unchecked:
             log.warning(
                 "The script fails without a source's name or params (%s). It is checked, and its "
                 "models are loaded, when a source is added.",
@@ -81,21 +83,20 @@ class Service:
         if folder:
             # It would describe an earlier run.
             folder.remove(folder.summary_path)
-            folder.announce_recordings()
+            for path in untabled:
+                folder.announce(path)
         self._watcher = start_thread("watch", self._watch)
-        self._heartbeat = time.monotonic()
 
     @property
     def healthy(self) -> bool:
-        writing_since = self._cameras.writing_since if self._cameras else None
-        stuck = time.monotonic() - min(writing_since or math.inf, self._heartbeat) > _STUCK_SECONDS
-        return not (stuck or self.core.interrupted)
+        processes = self.processes
+        return not processes.is_stopped and all(link.is_healthy for link in processes.links)
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
         self.reloader.reload()
         self.registry.retry()
-        return self.core.revision
+        return self.shards.revision
 
     def _watch(self) -> None:
         while not self._closing.wait(_WATCH_SECONDS):
@@ -103,38 +104,41 @@ class Service:
                 self.registry.restore_list()
             except OutputError as error:
                 self.stop(error)
-            if self.reloader.files.script:
-                self.changes.submit(self._update_graph).result()
+            if not self.processes.is_stopped:
+                self.changes.submit(self._keep_up).result()
 
-    def _update_graph(self) -> None:
+    def _keep_up(self) -> None:
+        self.shards.restore()
         self.reloader.roll_back_if_failing()
-        if self.reloader.files.saved() and not self.core.interrupted:
+        if self.reloader.files.saved():
             # The reloader has logged it, and keeps it for the page.
             with suppress(VideoInferError):
                 self.reload()
 
     def finish(self) -> None:
-        """Consume results, and at the end write the summary, whatever happens."""
-        self.core.run(self._sinks, self._beat, self._write_summary)
-
-    def _beat(self) -> None:
-        # Frames that went in and never come out mean that a rule or a model hangs.
-        latest = self.core.last_delivery if self.core.context.admission.inside else time.monotonic()
-        self._heartbeat = max(self._heartbeat, latest)
+        """Wait for the shards to end, and then write the summary, whatever happens."""
+        failures: list[Exception] = []
+        stages: list[Callable[[], None]] = [self.processes.wait, self.sse.close]
+        for stage in (*stages, *(sink.close for sink in self._tables), self._write_summary):
+            try:
+                stage()
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def _write_summary(self) -> None:
-        if folder := self._folder:
-            folder.write_summary(with_absent_cameras(folder, self.core.summary()))
+        if self._folder:
+            self._folder.write_summary(self.shards.summary())
 
     def stop(self, failure: Exception | None = None) -> None:
         """Make `finish` return or raise after the write in hand. Safe in a signal handler."""
-        self.core.fail(failure) if failure else self.core.interrupt()
+        self.processes.stop(failure)
 
     def close(self) -> None:
         self._closing.set()
-        self.snapshots.close()
-        self.core.close()
-        for sink in self._sinks:
+        self.processes.close()
+        for sink in self._tables:
             with suppress(VideoInferError):
                 sink.close()
         if self._watcher:

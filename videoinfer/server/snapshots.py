@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,8 +54,25 @@ class Slot:
     error: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class SnapshotState:
+    """What a viewer is told of one source at one width.
+
+    Attributes:
+        shot: The best that there is, unless the viewer has it.
+        number: That of the last shot at this very width, or 0.
+        is_coming: A newer one is worth waiting for.
+        cause: Why there may be none.
+    """
+
+    shot: SnapshotJpeg | None
+    number: int = 0
+    is_coming: bool = False
+    cause: str = ""
+
+
 class SnapshotCache:
-    """Makes and keeps the sources' JPEGs. `ask` and `last` are for one thread, and never wait."""
+    """Makes and keeps the sources' JPEGs. Its methods are for one thread, and never wait."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -63,6 +81,23 @@ class SnapshotCache:
         self._jobs = queue.SimpleQueue[tuple[Slot, list[Snapshot]] | None]()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def states(
+        self, cameras: Iterable[tuple[LiveSource, int]], width: int, max_bytes: int
+    ) -> dict[str, SnapshotState]:
+        """Ask for these cameras' pictures. Each comes with the number of the shot that is shown."""
+        states = {}
+        for camera, shown in cameras:
+            slot, state = self.ask(camera, width), camera.state
+            is_starting = state == "connecting" and not camera.stats().message
+            # Before the shot is read, so that one which is made meanwhile is not missed.
+            is_coming = slot.pending and (state == "running" or is_starting)
+            number, shot = slot.shot.number if slot.shot else 0, self.last(camera, width)
+            shot = shot if shot and shot.number > shown and max_bytes > 0 else None
+            max_bytes -= len(shot.jpeg) if shot else 0
+            cause = slot.error or f"the source's state is {state}"
+            states[camera.name] = SnapshotState(shot, number, is_coming, cause)
+        return states
 
     def ask(self, camera: LiveSource, width: int) -> Slot:
         """Unless the slot's shot is fresh, have it replaced from the source's next frame."""
@@ -91,7 +126,8 @@ class SnapshotCache:
 
     def _work(self) -> None:
         converter = FrameConverter(self._device)
-        for number in count(1):
+        # From the clock, so that they go on rising when a worker is replaced.
+        for number in count(time.time_ns() // 1000):
             if (job := self._jobs.get()) is None:
                 return
             slot, frames = job

@@ -3,7 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,6 @@ import msgspec
 
 from ..errors import OutputError, SettingsError, writing
 from ..jobs.checkpoint_store import CheckpointStore
-from ..runtime.core import PipelineCore
-from ..runtime.live_source import LiveSource
-from ..sinks.history import CameraHistory
 from ..sinks.output_dir import STATE_FOLDER, OutputDir, read_versioned
 from ..sources.discovery import given_sources
 from ..sources.names import Names, quoted
@@ -21,7 +19,8 @@ from ..sources.spec import Pace, SourceSpec, locate
 from ..stats import SourceStats
 from ..util.cache import write_atomically
 from ..util.urls import redact
-from .http import HttpError, explain
+from .errors import HttpError, explain
+from .shard_group import PlacedCamera, ShardGroup
 
 log = logging.getLogger(__name__)
 
@@ -110,15 +109,9 @@ class SourceRegistry:
     """
 
     def __init__(
-        self,
-        core: PipelineCore,
-        state_dir: StateDir | None,
-        load_history: Callable[[str], CameraHistory] | None,
-        files: Path | None,
-        pace: Pace,
+        self, shards: ShardGroup, state_dir: StateDir | None, files: Path | None, pace: Pace
     ) -> None:
-        self._core = core
-        self._state_dir, self._load_history = state_dir, load_history
+        self._shards, self._state_dir = shards, state_dir
         self._files = files
         self._pace = pace
         # Never held while a model loads, so that a source can always be removed at once.
@@ -131,14 +124,10 @@ class SourceRegistry:
 
     def start(self, given: Sequence[SourceSpec]) -> None:
         """Run the command line's sources, which are not stored, and then the stored ones."""
-        self._start_sources(given)
+        if given:
+            self._shards.add(given)
         self._running.update(self._names.claim(source.name) for source in given)
         self.retry()
-
-    def _start_sources(self, sources: Sequence[SourceSpec]) -> None:
-        load = self._load_history
-        histories = {source.name: load(source.name) for source in sources} if load else None
-        self._core.add(sources, starts=histories)
 
     def restore_list(self) -> None:
         """Store it again if it has been deleted. Raises OutputError."""
@@ -147,42 +136,80 @@ class SourceRegistry:
                 self._state_dir.store(self._stored.values())
 
     def retry(self) -> None:
+        """Start those that are held: together, so that their models are loaded side by side."""
+        sources = []
         for name in list(self._held):
             if wanted := self._stored.get(name):
-                try:
-                    self.add(wanted, is_new=False)
-                except Exception as error:
-                    with self._lock:
-                        if name in self._held:
-                            self._held[name] = cause = explain(error)
-                            log.warning("%s is kept in the list, but does not run: %s", name, cause)
+                with self._holding(name):
+                    sources.append(self._check(wanted, is_new=False))
+        try:
+            if sources:
+                self._shards.add(sources)
+            untried = False
+        except Exception:
+            untried = True
+        for source in sources:
+            with self._holding(source.name):
+                if untried:
+                    self._start(source)
+                self._keep(source.name, None)
 
-    def add(self, wanted: NewSource, *, is_new: bool = True) -> LiveSource:
+    @contextmanager
+    def _holding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            with self._lock:
+                if name in self._held:
+                    self._held[name] = cause = explain(error)
+                    log.warning("%s is kept in the list, but does not run: %s", name, cause)
+
+    def add(self, wanted: NewSource) -> PlacedCamera:
+        source = self._check(wanted, is_new=True)
+        self._start(source)
+        camera = self._shards.cameras[source.name]
+        self._keep(source.name, msgspec.structs.replace(wanted, name=source.name))
+        return camera
+
+    def _check(self, wanted: NewSource, *, is_new: bool) -> SourceSpec:
+        """Its name is taken from now on."""
         [source] = given_sources(
             self._allowed(wanted.url), name=wanted.name, params=wanted.params, pace=self._pace
         )
-        name = self._claim(source, is_new)
-        try:
+        source = replace(source, name=self._claim(source, is_new))
+        with self._releasing(source.name):
             if self._state_dir:
-                self._state_dir.require_room(name)
-            self._start_sources([replace(source, name=name)])
+                self._state_dir.require_room(source.name)
+            if not is_new:
+                # So that one which the script refuses does not spoil the others' start.
+                self._shards.version.models(source)
+        return source
+
+    def _start(self, source: SourceSpec) -> None:
+        with self._releasing(source.name):
+            self._shards.add([source])
+
+    @contextmanager
+    def _releasing(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             with self._lock:
                 self._names.release([name])
             raise
-        camera = self._core.sources[name]
-        assert isinstance(camera, LiveSource)
+
+    def _keep(self, name: str, new: NewSource | None) -> None:
+        """It has started. Store it if it is new, and otherwise hold it no longer."""
         with self._lock:
             try:
-                if is_new:
-                    self._store(self._stored | {name: msgspec.structs.replace(wanted, name=name)})
+                if new:
+                    self._store(self._stored | {name: new})
                 elif self._held.pop(name, None) is None:
                     raise HttpError(404, "it has just been removed")
             except BaseException:
                 self._stop(name)
                 raise
             self._running.add(name)
-        return camera
 
     def _claim(self, source: SourceSpec, is_new: bool) -> str:
         with self._lock:
@@ -224,7 +251,7 @@ class SourceRegistry:
                 self._stop(name)
 
     def _stop(self, name: str) -> None:
-        self._core.remove(name)
+        self._shards.remove(name)
         self._names.release([name])
 
     def _store(self, stored: dict[str, NewSource]) -> None:
@@ -235,9 +262,8 @@ class SourceRegistry:
                 raise HttpError(507, f"nothing was changed: {error}") from error
             self._stored = stored
 
-    def find(self, name: str) -> LiveSource:
-        camera = self._core.sources.get(name)
-        if isinstance(camera, LiveSource):
+    def find(self, name: str) -> PlacedCamera:
+        if camera := self._shards.cameras.get(name):
             return camera
         if cause := self._held.get(name):
             raise HttpError(503, f"the source does not run: {cause}")
@@ -245,7 +271,7 @@ class SourceRegistry:
 
     def stats(self) -> dict[str, SourceStats]:
         """Of those that run, and of those that are held unless one that runs has their name."""
-        stats = {camera.name: camera.stats() for camera in self._core.cameras()}
+        stats = {name: camera.stats() for name, camera in self._shards.cameras.items()}
         stored = self._stored
         for name, cause in self._held.copy().items():
             if name in stored and name not in stats:

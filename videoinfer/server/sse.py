@@ -1,38 +1,19 @@
 """Hands records to the clients of /results, and keeps the latest events for the page."""
 
-import asyncio
 import threading
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterator
-from concurrent.futures import Executor
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+import msgspec
 
-from ..sinks.base import ResultBatch, Sink, SinkSource
-from ..sinks.jsonl import encode_lines
-from .http import HttpError
+from .errors import HttpError
+from .feed import RECENT_EVENTS, EncodedEvent, EncodedRecords, Interest
 
 MAX_CLIENTS = 32
 MAX_QUEUED_RECORDS = 8192
 MAX_RECORDS_PER_TURN = 512
-_RECENT_EVENTS = 100
-_POLL_SECONDS = 0.05
-# A comment now and then keeps proxies from hanging up.
-_QUIET_SECONDS = 15
-
-
-@dataclass(slots=True)
-class _Item:
-    """A batch for clients. It is encoded once, by the first that gets to it."""
-
-    batch: ResultBatch
-    with_events: list[int]
-    lines: list[bytes] | None = None
 
 
 class Client:
@@ -41,43 +22,35 @@ class Client:
     def __init__(self, sources: Collection[str], events_only: bool) -> None:
         self.sources = frozenset(sources)
         self.events_only = events_only
-        self.queued = 0
         self._dropped = 0
         self._lock = threading.Lock()
-        self._items: deque[tuple[_Item, int]] = deque()
+        self._lines: deque[bytes] = deque()
 
-    def put(self, item: _Item, count: int) -> int:
-        """Returns how many records had to go."""
-        dropped = 0
+    def put(self, lines: list[bytes], dropped: int) -> int:
+        """`dropped` were lost before they came here. Returns how many are lost with those."""
         with self._lock:
-            self._items.append((item, count))
-            self.queued += count
-            while self.queued - dropped > MAX_QUEUED_RECORDS:
-                dropped += self._items.popleft()[1]
-            self.queued -= dropped
+            self._lines += lines
+            while len(self._lines) > MAX_QUEUED_RECORDS:
+                self._lines.popleft()
+                dropped += 1
             self._dropped += dropped
         return dropped
 
+    @property
+    def queued(self) -> int:
+        return len(self._lines)
+
     def take(self) -> bytes:
         """The next records as server-sent events, after a notice of any that were dropped."""
-        items, taken = [], 0
         with self._lock:
-            while self._items and taken < MAX_RECORDS_PER_TURN:
-                item, count = self._items.popleft()
-                items.append(item)
-                taken += count
-            self.queued -= taken
+            lines = [self._lines.popleft() for _ in range(min(self.queued, MAX_RECORDS_PER_TURN))]
             dropped, self._dropped = self._dropped, 0
-        lines: list[bytes] = []
-        for item in items:
-            own = item.lines = item.lines or encode_lines(item.batch).splitlines()
-            lines += [own[index] for index in item.with_events] if self.events_only else own
         notice = b'event: dropped\ndata: {"records":%d}\n\n' % dropped if dropped else b""
         return notice + b"".join([b"data: %b\n\n" % line for line in lines])
 
 
-class SseHub(Sink):
-    """The sink behind /results and the page's events. The event loop calls `listening`.
+class SseHub:
+    """Takes what the shards send for /results and the page. The event loop calls `listening`.
 
     Attributes:
         dropped: Records that slow clients have lost, in all.
@@ -87,35 +60,43 @@ class SseHub(Sink):
         self.clients: tuple[Client, ...] = ()
         self.dropped = 0
         self.closed = False
+        self._lock = threading.Lock()
         self._event_count = 0
-        self._recent: deque[tuple[int, str, float, dict[str, Any]]] = deque(maxlen=_RECENT_EVENTS)
+        self._recent: deque[tuple[int, EncodedEvent]] = deque(maxlen=RECENT_EVENTS)
 
-    def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        clients, extras = self.clients, batch.extras
-        if not clients and not extras:
-            return
-        item = _Item(batch, sorted(index for index in extras if extras[index].get("events")))
-        for index in item.with_events:
-            assert batch.wall_times
-            for event in extras[index]["events"][-_RECENT_EVENTS:]:
+    @property
+    def interest(self) -> Interest:
+        whole = [client.sources for client in self.clients if not client.events_only]
+        return Interest(not all(whole), frozenset().union(*whole), len(whole) < len(self.clients))
+
+    def add_records(self, batches: Iterable[EncodedRecords]) -> None:
+        for records in batches:
+            for client in self.clients:
+                if not client.sources or records.source in client.sources:
+                    lines = records.lines
+                    if client.events_only:
+                        lines = [lines[index] for index in records.with_events]
+                    if dropped := client.put(lines, records.dropped):
+                        with self._lock:
+                            self.dropped += dropped
+
+    def add_events(self, events: Iterable[EncodedEvent]) -> None:
+        with self._lock:
+            for event in events:
                 self._event_count += 1
-                entry = self._event_count, batch.source, batch.wall_times[index], event
-                self._recent.append(entry)
-        for client in clients:
-            if not client.sources or batch.source in client.sources:
-                count = len(item.with_events if client.events_only else batch.frames)
-                if count:
-                    self.dropped += client.put(item, count)
+                self._recent.append((self._event_count, event))
 
     def close(self) -> None:
         self.closed = True
 
     def recent_events(self, after: int) -> list[dict[str, Any]]:
         """Those with a higher number, the oldest first."""
+        with self._lock:
+            recent = [(number, own) for number, own in self._recent if number > after]
         return [
-            {"number": number, "source": source, "wall_time": wall_time, "event": event}
-            for number, source, wall_time, event in self._recent.copy()
-            if number > after
+            {"number": number, "source": own.source, "wall_time": own.wall_time}
+            | {"event": msgspec.Raw(own.event)}
+            for number, own in recent
         ]
 
     @contextmanager
@@ -128,36 +109,3 @@ class SseHub(Sink):
             yield client
         finally:
             self.clients = tuple(other for other in self.clients if other is not client)
-
-
-class ResultStream(Response):
-    """The response of /results. It is among the clients exactly as long as it is being sent."""
-
-    media_type = "text/event-stream"
-
-    def __init__(
-        self, hub: SseHub, encoder: Executor, sources: Collection[str], events_only: bool
-    ) -> None:
-        super().__init__()
-        self._hub, self._encoder = hub, encoder
-        self._sources, self._events_only = sources, events_only
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = {"x-accel-buffering": "no"}
-        with self._hub.listening(self._sources, events_only=self._events_only) as client:
-            response = StreamingResponse(self._chunks(client), 200, headers, self.media_type)
-            await response(scope, receive, send)
-
-    async def _chunks(self, client: Client) -> AsyncIterator[bytes]:
-        loop, sent_at = asyncio.get_running_loop(), -float("inf")
-        while not self._hub.closed or client.queued:
-            if client.queued:
-                backlog = client.queued
-                yield await loop.run_in_executor(self._encoder, client.take)
-                sent_at = time.monotonic()
-                if backlog > MAX_RECORDS_PER_TURN:
-                    continue
-            elif time.monotonic() - sent_at > _QUIET_SECONDS:
-                yield b":\n\n"
-                sent_at = time.monotonic()
-            await asyncio.sleep(_POLL_SECONDS)

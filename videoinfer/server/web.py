@@ -1,8 +1,7 @@
-"""The listening socket, and the thread that serves the application on it."""
+"""The application, and the thread that serves it."""
 
 import asyncio
 import logging
-import os
 import socket
 
 import uvicorn
@@ -13,45 +12,12 @@ from ..errors import SettingsError, SourceError, VideoInferError, describe_error
 from ..util.threads import start_thread
 from .api import graph_routes, source_routes, status_routes
 from .dashboard import dashboard_routes
-from .http import AuthMiddleware, HttpError, Pools, error_response, is_loopback
+from .errors import HttpError
+from .http import AuthMiddleware, Pools, error_response
 from .service import Service
 
 _MAX_CONNECTIONS = 512
-# A client that takes nothing of what it is sent for so long loses its connection and its place.
-_STALLED_MILLISECONDS = 60_000
 _FAREWELL_SECONDS = 0.15
-
-
-def checked_token(token: str | None) -> str | None:
-    token = (token or "").strip()
-    if not (token.isascii() and token.isprintable()) or " " in token:
-        raise SettingsError("the token must be ASCII letters, digits and signs, without spaces")
-    return token or None
-
-
-def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
-    """Clients that connect wait until a `Web` serves it."""
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise SettingsError(f"--host takes an address of this machine, not {host!r}") from None
-    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not has_token and not is_loopback(str(address[0])):
-        raise SettingsError(
-            f"other machines could reach {host}, so it needs a token: set VIDEOINFER_TOKEN"
-        )
-    try:
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise SettingsError(
-            f"cannot listen on {host}, port {port}: {cause}. Choose another --port or --host."
-        ) from None
-    # Connections inherit these.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_MILLISECONDS)
-    return listener
 
 
 def _application(service: Service, pools: Pools) -> FastAPI:
@@ -72,7 +38,7 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         if isinstance(error, RequestValidationError):
             problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
             return error_response(422, "; ".join(problems))
-        if service.core.interrupted:
+        if service.processes.is_stopped:
             return error_response(503, "the server is stopping")
         status = 422 if isinstance(error, SettingsError | SourceError) else 500
         return error_response(getattr(error, "status", status), describe_error(error))

@@ -6,10 +6,12 @@ import os
 import pickle
 import socket
 import subprocess
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle, islice
 from multiprocessing.connection import Connection, wait
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,8 +21,10 @@ from ...devices.base import cpu_count
 from ...errors import DeviceError, SettingsError
 from ...util.process import describe_exit, start_helper
 from .messages import Command, Death, Event
-from .worker import Worker
 
+# A `Worker` is named, and not imported, so that it can be launched before this process has imported
+# all that a pipeline needs.
+JOB_WORKER = "videoinfer.jobs.cluster.job_worker:JobWorker"
 # Ray's is longer, since one coordinator may have hundreds of workers.
 _POLL_SECONDS, _RAY_POLL_SECONDS = 0.05, 0.25
 # For a worker on CPUs. More would add no streams. See `PoolSizes`.
@@ -30,7 +34,10 @@ _CONNECT_SECONDS = _LEAVING_SECONDS = 5
 
 def serve(connection: Connection) -> None:
     """The program of a worker process."""
-    worker, events = Worker(_POLL_SECONDS), list[Event]()
+    try:
+        worker, events = resolve_name(connection.recv())(_POLL_SECONDS), list[Event]()
+    except (EOFError, ConnectionError):
+        return
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send(events)
@@ -41,7 +48,8 @@ def serve(connection: Connection) -> None:
 class ProcessLauncher:
     """The `Launcher` of so many processes, spread over the devices."""
 
-    def __init__(self, devices: Sequence[str], count: int) -> None:
+    def __init__(self, devices: Sequence[str], count: int, worker: str = JOB_WORKER) -> None:
+        self._worker = worker
         self.devices = list(islice(cycle(devices), count))
         # A GPU's threads mostly sleep, so they need no dividing.
         self.cores = max(1, cpu_count() // count) if "cpu" in devices else cpu_count()
@@ -53,6 +61,8 @@ class ProcessLauncher:
             self._processes[slot], self._connections[slot] = start_helper(serve)
         except OSError as error:
             raise DeviceError(f"a worker cannot be started: {error.strerror}") from error
+        with suppress(ConnectionError):
+            self._connections[slot].send(self._worker)
 
     def send(self, slot: int, commands: list[Command]) -> None:
         # `receive` tells of a death. cloudpickle can send a head that the caller's script defines.
@@ -89,13 +99,13 @@ class ProcessLauncher:
 class Actor:
     """A worker as a Ray actor, which Ray places and starts again."""
 
-    _worker: Worker | None = None
+    _worker: Any = None
 
-    def begin(self) -> list[Event]:
+    def begin(self, worker: str) -> list[Event]:
         if self._worker:
             # It was only out of reach, but its sources have gone to others. Ray starts it afresh.
             os._exit(1)
-        self._worker = Worker(_RAY_POLL_SECONDS)
+        self._worker = resolve_name(worker)(_RAY_POLL_SECONDS)
         return []
 
     def exchange(self, commands: list[Command]) -> list[Event] | Death:
@@ -116,7 +126,10 @@ class RayLauncher:
         count: Another number of workers, which then share the GPUs or cores evenly.
     """
 
-    def __init__(self, address: str, device: str, count: int | None) -> None:
+    def __init__(
+        self, address: str, device: str, count: int | None, worker: str = JOB_WORKER
+    ) -> None:
+        self._worker = worker
         if device not in ("auto", "cpu", "cuda", "hip"):
             raise SettingsError("Ray chooses the GPUs, so the device is auto, cpu, cuda or hip")
         try:
@@ -148,13 +161,15 @@ class RayLauncher:
         if slot not in self._actors:
             self._actors[slot] = self._class.remote()
         # Only this call waits for a restart. Any other must fail, since the worker's state is lost.
-        self._calls[self._actors[slot].begin.options(max_task_retries=-1).remote()] = slot
+        begin = self._actors[slot].begin.options(max_task_retries=-1)
+        self._calls[begin.remote(self._worker)] = slot
 
     def send(self, slot: int, commands: list[Command]) -> None:
         self._calls[self._actors[slot].exchange.remote(commands)] = slot
 
     def receive(self, timeout_seconds: float) -> list[tuple[int, list[Event] | Death]]:
         if not (calls := list(self._calls)):
+            time.sleep(timeout_seconds)
             return []
         self._ray.wait(calls, timeout=timeout_seconds)
         ready, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)

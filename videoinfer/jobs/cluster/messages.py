@@ -4,24 +4,36 @@ The coordinator always has one call to `Worker.exchange` under way, which takes 
 events. So a launcher needs to offer nothing but that call, and word of a death.
 """
 
+from __future__ import annotations
+
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from ... import errors
-from ...config import RunConfig
-from ...graph.builder import Graph
-from ...sinks.base import ResultBatch
-from ...sinks.checkpoint import Checkpoint
-from ...sources.spec import FileSignature, SourceSpec
-from ...stats import RunSummary, SourceStats
-from ..checkpoint_store import SourceEntry
+
+if TYPE_CHECKING:
+    from ...config import RunConfig
+    from ...graph.builder import Graph
+    from ...sinks.base import ResultBatch
+    from ...sinks.checkpoint import Checkpoint
+    from ...sources.spec import FileSignature, SourceSpec
+    from ...stats import RunSummary, SourceStats
+    from ..checkpoint_store import SourceEntry
 
 
-class Open(Struct):
+class Command(Struct):
+    """From the coordinator to a worker."""
+
+
+class Event(Struct):
+    """From a worker to the coordinator."""
+
+
+class Open(Command):
     """Read the graph and import the libraries, but leave the GPU alone.
 
     Attributes:
@@ -35,7 +47,7 @@ class Open(Struct):
     writes: bool
 
 
-class Describe(Struct):
+class Describe(Command):
     """Load the models of these sources. See `GraphsOf`.
 
     Attributes:
@@ -47,7 +59,7 @@ class Describe(Struct):
     model_names: dict[str, str] = {}
 
 
-class Take(Struct):
+class Take(Command):
     """Start these sources. Each entry says where its source goes on, and has its fingerprint.
 
     A further track's may have none yet, and gets the worker's.
@@ -57,30 +69,27 @@ class Take(Struct):
     entries: list[SourceEntry]
 
 
-class Stored(Struct):
+class Stored(Command):
     """The entries of the last `Store` are in the ledger."""
 
 
-class DecoderDemand(Struct):
+class DecoderDemand(Command):
     """How many sources are queued, or are read by other workers on the same GPU."""
 
     count: int
 
 
-class Finish(Struct):
+class Finish(Command):
     """End once all sources have, or at once."""
 
     at_once: bool
 
 
-Command = Open | Describe | Take | DecoderDemand | Stored | Finish
-
-
-class Opened(Struct):
+class Opened(Event):
     """The answer to `Open`."""
 
 
-class Described(Struct):
+class Described(Event):
     """The answer to `Describe`: the fingerprints of the graphs, and what the worker can take.
 
     Attributes:
@@ -97,33 +106,33 @@ class Described(Struct):
     model_names: dict[str, str] = {}
 
 
-class Refused(Struct):
+class Refused(Event):
     """The error in place of `Opened` or `Described`."""
 
     error: Exception
 
 
-class LogRecord(Struct):
+class LogRecord(Event):
     """A line of the worker's log."""
 
     level: int
     message: str
 
 
-class Store(Struct):
+class Store(Event):
     """Put these entries into the ledger, and answer `Stored`."""
 
     entries: list[SourceEntry]
 
 
-class Results(Struct):
+class Results(Event):
     """Results that are sent back, and not written."""
 
     name: str
     batch: ResultBatch
 
 
-class Progress(Struct):
+class Progress(Event):
     """From where a file whose results are sent back can go on."""
 
     name: str
@@ -131,7 +140,7 @@ class Progress(Struct):
     signature: FileSignature | None
 
 
-class Ended(Struct):
+class Ended(Event):
     """A source has ended. With `awaits_store`, it is not done until its finished entry has come."""
 
     name: str
@@ -140,7 +149,7 @@ class Ended(Struct):
     awaits_store: bool = False
 
 
-class WorkerStatus(Struct):
+class WorkerStatus(Event):
     """How far the worker has come, twice a second.
 
     Attributes:
@@ -153,14 +162,10 @@ class WorkerStatus(Struct):
     labels: dict[str, dict[str, int]] = {}
 
 
-class Done(Struct):
+class Done(Event):
     """The worker's last event."""
 
     error: Exception | None
-
-
-Reply = Opened | Described | Refused
-Event = Reply | LogRecord | Store | Results | Progress | Ended | WorkerStatus | Done
 
 
 class Death(Struct):

@@ -1,0 +1,278 @@
+"""A pipeline with some or all of a server's cameras, in the server's process or in a worker.
+
+Note [Calls to a shard]: the server reaches a shard only through `ShardLink.call`. So the methods
+that it calls take and give what can be pickled, return a future, and never wait.
+"""
+
+import math
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from msgspec.structs import replace
+
+from ..devices.gpu import GpuDevice
+from ..errors import VideoInferError
+from ..graph.builder import Graph
+from ..graph.ops.infer import Infer
+from ..graph.plan import CompiledGraph
+from ..runtime.core import PipelineCore
+from ..runtime.live_source import LiveSource
+from ..sinks.base import Sink
+from ..sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
+from ..sinks.jsonl import JsonlSink
+from ..sinks.output_dir import OutputDir
+from ..sources.spec import SourceSpec
+from ..stats import OUTCOMES
+from ..util.options import option_words
+from ..util.threads import executor
+from .feed import HistorySampler, Interest, RecordFeed
+from .reports import CameraReport, ShardReport
+from .snapshots import SnapshotCache, SnapshotState
+
+if TYPE_CHECKING:
+    from .images import ImageInference
+
+STUCK_SECONDS = 30.0
+Arguments = ParamSpec("Arguments")
+Outcome = TypeVar("Outcome")
+
+
+def _on(
+    pool: str | None,
+) -> Callable[
+    [Callable[Concatenate["Shard", Arguments], Outcome]],
+    Callable[Concatenate["Shard", Arguments], Future[Outcome]],
+]:
+    """Makes a method return a future. It runs on that pool, or with None at once."""
+
+    def decorate(method: Callable[..., Outcome]) -> Callable[..., Future[Outcome]]:
+        @wraps(method)
+        def submit(shard: "Shard", *arguments: object) -> Future[Outcome]:
+            if pool:
+                return shard._pools[pool].submit(method, shard, *arguments)
+            future = Future[Outcome]()
+            future.set_result(method(shard, *arguments))
+            return future
+
+        return submit
+
+    return decorate
+
+
+class Shard:
+    """A pipeline of cameras, with its sinks and snapshots. See Note [Calls to a shard].
+
+    Args:
+        is_replaceable: It is in a worker, so that its cameras need a history even with no folder.
+    """
+
+    def __init__(
+        self, core: PipelineCore, folder: OutputDir | None, *, is_replaceable: bool = False
+    ) -> None:
+        self.core, core.keeps_open = core, True
+        self.feed = RecordFeed()
+        self._jsonl = JsonlSink(folder, core.config.rotate_seconds, core.fail) if folder else None
+        self._sampler = HistorySampler() if is_replaceable and not folder else None
+        self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
+        self._snapshots = SnapshotCache(core.device)
+        threads = {"changes": 1, "reports": 1, "pictures": 1, "images": 2}
+        self._pools = {name: executor(f"shard-{name}", count) for name, count in threads.items()}
+        self._loaded: dict[str, CompiledGraph] = {}
+        self._decide: Callable[[bool], None] | None = None
+        self._heartbeat = time.monotonic()
+
+    # For its own process.
+
+    def run(self) -> None:
+        """Consume results, until the pipeline is interrupted or raises."""
+        self.core.run(self._sinks, self._beat)
+
+    def _beat(self) -> None:
+        # Frames that went in and never come out mean that a rule or a model hangs.
+        latest = self.core.last_delivery if self.core.context.admission.inside else time.monotonic()
+        self._heartbeat = max(self._heartbeat, latest)
+
+    @property
+    def is_healthy(self) -> bool:
+        writing_since = self._jsonl.cameras.writing_since if self._jsonl else None
+        return time.monotonic() - min(writing_since or math.inf, self._heartbeat) <= STUCK_SECONDS
+
+    def make_report(self) -> ShardReport:
+        core = self.core
+        cameras, models, summary = core.cameras(), list(core.models.values()), core.summary()
+        report = ShardReport(summary, models=core.store.stats(models))
+        for camera in cameras:
+            if stats := summary.sources.get(camera.name):
+                latencies = camera.latencies.counts.copy(), camera.latencies.total_seconds
+                history = self._sampler.history(camera) if self._sampler else None
+                report.cameras[camera.name] = CameraReport(
+                    stats, camera.queued, *latencies, history
+                )
+        report.queued_images = queued = Counter({model.name: 0 for model in models})
+        for pool in core.store.pools.values():
+            queued.update(pool.batcher.waiting_rows())
+        report.queues = {
+            "decode_queued": core.context.live_pools.decode.waiting,
+            "frames_in_flight": core.context.admission.inside,
+            "frames_in_flight_limit": core.context.admission.window,
+            "output_queued": core.waiting_deliveries,
+        }
+        report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
+        report.cpu_seconds = time.process_time()
+        return report
+
+    def close(self) -> None:
+        self._snapshots.close()
+        self.core.close()
+        for sink in self._sinks:
+            with suppress(VideoInferError):
+                sink.close()
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+
+    # Changes, of which the server makes one at a time.
+
+    @_on("changes")
+    def load(
+        self,
+        make_graph: Callable[[], Graph],
+        revision: int,
+        sources: Sequence[SourceSpec],
+        model_names: dict[str, str],
+    ) -> None:
+        """Check these sources' graphs and load their models, for `start`."""
+        core = self.core
+        if core.revision != revision:
+            # It was started after a reload, and so has no camera yet.
+            core.graph, core.revision, core.models = make_graph(), revision, {}
+        core.store.names.by_file = dict(model_names)
+        self._loaded = dict(zip((s.name for s in sources), core.compile(sources), strict=True))
+
+    @_on("changes")
+    def start(self, sources: Sequence[SourceSpec], earlier: Mapping[str, CameraReport]) -> None:
+        """All or none. `earlier` has the last reports of those whose worker has died."""
+        loaded, self._loaded = self._loaded, {}
+        histories = {s.name: self._history(s.name, earlier.get(s.name)) for s in sources}
+        self.core.add(sources, [loaded[source.name] for source in sources], histories)
+
+    def _history(self, name: str, last: CameraReport | None) -> CameraHistory:
+        if self._jsonl:
+            history = self._jsonl.cameras.load_history(name)
+            if last:
+                # No record tells of these, and a counter must not fall.
+                own = history.report
+                for count in ("skipped", "dropped", "reconnects"):
+                    setattr(own, count, max(getattr(own, count), getattr(last.stats, count)))
+                own.frames = sum(getattr(own, outcome) for outcome in OUTCOMES)
+            return history
+        if not (last and last.history):
+            return CameraHistory()
+        stats = replace(last.stats, frames=sum(getattr(last.stats, name) for name in OUTCOMES))
+        next_id = last.history.next_id + IDS_SKIPPED_AFTER_CRASH
+        return replace(last.history, next_id=next_id, report=stats)
+
+    @_on(None)
+    def remove(self, name: str) -> None:
+        self.core.remove(name)
+
+    @_on("changes")
+    def hand_over(self, name: str) -> None:
+        """Done once a removed camera's history is final, so that another shard may go on."""
+        if self._jsonl:
+            self._jsonl.cameras.load_history(name)
+
+    @_on("changes")
+    def prepare(
+        self,
+        make_graph: Callable[[], Graph],
+        revision: int,
+        placeholders: Sequence[SourceSpec],
+        model_names: dict[str, str],
+    ) -> None:
+        """The half of a reload that can fail. `decide` must follow."""
+        core, self._loaded = self.core, {}
+        if core.revision != revision - 1:
+            # It has no camera yet, and `load` will bring it up to date.
+            return
+        core.store.names.by_file = dict(model_names)
+        self._decide = core.prepare_graph(make_graph(), placeholders)
+
+    @_on("changes")
+    def decide(self, commits: bool) -> None:
+        decide, self._decide = self._decide, None
+        if decide:
+            decide(commits)
+
+    # Questions.
+
+    @_on("reports")
+    def report(self) -> ShardReport:
+        return self.make_report()
+
+    @_on("reports")
+    def verdicts(self) -> dict[str, tuple[int, str | None]]:
+        """For each running camera, its `good_revision` and any `lasting_failure`."""
+        return {
+            camera.name: (camera.good_revision, camera.lasting_failure(self.core.revision))
+            for camera in self.core.cameras()
+            if not camera.finalized
+        }
+
+    @_on("reports")
+    def gpu_memory(self) -> dict[str, tuple[int, int]]:
+        """By device, its free and total bytes."""
+        gpus = [p.device for p in self.core.store.pools.values() if isinstance(p.device, GpuDevice)]
+        if self.core.config.ray:
+            # Ray shows each worker its GPU as the first.
+            return {f"{socket.gethostname()}/{gpu.pci_address}": gpu.memory() for gpu in gpus}
+        return {gpu.name: gpu.memory() for gpu in gpus}
+
+    @_on("reports")
+    def steps(self, name: str) -> list[dict[str, Any]]:
+        source = self.core.sources.get(name)
+        return _steps(graph) if (graph := source and source.graph) else []
+
+    @_on(None)
+    def listen(self, interest: Interest) -> None:
+        self.feed.interest = interest
+
+    @_on("pictures")
+    def pictures(
+        self, shown: Mapping[str, int], width: int, max_bytes: int
+    ) -> dict[str, SnapshotState]:
+        """`shown` has, for each source that is wanted, the number of the shot that a viewer has."""
+        sources = ((self.core.sources.get(name), number) for name, number in shown.items())
+        cameras = [(source, number) for source, number in sources if isinstance(source, LiveSource)]
+        return self._snapshots.states(cameras, width, max_bytes)
+
+    def infer(self, model_name: str, content: bytes) -> Future[bytes]:
+        """The record of an image file."""
+        return self._images.submit(model_name, content)
+
+    @cached_property
+    def _images(self) -> "ImageInference":
+        from .images import ImageInference
+
+        return ImageInference(self.core, self._pools["images"])
+
+
+def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:
+    """The nodes in the order of a tree. The script's text is not shown: it may hold passwords."""
+    nodes, below = graph.deciding_nodes, dict[int | None, list[int]]()
+    for index, node in enumerate(nodes):
+        below.setdefault(node.input, []).append(index)
+    steps, stack = [], [(index, 0) for index in reversed(below.get(None, []))]
+    while stack:
+        index, depth = stack.pop()
+        node = nodes[index]
+        words = [graph.models[node.model].name] if isinstance(node, Infer) else []
+        words += option_words(node.options)
+        steps.append({"depth": depth, "verb": node.verb, "text": " ".join(words)})
+        stack += [(child, depth + 1) for child in reversed(below.get(index, []))]
+    return steps
