@@ -25,7 +25,7 @@ from tests.support.live_reading import decoded_live
 from tests.support.reading import opened, read_all, resume_points
 from videoinfer.devices.base import CpuDevice
 from videoinfer.models.converter import FrameConverter
-from videoinfer.server.api import decode_image
+from videoinfer.server.images import decode_image
 
 SIZE, CROP = (320, 240), (20, 12, 8, 28)
 SCENE = Clip(SIZE).shown(0)

@@ -1,6 +1,7 @@
 """A job's coordinator: it has workers load models, assigns sources, and replaces the dead."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -85,6 +86,7 @@ class Coordinator(Supervisor[_Slot]):
         self._answer: m.Described | None = None
         self._model_names: dict[str, str] = {}
         self._automatic = automatic
+        self._cameras, self._has_files = 0, False
         self._measured_devices: set[str] = set()
         self._warnings: list[str] = []
         self._awaited_until = time.monotonic() + AWAITED_SECONDS
@@ -98,6 +100,8 @@ class Coordinator(Supervisor[_Slot]):
     def describe(self, sources: Sequence[SourceSpec], strictly: bool = True) -> m.Described:
         """One worker loads the models, so that a cache is filled and a mistake is told once."""
         self._answer = None
+        self._cameras = max(self._cameras, sum(source.is_live for source in sources))
+        self._has_files |= not all(source.is_live for source in sources)
         while True:
             if self.failure:
                 raise self.failure
@@ -105,9 +109,15 @@ class Coordinator(Supervisor[_Slot]):
                 return self._answer
             if not self._in(Phase.LOADING):
                 for member in (self._in(Phase.READY) or self._in(Phase.OPEN))[:1]:
-                    member.state = Phase.LOADING
-                    member.commands.append(m.Describe(sources, strictly, self._model_names))
+                    self._load(member, sources, strictly)
             self.step(lambda events: None)
+
+    def _load(self, member: _Slot, sources: Sequence[SourceSpec], strictly: bool) -> None:
+        cameras = math.ceil(self._cameras / len(set(self._launcher.devices)))
+        member.state = Phase.LOADING
+        member.commands.append(
+            m.Describe(sources, strictly, self._model_names, cameras, self._has_files)
+        )
 
     def begin(self, sources: Sequence[SourceSpec], entries: Mapping[str, SourceEntry]) -> None:
         """`entries` say where each source goes on. The caller keeps them up to date."""
@@ -172,8 +182,7 @@ class Coordinator(Supervisor[_Slot]):
         if not (queue := self._queue):
             return
         if member.state is Phase.OPEN and self._may_load(member):
-            member.state = Phase.LOADING
-            member.commands.append(m.Describe(self._samples, True, self._model_names))
+            self._load(member, self._samples, True)
         elif member.state is Phase.READY:
             awaited = [Phase.STARTING] * (time.monotonic() < self._awaited_until)
             workers = len(self._in(Phase.OPEN, Phase.LOADING, Phase.READY, *awaited))

@@ -108,7 +108,13 @@ class JobWorker(Worker):
         else:
             graphs = list(map(pipeline.fingerprint_if_buildable, command.sources))
         if isinstance(core.device, GpuDevice):
-            fitting = workers_that_fit(self._free_at_first, core.device.memory()[0], core.sizes)
+            fitting = workers_that_fit(
+                self._free_at_first,
+                core.device.memory()[0],
+                core.sizes,
+                cameras=command.cameras,
+                has_files=command.has_files,
+            )
         publishes, places = bool(core.publishers.stats()), core.sizes.open_sources
         models = len(core.models)
         self._post(m.Described(graphs, places, fitting, publishes, models, dict(names.by_file)))

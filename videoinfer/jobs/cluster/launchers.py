@@ -7,7 +7,7 @@ import pickle
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import cycle, islice
 from multiprocessing.connection import Connection, wait
@@ -31,6 +31,8 @@ _POLL_SECONDS, _RAY_POLL_SECONDS = 0.05, 0.25
 _MAX_CORES = 8
 _CONNECT_SECONDS = _LEAVING_SECONDS = 5
 
+StartHelper = Callable[[Callable[[Connection], object]], tuple[subprocess.Popen[bytes], Connection]]
+
 
 def serve(connection: Connection) -> None:
     """The program of a worker process."""
@@ -48,8 +50,15 @@ def serve(connection: Connection) -> None:
 class ProcessLauncher:
     """The `Launcher` of so many processes, spread over the devices."""
 
-    def __init__(self, devices: Sequence[str], count: int, worker: str = JOB_WORKER) -> None:
-        self._worker = worker
+    def __init__(
+        self,
+        devices: Sequence[str],
+        count: int,
+        worker: str = JOB_WORKER,
+        *,
+        start: StartHelper = start_helper,
+    ) -> None:
+        self._worker, self._start = worker, start
         self.devices = list(islice(cycle(devices), count))
         # A GPU's threads mostly sleep, so they need no dividing.
         self.cores = max(1, cpu_count() // count) if "cpu" in devices else cpu_count()
@@ -58,7 +67,7 @@ class ProcessLauncher:
 
     def start(self, slot: int) -> None:
         try:
-            self._processes[slot], self._connections[slot] = start_helper(serve)
+            self._processes[slot], self._connections[slot] = self._start(serve)
         except OSError as error:
             raise DeviceError(f"a worker cannot be started: {error.strerror}") from error
         with suppress(ConnectionError):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ... import errors
 
@@ -52,11 +52,15 @@ class Describe(Command):
 
     Attributes:
         model_names: By file, what other workers call them.
+        cameras: How many its GPU will have, over all of its workers.
+        has_files: Whether the job has any.
     """
 
     sources: Sequence[SourceSpec]
-    strictly: bool = True
-    model_names: dict[str, str] = {}
+    strictly: bool
+    model_names: dict[str, str]
+    cameras: int
+    has_files: bool
 
 
 class Take(Command):
@@ -103,7 +107,7 @@ class Described(Event):
     fitting: int | None
     publishes: bool
     models: int
-    model_names: dict[str, str] = {}
+    model_names: dict[str, str] = field(default_factory=dict)
 
 
 class Refused(Event):
@@ -158,8 +162,8 @@ class WorkerStatus(Event):
     """
 
     summary: RunSummary
-    shares: dict[str, float] = {}
-    labels: dict[str, dict[str, int]] = {}
+    shares: dict[str, float] = field(default_factory=dict)
+    labels: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 class Done(Event):

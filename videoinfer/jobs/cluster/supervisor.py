@@ -19,6 +19,7 @@ _POLL_SECONDS = 0.1
 # How long workers may take to store their progress after a stop.
 _STOP_SECONDS = 1.5
 _MAX_REMEMBERED = 1000
+_PROGRESS_SECONDS = 1.0
 
 
 class Phase(Enum):
@@ -61,6 +62,7 @@ class Supervisor(ABC, Generic[Member]):
         self._launcher = launcher
         self._members: dict[int, Member] = {}
         self._logged: dict[str, int] = {}
+        self._progress = 0, 0.0
         self._stop_deadline = math.inf
 
     @abstractmethod
@@ -134,6 +136,12 @@ class Supervisor(ABC, Generic[Member]):
 
     def _forward_log(self, slot: int, record: m.LogRecord) -> None:
         """Workers that load the same models have the same to say."""
+        if record.level < logging.INFO:
+            # Progress, of which one worker's is shown for as long as it comes.
+            if slot == self._progress[0] or time.monotonic() > self._progress[1]:
+                self._progress = slot, time.monotonic() + _PROGRESS_SECONDS
+                log.log(record.level, "%s", record.message)
+            return
         if len(self._logged) > _MAX_REMEMBERED:
             self._logged.clear()
         if self._logged.setdefault(record.message, slot) == slot:

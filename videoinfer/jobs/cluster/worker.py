@@ -50,7 +50,7 @@ class Worker(ABC):
         self._is_done = self._is_stopped = False
         logger = logging.getLogger("videoinfer")
         logger.addHandler(LogForwarder(self._post))
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.INFO - 5)
         logger.propagate = False
 
     @abstractmethod
