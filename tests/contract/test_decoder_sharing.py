@@ -153,6 +153,17 @@ def test_a_parameter_set_that_changes_within_a_file_is_restored_for_the_next(rig
     assert len(rig.setups) == 1
 
 
+def test_a_decoder_that_met_a_further_pps_is_kept_for_files_like_that(rig, tmp_path):
+    first, second = (write(tmp_path / f"{crf}.h264", f"crf={crf}") for crf in (18, 33))
+    # The least that a PPS with the id 1 can be.
+    (tmp_path / "pps").write_bytes(b"\0\0\1\x68\x53\x8e\x20")
+    further = joined(tmp_path / "further.h264", first, tmp_path / "pps", first)
+    check_in_turn(rig, [further, further])
+    assert len(rig.setups) == 1
+    check_in_turn(rig, [second])
+    assert len(rig.setups) == 2
+
+
 @pytest.mark.parametrize("change", ["interlaced=1", "sps-id=1"])
 def test_a_decoder_that_met_another_sps_is_not_lent_again(rig, tmp_path, change):
     first = write(tmp_path / "first.h264", "crf=20")
