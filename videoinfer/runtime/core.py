@@ -93,7 +93,9 @@ class PipelineCore:
         self.graph, self.config = graph, config
         self.device = device = device or open_configured_device(config)
         self.sizes = sizes = PoolSizes.for_device(device, config.open_sources, config.cores)
-        decoders, reason = choose_decoders(config.decoder, device, capacity=sizes.open_sources)
+        decoders, reason = choose_decoders(
+            config.decoder, device, capacity=sizes.open_sources, credits=sizes.credits
+        )
         self.sources: dict[str, Source] = {}
         self.revision = self.other_sources = 0
         self.last_delivery = 0.0
