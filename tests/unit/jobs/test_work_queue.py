@@ -196,3 +196,23 @@ def test_what_is_asked_of_ray(nodes, device, count, expected):
 def test_a_cluster_without_the_device_is_refused():
     with pytest.raises(DeviceError, match="has no GPU"):
         placement([{"CPU": 4}], "cuda", None)
+
+
+def test_a_file_goes_to_its_home_until_that_has_none_left(tmp_path):
+    files = [SourceSpec(name, tmp_path / name) for name in "abcd"]
+    queue = WorkQueue(files, {"a": 0, "b": 0, "c": 0, "d": 1})
+    assert queue.assign(1, places=1, workers=2) == [files[3]]
+    queue.release(1, "d")
+    assert queue.assign(1, places=1, workers=2) == files[:2]
+    assert queue.assign(0, places=1, workers=2) == [files[2]]
+
+
+def test_a_camera_waits_for_its_home_until_that_is_dismissed():
+    cameras = [SourceSpec(name, f"rtsp://127.0.0.1/{name}") for name in "abc"]
+    queue = WorkQueue(cameras, {"a": 0, "b": 0, "c": 1})
+    assert queue.assign(1, places=1, workers=2) == cameras[2:]
+    assert queue.assign(0, places=1, workers=2) == cameras[:2]
+    queue.lose(0)
+    assert queue.assign(1, places=1, workers=1) == []
+    queue.dismiss(0)
+    assert {camera.name for camera in queue.assign(1, places=1, workers=1)} == {"a", "b"}

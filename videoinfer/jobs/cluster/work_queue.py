@@ -28,6 +28,7 @@ class _Item:
     """A source that is queued or being read. See Note [Blame] for `deaths` and `cleared_at`."""
 
     source: SourceSpec
+    home: int | None = None
     frames: int = 0
     deaths: int = 0
     cleared_at: int | None = None
@@ -47,25 +48,34 @@ class WorkQueue:
     """Assigns sources to workers in the order given, but for Note [Runs of like files].
 
     Workers are known by their slots.
+
+    Args:
+        homes: By source, the worker that has loaded its models. A camera waits for that one, and a
+            file goes to another only when that has none of its own left.
     """
 
-    def __init__(self, sources: Iterable[SourceSpec]) -> None:
-        items = [_Item(source) for source in sources]
-        self._files = FormatQueue[_Item]()
+    def __init__(
+        self, sources: Iterable[SourceSpec], homes: Mapping[str, int] | None = None
+    ) -> None:
+        items = [_Item(source, (homes or {}).get(source.name)) for source in sources]
+        self._files = defaultdict[int | None, FormatQueue[_Item]](FormatQueue)
         for item in items:
             if not item.source.is_live:
-                self._files.add(item, Path(item.source.location))
+                self._files[item.home].add(item, Path(item.source.location))
         self._cameras = deque(item for item in items if item.source.is_live)
         self._suspects: list[_Item] = []
         self._held = defaultdict[int, dict[str, _Item]](dict)
-        self._files_left, self._cameras_left = len(self._files), len(self._cameras)
+        self._files_left, self._cameras_left = self._queued_files(), len(self._cameras)
 
     def __bool__(self) -> bool:
         return bool(self._files_left or self._cameras_left)
 
+    def _queued_files(self) -> int:
+        return sum(map(len, self._files.values()))
+
     def add(self, files: Sequence[SourceSpec]) -> None:
         for source in reversed(files):
-            self._files.add_first(_Item(source))
+            self._files[None].add_first(_Item(source))
         self._files_left += len(files)
 
     def assign(self, slot: int, places: int, workers: int) -> list[SourceSpec]:
@@ -73,8 +83,12 @@ class WorkQueue:
         held = self._held[slot]
         reading = [item for item in held.values() if not item.has_ended]
         files = [item for item in reading if not item.source.is_live]
+        assigned = [item for item in self._cameras if item.home == slot]
         wanted = math.ceil(self._cameras_left / workers) - (len(reading) - len(files))
-        assigned = [self._cameras.popleft() for _ in range(min(wanted, len(self._cameras)))]
+        homeless = [item for item in self._cameras if item.home is None]
+        assigned += homeless[: max(0, wanted - len(assigned))]
+        for item in assigned:
+            self._cameras.remove(item)
         if not any(item.is_suspect for item in files):
             suspect = self._suspect_for(files, places)
             assigned += suspect or self._files_for(slot, len(files), places, workers)
@@ -94,10 +108,11 @@ class WorkQueue:
 
     def _files_for(self, slot: int, reading: int, places: int, workers: int) -> list[_Item]:
         """A file ends long before its last result is through, so small ones are given early."""
-        self._files.look_ahead(_SNIFFING_SECONDS)
+        files = self._files[slot] or max(self._files.values(), key=len)
+        files.look_ahead(_SNIFFING_SECONDS)
         assigned, share = list[_Item](), math.ceil(self._files_left / workers)
         for count in range(reading, min(share, 2 * places)):
-            if not (item := self._files.take(slot, _is_small if count >= places else None)):
+            if not (item := files.take(slot, _is_small if count >= places else None)):
                 break
             assigned.append(item)
         return assigned
@@ -105,7 +120,7 @@ class WorkQueue:
     def decoder_demand(self, neighbours: Iterable[int]) -> int:
         """How many sources are still queued, or are being read by these workers."""
         reading = sum(not i.has_ended for slot in neighbours for i in self._held[slot].values())
-        return len(self._files) + len(self._suspects) + len(self._cameras) + reading
+        return self._queued_files() + len(self._suspects) + len(self._cameras) + reading
 
     def advance(self, slot: int, frames: Mapping[str, int]) -> None:
         """How many frames of each source have been read."""
@@ -116,22 +131,28 @@ class WorkQueue:
         """It has been read, but is lost with its worker until `release`."""
         item = self._held[slot][name]
         item.has_ended = True
-        self._files.finish(item)
+        self._files[item.home].finish(item)
 
     def release(self, slot: int, name: str) -> None:
         self._forget(self._held[slot].pop(name))
 
     def _forget(self, item: _Item) -> None:
-        self._files.finish(item)
+        self._files[item.home].finish(item)
         self._cameras_left -= item.source.is_live
         self._files_left -= not item.source.is_live
+
+    def dismiss(self, slot: int) -> None:
+        """The worker will not be replaced, so no camera waits for it."""
+        for item in self._cameras:
+            item.home = None if item.home == slot else item.home
 
     def lose(self, slot: int) -> tuple[list[SourceSpec], list[SourceSpec]]:
         """The worker has died. Gives the sources to assign again, and those given up."""
         held = list(self._held.pop(slot, {}).values())
         files = [item for item in held if not item.source.is_live and not item.has_ended]
         given_up = []
-        self._files.lose(slot)
+        for queued in self._files.values():
+            queued.lose(slot)
         for item in held:
             if item.source.is_live:
                 is_blamed = not files and time.monotonic() - item.assigned_at < _LASTING_SECONDS
@@ -139,7 +160,7 @@ class WorkQueue:
                 is_hopeless, put_back = item.deaths >= _MAX_CAMERA_DEATHS, self._cameras.appendleft
             elif item.has_ended:
                 item.has_ended, item.cleared_at, item.frames = False, None, 0
-                is_hopeless, put_back = False, self._files.add_first
+                is_hopeless, put_back = False, self._files[item.home].add_first
             else:
                 item.deaths = item.deaths + 1 if item.is_suspect else 1
                 item.cleared_at = max(item.cleared_at or 0, item.frames + _BEYOND_DOUBT_FRAMES)
