@@ -13,6 +13,8 @@ import pytest
         ("analytics.counting", {"numba"}),
         ("overlay", {"cv2", "PIL"}),
         ("overlay.painter", {"numba"}),
+        ("jobs.head_start", {"av", "cupy", "cv2", "onnxruntime"}),
+        ("jobs.run", {"cupy", "numba", "onnx", "torch", "typer"}),
         ("cli", {"av", "jinja2", "PIL", "pyarrow", "videoinfer.tools.report"}),
     ],
 )

@@ -1,10 +1,12 @@
 """The `videoinfer` command."""
 
+import gc
 import io
 import sys
 
 import typer
 
+from ..util.process import IMPORTING_GC_THRESHOLD
 from . import run, serve, tools
 
 app = typer.Typer(
@@ -24,4 +26,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As stderr does, so that a name which the terminal cannot show ends no command.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] in (["run"], ["serve"]):
+        gc.set_threshold(IMPORTING_GC_THRESHOLD)
     app(prog_name="videoinfer")

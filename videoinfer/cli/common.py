@@ -61,7 +61,7 @@ class _Handler(logging.Handler):
 @contextmanager
 def reporting(exit_status: int, advice: str = "") -> Iterator[None]:
     """Show the package's log, and end with one message on an expected error."""
-    logger, handler = logging.getLogger("videoinfer"), _Handler()
+    logger, handler = logging.getLogger("videoinfer"), _Handler(logging.INFO)
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

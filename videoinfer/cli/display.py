@@ -1,9 +1,11 @@
-"""The progress bar and the closing table."""
+"""Progress while models load and while frames flow, and the closing table."""
 
+import logging
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -11,13 +13,55 @@ from rich import box
 from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+from rich.status import Status
 from rich.table import Column, Table
 
 from ..stats import RunSummary, SourceStats
+from ..util.progress import PROGRESS
 from .common import messages, plain
 
 _MAX_ROWS = 20
 _MAX_LABELS = 4
+_LINE_SECONDS = 5.0
+
+
+class _ProgressHandler(logging.Handler):
+    """Shows the log's records of progress: each beside a spinner, or else a line now and then."""
+
+    def __init__(self, spinner: Status | None) -> None:
+        super().__init__()
+        self._spinner, self._last_record, self._line_due = spinner, -math.inf, 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno != PROGRESS:
+            return
+        text, now = plain(record.getMessage()), time.monotonic()
+        if self._spinner:
+            self._spinner.update(text)
+        elif now > self._last_record + _LINE_SECONDS:
+            # A new load, which deserves no line if it is quick.
+            self._line_due = now + _LINE_SECONDS
+        elif now >= self._line_due:
+            self._line_due = now + _LINE_SECONDS
+            messages.print(text, soft_wrap=True)
+        self._last_record = now
+
+
+@contextmanager
+def loading_progress(*, animated: bool) -> Iterator[None]:
+    """Inside `reporting`: show how far models have loaded. Only a terminal is animated."""
+    spinner = messages.status("Starting", speed=0.5, refresh_per_second=4)
+    logger = logging.getLogger("videoinfer")
+    animated &= messages.is_terminal
+    handler, level = _ProgressHandler(spinner if animated else None), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(PROGRESS)
+    try:
+        with spinner if animated else nullcontext():
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -4,13 +4,16 @@ import logging
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from . import choices
 from .common import Signals, reporting
-from .display import print_closing_table, progress_bar
+from .display import loading_progress, print_closing_table, progress_bar
+
+if TYPE_CHECKING:
+    from ..jobs.job import BaseJob
 
 log = logging.getLogger(__name__)
 
@@ -48,22 +51,8 @@ def run(
     """
     flags |= locals()
     with Signals() as signals:
-        # Imported here, so that --help and a mistyped flag answer at once.
-        from ..config import RunConfig
-        from ..jobs.process import allow_many_descriptors
-        from ..jobs.run import make_job
-
-        with reporting(exit_status=2):
-            config = RunConfig.from_arguments(flags)
-            make_graph = partial(choices.chosen_graph, flags)
-            chosen = make_graph()
-            found = choices.chosen_sources(flags)
-            allow_many_descriptors()
-            job = make_job(
-                found.sources, chosen, make_graph, config, has_plugins=bool(flags["plugin"])
-            )
-            job.passed_over = found.passed_over.summary()
-            job.start()
+        with reporting(exit_status=2), loading_progress(animated=True):
+            job = _started_job(flags)
         signals.call(job.stop)
         again = "run the same command again" + " without --overwrite" * overwrite
         with closing(job), reporting(exit_status=1, advice=f"To go on, {again}."):
@@ -78,3 +67,28 @@ def run(
                 log.warning("Stopped. To go on, %s.", again)
             signals.leave_soon(status, has_plugins=bool(flags["plugin"]))
     raise typer.Exit(status)
+
+
+def _started_job(flags: dict[str, Any]) -> "BaseJob":
+    """Imports are here, so that --help answers at once. See also Note [A head start]."""
+    from ..jobs.head_start import HeadStart
+
+    found, has_plugins = choices.chosen_sources(flags), bool(flags["plugin"])
+    with closing(HeadStart()) as head_start:
+        # A plugin may yet change the environment that the driver and the workers see.
+        if not has_plugins and flags["ray"] is None:
+            head_start.begin(flags["device"], flags["engine"], flags["workers"], len(found.sources))
+
+        from ..config import RunConfig
+        from ..jobs.process import allow_many_descriptors
+        from ..jobs.run import make_job
+
+        config, make_graph = RunConfig.from_arguments(flags), partial(choices.chosen_graph, flags)
+        chosen = make_graph()
+        allow_many_descriptors()
+        job = make_job(
+            found.sources, chosen, make_graph, config, head_start, has_plugins=has_plugins
+        )
+        job.passed_over = found.passed_over.summary()
+        job.start()
+    return job

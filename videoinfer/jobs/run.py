@@ -23,6 +23,7 @@ from ..stats import SourceStats
 from .cluster.job import DistributedJob, results_from
 from .cluster.launchers import ProcessLauncher, RayLauncher
 from .cluster.sizing import default_count, devices_meant
+from .head_start import HeadStart
 from .job import BaseJob, Job
 
 
@@ -104,6 +105,7 @@ def make_job(
     graph: Graph,
     make_graph: Callable[[], Graph],
     config: RunConfig,
+    head_start: HeadStart,
     *,
     has_plugins: bool,
 ) -> BaseJob:
@@ -124,6 +126,8 @@ def make_job(
         default = default_count(devices, sources, encodes=encodes)
         count = default if default > 1 else None
     if count is None:
+        head_start.close()
         return Job(sources, graph, config, device)
-    processes = partial(ProcessLauncher, devices, min(count, len(sources)))
+    count = min(count, len(sources))
+    processes = partial(ProcessLauncher, devices, count, start=head_start.start_helper)
     return DistributedJob(sources, make_graph, config, processes, automatic=not config.workers)

@@ -80,7 +80,7 @@ class SharedEngines:
             return engine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelLoader:
     """Makes models ready on each stream of a device. Threads may use it at once.
 
@@ -99,8 +99,13 @@ class ModelLoader:
     legacy: bool = False
     shared: SharedEngines = field(default_factory=SharedEngines)
 
-    def load(self, specs: Sequence[ModelSpec]) -> Iterator[LoadedModel]:
-        """Models of one file, which is read once."""
+    def load(
+        self, specs: Sequence[ModelSpec], on_engine: Callable[[], None] = lambda: None
+    ) -> Iterator[LoadedModel]:
+        """Models of one file, which is read once.
+
+        `on_engine` is called when an engine has been made that has yet to be prepared and checked.
+        """
         with errors_naming(specs[0].file):
             path = model_path(specs[0].file)
             files = [
@@ -108,16 +113,19 @@ class ModelLoader:
                 for spec in specs
             ]
             builder = engines.engine_for_built_file(path)
-            for model in self._built(builder, files) if builder else self._from_onnx(files):
+            models = self._built(builder, files) if builder else self._from_onnx(files, on_engine)
+            for model in models:
                 if isinstance(model.task, RawTask):
                     self.device.copies.allow("tensors", "its outputs are read on the host")
                 yield model
 
-    def _from_onnx(self, files: Sequence[ModelFile]) -> Iterator[LoadedModel]:
+    def _from_onnx(
+        self, files: Sequence[ModelFile], on_engine: Callable[[], None]
+    ) -> Iterator[LoadedModel]:
         reading = OnnxReading(files[0].path, self.shared)
         for file in files:
             model = OnnxModel(file, self.threads, reading)
-            yield model.load(self.device, self.streams, self.closing)
+            yield model.load(self.device, self.streams, self.closing, on_engine)
 
     def _built(self, builder: type[Engine], files: Sequence[ModelFile]) -> Iterator[LoadedModel]:
         device, stream, path, name = self.device, self.streams[0], files[0].path, builder.name
@@ -266,7 +274,11 @@ class OnnxModel:
         return _engine_options(self.network.input, self.info.settings, batch_size, self._threads)
 
     def load(
-        self, device: Device, streams: Sequence[Stream], closing: threading.Event
+        self,
+        device: Device,
+        streams: Sequence[Stream],
+        closing: threading.Event,
+        on_engine: Callable[[], None] = lambda: None,
     ) -> LoadedModel:
         """On the first of the candidate engines that can run it."""
         spec, info = self._file.spec, self.info
@@ -306,6 +318,7 @@ class OnnxModel:
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
                 engine = reading.shared.get(key, create)
+                on_engine()
                 model = LoadedModel(spec.file, info, engine, device)
                 model.compile(info.sizes.default)
                 for stream in streams:

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from ..analytics.tracker import StreamTracker, TrackOptions
 from ..graph.builder import Graph, nodes_for
 from ..graph.ops.base import Op
 from ..graph.ops.infer import Infer
 from ..graph.ops.output import SinkOp
 from ..graph.ops.rule import Rule
+from ..graph.ops.track import Track
 from ..graph.plan import CompiledGraph, ExecutionPlan, Models
 from ..sinks.video import VideoSink
 from ..sources.spec import SourceSpec
@@ -39,7 +42,8 @@ def compile_graph(
             output.sink.require(output.options, context.sinks)
     store, is_sampled = context.store, bool(context.config.sampling)
     wanted = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
-    models = {**kept, **store.load((spec for spec in wanted if spec not in kept), kept)}
+    missing = (spec for spec in wanted if spec not in kept)
+    models = {**kept, **store.load(missing, kept, partial(_load_tracker, distinct))}
     compiled, maskless = [], set[str]()
     for nodes in distinct:
         own = {node.model: models[node.model] for node in nodes if isinstance(node, Infer)}
@@ -55,3 +59,9 @@ def compile_graph(
     for output in outputs:
         output.sink.prepare(output.options, context.sinks)
     return [compiled[number] for number in chosen], models
+
+
+def _load_tracker(graphs: Sequence[Sequence[Op[Any]]]) -> None:
+    """A process's first one takes a second to load, or many to compile."""
+    if any(isinstance(node, Track) for nodes in graphs for node in nodes):
+        StreamTracker(TrackOptions())

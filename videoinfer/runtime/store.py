@@ -1,14 +1,16 @@
 """A pipeline's models, each loaded once, and the inference pool of each device that they use."""
 
+import logging
 import os
 import threading
 import weakref
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import count
 from pathlib import Path, PurePath
+from typing import Any
 
 import msgspec
 
@@ -25,10 +27,14 @@ from ..models.loaded import LoadedModel, errors_naming
 from ..models.loading import ModelLoader
 from ..models.settings import ModelSpec, sidecar_paths
 from ..stats import ModelStats, by_distinct_name
+from ..util.progress import PROGRESS
 from ..util.threads import executor
 from .inference import InferencePool
 from .pool_sizes import PoolSizes
 
+log = logging.getLogger(__name__)
+
+_LOADING_THREADS, _PROGRESS_SECONDS = 8, 0.25
 # Several, so that a program which is in the cache need not wait for one that is not.
 _COMPILING_THREADS = 4
 
@@ -57,11 +63,15 @@ class ModelStore:
         self.pools = {device.name: InferencePool(device, sizes, self._stats_of)}
 
     def load(
-        self, specs: Iterable[ModelSpec], running: Collection[ModelSpec] = ()
+        self,
+        specs: Iterable[ModelSpec],
+        running: Collection[ModelSpec] = (),
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> dict[ModelSpec, LoadedModel]:
         """The models for these descriptions, each ready on every stream of its device.
 
-        Their names differ from one another's, and from those of the `running` ones.
+        Their names differ from one another's, and from those of the `running` ones. `meanwhile`
+        is other slow work, which is done while models wait for their device, if any is loaded.
         """
         with self._loading:
             if self._closed:
@@ -71,16 +81,7 @@ class ModelStore:
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
             missing = [spec for spec, model in models.items() if model is None]
-            by_file = defaultdict[tuple[str, InferencePool], list[ModelSpec]](list)
-            for spec in missing:
-                by_file[spec.file, self._pool_for(spec)].append(spec)
-            calls = [(self._loader(pool), own, names) for (_, pool), own in by_file.items()]
-            # Most of a load is ONNX Runtime's trial runs, which leave the GIL free.
-            with executor("loader", min(4, cpu_count())) as loaders:
-                try:
-                    loaded = ChainMap(*loaders.map(lambda call: _load(*call), calls))
-                finally:
-                    loaders.shutdown(cancel_futures=True)
+            loaded = self._load(missing, names, meanwhile) if missing else {}
             for spec in missing:
                 model = loaded[spec]
                 models[spec] = self._models[keys[spec]] = model
@@ -146,6 +147,53 @@ class ModelStore:
             self.pools = {**self.pools, name: pool}
         return self.pools[name]
 
+    def _load(
+        self,
+        specs: Collection[ModelSpec],
+        names: Mapping[ModelSpec, str],
+        meanwhile: Callable[[], object],
+    ) -> dict[ModelSpec, LoadedModel]:
+        """Files side by side: reading, hashing and trial runs leave the GIL free."""
+        by_file = defaultdict[tuple[str, ModelLoader], list[ModelSpec]](list)
+        for spec in specs:
+            by_file[spec.file, self._loader(self._pool_for(spec))].append(spec)
+        models: dict[ModelSpec, LoadedModel] = {}
+        # Not before there is an engine, or it would hold up that import, and a mistake's message.
+        once, others = threading.Lock(), list[Future[object]]()
+
+        def on_engine() -> None:
+            if once.acquire(blocking=False):
+                others.append(beside.submit(meanwhile))
+
+        def load_file(loader: ModelLoader, own: list[ModelSpec]) -> None:
+            named = [settings.model(s, name=names[s]) if s in names else s for s in own]
+            for spec, model in zip(own, loader.load(named, on_engine), strict=True):
+                if spec in names:
+                    # A job's fingerprint covers only what the user has said.
+                    stem, info = Path(spec.file).stem, model.description
+                    given = msgspec.structs.replace(info.given, name=stem)
+                    model.description = replace(info, given=given)
+                models[spec] = model
+
+        def finish(futures: Iterable[Future[Any]]) -> None:
+            for future in futures:
+                while not future.done():
+                    if len(models) < len(specs):
+                        log.log(PROGRESS, "Loading models: %d of %d", len(models), len(specs))
+                    else:
+                        log.log(PROGRESS, "Preparing the rest of the graph")
+                    wait([future], _PROGRESS_SECONDS)
+                future.result()
+
+        threads = min(_LOADING_THREADS, cpu_count())
+        with executor("loader", 1) as beside, executor("loader", threads) as loaders:
+            try:
+                finish([loaders.submit(load_file, key[1], own) for key, own in by_file.items()])
+                finish(others)
+            finally:
+                loaders.shutdown(cancel_futures=True)
+        return models
+
     def _loader(self, pool: InferencePool) -> ModelLoader:
         if pool not in self._loaders:
             at_home = pool.device is self.device
@@ -180,20 +228,6 @@ class ModelStore:
         self._preparer.shutdown(cancel_futures=True)
         for pool in self.pools.values():
             pool.close(discard=discard)
-
-
-def _load(
-    loader: ModelLoader, specs: list[ModelSpec], names: Mapping[ModelSpec, str]
-) -> dict[ModelSpec, LoadedModel]:
-    """The models of one file. `names` has those that cannot be named after it."""
-    named = [settings.model(spec, name=names[spec]) if spec in names else spec for spec in specs]
-    models = dict(zip(specs, loader.load(named), strict=True))
-    for spec, model in models.items():
-        if spec in names:
-            # A job's fingerprint covers only what the user has said.
-            given = msgspec.structs.replace(model.description.given, name=Path(spec.file).stem)
-            model.description = replace(model.description, given=given)
-    return models
 
 
 def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -> None:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+# Libraries make a million lasting objects, which the default would go through again and again.
+IMPORTING_GC_THRESHOLD = 200_000
 # Not `multiprocessing.Process`, which would run the caller's own script again in the child.
-_PROGRAM = """\
-import os, signal, sys
+_PROGRAM = f"""\
+import gc, os, signal, sys
+gc.set_threshold({IMPORTING_GC_THRESHOLD})
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 from importlib import import_module
 from multiprocessing.connection import Connection

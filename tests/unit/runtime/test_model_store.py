@@ -1,7 +1,8 @@
-"""What the models of one store share, and when that is freed."""
+"""How a store loads models: what they share, when that is freed, and what goes on meanwhile."""
 
 import gc
 import shutil
+import threading
 import weakref
 from contextlib import closing
 
@@ -9,12 +10,15 @@ import pytest
 
 import videoinfer as vi
 from tests.support import networks
+from tests.support.waiting import wait_for
 from videoinfer import engines
 from videoinfer.config import RunConfig
 from videoinfer.devices import open_device
 from videoinfer.engines.network import Network
+from videoinfer.models.loaded import LoadedModel
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.runtime.store import ModelStore
+from videoinfer.util.progress import PROGRESS
 
 
 def open_store(backend):
@@ -90,3 +94,26 @@ def test_an_engine_that_cannot_be_made_is_tried_once_for_a_file(file, monkeypatc
         models = store.models(*(vi.model(file, confidence=value) for value in (0.3, 0.4, 0.5)))
     assert tried == ["torch", "onnxruntime"]
     assert {model.engine.name for model in models} == {"onnxruntime"}
+
+
+def test_progress_is_told_and_other_work_done_while_models_are_prepared(file, monkeypatch, caplog):
+    caplog.set_level(PROGRESS, "videoinfer")
+    is_done, compile = threading.Event(), LoadedModel.compile
+
+    def slowly(model, size):
+        assert is_done.wait(20)
+        if model.name == "second":
+            wait_for(lambda: "Loading models: 1 of 2" in caplog.text)
+        compile(model, size)
+
+    monkeypatch.setattr(LoadedModel, "compile", slowly)
+    with open_store({"device": "cpu", "engine": "torch"}) as store:
+        specs = [vi.model(file, name=name) for name in ("first", "second")]
+        assert list(store.load(specs, meanwhile=is_done.set)) == specs
+
+
+def test_a_missing_file_is_told_without_waiting_for_other_work(tmp_path):
+    calls = []
+    with open_store({"device": "cpu", "engine": "auto"}) as store, pytest.raises(vi.ModelError):
+        store.load([vi.model(tmp_path / "absent.onnx")], meanwhile=lambda: calls.append(1))
+    assert not calls

@@ -15,6 +15,7 @@ from ...engines import preload
 from ...errors import OutputError
 from ...graph.builder import Graph
 from ...runtime.core import PipelineCore, open_configured_device
+from ...util.progress import PROGRESS
 from ..checkpoint_store import CheckpointStore
 from ..process import allow_many_descriptors
 from . import messages as m
@@ -50,7 +51,7 @@ class Worker(ABC):
         self._is_done = self._is_stopped = False
         logger = logging.getLogger("videoinfer")
         logger.addHandler(LogForwarder(self._post))
-        logger.setLevel(logging.INFO - 5)
+        logger.setLevel(PROGRESS)
         logger.propagate = False
 
     @abstractmethod
