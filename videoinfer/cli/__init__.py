@@ -7,6 +7,7 @@ import sys
 import typer
 
 from ..util.process import IMPORTING_GC_THRESHOLD
+from ..util.teardown import skip_teardown
 from . import run, serve, tools
 
 app = typer.Typer(
@@ -26,6 +27,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As stderr does, so that a name which the terminal cannot show ends no command.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if sys.argv[1:2] in (["run"], ["serve"]):
+    if is_pipeline := sys.argv[1:2] in (["run"], ["serve"]):
         gc.set_threshold(IMPORTING_GC_THRESHOLD)
-    app(prog_name="videoinfer")
+    try:
+        app(prog_name="videoinfer")
+    except SystemExit as ending:
+        if is_pipeline and isinstance(ending.code, int):
+            skip_teardown(ending.code)
+        raise

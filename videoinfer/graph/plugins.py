@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import SettingsError
 from ..models.custom import Head
 from ..util.pinned_files import read_pinned
+from ..util.teardown import PLUGIN_PREFIX
 
 
 def gather_plugins(items: Iterable[Any]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _import(path: Path) -> ModuleType:
         raise SettingsError(f"cannot read the plugin {path}: {error.strerror}") from None
     file = str(path.resolve())
     # An unchanged file gives the same classes again, so a new graph keeps the models that use them.
-    name = "videoinfer_plugin_" + hashlib.sha256(os.fsencode(file) + b"\0" + code).hexdigest()[:16]
+    name = PLUGIN_PREFIX + hashlib.sha256(os.fsencode(file) + b"\0" + code).hexdigest()[:16]
     if name in sys.modules:
         return sys.modules[name]
     # Listed while it runs, since dataclasses look their module up.
