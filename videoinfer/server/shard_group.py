@@ -13,7 +13,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import DeviceError, SettingsError, VideoInferError
-from ..jobs.cluster.camera_placement import ModelFiles, place_cameras
+from ..jobs.cluster.model_placement import (
+    ModelFiles,
+    files_of,
+    models_of,
+    name_models,
+    place_sources,
+)
 from ..models.settings import ModelSpec
 from ..runtime.core import MAX_LIVE_SOURCES
 from ..runtime.store import ModelNames
@@ -77,10 +83,6 @@ class PlacedCamera:
         return replace(stats, state=state, message=message, processed_per_second=0.0)
 
 
-def _files(models: Iterable[ModelSpec]) -> ModelFiles:
-    return tuple(model.file for model in models)
-
-
 class ShardGroup:
     """A server's cameras and graph, whichever processes run them.
 
@@ -111,14 +113,9 @@ class ShardGroup:
     def _load(self, link: ShardLink, sources: Sequence[SourceSpec]) -> Future[None]:
         return link.call(Shard.load, self.version.make, self.revision, sources, self._names.by_file)
 
-    def _name(self, models: Iterable[list[ModelSpec]], running: Iterable[PlacedCamera]) -> None:
-        """Here, since a model's name depends on those of the other shards."""
-        kept = dict.fromkeys(model for camera in running for model in camera.models)
-        self._names.choose(dict.fromkeys(m for own in models for m in own if m not in kept), kept)
-
     def load_spare(self, placeholders: Sequence[SourceSpec]) -> None:
         """With no camera: load these sources' models, for single images and to check them."""
-        self._name(map(self.version.models, placeholders), ())
+        name_models(self._names, (models_of(self.version.graph, s) for s in placeholders), ())
         self._spare = (link := self.processes.await_links()[0]), placeholders
         self._load(link, placeholders).result()
         self._refresh([link])
@@ -127,9 +124,10 @@ class ShardGroup:
         """Start all of them or none. The shards load their models side by side."""
         if len(self.cameras) + len(sources) > MAX_LIVE_SOURCES:
             raise SettingsError(f"a server takes at most {MAX_LIVE_SOURCES} sources")
-        models, running = {s.name: self.version.models(s) for s in sources}, self._running()
+        models = {source.name: models_of(self.version.graph, source) for source in sources}
+        running = self._running()
         self.processes.grow([*(camera.source for camera in running), *sources], self.version.graph)
-        self._name(models.values(), running)
+        name_models(self._names, models.values(), (camera.models for camera in running))
         groups = self._place_and_load(sources, models, running)
         for name in models:
             if link := self._removed.get(name):
@@ -162,13 +160,13 @@ class ShardGroup:
         groups, full = defaultdict[ShardLink, list[SourceSpec]](list), dict[ShardLink, Exception]()
         held = defaultdict[int, list[ModelFiles]](list)
         for camera in running:
-            held[camera.link.slot].append(_files(camera.models))
+            held[camera.link.slot].append(files_of(camera.models))
         while waiting:
             loads = [
-                held[link.slot] + [_files(models[s.name]) for s in groups.get(link, ())]
+                held[link.slot] + [files_of(models[s.name]) for s in groups.get(link, ())]
                 for link in links
             ]
-            placed = place_cameras({name: _files(models[name]) for name in waiting}, loads)
+            placed = place_sources({name: files_of(models[name]) for name in waiting}, loads)
             loading = {}
             for link, names in zip(links, placed, strict=True):
                 if names:
@@ -261,14 +259,14 @@ class ShardGroup:
         """
         self._refresh(self.processes.links)
         running, spare = self._running(), self._spare and self._spare[0]
-        models = [version.models(camera.source) for camera in running]
+        models = [models_of(version.graph, camera.source) for camera in running]
         links = self.processes.await_links()
         if running:
             placeholders = ()
         elif spare not in links:
             self._load(spare := links[0], ()).result()
         names_before = dict(self._names.by_file)
-        self._name(models or map(version.models, placeholders), ())
+        name_models(self._names, models or [models_of(version.graph, s) for s in placeholders], ())
         given, names = (version.make, self.revision + 1), self._names.by_file
         failure = _first_failure(
             link.call(Shard.prepare, *given, placeholders if link is spare else (), names)

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import OutputError, SettingsError, writing
+from ..graph.builder import nodes_for
 from ..jobs.checkpoint_store import CheckpointStore
 from ..sinks.output_dir import STATE_FOLDER, OutputDir, read_versioned
 from ..sources.discovery import given_sources
@@ -182,7 +183,7 @@ class SourceRegistry:
                 self._state_dir.require_room(source.name)
             if not is_new:
                 # So that one which the script refuses does not spoil the others' start.
-                self._shards.version.models(source)
+                nodes_for(self._shards.version.graph, source.name, source.params)
         return source
 
     def _start(self, source: SourceSpec) -> None:

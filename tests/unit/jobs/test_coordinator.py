@@ -2,7 +2,7 @@
 
 import pytest
 
-from videoinfer import DeviceError, ModelError
+from videoinfer import DeviceError, Graph, ModelError
 from videoinfer.config import RunConfig
 from videoinfer.jobs.checkpoint_store import SourceEntry
 from videoinfer.jobs.cluster import messages as m
@@ -18,11 +18,12 @@ class ScriptedLauncher:
 
     cores = 1
 
-    def __init__(self, *answers, models=1):
-        self._models = models
+    def __init__(self, *answers, models=1, free_bytes=2**30):
+        self._models, self._free_bytes = models, free_bytes
         self._answers = {f"cuda:{index}": answer for index, answer in enumerate(answers)}
         self.devices = list(self._answers) * 3
         self.events, self.loaded, self.taken, self.demand = {}, [], {}, {}
+        self.described, self.loading_at_once = {}, 0
 
     def start(self, slot):
         self.events[slot] = []
@@ -32,12 +33,15 @@ class ScriptedLauncher:
         for command in commands:
             match command, self._answers[self.devices[slot]]:
                 case m.Open(), _:
-                    events.append(m.Opened())
+                    events.append(m.Opened(self._free_bytes if command.measures else None))
                 case m.Describe(), Exception() as error:
                     events.append(m.Refused(error))
-                case m.Describe(), fitting:
+                case m.Describe(sources), fitting:
+                    self.described.setdefault(slot, []).extend(sources)
                     self.loaded.append(self.devices[slot])
-                    events.append(m.Described([], 1, fitting, False, self._models))
+                    events.append(
+                        m.Described(["graph"] * len(sources), 1, fitting, False, self._models)
+                    )
                 case m.Take(sources), _:
                     self.taken.setdefault(slot, []).extend(sources)
                 case m.DecoderDemand(count), _:
@@ -45,15 +49,18 @@ class ScriptedLauncher:
 
     def receive(self, timeout_seconds):
         events, self.events = self.events, {}
+        loads = sum(isinstance(event, m.Described) for own in events.values() for event in own)
+        self.loading_at_once = max(self.loading_at_once, loads)
         return list(events.items())
 
     def dismiss(self, slot, is_done):
         self.events.pop(slot, None)
 
 
-def running(launcher, folder, files=20):
+def running(launcher, folder, files=20, kinds=1):
     sources = [SourceSpec(f"{index}", folder / f"{index}") for index in range(files)]
-    coordinator = Coordinator(launcher, None, RunConfig(), writes=False, automatic=True)
+    graph = Graph(lambda stream: stream.infer(f"{int(stream.name) % kinds}.onnx"))
+    coordinator = Coordinator(launcher, lambda: graph, RunConfig(), writes=False, automatic=True)
     coordinator.describe(sources)
     coordinator.begin(sources, {s.name: SourceEntry(s.name, b"", "") for s in sources})
     for _ in range(10):
@@ -76,6 +83,30 @@ def test_no_worker_is_kept_that_would_load_for_the_whole_job(tmp_path, models, e
             file.truncate(110 * 2**20)
     launcher = ScriptedLauncher(3, 3, models=models)
     assert running(launcher, tmp_path) == ["cuda:0"] * each + ["cuda:1"] * each
+
+
+@pytest.mark.parametrize("kinds", [1, 6])
+@pytest.mark.parametrize(("free_bytes", "at_once"), [(80 * 2**30, 3), (12 * 2**30, 1)])
+def test_workers_load_side_by_side_if_memory_is_ample(tmp_path, kinds, free_bytes, at_once):
+    launcher = ScriptedLauncher(3 if at_once > 1 else 1, free_bytes=free_bytes)
+    assert running(launcher, tmp_path, kinds=kinds) == ["cuda:0"] * at_once
+    assert launcher.loading_at_once == at_once
+
+
+def test_each_worker_loads_a_share_of_the_models_and_gets_their_files(tmp_path):
+    launcher = ScriptedLauncher(3, free_bytes=80 * 2**30)
+    running(launcher, tmp_path, files=24, kinds=6)
+    loaded = [{int(s.name) % 6 for s in own} for own in launcher.described.values()]
+    assert list(map(len, loaded)) == [2, 2, 2] and set().union(*loaded) == set(range(6))
+    assert len(launcher.taken) == 3
+    for slot, taken in launcher.taken.items():
+        assert all(source in launcher.described[slot] for source in taken)
+
+
+def test_the_share_of_a_worker_that_does_not_fit_goes_to_another(tmp_path):
+    launcher = ScriptedLauncher(1, free_bytes=80 * 2**30)
+    assert running(launcher, tmp_path, files=24, kinds=6) == ["cuda:0"]
+    assert len(launcher.described[0]) == 24
 
 
 def test_a_dismissed_worker_takes_no_gpu_s_place(tmp_path):

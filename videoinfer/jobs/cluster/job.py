@@ -57,10 +57,10 @@ class DistributedJob(BaseJob):
         self._coordinator = coordinator = Coordinator(
             self._launcher, self._make_graph, self._config, writes=True, automatic=self._automatic
         )
-        graphs = zip(cameras, coordinator.describe(cameras).graphs, strict=True)
+        graphs = zip(cameras, coordinator.describe(cameras), strict=True)
         live = {c.name: self._camera_entry(c.name, graph) for c, graph in graphs}
-        plan.decide(lambda sources, strictly: coordinator.describe(sources, strictly).graphs)
-        plan.begin(publishes=coordinator.describe([]).publishes)
+        plan.decide(coordinator.describe)
+        plan.begin(publishes=coordinator.publishes)
         self._entries = {source.name: plan.entries[source.name] for source in plan.to_run} | live
         self._progress = ClusterProgress(self._entries)
         coordinator.begin([*plan.to_run, *cameras], self._entries)
@@ -248,7 +248,7 @@ def results_from(
     with closing(launcher):
         coordinator = Coordinator(launcher, make_graph, config, writes=False)
         histories = {source.name: CameraHistory() for source in sources if source.is_live}
-        graphs = zip(sources, coordinator.describe(sources).graphs, strict=True)
+        graphs = zip(sources, coordinator.describe(sources), strict=True)
         entries = {
             source.name: SourceEntry(source.name, b"", graph, history=histories.get(source.name))
             for source, graph in graphs

@@ -80,7 +80,8 @@ class JobWorker(Worker):
     def _open(self, command: m.Open) -> None:
         self._config, self._writes = command.config, command.writes
         self._graph, self._device = prepare_process(command)
-        self._post(m.Opened())
+        device = self._device if command.measures else None
+        self._post(m.Opened(device.memory()[0] if isinstance(device, GpuDevice) else None))
 
     def _start(self) -> JobPipeline:
         config, device = self._config, self._device

@@ -39,12 +39,14 @@ class Open(Command):
     Attributes:
         folder: What the config's paths are relative to.
         writes: Write results into the config's folder. Otherwise they are sent back.
+        measures: Tell how much of the GPU's memory is free, which takes a context there.
     """
 
     make_graph: Callable[[], Graph]
     config: RunConfig
     folder: Path
     writes: bool
+    measures: bool = False
 
 
 class Describe(Command):
@@ -91,6 +93,8 @@ class Finish(Command):
 
 class Opened(Event):
     """The answer to `Open`."""
+
+    free_bytes: int | None = None
 
 
 class Described(Event):

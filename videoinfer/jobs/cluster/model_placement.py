@@ -1,20 +1,45 @@
-"""Which worker gets which camera: those that share models go together, and loads stay even."""
+"""Which worker gets which source: those that share models go together, and loads stay even."""
 
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 
-# A camera's model files, in the order of its graph.
+from ...graph.builder import Graph, nodes_for
+from ...graph.ops.infer import Infer
+from ...models.settings import ModelSpec
+from ...runtime.store import ModelNames
+from ...sources.spec import SourceSpec
+
+# A source's model files, in the order of its graph.
 ModelFiles = tuple[str, ...]
 # How far above an even share a worker may go, if that saves another from loading the same models.
 _SLACK = 1.125
 
 
-def place_cameras(
-    cameras: Mapping[str, ModelFiles], running: Sequence[Iterable[ModelFiles]]
+def models_of(graph: Graph, source: SourceSpec) -> list[ModelSpec]:
+    """It loads none. Raises SettingsError if the graph cannot be built for this source."""
+    nodes = nodes_for(graph, source.name, source.params)
+    return [node.model for node in nodes if isinstance(node, Infer)]
+
+
+def files_of(models: Iterable[ModelSpec]) -> ModelFiles:
+    return tuple(model.file for model in models)
+
+
+def name_models(
+    names: ModelNames, new: Iterable[Iterable[ModelSpec]], running: Iterable[Iterable[ModelSpec]]
+) -> None:
+    """For all workers at once, since a model's name depends on those that others load."""
+    kept = dict.fromkeys(chain(*running))
+    names.choose(dict.fromkeys(model for model in chain(*new) if model not in kept), kept)
+
+
+def place_sources(
+    sources: Mapping[str, ModelFiles], running: Sequence[Iterable[ModelFiles]]
 ) -> list[list[str]]:
-    """For each worker, the names of the cameras that it should add to those that it is `running`.
+    """For each worker, the names of the sources that it should add to those that it is `running`.
 
     Models of one architecture share batches. Their files are told by having about the same size.
     """
@@ -33,9 +58,9 @@ def place_cameras(
     for worker, own in enumerate(running):
         for files in own:
             give(worker, files)
-    share = (sum(loads) + sum(map(_weight, cameras.values()))) / len(running)
+    share = (sum(loads) + sum(map(_weight, sources.values()))) / len(running)
     groups: dict[ModelFiles, list[str]] = {}
-    for name, files in cameras.items():
+    for name, files in sources.items():
         groups.setdefault(files, []).append(name)
     for files in sorted(groups, key=lambda files: [(architecture(f), f) for f in files]):
         weight, workers = _weight(files), range(len(running))
