@@ -53,7 +53,7 @@ def _serve(arguments, log, environment, constants):
 class Server(contextlib.AbstractContextManager):
     """`constants` replaces some of the server's own, by their full names."""
 
-    def __init__(self, folder, *arguments, port=0, token=None, constants=None):
+    def __init__(self, folder, *arguments, port=0, token=None, constants=None, environment=None):
         need_server()
         import httpx
 
@@ -62,7 +62,7 @@ class Server(contextlib.AbstractContextManager):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "videoinfer.jobs.job", "videoinfer.server.web"])
         arguments = list(map(str, ["serve", "--port", port, *arguments]))
-        environment = {"VIDEOINFER_TOKEN": token or ""}
+        environment = {"VIDEOINFER_TOKEN": token or ""} | (environment or {})
         self.process = context.Process(
             target=_serve, args=(arguments, self._log, environment, constants or {})
         )

@@ -1,4 +1,4 @@
-"""A job on a Ray cluster of two nodes, both on this machine."""
+"""A job and a server on a Ray cluster of two nodes, both on this machine."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ import pytest
 from tests.conftest import need
 from tests.support.jobs import command, results, summary
 from tests.support.projects import accounts, arguments, with_hazards, worker_ids
+from tests.support.sharded import check_two_workers
 from tests.support.waiting import free_port
 
 # Ray then keeps to loopback, and reports to nobody.
@@ -33,7 +34,7 @@ pathlib.Path(__file__).with_name(f"parent-{os.getppid()}").touch()
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster():
     """In a process of its own, since Ray takes over signals and leaves threads."""
     need(find_spec("ray"), "Ray is not installed")
@@ -59,6 +60,14 @@ def test_two_nodes_and_a_worker_that_is_killed(cluster, project, unbroken, tmp_p
     assert [parent.name() for parent in parents].count("raylet") == 2
     assert len(worker_ids(tmp_path)) >= 2 and "Traceback" not in outcome.stderr
     assert "3 of 3 files are finished" in command(*flags, "--plugin", tmp_path / "nodes.py").stderr
+
+
+def test_a_server_on_two_nodes(cluster, tmp_path, shapes_model):
+    (tmp_path / "nodes.py").write_text(NOTING_NODES)
+    flags = "--ray", cluster, "--plugin", tmp_path / "nodes.py"
+    check_two_workers(tmp_path, shapes_model, *flags, environment=PRIVATE)
+    parents = [psutil.Process(int(path.name[7:])) for path in tmp_path.glob("parent-*")]
+    assert [parent.name() for parent in parents].count("raylet") == 2
 
 
 def test_an_address_where_nothing_listens_is_refused(project, tmp_path):

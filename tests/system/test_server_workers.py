@@ -1,0 +1,129 @@
+"""A server in several processes answers as one does, whatever befalls a worker."""
+
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.jobs import command, records, summary
+from tests.support.serving import Server, need_server
+from tests.support.sharded import (
+    SCRIPT,
+    check_two_workers,
+    crossings,
+    ids_in,
+    next_record,
+    write_site,
+)
+from tests.support.waiting import wait_for
+from videoinfer.jobs.cluster import launchers
+
+WITHOUT_PLUGIN = SCRIPT.replace('found:rule("sign")', "")
+
+
+def workers_of(server):
+    children = psutil.Process(server.process.pid).children()
+    return [child for child in children if launchers.__name__ in child.cmdline()]
+
+
+def one_for_two_cameras(devices, sources, *, encodes):
+    return math.ceil(len(sources) / 2)
+
+
+@pytest.fixture
+def flags(tmp_path, shapes_model):
+    """For a server with no plugin and no source, which takes a worker for every two cameras."""
+    need_server()
+    write_site(tmp_path, shapes_model)
+    (tmp_path / "graph.lua").write_text(WITHOUT_PLUGIN % "")
+    return "--graph", tmp_path / "graph.lua", "--files", tmp_path / "files", "--device", "cpu"
+
+
+def growing(folder, *flags):
+    constants = {"videoinfer.server.processes.default_count": one_for_two_cameras}
+    return Server(folder, *flags, constants=constants)
+
+
+def test_two_workers_and_one_that_is_killed(tmp_path, shapes_model):
+    check_two_workers(tmp_path, shapes_model, "--workers", 2, "--parquet")
+    assert min(tmp_path.glob("out/a.*Z.jsonl")).with_suffix(".parquet").exists()
+
+
+def test_a_server_gains_a_worker_as_cameras_come(flags, tmp_path):
+    with growing(tmp_path, *flags) as server:
+        server.add("a", "gate.mp4", model="a"), server.add("b", "gate.mp4", model="a")
+        assert server.http.post("/graph/reload").json() == {"revision": 1}
+        assert not workers_of(server)
+        server.add("c", "gate.mp4", model="b")
+        [worker], metrics = workers_of(server), server.metrics()
+        assert [metrics["worker_sources", slot] for slot in "01"] == [2, 1]
+        assert next_record(server, "c", ids_in)["objects"][0]["model"] == "b-best"
+
+        # A rule that fails only in the worker is rolled back everywhere.
+        failing = 'if stream.name == "c" then found:rule(function() error("no") end) end'
+        (tmp_path / "graph.lua").write_text(WITHOUT_PLUGIN % failing)
+        for name in "ac":
+            next_record(server, name, lambda record: record["revision"] == 3)
+        assert "every frame of c failed" in server.log
+
+        # With no folder, ids and totals go on from the worker's last report.
+        wait_for(lambda: crossings(server, "c"), pause=0.05)
+        ids, before = ids_in(next_record(server, "c", ids_in)), server.sources()["c"]
+        worker.kill()
+        wait_for(lambda: server.sources()["c"]["state"] == "reconnecting")
+        after = next_record(server, "c", ids_in)
+        assert min(ids_in(after)) > max(ids) and after["revision"] == 3 and "error" not in after
+        assert crossings(server, "c") >= before["lines"]["gate"]["in"]
+        assert server.sources()["c"]["processed"] >= before["processed"]
+        assert server.metrics()["worker_deaths_total",] == 1
+
+
+def test_stored_cameras_start_in_workers_and_a_signal_to_all_loses_nothing(flags, tmp_path):
+    out = tmp_path / "out"
+    (out / ".videoinfer").mkdir(parents=True)
+    models = {"a": "a", "b": "b", "c": "a", "d": "b"}
+    sources = [{"url": "gate.mp4", "name": n, "params": {"model": m}} for n, m in models.items()]
+    (out / ".videoinfer/sources.json").write_text(json.dumps({"format": 1, "sources": sources}))
+
+    def cameras_in(worker):
+        names = (Path(file.path).name for file in worker.open_files())
+        return sorted(name[0] for name in names if name.endswith(".jsonl"))
+
+    with growing(tmp_path, *flags, "--out", out) as server:
+        workers = workers_of(server)
+        wait_for(lambda: sorted(map(cameras_in, workers)) == [["a", "c"], ["b", "d"]], pause=0.05)
+        # It comes back on the other worker, and goes on from its history.
+        server.http.delete("/sources/b").raise_for_status()
+        server.http.delete("/sources/a").raise_for_status()
+        server.wait_for_frames(server.add("a", "gate.mp4", model="b"), 30)
+        assert sorted(map(cameras_in, workers)) == [["a", "d"], ["c"]]
+        os.kill(server.process.pid, signal.SIGTERM)
+        for worker in workers:
+            worker.terminate()
+        assert server.wait() == 0
+    whole = summary(out)
+    assert whole["workers"] == {"count": 2, "deaths": 0} and whole["sources"].keys() == set("abcd")
+    for name, own in whole["sources"].items():
+        written = sum(len(records(path)) for path in out.glob(f"{name}.*Z.jsonl"))
+        assert own["processed"] == written > 0 and own["status"] == "ok"
+
+
+def test_a_worker_that_cannot_write_ends_the_server(flags, tmp_path):
+    with Server(tmp_path, *flags, "--out", tmp_path / "out", "--workers", 1) as server:
+        [worker] = workers_of(server)
+        worker.rlimit(psutil.RLIMIT_FSIZE, (6000, 6000))
+        server.add("a", "gate.mp4", model="a")
+        assert server.wait() == 1
+        assert server.log.splitlines()[-1].startswith("error: cannot write")
+
+
+def test_a_bad_model_is_told_once_and_no_camera_starts(flags, tmp_path):
+    (tmp_path / "b/best.onnx").write_text("not a model")
+    flags += "--sources", tmp_path / "list.csv", "--out", tmp_path / "out", "--port", 0
+    outcome = command("serve", *flags, "--workers", 2)
+    assert outcome.exit_code == 2 and outcome.stderr == command("serve", *flags).stderr
+    assert not list(tmp_path.glob("out/*.jsonl"))
