@@ -79,6 +79,7 @@ class JobWorker(Worker):
 
     def _open(self, command: m.Open) -> None:
         self._config, self._writes = command.config, command.writes
+        self.has_callers_code = not command.writes
         self._graph, self._device = prepare_process(command)
         device = self._device if command.measures else None
         self._post(m.Opened(device.memory()[0] if isinstance(device, GpuDevice) else None))

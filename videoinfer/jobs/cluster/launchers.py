@@ -20,6 +20,7 @@ import cloudpickle
 from ...devices.base import cpu_count
 from ...errors import DeviceError, SettingsError
 from ...util.process import describe_exit, start_helper
+from ...util.teardown import skip_teardown
 from .messages import Command, Death, Event
 
 # A `Worker` is named, and not imported, so that it can be launched before this process has imported
@@ -45,6 +46,8 @@ def serve(connection: Connection) -> None:
             connection.send(events)
             events = worker.exchange(pickle.loads(connection.recv_bytes()))
     worker.leave()
+    if not worker.has_callers_code:
+        skip_teardown(0)
 
 
 class ProcessLauncher:

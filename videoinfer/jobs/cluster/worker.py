@@ -41,6 +41,9 @@ class LogForwarder(logging.Handler):
 class Worker(ABC):
     """A whole pipeline under a coordinator. It takes over the process's log, folder and exit."""
 
+    # Whether its graph may hold heads of a Python program's own, which may have files open.
+    has_callers_code = False
+
     def __init__(self, poll_seconds: float) -> None:
         self._poll_seconds = poll_seconds
         self._changed = threading.Condition()
