@@ -3,12 +3,15 @@
 import json
 import math
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.conftest import need
+from tests.fakes.emulated_gpu import open_emulated
 from tests.support.jobs import command, records, summary
 from tests.support.serving import Server, need_server
 from tests.support.sharded import (
@@ -20,18 +23,22 @@ from tests.support.sharded import (
     write_site,
 )
 from tests.support.waiting import wait_for
-from videoinfer.jobs.cluster import launchers
+from tests.system.test_workers import EMULATING
+from videoinfer.util import process
 
 WITHOUT_PLUGIN = SCRIPT.replace('found:rule("sign")', "")
 
 
 def workers_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if launchers.__name__ in child.cmdline()]
+    return psutil.Process(server.process.pid).children()
 
 
 def one_for_two_cameras(devices, sources, *, encodes):
     return math.ceil(len(sources) / 2)
+
+
+def two_workers(devices, sources, *, encodes):
+    return 2
 
 
 @pytest.fixture
@@ -110,6 +117,24 @@ def test_stored_cameras_start_in_workers_and_a_signal_to_all_loses_nothing(flags
     for name, own in whole["sources"].items():
         written = sum(len(records(path)) for path in out.glob(f"{name}.*Z.jsonl"))
         assert own["processed"] == written > 0 and own["status"] == "ok"
+
+
+@pytest.mark.parametrize(("free_bytes", "workers"), [(80 * 2**30, 2), (2**30, 1)])
+def test_a_gpu_gets_as_many_workers_as_fit(flags, tmp_path, free_bytes, workers):
+    need(shutil.which("g++"), "emulation needs g++")
+    constants = {
+        "videoinfer.server.processes.default_count": two_workers,
+        "videoinfer.devices._open_gpu": open_emulated,
+        "videoinfer.util.process._PROGRAM": EMULATING.format(free_bytes) + process._PROGRAM,
+    }
+    flags += "--sources", tmp_path / "list.csv", "--device", "cuda", "--engine", "onnxruntime"
+    environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    with Server(tmp_path, *flags, constants=constants, environment=environment) as server:
+        server.wait_for_frames("a", 1), server.wait_for_frames("b", 1)
+        metrics = server.metrics()
+        assert len([key for key in metrics if key[0] == "worker_up"]) == workers
+        assert metrics["gpu_memory_bytes", "cuda:0"] == free_bytes
+        assert ("Going on without a worker on cuda:0" in server.log) == (workers == 1)
 
 
 def test_a_worker_that_cannot_write_ends_the_server(flags, tmp_path):

@@ -2,17 +2,24 @@
 
 import logging
 import os
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from ..errors import SettingsError
+from ..jobs.head_start import HeadStart
+from ..server.listening import checked_token, listen
 from . import choices
 from .common import Signals, reporting
+from .display import loading_progress
+
+if TYPE_CHECKING:
+    from ..server.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -55,43 +62,23 @@ def serve(
     """
     flags |= locals()
     with Signals() as signals, ExitStack() as stack:
-        with reporting(exit_status=2):
+        with reporting(exit_status=2), loading_progress(animated=True):
             if not all(map(find_spec, _EXTRA_MODULES)):
                 raise SettingsError("to serve, install videoinfer with its [server] extra")
             if files and not os.path.isdir(files):
                 raise SettingsError(f"--files takes a folder, and {files} is none")
-
-            # Imported here, so that --help and a mistyped flag answer at once.
-            from ..config import RunConfig
-            from ..jobs.process import allow_many_descriptors
-            from ..server.listening import checked_token, listen
-            from ..server.reloading import GraphFiles
-            from ..server.service import Service
-            from ..server.source_registry import StateDir
-
-            token, config = checked_token(token), RunConfig.from_arguments(flags)
+            token = checked_token(token)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
-            # They travel to workers, which have no use for the token.
-            make_graph = partial(choices.chosen_graph, flags | {"token": None, "flags": None})
-            graph_files = GraphFiles(make_graph, flags["graph"], flags["plugin"] or ())
-            version, given = graph_files.read(), []
-            if flags["sources"] or flags["source_list"]:
-                given = choices.chosen_sources(flags).sources
-            state_dir = stack.enter_context(closing(StateDir(out))) if out else None
-            allow_many_descriptors()
-            folder = files and Path(os.path.normpath(files.absolute()))
-            service = Service(
-                config, graph_files, version, given, state_dir, files=folder, pace=pace
-            )
-            stack.callback(service.close)
+            with closing(HeadStart()) as head_start:
+                service = _launched_service(flags, head_start, stack)
 
-            # Only now, so that it is imported while the workers start.
-            from ..server.web import Web
+                # Only now, so that it is imported while the workers start.
+                from ..server.web import Web
 
-            service.start()
+                service.start()
         status = 1
         try:
-            with reporting(exit_status=1):
+            with reporting(exit_status=1), loading_progress(animated=False):
                 signals.call(service.stop)
                 with closing(Web(service, listener, token)) as web:
                     log.info("Serving on %s", web.url)
@@ -99,3 +86,35 @@ def serve(
             status = 0
         finally:
             signals.leave_soon(status, has_plugins=bool(flags["plugin"]))
+
+
+def _launched_service(flags: dict[str, Any], head_start: HeadStart, stack: ExitStack) -> "Service":
+    """Imports are here, so that --help answers at once. See also Note [A head start]."""
+    out, files, plugins = flags["out"], flags["files"], flags["plugin"] or ()
+    given = (
+        choices.chosen_sources(flags).sources if flags["sources"] or flags["source_list"] else []
+    )
+    # A plugin may yet change the environment that the driver and the workers see.
+    if not plugins and flags["ray"] is None:
+        # A folder that exists may have any number of stored sources.
+        count = sys.maxsize if out and os.path.isdir(out) else len(given)
+        head_start.begin(flags["device"], flags["engine"], flags["workers"], count)
+
+    from ..config import RunConfig
+    from ..jobs.process import allow_many_descriptors
+    from ..server.reloading import GraphFiles
+    from ..server.service import Service
+    from ..server.source_registry import StateDir
+
+    config = RunConfig.from_arguments(flags)
+    # The flags travel to workers, which have no use for the token.
+    make_graph = partial(choices.chosen_graph, flags | {"token": None, "flags": None})
+    graph_files = GraphFiles(make_graph, flags["graph"], plugins)
+    version = graph_files.read()
+    state_dir = stack.enter_context(closing(StateDir(out))) if out else None
+    allow_many_descriptors()
+    folder = files and Path(os.path.normpath(files.absolute()))
+    service = Service(
+        config, graph_files, version, given, state_dir, head_start, files=folder, pace=flags["pace"]
+    )
+    return stack.enter_context(closing(service))

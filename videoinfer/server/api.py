@@ -66,7 +66,7 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
     @router.get("/healthz")
     async def health() -> Response:
         """`{"ok": true}`, or status 503 if the pipeline has stopped or is stuck. Needs no token."""
-        healthy = service.healthy
+        healthy = service.processes.is_healthy
         return json_response({"ok": healthy}, 200 if healthy else 503)
 
     @router.get("/metrics", **_gives("text/plain"))

@@ -75,7 +75,7 @@ class ShardLink(ABC):
         noted.set_running_or_notify_cancel()
 
         def note(answer: Future[ShardReport]) -> None:
-            if not (answer.cancelled() or answer.exception()):
+            if not answer.exception():
                 self.note(answer.result())
             noted.set_result(None)
 
@@ -97,7 +97,7 @@ class LocalLink(ShardLink):
     def call(
         self, method: Callable[[Shard, *Arguments], Future[Outcome]], *arguments: *Arguments
     ) -> Future[Outcome]:
-        return method(self.shard, *arguments)
+        return self.shard.call(method, *arguments)
 
     @property
     def is_healthy(self) -> bool:
@@ -180,6 +180,7 @@ class ServerCoordinator(Supervisor[_Slot]):
         retired: The sum of the last summaries of the workers that have died.
         make_graph: For the workers that start from now on.
         refusals: By slot, why a worker was given up.
+        served_at: When a worker was last up.
     """
 
     def __init__(
@@ -188,7 +189,7 @@ class ServerCoordinator(Supervisor[_Slot]):
         super().__init__(launcher)
         self.links: dict[int, WorkerLink] = {}
         self.retired: list[RunSummary] = []
-        self.make_graph = make_graph
+        self.make_graph, self.served_at = make_graph, time.monotonic()
         self.refusals: dict[int, Exception] = {}
         out = config.out and config.out.absolute()
         self._config, self._sse = replace(config, cores=launcher.cores, out=out), sse
@@ -242,6 +243,8 @@ class ServerCoordinator(Supervisor[_Slot]):
 
     def _instruct(self, member: _Slot) -> None:
         member.commands += member.link.take_calls()
+        if member.link.is_up:
+            self.served_at = time.monotonic()
 
     def _handle(self, member: _Slot, event: m.Event | m.Death) -> None:
         link = member.link

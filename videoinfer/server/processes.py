@@ -1,19 +1,22 @@
 """Where a server's shards run: in its own process, in workers, or in both once it has grown."""
 
 import logging
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from ..config import MAX_WORKERS, RunConfig
-from ..errors import SettingsError, describe_error
+from ..errors import DeviceError, SettingsError, describe_error
 from ..graph.builder import Graph, nodes_for
 from ..graph.ops.output import options_for
 from ..jobs.cluster.launchers import ProcessLauncher, RayLauncher
 from ..jobs.cluster.messages import Launcher
 from ..jobs.cluster.sizing import default_count, devices_meant
 from ..jobs.cluster.supervisor import AWAITED_SECONDS
+from ..jobs.head_start import HeadStart
 from ..jobs.process import at_speed
 from ..runtime.core import PipelineCore, open_configured_device
 from ..sinks.output_dir import OutputDir
@@ -50,6 +53,7 @@ class ShardProcesses:
         expected: Sequence[SourceSpec],
         folder: OutputDir | None,
         sse: SseHub,
+        head_start: HeadStart,
         *,
         has_plugins: bool,
     ) -> None:
@@ -68,7 +72,9 @@ class ShardProcesses:
         else:
             device = open_configured_device(config)
             self._devices = devices_meant(config.device, device)
-            launcher = ProcessLauncher(self._devices, config.workers or MAX_WORKERS, _WORKER)
+            launcher = ProcessLauncher(
+                self._devices, config.workers or MAX_WORKERS, _WORKER, start=head_start.start_helper
+            )
         self._launcher = launcher
         self.coordinator = ServerCoordinator(launcher, version.make, config, sse)
         if config.workers or config.ray:
@@ -76,6 +82,7 @@ class ShardProcesses:
         elif (count := self._count_for(expected, version.graph)) > 1:
             self._start_workers(count)
         else:
+            head_start.close()
             shard = Shard(PipelineCore(version.graph, config, device), folder)
             self._local, self._slots = LocalLink(shard, self._sse), 1
             self._threads.append(start_thread("results", self._run, shard.run))
@@ -113,7 +120,13 @@ class ShardProcesses:
         """One for each shard, which may be starting."""
         return [*filter(None, [self._local]), *self.coordinator.links.values()]
 
-    def await_links(self) -> list[ShardLink]:
+    @property
+    def is_healthy(self) -> bool:
+        """A worker's death does not change it, unless no shard has been up for a long time."""
+        is_served = self._local or time.monotonic() < self.coordinator.served_at + AWAITED_SECONDS
+        return bool(is_served and not self.is_stopped and all(k.is_healthy for k in self.links))
+
+    def await_links(self, new_cameras: int = 0) -> list[ShardLink]:
         """Those that are up, once the new workers are. It does not wait for a replacement."""
         coordinator, deadline = self.coordinator, time.monotonic() + AWAITED_SECONDS
         while True:
@@ -133,7 +146,25 @@ class ShardProcesses:
         for link in awaited:
             if error := coordinator.refusals.get(link.slot):
                 self._tell_of_loss(link, error)
+        if self._grows and awaited:
+            self._keep_those_that_fit(up, awaited, new_cameras)
         return up
+
+    def _keep_those_that_fit(
+        self, up: list[ShardLink], new: Sequence[ShardLink], cameras: int
+    ) -> None:
+        """Before models are loaded, which may show that even fewer do."""
+        by_gpu = defaultdict[str, list[ShardLink]](list)
+        for link in up:
+            by_gpu[self._launcher.devices[link.slot]].append(link)
+        for links in by_gpu.values():
+            fitting = links[-1].call(Shard.room_for_workers, math.ceil(cameras / len(by_gpu)))
+            if not fitting.exception() and (count := fitting.result()):
+                # Any shard that was there before has its memory already.
+                kept = count + max(0, sum(link not in new for link in links) - 1)
+                for link in links[kept:]:
+                    up.remove(link)
+                    self.give_up(link, DeviceError("its memory is needed for the cameras"))
 
     def give_up(self, link: ShardLink, error: Exception) -> None:
         """Go on without a shard that has no cameras, if it is a worker."""
@@ -165,9 +196,7 @@ class ShardProcesses:
     def wait(self) -> None:
         """Until the shards have ended, with their last reports. Raises what has stopped them."""
         local = self._local
-        with ExitStack() as stack:
-            if local:
-                stack.enter_context(at_speed(local.shard.core.device.name))
+        with at_speed(local.shard.core.device.name if local else "cpu"):
             while alive := [thread for thread in self._threads if thread.is_alive()]:
                 alive[0].join(_FEED_SECONDS)
                 if local:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..config import RunConfig
-from ..errors import OutputError, VideoInferError
+from ..errors import VideoInferError
+from ..jobs.head_start import HeadStart
 from ..jobs.pipeline import parquet_sink
 from ..sinks.base import Sink
 from ..sources.spec import Pace, SourceSpec
@@ -40,6 +41,7 @@ class Service:
         version: GraphVersion,
         given: Sequence[SourceSpec],
         state_dir: StateDir | None,
+        head_start: HeadStart,
         *,
         files: Path | None,
         pace: Pace,
@@ -54,6 +56,7 @@ class Service:
             [*(SourceSpec(str(own.name), own.url, own.params or {}) for own in stored), *given],
             folder,
             self.sse,
+            head_start,
             has_plugins=bool(graph_files.plugins),
         )
         self.shards = ShardGroup(processes, version, folder)
@@ -87,11 +90,6 @@ class Service:
                 folder.announce(path)
         self._watcher = start_thread("watch", self._watch)
 
-    @property
-    def healthy(self) -> bool:
-        processes = self.processes
-        return not processes.is_stopped and all(link.is_healthy for link in processes.links)
-
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
         self.reloader.reload()
@@ -102,10 +100,10 @@ class Service:
         while not self._closing.wait(_WATCH_SECONDS):
             try:
                 self.registry.restore_list()
-            except OutputError as error:
+                if not self.processes.is_stopped:
+                    self.changes.submit(self._keep_up).result()
+            except Exception as error:
                 self.stop(error)
-            if not self.processes.is_stopped:
-                self.changes.submit(self._keep_up).result()
 
     def _keep_up(self) -> None:
         self.shards.restore()

@@ -21,6 +21,7 @@ from ..errors import VideoInferError
 from ..graph.builder import Graph
 from ..graph.ops.infer import Infer
 from ..graph.plan import CompiledGraph
+from ..jobs.cluster.sizing import workers_that_fit
 from ..runtime.core import PipelineCore
 from ..runtime.live_source import LiveSource
 from ..sinks.base import Sink
@@ -89,6 +90,15 @@ class Shard:
 
     # For its own process.
 
+    def call(self, method: Callable[..., Future[Outcome]], *arguments: object) -> Future[Outcome]:
+        """Whatever the method raises is in the future."""
+        try:
+            return method(self, *arguments)
+        except Exception as error:
+            future = Future[Outcome]()
+            future.set_exception(error)
+            return future
+
     def run(self) -> None:
         """Consume results, until the pipeline is interrupted or raises."""
         self.core.run(self._sinks, self._beat)
@@ -134,7 +144,7 @@ class Shard:
             with suppress(VideoInferError):
                 sink.close()
         for pool in self._pools.values():
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown()
 
     # Changes, of which the server makes one at a time.
 
@@ -232,6 +242,14 @@ class Shard:
             # Ray shows each worker its GPU as the first.
             return {f"{socket.gethostname()}/{gpu.pci_address}": gpu.memory() for gpu in gpus}
         return {gpu.name: gpu.memory() for gpu in gpus}
+
+    @_on("reports")
+    def room_for_workers(self, cameras: int) -> int | None:
+        """How many, itself included, its GPU has memory for beside so many further cameras."""
+        if not isinstance(device := self.core.device, GpuDevice):
+            return None
+        free = device.memory()[0]
+        return workers_that_fit(free, free, self.core.sizes, cameras=cameras, has_files=False)
 
     @_on("reports")
     def steps(self, name: str) -> list[dict[str, Any]]:

@@ -156,7 +156,8 @@ class ShardGroup:
         running: Sequence[PlacedCamera],
     ) -> dict[ShardLink, list[SourceSpec]]:
         """The cameras of a shard whose GPU has no room for them go to the others."""
-        links, waiting = self.processes.await_links(), {source.name: source for source in sources}
+        links = self.processes.await_links(len(sources))
+        waiting = {source.name: source for source in sources}
         groups, full = defaultdict[ShardLink, list[SourceSpec]](list), dict[ShardLink, Exception]()
         held = defaultdict[int, list[ModelFiles]](list)
         for camera in running:

@@ -80,11 +80,7 @@ class ShardWorker(Worker):
         if command.method is Shard.start and not self._has_cameras:
             self._has_cameras = True
             self._speed.enter_context(at_speed(self._shard.core.device.name))
-        try:
-            future = command.method(self._shard, *command.arguments)
-        except Exception as error:
-            future = Future()
-            future.set_exception(error)
+        future = self._shard.call(command.method, *command.arguments)
         future.add_done_callback(partial(self._answer, command.number))
 
     def _answer(self, number: int, future: Future[Any]) -> None:
