@@ -88,6 +88,34 @@ def test_a_server_gains_a_worker_as_cameras_come(flags, tmp_path):
         assert server.sources()["c"]["processed"] >= before["processed"]
         assert server.metrics()["worker_deaths_total",] == 1
 
+        # One that ends in good order has ended its cameras, which must return all the same.
+        [worker] = workers_of(server)
+        worker.terminate()
+        wait_for(lambda: server.sources()["c"]["state"] == "reconnecting")
+        (tmp_path / "b/best.onnx").rename(tmp_path / "b/away")
+        held = wait_for(
+            lambda: (own := server.sources()["c"])["state"] == "held" and own, pause=0.1
+        )
+        assert "best.onnx" in held["message"]
+        (tmp_path / "b/away").rename(tmp_path / "b/best.onnx")
+        (tmp_path / "graph.lua").write_text(WITHOUT_PLUGIN % "")
+        assert next_record(server, "c")["revision"] == 4
+
+
+def test_a_worker_that_hangs_holds_up_no_other(flags, tmp_path):
+    with growing(tmp_path, *flags, "--sources", tmp_path / "list.csv") as server:
+        server.add("c", "gate.mp4", model="a")
+        [worker] = workers_of(server)
+        worker.suspend()
+        try:
+            assert list(server.sources()) == ["a", "b", "c"]
+            wait_for(lambda: server.http.get("/sources/c/snapshot.jpg").status_code == 503)
+            server.wait_for_frames(server.add("d", "gate.mp4", model="a"))
+            assert server.http.delete("/sources/c").status_code == 204
+        finally:
+            worker.resume()
+        server.wait_for_frames(server.add("c", "gate.mp4", model="a"))
+
 
 def test_stored_cameras_start_in_workers_and_a_signal_to_all_loses_nothing(flags, tmp_path):
     out = tmp_path / "out"

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from ..errors import SettingsError
-from ..jobs.head_start import HeadStart
-from ..server.listening import checked_token, listen
 from . import choices
 from .common import Signals, reporting
 from .display import loading_progress
 
 if TYPE_CHECKING:
+    from ..jobs.head_start import HeadStart
     from ..server.service import Service
 
 log = logging.getLogger(__name__)
@@ -67,6 +66,10 @@ def serve(
                 raise SettingsError("to serve, install videoinfer with its [server] extra")
             if files and not os.path.isdir(files):
                 raise SettingsError(f"--files takes a folder, and {files} is none")
+
+            from ..jobs.head_start import HeadStart
+            from ..server.listening import checked_token, listen
+
             token = checked_token(token)
             listener = stack.enter_context(listen(host, port, has_token=bool(token)))
             with closing(HeadStart()) as head_start:
@@ -88,7 +91,9 @@ def serve(
             signals.leave_soon(status, has_plugins=bool(flags["plugin"]))
 
 
-def _launched_service(flags: dict[str, Any], head_start: HeadStart, stack: ExitStack) -> "Service":
+def _launched_service(
+    flags: dict[str, Any], head_start: "HeadStart", stack: ExitStack
+) -> "Service":
     """Imports are here, so that --help answers at once. See also Note [A head start]."""
     out, files, plugins = flags["out"], flags["files"], flags["plugin"] or ()
     given = (

@@ -41,13 +41,14 @@ class ShardLink(ABC):
 
     Attributes:
         slot: Its number, which its replacement will have too.
-        report: Its latest.
+        report: Its latest from while it ran.
+        last_report: Its very latest, for the summary.
         cause: Why it has gone, once it has.
     """
 
     def __init__(self, slot: int, sse: SseHub) -> None:
         self.slot, self._sse = slot, sse
-        self.report = ShardReport(RunSummary(sources={}))
+        self.report = self.last_report = ShardReport(RunSummary(sources={}))
         self.is_up = False
         self.cause: str | None = None
 
@@ -83,7 +84,9 @@ class ShardLink(ABC):
         return noted
 
     def note(self, report: ShardReport) -> None:
-        self.report = report
+        self.last_report = report
+        if not report.is_stopped:
+            self.report = report
         self._sse.add_events(report.events)
 
 
@@ -286,8 +289,8 @@ class ServerCoordinator(Supervisor[_Slot]):
             if member.state is Phase.READY and now - (member.opened_at or now) > _LASTING_SECONDS:
                 member.backoff.reset()
             member.link = self._new_link(member.slot)
-            if link.report.summary.device:
-                self.retired = [RunSummary.of_workers([*self.retired, link.report.summary])]
+            if link.last_report.summary.device:
+                self.retired = [RunSummary.of_workers([*self.retired, link.last_report.summary])]
             member.state, member.has_answered = Phase.STARTING, False
             member.restart_at = now + member.backoff.after_failure()
 

@@ -59,8 +59,9 @@ class ShardProcesses:
     ) -> None:
         self.is_stopped = False
         self._sse = sse
+        is_given = config.workers is not None or config.ray is not None
         # A plugin may count on seeing all of the sources.
-        self._grows = not (config.workers or config.ray or has_plugins)
+        self._grows = not (is_given or has_plugins)
         self._local: LocalLink | None = None
         self._threads: list[threading.Thread] = []
         self._failures: list[BaseException] = []
@@ -77,7 +78,7 @@ class ShardProcesses:
             )
         self._launcher = launcher
         self.coordinator = ServerCoordinator(launcher, version.make, config, sse)
-        if config.workers or config.ray:
+        if is_given:
             self._start_workers(len(launcher.devices))
         elif (count := self._count_for(expected, version.graph)) > 1:
             self._start_workers(count)

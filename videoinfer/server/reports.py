@@ -30,6 +30,7 @@ class ShardReport(Event):
         models: Those of the present graph. The summary also has the earlier ones.
         queues: By their metrics' names.
         events: The latest of those since its last report.
+        is_stopped: Its pipeline was stopping, which makes all of its cameras `ended`.
     """
 
     summary: RunSummary
@@ -39,4 +40,5 @@ class ShardReport(Event):
     queues: dict[str, float] = field(default_factory=dict)
     events: list[EncodedEvent] = field(default_factory=list)
     is_healthy: bool = True
+    is_stopped: bool = False
     cpu_seconds: float = 0.0

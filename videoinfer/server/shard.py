@@ -134,7 +134,7 @@ class Shard:
             "output_queued": core.waiting_deliveries,
         }
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
-        report.cpu_seconds = time.process_time()
+        report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted
         return report
 
     def close(self) -> None:

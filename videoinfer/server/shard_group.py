@@ -34,7 +34,7 @@ from .graph_version import GraphVersion
 from .links import PATIENCE_SECONDS, ShardLink
 from .processes import ShardProcesses
 from .reports import CameraReport
-from .shard import Shard
+from .shard import STUCK_SECONDS, Shard
 from .snapshots import SnapshotJpeg
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ class ShardGroup:
         groups = self._place_and_load(sources, models, running)
         for name in models:
             if link := self._removed.get(name):
-                # Its worker has died.
+                # Its worker may have died since.
                 with suppress(HttpError):
                     link.call(Shard.hand_over, name).result()
         starts = {link: self._start(link, group, {}) for link, group in groups.items()}
@@ -157,6 +157,7 @@ class ShardGroup:
     ) -> dict[ShardLink, list[SourceSpec]]:
         """The cameras of a shard whose GPU has no room for them go to the others."""
         links = self.processes.await_links(len(sources))
+        links = [link for link in links if link.is_responsive] or links
         waiting = {source.name: source for source in sources}
         groups, full = defaultdict[ShardLink, list[SourceSpec]](list), dict[ShardLink, Exception]()
         held = defaultdict[int, list[ModelFiles]](list)
@@ -258,10 +259,11 @@ class ShardGroup:
 
         With no camera running, one shard checks it on `placeholders`.
         """
-        self._refresh(self.processes.links)
+        links = self.processes.await_links()
+        if wait([link.refresh() for link in links], STUCK_SECONDS).not_done:
+            raise HttpError(503, "a worker does not answer")
         running, spare = self._running(), self._spare and self._spare[0]
         models = [models_of(version.graph, camera.source) for camera in running]
-        links = self.processes.await_links()
         if running:
             placeholders = ()
         elif spare not in links:
@@ -318,23 +320,22 @@ class ShardGroup:
     def summary(self) -> RunSummary:
         """Once the shards have ended. It also has the folder's cameras of earlier runs."""
         assert self._folder
-        parts = [link.report.summary for link in self.processes.links]
+        parts = [link.last_report.summary for link in self.processes.links]
         if not self.processes.has_workers:
             return with_absent_cameras(self._folder, parts[0])
-        summary = RunSummary.of_workers(
-            [*self.processes.coordinator.retired, *(p for p in parts if p.device)]
-        )
-        summary.workers = {"count": len(parts), "deaths": self.processes.coordinator.deaths}
+        coordinator = self.processes.coordinator
+        summary = RunSummary.of_workers([*coordinator.retired, *(p for p in parts if p.device)])
+        summary.workers = {"count": len(parts), "deaths": coordinator.deaths}
         # One that was removed may have run on several shards, each time from its history.
         removed = [(n, own) for p in parts for n, own in p.sources.items() if n not in self.cameras]
         latest = dict(sorted(removed, key=lambda item: item[1].frames))
-        latest |= {name: camera.report.stats for name, camera in self.cameras.items()}
+        for name, camera in self.cameras.items():
+            latest[name] = camera.link.last_report.cameras.get(name, camera.report).stats
         # For those whose worker has not had the last word, the folder knows better.
         summary.sources = {name: own for name, own in latest.items() if own.state == "ended"}
         stored = with_absent_cameras(self._folder, summary).sources
-        summary.sources = {
-            n: CameraHistory(report=s).final_stats() for n, s in latest.items()
-        } | stored
+        unstored = {name: CameraHistory(report=own).final_stats() for name, own in latest.items()}
+        summary.sources = unstored | stored
         started = self._started or self._created
         seconds = time.monotonic() - started if self._started else 0.0
         return summary.timed(started - self._created, seconds, summary.processed)
