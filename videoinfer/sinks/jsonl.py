@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # Each camera is written once in this time. A write for every frame would cost too much of the GIL.
 FLUSH_SECONDS = 0.5
+# A thread that has just woken runs several times slower, until its caches are warm.
+_CAMERAS_AT_ONCE = 8
 # For one camera. Past this the consumer waits for the disk, and so frames are dropped and counted.
 _MAX_WAITING_BATCHES = 1000
 # How often a history is stored. See Note [Replaying results].
@@ -318,7 +320,9 @@ class RotatingWriter:
                 self._store_history(output, is_final=True)
                 del self._outputs[source]
             # Spread out, since all at once would hold the GIL for a tenth of a second.
-            self._closing.wait(started + FLUSH_SECONDS * place / len(outputs) - time.monotonic())
+            if place % _CAMERAS_AT_ONCE == 0 or place == len(outputs):
+                due = started + FLUSH_SECONDS * place / len(outputs)
+                self._closing.wait(due - time.monotonic())
         if not outputs:
             self._closing.wait(FLUSH_SECONDS)
 
