@@ -56,6 +56,16 @@ struct Roi {
   float to_bt709[9];  // for HDR, from linear RGB in the picture's primaries
 };
 
+// What a row's model keeps of its outputs. Models that differ only in this share a launch.
+// videoinfer/models/tasks/base.py packs this struct and must change with it.
+struct Selection {
+  const unsigned char* wanted;  // for each class, whether it is among the labels
+  float threshold;              // which a score must exceed
+  float threshold_logit;        // a little below the logit of that
+  float iou_limit;
+  int unused;
+};
+
 // select.cu leaves a table for each row: a line of (count, whether more were left out), then a
 // line of (x0, y0, x1, y1, score, class, anchor) for each object, in the frame's pixels.
 #define LINE 7

@@ -3,11 +3,12 @@
 #include "common.cuh"
 
 // The leading parameters of every kernel here, as CandidateBuffers.launch passes them.
-#define CANDIDATE_PARAMETERS                                                                   \
-  Roi *rows, Key *keys, Candidate *candidates, const unsigned char *wanted, int class_count, \
-      int anchor_count, float confidence
+#define CANDIDATE_PARAMETERS                                                                 \
+  Roi *rows, Key *keys, Candidate *candidates, const Selection *selections, int class_count, \
+      int anchor_count
+#define SELECTION selections[blockIdx.y]
 #define CANDIDATE_SINK \
-  Sink { rows, keys, candidates, wanted, class_count, anchor_count, confidence }
+  Sink { rows, keys, candidates, SELECTION.wanted, class_count, anchor_count, SELECTION.threshold }
 
 struct Sink {
   Roi* rows;
@@ -69,10 +70,10 @@ extern "C" __global__ void decode_centred(CANDIDATE_PARAMETERS, const Value* out
   const int box_fields = 4 + has_objectness;
   const Fields f = fields_of(output, anchor, anchor_count, field_count, fields_first);
   const float objectness = has_objectness ? f[4] : 1.0f;
-  if (!(objectness > confidence)) return;
+  if (!(objectness > SELECTION.threshold)) return;
   float probability;
   const int class_id = f.best(box_fields, class_count, probability);
-  if (!(objectness * probability > confidence)) return;
+  if (!(objectness * probability > SELECTION.threshold)) return;
   CANDIDATE_SINK.add_centred(anchor, f[0] * scale_x, f[1] * scale_y, f[2] * scale_x,
                              f[3] * scale_y, objectness * probability, class_id);
 }
@@ -83,7 +84,7 @@ extern "C" __global__ void decode_yolox(CANDIDATE_PARAMETERS, const Value* outpu
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
   const Fields f = fields_of(output, anchor, anchor_count, 5 + class_count, false);
-  if (!(f[4] > confidence)) return;
+  if (!(f[4] > SELECTION.threshold)) return;
   float probability;
   const int class_id = f.best(5, class_count, probability);
   const float* cell = cells + 3 * anchor;
@@ -98,17 +99,17 @@ extern "C" __global__ void decode_yolox(CANDIDATE_PARAMETERS, const Value* outpu
 extern "C" __global__ void decode_yolov5_raw(CANDIDATE_PARAMETERS, const Value* output,
                                              const float* priors, int prior_count, int width,
                                              int height, float stride, int first_anchor,
-                                             int fields_first, float confidence_logit) {
+                                             int fields_first) {
   const int index = this_anchor(), cell_count = width * height;
   if (index >= prior_count * cell_count) return;
   const int prior = index / cell_count, cell = index % cell_count, field_count = 5 + class_count;
   const Value* block = output + ((long long)blockIdx.y * prior_count + prior) * cell_count * field_count;
   const Fields f = fields_first ? Fields{block + cell, cell_count}
                                 : Fields{block + cell * field_count, 1};
-  if (!(f[4] > confidence_logit)) return;
+  if (!(f[4] > SELECTION.threshold_logit)) return;
   float logit;
   const int class_id = f.best(5, class_count, logit);
-  if (!(logit > confidence_logit)) return;
+  if (!(logit > SELECTION.threshold_logit)) return;
   const float across = 2 * sigmoid(f[2]), down = 2 * sigmoid(f[3]);
   CANDIDATE_SINK.add_centred(
       first_anchor + index, (2 * sigmoid(f[0]) - 0.5f + cell % width) * stride,
@@ -135,14 +136,13 @@ extern "C" __global__ void decode_listed(CANDIDATE_PARAMETERS, const Value* outp
 // The best class can score at most the sigmoid of its lead over "no object", so only queries whose
 // lead exceeds the threshold's logit pay for the softmax.
 extern "C" __global__ void decode_detr(CANDIDATE_PARAMETERS, const Value* logits,
-                                       const Value* boxes, float scale_x, float scale_y,
-                                       float confidence_logit) {
+                                       const Value* boxes, float scale_x, float scale_y) {
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
   const Fields f = fields_of(logits, anchor, anchor_count, class_count + 1, false);
   float logit;
   const int class_id = f.best(0, class_count, logit);
-  if (!(logit - f[class_count] > confidence_logit)) return;
+  if (!(logit - f[class_count] > SELECTION.threshold_logit)) return;
   float total = 0.0f;
   for (int i = 0; i <= class_count; ++i) total += expf(f[i] - logit);
   const Fields box = fields_of(boxes, anchor, anchor_count, 4, false);

@@ -11,6 +11,8 @@ __device__ inline void write_input(const Roi* rows, Value* input, const float* g
   const int y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= width || y >= height) return;
   const Roi& row = rows[blockIdx.z];
+  // So that a CUDA graph with the plain kernel can follow a launch of the other.
+  if (!Effects && row.effects) return;
 
   float rgb[3] = {fill, fill, fill};
   if (x >= row.content[0] && y >= row.content[1] && x < row.content[2] && y < row.content[3]) {

@@ -13,10 +13,11 @@ __device__ inline bool suppresses(const Candidate& a, const Candidate& b, float 
 // One block for each row. Each round strikes out what the last winner suppresses and finds the
 // best that is left, so nothing is sorted and the cost follows the number of objects kept.
 extern "C" __global__ void select_objects(const Roi* rows, Key* keys, const Candidate* candidates,
-                                          int anchor_count, float iou_limit, int max_objects,
-                                          float* tables) {
+                                          const Selection* selections, int anchor_count,
+                                          int max_objects, float* tables) {
   __shared__ Key best;
   const Roi& row = rows[blockIdx.x];
+  const float iou_limit = selections[blockIdx.x].iou_limit;
   keys += (long long)blockIdx.x * anchor_count;
   candidates += (long long)blockIdx.x * anchor_count;
   float* table = tables + (long long)blockIdx.x * (1 + max_objects) * LINE;

@@ -4,15 +4,17 @@
 #define STRIP 16
 
 // Each thread takes a strip of STRIP pixels down a column of [classes, height, width]; blockIdx.z
-// is the row. With one channel, the class is 0 above `threshold` and otherwise 1, for "nothing".
+// is the row. With one channel, the class is 0 above the threshold and otherwise 1, for "nothing".
 // Padding gets the label 0xffff. `counts` is [rows, classes + 1], and must start at zero.
 extern "C" __global__ void label_pixels(const Roi* __restrict__ rows,
                                         const Value* __restrict__ scores, int class_count,
                                         int width, int height, float stretch_x, float stretch_y,
-                                        float threshold, unsigned short* labels, int* counts) {
+                                        const Selection* selections, unsigned short* labels,
+                                        int* counts) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x;
   if (x >= width) return;
   const int* content = rows[blockIdx.z].content;
+  const float threshold = selections[blockIdx.z].threshold;
   const long long area = (long long)width * height;
   scores += blockIdx.z * class_count * area;
   counts += blockIdx.z * (class_count + 1);

@@ -35,9 +35,11 @@ __device__ inline Key signed_key(float value, int index) {
 
 // `top` is [rows, top_k, 2]: score and class of the best wanted classes, or class -1 past the last.
 // `activation` is 0 for none, 1 for a softmax and 2 for a sigmoid.
-extern "C" __global__ void top_classes(const Value* output, const unsigned char* wanted,
+extern "C" __global__ void top_classes(const Value* output, const Selection* selections,
                                        int class_count, int activation, int top_k, float* top) {
   const Value* logits = output + (long long)blockIdx.x * class_count;
+  const unsigned char* wanted = selections[blockIdx.x].wanted;
+  if (!wanted) return;  // The row is padding.
   float peak = to_float(logits[0]), total = 0.0f;
   if (activation == 1) {
     for (int c = threadIdx.x; c < class_count; c += THREADS) peak = fmaxf(peak, to_float(logits[c]));

@@ -47,7 +47,8 @@ BACKENDS = [
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    kinds = [parameters.get(name, "") for name in ("backend", "each_device", "stream")]
+    fixtures = "backend", "each_device", "stream", "torch_on_gpu"
+    kinds = [parameters.get(name, "") for name in fixtures]
     on_hardware = any(name.startswith("gpu") or name == "cpu-given" for name in kinds)
     if on_hardware or "cuda" in item.fixturenames:
         item.add_marker("gpu")
@@ -126,6 +127,10 @@ def _backend(name, monkeypatch):
         pytest.skip("it needs an AMD GPU and MIGraphX")
     elif engine == "torch":
         need(find_spec("torch"), "torch is not installed")
+        if kind == "emulated":
+            from tests.fakes.torch_graphs import emulate_torch_graphs
+
+            emulate_torch_graphs(monkeypatch)
     elif engine == "given":
         if not (engine := os.environ.get("VIDEOINFER_TEST_ENGINE")):
             pytest.skip("VIDEOINFER_TEST_ENGINE is not set")
@@ -154,6 +159,15 @@ def each_device(request, monkeypatch):
 @pytest.fixture
 def emulated_tensorrt(monkeypatch):
     return _backend("emulated-tensorrt", monkeypatch)
+
+
+@pytest.fixture(params=["emulated-torch", "gpu-torch"])
+def torch_on_gpu(request, monkeypatch):
+    """On a GPU that has our own kernels for layers."""
+    backend = _backend(request.param, monkeypatch)
+    if not request.param.startswith("emulated"):
+        need_gpu("cuda")
+    return backend
 
 
 @pytest.fixture

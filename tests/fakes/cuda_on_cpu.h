@@ -4,6 +4,8 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <deque>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -31,6 +33,59 @@ template <class T> T atomicAdd(T* at, T value) { return std::exchange(*at, *at +
 template <class T> T atomicMax(T* at, T value) { return std::exchange(*at, value > *at ? value : *at); }
 template <class T> T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+using std::min;
+
+// kernels/tensor_cores.cuh, from the layouts in PTX's manual. Lanes exchange values at barriers, so
+// all the warps of a block must make the same calls.
+struct Copy { void* target; const void* source; int size; };
+struct Copies { std::vector<Copy> open; std::deque<std::vector<Copy>> committed; };
+static thread_local Copies copies[1024];
+
+// A copy may land at any time until it is awaited, so until then its target holds NaN.
+inline void copy_async(void* target, const void* source, int size) {
+  if ((size_t)target % 16 || (size_t)source % 16 || size < 0 || size > 16) abort();
+  memset(target, 0xff, 16);
+  copies[threadIdx.x].open.push_back({target, source, size});
+}
+inline void commit_copies() { copies[threadIdx.x].committed.push_back(std::exchange(copies[threadIdx.x].open, {})); }
+template <int Pending> void await_copies() {
+  for (auto& queue = copies[threadIdx.x].committed; queue.size() > Pending; queue.pop_front())
+    for (const Copy& copy : queue.front()) memcpy(memset(copy.target, 0, 16), copy.source, copy.size);
+}
+
+inline void load_matrices(unsigned (&parts)[4], const void* line) {
+  static thread_local unsigned lines[1024][4];
+  memcpy(lines[threadIdx.x], line, 16);
+  __syncthreads();
+  const unsigned lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) parts[i] = lines[threadIdx.x - lane + 8 * i + lane / 4][lane % 4];
+  __syncthreads();
+}
+
+inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static thread_local float left[32][16][16], right[32][8][16];
+  const unsigned warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  const auto unpack = [](float* target, unsigned bits) {
+    _Float16 halves[2];
+    memcpy(halves, &bits, 4);
+    target[0] = halves[0], target[1] = halves[1];
+  };
+  for (int i = 0; i < 4; ++i) unpack(&left[warp][line + i % 2 * 8][pair + i / 2 * 8], a[i]);
+  unpack(&right[warp][line][pair], b0), unpack(&right[warp][line][pair + 8], b1);
+  __syncthreads();
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) sums[i] += left[warp][line + i / 2 * 8][k] * right[warp][pair + i % 2][k];
+  __syncthreads();
+}
+
+inline unsigned to_pair(float first, float second) {
+  const _Float16 halves[2] = {(_Float16)first, (_Float16)second};
+  unsigned bits;
+  memcpy(&bits, halves, 4);
+  return bits;
+}
+inline float clamp_keeping_nan(float value, float low, float high) { return value < low ? low : value > high ? high : value; }
+inline float quick_silu(float value) { return value / (1 + expf(-value)); }
 
 // It never returns, so every block can begin again at the place that it leaves first.
 static void run_thread() {

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 
@@ -13,6 +14,8 @@ from tests.fakes.emulated_gpu import kernel_names
 from videoinfer.devices.gpu import kernel_folder, kernel_source
 
 FILES = sorted(path.stem for path in kernel_folder().glob("*.cu"))
+# It is for the tensor cores of NVIDIA's newer GPUs. Others leave those layers to PyTorch.
+FILES.remove("convolution")
 
 
 def compile_with_nvrtc(source, architecture):
@@ -28,9 +31,10 @@ def compile_with_nvrtc(source, architecture):
     return nvrtc.getPTX(program).decode()
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(
+    ("file", "half", "architecture"),
+    [*product(FILES, [False, True], ["sm_75", "sm_90"]), ("convolution", True, "sm_80")],
+)
 def test_compiles_without_warnings_or_double_precision(file, half, architecture):
     source = kernel_source(file, half=half)
     ptx = compile_with_nvrtc(source, architecture)

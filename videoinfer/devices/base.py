@@ -21,6 +21,7 @@ Platform = Literal["cpu", "cuda", "hip"]
 View = TypeVar("View")
 # "parameters" are tables that steer kernels; "checks" are the test runs made while loading.
 CopyKind = Literal["pixels", "tensors", "results", "parameters", "checks"]
+Direction = Literal["to_device", "to_host"]
 
 
 def cpu_count() -> int:
@@ -70,7 +71,7 @@ class CopyCounter:
         if self.require_zero_copy and kind in ("pixels", "tensors"):
             raise CopyForbidden(f"zero copy is required, but {cause}")
 
-    def add(self, kind: CopyKind, direction: Literal["to_device", "to_host"], size: int) -> None:
+    def add(self, kind: CopyKind, direction: Direction, size: int) -> None:
         self.allow(kind, f"{kind} would be copied {direction.replace('_', ' the ')}")
         with self._lock:
             total = self._totals.setdefault(f"{kind}_{direction}", {"count": 0, "bytes": 0})
@@ -96,8 +97,12 @@ class Arena(Generic[View]):
         self._views: dict[tuple[str, Shape, Any], View] = {}
 
     @property
+    def blocks(self) -> list[Any]:
+        return list(self._blocks.values())
+
+    @property
     def nbytes(self) -> int:
-        return sum(block.size for block in list(self._blocks.values()))
+        return sum(block.size for block in self.blocks)
 
     def view(self, name: str, shape: Shape, dtype: DTypeLike) -> View:
         key = name, shape, dtype
@@ -123,6 +128,10 @@ class Stream(ABC):
     def scratch(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
         """Device memory whose content lasts until the name is next used on this stream."""
         return self.arena.view(name, shape, dtype)
+
+    @abstractmethod
+    def clear(self, tensor: Tensor) -> None:
+        """Queue filling it with zeros."""
 
     @abstractmethod
     def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
@@ -180,6 +189,9 @@ class CpuStream(Stream):
 
     def __init__(self) -> None:
         super().__init__(Arena(lambda size: np.zeros(size, np.uint8), host_tensor))
+
+    def clear(self, tensor: Tensor) -> None:
+        tensor.array.fill(0)
 
     def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
         target.array[: len(source)] = source

@@ -17,7 +17,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 from cupy.cuda import driver, runtime
 from numpy.typing import DTypeLike
@@ -188,7 +187,7 @@ class CupyGpu(GpuDevice):
     def allocate_host(self, kind: HostKind, size: int) -> Array:
         with _allocation_errors(size, f"{kind} memory"):
             if kind == "pinned":
-                return np.asarray(cupyx.empty_pinned(size, np.uint8))
+                return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
             if kind == "mapped":
                 flags = runtime.hostAllocMapped | runtime.hostAllocPortable
                 memory = cupy.cuda.PinnedMemory(size, flags)

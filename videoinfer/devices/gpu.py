@@ -6,7 +6,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import resources
 from itertools import accumulate
@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..frames import DevicePicture, HostPicture, Picture
-from .base import Arena, Array, CopyCounter, CopyKind, Device, Shape, Stream, Tensor
+from .base import Arena, Array, CopyCounter, CopyKind, Device, Direction, Shape, Stream, Tensor
 
-# A uint64 is an address on the device, for memory that is not ours.
-Argument = Tensor | np.int32 | np.float32 | np.uint64
+# A uint64 is an address on the device, for memory that is not ours. An array is one struct.
+Argument = Tensor | np.int32 | np.float32 | np.uint64 | Array
 # Host memory that copies can use without blocking. Kernels reach the last two in place.
 HostKind = Literal["pinned", "mapped", "unified"]
 _PLANE_ALIGNMENT = 512
@@ -55,6 +55,19 @@ class Kernel:
     half: bool = False
 
 
+@dataclass
+class Recording:
+    """What must go with a CUDA graph of a stream's work.
+
+    Attributes:
+        copies: Those that each replay makes, as arguments for `CopyCounter.add`.
+        memory: Keeps the scratch alive that the graph may use.
+    """
+
+    copies: list[tuple[CopyKind, Direction, int]] = field(default_factory=list)
+    memory: list[Any] = field(default_factory=list)
+
+
 class GpuStream(Stream):
     """A stream that runs beside the decoders' without waiting for them, except on request."""
 
@@ -66,6 +79,17 @@ class GpuStream(Stream):
         pinned, mapped = (partial(device.allocate_host, kind) for kind in ("pinned", "mapped"))
         self._pinned_arena = Arena[Array](pinned, np.asarray)
         self._mapped_arena = Arena(mapped, device.shared_tensor)
+        self._recording: Recording | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[Recording]:
+        """For capturing a CUDA graph. Meanwhile copies are noted in place of being counted."""
+        recording = self._recording = Recording()
+        try:
+            yield recording
+        finally:
+            self._recording = None
+            recording.memory += [*self.arena.blocks, *self._pinned_arena.blocks]
 
     def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> Array:
         """Host scratch memory that copies can use without blocking."""
@@ -74,10 +98,6 @@ class GpuStream(Stream):
     def mapped(self, name: str, shape: Shape, dtype: DTypeLike) -> Tensor:
         """Host scratch memory that kernels write in place. `host` has their work after `wait`."""
         return self._mapped_arena.view(name, shape, dtype)
-
-    @abstractmethod
-    def clear(self, tensor: Tensor) -> None:
-        """Queue filling it with zeros."""
 
     @abstractmethod
     def copy(self, source: int, target: int, size: int) -> None:
@@ -95,13 +115,19 @@ class GpuStream(Stream):
 
     def upload(self, source: Array, target: Tensor, kind: CopyKind) -> None:
         assert source.flags.c_contiguous and source.nbytes <= target.nbytes
-        self.device.copies.add(kind, "to_device", source.nbytes)
+        self._count(kind, "to_device", source.nbytes)
         self._queue_copy(source.ctypes.data, target.pointer, source.nbytes, to_host=False)
 
     def download(self, source: Tensor, target: Array, kind: CopyKind) -> None:
         assert target.flags.c_contiguous and target.nbytes <= source.nbytes
-        self.device.copies.add(kind, "to_host", target.nbytes)
+        self._count(kind, "to_host", target.nbytes)
         self._queue_copy(source.pointer, target.ctypes.data, target.nbytes, to_host=True)
+
+    def _count(self, kind: CopyKind, direction: Direction, size: int) -> None:
+        if self._recording:
+            self._recording.copies.append((kind, direction, size))
+        else:
+            self.device.copies.add(kind, direction, size)
 
 
 class GpuDevice(Device):

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from ..devices.base import Array, Device, Platform, Shape, Stream, Tensor
+from ..devices.gpu import GpuStream
 from ..errors import ModelError
 from .network import InputSpec, Network, Precision
 
@@ -67,6 +68,25 @@ class BuiltFile:
     engine_for: Callable[[int], "Engine"]
 
 
+class EngineBatch(ABC, Generic[Made]):
+    """A batch's tensors on one GPU stream, and the work that is queued around the engine's.
+
+    That work must be the same each time, on the same memory, since an engine may capture it once.
+    It may also be queued for a trial, before the outputs are right.
+    """
+
+    images: Tensor
+    outputs: Sequence[Tensor]
+
+    @abstractmethod
+    def before(self) -> None:
+        """Queue what fills the images."""
+
+    @abstractmethod
+    def after(self) -> Made:
+        """Queue what reads the outputs. Its result serves every replay, so must not hold `self`."""
+
+
 class Engine(ABC):
     """Runs a network on memory and a stream that belong to the caller.
 
@@ -81,6 +101,7 @@ class Engine(ABC):
         built_suffixes: Of the files that `load_built` takes, in lower case.
         max_default_batch: On a GPU, the largest batch size that it gets unless a model sets one.
         compiles_each_shape: Whether a new shape of input can take it minutes, in `compile`.
+        mixes_weights: Whether a batch's rows may be for different engines of one `architecture`.
         precision: Of its convolutions and matrix products, if known.
         input_dtype: float32 or float16.
         batch_sizes: Those that it runs, ascending. The caller pads a batch up to the next one.
@@ -93,6 +114,7 @@ class Engine(ABC):
     built_suffixes: ClassVar[tuple[str, ...]] = ()
     max_default_batch: ClassVar[int] = 32
     compiles_each_shape = False
+    mixes_weights = False
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         """For an engine that runs the network as it was exported."""
@@ -136,6 +158,11 @@ class Engine(ABC):
         """Load a file with one of the `built_suffixes`, inside `Device.activate`."""
         raise NotImplementedError
 
+    @property
+    def architecture(self) -> Hashable:
+        """Engines that have it in common differ only in weights, and take the same tensors."""
+        return self
+
     def compile(self, shape: Shape) -> None:  # noqa: B027
         """Do now the work for rows of this shape that needs no stream, nor `Device.activate`."""
 
@@ -153,6 +180,21 @@ class Engine(ABC):
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:  # noqa: B027
         """Do now any slow work that the first `run` with these arguments would do."""
+
+    def run_batch(
+        self, batch: EngineBatch[Made], stream: GpuStream, engines: Sequence["Engine"]
+    ) -> Made:
+        """Queue all of a batch's work, and give what its `after` gave.
+
+        `engines` has each row's, up to the padding. Without `mixes_weights` all are this one.
+        """
+        batch.before()
+        self.run(batch.images, batch.outputs, stream)
+        return batch.after()
+
+    def prepare_batch(self, batch: EngineBatch[Any], stream: GpuStream) -> None:
+        """As `prepare`, for `run_batch`."""
+        self.prepare(batch.images, batch.outputs, stream)
 
 
 class OncePerShape(Generic[Made]):
@@ -176,23 +218,29 @@ def run_from_host(
 ) -> list[Array]:
     """A test run on host arrays, whose length must be one of the engine's batch sizes."""
     batch = engine.input_tensor(stream, images.shape)
+    return _trial(engine, batch, images, stream, only_row)
+
+
+def run_in_last_row(engine: Engine, image: Array, batch_size: int, stream: Stream) -> list[Array]:
+    """The other rows are blank, so that an engine which mixes rows up is found out."""
+    batch = engine.input_tensor(stream, (batch_size, *image.shape))
+    stream.clear(batch)
+    return [item[0] for item in _trial(engine, batch, image[None], stream, batch_size - 1)]
+
+
+def _trial(
+    engine: Engine, batch: Tensor, last_images: Array, stream: Stream, only_row: int | None
+) -> list[Array]:
+    rows, source = batch.shape[0], np.ascontiguousarray(last_images, engine.input_dtype)
     outputs = [
-        stream.scratch(f"output {index}", (len(images), *spec.shape), spec.dtype)
-        for index, spec in enumerate(engine.output_specs(images.shape[1:]))
+        stream.scratch(f"output {index}", (rows, *spec.shape), spec.dtype)
+        for index, spec in enumerate(engine.output_specs(batch.shape[1:]))
     ]
-    source = np.ascontiguousarray(images, engine.input_dtype)
     wanted = outputs if only_row is None else [output.rows(only_row, 1) for output in outputs]
     results = [np.empty(output.shape, output.dtype) for output in wanted]
-    stream.upload(source, batch, "checks")
+    stream.upload(source, batch.rows(rows - len(source), len(source)), "checks")
     engine.run(batch, outputs, stream)
     for output, result in zip(wanted, results, strict=True):
         stream.download(output, result, "checks")
     stream.wait()
     return results
-
-
-def run_in_last_row(engine: Engine, image: Array, batch_size: int, stream: Stream) -> list[Array]:
-    """The other rows are blank, so that an engine which mixes rows up is found out."""
-    images = np.zeros((batch_size, *image.shape), engine.input_dtype)
-    images[-1] = image
-    return [item[0] for item in run_from_host(engine, images, stream, only_row=batch_size - 1)]

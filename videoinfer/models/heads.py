@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -28,8 +28,8 @@ class CandidateBuffers:
     size: HeightWidth
     keys: Tensor
     candidates: Tensor
-    wanted: Tensor
-    confidence: float
+    selections: Tensor
+    class_count: int
 
     def launch(
         self, function: str, output: Tensor, *arguments: Argument, threads: int | None = None
@@ -43,10 +43,9 @@ class CandidateBuffers:
             self.rows,
             self.keys,
             self.candidates,
-            self.wanted,
-            np.int32(self.wanted.shape[0]),
+            self.selections,
+            np.int32(self.class_count),
             np.int32(anchor_count),
-            np.float32(self.confidence),
             output,
             *arguments,
         )
@@ -73,6 +72,11 @@ class BoxHead(ABC):
     @abstractmethod
     def __init__(self, probe: ProbeOutputs) -> None:
         """Raises ModelError if the outputs do not have this head's layout."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for heads that read outputs alike."""
+        return type(self), repr(sorted(vars(self).items()))
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         """What in the outputs' values contradicts this head, and the fix."""
@@ -271,7 +275,6 @@ class YoloV5RawHead(BoxHead):
                 np.float32(buffers.size[0] / rows),
                 np.int32(first_anchor),
                 np.int32(self._fields_first),
-                np.float32(threshold_logit(buffers.confidence)),
                 threads=self._prior_count * rows * columns,
             )
             first_anchor += self._prior_count * rows * columns
@@ -367,8 +370,7 @@ class DetrHead(BoxHead):
 
     def launch(self, buffers: CandidateBuffers) -> None:
         logits, boxes = buffers.outputs[self._logits_index], buffers.outputs[1 - self._logits_index]
-        limit = np.float32(threshold_logit(buffers.confidence))
-        buffers.launch("decode_detr", logits, boxes, *box_scale(True, buffers.size), limit)
+        buffers.launch("decode_detr", logits, boxes, *box_scale(True, buffers.size))
 
     def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         logits, boxes = outputs[self._logits_index], outputs[1 - self._logits_index]

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import threading
+import weakref
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ..devices.base import Device, Shape, Stream, Tensor
-from ..devices.gpu import GpuStream
+from ..devices.gpu import GpuDevice, GpuStream
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
-from .preprocess import PreprocessKernel, RoiTable, frame_roi, upload_rows
+from .preprocess import PreprocessKernel, RoiTable, frame_roi, packed_rows
 from .settings import HeightWidth, Settings
-from .tasks.base import GpuBatch, Output, Task, task_class
+from .tasks.base import GpuBatch, Output, Selection, SharedTask, Task, join_outputs, task_class
 from .tasks.host import RawTask
 
 if TYPE_CHECKING:
     # Describing a graph must not load ONNX.
     from ..engines.base import Engine
     from ..engines.network import InputSpec
+    from .gpu_batch import StagedBatch
 
 _Buffers = tuple[Tensor, list[Tensor]]
 
@@ -126,8 +131,26 @@ class ModelInfo:
 
     @property
     def gpu_batch_size(self) -> int:
-        """32, or fewer if its tensors would pass 256 MB: such a model fills the GPU anyway."""
+        """32, or fewer if its tensors would pass 256 MB: such a model fills the GPU anyway.
+
+        A crop is so small that it takes 128 of them to fill it.
+        """
+        if self.row_bytes * 128 <= 64e6:
+            return 128
         return next((rows for rows in (32, 16, 8) if rows * self.row_bytes <= 256e6), 4)
+
+
+class _Family:
+    """What models share that have one architecture, preprocessing and kind of postprocessing."""
+
+    def __init__(self) -> None:
+        # For each stream and input size, by the number of rows.
+        self.buffers: dict[tuple[Stream, HeightWidth], dict[int, _Buffers]] = {}
+        self.batches: dict[tuple[Stream, HeightWidth], dict[int, StagedBatch]] = {}
+
+
+_families = weakref.WeakValueDictionary[Hashable, _Family]()
+_joining = threading.Lock()
 
 
 class LoadedModel:
@@ -144,40 +167,72 @@ class LoadedModel:
         self.description = description
         self.engine = engine
         self.device = device
-        self.task = description.task
+        self.task = task = description.task
         self.settings = description.settings
         self.name = self.settings.name or file
-        self.batch_key: Hashable = object()
         self.batch_size = engine.batch_sizes[-1]
-        timeout = self.settings.batch_timeout_seconds
-        self.batch_timeout_seconds = 0.01 if timeout is None else timeout
-        self._buffers: dict[tuple[Stream, HeightWidth], dict[int, _Buffers]] = {}
+        reading = type(task), task.key if isinstance(task, SharedTask) else task.finds_objects
+        key = device, engine.architecture, repr(description.preprocess.recipe), reading
+        with _joining:
+            self._family = _families.setdefault(key, _Family())
+        self.batch_key: Hashable = self._family if engine.mixes_weights else (self._family, engine)
+        self._prepared: set[tuple[Stream, HeightWidth]] = set()
 
     def is_prepared(self, stream: Stream, size: HeightWidth) -> bool:
-        return (stream, size) in self._buffers
+        return (stream, size) in self._prepared
 
     def compile(self, size: HeightWidth) -> None:
         """The part of `prepare` that can take minutes. Hold no stream, nor `Device.activate`."""
         self.engine.compile(self.description.sizes.tensor_shape(size))
 
-    def prepare(self, stream: Stream, size: HeightWidth) -> dict[int, _Buffers]:
-        """Make ready for every batch size at this input size, so that no later batch stalls."""
-        if (stream, size) not in self._buffers:
-            shape, max_rows = self.description.sizes.tensor_shape(size), self.batch_size
-            images = self.engine.input_tensor(stream, (max_rows, *shape))
-            outputs = [
-                stream.scratch(f"output {index}", (max_rows, *spec.shape), spec.dtype)
-                for index, spec in enumerate(self.engine.output_specs(shape))
-            ]
-            # Largest first: smaller batches then fit in the memory that it has taken.
-            buffers = {
-                rows: (images.rows(0, rows), [output.rows(0, rows) for output in outputs])
-                for rows in reversed(self.engine.batch_sizes)
+    def prepare(
+        self, stream: Stream, size: HeightWidth, *, every_batch_size: bool = True
+    ) -> dict[int, _Buffers]:
+        """Make ready for this input size, so that no later batch stalls. Gives each size's tensors.
+
+        Without `every_batch_size` that is only for the largest, and `run` does the rest as needed.
+        """
+        buffers = self._buffers(stream, size)
+        if not self.is_prepared(stream, size):
+            for rows in buffers if every_batch_size else [self.batch_size]:
+                if isinstance(stream, GpuStream):
+                    batch = self._family.batches[stream, size][rows]
+                    batch.stage()
+                    self.engine.prepare_batch(batch, stream)
+                else:
+                    self.engine.prepare(*buffers[rows], stream)
+            if every_batch_size or len(buffers) == 1:
+                self._prepared.add((stream, size))
+        return buffers
+
+    def _buffers(self, stream: Stream, size: HeightWidth) -> dict[int, _Buffers]:
+        if buffers := self._family.buffers.get((stream, size)):
+            return buffers
+        shape, max_rows = self.description.sizes.tensor_shape(size), self.batch_size
+        images = self.engine.input_tensor(stream, (max_rows, *shape))
+        outputs = [
+            stream.scratch(f"output {index}", (max_rows, *spec.shape), spec.dtype)
+            for index, spec in enumerate(self.engine.output_specs(shape))
+        ]
+        # Largest first: smaller batches then fit in the memory that it has taken.
+        buffers = {
+            rows: (images.rows(0, rows), [output.rows(0, rows) for output in outputs])
+            for rows in reversed(self.engine.batch_sizes)
+        }
+        if isinstance(stream, GpuStream):
+            from .gpu_batch import StagedBatch
+
+            self._family.batches[stream, size] = {
+                rows: StagedBatch(stream, size, tensors, self.description.preprocess, self.task)
+                for rows, tensors in buffers.items()
             }
-            for arguments in buffers.values():
-                self.engine.prepare(*arguments, stream)
-            self._buffers[stream, size] = buffers
-        return self._buffers[stream, size]
+        self._family.buffers[stream, size] = buffers
+        return buffers
+
+    @functools.cached_property
+    def _selection(self) -> bytes:
+        own = self.task.selection if isinstance(self.task, SharedTask) else Selection()
+        return own.packed(cast(GpuDevice, self.device))
 
     def run_blank(self, stream: GpuStream) -> None:
         """Run one small picture that is on the device already. A user's head never sees it."""
@@ -189,23 +244,46 @@ class LoadedModel:
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
     def run(
-        self, stream: Stream, pictures: Sequence[Picture], rows: RoiTable, size: HeightWidth
+        self,
+        stream: Stream,
+        pictures: Sequence[Picture],
+        rows: RoiTable,
+        size: HeightWidth,
+        models: Sequence[LoadedModel] = (),
     ) -> Output:
-        """Run up to `batch_size` rows, each with its picture, and wait for them."""
-        batch_sizes, preprocess = self.engine.batch_sizes, self.description.preprocess
+        """Run up to `batch_size` rows, each with its picture, and wait for them.
+
+        `models` has each row's, if not all are this one's. They must have its `batch_key`.
+        """
+        batch_sizes, models = self.engine.batch_sizes, models or [self] * len(rows)
         padded = batch_sizes[bisect_left(batch_sizes, len(rows))]
-        images, outputs = self.prepare(stream, size)[padded]
-        if not isinstance(stream, GpuStream):
+        images, outputs = self._buffers(stream, size)[padded]
+        if isinstance(stream, GpuStream):
+            packed = packed_rows(cast(Sequence[DevicePicture], pictures), rows)
+            batch = self._family.batches[stream, size][padded]
+            try:
+                batch.stage(packed, b"".join([model._selection for model in models]))
+                collect = self.engine.run_batch(batch, stream, [model.engine for model in models])
+            finally:
+                # Even after an error, the pictures must outlive the kernels that read them.
+                stream.wait()
+            if collect:
+                return collect(rows, [model.task for model in models])
+        else:
             for picture, row, image in zip(pictures, rows, images.array, strict=False):
-                preprocess.fill(cast(HostPicture, picture), row, image)
+                self.description.preprocess.fill(cast(HostPicture, picture), row, image)
             self.engine.run(images, outputs, stream)
-            return self.task.read(rows, [output.array for output in outputs], size)
-        try:
-            table = upload_rows(stream, cast(Sequence[DevicePicture], pictures), rows)
-            preprocess.launch(stream, table, images)
-            self.engine.run(images, outputs, stream)
-            finish = self.task.launch(GpuBatch(stream, table, rows, outputs, size))
-        finally:
-            # Even after an error, the pictures must outlive the kernels that read them.
-            stream.wait()
-        return finish()
+
+        parts, start = [], 0
+        for model, run in groupby(models):
+            count = len(list(run))
+            own, tensors = rows[start : start + count], [o.rows(start, count) for o in outputs]
+            if isinstance(stream, GpuStream):
+                table = batch.table.rows(start, count)
+                finish = model.task.launch(GpuBatch(stream, table, own, tensors, size))
+                stream.wait()
+                parts.append(finish())
+            else:
+                parts.append(model.task.read(own, [tensor.array for tensor in tensors], size))
+            start += count
+        return join_outputs(parts)

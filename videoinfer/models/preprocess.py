@@ -148,23 +148,35 @@ def kernel_for(table: Tensor, kernel: Kernel) -> Kernel:
     return kernel
 
 
-def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: RoiTable) -> Tensor:
-    """Queue the table's upload, behind whatever is still writing the pictures."""
+def packed_rows(pictures: Sequence[DevicePicture], rows: RoiTable) -> bytes:
+    """The table as the kernels read it, with the pictures' addresses."""
     packed, size = rows.tobytes(), ROI.itemsize
     start = ROI["addresses"].itemsize
-    content = b"".join(
+    return b"".join(
         [
             _ADDRESSES[len(item.pointers)].pack(*item.pointers, *item.pitches)
             + packed[index * size + start : (index + 1) * size]
             for index, item in enumerate(pictures)
         ]
     )
-    shape = (len(rows), size)
+
+
+def has_effects(packed: bytes) -> bool:
+    return any(packed[_EFFECTS_AT :: ROI.itemsize])
+
+
+def upload_rows(stream: GpuStream, pictures: Sequence[DevicePicture], rows: RoiTable) -> Tensor:
+    """Queue the table's upload, behind whatever is still writing the pictures."""
+    return upload_packed_rows(stream, packed_rows(pictures, rows))
+
+
+def upload_packed_rows(stream: GpuStream, content: bytes) -> Tensor:
+    shape = (len(content) // ROI.itemsize, ROI.itemsize)
     staged, table = stream.pinned("rows", shape, np.uint8), stream.scratch("rows", shape, np.uint8)
     staged.data.cast("B")[:] = content
     stream.follow_pictures()
     stream.upload(staged, table, "parameters")
-    if any(packed[_EFFECTS_AT::size]):
+    if has_effects(content):
         return _TableWithEffects(table.array, table.pointer, table.shape, table.dtype)
     return table
 

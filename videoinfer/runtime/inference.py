@@ -3,12 +3,13 @@
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from ..devices.base import Device, Stream
 from ..models.loaded import LoadedModel, errors_naming
 from ..models.preprocess import join_rows
-from ..models.tasks.base import Output
+from ..models.tasks.base import Output, split_output
 from ..stats import ModelStats
 from ..util.threads import start_thread
 from .batcher import Batcher, Slice
@@ -70,11 +71,10 @@ class InferencePool:
                 if parts:
                     self.batcher.done(parts)
                 self._free.put(index)
-            first = 0
-            for request, start, end in parts:
-                own = output if len(parts) == 1 else output[first : first + end - start]
+            lengths = [end - start for _, start, end in parts]
+            outputs = split_output(output, lengths) if len(parts) > 1 else [output]
+            for (request, start, _), own in zip(parts, outputs, strict=True):
                 request.outputs[start] = own
-                first += end - start
                 if request.is_done:
                     request.pictures = ()
             # Only now, so that one source's slow rule keeps no other's outputs from it.
@@ -89,23 +89,29 @@ class InferencePool:
         model, size = parts[0][0].model, parts[0][0].size
         rows = join_rows([request.rows[start:end] for request, start, end in parts])
         pictures = [item for request, start, end in parts for item in request.pictures[start:end]]
+        models = [request.model for request, start, end in parts for _ in range(start, end)]
         stream = self._lock_a_stream(index)
         try:
             started = time.monotonic()
             with self.device.activate(), errors_naming(model.file):
-                output = model.run(stream, pictures, rows, size)
+                output = model.run(stream, pictures, rows, size, models)
             seconds = time.monotonic() - started
         finally:
             stream.lock.release()
         self._busy_seconds[index] += seconds
-        with self._counting:
-            stats = self._stats[model]
-            stats.batches += 1
-            stats.images += len(rows)
-            stats.batch_seconds += seconds
-            if (name := f"{size[1]}x{size[0]}") not in stats.input_sizes:
-                stats.input_sizes = [*stats.input_sizes, name]
+        self._count(models, f"{size[1]}x{size[0]}", seconds)
         return output
+
+    def _count(self, models: list[LoadedModel], size: str, seconds: float) -> None:
+        """A batch counts for each model that has rows in it, with their share of its time."""
+        with self._counting:
+            for model, images in Counter(models).items():
+                stats = self._stats[model]
+                stats.batches += 1
+                stats.images += images
+                stats.batch_seconds += seconds * images / len(models)
+                if size not in stats.input_sizes:
+                    stats.input_sizes = [*stats.input_sizes, size]
 
     def _lock_a_stream(self, index: int) -> Stream:
         """Its own, unless a model that is loading has that, which may take seconds."""

@@ -47,8 +47,9 @@ def test_keypoints(stream, dtype, head, depth):
 
 @pytest.mark.parametrize("head", ["yolov8", "yolo_nms_free"])
 @pytest.mark.parametrize("grid", [(24, 40), (96, 160)])
-def test_instance_masks(stream, dtype, head, grid):
+def test_instance_masks(stream, dtype, head, grid, monkeypatch):
     """Noise, so the finer grid has more edges than the first try has room for."""
+    monkeypatch.setattr("videoinfer.models.tasks.instances._TOGGLES_PER_ROW", 4096)
     random = np.random.default_rng(0)
     mixes, prototypes = (
         random.normal(size=(2, 3, 5)).astype(dtype),

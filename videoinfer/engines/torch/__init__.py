@@ -23,6 +23,7 @@ class TorchEngine(Engine):
 
     name = "torch"
     auto_ranks: ClassVar[Mapping[Platform, int]] = {"cuda": 1, "hip": 1}
+    max_default_batch = 128
 
     @classmethod
     def install_hint(cls, platform: Platform) -> str | None:

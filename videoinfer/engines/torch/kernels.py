@@ -35,7 +35,7 @@ class Activation(NamedTuple):
 
 
 @contextmanager
-def queued_on(stream: GpuStream) -> Iterator[None]:
+def queued_on(stream: GpuStream | None) -> Iterator[None]:
     """It must be torch's current stream too."""
     token = _stream.set(stream)
     try:
@@ -70,6 +70,18 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return torch.cat(list(parts), axis)
 
 
+def joined_in(*parts: Tensor, whole: Tensor) -> Tensor:
+    """Their channels, in a tensor in which some may be in their places already."""
+    for part, target in zip(parts, _places(whole, parts), strict=True):
+        if part.data_ptr() == target.data_ptr():
+            continue
+        if _stream.get() and _suits(part) and _suits(target):
+            _copy_channels(part, target, 1)
+        else:
+            target.copy_(part)
+    return whole
+
+
 def enlarged(x: Tensor, scale: int) -> Tensor:
     """Each pixel repeated down and across."""
     if _stream.get() and _suits(x):
@@ -93,13 +105,21 @@ def _suits(x: Tensor) -> bool:
 
 def _gathered(parts: Sequence[Tensor], scale: int = 1) -> Tensor:
     batch, _, height, width = parts[0].shape
-    channels = [part.shape[1] for part in parts]
-    whole = parts[0].new_empty((batch, height * scale, width * scale, sum(channels)))
+    channels = sum(part.shape[1] for part in parts)
+    whole = parts[0].new_empty((batch, height * scale, width * scale, channels))
     whole = whole.permute(0, 3, 1, 2)
-    for part, target in zip(parts, whole.split(channels, 1), strict=True):  # type: ignore[no-untyped-call]
-        sizes = _depth(part), np.int32(width * scale), np.int32(scale)
-        _launch("copy_channels", target, _pitch(target), _address(part), _pitch(part), *sizes)
+    for part, target in zip(parts, _places(whole, parts), strict=True):
+        _copy_channels(part, target, scale)
     return whole
+
+
+def _places(whole: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    return whole.split_with_sizes([part.shape[1] for part in parts], 1)
+
+
+def _copy_channels(part: Tensor, target: Tensor, scale: int) -> None:
+    sizes = _depth(part), np.int32(target.shape[3]), np.int32(scale)
+    _launch("copy_channels", target, _pitch(target), _address(part), _pitch(part), *sizes)
 
 
 def _launch(function: str, target: Tensor, *arguments: Argument) -> None:

@@ -10,7 +10,7 @@ from .kernels import Activation, convolved, enlarged
 from .operators import OnnxNode, TorchOp, operator
 
 
-def _window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:
+def window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:
     """The padding before and after the height and the width."""
     node.require(node.example().ndim == 4, "other than two spatial dimensions")
     mode = node.attribute("auto_pad", "NOTSET")
@@ -34,7 +34,7 @@ def _padded(x: Tensor, before: list[int], after: list[int], value: float = 0) ->
 
 @operator("Conv")
 def _convolution(node: OnnxNode) -> TorchOp:
-    before, after = _window_padding(node, list(node.example(1).shape[2:]))
+    before, after = window_padding(node, list(node.example(1).shape[2:]))
     strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
     groups = node.attribute("group", 1)
     activation = Activation(*map(node.attribute, Activation._fields, Activation()))
@@ -52,7 +52,7 @@ def _convolution(node: OnnxNode) -> TorchOp:
 @operator("ConvTranspose")
 def _transposed_convolution(node: OnnxNode) -> TorchOp:
     implicit = node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME")
-    before, after = _window_padding(node, list(node.example(1).shape[2:]))
+    before, after = window_padding(node, list(node.example(1).shape[2:]))
     node.require(before == after and not implicit, "uneven or implicit padding")
     strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
     extra, groups = node.attribute("output_padding", [0, 0]), node.attribute("group", 1)
@@ -66,7 +66,7 @@ def _max_pool(node: OnnxNode) -> TorchOp:
     node.require(len(node.proto.output) == 1, "an output of indices")
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     dilations, ceil = node.attribute("dilations", [1, 1]), bool(node.attribute("ceil_mode"))
-    before, after = _window_padding(node, kernel)
+    before, after = window_padding(node, kernel)
     if before == after and all(2 * pad <= side for pad, side in zip(before, kernel, strict=True)):
         return lambda x: functional.max_pool2d(x, kernel, strides, before, dilations, ceil)
     return lambda x: functional.max_pool2d(
@@ -77,7 +77,7 @@ def _max_pool(node: OnnxNode) -> TorchOp:
 @operator("AveragePool")
 def _average_pool(node: OnnxNode) -> TorchOp:
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
-    before, after = _window_padding(node, kernel)
+    before, after = window_padding(node, kernel)
     node.require(before == after, "uneven padding")
     node.require(node.attribute("dilations", [1, 1]) == [1, 1], "dilation")
     ceil = bool(node.attribute("ceil_mode"))

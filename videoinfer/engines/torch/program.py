@@ -15,50 +15,51 @@ from torch import Tensor
 
 from ...errors import ModelError
 from . import layers  # noqa: F401  (it adds to OPERATORS)
+from .fusion import TorchCall, with_concats_in_place, with_residuals
 from .kernels import Activation
+from .mixing import WeightedLayer
 from .operators import OPERATORS, OnnxNode, TorchOp, clip_bounds, tensor_of
+from .weights import NetworkLayout
 
 Nodes = list[onnx.NodeProto]
 
 
 @dataclass
-class _TorchCall:
-    """One call of a program, by the names of its values. `last_reads` are freed after it."""
-
-    call: TorchOp
-    inputs: list[str]
-    outputs: list[str]
-    last_reads: list[str] = field(default_factory=list)
-
-
-@dataclass
 class TorchProgram:
-    """The calls for one shape of batch. Call it with the images and the weights. Thread-safe."""
+    """The calls for one shape of batch. Call it with the images and the weights. Thread-safe.
+
+    An output that should be fp32 may be left in the type that it was to be cast from.
+    """
 
     input_name: str
     weight_names: list[str]
     output_names: list[str]
+    arrange: TorchOp
     # ONNX gives an omitted input the empty name.
     constants: dict[str, Tensor | None] = field(default_factory=lambda: {"": None})
-    steps: list[_TorchCall] = field(default_factory=list)
+    steps: list[TorchCall] = field(default_factory=list)
+
+    @property
+    def weighted_layers(self) -> list[WeightedLayer]:
+        return [step.call for step in self.steps if isinstance(step.call, WeightedLayer)]
 
     def __call__(self, images: Tensor, *weights: Tensor) -> list[Tensor]:
-        values = {**self.constants, self.input_name: _channels_last(images)}
+        values = {**self.constants, self.input_name: self.arrange(images)}
         values.update(zip(self.weight_names, weights, strict=True))
         for step in self.steps:
-            results = step.call(*[values[name] for name in step.inputs])
+            keywords = {keyword: values[name] for keyword, name in step.keywords.items()}
+            results = step.call(*[values[name] for name in step.inputs], **keywords)
             values.update(zip(step.outputs, _as_tuple(results), strict=True))
             for name in step.last_reads:
                 del values[name]
-        return [values[name] for name in self.output_names]  # type: ignore[misc]
+        return [values[name] for name in self.output_names]
 
 
 class Translator:
-    """Makes programs for every network that differs from this one only in the named weights."""
+    """Makes programs for every network that has this layout."""
 
-    def __init__(
-        self, model: onnx.ModelProto, weight_names: list[str], device: torch.device
-    ) -> None:
+    def __init__(self, layout: NetworkLayout, device: torch.device) -> None:
+        model = onnx.ModelProto.FromString(layout.graph)
         graph = model.graph
         self.output_names = [output.name for output in graph.output]
         self._input_name = graph.input[0].name
@@ -74,20 +75,25 @@ class Translator:
                 f"the torch engine does not support the operator {', '.join(sorted(unknown))}; "
                 "use the tensorrt or onnxruntime engine"
             )
-        self._weight_names = weight_names
-        variable = set(weight_names)
-        self._fixed = {i.name: tensor_of(i) for i in graph.initializer if i.name not in variable}
+        self._slots = layout.slots
+        self._fixed = {item.name: tensor_of(item) for item in graph.initializer}
         nodes = _with_silu(list(graph.node), self.output_names)
         self._nodes = _with_activations(nodes, self.output_names, self._fixed)
         self._fixed_on_device: dict[str, Tensor] = {}
+        # Our own kernels reorder the images as they pad their channels.
+        readers = [node for node in self._nodes if self._input_name in node.input]
+        slots = [self._slots.get(name) for node in readers for name in node.input]
+        is_ours = any(slot and slot.kind for slot in slots)
+        self._arrange: TorchOp = _unchanged if is_ours else _channels_last
 
     def translate(self, images: Tensor, *weights: Tensor) -> tuple[TorchProgram, list[Tensor]]:
         """The program for batches like this one, and its outputs for this one."""
         known: dict[str, Tensor | None] = {"": None, **self._fixed}
-        live = {self._input_name: _channels_last(images)}
-        live.update(zip(self._weight_names, weights, strict=True))
-        program = TorchProgram(self._input_name, self._weight_names, self.output_names)
+        live = {self._input_name: self._arrange(images)}
+        live.update(zip(self._slots, weights, strict=True))
+        program = TorchProgram(self._input_name, [*self._slots], self.output_names, self._arrange)
         reads_left = _reads(self._nodes, self.output_names)
+        shapes: dict[str, tuple[int, ...]] = {}
 
         def on_device(name: str) -> Tensor | None:
             if name not in live and name not in program.constants:
@@ -100,18 +106,29 @@ class Translator:
             call = OPERATORS[proto.op_type](node)
             inputs = [name for index, name in enumerate(proto.input) if index not in node.resolved]
             outputs = list(proto.output)
+            if any(slots := [self._slots.get(name) for name in inputs]):
+                call = WeightedLayer(node, call, slots, len(images))
             if all(name in known for name in inputs):
                 results = call(*[known[name] for name in inputs])
                 known.update(zip(outputs, _as_tuple(results), strict=True))
             else:
                 results = call(*[on_device(name) for name in inputs])
                 live.update(zip(outputs, _as_tuple(results), strict=True))
-                program.steps.append(_TorchCall(call, inputs, outputs))
-            # Dropping each value after its last use keeps a run's memory to a few layers' worth.
+                # The caller copies each output to its place, which converts it in the same pass.
+                is_last = outputs[0] in self.output_names and reads_left[outputs[0]] == 1
+                if is_last and proto.op_type == "Cast" and results.dtype == torch.float32:
+                    call = _unchanged
+                program.steps.append(TorchCall(proto.op_type, call, inputs, outputs))
+                for name in outputs:
+                    if live[name].ndim == 4 and live[name].dtype == torch.float16:
+                        shapes[name] = tuple(live[name].shape)
             for name in proto.input:
                 reads_left[name] -= 1
-                if not reads_left[name] and live.pop(name, None) is not None and program.steps:
-                    program.steps[-1].last_reads.append(name)
+                if not reads_left[name]:
+                    live.pop(name, None)
+        fused = with_residuals(program.steps, shapes, self.output_names)
+        program.steps = with_concats_in_place(fused, shapes, self._device)
+        _mark_last_reads(program.steps, self.output_names)
         return program, [on_device(name) for name in self.output_names]  # type: ignore[misc]
 
     def _moved(self, name: str, value: Tensor | None) -> Tensor:
@@ -128,9 +145,21 @@ def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     """The layout that tensor cores work in. Convolutions hand it on to their results."""
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _mark_last_reads(steps: list[TorchCall], outputs: list[str]) -> None:
+    """Dropping each value after its last use keeps a run's memory to a few layers' worth."""
+    needed = set(outputs)
+    for step in reversed(steps):
+        step.last_reads = list(set(step.reads) - needed)
+        needed.update(step.reads)
 
 
 def _reads(nodes: Nodes, outputs: list[str]) -> Counter[str]:

@@ -1,77 +1,97 @@
-"""Runs translated networks: directly on the CPU, and as captured CUDA graphs on a GPU."""
+"""Runs translated networks: directly on the CPU, and as captured CUDA graphs on a GPU.
 
-import hashlib
+Note [Where a graph finds its weights]: a CUDA graph reads memory at fixed addresses, and models
+that differ only in their weights should share one translation, compilation and set of graphs.
+
+- "table": through each row's address. See Note [One launch for each architecture]. It serves every
+  batch of a light network, and the batches of a heavy one that have several sets of weights.
+- "own": at the addresses of the first model of its architecture, for cuDNN.
+- "copy": in the stream's scratch, to which a later model's are copied before each of its batches.
+"""
+
 import logging
-import math
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, cast
 
 import numpy as np
-import onnx
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ...devices.base import Device, Shape, Stream, Tensor
-from ...devices.gpu import GpuDevice, GpuStream
-from ...errors import DeviceError, ModelError, VideoInferError
+from ...devices.base import Array, Device, Shape, Stream, Tensor
+from ...devices.gpu import GpuDevice, GpuStream, Recording
 from ...util.cache import cache_folder
-from ..base import Engine, EngineOptions, TensorSpec
+from ..base import Engine, EngineBatch, EngineOptions, Made, TensorSpec
 from ..network import Network
-from ..rewrites import for_gpu
+from . import graphs
+from .convolution import WeightTable, has_tensor_cores
+from .graphs import prepared, torch_work
 from .kernels import queued_on
-from .program import Translator
+from .mixing import can_mix, is_light, reading_weights
+from .program import TorchProgram, Translator
+from .weights import NetworkLayout, SplitNetwork
 
 log = logging.getLogger(__name__)
 
-Returned = TypeVar("Returned")
 Forward = Callable[..., Sequence[torch.Tensor]]
-_LAYERS = frozenset(
-    "BatchNormalization Conv ConvTranspose Gemm InstanceNormalization LayerNormalization "
-    "MatMul".split()
-)
-_ALIGNMENT = 256
+_Source = Literal["table", "own", "copy"]
 
 
-@dataclass
-class _TorchStream:
-    """Torch's view of one of our streams. Its graphs run one at a time, and share memory."""
-
-    stream: Any
-    pool: Any
-    # Torch refuses a pool whose graphs have all been freed.
-    first_graph: Any = None
-
-
-@dataclass
+@dataclass(frozen=True)
 class _CapturedGraph:
-    """A CUDA graph for one batch shape, and the scratch from which it reads its weights."""
+    """A CUDA graph of all the work for one batch.
 
-    graph: Any
-    weights: torch.Tensor
-    # Keeps the memory that the graph uses alive.
-    tensors: Sequence[torch.Tensor]
+    Attributes:
+        returned: By the batch's `after`.
+        addresses: The host memory from which it uploads the table of the rows' weights.
+        weights: The scratch from which it reads them, if they are copied.
+    """
+
+    replay: Callable[[], None]
+    returned: Any
+    recording: Recording
+    addresses: Array | None
+    weights: Tensor | None
+
+
+_Graphs = weakref.WeakKeyDictionary[EngineBatch[Any], _CapturedGraph]
+
+
+class _BareBatch(EngineBatch[None]):
+    """A batch with no work but the engine's."""
+
+    def __init__(self, images: Tensor, outputs: Sequence[Tensor]) -> None:
+        self.images, self.outputs = images, outputs
+
+    def before(self) -> None:
+        pass
+
+    def after(self) -> None:
+        pass
 
 
 class _Architecture:
-    """What models of one architecture share. See Note [One capture for each architecture]."""
+    """What the models of one architecture share on a device."""
 
-    def __init__(self, translator: Translator) -> None:
-        self.translator = translator
-        self.functions: dict[tuple[Shape, bool], Forward] = {}
+    def __init__(self, layout: NetworkLayout, device: torch.device) -> None:
+        self.layout = layout
+        self.translator = Translator(layout, device)
+        self.has_own_layers = any(slot.kind for slot in layout.slots.values())
+        self.programs: dict[Shape, TorchProgram] = {}
+        self.compiled: dict[Shape, Forward] = {}
         self.specs: dict[Shape, list[TensorSpec]] = {}
-        self.graphs = weakref.WeakKeyDictionary[GpuStream, dict[object, _CapturedGraph]]()
+        self.graphs: dict[_Source, _Graphs] = {"table": _Graphs(), "copy": _Graphs()}
+        self.bare_batches = weakref.WeakKeyDictionary[GpuStream, dict[object, _BareBatch]]()
+        # The ways and shapes that have run, and for each way the streams that it has run on.
+        self.warm_shapes: set[tuple[bool, Shape]] = set()
+        self.warm_streams = {way: weakref.WeakSet[GpuStream]() for way in (False, True)}
 
 
-_torch_streams = weakref.WeakKeyDictionary[GpuStream, _TorchStream]()
-_architectures = weakref.WeakValueDictionary[tuple[str, str], _Architecture]()
-# One thread prepares everything. cuDNN remembers its choice of kernels for each thread alone, and
-# can take many seconds to choose again; tracing and compiling use global state.
-_preparer = ThreadPoolExecutor(1, "torch-preparer")
+_architectures = weakref.WeakValueDictionary[tuple[str, str, bool], _Architecture]()
+_joining = threading.Lock()
 
 
 class TorchRunner(Engine):
@@ -80,151 +100,180 @@ class TorchRunner(Engine):
     name = "torch"
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
-        self.precision = network.precision("fp32")
+        self._device = graphs.torch_device(device)
         if isinstance(device, GpuDevice):
-            require_gpu_build(device)
-            self.precision = network.precision(options.precision)
-            network = for_gpu(network, options.precision, options.batch_size)
-        self.input_dtype = network.input.dtype
+            own_kernels = has_tensor_cores(device) and not options.compile
+            split = SplitNetwork.for_gpu(network, options, own_kernels=own_kernels)
+        else:
+            split = SplitNetwork.of(network, own_kernels=False)
+        self.precision, self.input_dtype = split.precision, np.dtype(split.input_dtype)
         # Each size needs a capture. Below 4 rows a batch takes hardly less time.
         steps = [size for size in (1, 4, 8, 16, 32, 64, 128) if size < options.batch_size]
-        fixed = network.input.batch
-        self.batch_sizes = [fixed] if fixed else [*steps, options.batch_size]
+        self.batch_sizes = [split.batch] if split.batch else [*steps, options.batch_size]
         # Short batches are rare when the GPU is what limits, so only the two longest are compiled.
         self._compiled_sizes = self.batch_sizes[-2:] if options.compile else []
-        # PyTorch's ROCm build calls its GPUs "cuda" too.
-        self._device = torch.device(device.name.replace("hip", "cuda"))
-        self._weights = weights = Weights(network.model)
-        self._shared = _prepared(lambda: self._join_architecture(network))
-        self._host_views = [] if weights.block.is_cuda else weights.views(weights.block)
+        self._own_graphs = _Graphs()
 
-    def _join_architecture(self, network: Network) -> _Architecture:
-        weights = self._weights
-        weights.block = weights.block.to(self._device)
-        self._finish_uploads()
-        key = weights.architecture, str(self._device)
-        return _architectures.get(key) or _architectures.setdefault(
-            key, _Architecture(Translator(network.model, weights.names, self._device))
-        )
+        # Through this thread's stream, so that uploads need not wait for another's translation.
+        with torch_work():
+            self._block = torch.frombuffer(split.block, dtype=torch.uint8).to(self._device)
+            self._finish_uploads()
+        self._address = self._block.data_ptr()
+        key = split.layout.digest, str(self._device), options.compile
+        with _joining:
+            shared = _architectures.get(key)
+            self._source: _Source = "copy" if shared else "own"
+            self._shared = _architectures[key] = shared or _Architecture(split.layout, self._device)
+        if self._shared.has_own_layers and len(self.batch_sizes) > 1:
+            # At two sizes, since another axis may by chance be as long as one.
+            ends = [self._program((self.batch_sizes[i], *options.default)) for i in (0, -1)]
+            self.mixes_weights = all(can_mix(program.weighted_layers) for program in ends)
+            if self.mixes_weights and is_light(ends[0].weighted_layers):
+                self._source = "table"
+        self._host_views = [] if isinstance(device, GpuDevice) else split.layout.views(self._block)
+
+    @property
+    def architecture(self) -> object:
+        return self._shared, *self.batch_sizes
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
         if shape not in self._shared.specs:
-            self._function((self.batch_sizes[0], *shape))
+            self._program((self.batch_sizes[0], *shape))
         return self._shared.specs[shape]
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
         if isinstance(stream, GpuStream):
-            self._captured(images, outputs, stream)
+            self._graph(self._bare_batch(images, outputs, stream), stream, self._source)
         else:
             self._function(images.shape)
 
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
-        if not isinstance(stream, GpuStream):
-            function = self._function(images.shape)
-            with _torch_work():
-                _call(function, _views(images, *outputs), self._host_views)
+        if isinstance(stream, GpuStream):
+            self.run_batch(self._bare_batch(images, outputs, stream), stream, [self])
             return
-        captured = self._captured(images, outputs, stream)
-        stream.copy(
-            self._weights.block.data_ptr(), captured.weights.data_ptr(), len(captured.weights)
+        function = self._function(images.shape)
+        with torch_work():
+            _call(function, _views(images, *outputs), self._host_views)
+
+    def prepare_batch(self, batch: EngineBatch[Any], stream: GpuStream) -> None:
+        self._graph(batch, stream, self._source)
+        if self._source == "copy" and self.mixes_weights and batch.images.shape[0] > 1:
+            self._graph(batch, stream, "table")
+
+    def run_batch(
+        self, batch: EngineBatch[Made], stream: GpuStream, engines: Sequence[Engine]
+    ) -> Made:
+        is_alone = engines.count(self) == len(engines)
+        graph = self._graph(batch, stream, self._source if is_alone else "table")
+        if graph.addresses is not None:
+            graph.addresses.fill(self._address)
+            if not is_alone:
+                runners = cast(Sequence[TorchRunner], engines)
+                graph.addresses[: len(runners)] = [runner._address for runner in runners]
+        if graph.weights:
+            stream.copy(self._address, graph.weights.pointer, graph.weights.nbytes)
+        for copy in graph.recording.copies:
+            stream.device.copies.add(*copy)
+        graph.replay()
+        return cast(Made, graph.returned)
+
+    def _bare_batch(
+        self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream
+    ) -> _BareBatch:
+        compiled = images.shape[0] in self._compiled_sizes
+        key = (images.shape, compiled, images.pointer, *[output.pointer for output in outputs])
+        batches = self._shared.bare_batches.setdefault(stream, {})
+        return batches.get(key) or batches.setdefault(key, _BareBatch(images, outputs))
+
+    def _graph(self, batch: EngineBatch[Any], stream: GpuStream, source: _Source) -> _CapturedGraph:
+        captured = self._own_graphs if source == "own" else self._shared.graphs[source]
+        return captured.get(batch) or captured.setdefault(
+            batch, self._capture(batch, stream, source)
         )
-        with torch.cuda.stream(_torch_streams[stream].stream):
-            captured.graph.replay()
+
+    def _capture(
+        self, batch: EngineBatch[Any], stream: GpuStream, source: _Source
+    ) -> _CapturedGraph:
+        shared, shape, is_mixed = self._shared, batch.images.shape, source == "table"
+        function, tensors = self._function(shape), _views(batch.images, *batch.outputs)
+        scratch, addresses, table = None, None, None
+        if source == "copy":
+            scratch = stream.scratch("weights", (len(self._block),), np.uint8)
+            stream.copy(self._address, scratch.pointer, scratch.nbytes)
+        weights = shared.layout.views(_views(scratch)[0] if scratch else self._block)
+        if shared.has_own_layers:
+            addresses = stream.pinned("weight table", shape[:1], np.uint64)
+            addresses.fill(self._address)
+            table = stream.scratch("weight table", shape[:1], np.uint64)
+
+        def network() -> None:
+            rows = None
+            if table and addresses is not None:
+                stream.upload(addresses, table, "parameters")
+                rows = WeightTable(stream, table.pointer, shape[0])
+            with queued_on(stream), reading_weights("mixed" if is_mixed else "alike", rows):
+                _call(function, tensors, weights)
+
+        def everything() -> Any:
+            batch.before()
+            network()
+            return batch.after()
+
+        view = graphs.torch_stream(stream, self._device)
+        with stream.recording():
+            # On this thread, since these may allocate, which needs `Device.activate`.
+            batch.before()
+            if (is_mixed, shape) not in shared.warm_shapes or (
+                stream not in shared.warm_streams[is_mixed]
+            ):
+                view.warm_up(network)
+                shared.warm_shapes.add((is_mixed, shape))
+                shared.warm_streams[is_mixed].add(stream)
+            batch.after()
+            stream.wait()
+        with stream.recording() as recording:
+            replay, returned = view.capture(everything)
+        recording.memory += [tensors, table]
+        return _CapturedGraph(replay, returned, recording, addresses, scratch)
 
     def _function(self, shape: Shape) -> Forward:
-        key = shape, shape[0] in self._compiled_sizes
-        return self._shared.functions.get(key) or _prepared(lambda: self._translate(*key))
+        program = self._program(shape)
+        if shape[0] not in self._compiled_sizes:
+            return program
+        return self._shared.compiled.get(shape) or prepared(lambda: self._compile(program, shape))
 
-    def _translate(self, shape: Shape, compiled: bool) -> Forward:
-        shared, dtype = self._shared, getattr(torch, self.input_dtype.name)
-        if (shape, compiled) not in shared.functions:
-            images = torch.zeros(shape, dtype=dtype, device=self._device)
-            example = images, *self._weights.views(self._weights.block)
-            program, results = shared.translator.translate(*example)
+    def _program(self, shape: Shape) -> TorchProgram:
+        return self._shared.programs.get(shape) or prepared(lambda: self._translate(shape))
+
+    def _example(self, shape: Shape) -> list[torch.Tensor]:
+        dtype = getattr(torch, self.input_dtype.name)
+        images = torch.zeros(shape, dtype=dtype, device=self._device)
+        return [images, *self._shared.layout.views(self._block)]
+
+    def _translate(self, shape: Shape) -> TorchProgram:
+        shared = self._shared
+        if shape not in shared.programs:
+            with reading_weights("shapes"):
+                program, results = shared.translator.translate(*self._example(shape))
             shared.specs[shape[1:]] = [
                 TensorSpec.of(name, tuple(result.shape), _numpy_type(result), shape[0])
                 for name, result in zip(program.output_names, results, strict=True)
             ]
-            function = _compiled(program, example) if compiled else program
             self._finish_uploads()
-            shared.functions[shape, compiled] = function
-        return shared.functions[shape, compiled]
+            shared.programs[shape] = program
+        return shared.programs[shape]
+
+    def _compile(self, program: TorchProgram, shape: Shape) -> Forward:
+        if shape not in self._shared.compiled:
+            function = _compiled(program, self._example(shape))
+            self._finish_uploads()
+            self._shared.compiled[shape] = function
+        return self._shared.compiled[shape]
 
     def _finish_uploads(self) -> None:
         """They were queued on this thread's stream, and others will read them."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-
-    def _captured(
-        self, images: Tensor, outputs: Sequence[Tensor], stream: GpuStream
-    ) -> _CapturedGraph:
-        graphs = self._shared.graphs.setdefault(stream, {})
-        compiled = images.shape[0] in self._compiled_sizes
-        key = (images.shape, compiled, images.pointer, *[output.pointer for output in outputs])
-        if key in graphs:
-            return graphs[key]
-        if stream not in _torch_streams:
-            torch_stream = torch.cuda.get_stream_from_external(stream.handle, self._device)
-            _torch_streams[stream] = _TorchStream(torch_stream, torch.cuda.graph_pool_handle())
-        view, function = _torch_streams[stream], self._function(images.shape)
-        scratch = stream.scratch("weights", (len(self._weights.block),), np.uint8)
-        block, *tensors = _views(scratch, images, *outputs)
-        weights = self._weights.views(block)
-
-        def queue() -> None:
-            with queued_on(stream):
-                _call(function, tensors, weights)
-
-        def warm_up() -> None:
-            """What a first run sets up on a stream cannot be captured."""
-            with torch.cuda.stream(view.stream):
-                block.copy_(self._weights.block)
-                queue()
-                view.stream.synchronize()
-
-        def capture() -> Any:
-            with torch.cuda.stream(view.stream):
-                # Warm-up runs leave memory in torch's cache that the graphs never use.
-                torch.cuda.empty_cache()
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(view.pool, capture_error_mode="thread_local")
-                try:
-                    queue()
-                finally:
-                    graph.capture_end()
-                return graph
-
-        _prepared(warm_up)
-        with stream.device.capturing():
-            graph = _prepared(capture)
-        view.first_graph = view.first_graph or graph
-        return graphs.setdefault(key, _CapturedGraph(graph, block, tensors))
-
-
-def require_gpu_build(device: GpuDevice) -> None:
-    is_amd = device.platform == "hip"
-    if not torch.cuda.is_available() or bool(torch.version.hip) != is_amd:
-        raise DeviceError(
-            f"PyTorch {torch.__version__} cannot use {device.name}; install its "
-            f"{'ROCm' if is_amd else 'CUDA'} build from pytorch.org"
-        )
-
-
-def _prepared(work: Callable[[], Returned]) -> Returned:
-    return _preparer.submit(_torch_work()(work)).result()
-
-
-@contextmanager
-def _torch_work() -> Iterator[None]:
-    try:
-        with torch.no_grad():
-            yield
-    except VideoInferError:
-        raise
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(str(error).partition(" If reserved")[0]) from error
-    except RuntimeError as error:
-        raise ModelError(f"PyTorch cannot run it: {error}") from error
 
 
 def _views(*tensors: Tensor) -> list[torch.Tensor]:
@@ -253,66 +302,3 @@ def _compiled(program: Forward, example: Sequence[torch.Tensor]) -> Forward:
     compiled = torch.compile(traced, dynamic=False)
     compiled(example[0], example[1:])
     return lambda images, *weights: compiled(images, weights)
-
-
-@dataclass(frozen=True)
-class _WeightSlot:
-    """Where one weight lies in the block, in bytes."""
-
-    start: int
-    end: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Weights:
-    """Splits a network into one flat `block` of weights, their `names`, and an `architecture` hash.
-
-    Note [One capture for each architecture]: a CUDA graph reads its weights at fixed addresses.
-    Each batch first copies its model's block to the stream's scratch, which takes microseconds, so
-    any number of models that differ only in their weights share one translation, one compilation
-    and one set of captured graphs.
-    """
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        graph, digest = model.graph, hashlib.sha256()
-        sizes = {item.name: math.prod(item.dims) for item in graph.initializer}
-        # Any other use may need the values while translating.
-        structural = {output.name for output in graph.output} | {
-            name
-            for node in graph.node
-            for name in node.input
-            if node.op_type not in _LAYERS
-            and not (node.op_type == "Add" and sizes.get(name, 0) > 16)
-        }
-        for message in (*graph.node, *graph.input, *graph.output, *model.opset_import):
-            digest.update(message.SerializeToString())
-
-        self.names: list[str] = []
-        self._slots: list[_WeightSlot] = []
-        parts = bytearray()
-        for item in graph.initializer:
-            if item.name in structural:
-                digest.update(item.SerializeToString())
-                continue
-            array = onnx.numpy_helper.to_array(item)
-            start = len(parts)
-            parts += (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).tobytes()
-            self.names.append(item.name)
-            dtype = getattr(torch, array.dtype.name)
-            self._slots.append(_WeightSlot(start, len(parts), array.shape, dtype))
-            parts += bytes(-len(parts) % _ALIGNMENT)
-        digest.update(repr((self.names, self._slots)).encode())
-        self.architecture = digest.hexdigest()
-        self.block = torch.from_numpy(np.frombuffer(parts or bytearray(1), np.uint8))
-
-    def views(self, block: torch.Tensor) -> list[torch.Tensor]:
-        """Each weight in a copy of the block, with convolutions' channels last."""
-        views = []
-        for slot in self._slots:
-            flat, shape = block[slot.start : slot.end].view(slot.dtype), slot.shape
-            if len(shape) == 4:
-                views.append(flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach())
-            else:
-                views.append(flat.view(shape).detach())
-        return views

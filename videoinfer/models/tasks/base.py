@@ -1,21 +1,24 @@
 """What turns a batch of outputs into results, on a GPU and on the CPU."""
 
 import logging
+import math
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate, pairwise
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...devices.base import Array, Shape, Tensor
-from ...devices.gpu import GpuStream
+from ...devices.gpu import GpuDevice, GpuStream
 from ...errors import ModelError, SettingsError
-from ...results import Objects, Prediction
+from ...results import Objects, Prediction, join_objects
 from ...util.options import unknown
+from ..heads import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import TASKS, HeightWidth, Settings
@@ -43,21 +46,56 @@ class BatchObjects:
     counts: NDArray[np.int64]
     # For a user's head, what it raised on each row.
     failures: Sequence[Exception | None] = ()
-    _starts: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, rows: slice) -> "BatchObjects":
-        starts = self._starts = self._starts or [0, *accumulate(self.counts.tolist())]
         first, last, _ = rows.indices(len(self.counts))
-        objects = self.objects[starts[first] : starts[last]]
-        return BatchObjects(objects, self.counts[rows], self.failures[rows])
+        return cast(BatchObjects, split_output(self, [first, last - first])[1])
 
 
 # An exception stands for a row that a user's head could not read.
 RowPredictions = list[Prediction | Exception | None]
 Output = BatchObjects | RowPredictions
+_OBJECT_FIELDS = [field.name for field in fields(Objects)]
+
+
+def split_output(output: Output, lengths: Sequence[int]) -> list[Output]:
+    """Runs of so many rows, in a fraction of the time that slicing out each would take."""
+    bounds = [0, *accumulate(lengths)]
+    runs = [slice(*ends) for ends in pairwise(bounds)]
+    if isinstance(output, list):
+        return [output[run] for run in runs]
+    starts = [0, *accumulate(output.counts.tolist())]
+    spans = [slice(starts[first], starts[last]) for first, last in pairwise(bounds)]
+
+    def cut(column: Any) -> list[Any]:
+        if isinstance(column, dict):
+            return [{name: array[span] for name, array in column.items()} for span in spans]
+        return [None] * len(spans) if column is None else [column[span] for span in spans]
+
+    objects = map(Objects, *[cut(getattr(output.objects, name)) for name in _OBJECT_FIELDS])
+    counts, failures = output.counts, output.failures
+    return [
+        BatchObjects(own, counts[run], failures[run])
+        for own, run in zip(objects, runs, strict=True)
+    ]
+
+
+def join_outputs(parts: Sequence[Output]) -> Output:
+    """One or more of one kind, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], list):
+        return [answer for part in cast(Sequence[RowPredictions], parts) for answer in part]
+    found = cast(Sequence[BatchObjects], parts)
+    failures = [item for part in found for item in part.failures or [None] * len(part)]
+    return BatchObjects(
+        join_objects([part.objects for part in found]),
+        np.concatenate([part.counts for part in found]),
+        failures if any(failures) else (),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +161,50 @@ class Task(ABC):
             if gap > 0.2 * scale + 1e-3 * np.sqrt(theirs.size):
                 return f"an output is off by {gap / max(scale, 1e-9):.0%} of its size"
         return None
+
+
+class Selection(NamedTuple):
+    """What a model keeps of a row's outputs: `struct Selection` of kernels/common.cuh."""
+
+    wanted: NDArray[np.uint8] | None = None
+    threshold: float = math.inf
+    iou_limit: float = 0
+
+    def packed(self, device: GpuDevice) -> bytes:
+        """It is good for as long as `wanted` lives. The default keeps nothing, as padding must."""
+        address = 0 if self.wanted is None else device.constant(self.wanted).pointer
+        logit = threshold_logit(self.threshold)
+        return SELECTION.pack(address, self.threshold, logit, self.iou_limit)
+
+
+SELECTION = struct.Struct("Q3f4x")
+# Gives the results of a batch, after the wait, from its rows and the task of each.
+Collect = Callable[[RoiTable, Sequence[Any]], Output]
+
+
+class SharedTask(Task):
+    """A task whose launch can serve the rows of many models, and be replayed in a CUDA graph.
+
+    Attributes:
+        key: Equal for tasks of one class whose `queue` does the same.
+        selection: What its kernels are told of each of its rows.
+    """
+
+    key: Hashable = None
+    selection = Selection()
+
+    @abstractmethod
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
+        """Queue the kernels and downloads, which may depend on how many rows there are, but not on
+        what is in them. The last may be padding, which is not collected."""
+
+    def launch(self, batch: GpuBatch) -> Callable[[], Output]:
+        stream, count = batch.stream, len(batch.rows)
+        selections, staged = batch.result("selections", (count, SELECTION.size), np.uint8)
+        staged[:] = np.frombuffer(self.selection.packed(stream.device), np.uint8)
+        stream.upload(staged, selections, "parameters")
+        collect = self.queue(batch, selections)
+        return lambda: collect(batch.rows, [self] * count)
 
 
 def task_class(settings: Settings) -> type[Task]:

@@ -3,8 +3,9 @@
 Both paths give the tables that kernels/common.cuh describes, from which the objects are cut.
 """
 
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 
@@ -18,7 +19,16 @@ from ..heads import BoxHead, CandidateBuffers
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, recognise_head
 from ..settings import HEADS, HeightWidth, Settings
-from .base import BatchObjects, GpuBatch, Task, class_names, require_floats, wanted_classes
+from .base import (
+    BatchObjects,
+    Collect,
+    GpuBatch,
+    Selection,
+    SharedTask,
+    class_names,
+    require_floats,
+    wanted_classes,
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +45,12 @@ def nms_iou(settings: Settings) -> float:
     return 0.45 if settings.nms_iou is None else settings.nms_iou
 
 
+@functools.lru_cache(maxsize=256)
+def _name_array(names: tuple[str, ...]) -> Array:
+    """Models with the same names share one, which shows that at a glance."""
+    return np.array(names, object)
+
+
 class Nms:
     """Selects objects from candidates, by label and NMS, for any model that finds boxes."""
 
@@ -44,7 +60,7 @@ class Nms:
         self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
         self.max_objects = settings.max_objects or DEFAULT_MAX_OBJECTS
         self.wanted = wanted_classes(names, settings.labels)
-        self._names = np.array(names, object)
+        self._names = _name_array(tuple(names))
         self._warned_of_limit = False
 
     def tables(self, rows: RoiTable, candidates: Sequence[Array]) -> Array:
@@ -61,26 +77,38 @@ class Nms:
             lines[:, :4] = corners.clip(row["region"][:2], row["region"][2:]).reshape(-1, 4)
         return tables
 
-    def found(self, tables: Array) -> tuple[BatchObjects, tuple[Array, ...]]:
-        """The objects, and the row and the place in it of each."""
-        counts = tables[:, 0, 0].astype(int)
-        if not self._warned_of_limit and tables[:, 0, 1].any():
+    def _warn_of_limit(self) -> None:
+        if not self._warned_of_limit:
             self._warned_of_limit = True
             log.warning(
                 "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
                 self.name,
                 self.max_objects,
             )
+
+    def found(
+        self, tables: Array, by_row: Sequence["Nms"] = ()
+    ) -> tuple[BatchObjects, tuple[Array, ...]]:
+        """The objects, and the row and the place in it of each. Rows may be of other models."""
+        counts = tables[:, 0, 0].astype(int)
+        for row in tables[:, 0, 1].nonzero()[0].tolist():
+            (by_row[row] if by_row else self)._warn_of_limit()
         lines = tables[:, 1 : 1 + counts.max()]
         # A box that lay wholly in the padding has been clipped to nothing.
         real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
         real &= np.arange(lines.shape[1]) < counts[:, None]
         places = real.nonzero()
         objects = plain_objects(lines[places], self._names, self.name)
+        if by_row.count(self) < len(by_row):
+            objects.models = np.array([nms.name for nms in by_row], object)[places[0]]
+            if any(nms._names is not self._names for nms in by_row):
+                objects.labels = np.stack([nms._names for nms in by_row])[
+                    places[0], objects.class_id
+                ]
         return BatchObjects(objects, real.sum(axis=1)), places
 
 
-class DetectTask(Task):
+class DetectTask(SharedTask):
     """Finds boxes: its head decodes candidates, and `Nms` selects among them."""
 
     finds_objects = True
@@ -98,18 +126,20 @@ class DetectTask(Task):
         self.nms = Nms(self.settings, self.names, needs_nms=self.head.needs_nms)
         self.uses += self.head.uses + ("nms_iou",) * self.head.needs_nms
         self.implies = self.implies.over(self.head.implies)
+        self.key = self.head.key, self.nms.max_objects
+        self.selection = Selection(self.nms.wanted, self.nms.confidence, self.nms.iou_limit)
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         return self.head.misreading(probe)
 
-    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
-        _, tables = self._launch_tables(batch)
-        return lambda: self.nms.found(tables)[0]
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
+        _, tables = self._launch_tables(batch, selections)
+        return lambda _, tasks: found_by(tasks, tables)[0]
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         return self.nms.found(self._read_tables(rows, outputs, size))[0]
 
-    def _launch_tables(self, batch: GpuBatch) -> tuple[Tensor, Array]:
+    def _launch_tables(self, batch: GpuBatch, selections: Tensor) -> tuple[Tensor, Array]:
         stream, nms, count = batch.stream, self.nms, len(batch.rows)
         anchors = self.head.anchor_count([output.shape[1:] for output in batch.outputs])
         buffers = CandidateBuffers(
@@ -119,8 +149,8 @@ class DetectTask(Task):
             batch.size,
             keys=stream.scratch("keys", (count, anchors), np.uint64),
             candidates=stream.scratch("candidates", (count, anchors, 6), np.float32),
-            wanted=stream.device.constant(nms.wanted),
-            confidence=nms.confidence,
+            selections=selections,
+            class_count=self.head.class_count,
         )
         self.head.launch(buffers)
         tables, staged = batch.result("tables", (count, 1 + nms.max_objects, _COLUMNS), "f4")
@@ -131,8 +161,8 @@ class DetectTask(Task):
             batch.table,
             buffers.keys,
             buffers.candidates,
+            selections,
             np.int32(anchors),
-            np.float32(nms.iou_limit),
             np.int32(nms.max_objects),
             tables,
         )
@@ -158,6 +188,11 @@ class DetectTask(Task):
         if max(lost, invented) <= _STRONGEST // 3:
             return None
         return f"of the {_STRONGEST} strongest boxes it loses {lost} and invents {invented}"
+
+
+def found_by(tasks: Sequence[DetectTask], tables: Array) -> tuple[BatchObjects, tuple[Array, ...]]:
+    """`Nms.found` for the first tables, each with its task."""
+    return tasks[0].nms.found(tables[: len(tasks)], [task.nms for task in tasks])
 
 
 def _unmatched(candidates: Array, others: Array, side: int) -> int:

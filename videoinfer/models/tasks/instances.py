@@ -1,7 +1,7 @@
 """Detectors that add keypoints or a mask to each object, from extra fields of its anchor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import cv2
@@ -15,8 +15,11 @@ from ..heads import box_scale
 from ..preprocess import RoiTable, warped
 from ..probe import ProbeOutputs, are_scores
 from ..settings import HeightWidth, Settings
-from .base import BatchObjects, GpuBatch, Task, require_floats
-from .detect import DetectTask
+from .base import BatchObjects, Collect, GpuBatch, Task, require_floats
+from .detect import DetectTask, found_by
+
+# Room for the outlines of a crowd at 1080p. A batch that needs more is traced again.
+_TOGGLES_PER_ROW = 16_384
 
 
 class InstanceTask(DetectTask):
@@ -65,6 +68,7 @@ class PoseTask(InstanceTask):
         self._count, self._depth = probe.settings.keypoint_shape
         self.extra_fields = self._count * self._depth
         super().__init__(replace(probe, extra_fields=self.extra_fields))
+        self.key = self.key, self._count, self._depth
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         if problem := super().misreading(probe):
@@ -78,8 +82,8 @@ class PoseTask(InstanceTask):
             return "the scores of its keypoints would not be from 0 to 1. Correct keypoint_shape."
         return None
 
-    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
-        tables, staged_tables = self._launch_tables(batch)
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
+        tables, staged_tables = self._launch_tables(batch, selections)
         shape = (len(batch.rows), self.nms.max_objects, self._count, 3)
         keypoints, staged = batch.result("keypoints", shape, np.float32)
         counts = np.int32(self._count), np.int32(self._depth)
@@ -87,12 +91,12 @@ class PoseTask(InstanceTask):
         self._launch_instances("gather_keypoints", 32, batch, tables, *counts, *scale, keypoints)
         batch.stream.download(keypoints, staged, "results")
 
-        def finish() -> BatchObjects:
-            found, places = self.nms.found(staged_tables)
+        def collect(_: RoiTable, tasks: Sequence[PoseTask]) -> BatchObjects:
+            found, places = found_by(tasks, staged_tables)
             found.objects.keypoints = staged[places]
             return found
 
-        return finish
+        return collect
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         found, row, extras = self._read_instances(rows, outputs, size)
@@ -116,22 +120,19 @@ class SegmentTask(InstanceTask):
         require_floats(probe, pair)
         self.extra_fields = len(pair[1])
         super().__init__(replace(probe, extra_fields=self.extra_fields))
-        self._toggles_per_row = 4096
 
-    def launch(self, batch: GpuBatch) -> Callable[[], BatchObjects]:
-        tables, staged_tables = self._launch_tables(batch)
-        traced = self._trace(batch, tables, self._toggles_per_row)
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
+        tables, staged_tables = self._launch_tables(batch, selections)
+        traced, row_count = self._trace(batch, tables, _TOGGLES_PER_ROW), len(batch.rows)
 
-        def finish() -> BatchObjects:
+        def collect(rows: RoiTable, tasks: Sequence[SegmentTask]) -> BatchObjects:
             spans, toggles = traced
-            total, row_count = int(spans[0, 0]), len(batch.rows)
-            needed = math.ceil(total / row_count)
-            self._toggles_per_row = max(4096, 2 * needed)
+            total = int(spans[0, 0])
             if total > len(toggles):
-                spans, toggles = self._trace(batch, tables, needed)
+                spans, toggles = self._trace(batch, tables, math.ceil(total / row_count))
                 batch.stream.wait()
-            found, places = self.nms.found(staged_tables)
-            toggles, shapes = toggles[:total].copy(), batch.rows["frame_size"][places[0], ::-1]
+            found, places = found_by(tasks, staged_tables)
+            toggles, shapes = toggles[:total].copy(), rows["frame_size"][places[0], ::-1]
             spans = spans[1:].reshape(row_count, -1, 2)[places]
             masks = (
                 Mask(toggles[start : start + count], tuple(shape))
@@ -140,7 +141,7 @@ class SegmentTask(InstanceTask):
             found.objects.masks = np.fromiter(masks, object, len(spans))
             return found
 
-        return finish
+        return collect
 
     def _trace(self, batch: GpuBatch, tables: Tensor, toggles_per_row: int) -> tuple[Array, Array]:
         stream, prototypes, row_count = batch.stream, batch.outputs[1], len(batch.rows)

@@ -1,24 +1,33 @@
 """Semantic segmentation: each label's share of the pixels, and on request its mask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
-from ...devices.base import Array
+from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...results import Prediction, mask_from_window
 from ..heads import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_levels
 from ..settings import HeightWidth, Settings
-from .base import GpuBatch, RowPredictions, Task, class_names, require_floats, wanted_classes
+from .base import (
+    Collect,
+    GpuBatch,
+    RowPredictions,
+    Selection,
+    SharedTask,
+    class_names,
+    require_floats,
+    wanted_classes,
+)
 from .instances import resample_to_frame
 
 _PADDING, _STRIP, _THREADS = 0xFFFF, 16, 64
 
 
-class SemanticTask(Task):
+class SemanticTask(SharedTask):
     """Labels pixels by `[classes, rows, columns]` scores; a lone class, by the confidence."""
 
     needs_normalization = True
@@ -38,6 +47,7 @@ class SemanticTask(Task):
         probabilities = output.min() >= 0 and output.max() <= 1
         if settings.activation == "sigmoid" or not (settings.activation or probabilities):
             self._threshold = threshold_logit(self._threshold)
+        self.key, self.selection = bool(settings.masks), Selection(threshold=self._threshold)
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         shapes = [output.shape for output in probe.outputs]
@@ -45,7 +55,7 @@ class SemanticTask(Task):
             return "they look like a detector's levels. Set names if the first holds classes."
         return None
 
-    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
         stream, scores, row_count = batch.stream, batch.outputs[0], len(batch.rows)
         class_count, height, width = scores.shape[1:]
         counts, staged_counts = batch.result("counts", (row_count, class_count + 1), np.int32)
@@ -58,15 +68,18 @@ class SemanticTask(Task):
             batch.table,
             scores,
             *map(np.int32, (class_count, width, height)),
-            *map(np.float32, (batch.size[1] / width, batch.size[0] / height, self._threshold)),
+            *map(np.float32, (batch.size[1] / width, batch.size[0] / height)),
+            selections,
             labels,
             counts,
         )
         stream.download(counts, staged_counts, "results")
         if self.settings.masks:
             stream.download(labels, staged_labels, "results")
-        rows = zip(batch.rows, staged_labels, staged_counts, strict=True)
-        return lambda: [self._answer(*row, batch.size) for row in rows]
+        return lambda rows, tasks: [
+            task._answer(*row, batch.size)
+            for task, *row in zip(tasks, rows, staged_labels, staged_counts, strict=False)
+        ]
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
         predictions: RowPredictions = []

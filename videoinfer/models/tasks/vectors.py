@@ -1,18 +1,27 @@
 """Models that give one vector for an image: classifiers and embedders."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...devices.base import Array
+from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...results import Prediction
 from ..heads import sigmoid
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
-from .base import GpuBatch, RowPredictions, Task, class_names, require_floats, wanted_classes
+from .base import (
+    Collect,
+    GpuBatch,
+    RowPredictions,
+    Selection,
+    SharedTask,
+    class_names,
+    require_floats,
+    wanted_classes,
+)
 
 _THREADS = 128
 _ACTIVATIONS = ("none", "softmax", "sigmoid")
@@ -25,7 +34,7 @@ def _vector(probe: ProbeOutputs) -> Array:
     return output.ravel()
 
 
-class ClassifyTask(Task):
+class ClassifyTask(SharedTask):
     """Answers with the best classes and their scores."""
 
     uses = ("names", "activation", "confidence", "labels", "top_k", "multi_label")
@@ -49,6 +58,7 @@ class ClassifyTask(Task):
         self._lists_top = settings.multi_label or (settings.top_k or 1) > 1
         default = 0.5 if settings.multi_label else -math.inf
         self._confidence = default if settings.confidence is None else settings.confidence
+        self.key, self.selection = (settings.activation, self._top_k), Selection(self._wanted)
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         is_guessed = not probe.settings.activation
@@ -59,21 +69,23 @@ class ClassifyTask(Task):
             )
         return None
 
-    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
         top, staged = batch.result("top", (len(batch.rows), self._top_k, 2), np.float32)
         batch.stream.launch(
             Kernel("vectors", "top_classes", half=batch.half),
             (len(batch.rows),),
             (_THREADS,),
             batch.outputs[0],
-            batch.stream.device.constant(self._wanted),
+            selections,
             np.int32(len(self.names)),
             np.int32(_ACTIVATIONS.index(self.settings.activation)),
             np.int32(self._top_k),
             top,
         )
         batch.stream.download(top, staged, "results")
-        return lambda: [self._answer(lines) for lines in staged.tolist()]
+        return lambda _, tasks: [
+            task._answer(lines) for task, lines in zip(tasks, staged.tolist(), strict=False)
+        ]
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
         scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
@@ -99,7 +111,7 @@ class ClassifyTask(Task):
         return top[0] | {"top": top} if self._lists_top else top[0]
 
 
-class EmbedTask(Task):
+class EmbedTask(SharedTask):
     """Answers with a vector of length 1, so that the dot product of two is their cosine."""
 
     needs_normalization = True
@@ -108,13 +120,13 @@ class EmbedTask(Task):
         self.length = len(_vector(probe))
         self.settings = probe.settings.over(Settings(resize="stretch"))
 
-    def launch(self, batch: GpuBatch) -> Callable[[], RowPredictions]:
+    def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
         vectors, staged = batch.result("vectors", (len(batch.rows), self.length), np.float32)
         kernel = Kernel("vectors", "normalize_vectors", half=batch.half)
         arguments = batch.outputs[0], np.int32(self.length), vectors
         batch.stream.launch(kernel, (len(batch.rows),), (_THREADS,), *arguments)
         batch.stream.download(vectors, staged, "results")
-        return lambda: [{"embedding": vector} for vector in staged.copy()]
+        return lambda rows, _: [{"embedding": vector} for vector in staged[: len(rows)].copy()]
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
         vectors = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)

@@ -1,0 +1,215 @@
+"""Convolutions and matrix products through `kernels/convolution.cu`, with each row's weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...devices.gpu import Argument, GpuDevice, GpuStream, Kernel
+from .kernels import Activation
+from .layers import window_padding
+from .operators import OnnxNode
+from .weights import GROUP, WeightSlot
+
+# `struct Layer` of the kernels.
+_LAYER = np.dtype(
+    [
+        ("addresses", "u8", 4),
+        ("offsets", "i8", 2),
+        ("width_reciprocal", "u8"),
+        ("integers", "i4", 24),
+        ("bounds", "f4", 2),
+    ]
+)
+_THREADS, _DEPTHWISE_LINES = 128, 2
+# The pixels and output channels that a block can take.
+TILES = (
+    *[(64, channels) for channels in (16, 32, 64, 128)],
+    *[(128, channels) for channels in (16, 32, 48, 64, 80, 96, 128)],
+)
+
+
+def has_tensor_cores(device: GpuDevice) -> bool:
+    """Whether it has the instructions of `kernels/tensor_cores.cuh`."""
+    return device.platform == "cuda" and float(device.architecture) >= 8
+
+
+class WeightTable(NamedTuple):
+    """The address of each row's block of weights, in device memory at `pointer`."""
+
+    stream: GpuStream
+    pointer: int
+    rows: int
+
+    def launch(self, function: str, blocks: int, *arguments: Argument) -> None:
+        """Run so many blocks of threads for each row."""
+        kernel = Kernel("convolution", function, half=True)
+        self.stream.launch(kernel, (blocks, 1, self.rows), (_THREADS,), *arguments)
+
+    def gathered(self, slot: WeightSlot, beside: Tensor) -> Tensor:
+        """A copy of each row's weight, with the rows as a new first axis."""
+        count = math.ceil(slot.nbytes / 16)
+        copies = beside.new_empty((self.rows, count * 16), dtype=torch.uint8)
+        source = np.uint64(self.pointer), np.uint64(slot.start)
+        blocks = math.ceil(count / _THREADS)
+        self.launch(
+            "gather_weights", blocks, np.uint64(copies.data_ptr()), np.int32(count), *source
+        )
+        values = copies.view(getattr(torch, slot.dtype))
+        return values.as_strided((self.rows, *slot.shape), (values.stride(0), *slot.strides))
+
+
+@dataclass(frozen=True)
+class OwnLayer:
+    """A Conv, ConvTranspose, Gemm or MatMul, for the shape of input that it was translated with.
+
+    Attributes:
+        out_size: The height and width of a convolution's result.
+    """
+
+    weight: WeightSlot
+    bias: WeightSlot | None
+    out_channels: int
+    out_size: Sequence[int]
+    kernel: Sequence[int] = (1, 1)
+    stride: Sequence[int] = (1, 1)
+    dilation: Sequence[int] = (1, 1)
+    padding: Sequence[int] = (0, 0)
+    activation: Activation = Activation()  # noqa: RUF009
+
+    @classmethod
+    def of(cls, node: OnnxNode, weight: WeightSlot, bias: WeightSlot | None) -> "OwnLayer":
+        shape, kernel = node.example().shape, weight.shape[2:]
+        channels = weight.shape[weight.kind in ("transposed", "columns")]
+        # The kernels would read past the weights.
+        inputs = weight.shape[weight.kind in ("dense", "rows")]
+        given = shape[1] if kernel else shape[-1]
+        node.require(given == inputs, f"{given} values for weights that take {inputs}")
+        if not kernel:
+            return cls(weight, bias, channels, (1, math.prod(shape[1:-1])))
+        if weight.kind == "transposed":
+            return cls(weight, bias, channels, tuple(shape[2:]))
+        before, after = window_padding(node, list(kernel))
+        stride, dilation = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
+        padded = [shape[2 + i] + before[i] + after[i] for i in range(2)]
+        size = [(padded[i] - (kernel[i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in range(2)]
+        node.require(min(size) > 0, "an input that is smaller than its kernel")
+        activation = Activation(*map(node.attribute, Activation._fields, Activation()))
+        return cls(weight, bias, channels, size, kernel, stride, dilation, before, activation)
+
+    @property
+    def products(self) -> int:
+        """The multiplications for one row."""
+        return math.prod(self.weight.shape) * math.prod(self.out_size)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether memory limits it more than arithmetic does, so that cuDNN is no faster."""
+        return self.weight.kind == "depthwise" or math.prod(self.weight.shape) <= 128 * 128 * 9
+
+    def __call__(
+        self, x: Tensor, table: WeightTable | None, plus: Tensor | None, into: Tensor | None
+    ) -> Tensor:
+        """Without a table it only makes a result of the right shape."""
+        if len(self.weight.shape) == 2:
+            pixels = x.reshape(len(x), 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+            y = self._convolved(pixels, table, None, None)
+            return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_channels)
+        return self._convolved(x, table, plus, into)
+
+    def _convolved(
+        self, x: Tensor, table: WeightTable | None, plus: Tensor | None, y: Tensor | None
+    ) -> Tensor:
+        down, across = self.weight.shape[2:] if self.weight.kind == "transposed" else (1, 1)
+        height, width = self.out_size
+        if y is None:
+            y = _channels_last(x, self.out_channels, height * down, width * across)
+        if table is None:
+            return y.zero_()
+        x = _in_groups(x, table)
+        if down == across == 1:
+            self._launch(x, y, table, None if plus is None else _in_groups(plus, table))
+            return y
+        # Each of its taps is a 1x1 convolution that fills a lattice of the output.
+        for line, column in np.ndindex(down, across):
+            taps = line * self.weight.strides[2] + column * self.weight.strides[3]
+            self._launch(
+                x, y[:, :, line::down, column::across], table, None, taps * x.element_size()
+            )
+        return y
+
+    def _launch(
+        self, x: Tensor, y: Tensor, table: WeightTable, plus: Tensor | None, skipped_bytes: int = 0
+    ) -> None:
+        height, width = self.out_size
+        pitches = _pitches(x) + _pitches(y) + _pitches(y if plus is None else plus)
+        window = *self.kernel, *self.stride, *self.dilation, *self.padding
+        layer = np.array(
+            (
+                (table.pointer, x.data_ptr(), y.data_ptr(), 0 if plus is None else plus.data_ptr()),
+                (self.weight.start + skipped_bytes, self.bias.start if self.bias else -1),
+                -(-(1 << 40) // width),
+                (*pitches, *x.shape[1:], *y.shape[1:], *window, self.activation.silu),
+                (self.activation.low, self.activation.high),
+            ),
+            _LAYER,
+        )
+        if self.weight.kind == "depthwise":
+            function = "depthwise_3x3" if [*self.kernel] == [3, 3] else "depthwise"
+            threads = math.ceil(height / _DEPTHWISE_LINES) * width * _groups(self.out_channels)
+            table.launch(function, math.ceil(threads / _THREADS), layer)
+        else:
+            length = math.prod(self.kernel) * _groups(x.shape[1]) * GROUP
+            pixels, channels = best_tile(table.rows, height * width, self.out_channels, length)
+            blocks = math.ceil(height * width / pixels) * math.ceil(self.out_channels / channels)
+            table.launch(f"convolve_{pixels}x{channels}", blocks, layer)
+
+
+def best_tile(rows: int, pixels: int, channels: int, length: int) -> tuple[int, int]:
+    """Large tiles load less for each product, and small ones waste less and fill the GPU sooner."""
+
+    def cost(tile: tuple[int, int]) -> float:
+        blocks = rows * math.ceil(pixels / tile[0]) * math.ceil(channels / tile[1])
+        return (blocks + 200) * (tile[0] * tile[1] / 64 + tile[0] + tile[1])
+
+    return min(TILES, key=cost)
+
+
+def _groups(channels: int) -> int:
+    return -(-channels // GROUP)
+
+
+def _pitches(x: Tensor) -> list[int]:
+    return [x.stride(axis) // GROUP for axis in (0, 2, 3)]
+
+
+def _channels_last(like: Tensor, channels: int, height: int, width: int) -> Tensor:
+    """A new tensor, in which each pixel has room for whole groups."""
+    stored = _groups(channels) * GROUP
+    whole = like.new_empty((len(like), height, width, stored)).permute(0, 3, 1, 2)
+    return whole if stored == channels else whole[:, :channels]
+
+
+def _in_groups(x: Tensor, table: WeightTable) -> Tensor:
+    """Itself if each pixel's channels lie together from the start of a group, and else a copy."""
+    (_, channels, height, width), steps = x.shape, x.stride()
+    is_aligned = all(steps[axis] % GROUP == 0 or x.shape[axis] == 1 for axis in (0, 2, 3))
+    if is_aligned and (steps[1] == 1 or channels == 1) and x.data_ptr() % 16 == 0:
+        return x
+    packed, count = _channels_last(x, channels, height, width), height * width * _groups(channels)
+    table.launch(
+        "pack_channels",
+        math.ceil(count / _THREADS),
+        np.uint64(packed.data_ptr()),
+        np.int32(count),
+        np.uint64(x.data_ptr()),
+        np.int32(channels),
+        np.int32(width),
+        np.uint64(steps[0]),
+        *map(np.int32, steps[1:]),
+    )
+    return packed

@@ -1,0 +1,110 @@
+"""Batches whose rows are of different models, which have one architecture.
+
+Note [One launch for each architecture]: a CUDA graph reads memory at fixed addresses. So a mixed
+graph reads only a table at one, which has the address of each row's block of weights.
+Convolutions and matrix products follow that table in our own kernels. Any other layer with
+weights, such as a norm, gets a copy of each row's, and is mapped over the rows by `torch.vmap`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ...errors import ModelError
+from ..network import HEAVY_OPERATORS
+from .convolution import OwnLayer, WeightTable
+from .kernels import queued_on
+from .operators import OnnxNode, TorchOp
+from .weights import WeightSlot
+
+# "mixed": each row has its own weights. "alike": all have those that the program is called with.
+# "shapes": only the shapes of the results matter. "plain": torch does everything.
+Mode = Literal["mixed", "alike", "shapes", "plain"]
+# Beyond this for each row, copying weights would cost more than short batches do.
+_MAX_GATHERED_BYTES = 1 << 20
+_reading = ContextVar[tuple[Mode, WeightTable | None]]("reading", default=("plain", None))
+
+
+@contextmanager
+def reading_weights(mode: Mode, table: WeightTable | None = None) -> Iterator[None]:
+    token = _reading.set((mode, table))
+    try:
+        yield
+    finally:
+        _reading.reset(token)
+
+
+class WeightedLayer:
+    """Runs a node that reads weights, in the way that `reading_weights` has chosen.
+
+    Attributes:
+        own: The same through our own kernels, if they take it.
+        keeps_rows: Whether all that it reads but weights and constants has the batch first.
+        gathers_matrix: Whether it is a convolution or product that only torch can run.
+    """
+
+    def __init__(
+        self, node: OnnxNode, call: TorchOp, slots: Sequence[WeightSlot | None], rows: int
+    ) -> None:
+        self._call, self._slots, self._rows = call, slots, rows
+        self._name = node.proto.name or node.proto.output[0]
+        self._by_row = [
+            index for index, slot in enumerate(slots) if not (slot or node.is_constant[index])
+        ]
+        examples = [node.example(index) for index in self._by_row]
+        self.keeps_rows = bool(examples) and all(x.ndim > 1 and len(x) == rows for x in examples)
+        # Broadcasting against a weight of more axes would move the batch.
+        most_axes = max(len(slot.shape) for slot in slots if slot)
+        self.keeps_rows &= all(x.ndim >= most_axes for x in examples)
+        _, weight, bias, *_ = *slots, None, None
+        self.own = None
+        if weight and weight.kind and self.keeps_rows:
+            self.own = OwnLayer.of(node, weight, bias)
+        self.gathers_matrix = not self.own and node.proto.op_type in HEAVY_OPERATORS
+
+    @property
+    def gathered_bytes(self) -> int:
+        """What is copied for each row of a mixed batch."""
+        return 0 if self.own else sum(slot.nbytes for slot in self._slots if slot)
+
+    def __call__(self, *inputs: Any, plus: Tensor | None = None, into: Tensor | None = None) -> Any:
+        """A dense convolution may be given a residual, and memory to use for its result."""
+        mode, table = _reading.get()
+        if self.own and mode != "plain" and (mode != "alike" or self.own.is_light):
+            return self.own(inputs[0], table, plus, into)
+        if mode != "mixed":
+            return self._call(*inputs) if plus is None else self._call(*inputs) + plus
+        if not self.keeps_rows:
+            raise ModelError(f"its node {self._name} does not have the batch first at this size")
+        assert table
+        return self._mapped(table, list(inputs))
+
+    def _mapped(self, table: WeightTable, inputs: list[Any]) -> Tensor:
+        axes: list[int | None] = [None] * len(inputs)
+        for index, slot in enumerate(self._slots):
+            if slot:
+                inputs[index], axes[index] = table.gathered(slot, inputs[index]), 0
+            elif index in self._by_row:
+                inputs[index], axes[index] = inputs[index][:, None], 0
+        # Mapped tensors have no address to give our kernels.
+        with queued_on(None):
+            result: Tensor = torch.vmap(self._call, tuple(axes))(*inputs)
+        return result.squeeze(1)
+
+
+def can_mix(layers: Sequence[WeightedLayer]) -> bool:
+    gathered = sum(layer.gathered_bytes for layer in layers)
+    return all(layer.keeps_rows for layer in layers) and gathered <= _MAX_GATHERED_BYTES
+
+
+def is_light(layers: Sequence[WeightedLayer]) -> bool:
+    """Whether cuDNN would gain little even where all rows have the same weights."""
+    if any(layer.gathers_matrix for layer in layers):
+        return False
+    own = [layer.own for layer in layers if layer.own]
+    heavy = sum(layer.products for layer in own if not layer.is_light)
+    return heavy <= sum(layer.products for layer in own) / 4
