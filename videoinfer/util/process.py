@@ -18,6 +18,8 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 from importlib import import_module
 from multiprocessing.connection import Connection
 module, function, descriptor, *sys.path[:] = sys.argv[1:]
+# First, so that its exit handler runs last.
+import videoinfer.util.teardown
 # A grandchild that kept the connection open would hide this process's death.
 os.set_inheritable(int(descriptor), False)
 getattr(import_module(module), function)(Connection(int(descriptor)))
