@@ -209,15 +209,12 @@ __device__ inline void convolve(const Layer& layer) {
   }
 }
 
-extern "C" __global__ void convolve_64x16(const Layer layer) { convolve<64, 16, 1, 4>(layer); }
 extern "C" __global__ void convolve_64x32(const Layer layer) { convolve<64, 32, 2, 4>(layer); }
 extern "C" __global__ void convolve_64x64(const Layer layer) { convolve<64, 64, 2, 4>(layer); }
 extern "C" __global__ void convolve_64x128(const Layer layer) { convolve<64, 128, 4, 3>(layer); }
 extern "C" __global__ void convolve_128x16(const Layer layer) { convolve<128, 16, 1, 3>(layer); }
 extern "C" __global__ void convolve_128x32(const Layer layer) { convolve<128, 32, 1, 3>(layer); }
-extern "C" __global__ void convolve_128x48(const Layer layer) { convolve<128, 48, 1, 3>(layer); }
 extern "C" __global__ void convolve_128x64(const Layer layer) { convolve<128, 64, 2, 3>(layer); }
-extern "C" __global__ void convolve_128x80(const Layer layer) { convolve<128, 80, 1, 3>(layer); }
 extern "C" __global__ void convolve_128x96(const Layer layer) { convolve<128, 96, 2, 3>(layer); }
 extern "C" __global__ void convolve_128x128(const Layer layer) { convolve<128, 128, 2, 3>(layer); }
 

@@ -33,7 +33,7 @@ template <class T> T atomicAdd(T* at, T value) { return std::exchange(*at, *at +
 template <class T> T atomicMax(T* at, T value) { return std::exchange(*at, value > *at ? value : *at); }
 template <class T> T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
-using std::min;
+using std::max, std::min;
 
 // kernels/tensor_cores.cuh, from the layouts in PTX's manual. Lanes exchange values at barriers, so
 // all the warps of a block must make the same calls.

@@ -110,6 +110,7 @@ class EmulatedGpu(GpuDevice):
         super().__init__(copies)
         self.platform, self.name = platform, f"{platform}:0"
         self.architecture = {"cuda": "8.9", "hip": "gfx1100"}[platform]
+        self.processor_count = 24
 
     def allocate(self, size):
         return _poisoned(size)

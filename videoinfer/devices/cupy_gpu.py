@@ -111,6 +111,7 @@ class CupyGpu(GpuDevice):
             ) from error
         self.pci_address = runtime.deviceGetPCIBusId(index).lower()
         self.description = properties["name"].decode()
+        self.processor_count = properties["multiProcessorCount"]
         if runtime.is_hip:
             self.architecture = properties["gcnArchName"].decode()
         else:

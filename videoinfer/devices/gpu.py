@@ -136,12 +136,14 @@ class GpuDevice(Device):
     Attributes:
         architecture: NVIDIA's compute capability, as "9.0", or AMD's target, as "gfx1100".
         pci_address: As Linux writes it: "0000:03:00.0".
+        processor_count: Its streaming multiprocessors, or compute units.
         gpu_count: How many of its platform this process can see.
     """
 
     index: int
     architecture: str
     pci_address: str
+    processor_count: int
     gpu_count = 1
 
     def __init__(self, copies: CopyCounter | None = None) -> None:

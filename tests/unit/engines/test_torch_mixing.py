@@ -79,6 +79,7 @@ def split_down(op, x):
 
 # fmt: off
 CASES = {
+    "pools and a gate": then_conv(16, lambda op, x: op("Mul", op("AveragePool", y := op("MaxPool", op.wide(x), kernel_shape=[3, 3], pads=[1] * 4), kernel_shape=[2, 2]), op("Sigmoid", op.conv(op("GlobalAveragePool", y), 16, 16, 1, 1)))),
     "residual block": residual_block,
     "sum of two, odd channels": then_conv(5, lambda op, x: op("Add", op.wide(x, 5), op.wide(x, 5))),
     "sum with the images": then_conv(3, lambda op, x: op("Add", x, op.wide(x, 3))),
@@ -155,6 +156,10 @@ def images_of(count, shape=SHAPE):
     return np.random.default_rng(9).normal(size=(count, *shape)).astype("f2").astype("f4")
 
 
+def make_heavy(monkeypatch):
+    monkeypatch.setattr(convolution.OwnLayer, "values", 0)
+
+
 def reference(model, images):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"images": images})[0]
 
@@ -190,7 +195,8 @@ def test_every_tile_with_more_steps_than_stages_and_ragged_edges(stream, tile, m
 
 @pytest.mark.parametrize("is_light", [True, False])
 def test_any_mix_follows_any_other(stream, is_light, monkeypatch):
-    monkeypatch.setattr(convolution.OwnLayer, "is_light", is_light)
+    if not is_light:
+        make_heavy(monkeypatch)
     orders = [(0, 0, 0), (1, 0), (1, 1, 1), (0, 1, 1), (0,), (1,)]
     check_mixed(residual_block, stream, orders)
 
@@ -209,7 +215,7 @@ def test_weights_are_copied_only_for_a_later_model_of_a_heavy_architecture(strea
         return counts
 
     assert copies_of_each(lambda op, x: op.wide(x, 9)) == [0, 0]
-    monkeypatch.setattr(convolution.OwnLayer, "is_light", False)
+    make_heavy(monkeypatch)
     assert copies_of_each(lambda op, x: op.wide(x, 10)) == [0, 1]
 
 

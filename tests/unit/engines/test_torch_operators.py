@@ -8,9 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 
+from tests.fakes.emulated_gpu import kernel_names
 from tests.support import networks
 from videoinfer import ModelError
 from videoinfer.devices import open_device
+from videoinfer.devices.gpu import kernel_source
 from videoinfer.engines import create_engine
 from videoinfer.engines.base import EngineOptions, run_from_host
 from videoinfer.engines.network import Network
@@ -94,6 +96,15 @@ OWN_KERNELS = {
     "Concat of some rows": lambda op, x: op("Concat", sliced(op, y := wide(op, x), 0, 4, 2), sliced(op, y, 5, 9, 2), axis=1),
     "Concat of some columns": lambda op, x: op("Concat", sliced(op, y := wide(op, x), 0, 4, 3), sliced(op, y, 5, 9, 3), axis=1),
     "Concat down": lambda op, x: op("Concat", wide(op, x), wide(op, x), axis=2),
+    "wide MaxPool": lambda op, x: op("MaxPool", sliced(op, wide(op, x), 8, 16, 1), kernel_shape=[5, 5], pads=[2] * 4),
+    "wide MaxPool, strided": lambda op, x: op("MaxPool", wide(op, x), kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]),
+    "wide MaxPool, oblong": lambda op, x: op("MaxPool", wide(op, x), kernel_shape=[3, 2]),
+    "wide MaxPool, rounded up": lambda op, x: op("MaxPool", wide(op, x), kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1),
+    "wide AveragePool": lambda op, x: op("AveragePool", wide(op, x), kernel_shape=[2, 2], strides=[2, 2]),
+    "wide AveragePool, padded": lambda op, x: op("AveragePool", wide(op, x), kernel_shape=[3, 3], pads=[1] * 4),
+    "wide GlobalAveragePool": lambda op, x: op("GlobalAveragePool", resize(op, sliced(op, wide(op, x, 24), 8, 24, 1), (2, 2))),
+    "squeeze and excitation": lambda op, x: op("Mul", op("GlobalAveragePool", wide(op, x)), sliced(op, wide(op, x, 24), 8, 24, 1)),
+    "wide Mul by channel": lambda op, x: op("Mul", wide(op, x), noise(op, 1, 16, 1, 1)),
     "Resize threefold": lambda op, x: resize(op, sliced(op, wide(op, x), 8, 16, 1), (3, 3)),
 }
 CASES = {
@@ -187,7 +198,9 @@ def test_our_own_kernels_between_convolutions(stream, monkeypatch):
     monkeypatch.setattr(stream, "launch", launch := mock.Mock(wraps=stream.launch))
     with queued_on(stream):
         check(list(OWN_KERNELS), "cpu", 1e-4)
-    assert {call.args[0].function for call in launch.mock_calls} == {"activate", "copy_channels"}
+    assert {call.args[0].function for call in launch.mock_calls} == set(
+        kernel_names(kernel_source("layers", half=False))
+    )
 
 
 def test_all_operators_can_be_recorded_in_a_cuda_graph(cuda):

@@ -1,8 +1,8 @@
 """The passes over memory between convolutions, which cost PyTorch more than the convolutions do.
 
-It adds a bias, and copies a slice of channels, one element at a time. Inside `queued_on`, tensors
-that suit `kernels/layers.cu` go through that instead. Elsewhere these are plain torch calls, which
-`torch.compile` can trace.
+It adds a bias, pools, and copies a slice of channels, one element at a time. Inside `queued_on`,
+tensors that suit `kernels/layers.cu` go through that instead. Elsewhere these are plain torch
+calls, which `torch.compile` can trace.
 """
 
 import math
@@ -18,7 +18,9 @@ from torch.nn import functional
 
 from ...devices.gpu import Argument, GpuStream, Kernel
 
-_GROUP, _ALIGNMENT, _THREADS = 8, 16, 256
+_GROUP, _ALIGNMENT, _THREADS, _MEAN_THREADS = 8, 16, 256, 128
+# A larger image is better shared out among blocks, as torch does.
+_MAX_MEAN_PIXELS = 128 * 128
 _stream = ContextVar[GpuStream | None]("stream", default=None)
 
 
@@ -87,6 +89,44 @@ def enlarged(x: Tensor, scale: int) -> Tensor:
     if _stream.get() and _suits(x):
         return _gathered([x], scale)
     return functional.interpolate(x, scale_factor=scale, mode="nearest")
+
+
+def pooled(
+    plain: Callable[[Tensor], Tensor], x: Tensor, side: int, stride: int, padding: int, mean: bool
+) -> Tensor:
+    """The largest or the mean of each square window, as `plain` gives it. A mean has no padding."""
+    if not (_stream.get() and _suits(x)):
+        return plain(x)
+    size = [(extent + 2 * padding - side) // stride + 1 for extent in x.shape[2:]]
+    y, numbers = _like(x, *size), map(np.int32, (*x.shape[2:], *size, side, stride, padding, mean))
+    _launch("pool", y, _address(x), _pitch(x), _depth(x), *numbers)
+    return y
+
+
+def mean_of_pixels(x: Tensor) -> Tensor:
+    pixels = math.prod(x.shape[2:])
+    if not ((stream := _stream.get()) and _suits(x) and pixels <= _MAX_MEAN_PIXELS):
+        return x.mean(list(range(2, x.ndim)), keepdim=True)
+    y, kernel = _like(x, 1, 1), Kernel("layers", "mean_of_pixels", half=x.dtype == torch.float16)
+    arguments = _address(y), _address(x), _pitch(x), _depth(x), np.int32(pixels)
+    stream.launch(kernel, (y.numel() // _GROUP,), (_MEAN_THREADS,), *arguments)
+    return y
+
+
+def multiplied(a: Tensor, b: Tensor) -> Tensor:
+    """Quicker where one has a factor for each channel of each row, as in squeeze-and-excitation."""
+    for x, factors in ((a, b), (b, a)) if _stream.get() and a.dtype == b.dtype else ():
+        is_dense = factors.is_contiguous() and factors.data_ptr() % _ALIGNMENT == 0
+        if factors.shape == (*x.shape[:2], 1, 1) and is_dense and _suits(x):
+            y, pixels = _like(x, *x.shape[2:]), np.int32(math.prod(x.shape[2:]))
+            source = _address(x), _pitch(x), _depth(x), pixels
+            _launch("scale_channels", y, *source, _address(factors))
+            return y
+    return a * b
+
+
+def _like(x: Tensor, height: int, width: int) -> Tensor:
+    return x.new_empty((len(x), height, width, x.shape[1])).permute(0, 3, 1, 2)
 
 
 def _suits(x: Tensor) -> bool:

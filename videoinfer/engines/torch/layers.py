@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Activation, convolved, enlarged
+from .kernels import Activation, convolved, enlarged, mean_of_pixels, pooled
 from .operators import OnnxNode, TorchOp, operator
 
 
@@ -68,7 +68,9 @@ def _max_pool(node: OnnxNode) -> TorchOp:
     dilations, ceil = node.attribute("dilations", [1, 1]), bool(node.attribute("ceil_mode"))
     before, after = window_padding(node, kernel)
     if before == after and all(2 * pad <= side for pad, side in zip(before, kernel, strict=True)):
-        return lambda x: functional.max_pool2d(x, kernel, strides, before, dilations, ceil)
+        return _pooling(
+            node, lambda x: functional.max_pool2d(x, kernel, strides, before, dilations, ceil)
+        )
     return lambda x: functional.max_pool2d(
         _padded(x, before, after, float("-inf")), kernel, strides, 0, dilations, ceil
     )
@@ -82,13 +84,25 @@ def _average_pool(node: OnnxNode) -> TorchOp:
     node.require(node.attribute("dilations", [1, 1]) == [1, 1], "dilation")
     ceil = bool(node.attribute("ceil_mode"))
     count_padding = bool(node.attribute("count_include_pad"))
-    return lambda x: functional.avg_pool2d(x, kernel, strides, before, ceil, count_padding)
+    return _pooling(
+        node, lambda x: functional.avg_pool2d(x, kernel, strides, before, ceil, count_padding)
+    )
+
+
+def _pooling(node: OnnxNode, plain: TorchOp) -> TorchOp:
+    """Through our own kernel, if the window is a plain square."""
+    kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
+    pads, is_mean = window_padding(node, kernel)[0], node.proto.op_type == "AveragePool"
+    is_square = all(first == second for first, second in (kernel, strides, pads))
+    is_plain = node.attribute("dilations", [1, 1]) == [1, 1] and not node.attribute("ceil_mode")
+    if not (is_square and is_plain) or (is_mean and pads[0]):
+        return plain
+    return lambda x: pooled(plain, x, kernel[0], strides[0], pads[0], is_mean)
 
 
 @operator("GlobalAveragePool")
 def _global_average_pool(node: OnnxNode) -> TorchOp:
-    axes = list(range(2, node.example().ndim))
-    return lambda x: x.mean(axes, keepdim=True)
+    return mean_of_pixels
 
 
 @operator("Gemm")

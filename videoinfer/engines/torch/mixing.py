@@ -26,6 +26,9 @@ from .weights import WeightSlot
 Mode = Literal["mixed", "alike", "shapes", "plain"]
 # Beyond this for each row, copying weights would cost more than short batches do.
 _MAX_GATHERED_BYTES = 1 << 20
+# Products for each value that the layers read or write. On an H100, YOLOv8n-seg is still a tenth
+# faster without cuDNN.
+_MAX_LIGHT_NETWORK_INTENSITY = 150
 _reading = ContextVar[tuple[Mode, WeightTable | None]]("reading", default=("plain", None))
 
 
@@ -106,5 +109,5 @@ def is_light(layers: Sequence[WeightedLayer]) -> bool:
     if any(layer.gathers_matrix for layer in layers):
         return False
     own = [layer.own for layer in layers if layer.own]
-    heavy = sum(layer.products for layer in own if not layer.is_light)
-    return heavy <= sum(layer.products for layer in own) / 4
+    products, values = sum(layer.products for layer in own), sum(layer.values for layer in own)
+    return products <= _MAX_LIGHT_NETWORK_INTENSITY * values

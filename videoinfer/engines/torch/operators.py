@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import ModelError
-from .kernels import joined
+from .kernels import joined, multiplied
 
 TorchOp = Callable[..., Any]
 Translation = Callable[["OnnxNode"], TorchOp]
@@ -94,7 +94,7 @@ _DIRECT: dict[str, TorchOp] = {
     "Max": lambda *values: functools.reduce(torch.maximum, values),
     "Min": lambda *values: functools.reduce(torch.minimum, values),
     "Mish": functional.mish,
-    "Mul": torch.mul,
+    "Mul": multiplied,
     "Neg": torch.neg,
     "Not": torch.logical_not,
     "Or": torch.logical_or,
