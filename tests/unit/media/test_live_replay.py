@@ -20,7 +20,7 @@ from videoinfer.frames import DevicePicture
 from videoinfer.media.decode.hardware import open_decoders
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
 from videoinfer.media.decode.live.packets import Timer
-from videoinfer.media.decode.live.reader import FrameSequencer, LiveReader, _opening_lock
+from videoinfer.media.decode.live.reader import FrameSequencer, LiveReader
 from videoinfer.media.decode.session import DecodeOptions
 from videoinfer.media.decode.video_reader import VideoReader
 
@@ -166,10 +166,26 @@ def test_a_refusing_nvdec_leaves_software_and_the_reason(written, clock):
 
 def test_a_file_loses_nothing_while_other_sources_open_their_decoders(written, clock):
     with stepping(written(REORDERED), hardware=SoftwarePool(0, capacity=4)) as taker:
-        with _opening_lock:
+        with taker.reader.sequencer.openings.lock:
             assert play(taker, clock, 6)[0] == [] and taker.reader.sequencer.decoder is None
         frames, worst = play(taker, clock, 1)
         assert frames[0].number == taker.reader.sequencer.dropped == 0 and worst < 0.02
+
+
+@pytest.mark.parametrize(("delay", "opens_after"), [(0.05, 0), (0.2, 1)])
+def test_a_decoder_is_opened_once_the_running_sources_keep_up(written, clock, delay, opens_after):
+    """Or after a second, if they never do."""
+    options = {"loop": True, "hardware": SoftwarePool(0, capacity=4)}
+    with stepping(written(LOOP), **options) as running, stepping(written(LOOP), **options) as new:
+        began = clock.now
+        play(running, clock, 0.2)
+        asked = clock.now + delay
+        while not new.frames:
+            clock.now += delay
+            running.take(16)
+            new.take()
+        assert clock.now == pytest.approx(began + 1 if opens_after else asked, abs=0.21)
+        assert not running.reader.sequencer.dropped
 
 
 class SoftwarePool(NvdecPool):

@@ -1,19 +1,21 @@
 """Reads one live source: it drops what is late, and after a failure waits for a keyframe."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import av
 from av.video.codeccontext import VideoCodecContext
 
 from ....errors import SourceError
 from ....frames import Picture
-from ..hardware.pool import HardwareFailure, decode_alone
+from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
 from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
 from .camera import Camera
@@ -33,11 +35,43 @@ _TURN_SECONDS = 0.03
 _OPENING_RETRY_SECONDS = 0.05
 # No codec reorders over more frames than 16, or fields than twice that.
 _REORDER_PACKETS = 32
-# The driver opens one decoder at a time. If sources queued there, they would hold every thread of
-# the pool for seconds, and starve the sources that are already running.
-_opening_lock = threading.Lock()
+# A running source whose packet has waited this long is behind, and counts as so for as long again.
+_BEHIND_SECONDS = 0.08
+# Under lasting overload, new sources still get their decoders at this interval.
+_MAX_OPENING_WAIT_SECONDS = 1.0
 # One failure may be a lost packet. So many in a row mean that the stream does not suit.
 _MAX_FAILURES = 3
+
+
+@dataclass(eq=False)
+class OpeningLimiter:
+    """Lets the live sources of one pipeline open hardware decoders without harming the others.
+
+    The driver opens one at a time. If sources queued there, they would hold every decode thread for
+    seconds. And each opening holds up all decoders, so those that run must first have caught up.
+
+    Attributes:
+        behind_at: When a running source was last found to be behind.
+    """
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    behind_at: float = -math.inf
+    _opened_at: float = -math.inf
+
+    def acquire(self) -> bool:
+        """Without waiting."""
+        now = time.monotonic()
+        is_behind = now - self.behind_at < _BEHIND_SECONDS
+        if is_behind and now - self._opened_at < _MAX_OPENING_WAIT_SECONDS:
+            return False
+        return self.lock.acquire(blocking=False)
+
+    def release(self) -> None:
+        self._opened_at = time.monotonic()
+        self.lock.release()
+
+
+_limiters = WeakKeyDictionary[DecoderPool, OpeningLimiter]()
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +115,8 @@ class FrameSequencer:
         self.needs_key = True
         self.decoder: str | None = None
         self.software_reason: str | None = None
+        own, pool = OpeningLimiter(), options.hardware
+        self.openings = _limiters.setdefault(pool, own) if pool else own
         self._options, self._sampling = options, options.sampling
         self._session: DecodeSession | None = None
         # What the session was opened for: a stream, by its software decoder, and a sequence header.
@@ -115,7 +151,7 @@ class FrameSequencer:
         header = HeaderReader(stream.software).find(packet)
         if self._is_outdated(stream, header):
             needs_lock = pool and stream.software.codec.canonical_name in pool.codecs
-            if needs_lock and not _opening_lock.acquire(blocking=False):
+            if needs_lock and not self.openings.acquire():
                 return False
             try:
                 self._open(stream, packet)
@@ -127,7 +163,7 @@ class FrameSequencer:
                 return True
             finally:
                 if needs_lock:
-                    _opening_lock.release()
+                    self.openings.release()
             self._header = header
         assert self._session
         self._session.reset_timestamps()
@@ -366,7 +402,7 @@ class LiveReader:
         timeouts: LiveTimeouts | None = None,
     ) -> None:
         timeouts = timeouts or DEFAULT_TIMEOUTS
-        self.ended = self._stopped = self._closed = False
+        self.ended = self._stopped = self._closed = self._has_caught_up = False
         self._on_ready, self._timer = on_ready, timer
         self._policy = DropPolicy(timeouts)
         self.sequencer = FrameSequencer(options)
@@ -454,6 +490,10 @@ class LiveReader:
     def _advance(self, queued: QueuedPacket, now: float) -> bool:
         """Decode or drop the head of the queue. False if it has to wait."""
         sequencer, verdict = self.sequencer, "deliver"
+        if now - queued.due < _BEHIND_SECONDS:
+            self._has_caught_up = not sequencer.needs_key
+        elif self._has_caught_up:
+            sequencer.openings.behind_at = now
         if now - queued.due > self._policy.late_seconds and queued.packet is not None:
             if count := self._policy.packets_to_skip(self._packets.queue, now):
                 for _ in range(count):
