@@ -6,7 +6,7 @@ from pathlib import Path
 from ..util.threads import PoolTask
 from .format_queue import FormatQueue
 
-_SNIFFING_SECONDS = 0.005
+_SNIFFING_SECONDS, _FIRST_SNIFFING_SECONDS = 0.005, 0.05
 
 
 class FileQueue:
@@ -25,18 +25,27 @@ class FileQueue:
         self._lock = threading.Lock()
         self._waiting = FormatQueue[PoolTask]()
         self._open = self._parked = self._unconsumed = 0
+        self._has_looked = self._awaits_look = False
         # The bytes that files hold, and those that they wait for, in turn.
         self._reserved: dict[PoolTask, int] = {}
         self._wanted: dict[PoolTask, int] = {}
 
     def add(self, file: PoolTask, path: Path | None) -> None:
         """With its path, it may be read out of turn, after a file whose decoder it can take."""
+        # The first starts alone, lest the rest all open decoders of one format. They would only
+        # open them one at a time.
+        with self._lock:
+            self._awaits_look |= path is not None and not self._has_looked
         self._waiting.add(file, path)
         self.update()
 
     def look_ahead(self) -> None:
-        """Learn the formats of a few more files. It reads from the disk."""
-        self._waiting.look_ahead(_SNIFFING_SECONDS)
+        """Learn the formats of a few more files. Call it after each turn. It reads the disk."""
+        self._waiting.look_ahead(_SNIFFING_SECONDS if self._has_looked else _FIRST_SNIFFING_SECONDS)
+        if not self._has_looked:
+            with self._lock:
+                self._has_looked, self._awaits_look = True, False
+            self.update()
 
     def reserve(self, file: PoolTask, size: int, max_bytes: int) -> bool:
         """Claim a part of `max_bytes` until `close`. If False, it is woken once that is granted."""
@@ -76,7 +85,7 @@ class FileQueue:
         with self._lock:
             self._parked, self._unconsumed = self._parked + parked, self._unconsumed - consumed
             # Parked files give up their places, but not without end: each keeps its decoder.
-            places = self._limit + min(self._parked, self._limit)
+            places = 1 if self._awaits_look else self._limit + min(self._parked, self._limit)
             # Files shorter than their credits end at once, and would otherwise pile up.
             while self._open < places and self._unconsumed < 4 * self._limit:
                 if (file := self._waiting.take()) is None:

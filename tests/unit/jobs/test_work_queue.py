@@ -113,6 +113,7 @@ def test_cameras_whose_workers_never_last_are_given_up():
         (1, 16, [10 * MB] * 96, 0, True, 1),
         (1, 4, [10 * MB] * 96, 0, False, 1),
         (1, 16, [MB] * 96, 0, False, 1),
+        (1, 16, [MB // 4] * 600, 0, False, 2),
         (1, 16, [GB] * 4, 0, False, 1),
         (8, 128, [GB] * 4, 0, False, 4),
         (8, 128, [GB] * 500, 0, False, 24),
@@ -152,7 +153,7 @@ def test_workers_are_dealt_over_the_gpus_that_were_meant():
 
 def test_each_copy_of_the_models_counts_against_memory():
     sizes = PoolSizes.for_device(EmulatedGpu())
-    fitting = [sizing.workers_that_fit(23 * GB, (23 - own) * GB, sizes) for own in (1, 5, 20)]
+    fitting = [sizing.workers_that_fit(23 * GB, (23 - own) * GB, sizes) for own in (1, 3, 20)]
     assert fitting == [3, 2, 1]
 
 

@@ -9,6 +9,7 @@ import videoinfer as vi
 from tests.fakes.emulated_gpu import EmulatedGpu
 from tests.fakes.nvdec import FakeNvdecPool
 from tests.support.clips import Clip
+from tests.support.decoders import rig_of
 from tests.support.jobs import tuned
 from tests.support.reading import opened, read_all
 from videoinfer.jobs.cluster.sizing import workers_that_fit
@@ -108,6 +109,27 @@ def test_files_get_memory_in_turn_and_one_always_runs():
     queue.close(removed)
     assert second.woken.is_set() and not queue.awaits_memory(second)
     assert queue.reserve(first, 60, 100)
+
+
+def test_the_first_file_starts_alone_and_the_next_are_of_all_formats(folder):
+    queue, started = FileQueue(3), []
+    for path in sorted(folder.iterdir(), key=lambda path: int(path.stem) % 2):
+        file = File()
+        file.start = lambda path=path: started.append(int(path.stem) % 2)
+        queue.add(file, path)
+    assert started == [0]
+    queue.look_ahead()
+    assert len(started) == 3 and set(started) == {0, 1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(704, 576), (1920, 1080), (3840, 2160)])
+def test_a_decoders_frames_are_as_large_as_they_count_for(tmp_path, monkeypatch, size):
+    path = Clip(size, frames=1).write(tmp_path / "video.mp4")
+    with rig_of("nvdec", monkeypatch) as rig, rig.device.activate():
+        with opened(path, hardware=rig.pool) as reader:
+            [(_, picture)] = iter(reader.read, None)
+        assert rig.pool._idle[0][0].frame_bytes == picture.pitches[0] * size[1] * 3 // 2
 
 
 @pytest.mark.parametrize("card", [4, 8, 12, 24, 80])

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from ...config import MAX_WORKERS
 from ...devices.base import Device, cpu_count
 from ...devices.gpu import GpuDevice
 from ...media.decode.hardware.memory import FULL_HD_BYTES, MemoryBudget, decoder_bytes
 from ...runtime.pool_sizes import PoolSizes
+from ...sources.discovery import IMAGE_SUFFIXES
 from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
 
@@ -16,7 +18,9 @@ _MAX_FOR_A_GPU = 3
 _CORES_EACH = 5
 # With less than this, a worker would still be starting when the others had finished.
 _MIN_BYTES, _MIN_FILES = 256 * 2**20, 8
-# Those bytes allow for loading so many models. More need more bytes in proportion.
+# Opening and closing a video costs a process about as much as reading this much of one.
+_OPENING_BYTES = 2**20
+# `_MIN_BYTES` allows for loading so many models. More need more bytes in proportion.
 _DEFAULT_MODELS = 16
 # A camera's frame costs the GIL more than a file's, and latency suffers long before it is full.
 _CAMERAS_EACH, _MAX_FOR_CAMERAS, _CORES_FOR_CAMERAS = 36, 6, 2.5
@@ -34,6 +38,12 @@ def devices_meant(choice: str, opened: Device) -> list[str]:
     return [opened.name]
 
 
+def _work_bytes(sources: Sequence[SourceSpec]) -> int:
+    files = [source for source in sources if not source.is_live]
+    videos = sum(Path(file.location).suffix.lower() not in IMAGE_SUFFIXES for file in files)
+    return sum(map(size_in_bytes, files)) + videos * _OPENING_BYTES
+
+
 def default_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, encodes: bool) -> int:
     """Before memory is known. A CPU's engine and software encoders fill the cores by themselves."""
     if "cpu" in devices:
@@ -47,7 +57,7 @@ def default_count(devices: Sequence[str], sources: Sequence[SourceSpec], *, enco
         return gpus * max(each, 1)
 
     for_files = min(
-        sum(map(size_in_bytes, sources)) // _MIN_BYTES,
+        _work_bytes(sources) // _MIN_BYTES,
         max(files // _MIN_FILES, min(files, gpus)),
         most(_MAX_FOR_A_GPU, _CORES_EACH),
     )
@@ -60,7 +70,7 @@ def workers_worth_loading(sources: Sequence[SourceSpec], gpus: int, models: int)
     if models <= _DEFAULT_MODELS or any(source.is_live for source in sources):
         return MAX_WORKERS
     min_bytes = _MIN_BYTES * models // _DEFAULT_MODELS
-    return max(1, sum(map(size_in_bytes, sources)) // gpus // min_bytes)
+    return max(1, _work_bytes(sources) // gpus // min_bytes)
 
 
 def workers_that_fit(

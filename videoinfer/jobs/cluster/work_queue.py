@@ -16,7 +16,7 @@ from ...runtime.format_queue import SMALL_BYTES, FormatQueue
 from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
 
-_SNIFFING_SECONDS = 0.02
+_SNIFFING_SECONDS = 0.05
 # More frames than a file gets through between two reports of a worker.
 _BEYOND_DOUBT_FRAMES = 5000
 # Cameras cannot wait to be tried one by one. They are given up if their workers never last.

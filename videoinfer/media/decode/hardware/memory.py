@@ -9,7 +9,9 @@ USUAL_PICTURES = 6
 FULL_HD_BYTES = 2048 * 1088 * 3 // 2
 # Beyond those of the stream: FFmpeg's spare surfaces, the output surface, and motion vectors.
 _FURTHER_SURFACES = 8
-_FIXED_BYTES = 24 * 2**20
+_FIXED_BYTES = 8 * 2**20
+# The driver gives whole pages to anything over half of one.
+_PAGE_BYTES = 2 * 2**20
 # A decoder keeps the memory of all the frames that it has had out at once, and the last of one
 # file are still in flight when the next begins.
 _FILES_IN_FLIGHT = 2
@@ -20,6 +22,8 @@ _RESERVE_BYTES = 512 * 2**20
 
 def decoder_bytes(frame_bytes: int, frames: int, pictures: int = USUAL_PICTURES) -> int:
     """For a stream that keeps so many `pictures`, and has so many `frames` in flight."""
+    if frame_bytes > _PAGE_BYTES // 2:
+        frame_bytes += -frame_bytes % _PAGE_BYTES
     return _FIXED_BYTES + (pictures + _FURTHER_SURFACES + frames) * frame_bytes
 
 
