@@ -7,7 +7,6 @@ from contextlib import closing
 import psutil
 import pytest
 
-from videoinfer.jobs import head_start
 from videoinfer.jobs.head_start import HeadStart
 
 
@@ -16,9 +15,8 @@ def tell(connection):
 
 
 @pytest.fixture
-def begun(monkeypatch):
-    """Gives the new processes too. The machine seems to have a GPU."""
-    monkeypatch.setattr(head_start, "platforms_present", lambda: ["cuda"])
+def begun():
+    """Gives the new processes too."""
     before = set(psutil.Process().children())
 
     def begin(*choices):

@@ -13,7 +13,7 @@ import pytest
         ("analytics.counting", {"numba"}),
         ("overlay", {"cv2", "PIL"}),
         ("overlay.painter", {"numba"}),
-        ("jobs.head_start", {"av", "cupy", "cv2", "onnxruntime"}),
+        ("jobs.head_start", {"numpy"}),
         ("jobs.run", {"cupy", "numba", "onnx", "torch", "typer"}),
         ("cli", {"av", "jinja2", "PIL", "pyarrow", "videoinfer.tools.report"}),
     ],

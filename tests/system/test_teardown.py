@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import atexit, sys
-from videoinfer.util.teardown import skip_teardown
+from videoinfer.util.teardown import leave_to_exit, skip_teardown
 from videoinfer.graph.plugins import gather_plugins
 
 class Library:
@@ -19,6 +19,7 @@ atexit.register(print, "handler")
 gather_plugins(sys.argv[1:])
 print("output")
 skip_teardown(3)
+leave_to_exit([Library()])
 sys.exit(3)
 """
 
@@ -28,5 +29,7 @@ def test_only_a_process_with_plugins_is_taken_apart(tmp_path, has_plugin):
     (plugin := tmp_path / "plugin.py").touch()
     command = [sys.executable, "-c", PROGRAM, *[plugin] * has_plugin]
     ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.stdout.splitlines() == ["output", "handler", *["taken apart"] * has_plugin]
+    apart = ["taken apart"] * has_plugin
+    expected = ["output", *apart, "handler", *apart]
+    assert ended.stdout.splitlines() == expected
     assert ended.returncode == 3

@@ -29,9 +29,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if is_pipeline := sys.argv[1:2] in (["run"], ["serve"]):
         gc.set_threshold(IMPORTING_GC_THRESHOLD)
+        # As for an exception that nothing catches.
+        skip_teardown(1)
     try:
         app(prog_name="videoinfer")
     except SystemExit as ending:
-        if is_pipeline and isinstance(ending.code, int):
-            skip_teardown(ending.code)
+        if is_pipeline and isinstance(ending.code, int | None):
+            skip_teardown(ending.code or 0)
         raise

@@ -159,4 +159,6 @@ def preload(text: str, device: Device) -> None:
 
 def create_engine(text: str, network: Network, options: EngineOptions, device: Device) -> Engine:
     """Make one of the `engine_candidates`, inside `Device.activate`."""
+    # Another thread may be half way through the import, which only this waits for.
+    engine_class(text).preload()
     return engine_class(text).create(text, network, options, device)

@@ -13,11 +13,13 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
-from ..devices.driver import start_cuda
-from ..devices.platforms import platforms_present
 from ..util.process import start_helper
 from ..util.threads import start_thread
+
+if TYPE_CHECKING:
+    from ..devices.base import Device
 
 # Fewer seldom get workers unasked. See `cluster/sizing.py`.
 _MANY_SOURCES = 16
@@ -32,14 +34,12 @@ class HeadStart:
 
     def begin(self, device: str, engine: str, workers: int | None, source_count: int) -> None:
         """From the user's choices, none of which has been checked yet."""
-        on_gpu = device != "cpu" and bool(platforms_present())
-        if expects_workers := bool(workers or (on_gpu and source_count >= _MANY_SOURCES)):
+        if expects_workers := bool(workers or (device != "cpu" and source_count >= _MANY_SOURCES)):
             with suppress(OSError):
                 self._spare = start_helper(_stand_by)
                 self._spare[1].send((device, engine))
         # A coordinator only counts the GPUs.
-        start = partial(start_cuda, device, with_context=not expects_workers)
-        self._driver = start_thread("driver", start)
+        self._driver = _start_driver(device, with_context=not expects_workers)
 
     def start_helper(
         self, serve: Callable[[Connection], object]
@@ -73,14 +73,26 @@ def _stand_by(connection: Connection) -> None:
     getattr(import_module(module), function)(connection)
 
 
+def _start_driver(device: str, *, with_context: bool) -> threading.Thread:
+    # Not before the other process has been launched, since it brings NumPy.
+    from ..devices.driver import start_cuda
+
+    return start_thread("driver", partial(start_cuda, device, with_context=with_context))
+
+
 def _import_for(device: str, engine: str) -> None:
-    start_thread("driver", partial(start_cuda, device, with_context=True))
-    # The worker does all this again, and then tells its coordinator what there is to tell.
+    """The worker does all this again, and then tells its coordinator whatever is wrong."""
+    _start_driver(device, with_context=True)
+    from ..devices import open_device
+    from ..engines import preload
+
+    def import_engine(opened: "Device") -> None:
+        with suppress(Exception):
+            preload(engine, opened)
+
+    import_module("..runtime.core", __package__)
     logging.disable()
     with suppress(Exception):
-        from ..devices import open_device
-        from ..engines import preload
-
-        import_module("..runtime.core", __package__)
-        preload(engine, open_device(device))
+        # In the background, so that the worker can already read models and open decoders.
+        start_thread("importer", import_engine, open_device(device))
     logging.disable(logging.NOTSET)
