@@ -210,11 +210,12 @@ class VideoReader:
             return [demuxer.rate.notice, *demuxer.notices]
         return demuxer.notices
 
-    def close(self) -> None:
+    def close(self, *, keeps_decoder: bool = False) -> None:
+        """`keeps_decoder`: nothing has been read, so the pool may lend the decoder again."""
         if self._next:
             self._goal = self.resume_point()
         self._failure, self._next, self._steps = "it has been closed", None, None
-        self._close_file(finished=self._ended)
+        self._close_file(finished=self._ended or keeps_decoder)
 
     def _open(self, clock: Clock | None) -> DecodedFrame:
         """Open the file in the fastest way that works, and give its first frame."""

@@ -14,6 +14,7 @@ from typing import Any, Protocol, Self
 import av
 from av.video.codeccontext import VideoCodecContext
 
+from ....util.teardown import leave_to_exit
 from ..parameter_sets import ParameterSets
 from .memory import USUAL_PICTURES, MemoryBudget
 
@@ -211,6 +212,8 @@ class DecoderPool(ABC):
                 self._idle.append((kept, reusable))
 
     def close(self) -> None:
+        # Closing one takes a tenth of a second.
+        leave_to_exit(self._idle)
         self._idle.clear()
 
     def why_not(self, codec: str) -> str | None:
