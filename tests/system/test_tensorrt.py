@@ -58,7 +58,7 @@ def test_the_cache_is_keyed_on_model_settings_library_and_gpu(monkeypatch, tmp_p
     monkeypatch.setattr(library.library().trt, "__version__", "99")
     paths.append(plan())
     assert len(set(paths)) == len(builds) == 8
-    assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(paths)
+    assert {path for path in (tmp_path / "tensorrt").rglob("*") if path.is_file()} == set(paths)
 
 
 def test_a_failed_build_says_why_and_caches_nothing(monkeypatch, tmp_path):
@@ -67,7 +67,7 @@ def test_a_failed_build_says_why_and_caches_nothing(monkeypatch, tmp_path):
     network = Network(op.model([1, 3, 8, 8], [op("Det", "images")]), "odd")
     with pytest.raises(vi.ModelError, match=r"(?s)TensorRT cannot read it.*Det"):
         library.cached_plan(network, EngineOptions(*[(3, 8, 8)] * 3, 1), "8.9", None)
-    assert not (tmp_path / "cache").exists()
+    assert not (tmp_path / "cache/tensorrt").exists()
 
 
 def test_an_unknown_compute_capability_lists_the_known(shapes_model):

@@ -2,14 +2,18 @@
 
 import hashlib
 import os
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import platformdirs
 
 from ..errors import ModelError
+
+_POLL_SECONDS = 0.1
 
 
 def cache_folder(kind: str) -> Path:
@@ -35,16 +39,43 @@ def cache_path(kind: str, name: str, key: object) -> Path:
     return cache_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()[:24] / name
 
 
-def cached_file(kind: str, name: str, key: object, make: Callable[[], bytes]) -> Path:
-    """The file at `cache_path`, made if it is not there."""
+def cached_file(
+    kind: str,
+    name: str,
+    key: object,
+    make: Callable[[], bytes],
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Path:
+    """The file at `cache_path`, made if it is not there, by one process while others wait.
+
+    `while_waiting` is called now and then, and may end the wait by raising.
+    """
     path = cache_path(kind, name, key)
-    if not path.exists():
-        content = make()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, content)
-        except OSError as error:
-            raise ModelError(
-                f"cannot write {path}: {error.strerror}. Set VIDEOINFER_CACHE to a writable folder."
-            ) from error
+    if path.exists():
+        return path
+    with ExitStack() as lock:
+        # Without a lock, the worst is that two make it.
+        with suppress(OSError, ImportError):
+            _take_lock(lock, cache_folder("locks") / path.parent.name, while_waiting)
+        if not path.exists():
+            content = make()
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, content)
+            except OSError as error:
+                advice = "Set VIDEOINFER_CACHE to a writable folder."
+                raise ModelError(f"cannot write {path}: {error.strerror}. {advice}") from error
     return path
+
+
+def _take_lock(stack: ExitStack, path: Path, while_waiting: Callable[[], None]) -> None:
+    """It ends with the stack, or with the process."""
+    import fcntl
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = stack.enter_context(path.open("ab"))
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        while_waiting()
+        time.sleep(_POLL_SECONDS)

@@ -193,7 +193,7 @@ def cached_program(
     try:
         # This looks again: the lock's last holder may have made this very program.
         build = functools.partial(_compile, network, shape, device.index, closing)
-        return cached_file("migraphx", name, key, build)
+        return cached_file("migraphx", name, key, build, lambda: _require_wanted(closing))
     finally:
         _compiling.release()
 
