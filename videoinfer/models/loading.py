@@ -323,7 +323,8 @@ class OnnxModel:
                 model.compile(info.sizes.default)
                 for stream in streams:
                     with stream.lock, device.activate():
-                        model.prepare(stream, info.sizes.default)
+                        # The largest batch shows whether it fits. Others wait, unless compiled.
+                        model.prepare(stream, info.sizes.default, every_batch_size=options.compile)
                 if check:
                     with streams[0].lock, device.activate():
                         found = check.run(engine, streams[0])

@@ -125,10 +125,11 @@ class ModelStore:
         return future
 
     def warm_up(self, models: Iterable[LoadedModel]) -> None:
-        """Give GPU models a first batch, which compiles kernels while no live frame is waiting."""
+        """Prepare every batch size on a GPU, and run a first batch, while no live frame waits."""
         for model in models:
-            stream = self.pools[model.device.name].streams[0]
+            stream, *others = self.pools[model.device.name].streams
             if isinstance(stream, GpuStream) and model not in self._warm:
+                _prepare(model, model.description.sizes.default, [stream, *others])
                 with stream.lock, model.device.activate(), errors_naming(model.file):
                     model.run_blank(stream)
                 self._warm.add(model)

@@ -117,3 +117,11 @@ def test_a_missing_file_is_told_without_waiting_for_other_work(tmp_path):
     with open_store({"device": "cpu", "engine": "auto"}) as store, pytest.raises(vi.ModelError):
         store.load([vi.model(tmp_path / "absent.onnx")], meanwhile=lambda: calls.append(1))
     assert not calls
+
+
+def test_a_model_is_ready_for_a_camera_once_it_has_been_warmed_up(store, file):
+    if store.device.name == "cpu":
+        pytest.skip("only a GPU has anything to warm up")
+    [model] = store.models(vi.model(file, size=64, batch_size=4))
+    store.warm_up([model])
+    assert store.ready([(model, model.description.sizes.default)], eagerly=True) == []
