@@ -20,6 +20,7 @@ from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
 from ..stats import RunSummary
 from .checkpoint_store import SourceEntry
+from .early_decoders import opening_decoders
 from .pipeline import JobPipeline, parquet_sink
 from .process import at_speed
 from .resume_plan import ResumePlan
@@ -136,9 +137,10 @@ class Job(BaseJob):
             graphs.update((s.name, graph) for s, (graph, _) in zip(sources, compiled, strict=True))
             return [fingerprint for _, fingerprint in compiled]
 
-        live_graphs = core.compile(self._cameras)
-        cameras = [self._camera_entry(camera.name) for camera in self._cameras]
-        plan.decide(fingerprints)
+        with opening_decoders(plan.sources, core.context):
+            live_graphs = core.compile(self._cameras)
+            cameras = [self._camera_entry(camera.name) for camera in self._cameras]
+            plan.decide(fingerprints)
         plan.begin(publishes=bool(core.publishers.stats()))
         pipeline.write_to(self._folder, plan.store)
         pipeline.add(

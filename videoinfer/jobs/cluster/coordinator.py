@@ -121,7 +121,11 @@ class Coordinator(Supervisor[_Slot]):
     def _launch(self, member: _Slot) -> None:
         config, member.finished = replace(self._config, device=member.device), []
         measures = member.slot == self._launcher.devices.index(member.device)
-        self._start(member, m.Open(self._make_graph, config, Path.cwd(), self._writes, measures))
+        # Not again after a death, which a file may have caused that must then take the blame.
+        early = measures and not member.lives
+        self._start(
+            member, m.Open(self._make_graph, config, Path.cwd(), self._writes, measures, early)
+        )
 
     def describe(self, sources: Sequence[SourceSpec], strictly: bool = True) -> list[str]:
         """Their graphs' fingerprints. See `GraphsOf`, and Note [Loading side by side]."""

@@ -16,6 +16,7 @@ from ...sinks.output_dir import OutputDir
 from ...util.threads import start_thread
 from ..checkpoint_store import SourceEntry
 from ..checkpoint_writer import is_whole
+from ..early_decoders import opening_decoders
 from ..pipeline import JobPipeline, parquet_sink
 from ..process import at_speed
 from . import messages as m
@@ -79,7 +80,7 @@ class JobWorker(Worker):
 
     def _open(self, command: m.Open) -> None:
         self._config, self._writes = command.config, command.writes
-        self.has_callers_code = not command.writes
+        self.has_callers_code, self._opens_early = not command.writes, command.opens_early
         self._graph, self._device = prepare_process(command)
         device = self._device if command.measures else None
         self._post(m.Opened(device.memory()[0] if isinstance(device, GpuDevice) else None))
@@ -106,7 +107,9 @@ class JobWorker(Worker):
         names = core.store.names
         names.by_file |= command.model_names
         if command.strictly:
-            graphs = [fingerprint for _, fingerprint in pipeline.compile(command.sources)]
+            first = command.sources if self._opens_early and not core.models else ()
+            with opening_decoders(first, core.context):
+                graphs = [fingerprint for _, fingerprint in pipeline.compile(command.sources)]
         else:
             graphs = list(map(pipeline.fingerprint_if_buildable, command.sources))
         if isinstance(core.device, GpuDevice):

@@ -45,9 +45,9 @@ def serve(connection: Connection) -> None:
         while True:
             connection.send(events)
             events = worker.exchange(pickle.loads(connection.recv_bytes()))
-    worker.leave()
     if not worker.has_callers_code:
         skip_teardown(0)
+    worker.leave()
 
 
 class ProcessLauncher:

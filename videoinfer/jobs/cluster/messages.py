@@ -40,6 +40,7 @@ class Open(Command):
         folder: What the config's paths are relative to.
         writes: Write results into the config's folder. Otherwise they are sent back.
         measures: Tell how much of the GPU's memory is free, which takes a context there.
+        opens_early: Open decoders as the first models load, and leave the engine's import to those.
     """
 
     make_graph: Callable[[], Graph]
@@ -47,6 +48,7 @@ class Open(Command):
     folder: Path
     writes: bool
     measures: bool = False
+    opens_early: bool = False
 
 
 class Describe(Command):

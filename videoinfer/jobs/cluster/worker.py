@@ -111,7 +111,8 @@ def prepare_process(command: m.Open) -> tuple[Graph, Device]:
     with suppress(OSError):
         os.chdir(command.folder)
     graph, device = command.make_graph(), open_configured_device(command.config)
-    preload(command.config.engine, device)
+    if not command.opens_early:
+        preload(command.config.engine, device)
     allow_many_descriptors()
     return graph, device
 
