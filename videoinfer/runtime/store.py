@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import count
@@ -174,6 +174,9 @@ class ModelStore:
                     stem, info = Path(spec.file).stem, model.description
                     given = msgspec.structs.replace(info.given, name=stem)
                     model.description = replace(info, given=given)
+                # A capture that is left for later pauses every source, too often with several.
+                if len(by_file) > 1 and isinstance(loader.device, GpuDevice):
+                    _prepare(model, model.description.sizes.default, loader.streams)
                 models[spec] = model
 
         def finish(futures: Iterable[Future[Any]]) -> None:
@@ -231,7 +234,7 @@ class ModelStore:
             pool.close(discard=discard)
 
 
-def _prepare(model: LoadedModel, size: tuple[int, int], streams: list[Stream]) -> None:
+def _prepare(model: LoadedModel, size: tuple[int, int], streams: Sequence[Stream]) -> None:
     with errors_naming(model.file):
         model.compile(size)
     for stream in streams:

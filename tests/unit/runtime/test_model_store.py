@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 import videoinfer as vi
+from tests.conftest import emulate_gpus
 from tests.support import networks
 from tests.support.waiting import wait_for
 from videoinfer import engines
@@ -119,9 +120,16 @@ def test_a_missing_file_is_told_without_waiting_for_other_work(tmp_path):
     assert not calls
 
 
-def test_a_model_is_ready_for_a_camera_once_it_has_been_warmed_up(store, file):
-    if store.device.name == "cpu":
-        pytest.skip("only a GPU has anything to warm up")
-    [model] = store.models(vi.model(file, size=64, batch_size=4))
-    store.warm_up([model])
-    assert store.ready([(model, model.description.sizes.default)], eagerly=True) == []
+def test_only_a_lone_model_leaves_batch_sizes_for_its_warm_up(file, colour_model, monkeypatch):
+    def is_ready(model):
+        streams = store.pools[model.device.name].streams
+        return all(model.is_prepared(s, model.description.sizes.default) for s in streams)
+
+    emulate_gpus(monkeypatch)
+    with open_store({"device": "cuda", "engine": "onnxruntime"}) as store:
+        [lone] = store.models(vi.model(file, size=64, batch_size=4))
+        assert not is_ready(lone)
+        store.warm_up([lone])
+        assert is_ready(lone)
+        several = store.models(vi.model(file, size=96, batch_size=4), vi.model(colour_model))
+        assert list(map(is_ready, several)) == [True, True]
