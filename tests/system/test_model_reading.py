@@ -9,7 +9,8 @@ import videoinfer as vi
 from tests.contract.test_stored_jobs import unpack
 from tests.support import networks
 from tests.support.jobs import command
-from videoinfer.models.loading import ModelFile, OnnxModel
+from videoinfer.models.loading import OnnxModel
+from videoinfer.models.model_file import ModelFile
 
 
 @pytest.mark.parametrize("workers", [1, 2])

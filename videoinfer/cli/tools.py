@@ -210,7 +210,8 @@ def _build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
     from ..engines.tensorrt.library import cached_plan, library
     from ..models.hub import model_path
     from ..models.loaded import errors_naming
-    from ..models.loading import ModelFile, OnnxModel
+    from ..models.loading import OnnxModel
+    from ..models.model_file import ModelFile
 
     with errors_naming(spec.file):
         if not library().is_rtx:

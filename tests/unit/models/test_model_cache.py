@@ -12,7 +12,8 @@ from tests.support import networks
 from videoinfer.devices.base import CpuDevice
 from videoinfer.engines import onnx_file, onnxruntime
 from videoinfer.engines.network import Network
-from videoinfer.models.loading import ModelFile, OnnxModel, load_model
+from videoinfer.models.loading import OnnxModel, load_model
+from videoinfer.models.model_file import ModelFile
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,8 @@ import pytest
 
 import videoinfer as vi
 from tests.support import networks
-from videoinfer.models.loading import ModelFile, OnnxModel
+from videoinfer.models.loading import OnnxModel
+from videoinfer.models.model_file import ModelFile
 
 SIDE, CELLS = 256, 1344
 RANDOM = np.random.default_rng(0)

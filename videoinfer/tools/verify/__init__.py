@@ -24,7 +24,8 @@ from ...media.decode.video_reader import VideoReader
 from ...models import settings
 from ...models.hub import model_path
 from ...models.loaded import LoadedModel, errors_naming
-from ...models.loading import ModelFile, OnnxModel
+from ...models.loading import OnnxModel
+from ...models.model_file import ModelFile
 from ...models.preprocess import upload_rows
 from ...models.tasks.base import GpuBatch, Output
 from ...sources.names import printable
