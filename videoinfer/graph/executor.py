@@ -204,6 +204,11 @@ class MuxedExecutor:
                 return
             executor.resume()
 
+    def discard(self) -> None:
+        """Let go of the frames in flight, which would otherwise wait for the garbage collector."""
+        with self._lock:
+            self._in_flight.clear()
+
     def _run_steps(self) -> list[GraphExecutor]:
         """Gives the executors that have got frames back."""
         finished: list[GraphExecutor] = []

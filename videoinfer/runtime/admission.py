@@ -7,6 +7,7 @@ which it sets so that the queueing stays within a budget. If it counted the fixe
 model or a long batch timeout would close the window, and throughput would collapse.
 
 Each source also has a window of its own, so that one with a slow graph cannot fill the common one.
+That allows for only a short fixed part, or a camera with a slow model would take every stream.
 A frame that waits too long is dropped, and a source that has lately dropped any sends its newest.
 """
 
@@ -18,6 +19,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 _QUEUEING_SECONDS, _OWN_QUEUEING_SECONDS = 0.12, 0.25
+_MAX_OWN_FIXED_SECONDS = 0.1
 
 
 @dataclass(slots=True, eq=False)
@@ -77,6 +79,7 @@ class AdmissionController:
 
     def __post_init__(self) -> None:
         self._window = Window(self.min_size, _QUEUEING_SECONDS, growth=3)
+        self._sources: set[Window] = set()
 
     @property
     def inside(self) -> int:
@@ -87,16 +90,27 @@ class AdmissionController:
         return self._window.size
 
     def source_window(self) -> Window:
-        return Window(self.min_size, _OWN_QUEUEING_SECONDS, growth=4)
+        """For a new source, until it calls `leave`."""
+        self._sources.add(own := Window(self.min_size, _OWN_QUEUEING_SECONDS, growth=4))
+        return own
+
+    def leave(self, own: Window) -> None:
+        """Its last frame has been released."""
+        self._sources.remove(own)
 
     def admit(self, waiting: Mapping[Window, int]) -> dict[Window, Admission]:
         """From each source's window and its frames that wait, the sources that may send any."""
         granted = {
             own: min(frames, room)
             for own, frames in waiting.items()
-            if (room := math.ceil(own.size) - own.admitted + own.released) > 0
+            # Less a tenth, since a window that shrinks towards a whole number never reaches it.
+            if (room := math.ceil(own.size - 0.1) - own.admitted + own.released) > 0
         }
-        if sum(granted.values()) > (room := math.ceil(self._window.size) - self._window.inside):
+        room = math.ceil(self._window.size) - self._window.inside
+        if room <= 0 and sum(own.inside > 0 for own in self._sources.copy()) <= self.min_size:
+            # These few may be stuck, as in a rule, and then nothing would ever widen the window.
+            granted, room = {own: 1 for own in granted if not own.inside}, 1
+        if sum(granted.values()) > room:
             granted = _share(granted, room)
         total = sum(granted.values())
         self.is_refusing = total < sum(waiting.values())
@@ -113,9 +127,10 @@ class AdmissionController:
         """The frames have come out, that long after they entered. `fixed` of it was no queueing."""
         frames, seconds = admission.frames, max(seconds, 1e-3)
         self._window.release(frames, admission.inside, seconds, fixed, self.min_size)
-        # A source that is alone needs the whole of the smallest window.
-        own_min = max(1, self.min_size - admission.inside + admission.own_inside)
-        own.release(frames, admission.own_inside, seconds, fixed, own_min)
+        # However few the sources are, together they need the whole of the smallest window.
+        own_min = max(1, self.min_size / len(self._sources))
+        own_fixed = min(fixed, _MAX_OWN_FIXED_SECONDS)
+        own.release(frames, admission.own_inside, seconds, own_fixed, own_min)
 
 
 def _share(wanted: Mapping[Window, int], room: int) -> dict[Window, int]:

@@ -12,6 +12,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from ..graph.batch import Request
@@ -154,7 +155,9 @@ class Batcher:
         for own, _, _ in parts:
             own.gather_seconds = max(own.gather_seconds, ready_at - own.queued_at)
         if waiting.requests:
-            waiting.deadline = waiting.requests[0].deadline
+            # Models that share a batch may differ in their timeouts.
+            next_batch = islice(waiting.requests, waiting.batch_size)
+            waiting.deadline = min(own.deadline for own in next_batch)
         else:
             del self._queues[request.model.batch_key, request.size]
         if self._queues:

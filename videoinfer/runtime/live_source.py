@@ -115,8 +115,9 @@ class LiveSource(Source):
         # A decode thread adds to the first and the muxer takes, and the other way round.
         self._unadmitted: deque[LiveFrame] = deque()
         self._admitted: deque[tuple[list[LiveFrame], ExecutionPlan, Admission, float]] = deque()
-        self._offered_plan: ExecutionPlan | None = None
-        self._offered = self._unwanted = 0
+        # So many frames for that plan, until the tick is over.
+        self._offered: tuple[ExecutionPlan, int] | None = None
+        self._unwanted = 0
         self._fault: str | None = None
         # The reader has given its last frame, and then the muxer has taken that.
         self._is_read = self._is_drained = self._was_held = False
@@ -186,14 +187,14 @@ class LiveSource(Source):
     def offer(self, now: float) -> int | None:
         """The frame policy: the only place where a decoded frame is dropped before the graph."""
         frames, is_read = self._unadmitted, self._is_read
-        if self._is_drained:
+        self._offered = None
+        if not frames or self.finalized or self._fault:
+            if is_read:
+                frames.clear()
+                self._is_drained = True
+                self.wake()
             return None
-        if is_read and (self.finalized or self._fault or not frames):
-            frames.clear()
-            self._is_drained = True
-            self.wake()
-            return None
-        plan = self._offered_plan = self._current_plan()
+        plan = self._current_plan()
         # Muxed steps cannot wait in the source's executor, so the frames wait here for its last.
         is_held = plan.muxed_steps and (
             self._admitted or self._graph_executor.holds_other_than(plan)
@@ -206,10 +207,9 @@ class LiveSource(Source):
             # It was chosen for a graph that has since been replaced.
             frames.popleft()
             self._unwanted += 1
-        if not frames:
-            return 0 if is_read else None
         try:
-            return 0 if is_held or not self._is_prepared(plan) else self._count_alike(plan)
+            can_enter = frames and not is_held and self._is_prepared(plan)
+            return self._count_alike(plan) if can_enter else 0
         except SourceError as error:
             self._fail(str(error))
             return 0
@@ -222,13 +222,13 @@ class LiveSource(Source):
             if plan.selector and not plan.selector.wants(frames[count].number):
                 break
             count += 1
-        self._offered = count
+        self._offered = plan, count
         return count
 
     def accept(self, admission: Admission, now: float) -> InFlight | None:
-        frames, plan = self._unadmitted, self._offered_plan
-        assert plan
-        if now < self._overloaded_until and (older := self._offered - admission.frames):
+        assert self._offered
+        frames, (plan, offered), self._offered = self._unadmitted, self._offered, None
+        if now < self._overloaded_until and (older := offered - admission.frames):
             # Under lasting overload the older frames would only add delay.
             self._drop_oldest(older, overloaded_at=now)
         admitted = [frames.popleft() for _ in range(admission.frames)]
@@ -329,6 +329,8 @@ class LiveSource(Source):
                     self.latencies.add(now - due)
             if now - self._rate_marks[1][0] > _RATE_SECONDS:
                 self._rate_marks = [self._rate_marks[1], (now, self.processed)]
+        else:
+            self._context.admission.leave(self.window)
 
     def snapshot(self) -> Future[Snapshot]:
         """The next frame that enters the graph, on the pipeline's device, and its result.
@@ -376,7 +378,7 @@ class LiveSource(Source):
     def release(self) -> None:
         self._last_labels = self.snapshot_labels
         super().release()
-        self._offered_plan = None
+        self._offered = None
         self._unadmitted.clear()
         self._admitted.clear()
         self._pictures_to_free.clear()

@@ -71,6 +71,8 @@ class StreamMuxer:
         if self._thread:
             self._thread.join()
         self._waiting.clear()
+        for executor in list(self._executors.values()):
+            executor.discard()
 
     def _work(self) -> None:
         try:

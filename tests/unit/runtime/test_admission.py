@@ -135,6 +135,44 @@ def test_an_idle_device_makes_no_frame_wait_for_a_batch():
     assert max(delays) < TICK_SECONDS + 0.015
 
 
+@pytest.mark.parametrize("stuck", [1, 3])
+def test_sources_that_are_stuck_leave_room_for_the_others(stuck):
+    controller = AdmissionController(min_size=3)
+    waiting = {controller.source_window(): 5 for _ in range(stuck)}
+    controller.admit(waiting)
+    assert controller.inside == controller.window
+    window = controller.source_window()
+    for _ in range(15):
+        if admission := controller.admit(waiting | {window: 4}).get(window):
+            controller.release(window, admission, 0.02, 0.02)
+    assert admission and admission.frames == 4
+
+
+@pytest.mark.parametrize(("others", "streams"), [(0, 3), (3, 1)])
+def test_a_slow_model_takes_only_its_source_s_share_of_the_streams(others, streams):
+    controller = AdmissionController(min_size=3)
+    slow, *fast = (controller.source_window() for _ in range(1 + others))
+    controller.leave(controller.source_window())
+    for _ in range(10):
+        admission = controller.admit({slow: 20})[slow]
+        for window, own in controller.admit(dict.fromkeys(fast, 1)).items():
+            controller.release(window, own, 0.01, 0.01)
+        controller.release(slow, admission, 0.7, 0.7)
+    assert admission.frames == streams
+
+
+def test_what_is_left_of_a_full_batch_keeps_its_earliest_deadline():
+    now = 0.0
+    batcher = Batcher(lambda: now)
+    for rows, timeout in [(5, 10), (1, 0.1)]:
+        settings = SimpleNamespace(batch_timeout_seconds=timeout)
+        model = SimpleNamespace(batch_key="shared", batch_size=4, settings=settings)
+        batcher.add(Request(model, (1, 1), range(rows), (), 0, None))
+    assert batcher.take(block=False) and not batcher.take(block=False)
+    now = 0.2
+    assert [(start, end) for _, start, end in batcher.take(block=False)] == [(4, 5), (0, 1)]
+
+
 def test_a_frame_that_needs_no_model_does_not_widen_the_window():
     controller = AdmissionController(min_size=2)
     window = controller.source_window()

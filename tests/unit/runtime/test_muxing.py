@@ -1,15 +1,26 @@
 """Live sources that go through their first steps as one batch get what each would get alone."""
 
+import gc
 import json
+import threading
+import time
+import weakref
 from collections import defaultdict
+from concurrent.futures import Future
 
+import numpy as np
 import pytest
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from videoinfer.graph.executor import MuxedBatch
+from tests.support.waiting import wait_for
+from videoinfer.graph.executor import MuxedBatch, MuxedExecutor
 from videoinfer.graph.ops import track
+from videoinfer.media.decode.live.reader import LiveReader
 from videoinfer.runtime import muxer
+from videoinfer.runtime.batcher import Batcher
+from videoinfer.runtime.live_source import LiveSource
+from videoinfer.runtime.store import ModelStore
 from videoinfer.sinks.jsonl import encode_result
 
 CLIPS = {
@@ -95,3 +106,71 @@ def test_a_tick_has_one_call_to_the_tracker(files, shapes_model, monkeypatch, pa
     )
     records(lambda stream: stream.infer(model).track(), alike, {"device": "cpu"}, "once")
     assert max(calls) == 6
+
+
+def test_a_head_that_raises_fails_only_its_own_frame(files, colour_model, monkeypatch, patient):
+    class Picky(vi.Head):
+        finds_objects = True
+
+        def decode(self, outputs):
+            if np.ptp(outputs[0]) > 1:
+                raise ValueError("not this colour")
+            return [[5, 5, 20, 20, 0.9, 0]]
+
+    model = vi.model(colour_model, head=Picky, names=["thing"], resize="stretch", batch_size=16)
+
+    def function(stream):
+        stream.region(box=[0.1, 0.2, 0.14, 0.3]).infer(model).track()
+
+    expected = records(function, files, {"device": "cpu"}, None)
+    assert {"error" in record for record in expected[0]["a"]} == {False, True}
+    monkeypatch.setattr(muxer, "TICK_SECONDS", 0.09)
+    assert records(function, files, {"device": "cpu"}, "once") == expected
+
+
+def test_no_frame_goes_to_a_model_that_could_not_be_made_ready(files, shapes_model, monkeypatch):
+    (failed := Future()).set_exception(RuntimeError("no memory"))
+    take_turn = LiveSource.take_turn
+    monkeypatch.setattr(ModelStore, "ready", lambda *_, **__: [failed])
+    # Several ticks pass before a busy decode thread hears of it.
+    monkeypatch.setattr(LiveSource, "take_turn", lambda self: time.sleep(0.05) or take_turn(self))
+    with vi.Pipeline(vi.Graph(lambda s: s.infer(shapes_model)), device="cpu") as pipeline:
+        pipeline.add_source(files["a"], name="a", pace="loop")
+        assert not list(pipeline)
+    assert "no memory" in pipeline.summary()["sources"]["a"]["message"]
+
+
+def test_a_silent_camera_keeps_no_replaced_model(files, shapes_model, colour_model, monkeypatch):
+    with vi.Pipeline(vi.Graph(lambda s: s.infer(shapes_model)), device="cpu") as pipeline:
+        pipeline.add_source(files["a"], pace="loop")
+        (consumer := threading.Thread(target=list, args=[pipeline])).start()
+        [model], [camera] = (
+            map(weakref.ref, pipeline._core.models.values()),
+            pipeline._core.cameras(),
+        )
+        wait_for(lambda: camera.processed)
+        monkeypatch.setattr(LiveReader, "take", lambda *_: time.sleep(0.01) or [])
+        time.sleep(0.1)
+        pipeline.reconfigure(vi.Graph(lambda s: s.infer(colour_model)))
+        wait_for(lambda: gc.collect() < 0 or not model(), seconds=5)
+    consumer.join()
+
+
+def test_closing_frees_the_frames_in_a_muxed_batch_at_once(files, shapes_model, monkeypatch):
+    batches, enter = weakref.WeakSet(), MuxedExecutor.enter
+
+    def noting(self, members):
+        batches.update(own.batch for own in members)
+        return enter(self, members)
+
+    monkeypatch.setattr(Batcher, "add", lambda *_: None)
+    monkeypatch.setattr(MuxedExecutor, "enter", noting)
+    graph = vi.Graph(lambda s: s.infer(shapes_model))
+    gc.disable()
+    try:
+        with vi.Pipeline(graph, device="cpu") as pipeline:
+            pipeline.add_source(files["a"], pace="loop")
+            wait_for(lambda: batches)
+        assert not batches
+    finally:
+        gc.enable()
