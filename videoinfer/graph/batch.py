@@ -31,6 +31,11 @@ Spans = tuple[NDArray[np.float64], Flags, Indices]
 class Receiver(Protocol):
     """Is told, on an inference thread, that its requests have outputs, or why they have none."""
 
+    def collect(self) -> None:
+        """Take them, but run no step that may be slow. A camera's next turn would then run those."""
+
+    def resume(self) -> None: ...
+
     def advance(self) -> None: ...
 
     def fail(self, error: BaseException, /) -> None: ...

@@ -82,12 +82,14 @@ class GraphExecutor:
         self.advance()
 
     def advance(self) -> None:
-        """Never waits: if another thread is inside, perhaps in a slow rule, that one goes on."""
         self._has_work = True
         self.resume()
 
+    def collect(self) -> None:
+        self._has_work = True
+
     def resume(self) -> None:
-        """As `advance`, if any batch has been unparked since."""
+        """Never waits: if another thread is inside, perhaps in a slow rule, that one goes on."""
         while self._has_work and self._lock.acquire(blocking=False):
             try:
                 self._has_work = False
@@ -193,9 +195,11 @@ class MuxedExecutor:
             self._in_flight.append((item, members))
             return len(self._in_flight) == 1 and bool(self._run_steps())
 
-    def advance(self) -> None:
+    def collect(self) -> None:
         with self._lock:
             self._finished += self._run_steps()
+
+    def resume(self) -> None:
         # One at a time, so that a source's slow rule leaves the others to another thread.
         while True:
             try:
@@ -203,6 +207,10 @@ class MuxedExecutor:
             except IndexError:
                 return
             executor.resume()
+
+    def advance(self) -> None:
+        self.collect()
+        self.resume()
 
     def discard(self) -> None:
         """Let go of the frames in flight, which would otherwise wait for the garbage collector."""
