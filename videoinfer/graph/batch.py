@@ -32,7 +32,7 @@ class Receiver(Protocol):
     """Is told, on an inference thread, that its requests have outputs, or why they have none."""
 
     def collect(self) -> None:
-        """Take them, but run no step that may be slow. A camera's next turn would then run those."""
+        """Take them, but run no step that may be slow. A camera's next turn can run those."""
 
     def resume(self) -> None: ...
 
