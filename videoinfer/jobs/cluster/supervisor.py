@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from . import messages as m
+from .logins import LoginStep, WorkerLogins
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class WorkerSlot:
     device: str
     state: Phase = Phase.STARTING
     commands: list[m.Command] = field(default_factory=list)
+    logins: WorkerLogins = field(default_factory=WorkerLogins)
     has_answered: bool = False
     lives: int = 0
     false_starts: int = 0
@@ -107,6 +109,7 @@ class Supervisor(ABC, Generic[Member]):
                 continue
             if isinstance(answer, m.Death):
                 member.lives += 1
+                member.logins.release()
                 member.false_starts += member.state not in (Phase.READY, Phase.FINISHING)
                 # After a stop, a signal to the whole group may have done it.
                 self.deaths += not self.is_stopped
@@ -116,8 +119,10 @@ class Supervisor(ABC, Generic[Member]):
             for event in answer:
                 if isinstance(event, m.LogRecord):
                     self._forward_log(slot, event)
-                else:
+                elif not isinstance(event, LoginStep):
                     yield member, event
+                elif member.state is not Phase.GONE:
+                    member.logins.note(event)
 
     def _give_commands(self, is_over: bool) -> None:
         for member in self._members.values():
@@ -126,6 +131,7 @@ class Supervisor(ABC, Generic[Member]):
                 self._dismiss(member)
             if not member.has_answered or member.state is Phase.GONE:
                 continue
+            member.commands += member.logins.turns()
             if is_over:
                 member.state = Phase.FINISHING
                 member.commands.append(m.Finish(at_once=self.is_stopped))
@@ -150,4 +156,5 @@ class Supervisor(ABC, Generic[Member]):
     def _dismiss(self, member: Member, *, is_done: bool = False) -> None:
         if member.state is not Phase.GONE:
             member.state = Phase.GONE
+            member.logins.release()
             self._launcher.dismiss(member.slot, is_done=is_done)

@@ -8,17 +8,20 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from ...devices.base import Device
 from ...engines import preload
 from ...errors import OutputError
 from ...graph.builder import Graph
+from ...media.decode.live.camera import LoginLimiter
 from ...runtime.core import PipelineCore, open_configured_device
 from ...util.progress import PROGRESS
 from ..checkpoint_store import CheckpointStore
 from ..process import allow_many_descriptors
 from . import messages as m
+from .logins import LoginTurn, RemoteLimiter
 
 _STATUS_SECONDS = 0.5
 # Past this, results that are sent back wait for the caller to take them.
@@ -52,6 +55,7 @@ class Worker(ABC):
         self._speed = ExitStack()
         self._status_due = 0.0
         self._is_done = self._is_stopped = False
+        LoginLimiter.remote = partial(RemoteLimiter, self._post)
         logger = logging.getLogger("videoinfer")
         logger.addHandler(LogForwarder(self._post))
         logger.setLevel(PROGRESS)
@@ -59,7 +63,7 @@ class Worker(ABC):
 
     @abstractmethod
     def _obey(self, command: m.Command) -> None:
-        """Any but `Finish`. It must not wait."""
+        """Any but `Finish` and `LoginTurn`. It must not wait."""
 
     @abstractmethod
     def _status(self) -> m.Event:
@@ -67,7 +71,9 @@ class Worker(ABC):
 
     def exchange(self, commands: list[m.Command]) -> list[m.Event]:
         for command in commands:
-            if not isinstance(command, m.Finish):
+            if isinstance(command, LoginTurn):
+                RemoteLimiter.answer(command)
+            elif not isinstance(command, m.Finish):
                 self._obey(command)
             elif core := self._core:
                 self._is_stopped |= command.at_once

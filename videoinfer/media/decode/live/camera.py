@@ -96,8 +96,12 @@ class LoginLimiter:
     A recorder locks out a host that keeps sending a wrong password. While none of the cameras is
     connected, the password is in doubt. They then try one at a time, and after `MAX_REFUSALS` the
     rest wait too.
+
+    Attributes:
+        remote: In a worker, what `of` gives, since the coordinator keeps the count for all.
     """
 
+    remote: ClassVar[Callable[[str, LiveTimeouts], "LoginLimiter"] | None] = None
     _shared: ClassVar[WeakValueDictionary[object, Self]] = WeakValueDictionary()
     _lock = threading.RLock()
 
@@ -107,10 +111,12 @@ class LoginLimiter:
         self._refused_at: deque[float] = deque(maxlen=MAX_REFUSALS)
 
     @classmethod
-    def of(cls, url: str, timeouts: LiveTimeouts) -> Self:
+    def of(cls, url: str, timeouts: LiveTimeouts) -> "LoginLimiter":
         """A URL without a password shares with none."""
         if not (secrets := credentials(url)):
             return cls(timeouts)
+        if cls.remote:
+            return cls.remote(url, timeouts)
         host = re.split(r"[/?#]", url)[2]
         with cls._lock:
             return cls._shared.setdefault((host, secrets), cls(timeouts))
@@ -127,16 +133,22 @@ class LoginLimiter:
         """Waits for a turn. If this gives True, call `end_attempt`."""
         started = time.monotonic()
         while not stopped.is_set():
-            with self._lock:
-                if self.is_locked_out:
-                    break
-                # A channel that hangs must not keep the others waiting.
-                waited = time.monotonic() - max([started, *self._refused_at])
-                if self._connected or not self._trying or waited > self._timeouts.read_seconds:
-                    self._trying += 1
-                    return True
+            if (has_turn := self.take_turn(started)) is not None:
+                return has_turn
             stopped.wait(_POLL_SECONDS)
         return False
+
+    def take_turn(self, waiting_since: float) -> bool | None:
+        """As `begin_attempt`, but None where that would wait."""
+        with self._lock:
+            if self.is_locked_out:
+                return False
+            # A channel that hangs must not keep the others waiting.
+            waited = time.monotonic() - max([waiting_since, *self._refused_at])
+            if self._connected or not self._trying or waited > self._timeouts.read_seconds:
+                self._trying += 1
+                return True
+            return None
 
     def end_attempt(self, *, connected: bool, refused: bool) -> None:
         """If `connected`, call `disconnect` later."""
