@@ -23,7 +23,9 @@ from tests.support.sharded import (
     write_site,
 )
 from tests.support.waiting import wait_for
+from tests.system.test_live_logins import MD5, recorder
 from tests.system.test_workers import EMULATING
+from videoinfer.media.decode.live.camera import MAX_REFUSALS
 from videoinfer.util import process
 
 WITHOUT_PLUGIN = SCRIPT.replace('found:rule("sign")', "")
@@ -115,6 +117,72 @@ def test_a_worker_that_hangs_holds_up_no_other(flags, tmp_path):
         finally:
             worker.resume()
         server.wait_for_frames(server.add("c", "gate.mp4", model="a"))
+
+
+def test_what_waits_for_a_worker_that_hangs_is_refused(flags, tmp_path):
+    constants = {"videoinfer.server.links.STUCK_SECONDS": 1}
+    flags += "--workers", 1, "--out", tmp_path / "out"
+    with Server(tmp_path, *flags, constants=constants) as server:
+        server.wait_for_frames(server.add("a", "gate.mp4", model="a"))
+        server.http.delete("/sources/a").raise_for_status()
+        [worker] = workers_of(server)
+        worker.suspend()
+        try:
+            assert server.http.post("/models/best/infer", content=b"text").status_code == 503
+            again = {"url": "gate.mp4", "name": "a", "params": {"model": "a"}}
+            assert server.http.post("/sources", json=again).status_code == 503
+        finally:
+            worker.resume()
+        wait_for(lambda: server.http.post("/sources", json=again).is_success)
+
+
+def test_no_counter_falls_and_a_reload_is_checked_on_a_dead_workers_cameras(flags, tmp_path):
+    highest = {}
+
+    def check_counters(server):
+        for key, value in server.metrics().items():
+            if key[0].endswith(("_total", "_count")) and key[0] != "worker_cpu_seconds_total":
+                assert value >= highest.get(key, 0), key
+                highest[key] = value
+
+    def workers_by_camera():
+        files = ((Path(file.path), own) for own in workers_of(server) for file in own.open_files())
+        return {path.name[0]: own for path, own in files if path.suffix == ".jsonl"}
+
+    out = tmp_path / "out"
+    with Server(tmp_path, *flags, "--workers", 2, "--out", out) as server:
+        for name in "ab":
+            server.add(name, "gate.mp4", model="a")
+        wait_for(lambda: crossings(server, "a") and len(workers_by_camera()) == 2, pause=0.05)
+        # Its worker gives up the model, which the other keeps.
+        server.http.delete("/sources/b").raise_for_status()
+        check_counters(server)
+        server.http.post("/graph/reload").raise_for_status()
+        server.wait_for_frames("a")
+        check_counters(server)
+
+        worker = workers_by_camera()["a"]
+        worker.suspend()
+        # As if the worker had written none of the records that it has reported.
+        os.truncate(min(out.glob("a.*Z.jsonl")), 0)
+        worker.kill()
+        wait_for(lambda: server.sources()["a"]["state"] == "reconnecting")
+        (tmp_path / "bad.onnx").write_text("not a model")
+        further = 'if stream.name == "a" then stream:infer(vi.model { file = "bad.onnx" }) end'
+        (tmp_path / "graph.lua").write_text(WITHOUT_PLUGIN % further)
+        assert "bad.onnx" in server.http.post("/graph/reload").json()["detail"]
+        check_counters(server)
+        assert next_record(server, "a")["revision"] == 1
+
+
+def test_workers_share_the_limit_on_login_attempts(flags, tmp_path):
+    with recorder(MD5) as seen:
+        rows = [f"rtsp://me:wrong@{seen.address}/{n},camera{n},a" for n in range(8)]
+        (tmp_path / "list.csv").write_text("\n".join(["url,name,model", *rows]))
+        with Server(tmp_path, *flags, "--sources", tmp_path / "list.csv", "--workers", 2) as server:
+            wait_for(lambda: all(own["message"] for own in server.sources().values()), pause=0.05)
+            assert "wrong" not in server.log + str(server.sources())
+    assert len(seen.logins) == MAX_REFUSALS
 
 
 def test_stored_cameras_start_in_workers_and_a_signal_to_all_loses_nothing(flags, tmp_path):

@@ -14,7 +14,7 @@ from ..results import encoder
 from ..util.options import unknown
 from .errors import HttpError
 from .http import Pools, answers, on, read_body
-from .links import ShardLink
+from .links import PATIENCE_SECONDS, ShardLink
 from .metrics import exposition
 from .result_stream import ResultStream
 from .service import Service
@@ -181,9 +181,13 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
         waiting[ticket := object()] = link
         try:
             content = await read_body(request, MAX_IMAGE_BYTES)
-            record = await asyncio.wrap_future(link.call(Shard.infer, name, content))
+            record = asyncio.wrap_future(link.call(Shard.infer, name, content))
+            while not (await asyncio.wait([record], timeout=PATIENCE_SECONDS))[0]:
+                # Or the images that it holds would leave no room for other workers' models.
+                if not (link.is_healthy or link.is_responsive) and record.cancel():
+                    raise HttpError(503, "the model's worker does not answer")
         finally:
             del waiting[ticket]
-        return Response(record, media_type="application/json")
+        return Response(record.result(), media_type="application/json")
 
     return router

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -43,12 +43,14 @@ class ShardLink(ABC):
         slot: Its number, which its replacement will have too.
         report: Its latest from while it ran.
         last_report: Its very latest, for the summary.
+        retired: The sum of the last summaries of the workers that have died in its slot, if any.
         cause: Why it has gone, once it has.
     """
 
     def __init__(self, slot: int, sse: SseHub) -> None:
         self.slot, self._sse = slot, sse
         self.report = self.last_report = ShardReport(RunSummary(sources={}))
+        self.retired: Sequence[RunSummary] = ()
         self.is_up = False
         self.cause: str | None = None
 
@@ -84,9 +86,9 @@ class ShardLink(ABC):
         return noted
 
     def note(self, report: ShardReport) -> None:
-        self.last_report = report
-        if not report.is_stopped:
-            self.report = report
+        if report.number > self.last_report.number:
+            self.last_report = report
+            self.report = self.report if report.is_stopped else report
         self._sse.add_events(report.events)
 
 
@@ -110,9 +112,9 @@ class LocalLink(ShardLink):
 class WorkerLink(ShardLink):
     """The link to a shard in a worker. The coordinator's thread carries its calls."""
 
-    def __init__(self, slot: int, sse: SseHub) -> None:
+    def __init__(self, slot: int, sse: SseHub, retired: Sequence[RunSummary]) -> None:
         super().__init__(slot, sse)
-        self.heard_at = time.monotonic()
+        self.retired, self.heard_at = retired, time.monotonic()
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._unsent: list[ShardCall] = []
         self._unanswered: dict[int, Future[Any]] = {}
@@ -180,7 +182,6 @@ class ServerCoordinator(Supervisor[_Slot]):
 
     Attributes:
         links: By slot, the present one of each worker that has not been given up.
-        retired: The sum of the last summaries of the workers that have died.
         make_graph: For the workers that start from now on.
         refusals: By slot, why a worker was given up.
         served_at: When a worker was last up.
@@ -191,7 +192,6 @@ class ServerCoordinator(Supervisor[_Slot]):
     ) -> None:
         super().__init__(launcher)
         self.links: dict[int, WorkerLink] = {}
-        self.retired: list[RunSummary] = []
         self.make_graph, self.served_at = make_graph, time.monotonic()
         self.refusals: dict[int, Exception] = {}
         out = config.out and config.out.absolute()
@@ -214,9 +214,9 @@ class ServerCoordinator(Supervisor[_Slot]):
             self.refusals[slot] = error
             self.links = {own: link for own, link in self.links.items() if own != slot}
 
-    def _new_link(self, slot: int) -> WorkerLink:
+    def _new_link(self, slot: int, *retired: RunSummary) -> WorkerLink:
         with self._lock:
-            self.links = self.links | {slot: WorkerLink(slot, self._sse)}
+            self.links = self.links | {slot: WorkerLink(slot, self._sse, retired)}
             return self.links[slot]
 
     def _launch(self, member: _Slot) -> None:
@@ -288,9 +288,10 @@ class ServerCoordinator(Supervisor[_Slot]):
             )
             if member.state is Phase.READY and now - (member.opened_at or now) > _LASTING_SECONDS:
                 member.backoff.reset()
-            member.link = self._new_link(member.slot)
-            if link.last_report.summary.device:
-                self.retired = [RunSummary.of_workers([*self.retired, link.last_report.summary])]
+            retired, last = link.retired, link.last_report
+            if last.number:
+                retired = [RunSummary.of_workers([*retired, last.summary])]
+            member.link = self._new_link(member.slot, *retired)
             member.state, member.has_answered = Phase.STARTING, False
             member.restart_at = now + member.backoff.after_failure()
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
 from prometheus_client.registry import Collector
 
 from ..runtime.live_source import LATENCY_BOUNDS
-from ..stats import OUTCOMES
+from ..stats import OUTCOMES, SourceStats
 from .service import Service
+from .shard_group import PlacedCamera
 from .totals import model_totals, publisher_totals
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"
@@ -86,25 +88,40 @@ class _Collector(Collector):
         return families.values()
 
     def _sources(self) -> _Samples:
+        cameras = self.service.shards.cameras
         for name, stats in self.service.registry.stats().items():
+            least = self._least(cameras[name]) if name in cameras else stats
             for outcome in OUTCOMES:
-                yield "source_frames", [name, outcome], getattr(stats, outcome)
+                frames = max(getattr(stats, outcome), getattr(least, outcome))
+                yield "source_frames", [name, outcome], frames
             yield "source_frames_per_second", [name], stats.processed_per_second
             yield "source_reconnects", [name], stats.reconnects
             for state in _STATES:
                 yield "source_state", [name, state], stats.state == state
             for line, counts in stats.lines.items():
                 for direction, count in counts.items():
-                    yield "line_crossings", [name, line, direction], count
+                    before = least.lines.get(line, {}).get(direction, 0)
+                    yield "line_crossings", [name, line, direction], max(count, before)
             for zone, counts in stats.zones.items():
-                yield "zone_entries", [name, zone], counts["entered"]
+                before = least.zones.get(zone, {}).get("entered", 0)
+                yield "zone_entries", [name, zone], max(counts["entered"], before)
                 yield "zone_occupancy", [name, zone], counts["occupancy"]
-        for name, camera in self.service.shards.cameras.items():
+        for name, camera in cameras.items():
             report = camera.report
             yield "source_queued", [name], 0 if camera.is_down else report.queued
             below = accumulate(report.latency_counts or [0] * len(_BOUNDS))
             buckets = list(zip(_BOUNDS, below, strict=True))
             yield "source_latency_seconds", [name], buckets, report.latency_seconds
+
+    def _least(self, camera: PlacedCamera) -> SourceStats:
+        """Totals go on from the records that a dead worker had written, which may be fewer.
+
+        A counter that fell would be taken to have risen from zero, so it stands until they catch
+        up. But a new graph may have moved a line or zone, which does count from zero.
+        """
+        if camera.earlier.good_revision == self.service.shards.revision:
+            return camera.earlier.stats
+        return replace(camera.earlier.stats, lines={}, zones={})
 
     def _models(self) -> _Samples:
         for name, stats in model_totals(self.service.processes).items():

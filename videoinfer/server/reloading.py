@@ -87,10 +87,11 @@ class Reloader:
         """If it raises, the old graph runs on."""
         shards = self._shards
         before = shards.version, shards.revision
-        has_worked = any(good == shards.revision for good, _ in shards.verdicts().values())
         try:
             version = self.files.read()
             placeholders, unchecked = self._placeholders(version.graph)
+            shards.await_restored()
+            has_worked = any(good == shards.revision for good, _ in shards.verdicts().values())
             shards.reconfigure(version, placeholders)
         except Exception as error:
             self.error = explain(error)

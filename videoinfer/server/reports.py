@@ -14,6 +14,7 @@ class CameraReport(Struct):
     Attributes:
         latency_counts: For each of `LATENCY_BOUNDS`, and for the rest.
         history: Its ids and totals, if no folder has them.
+        good_revision: See `LiveSource`.
     """
 
     stats: SourceStats
@@ -21,12 +22,14 @@ class CameraReport(Struct):
     latency_counts: list[int] = []
     latency_seconds: float = 0.0
     history: CameraHistory | None = None
+    good_revision: int = -1
 
 
 class ShardReport(Event):
     """A shard's state.
 
     Attributes:
+        number: Later ones have higher numbers, though they may arrive first.
         models: Those of the present graph. The summary also has the earlier ones.
         queues: By their metrics' names.
         events: The latest of those since its last report.
@@ -34,6 +37,7 @@ class ShardReport(Event):
     """
 
     summary: RunSummary
+    number: int = 0
     cameras: dict[str, CameraReport] = field(default_factory=dict)
     models: dict[str, ModelStats] = field(default_factory=dict)
     queued_images: dict[str, int] = field(default_factory=dict)

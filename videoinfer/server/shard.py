@@ -6,12 +6,14 @@ that it calls take and give what can be pickled, return a future, and never wait
 
 import math
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, wraps
+from itertools import count
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -83,10 +85,11 @@ class Shard:
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
         self._snapshots = SnapshotCache(core.device)
         threads = {"changes": 1, "reports": 1, "pictures": 1, "images": 2}
-        self._pools = {name: executor(f"shard-{name}", count) for name, count in threads.items()}
+        self._pools = {name: executor(f"shard-{name}", size) for name, size in threads.items()}
         self._loaded: dict[str, CompiledGraph] = {}
         self._decide: Callable[[bool], None] | None = None
         self._heartbeat = time.monotonic()
+        self._reporting, self._report_numbers = threading.Lock(), count(1)
 
     # For its own process.
 
@@ -114,15 +117,19 @@ class Shard:
         return time.monotonic() - min(writing_since or math.inf, self._heartbeat) <= STUCK_SECONDS
 
     def make_report(self) -> ShardReport:
+        with self._reporting:
+            return self._report(next(self._report_numbers))
+
+    def _report(self, number: int) -> ShardReport:
         core = self.core
         cameras, models, summary = core.cameras(), list(core.models.values()), core.summary()
-        report = ShardReport(summary, models=core.store.stats(models))
+        report = ShardReport(summary, number, models=core.store.stats(models))
         for camera in cameras:
             if stats := summary.sources.get(camera.name):
                 latencies = camera.latencies.counts.copy(), camera.latencies.total_seconds
                 history = self._sampler.history(camera) if self._sampler else None
                 report.cameras[camera.name] = CameraReport(
-                    stats, camera.queued, *latencies, history
+                    stats, camera.queued, *latencies, history, camera.good_revision
                 )
         report.queued_images = queued = Counter({model.name: 0 for model in models})
         for pool in core.store.pools.values():
@@ -170,6 +177,9 @@ class Shard:
         loaded, self._loaded = self._loaded, {}
         histories = {s.name: self._history(s.name, earlier.get(s.name)) for s in sources}
         self.core.add(sources, [loaded[source.name] for source in sources], histories)
+        for camera in self.core.cameras():
+            if last := earlier.get(camera.name):
+                _carry_over(last, camera)
 
     def _history(self, name: str, last: CameraReport | None) -> CameraHistory:
         if self._jsonl:
@@ -177,8 +187,8 @@ class Shard:
             if last:
                 # No record tells of these, and a counter must not fall.
                 own = history.report
-                for count in ("skipped", "dropped", "reconnects"):
-                    setattr(own, count, max(getattr(own, count), getattr(last.stats, count)))
+                for field in ("skipped", "dropped", "reconnects"):
+                    setattr(own, field, max(getattr(own, field), getattr(last.stats, field)))
                 own.frames = sum(getattr(own, outcome) for outcome in OUTCOMES)
             return history
         if not (last and last.history):
@@ -278,6 +288,16 @@ class Shard:
         from .images import ImageInference
 
         return ImageInference(self.core, self._pools["images"])
+
+
+def _carry_over(last: CameraReport, camera: LiveSource) -> None:
+    """What no history has: its latencies, and that a reload which fails may be rolled back."""
+    camera.good_revision = max(camera.good_revision, last.good_revision)
+    latencies, worst = camera.latencies, (last.stats.latency_seconds or {}).get("max", 0)
+    for bucket, frames in enumerate(last.latency_counts):
+        latencies.counts[bucket] += frames
+    latencies.total_seconds += last.latency_seconds
+    latencies.worst_seconds = max(latencies.worst_seconds, worst)
 
 
 def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:

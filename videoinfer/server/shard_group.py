@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 # How often a camera is tried again that a dead worker's replacement has refused.
 _RETRY_SECONDS = 30.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -48,7 +49,8 @@ class PlacedCamera:
     """A camera and its shard. It is down from when that dies until its replacement takes it.
 
     Attributes:
-        earlier: Its last report from before its present shard.
+        earlier: Its last report from before its present shard, which may count records that were
+            lost with the worker.
         shot: The last that has passed through the server, which outlasts its worker.
         refusal: Why the replacement has not taken it, and when it is tried again.
     """
@@ -86,7 +88,7 @@ class PlacedCamera:
 class ShardGroup:
     """A server's cameras and graph, whichever processes run them.
 
-    `add`, `load_spare`, `reconfigure` and `restore` are for one thread. The rest is thread-safe.
+    Adding, loading, restoring and reconfiguring are for one thread. The rest is thread-safe.
 
     Attributes:
         cameras: By name. It is replaced, and never changed.
@@ -125,15 +127,12 @@ class ShardGroup:
         if len(self.cameras) + len(sources) > MAX_LIVE_SOURCES:
             raise SettingsError(f"a server takes at most {MAX_LIVE_SOURCES} sources")
         models = {source.name: models_of(self.version.graph, source) for source in sources}
+        for name in models:
+            self._await_history(name)
         running = self._running()
         self.processes.grow([*(camera.source for camera in running), *sources], self.version.graph)
         name_models(self._names, models.values(), (camera.models for camera in running))
         groups = self._place_and_load(sources, models, running)
-        for name in models:
-            if link := self._removed.get(name):
-                # Its worker may have died since.
-                with suppress(HttpError):
-                    link.call(Shard.hand_over, name).result()
         starts = {link: self._start(link, group, {}) for link, group in groups.items()}
         if failure := _first_failure(starts.values()):
             for link in (link for link, start in starts.items() if not start.exception()):
@@ -148,6 +147,19 @@ class ShardGroup:
         }
         with self._lock:
             self.cameras = self.cameras | added
+
+    def _await_history(self, name: str) -> None:
+        """Until a removed camera of this name writes no more."""
+        if self._folder and (link := self._removed.get(name)):
+            final = link.call(Shard.hand_over, name)
+            while not wait([final], _POLL_SECONDS).done:
+                if not link.is_responsive and link.is_up:
+                    raise HttpError(
+                        503, "the worker that had a source of this name does not answer"
+                    )
+            # Its worker may have died since.
+            with suppress(HttpError):
+                final.result()
 
     def _place_and_load(
         self,
@@ -232,6 +244,18 @@ class ShardGroup:
             with suppress(VideoInferError, MemoryError):
                 if any(link.is_up for link in links.values()):
                     self.load_spare(self._spare[1])
+
+    def await_restored(self) -> None:
+        """Until the cameras that are down are back or held, so that a graph is checked on them.
+
+        Not for ever, since the new graph may be the cure for what kills their workers.
+        """
+        deadline = time.monotonic() + STUCK_SECONDS
+        while time.monotonic() < deadline and not self.processes.is_stopped:
+            if all(camera.refusal or not camera.is_down for camera in self.cameras.values()):
+                return
+            time.sleep(_POLL_SECONDS)
+            self.restore()
 
     def _restore(
         self, link: ShardLink, cameras: Sequence[PlacedCamera], loading: Future[None]
@@ -320,19 +344,19 @@ class ShardGroup:
     def summary(self) -> RunSummary:
         """Once the shards have ended. It also has the folder's cameras of earlier runs."""
         assert self._folder
-        parts = [link.last_report.summary for link in self.processes.links]
+        links = self.processes.links
+        parts = [link.last_report.summary for link in links]
         if not self.processes.has_workers:
             return with_absent_cameras(self._folder, parts[0])
-        coordinator = self.processes.coordinator
-        summary = RunSummary.of_workers([*coordinator.retired, *(p for p in parts if p.device)])
-        summary.workers = {"count": len(parts), "deaths": coordinator.deaths}
-        # One that was removed may have run on several shards, each time from its history.
-        removed = [(n, own) for p in parts for n, own in p.sources.items() if n not in self.cameras]
-        latest = dict(sorted(removed, key=lambda item: item[1].frames))
+        retired = [own for link in links for own in link.retired]
+        summary = RunSummary.of_workers([*retired, *(part for part in parts if part.device)])
+        summary.workers = {"count": len(parts), "deaths": self.processes.coordinator.deaths}
+        latest = {name: own for part in parts for name, own in part.sources.items()}
         for name, camera in self.cameras.items():
-            latest[name] = camera.link.last_report.cameras.get(name, camera.report).stats
-        # For those whose worker has not had the last word, the folder knows better.
-        summary.sources = {name: own for name, own in latest.items() if own.state == "ended"}
+            latest[name] = own = camera.link.last_report.cameras.get(name, camera.report).stats
+            # Otherwise the folder knows better, as it does of one that may have run on several.
+            if own.state == "ended":
+                summary.sources[name] = own
         stored = with_absent_cameras(self._folder, summary).sources
         unstored = {name: CameraHistory(report=own).final_stats() for name, own in latest.items()}
         summary.sources = unstored | stored
