@@ -120,7 +120,10 @@ def test_a_worker_that_hangs_holds_up_no_other(flags, tmp_path):
 
 
 def test_what_waits_for_a_worker_that_hangs_is_refused(flags, tmp_path):
-    constants = {"videoinfer.server.links.STUCK_SECONDS": 1}
+    constants = {
+        "videoinfer.server.links.STUCK_SECONDS": 1,
+        "videoinfer.server.links.ServerCoordinator._stop_seconds": 0.1,
+    }
     flags += "--workers", 1, "--out", tmp_path / "out"
     with Server(tmp_path, *flags, constants=constants) as server:
         server.wait_for_frames(server.add("a", "gate.mp4", model="a"))
@@ -134,6 +137,18 @@ def test_what_waits_for_a_worker_that_hangs_is_refused(flags, tmp_path):
         finally:
             worker.resume()
         wait_for(lambda: server.http.post("/sources", json=again).is_success)
+        worker.suspend()
+        assert server.stop() == 0 and "A worker did not stop in time" in server.log
+
+
+def test_a_camera_that_is_removed_while_its_worker_is_dead_gets_its_table(flags, tmp_path):
+    with Server(tmp_path, *flags, "--workers", 1, "--out", tmp_path / "out", "--parquet") as server:
+        server.add("a", "gate.mp4", model="a")
+        [file] = wait_for(lambda: [p for p in tmp_path.glob("out/*.jsonl") if p.stat().st_size])
+        workers_of(server)[0].kill()
+        wait_for(lambda: server.sources()["a"]["state"] == "reconnecting")
+        server.http.delete("/sources/a").raise_for_status()
+        wait_for(file.with_suffix(".parquet").exists)
 
 
 def test_no_counter_falls_and_a_reload_is_checked_on_a_dead_workers_cameras(flags, tmp_path):
@@ -204,10 +219,14 @@ def test_stored_cameras_start_in_workers_and_a_signal_to_all_loses_nothing(flags
         server.http.delete("/sources/a").raise_for_status()
         server.wait_for_frames(server.add("a", "gate.mp4", model="b"), 30)
         assert sorted(map(cameras_in, workers)) == [["a", "d"], ["c"]]
+        # As if a model's load held its GIL, for longer than a job would wait.
+        workers[0].suspend()
         os.kill(server.process.pid, signal.SIGTERM)
         for worker in workers:
             worker.terminate()
-        assert server.wait() == 0
+        server.process.join(2)
+        workers[0].resume()
+        assert server.wait() == 0 and "did not stop" not in server.log
     whole = summary(out)
     assert whole["workers"] == {"count": 2, "deaths": 0} and whole["sources"].keys() == set("abcd")
     for name, own in whole["sources"].items():

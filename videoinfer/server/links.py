@@ -187,6 +187,9 @@ class ServerCoordinator(Supervisor[_Slot]):
         served_at: When a worker was last up.
     """
 
+    # No checkpoint brings back a camera's records. Docker waits twice as long before it kills.
+    _stop_seconds = 5.0
+
     def __init__(
         self, launcher: m.Launcher, make_graph: Callable[[], Graph], config: RunConfig, sse: SseHub
     ) -> None:
@@ -296,5 +299,7 @@ class ServerCoordinator(Supervisor[_Slot]):
             member.restart_at = now + member.backoff.after_failure()
 
     def _dismiss(self, member: _Slot, *, is_done: bool = False) -> None:
+        if self.is_stopped and member.link.is_up and not is_done:
+            log.warning("A worker did not stop in time, so its last records may be lost.")
         member.link.end("it was dismissed")
         super()._dismiss(member, is_done=is_done)

@@ -220,6 +220,8 @@ class ShardGroup:
             if len(self._removed) > MAX_LIVE_SOURCES:
                 del self._removed[next(iter(self._removed))]
         wait([link.call(Shard.remove, name)], PATIENCE_SECONDS)
+        if link.cause and self._folder:
+            self._folder.announce_recordings(name)
 
     def restore(self) -> None:
         """Hand the cameras of dead workers to their replacements, as far as those are up."""

@@ -17,8 +17,6 @@ log = logging.getLogger(__name__)
 # A busy cluster may never place a worker, so it is waited for no longer than this.
 AWAITED_SECONDS = 60
 _POLL_SECONDS = 0.1
-# How long workers may take to store their progress after a stop.
-_STOP_SECONDS = 1.5
 _MAX_REMEMBERED = 1000
 _PROGRESS_SECONDS = 1.0
 
@@ -58,6 +56,9 @@ class Supervisor(ABC, Generic[Member]):
         failure: What has stopped the run.
     """
 
+    # How long workers may take to store their progress after a stop.
+    _stop_seconds = 1.5
+
     def __init__(self, launcher: m.Launcher) -> None:
         self.failure: Exception | None = None
         self.deaths = 0
@@ -90,7 +91,7 @@ class Supervisor(ABC, Generic[Member]):
 
     def stop(self) -> None:
         """Safe in a signal handler."""
-        self._stop_deadline = min(self._stop_deadline, time.monotonic() + _STOP_SECONDS)
+        self._stop_deadline = min(self._stop_deadline, time.monotonic() + self._stop_seconds)
 
     def fail(self, error: Exception) -> None:
         self.failure = self.failure or error
