@@ -122,7 +122,8 @@ class Supervisor(ABC, Generic[Member]):
                     self._forward_log(slot, event)
                 elif not isinstance(event, LoginStep):
                     yield member, event
-                elif member.state is not Phase.GONE:
+                # An earlier event may have had it dismissed.
+                elif member not in self._in(Phase.GONE):
                     member.logins.note(event)
 
     def _give_commands(self, is_over: bool) -> None:

@@ -24,7 +24,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
@@ -102,7 +102,7 @@ class LoginLimiter:
     """
 
     remote: ClassVar[Callable[[str, LiveTimeouts], "LoginLimiter"] | None] = None
-    _shared: ClassVar[WeakValueDictionary[object, Self]] = WeakValueDictionary()
+    _shared: ClassVar[WeakValueDictionary[object, "LoginLimiter"]] = WeakValueDictionary()
     _lock = threading.RLock()
 
     def __init__(self, timeouts: LiveTimeouts) -> None:
