@@ -20,6 +20,7 @@ from tests.support.sharded import (
     crossings,
     ids_in,
     next_record,
+    snapshot,
     write_site,
 )
 from tests.support.waiting import wait_for
@@ -141,14 +142,27 @@ def test_what_waits_for_a_worker_that_hangs_is_refused(flags, tmp_path):
         assert server.stop() == 0 and "A worker did not stop in time" in server.log
 
 
-def test_a_camera_that_is_removed_while_its_worker_is_dead_gets_its_table(flags, tmp_path):
-    with Server(tmp_path, *flags, "--workers", 1, "--out", tmp_path / "out", "--parquet") as server:
-        server.add("a", "gate.mp4", model="a")
-        [file] = wait_for(lambda: [p for p in tmp_path.glob("out/*.jsonl") if p.stat().st_size])
+def test_changes_while_the_only_worker_is_dead(flags, tmp_path):
+    def kill_worker():
         workers_of(server)[0].kill()
         wait_for(lambda: server.sources()["a"]["state"] == "reconnecting")
+
+    out, script = tmp_path / "out", tmp_path / "graph.lua"
+    with Server(tmp_path, *flags, "--workers", 1, "--out", out, "--parquet") as server:
+        server.wait_for_frames(server.add("a", "gate.mp4", model="a"))
+        kill_worker()
+        script.write_text(WITHOUT_PLUGIN % 'found:rule(function() error("no") end)')
+        assert "error" not in next_record(server, "a", lambda own: own.get("revision") == 2)
+
+        # The picture that outlasts a worker must not show what has been pixelated since.
+        snapshot(server, "a")
+        script.write_text(WITHOUT_PLUGIN % 'stream:video { pixelate = "patch" }')
+        server.http.post("/graph/reload").raise_for_status()
+        kill_worker()
+        assert server.http.get("/sources/a/snapshot.jpg").status_code == 503
+
         server.http.delete("/sources/a").raise_for_status()
-        wait_for(file.with_suffix(".parquet").exists)
+        wait_for(max(out.glob("a.*Z.jsonl")).with_suffix(".parquet").exists)
 
 
 def test_no_counter_falls_and_a_reload_is_checked_on_a_dead_workers_cameras(flags, tmp_path):
