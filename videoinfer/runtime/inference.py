@@ -77,9 +77,10 @@ class InferencePool:
                 request.outputs[start] = own
                 if request.is_done:
                     request.pictures = ()
+                request.receiver.collect()
             # Only now, so that one source's slow rule keeps no other's outputs from it.
             for request, _, _ in parts:
-                request.receiver.advance()
+                request.receiver.resume()
         except BaseException as error:
             for request, _, _ in parts or ():
                 request.receiver.fail(error)
