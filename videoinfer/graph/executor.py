@@ -56,7 +56,8 @@ class GraphExecutor:
         """While a barrier is under way, no later batch changes any state of the plan."""
         batch.receiver = self
         self._in_flight.append(InFlight(batch, plan, self, is_barrier))
-        self.advance()
+        self._has_work = True
+        self.resume()
 
     def park(self, batch: FrameBatch, plan: ExecutionPlan) -> InFlight:
         """Keep its place in the order until `unpark`. No batch of another plan may be in flight."""
@@ -78,11 +79,7 @@ class GraphExecutor:
 
     def end(self, on_end: Callable[[], None]) -> None:
         """No more will enter. `on_end` is called after the last has come out."""
-        self._on_end = on_end
-        self.advance()
-
-    def advance(self) -> None:
-        self._has_work = True
+        self._on_end, self._has_work = on_end, True
         self.resume()
 
     def collect(self) -> None:
@@ -207,10 +204,6 @@ class MuxedExecutor:
             except IndexError:
                 return
             executor.resume()
-
-    def advance(self) -> None:
-        self.collect()
-        self.resume()
 
     def discard(self) -> None:
         """Let go of the frames in flight, which would otherwise wait for the garbage collector."""

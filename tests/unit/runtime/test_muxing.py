@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,8 +21,10 @@ from videoinfer.media.decode.live.reader import LiveReader
 from videoinfer.runtime import muxer
 from videoinfer.runtime.batcher import Batcher
 from videoinfer.runtime.live_source import LiveSource
+from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.runtime.store import ModelStore
 from videoinfer.sinks.jsonl import encode_result
+from videoinfer.sources.spec import SourceSpec
 
 CLIPS = {
     "a": Clip(frames=12, b_frames=0),
@@ -174,3 +177,25 @@ def test_closing_frees_the_frames_in_a_muxed_batch_at_once(files, shapes_model, 
         assert not batches
     finally:
         gc.enable()
+
+
+def test_a_hung_rule_holds_up_no_camera_that_shares_its_model_batch(
+    files, shapes_model, monkeypatch
+):
+    def rule(frame):
+        if first.setdefault("source", frame.source) == frame.source:
+            over.wait(20)
+
+    def function(stream):
+        own = {"a": 0.3, "b": 0.4}[stream.name]
+        model = vi.model(shapes_model, confidence=own, batch_size=8, batch_timeout_seconds=1)
+        stream.infer(model).rule(rule)
+
+    first, over, sizes = {}, threading.Event(), PoolSizes.for_device
+    monkeypatch.setattr(muxer, "TICK_SECONDS", 0.15)
+    monkeypatch.setattr(PoolSizes, "for_device", lambda *a: replace(sizes(*a), streams=2))
+    with vi.Pipeline(vi.Graph(function), device="cpu") as pipeline:
+        pipeline._core.add([SourceSpec(name, files["a"], pace="loop") for name in "ab"])
+        result = next(iter(pipeline))
+        over.set()
+    assert result.source != first["source"]
