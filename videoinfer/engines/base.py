@@ -101,6 +101,7 @@ class Engine(ABC):
         built_suffixes: Of the files that `load_built` takes, in lower case.
         max_default_batch: On a GPU, the largest batch size that it gets unless a model sets one.
         compiles_each_shape: Whether a new shape of input can take it minutes, in `compile`.
+        captures_each_batch: Whether a new batch size takes a capture, which pauses all threads.
         mixes_weights: Whether a batch's rows may be for different engines of one `architecture`.
         precision: Of its convolutions and matrix products, if known.
         input_dtype: float32 or float16.
@@ -114,6 +115,7 @@ class Engine(ABC):
     built_suffixes: ClassVar[tuple[str, ...]] = ()
     max_default_batch: ClassVar[int] = 32
     compiles_each_shape = False
+    captures_each_batch = False
     mixes_weights = False
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:

@@ -7,6 +7,7 @@ import math
 import threading
 import weakref
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from .gpu_batch import StagedBatch
 
 _Buffers = tuple[Tensor, list[Tensor]]
+# A capture pauses every source for about as long as padding so many batches to the largest takes.
+_RUNS_WORTH_A_CAPTURE = 32
 
 
 @contextmanager
@@ -147,6 +150,7 @@ class _Family:
         # For each stream and input size, by the number of rows.
         self.buffers: dict[tuple[Stream, HeightWidth], dict[int, _Buffers]] = {}
         self.batches: dict[tuple[Stream, HeightWidth], dict[int, StagedBatch]] = {}
+        self.unprepared_runs = Counter[tuple[Stream, HeightWidth, int]]()
 
 
 _families = weakref.WeakValueDictionary[Hashable, _Family]()
@@ -243,6 +247,16 @@ class LoadedModel:
             rows = frame_roi(format, size, self.settings)
             self.run(stream, [DevicePicture(format, (pixels.pointer,), (24,), pixels)], rows, size)
 
+    def _padded(self, stream: Stream, size: HeightWidth, rows: int) -> int:
+        """The batch size that runs so many rows."""
+        batch_sizes, runs = self.engine.batch_sizes, self._family.unprepared_runs
+        padded = batch_sizes[bisect_left(batch_sizes, rows)]
+        captures = self.engine.captures_each_batch and isinstance(stream, GpuStream)
+        if not captures or self.is_prepared(stream, size):
+            return padded
+        runs[stream, size, padded] += 1
+        return padded if runs[stream, size, padded] > _RUNS_WORTH_A_CAPTURE else self.batch_size
+
     def run(
         self,
         stream: Stream,
@@ -255,8 +269,7 @@ class LoadedModel:
 
         `models` has each row's, if not all are this one's. They must have its `batch_key`.
         """
-        batch_sizes, models = self.engine.batch_sizes, models or [self] * len(rows)
-        padded = batch_sizes[bisect_left(batch_sizes, len(rows))]
+        models, padded = models or [self] * len(rows), self._padded(stream, size, len(rows))
         images, outputs = self._buffers(stream, size)[padded]
         if isinstance(stream, GpuStream):
             packed = packed_rows(cast(Sequence[DevicePicture], pictures), rows)

@@ -11,15 +11,18 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import videoinfer as vi
 from tests.support import networks
 from videoinfer import ModelError
 from videoinfer.devices import open_device
 from videoinfer.engines import create_engine, rewrites
 from videoinfer.engines.base import EngineBatch, EngineOptions, run_from_host
 from videoinfer.engines.network import Network
+from videoinfer.models import loaded
 
 pytest.importorskip("torch")
 from videoinfer.engines.torch import convolution
+from videoinfer.engines.torch.runner import TorchRunner
 
 SHAPE = (3, 11, 13)
 # Several layers, each of which rounds values of about 1 to fp16.
@@ -289,3 +292,18 @@ def test_the_rewritten_network_is_cached_and_made_again_if_damaged(stream, tmp_p
     [file] = tmp_path.glob("memo/*")
     file.write_bytes(file.read_bytes()[:-100])
     assert [load_and_check(), load_and_check()] == [2, 2]
+
+
+def test_a_batch_size_is_captured_once_it_is_common(torch_on_gpu, colour_model, monkeypatch):
+    capture, sizes = TorchRunner._capture, []
+    monkeypatch.setattr(
+        TorchRunner, "_capture", lambda *a: sizes.append(a[1].images.shape[0]) or capture(*a)
+    )
+    monkeypatch.setattr(loaded, "_RUNS_WORTH_A_CAPTURE", 2)
+    red = np.broadcast_to(np.uint8([255, 0, 0]), (32, 32, 3))
+    with vi.Model(colour_model, batch_size=4, **torch_on_gpu) as model:
+        results = [model.commit(red).result() for _ in range(2)]
+        assert set(sizes) == {4}
+        results += [model.commit(red).result() for _ in range(7)]
+        assert set(sizes) == {1, 4}
+    assert {result.attributes["colour"]["label"] for result in results} == {"red"}

@@ -98,6 +98,7 @@ class TorchRunner(Engine):
     """Runs a network through torch. `TorchEngine.create` makes it."""
 
     name = "torch"
+    captures_each_batch = True
 
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         self._device = graphs.torch_device(device)
