@@ -204,7 +204,8 @@ def served_over_rtsp(video: Path, count: int, session: Session) -> dict:
     with cameras(video, count) as urls, broker() as (url, messages):
         session = session._replace(flags=[*session.flags, "--publish", url])
         figures = served(urls, session, with_page=True) | {"messages_received": messages.value}
-    if messages.value != (lines := figures.get("lines_written", 0)):
+    # Frames that are in flight at the stop may be published and not written.
+    if messages.value < (lines := figures.get("lines_written", 0)):
         figures["faults"].append(f"{messages.value:,} messages for {lines:,} lines")
     if figures["page_errors"] or not figures["page_pictures"]:
         text = "the page got {page_pictures} pictures and {page_errors} errors"

@@ -136,6 +136,22 @@ def test_a_stalled_camera_counts_as_lost(server, kind, caplog):
         assert reader.reconnects == 1 and reader.message is None
 
 
+def test_rtsp_is_read_without_the_gil_until_too_many_threads_linger(server, monkeypatch):
+    def timeout():
+        return taker.reader._packets._watched.container.read_timeout
+
+    monkeypatch.setattr("videoinfer.media.decode.live.camera._MAX_ABANDONED", 1)
+    with Camera(server.url("linger")) as camera, taking(camera.url) as taker:
+        taker.more(3)
+        assert timeout() is None
+        camera.stall()
+        taker.until(lambda: taker.reader.state == "reconnecting" and not taker.reader.queued)
+        taker.until(lambda: taker.reader._packets._watched)
+        assert timeout() == LENIENT.read_seconds
+        camera.resume()
+        check_unbroken(taker.more(5))
+
+
 @pytest.mark.parametrize("kind", ["rtsp", "http", "audio goes on"])
 def test_a_stopped_camera_does_not_wait_for_its_blocked_read(server, kind):
     camera = Camera(server.url("stop")) if kind == "rtsp" else HttpCamera(sound=kind != "http")
@@ -148,6 +164,9 @@ def test_a_stopped_camera_does_not_wait_for_its_blocked_read(server, kind):
         assert taker.take() == [] and reader.ended
         reader.close()
         assert not reader.join(0)
+        if kind == "rtsp":
+            # RTCP keeps its read alive until the session expires.
+            camera.resume()
         assert reader.join(5) and reader.message is None and not reader.queued
 
 

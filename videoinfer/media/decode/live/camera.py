@@ -1,13 +1,15 @@
 """Network sources: opened quickly, with no way to reach a local file, and reconnected for ever.
 
 Note [Ending a blocked read]: PyAV has no call that ends a read from another thread. So nothing
-waits for a stopped camera: its daemon thread ends at the next packet, or else at the timeout. That
-has to be PyAV's read timeout, which takes the GIL around every read of the socket, since RTCP or
-audio without video keeps FFmpeg's own timeouts from expiring.
+waits for a stopped camera: its daemon thread ends at the next packet, or else at a timeout. RTCP or
+audio without video keeps FFmpeg's own timeouts from expiring, and PyAV's read timeout takes the GIL
+around every read of the socket. RTSP makes dozens of those for a frame, which would leave the
+cameras of a busy process ever further behind. So it does without: a stalled read sends no
+keep-alive, and the camera lets its session expire.
 
-That timeout starts again at each packet of a stream that appeared after probing, and PyAV passes
-no such packet on. So late audio can hold the thread through a stall of the video. A watchdog then
-abandons the thread, which ends with the next video packet or the connection, and starts another.
+PyAV's timeout starts again at each packet of a stream that appeared after probing. So in either case
+a watchdog abandons a stalled thread, which ends with the next video packet or the connection, and
+starts another. If a camera's abandoned threads do not end, its next ones get PyAV's timeout too.
 """
 
 import errno
@@ -65,6 +67,7 @@ _SHA256 = (
 MAX_REFUSALS = 3
 _POLL_SECONDS = 0.05
 _WATCHDOG_SECONDS = 0.5
+_MAX_ABANDONED = 3
 _PROBE_TIMEOUT_SECONDS = 2.0
 _PORTS = {"rtsp": 554, "rtsps": 322, "http": 80, "https": 443}
 _thread_values = threading.local()
@@ -195,7 +198,9 @@ def _offers_sha256(url: str) -> bool:
 
 
 def _options(scheme: str, flags: list[str], timeouts: LiveTimeouts) -> dict[str, str]:
-    timeout = str(round(2e6 * max(timeouts.open_seconds, timeouts.read_seconds)))
+    seconds = max(timeouts.open_seconds, timeouts.read_seconds)
+    # Later than PyAV's timeouts, and soon after them where it alone ends a read.
+    timeout = str(round((1.05e6 if scheme == "rtsp" else 2e6) * seconds))
     options = {
         "protocol_whitelist": _PROTOCOLS[scheme],
         "analyzeduration": str(round(_PROBE_SECONDS * 1e6)),
@@ -218,7 +223,8 @@ class CameraConnection:
     """An open network source, which says when each of its packets is due.
 
     Args:
-        read_seconds: How long one read may block. See Note [Ending a blocked read].
+        read_seconds: How long the video may stall.
+        times_reads: Whether PyAV then ends the read. See Note [Ending a blocked read].
         not_before: No packet is due earlier.
 
     Attributes:
@@ -234,16 +240,19 @@ class CameraConnection:
         rate: float | None,
         read_seconds: float,
         not_before: float,
+        *,
+        times_reads: bool,
     ) -> None:
         url, flags = split_flags(url)
         scheme = url[:4]
         self.read_seconds, self.heard_at = read_seconds, math.inf
+        self.times_reads, self.is_abandoned = times_reads, False
         self.container: InputContainer = av.open(
             url,
             "r",
             # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
             options=_options(scheme, flags, timeouts),
-            timeout=(timeouts.open_seconds, read_seconds),
+            timeout=(timeouts.open_seconds, read_seconds if times_reads else None),
             **OPEN_ARGUMENTS,
         )
         tracks = video_tracks(self.container)
@@ -318,6 +327,7 @@ class Camera(PacketQueue):
         self._is_playlist = self._url.startswith("http") and ".m3u" in self._url.lower()
         self._watched: CameraConnection | None = None
         self._abandoned_threads = 0
+        self._lingering: list[threading.Thread] = []
         self._loss_logged = False
         self._last_due = 0.0
         self._live_playlist: StreamInfo | None = None
@@ -342,8 +352,9 @@ class Camera(PacketQueue):
         if self._stopped.is_set() or self.finished:
             return
         connection = self._watched
-        if connection and (fault := connection.stall(timeouts=2)):
-            self._watched = None
+        if connection and (fault := connection.stall(timeouts=1 + connection.times_reads)):
+            self._watched, connection.is_abandoned = None, True
+            self._lingering = [own for own in (*self._lingering, self._thread) if own.is_alive()]
             self._abandoned_threads += 1
             self._note_loss(fault)
             self._thread = start_thread("camera", self._work, self._abandoned_threads)
@@ -413,10 +424,12 @@ class Camera(PacketQueue):
 
     def _connect(self) -> CameraConnection:
         """HLS needs a longer read timeout, which PyAV takes only before the format is known."""
-        timeouts = self._timeouts
+        timeouts, lingering = self._timeouts, sum(own.is_alive() for own in self._lingering)
+        times_reads = not self._url.startswith("rtsp") or lingering >= _MAX_ABANDONED
         for is_retry in (False, True):
             seconds = timeouts.playlist_seconds if self._is_playlist else timeouts.read_seconds
-            connection = CameraConnection(self._url, timeouts, self._rate, seconds, self._last_due)
+            given = self._url, timeouts, self._rate, seconds, self._last_due
+            connection = CameraConnection(*given, times_reads=times_reads)
             if is_retry or connection.is_playlist == self._is_playlist:
                 break
             self._is_playlist = connection.is_playlist
@@ -448,7 +461,7 @@ class Camera(PacketQueue):
         for packet in connection.container.demux():
             now = time.monotonic()
             # A read that timed out still gives the part of a frame that it had.
-            if now - connection.heard_at >= timeout or stopped.is_set():
+            if now - connection.heard_at >= timeout or stopped.is_set() or connection.is_abandoned:
                 return
             if packet.stream_index != index:
                 continue
