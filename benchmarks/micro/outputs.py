@@ -16,8 +16,8 @@ from unittest import mock
 import numpy as np
 
 import videoinfer as vi
-from videoinfer.analytics.counting import TrackCounter
 from videoinfer.devices import open_device
+from videoinfer.graph.ops.counting import CountStep
 from videoinfer.media.encode.backends import EncodeOptions, nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
 from videoinfer.media.encode.file_writer import FileWriter
@@ -25,7 +25,7 @@ from videoinfer.sinks.annotated_video import codec_threads
 
 from ..command import in_new_process, report, whole_job
 from ..workload import make_folder
-from .stages import update_cost
+from .stages import step_cost
 
 
 def drawn_frames(script: Path, video: Path, device: str, engine: str) -> list[np.ndarray]:
@@ -62,7 +62,7 @@ def encoder_alone(script: Path, video: Path, files: int, device_name: str, engin
 
 def counting_cost(script: Path, videos: list[Path], device: str, engine: str) -> dict:
     with vi.Pipeline(vi.Graph.from_lua(script), device=device, engine=engine) as pipeline:
-        return update_cost(TrackCounter, pipeline, videos)
+        return step_cost(CountStep, pipeline, videos)
 
 
 def alternating(samples: list[tuple[float, int]], counted: list[bool], block_frames: int) -> dict:

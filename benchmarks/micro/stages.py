@@ -21,8 +21,8 @@ import av
 from av.codec.hwaccel import HWAccel
 
 import videoinfer as vi
-from videoinfer.analytics.tracker import StreamTracker
 from videoinfer.devices import open_device
+from videoinfer.graph.ops.track import TrackStep
 from videoinfer.media.decode.hardware.nvdec import NvdecPool
 from videoinfer.media.decode.session import DecodeOptions
 from videoinfer.media.decode.video_reader import VideoReader
@@ -115,12 +115,12 @@ def model_stages(file: Path, video: Path, engine: str) -> dict[str, float]:
 
 def tracking_cost(file: Path, videos: list[Path], engine: str) -> dict[str, float]:
     with vi.Pipeline(vi.Graph(lambda s: s.infer(file).track()), engine=engine) as pipeline:
-        return update_cost(StreamTracker, pipeline, videos)
+        return step_cost(TrackStep, pipeline, videos)
 
 
-def update_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[str, float]:
-    """The processor time of a tracker's or counter's `update` inside a running pipeline."""
-    update, seconds = kind.update, []
+def step_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[str, float]:
+    """The processor time of one kind of step inside a running pipeline."""
+    update, seconds = kind.__call__, []
 
     def timed(*arguments):
         started = time.thread_time()
@@ -128,7 +128,7 @@ def update_cost(kind: type, pipeline: vi.Pipeline, videos: list[Path]) -> dict[s
         seconds.append(time.thread_time() - started)
         return done
 
-    with mock.patch.object(kind, "update", timed):
+    with mock.patch.object(kind, "__call__", timed):
         for video in videos:
             pipeline.add_source(video)
         counts = [len(result.objects) for result in pipeline]
