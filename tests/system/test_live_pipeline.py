@@ -163,6 +163,11 @@ def test_two_hundred_sources_come_and_go(graph, loop, patient):
         vi.Pipeline(graph, device="cpu") as pipeline,
     ):
         pipeline.add_source(camera.url, name="steady")
+        # A pool starts its threads as files overlap, which the churn leaves to chance.
+        for index in range(3):
+            pipeline.add_source(loop, name=f"brief {index}")
+        for index in range(3):
+            pipeline.remove_source(f"brief {index}")
         with contextlib.closing(Watcher(pipeline)) as watcher:
             watcher.gets_more("steady")
             before, after = churn(range(50)), churn(range(50, 200))

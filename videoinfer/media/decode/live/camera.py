@@ -7,7 +7,7 @@ around every read of the socket. RTSP makes dozens of those for a frame, which w
 cameras of a busy process ever further behind. So it does without: a stalled read sends no
 keep-alive, and the camera lets its session expire.
 
-PyAV's timeout starts again at each packet of a stream that appeared after probing. So in either case
+PyAV's timeout starts again at each packet of a stream that appeared after probing. So either way
 a watchdog abandons a stalled thread, which ends with the next video packet or the connection, and
 starts another. If a camera's abandoned threads do not end, its next ones get PyAV's timeout too.
 """
