@@ -33,3 +33,31 @@ def test_only_a_process_with_plugins_is_taken_apart(tmp_path, has_plugin):
     expected = ["output", *apart, "handler", *apart]
     assert ended.stdout.splitlines() == expected
     assert ended.returncode == 3
+
+
+CALLER = """
+import sys
+from videoinfer.cli import main
+
+sys.argv[1:] = "run", "--help"
+try:
+    main()
+except SystemExit:
+    report = open("report.txt", "w")
+    report.write("whole")
+    sys.exit(5)
+"""
+
+
+def test_a_program_that_calls_the_command_keeps_its_files_and_its_status(tmp_path):
+    (tmp_path / "caller.py").write_text(CALLER)
+    ended = subprocess.run([sys.executable, "caller.py"], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, (tmp_path / "report.txt").read_text()) == (5, "whole")
+
+
+@pytest.mark.parametrize("program", ["bin/videoinfer", "videoinfer/__main__.py"])
+def test_the_command_itself_is_not_taken_apart(tmp_path, program):
+    (path := tmp_path / program).parent.mkdir()
+    path.write_text("import atexit\natexit.register(print, 'taken apart')\n" + CALLER)
+    ended = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
+    assert "Usage" in ended.stdout and "taken apart" not in ended.stdout

@@ -3,6 +3,7 @@
 import gc
 import io
 import sys
+from pathlib import PurePath
 
 import typer
 
@@ -23,11 +24,17 @@ for command in (tools.report, tools.check, tools.verify, tools.build, tools.doct
     app.command()(command)
 
 
+def _is_the_program() -> bool:
+    """Another program that calls `main` has files and an exit status of its own."""
+    program = PurePath(getattr(sys.modules["__main__"], "__file__", ""))
+    return program.match("videoinfer") or program.match("videoinfer/__main__.py")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As stderr does, so that a name which the terminal cannot show ends no command.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if is_pipeline := sys.argv[1:2] in (["run"], ["serve"]):
+    if is_pipeline := sys.argv[1:2] in (["run"], ["serve"]) and _is_the_program():
         gc.set_threshold(IMPORTING_GC_THRESHOLD)
         # As for an exception that nothing catches.
         skip_teardown(1)
