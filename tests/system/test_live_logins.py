@@ -12,7 +12,7 @@ import pytest
 from tests.support.cameras import PASSWORD, Camera, MediaMtx
 from tests.support.live_reading import LENIENT, taking
 from tests.support.waiting import wait_for
-from videoinfer.media.decode.live.camera import MAX_REFUSALS, LoginLimiter
+from videoinfer.media.decode.live.login import MAX_REFUSALS, LoginLimiter
 from videoinfer.media.decode.live.packets import LiveTimeouts
 
 MD5 = 'Digest realm="gate", nonce="1", algorithm="MD5"'

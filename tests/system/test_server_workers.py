@@ -26,7 +26,7 @@ from tests.support.sharded import (
 from tests.support.waiting import wait_for
 from tests.system.test_live_logins import MD5, recorder
 from tests.system.test_workers import EMULATING
-from videoinfer.media.decode.live.camera import MAX_REFUSALS
+from videoinfer.media.decode.live.login import MAX_REFUSALS
 from videoinfer.util import process
 
 WITHOUT_PLUGIN = SCRIPT.replace('found:rule("sign")', "")

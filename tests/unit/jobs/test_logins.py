@@ -1,7 +1,7 @@
 """The coordinator's side of the limit on login attempts."""
 
 from videoinfer.jobs.cluster.logins import LoginStep, LoginTurn, WorkerLogins
-from videoinfer.media.decode.live.camera import MAX_REFUSALS
+from videoinfer.media.decode.live.login import MAX_REFUSALS
 from videoinfer.media.decode.live.packets import LiveTimeouts
 
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import count
 from typing import ClassVar, Literal
 
-from ...media.decode.live.camera import LoginLimiter
+from ...media.decode.live.login import LoginLimiter
 from ...media.decode.live.packets import LiveTimeouts
 from ...runtime.core import MAX_LIVE_SOURCES
 from . import messages as m

@@ -15,7 +15,7 @@ from ...devices.base import Device
 from ...engines import preload
 from ...errors import OutputError
 from ...graph.builder import Graph
-from ...media.decode.live.camera import LoginLimiter
+from ...media.decode.live.login import LoginLimiter
 from ...runtime.core import PipelineCore, open_configured_device
 from ...util.progress import PROGRESS
 from ..checkpoint_store import CheckpointStore
