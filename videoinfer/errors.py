@@ -2,7 +2,7 @@
 
 import errno
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -53,6 +53,17 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def call_all(stages: Iterable[Callable[[], object]], failures: list[Exception]) -> None:
+    """Call each whatever has failed, adding to `failures`, and then raise the first of those."""
+    for stage in stages:
+        try:
+            stage()
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def is_disk_full(error: BaseException) -> bool:

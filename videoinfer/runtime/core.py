@@ -11,7 +11,7 @@ from functools import partial
 from ..config import RunConfig
 from ..devices import open_device
 from ..devices.base import CopyCounter, Device, cpu_count
-from ..errors import SettingsError, describe_error
+from ..errors import SettingsError, call_all, describe_error
 from ..frames import HostPicture
 from ..graph.batch import FrameBatch
 from ..graph.builder import Graph
@@ -392,14 +392,8 @@ class PipelineCore:
 
         # Publishers first, since a checkpoint is stored only once the brokers have its results.
         closing = close_publishers, *(sink.close for sink in sinks), self._close_source_sinks
-        stages: list[Callable[[], object]] = [partial(list, self.consume(sinks, tick)), *closing]
-        for stage in (*stages, halt, finally_):
-            try:
-                stage()
-            except Exception as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+        consume: Callable[[], object] = partial(list, self.consume(sinks, tick))
+        call_all([consume, *closing, halt, finally_], failures)
 
     def wake(self) -> None:
         """Have the consumer loop look again at whether it should end."""

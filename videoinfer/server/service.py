@@ -2,12 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..config import RunConfig
-from ..errors import VideoInferError
+from ..errors import VideoInferError, call_all
 from ..jobs.head_start import HeadStart
 from ..jobs.pipeline import parquet_sink
 from ..sinks.base import Sink
@@ -115,15 +115,8 @@ class Service:
 
     def finish(self) -> None:
         """Wait for the shards to end, and then write the summary, whatever happens."""
-        failures: list[Exception] = []
-        stages: list[Callable[[], None]] = [self.processes.wait, self.sse.close]
-        for stage in (*stages, *(sink.close for sink in self._tables), self._write_summary):
-            try:
-                stage()
-            except Exception as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+        tables = (sink.close for sink in self._tables)
+        call_all([self.processes.wait, self.sse.close, *tables, self._write_summary], [])
 
     def _write_summary(self) -> None:
         if self._folder:
