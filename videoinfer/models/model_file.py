@@ -30,11 +30,16 @@ _PURPOSE = {"task", "head", "resize"}
 # Those that only some tasks, heads and ways of resizing read.
 _OPTIONAL = (
     "head names anchors normalized_boxes keypoint_shape activation crop_fraction fill confidence "
-    "labels nms_iou max_objects top_k multi_label masks"
+    "labels nms_iou agnostic_nms max_objects top_k multi_label masks"
 ).split()
 # Values that ask for nothing, and so are never refused.
 _NEUTRAL = Settings(
-    normalized_boxes=False, activation="none", crop_fraction=1, multi_label=False, masks=False
+    normalized_boxes=False,
+    activation="none",
+    crop_fraction=1,
+    agnostic_nms=False,
+    multi_label=False,
+    masks=False,
 )
 
 

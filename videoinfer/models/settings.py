@@ -55,6 +55,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, Meta(min_length=1)] | None = None
     task: str | None = None
     head: str | None = None
+    output: Annotated[str, Meta(min_length=1)] | None = None
     names: tuple[str, ...] | None = None
     anchors: tuple[tuple[tuple[_Positive, _Positive], ...], ...] | None = None
     normalized_boxes: bool | None = None
@@ -75,6 +76,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     confidence: _Fraction | None = None
     nms_iou: _Fraction | None = None
+    agnostic_nms: bool | None = None
     labels: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     max_objects: Annotated[int, Meta(ge=1, le=MAX_OBJECTS_PER_FRAME)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
@@ -96,6 +98,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             values["names"] = _names_in_order(values["names"], origin)
         if isinstance(values.get("size"), int):
             values["size"] = [values["size"]] * 2
+        for key in "mean", "std":
+            # One value serves every channel, of which a grey model has only the first.
+            if isinstance(value := values.get(key), int | float):
+                values[key] = [value] * 3
+            elif isinstance(value, list | tuple) and len(value) == 1:
+                values[key] = [*value] * 3
         if isinstance(values.get("labels"), str):
             values["labels"] = [values["labels"]]
         for key, known in ("task", TASKS), ("head", HEADS):

@@ -196,3 +196,9 @@ def test_a_later_head_replaces_a_head_of_ones_own():
     own = vi.model("m.onnx", head=vi.Head)
     assert vi.model(own, head="yolov8") == vi.model("m.onnx", head="yolov8")
     assert vi.model(own, head=None, confidence=0.5).custom_head is vi.Head
+
+
+@pytest.mark.parametrize("value", [0.5, [0.5], [0.5, 0.5, 0.5]])
+def test_one_mean_or_std_serves_every_channel(value):
+    settings = Settings.parse({"mean": value, "std": value}, "a test")
+    assert settings.mean == settings.std == (0.5, 0.5, 0.5)
