@@ -7,6 +7,8 @@ from ..util.threads import PoolTask
 from .format_queue import FormatQueue
 
 _SNIFFING_SECONDS, _FIRST_SNIFFING_SECONDS = 0.005, 0.05
+# Half as many open files give each of a large GPU's decoding engines one.
+_USUAL_LIMIT = 16
 
 
 class FileQueue:
@@ -88,7 +90,8 @@ class FileQueue:
             places = 1 if self._awaits_look else self._limit + min(self._parked, self._limit)
             # Files shorter than their credits end at once, and would otherwise pile up.
             while self._open < places and self._unconsumed < 4 * self._limit:
-                if (file := self._waiting.take()) is None:
+                is_busy = 2 * (self._open - self._parked) >= max(self._limit, _USUAL_LIMIT)
+                if (file := self._waiting.take(min_run=int(is_busy))) is None:
                     break
                 self._open, self._unconsumed = self._open + 1, self._unconsumed + 1
                 file.start()

@@ -3,6 +3,7 @@
 Note [Runs of like files]: opening a decoder holds up all the others for as long as a short file
 takes. So a file that ends is followed by one of its format, and several formats are read at once,
 each on a few decoders. Sorting would instead open a full set of decoders for each format in turn.
+A reader that has enough to do leaves a place empty sooner than open a decoder for a short run.
 """
 
 import threading
@@ -91,13 +92,19 @@ class FormatQueue(Generic[File]):
                     self._by_format[format].append(entry)
                     self._sniffed += 1
 
-    def take(self, reader: int = 0, accepts: Callable[[File], bool] | None = None) -> File | None:
-        """The file that this reader should begin, if one waits and it `accepts` that."""
+    def take(
+        self, reader: int = 0, accepts: Callable[[File], bool] | None = None, min_run: int = 0
+    ) -> File | None:
+        """The file that this reader should begin, if one waits and it `accepts` that.
+
+        A small one gets a new decoder only if more than `min_run` of its format wait for each
+        that is being read.
+        """
         with self._lock:
             if not self._waiting:
                 return None
             entry = self._choose(reader)
-            if accepts and not accepts(entry.file):
+            if (accepts and not accepts(entry.file)) or self._can_wait(entry, reader, min_run):
                 return None
             if entry.format is not None:
                 self._sniffed -= 1
@@ -126,6 +133,13 @@ class FormatQueue(Generic[File]):
         chosen = waiting[format][0]
         # A job has its long files first, lest they hold up its end.
         return first if first.size > max(SMALL_BYTES, 2 * chosen.size) else chosen
+
+    def _can_wait(self, entry: _Entry[File], reader: int, min_run: int) -> bool:
+        format = entry.format
+        if format in (None, _UNKNOWN, *self._spare[reader]) or entry.size > SMALL_BYTES:
+            return False
+        reading = sum(other.format == format for other, _ in self._taken.values())
+        return len(self._by_format[format]) <= min_run * reading
 
     def finish(self, file: File) -> None:
         """Its decoder is free. Nothing happens if it is not being read."""

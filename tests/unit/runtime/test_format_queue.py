@@ -86,3 +86,18 @@ def test_a_file_that_is_put_first_comes_next(queue_of):
     queue.finish(queue.take())
     queue.add_first("track")
     assert [queue.take() for _ in range(4)] == ["track", 1, 2, None]
+
+
+def test_a_short_run_of_small_files_waits_for_the_decoders_that_it_has(queue_of):
+    queue = queue_of("aaaaa")
+    queue.look_ahead(60)
+    assert [queue.take(min_run=1) for _ in range(4)] == [0, 1, 2, None]
+    queue.finish(0)
+    assert [queue.take(min_run=1), queue.take(min_run=1), queue.take()] == [3, None, 4]
+
+
+@pytest.mark.parametrize(("formats", "size"), [("aaa", 2**30), ([None] * 3, 1), ("abc", 1)])
+def test_no_file_waits_that_is_large_or_has_no_decoder_to_wait_for(queue_of, formats, size):
+    queue = queue_of(formats, [size] * 3)
+    queue.look_ahead(60)
+    assert [queue.take(min_run=8) for _ in formats] == [0, 1, 2]

@@ -17,6 +17,8 @@ from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
 
 _SNIFFING_SECONDS = 0.05
+# A shorter run of small files does not pay for a further decoder. See Note [Runs of like files].
+_MIN_RUN = 8
 # More frames than a file gets through between two reports of a worker.
 _BEYOND_DOUBT_FRAMES = 5000
 # Cameras cannot wait to be tried one by one. They are given up if their workers never last.
@@ -112,7 +114,8 @@ class WorkQueue:
         files.look_ahead(_SNIFFING_SECONDS)
         assigned, share = list[_Item](), math.ceil(self._files_left / workers)
         for count in range(reading, min(share, 2 * places)):
-            if not (item := files.take(slot, _is_small if count >= places else None)):
+            item = files.take(slot, _is_small, _MIN_RUN) if count >= places else files.take(slot)
+            if not item:
                 break
             assigned.append(item)
         return assigned
