@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import msgspec
 import numpy as np
 
-from ..devices.base import Shape
+from ..devices.base import Array, Shape
 from ..errors import ModelError
 from ..util import memo
 
@@ -34,20 +34,44 @@ class InputSpec:
     name: str
     dtype: np.dtype[Any]
     batch: int | None
-    channels: int
+    channels: int | None
     height: int | None
     width: int | None
+    channels_last: bool = False
 
     @classmethod
     def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> Self:
         """From a shape in which free dimensions are zero or negative."""
+        if dtype not in (np.float32, np.float16, np.uint8):
+            raise ModelError(f"its input is {dtype}; export it with float32, float16 or uint8")
         sizes = [size if size > 0 else None for size in dimensions]
-        if len(sizes) != 4 or sizes[1] not in (3, 12, None):
-            shape = ", ".join(str(size or "?") for size in sizes)
-            raise ModelError(
-                f"its input is [{shape}]; export it with an input of [batch, 3, height, width]"
-            )
-        return cls(name, dtype, sizes[0], sizes[1] or 3, sizes[2], sizes[3])
+        described = f"its input is [{', '.join(str(size or '?') for size in sizes)}]"
+        if len(sizes) == 4:
+            batch, first, middle, last = sizes
+            if first in (1, 3) and last in (1, 3):
+                raise ModelError(
+                    f"{described}, whose channels may come first or last; export it with the "
+                    "height and width that it was trained for"
+                )
+            if first in (1, 3, 12, None) and last not in (1, 3):
+                return cls(name, dtype, batch, first, middle, last)
+            if last in (1, 3):
+                return cls(name, dtype, batch, last, first, middle, channels_last=True)
+        raise ModelError(
+            f"{described}; export it with an input of [batch, channels, height, width] or "
+            "[batch, height, width, channels], with 1 or 3 channels"
+        )
+
+    def row_shape(self, height: int, width: int) -> Shape:
+        """Of one image with these sides."""
+        channels = self.channels or 3
+        return (height, width, channels) if self.channels_last else (channels, height, width)
+
+    def noise(self, rows: int) -> Array:
+        """Random images for a trial run, the same each time."""
+        shape = rows, *self.row_shape(self.height or 128, self.width or 128)
+        peak = 256 if self.dtype == np.uint8 else 1
+        return (np.random.default_rng(0).random(shape) * peak).astype(self.dtype)
 
 
 class _Outline(msgspec.Struct):
@@ -126,8 +150,8 @@ class Network:
     @property
     def can_halve(self) -> bool:
         """False for networks that are already fp16 or quantised, or have control flow."""
-        operators, is_float = self._operators, self.input.dtype == np.float32
-        return is_float and bool(operators & HEAVY_OPERATORS) and not operators & _NOT_HALVED
+        operators, is_half = self._operators, self.input.dtype == np.float16
+        return not is_half and bool(operators & HEAVY_OPERATORS) and not operators & _NOT_HALVED
 
     def with_input_shape(self, shape: Shape) -> onnx.ModelProto:
         """A copy of the graph with no free dimension in its input."""

@@ -12,7 +12,11 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
 
-_IMAGE_TYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.FLOAT16: "float16"}
+_IMAGE_TYPES = {
+    onnx.TensorProto.FLOAT: "float32",
+    onnx.TensorProto.FLOAT16: "float16",
+    onnx.TensorProto.UINT8: "uint8",
+}
 
 
 class ParsedFile(NamedTuple):
@@ -55,7 +59,7 @@ def image_input(graph: onnx.GraphProto) -> tuple[str, str, list[int]]:
     tensor = graph.input[0].type.tensor_type
     if tensor.elem_type not in _IMAGE_TYPES:
         kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
-        raise ModelError(f"its input is {kind}; export it with a float32 or float16 input")
+        raise ModelError(f"its input is {kind}; export it with a float32, float16 or uint8 input")
     dimensions = [dimension.dim_value for dimension in tensor.shape.dim]
     return graph.input[0].name, _IMAGE_TYPES[tensor.elem_type], dimensions
 

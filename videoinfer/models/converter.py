@@ -45,7 +45,7 @@ class FrameConverter:
         self.device = device
         self._stream: GpuStream | None = None
         on_gpu = isinstance(device, GpuDevice)
-        self._kernel = preprocess.PreprocessKernel(_SMOOTH if on_gpu else _PLAIN, focus=False)
+        self._kernel = preprocess.PreprocessKernel(_SMOOTH if on_gpu else _PLAIN)
 
     def jpeg(
         self, picture: Picture, width: int, edit: Callable[[NDArray[Any]], None] | None = None

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
@@ -20,7 +20,7 @@ from ..devices.base import Device, Shape, Stream, Tensor
 from ..devices.gpu import GpuDevice, GpuStream
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
-from .preprocess import PreprocessKernel, RoiTable, frame_roi, packed_rows
+from .preprocess import InputLayout, PreprocessKernel, RoiTable, frame_roi, packed_rows
 from .settings import HeightWidth, Settings
 from .tasks.base import GpuBatch, Output, Selection, SharedTask, Task, join_outputs, task_class
 from .tasks.host import RawTask
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 _Buffers = tuple[Tensor, list[Tensor]]
 # A capture pauses every source for about as long as padding so many batches to the largest takes.
 _RUNS_WORTH_A_CAPTURE = 32
+# Their models are trained on one shape of input alone.
+_ONE_SHAPE_HEADS = "rtdetr", "sigmoid_detr", "labels_boxes_scores", "heatmap", "simcc"
 
 
 @contextmanager
@@ -51,7 +53,8 @@ def errors_naming(file: str) -> Iterator[None]:
 class InputSizes:
     """The sizes, as height and width, in which a model takes its input.
 
-    Its repr is part of the stored `fingerprint`, so neither its name nor its fields may change.
+    Its repr is part of the stored `fingerprint`, so neither its name nor the fields that it
+    shows may change.
 
     Attributes:
         stride: For a model with free height and width, what both must be multiples of.
@@ -61,25 +64,29 @@ class InputSizes:
     largest: HeightWidth
     stride: int | None = None
     focus: bool = False
+    layout: InputLayout = field(default_factory=InputLayout, repr=False, compare=False)
 
     @classmethod
     def of(cls, image: InputSpec, settings: Settings) -> InputSizes:
-        focus = image.channels == 12
-        asked = settings.size
-        if image.height and image.width:
-            fixed = image.height * (1 + focus), image.width * (1 + focus)
-            if asked not in (None, fixed):
-                raise SettingsError(f"size is {asked}, but the model is fixed at {fixed}")
-            return cls(fixed, None, focus)
+        channels = image.channels or (1 if settings.channels == "grey" else 3)
+        layout = InputLayout(channels, image.channels_last, image.dtype == np.uint8)
+        focus, asked, task = channels == 12, settings.size, task_class(settings)
+        height, width = asked or task.default_size or (640, 640)
+        is_square = height == width
+        height = image.height * (1 + focus) if image.height else height
+        width = image.width * (1 + focus) if image.width else width
+        is_fixed = bool(image.height and image.width)
+        # One number may give the free side of an input whose other is fixed.
+        if asked not in (None, (height, width)) and (is_fixed or not is_square):
+            fixed = f"({height if image.height else '?'}, {width if image.width else '?'})"
+            raise SettingsError(f"size is {asked}, but the model is fixed at {fixed}")
         stride = settings.stride or 32
-        height, width = asked or (640, 640)
         # A pair that is not square is taken literally, and only detectors like other shapes.
-        fitted = height == width and task_class(settings).finds_objects
-        # RT-DETR is trained on squares alone.
-        fitted &= settings.head != "rtdetr"
+        fitted = height == width and not image.height and task.finds_objects
+        fitted &= settings.head not in _ONE_SHAPE_HEADS
         if fitted and (height % stride or width % stride):
             raise SettingsError(f"size is {asked}, but must be a multiple of {stride}")
-        return cls((height, width), stride if fitted else None, focus)
+        return cls((height, width), stride if fitted else None, focus, layout)
 
     def fitting(self, width: float, height: float) -> HeightWidth:
         """The smallest input that holds a picture of this shape at the model's resolution."""
@@ -106,7 +113,7 @@ class InputSizes:
         return side, side
 
     def tensor_shape(self, size: HeightWidth) -> Shape:
-        return (12, size[0] // 2, size[1] // 2) if self.focus else (3, *size)
+        return self.layout.shape(size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,6 +77,7 @@ class ModelFile:
         spec, sizes = self.spec, InputSizes.of(file.input, settings)
         shape = sizes.tensor_shape(sizes.default)
         names, outputs = run(shape)
+        settings = sizes.layout.defaults_under(settings)
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, sidecar_settings(self.path)
         task = CustomTask(probe, head) if head else task_class(settings)(probe)
@@ -90,7 +91,7 @@ class ModelFile:
             advice = "The job goes on as it began. To redo it, correct that and pass --overwrite."
             log.warning("%s: %s %s", spec.file, error, advice)
 
-        final, preprocess = task.settings, PreprocessKernel(task.settings, focus=sizes.focus)
+        final, preprocess = task.settings, PreprocessKernel(task.settings, sizes.layout)
         geometry = sizes, final.resize, final.crop_fraction or 1.0
         recipe = repr((file.digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)

@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..devices.base import Array, Shape, Tensor
 from ..devices.gpu import GpuStream, Kernel
+from ..errors import SettingsError
 from ..frames import DevicePicture, Hdr, HostPicture, PictureFormat
 from .settings import HeightWidth, Settings
 
@@ -38,7 +39,7 @@ ROI = np.dtype(
         ("to_bt709", "f4", (3, 3)),
     ]
 )
-_INTERLACED, _OBLIQUE = 1, 8
+_INTERLACED, OBLIQUE = 1, 8
 _TRANSFER_EFFECTS = {"pq": 2, "hlg": 4}
 # They fit the field's first byte. Reading that is quicker than NumPy, and keeps the GIL.
 _EFFECTS_AT = cast(Any, ROI.fields)["effects"][1]
@@ -50,6 +51,9 @@ _ADDRESSES = {
 }
 _BLOCK = (32, 8)
 _FILTER_RADII = {"pillow_bilinear": 1, "pillow_bicubic": 2}
+_COLOURS = "rgb", "bgr", "grey"
+# BT.601's, by which both OpenCV and Pillow make grey.
+_GREY = np.array([0.299, 0.587, 0.114], np.float32)
 # `tone_map` in kernels/colour.cuh gives the reasons for these.
 _WHITE_NITS, _HLG_PEAK_NITS, _PQ_PEAK_NITS = 203, 1000, 10_000
 _KNEE = 0.6
@@ -65,34 +69,68 @@ def letterbox(
     """Fit `[n, 4]` regions, which lie inside the frame, into inputs of this height and width."""
     corner, extent = regions[:, :2], regions[:, 2:] - regions[:, :2]
     sides = np.array(size[::-1], float)
-    # Whole pixels throughout, as in the resizing that models are trained with.
-    if settings.resize == "stretch":
-        resized, start = sides, np.zeros(2)
-    elif settings.resize == "center_crop":
-        scale = (np.rint(sides / (settings.crop_fraction or 1)) / extent).max(axis=1, keepdims=True)
-        resized = np.floor(extent * scale + 1e-6)
-        start = -np.rint((resized - sides) / 2)
+    if is_affine(settings):
+        step, origin, start, end = _around(format, corner + extent / 2, extent, sides, settings)
+        readable = np.hstack([origin - 1, origin + sides * step + 1])
     else:
-        resized = np.maximum(np.rint(extent * (sides / extent).min(axis=1, keepdims=True)), 1)
-        start = (sides - resized) // 2 * (settings.resize != "letterbox_top_left")
-    step = extent / resized
-    origin = corner - start * step
+        resized, start = _resized(extent, sides, settings)
+        step = extent / resized
+        origin, end, readable = corner - start * step, start + resized, regions
 
     rows = _blank_row(format).repeat(len(regions))
     rows["region"] = regions
     content, to_frame, to_stored = rows["content"], rows["to_frame"], rows["to_stored"]
-    content[:, :2], content[:, 2:] = np.maximum(start, 0), np.minimum(start + resized, sides)
+    content[:, :2], content[:, 2:] = np.maximum(start, 0), np.minimum(end, sides)
     to_frame[:, 0], to_frame[:, 1] = step, origin
     linear, shift = format.to_stored[:2, :2], format.to_stored[:2, 2]
     to_stored[:, :, :2], to_stored[:, :, 2] = linear * step[:, None], origin @ linear.T + shift
-    stored, bounds = format.stored_boxes(regions), rows["stored_bounds"]
+    limit_reading(rows, format, readable)
+    return rows
+
+
+def is_affine(settings: Settings) -> bool:
+    return settings.resize in ("affine", "affine_udp")
+
+
+def _resized(extent: Array, sides: Array, settings: Settings) -> tuple[Array, Array]:
+    """Each region's size and corner in the input: whole pixels, as in the resizing of training."""
+    if settings.resize == "stretch":
+        return sides, np.zeros(2)
+    if settings.resize == "center_crop":
+        scale = (np.rint(sides / (settings.crop_fraction or 1)) / extent).max(axis=1, keepdims=True)
+        resized = np.floor(extent * scale + 1e-6)
+        return resized, -np.rint((resized - sides) / 2)
+    if settings.resize == "fit_height":
+        return np.minimum(np.ceil(extent * sides[1] / extent[:, 1:] - 1e-6), sides), np.zeros(2)
+    resized = np.maximum(np.rint(extent * (sides / extent).min(axis=1, keepdims=True)), 1)
+    return resized, (sides - resized) // 2 * (settings.resize != "letterbox_top_left")
+
+
+def _around(
+    format: PictureFormat, centres: Array, extent: Array, sides: Array, settings: Settings
+) -> tuple[Array, Array, Array, Array]:
+    """The step, origin, and start and end of the content, of regions with their surroundings.
+
+    MMPose's warp, which this is, numbers pixels by their centres. With UDP (unbiased data
+    processing) the span ends at the input's last pixel, and otherwise one beyond.
+    """
+    span = sides * (extent / sides).max(axis=1, keepdims=True) / (settings.crop_fraction or 1)
+    step, first = span / (sides - (settings.resize == "affine_udp")), centres - span / 2
+    last = np.array([format.width, format.height]) - 1
+    start = np.clip(np.ceil(-first / step - 1e-6), 0, sides - 1)
+    end = np.maximum(np.floor((last - first) / step + 1e-6), start) + 1
+    return step, first + (1 - step) / 2, start, end
+
+
+def limit_reading(rows: RoiTable, format: PictureFormat, boxes: Array) -> None:
+    """Let each row read only a box of the frame, whose edge is then repeated."""
+    stored, bounds = format.stored_boxes(boxes), rows["stored_bounds"]
     left, top, right, bottom = format.window
     bounds[:, :2] = np.minimum(
         np.maximum(stored[:, :2] + 1e-6, (left, top)), (right - 1, bottom - 1)
     )
     far = np.maximum(np.ceil(stored[:, 2:] - 1e-6), bounds[:, :2] + 1)
     bounds[:, 2:] = np.minimum(far, (right, bottom))
-    return rows
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,7 +144,7 @@ def _blank_row(format: PictureFormat) -> RoiTable:
     row["sample_bytes"], row["chroma_shift"] = layout.sample_bytes, layout.chroma_shift
     row["frame_size"], row["to_rgb"] = (format.width, format.height), format.to_rgb
     row["stored_size"] = format.stored_size
-    row["effects"] = _INTERLACED * format.is_interlaced | _OBLIQUE * format.is_oblique
+    row["effects"] = _INTERLACED * format.is_interlaced | OBLIQUE * format.is_oblique
     if format.hdr:
         row["effects"] |= _TRANSFER_EFFECTS[format.hdr.transfer]
         row["to_bt709"] = format.hdr.to_bt709
@@ -181,32 +219,81 @@ def upload_packed_rows(stream: GpuStream, content: bytes) -> Tensor:
     return table
 
 
+class InputLayout(NamedTuple):
+    """How a model's input holds an image.
+
+    Attributes:
+        channels: 1, 3, or 12 if each 2x2 block of pixels is folded into them, as by YOLOv5's Focus.
+    """
+
+    channels: int = 3
+    channels_last: bool = False
+    is_uint8: bool = False
+
+    def shape(self, size: HeightWidth) -> Shape:
+        if self.channels == 12:
+            return 12, size[0] // 2, size[1] // 2
+        return (*size, self.channels) if self.channels_last else (self.channels, *size)
+
+    def defaults_under(self, settings: Settings) -> Settings:
+        """A uint8 input takes plain pixels, whatever its head would have."""
+        return settings.over(_PLAIN_PIXELS) if self.is_uint8 else settings
+
+
+_PLAIN_PIXELS = Settings(scale=1.0, mean=(0, 0, 0), std=(1, 1, 1))
+_PLANAR = InputLayout()
+
+
 class PreprocessKernel:
     """Converts, resizes and normalises regions of pictures in one pass.
 
     Input is `(pixel * scale - mean) / std`, with mean and std in the model's channel order.
+
+    Attributes:
+        colours: "rgb", "bgr" or "grey".
     """
 
-    def __init__(self, settings: Settings, *, focus: bool) -> None:
+    def __init__(self, settings: Settings, layout: InputLayout = _PLANAR) -> None:
         std = np.array(settings.std or (1, 1, 1))
         gain = (settings.scale or 1 / 255) / std
         offset = -np.array(settings.mean or (0, 0, 0)) / std
         self.gains = np.array([gain, offset], np.float32)
         self.fill_level = 114.0 if settings.fill is None else settings.fill
-        self._bgr = settings.channels == "bgr"
-        self._focus = focus
+        self.colours = "grey" if layout.channels == 1 else settings.channels or "rgb"
+        self.layout = layout
         self._filter_radius = _FILTER_RADII.get(settings.interpolation or "", 0)
+        if layout.channels == 1 and np.ptp(self.gains, axis=1).any():
+            raise SettingsError(
+                "its input has one channel, but mean or std differs from colour to colour; "
+                "set one value for each, as in its training"
+            )
+        black, white = offset, 255 * gain + offset
+        # Quantised inputs may lose a little at either end, as they did in calibration.
+        kept = np.minimum(white, 255) - np.maximum(black, 0)
+        if layout.is_uint8 and (kept < np.maximum(0.9 * (white - black), 32)).any():
+            raise SettingsError(
+                f"its input is uint8, but scale, mean and std give values from {black.min():.3g} "
+                f"to {white.max():.3g}. Remove them: such a model takes plain pixels."
+            )
 
     @property
     def recipe(self) -> object:
-        """All that decides the input's values, apart from the geometry."""
-        return self.gains.tolist(), self.fill_level, self._bgr, self._filter_radius
+        """All that decides the input's values, apart from the geometry. Fingerprints hold it."""
+        recipe = self.gains.tolist(), self.fill_level, self.colours == "bgr", self._filter_radius
+        return (*recipe, "grey") if self.colours == "grey" else recipe
+
+    def planar(self, image: Array) -> Array:
+        """A view of one row of the input, with its channels first."""
+        return image.transpose(2, 0, 1) if self.layout.channels_last else image
 
     def launch(self, stream: GpuStream, rows: Tensor, images: Tensor) -> None:
         """Queue the kernel that fills the first images from the table of rows."""
-        height, width = (side * (1 + self._focus) for side in images.shape[2:])
+        channels, channels_last, is_uint8 = self.layout
+        sides = images.shape[1:3] if channels_last else images.shape[2:]
+        height, width = (side * (1 + (channels == 12)) for side in sides)
+        function = "preprocess_bytes" if is_uint8 else "preprocess"
         stream.launch(
-            kernel_for(rows, Kernel("preprocess", "preprocess", half=images.dtype == np.float16)),
+            kernel_for(rows, Kernel("preprocess", function, half=images.dtype == np.float16)),
             (-(-width // _BLOCK[0]), -(-height // _BLOCK[1]), rows.shape[0]),
             _BLOCK,
             rows,
@@ -215,38 +302,49 @@ class PreprocessKernel:
             np.int32(width),
             np.int32(height),
             np.float32(self.fill_level),
-            np.int32(self._bgr),
-            np.int32(self._focus),
+            np.int32(_COLOURS.index(self.colours)),
+            np.int32(channels),
+            np.int32(channels_last),
             np.int32(self._filter_radius),
         )
 
-    def fill(self, picture: HostPicture, row: np.void, image: np.ndarray[Any, Any]) -> None:
-        """Write one row of the input on the CPU."""
+    def fill(self, picture: HostPicture, row: np.void, image: Array) -> None:
+        """Write one row of the input on the CPU. For uint8, a float image gets whole numbers."""
         x0, y0, x1, y1 = row["content"].tolist()
-        height, width = (side * (1 + self._focus) for side in image.shape[1:])
-        planar = np.empty((3, height, width), image.dtype) if self._focus else image
+        focus, is_uint8 = self.layout.channels == 12, self.layout.is_uint8
+        planar = target = self.planar(image)
+        height, width = (side * (1 + focus) for side in target.shape[1:])
+        if focus or is_uint8:
+            planar = np.empty((min(len(target), 3), height, width), np.float32)
         levels = rgb_levels(picture, row, self._filter_radius)
-        for channel, level in enumerate(levels[:: -1 if self._bgr else 1]):
-            gain, offset = self.gains[:, channel]
+        if self.colours == "grey":
+            levels[: len(planar)] = np.einsum("c,cyx->yx", _GREY, levels)
+        elif self.colours == "bgr":
+            levels = levels[::-1]
+        for plane, level, (gain, offset) in zip(planar, levels, self.gains.T, strict=False):
             if (x1 - x0, y1 - y0) != (width, height):
-                planar[channel] = self.fill_level * gain + offset
+                plane[...] = self.fill_level * gain + offset
             level *= gain
-            np.add(level, offset, out=planar[channel, y0:y1, x0:x1], casting="same_kind")
-        if self._focus:
+            np.add(level, offset, out=plane[y0:y1, x0:x1], casting="same_kind")
+        if is_uint8:
+            planar = np.floor(np.clip(planar + 0.5, 0, 255))
+        if focus:
             blocks = planar.reshape(3, height // 2, 2, width // 2, 2)
-            image[...] = blocks.transpose(4, 2, 0, 1, 3).reshape(image.shape)
+            planar = blocks.transpose(4, 2, 0, 1, 3).reshape(target.shape)
+        if planar is not target:
+            target[...] = planar
 
 
 def rgb_levels(picture: HostPicture, row: np.void, filter_radius: int = 0) -> NDArray[np.float32]:
     """`[3, rows, columns]` of RGB in 0-255, for the row's content."""
-    format = picture.format
+    format, is_oblique = picture.format, row["effects"] & OBLIQUE
     # Resampling first and converting the few pixels that are left is what the kernel does too.
     stored = [
         component
         for index in range(len(picture.planes))
         for component in (
             _antialiased(picture, row, index, filter_radius)
-            if filter_radius and not format.is_oblique
+            if filter_radius and not is_oblique
             else _bilinear(picture, row, index)
         )
     ]
@@ -257,7 +355,7 @@ def rgb_levels(picture: HostPicture, row: np.void, filter_radius: int = 0) -> ND
         np.clip(level, 0, 255, out=level)
     if format.hdr:
         levels = tone_mapped(levels, format.hdr)
-    if format.is_oblique:
+    if is_oblique:
         x0, y0, x1, y1 = row["content"].tolist()
         x, y = np.arange(x0, x1) + 0.5, np.arange(y0, y1)[:, None] + 0.5
         bounds = row["stored_bounds"].reshape(2, 2).T

@@ -14,14 +14,14 @@ from ..errors import SettingsError
 from ..frames import DevicePicture, HostPicture, Image, Picture, rgb_picture
 from ..results import Result
 from ..util.options import unknown
+from .crops import crop_rows
 from .preprocess import (
+    InputLayout,
     PreprocessKernel,
     RoiTable,
     frame_roi,
     join_rows,
-    letterbox,
     upload_rows,
-    whole_pixels,
 )
 from .settings import Settings
 
@@ -36,10 +36,12 @@ class Preprocessor:
 
     Args:
         size: The input's side, or its height and width.
-        dtype: float32 or float16.
+        dtype: float32, float16, or uint8, which takes plain pixels unless told otherwise.
+        channels_last: Rows of `[height, width, channels]`, and not `[channels, height, width]`.
         device: "auto", "cpu", "cuda:N" or "hip:N".
         **settings: As for a model: `resize`, which is "letterbox" unless given, `crop_fraction`,
-            `interpolation`, `fill`, `channels`, `scale`, `mean` and `std`.
+            `interpolation`, `fill`, `channels`, `scale`, `mean` and `std`. With `channels="grey"`
+            there is one channel.
 
     Attributes:
         device: The device in use, such as "cuda:0".
@@ -50,6 +52,7 @@ class Preprocessor:
         size: int | tuple[int, int],
         *,
         dtype: DTypeLike = "float32",
+        channels_last: bool = False,
         device: str = "auto",
         **settings: Any,
     ) -> None:
@@ -60,10 +63,12 @@ class Preprocessor:
         self._settings = Settings.parse(settings | {"size": size}, "Preprocessor")
         if self._settings.size is None:
             raise SettingsError("Preprocessor: size is a side, or a height and a width")
-        if dtype not in ("float32", "float16", np.float32, np.float16):
-            raise SettingsError(f"Preprocessor: dtype is float32 or float16, not {dtype!r}")
+        if dtype not in ("float32", "float16", "uint8", np.float32, np.float16, np.uint8):
+            raise SettingsError(f"Preprocessor: dtype is float32, float16 or uint8, not {dtype!r}")
         self._size, self._dtype = self._settings.size, np.dtype(dtype)
-        self._kernel = PreprocessKernel(self._settings, focus=False)
+        channels = 1 if self._settings.channels == "grey" else 3
+        layout = InputLayout(channels, bool(channels_last), self._dtype == np.uint8)
+        self._kernel = PreprocessKernel(layout.defaults_under(self._settings), layout)
         self._device = open_device(device)
         self._stream = self._device.stream()
         self.device = self._device.name
@@ -84,11 +89,11 @@ class Preprocessor:
             out: Takes the rows at its start, in place of a new buffer of device memory.
 
         Returns:
-            The buffer of `[n, 3, height, width]`, and `[n, 2, 3]` matrices that take a row's
+            The buffer of `n` rows, and `[n, 2, 3]` matrices that take a row's
             `(x, y, 1)` back to its frame.
         """
         pictures, rows = self._lay_out(frames, boxes)
-        shape = (len(rows), 3, *self._size)
+        shape = (len(rows), *self._kernel.layout.shape(self._size))
         buffer = Buffer._on(self._device, shape, self._dtype) if out is None else out
         self._require_fit(buffer, shape)
         tensor = buffer._fresh_tensor(write=True, replace=buffer.shape == shape)
@@ -111,9 +116,8 @@ class Preprocessor:
             return pictures, join_rows(parts)
         if len(pictures) != 1:
             raise SettingsError(f"boxes lie in one frame, but {len(pictures)} were given")
-        format = pictures[0].format
-        regions = whole_pixels(_checked_boxes(boxes), format)
-        return pictures * len(regions), letterbox(format, regions, self._size, self._settings)
+        rows = crop_rows(pictures[0].format, _checked_boxes(boxes), self._size, self._settings)
+        return pictures * len(rows), rows
 
     def _picture(self, frame: FrameInput | Result | None) -> Picture:
         if frame is None or isinstance(frame, Result):

@@ -40,7 +40,8 @@ class SharedEngines:
 
 
 def run_on_grey(engine: Engine, stream: Stream, shape: Shape) -> NamedOutputs:
-    grey = np.full((engine.batch_sizes[0], *shape), 0.45, np.float32)
+    level = 115 if engine.input_dtype == np.uint8 else 0.45
+    grey = np.full((engine.batch_sizes[0], *shape), level, np.float32)
     outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
     return [output.name for output in engine.output_specs(shape)], outputs
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -16,7 +17,9 @@ from videoinfer.frames import (
     rgb_picture,
     yuv_to_rgb,
 )
+from videoinfer.models.crops import crop_rows
 from videoinfer.models.preprocess import (
+    InputLayout,
     PreprocessKernel,
     join_rows,
     letterbox,
@@ -78,10 +81,7 @@ def with_pitch(picture, device):
     return DevicePicture(picture.format, stored.pointers, stored.pitches, stored)
 
 
-def preprocess(
-    stream, pictures, size, resize, settings=LEVELS, region=None, focus=False, dtype="f4"
-):
-    kernel = PreprocessKernel(settings, focus=focus)
+def preprocess(stream, pictures, size, resize, settings=LEVELS, region=None, **tensor):
     settings = Settings(resize=resize).over(settings)
     regions = [
         np.array([region], float) if region else whole_frame(item.format) for item in pictures
@@ -89,8 +89,13 @@ def preprocess(
     rows = join_rows(
         [letterbox(p.format, r, size, settings) for p, r in zip(pictures, regions, strict=True)]
     )
-    shape = (12, size[0] // 2, size[1] // 2) if focus else (3, *size)
-    result = np.full((len(pictures), *shape), np.nan, dtype)
+    return preprocess_rows(stream, pictures, rows, size, settings, **tensor)
+
+
+def preprocess_rows(stream, pictures, rows, size, settings, dtype="f4", **layout):
+    kernel = PreprocessKernel(settings, InputLayout(is_uint8=dtype == "u1", **layout))
+    blank = 77 if dtype == "u1" else np.nan
+    result = np.full((len(pictures), *kernel.layout.shape(size)), blank, dtype)
     if isinstance(stream, GpuStream):
         images = stream.scratch("images", result.shape, dtype)
         stream.upload(result, images, "checks")
@@ -175,8 +180,69 @@ def test_focus(stream):
     noise = Noise(70, 50)
     x = noise.rgb(24, 40)
     expected = np.concatenate([x[:, ::2, ::2], x[:, 1::2, ::2], x[:, ::2, 1::2], x[:, 1::2, 1::2]])
-    found = preprocess(stream, [noise.picture()] * 2, (24, 40), "stretch", focus=True)
+    found = preprocess(stream, [noise.picture()] * 2, (24, 40), "stretch", channels=12)
     np.testing.assert_allclose(found, [expected] * 2, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 0.1), ("f2", 0.2), ("u1", 0.6)])
+@pytest.mark.parametrize(("colours", "channels"), [("bgr", 3), ("grey", 3), (None, 1)])
+def test_layouts_and_types(stream, channels_last, dtype, tolerance, colours, channels):
+    noise, expected = Noise(80, 40), np.full((3, 24, 40), 114.0)
+    expected[:, 2:22] = rgb = noise.rgb(20, 40)
+    if colours != "bgr":
+        expected[:, 2:22] = cv2.cvtColor(rgb.transpose(1, 2, 0).astype("f4"), cv2.COLOR_RGB2GRAY)
+    expected = expected[::-1][:channels].transpose((1, 2, 0) if channels_last else (0, 1, 2))
+    layout = {"dtype": dtype, "channels": channels, "channels_last": channels_last}
+    settings = Settings(channels=colours, scale=1.0)
+    found = preprocess(stream, [noise.picture()] * 2, (24, 40), "letterbox", settings, **layout)
+    np.testing.assert_allclose(found, [expected] * 2, atol=tolerance)
+
+
+@pytest.mark.parametrize(("width", "kept"), [(45, 27), (46, 28), (200, 40)])
+def test_fit_height_pads_on_the_right_or_squeezes(stream, width, kept):
+    noise, expected = Noise(width, 20), np.full((3, 12, 40), 114.0)
+    expected[..., :kept] = noise.rgb(12, kept)
+    found = preprocess(stream, [noise.picture()], (12, 40), "fit_height")
+    np.testing.assert_allclose(found[0], expected, atol=TOLERANCE)
+
+
+def sampled(rgb, x, y):
+    """At positions counted from the centre of the first pixel."""
+    return np.array([reference.bilinear(rgb[..., c], x + 0.5, y + 0.5) for c in range(3)])
+
+
+@pytest.mark.parametrize("resize", ["affine", "affine_udp"])
+@pytest.mark.parametrize("box", [(30.3, 20.2, 45.1, 50.9), (0, 1.5, 70, 20), (60, 30, 90, 70)])
+def test_an_affine_crop_has_its_surroundings_and_is_padded_past_the_frame(stream, resize, box):
+    rgb, settings = smooth_rgb(90, 70), Settings(resize=resize, crop_fraction=0.8, fill=0)
+    picture, (x0, y0, x1, y1) = rgb_picture(rgb), box
+    width = 1.25 * max(x1 - x0, (y1 - y0) * 24 / 32)
+    x, y = np.meshgrid(
+        (x0 + x1) / 2 + width * np.linspace(-0.5, 0.5, 24, resize == "affine_udp"),
+        (y0 + y1) / 2 + width * 32 / 24 * np.linspace(-0.5, 0.5, 32, resize == "affine_udp"),
+    )
+    expected = sampled(rgb, x, y) * ((x >= 0) & (x <= 89) & (y >= 0) & (y <= 69))
+    rows = crop_rows(picture.format, np.array([box]), (32, 24), settings)
+    found = preprocess_rows(stream, [picture], rows, (32, 24), settings.over(LEVELS))
+    np.testing.assert_allclose(found[0], expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "pillow_bicubic"])
+@pytest.mark.parametrize("radians", [0, 0.5, -2.0])
+def test_a_crop_along_a_turned_box(stream, radians, interpolation):
+    rgb = smooth_rgb(90, 70)
+    stored = rgb_picture(np.rot90(rgb))
+    turn = np.array([[0, -1], [1, 0]])
+    format = picture_format(stored.format.layout, (70, 90), stored.format.to_rgb, turn=turn)
+    settings = Settings(resize="stretch", interpolation=interpolation).over(LEVELS)
+    boxes, obb = np.array([[10, 20, 40, 30]] * 2), np.array([[44, 33.5, 30, 10, radians], [np.nan] * 5])
+    rows = crop_rows(format, boxes, (10, 30), settings, 0, obb)
+    found = preprocess_rows(stream, [HostPicture(format, stored.planes)] * 2, rows, (10, 30), settings)
+    along, across = np.meshgrid(np.arange(30) - 14.5, np.arange(10) - 4.5)
+    points = 43.5 + 33j + (along + 1j * across) * np.exp(1j * radians)
+    np.testing.assert_allclose(found[0], sampled(rgb, points.real, points.imag), atol=TOLERANCE)
+    np.testing.assert_allclose(found[1], rgb[20:30, 10:40].transpose(2, 0, 1), atol=TOLERANCE)
 
 
 def test_rgb_of_the_right_size_passes_unchanged(stream):

@@ -57,7 +57,7 @@ class Scene:
         self.rows = letterbox(self.format, self.region[None], self.size, self.settings)
 
     def model_input(self, stream):
-        preprocess = PreprocessKernel(self.settings, focus=False)
+        preprocess = PreprocessKernel(self.settings)
         image = np.empty((1, 3, *self.size), "f4")
         if isinstance(stream, GpuStream):
             picture = stream.device.adopt(self.picture)

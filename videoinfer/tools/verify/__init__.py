@@ -152,9 +152,9 @@ class _Verifier:
         self._recipe: dict[str, str] = {}
         is_quantised = any(node.op_type in _QUANTISING for node in onnx.network.model.graph.node)
         noise = differences.QUANTISED if is_quantised else differences.HALF
-        gains = model.description.preprocess.gains[0]
-        self.decoder = InputComparison(gains, differences.DECODER_LEVELS)
-        self._preprocessing = InputComparison(gains, differences.PREPROCESSING_LEVELS)
+        kernel = model.description.preprocess
+        self.decoder = InputComparison(kernel, differences.DECODER_LEVELS)
+        self._preprocessing = InputComparison(kernel, differences.PREPROCESSING_LEVELS)
         self._engine = OutputComparison(model.task, noise)
         # Keypoints and masks are not among the boxes that the raw outputs are compared by.
         self._engine_results = ResultComparison(model.task, noise)

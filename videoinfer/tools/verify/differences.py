@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from ...devices.base import Array
+from ...models.preprocess import PreprocessKernel
 from ...models.settings import HeightWidth
 from ...models.tasks.base import BatchObjects, Output, Task
 from ...models.tasks.detect import DetectTask
@@ -89,12 +90,13 @@ class Comparison(ABC):
 class InputComparison(Comparison):
     """Compares input tensors, in levels of 255."""
 
-    def __init__(self, gains: Array, limits: tuple[float, float]) -> None:
-        self._gains, self._limits = gains, limits
+    def __init__(self, kernel: PreprocessKernel, limits: tuple[float, float]) -> None:
+        self._kernel, self._limits = kernel, limits
         self._worst = self._mean = 0.0
 
     def add(self, frame: int, found: Array, expected: Array) -> None:
-        gains = np.resize(self._gains, len(expected))[:, None, None]
+        found, expected = self._kernel.planar(found), self._kernel.planar(expected)
+        gains = np.resize(self._kernel.gains[0], len(expected))[:, None, None]
         levels = np.abs(found.astype(np.float32) - expected) / gains
         if not np.isfinite(levels).all():
             self.fail(frame, "the tensor holds NaN or infinity")

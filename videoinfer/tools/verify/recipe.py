@@ -52,7 +52,7 @@ def recipe(info: ModelInfo, format: PictureFormat) -> dict[str, str]:
     """Each step in its order, by the name of its setting where it has one."""
     settings, task, at = info.settings, info.task, FrameRoi.of(format, info)
     (height, width), interpolation = at.size, settings.interpolation or "bilinear"
-    scale, hdr = settings.scale or 1 / 255, format.hdr
+    scale, hdr, layout = settings.scale or 1 / 255, format.hdr, info.sizes.layout
     mapped = f", tone-mapped from {hdr.transfer.upper()} in {hdr.primaries} to SDR" if hdr else ""
     steps = {
         "colour": _colour(format) + mapped,
@@ -60,11 +60,12 @@ def recipe(info: ModelInfo, format: PictureFormat) -> dict[str, str]:
         "size": f"{width} wide, {height} high" + ", folded by Focus" * info.sizes.focus,
         "resize": f"{settings.resize}: {_resize(info, format, at)}",
         "interpolation": f"{interpolation}: {_FILTERS[interpolation]}",
-        "channels": settings.channels or "rgb",
+        "channels": info.preprocess.colours + ", last" * layout.channels_last,
         "scale": "1/255" if np.isclose(scale, 1 / 255) else f"{scale:g}",
         "mean": ", ".join(f"{value:g}" for value in settings.mean or (0, 0, 0)),
         "std": ", ".join(f"{value:g}" for value in settings.std or (1, 1, 1)),
-        "input": "(pixel * scale - mean) / std, with pixels from 0 to 255",
+        "input": "(pixel * scale - mean) / std, with pixels from 0 to 255"
+        + ", rounded to uint8" * layout.is_uint8,
         "task": str(settings.task),
     }
     if isinstance(task, DetectTask):
