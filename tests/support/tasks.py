@@ -7,7 +7,7 @@ from videoinfer.frames import rgb_picture
 from videoinfer.models.preprocess import letterbox, upload_rows, whole_frame
 from videoinfer.models.probe import ProbeOutputs
 from videoinfer.models.settings import Settings
-from videoinfer.models.tasks.base import GpuBatch, task_class
+from videoinfer.models.tasks.base import GpuBatch, create_task
 
 SIZE = (96, 160)
 # Letterboxed into SIZE at half scale, below 8 rows of padding.
@@ -17,9 +17,7 @@ PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
 def run_task(stream, name, outputs, **settings):
     settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
     output_names = [f"output{index}" for index in range(len(outputs))]
-    task = task_class(settings)(
-        ProbeOutputs([item[0] for item in outputs], SIZE, settings, output_names)
-    )
+    task = create_task(ProbeOutputs([item[0] for item in outputs], SIZE, settings, output_names))
     rows = letterbox(
         PICTURE.format, whole_frame(PICTURE.format).repeat(len(outputs[0]), 0), SIZE, task.settings
     )

@@ -48,8 +48,7 @@ def with_flat_outputs(network: Network) -> Network:
 def with_free_batch(model: onnx.ModelProto, image: InputSpec) -> onnx.ModelProto:
     """Let an export for one image take a batch, if a test run then gives the same results."""
     freed = _with_batch_dimension(model)
-    shape = (3, image.channels, image.height or 128, image.width or 128)
-    images = np.random.default_rng(0).random(shape).astype(image.dtype)
+    images = image.noise(3)
     try:
         original = cpu_session(model, 0)
         with onnxruntime_errors():

@@ -35,7 +35,7 @@ _Buffers = tuple[Tensor, list[Tensor]]
 # A capture pauses every source for about as long as padding so many batches to the largest takes.
 _RUNS_WORTH_A_CAPTURE = 32
 # Their models are trained on one shape of input alone.
-_ONE_SHAPE_HEADS = "rtdetr", "sigmoid_detr", "labels_boxes_scores", "heatmap", "simcc"
+_ONE_SHAPE_HEADS = "rtdetr", "sigmoid_detr", "heatmap", "simcc"
 
 
 @contextmanager

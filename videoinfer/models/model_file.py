@@ -19,7 +19,7 @@ from .loaded import InputSizes, ModelInfo
 from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs
 from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
-from .tasks.base import Task, task_class
+from .tasks.base import Task, create_task
 from .tasks.host import CustomTask
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class ModelFile:
         settings = sizes.layout.defaults_under(settings)
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, sidecar_settings(self.path)
-        task = CustomTask(probe, head) if head else task_class(settings)(probe)
+        task = CustomTask(probe, head) if head else create_task(probe)
         try:
             _check_outputs(probe, task)
             _check_settings_used(task, [spec.settings, beside])

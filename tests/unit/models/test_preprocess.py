@@ -236,9 +236,14 @@ def test_a_crop_along_a_turned_box(stream, radians, interpolation):
     turn = np.array([[0, -1], [1, 0]])
     format = picture_format(stored.format.layout, (70, 90), stored.format.to_rgb, turn=turn)
     settings = Settings(resize="stretch", interpolation=interpolation).over(LEVELS)
-    boxes, obb = np.array([[10, 20, 40, 30]] * 2), np.array([[44, 33.5, 30, 10, radians], [np.nan] * 5])
+    boxes, obb = (
+        np.array([[10, 20, 40, 30]] * 2),
+        np.array([[44, 33.5, 30, 10, radians], [np.nan] * 5]),
+    )
     rows = crop_rows(format, boxes, (10, 30), settings, 0, obb)
-    found = preprocess_rows(stream, [HostPicture(format, stored.planes)] * 2, rows, (10, 30), settings)
+    found = preprocess_rows(
+        stream, [HostPicture(format, stored.planes)] * 2, rows, (10, 30), settings
+    )
     along, across = np.meshgrid(np.arange(30) - 14.5, np.arange(10) - 4.5)
     points = 43.5 + 33j + (along + 1j * across) * np.exp(1j * radians)
     np.testing.assert_allclose(found[0], sampled(rgb, points.real, points.imag), atol=TOLERANCE)

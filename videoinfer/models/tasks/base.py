@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise
 from pkgutil import resolve_name
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,7 +21,7 @@ from ...util.options import unknown
 from ..heads import threshold_logit
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
-from ..settings import TASKS, HeightWidth, Settings
+from ..settings import HEADS, TASKS, HeightWidth, Settings
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +126,7 @@ class Task(ABC):
         uses: Which of the settings that only some tasks read it reads. Others are refused.
         implies: Settings that it does not read, each with the value that says what it does.
         needs_normalization: Whether mean and std must be stated, since no default is safe.
+        default_size: For a model with free height and width, in place of 640.
     """
 
     finds_objects = False
@@ -134,6 +135,12 @@ class Task(ABC):
     uses: tuple[str, ...] = ()
     implies = Settings()
     needs_normalization = False
+    default_size: ClassVar[HeightWidth | None] = None
+
+    @classmethod
+    def for_outputs(cls, probe: ProbeOutputs) -> "type[Task]":
+        """The class that reads these outputs, for a task that has several."""
+        return cls
 
     @abstractmethod
     def __init__(self, probe: ProbeOutputs) -> None:
@@ -208,8 +215,16 @@ class SharedTask(Task):
 
 
 def task_class(settings: Settings) -> type[Task]:
+    """A head that is no layout of boxes is a `Task` of its own."""
+    head = resolve_name(HEADS[settings.head]) if settings.head else None
+    if isinstance(head, type) and issubclass(head, Task):
+        return head
     found: type[Task] = resolve_name(TASKS[settings.task or "detect"])
     return found
+
+
+def create_task(probe: ProbeOutputs) -> Task:
+    return task_class(probe.settings).for_outputs(probe)(probe)
 
 
 def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
