@@ -88,7 +88,8 @@ def enlarged(x: Tensor, scale: int) -> Tensor:
     """Each pixel repeated down and across."""
     if _stream.get() and _suits(x):
         return _gathered([x], scale)
-    return functional.interpolate(x, scale_factor=scale, mode="nearest")
+    # Plain "nearest" multiplies by a rounded reciprocal, and so misses the first of some repeats.
+    return functional.interpolate(x, scale_factor=scale, mode="nearest-exact")
 
 
 def pooled(

@@ -1,4 +1,4 @@
-"""Convolution, pooling, normalisation and resampling."""
+"""Convolution, pooling and normalisation."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Activation, convolved, enlarged, mean_of_pixels, pooled
+from .kernels import Activation, convolved, mean_of_pixels, pooled
 from .operators import OnnxNode, TorchOp, operator
 
 
@@ -138,57 +138,3 @@ def _layer_norm(node: OnnxNode) -> TorchOp:
     shape = node.example().shape[node.attribute("axis", -1) :]
     epsilon = node.attribute("epsilon", 1e-5)
     return lambda x, scale, bias=None: functional.layer_norm(x, shape, scale, bias, epsilon)
-
-
-@operator("Resize")
-def _resize(node: OnnxNode) -> TorchOp:
-    node.require(node.opset >= 11 and node.example().ndim == 4, "an opset before 11, or not 2-D")
-    for option in ("antialias", "keep_aspect_ratio_policy"):
-        node.require(node.attribute(option) in (None, 0, "stretch"), option)
-    node.constant(1)  # The region matters only to tf_crop_and_resize, which is refused below.
-    scales, sizes = node.constant(2), node.constant(3)
-    old = node.example().shape
-    if axes := node.attribute("axes"):
-        given = dict(zip([axis % 4 for axis in axes], sizes or scales, strict=True))
-        whole = [given.get(axis, old[axis] if sizes else 1) for axis in range(4)]
-        scales, sizes = (None, whole) if sizes else (whole, None)
-    if sizes:
-        # Only the height and width count, so that a batch written here does no harm.
-        target = {"size": sizes[2:]}
-        node.require(sizes[1] == old[1], "a change of channels")
-    else:
-        target = {"scale_factor": scales[2:]}
-        node.require(scales[:2] == [1, 1], "a change of batch or channels")
-
-    mode = node.attribute("mode", "nearest")
-    transform = node.attribute("coordinate_transformation_mode", "half_pixel")
-    if mode == "nearest":
-        rounding = node.attribute("nearest_mode", "round_prefer_floor")
-        ratios = (
-            [new / side for new, side in zip(sizes[2:], old[2:], strict=True)] if sizes else scales
-        )
-        # In a whole-number enlargement, rounded centres pick the same pixels as floored corners.
-        repeats = all(float(ratio).is_integer() for ratio in ratios)
-        centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
-        floors = (transform, rounding) == ("asymmetric", "floor")
-        node.require(floors or (repeats and centred), f"nearest, {transform} and {rounding}")
-        if repeats and ratios[-2] == ratios[-1]:
-            return lambda x: enlarged(x, int(ratios[-1]))
-        return lambda x: functional.interpolate(x, mode="nearest", **target)
-    known = mode == "linear" and transform in ("half_pixel", "pytorch_half_pixel", "align_corners")
-    node.require(known, f"{mode} and {transform}")
-    corners = transform == "align_corners"
-    # In fp32 this enlarges a model's output, whose channels are cheaper to put first beforehand.
-    is_output = node.example().dtype == torch.float32
-    return lambda x: functional.interpolate(
-        x.contiguous() if is_output else x, mode="bilinear", align_corners=corners, **target
-    )
-
-
-@operator("GridSample")
-def _grid_sample(node: OnnxNode) -> TorchOp:
-    mode = node.attribute("mode", "bilinear")
-    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    padding = node.attribute("padding_mode", "zeros")
-    corners = bool(node.attribute("align_corners"))
-    return lambda x, grid: functional.grid_sample(x, grid, mode, padding, corners)

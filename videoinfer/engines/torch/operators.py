@@ -1,4 +1,10 @@
-"""ONNX operators as torch calls: arithmetic, reductions and shapes. layers.py adds the rest."""
+"""ONNX operators as torch calls: the registry, arithmetic and shapes. Other files add the rest.
+
+Note [What a call may do]: a CUDA graph captures it, so it reads no value back, uploads nothing, and
+its results' shapes follow from its inputs' shapes. Tables are made while translating, on
+`OnnxNode.device`. Any value that decides a shape is read through `OnnxNode.constant`, which refuses
+one that depends on the image.
+"""
 
 import functools
 import math
@@ -18,6 +24,7 @@ from .kernels import joined, multiplied
 TorchOp = Callable[..., Any]
 Translation = Callable[["OnnxNode"], TorchOp]
 OPERATORS: dict[str, Translation] = {}
+_LARGEST_FLOAT = 3.4e38
 
 
 def operator(*names: str) -> Callable[[Translation], Translation]:
@@ -31,7 +38,16 @@ def operator(*names: str) -> Callable[[Translation], Translation]:
 
 
 def tensor_of(proto: onnx.TensorProto) -> torch.Tensor:
+    _torch_type(proto.data_type)
     return torch.from_numpy(onnx.numpy_helper.to_array(proto).copy())
+
+
+def _torch_type(onnx_type: int) -> torch.dtype:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx_type)
+    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+        name = onnx.TensorProto.DataType.Name(onnx_type).lower()
+        raise ModelError(f"the torch engine does not support the type {name}")
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 @dataclass
@@ -44,6 +60,16 @@ class OnnxNode:
     is_constant: Sequence[bool]
     # The inputs that the translation has read already, and that its call is not given.
     resolved: set[int] = field(default_factory=set)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its call runs. One that reads only constants runs on the CPU."""
+        devices = (value.device for value in self.inputs if value is not None)
+        return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+    def has(self, index: int) -> bool:
+        """Whether an optional input is given."""
+        return index < len(self.inputs) and self.inputs[index] is not None
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = next((item for item in self.proto.attribute if item.name == name), None)
@@ -58,12 +84,26 @@ class OnnxNode:
 
     def constant(self, index: int, attribute: str = "", default: Any = None) -> Any:
         """An input as Python numbers, or the attribute that older opsets have in its place."""
+        if self.has(index):
+            return self.constant_tensor(index).tolist()
         self.resolved.add(index)
-        value = self.inputs[index] if index < len(self.inputs) else None
-        if value is None:
-            return self.attribute(attribute, default)
+        return self.attribute(attribute, default)
+
+    def constant_tensor(self, index: int) -> Tensor:
         self.require(self.is_constant[index], f"an input {index} that depends on the image")
-        return value.tolist()
+        self.resolved.add(index)
+        return self.example(index)
+
+    def number(self, index: int, attribute: str = "", default: Any = None) -> Any:
+        """As `constant`, for one value, which exporters write with or without an axis."""
+        values = np.ravel(self.constant(index, attribute, default)).tolist()
+        return values[0] if values else default
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """An attribute that must have one of these values, of which the first is its default."""
+        value = self.attribute(name, allowed[0])
+        self.require(value in allowed, f"{name} {value}")
+        return value
 
     def require(self, condition: object, feature: str) -> None:
         if not condition:
@@ -74,43 +114,37 @@ class OnnxNode:
 
 
 _DIRECT: dict[str, TorchOp] = {
-    "Abs": torch.abs,
-    "Add": torch.add,
+    **{
+        name: getattr(torch, name.lower())
+        for name in "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor "
+        "IsNaN Log Log1p MatMul Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh "
+        "Where".split()
+    },
     "And": torch.logical_and,
-    "Ceil": torch.ceil,
-    "Cos": torch.cos,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseNot": torch.bitwise_not,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
     "Equal": torch.eq,
-    "Erf": torch.erf,
-    "Exp": torch.exp,
-    "Floor": torch.floor,
     "Greater": torch.gt,
     "GreaterOrEqual": torch.ge,
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
     "Less": torch.lt,
     "LessOrEqual": torch.le,
-    "Log": torch.log,
-    "MatMul": torch.matmul,
     "Max": lambda *values: functools.reduce(torch.maximum, values),
+    "Mean": lambda *values: functools.reduce(torch.add, values) / len(values),
     "Min": lambda *values: functools.reduce(torch.minimum, values),
     "Mish": functional.mish,
     "Mul": multiplied,
-    "Neg": torch.neg,
     "Not": torch.logical_not,
     "Or": torch.logical_or,
     "Pow": lambda x, power: torch.pow(x, power).to(x.dtype),
     "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
-    "Reciprocal": torch.reciprocal,
-    "Relu": torch.relu,
-    "Round": torch.round,
-    "Sigmoid": torch.sigmoid,
     "Silu": functional.silu,
-    "Sin": torch.sin,
     "Softplus": functional.softplus,
-    "Sqrt": torch.sqrt,
-    "Sub": torch.sub,
-    "Tanh": torch.tanh,
-    "Where": torch.where,
+    "Softsign": functional.softsign,
+    "Sum": lambda *values: functools.reduce(torch.add, values),
     "Xor": torch.logical_xor,
 }
 OPERATORS.update(dict.fromkeys(_DIRECT, lambda node: _DIRECT[node.proto.op_type]))
@@ -127,27 +161,52 @@ def _remainder(node: OnnxNode) -> TorchOp:
     return torch.fmod if node.attribute("fmod") else torch.remainder
 
 
+@operator("IsInf")
+def _is_infinite(node: OnnxNode) -> TorchOp:
+    below, above = node.attribute("detect_negative", 1), node.attribute("detect_positive", 1)
+    return lambda x: x.isneginf() & bool(below) | x.isposinf() & bool(above)
+
+
 def clip_bounds(node: OnnxNode) -> list[Any]:
     """They are attributes before opset 11, and inputs since. None is no bound."""
-    bounds = node.constant(1, "min"), node.constant(2, "max")
-    return [None if bound is None else np.ravel(bound)[0].item() for bound in bounds]
+    bounds = node.number(1, "min"), node.number(2, "max")
+    # Exporters write float32's largest value for no bound, and torch refuses that in fp16.
+    return [None if bound is None or abs(bound) >= _LARGEST_FLOAT else bound for bound in bounds]
 
 
 @operator("Clip")
 def _clip(node: OnnxNode) -> TorchOp:
+    if not all(node.is_constant[1:]):
+        return torch.clamp
     low, high = clip_bounds(node)
     return lambda x: x if low is None and high is None else x.clamp(low, high)
 
 
-@operator("LeakyRelu")
-def _leaky_relu(node: OnnxNode) -> TorchOp:
-    slope = node.attribute("alpha", 0.01)
-    return lambda x: functional.leaky_relu(x, slope)
+@operator("LeakyRelu", "Elu", "Celu", "ThresholdedRelu", "Swish")
+def _activation_with_alpha(node: OnnxNode) -> TorchOp:
+    activations: dict[str, TorchOp] = {
+        "Celu": functional.celu,
+        "Elu": functional.elu,
+        "LeakyRelu": functional.leaky_relu,
+        "Swish": lambda x, alpha: functional.silu(x) if alpha == 1 else x * (x * alpha).sigmoid(),
+        "ThresholdedRelu": lambda x, alpha: functional.threshold(x, alpha, 0),
+    }
+    kind = node.proto.op_type
+    alpha = node.attribute("alpha", 0.01 if kind == "LeakyRelu" else 1.0)
+    return lambda x: activations[kind](x, alpha)
+
+
+@operator("Selu")
+def _selu(node: OnnxNode) -> TorchOp:
+    alpha, gamma = node.attribute("alpha", 1.67326319), node.attribute("gamma", 1.05070102)
+    return lambda x: functional.elu(x, alpha) * gamma
 
 
 @operator("HardSigmoid")
 def _hard_sigmoid(node: OnnxNode) -> TorchOp:
     alpha, beta = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-5) and beta == 0.5:
+        return functional.hardsigmoid
     return lambda x: (x * alpha + beta).clamp(0, 1)
 
 
@@ -157,56 +216,20 @@ def _gelu(node: OnnxNode) -> TorchOp:
     return lambda x: functional.gelu(x, approximate=approximate)
 
 
-@operator("Cast")
+@operator("Cast", "CastLike")
 def _cast(node: OnnxNode) -> TorchOp:
-    numpy_type = onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to"))
-    dtype = torch.from_numpy(np.empty(0, numpy_type)).dtype
+    node.resolved.add(1)
+    dtype = node.example(1).dtype if node.has(1) else _torch_type(node.attribute("to"))
     return lambda x: x.to(dtype)
 
 
-@operator("Softmax")
-def _softmax(node: OnnxNode) -> TorchOp:
-    if node.opset >= 13:
-        axis = node.attribute("axis", -1)
-        return lambda x: x.softmax(axis)
-    first_axis = node.attribute("axis", 1)
-    return lambda x: x.flatten(first_axis).softmax(-1).reshape(x.shape)
-
-
-@operator("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceL2")
-def _reduce(node: OnnxNode) -> TorchOp:
-    reductions: dict[str, TorchOp] = {
-        "ReduceL2": torch.linalg.vector_norm,
-        "ReduceMax": torch.amax,
-        "ReduceMean": torch.mean,
-        "ReduceMin": torch.amin,
-        "ReduceSum": torch.sum,
-    }
-    reduce, axes = reductions[node.proto.op_type], node.constant(1, "axes")
-    node.require(axes or not node.attribute("noop_with_empty_axes"), "noop_with_empty_axes")
-    axes, keep = axes or list(range(node.example().ndim)), bool(node.attribute("keepdims", 1))
-    return lambda x: reduce(x, dim=axes, keepdim=keep).to(x.dtype)
-
-
-@operator("ArgMax")
-def _arg_max(node: OnnxNode) -> TorchOp:
-    node.require(not node.attribute("select_last_index"), "select_last_index")
-    axis, keep = node.attribute("axis", 0), bool(node.attribute("keepdims", 1))
-    return lambda x: x.argmax(axis, keep)
-
-
-@operator("TopK")
-def _top_k(node: OnnxNode) -> TorchOp:
-    count = int(np.ravel(node.constant(1, "k"))[0])
-    axis, largest = node.attribute("axis", -1), bool(node.attribute("largest", 1))
-    return lambda x: tuple(x.topk(count, axis, largest))
-
-
-@operator("CumSum")
-def _cumulative_sum(node: OnnxNode) -> TorchOp:
-    node.require(not (node.attribute("exclusive") or node.attribute("reverse")), "these options")
-    axis = int(np.ravel(node.constant(1))[0])
-    return lambda x: x.cumsum(axis, dtype=x.dtype)
+@operator("Dropout")
+def _dropout(node: OnnxNode) -> TorchOp:
+    node.resolved.add(1)
+    node.require(not node.number(2), "training_mode")
+    if len(node.proto.output) == 1:
+        return lambda x: x
+    return lambda x: (x, torch.ones_like(x, dtype=torch.bool))
 
 
 @operator("Einsum")
@@ -217,22 +240,23 @@ def _einsum(node: OnnxNode) -> TorchOp:
 
 @operator("QuantizeLinear", "DequantizeLinear")
 def _quantise(node: OnnxNode) -> TorchOp:
-    node.require(not (node.attribute("block_size") or node.attribute("output_dtype")), "blocks")
+    for option in ("block_size", "output_dtype", "precision"):
+        node.choice(option, 0)
     shape = [1] * node.example().ndim
     if (count := math.prod(node.example(1).shape)) > 1:
         shape[node.attribute("axis", 1)] = count
 
     def quantise(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
         limits = torch.iinfo(dtype := torch.uint8 if zero is None else zero.dtype)
-        steps: Tensor = torch.round(x / scale.reshape(shape)) + offset(zero)
+        steps: Tensor = torch.round(x / scale.reshape(shape)).float() + offset(zero)
         return steps.clamp(limits.min, limits.max).to(dtype)
 
     def dequantise(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-        result: Tensor = (x.to(scale.dtype) - offset(zero)) * scale.reshape(shape)
-        return result
+        result: Tensor = (x.float() - offset(zero)) * scale.reshape(shape)
+        return result.to(scale.dtype)
 
     def offset(zero: Tensor | None) -> Any:
-        return 0 if zero is None else zero.reshape(shape)
+        return 0 if zero is None else zero.reshape(shape).float()
 
     return quantise if node.proto.op_type == "QuantizeLinear" else dequantise
 
@@ -245,6 +269,22 @@ def _shape(node: OnnxNode) -> TorchOp:
     return lambda: torch.tensor(shape, dtype=torch.int64)
 
 
+@operator("Size")
+def _size(node: OnnxNode) -> TorchOp:
+    node.resolved.add(0)
+    count = node.example().numel()
+    return lambda: torch.tensor(count)
+
+
+@operator("EyeLike")
+def _eye_like(node: OnnxNode) -> TorchOp:
+    node.resolved.add(0)
+    like, wanted = node.example(), node.attribute("dtype")
+    ones = np.eye(like.shape[0], like.shape[1], node.attribute("k", 0))
+    dtype = _torch_type(wanted) if wanted else like.dtype
+    return lambda: torch.tensor(ones, dtype=dtype)
+
+
 @operator("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode) -> TorchOp:
     shape, proto = node.constant(0), node.attribute("value")
@@ -254,9 +294,9 @@ def _constant_of_shape(node: OnnxNode) -> TorchOp:
 
 @operator("Range")
 def _range(node: OnnxNode) -> TorchOp:
-    start, stop, step = (node.constant(index) for index in range(3))
+    start, stop, step = (node.number(index) for index in range(3))
     dtype = node.example().dtype
-    return lambda: torch.arange(start, stop, step, dtype=dtype)
+    return lambda: torch.from_numpy(np.arange(start, stop, step)).to(dtype)
 
 
 @operator("Reshape")
@@ -268,8 +308,9 @@ def _reshape(node: OnnxNode) -> TorchOp:
 
 @operator("Flatten")
 def _flatten(node: OnnxNode) -> TorchOp:
-    rows = math.prod(node.example().shape[: node.attribute("axis", 1)])
-    return lambda x: x.reshape(rows, -1)
+    shape, axis = node.example().shape, node.attribute("axis", 1)
+    rows, columns = math.prod(shape[:axis]), math.prod(shape[axis:])
+    return lambda x: x.reshape(rows, columns)
 
 
 @operator("Squeeze")
@@ -314,55 +355,25 @@ def _concatenate(node: OnnxNode) -> TorchOp:
 @operator("Split")
 def _split(node: OnnxNode) -> TorchOp:
     axis, count = node.attribute("axis", 0), len(node.proto.output)
-    sizes = node.constant(1, "split") or math.ceil(node.example().shape[axis] / count)
+    length = node.example().shape[axis]
+    part = math.ceil(length / count)
+    sizes = node.constant(1, "split") or [
+        len(range(length)[i * part :][:part]) for i in range(count)
+    ]
     return lambda x: x.split(sizes, axis)
 
 
-@operator("Slice")
-def _slice(node: OnnxNode) -> TorchOp:
-    starts, ends = node.constant(1, "starts"), node.constant(2, "ends")
-    axes = node.constant(3, "axes", range(len(starts)))
-    steps = node.constant(4, default=[1] * len(starts))
-    shape = node.example().shape
-    index, backwards = [slice(None)] * len(shape), []
-    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        picked = range(shape[axis])[start:end:step]
-        if step < 0:
-            # Torch has no negative steps.
-            picked = picked[::-1]
-            backwards.append(axis)
-        index[axis] = slice(picked.start, picked.stop, picked.step) if picked else slice(0)
-    slices = tuple(index)
-    return lambda x: x[slices].flip(backwards) if backwards else x[slices]
-
-
-@operator("Gather")
-def _gather(node: OnnxNode) -> TorchOp:
-    leading = (slice(None),) * (node.attribute("axis", 0) % node.example().ndim)
-    # A 0-D index would be read back to the host, which a CUDA graph cannot capture.
-    if node.example(1).ndim == 0:
-        position = node.constant(1)
-        return lambda x: x[(*leading, position)]
-    return lambda x, indices: x[(*leading, indices)]
-
-
-@operator("GatherElements")
-def _gather_elements(node: OnnxNode) -> TorchOp:
-    axis = node.attribute("axis", 0)
-    return lambda x, indices: x.gather(axis, indices.long() % x.shape[axis])
-
-
-@operator("Pad")
-def _pad(node: OnnxNode) -> TorchOp:
-    pads, value = node.constant(1, "pads"), node.constant(2, "value", 0)
-    rank = node.example().ndim
-    axes = [axis % rank for axis in node.constant(3, default=range(rank))]
-    widths = {axis: (pads[i], pads[i + len(axes)]) for i, axis in enumerate(axes)}
-    last_first = [width for axis in reversed(range(rank)) for width in widths.get(axis, (0, 0))]
-    mode = node.attribute("mode", "constant")
-    if mode == "constant":
-        fill = np.ravel(value)[0].item()
-        return lambda x: functional.pad(x, last_first, value=fill)
-    spatial = rank == 4 and not any(last_first[4:]) and mode in ("edge", "reflect")
-    node.require(spatial, f"mode {mode} on these axes")
-    return lambda x: functional.pad(x, last_first[:4], "replicate" if mode == "edge" else mode)
+@operator("DepthToSpace", "SpaceToDepth")
+def _shuffle_pixels(node: OnnxNode) -> TorchOp:
+    rows, channels, height, width = node.example().shape
+    side, channels_first = node.attribute("blocksize"), node.choice("mode", "DCR", "CRD") == "CRD"
+    if node.proto.op_type == "SpaceToDepth":
+        split = rows, channels, height // side, side, width // side, side
+        order = (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4)
+        shape = rows, channels * side**2, height // side, width // side
+    else:
+        shape = rows, channels // side**2, height * side, width * side
+        depth = (shape[1], side, side) if channels_first else (side, side, shape[1])
+        split = rows, *depth, height, width
+        order = (0, 1, 4, 2, 5, 3) if channels_first else (0, 3, 4, 1, 5, 2)
+    return lambda x: x.reshape(split).permute(order).reshape(shape)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
-from . import layers  # noqa: F401  (it adds to OPERATORS)
+from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (they add OPERATORS)
 from .fusion import TorchCall, with_concats_in_place, with_residuals
 from .kernels import Activation
 from .mixing import WeightedLayer
