@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import compress, count
+from math import isnan
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -68,6 +69,8 @@ class Objects:
             found in, or -1.
         keypoints: float32 `[n, k, 3]` of x, y and score, NaN where an object has fewer or none.
         masks: `[n]` of `Mask` or None.
+        obb: float32 `[n, 5]` oriented boxes of centre x and y, width, height and radians, which
+            turn clockwise. NaN where an object has none.
         attributes: For each node's name, `[n]` of its prediction or None. A track's frames may
             share one, so copy it before changing it.
         dwell_seconds: For each zone's name, float32 `[n]`: how long each has been inside, which is
@@ -84,6 +87,7 @@ class Objects:
     parent: NDArray[np.int64] | None = None
     keypoints: NDArray[np.float32] | None = None
     masks: NDArray[np.object_] | None = None
+    obb: NDArray[np.float32] | None = None
     attributes: dict[str, NDArray[np.object_]] = field(default_factory=dict)
     dwell_seconds: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
@@ -141,6 +145,12 @@ def _known_keypoints(keypoints: NDArray[np.float32]) -> list[Any]:
     return [own[:known] or None for own, known in zip(points, counts, strict=True)]
 
 
+def known_obb(obb: NDArray[np.float32]) -> list[Any]:
+    """As records have them: to a tenth of a pixel, with four digits of the angle, or None."""
+    steps = [10, 10, 10, 10, 10_000]
+    return [None if isnan(box[0]) else box for box in (np.rint(obb * steps) / steps).tolist()]
+
+
 def _predictions(attributes: dict[str, NDArray[np.object_]]) -> list[Any]:
     merged: list[Any] = [None] * len(next(iter(attributes.values())))
     for name, predictions in attributes.items():
@@ -153,6 +163,7 @@ def _predictions(attributes: dict[str, NDArray[np.object_]]) -> list[Any]:
 # Every field of `Objects`, in the order of a record. Selecting, joining and JSON follow it.
 COLUMNS = {
     "xyxy": Column("box", to_record=_rounded(1)),
+    "obb": Column("obb", np.nan, known_obb),
     "labels": Column("label"),
     "class_id": Column("class_id"),
     "confidence": Column("score", to_record=_rounded(4)),

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..results import Mask, Objects, mask_from_window
+from ..util.oriented import corners, upright
 from .canvas import Viewport
 from .regions import Box, is_hidden
 from .scene import CAPTION, LineOrZone, Scene, track_ids
@@ -107,8 +108,7 @@ class _Builder:
         if options.trail_seconds and objects.tracker_id is not None:
             self._trails(objects, paints)
         if options.boxes:
-            edges = shape_routines().edges(boxes, paints, self._viewport.line_width / 2)
-            self._shapes.append(edges)
+            self._boxes(objects, boxes, paints)
         if options.skeletons and objects.keypoints is not None:
             self._skeletons(objects.keypoints, paints)
         if options.labels and len(objects):
@@ -177,6 +177,21 @@ class _Builder:
         sizes = viewport.scale(scene.size), viewport.area, viewport.line_width
         self._shapes.append(shape_routines().trails(*past, paints[rows], *timing, *sizes))
 
+    def _boxes(self, objects: Objects, boxes: NDArray[np.float64], paints: Table) -> None:
+        """An object that has an oriented box shows that in place of the one around it."""
+        radius = self._viewport.line_width / 2
+        if objects.obb is not None:
+            rows, points = self._corners(objects.obb)
+            ends = np.dstack([points, np.roll(points, -1, axis=1)])
+            self._shapes.append(shapes(STROKE, ends, paints[rows].repeat(4), radius))
+            boxes, paints = boxes[~rows], paints[~rows]
+        self._shapes.append(shape_routines().edges(boxes, paints, radius))
+
+    def _corners(self, obb: NDArray[np.float32]) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        """Which objects have an oriented box, and its corners on the canvas."""
+        rows = np.isfinite(obb).all(axis=1)
+        return rows, self._viewport.points(corners(obb[rows]), self._scene.size)
+
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:
         width = self._viewport.line_width
         points = self._viewport.points(keypoints[..., :2], self._scene.size)
@@ -207,6 +222,11 @@ class _Builder:
                 texts[row] += f" {caption}"
         # It sits on the top edge and covers it, which hides the plate's round corners there.
         anchors = np.rint(boxes[:, :2]) + np.array([0, self._viewport.line_width])
+        if objects.obb is not None:
+            # A slanted box may be far from the corner of the one around it.
+            rows, points = self._corners(upright(objects.obb))
+            is_steep = points[:, 0, 1] - points[:, 1, 1] > 2 * self._text.height
+            anchors[rows, 0] = np.rint(np.where(is_steep, points[:, 1, 0], points[:, 0, 0]))
         self._shapes.append(self._text.labels(texts, anchors, paints, (0, 1)))
 
     def _counts(self, outlines: list[_Outline]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..results import Mask, Objects, Prediction, Result, join_objects, no_objects
+from ..util.oriented import scaled
 from . import DrawOptions
 from .regions import ANYWHERE, Regions
 
@@ -21,7 +22,7 @@ CAPTION = "caption"
 _MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
 _GRACE_SECONDS = 5.0
-_NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints"
+_NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints", "obb"
 # However long a trail lasts and however high the frame rate, it has about this many points.
 _MAX_TRAIL_POINTS = 32
 
@@ -102,6 +103,8 @@ class Scene:
             self.objects.xyxy = self.objects.xyxy * np.tile(scale, 2)
             if self.objects.keypoints is not None:
                 self.objects.keypoints = self.objects.keypoints * np.append(scale, np.float32(1))
+            if self.objects.obb is not None:
+                self.objects.obb = scaled(self.objects.obb, scale)
             self.size, self.trails = size, Trails()
 
     def _removed(self, result: Result, renewed: set[str]) -> set[str]:
@@ -154,7 +157,7 @@ class Scene:
     def restore(self, data: dict[str, Any]) -> None:
         saved = data["objects"]
         self.objects = Objects(
-            **{name: saved[name] for name in _NUMBERS},
+            **{name: saved.get(name) for name in _NUMBERS},
             labels=np.array(saved["labels"], object),
             models=np.array(saved["models"], object),
         )

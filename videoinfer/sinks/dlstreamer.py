@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..results import Prediction, encoder
+from ..results import Prediction, encoder, known_obb
 from .base import ResultBatch
 
 Fields = dict[str, Any]
@@ -111,6 +111,10 @@ def _objects(records: ResultBatch) -> list[Fields]:
     for fields, mask in column(objects.masks):
         if mask is not None:
             fields.setdefault("extra_params", {})["mask"] = mask
+    if objects.obb is not None:
+        for fields, obb in zip(found, known_obb(objects.obb), strict=True):
+            if obb:
+                fields.setdefault("extra_params", {})["obb"] = obb
     for name, inside in objects.zones.items():
         for fields, is_inside in column(inside):
             if is_inside:

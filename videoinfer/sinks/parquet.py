@@ -25,6 +25,7 @@ from ..errors import OutputError
 from ..util.threads import start_thread
 from .base import Sink
 from .output_dir import OutputDir, table_path
+from .stored import text_in
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ _FALSE, _ZERO = pa.scalar(False), pa.scalar(0, pa.int32())
 
 _CORNERS = "x0", "y0", "x1", "y1"
 _POINT = pa.struct(dict.fromkeys(("x", "y", "score"), pa.float64()))
+_OBB = pa.struct(dict.fromkeys(("cx", "cy", "width", "height", "radians"), pa.float64()))
 SCHEMA = pa.schema(
     {
         "source": pa.string(),
@@ -64,6 +66,8 @@ SCHEMA = pa.schema(
         "attributes": pa.string(),
         "revision": pa.int32(),
         "params": pa.string(),
+        "obb": _OBB,
+        "text": pa.string(),
     }
 )
 
@@ -74,7 +78,8 @@ def _as_in_table(names: str) -> dict[str, pa.DataType]:
 
 _OBJECT = pa.struct(
     _as_in_table("id label class_id score model track_id predicted parent zones mask")
-    | {"box": pa.list_(pa.float64()), "keypoints": pa.list_(pa.list_(pa.float64()))}
+    | dict.fromkeys(("box", "obb"), pa.list_(pa.float64()))
+    | {"keypoints": pa.list_(pa.list_(pa.float64()))}
 )
 _RECORD = pa.schema(
     _as_in_table("source frame time width height revision")
@@ -187,11 +192,14 @@ def _is_older_than_table(jsonl_path: Path) -> bool:
 
 
 def is_table_of(table: Path, jsonl_bytes: int) -> bool:
-    """Whether it is whole, of this format or a later one, and made from a file of that size."""
+    """Whether it is whole, no older than this format, and made from a file of that size."""
     try:
         with pa.OSFile(os.fsencode(table)) as file:
-            notes = pq.read_metadata(file).metadata or {}
-        return int(notes[_FORMAT_KEY]) >= TABLE_FORMAT and int(notes[_SIZE_KEY]) == jsonl_bytes
+            schema = pq.read_schema(file)
+        notes = schema.metadata or {}
+        # A format may gain columns, and a folder's tables can be read as one only if all have them.
+        version = int(notes[_FORMAT_KEY]), len(schema)
+        return version >= (TABLE_FORMAT, len(SCHEMA)) and int(notes[_SIZE_KEY]) == jsonl_bytes
     except (OSError, KeyError, ValueError):
         return False
 
@@ -264,17 +272,24 @@ def _rows(block: bytes) -> pa.Table:
     points = columns["keypoints"]
     fields = pa.StructArray.from_arrays(_elements(points.values, 3), fields=list(_POINT))
     columns["keypoints"] = pa.ListArray.from_arrays(points.offsets, fields, mask=points.is_null())
+    obb = columns["obb"]
+    columns["obb"] = pa.StructArray.from_arrays(
+        _elements(obb, 5), fields=list(_OBB), mask=obb.is_null()
+    )
     columns["wall_time"] = pc.round(pc.multiply(columns["wall_time"], 1000.0)).cast(pa.int64())
     # The JSON omits these where they are false and 0. As nulls, `NOT predicted` would match no row.
     columns["predicted"] = columns["predicted"].fill_null(_FALSE)
     columns["revision"] = columns["revision"].fill_null(_ZERO)
 
-    columns["attributes"] = columns["params"] = pa.nulls(len(objects), pa.string())
-    if _has_free_fields(block):
+    columns |= dict.fromkeys(("attributes", "params", "text"), pa.nulls(len(objects), pa.string()))
+    if _matches(block, '"(attributes|params)"'):
         # By line, since one call for the whole block would keep the GIL from the job meanwhile.
         free = [_decode(line) for line in block.splitlines() if line.strip()]
         columns["params"] = _texts([record.params for record in free]).take(owners)
-        columns["attributes"] = _texts([o.attributes for record in free for o in record.objects])
+        attributes = [own.attributes for record in free for own in record.objects]
+        columns["attributes"] = _texts(attributes)
+        if _matches(block, r'"text"\s*:'):
+            columns["text"] = pa.array(list(map(text_in, attributes)), pa.string())
     return pa.table([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
 
@@ -282,10 +297,10 @@ def _elements(lists: pa.Array, count: int) -> list[pa.Array]:
     return [pc.list_element(lists, place) for place in range(count)]
 
 
-def _has_free_fields(block: bytes) -> bool:
-    """As `in` would tell, but without the GIL."""
+def _matches(block: bytes, pattern: str) -> bool:
+    """As `re` would tell, but without the GIL."""
     whole = pa.array([block], pa.large_binary())
-    return bool(pc.match_substring_regex(whole, '"(attributes|params)"')[0].as_py())
+    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
 
 
 def _texts(values: list[msgspec.Raw]) -> pa.Array:

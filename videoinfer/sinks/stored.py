@@ -13,6 +13,7 @@ class StoredObject(msgspec.Struct, gc=False):
     label: str
     track_id: int | None = None
     zones: tuple[str, ...] = ()
+    attributes: msgspec.Raw = msgspec.Raw()
 
 
 class StoredRecord(msgspec.Struct, gc=False):
@@ -22,6 +23,7 @@ class StoredRecord(msgspec.Struct, gc=False):
     frame: int
     time: Seconds
     objects: list[StoredObject]
+    attributes: msgspec.Raw = msgspec.Raw()
     events: tuple[dict[str, Any], ...] = ()
     wall_time: Seconds | None = None
     error: str | None = None
@@ -36,6 +38,24 @@ def as_record(line: bytes) -> StoredRecord | None:
         return _decode(line)
     except (ValueError, RecursionError):
         return None
+
+
+class _Answer(msgspec.Struct, gc=False):
+    """An attribute, of which all but the text is passed over."""
+
+    text: Any = None
+
+
+_decode_answers = msgspec.json.Decoder(dict[str, _Answer]).decode
+
+
+def text_in(attributes: msgspec.Raw) -> str | None:
+    """The text of the first of these attributes that has one."""
+    try:
+        answers = _decode_answers(attributes).values() if attributes else ()
+    except (ValueError, RecursionError):
+        return None
+    return next((answer.text for answer in answers if isinstance(answer.text, str)), None)
 
 
 class _CountEvent(msgspec.Struct, tag_field="type"):

@@ -22,10 +22,11 @@ from videoinfer.sinks.output_dir import OutputDir, table_path
 from videoinfer.sinks.parquet import ParquetSink
 
 ANSWERS = {"colour": {"label": 'r"ød', "score": 0.8}, "face": {"embedding": [0.1, -1e-07]}}
+ANSWERS |= {"odd": {"text": 7}, "plate": {"text": "007", "score": 0.9}}
 MASK = {"size": [360, 640], "counts": "a\\1O0"}
 POINTS = [[1.5, 2.5, 0.125], [-3.0, 4.1, 1.0]]
 RICH = thing("人", 1, track_id=10**9 + 7, predicted=True, parent=0, zones=["door", "hall"])
-RICH |= {"keypoints": POINTS, "mask": MASK, "attributes": ANSWERS}
+RICH |= {"keypoints": POINTS, "mask": MASK, "attributes": ANSWERS, "obb": [5, 6, 7.5, 8, -0.25]}
 
 
 def convert(*paths):
@@ -62,7 +63,7 @@ def test_every_field_has_the_value_of_the_json(tmp_path):
     where = {"source": "a", "frame": 0, "time": 0.0, "width": 640, "height": 360, "id": 0}
     what = {"label": "car", "class_id": 2, "score": 0.9137, "model": "yolo"}
     box = {"x0": 10.2, "y0": 20.0, "x1": 110.7, "y1": 220.5}
-    absent = "wall_time track_id parent zones keypoints mask attributes params".split()
+    absent = "wall_time track_id parent zones keypoints mask attributes params obb text".split()
     assert plain == where | what | box | dict.fromkeys(absent) | {"predicted": False, "revision": 0}
     assert json.loads(rich.pop("attributes")) == ANSWERS
     assert json.loads(rich.pop("params")) == {"lane": 2}
@@ -78,6 +79,8 @@ def test_every_field_has_the_value_of_the_json(tmp_path):
         "zones": ["door", "hall"],
         "keypoints": [{"x": 1.5, "y": 2.5, "score": 0.125}, {"x": -3, "y": 4.1, "score": 1}],
         "mask": MASK,
+        "obb": {"cx": 5, "cy": 6, "width": 7.5, "height": 8, "radians": -0.25},
+        "text": "007",
         "revision": 3,
     }
 
@@ -160,6 +163,8 @@ def test_only_a_table_that_is_out_of_date_is_made_again(tmp_path, monkeypatch):
     os.utime(table, (0, 0))
     assert is_made_again()
     table.write_bytes(table.read_bytes()[:-20])
+    assert is_made_again()
+    pq.write_table(pq.read_table(table).drop_columns(["obb", "text"]), table)
     assert is_made_again()
     monkeypatch.setattr(parquet, "TABLE_FORMAT", 2)
     assert is_made_again()

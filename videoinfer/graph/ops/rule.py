@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ...errors import SettingsError, describe_failure
-from ...results import Objects, encoder
+from ...results import Objects, encoder, known_obb
 from ..batch import Detections, FrameBatch, ObjectFilter
 from .base import DictState, Op, Planner, Step, Target
 
@@ -79,6 +79,7 @@ class RuleObject(_Taggable):
     track_id: int | None
     predicted: bool
     keypoints: list[list[float]] | None
+    obb: list[float] | None = None
     zones: dict[str, float] = field(default_factory=dict)
     dropped: bool = False
 
@@ -218,6 +219,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
     tracks = [-1] * count if objects.tracker_id is None else objects.tracker_id.tolist()
     predicted = [False] * count if objects.predicted is None else objects.predicted.tolist()
     keypoints = [None] * count if objects.keypoints is None else objects.keypoints.tolist()
+    obb = [None] * count if objects.obb is None else known_obb(objects.obb)
     columns = objects.attributes.items()
     zones = [(name, seconds.tolist()) for name, seconds in objects.dwell_seconds.items()]
     return [
@@ -230,6 +232,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
             track_id=tracks[row] if tracks[row] >= 0 else None,
             predicted=predicted[row],
             keypoints=None if predicted[row] else keypoints[row],
+            obb=obb[row],
             zones={name: round(seconds[row], 3) for name, seconds in zones if seconds[row] >= 0},
             attributes={
                 name: deepcopy(item[row]) for name, item in columns if item[row] is not None

@@ -88,7 +88,16 @@ function drawShape(context, object, scale) {
   const [left, top, right, bottom] = object.box.map((value) => value * scale);
   context.strokeStyle = context.fillStyle = colourOf(object);
   context.setLineDash(object.predicted ? [4, 3] : []);
-  context.strokeRect(left, top, right - left, bottom - top);
+  if (object.obb) {
+    const [x, y, width, height] = object.obb.map((value) => value * scale);
+    context.save();
+    context.translate(x, y);
+    context.rotate(object.obb[4]);
+    context.strokeRect(-width / 2, -height / 2, width, height);
+    context.restore();
+  } else {
+    context.strokeRect(left, top, right - left, bottom - top);
+  }
   context.setLineDash([]);
   const points = (object.keypoints ?? []).map(
     ([x, y, score]) => score >= MIN_KEYPOINT_SCORE && [x * scale, y * scale],
