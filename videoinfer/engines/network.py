@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -18,9 +18,12 @@ import numpy as np
 from ..devices.base import Array, Shape
 from ..errors import ModelError
 from ..util import memo
+from ..util.stamps import Stamps
 
 if TYPE_CHECKING:
     import onnx
+
+    from .onnx_file import ParsedFile
 
 Precision = Literal["fp16", "fp32"]
 HEAVY_OPERATORS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
@@ -82,6 +85,7 @@ class _Outline(msgspec.Struct):
     metadata: dict[str, str]
     operators: frozenset[str]
     nbytes: int
+    outputs: dict[str, list[int]]
 
     @classmethod
     def of(cls, model: onnx.ModelProto, digest: str | None = None) -> Self:
@@ -94,7 +98,17 @@ class _Outline(msgspec.Struct):
             {entry.key: entry.value for entry in model.metadata_props},
             frozenset(node.op_type for node in model.graph.node),
             len(content),
+            {
+                output.name: [size.dim_value for size in output.type.tensor_type.shape.dim]
+                for output in model.graph.output
+            },
         )
+
+    def remember(self, key: object) -> None:
+        # Protobuf gives text that is not UTF-8 as bytes.
+        texts = [self.input[0], *self.metadata, *self.metadata.values()]
+        if all(isinstance(text, str) for text in (*texts, *self.operators, *self.outputs)):
+            memo.remember(key, msgspec.msgpack.encode(self))
 
 
 class Network:
@@ -103,18 +117,26 @@ class Network:
     Attributes:
         digest: Equal for two networks only if their graphs, weights and metadata are.
         nbytes: Its size, which is nearly all weights.
+        outputs: By name, the dimensions that each declares, of which the free ones are 0.
+        file_digest: That of the network which it was derived from, or else its own.
+        data_files: Its external data.
     """
 
     def __init__(
-        self, model: onnx.ModelProto | bytes, name: str, outline: _Outline | None = None
+        self,
+        model: onnx.ModelProto | Callable[[], onnx.ModelProto],
+        name: str,
+        outline: _Outline | None = None,
     ) -> None:
-        """With an outline, `model` may be a file's content, which is parsed when it is needed."""
+        """With an outline, `model` may be a function, which makes it when it is needed."""
         if outline is None:
-            assert not isinstance(model, bytes)
+            assert not callable(model)
             outline = _Outline.of(model)
-        self._model, self._operators = model, outline.operators
+        self._model, self.operators, self.outputs = model, outline.operators, outline.outputs
         self.name = name
         self.digest, self.metadata, self.nbytes = outline.digest, outline.metadata, outline.nbytes
+        self.file_digest = outline.digest
+        self.data_files: Stamps = ()
         input_name, dtype, dimensions = outline.input
         self.input = InputSpec.of(input_name, np.dtype(dtype), dimensions)
 
@@ -122,24 +144,45 @@ class Network:
     def load(cls, path: Path) -> Self:
         content = path.read_bytes()
         key = "outline", hashlib.sha256(content).hexdigest()
-        if stored := memo.recall(key):
-            return cls(content, path.stem, msgspec.msgpack.decode(stored, type=_Outline))
-        from .onnx_file import parse
 
-        parsed = parse(content, path.absolute().parent)
+        def parse() -> ParsedFile:
+            from . import onnx_file
+
+            return onnx_file.parse(content, path)
+
+        if stored := memo.recall(key):
+            outline = msgspec.msgpack.decode(stored, type=_Outline)
+            return cls(lambda: parse().model, path.stem, outline)
+        parsed = parse()
         outline = _Outline.of(parsed.model, parsed.digest)
-        # The key covers no other file. Protobuf gives text that is not UTF-8 as bytes.
-        texts = outline.input[0], *outline.metadata, *outline.metadata.values(), *outline.operators
-        if not parsed.has_external_data and all(isinstance(text, str) for text in texts):
-            memo.remember(key, msgspec.msgpack.encode(outline))
-        return cls(parsed.model, path.stem, outline)
+        # The key covers no other file.
+        if not parsed.data_files:
+            outline.remember(key)
+        network = cls(parsed.model, path.stem, outline)
+        network.data_files = parsed.data_files
+        return network
+
+    def derived(self, key: object, change: Callable[[onnx.ModelProto], object]) -> Network:
+        """With a copy of the graph that `change` has edited, which the repr of `key` must cover."""
+        key = "derived outline", self.digest, key
+
+        def make() -> onnx.ModelProto:
+            change(model := copy.deepcopy(self.model))
+            return model
+
+        if stored := memo.recall(key):
+            network = Network(make, self.name, msgspec.msgpack.decode(stored, type=_Outline))
+        else:
+            outline = _Outline.of(model := make())
+            outline.remember(key)
+            network = Network(model, self.name, outline)
+        network.file_digest, network.data_files = self.file_digest, self.data_files
+        return network
 
     @property
     def model(self) -> onnx.ModelProto:
-        if isinstance(model := self._model, bytes):
-            from .onnx_file import parse
-
-            model = self._model = parse(model, Path()).model
+        if callable(model := self._model):
+            model = self._model = model()
         return model
 
     def precision(self, wanted: Precision) -> Precision:
@@ -150,7 +193,7 @@ class Network:
     @property
     def can_halve(self) -> bool:
         """False for networks that are already fp16 or quantised, or have control flow."""
-        operators, is_half = self._operators, self.input.dtype == np.float16
+        operators, is_half = self.operators, self.input.dtype == np.float16
         return not is_half and bool(operators & HEAVY_OPERATORS) and not operators & _NOT_HALVED
 
     def with_input_shape(self, shape: Shape) -> onnx.ModelProto:

@@ -11,6 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
+from ..util.stamps import Stamps
+from .external_data import load_external_data
 
 _IMAGE_TYPES = {
     onnx.TensorProto.FLOAT: "float32",
@@ -25,20 +27,19 @@ class ParsedFile(NamedTuple):
     Attributes:
         digest: From before any rewriting, which a later version may do otherwise: results are
             tied to it.
-        has_external_data: Whether some of its weights came from other files.
+        data_files: The other files that some of its weights came from.
     """
 
     model: onnx.ModelProto
     digest: str
-    has_external_data: bool
+    data_files: Stamps
 
 
-def parse(content: bytes, folder: Path) -> ParsedFile:
+def parse(content: bytes, path: Path) -> ParsedFile:
     try:
         model = onnx.load_model_from_string(content)
-        alone = model.SerializeToString()
-        onnx.load_external_data_for_model(model, str(folder))
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        data_files = load_external_data(model, path)
+    except (DecodeError, ValueError) as error:
         raise ModelError(f"it is not a whole ONNX file ({error})") from error
     if not model.graph.node:
         raise ModelError("it is not an ONNX file: it holds no graph")
@@ -46,7 +47,7 @@ def parse(content: bytes, folder: Path) -> ParsedFile:
     _tidy(model.graph)
     # Before version 4, every initializer had to be an input too.
     model.ir_version = max(model.ir_version, 4)
-    return ParsedFile(model, hashlib.sha256(whole).hexdigest(), whole != alone)
+    return ParsedFile(model, hashlib.sha256(whole).hexdigest(), data_files)
 
 
 def image_input(graph: onnx.GraphProto) -> tuple[str, str, list[int]]:

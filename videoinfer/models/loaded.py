@@ -20,6 +20,7 @@ from ..devices.base import Device, Shape, Stream, Tensor
 from ..devices.gpu import GpuDevice, GpuStream
 from ..errors import DeviceError, ModelError, SettingsError
 from ..frames import DevicePicture, HostPicture, Layout, Picture, picture_format
+from ..util.stamps import Stamps
 from .preprocess import InputLayout, PreprocessKernel, RoiTable, frame_roi, packed_rows
 from .settings import HeightWidth, Settings
 from .tasks.base import GpuBatch, Output, Selection, SharedTask, Task, join_outputs, task_class
@@ -125,6 +126,7 @@ class ModelInfo:
         fingerprint: Equal for two models only if their weights and preprocessing are.
         digest: Of its file.
         given: What the caller and its settings file say, without what its own file says.
+        data_files: Its external data, as it was read.
     """
 
     sizes: InputSizes
@@ -134,6 +136,7 @@ class ModelInfo:
     fingerprint: str
     digest: str
     given: Settings
+    data_files: Stamps = ()
 
     @property
     def settings(self) -> Settings:

@@ -107,9 +107,10 @@ class OnnxModel:
 
     def __init__(self, file: ModelFile, threads: int, reading: OnnxReading | None = None) -> None:
         self._file, self._threads = file, threads
-        self._reading = reading = reading or OnnxReading(file.path)
+        reading = reading or OnnxReading(file.path)
+        settings = file.settings(reading.network.metadata)
+        self._reading = reading = reading.of(file.network_to_run(reading.network, settings))
         self.network = network = reading.network
-        settings = file.settings(network.metadata)
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         self._on_cpu = _engine_options(network.input, settings, 1, threads)
         self.info = file.describe(network, settings, partial(reading.grey_outputs, self._on_cpu))

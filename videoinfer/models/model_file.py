@@ -16,6 +16,7 @@ from ..engines.network import Network
 from ..errors import ModelError, SettingsError
 from ..util.options import not_default
 from .loaded import InputSizes, ModelInfo
+from .outputs import with_wanted_outputs
 from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs
 from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
@@ -30,7 +31,7 @@ _PURPOSE = {"task", "head", "resize"}
 # Those that only some tasks, heads and ways of resizing read.
 _OPTIONAL = (
     "head names anchors normalized_boxes keypoint_shape activation crop_fraction fill confidence "
-    "labels nms_iou agnostic_nms max_objects top_k multi_label masks"
+    "labels nms_iou agnostic_nms max_objects top_k multi_label masks maps depth_kind rounding"
 ).split()
 # Values that ask for nothing, and so are never refused.
 _NEUTRAL = Settings(
@@ -40,6 +41,7 @@ _NEUTRAL = Settings(
     agnostic_nms=False,
     multi_label=False,
     masks=False,
+    maps=False,
 )
 
 
@@ -70,6 +72,10 @@ class ModelFile:
         task = "raw" if spec.custom_head else "detect"
         return settings.over(Settings(name=self.path.stem, task=task))
 
+    def network_to_run(self, network: Network, settings: Settings) -> Network:
+        """With only the outputs that are read."""
+        return with_wanted_outputs(network, settings)
+
     def describe(
         self, file: Network | BuiltFile, settings: Settings, run: Callable[[Shape], NamedOutputs]
     ) -> ModelInfo:
@@ -93,11 +99,13 @@ class ModelFile:
 
         final, preprocess = task.settings, PreprocessKernel(task.settings, sizes.layout)
         geometry = sizes, final.resize, final.crop_fraction or 1.0
-        recipe = repr((file.digest, geometry, preprocess.recipe)).encode()
+        digest = file.file_digest if isinstance(file, Network) else file.digest
+        data_files = file.data_files if isinstance(file, Network) else ()
+        recipe = repr((digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
         given = spec.settings.over(beside).over(Settings(name=self.path.stem))
-        return ModelInfo(sizes, preprocess, task, row_bytes, fingerprint, file.digest, given)
+        return ModelInfo(sizes, preprocess, task, row_bytes, fingerprint, digest, given, data_files)
 
 
 def _check_outputs(probe: ProbeOutputs, task: Task) -> None:
@@ -127,8 +135,10 @@ def _check_normalization(task: Task, metadata: Mapping[str, str]) -> None:
 def _check_settings_used(task: Task, layers: Sequence[Settings]) -> None:
     """Refuse a setting that would be ignored. `layers` are the user's own, strongest first."""
     final, resize = task.settings, task.settings.resize or ""
-    used = task.uses + ("fill",) * resize.startswith("letterbox")
-    used += ("crop_fraction",) * (resize == "center_crop")
+    crops = resize.endswith("_crop")
+    used = task.uses + ("fill",) * (resize != "stretch" and not crops)
+    used += ("crop_fraction",) * (crops or resize.startswith("affine"))
+    used += ("rounding",) * (crops or bool(final.short_side))
     implied = task.implies.over(_NEUTRAL)
     ignored = {key: getattr(implied, key) for key in _OPTIONAL if key not in used}
     found: dict[str, None] = {}
@@ -146,7 +156,7 @@ def _check_settings_used(task: Task, layers: Sequence[Settings]) -> None:
         reader += f" with head {final.head!r}"
     elif isinstance(task, CustomTask):
         reader = "a head of your own"
-    if found.keys() & {"crop_fraction", "fill"}:
+    if found.keys() & {"crop_fraction", "rounding", "fill"}:
         reader += f" and resize {final.resize!r}"
     raise SettingsError(
         f"{reader} has no use for {', '.join(found)}. Remove that, or correct task or head."

@@ -21,13 +21,17 @@ from .custom import Head
 TASKS = {
     "detect": "videoinfer.models.tasks.detect:DetectTask",
     "segment": "videoinfer.models.tasks.instances:SegmentTask",
+    "obb": "videoinfer.models.tasks.oriented:ObbTask",
+    "depth": "videoinfer.models.tasks.depth:DepthTask",
     "semantic": "videoinfer.models.tasks.semantic:SemanticTask",
     "pose": "videoinfer.models.tasks.instances:PoseTask",
     "classify": "videoinfer.models.tasks.vectors:ClassifyTask",
     "embed": "videoinfer.models.tasks.vectors:EmbedTask",
+    "text": "videoinfer.models.tasks.text:TextTask",
     "raw": "videoinfer.models.tasks.host:RawTask",
 }
 # The values of the setting `head`, and what makes each `BoxHead`, which is imported on first use.
+# A head that has postprocessing of its own is a `Task`.
 HEADS = {
     "yolov5": "videoinfer.models.heads:YoloV5Head",
     "yolov5_raw": "videoinfer.models.heads:YoloV5RawHead",
@@ -36,9 +40,23 @@ HEADS = {
     "yolox": "videoinfer.models.heads:YoloxHead",
     "detr": "videoinfer.models.heads:DetrHead",
     "rtdetr": "videoinfer.models.heads:rtdetr_head",
+    "sigmoid_detr": "videoinfer.models.heads:SigmoidDetrHead",
+    "labels_boxes_scores": "videoinfer.models.heads:LabelsBoxesScoresHead",
+    "dbnet": "videoinfer.models.tasks.dbnet:DbnetTask",
+    "heatmap": "videoinfer.models.tasks.top_down:HeatmapTask",
+    "simcc": "videoinfer.models.tasks.top_down:SimccTask",
 }
 HeightWidth = tuple[int, int]
-Resize = Literal["letterbox", "letterbox_top_left", "stretch", "center_crop"]
+Resize = Literal[
+    "letterbox",
+    "letterbox_top_left",
+    "stretch",
+    "center_crop",
+    "stretch_crop",
+    "fit_height",
+    "affine",
+    "affine_udp",
+]
 Interpolation = Literal["bilinear", "pillow_bilinear", "pillow_bicubic"]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e6)]
@@ -61,15 +79,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     normalized_boxes: bool | None = None
     keypoint_shape: tuple[Annotated[int, Meta(ge=1, le=1000)], Literal[2, 3]] | None = None
     activation: Literal["softmax", "sigmoid", "none"] | None = None
+    depth_kind: Literal["metric", "inverse", "relative"] | None = None
 
     # Not a union with a plain side: msgspec 0.23 then crashes the garbage collector.
     size: tuple[_Side, _Side] | None = None
+    short_side: _Side | None = None
     stride: Annotated[int, Meta(ge=1, le=8192)] | None = None
     resize: Resize | None = None
     crop_fraction: Annotated[float, Meta(ge=0.1, le=1)] | None = None
+    rounding: Literal["nearest", "down"] | None = None
     interpolation: Interpolation | None = None
     fill: Annotated[float, Meta(ge=0, le=255)] | None = None
-    channels: Literal["rgb", "bgr"] | None = None
+    channels: Literal["rgb", "bgr", "grey"] | None = None
     scale: _Positive | None = None
     mean: tuple[_Finite, _Finite, _Finite] | None = None
     std: tuple[_Positive, _Positive, _Positive] | None = None
@@ -82,6 +103,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: Annotated[int, Meta(ge=1, le=1000)] | None = None
     multi_label: bool | None = None
     masks: bool | None = None
+    maps: bool | None = None
 
     device: Annotated[str, Meta(pattern=f"^({DEVICE_PATTERN})$")] | None = None
     engine: str | None = None
@@ -96,6 +118,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         values = dict(values)
         if isinstance(values.get("names"), Mapping):
             values["names"] = _names_in_order(values["names"], origin)
+        elif isinstance(values.get("names"), str) and values.get("task") == "text":
+            values["names"] = list(values["names"])
         if isinstance(values.get("size"), int):
             values["size"] = [values["size"]] * 2
         for key in "mean", "std":

@@ -1,5 +1,6 @@
 """What the models of one network share: its engines, and one reading of its file."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -70,6 +71,16 @@ class OnnxReading:
         self.failures: dict[Hashable, VideoInferError] = {}
         self._references: dict[EngineOptions, Engine] = {}
         self._grey: dict[Shape, bytes] = {}
+        self._derived: dict[str, OnnxReading] = {}
+
+    def of(self, network: Network) -> "OnnxReading":
+        """The reading of a network that was derived from this one's."""
+        if network is self.network:
+            return self
+        if network.digest not in self._derived:
+            other = self._derived[network.digest] = copy.copy(self)
+            other.network, other._references, other._grey, other._derived = network, {}, {}, {}
+        return self._derived[network.digest]
 
     def reference(self, options: EngineOptions) -> Engine:
         """ONNX Runtime on the CPU."""

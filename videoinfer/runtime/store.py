@@ -28,6 +28,7 @@ from ..models.loading import ModelLoader
 from ..models.settings import ModelSpec, sidecar_paths
 from ..stats import ModelStats, by_distinct_name
 from ..util.progress import PROGRESS
+from ..util.stamps import are_unchanged, stamps
 from ..util.threads import executor
 from .inference import InferencePool
 from .pool_sizes import PoolSizes
@@ -80,7 +81,11 @@ class ModelStore:
             names = self.names.choose(specs, running) if specs and not self._config.legacy else {}
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
             models = {spec: self._models.get(key) for spec, key in keys.items()}
-            missing = [spec for spec, model in models.items() if model is None]
+            missing = [
+                spec
+                for spec, model in models.items()
+                if model is None or not are_unchanged(model.description.data_files)
+            ]
             loaded = self._load(missing, names, meanwhile) if missing else {}
             for spec in missing:
                 model = loaded[spec]
@@ -245,7 +250,7 @@ def _prepare(model: LoadedModel, size: tuple[int, int], streams: Sequence[Stream
 def _file_stamps(spec: ModelSpec) -> object:
     """Changes when the model's file or its settings file is replaced."""
     files = [Path(spec.file), *sidecar_paths(Path(spec.file))]
-    return tuple((s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.isfile, files)))
+    return stamps(files)
 
 
 def _new_stats(model: LoadedModel) -> ModelStats:

@@ -1,0 +1,112 @@
+"""Chooses the outputs of a network that are read, and cuts away what only the others need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from ..engines.network import Network
+from ..errors import SettingsError
+from ..util.options import unknown
+from .settings import Settings
+
+if TYPE_CHECKING:
+    import onnx
+
+# How `last_hidden_state` becomes one vector.
+Pooling = Literal["first_token", "token_mean", "spatial_mean"]
+# The outputs that transformers gives an image's embedding, best first.
+EMBEDDINGS = "image_embeds", "pooler_output"
+HIDDEN_STATE = "last_hidden_state"
+
+
+def with_wanted_outputs(
+    network: Network,
+    settings: Settings,
+    stated: Sequence[str] = (),
+    pooling: Pooling | None = None,
+) -> Network:
+    """`stated` are those that its exporter means for the task."""
+    if settings.output and settings.output not in network.outputs:
+        raise SettingsError(unknown("output", settings.output, network.outputs))
+    names = [settings.output] if settings.output else list(stated) or _by_task(network, settings)
+    if settings.task != "embed" or names != [HIDDEN_STATE]:
+        pooling = None
+    if names == list(network.outputs) and not pooling:
+        return network
+    return network.derived(("outputs", names, pooling), partial(_keep, names, pooling))
+
+
+def _by_task(network: Network, settings: Settings) -> list[str]:
+    """A task that reads one vector takes the first output, unless that is plainly none."""
+    names, task = list(network.outputs), settings.task
+    if task not in ("embed", "classify") or len(names) == 1:
+        return names
+    vectors = [name for name in names if _is_vector(name, network.outputs[name])]
+    if names[0] in vectors:
+        return names[:1]
+    known = [name for name in (EMBEDDINGS if task == "embed" else ["logits"]) if name in vectors]
+    if known or (task == "embed" and len(vectors) == 1):
+        return (known or vectors)[:1]
+    if vectors:
+        raise SettingsError(
+            f"its first output, {names[0]}, is not a vector. Set output to the one that task "
+            f"{task!r} should read: {', '.join(vectors)}"
+        )
+    return names
+
+
+def _is_vector(name: str, dimensions: Sequence[int]) -> bool:
+    """As far as the file tells: a free dimension may turn out to be 1."""
+    return name != HIDDEN_STATE and sum(size > 1 for size in dimensions[1:]) <= 1
+
+
+def _keep(names: Sequence[str], pooling: Pooling | None, model: onnx.ModelProto) -> None:
+    import onnx
+
+    graph = model.graph
+    outputs = {output.name: output for output in graph.output}
+    kept = [onnx.ValueInfoProto.FromString(outputs[name].SerializeToString()) for name in names]
+    del graph.output[:]
+    graph.output.extend(kept)
+    if pooling:
+        _pool(model, pooling)
+    needed = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(_inputs(graph.node[index]))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+
+
+def _inputs(node: onnx.NodeProto) -> Iterator[str]:
+    """With those that its branches and loop bodies take from around them."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for graph in (attribute.g, *attribute.graphs):
+            yield from (output.name for output in graph.output)
+            yield from (name for inner in graph.node for name in _inputs(inner))
+
+
+def _pool(model: onnx.ModelProto, pooling: Pooling) -> None:
+    import numpy as np
+    from onnx import helper, numpy_helper
+
+    graph, result, argument = model.graph, f"{HIDDEN_STATE}/pooled", f"{HIDDEN_STATE}/pooled/at"
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    axes = [1] if pooling == "token_mean" else [2, 3]
+    if pooling == "first_token":
+        graph.initializer.append(numpy_helper.from_array(np.array(0, np.int64), argument))
+        node = helper.make_node("Gather", [HIDDEN_STATE, argument], [result], axis=1)
+    elif opset >= 18:
+        graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), argument))
+        node = helper.make_node("ReduceMean", [HIDDEN_STATE, argument], [result], keepdims=0)
+    else:
+        node = helper.make_node("ReduceMean", [HIDDEN_STATE], [result], axes=axes, keepdims=0)
+    graph.node.append(node)
+    kind = graph.output[0].type.tensor_type.elem_type
+    graph.output[0].CopyFrom(helper.make_tensor_value_info(result, kind, [None, None]))
