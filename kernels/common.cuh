@@ -63,7 +63,7 @@ struct Selection {
   float threshold;              // which a score must exceed
   float threshold_logit;        // a little below the logit of that
   float iou_limit;
-  int unused;
+  int agnostic;  // whether boxes of different classes suppress each other
 };
 
 // select.cu leaves a table for each row: a line of (count, whether more were left out), then a

@@ -10,6 +10,25 @@
 #define CANDIDATE_SINK \
   Sink { rows, keys, candidates, SELECTION.wanted, class_count, anchor_count, SELECTION.threshold }
 
+// The numbers of one anchor, wherever they lie.
+struct Fields {
+  const Value* first;
+  int stride;
+
+  __device__ float operator[](int field) const { return to_float(first[field * stride]); }
+
+  // The first largest of `count` fields.
+  __device__ int best(int start, int count, float& largest) const {
+    int index = 0;
+    largest = (*this)[start];
+    for (int i = 1; i < count; ++i) {
+      const float value = (*this)[start + i];
+      if (value > largest) largest = value, index = i;
+    }
+    return index;
+  }
+};
+
 struct Sink {
   Roi* rows;
   Key* keys;
@@ -30,24 +49,16 @@ struct Sink {
                               int class_id) const {
     add(anchor, {x - width / 2, y - height / 2, x + width / 2, y + height / 2, score, class_id});
   }
-};
 
-// The numbers of one anchor, wherever they lie.
-struct Fields {
-  const Value* first;
-  int stride;
-
-  __device__ float operator[](int field) const { return to_float(first[field * stride]); }
-
-  // The first largest of `count` fields.
-  __device__ int best(int start, int count, float& largest) const {
-    int index = 0;
-    largest = (*this)[start];
-    for (int i = 1; i < count; ++i) {
-      const float value = (*this)[start + i];
-      if (value > largest) largest = value, index = i;
+  // From the first four fields, which are a centre and a size or else corners.
+  __device__ void add_scaled(int anchor, const Fields& f, float scale_x, float scale_y,
+                             bool centred, float score, int class_id) const {
+    const float a = f[0] * scale_x, b = f[1] * scale_y, c = f[2] * scale_x, d = f[3] * scale_y;
+    if (centred) {
+      add_centred(anchor, a, b, c, d, score, class_id);
+    } else {
+      add(anchor, {a, b, c, d, score, class_id});
     }
-    return index;
   }
 };
 
@@ -60,11 +71,11 @@ __device__ inline Fields fields_of(const Value* output, int anchor, int anchor_c
   return {row + (long long)anchor * field_count, 1};
 }
 
-// Centre, size, perhaps objectness, then class probabilities: YOLOv5/7 decoded, YOLOv8/11.
+// Centre and size or corners, perhaps objectness, then class probabilities: YOLOv5/7 decoded, YOLOv8/11.
 // Any further fields belong to masks or keypoints.
 extern "C" __global__ void decode_centred(CANDIDATE_PARAMETERS, const Value* output,
                                           int field_count, int fields_first, int has_objectness,
-                                          float scale_x, float scale_y) {
+                                          int has_corners, float scale_x, float scale_y) {
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
   const int box_fields = 4 + has_objectness;
@@ -74,8 +85,8 @@ extern "C" __global__ void decode_centred(CANDIDATE_PARAMETERS, const Value* out
   float probability;
   const int class_id = f.best(box_fields, class_count, probability);
   if (!(objectness * probability > SELECTION.threshold)) return;
-  CANDIDATE_SINK.add_centred(anchor, f[0] * scale_x, f[1] * scale_y, f[2] * scale_x,
-                             f[3] * scale_y, objectness * probability, class_id);
+  CANDIDATE_SINK.add_scaled(anchor, f, scale_x, scale_y, !has_corners, objectness * probability,
+                            class_id);
 }
 
 // As above with objectness, but relative to grid cells. `cells` is x, y and stride per anchor.
@@ -123,13 +134,27 @@ extern "C" __global__ void decode_listed(CANDIDATE_PARAMETERS, const Value* outp
   const int anchor = this_anchor();
   if (anchor >= anchor_count) return;
   const Fields f = fields_of(output, anchor, anchor_count, field_count, false);
-  const float a = f[0] * scale_x, b = f[1] * scale_y, c = f[2] * scale_x, d = f[3] * scale_y;
-  const int class_id = (int)rintf(f[5]);
-  if (centred) {
-    CANDIDATE_SINK.add_centred(anchor, a, b, c, d, f[4], class_id);
-  } else {
-    CANDIDATE_SINK.add(anchor, {a, b, c, d, f[4], class_id});
-  }
+  CANDIDATE_SINK.add_scaled(anchor, f, scale_x, scale_y, centred, f[4], (int)rintf(f[5]));
+}
+
+enum LabelType { INT64_LABELS, INT32_LABELS, FLOAT32_LABELS, VALUE_LABELS };
+
+// The same with corners, in three tensors: torchvision, and RT-DETR's official export.
+extern "C" __global__ void decode_labels_boxes_scores(CANDIDATE_PARAMETERS, const Value* boxes,
+                                                      const Value* scores, const void* labels,
+                                                      int label_type, float scale_x,
+                                                      float scale_y) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const long long at = (long long)blockIdx.y * anchor_count + anchor;
+  const float score = to_float(scores[at]);
+  if (!(score > SELECTION.threshold)) return;
+  const int class_id = label_type == INT64_LABELS     ? (int)((const long long*)labels)[at]
+                       : label_type == INT32_LABELS   ? ((const int*)labels)[at]
+                       : label_type == FLOAT32_LABELS ? (int)((const float*)labels)[at]
+                                                      : (int)to_float(((const Value*)labels)[at]);
+  const Fields box = fields_of(boxes, anchor, anchor_count, 4, false);
+  CANDIDATE_SINK.add_scaled(anchor, box, scale_x, scale_y, false, score, class_id);
 }
 
 // DETR: a softmax over the classes and a last "no object" logit, and boxes in fractions.
@@ -146,6 +171,18 @@ extern "C" __global__ void decode_detr(CANDIDATE_PARAMETERS, const Value* logits
   float total = 0.0f;
   for (int i = 0; i <= class_count; ++i) total += expf(f[i] - logit);
   const Fields box = fields_of(boxes, anchor, anchor_count, 4, false);
-  CANDIDATE_SINK.add_centred(anchor, box[0] * scale_x, box[1] * scale_y, box[2] * scale_x,
-                             box[3] * scale_y, 1.0f / total, class_id);
+  CANDIDATE_SINK.add_scaled(anchor, box, scale_x, scale_y, true, 1.0f / total, class_id);
+}
+
+// RT-DETR, D-FINE and RF-DETR: a sigmoid of each logit. An anchor is a query and a class.
+extern "C" __global__ void decode_sigmoid_detr(CANDIDATE_PARAMETERS, const Value* logits,
+                                               const Value* boxes, int logit_count, float scale_x,
+                                               float scale_y) {
+  const int anchor = this_anchor();
+  if (anchor >= anchor_count) return;
+  const float logit = to_float(logits[(long long)blockIdx.y * anchor_count + anchor]);
+  if (!(logit > SELECTION.threshold_logit)) return;
+  const Fields box = fields_of(boxes, anchor / logit_count, anchor_count / logit_count, 4, false);
+  CANDIDATE_SINK.add_scaled(anchor, box, scale_x, scale_y, true, sigmoid(logit),
+                            anchor % logit_count);
 }

@@ -1,13 +1,13 @@
-// Exact greedy per-class NMS, then the way back from input pixels to the frame.
+// Exact greedy NMS, then the way back from input pixels to the frame.
 #include "common.cuh"
 
-__device__ inline bool suppresses(const Candidate& a, const Candidate& b, float iou_limit) {
-  if (a.class_id != b.class_id) return false;
+__device__ inline bool suppresses(const Candidate& a, const Candidate& b, const Selection& selection) {
+  if (a.class_id != b.class_id && !selection.agnostic) return false;
   const float across = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f);
   const float down = fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
   const float shared = across * down;
   const float both = (a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared;
-  return shared > 0.0f && shared > iou_limit * both;
+  return shared > 0.0f && shared > selection.iou_limit * both;
 }
 
 // One block for each row. Each round strikes out what the last winner suppresses and finds the
@@ -17,7 +17,7 @@ extern "C" __global__ void select_objects(const Roi* rows, Key* keys, const Cand
                                           int max_objects, float* tables) {
   __shared__ Key best;
   const Roi& row = rows[blockIdx.x];
-  const float iou_limit = selections[blockIdx.x].iou_limit;
+  const Selection selection = selections[blockIdx.x];
   keys += (long long)blockIdx.x * anchor_count;
   candidates += (long long)blockIdx.x * anchor_count;
   float* table = tables + (long long)blockIdx.x * (1 + max_objects) * LINE;
@@ -32,7 +32,7 @@ extern "C" __global__ void select_objects(const Roi* rows, Key* keys, const Cand
     for (int i = threadIdx.x; i < row.candidate_count; i += blockDim.x) {
       const Key key = keys[i];
       if (!key) continue;
-      if (kept && (key == winner_key || suppresses(winner, candidates[anchor_of(key)], iou_limit))) {
+      if (kept && (key == winner_key || suppresses(winner, candidates[anchor_of(key)], selection))) {
         keys[i] = 0;
       } else if (key > own_best) {
         own_best = key;

@@ -48,6 +48,13 @@ def save(model, path):
     return path
 
 
+def rename_outputs(model, names):
+    for output, name in zip(model.graph.output, names, strict=True):
+        model.graph.node.append(helper.make_node("Identity", [output.name], [name]))
+        output.name = name
+    return model
+
+
 def shapes_detector(batch="batch", free=True):
     """Finds the clips' two shapes by colour, to 7 levels, with the outputs of a YOLOv8 export.
 

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
 from ..util.stamps import Stamps
+from .detector_graph import prepare_detector
 from .external_data import load_external_data
 
 _IMAGE_TYPES = {
@@ -45,6 +46,8 @@ def parse(content: bytes, path: Path) -> ParsedFile:
         raise ModelError("it is not an ONNX file: it holds no graph")
     whole = model.SerializeToString()
     _tidy(model.graph)
+    prepare_detector(model)
+    _sort(model.graph)
     # Before version 4, every initializer had to be an input too.
     model.ir_version = max(model.ir_version, 4)
     return ParsedFile(model, hashlib.sha256(whole).hexdigest(), data_files)
@@ -77,7 +80,6 @@ def _tidy(graph: onnx.GraphProto) -> None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]
-    _sort(graph)
     constants = {initializer.name for initializer in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in constants:

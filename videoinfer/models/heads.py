@@ -5,17 +5,29 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from ..devices.base import Array, Shape, Tensor
 from ..devices.gpu import Argument, GpuStream, Kernel
 from ..errors import ModelError
-from .probe import ProbeOutputs, grid_strides, has_cell_offsets, table_problem
+from .probe import (
+    ProbeOutputs,
+    ends_in_no_object,
+    grid_strides,
+    has_cell_offsets,
+    is_rf_detr,
+    logits_index,
+    table_problem,
+)
 from .settings import HeightWidth, Settings
 
 _THREADS = 128
+_IMAGENET = Settings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+# In the order of `LabelType` in heads.cu.
+_LABEL_TYPES = [np.dtype(name) for name in ("int64", "int32", "float32", "float16")]
+_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class BoxHead(ABC):
         implies: Settings that it does not read, each with the value that says what it does.
     """
 
-    defaults: ClassVar[Settings] = Settings()
+    defaults = Settings()
     uses: tuple[str, ...] = ("normalized_boxes",)
     implies: ClassVar[Settings] = Settings()
     needs_nms: bool = True
@@ -140,6 +152,8 @@ class CentredHead(BoxHead):
     has_objectness = False
     # Whether boxes are relative to their cells, as YOLOX's may be.
     has_offsets = False
+    # Ultralytics gives corners to an NMS of its own.
+    _has_corners = False
 
     def __init__(self, probe: ProbeOutputs) -> None:
         other_fields = 4 + self.has_objectness + probe.extra_fields
@@ -149,9 +163,12 @@ class CentredHead(BoxHead):
         self._field_count = other_fields + len(probe.settings.names or ())
         if self._field_count not in output.shape:
             self._field_count = min(output.shape)
+        if probe.notes.tail:
+            self._field_count = len(output)
         self.fields_first = output.shape[0] == self._field_count
         self.class_count = self._field_count - other_fields
         self.normalized = probe.has_normalized(self.by_anchor(output)[:, :2])
+        self._has_corners = bool((tail := probe.notes.tail) and tail.corners)
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         return table_problem(
@@ -160,16 +177,16 @@ class CentredHead(BoxHead):
             needs_nms=self.needs_nms,
             score_count=self.class_count + self.has_objectness,
             has_objectness=self.has_objectness,
-            boxes="offsets" if self.has_offsets else "centres",
+            boxes="offsets" if self.has_offsets else "corners" if self._has_corners else "centres",
         )
 
     def anchor_count(self, shapes: Sequence[Shape]) -> int:
         return shapes[0][1 if self.fields_first else 0]
 
     def launch(self, buffers: CandidateBuffers) -> None:
-        layout = map(np.int32, (self._field_count, bool(self.fields_first), self.has_objectness))
+        layout = self._field_count, bool(self.fields_first), self.has_objectness, self._has_corners
         scale = box_scale(self.normalized, buffers.size)
-        buffers.launch("decode_centred", buffers.outputs[0], *layout, *scale)
+        buffers.launch("decode_centred", buffers.outputs[0], *map(np.int32, layout), *scale)
 
     def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
         table, first_class = self.by_anchor(outputs[0]), 4 + self.has_objectness
@@ -178,8 +195,15 @@ class CentredHead(BoxHead):
         anchors = np.flatnonzero(bound > confidence)
         table = table[anchors]
         scores = table[:, classes].max(axis=1) * (table[:, 4] if self.has_objectness else 1)
-        centres, sizes = np.split(table[:, :4] * np.tile(box_scale(self.normalized, size), 2), 2, 1)
-        return centred(centres, sizes, scores, table[:, classes].argmax(axis=1), anchors)
+        first, second = np.split(table[:, :4] * np.tile(box_scale(self.normalized, size), 2), 2, 1)
+        columns = first, second, scores, table[:, classes].argmax(axis=1), anchors
+        return np.column_stack(columns).astype("f4") if self._has_corners else centred(*columns)
+
+
+def _listed_class_count(probe: ProbeOutputs) -> int:
+    if count := probe.notes.class_count or len(probe.settings.names or ()):
+        return count
+    raise ModelError("its output does not show how many classes it has. Set names.")
 
 
 class ListedHead(BoxHead):
@@ -193,9 +217,7 @@ class ListedHead(BoxHead):
         output = probe.outputs[0]
         width = 6 + probe.extra_fields
         probe.require(output.ndim == 2 and output.shape[1] == width, f"[batch, objects, {width}]")
-        if not probe.settings.names:
-            raise ModelError("its output does not show how many classes it has. Set names.")
-        self.class_count = len(probe.settings.names)
+        self.class_count = _listed_class_count(probe)
         self.normalized = probe.has_normalized(output[:, :4])
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
@@ -214,6 +236,61 @@ class ListedHead(BoxHead):
         first, second = table[:, :2] * scale, table[:, 2:4] * scale
         columns = first, second, table[:, 4], table[:, 5].round(), anchors
         return centred(*columns) if self.has_centres else np.column_stack(columns)
+
+
+class _ThreeOutputs(BoxHead):
+    """`[objects]` labels, `[objects, 4]` corners and `[objects]` scores, in any order."""
+
+    needs_nms = False
+
+    def __init__(self, probe: ProbeOutputs) -> None:
+        layout = "labels and scores as [batch, objects], and boxes as [batch, objects, 4]"
+        probe.require(listed := probe.listed, layout)
+        self._places = list(listed or ())
+        labels, boxes, scores = (probe.outputs[place] for place in self._places)
+        probe.require(boxes.shape == (len(labels), 4) and scores.shape == labels.shape, layout)
+        are_alike = boxes.dtype == scores.dtype and boxes.dtype in ("f2", "f4")
+        are_alike &= labels.dtype in (*_LABEL_TYPES[:3], boxes.dtype)
+        probe.require(are_alike, "boxes and scores of one type")
+        self.class_count = _listed_class_count(probe)
+        self.normalized = probe.has_normalized(boxes)
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        labels, boxes, scores = (probe.outputs[place] for place in self._places)
+        if (labels % 1).any():
+            return "its labels are not whole numbers. Correct the names of its outputs."
+        if (last := labels[scores > 0].max(initial=0)) >= self.class_count:
+            return (
+                f"it gives the label {last:.0f}, but has {self.class_count} names. Correct names."
+            )
+        table = np.column_stack([boxes, scores])
+        return table_problem(probe, table, needs_nms=True, boxes="corners")
+
+    def anchor_count(self, shapes: Sequence[Shape]) -> int:
+        return shapes[self._places[0]][0]
+
+    def launch(self, buffers: CandidateBuffers) -> None:
+        labels, boxes, scores = (buffers.outputs[place] for place in self._places)
+        label_type = np.int32(_LABEL_TYPES.index(labels.dtype))
+        scale = box_scale(self.normalized, buffers.size)
+        buffers.launch("decode_labels_boxes_scores", boxes, scores, labels, label_type, *scale)
+
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
+        labels, boxes, scores = (outputs[place] for place in self._places)
+        corners = boxes * np.tile(box_scale(self.normalized, size), 2)
+        return np.column_stack([corners, scores, labels, np.arange(len(labels), dtype=np.float32)])
+
+
+def labels_boxes_scores_head(probe: ProbeOutputs) -> BoxHead:
+    """torchvision's detectors, and the official exports of RT-DETR, D-FINE and DEIM."""
+    # Masks and keypoints have been joined with them into one table.
+    head = ListedHead(probe) if probe.extra_fields else _ThreeOutputs(probe)
+    # A graph that selects its objects has its own threshold. The others list their best 300.
+    confidence = 0.0 if probe.notes.has_threshold else 0.5
+    head.defaults = Settings(
+        resize="stretch", interpolation="pillow_bilinear", confidence=confidence
+    )
+    return head
 
 
 class YoloV5Head(CentredHead):
@@ -339,44 +416,98 @@ class YoloxHead(YoloV5Head):
         return centred(centres, sizes, scores, table[:, 5:].argmax(axis=1))
 
 
-class DetrHead(BoxHead):
-    """DETR: `[queries, classes + 1]` logits, the last for "no object", and `[queries, 4]` boxes."""
+class _QueryHead(BoxHead):
+    """Reads `[queries, logits]`, and `[queries, 4]` boxes as centre and size in fractions."""
 
-    # Its scores crowd towards 1, so YOLO's threshold would let guesses through.
-    defaults = Settings(
-        resize="stretch", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), confidence=0.7
-    )
     uses = ()
-    implies = Settings(normalized_boxes=True, activation="softmax")
     needs_nms = False
 
     def __init__(self, probe: ProbeOutputs) -> None:
-        layout = "[batch, queries, classes + 1] and [batch, queries, 4] of one type"
-        pair = probe.outputs[:2]
-        probe.require([output.ndim for output in pair] == [2, 2], layout)
-        # With three classes both are four wide, but only boxes stay between 0 and 1.
-        are_boxes = [item.shape[1] == 4 and item.min() >= 0 and item.max() <= 1 for item in pair]
-        self._logits_index = int(not are_boxes[1])
-        logits, boxes = pair[self._logits_index], pair[1 - self._logits_index]
-        alike = len(logits) == len(boxes) and logits.dtype == boxes.dtype
-        probe.require(any(are_boxes) and alike and logits.shape[1] > 1, layout)
-        self.class_count = logits.shape[1] - 1
+        index = logits_index(probe)
+        probe.require(index is not None, "[batch, queries, logits] and [batch, queries, 4]")
+        self._logits_index = index or 0
+        self._logit_count = probe.outputs[self._logits_index].shape[1]
+        probe.require(probe.outputs[0].dtype == probe.outputs[1].dtype, "outputs of one type")
+
+    def _logits_and_boxes(self, outputs: Sequence[_Output]) -> tuple[_Output, _Output]:
+        return outputs[self._logits_index], outputs[1 - self._logits_index]
+
+
+class DetrHead(_QueryHead):
+    """DETR and YOLOS: a softmax over each query's logits, of which the last is "no object"."""
+
+    # Its scores crowd towards 1, so YOLO's threshold would let guesses through.
+    defaults = Settings(resize="stretch", confidence=0.7).over(_IMAGENET)
+    implies = Settings(normalized_boxes=True, activation="softmax")
+
+    def __init__(self, probe: ProbeOutputs) -> None:
+        super().__init__(probe)
+        probe.require(self._logit_count > 1, 'a logit for each class and one for "no object"')
+        self.class_count = self._logit_count - 1
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         logits = probe.outputs[self._logits_index]
         if not probe.settings.names and (logits.argmax(axis=1) < self.class_count).all():
-            return 'the last logit does not mean "no object". Set names if it does.'
+            return (
+                'the last logit does not mean "no object". Set head to sigmoid_detr, or names if '
+                "it does."
+            )
         return None
 
     def launch(self, buffers: CandidateBuffers) -> None:
-        logits, boxes = buffers.outputs[self._logits_index], buffers.outputs[1 - self._logits_index]
+        logits, boxes = self._logits_and_boxes(buffers.outputs)
         buffers.launch("decode_detr", logits, boxes, *box_scale(True, buffers.size))
 
     def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
-        logits, boxes = outputs[self._logits_index], outputs[1 - self._logits_index]
+        logits, boxes = self._logits_and_boxes(outputs)
         best = logits[:, :-1].max(axis=1, keepdims=True)
         scores, scale = 1 / np.exp(logits - best).sum(axis=1), box_scale(True, size)
         return centred(boxes[:, :2] * scale, boxes[:, 2:] * scale, scores, logits[:, :-1].argmax(1))
+
+
+class SigmoidDetrHead(_QueryHead):
+    """RT-DETR, D-FINE and RF-DETR: a sigmoid of each logit, so a query may give several objects.
+
+    Each pair of a query and a class counts as an anchor.
+    """
+
+    defaults = Settings(resize="stretch", confidence=0.5)
+    implies = Settings(normalized_boxes=True, activation="sigmoid")
+
+    def __init__(self, probe: ProbeOutputs) -> None:
+        super().__init__(probe)
+        self.class_count = self._logit_count
+        if is_rf_detr(probe):
+            self.defaults = self.defaults.over(_IMAGENET)
+            # It has a spare logit behind its classes, which training only ever pushes down.
+            if probe.settings.names and len(probe.settings.names) == self._logit_count - 1:
+                self.class_count -= 1
+
+    def misreading(self, probe: ProbeOutputs) -> str | None:
+        logits = probe.outputs[self._logits_index]
+        if logits.min() >= 0 and logits.max() <= 1 and logits.any():
+            return "they hold probabilities, not logits. Export it without its last sigmoid."
+        if not probe.settings.names and not is_rf_detr(probe) and ends_in_no_object(logits):
+            return (
+                "the last class would be found all over a blank image. Set head to detr if its "
+                'logit means "no object", and otherwise names.'
+            )
+        return None
+
+    def anchor_count(self, shapes: Sequence[Shape]) -> int:
+        return shapes[0][0] * self._logit_count
+
+    def launch(self, buffers: CandidateBuffers) -> None:
+        logits, boxes = self._logits_and_boxes(buffers.outputs)
+        scale = box_scale(True, buffers.size)
+        buffers.launch("decode_sigmoid_detr", logits, boxes, np.int32(self._logit_count), *scale)
+
+    def _decode(self, outputs: Sequence[Array], size: HeightWidth, confidence: float) -> Array:
+        logits, boxes = self._logits_and_boxes(outputs)
+        anchors = np.flatnonzero(logits > threshold_logit(confidence))
+        queries, classes = np.divmod(anchors, self._logit_count)
+        centres, sizes = np.split(boxes[queries] * np.tile(box_scale(True, size), 2), 2, 1)
+        return centred(centres, sizes, sigmoid(logits[queries, classes]), classes, anchors)
 
 
 class _ScoresByClass(CentredHead):

@@ -16,7 +16,7 @@ from ..engines.network import Network
 from ..errors import ModelError, SettingsError
 from ..util.options import not_default
 from .loaded import InputSizes, ModelInfo
-from .outputs import with_wanted_outputs
+from .outputs import with_fixed_outputs, with_wanted_outputs
 from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs
 from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
@@ -73,8 +73,8 @@ class ModelFile:
         return settings.over(Settings(name=self.path.stem, task=task))
 
     def network_to_run(self, network: Network, settings: Settings) -> Network:
-        """With only the outputs that are read."""
-        return with_wanted_outputs(network, settings)
+        """With only the outputs that are read, and without a tail that our kernels replace."""
+        return with_fixed_outputs(with_wanted_outputs(network, settings), settings)
 
     def describe(
         self, file: Network | BuiltFile, settings: Settings, run: Callable[[Shape], NamedOutputs]
@@ -87,6 +87,9 @@ class ModelFile:
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, sidecar_settings(self.path)
         task = CustomTask(probe, head) if head else create_task(probe)
+        recognised = Settings(head=task.settings.head).over(settings)
+        if InputSizes.of(file.input, recognised) != sizes:
+            return self.describe(file, recognised, run)
         try:
             _check_outputs(probe, task)
             _check_settings_used(task, [spec.settings, beside])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -38,6 +38,23 @@ def with_wanted_outputs(
     return network.derived(("outputs", names, pooling), partial(_keep, names, pooling))
 
 
+def with_fixed_outputs(network: Network, settings: Settings) -> Network:
+    """For our own heads alone: task raw and a user's head get the outputs as they were exported."""
+    is_ours = settings.head in (None, "yolo_nms_free", "labels_boxes_scores")
+    selects = not network.operators.isdisjoint(("NonZero", "NonMaxSuppression"))
+    if not (
+        is_ours and selects and (task := settings.task) in ("detect", "segment", "pose", "obb")
+    ):
+        return network
+
+    def change(model: onnx.ModelProto) -> None:
+        from ..engines.tails import without_tail
+
+        without_tail(model, task)
+
+    return network.derived(("tail", task), change)
+
+
 def _by_task(network: Network, settings: Settings) -> list[str]:
     """A task that reads one vector takes the first output, unless that is plainly none."""
     names, task = list(network.outputs), settings.task
@@ -63,33 +80,11 @@ def _is_vector(name: str, dimensions: Sequence[int]) -> bool:
 
 
 def _keep(names: Sequence[str], pooling: Pooling | None, model: onnx.ModelProto) -> None:
-    import onnx
+    from ..engines.pruning import keep_outputs
 
-    graph = model.graph
-    outputs = {output.name: output for output in graph.output}
-    kept = [onnx.ValueInfoProto.FromString(outputs[name].SerializeToString()) for name in names]
-    del graph.output[:]
-    graph.output.extend(kept)
+    keep_outputs(model.graph, names)
     if pooling:
         _pool(model, pooling)
-    needed = {output.name for output in graph.output}
-    for index in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[index].output):
-            del graph.node[index]
-        else:
-            needed.update(_inputs(graph.node[index]))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
-
-
-def _inputs(node: onnx.NodeProto) -> Iterator[str]:
-    """With those that its branches and loop bodies take from around them."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for graph in (attribute.g, *attribute.graphs):
-            yield from (output.name for output in graph.output)
-            yield from (name for inner in graph.node for name in _inputs(inner))
 
 
 def _pool(model: onnx.ModelProto, pooling: Pooling) -> None:

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from ..devices.base import Array, Shape
+from ..engines.detections import GraphNotes, ListedOutputs
 from ..errors import ModelError
 from .settings import HEADS, HeightWidth, Settings
 
@@ -20,6 +21,7 @@ _SCORE_SLACK = 0.02
 _MAX_QUERIES = 1000
 # Fewer boxes than this may all lie one way by chance.
 _MIN_BOXES = 50
+_FEW_CLASSES = 20
 _OTHER_TASKS = (
     "Set task and keypoint_shape if it finds keypoints, task if it finds masks, and otherwise "
     "head. Oriented boxes cannot be read."
@@ -51,6 +53,18 @@ class ProbeOutputs:
         shapes = (f"[batch, {', '.join(map(str, output.shape))}]" for output in self.outputs)
         return f"its outputs are {', '.join(shapes)}"
 
+    @property
+    def notes(self) -> GraphNotes:
+        return GraphNotes.of(self.metadata)
+
+    @property
+    def listed(self) -> ListedOutputs | None:
+        """Which outputs are labels, boxes and scores, if they look like those."""
+        names = self.output_names or [""] * len(self.outputs)
+        ranks = [output.ndim for output in self.outputs]
+        are_integers = [output.dtype.kind == "i" for output in self.outputs]
+        return ListedOutputs.among(names, ranks, are_integers) if min(ranks) == 1 else None
+
     def has_normalized(self, boxes: Array) -> bool:
         """Whether boxes are fractions of the input. In pixels, some would lie well away from 0."""
         if self.settings.normalized_boxes is not None:
@@ -77,11 +91,70 @@ def has_cell_offsets(probe: ProbeOutputs) -> bool:
     return bool(np.median(np.abs(probe.outputs[0][:, :2])) < probe.size[0] / 16)
 
 
+def logits_index(probe: ProbeOutputs) -> int | None:
+    """Which of the first two outputs holds a DETR's logits, if the other can be its boxes."""
+    pair = probe.outputs[:2]
+    if [output.ndim for output in pair] != [2, 2] or len(pair[0]) != len(pair[1]):
+        return None
+    if is_rf_detr(probe):
+        # Its boxes have no sigmoid, so they can reach past the input.
+        index = list(probe.output_names).index("labels")
+        return index if pair[1 - index].shape[1] == 4 else None
+    # With four logits both are four wide, but only boxes stay between 0 and 1.
+    are_boxes = [item.shape[1] == 4 and item.min() >= 0 and item.max() <= 1 for item in pair]
+    if any(are_boxes):
+        return int(not are_boxes[1])
+    named = [name in ("pred_boxes", "boxes") for name in probe.output_names[:2]]
+    is_named = any(named) and pair[named.index(True)].shape[1] == 4
+    return int(named[0]) if is_named and np.abs(pair[named.index(True)]).max() < 4 else None
+
+
+def is_rf_detr(probe: ProbeOutputs) -> bool:
+    """By what its exporter calls the boxes and the logits."""
+    return set(probe.output_names[:2]) == {"dets", "labels"}
+
+
+def ends_in_no_object(logits: Array) -> bool:
+    """Whether nearly every query picks its last logit, and by more than a class could be picked.
+
+    A sigmoid's logits are negative on a blank image, and among a few, one may well always lead.
+    """
+    leads = logits.argmax(axis=1) == logits.shape[1] - 1
+    if logits.shape[1] <= _FEW_CLASSES:
+        leads &= logits[:, -1] > 0
+    return bool(logits.shape[1] > 1 and leads.mean() > 0.8)
+
+
+def _recognise_detr(probe: ProbeOutputs, logits: Array) -> str:
+    """Softmax or sigmoid. Models of the second kind differ in their input, which must be known."""
+    settings, spare_logits = probe.settings, logits.shape[1] - len(probe.settings.names or ())
+    if is_rf_detr(probe) or probe.notes.has_hybrid_encoder:
+        return "sigmoid_detr"
+    if not settings.names and ends_in_no_object(logits):
+        return "detr"
+    last_leads = (logits.argmax(axis=1) == logits.shape[1] - 1).mean() > 0.2
+    finds_little = np.median(logits.max(axis=1)) < 0
+    if settings.names and spare_logits == 1 and (last_leads or not finds_little):
+        return "detr"
+    is_sigmoid = finds_little and (spare_logits == 0 if settings.names else not last_leads)
+    if is_sigmoid and (settings.mean or settings.std or settings.scale):
+        return "sigmoid_detr"
+    raise ModelError(
+        f"cannot tell which kind of DETR it is: {probe.described}. Set head to detr for DETR and "
+        "YOLOS, or to sigmoid_detr for RT-DETR and D-FINE. Deformable, Conditional and other "
+        "DETRs are sigmoid_detr too, but also need the mean and std of their training."
+    )
+
+
 def recognise_head(probe: ProbeOutputs) -> str:
     """Name the head only where its layout leaves no doubt: a wrong guess gives wrong boxes."""
     # The outputs behind the first belong to the extra fields, if there are any.
     shapes = [output.shape for output in probe.outputs[: 1 if probe.extra_fields else None]]
     class_count, metadata = len(probe.settings.names or ()), probe.metadata
+    if probe.notes.has_threshold or (len(shapes) == 3 and probe.listed):
+        return "labels_boxes_scores"
+    if probe.notes.tail:
+        return "yolov8"
     if are_levels(shapes, probe.size):
         return "yolov5_raw"
     if len(shapes[0]) == 2:
@@ -102,8 +175,8 @@ def recognise_head(probe: ProbeOutputs) -> str:
             # Boxes in fractions of the input are as small as offsets, but seldom negative.
             if has_cell_offsets(probe) and (probe.outputs[0][:, :2] < 0).mean() > 0.02:
                 return "yolox"
-        if class_count and sorted(shapes[:2]) == sorted([(rows, 4), (rows, class_count + 1)]):
-            return "detr"
+        if (index := logits_index(probe)) is not None and not probe.extra_fields:
+            return _recognise_detr(probe, probe.outputs[index])
     raise ModelError(
         f"cannot tell its kind of head: {probe.described}. Set head to one of {', '.join(HEADS)}, "
         'for example with {"head": "yolov8"} in a .json file of the same name beside the '

@@ -41,7 +41,7 @@ HEADS = {
     "detr": "videoinfer.models.heads:DetrHead",
     "rtdetr": "videoinfer.models.heads:rtdetr_head",
     "sigmoid_detr": "videoinfer.models.heads:SigmoidDetrHead",
-    "labels_boxes_scores": "videoinfer.models.heads:LabelsBoxesScoresHead",
+    "labels_boxes_scores": "videoinfer.models.heads:labels_boxes_scores_head",
     "dbnet": "videoinfer.models.tasks.dbnet:DbnetTask",
     "heatmap": "videoinfer.models.tasks.top_down:HeatmapTask",
     "simcc": "videoinfer.models.tasks.top_down:SimccTask",

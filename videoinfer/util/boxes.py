@@ -60,10 +60,14 @@ def _bounds(boxes: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
     return np.vstack([boxes[:, :2].T, groups, -boxes[:, 2:4].T, -1 - groups])
 
 
-def greedy_nms(boxes: NDArray[Any], iou_limit: float, max_count: int) -> list[int]:
-    """The rows that survive within their class, best first. Ties go to the earlier row."""
+def greedy_nms(
+    boxes: NDArray[Any], iou_limit: float, max_count: int, *, agnostic: bool = False
+) -> list[int]:
+    """The rows that survive in their class, or among all, best first. Ties go to the earlier."""
     order = np.argsort(-boxes[:, 4], kind="stable")
     boxes, alive = boxes[order], np.ones(len(order), bool)
+    if agnostic:
+        boxes[:, 5] = 0
     index = BoxIndex(boxes, boxes[:, 5]) if len(boxes) > _NMS_CHUNK else None
     kept: list[int] = []
     for start in range(0, len(boxes), _NMS_CHUNK):

@@ -150,6 +150,35 @@ def test_head(stream, head, case, suppresses, dtype):
         np.testing.assert_allclose(found, in_frame(expected), rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("classes", [1, 4, 5])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_sigmoid_detr_gives_the_best_pairs_of_query_and_class(stream, dtype, classes, order):
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 1.5, (3, 150, classes)).astype(dtype)
+    boxes = random.uniform(0.1, 0.9, (3, 150, 4)).astype(dtype)
+    names = list("abcde")[:classes]
+    rows = select(stream, "sigmoid_detr", [logits, boxes][::order], max_objects=90, names=names)
+    for found, own, box in zip(rows, logits.astype(float), boxes.astype(float), strict=True):
+        queries, labels = np.divmod(np.argsort(-own.ravel(), kind="stable")[:90], classes)
+        assert classes == 1 or len(set(queries)) < 90
+        centres, sizes = box[queries, :2] * SIZE[::-1], box[queries, 2:] * SIZE[::-1]
+        columns = centres - sizes / 2, centres + sizes / 2, sigmoid(own[queries, labels]), labels
+        np.testing.assert_allclose(found, in_frame(np.column_stack(columns)), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize(("head", "case"), [("yolov8", yolov8), ("detr", detr)])
+def test_agnostic_nms_suppresses_across_classes(stream, head, case):
+    outputs, meanings = batch_of(case, "f4")
+    rows = select(stream, head, outputs, agnostic_nms=True, nms_iou=0.3)
+    for found, meaning in zip(rows, meanings, strict=True):
+        candidates = reference.candidates(*meaning, 0.3)
+        survivors = reference.nms(candidates * [1, 1, 1, 1, 1, 0], 0.3)
+        expected = candidates[[candidates[:, 4].tolist().index(row[4]) for row in survivors]]
+        assert len(expected) < len(reference.nms(candidates, 0.3))
+        np.testing.assert_allclose(found, in_frame(expected), rtol=1e-5, atol=1e-3)
+
+
 def test_nms_is_exact_when_every_anchor_is_a_candidate_and_scores_tie(stream):
     centres, sizes, scores = boxes_and_scores(np.random.default_rng(2), np.round, 8400)
     scores = np.random.default_rng(3).integers(1, 9, scores.shape) / 8

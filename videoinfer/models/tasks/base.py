@@ -36,6 +36,8 @@ COCO_NAMES = tuple(
     "oven,toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,hair drier,"
     "toothbrush".split(",")
 )
+# torchvision and RF-DETR number them as COCO's annotations do, with gaps.
+_COCO_IDS, _UNUSED_COCO_IDS = 91, (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
 @dataclass(slots=True, eq=False)
@@ -176,15 +178,16 @@ class Selection(NamedTuple):
     wanted: NDArray[np.uint8] | None = None
     threshold: float = math.inf
     iou_limit: float = 0
+    agnostic: bool = False
 
     def packed(self, device: GpuDevice) -> bytes:
         """It is good for as long as `wanted` lives. The default keeps nothing, as padding must."""
         address = 0 if self.wanted is None else device.constant(self.wanted).pointer
         logit = threshold_logit(self.threshold)
-        return SELECTION.pack(address, self.threshold, logit, self.iou_limit)
+        return SELECTION.pack(address, self.threshold, logit, self.iou_limit, self.agnostic)
 
 
-SELECTION = struct.Struct("Q3f4x")
+SELECTION = struct.Struct("Q3fi")
 # Gives the results of a batch, after the wait, from its rows and the task of each.
 Collect = Callable[[RoiTable, Sequence[Any]], Output]
 
@@ -241,6 +244,10 @@ def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
             "%s names no classes; taking its 80 as COCO's. Set names otherwise.", settings.name
         )
         return COCO_NAMES
+    if class_count == _COCO_IDS and settings.head in ("sigmoid_detr", "labels_boxes_scores"):
+        log.warning("%s names no classes; taking its 91 as COCO's. Set names.", settings.name)
+        names = iter(COCO_NAMES)
+        return tuple(str(n) if n in _UNUSED_COCO_IDS else next(names) for n in range(_COCO_IDS))
     log.warning("%s names no classes, so their numbers serve as labels. Set names.", settings.name)
     return tuple(map(str, range(class_count)))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
+from ...engines.detections import Tail
 from ...results import plain_objects
 from ...util.boxes import greedy_nms
 from ..heads import BoxHead, CandidateBuffers
@@ -52,23 +53,45 @@ def _name_array(names: tuple[str, ...]) -> Array:
 
 
 class Nms:
-    """Selects objects from candidates, by label and NMS, for any model that finds boxes."""
+    """Selects objects from candidates, by label and NMS, for any model that finds boxes.
 
-    def __init__(self, settings: Settings, names: Sequence[str], *, needs_nms: bool) -> None:
+    In place of a graph's `tail`, it first keeps what that kept, and then what the settings leave
+    of those. So the results do not depend on whether a tail could be cut off.
+
+    Attributes:
+        max_objects: The length of a table.
+        wanted: For each class, whether it goes into the tables.
+    """
+
+    def __init__(
+        self, settings: Settings, names: Sequence[str], *, needs_nms: bool, tail: Tail | None = None
+    ) -> None:
         self.name = settings.name or ""
         self.confidence = 0.25 if settings.confidence is None else settings.confidence
-        self.iou_limit = nms_iou(settings) if needs_nms else _NO_SUPPRESSION
-        self.max_objects = settings.max_objects or DEFAULT_MAX_OBJECTS
-        self.wanted = wanted_classes(names, settings.labels)
+        self.agnostic = bool(settings.agnostic_nms)
+        self.suppresses = bool(needs_nms or self.agnostic or tail)
+        self.iou_limit = nms_iou(settings) if self.suppresses else _NO_SUPPRESSION
+        self.max_objects = self._user_limit = settings.max_objects or DEFAULT_MAX_OBJECTS
+        self.wanted = self._user_classes = wanted_classes(names, settings.labels)
+        self.replaces_tail = tail is not None
+        if tail:
+            self.confidence = max(self.confidence, tail.confidence)
+            self.agnostic |= tail.agnostic and settings.agnostic_nms is None
+            self.iou_limit = tail.iou_limit if settings.nms_iou is None else settings.nms_iou
+            self.max_objects, self.wanted = tail.limit, np.ones_like(self.wanted)
         self._names = _name_array(tuple(names))
         self._warned_of_limit = False
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.wanted, self.confidence, self.iou_limit, self.agnostic)
 
     def tables(self, rows: RoiTable, candidates: Sequence[Array]) -> Array:
         """The CPU reference of kernels/select.cu."""
         tables = np.zeros((len(rows), 1 + self.max_objects, _COLUMNS), np.float32)
         for table, row, found in zip(tables, rows, candidates, strict=True):
             found = found[self.wanted[found[:, 5].astype(int)] > 0]
-            kept = greedy_nms(found, self.iou_limit, self.max_objects + 1)
+            kept = greedy_nms(found, self.iou_limit, self.max_objects + 1, agnostic=self.agnostic)
             count = min(len(kept), self.max_objects)
             table[0, :2] = count, len(kept) > count
             lines = table[1 : 1 + count]
@@ -83,7 +106,7 @@ class Nms:
             log.warning(
                 "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
                 self.name,
-                self.max_objects,
+                self._user_limit,
             )
 
     def found(
@@ -91,12 +114,14 @@ class Nms:
     ) -> tuple[BatchObjects, tuple[Array, ...]]:
         """The objects, and the row and the place in it of each. Rows may be of other models."""
         counts = tables[:, 0, 0].astype(int)
-        for row in tables[:, 0, 1].nonzero()[0].tolist():
+        lines, overflows = tables[:, 1 : 1 + counts.max()], tables[:, 0, 1]
+        real = np.arange(lines.shape[1]) < counts[:, None]
+        if self.replaces_tail:
+            real, overflows = _narrowed(real, lines[..., 5], by_row or [self])
+        for row in overflows.nonzero()[0].tolist():
             (by_row[row] if by_row else self)._warn_of_limit()
-        lines = tables[:, 1 : 1 + counts.max()]
         # A box that lay wholly in the padding has been clipped to nothing.
-        real = (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
-        real &= np.arange(lines.shape[1]) < counts[:, None]
+        real &= (lines[..., 2] > lines[..., 0]) & (lines[..., 3] > lines[..., 1])
         places = real.nonzero()
         objects = plain_objects(lines[places], self._names, self.name)
         if by_row.count(self) < len(by_row):
@@ -108,26 +133,38 @@ class Nms:
         return BatchObjects(objects, real.sum(axis=1)), places
 
 
+def _narrowed(real: Array, classes: Array, by_row: Sequence[Nms]) -> tuple[Array, Array]:
+    """Which lines each row's labels and limit leave, and whether the limit has left any out."""
+    wanted = np.stack([nms._user_classes for nms in by_row])
+    real = real & (np.take_along_axis(wanted, np.where(real, classes, 0).astype(int), 1) > 0)
+    fits = real.cumsum(axis=1) <= np.array([[nms._user_limit] for nms in by_row])
+    return real & fits, (real & ~fits).any(axis=1)
+
+
 class DetectTask(SharedTask):
     """Finds boxes: its head decodes candidates, and `Nms` selects among them."""
 
     finds_objects = True
-    uses: tuple[str, ...] = ("head", "names", "confidence", "labels", "max_objects")
+    uses: tuple[str, ...] = ("head", "names", "confidence", "labels", "max_objects", "agnostic_nms")
 
     def __init__(self, probe: ProbeOutputs) -> None:
-        name = probe.settings.head or recognise_head(probe)
+        name, tail = probe.settings.head or recognise_head(probe), probe.notes.tail
+        if tail and name == "yolo_nms_free":
+            # That is the layout of the file, whose tail has been cut off.
+            name = "yolov8"
         probe = replace(probe, settings=Settings(head=name).over(probe.settings))
-        require_floats(probe, probe.outputs[:1])
+        if name != "labels_boxes_scores":
+            require_floats(probe, probe.outputs[:1])
         self.head: BoxHead = resolve_name(HEADS[name])(probe)
         carries_extras = self.head.fields_first is not None
         probe.require(carries_extras or not probe.extra_fields, "the task 'detect'")
         self.settings = probe.settings.over(self.head.defaults).over(Settings(resize="letterbox"))
         self.names = class_names(self.settings, self.head.class_count)
-        self.nms = Nms(self.settings, self.names, needs_nms=self.head.needs_nms)
-        self.uses += self.head.uses + ("nms_iou",) * self.head.needs_nms
+        self.nms = Nms(self.settings, self.names, needs_nms=self.head.needs_nms, tail=tail)
+        self.uses += self.head.uses + ("nms_iou",) * self.nms.suppresses
         self.implies = self.implies.over(self.head.implies)
-        self.key = self.head.key, self.nms.max_objects
-        self.selection = Selection(self.nms.wanted, self.nms.confidence, self.nms.iou_limit)
+        self.key = self.head.key, self.nms.max_objects, self.nms.replaces_tail
+        self.selection = self.nms.selection
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         return self.head.misreading(probe)

@@ -69,7 +69,8 @@ def recipe(info: ModelInfo, format: PictureFormat) -> dict[str, str]:
         "task": str(settings.task),
     }
     if isinstance(task, DetectTask):
-        nms = f"nms_iou {task.nms.iou_limit:g}" if task.head.needs_nms else "no NMS"
+        nms = f"nms_iou {task.nms.iou_limit:g}" if task.nms.suppresses else "no NMS"
+        nms += " across classes" * task.nms.agnostic
         steps["task"] += f": head {settings.head}, confidence {task.nms.confidence:g}, {nms}"
     elif settings.activation:
         steps["task"] += f": activation {settings.activation}"

@@ -1,0 +1,170 @@
+"""Looks into a detector's graph as it is read, and gives it the one input that engines take."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ..devices.base import Array
+from .detections import NOTES_KEY, GraphNotes, ListedOutputs
+from .network import HEAVY_OPERATORS
+from .pruning import names_read
+
+_BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
+_INTEGERS = TensorProto.INT32, TensorProto.INT64
+
+
+class GraphEditor:
+    """Finds what feeds a graph's tensors, and adds nodes at its end."""
+
+    def __init__(self, graph: onnx.GraphProto, outer: "GraphEditor | None" = None) -> None:
+        self.graph = graph
+        self.makers = {name: node for node in graph.node for name in node.output if name}
+        self._constants: dict[str, TensorProto] = dict(outer._constants) if outer else {}
+        self._constants |= {item.name: item for item in graph.initializer}
+        # Only branches still have such nodes.
+        constants = (node for node in graph.node if node.op_type == "Constant")
+        self._constants |= {
+            n.output[0]: a.t for n in constants for a in n.attribute if a.t.data_type
+        }
+
+    def constant(self, name: str) -> Array | None:
+        while name in self.makers and self.makers[name].op_type == "Identity":
+            name = self.makers[name].input[0]
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+
+    def number(self, name: str) -> float | None:
+        value = self.constant(name)
+        return None if value is None or value.size != 1 else value.item()
+
+    def upstream(
+        self, names: Iterable[str], stop: Collection[str] = (), *, shapes: bool = True
+    ) -> Iterator[NodeProto]:
+        """The nodes behind some tensors, nearest first. Without `shapes`, only through values."""
+        waiting, seen = deque(names), set(stop)
+        while waiting:
+            if (name := waiting.popleft()) not in seen and (node := self.makers.get(name)):
+                seen.update(node.output)
+                if shapes or node.op_type != "Shape":
+                    yield node
+                    waiting.extend(names_read(node))
+
+    def add(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
+        name = f"videoinfer/{kind} {len(self.graph.node)}"
+        while name in self.makers:
+            name += "+"
+        names = [item if isinstance(item, str) else f"{name}/{n}" for n, item in enumerate(inputs)]
+        for item, own in zip(inputs, names, strict=True):
+            if not isinstance(item, str):
+                self.graph.initializer.append(numpy_helper.from_array(item, own))
+        self.graph.node.append(helper.make_node(kind, names, [name], **attributes))
+        self.makers[name] = self.graph.node[-1]
+        return name
+
+
+def prepare_detector(model: onnx.ModelProto) -> None:
+    """Nodes that this adds are out of order."""
+    editor, graph = GraphEditor(model.graph), model.graph
+    # Exporters name nodes or weights after their modules. DEIMv2's DINOv3 takes another input.
+    names = " ".join(str(item.name) for item in (*graph.node, *graph.initializer))
+    is_hybrid = "fpn_blocks" in names and "pan_blocks" in names and "dinov3" not in names
+    _bind_second_input(editor)
+    notes = GraphNotes(has_hybrid_encoder=is_hybrid)
+    if listed := listed_outputs(graph):
+        _add_batch_axis(editor)
+        _note_task(model, editor)
+        count = _class_count(
+            editor, *(graph.output[i].name for i in (listed.labels, listed.scores))
+        )
+        notes = GraphNotes(class_count=count)
+    set_notes(model, notes)
+
+
+def listed_outputs(graph: onnx.GraphProto) -> ListedOutputs | None:
+    types = [output.type.tensor_type for output in graph.output]
+    names, ranks = [str(output.name) for output in graph.output], [len(t.shape.dim) for t in types]
+    if min(ranks, default=0) not in (1, 2):
+        return None
+    return ListedOutputs.among(names, ranks, [item.elem_type in _INTEGERS for item in types])
+
+
+def extra_output(graph: onnx.GraphProto, rank: int, other_than: int = -1) -> str | None:
+    """torchvision gives masks in 4 dimensions, keypoints in 3, and their scores in 2."""
+    ranks = [len(output.type.tensor_type.shape.dim) for output in graph.output]
+    found = [index for index, own in enumerate(ranks) if own == rank and index != other_than]
+    return graph.output[found[0]].name if found and min(ranks) == 1 else None
+
+
+def set_notes(model: onnx.ModelProto, notes: GraphNotes) -> None:
+    for index in reversed(range(len(model.metadata_props))):
+        if model.metadata_props[index].key == NOTES_KEY:
+            del model.metadata_props[index]
+    if notes != GraphNotes():
+        model.metadata_props.add(key=NOTES_KEY, value=msgspec.json.encode(notes).decode())
+
+
+def _bind_second_input(editor: GraphEditor) -> None:
+    """Fill it with ones. Such a mask hides no pixel, and such sizes give boxes in fractions,
+    whether the graph expects the width or the height first."""
+    graph = editor.graph
+    bound = [index for index, item in enumerate(graph.input) if item.name in _BOUND_INPUTS]
+    if len(graph.input) != 2 or len(bound) != 1:
+        return
+    second, image = graph.input[bound[0]], graph.input[1 - bound[0]]
+    tensor, shape = second.type.tensor_type, editor.add("Shape", image.name)
+    lengths: list[str | Array] = [editor.add("Gather", shape, np.array([0]))]
+    if second.name == "orig_target_sizes":
+        lengths.append(np.array([2]))
+    else:
+        for axis, own in enumerate(tensor.shape.dim[1:], 2):
+            fixed = np.array([own.dim_value])
+            lengths.append(
+                fixed if own.dim_value else editor.add("Gather", shape, np.array([axis]))
+            )
+    one = np.ones(1, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    editor.add("Expand", one, editor.add("Concat", *lengths, axis=0))
+    graph.node[-1].output[0] = second.name
+    del graph.input[bound[0]]
+
+
+def _add_batch_axis(editor: GraphEditor) -> None:
+    """torchvision's detectors, exported with a list of one image, take `[3, height, width]`."""
+    graph = editor.graph
+    if len(graph.input) != 1 or len(graph.input[0].type.tensor_type.shape.dim) != 3:
+        return
+    image = graph.input[0]
+    name, image.name = image.name, f"{image.name}/batch"
+    image.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension(dim_value=1))
+    editor.add("Gather", image.name, np.array(0))
+    graph.node[-1].output[0] = name
+
+
+def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
+    """For Mask and Keypoint R-CNN, in the words of Ultralytics' metadata."""
+    if any(entry.key == "task" for entry in model.metadata_props):
+        return
+    if extra_output(model.graph, 4):
+        model.metadata_props.add(key="task", value="segment")
+    elif keypoints := extra_output(model.graph, 3):
+        layers = (node for node in editor.upstream([keypoints]) if node.op_type == "ConvTranspose")
+        if (last := next(layers, None)) and (weights := editor.constant(last.input[1])) is not None:
+            model.metadata_props.add(key="task", value="pose")
+            model.metadata_props.add(key="kpt_shape", value=f"[{weights.shape[1]}, 3]")
+
+
+def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
+    """Labels are the remainders of a division by it, or count the outputs of a last layer."""
+    for node in editor.upstream([labels], shapes=False):
+        if node.op_type in HEAVY_OPERATORS or node.op_type == "TopK":
+            break
+        if node.op_type in ("Mod", "Div") and (count := editor.number(node.input[1])):
+            return int(count)
+    for node in editor.upstream([scores], shapes=False):
+        if node.op_type == "Softmax" and (layer := editor.makers.get(node.input[0])):
+            bias = editor.constant(layer.input[-1]) if layer.op_type == "Gemm" else None
+            return len(bias) if bias is not None and bias.ndim == 1 else None
+    return None

@@ -1,0 +1,326 @@
+"""Gives a detector outputs of a fixed shape, by cutting off the threshold and NMS that it ends in.
+
+Note [A cut is tried]: a tail is found by its outline, which many graphs that mean something else
+could share. So it is cut off only if a trial shows that our NMS gives what it gave. Otherwise it
+stays, which is right too, but slower.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ..devices.base import Array
+from ..errors import ModelError
+from ..util.boxes import greedy_nms
+from .detections import GraphNotes, ListedOutputs, Tail
+from .detector_graph import GraphEditor, extra_output, listed_outputs, set_notes
+from .network import HEAVY_OPERATORS
+from .onnxruntime import cpu_session, onnxruntime_errors
+from .pruning import keep_outputs, names_read
+from .static_graph import with_batch_axis
+
+log = logging.getLogger(__name__)
+
+_NMS = "NonMaxSuppression"
+# The rows of a list whose graph shows no limit, and the most that any may have.
+_DEFAULT_ROWS, _MAX_ROWS = 1000, 10_000
+_TRIAL_SIDE, _TRIAL_ANCHORS = 256, 60
+
+
+def without_tail(model: onnx.ModelProto, task: str) -> None:
+    """Edit a graph for a task that finds boxes. Its notes then say what was done."""
+    notes = GraphNotes.of({entry.key: entry.value for entry in model.metadata_props})
+    listed = listed_outputs(model.graph)
+    if listed and _batch(model).dim_value > 1:
+        return
+    if listed:
+        # Its list is of one image, whatever its input declares.
+        _batch(model).dim_value = 1
+        notes = replace(notes, has_threshold=True)
+    try:
+        if not listed:
+            cut, notes = _cut_table(model, notes)
+        elif task == "detect":
+            cut, notes = _cut_list(model, listed, notes)
+        else:
+            raise NotImplementedError("its tail has layers")
+        model.CopyFrom(cut)
+    except (NotImplementedError, ModelError, onnx.shape_inference.InferenceError) as error:
+        log.debug("The graph keeps its tail: %s", error)
+        if listed:
+            _pad_list(model, listed, task)
+    set_notes(model, notes)
+
+
+def _cut_table(model: onnx.ModelProto, notes: GraphNotes) -> tuple[onnx.ModelProto, GraphNotes]:
+    """Ultralytics turns `[batch, fields, anchors]` into `[batch, objects, 6 + extra fields]`."""
+    editor, result = GraphEditor(model.graph), model.graph.output[0]
+    behind = list(editor.upstream([result.name], shapes=False))
+    start = next((node.input[0] for node in behind if _swaps_last_axes(node)), "")
+    own = {name for n in editor.upstream([result.name], [start], shapes=False) for name in n.output}
+    nodes = [node for node in model.graph.node if own.intersection(node.output)]
+    limits = [editor.number(node.input[1]) for node in nodes if node.op_type == "Greater"]
+    limits += [limit for node in nodes for limit in _iou_limits(editor, node)]
+    if any(node.op_type in HEAVY_OPERATORS for node in nodes) or not start or len(limits) < 2:
+        raise NotImplementedError("it does not end in a threshold and NMS")
+    if (confidence := limits[0]) is None or (iou_limit := limits[-1]) is None:
+        raise NotImplementedError("its thresholds are not constants")
+
+    cut = copy.deepcopy(model)
+    kind = result.type.tensor_type.elem_type
+    cut.graph.output[0].CopyFrom(helper.make_empty_tensor_value_info(start))
+    keep_outputs(cut.graph, [output.name for output in cut.graph.output])
+    images = np.zeros_like(_noise(model, _batch(model).dim_value or 1))
+    dense = _run(cut, images)[0]
+    if dense.ndim != 3:
+        raise NotImplementedError("it has no table of anchors")
+    if (own_kind := helper.np_dtype_to_tensor_dtype(dense.dtype)) != kind:
+        cut.graph.output[0].name = GraphEditor(cut.graph).add("Cast", start, to=kind)
+    shape = _batch(model).dim_value or "batch", dense.shape[1], "anchors"
+    cut.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(kind, shape))
+
+    alone = copy.deepcopy(model)
+    # Only the values come from outside: sizes may be read off the image or any layer.
+    for node in alone.graph.node:
+        if own.intersection(node.output):
+            node.input[:] = ["trial" if name == start else name for name in node.input]
+    alone.graph.input.append(helper.make_tensor_value_info("trial", own_kind, dense.shape))
+    keep_outputs(alone.graph, [result.name])
+    objects, extra_fields = _run(alone, images, trial=np.zeros_like(dense))[0].shape[-2:]
+    if not (0 <= extra_fields - 6 < dense.shape[1] - 4 and 0 < objects <= _MAX_ROWS):
+        raise NotImplementedError("it gives no table of objects")
+    is_oriented = all(node.op_type != _NMS for node in nodes)
+    for corners, agnostic in product([False] if is_oriented else [True, False], [False, True]):
+        tail = Tail(confidence, iou_limit, objects, agnostic, corners)
+        given, expected = _table_trial(tail, dense, extra_fields - 6, is_oriented=is_oriented)
+        found = _run(alone, images, trial=given)[0][0]
+        found = found[found[:, 4] > 0]
+        if found.shape == expected.shape and np.allclose(found, expected, rtol=2e-3):
+            return cut, replace(notes, tail=tail)
+    raise NotImplementedError("its tail does more than NMS")
+
+
+def _table_trial(
+    tail: Tail, like: Array, extra_fields: int, *, is_oriented: bool
+) -> tuple[Array, Array]:
+    """A table of anchors in clusters, and the objects that such a tail would make of it.
+
+    Oriented boxes lie apart or coincide, where every measure of overlap agrees.
+    """
+    random, count = np.random.default_rng(0), min(_TRIAL_ANCHORS, like.shape[2])
+    class_count = like.shape[1] - 4 - extra_fields
+    centres = 20 + 40 * random.integers(0, 2, (count, 2))
+    centres += 0 if is_oriented else random.integers(-5, 6, (count, 2))
+    boxes = np.hstack([centres - 11, centres + 11])
+    centred = np.hstack([centres, np.full((count, 2), 22)])
+    scores = random.permutation(np.linspace(max(tail.confidence - 0.1, 0.001), 1, count))
+    scores, classes = scores.astype(like.dtype), random.choice([0, class_count - 1], count)
+    extras = np.full((count, 1), 0.5) if is_oriented else random.random((count, extra_fields))
+    by_class = np.zeros((count, class_count))
+    by_class[np.arange(count), classes] = scores
+    given = np.zeros_like(like)
+    fields = [boxes if tail.corners else centred, by_class, extras[:, :extra_fields]]
+    given[0, :, :count] = np.hstack(fields).T
+    table = np.column_stack([boxes, scores, classes])
+    rows = _selected(table, tail)
+    return given, np.column_stack([centred if is_oriented else boxes, table[:, 4:], extras])[rows]
+
+
+def _cut_list(
+    model: onnx.ModelProto, listed: ListedOutputs, notes: GraphNotes
+) -> tuple[onnx.ModelProto, GraphNotes]:
+    """torchvision's one-stage detectors, which then list every candidate that their NMS could get.
+
+    They pick a fixed number of the best in each class or level. That stays in the graph.
+    """
+    static = copy.deepcopy(model)
+    editor, names = GraphEditor(static.graph), [model.graph.output[i].name for i in listed]
+    labels, scores = (editor.makers.get(name, NodeProto()) for name in names[::2])
+    limit = _limit(editor, names[2])
+    if labels.op_type != "Gather" or labels.input[1:] != scores.input[1:] or not limit:
+        raise NotImplementedError("it does not end in the best that NMS leaves")
+    kept = scores.input[1]
+    before = list(editor.upstream([kept]))
+    iou_limits = [limit for node in before for limit in _iou_limits(editor, node)]
+    agnostic = all(labels.input[0] not in names_read(node) for node in before)
+    tests = [editor.makers[node.input[0]] for node in before if node.op_type == "NonZero"]
+    limits = {editor.number(node.input[1]) if node.op_type == "Greater" else None for node in tests}
+    if len(iou_limits) != 1 or len(limits) != 1 or (confidence := limits.pop()) is None:
+        raise NotImplementedError("it selects more than once")
+    tail = Tail(confidence, iou_limits[0], limit, agnostic)
+
+    nodes = []
+    for node in static.graph.node:
+        if node.op_type == "Gather" and node.input[1] == kept:
+            nodes.append(helper.make_node("Identity", node.input[:1], node.output))
+        else:
+            nodes += _every_index(node) if node.op_type == "NonZero" else [copy.copy(node)]
+    del static.graph.node[:]
+    static.graph.node.extend(nodes)
+    for name, value in {"zero": 0, "one": 1, "one row": [1, -1]}.items():
+        static.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
+    keep_outputs(static.graph, names)
+    cut = with_batch_axis(static)
+    keep_outputs(cut.graph, names)
+
+    # The trial's threshold drops some objects and leaves some, whatever the model sees in noise.
+    images = _noise(model, 2)
+    table = _as_table(*(output[1] for output in _run(cut, images)))
+    best = table[_selected(table, replace(tail, confidence=0)), 4]
+    trial = replace(tail, confidence=float(best[len(best) * 3 // 4]) * 0.9999 if len(best) else 0)
+    expected = _run(_with_threshold(model, tests, trial.confidence), images[1:])
+    theirs = _as_table(*(expected[index] for index in listed))
+    ours = table[_selected(table, trial)]
+    # Rounding may tip a tie, or a pair whose overlap is at the limit.
+    alike = np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2)
+    if not alike.any() or min(alike.any(axis=0).mean(), alike.any(axis=1).mean()) < 0.9:
+        raise NotImplementedError("its tail does more than NMS")
+    class_count = notes.class_count or _listed_classes(cut, names[0], table)
+    return cut, replace(notes, tail=tail, class_count=class_count)
+
+
+def _as_table(labels: Array, boxes: Array, scores: Array) -> Array:
+    return np.column_stack([boxes, scores, labels])
+
+
+def _listed_classes(cut: onnx.ModelProto, labels: str, table: Array) -> int:
+    """Labels are remainders, by a number that folding has made a constant, or else constants."""
+    editor = GraphEditor(cut.graph)
+    remainders = (node for node in editor.upstream([labels], shapes=False) if node.op_type == "Mod")
+    count = next((editor.number(node.input[1]) for node in remainders), None)
+    return int(count or table[:, 5].max() + 1)
+
+
+def _every_index(node: NodeProto) -> list[NodeProto]:
+    """What a NonZero gives for a vector that is true throughout."""
+    [result] = node.output
+    return [
+        helper.make_node("Size", node.input, [f"{result}/size"]),
+        helper.make_node("Range", ["zero", f"{result}/size", "one"], [f"{result}/range"]),
+        helper.make_node("Reshape", [f"{result}/range", "one row"], [result]),
+    ]
+
+
+def _with_threshold(
+    model: onnx.ModelProto, tests: Sequence[NodeProto], threshold: float
+) -> onnx.ModelProto:
+    changed, results = copy.deepcopy(model), {node.output[0] for node in tests}
+    old = GraphEditor(model.graph).constant(tests[0].input[1])
+    changed.graph.initializer.append(numpy_helper.from_array(np.full_like(old, threshold), "trial"))
+    for node in changed.graph.node:
+        if results.intersection(node.output):
+            node.input[1] = "trial"
+    return changed
+
+
+def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
+    """Fill a list up with objects that score 0. With masks or keypoints it becomes one table."""
+    graph, editor = model.graph, GraphEditor(model.graph)
+    labels, boxes, scores = (graph.output[index].name for index in listed)
+    rows = _limit(editor, scores) or _DEFAULT_ROWS
+
+    def floats(name: str, *shape: int) -> str:
+        return editor.add(
+            "Reshape", editor.add("Cast", name, to=TensorProto.FLOAT), np.array(shape)
+        )
+
+    def padded(name: str, *shape: int) -> str:
+        # Flat, since a length of 0 leaves Reshape nothing to work out another from.
+        size = rows * np.prod(shape, dtype=int, keepdims=True).reshape(1)
+        zeros = editor.add("Expand", np.zeros(1, np.float32), size)
+        joined = editor.add("Concat", floats(name, -1), zeros, axis=0)
+        whole = editor.add("Slice", joined, np.array([0]), size)
+        return editor.add("Reshape", whole, np.array([1, rows, *shape]))
+
+    masks, keypoints = extra_output(graph, 4), extra_output(graph, 3)
+    sureness = extra_output(graph, 2, listed.boxes)
+    columns = [padded(boxes, 4), padded(scores, 1), padded(labels, 1)]
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if task == "segment" and masks:
+        # Each mask is a prototype, of which its object takes all, and the others nothing.
+        table = editor.add("Concat", *columns, np.eye(rows, dtype=np.float32)[None], axis=2)
+        outputs = {table: 3, _padded_masks(editor, masks, rows): 4}
+    elif task == "pose" and keypoints and sureness and "kpt_shape" in metadata:
+        count = int(metadata["kpt_shape"].strip("[]").partition(",")[0])
+        places = editor.add("Gather", padded(keypoints, count, 3), np.array([0, 1]), axis=3)
+        points = editor.add(
+            "Concat", places, padded(editor.add("Sigmoid", sureness), count, 1), axis=3
+        )
+        outputs = {editor.add("Concat", *columns, floats(points, 1, rows, -1), axis=2): 3}
+    else:
+        numbers = editor.add("Cast", floats(columns[2], 1, rows), to=TensorProto.INT64)
+        outputs = {numbers: 2, columns[0]: 3, floats(columns[1], 1, rows): 2}
+    del graph.output[:]
+    for name, rank in outputs.items():
+        is_labels = editor.makers[name].op_type == "Cast"
+        kind = TensorProto.INT64 if is_labels else TensorProto.FLOAT
+        shape = [1, rows, *[None] * (rank - 2)]
+        graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+    keep_outputs(graph, list(outputs))
+
+
+def _padded_masks(editor: GraphEditor, masks: str, rows: int) -> str:
+    """From `[objects, 1, height, width]` probabilities to `[1, rows, height, width]` around 0."""
+    sides = editor.add("Gather", editor.add("Shape", editor.graph.input[0].name), np.array([2, 3]))
+    shape = editor.add("Concat", np.array([1, rows]), sides, axis=0)
+    size = editor.add("ReduceProd", shape)
+    flat = editor.add("Reshape", editor.add("Cast", masks, to=TensorProto.FLOAT), np.array([-1]))
+    missing = editor.add("Sub", size, editor.add("Shape", flat))
+    whole = editor.add("Pad", flat, editor.add("Concat", np.array([0]), missing, axis=0))
+    return editor.add("Sub", editor.add("Reshape", whole, shape), np.array(0.5, np.float32))
+
+
+def _limit(editor: GraphEditor, scores: str) -> int | None:
+    """Where scores are gathered by the first so many of some indices, how many."""
+    gather = editor.makers.get(scores)
+    first = editor.makers.get(gather.input[1]) if gather and gather.op_type == "Gather" else None
+    if first and first.op_type == "Slice" and len(first.input) > 2:
+        start, end = map(editor.number, first.input[1:3])
+        return int(end) if start == 0 and end and 0 < end <= _MAX_ROWS else None
+    return None
+
+
+def _iou_limits(editor: GraphEditor, node: NodeProto) -> Iterator[float]:
+    """Of each NMS in a node or its branches."""
+    if node.op_type == _NMS:
+        if (limit := editor.number("".join(node.input[3:4]))) is None:
+            raise NotImplementedError("its NMS has no constant limit")
+        yield limit
+    for branch in (item.g for item in node.attribute if item.HasField("g")):
+        for inner in branch.node:
+            yield from _iou_limits(GraphEditor(branch, editor), inner)
+
+
+def _selected(table: Array, tail: Tail) -> Array:
+    """The rows that a tail keeps of a table of corners, score and class."""
+    rows = np.flatnonzero(table[:, 4] > tail.confidence)
+    return rows[greedy_nms(table[rows], tail.iou_limit, tail.limit, agnostic=tail.agnostic)]
+
+
+def _swaps_last_axes(node: NodeProto) -> bool:
+    return node.op_type == "Transpose" and [list(a.ints) for a in node.attribute] == [[0, 2, 1]]
+
+
+def _batch(model: onnx.ModelProto) -> onnx.TensorShapeProto.Dimension:
+    return model.graph.input[0].type.tensor_type.shape.dim[0]
+
+
+def _noise(model: onnx.ModelProto, rows: int) -> Array:
+    image = model.graph.input[0].type.tensor_type
+    free = [rows, 3, _TRIAL_SIDE, _TRIAL_SIDE]
+    shape = [axis.dim_value or size for axis, size in zip(image.shape.dim, free, strict=True)]
+    noise = np.random.default_rng(0).random((rows, *shape[1:]))
+    return noise.astype(helper.tensor_dtype_to_np_dtype(image.elem_type))
+
+
+def _run(model: onnx.ModelProto, images: Array, **others: Array) -> list[Array]:
+    session = cpu_session(model, 0)
+    with onnxruntime_errors():
+        outputs: list[Array] = session.run(None, {model.graph.input[0].name: images, **others})
+    return outputs
