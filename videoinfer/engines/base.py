@@ -38,7 +38,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """What an engine is made for. The three shapes are channels, height and width.
+    """What an engine is made for. The three shapes are of one row of its input.
 
     Attributes:
         closing: Set when the engine is no longer wanted, which ends a compilation if it can.
@@ -104,7 +104,7 @@ class Engine(ABC):
         captures_each_batch: Whether a new batch size takes a capture, which pauses all threads.
         mixes_weights: Whether a batch's rows may be for different engines of one `architecture`.
         precision: Of its convolutions and matrix products, if known.
-        input_dtype: float32 or float16.
+        input_dtype: float32, float16 or uint8.
         batch_sizes: Those that it runs, ascending. The caller pads a batch up to the next one.
     """
 

@@ -6,6 +6,9 @@ import pytest
 from onnx import TensorProto
 
 from tests.support import networks
+from videoinfer.devices import open_device
+from videoinfer.engines import create_engine
+from videoinfer.engines.base import EngineOptions, run_from_host
 from videoinfer.engines.network import Network
 from videoinfer.engines.onnxruntime import cpu_session
 from videoinfer.engines.rewrites import for_gpu
@@ -37,6 +40,94 @@ def test_what_would_overflow_stays_fp32():
     types = dict(output_types(for_gpu(Network(op.model([1, 3, 8, 8], [x]), "net"), "fp16", 1)))
     assert types["Conv"] == TensorProto.FLOAT16
     assert types["Mul"] == types["Pow"] == types["Sqrt"] == TensorProto.FLOAT
+
+
+def dense(op, x, inputs=8, outputs=8, gain=1.0):
+    weights = np.random.default_rng(len(op.nodes)).normal(size=(inputs + 1, outputs)) * gain / 3
+    return op("Add", op("MatMul", x, op.constant(weights[1:])), op.constant(weights[0]))
+
+
+def halved(op, result, opset=20, **options):
+    """The operators that give fp16 and fp32, and the torch engine's error in the result."""
+    pytest.importorskip("torch")
+    network = Network(op.model([2, 3, 8, 8], [result], opset=opset), "net")
+    rewritten, images = for_gpu(network, "fp16", 2, **options), network.input.noise(2)
+    images = images.astype("f2").astype("f4")
+    [expected] = cpu_session(network.model, 1).run(None, {"images": images})
+    device = open_device("cpu")
+    engine = create_engine("torch", rewritten, EngineOptions(*[(3, 8, 8)] * 3, 2), device)
+    [found] = run_from_host(engine, images, device.stream())
+    types = output_types(rewritten)
+    half, full = (
+        [kind for kind, element in types if element == wanted]
+        for wanted in (TensorProto.FLOAT16, TensorProto.FLOAT)
+    )
+    return half, full, np.abs(found - expected).max()
+
+
+def transformer_layer(op):
+    x = op("LayerNormalization", dense(op, "images"), op.constant(np.ones(8)))
+    scores = op("Div", op("MatMul", x, op("Transpose", x, perm=[0, 1, 3, 2])), op.constant(8**0.5))
+    shares = op("Cast", op("Softmax", scores), to=TensorProto.FLOAT)
+    shares = op("Where", op("IsNaN", shares), op.constant(0), shares)
+    x = op("Gelu", op("Add", x, op("MatMul", shares, x)))
+    return op("MatMul", op("ReduceMean", x, op.integers(2)), op.constant(np.eye(8)))
+
+
+def test_a_transformer_has_no_casts_inside():
+    half, full, error = halved(op := networks.Builder(), transformer_layer(op))
+    assert "Cast" not in half and full == ["Cast"] and error < 0.01
+
+
+def test_norms_can_be_kept_in_fp32():
+    _, full, error = halved(op := networks.Builder(), transformer_layer(op), fp32_norms=True)
+    assert set(full) == {"Cast", "LayerNormalization", "ReduceMean"} and error < 0.01
+
+
+@pytest.mark.parametrize("square", ["Pow", "Mul"])
+@pytest.mark.parametrize("gain", [2000, 0])
+def test_a_norm_that_is_written_out_neither_overflows_nor_divides_by_zero(square, gain):
+    x = dense(op := networks.Builder(), "images", gain=gain)
+    squares = op(square, x, x if square == "Mul" else op.constant(2))
+    variance = op("Add", op("ReduceMean", squares, op.integers(-1)), op.constant(1e-12))
+    assert halved(op, dense(op, op("Div", x, op("Sqrt", variance))))[2] < 0.01
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_mask_of_the_lowest_float_gives_no_nan(is_computed):
+    op, lowest = networks.Builder(), np.finfo("f4").min
+    # The last row is masked whole.
+    is_masked = np.tri(8, dtype=bool)
+    mask = op.constant(is_masked * lowest)
+    if is_computed:
+        mask = op("Where", op.constant(is_masked, bool), op.constant(lowest), op.constant(0))
+    half, _, error = halved(op, dense(op, op("Softmax", op("Add", dense(op, "images"), mask))))
+    assert half.count("Add") == 2 and "Softmax" in half and error < 0.01
+
+
+def test_boxes_that_a_decoder_refines_keep_their_precision():
+    op = networks.Builder()
+    features = dense(op, "images")
+    anchors = np.random.default_rng(0).normal(size=(3, 8, 2)) * 2
+    anchors[0, 0] = np.finfo("f4").max
+    points = op("Sigmoid", op("Add", dense(op, features, 8, 2, 0.01), op.constant(anchors)))
+    for _ in range(3):
+        grid = op("Sub", op("Mul", points, op.constant(2)), op.constant(1))
+        sampled = op("GridSample", op("Transpose", features, perm=[0, 3, 1, 2]), grid)
+        sampled = op("Add", op("Transpose", sampled, perm=[0, 2, 3, 1]), dense(op, points, 2, 8))
+        inside = op("Clip", points, op.constant(1e-3), op.constant(0.999))
+        logits = op("Log", op("Div", inside, op("Sub", op.constant(1), inside)))
+        points = op("Sigmoid", op("Add", logits, dense(op, sampled, 8, 2, 0.01)))
+    half, _, error = halved(op, points)
+    # Rounding them to fp16 once is off by 2.4e-4.
+    assert half.count("MatMul") == 8 and error < 5e-5
+
+
+def test_an_image_that_is_only_rearranged_arrives_in_fp16():
+    op = networks.Builder()
+    x = op("Transpose", "images", perm=[0, 3, 1, 2])
+    model = op.model([1, 8, 8, 3], [op("Conv", x, op.constant(np.ones((4, 3, 1, 1))))])
+    assert for_gpu(Network(model, "net"), "fp16", 1).input.dtype == np.float16
 
 
 def test_the_original_is_left_alone():

@@ -14,9 +14,11 @@ from .indexing import selected
 from .kernels import enlarged
 from .operators import OnnxNode, TorchOp, operator
 
+# A position so near to the middle between two pixels is a tie to ONNX Runtime.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -33,11 +35,14 @@ class _Axis(NamedTuple):
         """Where each new pixel lies among the old. In float32, for ONNX Runtime's ties."""
         x, scale = np.arange(self.new, dtype=np.float32), np.float32(self.scale)
         centres = (x + 0.5) / scale - 0.5
+        offset = np.float32(self.old / 2) * (1 - self.new / (scale * self.old))
         places: dict[str, Array] = {
             "align_corners": x * (self.old - 1) / max(self.new - 1, 1),
             "asymmetric": x / scale,
             "half_pixel": centres,
-            "half_pixel_symmetric": centres + (self.old - self.new / scale) / 2,
+            "half_pixel_symmetric": (offset + (x.astype(float) + 0.5) / scale - 0.5).astype(
+                x.dtype
+            ),
             "pytorch_half_pixel": centres * (self.new > 1),
             "tf_half_pixel_for_nn": (x + 0.5) / scale,
         }
