@@ -4,7 +4,7 @@ import logging
 import re
 
 from ..errors import DeviceError, SettingsError
-from . import platforms
+from . import driver, platforms
 from .base import CopyCounter, CpuDevice, Device
 
 log = logging.getLogger(__name__)
@@ -37,5 +37,14 @@ def full_name(name: str) -> str:
 
 
 def _open_gpu(platform: str | None, index: int, copies: CopyCounter | None) -> Device:
-    device: Device = platforms.load_cupy(platform).CupyGpu(index, copies)
+    try:
+        module = platforms.load_cupy(platform)
+    except DeviceError:
+        # Nobody should install CuPy only to learn that.
+        if platform == "cuda" or (not platform and platforms.platforms_present() == ["cuda"]):
+            driver.refuse_old_gpu(index)
+        raise
+    if module.PLATFORM == "cuda":
+        driver.refuse_old_gpu(index)
+    device: Device = module.CupyGpu(index, copies)
     return device

@@ -12,7 +12,7 @@ import ctypes
 import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -25,7 +25,16 @@ from ..errors import DeviceError
 from ..frames import DevicePicture, Picture
 from ..util.threads import is_own_thread
 from .base import Array, CopyCounter, Platform, Shape, Tensor
-from .gpu import Argument, CaptureLock, GpuDevice, GpuStream, HostKind, Kernel, kernel_source
+from .gpu import (
+    Argument,
+    CaptureLock,
+    GpuDevice,
+    GpuStream,
+    HostKind,
+    Kernel,
+    Returned,
+    kernel_source,
+)
 from .platforms import DRIVERS
 
 PLATFORM: Platform = "hip" if runtime.is_hip else "cuda"
@@ -84,6 +93,18 @@ class CupyStream(GpuStream):
     def _queue_copy(self, source: int, target: int, size: int, *, to_host: bool) -> None:
         kind = runtime.memcpyDeviceToHost if to_host else runtime.memcpyHostToDevice
         runtime.memcpyAsync(target, source, size, kind, self.handle)
+
+    def _capture_graph(self, queue: Callable[[], Returned]) -> tuple[Callable[[], None], Returned]:
+        try:
+            # In the relaxed mode, an allocation or a blocking copy would go unnoticed.
+            self._stream.begin_capture(runtime.streamCaptureModeThreadLocal)
+            try:
+                returned = queue()
+            finally:
+                graph = self._stream.end_capture()
+        except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+            raise DeviceError(f"the capture of a CUDA graph failed ({error})") from error
+        return functools.partial(graph.launch, self._stream), returned
 
     def wait(self) -> None:
         self._finished.record(self._stream)

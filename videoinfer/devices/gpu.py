@@ -4,25 +4,28 @@ import re
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import resources
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..errors import DeviceError
 from ..frames import DevicePicture, HostPicture, Picture
 from .base import Arena, Array, CopyCounter, CopyKind, Device, Direction, Shape, Stream, Tensor
+from .driver import is_too_old
 
 # A uint64 is an address on the device, for memory that is not ours. An array is one struct.
 Argument = Tensor | np.int32 | np.float32 | np.uint64 | Array
 # Host memory that copies can use without blocking. Kernels reach the last two in place.
 HostKind = Literal["pinned", "mapped", "unified"]
+Returned = TypeVar("Returned")
 _PLANE_ALIGNMENT = 512
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"', re.MULTILINE)
 
@@ -91,6 +94,27 @@ class GpuStream(Stream):
             self._recording = None
             recording.memory += [*self.arena.blocks, *self._pinned_arena.blocks]
 
+    def capture(self, queue: Callable[[], Returned]) -> Callable[[], Returned]:
+        """A call that queues the same work as one CUDA graph, and gives what `queue` gave.
+
+        `queue` must have run before, since a capture may neither allocate nor wait. If it cannot
+        be captured, that raises `DeviceError`, and the stream can still be used.
+        """
+        with self.recording() as recording, self.device.capturing():
+            launch, returned = self._capture_graph(queue)
+
+        def replay() -> Returned:
+            for copy in recording.copies:
+                self.device.copies.add(*copy)
+            launch()
+            return returned
+
+        return replay
+
+    def _capture_graph(self, queue: Callable[[], Returned]) -> tuple[Callable[[], None], Returned]:
+        """The call that launches the graph, and what `queue` gave."""
+        raise DeviceError(f"{self.device.name} has no CUDA graphs")
+
     def pinned(self, name: str, shape: Shape, dtype: DTypeLike) -> Array:
         """Host scratch memory that copies can use without blocking."""
         return self._pinned_arena.view(name, shape, dtype)
@@ -149,6 +173,11 @@ class GpuDevice(Device):
     def __init__(self, copies: CopyCounter | None = None) -> None:
         super().__init__(copies)
         self._constants: dict[int, Tensor] = {}
+
+    def usable_gpus(self) -> list[str]:
+        """The names of its platform's GPUs, without those that are too old."""
+        indices = (i for i in range(self.gpu_count) if self.platform != "cuda" or not is_too_old(i))
+        return [f"{self.platform}:{index}" for index in indices]
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:

@@ -102,12 +102,13 @@ class Diagnostics:
     def _device_checks(self, kind: str) -> Iterator[Check]:
         for name in ["cpu"] if kind == "cpu" else (f"{kind}:{index}" for index in count()):
             works, detail = self._run(try_device, name)
-            if not works and self._devices[kind] and "does not exist" in detail:
+            if not works and name != f"{kind}:0" and "does not exist" in detail:
                 return
             yield Check("device", name, name, None, works, detail)
-            if not works:
+            if works:
+                self._devices[kind].setdefault(detail, name)
+            elif "is too old" not in detail:
                 return
-            self._devices[kind].setdefault(detail, name)
 
     def _checks(
         self, kind: CheckKind, name: str, platforms: Sequence[str], *codecs: str

@@ -1,14 +1,17 @@
 """Choosing a device, with CuPy absent, built for the other vendor, or without its GPU."""
 
+import ctypes
 import re
 from types import SimpleNamespace
 
 import pytest
 
 import videoinfer as vi
+from tests.fakes.emulated_gpu import EmulatedGpu
 from tests.support.jobs import command
 from videoinfer import devices
-from videoinfer.devices import platforms
+from videoinfer.devices import driver, platforms
+from videoinfer.tools import doctor
 
 ABSENT = ModuleNotFoundError("No module named 'cupy'")
 NO_ROCM = ImportError("libamdhip64.so.7: cannot open shared object file")
@@ -100,3 +103,63 @@ def test_torchs_rocm_build_is_loaded_before_cupy(machine, tmp_path, monkeypatch)
 def test_a_real_gpu_has_a_pci_address(cuda):
     address = devices.open_device(cuda["device"]).pci_address
     assert re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", address)
+
+
+class Driver:
+    """NVIDIA's driver, for GPUs of these compute capabilities."""
+
+    def __init__(self, monkeypatch, *capabilities):
+        self._capabilities, self.contexts = capabilities, []
+        library = SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: self})
+        monkeypatch.setattr(driver, "ctypes", library)
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGet(self, gpu, index):
+        gpu._obj.value = index
+        return 0 if index < len(self._capabilities) else 101
+
+    def cuDeviceGetAttribute(self, value, attribute, gpu):
+        value._obj.value = self._capabilities[gpu.value][attribute - 75]
+        return 0
+
+    def cuDevicePrimaryCtxRetain(self, context, gpu):
+        self.contexts.append(gpu.value)
+
+
+@pytest.mark.parametrize("build", [ABSENT, "cuda"])
+def test_a_gpu_that_cuda_has_dropped_is_passed_over(machine, monkeypatch, caplog, build):
+    machine(build, ["cuda"])
+    Driver(monkeypatch, (7, 0))
+    message = "cuda:0 is too old: it has compute capability 7.0, and CUDA 13 needs 7.5"
+    with pytest.raises(vi.DeviceError, match=message):
+        devices.open_device("cuda")
+    assert devices.open_device("auto").name == "cpu"
+    assert f"Running on the CPU, since {message}" in caplog.text
+
+
+def test_the_head_start_the_workers_and_doctor_leave_out_the_same_gpus(machine, monkeypatch):
+    machine("cuda", ["cuda"])
+    nvidia, names = Driver(monkeypatch, (6, 1), (7, 5), (5, 2), (12, 0)), ["cuda:1", "cuda:3"]
+    for name in ("auto", "cuda:1", "cuda:2", "cuda:3", "cuda:4"):
+        driver.start_cuda(name, with_context=True)
+    assert nvidia.contexts == [1, 3]
+    gpu = EmulatedGpu()
+    gpu.gpu_count = 4
+    assert gpu.usable_gpus() == names
+
+    def run(check, name):
+        if name == "cuda:4":
+            return False, "cuda:4 does not exist"
+        return doctor.outcome_of(devices.open_device, name)
+
+    checks = list(doctor.Diagnostics(run)._device_checks("cuda"))
+    assert [check.name for check in checks if check.works] == names
+    assert ["compute capability" in check.detail for check in checks] == [True, False] * 2
+
+
+def test_the_driver_gives_a_real_gpus_compute_capability(cuda):
+    gpu = devices.open_device(cuda["device"])
+    assert "{}.{}".format(*driver.compute_capability(gpu.index)) == gpu.architecture
+    assert gpu.name in gpu.usable_gpus() and driver.compute_capability(gpu.gpu_count) is None
