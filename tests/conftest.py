@@ -114,10 +114,9 @@ def _backend(name, monkeypatch):
     device = _device_name(kind, monkeypatch)
     if name == "emulated-tensorrt":
         need(find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
-        from tests.fakes.tensorrt import MODULE
+        from tests.fakes.tensorrt import use_fake
 
-        monkeypatch.setattr(library.library(), "trt", MODULE)
-        monkeypatch.setattr(library.library(), "is_rtx", True)
+        use_fake(monkeypatch, "rtx")
     elif engine == "tensorrt" and not (device == "cuda" and library.installed_tensorrt()):
         pytest.skip("it needs an NVIDIA GPU and TensorRT")
     elif name == "emulated-migraphx":

@@ -207,7 +207,8 @@ def build(
 
 def _build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
     """Put a TensorRT-RTX engine in the cache. It is checked when a GPU first loads it."""
-    from ..engines.tensorrt.library import cached_plan, library
+    from ..engines.tensorrt.build import cached_plan
+    from ..engines.tensorrt.library import library
     from ..models.hub import model_path
     from ..models.loaded import errors_naming
     from ..models.loading import OnnxModel
@@ -220,7 +221,7 @@ def _build_for_absent_gpu(spec: ModelSpec, compute_capability: str) -> Path:
             )
         model = OnnxModel(ModelFile(spec, model_path(spec.file), "tensorrt"), threads=0)
         options = model.options("tensorrt", on_gpu=True)
-        return cached_plan(model.network, options, compute_capability, None)
+        return cached_plan(model.network, options, compute_capability)
 
 
 def doctor(

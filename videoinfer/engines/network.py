@@ -32,7 +32,11 @@ _NOT_HALVED = frozenset({"QuantizeLinear", "DequantizeLinear", "If", "Loop", "Sc
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a model file says of its image input. None is a free dimension."""
+    """What a model file says of its image input. None is a free dimension.
+
+    Attributes:
+        limits: For a built engine, the smallest, best and largest height and width that it takes.
+    """
 
     name: str
     dtype: np.dtype[Any]
@@ -41,6 +45,7 @@ class InputSpec:
     height: int | None
     width: int | None
     channels_last: bool = False
+    limits: tuple[Shape, ...] = ()
 
     @classmethod
     def of(cls, name: str, dtype: np.dtype[Any], dimensions: Sequence[int]) -> Self:

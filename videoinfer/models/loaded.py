@@ -66,6 +66,8 @@ class InputSizes:
     stride: int | None = None
     focus: bool = False
     layout: InputLayout = field(default_factory=InputLayout, repr=False, compare=False)
+    # The smallest and largest sizes that a built engine takes.
+    limits: tuple[HeightWidth, HeightWidth] | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, image: InputSpec, settings: Settings) -> InputSizes:
@@ -85,9 +87,20 @@ class InputSizes:
         # A pair that is not square is taken literally, and only detectors like other shapes.
         fitted = height == width and not image.height and task.finds_objects
         fitted &= settings.head not in _ONE_SHAPE_HEADS
+        limits = None
+        if image.limits:
+            low, best, high = ((h * (1 + focus), w * (1 + focus)) for h, w in image.limits)
+            limits = low, high
+            # A fitted height is kept within them, whatever the size.
+            if not (
+                low[1] <= width <= high[1] and low[0] <= height and (fitted or height <= high[0])
+            ):
+                if asked:
+                    raise SettingsError(f"size is {asked}, but it was built for {low} to {high}")
+                (height, width), fitted = best, fitted and best[0] == best[1]
         if fitted and (height % stride or width % stride):
             raise SettingsError(f"size is {asked}, but must be a multiple of {stride}")
-        return cls((height, width), stride if fitted else None, focus, layout)
+        return cls((height, width), stride if fitted else None, focus, layout, limits)
 
     def fitting(self, width: float, height: float) -> HeightWidth:
         """The smallest input that holds a picture of this shape at the model's resolution."""
@@ -98,7 +111,12 @@ class InputSizes:
             math.ceil(max(1, round(side * scale)) / self.stride) for side in (height, width)
         )
         min_side = self.smallest[0]
-        return max(rows * self.stride, min_side), max(columns * self.stride, min_side)
+        height, width = max(rows * self.stride, min_side), max(columns * self.stride, min_side)
+        if self.limits:
+            low = [math.ceil(side / self.stride) * self.stride for side in self.limits[0]]
+            high = [side // self.stride * self.stride for side in self.limits[1]]
+            return min(max(height, low[0]), high[0]), min(max(width, low[1]), high[1])
+        return height, width
 
     @property
     def default(self) -> HeightWidth:

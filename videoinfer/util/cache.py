@@ -4,8 +4,8 @@ import hashlib
 import os
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -53,10 +53,7 @@ def cached_file(
     path = cache_path(kind, name, key)
     if path.exists():
         return path
-    with ExitStack() as lock:
-        # Without a lock, the worst is that two make it.
-        with suppress(OSError, ImportError):
-            _take_lock(lock, cache_folder("locks") / path.parent.name, while_waiting)
+    with locked(path.parent.name, while_waiting):
         if not path.exists():
             content = make()
             try:
@@ -66,6 +63,16 @@ def cached_file(
                 advice = "Set VIDEOINFER_CACHE to a writable folder."
                 raise ModelError(f"cannot write {path}: {error.strerror}. {advice}") from error
     return path
+
+
+@contextmanager
+def locked(name: str, while_waiting: Callable[[], None]) -> Iterator[None]:
+    """Keep out all threads and processes that share the cache, if its folder can be locked."""
+    with ExitStack() as lock:
+        # Without a lock, the worst is that two do the work.
+        with suppress(OSError, ImportError):
+            _take_lock(lock, cache_folder("locks") / name, while_waiting)
+        yield
 
 
 def _take_lock(stack: ExitStack, path: Path, while_waiting: Callable[[], None]) -> None:

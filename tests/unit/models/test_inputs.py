@@ -34,8 +34,6 @@ def passing_through(shape, dtype, channels_last):
     [([1, 16, 24, 3], "uint8"), (["n", "h", "w", 1], "float32"), (["n", 1, 16, 24], "uint8")],
 )
 def test_the_network_gets_the_pixels(backend, tmp_path, shape, dtype):
-    if dtype == "uint8" and backend["engine"] in ("tensorrt", "migraphx"):
-        pytest.skip("this engine takes only floats so far")
     path = save(passing_through(shape, dtype, shape[3] != 24), tmp_path / "net.onnx")
     with vi.Model(path, size=(16, 24), batch_size=2, **backend) as model:
         [found] = model.commit(IMAGE).result().attributes["net"]["tensors"].values()

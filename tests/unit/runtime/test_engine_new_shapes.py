@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import socket
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from videoinfer.engines import providers
 from videoinfer.engines.migraphx import library
 from videoinfer.engines.network import Network
 from videoinfer.graph.builder import frames_graph
+from videoinfer.util.cache import locked
 
 WIDE, TALL = clips.Clip(size=(320, 180), frames=5), clips.Clip(size=(180, 320), frames=40)
 PROVIDER = {"device": "cpu", "engine": "onnxruntime:Dnnl"}
@@ -141,14 +143,22 @@ def test_a_failure_to_compile_stops_the_run(compiler, graph, files):
             list(pipeline)
 
 
-@emulated
-@pytest.mark.parametrize("moment", ["new shape", "load"])
-def test_migraphx_compiles_outside_the_gate_until_closed(
+@pytest.mark.parametrize(
+    ("backend", "moment"),
+    [
+        ("emulated-migraphx", "new shape"),
+        ("emulated-migraphx", "load"),
+        ("emulated-tensorrt", "load"),
+    ],
+    indirect=["backend"],
+)
+def test_an_engine_compiles_outside_the_gate_until_closed(
     backend, graph, files, monkeypatch, tmp_path, moment
 ):
     gate, pipe = CaptureLock(), tmp_path / "pipe"
     os.mkfifo(pipe)
     monkeypatch.setattr(EmulatedGpu, "activate", lambda _: gate.shared(), raising=False)
+    monkeypatch.setattr(EmulatedGpu, "waiting", lambda _: gate.outside(), raising=False)
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(2))
@@ -168,7 +178,7 @@ def test_migraphx_compiles_outside_the_gate_until_closed(
         watch.register(writer, select.POLLERR)
         assert watch.poll(0), "the compiler is still running"
     if moment == "load":
-        assert "closed while MIGraphX was compiling" in str(loading.exception())
+        assert f"closed while {backend['engine']} was compiling" in str(loading.exception()).lower()
 
 
 @emulated
@@ -180,7 +190,7 @@ def test_a_cached_program_does_not_wait_for_a_compiler(backend, monkeypatch, tmp
     path = library.cached_program(network, (1, 3, 32, 32), device, closing)
     # So that any wait for the lock ends in an error.
     closing.set()
-    with library._compiling:
+    with locked(f"migraphx-{socket.gethostname()}", pytest.fail):
         assert library.cached_program(network, (1, 3, 32, 32), device, closing) == path
         with pytest.raises(vi.SettingsError, match="closed"):
             library.cached_program(network, (1, 3, 64, 64), device, closing)

@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from ...devices.base import Device, Platform, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
 from ...errors import ModelError
@@ -50,7 +48,10 @@ class MigraphxEngine(Engine):
         assert isinstance(device, GpuDevice)
         # Not quantize_fp16, which halves box decoding too, where fp16 steps by half a pixel. Its
         # list of operators cannot spare the head, which uses the same ones as the backbone.
-        rewritten = with_flat_outputs(for_gpu(network, options.precision, options.batch_size))
+        with device.waiting():
+            rewritten = with_flat_outputs(
+                for_gpu(network, options.precision, options.batch_size, fp32_norms=True)
+            )
         rows = rewritten.input.batch or options.batch_size
         self.precision = network.precision(options.precision)
         self.input_dtype = rewritten.input.dtype
@@ -114,8 +115,8 @@ class MxrEngine(Engine):
             raise ModelError(f"it needs one input, but has {', '.join(program.inputs) or 'none'}")
         [(name, shape)] = program.inputs.items()
         self.input_dtype = dtype_of(shape)
-        if self.input_dtype not in (np.float32, np.float16) or not shape.standard():
-            raise ModelError(f"its input must be contiguous float32 or float16, not {shape}")
+        if not shape.standard():
+            raise ModelError(f"its input must be contiguous, not {shape}")
         self.input = InputSpec.of(name, self.input_dtype, shape.lens())
         [rows] = self.batch_sizes = shape.lens()[:1]
         self._specs = [

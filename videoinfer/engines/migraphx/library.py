@@ -1,16 +1,12 @@
 """AMD's binding, wherever ROCm has put it: running a program, and compiling one for the cache."""
 
-import functools
-import json
 import logging
 import os
 import re
-import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -22,9 +18,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from ...devices.base import Shape, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
-from ...errors import DeviceError, ModelError, SettingsError
-from ...util.cache import cache_path, cached_file
-from ...util.process import describe_exit, start_python
+from ...errors import DeviceError, ModelError
+from ..compiler_process import CompilerProcess
 from ..network import Network
 
 log = logging.getLogger(__name__)
@@ -36,9 +31,6 @@ INSTALL = (
 )
 _OUT_OF_MEMORY = ("Memory not available", "Gpu allocation failed")
 _importing = threading.Lock()
-# Compiling times its choices of kernel, which another beside it would upset.
-_compiling = threading.Lock()
-_POLL_SECONDS = 0.1
 # main:#output_0, and from the eleventh main:#output_10 or main:#output_:00010, by version.
 # A module without a name has output, or output_0.
 _OUTPUT = re.compile(r"(?:main:#)?output(?:_:?(\d+))?")
@@ -185,68 +177,19 @@ def cached_program(
         sorted(item for item in os.environ.items() if item[0].startswith("MIGRAPHX_")),
         device.architecture,
     )
-    name = f"{network.name}.mxr"
-    if (path := cache_path("migraphx", name, key)).exists():
-        return path
-    while not _compiling.acquire(timeout=_POLL_SECONDS):
-        _require_wanted(closing)
-    try:
-        # This looks again: the lock's last holder may have made this very program.
-        build = functools.partial(_compile, network, shape, device.index, closing)
-        return cached_file("migraphx", name, key, build, lambda: _require_wanted(closing))
-    finally:
-        _compiling.release()
+    compiler = CompilerProcess("MIGraphX", Path(__file__).with_name("compiler.py"), device, closing)
+    return compiler.cached(f"{network.name}.mxr", key, lambda: _compile(network, shape, compiler))
 
 
-def _require_wanted(closing: threading.Event) -> None:
-    if closing.is_set():
-        raise SettingsError("the pipeline was closed while MIGraphX was compiling")
-
-
-def _compile(network: Network, shape: Shape, gpu_index: int, closing: threading.Event) -> bytes:
-    """In another process, since the binding would hold the GIL throughout, and can crash."""
+def _compile(network: Network, shape: Shape, compiler: CompilerProcess) -> bytes:
     log.info(
         "Compiling %s with MIGraphX for an input of %s. This is done once, and can take minutes.",
         network.name,
         list(shape),
     )
     binding = Path(library().__file__)
-    library_folder = binding.parents[1 if binding.stem == "__init__" else 0]
-    with tempfile.TemporaryDirectory(prefix="videoinfer-") as folder:
-        source, target = Path(folder, "network.onnx"), Path(folder, "program.mxr")
-        source.write_bytes(network.model.SerializeToString())
-        arguments = library_folder, source, json.dumps({network.input.name: shape}), target
-        with start_python(
-            [Path(__file__).with_name("compiler.py"), *arguments],
-            env={"HIP_VISIBLE_DEVICES": _visible_name(gpu_index)},
-            output=subprocess.PIPE,
-        ) as process:
-            printed, errors = (
-                text.decode(errors="replace") for text in _wait_for(process, closing)
-            )
-        log.debug("MIGraphX: %s%s", printed, errors)
-        if process.returncode == 0:
-            return target.read_bytes()
-    cause = errors.strip().rpartition("\n")[2] or "it gave no reason"
-    if process.returncode < 0:
-        cause = f"its compiler crashed ({describe_exit(process.returncode)}): {cause}"
-    raise ModelError(
-        f"MIGraphX cannot compile it: {cause.rstrip('.')}. Try precision fp32, or the torch engine."
-    )
-
-
-def _wait_for(process: subprocess.Popen[bytes], closing: threading.Event) -> tuple[bytes, bytes]:
-    try:
-        while True:
-            _require_wanted(closing)
-            with suppress(subprocess.TimeoutExpired):
-                return process.communicate(timeout=_POLL_SECONDS)
-    finally:
-        process.kill()
-
-
-def _visible_name(index: int) -> str:
-    """The binding cannot choose a GPU, so the compiler is shown only ours."""
-    listed = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = listed.split(",") if listed else []
-    return names[index].strip() if index < len(names) else str(index)
+    return compiler.run(
+        {"network.onnx": network.model.SerializeToString()},
+        library_folder=str(binding.parents[1 if binding.stem == "__init__" else 0]),
+        dimensions={network.input.name: shape},
+    )["program.mxr"]

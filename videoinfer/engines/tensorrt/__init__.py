@@ -1,39 +1,50 @@
-"""The engine for TensorRT 10, 11 and RTX. It has run against a fake only, never on a GPU."""
+"""The engine for TensorRT 10, 11 and RTX. It has run against fakes only, never the real runtime."""
 
 import functools
-import threading
-from collections.abc import Mapping, Sequence
+import hashlib
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import Any, ClassVar, cast
 
 from ...devices.base import Device, Platform, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
-from ..base import BuiltFile, Engine, EngineOptions, TensorSpec
+from ...errors import DeviceError, ModelError
+from ...util.memo import memoized
+from ..base import BuiltFile, Engine, EngineBatch, EngineOptions, Made, TensorSpec
 from ..network import Network, Precision
-from .library import INSTALL, TensorRtPlan, cached_plan, installed_tensorrt
+from .build import cached_plan
+from .library import INSTALL, installed_tensorrt
+from .plan import BoundContext, TensorRtPlan
+
+log = logging.getLogger(__name__)
+
+# Each size takes a context and a capture on every stream.
+_PADDED_ROWS = (4, 8, 16, 32, 64, 128)
+# A CUDA graph's replay, or None if the batch cannot be captured, and the context that it needs.
+_Captured = tuple[Callable[[], Any] | None, BoundContext]
 
 
 class TensorRtEngine(Engine):
-    """Runs a plan, with an execution context for each stream."""
+    """Runs a plan at a few batch sizes, each as one CUDA graph where it can be captured."""
 
     name = "tensorrt"
     platforms = ("cuda",)
     auto_ranks: ClassVar[Mapping[Platform, int]] = {"cuda": 0}
     built_suffixes = (".engine", ".plan")
+    captures_each_batch = True
 
     def __init__(
         self, plan: TensorRtPlan, batch_size: int, precision: Precision | None = None
     ) -> None:
         self.precision = precision
         self.input_dtype = plan.input.dtype
-        max_rows = min(max(batch_size, plan.min_rows), plan.max_rows)
-        self.batch_sizes = range(plan.min_rows, max_rows + 1)
+        least, most = plan.min_rows, min(max(batch_size, plan.min_rows), plan.max_rows)
+        self.batch_sizes = sorted({least, most, *(n for n in _PADDED_ROWS if least < n < most)})
         self._plan = plan
-        self._lock = threading.Lock()
-        # A context serves one batch at a time, so each stream has its own, with its scratch.
-        self._contexts: dict[Stream, tuple[Any, Tensor]] = {}
+        self._contexts: dict[Hashable, BoundContext] = {}
+        self._graphs = weakref.WeakKeyDictionary[EngineBatch[Any], _Captured]()
         self._specs: dict[Shape, list[TensorSpec]] = {}
 
     @classmethod
@@ -43,19 +54,25 @@ class TensorRtEngine(Engine):
     @classmethod
     def create(cls, text: str, network: Network, options: EngineOptions, device: Device) -> Engine:
         assert isinstance(device, GpuDevice)
-        path = cached_plan(network, options, device.architecture, device.description)
-        return cls(TensorRtPlan(path), options.batch_size, network.precision(options.precision))
+        with device.waiting():
+            path = cached_plan(network, options, device)
+        plan = TensorRtPlan(path, device, functools.partial(_architecture, network, options))
+        if set(plan.output_names) != set(network.outputs):
+            raise ModelError(f"TensorRT gives it other outputs: {', '.join(plan.output_names)}")
+        # Heads go by the file's order, which an engine need not keep.
+        plan.output_names = list(network.outputs)
+        return cls(plan, options.batch_size, network.precision(options.precision))
 
     @classmethod
     def load_built(cls, path: Path, device: Device) -> BuiltFile:
-        plan = TensorRtPlan(path)
+        assert isinstance(device, GpuDevice)
+        plan = TensorRtPlan(path, device)
         return BuiltFile(plan.input, plan.metadata, plan.digest, functools.partial(cls, plan))
 
     def output_specs(self, shape: Shape) -> list[TensorSpec]:
-        plan, rows = self._plan, self.batch_sizes[0]
+        plan, rows = self._plan, self.batch_sizes[-1]
         if shape not in self._specs:
-            context = self._new_context()
-            self._set_shape(context, (rows, *shape))
+            context = plan.new_context((rows, *shape))
             self._specs[shape] = [
                 TensorSpec.of(name, tuple(context.get_tensor_shape(name)), plan.dtype(name), rows)
                 for name in plan.output_names
@@ -63,33 +80,65 @@ class TensorRtEngine(Engine):
         return self._specs[shape]
 
     def prepare(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
-        if stream not in self._contexts:
-            # A stream runs one engine at a time, so one block serves for all their activations.
-            context, size = self._new_context(), self._plan.engine.device_memory_size_v2
-            activations = stream.scratch("activations", (size,), np.uint8)
-            context.set_device_memory(activations.pointer, size)
-            self._contexts[stream] = context, activations
+        if not (context := self._context(images, outputs, stream)).has_run:
+            context.enqueue()
+            stream.wait()
 
     def run(self, images: Tensor, outputs: Sequence[Tensor], stream: Stream) -> None:
+        self._context(images, outputs, stream).enqueue()
+
+    def prepare_batch(self, batch: EngineBatch[Any], stream: GpuStream) -> None:
+        if batch not in self._graphs:
+            self._graphs[batch] = self._capture(batch, stream)
+
+    def run_batch(
+        self, batch: EngineBatch[Made], stream: GpuStream, engines: Sequence[Engine]
+    ) -> Made:
+        self.prepare_batch(batch, stream)
+        replay, context = self._graphs[batch]
+        return cast(Made, replay()) if replay else _queue(batch, context)
+
+    def _context(
+        self, images: Tensor, outputs: Sequence[Tensor], stream: Stream, *, anew: bool = False
+    ) -> BoundContext:
+        """See Note [A context never changes]."""
         assert isinstance(stream, GpuStream)
-        self.prepare(images, outputs, stream)
-        context = self._contexts[stream][0]
-        self._set_shape(context, images.shape)
-        names = [self._plan.input.name, *self._plan.output_names]
-        for name, tensor in zip(names, [images, *outputs], strict=True):
-            if not context.set_tensor_address(name, tensor.pointer):
-                raise self._plan.library.failure(f"take the address of {name}")
-        if not context.execute_async_v3(stream.handle):
-            raise self._plan.library.failure("run it")
+        key = stream, images.shape, images.pointer, *[output.pointer for output in outputs]
+        if anew or key not in self._contexts:
+            self._contexts[key] = BoundContext(self._plan, images, outputs, stream)
+        return self._contexts[key]
 
-    def _new_context(self) -> Any:
-        with self._lock:
-            strategy = self._plan.library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = self._plan.engine.create_execution_context(strategy)
-        if context is None:
-            raise self._plan.library.failure("create an execution context")
-        return context
+    def _capture(self, batch: EngineBatch[Any], stream: GpuStream) -> _Captured:
+        context = self._context(batch.images, batch.outputs, stream)
+        with stream.recording():
+            _queue(batch, context)
+            stream.wait()
+        if not context.may_be_captured():
+            return None, context
+        try:
+            return stream.capture(functools.partial(_queue, batch, context)), context
+        except (DeviceError, ModelError) as error:
+            # As with loops, data-dependent shapes, and plugins that wait for the GPU.
+            log.debug("An input of %s runs without a CUDA graph: %s", batch.images.shape, error)
+        # The failure may have left the context half way through a run.
+        context = self._context(batch.images, batch.outputs, stream, anew=True)
+        self.prepare(batch.images, batch.outputs, stream)
+        return None, context
 
-    def _set_shape(self, context: Any, shape: Shape) -> None:
-        if not context.set_input_shape(self._plan.input.name, shape):
-            raise self._plan.library.failure(f"take an input of {list(shape)}")
+
+def _queue(batch: EngineBatch[Made], context: BoundContext) -> Made:
+    batch.before()
+    context.enqueue()
+    return batch.after()
+
+
+def _architecture(network: Network, options: EngineOptions) -> object:
+    """Equal for networks that differ only in their weights."""
+
+    def layers() -> bytes:
+        graph = network.model.graph
+        outline = [node.op_type for node in graph.node], [list(w.dims) for w in graph.initializer]
+        return hashlib.sha256(repr(outline).encode()).digest()
+
+    outline = memoized(("layers", network.digest), layers)
+    return outline, options.largest, options.batch_size, options.precision

@@ -24,7 +24,7 @@ _NAMINGS = {
     "reversed": lambda index, count: f"main:#output_{count - 1 - index}",
 }
 _naming = "current"
-_TYPES = {"half": "float16", "float": "float32", "int32": "int32", "int64": "int64"}
+_TYPES = {"half": "float16", "float": "float32", **{n: n for n in ("uint8", "int32", "int64")}}
 _unfinished = {}
 
 
@@ -54,7 +54,7 @@ class shape:
         return f"{self._type}_type"
 
     def type_size(self):
-        return int(_TYPES[self._type][-2:]) // 8
+        return int(_TYPES[self._type].lstrip("floatuin")) // 8
 
     def bytes(self):
         last = sum(map(operator.mul, [size - 1 for size in self._lens], self._strides))
@@ -164,7 +164,7 @@ class program:
         # As in the real parser, a free dimension that is not given becomes 1.
         free = [size if isinstance(size, int) else 1 for size in image.shape]
         lens = self._saved["dimensions"].get(image.name, free)
-        kind = "half" if image.type == "tensor(float16)" else "float"
+        kind = image.type[len("tensor(") : -1].replace("float16", "half")
         self._input, self._parameters = image.name, {image.name: shape(type=kind, lens=lens)}
         arrays = self._session.run(None, {image.name: np.zeros(lens, _TYPES[kind])})
 
