@@ -72,6 +72,7 @@ nav:
       - reference/video.md
       - reference/publishing.md
       - reference/engines.md
+      - reference/tensorrt.md
       - reference/jobs.md
   - caveats.md
   - performance.md

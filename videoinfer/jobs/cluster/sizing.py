@@ -34,7 +34,7 @@ _USABLE_SHARE = 0.9
 def devices_meant(choice: str, opened: Device) -> list[str]:
     """A choice that gives no number means all of the GPUs."""
     if isinstance(opened, GpuDevice) and ":" not in choice:
-        return [f"{opened.platform}:{index}" for index in range(opened.gpu_count)]
+        return opened.usable_gpus()
     return [opened.name]
 
 
