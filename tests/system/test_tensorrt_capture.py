@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
-from videoinfer.engines import tensorrt
-from videoinfer.engines.tensorrt import library, plan
+from videoinfer.engines.tensorrt import library
 
 SIDE = 16
 # The mean of each channel, by way of the activations.
@@ -86,8 +85,8 @@ class Context:
 def test_every_batch_is_right_with_or_without_a_graph(cuda, monkeypatch, tmp_path, habit):
     stand_in = StandIn(habit)
     installed = library.TensorRtLibrary(stand_in)
-    monkeypatch.setattr(plan, "library", lambda: installed)
-    monkeypatch.setattr(tensorrt, "installed_tensorrt", lambda: "tensorrt")
+    monkeypatch.setattr(library, "_loaded", lambda: installed)
+    monkeypatch.setattr(library, "installed_tensorrt", lambda: "tensorrt")
     (tmp_path / "net.engine").write_bytes(b"plan")
     settings = {"task": "classify", "names": ["r", "g", "b"], "std": (1, 1, 1)}
 

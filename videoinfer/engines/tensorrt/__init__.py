@@ -14,8 +14,8 @@ from ...errors import DeviceError, ModelError
 from ...util.memo import memoized
 from ..base import BuiltFile, Engine, EngineBatch, EngineOptions, Made, TensorSpec
 from ..network import Network, Precision
+from . import library
 from .build import cached_plan
-from .library import INSTALL, installed_tensorrt
 from .plan import BoundContext, TensorRtPlan
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,11 @@ class TensorRtEngine(Engine):
 
     @classmethod
     def install_hint(cls, platform: Platform) -> str | None:
-        return None if installed_tensorrt() else INSTALL
+        return None if library.installed_tensorrt() else library.INSTALL
+
+    @classmethod
+    def preload(cls) -> None:
+        library.library()
 
     @classmethod
     def create(cls, text: str, network: Network, options: EngineOptions, device: Device) -> Engine:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from collections import deque
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from ...errors import DeviceError, ModelError
 log = logging.getLogger(__name__)
 
 INSTALL = "Install videoinfer with its [nvidia] extra."
+_loading = threading.Lock()
 
 
 def installed_tensorrt() -> str | None:
@@ -49,8 +51,14 @@ class TensorRtLibrary:
         return kind(f"TensorRT cannot {action}: {causes}")
 
 
-@functools.cache
 def library() -> TensorRtLibrary:
+    # Models load side by side, and TensorRT would go on using a second one's logger once freed.
+    with _loading:
+        return _loaded()
+
+
+@functools.cache
+def _loaded() -> TensorRtLibrary:
     try:
         trt = import_module(installed_tensorrt() or "tensorrt")
     except (ImportError, OSError) as error:
