@@ -18,6 +18,8 @@ enum Kind {
   // from there too. They enclose the rows at which it toggles. It is on before an odd position.
   RUNS,
   MOSAIC,  // the even rectangle in cells of one colour: `detail` is across | down << 8
+  // The even rectangle, tinted by a grid of levels. At `detail` in the runs is a `struct Shading`.
+  SHADING,
 };
 
 // videoinfer/overlay/shapes.py packs this struct and must change with it. The table is at the start
@@ -27,6 +29,13 @@ struct alignas(16) Shape {
   int kind;
   int paint;  // Y | Cb << 8 | Cr << 16 | opacity << 24, where 64 is opaque
   int detail;
+};
+
+// Positions in the grid have 16 bits of fraction. The levels follow it, row by row.
+struct Shading {
+  int columns, rows;
+  int start[2], step[2];  // of the rectangle's first block of 2x2 pixels, and from block to block
+  int paints[256];
 };
 
 // Read by the byte, since a decoder's planes and pitches promise no alignment.
@@ -116,6 +125,19 @@ __device__ inline Block cell_colour(const Shape& shape, const Picture& picture, 
   return {{luma, luma, luma, luma}, cb / count, cr / count};
 }
 
+__device__ inline int shade_at(const Shape& shape, const int* runs, int x, int y) {
+  const Shading& grid = *(const Shading*)(runs + shape.detail);
+  const int across = grid.start[0] + (x - shape.x0 / SUBPIXELS) / 2 * grid.step[0];
+  const int down = grid.start[1] + (y - shape.y0 / SUBPIXELS) / 2 * grid.step[1];
+  const int u = max(min(across, (grid.columns - 1) << 16), 0) >> 8, right = u & 255;
+  const int v = max(min(down, (grid.rows - 1) << 16), 0) >> 8, below = v & 255;
+  const int* upper = (const int*)(&grid + 1) + (v >> 8) * grid.columns + (u >> 8);
+  const int* lower = upper + (below ? grid.columns : 0);
+  const int top = upper[0] * (256 - right) + upper[right > 0] * right;
+  const int bottom = lower[0] * (256 - right) + lower[right > 0] * right;
+  return grid.paints[(top * (256 - below) + bottom * below) >> 16];
+}
+
 // `shapes` is followed by the runs. `canvas` has even sides and no padding, so pairs are aligned.
 extern "C" __global__ void paint_shapes(const unsigned char* __restrict__ luma,
                                         const unsigned char* __restrict__ chroma,
@@ -156,15 +178,17 @@ extern "C" __global__ void paint_shapes(const unsigned char* __restrict__ luma,
           block = cell_colour(shape, picture, x, y);
           continue;
         }
+        const int paint = shape.kind == SHADING ? shade_at(shape, runs, x, y) : shape.paint;
         int total = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int alpha = alpha_at(shape, runs, glyphs, x + i % 2, y + i / 2);
-          block.luma[i] = blended(block.luma[i], shape.paint, alpha);
+          const int alpha = shape.kind == SHADING ? 4 * (paint >> 24)
+                                                  : alpha_at(shape, runs, glyphs, x + i % 2, y + i / 2);
+          block.luma[i] = blended(block.luma[i], paint, alpha);
           total += alpha;
         }
-        block.cb = blended(block.cb, shape.paint >> 8, total >> 2);
-        block.cr = blended(block.cr, shape.paint >> 16, total >> 2);
+        block.cb = blended(block.cb, paint >> 8, total >> 2);
+        block.cr = blended(block.cr, paint >> 16, total >> 2);
       }
     }
   }

@@ -1,37 +1,7 @@
 // Outputs that are one vector for each image: class scores and embeddings.
 // One block of THREADS for each row.
-#include "common.cuh"
-
 #define THREADS 128
-
-struct Sum {
-  __device__ float operator()(float a, float b) const { return a + b; }
-};
-struct Largest {
-  template <class T>
-  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
-};
-
-// Every thread of the block gets the result, which does not depend on timing.
-template <class T, class Combine>
-__device__ T across_block(T value, Combine combine) {
-  __shared__ T slots[THREADS];
-  slots[threadIdx.x] = value;
-  __syncthreads();
-  for (int half = THREADS / 2; half; half /= 2) {
-    if (threadIdx.x < half) slots[threadIdx.x] = combine(slots[threadIdx.x], slots[threadIdx.x + half]);
-    __syncthreads();
-  }
-  const T result = slots[0];
-  __syncthreads();
-  return result;
-}
-
-// Like make_key, for numbers of either sign.
-__device__ inline Key signed_key(float value, int index) {
-  const unsigned bits = __float_as_uint(value);
-  return (Key)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(unsigned)index;
-}
+#include "reduce.cuh"
 
 // `top` is [rows, top_k, 2]: score and class of the best wanted classes, or class -1 past the last.
 // `activation` is 0 for none, 1 for a softmax and 2 for a sigmoid.

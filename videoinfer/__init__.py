@@ -7,6 +7,7 @@ from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoIn
 
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
+    from .depth_map import DepthMap
     from .devices.buffer import Buffer
     from .frames import Image
     from .graph.builder import Graph
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Buffer",
+    "DepthMap",
     "DeviceError",
     "Graph",
     "Head",
@@ -42,6 +44,7 @@ __all__ = [
 # Loaded on first use, so that importing the package costs nothing.
 _MODULE_OF = {
     "Buffer": "devices.buffer",
+    "DepthMap": "depth_map",
     "Graph": "graph.builder",
     "Head": "models.custom",
     "Image": "frames",

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .depth_map import DepthMap
 from .frames import Image
 
 Prediction = dict[str, Any]
@@ -34,6 +35,11 @@ class Mask:
         height, width = self._shape
         runs = np.diff(self._toggles, prepend=0, append=height * width)
         return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+
+    def _covers(self, points: NDArray[Any]) -> NDArray[np.bool_]:
+        """For each x and y of `[..., 2]`, which lie in the frame."""
+        x, y = np.moveaxis(points.astype(int), -1, 0)
+        return np.asarray(self._toggles.searchsorted(x * self._shape[0] + y, "right") % 2 == 1)
 
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed run-length form, which pycocotools reads."""
@@ -271,6 +277,8 @@ def _plain(value: Any) -> Any:
     """JSON for what predictions and events may hold besides plain values: arrays and masks."""
     if isinstance(value, Mask):
         return value.to_rle()
+    if isinstance(value, DepthMap):
+        return value._to_record()
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
     if value.dtype in (np.float32, np.float16):

@@ -26,7 +26,7 @@ from ..util.options import unknown
 from ..util.saved_state import restore_state, unwrap, wrap
 from .batch import FrameBatch
 from .ops.base import Op, Planner
-from .ops.infer import Infer, SubmitCrops
+from .ops.infer import GatherObjects, Infer, SubmitCrops
 from .ops.output import options_for
 
 log = logging.getLogger(__name__)
@@ -76,12 +76,13 @@ def plan_pixelation(nodes: Sequence[Op[Any]], planner: Planner) -> PixelationPla
 
 
 def _kept_labels(model: LoadedModel) -> Sequence[str]:
-    return (model.settings.labels or model.task.names) if model.task.finds_objects else ()
+    return model.settings.labels or model.task.names
 
 
 def _check_labels(video: Op[Any], planner: Planner) -> None:
-    detectors = [model for model in planner.models.values() if model.task.finds_objects]
-    by_track = [step.model for step in planner.steps_of(SubmitCrops).values() if step.by_track]
+    detectors = [step.model for step in planner.steps_of(GatherObjects).values()]
+    crops = planner.steps_of(SubmitCrops).values()
+    by_track = [step.model for step in crops if step.by_track and step.node in planner.detectors]
     known = dict.fromkeys(label for model in detectors for label in model.task.names)
     for label in video.options.draw.pixelate:
         if label not in known:

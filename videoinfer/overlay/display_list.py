@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..results import Mask, Objects, mask_from_window
 from ..util.oriented import corners, upright
 from .canvas import Viewport
+from .depth import shading_shape
 from .regions import Box, is_hidden
 from .scene import CAPTION, LineOrZone, Scene, track_ids
 from .shapes import (
@@ -98,6 +99,9 @@ class _Builder:
             numbers = np.where(objects.tracker_id >= 0, objects.tracker_id, numbers)
         paints = PALETTE[numbers % len(PALETTE)]
 
+        if options.masks:
+            # Under the mosaics, since a face shows in its depths.
+            self._depths()
         if self._covered:
             self._pixelate()
         legend = self._regions() if options.masks else {}
@@ -136,6 +140,13 @@ class _Builder:
             return objects, boxes
         inside = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         return objects[inside], boxes[inside]
+
+    def _depths(self) -> None:
+        for _, shading in sorted(self._scene.depths.items()):
+            shape, data = shading_shape(shading, self._viewport, self._runs_length)
+            self._shapes.append(shape)
+            self._runs.append(data)
+            self._runs_length += len(data)
 
     def _pixelate(self) -> None:
         hidden = self._viewport.points(np.reshape(self._covered, (-1, 2)), (1, 1)).reshape(-1, 4)

@@ -14,7 +14,19 @@ from numpy.typing import NDArray
 from ..util.compiling import array_type, entry, inner, read_only
 from .canvas import Area
 from .display_list import DisplayList
-from .shapes import DETAIL, GLYPH, KIND, MOSAIC, PAINT, PLATE, RADIUS, RUNS, STROKE, SUBPIXELS
+from .shapes import (
+    DETAIL,
+    GLYPH,
+    KIND,
+    MOSAIC,
+    PAINT,
+    PLATE,
+    RADIUS,
+    RUNS,
+    SHADING,
+    STROKE,
+    SUBPIXELS,
+)
 
 Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
@@ -29,8 +41,8 @@ CELL_SAMPLES = 4
 
 def paint_shapes(display_list: DisplayList, canvas: Bytes) -> None:
     if len(display_list.shapes):
-        # Mosaics come first, and are made from the bare picture even where they overlap.
-        bare = canvas.copy() if display_list.shapes[0, KIND] == MOSAIC else canvas
+        # Mosaics are made from the bare picture, even where they overlap.
+        bare = canvas.copy() if MOSAIC in display_list.shapes[:, KIND].tolist() else canvas
         _compiled()(
             display_list.shapes, display_list.runs, display_list.atlas.coverage, bare, canvas
         )
@@ -59,6 +71,9 @@ def _paint(shapes: Ints, runs: Ints, glyphs: Bytes, bare: Bytes, canvas: Bytes) 
         box = left, top, right, bottom
         if kind == MOSAIC:
             _pixelate(shape[DETAIL], box, bare, canvas)
+            continue
+        if kind == SHADING:
+            _shade(runs[shape[DETAIL] :], box, canvas)
             continue
         if kind == RUNS:
             _begin_runs(shape, runs, box, alphas, lists)
@@ -172,6 +187,28 @@ def _blend(paint: int, alphas: Alphas, y: int, start: int, end: int, canvas: Byt
 def _mixed(under: int, over: int, alpha: int | np.uint16) -> np.uint16:
     weight = np.int32(alpha)
     return np.uint16(np.int32(under) * (256 - weight) + np.int32(over) * weight + 128) >> 8
+
+
+@inner
+def _shade(grid: Ints, box: Area, canvas: Bytes) -> None:
+    left, top, right, bottom = box
+    columns, paints, levels, chroma_top = grid[0], grid[6:262], grid[262:], len(canvas) * 2 // 3
+    for y in range(top, bottom, 2):
+        v = max(min(grid[3] + (y - top) // 2 * grid[5], (grid[1] - 1) << 16), 0) >> 8
+        below, chroma_row = v & 255, chroma_top + y // 2
+        upper, lower = levels[(v >> 8) * columns :], levels[((v + 255) >> 8) * columns :]
+        for x in range(left, right, 2):
+            u = max(min(grid[2] + (x - left) // 2 * grid[4], (columns - 1) << 16), 0) >> 8
+            first, second, share = u >> 8, (u + 255) >> 8, u & 255
+            above = upper[first] * (256 - share) + upper[second] * share
+            under = lower[first] * (256 - share) + lower[second] * share
+            paint = paints[(above * (256 - below) + under * below) >> 16]
+            alpha = 4 * (paint >> 24)
+            for pixel in range(4):
+                row, column = y + pixel // 2, x + pixel % 2
+                canvas[row, column] = _mixed(canvas[row, column], paint & 255, alpha)
+            canvas[chroma_row, x] = _mixed(canvas[chroma_row, x], paint >> 8 & 255, alpha)
+            canvas[chroma_row, x + 1] = _mixed(canvas[chroma_row, x + 1], paint >> 16 & 255, alpha)
 
 
 @inner

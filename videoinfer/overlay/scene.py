@@ -12,9 +12,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ..depth_map import DepthMap
 from ..results import Mask, Objects, Prediction, Result, join_objects, no_objects
 from ..util.oriented import scaled
 from . import DrawOptions
+from .depth import DepthShading, depth_text, shading_of
 from .regions import ANYWHERE, Regions
 
 # The one attribute that held objects keep: all that their answers add to their label.
@@ -53,6 +55,7 @@ class Scene:
         size: The width and height of the frame that `objects` and `trails` lie in.
         notes: By node name, the text of the frame's attributes.
         regions: By node name and label, the semantic masks.
+        depths: By node name, the depth maps.
         region_colours: A number for each of their labels, in order of first appearance.
         display_list: Cached here by `display_list_of`, until the next change.
         cache: Likewise its parts, such as masks' runs, for as long as each frame uses them.
@@ -67,6 +70,7 @@ class Scene:
         self.lines_and_zones: tuple[LineOrZone, ...] = ()
         self.notes: dict[str, str] = {}
         self.regions: dict[str, dict[str, Mask]] = {}
+        self.depths: dict[str, DepthShading] = {}
         self.region_colours: dict[str, int] = {}
         self.display_list: Any = None
         self.cache: dict[object, Any] = {}
@@ -110,7 +114,7 @@ class Scene:
     def _removed(self, result: Result, renewed: set[str]) -> set[str]:
         if result.revision != self._revision:
             self._revision, self._silent_until = result.revision, result.time + _GRACE_SECONDS
-            self._silent = {*self.objects.models, *self.notes, *self.regions}
+            self._silent = {*self.objects.models, *self.notes, *self.regions, *self.depths}
         self._silent -= renewed
         if result.time < self._silent_until:
             return set()
@@ -122,6 +126,10 @@ class Scene:
         notes |= {name: text for name, item in result.attributes.items() if (text := _text(item))}
         self.notes = dict(list(notes.items())[-_MAX_NOTES:])
         self.regions = {name: item for name, item in self.regions.items() if name not in outdated}
+        self.depths = {name: item for name, item in self.depths.items() if name not in outdated}
+        for name, answer in result.attributes.items():
+            if isinstance(answer.get("map"), DepthMap):
+                self.depths[name] = shading_of(answer)
         for name, answer in result.segmentation.items():
             if masks := answer.get("masks"):
                 self.regions[name] = dict(masks)
@@ -148,6 +156,7 @@ class Scene:
                 name: {label: _mask_data(mask) for label, mask in masks.items()}
                 for name, masks in self.regions.items()
             },
+            "depths": {name: list(shading) for name, shading in self.depths.items()},
             "region_colours": dict(self.region_colours),
             "revision": self._revision,
             "silent": sorted(self._silent),
@@ -173,6 +182,7 @@ class Scene:
             name: {label: _mask(item) for label, item in masks.items()}
             for name, masks in data["regions"].items()
         }
+        self.depths = {name: DepthShading(*item) for name, item in data.get("depths", {}).items()}
         self._revision, self._silent = data["revision"], set(data["silent"])
         self._silent_until, self.display_list = data["silent_until"], None
 
@@ -200,7 +210,7 @@ def _keys(objects: Objects) -> list[tuple[str, int]]:
 
 
 def _text(answer: Prediction | None) -> str:
-    text = answer.get("label", answer.get("text")) if answer else None
+    text = answer.get("label", answer.get("text", depth_text(answer))) if answer else None
     return str(text) if isinstance(text, str | int | float) else ""
 
 

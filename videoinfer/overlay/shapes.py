@@ -19,7 +19,7 @@ Table = NDArray[np.int32]
 Array = NDArray[Any]
 Pair = tuple[float, float]
 
-STROKE, PLATE, GLYPH, RUNS, MOSAIC = range(5)
+STROKE, PLATE, GLYPH, RUNS, MOSAIC, SHADING = range(6)
 FIELDS = 8
 RADIUS, KIND, PAINT, DETAIL = range(4, FIELDS)
 SUBPIXELS = 16

@@ -10,7 +10,7 @@ from .state import LuaMemory
 
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.
-_LEFT_OUT = ("tensors", "masks")
+_LEFT_OUT = ("tensors", "masks", "map")
 _NOT_COPIED = ("attributes", "tags", "dropped")
 _OBJECT_FIELDS = [field.name for field in fields(RuleObject) if field.name not in _NOT_COPIED]
 

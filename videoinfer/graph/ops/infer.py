@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -20,7 +21,7 @@ from ...errors import describe_failure
 from ...frames import PictureFormat
 from ...models import settings
 from ...models.loaded import LoadedModel
-from ...models.preprocess import RoiTable, letterbox, whole_pixels
+from ...models.preprocess import RoiTable, frame_roi, letterbox, whole_pixels
 from ...models.settings import MAX_OBJECTS_PER_FRAME
 from ...models.tasks.base import BatchObjects
 from ...models.tasks.detect import DEFAULT_MAX_OBJECTS, nms_iou
@@ -72,7 +73,8 @@ class Infer(Op[InferOptions]):
     def plan(self, planner: Planner, target: Target) -> Target:
         node, options, model = planner.node, self.options, planner.models[self.model]
         self._check_fit(target, model)
-        if model.task.finds_objects:
+        adds_keypoints = isinstance(target, ObjectFilter) and _is_top_down(model)
+        if model.task.finds_objects and not adds_keypoints:
             planner.distinguish((model.file, model.name, model.task.names))
         fingerprint = model.description.fingerprint
         identity = planner.identity, self.model, fingerprint, options.name, options.keep
@@ -83,10 +85,20 @@ class Infer(Op[InferOptions]):
         else:
             if target.tracker is not None:
                 planner.listed_trackers.add(target.tracker)
-            step = SubmitCrops(*common, target, planner.state("asked", identity, DictState).values)
+            step: Submit
+            if model.settings.task == "depth":
+                step = SubmitFramesOfObjects(*common, target)
+            else:
+                asked = planner.state("asked", identity, DictState).values
+                step = SubmitCrops(*common, target, asked)
             # A rule may drop objects, which then need no crop.
             rules = [own for _, own, earlier in planner.placed if earlier.shares_state]
             planner.add_step(step, after=max([self.input or 0, *rules]))
+        if adds_keypoints:
+            planner.add_step(keypoints := GatherKeypoints(node, model, options, target))
+            if not options.write:
+                planner.add_step(DiscardKeypoints(keypoints.owner), after=sys.maxsize)
+            return target
         if not model.task.finds_objects:
             caches = planner.state("answers", identity, TrackAttributeCaches)
             return self._plan_attribute(planner, target, model, caches)
@@ -104,7 +116,9 @@ class Infer(Op[InferOptions]):
         self, planner: Planner, target: Target, model: LoadedModel, caches: TrackAttributeCaches
     ) -> Target:
         name = self.options.name or model.name
-        step = GatherPredictions(planner.node, model, self.options, target, name, caches)
+        measures = isinstance(target, ObjectFilter) and model.settings.task == "depth"
+        gather = GatherDepths if measures else GatherPredictions
+        step = gather(planner.node, model, self.options, target, name, caches)
         others = planner.steps_of(GatherPredictions).values()
         alike = [other for other in others if other.attribute == step.attribute]
         # Objects that conditions keep apart may well share a name, such as "colour".
@@ -129,6 +143,10 @@ class Infer(Op[InferOptions]):
             raise self.error(
                 f"tiles need a model that finds objects, but the task of {model.name} is {task}"
             )
+        if isinstance(target, Roi) and target.tiles and _is_top_down(model):
+            raise self.error(f"{model.name} is top-down: run it on what a detector finds in tiles")
+        if task == "depth" and options.pad:
+            raise self.error("pad widens the crops of objects, and depth is read from the frame")
         if isinstance(target, Roi) and options.pad:
             raise self.error("pad widens the crops of objects, and this runs on the frame")
         if options.name and model.task.finds_objects:
@@ -146,6 +164,10 @@ class Infer(Op[InferOptions]):
             crops = planner.steps_of(SubmitCrops).get(planner.node)
             if not (crops and crops.by_track):
                 raise self.error(_NOT_WITH_SAMPLING)
+
+
+def _is_top_down(model: LoadedModel) -> bool:
+    return model.settings.head in ("heatmap", "simcc")
 
 
 class Frames(Op[InferOptions]):
@@ -291,6 +313,27 @@ class SubmitCrops(Submit):
 
 
 @dataclass(eq=False)
+class SubmitFramesOfObjects(Submit):
+    """Submits each whole frame that has objects: depths from separate crops do not compare."""
+
+    target: ObjectFilter
+
+    def input_size(self, format: PictureFormat) -> tuple[int, int]:
+        return self.model.description.sizes.fitting(format.width, format.height)
+
+    def __call__(self, batch: FrameBatch) -> None:
+        found, seen = batch.detections[self.target.node], self.target.rows(batch)
+        ran = np.array([number % self.options.every == 0 for number in batch.numbers])
+        rows = seen[ran[found.frames[seen]]]
+        frames, request = np.unique(found.frames[rows]), None
+        if len(frames):
+            size = self.input_size(batch.format)
+            table = frame_roi(batch.format, size, self.model.settings).repeat(len(frames))
+            request = self._submit(batch, frames, table, size, self.target.depth)
+        batch.submissions[self.node] = Submission(request, frames, ran, rows, seen)
+
+
+@dataclass(eq=False)
 class Gather(Step):
     """The second step of `infer`."""
 
@@ -418,6 +461,54 @@ class GatherPredictions(Gather):
                 predictions.append(cache.prediction)
             forget_dead_tracks(caches, batch.live_tracks[self.target.tracker])
         found.set_attribute(self.name, rows, predictions)
+
+
+class GatherDepths(GatherPredictions):
+    """Gives each object its depth, from the map of its frame."""
+
+    def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
+        from ...models.tasks.depth import depths_of
+
+        assert isinstance(self.target, ObjectFilter) and sent.objects is not None
+        found, answers = batch.detections[self.target.node], chain(*outputs)
+        frames = found.frames[sent.objects]
+        depths = [
+            depths_of(found.objects[sent.objects[frames == frame]], answer)
+            for frame, answer in zip(sent.frames, answers, strict=True)
+        ]
+        super()._gather(batch, replace(sent, frames=frames), depths)
+
+
+class GatherKeypoints(Gather):
+    """Gives objects the keypoints that a top-down model has found in their crops."""
+
+    @property
+    def owner(self) -> int:
+        assert isinstance(self.target, ObjectFilter)
+        return self.target.node
+
+    def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[BatchObjects]) -> None:
+        assert sent.objects is not None and self.model.settings.keypoint_shape
+        objects, count = batch.detections[self.owner].objects, self.model.settings.keypoint_shape[0]
+        earlier = objects.keypoints
+        most = count if earlier is None else max(count, earlier.shape[1])
+        keypoints = objects.keypoints = np.full((len(objects), most, 3), np.nan, np.float32)
+        if earlier is not None:
+            keypoints[:, : earlier.shape[1]] = earlier
+        if outputs:
+            rows = sent.objects[np.concatenate([part.counts for part in outputs]) > 0]
+            keypoints[rows, count:] = np.nan
+            keypoints[rows, :count] = join_objects([part.objects for part in outputs]).keypoints
+
+
+@dataclass(eq=False)
+class DiscardKeypoints(Step):
+    """For `write = false`: after all other steps, takes the keypoints of a node's objects away."""
+
+    node: int
+
+    def __call__(self, batch: FrameBatch) -> None:
+        batch.detections[self.node].objects.keypoints = None
 
 
 @dataclass(eq=False)

@@ -218,7 +218,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
     classes = objects.class_id.tolist()
     tracks = [-1] * count if objects.tracker_id is None else objects.tracker_id.tolist()
     predicted = [False] * count if objects.predicted is None else objects.predicted.tolist()
-    keypoints = [None] * count if objects.keypoints is None else objects.keypoints.tolist()
+    keypoints = [()] * count if objects.keypoints is None else objects.keypoints.tolist()
     obb = [None] * count if objects.obb is None else known_obb(objects.obb)
     columns = objects.attributes.items()
     zones = [(name, seconds.tolist()) for name, seconds in objects.dwell_seconds.items()]
@@ -231,7 +231,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
             model=objects.models[row],
             track_id=tracks[row] if tracks[row] >= 0 else None,
             predicted=predicted[row],
-            keypoints=None if predicted[row] else keypoints[row],
+            keypoints=[p for p in keypoints[row] if not math.isnan(p[0])] or None,
             obb=obb[row],
             zones={name: round(seconds[row], 3) for name, seconds in zones if seconds[row] >= 0},
             attributes={

@@ -62,6 +62,12 @@ class PoseTask(InstanceTask):
 
     uses = (*DetectTask.uses, "keypoint_shape")
 
+    @classmethod
+    def for_outputs(cls, probe: ProbeOutputs) -> type[Task]:
+        from .top_down import recognise
+
+        return cls if probe.settings.head else recognise(probe) or cls
+
     def __init__(self, probe: ProbeOutputs) -> None:
         if not probe.settings.keypoint_shape:
             raise ModelError("set keypoint_shape, such as [17, 3] for 17 of x, y and score")

@@ -14,6 +14,8 @@ from ...models.settings import HeightWidth
 from ...models.tasks.base import BatchObjects, Output, Task
 from ...models.tasks.detect import DetectTask
 from ...models.tasks.instances import SegmentTask
+from ...models.tasks.semantic import LabelMapTask, differing_share
+from ...models.tasks.top_down import TopDownTask
 from ...results import Objects, Prediction
 from ...util.boxes import areas, shared_areas
 
@@ -143,7 +145,8 @@ class OutputComparison(Comparison):
             self._match(frame, ours, theirs, task.nms.confidence, "the engine's")
             whole = whole[1:2] if isinstance(task, SegmentTask) else []
         for index, pair in whole:
-            error = relative_error(*pair)
+            is_labels = isinstance(task, LabelMapTask) and not index
+            error = differing_share(*pair) if is_labels else relative_error(*pair)
             self._error = max(self._error or 0, error)
             if error > self._tolerance.tensor:
                 self.fail(frame, f"output {index} is off by {error:.0%} of its size")
@@ -182,6 +185,13 @@ Verdict = tuple[Literal["same", "tie", "wrong"], str]
 _SAME: Verdict = "same", ""
 
 
+def _depths(answer: Prediction) -> dict[str, Any]:
+    return {
+        "summary": [answer[key] for key in ("min", "median", "max")],
+        "map": answer["map"].values,
+    }
+
+
 class ResultComparison(Comparison):
     """Compares final objects or answers."""
 
@@ -218,9 +228,13 @@ class ResultComparison(Comparison):
 
     def _objects(self, own: Objects, others: Objects, step: float, who: str) -> list[Verdict]:
         """Leaves out those that noise could have put on either side of a threshold."""
-        nms, tolerance = cast(DetectTask, self._task).nms, self._tolerance
-        is_full = len(others) == nms.max_objects
-        floor = others.confidence.min() if is_full else nms.confidence
+        tolerance = self._tolerance
+        if isinstance(self._task, TopDownTask):
+            floor, iou_limit = self._task.confidence, 1.0
+        else:
+            nms = cast(DetectTask, self._task).nms
+            is_full, iou_limit = len(others) == nms.max_objects, nms.iou_limit
+            floor = others.confidence.min() if is_full else nms.confidence
         verdicts: list[Verdict] = []
         for index, (box, score) in enumerate(zip(own.xyxy, own.confidence, strict=True)):
             slack = max(tolerance.pixels * step, tolerance.box * (box[2:] - box[:2]).max())
@@ -236,8 +250,8 @@ class ResultComparison(Comparison):
             elif score > floor + tolerance.score and (box[2:] - box[:2]).min() > slack / 2:
                 shared = shared_areas(box, others.xyxy)
                 overlaps = shared / (areas(box) + areas(others.xyxy) - shared)
-                contested = same_score & (overlaps > min(nms.iou_limit, 0.8))
-                barely = same_class & (np.abs(overlaps - nms.iou_limit) <= tolerance.score)
+                contested = same_score & (overlaps > min(iou_limit, 0.8))
+                barely = same_class & (np.abs(overlaps - iou_limit) <= tolerance.score)
                 is_tie = (contested | barely).any()
                 verdicts.append(("tie" if is_tie else "wrong", f"{what} is alone"))
         return verdicts
@@ -261,11 +275,15 @@ class ResultComparison(Comparison):
             return self._classes(found, expected)
         if task == "semantic":
             return self._shares(found, expected)
+        if task == "depth" and found and expected:
+            found, expected = ({"tensors": _depths(answer)} for answer in (found, expected))
+        elif bool(found) != bool(expected):
+            return "wrong", "only one side has an answer"
         # Any other task's answer holds arrays or numbers.
         ours, theirs = (
             map(np.asarray, answer.get("tensors", answer).values()) for answer in (found, expected)
         )
-        error = max(map(relative_error, ours, theirs))
+        error = max(map(relative_error, ours, theirs), default=0)
         if error <= self._tolerance.tensor:
             return _SAME
         return "wrong", f"the answer is off by {error:.1%} of its size"

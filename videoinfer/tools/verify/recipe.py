@@ -8,7 +8,7 @@ import numpy as np
 
 from ...frames import DEEP_GREY, ColourStandard, PictureFormat, yuv_to_rgb
 from ...models.loaded import ModelInfo
-from ...models.preprocess import RoiTable, frame_roi
+from ...models.preprocess import RoiTable, frame_roi, is_affine
 from ...models.settings import HeightWidth
 from ...models.tasks.detect import DetectTask
 
@@ -105,6 +105,9 @@ def _orientation(format: PictureFormat) -> str:
 def _resize(info: ModelInfo, format: PictureFormat, at: FrameRoi) -> str:
     (x0, y0, x1, y1), (step, origin) = at.rows["content"][0], at.rows["to_frame"][0]
     width, height = np.rint(np.array([format.width, format.height]) / step).astype(int)
+    if is_affine(info.settings):
+        fill = info.preprocess.fill_level
+        return f"to {width}x{height}, about the centre, and padded with {fill:g}"
     if (width, height) == at.size[::-1]:
         return f"to {width}x{height}"
     if (width, height) == (x1 - x0, y1 - y0):
