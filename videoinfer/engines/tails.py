@@ -42,7 +42,8 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
     if listed:
         # Its list is of one image, whatever its input declares.
         _batch(model).dim_value = 1
-        notes = replace(notes, has_threshold=True)
+        count = notes.class_count or _one_stage_classes(model, model.graph.output[listed[0]].name)
+        notes = replace(notes, has_threshold=True, class_count=count)
     try:
         if not listed:
             cut, notes = _cut_table(model, notes)
@@ -181,20 +182,24 @@ def _cut_list(
     alike = np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2)
     if not alike.any() or min(alike.any(axis=0).mean(), alike.any(axis=1).mean()) < 0.9:
         raise NotImplementedError("its tail does more than NMS")
-    class_count = notes.class_count or _listed_classes(cut, names[0], table)
-    return cut, replace(notes, tail=tail, class_count=class_count)
+    return cut, replace(notes, tail=tail)
 
 
 def _as_table(labels: Array, boxes: Array, scores: Array) -> Array:
     return np.column_stack([boxes, scores, labels])
 
 
-def _listed_classes(cut: onnx.ModelProto, labels: str, table: Array) -> int:
-    """Labels are remainders, by a number that folding has made a constant, or else constants."""
-    editor = GraphEditor(cut.graph)
-    remainders = (node for node in editor.upstream([labels], shapes=False) if node.op_type == "Mod")
-    count = next((editor.number(node.input[1]) for node in remainders), None)
-    return int(count or table[:, 5].max() + 1)
+def _one_stage_classes(model: onnx.ModelProto, labels: str) -> int | None:
+    """SSD fills in each class's number. The others divide by a count that they read off a shape."""
+    behind = list(GraphEditor(model.graph).upstream([labels], shapes=False))
+    if remainder := next((node for node in behind if node.op_type == "Mod"), None):
+        asking = copy.deepcopy(model)
+        asking.graph.output.append(helper.make_empty_tensor_value_info(remainder.input[1]))
+        keep_outputs(asking.graph, remainder.input[1:])
+        return int(_run(asking, _noise(model, 1))[0].max())
+    fills = [item.t for n in behind if n.op_type == "ConstantOfShape" for item in n.attribute]
+    numbers = sorted({numpy_helper.to_array(fill).item() for fill in fills} - {0})
+    return len(numbers) + 1 if numbers and numbers == list(range(1, len(numbers) + 1)) else None
 
 
 def _every_index(node: NodeProto) -> list[NodeProto]:
