@@ -14,9 +14,9 @@ SIZE = (96, 160)
 PICTURE = rgb_picture(np.zeros((160, 320, 3), np.uint8))
 
 
-def run_task(stream, name, outputs, **settings):
+def run_task(stream, name, outputs, output_names=(), **settings):
     settings = Settings.parse({"task": name, "name": "test", **settings}, "test")
-    output_names = [f"output{index}" for index in range(len(outputs))]
+    output_names = output_names or [f"output{index}" for index in range(len(outputs))]
     task = create_task(ProbeOutputs([item[0] for item in outputs], SIZE, settings, output_names))
     rows = letterbox(
         PICTURE.format, whole_frame(PICTURE.format).repeat(len(outputs[0]), 0), SIZE, task.settings

@@ -11,10 +11,10 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from .detections import NOTES_KEY, GraphNotes, ListedOutputs
-from .network import HEAVY_OPERATORS
 from .pruning import names_read
 
 _BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
+_SELECTING = "ArgMax", "If", "NonMaxSuppression", "NonZero", "TopK"
 _INTEGERS = TensorProto.INT32, TensorProto.INT64
 
 
@@ -158,9 +158,8 @@ def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
 
 def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
     """Labels are the remainders of a division by it, or count the outputs of a last layer."""
-    for node in editor.upstream([labels], shapes=False):
-        if node.op_type in HEAVY_OPERATORS or node.op_type == "TopK":
-            break
+    indices = [name for name, node in editor.makers.items() if node.op_type in _SELECTING]
+    for node in editor.upstream([labels], indices, shapes=False):
         if node.op_type in ("Mod", "Div") and (count := editor.number(node.input[1])):
             return int(count)
     for node in editor.upstream([scores], shapes=False):

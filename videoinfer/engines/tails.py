@@ -9,6 +9,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import cast
 
 import numpy as np
 import onnx
@@ -179,7 +180,7 @@ def _cut_list(
     theirs = _as_table(*(expected[index] for index in listed))
     ours = table[_selected(table, trial)]
     # Rounding may tip a tie, or a pair whose overlap is at the limit.
-    alike = np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2)
+    alike: Array = np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2)
     if not alike.any() or min(alike.any(axis=0).mean(), alike.any(axis=1).mean()) < 0.9:
         raise NotImplementedError("its tail does more than NMS")
     return cut, replace(notes, tail=tail)
@@ -313,7 +314,7 @@ def _swaps_last_axes(node: NodeProto) -> bool:
 
 
 def _batch(model: onnx.ModelProto) -> onnx.TensorShapeProto.Dimension:
-    return model.graph.input[0].type.tensor_type.shape.dim[0]
+    return cast(onnx.TensorShapeProto.Dimension, model.graph.input[0].type.tensor_type.shape.dim[0])
 
 
 def _noise(model: onnx.ModelProto, rows: int) -> Array:

@@ -426,7 +426,7 @@ class _QueryHead(BoxHead):
         index = logits_index(probe)
         probe.require(index is not None, "[batch, queries, logits] and [batch, queries, 4]")
         self._logits_index = index or 0
-        self._logit_count = probe.outputs[self._logits_index].shape[1]
+        self._logit_count: int = probe.outputs[self._logits_index].shape[1]
         probe.require(probe.outputs[0].dtype == probe.outputs[1].dtype, "outputs of one type")
 
     def _logits_and_boxes(self, outputs: Sequence[_Output]) -> tuple[_Output, _Output]:

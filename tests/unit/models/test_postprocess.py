@@ -167,6 +167,19 @@ def test_a_sigmoid_detr_gives_the_best_pairs_of_query_and_class(stream, dtype, c
         np.testing.assert_allclose(found, in_frame(np.column_stack(columns)), rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("label_type", ["i8", "i4", "f4", None])
+def test_labels_boxes_and_scores(stream, dtype, label_type):
+    [table], meanings = batch_of(yolo_nms_free, dtype)
+    outputs = {"scores": table[..., 4], "labels": table[..., 5], "boxes": table[..., :4]}
+    types = dtype, label_type or dtype, dtype
+    arrays = list(map(np.ascontiguousarray, outputs.values(), types))
+    rows = select(stream, "labels_boxes_scores", arrays, output_names=list(outputs))
+    for found, meaning in zip(rows, meanings, strict=True):
+        expected = reference.nms(reference.candidates(*meaning, 0.3), 1)
+        np.testing.assert_allclose(found, in_frame(expected), rtol=1e-5, atol=1e-3)
+
+
 @pytest.mark.parametrize(("head", "case"), [("yolov8", yolov8), ("detr", detr)])
 def test_agnostic_nms_suppresses_across_classes(stream, head, case):
     outputs, meanings = batch_of(case, "f4")

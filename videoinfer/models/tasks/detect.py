@@ -138,7 +138,7 @@ def _narrowed(real: Array, classes: Array, by_row: Sequence[Nms]) -> tuple[Array
     wanted = np.stack([nms._user_classes for nms in by_row])
     real = real & (np.take_along_axis(wanted, np.where(real, classes, 0).astype(int), 1) > 0)
     fits = real.cumsum(axis=1) <= np.array([[nms._user_limit] for nms in by_row])
-    return real & fits, (real & ~fits).any(axis=1)
+    return real & fits, np.count_nonzero(real & ~fits, axis=1)
 
 
 class DetectTask(SharedTask):
