@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
 from ..util.stamps import Stamps, stamps
@@ -16,8 +17,13 @@ from ..util.stamps import Stamps, stamps
 _MAX_BYTES = 2**31 - 1
 
 
-def locations(model: onnx.ModelProto) -> list[str]:
-    """The files that it names, relative to its folder."""
+def locations(model: onnx.ModelProto | bytes) -> list[str]:
+    """The files that it names, relative to its folder. What is no ONNX file names none."""
+    if isinstance(model, bytes):
+        try:
+            model = onnx.load_model_from_string(model)
+        except DecodeError:
+            return []
     return sorted({_location(tensor) for tensor in _external_tensors(model)})
 
 

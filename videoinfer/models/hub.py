@@ -1,70 +1,105 @@
 """From what the user calls a model to a file on this machine."""
 
 import logging
-from pathlib import Path
+import threading
+from pathlib import Path, PurePath
 
 from ..errors import ModelError
 from ..util.cache import cached_file
+from .repository import HubName, Repository
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "detr-resnet-50"
 _DEFAULT_REPOSITORY = "facebook/detr-resnet-50"
-# Raise this when a change to the conversion outdates cached files.
-_DETR_RECIPE = 1
+# Another commit needs another recipe too, since the cache's key does not hold it.
+_DEFAULT_COMMIT = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
+# Raise these when a change to the conversion or to the export outdates cached files.
+_DETR_RECIPE, _EXPORT_RECIPE = 1, 1
 
 
-def model_path(file: str) -> Path:
+def model_path(file: str, closing: threading.Event | None = None) -> Path:
+    """Setting `closing` ends an export."""
     if file in (DEFAULT_MODEL, _DEFAULT_REPOSITORY) and not Path(file).is_file():
         key = (_DEFAULT_REPOSITORY, _DETR_RECIPE)
         return cached_file("models", f"{DEFAULT_MODEL}.onnx", key, _converted_default)
     if file.startswith("hf:"):
-        parts = file.removeprefix("hf:").split("/", 2)
-        if len(parts) < 3 or not all(parts):
-            raise ModelError("a model on the hub is written hf:org/repo/file.onnx")
-        repository, name = "/".join(parts[:2]), parts[2]
-        path = _download(repository, name)
-        _download_settings(repository, name)
-        return path
+        name = HubName.parse(file)
+        if name.file:
+            return _downloaded(Repository(name.repository, name.revision), name.file)
+        return _exported(name, closing or threading.Event())
     path = Path(file)
     if path.suffix in (".pt", ".pth"):
         raise ModelError(
             f"export it to ONNX first, as with: yolo export model={path.name} format=onnx"
         )
+    if path.is_dir():
+        raise ModelError(f"it is a folder. Name the model in it, such as {path / 'model.onnx'}")
     if not path.is_file():
         raise ModelError(
             "no such file. A model is an ONNX file, a TensorRT engine, a MIGraphX .mxr file, "
-            f"hf:org/repo/file.onnx or {DEFAULT_MODEL}"
+            f"hf:org/repo, hf:org/repo/file.onnx or {DEFAULT_MODEL}"
         )
     return path
+
+
+def is_exported(file: str) -> bool:
+    return file.startswith("hf:") and not HubName.parse(file).file
+
+
+def model_stem(file: str) -> str:
+    """The stem of its `model_path`, which is its name unless it is given one."""
+    if not file.startswith("hf:"):
+        return PurePath(file).stem
+    name = HubName.parse(file)
+    return PurePath(name.file).stem if name.file else name.repository.partition("/")[2]
 
 
 def _converted_default() -> bytes:
     from .detr_conversion import detr_to_onnx
 
     log.info("Fetching and converting %s (167 MB). This is done once.", _DEFAULT_REPOSITORY)
-    files = [_download(_DEFAULT_REPOSITORY, name) for name in ("model.safetensors", "config.json")]
+    repository = Repository(_DEFAULT_REPOSITORY, _DEFAULT_COMMIT)
+    files = [repository.download(name) for name in ("model.safetensors", "config.json")]
     return bytes(detr_to_onnx(*files).SerializeToString())
 
 
-def _download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _exported(name: HubName, closing: threading.Event) -> Path:
+    """A branch is looked up once, so that a model neither changes nor needs the network again."""
 
-    try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # They come from the hub's client, its HTTP library and the disk.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"cannot fetch {name} from {repository} on Hugging Face: {cause}"
-        ) from error
+    def check_open() -> None:
+        if closing.is_set():
+            raise ModelError("its export was ended, since the pipeline is closing")
+
+    def make() -> bytes:
+        from .hub_export import export
+
+        return export(Repository(name.repository, name.revision), check_open)
+
+    key = "export", name.repository, name.revision or "main", _EXPORT_RECIPE
+    return cached_file("models", f"{name.repository.partition('/')[2]}.onnx", key, make, check_open)
 
 
-def _download_settings(repository: str, name: str) -> None:
-    """A repository may hold a settings file, which the download puts beside the model."""
-    from huggingface_hub.errors import EntryNotFoundError
+def _downloaded(repository: Repository, name: str) -> Path:
+    """With its external data, its settings file and its exporter's, which land beside it."""
+    from .exporters import related_names
 
-    try:
-        _download(repository, f"{name.rpartition('.')[0] or name}.json")
-    except ModelError as error:
-        if not isinstance(error.__cause__, EntryNotFoundError):
-            log.warning("Going on without the model's settings file, if it has one: %s", error)
+    path = repository.download(name)
+    for data in _data_names(path) if path.suffix == ".onnx" else ():
+        repository.download((PurePath(name).parent / data).as_posix())
+    for other in (f"{name.rpartition('.')[0] or name}.json", *related_names(name)):
+        try:
+            repository.download_if_present(other)
+        except ModelError as error:
+            log.warning("Going on without %s, if the model has one: %s", other, error)
+    return path
+
+
+def _data_names(path: Path) -> list[str]:
+    content = path.read_bytes()
+    # Quicker than importing onnx: this is how protobuf stores the key of external data.
+    if b"\x08location" not in content:
+        return []
+    from ..engines.external_data import locations
+
+    return locations(content)

@@ -60,6 +60,8 @@ class InputSizes:
     Attributes:
         stride: For a model with free height and width, what both must be multiples of.
         focus: Whether each 2x2 block of pixels is folded into channels, as YOLOv5's Focus does.
+        short_side: What a source's short side is scaled to, unless its long one would pass
+            `largest`. The sides then go to the nearest multiple of `stride`, or `round_down`.
     """
 
     largest: HeightWidth
@@ -68,6 +70,8 @@ class InputSizes:
     layout: InputLayout = field(default_factory=InputLayout, repr=False, compare=False)
     # The smallest and largest sizes that a built engine takes.
     limits: tuple[HeightWidth, HeightWidth] | None = field(default=None, repr=False)
+    short_side: int | None = field(default=None, repr=False)
+    round_down: bool = field(default=False, repr=False)
 
     @classmethod
     def of(cls, image: InputSpec, settings: Settings) -> InputSizes:
@@ -84,6 +88,13 @@ class InputSizes:
             fixed = f"({height if image.height else '?'}, {width if image.width else '?'})"
             raise SettingsError(f"size is {asked}, but the model is fixed at {fixed}")
         stride = settings.stride or 32
+        if short := settings.short_side:
+            if image.height or image.width or image.limits:
+                raise SettingsError("short_side needs an ONNX file whose height and width are free")
+            # By default there is room for the widest films.
+            longest = max(max(asked or [round(short * 2.4)]) // stride, 1) * stride
+            down = settings.rounding == "down"
+            return cls((longest,) * 2, stride, focus, layout, short_side=short, round_down=down)
         # A pair that is not square is taken literally, and only detectors like other shapes.
         fitted = height == width and not image.height and task.finds_objects
         fitted &= settings.head not in _ONE_SHAPE_HEADS
@@ -107,6 +118,15 @@ class InputSizes:
         if self.stride is None:
             return self.largest
         scale = self.largest[0] / max(width, height)
+        if self.short_side:
+            scale = min(scale, self.short_side / min(width, height))
+            # As transformers does, which rounds the short side and cuts the long one.
+            sides = [
+                int(s * scale + (1e-6 if s > min(width, height) else 0.5)) for s in (height, width)
+            ]
+            extra = 0 if self.round_down else self.stride // 2
+            sides = [max((s + extra) // self.stride * self.stride, self.smallest[0]) for s in sides]
+            return sides[0], sides[1]
         rows, columns = (
             math.ceil(max(1, round(side * scale)) / self.stride) for side in (height, width)
         )
@@ -128,7 +148,8 @@ class InputSizes:
         if self.stride is None:
             return self.largest
         # Any thinner, and there are fewer anchors than the 300 that NMS-free models pick from.
-        side = min(math.ceil(128 / self.stride) * self.stride, self.largest[0])
+        least = min(128, self.short_side or 128)
+        side = min(math.ceil(least / self.stride) * self.stride, self.largest[0])
         return side, side
 
     def tensor_shape(self, size: HeightWidth) -> Shape:

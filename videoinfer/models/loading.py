@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -14,7 +14,7 @@ from ..devices.gpu import GpuDevice
 from ..engines.base import Engine, EngineOptions
 from ..engines.network import InputSpec
 from ..engines.onnxruntime import OnnxRuntimeEngine
-from ..errors import DeviceError, SettingsError, VideoInferError
+from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
 from .engine_check import EngineCheck
 from .hub import model_path
 from .loaded import InputSizes, LoadedModel, errors_naming
@@ -61,7 +61,7 @@ class ModelLoader:
         `on_engine` is called when an engine has been made that has yet to be prepared and checked.
         """
         with errors_naming(specs[0].file):
-            path = model_path(specs[0].file)
+            path = model_path(specs[0].file, self.closing)
             files = [
                 ModelFile(spec, path, spec.settings.engine or self.engine_choice, self.legacy)
                 for spec in specs
@@ -94,7 +94,7 @@ class ModelLoader:
         with _memory_guard(device, path.stat().st_size), stream.lock, device.activate():
             built = builder.load_built(path, device)
             for file in files:
-                settings = file.settings(built.metadata)
+                settings = file.settings(built)
                 rows = settings.batch_size or builder.max_default_batch
                 engine = self.shared.get((built.digest, rows), partial(built.engine_for, rows))
                 info = file.describe(built, settings, partial(run_on_grey, engine, stream))
@@ -106,13 +106,21 @@ class OnnxModel:
     """An ONNX file that has been read and described on the CPU alone, and can go to a device."""
 
     def __init__(self, file: ModelFile, threads: int, reading: OnnxReading | None = None) -> None:
-        self._file, self._threads = file, threads
-        reading = reading or OnnxReading(file.path)
-        settings = file.settings(reading.network.metadata)
+        self._threads, reading = threads, reading or OnnxReading(file.path)
+        described = file.with_exported(reading.network)
+        if described.may_predate_exported(reading.network):
+            with suppress(ModelError, SettingsError):
+                self._describe(file, reading)
+                described.warn_of_unapplied(self.info.settings)
+                return
+        self._describe(described, reading)
+
+    def _describe(self, file: ModelFile, reading: OnnxReading) -> None:
+        self._file, settings = file, file.settings(reading.network)
         self._reading = reading = reading.of(file.network_to_run(reading.network, settings))
         self.network = network = reading.network
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
-        self._on_cpu = _engine_options(network.input, settings, 1, threads)
+        self._on_cpu = _engine_options(network.input, settings, 1, self._threads)
         self.info = file.describe(network, settings, partial(reading.grey_outputs, self._on_cpu))
 
     @property

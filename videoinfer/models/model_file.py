@@ -1,11 +1,13 @@
 """Works out a model's settings and task from its file, and refuses a doubtful reading."""
 
 import hashlib
+import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
@@ -15,11 +17,20 @@ from ..engines.base import BuiltFile
 from ..engines.network import Network
 from ..errors import ModelError, SettingsError
 from ..util.options import not_default
+from .exporters import Exported, read_exported
+from .hub import is_exported
 from .loaded import InputSizes, ModelInfo
-from .outputs import with_fixed_outputs, with_wanted_outputs
+from .outputs import HIDDEN_STATE, with_fixed_outputs, with_wanted_outputs
 from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs
-from .settings import ModelSpec, Settings, is_ultralytics, metadata_settings, sidecar_settings
+from .settings import (
+    ModelSpec,
+    Settings,
+    is_ultralytics,
+    metadata_settings,
+    sidecar_settings,
+    stored_settings,
+)
 from .tasks.base import Task, create_task
 from .tasks.host import CustomTask
 
@@ -56,10 +67,58 @@ class ModelFile:
     path: Path
     engine_choice: str
     legacy: bool = False
+    exported: Exported | None = None
 
-    def settings(self, metadata: Mapping[str, str]) -> Settings:
+    def with_exported(self, network: Network) -> Self:
+        """With what its exporter has said of it."""
+        from_hub = self.spec.file.startswith("hf:")
+        return replace(self, exported=read_exported(network, self.path, from_hub=from_hub))
+
+    def may_predate_exported(self, network: Network) -> bool:
+        """Whether the user's settings are such as a model needed before exporters were read.
+
+        If they do suffice, they are still all that counts, so that its results stay as they were.
+        """
+        if not self.exported or self.exported.source:
+            return False
+        given = self.spec.settings.over(sidecar_settings(self.path))
+        if given.output or given.short_side:
+            return False
+        if self.spec.custom_head or given.task == "raw" or given.head == "detr":
+            return True
+        if given.task in (None, "detect"):
+            return self.exported.settings.get("head") == "detr" and bool(given.names)
+        is_normalized = given.mean or given.std or given.scale or self.legacy
+        is_pooled = next(iter(network.outputs)) != HIDDEN_STATE
+        return given.task in ("classify", "embed", "semantic") and bool(is_normalized) and is_pooled
+
+    def warn_of_unapplied(self, final: Settings) -> None:
+        """For a model that is read without what its exporter has said."""
+        assert self.exported
+        given = not_default(self.spec.settings.over(sidecar_settings(self.path)))
+        try:
+            said = not_default(stored_settings(self.exported.settings, self.exported.origin))
+        except SettingsError:
+            return
+        keys = ("size", "short_side", "resize", "crop_fraction", "interpolation", "mean", "std")
+        lost = {k: said[k] for k in keys if k in said and k not in given}
+        if lost := {key: value for key, value in lost.items() if value != getattr(final, key)}:
+            log.warning(
+                "%s: its own settings describe it in full, so these from %s are not applied: %s. "
+                "To use them, add them, or remove task, head and names.",
+                self.spec.file,
+                self.exported.origin,
+                json.dumps(lost),
+            )
+
+    def settings(self, file: Network | BuiltFile) -> Settings:
         spec, beside = self.spec, sidecar_settings(self.path)
-        settings = spec.settings.over(beside).over(metadata_settings(metadata))
+        settings = spec.settings.over(beside).over(metadata_settings(file.metadata))
+        if self.exported:
+            purpose = Settings(task="raw" if spec.custom_head else None)
+            settings = self.exported.under(settings.over(purpose), file.input)
+        if settings.output and isinstance(file, BuiltFile):
+            raise SettingsError("output cannot be chosen in a built file; give the ONNX file")
         # A provider's options name libraries to load and folders to write: only a user gives them.
         is_the_users = spec.settings.engine or (beside.engine and not spec.file.startswith("hf:"))
         if not is_the_users and engines.EngineChoice.parse(settings.engine or "auto").options:
@@ -74,7 +133,10 @@ class ModelFile:
 
     def network_to_run(self, network: Network, settings: Settings) -> Network:
         """With only the outputs that are read, and without a tail that our kernels replace."""
-        return with_fixed_outputs(with_wanted_outputs(network, settings), settings)
+        said = self.exported or Exported(origin="")
+        stated = said.outputs if said.settings.get("task") == settings.task else ()
+        wanted = with_wanted_outputs(network, settings, stated, said.pooling)
+        return with_fixed_outputs(wanted, settings)
 
     def describe(
         self, file: Network | BuiltFile, settings: Settings, run: Callable[[Shape], NamedOutputs]
@@ -84,6 +146,9 @@ class ModelFile:
         shape = sizes.tensor_shape(sizes.default)
         names, outputs = run(shape)
         settings = sizes.layout.defaults_under(settings)
+        if settings.task == "semantic" and is_ultralytics(file.metadata) and outputs[0].ndim == 2:
+            # Only for its label maps: results of its exports with logits are tied to a stretch.
+            settings = settings.over(Settings(resize="letterbox"))
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, sidecar_settings(self.path)
         task = CustomTask(probe, head) if head else create_task(probe)
@@ -101,8 +166,14 @@ class ModelFile:
             log.warning("%s: %s %s", spec.file, error, advice)
 
         final, preprocess = task.settings, PreprocessKernel(task.settings, sizes.layout)
-        geometry = sizes, final.resize, final.crop_fraction or 1.0
+        geometry: tuple[object, ...] = sizes, final.resize, final.crop_fraction or 1.0
+        # Only where they are set, so that older fingerprints stand.
+        later = sizes.short_side, final.rounding, final.output
+        geometry += later if any(later) else ()
         digest = file.file_digest if isinstance(file, Network) else file.digest
+        if self.exported and self.exported.source and is_exported(spec.file):
+            # Each version of PyTorch exports the same weights as other bytes.
+            digest = hashlib.sha256(self.exported.source.encode()).hexdigest()
         data_files = file.data_files if isinstance(file, Network) else ()
         recipe = repr((digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)

@@ -96,10 +96,12 @@ def _resized(extent: Array, sides: Array, settings: Settings) -> tuple[Array, Ar
     """Each region's size and corner in the input: whole pixels, as in the resizing of training."""
     if settings.resize == "stretch":
         return sides, np.zeros(2)
-    if settings.resize == "center_crop":
-        scale = (np.rint(sides / (settings.crop_fraction or 1)) / extent).max(axis=1, keepdims=True)
-        resized = np.floor(extent * scale + 1e-6)
-        return resized, -np.rint((resized - sides) / 2)
+    if settings.resize in ("center_crop", "stretch_crop"):
+        resized = np.rint(sides / (settings.crop_fraction or 1))
+        if settings.resize == "center_crop":
+            resized = np.floor(extent * (resized / extent).max(axis=1, keepdims=True) + 1e-6)
+        rounded = np.floor if settings.rounding == "down" else np.rint
+        return resized, -rounded((resized - sides) / 2)
     if settings.resize == "fit_height":
         return np.minimum(np.ceil(extent * sides[1] / extent[:, 1:] - 1e-6), sides), np.zeros(2)
     resized = np.maximum(np.rint(extent * (sides / extent).min(axis=1, keepdims=True)), 1)

@@ -65,6 +65,11 @@ _Side = Annotated[int, Meta(ge=2, le=8192)]
 MAX_OBJECTS_PER_FRAME = 10_000
 _MAX_CLASSES = 100_000
 _MAX_SETTINGS_BYTES = 16 * 2**20
+# What Ultralytics does for a task, where that is not the task's default.
+_ULTRALYTICS_TASKS = {
+    "classify": {"resize": "center_crop", "interpolation": "pillow_bilinear"},
+    "depth": {"depth_kind": "metric"},
+}
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -166,7 +171,8 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
     """Describe a model for a graph, without loading it.
 
     Args:
-        file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
+        file: An ONNX file, a built engine, `hf:org/repo`, `hf:org/repo/file.onnx` or a built-in
+            name.
         **settings: Those of docs/reference/models.md, such as `labels=["car"]`. `head`
             may be a subclass of `Head`.
 
@@ -199,15 +205,20 @@ def sidecar_settings(model_path: Path) -> Settings:
     if len(paths) > 1:
         raise SettingsError(f"both {paths[0]} and {paths[1]} hold settings; keep one of them")
     path = paths[0]
-    if path.stat().st_size > _MAX_SETTINGS_BYTES:
-        raise SettingsError(f"{path} is over 16 MiB, too large for a file of settings")
+    content = read_limited(path)
     try:
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        values = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise SettingsError(f'{path} must hold an object of settings, such as {{"head": "yolov8"}}')
-    return _stored_settings(values, str(path))
+    return stored_settings(values, str(path))
+
+
+def read_limited(path: Path) -> bytes:
+    if path.stat().st_size > _MAX_SETTINGS_BYTES:
+        raise SettingsError(f"{path} is over 16 MiB, too large for a file of settings")
+    return path.read_bytes()
 
 
 def is_ultralytics(metadata: Mapping[str, str]) -> bool:
@@ -218,8 +229,8 @@ def metadata_settings(metadata: Mapping[str, str]) -> Settings:
     """From the Python literals that Ultralytics writes, and our own JSON under `videoinfer`."""
     origin = "the model's metadata"
     values: dict[str, Any] = {"task": metadata.get("task")}
-    if values["task"] == "classify" and is_ultralytics(metadata):
-        values |= {"resize": "center_crop", "interpolation": "pillow_bilinear"}
+    if is_ultralytics(metadata):
+        values |= _ULTRALYTICS_TASKS.get(values["task"], {})
     if "rtdetr" in (metadata.get("head", "") + metadata.get("description", "")).lower():
         values["head"] = "rtdetr"
     keys = {key: key for key in ("names", "stride", "anchors")}
@@ -229,10 +240,10 @@ def metadata_settings(metadata: Mapping[str, str]) -> Settings:
         values |= json.loads(metadata.get("videoinfer", "{}"))
     except (ValueError, SyntaxError, TypeError) as error:
         raise SettingsError(f"{origin} cannot be read: {error}") from None
-    return _stored_settings(values, origin)
+    return stored_settings(values, origin)
 
 
-def _stored_settings(values: Mapping[str, Any], origin: str) -> Settings:
+def stored_settings(values: Mapping[str, Any], origin: str) -> Settings:
     """A model's device is chosen before its files are read, so they cannot name one."""
     if "device" in values:
         raise SettingsError(f"{origin}: device belongs in the script, vi.model or --device")

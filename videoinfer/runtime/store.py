@@ -23,6 +23,8 @@ from ..errors import SettingsError
 from ..graph.batch import Request
 from ..graph.plan import ModelInputs
 from ..models import settings
+from ..models.exporters import config_paths
+from ..models.hub import model_stem
 from ..models.loaded import LoadedModel, errors_naming
 from ..models.loading import ModelLoader
 from ..models.settings import ModelSpec, sidecar_paths
@@ -176,7 +178,7 @@ class ModelStore:
             for spec, model in zip(own, loader.load(named, on_engine), strict=True):
                 if spec in names:
                     # A job's fingerprint covers only what the user has said.
-                    stem, info = Path(spec.file).stem, model.description
+                    stem, info = model_stem(spec.file), model.description
                     given = msgspec.structs.replace(info.given, name=stem)
                     model.description = replace(info, given=given)
                 # A capture that is left for later pauses every source, too often with several.
@@ -248,9 +250,11 @@ def _prepare(model: LoadedModel, size: tuple[int, int], streams: Sequence[Stream
 
 
 def _file_stamps(spec: ModelSpec) -> object:
-    """Changes when the model's file or its settings file is replaced."""
-    files = [Path(spec.file), *sidecar_paths(Path(spec.file))]
-    return stamps(files)
+    """Changes when the model's file, its settings file or its exporter's config is replaced."""
+    path = Path(spec.file)
+    return stamps(
+        [path, *sidecar_paths(path), *(config_paths(path) if os.path.isfile(path) else ())]
+    )
 
 
 def _new_stats(model: LoadedModel) -> ModelStats:
@@ -286,7 +290,7 @@ class ModelNames:
         taken = {name for spec, name in own.items() if name and _file(spec) not in files.values()}
         alike = defaultdict[str, list[str]](list)
         for file in dict.fromkeys(files.values()):
-            alike[PurePath(file).stem].append(file)
+            alike[model_stem(file)].append(file)
         fixed = {files[spec] for spec in running if spec in files}
         for stem, group in alike.items():
             for file in sorted(group, key=lambda f: (f not in fixed, f not in self.by_file, f)):
@@ -301,7 +305,7 @@ class ModelNames:
                     self.by_file[file] = name
                 taken.add(name)
         chosen = {spec: self.by_file[files[spec]] for spec in specs if spec in files}
-        return {spec: name for spec, name in chosen.items() if name != PurePath(spec.file).stem}
+        return {spec: name for spec, name in chosen.items() if name != model_stem(spec.file)}
 
 
 def _file(spec: ModelSpec) -> str:
@@ -310,6 +314,8 @@ def _file(spec: ModelSpec) -> str:
 
 def _own_name(spec: ModelSpec) -> str | None:
     with errors_naming(spec.file):
+        # This refuses a name on the hub that is wrongly written.
+        model_stem(spec.file)
         return spec.settings.name or settings.sidecar_settings(Path(spec.file)).name
 
 

@@ -171,7 +171,7 @@ def test_a_hub_model_comes_with_its_settings_file(shapes_model, tmp_path, monkey
         "onnx/m.json": b'{"name": "from the hub"}',
     }
 
-    def download(repo_id, filename):
+    def download(repo_id, filename, revision):
         assert repo_id == "org/repo"
         (tmp_path / "onnx").mkdir(exist_ok=True)
         (tmp_path / filename).write_bytes(repository[filename])
