@@ -34,6 +34,7 @@ template <class T> T atomicMax(T* at, T value) { return std::exchange(*at, value
 template <class T> T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 using std::max, std::min;
+inline void sincospif(float halves, float* s, float* c) { *s = sin(halves * M_PI), *c = cos(halves * M_PI); }
 
 // kernels/tensor_cores.cuh, from the layouts in PTX's manual. Lanes exchange values at barriers, so
 // all the warps of a block must make the same calls.

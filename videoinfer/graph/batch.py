@@ -80,6 +80,8 @@ class Submission:
         ran: For each frame, whether the model was due.
         objects: For crops, each row's object.
         seen: For crops, all the objects that the node was given, due or not.
+        join: If a frame or an object takes several rows, as a long line of text does: from the
+            outputs of the rows to its prediction. `frames` and `objects` then have one for each.
     """
 
     request: Request | None
@@ -87,6 +89,7 @@ class Submission:
     ran: Flags
     objects: Indices | None = None
     seen: Indices | None = None
+    join: Callable[[list[Any]], list[Any]] | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -219,6 +219,7 @@ class ListedHead(BoxHead):
         probe.require(output.ndim == 2 and output.shape[1] == width, f"[batch, objects, {width}]")
         self.class_count = _listed_class_count(probe)
         self.normalized = probe.has_normalized(output[:, :4])
+        self.has_centres |= probe.settings.task == "obb"
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         if self.has_centres:

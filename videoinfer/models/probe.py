@@ -23,8 +23,8 @@ _MAX_QUERIES = 1000
 _MIN_BOXES = 50
 _FEW_CLASSES = 20
 _OTHER_TASKS = (
-    "Set task and keypoint_shape if it finds keypoints, task if it finds masks, and otherwise "
-    "head. Oriented boxes cannot be read."
+    "Set task and keypoint_shape if it finds keypoints, task if it finds masks or oriented boxes, "
+    "and otherwise head."
 )
 
 

@@ -16,6 +16,9 @@ Array = NDArray[Any]
 
 QUARTER_TURN = math.pi / 2
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+# PaddleOCR turns a crop that is so much higher than wide.
+_TALL = 1.5
+_NEARLY_VERTICAL = math.radians(10)
 # As `EPSILON` in kernels/oriented.cu. It keeps a box without area from dividing by zero.
 _EPSILON = 1e-7
 # NMS looks up the neighbours of this many boxes at a time, which bounds its memory.
@@ -56,6 +59,17 @@ def upright(obb: Array) -> Array:
     return turned(obb, -np.rint(obb[:, 4] / QUARTER_TURN))
 
 
+def along_text(obb: Array) -> Array:
+    """The same rectangles, with their widths along the text in them.
+
+    That is the side nearer to level, unless the other is much longer. Steep text is taken to run
+    from left to right, and vertical text downwards, as Chinese and Japanese do.
+    """
+    level = upright(obb)
+    is_tall = level[:, 3] >= _TALL * level[:, 2]
+    return turned(level, is_tall * np.where(level[:, 4] > _NEARLY_VERTICAL, -1, 1))
+
+
 def scaled(obb: Array, scale: Any, offset: Any = 0) -> Array:
     """After x and y have been scaled and moved.
 
@@ -68,7 +82,7 @@ def scaled(obb: Array, scale: Any, offset: Any = 0) -> Array:
     along = np.where(is_wide, along, x * y / across)
     # The turn of that side. Adding it keeps the angle in the model's own range.
     dot = np.where(is_wide, x * cos**2 + y * sin**2, y * cos**2 + x * sin**2)
-    turn = np.arctan2((y - x) * sin * cos, dot)
+    turn = np.arctan2(np.where(is_wide, y - x, x - y) * sin * cos, dot)
     shape = np.stack([width * along, height * x * y / along, angle + turn], axis=-1)
     return np.concatenate([obb[..., :2] * scale + offset, shape], axis=-1)
 

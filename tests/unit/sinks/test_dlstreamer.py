@@ -14,6 +14,15 @@ def decoded(records):
     return [json.loads(message) for message in encode_messages(records, indices)]
 
 
+def test_an_oriented_box_and_its_text():
+    records = make_records(objects=2)
+    records.objects.obb = np.array([[50, 60.04, 30, 8, -0.5], [np.nan] * 5], np.float32)
+    records.objects.attributes["plate"] = answers({"text": "007", "score": 0.9}, None)
+    slanted, plain = decoded(records)[0]["objects"]
+    assert slanted["extra_params"] == {"obb": [50, 60, 30, 8, -0.5]}
+    assert slanted["plate"]["label"] == "007" and "extra_params" not in plain
+
+
 def test_a_tracked_and_classified_object():
     records = make_records(first=60, objects=1, wall_times=[86400.0126], params={"site": "north"})
     records.objects.xyxy[0] = 160, 90, 288, 162

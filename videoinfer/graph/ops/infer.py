@@ -20,15 +20,19 @@ from msgspec import Meta
 from ...errors import describe_failure
 from ...frames import PictureFormat
 from ...models import settings
+from ...models.crops import crop_rows
 from ...models.loaded import LoadedModel
-from ...models.preprocess import RoiTable, frame_roi, letterbox, whole_pixels
+from ...models.preprocess import RoiTable, frame_roi, letterbox
 from ...models.settings import MAX_OBJECTS_PER_FRAME
 from ...models.tasks.base import BatchObjects
 from ...models.tasks.detect import DEFAULT_MAX_OBJECTS, nms_iou
+from ...models.tasks.text import TextTask
 from ...models.tasks.vectors import EmbedTask
-from ...results import join_objects, no_objects
+from ...results import Objects, join_objects, no_objects
 from ...util.options import parse_options
+from ...util.oriented import upright
 from ..batch import Detections, Flags, FrameBatch, Indices, ObjectFilter, Request, Submission
+from ..text_lines import TextLines
 from ..track_cache import TrackAttributeCaches, forget_dead_tracks
 from .base import DictState, Op, Planner, Roi, Step, Target
 from .tiles import merge_tiles
@@ -37,6 +41,10 @@ _NOT_WITH_SAMPLING = (
     "every chooses frames by their number, so it cannot go with fps or keyframes, except on "
     "tracked objects"
 )
+
+_KEEPS = {"classify": ("best", "vote"), "text": ("best", "vote"), "embed": ("vote",)}
+# Their answers hold no positions, which could not be turned back, so their crops can be turned.
+_TURNED_TASKS = "classify", "embed", "raw"
 
 
 class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -136,7 +144,7 @@ class Infer(Op[InferOptions]):
     def _check_fit(self, target: Target, model: LoadedModel) -> None:
         options, task = self.options, model.settings.task
         tracked = isinstance(target, ObjectFilter) and target.tracker is not None
-        keeps = {"classify": ("best", "vote"), "embed": ("vote",)}.get(task or "", ())
+        keeps = _KEEPS.get(task or "", ())
         if self.model.custom_head and not model.task.finds_objects:
             keeps = ("best", "vote")
         if isinstance(target, Roi) and target.tiles and not model.task.finds_objects:
@@ -214,6 +222,7 @@ class SubmitFrames(Submit):
     roi: Roi
     default_size: bool
     _placed: tuple[PictureFormat, tuple[int, int], RoiTable] | None = None
+    _lines: TextLines | None = None
     # A camera's batches are nearly all alike, so the last one's arrays serve again.
     _last: tuple[list[bool], Indices, Flags, RoiTable] | None = None
 
@@ -230,7 +239,11 @@ class SubmitFrames(Submit):
     def __call__(self, batch: FrameBatch) -> None:
         if self._placed is None or self._placed[0] is not batch.format:
             regions, size = self.roi.regions(batch.format), self.input_size(batch.format)
-            table = letterbox(batch.format, regions, size, self.model.settings)
+            if isinstance(task := self.model.task, TextTask):
+                self._lines = TextLines(task, batch.format, size, regions)
+                table = self._lines.rows
+            else:
+                table = letterbox(batch.format, regions, size, self.model.settings)
             self._placed, self._last = (batch.format, size, table), None
         _, size, template = self._placed
         due = [number % self.options.every == 0 for number in batch.numbers]
@@ -242,7 +255,9 @@ class SubmitFrames(Submit):
             self._last = due, ran.nonzero()[0].repeat(len(template)), ran, rows
         _, frames, ran, rows = self._last
         request = self._submit(batch, frames, rows, size, 0) if len(rows) else None
-        batch.submissions[self.node] = Submission(request, frames, ran)
+        sent = batch.submissions[self.node] = Submission(request, frames, ran)
+        if self._lines:
+            sent.frames, sent.join = ran.nonzero()[0], self._lines.answers
 
 
 @dataclass(eq=False)
@@ -266,7 +281,7 @@ class SubmitCrops(Submit):
 
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         """One size for all, since crops of every shape would never fill a batch."""
-        return self.model.description.sizes.largest
+        return self.model.description.sizes.fitting(1, 1)
 
     def __call__(self, batch: FrameBatch) -> None:
         found, options = batch.detections[self.target.node], self.options
@@ -281,13 +296,23 @@ class SubmitCrops(Submit):
         if by_track or len(rows) > options.max_crops:
             rows = self._due(batch, found, rows, by_track)
 
-        frames, request = found.frames[rows], None
+        sent = Submission(None, found.frames[rows], ran, rows, seen)
         if len(rows):
-            boxes = whole_pixels(found.objects.xyxy[rows].astype(float), batch.format, options.pad)
-            size = self.input_size(batch.format)
-            table = letterbox(batch.format, boxes, size, self.model.settings)
-            request = self._submit(batch, frames, table, size, self.target.depth)
-        batch.submissions[self.node] = Submission(request, frames, ran, rows, seen)
+            self._submit_crops(batch, sent, found.objects)
+        batch.submissions[self.node] = sent
+
+    def _submit_crops(self, batch: FrameBatch, sent: Submission, objects: Objects) -> None:
+        model, format, pad, frames = self.model, batch.format, self.options.pad, sent.frames
+        size, xyxy = self.input_size(format), objects.xyxy[sent.objects]
+        obb = None if objects.obb is None else objects.obb[sent.objects]
+        if isinstance(model.task, TextTask):
+            lines = TextLines(model.task, format, size, xyxy, obb, pad)
+            table, frames, sent.join = lines.rows, frames[lines.owners], lines.answers
+        else:
+            turns = model.settings.task in _TURNED_TASKS and not model.task.finds_objects
+            along = upright(obb) if obb is not None and turns else None
+            table = crop_rows(format, xyxy, size, model.settings, pad, along)
+        sent.request = self._submit(batch, frames, table, size, self.target.depth)
 
     def _due(self, batch: FrameBatch, found: Detections, rows: Indices, by_track: bool) -> Indices:
         """Those whose turn it is, up to the limit for a frame. The others' turn is not used up."""
@@ -385,6 +410,7 @@ class GatherObjects(Gather):
             if settings.task == "pose" and settings.keypoint_shape:
                 objects.keypoints = np.zeros((0, settings.keypoint_shape[0], 3), np.float32)
             objects.masks = np.empty(0, object) if settings.task == "segment" else None
+            objects.obb = np.zeros((0, 5), np.float32) if settings.task == "obb" else None
         found = Detections(objects, sent.frames.repeat(counts), sent.ran)
         if len(objects) >= (max_objects := self.model.settings.max_objects or DEFAULT_MAX_OBJECTS):
             batch.at_max_objects += sent.frames[counts >= max_objects].tolist()
@@ -395,8 +421,9 @@ class GatherObjects(Gather):
             found.parents = self.target.node, sent.objects.repeat(counts)
         elif self.target.tiles and sent.request:
             regions, limit = sent.request.rows["region"], nms_iou(self.model.settings)
+            agnostic = bool(self.model.settings.agnostic_nms)
             found.objects, found.frames = merge_tiles(
-                found.objects, counts, regions, sent.frames, limit
+                found.objects, counts, regions, sent.frames, limit, agnostic=agnostic
             )
         batch.detections[self.node] = found
 
@@ -435,6 +462,8 @@ class GatherPredictions(Gather):
 
     def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
         predictions = [item for part in outputs for item in part]
+        if sent.join:
+            predictions = sent.join(predictions)
         _fail_frames(batch, sent.frames, predictions)
         if isinstance(self.target, Roi):
             for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):

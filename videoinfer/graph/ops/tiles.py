@@ -14,6 +14,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ...results import Mask, Objects
+from ...util import oriented
 from ...util.boxes import BoxIndex, Indices, areas, shared_areas
 from .base import Op, Planner, Roi, Target
 
@@ -60,7 +61,13 @@ class Tiles(Op[TilesOptions]):
 
 
 def merge_tiles(
-    objects: Objects, counts: Indices, regions: NDArray[Any], frames: Indices, iou_limit: float
+    objects: Objects,
+    counts: Indices,
+    regions: NDArray[Any],
+    frames: Indices,
+    iou_limit: float,
+    *,
+    agnostic: bool = False,
 ) -> tuple[Objects, Indices]:
     """The merged objects, by frame and best first, and the frame of each.
 
@@ -70,8 +77,10 @@ def merge_tiles(
         regions: Each tile's corners. Every frame has the same tiles.
         frames: Each tile's frame.
         iou_limit: Boxes of one class that overlap by more than this are one object.
+        agnostic: Boxes of any classes are.
     """
-    parts = _Parts(objects, counts, regions, frames)
+    classes = objects.class_id * (not agnostic)
+    parts = _Parts(replace(objects, class_id=classes), counts, regions, frames)
     groups = _group(parts.tiles.tolist(), *parts.matches(iou_limit))
     leaders, used = parts.choose(groups)
     merged = objects[leaders]
@@ -83,9 +92,16 @@ def merge_tiles(
     if objects.masks is not None and merged.masks is not None:
         for row in np.setdiff1d(used, leaders).tolist():
             merged.masks[groups[row]] = _union(merged.masks[groups[row]], objects.masks[row])
+    if objects.obb is not None and merged.obb is not None:
+        for group in np.flatnonzero(np.bincount(groups[used]) > 1).tolist():
+            corners = oriented.corners(objects.obb[used[groups[used] == group]])
+            merged.obb[group] = oriented.around(corners, merged.obb[group, 4])
     frames = parts.frames[leaders]
     order = np.lexsort((-merged.confidence, frames))
     order = order[~parts.are_fragments(merged, leaders, groups)[order]]
+    if merged.obb is not None:
+        near, far = np.tile(regions[:, :2].min(axis=0), 2), np.tile(regions[:, 2:].max(axis=0), 2)
+        merged.xyxy = oriented.enclosing(merged.obb).clip(near, far)
     return merged[order], frames[order]
 
 
@@ -120,8 +136,15 @@ class _Parts:
         facing = (self.cut[a] & np.roll(self.cut[b], 2, axis=1)).any(axis=1)
         box_a, box_b = (np.where(facing[:, None], longer[rows], xyxy[rows]) for rows in (a, b))
         tile_a, tile_b = (self._regions[rows] + facing[:, None] * reach for rows in (a, b))
-        shared = shared_areas(box_a, box_b)
-        seen_a, seen_b = shared_areas(box_a, tile_b), shared_areas(box_b, tile_a)
+        if (obb := self._objects.obb) is None:
+            shared = shared_areas(box_a, box_b)
+            seen_a, seen_b = shared_areas(box_a, tile_b), shared_areas(box_b, tile_a)
+        else:
+            # Slanted objects side by side have nearly the same box around them.
+            box_a, box_b = (_lengthened(obb[rows], self.cut[rows], facing) for rows in (a, b))
+            shared = oriented.shared_area(box_a, box_b)
+            seen_a = oriented.shared_area(box_a, oriented.from_corners(tile_b))
+            seen_b = oriented.shared_area(box_b, oriented.from_corners(tile_a))
         iou = shared / np.maximum(seen_a + seen_b - shared, 1e-9)
         # An object that is no rectangle has boxes of different extents on the two sides of a seam.
         continues = facing & (shared > _MIN_COVER * np.minimum(seen_a, seen_b))
@@ -159,13 +182,23 @@ class _Parts:
         cut = np.unique(groups[ends_cut.any(axis=1)])
         small, large = BoxIndex(xyxy, frames).overlapping(xyxy[cut], frames[cut])
         small, tiles, sizes = cut[small], self.tiles[leaders], areas(xyxy)
+        shared, classes = shared_areas(xyxy[small], xyxy[large]), self._objects.class_id[leaders]
+        if (obb := merged.obb) is not None:
+            shared, sizes = oriented.shared_area(obb[small], obb[large]), obb[:, 2] * obb[:, 3]
         covered = (
-            (shared_areas(xyxy[small], xyxy[large]) > _MIN_COVER * sizes[small])
+            (shared > _MIN_COVER * sizes[small])
             & (sizes[large] > sizes[small])
-            & (merged.class_id[large] == merged.class_id[small])
+            & (classes[large] == classes[small])
             & ((tiles[large] != tiles[small]) | (np.bincount(groups)[large] > 1))
         )
         return np.isin(np.arange(len(xyxy)), small[covered])
+
+
+def _lengthened(obb: NDArray[Any], cut: NDArray[Any], facing: NDArray[Any]) -> Any:
+    """Those that are cut towards another, longer by the reach across their seams."""
+    level, longer = oriented.upright(obb), (cut[:, :2] | cut[:, 2:]) & facing[:, None]
+    level[:, 2:4] += 2 * _REACH_PIXELS * longer
+    return level
 
 
 def _group(tiles: list[int], firsts: Indices, seconds: Indices) -> Indices:

@@ -1,17 +1,21 @@
 """The verb `track`: one call to the compiled tracker for each batch."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...analytics.tracker import Predictions, StreamTracker, TrackOptions, update_trackers
 from ...analytics.tracker.state import track_infos_of
+from ...devices.base import Array
 from ...results import plain_objects
 from ...sinks.history import IDS_PER_TRACKER
+from ...util.oriented import enclosing, from_corners
 from ..batch import Detections, FrameBatch, Indices, ObjectFilter
-from .base import Op, Planner, Step, Target
+from ..track_cache import forget_dead_tracks
+from .base import DictState, Op, Planner, Step, Target
 from .infer import SubmitCrops
 
 _RATE_TOO_LOW = (
@@ -45,6 +49,8 @@ class Track(Op[TrackOptions]):
         planner.distinguish(self.options)
         tracker = planner.state("tracks", (planner.identity, objects.embedder), new_tracker)
         step = TrackStep(planner.node, objects, self.options, tracker, planner.listed_trackers)
+        if predicts and objects.model.settings.task == "obb":
+            step.last_obb = planner.state("oriented boxes", planner.identity, DictState).values
         planner.add_step(step)
         return replace(objects, tracker=planner.node, predicts=predicts)
 
@@ -56,6 +62,7 @@ class TrackStep(Step):
     Attributes:
         listed_trackers: As in `Planner`.
         is_counted: A later node is a line or a zone.
+        last_obb: If it predicts oriented boxes, each track's last, from the middle of its box.
     """
 
     node: int
@@ -64,6 +71,7 @@ class TrackStep(Step):
     tracker: StreamTracker
     listed_trackers: set[int]
     is_counted: bool = False
+    last_obb: dict[int, list[float]] | None = None
 
     @property
     def can_mux(self) -> bool:
@@ -116,8 +124,11 @@ class TrackStep(Step):
             found.track_infos[self.node] = infos
         if self.options.predict and objects.predicted is None:
             objects.predicted = np.zeros(len(objects), bool)
+        obb = None
+        if self.last_obb is not None:
+            obb = _predicted_obb([step for step, _ in peers], starts, found, rows, predictions)
         if len(predictions.frame):
-            self._add(batch, found, predictions)
+            self._add(batch, found, predictions, obb)
 
     def _embeddings(self, found: Detections, rows: Indices | slice) -> Any:
         if self.target.embedding is None:
@@ -129,12 +140,46 @@ class TrackStep(Step):
                 vector[:] = prediction["embedding"]
         return vectors
 
-    def _add(self, batch: FrameBatch, found: Detections, predictions: Predictions) -> None:
-        xyxy = predictions.xyxy.clip(0, [batch.format.width, batch.format.height] * 2)
+    def _add(
+        self, batch: FrameBatch, found: Detections, predictions: Predictions, obb: Array | None
+    ) -> None:
+        xyxy = predictions.xyxy if obb is None else enclosing(obb)
+        xyxy = xyxy.clip(0, [batch.format.width, batch.format.height] * 2)
         inside = (xyxy[:, 2:] > xyxy[:, :2]).all(axis=1)
         boxes = np.column_stack([xyxy, predictions.score, predictions.class_id])[inside]
         model = self.target.model
         predicted = plain_objects(boxes, np.array(model.task.names, object), model.name)
         predicted.tracker_id = predictions.track_id[inside]
         predicted.predicted = np.ones(len(boxes), bool)
+        predicted.obb = None if obb is None else obb[inside]
         found.extend(predicted, predictions.frame[inside])
+
+
+def _predicted_obb(
+    steps: Sequence[TrackStep],
+    starts: Sequence[int],
+    found: Detections,
+    rows: Indices | slice,
+    predictions: Predictions,
+) -> Array:
+    """Each track's last oriented box before the prediction, moved with its plain box.
+
+    `steps` are those of the batch's sources, whose frames begin at `starts`.
+    """
+    objects, obb = found.objects[rows], from_corners(predictions.xyxy).astype(np.float32)
+    assert objects.obb is not None and objects.tracker_id is not None
+    seen = objects.obb - from_corners(objects.xyxy) * [1, 1, 0, 0, 0]
+    # In the order of the frames, so that it does not matter where a batch ends.
+    frames = [*found.frames[rows].tolist(), *predictions.frame.tolist()]
+    tracks = [*objects.tracker_id.tolist(), *predictions.track_id.tolist()]
+    memories = [cast(dict[int, list[float]], step.last_obb) for step in steps]
+    for index in sorted(range(len(frames)), key=frames.__getitem__):
+        memory, track = memories[bisect_right(starts, frames[index]) - 1], tracks[index]
+        if (row := index - len(seen)) < 0:
+            if track >= 0:
+                memory[track] = seen[index].tolist()
+        elif last := memory.get(track):
+            obb[row] = obb[row] * [1, 1, 0, 0, 0] + last
+    for step, memory in zip(steps, memories, strict=True):
+        forget_dead_tracks(memory, step.tracker.live_ids())
+    return obb

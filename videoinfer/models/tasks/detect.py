@@ -176,8 +176,8 @@ class DetectTask(SharedTask):
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> BatchObjects:
         return self.nms.found(self._read_tables(rows, outputs, size))[0]
 
-    def _launch_tables(self, batch: GpuBatch, selections: Tensor) -> tuple[Tensor, Array]:
-        stream, nms, count = batch.stream, self.nms, len(batch.rows)
+    def _launch_candidates(self, batch: GpuBatch, selections: Tensor) -> CandidateBuffers:
+        stream, count = batch.stream, len(batch.rows)
         anchors = self.head.anchor_count([output.shape[1:] for output in batch.outputs])
         buffers = CandidateBuffers(
             stream,
@@ -190,6 +190,11 @@ class DetectTask(SharedTask):
             class_count=self.head.class_count,
         )
         self.head.launch(buffers)
+        return buffers
+
+    def _launch_tables(self, batch: GpuBatch, selections: Tensor) -> tuple[Tensor, Array]:
+        stream, nms, buffers = batch.stream, self.nms, self._launch_candidates(batch, selections)
+        count, anchors = buffers.keys.shape
         tables, staged = batch.result("tables", (count, 1 + nms.max_objects, _COLUMNS), "f4")
         stream.launch(
             Kernel("select", "select_objects"),
