@@ -70,5 +70,7 @@ def shading_shape(shading: DepthShading, viewport: Viewport, detail: int) -> tup
 
 @functools.cache
 def _paints() -> list[int]:
-    colours = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_TURBO)[0, :, ::-1]
+    colours = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_TURBO)[
+        0, :, ::-1
+    ]
     return [faded(paint_of(colour.tobytes().hex()), _OPACITY) for colour in colours]

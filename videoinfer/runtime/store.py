@@ -201,6 +201,14 @@ class ModelStore:
             try:
                 finish([loaders.submit(load_file, key[1], own) for key, own in by_file.items()])
                 finish(others)
+            except KeyboardInterrupt:
+                # A compilation would take minutes more. The store stays usable.
+                was_closing = self._closing.is_set()
+                self._closing.set()
+                loaders.shutdown(cancel_futures=True)
+                if not was_closing:
+                    self._closing.clear()
+                raise
             finally:
                 loaders.shutdown(cancel_futures=True)
         return models

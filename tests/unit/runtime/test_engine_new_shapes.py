@@ -182,6 +182,25 @@ def test_an_engine_compiles_outside_the_gate_until_closed(
 
 
 @emulated
+def test_ctrl_c_ends_a_compilation_and_not_the_pipeline(backend, graph, monkeypatch, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
+    with vi.Pipeline(frames_graph(every=1), **backend) as pipeline, ExitStack() as stack:
+
+        def interrupt(*_):
+            # The compiler waits for as long as this is open.
+            stack.enter_context(pipe.open("wb"))
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setenv("STAND_IN_COMPILER_WAITS_AT", str(pipe))
+            patch.setattr("videoinfer.runtime.store.wait", interrupt)
+            pipeline.reconfigure(graph)
+        pipeline.reconfigure(graph)
+        assert [model.engine.name for model in pipeline._core.models.values()] == ["migraphx"]
+
+
+@emulated
 def test_a_cached_program_does_not_wait_for_a_compiler(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
     monkeypatch.setattr(library, "_compile", lambda *_: b"mxr")
