@@ -61,6 +61,7 @@ nav:
       - reference/lua.md
       - reference/http.md
       - reference/models.md
+      - reference/tasks.md
       - reference/formats.md
       - reference/glossary.md
   - Behaviour in detail:
