@@ -75,8 +75,11 @@ export class Screen {
 
 const colourOf = (object) => COLOURS[Math.abs(object.class_id) % COLOURS.length];
 
+// Only metric depth means anything by itself.
+const metres = (answer) => answer?.kind === "metric" && `${+Number(answer.median).toPrecision(3)} m`;
+
 const answers = (owner) =>
-  Object.values(owner.attributes ?? {}).map((answer) => answer?.label ?? answer?.text);
+  Object.values(owner.attributes ?? {}).map((item) => item?.label ?? item?.text ?? metres(item));
 
 function describe(object, withScore) {
   const track = object.track_id !== undefined && `#${object.track_id}`;
