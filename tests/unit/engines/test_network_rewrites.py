@@ -137,6 +137,107 @@ def test_the_original_is_left_alone():
     assert network.model.SerializeToString() == before
 
 
+def weights(op, *shape):
+    return op.constant(np.random.default_rng(len(op.weights)).normal(size=shape) / 2)
+
+
+def shaped(op, x, *shape):
+    return op("Reshape", x, op.integers(*shape))
+
+
+def tokens(op):
+    return shaped(op, "images", 1, 24, 8)
+
+
+def class_token(op):
+    x = op("Concat", weights(op, 1, 1, 8), tokens(op), axis=1)
+    x = shaped(op, op("Gemm", shaped(op, x, 25, 8), weights(op, 8, 8)), 1, 25, 8)
+    return op("Gather", op("Softmax", x, axis=1), op.constant(0, "int64"), axis=1)
+
+
+def attention_with_merged_heads(op):
+    # A simplifier has made the Transpose to [tokens, batch, channels] a Reshape.
+    x = shaped(op, shaped(op, tokens(op), 24, 1, 8), 24, 2, 4)
+    queries, keys = (op("Transpose", x, perm=order) for order in ([1, 0, 2], [1, 2, 0]))
+    scores = op("Add", op("MatMul", queries, keys), weights(op, 2, 24, 24))
+    mixed = op("Transpose", op("MatMul", op("Softmax", scores), queries), perm=[1, 0, 2])
+    return op("Add", shaped(op, mixed, 1, 24, 8), tokens(op))
+
+
+def windows(op):
+    first = op("Slice", tokens(op), op.integers(0, 0), op.integers(1, 1), op.integers(0, 1))
+    repeated = op("Tile", first, op.integers(4, 1, 1))
+    x = op("Concat", repeated, shaped(op, "images", 4, 6, 8), axis=1)
+    return shaped(op, op("CumSum", x, op.constant(1, "int64")), 1, 28, 8)
+
+
+def best_tokens(op):
+    scores = op("ReduceMax", tokens(op), axes=[2], keepdims=0)
+    return op("TopK", scores, op.integers(5), outputs=2)[1]
+
+
+def picked_from_a_flat_table(op):
+    rows = op("Sub", shaped(op, best_tokens(op), 5), op.integers(24))
+    picked = shaped(op, op("Gather", shaped(op, "images", 24, 8), rows), 1, 5, 8)
+    return op("Add", picked, op("Gather", weights(op, 1, 24, 8), rows, axis=1))
+
+
+def picked_by_coordinates(op):
+    zeros = op.constant(np.zeros((1, 5, 1)), "int64")
+    places = op("Concat", zeros, shaped(op, best_tokens(op), 1, 5, 1), axis=2)
+    return op("GatherND", tokens(op), places)
+
+
+def assigned_to_a_slice(op):
+    places = op.constant([[[0, 3], [0, -1]]], "int64")
+    return op("ScatterND", tokens(op), places, weights(op, 1, 2, 8))
+
+
+def image_by_image(op):
+    x = op("Sub", op("Squeeze", "images", op.integers(0)), weights(op, 3, 1, 1))
+    x = op("Unsqueeze", op("Pad", x, op.integers(0, 1, 0, 0, 1, 1)), op.integers(0))
+    sizes = op("Concat", op("Shape", x, end=2), op.integers(5, 5), axis=0)
+    return op("Resize", op("Conv", x, weights(op, 3, 3, 1, 1)), "", "", sizes, mode="linear")
+
+
+def recurrent(op):
+    x, state = op("Transpose", tokens(op), perm=[1, 0, 2]), weights(op, 1, 1, 3)
+    layer = weights(op, 1, 12, 8), weights(op, 1, 12, 3), "", "", state, state
+    x = op("Squeeze", op("LSTM", x, *layer, hidden_size=3), op.integers(1))
+    return op("Einsum", x, weights(op, 3, 5), equation="tbc,ck->btk")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        class_token,
+        attention_with_merged_heads,
+        windows,
+        picked_from_a_flat_table,
+        picked_by_coordinates,
+        assigned_to_a_slice,
+        image_by_image,
+        recurrent,
+    ],
+)
+def test_a_batch_that_the_export_wrote_everywhere_is_freed(case):
+    op = networks.Builder()
+    network = Network(op.model([1, 3, 8, 8], [case(op)]), "net")
+    images = np.random.default_rng(1).normal(size=(4, 3, 8, 8)).astype("f4")
+    freed = for_gpu(network, "fp32", 4)
+    assert freed.input.batch is None
+    [found] = cpu_session(freed.model, 1).run(None, {"images": images})
+    for row, image in zip(found, images, strict=True):
+        [[expected]] = cpu_session(network.model, 1).run(None, {"images": image[None]})
+        np.testing.assert_allclose(row, expected, atol=1e-5)
+
+
+def test_a_batch_is_freed_where_the_sides_are_free_too():
+    op = networks.Builder()
+    model = op.model([1, 3, "height", "width"], [shaped(op, "images", 1, 3, -1)])
+    assert for_gpu(Network(model, "net"), "fp32", 4).input.batch is None
+
+
 def test_a_batch_stays_fixed_if_rows_would_mix(caplog):
     op = networks.Builder()
     model = op.model([1, 3, 8, 8], [op("Sub", "images", op("ReduceMean", "images"))])
