@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
 from ..util.stamps import Stamps
 from .detector_graph import prepare_detector
 from .external_data import load_external_data
+from .pruning import names_read
 
 _IMAGE_TYPES = {
     onnx.TensorProto.FLOAT: "float32",
@@ -45,6 +47,8 @@ def parse(content: bytes, path: Path) -> ParsedFile:
     if not model.graph.node:
         raise ModelError("it is not an ONNX file: it holds no graph")
     whole = model.SerializeToString()
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
     _tidy(model.graph)
     prepare_detector(model)
     _sort(model.graph)
@@ -90,7 +94,7 @@ def _sort(graph: onnx.GraphProto) -> None:
     """Put each node after those that feed it, which some fp16 converters do not."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     needs = {
-        index: [makers[name] for name in node.input if name in makers]
+        index: [makers[name] for name in names_read(node) if name in makers]
         for index, node in enumerate(graph.node)
     }
     if any(need >= index for index, earlier in needs.items() for need in earlier):

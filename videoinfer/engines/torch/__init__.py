@@ -36,6 +36,10 @@ class TorchEngine(Engine):
 
     @classmethod
     def create(cls, text: str, network: Network, options: EngineOptions, device: Device) -> Engine:
+        from .control import needs_eager_runner
+        from .eager import EagerRunner
         from .runner import TorchRunner
 
+        if needs_eager_runner(network):
+            return EagerRunner(network, options, device)
         return TorchRunner(network, options, device)

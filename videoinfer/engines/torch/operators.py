@@ -60,6 +60,8 @@ class OnnxNode:
     is_constant: Sequence[bool]
     # The inputs that the translation has read already, and that its call is not given.
     resolved: set[int] = field(default_factory=set)
+    # Those of them whose values it has read, and not just their shapes.
+    values_read: set[int] = field(default_factory=set)
 
     @property
     def device(self) -> torch.device:
@@ -92,6 +94,7 @@ class OnnxNode:
     def constant_tensor(self, index: int) -> Tensor:
         self.require(self.is_constant[index], f"an input {index} that depends on the image")
         self.resolved.add(index)
+        self.values_read.add(index)
         return self.example(index)
 
     def number(self, index: int, attribute: str = "", default: Any = None) -> Any:

@@ -13,8 +13,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from ...errors import ModelError
+from ..pruning import names_read
 from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (they add OPERATORS)
+from .control import nodes_taken, require_supported
 from .fusion import TorchCall, with_concats_in_place, with_residuals
 from .kernels import Activation
 from .mixing import WeightedLayer
@@ -65,16 +66,7 @@ class Translator:
         self._input_name = graph.input[0].name
         self._device = device
         self._opset = max(i.version for i in model.opset_import if i.domain in ("", "ai.onnx"))
-        unknown = {
-            f"{node.domain}.{node.op_type}".lstrip(".")
-            for node in graph.node
-            if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx")
-        }
-        if unknown:
-            raise ModelError(
-                f"the torch engine does not support the operator {', '.join(sorted(unknown))}; "
-                "use the tensorrt or onnxruntime engine"
-            )
+        require_supported(graph)
         self._slots = layout.slots
         self._fixed = {item.name: tensor_of(item) for item in graph.initializer}
         nodes = _with_silu(list(graph.node), self.output_names)
@@ -100,7 +92,7 @@ class Translator:
                 program.constants[name] = self._moved(name, known[name])
             return live.get(name, program.constants.get(name))
 
-        for proto in self._nodes:
+        for proto in nodes_taken(self._nodes, known):
             examples = [live.get(name, known.get(name)) for name in proto.input]
             node = OnnxNode(proto, self._opset, examples, [name in known for name in proto.input])
             call = OPERATORS[proto.op_type](node)
@@ -164,7 +156,7 @@ def _mark_last_reads(steps: list[TorchCall], outputs: list[str]) -> None:
 
 def _reads(nodes: Nodes, outputs: list[str]) -> Counter[str]:
     """How many times each value is read."""
-    return Counter([*outputs, *(name for node in nodes for name in node.input)])
+    return Counter([*outputs, *(name for node in nodes for name in names_read(node))])
 
 
 def _with_silu(nodes: Nodes, outputs: list[str]) -> Nodes:

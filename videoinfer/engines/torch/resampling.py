@@ -221,6 +221,7 @@ def _roi_align(node: OnnxNode) -> TorchOp:
     if ratio <= 0:
         # A box then has about one sample for each pixel, so the largest decides how many are made.
         node.require(node.is_constant[1], "sampling_ratio 0 and boxes that depend on the image")
+        node.values_read.add(1)
         largest = functional.pad(extents(node.example(1)), (0, 0, 0, 1), value=1).amax(0).tolist()
         most = [math.ceil(side / count) for side, count in zip(largest[::-1], bins, strict=True)]
 

@@ -14,6 +14,7 @@ import torch
 from ...util import memo
 from ..base import EngineOptions
 from ..network import Network, Precision
+from ..pruning import names_read
 
 # The layers that kernels/convolution.cu runs, by the way that it wants their weights.
 LayerKind = Literal["dense", "depthwise", "transposed", "columns", "rows"]
@@ -121,7 +122,7 @@ def _split(model: onnx.ModelProto, own_kernels: bool) -> tuple[NetworkLayout, by
     structural = {output.name for output in graph.output} | {
         name
         for node in graph.node
-        for name in node.input
+        for name in names_read(node)
         if node.op_type not in _LAYERS and not (node.op_type == "Add" and sizes.get(name, 0) > 16)
     }
     weights = {item.name: item for item in graph.initializer if item.name not in structural}

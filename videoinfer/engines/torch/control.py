@@ -1,0 +1,175 @@
+"""Branches, and the operators whose results' shapes depend on values.
+
+`Translator` takes them where they read only constants. Other graphs are for `EagerRunner`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx
+import torch
+from onnx import GraphProto, NodeProto, helper
+from torch import Tensor
+
+from ...errors import ModelError
+from ..network import Network
+from ..pruning import names_read
+from .operators import OPERATORS, OnnxNode, TorchOp, operator, tensor_of
+
+# The inputs whose values decide what is run, or a result's shape.
+_DECIDING = {
+    "Compress": [1],
+    "If": [0],
+    "NonMaxSuppression": [0, 1],
+    "NonZero": [0],
+    "RoiAlign": [1],
+}
+# How many boxes are compared with each other at once.
+_NMS_BLOCK = 1024
+
+
+def require_supported(graph: GraphProto) -> None:
+    unknown = {
+        f"{node.domain}.{node.op_type}".lstrip(".")
+        for node in _nested_nodes(graph)
+        if node.op_type not in (*OPERATORS, "If") or node.domain not in ("", "ai.onnx")
+    }
+    if unknown:
+        raise ModelError(
+            f"the torch engine does not support the operator {', '.join(sorted(unknown))}; "
+            "use the tensorrt or onnxruntime engine"
+        )
+
+
+def needs_eager_runner(network: Network) -> bool:
+    """Whether the pixels decide a branch or a shape, so that no CUDA graph can capture it."""
+    if network.operators.isdisjoint(_DECIDING):
+        return False
+    live = {network.input.name}
+    for node in _nested_nodes(network.model.graph):
+        if node.op_type in ("Shape", "Size") or live.isdisjoint(names_read(node)):
+            continue
+        has_ratio = any(item.name == "sampling_ratio" and item.i > 0 for item in node.attribute)
+        deciding = [] if has_ratio else _DECIDING.get(node.op_type, [])
+        if any(node.input[index] in live for index in deciding):
+            return True
+        live.update(filter(None, node.output))
+    return False
+
+
+def _nested_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _nested_nodes(attribute.g)
+        yield node
+
+
+def nodes_taken(
+    nodes: Iterable[NodeProto], known: Mapping[str, Tensor | None]
+) -> Iterator[NodeProto]:
+    """With each If replaced by the branch that `known`, which grows meanwhile, chooses."""
+    for node in nodes:
+        if node.op_type == "If":
+            condition = known.get(node.input[0])
+            OnnxNode(node, 0, [], []).require(condition is not None, "a condition on the image")
+            wanted = "then_branch" if condition else "else_branch"
+            [branch] = (item.g for item in node.attribute if item.name == wanted)
+            yield from nodes_taken(_inlined(branch, node, f"{node.output[0]}/{wanted}"), known)
+        elif all(node.output):
+            yield node
+        else:
+            # The empty name stands for an input that is left out, so no result may have it.
+            named = onnx.NodeProto.FromString(node.SerializeToString())
+            while not named.output[-1]:
+                del named.output[-1]
+            last = named.output[-1]
+            named.output[:] = [name or f"{last}/{i}" for i, name in enumerate(named.output)]
+            yield named
+
+
+def _inlined(branch: GraphProto, node: NodeProto, prefix: str) -> list[NodeProto]:
+    """A branch's values get new names, since another branch may use the same."""
+    branch = GraphProto.FromString(branch.SerializeToString())
+    nodes = [helper.make_node("Constant", [], [c.name], value=c) for c in branch.initializer]
+    nodes += branch.node
+    own = {name: f"{prefix}/{name}" for each in nodes for name in each.output if name}
+    _rename(nodes, branch, own)
+    results = zip(branch.output, node.output, strict=True)
+    return nodes + [helper.make_node("Identity", [value.name], [name]) for value, name in results]
+
+
+def _rename(nodes: Iterable[NodeProto], graph: GraphProto, names: Mapping[str, str]) -> None:
+    for node in nodes:
+        for values in node.input, node.output:
+            values[:] = [names.get(name, name) for name in values]
+        for attribute in node.attribute:
+            _rename(attribute.g.node, attribute.g, names)
+    for output in graph.output:
+        output.name = names.get(output.name, output.name)
+
+
+@operator("Constant")
+def _constant(node: OnnxNode) -> TorchOp:
+    kind = node.proto.attribute[0].name
+    node.require(kind == "value" or kind.startswith(("value_float", "value_int")), kind)
+    value = node.attribute(kind)
+    result = tensor_of(value) if kind == "value" else torch.tensor(value)
+    return lambda: result
+
+
+@operator("NonZero")
+def _non_zero(node: OnnxNode) -> TorchOp:
+    x = node.constant_tensor(0)
+    return lambda: torch.atleast_1d(x).nonzero().T
+
+
+@operator("Compress")
+def _compress(node: OnnxNode) -> TorchOp:
+    kept, axis = node.constant_tensor(1).to(node.device).nonzero()[:, 0], node.attribute("axis")
+    return lambda x: x.flatten()[kept] if axis is None else x.index_select(axis, kept)
+
+
+@operator("NonMaxSuppression")
+def _non_max_suppression(node: OnnxNode) -> TorchOp:
+    boxes, scores = (node.constant_tensor(index).to(node.device) for index in (0, 1))
+    limit, overlap = node.number(2, default=0), node.number(3, default=0)
+    threshold = node.number(4, default=-torch.inf)
+    first, second = boxes.split(2, -1)
+    if node.attribute("center_point_box"):
+        first, second = first - second / 2, first + second / 2
+    corners = torch.cat([first.minimum(second), first.maximum(second)], -1)
+
+    def suppress() -> Tensor:
+        found = [torch.empty((0, 3), dtype=torch.int64, device=node.device)]
+        ranked, order = scores.sort(descending=True, stable=True)
+        for image, counts in enumerate((ranked > threshold).sum(-1).tolist()):
+            for label, count in enumerate(counts):
+                kept = _survivors(corners[image], order[image, label, :count], overlap, limit)
+                columns = torch.full_like(kept, image), torch.full_like(kept, label), kept
+                found.append(torch.stack(columns, 1))
+        return torch.cat(found)
+
+    return suppress
+
+
+def _survivors(corners: Tensor, order: Tensor, overlap: float, limit: int) -> Tensor:
+    """Greedy NMS, a block of boxes at a time."""
+    kept = order[:0]
+    for block in order.split(_NMS_BLOCK):
+        if len(kept) >= limit:
+            break
+        block = block[~(_overlaps(corners[kept], corners[block]) > overlap).any(0)]
+        beats = (_overlaps(corners[block], corners[block]) > overlap).triu(1)
+        # A box survives unless a better survivor beats it. Each round settles at least one more.
+        alive = torch.ones_like(block, dtype=torch.bool)
+        while not alive.equal(following := ~(beats & alive[:, None]).any(0)):
+            alive = following
+        kept = torch.cat([kept, block[alive]])
+    return kept[:limit]
+
+
+def _overlaps(a: Tensor, b: Tensor) -> Tensor:
+    a = a[:, None]
+    both = (a[..., 2:].minimum(b[:, 2:]) - a[..., :2].maximum(b[:, :2])).clamp(min=0).prod(-1)
+    areas = [(each[..., 2:] - each[..., :2]).prod(-1) for each in (a, b)]
+    return both / (areas[0] + areas[1] - both)
