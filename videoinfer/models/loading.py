@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 
 from .. import engines
 from ..devices.base import Device, Stream
 from ..devices.gpu import GpuDevice
 from ..engines.base import Engine, EngineOptions
-from ..engines.network import InputSpec
+from ..engines.network import InputSpec, Precision
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
 from .engine_check import EngineCheck
@@ -139,7 +138,7 @@ class OnnxModel:
         closing: threading.Event,
         on_engine: Callable[[], None] = lambda: None,
     ) -> LoadedModel:
-        """On the first of the candidate engines that can run it."""
+        """On the first of the candidate engines that can run it, or failing those on the CPU."""
         spec, info = self._file.spec, self.info
         own, chosen = info.settings.engine, self._file.engine_choice
         if own and not spec.settings.engine:
@@ -156,10 +155,12 @@ class OnnxModel:
             return LoadedModel(spec.file, info, self.reference, device)
         wants_check = info.settings.check_engine is not False
         check = EngineCheck(lambda: self.reference, info) if wants_check else None
+        on_gpu = isinstance(device, GpuDevice)
+        attempts: list[tuple[str, Precision | None]] = [(name, None) for name in candidates]
 
-        def model_on(name: str) -> LoadedModel:
-            options = self.options(name, on_gpu=isinstance(device, GpuDevice))
-            options = replace(options, closing=closing)
+        def model_on(name: str, precision: Precision | None) -> LoadedModel:
+            options = self.options(name, on_gpu=on_gpu)
+            options = replace(options, closing=closing, precision=precision or options.precision)
             key, reading = (self.network.digest, name, options), self._reading
             if key in reading.failures:
                 raise reading.failures[key]
@@ -188,17 +189,31 @@ class OnnxModel:
                     with streams[0].lock, device.activate():
                         found = check.run(engine, streams[0])
             if check:
-                check.require_agreement(engine, found)
+                try:
+                    check.require_agreement(engine, found)
+                except ModelError:
+                    # Some networks overflow in fp16, which no look at their graphs can tell.
+                    is_halved = engine.precision == "fp16" and self.network.can_halve
+                    if is_halved and not (precision or info.settings.precision):
+                        attempts.append((name, "fp32"))
+                    raise
             return model
 
-        for name, following in pairwise(candidates):
+        is_auto = engines.EngineChoice.parse(own or chosen).engine == "auto"
+        may_leave_gpu = on_gpu and is_auto and not device.copies.require_zero_copy
+        while attempts:
+            name, precision = attempts.pop(0)
             try:
-                return model_on(name)
+                return model_on(name, precision)
             except VideoInferError as error:
-                if closing.is_set():
+                is_refusal = isinstance(error, ModelError)
+                if closing.is_set() or not (attempts or (may_leave_gpu and is_refusal)):
                     raise
+                following = "ONNX Runtime on the CPU, which is slow,"
+                if attempts:
+                    following = " in ".join(filter(None, attempts[0]))
                 log.warning("%s: using %s in place of %s. %s", spec.file, following, name, error)
-        return model_on(candidates[-1])
+        return LoadedModel(spec.file, info, self.reference, device)
 
 
 @contextmanager
