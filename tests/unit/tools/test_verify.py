@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import videoinfer as vi
 from tests.conftest import _backend
 from tests.fakes.emulated_gpu import EmulatedStream
-from tests.support import networks
+from tests.support import detectors, networks
 from tests.support.clips import Clip
 from videoinfer import devices, engines
 from videoinfer.cli import app
@@ -44,8 +44,18 @@ def differing(*arguments):
     return [stage.name for stage in compare(*arguments).differing]
 
 
+TASKS_OF_HEADS = {"dbnet": "obb", "heatmap": "pose", "simcc": "pose", "sigmoid_detr": "detect"}
+EXPORTS = {
+    "nms": detectors.ultralytics,
+    "official": detectors.official_detr,
+    "ssd": lambda: detectors.torchvision("ssd"),
+}
+
+
 def made_up(task):
-    """A network with a task's outputs, which are the same for every image."""
+    """A network with a task's or a head's outputs. Most are the same for every image."""
+    if task in EXPORTS:
+        return EXPORTS[task]()
     random = np.random.default_rng(0)
     boxes = np.array([[x, y, 14, 14, 0.9, 0.1] for x in (12, 32, 52) for y in (22, 42)])
     boxes = np.vstack([boxes, np.zeros((78, 6))])
@@ -55,9 +65,19 @@ def made_up(task):
         "segment": [np.hstack([boxes, np.ones((84, 2))]).T, random.normal(size=(2, 16, 16))],
         "semantic": [np.stack([np.tri(16, k=4), np.full((16, 16), 0.5)])],
         "classify": [np.array([2.0, -1.0])],
+        "obb": [np.hstack([boxes * [1, 1, 1, 0.5, 1, 1], np.full((84, 1), 0.5)]).T],
+        "dbnet": [np.pad(np.full((1, 8, 40), 0.9), [(0, 0), (28, 28), (12, 12)])],
+        "text": [np.eye(3)[[0, 1, 0, 2, 2, 0, 1, 0]] * 0.97 + 0.01],
+        "depth": [1 + np.tri(64)],
+        "heatmap": [np.pad(np.full((2, 1, 1), 0.9), [(0, 0), (5, 10), (9, 6)])],
+        "simcc": [np.eye(128)[[30, 90]]] * 2,
+        "sigmoid_detr": [boxes[:, 4:] * 6 - 3, boxes[:, :4] / 64],
     }.get(task, [random.normal(size=8)])
     settings = {"task": task, "names": ["a", "b"], "masks": True, "keypoint_shape": [2, 3]}
     settings["std"] = [1, 1, 1]
+    if task in TASKS_OF_HEADS:
+        settings |= {"task": TASKS_OF_HEADS[task], "head": task}
+        settings["names"] = settings["names"][: 2 if task == "sigmoid_detr" else 1]
     return networks.answering(outputs, metadata={"videoinfer": json.dumps(settings)})
 
 
@@ -99,7 +119,14 @@ def spoil_kernel(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("task", "detect pose segment semantic classify embed raw".split())
+@pytest.mark.parametrize(
+    "task",
+    [
+        *"detect pose segment semantic classify embed raw obb text depth".split(),
+        *TASKS_OF_HEADS,
+        *EXPORTS,
+    ],
+)
 def test_every_task_agrees(each_device, model_for, clip, task):
     engine = "torch" if each_device["device"] == "cpu" else each_device["engine"]
     report = compare(model_for(task), clip, each_device | {"engine": engine}, frames=2)
@@ -152,6 +179,12 @@ def only_the_first_row(output):
         ("detect", only_the_first_row),
         ("pose", field(6, 3)),
         ("segment", field(6, -1)),
+        ("obb", field(6, 1)),
+        ("dbnet", lambda output: np.roll(output, 5, axis=2)),
+        ("text", lambda output: output[..., [0, 2, 1]]),
+        ("depth", lambda output: output * 1.3),
+        ("heatmap", lambda output: np.roll(output, 2, axis=2)),
+        ("sigmoid_detr", lambda output: output - 1),
         ("semantic", lambda output: output[:, ::-1]),
         ("classify", lambda output: output[:, ::-1]),
         ("embed", lambda output: output + 0.2),

@@ -26,8 +26,10 @@ from .base import (
     GpuBatch,
     Selection,
     SharedTask,
+    Task,
     class_names,
     require_floats,
+    task_class,
     wanted_classes,
 )
 
@@ -60,6 +62,7 @@ class Nms:
 
     Attributes:
         max_objects: The length of a table.
+        user_limit: The setting `max_objects`, which is that length too unless there is a tail.
         wanted: For each class, whether it goes into the tables.
     """
 
@@ -71,7 +74,7 @@ class Nms:
         self.agnostic = bool(settings.agnostic_nms)
         self.suppresses = bool(needs_nms or self.agnostic or tail)
         self.iou_limit = nms_iou(settings) if self.suppresses else _NO_SUPPRESSION
-        self.max_objects = self._user_limit = settings.max_objects or DEFAULT_MAX_OBJECTS
+        self.max_objects = self.user_limit = settings.max_objects or DEFAULT_MAX_OBJECTS
         self.wanted = self._user_classes = wanted_classes(names, settings.labels)
         self.replaces_tail = tail is not None
         if tail:
@@ -106,7 +109,7 @@ class Nms:
             log.warning(
                 "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
                 self.name,
-                self._user_limit,
+                self.user_limit,
             )
 
     def found(
@@ -137,7 +140,7 @@ def _narrowed(real: Array, classes: Array, by_row: Sequence[Nms]) -> tuple[Array
     """Which lines each row's labels and limit leave, and whether the limit has left any out."""
     wanted = np.stack([nms._user_classes for nms in by_row])
     real = real & (np.take_along_axis(wanted, np.where(real, classes, 0).astype(int), 1) > 0)
-    fits = real.cumsum(axis=1) <= np.array([[nms._user_limit] for nms in by_row])
+    fits = real.cumsum(axis=1) <= np.array([[nms.user_limit] for nms in by_row])
     return real & fits, np.count_nonzero(real & ~fits, axis=1)
 
 
@@ -146,6 +149,14 @@ class DetectTask(SharedTask):
 
     finds_objects = True
     uses: tuple[str, ...] = ("head", "names", "confidence", "labels", "max_objects", "agnostic_nms")
+
+    @classmethod
+    def for_outputs(cls, probe: ProbeOutputs) -> type[Task]:
+        """This is the task of a model that sets none, so it may turn out to be RTMPose."""
+        settings, names = probe.settings, set(probe.output_names)
+        if settings.task == "detect" and not settings.head and names == {"simcc_x", "simcc_y"}:
+            return task_class(Settings(task="pose", head="simcc"))
+        return cls
 
     def __init__(self, probe: ProbeOutputs) -> None:
         name, tail = probe.settings.head or recognise_head(probe), probe.notes.tail

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from ...models.tasks.semantic import LabelMapTask, differing_share
 from ...models.tasks.top_down import TopDownTask
 from ...results import Objects, Prediction
 from ...util.boxes import areas, shared_areas
+from ...util.oriented import corner_distances
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ DECODER_LEVELS = 24.0, 1.0
 _MIN_BOXES, _MAX_BOXES = 10, 200
 # fp16 may round such a score to nothing.
 _NO_SCORE = 1e-4
+# A character whose probability is this far below 1 may come out otherwise.
+_MIN_DOUBT = 0.3
 
 
 class Comparison(ABC):
@@ -233,7 +237,7 @@ class ResultComparison(Comparison):
             floor, iou_limit = self._task.confidence, 1.0
         else:
             nms = cast(DetectTask, self._task).nms
-            is_full, iou_limit = len(others) == nms.max_objects, nms.iou_limit
+            is_full, iou_limit = len(others) in (nms.max_objects, nms.user_limit), nms.iou_limit
             floor = others.confidence.min() if is_full else nms.confidence
         verdicts: list[Verdict] = []
         for index, (box, score) in enumerate(zip(own.xyxy, own.confidence, strict=True)):
@@ -262,6 +266,10 @@ class ResultComparison(Comparison):
             shift, change = gaps[is_seen, :2].max(initial=0), gaps[:, 2].max()
             if not (shift <= slack and change <= self._tolerance.score):
                 return f"keypoints that are off by {shift:.1f} pixels and {change:.2f} in score"
+        if own.obb is not None and match.obb is not None:
+            shift = corner_distances(own.obb, match.obb)[0]
+            if not shift <= slack:
+                return f"an oriented box whose corners are off by {shift:.1f} pixels"
         if own.masks is not None and match.masks is not None:
             ours, theirs = own.masks[0].to_array(), match.masks[0].to_array()
             differing, covered = np.count_nonzero(ours ^ theirs), np.count_nonzero(ours | theirs)
@@ -273,6 +281,8 @@ class ResultComparison(Comparison):
         task = self._task.settings.task
         if task == "classify":
             return self._classes(found, expected)
+        if task == "text":
+            return self._texts(found, expected)
         if task == "semantic":
             return self._shares(found, expected)
         if task == "depth" and found and expected:
@@ -304,6 +314,20 @@ class ResultComparison(Comparison):
                 if gap > self._tolerance.score * max(1, abs(score)):
                     return "wrong", difference
         return _SAME if found.get("label") == expected.get("label") else ("tie", difference)
+
+    def _texts(self, found: Prediction, expected: Prediction) -> Verdict:
+        (ours, score), (theirs, their_score) = (
+            (answer.get("text", ""), answer.get("score", 0)) for answer in (found, expected)
+        )
+        difference = f"it reads {ours!r} {score:.2f}, the reference {theirs!r} {their_score:.2f}"
+        if ours == theirs:
+            is_close = abs(score - their_score) <= self._tolerance.score
+            return _SAME if is_close else ("wrong", difference)
+        # Noise may change as many characters as either side can be unsure of.
+        edits = SequenceMatcher(None, ours, theirs).get_opcodes()
+        changed = sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal")
+        doubt = max((1 - score) * len(ours), (1 - their_score) * len(theirs))
+        return "tie" if changed <= doubt / _MIN_DOUBT else "wrong", difference
 
     def _shares(self, found: Prediction, expected: Prediction) -> Verdict:
         for label in {**expected["shares"], **found["shares"]}:
