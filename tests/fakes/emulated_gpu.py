@@ -32,6 +32,8 @@ def _library(file, half):
     with tempfile.TemporaryDirectory() as folder:
         target = f"{folder}/{file}.so"
         command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", target]
+        # Or all libraries would share an inline function's `__shared__`, at the first one's size.
+        command.append("-fno-gnu-unique")
         subprocess.run(command, input=header + source + exports, text=True, check=True)
         return ctypes.CDLL(target), "__syncthreads" in source
 
