@@ -62,6 +62,7 @@ nav:
       - reference/http.md
       - reference/models.md
       - reference/tasks.md
+      - reference/heads.md
       - reference/formats.md
       - reference/glossary.md
   - Behaviour in detail:
