@@ -33,7 +33,7 @@ def _pipeline_flags(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="ONNX file, built engine or hf:org/repo/file.onnx. Default: DETR."),
+        typer.Option(help="ONNX file, built engine or hf:org/repo. Default: DETR."),
     ] = None,
     graph: Annotated[
         Path | None,

@@ -46,23 +46,34 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
+        self._is_unreachable = False
 
     def download_if_present(self, file: str) -> Path | None:
-        from huggingface_hub.errors import EntryNotFoundError
+        """Call it after a `download`. Without a network, what is not in the cache is absent."""
+        from huggingface_hub import errors, try_to_load_from_cache
 
+        # The cache knows which files a commit lacks, but a download would ask the hub again.
+        if cached := try_to_load_from_cache(self.name, file, revision=self.revision):
+            return Path(cached) if isinstance(cached, str) else None
         try:
             return self.download(file)
         except ModelError as error:
-            # Without a network, a file that is not in the cache counts as absent.
-            if isinstance(error.__cause__, EntryNotFoundError):
-                return None
-            raise
+            if not isinstance(cause := error.__cause__, errors.EntryNotFoundError):
+                raise
+            if isinstance(cause, errors.LocalEntryNotFoundError) and (_status(cause) or 500) >= 500:
+                # The client tries for over 20 seconds, and would do so for each file.
+                self._is_unreachable = True
+            return None
 
     def download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            path = Path(hf_hub_download(self.name, file, revision=self.revision))
+            path = Path(
+                hf_hub_download(
+                    self.name, file, revision=self.revision, local_files_only=self._is_unreachable
+                )
+            )
         except Exception as error:  # From the hub's client, its HTTP library and the disk.
             raise ModelError(
                 f"cannot fetch {file} from {self.name} on Hugging Face: {self._explained(error)}"
@@ -84,8 +95,7 @@ class Repository:
         if isinstance(error, errors.RevisionNotFoundError):
             return f"it has no branch, tag or commit {self.revision!r}. See {page}/commits."
         if isinstance(error, errors.LocalEntryNotFoundError):
-            response = getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) in (401, 403):
+            if _status(error) in (401, 403):
                 return f"access is refused. If it is gated, accept its terms at {page}; {log_in}."
             return (
                 "it is not in the cache, and the hub cannot be reached. Check the network, and "
@@ -94,3 +104,8 @@ class Repository:
         if isinstance(error, errors.EntryNotFoundError):
             return f"it has no such file. See {page}/tree/{self.revision or 'main'}."
         return str(error).strip().partition("\n")[0]
+
+
+def _status(error: BaseException) -> int | None:
+    """The hub's HTTP status, if it is an answer that made the client turn to its cache."""
+    return getattr(getattr(error.__cause__, "response", None), "status_code", None)

@@ -31,7 +31,7 @@ class Model:
     """A loaded model that batches the images committed to it from any number of threads.
 
     Args:
-        file: An ONNX file, a built engine, `hf:org/repo/file.onnx` or a built-in name.
+        file: An ONNX file, a built engine, `hf:org/repo`, a file there, or a built-in name.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
         **settings: Those of docs/reference/models.md, such as `confidence=0.4`.

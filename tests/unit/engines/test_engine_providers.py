@@ -161,7 +161,7 @@ def test_only_the_user_gives_a_provider_options(tmp_path, monkeypatch):
     inside = networks.answering([[1.0]], metadata={"videoinfer": settings})
     beside = networks.save(networks.colour_classifier(), tmp_path / "m.onnx")
     beside.with_suffix(".json").write_text(settings)
-    monkeypatch.setattr(hub, "_download", lambda repository, name: tmp_path / name)
+    monkeypatch.setattr(hub, "_downloaded", lambda repository, name: tmp_path / name)
     for file in (networks.save(inside, tmp_path / "inside.onnx"), "hf:org/repo/m.onnx"):
         with pytest.raises(vi.SettingsError, match="options cannot come from"):
             vi.Model(file, device="cpu")

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
-from tests.support import clips, networks
+from tests.support import networks
 from videoinfer.devices.base import CpuDevice
 from videoinfer.engines.base import InputSpec
-from videoinfer.models import hub
 from videoinfer.models.loaded import InputSizes
 from videoinfer.models.loading import load_model
 from videoinfer.models.settings import Settings
@@ -163,25 +162,6 @@ def test_files_that_are_not_models(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(vi.ModelError, match=f"{name}: .*{message}"):
         vi.Model(tmp_path / name, device="cpu")
-
-
-def test_a_hub_model_comes_with_its_settings_file(shapes_model, tmp_path, monkeypatch):
-    repository = {
-        "onnx/m.onnx": shapes_model.read_bytes(),
-        "onnx/m.json": b'{"name": "from the hub"}',
-    }
-
-    def download(repo_id, filename, revision):
-        assert repo_id == "org/repo"
-        (tmp_path / "onnx").mkdir(exist_ok=True)
-        (tmp_path / filename).write_bytes(repository[filename])
-        return tmp_path / filename
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with vi.Model("hf:org/repo/onnx/m.onnx", device="cpu") as model:
-        assert set(model.commit(clips.Clip().shown(0)).result().objects.models) == {"from the hub"}
-    with pytest.raises(vi.ModelError, match=r"cannot fetch other\.onnx from org/repo"):
-        hub.model_path("hf:org/repo/other.onnx")
 
 
 def test_settings_take_numpy_values_and_single_labels():

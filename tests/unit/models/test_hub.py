@@ -1,0 +1,181 @@
+"""Models by name, from a hub on this machine. Real exports are in system/test_hub_export.py."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+import videoinfer as vi
+from tests.fakes.hub import fake_hub
+from tests.support import exports
+from videoinfer.models import hub_export
+from videoinfer.models.hub import model_path
+from videoinfer.models.repository import HubName
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with fake_hub(monkeypatch, tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A folder as transformers saves it."""
+    path = exports.write(tmp_path / "checkpoint", exports.channel_means(), name="model.safetensors")
+    return path.parent
+
+
+@pytest.fixture
+def exported(monkeypatch):
+    """The sources that were given to an export, which only names its source."""
+    sources = []
+
+    def export(folder, source, while_waiting):
+        assert (folder / "model.safetensors").is_file()
+        sources.append(source)
+        return source.encode()
+
+    monkeypatch.setattr(hub_export, "_in_child", export)
+    monkeypatch.setattr(hub_export, "find_spec", lambda name: True)
+    return sources
+
+
+def label_of(file):
+    with vi.Model(file, device="cpu") as model:
+        result = model.commit(np.full((8, 8, 3), 255, np.uint8)).result()
+    return result.attributes["model"]["label"]
+
+
+@pytest.mark.parametrize(
+    ("text", "revision", "file"),
+    [
+        ("hf:org/a.b", None, None),
+        ("hf:org/a.b@v1.0", "v1.0", None),
+        ("hf:org/a.b@refs/pr/3", "refs/pr/3", None),
+        ("hf:org/a.b/onnx/m.onnx", None, "onnx/m.onnx"),
+        ("hf:org/a.b@v1/onnx/m.onnx", "v1", "onnx/m.onnx"),
+        ("hf:org/a.b@refs/pr/3/m.onnx", "refs/pr/3", "m.onnx"),
+        ("hf:org/a.b/onnx/m.onnx@v1", "v1", "onnx/m.onnx"),
+    ],
+)
+def test_how_a_name_is_written(text, revision, file):
+    assert HubName.parse(text) == ("org/a.b", revision, file)
+
+
+@pytest.mark.parametrize("text", ["hf:", "hf:repo", "hf:org/repo@", "hf:org/repo/../m.onnx"])
+def test_a_wrongly_written_name_is_refused(text):
+    with pytest.raises(vi.ModelError, match="is written hf:org/repo"):
+        vi.Model(text, device="cpu")
+
+
+def test_a_file_comes_with_its_weights_and_configs_from_its_revision(hub, tmp_path):
+    def push(gains):
+        shutil.rmtree(folder := tmp_path / "repository", ignore_errors=True)
+        model = exports.channel_means(gains=gains)
+        path = exports.write(folder, model, name="onnx/model.onnx")
+        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+        return hub.push("org/repo", folder)
+
+    first = push([1, 1, 1])
+    assert label_of("hf:org/repo/onnx/model.onnx") == "blüe"
+    push([9, 1, 1])
+    assert label_of("hf:org/repo/onnx/model.onnx") == "red"
+    hub.requests.clear()
+    assert label_of(f"hf:org/repo@{first}/onnx/model.onnx") == "blüe"
+    assert not hub.requests
+
+
+def test_a_file_comes_with_its_settings_file(hub, checkpoint):
+    path = exports.write(checkpoint, exports.channel_means(), name="onnx/model.onnx")
+    path.with_suffix(".json").write_text('{"names": ["a", "b", "c"]}')
+    hub.push("org/repo", checkpoint)
+    assert label_of("hf:org/repo/onnx/model.onnx") == "c"
+
+
+def test_a_hub_that_is_down_is_not_asked_for_each_file(hub, checkpoint, tmp_path):
+    exports.write(checkpoint, exports.channel_means())
+    hub.push("org/repo", checkpoint)
+    assert label_of("hf:org/repo/model.onnx") == "blüe"
+    shutil.rmtree(tmp_path / "hub-cache/models--org--repo/.no_exist")
+    hub.is_down = True
+    hub.requests.clear()
+    assert label_of("hf:org/repo/model.onnx") == "blüe"
+    assert {path.rpartition("/")[2] for path in hub.requests} == {"model.onnx", "model.json"}
+
+
+def test_a_repository_is_exported_once_and_then_needs_no_hub(hub, checkpoint, exported):
+    first = hub.push("org/repo", checkpoint)
+    with ThreadPoolExecutor(2) as threads:
+        [path] = set(threads.map(model_path, ["hf:org/repo", "hf:org/repo@main"]))
+    assert exported == [path.read_text()] == [f"org/repo@{first}"]
+    (checkpoint / "README.md").write_text("Newer")
+    second = hub.push("org/repo", checkpoint)
+    hub.requests.clear()
+    assert model_path("hf:org/repo") == path and not hub.requests
+    assert model_path(f"hf:org/repo@{second}").read_text() == f"org/repo@{second}"
+
+
+def test_neither_code_nor_a_needless_pickle_is_fetched(hub, checkpoint, exported):
+    for name in "modeling.py", "pytorch_model.bin":
+        (checkpoint / name).write_text("unused")
+    hub.push("org/repo", checkpoint)
+    model_path("hf:org/repo")
+    assert not [path for path in hub.requests if path.endswith((".py", ".bin"))]
+
+
+def test_the_default_model_is_pinned(hub):
+    with pytest.raises(vi.ModelError):
+        model_path("detr-resnet-50")
+    commit = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
+    assert f"/facebook/detr-resnet-50/resolve/{commit}/model.safetensors" in hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("org/gated", "Accept its terms at https://huggingface.co/org/gated.*hf auth login"),
+        ("org/gated/model.onnx", "is gated.*HF_TOKEN"),
+        ("org/absent", "no such repository"),
+        ("org/repo@v9", "no branch, tag or commit 'v9'"),
+        ("org/repo/other.onnx", "no such file"),
+    ],
+)
+def test_a_refusal_says_what_to_do(hub, checkpoint, name, message):
+    hub.push("org/repo", checkpoint)
+    hub.gated.add("org/gated")
+    with pytest.raises(vi.ModelError, match=message):
+        vi.Model(f"hf:{name}", device="cpu")
+
+
+def test_a_missing_extra_is_named_before_the_weights_are_fetched(hub, checkpoint, monkeypatch):
+    hub.push("org/repo", checkpoint)
+    monkeypatch.setattr(hub_export, "find_spec", lambda name: name != "transformers")
+    with pytest.raises(vi.ModelError, match=r"needs transformers.*install 'videoinfer\[hub\]'"):
+        model_path("hf:org/repo")
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2ForCausalLM"]}, "What can be exported"),
+        ({"library": "other"}, "no model of transformers or timm"),
+        (exports.CONFIG | {"quantization_config": {"bits": 4}}, "quantised"),
+    ],
+)
+def test_other_kinds_of_model_are_refused(hub, checkpoint, exported, config, message):
+    (checkpoint / "config.json").write_text(json.dumps(config))
+    hub.push("org/repo", checkpoint)
+    with pytest.raises(vi.ModelError, match=message):
+        model_path("hf:org/repo")
+
+
+def test_a_repository_of_onnx_files_says_to_name_one(hub, checkpoint, exported):
+    (checkpoint / "model.safetensors").unlink()
+    hub.push("org/repo", checkpoint)
+    with pytest.raises(vi.ModelError, match=r"as in hf:org/repo/onnx/model\.onnx"):
+        model_path("hf:org/repo")
