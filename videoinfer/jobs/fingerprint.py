@@ -59,6 +59,8 @@ class Fingerprints:
             given = not_default(model.given).items()
             settings = {key: value for key, value in given if key not in _SPEED_SETTINGS}
             described["model"] = [model.digest, settings]
+            if model.exported:
+                described["exported"] = model.exported
             if node.model.custom_head:
                 described["head"] = self._plugin(node.model.custom_head)
         elif isinstance(node, Rule):

@@ -8,7 +8,7 @@ import threading
 import weakref
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -165,6 +165,7 @@ class ModelInfo:
         fingerprint: Equal for two models only if their weights and preprocessing are.
         digest: Of its file.
         given: What the caller and its settings file say, without what its own file says.
+        exported: The settings that depend on its exporter's files, which `digest` does not cover.
         data_files: Its external data, as it was read.
     """
 
@@ -175,6 +176,7 @@ class ModelInfo:
     fingerprint: str
     digest: str
     given: Settings
+    exported: Mapping[str, object]
     data_files: Stamps = ()
 
     @property

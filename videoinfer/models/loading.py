@@ -107,7 +107,7 @@ class OnnxModel:
     def __init__(self, file: ModelFile, threads: int, reading: OnnxReading | None = None) -> None:
         self._threads, reading = threads, reading or OnnxReading(file.path)
         described = file.with_exported(reading.network)
-        if described.may_predate_exported(reading.network):
+        if described.is_described_in_full(reading.network):
             with suppress(ModelError, SettingsError):
                 self._describe(file, reading)
                 described.warn_of_unapplied(self.info.settings)

@@ -74,23 +74,27 @@ class ModelFile:
         from_hub = self.spec.file.startswith("hf:")
         return replace(self, exported=read_exported(network, self.path, from_hub=from_hub))
 
-    def may_predate_exported(self, network: Network) -> bool:
-        """Whether the user's settings are such as a model needed before exporters were read.
+    def is_described_in_full(self, network: Network) -> bool:
+        """Whether the user's settings need nothing of the exporter's, and so stand alone.
 
-        If they do suffice, they are still all that counts, so that its results stay as they were.
+        Results and embeddings that were made with them then hold, whatever lies beside the model.
         """
         if not self.exported or self.exported.source:
             return False
-        given = self.spec.settings.over(sidecar_settings(self.path))
+        given, said = self.spec.settings.over(sidecar_settings(self.path)), self.exported.settings
         if given.output or given.short_side:
             return False
-        if self.spec.custom_head or given.task == "raw" or given.head == "detr":
+        if self.legacy or given.head == "detr":
             return True
+        is_normalized = bool(given.mean or given.std or given.scale)
+        if self.spec.custom_head or given.task == "raw":
+            return is_normalized or not any(said.get("mean") or ())
         if given.task in (None, "detect"):
-            return self.exported.settings.get("head") == "detr" and bool(given.names)
-        is_normalized = given.mean or given.std or given.scale or self.legacy
-        is_pooled = next(iter(network.outputs)) != HIDDEN_STATE
-        return given.task in ("classify", "embed", "semantic") and bool(is_normalized) and is_pooled
+            return said.get("head") == "detr" and bool(given.names)
+        if given.task in ("classify", "embed"):
+            is_pooled = next(iter(network.outputs)) != HIDDEN_STATE
+            return is_normalized and is_pooled and bool(given.size or network.input.height)
+        return given.task == "semantic" and is_normalized
 
     def warn_of_unapplied(self, final: Settings) -> None:
         """For a model that is read without what its exporter has said."""
@@ -175,11 +179,16 @@ class ModelFile:
             # Each version of PyTorch exports the same weights as other bytes.
             digest = hashlib.sha256(self.exported.source.encode()).hexdigest()
         data_files = file.data_files if isinstance(file, Network) else ()
+        if self.exported and self.exported.pooling:
+            geometry += (self.exported.pooling,)
         recipe = repr((digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
         given = spec.settings.over(beside).over(Settings(name=self.path.stem))
-        return ModelInfo(sizes, preprocess, task, row_bytes, fingerprint, digest, given, data_files)
+        exported = self.exported.in_force(final) if self.exported else {}
+        return ModelInfo(
+            sizes, preprocess, task, row_bytes, fingerprint, digest, given, exported, data_files
+        )
 
 
 def _check_outputs(probe: ProbeOutputs, task: Task) -> None:

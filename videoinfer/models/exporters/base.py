@@ -75,6 +75,11 @@ class Exported(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             settings = settings.over(Settings(stride=max(settings.size)))
         return settings
 
+    def in_force(self, final: Settings) -> dict[str, Any]:
+        """The settings that it speaks of, as they have turned out: the user's may have won."""
+        values = {key: value for key, value in not_default(final).items() if key in self.settings}
+        return values | ({"pooling": self.pooling} if self.pooling else {})
+
 
 def read_json(path: Path) -> Any:
     try:
