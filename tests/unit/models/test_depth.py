@@ -5,10 +5,12 @@ import json
 
 import cv2
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import videoinfer as vi
 from tests.support import networks, scenes, tasks
+from tests.support.jobs import command, records
 from tests.support.running import run_graph
 from tests.support.tasks import run_task
 from videoinfer import devices
@@ -115,6 +117,30 @@ def test_objects_are_measured_in_one_run_on_their_frame(
     assert results[0].attributes["scene"]["map"].to_array().shape[1] == results[0].width
     frames = len(results)
     assert summary["models"]["depth"]["images"] == -(-frames // 2) - (-frames // 10)
+
+
+def test_a_lua_rule_reads_the_depths_of_predicted_objects(
+    red_is_far, shapes_model, videos, tmp_path
+):
+    (tmp_path / "graph.lua").write_text(f"""
+        function graph(stream)
+          stream:infer([[{shapes_model}]], {{ every = 2 }}):track {{ predict = true }}
+            :infer([[{red_is_far}]])
+          stream:infer([[{red_is_far}]], {{ name = "scene" }}):rule(function(frame)
+            for _, found in ipairs(frame.objects) do
+              if found.attributes.depth.median > 10 then found:drop() end
+            end
+            frame:emit("scene", frame.attributes.scene)
+          end)
+        end""")
+    arguments = "--graph", tmp_path / "graph.lua", "--device", "cpu", "--parquet"
+    assert not command("run", videos.folder / "a.mp4", "--out", tmp_path, *arguments).exit_code
+    record = records(tmp_path / "a.mp4.jsonl")[-1]
+    [near], [event] = record["objects"], record["events"]
+    assert near["predicted"] and near["attributes"]["depth"]["median"] == pytest.approx(3, abs=0.5)
+    assert event | {"map": None} == record["attributes"]["scene"] | {"type": "scene"}
+    row = pq.read_table(tmp_path / "a.mp4.parquet").to_pylist()[-1]
+    assert json.loads(row["attributes"]) == near["attributes"]
 
 
 def test_verify_compares_depths(each_device, red_is_far, videos):

@@ -7,6 +7,7 @@ import pytest
 import videoinfer as vi
 from tests.support import networks
 from tests.support.tasks import run_task
+from videoinfer.models.tasks.maps import MapLayout
 
 LABELS = np.random.default_rng(0).integers(4, size=(2, 48, 80))
 NAMES = list("abcd")
@@ -54,6 +55,11 @@ def test_scores_with_their_classes_last(stream):
         assert answer["shares"] == pytest.approx(shares, abs=1e-6)
 
 
+def test_nearly_as_many_classes_as_rows_can_come_last():
+    assert MapLayout.of((128, 128, 133), (512, 512)) == (133, True)
+    assert MapLayout.of((7, 12, 20), (360, 640)) == (7, False)
+
+
 def strongest_colour():
     op = networks.Builder()
     scores = op("Conv", "images", op.constant(np.diag([1, 1, 1.1]).reshape(3, 3, 1, 1)))
@@ -63,12 +69,12 @@ def strongest_colour():
     return model
 
 
-def test_a_network_that_ends_in_argmax(each_device, tmp_path):
+def test_a_network_that_ends_in_argmax(backend, tmp_path):
     path = networks.save(strongest_colour(), tmp_path / "net.onnx")
     image = np.zeros((16, 16, 3), np.uint8)
     image[:4, :, 0] = image[4:, :, 2] = 200
-    with vi.Model(path, names=["red", "green", "blue"], **each_device) as model:
+    with vi.Model(path, names=["red", "green", "blue"], **backend) as model:
         answer = model.commit(image).result().segmentation["net"]
     assert answer == {"shares": {"red": 0.25, "blue": 0.75}}
     with pytest.raises(vi.ModelError, match="the class number 2, but has 2 classes"):
-        vi.Model(path, names=["red", "green"], **each_device)
+        vi.Model(path, names=["red", "green"], **backend)

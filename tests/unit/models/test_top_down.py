@@ -119,6 +119,35 @@ def test_objects_get_their_keypoints_in_the_frame(each_device, spot_finder, scen
         assert result.objects.keypoints is None
 
 
+def test_each_kind_of_object_can_have_a_model_of_its_own(spot_finder, scene):
+    def graph(stream):
+        found = stream.infer(scene[1])
+        for label in ("person", "car"):
+            found.where(label=label).infer(spot_finder)
+
+    [result], _ = run_graph(graph, scene[0], device="cpu")
+    np.testing.assert_allclose(result.objects.keypoints[::2, :, :2], SPOTS, atol=0.1)
+    assert np.isfinite(result.objects.keypoints[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        (lambda s, finder, pose: s.infer(finder).infer(pose).infer(pose), "has one set"),
+        (
+            lambda s, finder, pose: (
+                s.infer(finder).infer(pose).where(label="car").infer(pose, write=False)
+            ),
+            "the same write",
+        ),
+        (lambda s, _, pose: s.infer(pose).infer(pose, write=False), "the keypoints of pose"),
+    ],
+)
+def test_no_node_loses_the_keypoints_of_another(spot_finder, scene, graph, message):
+    with pytest.raises(vi.SettingsError, match=message):
+        run_graph(lambda stream: graph(stream, scene[1], spot_finder), scene[0], device="cpu")
+
+
 def test_a_whole_image_is_one_object(each_device, spot_finder, scene):
     crop = cv2.imread(scene[0], cv2.IMREAD_COLOR_RGB)[:90, :64]
     with vi.Model(spot_finder, **each_device) as model:

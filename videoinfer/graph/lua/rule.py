@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ...depth_map import DepthMap
 from ...errors import SettingsError
 from ..ops.rule import RuleError, RuleFrame, RuleObject
 from .sandbox import Call, Reference, for_lua, keywords, out_of_memory, type_name
@@ -10,7 +11,7 @@ from .state import LuaMemory
 
 RULE_SECONDS = 0.25
 # Too large to copy for every frame.
-_LEFT_OUT = ("tensors", "masks", "map")
+_LEFT_OUT = ("tensors", "masks")
 _NOT_COPIED = ("attributes", "tags", "dropped")
 _OBJECT_FIELDS = [field.name for field in fields(RuleObject) if field.name not in _NOT_COPIED]
 
@@ -88,6 +89,10 @@ def _object_fields(found: RuleObject) -> dict[str, Any]:
 
 def _predictions(predictions: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {
-        name: {key: for_lua(value) for key, value in prediction.items() if key not in _LEFT_OUT}
+        name: {
+            key: for_lua(value)
+            for key, value in prediction.items()
+            if key not in _LEFT_OUT and not isinstance(value, DepthMap)
+        }
         for name, prediction in predictions.items()
     }

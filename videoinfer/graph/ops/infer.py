@@ -8,7 +8,7 @@ import os
 import sys
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
@@ -39,7 +39,7 @@ from .tiles import merge_tiles
 
 _NOT_WITH_SAMPLING = (
     "every chooses frames by their number, so it cannot go with fps or keyframes, except on "
-    "tracked objects"
+    "crops of tracked objects"
 )
 
 _KEEPS = {"classify": ("best", "vote"), "text": ("best", "vote"), "embed": ("vote",)}
@@ -103,10 +103,7 @@ class Infer(Op[InferOptions]):
             rules = [own for _, own, earlier in planner.placed if earlier.shares_state]
             planner.add_step(step, after=max([self.input or 0, *rules]))
         if adds_keypoints:
-            planner.add_step(keypoints := GatherKeypoints(node, model, options, target))
-            if not options.write:
-                planner.add_step(DiscardKeypoints(keypoints.owner), after=sys.maxsize)
-            return target
+            return self._plan_keypoints(planner, self.objects(target), model)
         if not model.task.finds_objects:
             caches = planner.state("answers", identity, TrackAttributeCaches)
             return self._plan_attribute(planner, target, model, caches)
@@ -120,6 +117,27 @@ class Infer(Op[InferOptions]):
         depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
         return ObjectFilter(node, model, depth, target.gate)
 
+    def _plan_keypoints(self, planner: Planner, target: ObjectFilter, model: LoadedModel) -> Target:
+        others = planner.steps_of(GatherKeypoints).values()
+        if self._clashes(target, [other for other in others if other.owner == target.node]):
+            raise self.error(
+                "two nodes give these objects keypoints, and an object has one set; choose each "
+                "node's objects with where, and give both the same write"
+            )
+        planner.add_step(GatherKeypoints(planner.node, model, self.options, target))
+        if not self.options.write:
+            if target.model.settings.task == "pose":
+                raise self.error(
+                    f"write = false would also leave out the keypoints of {target.model.name}"
+                )
+            planner.add_step(DiscardKeypoints(target.node), after=sys.maxsize)
+        return target
+
+    def _clashes(self, target: Target, alike: Sequence["Gather"]) -> bool:
+        """Objects that conditions keep apart may well share a name, such as "colour"."""
+        is_subset = isinstance(target, ObjectFilter) and (target.tests or target.labels is not None)
+        return bool(alike) and not (is_subset and alike[0].options.write == self.options.write)
+
     def _plan_attribute(
         self, planner: Planner, target: Target, model: LoadedModel, caches: TrackAttributeCaches
     ) -> Target:
@@ -128,10 +146,7 @@ class Infer(Op[InferOptions]):
         gather = GatherDepths if measures else GatherPredictions
         step = gather(planner.node, model, self.options, target, name, caches)
         others = planner.steps_of(GatherPredictions).values()
-        alike = [other for other in others if other.attribute == step.attribute]
-        # Objects that conditions keep apart may well share a name, such as "colour".
-        is_subset = isinstance(target, ObjectFilter) and (target.tests or target.labels is not None)
-        if alike and not (is_subset and alike[0].options.write == self.options.write):
+        if self._clashes(target, [other for other in others if other.attribute == step.attribute]):
             raise self.error(f"two nodes give the attribute {name!r}; set name")
         planner.add_step(step)
         if not self.options.write:

@@ -27,7 +27,9 @@ class MapLayout(NamedTuple):
 
         first, last = (shape[0], shape[2]) if len(shape) == 3 else (1, 1)
         usual, other = cls(first, False), cls(last, True)
-        best = other if distortion(other) < distortion(usual) - 0.1 else usual
+        # Strides round each side on its own, but leave a square input's maps square.
+        slack = 0.1 * (size[0] != size[1])
+        best = other if distortion(other) < distortion(usual) - slack else usual
         return best if distortion(best) < 1 else None
 
     def sides(self, shape: Shape) -> HeightWidth:
