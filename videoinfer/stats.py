@@ -50,6 +50,7 @@ class VideoStats(Stats, kw_only=True):
     encoder: str | None = None
     software_reason: str | None = None
     message: str | None = None
+    pixelated: bool | None = None
 
 
 class SourceStats(Stats, kw_only=True):

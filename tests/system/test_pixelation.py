@@ -237,6 +237,7 @@ def test_a_resumed_video_is_covered_as_an_unbroken_one(shapes_model, tmp_path, m
         assert command(*flags, tmp_path / "out").exit_code == (stop_at < 100)
         starts.add(summary(tmp_path / "out")["sources"]["a.mp4"]["resumed_from"])
     assert len(starts) > 1 and canvases == expected
+    assert summary(tmp_path / "out")["sources"]["a.mp4"]["videos"][0]["pixelated"] is True
 
 
 def test_a_checkpoint_without_pixelation_gives_its_scenes_objects(shapes_model, tmp_path):

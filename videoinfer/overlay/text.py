@@ -6,7 +6,7 @@ import logging
 import struct
 import threading
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,11 @@ _NO_CHARACTER = "\uffff"
 MAX_CHARACTERS = 60
 # Accents and control characters take no room, so more is read than is shown.
 _MAX_READ = 8 * MAX_CHARACTERS
+# Common ones with wide coverage: first of alphabets, and then of Chinese, Japanese and Korean.
+_SYSTEM_FONTS = (
+    "DejaVuSans.ttf NotoSans-Regular.ttf NotoSansCJK-Regular.ttc NotoSansCJK-VF.ttc "
+    "wqy-microhei.ttc wqy-zenhei.ttc DroidSansFallbackFull.ttf"
+).split()
 _MAX_CACHED_LABELS = 8192
 _ROW = struct.Struct(f"{FIELDS}i")
 
@@ -123,14 +128,30 @@ _Drawn = tuple[float, tuple[int, int, int, int], bytes]
 
 
 def _drawn(font: str | None, size: int, character: str) -> _Drawn:
-    """From the font, or else the built-in one, or else without its accent, or else as a box."""
+    """From the first font that has it, or else without its accent, or else as a box."""
     for text in dict.fromkeys([character, unicodedata.normalize("NFKD", character)[0]]):
-        for name in dict.fromkeys([font, None]):
+        for name in _fonts_to_try(font):
             drawn = _rendered(name, size, text)
             if text == " " or drawn != _rendered(name, size, _NO_CHARACTER):
                 return drawn
         _warn_of_gaps(font)
     return _rendered(None, size, _NO_CHARACTER)
+
+
+def _fonts_to_try(font: str | None) -> Iterator[str | None]:
+    """A named font looks the same on every machine, so only the built-in one stands in for it."""
+    yield from dict.fromkeys([font, None])
+    if not font:
+        yield from filter(None, map(_installed, _SYSTEM_FONTS))
+
+
+@functools.cache
+def _installed(name: str) -> str | None:
+    """Its path, if Pillow finds it in the system's folders of fonts."""
+    try:
+        return str(ImageFont.truetype(name).path)
+    except OSError:
+        return None
 
 
 def _rendered(font: str | None, size: int, character: str) -> _Drawn:
@@ -152,7 +173,8 @@ def _rendered(font: str | None, size: int, character: str) -> _Drawn:
 @functools.lru_cache(maxsize=32)
 def _warn_of_gaps(font: str | None) -> None:
     which = f"The font {font}" if font else "The built-in font"
-    log.warning("%s lacks characters of some labels. Name a font that has them.", which)
+    advice = "Name a font that has them" if font else "Install Noto Sans CJK, or name a font"
+    log.warning("%s lacks characters of some labels. %s.", which, advice)
 
 
 def printable(text: str) -> str:

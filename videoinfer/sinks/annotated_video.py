@@ -79,7 +79,7 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
         self._setup_for = setup_for
         self._writer: AnyWriter | None = None
         self._size: Size | None = None
-        self._stats = VideoStats(target=target)
+        self._stats = VideoStats(target=target, pixelated=bool(draw.pixelate))
 
     def add(self, frame: VideoFrame, painter: Painter) -> None:
         """Frames of another size than the first are letterboxed."""
@@ -87,6 +87,8 @@ class AnnotatedVideo(ABC, Generic[AnyWriter]):
         if frame.update:
             self.scene.update(*frame.update)
         self.scene.pixelated = frame.regions
+        if self.scene.options.pixelate:
+            self._stats.pixelated = True
         self._size = self._size or canvas_size(frame.picture.format)
         nv12 = painter.paint(frame.picture, self.scene, self._size)
         self.drawing_seconds += time.monotonic() - started

@@ -177,6 +177,15 @@ def test_missing_characters_lose_their_accent_or_become_boxes_with_one_warning(f
     assert f"{font} lacks characters" in record.getMessage()
 
 
+def test_an_installed_font_gives_what_the_built_in_one_lacks(tmp_path, monkeypatch, caplog):
+    (tmp_path / "fonts").mkdir()
+    (tmp_path / "fonts/bars.ttf").write_bytes(bar_font({"猫": 700}))
+    monkeypatch.setenv("XDG_DATA_DIRS", str(tmp_path))
+    monkeypatch.setattr(overlay_text, "_SYSTEM_FONTS", ["absent.ttf", "bars.ttf"])
+    assert Atlas().glyph(None, 20, "猫").corners == (2, -14, 18, 0)
+    assert not caplog.records
+
+
 def test_a_bad_font_is_refused_with_its_cause(tmp_path):
     (tmp_path / "text.ttf").write_text("not a font")
     causes = {"absent.ttf": "No such file", "": "is not a file", "text.ttf": "not a scalable TTF"}

@@ -56,6 +56,25 @@ def test_tracks_are_counted_once_in_each_source(tmp_path):
     assert [(row.tracks, row.failed_frames) for row in totals.rows] == [(3, 0), (2, 1)]
 
 
+def test_text_is_counted_and_stays_text_unless_its_video_may_hide_it(tmp_path):
+    def sign(text):
+        return thing(attributes={"colour": {"label": "red"}, "rec": {"text": text, "score": 1}})
+
+    ticker = {"attributes": {"rec": {"text": "007"}}}
+    write_source(tmp_path, "a", [sign("<b>出口</b>")], [sign("007"), sign("<b>出口</b>")], ticker)
+    write_source(tmp_path, "b", [sign("007"), sign(7), thing(attributes=[1])])
+    write_source(tmp_path, "private", [sign("AB 123")])
+    videos = {"b": [{"pixelated": False}], "private": [{"pixelated": False}, {"pixelated": True}]}
+    write_summary(tmp_path, {n: {"videos": own, "finished": True} for n, own in videos.items()})
+    totals = read(tmp_path)
+    assert totals.texts.counts == {"007": 3, "<b>出口</b>": 2}
+    assert totals.texts.first["007"] == ("a", 0.04, None)
+    assert totals.omitted == {"The text of sources whose pictures may be pixelated": 1}
+    assert command("report", tmp_path).exit_code == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "&lt;b&gt;出口&lt;/b&gt;" in page and "AB 123" not in page
+
+
 def test_a_track_has_the_label_that_it_mostly_had(tmp_path):
     write_source(tmp_path, "a", tracked(0, label="truck"), tracked(0), tracked(0))
     assert read(tmp_path).whole.tracks == {"car": 1}

@@ -89,6 +89,7 @@ class HtmlReport:
             "now": time.time(),
             "whole": totals.whole,
             "events": totals.events,
+            "texts": totals.texts,
             "statuses": Counter(row.source.status for row in totals.rows),
             "problems": sorted(problems, key=lambda problem: _RANKS.get(problem.status, 0)),
             "labels": labels,

@@ -61,6 +61,18 @@ class FolderSource:
     has_part: bool = False
 
     @property
+    def has_videos(self) -> bool:
+        """Whether annotated ones were written or published."""
+        return bool(self.videos or (self.stats and self.stats.videos))
+
+    @property
+    def is_known_unpixelated(self) -> bool:
+        """Only the stats of a finished file tell of all its videos."""
+        if self.is_live or not (self.stats and self.stats.finished):
+            return False
+        return all(video.pixelated is False for video in self.stats.videos)
+
+    @property
     def status(self) -> str:
         if self.stats:
             return self.stats.status

@@ -63,7 +63,7 @@ def source_thumbnail(source: FolderSource) -> Thumbnail | None:
 def _videos_of(source: FolderSource) -> Iterator[Path]:
     """The newest annotated ones, or the input, unless another file has taken its place."""
     # Even one that cannot be read rules the input out, since it may have been meant to hide people.
-    if source.videos or (source.stats and source.stats.videos):
+    if source.has_videos:
         yield from filter(os.path.isfile, source.videos[::-1][:_VIDEOS_TRIED])
     # Only the stats of a finished file are sure to tell of a published one.
     elif source.stats and source.stats.finished and (entry := source.entry):

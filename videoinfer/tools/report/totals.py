@@ -11,7 +11,7 @@ from operator import attrgetter
 from statistics import median_low
 from typing import NamedTuple, Self
 
-from ...sinks.stored import Cross, Enter, Leave, StoredRecord, as_count_event, as_record
+from ...sinks.stored import Cross, Enter, Leave, StoredRecord, as_count_event, as_record, text_in
 from .inventory import FolderSource, Inventory, lines_of, open_results
 
 MAX_BINS = 120
@@ -29,8 +29,11 @@ _OTHERS = "(other names)"
 MAX_DETAILED = 24
 # Past this, tracks get the labels that they have mostly had so far, which bounds memory.
 _MAX_VOTES = 10_000
+# Past twice as many, only the commonest texts are counted on.
+_MAX_TEXTS = 10_000
 
 _label, _track, _zones = attrgetter("label"), attrgetter("track_id"), attrgetter("zones")
+_attributes = attrgetter("attributes")
 _track_and_label = attrgetter("track_id", "label")
 
 
@@ -230,6 +233,32 @@ def _fitting(name: str, counted: Mapping[str, object]) -> str:
     return name if name in counted or len(counted) < _MAX_NAMES else _OTHERS
 
 
+class TextTotals:
+    """How often each text was read, and where first."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self.first: dict[str, tuple[str, float, float | None]] = {}
+
+    def count(self, record: StoredRecord) -> None:
+        for attributes in filter(None, [record.attributes, *map(_attributes, record.objects)]):
+            if text := text_in(attributes):
+                self.counts[text] += 1
+                self.first.setdefault(text, (record.source, record.time, record.wall_time))
+        self._limit()
+
+    def add(self, other: Self) -> None:
+        self.counts.update(other.counts)
+        for text, place in other.first.items():
+            self.first.setdefault(text, place)
+        self._limit()
+
+    def _limit(self) -> None:
+        if len(self.counts) > 2 * _MAX_TEXTS:
+            self.counts = Counter(dict(self.counts.most_common(_MAX_TEXTS)))
+            self.first = {text: self.first[text] for text in self.counts}
+
+
 class _TrackCounts:
     """Counts each track once, at the time of its first box and under its commonest label."""
 
@@ -292,7 +321,7 @@ class SourceCounts:
 
     def __init__(self, source: FolderSource) -> None:
         self.row = SourceTotals(source)
-        self.histogram, self.events = TimeHistogram(), EventTotals()
+        self.histogram, self.events, self.texts = TimeHistogram(), EventTotals(), TextTotals()
         self._tracks = _TrackCounts(self.histogram)
         self._max_inside = Counter[str]()
         self._last: StoredRecord | None = None
@@ -317,6 +346,7 @@ class SourceCounts:
         time_bin = self.histogram.at(seconds)
         time_bin.frames += 1
         time_bin.objects.update(map(_label, record.objects))
+        self.texts.count(record)
         if record.events:
             self.events.count(record, time_bin)
         if any(map(_zones, record.objects)):
@@ -347,7 +377,7 @@ class FolderTotals:
     """
 
     def __init__(self, inventory: Inventory) -> None:
-        self.whole, self.events = TimeBin(), EventTotals()
+        self.whole, self.events, self.texts = TimeBin(), EventTotals(), TextTotals()
         self.histograms = {False: TimeHistogram(), True: TimeHistogram()}
         self.rows: list[SourceTotals] = []
         self.detailed: list[SourceCounts] = []
@@ -379,5 +409,11 @@ class FolderTotals:
         self.rows.append(counts.row)
         self.whole.add(counts.histogram.total())
         self.events.add(counts.events)
+        # A plate's number would tell what a mosaic hides.
+        has_pictures = source.has_videos or counts.events.with_crop
+        if counts.texts.counts and has_pictures and not source.is_known_unpixelated:
+            omissions.add("The text of sources whose pictures may be pixelated", source.name)
+        else:
+            self.texts.add(counts.texts)
         self.histograms[source.is_live].add(counts.histogram)
         return counts
