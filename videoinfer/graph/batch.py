@@ -21,6 +21,7 @@ from ..overlay.regions import ANYWHERE, Regions
 from ..results import Objects, join_objects, no_objects
 from ..sinks.base import ResultBatch, SinkFrame
 from ..sinks.checkpoint import Checkpoint
+from .text_lines import TextLines
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -69,6 +70,11 @@ class Request:
     def is_done(self) -> bool:
         return bool(self.outputs) and sum(map(len, self.outputs.copy().values())) == len(self.rows)
 
+    @property
+    def parts(self) -> list[Any]:
+        """The outputs, in the order of the rows."""
+        return [self.outputs[first] for first in sorted(self.outputs)]
+
 
 @dataclass(slots=True, eq=False)
 class Submission:
@@ -80,8 +86,8 @@ class Submission:
         ran: For each frame, whether the model was due.
         objects: For crops, each row's object.
         seen: For crops, all the objects that the node was given, due or not.
-        join: If a frame or an object takes several rows, as a long line of text does: from the
-            outputs of the rows to its prediction. `frames` and `objects` then have one for each.
+        lines: For text, of which a frame or an object may take several rows. `frames` and
+            `objects` then have one for each of its answers.
     """
 
     request: Request | None
@@ -89,7 +95,7 @@ class Submission:
     ran: Flags
     objects: Indices | None = None
     seen: Indices | None = None
-    join: Callable[[list[Any]], list[Any]] | None = None
+    lines: TextLines | None = None
 
 
 @dataclass(slots=True, eq=False)

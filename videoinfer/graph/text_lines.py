@@ -26,6 +26,9 @@ _OVERLAP = 0.4
 _MIN_ASPECT = 1 / 400
 # An upright box that is no taller than this for its width may be a single narrow character.
 _MAX_CHARACTER_ASPECT = 3
+# Most text is upright, and 986 reads well both ways. So a line that is read upside down must score
+# this much more than it did upright, and than a guess does.
+_UPSIDE_DOWN_MARGIN, _GUESS = 0.1, 0.7
 
 
 class TextLines:
@@ -49,17 +52,24 @@ class TextLines:
         obb: Array | None = None,
         pad: float = 0,
     ) -> None:
-        self._task, self._overlap = task, round(_OVERLAP * task.step_count)
+        self._task, self._format, self._size = task, format, size
+        self._overlap = round(_OVERLAP * task.step_count)
         if obb is None:
             lines = from_corners(whole_pixels(xyxy.astype(float), format, pad))
             owners = np.arange(len(lines))
         else:
             lines, owners = _directions(obb * [1, 1, 1 + 2 * pad, 1 + 2 * pad, 1])
-        windows, counts = self._windows(lines, size)
-        self.rows = crop_rows(format, enclosing(windows), size, task.settings, obb=windows)
+        self._boxes, self._read_one_way = lines[: len(xyxy)], np.bincount(owners) == 1
+        # For each box, the reading so far, and the score that another needs to replace it.
+        self._best: list[tuple[Reading | None, float]] = [(None, 0.0)] * len(xyxy)
+        self._cut(lines, owners)
+
+    def _cut(self, lines: Array, owners: Array) -> None:
+        windows, counts = self._windows(lines, self._size)
+        settings = self._task.settings
+        self.rows = crop_rows(self._format, enclosing(windows), self._size, settings, obb=windows)
         self.owners = owners.repeat(counts)
         self._lines = list(zip(owners.tolist(), counts.tolist(), strict=True))
-        self._box_count = len(xyxy)
 
     def _windows(self, lines: Array, size: HeightWidth) -> tuple[Array, Array]:
         """Those of all the lines, end to end, and how many each has."""
@@ -79,17 +89,32 @@ class TextLines:
 
     def answers(self, readings: Sequence[object]) -> list[Prediction | None]:
         """For each box, from the readings of its rows. Those may be of several frames in turn."""
-        remaining = cast(Iterator[Reading], iter(readings))
-        answers: list[Prediction | None] = []
-        for _ in range(len(readings) // len(self.rows)):
-            best: list[Prediction | None] = [None] * self._box_count
-            limits = [self._task.settings.confidence] * self._box_count
-            for box, count in self._lines:
-                reading = self._joined(*islice(remaining, count))
-                if reading["score"] > limits[box]:
-                    best[box], limits[box] = dict(reading), reading["score"]
-            answers += best
-        return answers
+        remaining, limit = iter(readings), self._task.settings.confidence
+        return [
+            dict(reading) if reading and reading["score"] > limit else None
+            for _ in range(len(readings) // len(self.rows))
+            for reading, _ in self._surest(remaining)
+        ]
+
+    def turn_over(self, readings: Sequence[object]) -> bool:
+        """Whether any lines were read with doubt. If so, `rows` become those, upside down."""
+        best = [
+            (reading, max(score, _GUESS) + _UPSIDE_DOWN_MARGIN)
+            for reading, score in self._surest(iter(readings))
+        ]
+        doubtful = np.flatnonzero(self._read_one_way & [needed < 1 for _, needed in best])
+        if len(doubtful):
+            self._best = best
+            self._cut(turned(self._boxes[doubtful], 2), doubtful)
+        return bool(len(doubtful))
+
+    def _surest(self, readings: Iterator[object]) -> list[tuple[Reading | None, float]]:
+        best = self._best.copy()
+        for box, count in self._lines:
+            reading = self._joined(*cast(Iterator[Reading], islice(readings, count)))
+            if reading["score"] > best[box][1]:
+                best[box] = reading, reading["score"]
+        return best
 
     def _joined(self, first: Reading, *others: Reading) -> Reading:
         steps = first.steps

@@ -90,6 +90,27 @@ def test_a_cascade_reads_slanted_long_and_vertical_lines(
     np.testing.assert_allclose(np.degrees(found.obb[:, 4]), [line[2] for line in lines], atol=2)
 
 
+def test_a_doubtful_line_is_read_upside_down_and_must_then_be_much_surer(
+    each_device, detector, tmp_path
+):
+    """This recogniser reads only the first bar. It is surer of green than red, and most of blue."""
+    op = networks.Builder()
+    start = op("Slice", "images", op.integers(7, 0), op.integers(9, 20), op.integers(2, 3))
+    brightest = op("Relu", op("MaxPool", start, kernel_shape=[2, 4], strides=[2, 4]))
+    odds = np.log([p / (1 - p) for p in (0.7, 0.75, 0.99)])
+    levels = op("Floor", op("Add", brightest, op.constant(0.4)))
+    mix = np.vstack([np.zeros(3), np.diag(odds + 20)[:, ::-1]]).reshape(4, 3, 1, 1)
+    logits = op("Conv", levels, op.constant(mix), op.constant([0, -20, -20, -20]))
+    output = op("Transpose", op("Squeeze", logits, op.integers(2)), perm=[0, 2, 1])
+    settings = {"task": "text", "names": [*"rgb"], "size": [16, 96]}
+    recogniser = save(op, (16, 96), output, tmp_path / "rec.onnx", **settings)
+    lines = [(text, (320, 100 * n + 60), 10) for n, text in enumerate(["rrb", "rrg", "bbr", "ggr"])]
+    [record], _ = run_graph(
+        lambda s: s.infer(detector).infer(recogniser), saved(tmp_path, *lines), **each_device
+    )
+    assert texts(record.objects[np.argsort(record.objects.obb[:, 1])]) == [*"brbg"]
+
+
 def test_the_recogniser_reads_plain_boxes_regions_and_frames(each_device, recogniser, tmp_path):
     image = saved(tmp_path, (LONG, (320, 120), 0), ("ggr", (320, 360), 0))
     boxes = [[7, 15, 57, 17, 0.9, 0], [28, 47, 36, 49, 0.8, 0], [2, 30, 9, 33, 0.7, 0]]

@@ -102,6 +102,8 @@ class Infer(Op[InferOptions]):
             # A rule may drop objects, which then need no crop.
             rules = [own for _, own, earlier in planner.placed if earlier.shares_state]
             planner.add_step(step, after=max([self.input or 0, *rules]))
+            if isinstance(model.task, TextTask) and target.model.settings.task == "obb":
+                planner.add_step(ResubmitUpsideDown(step))
         if adds_keypoints:
             return self._plan_keypoints(planner, self.objects(target), model)
         if not model.task.finds_objects:
@@ -272,7 +274,7 @@ class SubmitFrames(Submit):
         request = self._submit(batch, frames, rows, size, 0) if len(rows) else None
         sent = batch.submissions[self.node] = Submission(request, frames, ran)
         if self._lines:
-            sent.frames, sent.join = ran.nonzero()[0], self._lines.answers
+            sent.frames, sent.lines = ran.nonzero()[0], self._lines
 
 
 @dataclass(eq=False)
@@ -321,8 +323,8 @@ class SubmitCrops(Submit):
         size, xyxy = self.input_size(format), objects.xyxy[sent.objects]
         obb = None if objects.obb is None else objects.obb[sent.objects]
         if isinstance(model.task, TextTask):
-            lines = TextLines(model.task, format, size, xyxy, obb, pad)
-            table, frames, sent.join = lines.rows, frames[lines.owners], lines.answers
+            sent.lines = lines = TextLines(model.task, format, size, xyxy, obb, pad)
+            table, frames = lines.rows, frames[lines.owners]
         else:
             turns = model.settings.task in _TURNED_TASKS and not model.task.finds_objects
             along = upright(obb) if obb is not None and turns else None
@@ -350,6 +352,25 @@ class SubmitCrops(Submit):
         if by_track and self.target.tracker is not None:
             forget_dead_tracks(last_sent, batch.live_tracks[self.target.tracker])
         return np.array([row for _, row in sorted(due)], np.int64)
+
+
+@dataclass(eq=False)
+class ResubmitUpsideDown(Step):
+    """Has doubtful lines of text read again: an oriented box does not tell which way is up."""
+
+    needs_pictures = True
+
+    first: Submit
+
+    def __call__(self, batch: FrameBatch) -> bool:
+        sent = batch.submissions[self.first.node]
+        if (request := sent.request) and (lines := sent.lines):
+            if not request.is_done:
+                return True
+            if lines.turn_over([reading for part in request.parts for reading in part]):
+                rows = sent.frames[lines.owners], lines.rows
+                sent.request = self.first._submit(batch, *rows, request.size, request.depth)
+        return False
 
 
 @dataclass(eq=False)
@@ -391,7 +412,7 @@ class Gather(Step):
         if request := batch.submissions[self.node].request:
             if not request.is_done:
                 return True
-            outputs = [request.outputs[first] for first in sorted(request.outputs)]
+            outputs = request.parts
             fixed, seconds = batch.fixed_seconds, request.gather_seconds + request.run_seconds
             fixed[request.depth] = max(seconds, fixed.get(request.depth, 0))
         self._gather(batch, batch.submissions.pop(self.node), outputs)
@@ -477,8 +498,8 @@ class GatherPredictions(Gather):
 
     def _gather(self, batch: FrameBatch, sent: Submission, outputs: list[list[Any]]) -> None:
         predictions = [item for part in outputs for item in part]
-        if sent.join:
-            predictions = sent.join(predictions)
+        if sent.lines:
+            predictions = sent.lines.answers(predictions)
         _fail_frames(batch, sent.frames, predictions)
         if isinstance(self.target, Roi):
             for frame, prediction in zip(sent.frames.tolist(), predictions, strict=True):
