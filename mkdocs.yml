@@ -45,6 +45,7 @@ nav:
       - guides/resume.md
       - guides/models.md
       - guides/chain.md
+      - guides/text.md
       - guides/count.md
       - guides/video.md
       - guides/pixelate.md

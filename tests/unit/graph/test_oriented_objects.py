@@ -1,7 +1,10 @@
 """Oriented boxes and text in whole graphs. Bars of red, green and blue stand for characters."""
 
 import json
+import re
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -16,6 +19,7 @@ from videoinfer.results import join_objects
 from videoinfer.util.oriented import corners, enclosing
 from videoinfer.util.saved_state import restore_state, save_state
 
+ROOT = Path(__file__).parents[3]
 WIDTH, HEIGHT = 640, 480
 LONG = "".join(np.random.default_rng(0).choice([*"rgb"], 29))
 
@@ -183,6 +187,18 @@ def test_predictions_keep_the_oriented_box_and_rules_see_it(detector, recogniser
         np.testing.assert_allclose(sign["box"], enclosing(np.array(sign["obb"])), atol=0.2)
         assert event == {"type": "sign", "angle": sign["obb"][4], "text": "rgbbg"}
         assert np.degrees(event["angle"]) == pytest.approx(25, abs=2)
+
+
+def test_the_guide_and_its_example_read_a_sign(detector, recogniser, tmp_path, capsys):
+    video = MovingSign((WIDTH, HEIGHT), 6).write(tmp_path / "a.mp4")
+    runpy.run_path(ROOT / "examples/read_text.py")["main"](detector, recogniser, video)
+    assert capsys.readouterr().out == "0 rgbbg\n"
+    script = re.findall(r"```lua\n(.*?)```", (ROOT / "docs/guides/text.md").read_text(), re.S)[0]
+    (tmp_path / "signs.lua").write_text(script)
+    run = jobs.command("run", video, "--graph", tmp_path / "signs.lua", "--out", tmp_path / "out")
+    assert run.exit_code == 0, run.output
+    [sign] = jobs.records(tmp_path / "out/a.mp4.jsonl")[0]["objects"]
+    assert sign["attributes"]["rec"]["text"] == "rgbbg"
 
 
 def oriented(*obb, **fields):
