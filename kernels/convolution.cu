@@ -2,15 +2,12 @@
 // activation. Tensors are fp16 with their channels last, in groups of eight; sums are fp32.
 // blockIdx.z is the row. Only for NVIDIA's GPUs: see tensor_cores.cuh.
 #include "common.cuh"
+#include "layer.cuh"
 #include "tensor_cores.cuh"
 
-#define THREADS 128
 // The groups of eight products that a step of `convolve` adds to each sum.
 #define STEP 4
 
-struct alignas(16) Group {
-  Value values[8];
-};
 struct alignas(8) HalfGroup {
   Value values[4];
 };
@@ -26,39 +23,6 @@ __device__ inline Pairs<Count / 2> rounded(const float (&sums)[Count]) {
   for (int i = 0; i < Count; i += 2) result.pairs[i / 2] = to_pair(sums[i], sums[i + 1]);
   return result;
 }
-
-// videoinfer/engines/torch/convolution.py packs this struct and must change with it.
-struct Layer {
-  const char* const* blocks;  // for each row, the address of its model's weights
-  const Group* input;
-  Group* output;
-  const Group* residual;  // if not null, `convolve` adds it after the activation
-  long long weight_at, bias_at;  // bytes into a block; bias_at is negative if there is no bias
-  Key width_reciprocal;          // 2^40 / out_width, rounded up
-  // Groups from one row, line and pixel to the next.
-  int in_pitches[3], out_pitches[3], residual_pitches[3];
-  int in_channels, in_height, in_width;
-  int out_channels, out_height, out_width;
-  int kernel[2], stride[2], dilation[2], padding[2];  // down, then across
-  int silu;
-  float low, high;
-
-  __device__ int line_of(int pixel) const { return (Key)pixel * width_reciprocal >> 40; }
-
-  __device__ bool is_inside(int y, int x) const {
-    return (unsigned)y < (unsigned)in_height && (unsigned)x < (unsigned)in_width;
-  }
-
-  template <int Count>
-  __device__ void activate(float (&sums)[Count]) const {
-    if (silu) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) sums[i] = quick_silu(sums[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] = clamp_keeping_nan(sums[i], low, high);
-  }
-};
 
 // Where a group of a line lies in a tile, such that eight lines in a row share no memory bank.
 __device__ inline int swizzled(int line, int group) { return line * STEP + (group ^ (line >> 1 & 3)); }
@@ -199,10 +163,10 @@ __device__ inline void convolve(const Layer& layer) {
       const auto& own = sums[i / 2][n];
       const int first = i % 2 * 2;
       float four[4] = {own[0][first], own[0][first + 1], own[1][first], own[1][first + 1]};
-      layer.activate(four);
+      layer.finish.activate(four);
       if (layer.residual) {
 #pragma unroll
-        for (int c = 0; c < 4; ++c) four[c] += to_float(added[n].values[c]);
+        for (int c = 0; c < 4; ++c) four[c] = layer.finish.with_residual(four[c], added[n].values[c]);
       }
       if (own_channel + 16 * n < stored_channels) target[own_channel / 4 + 4 * n] = rounded(four);
     }
@@ -266,7 +230,7 @@ __device__ inline void convolve_depthwise(const Layer& layer) {
   for (int i = 0; i < LINES; ++i) {
     if (y + i >= layer.out_height) break;
     Group* target = output + (y + i) * layer.out_pitches[1] + x * layer.out_pitches[2];
-    layer.activate(sums[i]);
+    layer.finish.activate(sums[i]);
     *(Pairs<4>*)target = rounded(sums[i]);
   }
 }

@@ -1,30 +1,32 @@
 // Passes between a network's convolutions, over tensors whose channels are last. Each thread moves
 // one group of eight channels in a single access.
 #include "common.cuh"
+#include "finish.cuh"
 
 #define GROUP 8
 
-struct alignas(16) Group {
-  Value values[GROUP];
-};
-
-// In place: adds the bias, applies SiLU if asked, and clamps. NaN stays NaN.
-extern "C" __global__ void activate(Group* tensor, int count, const Group* biases, int depth,
-                                    int silu, float low, float high) {
+// What follows a layer that a library has run. The target may be the source. `biases` and `residual`
+// may be null. Pitches are in groups, from one pixel to the next.
+extern "C" __global__ void activate(Group* target, int count, int target_pitch, const Group* source,
+                                    int source_pitch, int depth, const Group* biases,
+                                    const Group* residual, int residual_pitch, const Finish finish) {
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= (unsigned)count) return;
-  Group group = tensor[index];
-  const Group bias = biases[index % depth];
+  const long long pixel = index / depth, place = index % depth;
+  Group group = source[pixel * source_pitch + place], bias = {}, added = {};
+  if (biases) bias = biases[place];
+  if (residual) added = residual[pixel * residual_pitch + place];
+  float sums[GROUP];
+  for (int i = 0; i < GROUP; ++i) sums[i] = to_float(group.values[i]) + to_float(bias.values[i]);
+  finish.activate(sums);
   for (int i = 0; i < GROUP; ++i) {
-    float value = to_float(group.values[i]) + to_float(bias.values[i]);
-    if (silu) value *= sigmoid(value);
-    group.values[i] = to_value(value < low ? low : value > high ? high : value);
+    group.values[i] = to_value(residual ? finish.with_residual(sums[i], added.values[i]) : sums[i]);
   }
-  tensor[index] = group;
+  target[pixel * target_pitch + place] = group;
 }
 
-// Copies `depth` groups of each pixel. Pitches are in groups, from one pixel to the next. Each
-// source pixel becomes a square of `scale` by `scale` in the target, whose rows have `width`.
+// Copies `depth` groups of each pixel. Each source pixel becomes a square of `scale` by `scale` in
+// the target, whose rows have `width`.
 extern "C" __global__ void copy_channels(Group* target, int count, int target_pitch,
                                          const Group* source, int source_pitch, int depth,
                                          int width, int scale) {

@@ -46,18 +46,4 @@ __device__ inline unsigned to_pair(float first, float second) {
   return pair;
 }
 
-// Unlike fminf and fmaxf, it lets NaN stay NaN.
-__device__ inline float clamp_keeping_nan(float value, float low, float high) {
-  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(low), "f"(high));
-  return value;
-}
-
-// Good to a few units in fp32's last place.
-__device__ inline float quick_silu(float value) {
-  float power = value * -1.442695041f;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;"
-      : "+f"(power));
-  return value * power;
-}
-
 #endif

@@ -58,11 +58,13 @@ class Inputs:
             "short": Shape("h264", options.short_files, short),
             "mixed": Shape("mixed", options.mixed_files, short),
             "embeddings": Shape("h264", files, medium),
+            "rtdetr": Shape("h264", math.ceil(files / 3), medium),
             "models": Shape("h264", streams, medium),
             "capped": Shape("h264", files, medium),
             "capped-4k": Shape("4k", math.ceil(files / 2), min(frames, CLIP_FRAMES)),
             "warm-up": Shape("h264", 2, short),
             "warm-up-embeddings": Shape("h264", 2, short),
+            "warm-up-rtdetr": Shape("h264", 2, short),
             "warm-up-mixed": Shape("mixed", min(24, options.mixed_files), min(frames, 4)),
             "warm-up-models": Shape("h264", streams, min(frames, WARM_UP_FRAMES)),
             "live-models": Shape("paced-h264", streams, paced),
@@ -96,6 +98,12 @@ class Inputs:
             folder = self._once("models", partial(make_models, models))
             return ["--graph", shutil.copy(Path(__file__).with_name("many_models.lua"), folder)]
         kind = kind.removeprefix("warm-up-")
+        if kind == "rtdetr":
+            # It imports PyTorch.
+            from ..micro.engine import export
+
+            folder = self._once("networks", partial(export, "rt-detr", self._options.footage))
+            return ["--model", folder / "rt-detr/model.onnx", "--track"]
         if kind not in ("embeddings", "overload"):
             return ["--model", detector, *["--track"] * (kind != "long")]
         file, embedder = (json.dumps(str(path)) for path in (detector, models / f"{EMBEDDER}.onnx"))

@@ -15,7 +15,7 @@
 #define __shared__ static thread_local
 
 struct Index { unsigned x, y, z; };
-static thread_local Index threadIdx, blockIdx, blockDim;
+static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 static thread_local std::function<void()> body;
 static thread_local bool finished;
 
@@ -85,8 +85,6 @@ inline unsigned to_pair(float first, float second) {
   memcpy(&bits, halves, 4);
   return bits;
 }
-inline float clamp_keeping_nan(float value, float low, float high) { return value < low ? low : value > high ? high : value; }
-inline float quick_silu(float value) { return value / (1 + expf(-value)); }
 
 // It never returns, so every block can begin again at the place that it leaves first.
 static void run_thread() {
@@ -116,10 +114,13 @@ static void start_threads() {
 
 static void run_block_with_barriers() {
   std::vector<Place> threads = starts;
-  for (finished = false; !finished;) {
+  std::vector<bool> done(blockDim.x);
+  for (unsigned left = blockDim.x; left;) {
     for (unsigned i = 0; i < blockDim.x; ++i) {
-      threadIdx = {i, 0, 0};
+      if (done[i]) continue;
+      threadIdx = {i, 0, 0}, finished = false;
       hand_over(scheduler, *(running = &threads[i]));
+      left -= done[i] = finished;
     }
   }
 }
@@ -130,7 +131,7 @@ bool run_grid(void (*kernel)(Parameter...), std::index_sequence<I...>, const uns
               void** arguments, const int* sizes, int count, bool barriers) {
   if (count != sizeof...(I) || ((sizes[I] != sizeof(Parameter)) || ...)) return false;
   body = [=] { kernel(*(Parameter*)arguments[I]...); };
-  blockDim = {shape[3], shape[4], shape[5]};
+  gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], shape[4], shape[5]};
   if (barriers) start_threads();
   for (blockIdx.z = 0; blockIdx.z < shape[2]; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < shape[1]; ++blockIdx.y)

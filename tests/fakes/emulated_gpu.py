@@ -4,11 +4,12 @@ import ctypes
 import functools
 import itertools
 import re
+import struct
 import subprocess
 import tempfile
 import threading
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +29,13 @@ def kernel_names(source):
 def _library(file, half):
     source = kernel_source(file, half=half)
     exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
-    header = Path(__file__).with_name("cuda_on_cpu.h").read_text()
+    headers = ["cuda_on_cpu.h", "hopper_on_cpu.h"][: 1 + (file == "hopper")]
+    header = "".join(Path(__file__).with_name(name).read_text() for name in headers)
     with tempfile.TemporaryDirectory() as folder:
         target = f"{folder}/{file}.so"
         command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", target]
         # Or all libraries would share an inline function's `__shared__`, at the first one's size.
-        command.append("-fno-gnu-unique")
+        command += ["-fno-gnu-unique", "-Wno-psabi"]
         subprocess.run(command, input=header + source + exports, text=True, check=True)
         return ctypes.CDLL(target), "__syncthreads" in source
 
@@ -156,6 +158,16 @@ class EmulatedGpu(GpuDevice):
             memory.owner, strides = picture, (pitch, shape[2] * dtype.itemsize, dtype.itemsize)
             planes.append(np.ndarray(shape, dtype, memory, strides=strides))
         return tuple(planes)
+
+    def encoded(self, tensor_map):
+        """With the driver's checks."""
+        address, sizes, pitches, lines, windows = astuple(tensor_map)
+        assert not any(number % 16 for number in (address, *pitches)) and 0 < lines <= 256
+        assert min(sizes) > 0 and pitches[0] >= 2 * sizes[0]
+        first, last, stride = windows or [(0, 0), (0, 0), (1, 1)]
+        assert all(-128 <= corner < 128 for corner in (*first, *last)) and max(stride) <= 8
+        words = address, *(*sizes, 0, 0)[:4], *(*pitches, 0, 0)[:3], lines
+        return struct.pack("9q6i32x", *words, *first, *last, *stride)
 
     def memory(self):
         return 7 * 10**9, 8 * 10**9

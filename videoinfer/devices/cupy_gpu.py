@@ -24,6 +24,7 @@ from numpy.typing import DTypeLike
 from ..errors import DeviceError
 from ..frames import DevicePicture, Picture
 from ..util.threads import is_own_thread
+from . import hopper
 from .base import Array, CopyCounter, Platform, Shape, Tensor
 from .gpu import (
     Argument,
@@ -33,6 +34,7 @@ from .gpu import (
     HostKind,
     Kernel,
     Returned,
+    TensorMap,
     kernel_source,
 )
 from .platforms import DRIVERS
@@ -82,8 +84,11 @@ class CupyStream(GpuStream):
 
     def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Argument) -> None:
         values = tuple([item.array if isinstance(item, Tensor) else item for item in arguments])
+        call = (
+            hopper.compiled(kernel, self.device.index) if kernel.hopper_bytes else _compiled(kernel)
+        )
         with self._stream:
-            _compiled(kernel)(grid, block, values)
+            call(grid, block, values)
 
     def follow_pictures(self) -> None:
         # Decoders fill their frames on the legacy default stream.
@@ -262,6 +267,9 @@ class CupyGpu(GpuDevice):
                     cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
                 )
         return tuple(planes)
+
+    def encoded(self, tensor_map: TensorMap) -> bytes:
+        return hopper.encoded(tensor_map)
 
     def memory(self) -> tuple[int, int]:
         with self.activate():

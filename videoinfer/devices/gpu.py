@@ -51,11 +51,35 @@ def kernel_source(file: str, *, half: bool) -> str:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function of `kernels/<file>.cu`, whose tensors hold fp16 if `half` and otherwise fp32."""
+    """A function of `kernels/<file>.cu`, whose tensors hold fp16 if `half` and otherwise fp32.
+
+    Attributes:
+        hopper_bytes: The shared memory that it needs, if it is for compute capability 9.0 alone.
+    """
 
     file: str
     function: str
     half: bool = False
+    hopper_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Tells the copy engine of compute capability 9.0 how to move tiles of an fp16 tensor.
+
+    Axes go from the innermost outwards. A tile has so many `lines` of 64 values of the first.
+
+    Attributes:
+        pitches: In bytes, of each axis but the first.
+        windows: For images, whose lines are then a convolution's windows. Across and down: the
+            first's corner, how far the last's may lie from the last pixel, and the stride.
+    """
+
+    address: int
+    sizes: Shape
+    pitches: Shape
+    lines: int
+    windows: tuple[Shape, Shape, Shape] | None = None
 
 
 @dataclass
@@ -225,6 +249,10 @@ class GpuDevice(Device):
     @abstractmethod
     def _store(self, array: Array) -> Tensor:
         """Copy a contiguous array to new memory, in the order that `follow_pictures` observes."""
+
+    @abstractmethod
+    def encoded(self, tensor_map: TensorMap) -> bytes:
+        """As a kernel takes it."""
 
     def constant(self, array: Array) -> Tensor:
         """The device's copy of a small table that never changes, made on first use."""

@@ -280,7 +280,7 @@ def test_a_model_outlives_the_one_that_was_captured(stream):
 def test_the_rewritten_network_is_cached_and_made_again_if_damaged(stream, tmp_path, monkeypatch):
     monkeypatch.setenv("VIDEOINFER_CACHE", str(tmp_path))
     calls, rewrite = [], rewrites.for_gpu
-    monkeypatch.setattr(rewrites, "for_gpu", lambda *a: calls.append(1) or rewrite(*a))
+    monkeypatch.setattr(rewrites, "for_gpu", lambda *a, **k: calls.append(1) or rewrite(*a, **k))
     model, images = model_of(CASES["stem"], 0), images_of(1)
 
     def load_and_check():

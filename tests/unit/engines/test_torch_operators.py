@@ -348,7 +348,7 @@ class OnlyOnTheDevice(TorchDispatchMode):
 @pytest.mark.parametrize(("opset", "cases"), [(20, CASES), *OTHER_OPSETS.items()])
 def test_no_operator_reads_back_or_uploads_as_it_runs(opset, cases):
     # Tensors on torch's meta device have no values, so that reading one raises.
-    split = SplitNetwork.of(Network(model_of(cases, cases, opset), "net"), own_kernels=False)
+    split = SplitNetwork.for_cpu(Network(model_of(cases, cases, opset), "net"))
     block = torch.empty(len(split.block), dtype=torch.uint8, device="meta")
     inputs = torch.empty(SHAPE, device="meta"), *split.layout.views(block)
     program, _ = Translator(split.layout, block.device).translate(*inputs)

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...devices.gpu import Argument, GpuDevice, GpuStream, Kernel
-from .kernels import Activation
-from .layers import window_padding
+from .hopper import Window, has_warp_groups
+from .kernels import FINISH, GROUP, Activation, Epilogue, address_of, empty_pixels
+from .layers import activation_of, window_of
 from .operators import OnnxNode
-from .weights import GROUP, WeightSlot
+from .products import as_pixels, from_pixels
+from .weights import WeightSlot
 
 # `struct Layer` of the kernels.
 _LAYER = np.dtype(
@@ -21,16 +23,18 @@ _LAYER = np.dtype(
         ("addresses", "u8", 4),
         ("offsets", "i8", 2),
         ("width_reciprocal", "u8"),
-        ("integers", "i4", 24),
-        ("bounds", "f4", 2),
+        ("integers", "i4", 23),
+        ("finish", FINISH),
     ]
 )
-_THREADS, _DEPTHWISE_LINES = 128, 2
+_THREADS, _DEPTHWISE_LINES, _SQUARE = 128, 2, 7
 # The pixels and output channels that a block can take.
 TILES = (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 96), (128, 128)
 # Products for each value that is read or written. Beyond it, cuDNN's arithmetic gains more than
 # its separate passes for the bias and the activation cost.
 _MAX_LIGHT_INTENSITY = 200
+# `kernels/hopper.cu` takes input channels 64 at a time.
+_MIN_HOPPER_CHANNELS = 32
 
 
 def has_tensor_cores(device: GpuDevice) -> bool:
@@ -45,9 +49,11 @@ class WeightTable(NamedTuple):
     pointer: int
     rows: int
 
-    def launch(self, function: str, blocks: int, *arguments: Argument) -> None:
+    def launch(
+        self, function: str, blocks: int, *arguments: Argument, file: str = "convolution"
+    ) -> None:
         """Run so many blocks of threads for each row."""
-        kernel = Kernel("convolution", function, half=True)
+        kernel = Kernel(file, function, half=True)
         self.stream.launch(kernel, (blocks, 1, self.rows), (_THREADS,), *arguments)
 
     def gathered(self, slot: WeightSlot, beside: Tensor) -> Tensor:
@@ -77,10 +83,7 @@ class OwnLayer:
     in_values: int
     out_channels: int
     out_size: Sequence[int]
-    kernel: Sequence[int] = (1, 1)
-    stride: Sequence[int] = (1, 1)
-    dilation: Sequence[int] = (1, 1)
-    padding: Sequence[int] = (0, 0)
+    window: Window = Window()  # noqa: RUF009
     activation: Activation = Activation()  # noqa: RUF009
 
     @classmethod
@@ -92,19 +95,14 @@ class OwnLayer:
         given = shape[1] if kernel else shape[-1]
         node.require(given == inputs, f"{given} values for weights that take {inputs}")
         values = math.prod(shape[1:])
-        if not kernel:
-            return cls(weight, bias, values, channels, (1, math.prod(shape[1:-1])))
+        window, size = Window(), (1, math.prod(shape[1:-1]))
         if weight.kind == "transposed":
-            return cls(weight, bias, values, channels, tuple(shape[2:]))
-        before, after = window_padding(node, list(kernel))
-        stride, dilation = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
-        padded = [shape[2 + i] + before[i] + after[i] for i in range(2)]
-        size = [(padded[i] - (kernel[i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in range(2)]
-        node.require(min(size) > 0, "an input that is smaller than its kernel")
-        activation = Activation(*map(node.attribute, Activation._fields, Activation()))
-        return cls(
-            weight, bias, values, channels, size, kernel, stride, dilation, before, activation
-        )
+            size = shape[2], shape[3]
+        elif kernel:
+            window = window_of(node)
+            size = window.result_size(shape[2:])
+            node.require(min(size) > 0, "an input that is smaller than its kernel")
+        return cls(weight, bias, values, channels, size, window, activation_of(node))
 
     @property
     def products(self) -> int:
@@ -117,60 +115,67 @@ class OwnLayer:
         """How many it reads and writes for one row, apart from its weights."""
         return self.in_values + self.out_channels * math.prod(self.out_size)
 
-    @property
-    def is_light(self) -> bool:
-        """Whether memory limits it more than arithmetic does, so that cuDNN is no faster."""
+    def is_fastest(self, device: GpuDevice) -> bool:
+        """Whether it is, even for a batch with one set of weights."""
+        if has_warp_groups(device) and self.weight.kind in ("dense", "rows", "columns"):
+            return self.weight.shape[self.weight.kind != "columns"] < _MIN_HOPPER_CHANNELS
         return self.products <= _MAX_LIGHT_INTENSITY * self.values
 
-    def __call__(
-        self, x: Tensor, table: WeightTable | None, plus: Tensor | None, into: Tensor | None
-    ) -> Tensor:
-        """Without a table it only makes a result of the right shape."""
+    def __call__(self, x: Tensor, table: WeightTable | None, **rest: Any) -> Tensor:
+        """Without a table it only makes a result of the right shape. `rest` is of an `Epilogue`."""
+        epilogue = Epilogue(None, self.activation, **rest)
         if len(self.weight.shape) == 2:
-            pixels = x.reshape(len(x), 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
-            y = self._convolved(pixels, table, None, None)
-            return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_channels)
-        return self._convolved(x, table, plus, into)
+            plus = None if epilogue.plus is None else as_pixels(epilogue.plus, len(x))
+            y = self._convolved(as_pixels(x, len(x)), table, epilogue._replace(plus=plus))
+            return from_pixels(y, x)
+        if self.weight.kind == "depthwise" and epilogue.plus is not None:
+            return Epilogue(**rest)(self._convolved(x, table, Epilogue(None, self.activation)))
+        return self._convolved(x, table, epilogue)
 
-    def _convolved(
-        self, x: Tensor, table: WeightTable | None, plus: Tensor | None, y: Tensor | None
-    ) -> Tensor:
+    def _convolved(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:
         down, across = self.weight.shape[2:] if self.weight.kind == "transposed" else (1, 1)
         height, width = self.out_size
-        if y is None:
-            y = _channels_last(x, self.out_channels, height * down, width * across)
+        if (y := epilogue.into) is None:
+            y = empty_pixels(x, self.out_channels, height * down, width * across)
         if table is None:
             return y.zero_()
         x = _in_groups(x, table)
         if down == across == 1:
-            self._launch(x, y, table, None if plus is None else _in_groups(plus, table))
+            self._launch(x, y, table, epilogue)
             return y
         # Each of its taps is a 1x1 convolution that fills a lattice of the output.
         for line, column in np.ndindex(down, across):
             taps = line * self.weight.strides[2] + column * self.weight.strides[3]
             self._launch(
-                x, y[:, :, line::down, column::across], table, None, taps * x.element_size()
+                x, y[:, :, line::down, column::across], table, epilogue, taps * x.element_size()
             )
         return y
 
     def _launch(
-        self, x: Tensor, y: Tensor, table: WeightTable, plus: Tensor | None, skipped_bytes: int = 0
+        self, x: Tensor, y: Tensor, table: WeightTable, epilogue: Epilogue, skipped_bytes: int = 0
     ) -> None:
         height, width = self.out_size
+        plus = None if epilogue.plus is None else _in_groups(epilogue.plus, table)
         pitches = _pitches(x) + _pitches(y) + _pitches(y if plus is None else plus)
-        window = *self.kernel, *self.stride, *self.dilation, *self.padding
         layer = np.array(
             (
-                (table.pointer, x.data_ptr(), y.data_ptr(), 0 if plus is None else plus.data_ptr()),
+                (table.pointer, x.data_ptr(), y.data_ptr(), address_of(plus)),
                 (self.weight.start + skipped_bytes, self.bias.start if self.bias else -1),
                 -(-(1 << 40) // width),
-                (*pitches, *x.shape[1:], *y.shape[1:], *window, self.activation.silu),
-                (self.activation.low, self.activation.high),
+                (*pitches, *x.shape[1:], *y.shape[1:], *self.window.packed),
+                epilogue.packed,
             ),
             _LAYER,
         )
-        if self.weight.kind == "depthwise":
-            function = "depthwise_3x3" if [*self.kernel] == [3, 3] else "depthwise"
+        is_depthwise, is_plain = (
+            self.weight.kind == "depthwise",
+            self.window.packed[2:6] == (1,) * 4,
+        )
+        if is_depthwise and is_plain and self.weight.shape[2:] == (7, 7):
+            threads = math.ceil(height / _SQUARE) * math.ceil(width / _SQUARE) * self.out_channels
+            table.launch("depthwise_7x7", math.ceil(threads / _THREADS), layer, file="depthwise")
+        elif is_depthwise:
+            function = "depthwise_3x3" if self.weight.shape[2:] == (3, 3) else "depthwise"
             threads = math.ceil(height / _DEPTHWISE_LINES) * width * _groups(self.out_channels)
             table.launch(function, math.ceil(threads / _THREADS), layer)
         else:
@@ -201,20 +206,13 @@ def _pitches(x: Tensor) -> list[int]:
     return [x.stride(axis) // GROUP for axis in (0, 2, 3)]
 
 
-def _channels_last(like: Tensor, channels: int, height: int, width: int) -> Tensor:
-    """A new tensor, in which each pixel has room for whole groups."""
-    stored = _groups(channels) * GROUP
-    whole = like.new_empty((len(like), height, width, stored)).permute(0, 3, 1, 2)
-    return whole if stored == channels else whole[:, :channels]
-
-
 def _in_groups(x: Tensor, table: WeightTable) -> Tensor:
     """Itself if each pixel's channels lie together from the start of a group, and else a copy."""
     (_, channels, height, width), steps = x.shape, x.stride()
     is_aligned = all(steps[axis] % GROUP == 0 or x.shape[axis] == 1 for axis in (0, 2, 3))
     if is_aligned and (steps[1] == 1 or channels == 1) and x.data_ptr() % 16 == 0:
         return x
-    packed, count = _channels_last(x, channels, height, width), height * width * _groups(channels)
+    packed, count = empty_pixels(x, channels, height, width), height * width * _groups(channels)
     table.launch(
         "pack_channels",
         math.ceil(count / _THREADS),

@@ -1,8 +1,7 @@
-"""Saves passes over memory: our convolutions add residuals, and write into their Concat."""
+"""Saves passes over memory, by making one call of several."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,68 +9,102 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .kernels import joined_in
-from .mixing import WeightedLayer
-from .operators import TorchOp
-from .weights import GROUP
+from .attention import attention
+from .deformable import deformable_attention
+from .kernels import GROUP, joined_in, normalised
+from .mixing import is_mixed
+from .steps import VIEWS, Origin, StepGraph, TorchCall
+from .views import ViewStep
 
 
-@dataclass(eq=False)
-class TorchCall:
-    """One call of a program, by the names of its values. `last_reads` are freed after it.
-
-    Attributes:
-        operator: The ONNX operator that it stands for.
-        keywords: The values that it is given by keyword.
-    """
-
-    operator: str
-    call: TorchOp
-    inputs: list[str]
-    outputs: list[str]
-    keywords: dict[str, str] = field(default_factory=dict)
-    last_reads: list[str] = field(default_factory=list)
-
-    @property
-    def reads(self) -> list[str]:
-        return [*self.inputs, *self.keywords.values()]
-
-    @property
-    def is_own_convolution(self) -> bool:
-        own = self.call.own if isinstance(self.call, WeightedLayer) else None
-        return own is not None and own.weight.kind == "dense"
+def fuse(graph: StepGraph, device: torch.device) -> list[TorchCall]:
+    graph.apply(attention, "MatMul")
+    graph.apply(deformable_attention, "ReduceSum")
+    graph.apply(_without_round_trip, "Cast")
+    graph.apply(_joined_views, *VIEWS)
+    graph.apply(_with_residual, "Add")
+    graph.apply(_norm_of_sum, "LayerNormalization")
+    graph.apply(_rectified, "Relu")
+    return _with_concats_in_place(graph, device)
 
 
-# Of the fp16 values that have four axes.
-Shapes = Mapping[str, tuple[int, ...]]
+def _without_round_trip(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
+    """A cast to a wider float and back changes nothing, whatever views lie between."""
+    origin = graph.origin(result := step.outputs[0])
+    if origin.name == result or graph.types[origin.name].dtype != graph.types[result].dtype:
+        return None
+    return [graph.view_call(origin, output=result)]
 
 
-def with_residuals(steps: list[TorchCall], shapes: Shapes, outputs: list[str]) -> list[TorchCall]:
-    """A convolution takes the place of the Add that alone reads it."""
-    reads = Counter([*outputs, *(name for step in steps for name in step.reads)])
-    convolutions = {
-        step.outputs[0]: step
-        for step in steps
-        if step.is_own_convolution and reads[step.outputs[0]] == 1
-    }
-    fused, absorbed = [], set()
-    for step in steps:
-        if step.operator == "Add" and len({shapes.get(name, name) for name in step.inputs}) == 1:
-            first, second = sorted(step.inputs, key=convolutions.__contains__, reverse=True)
-            if plain := convolutions.get(first):
-                absorbed.add(plain)
-                step = TorchCall("Conv", plain.call, plain.inputs, step.outputs, {"plus": second})
-        fused.append(step)
-    return [step for step in fused if step not in absorbed]
+def _joined_views(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
+    if len(step.outputs) > 1 or not graph.sole_maker(step.inputs[0], *VIEWS):
+        return None
+    if not ((last := graph.views_to(step.outputs[0])) and (first := graph.views_to(last[0]))):
+        return None
+    views: tuple[ViewStep, ...] = *first[1], *last[1]
+    return [graph.view_call(Origin(first[0], views), output=step.outputs[0])]
 
 
-def with_concats_in_place(
-    steps: list[TorchCall], shapes: Shapes, device: torch.device
-) -> list[TorchCall]:
+def _is_plain_sum(graph: StepGraph, total: TorchCall) -> bool:
+    """Whether it neither broadcasts nor has to read each row's weights."""
+    kinds = {graph.types[name] for name in (*total.inputs, *total.outputs)}
+    return len(kinds) == 1 and graph.can_absorb(total)
+
+
+def _norm_of_sum(graph: StepGraph, norm: TorchCall) -> list[TorchCall] | None:
+    """A layer norm makes the sum that it reads, and gives that too if others need it."""
+    x, node = norm.inputs[0], graph.node(norm)
+    total, rank = graph.maker(x, "Add"), len(graph.shape(x))
+    if not (total and _is_plain_sum(graph, total)) or len(norm.inputs) < 2:
+        return None
+    if node.attribute("axis", -1) % rank != rank - 1 or graph.first_reader(x) is not norm:
+        return None
+    epsilon, keeps_sum = node.attribute("epsilon", 1e-5), not graph.sole_maker(x, "Add")
+
+    def normalise(a: Tensor, b: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+        if results := not is_mixed() and normalised(a, scale, bias, epsilon, b, keeps_sum):
+            return results
+        return norm.call(a := a + b, *[scale, bias][: len(norm.inputs) - 1]), a
+
+    return [TorchCall("AddNorm", normalise, [*total.inputs, *norm.inputs[1:]], [*norm.outputs, x])]
+
+
+def _with_residual(graph: StepGraph, total: TorchCall) -> list[TorchCall] | None:
+    """A convolution or matrix product takes the place of the Add that alone reads it."""
+    for x, other in (total.inputs, total.inputs[::-1]) if _is_plain_sum(graph, total) else ():
+        layer = graph.sole_maker(x, "Conv", "Gemm")
+        if layer and not layer.keywords:
+            return [replace(layer, outputs=total.outputs, keywords={"plus": other})]
+        # ConvNeXt's products have their channels last, and its residuals have them second.
+        turn = graph.sole_maker(x, "Transpose")
+        layer = turn and graph.sole_maker(turn.inputs[0], "Conv", "Gemm")
+        if turn and layer and not layer.keywords and (order := graph.node(turn).attribute("perm")):
+            back = partial(torch.permute, dims=[order.index(axis) for axis in range(len(order))])
+            summed = graph.new_value(*graph.types[layer.outputs[0]])
+            plus = {"plus": graph.viewed(Origin(other), back)}
+            return [
+                replace(layer, outputs=[summed], keywords=plus),
+                replace(turn, inputs=[summed], outputs=total.outputs),
+            ]
+    return None
+
+
+def _rectified(graph: StepGraph, relu: TorchCall) -> list[TorchCall] | None:
+    layer = graph.sole_maker(relu.inputs[0], "Conv", "Gemm")
+    if not layer or "plus" not in layer.keywords:
+        return None
+    return [replace(layer, outputs=relu.outputs, options={"rectifies": True})]
+
+
+def _with_concats_in_place(graph: StepGraph, device: torch.device) -> list[TorchCall]:
     """A Concat of channels gets its memory before the convolutions that fill parts of it."""
-    makers = {name: step for step in steps for name in step.outputs}
-    ordered = list(steps)
-    for concat in steps:
+    ordered = list(graph.steps)
+    shapes = {
+        name: shape
+        for name, (shape, dtype) in graph.types.items()
+        if len(shape) == 4 and dtype == torch.float16
+    }
+    for concat in graph.steps:
         parts, [result] = concat.inputs, concat.outputs[:1]
         if concat.operator != "Concat" or not shapes.keys() >= {*parts, result}:
             continue
@@ -80,13 +113,13 @@ def with_concats_in_place(
             continue
         writers = []
         for index, name in enumerate(parts):
-            writer, count = makers.get(name), 1
+            writer, count = graph.maker(name, "Conv", "Split"), 1
             # The Split's parts are views, so they lie in place if what it splits does.
             if writer and writer.operator == "Split":
                 count = len(writer.outputs)
                 is_whole = parts[index : index + count] == writer.outputs
-                writer = makers.get(writer.inputs[0]) if is_whole else None
-            if not (writer and writer.is_own_convolution and "into" not in writer.keywords):
+                writer = graph.maker(writer.inputs[0], "Conv") if is_whole else None
+            if not writer or "into" in writer.keywords:
                 continue
             channels = slice(starts[index], starts[index + count])
             if shapes[writer.outputs[0]][1] == channels.stop - channels.start:

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,22 +20,85 @@ from torch.nn import functional
 
 from ...devices.gpu import Argument, GpuStream, Kernel
 
-_GROUP, _ALIGNMENT, _THREADS, _MEAN_THREADS = 8, 16, 256, 128
+GROUP = 8
+_ALIGNMENT, _THREADS, _MEAN_THREADS = 16, 256, 128
 # A larger image is better shared out among blocks, as torch does.
 _MAX_MEAN_PIXELS = 128 * 128
+# The groups that a thread of `layer_norm` holds.
+_HELD = 4
 _stream = ContextVar[GpuStream | None]("stream", default=None)
+
+# `struct Finish` of the kernels.
+FINISH = np.dtype([("gate", "i4"), ("curve", "f4", 5), ("bounds", "f4", 3)])
+_ROOT = math.sqrt(8 / math.pi)
+# Each in torch, and its `gate` and `curve`. GELU's own is fitted, and within 4e-6 of it everywhere.
+_GATES: dict[str, tuple[Callable[[Tensor], Tensor], int, Sequence[float]]] = {
+    "": (lambda x: x, 0, [0] * 5),
+    "silu": (functional.silu, 1, [0] * 5),
+    "gelu none": (
+        functional.gelu,
+        2,
+        [1.59565515, 0.0729398614, -2.50952324e-4, -6.09344114e-5, 2.22526424e-6],
+    ),
+    "gelu tanh": (
+        partial(functional.gelu, approximate="tanh"),
+        2,
+        [_ROOT, 0.044715 * _ROOT, 0, 0, 0],
+    ),
+    "gelu sigmoid": (lambda x: x * torch.sigmoid(1.702 * x), 2, [1.702, 0, 0, 0, 0]),
+}
 
 
 class Activation(NamedTuple):
-    """What follows a convolution in the same kernel: SiLU, a clamp, or both."""
+    """What follows a layer in the same kernel: SiLU or a kind of GELU, a clamp, or both."""
 
-    silu: bool = False
+    gate: str = ""
     low: float = -math.inf
     high: float = math.inf
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = functional.silu(x) if self.silu else x
+        x = _GATES[self.gate][0](x)
         return x.clamp(self.low, self.high) if self.low > -math.inf or self.high < math.inf else x
+
+
+class Epilogue(NamedTuple):
+    """All that is done to a layer's sums, in this order. Its tensors have their channels second.
+
+    Attributes:
+        plus: A residual.
+        rectifies: Whether ReLU follows the residual.
+        into: Memory that may be used for the result.
+    """
+
+    bias: Tensor | None = None
+    activation: Activation = Activation()
+    plus: Tensor | None = None
+    rectifies: bool = False
+    into: Tensor | None = None
+
+    @property
+    def packed(self) -> tuple[object, ...]:
+        """As a `FINISH`."""
+        gate, low, high = self.activation
+        return *_GATES[gate][1:], (low, high, 0 if self.rectifies else -math.inf)
+
+    def __call__(self, y: Tensor) -> Tensor:
+        """It may overwrite the sums."""
+        bias, activation, plus, rectifies, into = self
+        if bias is None and plus is None and activation == Activation():
+            return y
+        if not (
+            is_queued() and _suits(y) and _is_vector(bias, y) and (plus is None or _suits(plus))
+        ):
+            y = activation(y if bias is None else y + bias[:, None, None])
+            return y if plus is None else (y + plus).relu_() if rectifies else y + plus
+        target = into if into is not None and _suits(into) else y
+        source = address_of(y), _pitch(y), _depth(y), address_of(bias)
+        residual = address_of(plus), _pitch(y if plus is None else plus)
+        _launch(
+            "activate", target, _pitch(target), *source, *residual, np.array(self.packed, FINISH)
+        )
+        return target
 
 
 @contextmanager
@@ -46,23 +111,58 @@ def queued_on(stream: GpuStream | None) -> Iterator[None]:
         _stream.reset(token)
 
 
-def convolved(
-    convolve: Callable[[Tensor, Tensor | None], Tensor],
+def current_stream() -> GpuStream | None:
+    return _stream.get()
+
+
+def is_queued() -> bool:
+    return _stream.get() is not None
+
+
+def gapless(x: Tensor) -> Tensor:
+    """A slice of channels as a tensor of its own, which torch would make more slowly."""
+    return _gathered([x]) if is_queued() and _suits(x) and pixel_pitch(x) != x.shape[1] else x
+
+
+def normalised(
     x: Tensor,
+    scale: Tensor,
     bias: Tensor | None,
-    activation: Activation,
-) -> Tensor:
-    """`convolve` takes the input and the bias, and gives a new tensor."""
-    if not _stream.get() or bias is None:
-        return activation(convolve(x, bias))
-    if _suits(x) and x.stride(3) != x.shape[1]:
-        x = _gathered([x])
-    y, bias = convolve(x, None), bias.contiguous()
-    if not (_suits(y) and y.stride(3) == y.shape[1] and bias.data_ptr() % _ALIGNMENT == 0):
-        return activation(y.add_(bias[:, None, None]))
-    bounds = np.float32(activation.low), np.float32(activation.high)
-    _launch("activate", y, _address(bias), _depth(y), np.int32(activation.silu), *bounds)
-    return y
+    epsilon: float,
+    plus: Tensor | None,
+    keeps_sum: bool,
+) -> tuple[Tensor, Tensor] | None:
+    """The layer norm of x + plus along the last axis, and that sum if it is kept, in one pass.
+
+    None if the tensors do not suit the kernel.
+    """
+    stream, channels = _stream.get(), x.shape[-1]
+    if not (
+        stream and _is_float(x) and channels % GROUP == 0 and channels <= GROUP * _HELD * _THREADS
+    ):
+        return None
+    if not all(
+        _is_vector(each, x) and each.shape == (channels,)
+        for each in (scale, bias)
+        if each is not None
+    ):
+        return None
+    x, plus = x.contiguous(), plus if plus is None else plus.contiguous()
+    if (address_of(x) | address_of(plus)) % _ALIGNMENT:
+        return None
+    y, total = torch.empty_like(x), torch.empty_like(x) if keeps_sum else None
+    lines, depth = x.numel() // channels, channels // GROUP
+    lanes = math.ceil(depth / _HELD)
+    stream.launch(
+        Kernel("norms", "layer_norm", half=x.dtype == torch.float16),
+        (math.ceil(lines / (_THREADS // lanes)),),
+        (_THREADS,),
+        address_of(y),
+        *map(np.int32, (lines, depth, lanes)),
+        *map(address_of, (x, plus, total, scale, bias)),
+        np.float32(epsilon),
+    )
+    return y, y if total is None else total
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -100,7 +200,7 @@ def pooled(
         return plain(x)
     size = [(extent + 2 * padding - side) // stride + 1 for extent in x.shape[2:]]
     y, numbers = _like(x, *size), map(np.int32, (*x.shape[2:], *size, side, stride, padding, mean))
-    _launch("pool", y, _address(x), _pitch(x), _depth(x), *numbers)
+    _launch("pool", y, address_of(x), _pitch(x), _depth(x), *numbers)
     return y
 
 
@@ -109,8 +209,8 @@ def mean_of_pixels(x: Tensor) -> Tensor:
     if not ((stream := _stream.get()) and _suits(x) and pixels <= _MAX_MEAN_PIXELS):
         return x.mean(list(range(2, x.ndim)), keepdim=True)
     y, kernel = _like(x, 1, 1), Kernel("layers", "mean_of_pixels", half=x.dtype == torch.float16)
-    arguments = _address(y), _address(x), _pitch(x), _depth(x), np.int32(pixels)
-    stream.launch(kernel, (y.numel() // _GROUP,), (_MEAN_THREADS,), *arguments)
+    arguments = address_of(y), address_of(x), _pitch(x), _depth(x), np.int32(pixels)
+    stream.launch(kernel, (y.numel() // GROUP,), (_MEAN_THREADS,), *arguments)
     return y
 
 
@@ -120,28 +220,46 @@ def multiplied(a: Tensor, b: Tensor) -> Tensor:
         is_dense = factors.is_contiguous() and factors.data_ptr() % _ALIGNMENT == 0
         if factors.shape == (*x.shape[:2], 1, 1) and is_dense and _suits(x):
             y, pixels = _like(x, *x.shape[2:]), np.int32(math.prod(x.shape[2:]))
-            source = _address(x), _pitch(x), _depth(x), pixels
-            _launch("scale_channels", y, *source, _address(factors))
+            source = address_of(x), _pitch(x), _depth(x), pixels
+            _launch("scale_channels", y, *source, address_of(factors))
             return y
     return a * b
 
 
+def empty_pixels(like: Tensor, channels: int, height: int, width: int) -> Tensor:
+    """A new tensor with its channels last, in which each pixel has room for whole groups."""
+    stored = -(-channels // GROUP) * GROUP
+    whole = like.new_empty((len(like), height, width, stored)).permute(0, 3, 1, 2)
+    return whole if stored == channels else whole[:, :channels]
+
+
 def _like(x: Tensor, height: int, width: int) -> Tensor:
-    return x.new_empty((len(x), height, width, x.shape[1])).permute(0, 3, 1, 2)
+    return empty_pixels(x, x.shape[1], height, width)
+
+
+def pixel_pitch(x: Tensor) -> int | None:
+    """The values from each pixel to the next, if all are evenly spaced runs that begin a group."""
+    axes = [(x.shape[axis], x.stride(axis)) for axis in (3, 2, 0) if x.shape[axis] > 1]
+    pitch = axes[0][1] if axes else -(-x.shape[1] // GROUP) * GROUP
+    is_even = all(outer == size * inner for (size, inner), (_, outer) in pairwise(axes))
+    is_run = (x.stride(1) == 1 or x.shape[1] == 1) and pitch >= x.shape[1]
+    return pitch if is_even and is_run and pitch % GROUP == x.data_ptr() % _ALIGNMENT == 0 else None
+
+
+def _is_float(x: Tensor) -> bool:
+    return x.dtype in (torch.float16, torch.float32) and 0 < x.numel() < 2**31
 
 
 def _suits(x: Tensor) -> bool:
     """Whether its pixels are evenly spaced runs of whole groups, as in a slice of channels."""
-    if x.ndim != 4 or x.dtype not in (torch.float16, torch.float32) or not 0 < x.numel() < 2**31:
-        return False
-    batch, channels, height, width = x.shape
-    pitch = x.stride(3)
-    return (
-        x.stride()[1:] == (1, width * pitch, pitch)
-        and (batch == 1 or x.stride(0) == height * width * pitch)
-        and pitch >= channels
-        and channels % _GROUP == pitch % _GROUP == x.data_ptr() % _ALIGNMENT == 0
-    )
+    return x.ndim == 4 and _is_float(x) and x.shape[1] % GROUP == 0 and bool(pixel_pitch(x))
+
+
+def _is_vector(weight: Tensor | None, beside: Tensor) -> bool:
+    if weight is None:
+        return True
+    is_dense = weight.is_contiguous() and weight.data_ptr() % _ALIGNMENT == 0
+    return is_dense and weight.dtype == beside.dtype
 
 
 def _gathered(parts: Sequence[Tensor], scale: int = 1) -> Tensor:
@@ -160,24 +278,28 @@ def _places(whole: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _copy_channels(part: Tensor, target: Tensor, scale: int) -> None:
     sizes = _depth(part), np.int32(target.shape[3]), np.int32(scale)
-    _launch("copy_channels", target, _pitch(target), _address(part), _pitch(part), *sizes)
+    _launch("copy_channels", target, _pitch(target), address_of(part), _pitch(part), *sizes)
 
 
-def _launch(function: str, target: Tensor, *arguments: Argument) -> None:
-    stream, count = _stream.get(), target.numel() // _GROUP
+def launch_groups(file: str, function: str, target: Tensor, *arguments: Argument) -> None:
+    """With a thread for each of the target's groups. The kernel first gets it and their number."""
+    stream, count = _stream.get(), target.numel() // GROUP
     assert stream
-    kernel = Kernel("layers", function, half=target.dtype == torch.float16)
+    kernel = Kernel(file, function, half=target.dtype == torch.float16)
     grid = (math.ceil(count / _THREADS),)
-    stream.launch(kernel, grid, (_THREADS,), _address(target), np.int32(count), *arguments)
+    stream.launch(kernel, grid, (_THREADS,), address_of(target), np.int32(count), *arguments)
 
 
-def _address(x: Tensor) -> np.uint64:
-    return np.uint64(x.data_ptr())
+_launch = partial(launch_groups, "layers")
+
+
+def address_of(x: Tensor | None) -> np.uint64:
+    return np.uint64(0 if x is None else x.data_ptr())
 
 
 def _depth(x: Tensor) -> np.int32:
-    return np.int32(x.shape[1] // _GROUP)
+    return np.int32(x.shape[1] // GROUP)
 
 
 def _pitch(x: Tensor) -> np.int32:
-    return np.int32(x.stride(3) // _GROUP)
+    return np.int32((pixel_pitch(x) or 0) // GROUP)

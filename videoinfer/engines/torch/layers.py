@@ -1,13 +1,15 @@
 """Convolution, pooling and normalisation."""
 
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import Activation, convolved, mean_of_pixels, pooled
+from .hopper import Window
+from .kernels import Activation, Epilogue, mean_of_pixels, normalised, pooled
 from .operators import OnnxNode, TorchOp, operator
+from .products import convolved, linear, linear_epilogue
 
 
 def window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:
@@ -32,21 +34,24 @@ def _padded(x: Tensor, before: list[int], after: list[int], value: float = 0) ->
     return functional.pad(x, (before[1], after[1], before[0], after[0]), value=value)
 
 
+def window_of(node: OnnxNode) -> Window:
+    kernel = list(node.example(1).shape[2:])
+    strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
+    return Window(kernel, strides, dilations, *window_padding(node, kernel))
+
+
+def activation_of(node: OnnxNode) -> Activation:
+    """That which epilogues.py has given a Conv or a Gemm."""
+    return Activation(*map(node.attribute, Activation._fields, Activation()))
+
+
 @operator("Conv")
 def _convolution(node: OnnxNode) -> TorchOp:
-    before, after = window_padding(node, list(node.example(1).shape[2:]))
-    strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
-    groups = node.attribute("group", 1)
-    activation = Activation(*map(node.attribute, Activation._fields, Activation()))
-
-    def convolve(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        if before == after:
-            return functional.conv2d(x, weight, bias, strides, before, dilations, groups)
-        return functional.conv2d(
-            _padded(x, before, after), weight, bias, strides, 0, dilations, groups
-        )
-
-    return lambda x, weight, bias=None: convolved(partial(convolve, weight), x, bias, activation)
+    """Its call may be given the rest of an `Epilogue` by keyword, as may a Gemm's."""
+    window, groups, activation = window_of(node), node.attribute("group", 1), activation_of(node)
+    return lambda x, weight, bias=None, **rest: convolved(
+        x, weight, window, groups, Epilogue(bias, activation, **rest)
+    )
 
 
 @operator("ConvTranspose")
@@ -94,7 +99,11 @@ def _pooling(node: OnnxNode, plain: TorchOp) -> TorchOp:
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     pads, is_mean = window_padding(node, kernel)[0], node.proto.op_type == "AveragePool"
     is_square = all(first == second for first, second in (kernel, strides, pads))
-    is_plain = node.attribute("dilations", [1, 1]) == [1, 1] and not node.attribute("ceil_mode")
+    is_ragged = any(
+        (side + 2 * pads[0] - kernel[0]) % strides[0] for side in node.example().shape[2:]
+    )
+    is_plain = node.attribute("dilations", [1, 1]) == [1, 1]
+    is_plain &= not (is_ragged and node.attribute("ceil_mode"))
     if not (is_square and is_plain) or (is_mean and pads[0]):
         return plain
     return lambda x: pooled(plain, x, kernel[0], strides[0], pads[0], is_mean)
@@ -109,10 +118,14 @@ def _global_average_pool(node: OnnxNode) -> TorchOp:
 def _gemm(node: OnnxNode) -> TorchOp:
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     transpose_a, transpose_b = node.attribute("transA"), node.attribute("transB")
+    activation = activation_of(node)
 
-    def multiply(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-        a, b = a.T if transpose_a else a, b.T if transpose_b else b
-        return a @ b * alpha if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    def multiply(a: Tensor, b: Tensor, c: Tensor | None = None, **rest: Any) -> Tensor:
+        a, b = a.T if transpose_a else a, b if transpose_b else b.T
+        if alpha == beta == 1 and (c is None or c.shape == b.shape[:1]):
+            return linear(a, b, Epilogue(c, activation, **rest))
+        y = a @ b.T * alpha if c is None else torch.addmm(c, a, b.T, beta=beta, alpha=alpha)
+        return linear_epilogue(y, Epilogue(None, activation, **rest))
 
     return multiply
 
@@ -137,4 +150,11 @@ def _layer_norm(node: OnnxNode) -> TorchOp:
     node.require(len(node.proto.output) == 1, "outputs of statistics")
     shape = node.example().shape[node.attribute("axis", -1) :]
     epsilon = node.attribute("epsilon", 1e-5)
-    return lambda x, scale, bias=None: functional.layer_norm(x, shape, scale, bias, epsilon)
+
+    def normalise(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        results = None
+        if len(shape) == 1 and scale is not None:
+            results = normalised(x, scale, bias, epsilon, None, keeps_sum=False)
+        return results[0] if results else functional.layer_norm(x, shape, scale, bias, epsilon)
+
+    return normalise

@@ -17,8 +17,9 @@ from torch import Tensor
 from ...errors import ModelError
 from ..network import HEAVY_OPERATORS
 from .convolution import OwnLayer, WeightTable
-from .kernels import queued_on
+from .kernels import Epilogue, queued_on
 from .operators import OnnxNode, TorchOp
+from .products import linear_epilogue
 from .weights import WeightSlot
 
 # "mixed": each row has its own weights. "alike": all have those that the program is called with.
@@ -41,20 +42,26 @@ def reading_weights(mode: Mode, table: WeightTable | None = None) -> Iterator[No
         _reading.reset(token)
 
 
+def is_mixed() -> bool:
+    return _reading.get()[0] == "mixed"
+
+
 class WeightedLayer:
     """Runs a node that reads weights, in the way that `reading_weights` has chosen.
 
     Attributes:
         own: The same through our own kernels, if they take it.
         keeps_rows: Whether all that it reads but weights and constants has the batch first.
-        gathers_matrix: Whether it is a convolution or product that only torch can run.
+        is_slow_to_mix: Whether it is a convolution or product that only torch can run, or a layer
+            norm, whose own kernel takes one set of weights.
     """
 
     def __init__(
         self, node: OnnxNode, call: TorchOp, slots: Sequence[WeightSlot | None], rows: int
     ) -> None:
         self._call, self._slots, self._rows = call, slots, rows
-        self._name = node.proto.name or node.proto.output[0]
+        self.name = node.proto.name or node.proto.output[0]
+        self._is_linear = node.proto.op_type == "Gemm"
         self._by_row = [
             index for index, slot in enumerate(slots) if not (slot or node.is_constant[index])
         ]
@@ -67,24 +74,25 @@ class WeightedLayer:
         self.own = None
         if weight and weight.kind and self.keeps_rows:
             self.own = OwnLayer.of(node, weight, bias)
-        self.gathers_matrix = not self.own and node.proto.op_type in HEAVY_OPERATORS
+        kind = node.proto.op_type
+        self.is_slow_to_mix = not self.own and kind in (*HEAVY_OPERATORS, "LayerNormalization")
 
     @property
     def gathered_bytes(self) -> int:
         """What is copied for each row of a mixed batch."""
         return 0 if self.own else sum(slot.nbytes for slot in self._slots if slot)
 
-    def __call__(self, *inputs: Any, plus: Tensor | None = None, into: Tensor | None = None) -> Any:
-        """A dense convolution may be given a residual, and memory to use for its result."""
+    def __call__(self, *inputs: Any, **rest: Any) -> Any:
+        """A convolution or matrix product may be given the rest of an `Epilogue`."""
         mode, table = _reading.get()
-        if self.own and mode != "plain" and (mode != "alike" or self.own.is_light):
-            return self.own(inputs[0], table, plus, into)
+        is_fastest = self.own and table and self.own.is_fastest(table.stream.device)
+        if self.own and (is_fastest if mode == "alike" else mode != "plain"):
+            return self.own(inputs[0], table, **rest)
         if mode != "mixed":
-            return self._call(*inputs) if plus is None else self._call(*inputs) + plus
-        if not self.keeps_rows:
-            raise ModelError(f"its node {self._name} does not have the batch first at this size")
+            return self._call(*inputs, **rest)
         assert table
-        return self._mapped(table, list(inputs))
+        y = self._mapped(table, list(inputs))
+        return linear_epilogue(y, Epilogue(**rest)) if self._is_linear else Epilogue(**rest)(y)
 
     def _mapped(self, table: WeightTable, inputs: list[Any]) -> Tensor:
         axes: list[int | None] = [None] * len(inputs)
@@ -104,9 +112,15 @@ def can_mix(layers: Sequence[WeightedLayer]) -> bool:
     return all(layer.keeps_rows for layer in layers) and gathered <= _MAX_GATHERED_BYTES
 
 
+def require_rows(layers: Sequence[WeightedLayer]) -> None:
+    """A network that mixes at its default size might not at another."""
+    if layer := next((layer for layer in layers if not layer.keeps_rows), None):
+        raise ModelError(f"its node {layer.name} does not have the batch first at this size")
+
+
 def is_light(layers: Sequence[WeightedLayer]) -> bool:
     """Whether cuDNN would gain little even where all rows have the same weights."""
-    if any(layer.gathers_matrix for layer in layers):
+    if any(layer.is_slow_to_mix for layer in layers):
         return False
     own = [layer.own for layer in layers if layer.own]
     products, values = sum(layer.products for layer in own), sum(layer.values for layer in own)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import ModelError
-from .kernels import joined, multiplied
+from .kernels import Activation, joined, multiplied
 
 TorchOp = Callable[..., Any]
 Translation = Callable[["OnnxNode"], TorchOp]
@@ -215,8 +215,8 @@ def _hard_sigmoid(node: OnnxNode) -> TorchOp:
 
 @operator("Gelu")
 def _gelu(node: OnnxNode) -> TorchOp:
-    approximate = node.attribute("approximate", "none")
-    return lambda x: functional.gelu(x, approximate=approximate)
+    # formulas.py adds "sigmoid".
+    return Activation("gelu " + node.choice("approximate", "none", "tanh", "sigmoid")).__call__
 
 
 @operator("Cast", "CastLike")

@@ -4,9 +4,7 @@ With the shape fixed, all that does not depend on the pixels (shapes, grids, pos
 is worked out once on the CPU. The rest never reads a value back, so a CUDA graph can capture it.
 """
 
-import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx
@@ -16,10 +14,10 @@ from torch import Tensor
 from ..pruning import names_read
 from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (they add OPERATORS)
 from .control import nodes_taken, require_supported
-from .fusion import TorchCall, with_concats_in_place, with_residuals
-from .kernels import Activation
-from .mixing import WeightedLayer
-from .operators import OPERATORS, OnnxNode, TorchOp, clip_bounds, tensor_of
+from .fusion import fuse
+from .mixing import WeightedLayer, can_mix
+from .operators import OPERATORS, OnnxNode, TorchOp, tensor_of
+from .steps import StepGraph, TorchCall, ValueType
 from .weights import NetworkLayout
 
 Nodes = list[onnx.NodeProto]
@@ -39,17 +37,14 @@ class TorchProgram:
     # ONNX gives an omitted input the empty name.
     constants: dict[str, Tensor | None] = field(default_factory=lambda: {"": None})
     steps: list[TorchCall] = field(default_factory=list)
-
-    @property
-    def weighted_layers(self) -> list[WeightedLayer]:
-        return [step.call for step in self.steps if isinstance(step.call, WeightedLayer)]
+    weighted_layers: list[WeightedLayer] = field(default_factory=list)
 
     def __call__(self, images: Tensor, *weights: Tensor) -> list[Tensor]:
         values = {**self.constants, self.input_name: self.arrange(images)}
         values.update(zip(self.weight_names, weights, strict=True))
         for step in self.steps:
             keywords = {keyword: values[name] for keyword, name in step.keywords.items()}
-            results = step.call(*[values[name] for name in step.inputs], **keywords)
+            results = step.call(*[values[name] for name in step.inputs], **keywords, **step.options)
             values.update(zip(step.outputs, _as_tuple(results), strict=True))
             for name in step.last_reads:
                 del values[name]
@@ -69,23 +64,25 @@ class Translator:
         require_supported(graph)
         self._slots = layout.slots
         self._fixed = {item.name: tensor_of(item) for item in graph.initializer}
-        nodes = _with_silu(list(graph.node), self.output_names)
-        self._nodes = _with_activations(nodes, self.output_names, self._fixed)
+        self._nodes = list(graph.node)
         self._fixed_on_device: dict[str, Tensor] = {}
         # Our own kernels reorder the images as they pad their channels.
         readers = [node for node in self._nodes if self._input_name in node.input]
         slots = [self._slots.get(name) for node in readers for name in node.input]
-        is_ours = any(slot and slot.kind for slot in slots)
-        self._arrange: TorchOp = _unchanged if is_ours else _channels_last
+        self._packs_images = any(slot and slot.kind for slot in slots)
+        self._convolves_images = any(node.op_type == "Conv" for node in readers)
 
     def translate(self, images: Tensor, *weights: Tensor) -> tuple[TorchProgram, list[Tensor]]:
         """The program for batches like this one, and its outputs for this one."""
         known: dict[str, Tensor | None] = {"": None, **self._fixed}
-        live = {self._input_name: self._arrange(images)}
+        # They may have their channels last already.
+        is_planar = self._convolves_images or images.shape[-1] > 3
+        arrange = _channels_last if is_planar and not self._packs_images else _unchanged
+        live = {self._input_name: arrange(images)}
         live.update(zip(self._slots, weights, strict=True))
-        program = TorchProgram(self._input_name, [*self._slots], self.output_names, self._arrange)
+        program = TorchProgram(self._input_name, [*self._slots], self.output_names, arrange)
         reads_left = _reads(self._nodes, self.output_names)
-        shapes: dict[str, tuple[int, ...]] = {}
+        types: dict[str, ValueType] = {}
 
         def on_device(name: str) -> Tensor | None:
             if name not in live and name not in program.constants:
@@ -100,6 +97,7 @@ class Translator:
             outputs = list(proto.output)
             if any(slots := [self._slots.get(name) for name in inputs]):
                 call = WeightedLayer(node, call, slots, len(images))
+                program.weighted_layers.append(call)
             if all(name in known for name in inputs):
                 results = call(*[known[name] for name in inputs])
                 known.update(zip(outputs, _as_tuple(results), strict=True))
@@ -110,16 +108,27 @@ class Translator:
                 is_last = outputs[0] in self.output_names and reads_left[outputs[0]] == 1
                 if is_last and proto.op_type == "Cast" and results.dtype == torch.float32:
                     call = _unchanged
-                program.steps.append(TorchCall(proto.op_type, call, inputs, outputs))
-                for name in outputs:
-                    if live[name].ndim == 4 and live[name].dtype == torch.float16:
-                        shapes[name] = tuple(live[name].shape)
+                program.steps.append(TorchCall(proto.op_type, call, inputs, outputs, proto=proto))
+                for name in (*inputs, *outputs):
+                    if (value := live.get(name, known.get(name))) is not None:
+                        types[name] = ValueType(tuple(value.shape), value.dtype)
             for name in proto.input:
                 reads_left[name] -= 1
                 if not reads_left[name]:
                     live.pop(name, None)
-        fused = with_residuals(program.steps, shapes, self.output_names)
-        program.steps = with_concats_in_place(fused, shapes, self._device)
+        is_mixable = can_mix(program.weighted_layers) and any(s.kind for s in self._slots.values())
+        graph = StepGraph(
+            program.steps,
+            self.output_names,
+            types,
+            known,
+            opset=self._opset,
+            rows=len(images),
+            is_mixable=is_mixable,
+        )
+        program.steps = fuse(graph, self._device)
+        read = {name for step in program.steps for name in step.reads}
+        program.constants = {name: c for name, c in program.constants.items() if name in read}
         _mark_last_reads(program.steps, self.output_names)
         return program, [on_device(name) for name in self.output_names]  # type: ignore[misc]
 
@@ -157,54 +166,3 @@ def _mark_last_reads(steps: list[TorchCall], outputs: list[str]) -> None:
 def _reads(nodes: Nodes, outputs: list[str]) -> Counter[str]:
     """How many times each value is read."""
     return Counter([*outputs, *(name for node in nodes for name in names_read(node))])
-
-
-def _with_silu(nodes: Nodes, outputs: list[str]) -> Nodes:
-    """x * sigmoid(x), which follows nearly every YOLO convolution."""
-    reads = _reads(nodes, outputs)
-    sigmoid_of = {
-        node.input[0]: node.output[0]
-        for node in nodes
-        if node.op_type == "Sigmoid" and reads[node.output[0]] == 1
-    }
-    joined, absorbed = [], set()
-    for node in nodes:
-        if node.op_type == "Mul" and sigmoid_of.get(node.input[0]) == node.input[1]:
-            absorbed.add(node.input[1])
-            node = onnx.helper.make_node("Silu", node.input[:1], node.output)
-        joined.append(node)
-    return [node for node in joined if node.output[0] not in absorbed]
-
-
-def _with_activations(nodes: Nodes, outputs: list[str], constants: Mapping[str, Tensor]) -> Nodes:
-    """A convolution takes on, as attributes, the activation that alone reads it."""
-    reads = _reads(nodes, outputs)
-    convolutions = {
-        node.output[0]: node
-        for node in nodes
-        if node.op_type == "Conv" and reads[node.output[0]] == 1
-    }
-    joined, absorbed = [], set()
-    for node in nodes:
-        if (activation := _activation(node, constants)) and node.input[0] in convolutions:
-            absorbed.add(node.input[0])
-            plain = convolutions[node.input[0]]
-            node = onnx.helper.make_node(
-                "Conv", plain.input, node.output, plain.name, **activation._asdict()
-            )
-            node.attribute.extend(plain.attribute)
-        joined.append(node)
-    return [node for node in joined if node.output[0] not in absorbed]
-
-
-def _activation(node: onnx.NodeProto, constants: Mapping[str, Tensor]) -> Activation | None:
-    if node.op_type == "Silu":
-        return Activation(silu=True)
-    if node.op_type == "Relu":
-        return Activation(low=0.0)
-    if node.op_type != "Clip" or any(name and name not in constants for name in node.input[1:]):
-        return None
-    inputs = [constants.get(name) for name in node.input]
-    low, high = clip_bounds(OnnxNode(node, 0, inputs, [True] * len(inputs)))
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    return Activation(low=min(low, high), high=high)

@@ -30,7 +30,7 @@ from . import graphs
 from .convolution import WeightTable, has_tensor_cores
 from .graphs import prepared, torch_work
 from .kernels import queued_on
-from .mixing import can_mix, is_light, reading_weights
+from .mixing import can_mix, is_light, reading_weights, require_rows
 from .program import TorchProgram, Translator
 from .weights import NetworkLayout, SplitNetwork
 
@@ -106,7 +106,7 @@ class TorchRunner(Engine):
             own_kernels = has_tensor_cores(device) and not options.compile
             split = SplitNetwork.for_gpu(network, options, own_kernels=own_kernels)
         else:
-            split = SplitNetwork.of(network, own_kernels=False)
+            split = SplitNetwork.for_cpu(network)
         self.precision, self.input_dtype = split.precision, np.dtype(split.input_dtype)
         # Each size needs a capture. Below 4 rows a batch takes hardly less time.
         steps = [size for size in (1, 4, 8, 16, 32, 64, 128) if size < options.batch_size]
@@ -197,6 +197,8 @@ class TorchRunner(Engine):
     ) -> _CapturedGraph:
         shared, shape, is_mixed = self._shared, batch.images.shape, source == "table"
         function, tensors = self._function(shape), _views(batch.images, *batch.outputs)
+        if is_mixed:
+            require_rows(self._program(shape).weighted_layers)
         scratch, addresses, table = None, None, None
         if source == "copy":
             scratch = stream.scratch("weights", (len(self._block),), np.uint8)

@@ -15,10 +15,12 @@ from ...util import memo
 from ..base import EngineOptions
 from ..network import Network, Precision
 from ..pruning import names_read
+from .epilogues import with_epilogues
+from .folding import simplified
+from .kernels import GROUP
 
 # The layers that kernels/convolution.cu runs, by the way that it wants their weights.
 LayerKind = Literal["dense", "depthwise", "transposed", "columns", "rows"]
-GROUP = 8
 _AXES: dict[LayerKind, tuple[int, ...]] = {
     "dense": (0, 2, 3, 1),
     "depthwise": (1, 2, 3, 0),
@@ -90,8 +92,8 @@ class SplitNetwork(msgspec.Struct, frozen=True):
     batch: int | None
 
     @classmethod
-    def of(cls, network: Network, *, own_kernels: bool) -> Self:
-        layout, block = _split(network.model, own_kernels)
+    def for_cpu(cls, network: Network) -> Self:
+        layout, block = _split(simplified(network.model), own_kernels=False)
         image = network.input
         return cls(layout, block, network.precision("fp32"), image.dtype.name, image.batch)
 
@@ -105,9 +107,10 @@ class SplitNetwork(msgspec.Struct, frozen=True):
         # It imports ONNX Runtime.
         from ..rewrites import for_gpu
 
-        rewritten = for_gpu(network, options.precision, options.batch_size)
-        split = cls.of(rewritten, own_kernels=own_kernels)
-        split = msgspec.structs.replace(split, precision=network.precision(options.precision))
+        rewritten = for_gpu(network, options.precision, options.batch_size, fuse=simplified)
+        layout, block = _split(rewritten.model, own_kernels)
+        image, precision = rewritten.input, network.precision(options.precision)
+        split = cls(layout, block, precision, image.dtype.name, image.batch)
         # A model that cannot take batches must give its warning each time.
         if not (takes_batches and split.batch == 1):
             memo.remember(key, msgspec.msgpack.encode(split))
@@ -116,7 +119,7 @@ class SplitNetwork(msgspec.Struct, frozen=True):
 
 def _split(model: onnx.ModelProto, own_kernels: bool) -> tuple[NetworkLayout, bytearray]:
     """Convolutions' weights have their channels last."""
-    graph = model.graph
+    graph = with_epilogues(model).graph
     sizes = {item.name: math.prod(item.dims) for item in graph.initializer}
     # Any other use may need the values while translating.
     structural = {output.name for output in graph.output} | {
@@ -173,7 +176,7 @@ def _layer_kind(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -
         extras = [*given.get("pads", ()), *given.get("output_padding", ())]
         tiles = given.get("strides", [1, 1]) == shape[2:] and not any(extras)
         kind = "transposed" if tiles and given.get("dilations", [1, 1]) == [1, 1] else None
-    elif node.op_type in ("Gemm", "MatMul") and len(shape) == 2:
+    elif node.op_type == "Gemm" and len(shape) == 2:
         is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
         kind = None if not is_plain else "rows" if given.get("transB") else "columns"
     if not kind or weight.data_type != onnx.TensorProto.FLOAT16 or node.input[0] in weights:

@@ -1,0 +1,51 @@
+"""Convolutions and matrix products with one set of weights, and their epilogues."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from . import hopper
+from .hopper import Window
+from .kernels import Epilogue, gapless, is_queued
+
+
+def convolved(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue) -> Tensor:
+    if groups == 1 and (y := hopper.product(x, weight, window, epilogue)) is not None:
+        return y
+    x, (before, after), bias = gapless(x), window[3:], None
+    if before != after:
+        x, before = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
+    # PyTorch adds a bias in a pass of its own, which is slower than ours.
+    if not is_queued():
+        bias, epilogue = epilogue.bias, epilogue._replace(bias=None)
+    return epilogue(
+        functional.conv2d(x, weight, bias, window.stride, before, window.dilation, groups)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+    """The weights are [outputs, inputs]. The channels are last, also in a residual."""
+    if hopper.is_at_hand() and x.dtype == torch.float16 and x.numel():
+        plus = None if epilogue.plus is None else as_pixels(epilogue.plus)
+        y = hopper.product(
+            as_pixels(x), weight[..., None, None], Window(), epilogue._replace(plus=plus)
+        )
+        if y is not None:
+            return from_pixels(y, x)
+    return linear_epilogue(
+        functional.linear(x, weight, epilogue.bias), epilogue._replace(bias=None)
+    )
+
+
+def linear_epilogue(y: Tensor, epilogue: Epilogue) -> Tensor:
+    plus = None if epilogue.plus is None else as_pixels(epilogue.plus)
+    return from_pixels(epilogue._replace(plus=plus)(as_pixels(y)), y)
+
+
+def as_pixels(x: Tensor, rows: int = 1) -> Tensor:
+    """A matrix product is a 1x1 convolution of images that have one line."""
+    return x.reshape(rows, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def from_pixels(y: Tensor, like: Tensor) -> Tensor:
+    return y.permute(0, 2, 3, 1).reshape(*like.shape[:-1], y.shape[1])
