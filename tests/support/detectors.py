@@ -43,6 +43,20 @@ def _nms(op, boxes, scores, labels, limit, *, agnostic=False, per_class=10_000):
     return op("Slice", kept, op.integers(0), op.integers(limit))
 
 
+def _rotated_nms(op, boxes, scores, labels, limit):
+    """Without the operator: a box goes if a better one of its class has all but the same centre."""
+    _, order = op("TopK", scores, op("Shape", scores), outputs=2)
+    centres = op("Slice", boxes, op.integers(0), op.integers(2), op.integers(1))
+    offsets = op("Unsqueeze", op("Mul", labels, op.constant(99)), op.integers(1))
+    places = _rows(op, op("Add", centres, offsets), order)
+    gaps = op("Abs", op("Sub", op("Unsqueeze", places, op.integers(1)), places))
+    overlaps = op("Exp", op("Neg", op("ReduceSum", gaps, op.integers(2), keepdims=0)))
+    worst = op("ReduceMax", op("Trilu", overlaps, op.constant(1, "i8")), axes=[0], keepdims=0)
+    free = op("NonZero", op("Not", op("Greater", worst, op.constant(0.7))))
+    kept = _rows(op, order, op("Reshape", free, op.integers(-1)))
+    return op("Slice", kept, op.integers(0), op.integers(limit))
+
+
 def _declared(model, outputs):
     """`outputs` has a type and a rank for each."""
     for output, (kind, rank) in zip(model.graph.output, outputs, strict=True):
@@ -53,13 +67,15 @@ def _declared(model, outputs):
 def ultralytics(task="detect", *, centres=False, limit=20, **nms):
     """An export with `nms=True`. Older ones turn centres into corners in their tail."""
     op = Builder()
-    boxes, extra_fields = _corners(op, "images"), {"detect": 0, "pose": 6, "segment": 5}[task]
+    boxes, extra_fields = _corners(op, "images"), {"pose": 6, "segment": 5, "obb": 1}.get(task, 0)
     to_corners = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
-    if centres:
+    if centres or task == "obb":
         boxes = op("MatMul", op.constant(np.linalg.inv(to_corners).T), boxes)
     parts, outputs = [boxes, _fields(op, "images", CLASSES)], []
     if task == "pose":
         parts.append(op("Mul", _fields(op, "images", 6), op.constant([[SIDE], [SIDE], [1]] * 2)))
+    if task == "obb":
+        parts.append(_fields(op, "images", 1))
     if task == "segment":
         parts.append(op("Sub", _fields(op, "images", 5), op.constant(0.5)))
         outputs.append(op("Reshape", parts[-1], op.integers(0, 5, 8, 8)))
@@ -77,9 +93,9 @@ def ultralytics(task="detect", *, centres=False, limit=20, **nms):
     labels = op("Cast", op("ArgMax", by_class, axis=1, keepdims=0), to=TensorProto.FLOAT)
     pair = [op("Unsqueeze", column, op.integers(1)) for column in (scores, labels)]
     extras = [columns(table, 4 + CLASSES, 99)] * bool(extra_fields)
-    likely = _above(op, scores, 0.6)
+    likely, select = _above(op, scores, 0.6), _rotated_nms if task == "obb" else _nms
     lines = _rows(op, op("Concat", boxes, *pair, *extras, axis=1), likely)
-    kept = _nms(op, *(_rows(op, item, likely) for item in (boxes, scores, labels)), limit, **nms)
+    kept = select(op, *(_rows(op, it, likely) for it in (boxes, scores, labels)), limit, **nms)
     zeros = op.constant(np.zeros((limit, 6 + extra_fields)))
     filled = op("Concat", _rows(op, lines, kept), zeros, axis=0)
     result = op(
@@ -141,8 +157,11 @@ def torchvision(kind, *, threshold=0.1, sides=(SIDE, SIDE), as_list=False):
     return _declared(model, zip(kinds, outputs.values(), strict=True))
 
 
-def official_detr(order=(0, 1, 2)):
-    """Labels, boxes and scores of the best 20, in the pixels that a second input gives."""
+def official_detr(order=(0, 1, 2), *, threshold=None, nms=False):
+    """Labels, boxes and scores of the best 20, in the pixels that a second input gives.
+
+    Users add a threshold or NMS to it, which take the batch axis away.
+    """
     op, count = Builder(), 20
     by_class = op("Transpose", _fields(op, "images", CLASSES), perm=[0, 2, 1])
     scores, pairs = op("TopK", op("Flatten", by_class), op.integers(count), outputs=2)
@@ -153,7 +172,12 @@ def official_detr(order=(0, 1, 2)):
     boxes = op("Mul", boxes, op("Unsqueeze", sizes, op.integers(1)))
     rows = op("Tile", op("Unsqueeze", queries, op.integers(2)), op.integers(1, 1, 4))
     outputs = [labels, op("GatherElements", boxes, rows, axis=1), scores]
-    types = [(TensorProto.INT64, 2), (TensorProto.FLOAT, 3), (TensorProto.FLOAT, 2)]
+    rank = 2
+    if threshold or nms:
+        labels, boxes, scores = outputs = [_rows(op, it, op.constant(0, "i8")) for it in outputs]
+        kept = _nms(op, boxes, scores, labels, count) if nms else _above(op, scores, threshold)
+        outputs, rank = [_rows(op, item, kept) for item in outputs], 1
+    types = [(TensorProto.INT64, rank), (TensorProto.FLOAT, rank + 1), (TensorProto.FLOAT, rank)]
     model = op.model(["batch", 3, SIDE, SIDE], [outputs[index] for index in order])
     second = helper.make_tensor_value_info("orig_target_sizes", TensorProto.INT64, ["batch", 2])
     model.graph.input.append(second)

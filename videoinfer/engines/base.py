@@ -31,7 +31,7 @@ class TensorSpec:
         if not shape or shape[0] != rows or min(shape) < 1:
             raise ModelError(
                 f"its output {name} is {list(shape)} for a batch of {rows}, but it needs a fixed "
-                "size with the batch first; export the model without built-in NMS"
+                "size with the batch first; export the model for one image, or without built-in NMS"
             )
         return cls(name, tuple(shape[1:]), dtype)
 

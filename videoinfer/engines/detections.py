@@ -33,13 +33,17 @@ class GraphNotes(msgspec.Struct, frozen=True, omit_defaults=True):
 
     Attributes:
         has_hybrid_encoder: The neck of RT-DETR, which D-FINE and DEIM share, as they do its input.
+        has_dino_backbone: Then it takes ImageNet's mean and std instead, as DEIMv2 does.
         has_threshold: Whether it gave labels, boxes and scores of only the objects that it chose.
         class_count: Of such labels, if the graph shows it.
+        normalized_boxes: Whether such boxes are fractions, which a blank image may not show.
     """
 
     has_hybrid_encoder: bool = False
+    has_dino_backbone: bool = False
     has_threshold: bool = False
     class_count: int | None = None
+    normalized_boxes: bool | None = None
     tail: Tail | None = None
 
     @classmethod

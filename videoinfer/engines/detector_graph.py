@@ -69,18 +69,19 @@ class GraphEditor:
 def prepare_detector(model: onnx.ModelProto) -> None:
     """Nodes that this adds are out of order."""
     editor, graph = GraphEditor(model.graph), model.graph
-    # Exporters name nodes or weights after their modules. DEIMv2's DINOv3 takes another input.
+    # Exporters name nodes or weights after their modules.
     names = " ".join(str(item.name) for item in (*graph.node, *graph.initializer))
-    is_hybrid = "fpn_blocks" in names and "pan_blocks" in names and "dinov3" not in names
+    is_hybrid = "fpn_blocks" in names and "pan_blocks" in names
+    has_dino = is_hybrid and "dinov" in names
     _bind_second_input(editor)
-    notes = GraphNotes(has_hybrid_encoder=is_hybrid)
+    notes = GraphNotes(has_hybrid_encoder=is_hybrid, has_dino_backbone=has_dino)
     if listed := listed_outputs(graph):
         _add_batch_axis(editor)
         _note_task(model, editor)
         count = _class_count(
             editor, *(graph.output[i].name for i in (listed.labels, listed.scores))
         )
-        notes = GraphNotes(class_count=count)
+        notes = msgspec.structs.replace(notes, class_count=count)
     set_notes(model, notes)
 
 

@@ -75,9 +75,9 @@ class InputSpec:
         channels = self.channels or 3
         return (height, width, channels) if self.channels_last else (channels, height, width)
 
-    def noise(self, rows: int) -> Array:
+    def noise(self, rows: int, free_side: int = 128) -> Array:
         """Random images for a trial run, the same each time."""
-        shape = rows, *self.row_shape(self.height or 128, self.width or 128)
+        shape = rows, *self.row_shape(self.height or free_side, self.width or free_side)
         peak = 256 if self.dtype == np.uint8 else 1
         return (np.random.default_rng(0).random(shape) * peak).astype(self.dtype)
 

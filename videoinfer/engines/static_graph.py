@@ -82,8 +82,7 @@ class _Rebuilder:
         if not varying or node.op_type in ("Shape", "Size"):
             feeds = {name: constants[name] for name in node.input if name in constants}
             feeds |= {name: np.broadcast_to(False, values[name].shape) for name in varying}
-            results = ReferenceEvaluator(node, opsets=self._opsets).run(None, feeds)
-            constants.update(zip(node.output, map(np.asarray, results), strict=True))
+            constants.update(zip(node.output, self._evaluated(node, feeds), strict=True))
             return
         outputs = self._inferred(node)
         if source := self._only_reshaped(node, varying, outputs):
@@ -113,6 +112,16 @@ class _Rebuilder:
 
     def _shape(self, name: str) -> Shape:
         return (self._values[name] if name in self._values else self._constants[name]).shape
+
+    def _evaluated(self, node: NodeProto, feeds: dict[str, Array]) -> list[Array]:
+        # Given a node without a graph, the evaluator would take it to be of the latest opset.
+        outputs = list(map(helper.make_empty_tensor_value_info, node.output))
+        graph = helper.make_graph([node], "constant", [], outputs)
+        try:
+            results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, feeds)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise NotImplementedError(f"its {node.op_type} cannot be folded: {error}") from error
+        return list(map(np.asarray, results))
 
     def _inferred(self, node: NodeProto) -> list[_Value]:
         types, data = {}, {}

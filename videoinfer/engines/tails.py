@@ -8,6 +8,7 @@ stays, which is right too, but slower.
 import copy
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import cast
 
@@ -18,10 +19,11 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from ..errors import ModelError
-from ..util.boxes import greedy_nms
+from ..util.boxes import are_fractions, greedy_nms
 from .detections import GraphNotes, ListedOutputs, Tail
 from .detector_graph import GraphEditor, extra_output, listed_outputs, set_notes
-from .network import HEAVY_OPERATORS
+from .network import HEAVY_OPERATORS, InputSpec
+from .onnx_file import image_input
 from .onnxruntime import cpu_session, onnxruntime_errors
 from .pruning import keep_outputs, names_read
 from .static_graph import with_batch_axis
@@ -29,6 +31,8 @@ from .static_graph import with_batch_axis
 log = logging.getLogger(__name__)
 
 _NMS = "NonMaxSuppression"
+# Before opset 12, >= is the negation of Less.
+_THRESHOLD_INPUTS = {"Greater": 1, "GreaterOrEqual": 1, "Less": 1, _NMS: 4}
 # The rows of a list whose graph shows no limit, and the most that any may have.
 _DEFAULT_ROWS, _MAX_ROWS = 1000, 10_000
 _TRIAL_SIDE, _TRIAL_ANCHORS = 256, 60
@@ -41,10 +45,15 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
     if listed and _batch(model).dim_value > 1:
         return
     if listed:
+        last_steps = _last_steps(model.graph, listed)
+        if all(node.op_type not in (_NMS, "NonZero") for node in last_steps):
+            return
         # Its list is of one image, whatever its input declares.
         _batch(model).dim_value = 1
         count = notes.class_count or _one_stage_classes(model, model.graph.output[listed[0]].name)
-        notes = replace(notes, has_threshold=True, class_count=count)
+        editor = GraphEditor(model.graph)
+        has_threshold = any(_threshold_index(editor, node) for node in last_steps)
+        notes = replace(notes, has_threshold=has_threshold, class_count=count)
     try:
         if not listed:
             cut, notes = _cut_table(model, notes)
@@ -56,8 +65,40 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
     except (NotImplementedError, ModelError, onnx.shape_inference.InferenceError) as error:
         log.debug("The graph keeps its tail: %s", error)
         if listed:
+            # A model with a free size may not take the trial's.
+            with suppress(ModelError):
+                notes = replace(notes, normalized_boxes=_has_normalized_boxes(model, listed))
             _pad_list(model, listed, task)
     set_notes(model, notes)
+
+
+def _last_steps(graph: onnx.GraphProto, listed: ListedOutputs) -> list[NodeProto]:
+    """The nodes between its last layers and its scores."""
+    layers = {node.output[0] for node in graph.node if node.op_type in HEAVY_OPERATORS}
+    return list(GraphEditor(graph).upstream([graph.output[listed.scores].name], layers))
+
+
+def _threshold_index(editor: GraphEditor, node: NodeProto) -> int | None:
+    """Which of a node's inputs is a threshold for scores, if any is."""
+    index = _THRESHOLD_INPUTS.get(node.op_type)
+    threshold = editor.number("".join(node.input[index : index + 1])) if index else None
+    return index if isinstance(threshold, float) and 0 <= threshold < 1 else None
+
+
+def _has_normalized_boxes(model: onnx.ModelProto, listed: ListedOutputs) -> bool | None:
+    """Shown by the boxes that it gives without its thresholds."""
+    if any(node.op_type == "RoiAlign" for node in model.graph.node):
+        # An R-CNN works in pixels, and would take long over all its candidates.
+        return False
+    changed = copy.deepcopy(model)
+    editor = GraphEditor(changed.graph)
+    for number, node in enumerate(_last_steps(changed.graph, listed)):
+        if index := _threshold_index(editor, node):
+            zero, name = np.zeros_like(editor.constant(node.input[index])), f"trial {number}"
+            changed.graph.initializer.append(numpy_helper.from_array(zero, name))
+            node.input[index] = name
+    boxes = _run(changed, _noise(model, 1))[listed.boxes]
+    return are_fractions(boxes) if boxes.any() else None
 
 
 def _cut_table(model: onnx.ModelProto, notes: GraphNotes) -> tuple[onnx.ModelProto, GraphNotes]:
@@ -119,10 +160,12 @@ def _table_trial(
     class_count = like.shape[1] - 4 - extra_fields
     centres = 20 + 40 * random.integers(0, 2, (count, 2))
     centres += 0 if is_oriented else random.integers(-5, 6, (count, 2))
+    centres[-2:] = centres[-1]
     boxes = np.hstack([centres - 11, centres + 11])
     centred = np.hstack([centres, np.full((count, 2), 22)])
-    scores = random.permutation(np.linspace(max(tail.confidence - 0.1, 0.001), 1, count))
-    scores, classes = scores.astype(like.dtype), random.choice([0, class_count - 1], count)
+    scores = np.linspace(max(tail.confidence - 0.1, 0.001), 1, count).astype(like.dtype)
+    # One box alone has another class: in fp16, the offset that keeps classes apart blurs boxes.
+    classes = np.where(np.arange(count) == count - 2, class_count - 1, 0)
     extras = np.full((count, 1), 0.5) if is_oriented else random.random((count, extra_fields))
     by_class = np.zeros((count, class_count))
     by_class[np.arange(count), classes] = scores
@@ -318,11 +361,8 @@ def _batch(model: onnx.ModelProto) -> onnx.TensorShapeProto.Dimension:
 
 
 def _noise(model: onnx.ModelProto, rows: int) -> Array:
-    image = model.graph.input[0].type.tensor_type
-    free = [rows, 3, _TRIAL_SIDE, _TRIAL_SIDE]
-    shape = [axis.dim_value or size for axis, size in zip(image.shape.dim, free, strict=True)]
-    noise = np.random.default_rng(0).random((rows, *shape[1:]))
-    return noise.astype(helper.tensor_dtype_to_np_dtype(image.elem_type))
+    name, dtype, dimensions = image_input(model.graph)
+    return InputSpec.of(name, np.dtype(dtype), dimensions).noise(rows, _TRIAL_SIDE)
 
 
 def _run(model: onnx.ModelProto, images: Array, **others: Array) -> list[Array]:

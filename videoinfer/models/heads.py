@@ -264,6 +264,10 @@ class _ThreeOutputs(BoxHead):
             return (
                 f"it gives the label {last:.0f}, but has {self.class_count} names. Correct names."
             )
+        if "detection_boxes" in probe.output_names:
+            return "TensorFlow's boxes have y before x. Decode them with a head of your own."
+        if (boxes[:, 2:] < boxes[:, :2]).any(axis=1).sum() > (scores > 0).sum() / 4 + 1:
+            return "its boxes are not pairs of corners. Decode them with a head of your own."
         table = np.column_stack([boxes, scores])
         return table_problem(probe, table, needs_nms=True, boxes="corners")
 
@@ -288,10 +292,14 @@ def labels_boxes_scores_head(probe: ProbeOutputs) -> BoxHead:
     head = ListedHead(probe) if probe.extra_fields else _ThreeOutputs(probe)
     # A graph that selects its objects has its own threshold. The others list their best 300.
     confidence = 0.0 if probe.notes.has_threshold else 0.5
-    head.defaults = Settings(
-        resize="stretch", interpolation="pillow_bilinear", confidence=confidence
-    )
+    head.defaults = Settings(confidence=confidence).over(_antialiased_stretch(probe))
     return head
+
+
+def _antialiased_stretch(probe: ProbeOutputs) -> Settings:
+    """The input of models that are trained with torchvision's transforms."""
+    plain = Settings(resize="stretch", interpolation="pillow_bilinear")
+    return plain.over(_IMAGENET) if probe.notes.has_dino_backbone else plain
 
 
 class YoloV5Head(CentredHead):
@@ -478,7 +486,9 @@ class SigmoidDetrHead(_QueryHead):
     def __init__(self, probe: ProbeOutputs) -> None:
         super().__init__(probe)
         self.class_count = self._logit_count
-        if is_rf_detr(probe):
+        if not is_rf_detr(probe):
+            self.defaults = self.defaults.over(_antialiased_stretch(probe))
+        else:
             self.defaults = self.defaults.over(_IMAGENET)
             # It has a spare logit behind its classes, which training only ever pushes down.
             if probe.settings.names and len(probe.settings.names) == self._logit_count - 1:

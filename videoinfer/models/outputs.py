@@ -42,6 +42,8 @@ def with_fixed_outputs(network: Network, settings: Settings) -> Network:
     """For our own heads alone: task raw and a user's head get the outputs as they were exported."""
     is_ours = settings.head in (None, "yolo_nms_free", "labels_boxes_scores")
     selects = not network.operators.isdisjoint(("NonZero", "NonMaxSuppression"))
+    # Before opset 14, Ultralytics' rotated NMS has neither.
+    selects |= "'nms': True" in network.metadata.get("args", "")
     if not (
         is_ours and selects and (task := settings.task) in ("detect", "segment", "pose", "obb")
     ):

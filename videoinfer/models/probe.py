@@ -13,6 +13,7 @@ import numpy as np
 from ..devices.base import Array, Shape
 from ..engines.detections import GraphNotes, ListedOutputs
 from ..errors import ModelError
+from ..util.boxes import are_fractions
 from .settings import HEADS, HeightWidth, Settings
 
 # A quantised sigmoid can end a step outside 0 to 1.
@@ -66,10 +67,9 @@ class ProbeOutputs:
         return ListedOutputs.among(names, ranks, are_integers) if min(ranks) == 1 else None
 
     def has_normalized(self, boxes: Array) -> bool:
-        """Whether boxes are fractions of the input. In pixels, some would lie well away from 0."""
-        if self.settings.normalized_boxes is not None:
-            return self.settings.normalized_boxes
-        return bool(0 < np.abs(boxes).max() < 4)
+        """Whether boxes are fractions of the input."""
+        stated = self.settings.normalized_boxes, self.notes.normalized_boxes, are_fractions(boxes)
+        return next(answer for answer in stated if answer is not None)
 
 
 def grid_strides(size: HeightWidth, cell_count: float) -> tuple[int, ...] | None:

@@ -90,3 +90,8 @@ def _suppresses(a: NDArray[Any], b: NDArray[Any], iou_limit: float) -> Any:
     shared = shared_areas(a, b)
     overlaps = (shared > 0) & (shared > iou_limit * (areas(a) + areas(b) - shared))
     return overlaps & (a[..., 5] == b[..., 5])
+
+
+def are_fractions(boxes: NDArray[Any]) -> bool:
+    """Whether a model's boxes are in fractions of its input. In pixels, some would lie further."""
+    return bool(0 < np.abs(boxes).max() < 4)

@@ -9,6 +9,7 @@ import pytest
 import videoinfer as vi
 from tests.support import detectors, networks
 from tests.support.reference import sigmoid
+from videoinfer.engines.static_graph import with_batch_axis
 from videoinfer.models.loading import OnnxModel
 from videoinfer.models.model_file import ModelFile
 
@@ -80,6 +81,17 @@ def test_keypoints_and_masks_are_those_of_the_whole_graph(save, each_device, tas
     assert info.digest == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def test_our_rotated_nms_takes_the_place_of_ultralytics(save, each_device):
+    path = save(detectors.ultralytics("obb", limit=detectors.ANCHORS))
+    nms = read(path).info.task.nms
+    assert is_cut(path) and (nms.confidence, nms.iou_limit) == pytest.approx((0.6, 0.7))
+    # This tail has another measure of overlap, and suppresses less.
+    objects, table = found(path, each_device)[0], exported(path, IMAGES[0])[0][0]
+    ours = np.column_stack([objects.obb[:, :4], objects.confidence, objects.class_id])
+    gaps = np.abs(np.column_stack([ours, objects.obb[:, 4]])[:, None] - table).max(axis=2)
+    assert len(objects) > 2 and gaps[0, 0] < 2e-3 and (gaps.min(axis=1) < 2e-3).all()
+
+
 def test_settings_narrow_what_the_tail_kept(save, each_device, caplog):
     path = save(detectors.ultralytics(agnostic=True, limit=8))
     table = exported(path, IMAGES[0])[0][0]
@@ -138,6 +150,15 @@ def test_torchvision(save, each_device, kind, options, cut):
     assert bool(len(results[-1])) == ("threshold" not in options)
 
 
+def test_constants_are_folded_as_their_opset_means_them():
+    op = networks.Builder()
+    offsets = op("Unsqueeze", op.constant([1, 2, 3]), axes=[1, 2])
+    model = op.model([1, 3, 2, 2], [op("Add", "images", offsets)], opset=11)
+    session = onnxruntime.InferenceSession(with_batch_axis(model).SerializeToString())
+    [sums] = session.run(None, {"images": np.zeros((2, 3, 2, 2), "f4")})
+    assert sums[1, 0, :, 0, 0].tolist() == [1, 2, 3]
+
+
 def test_mask_rcnn_gives_masks_unless_only_boxes_are_asked_for(save, each_device):
     path = save(detectors.torchvision("mask_rcnn", threshold=0.7))
     *columns, masks = exported(path, IMAGES[0])
@@ -181,3 +202,34 @@ def test_a_pixel_mask_hides_nothing(save, sides):
         [answer] = loaded.commit(IMAGES[0]).result().attributes.values()
     [mask] = answer["tensors"].values()
     assert mask.all() and mask.shape == (sides if sides[0] == 4 else (SIDE, SIDE))
+
+
+def test_boxes_are_known_as_fractions_though_a_blank_image_gives_none(save, each_device):
+    path = save(detectors.official_detr(threshold=0.7))
+    objects, _, nothing = found(path, each_device)
+    labels, *others = exported(path, IMAGES[0], orig_target_sizes=np.array([[SIDE, SIDE]]))
+    assert len(objects) > 2 and not len(nothing)
+    assert_objects(objects, np.column_stack([*others, labels]))
+
+
+def test_a_list_without_a_threshold_gets_one(save):
+    assert read(save(detectors.official_detr(nms=True))).info.task.nms.confidence == 0.5
+    assert read(save(detectors.official_detr(threshold=0.2))).info.task.nms.confidence == 0
+
+
+def test_a_dino_backbone_takes_imagenets_mean(save):
+    model = detectors.official_detr()
+    model.graph.node[0].name = "/encoder/fpn_blocks.0/pan_blocks.0"
+    assert read(save(model)).info.settings.mean is None
+    model.graph.node[1].name = "/backbone/dinov3/blocks.0"
+    assert read(save(model)).info.settings.mean == (0.485, 0.456, 0.406)
+
+
+@pytest.mark.parametrize(
+    ("name", "box", "message"),
+    [("detection_boxes", [2, 4, 20, 30], "y before x"), ("boxes", [20, 20, 8, 8], "of corners")],
+)
+def test_other_layouts_of_listed_boxes_are_refused(save, name, box, message):
+    model = networks.answering([np.zeros(10), np.tile(box, (10, 1)), np.full(10, 0.1)])
+    with pytest.raises(vi.ModelError, match=message):
+        read(save(networks.rename_outputs(model, ["classes", name, "scores"])), names=["a"])
