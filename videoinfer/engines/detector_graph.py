@@ -163,6 +163,9 @@ def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
     for node in editor.upstream([labels], indices, shapes=False):
         if node.op_type in ("Mod", "Div") and (count := editor.number(node.input[1])):
             return int(count)
+        if node.op_type == "Sub" and node.input[0] == node.input[1]:
+            # What a simplifier leaves of a remainder by 1.
+            return 1
     for node in editor.upstream([scores], shapes=False):
         if node.op_type == "Softmax" and (layer := editor.makers.get(node.input[0])):
             bias = editor.constant(layer.input[-1]) if layer.op_type == "Gemm" else None

@@ -212,6 +212,13 @@ def test_boxes_are_known_as_fractions_though_a_blank_image_gives_none(save, each
     assert_objects(objects, np.column_stack([*others, labels]))
 
 
+def test_one_class_is_counted_in_a_simplified_graph(save):
+    model = detectors.official_detr()
+    [labels] = [node for node in model.graph.node if node.output == [model.graph.output[0].name]]
+    labels.input[1] = labels.input[0]
+    assert read(save(model)).info.task.names == ("0",)
+
+
 def test_a_list_without_a_threshold_gets_one(save):
     assert read(save(detectors.official_detr(nms=True))).info.task.nms.confidence == 0.5
     assert read(save(detectors.official_detr(threshold=0.2))).info.task.nms.confidence == 0
