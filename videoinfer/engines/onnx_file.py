@@ -50,6 +50,7 @@ def parse(content: bytes, path: Path) -> ParsedFile:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     _tidy(model.graph)
+    _drop_unread_extras(model.graph)
     prepare_detector(model)
     _sort(model.graph)
     # Before version 4, every initializer had to be an input too.
@@ -88,6 +89,15 @@ def _tidy(graph: onnx.GraphProto) -> None:
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in constants:
             del graph.input[index]
+
+
+def _drop_unread_extras(graph: onnx.GraphProto) -> None:
+    """Exporters name a pool's indices and a norm's statistics, which few engines can give."""
+    read = {name for node in graph.node for name in names_read(node)}
+    read.update(output.name for output in graph.output)
+    for node in graph.node:
+        if node.op_type in ("LayerNormalization", "MaxPool") and read.isdisjoint(node.output[1:]):
+            del node.output[1:]
 
 
 def _sort(graph: onnx.GraphProto) -> None:

@@ -135,3 +135,11 @@ def test_local_functions_are_inlined(tmp_path):
     """)
     loaded = Network.load(networks.save(model, tmp_path / "net.onnx"))
     check(loaded.model, {"device": "cpu"}, pictures(1))
+
+
+def test_outputs_that_nothing_reads_are_dropped(tmp_path):
+    op = networks.Builder()
+    pooled, _ = op("MaxPool", "images", kernel_shape=[2, 2], outputs=2)
+    normalised, *_ = op("LayerNormalization", pooled, op.constant(np.ones(47)), outputs=3)
+    loaded = Network.load(networks.save(op.model(SHAPE, [normalised]), tmp_path / "net.onnx"))
+    check(loaded.model, {"device": "cpu"}, pictures(1))

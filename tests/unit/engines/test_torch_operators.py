@@ -107,6 +107,16 @@ def aligned(op, x, boxes=None, **attributes):
     return op("Reshape", crops, op.integers(2, -1))
 
 
+def line(op, x):
+    return op("Reshape", x, op.integers(2, 3, -1))
+
+
+def standardised(op, x):
+    inputs = noise(op, 1, 4, 27), *(positive(op, 4) for _ in range(4))
+    weights, *_ = op("BatchNormalization", *inputs, training_mode=1, outputs=3)
+    return op("Conv", x, op("Reshape", weights, op.integers(4, 3, 3, 3)))
+
+
 UNARY = (
     "Abs Ceil Cos Erf Exp Floor Gelu GlobalAveragePool HardSigmoid HardSwish Identity LeakyRelu "
     "Mish Neg Relu Round Sigmoid Sin Softmax Softplus Tanh Flatten Asinh Atan Celu Cosh Dropout Elu "
@@ -168,6 +178,16 @@ CASES = {
     "Conv same": lambda op, x: op("Conv", x, noise(op, 4, 3, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
     "Conv same lower": lambda op, x: op("Conv", x, noise(op, 4, 3, 2, 2), auto_pad="SAME_LOWER"),
     "ConvTranspose": lambda op, x: op("ConvTranspose", x, noise(op, 3, 2, 3, 3), strides=[2, 2], pads=[1] * 4, output_padding=[1, 1]),
+    "ConvTranspose uneven": lambda op, x: op("ConvTranspose", x, noise(op, 3, 2, 3, 3), noise(op, 2), strides=[2, 2], pads=[0, 2, 1, 1]),
+    "ConvTranspose same": lambda op, x: op("ConvTranspose", x, noise(op, 3, 2, 3, 5), strides=[2, 2], auto_pad="SAME_UPPER"),
+    "ConvTranspose to a size": lambda op, x: op("ConvTranspose", x, noise(op, 3, 2, 2, 2), strides=[2, 2], output_shape=[17, 24]),
+    "Conv of a line": lambda op, x: op("Add", y := line(op, x), op("Relu", op("Conv", y, noise(op, 3, 3, 3), noise(op, 3), pads=[3, 1], dilations=[2]))),
+    "ConvTranspose of a line": lambda op, x: op("ConvTranspose", line(op, x), noise(op, 3, 2, 3), strides=[2], output_padding=[1]),
+    "pools of a line": lambda op, x: op("AveragePool", op("MaxPool", line(op, x), kernel_shape=[3], pads=[1, 1]), kernel_shape=[2], strides=[2]),
+    "Conv, standardised": standardised,
+    "Col2Im": lambda op, x: op("Col2Im", op("Reshape", x, op.integers(2, 27, 12)), op.integers(6, 8), op.integers(3, 3), pads=[1] * 4, strides=[2, 2]),
+    "AveragePool same": lambda op, x: op("AveragePool", x, kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER"),
+    "AveragePool uneven": lambda op, x: op("AveragePool", x, kernel_shape=[2, 3], pads=[0, 2, 1, 0], count_include_pad=1),
     "MaxPool": lambda op, x: op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1),
     "MaxPool uneven": lambda op, x: op("MaxPool", x, kernel_shape=[2, 2], pads=[0, 0, 1, 1]),
     "AveragePool": lambda op, x: op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4),

@@ -173,7 +173,7 @@ def _layer_kind(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -
         kind = "dense" if groups == 1 else "depthwise" if shape[:2] == [groups, 1] else None
     elif node.op_type == "ConvTranspose" and len(shape) == 4 and groups == 1:
         # Each output pixel then comes from one input pixel.
-        extras = [*given.get("pads", ()), *given.get("output_padding", ())]
+        extras = [*given.get("pads", ()), *given.get("output_padding", ()), "output_shape" in given]
         tiles = given.get("strides", [1, 1]) == shape[2:] and not any(extras)
         kind = "transposed" if tiles and given.get("dilations", [1, 1]) == [1, 1] else None
     elif node.op_type == "Gemm" and len(shape) == 2:
