@@ -22,7 +22,7 @@ from ..stats import RunSummary
 from .checkpoint_store import SourceEntry
 from .early_decoders import opening_decoders
 from .pipeline import JobPipeline, parquet_sink
-from .process import at_speed
+from .process import at_speed, few_cores
 from .resume_plan import ResumePlan
 
 
@@ -152,7 +152,7 @@ class Job(BaseJob):
     def finish(self) -> None:
         assert self._pipeline
         sinks = [OnEnd(self._add_video_tracks), *self._pipeline.sinks, *self._parquet]
-        with at_speed(self._device.name):
+        with at_speed(), few_cores(on_gpu=self._device.name != "cpu"):
             # A job with cameras outlasts the deletion of its folder.
             self._core.run(sinks, self._plan.renew if self._cameras else None, self._write_summary)
 

@@ -1,8 +1,9 @@
 """Settings of the whole process, which a command or a worker may make and a library may not.
 
-Note [A few cores]: a process that drives a GPU is kept on a few cores, as long as those are enough.
+Note [A few cores]: a process that drives a GPU alone is kept on a few cores, while those are enough.
 Its threads hand the GIL to one another thousands of times a second. Spread over many cores, each
 hand-over wakes an idle core with cold caches, and the process loses a quarter of its speed.
+Workers are left alone, since they would choose the same cores.
 """
 
 import gc
@@ -114,7 +115,7 @@ def allow_many_descriptors() -> None:
 
 
 @contextmanager
-def at_speed(device_name: str) -> Iterator[None]:
+def at_speed() -> Iterator[None]:
     """For the time when the models are loaded and frames are flowing."""
     thresholds = gc.get_threshold()
     # A full collection would go through all that the libraries hold, and stall every thread.
@@ -122,8 +123,7 @@ def at_speed(device_name: str) -> Iterator[None]:
     # Frames make many small containers and no cycles.
     gc.set_threshold(10_000)
     try:
-        with few_cores(on_gpu=device_name != "cpu"):
-            yield
+        yield
     finally:
         gc.set_threshold(*thresholds)
         gc.unfreeze()

@@ -17,7 +17,7 @@ from ..jobs.cluster.messages import Launcher
 from ..jobs.cluster.sizing import default_count, devices_meant
 from ..jobs.cluster.supervisor import AWAITED_SECONDS
 from ..jobs.head_start import HeadStart
-from ..jobs.process import at_speed
+from ..jobs.process import at_speed, few_cores
 from ..runtime.core import PipelineCore, open_configured_device
 from ..sinks.output_dir import OutputDir
 from ..sinks.video import VideoSink
@@ -197,7 +197,7 @@ class ShardProcesses:
     def wait(self) -> None:
         """Until the shards have ended, with their last reports. Raises what has stopped them."""
         local = self._local
-        with at_speed(local.shard.core.device.name if local else "cpu"):
+        with at_speed(), few_cores(on_gpu=bool(local and local.shard.core.device.name != "cpu")):
             while alive := [thread for thread in self._threads if thread.is_alive()]:
                 alive[0].join(_FEED_SECONDS)
                 if local:

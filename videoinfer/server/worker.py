@@ -79,7 +79,7 @@ class ShardWorker(Worker):
         assert isinstance(command, ShardCall) and self._shard
         if command.method is Shard.start and not self._has_cameras:
             self._has_cameras = True
-            self._speed.enter_context(at_speed(self._shard.core.device.name))
+            self._speed.enter_context(at_speed())
         future = self._shard.call(command.method, *command.arguments)
         future.add_done_callback(partial(self._answer, command.number))
 

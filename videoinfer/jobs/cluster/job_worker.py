@@ -139,7 +139,7 @@ class JobWorker(Worker):
             entries.append(replace(entry, graph=fingerprint))
         if not self._has_taken:
             self._has_taken = True
-            self._speed.enter_context(at_speed(self._device.name))
+            self._speed.enter_context(at_speed())
         pipeline.add(command.sources, [graph for graph, _ in compiled], entries)
 
     def _store(self, entries: Collection[SourceEntry]) -> None:
