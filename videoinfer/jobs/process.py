@@ -1,6 +1,6 @@
 """Settings of the whole process, which a command or a worker may make and a library may not.
 
-Note [A few cores]: a process that drives a GPU alone is kept on a few cores, while those are enough.
+Note [A few cores]: a lone process that drives a GPU is kept on a few cores, while those are enough.
 Its threads hand the GIL to one another thousands of times a second. Spread over many cores, each
 hand-over wakes an idle core with cold caches, and the process loses a quarter of its speed.
 Workers are left alone, since they would choose the same cores.
