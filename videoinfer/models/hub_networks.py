@@ -4,6 +4,7 @@ Only the child process of hub_export.py imports this.
 """
 
 import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -87,7 +88,14 @@ def _timm(folder: Path, config: dict[str, Any]) -> _LibraryModel:
     import timm
     import timm.data
 
-    network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    if config.get("model_type") == "timm_wrapper":
+        # Saved by transformers, under names that timm may not know.
+        options = {"num_classes": 0} if config.get("architectures") == ["TimmWrapperModel"] else {}
+        network = timm.create_model(f"local-dir:{folder}", **options).eval()
+        weights = timm.models.load_state_dict(str(folder / "model.safetensors"))
+        network.load_state_dict({k.removeprefix("timm_model."): v for k, v in weights.items()})
+    else:
+        network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     classes = getattr(network, "num_classes", 0)
     if not config.get("label_names") and (subset := timm.data.infer_imagenet_subset(network)):
@@ -129,6 +137,10 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
     lacks_pooler = task == "embed" and any(key.startswith("pooler.") for key in missing)
     if lacking := [key for key in missing if not (lacks_pooler and key.startswith("pooler."))]:
         raise ModelError(f"its checkpoint lacks {len(lacking)} weights, such as {lacking[0]}")
+
+    if config["model_type"] == "depth_anything":
+        # Its head passes the input's sides through int, which would fix them in the export.
+        vars(sys.modules[type(network).__module__])["int"] = torch.sym_int
 
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)

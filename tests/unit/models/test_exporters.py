@@ -247,9 +247,18 @@ def test_timms_config_gives_its_transform(tmp_path, side, size, kept):
     assert found.settings.interpolation == "pillow_bicubic"
 
 
-def test_a_timm_model_without_its_classifier_embeds(tmp_path):
-    model = exports.answering({"features": np.ones(8)}, image="x")
-    assert described(exports.write(tmp_path, model, TIMM, None)).settings.task == "embed"
+@pytest.mark.parametrize(
+    ("length", "architecture", "task"),
+    [
+        (8, "resnet18", "embed"),
+        (512, "resnet18", "classify"),
+        (512, "vit_base_patch16_clip_224", "embed"),
+    ],
+)
+def test_a_timm_model_without_a_classifier_embeds(tmp_path, length, architecture, task):
+    model = exports.answering({"output": np.ones(length)}, image="x")
+    config = TIMM | {"architecture": architecture, "num_classes": 512, "label_names": None}
+    assert described(exports.write(tmp_path, model, config, None)).settings.task == task
 
 
 def test_rf_detrs_metadata(tmp_path):

@@ -54,7 +54,8 @@ def read_exported(network: Network, path: Path, *, from_hub: bool) -> Exported |
             return _from_configs(network, config)
         return None
     except (SettingsError, msgspec.DecodeError) as error:
-        return Exported(origin="what its exporter wrote", unknown={"task": str(error)})
+        reason = f"{error}. Mend that, or describe the model yourself"
+        return Exported(origin="what its exporter wrote", unknown={"task": reason})
 
 
 def related_names(name: str) -> list[str]:

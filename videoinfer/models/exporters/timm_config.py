@@ -16,6 +16,7 @@ _Fraction = Annotated[float, Meta(gt=0, le=10)]
 class _Transform(msgspec.Struct):
     """`pretrained_cfg`, with timm's defaults."""
 
+    tag: str | None = None
     input_size: tuple[_Positive, _Positive, _Positive] = (3, 224, 224)
     test_input_size: tuple[_Positive, _Positive, _Positive] | None = None
     interpolation: str = "bicubic"
@@ -29,10 +30,18 @@ class _Transform(msgspec.Struct):
 class _Config(msgspec.Struct):
     """What the file says of the network's output."""
 
+    architecture: str
     pretrained_cfg: _Transform
     num_classes: int
     num_features: int = 0
     label_names: list[str] | dict[str, str] | None = None
+
+    @property
+    def is_projected(self) -> bool:
+        """The image tower of a CLIP keeps its projection where others have their classifier."""
+        name = f"{self.architecture}.{self.pretrained_cfg.tag}"
+        is_tower = "clip" in name or "_pe_core_" in name
+        return is_tower and not self.label_names and self.num_classes % 128 == 0
 
 
 def is_timms(config: object) -> bool:
@@ -53,9 +62,10 @@ def read(values: dict[str, Any], image: InputSpec, outputs: Outputs) -> Exported
         return None
 
     settings: dict[str, Any]
-    if config.num_classes and output[1] in (0, config.num_classes):
+    has_head = config.num_classes and output[1] in (0, config.num_classes)
+    if has_head and not config.is_projected:
         settings = {"task": "classify", "names": config.label_names}
-    elif not config.num_classes or output[1] == config.num_features:
+    elif has_head or not config.num_classes or output[1] == config.num_features:
         settings = {"task": "embed"}
     else:
         return None
