@@ -25,6 +25,16 @@ EDGES = """canvas => {
     (x) => colour.every((level, c) => Math.abs(row[4 * x + c] - level) < 30));
   return [columns([220, 40, 40])[0], columns([95, 212, 160])[0]];
 }"""
+# Whether each point is painted when a record is shown over an empty picture.
+PAINTED = """async ([record, points]) => {
+  const { Screen } = await import("./static/screen.js");
+  const frame = document.body.appendChild(document.createElement("div"));
+  const canvas = frame.appendChild(document.createElement("canvas"));
+  Object.assign(canvas.style, { width: "200px", height: "200px" });
+  const bitmap = await createImageBitmap(new ImageData(1, 1));
+  Object.assign(new Screen(frame), { record, bitmap }).draw();
+  return points.map(([x, y]) => canvas.getContext("2d").getImageData(x, y, 1, 1).data[3] > 0);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +136,15 @@ def test_boxes_move_with_the_picture(server, page):
         return len(seen) > 5
 
     until(page, look)
+
+
+def test_an_oriented_box_is_drawn_in_place_of_the_one_around_it(server, page):
+    page.goto(server.url)
+    ship = {"box": [50, 50, 150, 150], "obb": [100, 100, 120, 20, 0.7854], "class_id": 0}
+    record = {"source": "a", "width": 200, "height": 200, "objects": [ship | {"label": "ship"}]}
+    # The middle of its lower end, that place mirrored, and an edge of the plain box.
+    points = [[142, 142], [57, 142], [100, 150]]
+    assert page.evaluate(PAINTED, [record, points]) == [True, False, False]
 
 
 def test_a_bad_script_is_shown(server, site, page, expect):

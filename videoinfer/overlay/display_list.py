@@ -200,7 +200,7 @@ class _Builder:
 
     def _corners(self, obb: NDArray[np.float32]) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
         """Which objects have an oriented box, and its corners on the canvas."""
-        rows = np.isfinite(obb).all(axis=1)
+        rows = np.isfinite(obb.sum(axis=1))
         return rows, self._viewport.points(corners(obb[rows]), self._scene.size)
 
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:

@@ -73,7 +73,7 @@ class ObbTask(DetectTask):
         _, height, width = output.shape
         # The step from anchor to anchor, and the place of the first one's angle.
         steps = (1, (height - 1) * width) if self.head.fields_first else (width, width - 1)
-        layout = map(np.int32, (height * width, *steps))
+        layout = np.int32(height * width), np.int32(steps[0]), np.int32(steps[1])
         common = batch.table, buffers.candidates, np.int32(anchors), output, *layout
         kept = stream.scratch("kept keys", (count, anchors), np.uint64)
         tables, staged = batch.result("tables", (count, 1 + max_objects, LINE), np.float32)
