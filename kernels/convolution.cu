@@ -1,5 +1,6 @@
 // Convolutions in which each row of the batch has weights of its own, with the bias and the
-// activation. Tensors are fp16 with their channels last, in groups of eight; sums are fp32.
+// activation, unless that is GELU. Tensors are fp16 with their channels last, in groups of eight;
+// sums are fp32.
 // blockIdx.z is the row. Only for NVIDIA's GPUs: see tensor_cores.cuh.
 #include "common.cuh"
 #include "layer.cuh"
@@ -163,7 +164,7 @@ __device__ inline void convolve(const Layer& layer) {
       const auto& own = sums[i / 2][n];
       const int first = i % 2 * 2;
       float four[4] = {own[0][first], own[0][first + 1], own[1][first], own[1][first + 1]};
-      layer.finish.activate(four);
+      layer.finish.activate<false>(four);
       if (layer.residual) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) four[c] = layer.finish.with_residual(four[c], added[n].values[c]);
@@ -230,7 +231,7 @@ __device__ inline void convolve_depthwise(const Layer& layer) {
   for (int i = 0; i < LINES; ++i) {
     if (y + i >= layer.out_height) break;
     Group* target = output + (y + i) * layer.out_pitches[1] + x * layer.out_pitches[2];
-    layer.finish.activate(sums[i]);
+    layer.finish.activate<false>(sums[i]);
     *(Pairs<4>*)target = rounded(sums[i]);
   }
 }

@@ -43,7 +43,7 @@ extern "C" __global__ void depthwise_7x7(const Layer layer) {
   Value* output = (Value*)(layer.output + (long long)blockIdx.z * layer.out_pitches[0]) + channel;
 #pragma unroll
   for (int line = 0; line < SQUARE; ++line) {
-    layer.finish.activate(sums[line]);
+    layer.finish.activate<false>(sums[line]);
 #pragma unroll
     for (int i = 0; i < SQUARE; ++i) {
       if (top + line >= layer.out_height || left + i >= layer.out_width) continue;

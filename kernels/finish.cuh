@@ -20,13 +20,13 @@ struct Finish {
     return sum * x;
   }
 
-  // All that comes before the residual.
-  template <int Count>
+  // All that comes before the residual. A kernel that is never given CURVED is smaller without it.
+  template <bool HasCurves = true, int Count>
   __device__ void activate(float (&sums)[Count]) const {
     if (gate == SILU) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) sums[i] *= quick_sigmoid(sums[i]);
-    } else if (gate == CURVED) {
+    } else if (HasCurves && gate == CURVED) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) sums[i] *= quick_sigmoid(curved(sums[i]));
     }

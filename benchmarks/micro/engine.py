@@ -147,17 +147,18 @@ def measure(folder: Path, loaded: Callable[[], object], turn: AbstractContextMan
     try:
         images, *expected = np.load(folder / "reference.npz").values()
         images = np.resize(images, (batch, *images.shape[1:]))
-        runs, found = zip(
-            engine_runner(folder, images), pytorch_runner(folder, images), strict=True
-        )
+        makers = [engine_runner, *[pytorch_runner] * NETWORKS[name].can_be_captured]
+        runs, found = zip(*(make(folder, images) for make in makers), strict=True)
     finally:
         loaded()
     with turn:
-        ours, theirs = rates(runs, batch)
+        speeds = rates(runs, batch)
     errors = [error_of(name, outputs, expected) for outputs in found]
-    figures = f"{ours:8,.0f}{theirs:9,.0f}{ours / theirs:7.2f}{errors[0]:8.4f}{errors[1]:11.4f}"
+    figures = "".join(f"{a:9,.0f}{b:8.4f}" for a, b in zip(speeds, errors, strict=True))
+    if len(speeds) > 1:
+        figures += f"{speeds[0] / speeds[1]:7.2f}"
     print(f"{name:11}{NETWORKS[name].side:5}{batch:6}{figures}", flush=True)
-    return ours >= theirs and errors[0] <= _MAX_ERROR
+    return speeds[0] >= speeds[-1] and errors[0] <= _MAX_ERROR
 
 
 def main() -> None:
@@ -182,7 +183,8 @@ def main() -> None:
         if options.export_only:
             print(*files, sep="\n")
             return
-        print("network     side batch  engine  PyTorch  ratio   error  PyTorch's", flush=True)
+        print(f"Images a second on {torch.cuda.get_device_name()}, and errors against ONNX Runtime")
+        print("network     side batch   engine   error  PyTorch   error  ratio", flush=True)
         # All load side by side, and then each has the GPU to itself.
         loaded, turn = manager.Barrier(len(names)).wait, manager.Lock()
         jobs = [pool.submit(measure, file.parent, loaded, turn) for file in files]

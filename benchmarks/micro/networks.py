@@ -88,12 +88,17 @@ def export_with_ultralytics(model: nn.Module, images: Tensor, path: Path, dynamo
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a network is made and exported, and the side and number of its images in a batch."""
+    """How a network is made and exported, and the side and number of its images in a batch.
+
+    Attributes:
+        can_be_captured: Whether a CUDA graph can hold its PyTorch code.
+    """
 
     build: Callable[[], nn.Module]
     side: int
     batch: int
     export: Callable[[nn.Module, Tensor, Path, bool], None] = export_with_torch
+    can_be_captured: bool = True
 
 
 NETWORKS = {
@@ -102,7 +107,7 @@ NETWORKS = {
     "resnet-50": Recipe(partial(classifier, "resnet50"), 224, 64),
     "detr": Recipe(detr, 800, 16),
     "yolo11m": Recipe(yolo, 640, 32, export_with_ultralytics),
-    "rt-detr": Recipe(rt_detr, 640, 32),
+    "rt-detr": Recipe(rt_detr, 640, 32, can_be_captured=False),
 }
 
 

@@ -14,8 +14,9 @@ from tests.fakes.emulated_gpu import kernel_names
 from videoinfer.devices.gpu import kernel_folder, kernel_source
 
 FILES = sorted(path.stem for path in kernel_folder().glob("*.cu"))
-# It is for the tensor cores of NVIDIA's newer GPUs. Others leave those layers to PyTorch.
+# They are for the tensor cores of NVIDIA's newer GPUs. Others leave those layers to PyTorch.
 FILES.remove("convolution")
+FILES.remove("hopper")
 
 
 def compile_with_nvrtc(source, architecture):

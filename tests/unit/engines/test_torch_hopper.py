@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.fakes.emulated_gpu import EmulatedGpu
+from tests.unit.engines import test_torch_fusion as fusion
 from tests.unit.engines import test_torch_mixing as mixing
 from videoinfer.devices import open_device
 from videoinfer.devices.gpu import kernel_source
@@ -18,6 +19,7 @@ CASES = {
     name: mixing.CASES[name]
     for name in ("residual block", "sum of two, odd channels", "stem", "uneven window", "odd channels, Clip", "a slice", "an unaligned slice", "beside infinity", "Gemm by columns", "MatMul, Add")
 } | {
+    "GELU": fusion.CASES["ConvNeXt's block"][0],
     "no bias": lambda op, x: op.conv(x, 8, 3, 1, 1, bias=False),
     "strided 1x1": lambda op, x: op.conv(op.wide(x), 8, 16, 1, 1, strides=[2, 2]),
     "ReLU after a residual": mixing.then_conv(16, lambda op, x: op("Relu", op("Add", op.wide(x), op.wide(x)))),

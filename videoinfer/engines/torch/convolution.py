@@ -33,8 +33,8 @@ TILES = (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 96
 # Products for each value that is read or written. Beyond it, cuDNN's arithmetic gains more than
 # its separate passes for the bias and the activation cost.
 _MAX_LIGHT_INTENSITY = 200
-# `kernels/hopper.cu` takes input channels 64 at a time.
-_MIN_HOPPER_CHANNELS = 32
+# `kernels/hopper.cu` takes input channels 64 at a time, and twice as long as these for 32.
+_MAX_NARROW_CHANNELS = 32
 
 
 def has_tensor_cores(device: GpuDevice) -> bool:
@@ -118,18 +118,24 @@ class OwnLayer:
     def is_fastest(self, device: GpuDevice) -> bool:
         """Whether it is, even for a batch with one set of weights."""
         if has_warp_groups(device) and self.weight.kind in ("dense", "rows", "columns"):
-            return self.weight.shape[self.weight.kind != "columns"] < _MIN_HOPPER_CHANNELS
-        return self.products <= _MAX_LIGHT_INTENSITY * self.values
+            return self.weight.shape[self.weight.kind != "columns"] <= _MAX_NARROW_CHANNELS
+        is_light = self.products <= _MAX_LIGHT_INTENSITY * self.values
+        return is_light and (self.weight.kind == "depthwise" or not self.activation.is_gelu)
 
     def __call__(self, x: Tensor, table: WeightTable | None, **rest: Any) -> Tensor:
         """Without a table it only makes a result of the right shape. `rest` is of an `Epilogue`."""
         epilogue = Epilogue(None, self.activation, **rest)
-        if len(self.weight.shape) == 2:
-            plus = None if epilogue.plus is None else as_pixels(epilogue.plus, len(x))
-            y = self._convolved(as_pixels(x, len(x)), table, epilogue._replace(plus=plus))
-            return from_pixels(y, x)
-        if self.weight.kind == "depthwise" and epilogue.plus is not None:
-            return Epilogue(**rest)(self._convolved(x, table, Epilogue(None, self.activation)))
+        if len(self.weight.shape) == 4:
+            return self._finished(x, table, epilogue)
+        plus = None if epilogue.plus is None else as_pixels(epilogue.plus, len(x))
+        y = self._finished(as_pixels(x, len(x)), table, epilogue._replace(plus=plus))
+        return from_pixels(y, x)
+
+    def _finished(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:
+        """An epilogue that the kernel lacks gets a pass of its own."""
+        adds_to_depthwise = self.weight.kind == "depthwise" and epilogue.plus is not None
+        if adds_to_depthwise or self.activation.is_gelu:
+            return epilogue(self._convolved(x, table, Epilogue()))
         return self._convolved(x, table, epilogue)
 
     def _convolved(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:

@@ -56,6 +56,10 @@ class Activation(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
+    @property
+    def is_gelu(self) -> bool:
+        return self.gate.startswith("gelu")
+
     def __call__(self, x: Tensor) -> Tensor:
         x = _GATES[self.gate][0](x)
         return x.clamp(self.low, self.high) if self.low > -math.inf or self.high < math.inf else x
