@@ -5,7 +5,6 @@ import json
 
 import cv2
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 import videoinfer as vi
@@ -122,6 +121,7 @@ def test_objects_are_measured_in_one_run_on_their_frame(
 def test_a_lua_rule_reads_the_depths_of_predicted_objects(
     red_is_far, shapes_model, videos, tmp_path
 ):
+    pq = pytest.importorskip("pyarrow.parquet")
     (tmp_path / "graph.lua").write_text(f"""
         function graph(stream)
           stream:infer([[{shapes_model}]], {{ every = 2 }}):track {{ predict = true }}
