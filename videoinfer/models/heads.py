@@ -490,9 +490,10 @@ class SigmoidDetrHead(_QueryHead):
             self.defaults = self.defaults.over(_antialiased_stretch(probe))
         else:
             self.defaults = self.defaults.over(_IMAGENET)
-            # It has a spare logit behind its classes, which training only ever pushes down.
-            if probe.settings.names and len(probe.settings.names) == self._logit_count - 1:
-                self.class_count -= 1
+            # It has a spare logit, which training only ever pushes down. That is the last in the
+            # versions that write metadata, but may be the first in older ones.
+            has_spare = len(probe.settings.names or ()) == self._logit_count - 1 > 0
+            self.class_count -= has_spare and "rfdetr_inference" in probe.metadata
 
     def misreading(self, probe: ProbeOutputs) -> str | None:
         logits = probe.outputs[self._logits_index]

@@ -1,5 +1,7 @@
 """Softmax and sigmoid DETRs are told apart, or refused."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -24,8 +26,10 @@ def logits(count, last=None):
 
 @pytest.fixture
 def describe(tmp_path):
-    def load(outputs, modules=(), **settings):
-        model = networks.answering(list(outputs.values()), metadata={"videoinfer": "{}"})
+    def load(outputs, modules=(), metadata=None, **settings):
+        model = networks.answering(
+            list(outputs.values()), metadata={"videoinfer": "{}"} | (metadata or {})
+        )
         networks.rename_outputs(model, outputs)
         for node, module in zip(model.graph.node, modules, strict=False):
             node.name = f"/encoder/{module}.0/Conv"
@@ -46,10 +50,18 @@ def test_rt_detr_and_rf_detr_are_known_by_their_names(describe, count, last):
     outputs = {"logits": logits(count, last), "pred_boxes": BOXES}
     task = describe(outputs, ["fpn_blocks", "pan_blocks"], names=names)
     assert reading(task) == ("sigmoid_detr", count, None)
-    # Its boxes can leave the input, and its last logit may or may not have a name.
-    for width in (count, count + 1):
-        task = describe({"dets": BOXES * 1.3 - 0.2, "labels": logits(width, last)}, names=names)
-        assert reading(task) == ("sigmoid_detr", count, IMAGENET)
+    # Its boxes can leave the input.
+    task = describe({"dets": BOXES * 1.3 - 0.2, "labels": logits(count, last)}, names=names)
+    assert reading(task) == ("sigmoid_detr", count, IMAGENET)
+
+
+def test_only_rf_detrs_metadata_shows_that_its_spare_logit_is_the_last(describe):
+    outputs, names = {"dets": BOXES, "labels": logits(3)}, ["a", "b"]
+    with pytest.raises(vi.ModelError, match="Add a name for the background"):
+        describe(outputs, names=names)
+    said = {"task": "detect", "means": IMAGENET, "stds": IMAGENET, "num_classes": 2}
+    task = describe(outputs, metadata={"rfdetr_inference": json.dumps(said)}, names=names)
+    assert task.names == ("a", "b")
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ COCO_NAMES = tuple(
 )
 # torchvision and RF-DETR number them as COCO's annotations do, with gaps.
 _COCO_IDS, _UNUSED_COCO_IDS = 91, (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+_HEADS_WITH_BACKGROUND = "sigmoid_detr", "labels_boxes_scores"
 
 
 @dataclass(slots=True, eq=False)
@@ -234,9 +235,15 @@ def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
     if settings.names:
         if len(settings.names) != class_count:
             reading = f"head {settings.head!r}" if settings.head else f"task {settings.task!r}"
+            advice = "Correct names, head or task."
+            if settings.head in _HEADS_WITH_BACKGROUND and class_count == len(settings.names) + 1:
+                advice = (
+                    "Add a name for the background to names: first if its labels begin at 1, as "
+                    "torchvision's do, and otherwise last."
+                )
             raise ModelError(
                 f"it has {len(settings.names)} class names, but read with {reading} its output "
-                f"has {class_count} classes. Correct names, head or task."
+                f"has {class_count} classes. {advice}"
             )
         return settings.names
     if class_count == len(COCO_NAMES) and settings.head:
@@ -244,7 +251,7 @@ def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
             "%s names no classes; taking its 80 as COCO's. Set names otherwise.", settings.name
         )
         return COCO_NAMES
-    if class_count == _COCO_IDS and settings.head in ("sigmoid_detr", "labels_boxes_scores"):
+    if class_count == _COCO_IDS and settings.head in _HEADS_WITH_BACKGROUND:
         log.warning("%s names no classes; taking its 91 as COCO's. Set names.", settings.name)
         names = iter(COCO_NAMES)
         return tuple(str(n) if n in _UNUSED_COCO_IDS else next(names) for n in range(_COCO_IDS))
