@@ -112,7 +112,8 @@ def line(op, x):
 
 
 def standardised(op, x):
-    inputs = noise(op, 1, 4, 27), *(positive(op, 4) for _ in range(4))
+    mean = op("ReduceMean", raw := noise(op, 1, 4, 27), op.integers(0, 2), keepdims=0)
+    inputs = raw, positive(op, 4), noise(op, 4), mean, positive(op, 4)
     weights, *_ = op("BatchNormalization", *inputs, training_mode=1, outputs=3)
     return op("Conv", x, op("Reshape", weights, op.integers(4, 3, 3, 3)))
 

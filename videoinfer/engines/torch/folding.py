@@ -15,8 +15,8 @@ from .operators import OPERATORS, OnnxNode, tensor_of
 
 # What exporters leave between a weight and its layer.
 _ON_WEIGHTS = frozenset(
-    "Add BatchNormalization Cast Concat Div Mul Pow Reciprocal Reshape Slice Split Sqrt Squeeze "
-    "Sub Transpose Unsqueeze".split()
+    "Add BatchNormalization Cast Concat Div Mul Pow Reciprocal ReduceMean Reshape Slice Split "
+    "Sqrt Squeeze Sub Transpose Unsqueeze".split()
 )
 
 
