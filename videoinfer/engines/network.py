@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Precision = Literal["fp16", "fp32"]
 HEAVY_OPERATORS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_NOT_HALVED = frozenset({"QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"})
+_NOT_HALVED = frozenset({"QuantizeLinear", "DequantizeLinear", "Loop", "Scan"})
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Network:
 
     @property
     def can_halve(self) -> bool:
-        """False for networks that are already fp16 or quantised, or have control flow."""
+        """False for networks that are already fp16 or quantised, or have loops."""
         operators, is_half = self.operators, self.input.dtype == np.float16
         return not is_half and bool(operators & HEAVY_OPERATORS) and not operators & _NOT_HALVED
 

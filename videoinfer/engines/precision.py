@@ -8,6 +8,7 @@ Note [What stays fp32]: fp16 ends at 65504, and steps by half a pixel between 51
 - Wide values: squares, sums, exponentials, and what is mixed with a constant that fp16 cannot hold.
   They stay wide until a root, a quotient or the like brings them back. An attention mask is
   narrowed instead, since softmax makes nothing of any large negative number.
+- Branches, with what they read and give.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from .network import HEAVY_OPERATORS
+from .pruning import names_read, names_read_inside
 
 
 def _names(text: str) -> frozenset[str]:
@@ -70,7 +72,8 @@ def in_half_precision(model: onnx.ModelProto, *, fp32_norms: bool = False) -> on
         item.name: numpy_helper.to_array(item) for item in graph.initializer if item.name in floats
     }
     image, outputs = graph.input[0], [output.name for output in graph.output]
-    plain = _without_copies(graph.node, floats, outputs)
+    named = {*outputs, *(name for node in graph.node for name in names_read_inside(node))}
+    plain = _without_copies(graph.node, floats, named)
     allowed = _HALVED - _NORMS - {"ReduceMean"} if fp32_norms else _HALVED
     halved, masks = _Flow(plain, image.name, types, weights).halved(allowed)
 
@@ -79,7 +82,7 @@ def in_half_precision(model: onnx.ModelProto, *, fp32_norms: bool = False) -> on
     if image.name in floats and all(
         index in halved or node.op_type in _READ_ONLY_SHAPES
         for index, node in enumerate(plain)
-        if image.name in node.input
+        if image.name in names_read(node)
     ):
         image.type.tensor_type.elem_type = TensorProto.FLOAT16
         names[image.name, True] = names.pop((image.name, False))
@@ -105,6 +108,8 @@ def in_half_precision(model: onnx.ModelProto, *, fp32_norms: bool = False) -> on
         return names[name, half]
 
     for index, node in enumerate(plain):
+        for name in filter(floats.__contains__, names_read_inside(node)):
+            typed(name, False)
         for position, name in enumerate(node.input):
             if node.op_type in _TAKE_EITHER_TYPE:
                 node.input[position] = names.get((name, False)) or names.get((name, True), name)
@@ -120,14 +125,14 @@ def in_half_precision(model: onnx.ModelProto, *, fp32_norms: bool = False) -> on
         if name in floats:
             typed(name, False)
 
-    used = {name for node in nodes for name in node.input} | {*outputs}
+    used = {name for node in nodes for name in names_read(node)} | {*outputs}
     kept = [initializer for initializer in graph.initializer if initializer.name in used]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
     return model
 
 
 def _without_copies(
-    nodes: Iterable[NodeProto], floats: set[str], outputs: Sequence[str]
+    nodes: Iterable[NodeProto], floats: set[str], named: set[str]
 ) -> list[NodeProto]:
     """Exporters write Identity for a shared weight, and Cast where the type was right already."""
     sources: dict[str, str] = {}
@@ -135,7 +140,7 @@ def _without_copies(
     for node in nodes:
         node.input[:] = [sources.get(name, name) for name in node.input]
         copies = node.op_type in ("Identity", "Cast") and floats >= {*node.input, *node.output}
-        if copies and node.output[0] not in outputs:
+        if copies and node.output[0] not in named:
             sources[node.output[0]] = node.input[0]
         else:
             kept.append(node)
@@ -159,9 +164,9 @@ class _Flow:
         # The values that depend on the pixels.
         self._live = {image}
         for node in self._nodes.values():
-            for name in node.input:
+            for name in names_read(node):
                 self._readers[name].append(node)
-            if not self._live.isdisjoint(node.input):
+            if not self._live.isdisjoint(names_read(node)):
                 self._live.update(filter(None, node.output))
 
     def halved(self, allowed: frozenset[str]) -> tuple[set[int], set[str]]:
@@ -171,7 +176,7 @@ class _Flow:
         wide = too_large | {name for name, value in self._weights.items() if _is_tiny(value)}
         halved, masks = set(), set()
         for index, node in self._nodes.items():
-            kind, wide_inputs = node.op_type, wide.intersection(node.input)
+            kind, wide_inputs = node.op_type, wide.intersection(names_read(node))
             if kind == "Clip":
                 wide_inputs -= {name for name in node.input[1:] if self._is_no_bound(name)}
             is_masking = wide_inputs.isdisjoint(self._live) and self._adds_mask(node)
@@ -229,7 +234,7 @@ class _Flow:
         reached: set[str] = set()
         pixels = {self._image}
         for index, node in self._nodes.items():
-            if node.op_type in HEAVY_OPERATORS or not reached.isdisjoint(node.input):
+            if node.op_type in HEAVY_OPERATORS or not reached.isdisjoint(names_read(node)):
                 after.add(index)
                 reached.update(filter(None, node.output))
             elif node.op_type in _MOVES and node.input[0] in pixels and self._feeds_layers(node):
@@ -240,7 +245,7 @@ class _Flow:
         for index, node in reversed(self._nodes.items()):
             if node.op_type in HEAVY_OPERATORS or not needed.isdisjoint(node.output):
                 before.add(index)
-                needed.update(filter(None, node.input))
+                needed.update(names_read(node))
         return after & before
 
     def _feeds_layers(self, node: NodeProto) -> bool:
@@ -258,7 +263,7 @@ class _Flow:
         for index, node in reversed(self._nodes.items()):
             if not coordinates.isdisjoint(node.output) and not self._predicts(node):
                 found.add(index)
-                coordinates.update(filter(self._is_float, node.input))
+                coordinates.update(filter(self._is_float, names_read(node)))
             elif node.op_type in _COORDINATES:
                 coordinates.add(node.input[_COORDINATES[node.op_type]])
         return found

@@ -9,6 +9,11 @@ import onnx
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and what its branches and loop bodies read, from around them too."""
     yield from filter(None, node.input)
+    yield from names_read_inside(node)
+
+
+def names_read_inside(node: onnx.NodeProto) -> Iterator[str]:
+    """What its branches and loop bodies read."""
     for attribute in node.attribute:
         for graph in (attribute.g, *attribute.graphs):
             yield from (output.name for output in graph.output)

@@ -12,6 +12,7 @@ from videoinfer.engines import create_engine
 from videoinfer.engines.base import EngineOptions, run_from_host
 from videoinfer.engines.network import Network
 from videoinfer.engines.onnxruntime import cpu_session
+from videoinfer.engines.rewrites import for_gpu
 
 pytest.importorskip("torch")
 
@@ -54,10 +55,10 @@ def two_stages(op, **nms):
     return [padded(op, kept, 1200), padded(op, crops, 6400)]
 
 
-def check(model, backend, batches, tolerance=1e-4):
+def check(model, backend, batches, tolerance=1e-4, precision="fp32"):
     """Gives the engine."""
     device, network = open_device(backend["device"]), Network(model, "net")
-    options = EngineOptions(*[batches[0].shape[1:]] * 3, batch_size=1, precision="fp32")
+    options = EngineOptions(*[batches[0].shape[1:]] * 3, batch_size=1, precision=precision)
     with device.activate():
         engine, stream = create_engine("torch", network, options, device), device.stream()
         for images in batches:
@@ -108,6 +109,19 @@ def test_a_branch_that_the_shape_chooses_is_captured(torch_on_gpu):
     batches = [*pictures(1), *pictures(1, shape=(1, 3, 32, 32))]
     model = op.model([1, 3, 32, "width"], results)
     assert check(model, torch_on_gpu, batches, 1e-2).captures_each_batch
+
+
+def test_the_layers_around_a_branch_run_in_fp16(torch_on_gpu):
+    op = networks.Builder()
+    x = op("Identity", op("Conv", "images", op.constant(random.normal(size=(8, 3, 1, 1)))))
+    gain, is_wide = op.constant(0.5), op("Greater", op("Shape", x, start=3), op.integers(40))
+    chosen = either(op, is_wide, lambda op: op("Mul", x, gain), lambda op: op("Add", x, gain))
+    y = op("Conv", op("Mul", chosen, gain), op.constant(random.normal(size=(8, 8, 1, 1))))
+    batches = [*pictures(1), *pictures(1, shape=(1, 3, 32, 32))]
+    model = op.model([1, 3, 32, "width"], [y])
+    assert check(model, torch_on_gpu, batches, 2e-2, "fp16").precision == "fp16"
+    halved = for_gpu(Network(model, "net"), "fp16", 1).model
+    onnx.shape_inference.infer_shapes(halved, check_type=True, strict_mode=True)
 
 
 def test_an_output_whose_size_follows_the_pixels_is_refused():
