@@ -223,7 +223,7 @@ def _cut_list(
     theirs = _as_table(*(expected[index] for index in listed))
     ours = table[_selected(table, trial)]
     # Rounding may tip a tie, or a pair whose overlap is at the limit.
-    alike: Array = np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2)
+    alike = cast(Array, np.isclose(ours[:, None], theirs, rtol=1e-3, atol=1e-2).all(axis=2))
     if not alike.any() or min(alike.any(axis=0).mean(), alike.any(axis=1).mean()) < 0.9:
         raise NotImplementedError("its tail does more than NMS")
     return cut, replace(notes, tail=tail)

@@ -5,6 +5,7 @@ import pytest
 
 import videoinfer as vi
 from tests.support import networks
+from tests.support.made_up import made_up
 from videoinfer.engines.onnxruntime import OnnxRuntimeEngine
 from videoinfer.models import loading
 
@@ -58,6 +59,14 @@ def test_refused_unless_overridden(model, spoil, fault):
         vi.Model(model, device="cpu", batch_size=2)
     with vi.Model(model, device="cpu", batch_size=2, check_engine=False) as accepted:
         assert accepted.engine == "torch"
+
+
+@pytest.mark.parametrize("task", "obb text depth dbnet heatmap simcc sigmoid_detr nms".split())
+def test_a_task_allows_for_fp16_but_not_for_a_fault(tmp_path, spoil, task):
+    path = networks.save(made_up(task), tmp_path / "m.onnx")
+    spoil(tensorrt=np.zeros_like, torch=lambda output: output.astype(np.float16))
+    with vi.Model(path, device="cpu") as loaded:
+        assert loaded.engine == "torch"
 
 
 def test_the_next_engine_steps_in_and_says_so(model, spoil, caplog):

@@ -65,7 +65,7 @@ MISREADINGS = {
         "all over a blank image",
     ),
     "masks": (dense(BOXES, SCORES, fields(4, -2, 2)), {"head": "yolov8"}, "not from 0 to 1"),
-    "oriented": (dense(BOXES, SCORES, fields(1, -0.7, 2.3)), {}, "Oriented boxes"),
+    "oriented": (dense(BOXES, SCORES, fields(1, -0.7, 2.3)), {}, "oriented boxes"),
     "oriented, small angles": (dense(BOXES, SCORES, fields(1, 0, 0.9)), {}, "class 8 would be"),
     "logits": (dense(BOXES, fields(2, -15, -9)), {"names": ["a", "b"]}, "with its sigmoid"),
     "corners": (dense(CORNERS, SCORES), {}, "pairs of corners"),
