@@ -64,6 +64,7 @@ nav:
       - reference/models.md
       - reference/tasks.md
       - reference/heads.md
+      - reference/families.md
       - reference/formats.md
       - reference/glossary.md
   - Behaviour in detail:
