@@ -117,10 +117,10 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         )
     architecture, *_ = config.get("architectures") or ["Model"]
     task, names = transformers_config.task_of(architecture) or ("embed", ())
-    family = getattr(transformers, architecture, None)
+    family: Any = getattr(transformers, architecture, None)
     if task == "embed" and not (family and architecture.endswith(("Model", "WithProjection"))):
         family = transformers.AutoModel
-    elif not (isinstance(family, type) and issubclass(family, transformers.PreTrainedModel)):
+    elif transformers.PreTrainedModel not in getattr(family, "__mro__", ()):
         raise ModelError(
             f"transformers has no {architecture}, and a repository's code is never run"
         )
@@ -151,8 +151,8 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         processor, steps = None, read_processor(folder)
     # A model with a tower for text too is exported for its images.
     method = "get_image_features" if hasattr(network, "get_text_features") else "__call__"
-    size = read_preprocessing(steps, config["model_type"])[0]
-    size = _sizes(stored_settings(size, "preprocessor_config.json"), config).default
+    values, _ = read_preprocessing(steps, config["model_type"])
+    size = _sizes(stored_settings(values, "preprocessor_config.json"), config).default
     channels = getattr(network.config, "num_channels", 3)
     found = getattr(network.eval(), method)(torch.zeros(1, channels, *size))
     if task == "embed":

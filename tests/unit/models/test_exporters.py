@@ -83,8 +83,9 @@ def test_configs_that_windows_has_saved(tmp_path, encoding):
     assert answer(path) == best(LEVELS)
 
 
-def test_the_oldest_files_have_plain_sizes_and_no_processors_name(tmp_path):
-    processor = PROCESSOR | {"image_processor_type": None, "size": 224}
+@pytest.mark.parametrize("size", [224, 224.0, {"shortest_edge": 224.0}])
+def test_the_oldest_files_have_plain_sizes_and_no_processors_name(tmp_path, size):
+    processor = PROCESSOR | {"image_processor_type": None, "size": size}
     found = described(exports.write(tmp_path, exports.channel_means(), processor=processor))
     assert found.sizes.default == (224, 224)
     assert (found.settings.resize, found.settings.crop_fraction) == ("center_crop", 0.875)

@@ -90,6 +90,6 @@ def read_json(path: Path) -> Any:
 
 def checked(values: object, schema: type[Schema], origin: str) -> Schema:
     try:
-        return msgspec.convert(values, schema, str_keys=True)
+        return msgspec.convert(values, schema, strict=False)
     except msgspec.ValidationError as error:
         raise SettingsError(f"{origin} cannot be read ({error})") from None

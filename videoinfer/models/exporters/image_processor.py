@@ -95,7 +95,7 @@ def read_preprocessing(values: object, model_type: str) -> tuple[dict[str, Any],
     said = _PROCESSORS.get(kind, {}) | {k: v for k, v in said.items() if v is not None}
     processor = checked(said, _Processor, "preprocessor_config.json")
 
-    settings, unknown = {}, {}
+    settings, unknown = dict[str, Any](), dict[str, str]()
     if geometry := _geometry(processor, kind):
         settings |= geometry
     else:
@@ -158,7 +158,7 @@ def _geometry(processor: _Processor, kind: str) -> dict[str, Any] | None:
             return None
         return _cropped("center_crop", [crop.height] * 2, crop.height / short)
     if short:
-        longest = size.longest_edge or (isinstance(processor.size, int) and processor.max_size)
+        longest = size.longest_edge or (not isinstance(processor.size, dict) and processor.max_size)
         stride = 16 if kind == "yolos" else 1
         sizes = {"short_side": short, "size": longest or None, "stride": stride}
         return sizes | {"resize": "stretch", "rounding": "down"}
@@ -188,7 +188,7 @@ def _cropped(resize: str, size: list[int], fraction: float) -> dict[str, Any]:
 
 
 def _as_size(value: object, *, is_square: bool) -> _Size:
-    if isinstance(value, int):
+    if isinstance(value, int | float):
         value = [value, value] if is_square else {"shortest_edge": value}
     if isinstance(value, list):
         value = dict(zip(("height", "width"), value, strict=False))
