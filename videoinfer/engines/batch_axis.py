@@ -438,13 +438,15 @@ class BatchTracker:
         if data and not indices:
             if axis == data.axis and shape[axis] == math.prod(picks) == 1:
                 return self._reshape()
-            data = self._apart_from([axis])
-            return data.moved(len(picks) - 1 if axis < data.axis else 0)
-        assert indices
+            # A flat tensor, which as_strided is exported to read, has no other axis for the batch.
+            if len(shape) > 1:
+                data = self._apart_from([axis])
+                return data.moved(len(picks) - 1 if axis < data.axis else 0)
         if data:
             self._put(0, _Place(axis))
             indices = self._put(1, _Place(0))
             self._into_own_rows(shape[axis], shape[axis])
+        assert indices
         return indices.moved(axis)
 
     def _by_coordinates(self) -> _Place:

@@ -2,11 +2,11 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from ..devices.base import Array
 from ..errors import ModelError
@@ -16,40 +16,72 @@ from .onnxruntime import cpu_session, onnxruntime_errors
 
 log = logging.getLogger(__name__)
 
+# Of a trial's images. Noise of one brightness would hide a statistic of the whole batch.
+_BRIGHTNESS = np.reshape([1, 0.7, 0.3], (-1, 1, 1, 1))
+_TRIES_WITH_TOP_K = 5
+
 
 def with_free_batch(model: onnx.ModelProto, image: InputSpec) -> onnx.ModelProto:
     """The model with a free batch if a trial then gives the same results, or else as it is."""
     rewrites: list[Callable[[], onnx.ModelProto]] = [lambda: _with_open_reshapes(model)]
     if image.height and image.width:
         rewrites.insert(0, lambda: BatchTracker(model, image).rewritten())
-    images, expected = image.noise(3), []
-    # Scores that are nearly equal may be picked in another order.
-    has_order = all(node.op_type != "TopK" for node in model.graph.node)
     for rewrite in rewrites:
         try:
-            freed = _with_batch_dimension(rewrite())
-            found = _outputs(freed, [images])
-            expected = expected or _outputs(model, images[:, None])
+            if _passes_trial(freed := _with_batch_dimension(rewrite()), model, image):
+                return freed
         except ModelError as error:
             log.debug("The batch cannot be freed: %s", error)
-            continue
-        if all(_agree(*pair, has_order) for pair in zip(found, expected, strict=True)):
-            return freed
     log.warning("This model takes one image at a time. Export it with a dynamic batch for speed.")
     return model
 
 
-def _outputs(model: onnx.ModelProto, batches: Iterable[Array]) -> list[Array]:
-    session = cpu_session(model, 0)
-    with onnxruntime_errors():
-        runs = [session.run(None, {model.graph.input[0].name: each}) for each in batches]
-        return [np.concatenate(each) if each[1:] else each[0] for each in zip(*runs, strict=True)]
+def _passes_trial(freed: onnx.ModelProto, model: onnx.ModelProto, image: InputSpec) -> bool:
+    """Whether each row of a batch gets what the export gives for that image alone.
+
+    Rounding can make a TopK pick nearly equal scores in another order, which changes all that
+    follows for that image. So there a row has further tries: a fault would show in each.
+    """
+    batched, single = (cpu_session(_without_fp16(each), 0) for each in (freed, model))
+    picks, rows = any(node.op_type == "TopK" for node in model.graph.node), len(_BRIGHTNESS)
+    tries, unproven = _TRIES_WITH_TOP_K if picks else 1, set(range(rows))
+    for noise in np.split(image.noise(rows * tries), tries):
+        images = (noise * _BRIGHTNESS).astype(np.uint8 if noise.dtype == np.uint8 else np.float32)
+        with onnxruntime_errors():
+            found = batched.run(None, {image.name: images})
+            alone = {row: single.run(None, {image.name: images[[row]]}) for row in unproven}
+        if any(output.shape[:1] != (rows,) for output in found):
+            return False
+        for row, expected in alone.items():
+            if all(_agree(a[[row]], b, picks) for a, b in zip(found, expected, strict=True)):
+                unproven.remove(row)
+        if not unproven:
+            return True
+    return False
 
 
-def _agree(found: Array, expected: Array, has_order: bool) -> bool:
+def _without_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime rounds to fp16 at other places in a changed graph, which would fail a trial."""
+    model = copy.deepcopy(model)
+    graph = model.graph
+    attributes = [item for node in graph.node for item in node.attribute]
+    for tensor in (*graph.initializer, *(item.t for item in attributes)):
+        if tensor.data_type == TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for item in attributes:
+        if item.name == "to" and item.i == TensorProto.FLOAT16:
+            item.i = TensorProto.FLOAT
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    return model
+
+
+def _agree(found: Array, expected: Array, in_any_order: bool) -> bool:
     if found.shape != expected.shape:
         return False
-    if not has_order and found.ndim > 1:
+    if in_any_order and found.ndim > 1:
         found, expected = np.sort(found, 1), np.sort(expected, 1)
     return np.allclose(found, expected, rtol=1e-3, atol=1e-3)
 

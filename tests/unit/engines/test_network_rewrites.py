@@ -182,6 +182,10 @@ def picked_from_a_flat_table(op):
     return op("Add", picked, op("Gather", weights(op, 1, 24, 8), rows, axis=1))
 
 
+def strided(op):
+    return op("Gather", shaped(op, "images", -1), op.constant([[[5, 0], [-1, 70]]], "int64"))
+
+
 def picked_by_coordinates(op):
     zeros = op.constant(np.zeros((1, 5, 1)), "int64")
     places = op("Concat", zeros, shaped(op, best_tokens(op), 1, 5, 1), axis=2)
@@ -207,19 +211,20 @@ def recurrent(op):
     return op("Einsum", x, weights(op, 3, 5), equation="tbc,ck->btk")
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        class_token,
-        attention_with_merged_heads,
-        windows,
-        picked_from_a_flat_table,
-        picked_by_coordinates,
-        assigned_to_a_slice,
-        image_by_image,
-        recurrent,
-    ],
-)
+FOR_ONE_IMAGE = [
+    class_token,
+    attention_with_merged_heads,
+    windows,
+    picked_from_a_flat_table,
+    strided,
+    picked_by_coordinates,
+    assigned_to_a_slice,
+    image_by_image,
+    recurrent,
+]
+
+
+@pytest.mark.parametrize("case", FOR_ONE_IMAGE)
 def test_a_batch_that_the_export_wrote_everywhere_is_freed(case):
     op = networks.Builder()
     network = Network(op.model([1, 3, 8, 8], [case(op)]), "net")
@@ -232,15 +237,40 @@ def test_a_batch_that_the_export_wrote_everywhere_is_freed(case):
         np.testing.assert_allclose(row, expected, atol=1e-5)
 
 
+def test_freed_batches_are_captured_on_a_gpu(torch_on_gpu):
+    op = networks.Builder()
+    network = Network(op.model([1, 3, 8, 8], [case(op) for case in FOR_ONE_IMAGE]), "net")
+    images, device = network.input.noise(4), open_device(torch_on_gpu["device"])
+    with device.activate():
+        engine = create_engine("torch", network, EngineOptions(*[(3, 8, 8)] * 3, 4), device)
+        found = run_from_host(engine, images, device.stream())
+    assert (engine.batch_sizes[-1], engine.precision) == (4, "fp16")
+    for row, image in enumerate(images):
+        expected = cpu_session(network.model, 1).run(None, {"images": image[None]})
+        for ours, [theirs] in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[row], theirs, atol=0.02)
+
+
 def test_a_batch_is_freed_where_the_sides_are_free_too():
     op = networks.Builder()
     model = op.model([1, 3, "height", "width"], [shaped(op, "images", 1, 3, -1)])
     assert for_gpu(Network(model, "net"), "fp32", 4).input.batch is None
 
 
-def test_a_batch_stays_fixed_if_rows_would_mix(caplog):
+def test_the_batch_of_an_export_in_fp16_is_freed():
     op = networks.Builder()
-    model = op.model([1, 3, 8, 8], [op("Sub", "images", op("ReduceMean", "images"))])
+    x = op("Mul", op("Cast", tokens(op), to=TensorProto.FLOAT16), op.constant(1.37, "f2"))
+    model = op.model([1, 3, 8, 8], [op("Cast", x, to=TensorProto.FLOAT)])
+    assert for_gpu(Network(model, "net"), "fp16", 4).input.batch is None
+
+
+@pytest.mark.parametrize("picks", [False, True])
+def test_a_batch_stays_fixed_if_rows_would_mix(picks, caplog):
+    op = networks.Builder()
+    x = op("Sub", "images", op("ReduceMean", "images"))
+    model = op.model(
+        [1, 3, 320, 320], [op("TopK", x, op.integers(3), outputs=2)[0] if picks else x]
+    )
     assert for_gpu(Network(model, "net"), "fp32", 8).input.batch == 1
     assert "dynamic batch" in caplog.text
 
