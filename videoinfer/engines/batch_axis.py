@@ -141,17 +141,18 @@ class BatchTracker:
         """From a run on one image: every shape, and the computed numbers that rules may ask for."""
         graph, probe = self._graph, copy.deepcopy(self._model)
         values = [image.name, *(name for node in graph.node for name in node.output if name)]
-        probe.graph.node.extend(helper.make_node("Shape", [n], [f"{n}/shape"]) for n in values)
+        shape_of = {name: f"free batch/shape of {name}" for name in values}
+        probe.graph.node.extend(helper.make_node("Shape", [n], [shape_of[n]]) for n in values)
         with_options = {*_REDUCTIONS, "CumSum", "Pad", "Slice", "Squeeze", "Unsqueeze"}
         numbers = {n for node in graph.node if node.op_type in with_options for n in node.input[1:]}
         numbers |= {node.output[0] for node in graph.node if node.op_type in ("Shape", "Size")}
-        wanted = [*numbers.intersection(values), *(f"{name}/shape" for name in values)]
+        wanted = [*numbers.intersection(values), *shape_of.values()]
         del probe.graph.output[:]
         probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
         session = cpu_session(probe, 0)
         with onnxruntime_errors():
             found = dict(zip(wanted, session.run(None, {image.name: image.noise(1)}), strict=True))
-        shapes = {name: found[f"{name}/shape"].tolist() for name in values}
+        shapes = {name: found[shape_of[name]].tolist() for name in values}
         return shapes | {name: list(item.dims) for name, item in self._constants.items()}, found
 
     # What the rules ask of the node that is being rewritten.

@@ -174,7 +174,7 @@ class _Flow:
         candidates = self._between_heavy_nodes() - self._making_coordinates()
         too_large = {name for name, value in self._weights.items() if _is_too_large(value)}
         wide = too_large | {name for name, value in self._weights.items() if _is_tiny(value)}
-        halved, masks = set(), set()
+        halved, masks = set[int](), set[str]()
         for index, node in self._nodes.items():
             kind, wide_inputs = node.op_type, wide.intersection(names_read(node))
             if kind == "Clip":

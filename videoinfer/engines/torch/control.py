@@ -120,7 +120,7 @@ def _constant(node: OnnxNode) -> TorchOp:
 @operator("NonZero")
 def _non_zero(node: OnnxNode) -> TorchOp:
     x = node.constant_tensor(0)
-    return lambda: torch.atleast_1d(x).nonzero().T
+    return lambda: (x if x.ndim else x[None]).nonzero().T
 
 
 @operator("Compress")
@@ -134,7 +134,7 @@ def _non_max_suppression(node: OnnxNode) -> TorchOp:
     boxes, scores = (node.constant_tensor(index).to(node.device) for index in (0, 1))
     limit, overlap = node.number(2, default=0), node.number(3, default=0)
     threshold = node.number(4, default=-torch.inf)
-    first, second = boxes.split(2, -1)
+    first, second = boxes[..., :2], boxes[..., 2:]
     if node.attribute("center_point_box"):
         first, second = first - second / 2, first + second / 2
     corners = torch.cat([first.minimum(second), first.maximum(second)], -1)
@@ -155,7 +155,7 @@ def _non_max_suppression(node: OnnxNode) -> TorchOp:
 def _survivors(corners: Tensor, order: Tensor, overlap: float, limit: int) -> Tensor:
     """Greedy NMS, a block of boxes at a time."""
     kept = order[:0]
-    for block in order.split(_NMS_BLOCK):
+    for block in torch.split(order, _NMS_BLOCK):
         if len(kept) >= limit:
             break
         block = block[~(_overlaps(corners[kept], corners[block]) > overlap).any(0)]

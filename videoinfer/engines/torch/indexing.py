@@ -90,7 +90,7 @@ def _scatter_nd(node: OnnxNode) -> TorchOp:
 
 def _scattering(node: OnnxNode) -> TorchOp:
     if reduction := _REDUCTIONS[node.choice("reduction", *_REDUCTIONS)]:
-        return lambda *arguments: torch.scatter_reduce(*arguments, reduce=reduction)
+        return lambda x, axis, places, updates: x.scatter_reduce(axis, places, updates, reduction)
     return torch.scatter
 
 

@@ -214,7 +214,7 @@ def _roi_align(node: OnnxNode) -> TorchOp:
     height, width = node.example().shape[2:]
 
     def extents(boxes: Tensor) -> Tensor:
-        sides = (boxes[:, 2:] - boxes[:, :2]).float() * scale
+        sides: Tensor = (boxes[:, 2:] - boxes[:, :2]).float() * scale
         return sides if is_centred else sides.clamp(min=1)
 
     most = [ratio, ratio]
