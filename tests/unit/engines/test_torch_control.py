@@ -124,6 +124,28 @@ def test_the_layers_around_a_branch_run_in_fp16(torch_on_gpu):
     onnx.shape_inference.infer_shapes(halved, check_type=True, strict_mode=True)
 
 
+def test_a_loop_ends_by_its_count_or_by_the_pixels():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        net (float[1, 3, 32, 48] images) => (float[1, 3, 32, 48] y, float[1, 3, 32, 48] z)
+        <int64 most = {6}, float limit = {2.0}> {
+            mean = ReduceMean <keepdims = 0> (images)
+            start = Less(mean, limit)
+            negative = Neg(images)
+            y, z = Loop <body = body (int64 i, bool go, float[] a, float[] b)
+                    => (bool more, float[] sum, float[] same) {
+                same = Identity(a)
+                step = Cast <to = 1> (i)
+                scaled = Mul(images, step)
+                sum = Add(b, scaled)
+                reached = ReduceMean <keepdims = 0> (sum)
+                more = Less(reached, limit)
+            }> (most, start, images, negative)
+        }
+    """)
+    check(model, {"device": "cpu"}, pictures(1, 0.1, 9, 2))
+
+
 def test_an_output_whose_size_follows_the_pixels_is_refused():
     op = networks.Builder()
     is_dark = op("Less", flat := op("Reshape", "images", op.integers(-1)), op.constant(0.5))

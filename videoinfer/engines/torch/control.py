@@ -1,8 +1,9 @@
-"""Branches, and the operators whose results' shapes depend on values.
+"""Branches, loops, and the operators whose results' shapes depend on values.
 
-`Translator` takes them where they read only constants. Other graphs are for `EagerRunner`.
+`Translator` takes all but loops where they read only constants. The rest is for `EagerRunner`.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
@@ -25,13 +26,14 @@ _DECIDING = {
 }
 # How many boxes are compared with each other at once.
 _NMS_BLOCK = 1024
+_TRUE = helper.make_tensor("", onnx.TensorProto.BOOL, [], [True])
 
 
 def require_supported(graph: GraphProto) -> None:
     unknown = {
         f"{node.domain}.{node.op_type}".lstrip(".")
         for node in _nested_nodes(graph)
-        if node.op_type not in (*OPERATORS, "If") or node.domain not in ("", "ai.onnx")
+        if node.op_type not in (*OPERATORS, "If", "Loop") or node.domain not in ("", "ai.onnx")
     }
     if unknown:
         raise ModelError(
@@ -41,11 +43,13 @@ def require_supported(graph: GraphProto) -> None:
 
 
 def needs_eager_runner(network: Network) -> bool:
-    """Whether the pixels decide a branch or a shape, so that no CUDA graph can capture it."""
-    if network.operators.isdisjoint(_DECIDING):
+    """Whether it loops, or the pixels decide a branch or a shape: no CUDA graph captures that."""
+    if network.operators.isdisjoint([*_DECIDING, "Loop"]):
         return False
     live = {network.input.name}
     for node in _nested_nodes(network.model.graph):
+        if node.op_type == "Loop":
+            return True
         if node.op_type in ("Shape", "Size") or live.isdisjoint(names_read(node)):
             continue
         has_ratio = any(item.name == "sampling_ratio" and item.i > 0 for item in node.attribute)
@@ -67,14 +71,18 @@ def _nested_nodes(graph: GraphProto) -> Iterator[NodeProto]:
 def nodes_taken(
     nodes: Iterable[NodeProto], known: Mapping[str, Tensor | None]
 ) -> Iterator[NodeProto]:
-    """With each If replaced by the branch that `known`, which grows meanwhile, chooses."""
+    """With each If and Loop replaced by the nodes that `known`, which grows meanwhile, chooses."""
     for node in nodes:
         if node.op_type == "If":
             condition = known.get(node.input[0])
             OnnxNode(node, 0, [], []).require(condition is not None, "a condition on the image")
             wanted = "then_branch" if condition else "else_branch"
             [branch] = (item.g for item in node.attribute if item.name == wanted)
-            yield from nodes_taken(_inlined(branch, node, f"{node.output[0]}/{wanted}"), known)
+            branch = _renamed(branch, f"{node.output[0]}/{wanted}")
+            yield from nodes_taken(branch.node, known)
+            yield from _copies([value.name for value in branch.output], node.output)
+        elif node.op_type == "Loop":
+            yield from _unrolled(node, known)
         elif all(node.output):
             yield node
         else:
@@ -87,25 +95,49 @@ def nodes_taken(
             yield named
 
 
-def _inlined(branch: GraphProto, node: NodeProto, prefix: str) -> list[NodeProto]:
-    """A branch's values get new names, since another branch may use the same."""
-    branch = GraphProto.FromString(branch.SerializeToString())
-    nodes = [helper.make_node("Constant", [], [c.name], value=c) for c in branch.initializer]
-    nodes += branch.node
-    own = {name: f"{prefix}/{name}" for each in nodes for name in each.output if name}
-    _rename(nodes, branch, own)
-    results = zip(branch.output, node.output, strict=True)
-    return nodes + [helper.make_node("Identity", [value.name], [name]) for value, name in results]
+def _unrolled(node: NodeProto, known: Mapping[str, Tensor | None]) -> Iterator[NodeProto]:
+    """Each round makes the same names again."""
+    body = _renamed(node.attribute[0].g, node.output[0])
+    counter, *state = (value.name for value in body.input)
+    results, (trips, condition, *carried) = [value.name for value in body.output], node.input
+    OnnxNode(node, 0, [], []).require(len(results) == len(state), "scan outputs")
+    # The body may give one of its inputs as another, so the results wait under other names.
+    waiting = [f"{name}/next" for name in state]
+    yield helper.make_node("Constant", [], [true := f"{counter}/true"], value=_TRUE)
+    yield from _copies([condition or true, *carried], waiting)
+    limit = known[trips]
+    for index in itertools.count() if limit is None else range(int(limit)):
+        if condition and not known[waiting[0]]:
+            break
+        yield helper.make_node("Constant", [], [f"{counter}/{index}"], value_int=index)
+        yield from _copies([f"{counter}/{index}", *waiting], [counter, *state])
+        yield from nodes_taken(body.node, known)
+        yield from _copies(results, waiting)
+    yield from _copies(waiting[1:], node.output)
 
 
-def _rename(nodes: Iterable[NodeProto], graph: GraphProto, names: Mapping[str, str]) -> None:
-    for node in nodes:
+def _copies(sources: Iterable[str], targets: Iterable[str]) -> Iterator[NodeProto]:
+    for source, target in zip(sources, targets, strict=True):
+        yield helper.make_node("Identity", [source], [target])
+
+
+def _renamed(graph: GraphProto, prefix: str) -> GraphProto:
+    """A copy whose values have new names, since another branch or body may use the same."""
+    nodes = [helper.make_node("Constant", [], [c.name], value=c) for c in graph.initializer]
+    graph = helper.make_graph([*nodes, *graph.node], "", graph.input, graph.output)
+    own = [*(value.name for value in graph.input), *(n for node in graph.node for n in node.output)]
+    _rename(graph, {name: f"{prefix}/{name}" for name in own if name})
+    return graph
+
+
+def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for node in graph.node:
         for values in node.input, node.output:
             values[:] = [names.get(name, name) for name in values]
         for attribute in node.attribute:
-            _rename(attribute.g.node, attribute.g, names)
-    for output in graph.output:
-        output.name = names.get(output.name, output.name)
+            _rename(attribute.g, names)
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
 
 
 @operator("Constant")

@@ -107,7 +107,7 @@ class EagerRunner(Engine):
         values: _Values = {**self._constants, self._input_name: images}
         live = {self._input_name}
         for proto in nodes_taken(self._nodes, values):
-            # Either branch of an If may make a value.
+            # Either branch of an If, or any round of a Loop, may make a value.
             key = *proto.input, *proto.output
             given = [(values[name], name in live) for name in proto.input]
             seen = [x.shape if is_live and x is not None else x for x, is_live in given]
@@ -118,6 +118,8 @@ class EagerRunner(Engine):
                     steps[key] = step
             if step.results is None:
                 live.update(proto.output)
+            else:
+                live.difference_update(proto.output)
             results = step.results or _called(step, values)
             values.update(zip(proto.output, results, strict=True))
             for name in self._last_reads.get(proto.output[-1], ()):
