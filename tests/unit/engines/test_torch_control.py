@@ -124,7 +124,7 @@ def test_the_layers_around_a_branch_run_in_fp16(torch_on_gpu):
     onnx.shape_inference.infer_shapes(halved, check_type=True, strict_mode=True)
 
 
-def test_a_loop_ends_by_its_count_or_by_the_pixels():
+def test_a_loop_ends_by_its_count_or_by_the_pixels(torch_on_gpu):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 17]>
         net (float[1, 3, 32, 48] images) => (float[1, 3, 32, 48] y, float[1, 3, 32, 48] z)
@@ -143,7 +143,7 @@ def test_a_loop_ends_by_its_count_or_by_the_pixels():
             }> (most, start, images, negative)
         }
     """)
-    check(model, {"device": "cpu"}, pictures(1, 0.1, 9, 2))
+    check(model, torch_on_gpu, pictures(1, 0.1, 9, 2))
 
 
 def test_an_output_whose_size_follows_the_pixels_is_refused():
