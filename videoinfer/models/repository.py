@@ -97,6 +97,9 @@ class Repository:
         if isinstance(error, errors.LocalEntryNotFoundError):
             if _status(error) in (401, 403):
                 return f"access is refused. If it is gated, accept its terms at {page}; {log_in}."
+            if _status(error) == 404:
+                # A mirror may not say which of the three is missing.
+                return f"there is no such repository, revision or file. See {page}."
             return (
                 "it is not in the cache, and the hub cannot be reached. Check the network, and "
                 "that HF_HUB_OFFLINE is not set."

@@ -25,6 +25,7 @@ _HOST = re.compile(
 )
 _NOT_A_USER = re.compile(r"(\[[0-9a-f:.]+\]|\d+(\.\d+){3}|localhost)(:\d+)?[/?]", re.IGNORECASE)
 _LOGIN = re.compile(r"[^\s/:@]{1,256}:[^\s/@][^\s@]{0,256}@")
+_HUB_NAME = re.compile(r"['\"(]?hf:[\w.-]+/[\w./:-]*@")
 _ESCAPE = re.compile(r"%[0-9a-f]{2}", re.IGNORECASE)
 ESCAPING_ADVICE = (
     "in a user name or password write @ as %40, / as %2F, ? as %3F, # as %23 and % as %25, "
@@ -76,8 +77,13 @@ def is_mistyped_url(text: str) -> bool:
 
 
 def hide_logins(text: str) -> str:
-    """For a message that may quote a URL which was taken for a path."""
-    return _LOGIN.sub(f"{_HIDDEN}@", text)
+    """For a message that may quote a URL which was taken for a path. `hf:org/repo@v1` is none."""
+
+    def hidden(login: re.Match[str]) -> str:
+        is_model = _HUB_NAME.fullmatch(login[0]) and not text.endswith("/", 0, login.start())
+        return login[0] if is_model else f"{_HIDDEN}@"
+
+    return _LOGIN.sub(hidden, text)
 
 
 def file_url_path(text: str) -> str | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from videoinfer import SourceError
-from videoinfer.util.urls import check_url, is_url, redact, url_name
+from videoinfer.util.urls import check_url, hide_logins, is_url, redact, url_name
 
 
 def test_only_a_scheme_with_slashes_makes_a_url():
@@ -108,3 +108,9 @@ def test_a_stream_key_is_not_in_the_name():
 def test_long_names_are_cut_and_stay_distinct():
     first, second = (url_name(f"http://cam/{'é' * 200}?channel={n}") for n in (1, 2))
     assert first != second and len(first.encode()) <= 80
+
+
+def test_a_models_revision_is_no_login():
+    message = "hf:org/repo@v1: no revision 'hf:org/repo@v1'"
+    assert hide_logins(message) == message
+    assert hide_logins("rtsp//hf:s3/cret@cam admin:s3cret@cam") == "rtsp//***@cam ***@cam"
