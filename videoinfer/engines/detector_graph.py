@@ -14,6 +14,8 @@ from .detections import NOTES_KEY, GraphNotes, ListedOutputs
 from .pruning import names_read
 
 _BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
+# What `orig_target_sizes` is filled with. A power of two is divided out again without any error.
+_TARGET_SIDE = 2048
 _SELECTING = "ArgMax", "If", "NonMaxSuppression", "NonZero", "TopK"
 _INTEGERS = TensorProto.INT32, TensorProto.INT64
 
@@ -73,9 +75,11 @@ def prepare_detector(model: onnx.ModelProto) -> None:
     names = " ".join(str(item.name) for item in (*graph.node, *graph.initializer))
     is_hybrid = "fpn_blocks" in names and "pan_blocks" in names
     has_dino = is_hybrid and "dinov" in names
-    _bind_second_input(editor)
-    notes = GraphNotes(has_hybrid_encoder=is_hybrid, has_dino_backbone=has_dino)
-    if listed := listed_outputs(graph):
+    listed = listed_outputs(graph)
+    is_scaled = bool(listed and _divide_boxes(editor, graph.output[listed.boxes]))
+    _bind_second_input(editor, _TARGET_SIDE if is_scaled else 1)
+    notes = GraphNotes(is_hybrid, has_dino, normalized_boxes=is_scaled or None)
+    if listed:
         _add_batch_axis(editor)
         _note_task(model, editor)
         count = _class_count(
@@ -108,9 +112,28 @@ def set_notes(model: onnx.ModelProto, notes: GraphNotes) -> None:
         model.metadata_props.add(key=NOTES_KEY, value=msgspec.json.encode(notes).decode())
 
 
-def _bind_second_input(editor: GraphEditor) -> None:
-    """Fill it with ones. Such a mask hides no pixel, and such sizes give boxes in fractions,
-    whether the graph expects the width or the height first."""
+def _divide_boxes(editor: GraphEditor, boxes: onnx.ValueInfoProto) -> bool:
+    """Turn boxes that `orig_target_sizes` scales into fractions. False if it does not scale them.
+
+    Sizes of 1 would do that too, but not in a graph that rounds its boxes or drops small ones.
+    """
+    graph, kind = editor.graph, boxes.type.tensor_type.elem_type
+    behind = editor.upstream([boxes.name], shapes=False)
+    is_scaled = any("orig_target_sizes" in names_read(node) for node in behind)
+    if not is_scaled or len(graph.input) != 2 or kind in _INTEGERS:
+        return False
+    maker, scaled = editor.makers.pop(boxes.name), f"{boxes.name}/scaled"
+    for names in (maker.output, *(node.input for node in graph.node)):
+        names[:] = [scaled if name == boxes.name else name for name in names]
+    editor.makers[scaled] = maker
+    editor.add("Mul", scaled, np.array(1 / _TARGET_SIDE, helper.tensor_dtype_to_np_dtype(kind)))
+    graph.node[-1].output[0] = boxes.name
+    return True
+
+
+def _bind_second_input(editor: GraphEditor, level: int) -> None:
+    """Fill it with one value. A mask of ones hides no pixel, and equal sizes serve whether the
+    graph expects the width or the height first."""
     graph = editor.graph
     bound = [index for index, item in enumerate(graph.input) if item.name in _BOUND_INPUTS]
     if len(graph.input) != 2 or len(bound) != 1:
@@ -119,15 +142,15 @@ def _bind_second_input(editor: GraphEditor) -> None:
     tensor, shape = second.type.tensor_type, editor.add("Shape", image.name)
     lengths: list[str | Array] = [editor.add("Gather", shape, np.array([0]))]
     if second.name == "orig_target_sizes":
-        lengths.append(np.array([2]))
+        lengths[len(tensor.shape.dim) != 1 :] = [np.array([2])]
     else:
         for axis, own in enumerate(tensor.shape.dim[1:], 2):
             fixed = np.array([own.dim_value])
             lengths.append(
                 fixed if own.dim_value else editor.add("Gather", shape, np.array([axis]))
             )
-    one = np.ones(1, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    editor.add("Expand", one, editor.add("Concat", *lengths, axis=0))
+    value = np.full(1, level, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    editor.add("Expand", value, editor.add("Concat", *lengths, axis=0))
     graph.node[-1].output[0] = second.name
     del graph.input[bound[0]]
 
@@ -160,12 +183,17 @@ def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
 def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
     """Labels are the remainders of a division by it, or count the outputs of a last layer."""
     indices = [name for name, node in editor.makers.items() if node.op_type in _SELECTING]
+    first_label = 0
     for node in editor.upstream([labels], indices, shapes=False):
-        if node.op_type in ("Mod", "Div") and (count := editor.number(node.input[1])):
-            return int(count)
+        if node.op_type == "Add" and 1 in map(editor.number, node.input):
+            first_label = 1
+        count = editor.number(node.input[1]) if node.op_type in ("Mod", "Div") else None
+        # What is divided must be an index, and not pixels, say.
+        if count and any(own.op_type in _SELECTING for own in editor.upstream(node.input[:1])):
+            return int(count) + first_label
         if node.op_type == "Sub" and node.input[0] == node.input[1]:
             # What a simplifier leaves of a remainder by 1.
-            return 1
+            return 1 + first_label
     for node in editor.upstream([scores], shapes=False):
         if node.op_type == "Softmax" and (layer := editor.makers.get(node.input[0])):
             bias = editor.constant(layer.input[-1]) if layer.op_type == "Gemm" else None

@@ -64,10 +64,11 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
         model.CopyFrom(cut)
     except (NotImplementedError, ModelError, onnx.shape_inference.InferenceError) as error:
         log.debug("The graph keeps its tail: %s", error)
-        if listed:
+        if listed and not notes.normalized_boxes:
             # A model with a free size may not take the trial's.
             with suppress(ModelError):
                 notes = replace(notes, normalized_boxes=_has_normalized_boxes(model, listed))
+        if listed:
             _pad_list(model, listed, task)
     set_notes(model, notes)
 

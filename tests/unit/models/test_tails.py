@@ -240,3 +240,23 @@ def test_other_layouts_of_listed_boxes_are_refused(save, name, box, message):
     model = networks.answering([np.zeros(10), np.tile(box, (10, 1)), np.full(10, 0.1)])
     with pytest.raises(vi.ModelError, match=message):
         read(save(networks.rename_outputs(model, ["classes", name, "scores"])), names=["a"])
+
+
+def test_boxes_may_be_rounded_to_the_pixels_of_the_target_size(save):
+    model = detectors.official_detr()
+    [expected, *_] = found(save(model), CPU)
+    boxes = model.graph.output[1]
+    model.graph.node.append(networks.helper.make_node("Round", [boxes.name], ["rounded"]))
+    boxes.name = "rounded"
+    [objects, *_] = found(save(model), CPU)
+    assert len(expected) > 2
+    np.testing.assert_allclose(objects.xyxy, expected.xyxy, atol=0.1)
+
+
+def test_labels_may_count_from_one(save):
+    model = detectors.official_detr()
+    labels = model.graph.output[0]
+    model.graph.initializer.append(networks.helper.make_tensor("one", 7, [], [1]))
+    model.graph.node.append(networks.helper.make_node("Add", [labels.name, "one"], ["from 1"]))
+    labels.name = "from 1"
+    assert read(save(model)).info.task.names == ("0", "1", "2", "3")
