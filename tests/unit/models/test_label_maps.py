@@ -78,3 +78,9 @@ def test_a_network_that_ends_in_argmax(backend, tmp_path):
     assert answer == {"shares": {"red": 0.25, "blue": 0.75}}
     with pytest.raises(vi.ModelError, match="the class number 2, but has 2 classes"):
         vi.Model(path, names=["red", "green"], **backend)
+
+
+def test_classes_of_one_name_count_together(stream):
+    [answer] = run_task(stream, "semantic", [LABELS[:1]], names=list("abac"), masks=True)
+    assert answer["shares"]["a"] == pytest.approx(np.mean(LABELS[0] % 2 == 0), abs=1e-6)
+    assert answer["masks"]["a"].to_array().mean() == pytest.approx(answer["shares"]["a"], abs=0.01)

@@ -143,14 +143,19 @@ class SemanticTask(SharedTask):
                 "above 1. If they are class numbers, set names; if logits, set activation."
             )
         present, total = self._wanted[counts[self._wanted] > 0].tolist(), int(counts.sum())
-        shares = {self.names[i]: round(int(counts[i]) / total, 6) for i in present}
+        # Several classes may have one name.
+        classes: dict[str, list[int]] = {}
+        for number in present:
+            classes.setdefault(self.names[number], []).append(number)
+        shares = {name: round(int(counts[own].sum()) / total, 6) for name, own in classes.items()}
         answer: Prediction = {"shares": shares}
         if self.settings.masks:
             x0, y0, _, _ = window = seen_window(row)
             large = resample_to_frame(labels, row, size, window, cv2.INTER_NEAREST)
             shape = tuple(row["frame_size"][::-1].tolist())
             answer["masks"] = {
-                self.names[i]: mask_from_window(large == i, x0, y0, shape) for i in present
+                name: mask_from_window(np.isin(large, own, kind="sort"), x0, y0, shape)
+                for name, own in classes.items()
             }
         return answer
 
