@@ -17,6 +17,10 @@ from .network import InputSpec, Network, Precision
 Made = TypeVar("Made")
 
 
+class BatchNotFirst(ModelError):
+    """An output has its batch along the second axis, as a recurrent network's may."""
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A tensor's name, element type, and the shape of one row of its batch."""
@@ -29,7 +33,7 @@ class TensorSpec:
     def of(cls, name: str, shape: Shape, dtype: np.dtype[Any], rows: int) -> Self:
         """From the whole shape that an output has for a batch of `rows`."""
         if not shape or shape[0] != rows or min(shape) < 1:
-            raise ModelError(
+            raise (BatchNotFirst if len(shape) == 3 and shape[1] == rows else ModelError)(
                 f"its output {name} is {list(shape)} for a batch of {rows}, but it needs a fixed "
                 "size with the batch first; export the model for one image, or without built-in NMS"
             )

@@ -10,14 +10,16 @@ from functools import partial
 from .. import engines
 from ..devices.base import Device, Stream
 from ..devices.gpu import GpuDevice
-from ..engines.base import Engine, EngineOptions
-from ..engines.network import InputSpec, Precision
+from ..engines.base import BatchNotFirst, Engine, EngineOptions
+from ..engines.network import InputSpec, Network, Precision
 from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
 from .engine_check import EngineCheck
+from .exporters import unused_config
 from .hub import model_path
 from .loaded import InputSizes, LoadedModel, errors_naming
 from .model_file import ModelFile
+from .outputs import with_batch_first
 from .settings import ModelSpec, Settings
 from .sharing import OnnxReading, SharedEngines, run_on_grey
 from .tasks.host import RawTask
@@ -112,12 +114,29 @@ class OnnxModel:
                 self._describe(file, reading)
                 described.warn_of_unapplied(self.info.settings)
                 return
-        self._describe(described, reading)
+        try:
+            self._describe(described, reading)
+        except (ModelError, SettingsError) as error:
+            if described.exported or not (reason := unused_config(reading.network, file.path)):
+                raise
+            advice = f"Its config.json is not used, since {reason}."
+            raise type(error)(f"{str(error).removesuffix('.')}. {advice}") from error
 
     def _describe(self, file: ModelFile, reading: OnnxReading) -> None:
         self._file, settings = file, file.settings(reading.network)
-        self._reading = reading = reading.of(file.network_to_run(reading.network, settings))
-        self.network = network = reading.network
+        network = file.network_to_run(reading.network, settings)
+        try:
+            self._probe(network, settings, reading)
+        except BatchNotFirst:
+            # Only a run shows this: exporters leave those dimensions free, or name them wrongly.
+            if settings.task != "text":
+                raise
+            self._probe(with_batch_first(network), settings, reading)
+
+    def _probe(self, network: Network, settings: Settings, reading: OnnxReading) -> None:
+        self._reading = reading = reading.of(network)
+        file, network = self._file, reading.network
+        self.network = network
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         self._on_cpu = _engine_options(network.input, settings, 1, self._threads)
         self.info = file.describe(network, settings, partial(reading.grey_outputs, self._on_cpu))

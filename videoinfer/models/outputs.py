@@ -57,6 +57,24 @@ def with_fixed_outputs(network: Network, settings: Settings) -> Network:
     return network.derived(("tail", task), change)
 
 
+def with_batch_first(network: Network) -> Network:
+    """For a CRNN, whose first output is `[steps, batch, classes]` as PyTorch's CTC loss wants."""
+
+    def change(model: onnx.ModelProto) -> None:
+        from onnx import helper
+
+        from ..engines.pruning import keep_outputs
+
+        name = model.graph.output[0].name
+        keep_outputs(model.graph, [name])
+        output, result = model.graph.output[0], f"{name}/batch first"
+        model.graph.node.append(helper.make_node("Transpose", [name], [result], perm=[1, 0, 2]))
+        kind = output.type.tensor_type.elem_type
+        output.CopyFrom(helper.make_tensor_value_info(result, kind, [None] * 3))
+
+    return network.derived("batch first", change)
+
+
 def _by_task(network: Network, settings: Settings) -> list[str]:
     """A task that reads one vector takes the first output, unless that is plainly none."""
     names, task = list(network.outputs), settings.task

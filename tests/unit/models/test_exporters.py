@@ -337,3 +337,35 @@ def test_a_job_does_not_resume_under_another_config(tmp_path, videos, file, valu
     (tmp_path / file).write_text(json.dumps(values))
     again = jobs.command(*arguments, "--device", "cpu")
     assert (again.exit_code == 0, "another model" in again.output) == (resumes, not resumes)
+
+
+@pytest.mark.parametrize(
+    ("size", "resize"),
+    [
+        ({"max_height": 32, "max_width": 32}, "letterbox_top_left"),
+        ({"height": 32, "width": 32}, "stretch"),
+    ],
+)
+def test_an_rtdetr_may_have_been_trained_with_padding(tmp_path, size, resize):
+    processor = {"size": size, "do_pad": True, "pad_size": {"height": 32, "width": 32}}
+    config = config_of("rt_detr", "RTDetrForObjectDetection")
+    path = exports.write(tmp_path, exports.answering(queries(3)), config, processor)
+    settings = described(path).settings
+    assert (settings.resize, settings.fill) == (resize, None if resize == "stretch" else 0)
+
+
+def test_labels_may_be_numbers(tmp_path):
+    config = CONFIG | {"id2label": {0: 10, 1: 20, 2: 30}}
+    assert answer(exports.write(tmp_path, exports.channel_means(), config)) == best(LEVELS, "30")
+
+
+def test_an_error_says_why_a_config_was_not_used(tmp_path):
+    def refusal(model, config=CONFIG, **options):
+        with pytest.raises(vi.ModelError, match=r"config\.json is not used") as caught:
+            described(exports.write(tmp_path, model, config, **options))
+        return str(caught.value)
+
+    assert "named input," in refusal(exports.channel_means(image="input"))
+    assert "logits [?, 3]" in refusal(exports.channel_means(), CONFIG | {"id2label": {0: "a"}})
+    assert "another input size" in refusal(exports.channel_means(64), TIMM)
+    assert "a folder of its own" in refusal(exports.channel_means(), name="best.onnx")

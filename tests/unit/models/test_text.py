@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import videoinfer as vi
+from tests.support import networks
 from tests.support.tasks import run_task
 from videoinfer.errors import ModelError
 
@@ -58,3 +60,17 @@ def test_hebrew_is_given_in_the_order_of_reading(stream):
 def test_names_that_do_not_fit_are_refused(stream, names, message):
     with pytest.raises(ModelError, match=message):
         texts(stream, outputs(40), names=names)
+
+
+@pytest.mark.parametrize("batch", ["batch", 1])
+def test_a_crnn_may_give_its_steps_before_its_batch(tmp_path, batch):
+    op, (blank, line) = networks.Builder(), outputs(4, [1, 0, 1, 3])
+    brightness = op("Relu", op("Sub", op("ReduceMean", "images", axes=[1, 2, 3]), op.constant(0.5)))
+    shown = op("Mul", op("Reshape", brightness, op.integers(1, -1, 1)), op.constant(2))
+    steps = op("Mul", shown, op.constant((line - blank)[:, None]))
+    model = op.model([batch, 1, 32, 96], [op("Add", steps, op.constant(blank[:, None]))])
+    path = networks.save(model, tmp_path / "crnn.onnx")
+    with vi.Model(path, device="cpu", task="text", names="abc", batch_size=2) as reader:
+        results = [reader.commit(np.full((32, 96, 3), level, np.uint8)) for level in (255, 0)]
+        answers = [result.result().attributes for result in results]
+    assert answers == [{"crnn": {"text": "aac", "score": 0.8}}, {}]

@@ -24,6 +24,7 @@ __all__ = [
     "read_exported",
     "read_processor",
     "related_names",
+    "unused_config",
 ]
 
 # The key in the metadata of the hub's exports. A change to `Exported` that old ones cannot be read
@@ -56,6 +57,27 @@ def read_exported(network: Network, path: Path, *, from_hub: bool) -> Exported |
     except (SettingsError, msgspec.DecodeError) as error:
         reason = f"{error}. Mend that, or describe the model yourself"
         return Exported(origin="what its exporter wrote", unknown={"task": reason})
+
+
+def unused_config(network: Network, path: Path) -> str | None:
+    """For a model that `read_exported` knows nothing of, why an exporter's config is not its."""
+    try:
+        config = read_json(config_paths(path)[0])
+    except (SettingsError, OSError):
+        return None
+    is_transformers = isinstance(config, dict) and "model_type" in config
+    if _OWN_KEYS & network.metadata.keys() or not (is_transformers or timm_config.is_timms(config)):
+        return None
+    if not (_USUAL_NAME.fullmatch(path.name) or _is_alone(path)):
+        return "it may be another ONNX file's; give the model a folder of its own"
+    if timm_config.is_timms(config):
+        return "the model has another input size or number of classes, or several outputs"
+    if network.input.name != "pixel_values":
+        return f"the model's input is named {network.input.name}, and not pixel_values"
+    outputs = ", ".join(
+        f"{name} {[size or '?' for size in shape]}" for name, shape in network.outputs.items()
+    )
+    return f"its architecture and id2label call for other outputs than {outputs}".replace("'", "")
 
 
 def related_names(name: str) -> list[str]:

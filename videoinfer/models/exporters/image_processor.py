@@ -55,6 +55,8 @@ class _Size(msgspec.Struct):
     width: _Side | None = None
     shortest_edge: _Side | None = None
     longest_edge: _Side | None = None
+    max_height: _Side | None = None
+    max_width: _Side | None = None
 
 
 class _Processor(msgspec.Struct):
@@ -139,8 +141,15 @@ def _geometry(processor: _Processor, kind: str) -> dict[str, Any] | None:
     size = _as_size(processor.size, is_square=processor.default_to_square)
     crop = _as_size(processor.crop_size if processor.do_center_crop else None, is_square=True)
     short, height, width = size.shortest_edge, size.height, size.width
-    pads = processor.do_pad and (processor.pad_size or processor.size_divisor)
-    if pads or not processor.do_resize or not (short or (height and width)):
+    padded = _as_size(processor.pad_size if processor.do_pad else None, is_square=True)
+    canvas = [padded.height, padded.width]
+    if not processor.do_resize or (processor.do_pad and processor.size_divisor):
+        return None
+    if all(canvas) and canvas == [size.max_height, size.max_width]:
+        # It pads with 0 after normalising, and other DETRs are also told where by a mask.
+        is_black = kind == "rtdetr" and not processor.do_normalize
+        return {"size": canvas, "resize": "letterbox_top_left", "fill": 0} if is_black else None
+    if (any(canvas) and canvas != [height, width]) or not (short or (height and width)):
         return None
     if kind == "convnext" and short:
         if short >= 384:

@@ -43,7 +43,7 @@ class _Config(msgspec.Struct):
 
     model_type: str
     architectures: list[str] | None = None
-    id2label: dict[int, str] | None = None
+    id2label: dict[int, str | int] | None = None
     problem_type: str | None = None
     use_focal_loss: bool = True
     depth_estimation_type: str | None = None
