@@ -264,6 +264,9 @@ class _ThreeOutputs(BoxHead):
             return (
                 f"it gives the label {last:.0f}, but has {self.class_count} names. Correct names."
             )
+        stated = probe.settings.normalized_boxes, probe.notes.normalized_boxes
+        if stated == (None, None) and not boxes.any():
+            return "it shows no box that tells pixels from fractions. Set normalized_boxes."
         if "detection_boxes" in probe.output_names:
             return "TensorFlow's boxes have y before x. Decode them with a head of your own."
         if (boxes[:, 2:] < boxes[:, :2]).any(axis=1).sum() > (scores > 0).sum() / 4 + 1:

@@ -95,3 +95,10 @@ def test_other_detrs_are_known_by_their_values(describe, table, settings, expect
 def test_a_doubtful_detr_is_refused(describe, table, settings, message):
     with pytest.raises(vi.ModelError, match=message):
         describe({"logits": table, "pred_boxes": BOXES}, **settings)
+
+
+def test_a_list_that_shows_no_box_must_say_its_unit(describe):
+    outputs = {"labels": np.zeros(9), "boxes": np.zeros((9, 4)), "scores": np.zeros(9)}
+    with pytest.raises(vi.ModelError, match="Set normalized_boxes"):
+        describe(outputs, names=["a"])
+    assert describe(outputs, names=["a"], normalized_boxes=True).head.normalized

@@ -98,7 +98,7 @@ def test_the_example_with_a_model_of_ones_own(device, videos, colour_model, caps
         (lambda: vi.Preprocessor(1), "size cannot be"),
         (lambda: vi.Preprocessor(None), "size is a side"),
         (lambda: vi.Preprocessor(8, confidence=0.5), "unknown option 'confidence'"),
-        (lambda: vi.Preprocessor(8, resize="fit"), "choose from center_crop"),
+        (lambda: vi.Preprocessor(8, resize="fit"), "choose from .*center_crop"),
         (lambda: vi.Preprocessor(8, dtype="int8"), "float32, float16 or uint8"),
         (lambda: vi.Preprocessor(8)(None), "images=True"),
         (lambda: vi.Preprocessor(8)(NOISE / 255), "expected a uint8"),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...devices.gpu import Argument, GpuDevice, GpuStream, Kernel
-from .hopper import Window, has_warp_groups
+from .hopper import SlidingWindow, has_warp_groups
 from .kernels import FINISH, GROUP, Activation, Epilogue, address_of, empty_pixels
 from .layers import activation_of, window_of
 from .operators import OnnxNode
@@ -83,7 +83,7 @@ class OwnLayer:
     in_values: int
     out_channels: int
     out_size: Sequence[int]
-    window: Window = Window()  # noqa: RUF009
+    window: SlidingWindow = SlidingWindow()  # noqa: RUF009
     activation: Activation = Activation()  # noqa: RUF009
 
     @classmethod
@@ -95,7 +95,7 @@ class OwnLayer:
         given = shape[1] if kernel else shape[-1]
         node.require(given == inputs, f"{given} values for weights that take {inputs}")
         values = math.prod(shape[1:])
-        window, size = Window(), (1, math.prod(shape[1:-1]))
+        window, size = SlidingWindow(), (1, math.prod(shape[1:-1]))
         if weight.kind == "transposed":
             size = shape[2], shape[3]
         elif kernel:

@@ -30,7 +30,7 @@ TILES = (128, 128), (256, 64), (64, 128)
 _MAX_STRIDE, _MAX_REACH = 8, 127
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """How a convolution moves over an image: down, and then across."""
 
     kernel: Sequence[int] = (1, 1)
@@ -64,7 +64,7 @@ def is_at_hand() -> bool:
     return stream is not None and has_warp_groups(stream.device)
 
 
-def product(x: Tensor, weight: Tensor, window: Window, epilogue: Epilogue) -> Tensor | None:
+def product(x: Tensor, weight: Tensor, window: SlidingWindow, epilogue: Epilogue) -> Tensor | None:
     """The convolution, or None if the kernel cannot take it."""
     stream, bias = current_stream(), epilogue.bias
     if not (stream and has_warp_groups(stream.device) and x.dtype == weight.dtype == torch.float16):
@@ -128,7 +128,7 @@ def _lines(x: Tensor, count: int) -> TensorMap:
     return TensorMap(x.data_ptr(), sizes, (_pitch_bytes(x),), count)
 
 
-def _windows(x: Tensor, window: Window, count: int) -> TensorMap:
+def _windows(x: Tensor, window: SlidingWindow, count: int) -> TensorMap:
     (rows, channels, height, width), pitch = x.shape, _pitch_bytes(x)
     first = tuple(-pad for pad in window.before[::-1])
     last = tuple(pad - reach for pad, reach in zip(window.after, window.reach, strict=True))[::-1]

@@ -9,7 +9,7 @@ from onnx import NodeProto
 from torch import Tensor
 from torch.nn import functional
 
-from .hopper import Window
+from .hopper import SlidingWindow
 from .kernels import Activation, Epilogue, mean_of_pixels, normalised, pooled
 from .operators import OnnxNode, TorchOp, Translation, operator
 from .products import convolved, linear, linear_epilogue
@@ -62,10 +62,10 @@ def _padded(x: Tensor, before: list[int], after: list[int], value: float = 0) ->
     return functional.pad(x, (before[1], after[1], before[0], after[0]), value=value)
 
 
-def window_of(node: OnnxNode) -> Window:
+def window_of(node: OnnxNode) -> SlidingWindow:
     kernel = list(node.example(1).shape[2:])
     strides, dilations = node.attribute("strides", [1, 1]), node.attribute("dilations", [1, 1])
-    return Window(kernel, strides, dilations, *window_padding(node, kernel))
+    return SlidingWindow(kernel, strides, dilations, *window_padding(node, kernel))
 
 
 def activation_of(node: OnnxNode) -> Activation:

@@ -5,11 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import hopper
-from .hopper import Window
+from .hopper import SlidingWindow
 from .kernels import Epilogue, gapless, is_queued
 
 
-def convolved(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue) -> Tensor:
+def convolved(
+    x: Tensor, weight: Tensor, window: SlidingWindow, groups: int, epilogue: Epilogue
+) -> Tensor:
     if groups == 1 and (y := hopper.product(x, weight, window, epilogue)) is not None:
         return y
     x, (before, after), bias = gapless(x), window[3:], None
@@ -28,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     if hopper.is_at_hand() and x.dtype == torch.float16 and x.numel():
         plus = None if epilogue.plus is None else as_pixels(epilogue.plus)
         y = hopper.product(
-            as_pixels(x), weight[..., None, None], Window(), epilogue._replace(plus=plus)
+            as_pixels(x), weight[..., None, None], SlidingWindow(), epilogue._replace(plus=plus)
         )
         if y is not None:
             return from_pixels(y, x)
