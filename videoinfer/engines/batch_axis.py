@@ -72,6 +72,15 @@ def _place_after_reshape(old: Sequence[int], place: _Place, new: Sequence[int]) 
     )
 
 
+def with_batch_dimension(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model, with the first axis of its input and outputs declared free."""
+    del model.graph.value_info[:]
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.tensor_type.shape.dim:
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
 class BatchTracker:
     """Rewrites one model. It raises a `ModelError` at a node that it has no rule for."""
 
@@ -91,13 +100,13 @@ class BatchTracker:
             **dict.fromkeys(["Squeeze", "Unsqueeze"], self._squeeze),
             **dict.fromkeys(["LayerNormalization", "RMSNormalization"], self._over_last_axes),
             **dict.fromkeys(["LogSoftmax", "Softmax"], self._softmax),
-            **dict.fromkeys(["LpNormalization", "TopK"], lambda: self._along(-1)),
+            **dict.fromkeys(["Concat", "TopK"], self._along_or_by_rows),
+            "LpNormalization": lambda: self._along(-1),
             **dict.fromkeys(["Expand", "Tile"], self._repetition),
             **dict.fromkeys(["GatherElements", "ScatterElements"], self._by_element),
             **dict.fromkeys(["GatherND", "ScatterND"], self._by_coordinates),
             **dict.fromkeys(["Resize", "Upsample"], self._resize),
             **dict.fromkeys(["GRU", "LSTM"], self._recurrent),
-            "Concat": lambda: self._apart_from([self._attribute("axis")], None),
             "CumSum": lambda: self._apart_from(self._numbers(1)),
             "Einsum": self._einsum,
             "Gather": self._gather,
@@ -124,7 +133,8 @@ class BatchTracker:
                     places = found if isinstance(found, list) else [found] * len(node.output)
                     pairs = zip(node.output, places, strict=False)
                     self._places.update((name, place) for name, place in pairs if name)
-            self._nodes.append(node)
+            # A rule that has added all the nodes itself clears the operator.
+            self._nodes += [node] if node.op_type else []
         for output in self._graph.output:
             if (result := self._placed(output.name, _Place(0))) != output.name:
                 for node in self._nodes:
@@ -135,7 +145,7 @@ class BatchTracker:
         del self._graph.node[:]
         self._graph.node.extend(nodes)
         keep_outputs(self._graph, [output.name for output in self._graph.output])
-        return self._model
+        return with_batch_dimension(self._model)
 
     def _measured(self, image: InputSpec) -> tuple[dict[str, list[int]], dict[str, Array]]:
         """From a run on one image: every shape, and the computed numbers that rules may ask for."""
@@ -256,6 +266,10 @@ class BatchTracker:
         self._shapes[result], self._places[result] = shape, place
         return result
 
+    def _by_rows(self, name: str, *shape: int) -> str:
+        """The value as `[batch, *shape]`."""
+        return self._add("Reshape", self._placed(name, _Place(0)), self._integers([-1, *shape]))
+
     def _repeated(self, name: str, shape: Sequence[int], axis: int, times: int) -> str:
         """Each image's part of the batch's axis, several times over."""
         rest = list(shape[axis:])
@@ -342,6 +356,26 @@ class BatchTracker:
 
     def _along(self, default: int) -> _Place:
         return self._apart_from([self._attribute("axis", default)])
+
+    def _along_or_by_rows(self) -> _Place:
+        """A vector has no other axis for the batch, so each image's becomes a row of a matrix."""
+        node = self._node
+        count = len(node.input) if node.op_type == "Concat" else 1
+        if len(self._shape()) > 1:
+            return self._apart_from([self._attribute("axis", -1)], count)
+        self._require(not any(name in self._places for name in node.input[count:]))
+        by_rows = copy.copy(node)
+        for index, name in enumerate(node.input[:count]):
+            by_rows.input[index] = self._by_rows(name, *self._shapes[name])
+        by_rows.ClearField("attribute")
+        by_rows.attribute.extend(item for item in node.attribute if item.name != "axis")
+        by_rows.attribute.append(helper.make_attribute("axis", 1))
+        by_rows.output[:] = [f"{name}/rows" for name in node.output]
+        self._nodes.append(by_rows)
+        for rows, name in zip(by_rows.output, node.output, strict=True):
+            self._nodes.append(helper.make_node("Reshape", [rows, self._integers([-1])], [name]))
+        node.op_type = ""
+        return _Place(0)
 
     def _over_last_axes(self, default: int = -1) -> _Place:
         rank = len(self._shape())
@@ -443,6 +477,15 @@ class BatchTracker:
             if len(shape) > 1:
                 data = self._apart_from([axis])
                 return data.moved(len(picks) - 1 if axis < data.axis else 0)
+        if data and indices and axis == 0 and len(picks) == 1:
+            # One kernel, where moving the indices takes four more. SSD does this for each class.
+            width = math.prod(shape[1:])
+            table = self._by_rows(self._input(0), shape[0], width)
+            rows = self._by_rows(self._input(1), *picks, 1)
+            rows = self._add("Expand", rows, self._integers([1, 1, width]))
+            picked = self._add("GatherElements", table, rows, axis=1)
+            self._become("Reshape", picked, self._open(self._result_shape, 0))
+            return _Place(0)
         if data:
             self._put(0, _Place(axis))
             indices = self._put(1, _Place(0))

@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from ..devices.base import Array
 from ..errors import ModelError
-from .batch_axis import BatchTracker
+from .batch_axis import BatchTracker, with_batch_dimension
 from .network import InputSpec
 from .onnxruntime import cpu_session, onnxruntime_errors
 
@@ -28,7 +28,7 @@ def with_free_batch(model: onnx.ModelProto, image: InputSpec) -> onnx.ModelProto
         rewrites.insert(0, lambda: BatchTracker(model, image).rewritten())
     for rewrite in rewrites:
         try:
-            if _passes_trial(freed := _with_batch_dimension(rewrite()), model, image):
+            if _passes_trial(freed := rewrite(), model, image):
                 return freed
         except ModelError as error:
             log.debug("The batch cannot be freed: %s", error)
@@ -86,14 +86,6 @@ def _agree(found: Array, expected: Array, in_any_order: bool) -> bool:
     return np.allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def _with_batch_dimension(model: onnx.ModelProto) -> onnx.ModelProto:
-    del model.graph.value_info[:]
-    for value in (*model.graph.input, *model.graph.output):
-        if value.type.tensor_type.shape.dim:
-            value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return model
-
-
 def _with_open_reshapes(model: onnx.ModelProto) -> onnx.ModelProto:
     """All that can be done without shapes: 0 in a Reshape's target means "as in the input"."""
     freed = copy.deepcopy(model)
@@ -108,4 +100,4 @@ def _with_open_reshapes(model: onnx.ModelProto) -> onnx.ModelProto:
             node.input[1] = f"{node.input[1]}/free batch {index}"
             graph.initializer.append(numpy_helper.from_array(target, node.input[1]))
             del node.attribute[:]  # allowzero
-    return freed
+    return with_batch_dimension(freed)

@@ -20,13 +20,13 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from ..devices.base import Array
 from ..errors import ModelError
 from ..util.boxes import are_fractions, greedy_nms
+from .batch_axis import BatchTracker
 from .detections import GraphNotes, ListedOutputs, Tail
 from .detector_graph import GraphEditor, extra_output, listed_outputs, set_notes
 from .network import HEAVY_OPERATORS, InputSpec
 from .onnx_file import image_input
 from .onnxruntime import cpu_session, onnxruntime_errors
 from .pruning import keep_outputs, names_read
-from .static_graph import with_batch_axis
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
         else:
             raise NotImplementedError("its tail has layers")
         model.CopyFrom(cut)
-    except (NotImplementedError, ModelError, onnx.shape_inference.InferenceError) as error:
+    except (NotImplementedError, ModelError) as error:
         log.debug("The graph keeps its tail: %s", error)
         if listed and not notes.normalized_boxes:
             # A model with a free size may not take the trial's.
@@ -185,6 +185,8 @@ def _cut_list(
 
     They pick a fixed number of the best in each class or level. That stays in the graph.
     """
+    if not ((image := _image(model)).height and image.width):
+        raise NotImplementedError("its input has no fixed size")
     static = copy.deepcopy(model)
     editor, names = GraphEditor(static.graph), [model.graph.output[i].name for i in listed]
     labels, scores = (editor.makers.get(name, NodeProto()) for name in names[::2])
@@ -201,9 +203,13 @@ def _cut_list(
         raise NotImplementedError("it selects more than once")
     tail = Tail(confidence, iou_limits[0], limit, agnostic)
 
+    # Picking by a mask is exported as GatherND of the transposed NonZero.
+    masked = {node.output[0] for node in before if node.op_type == "NonZero"}
+    turned = [node for node in static.graph.node if node.op_type == "Transpose"]
+    all_rows = {"Gather": {kept}, "GatherND": {n.output[0] for n in turned if n.input[0] in masked}}
     nodes = []
     for node in static.graph.node:
-        if node.op_type == "Gather" and node.input[1] == kept:
+        if node.op_type in all_rows and node.input[1] in all_rows[node.op_type]:
             nodes.append(helper.make_node("Identity", node.input[:1], node.output))
         else:
             nodes += _every_index(node) if node.op_type == "NonZero" else [copy.copy(node)]
@@ -212,8 +218,12 @@ def _cut_list(
     for name, value in {"zero": 0, "one": 1, "one row": [1, -1]}.items():
         static.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
     keep_outputs(static.graph, names)
-    cut = with_batch_axis(static)
-    keep_outputs(cut.graph, names)
+    editor = GraphEditor(static.graph)
+    for output, fields in zip(static.graph.output, ([], [4], []), strict=True):
+        output.name = editor.add("Reshape", output.name, np.array([1, -1, *fields]))
+        kind = output.type.tensor_type.elem_type
+        output.type.CopyFrom(helper.make_tensor_type_proto(kind, [1, None, *fields]))
+    cut = BatchTracker(static, image).rewritten()
 
     # The trial's threshold drops some objects and leaves some, whatever the model sees in noise.
     images = _noise(model, 2)
@@ -361,9 +371,13 @@ def _batch(model: onnx.ModelProto) -> onnx.TensorShapeProto.Dimension:
     return cast(onnx.TensorShapeProto.Dimension, model.graph.input[0].type.tensor_type.shape.dim[0])
 
 
-def _noise(model: onnx.ModelProto, rows: int) -> Array:
+def _image(model: onnx.ModelProto) -> InputSpec:
     name, dtype, dimensions = image_input(model.graph)
-    return InputSpec.of(name, np.dtype(dtype), dimensions).noise(rows, _TRIAL_SIDE)
+    return InputSpec.of(name, np.dtype(dtype), dimensions)
+
+
+def _noise(model: onnx.ModelProto, rows: int) -> Array:
+    return _image(model).noise(rows, _TRIAL_SIDE)
 
 
 def _run(model: onnx.ModelProto, images: Array, **others: Array) -> list[Array]:

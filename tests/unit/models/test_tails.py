@@ -9,7 +9,6 @@ import pytest
 import videoinfer as vi
 from tests.support import detectors, networks
 from tests.support.reference import sigmoid
-from videoinfer.engines.static_graph import with_batch_axis
 from videoinfer.models.loading import OnnxModel
 from videoinfer.models.model_file import ModelFile
 
@@ -148,15 +147,6 @@ def test_torchvision(save, each_device, kind, options, cut):
         assert len(objects) > 2
         assert_objects(objects, np.column_stack(exported(path, image)))
     assert bool(len(results[-1])) == ("threshold" not in options)
-
-
-def test_constants_are_folded_as_their_opset_means_them():
-    op = networks.Builder()
-    offsets = op("Unsqueeze", op.constant([1, 2, 3]), axes=[1, 2])
-    model = op.model([1, 3, 2, 2], [op("Add", "images", offsets)], opset=11)
-    session = onnxruntime.InferenceSession(with_batch_axis(model).SerializeToString())
-    [sums] = session.run(None, {"images": np.zeros((2, 3, 2, 2), "f4")})
-    assert sums[1, 0, :, 0, 0].tolist() == [1, 2, 3]
 
 
 def test_mask_rcnn_gives_masks_unless_only_boxes_are_asked_for(save, each_device):
