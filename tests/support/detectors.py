@@ -64,8 +64,11 @@ def _declared(model, outputs):
     return model
 
 
-def ultralytics(task="detect", *, centres=False, limit=20, **nms):
-    """An export with `nms=True`. Older ones turn centres into corners in their tail."""
+def ultralytics(task="detect", *, centres=False, limit=20, drops=None, **nms):
+    """An export with `nms=True`. Older ones turn centres into corners in their tail.
+
+    Users add filters to it: it `drops` "narrow" boxes or a "class".
+    """
     op = Builder()
     boxes, extra_fields = _corners(op, "images"), {"pose": 6, "segment": 5, "obb": 1}.get(task, 0)
     to_corners = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
@@ -91,6 +94,13 @@ def ultralytics(task="detect", *, centres=False, limit=20, **nms):
         boxes = op("Concat", op("Sub", centre, half), op("Add", centre, half), axis=1)
     scores = op("ReduceMax", by_class, axes=[1], keepdims=0)
     labels = op("Cast", op("ArgMax", by_class, axis=1, keepdims=0), to=TensorProto.FLOAT)
+    if drops:
+        widths = op(
+            "Reshape", op("Sub", columns(boxes, 2, 3), columns(boxes, 0, 1)), op.integers(-1)
+        )
+        tests = {"narrow": ("Less", widths, 14), "class": ("Equal", labels, 1)}
+        test, values, bound = tests[drops]
+        scores = op("Where", op(test, values, op.constant(bound)), op.constant(0), scores)
     pair = [op("Unsqueeze", column, op.integers(1)) for column in (scores, labels)]
     extras = [columns(table, 4 + CLASSES, 99)] * bool(extra_fields)
     likely, select = _above(op, scores, 0.6), _rotated_nms if task == "obb" else _nms
@@ -121,7 +131,8 @@ def torchvision(kind, *, threshold=0.1, sides=(SIDE, SIDE), as_list=False):
     def best(scores, count):
         likely = _above(op, scores, threshold)
         count = op("Min", op("Shape", likely), op.integers(count))
-        values, order = op("TopK", _rows(op, scores, likely), count, outputs=2)
+        mask = op("Transpose", op("NonZero", op("Greater", scores, op.constant(threshold))))
+        values, order = op("TopK", op("GatherND", scores, mask), count, outputs=2)
         return values, _rows(op, likely, order)
 
     if kind == "ssd":

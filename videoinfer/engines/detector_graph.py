@@ -17,6 +17,8 @@ _BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
 # What `orig_target_sizes` is filled with. A power of two is divided out again without any error.
 _TARGET_SIDE = 2048
 _SELECTING = "ArgMax", "If", "NonMaxSuppression", "NonZero", "TopK"
+# They give values of their first input.
+_PICKING = "Cast Gather GatherElements GatherND Identity Reshape Slice Squeeze Unsqueeze".split()
 _INTEGERS = TensorProto.INT32, TensorProto.INT64
 
 
@@ -181,7 +183,12 @@ def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
 
 
 def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
-    """Labels are the remainders of a division by it, or count the outputs of a last layer."""
+    """Labels are from a table, are remainders of a division by it, or count a layer's outputs."""
+    source = labels
+    while (maker := editor.makers.get(source)) and maker.op_type in _PICKING:
+        source = maker.input[0]
+    if (table := editor.constant(source)) is not None and table.size:
+        return int(table.max()) + 1
     indices = [name for name, node in editor.makers.items() if node.op_type in _SELECTING]
     first_label = 0
     for node in editor.upstream([labels], indices, shapes=False):

@@ -136,46 +136,67 @@ def _cut_table(model: onnx.ModelProto, notes: GraphNotes) -> tuple[onnx.ModelPro
             node.input[:] = ["trial" if name == start else name for name in node.input]
     alone.graph.input.append(helper.make_tensor_value_info("trial", own_kind, dense.shape))
     keep_outputs(alone.graph, [result.name])
-    objects, extra_fields = _run(alone, images, trial=np.zeros_like(dense))[0].shape[-2:]
-    if not (0 <= extra_fields - 6 < dense.shape[1] - 4 and 0 < objects <= _MAX_ROWS):
+    objects, width = _run(alone, images, trial=np.zeros_like(dense))[0].shape[-2:]
+    extra_fields = width - 6
+    class_count = dense.shape[1] - 4 - extra_fields
+    if not (extra_fields >= 0 and class_count > 0 and 0 < objects <= _MAX_ROWS):
         raise NotImplementedError("it gives no table of objects")
     is_oriented = all(node.op_type != _NMS for node in nodes)
-    for corners, agnostic in product([False] if is_oriented else [True, False], [False, True]):
-        tail = Tail(confidence, iou_limit, objects, agnostic, corners)
-        given, expected = _table_trial(tail, dense, extra_fields - 6, is_oriented=is_oriented)
+
+    def passes(tail: Tail, table: Array) -> bool:
+        given, expected = _table_trial(tail, table, dense, extra_fields, is_oriented=is_oriented)
         found = _run(alone, images, trial=given)[0][0]
         found = found[found[:, 4] > 0]
-        if found.shape == expected.shape and np.allclose(found, expected, rtol=2e-3):
+        return found.shape == expected.shape and np.allclose(found, expected, rtol=2e-3)
+
+    clusters = _clustered_boxes(dense.shape[2], class_count, confidence, is_oriented=is_oriented)
+    apart = _separate_boxes(min(dense.shape[2], objects), class_count, confidence)
+    for corners, agnostic in product([False] if is_oriented else [True, False], [False, True]):
+        tail = Tail(confidence, iou_limit, objects, agnostic, corners)
+        if passes(tail, clusters) and passes(tail, apart):
             return cut, replace(notes, tail=tail)
     raise NotImplementedError("its tail does more than NMS")
 
 
-def _table_trial(
-    tail: Tail, like: Array, extra_fields: int, *, is_oriented: bool
-) -> tuple[Array, Array]:
-    """A table of anchors in clusters, and the objects that such a tail would make of it.
+def _clustered_boxes(most: int, class_count: int, confidence: float, *, is_oriented: bool) -> Array:
+    """A table of corners, score and class that shows a tail's threshold and its kind of NMS.
 
     Oriented boxes lie apart or coincide, where every measure of overlap agrees.
     """
-    random, count = np.random.default_rng(0), min(_TRIAL_ANCHORS, like.shape[2])
-    class_count = like.shape[1] - 4 - extra_fields
+    random, count = np.random.default_rng(0), min(_TRIAL_ANCHORS, most)
     centres = 20 + 40 * random.integers(0, 2, (count, 2))
     centres += 0 if is_oriented else random.integers(-5, 6, (count, 2))
     centres[-2:] = centres[-1]
-    boxes = np.hstack([centres - 11, centres + 11])
-    centred = np.hstack([centres, np.full((count, 2), 22)])
-    scores = np.linspace(max(tail.confidence - 0.1, 0.001), 1, count).astype(like.dtype)
+    scores = np.linspace(max(confidence - 0.1, 0.001), 1, count)
     # One box alone has another class: in fp16, the offset that keeps classes apart blurs boxes.
     classes = np.where(np.arange(count) == count - 2, class_count - 1, 0)
+    return np.column_stack([centres - 11, centres + 11, scores, classes])
+
+
+def _separate_boxes(most: int, class_count: int, confidence: float) -> Array:
+    """Such a table that NMS leaves whole, and that so shows a filter by class or by size."""
+    rows = np.arange(min(max(class_count, 2), most))
+    centres, halves = 20 + 40 * np.column_stack(np.divmod(rows, 16)), 1 + 10 * (rows[:, None] % 2)
+    scores = np.linspace(1, confidence, len(rows), endpoint=False)
+    return np.column_stack([centres - halves, centres + halves, scores, rows % class_count])
+
+
+def _table_trial(
+    tail: Tail, table: Array, like: Array, extra_fields: int, *, is_oriented: bool
+) -> tuple[Array, Array]:
+    """The table as a network gives it to its tail, and the objects that this tail makes of it."""
+    table, count = table.astype(like.dtype).astype(float), len(table)
+    boxes = table[:, :4]
+    centred = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
+    random = np.random.default_rng(0)
     extras = np.full((count, 1), 0.5) if is_oriented else random.random((count, extra_fields))
-    by_class = np.zeros((count, class_count))
-    by_class[np.arange(count), classes] = scores
+    by_class = np.zeros((count, like.shape[1] - 4 - extra_fields))
+    by_class[np.arange(count), table[:, 5].astype(int)] = table[:, 4]
     given = np.zeros_like(like)
     fields = [boxes if tail.corners else centred, by_class, extras[:, :extra_fields]]
     given[0, :, :count] = np.hstack(fields).T
-    table = np.column_stack([boxes, scores, classes])
-    rows = _selected(table, tail)
-    return given, np.column_stack([centred if is_oriented else boxes, table[:, 4:], extras])[rows]
+    objects = np.column_stack([centred if is_oriented else boxes, table[:, 4:], extras])
+    return given, objects[_selected(table, tail)]
 
 
 def _cut_list(

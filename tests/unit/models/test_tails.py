@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -112,8 +113,11 @@ def test_settings_may_change_its_nms(save):
     assert len(found(path, nms_iou=0.1)[0]) < len(found(path)[0])
 
 
-def test_a_tail_that_does_something_else_stays(save):
-    path = save(detectors.ultralytics(per_class=2))
+@pytest.mark.parametrize(
+    "options", [{"per_class": 2}, {"drops": "narrow"}, {"drops": "class"}], ids=str
+)
+def test_a_tail_that_does_something_else_stays(save, options):
+    path = save(detectors.ultralytics(**options))
     assert not is_cut(path)
     assert_objects(found(path)[0], exported(path, IMAGES[0])[0][0])
 
@@ -207,6 +211,16 @@ def test_one_class_is_counted_in_a_simplified_graph(save):
     [labels] = [node for node in model.graph.node if node.output == [model.graph.output[0].name]]
     labels.input[1] = labels.input[0]
     assert read(save(model)).info.task.names == ("0",)
+
+
+def test_labels_that_are_looked_up_in_a_table_are_all_kept(save):
+    model, ids = detectors.official_detr(), np.array([1, 5, 9])
+    labels = model.graph.output[0]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(ids, "ids"))
+    model.graph.node.append(networks.helper.make_node("Gather", ["ids", labels.name], ["mapped"]))
+    labels.name = "mapped"
+    expected = exported(save(model), IMAGES[0], orig_target_sizes=np.array([[SIDE, SIDE]]))[0]
+    assert found(save(model))[0].class_id.tolist() == expected[0].tolist()
 
 
 def test_a_list_without_a_threshold_gets_one(save):
