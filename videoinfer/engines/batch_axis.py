@@ -18,8 +18,8 @@ from onnx import NodeProto, helper, numpy_helper
 from ..devices.base import Array
 from ..errors import ModelError
 from .network import InputSpec
+from .onnx_graph import attribute_of, keep_outputs, names_read, opset_of, set_nodes
 from .onnxruntime import cpu_session, onnxruntime_errors
-from .pruning import keep_outputs, names_read
 
 _ELEMENTWISE = (
     "Abs Acos Add And Asin Atan Cast CastLike Ceil Celu Clip Cos DequantizeLinear Div Dropout Elu "
@@ -87,7 +87,7 @@ class BatchTracker:
     def __init__(self, model: onnx.ModelProto, image: InputSpec) -> None:
         self._model = copy.deepcopy(model)
         self._graph = graph = self._model.graph
-        self._opset = max(i.version for i in model.opset_import if i.domain in ("", "ai.onnx"))
+        self._opset = opset_of(model)
         self._constants = {item.name: item for item in graph.initializer}
         self._places = {image.name: _Place(0)}
         self._nodes: list[NodeProto] = []
@@ -141,9 +141,7 @@ class BatchTracker:
                     for names in node.input, node.output:
                         names[:] = [f"{n}/misplaced" if n == output.name else n for n in names]
                 self._nodes.append(helper.make_node("Identity", [result], [output.name]))
-        nodes = [copy.copy(node) for node in self._nodes]
-        del self._graph.node[:]
-        self._graph.node.extend(nodes)
+        set_nodes(self._graph, self._nodes)
         keep_outputs(self._graph, [output.name for output in self._graph.output])
         return with_batch_dimension(self._model)
 
@@ -173,8 +171,7 @@ class BatchTracker:
             raise ModelError(f"the batch cannot pass the {node.op_type} of {node.output[0]}")
 
     def _attribute(self, name: str, default: Any = None) -> Any:
-        found = (item for item in self._node.attribute if item.name == name)
-        return next(map(helper.get_attribute_value, found), default)
+        return attribute_of(self._node, name, default)
 
     def _input(self, index: int) -> str:
         return self._node.input[index] if index < len(self._node.input) else ""
@@ -330,7 +327,7 @@ class BatchTracker:
         return self._elementwise(own_axes=2)
 
     def _einsum(self) -> _Place:
-        given, _, result = self._attribute("equation").decode().replace(" ", "").partition("->")
+        given, _, result = self._attribute("equation").replace(" ", "").partition("->")
         self._require("." not in given)
         terms = list(zip(self._node.input, given.split(","), strict=True))
         found = {

@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from .detections import NOTES_KEY, GraphNotes, ListedOutputs
-from .pruning import names_read
+from .onnx_graph import metadata_of, names_read
 
 _BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
 # What `orig_target_sizes` is filled with. A power of two is divided out again without any error.
@@ -22,10 +22,10 @@ _PICKING = "Cast Gather GatherElements GatherND Identity Reshape Slice Squeeze U
 _INTEGERS = TensorProto.INT32, TensorProto.INT64
 
 
-class GraphEditor:
+class InPlaceEditor:
     """Finds what feeds a graph's tensors, and adds nodes at its end."""
 
-    def __init__(self, graph: onnx.GraphProto, outer: "GraphEditor | None" = None) -> None:
+    def __init__(self, graph: onnx.GraphProto, outer: "InPlaceEditor | None" = None) -> None:
         self.graph = graph
         self.makers = {name: node for node in graph.node for name in node.output if name}
         self._constants: dict[str, TensorProto] = dict(outer._constants) if outer else {}
@@ -72,7 +72,7 @@ class GraphEditor:
 
 def prepare_detector(model: onnx.ModelProto) -> None:
     """Nodes that this adds are out of order."""
-    editor, graph = GraphEditor(model.graph), model.graph
+    editor, graph = InPlaceEditor(model.graph), model.graph
     # Exporters name nodes or weights after their modules.
     names = " ".join(str(item.name) for item in (*graph.node, *graph.initializer))
     is_hybrid = "fpn_blocks" in names and "pan_blocks" in names
@@ -114,7 +114,7 @@ def set_notes(model: onnx.ModelProto, notes: GraphNotes) -> None:
         model.metadata_props.add(key=NOTES_KEY, value=msgspec.json.encode(notes).decode())
 
 
-def _divide_boxes(editor: GraphEditor, boxes: onnx.ValueInfoProto) -> bool:
+def _divide_boxes(editor: InPlaceEditor, boxes: onnx.ValueInfoProto) -> bool:
     """Turn boxes that `orig_target_sizes` scales into fractions. False if it does not scale them.
 
     Sizes of 1 would do that too, but not in a graph that rounds its boxes or drops small ones.
@@ -133,7 +133,7 @@ def _divide_boxes(editor: GraphEditor, boxes: onnx.ValueInfoProto) -> bool:
     return True
 
 
-def _bind_second_input(editor: GraphEditor, level: int) -> None:
+def _bind_second_input(editor: InPlaceEditor, level: int) -> None:
     """Fill it with one value. A mask of ones hides no pixel, and equal sizes serve whether the
     graph expects the width or the height first."""
     graph = editor.graph
@@ -157,7 +157,7 @@ def _bind_second_input(editor: GraphEditor, level: int) -> None:
     del graph.input[bound[0]]
 
 
-def _add_batch_axis(editor: GraphEditor) -> None:
+def _add_batch_axis(editor: InPlaceEditor) -> None:
     """torchvision's detectors, exported with a list of one image, take `[3, height, width]`."""
     graph = editor.graph
     if len(graph.input) != 1 or len(graph.input[0].type.tensor_type.shape.dim) != 3:
@@ -169,9 +169,9 @@ def _add_batch_axis(editor: GraphEditor) -> None:
     graph.node[-1].output[0] = name
 
 
-def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
+def _note_task(model: onnx.ModelProto, editor: InPlaceEditor) -> None:
     """For Mask and Keypoint R-CNN, in the words of Ultralytics' metadata."""
-    if any(entry.key == "task" for entry in model.metadata_props):
+    if "task" in metadata_of(model):
         return
     if extra_output(model.graph, 4):
         model.metadata_props.add(key="task", value="segment")
@@ -182,7 +182,7 @@ def _note_task(model: onnx.ModelProto, editor: GraphEditor) -> None:
             model.metadata_props.add(key="kpt_shape", value=f"[{weights.shape[1]}, 3]")
 
 
-def _class_count(editor: GraphEditor, labels: str, scores: str) -> int | None:
+def _class_count(editor: InPlaceEditor, labels: str, scores: str) -> int | None:
     """Labels are from a table, are remainders of a division by it, or count a layer's outputs."""
     source = labels
     while (maker := editor.makers.get(source)) and maker.op_type in _PICKING:

@@ -95,12 +95,13 @@ class _Outline(msgspec.Struct):
     @classmethod
     def of(cls, model: onnx.ModelProto, digest: str | None = None) -> Self:
         from .onnx_file import image_input
+        from .onnx_graph import metadata_of
 
         content = model.SerializeToString()
         return cls(
             digest or hashlib.sha256(content).hexdigest(),
             image_input(model.graph),
-            {entry.key: entry.value for entry in model.metadata_props},
+            metadata_of(model),
             frozenset(node.op_type for node in model.graph.node),
             len(content),
             {

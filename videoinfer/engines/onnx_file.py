@@ -1,6 +1,5 @@
 """Parses an ONNX file into the one form that engines and rewrites take."""
 
-import copy
 import hashlib
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,7 +14,7 @@ from ..errors import ModelError
 from ..util.stamps import Stamps
 from .detector_graph import prepare_detector
 from .external_data import load_external_data
-from .pruning import names_read
+from .onnx_graph import names_read, set_nodes
 
 _IMAGE_TYPES = {
     onnx.TensorProto.FLOAT: "float32",
@@ -116,6 +115,4 @@ def _sort(graph: onnx.GraphProto) -> None:
                 f"its graph has a cycle: the {node.op_type} node that gives {node.output[0]!r} "
                 "depends on its own output. Export it again."
             ) from None
-        nodes = [copy.copy(graph.node[index]) for index in order]
-        del graph.node[:]
-        graph.node.extend(nodes)
+        set_nodes(graph, (graph.node[index] for index in order))

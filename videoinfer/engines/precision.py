@@ -20,7 +20,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from .network import HEAVY_OPERATORS
-from .pruning import names_read, names_read_inside
+from .onnx_graph import names_read, names_read_inside
 
 
 def _names(text: str) -> frozenset[str]:

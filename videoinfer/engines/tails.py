@@ -22,11 +22,11 @@ from ..errors import ModelError
 from ..util.boxes import are_fractions, greedy_nms
 from .batch_axis import BatchTracker
 from .detections import GraphNotes, ListedOutputs, Tail
-from .detector_graph import GraphEditor, extra_output, listed_outputs, set_notes
+from .detector_graph import InPlaceEditor, extra_output, listed_outputs, set_notes
 from .network import HEAVY_OPERATORS, InputSpec
 from .onnx_file import image_input
+from .onnx_graph import attribute_of, keep_outputs, metadata_of, names_read, set_nodes
 from .onnxruntime import cpu_session, onnxruntime_errors
-from .pruning import keep_outputs, names_read
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _TRIAL_SIDE, _TRIAL_ANCHORS = 256, 60
 
 def without_tail(model: onnx.ModelProto, task: str) -> None:
     """Edit a graph for a task that finds boxes. Its notes then say what was done."""
-    notes = GraphNotes.of({entry.key: entry.value for entry in model.metadata_props})
+    notes = GraphNotes.of(metadata_of(model))
     listed = listed_outputs(model.graph)
     if listed and _batch(model).dim_value > 1:
         return
@@ -51,7 +51,7 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
         # Its list is of one image, whatever its input declares.
         _batch(model).dim_value = 1
         count = notes.class_count or _one_stage_classes(model, model.graph.output[listed[0]].name)
-        editor = GraphEditor(model.graph)
+        editor = InPlaceEditor(model.graph)
         has_threshold = any(_threshold_index(editor, node) for node in last_steps)
         notes = replace(notes, has_threshold=has_threshold, class_count=count)
     try:
@@ -76,10 +76,10 @@ def without_tail(model: onnx.ModelProto, task: str) -> None:
 def _last_steps(graph: onnx.GraphProto, listed: ListedOutputs) -> list[NodeProto]:
     """The nodes between its last layers and its scores."""
     layers = {node.output[0] for node in graph.node if node.op_type in HEAVY_OPERATORS}
-    return list(GraphEditor(graph).upstream([graph.output[listed.scores].name], layers))
+    return list(InPlaceEditor(graph).upstream([graph.output[listed.scores].name], layers))
 
 
-def _threshold_index(editor: GraphEditor, node: NodeProto) -> int | None:
+def _threshold_index(editor: InPlaceEditor, node: NodeProto) -> int | None:
     """Which of a node's inputs is a threshold for scores, if any is."""
     index = _THRESHOLD_INPUTS.get(node.op_type)
     threshold = editor.number("".join(node.input[index : index + 1])) if index else None
@@ -92,7 +92,7 @@ def _has_normalized_boxes(model: onnx.ModelProto, listed: ListedOutputs) -> bool
         # An R-CNN works in pixels, and would take long over all its candidates.
         return False
     changed = copy.deepcopy(model)
-    editor = GraphEditor(changed.graph)
+    editor = InPlaceEditor(changed.graph)
     for number, node in enumerate(_last_steps(changed.graph, listed)):
         if index := _threshold_index(editor, node):
             zero, name = np.zeros_like(editor.constant(node.input[index])), f"trial {number}"
@@ -104,7 +104,7 @@ def _has_normalized_boxes(model: onnx.ModelProto, listed: ListedOutputs) -> bool
 
 def _cut_table(model: onnx.ModelProto, notes: GraphNotes) -> tuple[onnx.ModelProto, GraphNotes]:
     """Ultralytics turns `[batch, fields, anchors]` into `[batch, objects, 6 + extra fields]`."""
-    editor, result = GraphEditor(model.graph), model.graph.output[0]
+    editor, result = InPlaceEditor(model.graph), model.graph.output[0]
     behind = list(editor.upstream([result.name], shapes=False))
     start = next((node.input[0] for node in behind if _swaps_last_axes(node)), "")
     own = {name for n in editor.upstream([result.name], [start], shapes=False) for name in n.output}
@@ -125,7 +125,7 @@ def _cut_table(model: onnx.ModelProto, notes: GraphNotes) -> tuple[onnx.ModelPro
     if dense.ndim != 3:
         raise NotImplementedError("it has no table of anchors")
     if (own_kind := helper.np_dtype_to_tensor_dtype(dense.dtype)) != kind:
-        cut.graph.output[0].name = GraphEditor(cut.graph).add("Cast", start, to=kind)
+        cut.graph.output[0].name = InPlaceEditor(cut.graph).add("Cast", start, to=kind)
     shape = _batch(model).dim_value or "batch", dense.shape[1], "anchors"
     cut.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(kind, shape))
 
@@ -209,7 +209,7 @@ def _cut_list(
     if not ((image := _image(model)).height and image.width):
         raise NotImplementedError("its input has no fixed size")
     static = copy.deepcopy(model)
-    editor, names = GraphEditor(static.graph), [model.graph.output[i].name for i in listed]
+    editor, names = InPlaceEditor(static.graph), [model.graph.output[i].name for i in listed]
     labels, scores = (editor.makers.get(name, NodeProto()) for name in names[::2])
     limit = _limit(editor, names[2])
     if labels.op_type != "Gather" or labels.input[1:] != scores.input[1:] or not limit:
@@ -233,13 +233,12 @@ def _cut_list(
         if node.op_type in all_rows and node.input[1] in all_rows[node.op_type]:
             nodes.append(helper.make_node("Identity", node.input[:1], node.output))
         else:
-            nodes += _every_index(node) if node.op_type == "NonZero" else [copy.copy(node)]
-    del static.graph.node[:]
-    static.graph.node.extend(nodes)
+            nodes += _every_index(node) if node.op_type == "NonZero" else [node]
+    set_nodes(static.graph, nodes)
     for name, value in {"zero": 0, "one": 1, "one row": [1, -1]}.items():
         static.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
     keep_outputs(static.graph, names)
-    editor = GraphEditor(static.graph)
+    editor = InPlaceEditor(static.graph)
     for output, fields in zip(static.graph.output, ([], [4], []), strict=True):
         output.name = editor.add("Reshape", output.name, np.array([1, -1, *fields]))
         kind = output.type.tensor_type.elem_type
@@ -267,7 +266,7 @@ def _as_table(labels: Array, boxes: Array, scores: Array) -> Array:
 
 def _one_stage_classes(model: onnx.ModelProto, labels: str) -> int | None:
     """SSD fills in each class's number. The others divide by a count that they read off a shape."""
-    behind = list(GraphEditor(model.graph).upstream([labels], shapes=False))
+    behind = list(InPlaceEditor(model.graph).upstream([labels], shapes=False))
     if remainder := next((node for node in behind if node.op_type == "Mod"), None):
         asking = copy.deepcopy(model)
         asking.graph.output.append(helper.make_empty_tensor_value_info(remainder.input[1]))
@@ -292,7 +291,7 @@ def _with_threshold(
     model: onnx.ModelProto, tests: Sequence[NodeProto], threshold: float
 ) -> onnx.ModelProto:
     changed, results = copy.deepcopy(model), {node.output[0] for node in tests}
-    old = GraphEditor(model.graph).constant(tests[0].input[1])
+    old = InPlaceEditor(model.graph).constant(tests[0].input[1])
     changed.graph.initializer.append(numpy_helper.from_array(np.full_like(old, threshold), "trial"))
     for node in changed.graph.node:
         if results.intersection(node.output):
@@ -302,7 +301,7 @@ def _with_threshold(
 
 def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
     """Fill a list up with objects that score 0. With masks or keypoints it becomes one table."""
-    graph, editor = model.graph, GraphEditor(model.graph)
+    graph, editor = model.graph, InPlaceEditor(model.graph)
     labels, boxes, scores = (graph.output[index].name for index in listed)
     rows = _limit(editor, scores) or _DEFAULT_ROWS
 
@@ -322,7 +321,7 @@ def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
     masks, keypoints = extra_output(graph, 4), extra_output(graph, 3)
     sureness = extra_output(graph, 2, listed.boxes)
     columns = [padded(boxes, 4), padded(scores, 1), padded(labels, 1)]
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    metadata = metadata_of(model)
     if task == "segment" and masks:
         # Each mask is a prototype, of which its object takes all, and the others nothing.
         table = editor.add("Concat", *columns, np.eye(rows, dtype=np.float32)[None], axis=2)
@@ -346,7 +345,7 @@ def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
     keep_outputs(graph, list(outputs))
 
 
-def _padded_masks(editor: GraphEditor, masks: str, rows: int) -> str:
+def _padded_masks(editor: InPlaceEditor, masks: str, rows: int) -> str:
     """From `[objects, 1, height, width]` probabilities to `[1, rows, height, width]` around 0."""
     sides = editor.add("Gather", editor.add("Shape", editor.graph.input[0].name), np.array([2, 3]))
     shape = editor.add("Concat", np.array([1, rows]), sides, axis=0)
@@ -357,7 +356,7 @@ def _padded_masks(editor: GraphEditor, masks: str, rows: int) -> str:
     return editor.add("Sub", editor.add("Reshape", whole, shape), np.array(0.5, np.float32))
 
 
-def _limit(editor: GraphEditor, scores: str) -> int | None:
+def _limit(editor: InPlaceEditor, scores: str) -> int | None:
     """Where scores are gathered by the first so many of some indices, how many."""
     gather = editor.makers.get(scores)
     first = editor.makers.get(gather.input[1]) if gather and gather.op_type == "Gather" else None
@@ -367,7 +366,7 @@ def _limit(editor: GraphEditor, scores: str) -> int | None:
     return None
 
 
-def _iou_limits(editor: GraphEditor, node: NodeProto) -> Iterator[float]:
+def _iou_limits(editor: InPlaceEditor, node: NodeProto) -> Iterator[float]:
     """Of each NMS in a node or its branches."""
     if node.op_type == _NMS:
         if (limit := editor.number("".join(node.input[3:4]))) is None:
@@ -375,7 +374,7 @@ def _iou_limits(editor: GraphEditor, node: NodeProto) -> Iterator[float]:
         yield limit
     for branch in (item.g for item in node.attribute if item.HasField("g")):
         for inner in branch.node:
-            yield from _iou_limits(GraphEditor(branch, editor), inner)
+            yield from _iou_limits(InPlaceEditor(branch, editor), inner)
 
 
 def _selected(table: Array, tail: Tail) -> Array:
@@ -385,7 +384,7 @@ def _selected(table: Array, tail: Tail) -> Array:
 
 
 def _swaps_last_axes(node: NodeProto) -> bool:
-    return node.op_type == "Transpose" and [list(a.ints) for a in node.attribute] == [[0, 2, 1]]
+    return node.op_type == "Transpose" and attribute_of(node, "perm") == [0, 2, 1]
 
 
 def _batch(model: onnx.ModelProto) -> onnx.TensorShapeProto.Dimension:

@@ -63,7 +63,7 @@ def with_batch_first(network: Network) -> Network:
     def change(model: onnx.ModelProto) -> None:
         from onnx import helper
 
-        from ..engines.pruning import keep_outputs
+        from ..engines.onnx_graph import keep_outputs
 
         name = model.graph.output[0].name
         keep_outputs(model.graph, [name])
@@ -100,7 +100,7 @@ def _is_vector(name: str, dimensions: Sequence[int]) -> bool:
 
 
 def _keep(names: Sequence[str], pooling: Pooling | None, model: onnx.ModelProto) -> None:
-    from ..engines.pruning import keep_outputs
+    from ..engines.onnx_graph import keep_outputs
 
     keep_outputs(model.graph, names)
     if pooling:
@@ -111,13 +111,14 @@ def _pool(model: onnx.ModelProto, pooling: Pooling) -> None:
     import numpy as np
     from onnx import helper, numpy_helper
 
+    from ..engines.onnx_graph import opset_of
+
     graph, result, argument = model.graph, f"{HIDDEN_STATE}/pooled", f"{HIDDEN_STATE}/pooled/at"
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     axes = [1] if pooling == "token_mean" else [2, 3]
     if pooling == "first_token":
         graph.initializer.append(numpy_helper.from_array(np.array(0, np.int64), argument))
         node = helper.make_node("Gather", [HIDDEN_STATE, argument], [result], axis=1)
-    elif opset >= 18:
+    elif opset_of(model) >= 18:
         graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), argument))
         node = helper.make_node("ReduceMean", [HIDDEN_STATE, argument], [result], keepdims=0)
     else:

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from ...devices.base import Array
 from ..network import Network
+from ..onnx_graph import attribute_of, keep_outputs, opset_of, set_nodes
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,7 @@ def with_supported_quantisation(network: Network) -> Network:
     What cannot be replaced is left for TensorRT to take or refuse.
     """
     model = network.model
-    is_old = any(not each.domain and each.version < _MIN_OPSET for each in model.opset_import)
-    if is_old or all(node.op_type != "DequantizeLinear" for node in model.graph.node):
+    if "DequantizeLinear" not in network.operators or opset_of(model) < _MIN_OPSET:
         return network
     model = copy.deepcopy(model)
     graph = model.graph
@@ -49,12 +49,10 @@ def with_supported_quantisation(network: Network) -> Network:
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         nodes += found[node.output[0]].in_floats(graph) if node.output[0] in found else [node]
+    set_nodes(graph, nodes)
+    del graph.value_info[:]
     # Even a quantiser that nothing reads would be refused.
-    read = {name for node in nodes for name in node.input} | {each.name for each in graph.output}
-    unread = {each.node.input[0] for each in found.values()} - read
-    nodes = [node for node in nodes if node.output[0] not in unread]
-    kept = [each for each in graph.initializer if each.name not in unread]
-    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
+    keep_outputs(graph, list(network.outputs))
     return Network(model, network.name)
 
 
@@ -82,7 +80,7 @@ class _Dequantiser:
         """Its scale and zero point are constants, with one value for each channel at most."""
         if any(name not in self._constants for name in node.input[1:] if name):
             return False
-        if any(each.name in ("block_size", "output_dtype") and each.i for each in node.attribute):
+        if attribute_of(node, "block_size") or attribute_of(node, "output_dtype"):
             return False
         # An activation's rank is not known, so neither is the shape of its channels.
         return bool(self._source) or np.prod(self._constants[node.input[1]].dims) == 1
@@ -98,7 +96,7 @@ class _Dequantiser:
         zero, shape = given[0].astype(scale.dtype) if given else np.zeros_like(scale), []
         if self._source and scale.size > 1:
             shape = [1] * len(self._source.dims)
-            shape[next((each.i for each in node.attribute if each.name == "axis"), 1)] = -1
+            shape[attribute_of(node, "axis", 1)] = -1
         return scale.reshape(shape), zero.reshape(shape)
 
     def in_floats(self, graph: onnx.GraphProto) -> list[onnx.NodeProto]:

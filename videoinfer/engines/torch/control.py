@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ..network import Network
-from ..pruning import names_read
+from ..onnx_graph import names_read
 from .operators import OPERATORS, OnnxNode, TorchOp, operator, tensor_of
 
 # The inputs whose values decide what is run, or a result's shape.

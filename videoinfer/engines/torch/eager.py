@@ -18,7 +18,7 @@ from ...devices.gpu import GpuStream
 from ...errors import ModelError
 from ..base import Engine, EngineOptions, OncePerShape, TensorSpec
 from ..network import Network
-from ..pruning import names_read
+from ..onnx_graph import names_read, opset_of
 from . import graphs, program  # noqa: F401  (it has all of OPERATORS)
 from .control import nodes_taken, require_supported
 from .operators import OPERATORS, OnnxNode, TorchOp, tensor_of
@@ -58,7 +58,7 @@ class EagerRunner(Engine):
         self.batch_sizes = [network.input.batch or 1]
         model, self._device = network.model, graphs.torch_device(device)
         require_supported(graph := model.graph)
-        self._opset = max(i.version for i in model.opset_import if i.domain in ("", "ai.onnx"))
+        self._opset = opset_of(model)
         self._input_name, self._output_names = network.input.name, list(network.outputs)
         self._nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
         last_reader = {name: node for node in self._nodes for name in names_read(node)}

@@ -3,25 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from ...devices.base import Array
-from ..pruning import names_read
+from ..onnx_graph import names_read, opset_of
 
 # It gives the nodes that take this one's place and make its outputs, or None to keep it.
 NodeRule = Callable[["GraphEditor", NodeProto], Sequence[NodeProto] | None]
 # No larger constant is a shape.
 _MAX_SHAPE_VALUES = 64
-
-
-def attribute_of(node: NodeProto, name: str, default: Any = None) -> Any:
-    found = next((item for item in node.attribute if item.name == name), None)
-    value = default if found is None else helper.get_attribute_value(found)
-    return value.decode() if isinstance(value, bytes) else value
 
 
 class GraphEditor:
@@ -33,7 +26,7 @@ class GraphEditor:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         graph, self._model = model.graph, model
-        self.opset = max(i.version for i in model.opset_import if i.domain in ("", "ai.onnx"))
+        self.opset = opset_of(model)
         self.nodes = [NodeProto.FromString(node.SerializeToString()) for node in graph.node]
         self.constants = {item.name: item for item in graph.initializer}
         self._declared = {item.name: item for item in graph.value_info}

@@ -6,7 +6,8 @@ import onnx
 from onnx import NodeProto
 from onnx.helper import make_attribute, make_node
 
-from .editor import GraphEditor, attribute_of
+from ..onnx_graph import attribute_of
+from .editor import GraphEditor
 from .kernels import Activation
 from .operators import OnnxNode, clip_bounds, tensor_of
 

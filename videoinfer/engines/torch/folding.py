@@ -9,7 +9,8 @@ from onnx.helper import make_node
 
 from ...devices.base import Array
 from ..network import HEAVY_OPERATORS
-from .editor import GraphEditor, attribute_of
+from ..onnx_graph import attribute_of
+from .editor import GraphEditor
 from .formulas import gelu, layer_norm
 from .operators import OPERATORS, OnnxNode, tensor_of
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import ModelError
+from ..onnx_graph import attribute_of
 from .kernels import Activation, joined, multiplied
 
 TorchOp = Callable[..., Any]
@@ -74,9 +75,7 @@ class OnnxNode:
         return index < len(self.inputs) and self.inputs[index] is not None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        found = next((item for item in self.proto.attribute if item.name == name), None)
-        value = default if found is None else onnx.helper.get_attribute_value(found)
-        return value.decode() if isinstance(value, bytes) else value
+        return attribute_of(self.proto, name, default)
 
     def example(self, index: int = 0) -> torch.Tensor:
         """An input whose shape and type, but not content, hold for every run."""

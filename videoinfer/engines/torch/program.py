@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from ..pruning import names_read
+from ..onnx_graph import names_read, opset_of
 from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (they add OPERATORS)
 from .control import nodes_taken, require_supported
 from .fusion import fuse
@@ -60,7 +60,7 @@ class Translator:
         self.output_names = [output.name for output in graph.output]
         self._input_name = graph.input[0].name
         self._device = device
-        self._opset = max(i.version for i in model.opset_import if i.domain in ("", "ai.onnx"))
+        self._opset = opset_of(model)
         require_supported(graph)
         self._slots = layout.slots
         self._fixed = {item.name: tensor_of(item) for item in graph.initializer}

@@ -14,7 +14,7 @@ import torch
 from ...util import memo
 from ..base import EngineOptions
 from ..network import Network, Precision
-from ..pruning import names_read
+from ..onnx_graph import names_read
 from .epilogues import with_epilogues
 from .folding import simplified
 from .kernels import GROUP

@@ -1,9 +1,25 @@
-"""What a graph's nodes read, and dropping those that no output needs."""
+"""What every rewrite asks of an ONNX graph, and the edits that they share."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    """The version of the standard operators."""
+    return int(max(item.version for item in model.opset_import if item.domain in ("", "ai.onnx")))
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def attribute_of(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    found = next((item for item in node.attribute if item.name == name), None)
+    value = default if found is None else onnx.helper.get_attribute_value(found)
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
@@ -18,6 +34,13 @@ def names_read_inside(node: onnx.NodeProto) -> Iterator[str]:
         for graph in (attribute.g, *attribute.graphs):
             yield from (output.name for output in graph.output)
             yield from (name for inner in graph.node for name in names_read(inner))
+
+
+def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """Some of them may be the graph's own."""
+    copies = [copy.copy(node) for node in nodes]
+    del graph.node[:]
+    graph.node.extend(copies)
 
 
 def keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
