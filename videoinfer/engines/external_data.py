@@ -5,6 +5,7 @@ A model names those files itself, so it must not be able to name any file on the
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import onnx
@@ -81,9 +82,10 @@ def _tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Tenso
         yield from graph.initializer
         for sparse in graph.sparse_initializer:
             yield from (sparse.values, sparse.indices)
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+    defaults = graph.attribute_proto if isinstance(graph, onnx.FunctionProto) else ()
+    for attribute in chain(defaults, *(node.attribute for node in graph.node)):
         yield from (attribute.t, *attribute.tensors)
-        if attribute.HasField("sparse_tensor"):
-            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
+            yield from (sparse.values, sparse.indices)
         for inner in (attribute.g, *attribute.graphs):
             yield from _tensors(inner)

@@ -1,11 +1,14 @@
 """Repositories on Hugging Face: how they are written, and their files."""
 
+import logging
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from ..errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _REPOSITORY = r"hf:(?P<repository>\w[\w.-]*/\w[\w.-]*)"
 _MODEL = r"(?P<file>.+\.(?:onnx|engine|plan|mxr))"
@@ -60,9 +63,10 @@ class Repository:
         except ModelError as error:
             if not isinstance(cause := error.__cause__, errors.EntryNotFoundError):
                 raise
-            if isinstance(cause, errors.LocalEntryNotFoundError) and (_status(cause) or 500) >= 500:
+            if isinstance(cause, errors.LocalEntryNotFoundError) and not self._is_unreachable:
+                log.warning("Going on without %s, if the model has one: %s", file, error)
                 # The client tries for over 20 seconds, and would do so for each file.
-                self._is_unreachable = True
+                self._is_unreachable = (_status(cause) or 500) >= 500
             return None
 
     def download(self, file: str) -> Path:

@@ -14,7 +14,7 @@ from ..util.oriented import corners, upright
 from .canvas import Viewport
 from .depth import shading_shape
 from .regions import Box, is_hidden
-from .scene import CAPTION, LineOrZone, Scene, track_ids
+from .scene import CAPTION, HAS_TEXT, LineOrZone, Scene, track_ids
 from .shapes import (
     DARK,
     FIELDS,
@@ -221,7 +221,10 @@ class _Builder:
     def _labels(self, objects: Objects, boxes: NDArray[np.float64], paints: Table) -> None:
         scene, captions = self._scene, objects.attributes.get(CAPTION)
         if captions is not None and scene.options.pixelate:
-            hidden = is_hidden(objects, scene.size, scene.options.pixelate, self._covered)
+            with_text = objects.attributes[HAS_TEXT]
+            hidden = is_hidden(
+                objects, with_text, scene.size, scene.options.pixelate, self._covered
+            )
             captions = np.where(hidden, "", captions)
         columns = objects.labels.tolist(), track_ids(objects), objects.confidence.tolist()
         texts = [
@@ -250,7 +253,9 @@ class _Builder:
         self._shapes.append(self._cached(key, labels))
 
     def _corner(self, legend: dict[str, int]) -> None:
-        notes = sorted(self._scene.notes.items())
+        # A frame's text may have been read under a mosaic.
+        hidden = self._scene.text_notes if self._covered else ()
+        notes = sorted(note for note in self._scene.notes.items() if note[0] not in hidden)
         lines = [(f"{name}: {text}", faded(DARK, 0.8)) for name, text in notes] + [*legend.items()]
         left, top, _, bottom = self._viewport.area
         gap = self._viewport.line_width

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..results import Objects
+from ..results import Objects, Prediction
 from ..util.boxes import areas, shared_areas
 
 # Left, top, right and bottom, in fractions of the frame.
@@ -62,18 +62,29 @@ def mosaic_cells(sides: NDArray[np.float64]) -> NDArray[np.int32]:
     return np.asarray(np.maximum(sides // cell, 1), np.int32)
 
 
+def has_text(*answers: Prediction | None) -> bool:
+    return any(answer and "text" in answer for answer in answers)
+
+
 def is_hidden(
-    objects: Objects, size: tuple[int, int], labels: Collection[str], covered: Sequence[Box]
+    objects: Objects,
+    with_text: Iterable[bool | None],
+    size: tuple[int, int],
+    labels: Collection[str],
+    covered: Sequence[Box],
 ) -> list[bool]:
     """For each object in a frame of this size, whether its attributes must not be shown.
 
-    A plate's number or a face's name would tell what the mosaic hides.
+    A plate's number or a face's name would tell what the mosaic hides. So would the text of an
+    object that only reaches under one, as a line does that has a plate in it.
     """
     boxes = (objects.xyxy / np.tile(size, 2)).clip(0, 1)[:, None]
     regions = np.reshape(covered, (-1, 4))
     inside = (boxes[..., :2] >= regions[:, :2]) & (boxes[..., 2:] <= regions[:, 2:])
-    flags = zip(objects.labels.tolist(), inside.all(axis=2).any(axis=1).tolist(), strict=True)
-    return [label in labels or is_inside for label, is_inside in flags]
+    touches = (boxes[..., :2] < regions[:, 2:]) & (boxes[..., 2:] > regions[:, :2])
+    under = np.where(np.fromiter(with_text, bool)[:, None, None], touches | inside, inside)
+    flags = zip(objects.labels.tolist(), under.all(axis=2).any(axis=1).tolist(), strict=True)
+    return [label in labels or is_under for label, is_under in flags]
 
 
 def pixelate(image: NDArray[np.uint8], covered: Sequence[Box], window: Box = FRAME) -> None:

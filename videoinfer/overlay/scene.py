@@ -17,10 +17,11 @@ from ..results import Mask, Objects, Prediction, Result, join_objects, no_object
 from ..util.oriented import scaled
 from . import DrawOptions
 from .depth import DepthShading, depth_text, shading_of
-from .regions import ANYWHERE, Regions
+from .regions import ANYWHERE, Regions, has_text
 
-# The one attribute that held objects keep: all that their answers add to their label.
-CAPTION = "caption"
+# The attributes that held objects keep: all that their answers add to their label, and whether any
+# of that is text that was read.
+CAPTION, HAS_TEXT = "caption", "has text"
 _MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
 _GRACE_SECONDS = 5.0
@@ -54,6 +55,7 @@ class Scene:
         pixelated: Of the next frame to be painted. Assign it before each.
         size: The width and height of the frame that `objects` and `trails` lie in.
         notes: By node name, the text of the frame's attributes.
+        text_notes: The names of those that are text that was read.
         regions: By node name and label, the semantic masks.
         depths: By node name, the depth maps.
         region_colours: A number for each of their labels, in order of first appearance.
@@ -69,6 +71,7 @@ class Scene:
         self.trails = Trails()
         self.lines_and_zones: tuple[LineOrZone, ...] = ()
         self.notes: dict[str, str] = {}
+        self.text_notes: set[str] = set()
         self.regions: dict[str, dict[str, Mask]] = {}
         self.depths: dict[str, DepthShading] = {}
         self.region_colours: dict[str, int] = {}
@@ -125,6 +128,8 @@ class Scene:
         notes = {name: text for name, text in self.notes.items() if name not in outdated}
         notes |= {name: text for name, item in result.attributes.items() if (text := _text(item))}
         self.notes = dict(list(notes.items())[-_MAX_NOTES:])
+        self.text_notes |= {name for name, item in result.attributes.items() if has_text(item)}
+        self.text_notes &= self.notes.keys()
         self.regions = {name: item for name, item in self.regions.items() if name not in outdated}
         self.depths = {name: item for name, item in self.depths.items() if name not in outdated}
         for name, answer in result.attributes.items():
@@ -147,11 +152,13 @@ class Scene:
                 "labels": objects.labels.tolist(),
                 "models": objects.models.tolist(),
                 "captions": None if captions is None else captions.tolist(),
+                "has_text": None if captions is None else objects.attributes[HAS_TEXT].tolist(),
                 "masks": None if objects.masks is None else list(map(_mask_data, objects.masks)),
             },
             "trails": asdict(self.trails),
             "figures": [asdict(item) for item in self.lines_and_zones],
             "notes": dict(self.notes),
+            "text_notes": sorted(self.text_notes),
             "regions": {
                 name: {label: _mask_data(mask) for label, mask in masks.items()}
                 for name, masks in self.regions.items()
@@ -172,12 +179,15 @@ class Scene:
         )
         if saved["captions"] is not None:
             self.objects.attributes[CAPTION] = np.array(saved["captions"], object)
+            with_text = saved.get("has_text") or [False] * len(self.objects)
+            self.objects.attributes[HAS_TEXT] = np.array(with_text, object)
         if saved["masks"] is not None:
             self.objects.masks = np.array([item and _mask(item) for item in saved["masks"]], object)
         self.size, self.time = (data["size"][0], data["size"][1]), data["time"]
         self.trails = Trails(**data["trails"])
         self.lines_and_zones = msgspec.convert(data["figures"], tuple[LineOrZone, ...])
         self.notes, self.region_colours = dict(data["notes"]), dict(data["region_colours"])
+        self.text_notes = set(data.get("text_notes", ()))
         self.regions = {
             name: {label: _mask(item) for label, item in masks.items()}
             for name, masks in data["regions"].items()
@@ -194,9 +204,13 @@ def _drawable(objects: Objects) -> Objects:
     copy = objects[np.array(sorted(finite, key=lambda row: boxes[row][3]), np.intp)]
     copy.predicted = copy.parent = None
     if copy.attributes:
-        by_object = zip(*copy.attributes.values(), strict=True)
+        by_object = list(zip(*copy.attributes.values(), strict=True))
         captions = [" ".join(filter(None, map(_text, answers))) for answers in by_object]
-        copy.attributes = {CAPTION: np.array(captions, object)}
+        with_text = [has_text(*answers) for answers in by_object]
+        copy.attributes = {
+            CAPTION: np.array(captions, object),
+            HAS_TEXT: np.array(with_text, object),
+        }
     return copy
 
 

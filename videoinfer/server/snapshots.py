@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,8 @@ from itertools import count
 from ..devices.base import Device
 from ..errors import describe_error
 from ..models.converter import FrameConverter
-from ..overlay.regions import is_hidden, pixelate
+from ..overlay.regions import Box, has_text, is_hidden, pixelate
+from ..results import Result
 from ..runtime.live_source import LiveSource, Snapshot
 from ..sinks.jsonl import encode_result
 from ..util.threads import start_thread
@@ -145,13 +146,7 @@ class SnapshotCache:
         try:
             jpeg = converter.jpeg(picture, slot.width, partial(pixelate, covered=covered))
             if labels:
-                # The page writes attributes over the picture.
-                objects = result.objects
-                hidden = is_hidden(objects, (result.width, result.height), labels, covered)
-                shown = {name: column.copy() for name, column in objects.attributes.items()}
-                for column in shown.values():
-                    column[hidden] = None
-                result = replace(result, objects=replace(objects, attributes=shown))
+                result = _without_hidden_attributes(result, labels, covered)
             record = encode_result(result)
             slot.shot = SnapshotJpeg(
                 number, jpeg, record, result.wall_time or 0, time.monotonic(), labels
@@ -169,3 +164,17 @@ class SnapshotCache:
         self._jobs.put(None)
         if self._thread:
             self._thread.join()
+
+
+def _without_hidden_attributes(
+    result: Result, labels: Collection[str], covered: Sequence[Box]
+) -> Result:
+    """The page writes attributes over the picture."""
+    objects = result.objects
+    shown = {name: column.copy() for name, column in objects.attributes.items()}
+    with_text = [has_text(*(own[row] for own in shown.values())) for row in range(len(objects))]
+    hidden = is_hidden(objects, with_text, (result.width, result.height), labels, covered)
+    for column in shown.values():
+        column[hidden] = None
+    of_frame = {k: v for k, v in result.attributes.items() if not (covered and has_text(v))}
+    return replace(result, objects=replace(objects, attributes=shown), attributes=of_frame)

@@ -67,3 +67,13 @@ def test_missing_or_short_weights_are_named(path):
     weights.unlink()
     with pytest.raises(ModelError, match="in weights, which must be beside it"):
         Network.load(path)
+
+
+def test_a_functions_default_cannot_name_a_file_outside_either(path):
+    model = onnx.load(path, load_external_data=False)
+    default = onnx.helper.make_attribute("value", model.graph.initializer[0])
+    default.t.external_data[0].value = "../private"
+    model.functions.add(name="Weights", domain="own").attribute_proto.append(default)
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="not in its folder"):
+        Network.load(path)

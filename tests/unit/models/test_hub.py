@@ -96,7 +96,7 @@ def test_a_file_comes_with_its_settings_file(hub, checkpoint):
     assert label_of("hf:org/repo/onnx/model.onnx") == "c"
 
 
-def test_a_hub_that_is_down_is_not_asked_for_each_file(hub, checkpoint, tmp_path):
+def test_a_hub_that_is_down_is_not_asked_for_each_file(hub, checkpoint, tmp_path, caplog):
     exports.write(checkpoint, exports.channel_means())
     hub.push("org/repo", checkpoint)
     assert label_of("hf:org/repo/model.onnx") == "blüe"
@@ -105,6 +105,7 @@ def test_a_hub_that_is_down_is_not_asked_for_each_file(hub, checkpoint, tmp_path
     hub.requests.clear()
     assert label_of("hf:org/repo/model.onnx") == "blüe"
     assert {path.rpartition("/")[2] for path in hub.requests} == {"model.onnx", "model.json"}
+    assert caplog.text.count("Going on without") == 1
 
 
 def test_a_repository_is_exported_once_and_then_needs_no_hub(hub, checkpoint, exported):

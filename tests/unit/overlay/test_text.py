@@ -110,6 +110,22 @@ def test_a_pixelated_object_does_not_tell_its_attributes(label, right, is_told):
     assert (drawn(attributes={"a": np.array([{"text": "AB 12"}])}) != drawn()).any() == is_told
 
 
+@pytest.mark.parametrize("owner", ["object", "frame"])
+@pytest.mark.parametrize(("key", "is_told"), [("text", False), ("label", True)])
+def test_text_that_may_have_been_read_under_a_mosaic_is_not_told(owner, key, is_told):
+    def drawn(answer):
+        found = result(objects(BOX, label="sign"), attributes={"a": answer} if answer else {})
+        if owner == "object":
+            found = result(objects(BOX, label="sign", attributes={"a": np.array([answer])}))
+        scene = only(result(), labels=True, pixelate=("plate",))
+        scene.restore(only(found, labels=True, pixelate=("plate",)).to_data())
+        # Over the left half of the box.
+        scene.pixelated = Regions([("plate", (0, 0, (BOX[0] + BOX[2]) / 2 / found.width, 1))])
+        return painted(scene)
+
+    assert (drawn({key: "AB 12"}) != drawn(None)).any() == is_told
+
+
 def test_text_stands_out_from_every_plate():
     scenes = [labelled("person", tracker_id=[track]) for track in range(10)]
     scenes.append(only(result(attributes={"sky": {"label": "blue"}}), labels=True))
