@@ -11,6 +11,10 @@ from tests.support import clips, jobs
 PACKAGE = Path(videoinfer.__file__).parent
 
 
+def _run(arguments):
+    assert jobs.command("run", *arguments).exit_code == 0
+
+
 def _calls(arguments):
     counts = Counter()
 
@@ -21,7 +25,7 @@ def _calls(arguments):
     threading.setprofile(count)
     sys.setprofile(count)
     try:
-        assert jobs.command("run", *arguments).exit_code == 0
+        _run(arguments)
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
@@ -33,7 +37,9 @@ def frame_path(folder, *flags, frames=96):
     runs = []
     for number, length in enumerate([8, 32, 32 + frames]):
         clip = clips.Clip(frames=length).write(folder / f"{number}.mp4")
-        runs.append(_calls([clip, "--out", folder / f"out{number}", "--track", *flags]))
+        arguments = [clip, "--out", folder / f"out{number}", "--track", *flags]
+        # The first only imports and compiles, which takes many times as long under a profiler.
+        runs.append(_calls(arguments) if number else _run(arguments))
     path = {}
     for code, more in (runs[2] - runs[1]).items():
         if more >= frames // 16 - 1 and (file := Path(code.co_filename)).is_relative_to(PACKAGE):

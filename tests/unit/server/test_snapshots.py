@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 
+from tests.support import scenes
 from tests.support.clips import COLOURS, Clip
 from tests.support.waiting import wait_for
 from videoinfer import model
@@ -17,7 +18,8 @@ from videoinfer.frames import rgb_picture
 from videoinfer.graph.builder import one_model_graph
 from videoinfer.models.converter import FrameConverter
 from videoinfer.runtime.core import PipelineCore
-from videoinfer.server.snapshots import SnapshotCache, offered_width
+from videoinfer.server.snapshots import SnapshotCache, _without_hidden_attributes, offered_width
+from videoinfer.sinks.jsonl import encode_result
 from videoinfer.sources.spec import SourceSpec
 
 
@@ -103,3 +105,12 @@ def test_viewers_share_a_picture_and_a_failure_stops_nothing(tmp_path, shapes_mo
 
 def test_widths():
     assert [offered_width(wanted) for wanted in (1, 320, 321, 10**6)] == [320, 320, 640, 1920]
+
+
+@pytest.mark.parametrize(("key", "is_shown"), [("text", False), ("label", True)])
+def test_the_page_gets_no_text_that_may_lie_under_a_mosaic(key, is_shown):
+    answers = {"read": np.array([{key: "AB 12"}])}
+    found = scenes.objects([20, 20, 100, 60], label="sign", attributes=answers)
+    result = scenes.result(found, attributes={"read": {key: "AB 12"}})
+    shown = _without_hidden_attributes(result, ["plate"], [(0, 0, 60 / result.width, 1)])
+    assert encode_result(shown).count(b"AB 12") == 2 * is_shown
