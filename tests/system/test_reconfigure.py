@@ -172,8 +172,9 @@ def test_tracks_follow_their_branch_through_small_changes(shapes_model, colour_m
 
     with vi.Pipeline(vi.Graph(before), device="cpu") as pipeline:
         pipeline.add_source(Clip(frames=80).write(tmp_path / "a.mp4"))
+        results = [next(iter(pipeline))]
         pipeline.reconfigure(vi.Graph(after))
-        results = list(pipeline)
+        results += pipeline
     assert results[-1].revision == 1
     assert {result.objects.tracker_id[1] for result in results} == {10**9}
 
