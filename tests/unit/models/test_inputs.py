@@ -23,8 +23,8 @@ def passing_through(shape, dtype, channels_last):
     if channels_last:
         x = op("Transpose", x, perm=[0, 3, 1, 2])
     weights = op.constant(np.eye(channels).reshape(channels, channels, 1, 1))
-    # OpenVINO declines a graph of only a cast and one node.
-    x = op("Relu", op("Conv", x, weights))
+    # OpenVINO declines a graph that is too small to gain from it.
+    x = op("Conv", op("Relu", op("Conv", x, weights)), weights)
     model = op.model(shape, [x], {"task": "raw", "videoinfer": "{}"})
     tensor = model.graph.input[0].type.tensor_type
     tensor.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

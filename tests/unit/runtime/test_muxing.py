@@ -65,7 +65,7 @@ def own_ending(stream, objects, classifier):
     elif stream.name == "c":
         objects.infer(classifier, every=3, keep="vote")
     elif stream.name == "d":
-        objects.rule(lambda frame: frame.tag("objects", len(frame.objects)))
+        objects.rule(lambda frame: frame.tag("objects", str(len(frame.objects))))
 
 
 GRAPHS = {
@@ -95,8 +95,18 @@ def test_cameras_get_what_files_do(
     monkeypatch.setattr(
         MuxedBatch, "demux", lambda self: members.append(len(self.members)) or demux(self)
     )
+    tick, all_began = muxer.StreamMuxer._tick, threading.Event()
+
+    def tick_once_all_began(self, now):
+        # On a busy GPU, one clip can end before the next one's decoder has opened.
+        if all_began.is_set() or len(self._waiting) == len(files):
+            all_began.set()
+            tick(self, now)
+
+    monkeypatch.setattr(muxer.StreamMuxer, "_tick", tick_once_all_began)
     assert records(function, files, each_device, "once") == expected
     assert max(members) > 1
+    assert not any("error" in record for own in expected[0].values() for record in own)
 
 
 def test_a_tick_has_one_call_to_the_tracker(files, shapes_model, monkeypatch, patient):
