@@ -24,7 +24,7 @@ from .probe import (
 from .settings import HeightWidth, Settings
 
 _THREADS = 128
-_IMAGENET = Settings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+IMAGENET = Settings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 # In the order of `LabelType` in heads.cu.
 _LABEL_TYPES = [np.dtype(name) for name in ("int64", "int32", "float32", "float16")]
 _Output = TypeVar("_Output")
@@ -302,7 +302,7 @@ def labels_boxes_scores_head(probe: ProbeOutputs) -> BoxHead:
 def _antialiased_stretch(probe: ProbeOutputs) -> Settings:
     """The input of models that are trained with torchvision's transforms."""
     plain = Settings(resize="stretch", interpolation="pillow_bilinear")
-    return plain.over(_IMAGENET) if probe.notes.has_dino_backbone else plain
+    return plain.over(IMAGENET) if probe.notes.has_dino_backbone else plain
 
 
 class YoloV5Head(CentredHead):
@@ -449,7 +449,7 @@ class DetrHead(_QueryHead):
     """DETR and YOLOS: a softmax over each query's logits, of which the last is "no object"."""
 
     # Its scores crowd towards 1, so YOLO's threshold would let guesses through.
-    defaults = Settings(resize="stretch", confidence=0.7).over(_IMAGENET)
+    defaults = Settings(resize="stretch", confidence=0.7).over(IMAGENET)
     implies = Settings(normalized_boxes=True, activation="softmax")
 
     def __init__(self, probe: ProbeOutputs) -> None:
@@ -492,7 +492,7 @@ class SigmoidDetrHead(_QueryHead):
         if not is_rf_detr(probe):
             self.defaults = self.defaults.over(_antialiased_stretch(probe))
         else:
-            self.defaults = self.defaults.over(_IMAGENET)
+            self.defaults = self.defaults.over(IMAGENET)
             # It has a spare logit, which training only ever pushes down. That is the last in the
             # versions that write metadata, but may be the first in older ones.
             has_spare = len(probe.settings.names or ()) == self._logit_count - 1 > 0

@@ -49,10 +49,7 @@ def is_exported(file: str) -> bool:
 
 def model_stem(file: str) -> str:
     """The stem of its `model_path`, which is its name unless it is given one."""
-    if not file.startswith("hf:"):
-        return PurePath(file).stem
-    name = HubName.parse(file)
-    return PurePath(name.file).stem if name.file else name.repository.partition("/")[2]
+    return HubName.parse(file).stem if file.startswith("hf:") else PurePath(file).stem
 
 
 def _converted_default() -> bytes:
@@ -77,7 +74,7 @@ def _exported(name: HubName, closing: threading.Event) -> Path:
         return export(Repository(name.repository, name.revision), check_open)
 
     key = "export", name.repository, name.revision or "main", _EXPORT_RECIPE
-    return cached_file("models", f"{name.repository.partition('/')[2]}.onnx", key, make, check_open)
+    return cached_file("models", f"{name.stem}.onnx", key, make, check_open)
 
 
 def _downloaded(repository: Repository, name: str) -> Path:

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -69,6 +70,15 @@ class ModelFile:
     legacy: bool = False
     exported: Exported | None = None
 
+    @cached_property
+    def _beside(self) -> Settings:
+        return sidecar_settings(self.path)
+
+    @property
+    def _given(self) -> Settings:
+        """All that the user has said, in the script and in the settings file."""
+        return self.spec.settings.over(self._beside)
+
     def with_exported(self, network: Network) -> Self:
         """With what its exporter has said of it."""
         from_hub = self.spec.file.startswith("hf:")
@@ -81,25 +91,28 @@ class ModelFile:
         """
         if not self.exported or self.exported.source:
             return False
-        given, said = self.spec.settings.over(sidecar_settings(self.path)), self.exported.settings
+        given, said = self._given, self.exported.settings
         if given.output or given.short_side:
             return False
         if self.legacy or given.head == "detr":
             return True
-        is_normalized = bool(given.mean or given.std or given.scale)
         if self.spec.custom_head or given.task == "raw":
-            return is_normalized or not any(said.get("mean") or ())
+            return given.states_normalization or not any(said.get("mean") or ())
         if given.task in (None, "detect"):
             return said.get("head") == "detr" and bool(given.names)
         if given.task in ("classify", "embed"):
             is_pooled = next(iter(network.outputs)) != HIDDEN_STATE
-            return is_normalized and is_pooled and bool(given.size or network.input.height)
-        return given.task == "semantic" and is_normalized
+            return (
+                given.states_normalization
+                and is_pooled
+                and bool(given.size or network.input.height)
+            )
+        return given.task == "semantic" and given.states_normalization
 
     def warn_of_unapplied(self, final: Settings) -> None:
         """For a model that is read without what its exporter has said."""
         assert self.exported
-        given = not_default(self.spec.settings.over(sidecar_settings(self.path)))
+        given = not_default(self._given)
         try:
             said = not_default(stored_settings(self.exported.settings, self.exported.origin))
         except SettingsError:
@@ -116,8 +129,8 @@ class ModelFile:
             )
 
     def settings(self, file: Network | BuiltFile) -> Settings:
-        spec, beside = self.spec, sidecar_settings(self.path)
-        settings = spec.settings.over(beside).over(metadata_settings(file.metadata))
+        spec, beside = self.spec, self._beside
+        settings = self._given.over(metadata_settings(file.metadata))
         if self.exported:
             purpose = Settings(task="raw" if spec.custom_head else None)
             settings = self.exported.under(settings.over(purpose), file.input)
@@ -154,7 +167,7 @@ class ModelFile:
             # Only for its label maps: results of its exports with logits are tied to a stretch.
             settings = settings.over(Settings(resize="letterbox"))
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
-        head, beside = spec.custom_head, sidecar_settings(self.path)
+        head, beside = spec.custom_head, self._beside
         task = CustomTask(probe, head) if head else create_task(probe)
         recognised = Settings(head=task.settings.head).over(settings)
         if InputSizes.of(file.input, recognised) != sizes:
@@ -184,7 +197,7 @@ class ModelFile:
         recipe = repr((digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
-        given = spec.settings.over(beside).over(Settings(name=self.path.stem))
+        given = self._given.over(Settings(name=self.path.stem))
         exported = self.exported.in_force(final) if self.exported else {}
         return ModelInfo(
             sizes, preprocess, task, row_bytes, fingerprint, digest, given, exported, data_files
@@ -203,7 +216,7 @@ def _check_normalization(task: Task, metadata: Mapping[str, str]) -> None:
     """A detector's head tells how it was trained. Nothing in these tasks' outputs does."""
     settings = task.settings
     # Every model of Ultralytics' takes pixels from 0 to 1.
-    stated = settings.mean or settings.std or settings.scale or is_ultralytics(metadata)
+    stated = settings.states_normalization or is_ultralytics(metadata)
     if stated or not task.needs_normalization:
         return
     raise SettingsError(

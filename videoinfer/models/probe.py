@@ -137,7 +137,7 @@ def _recognise_detr(probe: ProbeOutputs, logits: Array) -> str:
     if settings.names and spare_logits == 1 and (last_leads or not finds_little):
         return "detr"
     is_sigmoid = finds_little and (spare_logits == 0 if settings.names else not last_leads)
-    if is_sigmoid and (settings.mean or settings.std or settings.scale):
+    if is_sigmoid and settings.states_normalization:
         return "sigmoid_detr"
     raise ModelError(
         f"cannot tell which kind of DETR it is: {probe.described}. Set head to detr for DETR and "

@@ -27,6 +27,11 @@ class HubName(NamedTuple):
     revision: str | None
     file: str | None
 
+    @property
+    def stem(self) -> str:
+        """Of the model's file: the one that is named, or else the repository's export."""
+        return PurePosixPath(self.file).stem if self.file else self.repository.partition("/")[2]
+
     @classmethod
     def parse(cls, text: str) -> Self:
         for form in _FORMS:

@@ -118,6 +118,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     compile: bool | None = None
     check_engine: bool | None = None
 
+    @property
+    def states_normalization(self) -> bool:
+        return bool(self.mean or self.std or self.scale)
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
         values = dict(values)

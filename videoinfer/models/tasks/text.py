@@ -40,7 +40,7 @@ _RUNS = re.compile(r"l[l.]*l|.")
 
 def with_centred_pixels(settings: Settings) -> Settings:
     """Unless they say otherwise, pixels from -1 to 1, as PaddleOCR, CRNN and EasyOCR take them."""
-    return settings if settings.mean or settings.std or settings.scale else settings.over(_CENTRED)
+    return settings if settings.states_normalization else settings.over(_CENTRED)
 
 
 class Reading(dict[str, Any]):

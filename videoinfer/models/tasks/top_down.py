@@ -13,6 +13,7 @@ from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...errors import ModelError, SettingsError
 from ...results import Objects
+from ..heads import IMAGENET
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_levels
 from ..settings import HeightWidth, Settings
@@ -24,13 +25,7 @@ log = logging.getLogger(__name__)
 Refinement = Literal["none", "quarter", "dark"]
 _THREADS = 128
 # Every model of MMPose's has these, and a box fills 1 / 1.25 of its crop.
-_TRAINING = Settings(
-    resize="affine",
-    crop_fraction=0.8,
-    fill=0,
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
-)
+_TRAINING = Settings(resize="affine", crop_fraction=0.8, fill=0).over(IMAGENET)
 # COCO's, Halpe's and COCO-WholeBody's.
 _HUMAN_COUNTS = 17, 26, 133
 # With which transformers smooths a heat map for DARK.
