@@ -1,4 +1,4 @@
-// What follows a layer's sums and bias in the same kernel.
+// The epilogue: what follows a layer's sums and bias in the same kernel.
 #include "group.cuh"
 
 #define SILU 1

@@ -2,8 +2,8 @@
 // with the bias, the activation and a residual. Tensors are fp16 with their channels last.
 //
 // A block stays on its processor and takes tile after tile of the result. One thread loads, through
-// a ring of stages. Two teams of four warps take the tiles in turn, so that one multiplies while the
-// other finishes its tile and stores it.
+// a ring of stages. Two teams (warpgroups) take the tiles in turn, so that one multiplies while the
+// other finishes its tile and stores it. This is a persistent, warp-specialised ping-pong GEMM.
 #include "common.cuh"
 #include "finish.cuh"
 #include "tensor_cores.cuh"
