@@ -9,6 +9,7 @@ from typing import Any, Self, get_args
 
 from .errors import SettingsError
 from .frames import UntaggedMatrix
+from .util.units import parse_duration, parse_size
 
 MIN_RATE, MAX_RATE = 1e-6, 1000
 MAX_OPEN_SOURCES = MAX_WORKERS = 1024
@@ -51,7 +52,7 @@ def _checked_rate(name: str, rate: object) -> float:
 class RunConfig:
     """All that a run is told apart from its graph and its sources. It is checked when it is made.
 
-    Flags and keyword arguments have the names of these fields. `Pipeline` describes the first ten.
+    Flags and keyword arguments have the names of these fields. `Pipeline` describes the others.
 
     Attributes:
         out: The output folder.
@@ -59,6 +60,8 @@ class RunConfig:
         write_params: Put each source's params into its records.
         parquet: Also write a table for each file of results.
         rotate_seconds: How often a live source's results and video go to a new file.
+        keep: How long live sources' output is kept, such as 7d.
+        max_disk: How much of it is kept, such as 200G.
         workers: How many processes read the sources; by default, by the hardware.
         ray: The address of a Ray cluster, on which those run.
         cores: A worker's share of the machine's cores.
@@ -73,6 +76,9 @@ class RunConfig:
     fps: float | None = None
     keyframes: bool = False
     rate: float | None = None
+    clock: str | None = None
+    timezone: str | None = None
+    join: bool = False
     untagged_matrix: UntaggedMatrix | None = None
     open_sources: int | None = None
     images: bool = False
@@ -81,6 +87,8 @@ class RunConfig:
     write_params: bool = False
     parquet: bool = False
     rotate_seconds: int = 3600
+    keep: str | None = None
+    max_disk: str | None = None
     workers: int | None = None
     ray: str | None = None
     cores: int | None = None
@@ -101,6 +109,8 @@ class RunConfig:
             raise SettingsError(f"files cannot rotate every {self.rotate_seconds} seconds")
         if self.parquet and not self.out:
             raise SettingsError("--parquet writes files, so it needs --out")
+        if any([self.keep_seconds, self.max_disk_bytes]) and not self.out:
+            raise SettingsError("--keep and --max-disk delete from a folder, so they need --out")
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
@@ -111,3 +121,11 @@ class RunConfig:
     def sampling(self) -> Sampling | None:
         """Which frames the graph sees, if not all."""
         return Sampling.of(self.fps, self.keyframes)
+
+    @property
+    def keep_seconds(self) -> float | None:
+        return None if self.keep is None else parse_duration(self.keep, "--keep")
+
+    @property
+    def max_disk_bytes(self) -> int | None:
+        return None if self.max_disk is None else parse_size(self.max_disk, "--max-disk")

@@ -254,7 +254,7 @@ class Result:
         events: Those of lines, zones and rules.
         revision: How many times the graph had been changed.
         error: Why the frame failed, in which case it has no objects.
-        wall_time: For a live source, when the frame arrived, in seconds since 1970.
+        wall_time: In seconds since 1970: when a live frame arrived, or a file's time by `clock`.
         image: The frame itself, if the pipeline was asked for `images`.
     """
 

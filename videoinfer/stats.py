@@ -41,6 +41,15 @@ def _listed(*lists: str) -> str:
     return ", ".join(sorted({word for words in lists for word in words.split(", ")}))
 
 
+class Drawing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A line or a zone on a source's picture. Its points are fractions of the frame."""
+
+    kind: Literal["line", "zone"]
+    name: str
+    points: tuple[tuple[float, float], ...]
+    linger_seconds: float | None = None
+
+
 class VideoStats(Stats, kw_only=True):
     """Of one annotated video. `target` is its path below the output folder, or its URL."""
 
@@ -59,6 +68,7 @@ class SourceStats(Stats, kw_only=True):
     Attributes:
         finished: It was read to its end, so that another try would give no more.
         still: Those among the `skipped` that only `motion` nodes left out.
+        geometry: Where its graph's lines and zones lie.
         sinks: By its verb, the counters of any sink that has no field here.
         state: None for a file.
     """
@@ -83,6 +93,7 @@ class SourceStats(Stats, kw_only=True):
     still: int = 0
     lines: dict[str, dict[str, int | float]] = {}
     zones: dict[str, dict[str, int | float]] = {}
+    geometry: list[Drawing] = []
     videos: list[VideoStats] = []
     sinks: dict[str, dict[str, int | float]] = {}
 
@@ -192,6 +203,7 @@ class RunSummary(Stats, kw_only=True):
     publishers: dict[str, PublisherStats] = {}
     workers: dict[str, int] = {}
     passed_over: dict[str, Any] | None = None
+    timezone: str | None = None
     sources: dict[str, SourceStats]
 
     def timed(self, startup_seconds: float, seconds: float, processed: int) -> Self:
@@ -219,7 +231,7 @@ class RunSummary(Stats, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(replace(self, sources={}))
-        for name in ("publishers", "workers", "passed_over"):
+        for name in ("publishers", "workers", "passed_over", "timezone"):
             if not fields[name]:
                 del fields[name]
         return fields | {"sources": {name: own.to_dict() for name, own in self.sources.items()}}

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from ..stats import Drawing
 from .tracker.state import NO_STILL_SECONDS, is_same_view
 from .visits import COUNTER, ENTER, IN, LEAVE, VISIT, compiled_counter
 
@@ -43,6 +44,10 @@ class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
                     f"points are fractions of the frame, from 0 to 1, and {list(point)} is not; "
                     "divide pixels by the width and height"
                 )
+
+    @property
+    def drawing(self) -> Drawing:
+        return Drawing(kind=self.KIND, name=self.name, points=self.points)
 
 
 class LineOptions(CountOptions, frozen=True, kw_only=True):

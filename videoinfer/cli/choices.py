@@ -50,6 +50,10 @@ def _pipeline_flags(
     rate: Annotated[
         float | None, typer.Option(metavar="X", help="Frames a second of sources that state none.")
     ] = None,
+    timezone: Annotated[
+        str | None,
+        typer.Option(metavar="ZONE", help="Of clock times, such as Europe/Berlin."),
+    ] = None,
     confidence: Annotated[
         float | None,
         typer.Option(metavar="X", help="Keep objects that score above this, from 0 to 1."),
@@ -64,18 +68,27 @@ def _pipeline_flags(
     pixelate: Annotated[
         str | None, typer.Option(metavar="A,B", help="As --video, with these labels covered.")
     ] = None,
+    clips: Annotated[
+        bool, typer.Option("--clips", help="Also save a crop and a clip of each event.")
+    ] = False,
     parquet: Annotated[
         bool, typer.Option("--parquet", help="Also write tables with one row for each object.")
     ] = False,
     publish: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="URL", help="Send records to mqtt://host/topic or kafka://host/topic."
-        ),
+        typer.Option(metavar="URL", help="Send records to an MQTT or Kafka broker, or a webhook."),
     ] = None,
     rotate_seconds: Annotated[
         int, typer.Option(min=1, metavar="N", help="How often a live source gets a new file.")
     ] = 3600,
+    keep: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Delete live sources' output at this age, such as 7d."),
+    ] = None,
+    max_disk: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Delete the oldest of it past this size, such as 200G."),
+    ] = None,
     untagged_matrix: Annotated[
         Literal["bt601", "bt709"] | None,
         typer.Option(help="For video that names no colour matrix. Default: by its size."),

@@ -25,6 +25,15 @@ def run(
         Literal["once", "loop"] | None,
         typer.Option(help="Play files at their own pace, as cameras."),
     ] = None,
+    clock: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATTERN", help="Each file's start: %Y%m%d_%H%M%S in its path, or `metadata`."
+        ),
+    ] = None,
+    join: Annotated[
+        bool, typer.Option("--join", help="Read each folder's files or stills as one source.")
+    ] = False,
     open_sources: Annotated[
         int | None,
         typer.Option(metavar="N", help="Files a process reads at once. Default: 16 on a GPU."),

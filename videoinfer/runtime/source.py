@@ -94,7 +94,7 @@ class Source(PoolTask):
     def __init__(self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext) -> None:
         pools = context.live_pools if spec.is_live else context.file_pools
         super().__init__(pools.decode)
-        self.spec, self.name = spec, spec.name
+        self.spec, self.name, self.is_live = spec, spec.name, spec.is_live
         self.graph: CompiledGraph | None = graph
         self.history: CameraHistory = graph.history
         self.signature: FileSignature | None = None
@@ -179,7 +179,7 @@ class Source(PoolTask):
         """If not, the source is woken when they are. Raises what stopped them."""
         known = self._readiness
         if not known or known[0] is not plan or known[1] is not format:
-            futures = self._context.store.ready(plan.input_sizes(format), eagerly=self.spec.is_live)
+            futures = self._context.store.ready(plan.input_sizes(format), eagerly=self.is_live)
             known = self._readiness = plan, format, futures
             for future in futures:
                 future.add_done_callback(lambda _: self.wake())
@@ -225,7 +225,7 @@ class Source(PoolTask):
             self.notice(text)
         self.inference_seconds += (batch.done_at - batch.entered_at) * len(batch.numbers)
         if plan.pixelation.labels and not self._pixelator:
-            self._pixelator = Pixelator(plan.pixelation, is_live=self.spec.is_live)
+            self._pixelator = Pixelator(plan.pixelation, is_live=self.is_live)
         if self._pixelator:
             self._pixelator.update(batch, plan.pixelation)
         self._complete(batch, plan)
@@ -338,6 +338,7 @@ class Source(PoolTask):
         stats.frames, stats.finished = entered + stats.skipped, self.finished and self.finalized
         if self.finalized:
             stats.failed = entered - processed
+        stats.geometry = [own.options.drawing for own in totals]
         for own in totals:
             getattr(stats, f"{own.options.KIND}s")[own.options.name] = own.at(frame)
         if self._sinks:

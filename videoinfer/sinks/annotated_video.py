@@ -311,7 +311,7 @@ class EncoderPool:
         self._painters = queue.SimpleQueue[Painter]()
 
     def setup(self, source: SinkSource, options: EncodeOptions, size: Size) -> EncoderSetup:
-        at_once = min(self._source_count(), math.inf if source.spec.is_live else self._open_files)
+        at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
         return EncoderSetup(
             size,
             1 / source.frame_seconds,

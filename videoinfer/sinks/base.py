@@ -58,7 +58,7 @@ class ResultBatch:
     Attributes:
         ends: Where each frame's objects end in the table.
         extras: By position, the further fields of `Result` for the frames that have any.
-        wall_times: For a live source, each frame's `wall_time`.
+        wall_times: For a live source, or a file with a clock, each frame's `wall_time`.
         params: The source's, if they are to be written.
         totals: Those of the graph's zones and lines.
         pictures: While the batch passes sinks that need them.
@@ -109,6 +109,7 @@ class SinkSource(Protocol):
 
     name: str
     spec: SourceSpec
+    is_live: bool
     finished: bool
     consumed: int
     signature: FileSignature | None

@@ -57,7 +57,7 @@ class CropSink(SourceSink[CropsOptions]):
                     self._save(batch, frame, self.options[0])
         except OutputError as error:
             # As with a video, a camera goes on.
-            if not source.spec.is_live:
+            if not source.is_live:
                 raise
             if not self._has_warned:
                 self._has_warned = True

@@ -201,7 +201,7 @@ class JsonlSink(Sink):
         return self._files[name]
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        if batch.wall_times is None:
+        if not source.is_live:
             self.file(source.name).append(encode_lines(batch))
         else:
             self.cameras.put(source, batch)

@@ -13,6 +13,10 @@ class PublishSink(SourceSink[PublishOptions]):
     verb, in_fingerprint = "publish", False
     parse = staticmethod(publish_options)
 
+    def __init__(self, source: SinkSource, context: SinkContext) -> None:
+        super().__init__(source, context)
+        self._is_live = source.is_live
+
     @classmethod
     def prepare(cls, options: PublishOptions, context: SinkContext) -> None:
         context.service(Publishers).open(options)
@@ -21,7 +25,7 @@ class PublishSink(SourceSink[PublishOptions]):
         self._publishers = list(map(self.context.service(Publishers).get, dict.fromkeys(options)))
 
     def may_block(self, batch: ResultBatch) -> bool:
-        return batch.wall_times is None
+        return not self._is_live
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
         for publisher in self._publishers:

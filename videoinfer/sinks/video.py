@@ -96,7 +96,7 @@ class VideoSink(SourceSink[VideoOptions]):
         self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
         self._final_stats: list[VideoStats] = []
         given = self._encoders.threads, context.device, self._add
-        self._queue = _DroppingQueue(*given) if source.spec.is_live else None
+        self._queue = _DroppingQueue(*given) if source.is_live else None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
@@ -217,7 +217,7 @@ class VideoSink(SourceSink[VideoOptions]):
         return FileVideo(config.out, spec, options.draw, setup, config.checkpoints)
 
     def _is_stopped(self) -> bool:
-        return self.context.closed or (self._source.finalized and not self._source.spec.is_live)
+        return self.context.closed or (self._source.finalized and not self._source.is_live)
 
     def _add(self, wanted: _Wanted, frames: list[VideoFrame], missed: OverlayUpdate | None) -> None:
         """`missed` is the latest update among the frames that were dropped before these."""

@@ -10,6 +10,7 @@ from typing import Literal, Self
 import msgspec
 
 from ..errors import SourceError
+from ..stats import Drawing
 from ..util.urls import check_url, file_url_path, is_mistyped_url, is_url
 
 Location = str | os.PathLike[str]
@@ -40,6 +41,7 @@ class SourceSpec:
         named: Whether the user chose the name.
         pace: For a file that is played as a camera: whether it plays "once" or in a "loop".
         track: None for the main track.
+        drawings: The lines and zones that were drawn on the server's page.
     """
 
     name: str
@@ -48,6 +50,7 @@ class SourceSpec:
     named: bool = False
     pace: Pace | None = None
     track: FurtherTrack | None = None
+    drawings: tuple[Drawing, ...] = ()
 
     @property
     def is_live(self) -> bool:

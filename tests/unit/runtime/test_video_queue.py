@@ -31,7 +31,7 @@ def test_a_cameras_frames_are_freed_while_the_device_is_active(monkeypatch):
     monkeypatch.setattr(VideoSink, "_videos", lambda sink, wanted: [video])
     context = SinkContext(RunConfig(), CpuDevice(), None, errors.append)
     encoders = context.services[EncoderPool] = EncoderPool(context, None, 1, lambda: 1)
-    sink = VideoSink(SimpleNamespace(spec=SimpleNamespace(is_live=True), finalized=False), context)
+    sink = VideoSink(SimpleNamespace(is_live=True, finalized=False), context)
     sink._queue.put((), [frame(), frame()])
     sink.close()
     encoders.close()
