@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..stats import Drawing
 from .tracker.state import NO_STILL_SECONDS, is_same_view
-from .visits import COUNTER, ENTER, IN, LEAVE, VISIT, compiled_counter
+from .visits import COUNTER, ENTER, IN, LEAVE, LINGER, OUT, VISIT, compiled_counter
 
 _Point = tuple[float, float]
 MAX_CORNERS = 1000
@@ -24,6 +25,26 @@ ANCHORS = {
     "left": (0.0, 0.5),
     "right": (1.0, 0.5),
 }
+_EVENT_TYPES = {IN: "cross", OUT: "cross", ENTER: "enter", LEAVE: "leave", LINGER: "linger"}
+_Anchor = Literal["bottom", "center", "top", "left", "right"]
+_Margin = Annotated[float, Meta(ge=0, le=10)]
+_MARGIN = 0.15
+
+
+def require_fractions(points: Sequence[_Point]) -> None:
+    for point in points:
+        if not all(0 <= value <= 1 for value in point):
+            raise ValueError(
+                f"points are fractions of the frame, from 0 to 1, and {list(point)} is not; "
+                "divide pixels by the width and height"
+            )
+
+
+class AnchorOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of `drawn`, which hold for all of its lines and zones."""
+
+    anchor: _Anchor = "bottom"
+    margin: _Margin = _MARGIN
 
 
 class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,16 +55,11 @@ class CountOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     name: Annotated[str, Meta(min_length=1, max_length=200)]
     points: tuple[_Point, ...]
-    anchor: Literal["bottom", "center", "top", "left", "right"] = "bottom"
-    margin: Annotated[float, Meta(ge=0, le=10)] = 0.15
+    anchor: _Anchor = "bottom"
+    margin: _Margin = _MARGIN
 
     def __post_init__(self) -> None:
-        for point in self.points:
-            if not all(0 <= value <= 1 for value in point):
-                raise ValueError(
-                    f"points are fractions of the frame, from 0 to 1, and {list(point)} is not; "
-                    "divide pixels by the width and height"
-                )
+        require_fractions(self.points)
 
     @property
     def drawing(self) -> Drawing:
@@ -67,6 +83,12 @@ class ZoneOptions(CountOptions, frozen=True, kw_only=True):
 
     KIND = "zone"
     COUNTS = "occupancy", "most", "entered", "left", "dwell_seconds"
+
+    linger_seconds: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+
+    @property
+    def drawing(self) -> Drawing:
+        return replace(super().drawing, linger_seconds=self.linger_seconds)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,15 +137,21 @@ class TrackCounter:
     ) -> None:
         self.tracker: object = None
         self._run = compiled_counter()
-        self._options, self._labels, self._lost_seconds = options, labels, lost_seconds or 0.0
+        self._labels, self._lost_seconds = labels, lost_seconds or 0.0
         is_line, is_tracked = options.KIND == "line", lost_seconds is not None
-        state = 0, *ANCHORS[options.anchor], options.margin, 0, 0, is_line, is_tracked
+        state = 0, *ANCHORS[options.anchor], options.margin, 0, 0, 0, is_line, is_tracked
         self._state = np.array([state], COUNTER)
         self._visit_count = self._state["count"]
         self._visits = np.zeros(0, VISIT)
         self._totals = np.zeros(len(options.COUNTS))
         self._size: tuple[int, int] | None = None
         self._points = np.array(options.points, float)
+        self.configure(options)
+
+    def configure(self, options: CountOptions) -> None:
+        """They may differ from those so far in `linger_seconds`."""
+        self.options = options
+        self._state["linger"] = options.drawing.linger_seconds or np.inf
 
     def update(
         self,
@@ -155,7 +183,7 @@ class TrackCounter:
         frames, boxes = (seconds, detected, offsets), (np.ascontiguousarray(xyxy), tracks, infos)
         still_seconds = NO_STILL_SECONDS if still_seconds is None else still_seconds
         counts, events, dwell = self._run(*state, *frames, *boxes, wanted, still_seconds)
-        return CountTotals(self._options, counts), [*starmap(self._event, events.tolist())], dwell
+        return CountTotals(self.options, counts), [*starmap(self._event, events.tolist())], dwell
 
     def follow(self, tracker: object) -> None:
         """The ids come from this one from now on. A new graph may have replaced the last."""
@@ -168,41 +196,41 @@ class TrackCounter:
         self._visits["grace"] = -np.inf
 
     def _resize(self, size: tuple[int, int]) -> None:
-        self._size, self._points = size, np.array(self._options.points, float) * size
+        self._size, self._points = size, np.array(self.options.points, float) * size
         self._state["width"], self._state["height"] = size
 
     def _event(
         self, frame: int, kind: int, track: int, class_id: int, count: int, stay: float
     ) -> tuple[int, dict[str, Any]]:
         event: dict[str, Any] = {
-            "type": "enter" if kind == ENTER else "leave" if kind == LEAVE else "cross",
-            "name": self._options.name,
+            "type": _EVENT_TYPES[kind],
+            "name": self.options.name,
             "track_id": track,
             "label": self._labels[class_id],
         }
         if kind in (ENTER, LEAVE):
             event["occupancy"] = count
-        else:
+        elif kind != LINGER:
             event["direction"], event["count"] = "in" if kind == IN else "out", count
-        if kind == LEAVE:
+        if kind in (LEAVE, LINGER):
             event["dwell_seconds"] = round(stay, 3)
         return frame, event
 
     def totals(self) -> CountTotals:
         """The totals so far, as a batch of one frame."""
-        return CountTotals(self._options, self._totals[None].copy())
+        return CountTotals(self.options, self._totals[None].copy())
 
     def to_data(self) -> dict[str, Any]:
         """By field name, so that a checkpoint does not depend on how the arrays are laid out."""
         visits = self._visits[: self._visit_count.item()]
         return {
-            "totals": dict(zip(self._options.COUNTS, self._totals.tolist(), strict=True)),
+            "totals": dict(zip(self.options.COUNTS, self._totals.tolist(), strict=True)),
             "size": self._size,
             "visits": {name: visits[name].copy() for name in VISIT.names or ()},
         }
 
     def restore(self, data: dict[str, Any]) -> None:
-        self._totals[:] = [data["totals"][name] for name in self._options.COUNTS]
+        self._totals[:] = [data["totals"][name] for name in self.options.COUNTS]
         self._visits = np.zeros(len(data["visits"]["id"]), VISIT)
         self._visits["timeout"] = self._lost_seconds  # An earlier format has none.
         for name, values in data["visits"].items():

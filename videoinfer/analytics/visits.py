@@ -42,6 +42,7 @@ VISIT = np.dtype(
         ("exit_edge", np.int8),  # its track's
         ("has_left", np.bool_),  # the frame, over that edge
         ("has_crossed", np.bool_),
+        ("has_lingered", np.bool_),
     ],
     align=True,
 )
@@ -54,6 +55,7 @@ COUNTER = np.dtype(
         ("margin", np.float64),
         ("width", np.float64),  # of the frame
         ("height", np.float64),
+        ("linger", np.float64),  # seconds, or inf
         ("is_line", np.bool_),
         ("is_tracked", np.bool_),
     ],
@@ -69,13 +71,15 @@ EVENT = np.dtype(
         ("stay", np.float64),  # seconds
     ]
 )
-_NOTHING, IN, OUT, ENTER, LEAVE = range(-1, 4)
+_NOTHING, IN, OUT, ENTER, LEAVE, LINGER = range(-1, 5)
 # Columns of a zone's totals, as in ZoneOptions.COUNTS.
 _OCCUPANCY, _MAX_OCCUPANCY, _ENTERED, _LEFT, _DWELL = range(5)
 # In pixels. A box that is clipped to the frame lies on the edge of a zone that ends there.
 _ON_THE_EDGE = 0.01
 _WEAK_TRUST = 0.25
 _LONG_AGO = -1e18
+# A difference of two frames' times may fall this far short of what it should be.
+_TIME_ROUNDING = 1e-4
 
 
 @inner
@@ -95,7 +99,7 @@ def _insert(counter: Element, visits: Array, place: int, track: int, now: float)
     counter.count += 1
     visit = visits[place]
     visit.id, visit.since, visit.side, visit.passes, visit.x, visit.y = track, now, 0, 0, 0.0, 0.0
-    visit.has_left = visit.has_crossed = False
+    visit.has_left = visit.has_crossed = visit.has_lingered = False
     visit.width = visit.height = visit.company = 0
     visit.counted = _LONG_AGO
 
@@ -214,6 +218,8 @@ def _count(totals: Array, event: Element, frame: int, kind: int, visit: Element)
         totals[_LEFT] += 1
         totals[_OCCUPANCY] -= 1
         totals[_DWELL] += stay
+    elif kind == LINGER:
+        column, stay, visit.has_lingered = _OCCUPANCY, visit.seen - visit.since, True
     else:
         totals[column] += 1
         visit.has_crossed = True
@@ -337,6 +343,10 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
                     kind = LEAVE
                 else:
                     dwell[row], kind = now - visit.since, _NOTHING if known else ENTER
+                    # Only here, where it is seen inside: a hidden object may have gone.
+                    is_long = now - visit.since >= counter.linger - _TIME_ROUNDING
+                    if known and is_long and not visit.has_lingered:
+                        kind = LINGER
                 if kind != _NOTHING:
                     _count(totals, events[emitted], frame, kind, visit)
                     emitted += 1

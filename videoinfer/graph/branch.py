@@ -1,11 +1,12 @@
 """The `Branch` on which Python and Lua call the verbs of `ops`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from ..sources.spec import Params
+from ..stats import Drawing
 from ..util.options import unknown
 from .ops import verbs
 from .ops.base import Op
@@ -20,15 +21,19 @@ class GraphBuilder:
         origin: Tells where the verb now being called was written.
         pixelate: The labels of `--pixelate`.
         reads_source: Whether a script has looked at the source's name or params.
+        applies_drawings: The graph calls `drawn` by itself if the source has drawings.
     """
 
-    def __init__(self, source_name: str, params: Params | None = None) -> None:
+    def __init__(
+        self, source_name: str, params: Params | None = None, drawings: Sequence[Drawing] = ()
+    ) -> None:
         self.source_name = source_name
         self.params = params or {}
+        self.drawings = drawings
         self.nodes: list[Op[Any]] = []
         self.origin: Callable[[], str] = _python_caller
         self.pixelate: tuple[str, ...] = ()
-        self.reads_source = False
+        self.reads_source = self.applies_drawings = False
 
 
 def _python_caller() -> str:
@@ -69,7 +74,9 @@ class Branch:
     def _add(self, op: type[Op[Any]], /, *arguments: Any, **options: Any) -> Self:
         builder = self._builder
         node = op.create(self._node, builder.origin(), *arguments, **options)
-        if len(builder.nodes) >= MAX_NODES:
+        position = len(builder.nodes)
+        added = [node, *node.implied(position, builder.drawings)]
+        if position + len(added) > MAX_NODES:
             raise node.error(f"a graph may have at most {MAX_NODES} nodes")
-        builder.nodes.append(node)
-        return self if op.is_leaf else type(self)(builder, len(builder.nodes) - 1)
+        builder.nodes += added
+        return self if op.is_leaf else type(self)(builder, position)

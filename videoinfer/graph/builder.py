@@ -1,7 +1,7 @@
 """`Graph`: a function that builds each source's nodes, and the graphs that flags stand for."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +11,11 @@ from ..models import settings
 from ..sinks.publish import PublishSink
 from ..sinks.video import VideoSink
 from ..sources.spec import Params
+from ..stats import Drawing
 from ..util.options import parse_options
 from .branch import Branch, GraphBuilder
 from .ops.base import Op
+from .ops.drawn import Drawn, TrackForDrawings, check_drawn_names
 from .ops.infer import Frames, Infer, InferOptions
 from .ops.output import op_for, options_for
 from .pixelation import pixelated_labels
@@ -45,8 +47,17 @@ class Graph:
         return cls(LuaScript(Path(path), gather_plugins(plugins)))
 
 
-def nodes_for(graph: Graph, source_name: str, params: Params | None = None) -> tuple[Op[Any], ...]:
-    return build(graph, GraphBuilder(source_name, params))
+def nodes_for(
+    graph: Graph, source_name: str, params: Params | None = None, drawings: Sequence[Drawing] = ()
+) -> tuple[Op[Any], ...]:
+    return build(graph, GraphBuilder(source_name, params, drawings))
+
+
+def applies_drawings(graph: Graph, source_name: str, params: Params | None = None) -> bool:
+    """Whether what is drawn for this source would be counted at. It runs the graph's function."""
+    builder = GraphBuilder(source_name, params)
+    nodes = build(graph, builder)
+    return builder.applies_drawings or any(isinstance(node, Drawn) for node in nodes)
 
 
 def build(graph: Graph, builder: GraphBuilder) -> tuple[Op[Any], ...]:
@@ -54,6 +65,7 @@ def build(graph: Graph, builder: GraphBuilder) -> tuple[Op[Any], ...]:
     if not any(isinstance(node, Infer | Frames) for node in builder.nodes):
         name = builder.source_name
         raise SettingsError(f"the graph runs no model on {name}: call infer on the stream")
+    check_drawn_names(builder.nodes, builder.drawings, builder.source_name)
     of_graph = pixelated_labels(builder.nodes)
     return tuple(
         replace(node, options=node.options.pixelating(of_graph, builder.pixelate))
@@ -67,9 +79,12 @@ def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Gr
     """What `--model` and `run(model=...)` stand for."""
 
     def function(stream: Branch) -> None:
-        stream._builder.origin = lambda: model.file
+        builder = stream._builder
+        builder.origin, builder.applies_drawings = lambda: model.file, True
         objects = stream.infer(model, every=every)
-        if track:
+        if builder.drawings:
+            (objects.track() if track else objects._add(TrackForDrawings)).drawn()
+        elif track:
             objects.track()
 
     return Graph(function)

@@ -31,7 +31,7 @@ def compile_graph(
     numbers: dict[object, int] = {}
     distinct, chosen = list[tuple[Op[Any], ...]](), []
     for spec in specs:
-        nodes = nodes_for(graph, spec.name, spec.params)
+        nodes = nodes_for(graph, spec.name, spec.params, spec.drawings)
         key = tuple((n.input, id(n.callback)) if isinstance(n, Rule) else n for n in nodes)
         chosen.append(numbers.setdefault(key, len(distinct)))
         if chosen[-1] == len(distinct):

@@ -154,6 +154,31 @@ def test_one_that_vanishes_inside_leaves_when_its_track_is_lost():
     assert (events[1]["frame"], events[1]["dwell_seconds"]) == (66, 0.8)
 
 
+STANDS, HIDDEN = [[500, 500]], [None]
+
+
+@pytest.mark.parametrize(
+    ("path", "predicted", "lingers"),
+    [
+        (HIDDEN * 7 + STANDS * 200, (), [(57, 2.0)]),
+        (STANDS * 50 + [[500, 900]], (), []),
+        ((STANDS * 60 + [[500, 900]]) * 2, (), [(50, 2.0), (111, 2.0)]),
+        (STANDS * 40 + HIDDEN * 20 + STANDS * 50, (), [(60, 2.4)]),
+        (STANDS * 40 + HIDDEN * 100, (), []),
+        (STANDS * 40 + HIDDEN * 20 + [[500, 900]], (), []),
+        (STANDS * 60 + HIDDEN * 50, range(45, 60), []),
+    ],
+    ids="once too-short two-stays hidden gone found-outside only-predicted".split(),
+)
+def test_lingering(path, predicted, lingers):
+    zone = ZoneOptions(name="hall", points=ZONE.points, linger_seconds=2)
+    events, totals, _ = count(zone, path, predicted=predicted, batches=(1, 7, 3), saving=True)
+    who = {"type": "linger", "name": "hall", "track_id": 0, "label": "person"}
+    expected = [who | {"dwell_seconds": stay, "frame": frame} for frame, stay in lingers]
+    assert [event for event in events if event["type"] == "linger"] == expected
+    assert totals == count(ZONE, path, predicted=predicted)[1]
+
+
 def test_a_concave_zone_and_the_edge_of_the_frame():
     corners = (0, 0.5), (0.3, 0.5), (0.3, 0.9), (0.7, 0.9), (0.7, 0.5), (1, 0.5), (1, 1), (0, 1)
     u_shape = ZoneOptions(name="u", points=corners)

@@ -5,6 +5,7 @@ from typing import Any
 from ...sinks import SINKS
 from .base import Op
 from .counting import Line, Zone
+from .drawn import Drawn
 from .infer import Infer
 from .motion import Motion
 from .output import op_for
@@ -24,6 +25,7 @@ OPS: list[type[Op[Any]]] = [
     Track,
     Zone,
     Line,
+    Drawn,
     Rule,
     Snapshots,
 ]

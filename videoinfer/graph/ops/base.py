@@ -1,7 +1,7 @@
 """The `Op` interface: a verb checks its options when it is called, and later plans its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -16,6 +16,7 @@ from ...models.preprocess import whole_pixels
 from ...models.settings import ModelSpec
 from ...sinks.base import Options, SourceSink
 from ...sinks.history import CameraHistory
+from ...stats import Drawing
 from ...util.options import parse_options
 from ..batch import FrameBatch, ObjectFilter, Request
 from ..selector import FrameSelector
@@ -104,6 +105,7 @@ class Planner:
         detectors: For each node that finds objects, its model's name, made distinct.
         listed_trackers: The `track` nodes for whose live tracks a later node remembers something.
         unwritten: The nodes whose objects are left out of the results.
+        drawn_on: The node whose objects `drawn` counts.
         outputs: For each sink that the graph uses, the options of its nodes.
     """
 
@@ -121,6 +123,7 @@ class Planner:
     detectors: dict[int, str] = field(default_factory=dict)
     listed_trackers: set[int] = field(default_factory=set)
     unwritten: set[int] = field(default_factory=set)
+    drawn_on: int | None = None
     snapshots_pixelate: bool | None = None
     outputs: dict[type[SourceSink[Any]], list[Any]] = field(default_factory=dict)
     placed: list[tuple[float, int, Step]] = field(default_factory=list)
@@ -170,6 +173,10 @@ class Op(ABC, Generic[Options]):
         """The rest of this signature is the verb's. Raises SettingsError."""
         parsed: Any = parse_options(cls.schema, options, f"{origin}: {cls.verb}")
         return cls(input, origin, parsed)
+
+    def implied(self, position: int, drawings: Sequence[Drawing]) -> "list[Op[Any]]":
+        """The nodes that follow from this one, which is at `position`, for a source."""
+        return []
 
     @abstractmethod
     def plan(self, planner: Planner, target: Target) -> Target:

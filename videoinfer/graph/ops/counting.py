@@ -25,6 +25,8 @@ class Count(Op[CountOptions]):
             track.is_counted = True
         elif self.verb == "line":
             raise self.error("line needs tracked objects; call track first")
+        elif options.drawing.linger_seconds:
+            raise self.error("linger_seconds needs tracked objects; call track first")
         labels = objects.model.task.names
         lost_seconds = track.options.timeouts[0] if track else None
 
@@ -36,7 +38,9 @@ class Count(Op[CountOptions]):
             return counter
 
         # Totals outlast a change of model, since a source never gives a track's id to another.
-        counter = planner.state("counts", (options, labels, not track), new_counter)
+        # They and the stays in hand also outlast a change of `linger_seconds`.
+        place = self.verb, options.name, options.points, options.anchor, options.margin
+        counter = planner.state("counts", (place, labels, not track), new_counter)
         planner.add_step(CountStep(objects, options, counter, track.tracker if track else None))
         return objects
 
@@ -69,6 +73,8 @@ class CountStep(Step):
     def __call__(self, batch: FrameBatch) -> None:
         if self.counter.tracker is not self.tracker:
             self.counter.follow(self.tracker)
+        if self.counter.options is not self.options:
+            self.counter.configure(self.options)
         if batch.follows_cut:
             self.counter.end_visits()
         found = batch.detections[self.target.node]

@@ -35,7 +35,7 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
         """Which objects meet all but `label`."""
         met = np.ones(len(objects), bool)
         if self.zone is not None:
-            met &= objects.dwell_seconds[self.zone] >= 0
+            met &= objects.dwell_seconds.get(self.zone, np.nan) >= 0
         width, height = (objects.xyxy[:, 2:] - objects.xyxy[:, :2]).T
         for values, low, high in (
             (objects.confidence, self.min_score, self.max_score),
@@ -60,7 +60,9 @@ class Where(Op[WhereOptions]):
                 raise self.error(unknown("label", label, names))
         counted = [s for s in planner.steps_of(CountStep).values() if s.target.node == objects.node]
         zones = [step.options.name for step in counted if step.options.KIND == "zone"]
-        if options.zone is not None and options.zone not in zones:
+        # A zone may be drawn later, or for only some of the sources.
+        may_be_drawn = planner.drawn_on == objects.node
+        if options.zone is not None and options.zone not in zones and not may_be_drawn:
             raise self.error(unknown("zone", options.zone, zones))
         if options.label:
             planner.distinguish(options.label)
