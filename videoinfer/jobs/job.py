@@ -17,8 +17,10 @@ from ..runtime.file_source import FileSource
 from ..sinks.base import OnEnd, Sink, SinkSource
 from ..sinks.history import load_history, with_absent_cameras
 from ..sinks.output_dir import OutputDir
+from ..sinks.timezone import store_timezone
 from ..sources.spec import SourceSpec
 from ..stats import RunSummary
+from ..util.timezones import DEFAULT_TIMEZONE
 from .checkpoint_store import SourceEntry
 from .early_decoders import opening_decoders
 from .pipeline import JobPipeline, parquet_sink
@@ -39,6 +41,7 @@ class BaseJob(ABC):
         assert config.out
         self.passed_over: dict[str, Any] | None = None
         self._config = dataclasses.replace(config, checkpoints=True)
+        self._timezone = config.timezone or DEFAULT_TIMEZONE
         self._cameras = [source for source in sources if source.is_live]
         self._folder = OutputDir(config.out)
         self._parquet: list[Sink] = []
@@ -53,6 +56,7 @@ class BaseJob(ABC):
             self._plan.claim()
             self._config = dataclasses.replace(self._config, legacy=self._plan.legacy)
             self._start()
+            store_timezone(self._folder.path, self._timezone)
             if self._cameras:
                 self._folder.announce_recordings()
         except BaseException:
@@ -92,7 +96,7 @@ class BaseJob(ABC):
 
     def summary(self) -> RunSummary:
         summary = self._run_summary()
-        summary.passed_over = self.passed_over
+        summary.passed_over, summary.timezone = self.passed_over, self._timezone
         summary.sources = self._plan.with_earlier(summary.sources)
         return summary
 
