@@ -223,7 +223,8 @@ class RunSummary(Stats, kw_only=True):
             limits.update({part.limited_by: part.processed} if part.limited_by else {})
         whole.models, whole.sources = merged_models(part.models for part in parts), {}
         whole.device = {k: _listed(*(p.device[k] for p in parts)) for k in ("name", "description")}
-        whole.limited_by = max(limits, key=limits.__getitem__, default=None)
+        # The run has kept up only if every worker has.
+        whole.limited_by = max(limits, key=lambda s: (s != "sources", limits[s]), default=None)
         # The worst worker's, so that they err on the high side as percentiles do already.
         if figures := [part.latency_seconds for part in parts if part.latency_seconds]:
             whole.latency_seconds = {key: max(own[key] for own in figures) for key in figures[0]}

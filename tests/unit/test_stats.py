@@ -43,6 +43,8 @@ def test_the_summaries_of_workers_become_one():
     }
     assert whole.publishers == {"mqtt://a": PublisherStats(sent=10, last_error="lost")}
     assert (whole.limited_by, whole.latency_seconds) == ("decode", {"p99": 0.07})
+    lagging = [part("a", "sources", 9, None), part("b", "inference", 1, None)]
+    assert RunSummary.of_workers(lagging).limited_by == "inference"
     assert (whole.stage_seconds, whole.copies) == (
         {"decode": 3},
         {"results_to_host": {"bytes": 20}},
