@@ -57,6 +57,11 @@ class JobPipeline:
         self._checkpoints = CheckpointWriter(folder, self.jsonl, store, published, core.interrupt)
         self.sinks = [self._checkpoints, self.jsonl]
 
+    def watch_cameras(self) -> None:
+        """As the consumer loop's tick."""
+        if self.jsonl:
+            self.jsonl.cameras.watch(self.core.cameras())
+
     def compile(self, specs: Sequence[SourceSpec]) -> list[tuple[CompiledGraph, str]]:
         """Each source's graph, with its fingerprint."""
         graphs = zip(specs, self.core.compile(specs), strict=True)

@@ -44,6 +44,14 @@ class StoredTotals(msgspec.Struct, frozen=True):
     points: tuple[tuple[float, float], ...] | None = None
 
 
+class CountPeriod(msgspec.Struct, frozen=True):
+    """The names of the lines and zones that were counted, from this `wall_time` until the next."""
+
+    start: float
+    lines: tuple[str, ...]
+    zones: tuple[str, ...]
+
+
 class CameraHistory(msgspec.Struct):
     """A live source's past. It is stored: see docs/reference/formats.md.
 
@@ -51,11 +59,13 @@ class CameraHistory(msgspec.Struct):
         next_id: No tracker has counted this far from its multiple of `IDS_PER_TRACKER`.
         totals: By kind, line or zone, and then by name.
         report: Its latest part of the summary.
+        periods: Oldest first. They tell a line that nobody crossed from one that was not there.
     """
 
     next_id: int = 0
     totals: dict[str, dict[str, StoredTotals]] = {}
     report: SourceStats = msgspec.field(default_factory=SourceStats)
+    periods: tuple[CountPeriod, ...] = ()
 
     def add(
         self, objects: Objects, extras: dict[int, dict[str, Any]], totals: Sequence[CountTotals]
@@ -78,6 +88,17 @@ class CameraHistory(msgspec.Struct):
         for own in totals:
             stored = StoredTotals(own.at(frame), own.options.points)
             self.totals.setdefault(own.options.KIND, {})[own.options.name] = stored
+
+    def note_period(self, totals: Sequence[CountTotals], wall_time: float) -> bool:
+        """Whether these lines and zones begin a new period."""
+        lines, zones = (
+            tuple(sorted(own.options.name for own in totals if kind == own.options.KIND))
+            for kind in ("line", "zone")
+        )
+        if self.periods and (self.periods[-1].lines, self.periods[-1].zones) == (lines, zones):
+            return False
+        self.periods += (CountPeriod(round(wall_time, 3), lines, zones),)
+        return True
 
     def counts_of(self, options: CountOptions) -> dict[str, float]:
         """What a new counter starts from: nothing if its points have moved, and nobody inside."""
@@ -158,6 +179,16 @@ def with_absent_cameras(folder: OutputDir, summary: RunSummary) -> RunSummary:
             if stored := read_versioned(path, _Stored, HISTORY_FORMAT):
                 reports[stored.name] = _up_to_date(folder, stored).final_stats()
     return replace(summary, sources=reports)
+
+
+def history_files(folder: OutputDir) -> list[Path]:
+    return sorted(_folder_of(folder).glob("*.json"))
+
+
+def read_history(folder: OutputDir, path: Path) -> tuple[str, CameraHistory, bool] | None:
+    """Its source's name, itself, and whether that source's run has ended. Raises OutputError."""
+    stored = read_versioned(path, _Stored, HISTORY_FORMAT)
+    return (stored.name, _up_to_date(folder, stored), stored.is_final) if stored else None
 
 
 def _up_to_date(folder: OutputDir, stored: _Stored) -> CameraHistory:

@@ -34,6 +34,8 @@ _CAMERAS_AT_ONCE = 8
 _MAX_WAITING_BATCHES = 1000
 # How often a history is stored. See Note [Replaying results].
 _HISTORY_SECONDS = 30.0
+# How often a camera without results is asked whether it is down, for its history.
+_FAULT_SECONDS = 2.0
 # How long a source waits for a removed one of its name to be written out.
 _HANDOVER_SECONDS = 10.0
 
@@ -230,6 +232,7 @@ class _Output:
     history: CameraHistory
     processed: int
     history_due: float = 0.0
+    fault_due: float = 0.0
     revision: int | None = None
     waiting: deque[ResultBatch] = field(default_factory=deque)
     ended: bool = False
@@ -273,6 +276,12 @@ class RotatingWriter:
                 raise self._error
             time.sleep(0.01)
         output.waiting.append(batch)
+
+    def watch(self, sources: Iterable[SinkSource]) -> None:
+        """In the consumer loop: even one that gives no frame gets a history, which tells why."""
+        for source in sources:
+            if source not in self._outputs and not source.finalized:
+                self._add(source)
 
     def _add(self, source: SinkSource) -> _Output:
         self._thread = self._thread or start_thread("write", self._work)
@@ -336,6 +345,10 @@ class RotatingWriter:
             return _start(batch) // self._seconds, batch.width, batch.height, batch.revision
 
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
+        if not waiting and time.monotonic() > output.fault_due:
+            output.fault_due = time.monotonic() + _FAULT_SECONDS
+            if output.source.stats().message != output.history.report.message:
+                self._store_history(output)
         if waiting and output.file and not os.path.lexists(output.file.path):
             log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
             output.period = None
@@ -353,7 +366,8 @@ class RotatingWriter:
             failed = sum(1 for index in batch.extras if batch.error(index))
             output.processed += len(batch.frames) - failed
             # A new graph may have moved a line, which no event would tell.
-            if revision != output.revision or time.monotonic() > output.history_due:
+            is_new = output.history.note_period(batch.totals, _start(batch))
+            if is_new or revision != output.revision or time.monotonic() > output.history_due:
                 output.revision = revision
                 self._store_history(output)
 
