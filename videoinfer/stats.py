@@ -169,7 +169,11 @@ def merged_models(parts: Iterable[dict[str, ModelStats]]) -> dict[str, ModelStat
 
 
 class PublisherStats(Stats, kw_only=True):
-    """Of one broker's messages: sent = delivered + dropped + errors + queued."""
+    """Of one publisher's messages: sent = delivered + dropped + errors + queued.
+
+    Attributes:
+        stored: Those among the `queued` that wait on disk, and so outlast the process.
+    """
 
     connected: bool = False
     sent: int = 0
@@ -177,6 +181,7 @@ class PublisherStats(Stats, kw_only=True):
     dropped: int = 0
     errors: int = 0
     queued: int = 0
+    stored: int = 0
     connection_failures: int = 0
     last_error: str | None = None
 
@@ -214,6 +219,20 @@ class RunSummary(Stats, kw_only=True):
             processed=processed,
             processed_per_second=round(processed / seconds, 1) if seconds else 0.0,
         )
+
+    def after_death(self) -> Self:
+        """Of a worker's last report. Whoever takes over its stored events counts them anew."""
+        publishers = {
+            name: replace(
+                own,
+                sent=own.sent - own.stored,
+                dropped=own.dropped + own.queued - own.stored,
+                queued=0,
+                stored=0,
+            )
+            for name, own in self.publishers.items()
+        }
+        return replace(self, publishers=publishers)
 
     @classmethod
     def of_workers(cls, parts: Sequence[Self]) -> Self:

@@ -157,7 +157,7 @@ def print_closing_table(
         lines.append(f"{dropped:,} frames of live sources were dropped")
     lines += [
         f"{name}: {counts.delivered:,} delivered, {counts.dropped:,} dropped, "
-        f"{counts.errors:,} refused"
+        f"{counts.errors:,} refused" + f", {counts.stored:,} waiting on disk" * bool(counts.stored)
         for name, counts in islice(summary.publishers.items(), _MAX_ROWS)
     ]
     lines += _commonest("decoded in software", [own.software_reason for own in sources.values()])
