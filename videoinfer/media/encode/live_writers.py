@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...util import urls
+from ...util.open_files import lock_while_open
 from ...util.threads import start_thread
 from ..decode.live.packets import LiveTimeouts
 from .backends import check_url
@@ -47,6 +48,7 @@ class SegmentWriter(VideoWriter):
             self._encoder = Encoder(setup, live=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(path, "x")
+            lock_while_open(self._file)
             self._muxer = Muxer(self._file, "mp4", _SEGMENT_OPTIONS, setup.options.codec)
 
     def write(self, nv12: NDArray[np.uint8], seconds: float) -> None:

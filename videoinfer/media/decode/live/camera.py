@@ -58,13 +58,19 @@ _SHA256 = (
     "It offers SHA-256 digest, which FFmpeg lacks: if the password is right, set the camera's "
     "digest algorithm to MD5 alone"
 )
+_NO_PASSWORD = "it needs a user name and password in its URL"
+_CAUSES: dict[type[Exception], str] = {
+    ConnectionRefusedError: "the connection is refused: check the port, and that the camera is on",
+    av.HTTPNotFoundError: "there is no such stream, status 404: check the URL's path",
+    av.InvalidDataError: "what it sends is not video: check the URL's protocol, port and path",
+}
 _WATCHDOG_SECONDS = 0.5
 _MAX_ABANDONED = 3
 _thread_values = threading.local()
 
 
 class _Refused(Exception):
-    """The camera has refused the login."""
+    """The camera has refused the login, with this status."""
 
 
 class _ExitDelay:
@@ -206,7 +212,6 @@ class Camera(PacketQueue):
         self._rate = rate
         self._url = check_url(url)
         self._label = redact(self._url)
-        self._uses_tls = self._url.startswith(("rtsps", "rtmps", "https"))
         self._login = LoginLimiter.of(self._url, timeouts)
         self._timer, self._on_ready = timer, on_ready
         self._stopped = threading.Event()
@@ -284,14 +289,13 @@ class Camera(PacketQueue):
             )
             self._login.end_attempt(connected=False, refused=refused)
             if refused:
-                raise _Refused(_reason(error)) from None
+                raise _Refused(
+                    401 if isinstance(error, av.HTTPUnauthorizedError) else 403
+                ) from None
             # Each protocol reports a timeout as another error.
             if time.monotonic() - started >= timeout:
                 return f"cannot connect (no video came within {timeout:g} s)"
-            if isinstance(error, av.FFmpegError) and error.errno == errno.EIO and self._uses_tls:
-                hint = "is its certificate trusted? See docs/reference/live.md"
-                return f"cannot connect (TLS failed: {hint})"
-            return f"cannot connect ({_reason(error)})"
+            return f"cannot connect ({_why_not_connected(error, self._url)})"
         self._login.end_attempt(connected=True, refused=False)
         try:
             if connection.is_finite and self._live_playlist:
@@ -390,11 +394,12 @@ class Camera(PacketQueue):
         if self.state == "running":
             self.state = "reconnecting"
 
-    def _note_refusal(self, reason: str) -> None:
+    def _note_refusal(self, status: str) -> None:
         if self._stopped.is_set():
             return
         minutes = self._timeouts.refused_seconds / 60
-        fault = f"the login is refused ({reason}), so attempts are {minutes:.2g} minutes apart"
+        cause = "the user name or password is refused" if credentials(self._url) else _NO_PASSWORD
+        fault = f"{cause} (status {status}), so attempts are {minutes:.2g} minutes apart"
         if offers_sha256(self._url):
             fault += f". {_SHA256}"
         # It is worth logging even if the camera was only down before.
@@ -407,6 +412,18 @@ class Camera(PacketQueue):
         if self._loss_logged:
             self._loss_logged = False
             log.warning("%s: connected", self._label)
+
+
+def _why_not_connected(error: Exception, url: str) -> str:
+    if isinstance(error, av.FFmpegError) and error.errno == errno.EIO:
+        # FFmpeg has this one code for all of these.
+        if url.startswith(("rtsps", "rtmps", "https")):
+            return "TLS failed: is its certificate trusted? See docs/reference/live.md"
+        if url.startswith("rtmp"):
+            return "the host is unknown, there is no such stream, or the password is wrong"
+        return "the host is unknown, or it hung up"
+    causes = (cause for kind, cause in _CAUSES.items() if isinstance(error, kind))
+    return next(causes, _reason(error))
 
 
 def _reason(error: Exception) -> str:
