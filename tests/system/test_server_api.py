@@ -300,14 +300,16 @@ def test_openapi_has_the_public_routes_alone(server):
         "get /metrics",
         "get /sources",
         "post /sources",
+        "patch /sources/{name}",
         "delete /sources/{name}",
+        "get /models",
         "get /sources/{name}/snapshot.jpg",
         "get /results",
         "post /graph/reload",
         "post /models/{name}/infer",
     }
     body = paths["/sources"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert list(body["properties"]) == ["url", "name", "params"]
+    assert list(body["properties"]) == ["url", "name", "params", "drawings"]
 
 
 def test_one_name_wanted_by_many_at_once(server):

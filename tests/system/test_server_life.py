@@ -118,8 +118,10 @@ def test_the_list_survives_a_kill(flags, tmp_path, out):
         assert job.exit_code == 2 and "another run is using" in job.output
         server.stop(signal.SIGKILL)
     assert stat.S_IMODE(stored.stat().st_mode) == 0o600
-    assert json.loads(stored.read_text()) == {
-        "format": 1,
+    content = json.loads(stored.read_text())
+    assert list(content.pop("names")) == ["clip.mp4"]
+    assert content == {
+        "format": 2,
         "sources": [
             {"url": "clip.mp4", "name": "gate/a", "params": {"every": 5, "note": "kept"}},
             {"url": url, "name": "b", "params": {}},
@@ -171,7 +173,7 @@ def test_stored_sources_that_cannot_run_are_held(flags, tmp_path, out):
 
 
 def test_a_list_that_cannot_be_read_is_left_alone(flags, out):
-    path = store(out, {"address": "from the future"}, format=2)
+    path = store(out, {"address": "from the future"}, format=3)
     assert "newer videoinfer" in refusal(*flags, "--out", out)
     path.write_text('{"format": 1, "sour')
     assert "damaged" in refusal(*flags, "--out", out)

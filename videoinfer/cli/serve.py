@@ -109,7 +109,7 @@ def _launched_service(
     from ..jobs.process import allow_many_descriptors
     from ..server.reloading import GraphFiles
     from ..server.service import Service
-    from ..server.source_registry import StateDir
+    from ..server.stored_sources import StateDir
 
     config = RunConfig.from_arguments(flags)
     # The flags travel to workers, which have no use for the token.

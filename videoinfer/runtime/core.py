@@ -218,6 +218,20 @@ class PipelineCore:
             source.cancel("it was removed")
         return source
 
+    def change(self, changes: Sequence[tuple[Source, SourceSpec, CompiledGraph]]) -> None:
+        """Give each source the params and drawings of its spec, whose graph `compile` has made.
+
+        It reads on, and nodes that are the same keep their state.
+        """
+        with self._changing, self._lock:
+            self._reopen_publishers([graph for *_, graph in changes])
+            replaced = {source.graph for source, *_ in changes}
+            for source, spec, graph in changes:
+                source.spec = spec
+                source.change_graph(graph)
+            for graph in filter(None, replaced):
+                self._free_unused(graph)
+
     def reconfigure(
         self, graph: Graph, placeholders: Sequence[SourceSpec] = (PLACEHOLDER_SOURCE,)
     ) -> None:
@@ -245,7 +259,7 @@ class PipelineCore:
             for source, compiled in zip(running, graphs, strict=False):
                 source.prepare_for(compiled)
         except BaseException:
-            self._retain_publishers()
+            self.retain_publishers()
             raise
 
         def decide(commits: bool) -> None:
@@ -258,7 +272,7 @@ class PipelineCore:
                     for source, compiled in zip(running, graphs, strict=False):
                         source.change_graph(compiled)
                 self.store.put_first(models.values())
-            self._retain_publishers(graphs if commits else None)
+            self.retain_publishers(graphs if commits else None)
 
         return decide
 
@@ -268,7 +282,7 @@ class PipelineCore:
             for options in options_for(PublishSink, graph.nodes):
                 self.publishers.open(options)
 
-    def _retain_publishers(self, graphs: Sequence[CompiledGraph] | None = None) -> None:
+    def retain_publishers(self, graphs: Sequence[CompiledGraph] | None = None) -> None:
         """Keep those of these graphs, or by default of the sources that have yet to end."""
         in_use = {source.graph for source in self._active.copy()} if graphs is None else set(graphs)
         nodes = (node for graph in in_use if graph for node in graph.nodes)
@@ -366,7 +380,7 @@ class PipelineCore:
     def _free_unused(self, ended: CompiledGraph) -> None:
         """Scripts may give each camera publishers and models of its own."""
         if options_for(PublishSink, ended.nodes):
-            self._retain_publishers()
+            self.retain_publishers()
         if len(self.models) > _SPARE_MODELS:
             used = {spec for source in self._active if source.graph for spec in source.graph.models}
             kept = {*used, *[spec for spec in self.models if spec not in used][:_SPARE_MODELS]}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
+from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..results import encoder
@@ -16,12 +17,14 @@ from .errors import HttpError
 from .http import Pools, answers, on, read_body
 from .links import PATIENCE_SECONDS, ShardLink
 from .metrics import exposition
+from .placed_camera import PlacedCamera
 from .result_stream import ResultStream
 from .service import Service
 from .shard import Shard
-from .shard_group import PlacedCamera
 from .snapshots import SnapshotState, offered_width
-from .source_registry import NewSource
+from .source_registry import SourceChange
+from .stored_sources import NewSource
+from .totals import model_totals
 
 MAX_JSON_BYTES = 2**18
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -54,6 +57,14 @@ async def read_json(request: Request, kind: type[Body]) -> Body:
 def _takes(schemas: dict[str, Any]) -> dict[str, Any]:
     content = {kind: {"schema": schema} for kind, schema in schemas.items()}
     return {"requestBody": {"required": True, "content": content}}
+
+
+def _takes_json(kind: type) -> dict[str, Any]:
+    definitions = msgspec.json.schema(kind)["$defs"]
+    schema = definitions[kind.__name__]
+    # In place of a reference, which would lead nowhere in the whole document.
+    schema["properties"]["drawings"] = {"type": "array", "items": definitions["Drawing"]}
+    return _takes({"application/json": schema})
 
 
 def _gives(kind: str) -> dict[str, Any]:
@@ -96,22 +107,28 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
 
 def source_routes(service: Service, pools: Pools) -> APIRouter:
     router, registry = APIRouter(), service.registry
-    schema = msgspec.json.schema(NewSource)["$defs"]["NewSource"]
+
+    async def described(name: str, status: int) -> Response:
+        own = (await on(pools.reports, registry.describe)).get(name, {})
+        return json_response({"name": name} | own, status)
 
     @router.get("/sources")
     async def list_sources() -> Response:
-        """Each source's state and counts, by name."""
+        """Each source's state, counts, params and drawings, by name. Secrets are `***`."""
         await answers(service.shards.refresh())
-        return await on(
-            pools.reports,
-            lambda: json_response({name: own.to_dict() for name, own in registry.stats().items()}),
-        )
+        return await on(pools.reports, lambda: json_response(registry.describe()))
 
-    @router.post("/sources", status_code=201, openapi_extra=_takes({"application/json": schema}))
+    @router.post("/sources", status_code=201, openapi_extra=_takes_json(NewSource))
     async def add_source(request: Request) -> Response:
         """Add a camera, which is connected to in the background. Gives its `name` and state."""
-        camera = await on(service.changes, registry.add, await read_json(request, NewSource))
-        return json_response({"name": camera.source.name} | camera.stats().to_dict(), 201)
+        name = await on(service.changes, registry.add, await read_json(request, NewSource))
+        return await described(name, 201)
+
+    @router.patch("/sources/{name:path}", openapi_extra=_takes_json(SourceChange))
+    async def change_source(name: str, request: Request) -> Response:
+        """Change a source's URL, params or drawings. Only a new URL makes it connect again."""
+        await on(service.changes, registry.change, name, await read_json(request, SourceChange))
+        return await described(name, 200)
 
     @router.delete("/sources/{name:path}", status_code=204)
     async def remove_source(name: str) -> None:
@@ -152,12 +169,32 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
     router = APIRouter()
     # For each image that waits, its shard.
     waiting: dict[object, ShardLink] = {}
+    # Kept, for while a model's worker does not answer.
+    traits: dict[tuple[str, str], dict[str, Any]] = {}
     binary = {"type": "string", "format": "binary"}
 
     @router.post("/graph/reload")
     async def reload_graph() -> Response:
         """Read the script and plugins again. If that fails, the old graph runs on."""
         return json_response({"revision": await on(service.changes, service.reload)})
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        """The graph's models, by name: what each is, its labels, and how much it has done."""
+        links = [link for link in service.processes.links if link.is_responsive]
+        answered, _ = await asyncio.gather(
+            answers(link.call(Shard.model_traits) for link in links),
+            answers(service.shards.refresh()),
+        )
+        for own in answered:
+            traits.update(own)
+        models = model_totals(service.processes)
+        kinds = {name: (model.name, model.fingerprint) for name, model in models.items()}
+        for kind in traits.keys() - kinds.values():
+            del traits[kind]
+        return json_response(
+            {name: asdict(model) | traits.get(kinds[name], {}) for name, model in models.items()}
+        )
 
     def shard_with(model: str) -> ShardLink:
         links = service.processes.links

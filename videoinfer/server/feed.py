@@ -1,9 +1,11 @@
 """Keeps a pipeline's records for the server's clients, as far as any wants them."""
 
 import threading
+import time
 from collections import Counter, deque
 from copy import deepcopy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
@@ -15,6 +17,7 @@ from ..sinks.jsonl import encode_lines
 RECENT_EVENTS = 100
 # For one source, if nobody comes for them.
 _MAX_WAITING_BATCHES = 1000
+_SAMPLE_SECONDS = 30.0
 
 
 class Interest(Struct, frozen=True):
@@ -91,7 +94,7 @@ def _with_events(batch: ResultBatch) -> list[int]:
 
 
 class HistorySampler(Sink):
-    """Gives cameras a history where there is no folder, for a worker's replacement to go on from.
+    """Gives cameras a history where there is no folder, for a new URL or worker to go on from.
 
     It sees only the latest batch with objects each time that it is asked. The ids that are skipped
     after a crash cover those that it misses.
@@ -100,16 +103,22 @@ class HistorySampler(Sink):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._latest: dict[SinkSource, ResultBatch] = {}
-        self._histories: dict[SinkSource, CameraHistory] = {}
+        self._histories = WeakKeyDictionary[SinkSource, CameraHistory]()
+        self._due = 0.0
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
         if batch.extras or (batch.ends and batch.ends[-1]):
             self._latest[source] = batch
 
     def end(self, source: SinkSource) -> None:
-        with self._lock:
-            self._latest.pop(source, None)
-            self._histories.pop(source, None)
+        self.history(source)
+
+    def keep_up(self) -> None:
+        """Call it now and then, since nobody may ask for hours."""
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + _SAMPLE_SECONDS
+            for source in list(self._latest):
+                self.history(source)
 
     def history(self, source: SinkSource) -> CameraHistory:
         """A copy, without its report. Safe from any thread."""

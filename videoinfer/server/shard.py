@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, wraps
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from ..devices.gpu import GpuDevice
-from ..errors import VideoInferError
+from ..errors import SettingsError, VideoInferError
 from ..graph.builder import Graph
 from ..graph.ops.infer import Infer
 from ..graph.plan import CompiledGraph
@@ -31,7 +31,7 @@ from ..sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ..sinks.jsonl import JsonlSink
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
-from ..stats import OUTCOMES
+from ..stats import OUTCOMES, SourceStats
 from ..util.options import option_words
 from ..util.threads import executor
 from .feed import HistorySampler, Interest, RecordFeed
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from .images import ImageInference
 
 STUCK_SECONDS = 30.0
+# How long a camera that is restarted may take over its last frames.
+_ENDING_SECONDS = 2.0
 Arguments = ParamSpec("Arguments")
 Outcome = TypeVar("Outcome")
 
@@ -69,19 +71,13 @@ def _on(
 
 
 class Shard:
-    """A pipeline of cameras, with its sinks and snapshots. See Note [Calls to a shard].
+    """A pipeline of cameras, with its sinks and snapshots. See Note [Calls to a shard]."""
 
-    Args:
-        is_replaceable: It is in a worker, so that its cameras need a history even with no folder.
-    """
-
-    def __init__(
-        self, core: PipelineCore, folder: OutputDir | None, *, is_replaceable: bool = False
-    ) -> None:
+    def __init__(self, core: PipelineCore, folder: OutputDir | None) -> None:
         self.core, core.keeps_open = core, True
         self.feed = RecordFeed()
         self._jsonl = JsonlSink(folder, core.config.rotate_seconds, core.fail) if folder else None
-        self._sampler = HistorySampler() if is_replaceable and not folder else None
+        self._sampler = None if folder else HistorySampler()
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
         self._snapshots = SnapshotCache(core.device)
         threads = {"changes": 1, "reports": 1, "pictures": 1, "images": 2}
@@ -110,6 +106,8 @@ class Shard:
         # Frames that went in and never come out mean that a rule or a model hangs.
         latest = self.core.last_delivery if self.core.context.admission.inside else time.monotonic()
         self._heartbeat = max(self._heartbeat, latest)
+        if self._sampler:
+            self._sampler.keep_up()
 
     @property
     def is_healthy(self) -> bool:
@@ -126,11 +124,7 @@ class Shard:
         report = ShardReport(summary, number, models=core.store.stats(models))
         for camera in cameras:
             if stats := summary.sources.get(camera.name):
-                latencies = camera.latencies.counts.copy(), camera.latencies.total_seconds
-                history = self._sampler.history(camera) if self._sampler else None
-                report.cameras[camera.name] = CameraReport(
-                    stats, camera.queued, *latencies, history, camera.good_revision
-                )
+                report.cameras[camera.name] = self._camera_report(camera, stats)
         report.queued_images = queued = Counter({model.name: 0 for model in models})
         for pool in core.store.pools.values():
             queued.update(pool.batcher.waiting_rows())
@@ -143,6 +137,11 @@ class Shard:
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
         report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted
         return report
+
+    def _camera_report(self, camera: LiveSource, stats: SourceStats) -> CameraReport:
+        latencies = camera.latencies.counts.copy(), camera.latencies.total_seconds
+        history = self._sampler.history(camera) if self._sampler else None
+        return CameraReport(stats, camera.queued, *latencies, history, camera.good_revision)
 
     def close(self) -> None:
         self._snapshots.close()
@@ -175,6 +174,14 @@ class Shard:
     def start(self, sources: Sequence[SourceSpec], earlier: Mapping[str, CameraReport]) -> None:
         """All or none. `earlier` has the last reports of those whose worker has died."""
         loaded, self._loaded = self._loaded, {}
+        self._add(sources, loaded, earlier)
+
+    def _add(
+        self,
+        sources: Sequence[SourceSpec],
+        loaded: Mapping[str, CompiledGraph],
+        earlier: Mapping[str, CameraReport],
+    ) -> None:
         histories = {s.name: self._history(s.name, earlier.get(s.name)) for s in sources}
         self.core.add(sources, [loaded[source.name] for source in sources], histories)
         for camera in self.core.cameras():
@@ -196,6 +203,41 @@ class Shard:
         stats = replace(last.stats, frames=sum(getattr(last.stats, name) for name in OUTCOMES))
         next_id = last.history.next_id + IDS_SKIPPED_AFTER_CRASH
         return replace(last.history, next_id=next_id, report=stats)
+
+    @_on("changes")
+    def prepare_change(self, sources: Sequence[SourceSpec], restarted: Collection[str]) -> None:
+        """After `load`, the rest of a change that can fail. `decide` must follow.
+
+        It passes over any source that it does not have.
+        """
+        core, loaded, self._loaded = self.core, self._loaded, {}
+        own = [(camera, spec) for spec in sources if (camera := core.sources.get(spec.name))]
+        for camera, spec in own:
+            camera.prepare_for(loaded[spec.name])
+
+        def decide(commits: bool) -> None:
+            if commits:
+                core.change([(c, s, loaded[s.name]) for c, s in own if s.name not in restarted])
+                self._restart([spec for _, spec in own if spec.name in restarted], loaded)
+            core.retain_publishers()
+
+        self._decide = decide
+
+    def _restart(self, sources: Sequence[SourceSpec], loaded: Mapping[str, CompiledGraph]) -> None:
+        """Their ids, totals and counters go on."""
+        names, earlier = {source.name for source in sources}, {}
+        cameras = [camera for camera in self.core.cameras() if camera.name in names]
+        for camera in cameras:
+            with suppress(SettingsError):
+                # Unless a client has just done so.
+                self.core.remove(camera.name)
+        deadline = time.monotonic() + _ENDING_SECONDS
+        for camera in cameras:
+            while camera.graph and time.monotonic() < deadline:
+                time.sleep(0.01)
+            earlier[camera.name] = self._camera_report(camera, camera.stats())
+        if cameras:
+            self._add([source for source in sources if source.name in earlier], loaded, earlier)
 
     @_on(None)
     def remove(self, name: str) -> None:
@@ -228,6 +270,9 @@ class Shard:
         decide, self._decide = self._decide, None
         if decide:
             decide(commits)
+        else:
+            # A change that has failed may have opened some.
+            self.core.retain_publishers()
 
     # Questions.
 
@@ -242,6 +287,17 @@ class Shard:
             camera.name: (camera.good_revision, camera.lasting_failure(self.core.revision))
             for camera in self.core.cameras()
             if not camera.finalized
+        }
+
+    @_on("reports")
+    def model_traits(self) -> dict[tuple[str, str], dict[str, Any]]:
+        """What no report has of each model, by its name and fingerprint."""
+        return {
+            (model.name, model.description.fingerprint): {
+                "labels": model.task.names,
+                "input_size": model.description.sizes.largest[::-1],
+            }
+            for model in list(self.core.models.values())
         }
 
     @_on("reports")

@@ -4,13 +4,10 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
-
-from msgspec.structs import replace
 
 from ..errors import DeviceError, SettingsError, VideoInferError
 from ..jobs.cluster.model_placement import (
@@ -23,66 +20,26 @@ from ..jobs.cluster.model_placement import (
 from ..models.settings import ModelSpec
 from ..runtime.core import MAX_LIVE_SOURCES
 from ..runtime.store import ModelNames
-from ..sinks.history import CameraHistory, with_absent_cameras
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
-from ..stats import RunSummary, SourceStats
-from ..util.urls import redact
+from ..stats import RunSummary
 from .errors import HttpError, explain
 from .feed import Interest
 from .graph_version import GraphVersion
 from .links import PATIENCE_SECONDS, ShardLink
+from .placed_camera import PlacedCamera as PlacedCamera
+from .placed_camera import first_report
 from .processes import ShardProcesses
 from .reports import CameraReport
 from .shard import STUCK_SECONDS, Shard
 from .snapshots import SnapshotJpeg
+from .totals import final_summary
 
 log = logging.getLogger(__name__)
 
 # How often a camera is tried again that a dead worker's replacement has refused.
 _RETRY_SECONDS = 30.0
 _POLL_SECONDS = 0.05
-
-
-@dataclass(eq=False)
-class PlacedCamera:
-    """A camera and its shard. It is down from when that dies until its replacement takes it.
-
-    Attributes:
-        earlier: Its last report from before its present shard, which may count records that were
-            lost with the worker.
-        shot: The last that has passed through the server, which outlasts its worker.
-        refusal: Why the replacement has not taken it, and when it is tried again.
-    """
-
-    source: SourceSpec
-    models: list[ModelSpec]
-    link: ShardLink
-    earlier: CameraReport
-    shot: SnapshotJpeg | None = None
-    refusal: tuple[str, float] | None = None
-
-    @property
-    def report(self) -> CameraReport:
-        return self.link.report.cameras.get(self.source.name, self.earlier)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.report.stats.state == "ended"
-
-    @property
-    def is_down(self) -> bool:
-        return self.link.cause is not None and not self.has_ended
-
-    def stats(self) -> SourceStats:
-        stats = self.report.stats
-        if not self.is_down:
-            return stats
-        state, cause = "reconnecting", f"its worker died ({self.link.cause}), and is being replaced"
-        if refusal := self.refusal:
-            state, cause = "held", refusal[0]
-        message = f"{self.source.name}: {cause}"
-        return replace(stats, state=state, message=message, processed_per_second=0.0)
 
 
 class ShardGroup:
@@ -143,7 +100,7 @@ class ShardGroup:
         self._refresh(groups)
         links = {source.name: link for link, group in groups.items() for source in group}
         added = {
-            s.name: PlacedCamera(s, models[s.name], links[s.name], _unheard(s)) for s in sources
+            s.name: PlacedCamera(s, models[s.name], links[s.name], first_report(s)) for s in sources
         }
         with self._lock:
             self.cameras = self.cameras | added
@@ -206,6 +163,62 @@ class ShardGroup:
         with self._lock:
             link.call(Shard.listen, self._interest)
         return link.call(Shard.start, sources, earlier)
+
+    def change(self, sources: Sequence[SourceSpec]) -> None:
+        self.prepare_change(sources)(True)
+
+    def prepare_change(
+        self, sources: Sequence[SourceSpec], *, reconnects: bool = False
+    ) -> Callable[[bool], None]:
+        """Check what the cameras of these names are to become, and load their models.
+
+        Those with another location start again, and with `reconnects` all of them.
+
+        Returns:
+            The rest: with True it changes them, and with False it gives that up.
+        """
+        cameras, groups = self.cameras, defaultdict[ShardLink, list[SourceSpec]](list)
+        if any(source.name not in cameras for source in sources):
+            raise HttpError(404, "it has just been removed")
+        models = {source.name: models_of(self.version.graph, source) for source in sources}
+        moved = {s.name for s in sources if s.location != cameras[s.name].source.location}
+        restarted = set(models) if reconnects else moved
+        for source in sources:
+            if (link := cameras[source.name].link).cause:
+                # Any other can check it. The replacement of its own will start it.
+                link = self.processes.await_links()[0]
+            if not link.is_responsive:
+                raise HttpError(503, "the source's worker does not answer")
+            groups[link].append(source)
+        name_models(self._names, models.values(), (camera.models for camera in self._running()))
+        failure = _first_failure(self._load(link, own) for link, own in groups.items())
+        failure = failure or _first_failure(
+            link.call(Shard.prepare_change, own, restarted) for link, own in groups.items()
+        )
+
+        def decide(commits: bool) -> None:
+            changed = [cameras[s.name].changed(s, models[s.name]) for s in sources if commits]
+            decisions = {link: link.call(Shard.decide, commits) for link in groups}
+            wait(decisions.values())
+            self._refresh(groups)
+            with self._lock:
+                present = {c.source.name: c for c in changed if c.source.name in self.cameras}
+                self.cameras = self.cameras | present
+            for camera in changed:
+                name = camera.source.name
+                if name not in self.cameras:
+                    self._stop(camera.link, name)
+                elif name in restarted and camera.link.cause and camera.has_ended:
+                    self.remove(name)
+                    self.add([camera.source])
+            # A dead worker's replacement starts them as they now are.
+            if error := _first_failure(own for link, own in decisions.items() if not link.cause):
+                raise error
+
+        if failure:
+            decide(False)
+            raise failure
+        return decide
 
     def remove(self, name: str) -> None:
         with self._lock:
@@ -346,30 +359,12 @@ class ShardGroup:
     def summary(self) -> RunSummary:
         """Once the shards have ended. It also has the folder's cameras of earlier runs."""
         assert self._folder
-        links = self.processes.links
-        parts = [link.last_report.summary for link in links]
+        summary = final_summary(self.processes, self.cameras, self._folder)
         if not self.processes.has_workers:
-            return with_absent_cameras(self._folder, parts[0])
-        retired = [own for link in links for own in link.retired]
-        summary = RunSummary.of_workers([*retired, *(part for part in parts if part.device)])
-        summary.workers = {"count": len(parts), "deaths": self.processes.coordinator.deaths}
-        latest = {name: own for part in parts for name, own in part.sources.items()}
-        for name, camera in self.cameras.items():
-            latest[name] = own = camera.link.last_report.cameras.get(name, camera.report).stats
-            # Otherwise the folder knows better, as it does of one that may have run on several.
-            if own.state == "ended":
-                summary.sources[name] = own
-        stored = with_absent_cameras(self._folder, summary).sources
-        unstored = {name: CameraHistory(report=own).final_stats() for name, own in latest.items()}
-        summary.sources = unstored | stored
+            return summary
         started = self._started or self._created
         seconds = time.monotonic() - started if self._started else 0.0
         return summary.timed(started - self._created, seconds, summary.processed)
-
-
-def _unheard(source: SourceSpec) -> CameraReport:
-    url = redact(str(source.location))
-    return CameraReport(SourceStats(status="running", state="connecting", url=url))
 
 
 def _first_failure(futures: Iterable[Future[Any]]) -> BaseException | None:

@@ -1,285 +1,312 @@
-"""The server's sources: which may be added, what they are called, and which are stored."""
+"""The server's sources: keeps those that run in step with those that are given and stored."""
 
 import logging
-import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from ..errors import OutputError, SettingsError, writing
+from ..errors import OutputError, SourceError
 from ..graph.builder import nodes_for
-from ..jobs.checkpoint_store import CheckpointStore
-from ..sinks.output_dir import STATE_FOLDER, OutputDir, read_versioned
+from ..graph.ops.drawn import check_drawings
 from ..sources.discovery import given_sources
-from ..sources.names import Names, quoted
-from ..sources.spec import Pace, SourceSpec, locate
-from ..stats import SourceStats
-from ..util.cache import write_atomically
-from ..util.urls import redact
+from ..sources.names import Names, printable, quoted
+from ..sources.spec import Pace, SourceSpec
+from ..stats import Drawing, SourceStats
+from ..util.urls import check_url, redact
+from .allowed_files import AllowedFiles
 from .errors import HttpError, explain
+from .lasting_names import with_lasting_names
+from .masking import masked_params, require_unmasked, unmasked_params, unmasked_url
 from .shard_group import PlacedCamera, ShardGroup
+from .stored_sources import NO_SOURCES, NewSource, ParamValue, StoredSources
+from .stored_sources import StateDir as StateDir
 
 log = logging.getLogger(__name__)
 
-LIST_FORMAT = 1
-# In a folder that a job has written to, summary.json is the job's.
-_SECOND_SUMMARY = "serve-summary.json"
 
+class SourceChange(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Each field that is given is replaced whole. `***` keeps what it hides in GET /sources.
 
-class NewSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """`url` is a camera's URL, or the path of a file below the folder that --files names."""
-
-    url: str
-    name: str | None = None
-    params: dict[str, str | int | float | bool] | None = None
-
-
-class _List(msgspec.Struct):
-    """The stored source list."""
-
-    format: int
-    sources: list[NewSource]
-
-
-class StateDir:
-    """What a server keeps in its output folder between runs. Making one locks the folder.
-
-    Attributes:
-        stored: The source list as it was found.
+    `send_password` lets a password that is kept go to a new host.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.folder = folder = OutputDir(path)
-        self._list_path = path / STATE_FOLDER / "sources.json"
-        has_ledger = os.path.lexists(CheckpointStore.path_in(path))
-        if os.path.lexists(folder.summary_path) and not has_ledger:
-            raise OutputError(
-                f"{folder.summary_path} exists, and there is no record of what made it. "
-                "Choose another --out."
-            )
-        self._ledger = CheckpointStore(path)
-        try:
-            if self._ledger.entries():
-                folder.summary_path = path / _SECOND_SUMMARY
-            self.stored = self._read_list()
-        except BaseException:
-            self.close()
-            raise
+    url: str | msgspec.UnsetType = msgspec.UNSET
+    params: dict[str, ParamValue] | msgspec.UnsetType = msgspec.UNSET
+    drawings: tuple[Drawing, ...] | msgspec.UnsetType = msgspec.UNSET
+    send_password: bool = False
 
-    def _read_list(self) -> list[NewSource]:
-        path = self._list_path
-        stored = read_versioned(path, _List, LIST_FORMAT)
-        sources = stored.sources if stored else []
-        if len({source.name for source in sources if source.name}) < len(sources):
-            raise OutputError(f"{path} is damaged: each source needs a name of its own")
-        return sources
 
-    def store(self, sources: Iterable[NewSource]) -> None:
-        content = msgspec.json.format(msgspec.json.encode(_List(LIST_FORMAT, list(sources))))
-        with writing(self._list_path):
-            write_atomically(self._list_path, content + b"\n", mode=0o600)
+@dataclass(frozen=True)
+class _Entry:
+    """A source as it runs. Or with a `cause`, as it should, and why it is held."""
 
-    def has_lost_its_list(self) -> bool:
-        """Also locks the folder again, if it has been deleted."""
-        self._ledger.renew()
-        return not os.path.lexists(self._list_path)
-
-    def require_room(self, name: str) -> None:
-        """Results that cannot be written would stop the server, now and after every restart."""
-        for below in Path(name).parents:
-            path = self.folder.path / below
-            if path == self.folder.summary_path or (
-                os.path.lexists(path) and not (os.path.isdir(path) and os.access(path, os.W_OK))
-            ):
-                raise SettingsError(
-                    f"the name {quoted(name)} needs a folder that cannot be written below --out"
-                )
-
-    def close(self) -> None:
-        self._ledger.close()
+    wanted: NewSource
+    cause: str | None = None
 
 
 class SourceRegistry:
-    """The server's sources. Thread-safe, but `add` and `retry` are for one thread at a time.
+    """The server's sources. Thread-safe, but those methods that start any are for one thread.
 
-    A stored source that cannot be run is "held": it stays in the list, and is shown with the cause.
+    A stored or listed source that cannot be run is "held": it stays, and is shown with the cause.
+
+    Attributes:
+        is_stored: Whether changes outlast the server.
+        list_error: What is wrong with the `--sources` list as it was last saved, if anything.
     """
 
     def __init__(
         self, shards: ShardGroup, state_dir: StateDir | None, files: Path | None, pace: Pace
     ) -> None:
-        self._shards, self._state_dir = shards, state_dir
-        self._files = files
-        self._pace = pace
+        self.files, self.is_stored = AllowedFiles(files), state_dir is not None
+        self.list_error: str | None = None
+        self._shards, self._state_dir, self._pace = shards, state_dir, pace
         # Never held while a model loads, so that a source can always be removed at once.
         self._lock = threading.Lock()
-        self._names = Names()
-        self._running: set[str] = set()
-        stored = state_dir.stored if state_dir else []
-        self._stored = {str(wanted.name): wanted for wanted in stored}
-        self._held = dict.fromkeys(self._stored, "it has not been tried yet")
+        self._stored = state_dir.found if state_dir else NO_SOURCES
+        self._entries: dict[str, _Entry] = {}
+        # Those of the command line and the list, and those of them that a client has removed.
+        self._given: dict[str, SourceSpec] = {}
+        self._removed: dict[str, SourceSpec] = {}
 
-    def start(self, given: Sequence[SourceSpec]) -> None:
-        """Run the command line's sources, which are not stored, and then the stored ones."""
-        if given:
-            self._shards.add(given)
-        self._running.update(self._names.claim(source.name) for source in given)
+    # Many sources at once, of which any may be held.
+
+    def start(self, typed: Sequence[SourceSpec], listed: Sequence[SourceSpec] = ()) -> None:
+        """Raises if one of the command line cannot run, unless a client's change may be why."""
+        given, stored = self._take_given([*typed, *listed], ()), self._stored
+        for name in self._given.keys() & {source.name for source in stored.sources}:
+            log.warning("%s is kept in the list, but a source that is given has its name", name)
+        changed = stored.edits.keys() | stored.drawings.keys()
+        if plain := [source for source in given[: len(typed)] if source.name not in changed]:
+            self._shards.add(plain)
+            wanted = stored.wanted(self._given)
+            self._entries = {source.name: _Entry(wanted[source.name]) for source in plain}
         self.retry()
+
+    def follow(self, given: Sequence[SourceSpec]) -> None:
+        """These are now the sources of the command line and the list. Others are not touched."""
+        self._take_given(given, self._entries.keys() - self._given.keys())
+        self._catch_up(retries=False)
+
+    def retry(self) -> None:
+        """Start those that are held."""
+        self._catch_up(retries=True)
+
+    def _take_given(self, given: Sequence[SourceSpec], reserved: Iterable[str]) -> list[SourceSpec]:
+        with self._lock:
+            given = with_lasting_names(given, self._stored.names, list(reserved))
+            self._store(self._stored.following(given))
+            self._removed = {s.name: s for s in given if self._removed.get(s.name) == s}
+            self._given = {s.name: s for s in given if s.name not in self._removed}
+        return given
+
+    def _catch_up(self, *, retries: bool) -> None:
+        with self._lock:
+            wanted, entries = self._stored.wanted(self._given), self._entries
+            for name in entries.keys() - wanted.keys():
+                self._stop(name)
+            self._entries = {
+                name: entries.get(name) or _Entry(own, "it is starting")
+                for name, own in wanted.items()
+            }
+        due = {
+            name: own
+            for name, own in wanted.items()
+            if not (entry := entries.get(name)) or entry.wanted != own or (retries and entry.cause)
+        }
+        new, changed = list[SourceSpec](), list[SourceSpec]()
+        for name, own in due.items():
+            with self._holding(own):
+                source = self._source(own)
+                # So that one which the script refuses does not spoil the others' start.
+                nodes_for(self._shards.version.graph, name, source.params, source.drawings)
+                (changed if name in self._shards.cameras else new).append(source)
+        self._apply(self._shards.change, changed, due)
+        self._apply(self._shards.add, new, due)
+
+    def _apply(
+        self,
+        action: Callable[[Sequence[SourceSpec]], None],
+        sources: Sequence[SourceSpec],
+        wanted: dict[str, NewSource],
+    ) -> None:
+        """Together, so that their models are loaded side by side, or else one at a time."""
+        try:
+            if len(sources) > 1:
+                action(sources)
+            untried = len(sources) == 1
+        except Exception:
+            untried = True
+        for source in sources:
+            with self._holding(wanted[source.name]):
+                if untried:
+                    action([source])
+                self._note_running(wanted[source.name])
+
+    def _note_running(self, wanted: NewSource) -> None:
+        name = str(wanted.name)
+        with self._lock:
+            if name in self._entries:
+                self._entries = self._entries | {name: _Entry(wanted)}
+            else:
+                self._stop(name)
+
+    @contextmanager
+    def _holding(self, wanted: NewSource) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name, cause = str(wanted.name), explain(error)
+            with self._lock:
+                self._stop(name)
+                if name in self._entries:
+                    self._entries = self._entries | {name: _Entry(wanted, cause)}
+                    log.warning("%s is kept in the list, but does not run: %s", name, cause)
+
+    def _source(self, wanted: NewSource) -> SourceSpec:
+        """Checks it. Only a location that a client has chosen must be an allowed one."""
+        name = wanted.name or ""
+        given, camera = self._given.get(name), self._shards.cameras.get(name)
+        if given and wanted.url == str(given.location):
+            location = given.location
+        elif camera and wanted.url == self._entry(name).wanted.url:
+            location = camera.source.location
+        else:
+            location = self.files.locate(wanted.url)
+        check_drawings(wanted.drawings or ())
+        [source] = given_sources(
+            location, name=None if given else wanted.name, params=wanted.params, pace=self._pace
+        )
+        source = replace(source, name=name or source.name, drawings=wanted.drawings or ())
+        if self._state_dir and not camera:
+            self._state_dir.require_room(source.name)
+        return source
+
+    # What a client asks for, which is done whole or not at all.
+
+    def add(self, wanted: NewSource) -> str:
+        """Gives its name."""
+        require_unmasked(wanted.url, wanted.params or {})
+        taken = Names()
+        for name in self._entries:
+            taken.claim(name)
+        if wanted.name and wanted.name in taken:
+            raise HttpError(409, f"there is already a source named {quoted(wanted.name)}")
+        name = taken.claim(self._source(wanted).name)
+        drawings = (
+            self._stored.drawings.get(name, ()) if wanted.drawings is None else wanted.drawings
+        )
+        self._start(NewSource(wanted.url, name, wanted.params or {}, drawings), is_new=True)
+        return name
+
+    def change(self, name: str, change: SourceChange) -> None:
+        wanted, camera = self._entry(name).wanted, self._shards.cameras.get(name)
+        if change.url is not msgspec.UNSET:
+            before = str(camera.source.location) if camera else _checked_url(wanted.url)
+            url = unmasked_url(change.url, before, to_any_host=change.send_password)
+            wanted = wanted if url == before else structs.replace(wanted, url=url)
+        if change.params is not msgspec.UNSET:
+            params = dict(unmasked_params(change.params, wanted.params or {}))
+            wanted = structs.replace(wanted, params=params)
+        if change.drawings is not msgspec.UNSET:
+            wanted = structs.replace(wanted, drawings=change.drawings)
+        if not camera:
+            return self._start(wanted, is_new=False)
+        reconnects = change.url is not msgspec.UNSET and camera.stats().state != "running"
+        commit = self._shards.prepare_change([self._source(wanted)], reconnects=reconnects)
+        try:
+            self._keep(wanted, is_new=False)
+        except BaseException:
+            commit(False)
+            raise
+        with self._holding(wanted):
+            commit(True)
+
+    def _start(self, wanted: NewSource, *, is_new: bool) -> None:
+        source = self._source(wanted)
+        self._shards.add([source])
+        try:
+            self._keep(wanted, is_new=is_new)
+        except BaseException:
+            with self._lock:
+                self._stop(source.name)
+            raise
+
+    def _keep(self, wanted: NewSource, *, is_new: bool) -> None:
+        name = str(wanted.name)
+        with self._lock:
+            if not is_new and name not in self._entries:
+                raise HttpError(404, "it has just been removed")
+            self._store(self._stored.with_source(wanted, self._given.get(name)))
+            self._entries = self._entries | {name: _Entry(wanted)}
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._entry(name)
+            self._store(self._stored.without(name, is_given=name in self._given))
+            if given := self._given.pop(name, None):
+                self._removed[name] = given
+            self._entries = {key: entry for key, entry in self._entries.items() if key != name}
+            self._stop(name)
+
+    def _stop(self, name: str) -> None:
+        if name in self._shards.cameras:
+            self._shards.remove(name)
+
+    def _store(self, stored: StoredSources) -> None:
+        if self._state_dir and stored != self._stored:
+            try:
+                self._state_dir.store(stored)
+            except OutputError as error:
+                raise HttpError(507, f"nothing was changed: {error}") from error
+        self._stored = stored
 
     def restore_list(self) -> None:
         """Store it again if it has been deleted. Raises OutputError."""
         with self._lock:
-            if self._state_dir and self._state_dir.has_lost_its_list() and self._stored:
-                self._state_dir.store(self._stored.values())
+            state_dir = self._state_dir
+            if state_dir and state_dir.has_lost_its_list() and self._stored != NO_SOURCES:
+                state_dir.store(self._stored)
 
-    def retry(self) -> None:
-        """Start those that are held: together, so that their models are loaded side by side."""
-        sources = []
-        for name in list(self._held):
-            if wanted := self._stored.get(name):
-                with self._holding(name):
-                    sources.append(self._check(wanted, is_new=False))
-        try:
-            if sources:
-                self._shards.add(sources)
-            untried = False
-        except Exception:
-            untried = True
-        for source in sources:
-            with self._holding(source.name):
-                if untried:
-                    self._start(source)
-                self._keep(source.name, None)
+    # Questions.
 
-    @contextmanager
-    def _holding(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            with self._lock:
-                if name in self._held:
-                    self._held[name] = cause = explain(error)
-                    log.warning("%s is kept in the list, but does not run: %s", name, cause)
-
-    def add(self, wanted: NewSource) -> PlacedCamera:
-        source = self._check(wanted, is_new=True)
-        self._start(source)
-        camera = self._shards.cameras[source.name]
-        self._keep(source.name, msgspec.structs.replace(wanted, name=source.name))
-        return camera
-
-    def _check(self, wanted: NewSource, *, is_new: bool) -> SourceSpec:
-        """Its name is taken from now on."""
-        [source] = given_sources(
-            self._allowed(wanted.url), name=wanted.name, params=wanted.params, pace=self._pace
-        )
-        source = replace(source, name=self._claim(source, is_new))
-        with self._releasing(source.name):
-            if self._state_dir:
-                self._state_dir.require_room(source.name)
-            if not is_new:
-                # So that one which the script refuses does not spoil the others' start.
-                nodes_for(self._shards.version.graph, source.name, source.params)
-        return source
-
-    def _start(self, source: SourceSpec) -> None:
-        with self._releasing(source.name):
-            self._shards.add([source])
-
-    @contextmanager
-    def _releasing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with self._lock:
-                self._names.release([name])
-            raise
-
-    def _keep(self, name: str, new: NewSource | None) -> None:
-        """It has started. Store it if it is new, and otherwise hold it no longer."""
-        with self._lock:
-            try:
-                if new:
-                    self._store(self._stored | {name: new})
-                elif self._held.pop(name, None) is None:
-                    raise HttpError(404, "it has just been removed")
-            except BaseException:
-                self._stop(name)
-                raise
-            self._running.add(name)
-
-    def _claim(self, source: SourceSpec, is_new: bool) -> str:
-        with self._lock:
-            taken = self._names
-            if is_new and self._held:
-                taken = Names()
-                for name in self._running | self._held.keys():
-                    taken.claim(name)
-            if source.named and source.name in taken:
-                raise HttpError(409, f"there is already a source named {quoted(source.name)}")
-            name = taken.claim(source.name)
-            return name if taken is self._names else self._names.claim(name)
-
-    def _allowed(self, url: str) -> Path | str:
-        location = locate(url, self._files)
-        if isinstance(location, str):
-            return location
-        if self._files is None:
-            raise HttpError(
-                403, "give a camera's URL, such as rtsp://host/path. Files need the flag --files."
-            )
-        # By its spelling first, so that the answer does not depend on what lies outside.
-        path, root = Path(os.path.normpath(location)), Path(os.path.realpath(self._files))
-        if path.is_relative_to(self._files) or path.is_relative_to(root):
-            real = Path(os.path.realpath(path))
-            if real.is_relative_to(root) and os.path.isfile(real):
-                return real
-        raise HttpError(403, "that is neither a camera's URL nor a file below the --files folder")
-
-    def remove(self, name: str) -> None:
-        with self._lock:
-            if name not in self._running and name not in self._held:
-                raise _unknown(name)
-            if name in self._stored:
-                self._store({key: kept for key, kept in self._stored.items() if key != name})
-            self._held.pop(name, None)
-            if name in self._running:
-                self._running.remove(name)
-                self._stop(name)
-
-    def _stop(self, name: str) -> None:
-        self._shards.remove(name)
-        self._names.release([name])
-
-    def _store(self, stored: dict[str, NewSource]) -> None:
-        if self._state_dir:
-            try:
-                self._state_dir.store(stored.values())
-            except OutputError as error:
-                raise HttpError(507, f"nothing was changed: {error}") from error
-            self._stored = stored
+    def _entry(self, name: str) -> _Entry:
+        if entry := self._entries.get(name):
+            return entry
+        raise HttpError(404, f"there is no source named {quoted(name)}")
 
     def find(self, name: str) -> PlacedCamera:
         if camera := self._shards.cameras.get(name):
             return camera
-        if cause := self._held.get(name):
-            raise HttpError(503, f"the source does not run: {cause}")
-        raise _unknown(name)
+        raise HttpError(503, f"the source does not run: {self._entry(name).cause}")
 
     def stats(self) -> dict[str, SourceStats]:
-        """Of those that run, and of those that are held unless one that runs has their name."""
+        """Of those that run, and then of those that are held."""
         stats = {name: camera.stats() for name, camera in self._shards.cameras.items()}
-        stored = self._stored
-        for name, cause in self._held.copy().items():
-            if name in stored and name not in stats:
-                message, url = f"{name}: {cause}", redact(stored[name].url)
+        for name, entry in self._entries.items():
+            if entry.cause and name not in stats:
+                url = printable(redact(_checked_url(entry.wanted.url)))
+                message = f"{name}: {entry.cause}"
                 stats[name] = SourceStats(status="failed", message=message, url=url, state="held")
         return stats
 
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """What GET /sources gives: their stats, with their drawings and masked params."""
+        described, entries = {}, self._entries
+        for name, stats in self.stats().items():
+            wanted = entries[name].wanted if name in entries else NewSource("")
+            own = {"params": masked_params(wanted.params or {}), "drawings": wanted.drawings or ()}
+            described[name] = stats.to_dict() | own
+        return described
 
-def _unknown(name: str) -> HttpError:
-    return HttpError(404, f"there is no source named {quoted(name)}")
+
+def _checked_url(url: str) -> str:
+    """A held source's, as it would be shown if it ran. It may be a path, or not valid."""
+    with suppress(SourceError):
+        return check_url(url)
+    return url

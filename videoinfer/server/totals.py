@@ -1,8 +1,13 @@
 """Counters summed over a server's shards. Those of dead workers stay in, so that none falls."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
-from ..stats import ModelStats, PublisherStats, merged_models
+from ..sinks.history import CameraHistory, with_absent_cameras
+from ..sinks.output_dir import OutputDir
+from ..stats import ModelStats, PublisherStats, RunSummary, merged_models
+from .placed_camera import PlacedCamera
 from .processes import ShardProcesses
 
 
@@ -33,3 +38,26 @@ def publisher_totals(processes: ShardProcesses) -> dict[str, PublisherStats]:
                 totals[name]
             )
     return totals
+
+
+def final_summary(
+    processes: ShardProcesses, cameras: Mapping[str, PlacedCamera], folder: OutputDir
+) -> RunSummary:
+    """Once the shards have ended. With workers, it has no times yet."""
+    links = processes.links
+    parts = [link.last_report.summary for link in links]
+    if not processes.has_workers:
+        return with_absent_cameras(folder, parts[0])
+    retired = [own for link in links for own in link.retired]
+    summary = RunSummary.of_workers([*retired, *(part for part in parts if part.device)])
+    summary.workers = {"count": len(parts), "deaths": processes.coordinator.deaths}
+    latest = {name: own for part in parts for name, own in part.sources.items()}
+    for name, camera in cameras.items():
+        latest[name] = own = camera.link.last_report.cameras.get(name, camera.report).stats
+        # Otherwise the folder knows better, as it does of one that may have run on several.
+        if own.state == "ended":
+            summary.sources[name] = own
+    stored = with_absent_cameras(folder, summary).sources
+    unstored = {name: CameraHistory(report=own).final_stats() for name, own in latest.items()}
+    summary.sources = unstored | stored
+    return summary

@@ -107,7 +107,7 @@ class ShardWorker(Worker):
             require_shared(folder.path)
             if config.parquet:
                 tables = parquet_sink(folder, core.interrupt, lambda: core.interrupted)
-        self._shard = shard = Shard(core, folder, is_replaceable=True)
+        self._shard = shard = Shard(core, folder)
         self._core = core
         self._post(m.Opened())
         try:

@@ -1,0 +1,141 @@
+"""Sources that are changed while a server runs, over HTTP and in its list."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.jobs import records
+from tests.support.serving import Server, need_server
+from tests.support.sharded import GATE, crossings, ids_in, next_record, process_of, write_site
+from tests.support.waiting import wait_for
+
+LINE = {"kind": "line", "name": "drawn", "points": [[0.4, 1], [0.4, 0]]}
+
+
+@pytest.fixture
+def flags(tmp_path, shapes_model):
+    need_server()
+    flags = write_site(tmp_path, shapes_model)
+    script = tmp_path / "graph.lua"
+    note = 'found:drawn():rule(function(f) f:emit("note", { text = stream.params.note }) end)'
+    script.write_text(
+        script.read_text().replace('found:rule("sign")', f'found:rule("sign") {note}')
+    )
+    GATE.write(tmp_path / "files/other.mp4")
+    return flags
+
+
+def patch(server, name, status=200, /, **fields):
+    response = server.http.patch(f"/sources/{name}", json=fields)
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def note_of(record):
+    return next(event.get("text") for event in record["events"] if event["type"] == "note")
+
+
+def drawn_crossings(server, name):
+    return server.sources()[name].get("lines", {}).get("drawn", {}).get("in", 0)
+
+
+def tracked(server, name):
+    return ids_in(next_record(server, name, ids_in))
+
+
+def test_a_change_keeps_what_it_does_not_concern(flags, tmp_path):
+    with Server(tmp_path, *flags) as server:
+        before = wait_for(lambda: crossings(server, "a"), pause=0.05)
+        with server.events(source="a") as events:
+            heard = [next(events)[1]]
+            params = {"model": "***", "note": "hunter2", "every": 2}
+            changed = patch(server, "a", params=params, drawings=[LINE])
+            assert changed["params"] == {"model": "***", "note": "***", "every": 2}
+            assert changed["drawings"] == [LINE] and crossings(server, "a") >= before
+            while note_of(heard[-1]) != "hunter2":
+                heard.append(next(events)[1])
+        numbers = [record["frame"] for record in heard]
+        assert numbers == sorted(set(numbers))
+        wait_for(lambda: drawn_crossings(server, "a"), pause=0.05)
+
+        for status, fields in [
+            (422, {"params": {"model": "none"}}),
+            (422, {"params": {"model": "a", "new": "***"}}),
+            (422, {"drawings": [LINE | {"points": [[0, 0]]}]}),
+            (422, {"drawings": [LINE | {"name": "gate"}]}),
+            (422, {"url": "rtsp://***@127.0.0.1:1/a"}),
+            (422, {"url": None}),
+            (422, {"name": "c"}),
+            (403, {"url": "../graph.lua", "drawings": []}),
+        ]:
+            patch(server, "a", status, **fields)
+        patch(server, "c", 404, drawings=[])
+        earlier, ids = server.sources(), tracked(server, "a")
+        assert all(earlier["a"][key] == changed[key] for key in ("url", "params", "drawings"))
+
+        other = next_record(server, "b")["frame"]
+        moved = patch(server, "a", url="other.mp4")
+        assert moved["url"].endswith("other.mp4")
+        assert moved["processed"] >= earlier["a"]["processed"]
+        assert moved["lines"]["drawn"]["in"] >= earlier["a"]["lines"]["drawn"]["in"]
+        assert min(tracked(server, "a")) > max(ids)
+        assert note_of(next_record(server, "a")) == "hunter2"
+        assert note_of(record := next_record(server, "b")) is None and record["frame"] > other
+
+        models = server.http.get("/models").json()
+        assert list(models) == ["a-best", "b-best"]
+        model = models["a-best"]
+        assert (model["task"], model["device"], model["input_size"]) == (
+            "detect",
+            "cpu",
+            [160, 160],
+        )
+        assert (
+            model["images"]
+            and next_record(server, "a", ids_in)["objects"][0]["label"] in (model["labels"])
+        )
+        assert "hunter2" not in server.http.get("/sources").text + server.log
+
+
+def test_changes_outlast_a_worker_and_the_server(flags, tmp_path):
+    out = tmp_path / "out"
+    flags = *flags, "--out", out
+    with Server(tmp_path, *flags, "--workers", 1) as server:
+        body = {"url": "gate.mp4", "name": "c", "params": {"model": "a"}, "drawings": [LINE]}
+        assert server.http.post("/sources", json=body).json()["drawings"] == [LINE]
+        patch(server, "a", params={"model": "a", "note": "first"}, drawings=[LINE])
+        before = wait_for(lambda: drawn_crossings(server, "a"), pause=0.05)
+        assert patch(server, "a", url="other.mp4")["lines"]["drawn"]["in"] >= before
+        os.kill(process_of(server, "a"), signal.SIGKILL)
+        wait_for(lambda: server.sources()["a"]["state"] == "reconnecting")
+        patch(server, "c", params={"model": "b", "note": "while down"})
+        assert note_of(next_record(server, "c")) == "while down"
+        assert note_of(next_record(server, "a")) == "first"
+        wait_for(lambda: drawn_crossings(server, "a") > before, pause=0.05)
+    written = [record for path in sorted(out.glob("a.*Z.jsonl")) for record in records(path)]
+    events = [event for record in written for event in record["events"]]
+    counts = [e["count"] for e in events if e["type"] == "cross" and e["name"] == "drawn"]
+    assert counts == list(range(1, len(counts) + 1))
+
+    stored = out / ".videoinfer/sources.json"
+    content = json.loads(stored.read_text())
+    content["sources"].append({"url": "gone.mp4", "name": "held", "params": {"model": "a"}})
+    stored.write_text(json.dumps(content))
+    never = {"videoinfer.server.service._WATCH_SECONDS": 3600}
+    with Server(tmp_path, *flags, constants=never) as server:
+        sources = server.sources()
+        assert sources["a"]["url"].endswith("other.mp4") and sources["held"]["state"] == "held"
+        assert sources["a"]["drawings"] == sources["c"]["drawings"] == [LINE]
+        assert sources["a"]["lines"]["drawn"]["in"] >= len(counts)
+        patch(server, "held", 403, drawings=[LINE])
+        patch(server, "held", url="gate.mp4")
+        server.wait_for_frames("held")
+
+        stored.unlink()
+        stored.mkdir()
+        patch(server, "a", 507, url="gate.mp4", params={"model": "a"}, drawings=[])
+        after = server.sources()["a"]
+        assert all(after[key] == sources["a"][key] for key in ("url", "params", "drawings"))
+        assert note_of(next_record(server, "a")) == "first"
