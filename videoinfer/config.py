@@ -9,6 +9,7 @@ from typing import Any, Self, get_args
 
 from .errors import SettingsError
 from .frames import UntaggedMatrix
+from .util.timezones import zone_named
 from .util.units import parse_duration, parse_size
 
 MIN_RATE, MAX_RATE = 1e-6, 1000
@@ -97,6 +98,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         Sampling.of(self.fps, self.keyframes)
+        zone_named(self.timezone)
         if self.rate is not None:
             object.__setattr__(self, "rate", _checked_rate("rate", self.rate))
         if (matrix := self.untagged_matrix) not in (None, *get_args(UntaggedMatrix)):

@@ -62,6 +62,32 @@ class VideoStats(Stats, kw_only=True):
     pixelated: bool | None = None
 
 
+class Discontinuity(msgspec.Struct, frozen=True, kw_only=True):
+    """A gap or an overlap before a joined file.
+
+    Attributes:
+        time: At which the video before it ends.
+        seconds: None for a gap of unknown length.
+    """
+
+    file: str
+    time: float
+    seconds: float | None
+
+
+class JoinStats(msgspec.Struct, frozen=True, kw_only=True):
+    """Of the joined files that have been reached. The lists have only the first few."""
+
+    files: int = 0
+    unreadable: int = 0
+    gap_count: int = 0
+    gap_seconds: float = 0.0
+    overlap_count: int = 0
+    overlap_seconds: float = 0.0
+    gaps: list[Discontinuity] = []
+    overlaps: list[Discontinuity] = []
+
+
 class SourceStats(Stats, kw_only=True):
     """What became of a source. Once it has ended, `frames` is the sum of the `OUTCOMES`.
 
@@ -101,6 +127,7 @@ class SourceStats(Stats, kw_only=True):
     resumed_from: int = 0
     decoders: int = 0
     sequential_reason: str | None = None
+    joined: JoinStats | None = None
 
     url: str | None = None
     state: str | None = None
@@ -113,6 +140,7 @@ class SourceStats(Stats, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         absent = self.LIVE_FIELDS if self.state is None else self.FILE_FIELDS
+        absent += ("joined",) * (self.joined is None)
         fields = msgspec.to_builtins(self).items()
         return {
             name: value for name, value in fields if name not in absent and value not in ([], {})
