@@ -12,7 +12,7 @@ import videoinfer as vi
 from tests.support.cameras import Camera, MediaMtx
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, summary
-from tests.support.serving import Server, need_server
+from tests.support.serving import TOKEN, Server, need_server
 from tests.support.waiting import wait_for
 from tests.system.test_workers import workers_here
 
@@ -204,3 +204,38 @@ def test_an_empty_scene_does_not_save_a_rule_that_fails_on_every_object(flags, t
         (tmp_path / "graph.lua").write_text(SCRIPT % broken)
         wait_for(lambda: server.metrics()["graph_reload_failed",], pause=0.1)
         assert server.metrics()["graph_revision",] == 2 and "lable" in server.log
+
+
+def test_past_events_and_their_crops_outlast_a_kill_and_a_removal(flags, tmp_path, out):
+    def crossings():
+        return server.http.get("/events?type=cross").raise_for_status().json()["events"]
+
+    (tmp_path / "graph.lua").write_text(SCRIPT % "stream:crops()")
+    flags += "--files", tmp_path / "files"
+    with Server(tmp_path, *flags, "--workers", 1) as server:
+        play(server, "gate/north")
+        [event] = wait_for(crossings, pause=0.05)
+        server.clear()
+        server.stop(signal.SIGKILL)
+    with Server(tmp_path, *flags, token=TOKEN) as server:
+        assert wait_for(crossings) == [event] and event["source"] == "gate/north"
+        crop = server.http.get(f"/files/{event['crop']}")
+        assert crop.content == (out / event["crop"]).read_bytes()
+        assert crop.headers["x-content-type-options"] == "nosniff"
+        for path in ("/events", f"/files/{event['crop']}"):
+            assert server.http.get(path, headers={"authorization": "Bearer no"}).status_code == 401
+        # Unlike httpx, this leaves the dots in the path.
+        climb = f"GET /files/../out/{event['crop']}", f"Authorization: Bearer {TOKEN}"
+        with server.connect(*climb) as connection:
+            assert b" 404 " in connection.recv(20)
+
+
+def test_a_server_with_no_folder_gives_its_recent_events(flags, tmp_path):
+    with Server(tmp_path, *flags[:2], *flags[4:], "--files", tmp_path / "files") as server:
+        play(server)
+        first = server.http.get("/events?limit=2").json()
+        rest = server.http.get("/events", params={"cursor": first["next"]}).json()
+        events = first["events"] + rest["events"]
+        assert [event["type"] for event in events] == ["leave", "cross", "enter"]
+        assert server.http.get("/events?type=cross").json() == {"events": events[1:2], "next": None}
+        assert server.http.get("/files/a.crops/20260101T000000Z-0-0.jpg").status_code == 404

@@ -11,9 +11,12 @@ from ..errors import VideoInferError, call_all
 from ..jobs.head_start import HeadStart
 from ..jobs.pipeline import parquet_sink
 from ..sinks.base import Sink
+from ..sinks.disk_space import DiskState
+from ..sinks.live_files import LiveFiles
 from ..sources.spec import Pace, SourceSpec
 from ..util.threads import executor, start_thread
 from .graph_version import GraphVersion
+from .past_events import PastEvents
 from .processes import ShardProcesses
 from .reloading import GraphFiles, Reloader
 from .shard_group import ShardGroup
@@ -32,6 +35,8 @@ class Service:
 
     Attributes:
         changes: The one thread that adds sources and reloads the graph, which may load models.
+        queries: The thread that finds past events, as `reads` are those that read files.
+        disk: As of a moment ago. It knows nothing without a folder.
     """
 
     def __init__(
@@ -47,7 +52,8 @@ class Service:
         pace: Pace,
     ) -> None:
         self.sse = SseHub()
-        self._folder = folder = state_dir.folder if state_dir else None
+        self.config = config
+        self.folder = folder = state_dir.folder if state_dir else None
         self._given = given
         stored = state_dir.stored if state_dir else []
         self.processes = processes = ShardProcesses(
@@ -63,13 +69,16 @@ class Service:
         self.registry = SourceRegistry(self.shards, state_dir, files, pace)
         self.reloader = Reloader(self.shards, graph_files)
         self.changes = executor("changes", 1)
+        self.queries, self.reads = executor("queries", 1), executor("reads", 2)
+        self.past_events = PastEvents(LiveFiles(folder)) if folder else None
+        self.disk = DiskState()
         self._wants_tables = config.parquet
         self._tables: list[Sink] = []
         self._closing = threading.Event()
         self._watcher: threading.Thread | None = None
 
     def start(self) -> None:
-        folder, untabled = self._folder, list[Path]()
+        folder, untabled = self.folder, list[Path]()
         if folder and self._wants_tables:
             self._tables = [parquet_sink(folder, self.stop, lambda: self.processes.is_stopped)]
             # A crash, or a stop in haste, leaves the last files of a run without their tables.
@@ -88,7 +97,13 @@ class Service:
             folder.remove(folder.summary_path)
             for path in untabled:
                 folder.announce(path)
+        if self.past_events:
+            self.past_events.start()
         self._watcher = start_thread("watch", self._watch)
+
+    @property
+    def disk_warning(self) -> str | None:
+        return self.disk.warning
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
@@ -119,8 +134,8 @@ class Service:
         call_all([self.processes.wait, self.sse.close, *tables, self._write_summary], [])
 
     def _write_summary(self) -> None:
-        if self._folder:
-            self._folder.write_summary(self.shards.summary())
+        if self.folder:
+            self.folder.write_summary(self.shards.summary())
 
     def stop(self, failure: Exception | None = None) -> None:
         """Make `finish` return or raise after the write in hand. Safe in a signal handler."""
@@ -134,4 +149,7 @@ class Service:
                 sink.close()
         if self._watcher:
             self._watcher.join()
-        self.changes.shutdown(cancel_futures=True)
+        for pool in (self.changes, self.queries, self.reads):
+            pool.shutdown(cancel_futures=True)
+        if self.past_events:
+            self.past_events.close()

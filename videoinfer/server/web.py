@@ -13,6 +13,7 @@ from ..util.threads import start_thread
 from .api import graph_routes, source_routes, status_routes
 from .dashboard import dashboard_routes
 from .errors import HttpError
+from .evidence import evidence_routes
 from .http import AuthMiddleware, Pools, error_response
 from .service import Service
 
@@ -31,7 +32,7 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    for routes in (source_routes, graph_routes, status_routes, dashboard_routes):
+    for routes in (source_routes, graph_routes, status_routes, evidence_routes, dashboard_routes):
         app.include_router(routes(service, pools))
 
     async def refuse(_: Request, error: Exception) -> Response:

@@ -16,6 +16,7 @@ from ..models.preprocess import whole_pixels
 from ..overlay.regions import pixelate
 from ..sources.names import CROPS_ENDING, utc_stamp
 from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
+from .disk_space import DiskSpace
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class CropSink(SourceSink[CropsOptions]):
         try:
             for frame in batch.pictures if self.options else ():
                 if frame.index in batch.extras:
-                    self._save(batch, frame, self.options[0])
+                    self._save(source, batch, frame, self.options[0])
         except OutputError as error:
             # As with a video, a camera goes on.
             if not source.is_live:
@@ -63,9 +64,13 @@ class CropSink(SourceSink[CropsOptions]):
                 self._has_warned = True
                 log.warning("%s: %s", source.name, error)
 
-    def _save(self, batch: ResultBatch, frame: SinkFrame, options: CropsOptions) -> None:
+    def _save(
+        self, source: SinkSource, batch: ResultBatch, frame: SinkFrame, options: CropsOptions
+    ) -> None:
         index, tracks, folder = frame.index, batch.objects.tracker_id, self.context.config.out
         if index is None or tracks is None or not folder:
+            return
+        if source.is_live and not self.context.service(DiskSpace).has_room(folder, "crops"):
             return
         start = batch.ends[index - 1] if index else 0
         present, saved = tracks[start : batch.ends[index]].tolist(), dict[int, str]()
@@ -77,7 +82,7 @@ class CropSink(SourceSink[CropsOptions]):
             if track not in saved and track >= 0 and track in present:
                 box = batch.objects.xyxy[[start + present.index(track)]].astype(float)
                 region = whole_pixels(box, frame.picture.format, options.pad)
-                saved[track] = name = _name(batch.source, frame, track)
+                saved[track] = name = _name(source, frame, track)
                 rgb = self.context.converter.rgb(frame.picture, "results", region)
                 window = region[0] / ([batch.width, batch.height] * 2)
                 pixelate(rgb, frame.regions.boxes(labels) if labels else [], tuple(window))
@@ -86,10 +91,10 @@ class CropSink(SourceSink[CropsOptions]):
                 event["crop"] = saved[track]
 
 
-def _name(source: str, frame: SinkFrame, track: int) -> str:
-    # A camera's frames count from 0 again in every run.
-    stamp = "" if frame.wall_time is None else f"{utc_stamp(frame.wall_time)}-"
-    return f"{source}{CROPS_ENDING}/{stamp}{frame.number}-{track}.jpg"
+def _name(source: SinkSource, frame: SinkFrame, track: int) -> str:
+    # A camera's frames count from 0 again in every run. Retention knows its crops by the stamp.
+    stamp = f"{utc_stamp(frame.wall_time)}-" if source.is_live and frame.wall_time else ""
+    return f"{source.name}{CROPS_ENDING}/{stamp}{frame.number}-{track}.jpg"
 
 
 def _write(rgb: NDArray[np.uint8], path: Path) -> None:

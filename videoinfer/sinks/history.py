@@ -2,14 +2,17 @@
 
 Note [Replaying results]: a history is stored only now and then, with the length that its source's
 file of results had. After a crash, what that file has gained is added to it. So totals agree with
-the records on the disk, and no event costs a write of its own.
+the records on the disk, and no event costs a write of its own. Retention calls `keep_totals` before
+it deletes records, which adds any that the history still depends on.
 """
 
 import hashlib
 import logging
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -128,12 +131,12 @@ class _Stored(msgspec.Struct):
     is_final: bool
 
 
-def _folder_of(folder: OutputDir) -> Path:
+def history_folder(folder: OutputDir) -> Path:
     return folder.path / STATE_FOLDER / "cameras"
 
 
 def _path(folder: OutputDir, name: str) -> Path:
-    return _folder_of(folder) / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
+    return history_folder(folder) / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
 
 
 def store_history(
@@ -150,8 +153,42 @@ def store_history(
 
 def load_history(folder: OutputDir, name: str) -> CameraHistory:
     """For a source that is about to start. Raises OutputError."""
-    if stored := read_versioned(_path(folder, name), _Stored, HISTORY_FORMAT):
-        return _up_to_date(folder, stored)
+    stored = _read(folder, name)
+    while True:
+        history = _up_to_date(folder, stored) if stored else _from_records(folder, name)
+        # Retention may have stored it meanwhile, and deleted records that were yet to be read.
+        before, stored = stored, _read(folder, name)
+        if stored == before or not (stored and stored.is_final):
+            return history
+
+
+def keep_totals(folder: OutputDir, name: str, records: str) -> None:
+    """Make a history independent of a file of records that nobody writes. Raises OutputError."""
+    stored = _read(folder, name)
+    if not stored or (stored.file == records and not stored.is_final):
+        history = load_history(folder, name)
+        # Or the source has started meanwhile, and has stored a later one.
+        if _read(folder, name) == stored:
+            store_history(folder, name, history, None, 0, True)
+
+
+def has_history(folder: OutputDir, name: str) -> bool:
+    return os.path.lexists(_path(folder, name))
+
+
+def latest_records(history_path: Path) -> tuple[str, str | None] | None:
+    """Whose history that is, and the file of records that it last wrote. None if it is damaged."""
+    with suppress(OutputError):
+        if stored := read_versioned(history_path, _Stored, HISTORY_FORMAT):
+            return stored.name, stored.file
+    return None
+
+
+def _read(folder: OutputDir, name: str) -> _Stored | None:
+    return read_versioned(_path(folder, name), _Stored, HISTORY_FORMAT)
+
+
+def _from_records(folder: OutputDir, name: str) -> CameraHistory:
     history, replayed, unread_bytes = CameraHistory(), list[Path](), 0
     room = _MAX_REPLAY_BYTES
     for path in reversed(folder.recordings(name)):
@@ -173,7 +210,7 @@ def with_absent_cameras(folder: OutputDir, summary: RunSummary) -> RunSummary:
     """A summary that also covers the live sources of earlier runs."""
     reports = dict(summary.sources)
     present = {_path(folder, name) for name in reports}
-    for path in sorted(set(_folder_of(folder).glob("*.json")) - present):
+    for path in sorted(set(history_folder(folder).glob("*.json")) - present):
         # One that is damaged is an error when its source is started.
         with suppress(OutputError):
             if stored := read_versioned(path, _Stored, HISTORY_FORMAT):
@@ -182,7 +219,7 @@ def with_absent_cameras(folder: OutputDir, summary: RunSummary) -> RunSummary:
 
 
 def history_files(folder: OutputDir) -> list[Path]:
-    return sorted(_folder_of(folder).glob("*.json"))
+    return sorted(history_folder(folder).glob("*.json"))
 
 
 def read_history(folder: OutputDir, path: Path) -> tuple[str, CameraHistory, bool] | None:
@@ -192,7 +229,7 @@ def read_history(folder: OutputDir, path: Path) -> tuple[str, CameraHistory, boo
 
 
 def _up_to_date(folder: OutputDir, stored: _Stored) -> CameraHistory:
-    history = stored.history
+    history = deepcopy(stored.history)
     if not stored.is_final:
         if stored.file:
             _replay(history, folder.path / stored.file, stored.size)

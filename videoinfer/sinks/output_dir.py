@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -17,9 +17,11 @@ from ..stats import RunSummary
 from ..util.cache import write_atomically
 
 STATE_FOLDER = ".videoinfer"
+CLIPS_ENDING = ".clips"
 Content = TypeVar("Content")
-# A live source of the same name has crops in the same folder, with a time before this.
+# A live source of the same name has the same folders, with a time before these.
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")
+_FILE_CLIP = re.compile(r"\d+(-\d+)*\.mp4")
 
 
 class Versioned(msgspec.Struct):
@@ -58,12 +60,14 @@ class OutputDir:
 
     Attributes:
         on_finished: Is told, on any thread, of each JSON Lines file that will get no more lines.
+        file_sources: The names in its ledger, whose results are never a live source's.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary_path = path / "summary.json"
         self.on_finished: Callable[[Path], None] | None = None
+        self.file_sources: Collection[str] = ()
 
     def finished_path(self, source_name: str) -> Path:
         return self.path / f"{source_name}.jsonl"
@@ -121,12 +125,15 @@ class OutputDir:
         """All that a job can have made of a file."""
         finished, video = self.finished_path(source_name), self.video_path(source_name)
         unfinished = self.unfinished_path(source_name), unfinished_path(video)
-        crops = self.path / f"{source_name}{CROPS_ENDING}"
-        own = [path for path in crops.glob("*.jpg") if _FILE_CROP.fullmatch(path.name)]
-        for path in (finished, video, *unfinished, table_path(finished), *own):
+        for path in (finished, video, *unfinished, table_path(finished)):
             self.remove(path)
-        with suppress(OSError):
-            crops.rmdir()
+        for ending, pattern in ((CROPS_ENDING, _FILE_CROP), (CLIPS_ENDING, _FILE_CLIP)):
+            folder = self.path / f"{source_name}{ending}"
+            for path in list(folder.glob("*")):
+                if pattern.fullmatch(path.name):
+                    self.remove(path)
+            with suppress(OSError):
+                folder.rmdir()
 
     def write_summary(self, summary: RunSummary) -> None:
         content = msgspec.json.format(msgspec.json.encode(summary.to_dict())) + b"\n"
