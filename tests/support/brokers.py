@@ -1,11 +1,11 @@
-"""Real brokers on loopback, and subscribers that collect what reaches them.
+"""Real brokers and a webhook's receiver on loopback, and subscribers that collect what arrives.
 
     with Mosquitto(tmp_path) as broker, broker.subscribe() as subscriber:   # or KafkaCluster()
         ...publish to broker.url()...
         subscriber.wait_for(40)
         subscriber.records()
 
-Both can `stop` and `start` again at the same address, and their subscribers miss nothing over it.
+All can `stop` and `start` again at the same address, and their subscribers miss nothing over it.
 """
 
 import ctypes
@@ -15,10 +15,13 @@ import logging
 import os
 import shutil
 import signal
+import socket
+import ssl
 import subprocess
 import threading
 import uuid
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -152,6 +155,71 @@ class _MqttSubscriber(_Subscriber):
     def __exit__(self, *exception):
         self._client.disconnect()
         self._client.loop_stop()
+
+
+class Receiver(_Subscriber):
+    """An HTTP server that is its own subscriber. A message's `topic` is its path and query.
+
+    Attributes:
+        answer: Gives a request's status and headers. Only what it accepts is in `messages`.
+        requests: The path and headers of each, accepted or not.
+    """
+
+    def __init__(self, certificate=None):
+        super().__init__()
+        self.port, self.requests, self.answer = free_port(), [], lambda request: (204, {})
+        self._certificate, self._server, self._connections = certificate, None, []
+
+    def url(self, path="hook"):
+        return f"http{'s' * bool(self._certificate)}://127.0.0.1:{self.port}/{path}"
+
+    def start(self):
+        receiver = self
+
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+
+            def handle(self):
+                receiver._connections.append(self.connection)
+                with suppress(OSError):
+                    super().handle()
+
+            def do_POST(self):
+                self.body = self.rfile.read(int(self.headers["content-length"]))
+                receiver.requests.append((self.path, self.headers))
+                status, headers = receiver.answer(self)
+                if 200 <= status < 300:
+                    receiver.messages.append(Received(self.path, self.body))
+                self.send_response(status)
+                for name, value in ({"content-length": 0} | headers).items():
+                    self.send_header(name, value)
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        self._server = server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        if self._certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*self._certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+
+    def stop(self):
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+            self._server = None
+        while self._connections:
+            with suppress(OSError):
+                self._connections.pop().shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
 
 
 def _quiet():

@@ -1,6 +1,7 @@
 """Publishers against Mosquitto and librdkafka's mock cluster, both on loopback."""
 
 import gc
+import json
 import socket
 import sys
 import threading
@@ -20,7 +21,7 @@ from tests.support.records import answers, make_records
 from tests.support.waiting import free_port, wait_for
 from videoinfer import SettingsError
 from videoinfer.sinks.jsonl import encode_lines
-from videoinfer.sinks.publishing import Publishers, publisher, transport
+from videoinfer.sinks.publishing import Publishers, outbox, publisher, transport
 from videoinfer.sinks.publishing.options import SCHEMES, Scheme, publish_options
 
 pytestmark = pytest.mark.timeout(90)
@@ -116,7 +117,7 @@ def test_only_events_in_dlstreamers_format(broker, publishers):
 def test_a_file_job_waits_over_a_restart_and_loses_nothing(
     broker, publishers, pool, caplog, capfd, monkeypatch
 ):
-    monkeypatch.setattr(transport, "_WARN_AFTER_SECONDS", 0.3)
+    monkeypatch.setattr(outbox, "_WARN_AFTER_SECONDS", 0.3)
     with broker.subscribe() as subscriber:
         files, stopped = connect(publishers, broker.url(), queue=50), threading.Event()
 
@@ -244,8 +245,8 @@ def test_cameras_never_push_out_a_files_records(publishers):
     send(shared, range(4), wait=True)
     send(shared, range(100), wait=False, source="camera")
     assert counts(shared) == (0, 96, 0, 8)
-    held = [(m.batch.source, m.number) for m in shared.outbox.take(8)]
-    assert held == [("gate", n) for n in range(4)] + [("camera", n) for n in range(100, 104)]
+    held = [json.loads(m.batch.payload(0)) for m in shared.outbox.take(8)]
+    assert [record["frame"] for record in held] == [*range(4), *range(96, 100)]
 
 
 def test_a_reload_closes_what_is_no_longer_used(broker, publishers, monkeypatch):

@@ -1,5 +1,6 @@
-"""Sending records to MQTT and Kafka brokers. See docs/reference/publishing.md."""
+"""Sending records to brokers and webhooks. See docs/reference/publishing.md."""
 
-from .publisher import Publisher, Publishers
+from .pool import Publishers
+from .publisher import Publisher
 
 __all__ = ["Publisher", "Publishers"]

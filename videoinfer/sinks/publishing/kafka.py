@@ -7,8 +7,11 @@ from typing import Any
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from .messages import Message
 from .options import PublishOptions, kafka_topic
-from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Message, Transport
+from .outbox import POLL_SECONDS
+from .status import BrokerRefused, LoginRefused
+from .transport import Transport
 
 _STATISTICS_MILLISECONDS = 250
 # The producer has ended, and the next one sends the message again.

@@ -17,8 +17,11 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
+from .messages import Message
 from .options import mqtt_topic
-from .transport import POLL_SECONDS, BrokerRefused, LoginRefused, Message, Transport
+from .outbox import POLL_SECONDS
+from .status import BrokerRefused, LoginRefused
+from .transport import Transport
 
 _CONNECT_SECONDS = 10.0
 _KEEPALIVE_SECONDS = 10
