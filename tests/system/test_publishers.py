@@ -17,12 +17,13 @@ import pytest
 from tests.conftest import need
 from tests.fakes.old_mqtt import old_mqtt_before
 from tests.support.brokers import KafkaCluster, Mosquitto, make_certificate
+from tests.support.publishing import connect, counts, frames_of, said, send
 from tests.support.records import answers, make_records
 from tests.support.waiting import free_port, wait_for
 from videoinfer import SettingsError
 from videoinfer.sinks.jsonl import encode_lines
 from videoinfer.sinks.publishing import Publishers, outbox, publisher, transport
-from videoinfer.sinks.publishing.options import SCHEMES, Scheme, publish_options
+from videoinfer.sinks.publishing.options import SCHEMES, Scheme
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -46,31 +47,6 @@ def pool(publishers):
     with ThreadPoolExecutor() as threads:
         yield threads
         publishers.interrupt()
-
-
-def connect(publishers, url, **options):
-    return publishers.open(publish_options({"url": url, **options}, "test"))
-
-
-def send(to, frames, *, wait, source="gate", objects=2):
-    for frame in frames:
-        to.send(make_records(source, frame, objects=objects), wait=wait)
-
-
-def counts(of):
-    """Delivered, dropped, errors and queued, once they are seen to add up."""
-    stats = of.outbox.stats()
-    parts = stats.delivered, stats.dropped, stats.errors, stats.queued
-    assert sum(parts) == stats.sent
-    return parts
-
-
-def frames_of(subscriber, source="gate"):
-    return [record["frame"] for record in subscriber.records() if record["source"] == source]
-
-
-def said(caplog, words):
-    return sum(words in message for message in caplog.messages)
 
 
 def resources():

@@ -1,0 +1,224 @@
+"""Events that wait on disk. Each `Publishers` stands for a process that has the same folder."""
+
+import errno
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.brokers import KafkaCluster, Mosquitto, Receiver
+from tests.support.publishing import alert, connect, counts, frames_of, said, send
+from tests.support.records import make_records
+from tests.support.waiting import wait_for
+from videoinfer.sinks.publishing import Publishers, outbox, pool, publisher
+from videoinfer.sinks.publishing.messages import add_event_ids
+
+pytestmark = pytest.mark.timeout(90)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def start(out, monkeypatch):
+    def started(folder=out):
+        stack.callback((publishers := Publishers()).close, 0)
+        publishers.store_events_in(folder)
+        return publishers
+
+    monkeypatch.setattr(pool, "_SPOOL_SECONDS", 0.05)
+    monkeypatch.setattr(publisher, "_MAX_RETRY_SECONDS", 0.1)
+    with ExitStack() as stack:
+        yield started
+
+
+@pytest.fixture
+def away():
+    """A receiver that has yet to start."""
+    yield (receiver := Receiver())
+    receiver.stop()
+
+
+def stored_files(out):
+    return sorted(path for path in (out / ".videoinfer/outbox").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("kind", ["mqtt", "kafka"])
+def test_a_backlog_outlasts_a_restart_and_records_do_not(start, tmp_path, out, caplog, kind):
+    with (
+        Mosquitto(tmp_path) if kind == "mqtt" else KafkaCluster() as broker,
+        broker.subscribe() as subscriber,
+    ):
+        broker.stop()
+        old = connect(first := start(), broker.url(), queue=4)
+        for frame in range(0, 4000, 2):
+            alert(old, [frame])
+            send(old, [frame + 1], wait=False)
+        first.close(0)
+        assert counts(old) == (0, 2000, 0, 2000) and old.outbox.stats().stored == 2000
+        assert said(caplog, "2000 events wait in") == 1
+
+        new = connect(second := start(), broker.url())
+        send(new, [4000], wait=False)
+        alert(new, [4001])
+        send(new, [4002], wait=False)
+        broker.start()
+        assert second.flush(60) and counts(new) == (2003, 0, 0, 0)
+        subscriber.wait_for(2003)
+    assert frames_of(subscriber) == [*range(0, 4000, 2), 4000, 4001, 4002]
+    wait_for(lambda: not stored_files(out))
+
+
+def test_without_a_folder_records_never_push_out_an_event(start, away):
+    live = connect(publishers := start(None), away.url(), queue=4)
+    alert(live, range(2))
+    send(live, range(2, 50), wait=False)
+    alert(live, [50])
+    send(live, [51], wait=False)
+    away.start()
+    assert publishers.flush(30) and frames_of(away) == [0, 1, 50, 51]
+
+
+def test_a_camera_s_events_stay_in_order_as_it_moves_between_workers(start, away):
+    def answer(request):
+        return 204 if is_open or json.loads(request.body)["frame"] > 1 else 503, {}
+
+    workers = [start() for _ in range(3)]
+    hooks, is_open, away.answer = [connect(own, away.url()) for own in workers], False, answer
+    away.start()
+    for turn, worker in enumerate([0, 1, 2, 0]):
+        workers[worker].attach(hooks[worker], "gate")
+        alert(hooks[worker], [2 * turn, 2 * turn + 1])
+    # One of them dies, and another takes over what it had.
+    workers[2].close(0)
+    wait_for(lambda: hooks[0].outbox.stored + hooks[1].outbox.stored == 8)
+    wait_for(lambda: len(away.requests) > 4)
+    is_open = True
+    away.wait_for(8)
+    assert frames_of(away) == list(range(8))
+
+
+def test_a_refused_password_keeps_events_for_the_right_one(start, tmp_path, out):
+    with Mosquitto(tmp_path, login=("me", "hunter2")) as broker, broker.subscribe() as subscriber:
+        for frame, login in enumerate(["me:hunter3", "you:hunter2"]):
+            wrong = connect(publishers := start(), broker.url().replace("me:hunter2", login))
+            alert(wrong, [frame], wait=True)
+            # A file job goes on, and ends.
+            assert publishers.flush(30) and wrong.outbox.stats().errors == 0
+            publishers.close(30)
+        assert "hunter" not in "".join(path.read_text() for path in stored_files(out))
+        right = connect(publishers := start(), broker.url())
+        publishers.close(30)
+        subscriber.wait_for(2)
+    assert frames_of(subscriber) == [0, 1] and counts(right) == (2, 0, 0, 0)
+    assert not stored_files(out)
+
+
+def test_each_token_gets_its_own_events_back(start, away):
+    def hook(publishers, token):
+        return connect(publishers, away.url(f"hook?token={token}"))
+
+    first = start()
+    for name in "abc":
+        alert(hook(first, name), [0], source=name)
+    first.close(0)
+    workers = start(), start()
+    placed = {"b": (workers[0], "b"), "a": (workers[1], "a"), "c": (workers[1], "corrected")}
+    hooks = {name: hook(*place) for name, place in placed.items()}
+    for name in "acb":
+        placed[name][0].attach(hooks[name], name)
+    away.start()
+    away.wait_for(3)
+    found = {json.loads(m.payload)["source"]: m.topic.partition("=")[2] for m in away.messages}
+    assert found == {name: token for name, (_, token) in placed.items()}
+
+
+def test_a_retired_publisher_goes_on_until_its_events_are_delivered(start, away, monkeypatch):
+    monkeypatch.setattr(publisher, "_RETIRED_FLUSH_SECONDS", 0)
+    monkeypatch.setattr(publisher, "_QUIET_SECONDS", 0)
+    alert(old := connect(publishers := start(), away.url()), range(3))
+    publishers.retain([])
+    failures = old.outbox.stats().connection_failures
+    wait_for(lambda: old.outbox.stats().connection_failures > failures + 1)
+    away.start()
+    old.join(30)
+    assert old.is_idle and frames_of(away) == [0, 1, 2]
+
+
+def test_events_for_a_url_that_is_gone_are_kept_and_reported(start, away, out, caplog):
+    alert(connect(first := start(), away.url("old")), range(3))
+    first.close(0)
+    away.start()
+    connect(second := start(), away.url("new"))
+    second.close(30)
+    assert said(caplog, "until a graph publishes to http://") == 1
+    assert not away.requests and len(stored_files(out)) == 4
+
+
+def test_past_the_limit_a_camera_loses_its_oldest_and_a_file_nothing(
+    start, away, out, caplog, monkeypatch
+):
+    monkeypatch.setattr(outbox, "MAX_STORED_BYTES", 5 * 4096)
+    publishers = start()
+    live, files = (connect(publishers, away.url(path)) for path in ("live", "files"))
+    alert(live, range(20))
+    alert(files, range(20), wait=True, source="file")
+    assert counts(live) == (0, 15, 0, 5) and counts(files) == (0, 0, 0, 20)
+    assert len(stored_files(out)) == 2 * (5 + 1) and said(caplog, "oldest are deleted") == 2
+    away.start()
+    assert publishers.flush(30) and frames_of(away, "file") == list(range(20))
+    # One that was in flight at the time may have been spared.
+    assert frames_of(away)[1:] == list(range(16, 20))
+
+
+def test_a_full_disk_and_a_deleted_folder(start, away, out, caplog, monkeypatch):
+    def full(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    alert(hook := connect(publishers := start(), away.url()), [0])
+    shutil.rmtree(out)
+    wait_for(lambda: counts(hook)[2])
+    alert(hook, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        alert(hook, [2, 3])
+    alert(hook, [4])
+    assert said(caplog, "No space left on device. Events wait in memory") == 1
+    assert hook.outbox.stored == 2 and len(stored_files(out)) == 3
+    away.start()
+    assert publishers.flush(30) and frames_of(away) == [1, 2, 3, 4]
+
+
+def test_format_1_is_read_with_its_damage_and_a_later_one_is_left(start, away, out):
+    """The names and contents here are those of the first release, and must go on working."""
+    folder = out / ".videoinfer/outbox/DESTINATION"
+    for owner, version in ("00aa", 1), ("00bb", 2):
+        (folder / owner).mkdir(parents=True)
+        (folder / f"{owner}.json").write_text(f'{{"format":{version},"sender":"","publisher":""}}')
+        contents = '{"source":"gate","frame":9}', '{"sour', "", '{"source":"gate","frame":12}'
+        for stamp, content in enumerate(contents, 9):
+            (folder / owner / f"{stamp}-c974e17b8e73").write_text(content)
+    pinned = publisher.PublishOptions(scheme="mqtt", brokers=(("host", 1883),), topic="a/b")
+    assert pinned.destination == "e48c2378281d"
+    away.start()
+    hook = connect(publishers := start(), away.url())
+    folder.rename(hook.spool.path)
+    publishers.close(30)
+    assert frames_of(away) == [9, 12] and counts(hook) == (2, 0, 1, 0)
+    assert len(stored_files(out)) == 5
+
+
+def test_an_id_tells_a_repeat_and_nothing_else(start, tmp_path):
+    def ids(run, source="gate", frame=0, speed=1.0):
+        events = [{"type": "cross", "track_id": track, "speed_kmh": speed} for track in (1, 1, 2)]
+        add_event_ids(make_records(source, frame, extras={0: {"events": events}}), run)
+        return [event["event_id"] for event in events]
+
+    run, other = start().run_id(), start(tmp_path / "other").run_id()
+    assert ids(run) == ids(start().run_id(), speed=1.1)
+    assert len({*ids(run), *ids(other), *ids(run, "door"), *ids(run, frame=1)}) == 12
