@@ -10,7 +10,7 @@ import io
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from multiprocessing.connection import Connection
@@ -31,7 +31,7 @@ MP4_OPTIONS = dict.fromkeys(["video_track_timescale", "movie_timescale"], str(TI
 MAX_GAP_SECONDS = 6 * 3600
 _TICK = Fraction(1, TICKS_PER_SECOND)
 _RAW_FORMATS = {"h264": "h264", "hevc": "hevc", "av1": "obu"}
-_AV1_DELIMITER = b"\x12\x00"
+AV1_DELIMITER = b"\x12\x00"
 # The first bytes of a VPS, an SPS and a PPS.
 _HEVC_HEADERS = (b"\x40", b"\x42", b"\x44")
 
@@ -57,7 +57,8 @@ class Muxer:
     """Writes one video stream to a container. The first packet describes it, and is a keyframe.
 
     `target` is a URL or an open file. It is never a path, which FFmpeg might take for a URL.
-    `audio` has a template for each audio stream.
+    `audio` has a template for each audio stream. `adjust` may change the video stream before it
+    is written.
     """
 
     def __init__(
@@ -67,8 +68,9 @@ class Muxer:
         options: dict[str, str],
         codec: str,
         audio: Sequence[av.AudioStream] = (),
+        adjust: Callable[[Stream], None] = lambda stream: None,
     ) -> None:
-        self._audio = list(audio)
+        self._audio, self._adjust = list(audio), adjust
         self._output = av.open(target, "w", container, container_options=options)
         self._codec, self._is_hvc1 = codec, (container, codec) == ("mp4", "hevc")
         self._hevc_headers: bytes | None = None
@@ -101,13 +103,14 @@ class Muxer:
     def _describe(self, keyframe: bytes) -> Stream:
         """Headers, size and colour tags are read from the bitstream, so the two always agree."""
         if self._codec == "av1":
-            keyframe = _AV1_DELIMITER + keyframe.removeprefix(_AV1_DELIMITER)
+            keyframe = AV1_DELIMITER + keyframe.removeprefix(AV1_DELIMITER)
         with av.open(io.BytesIO(keyframe), "r", _RAW_FORMATS[self._codec]) as sample:
             stream = self._output.add_stream_from_template(sample.streams.video[0], opaque=True)
         stream.time_base = _TICK
         if self._is_hvc1:
             # Apple's players refuse FFmpeg's default, hev1.
             stream.codec_context.codec_tag = "hvc1"
+        self._adjust(stream)
         return stream
 
     def _announce_headers(self, packet: Packet, keyframe: bytes) -> None:

@@ -1,0 +1,234 @@
+"""Hands on a source's own packets, each with its time among the frames, for clips.
+
+Note [Times of packets]: a frame's time is settled only after decoding, where broken timestamps are
+repaired. So a packet waits until its frame, or a later packet's, has come out of the decoder. The
+packets before that one have given no frame yet, since they are shown later or were dropped. They
+are placed by how far their timestamps are from that of a frame with a known time. So a frame can be
+written to a clip as soon as it has been analysed, and a packet that a camera drops is in its clips.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...frames import PictureFormat
+from .nal import (
+    H264_PPS,
+    H264_SPS,
+    HEVC_PPS,
+    HEVC_SPS,
+    HEVC_VPS,
+    first_units,
+    length_size,
+    parse_extradata,
+)
+from .session import StreamInfo
+
+# By the codecs that are copied: the shift and mask of a unit's type, and those of parameter sets.
+_PARAMETER_SETS = {
+    "h264": (0, 31, (H264_SPS, H264_PPS)),
+    "hevc": (1, 63, (HEVC_VPS, HEVC_SPS, HEVC_PPS)),
+    "av1": (0, 0, ()),
+}
+# A timestamp that is further from its neighbour's is not believed.
+_MAX_STEP_SECONDS = 60.0
+# No codec reorders over more packets.
+_REORDER_PACKETS = 32
+# One frame with another time than its packet was given may be damage.
+_MAX_MISTIMED = 3
+
+
+class ClipTrack(msgspec.Struct, frozen=True):
+    """What a player must know of the packets from a keyframe on. It is stored in checkpoints.
+
+    Attributes:
+        parameter_sets: Those in force, unless the keyframe carries them.
+        length_bytes: See `length_size`.
+        reorder_frames: By how many places a frame may be shown ahead of its packet.
+        rotation: In degrees counter-clockwise.
+    """
+
+    codec: str
+    frame_seconds: float
+    parameter_sets: tuple[bytes, ...] = ()
+    length_bytes: int = 0
+    reorder_frames: int = 0
+    rotation: int = 0
+    pixel_aspect: float = 1.0
+
+
+class ClipPacket(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A packet, with its frame's time in the source. Only a keyframe has a `track`."""
+
+    data: bytes
+    seconds: float
+    number: int = 0
+    track: ClipTrack | None = None
+
+
+@dataclass(slots=True, eq=False)
+class TappedStream:
+    """The packets of one file or connection that are in its decoder.
+
+    Attributes:
+        is_ordered: Its timestamps say when frames are shown, and not when they are decoded.
+        waiting: Each packet with its number and timestamp.
+        anchor: The timestamp and time of the latest frame.
+        placed: By number, the times that were given to packets ahead of their frames.
+    """
+
+    info: StreamInfo
+    is_ordered: bool
+    waiting: deque[tuple[int, int | None, Any]]
+    anchor: tuple[int, float] | None = None
+    placed: dict[int, float] = field(default_factory=dict)
+    next_in: int = 0
+    next_out: int | None = None
+    mistimed: int = 0
+    format: PictureFormat | None = None
+    geometry: tuple[int, float] | None = None
+    extradata: bytes | None = None
+    parameter_sets: tuple[bytes, ...] = ()
+
+    def put(self, number: int, timestamp: int | None, packet: Any) -> None:
+        """Each packet in turn. A reader that starts over may give them again."""
+        if number >= self.next_in:
+            # A live source does not count the packets that an edit list hides.
+            self.next_in = number + (not packet.is_discard)
+            self.waiting.append((number, timestamp, packet))
+
+
+class PacketTap:
+    """Collects one source's packets as it is decoded. Any thread may `take` them meanwhile.
+
+    What it gives can be decoded: after any loss it goes on at a keyframe.
+
+    Args:
+        max_packets: How many may wait for their times, and as many to be taken.
+
+    Attributes:
+        can_copy: False while the video is of a kind that an MP4 or a browser would not show right.
+    """
+
+    def __init__(self, max_packets: int) -> None:
+        self.can_copy = True
+        self._max_packets = max_packets
+        self._ready = deque[ClipPacket]()
+        self._decoded: tuple[TappedStream, int, int | None] | None = None
+        self._seconds = 0.0
+
+    def stream(self, info: StreamInfo, *, is_ordered: bool = True) -> TappedStream:
+        return TappedStream(info, is_ordered, deque(maxlen=self._max_packets))
+
+    def decoded(
+        self, stream: TappedStream, number: int, timestamp: int | None, format: PictureFormat
+    ) -> None:
+        """That packet has given the next frame. `shown` follows, if the source has that frame."""
+        if format is not stream.format:
+            stream.format, stream.geometry = format, _geometry(stream, format)
+        self._decoded = stream, number, timestamp
+
+    def shown(self, seconds: float) -> None:
+        """The time of the frame that was last `decoded`. See Note [Times of packets]."""
+        if not self._decoded:
+            return
+        (stream, number, timestamp), self._decoded = self._decoded, None
+        if stream.placed:
+            self._check_placed(stream, number, seconds)
+        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
+        waiting, earlier = stream.waiting, stream.anchor
+        own = stream.anchor = earlier if timestamp is None else (timestamp, seconds)
+        while waiting and waiting[0][0] <= number:
+            other, its_timestamp, packet = waiting.popleft()
+            if other == number and not packet.is_discard:
+                self._release(stream, other, packet, seconds)
+                continue
+            # The clock may have been reset at a keyframe, but not amid reordered frames.
+            is_ahead = timestamp is not None and (its_timestamp or 0) - timestamp > 0
+            at = self._place(stream, its_timestamp, own if is_ahead else earlier or own, earlier)
+            if number - other <= _REORDER_PACKETS:
+                stream.placed[other] = at
+            self._release(stream, other, packet, at)
+
+    def end(self, stream: TappedStream) -> None:
+        """A live stream has broken off, so its last packets will give no frames."""
+        while stream.waiting and stream.anchor:
+            number, timestamp, packet = stream.waiting.popleft()
+            self._release(stream, number, packet, self._place(stream, timestamp, stream.anchor))
+
+    def take(self) -> list[ClipPacket]:
+        return [self._ready.popleft() for _ in range(len(self._ready))]
+
+    def _check_placed(self, stream: TappedStream, number: int, seconds: float) -> None:
+        """Careless muxers write decoding times, which shows only once frames are reordered."""
+        placed = stream.placed
+        if (at := placed.pop(number, None)) is not None and stream.mistimed < _MAX_MISTIMED:
+            is_right = abs(at - seconds) < stream.info.frame_seconds / 4
+            stream.mistimed = max(0, stream.mistimed + (-1 if is_right else 1))
+        while placed and (oldest := next(iter(placed))) < number - _REORDER_PACKETS:
+            del placed[oldest]
+
+    def _place(
+        self, stream: TappedStream, timestamp: int | None, *anchors: tuple[int, float] | None
+    ) -> float:
+        for anchor in anchors:
+            if anchor and timestamp is not None:
+                step = (timestamp - anchor[0]) * stream.info.tick_seconds
+                if abs(step) <= _MAX_STEP_SECONDS:
+                    return anchor[1] + step
+        return self._seconds + stream.info.frame_seconds / 2
+
+    def _release(self, stream: TappedStream, number: int, packet: Any, seconds: float) -> None:
+        follows = stream.next_out is not None and number <= stream.next_out
+        stream.next_out, self._seconds = None, seconds
+        if self.can_copy and len(self._ready) < self._max_packets:
+            track = _track(stream, packet) if packet.is_keyframe else None
+            if track or follows:
+                stream.next_out = number + 1
+                self._ready.append(ClipPacket(bytes(packet), seconds, number, track))
+
+
+def _geometry(stream: TappedStream, format: PictureFormat) -> tuple[int, float] | None:
+    """The rotation and pixel aspect, or None if a copy of the packets would not do."""
+    context, layout = stream.info.software, format.layout
+    codec, to_shown = context.codec.canonical_name, np.linalg.inv(format.to_stored[:2, :2])
+    is_plain = layout.chroma_shift == (1, 1) and (layout.sample_bytes == 1 or codec != "h264")
+    is_whole = format.window == (0, 0, *format.stored_size)
+    is_turned = np.linalg.det(to_shown) > 0 and not format.is_oblique
+    has_times = stream.is_ordered or not context.reorder_depth
+    if not (codec in _PARAMETER_SETS and is_plain and is_whole and is_turned and has_times):
+        return None
+    across, down = np.hypot(*to_shown).tolist()
+    return round(math.degrees(math.atan2(-to_shown[1, 0], to_shown[0, 0]))), across / down
+
+
+def _track(stream: TappedStream, keyframe: Any) -> ClipTrack:
+    context = stream.info.software
+    codec = context.codec.canonical_name
+    shift, mask, kinds = _PARAMETER_SETS[codec]
+    extradata = stream.extradata or context.extradata
+    if keyframe.has_sidedata("new_extradata"):
+        extradata = bytes(keyframe.get_sidedata("new_extradata"))
+    if kinds and extradata and extradata != stream.extradata:
+        stream.extradata = extradata
+        try:
+            stream.parameter_sets = tuple(parse_extradata(extradata, is_hevc=codec == "hevc")[1])
+        except IndexError:
+            stream.parameter_sets = ()
+    length_bytes = length_size(codec, extradata)
+    units = first_units(keyframe, length_bytes) if kinds else []
+    own = [unit for unit in units if unit[0] >> shift & mask in kinds]
+    # Those of the kinds that it brings are replaced.
+    brought = {unit[0] >> shift & mask for unit in own}
+    kept = [
+        unit for unit in stream.parameter_sets if unit and unit[0] >> shift & mask not in brought
+    ]
+    stream.parameter_sets = tuple(sorted(kept + own, key=lambda unit: unit[0] >> shift & mask))
+    lacking = () if brought == set(kinds) else stream.parameter_sets
+    assert stream.geometry
+    given = codec, stream.info.frame_seconds, lacking, length_bytes, context.reorder_depth
+    return ClipTrack(*given, *stream.geometry)
