@@ -86,18 +86,19 @@ def _started_job(flags: dict[str, Any]) -> "BaseJob":
     with closing(HeadStart()) as head_start:
         # A plugin may yet change the environment that the driver and the workers see.
         if not has_plugins and flags["ray"] is None:
-            head_start.begin(flags["device"], flags["engine"], flags["workers"], len(found.sources))
+            count = 1 if flags["join"] else len(found.sources)
+            head_start.begin(flags["device"], flags["engine"], flags["workers"], count)
 
         from ..config import RunConfig
         from ..jobs.process import allow_many_descriptors
         from ..jobs.run import make_job
+        from ..media.decode.file_facts import HEADER_READERS
+        from ..sources.joining import arrange
 
         config, make_graph = RunConfig.from_arguments(flags), partial(choices.chosen_graph, flags)
-        chosen = make_graph()
+        sources, chosen = arrange(found, config, HEADER_READERS), make_graph()
         allow_many_descriptors()
-        job = make_job(
-            found.sources, chosen, make_graph, config, head_start, has_plugins=has_plugins
-        )
+        job = make_job(sources, chosen, make_graph, config, head_start, has_plugins=has_plugins)
         job.passed_over = found.passed_over.summary()
         job.start()
     return job

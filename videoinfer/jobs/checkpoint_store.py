@@ -40,6 +40,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         labels: How many objects of each label were written.
         resume_point: Once it is finished, an earlier entry to go on from if the file grows.
         legacy: Its job was begun under format 1. See `ResumePlan.legacy`.
+        start_time: As in its `SourceSpec`.
         history: Of a live source, whose entry is only sent to workers and never stored.
     """
 
@@ -57,6 +58,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     resume_point: SourceEntry | None = None
     legacy: bool = False
     history: CameraHistory | None = None
+    start_time: float | None = None
 
     @property
     def start(self) -> tuple[Checkpoint, FileSignature] | CameraHistory | None:

@@ -73,7 +73,7 @@ def opening_decoders(sources: Sequence[SourceSpec], context: RuntimeContext) -> 
 def _first_files(sources: Sequence[SourceSpec], count: int) -> list[Path]:
     """Spread over the formats as the job will spread them. See Note [Runs of like files]."""
     queue = FormatQueue[Path]()
-    files = (Path(source.location) for source in sources if not source.is_live)
+    files = (source.first_file for source in sources if not source.is_live)
     # Opening a pipe would wait for ever.
     for path in filter(os.path.isfile, dict.fromkeys(islice(files, _MAX_SNIFFED))):
         queue.add(path, path)

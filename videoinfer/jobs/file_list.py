@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ..sinks.output_dir import OutputDir
 from ..sources.discovery import track_sources
+from ..sources.joined_signature import joined_change
 from ..sources.names import Names, name_key
-from ..sources.spec import OTHER_TIME, FurtherTrack, SourceSpec
+from ..sources.spec import GROWN, OTHER_TIME, FurtherTrack, SourceSpec
 from ..stats import SourceStats
 from .checkpoint_store import SourceEntry
 
-GROWN = "it has grown"
 # A smaller file cannot hold up the end of a job.
 _SMALL_SHARE = 1 / 200
 
@@ -63,14 +63,21 @@ def _may_inherit(source: SourceSpec, owner: SourceEntry, folder: OutputDir) -> b
     """Whether the name's owner has no use for it, or may be this file, moved or copied."""
     if not folder.has_results(owner.name):
         return True
-    if not os.path.isfile(source.location):
+    if not os.path.isfile(source.first_file):
         return False
-    is_alike = owner.stamp and change_of(owner, Path(source.location)) in (None, OTHER_TIME, GROWN)
+    is_alike = owner.stamp and change_of(owner, source) in (None, OTHER_TIME, GROWN)
     return bool(is_alike) or not os.path.lexists(owner.path)
 
 
-def change_of(entry: SourceEntry, path: Path) -> str | None:
+def change_of(entry: SourceEntry, source: SourceSpec) -> str | None:
     """How the file differs from the one that the entry was made for, if it does."""
+    path = Path(source.location)
+    if entry.stamp and bool(entry.stamp.parts) != bool(source.parts):
+        return "one is a file, and the other a joined folder"
+    if entry.stamp and source.start_time not in (None, entry.start_time):
+        return "it now begins at another time"
+    if source.parts:
+        return joined_change(entry.stamp, source) if entry.stamp else None
     with suppress(OSError):
         if path.is_file():
             if not entry.stamp:
@@ -123,7 +130,7 @@ class FurtherVideoTracks:
 def size_in_bytes(source: SourceSpec) -> int:
     """It stands for a file's length, without opening it. 0 for one that cannot be found."""
     try:
-        return 0 if source.is_live else os.path.getsize(source.location)  # noqa: PTH202
+        return 0 if source.is_live else source.first_file.stat().st_size * (len(source.parts) or 1)
     except (OSError, ValueError):
         return 0
 

@@ -19,6 +19,7 @@ from ..graph.ops.rule import Rule
 from ..graph.plan import CompiledGraph
 from ..sources.spec import Params
 from ..util.options import as_shown, not_default
+from ..util.timezones import DEFAULT_TIMEZONE
 
 # These change how fast results come, and the results by rounding at most.
 _SPEED_SETTINGS = (
@@ -36,6 +37,9 @@ class Fingerprints:
             "with_params": config.write_params,
             "sampling": sampling,
             "rate": config.rate,
+            "clock": config.clock,
+            "timezone": config.clock and config.timezone != DEFAULT_TIMEZONE and config.timezone,
+            "join": config.join,
         }
         self._settings = {key: value for key, value in settings.items() if value}
         self._graphs = WeakKeyDictionary[CompiledGraph, str]()

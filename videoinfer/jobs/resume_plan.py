@@ -14,10 +14,10 @@ from ..errors import OutputError
 from ..runtime.core import PLACEHOLDER_SOURCE
 from ..sinks.checkpoint import Checkpoint
 from ..sinks.output_dir import OutputDir, size_of
-from ..sources.spec import SourceSpec
+from ..sources.spec import GROWN, SourceSpec
 from ..stats import STOPPED, SourceStats
 from .checkpoint_store import CheckpointStore, SourceEntry
-from .file_list import GROWN, FurtherVideoTracks, change_of, keep_names, longest_first
+from .file_list import FurtherVideoTracks, change_of, keep_names, longest_first
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class ResumePlan:
         bare_graph = cache(lambda: graphs_of([PLACEHOLDER_SOURCE], False)[0] or _NEEDS_PARAMS)
         for source, graph in zip(self.sources, graphs_of(self.sources, True), strict=True):
             name, path = source.name, os.fsencode(source.location)
-            if overwrite and folder.has_results(name) and not os.path.isfile(source.location):
+            if overwrite and folder.has_results(name) and not os.path.isfile(source.first_file):
                 self._spare(name, "no such file; its earlier results are left as they are")
                 continue
             kept = None if overwrite else conflicts.progress(source, graph)
@@ -96,13 +96,14 @@ class ResumePlan:
                     f"they are; to make them again, delete {name}.jsonl* or use --overwrite",
                 )
                 continue
-            if not kept and (overwrite or name in earlier) and os.path.isfile(source.location):
+            if not kept and (overwrite or name in earlier) and os.path.isfile(source.first_file):
                 self._redone.append(name)
             elif kept and not kept.finished and earlier[name].finished:
                 self._grown.append(name)
             entry = kept or SourceEntry(name, path, graph, track=source.track)
             bare = bare_graph() if source.params else None
-            self.entries[name] = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
+            entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
+            self.entries[name] = replace(entry, start_time=source.start_time or entry.start_time)
             if kept:
                 self.label_counts[name].update(kept.labels)
             if not entry.finished:
@@ -194,7 +195,7 @@ class ResumePlan:
             self._folder.remove_results(source.name)
             path, bare = os.fsencode(source.location), self.entries[name].bare_graph
             entry = SourceEntry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
-            self.entries[source.name] = entry
+            self.entries[source.name] = replace(entry, start_time=source.start_time)
         self.sources += tracks
         return tracks
 
@@ -243,7 +244,7 @@ class _Conflicts:
             self.reasons.append(f"{path} exists, and there is no record of what made it")
         elif entry.graph != graph:
             self.other_graph(name)
-        elif (change := change_of(entry, Path(source.location))) and change != GROWN:
+        elif (change := change_of(entry, source)) and change != GROWN:
             self.changed[name] = change
         elif size < entry.size or (entry.finished and size != entry.size):
             self.reasons.append(f"{path} has been changed since it was written")

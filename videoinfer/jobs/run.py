@@ -11,6 +11,7 @@ from ..config import RunConfig
 from ..errors import SettingsError, SourceError
 from ..graph.builder import Graph, frames_graph, nodes_for, one_model_graph, with_outputs
 from ..graph.ops.output import options_for
+from ..media.decode.file_facts import HEADER_READERS
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
@@ -18,6 +19,7 @@ from ..runtime.core import open_configured_device
 from ..runtime.pipeline import Pipeline
 from ..sinks.video import VideoSink
 from ..sources.discovery import find_sources
+from ..sources.joining import arrange
 from ..sources.spec import Location, SourceSpec
 from ..stats import SourceStats
 from .cluster.job import DistributedJob, results_from
@@ -58,7 +60,7 @@ def run(
         video: A folder, in which each source gets an annotated video.
         pixelate: The labels that are covered in those videos.
         workers: Run in so many other processes, which are replaced if they die. Not with `images`.
-        **options: Those of `Pipeline`, such as `device`, `engine` and `fps`.
+        **options: Those of `Pipeline`, such as `device`, `fps`, `clock` and `join`.
 
     Raises:
         SourceError: If there is no source, or none could be read.
@@ -86,7 +88,8 @@ def run(
     signature(Pipeline).bind(graph, out=out, **options)
     config = RunConfig(out=out, workers=workers, **options)
     given = [source] if isinstance(source, str | os.PathLike) else source
-    sources, stats = find_sources(given, out=out).sources, dict[str, SourceStats]()
+    sources = arrange(find_sources(given, out=out), config, HEADER_READERS)
+    stats = dict[str, SourceStats]()
     if workers is None:
         with Pipeline(graph, out=out, images=images, **options) as pipeline:
             pipeline._add(sources)

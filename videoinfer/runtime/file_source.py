@@ -15,10 +15,13 @@ from ..devices.gpu import GpuDevice
 from ..errors import CopyForbidden, SourceError, UnreadableState, UnsavableState
 from ..frames import Picture
 from ..graph.batch import FrameBatch
+from ..graph.ops.track import TrackStep
 from ..graph.pixelation import Pixelator
 from ..graph.plan import CompiledGraph, ExecutionPlan
+from ..media.decode.continuity import looks_split
 from ..media.decode.demuxer import TrackChoice
 from ..media.decode.gop_splitter import MAX_PARALLEL_DECODERS, DecodeHints, GopStats
+from ..media.decode.joined_reader import JoinedReader
 from ..media.decode.resume_point import ResumePoint
 from ..media.decode.video_reader import MIN_FRAMES_TO_SHARE, VideoReader
 from ..sinks.checkpoint import Checkpoint, Counts
@@ -38,9 +41,14 @@ _VIDEO_INTERVALS = 5
 _MAX_BYTES_AHEAD, _FREE_SHARE_AHEAD = 8 * 2**30, 1 / 8
 # A file that is alone must keep all of the streams busy by itself.
 _MAX_CREDIT_FACTOR = 4
+_LOOKS_SPLIT = (
+    "it and the files after it look like one recording. Tracks and counts start again in each "
+    "file: give --join to carry them across"
+)
 
 # From where a file resumes, and the signature that it had.
 FileStart = tuple[Checkpoint, FileSignature]
+Reader = VideoReader | JoinedReader
 
 
 class _PendingCheckpoint(NamedTuple):
@@ -56,9 +64,16 @@ class _AwaitsMemory(Exception):
 
 
 class FileBatch(FrameBatch):
-    """A file's frames. A pending checkpoint is completed as they leave the graph."""
+    """A file's frames. A pending checkpoint is completed as they leave the graph.
+
+    Attributes:
+        insists: Its checkpoint is made even if none is due by then.
+        file: Which of a joined source's files they are from.
+    """
 
     pending_checkpoint: _PendingCheckpoint | None = None
+    insists = False
+    file: str | None = None
 
 
 class FileSource(Source):
@@ -74,7 +89,7 @@ class FileSource(Source):
         super().__init__(spec, graph, context)
         self._queue = context.files
         self._start: Checkpoint | None = None
-        self._reader: VideoReader | None = None
+        self._reader: Reader | None = None
         self._hints = DecodeHints(context.device)
         self._gop_stats = GopStats()
         self._caught_up = self._is_parked = False
@@ -91,7 +106,7 @@ class FileSource(Source):
         self._outcome: tuple[str | None, bool] | None = None
         if start:
             self._resume(*start)
-        self._queue.add(self, Path(spec.location) if context.decoding.hardware else None)
+        self._queue.add(self, spec.first_file if context.decoding.hardware else None)
 
     def _resume(self, checkpoint: Checkpoint, signature: FileSignature) -> None:
         self._start, self.signature, counts = checkpoint, signature, checkpoint.counts
@@ -194,7 +209,8 @@ class FileSource(Source):
             self._caught_up = self._caught_up or reader.catch_up()
             if not self._caught_up or self._read_batch(reader):
                 return None
-            self._require_unchanged()
+            self._require_unchanged(Path(self.spec.location))
+            self._notice_split()
             fault, finished = reader.fault(), True
             if reader.lost:
                 fault = f"{fault}: {reader.lost:,} frame(s) could not be shown"
@@ -212,29 +228,47 @@ class FileSource(Source):
         self.close_input()
         return fault, finished
 
-    def _open(self) -> VideoReader:
+    def _notice_split(self) -> None:
+        names, steps = self.spec.neighbours, self._current_plan().steps
+        if names and any(isinstance(step, TrackStep) for step in steps):
+            path = Path(self.spec.location)
+            if looks_split([path, *map(path.with_name, names)]):
+                self.notice(_LOOKS_SPLIT)
+
+    def _open(self) -> Reader:
         context, path, start = self._context, Path(self.spec.location), self._start
         self.status = "running" if self.status == "waiting" else self.status
         if context.config.checkpoints:
             self._sign(path)
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
-        choice = TrackChoice(track=self.spec.track.number if self.spec.track else None)
-        at, hints = start.resume_point if start else None, self._hints
-        hints.reserve = self._reserve
+        self._hints.reserve = self._reserve
         try:
-            reader = VideoReader(path, context.decoding, choice=choice, start=at, hints=hints)
+            reader = self._new_reader(start.resume_point if start else None)
         finally:
-            hints.reserve = None
+            self._hints.reserve = None
         self._reader, self._gop_stats = reader, reader.gop_stats
         self._counters.further_tracks = reader.further_tracks
         self._frame_seconds = reader.frame_seconds
         if start:
             self._restore(start)
             self._start = None
-        self._batch_frames = context.sizes.batch_frames(reader.frame_bytes)
-        self._credits = context.sizes.credits(reader.frame_bytes)
-        self._expected_frames = reader.expected_frames
+        self._size_batches(reader)
         return reader
+
+    def _new_reader(self, start: ResumePoint | None) -> Reader:
+        spec, context = self.spec, self._context
+        choice = TrackChoice(track=spec.track.number if spec.track else None)
+        path, hints = Path(spec.location), self._hints
+        reader = VideoReader(path, context.decoding, choice=choice, start=start, hints=hints)
+        if context.config.clock and spec.start_time is None:
+            reader.close()
+            raise SourceError("its creation time could not be read as the run began")
+        return reader
+
+    def _size_batches(self, reader: Reader) -> None:
+        self._batch_frames = self._context.sizes.batch_frames(reader.frame_bytes)
+        self._credits = self._context.sizes.credits(reader.frame_bytes)
+        self._expected_frames = reader.expected_frames
 
     def _reserve(self, size: int) -> None:
         pool = self._context.decoding.hardware
@@ -271,15 +305,15 @@ class FileSource(Source):
         if difference:
             raise SourceError(f"it has changed ({difference}); read it again with --overwrite")
 
-    def _require_unchanged(self) -> None:
+    def _require_unchanged(self, path: Path) -> None:
         difference = None
         # One that has been deleted or renamed meanwhile was read whole all the same.
         with suppress(OSError):
-            difference = self.signature and self.signature.difference(Path(self.spec.location))
+            difference = self.signature and self.signature.difference(path)
         if difference:
             raise SourceError(f"it changed while it was being read: {difference}")
 
-    def _read_batch(self, reader: VideoReader) -> bool:
+    def _read_batch(self, reader: Reader) -> bool:
         """Read the next frames, and hold them for the graph. False at the end of the file."""
         plan, read, resume_point = self._current_plan(), list[tuple[int, float, Picture]](), None
         selector, counters = plan.selector, self._counters
@@ -288,7 +322,10 @@ class FileSource(Source):
                 number = reader.number
                 decoded = reader.read(wanted=not selector or selector.wants(number))
                 if decoded is None:
-                    return False
+                    if reader.ended:
+                        return False
+                    # Another file follows.
+                    break
                 seconds, picture = decoded
                 if picture is None:
                     counters.skipped += 1
@@ -296,7 +333,7 @@ class FileSource(Source):
                 read.append((number, seconds, self._on_device(picture, reader.software_reason)))
                 if len(read) == self._batch_frames:
                     break
-            if read and self._checkpoint_due - time.monotonic() < self._lead_seconds:
+            if read and self._wants_checkpoint(reader):
                 resume_point = reader.resume_point()
             return True
         finally:
@@ -305,7 +342,7 @@ class FileSource(Source):
             for _, alike in groupby(read, key=lambda frame: frame[2].format):
                 numbers, times, pictures = map(list, zip(*alike, strict=True))
                 batch = FileBatch(self.name, numbers, times, pictures, self._context.device)
-                self._select(batch, plan)
+                self._admit(batch, plan)
                 if resume_point and numbers[-1] == read[-1][0]:
                     counts = Counts(self.entered, counters.skipped, still=counters.still)
                     batch.pending_checkpoint = _PendingCheckpoint(
@@ -313,11 +350,21 @@ class FileSource(Source):
                     )
                 self._awaiting_models.append((batch, plan))
 
+    def _wants_checkpoint(self, reader: Reader) -> bool:
+        return self._checkpoint_due - time.monotonic() < self._lead_seconds
+
+    def _admit(self, batch: FileBatch, plan: ExecutionPlan) -> None:
+        """It has just been read."""
+        if (start := self.spec.start_time) is not None:
+            batch.decoded_wall_times = [start + seconds for seconds in batch.times]
+        self._select(batch, plan)
+
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, FileBatch)
         # A batch is marked when it is read, which in a slow graph is long before it comes out.
         self._lead_seconds = 1.5 * (batch.done_at - batch.entered_at)
-        if not (pending := batch.pending_checkpoint) or batch.done_at < self._checkpoint_due:
+        is_due = batch.insists or batch.done_at >= self._checkpoint_due
+        if not (is_due and (pending := batch.pending_checkpoint)):
             return
         started = time.thread_time()
         try:

@@ -11,11 +11,20 @@ from ..config import RunConfig
 from ..errors import SettingsError
 from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
+from ..media.decode.file_facts import HEADER_READERS
 from ..results import Result
 from ..sinks.base import OnEnd, SinkSource
-from ..sources.discovery import claim_names, given_sources, track_sources
+from ..sources.discovery import (
+    DiscoveredSources,
+    Omissions,
+    claim_names,
+    given_sources,
+    track_sources,
+)
+from ..sources.joining import arrange
 from ..sources.names import Names
-from ..sources.spec import Location, Pace, Params, SourceSpec
+from ..sources.spec import Location, Pace, Params, SourceSpec, locate
+from ..util.timezones import DEFAULT_TIMEZONE
 from .core import PipelineCore
 
 
@@ -36,6 +45,9 @@ class Pipeline:
         fps: Process only the first frame in each 1/fps of a second.
         keyframes: Process only keyframes.
         rate: Frames a second of sources that state none, such as raw streams.
+        clock: Give files their `wall_time`, by a `strptime` pattern in their paths or "metadata".
+        timezone: Of those times that state none, such as "Europe/Berlin". By default UTC.
+        join: Read the files or numbered stills of each folder as one source.
         open_sources: How many files are read at once; by default, enough to fill the decoders.
         untagged_matrix: "bt601" or "bt709", for video that names none; by default, by its size.
         out: The folder for the graph's videos and crops. Files of the same names are replaced.
@@ -53,6 +65,9 @@ class Pipeline:
         fps: float | None = None,
         keyframes: bool = False,
         rate: float | None = None,
+        clock: str | None = None,
+        timezone: str | None = None,
+        join: bool = False,
         open_sources: int | None = None,
         untagged_matrix: UntaggedMatrix | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -88,7 +103,10 @@ class Pipeline:
         Returns:
             The name of each source that was added.
         """
-        return self._add(given_sources(source, name=name, params=params, pace=pace))
+        given = given_sources(source, name=name, params=params, pace=pace)
+        alone = () if os.path.isdir(locate(source)) else {given[0].name}
+        found = DiscoveredSources(given, Omissions(), alone)
+        return self._add(arrange(found, self._core.config, HEADER_READERS))
 
     def _add(self, sources: Sequence[SourceSpec]) -> list[str]:
         with self._naming:
@@ -134,7 +152,9 @@ class Pipeline:
 
     def summary(self) -> dict[str, Any]:
         """The run so far, in the form of summary.json. It stays available after closing."""
-        return self._core.summary().to_dict()
+        summary = self._core.summary()
+        summary.timezone = self._core.config.timezone or DEFAULT_TIMEZONE
+        return summary.to_dict()
 
     def close(self) -> None:
         """Stop reading, drop the frames in flight and free the models. Safe from any thread."""

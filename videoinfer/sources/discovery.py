@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -86,10 +86,19 @@ class Omissions:
 
 @dataclass(frozen=True, slots=True)
 class DiscoveredSources:
-    """The sources that `find_sources` found, and what it left out. A folder counts as one."""
+    """The sources that `find_sources` found, and what it left out. A folder counts as one.
+
+    Attributes:
+        named_files: The names of the files that were each given by themselves, with a name.
+    """
 
     sources: list[SourceSpec]
     passed_over: Omissions
+    named_files: Container[str | None] = ()
+
+
+def is_still(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def find_sources(
@@ -135,7 +144,8 @@ def find_sources(
         places = [printable(str(entry.location)) for entry in entries[:5]]
         where = ", ".join(places + ["..."] * (len(entries) > 5)) or "an empty list of sources"
         raise SourceError(f"found no video or image at {where}. {passed_over.line()}".rstrip(". "))
-    return DiscoveredSources(sources, passed_over)
+    named = {entry.name for entry, folder in zip(entries, is_folder, strict=True) if not folder}
+    return DiscoveredSources(sources, passed_over, named)
 
 
 def given_sources(
@@ -164,9 +174,9 @@ def claim_names(sources: Sequence[SourceSpec], names: Names) -> list[SourceSpec]
 
 def track_sources(source: SourceSpec, numbers: Iterable[int]) -> list[SourceSpec]:
     """For the further tracks that reading it has found. Their names have yet to be claimed."""
-    name = source.name
+    name, like = source.name, replace(source, named=False, neighbours=())
     return [
-        replace(source, name=f"{name}.track{number}", named=False, track=FurtherTrack(name, number))
+        replace(like, name=f"{name}.track{number}", track=FurtherTrack(name, number))
         for number in numbers
     ]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -18,7 +18,8 @@ Pace = Literal["once", "loop"]
 Params = Mapping[str, str | int | float | bool]
 
 OTHER_TIME = "its time of modification differs (if it is a copy, make it with cp -p or rsync -a)"
-_SMALL_FILE_BYTES = 4 * 2**20
+GROWN = "it has grown"
+SMALL_FILE_BYTES = 4 * 2**20
 _END_BYTES = 2**16
 _DISTINCTIVE_BYTES = 256
 
@@ -31,17 +32,35 @@ class FurtherTrack:
     number: int
 
 
+class Part(NamedTuple):
+    """One of the files of a joined source.
+
+    Attributes:
+        name: In the source's folder.
+        start_time: By the clock, in seconds since 1970, to within `resolution` seconds.
+        follows_missing: Its name's counter leaves some numbers out.
+    """
+
+    name: str
+    start_time: float | None = None
+    resolution: float = 1
+    follows_missing: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class SourceSpec:
     """A file or camera for a pipeline to read.
 
     Attributes:
-        location: A file's absolute path, or a URL, which may hold a password.
+        location: A file's or joined folder's absolute path, or a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
         pace: For a file that is played as a camera: whether it plays "once" or in a "loop".
         track: None for the main track.
         drawings: The lines and zones that were drawn on the server's page.
+        start_time: That of its first frame in seconds since 1970, unless its `parts` have theirs.
+        parts: The files of a joined folder, in order.
+        neighbours: The names of the next files in its folder, if they may continue it.
     """
 
     name: str
@@ -51,6 +70,14 @@ class SourceSpec:
     pace: Pace | None = None
     track: FurtherTrack | None = None
     drawings: tuple[Drawing, ...] = ()
+    start_time: float | None = None
+    parts: tuple[Part, ...] = field(default=(), repr=False)
+    neighbours: tuple[str, ...] = ()
+
+    @property
+    def first_file(self) -> Path:
+        """Of a source that is not a URL."""
+        return Path(self.location, *(part.name for part in self.parts[:1]))
 
     @property
     def is_live(self) -> bool:
@@ -88,12 +115,13 @@ def locate(location: Location, folder: Path | None = None) -> Path | str:
     return local_path(location, folder)
 
 
-class FileSignature(msgspec.Struct, frozen=True):
+class FileSignature(msgspec.Struct, frozen=True, omit_defaults=True):
     """Tells whether a file is still the one that was read, without reading a long one again.
 
     Attributes:
         digest: Covers a small file whole, and both ends of a larger one.
         end_digest: Covers only its end, which stays when a recorder rewrites its header.
+        parts: For joined files, a few checksums of each so far. The rest is of the last of them.
     """
 
     size: int
@@ -101,6 +129,7 @@ class FileSignature(msgspec.Struct, frozen=True):
     changed_ns: int
     digest: str
     end_digest: str | None = None
+    parts: bytes = b""
 
     @classmethod
     def of(cls, path: Path, size: int | None = None) -> Self:
@@ -108,7 +137,7 @@ class FileSignature(msgspec.Struct, frozen=True):
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             size = status.st_size if size is None else size
-            if size <= _SMALL_FILE_BYTES:
+            if size <= SMALL_FILE_BYTES:
                 content = file.read(size)
             else:
                 content = file.read(_END_BYTES)
@@ -139,4 +168,4 @@ class FileSignature(msgspec.Struct, frozen=True):
             return "its content differs"
         # Whole seconds, since that is all that some copies keep.
         is_same_time = status.st_mtime_ns // 10**9 == self.modified_ns // 10**9
-        return None if is_same_time or self.size <= _SMALL_FILE_BYTES else OTHER_TIME
+        return None if is_same_time or self.size <= SMALL_FILE_BYTES else OTHER_TIME

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from ...config import MAX_WORKERS
 from ...devices.base import Device, cpu_count
 from ...devices.gpu import GpuDevice
 from ...media.decode.hardware.memory import FULL_HD_BYTES, MemoryBudget, decoder_bytes
 from ...runtime.pool_sizes import PoolSizes
-from ...sources.discovery import IMAGE_SUFFIXES
+from ...sources.discovery import is_still
 from ...sources.spec import SourceSpec
 from ..file_list import size_in_bytes
 
@@ -40,7 +39,7 @@ def devices_meant(choice: str, opened: Device) -> list[str]:
 
 def _work_bytes(sources: Sequence[SourceSpec]) -> int:
     files = [source for source in sources if not source.is_live]
-    videos = sum(Path(file.location).suffix.lower() not in IMAGE_SUFFIXES for file in files)
+    videos = sum(not is_still(file.first_file) for file in files)
     return sum(map(size_in_bytes, files)) + videos * _OPENING_BYTES
 
 

@@ -10,7 +10,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...runtime.format_queue import SMALL_BYTES, FormatQueue
 from ...sources.spec import SourceSpec
@@ -63,7 +62,7 @@ class WorkQueue:
         self._files = defaultdict[int | None, FormatQueue[_Item]](FormatQueue)
         for item in items:
             if not item.source.is_live:
-                self._files[item.home].add(item, Path(item.source.location))
+                self._files[item.home].add(item, item.source.first_file)
         self._cameras = deque(item for item in items if item.source.is_live)
         self._suspects: list[_Item] = []
         self._held = defaultdict[int, dict[str, _Item]](dict)

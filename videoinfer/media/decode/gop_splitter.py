@@ -52,12 +52,16 @@ class DecodeHints:
         ahead_frames: How many frames they may hold.
         reserve: Called with the bytes that its first decoder will take. What it raises comes out
             of the reader's constructor.
+        first_seconds: The time of its first frame, which in a joined file follows one at
+            `previous_seconds`.
     """
 
     device: Device | None = None
     decoders: int = 1
     ahead_frames: int = 0
     reserve: Callable[[int], None] | None = field(default=None, kw_only=True)
+    first_seconds: float = field(default=0.0, kw_only=True)
+    previous_seconds: float | None = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False)
@@ -462,7 +466,8 @@ class GopSplitter:
     def _narrow(self, gop: Gop, sampling: Sampling) -> None:
         """By the times that the frames should get. The reader has the last word."""
         clock, tick_seconds = self.clock, self.session.stream.tick_seconds
-        origin = (clock and clock.state().origin) or self._origin or (gop.shown[0].timestamp, 0.0)
+        first = gop.shown[0].timestamp, self.hints.first_seconds
+        origin = (clock and clock.state().origin) or self._origin or first
         self._origin = timestamp, seconds = origin
 
         def takes(frame: GopPacket, before: GopPacket) -> bool:

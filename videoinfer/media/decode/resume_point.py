@@ -1,8 +1,13 @@
 """A place in a video file, as checkpoints store it."""
 
+from __future__ import annotations
+
+import math
 from typing import Literal
 
 import msgspec
+
+from ...stats import JoinStats
 
 
 class PacketMark(msgspec.Struct, frozen=True):
@@ -60,6 +65,35 @@ class ClockState(msgspec.Struct, frozen=True):
     lost_seconds: float = 0.0
 
 
+class WallClock(msgspec.Struct, frozen=True):
+    """A frame's wall time is `origin` + its time, but at least `floor` + half of its time."""
+
+    origin: float
+    floor: float = -math.inf
+
+
+class JoinPoint(msgspec.Struct, frozen=True, kw_only=True):
+    """A place among joined files.
+
+    Attributes:
+        index: Of the file that is being read, and `inside` the place in it.
+        number: What is added to its frames' numbers, and `lost` to its count of lost ones.
+        first: The time of its first frame, and `previous` that of the last before it.
+        fault: The first of so many `faults` in the files before it.
+    """
+
+    index: int
+    inside: ResumePoint | None = None
+    number: int = 0
+    lost: int = 0
+    first: float = 0.0
+    previous: float | None = None
+    clock: WallClock | None = None
+    stats: JoinStats = msgspec.field(default_factory=JoinStats)
+    fault: str | None = None
+    faults: int = 0
+
+
 class ResumePoint(msgspec.Struct, frozen=True):
     """The place before a frame. It holds for any decoder and any number of threads.
 
@@ -79,3 +113,4 @@ class ResumePoint(msgspec.Struct, frozen=True):
     version: Literal[1] = 1
     lost: int = 0
     largest_track: bool = False
+    joined: JoinPoint | None = None

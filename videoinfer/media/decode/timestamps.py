@@ -13,7 +13,7 @@ from ...config import MAX_RATE
 from .resume_point import ClockState
 
 _NO_TIMESTAMPS = cast(int, av.format.Flags.no_timestamps.value)
-_DEFAULT_RATE = 25
+DEFAULT_RATE = 25
 # No codec holds a frame back for so many packets.
 MAX_HELD = 64
 # Nor does a decoder for so many, even where the GOPs of a file are decoded in parallel.
@@ -24,6 +24,10 @@ def stated_rate(context: VideoCodecContext) -> float | None:
     """In the stream's own headers. Encoders of uneven video put their time base there instead."""
     rate = float(context.framerate or 0)
     return rate if 0 < rate < MAX_RATE else None
+
+
+def assumed_rate_notice(rate: float) -> str:
+    return f"it states no frame rate, so its times assume {rate} frames/s: give --rate"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Rate:
     def of(cls, stream: av.VideoStream, given: float | None) -> Self:
         """`given` serves a stream that states none."""
         container, tick_seconds = stream.container.format, float(stream.time_base or 0)
-        guessed = float(stream.guessed_rate or _DEFAULT_RATE)
+        guessed = float(stream.guessed_rate or DEFAULT_RATE)
         is_images = container.name.endswith("_pipe") or container.name == "mpjpeg"
         # Each picture of MPEG-4 Part 2 has its time.
         is_untimed = container.flags & _NO_TIMESTAMPS and container.name != "m4v"
@@ -55,9 +59,9 @@ class Rate:
         # FFmpeg's guess may be the rate of fields.
         if stated := stated_rate(stream.codec_context):
             return cls(tick_seconds, 1 / stated, is_raw=True)
-        rate = given or _DEFAULT_RATE
-        notice = f"it states no frame rate, so its times assume {rate} frames/s: give --rate"
-        return cls(tick_seconds * guessed / rate, 1 / rate, True, None if given else notice)
+        rate = given or DEFAULT_RATE
+        notice = None if given else assumed_rate_notice(rate)
+        return cls(tick_seconds * guessed / rate, 1 / rate, True, notice)
 
 
 @dataclass(slots=True, eq=False)
@@ -144,10 +148,10 @@ class Clock:
         lost_seconds: Set it before a frame without a timestamp, for lost frames that precede it.
     """
 
-    def __init__(self, tick_seconds: float, frame_seconds: float) -> None:
+    def __init__(self, tick_seconds: float, frame_seconds: float, first: float = 0.0) -> None:
         self._tick_seconds = tick_seconds
         self.frame_seconds = frame_seconds
-        self.seconds = -frame_seconds
+        self.seconds = first - frame_seconds
         self.lost_seconds = 0.0
         self._last: int | None = None
         self._origin: tuple[int, float] | None = None

@@ -27,7 +27,7 @@ from .timestamps import Clock, SkippedFrame
 _MAX_OPENING_PACKETS = 10_000
 # A shorter file ends before further decoders have paid for their opening.
 MIN_FRAMES_TO_SHARE = 1500
-_CATCH_UP_SECONDS = 0.1
+CATCH_UP_SECONDS = 0.1
 _DAMAGED = "some of its frames are damaged"
 _DEFAULT_OPTIONS = DecodeOptions()
 
@@ -65,6 +65,7 @@ class VideoReader:
         gop_stats: What came of `hints` and of sampling. It keeps nothing else alive.
         number: Of the next frame. Lost frames keep their numbers.
         lost: How many frames before the next are missing, or cannot be decoded.
+        ended: No frame is left.
         further_tracks: The numbers of the file's other tracks that deserve readers.
         expected_frames: The header's claim, or 0.
         frame_seconds: The nominal time between frames.
@@ -87,7 +88,7 @@ class VideoReader:
         self.gop_stats = GopStats()
         # The reader stays one frame ahead, so that the clock can see the next timestamp.
         self._next: DecodedFrame | None = None
-        self._ended = False
+        self.ended = False
         self._fault: str | None = None
         self._failure: str | None = None
         self._began_on: str | None = None
@@ -98,7 +99,9 @@ class VideoReader:
         self.expected_frames = demuxer.expected_frames
         self.further_tracks = demuxer.further_tracks
         self.frame_seconds = self._file.frame_seconds
-        self._clock = Clock(demuxer.rate.tick_seconds, self.frame_seconds)
+        self._clock = Clock(
+            demuxer.rate.tick_seconds, self.frame_seconds, self._hints.first_seconds
+        )
         if self._file.splitter:
             self._file.splitter.clock = self._clock
         self.number = self.lost = 0
@@ -107,12 +110,21 @@ class VideoReader:
         if not start:
             self._next, self._first = self._first, None
 
+    @property
+    def seconds(self) -> float:
+        """The time of the last frame that was read."""
+        return self._clock.seconds
+
+    @property
+    def next_seconds(self) -> float:
+        return self._clock.expects(self._next and self._next[1])
+
     def catch_up(self) -> bool:
         """Work towards `start` for about a tenth of a second. True once the reader is there."""
         if self._failure:
             raise SourceError(self._failure)
         if self._steps:
-            deadline = time.monotonic() + _CATCH_UP_SECONDS
+            deadline = time.monotonic() + CATCH_UP_SECONDS
             with self._failing():
                 for _ in self._steps:
                     if time.monotonic() > deadline:
@@ -126,7 +138,7 @@ class VideoReader:
         if current is None:
             while not self.catch_up():
                 pass
-            return None if self._ended else self.read(wanted=wanted)
+            return None if self.ended else self.read(wanted=wanted)
         try:
             if wanted and (sampling := self._options.sampling):
                 wanted = self._is_sampled(current, sampling)
@@ -143,7 +155,7 @@ class VideoReader:
                 cause = str(error) or self._file.demuxer.fault()
             self.lost += self._file.lost_at_end
             self.number += 1 + self._file.lost_at_end
-            self._fault, self._ended, self._next = cause or self._damage(), True, None
+            self._fault, self.ended, self._next = cause or self._damage(), True, None
             return self._clock.advance(current[1]), picture
         except (av.FFmpegError, OSError, MemoryError):
             with self._failing():
@@ -168,7 +180,7 @@ class VideoReader:
 
     def _is_sampled(self, decoded: DecodedFrame, sampling: Sampling) -> bool:
         frame, timestamp, *_, offset, _ = decoded
-        before = self._clock.seconds if self.number else None
+        before = self._clock.seconds if self.number else self._hints.previous_seconds
         if not sampling.takes(self._clock.expects(timestamp), before, offset == 0):
             return False
         if isinstance(frame, SkippedFrame):
@@ -189,7 +201,7 @@ class VideoReader:
             self.number - self.lost,
             self._clock.state(),
             target,
-            self._ended,
+            self.ended,
             self._damage(),
             lost=self.lost,
             largest_track=self._choice.largest,
@@ -215,7 +227,7 @@ class VideoReader:
         if self._next:
             self._goal = self.resume_point()
         self._failure, self._next, self._steps = "it has been closed", None, None
-        self._close_file(finished=self._ended or keeps_decoder)
+        self._close_file(finished=self.ended or keeps_decoder)
 
     def _open(self, clock: Clock | None) -> DecodedFrame:
         """Open the file in the fastest way that works, and give its first frame."""
@@ -329,7 +341,7 @@ class VideoReader:
                 failure = error.with_traceback(None)
         self._clock.frame_seconds = self._file.frame_seconds
         self.number, self.lost = goal.frames + goal.lost, goal.lost
-        self._ended, self._fault = goal.ended, goal.fault
+        self.ended, self._fault = goal.ended, goal.fault
         self._goal = None
 
     def _reach(self, goal: ResumePoint) -> Generator[None, None, DecodedFrame]:

@@ -1,0 +1,91 @@
+"""What two files themselves show of whether the second goes on from the first."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import SourceError
+from ...sources.discovery import is_still
+from .demuxer import Demuxer
+from .formats import check_size
+
+_BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError
+_GRID = 32
+# No more is decoded in search of a file's first or last picture.
+_MAX_PACKETS = 600
+# Of grey levels. Black follows black in films that have nothing else in common.
+_MIN_CONTRAST = 4
+# The share of a picture's contrast by which it may differ from another of the same view.
+_SAME_VIEW = 0.4
+
+_Grey = NDArray[np.float32]
+
+
+def repeated_seconds(before: Path, after: Path) -> float | None:
+    """How much of the first's end the second begins with, if a recorder wrote it to both."""
+    with suppress(*_BAD_INPUT, StopIteration):
+        with closing(Demuxer(after)) as demuxer:
+            shown = (packet for *_, packet in demuxer.packets if packet.is_keyframe)
+            if (keyframe := next(shown)).is_discard:
+                return None
+            size, content = keyframe.size, bytes(keyframe)
+        with closing(Demuxer(before)) as demuxer:
+            rate = demuxer.rate
+            found = [
+                n for n, _, own in demuxer.packets if own.size == size and bytes(own) == content
+            ]
+            # A still scene may have like keyframes, and a copy is no overlap.
+            if len(found) == 1 and found[0]:
+                return (demuxer.count - found[0]) * rate.frame_seconds
+    return None
+
+
+def looks_split(paths: Sequence[Path]) -> bool:
+    """Whether these have one view, and one of them begins with the picture that another ends on."""
+    with suppress(*_BAD_INPUT, IndexError):
+        for one, other in pairwise(paths):
+            first, following = _picture(one, last=False), _picture(other, last=False)
+            change = _difference(first, following)
+            if (
+                first.std() < _MIN_CONTRAST
+                or np.abs(first - following).mean() > _SAME_VIEW * first.std()
+            ):
+                return False
+            if change and (
+                is_still(one) or _difference(_picture(one, last=True), following) < change / 2
+            ):
+                return True
+    return False
+
+
+def _difference(one: _Grey, other: _Grey) -> float:
+    """Squared, so that what has moved outweighs the noise."""
+    return float(np.square(one - other).mean())
+
+
+def _picture(path: Path, *, last: bool) -> _Grey:
+    """Its first or last frame, small and grey."""
+    with closing(Demuxer(path)) as demuxer:
+        stream, latest = demuxer.stream, list[av.VideoFrame]()
+        decoder = stream.codec_context
+        check_size((decoder.width, decoder.height), 1)
+        packets: Any = (packet for *_, packet in demuxer.packets)
+        if last:
+            tail: list[Any] = []
+            for packet in packets:
+                tail = [packet] if packet.is_keyframe else [*tail[:_MAX_PACKETS], packet]
+            packets = tail
+        for packet in islice(packets, _MAX_PACKETS):
+            latest = decoder.decode(packet) or latest
+            if latest and not last:
+                break
+        else:
+            latest = decoder.decode(None) or latest
+        small = latest[-1 if last else 0].reformat(_GRID, _GRID, "gray", interpolation="AREA")
+        return small.to_ndarray().astype(np.float32)

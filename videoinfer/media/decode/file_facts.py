@@ -1,0 +1,84 @@
+"""What a file's header says of its start and length."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from ...errors import SourceError
+from ...sources.clock import StatedTime
+from ...sources.discovery import is_still
+from ...sources.joining import HeaderReaders
+from ...sources.names import printable
+from .demuxer import OPEN_ARGUMENTS
+
+# Apple's stays when a recording is exported, and has its offset.
+_START_KEYS = "com.apple.quicktime.creationdate", "creation_time", "modification_date"
+# A clock that was never set counts from 1904, 1970 or 1980.
+_FIRST_YEAR = 1990
+_EXIF, _TAKEN, _OFFSET, _FRACTION = 0x8769, 0x9003, 0x9011, 0x9291
+
+
+@contextmanager
+def _header(path: Path) -> Iterator[InputContainer]:
+    """No codec is allowed, so this is quick. Raises OSError or FFmpegError."""
+    if not path.is_file():
+        raise FileNotFoundError
+    with path.open("rb", buffering=0) as file:
+        options = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "codec_whitelist": "none"}
+        with av.open("fd:", "r", container_options=options, **OPEN_ARGUMENTS) as container:
+            yield container
+
+
+def stated_length(path: Path) -> float | None:
+    """Of a video, in seconds."""
+    if not is_still(path):
+        with suppress(OSError, av.FFmpegError, IndexError), _header(path) as container:
+            video = container.streams.video[0]
+            own = float((video.duration or 0) * (video.time_base or 0))
+            return own or (container.duration or 0) / 1e6 or None
+    return None
+
+
+def creation_time(path: Path) -> StatedTime | None:
+    """None for a file that cannot be read. Raises SourceError if it states no credible time."""
+    try:
+        text = _exif_time(path) if is_still(path) else _container_time(path)
+    except (OSError, av.FFmpegError):
+        return None
+    problem = "has no creation time"
+    if text:
+        problem = f"has the creation time {text[:40]!r}, which cannot be right"
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(text.strip())
+            if _FIRST_YEAR <= moment.year <= datetime.now().year + 1:
+                return StatedTime(path, moment, 0 if moment.microsecond else 1, path.stem)
+    raise SourceError(
+        f"{printable(str(path))} {problem}. Put its start into its name, and give --clock a pattern"
+    )
+
+
+def _container_time(path: Path) -> str | None:
+    with _header(path) as container:
+        tables = [container.metadata, *(stream.metadata for stream in container.streams.video)]
+    tables = [{key.lower(): value for key, value in table.items()} for table in tables]
+    return next((table[key] for key in _START_KEYS for table in tables if table.get(key)), None)
+
+
+def _exif_time(path: Path) -> str | None:
+    from PIL import Image
+
+    if not path.is_file():
+        raise FileNotFoundError
+    with Image.open(path) as image:
+        tags = image.getexif().get_ifd(_EXIF)
+    taken, fraction, offset = (
+        str(tags.get(tag, "")).strip("\0 :") for tag in (_TAKEN, _FRACTION, _OFFSET)
+    )
+    return taken and f"{taken.replace(':', '-', 2)}.{fraction or 0}{offset}"
+
+
+HEADER_READERS = HeaderReaders(creation_time, stated_length)

@@ -1,0 +1,313 @@
+"""Reads the files of a folder one after another, as one video."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import av
+from msgspec.structs import replace
+
+from ...errors import SourceError
+from ...frames import Picture
+from ...sources.clock import TOLERANCE_SECONDS
+from ...sources.discovery import is_still
+from ...sources.names import printable
+from ...sources.spec import Part, SourceSpec
+from ...stats import Discontinuity, JoinStats
+from . import join_timeline as timeline
+from .continuity import repeated_seconds
+from .demuxer import TrackChoice
+from .gop_splitter import DecodeHints, GopStats
+from .join_timeline import PartEnd
+from .resume_point import JoinPoint, ResumePoint, WallClock
+from .session import DecodeOptions
+from .timestamps import DEFAULT_RATE, assumed_rate_notice
+from .video_reader import CATCH_UP_SECONDS, VideoReader
+
+_MAX_LISTED = 100
+# An overlap that is longer than this, and than half of a file, is no recorder's doing.
+_MAX_OVERLAP_SECONDS = 10
+_ALONE = TrackChoice(alone=True)
+
+
+class JoinedReader:
+    """A `VideoReader` for a source's `parts`, one of which is open at a time.
+
+    Frames' numbers and times go on. `read` gives None at the end of each file, and `catch_up` then
+    goes on to the next. One that cannot be decoded is passed over, but a cause that may pass raises
+    `SourceError`.
+
+    Args:
+        on_open: Called with each part's index before it is opened. It may raise OSError.
+
+    Attributes:
+        file: The name of the file that is being read.
+        cuts: How many times this reader has passed a gap, across which nothing can be followed.
+    """
+
+    def __init__(
+        self,
+        source: SourceSpec,
+        options: DecodeOptions,
+        *,
+        start: ResumePoint | None,
+        hints: DecodeHints,
+        on_open: Callable[[int], None],
+    ) -> None:
+        self._folder, self._parts, self._on_open = Path(source.location), source.parts, on_open
+        self._options, self._hints = options, hints
+        self.cuts = self.expected_frames = 0
+        self.further_tracks: list[int] = []
+        self.gop_stats, self.decoder = GopStats(), ""
+        self.software_reason: str | None = None
+        self._notices: list[str] = []
+        self._still_seconds = self._time_stills() if is_still(Path(self._parts[0].name)) else None
+        self._reader: VideoReader | None = None
+        self._end: PartEnd | None = None
+        self._steps: Iterator[None] | None = None
+        if start and start.joined:
+            self._at = start.joined
+            self._open(self._at, start.joined.inside)
+            self._steps = self._catch_up_inside()
+        else:
+            clock = None if source.start_time is None else WallClock(source.start_time)
+            self._at = JoinPoint(index=-1, clock=clock)
+            self._steps = self._next_part()
+            while not self._reader:
+                next(self._steps)
+
+    def _time_stills(self) -> float:
+        interval, rate = timeline.usual_interval(self._parts), self._options.rate
+        if not (interval or rate) and len(self._parts) > 1:
+            self._notices.append(assumed_rate_notice(DEFAULT_RATE))
+        return interval or 1 / (rate or DEFAULT_RATE)
+
+    @property
+    def number(self) -> int:
+        return self._at.number + (self._reader.number if self._reader else 0)
+
+    @property
+    def lost(self) -> int:
+        return self._at.lost + (self._reader.lost if self._reader else 0)
+
+    @property
+    def stats(self) -> JoinStats:
+        return self._at.stats
+
+    @property
+    def ended(self) -> bool:
+        is_last = self._at.index == len(self._parts) - 1
+        return is_last and (not self._reader or self._reader.ended)
+
+    def wall_times(self, times: list[float]) -> list[float] | None:
+        """Of frames of the file that is being read."""
+        clock = self._at.clock
+        return [timeline.wall_time(clock, seconds) for seconds in times] if clock else None
+
+    def catch_up(self) -> bool:
+        """Work towards the next frame for about a tenth of a second. True once it is there."""
+        if not self._steps and self._reader and self._reader.ended:
+            self._steps = self._next_part()
+        if self._steps:
+            deadline = time.monotonic() + CATCH_UP_SECONDS
+            for _ in self._steps:
+                if time.monotonic() > deadline:
+                    return False
+            self._steps = None
+        return True
+
+    def read(self, *, wanted: bool = True) -> tuple[float, Picture | None] | None:
+        if not self._reader:
+            return None
+        try:
+            return self._reader.read(wanted=wanted)
+        except SourceError as error:
+            raise SourceError(f"{self.file}: {error}") from error
+
+    def resume_point(self) -> ResumePoint:
+        """The place after the frame that has just been read."""
+        assert self._reader
+        inside, ended = self._reader.resume_point(), self.ended
+        joined, frames = replace(self._at, inside=inside), self.number - self.lost
+        return ResumePoint(frames, inside.clock, None, ended, None, lost=self.lost, joined=joined)
+
+    def fault(self) -> str | None:
+        more = self._at.faults - 1
+        return self._at.fault and self._at.fault + f" (and {more:,} more faults)" * (more > 0)
+
+    def notices(self) -> list[str]:
+        return self._notices + (self._reader.notices() if self._reader else [])
+
+    def close(self) -> None:
+        self._steps = None
+        if reader := self._reader:
+            number, lost, self._reader = self.number, self.lost, None
+            self._at = replace(self._at, number=number, lost=lost)
+            self._notices += [text for text in reader.notices() if text not in self._notices]
+            self._note_decoder(reader)
+            reader.close()
+
+    def _open(self, at: JoinPoint, inside: ResumePoint | None = None) -> VideoReader:
+        name, hints = self._parts[at.index].name, self._hints
+        self.file, path = printable(name), self._folder / name
+        # As for any file, its owner gives it further decoders once it is under way.
+        hints.decoders, hints.first_seconds, hints.previous_seconds = 1, at.first, at.previous
+        try:
+            self._on_open(at.index)
+        except OSError as error:
+            raise SourceError(error.strerror or str(error)) from error
+        reader = VideoReader(path, self._options, choice=_ALONE, start=inside, hints=hints)
+        self._reader, self.frame_bytes = reader, reader.frame_bytes
+        self.frame_seconds = self._still_seconds or reader.frame_seconds
+        left = len(self._parts) - at.index
+        self.expected_frames = at.number + left * max(reader.expected_frames, 1)
+        self._note_decoder(reader)
+        return reader
+
+    def _note_decoder(self, reader: VideoReader) -> None:
+        used = {*self.decoder.split("+"), *reader.decoder.split("+")} - {""}
+        self.decoder = "+".join(sorted(used, key=lambda name: name == "software"))
+        self.software_reason = reader.software_reason or self.software_reason
+        whole, own = self.gop_stats, reader.gop_stats
+        whole.max_decoders = max(whole.max_decoders, own.max_decoders)
+        whole.sequential_reason = own.sequential_reason or whole.sequential_reason
+
+    def _catch_up_inside(self) -> Iterator[None]:
+        assert self._reader
+        while not self._reader.catch_up():
+            yield
+        if self._reader.ended:
+            yield from self._next_part()
+
+    def _next_part(self) -> Iterator[None]:
+        """Go to the first frame that is later than all so far, or else to the end."""
+        while True:
+            self._finish_part()
+            if (index := self._at.index + 1) == len(self._parts):
+                if not self._end:
+                    raise SourceError(f"none of its files can be read: {self.fault()}")
+                return
+            stats = replace(self.stats, files=index + 1)
+            self._at = replace(self._at, index=index, stats=stats, inside=None)
+            reader = self._begin_part()
+            yield
+            if reader and self._end and self._at.first < self._end.seconds:
+                yield from self._pass_overlap(reader, self._end)
+            if reader and not reader.ended:
+                return
+
+    def _finish_part(self) -> None:
+        if not (reader := self._reader):
+            return
+        at, steps, fault = self._at, self._steps, reader.fault()
+        if not self._end or reader.seconds > self._end.last:
+            is_cut_short = bool(fault) and reader.number < reader.expected_frames
+            self._end = PartEnd(
+                at.index, at.first, reader.seconds, self.frame_seconds, is_cut_short
+            )
+        # Its hardware decoder goes back to the pool, from which the next file borrows it.
+        self.close()
+        self._steps = steps
+        if fault:
+            self._note_fault(fault)
+
+    def _note_fault(self, fault: str) -> None:
+        at = self._at
+        self._at = replace(at, fault=at.fault or f"{self.file}: {fault}", faults=at.faults + 1)
+
+    def _begin_part(self) -> VideoReader | None:
+        placed, is_cut = self._place(self._at, self._parts[self._at.index])
+        try:
+            reader = self._open(placed)
+        except SourceError as error:
+            if _may_pass(error, self._folder / self._parts[placed.index].name):
+                raise SourceError(f"{self.file}: {error}") from error
+            at, lost = self._at, int(bool(self._still_seconds))
+            stats = replace(at.stats, unreadable=at.stats.unreadable + 1)
+            self._at = replace(at, stats=stats, number=at.number + lost, lost=at.lost + lost)
+            self._note_fault(str(error))
+            return None
+        self._at, self.cuts = placed, self.cuts + is_cut
+        return reader
+
+    def _place(self, at: JoinPoint, part: Part) -> tuple[JoinPoint, bool]:
+        """With the times of that part's first frame, and whether a gap comes before it."""
+        if not (end := self._end):
+            clock = at.clock if part.start_time is None else WallClock(part.start_time)
+            return replace(at, clock=clock), False
+        at, before = replace(at, first=end.seconds, previous=end.last), self._parts[end.part]
+        passed = self._parts[end.part + 1 : at.index + 1]
+        is_missing = any(own.follows_missing for own in passed)
+        if not (clock := at.clock) or part.start_time is None or before.start_time is None:
+            if self._still_seconds:
+                at = replace(at, first=end.last + len(passed) * self._still_seconds)
+                return _with_gap(at, part, end, None) if is_missing else at, False
+            is_cut = is_missing or len(passed) > 1 or end.is_cut_short
+            return _with_gap(at, part, end, None) if is_cut else at, is_cut
+        by_clock = round(part.start_time - clock.origin, 6)
+        if self._still_seconds:
+            at = replace(at, first=max(by_clock, end.last + 0.001))
+            gap = at.first - end.seconds
+            is_cut = gap > max(TOLERANCE_SECONDS, self._still_seconds / 2)
+            return _with_gap(at, part, end, gap) if is_cut else at, is_cut
+        # See Note [Rounded clocks].
+        least, most = timeline.clock_step(before, part, end, clock)
+        tolerance, repeated = timeline.tolerance(before, part, end.frame_seconds), None
+        if least > tolerance:
+            gap = by_clock - end.seconds
+            return _with_gap(replace(at, first=by_clock), part, end, gap), gap > TOLERANCE_SECONDS
+        if most < -tolerance / 3:
+            repeated = repeated_seconds(self._folder / before.name, self._folder / part.name)
+        if repeated and abs(repeated + most) <= 2 * tolerance:
+            at = replace(at, first=end.seconds - repeated)
+        elif least < -tolerance:
+            # The most, so that a frame is sooner left out than counted twice.
+            frames = round(-most / end.frame_seconds)
+            at = replace(at, first=end.seconds - frames * end.frame_seconds)
+        return replace(at, clock=timeline.corrected(clock, part, at.first, end.seconds)), False
+
+    def _pass_overlap(self, reader: VideoReader, end: PartEnd) -> Iterator[None]:
+        """Its frames get no numbers, as if the file did not have them."""
+        first, limit = self._at.first, end.last + end.frame_seconds / 2
+        while not reader.ended and reader.next_seconds < limit:
+            number, lost, at = reader.number, reader.lost, self._at
+            self.read(wanted=False)
+            number, lost = at.number + number - reader.number, at.lost + lost - reader.lost
+            self._at = replace(at, number=number, lost=lost)
+            yield
+        stats, seconds = self.stats, round(reader.seconds + self.frame_seconds - first, 3)
+        own = Discontinuity(file=self.file, time=round(end.seconds, 3), seconds=seconds)
+        stats = replace(
+            stats,
+            overlap_count=stats.overlap_count + 1,
+            overlap_seconds=round(stats.overlap_seconds + seconds, 3),
+            overlaps=[*stats.overlaps, own][:_MAX_LISTED],
+        )
+        self._at = replace(self._at, stats=stats)
+        if seconds > max(_MAX_OVERLAP_SECONDS, (end.seconds - end.first) / 2):
+            self._note_fault(
+                f"its first {seconds:,.0f} s are left out, since the file before has that time: "
+                "is it from another camera, or was the clock put back?"
+            )
+
+
+def _with_gap(at: JoinPoint, part: Part, end: PartEnd, seconds: float | None) -> JoinPoint:
+    stats, seconds = at.stats, seconds and round(seconds, 3)
+    own = Discontinuity(file=printable(part.name), time=round(end.seconds, 3), seconds=seconds)
+    stats = replace(
+        stats,
+        gap_count=stats.gap_count + 1,
+        gap_seconds=round(stats.gap_seconds + (seconds or 0), 3),
+        gaps=[*stats.gaps, own][:_MAX_LISTED],
+    )
+    return replace(at, stats=stats)
+
+
+def _may_pass(error: SourceError, path: Path) -> bool:
+    """Whether a later run may be able to read the file, so that it must not be passed over."""
+    cause = error.__cause__
+    is_system = isinstance(cause, OSError) and not isinstance(cause, av.FFmpegError)
+    with suppress(OSError):
+        return is_system or isinstance(cause, MemoryError) or not path.exists()
+    return True
