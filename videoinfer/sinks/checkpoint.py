@@ -38,12 +38,18 @@ class GraphState(msgspec.Struct, frozen=True):
 
 
 class VideoState(msgspec.Struct, frozen=True):
-    """A video's part of a checkpoint. `file_bytes` is the length of a file's packet journal."""
+    """A video's part of a checkpoint.
+
+    Attributes:
+        file_bytes: The length of a file's packet journal.
+        joined: For joined files, the last frame's time, and how much of their gaps is left out.
+    """
 
     size: tuple[int, int] | None
     frames: int
     scene: bytes
     file_bytes: int | None = None
+    joined: tuple[float, float] | None = None
 
 
 class Checkpoint(msgspec.Struct, omit_defaults=True):
