@@ -157,8 +157,13 @@ class Job(BaseJob):
         assert self._pipeline
         sinks = [OnEnd(self._add_video_tracks), *self._pipeline.sinks, *self._parquet]
         with at_speed(), few_cores(on_gpu=self._device.name != "cpu"):
-            # A job with cameras outlasts the deletion of its folder.
-            self._core.run(sinks, self._plan.renew if self._cameras else None, self._write_summary)
+            self._core.run(sinks, self._tick if self._cameras else None, self._write_summary)
+
+    def _tick(self) -> None:
+        assert self._pipeline
+        # A job with cameras outlasts the deletion of its folder.
+        self._plan.renew()
+        self._pipeline.watch_cameras()
 
     def _add_video_tracks(self, ended: SinkSource) -> None:
         assert self._pipeline

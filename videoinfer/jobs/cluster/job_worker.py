@@ -148,7 +148,7 @@ class JobWorker(Worker):
 
     def _consume(self, pipeline: JobPipeline, sinks: list[Sink]) -> None:
         try:
-            pipeline.core.run(sinks)
+            pipeline.core.run(sinks, pipeline.watch_cameras)
         except BaseException as error:
             self._failure = self._failure or error
         self._post(self._status())
