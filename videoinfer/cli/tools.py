@@ -1,8 +1,9 @@
-"""The commands `check`, `report`, `verify`, `build` and `doctor`."""
+"""The commands `check`, `counts`, `report`, `verify`, `build` and `doctor`."""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 _VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
 _FORMAT = 1
+_FolderArgument = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")
+]
 
 
 def check(
@@ -91,8 +95,35 @@ def _summary(node: Op[Any], model: LoadedModel | None) -> str:
     return " ".join(words + option_words(node.options))
 
 
+def counts(
+    folder: _FolderArgument,
+    interval: Annotated[
+        str, typer.Option(metavar="TIME", help="The length of each row, such as 5m, 1h or 1d.")
+    ] = "15m",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write here, and not to stdout.")
+    ] = None,
+) -> None:
+    """Write the counts of lines, zones and movements for each interval, as CSV."""
+    from ..tools.counts import CountTable
+    from ..util.units import parse_duration
+    from .display import progress_bar
+
+    with reporting(exit_status=2):
+        if out:
+            CountTable.prepare(out)
+        with closing(CountTable(folder, parse_duration(interval, "--interval"))) as table:
+            with progress_bar(table.progress):
+                table.read()
+            if out:
+                table.save(out)
+                Console(highlight=False).print(plain(str(out)), soft_wrap=True)
+            else:
+                table.write(sys.stdout.buffer)
+
+
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")],
+    folder: _FolderArgument,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, and not to DIR/report.html.")
     ] = None,

@@ -1,10 +1,12 @@
 """Reads back the parts of records that are counted. Older folders lack some fields."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ..stats import Seconds
+
+_Speed = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class StoredObject(msgspec.Struct, gc=False):
@@ -16,17 +18,31 @@ class StoredObject(msgspec.Struct, gc=False):
     attributes: msgspec.Raw = msgspec.Raw()
 
 
-class StoredRecord(msgspec.Struct, gc=False):
+class StoredFrame(msgspec.Struct, kw_only=True, gc=False):
+    """A line of a JSON Lines file without its objects, which are most of the cost of reading it."""
+
+    frame: int
+    time: Seconds
+    events: tuple[dict[str, Any], ...] = ()
+    wall_time: Seconds | None = None
+    revision: int = 0
+    error: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Since 1970 if it has a clock, and otherwise since the source's first frame."""
+        return self.time if self.wall_time is None else self.wall_time
+
+
+class StoredRecord(StoredFrame, kw_only=True, gc=False):
     """A line of a JSON Lines file."""
 
     source: str
-    frame: int
-    time: Seconds
     objects: list[StoredObject]
     attributes: msgspec.Raw = msgspec.Raw()
-    events: tuple[dict[str, Any], ...] = ()
-    wall_time: Seconds | None = None
-    error: str | None = None
+    width: int = 0
+    height: int = 0
+    file: str | None = None
 
 
 _decode = msgspec.json.Decoder(StoredRecord).decode
@@ -71,6 +87,7 @@ class Cross(_CountEvent, tag="cross"):
 
     direction: Literal["in", "out"]
     count: int
+    speed_kmh: _Speed | None = None
 
 
 class Enter(_CountEvent, tag="enter"):
@@ -84,6 +101,13 @@ class Leave(_CountEvent, tag="leave"):
 
     occupancy: int
     dwell_seconds: Seconds
+    speed_kmh: _Speed | None = None
+
+
+class Linger(_CountEvent, tag="linger"):
+    """A track has been in a zone for its `linger_seconds`."""
+
+    dwell_seconds: Seconds
 
 
 def as_count_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
@@ -93,3 +117,10 @@ def as_count_event(event: dict[str, Any]) -> Cross | Enter | Leave | None:
     except msgspec.ValidationError:
         return None
     return known
+
+
+def as_linger(event: dict[str, Any]) -> Linger | None:
+    try:
+        return msgspec.convert(event, Linger) if event.get("type") == "linger" else None
+    except msgspec.ValidationError:
+        return None

@@ -6,6 +6,7 @@ import random
 import shutil
 from collections import Counter
 from contextlib import closing
+from datetime import UTC
 
 import pytest
 
@@ -22,16 +23,13 @@ from tests.support.folders import (
 from tests.support.jobs import command, results, summary
 from videoinfer.jobs.checkpoint_store import CheckpointStore, SourceEntry
 from videoinfer.sources.names import utc_stamp
-from videoinfer.tools.report import charts, duration, video_time
-from videoinfer.tools.report.inventory import Inventory
+from videoinfer.tools.inventory import Inventory
+from videoinfer.tools.report.charts import charts
+from videoinfer.tools.report.events import MAX_CROPS, ZoneTotals
+from videoinfer.tools.report.formats import duration, video_time
+from videoinfer.tools.report.histogram import MAX_BINS, TimeHistogram
 from videoinfer.tools.report.thumbnails import source_thumbnail
-from videoinfer.tools.report.totals import (
-    MAX_BINS,
-    MAX_CROPS,
-    FolderTotals,
-    TimeHistogram,
-    ZoneTotals,
-)
+from videoinfer.tools.report.totals import FolderTotals
 
 
 def read(folder):
@@ -96,7 +94,8 @@ def test_a_cameras_tracks_last_across_files_but_not_across_runs(tmp_path):
     totals = read(tmp_path)
     found = [(row.source.is_live, row.frames, row.tracks, row.seconds) for row in totals.rows]
     assert found == [(False, 1, 1, 0), (True, 8, 6, 5)]
-    assert min(totals.histograms[True].bins) * totals.histograms[True].width_ms == NOON * 1000
+    live = totals.histograms["Live sources"]
+    assert live.start_of(min(live.bins)) == NOON
 
 
 def test_a_zones_most_leaves_out_the_lost_tracks_that_the_summary_does(tmp_path):
@@ -151,10 +150,10 @@ def test_bins_hold_exactly_their_frames_however_they_were_merged(span):
 
 
 def test_sparse_records_are_drawn_without_gaps_but_an_outage_is_one():
-    histogram = TimeHistogram()
+    histogram = TimeHistogram(UTC)
     for second in (0, 1, 2, 3, 6, 7):
         histogram.at(NOON + second).frames += 1
-    [chart] = charts(histogram, [], in_utc=True)
+    [chart] = charts(histogram, [])
     assert chart.covered == "M0 1000V0h4V1000zM6 1000V0h2V1000z"
     assert chart.x_ticks[:2] == [(0, "12:00:00"), (25, "12:00:02")]
 

@@ -15,7 +15,7 @@ from ...devices.base import CpuDevice
 from ...media.decode.demuxer import TrackChoice
 from ...media.decode.video_reader import VideoReader
 from ...models.converter import FrameConverter
-from .inventory import FolderSource
+from ..inventory import FolderSource
 
 _CROP_BOX, _FRAME_BOX = (160, 160), (480, 360)
 _QUALITY = 75
@@ -67,9 +67,11 @@ def _videos_of(source: FolderSource) -> Iterator[Path]:
         yield from filter(os.path.isfile, source.videos[::-1][:_VIDEOS_TRIED])
     # Only the stats of a finished file are sure to tell of a published one.
     elif source.stats and source.stats.finished and (entry := source.entry):
-        path = Path(os.fsdecode(entry.path))
-        with suppress(OSError):
-            if path.is_file() and not (entry.stamp and entry.stamp.difference(path)):
+        path, stamp = Path(os.fsdecode(entry.path)), entry.stamp
+        if source.first_file:
+            path, stamp = path / Path(source.first_file).name, None
+        with suppress(OSError, ValueError):
+            if path.is_file() and not (stamp and stamp.difference(path)):
                 yield path
 
 

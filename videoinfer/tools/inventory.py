@@ -1,28 +1,37 @@
-"""Finds what an output folder holds, taking no lock and changing nothing in it."""
+"""Finds and reads what an output folder holds, taking no lock and changing nothing in it."""
 
 import os
 import re
 import shutil
 import tempfile
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from datetime import tzinfo
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from ...errors import SettingsError
-from ...jobs.checkpoint_store import CheckpointStore, SourceEntry
-from ...sinks.output_dir import Versioned
-from ...sinks.stored import as_record
-from ...sources.discovery import Omissions
-from ...sources.names import CROPS_ENDING, VIDEO_ENDING, name_key
-from ...stats import SUMMARY_FORMAT, RunSummary, SourceStats
+from ..errors import OutputError, SettingsError, writing
+from ..jobs.checkpoint_store import CheckpointStore, SourceEntry
+from ..sinks.history import CountPeriod, history_files, read_history
+from ..sinks.output_dir import STATE_FOLDER, OutputDir, Versioned
+from ..sinks.stored import StoredFrame, as_record
+from ..sinks.timezone import read_timezone
+from ..sources.discovery import Omissions
+from ..sources.names import CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key
+from ..stats import SUMMARY_FORMAT, RunSummary, SourceStats
+from ..util.timezones import zone_named
+
+Record = TypeVar("Record", bound=StoredFrame)
 
 # Only damage or another program makes a longer one, which is then passed over in pieces.
 _MAX_LINE_BYTES = 128 << 20
+_TAIL_BYTES = 1 << 14
 _SUMMARIES = "summary.json", "serve-summary.json"
 _UTC_STAMP = re.compile(r"\.\d{8}T\d{6}Z$")
 
@@ -47,18 +56,25 @@ class FolderSource:
 
     Attributes:
         files: Its results, oldest first, by their finished names.
-        videos: Its annotated ones, likewise.
-        stats: From a summary, or else from the checkpoint store.
+        starts: The `seconds` of the first record of each.
+        videos: Its annotated ones, oldest first.
+        stats: From a summary, or else from the checkpoint store or a camera's history.
         entry: From the checkpoint store, with only the fields that tell which file it is.
+        first_file: Of a joined source, the name in its folder of the file that it starts with.
+        periods: When a camera had which lines and zones.
     """
 
     name: str
     is_live: bool
     files: list[Path] = field(default_factory=list)
+    starts: list[float] = field(default_factory=list)
     videos: list[Path] = field(default_factory=list)
     stats: LenientStats | None = None
     entry: SourceEntry | None = None
+    first_file: str | None = None
+    periods: tuple[CountPeriod, ...] = ()
     has_part: bool = False
+    has_clock: bool = False
 
     @property
     def has_videos(self) -> bool:
@@ -79,6 +95,25 @@ class FolderSource:
         if self.has_part:
             return "unfinished"
         return "unknown" if self.files else "waiting"
+
+    def was_counting(self, kind: str, name: str, start: float, end: float) -> bool:
+        """False if its history says that it had no such line or zone between these times."""
+        first, after = (
+            bisect_right(self.periods, t, key=attrgetter("start")) for t in (start, end)
+        )
+        during = self.periods[max(0, first - 1) : max(1, after)]
+        return not during or any(name in getattr(period, f"{kind}s") for period in during)
+
+    def last_seconds(self) -> float:
+        """Of its last record, if it has `files`. Only the end of the last one is read."""
+        with suppress(OSError), open_results(self.files[-1]) as file:
+            size, tail = os.fstat(file.fileno()).st_size, _TAIL_BYTES
+            while tail < min(4 * size + _TAIL_BYTES, _MAX_LINE_BYTES):
+                file.seek(max(0, size - tail))
+                for record in filter(None, map(as_record, file.read(tail).splitlines()[::-1])):
+                    return record.seconds
+                tail *= 4
+        return self.starts[-1]
 
 
 def open_results(path: Path) -> BinaryIO:
@@ -103,6 +138,7 @@ class Inventory:
 
     Attributes:
         size: The bytes of all the results.
+        zone: The time zone of the latest run.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -110,20 +146,47 @@ class Inventory:
             raise SettingsError(f"{folder} is not a folder. Give the --out of a job or server.")
         self.folder = folder
         self.omissions = Omissions()
-        self.size = 0
+        self.size = self._bytes_read = self._records_read = 0
         self._sources: dict[tuple[str, bool], FolderSource] = {}
         self.summaries = list(filter(None, map(self._read_summary, _SUMMARIES)))
         for summary in self.summaries:
             for name, stats in summary.sources.items():
                 self._source(name, is_live=stats.url is not None).stats = stats
+        self.zone = self._read_zone()
         self._read_checkpoints()
+        self._read_histories()
         self._find_files()
         if not self._sources:
             raise SettingsError(f"{folder} has no results. Give the --out of a job or server.")
         self.sources = [self._sources[key] for key in sorted(self._sources)]
 
+    def records(self, source: FolderSource, kind: type[Record]) -> Iterator[Record]:
+        """In order. What cannot be read goes into the `omissions`."""
+        decode = msgspec.json.Decoder(kind).decode
+        if source.stats and source.stats.processed and not source.files:
+            self.omissions.add("Sources whose results are no longer in the folder", source.name)
+        for path in source.files:
+            try:
+                with open_results(path) as file:
+                    for line in lines_of(file):
+                        self._bytes_read += len(line)
+                        try:
+                            record = decode(line)
+                        except (ValueError, RecursionError):
+                            self.omissions.add("Lines that are unfinished or damaged", path.name)
+                        else:
+                            self._records_read += 1
+                            yield record
+            except OSError:
+                self.omissions.add("Files that cannot be read", path.name)
+
+    def progress(self) -> tuple[float, int]:
+        """The share that has been read, and how many records that is. Safe from any thread."""
+        return min(1, self._bytes_read / max(1, self.size)), self._records_read
+
     def _source(self, name: str, *, is_live: bool) -> FolderSource:
-        return self._sources.setdefault((name_key(name), is_live), FolderSource(name, is_live))
+        new = FolderSource(name, is_live, has_clock=is_live)
+        return self._sources.setdefault((name_key(name), is_live), new)
 
     def _read_summary(self, name: str) -> LenientSummary | None:
         path = self.folder / name
@@ -136,7 +199,13 @@ class Inventory:
         except (OSError, ValueError) as error:
             self.omissions.add("Summaries that cannot be read", f"{name}: {error}")
             return None
-        raise SettingsError(f"{path} was written by a newer videoinfer; upgrade to report on it")
+        raise SettingsError(f"{path} was written by a newer videoinfer; upgrade to read it")
+
+    def _read_zone(self) -> tzinfo:
+        stated = [summary.timezone for summary in self.summaries]
+        # Results may have been copied without the hidden folder.
+        has_state = os.path.isdir(self.folder / STATE_FOLDER)
+        return zone_named(read_timezone(self.folder) if has_state or not stated else stated[-1])
 
     def _read_checkpoints(self) -> None:
         path = CheckpointStore.path_in(self.folder)
@@ -149,10 +218,33 @@ class Inventory:
                     name, entry.path, "", stamp=entry.stamp, track=entry.track
                 )
                 stats = msgspec.to_builtins(entry.report) or {}
-                if not source.stats and (entry.finished or stats.get("status") == "failed"):
+                if stats and not source.stats:
+                    if not entry.finished and stats["status"] != "failed":
+                        stats |= {"status": "unfinished", "message": None}
                     source.stats = msgspec.convert(stats, LenientStats)
         except (OSError, ValueError):
             self.omissions.add("Ledgers that cannot be read, for paths and statuses", path.name)
+
+    def _read_histories(self) -> None:
+        folder = OutputDir(self.folder)
+        for path in history_files(folder):
+            try:
+                stored = read_history(folder, path)
+            except OutputError as error:
+                self.omissions.add("Cameras' states that cannot be read", str(error))
+                continue
+            if stored:
+                name, history, has_ended = stored
+                source = self._source(name, is_live=True)
+                source.periods = history.periods
+                # A summary is older than a run that has not ended.
+                if not (source.stats and has_ended):
+                    stats = msgspec.to_builtins(history.final_stats())
+                    if stats["message"] and not stats["processed"]:
+                        stats["status"] = "failed"
+                    elif not has_ended and history.report.state != "reconnecting":
+                        stats["status"] = "unknown"
+                    source.stats = msgspec.convert(stats, LenientStats)
 
     def _find_files(self) -> None:
         def unreadable(error: OSError) -> None:
@@ -189,14 +281,32 @@ class Inventory:
         if not (record := as_record(first)):
             self.omissions.add("Files that do not start with a record", relative)
             return
-        stem, is_live = relative.removesuffix(".jsonl"), record.wall_time is not None
+        stem, has_clock = relative.removesuffix(".jsonl"), record.wall_time is not None
+        is_live = has_clock and name_key(stem) != name_key(record.source)
         if name_key(_UTC_STAMP.sub("", stem) if is_live else stem) != name_key(record.source):
             self.omissions.add("Copies, and other files not named after their source", relative)
             return
         source = self._source(record.source, is_live=is_live)
         source.files.append(path)
+        source.starts.append(record.seconds)
         source.has_part |= is_part
+        source.has_clock, source.first_file = has_clock, record.file
         self.size += size
+
+
+def prepare_out(out: Path, *suffixes: str) -> None:
+    """Make the folder for a table or a page. Raises OutputError if it would replace a result."""
+    real = Path(os.path.realpath(out))
+    is_summary = real.name.lower() in _SUMMARIES
+    is_result = is_result_file(real.name) and real.name.lower() != "report.html"
+    if is_summary or is_result or STATE_FOLDER in real.parts:
+        raise OutputError(f"cannot write {out}: that is a name for results. Choose another --out.")
+    with writing(out):
+        if out.exists() and not out.is_file():
+            raise OutputError(f"cannot write {out}: --out takes the name of a file")
+        if out.exists() and out.stat().st_size and real.suffix.lower() not in suffixes:
+            raise OutputError(f"cannot write {out}: it exists, and is no {suffixes[0]} file")
+        out.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _entries_of_copy(path: Path) -> dict[str, SourceEntry]:
