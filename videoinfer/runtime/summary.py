@@ -12,6 +12,10 @@ from .store import ModelStore
 
 # A server that runs for years must not remember every source that it ever had.
 _MAX_REMOVED = 100
+# Cameras that lose no more than this share of their frames are being kept up with.
+_TOLERATED_DROPS = 0.02
+# A camera also loses about so many as its decoder opens, and as it stops, however idle the machine.
+_DROPS_PER_CONNECTION = 30
 
 
 class SummaryBuilder:
@@ -59,11 +63,17 @@ class SummaryBuilder:
     def _limiting_stage(self, sources: list[Source], seconds: float) -> str:
         """Busy streams; else decoding, unless it was idle or stalled; else where frames waited."""
         files = self._files
+        cameras = [source for source in sources if isinstance(source, LiveSource)]
+        tolerated = _TOLERATED_DROPS * sum(camera.consumed for camera in cameras)
+        refused = sum(camera.refused for camera in cameras)
+        undecoded = sum(map(_dropped_before_decoding, cameras))
+        if not files.reading_seconds and refused + undecoded <= tolerated:
+            return "sources"
         if max(pool.busy_seconds for pool in self._store.pools.values()) > 0.9 * seconds:
             return "inference"
         if not files.reading_seconds:
-            if not any(source.refused for source in sources):
-                return "decode" if any(source.stats().dropped for source in sources) else "sources"
+            if undecoded > refused:
+                return "decode"
         elif files.reading_seconds > max(4 * files.stalled_seconds, seconds / 2):
             return "decode"
         after_models = sum(source.output_seconds for source in sources)
@@ -71,3 +81,9 @@ class SummaryBuilder:
             return "inference"
         in_video = sum(source.video_seconds for source in sources)
         return "video" if in_video > after_models / 2 else "output"
+
+
+def _dropped_before_decoding(camera: LiveSource) -> int:
+    """Not its statistics' `dropped`, which has earlier runs', and those in flight at the end."""
+    reader = camera.reader
+    return max(0, reader.sequencer.dropped - _DROPS_PER_CONNECTION * (1 + reader.reconnects))
