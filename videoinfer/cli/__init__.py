@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(serve.serve)
-for command in (tools.report, tools.check, tools.verify, tools.build, tools.doctor):
+for command in (tools.counts, tools.report, tools.check, tools.verify, tools.build, tools.doctor):
     app.command()(command)
 
 
