@@ -77,6 +77,7 @@ class Objects:
         masks: `[n]` of `Mask` or None.
         obb: float32 `[n, 5]` oriented boxes of centre x and y, width, height and radians, which
             turn clockwise. NaN where an object has none.
+        speed_kmh: float32 `[n]`, on the ground. NaN where it is not known.
         attributes: For each node's name, `[n]` of its prediction or None. A track's frames may
             share one, so copy it before changing it.
         dwell_seconds: For each zone's name, float32 `[n]`: how long each has been inside, which is
@@ -94,6 +95,7 @@ class Objects:
     keypoints: NDArray[np.float32] | None = None
     masks: NDArray[np.object_] | None = None
     obb: NDArray[np.float32] | None = None
+    speed_kmh: NDArray[np.float32] | None = None
     attributes: dict[str, NDArray[np.object_]] = field(default_factory=dict)
     dwell_seconds: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
@@ -157,6 +159,11 @@ def known_obb(obb: NDArray[np.float32]) -> list[Any]:
     return [None if isnan(box[0]) else box for box in (np.rint(obb * steps) / steps).tolist()]
 
 
+def known_speeds(speed_kmh: NDArray[np.float32]) -> list[Any]:
+    """As records have them: to a tenth, or None."""
+    return [None if isnan(speed) else speed for speed in speed_kmh.astype(float).round(1).tolist()]
+
+
 def _predictions(attributes: dict[str, NDArray[np.object_]]) -> list[Any]:
     merged: list[Any] = [None] * len(next(iter(attributes.values())))
     for name, predictions in attributes.items():
@@ -178,6 +185,7 @@ COLUMNS = {
     "predicted": Column("predicted", False),
     "parent": Column("parent", -1),
     "dwell_seconds": Column("zones", np.nan, _zone_names, by_name=True),
+    "speed_kmh": Column("speed_kmh", np.nan, known_speeds),
     "keypoints": Column("keypoints", np.nan, _known_keypoints),
     "masks": Column("mask"),
     "attributes": Column("attributes", None, _predictions, by_name=True),

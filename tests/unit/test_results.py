@@ -22,6 +22,7 @@ def batch():
         keypoints=np.ones((2, 3, 3), np.float32),
         masks=answers(*[mask_from_window(np.ones((1, 1), bool), 0, 0, (4, 4))] * 2),
         obb=np.ones((2, 5), np.float32),
+        speed_kmh=np.array([0, 50], np.float32),
         attributes={"colour": answers({"label": "red"}, {"label": "blue"})},
         dwell_seconds={"yard": np.ones(2, np.float32)},
     )

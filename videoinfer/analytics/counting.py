@@ -25,7 +25,8 @@ ANCHORS = {
     "left": (0.0, 0.5),
     "right": (1.0, 0.5),
 }
-_EVENT_TYPES = {IN: "cross", OUT: "cross", ENTER: "enter", LEAVE: "leave", LINGER: "linger"}
+_TYPES = {IN: "cross", OUT: "cross", ENTER: "enter", LEAVE: "leave", LINGER: "linger"}
+EVENT_TYPES = tuple(dict.fromkeys(_TYPES.values()))
 _Anchor = Literal["bottom", "center", "top", "left", "right"]
 _Margin = Annotated[float, Meta(ge=0, le=10)]
 _MARGIN = 0.15
@@ -200,10 +201,10 @@ class TrackCounter:
         self._state["width"], self._state["height"] = size
 
     def _event(
-        self, frame: int, kind: int, track: int, class_id: int, count: int, stay: float
+        self, frame: int, kind: int, track: int, class_id: int, count: int, stay: float, kmh: float
     ) -> tuple[int, dict[str, Any]]:
         event: dict[str, Any] = {
-            "type": _EVENT_TYPES[kind],
+            "type": _TYPES[kind],
             "name": self.options.name,
             "track_id": track,
             "label": self._labels[class_id],
@@ -214,6 +215,8 @@ class TrackCounter:
             event["direction"], event["count"] = "in" if kind == IN else "out", count
         if kind in (LEAVE, LINGER):
             event["dwell_seconds"] = round(stay, 3)
+        if kmh >= 0:
+            event["speed_kmh"] = round(kmh, 1)
         return frame, event
 
     def totals(self) -> CountTotals:

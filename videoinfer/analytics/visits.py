@@ -31,6 +31,9 @@ VISIT = np.dtype(
         ("timeout", np.float64),  # its track's
         ("since", np.float64),  # when it entered the zone
         ("counted", np.float64),  # until when it has been added to the `company` of others
+        ("speed_sum", np.float64),  # km/h times seconds, over the `timed` ones that had a speed
+        ("timed", np.float64),
+        ("speed_kmh", np.float32),  # as it was last seen, if it `has_speed`
         ("company", np.int64),  # how many are known to have been in the zone as it entered
         ("x", np.float64),  # its last anchor, in fractions of the frame
         ("y", np.float64),
@@ -43,6 +46,7 @@ VISIT = np.dtype(
         ("has_left", np.bool_),  # the frame, over that edge
         ("has_crossed", np.bool_),
         ("has_lingered", np.bool_),
+        ("has_speed", np.bool_),
     ],
     align=True,
 )
@@ -69,6 +73,7 @@ EVENT = np.dtype(
         ("class_id", np.int64),
         ("count", np.int64),  # after it
         ("stay", np.float64),  # seconds
+        ("speed_kmh", np.float64),  # or NaN
     ]
 )
 _NOTHING, IN, OUT, ENTER, LEAVE, LINGER = range(-1, 5)
@@ -83,8 +88,8 @@ _TIME_ROUNDING = 1e-4
 
 
 @inner
-def _place_of(counter: Element, visits: Array, track: int) -> int:
-    """Where its visit is, or belongs."""
+def place_of(counter: Element, visits: Array, track: int) -> int:
+    """Where its visit is, or belongs, among the first `count`."""
     low, high = 0, int(counter.count)
     while low < high:
         middle = (low + high) // 2
@@ -101,7 +106,7 @@ def _insert(counter: Element, visits: Array, place: int, track: int, now: float)
     visit.id, visit.since, visit.side, visit.passes, visit.x, visit.y = track, now, 0, 0, 0.0, 0.0
     visit.has_left = visit.has_crossed = visit.has_lingered = False
     visit.width = visit.height = visit.company = 0
-    visit.counted = _LONG_AGO
+    visit.counted, visit.seen, visit.speed_sum, visit.timed = _LONG_AGO, now, 0.0, 0.0
 
 
 @inner
@@ -207,8 +212,16 @@ def _distance_outside(corners: Array, x: float, y: float) -> float:
 
 
 @inner
+def _note_speed(visit: Element, info: Element, now: float) -> None:
+    visit.speed_kmh, visit.has_speed = info.speed_kmh, info.has_speed
+    if info.has_speed:
+        visit.speed_sum += info.speed_kmh * (now - visit.seen)
+        visit.timed += now - visit.seen
+
+
+@inner
 def _count(totals: Array, event: Element, frame: int, kind: int, visit: Element) -> None:
-    column, stay = kind, 0.0
+    column, stay, event.speed_kmh = kind, 0.0, math.nan
     if kind == ENTER:
         column = _OCCUPANCY
         totals[_ENTERED] += 1
@@ -218,11 +231,17 @@ def _count(totals: Array, event: Element, frame: int, kind: int, visit: Element)
         totals[_LEFT] += 1
         totals[_OCCUPANCY] -= 1
         totals[_DWELL] += stay
+        if visit.timed:
+            event.speed_kmh = visit.speed_sum / visit.timed
+        elif visit.has_speed:
+            event.speed_kmh = visit.speed_kmh
     elif kind == LINGER:
         column, stay, visit.has_lingered = _OCCUPANCY, visit.seen - visit.since, True
     else:
         totals[column] += 1
         visit.has_crossed = True
+        if visit.has_speed:
+            event.speed_kmh = visit.speed_kmh
     event.frame, event.kind, event.track = frame, kind, visit.id
     event.class_id, event.count, event.stay = visit.class_id, totals[column], stay
 
@@ -310,7 +329,7 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
             for row in range(offsets[frame], offsets[frame + 1]):
                 track, info, dwell[row] = tracks[row], infos[row], math.nan
                 x, y, margin = _anchor(counter, xyxy[row])
-                place = _place_of(counter, visits, track)
+                place = place_of(counter, visits, track)
                 known = place < counter.count and visits[place].id == track
                 if not detected[frame]:
                     # A tracker's prediction may overshoot, so it changes nothing.
@@ -329,6 +348,7 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
                         continue
                     _insert(counter, visits, place, track, now)
                 visit, kind = visits[place], _NOTHING
+                _note_speed(visit, info, now)
                 visit.seen, visit.grace = now, 0.0
                 visit.timeout, visit.exit_edge = info.timeout, info.exit_edge
                 trust = _WEAK_TRUST if counter.is_line and info.is_weak else 1.0

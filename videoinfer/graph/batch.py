@@ -347,6 +347,7 @@ class ObjectFilter:
         model: The one that finds them.
         depth: How many models have led to them.
         gate: The `motion` node that they are behind.
+        bounds: The part of the frame that they were sought in, as in `Roi.box`.
         labels: For each of the model's classes, whether it is wanted. None for all.
         tracker: The node that has tracked them.
         predicts: Whether it fills in the frames that the model skips.
@@ -358,6 +359,7 @@ class ObjectFilter:
     model: LoadedModel
     depth: int
     gate: int | None = None
+    bounds: tuple[float, ...] = (0, 0, 1, 1)
     labels: Flags | None = None
     tests: tuple[Callable[[Objects], Flags], ...] = ()
     tracker: int | None = None

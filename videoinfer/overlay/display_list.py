@@ -231,6 +231,11 @@ class _Builder:
             f"{label} #{track} {score:.2f}" if track >= 0 else f"{label} {score:.2f}"
             for label, track, score in zip(*columns, strict=True)
         ]
+        for row, speed in enumerate(
+            [] if objects.speed_kmh is None else objects.speed_kmh.tolist()
+        ):
+            if speed >= 0:
+                texts[row] += f" {speed:.0f} km/h"
         for row, caption in enumerate([] if captions is None else captions.tolist()):
             if caption:
                 texts[row] += f" {caption}"

@@ -25,7 +25,7 @@ CAPTION, HAS_TEXT = "caption", "has text"
 _MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
 _GRACE_SECONDS = 5.0
-_NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints", "obb"
+_NUMBERS = "xyxy", "confidence", "class_id", "tracker_id", "keypoints", "obb", "speed_kmh"
 # However long a trail lasts and however high the frame rate, it has about this many points.
 _MAX_TRAIL_POINTS = 32
 

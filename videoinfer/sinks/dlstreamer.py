@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..results import Prediction, encoder, known_obb
+from ..results import Prediction, encoder, known_obb, known_speeds
 from .base import ResultBatch
 
 Fields = dict[str, Any]
@@ -115,6 +115,10 @@ def _objects(records: ResultBatch) -> list[Fields]:
         for fields, obb in zip(found, known_obb(objects.obb), strict=True):
             if obb:
                 fields.setdefault("extra_params", {})["obb"] = obb
+    if objects.speed_kmh is not None:
+        for fields, speed in zip(found, known_speeds(objects.speed_kmh), strict=True):
+            if speed is not None:
+                fields.setdefault("extra_params", {})["speed_kmh"] = speed
     for name, inside in objects.zones.items():
         for fields, is_inside in column(inside):
             if is_inside:

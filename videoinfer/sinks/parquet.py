@@ -68,6 +68,7 @@ SCHEMA = pa.schema(
         "params": pa.string(),
         "obb": _OBB,
         "text": pa.string(),
+        "speed_kmh": pa.float64(),
     }
 )
 
@@ -77,7 +78,7 @@ def _as_in_table(names: str) -> dict[str, pa.DataType]:
 
 
 _OBJECT = pa.struct(
-    _as_in_table("id label class_id score model track_id predicted parent zones mask")
+    _as_in_table("id label class_id score model track_id predicted parent zones mask speed_kmh")
     | dict.fromkeys(("box", "obb"), pa.list_(pa.float64()))
     | {"keypoints": pa.list_(pa.list_(pa.float64()))}
 )

@@ -91,6 +91,8 @@ TRACK_INFO = np.dtype(
         ("timeout", np.float64),
         ("first_xyxy", np.float32, 4),
         ("class_id", np.int32),  # that it has mostly had
+        ("speed_kmh", np.float32),  # set by a `speed` node, as is the next
+        ("has_speed", np.bool_),
         ("is_weak", np.bool_),  # the box has a low score
         ("is_new", np.bool_),  # it gets its id with this box
         ("entry_edge", np.int8),  # set on the one box that shows it came from outside the frame

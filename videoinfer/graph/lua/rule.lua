@@ -25,7 +25,7 @@ end
 local Frame = class({ tag = tag, emit = function() end }, {})
 local Object = class(
   { tag = tag, drop = function(self) self.dropped = true end },
-  { track_id = true, keypoints = true, obb = true, dropped = true }
+  { track_id = true, keypoints = true, obb = true, speed_kmh = true, dropped = true }
 )
 
 host.classes.frame, host.classes.object = Frame, Object

@@ -12,6 +12,7 @@ from .output import op_for
 from .region import Region
 from .rule import Rule
 from .snapshots import Snapshots
+from .speed import Speed
 from .tiles import Tiles
 from .track import Track
 from .where import Where
@@ -26,6 +27,7 @@ OPS: list[type[Op[Any]]] = [
     Zone,
     Line,
     Drawn,
+    Speed,
     Rule,
     Snapshots,
 ]

@@ -105,6 +105,7 @@ class Planner:
         detectors: For each node that finds objects, its model's name, made distinct.
         listed_trackers: The `track` nodes for whose live tracks a later node remembers something.
         unwritten: The nodes whose objects are left out of the results.
+        has_own_events: Some node may emit events of any type.
         drawn_on: The node whose objects `drawn` counts.
         outputs: For each sink that the graph uses, the options of its nodes.
     """
@@ -123,6 +124,7 @@ class Planner:
     detectors: dict[int, str] = field(default_factory=dict)
     listed_trackers: set[int] = field(default_factory=set)
     unwritten: set[int] = field(default_factory=set)
+    has_own_events: bool = False
     drawn_on: int | None = None
     snapshots_pixelate: bool | None = None
     outputs: dict[type[SourceSink[Any]], list[Any]] = field(default_factory=dict)

@@ -117,7 +117,8 @@ class Infer(Op[InferOptions]):
         if not options.write:
             planner.unwritten.add(node)
         depth = 1 + (target.depth if isinstance(target, ObjectFilter) else 0)
-        return ObjectFilter(node, model, depth, target.gate)
+        bounds = target.box if isinstance(target, Roi) else target.bounds
+        return ObjectFilter(node, model, depth, target.gate, bounds)
 
     def _plan_keypoints(self, planner: Planner, target: ObjectFilter, model: LoadedModel) -> Target:
         others = planner.steps_of(GatherKeypoints).values()

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
+from ...analytics.counting import EVENT_TYPES
 from ...errors import SettingsError
 from ...sinks.base import Options, SourceSink
+from ...util.options import unknown
 from .base import Op, Planner, Target
 
 
@@ -25,6 +27,12 @@ class SinkOp(Op[Any]):
             self.sink.check(self.options, earlier)
         earlier.append(self.options)
         return target
+
+    def check(self, planner: Planner) -> None:
+        # A mistyped type would give no alert, and no sign of it.
+        for kind in getattr(self.options, "events", None) or ():
+            if kind not in EVENT_TYPES and not planner.has_own_events:
+                raise self.error(unknown("event type", kind, EVENT_TYPES))
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ...errors import SettingsError, describe_failure
-from ...results import Objects, encoder, known_obb
+from ...results import Objects, encoder, known_obb, known_speeds
 from ..batch import Detections, FrameBatch, ObjectFilter
 from .base import DictState, Op, Planner, Step, Target
 
@@ -80,6 +80,7 @@ class RuleObject(_Taggable):
     predicted: bool
     keypoints: list[list[float]] | None
     obb: list[float] | None = None
+    speed_kmh: float | None = None
     zones: dict[str, float] = field(default_factory=dict)
     dropped: bool = False
 
@@ -139,6 +140,7 @@ class Rule(Op[None]):
         identity = planner.identity, getattr(self.callback, "__name__", "")
         state = planner.state("rule", identity, DictState).values
         objects = target if isinstance(target, ObjectFilter) else None
+        planner.has_own_events = True
         planner.add_step(RuleStep(self.callback, self.origin, objects, state))
         return target
 
@@ -220,6 +222,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
     predicted = [False] * count if objects.predicted is None else objects.predicted.tolist()
     keypoints = [()] * count if objects.keypoints is None else objects.keypoints.tolist()
     obb = [None] * count if objects.obb is None else known_obb(objects.obb)
+    speeds = [None] * count if objects.speed_kmh is None else known_speeds(objects.speed_kmh)
     columns = objects.attributes.items()
     zones = [(name, seconds.tolist()) for name, seconds in objects.dwell_seconds.items()]
     return [
@@ -233,6 +236,7 @@ def _copies(objects: Objects) -> list[RuleObject]:
             predicted=predicted[row],
             keypoints=[p for p in keypoints[row] if not math.isnan(p[0])] or None,
             obb=obb[row],
+            speed_kmh=speeds[row],
             zones={name: round(seconds[row], 3) for name, seconds in zones if seconds[row] >= 0},
             attributes={
                 name: deepcopy(item[row]) for name, item in columns if item[row] is not None

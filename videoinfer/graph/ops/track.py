@@ -61,7 +61,7 @@ class TrackStep(Step):
 
     Attributes:
         listed_trackers: As in `Planner`.
-        is_counted: A later node is a line or a zone.
+        is_counted: A later node is a line or a zone, or measures speeds.
         last_obb: If it predicts oriented boxes, each track's last, from the middle of its box.
     """
 

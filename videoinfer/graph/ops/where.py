@@ -12,9 +12,11 @@ from ...util.options import not_default, unknown
 from ..batch import Flags, ObjectFilter
 from .base import Op, Planner, Target
 from .counting import CountStep
+from .speed import SpeedStep
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Pixels = Annotated[float, Meta(ge=0)]
+_Kmh = Annotated[float, Meta(ge=0)]
 
 
 class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +32,8 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
     min_height: _Pixels | None = None
     max_height: _Pixels | None = None
     zone: str | None = None
+    min_kmh: _Kmh | None = None
+    max_kmh: _Kmh | None = None
 
     def test(self, objects: Objects) -> Flags:
         """Which objects meet all but `label`."""
@@ -41,6 +45,7 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
             (objects.confidence, self.min_score, self.max_score),
             (width, self.min_width, self.max_width),
             (height, self.min_height, self.max_height),
+            (objects.speed_kmh, self.min_kmh, self.max_kmh),
         ):
             if low is not None or high is not None:
                 met &= (values >= (low or 0)) & (values <= (np.inf if high is None else high))
@@ -64,6 +69,9 @@ class Where(Op[WhereOptions]):
         may_be_drawn = planner.drawn_on == objects.node
         if options.zone is not None and options.zone not in zones and not may_be_drawn:
             raise self.error(unknown("zone", options.zone, zones))
+        measured = (step.target.node for step in planner.steps_of(SpeedStep).values())
+        if (options.min_kmh, options.max_kmh) != (None, None) and objects.node not in measured:
+            raise self.error("min_kmh and max_kmh need objects with a speed; call speed first")
         if options.label:
             planner.distinguish(options.label)
             objects = replace(objects, labels=objects.classes & np.isin(names, options.label))
