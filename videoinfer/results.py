@@ -264,6 +264,7 @@ class Result:
         error: Why the frame failed, in which case it has no objects.
         wall_time: In seconds since 1970: when a live frame arrived, or a file's time by `clock`.
         image: The frame itself, if the pipeline was asked for `images`.
+        file: With `join`, the name of the file that the frame is from.
     """
 
     source: str
@@ -279,6 +280,7 @@ class Result:
     error: str | None = None
     wall_time: float | None = None
     image: Image | None = None
+    file: str | None = None
 
 
 def _plain(value: Any) -> Any:

@@ -155,7 +155,7 @@ class FrameBatch:
         at_max_objects: A frame's position, for each time that a model found its most in it.
         fixed_seconds: By depth, the part of its wait for models that was no queueing.
         follows_outage: The camera was lost just before it, or it `follows_cut`.
-        follows_cut: A looping file has just begun again, so no object is the one it was.
+        follows_cut: A file has looped, or joined files have a gap, so no object is the one it was.
         decoded_times: Of all the frames that it was made of, as are `decoded_numbers`,
             `decoded_pictures` and a live source's `decoded_wall_times`. Some may not enter the
             graph, and it may be left empty.

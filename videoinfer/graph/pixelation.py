@@ -155,6 +155,9 @@ class Pixelator:
             self._change_plan(plan)
         if not self._plan.labels:
             return
+        if batch.follows_cut:
+            # What comes after a gap tells nothing of the frames that wait.
+            self.flush()
         if batch.follows_outage:
             self._state.blind = set(self._detectors())
         found, failed = self._found(batch), batch.failed_frames()

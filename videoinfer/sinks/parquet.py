@@ -69,6 +69,7 @@ SCHEMA = pa.schema(
         "obb": _OBB,
         "text": pa.string(),
         "speed_kmh": pa.float64(),
+        "file": pa.string(),
     }
 )
 
@@ -83,7 +84,7 @@ _OBJECT = pa.struct(
     | {"keypoints": pa.list_(pa.list_(pa.float64()))}
 )
 _RECORD = pa.schema(
-    _as_in_table("source frame time width height revision")
+    _as_in_table("source file frame time width height revision")
     | {"wall_time": pa.float64(), "objects": pa.list_(_OBJECT)}
 )
 
