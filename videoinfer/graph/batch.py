@@ -14,6 +14,7 @@ from ..analytics.counting import CountTotals
 from ..analytics.tracker.state import track_infos_of
 from ..devices.base import Device
 from ..frames import Picture, PictureFormat
+from ..media.decode.packet_tap import ClipPacket
 from ..models.loaded import LoadedModel
 from ..models.preprocess import RoiTable
 from ..models.tasks.base import Output
@@ -166,6 +167,7 @@ class FrameBatch:
         notices: What the user should know about the source's results.
         keeps_pictures: They are needed after the models.
         regions: For each given frame, what must be pixelated. Empty unless the graph does that.
+        packets: As in `ResultBatch`.
         receiver: The executor that it is in.
         entered_at: When it entered that, and `done_at` when it came out, by `time.monotonic`.
         results: From then on, what the sinks and the consumer get.
@@ -174,6 +176,7 @@ class FrameBatch:
 
     receiver: Receiver
     results: ResultBatch
+    packets: Sequence[ClipPacket] | None = ()
     is_live = False
 
     def __init__(

@@ -129,6 +129,10 @@ class ExecutionPlan:
             for place in range(len(steps))
         ]
 
+    def keep_all_pictures(self) -> None:
+        """For clips that must be encoded, which may be known only once the source is being read."""
+        self.keeps_pictures = self.needs_all_frames = self._planner.selector.needs_all = True
+
     def input_sizes(self, format: PictureFormat) -> ModelInputs:
         """What its models will be given for frames of this format."""
         return [(s.model, s.input_size(format)) for s in self.steps if isinstance(s, Submit)]
