@@ -9,6 +9,8 @@ written to a clip as soon as it has been analysed, and a packet that a camera dr
 
 import math
 from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,11 +90,12 @@ class TappedStream:
     placed: dict[int, float] = field(default_factory=dict)
     next_in: int = 0
     next_out: int | None = None
+    has_shown: bool = False
     mistimed: int = 0
     format: PictureFormat | None = None
     geometry: tuple[int, float] | None = None
     extradata: bytes | None = None
-    parameter_sets: tuple[bytes, ...] = ()
+    parameter_sets: dict[int, list[bytes]] = field(default_factory=dict)
 
     def put(self, number: int, timestamp: int | None, packet: Any) -> None:
         """Each packet in turn. A reader that starts over may give them again."""
@@ -142,6 +145,8 @@ class PacketTap:
         self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
         waiting, earlier = stream.waiting, stream.anchor
         own = stream.anchor = earlier if timestamp is None else (timestamp, seconds)
+        if not stream.has_shown:
+            self._begin(stream, number)
         while waiting and waiting[0][0] <= number:
             other, its_timestamp, packet = waiting.popleft()
             if other == number and not packet.is_discard:
@@ -162,6 +167,15 @@ class PacketTap:
 
     def take(self) -> list[ClipPacket]:
         return [self._ready.popleft() for _ in range(len(self._ready))]
+
+    def _begin(self, stream: TappedStream, number: int) -> None:
+        """Earlier GOPs than the first frame's were read to resume, or overlap another file."""
+        stream.has_shown, waiting = True, stream.waiting
+        keys = [at for at, (own, _, p) in enumerate(waiting) if own <= number and p.is_keyframe]
+        for _ in range(keys[-1] if keys else 0):
+            # They may be the only ones to carry the parameter sets.
+            if (packet := waiting.popleft()[2]).is_keyframe and self.can_copy:
+                _track(stream, packet)
 
     def _check_placed(self, stream: TappedStream, number: int, seconds: float) -> None:
         """Careless muxers write decoding times, which shows only once frames are reordered."""
@@ -206,29 +220,32 @@ def _geometry(stream: TappedStream, format: PictureFormat) -> tuple[int, float] 
     return round(math.degrees(math.atan2(-to_shown[1, 0], to_shown[0, 0]))), across / down
 
 
+def parameter_sets_among(units: Iterable[bytes], codec: str) -> dict[int, list[bytes]]:
+    """By their type."""
+    shift, mask, kinds = _PARAMETER_SETS[codec]
+    found: dict[int, list[bytes]] = {}
+    for unit in units:
+        if unit and (kind := unit[0] >> shift & mask) in kinds:
+            found.setdefault(kind, []).append(unit)
+    return found
+
+
 def _track(stream: TappedStream, keyframe: Any) -> ClipTrack:
     context = stream.info.software
-    codec = context.codec.canonical_name
-    shift, mask, kinds = _PARAMETER_SETS[codec]
-    extradata = stream.extradata or context.extradata
+    codec, extradata = context.codec.canonical_name, stream.extradata or context.extradata
     if keyframe.has_sidedata("new_extradata"):
         extradata = bytes(keyframe.get_sidedata("new_extradata"))
-    if kinds and extradata and extradata != stream.extradata:
-        stream.extradata = extradata
-        try:
-            stream.parameter_sets = tuple(parse_extradata(extradata, is_hevc=codec == "hevc")[1])
-        except IndexError:
-            stream.parameter_sets = ()
-    length_bytes = length_size(codec, extradata)
-    units = first_units(keyframe, length_bytes) if kinds else []
-    own = [unit for unit in units if unit[0] >> shift & mask in kinds]
-    # Those of the kinds that it brings are replaced.
-    brought = {unit[0] >> shift & mask for unit in own}
-    kept = [
-        unit for unit in stream.parameter_sets if unit and unit[0] >> shift & mask not in brought
-    ]
-    stream.parameter_sets = tuple(sorted(kept + own, key=lambda unit: unit[0] >> shift & mask))
-    lacking = () if brought == set(kinds) else stream.parameter_sets
+    length_bytes, lacking = length_size(codec, extradata), list[bytes]()
+    if kinds := _PARAMETER_SETS[codec][2]:
+        if extradata and extradata != stream.extradata:
+            stream.extradata = extradata
+            with suppress(IndexError):
+                units = parse_extradata(extradata, is_hevc=codec == "hevc")[1]
+                stream.parameter_sets = parameter_sets_among(units, codec)
+        own = parameter_sets_among(first_units(keyframe, length_bytes), codec)
+        stream.parameter_sets |= own
+        if len(own) < len(kinds):
+            lacking = [unit for kind in kinds for unit in stream.parameter_sets.get(kind, ())]
     assert stream.geometry
-    given = codec, stream.info.frame_seconds, lacking, length_bytes, context.reorder_depth
+    given = codec, stream.info.frame_seconds, tuple(lacking), length_bytes, context.reorder_depth
     return ClipTrack(*given, *stream.geometry)

@@ -13,7 +13,7 @@ import msgspec
 
 from ...errors import OutputError
 from ..decode.packet_tap import ClipPacket
-from .clip_writer import ClipFileState, ClipWriter
+from .clip_writer import ClipFileState, ClipHeaders, ClipWriter
 
 MAX_RING_BYTES = 128 * 2**20
 # An event that would make a clip longer begins another, unless its own seconds are over half that.
@@ -148,6 +148,7 @@ class ClipCutter:
         self.ring = PacketRing()
         self._folder, self._is_live, self._may_change = folder, is_live, may_change
         self._clips: list[_OpenClip] = []
+        self._headers = ClipHeaders()
         # No event will ask for an earlier time.
         self._earliest = -math.inf
         self._lock = threading.Lock()
@@ -233,7 +234,8 @@ class ClipCutter:
     def _created(self, span: ClipSpan) -> _OpenClip | None:
         if not (packets := _due(span, self.ring.since(span.cursor) or [])):
             return None
-        writer = ClipWriter.create(self._folder / span.name, packets, may_change=self._may_change)
+        path = self._folder / span.name
+        writer = ClipWriter.create(path, packets, self._headers, may_change=self._may_change)
         # Replaced and not changed, since `add` reads it without the lock.
         self._clips = [*self._clips, clip := _OpenClip(span, writer)]
         return clip
@@ -276,6 +278,6 @@ def _due(span: ClipSpan, packets: list[ClipPacket]) -> list[ClipPacket]:
             span.newest = seconds
         span.cursor += 1
         # The frames that lead its first keyframe refer to earlier ones.
-        if seconds >= span.keyframe:
+        if packet.track or span.newest > span.keyframe or seconds >= span.keyframe:
             due.append(packet)
     return due

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import av
 import msgspec
@@ -22,7 +22,7 @@ from av.stream import Stream
 from ...errors import OutputError, writing
 from ...util.open_files import lock_while_open
 from ..decode.nal import START_CODE, split_units
-from ..decode.packet_tap import ClipPacket, ClipTrack
+from ..decode.packet_tap import ClipPacket, ClipTrack, parameter_sets_among
 from .muxer import AV1_DELIMITER, MP4_OPTIONS, TICKS_PER_SECOND, EncodedPacket, Muxer
 
 # With the header put off until the first fragment, it has the edit list that B-frames need.
@@ -56,6 +56,26 @@ class ClipFileState(msgspec.Struct):
     fragments: int = 0
 
 
+class ClipHeaders:
+    """Makes the headers of one source's clips. It keeps the last, since FFmpeg decodes for each."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._header = b""
+
+    def of(self, keyframe: ClipPacket, lead: int) -> bytes:
+        track, raw = keyframe.track, keyframe.data
+        assert track
+        key: object = track, lead, raw
+        if track.codec != "av1":
+            units = [*track.parameter_sets, *split_units(raw, track.length_bytes)]
+            key = track, lead, parameter_sets_among(units, track.codec)
+            raw = b"".join(b"\0" + START_CODE + unit for unit in units)
+        if key != self._key:
+            self._header, self._key = _header(track, raw, lead), key
+        return self._header
+
+
 class ClipWriter:
     """Appends packets to a clip. For one thread at a time. Its calls raise OutputError."""
 
@@ -66,7 +86,9 @@ class ClipWriter:
             lock_while_open(self._file)
 
     @classmethod
-    def create(cls, path: Path, packets: Sequence[ClipPacket], *, may_change: bool) -> "ClipWriter":
+    def create(
+        cls, path: Path, packets: Sequence[ClipPacket], headers: ClipHeaders, *, may_change: bool
+    ) -> Self:
         """With its first packets. `may_change`: later ones may need other parameter sets."""
         first, track = packets[0], packets[0].track
         assert track
@@ -75,7 +97,7 @@ class ClipWriter:
         earlier, lead = [place * frame for place in range(-depth, 0)], depth * frame
         state = ClipFileState(first.seconds, track, may_change, earlier, lead, -lead - 1)
         try:
-            header = _header(track, _headers_and_slice(first), lead)
+            header = headers.of(first, lead)
         except av.FFmpegError as error:
             raise OutputError(f"cannot write {path}: {error.strerror}") from None
         with writing(path):
@@ -91,7 +113,7 @@ class ClipWriter:
         return writer
 
     @classmethod
-    def resume(cls, path: Path, state: ClipFileState) -> "ClipWriter":
+    def resume(cls, path: Path, state: ClipFileState) -> Self:
         """What was appended after that state is forgotten."""
         writer = cls(path, state, "r+")
         with writing(path):
@@ -201,16 +223,6 @@ def _sample(data: bytes, track: ClipTrack) -> bytes:
     if track.length_bytes == _LENGTH_BYTES:
         return data
     return _with_lengths(split_units(data, track.length_bytes))
-
-
-def _headers_and_slice(keyframe: ClipPacket) -> bytes:
-    """The keyframe as a raw stream of its own."""
-    track = keyframe.track
-    assert track
-    if track.codec == "av1":
-        return keyframe.data
-    units = *track.parameter_sets, *split_units(keyframe.data, track.length_bytes)
-    return b"".join(b"\0" + START_CODE + unit for unit in units)
 
 
 def _header(track: ClipTrack, keyframe: bytes, lead: int) -> bytes:
