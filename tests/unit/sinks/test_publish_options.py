@@ -46,6 +46,33 @@ def test_lua_python_and_the_url_alone_say_the_same(tmp_path, shapes_model):
     assert parse(flag.name) == flag
 
 
+def test_a_webhook_s_options_follow_its_hash(tmp_path, shapes_model):
+    script = tmp_path / "graph.lua"
+    script.write_text(f"""
+        function graph(stream)
+          stream:infer("{shapes_model}"):publish {{
+            url = "https://me:a#b@host/x?queue=1&to=a%40b", events = {{ "linger", "cross" }},
+            headers = {{ ["X-Key"] = "k\\n" }},
+          }}
+        end""")
+    flag = parse("HTTPS://me:a#b@host:443/x?queue=1&to=a%40b#events=cross,linger&header=x-key:k")
+    assert flag.name == "https://***@host:443/***#events=cross,linger" and flag.queue == 256
+    assert flag.login == BrokerLogin("me", "a#b") and flag.request.headers == (("x-key", "k"),)
+    assert nodes_for(vi.Graph.from_lua(script), "gate")[1].options == flag
+    assert parse("https://host/x?to=a@b.example").request.target == "/x?to=a@b.example"
+    assert parse("https://host#only=events").name == "https://host:443/#only=events"
+
+
+def test_a_corrected_login_keeps_its_destination():
+    def same(*urls):
+        return len({parse(url).destination for url in urls}) == 1
+
+    assert same("mqtt://a:b@h/t", "mqtts://c:d@h/t?events=linger&queue=9")
+    assert same("http://h/a?token=1", "https://u:p@h/a/?token=2#header=a:b")
+    assert not same("https://h/a", "https://h/b") and not same("http://h?to=1", "http://h?to=2")
+    assert not same("mqtt://h/a", "mqtt://h/b") and not same("mqtt://h:1/a", "mqtt://h:2/a")
+
+
 def test_defaults():
     assert parse("mqtt://host").name == "mqtt://host:1883/videoinfer/{source}"
     assert parse("mqtts://[::1]/").name == "mqtts://[::1]:8883/videoinfer/{source}"
@@ -118,6 +145,19 @@ def test_a_password_is_decoded_and_never_shown(typed, meant):
         ("kafka://h?sasl=plain", {}, "sasl needs a login"),
         ("kafka://u@h", {}, "needs a password"),
         ("kafka://h?ca=ca.pem&tls=false", {}, "tls is false"),
+        ("mqtt://h?events=", {}, "events cannot be"),
+        ("mqtt://h?only=all", {"events": "linger"}, "leave out `only`"),
+        ("mqtt://h", {"headers": {"a": "hunter2"}}, "headers is for http://"),
+        ("https://h/a#hunter2", {}, "starts options"),
+        ("https://h/hunter2#a#events=x", {}, "another # as %23"),
+        ("https://h/hunter2#event=x", {}, "did you mean 'events'"),
+        ("https://h/hunter2#header=Bearer hunter2", {}, "header=Name:value"),
+        ("https://a,b/hunter2", {}, "needs a host"),
+        ("http://h/hunter2#ca=ca.pem", {}, "ca is for"),
+        ("https://h", {"headers": "hunter2"}, "headers must be a table"),
+        ("https://h", {"headers": {"a": "hunter2\nb: c"}}, "one line of ASCII"),
+        ("https://h", {"headers": {"Content-Length": "1"}}, "cannot be set"),
+        ("https://u:hunter2@h", {"headers": {"Authorization": "hunter2"}}, "not both"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -7,7 +7,6 @@ Plain files and `flock` are all that a cluster's shared folder must support, the
 back at once, and damage costs one message.
 """
 
-import fcntl
 import hashlib
 import io
 import os
@@ -61,7 +60,7 @@ class SpoolFolder:
         self.count = 0
         self._file = io.FileIO(path.with_suffix(".json"), "r+" if path.exists() else "x")
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(self._file, wait=False)
         except OSError:
             self._file.close()
             raise
@@ -118,6 +117,12 @@ class StoredRecord:
                     self.path.unlink()
 
 
+def _lock(file: io.FileIO, *, wait: bool) -> None:
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
 def disk_bytes(length: int) -> int:
     return -(-length // _BLOCK_BYTES) * _BLOCK_BYTES
 
@@ -138,7 +143,7 @@ def run_id(out: Path) -> bytes:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            _lock(file, wait=True)
             if not file.seek(0, os.SEEK_END):
                 file.write(secrets.token_hex(16).encode())
                 os.fsync(file.fileno())

@@ -131,7 +131,9 @@ def _failure(error: httpx2.TransportError) -> Exception:
         return BrokerRefused(f"its certificate is not trusted: {cause.verify_message}")
     if isinstance(error, httpx2.ProxyError):
         return ConnectionError(f"the proxy answers {error}")
-    return cause or ConnectionError("the receiver hung up, or its answer is not valid HTTP")
+    if isinstance(cause, OSError):
+        return cause
+    return ConnectionError("the receiver hung up, or its answer is not valid HTTP")
 
 
 def _retry_after(text: str) -> float:
