@@ -23,8 +23,9 @@ from .join_timeline import PartEnd
 from .resume_point import JoinPoint, ResumePoint, WallClock
 from .session import DecodeOptions
 from .timestamps import DEFAULT_RATE, assumed_rate_notice
-from .video_reader import CATCH_UP_SECONDS, VideoReader
+from .video_reader import VideoReader
 
+_CATCH_UP_SECONDS = 0.1
 _MAX_LISTED = 100
 # An overlap that is longer than this, and than half of a file, is no recorder's doing.
 _MAX_OVERLAP_SECONDS = 10
@@ -110,7 +111,7 @@ class JoinedReader:
         if not self._steps and self._reader and self._reader.ended:
             self._steps = self._next_part()
         if self._steps:
-            deadline = time.monotonic() + CATCH_UP_SECONDS
+            deadline = time.monotonic() + _CATCH_UP_SECONDS
             for _ in self._steps:
                 if time.monotonic() > deadline:
                     return False

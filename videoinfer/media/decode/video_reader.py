@@ -27,7 +27,7 @@ from .timestamps import Clock, SkippedFrame
 _MAX_OPENING_PACKETS = 10_000
 # A shorter file ends before further decoders have paid for their opening.
 MIN_FRAMES_TO_SHARE = 1500
-CATCH_UP_SECONDS = 0.1
+_CATCH_UP_SECONDS = 0.1
 _DAMAGED = "some of its frames are damaged"
 _DEFAULT_OPTIONS = DecodeOptions()
 
@@ -124,7 +124,7 @@ class VideoReader:
         if self._failure:
             raise SourceError(self._failure)
         if self._steps:
-            deadline = time.monotonic() + CATCH_UP_SECONDS
+            deadline = time.monotonic() + _CATCH_UP_SECONDS
             with self._failing():
                 for _ in self._steps:
                     if time.monotonic() > deadline:
