@@ -1,15 +1,17 @@
 """The page, in Chromium."""
 
+import contextlib
 import dataclasses
 import json
+import re
 import shutil
 from importlib.util import find_spec
 
 import pytest
 
 from tests.conftest import need
+from tests.support import networks
 from tests.support.cameras import LOOP
-from tests.support.networks import save, shapes_detector
 from tests.support.serving import TOKEN, Server, make_site
 from tests.support.waiting import free_port, wait_for
 
@@ -36,6 +38,26 @@ PAINTED = """async ([record, points]) => {
   return points.map(([x, y]) => canvas.getContext("2d").getImageData(x, y, 1, 1).data[3] > 0);
 }"""
 
+COUNTING = """
+local shapes = vi.model { file = %s, size = 320 }
+function graph(stream)
+  local objects = stream:infer(shapes, { every = 2 }):track()
+  objects:line { name = "kerb", points = { { 0.1, 0.95 }, { 0.9, 0.95 } } }
+  objects:drawn()
+  stream:crops()
+  stream:clips { before_seconds = 4, after_seconds = 0.5 }
+end
+"""
+# The colour of lines, as [x, y] of each pixel that has it, in fractions of the canvas.
+YELLOW = """canvas => {
+  const { width, height } = canvas;
+  if (!width) return [];
+  const { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
+  return [...Array(width * height).keys()]
+    .filter((at) => [255, 225, 77].every((level, c) => Math.abs(data[4 * at + c] - level) < 30))
+    .map((at) => [(at % width) / width, Math.floor(at / width) / height]);
+}"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -56,10 +78,10 @@ def expect(browser):
     return expect
 
 
-@pytest.fixture
-def page(browser):
+@contextlib.contextmanager
+def opened(browser, width=1280, height=720, **options):
     """It fails on a script's error, an alert, a breach of the policy, or a request elsewhere."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 720}), []
+    page, faults = browser.new_page(viewport={"width": width, "height": height}, **options), []
     page.sent = []
     page.on("request", lambda request: page.sent.append(request))
     page.on("pageerror", lambda error: faults.append(error))
@@ -68,7 +90,20 @@ def page(browser):
     yield page
     page.close()
     assert not faults
-    assert all(request.url.startswith("http://127.0.0.1:") for request in page.sent)
+    urls = [request.url.removeprefix("blob:") for request in page.sent]
+    assert all(url.startswith(("http://127.0.0.1:", "data:")) and TOKEN not in url for url in urls)
+
+
+@pytest.fixture
+def page(browser):
+    with opened(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def phone(browser):
+    with opened(browser, 390, 760, has_touch=True, is_mobile=True) as page:
+        yield page
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +113,10 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(browser, site):
-    network = shapes_detector()
+    network = networks.shapes_detector()
     [names] = [entry for entry in network.metadata_props if entry.key == "names"]
     names.value = json.dumps([HOSTILE, "patch"])
-    with Server(site, *make_site(site, save(network, site / "shapes.onnx"))) as server:
+    with Server(site, *make_site(site, networks.save(network, site / "shapes.onnx"))) as server:
         yield server
 
 
@@ -96,13 +131,45 @@ def until(page, condition):
     return wait_for(lambda: page.wait_for_timeout(30) or condition())
 
 
+def place(page, size, x, y):
+    """Where a point of a frame of that size lies in the window, once the large view has it."""
+    until(page, page.locator("#add-line").is_enabled)
+    box = page.locator("#detail canvas").bounding_box()
+    scale = min(box["width"] / size[0], box["height"] / size[1])
+    return (
+        box["x"] + box["width"] / 2 + (x - 0.5) * size[0] * scale,
+        box["y"] + box["height"] / 2 + (y - 0.5) * size[1] * scale,
+    )
+
+
+def drag(page, start, end):
+    page.mouse.move(*place(page, LOOP.size, *start))
+    page.mouse.down()
+    page.mouse.move(*place(page, LOOP.size, *end), steps=3)
+    page.mouse.up()
+
+
+def press(page, name):
+    page.locator("dialog[open]").last.get_by_role("button", name=name, exact=True).first.click()
+
+
+def save(page, expect, server, name):
+    """Gives the source's drawings, with their points to two places."""
+    press(page, "Save")
+    expect(page.locator("#saving")).to_be_hidden()
+    return [
+        own | {"points": [[round(value, 2) for value in point] for point in own["points"]]}
+        for own in server.sources()[name]["drawings"]
+    ]
+
+
 def test_a_camera_by_keyboard_with_hostile_text(server, page, expect):
     page.goto(server.url)
     expect(page.get_by_text("No cameras yet.")).to_be_visible()
     page.keyboard.press("Tab"), page.keyboard.press("Tab"), page.keyboard.press("Enter")
     page.keyboard.type("absent.mp4\n")
     expect(page.locator("#adding .error")).to_contain_text("--files")
-    page.get_by_label("URL").fill("clip.mp4")
+    page.get_by_label("a file on the server").select_option("clip.mp4")
     page.get_by_label("Params").fill(f"note = {HOSTILE}\n\nevery=5")
     page.get_by_label("Name (optional)").fill(f"a/{HOSTILE}")
     page.keyboard.press("Enter")
@@ -113,9 +180,12 @@ def test_a_camera_by_keyboard_with_hostile_text(server, page, expect):
     expect(page.locator("#steps")).to_contain_text("infer shapes every=5")
     expect(page.locator(".tile canvas")).to_have_attribute("aria-label", f"{HOSTILE}, patch")
 
-    page.keyboard.press("Tab"), page.keyboard.press("Enter")
+    page.keyboard.press("Tab"), page.keyboard.press("Tab"), page.keyboard.press("Enter")
     expect(page.locator("#detail-name")).to_have_text(f"a/{HOSTILE}")
     expect(page.locator("#facts")).to_contain_text("{}\u00d7{}".format(*LOOP.size))
+    expect(page.locator("#caveats")).to_contain_text(
+        re.compile(r"no objects:drawn.*no --out", re.S)
+    )
     assert page.locator("img").count() == 0
     page.locator("#remove").press("Enter")
     page.keyboard.press("Tab"), page.keyboard.press("Enter")
@@ -147,12 +217,24 @@ def test_an_oriented_box_is_drawn_in_place_of_the_one_around_it(server, page):
     assert page.evaluate(PAINTED, [record, points]) == [True, False, False]
 
 
-def test_a_bad_script_is_shown(server, site, page, expect):
-    script = site / "graph.lua"
+def test_a_bad_script_shows_in_every_view_of_a_phone(server, site, phone, expect):
+    page, script = phone, site / "graph.lua"
     text = script.read_text()
+    server.add("a", every=5)
     page.goto(server.url)
     script.write_text(f"error([[{HOSTILE}]])")
     expect(page.locator("#graph-error")).to_contain_text(f"graph.lua:1: {HOSTILE}")
+    expect(page.locator("#graph-error")).to_be_in_viewport()
+    for view, opener in [("detail", ".tile"), ("adding", "#edit")]:
+        page.locator(opener).tap()
+        expect(page.locator(f"#{view} .notices").get_by_text(HOSTILE)).to_be_in_viewport()
+    press(page, "Cancel"), press(page, "Events")
+    expect(page.locator("#history .notices").get_by_text(HOSTILE)).to_be_in_viewport()
+    expect(page.locator("#history-note")).to_contain_text("--out")
+    press(page, "Close"), press(page, "Close")
+    page.locator("#events button").first.dispatch_event("click")
+    expect(page.locator("#unsaved-note")).to_contain_text("--clips")
+    press(page, "Close")
     script.write_text(text)
     expect(page.locator("#graph-error")).to_be_hidden()
     revision = int(server.metrics()["graph_revision",])
@@ -221,10 +303,186 @@ def test_the_token_and_a_restart(tmp_path, shapes_model, page, expect):
         expect(page.locator("#notice")).to_be_empty()
         wait_for_motion()
         expect(page.locator("#events li").first).not_to_have_text(last_event)
-    assert not [request for request in page.sent if TOKEN in request.url]
+
+
+def test_a_camera_that_is_down_says_why_and_is_edited(server, page, expect):
+    first, second = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    url, password = page.get_by_label("URL"), page.get_by_label("New password")
+    page.goto(server.url)
+    for leave in (lambda: press(page, "Cancel"), lambda: page.keyboard.press("Escape")):
+        page.locator("#add").click()
+        url.fill(f"rtsp://bob:hunter2@{first}/a")
+        leave()
+        expect(url).to_have_value("")
+    page.locator("#add").click()
+    page.get_by_label("Params").fill("every=5\nnote=hello")
+    url.fill(f"rtsp://bob:hunter2@{first}/a")
+    press(page, "Add")
+    expect(page.locator(".tile .picture")).to_contain_text("refused")
+    expect(url).to_have_value("")
+
+    page.locator(".tile").click()
+    press(page, "Edit")
+    expect(url).to_have_value(f"rtsp://***@{first}/a")
+    password.fill("new*p@ss")
+    with page.expect_response(lambda response: response.request.method == "PATCH") as patch:
+        press(page, "Save")
+    assert patch.value.ok
+    assert patch.value.request.post_data_json == {"url": f"rtsp://***:new%2Ap%40ss@{first}/a"}
+    expect(password).to_have_value("")
+
+    press(page, "Edit")
+    url.fill(f"rtsp://***@{second}/a")
+    press(page, "Save")
+    page.get_by_label("Send the stored password").check()
+    press(page, "Save")
+    expect(page.locator("#facts")).to_contain_text(second)
+
+    press(page, "Edit")
+    page.get_by_label("a file on the server").select_option("clip.mp4")
+    press(page, "Save")
+    expect(page.locator("#events li").first).to_contain_text("note=hello")
+
+
+def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
+    tmp_path, shapes_model, page, expect
+):
+    flags = *make_site(tmp_path, shapes_model), "--out", tmp_path / "out"
+    (tmp_path / "graph.lua").write_text(COUNTING % json.dumps(str(shapes_model)))
+    options = {"port": free_port(), "token": TOKEN}
+    name, rows = "gate/#1 50%", page.locator("#found li")
+
+    with Server(tmp_path, *flags, **options) as server:
+        server.add(name)
+        page.goto(server.url)
+        page.get_by_label("Token", exact=True).fill(TOKEN)
+        page.keyboard.press("Enter")
+        page.locator(".tile").click()
+        expect(page.locator("#scripted")).to_contain_text("0 in, 0 out")
+        drag(page, (0.5, 0.95), (0.5, 0.8))
+        expect(page.locator("#saving")).to_be_hidden()
+
+        press(page, "Draw a line")
+        drag(page, (0.3, 0.1), (0.4, 0.6))
+        drag(page, (0.4, 0.6), (0.3, 0.6))
+        drag(page, (0.3, 0.2), (0.5, 0.2))
+        press(page, "Reverse")
+        page.get_by_label("Name of the line").fill("kerb")
+        press(page, "Save")
+        expect(page.locator("#editor-error")).to_contain_text("rename either")
+        page.keyboard.press("Escape")
+        expect(page.locator("#editor-error")).to_contain_text("Save or discard")
+        page.get_by_label("Name of the line").fill(HOSTILE)
+        line = {"kind": "line", "name": HOSTILE, "points": [[0.5, 0.6], [0.5, 0.1]]}
+        assert save(page, expect, server, name) == [line]
+        expect(page.locator("#drawings .counts")).to_have_text(re.compile(r"^[3-9] in"))
+        expect(page.locator("#caveats")).to_be_hidden()
+
+        # The tile has it too. Its arrow points to the right, and its label is on the left.
+        press(page, "Close")
+        yellow = page.locator(".tile canvas").evaluate(YELLOW)
+        assert all(abs(x - 0.5) < 0.01 for x, y in yellow if 0.45 < y < 0.6)
+        assert any(0.45 < y < 0.6 for _, y in yellow)
+        assert any(x > 0.53 and abs(y - 0.35) < 0.01 for x, y in yellow)
+
+    with Server(tmp_path, *flags, **options) as server:
+        expect(page.locator("#notice")).to_be_empty()
+        assert len(server.sources()[name]["drawings"]) == 1
+        stamp = "new Date(Date.now() + %d * 864e5).toISOString().slice(0, 16)"
+        page.locator("#search").click()
+        page.get_by_label("Camera").first.select_option(name)
+        page.get_by_label("From").fill(page.evaluate(stamp % 2))
+        expect(page.locator("#history-note")).to_have_text("No event matches.")
+        page.get_by_label("From").fill(page.evaluate(stamp % -2))
+        page.locator("#history select[name=type]").select_option("linger")
+        expect(page.locator("#history-note")).to_have_text("No event matches.")
+        page.locator("#history select[name=type]").select_option("cross")
+        expect(rows.last).to_contain_text(f"crossed {HOSTILE}, going in")
+
+        # The oldest, which is of the first run.
+        oldest = server.http.get("/events").json()["events"][-1]
+        rows.last.click()
+        video = page.locator("#evidence video")
+        expect(page.locator("#evidence canvas")).to_be_visible()
+        until(page, lambda: video.evaluate("video => video.played.length"))
+        assert video.evaluate("video => video.videoWidth") == LOOP.size[0]
+        start = max(oldest["clip_seconds"] - 2, 0)
+        assert video.evaluate("video => video.played.start(0)") == pytest.approx(start, abs=0.1)
+        clip = tmp_path / "out" / oldest["clip"]
+        with page.expect_download() as download:
+            page.get_by_text("Download the clip").click()
+        assert download.value.path().read_bytes() == clip.read_bytes()
+
+        press(page, "Close")
+        dataclasses.replace(LOOP, codec="mpeg4", frames=3).write(clip)
+        (tmp_path / "out" / oldest["crop"]).unlink()
+        rows.last.click()
+        expect(page.locator("#clip-note")).to_contain_text("cannot play")
+        expect(page.get_by_text("Download the clip")).to_be_visible()
+        expect(page.locator("#crop-note")).to_contain_text("no longer on the disk")
+    expect(page.locator("#evidence .notices")).to_contain_text("No connection")
+
+
+def test_drawing_by_touch_on_portrait_video(tmp_path, shapes_model, phone, expect):
+    page, size = phone, (240, 400)
+    dataclasses.replace(LOOP, size=size, frames=36).write(tmp_path / "tall.mp4")
+    devtools = page.context.new_cdp_session(page)
+
+    def swipe(*points):
+        page.locator("#detail canvas").scroll_into_view_if_needed()
+        for kind, point in zip(["Start", "Move", "Move"], points, strict=False):
+            x, y = place(page, size, *point)
+            touch = {"type": f"touch{kind}", "touchPoints": [{"x": x, "y": y}]}
+            devtools.send("Input.dispatchTouchEvent", touch)
+        devtools.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    flags = "--model", shapes_model, "--files", tmp_path, "--device", "cpu", "--fps", 10
+    with Server(tmp_path, *flags) as server:
+        server.add("a", "tall.mp4")
+        page.goto(server.url)
+        page.locator(".tile").tap()
+        page.locator("#add-line").tap()
+        swipe((0.5, 0.6), (0.5, 0.3), (0.5, 0.1))
+        page.locator("#add-zone").tap()
+        for corner in [(0.5, 0.7), (0.9, 0.7), (0.9, 0.9), (0.5, 0.7)]:
+            swipe(corner)
+        # A new corner from the middle of an edge, and then the whole, as far as the picture's edge.
+        swipe((0.7, 0.8), (0.6, 0.85), (0.5, 0.9))
+        swipe((0.7, 0.8), (0.8, 0.8), (0.95, 0.8))
+        page.get_by_label("Linger event after").fill("0.5")
+        corners = [[0.6, 0.7], [1, 0.7], [1, 0.9], [0.6, 0.9]]
+        line = {"kind": "line", "name": "line 1", "points": [[0.5, 0.6], [0.5, 0.1]]}
+        zone = {"kind": "zone", "name": "zone 1", "points": corners, "linger_seconds": 0.5}
+        assert save(page, expect, server, "a") == [line, zone]
+        expect(page.locator("#drawings .line")).to_contain_text(re.compile(r"[1-9] in"))
+        expect(page.locator("#drawings .zone")).to_contain_text("1 inside")
+        expect(page.locator("#events")).to_contain_text("has stayed in zone 1 for")
+        assert page.locator("#detail").evaluate("own => own.scrollWidth <= own.clientWidth")
+
+        press(page, "Delete"), press(page, "Discard")
+        expect(page.locator("#drawings li")).to_have_count(2)
+        press(page, "Delete")
+        assert save(page, expect, server, "a") == [zone]
+        expect(page.locator("#scripted li")).to_have_count(0)
+
+
+def test_events_in_words(server, page):
+    page.goto(server.url)
+    car = {"name": "gate", "label": "car", "track_id": 0}
+    cases = {
+        "car #0 crossed gate, going out, at 43 km/h": car
+        | {"type": "cross", "direction": "out", "speed_kmh": 42.6},
+        "car #0 left gate after 2 min, at a mean of 4.5 km/h": car
+        | {"type": "leave", "dwell_seconds": 119.7, "speed_kmh": 4.5},
+        "car #0 has stayed in gate for 1 h 1 min": car | {"type": "linger", "dwell_seconds": 3690},
+        "leave car #0, name=gate, why=[1]": car | {"type": "leave", "why": [1], "crop": "a.jpg"},
+    }
+    words = "async all => all.map((await import('./static/words.js')).sentence)"
+    assert [" ".join(parts) for parts in page.evaluate(words, [*cases.values()])] == [*cases]
 
 
 def test_the_api_page(server, page, expect):
     page.goto(f"{server.url}/docs")
-    expect(page.get_by_role("heading", level=2)).to_have_count(9)
+    paths = server.http.get("/openapi.json").json()["paths"]
+    expect(page.get_by_role("heading", level=2)).to_have_count(sum(map(len, paths.values())))
     expect(page.locator("section", has_text="POST /sources")).to_contain_text("url, name, params")

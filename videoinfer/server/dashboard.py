@@ -1,5 +1,6 @@
 """The pages, and the routes that only they use, which may change in any release."""
 
+import time
 import uuid
 from collections import defaultdict
 from functools import cache
@@ -79,6 +80,10 @@ def dashboard_routes(service: Service, pools: Pools) -> APIRouter:
 
         return await on(pools.reports, respond)
 
+    @router.get("/wall/files")
+    async def offered_files() -> Response:
+        return json_response(await on(pools.reports, service.registry.files.listing))
+
     @router.post("/wall/pictures")
     async def pictures(request: Request) -> Response:
         """All that are new, at once, since a browser has few connections and a request is costly.
@@ -111,14 +116,18 @@ def _state(
     service: Service, after: int, example: str | None, steps: list[dict[str, Any]]
 ) -> dict[str, Any]:
     shards, reloader, script = service.shards, service.reloader, service.reloader.files.script
-    reports = {name: own.to_dict() for name, own in service.registry.stats().items()}
+    reports = service.registry.describe()
     for name, camera in shards.cameras.items():
         if report := reports.get(name):
             report["delays"] = sum(camera.report.latency_counts), camera.report.latency_seconds
     devices = (link.report.summary.device for link in service.processes.links)
     named = dict.fromkeys(f"{own['name']} ({own['description']})" for own in devices if own)
     return {
+        "time": time.time(),
         "device": ", ".join(named),
+        "has_folder": service.folder is not None,
+        "list_error": service.registry.list_error,
+        "disk_warning": service.disk_warning,
         # Not by name, since JavaScript would put names that are numbers first.
         "sources": [report | {"name": name} for name, report in reports.items()],
         "graph": {

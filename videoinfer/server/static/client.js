@@ -12,8 +12,10 @@ export class Refused extends Error {
 export const hasToken = () => sessionStorage.getItem("token") !== null;
 export const setToken = (token) => sessionStorage.setItem("token", token);
 
-// `patient` is for changes, which may have to load a model.
-export async function request(path, { method = "GET", body, patient = false } = {}) {
+export const sourcePath = (name) => `sources/${encodeURIComponent(name)}`;
+
+// `patient` is for changes, which may have to load a model. One with a `signal` waits until that.
+export async function request(path, { method = "GET", body, patient = false, signal } = {}) {
   const response = await fetch(path, {
     method,
     body: body && JSON.stringify(body),
@@ -21,7 +23,7 @@ export async function request(path, { method = "GET", body, patient = false } = 
       ...(body && { "Content-Type": "application/json" }),
       ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem("token")}` }),
     },
-    signal: patient ? null : AbortSignal.timeout(PATIENCE_MILLISECONDS),
+    signal: signal ?? (patient ? null : AbortSignal.timeout(PATIENCE_MILLISECONDS)),
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));

@@ -9,6 +9,12 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export function button(content, onClick, className = "") {
+  const made = Object.assign(element("button", className, content), { type: "button" });
+  made.addEventListener("click", onClick);
+  return made;
+}
+
 // Leaves text that is the same alone, so that it can be selected and is not read out again.
 export function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;

@@ -1,9 +1,8 @@
-// What stands around the wall: totals, the graph, models, publishers, events, and a camera's facts.
+// What stands around the wall: totals, notices, the graph, models, publishers, and a camera's facts.
 
 import { byId, counted, element, setItems, setText } from "./dom.js";
-import { milliseconds, perSecond, stateOf } from "./tiles.js";
-
-const MAX_EVENTS = 100;
+import { milliseconds, perSecond } from "./tiles.js";
+import { causeOf, stateOf } from "./words.js";
 
 export function showTotals(sources) {
   const down = sources.filter((source) => source.state !== "running").length;
@@ -29,7 +28,6 @@ const pair = ([name, value]) =>
 
 export function showGraph({ graph, device, publishers }) {
   setText(byId("graph-name"), `${graph.script ?? "One model"} · revision ${graph.revision}`);
-  setText(byId("graph-error"), graph.error ? `Not reloaded: ${graph.error}` : "");
   showSteps(byId("steps"), graph.steps);
   const example = graph.script && graph.source ? `As built for ${graph.source}` : "";
   setText(byId("graph-note"), graph.unchecked ? `Needs a source: ${graph.unchecked}` : example);
@@ -44,21 +42,16 @@ export function showGraph({ graph, device, publishers }) {
   setItems(byId("publishers"), brokers, pair);
 }
 
-export function addEvents(events) {
-  const list = byId("events");
-  for (const { source, wall_time: wallTime, event } of events) {
-    const { type, ...fields } = event;
-    const time = new Date(wallTime * 1000).toLocaleTimeString(undefined, { hourCycle: "h23" });
-    const words = Object.entries(fields).map(
-      ([key, value]) => `${key}=${typeof value === "string" ? value : JSON.stringify(value)}`,
-    );
-    const what = element("p", "", element("b", "", type), ` ${words.join(" ").slice(0, 300)}`);
-    what.title = what.textContent;
-    const where = element("div", "quiet", element("p", "", source), element("time", "", time));
-    list.prepend(element("li", "", what, where));
-  }
-  while (list.children.length > MAX_EVENTS) list.lastChild.remove();
-  byId("no-events").hidden = list.children.length > 0;
+// `failing` has the sources whose frames fail, as they do on a mistake in a rule.
+export function noticesOf({ graph, list_error: listError, disk_warning: diskWarning }, failing) {
+  const others = failing.length > 1 ? ` and ${counted(failing.length - 1, "other camera")}` : "";
+  const [first] = failing;
+  return {
+    "graph-error": graph.error && `The graph was not reloaded: ${graph.error}`,
+    "frame-error": first && `Frames fail on ${first.name}${others}: ${causeOf(first)}`,
+    "list-error": listError && `The list of sources was not applied: ${listError}`,
+    "disk-warning": diskWarning,
+  };
 }
 
 export function showFacts({ source, delay }, record) {
@@ -81,5 +74,5 @@ export function showFacts({ source, delay }, record) {
   const row = (name) => element("div", "", element("dt", "", name), element("dd"));
   setItems(list, facts.map(([name]) => name), row);
   facts.forEach(([, value], index) => setText(list.children[index].lastChild, value));
-  setText(byId("detail-error"), source.message ?? "");
+  setText(byId("detail-error"), causeOf(source));
 }

@@ -1,7 +1,10 @@
-// A canvas that shows one source's latest picture, with that very frame's objects over it.
+// A canvas that shows one source's latest picture, with that very frame's objects over it, and its
+// lines and zones.
 
-import { setText } from "./dom.js";
 import { request } from "./client.js";
+import { element, setItems } from "./dom.js";
+import { drawOutlines } from "./outlines.js";
+import { causeOf, stateOf } from "./words.js";
 
 const COLOURS = ["#5fd4a0", "#ffc857", "#6cb6ff", "#ff8f9e", "#c7a2ff", "#5ad7e0", "#ffa066", "#c3e06a"];
 // COCO's seventeen keypoints, as chains of joints.
@@ -9,7 +12,9 @@ const LIMBS = [[3, 1, 0, 2, 4], [9, 7, 5, 6, 8, 10], [5, 11, 13, 15], [6, 12, 14
 const MIN_KEYPOINT_SCORE = 0.5;
 
 export class Screen {
-  constructor(frame) {
+  // `onShape` is called when the picture's size is first known, or changes.
+  constructor(frame, onShape = null) {
+    this.onShape = onShape;
     [this.canvas, this.cover] = frame.children;
     this.show(null);
     this.resizing = new ResizeObserver(() => this.draw());
@@ -21,7 +26,8 @@ export class Screen {
     this.name = name;
     this.number = 0;
     this.bitmap?.close();
-    this.bitmap = this.record = null;
+    this.bitmap = this.record = this.area = null;
+    this.outlines = [];
     this.draw();
   }
 
@@ -30,19 +36,29 @@ export class Screen {
     this.show(null);
   }
 
-  setState(state) {
-    this.state = state;
-    const running = this.bitmap ? "" : "waiting for a picture";
-    setText(this.cover, state === "running" ? running : state);
+  // The cover says why there is no live picture.
+  setSource(source) {
+    this.source = source;
+    const running = this.bitmap ? [] : ["waiting for a picture"];
+    const lines = source.state === "running" ? running : [stateOf(source), causeOf(source)];
+    setItems(this.cover, lines.filter(Boolean), (line, at) => element(at ? "small" : "b", "", line));
+  }
+
+  setOutlines(outlines) {
+    const isNew = JSON.stringify(outlines) !== JSON.stringify(this.outlines);
+    this.outlines = outlines;
+    if (isNew) this.draw();
   }
 
   async receive({ number, record }, jpeg) {
     const bitmap = await createImageBitmap(jpeg);
     if (record.source !== this.name) return bitmap.close();
     this.bitmap?.close();
+    const isReshaped = record.width !== this.record?.width || record.height !== this.record?.height;
     Object.assign(this, { number, record, bitmap });
-    this.setState(this.state);
+    this.setSource(this.source);
     this.draw();
+    if (isReshaped) this.onShape?.();
   }
 
   draw() {
@@ -55,7 +71,10 @@ export class Screen {
     const scale = Math.min(width / record.width, height / record.height);
     const size = [record.width * scale, record.height * scale];
     context.scale(devicePixelRatio, devicePixelRatio);
-    context.translate(Math.round((width - size[0]) / 2), Math.round((height - size[1]) / 2));
+    const [left, top] = [Math.round((width - size[0]) / 2), Math.round((height - size[1]) / 2)];
+    // Where the picture lies on the canvas, in CSS pixels.
+    this.area = { left, top, width: size[0], height: size[1] };
+    context.translate(left, top);
     context.imageSmoothingQuality = "high";
     context.drawImage(bitmap, 0, 0, ...size);
     context.lineWidth = width < 300 ? 1 : 2;
@@ -68,6 +87,7 @@ export class Screen {
     }
     const remarks = [record.error, ...answers(record)].filter(Boolean).join(" · ");
     if (remarks) drawLabel(context, remarks, "#e3e7ec", 0, size[1], size[0], width);
+    drawOutlines(context, this.outlines, this.area);
     const labels = [...new Set(record.objects.map((object) => object.label))];
     canvas.setAttribute("aria-label", labels.join(", ") || "nothing found");
   }

@@ -1,15 +1,17 @@
 // The grid of cameras. Tiles keep their places and sizes while their contents change.
 
 import { byId, element, setText } from "./dom.js";
+import { outlinesOf } from "./outlines.js";
 import { Screen } from "./screen.js";
 
-const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;
+// A camera counts as failing for so long after a frame did, so that the notice does not flicker.
+const FAILING_MILLISECONDS = 5000;
+
+export const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;
 const brief = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
 export const perSecond = (rate) => rate.toFixed(rate < 10 ? 1 : 0);
 export const milliseconds = (seconds) => (seconds == null ? "–" : `${Math.round(seconds * 1000)} ms`);
-export const stateOf = (source) =>
-  source.state === "ended" && source.status === "failed" ? "failed" : source.state;
 
 class Tile {
   constructor(name, onOpen) {
@@ -23,13 +25,15 @@ class Tile {
   }
 
   update(source) {
-    const before = this.source ?? { dropped: source.dropped };
+    const before = this.source ?? { dropped: source.dropped, failed: source.failed };
     const [count, seconds] = source.delays ?? [0, 0];
     const [countBefore, secondsBefore] = before.delays ?? [0, 0];
     if (count > countBefore) this.delay = (seconds - secondsBefore) / (count - countBefore);
     if (source.state !== "running") this.delay = null;
     this.source = source;
-    this.screen.setState(stateOf(source));
+    if (source.failed > before.failed) this.failedAt = performance.now();
+    this.screen.setSource(source);
+    this.screen.setOutlines(outlinesOf(source));
     Object.assign(this.button.dataset, {
       state: source.state,
       failed: source.status === "failed",
@@ -92,6 +96,12 @@ export class Tiles {
     byId("wall").dataset.size = shown > 24 ? "small" : shown > 4 ? "medium" : "large";
     byId("empty").hidden = shown > 0;
     setText(byId("empty"), this.byName.size ? "No camera matches the filter." : "No cameras yet.");
+  }
+
+  failing() {
+    const since = performance.now() - FAILING_MILLISECONDS;
+    const sources = [...this.byName.values()].filter((tile) => tile.failedAt > since).map((tile) => tile.source);
+    return sources.filter((source) => source.message && source.state === "running");
   }
 
   // A server that has started again numbers its shots from 1.

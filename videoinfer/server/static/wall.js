@@ -1,43 +1,57 @@
-// Two loops, one for the state and one for pictures, and the dialogs.
+// Two loops, one for the state and one for pictures, and the buttons that lead from view to view.
 
-import { Refused, explain, hasToken, repeat, request, setToken } from "./client.js";
-import { byId, setText } from "./dom.js";
-import { addEvents, showFacts, showGraph, showSteps, showTotals } from "./panels.js";
-import { Screen, refresh } from "./screen.js";
-import { Tiles, stateOf } from "./tiles.js";
+import { Refused, hasToken, repeat, request, setToken } from "./client.js";
+import { Detail } from "./detail.js";
+import { ask, onSubmit, showNotices } from "./dialogs.js";
+import { byId } from "./dom.js";
+import { Events } from "./events.js";
+import { CameraForms } from "./forms.js";
+import { noticesOf, showGraph, showTotals } from "./panels.js";
+import { refresh } from "./screen.js";
+import { Tiles } from "./tiles.js";
 
-const detail = byId("detail");
-const large = new Screen(detail.querySelector(".picture"));
-const tiles = new Tiles(openDetail);
+// The state's loop reports a lost connection.
+const catchUp = () => loadState().catch(() => {});
+const tiles = new Tiles((name) => {
+  detail.open(name);
+  catchUp();
+});
+const detail = new Detail(tiles, catchUp);
+const forms = new CameraForms(catchUp);
+const events = new Events();
 let instance = null;
 let lastEvent = 0;
 let online = false;
+let [asked, answered] = [0, 0];
 
 function setOnline(isOnline, notice = "") {
   online = isOnline;
   document.body.classList.toggle("offline", !online);
-  setText(byId("notice"), notice);
+  showNotices({ notice });
 }
 
 async function loadState() {
-  const query = new URLSearchParams({ after: lastEvent, source: large.name ?? "" });
+  const query = new URLSearchParams({ after: lastEvent, source: detail.name ?? "" });
+  const number = ++asked;
   const state = await (await request(`wall/state?${query}`)).json();
+  // An answer that was overtaken would undo a change on the screen.
+  if (number < answered) return;
+  answered = number;
   if (state.instance !== instance) {
     instance = state.instance;
-    lastEvent = large.number = 0;
+    lastEvent = detail.screen.number = 0;
     tiles.forgetNumbers();
   }
-  const events = state.events.filter((event) => event.number > lastEvent);
   // After a restart, the next answer brings those that this one left out.
-  if (events.length && Number(query.get("after")) <= lastEvent) {
-    addEvents(events);
-    lastEvent = events.at(-1).number;
-  }
+  const isWhole = Number(query.get("after")) <= lastEvent;
+  const fresh = state.events.filter((event) => isWhole && event.number > lastEvent);
+  lastEvent = fresh.at(-1)?.number ?? lastEvent;
+  events.update(state, fresh);
   tiles.update(state.sources);
+  detail.update(state);
   showTotals(state.sources);
   showGraph(state);
-  showSteps(byId("detail-steps"), state.graph.source === large.name ? state.graph.steps : []);
-  if (detail.open) updateDetail();
+  showNotices(noticesOf(state, tiles.failing()));
   setOnline(true);
 }
 
@@ -47,7 +61,7 @@ repeat(async () => {
     await loadState();
   } catch (error) {
     const needsToken = error.status === 401;
-    const notice = error instanceof Refused ? error.message : "No connection. Trying again.";
+    const notice = error instanceof Refused ? error.message : "No connection to the server. Trying again.";
     setOnline(false, needsToken ? "" : notice);
     if (needsToken) ask("signing-in", hasToken() ? "That is not the server's token." : "");
   }
@@ -55,63 +69,11 @@ repeat(async () => {
 });
 
 repeat(async () => {
-  const screens = large.name === null ? tiles.visibleScreens() : [large];
-  // The other loop reports a lost connection.
-  if (online && screens.length) await refresh(screens).catch(() => {});
+  const screens = detail.name === null ? tiles.visibleScreens() : [detail.screen];
+  const isCovered = byId("history").open || byId("evidence").open;
+  if (online && screens.length && !isCovered) await refresh(screens).catch(() => {});
   return screens.length > 6 ? 250 : 90;
 });
-
-function openDetail(name) {
-  setText(byId("detail-name"), name);
-  showSteps(byId("detail-steps"), []);
-  large.show(name);
-  detail.showModal();
-  updateDetail();
-}
-
-function updateDetail() {
-  const tile = tiles.byName.get(large.name);
-  if (!tile) return detail.close();
-  large.setState(stateOf(tile.source));
-  showFacts(tile, large.record ?? tile.screen.record);
-}
-
-detail.addEventListener("close", () => detail.open || large.show(null));
-
-function ask(id, complaint = "") {
-  setText(byId(id).querySelector(".error"), complaint);
-  byId(id).showModal();
-}
-
-// The dialog stays open, with what was typed, until `act` succeeds.
-function onSubmit(id, act) {
-  const form = byId(id).querySelector("form");
-  const submit = form.querySelector(".buttons :last-child");
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    submit.disabled = true;
-    try {
-      await act(new FormData(form));
-      form.reset();
-      byId(id).close();
-      loadState().catch(() => {});
-    } catch (error) {
-      setText(form.querySelector(".error"), explain(error));
-    }
-    submit.disabled = false;
-  });
-}
-
-function parseParams(text) {
-  const params = new Map();
-  for (const line of text.split("\n").filter((line) => line.trim())) {
-    const [, key, value] = line.match(/^\s*([^=]*[^=\s])\s*=(.*)$/s) ?? [];
-    if (!key) throw new Error("Write each param as key=value, on a line of its own.");
-    if (params.has(key)) throw new Error(`The param ${key} is given twice.`);
-    params.set(key, value.trim());
-  }
-  return Object.fromEntries(params);
-}
 
 onSubmit("signing-in", async (fields) => {
   setToken(fields.get("token").trim());
@@ -120,37 +82,19 @@ onSubmit("signing-in", async (fields) => {
   });
 });
 
-onSubmit("adding", async (fields) => {
-  const body = {
-    url: fields.get("url").trim(),
-    name: fields.get("name").trim() || null,
-    params: parseParams(fields.get("params")),
-  };
-  await request("sources", { method: "POST", body, patient: true });
-});
+const onClick = (id, act) => byId(id).addEventListener("click", act);
 
-onSubmit("removing", async () => {
-  const name = byId("removing-name").textContent;
-  await request(`sources/${encodeURIComponent(name)}`, { method: "DELETE" });
-  detail.close();
-});
+onClick("add", () => forms.edit());
+onClick("edit", () => forms.edit(detail.source));
+onClick("remove", () => forms.remove(detail.name));
+onClick("search", () => events.open());
+onClick("own-events", () => events.open(detail.name));
 
-byId("add").addEventListener("click", () => ask("adding"));
-
-byId("remove").addEventListener("click", () => {
-  setText(byId("removing-name"), large.name);
-  ask("removing");
-});
-
-byId("reload").addEventListener("click", async ({ target }) => {
+onClick("reload", async ({ target }) => {
   target.disabled = true;
   // The state says how it went.
   await request("graph/reload", { method: "POST", patient: true }).catch(() => {});
-  await loadState().catch(() => {});
+  await catchUp();
   target.disabled = false;
   target.focus();
 });
-
-for (const button of document.querySelectorAll("[data-close]")) {
-  button.addEventListener("click", () => button.closest("dialog").close());
-}

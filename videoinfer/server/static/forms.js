@@ -1,0 +1,99 @@
+// The forms that add, edit and remove a camera.
+
+import { request, sourcePath } from "./client.js";
+import { ask, onSubmit } from "./dialogs.js";
+import { byId, setText } from "./dom.js";
+
+const HIDDEN_LOGIN = /^(\w+:\/\/)\*\*\*@/;
+
+const form = byId("adding").querySelector("form");
+const fields = form.elements;
+
+const paramsText = (params) =>
+  Object.entries(params ?? {}).map(([key, value]) => `${key}=${value}`).join("\n");
+
+function parseParams(text) {
+  const params = new Map();
+  for (const line of text.split("\n").filter((line) => line.trim())) {
+    const [, key, value] = line.match(/^\s*([^=]*[^=\s])\s*=(.*)$/s) ?? [];
+    if (!key) throw new Error("Write each param as key=value, on a line of its own.");
+    if (params.has(key)) throw new Error(`The param ${key} is given twice.`);
+    params.set(key, value.trim());
+  }
+  return Object.fromEntries(params);
+}
+
+// `***:` keeps the stored user.
+function withPassword(url, password) {
+  if (!password) return url;
+  if (!HIDDEN_LOGIN.test(url)) throw new Error("Give the password in the URL or in its own field, not in both.");
+  return url.replace(HIDDEN_LOGIN, `$1***:${encodeURIComponent(password).replaceAll("*", "%2A")}@`);
+}
+
+async function offerFiles() {
+  const files = await (await request("wall/files")).json();
+  fields.file.replaceChildren(new Option("Choose…", ""), ...files.map((path) => new Option(path, path)));
+  byId("files").hidden = !files.length;
+}
+
+export class CameraForms {
+  // `onChanged` fetches the state.
+  constructor(onChanged) {
+    onSubmit("adding", () => this.save().then(onChanged));
+    onSubmit("removing", async () => {
+      await request(sourcePath(byId("removing-name").textContent), { method: "DELETE" });
+      await onChanged();
+    });
+    fields.file.addEventListener("change", () => (fields.url.value = fields.file.value));
+    fields.url.addEventListener("input", () => {
+      fields.file.value = "";
+      // It was given for another address.
+      fields.consent.checked = false;
+    });
+  }
+
+  // Without a source, it adds one.
+  edit(source = null) {
+    form.reset();
+    fields.url.value = source?.url ?? "";
+    fields.name.value = source?.name ?? "";
+    fields.params.value = paramsText(source?.params);
+    fields.name.disabled = Boolean(source);
+    this.before = source && { name: source.name, url: fields.url.value, params: fields.params.value };
+    setText(byId("adding-title"), source ? "Edit this camera" : "Add a camera");
+    setText(byId("name-label"), source ? "Name (fixed, since its results are kept under it)" : "Name (optional)");
+    setText(form.querySelector(".primary"), source ? "Save" : "Add");
+    byId("hidden-note").hidden = !`${fields.url.value} ${fields.params.value}`.includes("***");
+    byId("new-password").hidden = !HIDDEN_LOGIN.test(fields.url.value);
+    byId("consent").hidden = true;
+    ask("adding");
+    // The form works without them, and a lost connection has its own notice.
+    offerFiles().catch(() => {});
+  }
+
+  remove(name) {
+    setText(byId("removing-name"), name);
+    ask("removing");
+  }
+
+  async save() {
+    const { before } = this;
+    const url = withPassword(fields.url.value.trim(), fields.password.value);
+    // Only what was changed is sent, so that the rest stays exactly as it is stored.
+    const body = {
+      ...(url !== before?.url && { url }),
+      ...(fields.params.value !== before?.params && { params: parseParams(fields.params.value) }),
+    };
+    if (!before) {
+      body.name = fields.name.value.trim() || null;
+      await request("sources", { method: "POST", body, patient: true });
+    } else if (Object.keys(body).length) {
+      if (fields.consent.checked) body.send_password = true;
+      await request(sourcePath(before.name), { method: "PATCH", body, patient: true }).catch((error) => {
+        if (error.status !== 409) throw error;
+        byId("consent").hidden = false;
+        throw new Error("The address has changed. Type its login, or allow the stored one to go there.");
+      });
+    }
+  }
+}

@@ -1,0 +1,130 @@
+// Draws lines and zones with their totals. An outline is a drawing with its `totals`, and in the
+// editor perhaps `selected`, `movable` or `unfinished`.
+
+const COLOURS = { line: "#ffe14d", zone: "#4de1ff" };
+const DARK = "#0b0d10";
+const MAX_NAME_LENGTH = 24;
+
+const number = (value) => value.toLocaleString("en");
+
+export const isSame = (a, b) => a.kind === b.kind && a.name === b.name;
+export const totalsOf = (source, { kind, name }) => {
+  const all = source[`${kind}s`] ?? {};
+  return Object.hasOwn(all, name) ? all[name] : null;
+};
+export const outlinesOf = (source) =>
+  (source.geometry ?? []).map((drawing) => ({ ...drawing, totals: totalsOf(source, drawing) }));
+
+export function totalsText({ kind, totals }) {
+  if (!totals) return "";
+  if (kind === "line") return `${number(totals.in)} in, ${number(totals.out)} out`;
+  return `${number(totals.occupancy)} inside, ${number(totals.entered)} entered`;
+}
+
+export const middle = ([ax, ay], [bx, by]) => [(ax + bx) / 2, (ay + by) / 2];
+export const edgesOf = (points) => points.map((point, at) => [point, points[(at + 1) % points.length]]);
+
+// Towards `in`: the right of someone who walks from the first point to the second.
+function inwards([[ax, ay], [bx, by]]) {
+  const length = Math.hypot(bx - ax, by - ay) || 1;
+  return [(ay - by) / length, (bx - ax) / length];
+}
+
+// The dark rim keeps it visible on a bright picture.
+function stroke(context, path, colour, width) {
+  for (const [strokeStyle, lineWidth] of [[`${DARK}90`, width + 2], [colour, width]]) {
+    Object.assign(context, { strokeStyle, lineWidth }).stroke(path);
+  }
+}
+
+function trace(points, path = new Path2D()) {
+  points.forEach((point, at) => (at ? path.lineTo(...point) : path.moveTo(...point)));
+  return path;
+}
+
+function addArrow(path, ends, length) {
+  const [[x, y], [dx, dy]] = [middle(...ends), inwards(ends)];
+  const at = (along, across) => [
+    x + (dx * along - dy * across) * length,
+    y + (dy * along + dx * across) * length,
+  ];
+  trace([at(0, 0), at(1, 0)], path);
+  trace([at(0.65, 0.28), at(1, 0), at(0.65, -0.28)], path);
+}
+
+function drawHandles(context, points, radius, colour) {
+  for (const [x, y] of points) {
+    const path = new Path2D();
+    path.arc(x, y, radius, 0, 2 * Math.PI);
+    Object.assign(context, { fillStyle: colour, strokeStyle: DARK, lineWidth: 1.5 });
+    context.fill(path);
+    context.stroke(path);
+  }
+}
+
+function drawOutline(context, outline, points, isSmall) {
+  const colour = COLOURS[outline.kind];
+  const path = trace(points);
+  if (outline.kind === "line" && points.length === 2) addArrow(path, points, isSmall ? 11 : 22);
+  if (outline.kind === "zone") {
+    if (!outline.unfinished) path.closePath();
+    context.fillStyle = colour + (outline.selected ? "40" : "22");
+    context.fill(path);
+  }
+  stroke(context, path, colour, isSmall ? 1.25 : outline.selected ? 3 : 2);
+  if (outline.selected && outline.kind === "zone") {
+    drawHandles(context, edgesOf(points).map((edge) => middle(...edge)), 3.5, colour);
+  }
+  if (outline.movable) drawHandles(context, points, outline.selected ? 7 : 5, "#fff");
+}
+
+function labelOf(outline, isSmall) {
+  const { name, kind, totals } = outline;
+  if (isSmall) return totals ? (kind === "line" ? totalsText(outline) : `${totals.occupancy} inside`) : "";
+  // The totals must not be what a long name pushes out.
+  const brief = name.length > MAX_NAME_LENGTH ? `${name.slice(0, MAX_NAME_LENGTH - 1)}…` : name;
+  return [brief, totalsText(outline)].filter(Boolean).join(": ");
+}
+
+// A line's label lies behind its arrow, and a zone's above its highest corner.
+function labelCentre(kind, points, width, height) {
+  if (kind === "zone") {
+    const [xs, ys] = [0, 1].map((axis) => points.map((point) => point[axis]));
+    return [(Math.min(...xs) + Math.max(...xs)) / 2, Math.min(...ys) - height / 2 - 8];
+  }
+  const [[x, y], [dx, dy]] = [middle(...points), inwards(points)];
+  const away = (Math.abs(dx) * width + Math.abs(dy) * height) / 2 + 5;
+  return [x - dx * away, y - dy * away];
+}
+
+// The context's origin is the picture's corner. Labels may also use the bars beside the picture.
+export function drawOutlines(context, outlines, { left, top, width, height }) {
+  const [fullWidth, fullHeight] = [width + 2 * left, height + 2 * top];
+  const isSmall = fullWidth < 240;
+  const placed = outlines.map((own) => [own, own.points.map(([x, y]) => [x * width, y * height])]);
+  context.lineJoin = context.lineCap = "round";
+  for (const [outline, points] of placed) drawOutline(context, outline, points, isSmall);
+
+  const tall = isSmall ? 12 : fullWidth < 600 ? 15 : 18;
+  const taken = [];
+  context.font = `${tall - (isSmall ? 3 : 5)}px system-ui, sans-serif`;
+  context.textBaseline = "middle";
+  for (const [outline, points] of placed) {
+    const text = !outline.unfinished && labelOf(outline, isSmall);
+    if (!text) continue;
+    const wide = Math.min(context.measureText(text).width + 8, fullWidth);
+    const centre = labelCentre(outline.kind, points, wide, tall);
+    const x = Math.max(-left, Math.min(centre[0] - wide / 2, width + left - wide));
+    const rows = [0, 1, -1, 2, -2, 3, -3].map((row) =>
+      Math.max(-top, Math.min(centre[1] - tall / 2 + row * (tall + 1), fullHeight - top - tall)),
+    );
+    const isFree = (y) =>
+      taken.every((own) => Math.abs(own.y - y) >= tall || x >= own.x + own.wide || own.x >= x + wide);
+    const y = rows.find(isFree) ?? rows[0];
+    taken.push({ x, y, wide });
+    context.fillStyle = `${DARK}d0`;
+    context.fillRect(x, y, wide, tall);
+    context.fillStyle = COLOURS[outline.kind];
+    context.fillText(text, x + 4, y + tall / 2 + 0.5, wide - 8);
+  }
+}

@@ -1,0 +1,58 @@
+// Events, stays, times and cameras' states in words.
+
+const MAX_VALUE_LENGTH = 2000;
+// Shown in other ways, or of no use to a reader.
+const UNSPOKEN = new Set(["source", "wall_time", "frame", "time", "event_id", "crop", "clip", "clip_seconds"]);
+
+export const stateOf = (source) =>
+  source.state === "ended" && source.status === "failed" ? "failed" : source.state;
+
+// Its message, without the name that it begins with.
+export const causeOf = ({ name, message }) =>
+  message?.startsWith(`${name}: `) ? message.slice(name.length + 2) : (message ?? "");
+
+export function duration(seconds) {
+  if (seconds < 9.95) return `${+seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds);
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  const parts = hours ? [[hours, "h"], [minutes, "min"]] : [[minutes, "min"], [whole % 60, "s"]];
+  return parts.filter(([count]) => count).map((part) => part.join(" ")).join(" ");
+}
+
+// In the browser's time zone. The day is left out if it is today.
+export function moment(wallTime, withDay = false) {
+  const date = new Date(wallTime * 1000);
+  const isToday = date.toDateString() === new Date().toDateString();
+  const dateStyle = withDay || !isToday ? "medium" : undefined;
+  return date.toLocaleString(undefined, { dateStyle, timeStyle: "medium", hourCycle: "h23" });
+}
+
+function text(value) {
+  const whole = typeof value === "string" ? value : JSON.stringify(value);
+  return whole.length > MAX_VALUE_LENGTH ? `${whole.slice(0, MAX_VALUE_LENGTH)}…` : whole;
+}
+
+const isNumber = Number.isFinite;
+
+// A rule may emit any type with any fields, also one of these without its usual ones.
+function action({ type, name, direction, dwell_seconds: stay }) {
+  if (typeof name !== "string") return null;
+  if (type === "cross" && ["in", "out"].includes(direction)) return `crossed ${name}, going ${direction}`;
+  if (type === "enter") return `entered ${name}`;
+  if (type === "leave" && isNumber(stay)) return `left ${name} after ${duration(stay)}`;
+  if (type === "linger" && isNumber(stay)) return `has stayed in ${name} for ${duration(stay)}`;
+  return null;
+}
+
+// Its subject, and the rest of the sentence.
+export function sentence(event) {
+  const { type, label, track_id: track, speed_kmh: kmh, ...fields } = event;
+  const who = [label, track != null && `#${text(track)}`].filter(Boolean).map(text).join(" ");
+  const speed = isNumber(kmh) && `${type === "leave" ? "at a mean of" : "at"} ${+kmh.toFixed(kmh < 10 ? 1 : 0)} km/h`;
+  const known = who && action(event);
+  if (known) return [who, [known, speed].filter(Boolean).join(", ")];
+  const others = Object.entries(fields)
+    .filter(([key]) => !UNSPOKEN.has(key))
+    .map(([key, value]) => `${key}=${text(value)}`);
+  return [text(type), [who, speed, ...others].filter(Boolean).join(", ")];
+}
