@@ -63,7 +63,8 @@ export class Events {
   }
 
   update({ sources, time, has_folder: hasFolder }, fresh) {
-    Object.assign(this, { time, hasFolder });
+    this.time = time;
+    byId("unkept-note").hidden = hasFolder;
     for (const { name } of sources) this.source.known.add(name);
     const list = byId("events");
     for (const { source, wall_time: wallTime, event } of fresh) {
@@ -91,7 +92,6 @@ export class Events {
     byId("found").replaceChildren();
     byId("more").hidden = true;
     if (end <= start) this.report("", "“Until” must be later than “From”.");
-    else if (this.hasFolder === false) this.report("The server keeps no past events. Start it with --out to keep them.");
     else this.load();
   }
 
