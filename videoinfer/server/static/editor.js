@@ -192,6 +192,7 @@ export class Editor {
     byId("finish").hidden = !(pen.kind === "zone" && pen.canFinish);
     byId("saving").hidden = !isChanged;
     byId("editor-fields").disabled = Boolean(this.isSaving);
+    setText(byId("save"), this.isSaving ? "Saving…" : "Save");
     byId("conflict").hidden = this.isSaving || !isChanged || keyOf(this.stored) === this.base;
     if (!isChanged) this.complain("");
   }
