@@ -52,7 +52,7 @@ class JobPipeline:
     ) -> None:
         """`store` puts entries into the ledger. `locking` is as for `JsonlSink`."""
         core = self.core
-        self.jsonl = JsonlSink(folder, core.config.rotate_seconds, core.fail, locking=locking)
+        self.jsonl = JsonlSink(folder, core.config, core.fail, locking=locking)
         published = partial(core.publishers.flush, None)
         self._checkpoints = CheckpointWriter(folder, self.jsonl, store, published, core.interrupt)
         self.sinks = [self._checkpoints, self.jsonl]

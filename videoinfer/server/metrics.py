@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, core, generat
 from prometheus_client.registry import Collector
 
 from ..runtime.live_source import LATENCY_BOUNDS
+from ..sinks.disk_space import EVIDENCE
 from ..stats import OUTCOMES, SourceStats
 from .service import Service
 from .shard_group import PlacedCamera
@@ -56,6 +57,13 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "worker_sources": (_GAUGE, "Sources that are placed on it.", "worker"),
     "worker_cpu_seconds": (_COUNTER, "Of its present process.", "worker"),
     "worker_deaths": (_COUNTER, "Workers that have died."),
+    "disk_bytes": (_GAUGE, "The size of the output folder's disk."),
+    "disk_free_bytes": (_GAUGE, "What is left of it."),
+    "disk_low": (_GAUGE, "1 while it is nearly full."),
+    "disk_paused": (_GAUGE, "1 while these are not saved, for want of room.", "output"),
+    "records_unwritten": (_COUNTER, "Records that a full disk had no room for."),
+    "retention_kept_bytes": (_GAUGE, "Live sources' output, with --keep or --max-disk."),
+    "retention_deleted_bytes": (_COUNTER, "Deleted for --keep or --max-disk."),
     "gpu_memory_used_bytes": (_GAUGE, "By all processes.", "device"),
     "gpu_memory_bytes": (_GAUGE, "All that it has.", "device"),
 }
@@ -83,7 +91,8 @@ class _Collector(Collector):
             name: kind(f"videoinfer_{name}", meaning, labels=labels)
             for name, (kind, meaning, *labels) in _METRICS.items()
         }
-        for name, *sample in chain(self._sources(), self._models(), self._shards(), self._server()):
+        parts = self._sources(), self._models(), self._shards(), self._server(), self._disk()
+        for name, *sample in chain(*parts):
             families[name].add_metric(*sample)
         return families.values()
 
@@ -149,6 +158,20 @@ class _Collector(Collector):
             yield "model_queued", [name], count
         for name, count in queues.items():
             yield name, [], count
+
+    def _disk(self) -> _Samples:
+        if not (retention := self.service.retention):
+            return
+        usage, shortages = retention.disk
+        if usage:
+            yield "disk_bytes", [], usage.total_bytes
+            yield "disk_free_bytes", [], usage.free_bytes
+        yield "disk_low", [], bool(shortages)
+        for kind in EVIDENCE:
+            yield "disk_paused", [kind], kind in shortages
+        if (kept := retention.kept_bytes) is not None:
+            yield "retention_kept_bytes", [], kept
+            yield "retention_deleted_bytes", [], retention.deleted_bytes
 
     def _server(self) -> _Samples:
         sse = self.service.sse

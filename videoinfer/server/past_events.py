@@ -193,7 +193,7 @@ class PastEvents:
                 while (reached := self._read_on(file, offset)) - offset >= _BLOCK_BYTES:
                     offset = reached
                     # What is left of a full disk is for new records.
-                    while not self._disk.has_room(self.files.folder.path, "crops"):
+                    while "crops" in self._disk.state(self.files.folder.path).shortages:
                         self._closing.wait(_POLL_SECONDS)
                         yield
                     yield

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..config import RunConfig
 from ..errors import VideoInferError, call_all
 from ..jobs.head_start import HeadStart
 from ..jobs.pipeline import parquet_sink
 from ..sinks.base import Sink
-from ..sinks.disk_space import DiskState
 from ..sinks.live_files import LiveFiles
+from ..sinks.retention import Retention
+from ..sinks.timezone import store_timezone
 from ..sources.spec import Pace, SourceSpec
 from ..util.threads import executor, start_thread
+from ..util.timezones import DEFAULT_TIMEZONE
 from .graph_version import GraphVersion
 from .past_events import PastEvents
 from .processes import ShardProcesses
@@ -36,7 +40,6 @@ class Service:
     Attributes:
         changes: The one thread that adds sources and reloads the graph, which may load models.
         queries: The thread that finds past events, as `reads` are those that read files.
-        disk: As of a moment ago. It knows nothing without a folder.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Service:
     ) -> None:
         self.sse = SseHub()
         self.config = config
+        self._timezone = config.timezone or DEFAULT_TIMEZONE
         self.folder = folder = state_dir.folder if state_dir else None
         self._given = given
         stored = state_dir.stored if state_dir else []
@@ -71,7 +75,7 @@ class Service:
         self.changes = executor("changes", 1)
         self.queries, self.reads = executor("queries", 1), executor("reads", 2)
         self.past_events = PastEvents(LiveFiles(folder)) if folder else None
-        self.disk = DiskState()
+        self.retention = Retention(folder, config) if folder else None
         self._wants_tables = config.parquet
         self._tables: list[Sink] = []
         self._closing = threading.Event()
@@ -93,17 +97,19 @@ class Service:
                 cause,
             )
         if folder:
+            store_timezone(folder.path, self._timezone)
             # It would describe an earlier run.
             folder.remove(folder.summary_path)
             for path in untabled:
                 folder.announce(path)
-        if self.past_events:
+        if self.past_events and self.retention:
+            self.retention.start()
             self.past_events.start()
         self._watcher = start_thread("watch", self._watch)
 
     @property
     def disk_warning(self) -> str | None:
-        return self.disk.warning
+        return self.retention.disk.warning if self.retention else None
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
@@ -135,7 +141,7 @@ class Service:
 
     def _write_summary(self) -> None:
         if self.folder:
-            self.folder.write_summary(self.shards.summary())
+            self.folder.write_summary(replace(self.shards.summary(), timezone=self._timezone))
 
     def stop(self, failure: Exception | None = None) -> None:
         """Make `finish` return or raise after the write in hand. Safe in a signal handler."""
@@ -151,5 +157,6 @@ class Service:
             self._watcher.join()
         for pool in (self.changes, self.queries, self.reads):
             pool.shutdown(cancel_futures=True)
-        if self.past_events:
+        if self.past_events and self.retention:
+            self.retention.close()
             self.past_events.close()

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import queue
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -37,14 +38,18 @@ from ..sources.names import VIDEO_ENDING, utc_stamp
 from ..sources.spec import SourceSpec
 from ..stats import VideoStats
 from ..util.saved_state import restore_state, save_state
-from ..util.threads import SourcePool
+from ..util.threads import SourcePool, start_thread
 from ..util.urls import redact
 from .base import SinkContext, SinkSource
 from .checkpoint import VideoState
+from .disk_space import DiskSpace
+from .output_dir import size_of
+from .rotation import Rotation
 
 log = logging.getLogger(__name__)
 
 _MAX_CODEC_THREADS = 16
+_WAKE_SECONDS = 1.0
 
 Size = tuple[int, int]
 SetupFor = Callable[[Size], EncoderSetup]
@@ -175,21 +180,29 @@ class FileVideo(AnnotatedVideo[FileWriter]):
 
 
 class RecordedVideo(AnnotatedVideo[SegmentWriter]):
-    """A camera's MP4s, one for each multiple of `seconds` in UTC. A failure ends only that one."""
+    """A camera's MP4s, rotated as its records are. A failure ends only the one in hand."""
 
     def __init__(
-        self, folder: Path, source: str, draw: DrawOptions, setup_for: SetupFor, seconds: int
+        self, source: str, draw: DrawOptions, setup_for: SetupFor, context: SinkContext
     ) -> None:
         super().__init__(source + VIDEO_ENDING, draw, setup_for)
-        self._folder, self._source, self._seconds = folder, source, seconds
-        self._started = -float(seconds)
+        assert context.config.out
+        self._folder, self._source = context.config.out, source
+        self._rotation, self._disk = Rotation(context.config), context.service(DiskSpace)
+        self._started: float | None = None
         self._checked_second = 0
 
     def add(self, frame: VideoFrame, painter: Painter) -> None:
         assert frame.wall_time
+        if not self._disk.has_room(self._folder, "recordings"):
+            self.close()
+            self._stats.dropped += 1
+            self._stats.message = "it is not recorded while the disk is nearly full"
+            if frame.update:
+                self.scene.update(*frame.update)
+            return
         try:
-            is_due = frame.wall_time // self._seconds != self._started // self._seconds
-            if is_due or self._is_deleted(int(frame.wall_time)):
+            if self._needs_new_file(frame.wall_time):
                 self._started, self._size, self._stats.message = frame.wall_time, None, None
                 super().close()
             super().add(frame, painter)
@@ -198,11 +211,19 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
             self._stats.message = str(error)
             log.warning("%s: %s. The next file will be tried.", self._source, error)
 
-    def _is_deleted(self, second: int) -> bool:
-        if not self._writer or second == self._checked_second:
+    def _needs_new_file(self, wall_time: float) -> bool:
+        period = self._rotation.period
+        if self._started is None or period(wall_time) != period(self._started):
+            return True
+        if not self._writer or int(wall_time) in (self._checked_second, int(self._started)):
             return False
-        self._checked_second = second
-        return not os.path.lexists(self._writer.path)
+        self._checked_second = int(wall_time)
+        size = size_of(self._writer.path)
+        return size is None or self._rotation.is_too_large(size)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._started is not None and self._rotation.is_overdue(self._started)
 
     def _write(self, nv12: NDArray[np.uint8], frame: VideoFrame) -> None:
         if self._stats.message:
@@ -211,6 +232,8 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
             super()._write(nv12, frame)
 
     def close(self) -> None:
+        """A further frame begins a new file."""
+        self._started = None
         try:
             super().close()
         except OutputError as error:
@@ -219,7 +242,7 @@ class RecordedVideo(AnnotatedVideo[SegmentWriter]):
 
     def _open(self, setup: EncoderSetup) -> SegmentWriter:
         # A source may be removed and added again within a second.
-        second = self._started
+        second = self._started or 0
         while True:
             name = self._stats.target = f"{self._source}.{utc_stamp(second)}{VIDEO_ENDING}"
             if not os.path.lexists(self._folder / name):
@@ -309,6 +332,15 @@ class EncoderPool:
         self._vaapi_nodes = _vaapi_nodes(context.device, decoders)
         self._source_count = source_count
         self._painters = queue.SimpleQueue[Painter]()
+        self._closing = threading.Event()
+        has_retention = Rotation(context.config).has_retention
+        self._waker = start_thread("video-wake", self._wake) if has_retention else None
+
+    def _wake(self) -> None:
+        """So that the last recording of a camera that is down is closed, and can be deleted."""
+        while not self._closing.wait(_WAKE_SECONDS):
+            for task in self.threads.tasks.copy():
+                task.wake()
 
     def setup(self, source: SinkSource, options: EncodeOptions, size: Size) -> EncoderSetup:
         at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
@@ -342,6 +374,9 @@ class EncoderPool:
 
     def close(self) -> None:
         """After the video sinks."""
+        self._closing.set()
+        if self._waker:
+            self._waker.join()
         self.threads.close()
         with self._device.activate():
             self._painters = queue.SimpleQueue()

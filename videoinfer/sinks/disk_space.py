@@ -1,10 +1,13 @@
 """How much room the output folder's disk has, and what live sources give up when it has little."""
 
+import logging
 import math
 import os
 import time
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
+
+log = logging.getLogger(__name__)
 
 # In the order in which they are given up.
 Evidence = Literal["recordings", "clips", "crops"]
@@ -68,8 +71,12 @@ class DiskState(NamedTuple):
         if given_up := self.shortages[1:]:
             listed = " and ".join(filter(None, [", ".join(given_up[:-1]), given_up[-1]]))
             effect = f" Cameras' {listed} are not saved, to leave room for results."
+        is_full = not usage.free_bytes or (usage.total_inodes and not usage.free_inodes)
+        if is_full:
+            effect += " Results that do not fit are lost."
         return (
-            f"The output folder's disk is nearly full: {left} are free.{effect} "
+            f"The output folder's disk is {'' if is_full else 'nearly '}full: "
+            f"{left} are free.{effect} "
             "Make room, or keep less with --keep or --max-disk."
         )
 
@@ -87,6 +94,7 @@ class DiskSpace:
 
     def __init__(self) -> None:
         self._state, self._due = DiskState(), -math.inf
+        self._given_up: dict[Evidence, bool] = {}
 
     def state(self, folder: Path) -> DiskState:
         if (now := time.monotonic()) >= self._due:
@@ -96,4 +104,11 @@ class DiskSpace:
 
     def has_room(self, folder: Path, kind: Evidence) -> bool:
         """Whether a live source may write more of that kind. Not for an inference thread."""
-        return kind not in self.state(folder).shortages
+        is_short = kind in self.state(folder).shortages
+        if is_short != self._given_up.get(kind, False):
+            self._given_up[kind] = is_short
+            if is_short:
+                log.warning("Cameras' %s are not saved while the disk is nearly full.", kind)
+            else:
+                log.info("Cameras' %s are saved again.", kind)
+        return not is_short

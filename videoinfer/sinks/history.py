@@ -214,7 +214,7 @@ def with_absent_cameras(folder: OutputDir, summary: RunSummary) -> RunSummary:
         # One that is damaged is an error when its source is started.
         with suppress(OutputError):
             if stored := read_versioned(path, _Stored, HISTORY_FORMAT):
-                reports[stored.name] = _up_to_date(folder, stored).final_stats()
+                reports[stored.name] = load_history(folder, stored.name).final_stats()
     return replace(summary, sources=reports)
 
 

@@ -15,14 +15,17 @@ from typing import Any
 
 import msgspec
 
-from ..errors import SettingsError, writing
+from ..config import RunConfig
+from ..errors import OutputError, SettingsError, is_disk_full, writing
 from ..results import COLUMNS, Column, Result, encoder, join_objects
 from ..sources.names import quoted, utc_stamp
 from ..stats import OUTCOMES
+from ..util.open_files import lock_while_open
 from ..util.threads import start_thread
 from .base import ResultBatch, Sink, SinkSource
 from .history import CameraHistory, load_history, store_history
 from .output_dir import OutputDir
+from .rotation import Rotation
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,8 @@ _MAX_WAITING_BATCHES = 1000
 _HISTORY_SECONDS = 30.0
 # How often a camera without results is asked whether it is down, for its history.
 _FAULT_SECONDS = 2.0
+# How often the log says that records are lost to a full disk.
+_WARNING_SECONDS = 600.0
 # How long a source waits for a removed one of its name to be written out.
 _HANDOVER_SECONDS = 10.0
 
@@ -146,6 +151,10 @@ class LineFile:
             if keep is not None and keep != self.size:
                 self.size = self._file.truncate(keep)
 
+    def hold(self) -> None:
+        """Keep retention away until it is closed."""
+        lock_while_open(self._file)
+
     def append(self, lines: bytes) -> None:
         content, written = memoryview(lines), 0
         try:
@@ -169,9 +178,9 @@ class JsonlSink(Sink):
     A camera's are gathered, and written on a thread of their own.
 
     Args:
-        rotate_seconds: A camera's files change at multiples of this in UTC.
         on_error: Called with what has stopped that thread.
         locking: Wait for any other process that is still writing a file's results.
+        outlasts_full_disk: Drop the cameras' records that do not fit, and go on.
 
     Attributes:
         label_counts: For each source that `expect` was told of, the objects written, by label.
@@ -180,13 +189,15 @@ class JsonlSink(Sink):
     def __init__(
         self,
         folder: OutputDir,
-        rotate_seconds: int,
+        config: RunConfig | int,
         on_error: Callable[[BaseException], None],
         *,
         locking: bool = False,
+        outlasts_full_disk: bool = False,
     ) -> None:
+        config = RunConfig(rotate_seconds=config) if isinstance(config, int) else config
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.cameras = RotatingWriter(folder, rotate_seconds, on_error)
+        self.cameras = RotatingWriter(folder, Rotation(config), on_error, outlasts_full_disk)
         self._folder, self._locking = folder, locking
         self._files: dict[str, LineFile] = {}
         self._kept_bytes: dict[str, int] = {}
@@ -236,7 +247,8 @@ class _Output:
     revision: int | None = None
     waiting: deque[ResultBatch] = field(default_factory=deque)
     ended: bool = False
-    period: float | None = None
+    started: int = 0
+    period: range = range(0)
     file: LineFile | None = None
 
 
@@ -245,13 +257,20 @@ class RotatingWriter:
 
     Attributes:
         writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
+        unwritten: How many records a full disk had no room for.
     """
 
     def __init__(
-        self, folder: OutputDir, seconds: int, on_error: Callable[[BaseException], None]
+        self,
+        folder: OutputDir,
+        rotation: Rotation,
+        on_error: Callable[[BaseException], None],
+        outlasts_full_disk: bool,
     ) -> None:
         self.writing_since: float | None = None
-        self._folder, self._seconds, self._on_error = folder, seconds, on_error
+        self.unwritten = 0
+        self._folder, self._rotation, self._on_error = folder, rotation, on_error
+        self._outlasts_full_disk, self._warning_due = outlasts_full_disk, 0.0
         self._outputs: dict[SinkSource, _Output] = {}
         self._error: Exception | None = None
         self._closing = threading.Event()
@@ -309,11 +328,11 @@ class RotatingWriter:
                 while not self._closing.is_set():
                     self._write_round()
                 self._write_round()
+                for output in list(self._outputs.values()):
+                    self._store_history(output, is_final=True)
             finally:
                 for output in list(self._outputs.values()):
-                    self._close_file(output)
-            for output in list(self._outputs.values()):
-                self._store_history(output, is_final=True)
+                    self._close(output.file)
         except Exception as error:
             self._error = error
             self._on_error(error)
@@ -325,8 +344,8 @@ class RotatingWriter:
             self._write_waiting(output)
             self.writing_since = None
             if ended:
-                self._close_file(output)
                 self._store_history(output, is_final=True)
+                self._close(output.file)
                 del self._outputs[source]
             # Spread out, since all at once would hold the GIL for a tenth of a second.
             if place % _CAMERAS_AT_ONCE == 0 or place == len(outputs):
@@ -335,33 +354,69 @@ class RotatingWriter:
         if not outputs:
             self._closing.wait(FLUSH_SECONDS)
 
-    def _close_file(self, output: _Output) -> None:
-        if output.file:
-            output.file.close()
-            self._folder.announce(output.file.path)
+    def _close(self, file: LineFile | None) -> None:
+        if file:
+            file.close()
+            self._folder.announce(file.path)
+
+    def _change_file(self, output: _Output, file: LineFile | None) -> None:
+        # Retention takes a history that names a closed file for one that a crash has left.
+        earlier, output.file = output.file, file
+        try:
+            self._store_history(output)
+        finally:
+            self._close(earlier)
+
+    def _file_for(self, output: _Output, batch: ResultBatch) -> LineFile:
+        rotation, file, second = self._rotation, output.file, int(_start(batch))
+        # A file is named by its first second.
+        may_end = rotation.has_retention and second > output.started
+        if (
+            not file
+            or second not in output.period
+            or (may_end and rotation.is_too_large(file.size))
+        ):
+            file = LineFile(self._folder.finished_path(f"{batch.source}.{utc_stamp(second)}"))
+            file.hold()
+            output.started, output.period = second, rotation.period(second)
+            self._change_file(output, file)
+        return file
+
+    def _raise_unless_outlasted(self, error: OutputError) -> None:
+        if not (self._outlasts_full_disk and is_disk_full(error)):
+            raise error
+        if time.monotonic() > self._warning_due:
+            self._warning_due = time.monotonic() + _WARNING_SECONDS
+            log.warning(
+                "%s. Records are lost until there is room. Cameras and alerts go on.", error
+            )
 
     def _write_waiting(self, output: _Output) -> None:
-        def kind(batch: ResultBatch) -> tuple[float, int, int, int]:
-            return _start(batch) // self._seconds, batch.width, batch.height, batch.revision
+        def kind(batch: ResultBatch) -> tuple[range, int, int, int]:
+            second = int(_start(batch))
+            period = output.period if second in output.period else self._rotation.period(second)
+            return period, batch.width, batch.height, batch.revision
 
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
         if not waiting and time.monotonic() > output.fault_due:
             output.fault_due = time.monotonic() + _FAULT_SECONDS
             if output.source.stats().message != output.history.report.message:
                 self._store_history(output)
+            if output.file and self._rotation.is_overdue(output.started):
+                self._change_file(output, None)
         if waiting and output.file and not os.path.lexists(output.file.path):
             log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
-            output.period = None
-        for (period, *_, revision), alike in groupby(waiting, kind):
+            self._change_file(output, None)
+        for (*_, revision), alike in groupby(waiting, kind):
             parts = list(alike)
             batch = _join(parts)
-            if output.file is None or period != output.period:
-                self._close_file(output)
-                stamp = utc_stamp(_start(batch))
-                path = self._folder.finished_path(f"{batch.source}.{stamp}")
-                output.file, output.period = LineFile(path), period
-                self._store_history(output)
-            output.file.append(encode_lines(batch))
+            try:
+                self._file_for(output, batch).append(encode_lines(batch))
+            except OutputError as error:
+                self._raise_unless_outlasted(error)
+                self.unwritten += len(batch.frames)
+                # No replay would find their ids and totals.
+                output.history_due = 0.0
             output.history.add(batch.objects, batch.extras, batch.totals)
             failed = sum(1 for index in batch.extras if batch.error(index))
             output.processed += len(batch.frames) - failed
@@ -376,8 +431,12 @@ class RotatingWriter:
         stats.processed = output.processed
         stats.frames = sum(getattr(stats, outcome) for outcome in OUTCOMES)
         path, size = (output.file.path, output.file.size) if output.file else (None, 0)
-        store_history(self._folder, output.source.name, output.history, path, size, is_final)
-        output.history_due = time.monotonic() + _HISTORY_SECONDS
+        try:
+            store_history(self._folder, output.source.name, output.history, path, size, is_final)
+            output.history_due = time.monotonic() + _HISTORY_SECONDS
+        except OutputError as error:
+            self._raise_unless_outlasted(error)
+            output.history_due = 0.0
 
 
 def _start(batch: ResultBatch) -> float:

@@ -18,10 +18,10 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
-from ..sources.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..sources.names import CLIPS_ENDING, CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
 from ..stats import Seconds
 from .history import has_history, history_folder, latest_records
-from .output_dir import CLIPS_ENDING, OutputDir
+from .output_dir import OutputDir
 
 # Records, tables and recordings lie side by side, and are rotated. The others have a folder each.
 FileGroup = Literal["segments", "clips", "crops"]

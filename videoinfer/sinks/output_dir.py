@@ -12,12 +12,11 @@ import msgspec
 
 from ..errors import OutputError, writing
 from ..media.encode.file_writer import unfinished_path
-from ..sources.names import CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..sources.names import CLIPS_ENDING, CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
 from ..stats import RunSummary
 from ..util.cache import write_atomically
 
 STATE_FOLDER = ".videoinfer"
-CLIPS_ENDING = ".clips"
 Content = TypeVar("Content")
 # A live source of the same name has the same folders, with a time before these.
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")

@@ -95,7 +95,7 @@ class VideoSink(SourceSink[VideoOptions]):
         # By URL, each with the encoding that it was opened for.
         self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
         self._final_stats: list[VideoStats] = []
-        given = self._encoders.threads, context.device, self._add
+        given = self._encoders.threads, context.device, self._add, self._overdue
         self._queue = _DroppingQueue(*given) if source.is_live else None
 
     @classmethod
@@ -213,8 +213,12 @@ class VideoSink(SourceSink[VideoOptions]):
             return PublishedVideo(url, options.draw, setup, paced=not spec.is_live)
         assert config.out
         if spec.is_live:
-            return RecordedVideo(config.out, spec.name, options.draw, setup, config.rotate_seconds)
+            return RecordedVideo(spec.name, options.draw, setup, self.context)
         return FileVideo(config.out, spec, options.draw, setup, config.checkpoints)
+
+    def _overdue(self) -> RecordedVideo | None:
+        _, video = self._open.get(None, (None, None))
+        return video if isinstance(video, RecordedVideo) and video.is_overdue else None
 
     def _is_stopped(self) -> bool:
         return self.context.closed or (self._source.finalized and not self._source.is_live)
@@ -234,10 +238,16 @@ class VideoSink(SourceSink[VideoOptions]):
 class _DroppingQueue(PoolTask):
     """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
 
-    def __init__(self, pool: SourcePool, device: Device, encode: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        pool: SourcePool,
+        device: Device,
+        encode: Callable[..., None],
+        overdue: Callable[[], RecordedVideo | None],
+    ) -> None:
         super().__init__(pool)
         self.dropped = 0
-        self._device, self._encode = device, encode
+        self._device, self._encode, self._overdue = device, encode, overdue
         self._waiting = deque[tuple[_Wanted, list[VideoFrame], OverlayUpdate | None]]()
         self._missed: OverlayUpdate | None = None
         self._next_number: int | None = None
@@ -268,7 +278,7 @@ class _DroppingQueue(PoolTask):
         self._closed.wait()
 
     def is_ready(self) -> bool:
-        return bool(self._waiting) or self._closing
+        return bool(self._waiting or self._closing or self._overdue())
 
     def take_turn(self) -> bool:
         has_more = False
@@ -278,6 +288,10 @@ class _DroppingQueue(PoolTask):
                 # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
                 with self._device.activate():
                     self._waiting.popleft()[1].clear()
+                has_more = True
+            elif not self._closing:
+                if video := self._overdue():
+                    video.close()
                 has_more = True
         finally:
             if not has_more:

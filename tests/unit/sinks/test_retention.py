@@ -1,0 +1,197 @@
+"""--keep and --max-disk over made-up folders, and what a disk with little room gives up."""
+
+import os
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.live_folders import CROSS, line, put, records_file, running, segment
+from videoinfer.config import RunConfig
+from videoinfer.sinks.disk_space import DiskState, DiskUsage
+from videoinfer.sinks.history import load_history, with_absent_cameras
+from videoinfer.sinks.output_dir import OutputDir
+from videoinfer.sinks.retention import Retention
+from videoinfer.sinks.rotation import Rotation
+from videoinfer.sources.names import utc_stamp
+from videoinfer.stats import RunSummary
+from videoinfer.util.open_files import lock_while_open
+from videoinfer.util.sweep import Sweep
+
+HOUR, DAY = 3600, 86_400
+NOW = int(time.time())
+OLD = NOW - 30 * DAY
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def tidy(out, file_sources=(), **limits):
+    folder = OutputDir(out)
+    folder.file_sources = file_sources
+    retention = Retention(folder, RunConfig(out=out, **limits))
+    while retention.step():
+        pass
+    return retention
+
+
+def left(folder):
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return {path for path in paths if path.parent.name != "cameras"}
+
+
+@pytest.mark.parametrize("limits", [{"keep": "7d"}, {"max_disk": "1k"}], ids=["keep", "max_disk"])
+def test_only_live_sources_output_is_deleted(out, tmp_path, limits):
+    ours = [*segment(out, "a", OLD), *segment(out, "gate/north [1]", OLD)]
+    stamps = [utc_stamp(OLD + n) for n in range(10)]
+    ours += [
+        put(out / f"a.{stamps[1]}.jsonl", b'{"source":"a","fra', OLD),
+        put(out / f"a.{stamps[2]}.jsonl", bytes(9), OLD),
+        put(out / f"a.{stamps[2]}.parquet.part", b"PAR1", OLD),
+    ]
+    for path in ours[:5]:
+        for copy in (out / "backup", out / ".videoinfer", tmp_path):
+            put(copy / path.relative_to(out), path.read_bytes(), OLD)
+        put(path.with_stem(f"{path.stem} (copy)"), path.read_bytes(), OLD)
+        put(out / f"my {path.relative_to(out)}", path.read_bytes(), OLD)
+    # File jobs whose sources are named like segments: in the ledger, finished, and unfinished.
+    for stem in (f"a.{stamp}" for stamp in stamps[3:6]):
+        put(out / f"{stem}.annotated.mp4", b"video", OLD)
+    put(out / f"a.{stamps[4]}.jsonl", line(f"a.{stamps[4]}", OLD), OLD)
+    put(out / f"a.{stamps[5]}.jsonl.part", b"", OLD)
+    for name in ("a.jsonl", "a.crops/12-7.jpg", "a.clips/12.mp4", f"a.{stamps[6]}.jsonl"):
+        put(out / name, b"notes", OLD)
+    (out / f"a.{stamps[7]}.annotated.mp4").symlink_to(tmp_path / ours[2].name)
+    (out / "b.crops").symlink_to(tmp_path / "a.crops")
+    (out / "linked").symlink_to(tmp_path)
+    for camera in ("b", "linked/a", "../a"):
+        running(out, camera, None)
+    with put(out / f"a.{stamps[8]}.annotated.mp4", b"open", OLD).open("ab") as recording:
+        lock_while_open(recording)
+        everything = left(tmp_path)
+        assert tidy(out).kept_bytes is None and left(tmp_path) == everything
+        tidy(out, {f"a.{stamps[3]}"}, **limits)
+    assert everything - left(tmp_path) == set(ours)
+
+
+@pytest.mark.parametrize("is_copied", [False, True], ids=["written", "copied"])
+def test_keep_goes_by_the_end_of_a_file(out, is_copied):
+    old = [*segment(out, "removed", OLD)[:4], records_file(out, "a", NOW - 4 * HOUR, CROSS)]
+    start = NOW - 3 * HOUR
+    path = out / f"a.{utc_stamp(start)}.jsonl"
+    put(path, line("a", start) + line("a", NOW - HOUR), NOW - HOUR)
+    (out / f"removed.clips/{utc_stamp(OLD)}-0.mp4").unlink()
+    for file in [*old, path] if is_copied else ():
+        os.utime(file, (NOW - 5, NOW - 5))
+    tidy(out, keep="2h")
+    assert left(out) == {path}
+
+
+def test_max_disk_deletes_the_oldest_of_all_and_no_more(out, monkeypatch):
+    # So that it takes many sweeps.
+    monkeypatch.setattr("videoinfer.sinks.retention._MIN_REMEMBERED", 8)
+    hours = [segment(out, "ab"[n % 2], OLD + n * HOUR, 2**16) for n in range(30)]
+    put(out / "theirs.mp4", bytes(2**22), OLD)
+    newest = [path for hour in hours[-7:] for path in hour]
+    size = sum(max(path.stat().st_size, path.stat().st_blocks * 512) for path in newest)
+    retention = tidy(out, max_disk=f"{size / 1000}k")
+    assert left(out) == {*newest, out / "theirs.mp4"}
+    assert (retention.kept_bytes, retention.deleted_files) == (size, 23 * 5)
+
+
+def test_totals_outlast_a_crashs_records_and_those_with_no_history(out):
+    def totals():
+        summary = with_absent_cameras(folder, RunSummary(sources={}))
+        return {
+            name: (own.lines["gate"]["in"], own.frames) for name, own in summary.sources.items()
+        }
+
+    folder = OutputDir(out)
+    for hour in range(3):
+        records_file(out, "first release", OLD + hour * HOUR, CROSS, CROSS)
+    running(out, "crashed", records_file(out, "crashed", OLD, CROSS, CROSS, CROSS))
+    ids = [load_history(folder, name).next_id for name in ("first release", "crashed")]
+    tidy(out, keep="1d")
+    assert not left(out) and totals() == {"first release": (6, 6), "crashed": (3, 3)}
+    assert [load_history(folder, name).next_id for name in ("first release", "crashed")] == ids
+
+
+def test_records_stay_while_their_history_is_damaged(out, caplog):
+    running(out, "a", path := records_file(out, "a", OLD, CROSS))
+    next(out.glob(".videoinfer/cameras/*")).write_text("{")
+    tidy(out, keep="1d")
+    assert path.exists() and "is damaged" in caplog.text
+
+
+def test_what_a_user_has_deleted_makes_room(out):
+    records_file(out, "a", OLD + DAY)
+    crops = [put(out / f"a.crops/{utc_stamp(OLD)}-{n}-1.jpg", bytes(2**16), OLD) for n in range(9)]
+    retention = tidy(out, max_disk="700k")
+    shutil.rmtree(crops[0].parent)
+    video = put(out / f"a.{utc_stamp(OLD + DAY)}.annotated.mp4", bytes(2**19), OLD + DAY)
+    # The crops are not swept again.
+    retention._inventories[0].sweep.hurry()
+    retention.step()
+    assert video.exists() and 2**19 < retention.kept_bytes <= 700_000
+
+
+def test_a_sweep_rests_in_proportion_to_its_cost(monkeypatch):
+    def steps():
+        for _ in range(100):
+            clock[0] += 0.01
+            yield
+
+    clock = [0.0]
+    fake = SimpleNamespace(monotonic=lambda: clock[0], thread_time=lambda: clock[0])
+    monkeypatch.setattr("videoinfer.util.sweep.time", fake)
+    sweep = Sweep(steps, 0.5)
+    assert sum(iter(sweep.advance, False)) > 10
+    clock[0] += 59
+    assert not sweep.advance()
+    clock[0] += 2
+    assert sweep.advance()
+
+
+def test_files_are_short_beside_the_limits(out):
+    def periods(**limits):
+        rotation = Rotation(RunConfig(out=out, **limits))
+        return {rotation.period(second) for second in range(HOUR, 2 * HOUR)}
+
+    assert periods() == periods(keep="7d") == {range(HOUR, 2 * HOUR)}
+    assert len(periods(keep="5s")) == HOUR
+    odd = periods(keep="85m")
+    assert max(map(len, odd)) <= 510 and sum(map(len, odd)) == HOUR
+    for camera in "abcd":
+        running(out, camera, None)
+    rotation = Rotation(RunConfig(out=out, max_disk="64M"))
+    assert rotation.is_too_large(1_000_001) and not rotation.is_too_large(1_000_000)
+
+
+@pytest.mark.parametrize(
+    ("total", "warned", "no_video"), [(100e6, 25e6, 15e6), (500e9, 25e9, 3e9), (10e12, 500e9, 60e9)]
+)
+def test_video_is_given_up_first_and_taken_up_with_room_to_spare(total, warned, no_video):
+    def shortages(*free_bytes):
+        state = DiskState()
+        for free in free_bytes:
+            state = state.after(DiskUsage(int(total), int(free)))
+        assert bool(state.warning) == bool(state.shortages)
+        return state.shortages
+
+    assert shortages(warned * 1.01) == () and shortages(warned * 0.99) == ("warning",)
+    assert [shortages(no_video * share)[1:] for share in (1.01, 0.99, 0.6, 0.3)] == [
+        (),
+        ("recordings",),
+        ("recordings", "clips"),
+        ("recordings", "clips", "crops"),
+    ]
+    assert shortages(0, no_video * 1.1)[1:] == ("recordings",)
+    assert shortages(0, no_video * 1.2)[1:] == ()
+
+
+def test_a_disk_can_run_out_of_inodes():
+    state = DiskState().after(DiskUsage(10**12, 10**11, 1_000_000, 500))
+    assert "crops" in state.shortages and "500 of 1,000,000 inodes" in state.warning
