@@ -72,6 +72,7 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     segmentation: Any = None
     events: Any = None
     wall_time: float | None = None
+    file: str | None = None
     revision: int = 0
     params: Any = None
     error: str | None = None
@@ -108,7 +109,7 @@ def encode_lines(batch: ResultBatch) -> bytes:
 
 def encode_result(result: Result) -> bytes:
     """Its record, as in a file of results but without the line's end."""
-    further = "attributes", "segmentation", "events", "error"
+    further = "attributes", "segmentation", "events", "error", "file"
     extras = {name: value for name in further if (value := getattr(result, name))}
     where = result.source, [result.frame], [result.time], result.width, result.height
     batch = ResultBatch(*where, result.objects, [len(result.objects)], {0: extras}, result.revision)
