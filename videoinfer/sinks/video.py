@@ -96,7 +96,7 @@ class VideoSink(SourceSink[VideoOptions]):
         self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
         self._final_stats: list[VideoStats] = []
         given = self._encoders.threads, context.device, self._add, self._overdue
-        self._queue = _DroppingQueue(*given) if source.is_live else None
+        self._queue = DroppingQueue(*given) if source.is_live else None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> VideoOptions:
@@ -235,7 +235,7 @@ class VideoSink(SourceSink[VideoOptions]):
                     video.add(frame, painter)
 
 
-class _DroppingQueue(PoolTask):
+class DroppingQueue(PoolTask):
     """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
 
     def __init__(
@@ -243,7 +243,7 @@ class _DroppingQueue(PoolTask):
         pool: SourcePool,
         device: Device,
         encode: Callable[..., None],
-        overdue: Callable[[], RecordedVideo | None],
+        overdue: Callable[[], RecordedVideo | None] = lambda: None,
     ) -> None:
         super().__init__(pool)
         self.dropped = 0
