@@ -27,6 +27,7 @@ from ..media.encode.backends import EncodeOptions, nvenc_gpu
 from ..media.encode.encoder import EncoderSetup
 from ..media.encode.file_writer import FileWriter, unfinished_path
 from ..media.encode.live_writers import SegmentWriter, StreamWriter
+from ..media.encode.muxer import MAX_GAP_SECONDS
 from ..media.vaapi import render_nodes
 from ..overlay import DrawOptions
 from ..overlay.canvas import canvas_size
@@ -145,7 +146,9 @@ class FileVideo(AnnotatedVideo[FileWriter]):
         super().__init__(spec.name + VIDEO_ENDING, draw, setup)
         self._path, self._resumable = folder / self._stats.target, resumable
         self._resume_at: int | None = None
-        self._audio_from = None if draw.pixelate else spec
+        self._audio_from = None if draw.pixelate or spec.parts else spec
+        # As in `VideoState`.
+        self._joined = (0.0, 0.0) if spec.parts else None
 
     def add(self, frame: VideoFrame, painter: Painter) -> None:
         if self.scene.options.pixelate:
@@ -153,15 +156,25 @@ class FileVideo(AnnotatedVideo[FileWriter]):
             self._audio_from = None
         super().add(frame, painter)
 
+    def _write(self, nv12: NDArray[np.uint8], frame: VideoFrame) -> None:
+        if self._joined:
+            last, left_out = self._joined
+            # An MP4 cannot hold such a gap, so it becomes one second.
+            if frame.seconds - last > MAX_GAP_SECONDS - 1:
+                left_out += frame.seconds - last - 1
+            self._joined = frame.seconds, left_out
+            frame = VideoFrame(frame.picture, frame.seconds - left_out, frame.wall_time)
+        super()._write(nv12, frame)
+
     def _open(self, setup: EncoderSetup) -> FileWriter:
         return FileWriter(self._path, setup, self._resume_at)
 
     def save(self) -> VideoState:
-        return replace(super().save(), file_bytes=self._opened().checkpoint())
+        return replace(super().save(), file_bytes=self._opened().checkpoint(), joined=self._joined)
 
     def restore(self, state: VideoState) -> None:
         super().restore(state)
-        self._resume_at = state.file_bytes
+        self._resume_at, self._joined = state.file_bytes, state.joined
 
     def finish(self, stopped: Callable[[], bool]) -> None:
         if self._stats.frames:
