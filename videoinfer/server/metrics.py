@@ -47,6 +47,7 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "output_queued": (_GAUGE, "Runs of results to write."),
     "publisher_messages": (_COUNTER, "By what became of them.", "publisher", "outcome"),
     "publisher_queued": (_GAUGE, "Messages that wait.", "publisher"),
+    "publisher_stored": (_GAUGE, "Those of them that wait on disk.", "publisher"),
     "publisher_connected": (_GAUGE, "1 while it is connected.", "publisher"),
     "publisher_connection_failures": (_COUNTER, "Lost or not made.", "publisher"),
     "graph_revision": (_GAUGE, "Times the graph has been changed."),
@@ -183,5 +184,6 @@ class _Collector(Collector):
             for outcome in ("delivered", "dropped", "errors"):
                 yield "publisher_messages", [name, outcome], getattr(stats, outcome)
             yield "publisher_queued", [name], stats.queued
+            yield "publisher_stored", [name], stats.stored
             yield "publisher_connected", [name], stats.connected
             yield "publisher_connection_failures", [name], stats.connection_failures
