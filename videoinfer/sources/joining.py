@@ -135,6 +135,10 @@ def _joined(files: list[SourceSpec], times: _FileTimes) -> SourceSpec:
     stems = [path.stem for path in paths]
     rests = [series.without_time(stem) for stem in stems]
     _require_one_camera(paths, rests)
+    first_at: dict[str, Path] = {}
+    for path in paths:
+        if (time := series.time_in(path.stem)) and not is_still(path):
+            _require_parts(first_at.setdefault(time, path), path)
     missing = series.after_missing(stems) if None in rests else ()
     parts = tuple(Part(path.name, follows_missing=at in missing) for at, path in enumerate(paths))
     return replace(whole, parts=parts, start_time=times.starts.get(paths[0]))
@@ -159,12 +163,20 @@ def _in_clock_order(paths: list[Path], times: _FileTimes) -> tuple[Part, ...]:
     parts: dict[Path, Part] = {}
     for start, at_once in groupby(filter(times.starts.__contains__, paths), places.__getitem__):
         first, *others = alike = list(at_once)
-        if others and not is_still(first):
-            raise _refusal(first, others[0], "begin at the same time", _APART)
+        if not is_still(first):
+            for other in others:
+                _require_parts(first, other)
+            alike = [first]
         resolution = times.stated[first].resolution
         for at, path in enumerate(alike):
             parts[path] = Part(path.name, start + resolution * at / len(alike), resolution)
     return tuple(parts.get(path) or Part(path.name) for path in paths)
+
+
+def _require_parts(one: Path, other: Path) -> None:
+    """Of two videos with the same time, which must then be that of their whole recording."""
+    if series.without_part(one.stem).rstrip("_- ") != series.without_part(other.stem).rstrip("_- "):
+        raise _refusal(one, other, "begin at the same time", _APART)
 
 
 def _require_one_camera(paths: Sequence[Path], rests: Sequence[str | None]) -> None:

@@ -7,6 +7,7 @@ _CAMERA = re.compile(r"(?<![a-z])(?:cam|camera|ch|chan|channel)[ _-]?([0-9]{1,3}
 _DATE = r"(?:19|20)[0-9]{2}[-_.]?[01][0-9][-_.]?[0-3][0-9]"
 _TIME = r"[0-2][0-9][-_.:h]?[0-5][0-9](?:[-_.:m]?[0-5][0-9])?"
 _STAMP = re.compile(rf"(?<![0-9])(?:{_DATE}[^0-9]{{0,4}}{_TIME}|[0-2][0-9]([-_.:][0-5][0-9]){{2}})")
+_PART = re.compile(r"(?<![a-z])(?:part|seg|segment|chunk)[ _-]?[0-9]+", re.IGNORECASE)
 _NUMBER = re.compile("([0-9]+)")
 _SEPARATORS = " _-.()"
 # More kinds of name than this are no cameras, but perhaps milliseconds.
@@ -35,7 +36,16 @@ def without_time(stem: str) -> str | None:
     return rest if count else None
 
 
-def without_counter(stem: str) -> str:
+def time_in(stem: str) -> str | None:
+    return match[0] if (match := _STAMP.search(stem)) else None
+
+
+def without_part(stem: str) -> str:
+    """Without such words as `part2`."""
+    return _PART.sub("", stem)
+
+
+def _without_counter(stem: str) -> str:
     return re.sub("[0-9]+(?=[^0-9]*$)", "", stem)
 
 
@@ -43,7 +53,7 @@ def without_counters(stems: Sequence[str]) -> list[str]:
     """Each without the last number in which they differ."""
     keys = [natural_key(stem) for stem in stems]
     if len(set(map(len, keys))) > 1:
-        return list(map(without_counter, stems))
+        return list(map(_without_counter, stems))
     varying = [at for at in range(1, len(keys[0]), 2) if len({key[at] for key in keys}) > 1]
     return [
         " ".join(str(piece) for at, piece in enumerate(key) if at not in varying[-1:])
@@ -59,7 +69,7 @@ def two_cameras(stems: Sequence[str], rests: Sequence[str]) -> tuple[int, int] |
     """
     marked = [camera_number(stem) for stem in stems]
     letters = [series_of(rest)[0] for rest in rests]
-    whole = [rest.casefold().strip(_SEPARATORS) for rest in rests]
+    whole = [without_part(rest).casefold().strip(_SEPARATORS) for rest in rests]
     for keys in (marked, letters, whole):
         first: dict[object, int] = {}
         for at, key in enumerate(keys):

@@ -49,9 +49,10 @@ def clock_step(before: Part, part: Part, end: PartEnd, clock: WallClock) -> tupl
 
     One reckoning is from the file before, and the other from the first.
     """
-    assert before.start_time is not None and part.start_time is not None
-    by_last = part.start_time - before.start_time - (end.seconds - end.first)
-    by_first = part.start_time - clock.origin - end.seconds
+    assert part.start_time is not None
+    by_first = by_last = part.start_time - clock.origin - end.seconds
+    if before.start_time is not None:
+        by_last = part.start_time - before.start_time - (end.seconds - end.first)
     least, most = sorted((by_last, by_first), key=abs)
     return least if least * most > 0 else 0.0, most
 

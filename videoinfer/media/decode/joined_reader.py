@@ -240,7 +240,7 @@ class JoinedReader:
         at, before = replace(at, first=end.seconds, previous=end.last), self._parts[end.part]
         passed = self._parts[end.part + 1 : at.index + 1]
         is_missing = any(own.follows_missing for own in passed)
-        if not (clock := at.clock) or part.start_time is None or before.start_time is None:
+        if not (clock := at.clock) or part.start_time is None:
             if self._still_seconds:
                 at = replace(at, first=end.last + len(passed) * self._still_seconds)
                 return _with_gap(at, part, end, None) if is_missing else at, False
