@@ -70,7 +70,11 @@ def run(
             summary = job.summary()
             own = summary.sources = {name: summary.sources[name] for name in job.source_names}
             print_closing_table(summary, job.label_counts, out)
-            refused = any(publisher.errors for publisher in summary.publishers.values())
+            # After a stop, events that wait on disk are no failure.
+            refused = any(
+                publisher.errors or (publisher.stored and not signals.received_at)
+                for publisher in summary.publishers.values()
+            )
             status = int(refused or any(source.status != "ok" for source in own.values()))
             if signals.received_at and not all(s.finished or s.state for s in own.values()):
                 log.warning("Stopped. To go on, %s.", again)

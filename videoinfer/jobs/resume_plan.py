@@ -14,6 +14,7 @@ from ..errors import OutputError
 from ..runtime.core import PLACEHOLDER_SOURCE
 from ..sinks.checkpoint import Checkpoint
 from ..sinks.output_dir import OutputDir, size_of
+from ..sinks.publishing.spool_files import forget_run
 from ..sources.spec import GROWN, SourceSpec
 from ..stats import STOPPED, SourceStats
 from .checkpoint_store import CheckpointStore, SourceEntry
@@ -145,6 +146,8 @@ class ResumePlan:
                 raise OutputError(f"another run has just used {folder.path}. Start this one again.")
         # It would describe files that are about to change.
         folder.remove(folder.summary_path)
+        if self._overwrite:
+            forget_run(folder.path)
         for name in self._redone:
             folder.remove_results(name)
         for name in self._grown:

@@ -311,6 +311,8 @@ class Coordinator(Supervisor[_Slot]):
             self._dismiss(member)
             return [WorkerLost(cause, [], [], member.finished)]
         self._return_share(member)
+        if last := self.statuses.get((member.slot, member.lives - 1)):
+            last.summary = last.summary.after_death()
         again, given_up = ([], []) if self._queue is None else self._queue.lose(member.slot)
         lost = WorkerLost(cause, again, given_up, member.finished)
         if again:
