@@ -5,9 +5,9 @@ import { byId, element, setText } from "./dom.js";
 import { moment, sentence } from "./words.js";
 
 const LEAD_SECONDS = 2;
-const RETRY_MILLISECONDS = 1500;
-// For so long after its event, a clip that is missing may yet come.
-const WRITING_SECONDS = 600;
+const CHECK_MILLISECONDS = 1200;
+// For so long after its event, a clip that has stopped growing may go on, for a later event.
+const SHARING_SECONDS = 90;
 
 const dialog = byId("evidence");
 const [video, canvas] = ["video", "canvas"].map((tag) => dialog.querySelector(tag));
@@ -21,10 +21,8 @@ export function described(event) {
   return [element("b", "", subject), ` ${rest}`];
 }
 
-export async function fetchFile(path, signal) {
-  const encoded = path.split("/").map(encodeURIComponent).join("/");
-  return (await request(`files/${encoded}`, { signal })).blob();
-}
+const filePath = (path) => `files/${path.split("/").map(encodeURIComponent).join("/")}`;
+export const fetchFile = async (path, signal) => (await request(filePath(path), { signal })).blob();
 
 export async function paint(target, jpeg, maxSide = Infinity) {
   const bitmap = await createImageBitmap(jpeg);
@@ -35,6 +33,7 @@ export async function paint(target, jpeg, maxSide = Infinity) {
 }
 
 function offer(field, path, blob) {
+  URL.revokeObjectURL(byId(`${field}-download`).href);
   const [href, download] = [URL.createObjectURL(blob), path.replaceAll("/", "-")];
   Object.assign(byId(`${field}-download`), { href, download, hidden: false });
   return href;
@@ -45,6 +44,7 @@ function clear() {
   video.removeAttribute("src");
   video.load();
   video.hidden = canvas.hidden = true;
+  setText(byId("growing-note"), "");
   for (const field of ["clip", "crop"]) {
     URL.revokeObjectURL(byId(`${field}-download`).href);
     byId(`${field}-download`).hidden = true;
@@ -60,30 +60,44 @@ async function showCrop(path, signal) {
   offer("crop", path, blob);
 }
 
-async function showClip(path, signal, event, serverTime) {
-  const note = byId("clip-note");
-  setText(note, "Loading the clip…");
-  let blob;
-  while (!blob) {
-    blob = await fetchFile(path, signal).catch(async (error) => {
-      if (error.status !== 404 || serverTime() - event.wall_time > WRITING_SECONDS) throw error;
-      setText(note, "The clip is still being written, or has been deleted. It will play here if it comes.");
-      await new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS));
-    });
-  }
+// Gives its size.
+async function loadClip(path, signal, startSeconds, autoplay) {
+  const blob = await fetchFile(path, signal);
   signal.throwIfAborted();
-  setText(note, "");
-  video.onloadedmetadata = () => {
-    if (!video.videoWidth) return cannotPlay();
-    const start = (Number(event.clip_seconds) || 0) - LEAD_SECONDS;
-    video.currentTime = Math.max(0, Math.min(start, video.duration - LEAD_SECONDS));
-  };
-  Object.assign(video, { hidden: false, src: offer("clip", path, blob) });
+  setText(byId("clip-note"), "");
+  video.onloadedmetadata = () => (video.videoWidth ? (video.currentTime = startSeconds) : cannotPlay());
+  Object.assign(video, { hidden: false, autoplay, src: offer("clip", path, blob) });
+  return blob.size;
+}
+
+// A clip that is still being written is loaded again when it has played to its end, or is complete.
+async function showClip(path, signal, event, serverTime) {
+  setText(byId("clip-note"), "Loading the clip…");
+  const start = Math.max(0, (Number(event.clip_seconds) || 0) - LEAD_SECONDS);
+  let loaded = await loadClip(path, signal, start, true);
+  let [size, isGrowing] = [loaded, true];
+  while (isGrowing || serverTime() - event.wall_time < SHARING_SECONDS) {
+    await new Promise((resolve) => setTimeout(resolve, CHECK_MILLISECONDS));
+    const { headers } = await request(filePath(path), { method: "HEAD", signal });
+    const before = size;
+    size = Number(headers.get("content-length"));
+    isGrowing = size > before;
+    const hasRunOut = video.ended || Boolean(video.error);
+    if (size > loaded && (hasRunOut || !isGrowing)) {
+      const resume = video.currentTime || start;
+      loaded = await loadClip(path, signal, resume, hasRunOut || !video.paused);
+    }
+    setText(byId("growing-note"), isGrowing ? "The clip is still being written." : "");
+  }
 }
 
 function cannotPlay() {
   video.hidden = true;
-  setText(byId("clip-note"), "This browser cannot play the clip, which is in the camera's own codec. Download it, and open it in a video player.");
+  setText(
+    byId("clip-note"),
+    "This browser cannot play the clip, which has the camera's own codec. Download it for a video player. " +
+      "With stream:clips { encode = true }, new clips are H.264.",
+  );
 }
 
 // `events` is the list that it was chosen from, the newest first.
@@ -98,7 +112,7 @@ export function openEvent(event, events, serverTime) {
   const kinds = [["clip", "clip", showClip], ["crop", "picture", showCrop]];
   for (const [field, noun, show] of kinds.filter(([field]) => pathOf(event, field))) {
     show(event[field], signal, event, serverTime).catch((error) => {
-      const cause = error.status === 404 ? "is no longer on the disk." : `cannot be shown: ${explain(error)}`;
+      const cause = error.status === 404 ? "is no longer on the disk." : `cannot be fetched. ${explain(error)}`;
       if (!signal.aborted) setText(byId(`${field}-note`), `The ${noun} ${cause}`);
     });
   }

@@ -1,11 +1,11 @@
 // Draws lines and zones with their totals. An outline is a drawing with its `totals`, and in the
 // editor perhaps `selected`, `movable` or `unfinished`.
 
+import { number } from "./dom.js";
+
 const COLOURS = { line: "#ffe14d", zone: "#4de1ff" };
 const DARK = "#0b0d10";
 const MAX_NAME_LENGTH = 24;
-
-const number = (value) => value.toLocaleString("en");
 
 export const isSame = (a, b) => a.kind === b.kind && a.name === b.name;
 export const totalsOf = (source, { kind, name }) => {

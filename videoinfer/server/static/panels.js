@@ -1,6 +1,6 @@
 // What stands around the wall: totals, notices, the graph, models, publishers, and a camera's facts.
 
-import { byId, counted, element, setItems, setText } from "./dom.js";
+import { byId, counted, element, number, setItems, setText } from "./dom.js";
 import { milliseconds, perSecond } from "./tiles.js";
 import { causeOf, stateOf } from "./words.js";
 
@@ -10,7 +10,7 @@ export function showTotals(sources) {
   const parts = [
     counted(sources.length, "camera"),
     down && `${down} not running`,
-    `${Math.round(rate).toLocaleString("en")} frames/s`,
+    `${number(Math.round(rate))} frames/s`,
   ];
   setText(byId("totals"), parts.filter(Boolean).join(" · "));
 }
@@ -26,6 +26,9 @@ export function showSteps(list, steps) {
 const pair = ([name, value]) =>
   element("li", "", element("span", "", name), element("span", "quiet", value));
 
+const publisher = ([name, figures, error]) =>
+  element("li", "", element("p", "", name), element("p", "quiet", figures), element("p", "error", error));
+
 export function showGraph({ graph, device, publishers }) {
   setText(byId("graph-name"), `${graph.script ?? "One model"} · revision ${graph.revision}`);
   showSteps(byId("steps"), graph.steps);
@@ -34,12 +37,16 @@ export function showGraph({ graph, device, publishers }) {
   const models = graph.models.map((model) => [model.name, `${model.task} · ${model.engine}`]);
   setItems(byId("models"), models, pair);
   setText(byId("device"), `On ${device}`);
-  const brokers = Object.entries(publishers).map(([name, report]) => [
-    name,
-    report.connected ? `${report.delivered.toLocaleString("en")} delivered` : "not connected",
-  ]);
+  const brokers = Object.entries(publishers).map(([name, report]) => {
+    const figures = [
+      report.connected ? `${number(report.delivered)} delivered` : "not connected",
+      report.stored && `${counted(report.stored, "event")} waiting`,
+      report.dropped + report.errors && `${number(report.dropped + report.errors)} lost`,
+    ];
+    return [name, figures.filter(Boolean).join(" · "), (!report.connected && report.last_error) || ""];
+  });
   byId("publishing").hidden = !brokers.length;
-  setItems(byId("publishers"), brokers, pair);
+  setItems(byId("publishers"), brokers, publisher);
 }
 
 // `failing` has the sources whose frames fail, as they do on a mistake in a rule.
@@ -55,7 +62,6 @@ export function noticesOf({ graph, list_error: listError, disk_warning: diskWarn
 }
 
 export function showFacts({ source, delay }, record) {
-  const number = (value) => value.toLocaleString("en");
   const facts = [
     ["State", stateOf(source)],
     ["Frames/s", perSecond(source.processed_per_second)],
