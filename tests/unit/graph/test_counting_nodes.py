@@ -116,6 +116,25 @@ def test_totals_outlast_a_new_graph(tmp_path, shapes_model):
     assert [event["count"] for _, event in events_of(results)] == [1, 2, 3]
 
 
+def test_lingering_behind_a_motion_gate(tmp_path, shapes_model):
+    class Still(Clip):
+        def boxes(self, index):
+            return super().boxes(0)
+
+    def graph(stream):
+        objects = stream.motion(hold_seconds=0.1, refresh_seconds=1.2).infer(shapes_model).track()
+        objects.where(label="patch").zone(**ALL, linger_seconds=2)
+
+    results, _ = run_graph(graph, Still(frames=100).write(tmp_path / "a.mp4"))
+    [(_, enter), (frame, linger)] = events_of(results)
+    assert (enter["type"], linger["type"], linger["dwell_seconds"]) == (
+        "enter",
+        "linger",
+        frame / 25,
+    )
+    assert frame == min(result.frame for result in results if result.time >= 2) > 50
+
+
 def test_new_tracks_do_not_double_the_occupancy(tmp_path, shapes_model):
     """They start with a frame of another shape, and with a new graph's tracker."""
     model = vi.model(shapes_model, labels="patch")
@@ -170,6 +189,7 @@ def test_a_crop_that_cannot_be_written_harms_no_other_source(
         (lambda o: o.zone(**LANE, anchor="feet"), "choose from"),
         (lambda o: o.motion(), "motion works on a stream or a region"),
         (lambda o: o.crops(), "crops writes files, so it needs a folder"),
+        (lambda o: o.publish(url="mqtt://127.0.0.1:1", events="lingre"), "did you mean 'linger'?"),
     ],
 )
 def test_mistakes(build, message, video, shapes_model):

@@ -8,9 +8,11 @@ import pytest
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from tests.support.jobs import command, records
+from tests.support.jobs import command, records, summary, tuned
 from tests.support.perspective import PinholeCamera, journey
 from tests.support.running import run_graph
+from videoinfer.jobs.checkpoint_writer import CheckpointWriter
+from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.base import ResultBatch
 from videoinfer.sinks.dlstreamer import encode_messages
 
@@ -77,7 +79,22 @@ def test_conditions_before_and_after_it_and_the_edge_of_a_region(video, shapes_m
     assert (lines["gate"]["in"], lines["slow"]["in"]) == (1, 0)
 
 
-def test_a_script_with_a_rule_a_table_and_a_video(video, shapes_model, tmp_path):
+def test_cameras_that_share_steps(video, shapes_model, patient):
+    def graph(stream):
+        # The second camera's ground is twice as large.
+        metres = np.multiply(GROUND["metres"], int(stream.name))
+        stream.infer(shapes_model).track().speed(**GROUND | {"metres": metres})
+
+    with vi.Pipeline(vi.Graph(graph), device="cpu") as pipeline:
+        for name in "12":
+            pipeline.add_source(video, name=name, pace="once")
+        results = list(pipeline)
+    for scale in 1, 2:
+        speeds = speeds_of([own for own in results if own.source == str(scale)], "rectangle")
+        assert np.median(speeds) == pytest.approx(scale * KMH, rel=0.03)
+
+
+def test_a_script_with_a_rule_and_outputs_resumes(video, shapes_model, tmp_path, monkeypatch):
     def lua(points):
         return json.dumps(points).replace("[", "{").replace("]", "}")
 
@@ -86,6 +103,7 @@ def test_a_script_with_a_rule_a_table_and_a_video(video, shapes_model, tmp_path)
         function graph(stream)
           local objects = stream:infer("{shapes_model}"):track()
           objects:speed {{ points = {lua(GROUND["points"])}, metres = {lua(GROUND["metres"])} }}
+          objects:zone {{ name = "road", points = {lua(ROAD["points"])}, linger_seconds = 0.5 }}
           objects:rule(function(frame)
             for _, object in ipairs(frame.objects) do
               if (object.speed_kmh or 0) > 25 then frame:emit("fast", {{ at = object.speed_kmh }}) end
@@ -94,14 +112,30 @@ def test_a_script_with_a_rule_a_table_and_a_video(video, shapes_model, tmp_path)
           stream:crops {{ events = "fast" }}
         end""")  # noqa: E501
     parquet = pytest.importorskip("pyarrow.parquet")
-    flags = "--out", tmp_path / "out", "--device", "cpu", "--parquet", "--video"
-    assert command("run", video, "--graph", script, *flags).exit_code == 0
+    run = "run", video, "--graph", script, "--device", "cpu", "--parquet", "--video", "--out"
+    assert command(*run, tmp_path / "out").exit_code == 0
     lines = records(tmp_path / "out/a.mp4.jsonl")
     written = [own.get("speed_kmh") for line in lines for own in line["objects"]]
     assert "speed_kmh" not in lines[0]["objects"][0] and 0 in written
-    told = [event["at"] for line in lines for event in line.get("events", ())]
+    events = [event for line in lines for event in line.get("events", ())]
+    assert [event["type"] for event in events].count("linger") == 2
+    told = [event["at"] for event in events if event["type"] == "fast"]
     assert told and told == list(filter(None, written))
     assert parquet.read_table(tmp_path / "out/a.mp4.parquet")["speed_kmh"].to_pylist() == written
+
+    def stop_half_way(writer, source, checkpoint):
+        usual(writer, source, checkpoint)
+        if source.consumed >= 30:
+            writer._on_error()
+
+    usual, resumed = CheckpointWriter.checkpoint, tmp_path / "resumed"
+    monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointWriter, "checkpoint", stop_half_way)
+        assert command(*run, resumed).exit_code == 1
+    assert command(*run, resumed).exit_code == 0
+    assert summary(resumed)["sources"]["a.mp4"]["resumed_from"] >= 30
+    assert records(resumed / "a.mp4.jsonl") == lines
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
             (height, self.min_height, self.max_height),
             (objects.speed_kmh, self.min_kmh, self.max_kmh),
         ):
-            if low is not None or high is not None:
+            if values is not None and (low is not None or high is not None):
                 met &= (values >= (low or 0)) & (values <= (np.inf if high is None else high))
         return met
 
