@@ -108,6 +108,8 @@ class Shard:
         self._heartbeat = max(self._heartbeat, latest)
         if self._sampler:
             self._sampler.keep_up()
+        if self._jsonl:
+            self._jsonl.cameras.watch(self.core.cameras())
 
     @property
     def is_healthy(self) -> bool:
