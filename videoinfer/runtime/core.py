@@ -36,6 +36,7 @@ from .admission import AdmissionController
 from .compiler import compile_graph
 from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
+from .joined_source import JoinedSource
 from .live_source import LiveSource
 from .model import image_graph, submit_image
 from .muxer import StreamMuxer
@@ -185,9 +186,8 @@ class PipelineCore:
     def _new_source(self, spec: SourceSpec, graph: CompiledGraph, start: Start | None) -> Source:
         if not spec.is_live:
             self._has_files = True
-            return FileSource(
-                spec, graph, self.context, start if isinstance(start, tuple) else None
-            )
+            kind = JoinedSource if spec.parts else FileSource
+            return kind(spec, graph, self.context, start if isinstance(start, tuple) else None)
         history = start if isinstance(start, CameraHistory) else CameraHistory()
         source = LiveSource(spec, graph, self.context, history)
         self._readers.append(source.reader)
