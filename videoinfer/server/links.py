@@ -293,7 +293,7 @@ class ServerCoordinator(Supervisor[_Slot]):
                 member.backoff.reset()
             retired, last = link.retired, link.last_report
             if last.number:
-                retired = [RunSummary.of_workers([*retired, last.summary])]
+                retired = [RunSummary.of_workers([*retired, last.summary.after_death()])]
             member.link = self._new_link(member.slot, *retired)
             member.state, member.has_answered = Phase.STARTING, False
             member.restart_at = now + member.backoff.after_failure()

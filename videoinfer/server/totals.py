@@ -33,10 +33,7 @@ def publisher_totals(processes: ShardProcesses) -> dict[str, PublisherStats]:
             totals[name] = replace(others.merge(own), connected=others.connected and own.connected)
     for summary in (summary for link in links for summary in link.retired):
         for name in summary.publishers.keys() & totals.keys():
-            own = summary.publishers[name]
-            totals[name] = replace(own, dropped=own.dropped + own.queued, queued=0).merge(
-                totals[name]
-            )
+            totals[name] = summary.publishers[name].merge(totals[name])
     return totals
 
 
