@@ -61,6 +61,7 @@ nav:
       - reference/python.md
       - reference/lua.md
       - reference/http.md
+      - Retention and disk space: reference/retention.md
       - reference/models.md
       - reference/tasks.md
       - reference/heads.md
