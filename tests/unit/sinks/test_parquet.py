@@ -64,6 +64,7 @@ def test_every_field_has_the_value_of_the_json(tmp_path):
     what = {"label": "car", "class_id": 2, "score": 0.9137, "model": "yolo"}
     box = {"x0": 10.2, "y0": 20.0, "x1": 110.7, "y1": 220.5}
     absent = "wall_time track_id parent zones keypoints mask attributes params obb text".split()
+    absent += "speed_kmh", "file"
     assert plain == where | what | box | dict.fromkeys(absent) | {"predicted": False, "revision": 0}
     assert json.loads(rich.pop("attributes")) == ANSWERS
     assert json.loads(rich.pop("params")) == {"lane": 2}
