@@ -21,9 +21,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from ..errors import OutputError
+from ..errors import OutputError, is_disk_full
 from ..util.threads import start_thread
 from .base import Sink
+from .live_files import parse_path
 from .output_dir import OutputDir, table_path
 from .stored import text_in
 
@@ -122,6 +123,7 @@ class ParquetSink(Sink):
         self._error: Exception | None = None
         self._waiting = queue.SimpleQueue[Path | None]()
         self._unmade: set[Path] = set()
+        self._has_warned = False
         self._giving_up = threading.Event()
         self._thread = start_thread("parquet", self._work)
         folder.on_finished = self._waiting.put
@@ -150,6 +152,12 @@ class ParquetSink(Sink):
                 # Once stopped, there is no time to open the tables of a large folder.
                 done = _is_older_than_table(path) if self._giving_up.is_set() else self._make(path)
             except Exception as error:
+                # A camera's table can be made later, so it is no reason to stop.
+                if is_disk_full(error) and parse_path(path.name):
+                    if not self._has_warned:
+                        log.warning("%s. The next start makes the missing tables.", error)
+                    self._has_warned = True
+                    continue
                 self._error = error
                 self._on_error()
                 return
