@@ -1,6 +1,7 @@
 """A live source in a pipeline: it never waits, and drops what it cannot get through in time."""
 
 import logging
+import threading
 import time
 from bisect import bisect_left
 from collections import deque
@@ -21,6 +22,7 @@ from ..media.decode.live.reader import LiveFrame, LiveReader
 from ..overlay.regions import Box
 from ..results import Result
 from ..sinks.base import ResultBatch
+from ..sinks.clips import ClipSink
 from ..sinks.history import CameraHistory
 from ..sources.spec import SourceSpec
 from ..stats import STOPPED, SourceStats
@@ -37,6 +39,10 @@ _MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
 # A rule may trip over its first frames alone.
 _MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
+# How many frames may wait for a clip to be written without holding up later ones.
+_MAX_SET_ASIDE, _MAX_SET_ASIDE_PICTURES = 256, 16
+# The admission controller takes releases from one thread at a time.
+_releasing = threading.Lock()
 LATENCY_BOUNDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
 
 
@@ -85,6 +91,7 @@ class LiveBatch(FrameBatch):
     is_live = True
     dues: list[float]
     admission: Admission
+    is_set_aside = False
     snapshot: tuple[Future[Snapshot], Picture] | None = None
 
 
@@ -126,6 +133,8 @@ class LiveSource(Source):
         self._pictures_to_free: deque[tuple[int, list[Picture]]] = deque()
         self._overloaded_until = 0.0
         self._reconnects = self._loops = 0
+        # Frames that gave up their admission to wait for a clip, and those that have since gone on.
+        self._set_aside = self._taken_back = 0
         self._snapshot: Future[Snapshot] | None = None
         self._last_labels: frozenset[str] = frozenset()
         self._rate_marks = [(time.monotonic(), 0)] * 2
@@ -173,6 +182,7 @@ class LiveSource(Source):
             # Under overload, results come before the frames that only a video needs.
             is_overloaded = time.monotonic() < self._overloaded_until
             wants = selector.is_due if is_overloaded else selector.wants
+        self.reader.sequencer.tap = self.packet_tap
         for frame in self.reader.take(wants, _MAX_FRAMES_PER_TURN):
             frame.picture = self._on_device(frame.picture, self.reader.sequencer.software_reason)
             self._unadmitted.append(frame)
@@ -320,10 +330,28 @@ class LiveSource(Source):
         is_unproven = self._proven_revision < failing == revision
         return self._failure[1] if is_lasting and is_unproven else None
 
+    def _output(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
+        """An event waits until its clip is on disk, which must cost the camera no frame."""
+        if ClipSink in plan.outputs and (batch.extras or (self._sinks and self._sinks.is_ready())):
+            assert isinstance(batch, LiveBatch)
+            limit = _MAX_SET_ASIDE_PICTURES if batch.keeps_pictures else _MAX_SET_ASIDE
+            if self._set_aside - self._taken_back < limit:
+                batch.is_set_aside = True
+                self._set_aside += batch.admission.frames
+                self._release_admission(batch, time.monotonic())
+        super()._output(batch, plan)
+
+    def _release_admission(self, batch: LiveBatch, now: float) -> None:
+        seconds, fixed = now - batch.entered_at, sum(batch.fixed_seconds.values())
+        with _releasing:
+            self._context.admission.release(self.window, batch.admission, seconds, fixed)
+
     def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
         if isinstance(batch, LiveBatch):
-            seconds, fixed = now - batch.entered_at, sum(batch.fixed_seconds.values())
-            self._context.admission.release(self.window, batch.admission, seconds, fixed)
+            if batch.is_set_aside:
+                self._taken_back += batch.admission.frames
+            else:
+                self._release_admission(batch, now)
             if not self.finalized:
                 for due in batch.dues:
                     self.latencies.add(now - due)
@@ -378,7 +406,7 @@ class LiveSource(Source):
     def release(self) -> None:
         self._last_labels = self.snapshot_labels
         super().release()
-        self._offered = None
+        self._offered = self.reader.sequencer.tap = None
         self._unadmitted.clear()
         self._admitted.clear()
         self._pictures_to_free.clear()

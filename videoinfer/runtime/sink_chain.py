@@ -68,6 +68,7 @@ class SinkChain(PoolTask):
         self.put(None, {})
 
     def is_ready(self) -> bool:
+        """Whether any batch is waiting here."""
         return bool(self._waiting)
 
     def take_turn(self) -> bool:

@@ -21,9 +21,11 @@ from ..graph.executor import GraphExecutor
 from ..graph.pixelation import Pixelator
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..media.decode.live.packets import Timer
+from ..media.decode.packet_tap import PacketTap
 from ..media.decode.session import DecodeOptions
 from ..sinks.base import SinkContext
 from ..sinks.checkpoint import Checkpoint
+from ..sinks.clips import ClipSink
 from ..sinks.history import CameraHistory
 from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats, Status
@@ -39,6 +41,8 @@ log = logging.getLogger(__name__)
 
 # For the consumer loop: a source's next batch of results, or with None its end.
 Delivery = tuple["Source", FrameBatch | None]
+# For clips. A file's decoders may run thousands of packets ahead of its frames.
+_TAPPED_LIVE_PACKETS, _TAPPED_FILE_PACKETS = 1024, 8192
 
 
 class SourcePools(NamedTuple):
@@ -98,6 +102,7 @@ class Source(PoolTask):
         self.graph: CompiledGraph | None = graph
         self.history: CameraHistory = graph.history
         self.signature: FileSignature | None = None
+        self.packet_tap: PacketTap | None = None
         self.status: Status = "waiting"
         self.message: str | None = None
         self.finished = False
@@ -164,6 +169,16 @@ class Source(PoolTask):
             if self.graph:
                 self._plan = self._plan and ExecutionPlan(graph, self._plan)
                 self.graph, self._readiness = graph, None
+                self._tap_packets()
+
+    def _tap_packets(self) -> None:
+        """For as long as the plan has clips that can be made of the source's own packets."""
+        plan, limit = self._plan, _TAPPED_LIVE_PACKETS if self.is_live else _TAPPED_FILE_PACKETS
+        clips = plan.outputs.get(ClipSink) if plan else None
+        is_wanted = plan and clips and clips[0].may_copy(plan.pixelation.labels)
+        self.packet_tap = (self.packet_tap or PacketTap(limit)) if is_wanted else None
+        if plan and clips and not is_wanted:
+            plan.keep_all_pictures()
 
     # Into the graph, on a decode thread.
 
@@ -173,6 +188,7 @@ class Source(PoolTask):
         with self._planning:
             assert self.graph
             plan = self._plan = ExecutionPlan(self.graph)
+            self._tap_packets()
         return plan
 
     def _models_ready(self, plan: ExecutionPlan, format: PictureFormat) -> bool:
@@ -196,6 +212,11 @@ class Source(PoolTask):
 
     def _select(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         """Leave in a new batch the frames that the graph wants, and count them."""
+        if (tap := self.packet_tap) and ClipSink in plan.outputs:
+            batch.packets = tap.take()
+            if not tap.can_copy:
+                batch.packets = None
+                plan.keep_all_pictures()
         batch.keeps_pictures = plan.keeps_pictures or self._context.config.images
         if plan.selector:
             plan.selector.thin(batch, self._context.sinks.converter)
@@ -269,6 +290,8 @@ class Source(PoolTask):
                 batch.results.pixelated = plan.pixelation.labels
             batch.decoded_pictures = []
         if plan.outputs or self._sinks:
+            batch.results.packets = batch.packets
+            batch.results.first_seconds = batch.decoded_times[0]
             self._sink_chain().put(batch, plan.outputs)
         else:
             self._deliver(batch)
@@ -324,7 +347,7 @@ class Source(PoolTask):
             if self.graph and (memory := self.graph.script_memory):
                 memory.release()
             self.graph = self._plan = self._executor = self._readiness = None
-            self._pixelator = self._awaiting_regions = None
+            self._pixelator = self._awaiting_regions = self.packet_tap = None
 
     def _full_message(self, fault: str | None) -> str | None:
         message = "; ".join(filter(None, [fault, *self._notices]))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .base import SourceSink
+from .clips import ClipSink
 from .crops import CropSink
 from .publish import PublishSink
 from .video import VideoSink
@@ -10,6 +11,7 @@ from .video import VideoSink
 # The sinks that are verbs, in the order in which they get a batch.
 SINKS: list[type[SourceSink[Any]]] = [
     CropSink,
+    ClipSink,
     VideoSink,
     PublishSink,
 ]

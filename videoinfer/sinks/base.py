@@ -19,6 +19,7 @@ from ..config import RunConfig
 from ..devices.base import Device
 from ..errors import SettingsError
 from ..frames import Image, Picture
+from ..media.decode.packet_tap import ClipPacket, PacketTap
 from ..models.converter import FrameConverter
 from ..overlay.regions import Regions
 from ..results import Objects, Result
@@ -64,6 +65,8 @@ class ResultBatch:
         pictures: While the batch passes sinks that need them.
         pixelated: With those, the labels that the graph covers.
         detectors: With those, each object's detector, if nodes may share a model's name.
+        packets: For clips, the source's own since the last batch. None if they cannot be used.
+        first_seconds: With those, the time of its first frame, in the graph or not.
     """
 
     source: str
@@ -82,6 +85,8 @@ class ResultBatch:
     pictures: Sequence[SinkFrame] = ()
     pixelated: tuple[str, ...] = ()
     detectors: NDArray[np.object_] | None = None
+    packets: Sequence[ClipPacket] | None = ()
+    first_seconds: float = 0.0
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]
@@ -105,6 +110,7 @@ class SinkSource(Protocol):
         consumed: How many of its records have reached the consumer.
         signature: Of a file as it was opened, if checkpoints are made.
         history: Of a live source, from earlier runs.
+        packet_tap: While its graph makes clips of its own packets.
     """
 
     name: str
@@ -114,6 +120,7 @@ class SinkSource(Protocol):
     consumed: int
     signature: FileSignature | None
     history: CameraHistory
+    packet_tap: PacketTap | None
 
     @property
     def finalized(self) -> bool:

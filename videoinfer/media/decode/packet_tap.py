@@ -133,6 +133,7 @@ class PacketTap:
         """That packet has given the next frame. `shown` follows, if the source has that frame."""
         if format is not stream.format:
             stream.format, stream.geometry = format, _geometry(stream, format)
+        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
         self._decoded = stream, number, timestamp
 
     def shown(self, seconds: float) -> None:
@@ -142,7 +143,6 @@ class PacketTap:
         (stream, number, timestamp), self._decoded = self._decoded, None
         if stream.placed:
             self._check_placed(stream, number, seconds)
-        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
         waiting, earlier = stream.waiting, stream.anchor
         own = stream.anchor = earlier if timestamp is None else (timestamp, seconds)
         if not stream.has_shown:
@@ -199,7 +199,7 @@ class PacketTap:
     def _release(self, stream: TappedStream, number: int, packet: Any, seconds: float) -> None:
         follows = stream.next_out is not None and number <= stream.next_out
         stream.next_out, self._seconds = None, seconds
-        if self.can_copy and len(self._ready) < self._max_packets:
+        if stream.geometry and self.can_copy and len(self._ready) < self._max_packets:
             track = _track(stream, packet) if packet.is_keyframe else None
             if track or follows:
                 stream.next_out = number + 1

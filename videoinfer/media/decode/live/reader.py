@@ -16,6 +16,7 @@ from av.video.codeccontext import VideoCodecContext
 from ....errors import SourceError
 from ....frames import Picture
 from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
+from ..packet_tap import PacketTap, TappedStream
 from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
 from .camera import Camera
@@ -105,6 +106,7 @@ class FrameSequencer:
         fault: Why frames are failing, until one succeeds.
         notices: Those of the latest stream.
         decoder: The name of the one at work; None until one is open.
+        tap: Is given every packet, decoded or dropped. It may be set between packets.
     """
 
     def __init__(self, options: DecodeOptions) -> None:
@@ -115,6 +117,8 @@ class FrameSequencer:
         self.needs_key = True
         self.decoder: str | None = None
         self.software_reason: str | None = None
+        self.tap: PacketTap | None = None
+        self._tapped: TappedStream | None = None
         own, pool = OpeningLimiter(), options.hardware
         self.openings = _limiters.setdefault(pool, own) if pool else own
         self._options, self._sampling = options, options.sampling
@@ -208,6 +212,8 @@ class FrameSequencer:
         if queued.index != self._next_index or queued.stream is not self._stream:
             self._check_continuity(queued)
         self._next_index += queued.is_frame
+        if self.tap or self._tapped:
+            self._tap_packet(queued)
         packet = queued.packet
         if packet is None:
             self._drain()
@@ -235,11 +241,21 @@ class FrameSequencer:
     def drop(self, queued: QueuedPacket) -> None:
         self._check_continuity(queued)
         self._next_index += queued.is_frame
+        self._tap_packet(queued)
         if self._at_first_key and queued.is_key:
             self._timeline.advance(queued.timestamp, self.frames, queued.due)
         self._at_first_key = False
         self._await_keyframe()
         self._lose(queued.is_frame, failed=False)
+
+    def _tap_packet(self, queued: QueuedPacket) -> None:
+        tap, stream = self.tap, self._tapped
+        if tap and stream and stream.info is not queued.stream:
+            tap.end(stream)
+            stream = None
+        stream = self._tapped = (stream or tap.stream(queued.stream)) if tap else None
+        if stream and queued.packet is not None:
+            stream.put(queued.index, queued.timestamp, queued.packet)
 
     def emit(self, wanted: Callable[[int], bool]) -> LiveFrame | None:
         """Account for the next decoded frame."""
@@ -268,7 +284,11 @@ class FrameSequencer:
         del held[index]
         self.frames, self.fault = number + 1, None
         due = self._due
-        seconds = self._timeline.advance(session.timestamps.take(index, frame), number, due)
+        timestamp = session.timestamps.take(index, frame)
+        seconds = self._timeline.advance(timestamp, number, due)
+        if (tap := self.tap) and self._tapped:
+            tap.decoded(self._tapped, index, timestamp, wrapper.format)
+            tap.shown(seconds)
         if picture is not None and (
             not self._sampling or self._sampling.takes(seconds, self._taken_seconds, is_keyframe)
         ):
@@ -312,7 +332,7 @@ class FrameSequencer:
         self.decoded.clear()
         self._lose(len(self._held) + max(0, count - self._next_index), failed=False)
         self._held.clear()
-        self._next_index, self._stream = count, None
+        self._next_index, self._stream, self._tapped = count, None, None
         self._close_session()
 
     def _close_session(self) -> None:
