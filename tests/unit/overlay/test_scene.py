@@ -73,6 +73,19 @@ def test_what_a_removed_model_found_does_not_stay_for_ever():
     assert boxes_drawn(scene) == [RIGHT]
 
 
+def test_a_label_shows_a_known_speed_also_once_restored():
+    def drawn(**fields):
+        scene = only(labels=True)
+        saved = save_state(only(result(objects([5, 60, 50, 100], "car", **fields))).to_data())
+        scene.restore(restore_state(saved))
+        return painted(scene)
+
+    caption = {"a": np.array([{"label": "48 km/h"}])}
+    np.testing.assert_array_equal(drawn(speed_kmh=np.float32([48.3])), drawn(attributes=caption))
+    np.testing.assert_array_equal(drawn(speed_kmh=np.float32([np.nan])), drawn())
+    assert (drawn(attributes=caption) != drawn()).any()
+
+
 def test_held_objects_follow_a_change_of_size():
     scene = only(result(objects(LEFT)), boxes=True)
     assert extent(marked(painted(scene, grey((400, 240))))) == (20, 20, 100, 100)

@@ -27,6 +27,7 @@ MASK = {"size": [360, 640], "counts": "a\\1O0"}
 POINTS = [[1.5, 2.5, 0.125], [-3.0, 4.1, 1.0]]
 RICH = thing("人", 1, track_id=10**9 + 7, predicted=True, parent=0, zones=["door", "hall"])
 RICH |= {"keypoints": POINTS, "mask": MASK, "attributes": ANSWERS, "obb": [5, 6, 7.5, 8, -0.25]}
+RICH |= {"speed_kmh": 48.3}
 
 
 def convert(*paths):
@@ -55,7 +56,7 @@ def small_blocks(monkeypatch):
 
 
 def test_every_field_has_the_value_of_the_json(tmp_path):
-    live = {"wall_time": NOON + 0.123, "revision": 3, "params": {"lane": 2}}
+    live = {"wall_time": NOON + 0.123, "revision": 3, "params": {"lane": 2}, "file": "1.mp4"}
     others = {"events": [{"type": 1}], "attributes": {"sky": {"label": "grey"}}}
     lines = [record("a", 0, thing()), record("a", 1, **others), record("a", 2, RICH, **live)]
     plain, rich = rows(write_lines(tmp_path / "a.mp4.jsonl", lines))
@@ -82,6 +83,8 @@ def test_every_field_has_the_value_of_the_json(tmp_path):
         "mask": MASK,
         "obb": {"cx": 5, "cy": 6, "width": 7.5, "height": 8, "radians": -0.25},
         "text": "007",
+        "speed_kmh": 48.3,
+        "file": "1.mp4",
         "revision": 3,
     }
 

@@ -19,7 +19,7 @@ from .base import DictState, Op, Planner, Step, Target
 from .infer import SubmitCrops
 
 _RATE_TOO_LOW = (
-    "the counts of lines and zones are unreliable, since objects move too far between the frames "
+    "counts, and any speeds, are unreliable, since objects move too far between the frames "
     "that the detector sees. Give it more frames a second: raise --fps, or lower every"
 )
 
