@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from ..errors import SettingsError
 from ..models import settings
+from ..sinks.clips import ClipSink
+from ..sinks.crops import CropSink
 from ..sinks.publish import PublishSink
 from ..sinks.video import VideoSink
 from ..sources.spec import Params
@@ -101,9 +103,13 @@ def with_outputs(
     *,
     publish: Iterable[str] = (),
     video: bool = False,
+    clips: bool = False,
     pixelate: str | Iterable[str] | None = None,
 ) -> Graph:
-    """What `--publish`, `--video` and `--pixelate` stand for. A graph's own video file is used."""
+    """What `--publish`, `--video`, `--clips` and `--pixelate` stand for.
+
+    A graph's own video file, crops and clips are used.
+    """
     added = [
         op_for(PublishSink)(None, "--publish", PublishSink.parse({"url": url}, "--publish"))
         for url in publish
@@ -113,6 +119,10 @@ def with_outputs(
         raise SettingsError("pixelate needs one or more labels, such as person")
     flag = "--pixelate" if labels else "--video"
     plain_video = op_for(VideoSink)(None, flag, VideoSink.parse({}, flag))
+    of_events = [
+        op_for(sink)(None, "--clips", sink.parse({}, "--clips"))
+        for sink in ((CropSink, ClipSink) if clips else ())
+    ]
 
     def function(stream: Branch) -> None:
         graph._function(stream)
@@ -121,6 +131,8 @@ def with_outputs(
         has_file = any(not options.url for options in options_for(VideoSink, own))
         if (video or labels) and not has_file:
             own.append(plain_video)
+        verbs = {node.verb for node in own}
+        own += [node for node in of_events if node.verb not in verbs]
         own += added
 
     return Graph(function)

@@ -18,7 +18,9 @@ def chosen_graph(flags: Mapping[str, Any]) -> Graph:
 
     model, plugin, track, every = flags["model"], flags["plugin"], flags["track"], flags["every"]
     publish, pixelate = flags["publish"] or (), _split(flags["pixelate"])
-    add_outputs = partial(with_outputs, publish=publish, video=flags["video"], pixelate=pixelate)
+    add_outputs = partial(
+        with_outputs, publish=publish, video=flags["video"], clips=flags["clips"], pixelate=pixelate
+    )
     if graph := flags["graph"]:
         given = {
             "--model": model is not None,

@@ -64,6 +64,16 @@ def test_without_a_script_only_drawings_imply_a_tracker(shapes_model):
     assert [node.verb for node in nodes_for(plain(shapes_model), "a")] == ["infer"]
 
 
+def test_the_flag_clips_adds_what_the_graph_lacks(shapes_model):
+    def sinks(graph):
+        nodes = nodes_for(with_outputs(graph, clips=True), "a")[1:]
+        return [(node.verb, node.options.events) for node in nodes]
+
+    assert sinks(plain(shapes_model)) == [("crops", None), ("clips", None)]
+    own = vi.Graph(lambda stream: stream.infer(shapes_model).clips(events="linger"))
+    assert sinks(own) == [("clips", ("linger",)), ("crops", None)]
+
+
 def test_options_and_a_zone_that_only_some_sources_have(run, shapes_model):
     def graph(stream):
         inside = stream.infer(shapes_model).track().drawn(anchor="right").where(zone="lane")
