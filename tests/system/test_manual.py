@@ -1,15 +1,20 @@
 """The manual agrees with the program. `make docs` checks the links between its pages."""
 
+import csv
+import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
 import videoinfer as vi
+from tests.support.clips import COLOURS, Clip
 from videoinfer.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +73,55 @@ def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch):
     assert "".join(event.split()) in Path("results/counted/coffee.mp4.jsonl").read_text()
     with av.open("results/counted/coffee.mp4.annotated.mp4") as video:
         assert sum(1 for _ in video.decode(video=0)) == 12
+
+
+def junction_clip(start_seconds, route, departure_seconds, kmh):
+    """Six seconds of the guide's junction, in which a car drives along a route, in metres."""
+    corners = np.array(route, float)
+    along = np.cumsum([0, *np.linalg.norm(np.diff(corners, axis=0), axis=1)])
+
+    class Junction(Clip):
+        def shown(self, index):
+            rgb = np.full((180, 320, 3), 128, np.uint8)
+            driven = (start_seconds + index / 25 - departure_seconds) * kmh / 3.6
+            if 0 <= driven <= along[-1]:
+                east, north = (np.interp(driven, along, axis) for axis in corners.T)
+                # The perspective that the guide's four marks give.
+                nearness = 1 / (1 + north / 45)
+                x, y = round(320 * (0.5 + (east / 50 - 0.5) * nearness)), 1.5 * nearness - 0.6
+                rgb[round(180 * y) - 24 : round(180 * y), x - 16 : x + 16] = COLOURS["rectangle"]
+            return rgb
+
+    return Junction(size=(320, 180), frames=150)
+
+
+def test_the_traffic_study_gives_what_it_shows(tmp_path, monkeypatch, shapes_model):
+    page = (DOCS / "guides/traffic-study.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    Path("junction.lua").write_text(*code_blocks(page, "lua"))
+    shutil.copy(shapes_model, "yolov8n.onnx")
+    Path("yolov8n.json").write_text(json.dumps({"names": ["car", "truck"]}))
+    turning, straight = ([(0, 16), (25, 16), (25, 0)], 5, 30), ([(0, 16), (50, 16)], 0.5, 40)
+    scenes = [(0, *turning), (6, *turning), (0, *straight)]
+    for path, scene in zip(re.findall(r"^card/\S+", page, re.MULTILINE), scenes, strict=True):
+        junction_clip(*scene).write(Path(path))
+
+    for arguments in commands_in(page):
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+    header, *shown = csv.reader(code_blocks(page, "csv")[0].splitlines())
+    written = {
+        tuple(row[:6]): row for row in csv.reader(Path("counts.csv").read_text().splitlines())
+    }
+    assert header in written.values() and shown
+    for row in shown:
+        numbers = [[float(n or -1) for n in own[6:]] for own in (written[tuple(row[:6])], row)]
+        assert numbers[0] == pytest.approx(numbers[1], rel=0.03)
+    for report in ("trial", "study"):
+        content = Path(report, "report.html").read_text()
+        assert "data:image/jpeg" in content and ">stop line</text>" in content
+    assert "Europe/Berlin, from 2026-06-15 07:59" in content and "in 1 gap" in content
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -5,7 +5,6 @@ import csv
 import logging
 import os
 import re
-import shutil
 import tempfile
 from functools import lru_cache, partial
 from pathlib import Path
@@ -131,7 +130,8 @@ class CountTable:
     def write(self, file: BinaryIO) -> None:
         """As UTF-8."""
         self._spool.seek(0)
-        shutil.copyfileobj(self._spool.buffer, file)
+        while text := self._spool.read(1 << 16):
+            file.write(text.encode())
         file.flush()
 
     def save(self, out: Path) -> None:

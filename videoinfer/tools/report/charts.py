@@ -80,9 +80,8 @@ def place_chart(
     histogram: TimeHistogram, kind: str, name: str, labels: Sequence[str], counted: Counted
 ) -> Chart:
     """A line's crossings by direction, or a zone's entries by label."""
-    values = {
-        at: time_bin.at_places.get((kind, name), {}) for at, time_bin in histogram.bins.items()
-    }
+    bins = histogram.bins.items()
+    values = {at: time_bin.at_places.get((kind, name), Counter()) for at, time_bin in bins}
     what, favoured = ("Crossings", ["in", "out"]) if kind == "line" else ("Entries", labels)
     title = f"{what} per {duration(histogram.width_ms / 1000)}"
     return _chart(title, values, favoured, histogram, counted)
