@@ -1,9 +1,12 @@
 """The report's page, in Chromium."""
 
 import base64
+import csv
 import io
 import os
 import shutil
+import socket
+import time
 
 import pytest
 from PIL import Image
@@ -20,10 +23,18 @@ from tests.support.folders import (
     write_summary,
 )
 from tests.support.jobs import command, records, summary
+from tests.support.serving import Server
+from tests.support.waiting import wait_for
 from tests.system.test_server_page import HOSTILE, browser  # noqa: F401
+from videoinfer.media.decode.live.reader import FrameSequencer
+from videoinfer.sinks.history import CameraHistory, store_history
+from videoinfer.sinks.output_dir import OutputDir
+from videoinfer.sources.names import utc_stamp
+from videoinfer.stats import SourceStats
 from videoinfer.tools.report import HtmlReport
 
 ROWS = "rows => rows.map(row => [...row.cells].map(c => c.innerText.trim()).filter(Boolean))"
+BOX = "path => ['x', 'y', 'width', 'height'].map(key => path.getBBox()[key])"
 # The top and bottom of a band at a share of the chart's width, in the units of its axis.
 EXTENT = """(path, share) => {
   const { width, height } = path.ownerSVGElement.viewBox.baseVal;
@@ -146,6 +157,85 @@ def test_a_zone_without_a_tracker_claims_no_entries(tmp_path, show):
     [[name, entered, left, most, *_]] = table(page, "#zones")
     assert (name, entered, left, most) == ("lawn", "\N{EN DASH}", "\N{EN DASH}", "3")
     assert "Zone lawn: at most 3 at once" in page.inner_text("#cards")
+
+
+def test_lines_and_zones_on_the_picture_and_over_time(tmp_path, show):
+    linger = visit(1, 5) | {"type": "linger"}
+    at = {10: [cross("in", speed_kmh=30), cross("in", speed_kmh=50), visit(1)], 15: [linger]}
+    for first in (0, 90):
+        lines = [
+            record("gate", n, time=n, wall_time=NOON + n, events=at.get(n, []))
+            for n in range(first, first + 30)
+        ]
+        lines = [line | {"frame": line["frame"] - 60 * bool(first)} for line in lines]
+        write_lines(tmp_path / f"gate.{utc_stamp(NOON + first)}.jsonl", lines)
+    geometry = [
+        {"kind": "line", "name": "entry", "points": [[0.25, 0.5], [0.75, 0.5]]},
+        {"kind": "zone", "name": HOSTILE, "points": [[0, 0], [0.5, 0], [0.5, 0.2]]},
+    ]
+    stats = {"url": "u", "geometry": geometry, "lines": {"entry": {"in": 900, "out": 7}}}
+    write_summary(tmp_path, {"gate": stats}, timezone="Asia/Kolkata")
+    page = show(tmp_path)
+
+    assert table(page, "#lines") == [["entry", "2 car", "2", "0", "40 km/h", "50 km/h"]]
+    assert table(page, "#zones")[0][-1] == "1" and not page.locator("#rules").count()
+    assert table(page, "#running") == [["gate", "entry", "900 in, 7 out"]]
+    assert "not for 1 min in 1 gap" in page.inner_text("#cards")
+    assert "Asia/Kolkata, from 2026-12-25 17:30:00" in page.inner_text(".timeline")
+    line, zone = page.locator(".places .chart").all()
+    assert line.locator(".x").all_text_contents()[:2] == ["17:30:00", "17:30:30"]
+    assert line.locator("path.c0").evaluate(EXTENT, 10.5 / 120) == [0, 2]
+    assert zone.locator("path[class^=c]:not(.covered)").evaluate(EXTENT, 10.5 / 120) == [0, 1]
+    assert line.locator(".covered").evaluate(EXTENT, 0.5) is None
+    # The line runs from left to right, so its arrow points down.
+    box = page.locator(".view .line").evaluate(BOX)
+    assert box == [120, 135, 240, 26] and not page.locator("[onerror]").count()
+
+
+def test_the_folder_of_a_running_server(tmp_path, show, shapes_model):
+    """One camera never connects, and the other gets a line some time after it has started."""
+    out, clip = tmp_path / "out", Clip(frames=24).write(tmp_path / "loop.mp4")
+    line = {"kind": "line", "name": "late", "points": [[0.1, 0.95], [0.9, 0.95]]}
+
+    def counts():
+        rows = csv.DictReader(command("counts", out, "--interval", "1s").stdout.splitlines())
+        return [row["count"] for row in rows if row["source"] == "loop.mp4"]
+
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        url = f"rtsp://admin:hunter2@127.0.0.1:{refusing.getsockname()[1]}/dead"
+        flags = "--model", shapes_model, "--device", "cpu", "--track", "--out", out
+        with Server(tmp_path, clip, url, *flags) as server:
+            server.wait_for_frames("loop.mp4", 30)
+            server.http.patch("/sources/loop.mp4", json={"drawings": [line]}).raise_for_status()
+            wait_for(lambda: counts()[-1:] == ["0"], pause=0.2)
+            assert counts()[0] == ""
+            wait_for(
+                lambda: show(out).locator("#problems li", has_text="refused").count(), pause=0.2
+            )
+            page = show(out)
+    assert page.locator("#problems li").first.inner_text().startswith("failed 127.0.0.1")
+    assert "late" in page.locator(".view text").all_text_contents()
+    assert "hunter2" not in page.content()
+
+
+@pytest.mark.parametrize("is_decoding_slow", [False, True])
+def test_decoding_is_blamed_only_if_it_lagged(
+    tmp_path, show, shapes_model, request, monkeypatch, is_decoding_slow
+):
+    clip = Clip(frames=60 if is_decoding_slow else 8).write(tmp_path / "a.mp4")
+    earlier_run = CameraHistory(report=SourceStats(frames=500, dropped=500))
+    store_history(OutputDir(out := tmp_path / "out"), "a.mp4", earlier_run, None, 0, True)
+    if is_decoding_slow:
+        decode = FrameSequencer.decode
+        monkeypatch.setattr(
+            FrameSequencer, "decode", lambda *a, **k: time.sleep(0.3) or decode(*a, **k)
+        )
+    else:
+        request.getfixturevalue("patient")
+    command("run", clip, "--pace", "once", "--model", shapes_model, "--device", "cpu", "--out", out)
+    verdict = "Decoding limited the run" if is_decoding_slow else "The run kept up"
+    assert verdict in show(out).inner_text(".run")
 
 
 def test_the_policy_would_stop_a_script(tmp_path, show):

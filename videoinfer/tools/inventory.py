@@ -25,13 +25,13 @@ from ..sinks.timezone import read_timezone
 from ..sources.discovery import Omissions
 from ..sources.names import CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key
 from ..stats import SUMMARY_FORMAT, RunSummary, SourceStats
-from ..util.timezones import zone_named
+from ..util.timezones import DEFAULT_TIMEZONE, zone_named
 
 Record = TypeVar("Record", bound=StoredFrame)
 
 # Only damage or another program makes a longer one, which is then passed over in pieces.
 _MAX_LINE_BYTES = 128 << 20
-_TAIL_BYTES = 1 << 14
+_BLOCK_BYTES, _TAIL_BYTES = 1 << 16, 1 << 14
 _SUMMARIES = "summary.json", "serve-summary.json"
 _UTC_STAMP = re.compile(r"\.\d{8}T\d{6}Z$")
 
@@ -106,7 +106,7 @@ class FolderSource:
 
     def last_seconds(self) -> float:
         """Of its last record, if it has `files`. Only the end of the last one is read."""
-        with suppress(OSError), open_results(self.files[-1]) as file:
+        with suppress(OSError), _open_results(self.files[-1]) as file:
             size, tail = os.fstat(file.fileno()).st_size, _TAIL_BYTES
             while tail < min(4 * size + _TAIL_BYTES, _MAX_LINE_BYTES):
                 file.seek(max(0, size - tail))
@@ -116,7 +116,7 @@ class FolderSource:
         return self.starts[-1]
 
 
-def open_results(path: Path) -> BinaryIO:
+def _open_results(path: Path) -> BinaryIO:
     """By its finished name. A job may give it that name at any moment."""
     for candidate in (path, path.with_name(f"{path.name}.part")):
         with suppress(FileNotFoundError):
@@ -124,13 +124,13 @@ def open_results(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def lines_of(file: BinaryIO) -> Iterator[bytes]:
-    """Those that it has now, though a job may go on writing."""
+def _blocks_of(file: BinaryIO) -> Iterator[bytes]:
+    """The lines that it has now, though a job may go on writing, many at a time."""
     left = os.fstat(file.fileno()).st_size
-    while left > 0 and (line := file.readline(_MAX_LINE_BYTES)):
-        left -= len(line)
-        if not line.isspace():
-            yield line
+    while left > 0 and (block := file.read(min(left, _BLOCK_BYTES))):
+        block += b"" if block.endswith(b"\n") else file.readline(_MAX_LINE_BYTES)
+        left -= len(block)
+        yield block
 
 
 class Inventory:
@@ -138,7 +138,7 @@ class Inventory:
 
     Attributes:
         size: The bytes of all the results.
-        zone: The time zone of the latest run.
+        zone: The time zone of the latest run that was given one.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -162,23 +162,32 @@ class Inventory:
 
     def records(self, source: FolderSource, kind: type[Record]) -> Iterator[Record]:
         """In order. What cannot be read goes into the `omissions`."""
-        decode = msgspec.json.Decoder(kind).decode
+        decoder = msgspec.json.Decoder(kind)
         if source.stats and source.stats.processed and not source.files:
             self.omissions.add("Sources whose results are no longer in the folder", source.name)
         for path in source.files:
             try:
-                with open_results(path) as file:
-                    for line in lines_of(file):
-                        self._bytes_read += len(line)
-                        try:
-                            record = decode(line)
-                        except (ValueError, RecursionError):
-                            self.omissions.add("Lines that are unfinished or damaged", path.name)
-                        else:
-                            self._records_read += 1
-                            yield record
+                with _open_results(path) as file:
+                    for block in _blocks_of(file):
+                        records = self._decoded(decoder, block, path)
+                        self._bytes_read += len(block)
+                        self._records_read += len(records)
+                        yield from records
             except OSError:
                 self.omissions.add("Files that cannot be read", path.name)
+
+    def _decoded(
+        self, decoder: "msgspec.json.Decoder[Record]", block: bytes, path: Path
+    ) -> list[Record]:
+        with suppress(ValueError, RecursionError):
+            return decoder.decode_lines(block)
+        records = []
+        for line in filter(bytes.strip, block.split(b"\n")):
+            try:
+                records.append(decoder.decode(line))
+            except (ValueError, RecursionError):
+                self.omissions.add("Lines that are unfinished or damaged", path.name)
+        return records
 
     def progress(self) -> tuple[float, int]:
         """The share that has been read, and how many records that is. Safe from any thread."""
@@ -202,10 +211,9 @@ class Inventory:
         raise SettingsError(f"{path} was written by a newer videoinfer; upgrade to read it")
 
     def _read_zone(self) -> tzinfo:
-        stated = [summary.timezone for summary in self.summaries]
-        # Results may have been copied without the hidden folder.
-        has_state = os.path.isdir(self.folder / STATE_FOLDER)
-        return zone_named(read_timezone(self.folder) if has_state or not stated else stated[-1])
+        # Results may have been copied without the hidden folder, in which the zone is stored.
+        names = [read_timezone(self.folder), *(summary.timezone for summary in self.summaries)]
+        return zone_named(next((n for n in names if n not in (None, DEFAULT_TIMEZONE)), None))
 
     def _read_checkpoints(self) -> None:
         path = CheckpointStore.path_in(self.folder)
@@ -271,8 +279,12 @@ class Inventory:
             # Opening a pipe would wait for ever.
             if any(p.is_fifo() for p in (path, path.with_name(f"{path.name}.part"))):
                 return
-            with open_results(path) as file:
-                size, first = os.fstat(file.fileno()).st_size, next(lines_of(file), None)
+            with _open_results(path) as file:
+                lines = iter(lambda: file.readline(_MAX_LINE_BYTES), b"")
+                size, first = (
+                    os.fstat(file.fileno()).st_size,
+                    next(filter(bytes.strip, lines), None),
+                )
         except OSError:
             self.omissions.add("Files that cannot be read", relative)
             return
