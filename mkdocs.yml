@@ -47,6 +47,7 @@ nav:
       - guides/chain.md
       - guides/text.md
       - guides/count.md
+      - guides/traffic-study.md
       - guides/video.md
       - guides/pixelate.md
       - guides/cameras.md
