@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+from urllib.parse import quote
 
 import pytest
 
+from tests.support.cameras import PASSWORD, Camera, MediaMtx
 from tests.support.jobs import records
 from tests.support.serving import Server, need_server
 from tests.support.sharded import GATE, crossings, ids_in, next_record, process_of, write_site
@@ -139,3 +141,54 @@ def test_changes_outlast_a_worker_and_the_server(flags, tmp_path):
         after = server.sources()["a"]
         assert all(after[key] == sources["a"][key] for key in ("url", "params", "drawings"))
         assert note_of(next_record(server, "a")) == "first"
+
+
+def test_the_list_is_watched(flags, tmp_path):
+    table, header = tmp_path / "list.csv", "url,name,model,note\n"
+    a, b, unnamed = "files/gate.mp4,a,a,\n", "files/gate.mp4,b,b,\n", "files/other.mp4,,a,\n"
+    table.write_text(header + a + b + "files/gate.mp4,refused,none,\n")
+    quick = {"videoinfer.server.list_watcher._REMOVAL_SECONDS": 0.3}
+
+    def states():
+        return {name: own["state"] == "held" for name, own in server.sources().items()}
+
+    with Server(tmp_path, *flags, "--out", tmp_path / "out", constants=quick) as server:
+        assert states() == {"a": False, "b": False, "refused": True}
+        patch(server, "b", params={"model": "***", "note": "edited"}, drawings=[LINE])
+        with server.events(source="a") as events:
+            table.write_text(header + a + "files/gate.mp4,b\nrtsp://me:s3cret@,c\n")
+            wait_for(lambda: server.metrics()["source_list_failed",], pause=0.05)
+            assert "list.csv:4: " in server.log and "s3cret" not in server.log
+            assert states() == {"a": False, "b": False, "refused": True}
+
+            # As Excel saves it.
+            text = header + a + unnamed + "files/gate.mp4,refused,b,\n"
+            (tmp_path / "new").write_text(text.replace(",", ";"), "utf-8-sig", newline="\r\n")
+            (tmp_path / "new").rename(table)
+            wait_for(lambda: states() == dict.fromkeys(["a", "refused", "other.mp4"], False))
+            assert not server.metrics()["source_list_failed",]
+
+            table.write_text(header + a[:-1] + "listed\n" + b + "files/gate.mp4,refused\n")
+            heard = [next(events)[1]]
+            while note_of(heard[-1]) != "listed":
+                heard.append(next(events)[1])
+        numbers = [record["frame"] for record in heard]
+        assert numbers == sorted(set(numbers))
+        wait_for(lambda: states() == {"a": False, "b": False, "refused": True})
+        assert server.sources()["b"]["drawings"] == [LINE]
+        assert note_of(next_record(server, "b")) == "edited"
+
+
+def test_a_refused_password_is_mended(tmp_path, shapes_model):
+    flags = "--model", shapes_model, "--device", "cpu"
+    with MediaMtx() as cameras, Camera(cameras.url("locked")), Server(tmp_path, *flags) as server:
+        server.add("a", cameras.url("locked", password="wr0ngPw"))
+        wait_for(lambda: "401" in (server.sources()["a"]["message"] or ""), pause=0.05)
+        shown = server.sources()["a"]["url"]
+        patch(server, "a", url=shown.replace("***", f"***:{quote(PASSWORD, safe='')}"))
+        server.wait_for_frames("a")
+        elsewhere = shown.replace("127.0.0.1", "localhost")
+        assert "send_password" in patch(server, "a", 409, url=elsewhere)["detail"]
+        assert patch(server, "a", url=elsewhere, send_password=True)["url"] == elsewhere
+        server.wait_for_frames("a")
+        assert "wr0ngPw" not in server.log and PASSWORD[:4] not in server.log

@@ -6,21 +6,21 @@ from collections import defaultdict, deque
 from ..errors import SettingsError
 from ..sources.names import quoted
 from ..sources.spec import Params
+from ..util.secret_params import MASK, is_secret_name
 from ..util.urls import CAMERA_SCHEMES, Url, is_url, parse_url, redact, split_flags
 from .errors import HttpError
 
-MASK = "***"
 # Any other text may be a password, and a longer number a PIN.
 _HARMLESS = re.compile(r"true|false|yes|no|on|off|-?\d{1,3}([.,]\d{1,3})?|", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"pass|pw|pin|secret|token|key|auth|code|login|cred", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)(?:\*\*\*(:.*)?|([^:/?#]*):\*\*\*)@")
 _KEY = re.compile(r"(?:(?<![a-z])[a-z]*(?:=|%3d)|.?)\Z", re.IGNORECASE)
+_TYPED_BEHIND_MASK = re.compile(r"""\*\*\*[^&/?#_@%'"),.:]""")
 _STRAY_MASK = f"the URL has {MASK} where nothing is hidden: type it out, with %2A for a real *"
 
 
 def masked_params(params: Params) -> Params:
     return {
-        name: value if _HARMLESS.fullmatch(str(value)) and not _SECRET_NAME.search(name) else MASK
+        name: value if _HARMLESS.fullmatch(str(value)) and not is_secret_name(name) else MASK
         for name, value in params.items()
     }
 
@@ -92,7 +92,7 @@ def _with_secrets(url: str, stored: str) -> str:
     for before, secret in zip(shown, hidden.groups() if hidden else (), strict=False):
         secrets[_key(before)].append(secret)
     *pieces, end = url.split(MASK)
-    if any(after[:1].isalnum() for after in url.split(MASK)[1:]):
+    if _TYPED_BEHIND_MASK.search(url):
         raise SettingsError(_STRAY_MASK)
     filled = ""
     for before in pieces:

@@ -1,7 +1,6 @@
 """Keeps the pipeline's graph in step with its script and plugin files."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from ..graph.branch import GraphBuilder
 from ..graph.builder import Graph, build
 from ..runtime.core import PLACEHOLDER_SOURCE
 from ..sources.spec import SourceSpec
+from ..util.file_watch import FileWatch
 from .errors import explain
 from .graph_version import GraphVersion
 from .shard_group import ShardGroup
@@ -17,40 +17,19 @@ from .shard_group import ShardGroup
 log = logging.getLogger(__name__)
 
 
-class GraphFiles:
-    """Reads the graph, and tells when its files have been saved since.
-
-    They are looked at by name, so it makes no difference whether an editor writes in place or
-    renames, or whether a link is switched or the file is on another machine.
-    """
+class GraphFiles(FileWatch):
+    """Reads the graph, and tells when its files have been saved since."""
 
     def __init__(
         self, make_graph: Callable[[], Graph], script: Path | None, plugins: Sequence[Path]
     ) -> None:
+        super().__init__([script, *plugins] if script else [])
         self.script, self.plugins = script, plugins
         self._make_graph = make_graph
-        self._paths = [script, *plugins] if script else []
-        self._read = self._seen = self._stamps()
-
-    def _stamps(self) -> list[object]:
-        return [_stamp(path) for path in self._paths]
 
     def read(self) -> GraphVersion:
-        self._read = self._stamps()
+        self.note_read()
         return GraphVersion.read(self._make_graph)
-
-    def saved(self) -> bool:
-        """True once they have changed, and then stayed the same from one call to the next."""
-        before, self._seen = self._seen, self._stamps()
-        return self._read != self._seen == before
-
-
-def _stamp(path: Path) -> object:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Reloader:

@@ -1,7 +1,9 @@
 """The server's sources: keeps those that run in step with those that are given and stored."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,13 +13,15 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from ..errors import OutputError, SourceError
+from ..errors import OutputError, SettingsError, SourceError
 from ..graph.builder import nodes_for
 from ..graph.ops.drawn import check_drawings
+from ..runtime.core import MAX_LIVE_SOURCES
 from ..sources.discovery import given_sources
 from ..sources.names import Names, printable, quoted
 from ..sources.spec import Pace, SourceSpec
 from ..stats import Drawing, SourceStats
+from ..util.secret_params import without_secrets
 from ..util.urls import check_url, redact
 from .allowed_files import AllowedFiles
 from .errors import HttpError, explain
@@ -28,6 +32,8 @@ from .stored_sources import NO_SOURCES, NewSource, ParamValue, StoredSources
 from .stored_sources import StateDir as StateDir
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5.0
 
 
 class SourceChange(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +71,7 @@ class SourceRegistry:
     ) -> None:
         self.files, self.is_stored = AllowedFiles(files), state_dir is not None
         self.list_error: str | None = None
+        self._retry_at = math.inf
         self._shards, self._state_dir, self._pace = shards, state_dir, pace
         # Never held while a model loads, so that a source can always be removed at once.
         self._lock = threading.Lock()
@@ -91,13 +98,11 @@ class SourceRegistry:
     def follow(self, given: Sequence[SourceSpec]) -> None:
         """These are now the sources of the command line and the list. Others are not touched."""
         self._take_given(given, self._entries.keys() - self._given.keys())
-        self._catch_up(retries=False)
-
-    def retry(self) -> None:
-        """Start those that are held."""
-        self._catch_up(retries=True)
+        self.retry()
 
     def _take_given(self, given: Sequence[SourceSpec], reserved: Iterable[str]) -> list[SourceSpec]:
+        if len(given) > MAX_LIVE_SOURCES:
+            raise SettingsError(f"a server takes at most {MAX_LIVE_SOURCES} sources")
         with self._lock:
             given = with_lasting_names(given, self._stored.names, list(reserved))
             self._store(self._stored.following(given))
@@ -105,7 +110,14 @@ class SourceRegistry:
             self._given = {s.name: s for s in given if s.name not in self._removed}
         return given
 
-    def _catch_up(self, *, retries: bool) -> None:
+    def keep_up(self) -> None:
+        """Call it now and then, for those that are held only since a worker has died or hangs."""
+        if time.monotonic() > self._retry_at:
+            self.retry()
+
+    def retry(self) -> None:
+        """Stop, change and start sources until they run as wanted, or are held."""
+        self._retry_at = math.inf
         with self._lock:
             wanted, entries = self._stored.wanted(self._given), self._entries
             for name in entries.keys() - wanted.keys():
@@ -114,11 +126,7 @@ class SourceRegistry:
                 name: entries.get(name) or _Entry(own, "it is starting")
                 for name, own in wanted.items()
             }
-        due = {
-            name: own
-            for name, own in wanted.items()
-            if not (entry := entries.get(name)) or entry.wanted != own or (retries and entry.cause)
-        }
+        due = {name: own for name, own in wanted.items() if entries.get(name) != _Entry(own)}
         new, changed = list[SourceSpec](), list[SourceSpec]()
         for name, own in due.items():
             with self._holding(own):
@@ -161,7 +169,9 @@ class SourceRegistry:
         try:
             yield
         except Exception as error:
-            name, cause = str(wanted.name), explain(error)
+            name, cause = str(wanted.name), without_secrets(explain(error), wanted.params or {})
+            if isinstance(error, HttpError) and error.status == 503:
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
             with self._lock:
                 self._stop(name)
                 if name in self._entries:
@@ -215,10 +225,13 @@ class SourceRegistry:
             wanted = structs.replace(wanted, params=params)
         if change.drawings is not msgspec.UNSET:
             wanted = structs.replace(wanted, drawings=change.drawings)
-        if not camera:
-            return self._start(wanted, is_new=False)
-        reconnects = change.url is not msgspec.UNSET and camera.stats().state != "running"
-        commit = self._shards.prepare_change([self._source(wanted)], reconnects=reconnects)
+        try:
+            if not camera:
+                return self._start(wanted, is_new=False)
+            reconnects = change.url is not msgspec.UNSET and camera.stats().state != "running"
+            commit = self._shards.prepare_change([self._source(wanted)], reconnects=reconnects)
+        except SettingsError as error:
+            raise SettingsError(without_secrets(str(error), wanted.params or {})) from None
         try:
             self._keep(wanted, is_new=False)
         except BaseException:

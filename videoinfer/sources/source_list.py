@@ -4,15 +4,16 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 from ..errors import SettingsError, SourceError
 from .names import check_name, name_key, printable, quoted
-from .spec import Location, locate
+from .spec import Location, SourceSpec, locate
 
 MAX_LIST_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
@@ -31,44 +32,96 @@ class SourceRow:
 
     Attributes:
         name: What its results are called. For a folder, the start of its files' names.
+        line: Where it starts in its list.
     """
 
     location: Path | str = field(repr=False)
     name: str | None = None
     params: dict[str, str] = field(default_factory=dict)
+    line: int = field(default=0, compare=False)
 
 
 class _LineError(Exception):
-    """A mistake in a list, with its line."""
+    """A mistake after which a list cannot be read on, with its line."""
 
     def __init__(self, line: int, message: str) -> None:
-        super().__init__(f"{line}: {message}")
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass(frozen=True, repr=False)
+class SourceList:
+    """A CSV file with a `url` column. `name` is optional, and the rest are params.
+
+    Attributes:
+        name: Its path, for messages.
+        rows: Those that have no fault.
+        faults: What is wrong with the others, by line.
+    """
+
+    name: str
+    text: str
+    rows: list[SourceRow]
+    faults: dict[int, str]
+
+    @classmethod
+    def read(cls, path: Location) -> Self:
+        """Raises SettingsError only for a fault of the whole file."""
+        file, name = Path(path), printable(os.fspath(path))
+        text, rows, faults = _read_text(file, name), list[SourceRow](), dict[int, str]()
+        try:
+            rows.extend(_entries(text, file.absolute().parent, faults))
+        except _LineError as error:
+            faults[error.line] = str(error)
+        if not rows and not faults:
+            raise SettingsError(f"{name} lists no source")
+        return cls(name, text, rows, faults)
+
+    def require_no_fault(self, *, with_repeats: bool = False) -> None:
+        if faults := self.faults | (self.repeats() if with_repeats else {}):
+            raise SettingsError(f"{self.name}:{min(faults)}: {faults[min(faults)]}")
+
+    def repeats(self) -> dict[int, str]:
+        """By line, the rows that give another's source other params, and no name of its own."""
+        first, faults = dict[Path | str, SourceRow](), {}
+        for row in sorted(self.rows, key=lambda row: (not row.name, not row.params)):
+            other = first.setdefault(row.location, row)
+            if not row.name and row.params and row.params != other.params:
+                faults[row.line] = (
+                    f"line {other.line} has this url with different params: give each row a name"
+                )
+        return faults
+
+    def lines_of(self, sources: Iterable[SourceSpec]) -> dict[str, int]:
+        """By name, for those that `find_sources` has made of its rows, whose params they share."""
+        lines = {id(row.params): row.line for row in self.rows}
+        return {s.name: lines[id(s.params)] for s in sources if id(s.params) in lines}
 
 
 def read_source_list(path: Location) -> list[SourceRow]:
-    """The rows of a CSV file with a `url` column. `name` is optional, and the rest are params."""
-    file, shown = Path(path), printable(os.fspath(path))
-    if "://" in shown:
+    """Raises SettingsError for its first fault."""
+    table = SourceList.read(path)
+    table.require_no_fault()
+    return table.rows
+
+
+def _read_text(file: Path, name: str) -> str:
+    if "://" in name:
         raise SettingsError("a list of sources must be a file on this machine, not a URL")
     try:
         with file.open("rb") as opened:
             content = opened.read(MAX_LIST_BYTES + 1)
     except OSError as error:
-        raise SettingsError(f"cannot read the list {shown}: {error.strerror}") from error
+        raise SettingsError(f"cannot read the list {name}: {error.strerror}") from error
     if content.startswith(_WORKBOOKS):
-        raise SettingsError(f"{shown} is a workbook, not a list in text: {_SAVE_AS}")
+        raise SettingsError(f"{name} is a workbook, not a list in text: {_SAVE_AS}")
     if len(content) > MAX_LIST_BYTES:
-        raise SettingsError(f"{shown} is over {MAX_LIST_BYTES >> 20} MiB, the limit for a list")
+        raise SettingsError(f"{name} is over {MAX_LIST_BYTES >> 20} MiB, the limit for a list")
     try:
-        entries = list(_entries(content.decode("utf-8-sig"), file.absolute().parent))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
-        raise SettingsError(f"{shown}:{line}: the text is not UTF-8: {_SAVE_AS}") from None
-    except _LineError as error:
-        raise SettingsError(f"{shown}:{error}") from None
-    if not entries:
-        raise SettingsError(f"{shown} lists no source")
-    return entries
+        raise SettingsError(f"{name}:{line}: the text is not UTF-8: {_SAVE_AS}") from None
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -107,7 +160,8 @@ def _find_header(text: str) -> tuple[int, str]:
     return min(found, key=lambda header: (header[0], -header[2]))[:2]
 
 
-def _entries(text: str, folder: Path) -> Iterator[SourceRow]:
+def _entries(text: str, folder: Path, faults: dict[int, str]) -> Iterator[SourceRow]:
+    """The rows that are fit. It enters the others in `faults`."""
     if not text.strip():
         return
     header_line, separator = _find_header(text)
@@ -123,7 +177,7 @@ def _entries(text: str, folder: Path) -> Iterator[SourceRow]:
                 if any(re.search(r"://|\.\w*[A-Za-z]\w*$|\.26\d$", cell) for cell in cells):
                     raise SettingsError(f"this row is above the headers, on line {header_line}")
             else:
-                entry = _entry(headers, cells, folder)
+                entry = _entry(headers, cells, folder, line)
                 if entry.name:
                     first = lines_by_name.setdefault(name_key(entry.name), line)
                     if first != line:
@@ -133,7 +187,9 @@ def _entries(text: str, folder: Path) -> Iterator[SourceRow]:
                         )
                 yield entry
         except (SettingsError, SourceError) as error:
-            raise _LineError(line, str(error)) from None
+            faults[line] = str(error)
+            if line == header_line:
+                return
 
 
 def _check_length(text: str, separator: str, header_line: int) -> None:
@@ -153,7 +209,7 @@ def _headers(cells: list[str]) -> list[str]:
     return headers
 
 
-def _entry(headers: list[str], cells: list[str], folder: Path) -> SourceRow:
+def _entry(headers: list[str], cells: list[str], folder: Path, line: int) -> SourceRow:
     params = {}
     for column, cell in enumerate(cells):
         if cell and column < len(headers) and headers[column]:
@@ -169,4 +225,4 @@ def _entry(headers: list[str], cells: list[str], folder: Path) -> SourceRow:
     url, name = params.pop("url"), params.pop("name", None)
     if "\n" in url:
         raise SettingsError("the url cell has several lines: give each source a row")
-    return SourceRow(locate(url, folder), name and check_name(name), params)
+    return SourceRow(locate(url, folder), name and check_name(name), params, line)
