@@ -305,6 +305,8 @@ def test_openapi_has_the_public_routes_alone(server):
         "get /models",
         "get /sources/{name}/snapshot.jpg",
         "get /results",
+        "get /events",
+        "get /files/{path}",
         "post /graph/reload",
         "post /models/{name}/infer",
     }

@@ -14,6 +14,8 @@ ROUTES = [
     "DELETE /sources/a",
     "GET /sources/a/snapshot.jpg",
     "GET /results",
+    "GET /events",
+    "GET /files/a.crops/20260101T000000Z-0-0.jpg",
     "GET /metrics",
     "POST /graph/reload",
     "POST /models/shapes/infer",

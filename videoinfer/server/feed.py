@@ -42,6 +42,7 @@ class EncodedEvent(Struct):
 
     source: str
     wall_time: float
+    frame: int
     event: bytes
 
 
@@ -53,7 +54,7 @@ class RecordFeed(Sink):
         self._lock = threading.Lock()
         self._waiting: dict[str, list[ResultBatch]] = {}
         self._dropped = Counter[str]()
-        self._events: deque[tuple[str, float, dict[str, Any]]] = deque(maxlen=RECENT_EVENTS)
+        self._events: deque[tuple[str, float, int, dict[str, Any]]] = deque(maxlen=RECENT_EVENTS)
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
         interest, name = self.interest, batch.source
@@ -62,8 +63,9 @@ class RecordFeed(Sink):
             assert batch.wall_times
             is_wanted |= interest.events
             events = batch.extras[index]["events"][-RECENT_EVENTS:]
+            where = name, batch.wall_times[index], batch.frames[index]
             with self._lock:
-                self._events.extend((name, batch.wall_times[index], event) for event in events)
+                self._events.extend((*where, event) for event in events)
         if is_wanted:
             with self._lock:
                 waiting = self._waiting.setdefault(name, [])
@@ -86,7 +88,7 @@ class RecordFeed(Sink):
         with self._lock:
             events = list(self._events)
             self._events.clear()
-        return [EncodedEvent(name, time, encoder.encode(event)) for name, time, event in events]
+        return [EncodedEvent(*own[:3], encoder.encode(own[3])) for own in events]
 
 
 def _with_events(batch: ResultBatch) -> list[int]:

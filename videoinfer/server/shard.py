@@ -76,7 +76,9 @@ class Shard:
     def __init__(self, core: PipelineCore, folder: OutputDir | None) -> None:
         self.core, core.keeps_open = core, True
         self.feed = RecordFeed()
-        self._jsonl = JsonlSink(folder, core.config.rotate_seconds, core.fail) if folder else None
+        self._jsonl = (
+            JsonlSink(folder, core.config, core.fail, outlasts_full_disk=True) if folder else None
+        )
         self._sampler = None if folder else HistorySampler()
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
         self._snapshots = SnapshotCache(core.device)
@@ -135,6 +137,7 @@ class Shard:
             "frames_in_flight": core.context.admission.inside,
             "frames_in_flight_limit": core.context.admission.window,
             "output_queued": core.waiting_deliveries,
+            "records_unwritten": self._jsonl.cameras.unwritten if self._jsonl else 0,
         }
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
         report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted

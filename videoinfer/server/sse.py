@@ -95,7 +95,7 @@ class SseHub:
             recent = [(number, own) for number, own in self._recent if number > after]
         return [
             {"number": number, "source": own.source, "wall_time": own.wall_time}
-            | {"event": msgspec.Raw(own.event)}
+            | {"frame": own.frame, "event": msgspec.Raw(own.event)}
             for number, own in recent
         ]
 

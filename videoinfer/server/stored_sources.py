@@ -147,7 +147,8 @@ class StateDir:
             )
         self._ledger = CheckpointStore(path)
         try:
-            if self._ledger.entries():
+            folder.file_sources = set(self._ledger.entries())
+            if folder.file_sources:
                 folder.summary_path = path / _SECOND_SUMMARY
             self.found = self._read_list()
         except BaseException:
