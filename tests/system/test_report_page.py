@@ -226,12 +226,15 @@ def test_decoding_is_blamed_only_if_it_lagged(
     clip = Clip(frames=60 if is_decoding_slow else 8).write(tmp_path / "a.mp4")
     earlier_run = CameraHistory(report=SourceStats(frames=500, dropped=500))
     store_history(OutputDir(out := tmp_path / "out"), "a.mp4", earlier_run, None, 0, True)
-    if is_decoding_slow:
-        decode = FrameSequencer.decode
-        monkeypatch.setattr(
-            FrameSequencer, "decode", lambda *a, **k: time.sleep(0.3) or decode(*a, **k)
-        )
-    else:
+    emit = FrameSequencer.emit
+
+    def stalling(sequencer, wanted):
+        if sequencer.frames == 1 and is_decoding_slow:
+            time.sleep(3)
+        return emit(sequencer, wanted)
+
+    monkeypatch.setattr(FrameSequencer, "emit", stalling)
+    if not is_decoding_slow:
         request.getfixturevalue("patient")
     command("run", clip, "--pace", "once", "--model", shapes_model, "--device", "cpu", "--out", out)
     verdict = "Decoding limited the run" if is_decoding_slow else "The run kept up"
