@@ -76,7 +76,7 @@ def test_six_files_count_as_the_whole_also_when_killed(shapes_model, tmp_path):
 
 
 def test_the_walkers_count_as_the_whole(third_party, tmp_path):
-    arguments = job(tmp_path, third_party.models / "yolov8n.onnx", size=320, every=3)
+    arguments = job(tmp_path, third_party.models / "yolov8n.onnx", size=320, every=4)
     whole = third_party.root / "footage/walkers_576p.mp4"
     cut_without_loss(whole, tmp_path / "gate", 50)
     assert command(*arguments(whole, "one")).exit_code == 0
@@ -94,7 +94,8 @@ def test_a_folder_may_gain_files_at_its_end_only(shapes_model, tmp_path):
     write_pieces(folder, [(250, 270), (300, 320)])
     assert command(*again).exit_code == 0
     assert command(*arguments(folder, "fresh", *CLOCK, "--workers", 1)).exit_code == 0
-    assert (expected := results(out)) == results(tmp_path / "fresh")
+    expected = results(tmp_path / "fresh")
+    assert results(out) == expected
     own, fresh = (summary(tmp_path / name)["sources"]["gate"] for name in ("out", "fresh"))
     assert own["resumed_from"] > 60 and own["joined"]["gap_count"] == 2
     assert (own["joined"], own["message"]) == (fresh["joined"], fresh["message"])

@@ -16,8 +16,8 @@ from .file_source import FileBatch, FileSource, Reader
 
 log = logging.getLogger(__name__)
 
-# A checkpoint is made about so far from the end, to go on from when the folder gains files.
-_LAST_CHECKPOINT_FRAMES = 128
+# So far from the end, checkpoints come this often, to go on from when the folder gains files.
+_LAST_FRAMES, _LAST_INTERVAL_FRAMES = 128, 48
 
 
 class JoinedSource(FileSource):
@@ -27,7 +27,7 @@ class JoinedSource(FileSource):
     _join_stats: JoinStats | None = None
     # How many of the reader's gaps the graph has been told of.
     _cuts = 0
-    _has_last_checkpoint = False
+    _insists_from = 0
 
     def _resume(self, checkpoint: Checkpoint, signature: FileSignature) -> None:
         super()._resume(checkpoint, signature)
@@ -65,8 +65,8 @@ class JoinedSource(FileSource):
         return has_more
 
     def _is_near_end(self, reader: Reader) -> bool:
-        is_near = reader.expected_frames - reader.number < _LAST_CHECKPOINT_FRAMES
-        return is_near and bool(self._signing) and not self._has_last_checkpoint
+        is_near = 0 <= reader.expected_frames - reader.number < _LAST_FRAMES
+        return is_near and bool(self._signing) and reader.number >= self._insists_from
 
     def _wants_checkpoint(self, reader: Reader) -> bool:
         return super()._wants_checkpoint(reader) or self._is_near_end(reader)
@@ -78,7 +78,8 @@ class JoinedSource(FileSource):
         if batch.pending_checkpoint and self._signing:
             self.signature = self._signing.so_far()
             batch.insists = self._is_near_end(reader)
-            self._has_last_checkpoint |= batch.insists
+            if batch.insists:
+                self._insists_from = reader.number + _LAST_INTERVAL_FRAMES
 
     def _admit(self, batch: FileBatch, plan: ExecutionPlan) -> None:
         reader = self._reader

@@ -1,15 +1,12 @@
-"""When files begin: by a pattern in their paths, and right across a change of summer time."""
+"""When files begin, by a pattern in their paths."""
 
 import re
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
-from itertools import groupby, pairwise
+from datetime import UTC, datetime
 from pathlib import Path
 
-from ..errors import SettingsError, SourceError
-from .names import printable
+from ..errors import SettingsError
 
 METADATA = "metadata"
 
@@ -32,8 +29,6 @@ _FIELDS |= {"p": "[AaPp][Mm]", "z": "Z|[+-][0-9]{2}(?::?[0-9]{2})?", "Z": "UTC|G
 _RESOLUTIONS = {"f": 0, "S": 1, "s": 1, "M": 60, "H": 3600, "I": 3600}
 # By so much, two times that were each cut to a second may disagree with a file's length.
 TOLERANCE_SECONDS = 1.5
-_WRITING_SECONDS = 60
-_FIXED_ZONE = "give a --timezone without summer time, such as Etc/GMT-1 for +01:00"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,104 +106,3 @@ class ClockPattern:
             values["z"] += "00"
         moment = datetime.strptime(" ".join(values.values()), "%" + " %".join(values))
         return moment.replace(tzinfo=UTC) if is_utc and not moment.tzinfo else moment
-
-
-def start_times(
-    files: Sequence[StatedTime], zone: tzinfo, length_of: Callable[[Path], float | None]
-) -> list[float]:
-    """In seconds since 1970, for the files of one camera in the natural order of their `rest`.
-
-    Raises SourceError for a time that the zone skips, or has twice with nothing to tell which.
-    """
-    choices = [_meanings(file, zone) for file in files]
-    unsure = [at for at, own in enumerate(choices) if len(own) > 1]
-    unsure.sort(key=lambda at: files[at].moment.date())
-    for _, night in groupby(unsure, lambda at: files[at].moment.date()):
-        _settle(list(night), files, choices, length_of)
-    if left := [files[at] for at in unsure if len(choices[at]) > 1]:
-        more = f" (and {len(left) - 1:,} more)" * (len(left) > 1)
-        raise SourceError(
-            f"{printable(str(left[0].path))}{more}: {left[0].moment} comes twice in {zone}, as "
-            "summer time ends, and the other files do not tell which is meant. Put the offset "
-            f"into the names and %z into the pattern, or run these files apart and {_FIXED_ZONE}"
-        )
-    return [own[0] for own in choices]
-
-
-def _meanings(file: StatedTime, zone: tzinfo) -> list[float]:
-    if file.moment.tzinfo:
-        return [file.moment.timestamp()]
-    first, second = (file.moment.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
-    if first > second:
-        raise SourceError(
-            f"{printable(str(file.path))}: {file.moment} does not exist in {zone}, as summer time "
-            f"begins. If the camera's clock does not change, {_FIXED_ZONE}"
-        )
-    return sorted({first, second})
-
-
-def _settle(
-    night: list[int],
-    files: Sequence[StatedTime],
-    choices: list[list[float]],
-    length_of: Callable[[Path], float | None],
-) -> None:
-    """Leave one choice to each file of a repeated hour for which there is evidence."""
-    earliest = choices[night[0]][0]
-    near = [at for at, own in enumerate(choices) if abs(own[0] - earliest) < 6 * 3600]
-    for at, fold in _folds_by_name(night, near, files).items():
-        choices[at] = [choices[at][fold]]
-    if all(len(choices[at]) == 1 for at in night):
-        return
-    lengths = {at: length for at in near if (length := length_of(files[at].path))}
-    for at in night:
-        with suppress(OSError):
-            # A copy has a later time, which fits neither.
-            written = files[at].path.stat().st_mtime - lengths.get(at, 0)
-            fitting = [start for start in choices[at] if abs(written - start) < _WRITING_SECONDS]
-            choices[at] = fitting or choices[at]
-    while found := _adjoining(lengths, choices):
-        for at, start in found.items():
-            choices[at] = [start]
-
-
-def _folds_by_name(
-    night: list[int], near: list[int], files: Sequence[StatedTime]
-) -> dict[int, int]:
-    """By a counter in the names, or by the ending that a recorder gives to a name it has used."""
-    steps_back = [b for a, b in pairwise(near) if files[b].moment <= files[a].moment]
-    is_counted = len({files[at].rest for at in near}) == len(near)
-    if is_counted and len(steps_back) == 1 and steps_back[0] in night[1:]:
-        return {at: int(at >= steps_back[0]) for at in night}
-    usual = {files[at].rest for at in {*near} - {*night}}
-    marked = {at for at in night if files[at].rest not in usual}
-    plain = {files[at].moment for at in night if at not in marked}
-    if len(usual) != 1 or not marked or not plain >= {files[at].moment for at in marked}:
-        return {}
-    twice = {files[at].moment for at in marked}
-    return {at: int(at in marked) for at in night if files[at].moment in twice}
-
-
-def _adjoining(lengths: dict[int, float], choices: list[list[float]]) -> dict[int, float]:
-    """The starts that follow from one file beginning where another ends, and no third does."""
-    options = [(at, start) for at in lengths for start in choices[at]]
-    options.sort(key=lambda option: option[1])
-    links = [
-        (before, after)
-        for before in options
-        for after in options
-        if abs(before[1] + lengths[before[0]] - after[1]) <= TOLERANCE_SECONDS
-        and before[0] != after[0]
-        and before[1] < after[1]
-    ]
-    claims: dict[int, set[float]] = {}
-    for link in links:
-        (a, a_start), (b, b_start) = link
-        if any((other[0] == link[0]) != (other[1] == link[1]) for other in links):
-            continue
-        is_sure = len(choices[a]) == 1 or len(choices[b]) == 1
-        # Two unsure files that adjoin in one hour adjoin in the other too.
-        if is_sure or choices[a].index(a_start) != choices[b].index(b_start):
-            claims.setdefault(a, set()).add(a_start)
-            claims.setdefault(b, set()).add(b_start)
-    return {at: min(own) for at, own in claims.items() if len(own) == 1 < len(choices[at])}

@@ -1,6 +1,7 @@
 """Gives files their start times, and makes one source of the files of each folder."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from ..config import RunConfig
 from ..errors import SettingsError, SourceError
 from ..util.timezones import zone_named
 from . import series
-from .clock import METADATA, ClockPattern, StatedTime, start_times
+from .clock import METADATA, ClockPattern, StatedTime
 from .discovery import DiscoveredSources, Omissions, is_still
 from .names import Names, printable
 from .spec import Part, SourceSpec
+from .summer_time import start_times
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _BESIDE_VIDEOS = "still beside joined videos"
 _UNNUMBERED = "still without a number beside joined ones"
 _APART = "Give each camera's files a folder of their own, or name only one camera's"
 # Only so many are searched for split recordings, and only so many of those get their notice.
-_MAX_SEARCHED, _MAX_NOTICES, _NEIGHBOURS = 2000, 8, 3
+_MAX_SEARCHED, _MAX_NOTICES, _NEIGHBOURS = 256, 8, 3
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def _groups(found: DiscoveredSources) -> list[tuple[str | None, list[SourceSpec]
         if isinstance(key, str) or not (kept := _recording(files, found.passed_over)):
             groups += [(None, [source]) for source in files]
         else:
-            own = printable(Path(files[0].location).parent.resolve().name)
+            own = printable(Path(os.path.normpath(files[0].location)).parent.name)
             groups.append((files[0].name.rpartition("/")[0] or own, kept))
     if left_out := sum(map(found.passed_over.counts.__getitem__, (_BESIDE_VIDEOS, _UNNUMBERED))):
         log.info("Passed over %d stills that are no part of a joined recording", left_out)

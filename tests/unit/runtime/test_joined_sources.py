@@ -190,9 +190,11 @@ def test_a_split_recording_gets_a_notice_and_other_clips_do_not(
         lambda s: s.infer(vi.model(shapes_model, size=160)), recording[1], fps=1
     )
     assert not any(own["message"] for own in untracked["sources"].values())
+    write_pieces(tmp_path / "parts", CUTS[:3], lambda first: f"{first}.mp4")
+    assert "give --join" in run(tmp_path / "parts", join=False)[1]["message"]
     for number, first in enumerate([0, 30, 5]):
         write(tmp_path / "same view" / f"clip{number}.mp4", range(first, first + 5))
         turned = lambda n, size: np.roll(picture(n), 40 * number, 0)  # noqa: B023, E731
         write(tmp_path / "others" / f"clip{number}.mp4", range(5), draw=turned)
-    for folder in tmp_path.iterdir():
-        assert run(folder, join=False)[1]["message"] is None
+    for folder in ("same view", "others"):
+        assert run(tmp_path / folder, join=False)[1]["message"] is None

@@ -83,6 +83,7 @@ def test_a_time_in_doubt_is_refused_with_its_cause(name, options, error, said, t
         # Each file begins where another ends.
         ("013500 020001 022500 025000 021500 024000", 1500, "- 00:00:01 00:25 00:50 01:15 01:40"),
         ("022000 024000 030000", 1200, "01:20 01:40 02:00"),
+        ("013000 020000 023000", 1800, "- 00:00 00:30"),
         ("025500 020500", 600, "00:55 01:05"),
         # A counter, and an ending for a name that was taken.
         ("021000_1 024000_2 021000_3 023000_4", None, "00:10 00:40 01:10 01:30"),
@@ -93,6 +94,12 @@ def test_neighbours_settle_the_repeated_hour(times, seconds, expected, tmp_path)
     found = starts(tmp_path, [f"20241027_{time}.mp4" for time in times.split()], seconds=seconds)
     for own, time in zip(found, expected.split(), strict=True):
         assert time == "-" or [own] == utc(time)
+
+
+@pytest.mark.parametrize("times", ["013000 020000 023000 030000", "020000 023000"])
+def test_one_hour_of_files_may_be_either_of_the_two(times, tmp_path):
+    with pytest.raises(SourceError, match=r"and 1 more.*comes twice"):
+        starts(tmp_path, [f"20241027_{time}.mp4" for time in times.split()], seconds=1800)
 
 
 def test_a_file_that_fits_both_hours_is_settled_only_by_when_it_was_written(tmp_path):

@@ -1,7 +1,9 @@
 """What two files themselves show of whether the second goes on from the first."""
 
+import re
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from datetime import datetime
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import SourceError
+from ...sources.clock import TOLERANCE_SECONDS
 from ...sources.discovery import is_still
+from ...sources.series import time_in
 from .demuxer import Demuxer
+from .file_facts import stated_length
 from .formats import check_size
 
 _BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError
@@ -47,20 +52,30 @@ def repeated_seconds(before: Path, after: Path) -> float | None:
 
 
 def looks_split(paths: Sequence[Path]) -> bool:
-    """Whether these have one view, and one of them begins with the picture that another ends on."""
+    """Whether one begins where another ends: by the times in their names, or by their pictures."""
+    if any(_times_adjoin(one, other) for one, other in pairwise(paths)):
+        return True
     with suppress(*_BAD_INPUT, IndexError):
+        following = _picture(paths[0], last=False)
         for one, other in pairwise(paths):
-            first, following = _picture(one, last=False), _picture(other, last=False)
-            change = _difference(first, following)
-            if (
-                first.std() < _MIN_CONTRAST
-                or np.abs(first - following).mean() > _SAME_VIEW * first.std()
-            ):
+            first, following = following, _picture(other, last=False)
+            contrast, change = first.std(), _difference(first, following)
+            if contrast < _MIN_CONTRAST or np.abs(first - following).mean() > _SAME_VIEW * contrast:
                 return False
-            if change and (
-                is_still(one) or _difference(_picture(one, last=True), following) < change / 2
-            ):
+            # Copies of one file do not differ at all.
+            if change and is_still(one):
                 return True
+            if change and _difference(_picture(one, last=True), following) < change / 2:
+                return True
+    return False
+
+
+def _times_adjoin(one: Path, other: Path) -> bool:
+    with suppress(ValueError):
+        digits = (re.sub("[^0-9]", "", time_in(path.stem) or "") for path in (one, other))
+        start, end = (datetime.strptime(own.ljust(14, "0"), "%Y%m%d%H%M%S") for own in digits)
+        if start < end and (length := stated_length(one)):
+            return abs((end - start).total_seconds() - length) <= TOLERANCE_SECONDS
     return False
 
 
@@ -79,7 +94,10 @@ def _picture(path: Path, *, last: bool) -> _Grey:
         if last:
             tail: list[Any] = []
             for packet in packets:
-                tail = [packet] if packet.is_keyframe else [*tail[:_MAX_PACKETS], packet]
+                if packet.is_keyframe:
+                    tail.clear()
+                if len(tail) < _MAX_PACKETS:
+                    tail.append(packet)
             packets = tail
         for packet in islice(packets, _MAX_PACKETS):
             latest = decoder.decode(packet) or latest

@@ -260,7 +260,7 @@ class JoinedReader:
             return _with_gap(replace(at, first=by_clock), part, end, gap), gap > TOLERANCE_SECONDS
         if most < -tolerance / 3:
             repeated = repeated_seconds(self._folder / before.name, self._folder / part.name)
-        if repeated and abs(repeated + most) <= 2 * tolerance:
+        if repeated and abs(repeated + most) <= tolerance:
             at = replace(at, first=end.seconds - repeated)
         elif least < -tolerance:
             # The most, so that a frame is sooner left out than counted twice.
