@@ -17,6 +17,7 @@ from ..runtime.file_source import FileSource
 from ..sinks.base import OnEnd, Sink, SinkSource
 from ..sinks.history import load_history, with_absent_cameras
 from ..sinks.output_dir import OutputDir
+from ..sinks.retention import Retention
 from ..sinks.timezone import store_timezone
 from ..sources.spec import SourceSpec
 from ..stats import RunSummary
@@ -45,6 +46,7 @@ class BaseJob(ABC):
         self._cameras = [source for source in sources if source.is_live]
         self._folder = OutputDir(config.out)
         self._parquet: list[Sink] = []
+        self._retention = Retention(self._folder, config)
         self._is_closing = False
         files = [source for source in sources if not source.is_live]
         self._plan = ResumePlan(files, self._folder, overwrite=config.overwrite)
@@ -59,6 +61,9 @@ class BaseJob(ABC):
             store_timezone(self._folder.path, self._timezone)
             if self._cameras:
                 self._folder.announce_recordings()
+            if self._cameras or self._config.keep or self._config.max_disk:
+                self._folder.file_sources = self._plan.entries
+                self._retention.start()
         except BaseException:
             self.close()
             raise
@@ -84,6 +89,7 @@ class BaseJob(ABC):
 
     def close(self) -> None:
         self._is_closing = True
+        self._retention.close()
         for sink in self._parquet:
             sink.close()
         self._plan.close()
