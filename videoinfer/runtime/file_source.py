@@ -241,7 +241,9 @@ class FileSource(Source):
         if context.config.checkpoints:
             self._sign(path)
             self._checkpoint_due = time.monotonic() + self._checkpoint_seconds()
-        self._hints.reserve = self._reserve
+        # The plan decides whether packets are tapped, and the reader reads some as it opens.
+        self._current_plan()
+        self._hints.reserve, self._hints.tap = self._reserve, self.packet_tap
         try:
             reader = self._new_reader(start.resume_point if start else None)
         finally:
@@ -288,7 +290,9 @@ class FileSource(Source):
             self._sink_chain(start)
 
     def _checkpoint_seconds(self) -> float:
-        intervals = _VIDEO_INTERVALS if self._current_plan().needs_all_frames else 1
+        # With clips, a checkpoint holds seconds of packets.
+        has_video = self._current_plan().needs_all_frames or self.packet_tap
+        intervals = _VIDEO_INTERVALS if has_video else 1
         return self._context.sizes.checkpoint_seconds * intervals
 
     def _sign(self, path: Path) -> None:
@@ -317,6 +321,9 @@ class FileSource(Source):
         """Read the next frames, and hold them for the graph. False at the end of the file."""
         plan, read, resume_point = self._current_plan(), list[tuple[int, float, Picture]](), None
         selector, counters = plan.selector, self._counters
+        tap = self._hints.tap = self.packet_tap
+        if tap and not tap.can_copy:
+            plan.keep_all_pictures()
         try:
             for _ in range(_MAX_FRAMES_PER_TURN):
                 number = reader.number
@@ -327,6 +334,8 @@ class FileSource(Source):
                     # Another file follows.
                     break
                 seconds, picture = decoded
+                if tap:
+                    tap.shown(seconds)
                 if picture is None:
                     counters.skipped += 1
                     continue

@@ -12,7 +12,7 @@ import msgspec
 
 from ..errors import SettingsError, SourceError
 from ..util.urls import url_name
-from .names import CROPS_ENDING, Names, check_name, is_result_file, printable, quoted
+from .names import CLIPS_ENDING, CROPS_ENDING, Names, check_name, is_result_file, printable, quoted
 from .source_list import SourceRow
 from .spec import FurtherTrack, Location, Pace, Params, SourceSpec, locate
 
@@ -264,7 +264,7 @@ def _scan(root: Path, out: Path | None, passed_over: Omissions) -> Iterator[tupl
 
 def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None) -> str | None:
     name = entry.name.lower()
-    names_a_folder = name.endswith((".videoinfer", CROPS_ENDING))
+    names_a_folder = name.endswith((".videoinfer", CROPS_ENDING, CLIPS_ENDING))
     if output and is_result_file(name) and is_folder == names_a_folder:
         return output
     if name.startswith(".") or name in _SIDE_NAMES:

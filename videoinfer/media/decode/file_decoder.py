@@ -21,6 +21,7 @@ from .demuxer import Demuxer, NumberedPacket
 from .formats import stated_aspect
 from .gop_splitter import GopSplitter, IrregularStream
 from .nal import SEQUENCE_BITS, PictureOrder
+from .packet_tap import TappedStream
 from .picture_order import picture_order
 from .resume_point import PacketMark, RandomAccessPoint, SeekTarget
 from .session import UPRIGHT, DecodeSession, FrameWrapper, HeaderReader, StreamShape
@@ -236,6 +237,7 @@ class FileDecoder:
         damaged: A bad packet has been met, perhaps a little beyond the last frame given.
         lost_at_end: How many frames are lost after the last, once that has been given.
         frame_seconds: The nominal time between frames, which a raw stream may change.
+        tapped: Is given each packet on its way to the decoder.
     """
 
     def __init__(
@@ -246,6 +248,7 @@ class FileDecoder:
         self.damaged = damaged
         self.lost_at_end = 0
         self.frame_seconds = demuxer.rate.frame_seconds
+        self.tapped: TappedStream | None = None
         self._last_sent = -1
         self._headers = HeaderReader(session.stream.software)
         self._pictures = picture_order(session.stream.software)
@@ -399,6 +402,8 @@ class FileDecoder:
             splitter.is_unbroken = self._losses.is_unbroken
         for number, timestamp, packet in self._losses.watch(packets):
             self._last_sent = number
+            if self.tapped:
+                self.tapped.put(number, timestamp, packet)
             if packet.is_keyframe:
                 shape = self._shape
                 self._note_keyframe(number, timestamp, packet)

@@ -24,6 +24,7 @@ from ...devices.base import Device
 from ...util.threads import executor
 from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat
 from .nal import first_units, length_size, states_orientation
+from .packet_tap import PacketTap
 from .session import DecodeSession
 from .timestamps import MAX_AHEAD, AnyFrame, Clock, SkippedFrame
 
@@ -54,6 +55,7 @@ class DecodeHints:
             of the reader's constructor.
         first_seconds: The time of its first frame, which in a joined file follows one at
             `previous_seconds`.
+        tap: Is given its packets, for clips. This may change between reads.
     """
 
     device: Device | None = None
@@ -62,6 +64,7 @@ class DecodeHints:
     reserve: Callable[[int], None] | None = field(default=None, kw_only=True)
     first_seconds: float = field(default=0.0, kw_only=True)
     previous_seconds: float | None = field(default=None, kw_only=True)
+    tap: PacketTap | None = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False)

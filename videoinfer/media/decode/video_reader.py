@@ -17,6 +17,7 @@ from .file_decoder import DecodedFrame, FileDecoder, FramesWithheld
 from .formats import SIZE_LIMIT, FrameTooLarge, check_size, stated_crop
 from .gop_splitter import SPLIT_CODECS, DecodeHints, GopSplitter, GopStats, IrregularStream
 from .hardware.pool import HardwareFailure, StreamFormat
+from .packet_tap import TappedStream
 from .parameter_sets import ParameterSets
 from .picture_order import MISSING
 from .resume_point import ResumePoint, SeekTarget
@@ -92,6 +93,7 @@ class VideoReader:
         self._fault: str | None = None
         self._failure: str | None = None
         self._began_on: str | None = None
+        self._tapped: TappedStream | None = None
         with _as_source_error("it cannot be read as video"):
             # Kept until reading or a seek takes it.
             self._first: DecodedFrame | None = self._open(None)
@@ -139,6 +141,8 @@ class VideoReader:
             while not self.catch_up():
                 pass
             return None if self.ended else self.read(wanted=wanted)
+        if self._hints.tap or self._tapped:
+            self._tap_frame(current)
         try:
             if wanted and (sampling := self._options.sampling):
                 wanted = self._is_sampled(current, sampling)
@@ -166,6 +170,18 @@ class VideoReader:
         if following[6] or following[1] is None:
             self._pass_gap(following[6], is_timed=following[1] is not None)
         return seconds, picture
+
+    def _tap_frame(self, decoded: DecodedFrame) -> None:
+        self._tap_packets(self._file)
+        if (tap := self._hints.tap) and self._tapped and decoded[0].pts is not None:
+            tap.decoded(self._tapped, decoded[0].pts, decoded[1], decoded[2].format)
+
+    def _tap_packets(self, file: FileDecoder) -> None:
+        tap, demuxer = self._hints.tap, file.demuxer
+        if tap and not self._tapped:
+            is_ordered = not (demuxer.has_decoding_times or demuxer.rate.is_raw)
+            self._tapped = tap.stream(file.session.stream, is_ordered=is_ordered)
+        self._tapped = file.tapped = self._tapped if tap else None
 
     def _pass_gap(self, lost: int, *, is_timed: bool) -> None:
         self.number += lost
@@ -275,6 +291,7 @@ class VideoReader:
         # A keyframe can be too damaged to be known for one.
         damaged = demuxer.count > 1 and demuxer.index_starts_at_keyframe()
         file = cleanup.enter_context(closing(FileDecoder(demuxer, session, splitter, damaged)))
+        self._tap_packets(file)
         first = file.start(chain(until_first_frame(), demuxer.packets))
         if first is None:
             # FFmpeg reports no size for one that is far too large.
@@ -290,10 +307,13 @@ class VideoReader:
             splitter = self._splitter(demuxer, session, clock)
             file = FileDecoder(demuxer, session, splitter, file.damaged)
             cleanup.callback(file.close)
+            self._tap_packets(file)
             pts, first = first[0].pts, file.start(chain(opening, demuxer.packets))
             if first is None or first[0].pts != pts:
                 raise pool.refusal(session.hardware_format)
         self._file = file
+        # So that it is known before the first read whether clips will need pictures.
+        self._tap_frame(first)
         return first
 
     def _splitter(
