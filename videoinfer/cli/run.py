@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ..errors import SettingsError
 from . import choices
 from .common import Signals, reporting
 from .display import loading_progress, print_closing_table, progress_bar
@@ -86,6 +87,8 @@ def _started_job(flags: dict[str, Any]) -> "BaseJob":
     """Imports are here, so that --help answers at once. See also Note [A head start]."""
     from ..jobs.head_start import HeadStart
 
+    if flags["clips"] and not flags["graph"]:
+        raise SettingsError("--clips saves events, so it needs --graph with a line, zone or rule")
     found, has_plugins = choices.chosen_sources(flags), bool(flags["plugin"])
     with closing(HeadStart()) as head_start:
         # A plugin may yet change the environment that the driver and the workers see.
