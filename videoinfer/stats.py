@@ -41,7 +41,9 @@ def _listed(*lists: str) -> str:
     return ", ".join(sorted({word for words in lists for word in words.split(", ")}))
 
 
-class Drawing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Drawing(
+    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
     """A line or a zone on a source's picture. Its points are fractions of the frame."""
 
     kind: Literal["line", "zone"]
