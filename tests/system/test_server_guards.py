@@ -11,7 +11,9 @@ from tests.support.waiting import wait_for
 ROUTES = [
     "GET /sources",
     "POST /sources",
+    "PATCH /sources/a",
     "DELETE /sources/a",
+    "GET /models",
     "GET /sources/a/snapshot.jpg",
     "GET /results",
     "GET /events",

@@ -86,7 +86,7 @@ def test_a_failed_write_ends_it(flags, tmp_path, out):
         psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (6000, 6000))
         server.add("a")
         assert server.wait() == 1
-        [_, message] = server.log.splitlines()
+        [message] = [line for line in server.log.splitlines() if "error:" in line]
     assert message.startswith("error: cannot write") and "File too large" in message
     assert "the run failed" in summary(out)["sources"]["a"]["message"]
 
@@ -300,5 +300,5 @@ def test_running_out_of_memory_ends_it(flags, tmp_path):
     constants = {"videoinfer.runtime.live_source.LiveBatch": no_room}
     with Server(tmp_path, *flags, tmp_path / "files", constants=constants) as server:
         assert server.wait() == 1
-        [_, message] = server.log.splitlines()
+        [message] = [line for line in server.log.splitlines() if "error:" in line]
     assert message.startswith("error: memory ran out (the GPU has no room)")

@@ -8,7 +8,7 @@ from ..errors import SettingsError
 from ..graph.branch import GraphBuilder
 from ..graph.builder import Graph, build
 from ..runtime.core import PLACEHOLDER_SOURCE
-from ..sources.spec import SourceSpec
+from ..sources.spec import Params, SourceSpec
 from ..util.file_watch import FileWatch
 from .errors import explain
 from .graph_version import GraphVersion
@@ -47,6 +47,8 @@ class Reloader:
         self._shards = shards
         # The last graph before this one that gave results, and its revision.
         self._fallback: tuple[GraphVersion, int] | None = None
+        # By name, as of the last reload.
+        self._params: dict[str, Params] = {}
 
     def load_models(self) -> None:
         """With no source: load what a source called "stream", without params, would need."""
@@ -78,15 +80,18 @@ class Reloader:
             raise SettingsError(self.error) from error
         self.error, self.unchecked = None, unchecked
         self._fallback = before if has_worked else self._fallback
+        self._params = {name: camera.source.params for name, camera in shards.cameras.items()}
         log.info("The graph was reloaded, as revision %d.", shards.revision)
 
     def roll_back_if_failing(self) -> None:
         """Return to the graph before, if a source that ran on it now fails on every frame."""
         if not self._fallback:
             return
-        version, revision = self._fallback
+        (version, revision), cameras = self._fallback, self._shards.cameras
         for name, (good_revision, cause) in self._shards.verdicts().items():
-            if cause and good_revision >= revision:
+            # Or its new params are to blame, and the other sources must not be touched.
+            is_same = name in cameras and cameras[name].source.params == self._params.get(name)
+            if cause and good_revision >= revision and is_same:
                 self._fallback, outcome = None, "so the graph before runs again"
                 try:
                     self._shards.reconfigure(version, ())
