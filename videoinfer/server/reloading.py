@@ -90,7 +90,8 @@ class Reloader:
         (version, revision), cameras = self._fallback, self._shards.cameras
         for name, (good_revision, cause) in self._shards.verdicts().items():
             # Or its new params are to blame, and the other sources must not be touched.
-            is_same = name in cameras and cameras[name].source.params == self._params.get(name)
+            params = cameras[name].source.params if name in cameras else None
+            is_same = params == self._params.get(name, params)
             if cause and good_revision >= revision and is_same:
                 self._fallback, outcome = None, "so the graph before runs again"
                 try:
