@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
-from msgspec.structs import replace
 from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
     from ..graph.ops.base import Op
     from ..models.loaded import LoadedModel
     from ..models.settings import ModelSpec
+    from ..tools.check import GraphChecker
     from ..tools.doctor import Check
     from ..tools.verify import VerifyReport
 
@@ -37,7 +36,11 @@ _FolderArgument = Annotated[
 
 
 def check(
-    script: Annotated[Path, typer.Argument(metavar="FILE.lua")],
+    script: Annotated[Path | None, typer.Argument(metavar="[FILE.lua]")] = None,
+    source_list: Annotated[
+        Path | None,
+        typer.Option("--sources", metavar="LIST.csv", help="Check each row of this list."),
+    ] = None,
     stream: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Show the graph of a source of this name."),
@@ -48,31 +51,45 @@ def check(
     ] = None,
     plugin: PluginFlag = None,
 ) -> None:
-    """Run a script, load its models on the CPU, and print its graph as a tree."""
-    from ..devices.base import CpuDevice
-    from ..graph.builder import Graph, nodes_for
+    """Run a script, load its models on the CPU, and print its graph as a tree.
+
+    With --sources, tell of each row that has a fault or that the script refuses.
+    """
+    from ..graph.builder import Graph
     from ..graph.ops.infer import Infer
-    from ..graph.plan import CompiledGraph, ExecutionPlan
-    from ..models.loading import load_model
+    from ..tools.check import GraphChecker
 
     with reporting(exit_status=2):
+        if source_list and (stream or param):
+            raise SettingsError("--stream and --param cannot go with --sources, which gives both")
+        if plugin and not script:
+            raise SettingsError("--plugin gives names to a script, so it needs one")
         params = _params(param or [])
-        graph, cpu, models = Graph.from_lua(script, plugins=plugin or ()), CpuDevice(), {}
+        checker = GraphChecker(Graph.from_lua(script, plugins=plugin or ())) if script else None
+        if source_list:
+            return _check_list(source_list, checker)
+        if not checker:
+            raise SettingsError("give a script, --sources LIST.csv, or both")
         for name in stream or ["stream"]:
-            nodes = nodes_for(graph, name, params)
-            for node in nodes:
-                if isinstance(node, Infer) and node.model not in models:
-                    on_cpu = replace(node.model.settings, device=None, engine="onnxruntime")
-                    spec, streams = dataclasses.replace(node.model, settings=on_cpu), [cpu.stream()]
-                    models[node.model] = load_model(spec, cpu, streams, "onnxruntime", 0)
-            ExecutionPlan(CompiledGraph(nodes, models, {cpu.name: lambda request: None}))
-
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
-            for index, node in enumerate(nodes):
-                model = models[node.model] if isinstance(node, Infer) else None
+            for index, node in enumerate(checker.nodes(name, params)):
+                model = checker.models[node.model] if isinstance(node, Infer) else None
                 label = plain(_summary(node, model)) + plain(f"  {node.origin}", "dim")
                 branches[index] = branches[node.input].add(label)
             Console().print(branches[None])
+
+
+def _check_list(path: Path, checker: GraphChecker | None) -> None:
+    from ..sources.source_list import SourceList
+    from ..tools.check import list_faults
+
+    table, console = SourceList.read(path), Console(highlight=False, soft_wrap=True)
+    faults = list_faults(table, checker)
+    for line, fault in faults.items():
+        console.print(plain(f"{table.name}:{line}: {fault}"))
+    if faults:
+        raise SettingsError(f"{table.name} has {len(faults):,} line(s) with a fault")
+    console.print(plain(f"{table.name}: {len(table.rows):,} row(s), and no fault"))
 
 
 def _params(flags: list[str]) -> dict[str, str]:
