@@ -92,7 +92,11 @@ def _outline(drawing: Drawing, box: tuple[int, int]) -> Outline:
     # "In" is to the right of someone who walks from the first point to the second, and y runs down.
     along = points[-1] - points[0]
     inward = 1j * along / (abs(along) or 1)
-    tip = middle + _ARROW * inward
+    ahead = middle + _ARROW * inward
+    # Where the line is close to the picture's edge, the arrow starts behind it.
+    tip = complex(min(max(ahead.real, 2), box[0] - 2), min(max(ahead.imag, 2), box[1] - 2))
+    tail = tip - _ARROW * inward
     barbs = tip - _BARB * inward * (1 + 0.7j), tip, tip - _BARB * inward * (1 - 0.7j)
-    captions = [caption(drawing.name, middle, -inward), caption("in", tip, inward)]
-    return Outline("line", path(*points) + path(middle, tip) + path(*barbs), captions)
+    aside = -1j * inward
+    captions = [caption(drawing.name, tail, -inward), caption("in", barbs[0] + aside, aside)]
+    return Outline("line", path(*points) + path(tail, tip) + path(*barbs), captions)
