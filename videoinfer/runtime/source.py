@@ -213,7 +213,8 @@ class Source(PoolTask):
     def _select(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         """Leave in a new batch the frames that the graph wants, and count them."""
         if (tap := self.packet_tap) and ClipSink in plan.outputs:
-            batch.packets = tap.take()
+            if not self.is_live:
+                batch.packets = tap.take()
             if not tap.can_copy:
                 batch.packets = None
                 plan.keep_all_pictures()

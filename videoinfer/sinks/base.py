@@ -65,7 +65,8 @@ class ResultBatch:
         pictures: While the batch passes sinks that need them.
         pixelated: With those, the labels that the graph covers.
         detectors: With those, each object's detector, if nodes may share a model's name.
-        packets: For clips, the source's own since the last batch. None if they cannot be used.
+        packets: For clips, a file's own since the last batch. A camera's stay in its `packet_tap`.
+            For either, None if they cannot be used.
         first_seconds: With those, the time of its first frame, in the graph or not.
     """
 

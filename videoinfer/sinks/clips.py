@@ -5,6 +5,7 @@ what an event wants to show has then already passed. Either way the packets go t
 """
 
 import logging
+import math
 import os
 import threading
 from collections import Counter
@@ -19,7 +20,7 @@ from msgspec import Meta
 
 from ..devices.gpu import GpuDevice
 from ..errors import CopyForbidden, OutputError, SettingsError
-from ..media.decode.packet_tap import ClipPacket
+from ..media.decode.packet_tap import ClipPacket, PacketTap
 from ..media.encode.clip_cutter import ClipCutter, CutterState
 from ..overlay.shapes import shape_routines
 from ..sources.names import CLIPS_ENDING, utc_stamp
@@ -107,6 +108,10 @@ class ClipSink(SourceSink[ClipsOptions]):
         self._source = source
         self._cutter: ClipCutter | None = None
         self._encoder: ClipEncoder | None = None
+        # A camera's packets are collected from its tap in runs, by `write` or by the flusher.
+        self._tap: PacketTap | None = None
+        self._collecting = threading.Lock()
+        self._collect_at = -math.inf
         self._counts = Counter(clips=0, events=0, missed=0)
         self._last_name = self._fault = ""
         # After a resume, the number of the ring's last packet, and the latest time in it.
@@ -130,28 +135,35 @@ class ClipSink(SourceSink[ClipsOptions]):
 
     def configure(self, options: Sequence[ClipsOptions]) -> None:
         super().configure(options)
+        self._collect_at = -math.inf
         if not options:
             self.close()
 
     def may_block(self, batch: ResultBatch) -> bool:
-        if not self.options:
+        if self._can_skip(batch):
             return False
         if not (self._source.is_live and self._is_set_for(self._labels(batch))):
             return True
         return bool(batch.extras) and any(self._events(batch))
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        if not self.options:
+        if self._can_skip(batch):
             return
         options, labels = self.options[0], self._labels(batch)
         if not self._is_set_for(labels):
             self._start(labels)
         cutter = self._cutter
         assert cutter
-        packets = () if self._encoder else self._new(batch.packets or ())
-        cutter.add(packets, batch.first_seconds - options.before_seconds)
+        earliest = batch.first_seconds - options.before_seconds
         if self._encoder:
+            cutter.add((), earliest)
             self._encoder.add(batch.pictures)
+        elif source.is_live:
+            self._tap = source.packet_tap or self._tap
+            self._collect_at = batch.first_seconds + _FLUSH_SECONDS
+            self._collect(cutter, earliest)
+        else:
+            cutter.add(self._new(batch.packets or ()), earliest)
         for index, events in self._events(batch) if batch.extras else ():
             self._cut(cutter, batch, index, events)
         if cutter.has_open_clips and not source.is_live:
@@ -175,8 +187,8 @@ class ClipSink(SourceSink[ClipsOptions]):
                     self._encoder.last_seconds = packets[-1].seconds
 
     def end(self, source: SinkSource) -> None:
-        """Frames that no graph wanted may have followed the last batch."""
-        if self._cutter and not self._encoder and (tap := source.packet_tap):
+        """Frames that the graph did not want may have followed a file's last batch."""
+        if self._cutter and not (self._encoder or source.is_live) and (tap := source.packet_tap):
             self._cutter.add(self._new(tap.take()))
 
     def close(self) -> None:
@@ -186,6 +198,8 @@ class ClipSink(SourceSink[ClipsOptions]):
         cutter, self._cutter = self._cutter, None
         if cutter:
             self.context.service(ClipFlusher).remove(self._flush)
+            self._collect(cutter)
+            self._tap, self._collect_at = None, -math.inf
             with self._going_on():
                 try:
                     cutter.flush()
@@ -194,6 +208,16 @@ class ClipSink(SourceSink[ClipsOptions]):
 
     def stats(self, stats: SourceStats) -> None:
         stats.sinks[self.verb] = dict(self._counts)
+
+    def _can_skip(self, batch: ResultBatch) -> bool:
+        is_plain = not batch.extras and batch.packets is not None
+        return (is_plain and batch.first_seconds < self._collect_at) or not self.options
+
+    def _collect(self, cutter: ClipCutter, earliest: float | None = None) -> None:
+        with self._collecting:
+            # The flusher may come late, with a cutter that has been replaced.
+            if self._tap and self._cutter in (cutter, None):
+                cutter.add(self._tap.take(), earliest)
 
     def _labels(self, batch: ResultBatch) -> tuple[str, ...] | None:
         """Those to cover if the batch must be encoded, and otherwise None."""
@@ -279,6 +303,7 @@ class ClipSink(SourceSink[ClipsOptions]):
         try:
             with self._going_on():
                 if self._has_room():
+                    self._collect(cutter)
                     cutter.flush()
                 else:
                     cutter.close()

@@ -8,6 +8,7 @@ written to a clip as soon as it has been analysed, and a packet that a camera dr
 """
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -42,6 +43,7 @@ _MAX_STEP_SECONDS = 60.0
 _REORDER_PACKETS = 32
 # One frame with another time than its packet was given may be damage.
 _MAX_MISTIMED = 3
+_MAX_RUN_FRAMES = 32
 
 
 class ClipTrack(msgspec.Struct, frozen=True):
@@ -90,7 +92,7 @@ class TappedStream:
     placed: dict[int, float] = field(default_factory=dict)
     next_in: int = 0
     next_out: int | None = None
-    has_shown: bool = False
+    has_begun: bool = False
     mistimed: int = 0
     format: PictureFormat | None = None
     geometry: tuple[int, float] | None = None
@@ -98,17 +100,21 @@ class TappedStream:
     parameter_sets: dict[int, list[bytes]] = field(default_factory=dict)
 
     def put(self, number: int, timestamp: int | None, packet: Any) -> None:
-        """Each packet in turn. A reader that starts over may give them again."""
+        """Add a file's packet, unless its reader has started over and gives it again."""
         if number >= self.next_in:
-            # A live source does not count the packets that an edit list hides.
-            self.next_in = number + (not packet.is_discard)
+            self.next_in = number + 1
             self.waiting.append((number, timestamp, packet))
+
+
+# A packet's stream, number and timestamp.
+_Decoded = tuple[TappedStream, int, int | None]
 
 
 class PacketTap:
     """Collects one source's packets as it is decoded. Any thread may `take` them meanwhile.
 
-    What it gives can be decoded: after any loss it goes on at a keyframe.
+    What it gives can be decoded: after any loss it goes on at a keyframe. Frames are only noted as
+    they come, and dealt with in runs, since each call to a decoder empties the CPU's caches.
 
     Args:
         max_packets: How many may wait for their times, and as many to be taken.
@@ -120,9 +126,11 @@ class PacketTap:
     def __init__(self, max_packets: int) -> None:
         self.can_copy = True
         self._max_packets = max_packets
-        self._ready = deque[ClipPacket]()
-        self._decoded: tuple[TappedStream, int, int | None] | None = None
+        self._decoded: _Decoded | None = None
+        self._shown = deque[tuple[_Decoded, float]]()
+        self._ready: list[ClipPacket] = []
         self._seconds = 0.0
+        self._lock = threading.Lock()
 
     def stream(self, info: StreamInfo, *, is_ordered: bool = True) -> TappedStream:
         return TappedStream(info, is_ordered, deque(maxlen=self._max_packets))
@@ -131,50 +139,69 @@ class PacketTap:
         self, stream: TappedStream, number: int, timestamp: int | None, format: PictureFormat
     ) -> None:
         """That packet has given the next frame. `shown` follows, if the source has that frame."""
-        if format is not stream.format:
-            stream.format, stream.geometry = format, _geometry(stream, format)
-        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
         self._decoded = stream, number, timestamp
+        if format is not stream.format or len(self._shown) >= _MAX_RUN_FRAMES:
+            with self._lock:
+                self._settle()
+                if format is not stream.format:
+                    stream.format, stream.geometry = format, _geometry(stream, format)
+                    self._judge(stream)
 
     def shown(self, seconds: float) -> None:
-        """The time of the frame that was last `decoded`. See Note [Times of packets]."""
-        if not self._decoded:
-            return
-        (stream, number, timestamp), self._decoded = self._decoded, None
-        if stream.placed:
-            self._check_placed(stream, number, seconds)
-        waiting, earlier = stream.waiting, stream.anchor
-        own = stream.anchor = earlier if timestamp is None else (timestamp, seconds)
-        if not stream.has_shown:
-            self._begin(stream, number)
-        while waiting and waiting[0][0] <= number:
-            other, its_timestamp, packet = waiting.popleft()
-            if other == number and not packet.is_discard:
-                self._release(stream, other, packet, seconds)
-                continue
-            # The clock may have been reset at a keyframe, but not amid reordered frames.
-            is_ahead = timestamp is not None and (its_timestamp or 0) - timestamp > 0
-            at = self._place(stream, its_timestamp, own if is_ahead else earlier or own, earlier)
-            if number - other <= _REORDER_PACKETS:
-                stream.placed[other] = at
-            self._release(stream, other, packet, at)
+        """The time of the frame that was last `decoded`."""
+        if self._decoded:
+            self._shown.append((self._decoded, seconds))
+            self._decoded = None
 
     def end(self, stream: TappedStream) -> None:
         """A live stream has broken off, so its last packets will give no frames."""
-        while stream.waiting and stream.anchor:
-            number, timestamp, packet = stream.waiting.popleft()
-            self._release(stream, number, packet, self._place(stream, timestamp, stream.anchor))
+        with self._lock:
+            self._settle()
+            while stream.waiting and stream.anchor:
+                number, timestamp, packet = stream.waiting.popleft()
+                self._release(stream, number, packet, self._place(stream, timestamp, stream.anchor))
 
     def take(self) -> list[ClipPacket]:
-        return [self._ready.popleft() for _ in range(len(self._ready))]
+        with self._lock:
+            self._settle()
+            ready, self._ready = self._ready, []
+        return ready
+
+    def _judge(self, stream: TappedStream) -> None:
+        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
+
+    def _settle(self) -> None:
+        """See Note [Times of packets]."""
+        while self._shown:
+            (stream, number, timestamp), seconds = self._shown.popleft()
+            if stream.placed:
+                self._check_placed(stream, number, seconds)
+            waiting, earlier = stream.waiting, stream.anchor
+            own = stream.anchor = earlier if timestamp is None else (timestamp, seconds)
+            if not stream.has_begun:
+                self._begin(stream, number)
+            while waiting and waiting[0][0] <= number:
+                other, its_timestamp, packet = waiting.popleft()
+                at = seconds
+                if other != number or packet.is_discard:
+                    # The clock may have been reset at a keyframe, but not amid reordered frames.
+                    is_ahead = timestamp is not None and (its_timestamp or 0) > timestamp
+                    anchors = (own, earlier) if is_ahead else (earlier, own)
+                    at = self._place(stream, its_timestamp, *anchors)
+                    if 0 < number - other <= _REORDER_PACKETS:
+                        stream.placed[other] = at
+                self._release(stream, other, packet, at)
 
     def _begin(self, stream: TappedStream, number: int) -> None:
         """Earlier GOPs than the first frame's were read to resume, or overlap another file."""
-        stream.has_shown, waiting = True, stream.waiting
-        keys = [at for at, (own, _, p) in enumerate(waiting) if own <= number and p.is_keyframe]
+        stream.has_begun, waiting = True, stream.waiting
+        # A copy, because the reader may add to it meanwhile.
+        keys = [
+            at for at, (own, _, p) in enumerate(waiting.copy()) if own <= number and p.is_keyframe
+        ]
         for _ in range(keys[-1] if keys else 0):
             # They may be the only ones to carry the parameter sets.
-            if (packet := waiting.popleft()[2]).is_keyframe and self.can_copy:
+            if (packet := waiting.popleft()[2]).is_keyframe and stream.geometry:
                 _track(stream, packet)
 
     def _check_placed(self, stream: TappedStream, number: int, seconds: float) -> None:
@@ -183,6 +210,7 @@ class PacketTap:
         if (at := placed.pop(number, None)) is not None and stream.mistimed < _MAX_MISTIMED:
             is_right = abs(at - seconds) < stream.info.frame_seconds / 4
             stream.mistimed = max(0, stream.mistimed + (-1 if is_right else 1))
+            self._judge(stream)
         while placed and (oldest := next(iter(placed))) < number - _REORDER_PACKETS:
             del placed[oldest]
 
@@ -199,7 +227,11 @@ class PacketTap:
     def _release(self, stream: TappedStream, number: int, packet: Any, seconds: float) -> None:
         follows = stream.next_out is not None and number <= stream.next_out
         stream.next_out, self._seconds = None, seconds
-        if stream.geometry and self.can_copy and len(self._ready) < self._max_packets:
+        if len(ready := self._ready) >= self._max_packets:
+            # Nothing has been taken for long, so the oldest GOP goes.
+            del ready[: next((at for at, own in enumerate(ready) if at and own.track), len(ready))]
+            follows &= bool(ready)
+        if stream.geometry and self.can_copy:
             track = _track(stream, packet) if packet.is_keyframe else None
             if track or follows:
                 stream.next_out = number + 1

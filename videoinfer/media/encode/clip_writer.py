@@ -139,7 +139,10 @@ class ClipWriter:
             if end == len(packets) or packets[end].track:
                 parts += self._fragment(packets[start:end])
                 start = end
-        rest = memoryview(b"".join(parts))
+        self._write(b"".join(parts))
+
+    def _write(self, content: bytes) -> None:
+        rest = memoryview(content)
         size = self.state.size + len(rest)
         with writing(self.path):
             try:

@@ -255,7 +255,7 @@ class FrameSequencer:
             stream = None
         stream = self._tapped = (stream or tap.stream(queued.stream)) if tap else None
         if stream and queued.packet is not None:
-            stream.put(queued.index, queued.timestamp, queued.packet)
+            stream.waiting.append((queued.index, queued.timestamp, queued.packet))
 
     def emit(self, wanted: Callable[[int], bool]) -> LiveFrame | None:
         """Account for the next decoded frame."""
