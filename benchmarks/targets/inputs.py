@@ -23,6 +23,9 @@ CAMERA_FRAMES = 120
 KEYFRAME_PHASES = range(0, 60, 6)
 # A paced file has this much to spare for the start, so that it does not loop within the window.
 START_SECONDS = 90
+# Each new track is an event, so that every source writes clips without a pause.
+CLIPS = """:zone { name = "all", points = { { 0, 0 }, { 1, 0 }, { 1, 1 }, { 0, 1 } } }
+    stream:clips { after_seconds = 30 }"""
 
 
 class Shape(NamedTuple):
@@ -69,6 +72,8 @@ class Inputs:
             "warm-up-models": Shape("h264", streams, min(frames, WARM_UP_FRAMES)),
             "live-models": Shape("paced-h264", streams, paced),
             "live-h264": Shape("paced-h264", math.ceil(streams * 1.5), paced),
+            # The capacity of `live-h264`, less the 5% that clips may cost.
+            "live-clips": Shape("paced-h264", math.ceil(streams * 1.5 * 0.95), paced),
             "live-hevc": Shape("paced-hevc", math.ceil(streams * 2.5), paced),
             "live-rtsp": Shape("paced-h264", streams, CAMERA_FRAMES),
             "overload": Shape("paced-h264", streams, paced),
@@ -104,11 +109,12 @@ class Inputs:
 
             folder = self._once("networks", partial(export, "rt-detr", self._options.footage))
             return ["--model", folder / "rt-detr/model.onnx", "--track"]
-        if kind not in ("embeddings", "overload"):
+        if kind not in ("embeddings", "overload", "live-clips"):
             return ["--model", detector, *["--track"] * (kind != "long")]
         file, embedder = (json.dumps(str(path)) for path in (detector, models / f"{EMBEDDER}.onnx"))
         size = self._options.overload_size
         steps = {
+            "live-clips": f"infer({file})",
             "overload": f"infer(vi.model {{ file = {file}, size = {size} }})",
             "embeddings": f"""infer({file}):infer(vi.model {{
                 file = {embedder}, task = "embed",
@@ -116,7 +122,8 @@ class Inputs:
             }}, {{ write = false }})""",
         }
         script = self._scratch / f"{kind}.lua"
-        script.write_text(f"function graph(stream) stream:{steps[kind]}:track() end\n")
+        outputs = CLIPS if kind == "live-clips" else ""
+        script.write_text(f"function graph(stream) stream:{steps[kind]}:track(){outputs} end\n")
         return ["--graph", script]
 
     def _paced(self, codec: str, files: int, frames: int, folder: Path) -> None:

@@ -167,6 +167,13 @@ def _check(figures: dict, out: Path) -> dict:
     written = sum(path.read_bytes().count(b"\n") for path in out.rglob("*.jsonl"))
     if written != (processed := sum(own["processed"] for own in summary["sources"].values())):
         faults.append(f"{written:,} lines for {processed:,} frames")
+    clips = [
+        own["sinks"]["clips"]
+        for own in summary["sources"].values()
+        if "clips" in own.get("sinks", {})
+    ]
+    if idle := sum(not own["clips"] or bool(own["missed"]) for own in clips):
+        faults.append(f"{idle} sources wrote no clip, or missed one")
     workers = summary.get("workers", {})
     if workers.get("deaths"):
         faults.append(f"{workers['deaths']} workers died")
@@ -176,6 +183,7 @@ def _check(figures: dict, out: Path) -> dict:
     return figures | {
         **{name: min(figures[name], worst_ms) for name in ("p50_ms", "p99_ms", "worst_ms")},
         "lines_written": written,
+        "clips_gb": sum(path.stat().st_size for path in out.glob("*.clips/*")) / 1e9,
         "workers": workers.get("count", 0),
         "gpu": summary["device"]["description"],
         "limited_by": summary.get("limited_by"),
