@@ -385,6 +385,8 @@ class LiveSource(Source):
         # So that a line which one graph drops, and a later one has again, keeps its totals.
         self._carried = deepcopy(self._carried)
         self._carried.note_totals(*self._totals)
+        # New params may have mended it, and they bring no new revision.
+        self._failure = -1, ""
         super().change_graph(replace(graph, history=self._carried))
 
     def cancel(self, reason: str) -> None:
