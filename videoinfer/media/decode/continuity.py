@@ -65,7 +65,7 @@ def looks_split(paths: Sequence[Path]) -> bool:
             # Copies of one file do not differ at all.
             if change and is_still(one):
                 return True
-            if change and _difference(_picture(one, last=True), following) < change / 2:
+            if change and _difference(_picture(one, last=True), following) < change / 3:
                 return True
     return False
 
