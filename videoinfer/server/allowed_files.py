@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from ..sources.discovery import IMAGE_SUFFIXES, _reason_to_pass
+from ..sources.discovery import is_video_or_folder
 from ..sources.names import printable
 from ..sources.spec import locate
 from .errors import HttpError
@@ -51,11 +51,6 @@ class AllowedFiles:
                         found.append(Path(entry).relative_to(root).as_posix())
         # A name that is not UTF-8 cannot be sent back.
         return sorted(path for path in found[:MAX_LISTED_FILES] if printable(path) == path)
-
-
-def is_video_or_folder(entry: os.DirEntry[str]) -> bool:
-    is_image = Path(entry).suffix.lower() in IMAGE_SUFFIXES
-    return not (is_image or _reason_to_pass(entry, os.path.isdir(entry), None))
 
 
 def _real_file(location: Path, root: Path) -> Path | None:

@@ -262,6 +262,11 @@ def _scan(root: Path, out: Path | None, passed_over: Omissions) -> Iterator[tupl
         waiting += reversed(folders)
 
 
+def is_video_or_folder(entry: os.DirEntry[str]) -> bool:
+    """Whether a scan would take it, stills aside."""
+    return not (is_still(Path(entry)) or _reason_to_pass(entry, os.path.isdir(entry), None))
+
+
 def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None) -> str | None:
     name = entry.name.lower()
     names_a_folder = name.endswith((".videoinfer", CROPS_ENDING, CLIPS_ENDING))
