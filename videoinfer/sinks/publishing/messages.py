@@ -13,7 +13,7 @@ from .. import dlstreamer
 from ..base import ResultBatch
 from ..jsonl import encode_lines
 from .options import PublishOptions
-from .spool_files import StoredRecord
+from .spool_files import SpooledRecord
 
 _MUTABLE = frozenset([dict, list, tuple, np.ndarray])
 
@@ -54,7 +54,7 @@ class Message(msgspec.Struct, gc=False, eq=False):
         losses: How many connections the broker closed before acknowledging it.
     """
 
-    batch: MessageBatch | StoredRecord
+    batch: MessageBatch | SpooledRecord
     position: int = 0
     keep: bool = False
     has_events: bool = False

@@ -13,7 +13,7 @@ from operator import attrgetter
 from ...stats import PublisherStats
 from .messages import Message
 from .spool import EventSpool
-from .spool_files import StoredRecord, disk_bytes
+from .spool_files import SpooledRecord, disk_bytes
 from .status import BrokerStatus
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Outbox:
 
     A message is pending, then in flight (with the client library), then finalized. Pending ones
     are in three queues, so that the oldest of a kind is dropped at once, and leave in one order.
-    Inference threads take its lock, so the disk is only used outside it, under the spool's.
+    Inference threads take its lock, so the disk is only used outside it.
 
     Attributes:
         numbered: How many messages it has been given, or has taken over.
@@ -154,7 +154,7 @@ class Outbox:
                 self.status.note_overflow(self._overflowed, MAX_STORED_BYTES)
         return True
 
-    def _count_stored(self, record: StoredRecord, sign: int) -> None:
+    def _count_stored(self, record: SpooledRecord, sign: int) -> None:
         self.stored += sign
         self._stored_bytes += sign * record.size
 
@@ -237,7 +237,7 @@ class Outbox:
             for message in messages:
                 if self._in_flight.pop(message.number, None):
                     count += 1
-                    if isinstance(message.batch, StoredRecord):
+                    if isinstance(message.batch, SpooledRecord):
                         self._count_stored(message.batch, -1)
             if delivered:
                 self._delivered += count
@@ -363,9 +363,9 @@ class Outbox:
 
 
 def _is_stored(message: Message) -> bool:
-    return isinstance(message.batch, StoredRecord)
+    return isinstance(message.batch, SpooledRecord)
 
 
-def _record(message: Message) -> StoredRecord:
-    assert isinstance(message.batch, StoredRecord)
+def _record(message: Message) -> SpooledRecord:
+    assert isinstance(message.batch, SpooledRecord)
     return message.batch

@@ -20,10 +20,10 @@ from pathlib import Path
 from .options import PublishOptions
 from .spool_files import (
     SPOOL_FORMAT,
+    SpooledRecord,
     SpoolEntry,
     SpoolFolder,
     SpoolOwner,
-    StoredRecord,
     entries_in,
     entry_of,
     owners_in,
@@ -43,7 +43,7 @@ class EventSpool:
 
     def __init__(self, out: Path, options: PublishOptions) -> None:
         self.path = spool_root(out) / options.destination
-        self.lock = threading.RLock()
+        self.lock = threading.Lock()
         self._owner = SpoolOwner(SPOOL_FORMAT, options.sender, options.name)
         self._held: list[SpoolFolder] = []
         self._own: SpoolFolder | None = None
@@ -51,7 +51,7 @@ class EventSpool:
         # The sources for which it has looked for earlier events.
         self._known: set[str] = set()
         self._sources: set[str] = set()
-        self._waiting: list[StoredRecord] = []
+        self._waiting: list[SpooledRecord] = []
         self._unsynced = deque[Path]()
 
     def expect(self, source: str) -> None:
@@ -61,7 +61,7 @@ class EventSpool:
     def has_had(self, source: str) -> bool:
         return source_digest(source) in self._sources
 
-    def write(self, source: str, payload: bytes) -> StoredRecord:
+    def write(self, source: str, payload: bytes) -> SpooledRecord:
         """Raises OSError, and then leaves no part of it."""
         key, earlier = source_digest(source), None
         if source not in self._known:
@@ -80,7 +80,7 @@ class EventSpool:
         self._known.add(source)
         self._sources.add(key)
         self._unsynced.append(entry.path)
-        record = StoredRecord(self._own, entry, len(payload))
+        record = SpooledRecord(self._own, entry, len(payload))
         if earlier:
             record.after = earlier.path
             self._waiting.append(record)
@@ -88,7 +88,7 @@ class EventSpool:
 
     def _new_folder(self) -> SpoolFolder:
         self.path.mkdir(parents=True, exist_ok=True)
-        folder = SpoolFolder(self.path / secrets.token_hex(8), self.lock)
+        folder = SpoolFolder(self.path / secrets.token_hex(8))
         try:
             folder.sign(self._owner)
             # Only now, since others look for folders that are not locked.
@@ -100,18 +100,18 @@ class EventSpool:
         self._unsynced.append(folder.path.with_suffix(".json"))
         return folder
 
-    def take_over(self, any_login: bool, source: str | None) -> list[StoredRecord]:
+    def take_over(self, any_login: bool, source: str | None) -> list[SpooledRecord]:
         """The messages of the folders that nobody holds, oldest first. See Note [Whose events].
 
         Args:
             any_login: Also those of other senders.
             source: Only the folders that have a message of this source.
         """
-        taken: dict[Path, StoredRecord] = {}
+        taken: dict[Path, SpooledRecord] = {}
         for path, owner in self._others():
             if any_login or owner.sender == self._owner.sender:
                 with suppress(OSError):
-                    taken |= self._take(SpoolFolder(path, self.lock), source)
+                    taken |= self._take(SpoolFolder(path), source)
         if not taken:
             return []
         latest: dict[str, SpoolEntry] = {}
@@ -125,13 +125,13 @@ class EventSpool:
         self._stamp = max(self._stamp, records[-1].stamp)
         return records
 
-    def _take(self, folder: SpoolFolder, source: str | None) -> dict[Path, StoredRecord]:
+    def _take(self, folder: SpoolFolder, source: str | None) -> dict[Path, SpooledRecord]:
         try:
             entries, records = entries_in(folder.path), {}
             if source is None or source_digest(source) in {entry.source for entry in entries}:
                 for entry in entries:
                     if length := entry.path.stat().st_size:
-                        records[entry.path] = StoredRecord(folder, entry, length)
+                        records[entry.path] = SpooledRecord(folder, entry, length)
                     else:
                         # Its writer died before the event reached the results.
                         entry.path.unlink()
@@ -171,7 +171,7 @@ class EventSpool:
                 os.fsync(file.fileno())
         with self.lock:
             # A directory keeps the size that it had at its fullest.
-            self._release([folder for folder in self._held if not folder.count])
+            self._release([folder for folder in self._held if folder.removed >= folder.added])
 
     def release(self) -> None:
         """Leave all that it has for whoever takes it over."""

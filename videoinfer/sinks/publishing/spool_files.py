@@ -55,9 +55,11 @@ class SpoolEntry(NamedTuple):
 class SpoolFolder:
     """One owner's messages. It is made with its lock, or raises OSError."""
 
-    def __init__(self, path: Path, spool_lock: threading.RLock) -> None:
-        self.path, self.spool_lock = path, spool_lock
-        self.count = 0
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.added = self.removed = 0
+        # Deleting a synced file can take milliseconds, which new events must not wait for.
+        self._deleting = threading.Lock()
         self._file = io.FileIO(path.with_suffix(".json"), "r+" if path.exists() else "x")
         try:
             _lock(self._file, wait=False)
@@ -65,25 +67,28 @@ class SpoolFolder:
             self._file.close()
             raise
 
-    @property
-    def is_held(self) -> bool:
-        return not self._file.closed
-
     def sign(self, owner: SpoolOwner) -> None:
         # Over the old text, in one write, so that neither a reader nor a crash finds it empty.
         size = os.fstat(self._file.fileno()).st_size
         self._file.write(msgspec.json.encode(owner).ljust(size))
 
+    def remove(self, message: Path) -> None:
+        """Unless it is now another's. If it cannot be deleted, the next run sends it again."""
+        with self._deleting, suppress(OSError):
+            if not self._file.closed:
+                message.unlink(missing_ok=True)
+            # Not after a failure, or the folder would be released and its message sent for ever.
+            self.removed += 1
+
     def release(self) -> None:
         """It is deleted if it is empty."""
-        with suppress(OSError):
+        with self._deleting, self._file, suppress(OSError):
             with suppress(FileNotFoundError):
                 self.path.rmdir()
             self.path.with_suffix(".json").unlink()
-        self._file.close()
 
 
-class StoredRecord:
+class SpooledRecord:
     """A message in a spool. It has the interface of a `MessageBatch`.
 
     Attributes:
@@ -98,7 +103,7 @@ class StoredRecord:
         self._folder, self.stamp, self.path = folder, entry.stamp, entry.path
         self.size, self.source = disk_bytes(length), ""
         self.after: Path | None = None
-        folder.count += 1
+        folder.added += 1
 
     def payload(self, position: int) -> bytes:
         try:
@@ -109,12 +114,7 @@ class StoredRecord:
         return content
 
     def remove(self) -> None:
-        with self._folder.spool_lock:
-            self._folder.count -= 1
-            # If it cannot be deleted, a later run repeats it.
-            with suppress(OSError):
-                if self._folder.is_held:
-                    self.path.unlink()
+        self._folder.remove(self.path)
 
 
 def _lock(file: io.FileIO, *, wait: bool) -> None:
@@ -132,7 +132,7 @@ def unclaimed(out: Path) -> Iterator[tuple[Path, str, int]]:
     for destination in spool_root(out).glob("*/"):
         for path, owner in owners_in(destination):
             with suppress(OSError):
-                SpoolFolder(path, threading.RLock()).release()
+                SpoolFolder(path).release()
                 if count := len(entries_in(path)):
                     yield path, owner.publisher, count
 
