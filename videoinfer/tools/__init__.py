@@ -1,1 +1,1 @@
-"""What the commands `check`, `report`, `verify` and `doctor` do."""
+"""What the commands `check`, `counts`, `report`, `verify` and `doctor` do."""

@@ -266,6 +266,7 @@ def test_the_command_prints_the_path(tmp_path):
         (["foreign"], "foreign has no results"),
         (["later"], "summary.json was written by a newer videoinfer"),
         (["good", "--out", "later"], "--out takes the name of a file"),
+        (["good", "--out", "good/a.jsonl"], "that is a name for results"),
         (["good", "--out", "good/a.jsonl/b.html"], "cannot write good/a.jsonl/b.html"),
     ],
 )
