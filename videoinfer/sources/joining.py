@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _BESIDE_VIDEOS = "still beside joined videos"
 _UNNUMBERED = "still without a number beside joined ones"
 _APART = "Give each camera's files a folder of their own, or name only one camera's"
+# More stills a second have the time of their whole recording.
+_MAX_STILLS_RATE = 120
 # Only so many are searched for split recordings, and only so many of those get their notice.
 _MAX_SEARCHED, _MAX_NOTICES, _NEIGHBOURS = 256, 8, 3
 
@@ -162,16 +164,20 @@ def _in_clock_order(paths: list[Path], times: _FileTimes) -> tuple[Part, ...]:
     rests = [times.stated[path].rest for path in named]
     is_by_metadata = rests == [path.stem for path in named]
     _require_one_camera(named, list(map(series.without_time, rests)) if is_by_metadata else rests)
-    parts: dict[Path, Part] = {}
-    for start, at_once in groupby(filter(times.starts.__contains__, paths), places.__getitem__):
-        first, *others = alike = list(at_once)
+    timed = filter(times.starts.__contains__, paths)
+    groups, parts = [list(own) for _, own in groupby(timed, places.__getitem__)], {}
+    for at, (first, *others) in enumerate(groups):
+        start, resolution = places[first], times.stated[first].resolution
+        parts[first] = Part(first.name, start, resolution)
         if not is_still(first):
             for other in others:
                 _require_parts(first, other)
-            alike = [first]
-        resolution = times.stated[first].resolution
-        for at, path in enumerate(alike):
-            parts[path] = Part(path.name, start + resolution * at / len(alike), resolution)
+        elif len(groups) > 1 and len(others) < _MAX_STILLS_RATE * resolution:
+            # They share their second evenly. The first and the last second are not full.
+            inner = groups[1 if at == 0 else at - 1 if at == len(groups) - 1 else at]
+            count = max(len(inner), 1 + len(others))
+            for place, path in enumerate([first, *others], 0 if at else count - 1 - len(others)):
+                parts[path] = Part(path.name, start + resolution * place / count, resolution)
     return tuple(parts.get(path) or Part(path.name) for path in paths)
 
 

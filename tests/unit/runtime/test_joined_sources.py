@@ -163,12 +163,21 @@ def test_numbered_stills(run, tmp_path):
     )
 
 
-def test_stills_have_the_times_of_their_clock(run, tmp_path):
-    for seconds in (0, 10, 20, 30, 90, 100):
-        Image.fromarray(picture(0)).save(tmp_path / stamped(10 * seconds).replace("mp4", "png"))
+@pytest.mark.parametrize(
+    ("stamps", "expected", "gap_seconds"),
+    [
+        ([0, 10, 20, 22, 32, 90, 100], [0, 10, 20, 22, 32, 90, 100], 48),
+        ([0, 1, 1, 1, 1, 2, 2], [0.75, 1, 1.25, 1.5, 1.75, 2, 2.25], 0),
+        ([0, 0, 0], [0, 0.04, 0.08], 0),
+    ],
+)
+def test_stills_have_the_times_of_their_clock(stamps, expected, gap_seconds, run, tmp_path):
+    for number, seconds in enumerate(stamps):
+        name = stamped(10 * seconds).replace(".mp4", f"_{number}.png")
+        Image.fromarray(picture(0)).save(tmp_path / name)
     results, stats = run(tmp_path, clock=PATTERN)
-    assert [r.wall_time - START for r in results] == [0, 10, 20, 30, 90, 100]
-    assert stats["joined"]["gap_seconds"] == 50
+    assert [r.wall_time - START for r in results] == pytest.approx(expected, abs=1e-4)
+    assert (stats["joined"]["gap_seconds"], stats["joined"]["overlaps"]) == (gap_seconds, [])
 
 
 def test_a_file_runs_on_through_the_end_of_summer_time(run, tmp_path):

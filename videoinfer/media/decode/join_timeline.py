@@ -77,6 +77,6 @@ def corrected(clock: WallClock, part: Part, first: float, since: float) -> WallC
 
 def usual_interval(stills: Sequence[Part]) -> float | None:
     """Between the stills, by their clock."""
-    times = [part.start_time for part in stills if part.start_time is not None]
-    steps = [b - a for a, b in pairwise(times) if b > a]
+    times = pairwise(part.start_time for part in stills)
+    steps = [b - a for a, b in times if a is not None and b is not None and b > a]
     return median(steps) if steps else None

@@ -193,8 +193,9 @@ class JoinedReader:
             self._at = replace(self._at, index=index, stats=stats, inside=None)
             reader = self._begin_part()
             yield
-            if reader and self._end and self._at.first < self._end.seconds:
-                yield from self._pass_overlap(reader, self._end)
+            end = None if self._still_seconds else self._end
+            if reader and end and self._at.first < end.seconds:
+                yield from self._pass_overlap(reader, end)
             if reader and not reader.ended:
                 return
 
