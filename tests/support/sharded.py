@@ -19,6 +19,7 @@ SCRIPT = """function graph(stream)
   local model = vi.model { file = stream.params.model .. "/best.onnx", size = 160 }
   local found = stream:infer(model):track()
   found:line { name = "gate", points = { { 0.35, 1 }, { 0.35, 0 } } }
+  found:drawn()
   found:rule("sign")
   %s
 end"""
@@ -87,7 +88,9 @@ def answers_of(server):
     state, metrics = http.get("/wall/state?source=b").json(), server.metrics()
     answers["page"] = state["graph"], state["device"], state["events"][0].keys()
     answers["sources"] = [(n, own["state"], own.keys()) for n, own in server.sources().items()]
-    answers["metrics"] = {key for key in metrics if not key[0].startswith("worker_")}
+    answers["metrics"] = {key for key in metrics if not key[0].startswith(("worker_", "disk_"))}
+    models = http.get("/models").json()
+    answers["models"] = {name: (own["labels"], own["input_size"]) for name, own in models.items()}
     answers["health"] = http.get("/healthz").json()
     return answers
 
@@ -119,6 +122,12 @@ def check_two_workers(folder, model, *flags, environment=None):
         shutil.copy(model, folder / "b/best.onnx")
         assert server.http.post("/graph/reload").json() == {"revision": 1}
 
+        zone = {"kind": "zone", "name": "all", "points": [[0, 0], [1, 0], [1, 1], [0, 1]]}
+        server.http.patch("/sources/a", json={"drawings": [zone]}).raise_for_status()
+        shutil.copy(folder / "files/gate.mp4", folder / "files/copy.mp4")
+        moved = server.http.patch("/sources/b", json={"url": "copy.mp4"}).json()
+        assert moved["url"].endswith("copy.mp4") and moved["processed"]
+
         # The replacement must run the graph that the other has, and not these.
         script.write_text("function graph(")
         (folder / "plugin.py").write_text("raise SystemExit")
@@ -135,6 +144,7 @@ def check_two_workers(folder, model, *flags, environment=None):
         wait_for(lambda: server.sources()["a"]["state"] == "running", pause=0.05)
         assert crossings(server, "a") >= before
         assert [next_record(server, name)["revision"] for name in "ab"] == [1, 1]
+        next_record(server, "a", lambda own: "enter" in (e["type"] for e in own["events"]))
         assert process_of(server, "a") != processes["a"]
         assert process_of(server, "b") == processes["b"]
         wait_for(lambda: crossings(server, "a") > down["a"]["lines"]["gate"]["in"], pause=0.05)

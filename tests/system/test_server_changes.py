@@ -12,6 +12,7 @@ from tests.support.jobs import records
 from tests.support.serving import Server, need_server
 from tests.support.sharded import GATE, crossings, ids_in, next_record, process_of, write_site
 from tests.support.waiting import wait_for
+from videoinfer.sinks.history import IDS_PER_TRACKER
 
 LINE = {"kind": "line", "name": "drawn", "points": [[0.4, 1], [0.4, 0]]}
 
@@ -21,7 +22,7 @@ def flags(tmp_path, shapes_model):
     need_server()
     flags = write_site(tmp_path, shapes_model)
     script = tmp_path / "graph.lua"
-    note = 'found:drawn():rule(function(f) f:emit("note", { text = stream.params.note }) end)'
+    note = 'found:rule(function(f) f:emit("note", { text = stream.params.note }) end)'
     script.write_text(
         script.read_text().replace('found:rule("sign")', f'found:rule("sign") {note}')
     )
@@ -76,6 +77,9 @@ def test_a_change_keeps_what_it_does_not_concern(flags, tmp_path):
         patch(server, "c", 404, drawings=[])
         earlier, ids = server.sources(), tracked(server, "a")
         assert all(earlier["a"][key] == changed[key] for key in ("url", "params", "drawings"))
+
+        # A new tracker would number from there.
+        assert max(ids) < IDS_PER_TRACKER
 
         other = next_record(server, "b")["frame"]
         moved = patch(server, "a", url="other.mp4")
