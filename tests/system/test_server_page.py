@@ -54,7 +54,7 @@ YELLOW = """canvas => {
   if (!width) return [];
   const { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
   return [...Array(width * height).keys()]
-    .filter((at) => [255, 225, 77].every((level, c) => Math.abs(data[4 * at + c] - level) < 30))
+    .filter((at) => [255, 225, 77].every((level, c) => Math.abs(data[4 * at + c] - level) < 12))
     .map((at) => [(at % width) / width, Math.floor(at / width) / height]);
 }"""
 
