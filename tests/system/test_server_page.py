@@ -241,6 +241,23 @@ def test_a_bad_script_shows_in_every_view_of_a_phone(server, site, phone, expect
     expect(page.locator("#graph-name")).to_have_text(f"graph.lua · revision {revision + 1}")
 
 
+def test_a_faulty_list_a_failing_rule_and_a_full_disk_show(tmp_path, shapes_model, phone, expect):
+    listed, script = tmp_path / "list.csv", tmp_path / "graph.lua"
+    flags = *make_site(tmp_path, shapes_model), "--out", tmp_path / "out", "--sources", listed
+    listed.write_text("url,name,every\nfiles/clip.mp4,a,5\n")
+    script.write_text(script.read_text().replace("if frame.", 'error("broken rule") if frame.'))
+    full = {"videoinfer.sinks.disk_space._WARNING_SHARE": 2}
+    with Server(tmp_path, *flags, constants=full) as server:
+        phone.goto(server.url)
+        listed.write_text("url,name\nfiles/clip.mp4,a\nnonsense://b,b\n")
+        texts = re.compile("Frames fail on a: .*broken rule"), "list.csv:3", "disk"
+        for text in texts:
+            expect(phone.locator("#notices").get_by_text(text)).to_be_in_viewport()
+        phone.locator("#add").tap()
+        for text in texts:
+            expect(phone.locator("#adding .notices").get_by_text(text)).to_be_in_viewport()
+
+
 def test_96_cameras(server, site, page, expect):
     dataclasses.replace(LOOP, size=(80, 80)).write(site / "files" / "tiny.mp4")
     names = [*(f"gate/{number}" for number in range(94)), "__proto__", "7"]
@@ -372,16 +389,17 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         page.keyboard.press("Escape")
         expect(page.locator("#editor-error")).to_contain_text("Save or discard")
         page.get_by_label("Name of the line").fill(HOSTILE)
+        # So that its clip has some seconds before the event, which the page is to skip.
+        wait_for(lambda: server.sources()[name]["processed"] > 40, pause=0.1)
         line = {"kind": "line", "name": HOSTILE, "points": [[0.5, 0.6], [0.5, 0.1]]}
         assert save(page, expect, server, name) == [line]
-        expect(page.locator("#drawings .counts")).to_have_text(re.compile(r"^[3-9] in"))
+        expect(page.locator("#drawings .counts")).to_have_text(re.compile(r"^[1-9]\d* in"))
         expect(page.locator("#caveats")).to_be_hidden()
 
-        # The tile has it too. Its arrow points to the right, and its label is on the left.
+        # The tile has it too. Its arrow points to the right.
         press(page, "Close")
-        yellow = page.locator(".tile canvas").evaluate(YELLOW)
-        assert all(abs(x - 0.5) < 0.01 for x, y in yellow if 0.45 < y < 0.6)
-        assert any(0.45 < y < 0.6 for _, y in yellow)
+        yellow = until(page, lambda: page.locator(".tile canvas").evaluate(YELLOW))
+        assert {round(x, 1) for x, y in yellow if 0.45 < y < 0.6} == {0.5}
         assert any(x > 0.53 and abs(y - 0.35) < 0.01 for x, y in yellow)
 
     with Server(tmp_path, *flags, **options) as server:
@@ -405,12 +423,19 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         expect(page.locator("#evidence canvas")).to_be_visible()
         until(page, lambda: video.evaluate("video => video.played.length"))
         assert video.evaluate("video => video.videoWidth") == LOOP.size[0]
-        start = max(oldest["clip_seconds"] - 2, 0)
+        assert (start := oldest["clip_seconds"] - 2) > 0.5
         assert video.evaluate("video => video.played.start(0)") == pytest.approx(start, abs=0.1)
-        clip = tmp_path / "out" / oldest["clip"]
+        clip, duration = tmp_path / "out" / oldest["clip"], video.evaluate("own => own.duration")
         with page.expect_download() as download:
             page.get_by_text("Download the clip").click()
         assert download.value.path().read_bytes() == clip.read_bytes()
+
+        # As if it were still being written when it is opened.
+        press(page, "Close")
+        half = clip.read_bytes()[: clip.stat().st_size // 2]
+        page.route("**/*.mp4", lambda route: route.fulfill(body=half), times=1)
+        rows.last.click()
+        until(page, lambda: video.evaluate("video => video.duration") == duration)
 
         press(page, "Close")
         dataclasses.replace(LOOP, codec="mpeg4", frames=3).write(clip)

@@ -9,7 +9,7 @@ import { duration } from "./words.js";
 const HINTS = {
   line: "Drag across the path, or tap the line's two ends. Its arrow shows which way is “in”.",
   zone: "Tap each corner, and then the first one again. Or drag a rectangle.",
-  move: "Drag a drawing or one of its corners to move it.",
+  move: "Drag a drawing, or one of its corners.",
   corners: "Drag a small dot to add a corner. Drop a corner on its neighbour to remove it.",
   none: "A line counts what crosses it, and a zone what stays in it.",
   blind: "Drawing needs a picture from the camera.",
@@ -105,15 +105,17 @@ export class Editor {
   async save() {
     this.pen.finish();
     if (this.isSaving || !this.isChanged) return;
-    const drawings = this.drawings.map(plain);
+    const [{ name }, drawings] = [this, this.drawings.map(plain)];
     this.isSaving = true;
     this.complain("");
     this.render();
     try {
-      await request(sourcePath(this.name), { method: "PATCH", body: { drawings }, patient: true });
+      await request(sourcePath(name), { method: "PATCH", body: { drawings }, patient: true });
       await this.onSaved();
-      this.source = { ...this.source, drawings };
-      this.reset();
+      if (name === this.name) {
+        this.source = { ...this.source, drawings };
+        this.reset();
+      }
     } catch (error) {
       this.complain(`Not saved: ${explain(error)}`);
     }
@@ -121,10 +123,11 @@ export class Editor {
     this.render();
   }
 
-  // Only when drawings come or go, since a field that is replaced loses the caret.
+  // Only when drawings come or go, since a field that is replaced loses the caret. The newest
+  // is first, where a phone shows it with the picture.
   list() {
     this.rows = new Map(this.drawings.map((drawing) => [drawing, this.row(drawing)]));
-    byId("drawings").replaceChildren(...this.rows.values());
+    byId("drawings").replaceChildren(...[...this.rows.values()].reverse());
   }
 
   row(drawing) {

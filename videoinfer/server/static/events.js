@@ -91,7 +91,9 @@ export class Events {
     this.query = { source: this.source.value, type: this.type.value, start, end };
     byId("found").replaceChildren();
     byId("more").hidden = true;
-    if (end <= start) this.report("", "“Until” must be later than “From”.");
+    // A field that is half filled has no value, and would be passed over.
+    if (!form.checkValidity()) this.report("", "Give a whole date and time, or none.");
+    else if (end <= start) this.report("", "“Until” must be later than “From”.");
     else this.load();
   }
 

@@ -74,6 +74,11 @@ async function loadClip(path, signal, startSeconds, autoplay) {
 async function showClip(path, signal, event, serverTime) {
   setText(byId("clip-note"), "Loading the clip…");
   const start = Math.max(0, (Number(event.clip_seconds) || 0) - LEAD_SECONDS);
+  // A clip that events share may be a minute long.
+  byId("replay").onclick = () => {
+    video.currentTime = start;
+    video.play().catch(() => {});
+  };
   let loaded = await loadClip(path, signal, start, true);
   let [size, isGrowing] = [loaded, true];
   while (isGrowing || serverTime() - event.wall_time < SHARING_SECONDS) {

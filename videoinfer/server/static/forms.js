@@ -59,7 +59,9 @@ export class CameraForms {
     fields.name.value = source?.name ?? "";
     fields.params.value = paramsText(source?.params);
     fields.name.disabled = Boolean(source);
-    this.before = source && { name: source.name, url: fields.url.value, params: fields.params.value };
+    // A camera that is down connects at once if it is sent its URL, so that counts as changed.
+    const isDown = /connecting/.test(source?.state) && source.url.includes("://");
+    this.before = source && { name: source.name, url: isDown ? null : fields.url.value, params: fields.params.value };
     setText(byId("adding-title"), source ? "Edit this camera" : "Add a camera");
     setText(byId("name-label"), source ? "Name (fixed, since its results are kept under it)" : "Name (optional)");
     setText(form.querySelector(".primary"), source ? "Save" : "Add");

@@ -86,13 +86,13 @@ function labelOf(outline, isSmall) {
   return [brief, totalsText(outline)].filter(Boolean).join(": ");
 }
 
-// A line's label lies behind its arrow, and a zone's above its highest corner.
+// A zone's label lies above it, a steep line's below its end, and a flat line's behind its arrow.
 function labelCentre(kind, points, width, height) {
-  if (kind === "zone") {
-    const [xs, ys] = [0, 1].map((axis) => points.map((point) => point[axis]));
-    return [(Math.min(...xs) + Math.max(...xs)) / 2, Math.min(...ys) - height / 2 - 8];
-  }
+  const [xs, ys] = [0, 1].map((axis) => points.map((point) => point[axis]));
+  const gap = height / 2 + 8;
+  if (kind === "zone") return [(Math.min(...xs) + Math.max(...xs)) / 2, Math.min(...ys) - gap];
   const [[x, y], [dx, dy]] = [middle(...points), inwards(points)];
+  if (Math.abs(dx) > 0.5) return [xs[ys.indexOf(Math.max(...ys))], Math.max(...ys) + gap];
   const away = (Math.abs(dx) * width + Math.abs(dy) * height) / 2 + 5;
   return [x - dx * away, y - dy * away];
 }

@@ -77,7 +77,7 @@ export class Screen {
     context.translate(left, top);
     context.imageSmoothingQuality = "high";
     context.drawImage(bitmap, 0, 0, ...size);
-    context.lineWidth = width < 300 ? 1 : 2;
+    context.lineWidth = width < 400 ? 1 : 2;
     for (const object of record.objects) drawShape(context, object, scale);
     for (const object of record.objects) {
       const [left, top, right] = object.box.map((value) => value * scale);
@@ -142,7 +142,7 @@ function drawShape(context, object, scale) {
 }
 
 function drawLabel(context, text, colour, left, bottom, pictureWidth, canvasWidth) {
-  const height = canvasWidth < 300 ? 12 : 16;
+  const height = canvasWidth < 400 ? 12 : canvasWidth < 600 ? 14 : 16;
   const shown = text.length > 60 ? `${text.slice(0, 59)}…` : text;
   context.font = `${height - 4}px system-ui, sans-serif`;
   const width = context.measureText(shown).width + 6;

@@ -36,7 +36,7 @@ class Tile {
     this.screen.setOutlines(outlinesOf(source));
     Object.assign(this.button.dataset, {
       state: source.state,
-      failed: source.status === "failed",
+      failed: source.status === "failed" || (/connecting/.test(source.state) && Boolean(source.message)),
       dropping: source.dropped > before.dropped,
     });
     this.button.title = source.message ?? source.name;

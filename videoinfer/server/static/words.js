@@ -4,8 +4,10 @@ const MAX_VALUE_LENGTH = 2000;
 // Shown in other ways, or of no use to a reader.
 const UNSPOKEN = new Set(["source", "wall_time", "frame", "time", "event_id", "crop", "clip", "clip_seconds"]);
 
-export const stateOf = (source) =>
-  source.state === "ended" && source.status === "failed" ? "failed" : source.state;
+export function stateOf({ state, status, message }) {
+  if (state === "ended" && status === "failed") return "failed";
+  return state === "connecting" && message ? "not connected" : state;
+}
 
 // Its message, without the name that it begins with.
 export const causeOf = ({ name, message }) =>
