@@ -486,7 +486,7 @@ def test_drawing_by_touch_on_portrait_video(tmp_path, shapes_model, phone, expec
         press(page, "Delete"), press(page, "Discard")
         expect(page.locator("#drawings li")).to_have_count(2)
         press(page, "Delete")
-        assert save(page, expect, server, "a") == [zone]
+        assert save(page, expect, server, "a") == [line]
         expect(page.locator("#scripted li")).to_have_count(0)
 
 
