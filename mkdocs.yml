@@ -53,6 +53,7 @@ nav:
       - guides/cameras.md
       - guides/serve.md
       - guides/publish.md
+      - guides/alerts.md
       - guides/tables.md
       - guides/scale.md
       - guides/python.md
