@@ -7,6 +7,7 @@ import { inOrder } from "./tiles.js";
 import { moment } from "./words.js";
 
 const MAX_RECENT = 100;
+const AIMING_MILLISECONDS = 2000;
 const PAGE_SIZE = 30;
 const THUMBNAIL_PIXELS = 128;
 // No name or type is a line break.
@@ -40,7 +41,7 @@ class Choice {
 
 export class Events {
   constructor() {
-    Object.assign(this, { recent: [], found: [], searching: new AbortController(), time: 0 });
+    Object.assign(this, { recent: [], waiting: [], found: [], searching: new AbortController(), time: 0 });
     this.source = new Choice("source", "All cameras");
     this.type = new Choice("type", "All types", ["cross", "enter", "leave", "linger"]);
     form.addEventListener("change", () => this.search());
@@ -48,6 +49,7 @@ export class Events {
       event.preventDefault();
       this.search();
     });
+    byId("events").addEventListener("pointermove", () => (this.aimedAt = performance.now()));
     byId("more").addEventListener("click", () => this.load());
     dialog.addEventListener("close", () => dialog.open || this.searching.abort());
   }
@@ -67,7 +69,10 @@ export class Events {
     byId("unkept-note").hidden = hasFolder;
     for (const { name } of sources) this.source.known.add(name);
     const list = byId("events");
-    for (const { source, wall_time: wallTime, event } of fresh) {
+    this.waiting = [...this.waiting, ...fresh].slice(-MAX_RECENT);
+    // Rows stand still while a pointer moves over them, so that the one aimed at is opened.
+    if (performance.now() - this.aimedAt < AIMING_MILLISECONDS) return;
+    for (const { source, wall_time: wallTime, event } of this.waiting.splice(0)) {
       this.recent.unshift({ ...event, source, wall_time: wallTime });
       list.prepend(this.row(this.recent[0], this.recent));
     }

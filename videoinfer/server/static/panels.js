@@ -17,7 +17,9 @@ export function showTotals(sources) {
 
 export function showSteps(list, steps) {
   setItems(list, steps, (step) => {
-    const item = element("li", "", element("b", "", step.verb), ` ${step.text}`);
+    // The picture shows where a line or zone lies.
+    const text = ["line", "zone"].includes(step.verb) ? step.text.replace(/ points=\[\[\S+/, "") : step.text;
+    const item = element("li", "", element("b", "", step.verb), ` ${text}`);
     item.style.setProperty("--depth", Math.min(step.depth, 8));
     return item;
   });
