@@ -95,14 +95,14 @@ def _launched_service(
     flags: dict[str, Any], head_start: "HeadStart", stack: ExitStack
 ) -> "Service":
     """Imports are here, so that --help answers at once. See also Note [A head start]."""
+    from ..server.list_watcher import ListWatcher
+
     out, files, plugins = flags["out"], flags["files"], flags["plugin"] or ()
-    given = (
-        choices.chosen_sources(flags).sources if flags["sources"] or flags["source_list"] else []
-    )
+    given = ListWatcher(flags["sources"] or (), flags["source_list"], out, flags["pace"])
     # A plugin may yet change the environment that the driver and the workers see.
     if not plugins and flags["ray"] is None:
         # A folder that exists may have any number of stored sources.
-        count = sys.maxsize if out and os.path.isdir(out) else len(given)
+        count = sys.maxsize if out and os.path.isdir(out) else len(given.typed + given.listed)
         head_start.begin(flags["device"], flags["engine"], flags["workers"], count)
 
     from ..config import RunConfig

@@ -52,6 +52,7 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "publisher_connection_failures": (_COUNTER, "Lost or not made.", "publisher"),
     "graph_revision": (_GAUGE, "Times the graph has been changed."),
     "graph_reload_failed": (_GAUGE, "1 if the last reload failed."),
+    "source_list_failed": (_GAUGE, "1 while the --sources list, as it was saved, cannot be used."),
     "results_clients": (_GAUGE, "Clients of /results."),
     "results_dropped": (_COUNTER, "Records that slow clients of /results have lost."),
     "worker_up": (_GAUGE, "0 while it starts or is being replaced.", "worker"),
@@ -178,6 +179,7 @@ class _Collector(Collector):
         sse = self.service.sse
         yield "graph_revision", [], self.service.shards.revision
         yield "graph_reload_failed", [], self.service.reloader.error is not None
+        yield "source_list_failed", [], self.service.registry.list_error is not None
         yield "results_clients", [], len(sse.clients)
         yield "results_dropped", [], sse.dropped
         for name, stats in publisher_totals(self.service.processes).items():

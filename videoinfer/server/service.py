@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,12 +19,14 @@ from ..sources.spec import Pace, SourceSpec
 from ..util.threads import executor, start_thread
 from ..util.timezones import DEFAULT_TIMEZONE
 from .graph_version import GraphVersion
+from .list_watcher import ListWatcher
 from .past_events import PastEvents
 from .processes import ShardProcesses
 from .reloading import GraphFiles, Reloader
 from .shard_group import ShardGroup
-from .source_registry import SourceRegistry, StateDir
+from .source_registry import SourceRegistry
 from .sse import SseHub
+from .stored_sources import StateDir
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Service:
         config: RunConfig,
         graph_files: GraphFiles,
         version: GraphVersion,
-        given: Sequence[SourceSpec],
+        given: ListWatcher,
         state_dir: StateDir | None,
         head_start: HeadStart,
         *,
@@ -60,10 +61,11 @@ class Service:
         self.folder = folder = state_dir.folder if state_dir else None
         self._given = given
         stored = state_dir.stored if state_dir else []
+        added = (SourceSpec(str(own.name), own.url, own.params or {}) for own in stored)
         self.processes = processes = ShardProcesses(
             config,
             version,
-            [*(SourceSpec(str(own.name), own.url, own.params or {}) for own in stored), *given],
+            [*added, *given.typed, *given.listed],
             folder,
             self.sse,
             head_start,
@@ -87,7 +89,7 @@ class Service:
             self._tables = [parquet_sink(folder, self.stop, lambda: self.processes.is_stopped)]
             # A crash, or a stop in haste, leaves the last files of a run without their tables.
             untabled = folder.recordings()
-        self.registry.start(self._given)
+        self.registry.start(self._given.typed, self._given.listed)
         if not self.shards.cameras:
             self.reloader.load_models()
         if cause := self.reloader.unchecked:
@@ -128,11 +130,13 @@ class Service:
 
     def _keep_up(self) -> None:
         self.shards.restore()
+        self.registry.keep_up()
         self.reloader.roll_back_if_failing()
         if self.reloader.files.saved():
             # The reloader has logged it, and keeps it for the page.
             with suppress(VideoInferError):
                 self.reload()
+        self._given.keep_up(self.registry)
 
     def finish(self) -> None:
         """Wait for the shards to end, and then write the summary, whatever happens."""
