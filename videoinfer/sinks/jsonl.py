@@ -245,7 +245,7 @@ class _Output:
     processed: int
     history_due: float = 0.0
     fault_due: float = 0.0
-    revision: int | None = None
+    graph: object = None
     waiting: deque[ResultBatch] = field(default_factory=deque)
     ended: bool = False
     started: int = 0
@@ -393,10 +393,12 @@ class RotatingWriter:
             )
 
     def _write_waiting(self, output: _Output) -> None:
-        def kind(batch: ResultBatch) -> tuple[range, int, int, int]:
+        def kind(batch: ResultBatch) -> tuple[range, int, int, object]:
             second = int(_start(batch))
             period = output.period if second in output.period else self._rotation.period(second)
-            return period, batch.width, batch.height, batch.revision
+            # A source's own params and drawings change without a new revision.
+            graph = batch.revision, batch.params, [own.options for own in batch.totals]
+            return period, batch.width, batch.height, graph
 
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
         if not waiting and time.monotonic() > output.fault_due:
@@ -408,7 +410,7 @@ class RotatingWriter:
         if waiting and output.file and not os.path.lexists(output.file.path):
             log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
             self._change_file(output, None)
-        for (*_, revision), alike in groupby(waiting, kind):
+        for (*_, graph), alike in groupby(waiting, kind):
             parts = list(alike)
             batch = _join(parts)
             try:
@@ -423,8 +425,8 @@ class RotatingWriter:
             output.processed += len(batch.frames) - failed
             # A new graph may have moved a line, which no event would tell.
             is_new = output.history.note_period(batch.totals, _start(batch))
-            if is_new or revision != output.revision or time.monotonic() > output.history_due:
-                output.revision = revision
+            if is_new or graph != output.graph or time.monotonic() > output.history_due:
+                output.graph = graph
                 self._store_history(output)
 
     def _store_history(self, output: _Output, *, is_final: bool = False) -> None:
