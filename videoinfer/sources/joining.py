@@ -46,7 +46,7 @@ def arrange(
     if not (config.clock is not None or config.join):
         return _with_neighbours(sources)
     if any(source.pace for source in sources):
-        raise SettingsError("pace plays each file as a camera does now: it takes no clock or join")
+        raise SettingsError("--pace plays each file as a camera, so it takes no --clock or --join")
     groups = _groups(found) if config.join else [(None, [source]) for source in sources]
     paths = [Path(one.location) for _, group in groups for one in group if not one.is_live]
     times = _FileTimes(paths, config, headers)
@@ -162,8 +162,11 @@ def _in_clock_order(paths: list[Path], times: _FileTimes) -> tuple[Part, ...]:
         if p in times.stated and places[p] == places[firsts[times.stated[p].moment]]
     ]
     rests = [times.stated[path].rest for path in named]
-    is_by_metadata = rests == [path.stem for path in named]
-    _require_one_camera(named, list(map(series.without_time, rests)) if is_by_metadata else rests)
+    if rests == [path.stem for path in named]:
+        _require_one_camera(named, list(map(series.without_time, rests)))
+    else:
+        # A name may also have the time of its end.
+        _require_one_camera(named, [series.without_time(rest) or rest for rest in rests])
     timed = filter(times.starts.__contains__, paths)
     groups, parts = [list(own) for _, own in groupby(timed, places.__getitem__)], {}
     for at, (first, *others) in enumerate(groups):
@@ -183,7 +186,7 @@ def _in_clock_order(paths: list[Path], times: _FileTimes) -> tuple[Part, ...]:
 
 def _require_parts(one: Path, other: Path) -> None:
     """Of two videos with the same time, which must then be that of their whole recording."""
-    if series.without_part(one.stem).rstrip("_- ") != series.without_part(other.stem).rstrip("_- "):
+    if one != other and not series.are_parts(one.stem, other.stem):
         raise _refusal(one, other, "begin at the same time", _APART)
 
 

@@ -40,9 +40,15 @@ def time_in(stem: str) -> str | None:
     return match[0] if (match := _STAMP.search(stem)) else None
 
 
-def without_part(stem: str) -> str:
-    """Without such words as `part2`."""
-    return _PART.sub("", stem)
+def are_parts(first: str, other: str) -> bool:
+    """Whether they differ only as `part1` and `part2` do, or `_001` and `_002`."""
+    if counted := re.fullmatch("(.*[_-])00+[01]", first):
+        return bool(re.fullmatch(re.escape(counted[1]) + "[0-9]{3,}", other))
+    return _without_part(first) == _without_part(other)
+
+
+def _without_part(stem: str) -> str:
+    return _PART.sub("", stem).casefold().strip(_SEPARATORS)
 
 
 def _without_counter(stem: str) -> str:
@@ -69,7 +75,7 @@ def two_cameras(stems: Sequence[str], rests: Sequence[str]) -> tuple[int, int] |
     """
     marked = [camera_number(stem) for stem in stems]
     letters = [series_of(rest)[0] for rest in rests]
-    whole = [without_part(rest).casefold().strip(_SEPARATORS) for rest in rests]
+    whole = list(map(_without_part, rests))
     for keys in (marked, letters, whole):
         first: dict[object, int] = {}
         for at, key in enumerate(keys):

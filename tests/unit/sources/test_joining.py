@@ -60,6 +60,7 @@ def test_rows_and_files_that_are_given_one_by_one(tmp_path):
             "20240501_120000_part1.ts 20240501_120000_part2.ts 20240501_130000_part1.ts",
             {"clock": PATTERN},
         ),
+        ("20240501_120000_001.ts 20240501_120000_002.ts", {"clock": PATTERN}),
         ("31012024_235000.mp4 01022024_000000.mp4", {"clock": "%d%m%Y_%H%M%S"}),
         ("20240501_120000/2.mp4 20240501_120000/10.mp4", {"clock": PATTERN}),
         ("20240501_120000_1.jpg 20240501_120000_2.jpg 20240501_120001_1.jpg", {"clock": PATTERN}),
@@ -86,6 +87,12 @@ def test_one_cameras_files_are_put_in_order(names, options, tmp_path):
         ("north_1.mp4 north_2.mp4 south_1.mp4", None),
         ("01_001.mp4 01_002.mp4 02_001.mp4 02_002.mp4", None),
         ("left_1.png left_2.png right_1.png right_2.png", None),
+        ("20240501_120000_101.ts 20240501_120000_201.ts", PATTERN),
+        (
+            "1_20240501_120000-20240501_120100.ts 2_20240501_120007-20240501_120107.ts "
+            "1_20240501_120100-20240501_120200.ts",
+            PATTERN,
+        ),
         ("1.mp4 1.mkv 2.mp4", None),
         ("20240501_120000_F.mp4 20240501_120000_R.mp4", PATTERN),
         ("20240501_120000_F.mp4 20240501_120000_R.mp4", None),
@@ -99,5 +106,5 @@ def test_several_cameras_in_one_folder_are_refused(names, clock, tmp_path):
 
 
 def test_paced_files_are_not_joined(tmp_path):
-    with pytest.raises(SettingsError, match="no clock or join"):
+    with pytest.raises(SettingsError, match="no --clock or --join"):
         joined(tmp_path, "1.mp4 2.mp4", pace="once")
