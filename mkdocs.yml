@@ -52,6 +52,7 @@ nav:
       - guides/pixelate.md
       - guides/cameras.md
       - guides/serve.md
+      - guides/page.md
       - guides/publish.md
       - guides/alerts.md
       - guides/tables.md
