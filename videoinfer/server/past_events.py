@@ -26,7 +26,7 @@ _SWEEP_SECONDS = 2.0
 _BLOCK_BYTES = 2**19
 # Files that a camera may have begun and ended between two looks at its history.
 _MAX_MISSED_FILES = 10
-# How long a query waits for the first sweep, which is enough for all but large folders.
+# For this long, queries wait for a new index. That is enough for all but large folders.
 _WAIT_SECONDS = 2.0
 
 FoundEvents = list[tuple[EventKey, dict[str, Any]]]
@@ -51,11 +51,14 @@ class PastEvents:
         self._latest: dict[str, LiveFile] = {}
         # Of the latest files. The index is told only with events, which spares the disk.
         self._offsets: dict[str, int] = {}
+        self._discovery = files.discover()
+        self._ready_by = 0.0
         self._disk = DiskSpace()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        self._ready_by = time.monotonic() + _WAIT_SECONDS
         self._thread = start_thread("events", self._work)
 
     def close(self) -> None:
@@ -68,11 +71,12 @@ class PastEvents:
         """The newest first. Safe from any thread."""
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
-            self.is_complete.wait(deadline - time.monotonic())
+            self.is_complete.wait(min(self._ready_by, deadline) - time.monotonic())
             try:
                 found = self._index.find(query)
                 if self._index.generation != self._generation and time.monotonic() < deadline:
-                    self.is_complete.clear()
+                    # It has been lost, which the thread has yet to notice.
+                    time.sleep(0.02)
                 elif (events := self._read_events(found)) is not None:
                     return events
             except sqlite3.Error as error:
@@ -122,6 +126,7 @@ class PastEvents:
             try:
                 if self._generation != self._index.generation:
                     self.is_complete.clear()
+                    self._ready_by = started + _WAIT_SECONDS
                     self._generation, self._offsets = self._index.generation, {}
                     self._sweep.restart()
                 is_behind = started >= follow_at and self._follow()
@@ -132,7 +137,6 @@ class PastEvents:
                     pause = min(2 * (time.monotonic() - started), _POLL_SECONDS)
                 has_warned = False
             except (sqlite3.Error, OSError) as error:
-                self._sweep.restart()
                 if self._generation != self._index.generation:
                     log.info("The index of events is made again from the records (%s).", error)
                 elif not has_warned and self._is_unexpected():
@@ -171,8 +175,9 @@ class PastEvents:
         return has_more
 
     def _swept(self) -> Iterator[None]:
-        if not self.is_complete.is_set():
-            yield from self.files.discover()
+        # Not `yield from`, which would end it if this sweep is given up.
+        for _ in self._discovery:
+            yield
         indexed, unread = self._index.sizes(), list[LiveFile]()
         for found in self.files.scan("segments"):
             if found and found[0].ending == RECORDS_ENDING:

@@ -190,13 +190,12 @@ class JsonlSink(Sink):
     def __init__(
         self,
         folder: OutputDir,
-        config: RunConfig | int,
+        config: RunConfig,
         on_error: Callable[[BaseException], None],
         *,
         locking: bool = False,
         outlasts_full_disk: bool = False,
     ) -> None:
-        config = RunConfig(rotate_seconds=config) if isinstance(config, int) else config
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.cameras = RotatingWriter(folder, Rotation(config), on_error, outlasts_full_disk)
         self._folder, self._locking = folder, locking
