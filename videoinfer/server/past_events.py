@@ -71,11 +71,12 @@ class PastEvents:
         """The newest first. Safe from any thread."""
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
+            generation = self._generation
             self.is_complete.wait(min(self._ready_by, deadline) - time.monotonic())
             try:
                 found = self._index.find(query)
-                if self._index.generation != self._generation and time.monotonic() < deadline:
-                    # It has been lost, which the thread has yet to notice.
+                if self._index.generation != generation and time.monotonic() < deadline:
+                    # It has been lost, and is about to be made again.
                     time.sleep(0.02)
                 elif (events := self._read_events(found)) is not None:
                     return events
