@@ -102,6 +102,33 @@ def test_a_camera_s_events_stay_in_order_as_it_moves_between_workers(start, away
     assert frames_of(away) == list(range(8))
 
 
+def test_order_outlasts_a_change_of_token_that_workers_make_in_turn(start, away):
+    def hook(worker, token):
+        worker.retain([new := connect(worker, away.url(), headers={"X-Token": token})])
+        return new
+
+    away.answer = lambda request: (204 if request.headers["x-token"] == "new" else 503, {})
+    holder, runner = start(), start()
+    alert(hook(holder, "old"), [0, 1])
+    runner.attach(hook(runner, "old"), "gate")
+    runner.attach(new := hook(runner, "new"), "gate")
+    alert(new, [2])
+    away.start()
+    wait_for(lambda: len(away.requests) > 3)
+    holder.attach(hook(holder, "new"), "gate")
+    away.wait_for(3)
+    assert frames_of(away) == [0, 1, 2]
+
+
+def test_an_event_that_comes_during_the_stop_waits_too(start, away):
+    late = connect(first := start(), away.url())
+    first.close(0)
+    alert(late, [0])
+    away.start()
+    connect(second := start(), away.url())
+    assert second.flush(30) and frames_of(away) == [0] and counts(late) == (0, 0, 0, 1)
+
+
 def test_a_refused_password_keeps_events_for_the_right_one(start, tmp_path, out):
     with Mosquitto(tmp_path, login=("me", "hunter2")) as broker, broker.subscribe() as subscriber:
         for frame, login in enumerate(["me:hunter3", "you:hunter2"]):

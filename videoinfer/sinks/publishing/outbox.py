@@ -123,7 +123,7 @@ class Outbox:
             # The transport fails on it likewise, and counts it.
             return False
         with spool.lock:
-            if self.closed or not self._make_room(disk_bytes(len(payload)), message.keep):
+            if not self._make_room(disk_bytes(len(payload)), message.keep):
                 return False
             try:
                 message.batch = record = spool.write(message.batch.source, payload)
@@ -135,6 +135,9 @@ class Outbox:
             with self._lock:
                 self._count_stored(record, 1)
                 self._append(message, self._on_disk)
+            if self.closed:
+                # It was on its way at the stop, and waits for the next run.
+                spool.release()
         return True
 
     def _make_room(self, size: int, keep: bool) -> bool:
@@ -203,7 +206,7 @@ class Outbox:
             return self._wait(done, give_up) and not self._lost_kept
 
     def close(self) -> int:
-        """Drop what is left in memory, and all that comes later. Gives how many that was."""
+        """Drop what is left in memory, and the like that comes later. Gives how many that was."""
         with self._lock:
             self.closed = True
             left = len(self) - self.stored

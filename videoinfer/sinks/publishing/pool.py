@@ -66,6 +66,7 @@ class Publishers:
         publisher.spool.expect(source)
         for old in () if publisher.retired else self._alike(publisher):
             if old.retired and old.spool and old.spool.has_had(source):
+                publisher.spool.senders |= old.spool.senders
                 old.outbox.hand_over()
         self._take_over_the_rest(publisher, source)
 

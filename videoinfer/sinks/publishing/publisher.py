@@ -65,10 +65,9 @@ class Publisher:
     def stop(self) -> None:
         if left := self.outbox.close():
             log.warning("%s: closing with %d messages undelivered", self.name, left)
-        if self.spool and self.spool.close() and (count := self.outbox.stored):
-            log.warning(
-                "%s: %d events wait in %s for the next run", self.name, count, self.spool.path
-            )
+        if self.spool and (folders := self.spool.close()) and (count := self.outbox.stored):
+            where = f"{folders[0]}{' and beside it' * (len(folders) > 1)}"
+            log.warning("%s: %d events wait in %s for the next run", self.name, count, where)
 
     def join(self, timeout_seconds: float) -> None:
         if self._thread:

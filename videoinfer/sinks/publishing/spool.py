@@ -39,11 +39,13 @@ class EventSpool:
 
     Attributes:
         lock: The caller holds it for `write`, `take_over` and `release`.
+        senders: Its own, and those that it succeeds, whose events other workers may still hold.
     """
 
     def __init__(self, out: Path, options: PublishOptions) -> None:
         self.path = spool_root(out) / options.destination
         self.lock = threading.Lock()
+        self.senders = {options.sender}
         self._owner = SpoolOwner(SPOOL_FORMAT, options.sender, options.name)
         self._held: list[SpoolFolder] = []
         self._own: SpoolFolder | None = None
@@ -57,6 +59,7 @@ class EventSpool:
     def expect(self, source: str) -> None:
         """The source may have been running elsewhere."""
         self._known.discard(source)
+        self._sources.add(source_digest(source))
 
     def has_had(self, source: str) -> bool:
         return source_digest(source) in self._sources
@@ -109,9 +112,11 @@ class EventSpool:
         """
         taken: dict[Path, SpooledRecord] = {}
         for path, owner in self._others():
-            if any_login or owner.sender == self._owner.sender:
+            if any_login or owner.sender in self.senders:
                 with suppress(OSError):
-                    taken |= self._take(SpoolFolder(path), source)
+                    if found := self._take(SpoolFolder(path), source):
+                        taken |= found
+                        self.senders.add(owner.sender)
         if not taken:
             return []
         latest: dict[str, SpoolEntry] = {}
@@ -127,17 +132,20 @@ class EventSpool:
 
     def _take(self, folder: SpoolFolder, source: str | None) -> dict[Path, SpooledRecord]:
         try:
-            entries, records = entries_in(folder.path), {}
-            if source is None or source_digest(source) in {entry.source for entry in entries}:
-                for entry in entries:
+            records = {}
+            if source is None or source_digest(source) in {
+                e.source for e in entries_in(folder.path)
+            }:
+                # First, so that other workers know at once to wait for it.
+                folder.sign(self._owner)
+                for entry in entries_in(folder.path):
+                    self._sources.add(entry.source)
                     if length := entry.path.stat().st_size:
                         records[entry.path] = SpooledRecord(folder, entry, length)
                     else:
                         # Its writer died before the event reached the results.
                         entry.path.unlink()
-                folder.sign(self._owner)
                 self._held.append(folder)
-                self._sources.update(entry.source for entry in entries)
             return records
         finally:
             if folder not in self._held:
@@ -149,7 +157,7 @@ class EventSpool:
 
     def _others_entries(self) -> Iterator[SpoolEntry]:
         for path, owner in self._others():
-            if owner.sender == self._owner.sender:
+            if owner.sender in self.senders:
                 with suppress(OSError):
                     yield from entries_in(path)
 
@@ -187,11 +195,11 @@ class EventSpool:
             if folder is self._own:
                 self._own = None
 
-    def close(self) -> bool:
-        """Gives whether it held anything."""
+    def close(self) -> list[Path]:
+        """Gives the folders that it leaves."""
         deadline = time.monotonic() + _CLOSING_SYNC_SECONDS
         self.sync(lambda: time.monotonic() > deadline)
         with self.lock:
-            held = bool(self._held)
+            held = [folder.path for folder in self._held]
             self.release()
         return held
