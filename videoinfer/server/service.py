@@ -85,6 +85,8 @@ class Service:
 
     def start(self) -> None:
         folder, untabled = self.folder, list[Path]()
+        if self.retention:
+            self.retention.make_room()
         if folder and self._wants_tables:
             self._tables = [parquet_sink(folder, self.stop, lambda: self.processes.is_stopped)]
             # A crash, or a stop in haste, leaves the last files of a run without their tables.

@@ -82,8 +82,8 @@ class DiskState(NamedTuple):
 
 
 def _size(count: int) -> str:
-    power = min(4, (len(str(count)) - 1) // 3)
-    return f"{count / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    power = min(4, max(2, (len(str(count)) - 1) // 3))
+    return f"{count / 1000**power:.1f} {('MB', 'GB', 'TB')[power - 2]}"
 
 
 class DiskSpace:

@@ -2,17 +2,18 @@
 
 Note [Replaying results]: a history is stored only now and then, with the length that its source's
 file of results had. After a crash, what that file has gained is added to it. So totals agree with
-the records on the disk, and no event costs a write of its own. Retention calls `keep_totals` before
-it deletes records, which adds any that the history still depends on.
+the records on the disk, and no event costs a write of its own. Retention deletes records inside
+`keeping_totals`, which first adds any that the history still depends on.
 """
 
 import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..analytics.counting import CountOptions, CountTotals, LineOptions, ZoneOptions
-from ..errors import OutputError, writing
+from ..errors import OutputError, is_disk_full, writing
 from ..results import Objects
 from ..stats import RunSummary, SourceStats
 from ..util.cache import write_atomically
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 HISTORY_FORMAT = 1
 # Of a source that has results but no history, so that months of them do not hold up a start.
 _MAX_REPLAY_BYTES = 256 * 2**20
+# Several times what a history takes.
+_ROOM_BYTES = 2**16
 # An object with a track id takes more than this in a record.
 _MIN_OBJECT_BYTES = 64
 # Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
@@ -162,14 +165,24 @@ def load_history(folder: OutputDir, name: str) -> CameraHistory:
             return history
 
 
-def keep_totals(folder: OutputDir, name: str, records: str) -> None:
-    """Make a history independent of a file of records that nobody writes. Raises OutputError."""
+@contextmanager
+def keeping_totals(folder: OutputDir, name: str, records: str) -> Iterator[None]:
+    """Around the deletion of a file of records that nobody writes. Raises OutputError."""
     stored = _read(folder, name)
     if not stored or (stored.file == records and not stored.is_final):
         history = load_history(folder, name)
         # Or the source has started meanwhile, and has stored a later one.
         if _read(folder, name) == stored:
-            store_history(folder, name, history, None, 0, True)
+            store = partial(store_history, folder, name, history, None, 0, True)
+            try:
+                store()
+            except OutputError as error:
+                if not is_disk_full(error) or (size_of(folder.path / records) or 0) < _ROOM_BYTES:
+                    raise
+                # Only the deletion can make room for it.
+                yield
+                return store()
+    yield
 
 
 def has_history(folder: OutputDir, name: str) -> bool:

@@ -15,7 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple, get_args
 
 from ..config import RunConfig
@@ -23,7 +23,7 @@ from ..util.open_files import is_being_written
 from ..util.sweep import Sweep
 from ..util.threads import start_thread
 from .disk_space import DiskSpace, DiskState
-from .history import keep_totals
+from .history import keeping_totals
 from .live_files import RECORDS_ENDING, FileGroup, LiveFile, LiveFiles, record_of
 from .output_dir import OutputDir
 
@@ -153,6 +153,11 @@ class Retention:
         sizes = [inventory.size for inventory in self._inventories]
         return sum(filter(None, sizes)) if sizes and None not in sizes else None
 
+    def make_room(self) -> None:
+        """Before `start`: if the disk is too full for a run to begin, delete what is due now."""
+        while "crops" in self._space.state(self._folder.path).shortages and self.step():
+            pass
+
     def start(self) -> None:
         self._thread = start_thread("retention", self._work)
 
@@ -255,7 +260,7 @@ class Retention:
                 or is_being_written(self._folder.path / file.path)
             ):
                 return False
-            if file.ending == RECORDS_ENDING:
-                keep_totals(self._folder, file.camera, file.path)
-            os.unlink(name, dir_fd=parent)
+            keeping = keeping_totals(self._folder, file.camera, file.path)
+            with keeping if file.ending == RECORDS_ENDING else nullcontext():
+                os.unlink(name, dir_fd=parent)
         return True

@@ -1,5 +1,6 @@
 """--keep and --max-disk over made-up folders, and what a disk with little room gives up."""
 
+import errno
 import os
 import shutil
 import time
@@ -117,6 +118,21 @@ def test_totals_outlast_a_crashs_records_and_those_with_no_history(out):
     tidy(out, keep="1d")
     assert not left(out) and totals() == {"first release": (6, 6), "crashed": (3, 3)}
     assert [load_history(folder, name).next_id for name in ("first release", "crashed")] == ids
+
+
+def test_totals_outlast_a_disk_so_full_that_records_must_go_first(out, monkeypatch):
+    def write_if_room(path, content):
+        if large.exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        path.write_bytes(content)
+
+    small = records_file(out, "a", OLD, CROSS)
+    large = records_file(out, "a", OLD + HOUR, *[CROSS] * 500)
+    monkeypatch.setattr("videoinfer.sinks.history.write_atomically", write_if_room)
+    monkeypatch.setattr("videoinfer.sinks.disk_space.disk_usage", lambda _: DiskUsage(10**8, 0))
+    Retention(OutputDir(out), RunConfig(out=out, keep="1d")).make_room()
+    assert left(out) == {small}
+    assert load_history(OutputDir(out), "a").totals["line"]["gate"].counts["in"] == 501
 
 
 def test_records_stay_while_their_history_is_damaged(out, caplog):
