@@ -86,6 +86,11 @@ def hide_logins(text: str) -> str:
     return _LOGIN.sub(hidden, text)
 
 
+def hide_tokens(text: str) -> str:
+    """For a message that ends by quoting a script. All of a webhook's path may be a secret."""
+    return re.sub(r"(?is)(://|\b(?:bearer|basic) ).*", rf"\1{_HIDDEN}'", text)
+
+
 def file_url_path(text: str) -> str | None:
     """The path in a `file://` URL, or None for any other text."""
     if text[:7].lower() != "file://":
