@@ -141,8 +141,8 @@ class SourceStats(Stats, kw_only=True):
         return replace(self, status=status, message=message, finished=False)
 
     def to_dict(self) -> dict[str, Any]:
-        absent = self.LIVE_FIELDS if self.state is None else self.FILE_FIELDS
-        absent += ("joined",) * (self.joined is None)
+        others = self.LIVE_FIELDS if self.state is None else self.FILE_FIELDS
+        absent = others if self.joined else (*others, "joined")
         fields = msgspec.to_builtins(self).items()
         return {
             name: value for name, value in fields if name not in absent and value not in ([], {})
