@@ -16,8 +16,6 @@ from functools import cached_property, wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from msgspec.structs import replace
-
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError, VideoInferError
 from ..graph.builder import Graph
@@ -27,13 +25,13 @@ from ..jobs.cluster.sizing import workers_that_fit
 from ..runtime.core import PipelineCore
 from ..runtime.live_source import LiveSource
 from ..sinks.base import Sink
-from ..sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ..sinks.jsonl import JsonlSink
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
-from ..stats import OUTCOMES, SourceStats
+from ..stats import SourceStats
 from ..util.options import option_words
 from ..util.threads import executor
+from .carrying_over import carry_over, history_of
 from .feed import HistorySampler, Interest, RecordFeed
 from .reports import CameraReport, ShardReport
 from .snapshots import SnapshotCache, SnapshotState
@@ -187,27 +185,11 @@ class Shard:
         loaded: Mapping[str, CompiledGraph],
         earlier: Mapping[str, CameraReport],
     ) -> None:
-        histories = {s.name: self._history(s.name, earlier.get(s.name)) for s in sources}
+        histories = {s.name: history_of(s.name, earlier.get(s.name), self._jsonl) for s in sources}
         self.core.add(sources, [loaded[source.name] for source in sources], histories)
         for camera in self.core.cameras():
             if last := earlier.get(camera.name):
-                _carry_over(last, camera)
-
-    def _history(self, name: str, last: CameraReport | None) -> CameraHistory:
-        if self._jsonl:
-            history = self._jsonl.cameras.load_history(name)
-            if last:
-                # No record tells of these, and a counter must not fall.
-                own = history.report
-                for field in ("skipped", "dropped", "reconnects"):
-                    setattr(own, field, max(getattr(own, field), getattr(last.stats, field)))
-                own.frames = sum(getattr(own, outcome) for outcome in OUTCOMES)
-            return history
-        if not (last and last.history):
-            return CameraHistory()
-        stats = replace(last.stats, frames=sum(getattr(last.stats, name) for name in OUTCOMES))
-        next_id = last.history.next_id + IDS_SKIPPED_AFTER_CRASH
-        return replace(last.history, next_id=next_id, report=stats)
+                carry_over(last, camera)
 
     @_on("changes")
     def prepare_change(self, sources: Sequence[SourceSpec], restarted: Collection[str]) -> None:
@@ -349,16 +331,6 @@ class Shard:
         from .images import ImageInference
 
         return ImageInference(self.core, self._pools["images"])
-
-
-def _carry_over(last: CameraReport, camera: LiveSource) -> None:
-    """What no history has: its latencies, and that a reload which fails may be rolled back."""
-    camera.good_revision = max(camera.good_revision, last.good_revision)
-    latencies, worst = camera.latencies, (last.stats.latency_seconds or {}).get("max", 0)
-    for bucket, frames in enumerate(last.latency_counts):
-        latencies.counts[bucket] += frames
-    latencies.total_seconds += last.latency_seconds
-    latencies.worst_seconds = max(latencies.worst_seconds, worst)
 
 
 def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:

@@ -27,7 +27,8 @@ from .allowed_files import AllowedFiles
 from .errors import HttpError, explain
 from .lasting_names import with_lasting_names
 from .masking import masked_params, require_unmasked, unmasked_params, unmasked_url
-from .shard_group import PlacedCamera, ShardGroup
+from .placed_camera import PlacedCamera
+from .shard_group import ShardGroup
 from .stored_sources import NO_SOURCES, NewSource, ParamValue, StoredSources
 from .stored_sources import StateDir as StateDir
 
