@@ -15,7 +15,7 @@ from lupa.lua55 import LuaError, LuaRuntime, lua_type  # type: ignore[import-unt
 
 from ...errors import SettingsError
 from ...util.options import unknown
-from ...util.urls import redact
+from ...util.urls import hide_tokens
 from ..ops import verbs
 from .source import ScriptText, host_chunk, split_position
 
@@ -252,7 +252,8 @@ def keywords(table: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
         raise SettingsError(f"expected a table such as {{ name = value }}, got {type_name(table)}")
     for key, value in enumerate(table) if isinstance(table, list) else table.items():
         if not isinstance(key, str):
-            raise SettingsError(f"{redact(repr(value)):.80} needs a name, as in {{ name = value }}")
+            shown = hide_tokens(repr(value))
+            raise SettingsError(f"{shown:.80} needs a name, as in {{ name = value }}")
     return {name: _converted(name, value, convert) for name, value in dict(table).items()}
 
 

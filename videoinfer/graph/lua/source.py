@@ -11,6 +11,7 @@ from pathlib import Path
 from lupa.lua55 import LuaRuntime  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
+from ...util.urls import hide_tokens
 from ...util.pinned_files import read_pinned
 from .bytecode import Chunk
 
@@ -64,6 +65,7 @@ def read_script(path: Path) -> ScriptText:
     bytecode, message = _compile(text.encode(), strip=False)
     if bytecode is None:
         line, cause = split_position(message.decode(errors="replace"), 1)
+        cause = hide_tokens(cause)
         raise SettingsError(f"{path.name}:{line}: {cause}{_stray_character(cause, text, line)}")
     chunk = Chunk(bytecode)
     return ScriptText(path.name, text, _fingerprint(text), chunk.numbered(), chunk)
