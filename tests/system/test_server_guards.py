@@ -97,7 +97,12 @@ def test_the_host_header(server, locked):
 
 @pytest.mark.parametrize(
     ("route", "most"),
-    [("POST /sources", 2**18), ("POST /wall/pictures", 2**18), (ROUTES[7], 20 * 2**20)],
+    [
+        ("POST /sources", 2**18),
+        ("POST /wall/pictures", 2**18),
+        ("PATCH /sources/a", 2**18),
+        ("POST /models/shapes/infer", 20 * 2**20),
+    ],
 )
 def test_the_size_of_a_body(server, route, most):
     with server.connect(route, f"Content-Length: {most + 1}") as connection:

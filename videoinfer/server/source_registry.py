@@ -29,8 +29,7 @@ from .lasting_names import with_lasting_names
 from .masking import masked_params, require_unmasked, unmasked_params, unmasked_url
 from .placed_camera import PlacedCamera
 from .shard_group import ShardGroup
-from .stored_sources import NO_SOURCES, NewSource, ParamValue, StoredSources
-from .stored_sources import StateDir as StateDir
+from .stored_sources import NO_SOURCES, NewSource, ParamValue, StateDir, StoredSources
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ class SourceRegistry:
 
     # Many sources at once, of which any may be held.
 
-    def start(self, typed: Sequence[SourceSpec], listed: Sequence[SourceSpec] = ()) -> None:
+    def start(self, typed: Sequence[SourceSpec], listed: Sequence[SourceSpec]) -> None:
         """Raises if one of the command line cannot run, unless a client's change may be why."""
         given, stored = self._take_given([*typed, *listed], ()), self._stored
         for name in self._given.keys() & {source.name for source in stored.sources}:
