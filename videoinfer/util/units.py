@@ -38,4 +38,4 @@ def parse_size(text: str, flag: str) -> int:
     unit = match and _BYTES.get(match[2].lower())
     if not (match and unit and float(match[1]) * unit >= 1):
         raise SettingsError(f"{flag} takes a size such as 500M, 200G or 1.5T, not {text!r}")
-    return round(float(match[1]) * unit)
+    return round(float(match[1]) * float(unit))
