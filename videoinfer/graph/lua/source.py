@@ -11,8 +11,8 @@ from pathlib import Path
 from lupa.lua55 import LuaRuntime  # type: ignore[import-untyped]
 
 from ...errors import SettingsError
-from ...util.urls import hide_tokens
 from ...util.pinned_files import read_pinned
+from ...util.urls import hide_tokens
 from .bytecode import Chunk
 
 LARGEST_SCRIPT = 2**20
