@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from ..runtime.live_source import LATENCY_BOUNDS
 from ..sinks.disk_space import EVIDENCE
 from ..stats import OUTCOMES, SourceStats
+from .placed_camera import PlacedCamera
 from .service import Service
-from .shard_group import PlacedCamera
 from .totals import model_totals, publisher_totals
 
 _STATES = "connecting", "running", "reconnecting", "ended", "held"

@@ -27,8 +27,7 @@ from .errors import HttpError, explain
 from .feed import Interest
 from .graph_version import GraphVersion
 from .links import PATIENCE_SECONDS, ShardLink
-from .placed_camera import PlacedCamera as PlacedCamera
-from .placed_camera import first_report
+from .placed_camera import PlacedCamera, first_report
 from .processes import ShardProcesses
 from .reports import CameraReport
 from .shard import STUCK_SECONDS, Shard
