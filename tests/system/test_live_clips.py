@@ -36,11 +36,24 @@ PLAY = """async ([bytes, times]) => {
     video.onerror = () => reject(new Error(video.error.message));
   });
   video.src = URL.createObjectURL(new Blob([new Uint8Array(bytes)], { type: "video/mp4" }));
+  const shows = (time) => {
+    try {
+      const frame = new VideoFrame(video), seconds = frame.timestamp / 1e6;
+      frame.close();
+      return Math.abs(time - seconds) < 0.03;
+    } catch {
+      return false;
+    }
+  };
   await next("loadeddata");
   const canvas = new OffscreenCanvas(320, 240).getContext("2d"), edges = [];
   for (const time of times) {
     video.currentTime = time;
     await next("seeked");
+    // The picture may follow the event. If it never does, the edge will show that.
+    for (let tries = 0; tries < 200 && !shows(time); tries++) {
+      await new Promise((resolve) => setTimeout(resolve, 25));
+    }
     canvas.drawImage(video, 0, 0, 320, 240);
     const row = canvas.getImageData(0, 66, 320, 1).data;
     edges.push([...Array(320).keys()].find((x) => row[4 * x] > 180 && row[4 * x + 1] < 90));

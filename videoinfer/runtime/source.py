@@ -216,7 +216,9 @@ class Source(PoolTask):
             if not self.is_live:
                 batch.packets = tap.take()
             if not tap.can_copy:
-                batch.packets = None
+                # Pictures that the graph did not want have been passed over in this batch.
+                if not (batch.packets and plan.selector and not plan.needs_all_frames):
+                    batch.packets = None
                 plan.keep_all_pictures()
         batch.keeps_pictures = plan.keeps_pictures or self._context.config.images
         if plan.selector:

@@ -161,7 +161,7 @@ class ClipSink(SourceSink[ClipsOptions]):
         elif source.is_live:
             self._tap = source.packet_tap or self._tap
             self._collect_at = batch.first_seconds + _FLUSH_SECONDS
-            self._collect(cutter, earliest)
+            self._collect(earliest)
         else:
             cutter.add(self._new(batch.packets or ()), earliest)
         for index, events in self._events(batch) if batch.extras else ():
@@ -171,8 +171,7 @@ class ClipSink(SourceSink[ClipsOptions]):
 
     def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         if self._cutter:
-            labels = self._encoder and self._encoder.labels
-            state = _State(self._cutter.save(), labels, self._counts)
+            state = _State(self._cutter.save(), self._encoded_labels, self._counts)
             checkpoint.sinks = {**checkpoint.sinks, self.verb: wrap(self.verb, state)}
 
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
@@ -192,14 +191,10 @@ class ClipSink(SourceSink[ClipsOptions]):
             self._cutter.add(self._new(tap.take()))
 
     def close(self) -> None:
-        encoder, self._encoder = self._encoder, None
-        if encoder:
-            encoder.close()
+        self._end_feed()
         cutter, self._cutter = self._cutter, None
         if cutter:
             self.context.service(ClipFlusher).remove(self._flush)
-            self._collect(cutter)
-            self._tap, self._collect_at = None, -math.inf
             with self._going_on():
                 try:
                     cutter.flush()
@@ -213,11 +208,10 @@ class ClipSink(SourceSink[ClipsOptions]):
         is_plain = not batch.extras and batch.packets is not None
         return (is_plain and batch.first_seconds < self._collect_at) or not self.options
 
-    def _collect(self, cutter: ClipCutter, earliest: float | None = None) -> None:
+    def _collect(self, earliest: float | None = None) -> None:
         with self._collecting:
-            # The flusher may come late, with a cutter that has been replaced.
-            if self._tap and self._cutter in (cutter, None):
-                cutter.add(self._tap.take(), earliest)
+            if self._tap and self._cutter:
+                self._cutter.add(self._tap.take(), earliest)
 
     def _labels(self, batch: ResultBatch) -> tuple[str, ...] | None:
         """Those to cover if the batch must be encoded, and otherwise None."""
@@ -227,20 +221,35 @@ class ClipSink(SourceSink[ClipsOptions]):
         return batch.pixelated if options.pixelate else ()
 
     def _is_set_for(self, labels: tuple[str, ...] | None) -> bool:
-        return bool(self._cutter) and labels == (self._encoder and self._encoder.labels)
+        return bool(self._cutter) and labels == self._encoded_labels
 
     def _start(self, labels: tuple[str, ...] | None) -> ClipCutter:
-        """With an empty ring, so that no clip shows what was clear before these labels were set."""
-        self.close()
+        """Go on with packets of that kind."""
         source, config = self._source, self.context.config
-        assert config.out
-        may_change = isinstance(source.spec.location, str) or config.join
-        cutter = self._cutter = ClipCutter(
-            config.out, is_live=source.is_live, may_change=may_change
-        )
+        if (labels or ()) != (self._encoded_labels or ()):
+            # With an empty ring, no clip can show what was clear before these labels were set.
+            self.close()
+        self._end_feed()
+        if not self._cutter:
+            assert config.out
+            may_change = isinstance(source.spec.location, str) or config.join
+            self._cutter = ClipCutter(config.out, is_live=source.is_live, may_change=may_change)
         if labels is not None:
-            self._encoder = ClipEncoder(source, self.context, labels, cutter.add, self._warn)
-        return cutter
+            self._encoder = ClipEncoder(source, self.context, labels, self._cutter.add, self._warn)
+        return self._cutter
+
+    def _end_feed(self) -> None:
+        """Give the cutter the last packets of the encoder or the tap."""
+        encoder, self._encoder = self._encoder, None
+        if encoder:
+            encoder.close()
+        self._collect()
+        with self._collecting:
+            self._tap, self._collect_at = None, -math.inf
+
+    @property
+    def _encoded_labels(self) -> tuple[str, ...] | None:
+        return self._encoder.labels if self._encoder else None
 
     def _new(self, packets: Sequence[ClipPacket]) -> Sequence[ClipPacket]:
         """A reader that resumes starts at an earlier keyframe, and so repeats packets."""
@@ -303,7 +312,7 @@ class ClipSink(SourceSink[ClipsOptions]):
         try:
             with self._going_on():
                 if self._has_room():
-                    self._collect(cutter)
+                    self._collect()
                     cutter.flush()
                 else:
                     cutter.close()

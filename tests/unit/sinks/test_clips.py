@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 import videoinfer as vi
+from tests.support import clips
 from tests.support.clips import Clip
 from tests.support.encoded import disk_with_room_for
 from tests.support.event_clips import frames_of, marking, packets_of, place
 from tests.support.jobs import command, results, tuned
 from tests.support.running import run_graph
 from videoinfer.errors import OutputError, SettingsError
+from videoinfer.media.decode import packet_tap
+from videoinfer.media.decode.nal import split_units
 from videoinfer.media.decode.packet_tap import ClipPacket, ClipTrack
 from videoinfer.media.encode import clip_cutter
 from videoinfer.runtime.pool_sizes import PoolSizes
@@ -91,6 +94,24 @@ def test_a_clip_has_its_seconds_upright_and_in_order(name, clip, is_copied, mode
     assert any(np.array_equal(last, rgb) for _, rgb in frames_of(path)) == is_copied
     if clip == PLAIN:
         assert packets_of(written) == packets_of(path)[24:][: len(frames_of(written))]
+
+
+def test_open_gops_are_encoded_once_no_idr_is_near(model, tmp_path, monkeypatch):
+    """Chromium cannot start at their keyframes."""
+    monkeypatch.setitem(clips._QUALITY, "libx264", {"x264-params": "open-gop=1:scenecut=0:crf=12"})
+    monkeypatch.setattr(packet_tap, "_MAX_IDR_SECONDS", 2)
+    path = Clip(frames=140).write(tmp_path / "a.mp4")
+    found, _ = run_graph(marking(model, [30, 56, 120], every=2, **SPAN), path, out=tmp_path)
+    events = [event for result in found for event in result.events]
+    assert [event["clip_seconds"] for event in events] == [1.2, 2.24, 0.8]
+    for event, frame in zip(events, [30, 56, 120], strict=True):
+        first = split_units(packets_of(tmp_path / event["clip"])[0], 4)
+        assert first[-1][0] & 31 == 5
+        shown = {round(at * 25): place(rgb) for at, rgb in frames_of(tmp_path / event["clip"])}
+        at = round(event["clip_seconds"] * 25)
+        assert [shown[at + step] for step in range(-10, 11)] == [
+            (frame + step) % 48 for step in range(-10, 11)
+        ]
 
 
 def test_wide_pixels_stay_wide(model, tmp_path):

@@ -44,6 +44,8 @@ _REORDER_PACKETS = 32
 # One frame with another time than its packet was given may be damage.
 _MAX_MISTIMED = 3
 _MAX_RUN_FRAMES = 32
+_MAX_IDR_SECONDS = 10.0
+_H264_NON_IDR_SLICE = 1
 
 
 class ClipTrack(msgspec.Struct, frozen=True):
@@ -83,6 +85,7 @@ class TappedStream:
         waiting: Each packet with its number and timestamp.
         anchor: The timestamp and time of the latest frame.
         placed: By number, the times that were given to packets ahead of their frames.
+        lacks_idr: It has too few keyframes at which a browser can start.
     """
 
     info: StreamInfo
@@ -93,6 +96,8 @@ class TappedStream:
     next_in: int = 0
     next_out: int | None = None
     has_begun: bool = False
+    idr_seconds: float = 0.0
+    lacks_idr: bool = False
     mistimed: int = 0
     format: PictureFormat | None = None
     geometry: tuple[int, float] | None = None
@@ -130,6 +135,8 @@ class PacketTap:
         self._shown = deque[tuple[_Decoded, float]]()
         self._ready: list[ClipPacket] = []
         self._seconds = 0.0
+        # Until its owner has learned that copying must end, the packets are all that it has.
+        self._was_copying = False
         self._lock = threading.Lock()
 
     def stream(self, info: StreamInfo, *, is_ordered: bool = True) -> TappedStream:
@@ -164,11 +171,12 @@ class PacketTap:
     def take(self) -> list[ClipPacket]:
         with self._lock:
             self._settle()
-            ready, self._ready = self._ready, []
+            ready, self._ready, self._was_copying = self._ready, [], self.can_copy
         return ready
 
     def _judge(self, stream: TappedStream) -> None:
-        self.can_copy = stream.geometry is not None and stream.mistimed < _MAX_MISTIMED
+        is_unfit = stream.lacks_idr or stream.mistimed >= _MAX_MISTIMED
+        self.can_copy = stream.geometry is not None and not is_unfit
 
     def _settle(self) -> None:
         """See Note [Times of packets]."""
@@ -231,8 +239,14 @@ class PacketTap:
             # Nothing has been taken for long, so the oldest GOP goes.
             del ready[: next((at for at, own in enumerate(ready) if at and own.track), len(ready))]
             follows &= bool(ready)
-        if stream.geometry and self.can_copy:
+        if stream.geometry and (self.can_copy or self._was_copying):
             track = _track(stream, packet) if packet.is_keyframe else None
+            if track and _is_recovery_point(packet, track):
+                track = None
+                stream.lacks_idr |= not follows or seconds - stream.idr_seconds > _MAX_IDR_SECONDS
+                self._judge(stream)
+            elif track:
+                stream.idr_seconds = seconds
             if track or follows:
                 stream.next_out = number + 1
                 self._ready.append(ClipPacket(bytes(packet), seconds, number, track))
@@ -260,6 +274,12 @@ def parameter_sets_among(units: Iterable[bytes], codec: str) -> dict[int, list[b
         if unit and (kind := unit[0] >> shift & mask) in kinds:
             found.setdefault(kind, []).append(unit)
     return found
+
+
+def _is_recovery_point(keyframe: Any, track: ClipTrack) -> bool:
+    """Chromium fails on H.264 that starts at an open GOP or an intra refresh."""
+    units = first_units(keyframe, track.length_bytes) if track.codec == "h264" else []
+    return any(unit[0] & 31 == _H264_NON_IDR_SLICE for unit in units)
 
 
 def _track(stream: TappedStream, keyframe: Any) -> ClipTrack:

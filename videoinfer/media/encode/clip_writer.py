@@ -41,14 +41,12 @@ class ClipFileState(msgspec.Struct):
 
     Attributes:
         origin_seconds: The source's time at its start.
-        repeats_sets: Every keyframe gets the parameter sets, since they may not be the header's.
         undecoded: A heap of the times that have yet to serve as decoding times.
         lead: By how much the first frame is decoded before it is shown.
     """
 
     origin_seconds: float
     track: ClipTrack
-    repeats_sets: bool
     undecoded: list[int]
     lead: int
     last_dts: int
@@ -86,16 +84,14 @@ class ClipWriter:
             lock_while_open(self._file)
 
     @classmethod
-    def create(
-        cls, path: Path, packets: Sequence[ClipPacket], headers: ClipHeaders, *, may_change: bool
-    ) -> Self:
-        """With its first packets. `may_change`: later ones may need other parameter sets."""
+    def create(cls, path: Path, packets: Sequence[ClipPacket], headers: ClipHeaders) -> Self:
+        """With its first packets, which begin with a keyframe."""
         first, track = packets[0], packets[0].track
         assert track
         frame = _ticks(track.frame_seconds)
         depth = max(track.reorder_frames, _reorder_frames(packets))
         earlier, lead = [place * frame for place in range(-depth, 0)], depth * frame
-        state = ClipFileState(first.seconds, track, may_change, earlier, lead, -lead - 1)
+        state = ClipFileState(first.seconds, track, earlier, lead, -lead - 1)
         try:
             header = headers.of(first, lead)
         except av.FFmpegError as error:
@@ -167,7 +163,6 @@ class ClipWriter:
         if first.track:
             self._follow(first.track)
         samples = [_sample(packet.data, state.track) for packet in packets]
-        if first.track and state.repeats_sets:
             samples[0] = _with_lengths(first.track.parameter_sets) + samples[0]
         shown = [_ticks(packet.seconds - state.origin_seconds) for packet in packets]
         decoded = []
@@ -199,7 +194,6 @@ class ClipWriter:
 
     def _follow(self, track: ClipTrack) -> None:
         state = self.state
-        state.repeats_sets |= track.parameter_sets != state.track.parameter_sets
         state.track = track
         while len(state.undecoded) < track.reorder_frames:
             heapq.heappush(state.undecoded, state.last_dts)
