@@ -232,8 +232,7 @@ class ClipSink(SourceSink[ClipsOptions]):
         self._end_feed()
         if not self._cutter:
             assert config.out
-            may_change = isinstance(source.spec.location, str) or config.join
-            self._cutter = ClipCutter(config.out, is_live=source.is_live, may_change=may_change)
+            self._cutter = ClipCutter(config.out, is_live=source.is_live)
         if labels is not None:
             self._encoder = ClipEncoder(source, self.context, labels, self._cutter.add, self._warn)
         return self._cutter

@@ -93,7 +93,8 @@ def test_a_clip_has_its_seconds_upright_and_in_order(name, clip, is_copied, mode
     assert last.shape == (240, 320, 3)
     assert any(np.array_equal(last, rgb) for _, rgb in frames_of(path)) == is_copied
     if clip == PLAIN:
-        assert packets_of(written) == packets_of(path)[24:][: len(frames_of(written))]
+        # A keyframe gains the parameter sets.
+        assert all(map(bytes.endswith, packets_of(written), packets_of(path)[24:]))
 
 
 def test_open_gops_are_encoded_once_no_idr_is_near(model, tmp_path, monkeypatch):

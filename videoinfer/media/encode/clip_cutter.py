@@ -141,12 +141,11 @@ class ClipCutter:
 
     Args:
         is_live: Its clips are not synced, and are closed in time if no more packets come.
-        may_change: As for `ClipWriter.create`.
     """
 
-    def __init__(self, folder: Path, *, is_live: bool, may_change: bool) -> None:
+    def __init__(self, folder: Path, *, is_live: bool) -> None:
         self.ring = PacketRing()
-        self._folder, self._is_live, self._may_change = folder, is_live, may_change
+        self._folder, self._is_live = folder, is_live
         self._clips: list[_OpenClip] = []
         self._headers = ClipHeaders()
         # No event will ask for an earlier time.
@@ -235,7 +234,7 @@ class ClipCutter:
         if not (packets := _due(span, self.ring.since(span.cursor) or [])):
             return None
         path = self._folder / span.name
-        writer = ClipWriter.create(path, packets, self._headers, may_change=self._may_change)
+        writer = ClipWriter.create(path, packets, self._headers)
         # Replaced and not changed, since `add` reads it without the lock.
         self._clips = [*self._clips, clip := _OpenClip(span, writer)]
         return clip

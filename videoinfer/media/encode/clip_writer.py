@@ -163,6 +163,8 @@ class ClipWriter:
         if first.track:
             self._follow(first.track)
         samples = [_sample(packet.data, state.track) for packet in packets]
+        if first.track:
+            # They may change later in the clip, and a player that seeks back keeps the new ones.
             samples[0] = _with_lengths(first.track.parameter_sets) + samples[0]
         shown = [_ticks(packet.seconds - state.origin_seconds) for packet in packets]
         decoded = []
