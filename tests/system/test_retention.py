@@ -52,10 +52,10 @@ def test_a_soak_is_flat(flags, tmp_path, out):
         wait_for(is_gone, pause=0.1)
         return {name: statistics.median(own[name] for own in samples) for name in samples[0]}
 
-    with Server(tmp_path, *flags, "--rotate-seconds", 1, "--max-disk", "300k") as server:
+    with Server(tmp_path, *flags, "--rotate-seconds", 1, "--max-disk", "150k") as server:
         server.add("gate", "gate.mp4")
         _, early, late = turn_over(), turn_over(), turn_over()
-        wait_for(lambda: sample(server, out)["output_kb"] < 400, pause=0.1)
+        wait_for(lambda: sample(server, out)["output_kb"] < 250, pause=0.1)
         assert late["memory_mb"] < early["memory_mb"] + 20
         # Each rotation opens five files and an encoder.
         assert all(late[name] <= early[name] + 3 for name in ("descriptors", "threads"))
