@@ -231,6 +231,11 @@ def test_a_bad_script_shows_in_every_view_of_a_phone(server, site, phone, expect
     press(page, "Cancel"), press(page, "Events")
     expect(page.locator("#history .notices").get_by_text(HOSTILE)).to_be_in_viewport()
     expect(page.locator("#history").get_by_text("no --out")).to_be_visible()
+    page.locator("#history select[name=source]").select_option(label="Other…")
+    page.get_by_label("Another camera").fill("gone")
+    page.keyboard.press("Enter")
+    expect(page.locator("#history-note")).to_have_text("No event matches.")
+    page.locator("#history select[name=source]").select_option("a")
     page.locator("#found li").first.tap()
     expect(page.locator("#unsaved-note")).to_contain_text("--clips")
     press(page, "Close"), press(page, "Close"), press(page, "Close")
@@ -378,8 +383,17 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         drag(page, (0.5, 0.95), (0.5, 0.8))
         expect(page.locator("#saving")).to_be_hidden()
 
+        # A rectangle that loses a corner, and is then deleted by key.
+        press(page, "Draw a zone")
+        drag(page, (0.6, 0.7), (0.9, 0.9))
+        drag(page, (0.6, 0.7), (0.9, 0.7))
+        assert save(page, expect, server, name)[0]["points"] == [[0.9, 0.7], [0.9, 0.9], [0.6, 0.9]]
+        page.mouse.click(*place(page, LOOP.size, 0.85, 0.85))
+        page.keyboard.press("Delete")
+
         press(page, "Draw a line")
-        drag(page, (0.3, 0.1), (0.4, 0.6))
+        for end in [(0.3, 0.1), (0.4, 0.6)]:
+            page.mouse.click(*place(page, LOOP.size, *end))
         drag(page, (0.4, 0.6), (0.3, 0.6))
         drag(page, (0.3, 0.2), (0.5, 0.2))
         press(page, "Reverse")
@@ -417,7 +431,7 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         expect(rows.last).to_contain_text(f"crossed {HOSTILE}, going in")
 
         # The oldest, which is of the first run.
-        oldest = server.http.get("/events").json()["events"][-1]
+        oldest = server.http.get("/events?type=cross").json()["events"][-1]
         rows.last.click()
         video = page.locator("#evidence video")
         expect(page.locator("#evidence canvas")).to_be_visible()

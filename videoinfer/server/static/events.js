@@ -122,7 +122,7 @@ export class Events {
         for (const event of events) {
           const [row, canvas] = [this.row(event, this.found), element("canvas", "thumbnail")];
           if (pathOf(event, "crop")) thumbnails.push([canvas, event.crop]);
-          row.firstChild.prepend(pathOf(event, "crop") ? canvas : "");
+          row.firstChild.prepend(pathOf(event, "crop") ? canvas : element("span", "thumbnail"));
           byId("found").append(row);
         }
         this.found.push(...events);

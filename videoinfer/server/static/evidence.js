@@ -105,6 +105,12 @@ function cannotPlay() {
   );
 }
 
+function advice(event) {
+  const [clip, crop] = [pathOf(event, "clip"), pathOf(event, "crop")];
+  if (clip) return crop ? "" : "It has no picture: its object was out of view, or the script has no stream:crops() for it.";
+  return `No ${crop ? "clip" : "clip or picture"} was saved. To get them, start the server with --clips and --out.`;
+}
+
 // `events` is the list that it was chosen from, the newest first.
 export function openEvent(event, events, serverTime) {
   clear();
@@ -121,11 +127,7 @@ export function openEvent(event, events, serverTime) {
       if (!signal.aborted) setText(byId(`${field}-note`), `The ${noun} ${cause}`);
     });
   }
-  const missing = kinds.filter(([field]) => !pathOf(event, field));
-  const nouns = missing.map(([, noun]) => noun).join(" or ");
-  const verbs = missing.map(([field]) => `stream:${field}s()`).join(" and ");
-  const advice = `No ${nouns} was saved for this event. To get them, start the server with --clips and --out, or add ${verbs} to its script.`;
-  setText(byId("unsaved-note"), missing.length ? advice : "");
+  setText(byId("unsaved-note"), advice(event));
   if (!dialog.open) dialog.showModal();
 }
 

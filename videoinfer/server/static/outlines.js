@@ -72,10 +72,6 @@ function drawOutline(context, outline, points, isSmall) {
     context.fill(path);
   }
   stroke(context, path, colour, isSmall ? 1.25 : outline.selected ? 3 : 2);
-  if (outline.selected && outline.kind === "zone") {
-    drawHandles(context, edgesOf(points).map((edge) => middle(...edge)), 3.5, colour);
-  }
-  if (outline.movable) drawHandles(context, points, outline.selected ? 7 : 5, "#fff");
 }
 
 function labelOf(outline, isSmall) {
@@ -126,5 +122,13 @@ export function drawOutlines(context, outlines, { left, top, width, height }) {
     context.fillRect(x, y, wide, tall);
     context.fillStyle = COLOURS[outline.kind];
     context.fillText(text, x + 4, y + tall / 2 + 0.5, wide - 8);
+  }
+
+  // Last, so that no label hides one.
+  for (const [{ kind, selected, movable }, points] of placed) {
+    if (selected && kind === "zone") {
+      drawHandles(context, edgesOf(points).map((edge) => middle(...edge)), 3.5, COLOURS.zone);
+    }
+    if (movable) drawHandles(context, points, selected ? 7 : 5, "#fff");
   }
 }
