@@ -265,6 +265,8 @@ class Result:
         wall_time: In seconds since 1970: when a live frame arrived, or a file's time by `clock`.
         image: The frame itself, if the pipeline was asked for `images`.
         file: With `join`, the name of the file that the frame is from.
+        watched: Where frames are skipped, the spans of `time` that were watched since the record
+            before. It is given after a gap, and for a live source after any pause of over 2 s.
     """
 
     source: str
@@ -281,6 +283,7 @@ class Result:
     wall_time: float | None = None
     image: Image | None = None
     file: str | None = None
+    watched: list[tuple[float, float]] | None = None
 
 
 def _plain(value: Any) -> Any:
