@@ -288,11 +288,8 @@ class ClipSink(SourceSink[ClipsOptions]):
                 self.context.service(ClipFlusher).add(self._flush)
 
     def _name(self, batch: ResultBatch, index: int) -> str:
-        folder, frame, out = (
-            batch.source + CLIPS_ENDING,
-            batch.frames[index],
-            self.context.config.out,
-        )
+        folder, frame = batch.source + CLIPS_ENDING, batch.frames[index]
+        out = self.context.config.out
         if not (self._source.is_live and batch.wall_times and out):
             return f"{folder}/{frame}.mp4"
         # A camera's frames count from 0 again whenever it is added, which may be within a second.

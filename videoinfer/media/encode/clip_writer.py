@@ -33,6 +33,7 @@ _SAMPLE = struct.Struct(">IIII")
 _BASE_IS_MOOF, _VERSION_1, _ALL_FIELDS = 0x020000, 1 << 24, 0xF01
 _SYNC, _NOT_SYNC = 0x02000000, 0x01010000
 _LENGTH_BYTES = 4
+_MAX_BUFFERS = 1024
 _MAX_OFFSET_TICKS = 2**31 - 1
 
 
@@ -135,19 +136,20 @@ class ClipWriter:
             if end == len(packets) or packets[end].track:
                 parts += self._fragment(packets[start:end])
                 start = end
-        self._write(b"".join(parts))
-
-    def _write(self, content: bytes) -> None:
-        rest = memoryview(content)
-        size = self.state.size + len(rest)
         with writing(self.path):
             try:
-                while rest:
-                    rest = rest[self._file.write(rest) :]
+                for start in range(0, len(parts), _MAX_BUFFERS):
+                    self._write(parts[start : start + _MAX_BUFFERS])
             except OSError:
                 self._file.truncate(self.state.size)
                 raise
-        self.state.size = size
+        self.state.size += sum(map(len, parts))
+
+    def _write(self, parts: list[bytes]) -> None:
+        """Joining them first would copy the video once more, and under the GIL."""
+        written = os.writev(self._file.fileno(), parts)
+        if written < sum(map(len, parts)):
+            self._write([b"".join(parts)[written:]])
 
     def sync(self) -> None:
         with writing(self.path):
@@ -192,7 +194,7 @@ class ClipWriter:
             *(20, b"tfdt", _VERSION_1, decoded[0] + state.lead),
             *(size - 68, b"trun", _ALL_FIELDS, len(table), size + 8),
         )
-        return [head, *table, (8 + sum(map(len, samples))).to_bytes(4), b"mdat", *samples]
+        return [head, b"".join(table), (8 + sum(map(len, samples))).to_bytes(4), b"mdat", *samples]
 
     def _follow(self, track: ClipTrack) -> None:
         state = self.state
