@@ -99,11 +99,13 @@ def _started_job(flags: dict[str, Any]) -> "BaseJob":
         from ..config import RunConfig
         from ..jobs.process import allow_many_descriptors
         from ..jobs.run import make_job
-        from ..media.decode.file_facts import HEADER_READERS
+        from ..media.decode.file_headers import HeaderProcess
         from ..sources.joining import arrange
 
         config, make_graph = RunConfig.from_arguments(flags), partial(choices.chosen_graph, flags)
-        sources, chosen = arrange(found, config, HEADER_READERS), make_graph()
+        with HeaderProcess() as headers:
+            sources = arrange(found, config, headers)
+        chosen = make_graph()
         allow_many_descriptors()
         job = make_job(sources, chosen, make_graph, config, head_start, has_plugins=has_plugins)
         job.passed_over = found.passed_over.summary()

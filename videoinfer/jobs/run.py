@@ -11,7 +11,7 @@ from ..config import RunConfig
 from ..errors import SettingsError, SourceError
 from ..graph.builder import Graph, frames_graph, nodes_for, one_model_graph, with_outputs
 from ..graph.ops.output import options_for
-from ..media.decode.file_facts import HEADER_READERS
+from ..media.decode.file_headers import HeaderProcess
 from ..models import settings
 from ..models.hub import DEFAULT_MODEL
 from ..results import Result
@@ -88,7 +88,8 @@ def run(
     signature(Pipeline).bind(graph, out=out, **options)
     config = RunConfig(out=out, workers=workers, **options)
     given = [source] if isinstance(source, str | os.PathLike) else source
-    sources = arrange(find_sources(given, out=out), config, HEADER_READERS)
+    with HeaderProcess() as headers:
+        sources = arrange(find_sources(given, out=out), config, headers)
     stats = dict[str, SourceStats]()
     if workers is None:
         with Pipeline(graph, out=out, images=images, **options) as pipeline:

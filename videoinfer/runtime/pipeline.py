@@ -11,7 +11,7 @@ from ..config import RunConfig
 from ..errors import SettingsError
 from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
-from ..media.decode.file_facts import HEADER_READERS
+from ..media.decode.file_headers import HEADER_READERS
 from ..results import Result
 from ..sinks.base import OnEnd, SinkSource
 from ..sources.discovery import (

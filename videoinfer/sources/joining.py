@@ -1,41 +1,35 @@
-"""Gives files their start times, and makes one source of the files of each folder."""
+"""Makes one source of the files of each folder, in the order of their names or their clock."""
 
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 from ..config import RunConfig
 from ..errors import SettingsError, SourceError
-from ..util.timezones import zone_named
 from . import series
-from .clock import METADATA, ClockPattern, StatedTime
+from .clock import TOLERANCE_SECONDS
 from .discovery import DiscoveredSources, Omissions, is_still
 from .names import Names, printable
-from .spec import Part, SourceSpec
-from .summer_time import start_times
+from .spec import FileSignature, Part, SourceSpec
+from .start_times import FileTimes, HeaderReaders
 
 log = logging.getLogger(__name__)
 
 _BESIDE_VIDEOS = "still beside joined videos"
 _UNNUMBERED = "still without a number beside joined ones"
+_COPY = "copy of another joined file"
 _APART = "Give each camera's files a folder of their own, or name only one camera's"
 # More stills a second have the time of their whole recording.
 _MAX_STILLS_RATE = 120
+# Of two cameras' files of like length, some overlap by half.
+_MAX_OVERLAP_SHARE = 0.4
 # Only so many are searched for split recordings, and only so many of those get their notice.
 _MAX_SEARCHED, _MAX_NOTICES, _NEIGHBOURS = 256, 8, 3
-
-
-@dataclass(frozen=True)
-class HeaderReaders:
-    """Read a file's start and its length in seconds from the file itself."""
-
-    start: Callable[[Path], StatedTime | None]
-    length: Callable[[Path], float | None]
 
 
 def arrange(
@@ -49,7 +43,7 @@ def arrange(
         raise SettingsError("--pace plays each file as a camera, so it takes no --clock or --join")
     groups = _groups(found) if config.join else [(None, [source]) for source in sources]
     paths = [Path(one.location) for _, group in groups for one in group if not one.is_live]
-    times = _FileTimes(paths, config, headers)
+    times = FileTimes(paths, config, headers)
     names, arranged = Names(), []
     for name, group in groups:
         if name is None:
@@ -59,39 +53,9 @@ def arrange(
             start = None if group[0].is_live else times.starts.get(Path(group[0].location))
             arranged.append(replace(group[0], start_time=start))
         else:
-            joined = _joined(group, times)
+            joined = _joined(_without_copies(group, times, found.passed_over), times)
             arranged.append(replace(joined, name=names.claim(name)))
     return arranged if config.join else _with_neighbours(arranged)
-
-
-class _FileTimes:
-    """What the clock says of each file. One that cannot be read for its metadata is absent."""
-
-    def __init__(self, paths: Sequence[Path], config: RunConfig, headers: HeaderReaders) -> None:
-        self.stated: dict[Path, StatedTime] = {}
-        self.starts: dict[Path, float] = {}
-        if config.clock is None:
-            return
-        find = headers.start if config.clock == METADATA else ClockPattern(config.clock).find
-        self.stated = {path: own for path in paths if (own := find(path))}
-        if config.clock != METADATA and (left := [p for p in paths if p not in self.stated]):
-            more = f" (and {len(left) - 1:,} more)" * (len(left) > 1)
-            raise SourceError(
-                f"{printable(str(left[0]))}{more} has no time that matches the clock's pattern "
-                f"{config.clock!r}"
-            )
-        if not config.timezone and not all(own.moment.tzinfo for own in self.stated.values()):
-            log.warning("The files' times are taken for UTC. If they are local, give --timezone.")
-        cameras = defaultdict[object, list[StatedTime]](list)
-        for own in sorted(self.stated.values(), key=_by_rest):
-            cameras[own.path.parent, series.series_of(own.rest)].append(own)
-        for files in cameras.values():
-            starts = start_times(files, zone_named(config.timezone), headers.length)
-            self.starts.update(zip((file.path for file in files), starts, strict=True))
-
-
-def _by_rest(stated: StatedTime) -> tuple[list[str | int], datetime]:
-    return series.natural_key(stated.rest), stated.moment.replace(tzinfo=None)
 
 
 def _groups(found: DiscoveredSources) -> list[tuple[str | None, list[SourceSpec]]]:
@@ -127,54 +91,80 @@ def _recording(files: list[SourceSpec], passed_over: Omissions) -> list[SourceSp
     return kept
 
 
-def _joined(files: list[SourceSpec], times: _FileTimes) -> SourceSpec:
+def _without_copies(
+    files: list[SourceSpec], times: FileTimes, passed_over: Omissions
+) -> list[SourceSpec]:
+    """A copy has another's content, and its start or, but for such as ` (1)`, its name."""
+    places = defaultdict[object, list[SourceSpec]](list)
+    stems = {Path(one.location).stem.casefold() for one in files}
+    for one in sorted(files, key=lambda one: len(one.name)):
+        path = Path(one.location)
+        # In a still scene, the stills of one second may be equal.
+        start = None if is_still(path) or times.is_of_folder(path) else times.starts.get(path)
+        original = series.original(path.stem)
+        places[start or (original if original in stems else path)].append(one)
+    copies = set()
+    for alike in (own for own in places.values() if len(own) > 1):
+        first_with: dict[object, SourceSpec] = {}
+        for one in alike:
+            content = _content(Path(one.location))
+            if content and (first := first_with.setdefault(content, one)) is not one:
+                log.warning("Passed over %s, a copy of %s", one.name, first.name)
+                passed_over.add(_COPY, one.name)
+                copies.add(one.name)
+    return [one for one in files if one.name not in copies]
+
+
+def _content(path: Path) -> tuple[int, str] | None:
+    with suppress(OSError):
+        if path.is_file() and (signature := FileSignature.of(path)).size:
+            return signature.size, signature.digest
+    return None
+
+
+def _joined(files: list[SourceSpec], times: FileTimes) -> SourceSpec:
     paths = sorted((Path(one.location) for one in files), key=lambda p: series.natural_key(p.stem))
-    whole = replace(files[0], location=paths[0].parent)
+    whole, stems = replace(files[0], location=paths[0].parent), [path.stem for path in paths]
     for one, other in pairwise(paths):
         if series.natural_key(one.stem) == series.natural_key(other.stem):
             raise _refusal(one, other, "may hold the same video", "Move one of them away")
-    stated = [times.stated[path] for path in paths if path in times.stated]
-    if stated and not all(own.is_of_folder for own in stated):
+    _refuse(paths, series.two_cameras(stems))
+    if any(path in times.stated and not times.is_of_folder(path) for path in paths):
         return replace(whole, parts=_in_clock_order(paths, times))
-    stems = [path.stem for path in paths]
-    rests = [series.without_time(stem) for stem in stems]
-    _require_one_camera(paths, rests)
-    first_at: dict[str, Path] = {}
-    for path in paths:
-        if (time := series.time_in(path.stem)) and not is_still(path):
-            _require_parts(first_at.setdefault(time, path), path)
-    missing = series.after_missing(stems) if None in rests else ()
-    parts = tuple(Part(path.name, follows_missing=at in missing) for at, path in enumerate(paths))
+    if pair := series.two_series(stems):
+        advice = f"{_APART}. If they are one camera's, give --clock or number them"
+        raise _refusal(paths[pair[0]], paths[pair[1]], "are not of one series", advice)
+    stamps, first_at = list(map(series.time_in, stems)), dict[str, Path]()
+    for path, stamp in zip(paths, stamps, strict=True):
+        if stamp and not is_still(path):
+            _require_parts(first_at.setdefault(stamp, path), path)
+    missing = [0] * len(paths) if all(stamps) else series.missing_before(stems)
+    parts = tuple(Part(p.name, missing_before=n) for p, n in zip(paths, missing, strict=True))
     return replace(whole, parts=parts, start_time=times.starts.get(paths[0]))
 
 
-def _in_clock_order(paths: list[Path], times: _FileTimes) -> tuple[Part, ...]:
+def _in_clock_order(paths: list[Path], times: FileTimes) -> tuple[Part, ...]:
     """`paths` are in natural order, in which a file without a time stays after its neighbour."""
     places, start = {}, -1.0
     for path in paths:
         start = places[path] = times.starts.get(path, start)
     paths = sorted(paths, key=places.__getitem__)
-    # The second file of a repeated hour may have an ending of its own.
-    firsts = {times.stated[p].moment: p for p in reversed(paths) if p in times.stated}
-    named = [
-        p
-        for p in paths
-        if p in times.stated and places[p] == places[firsts[times.stated[p].moment]]
-    ]
-    rests = [times.stated[path].rest for path in named]
-    if rests == [path.stem for path in named]:
-        _require_one_camera(named, list(map(series.without_time, rests)))
-    else:
-        # A name may also have the time of its end.
-        _require_one_camera(named, [series.without_time(rest) or rest for rest in rests])
-    timed = filter(times.starts.__contains__, paths)
+    timed = [path for path in paths if path in times.starts]
     groups, parts = [list(own) for _, own in groupby(timed, places.__getitem__)], {}
+    if is_still(paths[0]):
+        _refuse(timed, series.two_kinds([series.letters(times.stated[p].rest) for p in timed]))
+    else:
+        _require_succession([group[0] for group in groups], times)
     for at, (first, *others) in enumerate(groups):
-        start, resolution = places[first], times.stated[first].resolution
+        start, stated = places[first], times.stated[first]
+        resolution = stated.resolution
         parts[first] = Part(first.name, start, resolution)
         if not is_still(first):
+            # GoPro's chapters, and pieces that were cut from a file, have the whole's metadata.
+            is_shared = stated.rest == first.stem or resolution >= 3600
             for other in others:
-                _require_parts(first, other)
+                if not (is_shared and series.letters(first.stem) == series.letters(other.stem)):
+                    _require_parts(first, other)
         elif len(groups) > 1 and len(others) < _MAX_STILLS_RATE * resolution:
             # They share their second evenly. The first and the last second are not full.
             inner = groups[1 if at == 0 else at - 1 if at == len(groups) - 1 else at]
@@ -190,16 +180,33 @@ def _require_parts(one: Path, other: Path) -> None:
         raise _refusal(one, other, "begin at the same time", _APART)
 
 
-def _require_one_camera(paths: Sequence[Path], rests: Sequence[str | None]) -> None:
-    """`rests` are the stems without their times, or None where there is none."""
-    stems, timeless = [path.stem for path in paths], [rest for rest in rests if rest is not None]
-    if len(timeless) < len(paths):
-        timeless = series.without_counters(stems)
-    elif is_still(paths[0]):
-        # Those of one second are numbered, after their time.
-        timeless = [rest.rstrip("0123456789") for rest in timeless]
-    if pair := series.two_cameras(stems, timeless):
-        raise _refusal(paths[pair[0]], paths[pair[1]], "seem to be from different cameras", _APART)
+def _require_succession(videos: Sequence[Path], times: FileTimes) -> None:
+    """Names of several kinds are several cameras', or one's that marks its files, as with `_event`.
+
+    The files of one camera follow each other, and those of several run side by side.
+    """
+
+    def changes(kinds: Sequence[str]) -> list[tuple[int, float, float]]:
+        """For each video before one of another kind: its position and length, and the gap."""
+        found = []
+        for at, (one, other) in enumerate(pairwise(videos) if series.two_kinds(kinds) else ()):
+            if kinds[at] != kinds[at + 1] and (length := times.length(one)):
+                found.append((at, length, times.starts[other] - times.starts[one] - length))
+        return found
+
+    rests = [times.stated[path].rest for path in videos]
+    for at, length, gap in changes(rests) + changes(list(map(series.letters, rests))):
+        if -gap > max(_MAX_OVERLAP_SHARE * length, TOLERANCE_SECONDS):
+            _refuse(videos, (at, at + 1))
+    prefixes = [series.prefix(path.stem) for path in videos]
+    if not any(abs(gap) <= TOLERANCE_SECONDS for *_, gap in changes(prefixes)):
+        _refuse(videos, series.two_kinds(prefixes))
+
+
+def _refuse(paths: Sequence[Path], cameras: series.Pair | None) -> None:
+    if cameras:
+        one, other = (paths[at] for at in cameras)
+        raise _refusal(one, other, "seem to be from different cameras", _APART)
 
 
 def _refusal(one: Path, other: Path, problem: str, advice: str) -> SourceError:

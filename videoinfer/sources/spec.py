@@ -38,13 +38,13 @@ class Part(NamedTuple):
     Attributes:
         name: In the source's folder.
         start_time: By the clock, in seconds since 1970, to within `resolution` seconds.
-        follows_missing: Its name's counter leaves some numbers out.
+        missing_before: How many numbers its name's counter leaves out.
     """
 
     name: str
     start_time: float | None = None
     resolution: float = 1
-    follows_missing: bool = False
+    missing_before: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -163,6 +163,16 @@ def test_numbered_stills(run, tmp_path):
     )
 
 
+def test_missing_stills_take_their_time(run, tmp_path):
+    for number in (0, 1, 3, 4, 54, 55):
+        Image.fromarray(picture(number)).save(tmp_path / f"{number}.png")
+    results, stats = run(tmp_path, rate=10)
+    assert [r.time for r in results] == pytest.approx([0, 0.1, 0.3, 0.4, 5.4, 5.5])
+    assert [gap["seconds"] for gap in stats["joined"]["gaps"]] == [0.1, 4.9]
+    assert results[1].objects.tracker_id[0] == results[3].objects.tracker_id[0]
+    assert results[3].objects.tracker_id[0] not in results[-1].objects.tracker_id
+
+
 @pytest.mark.parametrize(
     ("stamps", "expected", "gap_seconds"),
     [
@@ -191,6 +201,12 @@ def test_a_file_runs_on_through_the_end_of_summer_time(run, tmp_path):
     assert results[0].file is None
 
 
+def entering_a_blank_view(number, size):
+    rgb = np.full((120, 160, 3), 150, np.uint8)
+    rgb[30:50, max(0, 3 * number - 20) : 3 * number] = 30
+    return rgb
+
+
 def test_a_split_recording_gets_a_notice_and_other_clips_do_not(
     run, recording, tmp_path, shapes_model
 ):
@@ -201,6 +217,10 @@ def test_a_split_recording_gets_a_notice_and_other_clips_do_not(
     assert not any(own["message"] for own in untracked["sources"].values())
     write_pieces(tmp_path / "parts", CUTS[:3], lambda first: f"{first}.mp4")
     assert "give --join" in run(tmp_path / "parts", join=False)[1]["message"]
+    for number in range(3):
+        path, frames = tmp_path / "plain" / f"{number}.mp4", range(8 * number, 8 * number + 8)
+        write(path, frames, draw=entering_a_blank_view)
+    assert "give --join" in run(tmp_path / "plain", join=False)[1]["message"]
     for number, first in enumerate([0, 30, 5]):
         write(tmp_path / "same view" / f"clip{number}.mp4", range(first, first + 5))
         turned = lambda n, size: np.roll(picture(n), 40 * number, 0)  # noqa: B023, E731

@@ -1,6 +1,7 @@
 """Start times from paths and metadata, and summer time."""
 
 import os
+import sys
 from datetime import datetime
 
 import pytest
@@ -9,9 +10,10 @@ from PIL import Image
 from tests.support.recordings import write
 from videoinfer.config import RunConfig
 from videoinfer.errors import SettingsError, SourceError
-from videoinfer.media.decode.file_facts import HEADER_READERS, creation_time
+from videoinfer.media.decode.file_headers import HEADER_READERS, HeaderProcess, creation_time
 from videoinfer.sources.discovery import find_sources
-from videoinfer.sources.joining import HeaderReaders, arrange
+from videoinfer.sources.joining import arrange
+from videoinfer.sources.start_times import HeaderReaders
 
 PATTERN = "%Y%m%d_%H%M%S"
 
@@ -129,3 +131,12 @@ def test_metadata_that_is_absent_or_bogus(created, said, tmp_path):
     write(tmp_path / "a.mp4", [0], created=created)
     with pytest.raises(SourceError, match=f"a.mp4 .*{said}"):
         starts(tmp_path, ["a.mp4"], "metadata")
+
+
+def test_a_file_that_ends_the_reader_of_headers_is_only_unreadable(tmp_path):
+    process = HeaderProcess()
+    with process as headers:
+        assert process.call(sys.exit, tmp_path) is None
+        assert headers.length(write(tmp_path / "a.mp4", range(12))) == pytest.approx(1.2)
+        with pytest.raises(SourceError, match="has no creation time"):
+            headers.start(tmp_path / "a.mp4")

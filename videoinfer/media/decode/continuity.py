@@ -17,17 +17,17 @@ from ...sources.clock import TOLERANCE_SECONDS
 from ...sources.discovery import is_still
 from ...sources.series import time_in
 from .demuxer import Demuxer
-from .file_facts import stated_length
+from .file_headers import stated_length
 from .formats import check_size
 
 _BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError
 _GRID = 32
 # No more is decoded in search of a file's first or last picture.
 _MAX_PACKETS = 600
-# Of grey levels. Black follows black in films that have nothing else in common.
-_MIN_CONTRAST = 4
-# The share of a picture's contrast by which it may differ from another of the same view.
-_SAME_VIEW = 0.4
+# Of grey levels. A picture with less is blank, and blank follows blank in unrelated films.
+_MIN_CONTRAST = 0.5
+# The share of a picture's contrast by which half of it may differ from another of the same view.
+_SAME_VIEW = 0.3
 
 _Grey = NDArray[np.float32]
 
@@ -59,13 +59,13 @@ def looks_split(paths: Sequence[Path]) -> bool:
         following = _picture(paths[0], last=False)
         for one, other in pairwise(paths):
             first, following = following, _picture(other, last=False)
-            contrast, change = first.std(), _difference(first, following)
-            if contrast < _MIN_CONTRAST or np.abs(first - following).mean() > _SAME_VIEW * contrast:
+            contrast, change = following.std(), _difference(first, following)
+            if np.median(np.abs(first - following)) > _SAME_VIEW * contrast + 1:
                 return False
             # Copies of one file do not differ at all.
-            if change and is_still(one):
-                return True
-            if change and _difference(_picture(one, last=True), following) < change / 3:
+            if not change or contrast < _MIN_CONTRAST:
+                continue
+            if is_still(one) or _difference(_picture(one, last=True), following) < change / 3:
                 return True
     return False
 

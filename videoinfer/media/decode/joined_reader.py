@@ -10,23 +10,18 @@ from msgspec.structs import replace
 
 from ...errors import SourceError
 from ...frames import Picture
-from ...sources.clock import TOLERANCE_SECONDS
-from ...sources.discovery import is_still
 from ...sources.names import printable
-from ...sources.spec import Part, SourceSpec
-from ...stats import Discontinuity, JoinStats
-from . import join_timeline as timeline
-from .continuity import repeated_seconds
+from ...sources.spec import SourceSpec
+from ...stats import JoinStats
 from .demuxer import TrackChoice
 from .gop_splitter import DecodeHints, GopStats
-from .join_timeline import PartEnd
+from .join_timeline import PartEnd, Timeline, wall_time, with_overlap
 from .resume_point import JoinPoint, ResumePoint, WallClock
 from .session import DecodeOptions
 from .timestamps import DEFAULT_RATE, assumed_rate_notice
 from .video_reader import VideoReader
 
 _CATCH_UP_SECONDS = 0.1
-_MAX_LISTED = 100
 # An overlap that is longer than this, and than half of a file, is no recorder's doing.
 _MAX_OVERLAP_SECONDS = 10
 _ALONE = TrackChoice(alone=True)
@@ -63,7 +58,10 @@ class JoinedReader:
         self.gop_stats, self.decoder = GopStats(), ""
         self.software_reason: str | None = None
         self._notices: list[str] = []
-        self._still_seconds = self._time_stills() if is_still(Path(self._parts[0].name)) else None
+        self._timeline = Timeline(source, options.rate)
+        self._still_seconds = self._timeline.still_seconds
+        if self._timeline.assumes_rate:
+            self._notices.append(assumed_rate_notice(DEFAULT_RATE))
         self._reader: VideoReader | None = None
         self._end: PartEnd | None = None
         self._steps: Iterator[None] | None = None
@@ -77,12 +75,6 @@ class JoinedReader:
             self._steps = self._next_part()
             while not self._reader:
                 next(self._steps)
-
-    def _time_stills(self) -> float:
-        interval, rate = timeline.usual_interval(self._parts), self._options.rate
-        if not (interval or rate) and len(self._parts) > 1:
-            self._notices.append(assumed_rate_notice(DEFAULT_RATE))
-        return interval or 1 / (rate or DEFAULT_RATE)
 
     @property
     def number(self) -> int:
@@ -104,7 +96,7 @@ class JoinedReader:
     def wall_times(self, times: list[float]) -> list[float] | None:
         """Of frames of the file that is being read."""
         clock = self._at.clock
-        return [timeline.wall_time(clock, seconds) for seconds in times] if clock else None
+        return [wall_time(clock, seconds) for seconds in times] if clock else None
 
     def catch_up(self) -> bool:
         """Work towards the next frame for about a tenth of a second. True once it is there."""
@@ -219,7 +211,7 @@ class JoinedReader:
         self._at = replace(at, fault=at.fault or f"{self.file}: {fault}", faults=at.faults + 1)
 
     def _begin_part(self) -> VideoReader | None:
-        placed, is_cut = self._place(self._at, self._parts[self._at.index])
+        placed, is_cut = self._timeline.place(self._at, self._end)
         try:
             reader = self._open(placed)
         except SourceError as error:
@@ -233,42 +225,6 @@ class JoinedReader:
         self._at, self.cuts = placed, self.cuts + is_cut
         return reader
 
-    def _place(self, at: JoinPoint, part: Part) -> tuple[JoinPoint, bool]:
-        """With the times of that part's first frame, and whether a gap comes before it."""
-        if not (end := self._end):
-            clock = at.clock if part.start_time is None else WallClock(part.start_time)
-            return replace(at, clock=clock), False
-        at, before = replace(at, first=end.seconds, previous=end.last), self._parts[end.part]
-        passed = self._parts[end.part + 1 : at.index + 1]
-        is_missing = any(own.follows_missing for own in passed)
-        if not (clock := at.clock) or part.start_time is None:
-            if self._still_seconds:
-                at = replace(at, first=end.last + len(passed) * self._still_seconds)
-                return _with_gap(at, part, end, None) if is_missing else at, False
-            is_cut = is_missing or len(passed) > 1 or end.is_cut_short
-            return _with_gap(at, part, end, None) if is_cut else at, is_cut
-        by_clock = round(part.start_time - clock.origin, 6)
-        if self._still_seconds:
-            at = replace(at, first=max(by_clock, end.last + 0.001))
-            gap = at.first - end.seconds
-            is_cut = gap > max(TOLERANCE_SECONDS, self._still_seconds / 2)
-            return _with_gap(at, part, end, gap) if is_cut else at, is_cut
-        # See Note [Rounded clocks].
-        least, most = timeline.clock_step(before, part, end, clock)
-        tolerance, repeated = timeline.tolerance(before, part, end.frame_seconds), None
-        if least > tolerance:
-            gap = by_clock - end.seconds
-            return _with_gap(replace(at, first=by_clock), part, end, gap), gap > TOLERANCE_SECONDS
-        if most < -tolerance / 3:
-            repeated = repeated_seconds(self._folder / before.name, self._folder / part.name)
-        if repeated and abs(repeated + most) <= tolerance:
-            at = replace(at, first=end.seconds - repeated)
-        elif least < -tolerance:
-            # The most, so that a frame is sooner left out than counted twice.
-            frames = round(-most / end.frame_seconds)
-            at = replace(at, first=end.seconds - frames * end.frame_seconds)
-        return replace(at, clock=timeline.corrected(clock, part, at.first, end.seconds)), False
-
     def _pass_overlap(self, reader: VideoReader, end: PartEnd) -> Iterator[None]:
         """Its frames get no numbers, as if the file did not have them."""
         first, limit = self._at.first, end.last + end.frame_seconds / 2
@@ -278,32 +234,13 @@ class JoinedReader:
             number, lost = at.number + number - reader.number, at.lost + lost - reader.lost
             self._at = replace(at, number=number, lost=lost)
             yield
-        stats, seconds = self.stats, round(reader.seconds + self.frame_seconds - first, 3)
-        own = Discontinuity(file=self.file, time=round(end.seconds, 3), seconds=seconds)
-        stats = replace(
-            stats,
-            overlap_count=stats.overlap_count + 1,
-            overlap_seconds=round(stats.overlap_seconds + seconds, 3),
-            overlaps=[*stats.overlaps, own][:_MAX_LISTED],
-        )
-        self._at = replace(self._at, stats=stats)
+        seconds = reader.seconds + self.frame_seconds - first
+        self._at = with_overlap(self._at, self._parts[self._at.index], end, seconds)
         if seconds > max(_MAX_OVERLAP_SECONDS, (end.seconds - end.first) / 2):
             self._note_fault(
                 f"its first {seconds:,.0f} s are left out, since the file before has that time: "
                 "is it from another camera, or was the clock put back?"
             )
-
-
-def _with_gap(at: JoinPoint, part: Part, end: PartEnd, seconds: float | None) -> JoinPoint:
-    stats, seconds = at.stats, seconds and round(seconds, 3)
-    own = Discontinuity(file=printable(part.name), time=round(end.seconds, 3), seconds=seconds)
-    stats = replace(
-        stats,
-        gap_count=stats.gap_count + 1,
-        gap_seconds=round(stats.gap_seconds + (seconds or 0), 3),
-        gaps=[*stats.gaps, own][:_MAX_LISTED],
-    )
-    return replace(at, stats=stats)
 
 
 def _may_pass(error: SourceError, path: Path) -> bool:

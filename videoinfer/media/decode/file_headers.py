@@ -1,9 +1,13 @@
 """What a file's header says of its start and length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import Popen
+from typing import TypeVar
 
 import av
 from av.container import InputContainer
@@ -11,15 +15,19 @@ from av.container import InputContainer
 from ...errors import SourceError
 from ...sources.clock import StatedTime
 from ...sources.discovery import is_still
-from ...sources.joining import HeaderReaders
 from ...sources.names import printable
+from ...sources.start_times import HeaderReaders
+from ...util.process import start_helper
 from .demuxer import OPEN_ARGUMENTS
 
 # Apple's stays when a recording is exported, and has its offset.
 _START_KEYS = "com.apple.quicktime.creationdate", "creation_time", "modification_date"
 # A clock that was never set counts from 1904, 1970 or 1980.
 _FIRST_YEAR = 1990
+_TIMEOUT_SECONDS = 120
 _EXIF, _TAKEN, _OFFSET, _FRACTION = 0x8769, 0x9003, 0x9011, 0x9291
+
+_T = TypeVar("_T")
 
 
 @contextmanager
@@ -82,3 +90,47 @@ def _exif_time(path: Path) -> str | None:
 
 
 HEADER_READERS = HeaderReaders(creation_time, stated_length)
+
+
+class HeaderProcess:
+    """Reads headers in a process of its own, which starts at need, for a job's coordinator.
+
+    A file that ends that process, or holds it up, counts as unreadable.
+    """
+
+    def __init__(self) -> None:
+        self._helper: tuple[Popen[bytes], Connection] | None = None
+
+    def __enter__(self) -> HeaderReaders:
+        return HeaderReaders(partial(self.call, creation_time), partial(self.call, stated_length))
+
+    def __exit__(self, *_: object) -> None:
+        if self._helper:
+            (process, connection), self._helper = self._helper, None
+            process.kill()
+            process.wait()
+            connection.close()
+
+    def call(self, read: Callable[[Path], _T], path: Path) -> _T | None:
+        _, connection = self._helper = self._helper or start_helper(_serve)
+        try:
+            connection.send((read, path))
+            if not connection.poll(_TIMEOUT_SECONDS):
+                raise TimeoutError
+            answer: _T | SourceError = connection.recv()
+        except (EOFError, OSError):
+            self.__exit__()
+            return None
+        if isinstance(answer, SourceError):
+            raise answer
+        return answer
+
+
+def _serve(connection: Connection) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            read, path = connection.recv()
+            try:
+                connection.send(read(path))
+            except SourceError as error:
+                connection.send(error)

@@ -1,17 +1,25 @@
-"""From local start times to moments, also in the hour that comes twice as summer time ends."""
+"""When each file begins, also in the hour that comes twice as summer time ends."""
 
+import logging
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import tzinfo
+from datetime import datetime, tzinfo
+from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+from ..config import RunConfig
 from ..errors import SourceError
-from .clock import TOLERANCE_SECONDS, StatedTime
+from ..util.timezones import zone_named
+from .clock import METADATA, TOLERANCE_SECONDS, ClockPattern, StatedTime
 from .names import printable
+from .series import natural_key, series_of
+
+log = logging.getLogger(__name__)
 
 _WRITING_SECONDS = 60
 _MAX_COUNTER_STEP = 10
@@ -22,7 +30,54 @@ _Option = tuple[float, int]
 _NONE = 0.0, -1
 
 
-def start_times(
+class HeaderReaders(NamedTuple):
+    """Read a file's start and its length in seconds from the file itself."""
+
+    start: Callable[[Path], StatedTime | None]
+    length: Callable[[Path], float | None]
+
+
+class FileTimes:
+    """What the clock says of each file. One that cannot be read for its metadata is absent.
+
+    Attributes:
+        starts: In seconds since 1970.
+    """
+
+    def __init__(self, paths: Sequence[Path], config: RunConfig, headers: HeaderReaders) -> None:
+        self.stated: dict[Path, StatedTime] = {}
+        self.starts: dict[Path, float] = {}
+        self.length = cache(headers.length)
+        if config.clock is None:
+            return
+        find = headers.start if config.clock == METADATA else ClockPattern(config.clock).find
+        self.stated = {path: own for path in paths if (own := find(path))}
+        if config.clock != METADATA and (left := [p for p in paths if p not in self.stated]):
+            raise SourceError(
+                f"{_first_of(left)} has no time that matches the clock's pattern {config.clock!r}"
+            )
+        if not config.timezone and not all(own.moment.tzinfo for own in self.stated.values()):
+            log.warning("The files' times are taken for UTC. If they are local, give --timezone.")
+        cameras = defaultdict[object, list[StatedTime]](list)
+        for own in sorted(self.stated.values(), key=_by_rest):
+            cameras[own.path.parent, series_of(own.rest)].append(own)
+        for files in cameras.values():
+            starts = _start_times(files, zone_named(config.timezone), self.length)
+            self.starts.update(zip((file.path for file in files), starts, strict=True))
+
+    def is_of_folder(self, path: Path) -> bool:
+        return path in self.stated and self.stated[path].is_of_folder
+
+
+def _by_rest(stated: StatedTime) -> tuple[list[str | int], datetime]:
+    return natural_key(stated.rest), stated.moment.replace(tzinfo=None)
+
+
+def _first_of(paths: Sequence[Path]) -> str:
+    return printable(str(paths[0])) + f" (and {len(paths) - 1:,} more)" * (len(paths) > 1)
+
+
+def _start_times(
     files: Sequence[StatedTime], zone: tzinfo, length_of: Callable[[Path], float | None]
 ) -> list[float]:
     """In seconds since 1970, for the files of one camera in the natural order of their `rest`.
@@ -35,9 +90,8 @@ def start_times(
     for _, night in groupby(unsure, lambda at: files[at].moment.date()):
         _settle(list(night), files, choices, length_of)
     if left := [files[at] for at in unsure if len(choices[at]) > 1]:
-        more = f" (and {len(left) - 1:,} more)" * (len(left) > 1)
         raise SourceError(
-            f"{printable(str(left[0].path))}{more}: {left[0].moment} comes twice in {zone}, as "
+            f"{_first_of([own.path for own in left])}: {left[0].moment} comes twice in {zone}, as "
             "summer time ends, and the other files do not tell which is meant. Put the offset "
             f"into the names and %z into the pattern, or run these files apart and {_FIXED_ZONE}"
         )
