@@ -73,6 +73,7 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     events: Any = None
     wall_time: float | None = None
     file: str | None = None
+    watched: Any = None
     revision: int = 0
     params: Any = None
     error: str | None = None
@@ -109,7 +110,7 @@ def encode_lines(batch: ResultBatch) -> bytes:
 
 def encode_result(result: Result) -> bytes:
     """Its record, as in a file of results but without the line's end."""
-    further = "attributes", "segmentation", "events", "error", "file"
+    further = "attributes", "segmentation", "events", "error", "file", "watched"
     extras = {name: value for name in further if (value := getattr(result, name))}
     where = result.source, [result.frame], [result.time], result.width, result.height
     batch = ResultBatch(*where, result.objects, [len(result.objects)], {0: extras}, result.revision)
