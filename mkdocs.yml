@@ -78,6 +78,7 @@ nav:
       - reference/tracking.md
       - reference/counting.md
       - reference/video.md
+      - reference/clips.md
       - reference/publishing.md
       - reference/engines.md
       - reference/tensorrt.md
