@@ -113,6 +113,14 @@ def test_an_overlap_is_read_once(is_copied, run, recording, tmp_path):
     assert "2 overlap(s) of 3.0 s" in stats["message"]
 
 
+def test_pictures_tell_an_overlap_that_the_names_cannot(run, recording, tmp_path):
+    for first, end in [(0, 30), (20, 60), (43, 100)]:
+        write(tmp_path / stamped(first), range(first, end), codec="mpeg4")
+    results, stats = run(tmp_path, clock=PATTERN)
+    assert [overlap["seconds"] for overlap in stats["joined"]["overlaps"]] == [1.0, 1.7]
+    assert (len(results), stats["lines"]) == (100, run(recording[0])[1]["lines"])
+
+
 @pytest.mark.parametrize("seconds", [2.25, 1.75])
 def test_a_drifting_clock_is_followed_without_gaps(seconds, tmp_path):
     for number in range(12):

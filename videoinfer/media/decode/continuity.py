@@ -1,10 +1,11 @@
 """What two files themselves show of whether the second goes on from the first."""
 
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,23 @@ from .demuxer import Demuxer
 from .file_headers import stated_length
 from .formats import check_size
 
-_BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError
+_BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError, IndexError, StopIteration
 _GRID = 32
-# No more is decoded in search of a file's first or last picture.
+# No more is decoded in search of a file's first or last pictures.
 _MAX_PACKETS = 600
 # Of grey levels. A picture with less is blank, and blank follows blank in unrelated films.
 _MIN_CONTRAST = 0.5
 # The share of a picture's contrast by which half of it may differ from another of the same view.
 _SAME_VIEW = 0.3
+# By what factor a match differs less than other pictures, and what compression alone may add.
+_CLOSER, _NOISE = 3, 0.5
 
 _Grey = NDArray[np.float32]
 
 
-def repeated_seconds(before: Path, after: Path) -> float | None:
-    """How much of the first's end the second begins with, if a recorder wrote it to both."""
-    with suppress(*_BAD_INPUT, StopIteration):
+def repeated_packets(before: Path, after: Path) -> float | None:
+    """The seconds of the first's end that the second begins with, if both have the same packets."""
+    with suppress(*_BAD_INPUT):
         with closing(Demuxer(after)) as demuxer:
             shown = (packet for *_, packet in demuxer.packets if packet.is_keyframe)
             if (keyframe := next(shown)).is_discard:
@@ -51,21 +54,34 @@ def repeated_seconds(before: Path, after: Path) -> float | None:
     return None
 
 
+def repeated_pictures(before: Path, after: Path, limit: int) -> int | None:
+    """How many of the first's last `limit` frames the second begins with, if anything moves."""
+    with suppress(*_BAD_INPUT):
+        first = _first_picture(after)
+        changes = [_difference(first, own) for own in reversed(_last_pictures(before, limit))]
+        if _CLOSER * min(changes, default=0) + _NOISE < changes[0]:
+            return 1 + changes.index(min(changes))
+    return None
+
+
 def looks_split(paths: Sequence[Path]) -> bool:
     """Whether one begins where another ends: by the times in their names, or by their pictures."""
     if any(_times_adjoin(one, other) for one, other in pairwise(paths)):
         return True
-    with suppress(*_BAD_INPUT, IndexError):
-        following = _picture(paths[0], last=False)
+    with suppress(*_BAD_INPUT):
+        following = _first_picture(paths[0])
         for one, other in pairwise(paths):
-            first, following = following, _picture(other, last=False)
+            first, following = following, _first_picture(other)
             contrast, change = following.std(), _difference(first, following)
             if np.median(np.abs(first - following)) > _SAME_VIEW * contrast + 1:
                 return False
             # Copies of one file do not differ at all.
             if not change or contrast < _MIN_CONTRAST:
                 continue
-            if is_still(one) or _difference(_picture(one, last=True), following) < change / 3:
+            if (
+                is_still(one)
+                or _difference(_last_pictures(one, 1)[0], following) < change / _CLOSER
+            ):
                 return True
     return False
 
@@ -84,26 +100,26 @@ def _difference(one: _Grey, other: _Grey) -> float:
     return float(np.square(one - other).mean())
 
 
-def _picture(path: Path, *, last: bool) -> _Grey:
-    """Its first or last frame, small and grey."""
+def _first_picture(path: Path) -> _Grey:
     with closing(Demuxer(path)) as demuxer:
-        stream, latest = demuxer.stream, list[av.VideoFrame]()
-        decoder = stream.codec_context
-        check_size((decoder.width, decoder.height), 1)
-        packets: Any = (packet for *_, packet in demuxer.packets)
-        if last:
-            tail: list[Any] = []
-            for packet in packets:
-                if packet.is_keyframe:
-                    tail.clear()
-                if len(tail) < _MAX_PACKETS:
-                    tail.append(packet)
-            packets = tail
-        for packet in islice(packets, _MAX_PACKETS):
-            latest = decoder.decode(packet) or latest
-            if latest and not last:
-                break
-        else:
-            latest = decoder.decode(None) or latest
-        small = latest[-1 if last else 0].reformat(_GRID, _GRID, "gray", interpolation="AREA")
-        return small.to_ndarray().astype(np.float32)
+        packets = (packet for *_, packet in islice(demuxer.packets, _MAX_PACKETS))
+        return next(_pictures(demuxer, packets))
+
+
+def _last_pictures(path: Path, count: int) -> list[_Grey]:
+    """Fewer, if their keyframe is too far back."""
+    with closing(Demuxer(path)) as demuxer:
+        tail = deque((packet for *_, packet in demuxer.packets), _MAX_PACKETS)
+        keyframes = [at for at, packet in enumerate(tail) if packet.is_keyframe] or [len(tail)]
+        start = max((at for at in keyframes if at <= len(tail) - count), default=keyframes[0])
+        return list(_pictures(demuxer, islice(tail, start, None)))[-count:]
+
+
+def _pictures(demuxer: Demuxer, packets: Iterable[Any]) -> Iterator[_Grey]:
+    """Small and grey."""
+    decoder = demuxer.stream.codec_context
+    check_size((decoder.width, decoder.height), 1)
+    for packet in chain(packets, [None]):
+        for frame in decoder.decode(packet):
+            small = frame.reformat(_GRID, _GRID, "gray", interpolation="AREA")
+            yield small.to_ndarray().astype(np.float32)

@@ -20,13 +20,15 @@ from ...sources.discovery import is_still
 from ...sources.names import printable
 from ...sources.spec import Part, SourceSpec
 from ...stats import Discontinuity
-from .continuity import repeated_seconds
+from .continuity import repeated_packets, repeated_pictures
 from .resume_point import JoinPoint, WallClock
 from .timestamps import DEFAULT_RATE
 
 _MAX_LISTED = 100
 # For times with fractions of a second, which recorders take a little late.
 _JITTER_SECONDS = 0.1
+# Of the tolerance.
+_RARE_ROUNDING = 0.6
 
 
 class PartEnd(NamedTuple):
@@ -97,8 +99,13 @@ class Timeline:
         if least > tolerance:
             gap = first - end.seconds
             return _with_gap(replace(at, first=first), part, end, gap), gap > TOLERANCE_SECONDS
+        paths = self._folder / before.name, self._folder / part.name
         if most < -tolerance / 3:
-            repeated = repeated_seconds(self._folder / before.name, self._folder / part.name)
+            repeated = repeated_packets(*paths)
+        # This decodes, so it is not for what rounding often gives.
+        if not repeated and least < -_RARE_ROUNDING * tolerance:
+            count = repeated_pictures(*paths, math.ceil((tolerance - most) / end.frame_seconds))
+            repeated = count and count * end.frame_seconds
         if repeated and abs(repeated + most) <= tolerance:
             at = replace(at, first=end.seconds - repeated)
         elif least < -tolerance:
