@@ -19,6 +19,7 @@ from ..graph.executor import InFlight
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..media.decode.live.packets import MAX_DELAY_SECONDS
 from ..media.decode.live.reader import LiveFrame, LiveReader
+from ..media.decode.watched import Span, WatchLog
 from ..overlay.regions import Box
 from ..results import Result
 from ..sinks.base import ResultBatch
@@ -92,6 +93,7 @@ class LiveBatch(FrameBatch):
     dues: list[float]
     admission: Admission
     is_set_aside = False
+    watched: dict[int, list[Span]] | None = None
     snapshot: tuple[Future[Snapshot], Picture] | None = None
 
 
@@ -125,6 +127,7 @@ class LiveSource(Source):
         # So many frames for that plan, until the tick is over.
         self._offered: tuple[ExecutionPlan, int] | None = None
         self._unwanted = 0
+        self._watch_log = WatchLog()
         self._fault: str | None = None
         # The reader has given its last frame, and then the muxer has taken that.
         self._is_read = self._is_drained = self._was_held = False
@@ -183,6 +186,8 @@ class LiveSource(Source):
             is_overloaded = time.monotonic() < self._overloaded_until
             wants = selector.is_due if is_overloaded else selector.wants
         self.reader.sequencer.tap = self.packet_tap
+        skips = selector or self._context.decoding.sampling
+        self.reader.sequencer.watch_log = self._watch_log if skips else None
         for frame in self.reader.take(wants, _MAX_FRAMES_PER_TURN):
             frame.picture = self._on_device(frame.picture, self.reader.sequencer.software_reason)
             self._unadmitted.append(frame)
@@ -277,6 +282,9 @@ class LiveSource(Source):
         batch.decoded_wall_times = [f.wall_time for f in frames]
         batch.dues, batch.admission, batch.entered_at = [f.due for f in frames], admission, now
         self._select(batch, plan)
+        if frames[-1].watched:
+            spans = [frame.watched for frame in frames]
+            batch.watched = self._watch_log.for_records(spans, batch.places, is_live=True)
         self._pictures_to_free.append((self.entered, pictures))
         if batch.places:
             if wanted := self._snapshot:
@@ -292,6 +300,8 @@ class LiveSource(Source):
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, LiveBatch)
         results = batch.results
+        for index, spans in batch.watched.items() if batch.watched else ():
+            results.extras.setdefault(index, {})["watched"] = spans
         if results.extras and self._failure[0] != results.revision:
             self._tell_of_failure(results)
         if self._proven_revision != results.revision:

@@ -19,6 +19,7 @@ from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
 from ..packet_tap import PacketTap, TappedStream
 from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
+from ..watched import Span, WatchLog
 from .camera import Camera
 from .packets import (
     ConnectionState,
@@ -84,6 +85,7 @@ class LiveFrame:
         due: The `time.monotonic()` at which the last packet that it needs arrived or was due.
         wall_time: The same moment as a `time.time()`.
         loops: How many times a looping file had begun again.
+        watched: From its sequencer's `watch_log`, if there is one.
     """
 
     number: int
@@ -92,6 +94,7 @@ class LiveFrame:
     wall_time: float
     picture: Picture
     loops: int
+    watched: list[Span]
 
 
 class FrameSequencer:
@@ -107,6 +110,7 @@ class FrameSequencer:
         notices: Those of the latest stream.
         decoder: The name of the one at work; None until one is open.
         tap: Is given every packet, decoded or dropped. It may be set between packets.
+        watch_log: Is told of every frame that is not lost. It may be set likewise.
     """
 
     def __init__(self, options: DecodeOptions) -> None:
@@ -118,6 +122,7 @@ class FrameSequencer:
         self.decoder: str | None = None
         self.software_reason: str | None = None
         self.tap: PacketTap | None = None
+        self.watch_log: WatchLog | None = None
         self._tapped: TappedStream | None = None
         own, pool = OpeningLimiter(), options.hardware
         self.openings = _limiters.setdefault(pool, own) if pool else own
@@ -289,12 +294,15 @@ class FrameSequencer:
         if (tap := self.tap) and self._tapped:
             tap.decoded(self._tapped, index, timestamp, wrapper.format)
             tap.shown(seconds)
+        if (watch_log := self.watch_log) and not self._withhold:
+            watch_log.see(seconds, self.frame_seconds)
         if picture is not None and (
             not self._sampling or self._sampling.takes(seconds, self._taken_seconds, is_keyframe)
         ):
             self._taken_seconds = seconds
             wall_time = time.time() - time.monotonic() + due
-            return LiveFrame(number, seconds, due, wall_time, picture, self._timeline.loops)
+            spans = watch_log.take() if watch_log else []
+            return LiveFrame(number, seconds, due, wall_time, picture, self._timeline.loops, spans)
         if self._withhold:
             self.dropped += 1
         else:
