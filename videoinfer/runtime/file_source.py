@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from contextlib import suppress
+from copy import deepcopy
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from ..media.decode.gop_splitter import MAX_PARALLEL_DECODERS, DecodeHints, GopS
 from ..media.decode.joined_reader import JoinedReader
 from ..media.decode.resume_point import ResumePoint
 from ..media.decode.video_reader import MIN_FRAMES_TO_SHARE, VideoReader
+from ..media.decode.watched import Span, WatchLog
 from ..sinks.checkpoint import Checkpoint, Counts
 from ..sources.spec import FileSignature, SourceSpec
 from ..stats import SourceStats
@@ -69,11 +71,13 @@ class FileBatch(FrameBatch):
     Attributes:
         insists: Its checkpoint is made even if none is due by then.
         file: Which of a joined source's files they are from.
+        watched: By position, that of the records which need one.
     """
 
     pending_checkpoint: _PendingCheckpoint | None = None
     insists = False
     file: str | None = None
+    watched: dict[int, list[Span]]
 
 
 class FileSource(Source):
@@ -95,6 +99,7 @@ class FileSource(Source):
         self._caught_up = self._is_parked = False
         # Frames that the file lacks, or that cannot be decoded. They count as failed.
         self._lost = 0
+        self._watch_log = WatchLog()
         self._expected_frames = self._batch_frames = self._credits = 0
         # Credits that have been taken and returned. Frames for a video alone take them too.
         self._taken = self._returned = 0
@@ -113,6 +118,7 @@ class FileSource(Source):
         self.entered = self.consumed = counts.entered
         self._notices, self._lost = list(checkpoint.notices), checkpoint.resume_point.lost
         self._first_error = counts.first_error
+        self._watch_log = deepcopy(counts.watch_log) or self._watch_log
         self._counters = SourceStats(
             skipped=counts.skipped,
             failed=counts.errors,
@@ -319,8 +325,10 @@ class FileSource(Source):
 
     def _read_batch(self, reader: Reader) -> bool:
         """Read the next frames, and hold them for the graph. False at the end of the file."""
-        plan, read, resume_point = self._current_plan(), list[tuple[int, float, Picture]](), None
+        plan, resume_point = self._current_plan(), None
+        read: list[tuple[int, float, Picture, list[Span]]] = []
         selector, counters = plan.selector, self._counters
+        watch_log = self._watch_log if selector or self._context.decoding.sampling else None
         tap = self._hints.tap = self.packet_tap
         if tap and not tap.can_copy:
             plan.keep_all_pictures()
@@ -336,10 +344,13 @@ class FileSource(Source):
                 seconds, picture = decoded
                 if tap:
                     tap.shown(seconds)
+                if watch_log:
+                    watch_log.see(seconds, reader.frame_seconds)
                 if picture is None:
                     counters.skipped += 1
                     continue
-                read.append((number, seconds, self._on_device(picture, reader.software_reason)))
+                picture = self._on_device(picture, reader.software_reason)
+                read.append((number, seconds, picture, watch_log.take() if watch_log else []))
                 if len(read) == self._batch_frames:
                     break
             if read and self._wants_checkpoint(reader):
@@ -349,11 +360,15 @@ class FileSource(Source):
             self._lost = reader.lost
             self._taken += len(read)
             for _, alike in groupby(read, key=lambda frame: frame[2].format):
-                numbers, times, pictures = map(list, zip(*alike, strict=True))
+                numbers, times, pictures, spans = map(list, zip(*alike, strict=True))
                 batch = FileBatch(self.name, numbers, times, pictures, self._context.device)
                 self._admit(batch, plan)
+                batch.watched = (
+                    watch_log.for_records(spans, batch.places, is_live=False) if watch_log else {}
+                )
                 if resume_point and numbers[-1] == read[-1][0]:
                     counts = Counts(self.entered, counters.skipped, still=counters.still)
+                    counts = replace(counts, watch_log=deepcopy(watch_log))
                     batch.pending_checkpoint = _PendingCheckpoint(
                         resume_point, counts, plan.save_selector()
                     )
@@ -370,6 +385,8 @@ class FileSource(Source):
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, FileBatch)
+        for index, spans in batch.watched.items():
+            batch.results.extras.setdefault(index, {})["watched"] = spans
         # A batch is marked when it is read, which in a slow graph is long before it comes out.
         self._lead_seconds = 1.5 * (batch.done_at - batch.entered_at)
         is_due = batch.insists or batch.done_at >= self._checkpoint_due

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..media.decode.resume_point import ResumePoint
+from ..media.decode.watched import WatchLog
 from ..sources.spec import Params
 
 _NONCE_BYTES = 16
@@ -23,6 +24,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     crops_skipped: int = 0
     at_max_objects: int = 0
     still: int = 0
+    watch_log: WatchLog | None = None
 
 
 class GraphState(msgspec.Struct, frozen=True):
