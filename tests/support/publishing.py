@@ -8,6 +8,12 @@ def connect(publishers, url, **options):
     return publishers.open(publish_options({"url": url, **options}, "test"))
 
 
+def attach(publishers, source, *urls, **options):
+    """As a source does when it starts. Gives its publishers."""
+    wanted = [publish_options({"url": url, **options}, "test") for url in urls]
+    return publishers.attach(source, wanted)
+
+
 def send(to, frames, *, wait, source="gate", objects=2):
     for frame in frames:
         to.send(make_records(source, frame, objects=objects), wait=wait)

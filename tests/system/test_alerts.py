@@ -192,7 +192,7 @@ def test_every_alert_arrives_with_its_clip(browser, tmp_path, out, shapes_model)
         check_delivered(out, subscriber)
         check_delivered(out, receiver)
     assert {headers["authorization"] for _, headers in receiver.requests} == {"Bearer TOKEN"}
-    assert not [path for path in (out / ".videoinfer/outbox").rglob("*") if path.is_file()]
+    assert not [path for path in (out / ".videoinfer/spool").rglob("*") if path.is_file()]
 
 
 @pytest.mark.usefixtures("compiled")
@@ -243,7 +243,7 @@ def test_a_file_job_repeats_its_ids_until_it_is_overwritten(tmp_path, out, shape
         receiver.answer = lambda request: (503, {})
         job = start_command(*arguments, checkpoint_seconds=0)
         try:
-            wait_for(lambda: len(list(out.glob(".videoinfer/outbox/*/*/*"))) == 40)
+            wait_for(lambda: len(list(out.glob(".videoinfer/spool/*/*/0*"))) == 40)
         finally:
             job.kill()
             job.join()

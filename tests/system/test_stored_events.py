@@ -2,18 +2,24 @@
 
 import errno
 import json
+import re
 import shutil
+import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.brokers import KafkaCluster, Mosquitto, Receiver
-from tests.support.publishing import alert, connect, counts, frames_of, said, send
+from tests.support.publishing import alert, attach, connect, counts, frames_of, said, send
 from tests.support.records import make_records
 from tests.support.waiting import wait_for
-from videoinfer.sinks.publishing import Publishers, outbox, pool, publisher
+from videoinfer.sinks.jsonl import encode_lines
+from videoinfer.sinks.publish import _id_seed
+from videoinfer.sinks.publishing import Publishers, messages, outbox, pool, publisher
 from videoinfer.sinks.publishing.messages import add_event_ids
+from videoinfer.sources.spec import SourceSpec
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -44,7 +50,7 @@ def away():
 
 
 def stored_files(out):
-    return sorted(path for path in (out / ".videoinfer/outbox").rglob("*") if path.is_file())
+    return sorted(path for path in (out / ".videoinfer/spool").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("kind", ["mqtt", "kafka"])
@@ -73,6 +79,20 @@ def test_a_backlog_outlasts_a_restart_and_records_do_not(start, tmp_path, out, c
     wait_for(lambda: not stored_files(out))
 
 
+def test_a_batch_s_event_is_stored_while_its_other_records_are_sent(start, away, monkeypatch):
+    def encode_together(records):
+        both.wait(30)
+        return encode_lines(records)
+
+    both = threading.Barrier(2)
+    monkeypatch.setattr(messages, "encode_lines", encode_together)
+    away.start()
+    hook = connect(publishers := start(), away.url())
+    hook.send(make_records(frames=2, extras={1: {"events": [{"type": "cross"}]}}), wait=True)
+    assert publishers.flush(30) and frames_of(away) == [0, 1]
+    assert not hook.outbox.stats().last_error
+
+
 def test_without_a_folder_records_never_push_out_an_event(start, away):
     live = connect(publishers := start(None), away.url(), queue=4)
     alert(live, range(2))
@@ -90,8 +110,8 @@ def test_a_camera_s_events_stay_in_order_as_it_moves_between_workers(start, away
     workers = [start() for _ in range(3)]
     hooks, is_open, away.answer = [connect(own, away.url()) for own in workers], False, answer
     away.start()
-    for turn, worker in enumerate([0, 1, 2, 0]):
-        workers[worker].attach(hooks[worker], "gate")
+    for turn, worker in enumerate([0, 1, 0, 2]):
+        attach(workers[worker], "gate", away.url())
         alert(hooks[worker], [2 * turn, 2 * turn + 1])
     # One of them dies, and another takes over what it had.
     workers[2].close(0)
@@ -102,7 +122,7 @@ def test_a_camera_s_events_stay_in_order_as_it_moves_between_workers(start, away
     assert frames_of(away) == list(range(8))
 
 
-def test_order_outlasts_a_change_of_token_that_workers_make_in_turn(start, away):
+def test_order_outlasts_a_move_and_a_change_of_token(start, away):
     def hook(worker, token):
         worker.retain([new := connect(worker, away.url(), headers={"X-Token": token})])
         return new
@@ -110,12 +130,10 @@ def test_order_outlasts_a_change_of_token_that_workers_make_in_turn(start, away)
     away.answer = lambda request: (204 if request.headers["x-token"] == "new" else 503, {})
     holder, runner = start(), start()
     alert(hook(holder, "old"), [0, 1])
-    runner.attach(hook(runner, "old"), "gate")
-    runner.attach(new := hook(runner, "new"), "gate")
+    runner.attach("gate", [hook(runner, "old").options])
+    runner.attach("gate", [(new := hook(runner, "new")).options])
     alert(new, [2])
     away.start()
-    wait_for(lambda: len(away.requests) > 3)
-    holder.attach(hook(holder, "new"), "gate")
     away.wait_for(3)
     assert frames_of(away) == [0, 1, 2]
 
@@ -132,13 +150,15 @@ def test_an_event_that_comes_during_the_stop_waits_too(start, away):
 def test_a_refused_password_keeps_events_for_the_right_one(start, tmp_path, out):
     with Mosquitto(tmp_path, login=("me", "hunter2")) as broker, broker.subscribe() as subscriber:
         for frame, login in enumerate(["me:hunter3", "you:hunter2"]):
-            wrong = connect(publishers := start(), broker.url().replace("me:hunter2", login))
+            url = broker.url().replace("me:hunter2", login)
+            [wrong] = attach(publishers := start(), "gate", url)
             alert(wrong, [frame], wait=True)
             # A file job goes on, and ends.
             assert publishers.flush(30) and wrong.outbox.stats().errors == 0
             publishers.close(30)
         assert "hunter" not in "".join(path.read_text() for path in stored_files(out))
         right = connect(publishers := start(), broker.url())
+        publishers.expect_file("gate", [right.options])
         publishers.close(30)
         subscriber.wait_for(2)
     assert frames_of(subscriber) == [0, 1] and counts(right) == (2, 0, 0, 0)
@@ -157,11 +177,29 @@ def test_each_token_gets_its_own_events_back(start, away):
     placed = {"b": (workers[0], "b"), "a": (workers[1], "a"), "c": (workers[1], "corrected")}
     hooks = {name: hook(*place) for name, place in placed.items()}
     for name in "acb":
-        placed[name][0].attach(hooks[name], name)
+        placed[name][0].attach(name, [hooks[name].options])
     away.start()
     away.wait_for(3)
     found = {json.loads(m.payload)["source"]: m.topic.partition("=")[2] for m in away.messages}
     assert found == {name: token for name, (_, token) in placed.items()}
+
+
+@pytest.mark.parametrize("login", ["//{}:key@", "//api:{}@"])
+@pytest.mark.parametrize("source", ["gate", "door"])
+def test_one_login_never_gets_the_backlog_of_another(start, away, out, caplog, source, login):
+    gone, stays = (away.url().replace("//", login.format(name)) for name in ("gone", "stays"))
+    [first] = attach(before := start(), "gate", gone)
+    alert(first, [0])
+    attach(before, source, stays, *[gone] * (source == "gate"))
+    alert(first, [1])
+    before.close(0)
+    away.start()
+    [second] = attach(after := start(), source, stays)
+    alert(second, [2], source=source)
+    after.expect_file(source, [second.options])
+    after.close(30)
+    assert [record["frame"] for record in away.records()] == [2]
+    assert said(caplog, "2 events for http://***@") == 1
 
 
 def test_a_retired_publisher_goes_on_until_its_events_are_delivered(start, away, monkeypatch):
@@ -176,14 +214,24 @@ def test_a_retired_publisher_goes_on_until_its_events_are_delivered(start, away,
     assert old.is_idle and frames_of(away) == [0, 1, 2]
 
 
-def test_events_for_a_url_that_is_gone_are_kept_and_reported(start, away, out, caplog):
-    alert(connect(first := start(), away.url("old")), range(3))
-    first.close(0)
+@pytest.mark.parametrize("restarts", [True, False])
+def test_events_for_a_mistyped_url_are_kept_until_they_are_moved(
+    start, away, caplog, monkeypatch, restarts
+):
+    monkeypatch.setattr(pool, "_REPORT_SECONDS", 0)
+    away.answer = lambda request: (204 if request.path == "/new" else 503, {})
     away.start()
-    connect(second := start(), away.url("new"))
-    second.close(30)
-    assert said(caplog, "until a graph publishes to http://") == 1
-    assert not away.requests and len(stored_files(out)) == 4
+    alert(connect(publishers := start(), away.url("old")), range(3))
+    if restarts:
+        publishers.close(0)
+        publishers = start()
+    publishers.retain(attach(publishers, "gate", away.url("new")))
+    wait_for(lambda: said(caplog, "3 events for http://"))
+    assert not away.messages
+    shutil.move(*re.search(r"wait in (\S+), .* move it into (\S+)", caplog.text).groups())
+    away.wait_for(3)
+    assert frames_of(away) == [0, 1, 2]
+    wait_for(lambda: sum(own.sent for own in publishers.stats().values()) == 3)
 
 
 def test_past_the_limit_a_camera_loses_its_oldest_and_a_file_nothing(
@@ -209,7 +257,7 @@ def test_a_full_disk_and_a_deleted_folder(start, away, out, caplog, monkeypatch)
 
     alert(hook := connect(publishers := start(), away.url()), [0])
     shutil.rmtree(out)
-    wait_for(lambda: counts(hook)[2])
+    wait_for(lambda: not hook.outbox.stored)
     alert(hook, [1])
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", full)
@@ -221,31 +269,17 @@ def test_a_full_disk_and_a_deleted_folder(start, away, out, caplog, monkeypatch)
     assert publishers.flush(30) and frames_of(away) == [1, 2, 3, 4]
 
 
-def test_format_1_is_read_with_its_damage_and_a_later_one_is_left(start, away, out):
-    """The names and contents here are those of the first release, and must go on working."""
-    folder = out / ".videoinfer/outbox/DESTINATION"
-    for owner, version in ("00aa", 1), ("00bb", 2):
-        (folder / owner).mkdir(parents=True)
-        (folder / f"{owner}.json").write_text(f'{{"format":{version},"sender":"","publisher":""}}')
-        contents = '{"source":"gate","frame":9}', '{"sour', "", '{"source":"gate","frame":12}'
-        for stamp, content in enumerate(contents, 9):
-            (folder / owner / f"{stamp}-c974e17b8e73").write_text(content)
-    pinned = publisher.PublishOptions(scheme="mqtt", brokers=(("host", 1883),), topic="a/b")
-    assert pinned.destination == "e48c2378281d"
-    away.start()
-    hook = connect(publishers := start(), away.url())
-    folder.rename(hook.spool.path)
-    publishers.close(30)
-    assert frames_of(away) == [9, 12] and counts(hook) == (2, 0, 1, 0)
-    assert len(stored_files(out)) == 5
-
-
-def test_an_id_tells_a_repeat_and_nothing_else(start, tmp_path):
-    def ids(run, source="gate", frame=0, speed=1.0):
+def test_an_id_tells_a_repeat_and_nothing_else(out, tmp_path):
+    def ids(content=b"video", folder=out, name="gate", frame=0, speed=1.0, is_live=False):
+        (path := tmp_path / "a.mp4").write_bytes(content)
+        source = SimpleNamespace(spec=SourceSpec(name, path), is_live=is_live)
         events = [{"type": "cross", "track_id": track, "speed_kmh": speed} for track in (1, 1, 2)]
-        add_event_ids(make_records(source, frame, extras={0: {"events": events}}), run)
+        records = make_records(name, frame, extras={0: {"events": events}})
+        add_event_ids(records, _id_seed(source, folder))
         return [event["event_id"] for event in events]
 
-    run, other = start().run_id(), start(tmp_path / "other").run_id()
-    assert ids(run) == ids(start().run_id(), speed=1.1)
-    assert len({*ids(run), *ids(other), *ids(run, "door"), *ids(run, frame=1)}) == 12
+    assert ids() == ids(speed=1.1)
+    others = {"content": b"other"}, {"folder": tmp_path}, {"name": "door"}, {"frame": 1}
+    unrepeatable = [{"is_live": True}, {"folder": None}] * 2
+    found = [own for change in ({}, *others, *unrepeatable) for own in ids(**change)]
+    assert len(set(found)) == len(found) == 27

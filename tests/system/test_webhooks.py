@@ -14,7 +14,7 @@ from tests.support.publishing import alert, connect, counts, frames_of, send
 from tests.support.records import make_records
 from tests.support.waiting import wait_for
 from videoinfer.sinks.jsonl import encode_lines
-from videoinfer.sinks.publishing import Publishers, publisher, webhook
+from videoinfer.sinks.publishing import Publishers, pool, publisher, webhook
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -28,6 +28,7 @@ def receiver():
 @pytest.fixture
 def publishers(tmp_path, monkeypatch):
     monkeypatch.setattr(publisher, "_FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "_SPOOL_SECONDS", 0.05)
     opened = Publishers()
     opened.store_events_in(tmp_path / "out")
     yield opened
@@ -82,6 +83,34 @@ def test_a_busy_receiver_is_tried_again_and_a_refused_message_is_not(receiver, p
     assert frames_of(receiver) == [0, 4] and "422" in hook.outbox.stats().last_error
 
 
+@pytest.mark.parametrize(("status", "arrive"), [(500, [0, 3]), (503, [0, 1, 2, 3])])
+def test_a_message_that_always_fails_is_given_up(receiver, publishers, monkeypatch, status, arrive):
+    def answer(request):
+        is_bad = json.loads(request.body)["frame"] in (1, 2) and len(receiver.requests) < 20
+        return status if is_bad else 204, {}
+
+    monkeypatch.setattr(publisher, "_MAX_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(webhook, "_PROBE_EVERY", 2)
+    receiver.stop()
+    alert(hook := connect(publishers, receiver.url()), range(4))
+    receiver.answer = answer
+    receiver.start()
+    assert publishers.flush(30) and frames_of(receiver) == arrive
+    assert counts(hook) == (len(arrive), 0, 4 - len(arrive), 0)
+
+
+def test_a_receiver_that_fails_on_everything_loses_nothing(receiver, publishers, monkeypatch):
+    monkeypatch.setattr(publisher, "_MAX_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(webhook, "_PROBE_EVERY", 2)
+    receiver.stop()
+    alert(hook := connect(publishers, receiver.url()), range(4))
+    # It recovers just as the second is tried in place of the first.
+    receiver.answer = in_turn(*[(500, {})] * 5)
+    receiver.start()
+    assert publishers.flush(30) and counts(hook) == (4, 0, 0, 0)
+    assert frames_of(receiver) == [1, 0, 2, 3]
+
+
 def test_retry_after_is_obeyed(receiver, publishers):
     receiver.answer = in_turn((429, {"retry-after": "1"}))
     started = time.monotonic()
@@ -119,10 +148,11 @@ def test_a_certificate_is_verified_and_its_events_wait_for_the_right_ca(tmp_path
         alert(wary := connect(publishers, receiver.url()), [0])
         assert publishers.flush(30) and "not trusted" in wary.outbox.stats().last_error
         publishers.retain([trusting := connect(publishers, receiver.url(), ca=certificate[0])])
-        publishers.attach(trusting, "gate")
+        publishers.attach("gate", [trusting.options])
         alert(trusting, [1])
         assert publishers.flush(30) and frames_of(receiver) == [0, 1]
-    assert counts(wary) == (0, 0, 0, 0) and counts(trusting) == (2, 0, 0, 0)
+    wait_for(lambda: counts(wary) == (0, 0, 0, 0))
+    assert counts(trusting) == (2, 0, 0, 0)
 
 
 def test_a_receiver_that_hangs_or_never_ends_holds_up_nothing(receiver, publishers, monkeypatch):

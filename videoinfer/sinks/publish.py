@@ -1,12 +1,18 @@
 """The verb `publish`: sends the source's finished records to a broker or a webhook."""
 
+import hashlib
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from .base import ResultBatch, SinkContext, SinkSource, SourceSink
 from .publishing import Publisher, Publishers
 from .publishing.messages import add_event_ids, with_events
 from .publishing.options import PublishOptions, publish_options
+from .publishing.spool_files import run_id
+
+_HEAD_BYTES = 2**16
 
 
 class PublishSink(SourceSink[PublishOptions]):
@@ -24,8 +30,8 @@ class PublishSink(SourceSink[PublishOptions]):
         self._name, self._is_live = source.name, source.is_live
         self._service = context.service(Publishers)
         self._publishers: list[Publisher] = []
-        # A camera's frames count from 0 again in every run.
-        self._live_run = secrets.token_bytes(16)
+        self._out = context.config.out
+        self._seed: bytes | None = None
 
     @classmethod
     def prepare(cls, options: PublishOptions, context: SinkContext) -> None:
@@ -34,11 +40,7 @@ class PublishSink(SourceSink[PublishOptions]):
         publishers.open(options)
 
     def configure(self, options: Sequence[PublishOptions]) -> None:
-        had = self._publishers
-        self._publishers = list(map(self._service.get, dict.fromkeys(options)))
-        for publisher in self._publishers:
-            if publisher not in had:
-                self._service.attach(publisher, self._name)
+        self._publishers = self._service.attach(self._name, options)
 
     def may_block(self, batch: ResultBatch) -> bool:
         if not self._is_live:
@@ -49,11 +51,20 @@ class PublishSink(SourceSink[PublishOptions]):
         )
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        run = None
+        seed = None
         if batch.extras and self._publishers and with_events(batch, None):
+            seed = self._seed = self._seed or _id_seed(source, self._out)
             if self._is_live:
-                add_event_ids(batch, self._live_run)
-            else:
-                run = self._service.run_id()
+                add_event_ids(batch, seed)
         for publisher in self._publishers:
-            publisher.send(batch, wait=not self._is_live, run=run)
+            publisher.send(batch, wait=not self._is_live, seed=None if self._is_live else seed)
+
+
+def _id_seed(source: SinkSource, out: Path | None) -> bytes:
+    """The same for a file that is read again, but not for another that has taken its name."""
+    if out and not source.is_live:
+        run = run_id(out)
+        with suppress(OSError), source.spec.first_file.open("rb") as file:
+            return hashlib.sha256(run + file.read(_HEAD_BYTES)).digest()
+    # A camera's frames count from 0 again in every run.
+    return secrets.token_bytes(16)

@@ -25,24 +25,24 @@ class MessageBatch:
     That costs the caller far less than encoding would, and what is dropped is never encoded.
     """
 
-    __slots__ = ("_encoded", "_format", "_indices", "_records", "source")
+    __slots__ = ("_content", "_format", "_indices", "source")
 
     def __init__(self, records: ResultBatch, indices: list[int], format: str) -> None:
         self.source = records.source
-        self._records = records
+        self._content: ResultBatch | list[bytes] = records
         self._indices = indices
         self._format = format
-        self._encoded: list[bytes] | None = None
 
     def payload(self, position: int) -> bytes:
-        if self._encoded is None:
+        """Thread-safe: the sender may store an event while the publisher sends a record."""
+        if isinstance(content := self._content, ResultBatch):
             if self._format == "dlstreamer":
-                self._encoded = dlstreamer.encode_messages(self._records, self._indices)
+                content = dlstreamer.encode_messages(content, self._indices)
             else:
-                lines = encode_lines(self._records).split(b"\n")
-                self._encoded = [lines[index] for index in self._indices]
-            del self._records
-        return self._encoded[position]
+                lines = encode_lines(content).split(b"\n")
+                content = [lines[index] for index in self._indices]
+            self._content = content
+        return content[position]
 
 
 class Message(msgspec.Struct, gc=False, eq=False):
@@ -52,6 +52,7 @@ class Message(msgspec.Struct, gc=False, eq=False):
         keep: Whether its sender waits for room, in which case it is never dropped for another.
         number: Its place among all that the outbox was given. Below 0 if it was taken over.
         losses: How many connections the broker closed before acknowledging it.
+        failures: How often a webhook's receiver has answered it with an error of its own.
     """
 
     batch: MessageBatch | SpooledRecord
@@ -60,6 +61,7 @@ class Message(msgspec.Struct, gc=False, eq=False):
     has_events: bool = False
     number: int = 0
     losses: int = 0
+    failures: int = 0
 
 
 def with_events(records: ResultBatch, types: Collection[str] | None) -> list[int]:
@@ -71,20 +73,20 @@ def with_events(records: ResultBatch, types: Collection[str] | None) -> list[int
     )
 
 
-def add_event_ids(records: ResultBatch, run: bytes) -> None:
+def add_event_ids(records: ResultBatch, seed: bytes) -> None:
     """An id covers no measurement, since a GPU may round one differently when a job resumes."""
     for index, extra in records.extras.items():
         seen = Counter[str]()
         for event in extra.get("events", ()):
             seen[what := repr([event.get(key) for key in ("type", "name", "track_id")])] += 1
             text = repr((records.source, int(records.frames[index]), what, seen[what]))
-            event.setdefault("event_id", hashlib.sha256(run + text.encode()).hexdigest()[:32])
+            event.setdefault("event_id", hashlib.sha256(seed + text.encode()).hexdigest()[:32])
 
 
 def messages_for(
-    records: ResultBatch, options: PublishOptions, keep: bool, run: bytes | None
+    records: ResultBatch, options: PublishOptions, keep: bool, seed: bytes | None
 ) -> list[Message]:
-    """With `run`, the messages' events get ids, which the records themselves do not."""
+    """With `seed`, the messages' events get ids, which the records themselves do not."""
     eventful = with_events(records, options.events) if records.extras else []
     indices = eventful if options.only == "events" else list(range(len(records.frames)))
     if options.format == "dlstreamer":
@@ -92,8 +94,8 @@ def messages_for(
     if not indices:
         return []
     copy = _copy_records(records)
-    if run and eventful:
-        add_event_ids(copy, run)
+    if seed and eventful:
+        add_event_ids(copy, seed)
     if types := options.events:
         for extra in (copy.extras[index] for index in eventful):
             extra["events"] = [event for event in extra["events"] if event["type"] in types]

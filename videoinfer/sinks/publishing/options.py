@@ -149,17 +149,17 @@ class PublishOptions(_Choices, frozen=True, kw_only=True):
             path, _, query = redact(f"http://host{self.request.target}").partition("?")
             place = f"{path.rstrip('/')}?{query}"
         hosts = sorted((host, 0 if port == scheme.port else port) for host, port in self.brokers)
-        return _digest(scheme.transport, hosts, place, self.format)
+        parts = msgspec.json.encode([scheme.transport, hosts, place, self.format])
+        return hashlib.sha256(parts).hexdigest()[:12]
 
     @property
     def sender(self) -> str:
-        """A digest that tells apart the publishers to one destination. It covers no password."""
-        request = self.request and (self.request.target, self.request.headers)
-        return _digest(self.login and self.login.user, request, self.only, self.events)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:12]
+        """A digest that tells apart the publishers to one destination."""
+        secrets = msgspec.json.encode([self.login, self.request, self.only, self.events])
+        # It names a folder, so guessing a password from it is made slow.
+        return hashlib.scrypt(
+            secrets, salt=self.destination.encode(), n=2**12, r=8, p=1, dklen=6
+        ).hex()
 
 
 def publish_options(values: Mapping[str, Any], origin: str) -> PublishOptions:

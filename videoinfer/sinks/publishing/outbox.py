@@ -1,14 +1,14 @@
 """A publisher's queue: records in memory, and events on disk if it has a spool."""
 
-import heapq
 import logging
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import Literal
 
 from ...stats import PublisherStats
 from .messages import Message
@@ -25,6 +25,8 @@ MAX_STORED_BYTES = 256 * 2**20
 # Each time the thread wakes it must win the GIL back, so it lets messages gather.
 _LINGER_SECONDS = 0.004
 _WARN_AFTER_SECONDS = 2.0
+
+Outcome = Literal["delivered", "error", "claimed"]
 
 
 class Outbox:
@@ -137,7 +139,7 @@ class Outbox:
                 self._append(message, self._on_disk)
             if self.closed:
                 # It was on its way at the stop, and waits for the next run.
-                spool.release()
+                spool.release(spool.folders)
         return True
 
     def _make_room(self, size: int, keep: bool) -> bool:
@@ -161,35 +163,54 @@ class Outbox:
         self.stored += sign
         self._stored_bytes += sign * record.size
 
-    def take_over(self, *, any_login: bool = False, source: str | None = None) -> None:
-        """Queue the events that others have left on disk. See `EventSpool.take_over`."""
+    def take_over(self) -> None:
+        """See `EventSpool.take_over`."""
+        self._add_stored(EventSpool.take_over)
+
+    def claim(self, sources: Mapping[str, bool], *, are_running: bool) -> None:
+        """See `EventSpool.claim`."""
+        self._add_stored(lambda spool: spool.claim(sources, are_running=are_running))
+
+    def _add_stored(self, find: Callable[[EventSpool], list[SpooledRecord]]) -> None:
         if not (spool := self._spool):
             return
         with spool.lock:
-            if self.closed or not (records := spool.take_over(any_login, source)):
+            if self.closed or not (records := find(spool)):
                 return
             messages = [Message(record, has_events=True) for record in records]
             with self._lock:
-                for message, record in zip(messages, records, strict=True):
+                for message in messages:
                     self.numbered += 1
                     message.number = -self.numbered
-                    self._count_stored(record, 1)
-                merged = list(heapq.merge(self._on_disk, messages, key=attrgetter("batch.stamp")))
-                self._on_disk.clear()
-                self._on_disk += merged
+                    self._count_stored(_record(message), 1)
+                self._set_on_disk(sorted([*self._on_disk, *messages], key=attrgetter("batch.name")))
                 self._wake_thread()
         log.info("%s: sending %d events that waited on disk", self.status.name, len(records))
 
-    def hand_over(self) -> None:
-        """Leave its stored events to another publisher, which then counts them."""
-        if spool := self._spool:
-            with spool.lock:
-                with self._lock:
-                    self._on_disk.clear()
-                    for message in filter(_is_stored, list(self._in_flight.values())):
-                        del self._in_flight[message.number]
-                    self.stored = self._stored_bytes = 0
-                spool.release()
+    def sweep(self, *, release: bool = False) -> None:
+        """Stop counting the events that another publisher has claimed or, with `release`, may."""
+        if not (spool := self._spool):
+            return
+        with spool.lock:
+            if self.closed:
+                return
+            if release:
+                spool.release(spool.folders)
+            left = spool.sweep()
+            with self._lock:
+                if sum(map(len, left.values())) == self.stored:
+                    return
+                kept = []
+                for message in self._on_disk:
+                    if (record := _record(message)).name in left.get(record.folder, ()):
+                        kept.append(message)
+                    else:
+                        self._count_stored(record, -1)
+                self._set_on_disk(kept)
+
+    def _set_on_disk(self, messages: list[Message]) -> None:
+        self._on_disk.clear()
+        self._on_disk += messages
 
     def flush(self, count: int, give_up: Callable[[], bool]) -> bool:
         """Wait until the first `count` are finalized. False too if one to keep was ever dropped.
@@ -219,8 +240,6 @@ class Outbox:
 
     def take(self, window: int) -> list[Message]:
         """The next messages, up to `window` in flight. One that has had losses goes alone."""
-        if self._on_disk and self._spool:
-            self._spool.note_gone()
         with self._lock:
             taken, in_flight = [], self._in_flight
             while len(in_flight) < window and (queue := self._next_queue()):
@@ -231,21 +250,20 @@ class Outbox:
                 taken.append(message)
             return taken
 
-    def finalize(self, messages: Sequence[Message], *, delivered: bool) -> None:
-        """Count messages in flight as delivered or as errors."""
-        for message in filter(_is_stored, messages if self.stored else ()):
-            _record(message).remove()
+    def finalize(self, messages: Sequence[Message], outcome: Outcome) -> None:
+        """Of messages in flight. One that has been claimed is for its new publisher to count."""
+        if self.stored and outcome != "claimed":
+            for message in filter(_is_stored, messages):
+                _record(message).remove()
         with self._lock:
-            count = 0
-            for message in messages:
-                if self._in_flight.pop(message.number, None):
-                    count += 1
-                    if isinstance(message.batch, SpooledRecord):
-                        self._count_stored(message.batch, -1)
-            if delivered:
-                self._delivered += count
-            else:
-                self._errors += count
+            # Closing takes them back, and an answer may come after that.
+            messages = [own for own in messages if self._in_flight.pop(own.number, None)]
+            for message in filter(_is_stored, messages if self.stored else ()):
+                self._count_stored(_record(message), -1)
+            if outcome == "delivered":
+                self._delivered += len(messages)
+            elif outcome == "error":
+                self._errors += len(messages)
             if self._waiters:
                 self._progress.notify_all()
 
@@ -294,11 +312,10 @@ class Outbox:
         return (queue[0] for queue in self._pending if queue)
 
     def _next_queue(self) -> deque[Message] | None:
-        """That of the oldest pending message, unless another process must first send one."""
+        """That of the oldest pending message."""
         if not self._events and not self._on_disk:
             return self._records or None
-        queue = min(filter(None, self._pending), key=lambda queue: queue[0].number)
-        return None if queue is self._on_disk and _record(queue[0]).after else queue
+        return min(filter(None, self._pending), key=lambda queue: queue[0].number)
 
     def _requeue(self) -> None:
         while self._in_flight:

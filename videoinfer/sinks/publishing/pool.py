@@ -2,25 +2,27 @@
 
 import logging
 import math
-import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ...stats import PublisherStats
 from ...util.threads import start_thread
 from .options import PublishOptions
 from .publisher import Publisher
-from .spool_files import run_id, unclaimed
+from .spool_files import SpoolFolder, folders_in, messages_in, spool_root
 
 log = logging.getLogger(__name__)
 
 _MAX_RETIRED = 100
 # How often spools are synced, and searched for the events of a worker that has died.
 _SPOOL_SECONDS = 1.0
-# By this time after the start, all workers have claimed the stored events that are plainly theirs.
-_CLAIM_SECONDS = 30.0
+# By this time after the start, all workers have the stored events that are theirs.
+_REPORT_SECONDS = 30.0
+_MAX_SUGGESTED = 3
 
 
 class Publishers:
@@ -34,7 +36,7 @@ class Publishers:
         self._closed = threading.Event()
         self._out: Path | None = None
         self._spool_thread: threading.Thread | None = None
-        self._run: bytes | None = None
+        self._files: dict[str, Collection[PublishOptions]] = {}
         self._reported: set[Path] = set()
 
     def store_events_in(self, out: Path | None) -> None:
@@ -59,63 +61,69 @@ class Publishers:
             publisher.outbox.take_over()
         return publisher
 
-    def attach(self, publisher: Publisher, source: str) -> None:
-        """A source starts to use it. Whatever earlier events of that source wait will go first."""
-        if not publisher.spool:
-            return
-        publisher.spool.expect(source)
-        for old in () if publisher.retired else self._alike(publisher):
-            if old.retired and old.spool and old.spool.has_had(source):
-                publisher.spool.senders |= old.spool.senders
-                old.outbox.hand_over()
-        self._take_over_the_rest(publisher, source)
+    def attach(self, source: str, options: Collection[PublishOptions]) -> list[Publisher]:
+        """The source has these publishers from now on. Its events that wait will go first."""
+        self._claim({source: options}, are_running=True)
+        return list(map(self.get, dict.fromkeys(options)))
 
-    def run_id(self) -> bytes:
-        """What the ids of files' events are made from. A job that resumes has the same."""
-        # Threads that come together find the same one in the folder.
-        run = self._run or (run_id(self._out) if self._out else secrets.token_bytes(16))
-        with self._lock:
-            self._run = self._run or run
-            return self._run
+    def expect_file(self, source: str, options: Collection[PublishOptions]) -> None:
+        """A file of the job. If it is finished it never attaches, but its events may still wait."""
+        if options:
+            self._files[source] = options
 
-    def _alike(self, publisher: Publisher) -> list[Publisher]:
-        return [other for other in self._all() if other.destination == publisher.destination]
-
-    def _take_over_the_rest(self, publisher: Publisher, source: str | None = None) -> None:
-        """Stored events from before a login was changed. See Note [Whose events].
-
-        Where several publishers have its destination, it takes only those of its own source.
-        """
-        in_use = [other for other in self._alike(publisher) if not other.retired]
-        if publisher in in_use:
-            for other in in_use:
-                other.outbox.take_over()
-            if len(in_use) == 1 or source:
-                publisher.outbox.take_over(any_login=True, source=source if in_use[1:] else None)
+    def _claim(self, sources: Mapping[str, Collection[PublishOptions]], are_running: bool) -> None:
+        """See Note [Whose events]."""
+        claims: dict[PublishOptions, dict[str, bool]] = {}
+        for source, options in sources.items() if self._out else ():
+            alike = Counter(self.get(own).destination for own in set(options))
+            for own in options:
+                claims.setdefault(own, {})[source] = alike[self.get(own).destination] == 1
+        for own, claimed in claims.items():
+            self.get(own).outbox.claim(claimed, are_running=are_running)
 
     def _maintain_spools(self) -> None:
-        claimed_at = time.monotonic() + _CLAIM_SECONDS
+        report_at = time.monotonic() + _REPORT_SECONDS
         while not self._closed.wait(_SPOOL_SECONDS):
             for publisher in self._all():
-                if publisher.spool:
-                    publisher.spool.sync(self._closed.is_set)
-                if not publisher.retired:
-                    publisher.outbox.take_over()
-                elif publisher.outbox.stored and publisher.outbox.status.is_refused:
-                    # Its successor, with a better login, may be in another worker.
-                    publisher.outbox.hand_over()
-                    self._report_unclaimed()
-            if time.monotonic() > claimed_at:
-                claimed_at = math.inf
-                for publisher in self._all():
-                    self._take_over_the_rest(publisher)
-                self._report_unclaimed()
+                self._maintain(publisher)
+            if time.monotonic() > report_at:
+                report_at = time.monotonic() + _REPORT_SECONDS
+                self._report_stranded()
 
-    def _report_unclaimed(self) -> None:
-        for path, name, count in unclaimed(self._out) if self._out else ():
-            if path not in self._reported:
-                self._reported.add(path)
-                log.warning("%d events wait in %s until a graph publishes to %s", count, path, name)
+    def _maintain(self, publisher: Publisher) -> None:
+        outbox = publisher.outbox
+        if not publisher.retired:
+            outbox.take_over()
+        # Its successor, which trusts the certificate, may be in another worker.
+        outbox.sweep(release=publisher.retired and outbox.status.is_refused)
+        if publisher.spool:
+            publisher.spool.sync(self._closed.is_set)
+
+    def _report_stranded(self) -> None:
+        """Tell of stored events for which the graph has no publisher, and how to send them."""
+        if not self._out:
+            return
+        in_use, failing = {}, set[Path]()
+        for publisher in self._all():
+            if publisher.spool and not publisher.retired:
+                in_use[publisher.spool.path] = publisher.name
+            elif publisher.spool and not publisher.outbox.status.connected:
+                failing.update(publisher.spool.folders)
+        for path, owner in folders_in(spool_root(self._out), "*"):
+            if path.parent in in_use or path in self._reported:
+                continue
+            with suppress(OSError):
+                if path not in failing:
+                    # This fails if another worker has it.
+                    SpoolFolder(path).release()
+                if count := len(messages_in(path)):
+                    advice = "To discard them, delete that folder."
+                    for target, name in list(in_use.items())[:_MAX_SUGGESTED]:
+                        target.mkdir(exist_ok=True)
+                        advice += f" To send them to {name}, move it into {target}/"
+                    text = "%d events for %s wait in %s, and no source has that publisher. %s"
+                    log.warning(text, count, owner.publisher, path, advice)
+                    self._reported.add(path)
 
     def get(self, options: PublishOptions) -> Publisher:
         """As `open`, but one that has been retired stays so."""
@@ -162,16 +170,18 @@ class Publishers:
         try:
             if self._spool_thread and was_open:
                 self._spool_thread.join()
-                # A job whose files are all finished has no source to attach.
-                for publisher in () if interrupts else self._all():
-                    self._take_over_the_rest(publisher)
+                if not interrupts:
+                    self._claim(self._files, are_running=False)
+                    for publisher in self._all():
+                        if not (publisher.retired or publisher.outbox.status.is_refused):
+                            publisher.outbox.take_over()
             while True:
                 stored = self._stored()
                 self._flush(flush_seconds, lambda: self._interrupts > interrupts)
                 if self._interrupts or not 0 < self._stored() < stored:
                     break
             if was_open and not self._interrupts:
-                self._report_unclaimed()
+                self._report_stranded()
         finally:
             for publisher in self._all():
                 publisher.stop()

@@ -27,6 +27,7 @@ _REFUSED_LOGIN_SECONDS = 120.0
 # Frames that were read before a reload still come to the publishers of the old graph.
 _QUIET_SECONDS = 1.0
 _RETIRED_FLUSH_SECONDS = 10.0
+_CLOSING_SYNC_SECONDS = 0.2
 
 
 class Publisher:
@@ -50,12 +51,12 @@ class Publisher:
         self._thread: threading.Thread | None = None
         self._released = False
 
-    def send(self, records: ResultBatch, *, wait: bool, run: bytes | None = None) -> None:
+    def send(self, records: ResultBatch, *, wait: bool, seed: bytes | None = None) -> None:
         """Queue a copy of each frame's record. If full, `wait` for room or else drop the oldest.
 
-        With a spool, events are on disk when it returns. `run` is as for `messages_for`.
+        With a spool, events are on disk when it returns. `seed` is as for `messages_for`.
         """
-        if messages := messages_for(records, self.options, wait, run):
+        if messages := messages_for(records, self.options, wait, seed):
             self.outbox.put(messages, self._interrupted)
 
     @property
@@ -63,11 +64,17 @@ class Publisher:
         return not (self._thread and self._thread.is_alive())
 
     def stop(self) -> None:
+        self.outbox.sweep()
         if left := self.outbox.close():
             log.warning("%s: closing with %d messages undelivered", self.name, left)
-        if self.spool and (folders := self.spool.close()) and (count := self.outbox.stored):
-            where = f"{folders[0]}{' and beside it' * (len(folders) > 1)}"
-            log.warning("%s: %d events wait in %s for the next run", self.name, count, where)
+        if spool := self.spool:
+            deadline = time.monotonic() + _CLOSING_SYNC_SECONDS
+            spool.sync(lambda: time.monotonic() > deadline)
+            with spool.lock:
+                if spool.folders and (count := self.outbox.stored):
+                    text = "%s: %d events wait in %s for the next run"
+                    log.warning(text, self.name, count, spool.path)
+                spool.release(spool.folders)
 
     def join(self, timeout_seconds: float) -> None:
         if self._thread:

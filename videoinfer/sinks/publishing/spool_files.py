@@ -1,21 +1,19 @@
 """How events are stored while they wait: a file for each message, deleted on delivery.
 
-    .videoinfer/outbox/DESTINATION/OWNER.json            a `SpoolOwner`, locked by its publisher
-    .videoinfer/outbox/DESTINATION/OWNER/STAMP-SOURCE    a message, as it will be sent
+    .videoinfer/spool/DESTINATION-SENDER/OWNER/owner.json      locked by the publisher that has it
+    .videoinfer/spool/DESTINATION-SENDER/OWNER/STAMP-SOURCE    a message, as it will be sent
 
-Plain files and `flock` are all that a cluster's shared folder must support, they give their room
-back at once, and damage costs one message.
+It is not SQLite, which cannot delete on a full disk, and whose write-ahead log cannot be shared
+between nodes. Files need only `flock` and `rename` of a shared folder, and damage costs one.
 """
 
-import hashlib
 import io
 import os
 import secrets
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
 import msgspec
 
@@ -23,19 +21,15 @@ from ...errors import writing
 from ..output_dir import STATE_FOLDER
 
 SPOOL_FORMAT = 1
+_OWNER_FILE = "owner.json"
 _BLOCK_BYTES = 4096
-
-
-class LostRecord(Exception):
-    """A stored message's file has been deleted or damaged."""
 
 
 class SpoolOwner(msgspec.Struct):
     """Who a folder's messages are from. `publisher` is its name, which has no secret."""
 
     format: int
-    sender: str = ""
-    publisher: str = ""
+    publisher: str = "another publisher"
 
 
 class _Addressed(msgspec.Struct):
@@ -44,77 +38,70 @@ class _Addressed(msgspec.Struct):
     source: str
 
 
-class SpoolEntry(NamedTuple):
-    """A message's file. `source` is a digest of its source's name."""
-
-    stamp: int
-    source: str
-    path: Path
-
-
 class SpoolFolder:
-    """One owner's messages. It is made with its lock, or raises OSError."""
+    """A folder of messages, and its lock. Raises OSError if another publisher has that."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.added = self.removed = 0
-        # Deleting a synced file can take milliseconds, which new events must not wait for.
-        self._deleting = threading.Lock()
-        self._file = io.FileIO(path.with_suffix(".json"), "r+" if path.exists() else "x")
+        self._file = io.FileIO(path / _OWNER_FILE, "a")
         try:
             _lock(self._file, wait=False)
         except OSError:
             self._file.close()
             raise
 
-    def sign(self, owner: SpoolOwner) -> None:
-        # Over the old text, in one write, so that neither a reader nor a crash finds it empty.
-        size = os.fstat(self._file.fileno()).st_size
-        self._file.write(msgspec.json.encode(owner).ljust(size))
-
-    def remove(self, message: Path) -> None:
-        """Unless it is now another's. If it cannot be deleted, the next run sends it again."""
-        with self._deleting, suppress(OSError):
-            if not self._file.closed:
-                message.unlink(missing_ok=True)
-            # Not after a failure, or the folder would be released and its message sent for ever.
-            self.removed += 1
+    @classmethod
+    def create(cls, parent: Path, publisher: str) -> Self:
+        name = secrets.token_hex(8)
+        # Hidden until it is locked, or another would take it over.
+        (hidden := parent / f".{name}").mkdir(parents=True)
+        folder = cls(hidden)
+        try:
+            folder._file.write(msgspec.json.encode(SpoolOwner(SPOOL_FORMAT, publisher)))
+            folder.path = hidden.rename(parent / name)
+        except OSError:
+            folder.release()
+            raise
+        return folder
 
     def release(self) -> None:
-        """It is deleted if it is empty."""
-        with self._deleting, self._file, suppress(OSError):
-            with suppress(FileNotFoundError):
-                self.path.rmdir()
-            self.path.with_suffix(".json").unlink()
+        """It is deleted if it has no message."""
+        with suppress(OSError):
+            with self._file:
+                if messages_in(self.path):
+                    return
+                (self.path / _OWNER_FILE).unlink()
+            self.path.rmdir()
 
 
 class SpooledRecord:
     """A message in a spool. It has the interface of a `MessageBatch`.
 
     Attributes:
-        source: Known once `payload` has been called.
+        name: Its file's. Names sort by age.
         size: What it takes on the disk.
-        after: The file that must go first. See Note [Order across processes].
+        source: Known once `payload` has been called.
     """
 
-    __slots__ = ("_folder", "after", "path", "size", "source", "stamp")
+    __slots__ = ("folder", "name", "size", "source")
 
-    def __init__(self, folder: SpoolFolder, entry: SpoolEntry, length: int) -> None:
-        self._folder, self.stamp, self.path = folder, entry.stamp, entry.path
-        self.size, self.source = disk_bytes(length), ""
-        self.after: Path | None = None
-        folder.added += 1
+    def __init__(self, folder: Path, name: str, length: int) -> None:
+        self.folder, self.name, self.size, self.source = folder, name, disk_bytes(length), ""
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
 
     def payload(self, position: int) -> bytes:
-        try:
-            content = self.path.read_bytes()
-            self.source = msgspec.json.decode(content, type=_Addressed).source
-        except (FileNotFoundError, ValueError):
-            raise LostRecord("its file in the outbox has been deleted or damaged") from None
+        """Raises FileNotFoundError if it has been moved, and DecodeError if it is damaged."""
+        content = self.path.read_bytes()
+        self.source = msgspec.json.decode(content, type=_Addressed).source
         return content
 
     def remove(self) -> None:
-        self._folder.remove(self.path)
+        """If it cannot be deleted, the next run sends it again."""
+        with suppress(OSError):
+            self.path.unlink()
 
 
 def _lock(file: io.FileIO, *, wait: bool) -> None:
@@ -127,14 +114,28 @@ def disk_bytes(length: int) -> int:
     return -(-length // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
-def unclaimed(out: Path) -> Iterator[tuple[Path, str, int]]:
-    """Each folder of messages that no publisher holds, its publisher's name, and how many."""
-    for destination in spool_root(out).glob("*/"):
-        for path, owner in owners_in(destination):
-            with suppress(OSError):
-                SpoolFolder(path).release()
-                if count := len(entries_in(path)):
-                    yield path, owner.publisher, count
+def spool_root(out: Path) -> Path:
+    return out / STATE_FOLDER / "spool"
+
+
+def folders_in(root: Path, pattern: str) -> Iterator[tuple[Path, SpoolOwner]]:
+    """Those that this version can read, of the publishers that match `DESTINATION-SENDER`."""
+    for path in root.glob(f"{pattern}/[!.]*/"):
+        try:
+            owner = msgspec.json.decode((path / _OWNER_FILE).read_bytes(), type=SpoolOwner)
+        except (OSError, ValueError):
+            # A power cut may leave it empty, and its messages whole.
+            owner = SpoolOwner(SPOOL_FORMAT)
+        if owner.format <= SPOOL_FORMAT:
+            yield path, owner
+
+
+def messages_in(folder: Path) -> list[str]:
+    try:
+        # Much faster than `iterdir`, for a long backlog.
+        return [name for name in os.listdir(folder) if name[:20].isdecimal()]  # noqa: PTH208
+    except OSError:
+        return []
 
 
 def run_id(out: Path) -> bytes:
@@ -155,37 +156,3 @@ def forget_run(out: Path) -> None:
     """Files that are read again from now on give new events, and not repeats."""
     with writing(path := spool_root(out) / "run"):
         path.unlink(missing_ok=True)
-
-
-def spool_root(out: Path) -> Path:
-    return out / STATE_FOLDER / "outbox"
-
-
-def source_digest(source: str) -> str:
-    return hashlib.sha256(source.encode(errors="surrogatepass")).hexdigest()[:12]
-
-
-def owners_in(destination: Path) -> list[tuple[Path, SpoolOwner]]:
-    """The folders that this version can read."""
-    found = []
-    with suppress(OSError):
-        for path in filter(Path.is_dir, destination.iterdir()):
-            try:
-                owner = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=SpoolOwner)
-            except OSError:
-                continue
-            except ValueError:
-                # A power cut may leave it empty, and its messages whole.
-                owner = SpoolOwner(SPOOL_FORMAT)
-            if owner.format <= SPOOL_FORMAT:
-                found.append((path, owner))
-    return found
-
-
-def entry_of(path: Path) -> SpoolEntry:
-    stamp, _, source = path.name.partition("-")
-    return SpoolEntry(int(stamp), source, path)
-
-
-def entries_in(folder: Path) -> list[SpoolEntry]:
-    return [entry_of(path) for path in folder.iterdir() if path.name.partition("-")[0].isdecimal()]

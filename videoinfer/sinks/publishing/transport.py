@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
+import msgspec
+
 from .messages import Message
 from .options import PublishOptions
 from .outbox import Outbox
-from .spool_files import LostRecord
 
 
 class Transport(ABC):
@@ -46,8 +47,10 @@ class Transport(ABC):
         for message in self._outbox.take(window):
             try:
                 payload = message.batch.payload(message.position)
-            except LostRecord as error:
-                self._refuse(message, str(error))
+            except FileNotFoundError:
+                self._outbox.finalize([message], "claimed")
+            except msgspec.DecodeError:
+                self._refuse(message, "its file on disk is damaged")
             except (TypeError, ValueError, OverflowError) as error:
                 self._refuse(message, f"it cannot be written as JSON: {error}")
             else:
@@ -57,13 +60,13 @@ class Transport(ABC):
         if messages:
             self.answers += len(messages)
             self._status.note_working()
-            self._outbox.finalize(messages, delivered=True)
+            self._outbox.finalize(messages, "delivered")
             messages.clear()
 
     def _refuse(self, message: Message, reason: str) -> None:
         self.answers += 1
         self._status.note_refusal(reason)
-        self._outbox.finalize([message], delivered=False)
+        self._outbox.finalize([message], "error")
 
     def _note_connected(self) -> None:
         self._status.connected = True

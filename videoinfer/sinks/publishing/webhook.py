@@ -2,6 +2,10 @@
 
 It uses httpx2's transport and not its client, which logs each URL and keeps cookies. No error
 quotes the receiver, which may echo the request.
+
+Note [A message that fails]: a 5xx may mean that the receiver is broken, or that it crashes on this
+one message, which would hold up all later ones for ever. So after many, the next message is tried.
+Only if that is accepted, and the first then fails once more, is the first given up.
 """
 
 import re
@@ -23,6 +27,8 @@ from .transport import Transport
 _TIMEOUT = httpx2.Timeout(30.0, connect=10.0)
 _MAX_RETRY_AFTER_SECONDS = 600.0
 _MAX_REDIRECTS = 5
+# So many tries take about two minutes.
+_PROBE_EVERY = 28
 # An answer's body is read only so that its connection can be used again.
 _MAX_BODY_BYTES, _MAX_BODY_SECONDS = 65536, 1.0
 _BUSY = 408, 425, 429
@@ -57,9 +63,23 @@ class WebhookTransport(Transport):
         trusted = options.scheme == "http" or ssl.create_default_context(cafile=options.ca)
         with httpx2.HTTPTransport(verify=trusted, proxy=_proxy(self._url)) as self._http:
             while not self._should_stop():
-                for message, payload in self._take(1):
-                    self._settle(message, self._post(payload))
+                self._send_next()
                 self._outbox.linger()
+
+    def _send_next(self, failing: int = 0) -> bool:
+        """Whether one after the `failing` ones was taken. See Note [A message that fails]."""
+        for message, payload in self._take(failing + 1):
+            response = self._post(payload)
+            message.failures += _is_server_error(response)
+            is_suspect = _is_server_error(response) and message.failures % _PROBE_EVERY == 0
+            if is_suspect and self._send_next(failing + 1):
+                response = self._post(payload)
+                if _is_server_error(response):
+                    self._refuse(message, f"{_answer(response)} to it, but takes others")
+                    return True
+            self._settle(message, response)
+            return response.is_success
+        return False
 
     def _post(self, payload: bytes) -> httpx2.Response:
         """Only 307 and 308 ask for the POST again, and only its own origin may have it."""
@@ -94,8 +114,7 @@ class WebhookTransport(Transport):
         return response
 
     def _settle(self, message: Message, response: httpx2.Response) -> None:
-        code = response.status_code
-        answer = f"the receiver answers {code} {responses.get(code, '')}".rstrip()
+        code, answer = response.status_code, _answer(response)
         if code in _BUSY or code >= 500:
             self.retry_seconds = _retry_after(response.headers.get("retry-after", ""))
             raise ConnectionError(answer)
@@ -111,6 +130,16 @@ class WebhookTransport(Transport):
         else:
             self._status.note_working()
             self._refuse(message, answer)
+
+
+def _answer(response: httpx2.Response) -> str:
+    code = response.status_code
+    return f"the receiver answers {code} {responses.get(code, '')}".rstrip()
+
+
+def _is_server_error(response: httpx2.Response) -> bool:
+    """503 says that the receiver is away, whatever it is sent."""
+    return response.status_code >= 500 and response.status_code != 503
 
 
 def _proxy(url: httpx2.URL) -> str | None:
