@@ -12,8 +12,8 @@ from .store import ModelStore
 
 # A server that runs for years must not remember every source that it ever had.
 _MAX_REMOVED = 100
-# Cameras that lose no more than this share of their frames are being kept up with.
-_TOLERATED_DROPS = 0.02
+# Cameras that lose no more than these shares of their frames are being kept up with.
+_TOLERATED_IN_ALL, _TOLERATED_IN_ONE = 0.02, 0.1
 # A camera also loses about so many as its decoder opens, and as it stops, however idle the machine.
 _DROPS_PER_CONNECTION = 30
 
@@ -64,15 +64,12 @@ class SummaryBuilder:
         """Busy streams; else decoding, unless it was idle or stalled; else where frames waited."""
         files = self._files
         cameras = [source for source in sources if isinstance(source, LiveSource)]
-        tolerated = _TOLERATED_DROPS * sum(camera.consumed for camera in cameras)
-        refused = sum(camera.refused for camera in cameras)
-        undecoded = sum(map(_dropped_before_decoding, cameras))
-        if not files.reading_seconds and refused + undecoded <= tolerated:
+        if not files.reading_seconds and _keeps_up(cameras):
             return "sources"
         if max(pool.busy_seconds for pool in self._store.pools.values()) > 0.9 * seconds:
             return "inference"
         if not files.reading_seconds:
-            if undecoded > refused:
+            if sum(map(_dropped_before_decoding, cameras)) > sum(c.refused for c in cameras):
                 return "decode"
         elif files.reading_seconds > max(4 * files.stalled_seconds, seconds / 2):
             return "decode"
@@ -81,6 +78,16 @@ class SummaryBuilder:
             return "inference"
         in_video = sum(source.video_seconds for source in sources)
         return "video" if in_video > after_models / 2 else "output"
+
+
+def _keeps_up(cameras: list[LiveSource]) -> bool:
+    dropped = [camera.refused + _dropped_before_decoding(camera) for camera in cameras]
+    wanted = [
+        camera.reader.sequencer.frames - camera.reader.sequencer.skipped for camera in cameras
+    ]
+    return sum(dropped) <= _TOLERATED_IN_ALL * sum(wanted) and all(
+        own <= _TOLERATED_IN_ONE * frames for own, frames in zip(dropped, wanted, strict=True)
+    )
 
 
 def _dropped_before_decoding(camera: LiveSource) -> int:
