@@ -120,6 +120,9 @@ def counts(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write here, and not to stdout.")
     ] = None,
+    watched_share: Annotated[
+        bool, typer.Option("--watched-share", help="Add how much of each interval was watched.")
+    ] = False,
 ) -> None:
     """Write the counts of lines, zones and movements for each interval, as CSV."""
     from ..tools.counts import CountTable
@@ -129,7 +132,8 @@ def counts(
     with reporting(exit_status=2):
         if out:
             CountTable.prepare(out)
-        with closing(CountTable(folder, parse_duration(interval, "--interval"))) as table:
+        seconds = parse_duration(interval, "--interval")
+        with closing(CountTable(folder, seconds, with_shares=watched_share)) as table:
             with progress_bar(table.progress):
                 table.read()
             if out:

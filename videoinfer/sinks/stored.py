@@ -25,6 +25,7 @@ class StoredFrame(msgspec.Struct, kw_only=True, gc=False):
     time: Seconds
     events: tuple[dict[str, Any], ...] = ()
     wall_time: Seconds | None = None
+    watched: tuple[tuple[Seconds, Seconds], ...] = ()
     revision: int = 0
     error: str | None = None
 

@@ -97,6 +97,17 @@ class FolderSource:
             return "unfinished"
         return "unknown" if self.files else "waiting"
 
+    @property
+    def lacks_oldest(self) -> bool:
+        """It is a camera whose first results have been deleted."""
+        return bool(self.periods and self.starts) and self.periods[0].start < self.starts[0] - 1
+
+    def has_watched(self, seconds: float) -> bool:
+        """Whether its records of that time have `watched`, which came with these two fields."""
+        if self.is_live:
+            return bool(self.periods) and self.periods[0].start <= seconds
+        return bool(self.stats and self.stats.geometry)
+
     def was_counting(self, kind: str, name: str, start: float, end: float) -> bool:
         """False if its history says that it had no such line or zone between these times."""
         first, after = (
@@ -166,6 +177,8 @@ class Inventory:
         decoder = msgspec.json.Decoder(kind)
         if source.stats and source.stats.processed and not source.files:
             self.omissions.add("Sources whose results are no longer in the folder", source.name)
+        if source.lacks_oldest:
+            self.omissions.add("Cameras whose oldest results have been deleted", source.name)
         for path in source.files:
             try:
                 with _open_results(path) as file:

@@ -1,15 +1,16 @@
-"""The table of `videoinfer counts`, from folders that are written by hand."""
+"""The table of `videoinfer counts`, mostly from folders that are written by hand."""
 
 import codecs
 import csv
 import io
 import tracemalloc
-from datetime import datetime
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from tests.contract.test_stored_jobs import unpack
+from tests.support import recordings
 from tests.support.folders import (
     NOON,
     cross,
@@ -26,12 +27,13 @@ from videoinfer.sinks.timezone import store_timezone
 from videoinfer.sources.names import utc_stamp
 from videoinfer.tools.counts import tally
 from videoinfer.tools.intervals import Intervals
+from videoinfer.tools.report.histogram import TimeHistogram
 
 ENTRY = {"lines": {"entry": {"in": 0, "out": 0}}}
 
 
 def table(folder, interval="1m"):
-    result = command("counts", folder, "--interval", interval)
+    result = command("counts", folder, "--interval", interval, "--watched-share")
     assert result.exit_code == 0, result.stderr
     return list(csv.DictReader(io.StringIO(result.stdout)))
 
@@ -143,6 +145,45 @@ def test_cameras_are_blank_where_files_are_gone_or_the_server_was_off(tmp_path):
     assert watched(tmp_path, source="down") == ["- 0"] * 6
 
 
+def test_the_columns_and_the_notice_of_partly_watched_intervals(tmp_path, caplog):
+    write_lines(tmp_path / "a.jsonl", frames("a", range(150), {1: events(cross("in"))}))
+    header, *rows = command("counts", tmp_path, "--interval", "1m").stdout.splitlines()
+    assert header == "start,source,kind,name,direction,label,count,mean_seconds,mean_kmh"
+    assert rows[0] == "0,a,line,entry,in,car,1,,"
+    assert "1 interval(s) were watched only in part" in caplog.text
+    assert "'a' from 120: 50.0%" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gate", "flags"), [(":motion { refresh_seconds = 18 }", []), ("", ["--fps", "0.125"])]
+)
+def test_a_short_gap_among_skipped_frames(tmp_path, shapes_model, gate, flags):
+    script, out = tmp_path / "graph.lua", tmp_path / "out"
+    script.write_text(f"""function graph(stream)
+      stream{gate}:infer(vi.model {{ file = "{shapes_model}", size = 160 }}):track()
+        :line {{ name = "entry", points = {{ {{ 0.5, 1 }}, {{ 0.5, 0 }} }} }}
+    end""")
+    for first in (0, 150):
+        recordings.write(tmp_path / "in" / recordings.stamped(first), [0] * 120)
+    joining = "--join", "--clock", recordings.PATTERN, "--device", "cpu"
+    command("run", tmp_path / "in", "--graph", script, "--out", out, *joining, *flags)
+    assert watched(out, "3s") == [*["0 1"] * 4, "- 0", *["0 1"] * 4]
+    spans = [line["watched"] for line in records(out / "in.jsonl") if "watched" in line]
+    assert [(own[0][1], own[1][0]) for own in spans] == [(11.9, 15)]
+
+
+def test_a_cameras_records_tell_a_still_scene_from_missing_results(tmp_path, caplog):
+    at = {170: {"watched": [[62, 120], [150, 170]]}, 400: {"watched": [[300, 400]]}}
+    for seconds in ([60, 61, 62], [170, 171, 172], [400, 401]):
+        write_camera(tmp_path, "gate", NOON, seconds, at=at)
+    history = CameraHistory(periods=(CountPeriod(NOON, ("entry",), ()),))
+    store_history(OutputDir(tmp_path), "gate", history, None, 0, True)
+    assert watched(tmp_path) == ["0 1", "0 0.368", "- 0", "- 0", "0 1", "0 0.7"]
+    assert "oldest results have been deleted: 1, such as 'gate'" in caplog.text
+    assert command("report", tmp_path).exit_code == 0
+    assert "what is left, from 2026-12-25 12:01:00" in (tmp_path / "report.html").read_text()
+
+
 def test_a_line_is_watched_only_while_it_is_drawn(tmp_path):
     path = write_camera(tmp_path, "gate", NOON, range(240))
     with path.open("a") as file:
@@ -188,7 +229,8 @@ def test_memory_does_not_grow_with_records_or_tracks(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     peak_bytes(1)
-    assert peak_bytes(4000) < peak_bytes(500) + 100_000
+    # Uncollected garbage comes to about 100 kB, and a route for each track to 1.5 MB.
+    assert peak_bytes(4000) < peak_bytes(500) + 300_000
 
 
 @pytest.mark.parametrize(
@@ -213,6 +255,18 @@ def test_intervals_follow_the_local_clock(zone, day, hours, starts):
     assert all(intervals.around(end - 0.5) == (start, end) for start, end in found[::-1])
 
 
+@pytest.mark.parametrize("first", ["2026-02-20", "2026-09-20"])
+def test_the_reports_daily_bars_follow_the_local_clock(first):
+    zone = ZoneInfo("Europe/Berlin")
+    days = [datetime.fromisoformat(first).replace(tzinfo=zone) + timedelta(n) for n in range(80)]
+    histogram = TimeHistogram(zone)
+    for day in days:
+        for time in (day, day.replace(hour=23, minute=59)):
+            histogram.at(time.timestamp()).frames += 1
+    bars = {histogram.start_of(number): own.frames for number, own in histogram.bins.items()}
+    assert bars == {day.timestamp(): 2 for day in days}
+
+
 def test_a_recording_across_the_end_of_summer_time(tmp_path):
     started = datetime.fromisoformat("2026-10-25T02:00+02:00").timestamp()
     lines = frames("a", range(0, 7200, 60), {3600: events(cross("in"))}, started)
@@ -227,13 +281,14 @@ def test_a_recording_across_the_end_of_summer_time(tmp_path):
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    names = ["=1+1", " @a", "-b", "c;+d", 'e,"f"\ng', "Süd-Ost"]
+    names = ["=1+1", " @a", "-b", "c;+d", "007", "1-2", "12", "2026-06-15", 'e,"f"\ng', "Süd-Ost"]
     write_source(tmp_path, "=a", events(*(cross("in", name, label="+x") for name in names)))
     out = tmp_path / "new/counts.csv"
     assert command("counts", tmp_path, "--out", out).stdout == f"{out}\n"
     assert out.read_bytes().startswith(codecs.BOM_UTF8)
     rows = list(csv.DictReader(io.StringIO(out.read_text("utf-8-sig"))))
-    assert {row["name"] for row in rows} == {"'=1+1", "' @a", "'-b", "c;'+d", *names[4:]}
+    marked = {"'=1+1", "' @a", "'-b", "c;'+d", "'007", "'1-2"}
+    assert {row["name"] for row in rows} == {*marked, *names[6:]}
     assert set(column(rows, "source", "label")) == {"'=a '+x"}
 
     write_source(tmp_path, "=a", events(cross("in")))

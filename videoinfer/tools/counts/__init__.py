@@ -15,22 +15,25 @@ from ...sinks.stored import StoredFrame
 from ...sources.names import quoted
 from ..intervals import DAY_SECONDS, Intervals
 from ..inventory import FolderSource, Inventory, prepare_out
-from .tally import SourceTally
+from .tally import CountRow, SourceTally
 
 log = logging.getLogger(__name__)
 
-HEADER = "start source kind name direction label count mean_seconds mean_kmh watched_share".split()
+HEADER = "start source kind name direction label count mean_seconds mean_kmh".split()
 MAX_ROWS = 10_000_000
 _MAX_INTERVAL_DAYS = 366
+_MAX_NAMED_INTERVALS = 10
 _SPREADSHEET_ROWS = 2**20 - 1
 # Where a formula would start. Many locales split cells at semicolons, and ignore quotes then.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+# What it would show as another number, or as a date: 007, 1.10, 2E5, 1-2 and long numbers.
+_NUMBER = re.compile(r"0\d+|\d{12,}|\d+(?:[.,]|[eE][+-]?)\d+|\d\d?(?:[-/.:]\d{1,4}){1,2}")
 
 
 @lru_cache(maxsize=4096)
 def _as_text(text: str) -> str:
-    """With an apostrophe wherever a spreadsheet would see a formula."""
-    return _FORMULA.sub("'", text)
+    """With an apostrophe wherever a spreadsheet would see a formula, or would change a name."""
+    return f"'{text}" if _NUMBER.fullmatch(text.strip()) else _FORMULA.sub("'", text)
 
 
 def _rounded(value: float | None, digits: int) -> str:
@@ -42,9 +45,12 @@ class CountTable:
 
     Rows wait in a temporary file, so that memory holds one source's at most, and so that a table
     which is refused leaves no part of itself behind. It raises SettingsError and OutputError.
+
+    Args:
+        with_shares: Add the column `watched_share`.
     """
 
-    def __init__(self, folder: Path, interval_seconds: float) -> None:
+    def __init__(self, folder: Path, interval_seconds: float, *, with_shares: bool = False) -> None:
         seconds = round(interval_seconds)
         if abs(seconds - interval_seconds) > 1e-6 or not seconds:
             raise SettingsError("--interval takes whole seconds, from 1s")
@@ -60,7 +66,9 @@ class CountTable:
         has_clock = any(source.has_clock for source in self._ranges)
         if has_clock and seconds > DAY_SECONDS and seconds % DAY_SECONDS:
             raise SettingsError("an --interval of over a day takes whole days, such as 2d")
+        self._with_shares = with_shares
         self._rows = self._partly_watched = 0
+        self._named_intervals: list[str] = []
         self._is_ascii, expected = True, 0
         for source, (first, last) in self._ranges.items():
             stats = source.stats
@@ -86,32 +94,43 @@ class CountTable:
 
     def read(self) -> None:
         with writing(Path(tempfile.gettempdir())):
-            self._csv.writerow(HEADER)
+            self._csv.writerow(HEADER + ["watched_share"] * self._with_shares)
             for source in self._inventory.sources:
                 self._add(source)
             self._spool.flush()
+        for reason, own in self._inventory.omissions.summary().items():
+            examples = ", ".join(map(quoted, own["examples"]))
+            log.warning("%s: %s, such as %s", reason, f"{own['count']:,}", examples)
         if not self._rows:
+            advice = " Run with a --graph that has `track`, and `line` or `zone`."
             raise SettingsError(
-                f"{self._inventory.folder} has no results of a line or a zone. Run with a --graph "
-                "that has `track`, and `line` or `zone`."
+                f"{self._inventory.folder} has no results of a line or a zone."
+                + (advice if self._ranges else "")
             )
-        if omissions := self._inventory.omissions:
-            log.warning("%s", omissions.line())
         if self._partly_watched:
-            text = "%s of the %s rows cover only a part of their interval: see watched_share"
-            log.warning(text, f"{self._partly_watched:,}", f"{self._rows:,}")
+            log.warning("%s", self._notice_of_parts())
         if self._rows > _SPREADSHEET_ROWS:
             log.warning("A spreadsheet cannot hold %s rows, and will cut them", f"{self._rows:,}")
 
+    def _notice_of_parts(self) -> str:
+        lines = [
+            f"{self._partly_watched:,} interval(s) were watched only in part, "
+            "and have only that part's counts:",
+            *self._named_intervals,
+        ]
+        if unnamed := self._partly_watched - len(self._named_intervals):
+            lines.append(f"and {unnamed:,} more")
+        advice = "" if self._with_shares else "\n--watched-share adds a column that marks them."
+        return "\n  ".join(lines) + advice
+
     def _add(self, source: FolderSource) -> None:
         omissions, intervals = self._inventory.omissions, self._intervals[source.has_clock]
-        if not source.files:
+        if not (source.files or (source.stats and source.stats.processed)):
             omissions.add("Sources that have no results", source.name)
+        tally = SourceTally(source, intervals, partial(self._check_size, source))
+        tally.read(self._inventory.records(source, StoredFrame))
         if source not in self._ranges:
             return
-        tally = SourceTally(source, intervals, partial(self._check_size, source))
-        if source.files:
-            tally.read(self._inventory.records(source, StoredFrame))
         for zone in tally.untracked:
             omissions.add("Zones without a tracker, which cannot count visits", zone)
         times = [*self._ranges[source], *tally.time_range()]
@@ -120,12 +139,19 @@ class CountTable:
             return
         self._check_size(source, int((last - first) / intervals.seconds) * len(series))
         self._is_ascii &= all("".join(own).isascii() for own in [source.name, *series])
-        name, start_text = _as_text(source.name), lru_cache(1)(intervals.text)
-        for start, own, total, seconds, kmh, share in tally.rows(first, last):
-            numbers = total, _rounded(seconds, 2), _rounded(kmh, 1), f"{share:g}"
-            self._csv.writerow([start_text(start), name, *map(_as_text, own), *numbers])
-            self._rows += 1
-            self._partly_watched += 0 < share < 1
+        for start, rows in tally.rows(first, last):
+            self._add_interval(intervals.text(start), source.name, rows)
+
+    def _add_interval(self, start: str, source: str, rows: list[CountRow]) -> None:
+        for series, total, seconds, kmh, share in rows:
+            cells = [start, *map(_as_text, (source, *series)), total]
+            cells += _rounded(seconds, 2), _rounded(kmh, 1), f"{share:g}"
+            self._csv.writerow(cells[: len(HEADER) + self._with_shares])
+        self._rows += len(rows)
+        if shares := [row.watched_share for row in rows if 0 < row.watched_share < 1]:
+            self._partly_watched += 1
+            if len(self._named_intervals) < _MAX_NAMED_INTERVALS:
+                self._named_intervals.append(f"{quoted(source)} from {start}: {min(shares):.1%}")
 
     def write(self, file: BinaryIO) -> None:
         """As UTF-8."""

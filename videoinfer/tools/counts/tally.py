@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...sinks.stored import Cross, Enter, Leave, StoredFrame, as_count_event
-from ..coverage import Coverage, WatchedSpan, starts_a_run
+from ..coverage import WatchedSpan, starts_a_run, watched_spans
 from ..intervals import Intervals
 from ..inventory import FolderSource
 
@@ -35,7 +35,6 @@ class Series(NamedTuple):
 class CountRow(NamedTuple):
     """One series in one interval. It has no `total` if that was not watched."""
 
-    start: int
     series: Series
     total: int | None
     mean_seconds: float | None
@@ -96,7 +95,7 @@ class SourceTally:
         }
 
     def read(self, records: Iterator[StoredFrame]) -> None:
-        for span in Coverage(self._source).spans(self._counted(records)):
+        for span in watched_spans(self._source, self._counted(records)):
             self._add_span(span)
         self._end_tracks()
 
@@ -227,22 +226,23 @@ class SourceTally:
                     total[start] += seconds
         return total
 
-    def rows(self, first: float, last: float) -> Iterator[CountRow]:
-        """For the intervals from the one around `first` to the one around `last`."""
+    def rows(self, first: float, last: float) -> Iterator[tuple[int, list[CountRow]]]:
+        """Each interval's start and rows, from the one around `first` to that around `last`."""
         needs = {series: _places_of(series) for series in self.series()}
         watched = {places: self._watched_seconds(places) for places in set(needs.values())}
         columns = [(own, self._cells[own], watched[places]) for own, places in needs.items()]
         for start, end in self._intervals.between(first, last):
-            at = self._offsets.get(start)
+            at, rows = self._offsets.get(start), []
             for series, cells, by_start in columns:
                 cell = () if at is None else cells[at : at + _CELL]
                 count, seconds, stays, kmh, speeds = cell or (0,) * _CELL
                 if count or start in by_start:
                     share = min(1.0, max(0.001, round(by_start.get(start, 0) / (end - start), 3)))
                     means = seconds / stays if stays else None, kmh / speeds if speeds else None
-                    yield CountRow(start, series, int(count), *means, share)
+                    rows.append(CountRow(series, int(count), *means, share))
                 else:
-                    yield CountRow(start, series, None, None, None, 0.0)
+                    rows.append(CountRow(series, None, None, None, 0.0))
+            yield start, rows
 
 
 def _places_of(series: Series) -> frozenset[_Place]:

@@ -79,6 +79,7 @@ class HtmlReport:
             },
             "crops": crops,
             "cards": [SourceCard.of(counts, labels) for counts in totals.detailed],
+            "pruned": [source for source in inventory.sources if source.lacks_oldest],
             "running_totals": totals.running,
             "rows": sorted(totals.rows, key=lambda row: -row.objects),
             "runs": [_run(summary) for summary in inventory.summaries],

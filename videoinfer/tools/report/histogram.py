@@ -1,8 +1,10 @@
 """Counts over time, in bounded memory."""
 
+import time
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, tzinfo
+from datetime import UTC, datetime, tzinfo
 from itertools import pairwise
 from statistics import median_low
 from typing import Self
@@ -46,38 +48,37 @@ class TimeBin:
 class TimeHistogram:
     """Counts over time in a bounded number of bins, which widen as the span grows.
 
-    With a `zone`, bins are aligned to its clock as that stood at the time `aligned_at`.
+    With a `zone`, bins are aligned to its clock. Those of over an hour follow that clock through a
+    change of summer time, and shorter ones keep their length.
 
     Attributes:
         bins: By their numbers. Those without a frame are absent.
         watched: The numbers of those in which frames came, even if all were skipped.
     """
 
-    def __init__(self, zone: tzinfo | None = None, aligned_at: float = 0) -> None:
+    def __init__(self, zone: tzinfo | None = None) -> None:
         self.zone, self.width_ms = zone, _WIDTHS[0]
         self.bins: dict[int, TimeBin] = {}
         self.watched: set[int] = set()
-        offset = datetime.fromtimestamp(aligned_at, zone).utcoffset() if zone else None
-        self._offset_seconds = (offset or timedelta()).total_seconds()
+        self._odd_seconds = self._utc_offset(time.time()) % 3600 if zone else 0
 
-    def _ms(self, seconds: float) -> int:
-        return round((seconds + self._offset_seconds) * 1000)
+    def _utc_offset(self, seconds: float) -> float:
+        offset = datetime.fromtimestamp(seconds, self.zone).utcoffset()
+        return offset.total_seconds() if offset else 0
+
+    def _number(self, seconds: float) -> int:
+        is_local = self.zone and self.width_ms > HOUR
+        offset = self._utc_offset(seconds) if is_local else self._odd_seconds
+        return round((seconds + offset) * 1000) // self.width_ms
 
     def start_of(self, number: int) -> float:
-        return number * self.width_ms / 1000 - self._offset_seconds
+        seconds = number * self.width_ms / 1000
+        if self.zone and self.width_ms > HOUR:
+            return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=self.zone).timestamp()
+        return seconds - self._odd_seconds
 
     def at(self, seconds: float) -> TimeBin:
-        return self._at(self._ms(seconds))
-
-    def watch(self, first: float, last: float) -> None:
-        """Frames came all the while between these times."""
-        while (last - first) * 1000 > MAX_BINS * self.width_ms:
-            self._widen()
-        width = self.width_ms
-        self.watched.update(range(self._ms(first) // width, self._ms(last) // width + 1))
-
-    def _at(self, ms: int) -> TimeBin:
-        while (number := ms // self.width_ms) not in self.bins:
+        while (number := self._number(seconds)) not in self.bins:
             numbers = [number, *self.bins]
             if max(numbers) - min(numbers) < MAX_BINS:
                 self.bins[number] = TimeBin()
@@ -85,12 +86,18 @@ class TimeHistogram:
                 self._widen()
         return self.bins[number]
 
+    def watch(self, first: float, last: float) -> None:
+        """Frames came all the while between these times."""
+        while (last - first) * 1000 > MAX_BINS * self.width_ms:
+            self._widen()
+        self.watched.update(range(self._number(first), self._number(last) + 1))
+
     def add(self, other: Self) -> None:
         while self.width_ms < other.width_ms:
             self._widen()
         for number, time_bin in other.bins.items():
-            self._at(number * other.width_ms).add(time_bin)
-        self.watched.update(number * other.width_ms // self.width_ms for number in other.watched)
+            self.at(other.start_of(number)).add(time_bin)
+        self.watched.update(self._number(other.start_of(number)) for number in other.watched)
 
     def close_gaps(self) -> None:
         """Bins that are shorter than the time between records would be drawn as a comb."""
@@ -106,9 +113,7 @@ class TimeHistogram:
         return total
 
     def _widen(self) -> None:
-        wider = next((width for width in _WIDTHS if width > self.width_ms), 2 * self.width_ms)
-        factor, narrow = wider // self.width_ms, self.bins
-        self.width_ms, self.bins = wider, {}
-        self.watched = {number // factor for number in self.watched}
-        for number, time_bin in narrow.items():
-            self.bins.setdefault(number // factor, TimeBin()).add(time_bin)
+        narrow = copy(self)
+        self.width_ms = next((ms for ms in _WIDTHS if ms > self.width_ms), 2 * self.width_ms)
+        self.bins, self.watched = {}, set()
+        self.add(narrow)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple, Self
 
 from ...sinks.stored import StoredRecord, text_in
-from ..coverage import Coverage, starts_a_run
+from ..coverage import starts_a_run, watched_spans
 from ..inventory import FolderSource, Inventory
 from .events import EventTotals, LineTotals, ZoneTotals
 from .histogram import TimeBin, TimeHistogram
@@ -123,7 +123,7 @@ class SourceCounts:
 
     def read(self, records: Iterator[StoredRecord]) -> None:
         row, end = self.row, None
-        for span in Coverage(row.source).spans(map(self._count, records)):
+        for span in watched_spans(row.source, map(self._count, records)):
             row.seconds += span.last - span.start
             self.histogram.watch(span.start, span.last)
             if end is not None and span.start > end:
@@ -207,8 +207,6 @@ class FolderTotals:
         self.detailed: list[SourceCounts] = []
         self.running: list[RunningTotal] = []
         self._inventory = inventory
-        starts = (own.starts[-1] for own in inventory.sources if own.has_clock and own.starts)
-        self._aligned_at = max(starts, default=0)
 
     def read(self) -> None:
         def rank(counts: SourceCounts) -> tuple[bool, int]:
@@ -219,7 +217,7 @@ class FolderTotals:
         self.detailed = sorted(busiest, key=lambda each: each.row.source.name)
 
     def _histogram(self, source: FolderSource) -> TimeHistogram:
-        return TimeHistogram(self._inventory.zone if source.has_clock else None, self._aligned_at)
+        return TimeHistogram(self._inventory.zone if source.has_clock else None)
 
     def _count(self, source: FolderSource) -> SourceCounts:
         counts, omissions = SourceCounts(source, self._histogram(source)), self._inventory.omissions
