@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import cv2
 import msgspec
 import numpy as np
 from msgspec import Meta
@@ -10,19 +11,18 @@ from numpy.typing import NDArray
 from .counting import require_fractions
 
 _Points = Annotated[tuple[tuple[float, float], ...], Meta(max_length=100)]
-# Of singular values, below which a few digits of the points would decide the result.
-_MIN_ASPECT, _MIN_CONDITION = 0.002, 0.005
+# Points lie on one line if they spread this much less across it than along it.
+_MIN_ASPECT = 0.002
 # A place's latitudes and longitudes differ by less.
 _MIN_METRES = 0.02
 _MAX_METRES = 1e9
 # In fractions of the frame.
 _MAX_MISFIT = 0.02
-_ON_ONE_LINE = "too many of the {} lie on one line; give four of which no three do"
 _SAME_ORDER = "give points and metres in the same order"
 
 
 class SpeedOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """The options of `speed`. See docs/reference/speed.md."""
+    """The options of `speed`. See docs/reference/counting.md."""
 
     points: _Points
     metres: _Points
@@ -40,55 +40,42 @@ class SpeedOptions(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(
                 "metres all lie within 2 cm; convert degrees of latitude and longitude, as to UTM"
             )
+        for name, points in ("points", self.points), ("metres", self.metres):
+            if _all_but_one_are_collinear(np.unique(points, axis=0)):
+                raise ValueError(
+                    f"too many of the {name} lie on one line; give four of which no three do"
+                )
         self.homography()
 
     def homography(self) -> NDArray[np.float64]:
         """From fractions of the frame to metres from the middle of `metres`.
 
-        Its third row gives a point's nearness, which is 0 on the horizon and positive below.
+        Its third row gives a point's nearness: 0 on the horizon, and 1 at the nearest of `points`.
         """
         points, metres = np.array(self.points, float), np.array(self.metres, float)
-        # Map coordinates are large, and would take the precision that small moves need.
+        # Map coordinates are too large for OpenCV, which fits in single precision.
         metres -= metres.mean(axis=0)
-        to_ground = _fit(points, metres)
-        nearness = _homogeneous(points) @ to_ground[2]
-        to_ground /= nearness[np.abs(nearness).argmax()]
-        if not ((nearness > 0).all() or (nearness < 0).all()):
+        # This way round, so that the error is least in the frame, where the points were marked.
+        to_frame, _ = cv2.findHomography(metres, points)
+        depths = None if to_frame is None else metres @ to_frame[2, :2] + to_frame[2, 2]
+        if depths is None or not (depths > 0).all():
             raise ValueError(f"no camera sees the ground like that; {_SAME_ORDER}")
-        back = _homogeneous(metres) @ np.linalg.inv(to_ground).T
-        misfit = np.hypot(*(back[:, :2] / back[:, 2:] - points).T).max()
+        misfit = np.hypot(*(cv2.perspectiveTransform(metres[None], to_frame)[0] - points).T).max()
         if not misfit <= _MAX_MISFIT:
             raise ValueError(
                 f"points and metres disagree by {misfit:.0%} of the frame; {_SAME_ORDER}, and "
                 "check that all lie on flat ground"
             )
-        return to_ground
+        return np.asarray(np.linalg.inv(to_frame) * depths.min())
 
 
-def _homogeneous(points: NDArray[Any]) -> NDArray[Any]:
-    return np.column_stack([points, np.ones(len(points))])
-
-
-def _whitening(points: NDArray[Any], name: str) -> NDArray[Any]:
-    """Spreads the points evenly around 0, so that a long, narrow road is fitted as well as any."""
-    middle = points.mean(axis=0)
-    _, spreads, axes = np.linalg.svd(points - middle, full_matrices=False)
-    if spreads[1] <= _MIN_ASPECT * spreads[0]:
-        raise ValueError(_ON_ONE_LINE.format(name))
-    linear = axes / spreads[:, None] * np.sqrt(len(points))
-    return np.vstack([np.column_stack([linear, -linear @ middle]), [0, 0, 1]])
-
-
-def _fit(points: NDArray[Any], metres: NDArray[Any]) -> NDArray[np.float64]:
-    """The direct linear transform: exact for four points, and least squares for more."""
-    of_points, of_metres = _whitening(points, "points"), _whitening(metres, "metres")
-    frame, ground = _homogeneous(points) @ of_points.T, _homogeneous(metres) @ of_metres.T
-    nothing = np.zeros_like(frame)
-    equations = np.block(
-        [[frame, nothing, -ground[:, :1] * frame], [nothing, frame, -ground[:, 1:2] * frame]]
-    )
-    _, strengths, solutions = np.linalg.svd(equations)
-    whitened = solutions[-1].reshape(3, 3)
-    if min(strengths[7] / strengths[0], 1 / np.linalg.cond(whitened)) < _MIN_CONDITION:
-        raise ValueError(_ON_ONE_LINE.format("points or metres") + f", and {_SAME_ORDER}")
-    return np.asarray(np.linalg.inv(of_metres) @ whitened @ of_points)
+def _all_but_one_are_collinear(points: NDArray[Any]) -> bool:
+    """If so, many homographies fit them."""
+    if len(points) < 4:
+        return True
+    for index in range(len(points)):
+        others = np.delete(points, index, axis=0)
+        along, across = np.linalg.svd(others - others.mean(axis=0), compute_uv=False)
+        if across <= _MIN_ASPECT * along:
+            return True
+    return False

@@ -55,8 +55,9 @@ class SpeedMeter:
         tracks: NDArray[np.int64],
         live_tracks: NDArray[np.int64],
     ) -> NDArray[np.float32]:
-        """For a batch, as `TrackCounter.update` takes it: each box's km/h, or NaN.
+        """For a batch, as `TrackCounter.update` takes it: `[2, boxes]` of km/h, or NaN.
 
+        The first row has the precise speeds, and the second the rough ones too; see Note [Speed].
         Tracks that are not among `live_tracks` are then forgotten.
         """
         if (room := self._count.item() + len(set(tracks.tolist()))) > len(self._paths):
@@ -147,10 +148,11 @@ def _compiled_meter() -> Callable[..., NDArray[np.float32]]:
     ) -> Array:
         """`paths` has room for one more for each track."""
         _ = version  # puts it in the closure
-        meter, feet, speeds = meters[0], np.empty(1, FOOTPRINT), np.empty(len(tracks), np.float32)
+        meter, feet = meters[0], np.empty(1, FOOTPRINT)
+        speeds = np.empty((2, len(tracks)), np.float32)
         for frame, now in enumerate(seconds):
             for row in range(offsets[frame], offsets[frame + 1]):
-                speeds[row] = math.nan
+                speeds[0, row] = speeds[1, row] = math.nan
                 if tracks[row] < 0:
                     continue
                 path = _path_of(meter, paths, tracks[row])
@@ -160,7 +162,8 @@ def _compiled_meter() -> Callable[..., NDArray[np.float32]]:
                     add_position(path, feet[0], now)
                     fit_speed(path, feet[0])
                 if now - path.seen <= _HOLD_SECONDS:
-                    speeds[row] = path.kmh
+                    speeds[0, row] = path.kmh if path.is_precise else math.nan
+                    speeds[1, row] = path.kmh
         _keep_only(meter, paths, live_tracks)
         return speeds
 

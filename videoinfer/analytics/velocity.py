@@ -5,7 +5,8 @@ line is fitted to the last second of positions, by least squares. Far positions 
 since a pixel covers more ground there. The jitter is measured too, which gives the fit's error. If
 that is large, the window grows for as long as the velocity stays the same within it. A box that
 jumps, as when its lower part is hidden, starts a segment. Segments share their slope but not their
-offset, so the jump is no movement. Where the error stays large, there is no speed.
+offset, so the jump is no movement. An object shows its speed once the error is small. A crossing
+cannot wait for that, so events take a rough speed too: without it a study would miss fast vehicles.
 """
 
 import math
@@ -20,8 +21,8 @@ _MIN_WINDOW_SECONDS, _MAX_WINDOW_SECONDS = 1.0, 3.0
 # Positions are averaged over this long, so that the cost does not depend on the frame rate.
 _SAMPLE_SECONDS = 0.099
 _SAMPLES, _MIN_SAMPLES = 32, 3
-# Standard errors, as shares of the speed: at which a window is long enough, and fit to report.
-_GOOD_ERROR, _MAX_ERROR = 0.01, 0.05
+# Standard errors, as shares of the speed: of a long enough window, a precise speed, a rough one.
+_GOOD_ERROR, _PRECISE_ERROR, _ROUGH_ERROR = 0.01, 0.05, 0.2
 # In metres a second: an error that is always small enough, and the most that passes for standing.
 _SMALL_ERROR, _STANDING = 0.3 / KMH, 2 / KMH
 # Shares of a box's size: its jitter until that is measured, and how far it may drift while at rest.
@@ -30,8 +31,8 @@ _USUAL_JITTER, _DRIFT = 0.02, 0.15
 _USUAL_JITTER_WEIGHT = 2.0
 # Jitter is measured across this long, since a box's errors last for several frames.
 _JITTER_SECONDS = 0.55
-# In standard deviations: from which a velocity is another one, and a step is a jump.
-_OTHER_VELOCITY, _JUMP = 3.0, 5.0
+# In standard deviations: from which a velocity differs, a step is a jump, and a sample an outlier.
+_OTHER_VELOCITY, _JUMP, _OUTLIER = 3.0, 5.0, 2.5
 # In metres a second squared, as in an emergency stop.
 _MAX_ACCELERATION = 8.0
 # A stray box makes two in a row. More mean that the velocity is wrong.
@@ -55,6 +56,7 @@ TRAJECTORY = np.dtype(
         ("precision", np.float64),  # the jitter divided by it is that velocity's covariance
         ("jitter", np.float64, 3),  # the covariance xx, xy, yy of a sample of weight 1
         ("kmh", np.float64),  # or NaN
+        ("is_precise", np.bool_),
     ],
     align=True,
 )
@@ -153,9 +155,9 @@ def add_position(path: Element, foot: Element, now: float) -> None:
 def _measure_jitter(path: Element, foot: Element) -> None:
     """From how far each sample lies off the line between an earlier and a later one."""
     xx, xy, yy = _spread(foot)
-    count, samples = _USUAL_JITTER_WEIGHT, path.samples
-    usual = count * _USUAL_JITTER**2 / (xx + yy)
-    xx, xy, yy = usual * xx, usual * xy, usual * yy
+    count, samples, jitter = _USUAL_JITTER_WEIGHT, path.samples, path.jitter
+    usual = _USUAL_JITTER**2 / (xx + yy)
+    jitter[0], jitter[1], jitter[2] = usual * xx, usual * xy, usual * yy
     # Negative places go round the ring.
     oldest = path.newest - path.length + 1
     for own in range(path.newest - 1, oldest, -1):
@@ -179,8 +181,10 @@ def _measure_jitter(path: Element, foot: Element) -> None:
         y = samples[own, _Y] - early * samples[before, _Y] - late * samples[after, _Y]
         of_neighbours = early**2 / samples[before, _WEIGHT] + late**2 / samples[after, _WEIGHT]
         weight = 1 / (1 / samples[own, _WEIGHT] + of_neighbours)
-        xx, xy, yy, count = xx + weight * x * x, xy + weight * x * y, yy + weight * y * y, count + 1
-    path.jitter[0], path.jitter[1], path.jitter[2] = xx / count, xy / count, yy / count
+        # A change of speed is no jitter, so an outlier counts as if it lay nearer.
+        weight, count = min(weight, _OUTLIER**2 / _squared_deviations(path, x, y)), count + 1
+        for index, product in enumerate((x * x, x * y, y * y)):
+            jitter[index] += (weight * product - jitter[index]) / count
 
 
 @inner
@@ -215,7 +219,7 @@ def fit_speed(path: Element, foot: Element) -> None:
         tt, tx, ty = tt + lever * dt, tx + lever * dx, ty + lever * dy
         total = 0.0 if samples[at, _STARTS_SEGMENT] else total
         reach = now - samples[at - 1, _TIME] if age + 1 < path.length else math.inf
-        if age + 1 < _MIN_SAMPLES or reach <= _MIN_WINDOW_SECONDS:
+        if age + 1 < min(_MIN_SAMPLES, path.length) or reach <= _MIN_WINDOW_SECONDS:
             continue
         if tt > 0:
             x, y = tx / tt, ty / tt
@@ -239,7 +243,8 @@ def fit_speed(path: Element, foot: Element) -> None:
     if is_moving:
         # A window that has only begun will soon do better.
         fullness = min(span / _MIN_WINDOW_SECONDS, 1.0)
-        is_known = error <= max(_MAX_ERROR * speed, _SMALL_ERROR) * fullness
-        path.kmh = speed * KMH if is_known else math.nan
+        is_small = error <= max(_PRECISE_ERROR * speed, _SMALL_ERROR) * fullness
+        path.is_precise = is_small and path.length >= _MIN_SAMPLES
+        path.kmh = speed * KMH if is_small or error <= _ROUGH_ERROR * speed else math.nan
     else:
-        path.kmh = 0.0 if is_standing else math.nan
+        path.kmh, path.is_precise = 0.0 if is_standing else math.nan, True

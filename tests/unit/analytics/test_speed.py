@@ -26,7 +26,17 @@ SCENES = {
 }
 
 
-def measure(boxes, fps=25, camera=BRIDGE, options=None, *, times=None, detected=None, batch=None):
+def measure(
+    boxes,
+    fps=25,
+    camera=BRIDGE,
+    options=None,
+    *,
+    times=None,
+    detected=None,
+    batch=None,
+    rough=False,
+):
     """Of one track. With `batch`, its meter is saved and restored after so many frames."""
     options = SpeedOptions(**options or camera.calibration(ROAD))
     count, meter, speeds = len(boxes), SpeedMeter(options), []
@@ -40,7 +50,7 @@ def measure(boxes, fps=25, camera=BRIDGE, options=None, *, times=None, detected=
         speeds.append(meter.update(camera.size, *frames, xyxy[own], tracks, tracks[:1]))
         saved, meter = save_state(meter.to_data()), SpeedMeter(options)
         meter.restore(restore_state(saved))
-    return np.concatenate(speeds)
+    return np.hstack(speeds)[int(rough)]
 
 
 def known(speeds):
@@ -114,6 +124,21 @@ def test_a_car_that_brakes_waits_and_drives_on():
     assert np.nanmax(abs(gated - kmh[passed])) < 8
 
 
+@pytest.mark.parametrize(("before", "after"), [(20, 40), (45, 20), (0, 40)])
+def test_a_change_of_speed_is_not_taken_for_jitter(before, after):
+    kmh = np.repeat([before, after], [50, 100])
+    boxes = BRIDGE.boxes(np.column_stack([0 * kmh, 70 - np.cumsum(kmh) / 25 / 3.6]))
+    np.testing.assert_allclose(measure(boxes.round())[90:], after, rtol=0.03)
+
+
+@pytest.mark.parametrize("fps", [5, 25])
+def test_events_have_a_rough_speed_long_before_objects_have_one(fps):
+    boxes = BRIDGE.boxes(journey((2, 16), (2, 40), 50, fps)).round()
+    early = fps // 5
+    assert np.isnan(measure(boxes, fps)[early])
+    np.testing.assert_allclose(measure(boxes, fps, rough=True)[early:], 50, rtol=0.03)
+
+
 def test_what_it_did_in_a_long_gap_is_not_known():
     times = np.arange(81) / 25 + (np.arange(81) >= 40) * 8
     speeds = measure(driving()[:81], times=times)
@@ -153,7 +178,7 @@ def test_tracks_are_kept_apart_and_forgotten_once_they_end():
         xyxy = np.stack([fast[:30], fast[:30], slow[:30]], 1).reshape(-1, 4).astype(np.float32)
         frames = turn * 2 + np.arange(30) / 25, np.ones(30, bool), np.arange(31) * 3
         speeds = meter.update(BRIDGE.size, *frames, xyxy, np.tile(tracks, 30), tracks[::2].copy())
-        np.testing.assert_allclose(speeds[-3:], [60, np.nan, 30], rtol=0.01)
+        np.testing.assert_allclose(speeds[0, -3:], [60, np.nan, 30], rtol=0.01)
         assert meter.to_data()["id"].tolist() == [2 * turn, 2 * turn + 1]
 
 
@@ -170,6 +195,8 @@ MORE = [*ROAD, [0, 25], [4, 35]]
         (POINTS, np.array(ROAD)[[0, 1, 3, 2]], "give points and metres in the same order"),
         (BRIDGE.calibration(MORE)["points"], np.array(MORE)[[0, 1, 2, 3, 5, 4]], "the same order"),
         (BRIDGE.calibration(MORE)["points"], [*MORE[:5], [4, 25]], "disagree by"),
+        (POINTS, np.array(ROAD)[[0, 2, 1, 3]], "give points and metres in the same order"),
+        (POINTS, [*ROAD[:3], [2, 20]], "no camera sees the ground like that"),
         (POINTS, [[0, 0], [0, 1], [0, 2], [0, 3]], "metres lie on one line"),
         (POINTS, [*ROAD[:3], [4, 30]], "lie on one line"),
         (POINTS, [*ROAD[:3], ROAD[0]], "lie on one line"),

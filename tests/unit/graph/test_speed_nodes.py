@@ -70,13 +70,15 @@ def test_conditions_before_and_after_it_and_the_edge_of_a_region(video, shapes_m
         objects = stream.region(box=[0, 0, 1, 0.85]).infer(shapes_model).track().zone(**ROAD)
         objects.where(label="rectangle").speed(**GROUND)
         objects.where(label="patch", min_width=200).speed(**GROUND)
-        objects.where(min_kmh=25).line(**GATE).where(max_kmh=28).line(**GATE | {"name": "slow"})
+        objects.line(name="early", points=[[0, 0.327], [1, 0.327]], margin=0)
 
-    results, report = run_graph(graph, video)
+    results, _ = run_graph(graph, video)
     np.testing.assert_allclose(speeds_of(results, "rectangle"), KMH, rtol=0.03)
     assert not len(speeds_of(results, "patch"))
-    lines = report["sources"]["a.mp4"]["lines"]
-    assert (lines["gate"]["in"], lines["slow"]["in"]) == (1, 0)
+    # It crosses before it shows a speed.
+    crossing = next(result for result in results if events_of([result]))
+    assert not len(speeds_of([crossing], "rectangle"))
+    assert events_of([crossing])[0]["speed_kmh"] == pytest.approx(KMH, rel=0.1)
 
 
 def test_cameras_that_share_steps(video, shapes_model, patient):
@@ -143,7 +145,6 @@ def test_a_script_with_a_rule_and_outputs_resumes(video, shapes_model, tmp_path,
     [
         (lambda o: o.speed(**GROUND), "speed needs tracked objects; call track first"),
         (lambda o: o.track().speed(**GROUND).speed(**GROUND), "already have a speed"),
-        (lambda o: o.track().where(min_kmh=5), "need objects with a speed; call speed first"),
         (lambda o: o.track().speed(points=GROUND["points"]), "missing required field metres"),
     ],
 )

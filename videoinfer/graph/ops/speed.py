@@ -55,14 +55,18 @@ class SpeedStep(Step):
         rows, frames = self._all.by_frame(batch)
         size, live = (batch.format.width, batch.format.height), batch.live_tracks[self.tracker]
         boxes = objects.xyxy[rows], objects.tracker_id[rows]
-        speeds = self.meter.update(size, *frames, *boxes, live)
+        precise, rough = self.meter.update(size, *frames, *boxes, live)
         if objects.speed_kmh is None:
             objects.speed_kmh = np.full(len(objects), np.nan, np.float32)
         if self.target.labels is not None:
             wanted = self.target.labels[infos["class_id"][rows]]
-            speeds = np.where(wanted, speeds, objects.speed_kmh[rows])
-        objects.speed_kmh[rows] = speeds
-        infos["speed_kmh"], infos["has_speed"] = objects.speed_kmh, objects.speed_kmh >= 0
+            rows, precise, rough = (
+                np.arange(len(objects))[rows][wanted],
+                precise[wanted],
+                rough[wanted],
+            )
+        objects.speed_kmh[rows] = precise
+        infos["speed_kmh"][rows], infos["has_speed"][rows] = rough, rough >= 0
 
 
 @dataclass(eq=False)

@@ -12,11 +12,9 @@ from ...util.options import not_default, unknown
 from ..batch import Flags, ObjectFilter
 from .base import Op, Planner, Target
 from .counting import CountStep
-from .speed import SpeedStep
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Pixels = Annotated[float, Meta(ge=0)]
-_Kmh = Annotated[float, Meta(ge=0)]
 
 
 class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,8 +30,6 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
     min_height: _Pixels | None = None
     max_height: _Pixels | None = None
     zone: str | None = None
-    min_kmh: _Kmh | None = None
-    max_kmh: _Kmh | None = None
 
     def test(self, objects: Objects) -> Flags:
         """Which objects meet all but `label`."""
@@ -45,9 +41,8 @@ class WhereOptions(msgspec.Struct, frozen=True, kw_only=True):
             (objects.confidence, self.min_score, self.max_score),
             (width, self.min_width, self.max_width),
             (height, self.min_height, self.max_height),
-            (objects.speed_kmh, self.min_kmh, self.max_kmh),
         ):
-            if values is not None and (low is not None or high is not None):
+            if low is not None or high is not None:
                 met &= (values >= (low or 0)) & (values <= (np.inf if high is None else high))
         return met
 
@@ -69,9 +64,6 @@ class Where(Op[WhereOptions]):
         may_be_drawn = planner.drawn_on == objects.node
         if options.zone is not None and options.zone not in zones and not may_be_drawn:
             raise self.error(unknown("zone", options.zone, zones))
-        measured = (step.target.node for step in planner.steps_of(SpeedStep).values())
-        if (options.min_kmh, options.max_kmh) != (None, None) and objects.node not in measured:
-            raise self.error("min_kmh and max_kmh need objects with a speed; call speed first")
         if options.label:
             planner.distinguish(options.label)
             objects = replace(objects, labels=objects.classes & np.isin(names, options.label))
