@@ -21,7 +21,6 @@ class GraphBuilder:
         origin: Tells where the verb now being called was written.
         pixelate: The labels of `--pixelate`.
         reads_source: Whether a script has looked at the source's name or params.
-        applies_drawings: The graph calls `drawn` by itself if the source has drawings.
     """
 
     def __init__(
@@ -33,7 +32,7 @@ class GraphBuilder:
         self.nodes: list[Op[Any]] = []
         self.origin: Callable[[], str] = _python_caller
         self.pixelate: tuple[str, ...] = ()
-        self.reads_source = self.applies_drawings = False
+        self.reads_source = False
 
 
 def _python_caller() -> str:

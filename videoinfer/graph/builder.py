@@ -17,7 +17,7 @@ from ..stats import Drawing
 from ..util.options import parse_options
 from .branch import Branch, GraphBuilder
 from .ops.base import Op
-from .ops.drawn import Drawn, TrackForDrawings, check_drawn_names
+from .ops.drawn import TrackForDrawings, check_drawn_names
 from .ops.infer import Frames, Infer, InferOptions
 from .ops.output import op_for, options_for
 from .pixelation import pixelated_labels
@@ -55,13 +55,6 @@ def nodes_for(
     return build(graph, GraphBuilder(source_name, params, drawings))
 
 
-def applies_drawings(graph: Graph, source_name: str, params: Params | None = None) -> bool:
-    """Whether what is drawn for this source would be counted at. It runs the graph's function."""
-    builder = GraphBuilder(source_name, params)
-    nodes = build(graph, builder)
-    return builder.applies_drawings or any(isinstance(node, Drawn) for node in nodes)
-
-
 def build(graph: Graph, builder: GraphBuilder) -> tuple[Op[Any], ...]:
     graph._function(Branch(builder))
     if not any(isinstance(node, Infer | Frames) for node in builder.nodes):
@@ -81,10 +74,9 @@ def one_model_graph(model: settings.ModelSpec, *, every: int, track: bool) -> Gr
     """What `--model` and `run(model=...)` stand for."""
 
     def function(stream: Branch) -> None:
-        builder = stream._builder
-        builder.origin, builder.applies_drawings = lambda: model.file, True
+        stream._builder.origin = lambda: model.file
         objects = stream.infer(model, every=every)
-        if builder.drawings:
+        if stream._builder.drawings:
             (objects.track() if track else objects._add(TrackForDrawings)).drawn()
         elif track:
             objects.track()

@@ -135,6 +135,13 @@ def test_lingering_behind_a_motion_gate(tmp_path, shapes_model):
     assert frame == min(result.frame for result in results if result.time >= 2) > 50
 
 
+def test_crops_of_a_type_that_only_other_sources_emit(video, shapes_model, tmp_path):
+    def graph(stream):
+        stream.infer(shapes_model, every=50).crops(events="crowded")
+
+    assert run_graph(graph, video, out=tmp_path)[0]
+
+
 def test_new_tracks_do_not_double_the_occupancy(tmp_path, shapes_model):
     """They start with a frame of another shape, and with a new graph's tracker."""
     model = vi.model(shapes_model, labels="patch")

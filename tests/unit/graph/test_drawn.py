@@ -7,7 +7,7 @@ import pytest
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from videoinfer.graph.builder import applies_drawings, nodes_for, one_model_graph, with_outputs
+from videoinfer.graph.builder import nodes_for, one_model_graph, with_outputs
 from videoinfer.graph.ops.drawn import check_drawings
 from videoinfer.sources.spec import SourceSpec
 from videoinfer.stats import Drawing
@@ -56,8 +56,6 @@ def test_each_source_counts_as_the_same_calls_would(run, shapes_model, tmp_path)
         events, sources = run(graph, both=(GATE, LANE), gate=(GATE,), bare=())
         assert events == {"both": expected, "gate": expected[1:2], "bare": []}
         assert [own.geometry for own in sources.values()] == [[GATE, LANE], [GATE], []]
-        assert applies_drawings(with_outputs(graph), "a")
-    assert not applies_drawings(vi.Graph(scripted), "a")
 
 
 def test_without_a_script_only_drawings_imply_a_tracker(shapes_model):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from ...analytics.counting import EVENT_TYPES
 from ...errors import SettingsError
 from ...sinks.base import Options, SourceSink
+from ...sinks.crops import CropSink
 from ...util.options import unknown
 from .base import Op, Planner, Target
 
@@ -29,9 +30,12 @@ class SinkOp(Op[Any]):
         return target
 
     def check(self, planner: Planner) -> None:
-        # A mistyped type would give no alert, and no sign of it.
+        # A mistyped type would give no alert, and no sign of it. Crops are no alert, and may be
+        # asked for of all sources where only some have the rule that emits the type.
+        if planner.has_own_events or self.sink is CropSink:
+            return
         for kind in getattr(self.options, "events", None) or ():
-            if kind not in EVENT_TYPES and not planner.has_own_events:
+            if kind not in EVENT_TYPES:
                 raise self.error(unknown("event type", kind, EVENT_TYPES))
 
     @contextmanager
