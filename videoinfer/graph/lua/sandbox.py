@@ -15,6 +15,7 @@ from lupa.lua55 import LuaError, LuaRuntime, lua_type  # type: ignore[import-unt
 
 from ...errors import SettingsError
 from ...util.options import unknown
+from ...util.secret_params import without_secrets
 from ...util.urls import hide_tokens
 from ..ops import verbs
 from .source import ScriptText, host_chunk, split_position
@@ -56,6 +57,8 @@ class Sandbox:
     def __init__(self, source: ScriptText) -> None:
         self.source = source
         self.is_silent = False
+        # The source's, whose secrets a failure must not quote.
+        self.params: Mapping[str, object] = {}
         self._lua = LuaRuntime(
             register_eval=False,
             register_builtins=False,
@@ -126,7 +129,7 @@ class Sandbox:
         elif _TEXT_AS_NUMBER.match(cause):
             cause += NEEDS_TONUMBER
         self.collect_garbage()
-        return f"{self.source.name}:{max(line, 1)}: {cause}"
+        return f"{self.source.name}:{max(line, 1)}: {without_secrets(cause, self.params)}"
 
     def _hint(self, kind: str, word: str) -> str:
         environment = dict(self.host.globals.items())
@@ -181,7 +184,7 @@ class LuaProgram:
 
     def build(self, properties: dict[str, Any], seconds: float) -> Outcome:
         """Call `graph` with a stream that has these properties."""
-        host = self.sandbox.host
+        host, self.sandbox.params = self.sandbox.host, properties.get("params", {})
         try:
             table = self.sandbox.table(for_lua(properties))
         except OverflowError:

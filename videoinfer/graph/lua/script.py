@@ -11,6 +11,7 @@ from ...errors import SettingsError
 from ...models import hub, settings
 from ...models.settings import ModelSpec
 from ...util.options import OptionError, unknown
+from ...util.secret_params import without_secrets
 from ..branch import Branch
 from ..ops import verbs
 from .rule import LuaRule
@@ -111,7 +112,8 @@ class _Replay:
             try:
                 self._results[number] = self._make(call, origin)
             except SettingsError as error:
-                message = f"{error}{_conversion_hint(error)}"
+                params = stream.params if (stream := self._results[0]) else {}
+                message = f"{without_secrets(str(error), params)}{_conversion_hint(error)}"
                 if not message.startswith(f"{self._script}:"):
                     message = f"{origin}: {call.name}: {message}"
                 raise SettingsError(message) from None
