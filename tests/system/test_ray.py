@@ -15,7 +15,12 @@ from tests.support.sharded import check_two_workers
 from tests.support.waiting import free_port
 
 # Ray then keeps to loopback, and reports to nobody.
-PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # It would still report that reporting is off. An empty URL fails before any connection.
+    "RAY_USAGE_STATS_REPORT_URL": "",
+}
 CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
@@ -35,13 +40,19 @@ pathlib.Path(__file__).with_name(f"parent-{os.getppid()}").touch()
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     """In a process of its own, since Ray takes over signals and leaves threads."""
     need(find_spec("ray"), "Ray is not installed")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-c", CLUSTER], env=os.environ | PRIVATE, **pipes
-    ) as ray:
+    # Without this file the head asks the clouds' metadata servers where it runs, even so.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | PRIVATE | {"HOME": str(home)}
+    with (
+        subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as ray,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_AUTH_TOKEN_PATH", str(home / ".ray" / "auth_token"))
         yield ray.stdout.readline().strip()
 
 
