@@ -70,7 +70,7 @@ def test_conditions_before_and_after_it_and_the_edge_of_a_region(video, shapes_m
         objects = stream.region(box=[0, 0, 1, 0.85]).infer(shapes_model).track().zone(**ROAD)
         objects.where(label="rectangle").speed(**GROUND)
         objects.where(label="patch", min_width=200).speed(**GROUND)
-        objects.line(name="early", points=[[0, 0.327], [1, 0.327]], margin=0)
+        objects.line(name="early", points=[[0, 0.329], [1, 0.329]])
 
     results, _ = run_graph(graph, video)
     np.testing.assert_allclose(speeds_of(results, "rectangle"), KMH, rtol=0.03)
