@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from tests.conftest import ROOT
-from videoinfer.server.lasting_names import with_lasting_names
 from videoinfer.server.stored_sources import NewSource, StateDir
 from videoinfer.sources.spec import SourceSpec
 from videoinfer.stats import Drawing
@@ -28,6 +27,6 @@ def test_a_stored_list_opens(version, given, drawings, tmp_path):
     shutil.copy(sample, tmp_path / ".videoinfer" / "sources.json")
     with closing(StateDir(tmp_path)) as state_dir:
         stored = state_dir.found
-    [source] = with_lasting_names([GIVEN], stored.names, ())
+    [source] = stored.named([GIVEN], ())
     wanted = stored.following([source]).wanted({source.name: source})
     assert list(wanted.values()) == [given, NewSource("clip.mp4", "added", {"on": True}, drawings)]

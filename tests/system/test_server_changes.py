@@ -55,7 +55,7 @@ def test_a_change_keeps_what_it_does_not_concern(flags, tmp_path):
             heard = [next(events)[1]]
             params = {"model": "***", "note": "hunter2", "every": 2}
             changed = patch(server, "a", params=params, drawings=[LINE])
-            assert changed["params"] == {"model": "***", "note": "***", "every": 2}
+            assert changed["params"] == {"model": "a", "note": "***", "every": 2}
             assert changed["drawings"] == [LINE] and crossings(server, "a") >= before
             while note_of(heard[-1]) != "hunter2":
                 heard.append(next(events)[1])
@@ -178,9 +178,23 @@ def test_the_list_is_watched(flags, tmp_path):
                 heard.append(next(events)[1])
         numbers = [record["frame"] for record in heard]
         assert numbers == sorted(set(numbers))
-        wait_for(lambda: states() == {"a": False, "b": False, "refused": True})
+        # Its row now names no model, so it runs on with the one that it has.
+        wait_for(lambda: states() == {"a": False, "b": False, "refused": False})
+        assert "runs as before" in server.sources()["refused"]["message"]
+        assert server.metrics()["source_list_failed",]
+        server.wait_for_frames("refused")
+        patch(server, "refused", params={"model": "a"})
+        assert not server.metrics()["source_list_failed",]
         assert server.sources()["b"]["drawings"] == [LINE]
         assert note_of(next_record(server, "b")) == "edited"
+
+
+def test_a_list_of_which_no_row_can_run_stops_the_server(flags, tmp_path):
+    (tmp_path / "a/best.onnx").write_text("not a model")
+    rows = "".join(f"files/gate.mp4,{number},a\n" for number in range(5))
+    (tmp_path / "list.csv").write_text("url,name,model\n" + rows)
+    with pytest.raises(AssertionError, match=r"error: no source can run: .*best\.onnx"):
+        Server(tmp_path, *flags)
 
 
 def test_a_refused_password_is_mended(tmp_path, shapes_model):
@@ -192,7 +206,8 @@ def test_a_refused_password_is_mended(tmp_path, shapes_model):
         patch(server, "a", url=shown.replace("***", f"***:{quote(PASSWORD, safe='')}"))
         server.wait_for_frames("a")
         elsewhere = shown.replace("127.0.0.1", "localhost")
-        assert "send_password" in patch(server, "a", 409, url=elsewhere)["detail"]
-        assert patch(server, "a", url=elsewhere, send_password=True)["url"] == elsewhere
+        assert "Type the user" in patch(server, "a", 409, url=elsewhere)["detail"]
+        whole = cameras.url("locked", password=PASSWORD).replace("127.0.0.1", "localhost")
+        assert patch(server, "a", url=whole)["url"] == elsewhere
         server.wait_for_frames("a")
         assert "wr0ngPw" not in server.log and PASSWORD[:4] not in server.log

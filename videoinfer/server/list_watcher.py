@@ -80,11 +80,11 @@ class ListWatcher:
             if not self._watch.is_quiet_for(_QUIET_SECONDS):
                 return
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-            if (cause := hide_logins(explain(error))) != registry.list_error:
+            if (cause := hide_logins(explain(error))) != registry.list_fault:
                 log.warning("The sources were not changed: %s", cause)
-            registry.list_error = cause
+            registry.list_fault = cause
         else:
-            self._list, self._retry_at, registry.list_error = new, None, None
+            self._list, self._retry_at, registry.list_fault = new, None, None
             log.info("The list was read again, and has %d row(s).", len(new.rows))
 
 

@@ -1,11 +1,18 @@
-"""What a shard tells of itself. The routes and metrics are made from these."""
+"""What a shard tells of itself: for the routes and metrics, and for a camera that starts again."""
+
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ..jobs.cluster.messages import Event
-from ..sinks.history import CameraHistory
-from ..stats import ModelStats, RunSummary, SourceStats
+from ..sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
+from ..stats import OUTCOMES, ModelStats, RunSummary, SourceStats
 from .feed import EncodedEvent
+
+if TYPE_CHECKING:
+    from ..runtime.live_source import LiveSource
+    from ..sinks.jsonl import JsonlSink
 
 
 class CameraReport(Struct):
@@ -23,6 +30,34 @@ class CameraReport(Struct):
     latency_seconds: float = 0.0
     history: CameraHistory | None = None
     good_revision: int = -1
+
+
+def history_of(name: str, last: CameraReport | None, jsonl: "JsonlSink | None") -> CameraHistory:
+    """From the folder if there is one, and from its last report if it has run before."""
+    if jsonl:
+        history = jsonl.cameras.load_history(name)
+        if last:
+            # No record tells of these, and a counter must not fall.
+            own = history.report
+            for counter in ("skipped", "dropped", "reconnects"):
+                setattr(own, counter, max(getattr(own, counter), getattr(last.stats, counter)))
+            own.frames = sum(getattr(own, outcome) for outcome in OUTCOMES)
+        return history
+    if not (last and last.history):
+        return CameraHistory()
+    stats = replace(last.stats, frames=sum(getattr(last.stats, name) for name in OUTCOMES))
+    next_id = last.history.next_id + IDS_SKIPPED_AFTER_CRASH
+    return replace(last.history, next_id=next_id, report=stats)
+
+
+def carry_over(last: CameraReport, camera: "LiveSource") -> None:
+    """What no history has: its latencies, and that a reload which fails may be rolled back."""
+    camera.good_revision = max(camera.good_revision, last.good_revision)
+    latencies, worst = camera.latencies, (last.stats.latency_seconds or {}).get("max", 0)
+    for bucket, frames in enumerate(last.latency_counts):
+        latencies.counts[bucket] += frames
+    latencies.total_seconds += last.latency_seconds
+    latencies.worst_seconds = max(latencies.worst_seconds, worst)
 
 
 class ShardReport(Event):

@@ -31,9 +31,8 @@ from ..sources.spec import SourceSpec
 from ..stats import SourceStats
 from ..util.options import option_words
 from ..util.threads import executor
-from .carrying_over import carry_over, history_of
 from .feed import HistorySampler, Interest, RecordFeed
-from .reports import CameraReport, ShardReport
+from .reports import CameraReport, ShardReport, carry_over, history_of
 from .snapshots import SnapshotCache, SnapshotState
 
 if TYPE_CHECKING:

@@ -163,9 +163,6 @@ class ShardGroup:
             link.call(Shard.listen, self._interest)
         return link.call(Shard.start, sources, earlier)
 
-    def change(self, sources: Sequence[SourceSpec]) -> None:
-        self.prepare_change(sources)(True)
-
     def prepare_change(
         self, sources: Sequence[SourceSpec], *, reconnects: bool = False
     ) -> Callable[[bool], None]:
@@ -174,7 +171,8 @@ class ShardGroup:
         Those with another location start again, and with `reconnects` all of them.
 
         Returns:
-            The rest: with True it changes them, and with False it gives that up.
+            The rest: with True it changes them, and with False it gives that up. Any that it
+            fails to change are removed.
         """
         cameras, groups = self.cameras, defaultdict[ShardLink, list[SourceSpec]](list)
         if any(source.name not in cameras for source in sources):
@@ -203,15 +201,18 @@ class ShardGroup:
             with self._lock:
                 present = {c.source.name: c for c in changed if c.source.name in self.cameras}
                 self.cameras = self.cameras | present
+            # A dead worker's replacement starts them as they now are.
+            errors = {link: own.exception() for link, own in decisions.items() if not link.cause}
             for camera in changed:
                 name = camera.source.name
                 if name not in self.cameras:
                     self._stop(camera.link, name)
+                elif errors.get(camera.link):
+                    self.remove(name)
                 elif name in restarted and camera.link.cause and camera.has_ended:
                     self.remove(name)
                     self.add([camera.source])
-            # A dead worker's replacement starts them as they now are.
-            if error := _first_failure(own for link, own in decisions.items() if not link.cause):
+            if error := next(filter(None, errors.values()), None):
                 raise error
 
         if failure:
@@ -220,10 +221,12 @@ class ShardGroup:
         return decide
 
     def remove(self, name: str) -> None:
+        """If it runs."""
         with self._lock:
-            link = self.cameras[name].link
-            self.cameras = {own: camera for own, camera in self.cameras.items() if own != name}
-        self._stop(link, name)
+            camera = self.cameras.get(name)
+            self.cameras = {own: other for own, other in self.cameras.items() if own != name}
+        if camera:
+            self._stop(camera.link, name)
 
     def _stop(self, link: ShardLink, name: str) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,64 +13,65 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from ..errors import OutputError, SettingsError, SourceError
+from ..errors import ModelError, OutputError, SettingsError, SourceError
 from ..graph.builder import nodes_for
 from ..graph.ops.drawn import check_drawings
+from ..graph.ops.infer import Infer
 from ..runtime.core import MAX_LIVE_SOURCES
 from ..sources.discovery import given_sources
 from ..sources.names import Names, printable, quoted
 from ..sources.spec import Pace, SourceSpec
 from ..stats import Drawing, SourceStats
-from ..util.secret_params import without_secrets
-from ..util.urls import check_url, redact
+from ..util.urls import check_url, hide_logins, redact
 from .allowed_files import AllowedFiles
 from .errors import HttpError, explain
-from .lasting_names import with_lasting_names
-from .masking import masked_params, require_unmasked, unmasked_params, unmasked_url
 from .placed_camera import PlacedCamera
+from .redaction import redacted_params, require_unredacted, unredacted_params, unredacted_url
 from .shard_group import ShardGroup
 from .stored_sources import NO_SOURCES, NewSource, ParamValue, StateDir, StoredSources
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
+_STARTING = "it is starting"
 
 
 class SourceChange(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Each field that is given is replaced whole. `***` keeps what it hides in GET /sources.
-
-    `send_password` lets a password that is kept go to a new host.
-    """
+    """Each field that is given is replaced whole. `***` keeps what it hides in GET /sources."""
 
     url: str | msgspec.UnsetType = msgspec.UNSET
     params: dict[str, ParamValue] | msgspec.UnsetType = msgspec.UNSET
     drawings: tuple[Drawing, ...] | msgspec.UnsetType = msgspec.UNSET
-    send_password: bool = False
 
 
 @dataclass(frozen=True)
 class _Entry:
-    """A source as it runs. Or with a `cause`, as it should, and why it is held."""
+    """A source as it runs. Or with a `cause`, as it should, and why it does not."""
 
     wanted: NewSource
     cause: str | None = None
+
+    @property
+    def is_refused(self) -> bool:
+        return self.cause not in (None, _STARTING)
 
 
 class SourceRegistry:
     """The server's sources. Thread-safe, but those methods that start any are for one thread.
 
     A stored or listed source that cannot be run is "held": it stays, and is shown with the cause.
+    But one whose row is changed into that runs on as it was, as it does after a failed reload.
 
     Attributes:
         is_stored: Whether changes outlast the server.
-        list_error: What is wrong with the `--sources` list as it was last saved, if anything.
+        list_fault: What is wrong with the `--sources` list as it was last saved, if anything.
     """
 
     def __init__(
         self, shards: ShardGroup, state_dir: StateDir | None, files: Path | None, pace: Pace
     ) -> None:
         self.files, self.is_stored = AllowedFiles(files), state_dir is not None
-        self.list_error: str | None = None
+        self.list_fault: str | None = None
         self._retry_at = math.inf
         self._shards, self._state_dir, self._pace = shards, state_dir, pace
         # Never held while a model loads, so that a source can always be removed at once.
@@ -84,7 +85,7 @@ class SourceRegistry:
     # Many sources at once, of which any may be held.
 
     def start(self, typed: Sequence[SourceSpec], listed: Sequence[SourceSpec]) -> None:
-        """Raises if one of the command line cannot run, unless a client's change may be why."""
+        """Raises if an argument cannot run, or nothing can, unless a client's change may be why."""
         given, stored = self._take_given([*typed, *listed], ()), self._stored
         for name in self._given.keys() & {source.name for source in stored.sources}:
             log.warning("%s is kept in the list, but a source that is given has its name", name)
@@ -94,17 +95,21 @@ class SourceRegistry:
             wanted = stored.wanted(self._given)
             self._entries = {source.name: _Entry(wanted[source.name]) for source in plain}
         self.retry()
+        if given and not self._shards.cameras and changed.isdisjoint(self._given):
+            raise SettingsError(f"no source can run: {self._entries[given[0].name].cause}")
 
     def follow(self, given: Sequence[SourceSpec]) -> None:
         """These are now the sources of the command line and the list. Others are not touched."""
         self._take_given(given, self._entries.keys() - self._given.keys())
         self.retry()
 
-    def _take_given(self, given: Sequence[SourceSpec], reserved: Iterable[str]) -> list[SourceSpec]:
+    def _take_given(
+        self, given: Sequence[SourceSpec], reserved: Collection[str]
+    ) -> list[SourceSpec]:
         if len(given) > MAX_LIVE_SOURCES:
             raise SettingsError(f"a server takes at most {MAX_LIVE_SOURCES} sources")
         with self._lock:
-            given = with_lasting_names(given, self._stored.names, list(reserved))
+            given = self._stored.named(given, reserved)
             self._store(self._stored.following(given))
             self._removed = {s.name: s for s in given if self._removed.get(s.name) == s}
             self._given = {s.name: s for s in given if s.name not in self._removed}
@@ -121,40 +126,43 @@ class SourceRegistry:
         with self._lock:
             wanted, entries = self._stored.wanted(self._given), self._entries
             for name in entries.keys() - wanted.keys():
-                self._stop(name)
+                self._shards.remove(name)
             self._entries = {
-                name: entries.get(name) or _Entry(own, "it is starting")
-                for name, own in wanted.items()
+                name: entries.get(name) or _Entry(own, _STARTING) for name, own in wanted.items()
             }
         due = {name: own for name, own in wanted.items() if entries.get(name) != _Entry(own)}
-        new, changed = list[SourceSpec](), list[SourceSpec]()
+        sources, models = list[SourceSpec](), dict[str, set[object]]()
         for name, own in due.items():
-            with self._holding(own):
+            with self._holding([own]):
                 source = self._source(own)
                 # So that one which the script refuses does not spoil the others' start.
-                nodes_for(self._shards.version.graph, name, source.params, source.drawings)
-                (changed if name in self._shards.cameras else new).append(source)
-        self._apply(self._shards.change, changed, due)
-        self._apply(self._shards.add, new, due)
+                nodes = nodes_for(self._shards.version.graph, name, source.params, source.drawings)
+                models[name] = {node.model for node in nodes if isinstance(node, Infer)}
+                sources.append(source)
 
-    def _apply(
-        self,
-        action: Callable[[Sequence[SourceSpec]], None],
-        sources: Sequence[SourceSpec],
-        wanted: dict[str, NewSource],
-    ) -> None:
-        """Together, so that their models are loaded side by side, or else one at a time."""
-        try:
-            if len(sources) > 1:
-                action(sources)
-            untried = len(sources) == 1
-        except Exception:
-            untried = True
-        for source in sources:
-            with self._holding(wanted[source.name]):
-                if untried:
-                    action([source])
-                self._note_running(wanted[source.name])
+        def run(part: Sequence[SourceSpec]) -> None:
+            """Together, so that their models are loaded side by side, or else half at a time."""
+            with self._holding([due[source.name] for source in part]):
+                try:
+                    self._change_or_add(part)
+                except Exception as error:
+                    have_same_models = all(models[s.name] == models[part[0].name] for s in part)
+                    if len(part) == 1 or (have_same_models and isinstance(error, ModelError)):
+                        raise
+                    run(part[: len(part) // 2])
+                    run(part[len(part) // 2 :])
+                else:
+                    for source in part:
+                        self._note_running(due[source.name])
+
+        run(sources)
+
+    def _change_or_add(self, sources: Sequence[SourceSpec]) -> None:
+        cameras = self._shards.cameras
+        if changed := [source for source in sources if source.name in cameras]:
+            self._shards.prepare_change(changed)(True)
+        if new := [source for source in sources if source.name not in cameras]:
+            self._shards.add(new)
 
     def _note_running(self, wanted: NewSource) -> None:
         name = str(wanted.name)
@@ -162,21 +170,30 @@ class SourceRegistry:
             if name in self._entries:
                 self._entries = self._entries | {name: _Entry(wanted)}
             else:
-                self._stop(name)
+                self._shards.remove(name)
 
     @contextmanager
-    def _holding(self, wanted: NewSource) -> Iterator[None]:
+    def _holding(self, sources: Sequence[NewSource]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            name, cause = str(wanted.name), without_secrets(explain(error), wanted.params or {})
+            cause = hide_logins(explain(error))
             if isinstance(error, HttpError) and error.status == 503:
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
-            with self._lock:
-                self._stop(name)
-                if name in self._entries:
-                    self._entries = self._entries | {name: _Entry(wanted, cause)}
-                    log.warning("%s is kept in the list, but does not run: %s", name, cause)
+            for wanted in sources:
+                self._note_refused(str(wanted.name), _Entry(wanted, cause))
+
+    def _note_refused(self, name: str, entry: _Entry) -> None:
+        with self._lock:
+            if name not in self._given:
+                self._shards.remove(name)
+            if self._entries.get(name, entry) == entry:
+                return
+            self._entries = self._entries | {name: entry}
+        if name in self._shards.cameras:
+            log.warning("%s", _refusal(name, entry))
+        else:
+            log.warning("%s is kept in the list, but does not run: %s", name, entry.cause)
 
     def _source(self, wanted: NewSource) -> SourceSpec:
         """Checks it. Only a location that a client has chosen must be an allowed one."""
@@ -201,7 +218,7 @@ class SourceRegistry:
 
     def add(self, wanted: NewSource) -> str:
         """Gives its name."""
-        require_unmasked(wanted.url, wanted.params or {})
+        require_unredacted(wanted.url, wanted.params or {})
         taken = Names()
         for name in self._entries:
             taken.claim(name)
@@ -218,26 +235,23 @@ class SourceRegistry:
         wanted, camera = self._entry(name).wanted, self._shards.cameras.get(name)
         if change.url is not msgspec.UNSET:
             before = str(camera.source.location) if camera else _checked_url(wanted.url)
-            url = unmasked_url(change.url, before, to_any_host=change.send_password)
+            url = unredacted_url(change.url, before)
             wanted = wanted if url == before else structs.replace(wanted, url=url)
         if change.params is not msgspec.UNSET:
-            params = dict(unmasked_params(change.params, wanted.params or {}))
+            params = dict(unredacted_params(change.params, wanted.params or {}))
             wanted = structs.replace(wanted, params=params)
         if change.drawings is not msgspec.UNSET:
             wanted = structs.replace(wanted, drawings=change.drawings)
-        try:
-            if not camera:
-                return self._start(wanted, is_new=False)
-            reconnects = change.url is not msgspec.UNSET and camera.stats().state != "running"
-            commit = self._shards.prepare_change([self._source(wanted)], reconnects=reconnects)
-        except SettingsError as error:
-            raise SettingsError(without_secrets(str(error), wanted.params or {})) from None
+        if not camera:
+            return self._start(wanted, is_new=False)
+        reconnects = change.url is not msgspec.UNSET and camera.stats().state != "running"
+        commit = self._shards.prepare_change([self._source(wanted)], reconnects=reconnects)
         try:
             self._keep(wanted, is_new=False)
         except BaseException:
             commit(False)
             raise
-        with self._holding(wanted):
+        with self._holding([wanted]):
             commit(True)
 
     def _start(self, wanted: NewSource, *, is_new: bool) -> None:
@@ -246,8 +260,7 @@ class SourceRegistry:
         try:
             self._keep(wanted, is_new=is_new)
         except BaseException:
-            with self._lock:
-                self._stop(source.name)
+            self._shards.remove(source.name)
             raise
 
     def _keep(self, wanted: NewSource, *, is_new: bool) -> None:
@@ -265,10 +278,6 @@ class SourceRegistry:
             if given := self._given.pop(name, None):
                 self._removed[name] = given
             self._entries = {key: entry for key, entry in self._entries.items() if key != name}
-            self._stop(name)
-
-    def _stop(self, name: str) -> None:
-        if name in self._shards.cameras:
             self._shards.remove(name)
 
     def _store(self, stored: StoredSources) -> None:
@@ -288,6 +297,15 @@ class SourceRegistry:
 
     # Questions.
 
+    @property
+    def list_error(self) -> str | None:
+        """Why the sources do not run as the list says, apart from those that are held."""
+        cameras = self._shards.cameras
+        refusals = (
+            _refusal(n, e) for n, e in self._entries.items() if e.is_refused and n in cameras
+        )
+        return self.list_fault or next(refusals, None)
+
     def _entry(self, name: str) -> _Entry:
         if entry := self._entries.get(name):
             return entry
@@ -302,20 +320,29 @@ class SourceRegistry:
         """Of those that run, and then of those that are held."""
         stats = {name: camera.stats() for name, camera in self._shards.cameras.items()}
         for name, entry in self._entries.items():
-            if entry.cause and name not in stats:
+            if entry.is_refused and name in stats:
+                stats[name] = structs.replace(stats[name], message=_refusal(name, entry))
+            elif entry.cause and name not in stats:
                 url = printable(redact(_checked_url(entry.wanted.url)))
                 message = f"{name}: {entry.cause}"
                 stats[name] = SourceStats(status="failed", message=message, url=url, state="held")
         return stats
 
     def describe(self) -> dict[str, dict[str, Any]]:
-        """What GET /sources gives: their stats, with their drawings and masked params."""
+        """What GET /sources gives: their stats, with their drawings and redacted params."""
         described, entries = {}, self._entries
         for name, stats in self.stats().items():
             wanted = entries[name].wanted if name in entries else NewSource("")
-            own = {"params": masked_params(wanted.params or {}), "drawings": wanted.drawings or ()}
+            own = {
+                "params": redacted_params(wanted.params or {}),
+                "drawings": wanted.drawings or (),
+            }
             described[name] = stats.to_dict() | own
         return described
+
+
+def _refusal(name: str, entry: _Entry) -> str:
+    return f"{name}: it runs as before, since its changed row cannot: {entry.cause}"
 
 
 def _checked_url(url: str) -> str:

@@ -5,8 +5,11 @@ the value that it replaced, for the URL and for each param. Once the source is g
 value there, that is the newer one, and the edit is forgotten. A source's absence forgets nothing.
 """
 
+import hashlib
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -20,11 +23,13 @@ from ..sources.names import Names, quoted
 from ..sources.spec import SourceSpec
 from ..stats import Drawing
 from ..util.cache import write_atomically
-from .lasting_names import EarlierNames, remember_names
+from ..util.urls import redact, url_name
 
 LIST_FORMAT = 2
 # In a folder that a job has written to, summary.json is the job's.
 _SECOND_SUMMARY = "serve-summary.json"
+_MAX_ABSENT_NAMES = 2048
+_NAME_NUMBER = re.compile(r"~\d+(?=(\.[^./]*)?$)")
 
 ParamValue = str | int | float | bool
 Value = TypeVar("Value")
@@ -60,14 +65,14 @@ class StoredSources(msgspec.Struct, frozen=True, omit_defaults=True):
         sources: Those that were added over HTTP.
         drawings: By name, wherever the source comes from, and whether or not it is there.
         edits: By name, of the sources that the command line and the list give.
-        names: Those that their unnamed sources have got.
+        names: Those that their unnamed sources have got, each with its location's `_digests`.
     """
 
     format: int
     sources: list[NewSource]
     drawings: dict[str, tuple[Drawing, ...]] = {}
     edits: dict[str, _Edits] = {}
-    names: EarlierNames = {}
+    names: dict[str, tuple[str, str]] = {}
 
     def wanted(self, given: Mapping[str, SourceSpec]) -> dict[str, NewSource]:
         """All sources as they should run. A given one hides an added one of its name."""
@@ -111,9 +116,34 @@ class StoredSources(msgspec.Struct, frozen=True, omit_defaults=True):
         sources = [source for source in self.sources if source.name != name]
         return structs.replace(self, sources=sources, drawings=drawings)
 
+    def named(self, given: Sequence[SourceSpec], reserved: Collection[str]) -> list[SourceSpec]:
+        """Each unnamed source gets the name that it had, or else one that is free and unreserved."""
+        taken = Names()
+        chosen = {place: taken.claim(s.name) for place, s in enumerate(given) if s.named}
+        digests = {place: _digests(s.location) for place, s in enumerate(given) if not s.named}
+        # First by the whole location, and then by what a new password leaves the same.
+        for kind in (0, 1):
+            by_digest = dict[str, list[str]]()
+            for name, own in self.names.items():
+                by_digest.setdefault(own[kind], []).append(name)
+            for place in sorted(digests.keys() - chosen.keys()):
+                if free := [n for n in by_digest.get(digests[place][kind], ()) if n not in taken]:
+                    chosen[place] = taken.claim(free[0])
+        for name in reserved:
+            if name not in taken:
+                taken.claim(name)
+        for place in sorted(digests.keys() - chosen.keys()):
+            name = given[place].name
+            chosen[place] = taken.claim(_NAME_NUMBER.sub("", name) if name in taken else name)
+        return [replace(source, name=chosen[place]) for place, source in enumerate(given)]
+
     def following(self, given: Collection[SourceSpec]) -> Self:
         """With these sources' names, and without the edits that they have overtaken."""
-        changed = structs.replace(self, names=remember_names(self.names, given))
+        present = {s.name: _digests(s.location) for s in given if not s.named}
+        names, places = {source.name for source in given}, set(present.values())
+        # These may be back.
+        absent = [(n, own) for n, own in self.names.items() if not (n in names or own in places)]
+        changed = structs.replace(self, names=dict(absent[-_MAX_ABSENT_NAMES:]) | present)
         for source in given:
             if edits := self.edits.get(source.name):
                 url = edits.url if edits.url and edits.url.given == str(source.location) else None
@@ -123,6 +153,13 @@ class StoredSources(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 NO_SOURCES = StoredSources(LIST_FORMAT, [])
+
+
+def _digests(location: Path | str) -> tuple[str, str]:
+    """Of all of it, and of what stays the same when its password is changed."""
+    loose = f"{url_name(location)} {redact(location)}" if isinstance(location, str) else location
+    whole, part = (hashlib.sha256(os.fsencode(own)).hexdigest()[:16] for own in (location, loose))
+    return whole, part
 
 
 def _with(table: dict[str, Value], name: str, value: Value | None) -> dict[str, Value]:

@@ -20,7 +20,7 @@ from ..sources.discovery import find_sources
 from ..sources.names import printable
 from ..sources.source_list import SourceList
 from ..sources.spec import Params
-from ..util.secret_params import without_secrets
+from ..util.urls import hide_logins, redact
 
 
 class GraphChecker:
@@ -65,7 +65,7 @@ def list_faults(table: SourceList, checker: GraphChecker | None) -> dict[int, st
             try:
                 checker.nodes(source.name, source.params)
             except VideoInferError as error:
-                faults[lines[source.name]] = without_secrets(describe_error(error), source.params)
+                faults[lines[source.name]] = hide_logins(redact(describe_error(error)))
     return dict(sorted(faults.items()))
 
 

@@ -7,7 +7,6 @@ import msgspec
 import pytest
 
 from videoinfer.server import allowed_files, list_watcher
-from videoinfer.server.lasting_names import remember_names, with_lasting_names
 from videoinfer.server.stored_sources import NO_SOURCES, NewSource, StoredSources
 from videoinfer.sources.discovery import find_sources
 from videoinfer.sources.spec import SourceSpec
@@ -38,13 +37,13 @@ def test_the_newer_of_an_edit_and_a_row_wins():
 
 
 def test_unnamed_sources_keep_their_names():
-    earlier = {}
+    stored = NO_SOURCES
 
     def names(*tokens, reserved=()):
-        nonlocal earlier
+        nonlocal stored
         found = find_sources([f"rtsp://cam/a?token={token}" for token in tokens]).sources
-        sources = with_lasting_names(found, earlier, reserved)
-        earlier = remember_names(earlier, sources)
+        sources = stored.named(found, reserved)
+        stored = stored.following(sources)
         return [source.name for source in sources]
 
     assert names(1, 2) == ["cam-a", "cam-a~2"]
@@ -64,7 +63,7 @@ def save(tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
     path.write_text(LIST)
     watcher = list_watcher.ListWatcher((), path, None, "loop")
-    registry = SimpleNamespace(list_error=None, sources=watcher.listed)
+    registry = SimpleNamespace(list_fault=None, sources=watcher.listed)
     registry.follow = lambda sources: setattr(registry, "sources", sources)
 
     def save(text, seconds=10):
@@ -72,7 +71,7 @@ def save(tmp_path, monkeypatch):
         for _ in range(round(seconds / 0.3)):
             clock.now += 0.3
             watcher.keep_up(registry)
-        return [source.name for source in registry.sources], registry.list_error
+        return [source.name for source in registry.sources], registry.list_fault
 
     return save
 

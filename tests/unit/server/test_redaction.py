@@ -2,7 +2,12 @@ import pytest
 
 from videoinfer.errors import SettingsError
 from videoinfer.server.errors import HttpError
-from videoinfer.server.masking import masked_params, require_unmasked, unmasked_params, unmasked_url
+from videoinfer.server.redaction import (
+    redacted_params,
+    require_unredacted,
+    unredacted_params,
+    unredacted_url,
+)
 
 LOGIN = "rtsp://admin:s3%40cret@cam:554/live"
 QUERY = "http://cam/video?user=me&password=s3cret&token=abc&size=2"
@@ -24,8 +29,8 @@ KEY = "rtmp://cam/live/aB3dE5fG7hJ9kL1mN2"
         (KEY, "rtmp://cam/other/***", KEY.replace("live", "other")),
     ],
 )
-def test_a_mask_keeps_what_it_hides(stored, sent, meant):
-    assert unmasked_url(sent, stored, to_any_host=False) == meant
+def test_stars_keep_what_they_hide(stored, sent, meant):
+    assert unredacted_url(sent, stored) == meant
 
 
 @pytest.mark.parametrize(
@@ -40,11 +45,10 @@ def test_a_mask_keeps_what_it_hides(stored, sent, meant):
         (KEY, "rtmp://other/live/***"),
     ],
 )
-def test_a_secret_goes_to_another_server_only_if_asked(stored, sent):
+def test_a_secret_goes_to_no_other_server(stored, sent):
     with pytest.raises(HttpError) as refusal:
-        unmasked_url(sent, stored, to_any_host=False)
+        unredacted_url(sent, stored)
     assert refusal.value.status == 409 and "s3" not in str(refusal.value)
-    assert "*" not in unmasked_url(sent, stored, to_any_host=True)
 
 
 @pytest.mark.parametrize(
@@ -63,23 +67,41 @@ def test_a_secret_goes_to_another_server_only_if_asked(stored, sent):
         (KEY, "rtmp://***/live"),
     ],
 )
-def test_a_mask_is_never_stored_and_moves_no_secret_into_view(stored, sent):
+def test_stars_are_never_stored_and_move_no_secret_into_view(stored, sent):
     with pytest.raises(SettingsError, match="nothing is hidden"):
-        unmasked_url(sent, stored, to_any_host=True)
+        unredacted_url(sent, stored)
 
 
 def test_params():
-    stored = {"every": "5", "score": 0.4, "on": True, "pin": 12, "x": "s3cret", "n": 1234}
-    shown = masked_params(stored)
-    assert shown == stored | dict.fromkeys(["pin", "x", "n"], "***")
-    assert unmasked_params(shown | {"every": 2}, stored) == stored | {"every": 2}
+    plain = [
+        "north",
+        "Gate 3, Süd",
+        "cam-12",
+        "A14",
+        "person,car",
+        "a/best.onnx",
+        "1280x720",
+        "東門",
+    ]
+    plain += ["08:00-17:30", "-0.25", "", 1280, 1 / 3, True]
+    odd = ["hunter2", "s3cret", "pa$$word", "https://ntfy.sh/plain", "me:word", "xoxb-AbCdEfGh"]
+    odd += ["550e8400-e29b-41d4", "a" * 32, 5551234567]
+    public = dict.fromkeys(["mapping", "keypoints"], "on") | {
+        str(i): v for i, v in enumerate(plain)
+    }
+    secret = dict.fromkeys(["pin", "Password", "apiKey", "api_token", "webhook"], "word")
+    secret |= {f"odd{i}": value for i, value in enumerate(odd)} | {"x": "s3cret"}
+    stored = public | secret
+    shown = redacted_params(stored)
+    assert shown == public | dict.fromkeys(secret, "***")
+    assert unredacted_params(shown | {"every": 2}, stored) == stored | {"every": 2}
     for sent in ({"new": "***"}, {"x": "***more"}):
         with pytest.raises(SettingsError):
-            unmasked_params(sent, stored)
+            unredacted_params(sent, stored)
 
 
 def test_what_is_shown_cannot_be_added_as_a_new_source():
-    require_unmasked("rtsp://me:a***b@cam/live", {"x": "a***"})
+    require_unredacted("rtsp://me:a***b@cam/live", {"x": "a***"})
     for url, params in ("rtsp://***@cam/live", {}), ("rtsp://cam/live", {"x": "***"}):
         with pytest.raises(SettingsError):
-            require_unmasked(url, params)
+            require_unredacted(url, params)
