@@ -211,3 +211,23 @@ def test_a_refused_password_is_mended(tmp_path, shapes_model):
         assert patch(server, "a", url=whole)["url"] == elsewhere
         server.wait_for_frames("a")
         assert "wr0ngPw" not in server.log and PASSWORD[:4] not in server.log
+
+
+def test_no_error_quotes_a_secret_param(flags, tmp_path):
+    script = tmp_path / "graph.lua"
+    rule = "found:rule(function() if stream.params.token then error(stream.params.token) end end)"
+    good = script.read_text().replace("found:drawn()", rule)
+    script.write_text(good)
+    with Server(tmp_path, *flags, "--out", tmp_path / "out") as server:
+        patch(server, "a", params={"model": "a", "token": "hunter2"})
+        seen = [wait_for(lambda: server.sources()["a"]["message"], pause=0.05)]
+        for mistake in (
+            "error(stream.params.token)",
+            "found:track { min_iou = stream.params.token }",
+        ):
+            script.write_text(good.replace(rule, mistake))
+            seen.append(server.http.post("/graph/reload").json()["detail"])
+        assert all("***" in text for text in seen), seen
+        seen += [server.http.get("/wall/state").text]
+    seen += [server.log, *(path.read_text() for path in (tmp_path / "out").glob("*.json*"))]
+    assert not [text for text in seen if "hunter2" in text]

@@ -117,7 +117,7 @@ class StoredSources(msgspec.Struct, frozen=True, omit_defaults=True):
         return structs.replace(self, sources=sources, drawings=drawings)
 
     def named(self, given: Sequence[SourceSpec], reserved: Collection[str]) -> list[SourceSpec]:
-        """Each unnamed source gets the name that it had, or else one that is free and unreserved."""
+        """Each unnamed source gets the name that it had, or else a free one, not reserved."""
         taken = Names()
         chosen = {place: taken.claim(s.name) for place, s in enumerate(given) if s.named}
         digests = {place: _digests(s.location) for place, s in enumerate(given) if not s.named}
