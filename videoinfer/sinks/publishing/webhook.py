@@ -40,8 +40,8 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 class WebhookTransport(Transport):
     """Posts to an HTTP or HTTPS URL."""
 
-    # A request cannot be interrupted. Its event stays on disk, so nothing is gained by waiting.
-    stop_seconds = 0.2
+    # A request cannot be interrupted. If it takes longer, its event stays on disk.
+    stop_seconds = 1.0
 
     def run(self) -> None:
         options = self._options
