@@ -113,7 +113,8 @@ class Publishers:
             if path.parent in in_use or path in self._reported:
                 continue
             with suppress(OSError):
-                if path not in failing:
+                # Cameras that have ended leave no publisher in use, and nothing to suggest.
+                if not (in_use and path in failing):
                     # This fails if another worker has it.
                     SpoolFolder(path).release()
                 if count := len(messages_in(path)):
