@@ -202,10 +202,12 @@ class PublisherStats(Stats, kw_only=True):
     """Of one publisher's messages: sent = delivered + dropped + errors + queued.
 
     Attributes:
+        refused: The broker does not take the URL, login or certificate.
         stored: Those among the `queued` that wait on disk, and so outlast the process.
     """
 
     connected: bool = False
+    refused: bool = False
     sent: int = 0
     delivered: int = 0
     dropped: int = 0
@@ -216,7 +218,8 @@ class PublisherStats(Stats, kw_only=True):
     last_error: str | None = None
 
     def merge(self, later: Self) -> Self:
-        return replace(super().merge(later), last_error=later.last_error or self.last_error)
+        last_error, refused = later.last_error or self.last_error, self.refused or later.refused
+        return replace(super().merge(later), last_error=last_error, refused=refused)
 
 
 class RunSummary(Stats, kw_only=True):
@@ -259,6 +262,7 @@ class RunSummary(Stats, kw_only=True):
                 dropped=own.dropped + own.queued - own.stored,
                 queued=0,
                 stored=0,
+                refused=False,
             )
             for name, own in self.publishers.items()
         }

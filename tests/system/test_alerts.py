@@ -228,18 +228,23 @@ def test_a_drawn_zone_s_alerts_outlast_a_worker(tmp_path, out, shapes_model):
     assert "hunter2" not in shown + json.dumps(summary(out))
 
 
-def test_a_file_job_repeats_its_ids_until_it_is_overwritten(tmp_path, out, shapes_model, videos):
+def ticking(video, model, out, receiver):
+    """A job in which every frame has an event."""
+    (script := out.with_name("tick.lua")).write_text(f"""function graph(stream)
+        stream:infer(vi.model {{ file = [[{model}]], size = 96 }})
+              :rule(function(frame) frame:emit("tick") end) end""")
+    arguments = "run", video, "--graph", script, "--out", out, "--device", "cpu"
+    return *arguments, "--publish", receiver.url()
+
+
+def test_a_file_job_repeats_its_ids_until_it_is_overwritten(out, shapes_model, videos):
     def ids():
         found = [record["events"][0]["event_id"] for record in receiver.records()]
         receiver.messages.clear()
         return found
 
     with Receiver() as receiver:
-        (script := tmp_path / "tick.lua").write_text(f"""function graph(stream)
-            stream:infer(vi.model {{ file = [[{shapes_model}]], size = 96 }})
-                  :rule(function(frame) frame:emit("tick") end) end""")
-        arguments = "run", videos.folder / "a.mp4", "--graph", script, "--out", out
-        arguments += "--device", "cpu", "--publish", receiver.url()
+        arguments = ticking(videos.folder / "a.mp4", shapes_model, out, receiver)
         receiver.answer = lambda request: (503, {})
         job = start_command(*arguments, checkpoint_seconds=0)
         try:
@@ -251,8 +256,23 @@ def test_a_file_job_repeats_its_ids_until_it_is_overwritten(tmp_path, out, shape
         refused = command(*arguments)
         assert refused.exit_code == 1 and "80 waiting on disk" in refused.stdout
         receiver.answer = lambda request: (204, {})
+        # The file is finished, and the token is corrected.
+        arguments = *arguments[:-1], f"{receiver.url()}#header=X-Token:right"
         assert command(*arguments).exit_code == 0
         first, results = ids(), records(out / "a.mp4.jsonl")
         assert first[:40] == first[40:] and len(set(first)) == 40
         assert command(*arguments, "--overwrite").exit_code == 0
         assert len({*ids(), *first}) == 80 and records(out / "a.mp4.jsonl") == results
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [(503, 0), (401, 1)])
+def test_a_camera_s_job_fails_only_if_it_is_refused(
+    tmp_path, out, shapes_model, monkeypatch, status, exit_code
+):
+    monkeypatch.setattr("videoinfer.runtime.core.PUBLISH_SECONDS", 0)
+    with Receiver() as receiver:
+        receiver.answer = lambda request: (status, {})
+        arguments = ticking(LOOP.write(tmp_path / "a.mp4"), shapes_model, out, receiver)
+        outcome = command(*arguments, "--pace", "once")
+    assert outcome.exit_code == exit_code and "waiting on disk" in outcome.stdout
+    assert "no source has" not in outcome.stderr

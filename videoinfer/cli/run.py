@@ -71,9 +71,10 @@ def run(
             summary = job.summary()
             own = summary.sources = {name: summary.sources[name] for name in job.source_names}
             print_closing_table(summary, job.label_counts, out)
-            # After a stop, events that wait on disk are no failure.
+            # A camera or a stop does not wait for a broker that is away, and that is no failure.
+            waits = not (signals.received_at or any(source.state for source in own.values()))
             refused = any(
-                publisher.errors or (publisher.stored and not signals.received_at)
+                publisher.errors or (publisher.stored and (waits or publisher.refused))
                 for publisher in summary.publishers.values()
             )
             status = int(refused or any(source.status != "ok" for source in own.values()))

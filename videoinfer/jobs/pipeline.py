@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from ..errors import SettingsError, VideoInferError
+from ..graph.ops.output import options_for
 from ..graph.plan import CompiledGraph
 from ..runtime.core import PipelineCore
 from ..sinks.base import Sink
 from ..sinks.checkpoint import decrypt
 from ..sinks.jsonl import JsonlSink
 from ..sinks.output_dir import OutputDir
+from ..sinks.publish import PublishSink
 from ..sources.spec import SourceSpec
 from .checkpoint_store import SourceEntry
 from .checkpoint_writer import CheckpointWriter
@@ -64,7 +66,10 @@ class JobPipeline:
 
     def compile(self, specs: Sequence[SourceSpec]) -> list[tuple[CompiledGraph, str]]:
         """Each source's graph, with its fingerprint."""
-        graphs = zip(specs, self.core.compile(specs), strict=True)
+        graphs = list(zip(specs, self.core.compile(specs), strict=True))
+        for spec, graph in graphs if self.core.config.checkpoints else ():
+            if not spec.is_live:
+                self.core.publishers.expect_file(spec.name, options_for(PublishSink, graph.nodes))
         return [(graph, self._fingerprints.of(graph, spec.params)) for spec, graph in graphs]
 
     def fingerprint_if_buildable(self, spec: SourceSpec) -> str:

@@ -74,6 +74,7 @@ class Outbox:
         with self._lock:
             return PublisherStats(
                 connected=self.status.connected,
+                refused=self.status.is_refused,
                 sent=self._delivered + self._dropped + self._errors + len(self),
                 delivered=self._delivered,
                 dropped=self._dropped,
