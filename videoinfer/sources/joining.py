@@ -128,7 +128,9 @@ def _joined(files: list[SourceSpec], times: FileTimes) -> SourceSpec:
     for one, other in pairwise(paths):
         if series.natural_key(one.stem) == series.natural_key(other.stem):
             raise _refusal(one, other, "may hold the same video", "Move one of them away")
-    _refuse(paths, series.two_cameras(stems))
+    # A number within the time is no camera's.
+    if len({times.stated[path].rest if path in times.stated else path for path in paths}) > 1:
+        _refuse(paths, series.two_cameras(stems))
     if any(path in times.stated and not times.is_of_folder(path) for path in paths):
         return replace(whole, parts=_in_clock_order(paths, times))
     if pair := series.two_series(stems):

@@ -21,7 +21,7 @@ from .series import natural_key, series_of
 
 log = logging.getLogger(__name__)
 
-_WRITING_SECONDS = 60
+_WRITING_SECONDS = _SHORT_GAP_SECONDS = 60
 _MAX_COUNTER_STEP = 10
 _FIXED_ZONE = "give a --timezone without summer time, such as Etc/GMT-1 for +01:00"
 
@@ -130,8 +130,9 @@ def _settle(
             written = files[at].path.stat().st_mtime - lengths.get(at, 0)
             fitting = [start for start in choices[at] if abs(written - start) < _WRITING_SECONDS]
             choices[at] = fitting or choices[at]
-    for at, starts in _adjoining(lengths, choices).items():
-        choices[at] = sorted(starts)
+    for max_gap in (TOLERANCE_SECONDS, _SHORT_GAP_SECONDS):
+        for at, starts in _adjoining(lengths, choices, max_gap).items():
+            choices[at] = sorted(starts)
 
 
 def _folds_by_name(
@@ -152,14 +153,18 @@ def _folds_by_name(
     return {at: int(at in marked) for at in night if files[at].moment in twice}
 
 
-def _adjoining(lengths: dict[int, float], choices: list[list[float]]) -> dict[int, set[float]]:
-    """The starts that each file would have in an unbroken run of files whose time is known."""
+def _adjoining(
+    lengths: dict[int, float], choices: list[list[float]], max_gap: float
+) -> dict[int, set[float]]:
+    """The starts that each file would have in a run of files whose time is known."""
     options = sorted((start, at) for at in lengths for start in choices[at])
     links = []
     for before in options:
         end = before[0] + lengths[before[1]]
-        low, high = (bisect_left(options, (end + side * TOLERANCE_SECONDS,)) for side in (-1, 1))
-        links += [(before, own) for own in options[low:high] if own[0] > before[0]]
+        low = bisect_left(options, (max(end - TOLERANCE_SECONDS, before[0] + 0.001),))
+        nearest = options[low][0] if low < len(options) else end
+        limit = min(end + max_gap, max(nearest, end) + TOLERANCE_SECONDS)
+        links += [(before, own) for own in options[low : bisect_left(options, (limit,))]]
     # A file that two others could follow, or precede, tells nothing.
     ends, starts = (Counter(link[side] for link in links) for side in (0, 1))
     links = [(a, b) for a, b in links if ends[a] == starts[b] == 1 and a[1] != b[1]]

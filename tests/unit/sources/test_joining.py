@@ -60,6 +60,7 @@ def test_rows_and_files_that_are_given_one_by_one(tmp_path):
         ("DJI_0001_001.MP4 DJI_0001_002.MP4 DJI_0002_001.MP4", {}),
         ("20240501_1.mp4 20240501_2.mp4 20240502_1.mp4 20240502_2.mp4", {}),
         ("20240501_1.mp4 20240501_2.mp4 20240502_1.mp4", {"clock": "%Y%m%d"}),
+        ("2405/01_2300.mp4 2405/01_2330.mp4 2405/02_0000.mp4", {"clock": "%y%m/%d_%H%M"}),
         ("12-00.mp4 12-30.mp4 13-00.mp4 13-30.mp4", {}),
         ("cam_000.png cam_001.png cam_002.png", {}),
         ("cam_31-01-2024_2350.mp4 cam_01-02-2024_0000.mp4", {"clock": "%d-%m-%Y_%H%M"}),
@@ -87,7 +88,7 @@ def test_rows_and_files_that_are_given_one_by_one(tmp_path):
 )
 def test_one_cameras_files_are_put_in_order(names, options, tmp_path):
     [order] = joined(tmp_path, names, **options).values()
-    assert order == names.replace("20240501_120000/", "")
+    assert order.split() == [name.rpartition("/")[2] for name in names.split()]
 
 
 @pytest.mark.parametrize(
