@@ -10,6 +10,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.support.jobs import command, records, summary
+from videoinfer.sinks.timezone import read_timezone
 
 
 def without_boxes(path):
@@ -49,3 +50,22 @@ def test_stored_counts_motion_and_video_go_on(version, tmp_path):
     assert without_boxes(out / "long.mp4.jsonl") == without_boxes(whole / "long.mp4.jsonl")
     with av.open(out / "long.mp4.annotated.mp4") as video:
         assert sum(1 for _ in video.decode(video=0)) == wanted["frames"]
+
+
+@pytest.mark.parametrize("version", [1])
+def test_stored_joined_files_go_on(version, tmp_path):
+    """It was stopped after an overlap and a gap."""
+    unpack(f"joined-{version}", tmp_path)
+    out, whole, graph = tmp_path / "out", tmp_path / "whole", tmp_path / "graph.lua"
+    assert read_timezone(out) == "Europe/Berlin"
+    flags = "--join", "--clock", "%Y%m%d_%H%M%S", "--timezone", "Europe/Berlin", "--device", "cpu"
+    assert command("run", tmp_path / "gate", "--out", out, "--graph", graph, *flags).exit_code == 0
+    found, wanted = (summary(folder)["sources"]["gate"] for folder in (out, whole))
+    assert found["resumed_from"] > 60
+    assert (found["joined"], found["lines"]) == (wanted["joined"], wanted["lines"])
+    assert without_boxes(out / "gate.jsonl") == without_boxes(whole / "gate.jsonl")
+    own, unbroken = (
+        [(line["file"], line["wall_time"]) for line in records(folder / "gate.jsonl")]
+        for folder in (out, whole)
+    )
+    assert own == unbroken
