@@ -96,13 +96,21 @@ class SourceStats(Stats, kw_only=True):
     Attributes:
         finished: It was read to its end, so that another try would give no more.
         still: Those among the `skipped` that only `motion` nodes left out.
+        unwritten: Frames whose records a server's full disk had no room for.
         geometry: Where its graph's lines and zones lie.
         sinks: By its verb, the counters of any sink that has no field here.
         state: None for a file.
     """
 
     FILE_FIELDS: ClassVar = "further_tracks", "resumed_from", "decoders", "sequential_reason"
-    LIVE_FIELDS: ClassVar = "url", "state", "reconnects", "processed_per_second", "latency_seconds"
+    LIVE_FIELDS: ClassVar = (
+        "url",
+        "state",
+        "reconnects",
+        "unwritten",
+        "processed_per_second",
+        "latency_seconds",
+    )
     # The totals of lines and zones go on from those of earlier runs by themselves.
     GAUGES = *FILE_FIELDS, "lines", "zones", "processed_per_second", "latency_seconds"
 
@@ -134,6 +142,7 @@ class SourceStats(Stats, kw_only=True):
     url: str | None = None
     state: str | None = None
     reconnects: int = 0
+    unwritten: int = 0
     processed_per_second: float = 0.0
     latency_seconds: dict[str, float] | None = None
 

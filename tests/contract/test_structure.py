@@ -33,6 +33,7 @@ def test_a_frame_passes_at_most_30_files(flags, shapes_model, tmp_path, monkeypa
     # What is done by the clock is not on a frame's way.
     monkeypatch.setattr("videoinfer.runtime.core._TICK_SECONDS", 600)
     monkeypatch.setattr("videoinfer.sinks.retention._POLL_SECONDS", 600)
+    monkeypatch.setattr("videoinfer.sinks.live_jsonl.FLUSH_SECONDS", 600)
     path = frame_path(tmp_path, "--model", shapes_model, "--device", "cpu", *flags)
     assert "graph/executor.py" in path and "sinks/jsonl.py" in path
     assert len(path) <= 30, path

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.micro.soak import sample, site_flags
 from tests.support.cameras import Camera, MediaMtx
 from tests.support.clips import Clip
-from tests.support.jobs import command, summary
+from tests.support.jobs import command, records, summary
 from tests.support.live_folders import segment
 from tests.support.serving import Server, need_server
 from tests.support.waiting import wait_for
@@ -94,6 +94,7 @@ def test_a_disk_that_something_else_fills_and_frees(flags, tmp_path, out):
     constants = {
         "videoinfer.sinks.disk_space.disk_usage": partial(_usage, dial),
         "videoinfer.sinks.jsonl.LineFile.append": _append_if_room,
+        "videoinfer.sinks.live_jsonl._LOSING_SECONDS": 2,
     }
     with Server(tmp_path, *flags, constants=constants) as server:
         server.add("gate", "gate.mp4")
@@ -105,11 +106,18 @@ def test_a_disk_that_something_else_fills_and_frees(flags, tmp_path, out):
         assert not {"crop", "clip"} & next_event().keys()
         assert "nearly full" in server.sources()["gate"]["videos"][0]["message"]
         free(0, "recordings", "clips", "crops")
-        wait_for(lambda: server.metrics()["records_unwritten_total",], pause=0.1)
+        wait_for(lambda: server.metrics()["records_unwritten_total", "gate"], pause=0.1)
+        assert server.http.get("/healthz").status_code == 503
+        assert "Results are being lost" in server.http.get("/wall/state").text
         free(50)
+        wait_for(lambda: server.http.get("/healthz").status_code == 200, pause=0.1)
         assert {"crop", "clip"} <= next_event().keys()
         wait_for(lambda: len(list(out.glob("*.annotated.mp4"))) == 2)
     assert server.log.count("Records are lost") == 1 and "has room again" in server.log
+    report = summary(out)["sources"]["gate"]
+    written = sum(len(records(path)) for path in out.glob("*.jsonl"))
+    assert report["processed"] - report["unwritten"] == written < report["processed"]
+    assert report["status"] == "partial" and "lost to a full disk" in report["message"]
 
 
 def test_nothing_stays_of_a_camera_that_is_down(flags, tmp_path, out):

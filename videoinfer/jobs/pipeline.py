@@ -10,6 +10,7 @@ from ..runtime.core import PipelineCore
 from ..sinks.base import Sink
 from ..sinks.checkpoint import decrypt
 from ..sinks.jsonl import JsonlSink
+from ..sinks.live_jsonl import LiveJsonlSink
 from ..sinks.output_dir import OutputDir
 from ..sinks.publish import PublishSink
 from ..sources.spec import SourceSpec
@@ -42,6 +43,7 @@ class JobPipeline:
         self.core = core
         self.sinks: list[Sink] = []
         self.jsonl: JsonlSink | None = None
+        self._live_jsonl: LiveJsonlSink | None = None
         self._checkpoints: CheckpointWriter | None = None
         self._fingerprints = Fingerprints(core.config)
 
@@ -54,15 +56,16 @@ class JobPipeline:
     ) -> None:
         """`store` puts entries into the ledger. `locking` is as for `JsonlSink`."""
         core = self.core
-        self.jsonl = JsonlSink(folder, core.config, core.fail, locking=locking)
+        self._live_jsonl = LiveJsonlSink(folder, core.config, core.fail)
+        self.jsonl = JsonlSink(folder, self._live_jsonl, locking=locking)
         published = partial(core.publishers.flush, None)
         self._checkpoints = CheckpointWriter(folder, self.jsonl, store, published, core.interrupt)
         self.sinks = [self._checkpoints, self.jsonl]
 
     def watch_cameras(self) -> None:
         """As the consumer loop's tick."""
-        if self.jsonl:
-            self.jsonl.cameras.watch(self.core.cameras())
+        if self._live_jsonl:
+            self._live_jsonl.watch(self.core.cameras())
 
     def compile(self, specs: Sequence[SourceSpec]) -> list[tuple[CompiledGraph, str]]:
         """Each source's graph, with its fingerprint."""

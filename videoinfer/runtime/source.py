@@ -111,6 +111,7 @@ class Source(PoolTask):
         self._context, self._sink_pool = context, pools.sinks
         # Those that are counted as frames go by. `stats` adds the rest.
         self._counters = SourceStats()
+        self.unwritten = 0
         self._first_error: str | None = None
         self._notices: list[str] = []
         # The totals of zones and lines are those after the last record that was consumed.
@@ -364,6 +365,10 @@ class Source(PoolTask):
         stats.frames, stats.finished = entered + stats.skipped, self.finished and self.finalized
         if self.finalized:
             stats.failed = entered - processed
+        stats.unwritten = self.unwritten
+        if stats.unwritten and stats.status == "ok":
+            lost = f"{stats.unwritten:,} records were lost to a full disk"
+            stats.status, stats.message = "partial", self._full_message(lost)
         stats.geometry = [own.options.drawing for own in totals]
         for own in totals:
             getattr(stats, f"{own.options.KIND}s")[own.options.name] = own.at(frame)

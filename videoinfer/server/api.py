@@ -76,7 +76,7 @@ def status_routes(service: Service, pools: Pools) -> APIRouter:
 
     @router.get("/healthz")
     async def health() -> Response:
-        """`{"ok": true}`, or status 503 if the pipeline has stopped or is stuck. Needs no token."""
+        """`{"ok": true}`, or status 503 if it has stopped, is stuck or loses records. No token."""
         healthy = service.processes.is_healthy
         return json_response({"ok": healthy}, 200 if healthy else 503)
 

@@ -63,7 +63,7 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "disk_free_bytes": (_GAUGE, "What is left of it."),
     "disk_low": (_GAUGE, "1 while it is nearly full."),
     "disk_paused": (_GAUGE, "1 while these are not saved, for want of room.", "output"),
-    "records_unwritten": (_COUNTER, "Records that a full disk had no room for."),
+    "records_unwritten": (_COUNTER, "Records that a full disk had no room for.", "source"),
     "retention_kept_bytes": (_GAUGE, "Live sources' output, with --keep or --max-disk."),
     "retention_deleted_bytes": (_COUNTER, "Deleted for --keep or --max-disk."),
     "gpu_memory_used_bytes": (_GAUGE, "By all processes.", "device"),
@@ -105,6 +105,7 @@ class _Collector(Collector):
             for outcome in OUTCOMES:
                 frames = max(getattr(stats, outcome), getattr(least, outcome))
                 yield "source_frames", [name, outcome], frames
+            yield "records_unwritten", [name], max(stats.unwritten, least.unwritten)
             yield "source_frames_per_second", [name], stats.processed_per_second
             yield "source_reconnects", [name], stats.reconnects
             for state in _STATES:

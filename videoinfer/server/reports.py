@@ -12,7 +12,7 @@ from .feed import EncodedEvent
 
 if TYPE_CHECKING:
     from ..runtime.live_source import LiveSource
-    from ..sinks.jsonl import JsonlSink
+    from ..sinks.live_jsonl import LiveJsonlSink
 
 
 class CameraReport(Struct):
@@ -32,14 +32,16 @@ class CameraReport(Struct):
     good_revision: int = -1
 
 
-def history_of(name: str, last: CameraReport | None, jsonl: "JsonlSink | None") -> CameraHistory:
+def history_of(
+    name: str, last: CameraReport | None, jsonl: "LiveJsonlSink | None"
+) -> CameraHistory:
     """From the folder if there is one, and from its last report if it has run before."""
     if jsonl:
-        history = jsonl.cameras.load_history(name)
+        history = jsonl.load_history(name)
         if last:
             # No record tells of these, and a counter must not fall.
             own = history.report
-            for counter in ("skipped", "dropped", "reconnects"):
+            for counter in ("skipped", "dropped", "unwritten", "reconnects"):
                 setattr(own, counter, max(getattr(own, counter), getattr(last.stats, counter)))
             own.frames = sum(getattr(own, outcome) for outcome in OUTCOMES)
         return history
@@ -79,5 +81,6 @@ class ShardReport(Event):
     queues: dict[str, float] = field(default_factory=dict)
     events: list[EncodedEvent] = field(default_factory=list)
     is_healthy: bool = True
+    is_losing_records: bool = False
     is_stopped: bool = False
     cpu_seconds: float = 0.0

@@ -113,7 +113,11 @@ class Service:
 
     @property
     def disk_warning(self) -> str | None:
-        return self.retention.disk.warning if self.retention else None
+        """For the page. A quota can be used up on a disk that has room."""
+        warnings = [self.retention.disk.warning] if self.retention else []
+        if any(link.report.is_losing_records for link in self.processes.links):
+            warnings.insert(0, "Results are being lost for lack of disk space.")
+        return " ".join(filter(None, warnings)) or None
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""

@@ -25,7 +25,7 @@ from ..jobs.cluster.sizing import workers_that_fit
 from ..runtime.core import PipelineCore
 from ..runtime.live_source import LiveSource
 from ..sinks.base import Sink
-from ..sinks.jsonl import JsonlSink
+from ..sinks.live_jsonl import LiveJsonlSink
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
 from ..stats import SourceStats
@@ -74,7 +74,9 @@ class Shard:
         self.core, core.keeps_open = core, True
         self.feed = RecordFeed()
         self._jsonl = (
-            JsonlSink(folder, core.config, core.fail, outlasts_full_disk=True) if folder else None
+            LiveJsonlSink(folder, core.config, core.fail, outlasts_full_disk=True)
+            if folder
+            else None
         )
         self._sampler = None if folder else HistorySampler()
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
@@ -108,11 +110,13 @@ class Shard:
         if self._sampler:
             self._sampler.keep_up()
         if self._jsonl:
-            self._jsonl.cameras.watch(self.core.cameras())
+            self._jsonl.watch(self.core.cameras())
 
     @property
     def is_healthy(self) -> bool:
-        writing_since = self._jsonl.cameras.writing_since if self._jsonl else None
+        if self._jsonl and self._jsonl.is_losing_records:
+            return False
+        writing_since = self._jsonl.writing_since if self._jsonl else None
         return time.monotonic() - min(writing_since or math.inf, self._heartbeat) <= STUCK_SECONDS
 
     def make_report(self) -> ShardReport:
@@ -134,9 +138,9 @@ class Shard:
             "frames_in_flight": core.context.admission.inside,
             "frames_in_flight_limit": core.context.admission.window,
             "output_queued": core.waiting_deliveries,
-            "records_unwritten": self._jsonl.cameras.unwritten if self._jsonl else 0,
         }
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
+        report.is_losing_records = bool(self._jsonl and self._jsonl.is_losing_records)
         report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted
         return report
 
@@ -233,7 +237,7 @@ class Shard:
     def hand_over(self, name: str) -> None:
         """Done once a removed camera's history is final, so that another shard may go on."""
         if self._jsonl:
-            self._jsonl.cameras.load_history(name)
+            self._jsonl.load_history(name)
 
     @_on("changes")
     def prepare(

@@ -109,6 +109,7 @@ class SinkSource(Protocol):
     Attributes:
         finished: It was read to its end.
         consumed: How many of its records have reached the consumer.
+        unwritten: How many of those were lost to a full disk, which their sink counts.
         signature: Of a file as it was opened, if checkpoints are made.
         history: Of a live source, from earlier runs.
         packet_tap: While its graph makes clips of its own packets.
@@ -119,6 +120,7 @@ class SinkSource(Protocol):
     is_live: bool
     finished: bool
     consumed: int
+    unwritten: int
     signature: FileSignature | None
     history: CameraHistory
     packet_tap: PacketTap | None

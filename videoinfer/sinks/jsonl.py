@@ -1,48 +1,20 @@
-"""Results as JSON Lines: a file for each file, and a new one every so often for each camera."""
+"""Records as JSON Lines, and the sink that writes those of files."""
 
 import io
-import logging
 import os
-import threading
-import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, pairwise, repeat
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..config import RunConfig
-from ..errors import OutputError, SettingsError, is_disk_full, writing
-from ..results import COLUMNS, Column, Result, encoder, join_objects
-from ..sources.names import quoted, utc_stamp
-from ..stats import OUTCOMES
+from ..errors import writing
+from ..results import COLUMNS, Column, Result, encoder
 from ..util.open_files import lock_while_open
-from ..util.threads import start_thread
 from .base import ResultBatch, Sink, SinkSource
-from .history import CameraHistory, load_history, store_history
 from .output_dir import OutputDir
-from .rotation import Rotation
-
-log = logging.getLogger(__name__)
-
-# Each camera is written once in this time. A write for every frame would cost too much of the GIL.
-FLUSH_SECONDS = 0.5
-# A thread that has just woken runs several times slower, until its caches are warm.
-_CAMERAS_AT_ONCE = 8
-# For one camera. Past this the consumer waits for the disk, and so frames are dropped and counted.
-_MAX_WAITING_BATCHES = 1000
-# How often a history is stored. See Note [Replaying results].
-_HISTORY_SECONDS = 30.0
-# How often a camera without results is asked whether it is down, for its history.
-_FAULT_SECONDS = 2.0
-# How often the log says that records are lost to a full disk.
-_WARNING_SECONDS = 600.0
-# How long a source waits for a removed one of its name to be written out.
-_HANDOVER_SECONDS = 10.0
 
 
 def _omitted(column: Column) -> object:
@@ -118,21 +90,6 @@ def encode_result(result: Result) -> bytes:
     return encode_lines(batch).rstrip()
 
 
-def _join(parts: Sequence[ResultBatch]) -> ResultBatch:
-    """Those of one live source, of one size and revision, end to end."""
-    whole = replace(parts[-1], frames=[], times=[], ends=[], extras={})
-    whole.objects, whole.wall_times = join_objects([part.objects for part in parts]), []
-    for part in parts:
-        start, first_row = len(whole.frames), whole.ends[-1] if whole.ends else 0
-        if part.extras:
-            whole.extras |= {start + index: extra for index, extra in part.extras.items()}
-        whole.frames += part.frames
-        whole.times += part.times
-        whole.wall_times += part.wall_times or ()
-        whole.ends += [first_row + end for end in part.ends]
-    return whole
-
-
 class LineFile:
     """Appends whole lines or none. With `keep`, the file is first cut to so many bytes.
 
@@ -174,32 +131,19 @@ class LineFile:
 
 
 class JsonlSink(Sink):
-    """Writes every source's records into the output folder.
-
-    A file's are written at once, under its unfinished name, so that a checkpoint can cover them.
-    A camera's are gathered, and written on a thread of their own.
+    """Writes files' records at once, under their unfinished names, so that checkpoints cover them.
 
     Args:
-        on_error: Called with what has stopped that thread.
+        live: Where live sources' records go.
         locking: Wait for any other process that is still writing a file's results.
-        outlasts_full_disk: Drop the cameras' records that do not fit, and go on.
 
     Attributes:
         label_counts: For each source that `expect` was told of, the objects written, by label.
     """
 
-    def __init__(
-        self,
-        folder: OutputDir,
-        config: RunConfig,
-        on_error: Callable[[BaseException], None],
-        *,
-        locking: bool = False,
-        outlasts_full_disk: bool = False,
-    ) -> None:
+    def __init__(self, folder: OutputDir, live: Sink, *, locking: bool = False) -> None:
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.cameras = RotatingWriter(folder, Rotation(config), on_error, outlasts_full_disk)
-        self._folder, self._locking = folder, locking
+        self._folder, self._live, self._locking = folder, live, locking
         self._files: dict[str, LineFile] = {}
         self._kept_bytes: dict[str, int] = {}
 
@@ -215,233 +159,22 @@ class JsonlSink(Sink):
         return self._files[name]
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        if not source.is_live:
-            self.file(source.name).append(encode_lines(batch))
+        if source.is_live:
+            self._live.write(source, batch)
         else:
-            self.cameras.put(source, batch)
+            self.file(source.name).append(encode_lines(batch))
         if source.name in self._kept_bytes:
             self.label_counts[source.name].update(batch.objects.labels.tolist())
 
     def end(self, source: SinkSource) -> None:
-        self.cameras.end(source)
+        self._live.end(source)
         self._kept_bytes.pop(source.name, None)
         if file := self._files.pop(source.name, None):
             file.close()
 
     def close(self) -> None:
         try:
-            self.cameras.close()
+            self._live.close()
         finally:
             while self._files:
                 self._files.popitem()[1].close()
-
-
-@dataclass(slots=True, eq=False)
-class _Output:
-    """One run of a live source. `history` and `processed` are as of what has been written."""
-
-    source: SinkSource
-    history: CameraHistory
-    processed: int
-    history_due: float = 0.0
-    fault_due: float = 0.0
-    graph: object = None
-    waiting: deque[ResultBatch] = field(default_factory=deque)
-    ended: bool = False
-    started: int = 0
-    period: range = range(0)
-    file: LineFile | None = None
-
-
-class RotatingWriter:
-    """The thread that writes live sources' records and histories. No file is ever replaced.
-
-    Attributes:
-        writing_since: The `time.monotonic()` at which the write in hand began, if there is one.
-        unwritten: How many records a full disk had no room for.
-    """
-
-    def __init__(
-        self,
-        folder: OutputDir,
-        rotation: Rotation,
-        on_error: Callable[[BaseException], None],
-        outlasts_full_disk: bool,
-    ) -> None:
-        self.writing_since: float | None = None
-        self.unwritten = 0
-        self._folder, self._rotation, self._on_error = folder, rotation, on_error
-        self._outlasts_full_disk, self._warning_due = outlasts_full_disk, 0.0
-        self._outputs: dict[SinkSource, _Output] = {}
-        self._error: Exception | None = None
-        self._closing = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def load_history(self, name: str) -> CameraHistory:
-        """From which a source of this name goes on. Safe from any thread."""
-        deadline = time.monotonic() + _HANDOVER_SECONDS
-        while any(source.name == name for source in self._outputs.copy()):
-            if time.monotonic() > deadline:
-                raise SettingsError(f"the source {quoted(name)} that was removed has yet to end")
-            time.sleep(0.01)
-        return load_history(self._folder, name)
-
-    def put(self, source: SinkSource, batch: ResultBatch) -> None:
-        """The batch must not change afterwards."""
-        if not batch.frames:
-            return
-        output = self._outputs.get(source) or self._add(source)
-        while len(output.waiting) >= _MAX_WAITING_BATCHES:
-            if self._error:
-                raise self._error
-            time.sleep(0.01)
-        output.waiting.append(batch)
-
-    def watch(self, sources: Iterable[SinkSource]) -> None:
-        """In the consumer loop: even one that gives no frame gets a history, which tells why."""
-        for source in sources:
-            if source not in self._outputs and not source.finalized:
-                self._add(source)
-
-    def _add(self, source: SinkSource) -> _Output:
-        self._thread = self._thread or start_thread("write", self._work)
-        output = _Output(source, deepcopy(source.history), source.history.report.processed)
-        # At once, so that the next run knows of a crash in which ids had been published.
-        self._store_history(output)
-        return self._outputs.setdefault(source, output)
-
-    def end(self, source: SinkSource) -> None:
-        if output := self._outputs.get(source):
-            output.ended = True
-
-    def close(self) -> None:
-        """Write what is waiting. Raises, once, what has stopped the writing."""
-        self._closing.set()
-        if self._thread:
-            self._thread.join()
-        error, self._error = self._error, None
-        if error:
-            raise error
-
-    def _work(self) -> None:
-        try:
-            try:
-                while not self._closing.is_set():
-                    self._write_round()
-                self._write_round()
-                for output in list(self._outputs.values()):
-                    self._store_history(output, is_final=True)
-            finally:
-                for output in list(self._outputs.values()):
-                    self._close(output.file)
-        except Exception as error:
-            self._error = error
-            self._on_error(error)
-
-    def _write_round(self) -> None:
-        outputs, started = list(self._outputs.copy().items()), time.monotonic()
-        for place, (source, output) in enumerate(outputs, 1):
-            ended, self.writing_since = output.ended, time.monotonic()
-            self._write_waiting(output)
-            self.writing_since = None
-            if ended:
-                self._store_history(output, is_final=True)
-                self._close(output.file)
-                del self._outputs[source]
-            # Spread out, since all at once would hold the GIL for a tenth of a second.
-            if place % _CAMERAS_AT_ONCE == 0 or place == len(outputs):
-                due = started + FLUSH_SECONDS * place / len(outputs)
-                self._closing.wait(due - time.monotonic())
-        if not outputs:
-            self._closing.wait(FLUSH_SECONDS)
-
-    def _close(self, file: LineFile | None) -> None:
-        if file:
-            file.close()
-            self._folder.announce(file.path)
-
-    def _change_file(self, output: _Output, file: LineFile | None) -> None:
-        # Retention takes a history that names a closed file for one that a crash has left.
-        earlier, output.file = output.file, file
-        try:
-            self._store_history(output)
-        finally:
-            self._close(earlier)
-
-    def _file_for(self, output: _Output, batch: ResultBatch) -> LineFile:
-        rotation, file, second = self._rotation, output.file, int(_start(batch))
-        # A file is named by its first second.
-        may_end = rotation.has_retention and second > output.started
-        if (
-            not file
-            or second not in output.period
-            or (may_end and rotation.is_too_large(file.size))
-        ):
-            file = LineFile(self._folder.finished_path(f"{batch.source}.{utc_stamp(second)}"))
-            file.hold()
-            output.started, output.period = second, rotation.period(second)
-            self._change_file(output, file)
-        return file
-
-    def _raise_unless_outlasted(self, error: OutputError) -> None:
-        if not (self._outlasts_full_disk and is_disk_full(error)):
-            raise error
-        if time.monotonic() > self._warning_due:
-            self._warning_due = time.monotonic() + _WARNING_SECONDS
-            log.warning(
-                "%s. Records are lost until there is room. Cameras and alerts go on.", error
-            )
-
-    def _write_waiting(self, output: _Output) -> None:
-        def kind(batch: ResultBatch) -> tuple[range, int, int, object]:
-            second = int(_start(batch))
-            period = output.period if second in output.period else self._rotation.period(second)
-            # A source's own params and drawings change without a new revision.
-            graph = batch.revision, batch.params, [own.options for own in batch.totals]
-            return period, batch.width, batch.height, graph
-
-        waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
-        if not waiting and time.monotonic() > output.fault_due:
-            output.fault_due = time.monotonic() + _FAULT_SECONDS
-            if output.source.stats().message != output.history.report.message:
-                self._store_history(output)
-            if output.file and self._rotation.is_overdue(output.started):
-                self._change_file(output, None)
-        if waiting and output.file and not os.path.lexists(output.file.path):
-            log.warning("%s has been deleted or moved, so a new file is begun", output.file.path)
-            self._change_file(output, None)
-        for (*_, graph), alike in groupby(waiting, kind):
-            parts = list(alike)
-            batch = _join(parts)
-            try:
-                self._file_for(output, batch).append(encode_lines(batch))
-            except OutputError as error:
-                self._raise_unless_outlasted(error)
-                self.unwritten += len(batch.frames)
-                # No replay would find their ids and totals.
-                output.history_due = 0.0
-            output.history.add(batch.objects, batch.extras, batch.totals)
-            failed = sum(1 for index in batch.extras if batch.error(index))
-            output.processed += len(batch.frames) - failed
-            # A new graph may have moved a line, which no event would tell.
-            is_new = output.history.note_period(batch.totals, _start(batch))
-            if is_new or graph != output.graph or time.monotonic() > output.history_due:
-                output.graph = graph
-                self._store_history(output)
-
-    def _store_history(self, output: _Output, *, is_final: bool = False) -> None:
-        stats = output.history.report = output.source.stats()
-        stats.processed = output.processed
-        stats.frames = sum(getattr(stats, outcome) for outcome in OUTCOMES)
-        path, size = (output.file.path, output.file.size) if output.file else (None, 0)
-        try:
-            store_history(self._folder, output.source.name, output.history, path, size, is_final)
-            output.history_due = time.monotonic() + _HISTORY_SECONDS
-        except OutputError as error:
-            self._raise_unless_outlasted(error)
-            output.history_due = 0.0
-
-
-def _start(batch: ResultBatch) -> float:
-    assert batch.wall_times
-    return batch.wall_times[0]
