@@ -66,6 +66,7 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "records_unwritten": (_COUNTER, "Records that a full disk had no room for.", "source"),
     "retention_kept_bytes": (_GAUGE, "Live sources' output, with --keep or --max-disk."),
     "retention_deleted_bytes": (_COUNTER, "Deleted for --keep or --max-disk."),
+    "retention_failed": (_GAUGE, "1 while a file that is due cannot be deleted."),
     "gpu_memory_used_bytes": (_GAUGE, "By all processes.", "device"),
     "gpu_memory_bytes": (_GAUGE, "All that it has.", "device"),
 }
@@ -174,7 +175,8 @@ class _Collector(Collector):
             yield "disk_paused", [kind], kind in shortages
         if (kept := retention.kept_bytes) is not None:
             yield "retention_kept_bytes", [], kept
-            yield "retention_deleted_bytes", [], retention.deleted_bytes
+            yield "retention_deleted_bytes", [], retention.deleter.deleted_bytes
+            yield "retention_failed", [], retention.deleter.failure is not None
 
     def _server(self) -> _Samples:
         sse = self.service.sse

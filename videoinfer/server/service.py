@@ -77,11 +77,15 @@ class Service:
         self.changes = executor("changes", 1)
         self.queries, self.reads = executor("queries", 1), executor("reads", 2)
         self.past_events = PastEvents(LiveFiles(folder)) if folder else None
-        self.retention = Retention(folder, config) if folder else None
+        self.retention = Retention(folder, config, self._sources) if folder else None
         self._wants_tables = config.parquet
         self._tables: list[Sink] = []
         self._closing = threading.Event()
         self._watcher: threading.Thread | None = None
+
+    def _sources(self) -> list[SourceSpec]:
+        running = (camera.source for camera in list(self.shards.cameras.values()))
+        return [*self._given.typed, *self._given.listed, *running]
 
     def start(self) -> None:
         folder, untabled = self.folder, list[Path]()
@@ -114,10 +118,10 @@ class Service:
     @property
     def disk_warning(self) -> str | None:
         """For the page. A quota can be used up on a disk that has room."""
-        warnings = [self.retention.disk.warning] if self.retention else []
+        warnings = self.retention.warnings if self.retention else []
         if any(link.report.is_losing_records for link in self.processes.links):
             warnings.insert(0, "Results are being lost for lack of disk space.")
-        return " ".join(filter(None, warnings)) or None
+        return " ".join(warnings) or None
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""

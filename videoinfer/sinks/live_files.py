@@ -10,7 +10,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,14 +18,15 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
-from ..sources.names import CLIPS_ENDING, CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..sources.names import CLIPS_ENDING, CROPS_ENDING, MAX_NAME_BYTES, TABLE_ENDING, VIDEO_ENDING
+from ..sources.spec import SourceSpec
 from ..stats import Seconds
 from .history import has_history, history_folder, latest_records
 from .output_dir import OutputDir
 
 # Records, tables and recordings lie side by side, and are rotated. The others have a folder each.
 FileGroup = Literal["segments", "clips", "crops"]
-RECORDS_ENDING = ".jsonl"
+RECORDS_ENDING, CROP_ENDING = ".jsonl", ".jpg"
 _STAMP = r"([0-9]{8}T[0-9]{6}Z)"
 _SEGMENT_ENDINGS = RECORDS_ENDING, VIDEO_ENDING, TABLE_ENDING, f"{TABLE_ENDING}.part"
 _PATTERNS: dict[FileGroup, re.Pattern[str]] = {
@@ -34,7 +35,10 @@ _PATTERNS: dict[FileGroup, re.Pattern[str]] = {
     "crops": re.compile(rf"(.+){re.escape(CROPS_ENDING)}/{_STAMP}-[0-9]+-[0-9]+(\.jpg)"),
 }
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENXIO
-_MAX_LINE_BYTES = 64 * 2**20
+_SOURCE = re.compile(rb'\s*\{\s*"source"\s*:\s*("(?:[^"\\]|\\.)*")')
+# Room for the longest name, however it is escaped.
+_HEAD_BYTES = 8 * MAX_NAME_BYTES
+_TAIL_BYTES = 2**18
 
 
 class LiveFile(NamedTuple):
@@ -83,12 +87,17 @@ class LiveFiles:
 
     `owned` and `open` are safe from any thread, and the rest is for one at a time.
 
+    Args:
+        sources: Gives sources whose own files `scan` leaves out.
+
     Attributes:
         latest: For each camera, the file of records that it wrote last, as of `read_histories`.
     """
 
-    def __init__(self, folder: OutputDir) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: OutputDir, sources: Callable[[], Iterable[SourceSpec]] = tuple
+    ) -> None:
+        self.folder, self._sources = folder, sources
         self.latest: dict[str, str] = {}
         self._cameras: set[str] = set()
         self._history_stamps: dict[str, tuple[int, int]] = {}
@@ -117,12 +126,14 @@ class LiveFiles:
         while folders:
             for path, entry in self._entries(folders.pop()):
                 if entry.is_dir(follow_symlinks=False):
-                    if not (entry.name.startswith(".") or entry.name.endswith(CROPS_ENDING)):
+                    if not (
+                        entry.name.startswith(".")
+                        or entry.name.endswith((CROPS_ENDING, CLIPS_ENDING))
+                    ):
                         folders.append(path)
                 elif path.endswith(RECORDS_ENDING) and (file := parse_path(path, ["segments"])):
                     with suppress(OSError):
-                        is_new = file.camera not in self._cameras
-                        if is_new and record_of(file.camera, self.first_line(path)):
+                        if file.camera not in self._cameras and self.source_of(path) == file.camera:
                             self._cameras.add(file.camera)
                 yield
 
@@ -134,14 +145,24 @@ class LiveFiles:
         else:
             ending = CROPS_ENDING if group == "crops" else CLIPS_ENDING
             folders = {camera + ending for camera in self._cameras}
+        inputs = set(self._inputs())
         for folder in folders:
             for path, entry in self._entries(folder):
-                found, file = None, parse_path(path, [group])
+                found, file = None, None if path in inputs else parse_path(path, [group])
                 if file and file.camera in self._cameras and not self._is_a_files(file):
                     with suppress(OSError):
                         if entry.is_file(follow_symlinks=False):
                             found = file, entry.stat(follow_symlinks=False)
                 yield found
+
+    def _inputs(self) -> Iterator[str]:
+        """The sources' files that may be a live source's output, as paths from the folder."""
+        folder = os.path.realpath(self.folder.path)
+        for source in self._sources():
+            if isinstance(source.location, Path):
+                for part in [part.name for part in source.parts] or [""]:
+                    if re.search(_STAMP, part or source.location.name):
+                        yield os.path.relpath(os.path.realpath(source.location / part), folder)
 
     def owned(self, path: str) -> LiveFile | None:
         """By its path alone, which may be any text."""
@@ -171,11 +192,25 @@ class LiveFiles:
         os.close(descriptor)
         return None
 
-    def first_line(self, path: str) -> bytes:
-        if not (file := self.open(path)):
-            return b""
-        with file:
-            return file.readline(_MAX_LINE_BYTES)
+    def source_of(self, path: str) -> str | None:
+        """Whose records a file begins with. None if it is damaged, or is not there."""
+        if file := self.open(path):
+            with file, suppress(ValueError):
+                if match := _SOURCE.match(file.read(_HEAD_BYTES)):
+                    return msgspec.json.decode(match[1], type=str)
+        return None
+
+    def duration(self, camera: str, path: str) -> float | None:
+        """The seconds from a file's first record to its last, if they can be read."""
+        with suppress(OSError):
+            if file := self.open(path):
+                with file:
+                    first = record_of(camera, file.readline(_TAIL_BYTES))
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                    tail = (record_of(camera, line) for line in reversed(file.readlines()))
+                    if first and (last := next(filter(None, tail), None)):
+                        return max(0, last.wall_time - first.wall_time)
+        return None
 
     @contextmanager
     def directory(self, path: str) -> Iterator[int]:

@@ -23,4 +23,7 @@ def is_being_written(path: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
+        except OSError as error:
+            cause = f"without file locks ({error.strerror}), it may still be written to"
+            raise OSError(error.errno, cause) from error
     return False

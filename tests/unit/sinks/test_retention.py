@@ -12,10 +12,12 @@ from tests.support.live_folders import CROSS, line, put, records_file, running, 
 from videoinfer.config import RunConfig
 from videoinfer.sinks.disk_space import DiskState, DiskUsage
 from videoinfer.sinks.history import load_history, with_absent_cameras
+from videoinfer.sinks.live_files import LiveFiles
 from videoinfer.sinks.output_dir import OutputDir
 from videoinfer.sinks.retention import Retention
 from videoinfer.sinks.rotation import Rotation
 from videoinfer.sources.names import utc_stamp
+from videoinfer.sources.spec import Part, SourceSpec
 from videoinfer.stats import RunSummary
 from videoinfer.util.open_files import lock_while_open
 from videoinfer.util.sweep import Sweep
@@ -23,6 +25,7 @@ from videoinfer.util.sweep import Sweep
 HOUR, DAY = 3600, 86_400
 NOW = int(time.time())
 OLD = NOW - 30 * DAY
+INPUTS = f"clips/{utc_stamp(OLD)}-99.mp4", f"crops/{utc_stamp(OLD)}-99-1.jpg"
 
 
 @pytest.fixture
@@ -30,10 +33,10 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def tidy(out, file_sources=(), **limits):
+def tidy(out, file_sources=(), sources=(), **limits):
     folder = OutputDir(out)
     folder.file_sources = file_sources
-    retention = Retention(folder, RunConfig(out=out, **limits))
+    retention = Retention(folder, RunConfig(out=out, **limits), lambda: sources)
     while retention.step():
         pass
     return retention
@@ -51,6 +54,7 @@ def test_only_live_sources_output_is_deleted(out, tmp_path, limits):
     ours += [
         put(out / f"a.{stamps[1]}.jsonl", b'{"source":"a","fra', OLD),
         put(out / f"a.{stamps[2]}.jsonl", bytes(9), OLD),
+        put(out / f"a.{stamps[9]}.jsonl", b"damaged\n", OLD),
         put(out / f"a.{stamps[2]}.parquet.part", b"PAR1", OLD),
     ]
     for path in ours[:5]:
@@ -63,8 +67,14 @@ def test_only_live_sources_output_is_deleted(out, tmp_path, limits):
         put(out / f"{stem}.annotated.mp4", b"video", OLD)
     put(out / f"a.{stamps[4]}.jsonl", line(f"a.{stamps[4]}", OLD), OLD)
     put(out / f"a.{stamps[5]}.jsonl.part", b"", OLD)
-    for name in ("a.jsonl", "a.crops/12-7.jpg", "a.clips/12.mp4", f"a.{stamps[6]}.jsonl"):
+    for name in ("a.jsonl", "a.crops/12-7.jpg", "a.clips/12.mp4", f"c.{stamps[6]}.jsonl"):
         put(out / name, b"notes", OLD)
+    # Another server's folder, with a camera of the same name.
+    segment(out / "north", "a", OLD)
+    running(out / "north", "a", None)
+    # The run's own inputs.
+    clip, still = (put(out / f"a.{end}", b"input", OLD) for end in INPUTS)
+    inputs = SourceSpec("c", clip), SourceSpec("s", still.parent, parts=(Part(still.name),))
     (out / f"a.{stamps[7]}.annotated.mp4").symlink_to(tmp_path / ours[2].name)
     (out / "b.crops").symlink_to(tmp_path / "a.crops")
     (out / "linked").symlink_to(tmp_path)
@@ -74,21 +84,66 @@ def test_only_live_sources_output_is_deleted(out, tmp_path, limits):
         lock_while_open(recording)
         everything = left(tmp_path)
         assert tidy(out).kept_bytes is None and left(tmp_path) == everything
-        tidy(out, {f"a.{stamps[3]}"}, **limits)
+        tidy(out, {f"a.{stamps[3]}"}, inputs, **limits)
     assert everything - left(tmp_path) == set(ours)
 
 
 @pytest.mark.parametrize("is_copied", [False, True], ids=["written", "copied"])
 def test_keep_goes_by_the_end_of_a_file(out, is_copied):
-    old = [*segment(out, "removed", OLD)[:4], records_file(out, "a", NOW - 4 * HOUR, CROSS)]
+    old = [*segment(out, "removed", OLD), records_file(out, "a", NOW - 4 * HOUR, CROSS)]
     start = NOW - 3 * HOUR
     path = out / f"a.{utc_stamp(start)}.jsonl"
     put(path, line("a", start) + line("a", NOW - HOUR), NOW - HOUR)
-    (out / f"removed.clips/{utc_stamp(OLD)}-0.mp4").unlink()
     for file in [*old, path] if is_copied else ():
         os.utime(file, (NOW - 5, NOW - 5))
     tidy(out, keep="2h")
     assert left(out) == {path}
+
+
+@pytest.mark.parametrize("changed", ["names", "times"])
+def test_either_an_old_name_or_an_old_time_makes_a_file_old(out, changed):
+    recent = segment(out, "a", NOW - 60)
+    for path in segment(out, "a", NOW - 120):
+        if changed == "names":
+            path.rename(str(path).replace(utc_stamp(NOW - 120), utc_stamp(NOW - 8 * DAY)))
+        else:
+            os.utime(path, (NOW - 8 * DAY, NOW - 8 * DAY))
+    tidy(out, keep="7d")
+    assert left(out) == set(recent)
+
+
+def test_a_file_server_whose_clock_is_behind_makes_no_file_old(out, monkeypatch):
+    paths = segment(out, "a", ahead := NOW + DAY)
+    for path in paths:
+        os.utime(path)
+    monkeypatch.setattr(time, "time", lambda: ahead + 60)
+    tidy(out, keep="1h")
+    assert left(out) == set(paths)
+
+
+def test_a_backlog_of_crops_is_listed_once(out, monkeypatch):
+    monkeypatch.setattr("videoinfer.sinks.retention._MIN_REMEMBERED", 2)
+    running(out, "a", None)
+    for second in range(100):
+        put(out / f"a.crops/{utc_stamp(OLD + second)}-0-1.jpg", b"", OLD + second)
+    scans, scan = [], LiveFiles.scan
+    monkeypatch.setattr(LiveFiles, "scan", lambda *given: scans.append(given[1]) or scan(*given))
+    monkeypatch.setattr("videoinfer.sinks.retention._SWEEP_SECONDS", 600)
+    assert tidy(out, keep="1d").kept_bytes == 0 and not left(out) and scans.count("crops") == 1
+
+
+def test_a_file_system_without_locks_is_warned_of(out, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    path = records_file(out, "a", OLD)
+    monkeypatch.setattr("fcntl.flock", refuse)
+    retention = tidy(out, keep="1d")
+    assert path.exists() and "without file locks" in retention.warnings[-1]
+    assert caplog.text.count(retention.warnings[-1]) == 1
+    path.unlink()
+    retention.step()
+    assert not retention.deleter.failure
 
 
 def test_max_disk_deletes_the_oldest_of_all_and_no_more(out, monkeypatch):
@@ -100,7 +155,7 @@ def test_max_disk_deletes_the_oldest_of_all_and_no_more(out, monkeypatch):
     size = sum(max(path.stat().st_size, path.stat().st_blocks * 512) for path in newest)
     retention = tidy(out, max_disk=f"{size / 1000}k")
     assert left(out) == {*newest, out / "theirs.mp4"}
-    assert (retention.kept_bytes, retention.deleted_files) == (size, 23 * 5)
+    assert (retention.kept_bytes, retention.deleter.deleted_files) == (size, 23 * 5)
 
 
 def test_totals_outlast_a_crashs_records_and_those_with_no_history(out):
