@@ -114,8 +114,8 @@ class LiveSource(Source):
         super().__init__(spec, replace(graph, history=history), context)
         # With the totals as of the last change of graph.
         self._carried = history
-        if history.totals:
-            self._totals = self._current_plan().totals(), 0
+        # Its lines and zones are known even if it never connects.
+        self._totals = self._current_plan().totals(), 0
         self.good_revision = self._proven_revision = -1
         # The revision of the latest frames, and the times of those that have failed in a row.
         self._failing: tuple[int, list[float]] = -1, []
