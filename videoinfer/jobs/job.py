@@ -46,7 +46,7 @@ class BaseJob(ABC):
         self._cameras = [source for source in sources if source.is_live]
         self._folder = OutputDir(config.out)
         self._parquet: list[Sink] = []
-        self._retention = Retention(self._folder, config)
+        self._retention = Retention(self._folder, config, lambda: sources)
         self._is_closing = False
         files = [source for source in sources if not source.is_live]
         self._plan = ResumePlan(files, self._folder, overwrite=config.overwrite)
