@@ -6,14 +6,17 @@ import json
 import re
 import shutil
 from importlib.util import find_spec
+from urllib.parse import quote
 
 import pytest
 
 from tests.conftest import need
 from tests.support import networks
-from tests.support.cameras import LOOP
+from tests.support.cameras import LOOP, PASSWORD, Camera, MediaMtx
 from tests.support.serving import TOKEN, Server, make_site
 from tests.support.waiting import free_port, wait_for
+from videoinfer.analytics.tracker import StreamTracker, TrackOptions
+from videoinfer.analytics.visits import compiled_counter
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -57,6 +60,8 @@ YELLOW = """canvas => {
     .filter((at) => [255, 225, 77].every((level, c) => Math.abs(data[4 * at + c] - level) < 12))
     .map((at) => [(at % width) / width, Math.floor(at / width) / height]);
 }"""
+OPEN_EVENT = """async event =>
+  (await import("./static/evidence.js")).openEvent(event, [], () => Infinity)"""
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +123,13 @@ def running(browser, site):
     names.value = json.dumps([HOSTILE, "patch"])
     with Server(site, *make_site(site, networks.save(network, site / "shapes.onnx"))) as server:
         yield server
+
+
+@pytest.fixture
+def compiled():
+    """Fills Numba's cache, so that no wait on the page includes the server's compiling."""
+    StreamTracker(TrackOptions())
+    compiled_counter()
 
 
 @pytest.fixture
@@ -327,46 +339,56 @@ def test_the_token_and_a_restart(tmp_path, shapes_model, page, expect):
 
 
 def test_a_camera_that_is_down_says_why_and_is_edited(server, page, expect):
-    first, second = (f"127.0.0.1:{free_port()}" for _ in range(2))
     url, password = page.get_by_label("URL"), page.get_by_label("New password")
+    elsewhere, cause = f"127.0.0.1:{free_port()}/a", page.locator("#detail .picture small")
     page.goto(server.url)
     for leave in (lambda: press(page, "Cancel"), lambda: page.keyboard.press("Escape")):
         page.locator("#add").click()
-        url.fill(f"rtsp://bob:hunter2@{first}/a")
+        url.fill(f"rtsp://bob:hunter2@{elsewhere}")
         leave()
         expect(url).to_have_value("")
-    page.locator("#add").click()
-    page.get_by_label("Params").fill("every=5\nnote=hello")
-    url.fill(f"rtsp://bob:hunter2@{first}/a")
-    press(page, "Add")
-    expect(page.locator(".tile .picture")).to_contain_text("refused")
-    expect(url).to_have_value("")
 
-    page.locator(".tile").click()
+    with MediaMtx() as cameras, Camera(cameras.url("locked")):
+        page.locator("#add").click()
+        page.get_by_label("Name (optional)").fill("door")
+        url.fill(cameras.url("locked", password="wrong"))
+        press(page, "Add")
+        expect(page.locator(".tile .picture")).to_contain_text("password is refused")
+        expect(url).to_have_value("")
+        params = {"every": 5, "quiet": False, "token": "t"}
+        server.http.patch("/sources/door", json={"params": params}).raise_for_status()
+
+        page.locator(".tile").click()
+        expect(page.locator("#detail-steps")).to_contain_text("every=5")
+        press(page, "Edit")
+        expect(url).to_have_value(cameras.url("locked").replace("://", "://***@"))
+        password.fill(PASSWORD)
+        page.get_by_label("Params").fill("every=5\nquiet=false\ntoken=***\nnote=hello")
+        with page.expect_request(lambda request: request.method == "PATCH") as patch:
+            press(page, "Save")
+        assert patch.value.post_data_json["params"] == params | {"token": "***", "note": "hello"}
+        expect(password).to_have_value("")
+        expect(page.locator("#events li").first).to_contain_text("note=hello")
+        expect(cause).to_have_count(0)
+
     press(page, "Edit")
-    expect(url).to_have_value(f"rtsp://***@{first}/a")
+    url.fill(f"rtsp://***@{elsewhere}")
+    press(page, "Save")
+    expect(page.locator("#adding .error")).to_contain_text("stored password")
     password.fill("new*p@ss")
-    with page.expect_response(lambda response: response.request.method == "PATCH") as patch:
-        press(page, "Save")
-    assert patch.value.ok
-    assert patch.value.request.post_data_json == {"url": f"rtsp://***:new%2Ap%40ss@{first}/a"}
-    expect(password).to_have_value("")
-
-    press(page, "Edit")
-    url.fill(f"rtsp://***@{second}/a")
     press(page, "Save")
-    page.get_by_label("Send the stored password").check()
-    press(page, "Save")
-    expect(page.locator("#facts")).to_contain_text(second)
+    expect(cause).to_have_text(re.compile(r"^the connection is refused: [^()]*$"))
+    expect(page.locator("#detail-error")).to_be_hidden()
 
     press(page, "Edit")
     page.get_by_label("a file on the server").select_option("clip.mp4")
     press(page, "Save")
-    expect(page.locator("#events li").first).to_contain_text("note=hello")
+    expect(cause).to_have_count(0)
+    expect(page.locator("#facts")).to_contain_text("clip.mp4")
 
 
 def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
-    tmp_path, shapes_model, page, expect
+    tmp_path, shapes_model, compiled, page, expect
 ):
     flags = *make_site(tmp_path, shapes_model), "--out", tmp_path / "out"
     (tmp_path / "graph.lua").write_text(COUNTING % json.dumps(str(shapes_model)))
@@ -388,6 +410,14 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         drag(page, (0.6, 0.7), (0.9, 0.9))
         drag(page, (0.6, 0.7), (0.9, 0.7))
         assert save(page, expect, server, name)[0]["points"] == [[0.9, 0.7], [0.9, 0.9], [0.6, 0.9]]
+        press(page, "Delete")
+        expect(page.locator("#drawings li")).to_have_count(0)
+        # Someone else saves meanwhile.
+        theirs = server.sources()[name]["drawings"][0] | {"name": "theirs"}
+        server.http.patch(f"/sources/{quote(name)}", json={"drawings": [theirs]}).raise_for_status()
+        expect(page.locator("#conflict")).to_be_visible()
+        press(page, "Discard")
+        expect(page.get_by_label("Name of the zone")).to_have_value("theirs")
         page.mouse.click(*place(page, LOOP.size, 0.85, 0.85))
         page.keyboard.press("Delete")
 
@@ -444,6 +474,13 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
             page.get_by_text("Download the clip").click()
         assert download.value.path().read_bytes() == clip.read_bytes()
 
+        # Without a crop, its picture is the clip's frame, where the rectangle has just crossed.
+        press(page, "Close")
+        page.evaluate(OPEN_EVENT, oldest | {"crop": None})
+        expect(page.locator("#evidence canvas")).to_be_visible()
+        left = page.locator("#evidence canvas").evaluate(EDGES)[0]
+        assert left in {LOOP.boxes(frame)["rectangle"][0] for frame in range(25, 34)}
+
         # As if it were still being written when it is opened.
         press(page, "Close")
         half = clip.read_bytes()[: clip.stat().st_size // 2]
@@ -461,9 +498,9 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
     expect(page.locator("#evidence .notices")).to_contain_text("No connection")
 
 
-def test_drawing_by_touch_on_portrait_video(tmp_path, shapes_model, phone, expect):
+def test_drawing_by_touch_on_rotated_video(tmp_path, shapes_model, compiled, phone, expect):
     page, size = phone, (240, 400)
-    dataclasses.replace(LOOP, size=size, frames=36).write(tmp_path / "tall.mp4")
+    dataclasses.replace(LOOP, size=size, frames=36, rotation=90).write(tmp_path / "tall.mp4")
     devtools = page.context.new_cdp_session(page)
 
     def swipe(*points):
@@ -503,6 +540,16 @@ def test_drawing_by_touch_on_portrait_video(tmp_path, shapes_model, phone, expec
         assert save(page, expect, server, "a") == [line]
         expect(page.locator("#scripted li")).to_have_count(0)
 
+        # While its camera is down, no frame tells what is counted.
+        [line] = server.sources()["a"]["drawings"]
+        change = {"url": f"rtsp://127.0.0.1:{free_port()}/a", "drawings": [line, zone]}
+        server.http.patch("/sources/a", json=change).raise_for_status()
+        expect(page.locator("#drawings .zone")).to_contain_text("entered")
+        expect(page.locator("#drawings .line")).to_contain_text(re.compile(r"[1-9]\d* in"))
+        press(page, "Delete")
+        assert len(save(page, expect, server, "a")) == 1
+        assert server.sources()["a"]["geometry"] == [line]
+
 
 def test_events_in_words(server, page):
     page.goto(server.url)
@@ -512,6 +559,7 @@ def test_events_in_words(server, page):
         | {"type": "cross", "direction": "out", "speed_kmh": 42.6},
         "car #0 left gate after 2 min, at a mean of 4.5 km/h": car
         | {"type": "leave", "dwell_seconds": 119.7, "speed_kmh": 4.5},
+        "car #0 left gate after a moment": car | {"type": "leave", "dwell_seconds": 0},
         "car #0 has stayed in gate for 1 h 1 min": car | {"type": "linger", "dwell_seconds": 3690},
         "leave car #0, name=gate, why=[1]": car | {"type": "leave", "why": [1], "crop": "a.jpg"},
     }

@@ -1,8 +1,8 @@
 // Every request goes through here, pictures too, so the token is only ever in a header.
 
-const PATIENCE_MILLISECONDS = 8000;
+const TIMEOUT_MILLISECONDS = 8000;
 
-export class Refused extends Error {
+export class HttpError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -14,8 +14,8 @@ export const setToken = (token) => sessionStorage.setItem("token", token);
 
 export const sourcePath = (name) => `sources/${encodeURIComponent(name)}`;
 
-// `patient` is for changes, which may have to load a model. One with a `signal` waits until that.
-export async function request(path, { method = "GET", body, patient = false, signal } = {}) {
+// A change may have to load a model, and so has no `timeout`. A `signal` takes the timeout's place.
+export async function request(path, { method = "GET", body, timeout = true, signal } = {}) {
   const response = await fetch(path, {
     method,
     body: body && JSON.stringify(body),
@@ -23,11 +23,11 @@ export async function request(path, { method = "GET", body, patient = false, sig
       ...(body && { "Content-Type": "application/json" }),
       ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem("token")}` }),
     },
-    signal: signal ?? (patient ? null : AbortSignal.timeout(PATIENCE_MILLISECONDS)),
+    signal: signal ?? (timeout ? AbortSignal.timeout(TIMEOUT_MILLISECONDS) : null),
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
-  throw new Refused(response.status, answer.detail ?? `The server answered ${response.status}.`);
+  throw new HttpError(response.status, answer.detail ?? `The server answered ${response.status}.`);
 }
 
 export const explain = (error) =>

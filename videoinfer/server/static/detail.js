@@ -74,7 +74,7 @@ export class Detail {
 
   mayClose() {
     const { editor } = this;
-    if (editor.isChanged) editor.complain("Save or discard the changes first.");
+    if (editor.isChanged) editor.showError("Save or discard the changes first.");
     return !editor.isChanged;
   }
 

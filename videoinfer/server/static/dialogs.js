@@ -21,10 +21,10 @@ export function showNotices(texts) {
   for (const copy of copies) setItems(copy, items, (item) => element("p", ...item));
 }
 
-export function ask(id, complaint = "") {
+export function openForm(id, errorText = "") {
   const dialog = byId(id);
   uses.set(id, (uses.get(id) ?? 0) + 1);
-  setText(dialog.querySelector(".error"), complaint);
+  setText(dialog.querySelector(".error"), errorText);
   dialog.querySelector(".buttons :last-child").disabled = false;
   dialog.showModal();
 }
@@ -39,11 +39,11 @@ export function onSubmit(id, act) {
     event.preventDefault();
     const use = uses.get(id);
     submit.disabled = true;
-    const complaint = await act(new FormData(form)).then(() => null, explain);
+    const errorText = await act(new FormData(form)).then(() => null, explain);
     if (use !== uses.get(id)) return;
     submit.disabled = false;
-    if (complaint === null) dialog.close();
-    else setText(form.querySelector(".error"), complaint);
+    if (errorText === null) dialog.close();
+    else setText(form.querySelector(".error"), errorText);
   });
 }
 

@@ -28,5 +28,11 @@ export function setItems(target, items, build) {
   shownIn.set(target, key);
 }
 
+// By code points, so that no emoji is cut in half.
+export function shorten(text, maxLength) {
+  const characters = [...text];
+  return characters.length > maxLength ? `${characters.slice(0, maxLength - 1).join("")}…` : text;
+}
+
 export const number = (value) => value.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -2,7 +2,7 @@
 
 import { explain, request, sourcePath } from "./client.js";
 import { button, byId, element, setItems, setText } from "./dom.js";
-import { isSame, outlinesOf, totalsOf, totalsText } from "./outlines.js";
+import { outlinesOf, totalsText } from "./outlines.js";
 import { Pen } from "./pen.js";
 import { duration } from "./words.js";
 
@@ -10,7 +10,9 @@ const HINTS = {
   line: "Drag across the path, or tap the line's two ends. Its arrow shows which way is “in”.",
   zone: "Tap each corner, and then the first one again. Or drag a rectangle.",
   move: "Drag a drawing, or one of its corners.",
-  corners: "Drag a small dot to add a corner. Drop a corner on its neighbour to remove it.",
+  corners:
+    "Drag a drawing, or one of its corners. On a selected zone, drag a small dot to add a corner, " +
+    "or drop a corner on its neighbour to remove it.",
   none: "A line counts what crosses it, and a zone what stays in it.",
   blind: "Drawing needs a picture from the camera.",
 };
@@ -23,6 +25,8 @@ const plain = ({ kind, name, points, linger_seconds: linger }) => ({
   linger_seconds: linger ?? undefined,
 });
 const keyOf = (drawings) => JSON.stringify(drawings.map(plain));
+// Totals belong to a name and its points, so a drawing that was moved or renamed has none yet.
+const isSame = (a, b) => a.kind === b.kind && a.name.trim() === b.name.trim() && String(a.points) === String(b.points);
 
 export class Editor {
   // `onSaved` fetches the state. `base` is the key of the stored drawings that these began as.
@@ -57,8 +61,7 @@ export class Editor {
   update(source) {
     const isOther = source.name !== this.name;
     Object.assign(this, { source, name: source.name });
-    if (isOther) this.runningDrawn = [];
-    const isIdle = !(this.isChanged || this.pen.grip || this.pen.kind);
+    const isIdle = !(this.isChanged || this.pen.drag || this.pen.kind);
     if (isOther || (isIdle && keyOf(this.stored) !== this.base)) return this.reset();
     this.render();
   }
@@ -67,12 +70,12 @@ export class Editor {
     this.drawings = structuredClone(this.stored);
     this.base = keyOf(this.stored);
     this.selected = null;
-    this.complain("");
+    this.showError("");
     this.list();
     this.pen.begin(null);
   }
 
-  complain(text) {
+  showError(text) {
     setText(byId("editor-error"), text);
     if (text) byId("editor-error").scrollIntoView({ block: "nearest" });
   }
@@ -107,17 +110,17 @@ export class Editor {
     if (this.isSaving || !this.isChanged) return;
     const [{ name }, drawings] = [this, this.drawings.map(plain)];
     this.isSaving = true;
-    this.complain("");
+    this.showError("");
     this.render();
     try {
-      await request(sourcePath(name), { method: "PATCH", body: { drawings }, patient: true });
+      await request(sourcePath(name), { method: "PATCH", body: { drawings }, timeout: false });
       await this.onSaved();
       if (name === this.name) {
         this.source = { ...this.source, drawings };
         this.reset();
       }
     } catch (error) {
-      this.complain(`Not saved: ${explain(error)}`);
+      this.showError(`Not saved: ${explain(error)}`);
     }
     this.isSaving = false;
     this.render();
@@ -162,22 +165,13 @@ export class Editor {
     return row;
   }
 
-  // Totals belong to a name and its points, so one that was changed has none yet.
-  totals(drawing) {
-    const running = this.source.geometry?.find((other) => isSame(other, plain(drawing)));
-    return String(running?.points) === String(drawing.points) ? totalsOf(this.source, running) : null;
-  }
-
   render() {
     const { screen, pen, selected, isChanged } = this;
     const running = outlinesOf(this.source);
-    // One that was deleted stays in the geometry until the camera's next frame.
-    const known = [...this.stored, ...this.runningDrawn];
-    const isDrawn = (own) => known.some((other) => isSame(own, other));
-    const scripted = running.filter((own) => !isDrawn(own));
-    this.runningDrawn = running.filter(isDrawn);
+    const scripted = running.filter((own) => !this.stored.some((other) => isSame(own, other)));
     const drawn = this.drawings.map((drawing) => {
-      const outline = { ...drawing, totals: this.totals(drawing), selected: drawing === selected };
+      const totals = running.find((own) => isSame(own, drawing))?.totals;
+      const outline = { ...drawing, totals, selected: drawing === selected };
       const row = this.rows.get(drawing);
       row.classList.toggle("selected", outline.selected);
       const isStored = this.base.includes(JSON.stringify(plain(drawing)));
@@ -190,14 +184,16 @@ export class Editor {
     for (const kind of ["line", "zone"]) {
       Object.assign(byId(`add-${kind}`), { disabled: !screen.area, ariaPressed: pen.kind === kind });
     }
-    const idle = selected?.kind === "zone" ? "corners" : drawn.length ? "move" : "none";
+    // Not by what is selected, or a row would move away between the press and release of its button.
+    const idle = drawn.some(({ kind }) => kind === "zone") ? "corners" : drawn.length ? "move" : "none";
     setText(byId("hint"), HINTS[screen.area ? (pen.kind ?? idle) : "blind"]);
     byId("finish").hidden = !(pen.kind === "zone" && pen.canFinish);
     byId("saving").hidden = !isChanged;
     byId("editor-fields").disabled = Boolean(this.isSaving);
     setText(byId("save"), this.isSaving ? "Saving…" : "Save");
+    byId("slow-note").hidden = !this.isSaving || running.length > 0;
     byId("conflict").hidden = this.isSaving || !isChanged || keyOf(this.stored) === this.base;
-    if (!isChanged) this.complain("");
+    if (!isChanged) this.showError("");
   }
 }
 

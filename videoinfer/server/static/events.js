@@ -102,9 +102,9 @@ export class Events {
     else this.load();
   }
 
-  report(note, complaint = "") {
+  report(note, errorText = "") {
     setText(byId("history-note"), note);
-    setText(byId("history-error"), complaint);
+    setText(byId("history-error"), errorText);
   }
 
   async load() {

@@ -24,8 +24,8 @@ export function described(event) {
 const filePath = (path) => `files/${path.split("/").map(encodeURIComponent).join("/")}`;
 export const fetchFile = async (path, signal) => (await request(filePath(path), { signal })).blob();
 
-export async function paint(target, jpeg, maxSide = Infinity) {
-  const bitmap = await createImageBitmap(jpeg);
+export async function paint(target, image, maxSide = Infinity) {
+  const bitmap = await createImageBitmap(image);
   const scale = Math.min(1, maxSide / Math.max(bitmap.width, bitmap.height));
   [target.width, target.height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
   target.getContext("2d").drawImage(bitmap, 0, 0, target.width, target.height);
@@ -60,6 +60,14 @@ async function showCrop(path, signal) {
   offer("crop", path, blob);
 }
 
+// For an event with no crop, such as the `leave` of an object that is out of view. It has a player
+// of its own, so that the clip need not wait. A clip that cannot be played has its own note.
+function showFrame(seconds, signal) {
+  const player = Object.assign(element("video"), { muted: true, src: video.src, currentTime: seconds });
+  player.onseeked = () => signal.aborted || paint(canvas, player).then(() => (canvas.hidden = signal.aborted));
+  signal.addEventListener("abort", () => (player.src = ""));
+}
+
 // Gives its size.
 async function loadClip(path, signal, startSeconds, autoplay) {
   const blob = await fetchFile(path, signal);
@@ -73,13 +81,19 @@ async function loadClip(path, signal, startSeconds, autoplay) {
 // A clip that is still being written is loaded again when it has played to its end, or is complete.
 async function showClip(path, signal, event, serverTime) {
   setText(byId("clip-note"), "Loading the clip…");
-  const start = Math.max(0, (Number(event.clip_seconds) || 0) - LEAD_SECONDS);
+  const seconds = Number(event.clip_seconds) || 0;
+  const start = Math.max(0, seconds - LEAD_SECONDS);
   // A clip that events share may be a minute long.
   byId("replay").onclick = () => {
     video.currentTime = start;
     video.play().catch(() => {});
   };
-  let loaded = await loadClip(path, signal, start, true);
+  const load = async (from, autoplay) => {
+    const size = await loadClip(path, signal, from, autoplay);
+    if (!pathOf(event, "crop")) showFrame(seconds, signal);
+    return size;
+  };
+  let loaded = await load(start, true);
   let [size, isGrowing] = [loaded, true];
   while (isGrowing || serverTime() - event.wall_time < SHARING_SECONDS) {
     await new Promise((resolve) => setTimeout(resolve, CHECK_MILLISECONDS));
@@ -89,8 +103,7 @@ async function showClip(path, signal, event, serverTime) {
     isGrowing = size > before;
     const hasRunOut = video.ended || Boolean(video.error);
     if (size > loaded && (hasRunOut || !isGrowing)) {
-      const resume = video.currentTime || start;
-      loaded = await loadClip(path, signal, resume, hasRunOut || !video.paused);
+      loaded = await load(video.currentTime || start, hasRunOut || !video.paused);
     }
     setText(byId("growing-note"), isGrowing ? "The clip is still being written." : "");
   }
@@ -106,9 +119,9 @@ function cannotPlay() {
 }
 
 function advice(event) {
-  const [clip, crop] = [pathOf(event, "clip"), pathOf(event, "crop")];
-  if (clip) return crop ? "" : "It has no picture: its object was out of view, or the script has no stream:crops() for it.";
-  return `No ${crop ? "clip" : "clip or picture"} was saved. To get them, start the server with --clips and --out.`;
+  if (pathOf(event, "clip")) return "";
+  const missing = pathOf(event, "crop") ? "clip" : "clip or picture";
+  return `No ${missing} was saved. To get them, start the server with --clips and --out.`;
 }
 
 // `events` is the list that it was chosen from, the newest first.

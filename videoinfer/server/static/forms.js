@@ -1,7 +1,7 @@
 // The forms that add, edit and remove a camera.
 
 import { request, sourcePath } from "./client.js";
-import { ask, onSubmit } from "./dialogs.js";
+import { onSubmit, openForm } from "./dialogs.js";
 import { byId, setText } from "./dom.js";
 
 const HIDDEN_LOGIN = /^(\w+:\/\/)\*\*\*@/;
@@ -12,13 +12,15 @@ const fields = form.elements;
 const paramsText = (params) =>
   Object.entries(params ?? {}).map(([key, value]) => `${key}=${value}`).join("\n");
 
-function parseParams(text) {
+// A value that reads as before keeps its type, since the text "false" is true in Lua.
+function parseParams(text, before = {}) {
   const params = new Map();
   for (const line of text.split("\n").filter((line) => line.trim())) {
     const [, key, value] = line.match(/^\s*([^=]*[^=\s])\s*=(.*)$/s) ?? [];
     if (!key) throw new Error("Write each param as key=value, on a line of its own.");
     if (params.has(key)) throw new Error(`The param ${key} is given twice.`);
-    params.set(key, value.trim());
+    const isKept = Object.hasOwn(before, key) && value.trim() === String(before[key]).trim();
+    params.set(key, isKept ? before[key] : value.trim());
   }
   return Object.fromEntries(params);
 }
@@ -45,11 +47,7 @@ export class CameraForms {
       await onChanged();
     });
     fields.file.addEventListener("change", () => (fields.url.value = fields.file.value));
-    fields.url.addEventListener("input", () => {
-      fields.file.value = "";
-      // It was given for another address.
-      fields.consent.checked = false;
-    });
+    fields.url.addEventListener("input", () => (fields.file.value = ""));
   }
 
   // Without a source, it adds one.
@@ -59,43 +57,39 @@ export class CameraForms {
     fields.name.value = source?.name ?? "";
     fields.params.value = paramsText(source?.params);
     fields.name.disabled = Boolean(source);
-    // A camera that is down connects at once if it is sent its URL, so that counts as changed.
-    const isDown = /connecting/.test(source?.state) && source.url.includes("://");
-    this.before = source && { name: source.name, url: isDown ? null : fields.url.value, params: fields.params.value };
+    this.source = source;
     setText(byId("adding-title"), source ? "Edit this camera" : "Add a camera");
     setText(byId("name-label"), source ? "Name (fixed, since its results are kept under it)" : "Name (optional)");
     setText(form.querySelector(".primary"), source ? "Save" : "Add");
     byId("hidden-note").hidden = !`${fields.url.value} ${fields.params.value}`.includes("***");
     byId("new-password").hidden = !HIDDEN_LOGIN.test(fields.url.value);
-    byId("consent").hidden = true;
-    ask("adding");
+    openForm("adding");
     // The form works without them, and a lost connection has its own notice.
     offerFiles().catch(() => {});
   }
 
   remove(name) {
     setText(byId("removing-name"), name);
-    ask("removing");
+    openForm("removing");
   }
 
   async save() {
-    const { before } = this;
+    const { source } = this;
     const url = withPassword(fields.url.value.trim(), fields.password.value);
+    // A camera that is down connects at once if it is sent its URL.
+    const isDown = /connecting/.test(source?.state) && url.includes("://");
     // Only what was changed is sent, so that the rest stays exactly as it is stored.
     const body = {
-      ...(url !== before?.url && { url }),
-      ...(fields.params.value !== before?.params && { params: parseParams(fields.params.value) }),
+      ...((url !== source?.url || isDown) && { url }),
+      ...(fields.params.value !== paramsText(source?.params) && {
+        params: parseParams(fields.params.value, source?.params),
+      }),
     };
-    if (!before) {
+    if (!source) {
       body.name = fields.name.value.trim() || null;
-      await request("sources", { method: "POST", body, patient: true });
+      await request("sources", { method: "POST", body, timeout: false });
     } else if (Object.keys(body).length) {
-      if (fields.consent.checked) body.send_password = true;
-      await request(sourcePath(before.name), { method: "PATCH", body, patient: true }).catch((error) => {
-        if (error.status !== 409) throw error;
-        byId("consent").hidden = false;
-        throw new Error("The address has changed. Type its login, or allow the stored one to go there.");
-      });
+      await request(sourcePath(source.name), { method: "PATCH", body, timeout: false });
     }
   }
 }

@@ -1,19 +1,14 @@
 // Draws lines and zones with their totals. An outline is a drawing with its `totals`, and in the
 // editor perhaps `selected`, `movable` or `unfinished`.
 
-import { number } from "./dom.js";
+import { number, shorten } from "./dom.js";
 
 const COLOURS = { line: "#ffe14d", zone: "#4de1ff" };
 const DARK = "#0b0d10";
 const MAX_NAME_LENGTH = 24;
 
-export const isSame = (a, b) => a.kind === b.kind && a.name === b.name;
-export const totalsOf = (source, { kind, name }) => {
-  const all = source[`${kind}s`] ?? {};
-  return Object.hasOwn(all, name) ? all[name] : null;
-};
 export const outlinesOf = (source) =>
-  (source.geometry ?? []).map((drawing) => ({ ...drawing, totals: totalsOf(source, drawing) }));
+  (source.geometry ?? []).map((drawing) => ({ ...drawing, totals: source[`${drawing.kind}s`]?.[drawing.name] }));
 
 export function totalsText({ kind, totals }) {
   if (!totals) return "";
@@ -78,8 +73,7 @@ function labelOf(outline, isSmall) {
   const { name, kind, totals } = outline;
   if (isSmall) return totals ? (kind === "line" ? totalsText(outline) : `${totals.occupancy} inside`) : "";
   // The totals must not be what a long name pushes out.
-  const brief = name.length > MAX_NAME_LENGTH ? `${name.slice(0, MAX_NAME_LENGTH - 1)}…` : name;
-  return [brief, totalsText(outline)].filter(Boolean).join(": ");
+  return [shorten(name, MAX_NAME_LENGTH), totalsText(outline)].filter(Boolean).join(": ");
 }
 
 // A zone's label lies above it, a steep line's below its end, and a flat line's behind its arrow.

@@ -2,7 +2,7 @@
 
 import { byId, counted, element, number, setItems, setText } from "./dom.js";
 import { milliseconds, perSecond } from "./tiles.js";
-import { causeOf, stateOf } from "./words.js";
+import { causeOf } from "./words.js";
 
 export function showTotals(sources) {
   const down = sources.filter((source) => source.state !== "running").length;
@@ -65,7 +65,6 @@ export function noticesOf({ graph, list_error: listError, disk_warning: diskWarn
 
 export function showFacts({ source, delay }, record) {
   const facts = [
-    ["State", stateOf(source)],
     ["Frames/s", perSecond(source.processed_per_second)],
     ["Delay", milliseconds(delay)],
     ["Delay, p99", milliseconds(source.latency_seconds?.p99)],
@@ -82,5 +81,6 @@ export function showFacts({ source, delay }, record) {
   const row = (name) => element("div", "", element("dt", "", name), element("dd"));
   setItems(list, facts.map(([name]) => name), row);
   facts.forEach(([, value], index) => setText(list.children[index].lastChild, value));
-  setText(byId("detail-error"), causeOf(source));
+  // Otherwise it stands on the picture.
+  setText(byId("detail-error"), source.state === "running" ? causeOf(source) : "");
 }

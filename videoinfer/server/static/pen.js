@@ -26,20 +26,20 @@ const isInside = ([x, y], points) =>
 export class Pen {
   // `kind` is that of the drawing being begun, if any, and `points` its corners so far.
   constructor(screen, editor) {
-    Object.assign(this, { screen, editor, kind: null, points: [], preview: [], grip: null });
+    Object.assign(this, { screen, editor, kind: null, points: [], preview: [], drag: null });
     const { canvas } = screen;
     canvas.addEventListener("pointerdown", (event) => this.press(event));
     canvas.addEventListener("pointermove", (event) => event.isPrimary && this.move(event));
     canvas.addEventListener("pointerup", (event) => event.isPrimary && this.release(event));
-    canvas.addEventListener("pointercancel", () => (this.grip = null));
+    canvas.addEventListener("pointercancel", () => (this.drag = null));
     // Only a finger that holds something stops the page from scrolling.
-    canvas.addEventListener("touchstart", (event) => this.grip && event.preventDefault(), {
+    canvas.addEventListener("touchstart", (event) => this.drag && event.preventDefault(), {
       passive: false,
     });
   }
 
   begin(kind) {
-    Object.assign(this, { kind, points: [], preview: [], grip: null });
+    Object.assign(this, { kind, points: [], preview: [], drag: null });
     this.screen.canvas.style.cursor = kind ? "crosshair" : "";
     this.editor.render();
   }
@@ -97,36 +97,36 @@ export class Pen {
     if (!event.isPrimary || event.button || !this.screen.area || this.editor.isSaving) return;
     const start = this.locate(event);
     const found = this.kind ? {} : this.find(start);
-    this.grip = found && { ...found, start, before: found.drawing?.points };
+    this.drag = found && { ...found, start, before: found.drawing?.points };
     if (found) this.screen.canvas.setPointerCapture(event.pointerId);
     this.editor.select(found?.drawing ?? null);
   }
 
   move(event) {
     if (!this.screen.area) return;
-    const [point, { grip, kind }] = [this.locate(event), this];
-    if (grip && !this.isNear(point, grip.start, CLICK_PIXELS)) grip.isDragged = true;
+    const [point, { drag, kind }] = [this.locate(event), this];
+    if (drag && !this.isNear(point, drag.start, CLICK_PIXELS)) drag.isDragged = true;
     if (kind) {
-      const isWhole = grip?.isDragged && !this.points.length;
-      this.preview = isWhole ? spanned(kind, rounded(grip.start), rounded(point)) : [rounded(point)];
+      const isWhole = drag?.isDragged && !this.points.length;
+      this.preview = isWhole ? spanned(kind, rounded(drag.start), rounded(point)) : [rounded(point)];
       this.editor.render();
-    } else if (grip?.isDragged) {
-      this.editor.change(grip.drawing, { points: dragged(grip, point) });
-    } else if (!grip) {
+    } else if (drag?.isDragged) {
+      this.editor.change(drag.drawing, { points: dragged(drag, point) });
+    } else if (!drag) {
       const found = this.find(point);
       this.screen.canvas.style.cursor = found ? (found.rank < 2 ? "grab" : "move") : "";
     }
   }
 
   release(event) {
-    const { grip, kind, points } = this;
-    this.grip = null;
-    if (!grip || !this.screen.area) return;
-    if (!kind) return grip.isDragged && this.mergeCorner(grip);
+    const { drag, kind, points } = this;
+    this.drag = null;
+    if (!drag || !this.screen.area) return;
+    if (!kind) return drag.isDragged && this.mergeCorner(drag);
     const point = rounded(this.locate(event));
     this.preview = [];
-    if (grip.isDragged && !points.length && !this.isNear(point, grip.start)) {
-      this.points = spanned(kind, rounded(grip.start), point);
+    if (drag.isDragged && !points.length && !this.isNear(point, drag.start)) {
+      this.points = spanned(kind, rounded(drag.start), point);
       this.finish();
     } else if (points.length && [points[0], points.at(-1)].some((end) => this.isNear(point, end))) {
       this.finish();

@@ -2,7 +2,7 @@
 // lines and zones.
 
 import { request } from "./client.js";
-import { element, setItems } from "./dom.js";
+import { element, setItems, shorten } from "./dom.js";
 import { drawOutlines } from "./outlines.js";
 import { causeOf, stateOf } from "./words.js";
 
@@ -143,7 +143,7 @@ function drawShape(context, object, scale) {
 
 function drawLabel(context, text, colour, left, bottom, pictureWidth, canvasWidth) {
   const height = canvasWidth < 400 ? 12 : canvasWidth < 600 ? 14 : 16;
-  const shown = text.length > 60 ? `${text.slice(0, 59)}…` : text;
+  const shown = shorten(text, 60);
   context.font = `${height - 4}px system-ui, sans-serif`;
   const width = context.measureText(shown).width + 6;
   const x = Math.max(0, Math.min(left - context.lineWidth / 2, pictureWidth - width));

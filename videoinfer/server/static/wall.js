@@ -1,8 +1,8 @@
 // Two loops, one for the state and one for pictures, and the buttons that lead from view to view.
 
-import { Refused, hasToken, repeat, request, setToken } from "./client.js";
+import { HttpError, hasToken, repeat, request, setToken } from "./client.js";
 import { Detail } from "./detail.js";
-import { ask, onSubmit, showNotices } from "./dialogs.js";
+import { onSubmit, openForm, showNotices } from "./dialogs.js";
 import { byId } from "./dom.js";
 import { Events } from "./events.js";
 import { CameraForms } from "./forms.js";
@@ -61,9 +61,9 @@ repeat(async () => {
     await loadState();
   } catch (error) {
     const needsToken = error.status === 401;
-    const notice = error instanceof Refused ? error.message : "No connection to the server. Trying again.";
+    const notice = error instanceof HttpError ? error.message : "No connection to the server. Trying again.";
     setOnline(false, needsToken ? "" : notice);
-    if (needsToken) ask("signing-in", hasToken() ? "That is not the server's token." : "");
+    if (needsToken) openForm("signing-in", hasToken() ? "That is not the server's token." : "");
   }
   return 1000;
 });
@@ -93,7 +93,7 @@ onClick("own-events", () => events.open(detail.name));
 onClick("reload", async ({ target }) => {
   target.disabled = true;
   // The state says how it went.
-  await request("graph/reload", { method: "POST", patient: true }).catch(() => {});
+  await request("graph/reload", { method: "POST", timeout: false }).catch(() => {});
   await catchUp();
   target.disabled = false;
   target.focus();

@@ -1,17 +1,20 @@
 // Events, stays, times and cameras' states in words.
 
+import { shorten } from "./dom.js";
+
 const MAX_VALUE_LENGTH = 2000;
 // Shown in other ways, or of no use to a reader.
-const UNSPOKEN = new Set(["source", "wall_time", "frame", "time", "event_id", "crop", "clip", "clip_seconds"]);
+const HIDDEN_FIELDS = new Set(["source", "wall_time", "frame", "time", "event_id", "crop", "clip", "clip_seconds"]);
 
 export function stateOf({ state, status, message }) {
   if (state === "ended" && status === "failed") return "failed";
   return state === "connecting" && message ? "not connected" : state;
 }
 
-// Its message, without the name that it begins with.
+// Its message, without what stands beside it already: its name, and that it is not connected.
 export const causeOf = ({ name, message }) =>
-  message?.startsWith(`${name}: `) ? message.slice(name.length + 2) : (message ?? "");
+  (message?.startsWith(`${name}: `) ? message.slice(name.length + 2) : (message ?? ""))
+    .replace(/^cannot connect \((.*?)\)(?=; |$)/, "$1");
 
 export function duration(seconds) {
   if (seconds < 9.95) return `${+seconds.toFixed(1)} s`;
@@ -29,10 +32,7 @@ export function moment(wallTime, withDay = false) {
   return date.toLocaleString(undefined, { dateStyle, timeStyle: "medium", hourCycle: "h23" });
 }
 
-function text(value) {
-  const whole = typeof value === "string" ? value : JSON.stringify(value);
-  return whole.length > MAX_VALUE_LENGTH ? `${whole.slice(0, MAX_VALUE_LENGTH)}…` : whole;
-}
+const text = (value) => shorten(typeof value === "string" ? value : JSON.stringify(value), MAX_VALUE_LENGTH);
 
 const isNumber = Number.isFinite;
 
@@ -41,7 +41,8 @@ function action({ type, name, direction, dwell_seconds: stay }) {
   if (typeof name !== "string") return null;
   if (type === "cross" && ["in", "out"].includes(direction)) return `crossed ${name}, going ${direction}`;
   if (type === "enter") return `entered ${name}`;
-  if (type === "leave" && isNumber(stay)) return `left ${name} after ${duration(stay)}`;
+  // An object that was inside for one frame has a stay of 0.
+  if (type === "leave" && isNumber(stay)) return `left ${name} after ${stay < 0.05 ? "a moment" : duration(stay)}`;
   if (type === "linger" && isNumber(stay)) return `has stayed in ${name} for ${duration(stay)}`;
   return null;
 }
@@ -54,7 +55,7 @@ export function sentence(event) {
   const known = who && action(event);
   if (known) return [who, [known, speed].filter(Boolean).join(", ")];
   const others = Object.entries(fields)
-    .filter(([key]) => !UNSPOKEN.has(key))
+    .filter(([key]) => !HIDDEN_FIELDS.has(key))
     .map(([key, value]) => `${key}=${text(value)}`);
   return [text(type), [who, speed, ...others].filter(Boolean).join(", ")];
 }
