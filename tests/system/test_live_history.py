@@ -12,6 +12,7 @@ import videoinfer as vi
 from tests.support.cameras import Camera, MediaMtx
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, summary
+from tests.support.patience import be_patient
 from tests.support.serving import TOKEN, Server, need_server
 from tests.support.waiting import wait_for
 from tests.system.test_workers import workers_here
@@ -24,6 +25,9 @@ SCRIPT = """function graph(stream)
   found:zone { name = "bay", points = { { 0.3, 0 }, { 0.4, 0 }, { 0.4, 0.5 }, { 0.3, 0.5 } } }
   %s
 end"""
+# A server that is held up would otherwise drop the frames of the one crossing.
+PATIENT = {}
+be_patient(lambda module, name, value: PATIENT.update({f"{module.__name__}.{name}": value}))
 
 
 @pytest.fixture
@@ -66,17 +70,17 @@ def play(server, name="gate.mp4"):
 
 def test_ids_and_totals_outlast_a_kill_a_stop_and_a_removal(flags, tmp_path, out):
     flags += "--files", tmp_path / "files"
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, constants=PATIENT) as server:
         processed = play(server)["processed"]
         wait_for(lambda: sum(map(len, stored(out))) == processed)
         (out / ".videoinfer/sources.json").write_text('{"format": 1, "sources": []}')
         server.stop(signal.SIGKILL)
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, constants=PATIENT) as server:
         for total in (2, 3):
             assert play(server)["lines"]["gate"] == {"in": total, "out": 0}
             assert server.metrics()["zone_entries_total", "gate.mp4", "bay"] == total
             server.clear()
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, constants=PATIENT) as server:
         play(server, "other")
     files, reports = stored(out), summary(out)["sources"]
     assert_no_id_is_reused(files)
@@ -157,7 +161,7 @@ def test_the_join_of_a_looping_file_crosses_no_line(flags, tmp_path, patient):
 
 def test_a_deleted_folder_is_made_again(flags, tmp_path, out):
     flags += "--files", tmp_path / "files", "--pace", "loop", "--video"
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, constants=PATIENT) as server:
         server.add("gate.mp4", "gate.mp4")
         wait_for(lambda: events_in(stored(out), "cross"), pause=0.05)
         old = ids_in(stored(out)[0])
@@ -166,7 +170,7 @@ def test_a_deleted_folder_is_made_again(flags, tmp_path, out):
         wait_for(lambda: any(stored(out)) and (out / ".videoinfer/sources.json").exists())
         wait_for(lambda: any(out.glob("*.annotated.mp4")))
         assert "another run is using" in command("run", tmp_path / "files", *flags[:6]).stderr
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, constants=PATIENT) as server:
         assert server.sources()["gate.mp4"]["lines"]["gate"]["in"] >= 1
         with server.events() as events:
             assert min(ids_in([next(events)[1]])) > max(old)

@@ -52,14 +52,14 @@ def test_a_soak_is_flat(flags, tmp_path, out):
         wait_for(is_gone, pause=0.1)
         return {name: statistics.median(own[name] for own in samples) for name in samples[0]}
 
-    with Server(tmp_path, *flags, "--rotate-seconds", 1, "--max-disk", "150k") as server:
+    with Server(tmp_path, *flags, "--rotate-seconds", 1, "--max-disk", "80k") as server:
         server.add("gate", "gate.mp4")
         _, early, late = turn_over(), turn_over(), turn_over()
-        wait_for(lambda: sample(server, out)["output_kb"] < 250, pause=0.1)
+        wait_for(lambda: sample(server, out)["output_kb"] < 150, pause=0.1)
         assert late["memory_mb"] < early["memory_mb"] + 20
         # Each rotation opens five files and an encoder.
         assert all(late[name] <= early[name] + 3 for name in ("descriptors", "threads"))
-        crossings = server.http.get("/events?type=cross").json()["events"]
+        crossings = wait_for(lambda: server.http.get("/events?type=cross").json()["events"])
         total = server.metrics()["line_crossings_total", "in", "gate", "gate"]
         assert total >= crossings[0]["count"] > len(crossings)
     assert server.log.count("\n") == 1, server.log
@@ -84,17 +84,15 @@ def test_a_disk_that_something_else_fills_and_frees(flags, tmp_path, out):
         assert [key[1] for key, value in metrics if key[0] == "disk_paused" and value] == [*paused]
 
     def next_event():
-        query = {"start": time.time() + 0.5}
-        return wait_for(lambda: server.http.get("/events", params=query).json()["events"], 60, 0.1)[
-            0
-        ]
+        ask = partial(server.http.get, "/events", params={"start": time.time() + 0.5})
+        return wait_for(lambda: ask().json()["events"], pause=0.1)[0]
 
     (dial := tmp_path / "free").touch()
     os.truncate(dial, 50 * 10**6)
     constants = {
         "videoinfer.sinks.disk_space.disk_usage": partial(_usage, dial),
         "videoinfer.sinks.jsonl.LineFile.append": _append_if_room,
-        "videoinfer.sinks.live_jsonl._LOSING_SECONDS": 2,
+        "videoinfer.sinks.live_jsonl._LOSING_SECONDS": 1.5,
     }
     with Server(tmp_path, *flags, constants=constants) as server:
         server.add("gate", "gate.mp4")
@@ -107,8 +105,8 @@ def test_a_disk_that_something_else_fills_and_frees(flags, tmp_path, out):
         assert "nearly full" in server.sources()["gate"]["videos"][0]["message"]
         free(0, "recordings", "clips", "crops")
         wait_for(lambda: server.metrics()["records_unwritten_total", "gate"], pause=0.1)
-        assert server.http.get("/healthz").status_code == 503
-        assert "Results are being lost" in server.http.get("/wall/state").text
+        wait_for(lambda: server.http.get("/healthz").status_code == 503)
+        wait_for(lambda: "Results are being lost" in server.http.get("/wall/state").text)
         free(50)
         wait_for(lambda: server.http.get("/healthz").status_code == 200, pause=0.1)
         assert {"crop", "clip"} <= next_event().keys()
@@ -121,7 +119,11 @@ def test_a_disk_that_something_else_fills_and_frees(flags, tmp_path, out):
 
 
 def test_nothing_stays_of_a_camera_that_is_down(flags, tmp_path, out):
-    with MediaMtx() as relay, Server(tmp_path, *flags, "--keep", "1s") as server:
+    soon = {
+        "videoinfer.sinks.rotation._IDLE_SECONDS": 0.5,
+        "videoinfer.sinks.live_jsonl._FAULT_SECONDS": 0.2,
+    }
+    with MediaMtx() as relay, Server(tmp_path, *flags, "--keep", "1s", constants=soon) as server:
         with Camera(relay.url("gate")) as camera:
             server.add("gate", camera.url)
             wait_for(lambda: any(out.glob("*.annotated.mp4")))

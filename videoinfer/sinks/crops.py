@@ -102,4 +102,8 @@ def _write(rgb: NDArray[np.uint8], path: Path) -> None:
     jpeg = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1]
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(jpeg.tobytes())
+        try:
+            path.write_bytes(jpeg.tobytes())
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise

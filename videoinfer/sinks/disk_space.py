@@ -72,8 +72,6 @@ class DiskState(NamedTuple):
             listed = " and ".join(filter(None, [", ".join(given_up[:-1]), given_up[-1]]))
             effect = f" Cameras' {listed} are not saved, to leave room for results."
         is_full = not usage.free_bytes or (usage.total_inodes and not usage.free_inodes)
-        if is_full:
-            effect += " Results that do not fit are lost."
         return (
             f"The output folder's disk is {'' if is_full else 'nearly '}full: "
             f"{left} are free.{effect} "

@@ -35,6 +35,7 @@ HISTORY_FORMAT = 1
 _MAX_REPLAY_BYTES = 256 * 2**20
 # Several times what a history takes.
 _ROOM_BYTES = 2**16
+_BLOCK_BYTES = 4096
 # An object with a track id takes more than this in a record.
 _MIN_OBJECT_BYTES = 64
 # Each tracker of a source numbers from its own multiple of this, so ids never depend on timing.
@@ -149,9 +150,16 @@ def store_history(
     path = _path(folder, name)
     below = file.relative_to(folder.path).as_posix() if file else None
     content = msgspec.json.encode(_Stored(HISTORY_FORMAT, name, history, below, size, final))
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content)
+    except OutputError as error:
+        if not (is_disk_full(error) and path.exists() and len(content) <= _BLOCK_BYTES):
+            raise
+        # A full disk has room in the block that the file has, and a kill cannot tear one write.
+        with writing(path), path.open("r+b", buffering=0) as old:
+            old.write(content.ljust(os.fstat(old.fileno()).st_size))
 
 
 def load_history(folder: OutputDir, name: str) -> CameraHistory:

@@ -11,7 +11,7 @@ import pytest
 from tests.support.live_folders import CROSS, line, put, records_file, running, segment
 from videoinfer.config import RunConfig
 from videoinfer.sinks.disk_space import DiskState, DiskUsage
-from videoinfer.sinks.history import load_history, with_absent_cameras
+from videoinfer.sinks.history import CameraHistory, load_history, store_history, with_absent_cameras
 from videoinfer.sinks.live_files import LiveFiles
 from videoinfer.sinks.output_dir import OutputDir
 from videoinfer.sinks.retention import Retention
@@ -188,6 +188,17 @@ def test_totals_outlast_a_disk_so_full_that_records_must_go_first(out, monkeypat
     Retention(OutputDir(out), RunConfig(out=out, keep="1d")).make_room()
     assert left(out) == {small}
     assert load_history(OutputDir(out), "a").totals["line"]["gate"].counts["in"] == 501
+
+
+def test_a_history_is_stored_on_a_full_disk(out, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    running(out, "a", None)
+    monkeypatch.setattr("videoinfer.sinks.history.write_atomically", no_room)
+    for next_id in (10**8, 5):
+        store_history(OutputDir(out), "a", CameraHistory(next_id), None, 0, True)
+        assert load_history(OutputDir(out), "a").next_id == next_id
 
 
 def test_records_stay_while_their_history_is_damaged(out, caplog):
