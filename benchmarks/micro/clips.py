@@ -5,10 +5,13 @@
 Decoding varies by more than clips cost, so two runs cannot be compared. Instead each call that
 clips add is timed, on its own thread's clock, in a pipeline that plays a file in real time. They
 thus run with the cold caches that they have in a server. The clock's own cost is taken off.
+
+The rest of a frame's time is that of Python's threads, without the decoder's and the model's.
 """
 
 import argparse
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +20,7 @@ from pathlib import Path
 from unittest import mock
 
 import videoinfer as vi
+from videoinfer.engines.onnxruntime import SessionEngine
 from videoinfer.media.decode.live.reader import FrameSequencer
 from videoinfer.media.decode.packet_tap import PacketTap
 from videoinfer.media.encode.clip_writer import ClipWriter
@@ -35,7 +39,15 @@ ADDED = {
 # The sink chain calls this for the source, which would do so without it.
 NOT_ADDED = Source, "_deliver"
 WITHOUT_GIL = ClipWriter, "_write"
+ON_A_GPU = (FrameSequencer, "_send"), (SessionEngine, "_run_on_host")
+NAMES = "camera.mp4", "camera.ts"
 WARM_UP_FRAMES = 60
+
+
+def python_seconds() -> float:
+    """The processor time of Python's threads, and not of FFmpeg's or ONNX Runtime's own."""
+    clocks = (time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate())
+    return sum(map(time.clock_gettime, clocks))
 
 
 def measure(model: str, video: Path, frames: int, device: str, *, has_events: bool) -> str:
@@ -63,6 +75,7 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
         stream.clips()
 
     kinds = [("added", owner, name) for owner, names in ADDED.items() for name in names]
+    kinds += [("on a GPU", *own) for own in ON_A_GPU]
     with tempfile.TemporaryDirectory() as out, ExitStack() as stack:
         for kind, owner, name in [*kinds, ("not added", *NOT_ADDED), ("writing", *WITHOUT_GIL)]:
             stack.enter_context(mock.patch.object(owner, name, timed(kind, getattr(owner, name))))
@@ -70,15 +83,16 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
         pipeline.add_source(video, pace="loop")
         results = iter(pipeline)
         first = next(result.frame for result in results if result.frame >= WARM_UP_FRAMES)
-        before, started = spent.copy(), time.process_time()
+        before, started = spent.copy(), python_seconds()
         count = next(result.frame for result in results if result.frame >= first + frames) - first
-        whole, own = (time.process_time() - started) / count, spent - before
+        whole, own = python_seconds() - started, spent - before
         [source] = pipeline.summary()["sources"].values()
     added = 1e6 * (own["added"] - own["not added"]) / count
+    rest = 1e6 * (whole - own["on a GPU"]) / count - added
     return (
         f"{added:.0f} us a frame, {added - 1e6 * own['writing'] / count:.0f} under the GIL; "
-        f"{source['sinks']['clips']['clips']} clip(s), {source['dropped']} frames dropped, "
-        f"{1000 * whole:.1f} ms for the whole frame here"
+        f"{added / rest:.1%} of the {rest:.0f} us that the rest of a frame takes here; "
+        f"{source['sinks']['clips']['clips']} clip(s), {source['dropped']} frames dropped"
     )
 
 
@@ -90,8 +104,12 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        video = encode(given.footage, Path(scratch, "camera.mp4"), 120, bf="0")
-        for title, has_events in {"The ring alone": False, "Continuous clips": True}.items():
+        mp4, ts = (encode(given.footage, Path(scratch, name), 120, bf="0") for name in NAMES)
+        for title, video, has_events in [
+            ("The ring alone", mp4, False),
+            ("Continuous clips", mp4, True),
+            ("Continuous clips, from start codes as over RTSP", ts, True),
+        ]:
             work = given.model, video, 30 * given.seconds, given.device
             print(f"{title}: {measure(*work, has_events=has_events)}")
 

@@ -50,16 +50,24 @@ class SinkChain(PoolTask):
             if self._is_ending:
                 return
             self._is_ending = batch is None
-            if batch is None or self._may_block(batch, outputs):
-                self._waiting.append((batch, outputs))
-                self.wake()
+            if batch is None or self._waiting or batch.checkpoint or outputs is not self._outputs:
+                self._enqueue(batch, outputs)
+                return
+            results, is_ignored = batch.results, True
+            for sink in self._sinks:
+                if not sink.ignores(results):
+                    if sink.may_block(results):
+                        self._enqueue(batch, outputs)
+                        return
+                    is_ignored = False
+            if is_ignored and not (results.pictures or self._has_failed or self._context.closed):
+                self._deliver(batch)
             else:
                 self._pass_on(batch, outputs)
 
-    def _may_block(self, batch: FrameBatch, outputs: Outputs) -> bool:
-        if self._waiting or batch.checkpoint or outputs is not self._outputs:
-            return True
-        return any(sink.may_block(batch.results) for sink in self._sinks)
+    def _enqueue(self, batch: FrameBatch | None, outputs: Outputs) -> None:
+        self._waiting.append((batch, outputs))
+        self.wake()
 
     def abandon(self) -> None:
         """End soon, once the context is closed."""

@@ -244,6 +244,10 @@ class SourceSink(Sink, Generic[Options]):
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         """After the first `configure`, if the source resumes."""
 
+    def ignores(self, batch: ResultBatch) -> bool:
+        """True if `write` would do nothing. A batch that all sinks ignore is not given to them."""
+        return False
+
     def may_block(self, batch: ResultBatch) -> bool:
         """False saves the hand-over to a sink thread, if `write` will not wait or do I/O."""
         return True

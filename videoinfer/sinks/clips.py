@@ -34,7 +34,8 @@ from .disk_space import DiskSpace
 
 log = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 0.5
+# A camera's packets are handled in runs of so long, since each call finds the CPU's caches cold.
+_FLUSH_SECONDS = 1.0
 
 
 class ClipsOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,7 +63,7 @@ class _State(msgspec.Struct):
 
 
 class ClipFlusher:
-    """Has cameras' open clips written twice a second, on one thread for them all.
+    """Has cameras' open clips written once a second, on one thread for them all.
 
     So a slow disk holds up no result, and a camera that falls silent leaves nothing unwritten.
     """
@@ -139,15 +140,17 @@ class ClipSink(SourceSink[ClipsOptions]):
         if not options:
             self.close()
 
+    def ignores(self, batch: ResultBatch) -> bool:
+        is_plain = not batch.extras and batch.packets is not None
+        return (is_plain and batch.first_seconds < self._collect_at) or not self.options
+
     def may_block(self, batch: ResultBatch) -> bool:
-        if self._can_skip(batch):
-            return False
         if not (self._source.is_live and self._is_set_for(self._labels(batch))):
             return True
         return bool(batch.extras) and any(self._events(batch))
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        if self._can_skip(batch):
+        if self.ignores(batch):
             return
         options, labels = self.options[0], self._labels(batch)
         if not self._is_set_for(labels):
@@ -203,10 +206,6 @@ class ClipSink(SourceSink[ClipsOptions]):
 
     def stats(self, stats: SourceStats) -> None:
         stats.sinks[self.verb] = dict(self._counts)
-
-    def _can_skip(self, batch: ResultBatch) -> bool:
-        is_plain = not batch.extras and batch.packets is not None
-        return (is_plain and batch.first_seconds < self._collect_at) or not self.options
 
     def _collect(self, earliest: float | None = None) -> None:
         with self._collecting:

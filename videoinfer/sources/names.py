@@ -16,7 +16,8 @@ _MAX_DERIVED_BYTES = 230
 
 VIDEO_ENDING, TABLE_ENDING = ".annotated.mp4", ".parquet"
 CROPS_ENDING, CLIPS_ENDING = ".crops", ".clips"
-_RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, CLIPS_ENDING, TABLE_ENDING
+# Not that of clips: stored names have such folders, and no source's results are named like a clip.
+_RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
 _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 

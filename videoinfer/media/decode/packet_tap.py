@@ -43,7 +43,7 @@ _MAX_STEP_SECONDS = 60.0
 _REORDER_PACKETS = 32
 # One frame with another time than its packet was given may be damage.
 _MAX_MISTIMED = 3
-_MAX_RUN_FRAMES = 32
+_MAX_RUN_FRAMES = 64
 _MAX_IDR_SECONDS = 10.0
 _H264_NON_IDR_SLICE = 1
 
@@ -88,6 +88,7 @@ class TappedStream:
         lacks_idr: It has too few keyframes at which a browser can start.
     """
 
+    tap: "PacketTap"
     info: StreamInfo
     is_ordered: bool
     waiting: deque[tuple[int, int | None, Any]]
@@ -111,10 +112,6 @@ class TappedStream:
             self.waiting.append((number, timestamp, packet))
 
 
-# A packet's stream, number and timestamp.
-_Decoded = tuple[TappedStream, int, int | None]
-
-
 class PacketTap:
     """Collects one source's packets as it is decoded. Any thread may `take` them meanwhile.
 
@@ -131,8 +128,9 @@ class PacketTap:
     def __init__(self, max_packets: int) -> None:
         self.can_copy = True
         self._max_packets = max_packets
-        self._decoded: _Decoded | None = None
-        self._shown = deque[tuple[_Decoded, float]]()
+        # A frame's stream, packet number and timestamp, and then its time.
+        self._decoded: tuple[TappedStream, int, int | None] | None = None
+        self._shown = deque[tuple[TappedStream, int, int | None, float]]()
         self._ready: list[ClipPacket] = []
         self._seconds = 0.0
         # Until its owner has learned that copying must end, the packets are all that it has.
@@ -140,24 +138,32 @@ class PacketTap:
         self._lock = threading.Lock()
 
     def stream(self, info: StreamInfo, *, is_ordered: bool = True) -> TappedStream:
-        return TappedStream(info, is_ordered, deque(maxlen=self._max_packets))
+        return TappedStream(self, info, is_ordered, deque(maxlen=self._max_packets))
 
     def decoded(
-        self, stream: TappedStream, number: int, timestamp: int | None, format: PictureFormat
+        self,
+        stream: TappedStream,
+        number: int,
+        timestamp: int | None,
+        format: PictureFormat,
+        seconds: float | None = None,
     ) -> None:
-        """That packet has given the next frame. `shown` follows, if the source has that frame."""
-        self._decoded = stream, number, timestamp
+        """That packet has given the next frame. Without its time, `shown` may follow."""
         if format is not stream.format or len(self._shown) >= _MAX_RUN_FRAMES:
             with self._lock:
                 self._settle()
                 if format is not stream.format:
                     stream.format, stream.geometry = format, _geometry(stream, format)
                     self._judge(stream)
+        if seconds is None:
+            self._decoded = stream, number, timestamp
+        else:
+            self._shown.append((stream, number, timestamp, seconds))
 
     def shown(self, seconds: float) -> None:
         """The time of the frame that was last `decoded`."""
         if self._decoded:
-            self._shown.append((self._decoded, seconds))
+            self._shown.append((*self._decoded, seconds))
             self._decoded = None
 
     def end(self, stream: TappedStream) -> None:
@@ -181,7 +187,7 @@ class PacketTap:
     def _settle(self) -> None:
         """See Note [Times of packets]."""
         while self._shown:
-            (stream, number, timestamp), seconds = self._shown.popleft()
+            stream, number, timestamp, seconds = self._shown.popleft()
             if stream.placed:
                 self._check_placed(stream, number, seconds)
             waiting, earlier = stream.waiting, stream.anchor

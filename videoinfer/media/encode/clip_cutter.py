@@ -4,16 +4,15 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from ...errors import OutputError
-from ..decode.packet_tap import ClipPacket
-from .clip_writer import ClipFileState, ClipHeaders, ClipWriter
+from ..decode.packet_tap import ClipPacket, ClipTrack
+from .clip_writer import ClipFileState, ClipHeaders, ClipWriter, split_at_keyframes
 
 MAX_RING_BYTES = 128 * 2**20
 # An event that would make a clip longer begins another, unless its own seconds are over half that.
@@ -22,7 +21,7 @@ MAX_CLIP_SECONDS = 60.0
 _GAP_SECONDS = 2.0
 # How long after its time a camera's clip still waits for packets.
 _GRACE_SECONDS = 10.0
-# An encoder rounds its frames' times.
+# An encoder rounds its frames' times, and a packet's may be a rounding error off its frame's.
 _SLACK_SECONDS = 1e-4
 
 
@@ -31,13 +30,12 @@ class ClipSpan(msgspec.Struct):
 
     Attributes:
         name: Its path below the output folder.
-        start: What its first event asked for, and `end` what its last did.
+        end: What its last event asked for.
         cursor: The place of its next packet, counting all that have entered the ring.
         keyframe: The time of its first packet, and `newest` the latest of all so far.
     """
 
     name: str
-    start: float
     end: float
     cursor: int
     keyframe: float
@@ -54,14 +52,18 @@ class CutterState(msgspec.Struct):
 
 @dataclass(slots=True, eq=False)
 class _Gop:
-    """The packets in the ring from one keyframe to the next. `end` is when the last is over."""
+    """The packets in the ring from one keyframe, at place `first`, to the next."""
 
     first: int
+    track: ClipTrack
     start: float
-    end: float
-    frame_seconds: float
-    packets: list[ClipPacket]
+    packets: list[ClipPacket] = field(default_factory=list)
     size: int = 0
+
+    def reaches(self, seconds: float) -> bool:
+        """Whether it lasts until then, or ends too shortly before for an outage."""
+        end = max(packet.seconds for packet in self.packets)
+        return seconds <= end + max(_GAP_SECONDS, 2 * self.track.frame_seconds)
 
 
 class PacketRing:
@@ -72,19 +74,18 @@ class PacketRing:
         self._count, self._size = first, 0
         self._lock = threading.Lock()
 
-    def extend(self, packets: Iterable[ClipPacket], keep_from: float = -math.inf) -> None:
+    def extend(self, packets: Sequence[ClipPacket], keep_from: float = -math.inf) -> None:
         """Add them, and forget what is not needed to show the time `keep_from`."""
         gops = self._gops
         with self._lock:
-            for packet in packets:
-                seconds = packet.seconds
-                if packet.track:
-                    gops.append(_Gop(self._count, seconds, seconds, packet.track.frame_seconds, []))
-                self._count += 1
+            for run in split_at_keyframes(packets):
+                if track := run[0].track:
+                    gops.append(_Gop(self._count, track, run[0].seconds))
+                self._count += len(run)
                 if gops:
-                    gop, size = gops[-1], len(packet.data)
-                    gop.packets.append(packet)
-                    gop.end, gop.size = max(gop.end, seconds), gop.size + size
+                    gop, size = gops[-1], sum([len(packet.data) for packet in run])
+                    gop.packets += run
+                    gop.size += size
                     self._size += size
                 while self._size > MAX_RING_BYTES:
                     self._size -= gops.popleft().size
@@ -95,12 +96,12 @@ class PacketRing:
         """The place and time at which a clip from `start` begins. None if the event is not here."""
         with self._lock:
             gops = [gop for gop in self._gops if gop.start <= event + _SLACK_SECONDS]
-        if not gops or not _reaches(gops[-1], event):
+        if not gops or not gops[-1].reaches(event):
             return None
-        first = max((at for at, gop in enumerate(gops) if gop.start <= start), default=0)
-        first += not _reaches(gops[first], start)
+        first = max(0, sum(gop.start <= start + _SLACK_SECONDS for gop in gops) - 1)
+        first += not gops[first].reaches(start)
         # A clip cannot go back to before a change of codec or orientation.
-        kinds = [(t.codec, t.rotation) for gop in gops if (t := gop.packets[0].track)]
+        kinds = [(gop.track.codec, gop.track.rotation) for gop in gops]
         while len(set(kinds[first:])) > 1:
             first += 1
         return gops[first].first, gops[first].start
@@ -110,19 +111,12 @@ class PacketRing:
         with self._lock:
             if place < (self._gops[0].first if self._gops else self._count):
                 return None
-            later = (gop for gop in self._gops if gop.first + len(gop.packets) > place)
-            return [
-                p for gop in later for p in islice(gop.packets, max(0, place - gop.first), None)
-            ]
+            return [p for gop in self._gops for p in gop.packets[max(0, place - gop.first) :]]
 
     @property
     def first(self) -> int:
         with self._lock:
             return self._gops[0].first if self._gops else self._count
-
-
-def _reaches(gop: _Gop, seconds: float) -> bool:
-    return seconds <= gop.end + max(_GAP_SECONDS, 2 * gop.frame_seconds)
 
 
 @dataclass(slots=True, eq=False)
@@ -156,7 +150,7 @@ class ClipCutter:
     def has_open_clips(self) -> bool:
         return bool(self._clips)
 
-    def add(self, packets: Iterable[ClipPacket], earliest: float | None = None) -> None:
+    def add(self, packets: Sequence[ClipPacket], earliest: float | None = None) -> None:
         """The next packets. From now on, no clip will be asked to start before `earliest`."""
         keep_from = self._earliest = self._earliest if earliest is None else earliest
         for clip in self._clips:
@@ -175,7 +169,7 @@ class ClipCutter:
             clip = self._extended(start, event, end, found)
             if not clip and found:
                 place, keyframe = found
-                clip = self._created(ClipSpan(new_name(), start, end, place, keyframe))
+                clip = self._created(ClipSpan(new_name(), end, place, keyframe))
             if not clip:
                 return None
             if self._is_live:
@@ -186,8 +180,10 @@ class ClipCutter:
         """Write what has come, and close the clips that are whole."""
         with self._lock:
             for clip in self._clips:
-                # Taken first, since `add` may bring the packets up to then meanwhile.
-                is_over = clip.span.end < self._earliest or clip.deadline < time.monotonic()
+                # Taken first, since `add` may bring the packets up to then meanwhile. An
+                # encoder's may lag.
+                is_over = clip.span.end + _GAP_SECONDS < self._earliest
+                is_over |= clip.deadline < time.monotonic()
                 if self._write(clip) and is_over:
                     self._close(clip)
 
@@ -225,7 +221,10 @@ class ClipCutter:
             return None
         span, longest = clip.span, max(MAX_CLIP_SECONDS, 2 * (end - start))
         # With a very long GOP, another clip would only repeat this one.
-        if end - span.start > longest and found and found[1] > span.keyframe:
+        if end - span.keyframe > longest and found and found[1] > span.keyframe:
+            return None
+        if clip.writer.is_deleted:
+            self._close(clip)
             return None
         span.end = max(span.end, end)
         return clip if self._write(clip) else None
@@ -242,8 +241,7 @@ class ClipCutter:
     def _write(self, clip: _OpenClip) -> bool:
         """False if it cannot go on, and has been closed."""
         writer, waiting = clip.writer, self.ring.since(clip.span.cursor)
-        goes_on = waiting is not None and not writer.is_deleted
-        packets = _due(clip.span, waiting) if waiting and goes_on else []
+        packets = _due(clip.span, waiting or [])
         unfit = (at for at, p in enumerate(packets) if p.track and not writer.takes(p.track))
         count = next(unfit, len(packets))
         try:
@@ -251,7 +249,7 @@ class ClipCutter:
         except OutputError:
             self._close(clip)
             raise
-        if not goes_on or count < len(packets):
+        if waiting is None or count < len(packets):
             self._close(clip)
             return False
         return True
@@ -267,12 +265,12 @@ class ClipCutter:
 
 def _due(span: ClipSpan, packets: list[ClipPacket]) -> list[ClipPacket]:
     """Those of its next packets that belong in it. It is moved past them."""
-    due = []
+    due, last = [], span.end - _SLACK_SECONDS
     for packet in packets:
         seconds = packet.seconds
         # It ends before a frame that is later than all so far, so that no B-frame is left out.
         if seconds > span.newest:
-            if span.newest >= span.end or seconds > span.end + _GAP_SECONDS:
+            if span.newest >= last or seconds > span.end + _GAP_SECONDS:
                 break
             span.newest = seconds
         span.cursor += 1

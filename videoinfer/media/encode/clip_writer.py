@@ -7,11 +7,14 @@ append to the file of an earlier run.
 
 import heapq
 import io
+import operator
 import os
+import re
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Self, cast
 
@@ -34,7 +37,11 @@ _BASE_IS_MOOF, _VERSION_1, _ALL_FIELDS = 0x020000, 1 << 24, 0xF01
 _SYNC, _NOT_SYNC = 0x02000000, 0x01010000
 _LENGTH_BYTES = 4
 _MAX_BUFFERS = 1024
-_MAX_OFFSET_TICKS = 2**31 - 1
+_MAX_TICKS = 2**31 - 1
+# It is almost twice as fast as `bytes.find`.
+_start_codes = re.compile(START_CODE).finditer
+
+_Buffer = bytes | memoryview
 
 
 class ClipFileState(msgspec.Struct):
@@ -131,11 +138,9 @@ class ClipWriter:
 
     def append(self, packets: Sequence[ClipPacket], header: bytes = b"") -> None:
         """After a failure the file is as it was before, and must be closed."""
-        parts, start = [header], 0
-        for end in range(1, len(packets) + 1):
-            if end == len(packets) or packets[end].track:
-                parts += self._fragment(packets[start:end])
-                start = end
+        parts: list[_Buffer] = [header] if header else []
+        for run in split_at_keyframes(packets):
+            parts += self._fragment(run)
         with writing(self.path):
             try:
                 for start in range(0, len(parts), _MAX_BUFFERS):
@@ -145,7 +150,7 @@ class ClipWriter:
                 raise
         self.state.size += sum(map(len, parts))
 
-    def _write(self, parts: list[bytes]) -> None:
+    def _write(self, parts: list[_Buffer]) -> None:
         """Joining them first would copy the video once more, and under the GIL."""
         written = os.writev(self._file.fileno(), parts)
         if written < sum(map(len, parts)):
@@ -159,48 +164,59 @@ class ClipWriter:
         with suppress(OSError):
             self._file.close()
 
-    def _fragment(self, packets: Sequence[ClipPacket]) -> list[bytes]:
+    def _fragment(self, packets: Sequence[ClipPacket]) -> list[_Buffer]:
         """Of packets among which only the first may be a keyframe. See Note [Own fragments]."""
         state, first = self.state, packets[0]
         if first.track:
             self._follow(first.track)
-        samples = [_sample(packet.data, state.track) for packet in packets]
-        if first.track:
-            # They may change later in the clip, and a player that seeks back keeps the new ones.
-            samples[0] = _with_lengths(first.track.parameter_sets) + samples[0]
-        shown = [_ticks(packet.seconds - state.origin_seconds) for packet in packets]
-        decoded = []
-        for pts in shown:
-            # The n-th packet is decoded when an earlier frame than the n-th is shown.
-            state.last_dts = max(heapq.heappushpop(state.undecoded, pts), state.last_dts + 1)
-            decoded.append(state.last_dts)
-        # The last duration is a guess, which the next fragment's own time overrules.
-        guess = min(state.undecoded, default=decoded[-1] + _ticks(state.track.frame_seconds))
-        ends, table = [*decoded[1:], max(guess, decoded[-1] + 1)], []
-        for packet, sample, pts, dts, end in zip(
-            packets, samples, shown, decoded, ends, strict=True
-        ):
-            duration, offset = (min(max(t - dts, 0), _MAX_OFFSET_TICKS) for t in (end, pts))
-            table.append(
-                _SAMPLE.pack(duration, len(sample), _SYNC if packet.track else _NOT_SYNC, offset)
-            )
+        parts, sizes = _samples(packets, state.track)
+        durations, offsets = self._timing(packets)
+        flags = [_SYNC if first.track else _NOT_SYNC] + [_NOT_SYNC] * (len(packets) - 1)
+        table = b"".join(map(_SAMPLE.pack, _capped(durations), sizes, flags, _capped(offsets)))
+        start = state.last_dts - sum(durations[:-1])
         state.fragments += 1
-        size = _FRAGMENT.size + _SAMPLE.size * len(table)
+        size = _FRAGMENT.size + len(table)
         head = _FRAGMENT.pack(
             *(size, b"moof"),
             *(16, b"mfhd", 0, state.fragments),
             *(size - 24, b"traf"),
             *(16, b"tfhd", _BASE_IS_MOOF, 1),
-            *(20, b"tfdt", _VERSION_1, decoded[0] + state.lead),
-            *(size - 68, b"trun", _ALL_FIELDS, len(table), size + 8),
+            *(20, b"tfdt", _VERSION_1, start + state.lead),
+            *(size - 68, b"trun", _ALL_FIELDS, len(packets), size + 8),
         )
-        return [head, b"".join(table), (8 + sum(map(len, samples))).to_bytes(4), b"mdat", *samples]
+        return [head + table + (8 + sum(sizes)).to_bytes(4) + b"mdat", *parts]
+
+    def _timing(self, packets: Sequence[ClipPacket]) -> tuple[list[int], list[int]]:
+        """In ticks: from each one's decoding to the next one's, and to when it is shown."""
+        state, decoded, offsets = self.state, [], []
+        dts, origin, undecoded = state.last_dts, state.origin_seconds, state.undecoded
+        for packet in packets:
+            pts = round((packet.seconds - origin) * TICKS_PER_SECOND)
+            # The n-th packet is decoded when an earlier frame than the n-th is shown.
+            due = heapq.heappushpop(undecoded, pts)
+            dts = due if due > dts else dts + 1
+            decoded.append(dts)
+            offsets.append(pts - dts)
+        state.last_dts = dts
+        # The last duration is a guess, which the next fragment's own time overrules.
+        guess = min(undecoded, default=dts + _ticks(state.track.frame_seconds))
+        return list(map(operator.sub, [*decoded[1:], max(guess, dts + 1)], decoded)), offsets
 
     def _follow(self, track: ClipTrack) -> None:
         state = self.state
         state.track = track
         while len(state.undecoded) < track.reorder_frames:
             heapq.heappush(state.undecoded, state.last_dts)
+
+
+def split_at_keyframes(packets: Sequence[ClipPacket]) -> list[Sequence[ClipPacket]]:
+    """Runs in which only the first may be a keyframe."""
+    starts = [at for at, packet in enumerate(packets) if packet.track or not at]
+    return [packets[start:end] for start, end in pairwise([*starts, len(packets)])]
+
+
+def _capped(ticks: list[int]) -> list[int]:
+    return [own if 0 <= own <= _MAX_TICKS else _MAX_TICKS * (own > 0) for own in ticks]
 
 
 def _ticks(seconds: float) -> int:
@@ -213,17 +229,41 @@ def _reorder_frames(packets: Sequence[ClipPacket]) -> int:
     return max(sum(other > own for other in times[:at]) for at, own in enumerate(times))
 
 
-def _with_lengths(units: Sequence[bytes]) -> bytes:
-    return b"".join([len(unit).to_bytes(_LENGTH_BYTES) + unit for unit in units])
-
-
-def _sample(data: bytes, track: ClipTrack) -> bytes:
-    """A packet, framed as MP4 wants it."""
+def _samples(packets: Sequence[ClipPacket], track: ClipTrack) -> tuple[list[_Buffer], list[int]]:
+    """The packets as MP4 frames them, in parts that copy no video, and each one's size."""
+    parts: list[_Buffer]
     if track.codec == "av1":
-        return data.removeprefix(AV1_DELIMITER)
-    if track.length_bytes == _LENGTH_BYTES:
-        return data
-    return _with_lengths(split_units(data, track.length_bytes))
+        parts = [packet.data.removeprefix(AV1_DELIMITER) for packet in packets]
+        sizes = list(map(len, parts))
+    elif track.length_bytes == _LENGTH_BYTES:
+        parts = [packet.data for packet in packets]
+        sizes = list(map(len, parts))
+    else:
+        framed = [_with_lengths(_units(packet.data, track.length_bytes)) for packet in packets]
+        parts, sizes = list(chain(*framed)), [sum(map(len, own)) for own in framed]
+    if packets[0].track:
+        # They may change later in the clip, and a player that seeks back keeps the new ones.
+        parts[:0] = sets = _with_lengths(track.parameter_sets)
+        sizes[0] += sum(map(len, sets))
+    return parts, sizes
+
+
+def _with_lengths(units: Sequence[_Buffer]) -> list[_Buffer]:
+    return [part for unit in units for part in (len(unit).to_bytes(_LENGTH_BYTES), unit)]
+
+
+def _units(data: bytes, length_bytes: int) -> Sequence[_Buffer]:
+    """As `split_units`, but those behind start codes are not copied."""
+    if length_bytes:
+        return split_units(data, length_bytes)
+    view, units, end = memoryview(data), [], len(data)
+    for code in reversed(list(_start_codes(data))):
+        while end > code.end() and not data[end - 1]:
+            end -= 1
+        if end > code.end():
+            units.append(view[code.end() : end])
+        end = code.start()
+    return units[::-1]
 
 
 def _header(track: ClipTrack, keyframe: bytes, lead: int) -> bytes:

@@ -255,10 +255,10 @@ class FrameSequencer:
 
     def _tap_packet(self, queued: QueuedPacket) -> None:
         tap, stream = self.tap, self._tapped
-        if tap and stream and stream.info is not queued.stream:
-            tap.end(stream)
-            stream = None
-        stream = self._tapped = (stream or tap.stream(queued.stream)) if tap else None
+        if not (stream and stream.tap is tap and stream.info is queued.stream):
+            if stream:
+                stream.tap.end(stream)
+            stream = self._tapped = tap and tap.stream(queued.stream)
         if stream and queued.packet is not None:
             stream.waiting.append((queued.index, queued.timestamp, queued.packet))
 
@@ -292,8 +292,7 @@ class FrameSequencer:
         timestamp = session.timestamps.take(index, frame)
         seconds = self._timeline.advance(timestamp, number, due)
         if (tap := self.tap) and self._tapped:
-            tap.decoded(self._tapped, index, timestamp, wrapper.format)
-            tap.shown(seconds)
+            tap.decoded(self._tapped, index, timestamp, wrapper.format, seconds)
         if (watch_log := self.watch_log) and not self._withhold:
             watch_log.see(seconds, self.frame_seconds)
         if picture is not None and (
