@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..analytics.counting import CountOptions
 from ..errors import CopyForbidden, SourceError
 from ..frames import Picture
 from ..graph.batch import FrameBatch
@@ -443,6 +444,13 @@ class LiveSource(Source):
         since, before = self._rate_marks[0]
         seconds = time.monotonic() - since
         return 0.0 if self.finalized else (self.processed - before) / max(seconds, 1e-3)
+
+    def _counts(self) -> dict[CountOptions, dict[str, float]]:
+        """Those of its present graph, which has had no frame if the camera is down."""
+        consumed, plan = super()._counts(), self._plan
+        if not plan:
+            return consumed
+        return {own.options: consumed.get(own.options) or own.at(0) for own in plan.totals()}
 
     def stats(self) -> SourceStats:
         reader, decoded, stats = self.reader, self.reader.sequencer, super().stats()

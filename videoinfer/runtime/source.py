@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..analytics.counting import CountTotals
+from ..analytics.counting import CountOptions, CountTotals
 from ..config import RunConfig
 from ..devices.base import Device
 from ..frames import HostPicture, Image, Picture, PictureFormat
@@ -357,9 +357,14 @@ class Source(PoolTask):
         message = "; ".join(filter(None, [fault, *self._notices]))
         return f"{self.name}: {message}" if message else None
 
+    def _counts(self) -> dict[CountOptions, dict[str, float]]:
+        """Its lines and zones, each with its totals."""
+        totals, frame = self._totals
+        return {own.options: own.at(frame) for own in totals}
+
     def stats(self) -> SourceStats:
         """A new copy. Safe from any thread."""
-        processed, entered, (totals, frame) = self.processed, self.entered, self._totals
+        processed, entered = self.processed, self.entered
         stats = replace(self._counters, processed=processed, lines={}, zones={}, sinks={})
         stats.status, stats.message = self.status, self._full_message(self.message)
         stats.frames, stats.finished = entered + stats.skipped, self.finished and self.finalized
@@ -369,9 +374,10 @@ class Source(PoolTask):
         if stats.unwritten and stats.status == "ok":
             lost = f"{stats.unwritten:,} records were lost to a full disk"
             stats.status, stats.message = "partial", self._full_message(lost)
-        stats.geometry = [own.options.drawing for own in totals]
-        for own in totals:
-            getattr(stats, f"{own.options.KIND}s")[own.options.name] = own.at(frame)
+        counts = self._counts()
+        stats.geometry = [options.drawing for options in counts]
+        for options, own in counts.items():
+            getattr(stats, f"{options.KIND}s")[options.name] = own
         if self._sinks:
             self._sinks.stats(stats)
         return stats
