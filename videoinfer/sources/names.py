@@ -19,6 +19,7 @@ CROPS_ENDING, CLIPS_ENDING = ".crops", ".clips"
 # Not that of clips: stored names have such folders, and no source's results are named like a clip.
 _RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
+_CLIP = re.compile(rf"{re.escape(CLIPS_ENDING)}/([0-9]{{8}}T[0-9]{{6}}Z-)?[0-9]+(-[0-9]+)*\.mp4$")
 _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -27,6 +28,11 @@ def is_result_file(file_name: str) -> bool:
     lower = file_name.lower()
     has_ending = lower.removesuffix(".part").endswith(_RESULT_ENDINGS)
     return has_ending or lower in ("summary.json", "report.html", ".videoinfer")
+
+
+def is_clip(path: str) -> bool:
+    """Whether a job writes the clips of events at such paths."""
+    return bool(_CLIP.search(path))
 
 
 def utc_stamp(wall_time: float) -> str:
