@@ -185,7 +185,9 @@ class Receiver(_Subscriber):
                     super().handle()
 
             def do_POST(self):
-                self.body = self.rfile.read(int(self.headers["content-length"]))
+                self.body = self.rfile.read(length := int(self.headers["content-length"]))
+                if len(self.body) < length:
+                    raise ConnectionError("the sender was killed")
                 receiver.requests.append((self.path, self.headers))
                 status, headers = receiver.answer(self)
                 if 200 <= status < 300:
