@@ -375,8 +375,11 @@ def test_a_camera_that_is_down_says_why_and_is_edited(server, page, expect):
     url.fill(f"rtsp://***@{elsewhere}")
     press(page, "Save")
     expect(page.locator("#adding .error")).to_contain_text("stored password")
+    url.fill(f"rtsp://bob@{elsewhere}")
     password.fill("new*p@ss")
-    press(page, "Save")
+    with page.expect_request(lambda request: request.method == "PATCH") as patch:
+        press(page, "Save")
+    assert patch.value.post_data_json == {"url": f"rtsp://bob:new%2Ap%40ss@{elsewhere}"}
     expect(cause).to_have_text(re.compile(r"^the connection is refused: [^()]*$"))
     expect(page.locator("#detail-error")).to_be_hidden()
 

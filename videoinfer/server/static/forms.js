@@ -4,7 +4,7 @@ import { request, sourcePath } from "./client.js";
 import { onSubmit, openForm } from "./dialogs.js";
 import { byId, setText } from "./dom.js";
 
-const HIDDEN_LOGIN = /^(\w+:\/\/)\*\*\*@/;
+const USER_ONLY = /^(\w+:\/\/[^:/@]+)@/;
 
 const form = byId("adding").querySelector("form");
 const fields = form.elements;
@@ -25,11 +25,11 @@ function parseParams(text, before = {}) {
   return Object.fromEntries(params);
 }
 
-// `***:` keeps the stored user.
+// After a user's name, or after `***`, which keeps the stored user.
 function withPassword(url, password) {
   if (!password) return url;
-  if (!HIDDEN_LOGIN.test(url)) throw new Error("Give the password in the URL or in its own field, not in both.");
-  return url.replace(HIDDEN_LOGIN, `$1***:${encodeURIComponent(password).replaceAll("*", "%2A")}@`);
+  if (!USER_ONLY.test(url)) throw new Error("With a password in its own field, write the URL as rtsp://user@host/path.");
+  return url.replace(USER_ONLY, `$1:${encodeURIComponent(password).replaceAll("*", "%2A")}@`);
 }
 
 async function offerFiles() {
@@ -62,7 +62,7 @@ export class CameraForms {
     setText(byId("name-label"), source ? "Name (fixed, since its results are kept under it)" : "Name (optional)");
     setText(form.querySelector(".primary"), source ? "Save" : "Add");
     byId("hidden-note").hidden = !`${fields.url.value} ${fields.params.value}`.includes("***");
-    byId("new-password").hidden = !HIDDEN_LOGIN.test(fields.url.value);
+    byId("new-password").hidden = !fields.url.value.includes("://***@");
     openForm("adding");
     // The form works without them, and a lost connection has its own notice.
     offerFiles().catch(() => {});
