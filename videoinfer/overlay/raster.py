@@ -43,13 +43,14 @@ def paint_shapes(display_list: DisplayList, canvas: Bytes) -> None:
     if len(display_list.shapes):
         # Mosaics are made from the bare picture, even where they overlap.
         bare = canvas.copy() if MOSAIC in display_list.shapes[:, KIND].tolist() else canvas
-        _compiled()(
+        paint_routine()(
             display_list.shapes, display_list.runs, display_list.atlas.coverage, bare, canvas
         )
 
 
 @functools.cache
-def _compiled() -> Callable[[Ints, Ints, Bytes, Bytes, Bytes], None]:
+def paint_routine() -> Callable[[Ints, Ints, Bytes, Bytes, Bytes], None]:
+    """Compiled on first use."""
     tables = read_only(np.int32, 2), read_only(np.int32, 1), read_only(np.uint8, 1)
     canvas = array_type(np.uint8, 2)
     return entry(_paint, (*tables, canvas, canvas), nogil=True)

@@ -24,6 +24,7 @@ from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..media.encode.backends import EncodeOptions, check_url
 from ..overlay import DrawOptions
+from ..overlay.raster import paint_routine
 from ..overlay.scene import LineOrZone
 from ..overlay.shapes import shape_routines
 from ..overlay.text import check_font
@@ -145,6 +146,8 @@ class VideoSink(SourceSink[VideoOptions]):
     def prepare(cls, options: VideoOptions, context: SinkContext) -> None:
         # The first time, this compiles for seconds, which no frame should wait for.
         shape_routines()
+        if context.device.name == "cpu":
+            paint_routine()
 
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         for video, state in zip(self._videos(self.options), checkpoint.videos, strict=True):
