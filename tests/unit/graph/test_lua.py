@@ -114,6 +114,7 @@ def test_the_script_is_read_once_and_its_paths_are_its_own(load, tmp_path, monke
         ("stream:where { 'car' }", "'car' needs a name"),
         ("stream:publish { 'https://host/key' }", "'https://***' needs a name"),
         ("stream:publish { url = 'a' 'https://host/key' }", "near ''https://***'"),
+        ("stream:publish { headers = { A = 'a' 'key' } }", "expected near a string"),
         ("stream:infer(net):trak()", "unknown verb 'trak'; did you mean 'track'"),
         ("print(stream.nmae)", "did you mean 'name'"),
         ("stream.infer(net)", "write :infer with a colon"),

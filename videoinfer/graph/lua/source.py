@@ -66,6 +66,9 @@ def read_script(path: Path) -> ScriptText:
     if bytecode is None:
         line, cause = split_position(message.decode(errors="replace"), 1)
         cause = hide_tokens(cause)
+        if "headers" in text:
+            # Any string may then be a webhook's token.
+            cause = re.sub(r"""(?s)near '["'].*""", "near a string", cause)
         raise SettingsError(f"{path.name}:{line}: {cause}{_stray_character(cause, text, line)}")
     chunk = Chunk(bytecode)
     return ScriptText(path.name, text, _fingerprint(text), chunk.numbered(), chunk)
