@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ..sinks.base import Sink, SinkSource
 from ..sinks.checkpoint import Checkpoint, encrypt
+from ..sinks.clips import ClipSink
 from ..sinks.jsonl import JsonlSink
 from ..sinks.output_dir import OutputDir
 from ..stats import STOPPED, SourceStats
@@ -77,6 +78,9 @@ class CheckpointWriter(Sink):
         entry = self._entry(source, stats, checkpoint=encrypt(checkpoint, source.spec.params))
         recent = self._recent.setdefault(source.name, deque(maxlen=_RECENT_CHECKPOINTS))
         recent.append((stats.frames, entry))
+        # No earlier one than the last safe one is needed, and with clips each holds megabytes.
+        while len(recent) > 1 and recent[1][0] <= stats.frames - _UNSAFE_FRAMES:
+            recent.popleft()
         self._queue(entry)
 
     def end(self, source: SinkSource) -> None:
@@ -86,7 +90,10 @@ class CheckpointWriter(Sink):
         safe = [entry for frames, entry in recent if frames <= stats.frames - _UNSAFE_FRAMES]
         point = safe[-1] if safe else self._starts[source.name]
         if is_whole(source):
-            changes = {"checkpoint": None, "resume_point": point.checkpoint and point}
+            # The packets of clips would stay in the ledger for good, megabytes for every file.
+            own = point.checkpoint
+            is_kept = own and (own.resume_point.joined or ClipSink.verb not in own.sinks)
+            changes = {"checkpoint": None, "resume_point": point if is_kept else None}
             self._queue(self._entry(source, stats, finished=True, **changes))
         elif stats.status == "failed" and not point.checkpoint:
             # For `videoinfer report`: this run's summary may come late, never, or be replaced.

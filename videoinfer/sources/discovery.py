@@ -12,7 +12,7 @@ import msgspec
 
 from ..errors import SettingsError, SourceError
 from ..util.urls import url_name
-from .names import CLIPS_ENDING, CROPS_ENDING, Names, check_name, is_result_file, printable, quoted
+from .names import CROPS_ENDING, Names, check_name, is_clip, is_result_file, printable, quoted
 from .source_list import SourceRow
 from .spec import FurtherTrack, Location, Pace, Params, SourceSpec, locate
 
@@ -269,8 +269,8 @@ def is_video_or_folder(entry: os.DirEntry[str]) -> bool:
 
 def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None) -> str | None:
     name = entry.name.lower()
-    names_a_folder = name.endswith((".videoinfer", CROPS_ENDING, CLIPS_ENDING))
-    if output and is_result_file(name) and is_folder == names_a_folder:
+    names_a_folder = name.endswith((".videoinfer", CROPS_ENDING))
+    if output and (is_clip(entry.path) or (is_result_file(name) and is_folder == names_a_folder)):
         return output
     if name.startswith(".") or name in _SIDE_NAMES:
         return _SIDE_FILE
