@@ -23,7 +23,7 @@ from ..sinks.output_dir import STATE_FOLDER, OutputDir, Versioned
 from ..sinks.stored import StoredFrame, as_record
 from ..sinks.timezone import read_timezone
 from ..sources.discovery import Omissions
-from ..sources.names import CLIPS_ENDING, CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key
+from ..sources.names import CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key
 from ..stats import SUMMARY_FORMAT, RunSummary, SourceStats
 from ..util.timezones import DEFAULT_TIMEZONE, zone_named
 
@@ -33,7 +33,6 @@ Record = TypeVar("Record", bound=StoredFrame)
 _MAX_LINE_BYTES = 128 << 20
 _BLOCK_BYTES, _TAIL_BYTES = 1 << 16, 1 << 14
 _SUMMARIES = "summary.json", "serve-summary.json"
-_MEDIA_FOLDERS = CROPS_ENDING, CLIPS_ENDING
 _UTC_STAMP = re.compile(r"\.\d{8}T\d{6}Z$")
 
 
@@ -274,7 +273,7 @@ class Inventory:
 
         videos = defaultdict[str, list[Path]](list)
         for parent, folders, names in os.walk(self.folder, onerror=unreadable):
-            folders[:] = [f for f in folders if f[0] != "." and not f.endswith(_MEDIA_FOLDERS)]
+            folders[:] = [f for f in folders if f[0] != "." and not f.endswith(CROPS_ENDING)]
             present, below = set(names), Path(parent).relative_to(self.folder)
             for name in sorted({name.removesuffix(".part") for name in names if name[0] != "."}):
                 path, relative = Path(parent, name), (below / name).as_posix()
