@@ -235,3 +235,10 @@ def test_a_split_recording_gets_a_notice_and_other_clips_do_not(
         write(tmp_path / "others" / f"clip{number}.mp4", range(5), draw=turned)
     for folder in ("same view", "others"):
         assert run(tmp_path / folder, join=False)[1]["message"] is None
+
+
+def test_frames_that_a_cut_between_keyframes_costs_are_reported(run, recording, tmp_path):
+    copy_packets(recording[0], tmp_path / "card" / "1.ts", 0, 12)
+    copy_packets(recording[0], tmp_path / "card" / "2.ts", 12, 30)
+    results, stats = run(tmp_path / "card")
+    assert len(results) == 27 and "begins between keyframes" in stats["message"]

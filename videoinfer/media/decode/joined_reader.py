@@ -24,6 +24,10 @@ from .video_reader import VideoReader
 _CATCH_UP_SECONDS = 0.1
 # An overlap that is longer than this, and than half of a file, is no recorder's doing.
 _MAX_OVERLAP_SECONDS = 10
+_MID_GOP = (
+    "a file begins between keyframes, so its frames up to the next one are missing; "
+    "pieces of one MPEG-TS stream lose none if they are joined with cat"
+)
 _ALONE = TrackChoice(alone=True)
 
 
@@ -223,6 +227,8 @@ class JoinedReader:
             self._note_fault(str(error))
             return None
         self._at, self.cuts = placed, self.cuts + is_cut
+        if self._end and not (is_cut or reader.starts_at_keyframe or _MID_GOP in self._notices):
+            self._notices.append(_MID_GOP)
         return reader
 
     def _pass_overlap(self, reader: VideoReader, end: PartEnd) -> Iterator[None]:

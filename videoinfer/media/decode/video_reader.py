@@ -68,6 +68,7 @@ class VideoReader:
         lost: How many frames before the next are missing, or cannot be decoded.
         ended: No frame is left.
         further_tracks: The numbers of the file's other tracks that deserve readers.
+        starts_at_keyframe: If not, the frames before its first one are left out.
         expected_frames: The header's claim, or 0.
         frame_seconds: The nominal time between frames.
         frame_bytes: About how much memory one frame takes.
@@ -268,6 +269,7 @@ class VideoReader:
         # Frames before the first keyframe refer to pictures that the file lacks.
         searched = islice(demuxer.packets, _MAX_OPENING_PACKETS)
         opening = list(islice(dropwhile(lambda item: not item[2].is_keyframe, searched), 1))
+        self.starts_at_keyframe = not opening or demuxer.count == 1
         if not opening:
             # None is marked, which leaves it to the decoder to find a way in.
             demuxer.close()
