@@ -64,7 +64,6 @@ nav:
       - reference/python.md
       - reference/lua.md
       - reference/http.md
-      - Retention and disk space: reference/retention.md
       - reference/models.md
       - reference/tasks.md
       - reference/heads.md
@@ -80,6 +79,7 @@ nav:
       - reference/video.md
       - reference/clips.md
       - reference/publishing.md
+      - reference/retention.md
       - reference/engines.md
       - reference/tensorrt.md
       - reference/jobs.md
