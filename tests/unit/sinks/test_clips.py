@@ -1,14 +1,17 @@
 """Clips of files: which frames they have, whatever the file is and however it is read."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
+from msgspec.structs import replace as replace_fields
 
 import videoinfer as vi
+from tests.fakes.nvdec import FakeNvdecPool
 from tests.support import clips
 from tests.support.clips import Clip
 from tests.support.encoded import disk_with_room_for
@@ -16,12 +19,15 @@ from tests.support.event_clips import frames_of, marking, packets_of, place
 from tests.support.jobs import command, results, tuned
 from tests.support.running import run_graph
 from videoinfer.errors import OutputError, SettingsError
+from videoinfer.jobs.checkpoint_store import CheckpointStore
 from videoinfer.media.decode import packet_tap
 from videoinfer.media.decode.nal import split_units
 from videoinfer.media.decode.packet_tap import ClipPacket, ClipTrack
 from videoinfer.media.encode import clip_cutter
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.clips import ClipSink
+from videoinfer.sources.names import check_name
+from videoinfer.tools.inventory import Inventory
 
 SPAN = {"before_seconds": 0.4, "after_seconds": 0.4}
 PLAIN = Clip(frames=60)
@@ -134,10 +140,13 @@ def test_overlapping_events_share_a_clip_up_to_its_longest(model, tmp_path, monk
 
 
 @pytest.mark.parametrize("sampling", [{"fps": 2}, {"keyframes": True}])
-def test_sampling_leaves_every_frame_in_the_clip(sampling, model, tmp_path):
-    path = PLAIN.write(tmp_path / "a.mp4")
+@pytest.mark.parametrize("on_nvdec", [False, True])
+def test_sampling_leaves_every_frame_in_the_clip(sampling, on_nvdec, model, tmp_path, monkeypatch):
+    path, pool = PLAIN.write(tmp_path / "a.mp4"), FakeNvdecPool()
+    if on_nvdec:
+        monkeypatch.setattr("videoinfer.runtime.core.choose_decoders", lambda *a, **k: (pool, None))
     found, _ = run_graph(marking(model, range(30, 60), **SPAN), path, out=tmp_path, **sampling)
-    assert check_clips(found, tmp_path, PLAIN)
+    assert check_clips(found, tmp_path, PLAIN) and bool(pool.packets) == on_nvdec
 
 
 def test_only_the_named_types_get_clips(model, tmp_path):
@@ -232,6 +241,26 @@ def test_a_resumed_job_has_the_same_whole_clips(kind, shapes_model, tmp_path, mo
         assert all(packets_of(out / name) == packets_of(whole / name) for name in names)
 
 
+def test_a_finished_file_leaves_no_packets_in_the_ledger(shapes_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
+    source, out = Clip(frames=120).write(tmp_path / "a.mp4"), tmp_path / "out"
+    assert not job(tmp_path, shapes_model, source, out).exit_code
+    with closing(CheckpointStore(out)) as ledger:
+        [entry] = ledger.entries().values()
+    assert entry.finished and not (entry.checkpoint or entry.resume_point)
+
+
+def test_a_users_folder_may_be_named_like_one_of_clips(shapes_model, tmp_path):
+    """Earlier releases stored such names. The second run must not read the clips."""
+    (videos := tmp_path / "videos/day.clips").mkdir(parents=True)
+    Clip().write(videos / "a.mp4")
+    for _ in range(2):
+        assert not job(tmp_path, shapes_model, videos.parent, videos.parent).exit_code
+    assert list(results(videos.parent)) == [check_name("day.clips/a.mp4") + ".jsonl"]
+    assert (videos / "a.mp4.clips/0.mp4").exists()
+    assert [len(source.files) for source in Inventory(videos.parent).sources] == [1]
+
+
 def test_stills_make_a_clip(shapes_model, tmp_path):
     from PIL import Image
 
@@ -270,6 +299,15 @@ def test_the_ring_is_bounded_in_seconds_and_bytes(monkeypatch):
     assert ring.keyframe_for(9, 11.5) is None
     ring.extend(gop(12))
     assert ring.keyframe_for(9, 12.5) == (48, 12)
+
+
+@pytest.mark.parametrize("error", [-1e-12, 1e-12])
+def test_rounding_errors_move_no_end_of_a_clip(error):
+    packets = [replace_fields(p, seconds=p.seconds + error) for p in gop(0) + gop(1) + gop(2)]
+    ring, span = clip_cutter.PacketRing(), clip_cutter.ClipSpan("a.mp4", 2, 4, 1 + error)
+    ring.extend(packets)
+    assert ring.keyframe_for(1, 1.5) == (4, 1 + error)
+    assert clip_cutter._due(span, ring.since(4)) == packets[4:9]
 
 
 def test_a_clip_does_not_begin_before_an_outage():
