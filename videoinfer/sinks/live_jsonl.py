@@ -211,6 +211,8 @@ class LiveJsonlSink(Sink):
             log.error("%s. Records are lost until there is room. Cameras and alerts go on.", error)
 
     def _write_waiting(self, output: _Output) -> None:
+        period = output.period
+
         def kind(batch: ResultBatch) -> tuple[range, int, int, object]:
             nonlocal period
             if (second := int(_start(batch))) not in period:
@@ -219,7 +221,6 @@ class LiveJsonlSink(Sink):
             graph = batch.revision, batch.params, [own.options for own in batch.totals]
             return period, batch.width, batch.height, graph
 
-        period = output.period
         waiting = [output.waiting.popleft() for _ in range(len(output.waiting))]
         if not waiting and time.monotonic() > output.fault_due:
             output.fault_due = time.monotonic() + _FAULT_SECONDS
