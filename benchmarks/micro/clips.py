@@ -4,7 +4,7 @@
 
 Decoding varies by more than clips cost, so two runs cannot be compared. Instead each call that
 clips add is timed, on its own thread's clock, in a pipeline that plays a file in real time. They
-thus run with the cold caches that they have in a server. The clock's own cost is taken off.
+thus run with the cold caches that they have in a server. The timers' own cost is taken off.
 
 The rest of a frame's time is that of Python's threads, without the decoder's and the model's.
 """
@@ -61,11 +61,15 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
             finally:
                 seconds, clock = time.thread_time() - second, second - first
                 # Inside another wrapper, all three looks at the clock have been counted there.
-                spent[kind] += seconds - clock if kind == "added" else seconds + 2 * clock
+                spent[kind] += seconds - clock if kind in ("added", "outer") else seconds + 2 * clock
 
         return wrapper
 
+    # What one timer around another finds when there is nothing to time.
+    nothing = timed("outer", timed("inner", lambda: None))
+
     def rule(frame) -> None:
+        nothing()
         # One every 5 s, so that the clips never end.
         if has_events and frame.frame % 150 == 0:
             frame.emit("mark")
@@ -87,7 +91,7 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
         count = next(result.frame for result in results if result.frame >= first + frames) - first
         whole, own = python_seconds() - started, spent - before
         [source] = pipeline.summary()["sources"].values()
-    added = 1e6 * (own["added"] - own["not added"]) / count
+    added = 1e6 * (own["added"] - own["not added"] - own["outer"] + own["inner"]) / count
     rest = 1e6 * (whole - own["on a GPU"]) / count - added
     return (
         f"{added:.0f} us a frame, {added - 1e6 * own['writing'] / count:.0f} under the GIL; "

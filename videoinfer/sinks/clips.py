@@ -35,7 +35,7 @@ from .disk_space import DiskSpace
 log = logging.getLogger(__name__)
 
 # A camera's packets are handled in runs of so long, since each call finds the CPU's caches cold.
-_FLUSH_SECONDS = 1.0
+_COLLECT_SECONDS, _FLUSH_SECONDS = 2.0, 1.0
 
 
 class ClipsOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -163,7 +163,7 @@ class ClipSink(SourceSink[ClipsOptions]):
             self._encoder.add(batch.pictures)
         elif source.is_live:
             self._tap = source.packet_tap or self._tap
-            self._collect_at = batch.first_seconds + _FLUSH_SECONDS
+            self._collect_at = batch.first_seconds + _COLLECT_SECONDS
             self._collect(earliest)
         else:
             cutter.add(self._new(batch.packets or ()), earliest)

@@ -43,7 +43,7 @@ _MAX_STEP_SECONDS = 60.0
 _REORDER_PACKETS = 32
 # One frame with another time than its packet was given may be damage.
 _MAX_MISTIMED = 3
-_MAX_RUN_FRAMES = 64
+_MAX_RUN_FRAMES = 128
 _MAX_IDR_SECONDS = 10.0
 _H264_NON_IDR_SLICE = 1
 
