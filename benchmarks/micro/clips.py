@@ -61,7 +61,9 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
             finally:
                 seconds, clock = time.thread_time() - second, second - first
                 # Inside another wrapper, all three looks at the clock have been counted there.
-                spent[kind] += seconds - clock if kind in ("added", "outer") else seconds + 2 * clock
+                spent[kind] += (
+                    seconds - clock if kind in ("added", "outer") else seconds + 2 * clock
+                )
 
         return wrapper
 

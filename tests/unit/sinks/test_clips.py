@@ -121,6 +121,23 @@ def test_open_gops_are_encoded_once_no_idr_is_near(model, tmp_path, monkeypatch)
         ]
 
 
+def test_what_an_edit_list_hides_lies_before_the_clips_start(model, tmp_path):
+    with (
+        av.open(PLAIN.write(tmp_path / "a.mp4")) as source,
+        av.open(tmp_path / "b.mp4", "w") as out,
+    ):
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            cut = round(0.2 / packet.time_base)
+            packet.stream, packet.pts, packet.dts = stream, packet.pts - cut, packet.dts - cut
+            out.mux(packet)
+    found, _ = run_graph(marking(model, [8], every=8, **SPAN), tmp_path / "b.mp4", out=tmp_path)
+    [event] = found[1].events
+    shown = [(round(at * 25), place(rgb)) for at, rgb in frames_of(tmp_path / event["clip"])]
+    assert event["clip_seconds"] == 0.32
+    assert [own for own in shown if own[0] >= 0][:19] == [(at, at + 5) for at in range(19)]
+
+
 def test_wide_pixels_stay_wide(model, tmp_path):
     path = replace(PLAIN, pixel_aspect=2).write(tmp_path / "a.mp4")
     run_graph(marking(model, [0], every=8, **SPAN), path, out=tmp_path)

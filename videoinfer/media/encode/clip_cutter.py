@@ -174,7 +174,7 @@ class ClipCutter:
                 return None
             if self._is_live:
                 clip.deadline = time.monotonic() + end - start + _GRACE_SECONDS
-            return clip.span.name, max(0.0, event - clip.span.keyframe)
+            return clip.span.name, max(0.0, event - clip.writer.state.origin_seconds)
 
     def flush(self) -> None:
         """Write what has come, and close the clips that are whole."""

@@ -50,7 +50,7 @@ class ClipFileState(msgspec.Struct):
     Attributes:
         origin_seconds: The source's time at its start.
         undecoded: A heap of the times that have yet to serve as decoding times.
-        lead: By how much the first frame is decoded before it is shown.
+        lead: By how much its first packet is decoded before its start.
     """
 
     origin_seconds: float
@@ -98,8 +98,11 @@ class ClipWriter:
         assert track
         frame = _ticks(track.frame_seconds)
         depth = max(track.reorder_frames, _reorder_frames(packets))
-        earlier, lead = [place * frame for place in range(-depth, 0)], depth * frame
-        state = ClipFileState(first.seconds, track, earlier, lead, -lead - 1)
+        # What the source's edit list hides before its start, the clip's hides too.
+        origin = max(0.0, first.seconds)
+        lead = depth * frame + _ticks(origin - first.seconds)
+        earlier = [place * frame - lead for place in range(depth)]
+        state = ClipFileState(origin, track, earlier, lead, -lead - 1)
         try:
             header = headers.of(first, lead)
         except av.FFmpegError as error:

@@ -258,7 +258,7 @@ class FrameSequencer:
         if not (stream and stream.tap is tap and stream.info is queued.stream):
             if stream:
                 stream.tap.end(stream)
-            stream = self._tapped = tap and tap.stream(queued.stream)
+            stream = self._tapped = tap.stream(queued.stream) if tap else None
         if stream and queued.packet is not None:
             stream.waiting.append((queued.index, queued.timestamp, queued.packet))
 
