@@ -1,5 +1,6 @@
 """For tests of things that happen on other threads and in other processes."""
 
+import secrets
 import socket
 import time
 
@@ -13,6 +14,12 @@ def wait_for(condition, seconds=60, pause=0.01):
 
 
 def free_port(kind=socket.SOCK_STREAM, port=0):
-    with socket.socket(type=kind) as probe:
-        probe.bind(("127.0.0.1", port))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, which any connection may take meanwhile."""
+    while True:
+        with socket.socket(type=kind) as probe:
+            try:
+                probe.bind(("127.0.0.1", port or 20_000 + secrets.randbelow(12_000)))
+                return probe.getsockname()[1]
+            except OSError:
+                if port:
+                    raise

@@ -12,7 +12,8 @@ from tests.support.jobs import records
 from tests.support.serving import Server, need_server
 from tests.support.sharded import GATE, crossings, ids_in, next_record, process_of, write_site
 from tests.support.waiting import wait_for
-from videoinfer.sinks.history import IDS_PER_TRACKER
+from videoinfer.sinks.history import IDS_PER_TRACKER, CameraHistory, store_history
+from videoinfer.sinks.output_dir import OutputDir
 
 LINE = {"kind": "line", "name": "drawn", "points": [[0.4, 1], [0.4, 0]]}
 
@@ -147,6 +148,12 @@ def test_changes_outlast_a_worker_and_the_server(flags, tmp_path):
         assert note_of(next_record(server, "a")) == "first"
 
 
+def used_folder(tmp_path):
+    """One in which a camera has run, so that a server's start there is a restart."""
+    store_history(OutputDir(tmp_path / "out"), "gone", CameraHistory(), None, 0, True)
+    return tmp_path / "out"
+
+
 def test_the_list_is_watched(flags, tmp_path):
     table, header = tmp_path / "list.csv", "url,name,model,note\n"
     a, b, unnamed = "files/gate.mp4,a,a,\n", "files/gate.mp4,b,b,\n", "files/other.mp4,,a,\n"
@@ -156,7 +163,7 @@ def test_the_list_is_watched(flags, tmp_path):
     def states():
         return {name: own["state"] == "held" for name, own in server.sources().items()}
 
-    with Server(tmp_path, *flags, "--out", tmp_path / "out", constants=quick) as server:
+    with Server(tmp_path, *flags, "--out", used_folder(tmp_path), constants=quick) as server:
         assert states() == {"a": False, "b": False, "refused": True}
         patch(server, "b", params={"model": "***", "note": "edited"}, drawings=[LINE])
         with server.events(source="a") as events:
@@ -194,7 +201,7 @@ def test_a_list_of_which_no_row_can_run_stops_the_server(flags, tmp_path):
     rows = "".join(f"files/gate.mp4,{number},a\n" for number in range(5))
     (tmp_path / "list.csv").write_text("url,name,model\n" + rows)
     with pytest.raises(AssertionError, match=r"error: no source can run: .*best\.onnx"):
-        Server(tmp_path, *flags)
+        Server(tmp_path, *flags, "--out", used_folder(tmp_path))
 
 
 def test_a_refused_password_is_mended(tmp_path, shapes_model):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shutil
 import threading
@@ -50,7 +51,9 @@ def away():
 
 
 def stored_files(out):
-    return sorted(path for path in (out / ".videoinfer/spool").rglob("*") if path.is_file())
+    # Unlike rglob, this passes over a folder that is deleted meanwhile.
+    found = os.walk(out / ".videoinfer/spool")
+    return sorted(Path(folder, name) for folder, _, names in found for name in names)
 
 
 @pytest.mark.parametrize("kind", ["mqtt", "kafka"])

@@ -18,6 +18,7 @@ from ..graph.builder import nodes_for
 from ..graph.ops.drawn import check_drawings
 from ..graph.ops.infer import Infer
 from ..runtime.core import MAX_LIVE_SOURCES
+from ..sinks.history import history_files
 from ..sources.discovery import given_sources
 from ..sources.names import Names, printable, quoted
 from ..sources.spec import Pace, SourceSpec
@@ -85,12 +86,18 @@ class SourceRegistry:
     # Many sources at once, of which any may be held.
 
     def start(self, typed: Sequence[SourceSpec], listed: Sequence[SourceSpec]) -> None:
-        """Raises if an argument cannot run, or nothing can, unless a client's change may be why."""
+        """Raises if a given source cannot run, unless a client's change may be why.
+
+        At a restart a row is held instead, if any source can run: it may have been saved while the
+        server ran, and must not keep the other cameras down after a reboot.
+        """
         given, stored = self._take_given([*typed, *listed], ()), self._stored
         for name in self._given.keys() & {source.name for source in stored.sources}:
             log.warning("%s is kept in the list, but a source that is given has its name", name)
         changed = stored.edits.keys() | stored.drawings.keys()
-        if plain := [source for source in given[: len(typed)] if source.name not in changed]:
+        is_restart = self._state_dir and history_files(self._state_dir.folder)
+        required = given[: len(typed)] if is_restart else given
+        if plain := [source for source in required if source.name not in changed]:
             self._shards.add(plain)
             wanted = stored.wanted(self._given)
             self._entries = {source.name: _Entry(wanted[source.name]) for source in plain}
