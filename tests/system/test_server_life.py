@@ -76,7 +76,10 @@ def test_a_signal_flushes_everything(flags, tmp_path, out, number):
         assert report["status"] == "ok" and report["processed"] == len(written)
         assert heard == written[-len(heard) :]
         subscriber.wait_for(len(written))
-        assert subscriber.records() == written
+        published = subscriber.records()
+        assert published[: len(written)] == written
+        # Publishers come first, so they may also have a frame that was in flight at the signal.
+        assert all(own["frame"] > written[-1]["frame"] for own in published[len(written) :])
 
 
 def test_a_failed_write_ends_it(flags, tmp_path, out):
