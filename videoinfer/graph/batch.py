@@ -15,6 +15,7 @@ from ..analytics.tracker.state import track_infos_of
 from ..devices.base import Device
 from ..frames import Picture, PictureFormat
 from ..media.decode.packet_tap import ClipPacket
+from ..media.decode.watched import Span
 from ..models.loaded import LoadedModel
 from ..models.preprocess import RoiTable
 from ..models.tasks.base import Output
@@ -168,6 +169,7 @@ class FrameBatch:
         keeps_pictures: They are needed after the models.
         regions: For each given frame, what must be pixelated. Empty unless the graph does that.
         packets: As in `ResultBatch`.
+        watched: By position, that of the records which need one.
         receiver: The executor that it is in.
         entered_at: When it entered that, and `done_at` when it came out, by `time.monotonic`.
         results: From then on, what the sinks and the consumer get.
@@ -177,6 +179,7 @@ class FrameBatch:
     receiver: Receiver
     results: ResultBatch
     packets: Sequence[ClipPacket] | None = ()
+    watched: dict[int, list[Span]] | None = None
     is_live = False
 
     def __init__(

@@ -71,13 +71,11 @@ class FileBatch(FrameBatch):
     Attributes:
         insists: Its checkpoint is made even if none is due by then.
         file: Which of a joined source's files they are from.
-        watched: By position, that of the records which need one.
     """
 
     pending_checkpoint: _PendingCheckpoint | None = None
     insists = False
     file: str | None = None
-    watched: dict[int, list[Span]]
 
 
 class FileSource(Source):
@@ -363,9 +361,8 @@ class FileSource(Source):
                 numbers, times, pictures, spans = map(list, zip(*alike, strict=True))
                 batch = FileBatch(self.name, numbers, times, pictures, self._context.device)
                 self._admit(batch, plan)
-                batch.watched = (
-                    watch_log.for_records(spans, batch.places, is_live=False) if watch_log else {}
-                )
+                if watch_log:
+                    batch.watched = watch_log.for_records(spans, batch.places, is_live=False)
                 if resume_point and numbers[-1] == read[-1][0]:
                     counts = Counts(self.entered, counters.skipped, still=counters.still)
                     counts = replace(counts, watch_log=deepcopy(watch_log))
@@ -385,8 +382,6 @@ class FileSource(Source):
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, FileBatch)
-        for index, spans in batch.watched.items():
-            batch.results.extras.setdefault(index, {})["watched"] = spans
         # A batch is marked when it is read, which in a slow graph is long before it comes out.
         self._lead_seconds = 1.5 * (batch.done_at - batch.entered_at)
         is_due = batch.insists or batch.done_at >= self._checkpoint_due

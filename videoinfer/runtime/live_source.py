@@ -20,7 +20,7 @@ from ..graph.executor import InFlight
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..media.decode.live.packets import MAX_DELAY_SECONDS
 from ..media.decode.live.reader import LiveFrame, LiveReader
-from ..media.decode.watched import Span, WatchLog
+from ..media.decode.watched import WatchLog
 from ..overlay.regions import Box
 from ..results import Result
 from ..sinks.base import ResultBatch
@@ -94,7 +94,6 @@ class LiveBatch(FrameBatch):
     dues: list[float]
     admission: Admission
     is_set_aside = False
-    watched: dict[int, list[Span]] | None = None
     snapshot: tuple[Future[Snapshot], Picture] | None = None
 
 
@@ -301,8 +300,6 @@ class LiveSource(Source):
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, LiveBatch)
         results = batch.results
-        for index, spans in batch.watched.items() if batch.watched else ():
-            results.extras.setdefault(index, {})["watched"] = spans
         if results.extras and self._failure[0] != results.revision:
             self._tell_of_failure(results)
         if self._proven_revision != results.revision:

@@ -253,6 +253,8 @@ class Source(PoolTask):
             self._pixelator = Pixelator(plan.pixelation, is_live=self.is_live)
         if self._pixelator:
             self._pixelator.update(batch, plan.pixelation)
+        for index, spans in batch.watched.items() if batch.watched else ():
+            results.extras.setdefault(index, {})["watched"] = spans
         self._complete(batch, plan)
         if self._pixelator:
             self._awaiting_regions = self._awaiting_regions or deque()
