@@ -15,7 +15,7 @@ MAX_NAME_BYTES = 1000
 _MAX_DERIVED_BYTES = 230
 
 VIDEO_ENDING, TABLE_ENDING = ".annotated.mp4", ".parquet"
-CROPS_ENDING, CLIPS_ENDING = ".crops", ".clips"
+CROPS_ENDING, CLIPS_ENDING, THUMBNAILS_ENDING = ".crops", ".clips", ".thumbnails"
 # Not that of clips: stored names have such folders, and no source's results are named like a clip.
 _RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
