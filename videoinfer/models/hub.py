@@ -11,6 +11,7 @@ from .repository import HubName, Repository
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "detr-resnet-50"
+DEFAULT_INDEX_MODEL = "hf:google/siglip-base-patch16-224"
 _DEFAULT_REPOSITORY = "facebook/detr-resnet-50"
 # Another commit needs another recipe too, since the cache's key does not hold it.
 _DEFAULT_COMMIT = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
