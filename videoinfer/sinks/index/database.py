@@ -1,0 +1,241 @@
+"""The SQLite file that holds an index's entries and vectors. See docs/reference/formats.md."""
+
+import errno
+import os
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import OutputError
+from .entry import IndexEntry, IndexModel
+
+INDEX_FORMAT = 1
+# A statement locks out other processes, so none handles more rows than this.
+CHUNK_ROWS = 512
+_BUSY_SECONDS = 60
+_STORED_NUMBER = np.dtype("<f2")
+
+_COLUMNS = (
+    "id, source, track_id, label, start_time, end_time, wall_start, wall_end, frame, time, "
+    "x0, y0, x1, y1, file, quality, thumbnail, is_live, last_frame, vector"
+)
+_ROW = f"({', '.join('?' * (_COLUMNS.count(',') + 2))})"
+# With small pages, an index of a few entries is small too. A key is never used twice, and a row
+# never changes, so whatever is known of a key stays true until it is deleted.
+_TABLES = f"""
+PRAGMA page_size = 1024;
+PRAGMA auto_vacuum = FULL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS models (
+    number INTEGER PRIMARY KEY, fingerprint TEXT UNIQUE, description TEXT, table_name TEXT,
+    table_version INTEGER DEFAULT 0, table_rows INTEGER DEFAULT 0, table_key INTEGER DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS entries (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, model INTEGER, id TEXT, source TEXT, track_id INTEGER,
+    label TEXT, start_time REAL, end_time REAL, wall_start REAL, wall_end REAL, frame INTEGER,
+    time REAL, x0 REAL, y0 REAL, x1 REAL, y1 REAL, file TEXT, quality REAL, thumbnail TEXT,
+    is_live INTEGER, last_frame INTEGER, vector BLOB, UNIQUE (id, model)
+);
+CREATE INDEX IF NOT EXISTS by_model ON entries (model);
+CREATE INDEX IF NOT EXISTS by_track ON entries (source, track_id);
+CREATE INDEX IF NOT EXISTS by_age ON entries (source, is_live, wall_end);
+CREATE TABLE IF NOT EXISTS counts (
+    model INTEGER, source TEXT, label TEXT, count INTEGER, PRIMARY KEY (model, source, label)
+) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
+    INSERT INTO counts VALUES (new.model, new.source, new.label, 1)
+    ON CONFLICT (model, source, label) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER IF NOT EXISTS deleted AFTER DELETE ON entries BEGIN
+    UPDATE counts SET count = count - 1
+    WHERE model = old.model AND source = old.source AND label = old.label;
+    DELETE FROM counts
+    WHERE model = old.model AND source = old.source AND label = old.label AND count = 0;
+END;
+PRAGMA user_version = {INDEX_FORMAT};
+COMMIT;
+"""
+# Not a write-ahead log, which needs shared memory: nodes have none, nor has a read-only folder.
+# A replaced row fires `deleted` only with recursive triggers.
+_SETTINGS = """
+PRAGMA journal_mode = TRUNCATE;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = ON;
+PRAGMA recursive_triggers = ON;
+"""
+
+Vector = NDArray[np.float32]
+Match = tuple[IndexEntry, Vector]
+
+
+class StoredModel(NamedTuple):
+    """A row of `models`.
+
+    Attributes:
+        table_name: Of its `VectorIndex`, which from `table_version` on has every entry up to
+            `table_key`. Those were `table_rows` at the time.
+    """
+
+    number: int
+    model: IndexModel
+    table_name: str
+    table_version: int
+    table_rows: int
+    table_key: int
+
+
+class IndexDatabase:
+    """The file, opened when it is first used. Thread-safe. Its methods raise OutputError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+        self._numbers: dict[str, int] = {}
+
+    def read(self, query: str, *values: object) -> list[Any]:
+        """The rows of a query, which are none if there is no index."""
+        with self._connected("read") as connection:
+            return connection.execute(query, values).fetchall() if connection else []
+
+    def write(self, statement: str, *values: object) -> None:
+        with self._connected("write") as connection:
+            if connection:
+                connection.execute(statement, values)
+
+    def insert(self, model: IndexModel, entries: Sequence[IndexEntry], vectors: Vector) -> None:
+        """Up to CHUNK_ROWS, which are durable on return."""
+        packed = unit_vectors(vectors).astype(_STORED_NUMBER)
+        with self._connected("write", create=True) as connection:
+            assert connection
+            number = self._numbers.get(model.fingerprint) or self._enter(connection, model)
+            values: list[object] = []
+            for entry, vector in zip(entries, packed, strict=True):
+                fields = msgspec.structs.astuple(entry)
+                values += number, *fields[:10], *entry.box, *fields[11:], vector.tobytes()
+            # One statement is one transaction, so the file is not locked while we wait for the GIL.
+            rows = ", ".join([_ROW] * len(entries))
+            connection.execute(f"REPLACE INTO entries (model, {_COLUMNS}) VALUES {rows}", values)
+
+    def models(self) -> list[StoredModel]:
+        """The most lately written first."""
+        rows = self.read(
+            "SELECT number, description, table_name, table_version, table_rows, table_key "
+            "FROM models ORDER BY (SELECT max(key) FROM entries WHERE model = number) DESC"
+        )
+        return [
+            StoredModel(number, msgspec.json.decode(description, type=IndexModel), *table)
+            for number, description, *table in rows
+        ]
+
+    def matches(self, condition: str, *values: object) -> dict[int, Match]:
+        """The entries that meet it, with their vectors, by key."""
+        rows = self.read(f"SELECT key, {_COLUMNS} FROM entries WHERE {condition}", *values)
+        vectors = (unpack_vectors([row[-1]])[0] for row in rows)
+        return {row[0]: (_entry(row), vector) for row, vector in zip(rows, vectors, strict=True)}
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def _enter(self, connection: sqlite3.Connection, model: IndexModel) -> int:
+        # The same model may since have been renamed or moved.
+        connection.execute(
+            "INSERT INTO models (fingerprint, description, table_name) VALUES (?, ?, ?) "
+            "ON CONFLICT (fingerprint) DO UPDATE SET description = excluded.description",
+            [model.fingerprint, msgspec.json.encode(model).decode(), uuid.uuid4().hex],
+        )
+        query = "SELECT number FROM models WHERE fingerprint = ?"
+        [(self._numbers[model.fingerprint],)] = connection.execute(query, [model.fingerprint])
+        return self._numbers[model.fingerprint]
+
+    @contextmanager
+    def _connected(self, verb: str, create: bool = False) -> Iterator[sqlite3.Connection | None]:
+        with self._lock:
+            try:
+                inode = _inode(self.path)
+                if inode != self._inode:
+                    self._close()
+                if not self._connection and (create or inode is not None):
+                    self._open(create)
+                yield self._connection
+            except OutputError:
+                raise
+            except OSError as error:
+                raise OutputError(f"cannot {verb} {self.path}: {error.strerror}") from error
+            except sqlite3.DatabaseError as error:
+                name = getattr(error, "sqlite_errorname", "")
+                if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                    advice = f"Delete {self.path.parent}, and index the footage again."
+                    raise OutputError(f"{self.path} is damaged ({error}). {advice}") from error
+                if name == "SQLITE_FULL":
+                    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    raise OutputError(f"cannot {verb} {self.path}: {full.strerror}") from full
+                raise OutputError(f"cannot {verb} {self.path}: {error}") from error
+
+    def _open(self, create: bool) -> None:
+        if create:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(
+            f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}",
+            uri=True,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            # Those that insert differ in their number of rows, and are large.
+            cached_statements=16,
+        )
+        try:
+            [(version,)] = connection.execute("PRAGMA user_version")
+            if version > INDEX_FORMAT:
+                advice = "upgrade, or choose another folder"
+                raise OutputError(f"{self.path} was written by a newer videoinfer; {advice}")
+            if version or create:
+                connection.executescript(_SETTINGS if version else _TABLES + _SETTINGS)
+                self._connection, self._inode = connection, _inode(self.path)
+        finally:
+            if not self._connection:
+                connection.close()
+
+    def _close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection, self._inode, self._numbers = None, None, {}
+
+
+def unit_vectors(vectors: Vector) -> Vector:
+    """One without a direction becomes zeros, which resemble nothing."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    has_direction = np.isfinite(lengths) & (lengths > 0)
+    units: Vector = np.divide(vectors, lengths, out=np.zeros_like(vectors), where=has_direction)
+    return units
+
+
+def unpack_vectors(blobs: Sequence[bytes]) -> Vector:
+    packed = np.frombuffer(b"".join(blobs), _STORED_NUMBER)
+    return packed.reshape(len(blobs), -1).astype(np.float32)
+
+
+def among(keys: Sequence[int]) -> str:
+    return f"key IN ({', '.join(map(str, keys))})"
+
+
+def _entry(row: Sequence[Any]) -> IndexEntry:
+    fields = *row[1:11], tuple(row[11:15]), *row[15:18], bool(row[18]), row[19]
+    return IndexEntry(**dict(zip(IndexEntry.__struct_fields__, fields, strict=True)))
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except (FileNotFoundError, NotADirectoryError):
+        return None

@@ -1,0 +1,207 @@
+"""The search index of an output folder."""
+
+import importlib.util
+import logging
+import threading
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ...errors import OutputError, SettingsError
+from ...util.threads import start_thread
+from ..output_dir import STATE_FOLDER
+from .database import CHUNK_ROWS, IndexDatabase, Match, StoredModel, Vector, among, unit_vectors
+from .entry import IndexEntry, IndexModel
+from .filters import IndexFilter, is_storable
+from .nearest import NearestEntries
+
+__all__ = ["IndexCount", "IndexFilter", "IndexStore"]
+
+logger = logging.getLogger(__name__)
+
+_COMMIT_SECONDS = 0.5
+_MAX_QUEUED = 4096
+_OF_MODEL = "(SELECT number FROM models WHERE fingerprint = ?)"
+
+
+class IndexCount(NamedTuple):
+    """How many entries one model has of one source and label."""
+
+    source: str
+    label: str
+    entries: int
+
+
+class IndexStore:
+    """The entries of an output folder, and their vectors.
+
+    Thread-safe, and many processes may write while others read. It creates nothing until something
+    is put, and reading needs no permission to write. Its methods raise OutputError.
+
+    Attributes:
+        path: The folder that has all of its files.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.absolute() / STATE_FOLDER / "index"
+        self._database = IndexDatabase(self.path / "entries.sqlite")
+        self._queued: dict[tuple[str, str], tuple[IndexModel, IndexEntry, bytes]] = {}
+        self._queue_lock, self._commit_lock = threading.Lock(), threading.Lock()
+        self._writer: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._search_lock = threading.Lock()
+        self._searches: dict[str, NearestEntries] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @staticmethod
+    def require() -> None:
+        if not importlib.util.find_spec("lancedb"):
+            raise SettingsError(
+                "a search index needs lancedb. Install videoinfer with its [search] extra."
+            )
+
+    def exists(self) -> bool:
+        return bool(self._database.read("SELECT 1 FROM models LIMIT 1"))
+
+    def put(self, model: IndexModel, entries: Sequence[IndexEntry], vectors: Vector) -> None:
+        """Queue entries, each to replace any with its id. Readers see them within a second.
+
+        `vectors` is `[len(entries), model.length]`. It waits only if the queue is full.
+        """
+        if not entries:
+            return
+        if vectors.shape != (expected := (len(entries), model.length)):
+            raise ValueError(f"expected vectors of shape {expected}, not {vectors.shape}")
+        if len(self._queued) >= _MAX_QUEUED:
+            self.flush()
+        with self._queue_lock:
+            for entry, vector in zip(entries, np.asarray(vectors, np.float32), strict=True):
+                self._queued[model.fingerprint, entry.id] = model, entry, vector.tobytes()
+            self._start_writer()
+
+    def flush(self) -> None:
+        """Make durable what was put. What cannot be written stays queued."""
+        with self._queue_lock:
+            wanted = list(self._queued.items())
+        if not wanted:
+            return
+        with self._commit_lock:
+            # Callers that have waited here share one commit.
+            if any(key in self._queued for key, _ in wanted):
+                self._commit()
+
+    def delete(
+        self, source: str, *, fingerprint: str | None = None, after_frame: int | None = None
+    ) -> list[str]:
+        """Delete a file's entries, or those stored after that frame. Gives their thumbnails."""
+        condition, values = "source = ? AND is_live = 0", list[object]([source])
+        if fingerprint is not None:
+            condition += f" AND +model = {_OF_MODEL}"
+            values.append(fingerprint)
+        if after_frame is not None:
+            condition += " AND last_frame > ?"
+            values.append(after_frame)
+        return self._delete(condition, *values)
+
+    def expire(self, source: str, before: float) -> list[str]:
+        """Delete a camera's entries whose `wall_end` is before then. Gives their thumbnails."""
+        return self._delete("source = ? AND is_live = 1 AND wall_end < ?", source, before)
+
+    def models(self) -> list[IndexModel]:
+        """Those that have entries, the most lately written first."""
+        query = "SELECT 1 FROM counts WHERE model = ? LIMIT 1"
+        stored = self._database.models()
+        return [one.model for one in stored if self._database.read(query, one.number)]
+
+    def counts(self, fingerprint: str) -> list[IndexCount]:
+        """In order of source and label."""
+        query = f"SELECT source, label, count FROM counts WHERE model = {_OF_MODEL} ORDER BY 1, 2"
+        return [IndexCount(*row) for row in self._database.read(query, fingerprint)]
+
+    def nearest(
+        self, fingerprint: str, vector: Vector, count: int, filter: IndexFilter | None = None
+    ) -> list[Match]:
+        """The best of those that pass the filter, by cosine, each with its unit vector."""
+        with self._search_lock:
+            stored = self._stored(fingerprint)
+            if stored is None or count < 1:
+                return []
+            if vector.shape != (stored.model.length,):
+                raise ValueError(f"expected {stored.model.length} numbers, not {vector.shape}")
+            search = self._searches.setdefault(stored.table_name, NearestEntries(self._database))
+            query = unit_vectors(np.asarray(vector, np.float32))
+            return search.find(stored, query, count, filter.to_sql() if filter else "")
+
+    def get(self, fingerprint: str, id: str) -> Match | None:
+        if not is_storable(id):
+            return None
+        found = self._database.matches(f"id = ? AND model = {_OF_MODEL}", id, fingerprint)
+        return next(iter(found.values()), None)
+
+    def of_track(self, fingerprint: str, source: str, track_id: int) -> list[Match]:
+        """Oldest first. There are several if a camera has used that id again."""
+        if not is_storable(source) or abs(track_id) >= 2**63:
+            return []
+        condition = f"source = ? AND track_id = ? AND +model = {_OF_MODEL} ORDER BY wall_start"
+        return list(self._database.matches(condition, source, track_id, fingerprint).values())
+
+    def close(self) -> None:
+        """Flush, and free its thread, files and memory. It may be used again."""
+        self._closing.set()
+        if self._writer:
+            self._writer.join()
+        try:
+            self.flush()
+        finally:
+            self._writer, self._searches = None, {}
+            self._closing.clear()
+            self._database.close()
+
+    def _stored(self, fingerprint: str) -> StoredModel | None:
+        models = self._database.models()
+        return next((one for one in models if one.model.fingerprint == fingerprint), None)
+
+    def _start_writer(self) -> None:
+        self._writer = self._writer or start_thread("index", self._write)
+
+    def _write(self) -> None:
+        is_failing = False
+        while not self._closing.wait(_COMMIT_SECONDS):
+            try:
+                self.flush()
+                is_failing = False
+            except OutputError as error:
+                if not is_failing:
+                    logger.warning("%s", error)
+                is_failing = True
+
+    def _commit(self) -> None:
+        with self._queue_lock:
+            queued = list(self._queued.items())
+        for fingerprint in dict.fromkeys(key[0] for key, _ in queued):
+            of_model = (item for item in queued if item[0][0] == fingerprint)
+            while chunk := dict(islice(of_model, CHUNK_ROWS)):
+                models, entries, blobs = zip(*chunk.values(), strict=True)
+                vectors = np.frombuffer(b"".join(blobs), np.float32).reshape(len(blobs), -1)
+                self._database.insert(models[-1], entries, vectors)
+                with self._queue_lock:
+                    for key, item in chunk.items():
+                        if self._queued[key] is item:
+                            del self._queued[key]
+
+    def _delete(self, condition: str, *values: object) -> list[str]:
+        self.flush()
+        thumbnails: list[str] = []
+        query = f"SELECT key, thumbnail FROM entries WHERE {condition} LIMIT {CHUNK_ROWS}"
+        while rows := dict(self._database.read(query, *values)):
+            self._database.write(f"DELETE FROM entries WHERE {among(list(rows))}")
+            thumbnails += rows.values()
+        return thumbnails
