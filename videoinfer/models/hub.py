@@ -6,17 +6,21 @@ from pathlib import Path, PurePath
 
 from ..errors import ModelError
 from ..util.cache import cached_file
+from .hub_cache import CachedExport
 from .repository import HubName, Repository
+from .settings import text_tower_beside
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_INDEX_MODEL = "hf:google/siglip-base-patch16-224"
+# So that its vectors have one fingerprint, on whichever machine and day they are made.
+_DEFAULT_INDEX_COMMIT = "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 _DEFAULT_REPOSITORY = "facebook/detr-resnet-50"
 # Another commit needs another recipe too, since the cache's key does not hold it.
 _DEFAULT_COMMIT = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
-# Raise these when a change to the conversion or to the export outdates cached files.
-_DETR_RECIPE, _EXPORT_RECIPE = 1, 1
+# Raise this when a change to the conversion outdates cached files.
+_DETR_RECIPE = 1
 
 
 def model_path(file: str, closing: threading.Event | None = None) -> Path:
@@ -28,7 +32,7 @@ def model_path(file: str, closing: threading.Event | None = None) -> Path:
         name = HubName.parse(file)
         if name.file:
             return _downloaded(Repository(name.repository, name.revision), name.file)
-        return _exported(name, closing or threading.Event())
+        return _export(file, closing).model()
     path = Path(file)
     if path.suffix in (".pt", ".pth"):
         raise ModelError(
@@ -42,6 +46,29 @@ def model_path(file: str, closing: threading.Event | None = None) -> Path:
             f"hf:org/repo, hf:org/repo/file.onnx or {DEFAULT_MODEL}"
         )
     return path
+
+
+def text_tower_path(file: str, closing: threading.Event | None = None) -> Path | None:
+    """The file that turns words into vectors for this model, if it has one."""
+    if is_exported(file):
+        return _export(file, closing).text_tower()
+    if not file.startswith("hf:") and (path := text_tower_beside(Path(file))).is_file():
+        return path
+    return None
+
+
+def pinned_name(file: str) -> str:
+    """A name that gives the same weights later and elsewhere, for a model that has been loaded.
+
+    On the hub that has the commit in place of a branch, and for a file it is an absolute path.
+    """
+    if is_exported(file):
+        return f"hf:{_export(file).source()}"
+    if file.startswith("hf:"):
+        name = HubName.parse(file)
+        (repository := Repository(name.repository, name.revision)).download(str(name.file))
+        return f"hf:{repository.source}/{name.file}"
+    return str(Path(file).absolute()) if Path(file).is_file() else file
 
 
 def is_exported(file: str) -> bool:
@@ -62,20 +89,10 @@ def _converted_default() -> bytes:
     return bytes(detr_to_onnx(*files).SerializeToString())
 
 
-def _exported(name: HubName, closing: threading.Event) -> Path:
-    """A branch is looked up once, so that a model neither changes nor needs the network again."""
-
-    def check_open() -> None:
-        if closing.is_set():
-            raise ModelError("its export was ended, since the pipeline is closing")
-
-    def make() -> bytes:
-        from .hub_export import export
-
-        return export(Repository(name.repository, name.revision), check_open)
-
-    key = "export", name.repository, name.revision or "main", _EXPORT_RECIPE
-    return cached_file("models", f"{name.stem}.onnx", key, make, check_open)
+def _export(file: str, closing: threading.Event | None = None) -> CachedExport:
+    name = HubName.parse(file)
+    pin = _DEFAULT_INDEX_COMMIT if name == HubName.parse(DEFAULT_INDEX_MODEL) else None
+    return CachedExport(name, pin, closing or threading.Event())
 
 
 def _downloaded(repository: Repository, name: str) -> Path:

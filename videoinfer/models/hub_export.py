@@ -13,6 +13,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from ..errors import ModelError, VideoInferError
@@ -21,13 +22,16 @@ from ..util.threads import start_thread
 from .exporters import CONFIG_FILES, read_processor
 from .exporters.base import checked, read_json
 from .exporters.timm_config import is_timms
-from .exporters.transformers_config import task_of
+from .exporters.transformers_config import has_text_tower, task_of
 from .repository import Repository
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _INSTALL = "Install it with: pip install 'videoinfer[hub]'"
+# What the child calls. Their modules import PyTorch.
+_IMAGE_EXPORT = "videoinfer.models.hub_networks:exported"
+_TEXT_EXPORT = "videoinfer.models.hub_text:exported_text"
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     # Kernels on the hub are code.
@@ -47,12 +51,33 @@ def export(repository: Repository, while_waiting: Callable[[], None]) -> bytes:
         for name in CONFIG_FILES[1:]:
             repository.download_if_present(name)
         _require_image_model(config, folder)
-    for library in "torch", "onnxscript", "timm" if is_timms(config) else "transformers":
-        if not find_spec(library):
-            raise ModelError(f"exporting it needs {library}, of the extra hub. {_INSTALL}")
+    _require_libraries("timm" if is_timms(config) else "transformers")
     log.info("Fetching and exporting %s. This is done once.", repository.name)
     _download_weights(repository)
-    return _in_child(folder, f"{repository.name}@{repository.revision}", while_waiting)
+    return _in_child(_IMAGE_EXPORT, folder, repository.source, while_waiting)
+
+
+def can_export_text(repository: Repository) -> bool:
+    return has_text_tower(read_json(repository.download("config.json")))
+
+
+def export_text(repository: Repository, while_waiting: Callable[[], None]) -> bytes:
+    """Likewise for the text tower, of a model that `can_export_text`."""
+    folder = repository.download("config.json").parent
+    _require_libraries("transformers")
+    log.info("Exporting the text tower of %s. This is done once.", repository.name)
+    repository.download_if_present("tokenizer_config.json")
+    if not repository.download_if_present("tokenizer.json"):
+        for name in "vocab.json", "merges.txt":
+            repository.download_if_present(name)
+    _download_weights(repository)
+    return _in_child(_TEXT_EXPORT, folder, repository.source, while_waiting)
+
+
+def _require_libraries(own: str) -> None:
+    for library in "torch", "onnxscript", own:
+        if not find_spec(library):
+            raise ModelError(f"exporting it needs {library}, of the extra hub. {_INSTALL}")
 
 
 def _require_image_model(config: dict[str, Any], folder: Path) -> None:
@@ -90,11 +115,11 @@ def _download_weights(repository: Repository) -> None:
         raise ModelError(f"{error} If it has only ONNX files, name one, as in {example}") from error
 
 
-def _in_child(folder: Path, source: str, while_waiting: Callable[[], None]) -> bytes:
+def _in_child(function: str, folder: Path, source: str, while_waiting: Callable[[], None]) -> bytes:
     with tempfile.TemporaryFile() as output:
         process, connection = start_helper(_serve, output=output.fileno())
         try:
-            connection.send((folder, source))
+            connection.send((function, folder, source))
             while not connection.poll(_POLL_SECONDS):
                 while_waiting()
             if problem := connection.recv():
@@ -116,7 +141,7 @@ def _serve(connection: Connection) -> None:
     # The parent waits in a thread, which Ctrl-C does not reach.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.update(_ENVIRONMENT)
-    folder, source = connection.recv()
+    function, folder, source = connection.recv()
 
     def end_with_parent() -> None:
         with suppress(EOFError, OSError):
@@ -125,9 +150,7 @@ def _serve(connection: Connection) -> None:
 
     start_thread("watcher", end_with_parent)
     try:
-        from .hub_networks import exported
-
-        content = exported(folder, source).SerializeToString()
+        content = resolve_name(function)(folder, source).SerializeToString()
     except Exception as error:  # The libraries raise every kind.
         cause = " ".join(str(error).split())[:600]
         if isinstance(error, ImportError):

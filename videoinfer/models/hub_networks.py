@@ -38,6 +38,7 @@ _UNUSED_WEIGHTS = "num_batches_tracked", "mask_token"
 _MAX_OUTPUT_ERROR = 0.01
 # The libraries round to whole levels between their steps, and we do not.
 _MAX_MEAN_LEVELS = 1.0
+LOAD_SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,15 @@ class _LibraryModel:
     preprocess: Callable[[Image.Image], Any] | None
 
 
-class _Outputs(torch.nn.Module):
+class TupleOutputs(torch.nn.Module):
     """Gives some of a model's named outputs as a tuple."""
 
     def __init__(self, model: torch.nn.Module, method: str, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self.method, self.names = model, method, names
 
-    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        found = getattr(self.model, self.method)(pixel_values)
+    def forward(self, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        found = getattr(self.model, self.method)(batch)
         if isinstance(found, torch.Tensor):
             return (found,)
         return tuple(found[name] for name in self.names)
@@ -74,14 +75,31 @@ def exported(folder: Path, source: str) -> onnx.ModelProto:
     config = read_json(folder / "config.json")
     with torch.no_grad():
         model = (_timm if timm_config.is_timms(config) else _transformers)(folder, config)
-        if sum(weight.nbytes for weight in model.network.parameters()) > _MAX_WEIGHT_BYTES:
-            raise ModelError("its weights are over 2 GiB, which is the most that can be loaded")
+        require_loadable(model.network)
         settings = _settings(model.said)
         unknown = _checked_preprocessing(model, settings)
         proto = _onnx(model, settings)
     said = msgspec.structs.replace(model.said, unknown=unknown, source=source, outputs=())
     onnx.helper.set_model_props(proto, {EXPORT_KEY: msgspec.json.encode(said).decode()})
     return proto
+
+
+def require_loadable(network: torch.nn.Module) -> None:
+    if sum(weight.nbytes for weight in network.parameters()) > _MAX_WEIGHT_BYTES:
+        raise ModelError("its weights are over 2 GiB, which is the most that can be loaded")
+
+
+def pretrained(family: Any, folder: Path) -> tuple[Any, list[str]]:
+    """A model of transformers, and the weights that it needs and its checkpoint lacks."""
+    network, loading = family.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        weights_only=True,
+        output_loading_info=True,
+        **LOAD_SAFELY,
+    )
+    return network, [key for key in loading["missing_keys"] if not key.endswith(_UNUSED_WEIGHTS)]
 
 
 def _timm(folder: Path, config: dict[str, Any]) -> _LibraryModel:
@@ -104,7 +122,7 @@ def _timm(folder: Path, config: dict[str, Any]) -> _LibraryModel:
     name = "logits" if classes else "pooler_output"
     said = timm_config.read(config | {"num_classes": classes}, _free_input(None), {name: [0, 0]})
     assert said
-    return _LibraryModel(_Outputs(network, "__call__", [name]), [name], said, transform)
+    return _LibraryModel(TupleOutputs(network, "__call__", [name]), [name], said, transform)
 
 
 def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
@@ -124,16 +142,7 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         raise ModelError(
             f"transformers has no {architecture}, and a repository's code is never run"
         )
-    safely = {"trust_remote_code": False, "local_files_only": True}
-    network, loading = family.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        weights_only=True,
-        output_loading_info=True,
-        **safely,
-    )
-    missing = [key for key in loading["missing_keys"] if not key.endswith(_UNUSED_WEIGHTS)]
+    network, missing = pretrained(family, folder)
     lacks_pooler = task == "embed" and any(key.startswith("pooler.") for key in missing)
     if lacking := [key for key in missing if not (lacks_pooler and key.startswith("pooler."))]:
         raise ModelError(f"its checkpoint lacks {len(lacking)} weights, such as {lacking[0]}")
@@ -143,7 +152,7 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         vars(sys.modules[type(network).__module__])["int"] = torch.sym_int
 
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **LOAD_SAFELY)
         # This has the defaults that the file leaves out.
         steps = msgspec.json.decode(processor.to_json_string())
     except ImportError:
@@ -151,6 +160,9 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         processor, steps = None, read_processor(folder)
     # A model with a tower for text too is exported for its images.
     method = "get_image_features" if hasattr(network, "get_text_features") else "__call__"
+    if transformers_config.has_text_tower(config):
+        # It would count against the limit on weights.
+        del network.text_model
     values, _ = read_preprocessing(steps, config["model_type"])
     size = _sizes(stored_settings(values, "preprocessor_config.json"), config).default
     channels = getattr(network.config, "num_channels", 3)
@@ -168,7 +180,7 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
 
     checks = processor is not None and task != "pose" and channels == 3
     return _LibraryModel(
-        _Outputs(network, method, names), names, said, preprocess if checks else None
+        TupleOutputs(network, method, names), names, said, preprocess if checks else None
     )
 
 
@@ -246,12 +258,26 @@ def _export(
     model: _LibraryModel, settings: Settings, sizes: InputSizes, *, is_traced: bool
 ) -> onnx.ModelProto:
     # A batch of one would be taken for a constant.
-    example = (_batch(settings, sizes.default, 2),)
+    images = _batch(settings, sizes.default, 2)
     axes = {0: "batch"} | ({2: "height", 3: "width"} if sizes.short_side else {})
-    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": list(model.outputs)}
     network = model.network.eval()
+    return exported_graph(network, images, _INPUT, model.outputs, axes, is_traced=is_traced)
+
+
+def exported_graph(
+    network: torch.nn.Module,
+    batch: torch.Tensor,
+    input_name: str,
+    outputs: Sequence[str],
+    axes: dict[int, str],
+    *,
+    is_traced: bool = False,
+) -> onnx.ModelProto:
+    """`axes` are the input's free ones. `is_traced` chooses PyTorch's older exporter."""
+    example = (batch,)
+    names: dict[str, Any] = {"input_names": [input_name], "output_names": list(outputs)}
     if is_traced:
-        free = {_INPUT: axes} | {name: {0: "batch"} for name in model.outputs}
+        free = {input_name: axes} | {name: {0: "batch"} for name in outputs}
         file: Any = io.BytesIO()
         torch.onnx.export(
             network, example, file, dynamo=False, dynamic_axes=free, opset_version=_OPSET, **names

@@ -56,6 +56,10 @@ class Repository:
         self.name, self.revision = name, revision
         self._is_unreachable = False
 
+    @property
+    def source(self) -> str:
+        return f"{self.name}@{self.revision}"
+
     def download_if_present(self, file: str) -> Path | None:
         """Call it after a `download`. Without a network, what is not in the cache is absent."""
         from huggingface_hub import errors, try_to_load_from_cache

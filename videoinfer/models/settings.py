@@ -202,6 +202,11 @@ def sidecar_paths(model_path: Path) -> list[Path]:
     return sorted(filter(os.path.isfile, candidates))
 
 
+def text_tower_beside(model_path: Path) -> Path:
+    """Where the text tower of an image-text model is, if it has one."""
+    return model_path.parent / f"{model_path.stem}.text.onnx"
+
+
 def sidecar_settings(model_path: Path) -> Settings:
     paths = sidecar_paths(model_path)
     if not paths:

@@ -34,7 +34,7 @@ def exported(monkeypatch):
     """The sources that were given to an export, which only names its source."""
     sources = []
 
-    def export(folder, source, while_waiting):
+    def export(function, folder, source, while_waiting):
         assert (folder / "model.safetensors").is_file()
         sources.append(source)
         return source.encode()

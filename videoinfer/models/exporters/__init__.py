@@ -13,6 +13,7 @@ import msgspec
 
 from ...engines.network import Network
 from ...errors import SettingsError
+from ..settings import text_tower_beside
 from . import paddleocr, rfdetr, timm_config, transformers_config
 from .base import Exported, checked, read_json
 
@@ -110,7 +111,7 @@ def read_processor(folder: Path) -> object:
 def _is_alone(model: Path) -> bool:
     folders = {model.absolute().parent, config_paths(model)[0].parent}
     found = (file for folder in folders for file in folder.glob("*.[oO][nN][nN][xX]"))
-    return all(file.name == model.name for file in found)
+    return all(file.name in (model.name, text_tower_beside(model).name) for file in found)
 
 
 def _from_configs(network: Network, path: Path) -> Exported | None:

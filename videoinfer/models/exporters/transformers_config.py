@@ -58,6 +58,13 @@ def task_of(architecture: str) -> tuple[str, tuple[str, ...]] | None:
     return TASKS.get(architecture.rpartition("For")[2])
 
 
+def has_text_tower(config: object) -> bool:
+    """Of a kind that can be exported. SigLIP 2 at a fixed size calls itself a `siglip`."""
+    if not isinstance(config, dict) or config.get("model_type") not in ("clip", "siglip"):
+        return False
+    return config.get("architectures") in (None, ["CLIPModel"], ["SiglipModel"])
+
+
 def read(values: dict[str, Any], processor: object, outputs: Outputs) -> Exported | None:
     """None if it describes another network. `processor` is the image processor's config."""
     config = checked(values, _Config, "config.json")

@@ -1,0 +1,94 @@
+"""Exports the text tower of a CLIP or SigLIP with its tokenizer, and checks the export.
+
+Only the child process of hub_export.py imports this.
+"""
+
+import re
+import string
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, normalizers, processors
+
+from ..engines.onnxruntime import cpu_session
+from ..errors import ModelError
+from .exporters.base import read_json
+from .hub_networks import LOAD_SAFELY, TupleOutputs, exported_graph, pretrained, require_loadable
+from .text_encoder import TEXT_KEY, TextTowerInfo
+
+_INPUT, _OUTPUT = "input_ids", "text_embeds"
+_EXAMPLES = "a dog", "a person in a red jacket, walking", "two white vans"
+# Of a vector's norm.
+_MAX_ERROR = 0.001
+
+
+def exported_text(folder: Path, source: str) -> onnx.ModelProto:
+    """From token ids to vectors, with a free batch axis and a `TextTowerInfo` in its metadata."""
+    config = read_json(folder / "config.json")
+    model, lacking = pretrained(transformers.AutoModel, folder)
+    if lacking:
+        raise ModelError(f"its checkpoint lacks {len(lacking)} weights, such as {lacking[0]}")
+    del model.vision_model
+    network = TupleOutputs(model, "get_text_features", ["pooler_output"]).eval()
+    require_loadable(network)
+    make = _clip_tokenizer if config["model_type"] == "clip" else _siglip_tokenizer
+    tokenizer, padding = make(folder)
+    tokenizer.no_truncation()
+    tokenizer.enable_padding(
+        pad_id=tokenizer.token_to_id(padding),
+        pad_token=padding,
+        length=model.config.text_config.max_position_embeddings,
+    )
+    ids = torch.tensor([tokenizer.encode(text).ids for text in _EXAMPLES])
+    with torch.no_grad():
+        proto = exported_graph(network, ids[:2], _INPUT, [_OUTPUT], {0: "batch"})
+        [theirs] = network(ids)
+    [ours] = cpu_session(proto, threads=0).run(None, {_INPUT: ids.numpy()})
+    if not np.linalg.norm(ours - theirs.numpy()) <= _MAX_ERROR * theirs.norm().item():
+        raise ModelError("the export of its text tower differs from the library's")
+    info = TextTowerInfo(
+        tokenizer=msgspec.Raw(tokenizer.to_str()),
+        logit_scale=model.logit_scale.exp().item(),
+        logit_bias=model.logit_bias.item() if hasattr(model, "logit_bias") else 0,
+    )
+    metadata = {TEXT_KEY: msgspec.json.encode(info).decode(), "source": source}
+    onnx.helper.set_model_props(proto, metadata)
+    return proto
+
+
+def _clip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
+    """With its padding. The tower is read at the first end token, and never looks past it."""
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise ModelError("it has no tokenizer.json or vocab.json, which words need")
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **LOAD_SAFELY)
+    return tokenizer.backend_tokenizer, tokenizer.eos_token
+
+
+def _siglip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
+    """With its padding, at whose end the tower is read.
+
+    The repositories' files leave out steps of the training: SigLIP 2's the lower case, and
+    SigLIP's three marks of punctuation. The library's own for SigLIP needs sentencepiece.
+    """
+    for name in "tokenizer.json", "tokenizer_config.json":
+        if not (folder / name).is_file():
+            raise ModelError(f"it has no {name}, which words need")
+    config = read_json(folder / "tokenizer_config.json")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    steps: list[Any] = [normalizers.Lowercase()]
+    if config.get("tokenizer_class") == "SiglipTokenizer":
+        steps.append(normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), ""))
+    tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
+    end, padding = (
+        token["content"] if isinstance(token, dict) else token
+        for token in (config["eos_token"], config["pad_token"])
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=["$A", end], special_tokens=[(end, tokenizer.token_to_id(end))]
+    )
+    return tokenizer, padding
