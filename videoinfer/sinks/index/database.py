@@ -46,19 +46,20 @@ CREATE TABLE IF NOT EXISTS entries (
 );
 CREATE INDEX IF NOT EXISTS by_model ON entries (model);
 CREATE INDEX IF NOT EXISTS by_track ON entries (source, track_id);
-CREATE INDEX IF NOT EXISTS by_age ON entries (source, is_live, wall_end);
+CREATE INDEX IF NOT EXISTS by_age ON entries (wall_end) WHERE is_live;
 CREATE TABLE IF NOT EXISTS counts (
-    model INTEGER, source TEXT, label TEXT, count INTEGER, PRIMARY KEY (model, source, label)
+    model INTEGER, source TEXT, label TEXT, is_live INTEGER, count INTEGER,
+    PRIMARY KEY (model, source, label, is_live)
 ) WITHOUT ROWID;
 CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
-    INSERT INTO counts VALUES (new.model, new.source, new.label, 1)
-    ON CONFLICT (model, source, label) DO UPDATE SET count = count + 1;
+    INSERT INTO counts VALUES (new.model, new.source, new.label, new.is_live, 1)
+    ON CONFLICT (model, source, label, is_live) DO UPDATE SET count = count + 1;
 END;
 CREATE TRIGGER IF NOT EXISTS deleted AFTER DELETE ON entries BEGIN
     UPDATE counts SET count = count - 1
-    WHERE model = old.model AND source = old.source AND label = old.label;
-    DELETE FROM counts
-    WHERE model = old.model AND source = old.source AND label = old.label AND count = 0;
+    WHERE (model, source, label, is_live) = (old.model, old.source, old.label, old.is_live);
+    DELETE FROM counts WHERE count = 0
+    AND (model, source, label, is_live) = (old.model, old.source, old.label, old.is_live);
 END;
 PRAGMA user_version = {INDEX_FORMAT};
 COMMIT;

@@ -2,8 +2,11 @@
 
 import importlib.util
 import logging
+import os
+import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -102,7 +105,7 @@ class IndexStore:
         self, source: str, *, fingerprint: str | None = None, after_frame: int | None = None
     ) -> list[str]:
         """Delete a file's entries, or those stored after that frame. Gives their thumbnails."""
-        condition, values = "source = ? AND is_live = 0", list[object]([source])
+        condition, values = "source = ? AND NOT is_live", list[object]([source])
         if fingerprint is not None:
             condition += f" AND +model = {_OF_MODEL}"
             values.append(fingerprint)
@@ -111,9 +114,31 @@ class IndexStore:
             values.append(after_frame)
         return self._delete(condition, *values)
 
-    def expire(self, source: str, before: float) -> list[str]:
-        """Delete a camera's entries whose `wall_end` is before then. Gives their thumbnails."""
-        return self._delete("source = ? AND is_live = 1 AND wall_end < ?", source, before)
+    def expire(self, before: float, limit: int = 1000) -> list[str]:
+        """Delete the oldest of cameras' entries that had ended by then. Gives their thumbnails."""
+        return self._delete("is_live AND wall_end <= ? ORDER BY wall_end", before, limit=limit)
+
+    def file_sources(self) -> set[str]:
+        """The names that have entries which are not a camera's."""
+        query = "SELECT DISTINCT source FROM counts WHERE NOT is_live"
+        return {source for (source,) in self._database.read(query)}
+
+    def thumbnails(self, source: str) -> set[str]:
+        """Those of a file's entries, of all models."""
+        query = "SELECT thumbnail FROM entries WHERE source = ? AND NOT is_live"
+        return {thumbnail for (thumbnail,) in self._database.read(query, source)}
+
+    def entry_bytes(self) -> int:
+        """The mean room on the disk of an entry without its thumbnail, or 0 if there is none."""
+        size = 0
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                with suppress(OSError):
+                    size += Path(folder, name).stat().st_size
+        entries = sum(
+            count or 0 for (count,) in self._database.read("SELECT sum(count) FROM counts")
+        )
+        return size // entries if entries else 0
 
     def models(self) -> list[IndexModel]:
         """Those that have entries, the most lately written first."""
@@ -123,7 +148,10 @@ class IndexStore:
 
     def counts(self, fingerprint: str) -> list[IndexCount]:
         """In order of source and label."""
-        query = f"SELECT source, label, count FROM counts WHERE model = {_OF_MODEL} ORDER BY 1, 2"
+        query = (
+            f"SELECT source, label, sum(count) FROM counts WHERE model = {_OF_MODEL} "
+            "GROUP BY source, label ORDER BY source, label"
+        )
         return [IndexCount(*row) for row in self._database.read(query, fingerprint)]
 
     def nearest(
@@ -197,11 +225,13 @@ class IndexStore:
                         if self._queued[key] is item:
                             del self._queued[key]
 
-    def _delete(self, condition: str, *values: object) -> list[str]:
+    def _delete(self, condition: str, *values: object, limit: int = sys.maxsize) -> list[str]:
         self.flush()
         thumbnails: list[str] = []
-        query = f"SELECT key, thumbnail FROM entries WHERE {condition} LIMIT {CHUNK_ROWS}"
-        while rows := dict(self._database.read(query, *values)):
+        query = f"SELECT key, thumbnail FROM entries WHERE {condition} LIMIT ?"
+        while size := min(CHUNK_ROWS, limit - len(thumbnails)):
+            if not (rows := dict(self._database.read(query, *values, size))):
+                break
             self._database.write(f"DELETE FROM entries WHERE {among(list(rows))}")
             thumbnails += rows.values()
         return thumbnails
