@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .models.preprocessor import Preprocessor
     from .models.settings import model
     from .results import Mask, Objects, Result
+    from .retrieval.hit import Hit
+    from .retrieval.searcher import Searcher, search
     from .runtime.model import Model
     from .runtime.pipeline import Pipeline
 
@@ -25,6 +27,7 @@ __all__ = [
     "DeviceError",
     "Graph",
     "Head",
+    "Hit",
     "Image",
     "Mask",
     "Model",
@@ -33,12 +36,14 @@ __all__ = [
     "Pipeline",
     "Preprocessor",
     "Result",
+    "Searcher",
     "SettingsError",
     "SourceError",
     "Tracker",
     "VideoInferError",
     "model",
     "run",
+    "search",
 ]
 
 # Loaded on first use, so that importing the package costs nothing.
@@ -47,6 +52,7 @@ _MODULE_OF = {
     "DepthMap": "depth_map",
     "Graph": "graph.builder",
     "Head": "models.custom",
+    "Hit": "retrieval.hit",
     "Image": "frames",
     "Mask": "results",
     "Model": "runtime.model",
@@ -54,9 +60,11 @@ _MODULE_OF = {
     "Pipeline": "runtime.pipeline",
     "Preprocessor": "models.preprocessor",
     "Result": "results",
+    "Searcher": "retrieval.searcher",
     "Tracker": "analytics.tracker",
     "model": "models.settings",
     "run": "jobs.run",
+    "search": "retrieval.searcher",
 }
 
 

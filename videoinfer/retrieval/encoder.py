@@ -1,0 +1,70 @@
+"""Turns a query into a vector, with the model that made the stored ones."""
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ModelError
+from ..models import hub
+from ..models.loaded import errors_naming
+from ..models.tasks.vectors import normalized
+from ..models.text_encoder import text_encoder
+from ..runtime.model import Model
+from ..sinks.index.entry import IndexModel
+from .words import WordRanker
+
+
+class QueryEncoder:
+    """One of an index's models on the CPU. Each tower is loaded when it is first needed.
+
+    Thread-safe. Its methods raise ModelError if the model is gone, or is no longer the same.
+    """
+
+    def __init__(self, stored: IndexModel, closing: threading.Event) -> None:
+        self._stored, self._closing = stored, closing
+        self._lock = threading.RLock()
+        self._model: Model | None = None
+        self._words: WordRanker | None = None
+
+    def embed(self, rgb: NDArray[np.uint8]) -> NDArray[np.float32]:
+        vector = self._image_tower().commit(rgb).result().embedding
+        assert vector is not None
+        return normalized(np.asarray(vector, np.float32))
+
+    def words(self) -> WordRanker | None:
+        """None if the model has no text tower."""
+        stored = self._stored
+        with self._lock:
+            if not self._words and (encoder := text_encoder(stored.file, self._closing)):
+                # A name with a commit cannot have changed, but a file can have been replaced.
+                if not (hub.is_exported(stored.file) and "@" in stored.file):
+                    self._image_tower()
+                self._words = WordRanker(encoder, stored)
+            elif not self._words:
+                # A model that is gone must not pass for one without words.
+                with errors_naming(stored.file):
+                    hub.model_path(stored.file, self._closing)
+            return self._words
+
+    def close(self) -> None:
+        with self._lock:
+            if self._model:
+                self._model.close()
+            self._model = self._words = None
+
+    def _image_tower(self) -> Model:
+        stored = self._stored
+        with self._lock:
+            if not self._model:
+                # A query is alone in its batch.
+                settings = stored.settings | {"batch_size": 1}
+                model = Model(stored.file, device="cpu", **settings)
+                if model.fingerprint != stored.fingerprint:
+                    model.close()
+                    raise ModelError(
+                        f"{stored.file} has other weights or settings than made the index. "
+                        "Give the original file as the model, or index again."
+                    )
+                self._model = model
+            return self._model

@@ -1,0 +1,97 @@
+"""From a user's filters to the store's."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from datetime import date, datetime, time
+from difflib import get_close_matches
+from numbers import Real
+from pathlib import Path
+
+from ..errors import SettingsError
+from ..sinks.index.store import IndexCount, IndexFilter
+from ..sinks.timezone import read_timezone
+from ..util.timezones import zone_named
+
+Names = str | Iterable[str] | None
+When = float | str | date | None
+# No source is 31 years long, so a larger number is a `wall_time`.
+_MIN_WALL_TIME = 1e9
+_MAX_NAMES = 1000
+
+
+def parse_filter(
+    folder: Path,
+    counts: Collection[IndexCount],
+    source: Names,
+    label: Names,
+    start: When,
+    end: When,
+    note: Callable[[str], None],
+) -> IndexFilter:
+    """`counts` are those of the index. `note` is told of names that it lacks."""
+    first, last = _bound("start", start, folder), _bound("end", end, folder)
+    for low, high in zip(first, last, strict=True):
+        if low is not None and high is not None and low > high:
+            raise SettingsError(f"start ({start}) is after end ({end})")
+    return IndexFilter(
+        sources=_names("source", source, {count.source for count in counts}, note),
+        labels=_names("label", label, {count.label for count in counts}, note),
+        start=first[0],
+        end=last[0],
+        wall_start=first[1],
+        wall_end=last[1],
+    )
+
+
+def passing(counts: Iterable[IndexCount], filter: IndexFilter) -> list[IndexCount]:
+    """Those of its sources and labels."""
+    return [
+        count
+        for count in counts
+        if (not filter.sources or count.source in filter.sources)
+        and (not filter.labels or count.label in filter.labels)
+    ]
+
+
+def _names(kind: str, given: Names, known: set[str], note: Callable[[str], None]) -> set[str]:
+    if given is None:
+        return set()
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if len(names) > _MAX_NAMES or not all(isinstance(name, str) for name in names):
+        raise SettingsError(f"{kind} must be a name, or a list of at most {_MAX_NAMES:,} names")
+    chosen = {name for name in names if name in known}
+    unknown = []
+    for name in (name for name in names if name not in known):
+        alike = {own for own in known if own.casefold() == name.strip().casefold()}
+        chosen |= alike or {name}
+        unknown += [] if alike else [name]
+    if unknown:
+        close = get_close_matches(unknown[0][:200], known, 1)
+        hint = f": did you mean {close[0]!r}?" if close else ""
+        note(f"no entry has the {kind} {', '.join(map(repr, unknown)):.200}{hint}")
+    return chosen
+
+
+def _bound(name: str, given: When, folder: Path) -> tuple[float | None, float | None]:
+    """In the source's own seconds, or else in seconds since 1970."""
+    value: object = given
+    if value is None:
+        return None, None
+    if isinstance(given, str):
+        for parse in datetime.fromisoformat, date.fromisoformat, float:
+            with suppress(ValueError):
+                value = parse(given.strip().upper())
+    with suppress(OverflowError, ValueError):
+        if isinstance(value, Real) and math.isfinite(seconds := float(value)):
+            return (seconds, None) if seconds < _MIN_WALL_TIME else (None, seconds)
+        if isinstance(value, date):
+            # A date stands for its whole day.
+            edge = time.min if name == "start" else time.max
+            moment = value if isinstance(value, datetime) else datetime.combine(value, edge)
+            zone = moment.tzinfo or zone_named(read_timezone(folder))
+            return None, moment.replace(tzinfo=zone).timestamp()
+    raise SettingsError(
+        f"{name} cannot be {given!r:.60}: give seconds of the source's own time, such as 90, "
+        "or a date and time, such as 2026-03-01T14:30"
+    )

@@ -1,0 +1,350 @@
+"""`Searcher` and `search`.
+
+Note [Several models]: an index has several models' vectors after a change of model, or if one is
+for some classes only. Their scores cannot be compared. So each model ranks its own entries, and
+the lists take turns. A track that two models hold is ranked only by the one that is preferred.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ..errors import ModelError, SettingsError
+from ..sinks.index.database import Match
+from ..sinks.index.entry import IndexEntry, IndexModel
+from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
+from .appearances import same_object
+from .encoder import QueryEncoder
+from .filters import Names, When, parse_filter, passing
+from .hit import Hit
+from .pictures import read_picture
+
+log = logging.getLogger(__name__)
+
+MAX_TOP = 1000
+Like = str | os.PathLike[str] | bytes | NDArray[np.uint8] | Hit
+Scored = list[tuple[IndexEntry, float]]
+# A model's best entries, as many as are asked for. None if it cannot read such a query.
+Ranker = Callable[[IndexModel, int], Scored | None]
+
+
+class Searcher:
+    """Searches the index of an output folder, also while a job or a server writes to it.
+
+    Thread-safe. It loads models on the CPU when they are first needed, and keeps them until it is
+    closed, so use one for many queries.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+        self._store = IndexStore(self._folder)
+        self._encoders: dict[tuple[str, str], QueryEncoder] = {}
+        self._closing = threading.Event()
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        like: Like | None = None,
+        top: int = 10,
+        source: Names = None,
+        label: Names = None,
+        start: When = None,
+        end: When = None,
+        model: str | os.PathLike[str] | None = None,
+        note: Callable[[str], None] | None = None,
+    ) -> list[Hit]:
+        """As `search`."""
+        if (text is None) == (like is None):
+            raise SettingsError("search by words or by a picture: give one of them")
+        if text is not None and not (isinstance(text, str) and any(map(str.isalnum, text))):
+            raise SettingsError(f"the query {text!r:.60} has no words")
+        if not isinstance(top, int | np.integer) or not 1 <= top <= MAX_TOP:
+            raise SettingsError(f"top must be a whole number from 1 to {MAX_TOP:,}, not {top!r}")
+        note = note or partial(log.warning, "%s")
+        if not (models := self._chosen(model)):
+            return []
+        counts = {own.fingerprint: self._store.counts(own.fingerprint) for own in models}
+        filter = parse_filter(
+            self._folder, [*chain(*counts.values())], source, label, start, end, note
+        )
+        original = None
+        if text is not None:
+            rank: Ranker = partial(self._by_words, text, filter)
+        elif original := self._original(like):
+            models = self._for_entry(models, original)
+            rank = partial(self._by_entry, original, filter)
+        else:
+            # Nothing tells what the picture shows, unless a label does.
+            models = sorted(models, key=self._label_count, reverse=not filter.labels)
+            rank = partial(self._by_picture, read_picture(like), filter)
+        wanted = [(own, passing(counts[own.fingerprint], filter)) for own in models]
+        hits = self._merged([pair for pair in wanted if pair[1]], rank, int(top), note)
+        if not hits and (filter.wall_start, filter.wall_end) != (None, None):
+            self._check_clock(models, filter, note)
+        return hits
+
+    def appearances(self, id: str | Hit) -> list[Hit]:
+        """An entry, and the tracks of all sources that are surely its object, in order of time."""
+        entry = self._required(id.id if isinstance(id, Hit) else id)
+        for model in self._for_entry(self.models(), entry):
+            if own := self._twin(model, entry):
+                found = same_object(self._store, model.fingerprint, own)
+                hits = [Hit._of(*pair, model.name) for pair in found]
+                return sorted(hits, key=_time_order)
+        return []
+
+    def hit(self, id: str) -> Hit | None:
+        """The entry with this id."""
+        found = self._find(id)
+        return Hit._of(found[1], 1, found[0].name) if found else None
+
+    def entry(self, source: str, track_id: int, wall_time: float | None = None) -> Hit | None:
+        """A track's entry. A camera may have used the id again, so give a time when it was seen."""
+        for model in self.models():
+            found = [
+                entry for entry, _ in self._store.of_track(model.fingerprint, source, track_id)
+            ]
+            if wall_time is not None:
+                # Events may be a little earlier than their tracks, and entries' ends lag behind.
+                found = [
+                    entry
+                    for entry in found
+                    if entry.wall_start is None
+                    or entry.wall_start - 1 <= wall_time <= (entry.wall_end or 0) + 60
+                ]
+            if found:
+                return Hit._of(found[-1], 1, model.name)
+        return None
+
+    def models(self) -> list[IndexModel]:
+        """Those that have entries, the most lately written first."""
+        return self._store.models()
+
+    def sources(self) -> list[str]:
+        """The names of those that have entries."""
+        return sorted({count.source for count in self._counts()})
+
+    def labels(self) -> list[str]:
+        """Those that entries have."""
+        return sorted({count.label for count in self._counts()})
+
+    def close(self) -> None:
+        """Free the models, and end the export of one."""
+        self._closing.set()
+        while self._encoders:
+            self._encoders.popitem()[1].close()
+        self._store.close()
+        self._closing.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _chosen(self, wanted: str | os.PathLike[str] | None) -> list[IndexModel]:
+        if not (models := self.models()):
+            if os.path.isdir(self._store.path):
+                return []
+            raise SettingsError(
+                f"{self._folder} has no search index. Make one with: videoinfer run VIDEOS --index "
+                f"--out {self._folder}"
+                if os.path.isdir(self._folder)
+                else f"there is no folder {self._folder}"
+            )
+        if wanted is None:
+            return models
+        name = str(wanted)
+        chosen = [
+            own
+            for own in models
+            if name in (own.fingerprint, own.name, own.file, own.file.partition("@")[0])
+        ]
+        if not chosen and os.path.isfile(name):
+            # The file has moved. Its fingerprint is checked as it loads.
+            alike = [own for own in models if Path(own.file).name == Path(name).name]
+            if alike or len(models) == 1:
+                chosen = [replace(own, file=name) for own in alike or models]
+        if not chosen:
+            known = ", ".join(f"{own.name} ({own.fingerprint})" for own in models)
+            raise SettingsError(f"the index has no model {name!r:.200}. It has {known}")
+        return chosen
+
+    def _merged(
+        self,
+        models: Sequence[tuple[IndexModel, list[IndexCount]]],
+        rank: Ranker,
+        top: int,
+        note: Callable[[str], None],
+    ) -> list[Hit]:
+        """The models are in order of preference. See Note [Several models]."""
+        lists: list[list[Hit]] = []
+        searched: list[IndexModel] = []
+        covered: set[tuple[str, str]] = set()
+        skipped: list[tuple[list[IndexCount], str, bool]] = []
+        for model, counts in models:
+            try:
+                found = rank(model, top + 100 * bool(searched))
+            except ModelError as error:
+                skipped.append((counts, str(error), False))
+                continue
+            if found is None:
+                skipped.append((counts, f"{model.name} has no text tower", True))
+                continue
+            lists.append(
+                [
+                    Hit._of(entry, score, model.name)
+                    for entry, score in found
+                    if not any(self._twin(other, entry) for other in searched)
+                ]
+            )
+            searched.append(model)
+            covered |= {count[:2] for count in counts}
+        if skipped and not searched:
+            advice = ". Search by a picture, or index with an image-text model such as the default"
+            reasons = "; ".join(reason for _, reason, _ in skipped)
+            raise SettingsError(reasons + advice * all(wordless for *_, wordless in skipped))
+        for counts, reason, wordless in skipped:
+            # A second model for people leaves nobody out.
+            left = [count for count in counts if not (wordless and count[:2] in covered)]
+            if left:
+                note(f"{sum(count.entries for count in left):,} entries were left out: {reason}")
+        return [hit for hit in chain(*zip_longest(*lists)) if hit][:top]
+
+    def _by_words(
+        self, text: str, filter: IndexFilter, model: IndexModel, count: int
+    ) -> Scored | None:
+        words = self._encoder(model).words()
+        return words.rank(self._store, text, count, filter) if words else None
+
+    def _by_picture(
+        self, rgb: NDArray[np.uint8], filter: IndexFilter, model: IndexModel, count: int
+    ) -> Scored:
+        return self._by_vector(self._encoder(model).embed(rgb), filter, model, count)
+
+    def _by_entry(
+        self, entry: IndexEntry, filter: IndexFilter, model: IndexModel, count: int
+    ) -> Scored:
+        if own := self._twin(model, entry):
+            found = self._by_vector(own[1], filter, model, count + 1)
+            return [pair for pair in found if pair[0].id != own[0].id]
+        return self._by_picture(read_picture(self._folder / entry.thumbnail), filter, model, count)
+
+    def _by_vector(
+        self, query: NDArray[np.float32], filter: IndexFilter, model: IndexModel, count: int
+    ) -> Scored:
+        found = self._store.nearest(model.fingerprint, query, count, filter)
+        return [(entry, float(vector @ query)) for entry, vector in found]
+
+    def _check_clock(
+        self, models: Sequence[IndexModel], filter: IndexFilter, note: Callable[[str], None]
+    ) -> None:
+        ever = IndexFilter(sources=filter.sources, wall_start=-np.inf)
+        if not any(self._by_vector(np.ones(own.length, "f4"), ever, own, 1) for own in models):
+            note("no entry has a clock time. Give start and end in seconds, or index with --clock")
+
+    def _original(self, like: Like | None) -> IndexEntry | None:
+        """The entry that `like` names, unless it is a picture."""
+        if isinstance(like, Hit):
+            return self._required(like.id)
+        found = self._find(like) if isinstance(like, str) else None
+        return found[1] if found else None
+
+    def _required(self, id: str) -> IndexEntry:
+        if not (found := self._find(id)):
+            raise SettingsError(f"the index has no entry {id!r:.60}")
+        return found[1]
+
+    def _find(self, id: str) -> tuple[IndexModel, IndexEntry] | None:
+        for model in self.models():
+            if found := self._store.get(model.fingerprint, id):
+                return model, found[0]
+        return None
+
+    def _twin(self, model: IndexModel, entry: IndexEntry) -> Match | None:
+        """That model's entry of the same track."""
+        if entry.track_id is None:
+            return self._store.get(model.fingerprint, entry.id)
+        found = self._store.of_track(model.fingerprint, entry.source, entry.track_id)
+        began = entry.start, entry.wall_start
+        return next((own for own in found if (own[0].start, own[0].wall_start) == began), None)
+
+    def _for_entry(self, models: Sequence[IndexModel], entry: IndexEntry) -> list[IndexModel]:
+        """First those that hold it. One that was chosen for few classes tells them apart best."""
+        return sorted(models, key=lambda own: (not self._twin(own, entry), self._label_count(own)))
+
+    def _label_count(self, model: IndexModel) -> int:
+        return len({count.label for count in self._store.counts(model.fingerprint)})
+
+    def _counts(self) -> list[IndexCount]:
+        return [count for own in self.models() for count in self._store.counts(own.fingerprint)]
+
+    def _encoder(self, model: IndexModel) -> QueryEncoder:
+        key = model.fingerprint, model.file
+        return self._encoders.setdefault(key, QueryEncoder(model, self._closing))
+
+
+def _time_order(hit: Hit) -> tuple[Any, ...]:
+    """Sources without a clock share no time, so they come last, by name."""
+    if hit.wall_start is None:
+        return True, hit.source, hit.start
+    return False, hit.wall_start, hit.source
+
+
+def search(
+    folder: str | os.PathLike[str],
+    text: str | None = None,
+    *,
+    like: Like | None = None,
+    top: int = 10,
+    source: Names = None,
+    label: Names = None,
+    start: When = None,
+    end: When = None,
+    model: str | os.PathLike[str] | None = None,
+    note: Callable[[str], None] | None = None,
+) -> list[Hit]:
+    """Find the tracks and scenes of an output folder that match words or a picture, best first.
+
+    Words that describe nothing there give an empty list. For many queries, keep a `Searcher`.
+
+    Args:
+        folder: The output of a job or a server with `--index`.
+        text: A description, such as "a white van".
+        like: In place of words: a JPEG, PNG or WebP file's path or bytes, an RGB array, or a hit
+            or its `id`.
+        top: The most hits to give, up to 1,000.
+        source: Only this source, or these.
+        label: Only this class, or these.
+        start: Only what was seen from then on: seconds of the source's own time, or a `datetime`,
+            a `date` or their ISO 8601 form. Without a zone, they are in the folder's.
+        end: Likewise, only what was seen until then.
+        model: Only the entries of the model with this name, fingerprint or file.
+        note: Is told of entries that could not be searched, and of filters that nothing can
+            pass. By default those are logged as warnings.
+
+    Raises:
+        SettingsError: If an argument is wrong, there is no index, or no model can read the query.
+    """
+    with Searcher(folder) as searcher:
+        return searcher.search(
+            text,
+            like=like,
+            top=top,
+            source=source,
+            label=label,
+            start=start,
+            end=end,
+            model=model,
+            note=note,
+        )
