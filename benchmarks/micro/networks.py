@@ -6,6 +6,7 @@ those get weights of a trained layer's size, and batch norms get the statistics 
 
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,17 @@ class Detections(nn.Module):
         return outputs.logits, outputs.pred_boxes
 
 
+class Embeddings(nn.Module):
+    """An image tower of transformers that gives only its pooled output."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images).pooler_output
+
+
 def classifier(name: str) -> nn.Module:
     import timm
 
@@ -50,6 +62,13 @@ def rt_detr() -> nn.Module:
     from transformers import RTDetrConfig, RTDetrForObjectDetection
 
     return Detections(RTDetrForObjectDetection(RTDetrConfig(num_labels=80)))
+
+
+def siglip() -> nn.Module:
+    """The image tower of the index's default model, which is the library's default too."""
+    from transformers import SiglipVisionConfig, SiglipVisionModel
+
+    return Embeddings(SiglipVisionModel(SiglipVisionConfig()))
 
 
 def yolo() -> nn.Module:
@@ -74,6 +93,18 @@ def export_with_torch(model: nn.Module, images: Tensor, path: Path, dynamo: bool
         size = {"height": images.shape[2], "width": images.shape[3]}
         processor = {"size": size, "do_resize": True, "do_rescale": True, "do_normalize": False}
         path.with_name("preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def export_as_from_hub(model: nn.Module, images: Tensor, path: Path, dynamo: bool) -> None:
+    """With the exporter and the settings that `hf:org/repo` gets."""
+    from transformers import SiglipImageProcessorPil
+
+    from videoinfer.models.hub_networks import exported
+
+    with tempfile.TemporaryDirectory() as checkpoint:
+        model.model.save_pretrained(checkpoint)
+        SiglipImageProcessorPil().save_pretrained(checkpoint)
+        path.write_bytes(exported(Path(checkpoint), "seeded/siglip@0").SerializeToString())
 
 
 def export_with_ultralytics(model: nn.Module, images: Tensor, path: Path, dynamo: bool) -> None:
@@ -103,6 +134,7 @@ class Recipe:
 
 NETWORKS = {
     "vit-b16": Recipe(partial(classifier, "vit_base_patch16_224"), 224, 64),
+    "siglip": Recipe(siglip, 224, 64, export_as_from_hub),
     "convnext-t": Recipe(partial(classifier, "convnext_tiny"), 224, 64),
     "resnet-50": Recipe(partial(classifier, "resnet50"), 224, 64),
     "detr": Recipe(detr, 800, 16),
