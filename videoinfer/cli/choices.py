@@ -71,6 +71,9 @@ def _pipeline_flags(
     clips: Annotated[
         bool, typer.Option("--clips", help="Also save a crop and a clip of each event.")
     ] = False,
+    index: Annotated[
+        bool, typer.Option("--index", help="Also track, and index each track for `search`.")
+    ] = False,
     parquet: Annotated[
         bool, typer.Option("--parquet", help="Also write tables with one row for each object.")
     ] = False,

@@ -56,7 +56,7 @@ def check(
     With --sources, tell of each row that has a fault or that the script refuses.
     """
     from ..graph.builder import Graph
-    from ..graph.ops.infer import Infer
+    from ..graph.ops.base import ModelOp
     from ..tools.check import GraphChecker
 
     with reporting(exit_status=2):
@@ -73,7 +73,7 @@ def check(
         for name in stream or ["stream"]:
             branches: dict[int | None, Tree] = {None: Tree(plain(name, "bold"))}
             for index, node in enumerate(checker.nodes(name, params)):
-                model = checker.models[node.model] if isinstance(node, Infer) else None
+                model = checker.models[node.model] if isinstance(node, ModelOp) else None
                 label = plain(_summary(node, model)) + plain(f"  {node.origin}", "dim")
                 branches[index] = branches[node.input].add(label)
             Console().print(branches[None])

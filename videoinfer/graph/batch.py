@@ -23,6 +23,7 @@ from ..overlay.regions import ANYWHERE, Regions
 from ..results import Objects, join_objects, no_objects
 from ..sinks.base import ResultBatch, SinkFrame
 from ..sinks.checkpoint import Checkpoint
+from ..sinks.index.views import Sightings, ViewChooser
 from .text_lines import TextLines
 
 Indices = NDArray[np.int64]
@@ -50,6 +51,7 @@ class Request:
         receiver: Is told when its outputs have come.
         depth: How many models come before this one. Deeper requests are served first, so that
             frames which have entered leave before more come in.
+        timeout_seconds: How long it may wait for a fuller batch, unless its model says.
         outputs: What has come back, by first row.
         gather_seconds: How long it waited for a fuller batch, and `run_seconds` how long that ran.
     """
@@ -61,6 +63,7 @@ class Request:
     depth: int
     receiver: Receiver
     is_live: bool = False
+    timeout_seconds: float = 0.01
     outputs: dict[int, Output] = field(default_factory=dict)
     rows_taken: int = 0
     queued_at: float = 0.0
@@ -168,7 +171,7 @@ class FrameBatch:
         notices: What the user should know about the source's results.
         keeps_pictures: They are needed after the models.
         regions: For each given frame, what must be pixelated. Empty unless the graph does that.
-        packets: As in `ResultBatch`.
+        packets: As in `ResultBatch`, as are `sightings`.
         watched: By position, that of the records which need one.
         receiver: The executor that it is in.
         entered_at: When it entered that, and `done_at` when it came out, by `time.monotonic`.
@@ -180,6 +183,7 @@ class FrameBatch:
     results: ResultBatch
     packets: Sequence[ClipPacket] | None = ()
     watched: dict[int, list[Span]] | None = None
+    sightings: dict[ViewChooser, Sightings] | None = None
     is_live = False
 
     def __init__(
@@ -288,7 +292,7 @@ class FrameBatch:
         results = self.results = ResultBatch(
             self.source, self.numbers, self.times, *size, objects, ends, self.extras, revision
         )
-        results.totals = self.totals
+        results.totals, results.sightings = self.totals, self.sightings
         if walls := self.decoded_wall_times:
             results.wall_times = [walls[place] for place in self.places] if self.left_out else walls
         return results

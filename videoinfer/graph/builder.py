@@ -16,10 +16,12 @@ from ..sources.spec import Params
 from ..stats import Drawing
 from ..util.options import parse_options
 from .branch import Branch, GraphBuilder
-from .ops.base import Op
+from .ops.base import ModelOp, Op
 from .ops.drawn import TrackForDrawings, check_drawn_names
-from .ops.infer import Frames, Infer, InferOptions
+from .ops.index import Index
+from .ops.infer import Frames, InferOptions
 from .ops.output import op_for, options_for
+from .ops.track import Track
 from .pixelation import pixelated_labels
 
 
@@ -57,7 +59,7 @@ def nodes_for(
 
 def build(graph: Graph, builder: GraphBuilder) -> tuple[Op[Any], ...]:
     graph._function(Branch(builder))
-    if not any(isinstance(node, Infer | Frames) for node in builder.nodes):
+    if not any(isinstance(node, ModelOp | Frames) for node in builder.nodes):
         name = builder.source_name
         raise SettingsError(f"the graph runs no model on {name}: call infer on the stream")
     check_drawn_names(builder.nodes, builder.drawings, builder.source_name)
@@ -96,11 +98,12 @@ def with_outputs(
     publish: Iterable[str] = (),
     video: bool = False,
     clips: bool = False,
+    index: bool = False,
     pixelate: str | Iterable[str] | None = None,
 ) -> Graph:
-    """What `--publish`, `--video`, `--clips` and `--pixelate` stand for.
+    """What `--publish`, `--video`, `--clips`, `--index` and `--pixelate` stand for.
 
-    A graph's own video file, crops and clips are used.
+    A graph's own video file, crops, clips and index are used.
     """
     added = [
         op_for(PublishSink)(None, "--publish", PublishSink.parse({"url": url}, "--publish"))
@@ -125,6 +128,11 @@ def with_outputs(
             own.append(plain_video)
         verbs = {node.verb for node in own}
         own += [node for node in of_events if node.verb not in verbs]
+        if index and Index.verb not in verbs:
+            tracks = [place for place, node in enumerate(own) if isinstance(node, Track)]
+            if not tracks:
+                raise SettingsError("--index needs a graph that calls track, or index itself")
+            own += [Index.create(place, "--index") for place in tracks]
         own += added
 
     return Graph(function)

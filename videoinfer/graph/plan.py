@@ -16,7 +16,7 @@ from ..sinks.checkpoint import GraphState
 from ..sinks.history import CameraHistory
 from ..util.saved_state import damaged, restore_state, save_state
 from .batch import Request
-from .ops.base import Op, Planner, Roi, Step, Target
+from .ops.base import ModelStep, Op, Planner, Roi, Step, Target
 from .ops.counting import CountStep
 from .ops.infer import Gather, Infer, Submit
 from .ops.output import SinkOp
@@ -135,7 +135,7 @@ class ExecutionPlan:
 
     def input_sizes(self, format: PictureFormat) -> ModelInputs:
         """What its models will be given for frames of this format."""
-        return [(s.model, s.input_size(format)) for s in self.steps if isinstance(s, Submit)]
+        return [(s.model, s.input_size(format)) for s in self.steps if isinstance(s, ModelStep)]
 
     def totals(self) -> list[CountTotals]:
         """Of its lines and zones, between two batches."""

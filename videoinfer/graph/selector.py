@@ -27,6 +27,11 @@ class FrameSelector:
         self._intervals.setdefault(gate, set()).add(every)
         self._all_intervals.add(every)
 
+    def add_if_unused(self, gate: int | None) -> None:
+        """Something makes do with the frames that others want, and takes all if there are none."""
+        if not self._intervals or (gate is not None and gate not in self._intervals):
+            self.add(1, gate)
+
     def add_predictions(self, gate: int | None) -> None:
         """A tracker fills in the frames between.
 

@@ -18,8 +18,9 @@ def chosen_graph(flags: Mapping[str, Any]) -> Graph:
 
     model, plugin, track, every = flags["model"], flags["plugin"], flags["track"], flags["every"]
     publish, pixelate = flags["publish"] or (), _split(flags["pixelate"])
+    video, clips, index = flags["video"], flags["clips"], flags["index"]
     add_outputs = partial(
-        with_outputs, publish=publish, video=flags["video"], clips=flags["clips"], pixelate=pixelate
+        with_outputs, publish=publish, video=video, clips=clips, index=index, pixelate=pixelate
     )
     if graph := flags["graph"]:
         given = {
@@ -43,7 +44,7 @@ def chosen_graph(flags: Mapping[str, Any]) -> Graph:
         labels=_split(flags["labels"]),
         check_engine=False if flags["skip_engine_check"] else None,
     )
-    return add_outputs(one_model_graph(spec, every=every, track=track))
+    return add_outputs(one_model_graph(spec, every=every, track=track or index))
 
 
 def _split(labels: str | None) -> list[str] | None:

@@ -13,18 +13,12 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from ..config import RunConfig
-from ..graph.ops.base import Op
-from ..graph.ops.infer import Infer
+from ..graph.ops.base import ModelOp, Op, deciding_settings
 from ..graph.ops.rule import Rule
 from ..graph.plan import CompiledGraph
 from ..sources.spec import Params
-from ..util.options import as_shown, not_default
+from ..util.options import as_shown
 from ..util.timezones import DEFAULT_TIMEZONE
-
-# These change how fast results come, and the results by rounding at most.
-_SPEED_SETTINGS = (
-    "device engine batch_size batch_timeout_seconds precision compile check_engine".split()
-)
 
 
 class Fingerprints:
@@ -58,11 +52,9 @@ class Fingerprints:
         described: dict[str, Any] = {"verb": node.verb, "input": node.input}
         if node.options is not None:
             described["options"] = as_shown(node.options)
-        if isinstance(node, Infer):
+        if isinstance(node, ModelOp):
             model = compiled.models[node.model].description
-            given = not_default(model.given).items()
-            settings = {key: value for key, value in given if key not in _SPEED_SETTINGS}
-            described["model"] = [model.digest, settings]
+            described["model"] = [model.digest, deciding_settings(model.given)]
             if model.exported:
                 described["exported"] = model.exported
             if node.model.custom_head:

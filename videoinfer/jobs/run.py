@@ -40,6 +40,7 @@ def run(
     images: bool = False,
     video: str | os.PathLike[str] | None = None,
     pixelate: str | Iterable[str] | None = None,
+    index: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     **options: Any,
 ) -> Generator[Result, None, None]:
@@ -59,6 +60,7 @@ def run(
         images: As for `Pipeline`.
         video: A folder, in which each source gets an annotated video.
         pixelate: The labels that are covered in those videos.
+        index: A folder, in which each track is indexed for `search`. It implies `track`.
         workers: Run in so many other processes, which are replaced if they die. Not with `images`.
         **options: Those of `Pipeline`, such as `device`, `fps`, `clock` and `join`.
 
@@ -66,10 +68,16 @@ def run(
         SourceError: If there is no source, or none could be read.
     """
     spec = None if model is None else settings.model(model, confidence=confidence, labels=labels)
+    if isinstance(index, bool):
+        raise SettingsError('index is the folder to write to, as in index="results"')
+    folders = {Path(folder).absolute() for folder in (video, index) if folder is not None}
+    track = track or index is not None
     if not spec and (track or confidence is not None or labels is not None):
-        raise SettingsError("track, confidence and labels need a model")
+        raise SettingsError("track, index, confidence and labels need a model")
     if not spec and not images:
         raise SettingsError("model=None only decodes frames, so it goes with images=True")
+    if len(folders) > 1:
+        raise SettingsError("video and index go into one folder, so give both the same")
     if pixelate is not None and video is None:
         raise SettingsError("pixelate covers labels in a video, so give its folder as video=DIR")
     covered = pixelate if pixelate is None or isinstance(pixelate, str) else list(pixelate)
@@ -82,9 +90,11 @@ def run(
         graph = (
             one_model_graph(spec, every=every, track=track) if spec else frames_graph(every=every)
         )
-        return with_outputs(graph, video=video is not None, pixelate=covered)
+        return with_outputs(
+            graph, video=video is not None, index=index is not None, pixelate=covered
+        )
 
-    graph, out = make_graph(), None if video is None else Path(video).absolute()
+    graph, out = make_graph(), next(iter(folders), None)
     signature(Pipeline).bind(graph, out=out, **options)
     config = RunConfig(out=out, workers=workers, **options)
     given = [source] if isinstance(source, str | os.PathLike) else source

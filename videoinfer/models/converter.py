@@ -17,6 +17,9 @@ from .settings import Settings
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
 _SMOOTH = Settings(interpolation="pillow_bilinear").over(_PLAIN)
+_FITTED = Settings(resize="letterbox_top_left").over(_SMOOTH)
+_THUMBNAILS = preprocess.PreprocessKernel(_FITTED, preprocess.InputLayout(3, True, True))
+_THUMBNAILS_AT_ONCE = 16
 _QUALITY = 80
 _BLOCK = (32, 8)
 _CELLS_PER_SIDE = 96
@@ -44,6 +47,7 @@ class FrameConverter:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._stream: GpuStream | None = None
+        self._idle_streams: list[GpuStream] = []
         on_gpu = isinstance(device, GpuDevice)
         self._kernel = preprocess.PreprocessKernel(_SMOOTH if on_gpu else _PLAIN)
 
@@ -85,6 +89,44 @@ class FrameConverter:
                 # Even if the copy is forbidden, the kernel is still reading the picture.
                 stream.wait()
             return staged.reshape(height, width, 3).copy()
+
+    def thumbnails(
+        self, crops: Sequence[tuple[Picture, NDArray[Any]]], side: int
+    ) -> list[NDArray[np.uint8]]:
+        """For `[1, 4]` regions of pictures, BGR arrays whose longer side is `side`."""
+        size, pictures = (side, side), [picture for picture, _ in crops]
+        rows = preprocess.join_rows(
+            [preprocess.letterbox(own.format, region, size, _FITTED) for own, region in crops]
+        )
+        squares = np.empty((len(crops), side, side, 3), np.uint8)
+        if isinstance(self.device, GpuDevice):
+            self._fill_on_gpu(cast(list[DevicePicture], pictures), rows, squares)
+        else:
+            for picture, row, square in zip(pictures, rows, squares, strict=True):
+                _THUMBNAILS.fill(cast(HostPicture, picture), row, square)
+        ends = rows["content"][:, 2:].tolist()
+        return [square[:y, :x] for square, (x, y) in zip(squares, ends, strict=True)]
+
+    def _fill_on_gpu(
+        self, pictures: list[DevicePicture], rows: preprocess.RoiTable, squares: NDArray[np.uint8]
+    ) -> None:
+        """On a stream of its own: every open file comes here, and a busy GPU answers slowly."""
+        with self.device.activate():
+            try:
+                stream = self._idle_streams.pop()
+            except IndexError:
+                stream = cast(GpuStream, self.device.stream())
+            for start in range(0, len(rows), _THUMBNAILS_AT_ONCE):
+                part = slice(start, start + _THUMBNAILS_AT_ONCE)
+                shape = _THUMBNAILS_AT_ONCE, *squares.shape[1:]
+                pixels = stream.scratch("thumbnails", shape, np.uint8)
+                staged = stream.pinned("thumbnails", shape, np.uint8)[: len(rows[part])]
+                table = preprocess.upload_rows(stream, pictures[part], rows[part])
+                _THUMBNAILS.launch(stream, table, pixels)
+                stream.download(pixels, staged, "results")
+                stream.wait()
+                squares[part] = staged
+            self._idle_streams.append(stream)
 
     def cells(self, pictures: Sequence[Picture]) -> NDArray[np.float32]:
         """For pictures of one format, the mean level from 0 to 255 in each cell of `grid_of`."""

@@ -20,7 +20,6 @@ from ..graph.batch import Request
 # Some rows of a request: from the first number up to the second.
 Slice = tuple[Request, int, int]
 
-_DEFAULT_TIMEOUT_SECONDS = 0.01
 _MAX_LIVE_WAIT_SECONDS = 0.04
 # The load is the share of about so long in which some batch was running.
 _LOAD_SECONDS = 0.5
@@ -63,7 +62,7 @@ class Batcher:
             now = request.queued_at = self._clock()
             if (timeout := model.settings.batch_timeout_seconds) is None:
                 live_wait = _MAX_LIVE_WAIT_SECONDS * self._update_load(now)
-                timeout = live_wait if request.is_live else _DEFAULT_TIMEOUT_SECONDS
+                timeout = live_wait if request.is_live else request.timeout_seconds
             request.deadline = now if request.is_live and self._is_refusing else now + timeout
             if not (waiting := self._queues.get(key := (model.batch_key, request.size))):
                 waiting = self._queues[key] = _Queue(model.batch_size)

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..analytics.tracker import StreamTracker, TrackOptions
 from ..graph.builder import Graph, nodes_for
-from ..graph.ops.base import Op
-from ..graph.ops.infer import Infer
+from ..graph.ops.base import ModelOp, Op
 from ..graph.ops.output import SinkOp
 from ..graph.ops.rule import Rule
 from ..graph.ops.track import Track
@@ -41,12 +40,12 @@ def compile_graph(
         with output.naming_errors():
             output.sink.require(output.options, context.sinks)
     store, is_sampled = context.store, bool(context.config.sampling)
-    wanted = (node.model for nodes in distinct for node in nodes if isinstance(node, Infer))
+    wanted = (node.model for nodes in distinct for node in nodes if isinstance(node, ModelOp))
     missing = (spec for spec in wanted if spec not in kept)
     models = {**kept, **store.load(missing, kept, partial(_load_tracker, distinct))}
     compiled, maskless = [], set[str]()
     for nodes in distinct:
-        own = {node.model: models[node.model] for node in nodes if isinstance(node, Infer)}
+        own = {node.model: models[node.model] for node in nodes if isinstance(node, ModelOp)}
         compiled.append(CompiledGraph(nodes, own, store.submitters, revision, is_sampled))
         if VideoSink in ExecutionPlan(compiled[-1]).outputs:
             semantic = (model for model in own.values() if model.settings.task == "semantic")

@@ -26,6 +26,7 @@ from ..results import Result
 from ..sinks.annotated_video import EncoderPool
 from ..sinks.base import Sink, SinkContext
 from ..sinks.history import CameraHistory
+from ..sinks.index.store import IndexStore
 from ..sinks.publish import PublishSink
 from ..sinks.publishing import Publishers
 from ..sources.spec import SourceSpec
@@ -440,6 +441,8 @@ class PipelineCore:
             pool.drain(lambda chain: chain.abandon() if isinstance(chain, SinkChain) else None)
             pool.close()
         self._encoders.close()
+        if index := self.context.sinks.services.pop(IndexStore, None):
+            index.close()
 
     def close(self) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError, VideoInferError
 from ..graph.builder import Graph
-from ..graph.ops.infer import Infer
+from ..graph.ops.base import ModelOp
 from ..graph.plan import CompiledGraph
 from ..jobs.cluster.sizing import workers_that_fit
 from ..runtime.core import PipelineCore
@@ -345,7 +345,7 @@ def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:
     while stack:
         index, depth = stack.pop()
         node = nodes[index]
-        words = [graph.models[node.model].name] if isinstance(node, Infer) else []
+        words = [graph.models[node.model].name] if isinstance(node, ModelOp) else []
         words += option_words(node.options)
         steps.append({"depth": depth, "verb": node.verb, "text": " ".join(words)})
         stack += [(child, depth + 1) for child in reversed(below.get(index, []))]

@@ -15,8 +15,8 @@ from msgspec import structs
 
 from ..errors import ModelError, OutputError, SettingsError, SourceError
 from ..graph.builder import nodes_for
+from ..graph.ops.base import ModelOp
 from ..graph.ops.drawn import check_drawings
-from ..graph.ops.infer import Infer
 from ..runtime.core import MAX_LIVE_SOURCES
 from ..sinks.history import history_files
 from ..sources.discovery import given_sources
@@ -144,7 +144,7 @@ class SourceRegistry:
                 source = self._source(own)
                 # So that one which the script refuses does not spoil the others' start.
                 nodes = nodes_for(self._shards.version.graph, name, source.params, source.drawings)
-                models[name] = {node.model for node in nodes if isinstance(node, Infer)}
+                models[name] = {node.model for node in nodes if isinstance(node, ModelOp)}
                 sources.append(source)
 
         def run(part: Sequence[SourceSpec]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from .base import SourceSink
 from .clips import ClipSink
 from .crops import CropSink
+from .index.sink import IndexSink
 from .publish import PublishSink
 from .video import VideoSink
 
@@ -12,6 +13,7 @@ from .video import VideoSink
 SINKS: list[type[SourceSink[Any]]] = [
     CropSink,
     ClipSink,
+    IndexSink,
     VideoSink,
     PublishSink,
 ]

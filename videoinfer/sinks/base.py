@@ -28,6 +28,7 @@ from ..stats import SourceStats
 from ..util.options import parse_options
 from .checkpoint import Checkpoint
 from .history import CameraHistory
+from .index.views import Sightings, ViewChooser
 
 Options = TypeVar("Options")
 Service = TypeVar("Service")
@@ -68,6 +69,7 @@ class ResultBatch:
         packets: For clips, a file's own since the last batch. A camera's stay in its `packet_tap`.
             For either, None if they cannot be used.
         first_seconds: With those, the time of its first frame, in the graph or not.
+        sightings: For each `index` node that has any.
     """
 
     source: str
@@ -88,6 +90,7 @@ class ResultBatch:
     detectors: NDArray[np.object_] | None = None
     packets: Sequence[ClipPacket] | None = ()
     first_seconds: float = 0.0
+    sightings: Mapping[ViewChooser, Sightings] | None = None
 
     def result(self, index: int) -> Result:
         objects = self.objects[self.ends[index - 1] if index else 0 : self.ends[index]]

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from ..devices.base import CpuDevice
 from ..errors import SourceError, VideoInferError, describe_error
 from ..graph.builder import Graph, nodes_for
-from ..graph.ops.base import Op
-from ..graph.ops.infer import Infer
+from ..graph.ops.base import ModelOp, Op
 from ..graph.plan import CompiledGraph, ExecutionPlan
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
@@ -35,7 +34,7 @@ class GraphChecker:
         """Raises what a run would for this source."""
         nodes = nodes_for(self._graph, name, params)
         for node in nodes:
-            if isinstance(node, Infer) and node.model not in self.models:
+            if isinstance(node, ModelOp) and node.model not in self.models:
                 self._load(node.model)
         ExecutionPlan(CompiledGraph(nodes, self.models, {self._cpu.name: lambda request: None}))
         return nodes

@@ -125,11 +125,17 @@ class _Replay:
             options = {"file": table} if isinstance(table, str) else keywords(table, self._option)
             return self._finder.describe(options)
         parameters = list(inspect.signature(verbs()[call.name].create).parameters.values())[2:]
-        given = _padded(call.arguments, [parameter.name for parameter in parameters])
+        given, first = call.arguments, parameters[0]
+        if first.default is not first.empty and given and isinstance(given[0], dict | list):
+            # As in `index { pad = 0.1 }`, which leaves its model out.
+            given = [None, *given]
+        given = _padded(given, [parameter.name for parameter in parameters])
         arguments, options = [], {}
         for parameter, value in zip(parameters, given, strict=True):
             if parameter.kind is parameter.VAR_KEYWORD:
                 options = keywords(value, self._option)
+            elif value is None and parameter.default is not parameter.empty:
+                arguments.append(parameter.default)
             elif parameter.name == "model":
                 arguments.append(self._model(value))
             else:

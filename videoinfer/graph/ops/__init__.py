@@ -6,6 +6,7 @@ from ...sinks import SINKS
 from .base import Op
 from .counting import Line, Zone
 from .drawn import Drawn
+from .index import Index
 from .infer import Infer
 from .motion import Motion
 from .output import op_for
@@ -30,9 +31,11 @@ OPS: list[type[Op[Any]]] = [
     Speed,
     Rule,
     Snapshots,
+    Index,
 ]
 
 
 def verbs() -> dict[str, type[Op[Any]]]:
-    """All that Python and Lua can call: these ops, and one for each sink."""
-    return {op.verb: op for op in (*OPS, *map(op_for, SINKS))}
+    """All that Python and Lua can call: these ops, and one for each sink that has none."""
+    ops = {op.verb: op for op in OPS}
+    return ops | {sink.verb: op_for(sink) for sink in SINKS if sink.verb not in ops}

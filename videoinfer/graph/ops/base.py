@@ -13,13 +13,18 @@ from ...errors import SettingsError
 from ...frames import PictureFormat
 from ...models.loaded import LoadedModel
 from ...models.preprocess import whole_pixels
-from ...models.settings import ModelSpec
+from ...models.settings import ModelSpec, Settings
 from ...sinks.base import Options, SourceSink
 from ...sinks.history import CameraHistory
 from ...stats import Drawing
-from ...util.options import parse_options
+from ...util.options import not_default, parse_options
 from ..batch import FrameBatch, ObjectFilter, Request
 from ..selector import FrameSelector
+
+# These change how fast results come, and the results by rounding at most.
+_SPEED_SETTINGS = (
+    "device engine batch_size batch_timeout_seconds precision compile check_engine".split()
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,15 @@ class Step(ABC):
     @property
     def can_mux(self) -> bool:
         return False
+
+
+class ModelStep(Step):
+    """A step whose frames or crops go to a model, which is made ready for them beforehand."""
+
+    model: LoadedModel
+
+    @abstractmethod
+    def input_size(self, format: PictureFormat) -> tuple[int, int]: ...
 
 
 class State(Protocol):
@@ -201,3 +215,15 @@ class Op(ABC, Generic[Options]):
         if not isinstance(target, Roi) or target.tiles:
             raise self.error(f"{self.verb} works on a stream or a region")
         return target
+
+
+@dataclass(frozen=True)
+class ModelOp(Op[Options]):
+    """A verb that takes a model, which is loaded with the graph."""
+
+    model: ModelSpec
+
+
+def deciding_settings(settings: Settings) -> dict[str, Any]:
+    """Those that are given, and bear on a model's results."""
+    return {k: v for k, v in not_default(settings).items() if k not in _SPEED_SETTINGS}

@@ -34,7 +34,7 @@ from ...util.oriented import upright
 from ..batch import Detections, Flags, FrameBatch, Indices, ObjectFilter, Request, Submission
 from ..text_lines import TextLines
 from ..track_cache import TrackAttributeCaches, forget_dead_tracks
-from .base import DictState, Op, Planner, Roi, Step, Target
+from .base import DictState, ModelOp, ModelStep, Op, Planner, Roi, Step, Target
 from .tiles import merge_tiles
 
 _NOT_WITH_SAMPLING = (
@@ -59,12 +59,10 @@ class InferOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Infer(Op[InferOptions]):
+class Infer(ModelOp[InferOptions]):
     """Runs a model. Gives the objects that it finds, or else its input, now with an attribute."""
 
     verb = "infer"
-
-    model: settings.ModelSpec
 
     @classmethod
     def create(  # type: ignore[override]
@@ -209,7 +207,7 @@ class Frames(Op[InferOptions]):
 
 
 @dataclass(eq=False)
-class Submit(Step):
+class Submit(ModelStep):
     """The first step of `infer`."""
 
     needs_pictures = True
@@ -218,9 +216,6 @@ class Submit(Step):
     model: LoadedModel
     options: InferOptions
     submit: Callable[[Request], None]
-
-    @abstractmethod
-    def input_size(self, format: PictureFormat) -> tuple[int, int]: ...
 
     def _submit(
         self, batch: FrameBatch, frames: Indices, rows: RoiTable, size: tuple[int, int], depth: int

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import chain
 
 from ...graph.builder import Graph, nodes_for
-from ...graph.ops.infer import Infer
+from ...graph.ops.base import ModelOp
 from ...models.settings import ModelSpec
 from ...runtime.store import ModelNames
 from ...sources.spec import SourceSpec
@@ -21,7 +21,7 @@ _SLACK = 1.125
 def models_of(graph: Graph, source: SourceSpec) -> list[ModelSpec]:
     """It loads none. Raises SettingsError if the graph cannot be built for this source."""
     nodes = nodes_for(graph, source.name, source.params)
-    return [node.model for node in nodes if isinstance(node, Infer)]
+    return [node.model for node in nodes if isinstance(node, ModelOp)]
 
 
 def files_of(models: Iterable[ModelSpec]) -> ModelFiles:

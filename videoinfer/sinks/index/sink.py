@@ -1,0 +1,348 @@
+"""The sink of the verb `index`: embeds the views that it is given, and stores their subjects."""
+
+import hashlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ...devices.base import Device
+from ...errors import OutputError, writing
+from ...frames import Picture, rgb_picture
+from ...models.preprocess import whole_frame, whole_pixels
+from ...models.tasks.vectors import normalized
+from ...overlay.regions import pixelate
+from ...sources.names import THUMBNAILS_ENDING, utc_stamp
+from ...util.boxes import shared_areas
+from ...util.saved_state import unwrap, wrap
+from ..base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
+from ..checkpoint import Checkpoint
+from ..disk_space import DiskSpace
+from . import views
+from .entry import IndexEntry, IndexModel
+from .store import IndexStore
+from .views import Box, Candidate, Subject, ViewChooser
+
+log = logging.getLogger(__name__)
+
+_MAX_VIEWS = 3
+# A view that is barely better than a kept one is not worth a run of the model.
+_MIN_GAIN = 1.1
+# Each keeps its frame alive until it is embedded. Past this, the source waits.
+_MAX_WAITING_CROPS = 32
+_STOP_SECONDS = 1.0
+
+# A picture, and the `[1, 4]` region of it that is a view.
+Crop = tuple[Picture, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class IndexNode:
+    """What the sink needs of an `index` node. It stands in place of the node's options.
+
+    Attributes:
+        embed: Queues crops on that device for the model. The future gets `[n, length]` vectors.
+        region: For scenes, the part of the frame. None for tracks.
+    """
+
+    chooser: ViewChooser
+    model: IndexModel
+    embed: Callable[[Sequence[Crop], Device], Future[NDArray[np.float32]]]
+    region: tuple[float, ...] | None
+    pad: float
+    pixelate: bool
+
+
+class _View(msgspec.Struct):
+    """One of a subject's best crops. The fields are stored in checkpoints.
+
+    Attributes:
+        vector: In fp16. Empty until the model has answered.
+        jpeg: Its thumbnail, if it has been the best.
+    """
+
+    quality: float
+    frame: int
+    time: float
+    box: Box
+    file: str | None
+    vector: bytes = b""
+    jpeg: bytes = b""
+
+
+class _Saved(msgspec.Struct):
+    """The sink's part of a checkpoint: for each node, the views of its open subjects."""
+
+    last_frame: int
+    views: list[dict[int, list[_View]]]
+
+
+class _Due(NamedTuple):
+    """A subject to store, with the views that it had when that was decided."""
+
+    subject: Subject
+    views: list[_View]
+
+
+@dataclass(eq=False)
+class _Work:
+    """What a batch leaves to do once its new views have their vectors."""
+
+    node: IndexNode
+    last_frame: int
+    due: list[_Due] = field(default_factory=list)
+    views: list[_View] = field(default_factory=list)
+    crops: list[Crop] = field(default_factory=list)
+    vectors: Future[NDArray[np.float32]] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.vectors or self.vectors.done()
+
+
+class IndexSink(SourceSink[IndexNode]):
+    """Stores a file's subject once, when it ends, and a camera's also while it is in view.
+
+    Frames do not wait for the model: its answers are taken up with a later batch.
+    """
+
+    verb, frames = "index", "processed"
+
+    def __init__(self, source: SinkSource, context: SinkContext) -> None:
+        super().__init__(source, context)
+        assert context.config.out
+        self._source, self._folder = source, context.config.out
+        self._store: IndexStore = context.services[IndexStore]
+        # By subject, best first.
+        self._views: dict[ViewChooser, dict[int, list[_View]]] = {}
+        self._waiting: deque[_Work] = deque()
+        self._last_frame, self._deadline = -1, math.inf
+        self._has_answers = self._has_warned = False
+
+    @classmethod
+    def require(cls, options: object, context: SinkContext) -> None:
+        context.require_folder(cls.verb)
+        IndexStore.require()
+
+    @classmethod
+    def prepare(cls, options: object, context: SinkContext) -> None:
+        assert context.config.out
+        if IndexStore not in context.services:
+            context.services[IndexStore] = IndexStore(context.config.out)
+
+    def configure(self, options: Sequence[IndexNode]) -> None:
+        kept = {node.chooser: self._views.get(node.chooser, {}) for node in options}
+        self._end_subjects([node for node in self.options if node.chooser not in kept])
+        self.options, self._views = options, kept
+
+    def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        saved = unwrap(self.verb, checkpoint.sinks[self.verb], _Saved)
+        self._views = dict(zip(self._views, saved.views, strict=True))
+        self._last_frame = saved.last_frame
+        for fingerprint in {node.model.fingerprint for node in self.options}:
+            for name in self._store.delete(
+                source.name, fingerprint=fingerprint, after_frame=saved.last_frame
+            ):
+                with writing(path := self._folder / name):
+                    path.unlink(missing_ok=True)
+
+    def ignores(self, batch: ResultBatch) -> bool:
+        # Noted, since `write` must not find work for itself on a thread that may not block.
+        self._has_answers = bool(self._waiting) and self._waiting[0].is_ready
+        return not (batch.sightings or self._has_answers)
+
+    def may_block(self, batch: ResultBatch) -> bool:
+        return bool(batch.sightings) or self._has_answers
+
+    def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        self._last_frame = batch.frames[-1] if batch.frames else self._last_frame
+        for node in self.options:
+            if batch.sightings and (sightings := batch.sightings.get(node.chooser)):
+                work, kept = _Work(node, self._last_frame), self._views[node.chooser]
+                if sightings.candidates and self._has_room():
+                    self._take(batch, sightings.candidates, work)
+                work.due += [_Due(own, list(kept.get(own.key, ()))) for own in sightings.current]
+                work.due += [_Due(own, kept.pop(own.key, [])) for own in sightings.ended]
+                self._waiting.append(work)
+        if self.may_block(batch):
+            self._store_ready(_MAX_WAITING_CROPS)
+
+    def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
+        self._flush()
+        for kept in self._views.values():
+            for view in chain.from_iterable(own[1:] for own in kept.values()):
+                view.jpeg = b""
+        saved = _Saved(self._last_frame, list(self._views.values()))
+        checkpoint.sinks[self.verb] = wrap(self.verb, saved)
+
+    def end(self, source: SinkSource) -> None:
+        self._end_subjects(self.options)
+        self._flush()
+
+    def interrupt(self) -> None:
+        self._deadline = time.monotonic() + _STOP_SECONDS * self._source.is_live
+
+    def close(self) -> None:
+        try:
+            # A camera does not resume, so its entries get their last times now.
+            if self._source.is_live:
+                self.end(self._source)
+        finally:
+            while self._waiting:
+                self._release(self._waiting.popleft())
+
+    def _has_room(self) -> bool:
+        disk = self.context.service(DiskSpace)
+        return not self._source.is_live or disk.has_room(self._folder, "crops")
+
+    def _take(self, batch: ResultBatch, candidates: Sequence[Candidate], work: _Work) -> None:
+        """Cut the candidates out, and queue those for the model that are among the best."""
+        node, frames = work.node, {frame.index: frame for frame in batch.pictures}
+        labels = batch.pixelated if node.pixelate else ()
+        crops = [self._crop(frames[own.place], own.box, node.pad, labels) for own in candidates]
+        thumbnails = self.context.converter.thumbnails(crops, views.THUMBNAIL_SIDE)
+        for (key, place, box, quality), crop, thumbnail in zip(
+            candidates, crops, thumbnails, strict=True
+        ):
+            kept = self._views[node.chooser].setdefault(key, [])
+            quality *= views.sharpness(thumbnail)
+            if len(kept) < _MAX_VIEWS or quality > _MIN_GAIN * kept[-1].quality:
+                file = batch.extras.get(place, {}).get("file")
+                view = _View(quality, batch.frames[place], batch.times[place], box, file)
+                if not kept or quality > kept[0].quality:
+                    view.jpeg = views.as_jpeg(thumbnail)
+                ranked = sorted([*kept, view], key=attrgetter("quality"), reverse=True)
+                kept[:] = ranked[:_MAX_VIEWS]
+                work.views.append(view)
+                work.crops.append(crop)
+        work.vectors = node.embed(work.crops, self.context.device) if work.crops else None
+
+    def _crop(self, frame: SinkFrame, box: Box, pad: float, labels: Sequence[str]) -> Crop:
+        """What is pixelated is covered for the model too, or words could tell what it hides."""
+        picture, format = frame.picture, frame.picture.format
+        region = whole_pixels(np.array([box]), format, pad)
+        window = region[0] / ([format.width, format.height] * 2)
+        covered = frame.regions.boxes(labels) if labels else []
+        if not (covered and shared_areas(window, np.array(covered)).any()):
+            return picture, region
+        rgb = self.context.converter.rgb(picture, "results", region)
+        pixelate(rgb, covered, tuple(window))
+        picture = self.context.device.adopt(rgb_picture(rgb))
+        return picture, whole_frame(picture.format)
+
+    def _end_subjects(self, nodes: Sequence[IndexNode]) -> None:
+        for node in nodes:
+            kept, subjects = self._views[node.chooser], node.chooser.subjects.copy().values()
+            due = [_Due(subject.copy(), kept.pop(subject.key, [])) for subject in subjects]
+            # Beyond every checkpoint, so that a run which goes on from one deletes them.
+            self._waiting.append(_Work(node, self._last_frame + 1, due))
+
+    def _flush(self) -> None:
+        self._store_ready(0)
+        with self._reporting():
+            self._store.flush()
+
+    def _store_ready(self, max_crops: int) -> None:
+        """Do the work whose vectors have come, and wait for more until so few crops are left."""
+        waiting = self._waiting
+        while waiting and (
+            waiting[0].is_ready or sum(len(work.crops) for work in waiting) > max_crops
+        ):
+            if (vectors := waiting[0].vectors) and not wait([vectors], timeout=0.1).done:
+                if time.monotonic() > self._deadline:
+                    return
+                continue
+            self._release(work := waiting.popleft())
+            for view, vector in zip(work.views, vectors.result() if vectors else (), strict=True):
+                view.vector = vector.astype("<f2").tobytes()
+            with self._reporting():
+                self._put(work)
+
+    def _release(self, work: _Work) -> None:
+        if work.crops:
+            # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
+            with self.context.device.activate():
+                work.crops.clear()
+
+    def _put(self, work: _Work) -> None:
+        if not ((due := [own for own in work.due if own.views]) and self._has_room()):
+            return
+        vectors = np.array([_mean_vector(own.views) for own in due])
+        if not np.isfinite(vectors).all():
+            raise OutputError(f"{work.node.model.name} gave a vector that is not finite")
+        entries = [self._entry(work, subject, best) for subject, (best, *_) in due]
+        for entry, own in zip(entries, due, strict=True):
+            _write(self._folder / entry.thumbnail, own.views[0].jpeg)
+        self._store.put(work.node.model, entries, vectors)
+
+    def _entry(self, work: _Work, subject: Subject, best: _View) -> IndexEntry:
+        source, node, first, last = self._source, work.node, subject.first, subject.last
+        track_id = None if node.region else subject.key
+        # A camera's frames count from 0 again in every run.
+        stamp = f"{utc_stamp(first.wall_time)}-" if source.is_live and first.wall_time else ""
+        parts = first.frame, "scene" if node.region else track_id
+        name = "{}-{}-{}".format(*parts, _digest(node.model.fingerprint, node.region)[:8])
+        thumbnail = f"{source.name}{THUMBNAILS_ENDING}/{stamp}{name}.jpg"
+        x0, y0, x1, y1 = (round(side, 1) for side in best.box)
+        return IndexEntry(
+            id=_digest(thumbnail)[:20],
+            source=source.name,
+            track_id=track_id,
+            label=subject.label,
+            start=first.seconds,
+            end=last.seconds,
+            wall_start=first.wall_time,
+            wall_end=last.wall_time,
+            frame=best.frame,
+            time=best.time,
+            box=(x0, y0, x1, y1),
+            file=best.file,
+            quality=round(best.quality, 4),
+            thumbnail=thumbnail,
+            is_live=source.is_live,
+            last_frame=work.last_frame,
+        )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OutputError as error:
+            # As with a video, a camera goes on.
+            if not self._source.is_live:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("%s: %s", self._source.name, error)
+
+
+def _mean_vector(kept: Sequence[_View]) -> NDArray[np.float32]:
+    """Squared weights leave little say to a poor view beside a good one."""
+    weights = np.array([max(view.quality, 1e-3) ** 2 for view in kept], np.float32)
+    vectors = np.array([np.frombuffer(view.vector, "<f2") for view in kept], np.float32)
+    return normalized(np.einsum("v,vn->n", weights, vectors))
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
+def _write(path: Path, jpeg: bytes) -> None:
+    """A camera's may be read while it is replaced."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(".part")
+        temporary.write_bytes(jpeg)
+        temporary.replace(path)
