@@ -41,7 +41,7 @@ class JoinedSource(FileSource):
         self._signing = JoinedSignature(self.spec, self.signature)
 
     def _new_reader(self, start: ResumePoint | None) -> JoinedReader:
-        on_open = self._signing.add if self._signing else lambda index: None
+        on_open = self._signing.add if self._signing else lambda *_: None
         options, hints = self._context.decoding, self._hints
         return JoinedReader(self.spec, options, start=start, hints=hints, on_open=on_open)
 
