@@ -12,7 +12,16 @@ import msgspec
 
 from ..errors import SettingsError, SourceError
 from ..util.urls import url_name
-from .names import CROPS_ENDING, Names, check_name, is_clip, is_result_file, printable, quoted
+from .names import (
+    CROPS_ENDING,
+    Names,
+    check_name,
+    is_clip,
+    is_result_file,
+    is_thumbnail,
+    printable,
+    quoted,
+)
 from .source_list import SourceRow
 from .spec import FurtherTrack, Location, Pace, Params, SourceSpec, locate
 
@@ -272,6 +281,9 @@ def _reason_to_pass(entry: os.DirEntry[str], is_folder: bool, output: str | None
     names_a_folder = name.endswith((".videoinfer", CROPS_ENDING))
     if output and (is_clip(entry.path) or (is_result_file(name) and is_folder == names_a_folder)):
         return output
+    # Their names tell them even where `.videoinfer` was not copied along.
+    if is_thumbnail(entry.path):
+        return output or _OTHER_OUTPUT
     if name.startswith(".") or name in _SIDE_NAMES:
         return _SIDE_FILE
     if is_folder:

@@ -16,10 +16,15 @@ _MAX_DERIVED_BYTES = 230
 
 VIDEO_ENDING, TABLE_ENDING = ".annotated.mp4", ".parquet"
 CROPS_ENDING, CLIPS_ENDING, THUMBNAILS_ENDING = ".crops", ".clips", ".thumbnails"
-# Not that of clips: stored names have such folders, and no source's results are named like a clip.
+# Not those of clips and thumbnails: stored names have such folders, and no source's results are
+# named like the files in them.
 _RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
-_CLIP = re.compile(rf"{re.escape(CLIPS_ENDING)}/([0-9]{{8}}T[0-9]{{6}}Z-)?[0-9]+(-[0-9]+)*\.mp4$")
+# After a live source's stamp: the first frame, the track, and what tells the models apart.
+THUMBNAIL_STEM = r"[0-9]+-(?:[0-9]+|scene)-[0-9a-f]{8}"
+_ANY_STAMP = "(?:[0-9]{8}T[0-9]{6}Z-)?"
+_CLIP = re.compile(rf"{re.escape(CLIPS_ENDING)}/{_ANY_STAMP}[0-9]+(-[0-9]+)*\.mp4$")
+_THUMBNAIL = re.compile(rf"{re.escape(THUMBNAILS_ENDING)}/{_ANY_STAMP}{THUMBNAIL_STEM}\.jpg$")
 _UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -33,6 +38,11 @@ def is_result_file(file_name: str) -> bool:
 def is_clip(path: str) -> bool:
     """Whether a job writes the clips of events at such paths."""
     return bool(_CLIP.search(path))
+
+
+def is_thumbnail(path: str) -> bool:
+    """Whether a job writes the thumbnails of its index at such paths."""
+    return bool(_THUMBNAIL.search(path))
 
 
 def utc_stamp(wall_time: float) -> str:

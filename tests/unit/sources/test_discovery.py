@@ -122,6 +122,14 @@ def test_the_results_of_other_jobs_are_left_out(tmp_path):
     assert names_of(tmp_path / "old/in") == ["b.mp4"]
 
 
+def test_thumbnails_are_left_out_but_not_other_files_of_such_a_folder(tmp_path):
+    ours = "0-7-0123abcd.jpg", "20260101T000000Z-25-scene-0123abcd.jpg"
+    make(tmp_path, *(f"a.thumbnails/{name}" for name in (*ours, "1.jpg", "b.mp4")))
+    names = names_of(tmp_path)
+    assert list(map(check_name, names)) == ["a.thumbnails/1.jpg", "a.thumbnails/b.mp4"]
+    assert names_of(tmp_path / "a.thumbnails") == ["1.jpg", "b.mp4"]
+
+
 def test_a_file_is_read_once_or_once_for_each_name(tmp_path):
     make(tmp_path, "in/a b.mp4")
     (tmp_path / "link").symlink_to(tmp_path / "in")
