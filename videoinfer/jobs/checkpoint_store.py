@@ -41,6 +41,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         resume_point: Once it is finished, an earlier entry to go on from if the file grows.
         legacy: Its job was begun under format 1. See `ResumePlan.legacy`.
         start_time: As in its `SourceSpec`.
+        pixelated: The labels that all of its entries in the index cover, whichever their model.
         history: Of a live source, whose entry is only sent to workers and never stored.
     """
 
@@ -59,6 +60,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     legacy: bool = False
     history: CameraHistory | None = None
     start_time: float | None = None
+    pixelated: tuple[str, ...] = ()
 
     @property
     def start(self) -> tuple[Checkpoint, FileSignature] | CameraHistory | None:

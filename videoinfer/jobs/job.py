@@ -150,7 +150,7 @@ class Job(BaseJob):
         with opening_decoders(plan.sources, core.context):
             live_graphs = core.compile(self._cameras)
             cameras = [self._camera_entry(camera.name) for camera in self._cameras]
-            plan.decide(fingerprints)
+            plan.decide(fingerprints, pipeline.index_uses)
         plan.begin(publishes=bool(core.publishers.stats()))
         pipeline.write_to(self._folder, plan.store)
         pipeline.add(

@@ -17,6 +17,7 @@ from ..sources.spec import SourceSpec
 from .checkpoint_store import SourceEntry
 from .checkpoint_writer import CheckpointWriter
 from .fingerprint import Fingerprints
+from .index_plan import IndexUse
 
 
 def parquet_sink(
@@ -37,11 +38,13 @@ class JobPipeline:
 
     Attributes:
         sinks: For `PipelineCore.run`. There are none until `write_to`.
+        index_uses: By fingerprint, for those of the compiled graphs that index or pixelate.
     """
 
     def __init__(self, core: PipelineCore) -> None:
         self.core = core
         self.sinks: list[Sink] = []
+        self.index_uses: dict[str, IndexUse] = {}
         self.jsonl: JsonlSink | None = None
         self._live_jsonl: LiveJsonlSink | None = None
         self._checkpoints: CheckpointWriter | None = None
@@ -73,7 +76,11 @@ class JobPipeline:
         for spec, graph in graphs if self.core.config.checkpoints else ():
             if not spec.is_live:
                 self.core.publishers.expect_file(spec.name, options_for(PublishSink, graph.nodes))
-        return [(graph, self._fingerprints.of(graph, spec.params)) for spec, graph in graphs]
+        compiled = [(graph, self._fingerprints.of(graph, spec.params)) for spec, graph in graphs]
+        for graph, fingerprint in set(compiled):
+            if any(use := IndexUse.of(graph)):
+                self.index_uses[fingerprint] = use
+        return compiled
 
     def fingerprint_if_buildable(self, spec: SourceSpec) -> str:
         try:

@@ -19,6 +19,7 @@ from ..sources.spec import GROWN, SourceSpec
 from ..stats import STOPPED, SourceStats
 from .checkpoint_store import CheckpointStore, SourceEntry
 from .file_list import FurtherVideoTracks, change_of, keep_names, longest_first
+from .index_plan import IndexPlan, IndexUse
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,10 @@ log = logging.getLogger(__name__)
 GraphsOf = Callable[[Sequence[SourceSpec], bool], list[str]]
 # In place of the fingerprint of a graph that cannot be built without params.
 _NEEDS_PARAMS = "none"
+_INDEX_ADVICE = (
+    " An index is made as the video is read, so adding one, or changing its model, needs "
+    "--overwrite too. That keeps the entries of other models."
+)
 
 
 class ResumePlan:
@@ -53,6 +58,7 @@ class ResumePlan:
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._folder = folder
         self._overwrite = overwrite
+        self._index = IndexPlan(folder)
         self._ledger: CheckpointStore | None = None
         self._earlier: dict[str, SourceEntry] = {}
         self._forgotten: list[str] = []
@@ -76,7 +82,8 @@ class ResumePlan:
                 "Choose another --out, or replace it with --overwrite."
             )
 
-    def decide(self, graphs_of: GraphsOf) -> None:
+    def decide(self, graphs_of: GraphsOf, index_uses: Mapping[str, IndexUse]) -> None:
+        """`index_uses` is as in `JobPipeline`, and is filled by `graphs_of`."""
         folder, overwrite, earlier = self._folder, self._overwrite, self._earlier
         self.sources = keep_names(self.sources, earlier, folder)
         self._tracks = FurtherVideoTracks(self.sources, earlier, folder.has_results)
@@ -89,6 +96,8 @@ class ResumePlan:
             if overwrite and folder.has_results(name) and not os.path.isfile(source.first_file):
                 self._spare(name, "no such file; its earlier results are left as they are")
                 continue
+            use = index_uses.get(graph, IndexUse())
+            conflicts.indexes |= use.indexes
             kept = None if overwrite else conflicts.progress(source, graph)
             if change := conflicts.changed.get(name):
                 self._spare(
@@ -101,7 +110,9 @@ class ResumePlan:
                 self._redone.append(name)
             elif kept and not kept.finished and earlier[name].finished:
                 self._grown.append(name)
-            entry = kept or SourceEntry(name, path, graph, track=source.track)
+            if not (entry := kept):
+                entry = SourceEntry(name, path, graph, track=source.track, pixelated=use.pixelated)
+                entry = self._index.start_again(source, entry, earlier.get(name))
             bare = bare_graph() if source.params else None
             entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
             self.entries[name] = replace(entry, start_time=source.start_time or entry.start_time)
@@ -148,8 +159,11 @@ class ResumePlan:
         folder.remove(folder.summary_path)
         if self._overwrite:
             forget_run(folder.path)
+        self._index.delete_stale()
         for name in self._redone:
             folder.remove_results(name)
+            if name not in self._index.kept:
+                folder.remove_thumbnails(name)
         for name in self._grown:
             folder.mark_unfinished(name)
         self._ledger.store(entries.values(), self._forgotten)
@@ -198,7 +212,9 @@ class ResumePlan:
             self._folder.remove_results(source.name)
             path, bare = os.fsencode(source.location), self.entries[name].bare_graph
             entry = SourceEntry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
+            entry = self._index.start_again(source, entry)
             self.entries[source.name] = replace(entry, start_time=source.start_time)
+        self._index.delete_stale()
         self.sources += tracks
         return tracks
 
@@ -227,12 +243,15 @@ class _Conflicts:
 
     Attributes:
         changed: By name, how each file differs that is no longer the one its results came from.
+        indexes: Whether the graph of any has an `index`.
     """
 
     folder: OutputDir
     entries: Mapping[str, SourceEntry]
     changed: dict[str, str] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
+    indexes: bool = False
+    _has_other_graph: bool = False
 
     def progress(self, source: SourceSpec, graph: str) -> SourceEntry | None:
         """The entry from which a source goes on or is finished, or None to start it."""
@@ -265,6 +284,7 @@ class _Conflicts:
         return size is None or size <= (size_of(self.folder.unfinished_video_path(name)) or 0)
 
     def other_graph(self, name: str) -> None:
+        self._has_other_graph = True
         self.reasons.append(
             f"the results of {name} in {self.folder.path} are from another model, graph or setting"
         )
@@ -276,4 +296,5 @@ class _Conflicts:
                 f"{self.reasons[0]}{f' (and {more:,} more cannot be kept)' if more else ''}. "
                 "Choose another --out, or start again with --overwrite. To make only some "
                 "results again, delete their files."
+                + (_INDEX_ADVICE if self.indexes and self._has_other_graph else "")
             )

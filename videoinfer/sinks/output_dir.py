@@ -12,7 +12,14 @@ import msgspec
 
 from ..errors import OutputError, writing
 from ..media.encode.file_writer import unfinished_path
-from ..sources.names import CLIPS_ENDING, CROPS_ENDING, TABLE_ENDING, VIDEO_ENDING
+from ..sources.names import (
+    CLIPS_ENDING,
+    CROPS_ENDING,
+    TABLE_ENDING,
+    THUMBNAIL_STEM,
+    THUMBNAILS_ENDING,
+    VIDEO_ENDING,
+)
 from ..stats import RunSummary
 from ..util.cache import write_atomically
 
@@ -21,6 +28,7 @@ Content = TypeVar("Content")
 # A live source of the same name has the same folders, with a time before these.
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")
 _FILE_CLIP = re.compile(r"\d+(-\d+)*\.mp4")
+_FILE_THUMBNAIL = re.compile(rf"{THUMBNAIL_STEM}\.jpg")
 
 
 class Versioned(msgspec.Struct):
@@ -121,18 +129,25 @@ class OutputDir:
             path.unlink(missing_ok=True)
 
     def remove_results(self, source_name: str) -> None:
-        """All that a job can have made of a file."""
+        """All that a job can have made of a file, but for its part of the index."""
         finished, video = self.finished_path(source_name), self.video_path(source_name)
         unfinished = self.unfinished_path(source_name), unfinished_path(video)
         for path in (finished, video, *unfinished, table_path(finished)):
             self.remove(path)
-        for ending, pattern in ((CROPS_ENDING, _FILE_CROP), (CLIPS_ENDING, _FILE_CLIP)):
-            folder = self.path / f"{source_name}{ending}"
-            for path in list(folder.glob("*")):
-                if pattern.fullmatch(path.name):
-                    self.remove(path)
-            with suppress(OSError):
-                folder.rmdir()
+        self._clear(source_name + CROPS_ENDING, _FILE_CROP)
+        self._clear(source_name + CLIPS_ENDING, _FILE_CLIP)
+
+    def remove_thumbnails(self, source_name: str, keep: Collection[str] = ()) -> None:
+        """Those of a file. `keep` has paths below the folder."""
+        self._clear(source_name + THUMBNAILS_ENDING, _FILE_THUMBNAIL, keep)
+
+    def _clear(self, below: str, pattern: re.Pattern[str], keep: Collection[str] = ()) -> None:
+        folder = self.path / below
+        for path in list(folder.glob("*")):
+            if pattern.fullmatch(path.name) and f"{below}/{path.name}" not in keep:
+                self.remove(path)
+        with suppress(OSError):
+            folder.rmdir()
 
     def write_summary(self, summary: RunSummary) -> None:
         content = msgspec.json.format(msgspec.json.encode(summary.to_dict())) + b"\n"

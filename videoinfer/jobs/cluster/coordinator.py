@@ -21,6 +21,7 @@ from ...models.settings import ModelSpec
 from ...runtime.store import ModelNames
 from ...sources.spec import SourceSpec
 from ..checkpoint_store import SourceEntry
+from ..index_plan import IndexUse
 from . import messages as m
 from .model_placement import ModelFiles, files_of, models_of, name_models, place_sources
 from .sizing import workers_worth_loading
@@ -85,6 +86,7 @@ class Coordinator(Supervisor[_Slot]):
     Attributes:
         statuses: The last of each worker that there has been.
         publishes: Whether a graph that has been described has a broker.
+        index_uses: As in `JobPipeline`, for the graphs that have been described.
     """
 
     def __init__(
@@ -104,6 +106,7 @@ class Coordinator(Supervisor[_Slot]):
         self._entries: Mapping[str, SourceEntry] = {}
         self._automatic = automatic
         self.publishes = False
+        self.index_uses: dict[str, IndexUse] = {}
         # By source, once it has been described.
         self._graphs: dict[str, str] = {}
         self._homes: dict[str, int] = {}
@@ -276,6 +279,7 @@ class Coordinator(Supervisor[_Slot]):
                 member.share, self._model_count = (), max(self._model_count, event.models)
                 self._names.by_file = event.model_names | self._names.by_file
                 self.publishes |= event.publishes
+                self.index_uses.update(event.index_uses)
                 if queue is None or member.device not in self._measured_devices:
                     self._make_room(member, event.fitting)
             case m.Refused():

@@ -59,7 +59,7 @@ class DistributedJob(BaseJob):
         )
         graphs = zip(cameras, coordinator.describe(cameras), strict=True)
         live = {c.name: self._camera_entry(c.name, graph) for c, graph in graphs}
-        plan.decide(coordinator.describe)
+        plan.decide(coordinator.describe, coordinator.index_uses)
         plan.begin(publishes=coordinator.publishes)
         self._entries = {source.name: plan.entries[source.name] for source in plan.to_run} | live
         self._progress = ClusterProgress(self._entries)

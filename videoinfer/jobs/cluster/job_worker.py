@@ -121,8 +121,8 @@ class JobWorker(Worker):
                 has_files=command.has_files,
             )
         publishes, places = bool(core.publishers.stats()), core.sizes.open_sources
-        models = len(core.models)
-        self._post(m.Described(graphs, places, fitting, publishes, models, dict(names.by_file)))
+        loaded = len(core.models), dict(names.by_file), dict(pipeline.index_uses)
+        self._post(m.Described(graphs, places, fitting, publishes, *loaded))
 
     def _take(self, command: m.Take) -> None:
         pipeline, out = self._pipeline, self._config.out

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ...sources.spec import FileSignature, SourceSpec
     from ...stats import RunSummary, SourceStats
     from ..checkpoint_store import SourceEntry
+from ..index_plan import IndexUse
 
 
 class Command(Struct):
@@ -106,6 +107,7 @@ class Described(Event):
         places: How many files it reads at once.
         fitting: How many such workers its GPU has memory for.
         models: How many it has loaded so far.
+        index_uses: As in `JobPipeline`.
     """
 
     graphs: list[str]
@@ -114,6 +116,7 @@ class Described(Event):
     publishes: bool
     models: int
     model_names: dict[str, str] = field(default_factory=dict)
+    index_uses: dict[str, IndexUse] = field(default_factory=dict)
 
 
 class Refused(Event):
