@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
+from ..sources.names import is_thumbnail
 from ..util.open_files import is_being_written
 from .history import keeping_totals
 from .live_files import CROP_ENDING, RECORDS_ENDING, LiveFile, LiveFiles
@@ -90,8 +91,10 @@ class FileDeleter:
         fresh_seconds = _FRESH_TABLE_SECONDS if name.endswith(".part") else _FRESH_SECONDS
         if abs(time.time() - candidate.modified) < fresh_seconds:
             return True
-        # A crop is written at once, and never again.
-        return candidate.file.ending != CROP_ENDING and (
-            os.stat(name, dir_fd=parent, follow_symlinks=False).st_mtime != candidate.modified
-            or is_being_written(self._folder.path / candidate.file.path)
-        )
+        # Pictures are written at once: a crop never again, and a thumbnail while its track lasts.
+        path, is_picture = candidate.file.path, candidate.file.ending == CROP_ENDING
+        if is_picture and not is_thumbnail(path):
+            return False
+        if os.stat(name, dir_fd=parent, follow_symlinks=False).st_mtime != candidate.modified:
+            return True
+        return not is_picture and is_being_written(self._folder.path / path)

@@ -4,12 +4,13 @@ import logging
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 log = logging.getLogger(__name__)
 
-# In the order in which they are given up.
+# In the order in which they are given up. The index's entries go with the crops.
 Evidence = Literal["recordings", "clips", "crops"]
 EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)
 # In reserves of free space. Below the last, all that is left is for records.
@@ -69,14 +70,18 @@ class DiskState(NamedTuple):
             left = f"{usage.free_inodes:,} of {usage.total_inodes:,} inodes"
         effect = ""
         if given_up := self.shortages[1:]:
-            listed = " and ".join(filter(None, [", ".join(given_up[:-1]), given_up[-1]]))
-            effect = f" Cameras' {listed} are not saved, to leave room for results."
+            effect = f" Cameras' {_listed(given_up)} are not saved, to leave room for results."
         is_full = not usage.free_bytes or (usage.total_inodes and not usage.free_inodes)
         return (
             f"The output folder's disk is {'' if is_full else 'nearly '}full: "
             f"{left} are free.{effect} "
             "Make room, or keep less with --keep or --max-disk."
         )
+
+
+def _listed(kinds: Sequence[str]) -> str:
+    *first, last = [*kinds, "index entries"] if "crops" in kinds else kinds
+    return " and ".join(filter(None, [", ".join(first), last]))
 
 
 def _size(count: int) -> str:
@@ -104,9 +109,9 @@ class DiskSpace:
         """Whether a live source may write more of that kind. Not for an inference thread."""
         is_short = kind in self.state(folder).shortages
         if is_short != self._given_up.get(kind, False):
-            self._given_up[kind] = is_short
+            self._given_up[kind], listed = is_short, _listed([kind])
             if is_short:
-                log.warning("Cameras' %s are not saved while the disk is nearly full.", kind)
+                log.warning("Cameras' %s are not saved while the disk is nearly full.", listed)
             else:
-                log.info("Cameras' %s are saved again.", kind)
+                log.info("Cameras' %s are saved again.", listed)
         return not is_short

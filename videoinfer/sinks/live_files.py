@@ -18,14 +18,23 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
-from ..sources.names import CLIPS_ENDING, CROPS_ENDING, MAX_NAME_BYTES, TABLE_ENDING, VIDEO_ENDING
+from ..sources.names import (
+    CLIPS_ENDING,
+    CROPS_ENDING,
+    MAX_NAME_BYTES,
+    TABLE_ENDING,
+    THUMBNAIL_STEM,
+    THUMBNAILS_ENDING,
+    VIDEO_ENDING,
+)
 from ..sources.spec import SourceSpec
 from ..stats import Seconds
 from .history import has_history, history_folder, latest_records
 from .output_dir import OutputDir
 
 # Records, tables and recordings lie side by side, and are rotated. The others have a folder each.
-FileGroup = Literal["segments", "clips", "crops"]
+FileGroup = Literal["segments", "clips", "crops", "thumbnails"]
+_FOLDERS = {"clips": CLIPS_ENDING, "crops": CROPS_ENDING, "thumbnails": THUMBNAILS_ENDING}
 RECORDS_ENDING, CROP_ENDING = ".jsonl", ".jpg"
 _STAMP = r"([0-9]{8}T[0-9]{6}Z)"
 _SEGMENT_ENDINGS = RECORDS_ENDING, VIDEO_ENDING, TABLE_ENDING, f"{TABLE_ENDING}.part"
@@ -33,6 +42,9 @@ _PATTERNS: dict[FileGroup, re.Pattern[str]] = {
     "segments": re.compile(rf"(.+)\.{_STAMP}({'|'.join(map(re.escape, _SEGMENT_ENDINGS))})"),
     "clips": re.compile(rf"(.+){re.escape(CLIPS_ENDING)}/{_STAMP}(?:-[0-9]+)*(\.mp4)"),
     "crops": re.compile(rf"(.+){re.escape(CROPS_ENDING)}/{_STAMP}-[0-9]+-[0-9]+(\.jpg)"),
+    "thumbnails": re.compile(
+        rf"(.+){re.escape(THUMBNAILS_ENDING)}/{_STAMP}-{THUMBNAIL_STEM}(\.jpg)"
+    ),
 }
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENXIO
 _SOURCE = re.compile(rb'\s*\{\s*"source"\s*:\s*("(?:[^"\\]|\\.)*")')
@@ -48,6 +60,11 @@ class LiveFile(NamedTuple):
     path: str
     camera: str
     ending: str
+
+
+def bytes_on_disk(status: os.stat_result) -> int:
+    """A small file takes a whole block."""
+    return max(status.st_size, status.st_blocks * 512)
 
 
 class LiveRecord(msgspec.Struct, gc=False):
@@ -127,8 +144,7 @@ class LiveFiles:
             for path, entry in self._entries(folders.pop()):
                 if entry.is_dir(follow_symlinks=False):
                     if not (
-                        entry.name.startswith(".")
-                        or entry.name.endswith((CROPS_ENDING, CLIPS_ENDING))
+                        entry.name.startswith(".") or entry.name.endswith(tuple(_FOLDERS.values()))
                     ):
                         folders.append(path)
                 elif path.endswith(RECORDS_ENDING) and (file := parse_path(path, ["segments"])):
@@ -143,8 +159,7 @@ class LiveFiles:
         if group == "segments":
             folders = {camera.rpartition("/")[0] for camera in self._cameras}
         else:
-            ending = CROPS_ENDING if group == "crops" else CLIPS_ENDING
-            folders = {camera + ending for camera in self._cameras}
+            folders = {camera + _FOLDERS[group] for camera in self._cameras}
         inputs = set(self._inputs())
         for folder in folders:
             for path, entry in self._entries(folder):
@@ -190,6 +205,14 @@ class LiveFiles:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             return os.fdopen(descriptor, "rb")
         os.close(descriptor)
+        return None
+
+    def status(self, path: str) -> os.stat_result | None:
+        """None unless it is a regular file that no link leads to."""
+        with suppress(OSError):
+            if file := self.open(path):
+                with file:
+                    return os.fstat(file.fileno())
         return None
 
     def source_of(self, path: str) -> str | None:

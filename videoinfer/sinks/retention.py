@@ -26,7 +26,8 @@ from ..util.sweep import Sweep
 from ..util.threads import start_thread
 from .deletion import Candidate, FileDeleter
 from .disk_space import DiskSpace, DiskState
-from .live_files import RECORDS_ENDING, FileGroup, LiveFile, LiveFiles
+from .index.expiry import IndexExpiry
+from .live_files import RECORDS_ENDING, FileGroup, LiveFile, LiveFiles, bytes_on_disk
 from .output_dir import OutputDir
 
 log = logging.getLogger(__name__)
@@ -39,12 +40,20 @@ _CLOSING_SECONDS = 0.3
 _MIN_REMEMBERED, _MAX_REMEMBERED = 20_000, 200_000
 _REMINDER_SECONDS = 3600.0
 # The longest that a file lasts. An earlier run may have rotated its files less often than this one.
-_MAX_SECONDS: dict[FileGroup, float] = {"segments": 86_400, "clips": 1200, "crops": 1}
+_MAX_SECONDS: dict[FileGroup, float] = {
+    "segments": 86_400,
+    "clips": 1200,
+    "crops": 1,
+    "thumbnails": math.inf,
+}
 _LATE_SECONDS = 60
 
 
 class _Inventory:
     """What the last sweep found of one group of files, less what has been deleted since.
+
+    Args:
+        index: For thumbnails, whose entries count and go with them.
 
     Attributes:
         size: In bytes. None until it has been swept.
@@ -52,12 +61,17 @@ class _Inventory:
     """
 
     def __init__(
-        self, files: LiveFiles, group: FileGroup, config: RunConfig, deleter: FileDeleter
+        self,
+        files: LiveFiles,
+        group: FileGroup,
+        config: RunConfig,
+        deleter: FileDeleter,
+        index: IndexExpiry | None,
     ) -> None:
         self.size: int | None = None
         self.oldest = deque[Candidate]()
         self.sweep = Sweep(self._swept, _SWEEP_SECONDS)
-        self._files, self._group, self._deleter = files, group, deleter
+        self._files, self._group, self._deleter, self._index = files, group, deleter, index
         self._rotate_seconds = config.rotate_seconds
         self._keep_seconds = config.keep_seconds or math.inf
         self._counted = self._gone = 0
@@ -69,6 +83,8 @@ class _Inventory:
             self._counted -= candidate.size
             self.size = (self.size or 0) - candidate.size
             self._gone += 1
+            if self._index:
+                self._index.follow(candidate)
 
     def needs_sweep(self) -> bool:
         """Whether its oldest file is unknown. A sweep would not help if none could be deleted."""
@@ -80,16 +96,19 @@ class _Inventory:
         room = min(max(_MIN_REMEMBERED, 4 * self._gone), _MAX_REMEMBERED)
         newest_first = list[tuple[float, LiveFile, int, float, float]]()
         expiry = time.time() - self._keep_seconds
+        entry_bytes = self._index.entry_bytes() if self._index else 0
         for found in self._files.scan(self._group):
             yield
             if not found:
                 continue
             file, status = found
-            # A small file takes a whole block.
-            size, modified = max(status.st_size, status.st_blocks * 512), status.st_mtime
+            size, modified = bytes_on_disk(status) + entry_bytes, status.st_mtime
             # No tool sets the time of change, so here the file server's clock is behind.
             end = math.inf if status.st_ctime < file.start - _LATE_SECONDS else modified
             start = min(file.start, end)
+            if self._index:
+                # Its name has the start of a track of any length. See Note [An entry's age].
+                start = end = max(modified, file.start) if end == math.inf else end
             # At once, since a backlog would take many sweeps.
             is_due = self._group == "crops" and start + 1 < expiry
             if is_due and self._deleter.delete(Candidate(start, file, size, modified)):
@@ -104,7 +123,8 @@ class _Inventory:
         while newest_first:
             _, file, size, modified, end = heapq.heappop(newest_first)
             # See Note [A file's age].
-            if (next_start := following.get((file.camera, file.ending), 0)) > file.start:
+            next_start = following.get((file.camera, file.ending), 0)
+            if next_start > file.start and not self._index:
                 end = min(end, next_start + 1)
             following[file.camera, file.ending] = file.start
             end = self._bounded(file, end)
@@ -152,7 +172,11 @@ class Retention:
         self._keep_seconds = config.keep_seconds or math.inf
         self._max_bytes = config.max_disk_bytes or math.inf
         groups = get_args(FileGroup) if config.keep or config.max_disk else ()
-        self._inventories = [_Inventory(self._files, g, config, self.deleter) for g in groups]
+        self._index = index = IndexExpiry(self._files, self.deleter, self._keep_seconds)
+        self._inventories = [
+            _Inventory(self._files, g, config, self.deleter, index if g == "thumbnails" else None)
+            for g in groups
+        ]
         self._discovery = Sweep(self._files.discover, math.inf) if groups else None
         self._space = DiskSpace()
         self._reminders: dict[str, float] = {}
@@ -166,9 +190,14 @@ class Retention:
         return sum(filter(None, sizes)) if sizes and None not in sizes else None
 
     @property
+    def failure(self) -> str | None:
+        """Why something that is due cannot be deleted."""
+        return self.deleter.failure or self._index.failure
+
+    @property
     def warnings(self) -> list[str]:
         """For the operator."""
-        return list(filter(None, [self.disk.warning, self.deleter.failure]))
+        return list(filter(None, [self.disk.warning, self.failure]))
 
     def make_room(self) -> None:
         """Before `start`: if the disk is too full for a run to begin, delete what is due now."""
@@ -182,6 +211,7 @@ class Retention:
         self._closing.set()
         if self._thread:
             self._thread.join()
+        self._index.close()
 
     def _work(self) -> None:
         pause = 0.0
@@ -200,7 +230,7 @@ class Retention:
     def step(self) -> bool:
         """Do a short piece of work. True if there is more to do at once."""
         try:
-            return self._delete_due()
+            return self._delete_due() | self._index.advance()
         finally:
             self.deleter.release()
             self._warn()
@@ -225,7 +255,7 @@ class Retention:
         if before.shortages and self.disk.usage and not self.disk.shortages:
             log.info("The output folder's disk has room again.")
             self._reminders.pop("disk", None)
-        for topic, warning in (("disk", self.disk.warning), ("deletion", self.deleter.failure)):
+        for topic, warning in (("disk", self.disk.warning), ("deletion", self.failure)):
             if warning and time.monotonic() >= self._reminders.get(topic, -math.inf):
                 self._reminders[topic] = time.monotonic() + _REMINDER_SECONDS
                 log.warning("%s", warning)

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.live_folders import CROSS, line, put, records_file, running, segment
+from tests.support.stored_entries import indexed, thumbnails_in_index
 from videoinfer.config import RunConfig
 from videoinfer.sinks.disk_space import DiskState, DiskUsage
 from videoinfer.sinks.history import CameraHistory, load_history, store_history, with_absent_cameras
-from videoinfer.sinks.live_files import LiveFiles
+from videoinfer.sinks.live_files import LiveFiles, bytes_on_disk
 from videoinfer.sinks.output_dir import OutputDir
 from videoinfer.sinks.retention import Retention
 from videoinfer.sinks.rotation import Rotation
@@ -156,6 +157,40 @@ def test_max_disk_deletes_the_oldest_of_all_and_no_more(out, monkeypatch):
     retention = tidy(out, max_disk=f"{size / 1000}k")
     assert left(out) == {*newest, out / "theirs.mp4"}
     assert (retention.kept_bytes, retention.deleter.deleted_files) == (size, 23 * 5)
+
+
+def test_entries_go_with_their_thumbnails_once_their_tracks_are_old(out):
+    running(out, "a", None)
+    ended, in_view = indexed(out, "a", OLD, OLD + 9), indexed(out, "a", OLD + 1, NOW - 60)
+    recent, of_file = indexed(out, "a", NOW - 90, NOW - 80), indexed(out, "a", OLD, OLD, live=False)
+    # Copied, without its thumbnail, and a thumbnail that a crash left without an entry.
+    os.utime(indexed(out, "a", OLD + 2, OLD + 9), (NOW - 60, NOW - 60))
+    indexed(out, "a", OLD + 3, OLD + 9).unlink()
+    put(ended.with_name(f"{utc_stamp(OLD)}-5-scene-0123abcd.jpg"), b"", OLD)
+    own = put(ended.with_stem(f"{ended.stem} (copy)"), b"", OLD)
+    tidy(out, keep="7d").close()
+    assert thumbnails_in_index(out) == {in_view, recent, of_file}
+    assert set(ended.parent.iterdir()) == {in_view, recent, of_file, own}
+
+
+def test_the_index_counts_towards_max_disk(out):
+    def size():
+        files = [*out.glob("a.*/*"), *out.glob(".videoinfer/index/*")]
+        return sum(bytes_on_disk(path.stat()) for path in files)
+
+    running(out, "a", None)
+    paths = [indexed(out, "a", OLD - n, OLD + n, length=2048) for n in range(60)]
+    limit = size() // 2
+    retention = tidy(out, max_disk=f"{limit * 3 / 1000}k")
+    # The sweep has seen it as the oldest, and then its track is stored again.
+    indexed(out, "a", OLD, NOW - 60, length=2048)
+    retention._max_bytes = limit
+    while retention.step():
+        pass
+    retention.close()
+    kept = thumbnails_in_index(out)
+    assert kept == set(out.glob("a.*/*")) == {paths[0], *paths[1 - len(kept) :]}
+    assert 0.9 * limit < size() < 1.1 * limit
 
 
 def test_totals_outlast_a_crashs_records_and_those_with_no_history(out):
