@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import OutputError, writing
+from ..frames import UntaggedMatrix
 from ..sinks.checkpoint import Checkpoint, encrypt
 from ..sinks.history import CameraHistory
 from ..sinks.output_dir import STATE_FOLDER
@@ -42,6 +43,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         legacy: Its job was begun under format 1. See `ResumePlan.legacy`.
         start_time: As in its `SourceSpec`.
         pixelated: The labels that all of its entries in the index cover, whichever their model.
+        rate: As in its `RunConfig`, like `untagged_matrix`. Clips of hits are decoded with them.
         history: Of a live source, whose entry is only sent to workers and never stored.
     """
 
@@ -61,6 +63,8 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     history: CameraHistory | None = None
     start_time: float | None = None
     pixelated: tuple[str, ...] = ()
+    rate: float | None = None
+    untagged_matrix: UntaggedMatrix | None = None
 
     @property
     def start(self) -> tuple[Checkpoint, FileSignature] | CameraHistory | None:

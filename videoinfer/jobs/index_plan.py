@@ -57,6 +57,8 @@ class IndexPlan:
         if (
             earlier
             and earlier.stamp
+            # Their times depend on it.
+            and entry.rate == earlier.rate
             and set(entry.pixelated) <= set(earlier.pixelated)
             and change_of(earlier, source) in (None, GROWN)
         ):

@@ -49,7 +49,7 @@ class BaseJob(ABC):
         self._retention = Retention(self._folder, config, lambda: sources)
         self._is_closing = False
         files = [source for source in sources if not source.is_live]
-        self._plan = ResumePlan(files, self._folder, overwrite=config.overwrite)
+        self._plan = ResumePlan(files, self._folder, config)
 
     def start(self) -> None:
         try:

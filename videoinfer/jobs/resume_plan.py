@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..config import RunConfig
 from ..errors import OutputError
 from ..runtime.core import PLACEHOLDER_SOURCE
 from ..sinks.checkpoint import Checkpoint
@@ -49,7 +50,7 @@ class ResumePlan:
             its settings, so its models keep that version's names and are not refused.
     """
 
-    def __init__(self, files: Sequence[SourceSpec], folder: OutputDir, *, overwrite: bool) -> None:
+    def __init__(self, files: Sequence[SourceSpec], folder: OutputDir, config: RunConfig) -> None:
         self.sources = list(files)
         self.to_run: list[SourceSpec] = []
         self.finished_before = 0
@@ -57,8 +58,9 @@ class ResumePlan:
         self.entries: dict[str, SourceEntry] = {}
         self.label_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._folder = folder
-        self._overwrite = overwrite
         self._index = IndexPlan(folder)
+        self._overwrite = config.overwrite
+        self._decoding = {"rate": config.rate, "untagged_matrix": config.untagged_matrix}
         self._ledger: CheckpointStore | None = None
         self._earlier: dict[str, SourceEntry] = {}
         self._forgotten: list[str] = []
@@ -112,9 +114,10 @@ class ResumePlan:
                 self._grown.append(name)
             if not (entry := kept):
                 entry = SourceEntry(name, path, graph, track=source.track, pixelated=use.pixelated)
+                entry = replace(entry, **self._decoding)
                 entry = self._index.start_again(source, entry, earlier.get(name))
             bare = bare_graph() if source.params else None
-            entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy)
+            entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy, **self._decoding)
             self.entries[name] = replace(entry, start_time=source.start_time or entry.start_time)
             if kept:
                 self.label_counts[name].update(kept.labels)
@@ -212,7 +215,7 @@ class ResumePlan:
             self._folder.remove_results(source.name)
             path, bare = os.fsencode(source.location), self.entries[name].bare_graph
             entry = SourceEntry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
-            entry = self._index.start_again(source, entry)
+            entry = self._index.start_again(source, replace(entry, **self._decoding))
             self.entries[source.name] = replace(entry, start_time=source.start_time)
         self._index.delete_stale()
         self.sources += tracks

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .names import printable
-from .spec import GROWN, SMALL_FILE_BYTES, FileSignature, Part, SourceSpec
+from .spec import GROWN, SMALL_FILE_BYTES, FileSignature, Part, PlacedPart, SourceSpec
 
 # Checksums of a file's name and start, of its size and times on the disk, and of its content.
 _MARK = struct.Struct("<III")
@@ -22,18 +22,22 @@ class JoinedSignature:
     def __init__(self, source: SourceSpec, start: FileSignature | None) -> None:
         self._source, self._last = source, _UNREAD
         self._marks = bytearray(start.parts if start else b"")
+        self._placed = list(start.placed if start else ())
 
-    def add(self, index: int) -> None:
-        """It replaces any from that index on. Raises OSError."""
+    def add(self, index: int, first: float = 0.0, previous: float | None = None) -> None:
+        """It replaces any from that index on. See `PlacedPart` for the times. Raises OSError."""
         part = self._source.parts[index]
         path = Path(self._source.location, part.name)
         self._last = own = FileSignature.of(path) if path.is_file() else _UNREAD
         status = _checksum(own.size, own.modified_ns, own.changed_ns)
         mark = _MARK.pack(_identity(part), status, _content(own))
         self._marks[index * _MARK.size :] = mark
+        # A job that an earlier release began has none.
+        if index <= len(self._placed):
+            self._placed[index:] = [PlacedPart(os.fsencode(part.name), first, previous)]
 
     def so_far(self) -> FileSignature:
-        return replace(self._last, parts=bytes(self._marks))
+        return replace(self._last, parts=bytes(self._marks), placed=tuple(self._placed))
 
 
 def joined_change(signature: FileSignature, source: SourceSpec) -> str | None:
@@ -58,6 +62,13 @@ def joined_change(signature: FileSignature, source: SourceSpec) -> str | None:
             if path.is_file() and _content(FileSignature.of(path)) != content:
                 return f"{name} differs in its content or, if it is large, its time of modification"
     return GROWN if len(parts) > len(marks) else None
+
+
+def is_part_unchanged(signature: FileSignature, index: int, path: Path) -> bool:
+    """Whether that file still has all that was read from it. Raises OSError."""
+    _, _, content = _MARK.unpack_from(signature.parts, index * _MARK.size)
+    is_last = (index + 1) * _MARK.size == len(signature.parts)
+    return _content(FileSignature.of(path)) == content or (is_last and signature.has_grown(path))
 
 
 def _identity(part: Part) -> int:
