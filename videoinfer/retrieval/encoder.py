@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from ..errors import ModelError
 from ..models import hub
 from ..models.loaded import errors_naming
-from ..models.tasks.vectors import normalized
 from ..models.text_encoder import text_encoder
 from ..runtime.model import Model
 from ..sinks.index.entry import IndexModel
@@ -28,9 +27,8 @@ class QueryEncoder:
         self._words: WordRanker | None = None
 
     def embed(self, rgb: NDArray[np.uint8]) -> NDArray[np.float32]:
-        vector = self._image_tower().commit(rgb).result().embedding
-        assert vector is not None
-        return normalized(np.asarray(vector, np.float32))
+        [answer] = self._image_tower().commit(rgb).result().attributes.values()
+        return np.asarray(answer["embedding"], np.float32)
 
     def words(self) -> WordRanker | None:
         """None if the model has no text tower."""
