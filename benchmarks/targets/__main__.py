@@ -38,6 +38,7 @@ ROWS = {
     "short": ["short", "h264"],
     "mixed": ["mixed"],
     "embeddings": ["embeddings"],
+    "index": ["index", "h264"],
     "rtdetr": ["rtdetr"],
     "models": ["models"],
     "first-result-models": ["models"],
@@ -88,6 +89,9 @@ def targets(options: argparse.Namespace, measure: Measurements) -> dict[str, Tar
     def delay(work: str, kind: str, milliseconds: float) -> Target:
         return live(f"{work}, p99", kind, "p99_ms", "the limit", lambda: milliseconds, 1, "ms")
 
+    def unindexed() -> float:
+        return measure.job_figure("h264", "rate", "").figure
+
     h264 = f"{options.files:,} files, H.264", job("h264")
     hevc = f"{options.files:,} files, HEVC", job("hevc")
     whole = f"{h264[0]}, launch to exit", job("h264", "launch_to_exit_rate")
@@ -110,6 +114,7 @@ def targets(options: argparse.Namespace, measure: Measurements) -> dict[str, Tar
         "short": Target(*short, *nvdec("h264"), 0.6),
         "mixed": Target(*mixed, "a reconfiguring loop", measure.reconfiguring_loop, 0.8),
         "embeddings": Target(*embeddings, "the goal", lambda: 2400),
+        "index": Target(f"{h264[0]}, indexed", job("index"), "the same without", unindexed, 0.85),
         "rtdetr": Target("RT-DETR R50 at 640x640", job("rtdetr"), "the goal", lambda: 1200),
         "models": Target(f"{options.streams} files, {many}", job("models"), *real_time),
         "first-result-models": first_result(many, "models", 15),

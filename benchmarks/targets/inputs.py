@@ -61,12 +61,14 @@ class Inputs:
             "short": Shape("h264", options.short_files, short),
             "mixed": Shape("mixed", options.mixed_files, short),
             "embeddings": Shape("h264", files, medium),
+            "index": Shape("h264", files, frames),
             "rtdetr": Shape("h264", math.ceil(files / 3), medium),
             "models": Shape("h264", streams, medium),
             "capped": Shape("h264", files, medium),
             "capped-4k": Shape("4k", math.ceil(files / 2), min(frames, CLIP_FRAMES)),
             "warm-up": Shape("h264", 2, short),
             "warm-up-embeddings": Shape("h264", 2, short),
+            "warm-up-index": Shape("h264", 2, short),
             "warm-up-rtdetr": Shape("h264", 2, short),
             "warm-up-mixed": Shape("mixed", min(24, options.mixed_files), min(frames, 4)),
             "warm-up-models": Shape("h264", streams, min(frames, WARM_UP_FRAMES)),
@@ -104,17 +106,14 @@ class Inputs:
             return ["--graph", shutil.copy(Path(__file__).with_name("many_models.lua"), folder)]
         kind = kind.removeprefix("warm-up-")
         if kind == "rtdetr":
-            # It imports PyTorch.
-            from ..micro.engine import export
-
-            folder = self._once("networks", partial(export, "rt-detr", self._options.footage))
-            return ["--model", folder / "rt-detr/model.onnx", "--track"]
-        if kind not in ("embeddings", "overload", "live-clips"):
+            return ["--model", self._seeded("rt-detr"), "--track"]
+        if kind not in ("embeddings", "index", "overload", "live-clips"):
             return ["--model", detector, *["--track"] * (kind != "long")]
         file, embedder = (json.dumps(str(path)) for path in (detector, models / f"{EMBEDDER}.onnx"))
         size = self._options.overload_size
         steps = {
             "live-clips": f"infer({file})",
+            "index": f"infer({file})",
             "overload": f"infer(vi.model {{ file = {file}, size = {size} }})",
             "embeddings": f"""infer({file}):infer(vi.model {{
                 file = {embedder}, task = "embed",
@@ -123,8 +122,17 @@ class Inputs:
         }
         script = self._scratch / f"{kind}.lua"
         outputs = CLIPS if kind == "live-clips" else ""
+        if kind == "index":
+            outputs = f":index({json.dumps(str(self._seeded('siglip')))})"
         script.write_text(f"function graph(stream) stream:{steps[kind]}:track(){outputs} end\n")
         return ["--graph", script]
+
+    def _seeded(self, network: str) -> Path:
+        # It imports PyTorch.
+        from ..micro.engine import export
+
+        folder = self._once(network, partial(export, network, self._options.footage))
+        return folder / network / "model.onnx"
 
     def _paced(self, codec: str, files: int, frames: int, folder: Path) -> None:
         # As cameras do, it has no B-frames, so a frame needs no packet but its own.

@@ -53,7 +53,8 @@ def _run_job(work: Work, device: str, rate_of: Callable, cap_gb: float | None) -
 def _warm_up_for(kind: str) -> str:
     """A brief job with the same models and input sizes."""
     kind = kind.removeprefix("live-")
-    return f"warm-up-{kind}" if kind in ("models", "mixed", "embeddings", "rtdetr") else "warm-up"
+    has_own = kind in ("models", "mixed", "embeddings", "index", "rtdetr")
+    return f"warm-up-{kind}" if has_own else "warm-up"
 
 
 def _figure(found: dict, name: str) -> float:

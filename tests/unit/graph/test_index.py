@@ -87,7 +87,7 @@ def test_few_views_are_embedded_and_the_best_is_large_and_sharp(
     )
     [(entry, _)] = stored(tmp_path)
     assert entry.frame in STRIPED
-    assert 3 <= summary["models"][1]["images"] <= 8
+    assert 3 <= summary["models"]["colour"]["images"] <= 8
 
 
 def test_entries_do_not_depend_on_where_batches_end(
