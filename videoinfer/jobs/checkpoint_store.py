@@ -44,6 +44,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         start_time: As in its `SourceSpec`.
         pixelated: The labels that all of its entries in the index cover, whichever their model.
         rate: As in its `RunConfig`, like `untagged_matrix`. Clips of hits are decoded with them.
+        is_set_aside: It has left the summary, and stays for the sake of its entries in the index.
         history: Of a live source, whose entry is only sent to workers and never stored.
     """
 
@@ -63,6 +64,7 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     history: CameraHistory | None = None
     start_time: float | None = None
     pixelated: tuple[str, ...] = ()
+    is_set_aside: bool = False
     rate: float | None = None
     untagged_matrix: UntaggedMatrix | None = None
 

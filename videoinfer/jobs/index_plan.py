@@ -45,14 +45,17 @@ class IndexPlan:
         self._indexed: set[str] | None = None
         self._stale: list[str] = []
 
+    def has_entries(self, name: str) -> bool:
+        if self._indexed is None:
+            with IndexStore(self._folder.path) as store:
+                self._indexed = store.file_sources()
+        return name in self._indexed
+
     def start_again(
         self, source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None = None
     ) -> SourceEntry:
         """Decide for a file with this new entry, and give the one to store. Changes no file."""
-        if self._indexed is None:
-            with IndexStore(self._folder.path) as store:
-                self._indexed = store.file_sources()
-        if source.name not in self._indexed:
+        if not self.has_entries(source.name):
             return entry
         if (
             earlier

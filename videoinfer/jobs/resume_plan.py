@@ -118,7 +118,8 @@ class ResumePlan:
                 entry = self._index.start_again(source, entry, earlier.get(name))
             bare = bare_graph() if source.params else None
             entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy, **self._decoding)
-            self.entries[name] = replace(entry, start_time=source.start_time or entry.start_time)
+            start_time = source.start_time or entry.start_time
+            self.entries[name] = replace(entry, start_time=start_time, is_set_aside=False)
             if kept:
                 self.label_counts[name].update(kept.labels)
             if not entry.finished:
@@ -130,6 +131,7 @@ class ResumePlan:
             entry
             for name, entry in earlier.items()
             if name not in self.entries and name not in self._spared and folder.has_results(name)
+            if not entry.is_set_aside
         ]
         plain = [SourceSpec(entry.name, Path()) for entry in others if entry.bare_graph is None]
         graphs = dict(zip((s.name for s in plain), graphs_of(plain, False), strict=True))
@@ -169,7 +171,9 @@ class ResumePlan:
                 folder.remove_thumbnails(name)
         for name in self._grown:
             folder.mark_unfinished(name)
-        self._ledger.store(entries.values(), self._forgotten)
+        indexed = filter(self._index.has_entries, self._forgotten)
+        set_aside = [replace(self._earlier[name], is_set_aside=True) for name in indexed]
+        self._ledger.store([*entries.values(), *set_aside], self._forgotten)
         self.complete(name for name, entry in entries.items() if entry.finished)
         if self._forgotten:
             log.warning(
