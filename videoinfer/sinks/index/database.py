@@ -4,8 +4,7 @@ import errno
 import os
 import sqlite3
 import threading
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ INDEX_FORMAT = 1
 # A statement locks out other processes, so none handles more rows than this.
 CHUNK_ROWS = 512
 _BUSY_SECONDS = 60
-_STORED_NUMBER = np.dtype("<f2")
+STORED_NUMBER = np.dtype("<f2")
 
 _COLUMNS = (
     "id, source, track_id, label, start_time, end_time, wall_start, wall_end, frame, time, "
@@ -35,8 +34,7 @@ PRAGMA page_size = 1024;
 PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS models (
-    number INTEGER PRIMARY KEY, fingerprint TEXT UNIQUE, description TEXT, table_name TEXT,
-    table_version INTEGER DEFAULT 0, table_rows INTEGER DEFAULT 0, table_key INTEGER DEFAULT 0
+    number INTEGER PRIMARY KEY, fingerprint TEXT UNIQUE, description TEXT
 );
 CREATE TABLE IF NOT EXISTS entries (
     key INTEGER PRIMARY KEY AUTOINCREMENT, model INTEGER, id TEXT, source TEXT, track_id INTEGER,
@@ -51,6 +49,14 @@ CREATE TABLE IF NOT EXISTS counts (
     model INTEGER, source TEXT, label TEXT, is_live INTEGER, count INTEGER,
     PRIMARY KEY (model, source, label, is_live)
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS segments (
+    model INTEGER, first_key INTEGER, last_key INTEGER, rows INTEGER, removed INTEGER, name TEXT,
+    built REAL, PRIMARY KEY (model, first_key)
+) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS rebuilt BEFORE INSERT ON segments BEGIN
+    DELETE FROM segments
+    WHERE model = new.model AND first_key BETWEEN new.first_key AND new.last_key;
+END;
 CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
     INSERT INTO counts VALUES (new.model, new.source, new.label, new.is_live, 1)
     ON CONFLICT (model, source, label, is_live) DO UPDATE SET count = count + 1;
@@ -60,6 +66,8 @@ CREATE TRIGGER IF NOT EXISTS deleted AFTER DELETE ON entries BEGIN
     WHERE (model, source, label, is_live) = (old.model, old.source, old.label, old.is_live);
     DELETE FROM counts WHERE count = 0
     AND (model, source, label, is_live) = (old.model, old.source, old.label, old.is_live);
+    UPDATE segments SET removed = removed + 1
+    WHERE model = old.model AND old.key BETWEEN first_key AND last_key;
 END;
 PRAGMA user_version = {INDEX_FORMAT};
 COMMIT;
@@ -77,20 +85,22 @@ Vector = NDArray[np.float32]
 Match = tuple[IndexEntry, Vector]
 
 
-class StoredModel(NamedTuple):
-    """A row of `models`.
+class Segment(NamedTuple):
+    """A model's entries from one key to another. See Note [Segments].
 
     Attributes:
-        table_name: Of its `VectorIndex`, which from `table_version` on has every entry up to
-            `table_key`. Those were `table_rows` at the time.
+        rows: How many it was built from, of which `removed` have since been deleted or replaced.
+        name: Of its folder.
+        built: In seconds since 1970.
     """
 
-    number: int
-    model: IndexModel
-    table_name: str
-    table_version: int
-    table_rows: int
-    table_key: int
+    model: int
+    first_key: int
+    last_key: int
+    rows: int
+    removed: int = 0
+    name: str = ""
+    built: float = 0.0
 
 
 class IndexDatabase:
@@ -115,7 +125,7 @@ class IndexDatabase:
 
     def insert(self, model: IndexModel, entries: Sequence[IndexEntry], vectors: Vector) -> None:
         """Up to CHUNK_ROWS, which are durable on return."""
-        packed = unit_vectors(vectors).astype(_STORED_NUMBER)
+        packed = unit_vectors(vectors).astype(STORED_NUMBER)
         with self._connected("write", create=True) as connection:
             assert connection
             number = self._numbers.get(model.fingerprint) or self._enter(connection, model)
@@ -127,16 +137,40 @@ class IndexDatabase:
             rows = ", ".join([_ROW] * len(entries))
             connection.execute(f"REPLACE INTO entries (model, {_COLUMNS}) VALUES {rows}", values)
 
-    def models(self) -> list[StoredModel]:
-        """The most lately written first."""
+    def models(self) -> dict[int, IndexModel]:
+        """By number, the most lately written first."""
         rows = self.read(
-            "SELECT number, description, table_name, table_version, table_rows, table_key "
-            "FROM models ORDER BY (SELECT max(key) FROM entries WHERE model = number) DESC"
+            "SELECT number, description FROM models "
+            "ORDER BY (SELECT max(key) FROM entries WHERE model = number) DESC"
         )
-        return [
-            StoredModel(number, msgspec.json.decode(description, type=IndexModel), *table)
-            for number, description, *table in rows
-        ]
+        return {number: msgspec.json.decode(text, type=IndexModel) for number, text in rows}
+
+    def segments(self, model: int) -> list[Segment]:
+        """In order of their keys. Every entry up to the end of the last is in one."""
+        rows = self.read("SELECT * FROM segments WHERE model = ? ORDER BY first_key", model)
+        return [Segment(*row) for row in rows]
+
+    def enter_segment(self, segment: Segment) -> None:
+        """In place of those within its range. Entries may have gone while it was built."""
+        self.write(
+            "INSERT INTO segments SELECT ?1, ?2, ?3, ?4, ?4 - count(*), ?6, ?7 "
+            "FROM entries WHERE model = ?1 AND key BETWEEN ?2 AND ?3",
+            *segment,
+        )
+
+    def scan(
+        self, columns: str, model: int, first_key: int, last_key: int = 2**63 - 1
+    ) -> Iterator[list[Any]]:
+        """Chunks of rows, in order of `key`, which is the first column."""
+        query = (
+            f"SELECT {columns} FROM entries WHERE model = ? AND key BETWEEN ? AND ? "
+            f"ORDER BY key LIMIT {CHUNK_ROWS}"
+        )
+        while rows := self.read(query, model, first_key, last_key):
+            yield rows
+            if len(rows) < CHUNK_ROWS:
+                return
+            first_key = rows[-1][0] + 1
 
     def matches(self, condition: str, *values: object) -> dict[int, Match]:
         """The entries that meet it, with their vectors, by key."""
@@ -149,11 +183,12 @@ class IndexDatabase:
             self._close()
 
     def _enter(self, connection: sqlite3.Connection, model: IndexModel) -> int:
-        # The same model may since have been renamed or moved.
+        # The same model may since have been renamed or moved. Its number is random so that no
+        # reader takes a new index in the same folder for the one that it has cached.
         connection.execute(
-            "INSERT INTO models (fingerprint, description, table_name) VALUES (?, ?, ?) "
+            "INSERT INTO models VALUES (1 + abs(random() % 0x7fffffff), ?, ?) "
             "ON CONFLICT (fingerprint) DO UPDATE SET description = excluded.description",
-            [model.fingerprint, msgspec.json.encode(model).decode(), uuid.uuid4().hex],
+            [model.fingerprint, msgspec.json.encode(model).decode()],
         )
         query = "SELECT number FROM models WHERE fingerprint = ?"
         [(self._numbers[model.fingerprint],)] = connection.execute(query, [model.fingerprint])
@@ -222,11 +257,11 @@ def unit_vectors(vectors: Vector) -> Vector:
 
 
 def unpack_vectors(blobs: Sequence[bytes]) -> Vector:
-    packed = np.frombuffer(b"".join(blobs), _STORED_NUMBER)
+    packed = np.frombuffer(b"".join(blobs), STORED_NUMBER)
     return packed.reshape(len(blobs), -1).astype(np.float32)
 
 
-def among(keys: Sequence[int]) -> str:
+def among(keys: Iterable[int]) -> str:
     return f"key IN ({', '.join(map(str, keys))})"
 
 

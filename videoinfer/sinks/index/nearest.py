@@ -1,14 +1,20 @@
-"""Finds the entries of one model that are nearest to a vector."""
+"""Finds the entries of one model that are nearest to a vector. See Note [Segments]."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .database import CHUNK_ROWS, IndexDatabase, Match, StoredModel, Vector, among, unpack_vectors
+from .database import CHUNK_ROWS, IndexDatabase, Match, Segment, Vector, among, unpack_vectors
+from .segments import SegmentTable, segments_folder
+
+logger = logging.getLogger(__name__)
 
 _MAX_CACHED_BLOCKS = 64
+# Segments only estimate distances, so they are asked for this many more than are wanted.
+_SPARE_CANDIDATES = 64
 
 
 class _Block(NamedTuple):
@@ -21,43 +27,91 @@ class _Block(NamedTuple):
 class NearestEntries:
     """Searches one model's entries, and keeps in memory what the next search needs."""
 
-    def __init__(self, database: IndexDatabase) -> None:
-        self._database = database
+    def __init__(self, database: IndexDatabase, model: int) -> None:
+        self._database, self._model = database, model
+        self._tables: dict[str, SegmentTable] = {}
+        self._first_scanned = 0
         self._blocks: list[_Block] = []
 
-    def find(self, stored: StoredModel, query: Vector, count: int, predicate: str) -> list[Match]:
-        found = self._scan(stored, 0, query, count, predicate)
+    def find(self, query: Vector, count: int, predicate: str) -> list[Match]:
+        segments = self._database.segments(self._model)
+        for name in self._tables.keys() - {segment.name for segment in segments}:
+            self._tables.pop(name).close()
+        newest = self._newest(segments[-1].last_key + 1 if segments else 0)
+        found = self._first(_ranked(newest, query), count, predicate)
+        wanted, distances = count + _SPARE_CANDIDATES, dict[int, float]()
+        for segment in segments:
+            try:
+                distances |= self._search(segment, query, wanted, predicate)
+            except Exception as error:
+                # Unless it has only just been replaced.
+                if segment in self._database.segments(self._model):
+                    path = segments_folder(self._database) / segment.name
+                    logger.warning(
+                        "searches are slow, as %s cannot be read (%s). If it is deleted, "
+                        "the next run with --index makes it again.",
+                        *(path, error),
+                    )
+                blocks = self._read(segment.first_key, segment.last_key)
+                found |= self._first(_ranked(blocks, query), count, predicate)
+        found |= self._first(sorted(distances, key=distances.__getitem__), wanted, predicate)
         return sorted(found.values(), key=lambda match: -float(match[1] @ query))[:count]
 
-    def _scan(
-        self, stored: StoredModel, after_key: int, query: Vector, count: int, predicate: str
-    ) -> dict[int, Match]:
-        scored = [(keys, vectors @ query) for keys, vectors in self._read(stored, after_key)]
-        if not scored:
-            return {}
-        keys, scores = map(np.concatenate, zip(*scored, strict=True))
-        return self._first(keys[np.argsort(-scores)].tolist(), count, predicate)
+    def close(self) -> None:
+        while self._tables:
+            self._tables.popitem()[1].close()
+
+    def _search(
+        self, segment: Segment, query: Vector, count: int, predicate: str
+    ) -> dict[int, float]:
+        if segment.name not in self._tables:
+            folder = segments_folder(self._database) / segment.name
+            # LanceDB would create it.
+            folder.stat()
+            self._tables[segment.name] = SegmentTable(folder)
+        limit = count
+        while True:
+            distances = self._tables[segment.name].search(query, limit, predicate)
+            if not segment.removed:
+                return distances
+            kept = self._database.read(f"SELECT key FROM entries WHERE {among(distances)}")
+            # Deleted entries must not crowd out the others.
+            if len(kept) >= count - _SPARE_CANDIDATES // 2 or len(distances) < limit:
+                return {key: distances[key] for (key,) in kept}
+            limit *= 4
 
     def _first(self, keys: list[int], count: int, predicate: str) -> dict[int, Match]:
+        """At least the first `count` of these that still exist and pass, if there are so many."""
         found: dict[int, Match] = {}
         start, size = 0, min(count, CHUNK_ROWS)
         while start < len(keys) and len(found) < count:
-            condition = among(keys[start : start + size])
-            found |= self._database.matches(f"{condition} AND {predicate or 1}")
+            # The brackets keep SQLite from choosing an index for the predicate.
+            condition = f"{among(keys[start : start + size])} AND ({predicate or 1}) IS 1"
+            found |= self._database.matches(condition)
             start, size = start + size, min(2 * size, CHUNK_ROWS)
         return found
 
-    def _read(self, stored: StoredModel, after_key: int) -> Iterator[_Block]:
-        if len(self._blocks) == _MAX_CACHED_BLOCKS:
-            self._blocks = []
+    def _newest(self, first_key: int) -> Iterator[_Block]:
+        """The entries that have no segment. Whole blocks of them are kept."""
+        if first_key != self._first_scanned or len(self._blocks) == _MAX_CACHED_BLOCKS:
+            self._first_scanned, self._blocks = first_key, []
         yield from self._blocks
-        after_key = int(self._blocks[-1].keys[-1]) if self._blocks else after_key
-        query = "SELECT key, vector FROM entries WHERE model = ? AND key > ? ORDER BY key LIMIT ?"
-        while rows := self._database.read(query, stored.number, after_key, CHUNK_ROWS):
-            keys, blobs = zip(*rows, strict=True)
-            block, after_key = _Block(np.array(keys), unpack_vectors(blobs)), keys[-1]
-            yield block
-            if len(rows) < CHUNK_ROWS:
-                return
-            if len(self._blocks) < _MAX_CACHED_BLOCKS:
+        for block in self._read(int(self._blocks[-1].keys[-1]) + 1 if self._blocks else first_key):
+            if len(block.keys) == CHUNK_ROWS and len(self._blocks) < _MAX_CACHED_BLOCKS:
                 self._blocks.append(block)
+            yield block
+
+    def _read(self, *keys_between: int) -> Iterator[_Block]:
+        for rows in self._database.scan("key, vector", self._model, *keys_between):
+            keys, blobs = zip(*rows, strict=True)
+            yield _Block(np.array(keys), unpack_vectors(blobs))
+
+
+def _ranked(blocks: Iterable[_Block], query: Vector) -> list[int]:
+    # Not `@`, whose threads spin on after so small a product.
+    scored = [(keys, np.einsum("ij,j->i", vectors, query)) for keys, vectors in blocks]
+    if not scored:
+        return []
+    keys, scores = map(np.concatenate, zip(*scored, strict=True))
+    ranked: list[int] = keys[np.argsort(-scores)].tolist()
+    return ranked

@@ -16,10 +16,11 @@ import numpy as np
 from ...errors import OutputError, SettingsError
 from ...util.threads import start_thread
 from ..output_dir import STATE_FOLDER
-from .database import CHUNK_ROWS, IndexDatabase, Match, StoredModel, Vector, among, unit_vectors
+from .database import CHUNK_ROWS, IndexDatabase, Match, Vector, among, unit_vectors
 from .entry import IndexEntry, IndexModel
 from .filters import IndexFilter, is_storable
 from .nearest import NearestEntries
+from .upkeep import IndexUpkeep, SegmentSizes
 
 __all__ = ["IndexCount", "IndexFilter", "IndexStore"]
 
@@ -48,21 +49,22 @@ class IndexStore:
         path: The folder that has all of its files.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, sizes: SegmentSizes | None = None) -> None:
         self.path = folder.absolute() / STATE_FOLDER / "index"
         self._database = IndexDatabase(self.path / "entries.sqlite")
+        self._upkeep = IndexUpkeep(self._database, sizes or SegmentSizes())
         self._queued: dict[tuple[str, str], tuple[IndexModel, IndexEntry, bytes]] = {}
         self._queue_lock, self._commit_lock = threading.Lock(), threading.Lock()
         self._writer: threading.Thread | None = None
         self._closing = threading.Event()
         self._search_lock = threading.Lock()
-        self._searches: dict[str, NearestEntries] = {}
+        self._searches: dict[int, NearestEntries] = {}
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.close(wait=failure is None)
 
     @staticmethod
     def require() -> None:
@@ -143,8 +145,8 @@ class IndexStore:
     def models(self) -> list[IndexModel]:
         """Those that have entries, the most lately written first."""
         query = "SELECT 1 FROM counts WHERE model = ? LIMIT 1"
-        stored = self._database.models()
-        return [one.model for one in stored if self._database.read(query, one.number)]
+        models = self._database.models().items()
+        return [model for number, model in models if self._database.read(query, number)]
 
     def counts(self, fingerprint: str) -> list[IndexCount]:
         """In order of source and label."""
@@ -159,14 +161,17 @@ class IndexStore:
     ) -> list[Match]:
         """The best of those that pass the filter, by cosine, each with its unit vector."""
         with self._search_lock:
-            stored = self._stored(fingerprint)
-            if stored is None or count < 1:
+            models = self._database.models()
+            for gone in self._searches.keys() - models.keys():
+                self._searches.pop(gone).close()
+            number = next((n for n in models if models[n].fingerprint == fingerprint), None)
+            if number is None or count < 1:
                 return []
-            if vector.shape != (stored.model.length,):
-                raise ValueError(f"expected {stored.model.length} numbers, not {vector.shape}")
-            search = self._searches.setdefault(stored.table_name, NearestEntries(self._database))
+            if vector.shape != (models[number].length,):
+                raise ValueError(f"expected {models[number].length} numbers, not {vector.shape}")
+            search = self._searches.setdefault(number, NearestEntries(self._database, number))
             query = unit_vectors(np.asarray(vector, np.float32))
-            return search.find(stored, query, count, filter.to_sql() if filter else "")
+            return search.find(query, count, filter.to_sql() if filter else "")
 
     def get(self, fingerprint: str, id: str) -> Match | None:
         if not is_storable(id):
@@ -181,21 +186,28 @@ class IndexStore:
         condition = f"source = ? AND track_id = ? AND +model = {_OF_MODEL} ORDER BY wall_start"
         return list(self._database.matches(condition, source, track_id, fingerprint).values())
 
-    def close(self) -> None:
-        """Flush, and free its thread, files and memory. It may be used again."""
+    def close(self, *, wait: bool = True) -> None:
+        """Flush, and free its thread, files and memory. It may be used again.
+
+        Args:
+            wait: If it has changed a large index, finish the upkeep, which can take some seconds.
+                Otherwise that is left to the next writer.
+        """
         self._closing.set()
         if self._writer:
             self._writer.join()
         try:
             self.flush()
+            if self._writer and wait:
+                self._upkeep.finish()
         finally:
-            self._writer, self._searches = None, {}
+            self._upkeep.stop()
+            self._writer = None
             self._closing.clear()
+            with self._search_lock:
+                while self._searches:
+                    self._searches.popitem()[1].close()
             self._database.close()
-
-    def _stored(self, fingerprint: str) -> StoredModel | None:
-        models = self._database.models()
-        return next((one for one in models if one.model.fingerprint == fingerprint), None)
 
     def _start_writer(self) -> None:
         self._writer = self._writer or start_thread("index", self._write)
@@ -210,6 +222,8 @@ class IndexStore:
                 if not is_failing:
                     logger.warning("%s", error)
                 is_failing = True
+            else:
+                self._upkeep.poll()
 
     def _commit(self) -> None:
         with self._queue_lock:
@@ -234,4 +248,6 @@ class IndexStore:
                 break
             self._database.write(f"DELETE FROM entries WHERE {among(list(rows))}")
             thumbnails += rows.values()
+            with self._queue_lock:
+                self._start_writer()
         return thumbnails

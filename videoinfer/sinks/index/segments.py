@@ -1,0 +1,102 @@
+"""LanceDB tables that make a large index quick to search.
+
+Note [Segments]
+
+A segment is a table of one model's entries in a range of keys, with LanceDB's IVF_RQ index. It is
+built once and never changed, so no work or memory grows with the whole index, and a reader's cache
+of it stays good. It holds nothing that the database lacks, and only proposes keys: scores come from
+the database. Entries after the last segment are scanned.
+
+Every partition is probed. Words lie far outside the pictures' cone, so that the nearest centroids
+say little about where their matches are, and a filter may leave none near the query.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .database import STORED_NUMBER, IndexDatabase, Segment, Vector
+
+_TABLE = "vectors"
+_PARTITIONS = 16
+_BITS = 4
+# Fewer rows are not worth an index, and may be too few to train one.
+_MIN_INDEXED_ROWS = 4096
+_TEXTS = "source", "label"
+_NUMBERS = "start_time", "end_time", "wall_start", "wall_end", "quality"
+_REFUSED_IN_PATHS = re.compile("[\0-\x1f\x7f\ud800-\udfff]")
+
+
+def segments_folder(database: IndexDatabase) -> Path:
+    return database.path.with_name("segments")
+
+
+class SegmentTable:
+    """A segment's folder, opened. Its methods raise whatever LanceDB does."""
+
+    def __init__(self, folder: Path) -> None:
+        # This takes seconds, so no process that only writes entries does it.
+        import lancedb
+
+        self._descriptor: int | None = None
+        if _REFUSED_IN_PATHS.search(location := str(folder)):
+            self._descriptor = os.open(folder, os.O_RDONLY)
+            location = f"/dev/fd/{self._descriptor}"
+        # A cache of its own is freed with it.
+        self._connection = lancedb.connect(location, session=lancedb.Session())
+        self._table: Any = None
+
+    def build(self, database: IndexDatabase, segment: Segment, length: int) -> int:
+        """Fill it from the database. Gives the number of entries that were read."""
+        import pyarrow as pa
+        from lancedb.index import IvfRq
+
+        schema = pa.schema(
+            [("key", pa.int64())]
+            + [(name, pa.string()) for name in _TEXTS]
+            + [(name, pa.float64()) for name in _NUMBERS]
+            + [("vector", pa.list_(pa.float16(), _padded(length)))]
+        )
+        count = 0
+
+        def batches() -> Iterator[Any]:
+            nonlocal count
+            names = ", ".join(schema.names)
+            for rows in database.scan(names, segment.model, segment.first_key, segment.last_key):
+                *columns, blobs = zip(*rows, strict=True)
+                vectors = np.frombuffer(b"".join(blobs), STORED_NUMBER).reshape(-1, length)
+                vectors = np.pad(vectors, ((0, 0), (0, _padded(length) - length)))
+                lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), _padded(length))
+                count += len(rows)
+                # By distance, zeros would be nearer to words than any picture is.
+                yield pa.record_batch([*columns, lists], schema=schema).filter(vectors.any(axis=1))
+
+        reader = pa.RecordBatchReader.from_batches(schema, batches())
+        self._table = self._connection.create_table(_TABLE, reader)
+        if self._table.count_rows() >= _MIN_INDEXED_ROWS:
+            config = IvfRq(num_partitions=_PARTITIONS, num_bits=_BITS, max_iterations=10)
+            self._table.create_index("vector", config=config)
+        return count
+
+    def search(self, query: Vector, count: int, predicate: str) -> dict[int, float]:
+        """The keys that are nearest to a unit vector, with estimates of their distances."""
+        if self._table is None:
+            self._table = self._connection.open_table(_TABLE)
+        search = self._table.search(np.pad(query, (0, _padded(len(query)) - len(query))))
+        search = search.nprobes(_PARTITIONS).select(["key", "_distance"]).limit(count)
+        found = (search.where(predicate, prefilter=True) if predicate else search).to_arrow()
+        return dict(zip(found["key"].to_pylist(), found["_distance"].to_pylist(), strict=True))
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def _padded(length: int) -> int:
+    """RaBitQ packs eight dimensions into a byte."""
+    return length + -length % 8
