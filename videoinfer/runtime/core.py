@@ -442,7 +442,7 @@ class PipelineCore:
             pool.close()
         self._encoders.close()
         if index := self.context.sinks.services.pop(IndexStore, None):
-            index.close()
+            index.close(wait=not (self.interrupted and self._active))
 
     def close(self) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.

@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -17,6 +18,7 @@ from tests.support.clips import Clip
 from tests.support.encoded import disk_with_room_for
 from tests.support.event_clips import frames_of, marking, packets_of, place
 from tests.support.jobs import command, results, tuned
+from tests.support.recordings import copy_packets
 from tests.support.running import run_graph
 from videoinfer.errors import OutputError, SettingsError
 from videoinfer.jobs.checkpoint_store import CheckpointStore
@@ -333,3 +335,22 @@ def test_a_clip_does_not_begin_before_an_outage():
     assert ring.keyframe_for(595, 600.5) == (4, 600)
     assert ring.keyframe_for(0.5, 600.5) == (0, 0)
     assert ring.keyframe_for(300, 305) is None
+
+
+def test_joined_files_and_their_clips_on_nvdec(cuda, model, tmp_path):
+    whole = PLAIN.write(tmp_path / "whole.mp4")
+    with av.open(whole) as file:
+        keys = [n for n, packet in enumerate(file.demux(video=0)) if packet.is_keyframe]
+    for part, (first, end) in enumerate(pairwise([*keys, PLAIN.frames]), 1):
+        copy_packets(whole, tmp_path / "gate" / f"part{part}.mp4", first, end)
+    graph, boxes = marking(model, [36], **SPAN), []
+    for source in whole, tmp_path / "gate":
+        out, options = tmp_path / f"out-{source.stem}", {"join": source.is_dir()}
+        found, summary = run_graph(
+            graph, source, out=out, device="cuda", require_zero_copy=True, **options
+        )
+        assert list(check_clips(found, out, PLAIN)) == [36]
+        assert summary["sources"][source.name]["decoder"] == "nvdec"
+        boxes.append([result.objects.xyxy for result in found])
+    assert len(keys) > 2 and len(boxes[0]) == PLAIN.frames
+    np.testing.assert_allclose(*boxes, atol=0.5)
