@@ -28,7 +28,8 @@ Content = TypeVar("Content")
 # A live source of the same name has the same folders, with a time before these.
 _FILE_CROP = re.compile(r"\d+-\d+\.jpg")
 _FILE_CLIP = re.compile(r"\d+(-\d+)*\.mp4")
-_FILE_THUMBNAIL = re.compile(rf"{THUMBNAIL_STEM}\.jpg")
+# With the one that a crash may have left half written.
+_FILE_THUMBNAIL = re.compile(rf"{THUMBNAIL_STEM}\.jpg|\.part")
 
 
 class Versioned(msgspec.Struct):

@@ -31,6 +31,7 @@ from ..base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
 from ..checkpoint import Checkpoint
 from ..disk_space import DiskSpace
 from . import views
+from .cleanup import rewind
 from .entry import IndexEntry, IndexModel
 from .store import IndexStore
 from .views import Box, Candidate, Subject, ViewChooser
@@ -130,6 +131,7 @@ class IndexSink(SourceSink[IndexNode]):
         self._waiting: deque[_Work] = deque()
         self._last_frame, self._deadline = -1, math.inf
         self._has_answers = self._has_warned = False
+        self._is_rewound = source.is_live
 
     @classmethod
     def require(cls, options: object, context: SinkContext) -> None:
@@ -151,12 +153,15 @@ class IndexSink(SourceSink[IndexNode]):
         saved = unwrap(self.verb, checkpoint.sinks[self.verb], _Saved)
         self._views = dict(zip(self._views, saved.views, strict=True))
         self._last_frame = saved.last_frame
-        for fingerprint in {node.model.fingerprint for node in self.options}:
-            for name in self._store.delete(
-                source.name, fingerprint=fingerprint, after_frame=saved.last_frame
-            ):
-                with writing(path := self._folder / name):
-                    path.unlink(missing_ok=True)
+        self._rewind(saved.last_frame)
+
+    def _rewind(self, after_frame: int | None, is_covering: bool = False) -> None:
+        """Delete what an earlier run has stored of the frames that are about to be read."""
+        self._is_rewound = True
+        own = {node.model.fingerprint for node in self.options}
+        # Without a job's ledger, nothing tells what other models' entries have covered.
+        for fingerprint in [None] if is_covering and not self.context.config.checkpoints else own:
+            rewind(self._store, self._folder, self._source.name, fingerprint, after_frame)
 
     def ignores(self, batch: ResultBatch) -> bool:
         # Noted, since `write` must not find work for itself on a thread that may not block.
@@ -167,6 +172,9 @@ class IndexSink(SourceSink[IndexNode]):
         return bool(batch.sightings) or self._has_answers
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
+        if not self._is_rewound:
+            is_covering = bool(batch.pixelated) and all(node.pixelate for node in self.options)
+            self._rewind(None, is_covering)
         self._last_frame = batch.frames[-1] if batch.frames else self._last_frame
         for node in self.options:
             if batch.sightings and (sightings := batch.sightings.get(node.chooser)):
