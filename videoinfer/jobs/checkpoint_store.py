@@ -180,4 +180,10 @@ class CheckpointStore:
             )
 
     def close(self) -> None:
+        # Checkpoints with pictures are far larger than what is left of them.
+        with suppress(sqlite3.Error), self._lock:
+            [(free,)] = self._database.execute("PRAGMA freelist_count")
+            [(pages,)] = self._database.execute("PRAGMA page_count")
+            if 2 * free > pages:
+                self._database.execute("VACUUM")
         self._database.close()

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ..sinks.base import Sink, SinkSource
 from ..sinks.checkpoint import Checkpoint, encrypt
 from ..sinks.clips import ClipSink
+from ..sinks.index.sink import IndexSink
 from ..sinks.jsonl import JsonlSink
 from ..sinks.output_dir import OutputDir
 from ..stats import STOPPED, SourceStats
@@ -26,11 +27,23 @@ _MAX_WAITING = 64
 # The last frames of a file that is still being written may be incomplete or out of order.
 _UNSAFE_FRAMES = 32
 _RECENT_CHECKPOINTS = 8
+# Of a file's records. That takes some minutes of video, and less is soon read again.
+_MAX_VIEWS_SHARE = 0.01
 
 
 def is_whole(source: SinkSource) -> bool:
     """Whether a source that has ended will be entered as finished."""
     return source.finished and not source.spec.is_live and source.consumed > 0
+
+
+def _is_worth_keeping(point: SourceEntry) -> bool:
+    """Whether to keep it in the ledger for good, in case a finished file grows."""
+    if not (own := point.checkpoint):
+        return False
+    # The packets of clips take megabytes for every file, and an open track's views more than its
+    # entry in the index.
+    is_small = len(own.sinks.get(IndexSink.verb, b"")) <= _MAX_VIEWS_SHARE * point.size
+    return bool(own.resume_point.joined) or (ClipSink.verb not in own.sinks and is_small)
 
 
 class CheckpointWriter(Sink):
@@ -90,10 +103,8 @@ class CheckpointWriter(Sink):
         safe = [entry for frames, entry in recent if frames <= stats.frames - _UNSAFE_FRAMES]
         point = safe[-1] if safe else self._starts[source.name]
         if is_whole(source):
-            # The packets of clips would stay in the ledger for good, megabytes for every file.
-            own = point.checkpoint
-            is_kept = own and (own.resume_point.joined or ClipSink.verb not in own.sinks)
-            changes = {"checkpoint": None, "resume_point": point if is_kept else None}
+            resume_point = point if _is_worth_keeping(point) else None
+            changes = {"checkpoint": None, "resume_point": resume_point}
             self._queue(self._entry(source, stats, finished=True, **changes))
         elif stats.status == "failed" and not point.checkpoint:
             # For `videoinfer report`: this run's summary may come late, never, or be replaced.
