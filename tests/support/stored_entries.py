@@ -1,7 +1,10 @@
 """Puts made-up entries into an output folder's index, and reads all that an index has."""
 
+from collections import defaultdict
+
 import numpy as np
 
+from tests.support.jobs import records
 from tests.support.live_folders import put
 from videoinfer.sinks.index.entry import IndexEntry, IndexModel
 from videoinfer.sinks.index.store import IndexStore
@@ -21,6 +24,12 @@ def indexed(out, source, start, end, *, live=True, length=4):
     return put(out / thumbnail, bytes(3000), end)
 
 
+def add_index(project):
+    """To the script of a copy of `projects.py`'s, whose records and line numbers stay."""
+    script, place = project / "graph.lua", "  tracked:infer(colour"
+    script.write_text(script.read_text().replace(place, f"tracked:index(look){place}"))
+
+
 def entries_in(out):
     """By model name, each entry with its vector, in order of id."""
     with IndexStore(out) as store:
@@ -35,3 +44,22 @@ def entries_in(out):
 
 def thumbnails_in_index(out):
     return {out / entry.thumbnail for own in entries_in(out).values() for entry, _ in own}
+
+
+def assert_thumbnails_match(out):
+    assert thumbnails_in_index(out) == set(out.glob("**/*.thumbnails/*"))
+
+
+def assert_each_track_once(out, model):
+    """With the times of its records, and with no thumbnail missing or left over."""
+    times = defaultdict(list)
+    for path in out.rglob("*.jsonl"):
+        for line in records(path):
+            for found in line["objects"]:
+                if "track_id" in found and not found.get("predicted"):
+                    times[line["source"], found["track_id"]].append(line["time"])
+    tracks = [entry for entry, _ in entries_in(out)[model] if entry.track_id is not None]
+    assert sorted(
+        (e.source, e.track_id, round(e.start, 2), round(e.end, 2)) for e in tracks
+    ) == sorted((*track, round(own[0], 2), round(own[-1], 2)) for track, own in times.items())
+    assert_thumbnails_match(out)

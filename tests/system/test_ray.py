@@ -12,6 +12,7 @@ from tests.conftest import need
 from tests.support.jobs import command, results, summary
 from tests.support.projects import accounts, arguments, with_hazards, worker_ids
 from tests.support.sharded import check_two_workers
+from tests.support.stored_entries import add_index, assert_each_track_once
 from tests.support.waiting import free_port
 
 # Ray then keeps to loopback, and reports to nobody.
@@ -59,6 +60,7 @@ def cluster(tmp_path_factory):
 def test_two_nodes_and_a_worker_that_is_killed(cluster, project, unbroken, tmp_path):
     flags, out = with_hazards(project, tmp_path, "meet", "kill-a.mp4-100"), tmp_path / "out"
     (tmp_path / "nodes.py").write_text(NOTING_NODES)
+    add_index(tmp_path)
     program = [sys.executable, "-m", "videoinfer", *flags, "--plugin", tmp_path / "nodes.py"]
     outcome = subprocess.run(
         [*program, "--ray", cluster], env=os.environ | PRIVATE, capture_output=True, text=True
@@ -67,6 +69,7 @@ def test_two_nodes_and_a_worker_that_is_killed(cluster, project, unbroken, tmp_p
     assert accounts(out) == accounts(unbroken) and outcome.returncode == 1
     assert summary(out)["workers"] == {"count": 2, "deaths": 1}
     assert summary(out)["sources"]["a.mp4"]["resumed_from"] > 0
+    assert_each_track_once(out, "look")
     parents = [psutil.Process(int(path.name[7:])) for path in tmp_path.glob("parent-*")]
     assert [parent.name() for parent in parents].count("raylet") == 2
     assert len(worker_ids(tmp_path)) >= 2 and "Traceback" not in outcome.stderr
