@@ -74,4 +74,4 @@ class IndexExpiry:
             self._deleter.delete(Candidate(modified, file, bytes_on_disk(status), modified))
 
     def close(self) -> None:
-        self._store.close()
+        self._store.close(wait=False)
