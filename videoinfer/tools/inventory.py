@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from ..errors import OutputError, SettingsError, writing
 from ..jobs.checkpoint_store import CheckpointStore, SourceEntry
@@ -59,7 +60,8 @@ class FolderSource:
         starts: The `seconds` of the first record of each.
         videos: Its annotated ones, oldest first.
         stats: From a summary, or else from the checkpoint store or a camera's history.
-        entry: From the checkpoint store, with only the fields that tell which file it is.
+        entry: From the checkpoint store, without its checkpoints and statistics.
+        was_unpixelated: Its last checkpoint says that its graph covers nothing.
         first_file: Of a joined source, the name in its folder of the file that it starts with.
         periods: When a camera had which lines and zones.
     """
@@ -75,6 +77,7 @@ class FolderSource:
     periods: tuple[CountPeriod, ...] = ()
     has_part: bool = False
     has_clock: bool = False
+    was_unpixelated: bool = False
 
     @property
     def has_videos(self) -> bool:
@@ -171,6 +174,9 @@ class Inventory:
             raise SettingsError(f"{folder} has no results. Give the --out of a job or server.")
         self.sources = [self._sources[key] for key in sorted(self._sources)]
 
+    def find(self, name: str, *, is_live: bool) -> FolderSource | None:
+        return self._sources.get((name_key(name), is_live))
+
     def records(self, source: FolderSource, kind: type[Record]) -> Iterator[Record]:
         """In order. What cannot be read goes into the `omissions`."""
         decoder = msgspec.json.Decoder(kind)
@@ -235,9 +241,8 @@ class Inventory:
         try:
             for name, entry in _entries_of_copy(path).items():
                 source = self._source(name, is_live=False)
-                source.entry = SourceEntry(
-                    name, entry.path, "", stamp=entry.stamp, track=entry.track
-                )
+                source.entry = replace(entry, checkpoint=None, resume_point=None, report=None)
+                source.was_unpixelated = bool(entry.checkpoint and not entry.checkpoint.pixelation)
                 stats = msgspec.to_builtins(entry.report) or {}
                 if stats and not source.stats:
                     if not entry.finished and stats["status"] != "failed":
@@ -274,6 +279,8 @@ class Inventory:
         videos = defaultdict[str, list[Path]](list)
         for parent, folders, names in os.walk(self.folder, onerror=unreadable):
             folders[:] = [f for f in folders if f[0] != "." and not f.endswith(CROPS_ENDING)]
+            # There may be a million thumbnails, and a source's name may have their folder's ending.
+            names = [name for name in names if not name.endswith(".jpg")]
             present, below = set(names), Path(parent).relative_to(self.folder)
             for name in sorted({name.removesuffix(".part") for name in names if name[0] != "."}):
                 path, relative = Path(parent, name), (below / name).as_posix()

@@ -21,7 +21,7 @@ from .packet_tap import TappedStream
 from .parameter_sets import ParameterSets
 from .picture_order import MISSING
 from .resume_point import ResumePoint, SeekTarget
-from .session import DecodeOptions, DecodeSession, StreamInfo
+from .session import UPRIGHT, DecodeOptions, DecodeSession, StreamInfo
 from .timestamps import Clock, SkippedFrame
 
 # How many packets are searched for a first keyframe, and then for a first frame.
@@ -121,6 +121,11 @@ class VideoReader:
     @property
     def next_seconds(self) -> float:
         return self._clock.expects(self._next and self._next[1])
+
+    @property
+    def orientation(self) -> tuple[float, ...]:
+        """The display matrix in force, row by row."""
+        return self._file.session.orientation or UPRIGHT
 
     def catch_up(self) -> bool:
         """Work towards `start` for about a tenth of a second. True once the reader is there."""

@@ -1,17 +1,11 @@
 """One self-contained HTML page about an output folder."""
 
-import base64
-import hashlib
 import os
 import time
 from collections import Counter
 from collections.abc import Iterator
-from datetime import tzinfo
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jinja2
 
 from ...errors import writing
 from ...util.cache import write_atomically
@@ -19,7 +13,7 @@ from ..inventory import Inventory, LenientSummary, prepare_out
 from .cards import SourceCard
 from .charts import COLOURS, charts
 from .events import DWELL_BOUNDS
-from .formats import clock_time, duration, number, video_time
+from .rendering import render_page
 from .thumbnails import crop_thumbnail
 from .totals import FolderTotals, SourceTotals
 
@@ -48,9 +42,9 @@ class HtmlReport:
         """Raises OutputError."""
         prepare_out(out, ".html", ".htm")
         self._totals.read()
-        page = _render(self._contents(), self._inventory.zone)
+        page = render_page("report", self._contents(), self._inventory.zone)
         with writing(out):
-            write_atomically(out, page.encode(errors="replace"))
+            write_atomically(out, page)
 
     def _contents(self) -> dict[str, Any]:
         inventory, totals = self._inventory, self._totals
@@ -84,6 +78,8 @@ class HtmlReport:
             "rows": sorted(totals.rows, key=lambda row: -row.objects),
             "runs": [_run(summary) for summary in inventory.summaries],
             "omissions": inventory.omissions,
+            "limit": _MAX_LISTED,
+            "dwell_bounds": DWELL_BOUNDS,
         }
 
 
@@ -118,25 +114,3 @@ def _run(summary: LenientSummary) -> dict[str, Any]:
         "encoders": Counter((v.encoder, v.software_reason) for v in videos if v.encoder),
         "missing_from_videos": sum(video.dropped for video in videos),
     }
-
-
-def _render(contents: dict[str, Any], zone: tzinfo) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(number=number, duration=duration, video_time=video_time)
-    environment.filters["clock"] = lambda seconds, *pattern: clock_time(seconds, zone, *pattern)
-    sheets = "server/static/base.css", "tools/report/templates/report.css"
-    style = "".join(files("videoinfer").joinpath(sheet).read_text("utf-8") for sheet in sheets)
-    return environment.get_template("report.html").render(
-        contents,
-        zone=zone,
-        style=style,
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        limit=_MAX_LISTED,
-        dwell_bounds=DWELL_BOUNDS,
-    )

@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from ...devices.base import CpuDevice
@@ -40,6 +42,10 @@ def crop_thumbnail(folder: Path, relative: str) -> Thumbnail | None:
             with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
                 return _thumbnail(path, _CROP_BOX)
     return None
+
+
+def picture_thumbnail(rgb: NDArray[np.uint8]) -> Thumbnail:
+    return _encoded(Image.fromarray(rgb), _CROP_BOX)
 
 
 def source_thumbnail(source: FolderSource) -> Thumbnail | None:
@@ -77,8 +83,12 @@ def _videos_of(source: FolderSource) -> Iterator[Path]:
 
 def _thumbnail(jpeg: Path | io.BytesIO, box: tuple[int, int]) -> Thumbnail:
     with Image.open(jpeg, formats=["JPEG"]) as image:
-        image.thumbnail(box)
-        small, encoded = image.convert("RGB"), io.BytesIO()
+        return _encoded(image, box)
+
+
+def _encoded(image: Image.Image, box: tuple[int, int]) -> Thumbnail:
+    image.thumbnail(box)
+    small, encoded = image.convert("RGB"), io.BytesIO()
     # Pillow would carry a comment over.
     small.info.clear()
     small.save(encoded, "JPEG", quality=_QUALITY, optimize=True)

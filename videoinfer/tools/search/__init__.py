@@ -1,0 +1,1 @@
+"""What `videoinfer search` makes of its hits: a page, and clips."""

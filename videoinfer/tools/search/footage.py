@@ -1,0 +1,142 @@
+"""Finds the files that hold a hit's seconds: its source's own, or what was recorded of it."""
+
+import os
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from ...devices.base import cpu_count
+from ...errors import SourceError
+from ...jobs.checkpoint_store import SourceEntry
+from ...media.decode.demuxer import MAIN_TRACK, TrackChoice
+from ...media.decode.session import DecodeOptions
+from ...media.encode.muxer import MAX_GAP_SECONDS
+from ...retrieval.hit import Hit
+from ...sinks.live_files import parse_path
+from ...sinks.stored import StoredFrame
+from ...sources.joined_signature import is_part_unchanged
+from ...sources.names import printable
+from ..inventory import FolderSource, Inventory
+from .excerpt import VideoFile
+
+# Records round their times.
+_ROUNDING_SECONDS = 1e-4
+# A recording's name gives its start only to a second.
+_STAMP_SECONDS = 1.0
+_MAX_OPEN_FILES = 32
+
+
+class Footage:
+    """The video of an output folder's sources. For one thread at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._inventory = Inventory(folder)
+        self._decoding = DecodeOptions(codec_threads=cpu_count())
+        # Hits of one file share what has been learned of its keyframes, which keeps it open.
+        self._file = lru_cache(_MAX_OPEN_FILES)(VideoFile)
+
+    def files_of(self, hit: Hit) -> list[VideoFile]:
+        """In order. Raises SourceError, with the reason, if it has none that may be shown."""
+        source = self._inventory.find(hit.source, is_live=hit.is_live)
+        if hit.is_live:
+            return self._recordings(source, hit)
+        if not (source and (entry := source.entry)):
+            raise SourceError("the folder does not say where its file is")
+        if not (entry.stamp and source.stats):
+            raise SourceError("its job has stored no checkpoint yet")
+        if not (source.is_known_unpixelated or source.was_unpixelated):
+            return [self._annotated(source, hit)]
+        try:
+            return self._parts(entry, hit) if entry.stamp.parts else [self._whole(entry)]
+        except FileNotFoundError as error:
+            raise SourceError(
+                f"{printable(error.filename)} is gone. If it has moved, run the job again with "
+                "its new place and the same --out, which keeps the results"
+            ) from None
+
+    def _whole(self, entry: SourceEntry) -> VideoFile:
+        path, stamp = Path(os.fsdecode(entry.path)), entry.stamp
+        assert stamp
+        if (difference := stamp.difference(path)) and not stamp.has_grown(path):
+            raise _changed(path, difference)
+        choice = TrackChoice(track=entry.track.number if entry.track else None)
+        return self._file(path, self._options(entry), choice, 0.0)
+
+    def _parts(self, entry: SourceEntry, hit: Hit) -> list[VideoFile]:
+        stamp, files = entry.stamp, []
+        assert stamp
+        # A time belongs to the last file that was opened before it.
+        opened = [-1.0 if part.previous is None else part.previous for part in stamp.placed]
+        first, last = (bisect_left(opened, t - _ROUNDING_SECONDS) - 1 for t in (hit.start, hit.end))
+        for index in range(first, last + 1) if opened else ():
+            # One that gave no frame, as a damaged still, shares its place with the next.
+            if index < last and opened[index] == opened[index + 1]:
+                continue
+            part = stamp.placed[index]
+            path = Path(os.fsdecode(entry.path), os.fsdecode(part.name))
+            if not is_part_unchanged(stamp, index, path):
+                raise _changed(path, "its content or its time of modification differs")
+            files.append(self._file(path, self._options(entry), MAIN_TRACK, part.first))
+        return files
+
+    def _options(self, entry: SourceEntry) -> DecodeOptions:
+        return replace(self._decoding, rate=entry.rate, untagged=entry.untagged_matrix)
+
+    def _annotated(self, source: FolderSource, hit: Hit) -> VideoFile:
+        """What the job has covered is hidden only in the video that it wrote."""
+        assert source.stats
+        if not (source.stats.finished and source.videos and os.path.isfile(source.videos[0])):
+            raise SourceError("it is pixelated, and has no finished annotated video to cut from")
+        joined = source.stats.joined
+        if joined and joined.gap_seconds > MAX_GAP_SECONDS - 2:
+            gaps = [gap for gap in joined.gaps if gap.time < hit.end]
+            is_listed = len(gaps) < len(joined.gaps) or len(gaps) == joined.gap_count
+            if not is_listed or any((gap.seconds or 0) > MAX_GAP_SECONDS - 2 for gap in gaps):
+                raise SourceError(
+                    "it is pixelated, and its annotated video has other times after a gap of "
+                    "six hours. Run the files after that gap as a job of their own"
+                )
+        return self._file(source.videos[0], self._decoding, MAIN_TRACK, 0.0)
+
+    def _recordings(self, camera: FolderSource | None, hit: Hit) -> list[VideoFile]:
+        assert hit.wall_start is not None and hit.wall_end is not None
+        if not (camera and camera.videos):
+            raise SourceError("a live source's clips are cut from its recordings: give it --video")
+        named = [(parse_path(path.name), path) for path in camera.videos]
+        starts = {file.start: path for file, path in named if file and file.start <= hit.wall_end}
+        stamps = sorted(starts)
+        stamps = stamps[max(0, bisect_right(stamps, hit.wall_start) - 1) :]
+        times = self._times_at(camera, stamps, hit.wall_end) if stamps else {}
+        return [self._file(starts[at], self._decoding, MAIN_TRACK, times[at]) for at in times]
+
+    def _times_at(
+        self, camera: FolderSource, stamps: list[float], until: float
+    ) -> dict[float, float]:
+        """The camera's `time` as its recordings began, if that was in its run that lasted `until`.
+
+        That time drifts against the clock, and starts again with each run.
+        """
+        files = camera.files[max(0, bisect_right(camera.starts, stamps[0]) - 1) :]
+        times, waiting, last_frame = dict[float, float](), stamps[::-1], -1
+        for record in self._inventory.records(replace(camera, files=files), StoredFrame):
+            if record.seconds > until + _ROUNDING_SECONDS * 10:
+                break
+            if record.frame <= last_frame:
+                times.clear()
+            last_frame = record.frame
+            while waiting and record.seconds >= waiting[-1]:
+                stamp = waiting.pop()
+                seconds = record.time - max(0, record.seconds - stamp - _STAMP_SECONDS)
+                if seconds > -_STAMP_SECONDS:
+                    times[stamp] = seconds
+            if not (waiting or times):
+                break
+        return times
+
+
+def _changed(path: Path, how: str) -> SourceError:
+    return SourceError(
+        f"{printable(str(path))} has changed since it was indexed: {how}. "
+        "Put it back, or index it again with --overwrite"
+    )
