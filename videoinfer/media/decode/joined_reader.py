@@ -39,7 +39,8 @@ class JoinedReader:
     `SourceError`.
 
     Args:
-        on_open: Called with each part's index before it is opened. It may raise OSError.
+        on_open: Called before each part is opened, with its `index`, `first` and `previous` as in
+            a `JoinPoint`. It may raise OSError.
 
     Attributes:
         file: The name of the file that is being read.
@@ -53,7 +54,7 @@ class JoinedReader:
         *,
         start: ResumePoint | None,
         hints: DecodeHints,
-        on_open: Callable[[int], None],
+        on_open: Callable[[int, float, float | None], None],
     ) -> None:
         self._folder, self._parts, self._on_open = Path(source.location), source.parts, on_open
         self._options, self._hints = options, hints
@@ -151,7 +152,7 @@ class JoinedReader:
         # As for any file, its owner gives it further decoders once it is under way.
         hints.decoders, hints.first_seconds, hints.previous_seconds = 1, at.first, at.previous
         try:
-            self._on_open(at.index)
+            self._on_open(at.index, at.first, at.previous)
         except OSError as error:
             raise SourceError(error.strerror or str(error)) from error
         reader = VideoReader(path, self._options, choice=_ALONE, start=inside, hints=hints)

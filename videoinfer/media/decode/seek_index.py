@@ -67,7 +67,7 @@ def _keyframes(
 def _steady_keyframes(
     demuxer: Demuxer, first: int
 ) -> Generator[tuple[int, int, PacketMark, tuple[PacketMark, ...]], None, None]:
-    """After the frame of that timestamp: the frames before each, its timestamp, mark and headers."""
+    """Those after that timestamp: the frames before each, its timestamp, mark and headers."""
     context = demuxer.stream.codec_context
     header_reader, headers = HeaderReader(context), tuple[PacketMark, ...]()
     may_reorder = context.reorder_depth > 0 and not demuxer.has_decoding_times
