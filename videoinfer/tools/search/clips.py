@@ -18,8 +18,8 @@ from .footage import Footage
 
 log = logging.getLogger(__name__)
 
-# Before and after a hit, where its files have that much. A scene, or a brief track, needs it.
-_MARGIN_SECONDS = 1.0
+# Before and after a hit, since a scene or a track may be brief. Records round their times.
+_MARGIN_SECONDS = 1.001
 _MAX_NAME_BYTES = 150
 
 

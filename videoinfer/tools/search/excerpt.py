@@ -9,14 +9,13 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from msgspec import structs
 
 from ...config import Sampling
 from ...devices.base import cpu_count
 from ...frames import HostPicture, PictureFormat
 from ...media.decode.demuxer import MAIN_TRACK, TrackChoice
 from ...media.decode.gop_splitter import DecodeHints
-from ...media.decode.packet_tap import PacketTap
+from ...media.decode.packet_tap import ClipPacket, PacketTap
 from ...media.decode.seek_index import SeekIndex
 from ...media.decode.session import DecodeOptions
 from ...media.decode.video_reader import VideoReader
@@ -34,6 +33,10 @@ _RUN_FRAMES = 100
 # Browsers' hardware decoders take no more, and photographs are often larger.
 _MAX_SIDE = 4096
 _STILL_SECONDS = 1.0
+# A copy may start early by so many seconds, or by that share of its length.
+_MAX_LEAD_SECONDS, _MAX_LEAD_SHARE = 2.0, 0.2
+# Decoding shows up packets with wrong times. Of a longer copy, only the keyframes are decoded.
+_MAX_DECODED_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -53,9 +56,11 @@ class VideoFile:
     def keyframes(self) -> SeekIndex:
         return SeekIndex(self.path, self.options, self.choice, self.first_seconds)
 
-    def open(self, seconds: float, tap: PacketTap | None = None) -> VideoReader:
-        """At or before that time. With a tap, it decodes as little as it can."""
-        options = replace(self.options, sampling=Sampling(None)) if tap else self.options
+    def open(
+        self, seconds: float, tap: PacketTap | None = None, sampling: Sampling | None = None
+    ) -> VideoReader:
+        """At or before that time."""
+        options = replace(self.options, sampling=sampling)
         hints = DecodeHints(first_seconds=self.first_seconds, tap=tap)
         start = self.keyframes.before(seconds) if seconds > self.first_seconds else None
         return VideoReader(self.path, options, choice=self.choice, start=start, hints=hints)
@@ -73,32 +78,40 @@ def write_excerpt(files: Sequence[VideoFile], span: Span, path: Path) -> Span | 
 
 
 def _copy(file: VideoFile, span: Span, path: Path) -> Span | None:
-    """None if its packets will not do. An edit list hides those between keyframe and start."""
-    tap, first, count = PacketTap(_MAX_TAPPED_PACKETS), math.inf, 0
-    start, end = max(span[0], file.first_seconds), span[1]
+    """From the keyframe before the span. None if that is far off, or the packets will not do."""
+    (start, end), tap, formats = span, PacketTap(_MAX_TAPPED_PACKETS), set[PictureFormat]()
+    sampling = Sampling(None) if end - start > _MAX_DECODED_SECONDS else None
     with (
-        closing(file.open(start, tap)) as reader,
+        closing(file.open(start, tap, sampling)) as reader,
         closing(ClipCutter(path.parent, is_live=False)) as cutter,
     ):
-        while frame := reader.read(wanted=False):
-            tap.shown(seconds := frame[0])
-            first = min(first, seconds) if seconds >= start else first
-            is_last, count = reader.ended or seconds >= end, count + 1
-            if not is_last and count % _RUN_FRAMES != 1:
+        for count, (seconds, picture) in enumerate(iter(reader.read, None)):
+            tap.shown(seconds)
+            formats.update([picture.format] if picture else [])
+            is_last = reader.ended or seconds >= end
+            if count % _RUN_FRAMES and not is_last:
                 continue
-            packets = [structs.replace(own, seconds=own.seconds - start) for own in tap.take()]
-            if not tap.can_copy or any(own.track and own.track.codec != "h264" for own in packets):
+            packets = tap.take()
+            if not (tap.can_copy and len(formats) == 1 and _are_playable(packets)):
                 return None
-            cutter.add(packets, seconds - start if cutter.has_open_clips else 0)
-            if cutter.has_open_clips:
-                cutter.flush()
-            elif first <= end:
-                cutter.cut(0, first - start, end - start, lambda: path.name)
-            if first <= end and not cutter.has_open_clips:
+            cutter.add(packets, seconds)
+            if not count:
+                first, lead = seconds, max(_MAX_LEAD_SECONDS, _MAX_LEAD_SHARE * (end - start))
+                if start - lead <= first <= end:
+                    cutter.cut(first, first, end, lambda: path.name)
+            if not cutter.has_open_clips:
                 return None
+            cutter.flush()
             if is_last:
-                return (first, seconds + reader.frame_seconds) if first <= end else None
+                is_video = first < seconds and start <= seconds
+                return (first, seconds + reader.frame_seconds) if is_video else None
     return None
+
+
+def _are_playable(packets: Sequence[ClipPacket]) -> bool:
+    """Two get one time where a careless muxer has written decoding times."""
+    is_h264 = all(own.track.codec == "h264" for own in packets if own.track)
+    return is_h264 and len({own.seconds for own in packets}) == len(packets)
 
 
 def _encode(files: Sequence[VideoFile], span: Span, path: Path) -> Span | None:
