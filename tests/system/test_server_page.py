@@ -178,6 +178,7 @@ def save(page, expect, server, name):
 def test_a_camera_by_keyboard_with_hostile_text(server, page, expect):
     page.goto(server.url)
     expect(page.get_by_text("No cameras yet.")).to_be_visible()
+    expect(page.locator("#search-off")).to_contain_text("--index and --out")
     page.keyboard.press("Tab"), page.keyboard.press("Tab"), page.keyboard.press("Enter")
     page.keyboard.type("absent.mp4\n")
     expect(page.locator("#adding .error")).to_contain_text("--files")

@@ -59,6 +59,9 @@ def _takes(schemas: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
+TAKES_IMAGE = _takes({kind: {"type": "string", "format": "binary"} for kind in _IMAGE_TYPES})
+
+
 def _takes_json(kind: type) -> dict[str, Any]:
     definitions = msgspec.json.schema(kind)["$defs"]
     schema = definitions[kind.__name__]
@@ -171,7 +174,6 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
     waiting: dict[object, ShardLink] = {}
     # Kept, for while a model's worker does not answer.
     traits: dict[tuple[str, str], dict[str, Any]] = {}
-    binary = {"type": "string", "format": "binary"}
 
     @router.post("/graph/reload")
     async def reload_graph() -> Response:
@@ -207,9 +209,7 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
         names = dict.fromkeys(name for link in links for name in link.model_names)
         raise HttpError(404, unknown("model", model[:200], names))
 
-    @router.post(
-        "/models/{name:path}/infer", openapi_extra=_takes(dict.fromkeys(_IMAGE_TYPES, binary))
-    )
+    @router.post("/models/{name:path}/infer", openapi_extra=TAKES_IMAGE)
     async def infer(name: str, request: Request) -> Response:
         """Run one of the graph's models on the image that is the body. Gives its record."""
         link = shard_with(name)

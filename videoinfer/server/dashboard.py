@@ -126,6 +126,8 @@ def _state(
         "time": time.time(),
         "device": ", ".join(named),
         "has_folder": service.folder is not None,
+        "is_indexing": service.is_indexing,
+        "has_index": bool(service.index and service.index.path.exists()),
         "list_error": service.registry.list_error,
         "disk_warning": service.disk_warning,
         # Not by name, since JavaScript would put names that are numbers first.

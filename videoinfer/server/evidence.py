@@ -13,6 +13,8 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from ..sinks.live_files import LiveFiles
+from ..sources.names import THUMBNAIL_STEM, THUMBNAILS_ENDING
 from ..util.timezones import zone_named
 from .api import json_response
 from .errors import HttpError
@@ -27,9 +29,10 @@ _CHUNK_BYTES = 2**18
 _MEDIA_TYPES = {".jpg": "image/jpeg", ".mp4": "video/mp4"}
 _RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})", re.IGNORECASE)
 _CURSOR = re.compile(r"(-?[0-9]{1,18})_([0-9]{1,18})_([0-9]{1,18})_([0-9]{1,18})")
+_FILE_THUMBNAIL = re.compile(rf"(.+){re.escape(THUMBNAILS_ENDING)}/{THUMBNAIL_STEM}\.jpg")
 _TIME = "Seconds since 1970, or ISO 8601."
 
-_Names = Annotated[list[str] | None, Query(description="Only these. May be repeated.")]
+Names = Annotated[list[str] | None, Query(description="Only these. May be repeated.")]
 
 
 def evidence_routes(service: Service, pools: Pools) -> APIRouter:
@@ -37,8 +40,8 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
 
     @router.get("/events")
     async def events(
-        source: _Names = None,
-        type: _Names = None,
+        source: Names = None,
+        type: Names = None,
         start: Annotated[str, Query(description=f"From this time on. {_TIME}")] = "",
         end: Annotated[str, Query(description=f"Before this time. {_TIME}")] = "",
         limit: Annotated[int, Query(ge=1, le=MAX_EVENTS)] = 100,
@@ -46,8 +49,8 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
     ) -> Response:
         """Live sources' past events, the newest first. `next` is null if there are no more."""
         zone = service.config.timezone
-        start_ms = _milliseconds("start", start or str(-_MAX_SECONDS), zone)
-        before = _milliseconds("end", end or str(_MAX_SECONDS), zone), 0, 0, 0
+        start_ms = milliseconds("start", start or str(-_MAX_SECONDS), zone)
+        before = milliseconds("end", end or str(_MAX_SECONDS), zone), 0, 0, 0
         if cursor:
             before = min(before, _key(cursor))
         sources, types = (set(names or ()) - {""} for names in (source, type))
@@ -72,20 +75,25 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
         "/files/{path:path}", response_class=Response, responses={200: {"content": content}}
     )
     async def files(path: str, request: Request) -> Response:
-        """A live source's crop, clip or recording, by its path below the output folder."""
+        """A hit's thumbnail, or a live source's crop, clip or recording, by its path."""
         media_type = _MEDIA_TYPES.get(path[-4:])
 
         def opened() -> BinaryIO | None:
-            return past.files.open(path) if past and past.files.owned(path) else None
+            return past.files.open(path) if past and _is_served(past.files, path) else None
 
         if not (media_type and (file := await on(service.reads, opened))):
-            raise HttpError(404, "there is no such crop, clip or recording")
+            raise HttpError(404, "there is no such crop, thumbnail, clip or recording")
         return _FileRange(file, media_type, request, service.reads)
 
     return router
 
 
-def _milliseconds(name: str, text: str, zone: str | None) -> int:
+def _is_served(files: LiveFiles, path: str) -> bool:
+    thumbnail = _FILE_THUMBNAIL.fullmatch(path)
+    return bool(files.owned(path) or (thumbnail and thumbnail[1] in files.folder.file_sources))
+
+
+def milliseconds(name: str, text: str, zone: str | None) -> int:
     try:
         seconds = float(text)
     except ValueError:

@@ -176,7 +176,7 @@ class _Collector(Collector):
         if (kept := retention.kept_bytes) is not None:
             yield "retention_kept_bytes", [], kept
             yield "retention_deleted_bytes", [], retention.deleter.deleted_bytes
-            yield "retention_failed", [], retention.deleter.failure is not None
+            yield "retention_failed", [], retention.failure is not None
 
     def _server(self) -> _Samples:
         sse = self.service.sse

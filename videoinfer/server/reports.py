@@ -82,5 +82,6 @@ class ShardReport(Event):
     events: list[EncodedEvent] = field(default_factory=list)
     is_healthy: bool = True
     is_losing_records: bool = False
+    is_indexing: bool = False
     is_stopped: bool = False
     cpu_seconds: float = 0.0

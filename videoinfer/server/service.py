@@ -12,6 +12,7 @@ from ..errors import VideoInferError, call_all
 from ..jobs.head_start import HeadStart
 from ..jobs.pipeline import parquet_sink
 from ..sinks.base import Sink
+from ..sinks.index.store import IndexStore
 from ..sinks.live_files import LiveFiles
 from ..sinks.retention import Retention
 from ..sinks.timezone import store_timezone
@@ -23,6 +24,7 @@ from .list_watcher import ListWatcher
 from .past_events import PastEvents
 from .processes import ShardProcesses
 from .reloading import GraphFiles, Reloader
+from .search_process import SearchProcess
 from .shard_group import ShardGroup
 from .source_registry import SourceRegistry
 from .sse import SseHub
@@ -77,6 +79,8 @@ class Service:
         self.changes = executor("changes", 1)
         self.queries, self.reads = executor("queries", 1), executor("reads", 2)
         self.past_events = PastEvents(LiveFiles(folder)) if folder else None
+        self.index = IndexStore(folder.path) if folder else None
+        self.searches = SearchProcess(folder.path) if folder else None
         self.retention = Retention(folder, config, self._sources) if folder else None
         self._wants_tables = config.parquet
         self._tables: list[Sink] = []
@@ -122,6 +126,13 @@ class Service:
         if any(link.report.is_losing_records for link in self.processes.links):
             warnings.insert(0, "Results are being lost for lack of disk space.")
         return " ".join(warnings) or None
+
+    @property
+    def is_indexing(self) -> bool:
+        """Whether a camera's graph has an `index`, or with no camera, that of the next would."""
+        if not self.shards.cameras:
+            return self.reloader.would_index
+        return any(link.report.is_indexing for link in self.processes.links)
 
     def reload(self) -> int:
         """On the `changes` thread. Returns the graph's new revision."""
@@ -171,6 +182,9 @@ class Service:
             self._watcher.join()
         for pool in (self.changes, self.queries, self.reads):
             pool.shutdown(cancel_futures=True)
+        if self.searches and self.index:
+            self.searches.close()
+            self.index.close()
         if self.past_events and self.retention:
             self.retention.close()
             self.past_events.close()

@@ -141,6 +141,8 @@ class Shard:
         }
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
         report.is_losing_records = bool(self._jsonl and self._jsonl.is_losing_records)
+        graphs = filter(None, (camera.graph for camera in cameras))
+        report.is_indexing = any(node.verb == "index" for own in graphs for node in own.nodes)
         report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted
         return report
 

@@ -15,6 +15,7 @@ from .dashboard import dashboard_routes
 from .errors import HttpError
 from .evidence import evidence_routes
 from .http import AuthMiddleware, Pools, error_response
+from .search import search_routes
 from .service import Service
 
 _MAX_CONNECTIONS = 512
@@ -32,7 +33,8 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    for routes in (source_routes, graph_routes, status_routes, evidence_routes, dashboard_routes):
+    public = source_routes, graph_routes, status_routes, evidence_routes, search_routes
+    for routes in (*public, dashboard_routes):
         app.include_router(routes(service, pools))
 
     async def refuse(_: Request, error: Exception) -> Response:

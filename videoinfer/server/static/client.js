@@ -16,11 +16,12 @@ export const sourcePath = (name) => `sources/${encodeURIComponent(name)}`;
 
 // A change may have to load a model, and so has no `timeout`. A `signal` takes the timeout's place.
 export async function request(path, { method = "GET", body, timeout = true, signal } = {}) {
+  const isJson = body && !(body instanceof Blob);
   const response = await fetch(path, {
     method,
-    body: body && JSON.stringify(body),
+    body: isJson ? JSON.stringify(body) : body,
     headers: {
-      ...(body && { "Content-Type": "application/json" }),
+      ...(isJson && { "Content-Type": "application/json" }),
       ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem("token")}` }),
     },
     signal: signal ?? (timeout ? AbortSignal.timeout(TIMEOUT_MILLISECONDS) : null),

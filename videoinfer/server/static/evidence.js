@@ -1,4 +1,4 @@
-// One event with its picture and clip. Both are fetched, since only then can the token be a header.
+// One event or hit with its picture and clip. Both are fetched, so that the token can be a header.
 
 import { explain, request } from "./client.js";
 import { byId, element, setText } from "./dom.js";
@@ -12,7 +12,7 @@ const SHARING_SECONDS = 90;
 const dialog = byId("evidence");
 const [video, canvas] = ["video", "canvas"].map((tag) => dialog.querySelector(tag));
 let loading = new AbortController();
-let neighbours = [];
+let lookUp = null;
 
 export const pathOf = (event, field) => (typeof event[field] === "string" ? event[field] : null);
 
@@ -79,7 +79,7 @@ async function loadClip(path, signal, startSeconds, autoplay) {
 }
 
 // A clip that is still being written is loaded again when it has played to its end, or is complete.
-async function showClip(path, signal, event, serverTime) {
+async function showClip(path, signal, event, serverTime, needsFrame) {
   setText(byId("clip-note"), "Loading the clip…");
   const seconds = Number(event.clip_seconds) || 0;
   const start = Math.max(0, seconds - LEAD_SECONDS);
@@ -90,7 +90,7 @@ async function showClip(path, signal, event, serverTime) {
   };
   const load = async (from, autoplay) => {
     const size = await loadClip(path, signal, from, autoplay);
-    if (!pathOf(event, "crop")) showFrame(seconds, signal);
+    if (needsFrame) showFrame(seconds, signal);
     return size;
   };
   let loaded = await load(start, true);
@@ -124,26 +124,63 @@ function advice(event) {
   return `No ${missing} was saved. To get them, start the server with --clips and --out.`;
 }
 
-// `events` is the list that it was chosen from, the newest first.
-export function openEvent(event, events, serverTime) {
+function reportMissing(field, noun, signal) {
+  return (error) => {
+    const cause = error.status === 404 ? "is no longer on the disk." : `cannot be fetched. ${explain(error)}`;
+    if (!signal.aborted) setText(byId(`${field}-note`), `The ${noun} ${cause}`);
+  };
+}
+
+// `findEvent` gives the event whose clip is played, if any. Each of `neighbours` is a button's name
+// and what it does. `subject` is the query for what is like it.
+export function openEvidence({ title, place, picture, findEvent, neighbours, subject, isTracked, serverTime, note = "" }) {
   clear();
   const { signal } = (loading = new AbortController());
-  const at = events.indexOf(event);
-  neighbours = [events[at - 1], events[at + 1]].map((other) => other && (() => openEvent(other, events, serverTime)));
-  ["newer", "older"].forEach((id, side) => (byId(id).disabled = !neighbours[side]));
-  byId("evidence-title").replaceChildren(...described(event));
-  setText(byId("evidence-place"), `${event.source} · ${moment(event.wall_time, true)}`);
-  const kinds = [["clip", "clip", showClip], ["crop", "picture", showCrop]];
-  for (const [field, noun, show] of kinds.filter(([field]) => pathOf(event, field))) {
-    show(event[field], signal, event, serverTime).catch((error) => {
-      const cause = error.status === 404 ? "is no longer on the disk." : `cannot be fetched. ${explain(error)}`;
-      if (!signal.aborted) setText(byId(`${field}-note`), `The ${noun} ${cause}`);
-    });
-  }
-  setText(byId("unsaved-note"), advice(event));
+  neighbours.forEach(([textContent, onclick], side) => {
+    const step = byId(["newer", "older"][side]);
+    // Or the keyboard's place would be lost with it.
+    if (!onclick && document.activeElement === step) dialog.querySelector("[data-close]").focus();
+    Object.assign(step, { textContent, onclick, disabled: !onclick });
+  });
+  const lookingUp = (isTimeline) => () => {
+    dialog.close();
+    lookUp({ ...subject, isTimeline });
+  };
+  Object.assign(byId("similar"), { onclick: lookingUp(false), hidden: !(isTracked || picture) });
+  Object.assign(byId("appearances"), { onclick: lookingUp(true), hidden: !isTracked });
+  byId("evidence-title").replaceChildren(...title);
+  setText(byId("evidence-place"), place);
+  setText(byId("unsaved-note"), note);
+  if (picture) showCrop(picture, signal).catch(reportMissing("crop", "picture", signal));
+  const play = (event) => {
+    signal.throwIfAborted();
+    return event && pathOf(event, "clip") && showClip(event.clip, signal, event, serverTime, !picture);
+  };
+  findEvent(signal).then(play).catch(reportMissing("clip", "clip", signal));
   if (!dialog.open) dialog.showModal();
+}
+
+// `events` is the list that it was chosen from, the newest first.
+export function openEvent(event, events, serverTime) {
+  const at = events.indexOf(event);
+  const opening = (other) => (other ? () => openEvent(other, events, serverTime) : null);
+  openEvidence({
+    title: described(event),
+    place: `${event.source} · ${moment(event.wall_time, true)}`,
+    picture: pathOf(event, "crop"),
+    findEvent: async () => event,
+    neighbours: [["Newer", opening(events[at - 1])], ["Older", opening(events[at + 1])]],
+    subject: { event },
+    isTracked: Number.isInteger(event.track_id),
+    serverTime,
+    note: advice(event),
+  });
+}
+
+// `act` is given the query that "Find similar" or "Appearances" asks for.
+export function onLookUp(act) {
+  lookUp = act;
 }
 
 video.addEventListener("error", () => video.hasAttribute("src") && cannotPlay());
 dialog.addEventListener("close", () => dialog.open || clear());
-["newer", "older"].forEach((id, side) => byId(id).addEventListener("click", () => neighbours[side]()));

@@ -8,6 +8,7 @@ import { Events } from "./events.js";
 import { CameraForms } from "./forms.js";
 import { noticesOf, showGraph, showTotals } from "./panels.js";
 import { refresh } from "./screen.js";
+import { Search } from "./search.js";
 import { Tiles } from "./tiles.js";
 
 // The state's loop reports a lost connection.
@@ -19,6 +20,7 @@ const tiles = new Tiles((name) => {
 const detail = new Detail(tiles, catchUp);
 const forms = new CameraForms(catchUp);
 const events = new Events();
+const search = new Search();
 let instance = null;
 let lastEvent = 0;
 let online = false;
@@ -47,6 +49,7 @@ async function loadState() {
   const fresh = state.events.filter((event) => isWhole && event.number > lastEvent);
   lastEvent = fresh.at(-1)?.number ?? lastEvent;
   events.update(state, fresh);
+  search.update(state);
   tiles.update(state.sources);
   detail.update(state);
   showTotals(state.sources);
@@ -70,7 +73,7 @@ repeat(async () => {
 
 repeat(async () => {
   const screens = detail.name === null ? tiles.visibleScreens() : [detail.screen];
-  const isCovered = byId("history").open || byId("evidence").open;
+  const isCovered = ["history", "finder", "evidence"].some((id) => byId(id).open);
   if (online && screens.length && !isCovered) await refresh(screens).catch(() => {});
   return screens.length > 6 ? 250 : 90;
 });

@@ -32,6 +32,14 @@ export function moment(wallTime, withDay = false) {
   return date.toLocaleString(undefined, { dateStyle, timeStyle: "medium", hourCycle: "h23" });
 }
 
+// How far into a file that has no clock.
+export function position(seconds) {
+  const whole = Math.floor(Math.max(0, seconds));
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  const padded = (count) => String(count).padStart(2, "0");
+  return `at ${hours ? `${hours}:${padded(minutes)}` : minutes}:${padded(whole % 60)}`;
+}
+
 const text = (value) => shorten(typeof value === "string" ? value : JSON.stringify(value), MAX_VALUE_LENGTH);
 
 const isNumber = Number.isFinite;
