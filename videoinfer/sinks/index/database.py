@@ -1,6 +1,7 @@
 """The SQLite file that holds an index's entries and vectors. See docs/reference/formats.md."""
 
 import errno
+import json
 import os
 import sqlite3
 import threading
@@ -111,7 +112,7 @@ class IndexDatabase:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
-        self._numbers: dict[str, int] = {}
+        self._entered: dict[str, tuple[IndexModel, int]] = {}
 
     def read(self, query: str, *values: object) -> list[Any]:
         """The rows of a query, which are none if there is no index."""
@@ -128,7 +129,7 @@ class IndexDatabase:
         packed = unit_vectors(vectors).astype(STORED_NUMBER)
         with self._connected("write", create=True) as connection:
             assert connection
-            number = self._numbers.get(model.fingerprint) or self._enter(connection, model)
+            number = self._enter(connection, model)
             values: list[object] = []
             for entry, vector in zip(entries, packed, strict=True):
                 fields = msgspec.structs.astuple(entry)
@@ -143,7 +144,7 @@ class IndexDatabase:
             "SELECT number, description FROM models "
             "ORDER BY (SELECT max(key) FROM entries WHERE model = number) DESC"
         )
-        return {number: msgspec.json.decode(text, type=IndexModel) for number, text in rows}
+        return {number: msgspec.convert(json.loads(text), IndexModel) for number, text in rows}
 
     def segments(self, model: int) -> list[Segment]:
         """In order of their keys. Every entry up to the end of the last is in one."""
@@ -183,16 +184,21 @@ class IndexDatabase:
             self._close()
 
     def _enter(self, connection: sqlite3.Connection, model: IndexModel) -> int:
+        known, number = self._entered.get(model.fingerprint, (None, 0))
+        if known == model:
+            return number
         # The same model may since have been renamed or moved. Its number is random so that no
         # reader takes a new index in the same folder for the one that it has cached.
         connection.execute(
             "INSERT INTO models VALUES (1 + abs(random() % 0x7fffffff), ?, ?) "
             "ON CONFLICT (fingerprint) DO UPDATE SET description = excluded.description",
-            [model.fingerprint, msgspec.json.encode(model).decode()],
+            # Unlike msgspec, it can escape a path that is not UTF-8.
+            [model.fingerprint, json.dumps(msgspec.to_builtins(model))],
         )
         query = "SELECT number FROM models WHERE fingerprint = ?"
-        [(self._numbers[model.fingerprint],)] = connection.execute(query, [model.fingerprint])
-        return self._numbers[model.fingerprint]
+        [(number,)] = connection.execute(query, [model.fingerprint])
+        self._entered[model.fingerprint] = model, number
+        return number
 
     @contextmanager
     def _connected(self, verb: str, create: bool = False) -> Iterator[sqlite3.Connection | None]:
@@ -245,7 +251,7 @@ class IndexDatabase:
     def _close(self) -> None:
         if self._connection:
             self._connection.close()
-        self._connection, self._inode, self._numbers = None, None, {}
+        self._connection, self._inode, self._entered = None, None, {}
 
 
 def unit_vectors(vectors: Vector) -> Vector:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...util.threads import executor
 from .database import CHUNK_ROWS, IndexDatabase, Match, Segment, Vector, among, unpack_vectors
 from .segments import SegmentTable, segments_folder
 
 logger = logging.getLogger(__name__)
 
+_THREADS = 4
 _MAX_CACHED_BLOCKS = 64
 # Segments only estimate distances, so they are asked for this many more than are wanted.
 _SPARE_CANDIDATES = 64
@@ -37,19 +39,21 @@ class NearestEntries:
         segments = self._database.segments(self._model)
         for name in self._tables.keys() - {segment.name for segment in segments}:
             self._tables.pop(name).close()
-        newest = self._newest(segments[-1].last_key + 1 if segments else 0)
-        found = self._first(_ranked(newest, query), count, predicate)
         wanted, distances = count + _SPARE_CANDIDATES, dict[int, float]()
-        for segment in segments:
+        with executor("index-search", _THREADS) as pool:
+            searches = [pool.submit(self._search, s, query, wanted, predicate) for s in segments]
+            newest = self._newest(segments[-1].last_key + 1 if segments else 0)
+            found = self._first(_ranked(newest, query), count, predicate)
+        for segment, search in zip(segments, searches, strict=True):
             try:
-                distances |= self._search(segment, query, wanted, predicate)
+                distances |= search.result()
             except Exception as error:
                 # Unless it has only just been replaced.
                 if segment in self._database.segments(self._model):
                     path = segments_folder(self._database) / segment.name
                     logger.warning(
                         "searches are slow, as %s cannot be read (%s). If it is deleted, "
-                        "the next run with --index makes it again.",
+                        "the next run that indexes makes it again.",
                         *(path, error),
                     )
                 blocks = self._read(segment.first_key, segment.last_key)
@@ -85,7 +89,7 @@ class NearestEntries:
         found: dict[int, Match] = {}
         start, size = 0, min(count, CHUNK_ROWS)
         while start < len(keys) and len(found) < count:
-            # The brackets keep SQLite from choosing an index for the predicate.
+            # `IS 1` keeps SQLite from choosing an index for the predicate.
             condition = f"{among(keys[start : start + size])} AND ({predicate or 1}) IS 1"
             found |= self._database.matches(condition)
             start, size = start + size, min(2 * size, CHUNK_ROWS)
