@@ -7,8 +7,8 @@ import { duration, moment, position } from "./words.js";
 
 // The browser has six connections, and the rest of the page needs some.
 const THUMBNAIL_REQUESTS = 3;
-// A track's `leave` comes when the tracker gives it up.
-const EVENT_MARGIN_SECONDS = 5;
+// The stored end of a track that is still in view lags behind, and its `leave` comes later still.
+const EVENT_MARGIN_SECONDS = 60;
 const MAX_EVENT_PAGES = 5;
 
 export const nameOf = ({ label, track_id: track }) => (track == null ? label : `${label} #${track}`);
