@@ -198,7 +198,7 @@ class IndexDatabase:
         query = "SELECT number FROM models WHERE fingerprint = ?"
         [(number,)] = connection.execute(query, [model.fingerprint])
         self._entered[model.fingerprint] = model, number
-        return number
+        return int(number)
 
     @contextmanager
     def _connected(self, verb: str, create: bool = False) -> Iterator[sqlite3.Connection | None]:
@@ -272,7 +272,7 @@ def among(keys: Iterable[int]) -> str:
 
 
 def _entry(row: Sequence[Any]) -> IndexEntry:
-    fields = *row[1:11], tuple(row[11:15]), *row[15:18], bool(row[18]), row[19]
+    fields: list[Any] = [*row[1:11], tuple(row[11:15]), *row[15:18], bool(row[18]), row[19]]
     return IndexEntry(**dict(zip(IndexEntry.__struct_fields__, fields, strict=True)))
 
 

@@ -108,6 +108,8 @@ def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -
                 _build(database, segment)
             finally:
                 _remove_strays(database)
+        if strays := _strays(database):
+            raise OutputError(f"{strays.pop()} cannot be deleted")
 
 
 def _serve(connection: Connection) -> None:
