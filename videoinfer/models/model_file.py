@@ -18,8 +18,9 @@ from ..engines.base import BuiltFile
 from ..engines.network import Network
 from ..errors import ModelError, SettingsError
 from ..util.options import not_default
+from ..util.stamps import stamps
 from .exporters import Exported, read_exported
-from .hub import is_exported
+from .hub import DEFAULT_INDEX_MODEL, is_exported, text_tower_path
 from .loaded import InputSizes, ModelInfo
 from .outputs import HIDDEN_STATE, with_fixed_outputs, with_wanted_outputs
 from .preprocess import PreprocessKernel
@@ -31,6 +32,7 @@ from .settings import (
     metadata_settings,
     sidecar_settings,
     stored_settings,
+    text_tower_beside,
 )
 from .tasks.base import Task, create_task
 from .tasks.host import CustomTask
@@ -43,7 +45,8 @@ _PURPOSE = {"task", "head", "resize"}
 # Those that only some tasks, heads and ways of resizing read.
 _OPTIONAL = (
     "head names anchors normalized_boxes keypoint_shape activation crop_fraction fill confidence "
-    "labels nms_iou agnostic_nms max_objects top_k multi_label masks maps depth_kind rounding"
+    "labels nms_iou agnostic_nms max_objects top_k multi_label masks maps depth_kind rounding "
+    "prompts"
 ).split()
 # Values that ask for nothing, and so are never refused.
 _NEUTRAL = Settings(
@@ -78,6 +81,16 @@ class ModelFile:
     def _given(self) -> Settings:
         """All that the user has said, in the script and in the settings file."""
         return self.spec.settings.over(self._beside)
+
+    @cached_property
+    def _text_tower(self) -> Path:
+        if path := text_tower_path(self.spec.file):
+            return path
+        raise SettingsError(
+            "prompts need an image-text model, and this has no text tower. Use a CLIP or SigLIP, "
+            f"such as {DEFAULT_INDEX_MODEL}, or put a local model's text tower beside it, as "
+            f"{text_tower_beside(self.path).name}."
+        )
 
     def with_exported(self, network: Network) -> Self:
         """With what its exporter has said of it."""
@@ -131,6 +144,9 @@ class ModelFile:
     def settings(self, file: Network | BuiltFile) -> Settings:
         spec, beside = self.spec, self._beside
         settings = self._given.over(metadata_settings(file.metadata))
+        if self._is_prompted(settings) and self._text_tower:
+            # Its network is read as an embedder's. `PromptTask` makes a classifier of that.
+            settings = msgspec.structs.replace(settings, task="embed")
         if self.exported:
             purpose = Settings(task="raw" if spec.custom_head else None)
             settings = self.exported.under(settings.over(purpose), file.input)
@@ -168,7 +184,7 @@ class ModelFile:
             settings = settings.over(Settings(resize="letterbox"))
         probe = ProbeOutputs(outputs, sizes.default, settings, names, file.metadata)
         head, beside = spec.custom_head, self._beside
-        task = CustomTask(probe, head) if head else create_task(probe)
+        task = CustomTask(probe, head) if head else self._task(probe)
         recognised = Settings(head=task.settings.head).over(settings)
         if InputSizes.of(file.input, recognised) != sizes:
             return self.describe(file, recognised, run)
@@ -194,14 +210,34 @@ class ModelFile:
         data_files = file.data_files if isinstance(file, Network) else ()
         if self.exported and self.exported.pooling:
             geometry += (self.exported.pooling,)
+        exported = self.exported.in_force(final) if self.exported else {}
+        if self._is_prompted(final):
+            # An export's two towers are of one commit, which its digest names.
+            if not is_exported(spec.file):
+                with self._text_tower.open("rb") as tower:
+                    exported["text_tower"] = hashlib.file_digest(tower, "sha256").hexdigest()
+                data_files = (*data_files, *stamps([self._text_tower]))
+            geometry += final.prompts, exported.get("text_tower")
         recipe = repr((digest, geometry, preprocess.recipe)).encode()
         row_bytes = 4 * math.prod(shape) + sum(array.nbytes for array in outputs)
         fingerprint = hashlib.sha256(recipe).hexdigest()[:16]
         given = self._given.over(Settings(name=self.path.stem))
-        exported = self.exported.in_force(final) if self.exported else {}
         return ModelInfo(
             sizes, preprocess, task, row_bytes, fingerprint, digest, given, exported, data_files
         )
+
+    def _is_prompted(self, settings: Settings) -> bool:
+        """Any other task refuses prompts, as it does whatever it has no use for."""
+        is_ours = not self.spec.custom_head and self._given.task in (None, "classify", "embed")
+        return bool(settings.prompts) and is_ours
+
+    def _task(self, probe: ProbeOutputs) -> Task:
+        if not self._is_prompted(probe.settings):
+            return create_task(probe)
+        from .tasks.prompts import PromptTask
+        from .text_encoder import TextEncoder
+
+        return PromptTask(probe, TextEncoder(self._text_tower))
 
 
 def _check_outputs(probe: ProbeOutputs, task: Task) -> None:

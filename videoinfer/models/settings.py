@@ -64,6 +64,7 @@ _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Side = Annotated[int, Meta(ge=2, le=8192)]
 MAX_OBJECTS_PER_FRAME = 10_000
 _MAX_CLASSES = 100_000
+_MAX_PROMPTS = 1000
 _MAX_SETTINGS_BYTES = 16 * 2**20
 # What Ultralytics does for a task, where that is not the task's default.
 _ULTRALYTICS_TASKS = {
@@ -80,6 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     head: str | None = None
     output: Annotated[str, Meta(min_length=1)] | None = None
     names: tuple[str, ...] | None = None
+    prompts: Annotated[tuple[str, ...], Meta(min_length=1, max_length=_MAX_PROMPTS)] | None = None
     anchors: tuple[tuple[tuple[_Positive, _Positive], ...], ...] | None = None
     normalized_boxes: bool | None = None
     keypoint_shape: tuple[Annotated[int, Meta(ge=1, le=1000)], Literal[2, 3]] | None = None
@@ -137,8 +139,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 values[key] = [value] * 3
             elif isinstance(value, list | tuple) and len(value) == 1:
                 values[key] = [*value] * 3
-        if isinstance(values.get("labels"), str):
-            values["labels"] = [values["labels"]]
+        for key in "labels", "prompts":
+            if isinstance(values.get(key), str):
+                values[key] = [values[key]]
         for key, known in ("task", TASKS), ("head", HEADS):
             if (value := values.get(key)) is not None and not (
                 isinstance(value, str) and value in known

@@ -88,7 +88,11 @@ class ClassifyTask(SharedTask):
         ]
 
     def read(self, rows: RoiTable, outputs: Sequence[Array], size: HeightWidth) -> RowPredictions:
-        scores = logits = outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32)
+        return self.answers(outputs[0][: len(rows)].reshape(len(rows), -1).astype(np.float32))
+
+    def answers(self, logits: Array) -> RowPredictions:
+        """From `[rows, classes]` on the host."""
+        scores = logits
         with np.errstate(over="ignore", invalid="ignore"):
             if self.settings.activation == "softmax":
                 scores = np.exp(logits - logits.max(axis=1, keepdims=True))
