@@ -19,6 +19,7 @@ from tests.fakes.emulated_gpu import open_emulated
 from tests.support.clips import Clip
 from tests.support.jobs import command, records, results, summary
 from tests.support.projects import CLIPS, accounts, arguments, with_hazards, worker_ids
+from tests.support.stored_entries import add_index, assert_each_track_once
 from tests.support.waiting import wait_for
 from videoinfer import devices
 from videoinfer.jobs.cluster import launchers
@@ -51,11 +52,13 @@ def _no_worker_left():
 
 def test_several_workers_and_one_that_is_killed(project, unbroken, tmp_path):
     flags, out = with_hazards(project, tmp_path, "meet", "kill-a.mp4-100"), tmp_path / "out"
+    add_index(tmp_path)
     outcome = command(*flags, "--workers", 2, "--parquet")
     assert results(out) == results(unbroken), outcome.stderr
     assert accounts(out) == accounts(unbroken) and outcome.exit_code == 1
     assert "A worker died (Killed)" in outcome.stderr and "Workers: 2; 1 died" in outcome.stdout
     assert os.getpid() not in worker_ids(tmp_path)
+    assert_each_track_once(out, "look")
 
     ours, theirs = summary(out), summary(unbroken)
     assert ours.keys() == theirs.keys() | {"workers"}

@@ -148,6 +148,8 @@ class IndexSink(SourceSink[IndexNode]):
         kept = {node.chooser: self._views.get(node.chooser, {}) for node in options}
         self._end_subjects([node for node in self.options if node.chooser not in kept])
         self.options, self._views = options, kept
+        for chooser in kept:
+            chooser.outlast(self.context.config.keep_seconds or math.inf)
 
     def restore(self, source: SinkSource, checkpoint: Checkpoint) -> None:
         saved = unwrap(self.verb, checkpoint.sinks[self.verb], _Saved)
@@ -309,12 +311,12 @@ class IndexSink(SourceSink[IndexNode]):
             source=source.name,
             track_id=track_id,
             label=subject.label,
-            start=first.seconds,
-            end=last.seconds,
+            start=round(first.seconds, 6),
+            end=round(last.seconds, 6),
             wall_start=first.wall_time,
             wall_end=last.wall_time,
             frame=best.frame,
-            time=best.time,
+            time=round(best.time, 6),
             box=(x0, y0, x1, y1),
             file=best.file,
             quality=round(best.quality, 4),

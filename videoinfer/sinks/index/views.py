@@ -29,7 +29,7 @@ _MUCH_BETTER, _NEARLY_AS_GOOD = 1.3, 0.7
 # The pause doubles each time, so that a parked car costs little.
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1.0, 16.0
 # An entry expires by when it was last stored, so that of a track in view is stored so often.
-_REFRESH_SECONDS = 15.0
+_REFRESH_SECONDS, _REFRESHES_IN_KEEP = 15.0, 4
 # Models take inputs of about this side, so a larger crop shows them no more.
 _FULL_SIDE = 224
 _EDGE_SHARE, _AT_EDGE = 0.005, 0.5
@@ -109,6 +109,11 @@ class ViewChooser:
 
     def __init__(self) -> None:
         self.subjects: dict[int, Subject] = {}
+        self._refresh_seconds = _REFRESH_SECONDS
+
+    def outlast(self, keep_seconds: float) -> None:
+        """Have open subjects stored often enough that they do not expire."""
+        self._refresh_seconds = min(_REFRESH_SECONDS, keep_seconds / _REFRESHES_IN_KEEP)
 
     def to_data(self) -> Any:
         return {"subjects": msgspec.msgpack.encode(list(self.subjects.values()))}
@@ -132,7 +137,8 @@ class ViewChooser:
         """Copies of the open subjects that have new views, or whose stored times are old."""
         keys, changed = {candidate.key for candidate in candidates}, []
         for subject in self.subjects.values():
-            if subject.key in keys or subject.last.seconds - subject.stored_at > _REFRESH_SECONDS:
+            is_old = subject.last.seconds - subject.stored_at > self._refresh_seconds
+            if is_old or subject.key in keys:
                 subject.stored_at = subject.last.seconds
                 changed.append(subject.copy())
         return changed
