@@ -38,11 +38,11 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
     require_loadable(network)
     make = _clip_tokenizer if config["model_type"] == "clip" else _siglip_tokenizer
     tokenizer, padding = make(folder)
-    tokenizer.no_truncation()
+    length = model.config.text_config.max_position_embeddings
+    # For the examples alone. `TextEncoder` refuses a text that is too long.
+    tokenizer.enable_truncation(length)
     tokenizer.enable_padding(
-        pad_id=tokenizer.token_to_id(padding),
-        pad_token=padding,
-        length=model.config.text_config.max_position_embeddings,
+        pad_id=tokenizer.token_to_id(padding), pad_token=padding, length=length
     )
     ids = torch.tensor([tokenizer.encode(text).ids for text in _EXAMPLES])
     with torch.no_grad():

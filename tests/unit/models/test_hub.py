@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,10 +11,12 @@ import pytest
 
 import videoinfer as vi
 from tests.fakes.hub import fake_hub
-from tests.support import exports
+from tests.support import exports, words
 from videoinfer.models import hub_export
-from videoinfer.models.hub import model_path
+from videoinfer.models.exporters import EXPORT_KEY
+from videoinfer.models.hub import DEFAULT_INDEX_MODEL, model_path, pinned_name
 from videoinfer.models.repository import HubName
+from videoinfer.models.text_encoder import text_encoder
 
 
 @pytest.fixture
@@ -180,3 +183,83 @@ def test_a_repository_of_onnx_files_says_to_name_one(hub, checkpoint, exported):
     hub.push("org/repo", checkpoint)
     with pytest.raises(vi.ModelError, match=r"as in hf:org/repo/onnx/model\.onnx"):
         model_path("hf:org/repo")
+
+
+@pytest.fixture
+def image_text(hub, checkpoint, monkeypatch):
+    """A repository whose exports are the towers of `words`, as other bytes each time."""
+    (checkpoint / "config.json").write_text('{"model_type": "clip"}')
+    (checkpoint / "tokenizer.json").write_text("{}")
+    repository = SimpleNamespace(commit=hub.push("org/repo", checkpoint), exports=[], fault=None)
+
+    def export(function, folder, source, while_waiting):
+        is_text = function.endswith("text")
+        if is_text and repository.fault:
+            raise vi.ModelError(repository.fault)
+        assert not is_text or (folder / "tokenizer.json").is_file()
+        repository.exports.append(("text" if is_text else "image", source.partition("@")[2]))
+        model = words.text_tower() if is_text else words.image_tower()
+        model.metadata_props.add(key=EXPORT_KEY, value=json.dumps({"origin": "", "source": source}))
+        model.producer_version = str(len(repository.exports))
+        return model.SerializeToString()
+
+    monkeypatch.setattr(hub_export, "_in_child", export)
+    monkeypatch.setattr(hub_export, "find_spec", lambda name: True)
+    return repository
+
+
+def fingerprint_of(file, **settings):
+    with vi.Model(file, device="cpu", **settings) as model:
+        return model.fingerprint
+
+
+def test_after_one_load_words_need_no_hub_under_either_name(hub, image_text, tmp_path):
+    path, commit = model_path("hf:org/repo"), image_text.commit
+    shutil.rmtree(tmp_path / "hub-cache")
+    hub.requests.clear()
+    assert (pinned := pinned_name("hf:org/repo")) == f"hf:org/repo@{commit}"
+    assert model_path(pinned) == path
+    assert text_encoder(pinned) and text_encoder("hf:org/repo")
+    assert not hub.requests and image_text.exports == [("image", commit), ("text", commit)]
+
+
+def test_a_pinned_name_outlasts_the_cache_and_the_branch(hub, image_text, checkpoint, tmp_path):
+    fingerprint, pinned = fingerprint_of("hf:org/repo"), pinned_name("hf:org/repo")
+    (checkpoint / "model.safetensors").write_text("Trained further")
+    hub.push("org/repo", checkpoint)
+    for cache in "cache", "hub-cache":
+        shutil.rmtree(tmp_path / cache)
+    image_text.exports.clear()
+    assert text_encoder(pinned) and image_text.exports == [("text", image_text.commit)]
+    assert fingerprint_of(pinned) == fingerprint
+    assert fingerprint not in (fingerprint_of("hf:org/repo"), fingerprint_of(pinned, mean=0.5))
+
+
+def test_a_text_tower_that_comes_later_is_of_its_image_towers_commit(
+    hub, image_text, checkpoint, caplog
+):
+    image_text.fault = "no memory"
+    path = model_path("hf:org/repo")
+    assert "can take pictures, but no words: no memory" in caplog.text
+    # Earlier versions kept nothing beside an export.
+    (path.parent / "origin-1.txt").unlink()
+    (checkpoint / "README.md").write_text("Newer")
+    hub.push("org/repo", checkpoint)
+    image_text.fault = None
+    assert text_encoder("hf:org/repo")
+    assert image_text.exports == [("image", image_text.commit), ("text", image_text.commit)]
+
+
+def test_other_models_have_no_words_and_names_that_last(hub, checkpoint, exported, monkeypatch):
+    exports.write(checkpoint, exports.channel_means())
+    commit = hub.push("org/repo", checkpoint)
+    assert text_encoder("hf:org/repo") is None and len(exported) == 1
+    assert pinned_name("hf:org/repo/model.onnx") == f"hf:org/repo@{commit}/model.onnx"
+    monkeypatch.chdir(checkpoint)
+    assert pinned_name("model.onnx") == str(checkpoint / "model.onnx")
+
+
+def test_the_default_index_model_is_pinned(hub):
+    with pytest.raises(vi.ModelError):
+        model_path(DEFAULT_INDEX_MODEL)
+    assert "/resolve/7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed/config.json" in hub.requests[0]
