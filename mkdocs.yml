@@ -46,6 +46,7 @@ nav:
       - guides/models.md
       - guides/chain.md
       - guides/text.md
+      - guides/search.md
       - guides/count.md
       - guides/traffic-study.md
       - guides/video.md
@@ -76,6 +77,7 @@ nav:
       - reference/live.md
       - reference/tracking.md
       - reference/counting.md
+      - reference/search.md
       - reference/video.md
       - reference/clips.md
       - reference/publishing.md
