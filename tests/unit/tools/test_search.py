@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from datetime import datetime
-from itertools import groupby
 from pathlib import Path
 
 import av
@@ -266,10 +265,10 @@ def test_what_was_pixelated_is_cut_only_from_the_annotated_video(index, tmp_path
 
 
 def test_a_cameras_clip_is_from_the_recordings_of_its_run(indexed, tmp_path, caplog):
-    def run(start, frames, recorded):
+    def run(start, recorded):
         """Its own time passes at half the clock's speed, and its files begin every 60 frames."""
-        for part, own in groupby(frames, lambda number: number // 60):
-            own, stem = list(own), f"out/door.{utc_stamp(start + 12 * part)}"
+        for part, own in enumerate(np.arange(240).reshape(4, 60).tolist()):
+            stem = f"out/door.{utc_stamp(start + 12 * part)}"
             lines = [record("door", n, time=n / 10, wall_time=start + n / 5) for n in own]
             write_lines(tmp_path / f"{stem}.jsonl", lines)
             if part in recorded:
@@ -281,8 +280,8 @@ def test_a_cameras_clip_is_from_the_recordings_of_its_run(indexed, tmp_path, cap
         return replace(found, source="door", is_live=True, **times)
 
     found = vi.search(indexed, "red")[0]
-    run(NOON, range(240), recorded=[0, 1, 3])
-    run(NOON + 100, range(240), recorded=[])
+    run(NOON, recorded=[0, 1, 3])
+    run(NOON + 100, recorded=[])
     hits = [hit(NOON, 52, 87), hit(NOON, 100, 170), hit(NOON, 150, 160), hit(NOON + 100, 190, 200)]
     whole, cut_short, *lacking = save_clips(tmp_path / "out", hits, tmp_path / "clips")
     assert numbers(whole) == list(range(42, 98)) and numbers(cut_short) == list(range(90, 120))

@@ -54,7 +54,7 @@ def _save(footage: Footage, hit: Hit, out: Path, place: int) -> Path:
             raise SourceError(
                 "nothing was recorded then, or that recording has been deleted"
                 if hit.is_live
-                else "its job has not yet stored where those seconds are"
+                else "its file no longer has those seconds"
             )
         if first > hit.start + _MARGIN_SECONDS or end < hit.end - _MARGIN_SECONDS:
             missing = max(0, first - hit.start) + max(0, hit.end - end)

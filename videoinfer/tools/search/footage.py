@@ -78,6 +78,8 @@ class Footage:
             if not is_part_unchanged(stamp, index, path):
                 raise _changed(path, "its content or its time of modification differs")
             files.append(self._file(path, self._options(entry), MAIN_TRACK, part.first))
+        if hit.file not in (printable(file.path.name) for file in files):
+            raise SourceError(f"its job has not stored where {hit.file} lies. Let it finish")
         return files
 
     def _options(self, entry: SourceEntry) -> DecodeOptions:
@@ -86,8 +88,10 @@ class Footage:
     def _annotated(self, source: FolderSource, hit: Hit) -> VideoFile:
         """What the job has covered is hidden only in the video that it wrote."""
         assert source.stats
-        if not (source.stats.finished and source.videos and os.path.isfile(source.videos[0])):
-            raise SourceError("it is pixelated, and has no finished annotated video to cut from")
+        if not source.stats.finished:
+            raise SourceError("it may be pixelated, so its job must finish first")
+        if not (source.videos and os.path.isfile(source.videos[0])):
+            raise SourceError("it is pixelated, and has no annotated video to cut from")
         joined = source.stats.joined
         if joined and joined.gap_seconds > MAX_GAP_SECONDS - 2:
             gaps = [gap for gap in joined.gaps if gap.time < hit.end]
