@@ -10,12 +10,18 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from PIL import Image
 from typer.main import get_command
 from typer.testing import CliRunner
 
 import videoinfer as vi
 from tests.support.clips import COLOURS, Clip
+from tests.support.event_clips import frames_of, place
+from tests.support.jobs import records
+from tests.support.words import write_model
 from videoinfer.cli import app
+from videoinfer.graph.ops.index import Index
+from videoinfer.models.hub import DEFAULT_INDEX_MODEL
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -122,6 +128,40 @@ def test_the_traffic_study_gives_what_it_shows(tmp_path, monkeypatch, shapes_mod
         content = Path(report, "report.html").read_text()
         assert "data:image/jpeg" in content and ">stop line</text>" in content
     assert "Europe/Berlin, from 2026-06-15 07:59" in content and "in 1 gap" in content
+
+
+@pytest.mark.usefixtures("patient")
+def test_the_guide_to_search_finds_what_it_seeks(tmp_path, monkeypatch, shapes_model, capsys):
+    page, colours = (DOCS / "guides/search.md").read_text(), str(write_model(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Index.create.__func__, "__defaults__", (colours,))
+    for script in code_blocks(page, "lua"):
+        Path(script.split()[1]).write_text(script.replace(DEFAULT_INDEX_MODEL, colours))
+    shutil.copy(shapes_model, "yolov8n.onnx")
+    Path("yolov8n.json").write_text(json.dumps({"names": ["car", "person"]}))
+    shutil.copy(colours, "osnet_x0_25_msmt17.onnx")
+    clip = Clip(frames=12)
+    clip.write(Path("videos/gate.mp4"))
+    for name, box in zip(("car", "person"), clip.boxes(0).values(), strict=True):
+        Image.fromarray(clip.shown(0)).crop(box).save(f"{name}.jpg")
+
+    found = []
+    for arguments in commands_in(page):
+        if arguments[0] == "serve":
+            arguments[:2] = "run", "videos", "--pace", "once"
+        if is_search := arguments[0] == "search":
+            arguments = [word.replace("2026-03", "2020-03") for word in arguments] + ["--json"]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        found += [json.loads(result.stdout.splitlines()[0])] if is_search else []
+
+    assert [hit["label"] for hit in found] == ["car", "car", "car", "person", "scene", "car"]
+    for hit in found[1], found[-1]:
+        assert place(frames_of(hit["clip"])[0][1], clip) <= hit["frame"]
+    exec(*code_blocks(page, "python"))
+    assert capsys.readouterr().out.startswith("gate.mp4 ")
+    [car] = records(Path("colours/gate.mp4.jsonl"))[-1]["objects"]
+    assert car["attributes"]["colour"]["label"] == "a red car"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -78,8 +78,8 @@ def search(
         picture = None if like is None else read_picture(like)
         with loading_progress(animated=True):
             with Searcher(folder) as searcher:
-                sources = _known("source", source or [], searcher.sources()) if source else None
-                labels = _known("label", label or [], searcher.labels()) if label else None
+                sources = _known("source", source, searcher.sources()) if source else None
+                labels = _known("label", label, searcher.labels()) if label else None
                 hits = searcher.search(
                     text,
                     like=picture,
@@ -125,7 +125,7 @@ def search(
 
 
 def _known(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
-    """A name that the index lacks is refused, since a typo would pass for "nothing matches"."""
+    """Refused if the index has none of them, since a typo would pass for "nothing matches"."""
     by_key = {name.casefold() for name in known}
     names = [
         name.strip()
@@ -133,9 +133,8 @@ def _known(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
         for name in ([flag] if flag.casefold() in by_key else flag.split(","))
     ]
     # Without any, the search tells what is wrong with the folder.
-    for name in names if known else ():
-        if name.casefold() not in by_key:
-            raise SettingsError(f"--{kind}: {unknown(kind, name, known)}")
+    if known and by_key.isdisjoint(name.casefold() for name in names):
+        raise SettingsError(f"--{kind}: {unknown(kind, names[0], known)}")
     return names
 
 
