@@ -155,7 +155,7 @@ class Inventory:
         zone: The time zone of the latest run that was given one.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, may_be_empty: bool = False) -> None:
         if not os.path.isdir(folder):
             raise SettingsError(f"{folder} is not a folder. Give the --out of a job or server.")
         self.folder = folder
@@ -170,7 +170,7 @@ class Inventory:
         self._read_checkpoints()
         self._read_histories()
         self._find_files()
-        if not self._sources:
+        if not (self._sources or may_be_empty):
             raise SettingsError(f"{folder} has no results. Give the --out of a job or server.")
         self.sources = [self._sources[key] for key in sorted(self._sources)]
 
@@ -242,7 +242,9 @@ class Inventory:
             for name, entry in _entries_of_copy(path).items():
                 source = self._source(name, is_live=False)
                 source.entry = replace(entry, checkpoint=None, resume_point=None, report=None)
-                source.was_unpixelated = bool(entry.checkpoint and not entry.checkpoint.pixelation)
+                source.was_unpixelated = bool(
+                    entry.checkpoint and entry.checkpoint.pixelation is None
+                )
                 stats = msgspec.to_builtins(entry.report) or {}
                 if stats and not source.stats:
                     if not entry.finished and stats["status"] != "failed":

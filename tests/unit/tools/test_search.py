@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -18,9 +19,11 @@ from tests.support.awkward_cases import CASES
 from tests.support.clips import COLOURS, Clip
 from tests.support.event_clips import frames_of, packets_of, place
 from tests.support.folders import NOON, record, write_lines
-from tests.support.jobs import command
+from tests.support.jobs import command, tuned
+from videoinfer.jobs.checkpoint_store import CheckpointStore
 from videoinfer.media.decode.file_decoder import FileDecoder
 from videoinfer.media.decode.session import DecodeOptions
+from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sources.names import utc_stamp
 from videoinfer.tools.search.clips import save_clips
 from videoinfer.tools.search.excerpt import VideoFile, write_excerpt
@@ -262,6 +265,43 @@ def test_what_was_pixelated_is_cut_only_from_the_annotated_video(index, tmp_path
         [line], messages = search(*flags, status=1)
         assert line["clip"] is None and "pixelated" in messages
         (tmp_path / "out/summary.json").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("flags", [(), ("--pixelate", "rectangle")])
+def test_an_unfinished_file_is_cut_only_if_nothing_is_pixelated(
+    index, flags, tmp_path, monkeypatch
+):
+    def keeping(ledger, entries, *more, store=CheckpointStore.store):
+        points = [entry.resume_point or entry for entry in entries]
+        unfinished.extend(point for point in points if point.checkpoint)
+        store(ledger, entries, *more)
+
+    unfinished = []
+    monkeypatch.setattr(CheckpointStore, "store", keeping)
+    monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
+    out = index(write(tmp_path / "a.mp4", range(50, 130)), tmp_path / "out", *flags)
+    (out / "summary.json").unlink()
+    with closing(CheckpointStore(out)) as ledger:
+        ledger.store(unfinished[:1])
+    [line], messages = search(out, "red", "--clips", tmp_path / "clips", status=len(flags) // 2)
+    assert "must finish first" in messages if flags else set(numbers(line["clip"])) >= set(SEEN)
+
+
+def test_an_index_from_python_is_searched_though_it_has_no_clips(out):
+    for path in [*out.rglob("*.json*"), CheckpointStore.path_in(out)]:
+        path.unlink()
+    lines, messages = search(out, "red", "--clips", out / "clips", status=1)
+    assert len(lines) == 2 and "Index it with videoinfer run" in messages
+
+
+def test_stills_that_are_days_apart_follow_within_a_second(tmp_path):
+    files = [
+        VideoFile(tmp_path / f"{n}.png", DecodeOptions(), first_seconds=n * 1e5) for n in (1, 2)
+    ]
+    for number, file in enumerate(files):
+        Image.fromarray(draw(number)).save(file.path)
+    write_excerpt(files, (0, 3e5), tmp_path / "clip.mp4")
+    assert [seconds for seconds, _ in frames_of(tmp_path / "clip.mp4")] == [0, 1]
 
 
 def test_a_cameras_clip_is_from_the_recordings_of_its_run(indexed, tmp_path, caplog):

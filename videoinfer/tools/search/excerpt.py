@@ -23,6 +23,7 @@ from ...media.encode.backends import EncodeOptions
 from ...media.encode.clip_cutter import ClipCutter
 from ...media.encode.encoder import EncoderSetup
 from ...media.encode.file_writer import FileWriter
+from ...media.encode.muxer import MAX_GAP_SECONDS
 from ...overlay.canvas import canvas_size, convert, viewport_of
 
 Span = tuple[float, float]
@@ -124,14 +125,18 @@ def _encode(files: Sequence[VideoFile], span: Span, path: Path) -> Span | None:
         setup = EncoderSetup(size, 1 / frame_seconds, EncodeOptions(), None, cpu_count())
         writer = stack.enter_context(closing(FileWriter(path, setup)))
         canvas = np.empty((height * 3 // 2, width), np.uint8)
+        origin = last = first
         for seconds, _, picture in chain([opening], frames):
+            # An MP4 cannot hold such a gap, as between a time lapse's stills.
+            if seconds - last > MAX_GAP_SECONDS - 1:
+                origin += seconds - last - _STILL_SECONDS
             convert(picture, viewport_of(picture.format, size), canvas)
-            writer.write(canvas, seconds - first)
-        if seconds == first:
+            writer.write(canvas, (last := seconds) - origin)
+        if last == first:
             # A lone frame would be over before it was seen.
             writer.write(canvas, _STILL_SECONDS)
         writer.finish(lambda: False)
-    return first, seconds + frame_seconds
+    return first, last + frame_seconds
 
 
 def _frames(

@@ -31,7 +31,8 @@ class Footage:
     """The video of an output folder's sources. For one thread at a time."""
 
     def __init__(self, folder: Path) -> None:
-        self._inventory = Inventory(folder)
+        # A pipeline in Python may have stored nothing but the index.
+        self._inventory = Inventory(folder, may_be_empty=True)
         self._decoding = DecodeOptions(codec_threads=cpu_count())
         # Hits of one file share what has been learned of its keyframes, which keeps it open.
         self._file = lru_cache(_MAX_OPEN_FILES)(VideoFile)
@@ -42,7 +43,7 @@ class Footage:
         if hit.is_live:
             return self._recordings(source, hit)
         if not (source and (entry := source.entry)):
-            raise SourceError("the folder does not say where its file is")
+            raise SourceError("the folder does not say where it lies. Index it with videoinfer run")
         if not (entry.stamp and source.stats):
             raise SourceError("its job has stored no checkpoint yet")
         if not (source.is_known_unpixelated or source.was_unpixelated):
@@ -78,7 +79,7 @@ class Footage:
             if not is_part_unchanged(stamp, index, path):
                 raise _changed(path, "its content or its time of modification differs")
             files.append(self._file(path, self._options(entry), MAIN_TRACK, part.first))
-        if hit.file not in (printable(file.path.name) for file in files):
+        if hit.file not in {printable(file.path.name) for file in files}:
             raise SourceError(f"its job has not stored where {hit.file} lies. Let it finish")
         return files
 

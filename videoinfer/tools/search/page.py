@@ -65,11 +65,11 @@ def write_page(
 
     def write(path: Path, mode: int) -> Path:
         rows = [
-            _Row(hit, seen_when(hit, zone), thumbnail, clip and _link(clip, path))
+            _Row(hit, seen_when(hit, zone), thumbnail, _link(clip, path) if clip else None)
             for hit, thumbnail, clip in zip(hits, thumbnails, clips, strict=True)
         ]
-        contents = {"title": query.title, "example": example, "filters": query.filters}
-        contents |= {"folder": real.name, "rows": rows, "notes": notes}
+        sought = {"title": query.title, "example": example, "filters": query.filters}
+        contents = {**sought, "folder": real.name, "rows": rows, "notes": notes}
         write_atomically(path, render_page("search", contents, zone), mode)
         return path
 
