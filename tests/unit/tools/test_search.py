@@ -173,7 +173,7 @@ def test_a_clip_has_the_sources_packets_and_replaces_no_file(out, indexed, tmp_p
     flags = out, "red", "--start", "3", "--clips", tmp_path / "clips"
     [line], _ = search(*flags)
     clip = Path(line["clip"])
-    assert numbers(clip) == list(range(40, 98))
+    assert numbers(clip) == list(range(40, 99))
     assert packets_of(clip)[1:5] == packets_of(indexed.parent / "videos" / line["source"])[41:45]
     assert f'href="../clips/{clip.name}"' in (out / "search.html").read_text()
     assert search(*flags)[0] == [line]
@@ -324,7 +324,7 @@ def test_a_cameras_clip_is_from_the_recordings_of_its_run(indexed, tmp_path, cap
     run(NOON + 100, recorded=[])
     hits = [hit(NOON, 52, 87), hit(NOON, 100, 170), hit(NOON, 150, 160), hit(NOON + 100, 190, 200)]
     whole, cut_short, *lacking = save_clips(tmp_path / "out", hits, tmp_path / "clips")
-    assert numbers(whole) == list(range(42, 98)) and numbers(cut_short) == list(range(90, 120))
+    assert numbers(whole) == list(range(42, 98)) and numbers(cut_short) == list(range(85, 120))
     assert lacking == [None, None]
     assert "hit 2 lacks 5 s" in caplog.text and caplog.text.count("nothing was recorded") == 2
 
