@@ -189,7 +189,7 @@ def test_the_page_by_keyboard(server, page, expect):
     expect(words).to_be_focused()
     words.fill("green")
     page.keyboard.press("Enter")
-    expect(note).to_have_text(f"{len(hits(server, q='green', top=24))} hits, the best first.")
+    expect(note).to_contain_text(f"{len(hits(server, q='green', top=24))} hits")
     held[0].continue_()
     expect(cards.filter(has_text=YARD).first).to_contain_text(
         re.compile(r"patch #\d.*\d\d:\d\d:\d\d")

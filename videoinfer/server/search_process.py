@@ -1,7 +1,7 @@
 """Runs a server's searches in a process of their own.
 
-Loading a model holds the GIL for seconds, which would stall the cameras and the routes. And a
-process can have a lower priority than theirs, and can die without them.
+There they have a lower priority than the cameras and share no GIL with them. And a model that
+crashes, or takes more memory than there is, ends only that process.
 """
 
 import os

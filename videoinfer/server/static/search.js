@@ -1,7 +1,7 @@
 // The search of the index: by words, by a picture, or for what is like a hit or an event.
 
 import { explain, request } from "./client.js";
-import { byId, counted, element, setText } from "./dom.js";
+import { byId, counted, element, setItems, setText } from "./dom.js";
 import { fetchFile, onLookUp, paint, pathOf } from "./evidence.js";
 import { HitList, nameOf, placeOf } from "./hits.js";
 import { inOrder } from "./tiles.js";
@@ -26,10 +26,7 @@ const withQuery = (path, values) =>
 function fill(list, all, values) {
   const chosen = list.value;
   const known = [...new Set([...values, chosen])].filter(Boolean).sort(inOrder);
-  const options = known.map((value) => new Option(value, value));
-  // Leaves a list that is the same alone, since it may be open.
-  if (String(known) === String([...list.options].slice(1).map((option) => option.value)) && list.length) return;
-  list.replaceChildren(new Option(all, ""), ...options);
+  setItems(list, ["", ...known], (value) => new Option(value || all, value));
   list.value = chosen;
 }
 
@@ -53,17 +50,28 @@ export class Search {
       if (words && words !== this.query?.words) this.begin({ words });
       else this.run(words || !this.query?.words ? this.query : null);
     });
-    for (const name of FILTERS) fields[name].addEventListener("change", () => form.dispatchEvent(new Event("submit")));
+    for (const name of FILTERS) fields[name].addEventListener("change", () => form.requestSubmit());
     byId("choose-picture").addEventListener("click", () => fields.picture.click());
     fields.picture.addEventListener("change", () => {
       this.usePicture(fields.picture.files);
       fields.picture.value = "";
     });
-    dialog.addEventListener("paste", (event) => this.usePicture(event.clipboardData.files) && event.preventDefault());
+    dialog.addEventListener("paste", (event) => {
+      // Word processors add a picture of the text that is copied.
+      const isText = ["text/plain", "text/html"].every((type) => event.clipboardData.types.includes(type));
+      if (!isText && this.usePicture(event.clipboardData.files)) event.preventDefault();
+    });
     dialog.addEventListener("dragover", (event) => event.preventDefault());
-    dialog.addEventListener("drop", (event) => this.usePicture(event.dataTransfer.files) && event.preventDefault());
+    dialog.addEventListener("drop", (event) => {
+      // A link that is dropped would take the page's place.
+      if (this.usePicture(event.dataTransfer.files) || event.target !== fields.q) event.preventDefault();
+    });
     dialog.addEventListener("close", () => dialog.open || this.searching.abort());
-    byId("more-hits").addEventListener("click", () => this.load(Math.min(2 * this.top, MAX_HITS)));
+    byId("more-hits").addEventListener("click", async () => {
+      const shown = this.top;
+      await this.load(Math.min(2 * shown, MAX_HITS));
+      byId("hits").children[shown]?.firstChild.focus();
+    });
     byId("back").addEventListener("click", () => this.goBack());
   }
 
@@ -157,8 +165,8 @@ export class Search {
 
   async load(top) {
     const { signal } = this.searching;
-    const slow = () => signal.aborted || this.report("Still searching. The first search loads its model, which takes a while.");
-    const timer = setTimeout(slow, SLOW_MILLISECONDS);
+    const slow = "Still searching. The first search loads its model, which takes a while.";
+    const timer = setTimeout(() => signal.aborted || !this.query || this.report(slow), SLOW_MILLISECONDS);
     byId("more-hits").disabled = true;
     this.report(this.query ? "Searching…" : "");
     try {
@@ -191,7 +199,7 @@ export class Search {
     const crop = !hit && !isTimeline && pathOf(event, "crop");
     const picture = crop && (await fetchFile(crop, signal).catch(absent));
     signal.throwIfAborted();
-    if (!(hit || picture)) throw new Error("The event's object is not in the index. If it is new, search again in a moment.");
+    if (!(hit || picture)) throw new Error("Its object is not in the index. If it is new, search again in a moment.");
     this.query = hit ? { hit, isTimeline } : { picture, title: "the event's picture" };
     this.showSubject();
   }
@@ -214,8 +222,10 @@ export class Search {
     if (!hits.length && this.isEmpty) return "Nothing has been indexed yet.";
     if (!this.query) return "Describe what to find, or choose, paste or drop a picture of it.";
     if (this.query.isTimeline) {
-      return hits.length > 1 ? `${counted(hits.length, "appearance")}, the earliest first. They are matched by their looks, so check them.` : "No other appearance was found.";
+      if (hits.length < 2) return "No other appearance was found.";
+      return `${hits.length} appearances, the earliest first. They are matched by their looks, so check them.`;
     }
+    if (hits.length === this.top) return `The best ${hits.length} hits.`;
     if (hits.length) return `${counted(hits.length, "hit")}, the best first.`;
     const isFiltered = FILTERS.some((name) => this.filters[name]);
     return `Nothing matches${this.query.words ? ` “${this.query.words}”` : ""}${isFiltered ? " with these filters" : ""}.`;
