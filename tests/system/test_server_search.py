@@ -49,6 +49,11 @@ FILE, YARD = "archive.mp4", f"yard/{HOSTILE}"
 MIDDLE = """canvas => [
   ...canvas.getContext("2d").getImageData(canvas.width / 2, canvas.height / 2, 1, 1).data
 ].slice(0, 3)"""
+DROP = """(target, bytes) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([new Uint8Array(bytes)], "dropped.png"));
+  target.dispatchEvent(new DragEvent("drop", { dataTransfer }));
+}"""
 
 
 def picture(colour, format="PNG"):
@@ -224,6 +229,10 @@ def test_the_page_by_keyboard(server, page, expect):
     expect(note).to_contain_text("the earliest first")
     sources = cards.locator(".words > :nth-child(2)").all_text_contents()
     assert [*dict.fromkeys(sources)] == ["gate", YARD, FILE]
+
+    page.locator("#finder").evaluate(DROP, list(picture(COLOURS["rectangle"])))
+    expect(subject).to_have_text("Like dropped.png")
+    expect(cards.first).to_contain_text("rectangle")
 
     # A hit's event has a clip.
     words.fill("red")
