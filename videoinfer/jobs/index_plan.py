@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from ..graph.pixelation import pixelated_labels
 from ..graph.plan import CompiledGraph
-from ..sinks.index.cleanup import rewind
 from ..sinks.index.store import IndexStore
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import GROWN, SourceSpec
@@ -75,5 +74,6 @@ class IndexPlan:
         """Before the new entries are stored in the ledger."""
         if self._stale:
             with IndexStore(self._folder.path) as store:
-                while self._stale:
-                    rewind(store, self._folder.path, self._stale.pop())
+                store.delete_files(self._stale)
+        while self._stale:
+            self._folder.remove_thumbnails(self._stale.pop())

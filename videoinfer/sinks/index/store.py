@@ -116,6 +116,12 @@ class IndexStore:
             values.append(after_frame)
         return self._delete(condition, *values)
 
+    def delete_files(self, sources: Sequence[str]) -> None:
+        """Delete all entries of these files, in far fewer commits than one for each."""
+        for start in range(0, len(sources), CHUNK_ROWS):
+            names = sources[start : start + CHUNK_ROWS]
+            self._delete(f"source IN ({', '.join('?' * len(names))}) AND NOT is_live", *names)
+
     def expire(self, before: float, limit: int = 1000) -> list[str]:
         """Delete the oldest of cameras' entries that had ended by then. Gives their thumbnails."""
         return self._delete("is_live AND wall_end <= ? ORDER BY wall_end", before, limit=limit)
