@@ -1,25 +1,18 @@
-"""`Searcher` and `search`.
-
-Note [Several models]: an index has several models' vectors after a change of model, or if one is
-for some classes only. Their scores cannot be compared. So each model ranks its own entries, and
-the lists take turns. A track that two models hold is ranked only by the one that is preferred.
-"""
+"""`Searcher` and `search`."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..errors import ModelError, SettingsError
-from ..sinks.index.database import Match
+from ..errors import SettingsError
 from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
 from .appearances import same_object
@@ -27,14 +20,14 @@ from .encoder import QueryEncoder
 from .filters import Names, When, parse_filter, passing
 from .hit import Hit
 from .pictures import read_picture
+from .several_models import Ranker, Scored, merged, named_models, twin
 
 log = logging.getLogger(__name__)
 
 MAX_TOP = 1000
 Like = str | os.PathLike[str] | bytes | NDArray[np.uint8] | Hit
-Scored = list[tuple[IndexEntry, float]]
-# A model's best entries, as many as are asked for. None if it cannot read such a query.
-Ranker = Callable[[IndexModel, int], Scored | None]
+# Those of each model's entries, by its fingerprint.
+Labels = dict[str, set[str]]
 
 
 class Searcher:
@@ -77,18 +70,20 @@ class Searcher:
         filter = parse_filter(
             self._folder, [*chain(*counts.values())], source, label, start, end, note
         )
-        original = None
+        labels = {key: {count.label for count in own} for key, own in counts.items()}
         if text is not None:
-            rank: Ranker = partial(self._by_words, text, filter)
+            rank: Ranker = partial(self._by_words, text, labels, filter)
         elif original := self._original(like):
             models = self._for_entry(models, original)
             rank = partial(self._by_entry, original, filter)
         else:
             # Nothing tells what the picture shows, unless a label does.
-            models = sorted(models, key=self._label_count, reverse=not filter.labels)
+            models = sorted(
+                models, key=lambda own: len(labels[own.fingerprint]), reverse=not filter.labels
+            )
             rank = partial(self._by_picture, read_picture(like), filter)
         wanted = [(own, passing(counts[own.fingerprint], filter)) for own in models]
-        hits = self._merged([pair for pair in wanted if pair[1]], rank, int(top), note)
+        hits = merged(self._store, [pair for pair in wanted if pair[1]], rank, int(top), note)
         if not hits and (filter.wall_start, filter.wall_end) != (None, None):
             self._check_clock(models, filter, note)
         return hits
@@ -97,7 +92,7 @@ class Searcher:
         """An entry, and the tracks of all sources that are surely its object, in order of time."""
         entry = self._required(id.id if isinstance(id, Hit) else id)
         for model in self._for_entry(self.models(), entry):
-            if own := self._twin(model, entry):
+            if own := twin(self._store, model, entry):
                 found = same_object(self._store, model.fingerprint, own)
                 hits = [Hit._of(*pair, model.name) for pair in found]
                 return sorted(hits, key=_time_order)
@@ -162,70 +157,13 @@ class Searcher:
                 if os.path.isdir(self._folder)
                 else f"there is no folder {self._folder}"
             )
-        if wanted is None:
-            return models
-        name = str(wanted)
-        chosen = [
-            own
-            for own in models
-            if name in (own.fingerprint, own.name, own.file, own.file.partition("@")[0])
-        ]
-        if not chosen and os.path.isfile(name):
-            # The file has moved. Its fingerprint is checked as it loads.
-            alike = [own for own in models if Path(own.file).name == Path(name).name]
-            if alike or len(models) == 1:
-                chosen = [replace(own, file=name) for own in alike or models]
-        if not chosen:
-            known = ", ".join(f"{own.name} ({own.fingerprint})" for own in models)
-            raise SettingsError(f"the index has no model {name!r:.200}. It has {known}")
-        return chosen
-
-    def _merged(
-        self,
-        models: Sequence[tuple[IndexModel, list[IndexCount]]],
-        rank: Ranker,
-        top: int,
-        note: Callable[[str], None],
-    ) -> list[Hit]:
-        """The models are in order of preference. See Note [Several models]."""
-        lists: list[list[Hit]] = []
-        searched: list[IndexModel] = []
-        covered: set[tuple[str, str]] = set()
-        skipped: list[tuple[list[IndexCount], str, bool]] = []
-        for model, counts in models:
-            try:
-                found = rank(model, top + 100 * bool(searched))
-            except ModelError as error:
-                skipped.append((counts, str(error), False))
-                continue
-            if found is None:
-                skipped.append((counts, f"{model.name} has no text tower", True))
-                continue
-            lists.append(
-                [
-                    Hit._of(entry, score, model.name)
-                    for entry, score in found
-                    if not any(self._twin(other, entry) for other in searched)
-                ]
-            )
-            searched.append(model)
-            covered |= {count[:2] for count in counts}
-        if skipped and not searched:
-            advice = ". Search by a picture, or index with an image-text model such as the default"
-            reasons = "; ".join(reason for _, reason, _ in skipped)
-            raise SettingsError(reasons + advice * all(wordless for *_, wordless in skipped))
-        for counts, reason, wordless in skipped:
-            # A second model for people leaves nobody out.
-            left = [count for count in counts if not (wordless and count[:2] in covered)]
-            if left:
-                note(f"{sum(count.entries for count in left):,} entries were left out: {reason}")
-        return [hit for hit in chain(*zip_longest(*lists)) if hit][:top]
+        return models if wanted is None else named_models(models, str(wanted))
 
     def _by_words(
-        self, text: str, filter: IndexFilter, model: IndexModel, count: int
+        self, text: str, labels: Labels, filter: IndexFilter, model: IndexModel, count: int
     ) -> Scored | None:
         words = self._encoder(model).words()
-        return words.rank(self._store, text, count, filter) if words else None
+        return words and words.rank(self._store, text, labels[model.fingerprint], count, filter)
 
     def _by_picture(
         self, rgb: NDArray[np.uint8], filter: IndexFilter, model: IndexModel, count: int
@@ -235,7 +173,7 @@ class Searcher:
     def _by_entry(
         self, entry: IndexEntry, filter: IndexFilter, model: IndexModel, count: int
     ) -> Scored:
-        if own := self._twin(model, entry):
+        if own := twin(self._store, model, entry):
             found = self._by_vector(own[1], filter, model, count + 1)
             return [pair for pair in found if pair[0].id != own[0].id]
         return self._by_picture(read_picture(self._folder / entry.thumbnail), filter, model, count)
@@ -271,17 +209,11 @@ class Searcher:
                 return model, found[0]
         return None
 
-    def _twin(self, model: IndexModel, entry: IndexEntry) -> Match | None:
-        """That model's entry of the same track."""
-        if entry.track_id is None:
-            return self._store.get(model.fingerprint, entry.id)
-        found = self._store.of_track(model.fingerprint, entry.source, entry.track_id)
-        began = entry.start, entry.wall_start
-        return next((own for own in found if (own[0].start, own[0].wall_start) == began), None)
-
     def _for_entry(self, models: Sequence[IndexModel], entry: IndexEntry) -> list[IndexModel]:
         """First those that hold it. One that was chosen for few classes tells them apart best."""
-        return sorted(models, key=lambda own: (not self._twin(own, entry), self._label_count(own)))
+        return sorted(
+            models, key=lambda own: (not twin(self._store, own, entry), self._label_count(own))
+        )
 
     def _label_count(self, model: IndexModel) -> int:
         return len({count.label for count in self._store.counts(model.fingerprint)})

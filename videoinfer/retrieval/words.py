@@ -1,24 +1,112 @@
-"""Ranks entries by words."""
+"""Ranks entries by words.
+
+Note [Scoring words]: a contrastive model's logits compare texts for one picture, and not pictures
+for one text. A blur lies near every text, so its cosine with "an elephant" can beat a dog's with
+"a dog". So the query competes, for each entry, with two other explanations of it:
+
+- Nothing in particular: the entry's mean logit over fixed, generic descriptions. This takes away
+  what it scores for any text. The query must beat it by much, and by more if the view is poor.
+- Something else: the best of those descriptions, which the query may trail but not by much. This
+  keeps "a cat" from a clear dog, to which it is far nearer than most words are.
+
+The score is the query's share in a softmax of the three. It depends on no other entry, so it means
+the same in an index of any size. The mean is linear, so the store ranks by it too: blurs cannot
+crowd out the candidates.
+"""
+
+import re
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..models.text_encoder import TextEncoder
 from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexFilter, IndexStore
+from ..util.memo import memoized
+
+_TEMPLATE = "a photo of {}."
+_SUBJECTS = """
+a person, a man, a woman, a child, a crowd, a face, a hand, a worker, a cyclist, an athlete,
+a car, a truck, a bus, a van, a motorbike, a bicycle, a train, a boat, an aircraft, a wheel,
+a trailer, a machine, a dog, a cat, a bird, a horse, a cow, a sheep, a deer, a bear, a fish,
+an insect, a rodent, a wild animal, a bag, a box, a bottle, a chair, a table, a bed, a screen,
+a phone, a book, a toy, a ball, a tool, a cable, a lamp, clothes, a shoe, food, a sign, a pole,
+a bin, a door, a window, a fence, a statue, a flag, a tree, a plant, grass, a rock, water, the sky,
+snow, fire, a road, a pavement, a wall, a floor, a building, a street, a car park, a garden,
+a field, a room, a shop, a factory, a blur, a shadow, darkness, a bright light, a pattern, noise,
+text, an object, something, nothing
+"""
+_GENERIC = [_TEMPLATE.format(subject.strip()) for subject in _SUBJECTS.split(",")] + [
+    "a photo.",
+    "a blurry photo.",
+    "a low resolution photo.",
+    "a pixelated image.",
+    "an out of focus close-up.",
+    "security camera footage.",
+]
+# In logits: by how much a query must beat the mean, and by how much it may trail the best.
+_MARGIN = 5.0
+# What the detector's word is worth, if the query is just the name of a class.
+_SAME_LABEL = 2.0
+_MIN_SCORE = 0.5
+_MIN_CANDIDATES, _MAX_CANDIDATES = 100, 2000
 
 
 class WordRanker:
-    """Finds the entries of one image-text model that words describe."""
+    """Finds the entries of one image-text model that words describe. See Note [Scoring words]."""
 
     def __init__(self, encoder: TextEncoder, model: IndexModel) -> None:
-        self._encoder, self._model = encoder, model
+        self._encoder, self._fingerprint = encoder, model.fingerprint
+        # One text's vector stands for the tower's weights. All of them take seconds to encode.
+        [sample] = encoder.encode(_GENERIC[:1])
+        key = "generic descriptions", _GENERIC, sample.round(3).tolist()
+        stored = memoized(key, lambda: encoder.encode(_GENERIC).tobytes())
+        self._generic = np.frombuffer(stored, np.float32).reshape(len(_GENERIC), -1)
 
     def rank(
-        self, store: IndexStore, text: str, count: int, filter: IndexFilter
+        self, store: IndexStore, text: str, labels: Iterable[str], count: int, filter: IndexFilter
     ) -> list[tuple[IndexEntry, float]]:
-        encoder = self._encoder
-        [query] = encoder.encode([f"a photo of {text}"])
-        found = store.nearest(self._model.fingerprint, query, count, filter)
-        logits = [encoder.logit_scale * float(v @ query) + encoder.logit_bias for _, v in found]
-        pairs = zip(found, logits, strict=True)
-        return [(entry, 1 / (1 + np.exp(-logit))) for (entry, _), logit in pairs if logit > -7]
+        """The best of those that match, with their scores. `labels` are the index's."""
+        text = text.strip().rstrip(".")
+        label = _named_label(text, labels)
+        if label:
+            # A track is one object, which a plural describes badly.
+            text = f"{'an' if label[0] in 'aeiou' else 'a'} {label}"
+        [query] = self._encoder.encode([_TEMPLATE.format(text)])
+        direction, scale = query - self._generic.mean(axis=0), self._encoder.logit_scale
+        for wanted in max(_MIN_CANDIDATES, 2 * count), _MAX_CANDIDATES:
+            if not (found := store.nearest(self._fingerprint, direction, wanted, filter)):
+                return []
+            entries, vectors = [own[0] for own in found], np.array([own[1] for own in found])
+            leads = scale * (vectors @ direction)
+            lags = scale * (vectors @ (self._generic - query).T).max(axis=1)
+            scores = _scores(entries, leads, lags, label)
+            best = [row for row in np.argsort(-scores)[:count] if scores[row] >= _MIN_SCORE]
+            can_more_match = (
+                len(found) == wanted and leads[-1] + _SAME_LABEL * bool(label) > _MARGIN
+            )
+            if len(best) == count or not can_more_match:
+                break
+        return [(entries[row], float(scores[row])) for row in best]
+
+
+def _scores(
+    entries: list[IndexEntry],
+    leads: NDArray[np.float32],
+    lags: NDArray[np.float32],
+    label: str | None,
+) -> NDArray[np.float64]:
+    # Quality grows with a crop's side. Unrooted, it would put any large crop before a small match.
+    priors = np.log([max(entry.quality, 1e-6) for entry in entries]) / 2
+    priors += [_SAME_LABEL * (entry.label == label) for entry in entries]
+    odds_against = np.exp(_MARGIN - leads - priors) + np.exp(lags.astype(float) - _MARGIN)
+    return np.asarray(1 / (1 + odds_against))
+
+
+def _named_label(text: str, labels: Iterable[str]) -> str | None:
+    """The one that the text names and says no more of, as "a car" and "Cars" do."""
+    name = re.sub(r"^(an?|the|any|all) ", "", " ".join(text.casefold().split()))
+    forms = name, name.removesuffix("s"), name.removesuffix("es"), name.replace("people", "person")
+    by_name = {label.casefold(): label for label in labels if label}
+    return next((by_name[form] for form in forms if form in by_name), None)

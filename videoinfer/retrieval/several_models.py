@@ -1,0 +1,94 @@
+"""Searches an index that several models have written.
+
+Note [Several models]: an index has several models' vectors after a change of model, or if one is
+for some classes only. Their scores cannot be compared. So each model ranks its own entries, and
+the lists take turns. A track that two models hold is ranked only by the one that is preferred.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..errors import ModelError, SettingsError
+from ..sinks.index.database import Match
+from ..sinks.index.entry import IndexEntry, IndexModel
+from ..sinks.index.store import IndexCount, IndexStore
+from .hit import Hit
+
+Scored = list[tuple[IndexEntry, float]]
+# A model's best entries, as many as are asked for. None if it cannot read such a query.
+Ranker = Callable[[IndexModel, int], Scored | None]
+# What a later model is asked for beyond `top`, since those that an earlier one holds are dropped.
+_SPARE = 100
+
+
+def named_models(models: Sequence[IndexModel], name: str) -> list[IndexModel]:
+    """Those with this name, fingerprint or file. Raises SettingsError if there is none."""
+    chosen = [
+        own
+        for own in models
+        if name in (own.fingerprint, own.name, own.file, own.file.partition("@")[0])
+    ]
+    if not chosen and os.path.isfile(name):
+        # The file has moved. Its fingerprint is checked as it loads.
+        alike = [own for own in models if Path(own.file).name == Path(name).name]
+        if alike or len(models) == 1:
+            chosen = [replace(own, file=name) for own in alike or models]
+    if not chosen:
+        known = ", ".join(f"{own.name} ({own.fingerprint})" for own in models)
+        raise SettingsError(f"the index has no model {name!r:.200}. It has {known}")
+    return chosen
+
+
+def merged(
+    store: IndexStore,
+    models: Sequence[tuple[IndexModel, list[IndexCount]]],
+    rank: Ranker,
+    top: int,
+    note: Callable[[str], None],
+) -> list[Hit]:
+    """The models are in order of preference. See Note [Several models]."""
+    lists: list[list[Hit]] = []
+    searched: list[IndexModel] = []
+    covered: set[tuple[str, str]] = set()
+    skipped: list[tuple[list[IndexCount], str, bool]] = []
+    for model, counts in models:
+        try:
+            found = rank(model, top + _SPARE * bool(searched))
+        except ModelError as error:
+            skipped.append((counts, str(error), False))
+            continue
+        if found is None:
+            skipped.append((counts, f"{model.name} has no text tower", True))
+            continue
+        lists.append(
+            [
+                Hit._of(entry, score, model.name)
+                for entry, score in found
+                if not any(twin(store, other, entry) for other in searched)
+            ]
+        )
+        searched.append(model)
+        covered |= {count[:2] for count in counts}
+    if skipped and not searched:
+        advice = ". Search by a picture, or index with an image-text model such as the default"
+        reasons = "; ".join(reason for _, reason, _ in skipped)
+        raise SettingsError(reasons + advice * all(wordless for *_, wordless in skipped))
+    for counts, reason, wordless in skipped:
+        # A second model for people leaves nobody out.
+        left = [count for count in counts if not (wordless and count[:2] in covered)]
+        if left:
+            note(f"{sum(count.entries for count in left):,} entries were left out: {reason}")
+    return [hit for hit in chain(*zip_longest(*lists)) if hit][:top]
+
+
+def twin(store: IndexStore, model: IndexModel, entry: IndexEntry) -> Match | None:
+    """That model's entry of the same track."""
+    if entry.track_id is None:
+        return store.get(model.fingerprint, entry.id)
+    found = store.of_track(model.fingerprint, entry.source, entry.track_id)
+    began = entry.start, entry.wall_start
+    return next((own for own in found if (own[0].start, own[0].wall_start) == began), None)
