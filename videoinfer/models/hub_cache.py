@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _RECIPE = 1
 # Beside a branch's export: a line with its repository and commit, and one with the branch.
 _ORIGIN = "origin-1.txt"
+_CONFIG = "hub-config.json"
 
 
 class CachedExport:
@@ -63,10 +64,14 @@ class CachedExport:
         """From the same commit as the image tower. None if the model has none."""
         if (path := text_tower_beside(self._path)).exists():
             return path
-        from .hub_export import can_export_text, export_text
+        from .exporters.base import read_json
+        from .exporters.transformers_config import has_text_tower
+        from .hub_export import export_text
 
         repository = Repository(self._repository, self.source().partition("@")[2])
-        if not can_export_text(repository):
+        # A copy, so that the answer outlasts Hugging Face's own cache.
+        config = self._cached(_CONFIG, lambda: repository.download("config.json").read_bytes())
+        if not has_text_tower(read_json(config)):
             return None
         return self._cached(path.name, lambda: export_text(repository, self._check_open))
 

@@ -22,7 +22,7 @@ from ..util.threads import start_thread
 from .exporters import CONFIG_FILES, read_processor
 from .exporters.base import checked, read_json
 from .exporters.timm_config import is_timms
-from .exporters.transformers_config import has_text_tower, task_of
+from .exporters.transformers_config import task_of
 from .repository import Repository
 
 log = logging.getLogger(__name__)
@@ -57,19 +57,17 @@ def export(repository: Repository, while_waiting: Callable[[], None]) -> bytes:
     return _in_child(_IMAGE_EXPORT, folder, repository.source, while_waiting)
 
 
-def can_export_text(repository: Repository) -> bool:
-    return has_text_tower(read_json(repository.download("config.json")))
-
-
 def export_text(repository: Repository, while_waiting: Callable[[], None]) -> bytes:
-    """Likewise for the text tower, of a model that `can_export_text`."""
+    """Likewise for the text tower, of a model that `has_text_tower`."""
     folder = repository.download("config.json").parent
     _require_libraries("transformers")
+    for name in "tokenizer_config.json", "special_tokens_map.json":
+        repository.download_if_present(name)
+    # Older CLIPs have only the second form.
+    forms = ["tokenizer.json"], ["vocab.json", "merges.txt"]
+    if not any(all(map(repository.download_if_present, files)) for files in forms):
+        raise ModelError("it has no tokenizer.json, which words need")
     log.info("Exporting the text tower of %s. This is done once.", repository.name)
-    repository.download_if_present("tokenizer_config.json")
-    if not repository.download_if_present("tokenizer.json"):
-        for name in "vocab.json", "merges.txt":
-            repository.download_if_present(name)
     _download_weights(repository)
     return _in_child(_TEXT_EXPORT, folder, repository.source, while_waiting)
 

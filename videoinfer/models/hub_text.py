@@ -63,8 +63,6 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
 
 def _clip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
     """With its padding. The tower is read at the first end token, and never looks past it."""
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-        raise ModelError("it has no tokenizer.json or vocab.json, which words need")
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **LOAD_SAFELY)
     return tokenizer.backend_tokenizer, tokenizer.eos_token
 

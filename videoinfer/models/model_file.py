@@ -234,7 +234,7 @@ class ModelFile:
     def _task(self, probe: ProbeOutputs) -> Task:
         if not self._is_prompted(probe.settings):
             return create_task(probe)
-        from .tasks.prompts import PromptTask
+        from .prompts import PromptTask
         from .text_encoder import TextEncoder
 
         return PromptTask(probe, TextEncoder(self._text_tower))

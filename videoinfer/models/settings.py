@@ -142,6 +142,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         for key in "labels", "prompts":
             if isinstance(values.get(key), str):
                 values[key] = [values[key]]
+        if isinstance(values.get("prompts"), set | frozenset):
+            # Each process would otherwise have its own order, and so its own fingerprint.
+            values["prompts"] = sorted(values["prompts"], key=str)
         for key, known in ("task", TASKS), ("head", HEADS):
             if (value := values.get(key)) is not None and not (
                 isinstance(value, str) and value in known

@@ -66,7 +66,8 @@ class TextEncoder:
             raise ModelError(
                 f"{path} is no text tower: its metadata {TEXT_KEY} cannot be read ({error})"
             ) from None
-        if not (self._tokenizer.padding or {}).get("length"):
+        self._max_tokens: int = (self._tokenizer.padding or {}).get("length") or 0
+        if not self._max_tokens:
             raise ModelError(f"the tokenizer in {path} must pad to a fixed length")
         self._tokenizer.no_truncation()
         # A user's "</s>" is text, and not the end of it.
@@ -94,9 +95,9 @@ class TextEncoder:
         return np.array([self._token_ids(text) for text in texts], np.int64)
 
     def _token_ids(self, text: str) -> list[int]:
-        length = self._tokenizer.padding["length"]
         shown = repr(text if len(text) <= 40 else f"{text[:40]}...")
-        too_long = f"the text {shown} is too long: the model reads {length} tokens, or fewer words"
+        too_long = f"the text {shown} is too long: the model reads {self._max_tokens} tokens"
+        too_long += ", of which a word is one or more"
         if len(text) > _MAX_CHARACTERS:
             raise SettingsError(too_long)
         try:
@@ -104,7 +105,7 @@ class TextEncoder:
         except UnicodeEncodeError:
             raise SettingsError(f"the text {shown} is not valid UTF-8") from None
         tokens = self._tokenizer.encode(" ".join(text.split()))
-        if len(tokens.ids) > length:
+        if len(tokens.ids) > self._max_tokens:
             raise SettingsError(too_long)
         if all(tokens.special_tokens_mask):
             raise SettingsError(f"the text {shown} has no words")

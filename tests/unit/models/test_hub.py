@@ -250,10 +250,21 @@ def test_a_text_tower_that_comes_later_is_of_its_image_towers_commit(
     assert image_text.exports == [("image", image_text.commit), ("text", image_text.commit)]
 
 
+def test_a_clip_without_a_tokenizer_still_embeds_pictures(hub, image_text, checkpoint):
+    (checkpoint / "tokenizer.json").unlink()
+    hub.push("org/repo", checkpoint)
+    assert fingerprint_of("hf:org/repo")
+    with pytest.raises(vi.ModelError, match=r"no tokenizer\.json"):
+        fingerprint_of("hf:org/repo", prompts=["red", "green"])
+
+
 def test_other_models_have_no_words_and_names_that_last(hub, checkpoint, exported, monkeypatch):
     exports.write(checkpoint, exports.channel_means())
     commit = hub.push("org/repo", checkpoint)
-    assert text_encoder("hf:org/repo") is None and len(exported) == 1
+    model_path("hf:org/repo")
+    shutil.rmtree(checkpoint.parent / "hub-cache")
+    hub.requests.clear()
+    assert text_encoder("hf:org/repo") is None and not hub.requests
     assert pinned_name("hf:org/repo/model.onnx") == f"hf:org/repo@{commit}/model.onnx"
     monkeypatch.chdir(checkpoint)
     assert pinned_name("model.onnx") == str(checkpoint / "model.onnx")

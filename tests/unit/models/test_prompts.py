@@ -120,6 +120,7 @@ def test_the_fingerprint_covers_the_prompts_and_the_text_tower(model):
 
     plain, prompted = fingerprint(), fingerprint(prompts=COLOURS)
     assert len({plain, prompted, fingerprint(prompts=COLOURS[:2])}) == 3
+    assert fingerprint(prompts=set(COLOURS)) == fingerprint(prompts=sorted(COLOURS))
     onnx.save(words.text_tower(logit_bias=-5), model.with_suffix(".text.onnx"))
     assert fingerprint() == plain and fingerprint(prompts=COLOURS) != prompted
 

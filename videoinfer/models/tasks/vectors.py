@@ -37,7 +37,7 @@ def _vector(probe: ProbeOutputs) -> Array:
 class ClassifyTask(SharedTask):
     """Answers with the best classes and their scores."""
 
-    uses = ("names", "activation", "confidence", "labels", "top_k", "multi_label")
+    uses: tuple[str, ...] = ("names", "activation", "confidence", "labels", "top_k", "multi_label")
     needs_normalization = True
 
     def __init__(self, probe: ProbeOutputs) -> None:

@@ -12,14 +12,14 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from ...devices.base import Array, Tensor
-from ...errors import ModelError, SettingsError
-from ..preprocess import RoiTable
-from ..probe import ProbeOutputs
-from ..settings import HeightWidth, Settings
-from ..text_encoder import TextEncoder
-from .base import Collect, GpuBatch, RowPredictions
-from .vectors import ClassifyTask, EmbedTask
+from ..devices.base import Array, Tensor
+from ..errors import ModelError, SettingsError
+from .preprocess import RoiTable
+from .probe import ProbeOutputs
+from .settings import HeightWidth, Settings
+from .tasks.base import Collect, GpuBatch, RowPredictions
+from .tasks.vectors import ClassifyTask, EmbedTask
+from .text_encoder import TextEncoder
 
 # What a prompt must beat if it is scored by itself. CLIP has no score for one text alone, and
 # SigLIP's own, which was trained on whole captions, is near 0 even for a label that fits.
