@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..analytics.counting import CountTotals
 from ..analytics.tracker.state import track_infos_of
+from ..analytics.views import Sightings, ViewChooser
 from ..devices.base import Device
 from ..frames import Picture, PictureFormat
 from ..media.decode.packet_tap import ClipPacket
@@ -23,7 +24,6 @@ from ..overlay.regions import ANYWHERE, Regions
 from ..results import Objects, join_objects, no_objects
 from ..sinks.base import ResultBatch, SinkFrame
 from ..sinks.checkpoint import Checkpoint
-from ..sinks.index.views import Sightings, ViewChooser
 from .text_lines import TextLines
 
 Indices = NDArray[np.int64]

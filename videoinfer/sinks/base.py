@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..analytics.counting import CountTotals
+from ..analytics.views import Sightings, ViewChooser
 from ..config import RunConfig
 from ..devices.base import Device
 from ..errors import SettingsError
@@ -28,7 +29,6 @@ from ..stats import SourceStats
 from ..util.options import parse_options
 from .checkpoint import Checkpoint
 from .history import CameraHistory
-from .index.views import Sightings, ViewChooser
 
 Options = TypeVar("Options")
 Service = TypeVar("Service")

@@ -6,8 +6,8 @@ import videoinfer as vi
 from tests.support import networks, recordings
 from tests.support.clips import COLOURS
 from tests.support.running import run_graph
+from videoinfer.analytics import views
 from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.sinks.index import views
 from videoinfer.sinks.index.store import IndexStore
 
 FRAMES = 75

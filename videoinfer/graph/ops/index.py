@@ -14,6 +14,15 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from ...analytics.views import (
+    CandidateView,
+    Moment,
+    Sightings,
+    Subject,
+    ViewChooser,
+    box_quality,
+    visibility,
+)
 from ...devices.base import Device
 from ...frames import PictureFormat
 from ...models import hub, settings
@@ -23,15 +32,6 @@ from ...models.preprocess import join_rows
 from ...models.tasks.vectors import EmbedTask
 from ...sinks.index.entry import IndexModel
 from ...sinks.index.sink import Crop, IndexNode, IndexSink
-from ...sinks.index.views import (
-    Candidate,
-    Moment,
-    Sightings,
-    Subject,
-    ViewChooser,
-    box_quality,
-    visibility,
-)
 from ...util.options import parse_options
 from ..batch import FrameBatch, ObjectFilter, Request
 from .base import ModelOp, ModelStep, Planner, Roi, Target, deciding_settings
@@ -125,7 +125,9 @@ class ChooseViews(ModelStep):
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
         return self.model.description.sizes.fitting(1, 1)
 
-    def _leave(self, batch: FrameBatch, candidates: list[Candidate], ended: list[Subject]) -> None:
+    def _leave(
+        self, batch: FrameBatch, candidates: list[CandidateView], ended: list[Subject]
+    ) -> None:
         current = self.chooser.changed(candidates) if batch.is_live else []
         if candidates or current or ended:
             batch.sightings = batch.sightings or {}
@@ -165,7 +167,7 @@ class ChooseTrackViews(ChooseViews):
                 quality *= visibility(objects.xyxy[in_frame], in_frame.tolist().index(row))
                 if subject.wants(quality, now.seconds):
                     subject.choose(quality, now.seconds)
-                    candidates.append(Candidate(subject.key, place, box, quality))
+                    candidates.append(CandidateView(subject.key, place, box, quality))
         live = batch.live_tracks[self.target.tracker].tolist()
         self._leave(batch, candidates, self.chooser.end_all_but(live))
 
@@ -187,7 +189,7 @@ class ChooseScenes(ChooseViews):
                     if not subject.votes:
                         subject.votes["scene"] = 1
                         box = tuple(self.roi.regions(batch.format)[0].tolist())
-                        candidates.append(Candidate(subject.key, place, box, 1.0))
+                        candidates.append(CandidateView(subject.key, place, box, 1.0))
         self._leave(batch, candidates, ended)
 
 

@@ -18,6 +18,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ...analytics import views
+from ...analytics.views import Box, CandidateView, Subject, ViewChooser
 from ...devices.base import Device
 from ...errors import OutputError, writing
 from ...frames import Picture, rgb_picture
@@ -30,11 +32,9 @@ from ...util.saved_state import unwrap, wrap
 from ..base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
 from ..checkpoint import Checkpoint
 from ..disk_space import DiskSpace
-from . import views
 from .cleanup import rewind
 from .entry import IndexEntry, IndexModel
 from .store import IndexStore
-from .views import Box, Candidate, Subject, ViewChooser
 
 log = logging.getLogger(__name__)
 
@@ -217,7 +217,7 @@ class IndexSink(SourceSink[IndexNode]):
         disk = self.context.service(DiskSpace)
         return not self._source.is_live or disk.has_room(self._folder, "crops")
 
-    def _take(self, batch: ResultBatch, candidates: Sequence[Candidate], work: _Work) -> None:
+    def _take(self, batch: ResultBatch, candidates: Sequence[CandidateView], work: _Work) -> None:
         """Cut the candidates out, and queue those for the model that are among the best."""
         node, frames = work.node, {frame.index: frame for frame in batch.pictures}
         labels = batch.pixelated if node.pixelate else ()
@@ -313,8 +313,8 @@ class IndexSink(SourceSink[IndexNode]):
             label=subject.label,
             start=round(first.seconds, 6),
             end=round(last.seconds, 6),
-            wall_start=first.wall_time,
-            wall_end=last.wall_time,
+            wall_start=first.wall_time and round(first.wall_time, 6),
+            wall_end=last.wall_time and round(last.wall_time, 6),
             frame=best.frame,
             time=round(best.time, 6),
             box=(x0, y0, x1, y1),

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...util.boxes import shared_areas
+from ..util.boxes import shared_areas
 
 Box = tuple[float, float, float, float]
 THUMBNAIL_SIDE = 160
@@ -83,7 +83,7 @@ class Subject(msgspec.Struct, gc=False):
         self.best, self.chosen_at = max(self.best, quality), seconds
 
 
-class Candidate(NamedTuple):
+class CandidateView(NamedTuple):
     """A view that is worth cutting out. `place` is its frame's among the batch's results."""
 
     key: int
@@ -99,7 +99,7 @@ class Sightings(NamedTuple):
         current: A camera's open subjects whose entries are to be stored or replaced.
     """
 
-    candidates: list[Candidate]
+    candidates: list[CandidateView]
     current: list[Subject]
     ended: list[Subject]
 
@@ -133,7 +133,7 @@ class ViewChooser:
                 due.append((place, subject))
         return due
 
-    def changed(self, candidates: Iterable[Candidate]) -> list[Subject]:
+    def changed(self, candidates: Iterable[CandidateView]) -> list[Subject]:
         """Copies of the open subjects that have new views, or whose stored times are old."""
         keys, changed = {candidate.key for candidate in candidates}, []
         for subject in self.subjects.values():
