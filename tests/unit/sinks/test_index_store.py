@@ -54,6 +54,16 @@ def test_a_reader_sees_what_is_put_without_a_flush(store, tmp_path):
         assert not reader.of_track("one", "\udcff", 3) and not reader.get("one", "\udcff")
 
 
+def test_counts_follow_every_writer(store, tmp_path):
+    with IndexStore(tmp_path) as other:
+        for total, writer in enumerate((store, other, store, other), 1):
+            put(writer, [total], source="a")
+            writer.flush()
+            assert store.counts("one") == [("a", "car", total)]
+        other.delete_files(["b", "a"])
+    assert store.counts("one") == []
+
+
 def test_replacements_take_no_room(store):
     model = replace(MODEL, length=768)
     for turn in range(30):

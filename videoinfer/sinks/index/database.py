@@ -124,6 +124,12 @@ class IndexDatabase:
             if connection:
                 connection.execute(statement, values)
 
+    def revision(self) -> object:
+        """Something that differs after any change, by this process or another."""
+        with self._connected("read") as connection:
+            others = connection and connection.execute("PRAGMA data_version").fetchall()
+            return connection and (connection, others, connection.total_changes)
+
     def insert(self, model: IndexModel, entries: Sequence[IndexEntry], vectors: Vector) -> None:
         """Up to CHUNK_ROWS, which are durable on return."""
         packed = unit_vectors(vectors).astype(STORED_NUMBER)

@@ -59,6 +59,7 @@ class IndexStore:
         self._closing = threading.Event()
         self._search_lock = threading.Lock()
         self._searches: dict[int, NearestEntries] = {}
+        self._counts: dict[str, tuple[object, list[IndexCount]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +161,13 @@ class IndexStore:
             f"SELECT source, label, sum(count) FROM counts WHERE model = {_OF_MODEL} "
             "GROUP BY source, label ORDER BY source, label"
         )
-        return [IndexCount(*row) for row in self._database.read(query, fingerprint)]
+        # Every search asks, and an archive has very many sources.
+        revision = self._database.revision()
+        known, counts = self._counts.get(fingerprint, (None, []))
+        if known != revision:
+            counts = [IndexCount(*row) for row in self._database.read(query, fingerprint)]
+            self._counts[fingerprint] = revision, counts
+        return counts.copy()
 
     def nearest(
         self, fingerprint: str, vector: Vector, count: int, filter: IndexFilter | None = None
