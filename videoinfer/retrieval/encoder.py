@@ -56,8 +56,7 @@ class QueryEncoder:
         with self._lock:
             if not self._model:
                 # A query is alone in its batch.
-                settings = stored.settings | {"batch_size": 1}
-                model = Model(stored.file, device="cpu", **settings)
+                model = Model(stored.file, device="cpu", batch_size=1, **stored.settings)
                 if model.fingerprint != stored.fingerprint:
                     model.close()
                     raise ModelError(

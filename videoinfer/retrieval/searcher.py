@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 
 MAX_TOP = 1000
 Like = str | os.PathLike[str] | bytes | NDArray[np.uint8] | Hit
-# Those of each model's entries, by its fingerprint.
-Labels = dict[str, set[str]]
 
 
 class Searcher:
@@ -70,20 +68,19 @@ class Searcher:
         filter = parse_filter(
             self._folder, [*chain(*counts.values())], source, label, start, end, note
         )
-        labels = {key: {count.label for count in own} for key, own in counts.items()}
+        counts = {key: passing(own, filter) for key, own in counts.items()}
         if text is not None:
-            rank: Ranker = partial(self._by_words, text, labels, filter)
+            rank: Ranker = partial(self._by_words, text, counts, filter)
         elif original := self._original(like):
             models = self._for_entry(models, original)
             rank = partial(self._by_entry, original, filter)
         else:
             # Nothing tells what the picture shows, unless a label does.
-            models = sorted(
-                models, key=lambda own: len(labels[own.fingerprint]), reverse=not filter.labels
-            )
+            if len(models) > 1:
+                models = sorted(models, key=self._label_count, reverse=not filter.labels)
             rank = partial(self._by_picture, read_picture(like), filter)
-        wanted = [(own, passing(counts[own.fingerprint], filter)) for own in models]
-        hits = merged(self._store, [pair for pair in wanted if pair[1]], rank, int(top), note)
+        wanted = [(own, counts[own.fingerprint]) for own in models if counts[own.fingerprint]]
+        hits = merged(self._store, wanted, rank, int(top), note)
         if not hits and (filter.wall_start, filter.wall_end) != (None, None):
             self._check_clock(models, filter, note)
         return hits
@@ -160,10 +157,16 @@ class Searcher:
         return models if wanted is None else named_models(models, str(wanted))
 
     def _by_words(
-        self, text: str, labels: Labels, filter: IndexFilter, model: IndexModel, count: int
+        self,
+        text: str,
+        counts: dict[str, list[IndexCount]],
+        filter: IndexFilter,
+        model: IndexModel,
+        count: int,
     ) -> Scored | None:
-        words = self._encoder(model).words()
-        return words and words.rank(self._store, text, labels[model.fingerprint], count, filter)
+        if not (words := self._encoder(model).words()):
+            return None
+        return words.rank(self._store, text, count, filter, counts[model.fingerprint])
 
     def _by_picture(
         self, rgb: NDArray[np.uint8], filter: IndexFilter, model: IndexModel, count: int

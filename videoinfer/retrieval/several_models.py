@@ -90,5 +90,11 @@ def twin(store: IndexStore, model: IndexModel, entry: IndexEntry) -> Match | Non
     if entry.track_id is None:
         return store.get(model.fingerprint, entry.id)
     found = store.of_track(model.fingerprint, entry.source, entry.track_id)
-    began = entry.start, entry.wall_start
-    return next((own for own in found if (own[0].start, own[0].wall_start) == began), None)
+    return next((own for own in found if _identity(own[0]) == _identity(entry)), None)
+
+
+def _identity(entry: IndexEntry) -> tuple[object, ...]:
+    """Another run may have given the id to another track. Two of a camera's entries lag apart."""
+    if entry.is_live:
+        return (entry.wall_start,)
+    return entry.start, entry.end, entry.label

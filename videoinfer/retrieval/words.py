@@ -9,9 +9,9 @@ for one text. A blur lies near every text, so its cosine with "an elephant" can 
 - Something else: the best of those descriptions, which the query may trail but not by much. This
   keeps "a cat" from a clear dog, to which it is far nearer than most words are.
 
-The score is the query's share in a softmax of the three. It depends on no other entry, so it means
-the same in an index of any size. The mean is linear, so the store ranks by it too: blurs cannot
-crowd out the candidates.
+The score is the query's share in a softmax of the three. It depends on no other entry. But among
+more entries some pass by chance, so the least score of a hit rises with their number. The mean is
+linear, so the store ranks by it too: blurs cannot crowd out the candidates.
 """
 
 import re
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ..models.text_encoder import TextEncoder
 from ..sinks.index.entry import IndexEntry, IndexModel
-from ..sinks.index.store import IndexFilter, IndexStore
+from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
 from ..util.memo import memoized
 
 _TEMPLATE = "a photo of {}."
@@ -49,8 +49,9 @@ _GENERIC = [_TEMPLATE.format(subject.strip()) for subject in _SUBJECTS.split(","
 _MARGIN = 5.0
 # What the detector's word is worth, if the query is just the name of a class.
 _SAME_LABEL = 2.0
-_MIN_SCORE = 0.5
-_MIN_CANDIDATES, _MAX_CANDIDATES = 100, 2000
+# A hit needs even odds among so few entries, and this power of their multiple among more.
+_FEW_ENTRIES, _ODDS_GROWTH = 100, 0.2
+_MIN_CANDIDATES, _MAX_CANDIDATES = 100, 500
 
 
 class WordRanker:
@@ -65,33 +66,33 @@ class WordRanker:
         self._generic = np.frombuffer(stored, np.float32).reshape(len(_GENERIC), -1)
 
     def rank(
-        self, store: IndexStore, text: str, labels: Iterable[str], count: int, filter: IndexFilter
+        self, store: IndexStore, text: str, count: int, filter: IndexFilter, among: list[IndexCount]
     ) -> list[tuple[IndexEntry, float]]:
-        """The best of those that match, with their scores. `labels` are the index's."""
+        """The best matches, with their scores. `among` counts the filter's sources and labels."""
+        min_odds = max(1, sum(own.entries for own in among) / _FEW_ENTRIES) ** _ODDS_GROWTH
         text = text.strip().rstrip(".")
-        label = _named_label(text, labels)
+        label = _named_label(text, {own.label for own in among})
         if label:
             # A track is one object, which a plural describes badly.
             text = f"{'an' if label[0] in 'aeiou' else 'a'} {label}"
         [query] = self._encoder.encode([_TEMPLATE.format(text)])
         direction, scale = query - self._generic.mean(axis=0), self._encoder.logit_scale
-        for wanted in max(_MIN_CANDIDATES, 2 * count), _MAX_CANDIDATES:
+        # Only a lead of this much can be a hit.
+        min_lead = _MARGIN + np.log(min_odds) - _SAME_LABEL * bool(label)
+        for wanted in sorted({max(2 * count, own) for own in (_MIN_CANDIDATES, _MAX_CANDIDATES)}):
             if not (found := store.nearest(self._fingerprint, direction, wanted, filter)):
                 return []
             entries, vectors = [own[0] for own in found], np.array([own[1] for own in found])
             leads = scale * (vectors @ direction)
             lags = scale * (vectors @ (self._generic - query).T).max(axis=1)
-            scores = _scores(entries, leads, lags, label)
-            best = [row for row in np.argsort(-scores)[:count] if scores[row] >= _MIN_SCORE]
-            can_more_match = (
-                len(found) == wanted and leads[-1] + _SAME_LABEL * bool(label) > _MARGIN
-            )
-            if len(best) == count or not can_more_match:
+            odds = _odds(entries, leads, lags, label)
+            best = [row for row in np.argsort(-odds)[:count] if odds[row] >= min_odds]
+            if len(best) == count or len(found) < wanted or leads[-1] < min_lead:
                 break
-        return [(entries[row], float(scores[row])) for row in best]
+        return [(entries[row], float(odds[row] / (1 + odds[row]))) for row in best]
 
 
-def _scores(
+def _odds(
     entries: list[IndexEntry],
     leads: NDArray[np.float32],
     lags: NDArray[np.float32],
@@ -101,7 +102,7 @@ def _scores(
     priors = np.log([max(entry.quality, 1e-6) for entry in entries]) / 2
     priors += [_SAME_LABEL * (entry.label == label) for entry in entries]
     odds_against = np.exp(_MARGIN - leads - priors) + np.exp(lags.astype(float) - _MARGIN)
-    return np.asarray(1 / (1 + odds_against))
+    return np.asarray(1 / odds_against)
 
 
 def _named_label(text: str, labels: Iterable[str]) -> str | None:

@@ -41,6 +41,16 @@ def test_a_poor_view_needs_more_evidence_and_poor_views_hide_no_good_one(add, tm
     assert tracks(vi.search(tmp_path, "red")) == [501, 500]
 
 
+def test_among_many_entries_a_doubtful_match_needs_a_filter(add, tmp_path, monkeypatch):
+    monkeypatch.setattr("videoinfer.retrieval.words._FEW_ENTRIES", 1)
+    for track_id in range(30):
+        add(track_id, "green")
+    add(50, vector({RED: 5.3}), source="b.mp4", quality=1.0), add(51, "red")
+    with vi.Searcher(tmp_path) as searcher:
+        assert tracks(searcher.search("red")) == [51]
+        assert tracks(searcher.search("red", source="b.mp4")) == [50]
+
+
 def test_words_do_not_match_what_a_generic_description_fits_far_better(add, tmp_path, monkeypatch):
     generic = ["a thing"] * 50 + ["green"]
     monkeypatch.setattr("videoinfer.retrieval.words._GENERIC", generic)
