@@ -42,7 +42,9 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         resume_point: Once it is finished, an earlier entry to go on from if the file grows.
         legacy: Its job was begun under format 1. See `ResumePlan.legacy`.
         start_time: As in its `SourceSpec`.
-        pixelated: The labels that all of its entries in the index cover, whichever their model.
+        has_entries: The index had some of it when this was stored.
+        pixelated: The labels that all of those cover, whichever their model.
+        earlier_stamp: That of an earlier run whose entries stay, until `stamp` tells as much.
         rate: As in its `RunConfig`, like `untagged_matrix`. Clips of hits are decoded with them.
         is_set_aside: It has left the summary, and stays for the sake of its entries in the index.
         history: Of a live source, whose entry is only sent to workers and never stored.
@@ -63,7 +65,9 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     legacy: bool = False
     history: CameraHistory | None = None
     start_time: float | None = None
+    has_entries: bool = False
     pixelated: tuple[str, ...] = ()
+    earlier_stamp: FileSignature | None = None
     is_set_aside: bool = False
     rate: float | None = None
     untagged_matrix: UntaggedMatrix | None = None
@@ -71,6 +75,11 @@ class SourceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def start(self) -> tuple[Checkpoint, FileSignature] | CameraHistory | None:
         return (self.checkpoint, self.stamp) if self.checkpoint and self.stamp else self.history
+
+    @property
+    def index_stamp(self) -> FileSignature | None:
+        """The signature of the input that its entries in the index were made from."""
+        return self.earlier_stamp or self.stamp
 
 
 class CheckpointStore:

@@ -116,7 +116,12 @@ class CheckpointWriter(Sink):
     def _entry(self, source: SinkSource, stats: SourceStats, **changes: Any) -> SourceEntry:
         name, jsonl = source.name, self._jsonl
         changes |= {"size": jsonl.file(name).size, "labels": dict(jsonl.label_counts[name])}
-        return replace(self._starts[name], stamp=source.signature, report=stats, **changes)
+        start, stamp = self._starts[name], source.signature
+        # The sink writes a thumbnail for each entry, and has flushed those up to here.
+        changes["has_entries"] = start.has_entries or self._folder.has_thumbnails(name)
+        if stamp and start.earlier_stamp and len(stamp.placed) >= len(start.earlier_stamp.placed):
+            changes["earlier_stamp"] = None
+        return replace(start, stamp=stamp, report=stats, **changes)
 
     def _queue(self, entry: SourceEntry) -> None:
         with self._changed:

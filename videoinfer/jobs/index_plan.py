@@ -1,21 +1,27 @@
-"""What becomes of the index's entries of files that start again from their beginning.
+"""What becomes of files' entries in the index when a job is run again.
 
 Note [Earlier entries]: the index's sink replaces those of its own model. Those of other models
 outlast a change of graph, as long as the ledger shows that they are of the same input, and that
 their pictures cover all that is now pixelated. What the ledger cannot vouch for is deleted.
 """
 
+import logging
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..graph.pixelation import pixelated_labels
 from ..graph.plan import CompiledGraph
+from ..sinks.index.search_page import remove_page
 from ..sinks.index.store import IndexStore
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import GROWN, SourceSpec
 from .checkpoint_store import SourceEntry
 from .file_list import change_of
+
+log = logging.getLogger(__name__)
 
 
 class IndexUse(NamedTuple):
@@ -32,17 +38,14 @@ class IndexUse(NamedTuple):
 
 
 class IndexPlan:
-    """A `ResumePlan`'s part for the index. See Note [Earlier entries].
-
-    Attributes:
-        kept: The files that start again, and whose entries stay.
-    """
+    """A `ResumePlan`'s part for the index. See Note [Earlier entries]."""
 
     def __init__(self, folder: OutputDir) -> None:
-        self.kept: set[str] = set()
         self._folder = folder
         self._indexed: set[str] | None = None
-        self._stale: list[str] = []
+        self._missing: list[str] = []
+        # By file, why its entries must go.
+        self._stale: dict[str, str] = {}
 
     def has_entries(self, name: str) -> bool:
         if self._indexed is None:
@@ -50,30 +53,54 @@ class IndexPlan:
                 self._indexed = store.file_sources()
         return name in self._indexed
 
+    def can_go_on(self, source: SourceSpec, entry: SourceEntry, use: IndexUse) -> bool:
+        """False if a file must start again for the index's sake. `entry` is the ledger's."""
+        if self.has_entries(source.name):
+            # Its own `stamp` does not cover the joined files that it has yet to read again.
+            return not (entry.earlier_stamp and _why_stale(source, entry, entry))
+        if is_missing := use.indexes and entry.has_entries:
+            self._missing.append(source.name)
+        return not is_missing
+
     def start_again(
         self, source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None = None
     ) -> SourceEntry:
         """Decide for a file with this new entry, and give the one to store. Changes no file."""
-        if not self.has_entries(source.name):
-            return entry
-        if (
-            earlier
-            and earlier.stamp
-            # Their times depend on it.
-            and entry.rate == earlier.rate
-            and set(entry.pixelated) <= set(earlier.pixelated)
-            and change_of(earlier, source) in (None, GROWN)
-        ):
-            self.kept.add(source.name)
-            # So that it still vouches for them if this run ends before its first checkpoint.
-            return replace(entry, stamp=earlier.stamp)
-        self._stale.append(source.name)
+        if self.has_entries(source.name):
+            if cause := _why_stale(source, entry, earlier):
+                self._stale[source.name] = cause
+            elif earlier:
+                return replace(entry, earlier_stamp=earlier.index_stamp)
         return entry
 
-    def delete_stale(self) -> None:
-        """Before the new entries are stored in the ledger."""
-        if self._stale:
+    def begin(self, redone: Iterable[str]) -> None:
+        """Delete what is stale, before the ledger learns which files start again."""
+        missing, stale = self._missing, self._stale
+        self._missing, self._stale = [], {}
+        # A crash, or whoever deleted the index, may have left thumbnails without entries.
+        cleared = [*stale, *filterfalse(self.has_entries, redone)]
+        if cleared:
+            remove_page(self._folder.path)
+        if missing:
+            log.warning("%d file(s) are read again, since the index has lost them.", len(missing))
+        if stale:
+            log.warning(
+                "Earlier entries of %d file(s) are deleted from the index. For %s, %s.",
+                len(stale),
+                *next(iter(stale.items())),
+            )
             with IndexStore(self._folder.path) as store:
-                store.delete_files(self._stale)
-        while self._stale:
-            self._folder.remove_thumbnails(self._stale.pop())
+                store.delete_files(list(stale))
+        for name in cleared:
+            self._folder.remove_thumbnails(name)
+
+
+def _why_stale(source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None) -> str | None:
+    if not (earlier and earlier.index_stamp):
+        return "there is no record of what made them"
+    if uncovered := set(entry.pixelated) - set(earlier.pixelated):
+        return f"they may show {min(uncovered)!r}, which is now pixelated"
+    if entry.rate != earlier.rate:
+        return "their times are by another --rate"
+    change = change_of(replace(earlier, stamp=earlier.index_stamp), source)
+    return None if change in (None, GROWN) else f"the input has changed ({change})"

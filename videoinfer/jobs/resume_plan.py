@@ -108,14 +108,15 @@ class ResumePlan:
                     f"they are; to make them again, delete {name}.jsonl* or use --overwrite",
                 )
                 continue
-            if not kept and (overwrite or name in earlier) and os.path.isfile(source.first_file):
+            # Results that could not be made again stand.
+            can_redo = (overwrite or name in earlier) and os.path.isfile(source.first_file)
+            if kept and can_redo and not self._index.can_go_on(source, earlier[name], use):
+                kept = None
+            if can_redo and not kept:
                 self._redone.append(name)
             elif kept and not kept.finished and earlier[name].finished:
                 self._grown.append(name)
-            if not (entry := kept):
-                entry = SourceEntry(name, path, graph, track=source.track, pixelated=use.pixelated)
-                entry = replace(entry, **self._decoding)
-                entry = self._index.start_again(source, entry, earlier.get(name))
+            entry = kept or self._new_entry(source, graph, use.pixelated)
             bare = bare_graph() if source.params else None
             entry = replace(entry, path=path, bare_graph=bare, legacy=self.legacy, **self._decoding)
             start_time = source.start_time or entry.start_time
@@ -148,6 +149,12 @@ class ResumePlan:
                 conflicts.other_graph(entry.name)
         conflicts.require_no_conflict()
 
+    def _new_entry(self, source: SourceSpec, graph: str, pixelated: tuple[str, ...]) -> SourceEntry:
+        entry = SourceEntry(source.name, os.fsencode(source.location), graph, track=source.track)
+        entry = replace(entry, legacy=self.legacy, pixelated=pixelated, **self._decoding)
+        entry = replace(entry, start_time=source.start_time)
+        return self._index.start_again(source, entry, self._earlier.get(source.name))
+
     def _spare(self, name: str, cause: str) -> None:
         """The file fails alone. Results that could not be made again are not removed."""
         message = f"{name}: {cause}"
@@ -164,11 +171,9 @@ class ResumePlan:
         folder.remove(folder.summary_path)
         if self._overwrite:
             forget_run(folder.path)
-        self._index.delete_stale()
+        self._index.begin(self._redone)
         for name in self._redone:
             folder.remove_results(name)
-            if name not in self._index.kept:
-                folder.remove_thumbnails(name)
         for name in self._grown:
             folder.mark_unfinished(name)
         indexed = filter(self._index.has_entries, self._forgotten)
@@ -217,11 +222,10 @@ class ResumePlan:
         tracks = self._tracks.new(name, stats)
         for source in tracks:
             self._folder.remove_results(source.name)
-            path, bare = os.fsencode(source.location), self.entries[name].bare_graph
-            entry = SourceEntry(source.name, path, "", bare, track=source.track, legacy=self.legacy)
-            entry = self._index.start_again(source, replace(entry, **self._decoding))
-            self.entries[source.name] = replace(entry, start_time=source.start_time)
-        self._index.delete_stale()
+            main = self.entries[name]
+            entry = self._new_entry(source, "", main.pixelated)
+            self.entries[source.name] = replace(entry, bare_graph=main.bare_graph)
+        self._index.begin(redone=())
         self.sources += tracks
         return tracks
 

@@ -98,6 +98,12 @@ class OutputDir:
         paths = self.finished_path(source_name), self.unfinished_path(source_name)
         return any(map(os.path.lexists, paths))
 
+    def has_thumbnails(self, source_name: str) -> bool:
+        """Of a file."""
+        with suppress(OSError), os.scandir(self.path / (source_name + THUMBNAILS_ENDING)) as files:
+            return any(_FILE_THUMBNAIL.fullmatch(file.name) for file in files)
+        return False
+
     def make_durable(self, source_name: str, *, with_video: bool) -> None:
         video = [self.unfinished_video_path(source_name)] if with_video else []
         for path in (self.unfinished_path(source_name), *video):

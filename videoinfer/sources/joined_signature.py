@@ -5,26 +5,42 @@ import struct
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from .names import printable
-from .spec import GROWN, SMALL_FILE_BYTES, FileSignature, Part, PlacedPart, SourceSpec
+from .spec import GROWN, SMALL_FILE_BYTES, FileSignature, Part, SourceSpec
 
 # Checksums of a file's name and start, of its size and times on the disk, and of its content.
 _MARK = struct.Struct("<III")
 _UNREAD = FileSignature(0, 0, 0, "")
 
 
+class PlacedPart(NamedTuple):
+    """Where one of a joined source's files was put in its time.
+
+    Attributes:
+        first: The time of its first frame.
+        previous: That of the last frame before it, or -1. Its own frames up to then were left out.
+    """
+
+    name: str
+    first: float
+    previous: float
+
+
 class JoinedSignature:
     """The signature of a joined source, which gains each file as that is opened."""
 
-    def __init__(self, source: SourceSpec, start: FileSignature | None) -> None:
-        self._source, self._last = source, _UNREAD
+    def __init__(
+        self, source: SourceSpec, start: FileSignature | None, is_indexed: bool = True
+    ) -> None:
+        self._source, self._last, self._is_indexed = source, _UNREAD, is_indexed
         self._marks = bytearray(start.parts if start else b"")
-        self._placed = list(start.placed if start else ())
+        self._placed = start.placed.split(b"\0") if start else []
 
-    def add(self, index: int, first: float = 0.0, previous: float | None = None) -> None:
+    def add(self, index: int, first: float, previous: float | None) -> None:
         """It replaces any from that index on. See `PlacedPart` for the times. Raises OSError."""
         part = self._source.parts[index]
         path = Path(self._source.location, part.name)
@@ -32,12 +48,18 @@ class JoinedSignature:
         status = _checksum(own.size, own.modified_ns, own.changed_ns)
         mark = _MARK.pack(_identity(part), status, _content(own))
         self._marks[index * _MARK.size :] = mark
-        # A job that an earlier release began has none.
-        if index <= len(self._placed):
-            self._placed[index:] = [PlacedPart(os.fsencode(part.name), first, previous)]
+        if self._is_indexed:
+            # Packed, since each checkpoint carries them all. No name has a slash or a NUL.
+            placed = f"{part.name}/{first}/{-1 if previous is None else previous}"
+            self._placed[index:] = [os.fsencode(placed)]
 
     def so_far(self) -> FileSignature:
-        return replace(self._last, parts=bytes(self._marks), placed=tuple(self._placed))
+        return replace(self._last, parts=bytes(self._marks), placed=b"\0".join(self._placed))
+
+
+def placed_parts(signature: FileSignature) -> list[PlacedPart]:
+    fields = (os.fsdecode(part).split("/") for part in signature.placed.split(b"\0") if part)
+    return [PlacedPart(name, float(first), float(previous)) for name, first, previous in fields]
 
 
 def joined_change(signature: FileSignature, source: SourceSpec) -> str | None:

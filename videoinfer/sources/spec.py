@@ -47,19 +47,6 @@ class Part(NamedTuple):
     missing_before: int = 0
 
 
-class PlacedPart(NamedTuple):
-    """Where one of a joined source's files was put in its time. It is stored in the ledger.
-
-    Attributes:
-        first: The time of its first frame.
-        previous: That of the last frame before it. Its own frames up to then were left out.
-    """
-
-    name: bytes
-    first: float
-    previous: float | None
-
-
 @dataclass(frozen=True, slots=True)
 class SourceSpec:
     """A file or camera for a pipeline to read.
@@ -135,7 +122,7 @@ class FileSignature(msgspec.Struct, frozen=True, omit_defaults=True):
         digest: Covers a small file whole, and both ends of a larger one.
         end_digest: Covers only its end, which stays when a recorder rewrites its header.
         parts: For joined files, a few checksums of each so far. The rest is of the last of them.
-        placed: Each of those files, so that a time can be found without reading all before it.
+        placed: If they are indexed, their names and times, which clips need. See `placed_parts`.
     """
 
     size: int
@@ -144,7 +131,7 @@ class FileSignature(msgspec.Struct, frozen=True, omit_defaults=True):
     digest: str
     end_digest: str | None = None
     parts: bytes = b""
-    placed: tuple[PlacedPart, ...] = ()
+    placed: bytes = b""
 
     @classmethod
     def of(cls, path: Path, size: int | None = None) -> Self:

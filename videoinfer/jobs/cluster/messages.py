@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ...sources.spec import FileSignature, SourceSpec
     from ...stats import RunSummary, SourceStats
     from ..checkpoint_store import SourceEntry
-from ..index_plan import IndexUse
+    from ..index_plan import IndexUse
 
 
 class Command(Struct):

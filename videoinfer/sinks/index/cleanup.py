@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..output_dir import OutputDir
+from .search_page import remove_page
 from .store import IndexStore
 
 
@@ -17,5 +18,6 @@ def rewind(
 
     Every thumbnail that has no entry goes too, since a crash may have come between the two.
     """
-    store.delete(source, fingerprint=fingerprint, after_frame=after_frame)
+    if store.delete(source, fingerprint=fingerprint, after_frame=after_frame) and not fingerprint:
+        remove_page(folder)
     OutputDir(folder).remove_thumbnails(source, keep=store.thumbnails(source))

@@ -13,6 +13,7 @@ import time
 from ...errors import OutputError
 from ..deletion import Candidate, FileDeleter
 from ..live_files import LiveFiles, bytes_on_disk, parse_path
+from .search_page import remove_page
 from .store import IndexStore
 
 _CHUNK = 512
@@ -53,12 +54,15 @@ class IndexExpiry:
         """Delete some of those that are due. True if there is more to do at once."""
         if time.monotonic() < self._due:
             return False
-        before = max(self._deleted_until, time.time() - self._keep_seconds)
+        if (before := max(self._deleted_until, time.time() - self._keep_seconds)) == -math.inf:
+            return False
+        thumbnails = []
         try:
-            thumbnails = self._store.expire(before, _CHUNK) if math.isfinite(before) else []
+            thumbnails = self._store.expire(before, _CHUNK)
+            remove_page(self._files.folder.path, before)
             self.failure = None
         except OutputError as error:
-            thumbnails, self.failure = [], f"Old entries of the index cannot be deleted: {error}"
+            self.failure = f"Old entries of the index cannot be deleted: {error}"
         for path in thumbnails:
             self._delete(path)
         if len(thumbnails) == _CHUNK:

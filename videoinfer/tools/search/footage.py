@@ -15,7 +15,7 @@ from ...media.encode.muxer import MAX_GAP_SECONDS
 from ...retrieval.hit import Hit
 from ...sinks.live_files import parse_path
 from ...sinks.stored import StoredFrame
-from ...sources.joined_signature import is_part_unchanged
+from ...sources.joined_signature import is_part_unchanged, placed_parts
 from ...sources.names import printable
 from ..inventory import FolderSource, Inventory
 from .excerpt import VideoFile
@@ -44,12 +44,12 @@ class Footage:
             return self._recordings(source, hit)
         if not (source and (entry := source.entry)):
             raise SourceError("the folder does not say where it lies. Index it with videoinfer run")
-        if not (entry.stamp and source.stats):
+        if not ((stamp := entry.index_stamp) and source.stats):
             raise SourceError("its job has stored no checkpoint yet")
         if not (source.is_known_unpixelated or source.was_unpixelated):
             return [self._annotated(source, hit)]
         try:
-            return self._parts(entry, hit) if entry.stamp.parts else [self._whole(entry)]
+            return self._parts(entry, hit) if stamp.parts else [self._whole(entry)]
         except FileNotFoundError as error:
             raise SourceError(
                 f"{printable(error.filename)} is gone. If it has moved, run the job again with "
@@ -57,7 +57,7 @@ class Footage:
             ) from None
 
     def _whole(self, entry: SourceEntry) -> VideoFile:
-        path, stamp = Path(os.fsdecode(entry.path)), entry.stamp
+        path, stamp = Path(os.fsdecode(entry.path)), entry.index_stamp
         assert stamp
         if (difference := stamp.difference(path)) and not stamp.has_grown(path):
             raise _changed(path, difference)
@@ -65,17 +65,18 @@ class Footage:
         return self._file(path, self._options(entry), choice, 0.0)
 
     def _parts(self, entry: SourceEntry, hit: Hit) -> list[VideoFile]:
-        stamp, files = entry.stamp, []
+        stamp, files = entry.index_stamp, []
         assert stamp
+        placed = placed_parts(stamp)
         # A time belongs to the last file that was opened before it.
-        opened = [-1.0 if part.previous is None else part.previous for part in stamp.placed]
+        opened = [part.previous for part in placed]
         first, last = (bisect_left(opened, t - _ROUNDING_SECONDS) - 1 for t in (hit.start, hit.end))
         for index in range(first, last + 1) if opened else ():
             # One that gave no frame, as a damaged still, shares its place with the next.
             if index < last and opened[index] == opened[index + 1]:
                 continue
-            part = stamp.placed[index]
-            path = Path(os.fsdecode(entry.path), os.fsdecode(part.name))
+            part = placed[index]
+            path = Path(os.fsdecode(entry.path), part.name)
             if not is_part_unchanged(stamp, index, path):
                 raise _changed(path, "its content or its time of modification differs")
             files.append(self._file(path, self._options(entry), MAIN_TRACK, part.first))
