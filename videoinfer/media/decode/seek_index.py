@@ -18,6 +18,9 @@ from .resume_point import ClockState, PacketMark, RandomAccessPoint, ResumePoint
 from .session import DecodeOptions, HeaderReader
 from .video_reader import VideoReader
 
+# H.264's limit, which is the highest.
+_MAX_LEADING_FRAMES = 16
+
 
 class SeekIndex:
     """The keyframes of one file, read as far as they are asked for. For one thread at a time.
@@ -46,7 +49,7 @@ class SeekIndex:
 def _keyframes(
     path: Path, options: DecodeOptions, choice: TrackChoice, first_seconds: float
 ) -> Generator[tuple[float, ResumePoint], None, None]:
-    """Each with its time. A fault ends them, and is left for the reader to tell of."""
+    """Each with the time from which it serves. A fault ends them, and the reader tells of it."""
     with suppress(OSError, av.FFmpegError):
         with closing(VideoReader(path, options, choice=choice)) as reader:
             orientation = reader.orientation
@@ -57,11 +60,14 @@ def _keyframes(
                 return
             first = origin[0]
             clock = ClockState(first_seconds, first, (first, first_seconds))
+            # Such a keyframe has the timestamp of a frame that leads it, and is lost in a seek.
+            is_reordered = demuxer.has_decoding_times and demuxer.stream.codec_context.reorder_depth
+            offset = first_seconds + _MAX_LEADING_FRAMES * reader.frame_seconds * bool(is_reordered)
             for frames, timestamp, mark, headers in _steady_keyframes(demuxer, first):
                 entry = RandomAccessPoint(mark, headers, orientation)
                 target = SeekTarget(entry, mark.number, 0, timestamp, None)
                 point = ResumePoint(frames, clock, target, False, None, largest_track=True)
-                yield first_seconds + (timestamp - first) * demuxer.rate.tick_seconds, point
+                yield offset + (timestamp - first) * demuxer.rate.tick_seconds, point
 
 
 def _steady_keyframes(
