@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Sequence
 from datetime import tzinfo
 from pathlib import Path
@@ -11,11 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.console import Console, JustifyMethod
+from rich.table import Table
 
 from ..errors import OutputError, SettingsError
-from ..util.options import unknown
 from .common import messages, plain, reporting
 
 if TYPE_CHECKING:
@@ -71,21 +71,18 @@ def search(
     from .display import loading_progress
 
     text, notes = " ".join(words) if words else None, list[str]()
-    console = messages if as_json else Console(highlight=False)
+    labels = [name.strip() for flag in label or () for name in flag.split(",") if name.strip()]
     with reporting(exit_status=2):
-        if (text is None) == (like is None):
-            raise SettingsError('give either words, such as "a white van", or --like IMAGE')
+        _check_query(text, like)
         picture = None if like is None else read_picture(like)
         with loading_progress(animated=True):
             with Searcher(folder) as searcher:
-                sources = _known("source", source, searcher.sources()) if source else None
-                labels = _known("label", label, searcher.labels()) if label else None
                 hits = searcher.search(
                     text,
                     like=picture,
                     top=top,
-                    source=sources,
-                    label=labels,
+                    source=source,
+                    label=labels or None,
                     start=start,
                     end=end,
                     model=model,
@@ -99,69 +96,69 @@ def search(
 
                 saved = save_clips(folder, hits, clips)
         zone = zone_named(read_timezone(folder))
-        if as_json:
-            for hit, clip in zip(hits, saved, strict=True):
-                typer.echo(_line(hit, clip, has_clips=bool(clips)))
-        elif hits:
-            console.print(_table(hits, zone))
-        sought = f'"{text}"' if like is None else str(like)
-        if not hits:
-            console.print(plain(f"Nothing matches {sought}."), soft_wrap=True)
-        elif count := sum(map(bool, saved)):
-            console.print(plain(f"{count:,} clip(s) are in {clips}"), soft_wrap=True)
-        filters = {"source": ", ".join(sources or ()), "label": ", ".join(labels or ())}
+        filters = {"source": ", ".join(source or ()), "label": ", ".join(labels)}
         filters |= {"from": start or "", "until": end or "", "model": model or ""}
         title = f"Like {like.name}" if like else text or ""
         query = Query(title, picture, {name: own for name, own in filters.items() if own})
+        remarks = [] if hits else [f'Nothing matches "{text or like}".']
+        if count := sum(map(bool, saved)):
+            remarks.append(f"{count:,} clip(s) are in {clips}")
+        # Before anything is printed, since a pipe's reader may leave early.
         try:
             page = write_page(folder, query, hits, saved, notes, zone)
+            remarks += [f"Thumbnails are in {page}"] if hits else []
         except OutputError as error:
             log.warning("There is no page of thumbnails: %s", error)
-        else:
-            if hits:
-                console.print(plain(f"Thumbnails are in {page}"), soft_wrap=True)
+    console = messages if as_json else Console(highlight=False)
+    if as_json:
+        for hit, clip in zip(hits, saved, strict=True):
+            typer.echo(_line(folder, hit, clip, has_clips=bool(clips)))
+    elif hits:
+        console.print(_table(hits, zone))
+    for remark in remarks:
+        console.print(plain(remark), soft_wrap=True)
     if clips and not all(saved):
         raise typer.Exit(1)
 
 
-def _known(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Refused if the index has none of them, since a typo would pass for "nothing matches"."""
-    by_key = {name.casefold() for name in known}
-    names = [
-        name.strip()
-        for flag in given
-        for name in ([flag] if flag.casefold() in by_key else flag.split(","))
-    ]
-    # Without any, the search tells what is wrong with the folder.
-    if known and by_key.isdisjoint(name.casefold() for name in names):
-        raise SettingsError(f"--{kind}: {unknown(kind, names[0], known)}")
-    return names
+def _check_query(text: str | None, like: Path | None) -> None:
+    from ..sources.discovery import is_still
+
+    if (text is None) == (like is None):
+        raise SettingsError(
+            'after the folder of results, give either words, such as "a white van", or --like IMAGE'
+        )
+    if text and is_still(Path(text)):
+        raise SettingsError(f"{text} names a picture: give it as --like {shlex.quote(text)}")
 
 
-def _line(hit: Hit, clip: Path | None, *, has_clips: bool) -> bytes:
+def _line(folder: Path, hit: Hit, clip: Path | None, *, has_clips: bool) -> bytes:
+    """Its paths are absolute, so that a program can open them wherever it runs."""
     from ..sources.names import printable
 
     fields = msgspec.structs.asdict(hit)
+    fields["thumbnail"] = printable(str(folder.absolute() / hit.thumbnail))
     line = {name: fields[name] for name in _FIELDS}
     line |= {name: fields[name] for name in _FIELDS_WHERE_KNOWN if fields[name] is not None}
     if has_clips:
-        line["clip"] = clip and printable(str(clip))
+        line["clip"] = clip and printable(str(clip.absolute()))
     return msgspec.json.encode(line)
 
 
 def _table(hits: Sequence[Hit], zone: tzinfo) -> Table:
-    from ..tools.search.page import seen_when
+    from ..tools.search.page import seen_when, seen_where
 
-    numbers = {name: Column(name, justify="right", no_wrap=True) for name in ("", "Score", "Track")}
-    texts = [Column(name, overflow="fold") for name in ("Label", "Source", "Seen")]
-    columns = numbers[""], numbers["Score"], *texts, numbers["Track"]
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in "", "Score", "Label", "Source", "Seen", "Track":
+        is_number = name in ("", "Score", "Track")
+        justify: JustifyMethod = "right" if is_number else "left"
+        table.add_column(name, justify=justify, no_wrap=is_number, overflow="fold")
     for place, hit in enumerate(hits, 1):
         table.add_row(
             str(place),
             f"{hit.score:.2f}",
             plain(hit.label),
-            plain(hit.source),
+            plain(seen_where(hit)),
             seen_when(hit, zone),
             "" if hit.track_id is None else str(hit.track_id),
         )

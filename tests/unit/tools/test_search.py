@@ -96,7 +96,7 @@ def test_the_table_the_lines_and_the_page_have_the_hits_of_python(out):
     lines, messages = search(out, *query.split())
     assert [list(line) for line in lines] == [FIELDS] * 2
     assert [(line["thumbnail"], line["score"]) for line in lines] == [
-        (hit.thumbnail, hit.score) for hit in hits
+        (str(out / hit.thumbnail), hit.score) for hit in hits
     ]
     assert str(out / "search.html") in messages
 
@@ -118,6 +118,9 @@ def test_filters_and_a_picture(out, tmp_path):
     assert sources("red", "--start", "3") == ["gate [b]<i>.mp4"]
     assert sources("red", "--end", "3", "--label", "Rectangle, patch") == ["yard/a,b.mp4"]
     assert len(sources("red", "--top", "1")) == 1
+    for flag, typo, meant in ("--label", "patsh", "patch"), ("--source", "yard/a.mp4", "yard/a,b"):
+        lines, messages = search(out, "red", flag, typo)
+        assert not lines and f"did you mean '{meant}" in messages
     Image.new("RGB", (40, 40), COLOURS["patch"]).save(tmp_path / "green.png")
     assert search(out, "--like", tmp_path / "green.png")[0][0]["label"] == "patch"
 
@@ -136,8 +139,7 @@ def test_a_query_that_matches_nothing_says_so_and_leaves_no_older_page(out):
         ([], "or --like IMAGE"),
         (["red", "--like", "a.jpg"], "or --like IMAGE"),
         (["--like", "a.jpg"], "a.jpg: cannot read it"),
-        (["red", "--label", "rectangel"], "did you mean 'rectangle'"),
-        (["red", "--source", "yard/a.mp4"], "did you mean 'yard/a,b.mp4'"),
+        (["my car.JPG"], "--like 'my car.JPG'"),
         (["red", "--start", "noon"], "such as 2026-03-01T14:30"),
         (["red", "--clips", __file__], "takes the name of a folder"),
     ],
@@ -210,6 +212,8 @@ def test_a_hit_spans_joined_files_that_overlap(index, tmp_path):
         datetime.fromisoformat("2024-05-01T12:00:08.6Z").timestamp(),
     )
     assert numbers(line["clip"]) == list(range(first - 10, last + 11))
+    assert f"gate ({line['file']})" in (tmp_path / "out/search.html").read_text()
+    assert "for its footage" in search(*flags[:-1], tmp_path / "gate/../gate", status=2)[1]
     write(files[2], range(20))
     assert f"{files[2]} has changed" in search(*flags, status=1)[1]
 
@@ -260,10 +264,17 @@ def test_what_was_pixelated_is_cut_only_from_the_annotated_video(index, tmp_path
     [line], _ = search(*flags)
     assert set(numbers(line["clip"])) >= set(SEEN)
     assert max(stripes(rgb) for _, rgb in frames_of(line["clip"])) < stripes(draw(60)) / 4
+    # As from a graph that keeps its file clear, and pixelates a stream.
+    summary = json.loads(true := (tmp_path / "out/summary.json").read_text())
+    videos = summary["sources"]["a.mp4"]["videos"]
+    videos[:] = videos[0] | {"pixelated": False}, videos[0] | {"target": "rtsp://server/a"}
+    (tmp_path / "out/summary.json").write_text(json.dumps(summary))
+    assert "but not in the annotated video" in search(*flags, status=1)[1]
+    (tmp_path / "out/summary.json").write_text(true)
     (tmp_path / "out/a.mp4.annotated.mp4").unlink()
     for _ in ("with the summary", "without"):
         [line], messages = search(*flags, status=1)
-        assert line["clip"] is None and "pixelated" in messages
+        assert line["clip"] is None and "has no annotated video" in messages
         (tmp_path / "out/summary.json").unlink(missing_ok=True)
 
 
@@ -348,7 +359,9 @@ def test_any_video_gives_upright_h264_without_decoding_all_before(clip, tmp_path
     assert not any(packet and packet.pts == 25 for packet in sent)
 
 
-@pytest.mark.parametrize("name", ["decoding_order.mkv", "chroma_change.ts", "turn_change.ts"])
+@pytest.mark.parametrize(
+    "name", ["decoding_order.mkv", "chroma_change.ts", "turn_change.ts", "packed.avi"]
+)
 def test_times_are_the_jobs_where_timestamps_are_not(name, tmp_path):
     path = awkward.write(CASES[name], tmp_path)
     times = [result.time for result in vi.run(path, model=None, images=True, device="cpu")]

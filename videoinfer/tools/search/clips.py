@@ -27,10 +27,11 @@ def save_clips(folder: Path, hits: Sequence[Hit], out: Path) -> list[Path | None
     """None for a hit that can have none, and the log says why. Raises OutputError."""
     if os.path.lexists(out) and not os.path.isdir(out):
         raise OutputError(f"cannot write clips into {out}: --clips takes the name of a folder")
+    if (footage := Footage(folder)).is_joined_folder(out):
+        raise OutputError(f"cannot write clips into {out}: --join would take them for its footage")
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
     clips: list[Path | None] = []
-    footage = Footage(folder)
     for place, hit in enumerate(hits, 1):
         log.log(PROGRESS, "Cutting clip %d of %d", place, len(hits))
         try:

@@ -37,9 +37,20 @@ class Footage:
         # Hits of one file share what has been learned of its keyframes, which keeps it open.
         self._file = lru_cache(_MAX_OPEN_FILES)(VideoFile)
 
+    def is_joined_folder(self, folder: Path) -> bool:
+        """Whether a video that is put there would become a part of a source."""
+        path = os.fsencode(os.path.realpath(folder))
+        entries = (source.entry for source in self._inventory.sources)
+        return any(
+            own and own.stamp and own.stamp.parts and os.path.realpath(own.path) == path
+            for own in entries
+        )
+
     def files_of(self, hit: Hit) -> list[VideoFile]:
         """In order. Raises SourceError, with the reason, if it has none that may be shown."""
         source = self._inventory.find(hit.source, is_live=hit.is_live)
+        if source and _is_recorded_clear(source):
+            raise SourceError("it is pixelated, but not in the annotated video that was kept")
         if hit.is_live:
             return self._recordings(source, hit)
         if not (source and (entry := source.entry)):
@@ -139,6 +150,13 @@ class Footage:
             if not (waiting or times):
                 break
         return times
+
+
+def _is_recorded_clear(source: FolderSource) -> bool:
+    """Whether its graph pixelates a stream, and has a file with `pixelate = false`."""
+    videos = source.stats.videos if source.stats else []
+    files = (video for video in videos if "://" not in video.target)
+    return any(video.pixelated for video in videos) and any(own.pixelated is False for own in files)
 
 
 def _changed(path: Path, how: str) -> SourceError:

@@ -27,6 +27,7 @@ class _Row(NamedTuple):
     """A hit as the page shows it. `clip` is a URL."""
 
     hit: Hit
+    where: str
     when: str
     thumbnail: Thumbnail | None
     clip: str | None
@@ -50,6 +51,11 @@ def seen_when(hit: Hit, zone: tzinfo) -> str:
     return start if start == end else f"{start} to {end.removeprefix(day)}"
 
 
+def seen_where(hit: Hit) -> str:
+    """Of a joined source, also the file that has its best view."""
+    return f"{hit.source} ({hit.file})" if hit.file else hit.source
+
+
 def write_page(
     folder: Path,
     query: Query,
@@ -65,7 +71,7 @@ def write_page(
 
     def write(path: Path, mode: int) -> Path:
         rows = [
-            _Row(hit, seen_when(hit, zone), thumbnail, _link(clip, path) if clip else None)
+            _Row(hit, seen_where(hit), seen_when(hit, zone), thumbnail, _link(clip, path))
             for hit, thumbnail, clip in zip(hits, thumbnails, clips, strict=True)
         ]
         sought = {"title": query.title, "example": example, "filters": query.filters}
@@ -91,7 +97,9 @@ def _is_ours_or_free(path: Path) -> bool:
         return _MARK in file.read(_MARK_BYTES)
 
 
-def _link(clip: Path, page: Path) -> str:
+def _link(clip: Path | None, page: Path) -> str | None:
     """Relative, so that the two can be moved together."""
+    if not clip:
+        return None
     relative = os.path.relpath(os.path.realpath(clip), os.path.realpath(page.parent))
     return quote(os.fsencode(relative))
