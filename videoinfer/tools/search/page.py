@@ -13,14 +13,11 @@ from numpy.typing import NDArray
 
 from ...errors import writing
 from ...retrieval.hit import Hit
-from ...util.cache import cache_path, write_atomically
+from ...sinks.index.search_page import earliest_end, page_paths
+from ...util.cache import write_atomically
 from ..report.formats import clock_time, video_time
 from ..report.rendering import render_page
 from ..report.thumbnails import Thumbnail, crop_thumbnail, picture_thumbnail
-
-_NAME = "search.html"
-# As head.html has it, within a page's first bytes.
-_MARK, _MARK_BYTES = b'<meta name="generator" content="videoinfer search">', 256
 
 
 class _Row(NamedTuple):
@@ -67,6 +64,7 @@ def write_page(
     """Into the folder if it can, and otherwise into the cache. Raises OutputError."""
     real = Path(os.path.realpath(folder))
     thumbnails = [crop_thumbnail(folder, hit.thumbnail) for hit in hits]
+    ends = [hit.wall_end for hit in hits if hit.is_live and hit.wall_end]
     example = None if query.picture is None else picture_thumbnail(query.picture)
 
     def write(path: Path, mode: int) -> Path:
@@ -75,26 +73,18 @@ def write_page(
             for hit, thumbnail, clip in zip(hits, thumbnails, clips, strict=True)
         ]
         sought = {"title": query.title, "example": example, "filters": query.filters}
-        contents = {**sought, "folder": real.name, "rows": rows, "notes": notes}
+        contents = {**sought, "folder": real.name, "rows": rows, "notes": notes, "ends": ends}
         write_atomically(path, render_page("search", contents, zone), mode)
         return path
 
+    own, cached = page_paths(folder)
     with suppress(OSError):
-        if _is_ours_or_free(folder / _NAME):
-            return write(folder / _NAME, 0o666)
-    with writing(path := cache_path("search", _NAME, real)):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.lexists(own) or earliest_end(own) is not None:
+            return write(own, 0o666)
+    with writing(cached):
+        cached.parent.mkdir(parents=True, exist_ok=True)
         # Not everyone who can read the cache may be allowed to see the folder.
-        return write(path, 0o600)
-
-
-def _is_ours_or_free(path: Path) -> bool:
-    if not os.path.lexists(path):
-        return True
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _MARK in file.read(_MARK_BYTES)
+        return write(cached, 0o600)
 
 
 def _link(clip: Path | None, page: Path) -> str | None:
