@@ -576,3 +576,4 @@ def test_the_api_page(server, page, expect):
     paths = server.http.get("/openapi.json").json()["paths"]
     expect(page.get_by_role("heading", level=2)).to_have_count(sum(map(len, paths.values())))
     expect(page.locator("section", has_text="POST /sources")).to_contain_text("url, name, params")
+    expect(page.locator("main")).not_to_contain_text(re.compile(r"undefined|Default: \."))

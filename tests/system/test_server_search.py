@@ -15,10 +15,10 @@ import psutil
 import pytest
 from PIL import Image
 
+import videoinfer as vi
 from tests.support import words
 from tests.support.cameras import LOOP
 from tests.support.clips import COLOURS
-from tests.support.jobs import command
 from tests.support.serving import TOKEN, Server, make_site
 from tests.support.waiting import wait_for
 from tests.system.test_server_page import (  # noqa: F401
@@ -86,9 +86,12 @@ def server(site, shapes_model):
     flags = *make_site(site, shapes_model), "--out", site / "out", "--workers", 1
     models = shapes_model, words.write_model(site)
     (site / "graph.lua").write_text(SCRIPT % tuple(json.dumps(str(path)) for path in models))
-    archive = LOOP.write(site / FILE)
-    job = ["run", archive, "--graph", site / "graph.lua", "--out", site / "out", "--device", "cpu"]
-    assert command(*job).exit_code == 0
+    # Unlike the command, it keeps no ledger of its files.
+    with vi.Pipeline(
+        vi.Graph.from_lua(site / "graph.lua"), out=site / "out", device="cpu"
+    ) as pipeline:
+        pipeline.add_source(LOOP.write(site / FILE))
+        assert list(pipeline)
     with Server(site, *flags, token=TOKEN) as server:
         # Each loop of a clip has new tracks, so they are stopped once they have been found.
         server.add("gate")
@@ -120,6 +123,9 @@ def test_searching_over_http(server, site):
     }
     assert found(server, q="green", end=patch["wall_start"] + 0.002) == {("gate", "patch")}
     assert not found(server, q="green", start=time.time() + 3600)
+    day = time.strftime("%Y-%m-%d", time.gmtime(patch["wall_start"]))
+    assert ("gate", "patch") in found(server, q="green", start=day, end=day)
+    assert server.http.get("/search?q=green&start=2020-01-01T00:00+02:00").json()["hits"]
     assert found(server, q="green", source=FILE, start=1)
     assert not found(server, q="green", source=FILE, start=3)
 
@@ -192,6 +198,7 @@ def test_the_page_by_keyboard(server, page, expect):
     page.keyboard.press("Enter")
     expect(note).to_contain_text("loads its model")
     expect(words).to_be_focused()
+    expect(page.locator("#unindexed-note")).to_be_hidden()
     words.fill("green")
     page.keyboard.press("Enter")
     expect(note).to_contain_text(f"{len(hits(server, q='green', top=24))} hits")
@@ -208,9 +215,12 @@ def test_the_page_by_keyboard(server, page, expect):
     page.get_by_label("Class").select_option("rectangle")
     expect(note).to_have_text("Nothing matches “green” with these filters.")
     page.get_by_label("Class").select_option("")
-    page.get_by_label("Since").fill("2999-01-01T00:00")
+    since = page.locator("#finder").get_by_label("From")
+    since.fill("1999-01-01T00:00")
+    expect(cards.first).to_contain_text("patch")
+    since.fill("2999-01-01T00:00")
     expect(note).to_have_text("Nothing matches “green” with these filters.")
-    page.get_by_label("Since").fill("")
+    since.fill("")
     page.locator("#finder").get_by_label("Camera").select_option("")
     words.fill(HOSTILE)
     words.press("Enter")
@@ -274,6 +284,7 @@ def test_pictures_and_events_on_a_phone(server, site, phone, expect):
     page.locator("#found li").last.tap()
     press(page, "Find similar")
     expect(page.locator("#subject")).to_contain_text(re.compile(r"Like rectangle #\d+gate"))
+    expect(page.locator("#finder-title")).to_be_focused()
     expect(cards.first).to_contain_text("rectangle")
 
     # An event of no track is searched by its picture.

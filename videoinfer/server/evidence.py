@@ -13,7 +13,6 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..sinks.live_files import LiveFiles
 from ..sources.names import THUMBNAIL_STEM, THUMBNAILS_ENDING
 from ..util.timezones import zone_named
 from .api import json_response
@@ -44,13 +43,13 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
         type: Names = None,
         start: Annotated[str, Query(description=f"From this time on. {_TIME}")] = "",
         end: Annotated[str, Query(description=f"Before this time. {_TIME}")] = "",
-        limit: Annotated[int, Query(ge=1, le=MAX_EVENTS)] = 100,
+        limit: Annotated[int, Query(ge=1, le=MAX_EVENTS, description="At most so many.")] = 100,
         cursor: Annotated[str, Query(description="The `next` of the answer before.")] = "",
     ) -> Response:
         """Live sources' past events, the newest first. `next` is null if there are no more."""
         zone = service.config.timezone
-        start_ms = milliseconds("start", start or str(-_MAX_SECONDS), zone)
-        before = milliseconds("end", end or str(_MAX_SECONDS), zone), 0, 0, 0
+        start_ms = _milliseconds("start", start or str(-_MAX_SECONDS), zone)
+        before = _milliseconds("end", end or str(_MAX_SECONDS), zone), 0, 0, 0
         if cursor:
             before = min(before, _key(cursor))
         sources, types = (set(names or ()) - {""} for names in (source, type))
@@ -79,7 +78,7 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
         media_type = _MEDIA_TYPES.get(path[-4:])
 
         def opened() -> BinaryIO | None:
-            return past.files.open(path) if past and _is_served(past.files, path) else None
+            return past.files.open(path) if past and _is_served(service, path) else None
 
         if not (media_type and (file := await on(service.reads, opened))):
             raise HttpError(404, "there is no such crop, thumbnail, clip or recording")
@@ -88,19 +87,26 @@ def evidence_routes(service: Service, pools: Pools) -> APIRouter:
     return router
 
 
-def _is_served(files: LiveFiles, path: str) -> bool:
-    thumbnail = _FILE_THUMBNAIL.fullmatch(path)
-    return bool(files.owned(path) or (thumbnail and thumbnail[1] in files.folder.file_sources))
+def _is_served(service: Service, path: str) -> bool:
+    assert service.past_events and service.index
+    files = service.past_events.files
+    if not (thumbnail := _FILE_THUMBNAIL.fullmatch(path)):
+        return bool(files.owned(path))
+    # The ledger is quicker to ask, but lacks what Python's `run` has indexed.
+    return thumbnail[1] in files.folder.file_sources or thumbnail[1] in service.index.file_sources()
 
 
-def milliseconds(name: str, text: str, zone: str | None) -> int:
+def restore_plus(time: str) -> str:
+    """The plus before a time's offset comes as a space, unless it was percent-encoded."""
+    return re.sub(r"([T ]\d\d:?\d\d[\d:.]*) (\d\d(:?\d\d)?)$", r"\1+\2", time.strip().upper())
+
+
+def _milliseconds(name: str, text: str, zone: str | None) -> int:
     try:
         seconds = float(text)
     except ValueError:
-        # A plus that was not percent-encoded comes as a space.
-        text = re.sub(r"([T ]\d\d:?\d\d[\d:.]*) (\d\d(:?\d\d)?)$", r"\1+\2", text.strip().upper())
         try:
-            time = datetime.fromisoformat(text)
+            time = datetime.fromisoformat(restore_plus(text))
             seconds = time.replace(tzinfo=time.tzinfo or zone_named(zone)).timestamp()
         except (ValueError, OverflowError):
             seconds = math.nan

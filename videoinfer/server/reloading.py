@@ -38,14 +38,12 @@ class Reloader:
     Attributes:
         error: Why the last reload failed, if it did.
         unchecked: Why the graph cannot be built without a source, if it cannot.
-        would_index: Whether the graph has an `index` for a source without params.
     """
 
     def __init__(self, shards: ShardGroup, files: GraphFiles) -> None:
         self.files = files
         self.error: str | None = None
         self.unchecked: str | None = None
-        self.would_index = False
         self._shards = shards
         # The last graph before this one that gave results, and its revision.
         self._fallback: tuple[GraphVersion, int] | None = None
@@ -64,7 +62,6 @@ class Reloader:
         except SettingsError as error:
             if builder.reads_source:
                 return [], explain(error)
-        self.would_index = any(node.verb == "index" for node in builder.nodes)
         return [PLACEHOLDER_SOURCE], None
 
     def reload(self) -> None:

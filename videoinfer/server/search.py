@@ -1,7 +1,7 @@
 """The routes that search the index. Their docstrings go into OpenAPI."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated, Any
@@ -12,9 +12,9 @@ from ..errors import SettingsError
 from ..sinks.index.store import IndexStore
 from .api import MAX_IMAGE_BYTES, TAKES_IMAGE, json_response
 from .errors import HttpError
-from .evidence import Names, milliseconds
+from .evidence import Names, restore_plus
 from .http import Pools, on, read_body
-from .search_questions import find_appearances, find_entry, find_hits
+from .search_process import Question, find_appearances, find_entry, find_hits
 from .service import Service
 
 MAX_HITS = 500
@@ -26,33 +26,34 @@ _HOW = "Start the server with --index and --out."
 
 
 def search_routes(service: Service, pools: Pools) -> APIRouter:
-    router, zone, waiting = APIRouter(), service.config.timezone, set[Request]()
+    router, waiting = APIRouter(), set[Request]()
 
     async def options(
         top: Annotated[int, Query(ge=1, le=MAX_HITS, description="At most so many hits.")] = 10,
         source: Names = None,
         label: Names = None,
         start: Annotated[str, Query(description=f"Seen from this time on. {_TIME}")] = "",
-        end: Annotated[str, Query(description=f"Seen before this time. {_TIME}")] = "",
+        end: Annotated[str, Query(description=f"Seen until this time. {_TIME}")] = "",
         model: Annotated[str, Query(description="Which of the index's models, by name.")] = "",
     ) -> dict[str, Any]:
         sources, labels = (list(filter(None, names or ())) or None for names in (source, label))
-        first, last = _seconds("start", start, zone), _seconds("end", end, zone)
+        first, last = restore_plus(start) or None, restore_plus(end) or None
         chosen = {"top": top, "source": sources, "label": labels, "model": model or None}
         return chosen | {"start": first, "end": last}
 
     @asynccontextmanager
-    async def admitted(request: Request) -> AsyncIterator[bool]:
-        """A place among those that wait. Gives whether the index has any entry yet."""
+    async def admitted(request: Request) -> AsyncIterator[None]:
+        """A place among those that wait."""
         if len(waiting) >= MAX_WAITING_SEARCHES:
             raise HttpError(429, f"at most {MAX_WAITING_SEARCHES} searches may wait at once")
         waiting.add(request)
         try:
-            yield await on(service.reads, _has_entries, service)
+            await on(service.reads, _require_index, service)
+            yield
         finally:
             waiting.remove(request)
 
-    async def ask(request: Request, question: Callable[..., object]) -> Response:
+    async def ask(request: Request, question: Question) -> Response:
         assert service.searches
         answer = asyncio.wrap_future(service.searches.submit(question))
         while not (await asyncio.wait([answer], timeout=_CHECK_SECONDS))[0]:
@@ -71,10 +72,8 @@ def search_routes(service: Service, pools: Pools) -> APIRouter:
         """The indexed objects and scenes that match, the best first. `hits` may be empty."""
         if bool(q.strip()) == bool(like):
             raise HttpError(422, "give either words as q or a hit's id as like, or POST a picture")
-        async with admitted(request) as has_entries:
-            if not has_entries:
-                return json_response({"hits": []})
-            find = partial(find_hits, text=None if like else q, like=like or None, options=chosen)
+        find = partial(find_hits, text=None if like else q, like=like or None, options=chosen)
+        async with admitted(request):
             return await ask(request, find)
 
     @router.post("/search", openapi_extra=TAKES_IMAGE)
@@ -85,21 +84,16 @@ def search_routes(service: Service, pools: Pools) -> APIRouter:
         """The indexed objects and scenes that look like the image that is the body."""
         if request.query_params.get("q") or request.query_params.get("like"):
             raise HttpError(422, "a search by picture takes neither q nor like")
-        async with admitted(request) as has_entries:
+        async with admitted(request):
             picture = await read_body(request, MAX_IMAGE_BYTES)
-            if not has_entries:
-                return json_response({"hits": []})
-            find = partial(find_hits, text=None, like=picture, options=chosen)
-            return await ask(request, find)
+            return await ask(request, partial(find_hits, text=None, like=picture, options=chosen))
 
     @router.get("/search/appearances")
     async def appearances(
         request: Request, id: Annotated[str, Query(description="That of a hit.")]
     ) -> Response:
         """That hit and those that seem to be the same object, in any source, the earliest first."""
-        async with admitted(request) as has_entries:
-            if not has_entries:
-                raise HttpError(404, "nothing has been indexed yet")
+        async with admitted(request):
             return await ask(request, partial(find_appearances, id=id))
 
     @router.get("/search/entry")
@@ -107,14 +101,11 @@ def search_routes(service: Service, pools: Pools) -> APIRouter:
         request: Request,
         source: Annotated[str, Query(description="As in an event.")],
         track_id: Annotated[int, Query(description="As in an event.")],
-        wall_time: Annotated[str, Query(description="Tells apart tracks with one id.")] = "",
+        wall_time: Annotated[float | None, Query(description="As in an event.")] = None,
     ) -> Response:
         """The hit for a track, such as an event's."""
-        seconds = _seconds("wall_time", wall_time, zone)
-        async with admitted(request) as has_entries:
-            if not has_entries:
-                raise HttpError(404, "nothing has been indexed yet")
-            find = partial(find_entry, source=source, track_id=track_id, wall_time=seconds)
+        find = partial(find_entry, source=source, track_id=track_id, wall_time=wall_time)
+        async with admitted(request):
             return await ask(request, find)
 
     @router.get("/wall/index", include_in_schema=False)
@@ -125,18 +116,16 @@ def search_routes(service: Service, pools: Pools) -> APIRouter:
     return router
 
 
-def _has_entries(service: Service) -> bool:
-    """Raises HttpError if it has none and will get none, or cannot be searched."""
+def _require_index(service: Service) -> None:
+    """Raises HttpError if it has no entry and will get none, or cannot be searched."""
     if not service.index:
         raise HttpError(409, f"this server has no output folder to search. {_HOW}")
-    has_entries = bool(service.index.models())
-    if not (has_entries or service.is_indexing):
+    if not (service.is_indexing or service.index.models()):
         raise HttpError(409, f"this server indexes nothing. {_HOW}")
     try:
         IndexStore.require()
     except SettingsError as error:
         raise HttpError(409, str(error)) from None
-    return has_entries
 
 
 def _contents(service: Service) -> dict[str, Any]:
@@ -148,7 +137,3 @@ def _contents(service: Service) -> dict[str, Any]:
         "sources": list({count.source for count in counts}),
         "labels": list({count.label for count in counts}),
     }
-
-
-def _seconds(name: str, text: str, zone: str | None) -> float | None:
-    return milliseconds(name, text, zone) / 1000 if text else None

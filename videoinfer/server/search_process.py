@@ -5,28 +5,32 @@ crashes, or takes more memory than there is, ends only that process.
 """
 
 import os
+import select
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from subprocess import Popen
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SettingsError
+from ..util.options import unknown
 from ..util.process import describe_exit, start_helper
-from ..util.threads import executor
+from ..util.threads import executor, start_thread
 from .errors import HttpError, explain
 
 if TYPE_CHECKING:
+    from ..retrieval.hit import Hit
     from ..retrieval.searcher import Searcher
 
 _NICENESS = 5
 # The first may have to download and export its model.
 _TIMEOUT_SECONDS = 900
 
-Answer = TypeVar("Answer")
+Question = Callable[["Searcher"], object]
 
 
 class SearchProcess:
@@ -38,8 +42,8 @@ class SearchProcess:
         self._helper: tuple[Popen[bytes], Connection] | None = None
         self._lock, self._is_closed = threading.Lock(), False
 
-    def submit(self, question: Callable[["Searcher"], Answer]) -> Future[Answer]:
-        """`question` is pickled. The future fails only with an HttpError."""
+    def submit(self, question: Question) -> Future[object]:
+        """`question` is a `find_` function below. The future fails only with an HttpError."""
         return self._pool.submit(self._ask, question)
 
     def _started(self) -> tuple[Popen[bytes], Connection]:
@@ -53,21 +57,25 @@ class SearchProcess:
             self._helper = start_helper(_serve)
             return self._helper
 
-    def _ask(self, question: Callable[["Searcher"], Answer]) -> Answer:
+    def _ask(self, question: Question) -> object:
         try:
             process, connection = self._started()
         except OSError as error:
             raise HttpError(503, f"the search cannot start: {error.strerror}") from error
+        # Sending a picture to a process that hangs would block too.
+        watchdog = threading.Timer(_TIMEOUT_SECONDS, process.kill)
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        watchdog.start()
         try:
             connection.send((self._folder, question))
-            if not connection.poll(_TIMEOUT_SECONDS):
-                raise TimeoutError
-            answer: Answer | HttpError = connection.recv()
-        except (EOFError, OSError) as error:
+            answer = connection.recv()
+        except (EOFError, OSError):
             process.kill()
-            cause = describe_exit(process.wait())
-            cause = "it took too long" if isinstance(error, TimeoutError) else cause
+            ending = describe_exit(process.wait())
+            cause = ending if time.monotonic() < deadline else "it took too long"
             raise HttpError(503, f"the search was cut short ({cause}). Try again.") from None
+        finally:
+            watchdog.cancel()
         if isinstance(answer, HttpError):
             raise answer
         return answer
@@ -85,6 +93,7 @@ class SearchProcess:
 
 def _serve(connection: Connection) -> None:
     os.nice(_NICENESS)
+    start_thread("search-parent", _end_with_parent, connection)
     from ..retrieval.searcher import Searcher
 
     searcher = None
@@ -98,3 +107,45 @@ def _serve(connection: Connection) -> None:
                 status = 422 if isinstance(error, SettingsError) else 500
                 answer = HttpError(getattr(error, "status", status), explain(error))
             connection.send(answer)
+
+
+def _end_with_parent(connection: Connection) -> None:
+    """Also in the middle of a search. Unlike `connection.poll`, a question does not wake this."""
+    hangup = select.poll()
+    hangup.register(connection, select.POLLHUP)
+    hangup.poll()
+    os._exit(1)
+
+
+def find_hits(
+    searcher: "Searcher", text: str | None, like: str | bytes | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """`like` is a hit's id or an image file's content."""
+    from .images import image_errors
+
+    # The searcher would take any other `like` or `model` for a file's path.
+    original = _known(searcher, like) if isinstance(like, str) else like
+    if not (names := dict.fromkeys(own.name for own in searcher.models())):
+        return {"hits": []}
+    if (model := options["model"]) and model not in names:
+        raise HttpError(422, unknown("model", model[:200], names))
+    notes: list[str] = []
+    with image_errors():
+        hits = searcher.search(text, like=original, note=notes.append, **options)
+    return {"hits": hits} | ({"notes": notes} if notes else {})
+
+
+def find_appearances(searcher: "Searcher", id: str) -> dict[str, Any]:
+    return {"hits": searcher.appearances(_known(searcher, id))}
+
+
+def find_entry(searcher: "Searcher", source: str, track_id: int, wall_time: float | None) -> "Hit":
+    if not (hit := searcher.entry(source, track_id, wall_time)):
+        raise HttpError(404, "that track is not in the index")
+    return hit
+
+
+def _known(searcher: "Searcher", id: str) -> "Hit":
+    if not (hit := searcher.hit(id)):
+        raise HttpError(404, "the index has no entry with that id. It may have expired.")
+    return hit

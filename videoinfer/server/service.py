@@ -129,9 +129,7 @@ class Service:
 
     @property
     def is_indexing(self) -> bool:
-        """Whether a camera's graph has an `index`, or with no camera, that of the next would."""
-        if not self.shards.cameras:
-            return self.reloader.would_index
+        """Whether a graph that it has loaded has an `index`."""
         return any(link.report.is_indexing for link in self.processes.links)
 
     def reload(self) -> int:

@@ -25,6 +25,7 @@ from ..jobs.cluster.sizing import workers_that_fit
 from ..runtime.core import PipelineCore
 from ..runtime.live_source import LiveSource
 from ..sinks.base import Sink
+from ..sinks.index.store import IndexStore
 from ..sinks.live_jsonl import LiveJsonlSink
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
@@ -141,8 +142,7 @@ class Shard:
         }
         report.events, report.is_healthy = self.feed.take_events(), self.is_healthy
         report.is_losing_records = bool(self._jsonl and self._jsonl.is_losing_records)
-        graphs = filter(None, (camera.graph for camera in cameras))
-        report.is_indexing = any(node.verb == "index" for own in graphs for node in own.nodes)
+        report.is_indexing = IndexStore in core.context.sinks.services
         report.cpu_seconds, report.is_stopped = time.process_time(), core.interrupted
         return report
 

@@ -10,8 +10,8 @@ const item = (name, text) => element("li", "", element("code", "", name), " ", .
 function describe(path, method, operation) {
   const items = (operation.parameters ?? [])
     .filter((parameter) => parameter.in === "query")
-    .map(({ name, description, schema }) => {
-      const usual = "default" in schema ? ` Default: ${schema.default}.` : "";
+    .map(({ name, description = "", schema }) => {
+      const usual = (schema.default ?? "") === "" ? "" : ` Default: ${schema.default}.`;
       return item(`?${name}=`, description + usual);
     });
   for (const [kind, { schema }] of Object.entries(operation.requestBody?.content ?? {})) {

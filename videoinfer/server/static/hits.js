@@ -72,7 +72,7 @@ export class HitList {
     const opening = (other) => (other ? () => this.open(other, hits) : null);
     openEvidence({
       title: [element("b", "", nameOf(hit)), ` ${stayOf(hit)}`],
-      place: [placeOf(hit, true), hit.file, `frame ${hit.frame}`].filter(Boolean).join(" · "),
+      place: [placeOf(hit, true), hit.file, `frame ${hit.frame}`, `score ${hit.score.toFixed(2)}`].filter(Boolean).join(" · "),
       picture: hit.thumbnail,
       findEvent: (signal) => eventOf(hit, signal),
       neighbours: [["Previous", opening(hits[at - 1])], ["Next", opening(hits[at + 1])]],

@@ -105,8 +105,8 @@ export class Search {
     for (const name of FILTERS) if (name !== "model") fields[name].value = "";
     if (!dialog.open) dialog.showModal();
     this.run(query);
-    // The button that was pressed has gone with its hit.
-    if (!query.words) byId("subject").focus();
+    // The button that was pressed has gone, and the field would bring up a phone's keyboard.
+    if (!query.words) byId(query.hit ? "subject" : "finder-title").focus();
   }
 
   begin(query) {
@@ -207,12 +207,12 @@ export class Search {
   async find(top, signal) {
     const { words, hit, picture, isTimeline } = this.query;
     if (isTimeline) return answerOf(withQuery("search/appearances", { id: hit.id }), { signal });
-    const [start, end] = ["start", "end"].map((name) => new Date(this.filters[name]) / 1000);
+    const [start, end] = ["start", "end"].map((name) => new Date(this.filters[name]));
     // A field that is half filled has no value, and would be passed over.
     if (!form.checkValidity()) throw new Error("Give a whole date and time, or none.");
-    if (end <= start) throw new Error("“Until” must be later than “Since”.");
+    if (end <= start) throw new Error("“Until” must be later than “From”.");
     if (picture?.size > MAX_PICTURE_BYTES) throw new Error("The picture may have at most 20 MiB.");
-    const path = withQuery("search", { ...this.filters, start, end, q: words, like: hit?.id, top });
+    const path = withQuery("search", { ...this.filters, start: start.toJSON(), end: end.toJSON(), q: words, like: hit?.id, top });
     const answer = answerOf(path, { signal, ...(picture && { method: "POST", body: picture }) });
     const reworded = (error) => (error.status === 415 ? new Error("Choose a JPEG, PNG or WebP picture.") : error);
     return answer.catch((error) => Promise.reject(reworded(error)));
