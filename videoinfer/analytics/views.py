@@ -8,7 +8,7 @@ those are embedded. Neither choice depends on timing, or on where a batch ends.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -110,6 +110,16 @@ class ViewChooser:
     def __init__(self) -> None:
         self.subjects: dict[int, Subject] = {}
         self._refresh_seconds = _REFRESH_SECONDS
+        self._covered: Collection[str] | None = None
+
+    def covers_more(self, labels: Collection[str]) -> bool:
+        """Note what is pixelated. If that is more than it was, every subject wants a new view."""
+        before, self._covered = self._covered, labels
+        if before is None or labels == before or set(labels) <= set(before):
+            return False
+        for subject in self.subjects.copy().values():
+            subject.best = 0.0
+        return True
 
     def outlast(self, keep_seconds: float) -> None:
         """Have open subjects stored often enough that they do not expire."""
@@ -122,12 +132,15 @@ class ViewChooser:
         subjects = msgspec.msgpack.decode(data["subjects"], type=list[Subject])
         self.subjects = {subject.key: subject for subject in subjects}
 
-    def see(self, keys: Iterable[int], now: Moment) -> list[tuple[int, Subject]]:
+    def see(
+        self, keys: Sequence[int], labels: Sequence[str], now: Moment
+    ) -> list[tuple[int, Subject]]:
         """These are in a frame. Gives those whose turn it is to be looked at, by their places."""
         due, subjects, latest = [], self.subjects, now.seconds - _LOOK_SECONDS + 1e-6
         for place, key in enumerate(keys):
             subject = subjects.get(key) or subjects.setdefault(key, Subject(key, now, now))
-            subject.last = now
+            subject.last, votes, label = now, subject.votes, labels[place]
+            votes[label] = votes.get(label, 0) + 1
             if subject.looked_at <= latest:
                 subject.looked_at = now.seconds
                 due.append((place, subject))

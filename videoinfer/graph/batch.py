@@ -51,7 +51,7 @@ class Request:
         receiver: Is told when its outputs have come.
         depth: How many models come before this one. Deeper requests are served first, so that
             frames which have entered leave before more come in.
-        timeout_seconds: How long it may wait for a fuller batch, unless its model says.
+        is_background: No frame waits for it. See Note [Background requests].
         outputs: What has come back, by first row.
         gather_seconds: How long it waited for a fuller batch, and `run_seconds` how long that ran.
     """
@@ -63,7 +63,7 @@ class Request:
     depth: int
     receiver: Receiver
     is_live: bool = False
-    timeout_seconds: float = 0.01
+    is_background: bool = False
     outputs: dict[int, Output] = field(default_factory=dict)
     rows_taken: int = 0
     queued_at: float = 0.0

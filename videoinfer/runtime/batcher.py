@@ -4,6 +4,10 @@ Note [Waiting for a batch]: a fuller batch takes the device less time for each r
 row longer. So unless a model has a timeout of its own, live frames wait in proportion to how busy
 the device is: hardly at all while it is idle, and up to a budget as it fills. Whatever the timeout,
 no batch waits for frames that backpressure is holding back.
+
+Note [Background requests]: no frame waits for the index's crops, so they wait longer for a full
+batch. While one such batch runs, others go first. On a CPU the crops of one frame can take seconds,
+and a camera would otherwise lose every frame until they were done.
 """
 
 import math
@@ -20,6 +24,7 @@ from ..graph.batch import Request
 # Some rows of a request: from the first number up to the second.
 Slice = tuple[Request, int, int]
 
+_DEFAULT_TIMEOUT_SECONDS, _BACKGROUND_TIMEOUT_SECONDS = 0.01, 0.1
 _MAX_LIVE_WAIT_SECONDS = 0.04
 # The load is the share of about so long in which some batch was running.
 _LOAD_SECONDS = 0.5
@@ -45,6 +50,7 @@ class Batcher:
         self._closed = self._discarding = self._is_refusing = self._is_stalled = False
         # By its id, when each running batch began.
         self._running: dict[int, float] = {}
+        self._running_in_background = 0
         self._load, self._load_at = 0.0, clock()
 
     def waiting_rows(self) -> Counter[str]:
@@ -62,7 +68,9 @@ class Batcher:
             now = request.queued_at = self._clock()
             if (timeout := model.settings.batch_timeout_seconds) is None:
                 live_wait = _MAX_LIVE_WAIT_SECONDS * self._update_load(now)
-                timeout = live_wait if request.is_live else request.timeout_seconds
+                timeout = live_wait if request.is_live else _DEFAULT_TIMEOUT_SECONDS
+                if request.is_background:
+                    timeout = _BACKGROUND_TIMEOUT_SECONDS
             request.deadline = now if request.is_live and self._is_refusing else now + timeout
             if not (waiting := self._queues.get(key := (model.batch_key, request.size))):
                 waiting = self._queues[key] = _Queue(model.batch_size)
@@ -112,6 +120,7 @@ class Batcher:
         with self._changed:
             self._update_load(now := self._clock())
             seconds = now - self._running.pop(id(parts))
+            self._running_in_background -= parts[0][0].is_background
             if self._queues and not self._running and self._is_stalled:
                 self._changed.notify()
         for request, _, _ in parts:
@@ -129,7 +138,8 @@ class Batcher:
             first, left = waiting.requests[0], waiting.deadline - now
             is_stalled = self._is_stalled and not (self._running or first.is_live)
             if waiting.row_count >= waiting.batch_size or left <= 0 or is_stalled or self._closed:
-                rank = -first.depth, first.queued_at
+                gives_way = first.is_background and self._running_in_background > 0
+                rank = gives_way, -first.depth, first.queued_at
                 if best_rank is None or rank < best_rank:
                     best, best_rank = waiting, rank
             elif wait is None or left < wait:
@@ -164,6 +174,7 @@ class Batcher:
             self._changed.notify()
         self._update_load(now)
         self._running[id(parts)] = now
+        self._running_in_background += parts[0][0].is_background
         return parts
 
     def close(self, *, discard: bool) -> None:

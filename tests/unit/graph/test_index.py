@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import cv2
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from tests.support import networks, recordings
 from tests.support.clips import COLOURS
 from tests.support.running import run_graph
 from videoinfer.analytics import views
+from videoinfer.graph.ops import index
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.index.store import IndexStore
 
@@ -36,6 +39,44 @@ def growing(tmp_path_factory):
 @pytest.fixture(scope="module")
 def colours(colour_model):
     return vi.model(colour_model, task="embed")
+
+
+@pytest.fixture(scope="module")
+def striped(tmp_path_factory):
+    path = tmp_path_factory.mktemp("striped") / "striped.mp4"
+    return recordings.write(path, range(8), size=(320, 240), draw=lambda *given: draw(44))
+
+
+@pytest.fixture(scope="module")
+def parked(tmp_path_factory):
+    """Long enough to play as a camera, since a loop would end every track."""
+    path, rgb = tmp_path_factory.mktemp("parked") / "parked.mp4", draw(44)
+    return recordings.write(path, range(300), size=(320, 240), draw=lambda *given: rgb)
+
+
+@pytest.fixture(scope="module")
+def detail_model(tmp_path_factory):
+    """Its vector is how much each row differs from the next, beside a constant."""
+    op = networks.Builder()
+    steps = op("Conv", "images", op.constant(np.tile([[1.0], [-1.0]], (1, 3, 1, 1))))
+    detail = op("Flatten", op("GlobalAveragePool", op("Abs", steps)))
+    both = op("Add", op("Mul", detail, op.constant([10.0, 0.0])), op.constant([0.0, 1.0]))
+    model = op.model(["batch", 3, 112, 112], [both], {"task": "embed"})
+    return networks.save(model, tmp_path_factory.mktemp("detail") / "detail.onnx")
+
+
+def shows_stripes(out, entry, vector):
+    """Whether its thumbnail does, and whether its vector does."""
+    thumbnail = cv2.imread(str(out / entry.thumbnail), cv2.IMREAD_GRAYSCALE)
+    return np.abs(np.diff(thumbnail.astype(int), axis=0)).mean() > 3, vector[0] / vector[1] > 0.5
+
+
+def follow(results, condition):
+    """A camera's results, until the condition holds for one."""
+    for result in results:
+        if condition(result):
+            return result
+        assert result.time < 60
 
 
 def stored(out):
@@ -133,29 +174,108 @@ def test_scenes_add_no_frames_to_a_graph(growing, shapes_model, colours, tmp_pat
     assert stored(tmp_path)
 
 
-@pytest.mark.parametrize("pixelate", [True, False])
-def test_what_is_pixelated_is_hidden_from_the_thumbnail_and_the_model(
-    each_device, pixelate, shapes_model, tmp_path
-):
-    path = tmp_path / "striped.mp4"
-    recordings.write(path, range(8), size=(320, 240), draw=lambda *given: draw(44))
-    op = networks.Builder()
-    # How much each row differs from the next, beside a constant.
-    steps = op("Conv", "images", op.constant(np.tile([[1.0], [-1.0]], (1, 3, 1, 1))))
-    detail = op("Flatten", op("GlobalAveragePool", op("Abs", steps)))
-    both = op("Add", op("Mul", detail, op.constant([10.0, 0.0])), op.constant([0.0, 1.0]))
-    model = op.model(["batch", 3, 112, 112], [both], {"task": "embed"})
-    embedder = networks.save(model, tmp_path / "detail.onnx")
+def test_scenes_of_two_intervals_do_not_replace_each_other(growing, colours, tmp_path):
+    def graph(stream):
+        stream.index(colours, interval_seconds=4).index(colours, interval_seconds=5)
+
+    run_graph(graph, growing, out=tmp_path)
+    spans = sorted((entry.start, entry.end) for entry, _ in stored(tmp_path))
+    assert spans == [(0, 3.9), (0, 4.9), (4, 7.4), (5, 7.4)]
+
+
+def test_what_a_later_rule_drops_is_not_indexed(growing, shapes_model, colours, tmp_path):
+    def drop_after_a_second(frame):
+        for found in frame.objects if frame.time > 1 else ():
+            found.drop()
 
     def graph(stream):
-        stream.infer(shapes_model).track().index(embedder, pixelate=pixelate)
+        stream.infer(shapes_model).track().index(colours).rule(drop_after_a_second)
+
+    run_graph(graph, growing, out=tmp_path)
+    [(entry, _)] = stored(tmp_path)
+    assert entry.time <= entry.end == 1
+
+
+def test_the_label_is_that_of_most_frames():
+    chooser = views.ViewChooser()
+    for frame, label in enumerate(["truck", "car", "car", "car", "car", "truck"]):
+        chooser.see([7], [label], views.Moment(frame, frame / 25, None))
+    assert [subject.label for subject in chooser.end_all_but([])] == ["car"]
+
+
+@pytest.mark.parametrize("pixelate", [True, False])
+def test_what_is_pixelated_is_hidden_from_the_thumbnail_and_the_model(
+    each_device, pixelate, striped, shapes_model, detail_model, tmp_path
+):
+    def graph(stream):
+        stream.infer(shapes_model).track().index(detail_model, pixelate=pixelate)
+        stream.region(box=(0.2, 0.25, 0.6, 0.75)).index(detail_model, pixelate=pixelate)
         stream.video(pixelate="rectangle")
 
-    run_graph(graph, path, out=tmp_path / "out", **each_device)
-    [(entry, (detail, constant))] = stored(tmp_path / "out")
-    thumbnail = cv2.imread(str(tmp_path / "out" / entry.thumbnail), cv2.IMREAD_GRAYSCALE)
-    assert (np.abs(np.diff(thumbnail.astype(int), axis=0)).mean() < 3) == pixelate
-    assert (detail / constant < 0.5) == pixelate
+    run_graph(graph, striped, out=tmp_path, **each_device)
+    shown = [shows_stripes(tmp_path, *match) for match in stored(tmp_path)]
+    assert shown == [(not pixelate, not pixelate)] * 2
+
+
+def test_a_model_that_widens_its_crops_sees_nothing_around_them(
+    each_device, striped, detail_model, tmp_path
+):
+    model = vi.model(detail_model, resize="affine", crop_fraction=0.5)
+    beside_the_box = 0.6, 0.3, 0.85, 0.7
+    run_graph(
+        lambda s: s.region(box=beside_the_box).index(model), striped, out=tmp_path, **each_device
+    )
+    [(_, (detail, constant))] = stored(tmp_path)
+    assert detail / constant < 0.01
+
+
+def test_reloads_add_an_index_cover_its_open_tracks_and_remove_it(
+    patient, parked, shapes_model, detail_model, tmp_path
+):
+    def graph(*, indexes=True, pixelate=None):
+        def function(stream):
+            tracks = stream.infer(shapes_model).track()
+            if indexes:
+                tracks.index(detail_model)
+            if pixelate:
+                stream.video(pixelate=pixelate)
+
+        return vi.Graph(function)
+
+    def shown():
+        return [shows_stripes(tmp_path, *match) for match in stored(tmp_path)]
+
+    with vi.Pipeline(graph(indexes=False), device="cpu", out=tmp_path) as pipeline:
+        pipeline.add_source(parked, pace="once")
+        next(results := iter(pipeline))
+        pipeline.reconfigure(graph())
+        follow(results, lambda _: shown() == [(True, True)])
+        [(clear, _)] = stored(tmp_path)
+        pipeline.reconfigure(graph(pixelate="rectangle"))
+        follow(results, lambda _: shown() == [(False, False)])
+        pipeline.reconfigure(graph(indexes=False))
+        removed = follow(results, lambda result: result.revision == 3)
+    [(entry, _)] = stored(tmp_path)
+    assert (entry.id, entry.start) == (clear.id, clear.start)
+    assert clear.time < entry.time <= entry.end < removed.time
+
+
+def test_a_stopped_camera_s_entries_end_without_the_vectors_that_are_late(
+    patient, parked, shapes_model, colours, tmp_path, monkeypatch
+):
+    def embed_once(*arguments, embed=index._embed):
+        requests.append(embed(*arguments) if not requests else Future())
+        return requests[-1]
+
+    requests = []
+    monkeypatch.setattr(index, "_embed", embed_once)
+    monkeypatch.setattr("videoinfer.sinks.index.sink._STOP_SECONDS", 0)
+    graph = vi.Graph(lambda stream: stream.infer(shapes_model).track().index(colours))
+    with vi.Pipeline(graph, device="cpu", out=tmp_path) as pipeline:
+        pipeline.add_source(parked, pace="once")
+        last = follow(pipeline, lambda own: own.time > 1 and requests[1:] and requests[0].done())
+    [(entry, _)] = stored(tmp_path)
+    assert entry.time == entry.start < entry.end >= last.time
 
 
 def test_a_camera_s_tracks_are_stored_while_they_are_in_view(
@@ -164,9 +284,8 @@ def test_a_camera_s_tracks_are_stored_while_they_are_in_view(
     graph = vi.Graph(lambda stream: stream.infer(shapes_model).track().index(colours))
     with vi.Pipeline(graph, device="cpu", out=tmp_path) as pipeline:
         pipeline.add_source(videos.folder / "a.mp4", pace="loop")
-        for result in pipeline:
-            if (early := stored(tmp_path)) or result.time > 60:
-                break
+        result = follow(pipeline, lambda _: stored(tmp_path))
+        early = stored(tmp_path)
     assert early and all(entry.is_live and entry.wall_start for entry, _ in early)
     final = {entry.id: entry for entry, _ in stored(tmp_path)}
     assert all(final[entry.id].end >= entry.end for entry, _ in early)

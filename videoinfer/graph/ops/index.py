@@ -1,8 +1,10 @@
 """The verb `index`. Its step chooses views, and the `IndexSink` embeds and stores them."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -28,18 +30,17 @@ from ...frames import PictureFormat
 from ...models import hub, settings
 from ...models.crops import crop_rows
 from ...models.loaded import LoadedModel
-from ...models.preprocess import join_rows
+from ...models.preprocess import RoiTable, is_affine, join_rows, limit_reading
 from ...models.tasks.vectors import EmbedTask
+from ...sinks.index.best_views import Crop, IndexNode
 from ...sinks.index.entry import IndexModel
-from ...sinks.index.sink import Crop, IndexNode, IndexSink
+from ...sinks.index.sink import IndexSink
 from ...util.options import parse_options
 from ..batch import FrameBatch, ObjectFilter, Request
 from .base import ModelOp, ModelStep, Planner, Roi, Target, deciding_settings
 from .output import SinkOp
 
 _SCENE_SECONDS = 10.0
-# No frame waits for these batches, and a few crops take a GPU nearly as long as thirty.
-_BATCH_TIMEOUT_SECONDS = 0.1
 _DESCRIBED = WeakKeyDictionary[LoadedModel, IndexModel]()
 
 
@@ -80,13 +81,16 @@ class Index(ModelOp[IndexOptions], SinkOp):
         fingerprint = model.description.fingerprint
         identity = planner.identity, fingerprint, options.interval_seconds
         chooser = planner.state("indexed subjects", identity, ViewChooser)
+        scene = None
         if isinstance(target, ObjectFilter):
             assert target.tracker is not None
             planner.listed_trackers.add(target.tracker)
-            planner.add_step(ChooseTrackViews(model, chooser, target))
+            # Last, so that what a later rule drops from the records gets no entry.
+            planner.add_step(ChooseTrackViews(model, chooser, target), after=sys.maxsize)
         else:
             seconds = options.interval_seconds or _SCENE_SECONDS
             planner.add_step(ChooseScenes(model, chooser, self.roi(target), seconds))
+            scene = target.box, seconds
         # Once for each model, since finding its name reads files.
         described = _DESCRIBED[model] = _DESCRIBED.get(model) or IndexModel(
             fingerprint=fingerprint,
@@ -96,8 +100,7 @@ class Index(ModelOp[IndexOptions], SinkOp):
             settings=deciding_settings(self.model.settings),
         )
         embed = partial(_embed, model, planner.submit[model.device.name])
-        region = target.box if isinstance(target, Roi) else None
-        node = IndexNode(chooser, described, embed, region, options.pad, options.pixelate)
+        node = IndexNode(chooser, described, embed, scene, options.pad, options.pixelate)
         planner.outputs.setdefault(IndexSink, []).append(node)
         return target
 
@@ -153,13 +156,13 @@ class ChooseTrackViews(ChooseViews):
         rows = rows[objects.tracker_id[rows] >= 0]
         if objects.predicted is not None:
             rows = rows[~objects.predicted[rows]]
-        ids, candidates = objects.tracker_id[rows].tolist(), []
+        ids, labels = objects.tracker_id[rows].tolist(), objects.labels[rows].tolist()
+        candidates = []
         for place, (start, end) in enumerate(pairwise([0, *batch.ends(found.frames[rows])])):
             now = _moment(batch, place)
-            for offset, subject in self.chooser.see(ids[start:end], now):
+            for offset, subject in self.chooser.see(ids[start:end], labels[start:end], now):
                 row = rows[start + offset]
-                label, box = objects.labels[row], tuple(objects.xyxy[row].tolist())
-                subject.votes[label] = subject.votes.get(label, 0) + 1
+                box = tuple(objects.xyxy[row].tolist())
                 quality = box_quality(box, float(objects.confidence[row]), size)
                 if not subject.wants(quality, now.seconds):
                     continue
@@ -185,9 +188,9 @@ class ChooseScenes(ChooseViews):
             key = int(seconds / self.interval_seconds + 1e-6)
             ended += self.chooser.end_all_but([key])
             if gate is None or batch.moving[gate][place]:
-                for _, subject in self.chooser.see([key], _moment(batch, place)):
-                    if not subject.votes:
-                        subject.votes["scene"] = 1
+                for _, subject in self.chooser.see([key], ["scene"], _moment(batch, place)):
+                    if not subject.best:
+                        subject.choose(1.0, seconds)
                         box = tuple(self.roi.regions(batch.format)[0].tolist())
                         candidates.append(CandidateView(subject.key, place, box, 1.0))
         self._leave(batch, candidates, ended)
@@ -202,27 +205,40 @@ class _Vectors(Future[NDArray[np.float32]]):
         pass
 
     def resume(self) -> None:
-        if (request := self.request) and request.is_done and self._claim():
-            self.set_result(np.array([own["embedding"] for part in request.parts for own in part]))
+        if (request := self.request) and request.is_done:
+            vectors = [own["embedding"] for part in request.parts for own in part]
+            self._settle(self.set_result, np.array(vectors))
 
     def fail(self, error: BaseException, /) -> None:
-        if self._claim():
-            self.set_exception(error)
+        self._settle(self.set_exception, error)
 
-    def _claim(self) -> bool:
-        """True once, though its rows may end on several threads at the same time."""
-        return vars(self).pop("request", None) is not None
+    def _settle(self, setter: Callable[[Any], None], value: object) -> None:
+        self.request = None
+        # Its rows may end on several threads at the same time.
+        with suppress(InvalidStateError):
+            setter(value)
 
 
 def _embed(
     model: LoadedModel, submit: Callable[[Request], None], crops: Sequence[Crop], device: Device
 ) -> Future[NDArray[np.float32]]:
     size, vectors = model.description.sizes.fitting(1, 1), _Vectors()
-    rows = join_rows([crop_rows(own.format, box, size, model.settings) for own, box in crops])
+    rows = join_rows([_row(own.format, box, size, model.settings) for own, box in crops])
     pictures = [picture for picture, _ in crops]
     if model.device is not device:
-        pictures = [model.device.adopt(device.fetch(picture)) for picture in pictures]
-    request = vectors.request = Request(model, size, rows, pictures, 0, vectors)
-    request.timeout_seconds = _BATCH_TIMEOUT_SECONDS
+        distinct = {id(picture): picture for picture in pictures}
+        moved = {key: model.device.adopt(device.fetch(own)) for key, own in distinct.items()}
+        pictures = [moved[id(picture)] for picture in pictures]
+    request = vectors.request = Request(model, size, rows, pictures, 0, vectors, is_background=True)
     submit(request)
     return vectors
+
+
+def _row(
+    format: PictureFormat, box: NDArray[Any], size: tuple[int, int], given: settings.Settings
+) -> RoiTable:
+    row = crop_rows(format, box, size, given)
+    if is_affine(given):
+        # It would take in the surroundings, where nothing has been pixelated.
+        limit_reading(row, format, box)
+    return row

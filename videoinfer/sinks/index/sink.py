@@ -5,96 +5,50 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...analytics import views
-from ...analytics.views import Box, CandidateView, Subject, ViewChooser
-from ...devices.base import Device
+from ...analytics.views import Sightings, Subject, ViewChooser
 from ...errors import OutputError, writing
-from ...frames import Picture, rgb_picture
-from ...models.preprocess import whole_frame, whole_pixels
-from ...models.tasks.vectors import normalized
-from ...overlay.regions import pixelate
 from ...sources.names import THUMBNAILS_ENDING, utc_stamp
-from ...util.boxes import shared_areas
 from ...util.saved_state import unwrap, wrap
-from ..base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
+from ..base import ResultBatch, SinkContext, SinkSource, SourceSink
 from ..checkpoint import Checkpoint
 from ..disk_space import DiskSpace
+from .best_views import BestViews, Crop, IndexNode, KeptView, keep_best, mean_vector
 from .cleanup import rewind
-from .entry import IndexEntry, IndexModel
+from .entry import IndexEntry
 from .store import IndexStore
 
 log = logging.getLogger(__name__)
 
-_MAX_VIEWS = 3
-# A view that is barely better than a kept one is not worth a run of the model.
-_MIN_GAIN = 1.1
 # Each keeps its frame alive until it is embedded. Past this, the source waits.
 _MAX_WAITING_CROPS = 32
+# How long a camera that is stopped waits for its last vectors.
 _STOP_SECONDS = 1.0
-
-# A picture, and the `[1, 4]` region of it that is a view.
-Crop = tuple[Picture, NDArray[Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class IndexNode:
-    """What the sink needs of an `index` node. It stands in place of the node's options.
-
-    Attributes:
-        embed: Queues crops on that device for the model. The future gets `[n, length]` vectors.
-        region: For scenes, the part of the frame. None for tracks.
-    """
-
-    chooser: ViewChooser
-    model: IndexModel
-    embed: Callable[[Sequence[Crop], Device], Future[NDArray[np.float32]]]
-    region: tuple[float, ...] | None
-    pad: float
-    pixelate: bool
-
-
-class _View(msgspec.Struct):
-    """One of a subject's best crops. The fields are stored in checkpoints.
-
-    Attributes:
-        vector: In fp16. Empty until the model has answered.
-        jpeg: Its thumbnail, if it has been the best.
-    """
-
-    quality: float
-    frame: int
-    time: float
-    box: Box
-    file: str | None
-    vector: bytes = b""
-    jpeg: bytes = b""
 
 
 class _Saved(msgspec.Struct):
     """The sink's part of a checkpoint: for each node, the views of its open subjects."""
 
     last_frame: int
-    views: list[dict[int, list[_View]]]
+    views: list[BestViews]
 
 
 class _Due(NamedTuple):
     """A subject to store, with the views that it had when that was decided."""
 
     subject: Subject
-    views: list[_View]
+    views: list[KeptView]
 
 
 @dataclass(eq=False)
@@ -104,7 +58,7 @@ class _Work:
     node: IndexNode
     last_frame: int
     due: list[_Due] = field(default_factory=list)
-    views: list[_View] = field(default_factory=list)
+    views: list[KeptView] = field(default_factory=list)
     crops: list[Crop] = field(default_factory=list)
     vectors: Future[NDArray[np.float32]] | None = None
 
@@ -126,11 +80,10 @@ class IndexSink(SourceSink[IndexNode]):
         assert context.config.out
         self._source, self._folder = source, context.config.out
         self._store: IndexStore = context.services[IndexStore]
-        # By subject, best first.
-        self._views: dict[ViewChooser, dict[int, list[_View]]] = {}
+        self._views: dict[ViewChooser, BestViews] = {}
         self._waiting: deque[_Work] = deque()
         self._last_frame, self._deadline = -1, math.inf
-        self._has_answers = self._has_warned = False
+        self._must_not_block = self._has_warned = False
         self._is_rewound = source.is_live
 
     @classmethod
@@ -167,11 +120,10 @@ class IndexSink(SourceSink[IndexNode]):
 
     def ignores(self, batch: ResultBatch) -> bool:
         # Noted, since `write` must not find work for itself on a thread that may not block.
-        self._has_answers = bool(self._waiting) and self._waiting[0].is_ready
-        return not (batch.sightings or self._has_answers)
-
-    def may_block(self, batch: ResultBatch) -> bool:
-        return bool(batch.sightings) or self._has_answers
+        self._must_not_block = not (
+            batch.sightings or (self._waiting and self._waiting[0].is_ready)
+        )
+        return self._must_not_block
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
         if not self._is_rewound:
@@ -179,14 +131,13 @@ class IndexSink(SourceSink[IndexNode]):
             self._rewind(None, is_covering)
         self._last_frame = batch.frames[-1] if batch.frames else self._last_frame
         for node in self.options:
+            if node.chooser.covers_more(node.covered_labels(batch)):
+                # After such a reload, no entry goes on with a view that shows too much.
+                self._end_subjects([node])
             if batch.sightings and (sightings := batch.sightings.get(node.chooser)):
-                work, kept = _Work(node, self._last_frame), self._views[node.chooser]
-                if sightings.candidates and self._has_room():
-                    self._take(batch, sightings.candidates, work)
-                work.due += [_Due(own, list(kept.get(own.key, ()))) for own in sightings.current]
-                work.due += [_Due(own, kept.pop(own.key, [])) for own in sightings.ended]
-                self._waiting.append(work)
-        if self.may_block(batch):
+                self._waiting.append(self._take(node, sightings, batch))
+        must_not_block, self._must_not_block = self._must_not_block, False
+        if batch.sightings or not must_not_block:
             self._store_ready(_MAX_WAITING_CROPS)
 
     def checkpoint(self, source: SinkSource, checkpoint: Checkpoint) -> None:
@@ -217,40 +168,17 @@ class IndexSink(SourceSink[IndexNode]):
         disk = self.context.service(DiskSpace)
         return not self._source.is_live or disk.has_room(self._folder, "crops")
 
-    def _take(self, batch: ResultBatch, candidates: Sequence[CandidateView], work: _Work) -> None:
-        """Cut the candidates out, and queue those for the model that are among the best."""
-        node, frames = work.node, {frame.index: frame for frame in batch.pictures}
-        labels = batch.pixelated if node.pixelate else ()
-        crops = [self._crop(frames[own.place], own.box, node.pad, labels) for own in candidates]
-        thumbnails = self.context.converter.thumbnails(crops, views.THUMBNAIL_SIDE)
-        for (key, place, box, quality), crop, thumbnail in zip(
-            candidates, crops, thumbnails, strict=True
-        ):
-            kept = self._views[node.chooser].setdefault(key, [])
-            quality *= views.sharpness(thumbnail)
-            if len(kept) < _MAX_VIEWS or quality > _MIN_GAIN * kept[-1].quality:
-                file = batch.extras.get(place, {}).get("file")
-                view = _View(quality, batch.frames[place], batch.times[place], box, file)
-                if not kept or quality > kept[0].quality:
-                    view.jpeg = views.as_jpeg(thumbnail)
-                ranked = sorted([*kept, view], key=attrgetter("quality"), reverse=True)
-                kept[:] = ranked[:_MAX_VIEWS]
-                work.views.append(view)
-                work.crops.append(crop)
-        work.vectors = node.embed(work.crops, self.context.device) if work.crops else None
-
-    def _crop(self, frame: SinkFrame, box: Box, pad: float, labels: Sequence[str]) -> Crop:
-        """What is pixelated is covered for the model too, or words could tell what it hides."""
-        picture, format = frame.picture, frame.picture.format
-        region = whole_pixels(np.array([box]), format, pad)
-        window = region[0] / ([format.width, format.height] * 2)
-        covered = frame.regions.boxes(labels) if labels else []
-        if not (covered and shared_areas(window, np.array(covered)).any()):
-            return picture, region
-        rgb = self.context.converter.rgb(picture, "results", region)
-        pixelate(rgb, covered, tuple(window))
-        picture = self.context.device.adopt(rgb_picture(rgb))
-        return picture, whole_frame(picture.format)
+    def _take(self, node: IndexNode, sightings: Sightings, batch: ResultBatch) -> _Work:
+        work, best = _Work(node, self._last_frame), self._views[node.chooser]
+        if sightings.candidates and self._has_room():
+            work.views, work.crops = keep_best(
+                best, sightings.candidates, batch, node, self.context
+            )
+        if work.crops:
+            work.vectors = node.embed(work.crops, self.context.device)
+        work.due += [_Due(own, best.get(own.key, [])) for own in sightings.current]
+        work.due += [_Due(own, best.pop(own.key, [])) for own in sightings.ended]
+        return work
 
     def _end_subjects(self, nodes: Sequence[IndexNode]) -> None:
         for node in nodes:
@@ -270,13 +198,15 @@ class IndexSink(SourceSink[IndexNode]):
         while waiting and (
             waiting[0].is_ready or sum(len(work.crops) for work in waiting) > max_crops
         ):
-            if (vectors := waiting[0].vectors) and not wait([vectors], timeout=0.1).done:
-                if time.monotonic() > self._deadline:
-                    return
+            work, vectors = waiting[0], waiting[0].vectors
+            if vectors and time.monotonic() < self._deadline and wait([vectors], 0.1).not_done:
                 continue
-            self._release(work := waiting.popleft())
-            for view, vector in zip(work.views, vectors.result() if vectors else (), strict=True):
-                view.vector = vector.astype("<f2").tobytes()
+            if vectors and vectors.done():
+                for view, vector in zip(work.views, vectors.result(), strict=True):
+                    view.vector = vector.astype("<f2").tobytes()
+            elif vectors and not self._source.is_live:
+                return
+            self._release(waiting.popleft())
             with self._reporting():
                 self._put(work)
 
@@ -287,9 +217,12 @@ class IndexSink(SourceSink[IndexNode]):
                 work.crops.clear()
 
     def _put(self, work: _Work) -> None:
-        if not ((due := [own for own in work.due if own.views]) and self._has_room()):
+        # A camera that was stopped makes do with the vectors that have come.
+        due = [_Due(subject, [own for own in views if own.vector]) for subject, views in work.due]
+        due = [own for own in due if own.views and own.views[0].jpeg]
+        if not (due and self._has_room()):
             return
-        vectors = np.array([_mean_vector(own.views) for own in due])
+        vectors = np.array([mean_vector(own.views) for own in due])
         if not np.isfinite(vectors).all():
             raise OutputError(f"{work.node.model.name} gave a vector that is not finite")
         entries = [self._entry(work, subject, best) for subject, (best, *_) in due]
@@ -297,13 +230,13 @@ class IndexSink(SourceSink[IndexNode]):
             _write(self._folder / entry.thumbnail, own.views[0].jpeg)
         self._store.put(work.node.model, entries, vectors)
 
-    def _entry(self, work: _Work, subject: Subject, best: _View) -> IndexEntry:
+    def _entry(self, work: _Work, subject: Subject, best: KeptView) -> IndexEntry:
         source, node, first, last = self._source, work.node, subject.first, subject.last
-        track_id = None if node.region else subject.key
+        track_id = None if node.scene else subject.key
         # A camera's frames count from 0 again in every run.
         stamp = f"{utc_stamp(first.wall_time)}-" if source.is_live and first.wall_time else ""
-        parts = first.frame, "scene" if node.region else track_id
-        name = "{}-{}-{}".format(*parts, _digest(node.model.fingerprint, node.region)[:8])
+        parts = first.frame, "scene" if node.scene else track_id
+        name = "{}-{}-{}".format(*parts, _digest(node.model.fingerprint, node.scene)[:8])
         thumbnail = f"{source.name}{THUMBNAILS_ENDING}/{stamp}{name}.jpg"
         x0, y0, x1, y1 = (round(side, 1) for side in best.box)
         return IndexEntry(
@@ -336,13 +269,6 @@ class IndexSink(SourceSink[IndexNode]):
             if not self._has_warned:
                 self._has_warned = True
                 log.warning("%s: %s", self._source.name, error)
-
-
-def _mean_vector(kept: Sequence[_View]) -> NDArray[np.float32]:
-    """Squared weights leave little say to a poor view beside a good one."""
-    weights = np.array([max(view.quality, 1e-3) ** 2 for view in kept], np.float32)
-    vectors = np.array([np.frombuffer(view.vector, "<f2") for view in kept], np.float32)
-    return normalized(np.einsum("v,vn->n", weights, vectors))
 
 
 def _digest(*values: object) -> str:
