@@ -9,6 +9,7 @@ from ..graph.plan import ExecutionPlan
 from ..media.decode.joined_reader import JoinedReader
 from ..media.decode.resume_point import ResumePoint
 from ..sinks.checkpoint import Checkpoint
+from ..sinks.index.sink import IndexSink
 from ..sources.joined_signature import JoinedSignature, joined_change
 from ..sources.spec import GROWN, FileSignature
 from ..stats import JoinStats, SourceStats
@@ -38,7 +39,8 @@ class JoinedSource(FileSource):
         change = joined_change(self.signature, self.spec) if self.signature else None
         if change and change != GROWN:
             raise SourceError(f"it has changed ({change}); read it again with --overwrite")
-        self._signing = JoinedSignature(self.spec, self.signature)
+        is_indexed = IndexSink in self._current_plan().outputs
+        self._signing = JoinedSignature(self.spec, self.signature, is_indexed)
 
     def _new_reader(self, start: ResumePoint | None) -> JoinedReader:
         on_open = self._signing.add if self._signing else lambda *_: None
