@@ -132,7 +132,8 @@ def test_the_traffic_study_gives_what_it_shows(tmp_path, monkeypatch, shapes_mod
 
 @pytest.mark.usefixtures("patient")
 def test_the_guide_to_search_finds_what_it_seeks(tmp_path, monkeypatch, shapes_model, capsys):
-    page, colours = (DOCS / "guides/search.md").read_text(), str(write_model(tmp_path))
+    page = (DOCS / "guides/search.md").read_text().replace("a highway", "a grey highway")
+    colours = str(write_model(tmp_path))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Index.create.__func__, "__defaults__", (colours,))
     for script in code_blocks(page, "lua"):

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _FIELDS = "source track_id label start end frame box score thumbnail".split()
 _FIELDS_WHERE_KNOWN = "wall_start", "wall_end", "file"
-_TIME_HELP = "Seconds of the source's own time, or a date and time such as 2026-03-01T14:30."
+_TIME_HELP = "The source's own time, such as 90 or 1:30, or a date and time: 2026-03-01T14:30."
 
 
 def search(
