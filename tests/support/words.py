@@ -30,7 +30,8 @@ _UNKNOWN, _PICTURES, _TEXTS = 4, 5, 6
 _MATCH = 0.15**0.5
 
 
-def image_tower():
+def image_tower(is_another=False):
+    """Another model's has the same length, and other directions."""
     op = Builder()
     # Each pixel goes to the nearest paint.
     paints = np.array(list(PAINTS.values())) / 255
@@ -40,6 +41,8 @@ def image_tower():
     # The clips' background counts for little, so that a padded crop still matches.
     spread = op("MatMul", shares, op.constant(np.eye(4, LENGTH) * [[1], [1], [1], [0.2]]))
     vector = _at_a_distance(op, spread, _PICTURES)
+    if is_another:
+        vector = op("MatMul", vector, op.constant(np.eye(LENGTH)[::-1]))
     return op.model(["batch", 3, 16, 16], [vector], {"task": "embed"})
 
 
@@ -63,6 +66,8 @@ def text_tower(logit_bias=LOGIT_BIAS):
     op = Builder()
     words = op("ReduceSum", op("Gather", op.constant(table), "images"), op.integers(1), keepdims=0)
     info = {"tokenizer": json.loads(tokenizer.to_str()), "logit_scale": LOGIT_SCALE}
+    # What the image tower makes of grey.
+    info["grey_vector"] = [0, 0, 0, _MATCH, 0, (1 - _MATCH**2) ** 0.5, 0, 0]
     metadata = {TEXT_KEY: json.dumps(info | {"logit_bias": logit_bias})}
     model = op.model(["batch", MAX_TOKENS], [_at_a_distance(op, words, _TEXTS)], metadata)
     model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64

@@ -1,6 +1,7 @@
 """Tiny seeded CLIPs and SigLIPs, through the real export, against transformers' own outputs."""
 
 import json
+import shutil
 import string
 import subprocess
 import sys
@@ -116,6 +117,13 @@ def test_prompts_get_the_librarys_scores(tiny, activation):
     assert scores == pytest.approx(dict(zip(TEXTS, expected, strict=True)), abs=0.005)
 
 
+def test_copies_of_both_towers_are_known_for_one_model(tiny, tmp_path):
+    shutil.copytree(tiny.path.parent, tmp_path / "copy")
+    with vi.Model(tmp_path / "copy/tiny.onnx", device="cpu", prompts=TEXTS) as model:
+        found = model.commit(tiny.picture).result().attributes["tiny"]
+    assert found == answer(tiny, prompts=TEXTS)
+
+
 def test_a_cached_text_tower_needs_no_library_of_the_export(tiny):
     code = f"""
 import sys
@@ -153,5 +161,5 @@ def test_siglips_tokenizer_drops_case_and_all_punctuation(tmp_path):
     config = {"tokenizer_class": "SiglipTokenizer", "eos_token": "</s>", "pad_token": "</s>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, padding = _siglip_tokenizer(tmp_path)
-    assert tokenizer.encode(f"A T-shirt{string.punctuation}").ids == [2, 3, 1]
+    assert tokenizer.encode(f"A \u201cT-shirt\u201d{string.punctuation}").ids == [2, 3, 1]
     assert padding == "</s>"

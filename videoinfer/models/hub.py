@@ -57,6 +57,11 @@ def text_tower_path(file: str, closing: threading.Event | None = None) -> Path |
     return None
 
 
+def export_text_tower(file: str) -> Path | None:
+    """Ahead of its use. A cached model lacks it if that export failed or was interrupted."""
+    return _export(file).try_text_tower() if is_exported(file) else None
+
+
 def pinned_name(file: str) -> str:
     """A name that gives the same weights later and elsewhere, for a model that has been loaded.
 

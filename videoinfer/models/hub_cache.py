@@ -53,12 +53,17 @@ class CachedExport:
         # Unless another process has made it meanwhile, the download has named the commit.
         if repository.revision != self._revision:
             self._origin(lambda: repository.source)
+        self.try_text_tower()
+        return path
+
+    def try_text_tower(self) -> Path | None:
+        """A failure is only logged, since the model serves for pictures without it."""
         try:
-            self.text_tower()
+            return self.text_tower()
         except ModelError as error:
             self._check_open()
             log.warning("%s can take pictures, but no words: %s", self._repository, error)
-        return path
+            return None
 
     def text_tower(self) -> Path | None:
         """From the same commit as the image tower. None if the model has none."""

@@ -19,6 +19,7 @@ from ..engines.onnxruntime import cpu_session
 from ..errors import ModelError
 from .exporters.base import read_json
 from .hub_networks import LOAD_SAFELY, TupleOutputs, exported_graph, pretrained, require_loadable
+from .probe import GREY
 from .text_encoder import TEXT_KEY, TextTowerInfo
 
 _INPUT, _OUTPUT = "input_ids", "text_embeds"
@@ -29,15 +30,15 @@ _MAX_ERROR = 0.001
 
 def exported_text(folder: Path, source: str) -> onnx.ModelProto:
     """From token ids to vectors, with a free batch axis and a `TextTowerInfo` in its metadata."""
-    config = read_json(folder / "config.json")
     model, lacking = pretrained(transformers.AutoModel, folder)
     if lacking:
         raise ModelError(f"its checkpoint lacks {len(lacking)} weights, such as {lacking[0]}")
+    grey_vector = _grey_vector(model)
     del model.vision_model
     network = TupleOutputs(model, "get_text_features", ["pooler_output"]).eval()
     require_loadable(network)
-    make = _clip_tokenizer if config["model_type"] == "clip" else _siglip_tokenizer
-    tokenizer, padding = make(folder)
+    is_siglip = model.config.model_type == "siglip"
+    tokenizer, padding = (_siglip_tokenizer if is_siglip else _clip_tokenizer)(folder)
     length = model.config.text_config.max_position_embeddings
     # For the examples alone. `TextEncoder` refuses a text that is too long.
     tokenizer.enable_truncation(length)
@@ -46,8 +47,10 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
     )
     ids = torch.tensor([tokenizer.encode(text).ids for text in _EXAMPLES])
     with torch.no_grad():
-        proto = exported_graph(network, ids[:2], _INPUT, [_OUTPUT], {0: "batch"})
         [theirs] = network(ids)
+        if is_siglip:
+            _keep_last_token(model.text_model.encoder.layers[-1])
+        proto = exported_graph(network, ids[:2], _INPUT, [_OUTPUT], {0: "batch"})
     [ours] = cpu_session(proto, threads=0).run(None, {_INPUT: ids.numpy()})
     if not np.linalg.norm(ours - theirs.numpy()) <= _MAX_ERROR * theirs.norm().item():
         raise ModelError("the export of its text tower differs from the library's")
@@ -55,10 +58,24 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
         tokenizer=msgspec.Raw(tokenizer.to_str()),
         logit_scale=model.logit_scale.exp().item(),
         logit_bias=model.logit_bias.item() if hasattr(model, "logit_bias") else 0,
+        grey_vector=grey_vector,
     )
     metadata = {TEXT_KEY: msgspec.json.encode(info).decode(), "source": source}
     onnx.helper.set_model_props(proto, metadata)
     return proto
+
+
+def _grey_vector(model: Any) -> list[float]:
+    config = model.config.vision_config
+    grey = torch.full((1, config.num_channels, config.image_size, config.image_size), GREY)
+    with torch.no_grad():
+        return list(model.get_image_features(grey).pooler_output[0].tolist())
+
+
+def _keep_last_token(layer: Any) -> None:
+    """SigLIP reads no other token of its last layer, which saves 6% of the tower's arithmetic."""
+    for part in layer.self_attn.out_proj, layer.mlp:
+        part.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
 
 
 def _clip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
@@ -80,7 +97,9 @@ def _siglip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     steps: list[Any] = [normalizers.Lowercase()]
     if config.get("tokenizer_class") == "SiglipTokenizer":
-        steps.append(normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), ""))
+        # With the curly quotes that phones and word processors make of straight ones.
+        marks = rf"[{re.escape(string.punctuation)}\p{{Pi}}\p{{Pf}}]"
+        steps.append(normalizers.Replace(Regex(marks), ""))
     tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
     end, padding = (
         token["content"] if isinstance(token, dict) else token

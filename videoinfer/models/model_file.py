@@ -144,7 +144,9 @@ class ModelFile:
     def settings(self, file: Network | BuiltFile) -> Settings:
         spec, beside = self.spec, self._beside
         settings = self._given.over(metadata_settings(file.metadata))
-        if self._is_prompted(settings) and self._text_tower:
+        if self._is_prompted(settings):
+            # A detector is refused for its lack of one, before its outputs fail to be a vector.
+            _ = self._text_tower
             # Its network is read as an embedder's. `PromptTask` makes a classifier of that.
             settings = msgspec.structs.replace(settings, task="embed")
         if self.exported:

@@ -16,6 +16,8 @@ from ..errors import ModelError
 from ..util.boxes import are_fractions
 from .settings import HEADS, HeightWidth, Settings
 
+# Each value of a float input. Text towers store what their image towers make of it.
+GREY = 0.45
 # A quantised sigmoid can end a step outside 0 to 1.
 _SCORE_SLACK = 0.02
 # Heads without NMS list a few hundred objects. A grid has more anchors.

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ..devices.base import Array, Tensor
-from ..errors import ModelError, SettingsError
+from ..errors import SettingsError
 from .preprocess import RoiTable
 from .probe import ProbeOutputs
 from .settings import HeightWidth, Settings
@@ -39,12 +39,8 @@ class PromptTask(ClassifyTask):
                 f"it has {len(prompts)} prompts and {len(settings.names)} names. Give each prompt "
                 "a name, or none."
             )
+        encoder.require_match(self._embedder)
         vectors, self._bias = _encoded(encoder, prompts), encoder.logit_bias
-        if vectors.shape[1] != self._embedder.length:
-            raise ModelError(
-                f"its pictures' vectors have {self._embedder.length} values and its text tower's "
-                f"{vectors.shape[1]}, so the two are not of one model"
-            )
         is_independent = settings.multi_label or len(prompts) == 1
         if is_independent and not settings.activation:
             vectors, self._bias = vectors - encoder.encode([_ANYTHING]), 0

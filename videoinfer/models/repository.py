@@ -72,7 +72,9 @@ class Repository:
         except ModelError as error:
             if not isinstance(cause := error.__cause__, errors.EntryNotFoundError):
                 raise
-            if isinstance(cause, errors.LocalEntryNotFoundError) and not self._is_unreachable:
+            # A mirror answers 404 with no reason, which the client takes for an outage.
+            is_unknown = isinstance(cause, errors.LocalEntryNotFoundError) and _status(cause) != 404
+            if is_unknown and not self._is_unreachable:
                 log.warning("Going on without %s, if the model has one: %s", file, error)
                 # The client tries for over 20 seconds, and would do so for each file.
                 self._is_unreachable = (_status(cause) or 500) >= 500

@@ -17,6 +17,7 @@ from ..engines.onnxruntime import OnnxRuntimeEngine
 from ..errors import VideoInferError
 from ..util.memo import memoized
 from .model_file import NamedOutputs
+from .probe import GREY
 
 
 class SharedEngines:
@@ -41,7 +42,7 @@ class SharedEngines:
 
 
 def run_on_grey(engine: Engine, stream: Stream, shape: Shape) -> NamedOutputs:
-    level = 115 if engine.input_dtype == np.uint8 else 0.45
+    level = 115 if engine.input_dtype == np.uint8 else GREY
     grey = np.full((engine.batch_sizes[0], *shape), level, np.float32)
     outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
     return [output.name for output in engine.output_specs(shape)], outputs

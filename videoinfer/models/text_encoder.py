@@ -6,12 +6,13 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from ..devices.base import cpu_count
 from ..errors import ModelError, SettingsError
 from .hub import text_tower_path
 from .loaded import errors_naming
-from .tasks.vectors import normalized
+from .tasks.vectors import EmbedTask, normalized
 
 # The key in a text tower's metadata. A change that old files cannot be read with needs another.
 TEXT_KEY = "videoinfer_text_1"
@@ -19,6 +20,10 @@ TEXT_KEY = "videoinfer_text_1"
 _MAX_CHARACTERS = 2000
 # ONNX Runtime keeps the memory of its largest batch.
 _BATCH_SIZE = 8
+# One text's matrices are too small to share out among more.
+_MAX_THREADS = 8
+# Unrelated towers have a cosine near 0. A quantised or differently normalised export stays above.
+_MIN_GREY_COSINE = 0.5
 
 
 class TextTowerInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,11 +31,13 @@ class TextTowerInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         tokenizer: A `tokenizer.json` that normalises and pads as in training.
+        grey_vector: What its image tower makes of the probe's grey input, by which that is known.
     """
 
     tokenizer: msgspec.Raw
     logit_scale: float
     logit_bias: float = 0
+    grey_vector: list[float] | None = None
 
 
 class TextEncoder:
@@ -54,9 +61,11 @@ class TextEncoder:
                 "words need the library tokenizers. Install it with: "
                 "pip install 'videoinfer[search]'"
             ) from None
+        # By default ONNX Runtime counts the machine's cores, even those that we may not use.
+        options = session_options(min(cpu_count(), _MAX_THREADS))
         with onnxruntime_errors():
             self._session = onnxruntime.InferenceSession(
-                path, session_options(threads=0), providers=["CPUExecutionProvider"]
+                path, options, providers=["CPUExecutionProvider"]
             )
         stored = self._session.get_modelmeta().custom_metadata_map.get(TEXT_KEY, "{}")
         try:
@@ -73,6 +82,18 @@ class TextEncoder:
         # A user's "</s>" is text, and not the end of it.
         self._tokenizer.encode_special_tokens = True
         self.logit_scale, self.logit_bias = info.logit_scale, info.logit_bias
+        self._path, self._grey_vector = path, info.grey_vector
+
+    def require_match(self, image_tower: EmbedTask) -> None:
+        """Refuse another model's image tower, whose cosines with these texts would be noise."""
+        ours = self._grey_vector or self.encode(["a photo"])[0]
+        if len(ours) != image_tower.length:
+            problem = f"their vectors have {image_tower.length} values and {len(ours)}"
+        elif self._grey_vector and _cosine(ours, image_tower.grey_vector) < _MIN_GREY_COSINE:
+            problem = "that was trained with an image tower that gives other vectors"
+        else:
+            return
+        raise ModelError(f"it and its text tower {self._path} are not of one model: {problem}")
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """A unit vector for each of one or more texts, as `[len(texts), length]`.
@@ -110,6 +131,10 @@ class TextEncoder:
         if all(tokens.special_tokens_mask):
             raise SettingsError(f"the text {shown} has no words")
         return list(tokens.ids)
+
+
+def _cosine(first: ArrayLike, second: ArrayLike) -> float:
+    return float(normalized(np.asarray(first)) @ normalized(np.asarray(second)))
 
 
 def text_encoder(file: str, closing: threading.Event | None = None) -> TextEncoder | None:

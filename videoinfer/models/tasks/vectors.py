@@ -116,12 +116,17 @@ class ClassifyTask(SharedTask):
 
 
 class EmbedTask(SharedTask):
-    """Answers with a vector of length 1, so that the dot product of two is their cosine."""
+    """Answers with a vector of length 1, so that the dot product of two is their cosine.
+
+    Attributes:
+        grey_vector: The network's output for the probe's grey input.
+    """
 
     needs_normalization = True
 
     def __init__(self, probe: ProbeOutputs) -> None:
-        self.length = len(_vector(probe))
+        self.grey_vector = _vector(probe).astype(np.float32)
+        self.length = len(self.grey_vector)
         self.settings = probe.settings.over(Settings(resize="stretch"))
 
     def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:
