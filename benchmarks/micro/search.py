@@ -28,7 +28,7 @@ LABELS = ["car"] * 60 + ["person"] * 35 + ["truck"] * 4 + ["dog"]
 # With the same in NumPy, of the entries' numbers.
 FILTERS = {
     "no filter": (IndexFilter(), lambda n: n >= 0),
-    "quality, 90%": (IndexFilter(min_quality=0.1), lambda n: n % 10 > 0),
+    "label, 60%": (IndexFilter(labels=["car"]), lambda n: n % 100 < 60),
     "label, 1%": (IndexFilter(labels=["dog"]), lambda n: n % 100 == 99),
     "source, 1,000": (IndexFilter(sources=["archive/0007.mp4"]), lambda n: n // 1000 == 7),
     "label and time": (

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.numbered_entries import MODEL, SOURCES, best, entry, frames, put, vectors
@@ -15,6 +16,7 @@ from videoinfer.sinks.index import upkeep
 from videoinfer.sinks.index.database import IndexDatabase
 from videoinfer.sinks.index.store import IndexFilter, IndexStore
 from videoinfer.sinks.index.upkeep import SegmentSizes, keep_up
+from videoinfer.util.open_files import lock_while_open
 
 SMALL = SegmentSizes(50, 200)
 # Like words, it lies outside the cone.
@@ -63,7 +65,7 @@ def large(tmp_path_factory):
         ({"start": 449, "end": 449.5}, lambda e: e.end >= 449 and e.start <= 449.5),
         ({"wall_end": float("inf")}, lambda e: e.wall_start),
         ({"wall_start": 1.8e9 + 5391}, lambda e: e.wall_end and e.wall_end >= 1.8e9 + 5391),
-        ({"min_quality": 0.7, "labels": ["dog"]}, lambda e: e.quality >= 0.7 and e.label == "dog"),
+        ({"start": 300, "labels": ["dog"]}, lambda e: e.end >= 300 and e.label == "dog"),
     ],
 )
 def test_a_filter_gives_the_best_that_pass_it(large, conditions, passes, caplog):
@@ -128,8 +130,26 @@ def test_no_segment_fills_the_disk(store, monkeypatch):
 
 def test_upkeep_happens_by_itself(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(upkeep, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(upkeep, "_BACKGROUND_NICENESS", 0)
     with IndexStore(tmp_path, SMALL) as store:
         put(store, range(60), source="a")
         wait_for(lambda: store._database.read("SELECT * FROM segments"))
         store.delete("a")
     assert not list(store.path.glob("segments/*")) and not caplog.records
+
+
+def test_upkeep_that_was_interrupted_is_done_later(store, tmp_path):
+    def helpers():
+        return set(psutil.Process().children()) - others
+
+    others, writer = set(psutil.Process().children()), IndexStore(tmp_path, SMALL)
+    put(store, range(100))
+    kept_up(store)
+    with (store.path / "upkeep.lock").open("ab") as lock:
+        lock_while_open(lock)
+        writer.delete_files(SOURCES)
+        writer.close(interrupted=lambda: bool(helpers()))
+    assert not helpers() and list(store.path.glob("segments/*"))
+    with IndexStore(tmp_path) as later:
+        later.update_segments()
+    assert not list(store.path.glob("segments/*"))

@@ -31,7 +31,7 @@ def size_of(store):
 
 
 def test_reading_creates_nothing(store, tmp_path):
-    assert not (store.exists() or store.models() or store.counts("one") or store.entry_bytes())
+    assert not (store.models() or store.counts("one") or store.entry_bytes())
     assert store.nearest("one", QUERY, 5) == store.delete("a") == store.expire(1e12) == []
     assert store.get("one", "a") is None
     store.close()
@@ -46,7 +46,7 @@ def test_the_extra_is_named(monkeypatch):
 
 def test_a_reader_sees_what_is_put_without_a_flush(store, tmp_path):
     with IndexStore(tmp_path) as reader:
-        assert not reader.exists()
+        assert not reader.models()
         put(store, [3])
         found, vector = wait_for(lambda: reader.get("one", entry(3).id))
         assert found == entry(3) and vector == pytest.approx(vectors([3])[0], abs=1e-3)
@@ -135,7 +135,7 @@ def test_a_later_format_and_a_damaged_file_are_refused(store):
     with closing(sqlite3.connect(path := store.path / "entries.sqlite")) as database:
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(OutputError, match="newer videoinfer"):
-        store.exists()
+        store.models()
     path.write_bytes(b"x" * 4096)
     with pytest.raises(OutputError, match="is damaged"):
         store.models()

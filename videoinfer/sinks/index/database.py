@@ -180,9 +180,9 @@ class IndexDatabase:
             first_key = rows[-1][0] + 1
 
     def matches(self, condition: str, *values: object) -> dict[int, Match]:
-        """The entries that meet it, with their vectors, by key."""
+        """The entries that meet it, which must be of one model, with their vectors, by key."""
         rows = self.read(f"SELECT key, {_COLUMNS} FROM entries WHERE {condition}", *values)
-        vectors = (unpack_vectors([row[-1]])[0] for row in rows)
+        vectors = unpack_vectors([row[-1] for row in rows]) if rows else ()
         return {row[0]: (_entry(row), vector) for row, vector in zip(rows, vectors, strict=True)}
 
     def close(self) -> None:

@@ -20,7 +20,6 @@ class IndexFilter(msgspec.Struct, frozen=True, kw_only=True):
     end: float | None = None
     wall_start: float | None = None
     wall_end: float | None = None
-    min_quality: float | None = None
 
     def to_sql(self) -> str:
         """A predicate that means the same to SQLite and to LanceDB, or "" for every entry."""
@@ -30,7 +29,6 @@ class IndexFilter(msgspec.Struct, frozen=True, kw_only=True):
             ("start_time <=", self.end),
             ("wall_end >=", self.wall_start),
             ("wall_start <=", self.wall_end),
-            ("quality >=", self.min_quality),
         )
         terms = [_one_of(column, values) for column, values in names if values]
         terms += [_compared(left, bound) for left, bound in bounds if bound is not None]

@@ -26,8 +26,11 @@ _PARTITIONS = 16
 _BITS = 4
 # Fewer rows are not worth an index, and may be too few to train one.
 _MIN_INDEXED_ROWS = 4096
+# A longer query has the same nearest unit vectors. But estimates err by its distance from the
+# centroid, which then counts for less, so that fewer rows need a closer look. Words gain most.
+_QUERY_NORM = 2
 _TEXTS = "source", "label"
-_NUMBERS = "start_time", "end_time", "wall_start", "wall_end", "quality"
+_NUMBERS = "start_time", "end_time", "wall_start", "wall_end"
 _REFUSED_IN_PATHS = re.compile("[\0-\x1f\x7f\ud800-\udfff]")
 
 
@@ -49,6 +52,7 @@ class SegmentTable:
         # A cache of its own is freed with it.
         self._connection = lancedb.connect(location, session=lancedb.Session())
         self._table: Any = None
+        self._row_ids = self._keys = np.empty(0)
 
     def build(self, database: IndexDatabase, segment: Segment, length: int) -> int:
         """Fill it from the database. Gives the number of entries that were read."""
@@ -76,20 +80,26 @@ class SegmentTable:
                 yield pa.record_batch([*columns, lists], schema=schema).filter(vectors.any(axis=1))
 
         reader = pa.RecordBatchReader.from_batches(schema, batches())
-        self._table = self._connection.create_table(_TABLE, reader)
-        if self._table.count_rows() >= _MIN_INDEXED_ROWS:
+        table = self._connection.create_table(_TABLE, reader)
+        if table.count_rows() >= _MIN_INDEXED_ROWS:
             config = IvfRq(num_partitions=_PARTITIONS, num_bits=_BITS, max_iterations=10)
-            self._table.create_index("vector", config=config)
+            table.create_index("vector", config=config)
         return count
 
     def search(self, query: Vector, count: int, predicate: str) -> dict[int, float]:
         """The keys that are nearest to a unit vector, with estimates of their distances."""
         if self._table is None:
-            self._table = self._connection.open_table(_TABLE)
-        search = self._table.search(np.pad(query, (0, _padded(len(query)) - len(query))))
-        search = search.nprobes(_PARTITIONS).select(["key", "_distance"]).limit(count)
+            table = self._connection.open_table(_TABLE)
+            # Read once, so that no search needs the disk for them.
+            rows = table.search().select(["key"]).with_row_id(True).to_arrow().sort_by("_rowid")
+            self._row_ids, self._keys = rows["_rowid"].to_numpy(), rows["key"].to_numpy()
+            self._table = table
+        query = np.pad(_QUERY_NORM * query, (0, _padded(len(query)) - len(query)))
+        search = self._table.search(query).nprobes(_PARTITIONS).limit(count)
+        search = search.select(["_distance"]).with_row_id(True)
         found = (search.where(predicate, prefilter=True) if predicate else search).to_arrow()
-        return dict(zip(found["key"].to_pylist(), found["_distance"].to_pylist(), strict=True))
+        keys = self._keys[self._row_ids.searchsorted(found["_rowid"].to_numpy())]
+        return dict(zip(keys.tolist(), found["_distance"].to_pylist(), strict=True))
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -53,7 +53,7 @@ class IndexStore:
         self.path = folder.absolute() / STATE_FOLDER / "index"
         self._database = IndexDatabase(self.path / "entries.sqlite")
         self._upkeep = IndexUpkeep(self._database, sizes or SegmentSizes())
-        self._queued: dict[tuple[str, str], tuple[IndexModel, IndexEntry, bytes]] = {}
+        self._queued: dict[tuple[str, str], tuple[IndexModel, IndexEntry, Vector]] = {}
         self._queue_lock, self._commit_lock = threading.Lock(), threading.Lock()
         self._writer: threading.Thread | None = None
         self._closing = threading.Event()
@@ -74,9 +74,6 @@ class IndexStore:
                 "a search index needs lancedb. Install videoinfer with its [search] extra."
             )
 
-    def exists(self) -> bool:
-        return bool(self._database.read("SELECT 1 FROM models LIMIT 1"))
-
     def put(self, model: IndexModel, entries: Sequence[IndexEntry], vectors: Vector) -> None:
         """Queue entries, each to replace any with its id. Readers see them within a second.
 
@@ -89,8 +86,8 @@ class IndexStore:
         if len(self._queued) >= _MAX_QUEUED:
             self.flush()
         with self._queue_lock:
-            for entry, vector in zip(entries, np.asarray(vectors, np.float32), strict=True):
-                self._queued[model.fingerprint, entry.id] = model, entry, vector.tobytes()
+            for entry, vector in zip(entries, np.array(vectors, np.float32), strict=True):
+                self._queued[model.fingerprint, entry.id] = model, entry, vector
             self._start_writer()
 
     def flush(self) -> None:
@@ -199,20 +196,25 @@ class IndexStore:
         condition = f"source = ? AND track_id = ? AND +model = {_OF_MODEL} ORDER BY wall_start"
         return list(self._database.matches(condition, source, track_id, fingerprint).values())
 
-    def close(self, *, wait: bool = True) -> None:
+    def update_segments(self) -> None:
+        """Do the upkeep that earlier runs have left undone. For a store that is not written to."""
+        self._upkeep.finish()
+
+    def close(self, *, wait: bool = True, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Flush, and free its thread, files and memory. It may be used again.
 
         Args:
             wait: If it has changed a large index, finish the upkeep, which can take some seconds.
-                Otherwise that is left to the next writer.
+                Otherwise that is left to the next run.
+            interrupted: Ends that wait.
         """
         self._closing.set()
         if self._writer:
             self._writer.join()
         try:
             self.flush()
-            if self._writer and wait:
-                self._upkeep.finish()
+            if self._writer and wait and not interrupted():
+                self._upkeep.finish(interrupted)
         finally:
             self._upkeep.stop()
             self._writer = None
@@ -244,9 +246,8 @@ class IndexStore:
         for fingerprint in dict.fromkeys(key[0] for key, _ in queued):
             of_model = (item for item in queued if item[0][0] == fingerprint)
             while chunk := dict(islice(of_model, CHUNK_ROWS)):
-                models, entries, blobs = zip(*chunk.values(), strict=True)
-                vectors = np.frombuffer(b"".join(blobs), np.float32).reshape(len(blobs), -1)
-                self._database.insert(models[-1], entries, vectors)
+                models, entries, vectors = zip(*chunk.values(), strict=True)
+                self._database.insert(models[-1], entries, np.array(vectors))
                 with self._queue_lock:
                     for key, item in chunk.items():
                         if self._queued[key] is item:
@@ -261,6 +262,7 @@ class IndexStore:
                 break
             self._database.write(f"DELETE FROM entries WHERE {among(list(rows))}")
             thumbnails += rows.values()
+            # For the upkeep.
             with self._queue_lock:
                 self._start_writer()
         return thumbnails

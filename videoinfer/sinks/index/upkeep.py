@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,6 +26,7 @@ _RETRY_SECONDS = 300
 # A segment is written again for a deleted entry's sake no more often than this.
 _PURGE_SECONDS = 3600
 _MAX_REMOVED_SHARE = 0.2
+_BACKGROUND_NICENESS = 10
 
 
 class SegmentSizes(NamedTuple):
@@ -44,18 +46,24 @@ class IndexUpkeep:
 
     def poll(self) -> None:
         """It never waits."""
-        if self._helper and self._helper[1].poll():
-            self._collect()
+        self._collect(timeout=0)
         if not self._helper and time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
             if not _is_locked(self._database):
-                self._start(time.time() - _PURGE_SECONDS)
+                self._start(time.time() - _PURGE_SECONDS, _BACKGROUND_NICENESS)
 
-    def finish(self) -> None:
+    def finish(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Wait until all that is due has been done, and no deleted entry is left on the disk."""
-        self._collect()
-        self._start(time.time())
-        self._collect()
+        # On a busy machine, the one in the background would take many times as long.
+        self.stop()
+        try:
+            self._start(time.time(), niceness=0)
+            if self._helper:
+                logger.info("Updating the search index.")
+            while self._helper and not interrupted():
+                self._collect(timeout=0.1)
+        finally:
+            self.stop()
 
     def stop(self) -> None:
         """Abandon what is under way, which loses nothing."""
@@ -65,18 +73,18 @@ class IndexUpkeep:
             process.wait()
             connection.close()
 
-    def _start(self, purge_before: float) -> None:
+    def _start(self, purge_before: float, niceness: int) -> None:
         try:
             if _next_build(self._database, self._sizes, purge_before) or _strays(self._database):
                 # LanceDB logs to the standard error.
                 self._helper = start_helper(_serve, output=subprocess.DEVNULL)
-                self._helper[1].send((self._database.path, self._sizes, purge_before))
+                self._helper[1].send((self._database.path, self._sizes, purge_before, niceness))
         except OSError as error:
             self.stop()
             self._fail(str(error))
 
-    def _collect(self) -> None:
-        if not self._helper:
+    def _collect(self, timeout: float) -> None:
+        if not (self._helper and self._helper[1].poll(timeout)):
             return
         process, connection = self._helper
         try:
@@ -113,9 +121,9 @@ def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -
 
 
 def _serve(connection: Connection) -> None:
-    path, sizes, purge_before = connection.recv()
+    path, sizes, purge_before, niceness = connection.recv()
     start_thread("index-parent", _end_with_parent, connection)
-    os.nice(10)
+    os.nice(niceness)
     try:
         keep_up(IndexDatabase(path), sizes, purge_before)
     except Exception as error:
