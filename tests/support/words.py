@@ -30,8 +30,7 @@ _UNKNOWN, _PICTURES, _TEXTS = 4, 5, 6
 _MATCH = 0.15**0.5
 
 
-def image_tower(is_another=False):
-    """Another model's has the same length, and other directions."""
+def image_tower():
     op = Builder()
     # Each pixel goes to the nearest paint.
     paints = np.array(list(PAINTS.values())) / 255
@@ -41,12 +40,11 @@ def image_tower(is_another=False):
     # The clips' background counts for little, so that a padded crop still matches.
     spread = op("MatMul", shares, op.constant(np.eye(4, LENGTH) * [[1], [1], [1], [0.2]]))
     vector = _at_a_distance(op, spread, _PICTURES)
-    if is_another:
-        vector = op("MatMul", vector, op.constant(np.eye(LENGTH)[::-1]))
     return op.model(["batch", 3, 16, 16], [vector], {"task": "embed"})
 
 
-def text_tower(logit_bias=LOGIT_BIAS):
+def text_tower(logit_bias=LOGIT_BIAS, is_another=False):
+    """Another model's has the same length, and knows its image tower by another vector."""
     vocabulary = ["</s>", "<unk>", *PAINTS, *_SYNONYMS, *_EMPTY_WORDS]
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "<unk>"))
     tokenizer.normalizer = normalizers.Lowercase()
@@ -67,7 +65,8 @@ def text_tower(logit_bias=LOGIT_BIAS):
     words = op("ReduceSum", op("Gather", op.constant(table), "images"), op.integers(1), keepdims=0)
     info = {"tokenizer": json.loads(tokenizer.to_str()), "logit_scale": LOGIT_SCALE}
     # What the image tower makes of grey.
-    info["grey_vector"] = [0, 0, 0, _MATCH, 0, (1 - _MATCH**2) ** 0.5, 0, 0]
+    grey = [0, 0, 0, _MATCH, 0, (1 - _MATCH**2) ** 0.5, 0, 0]
+    info["grey_vector"] = grey[::-1] if is_another else grey
     metadata = {TEXT_KEY: json.dumps(info | {"logit_bias": logit_bias})}
     model = op.model(["batch", MAX_TOKENS], [_at_a_distance(op, words, _TEXTS)], metadata)
     model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64

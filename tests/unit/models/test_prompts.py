@@ -62,13 +62,13 @@ def test_a_model_without_a_text_tower_has_no_words(colour_model, shapes_model):
 
 
 def test_a_wrong_text_tower_is_refused(model, colour_model):
-    networks.save(networks.texture_embedder(), model)
-    with pytest.raises(vi.ModelError, match=r"not of one model: .* 24 values and 8"):
-        answer(model, "red", prompts=COLOURS)
-    networks.save(words.image_tower(is_another=True), model)
+    onnx.save(words.text_tower(is_another=True), model.with_suffix(".text.onnx"))
     with pytest.raises(vi.ModelError, match=r"not of one model: .* gives other vectors"):
         answer(model, "red", prompts=COLOURS)
     assert "embedding" in answer(model, "red")
+    networks.save(networks.texture_embedder(), model)
+    with pytest.raises(vi.ModelError, match=r"not of one model: .* 24 values and 8"):
+        answer(model, "red", prompts=COLOURS)
     shutil.copy(colour_model, model.with_suffix(".text.onnx"))
     with pytest.raises(vi.ModelError, match="is no text tower"):
         answer(model, "red", prompts=COLOURS)
