@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -21,8 +22,10 @@ from tests.support.stored_entries import (
 from tests.support.waiting import wait_for
 from videoinfer.errors import OutputError
 from videoinfer.jobs.checkpoint_store import CheckpointStore
+from videoinfer.jobs.checkpoint_writer import CheckpointWriter
 from videoinfer.runtime.core import PipelineCore
 from videoinfer.runtime.pool_sizes import PoolSizes
+from videoinfer.sources.joined_signature import placed_parts
 
 SCRIPT = """local embedder = vi.model { file = "%s.onnx", task = "embed" }
 function graph(stream)
@@ -137,6 +140,41 @@ def test_other_models_entries_stay_while_they_are_true(graph, tmp_path, monkeypa
     # A run that has no index of its own, and whose worker tells what it pixelates.
     assert command("run", a.parent, *plain, *covering, "--workers", 1).exit_code == 0
     assert sources_by_model(out) == {}
+
+
+def test_a_joined_folder_whose_index_is_deleted_or_whose_file_changes(graph, tmp_path, monkeypatch):
+    def run(model, *flags):
+        return command("run", tmp_path / "gate", "--join", *graph(model), *flags)
+
+    def stopping(writer, entry):
+        queue(writer, entry)
+        raise OutputError("after the first checkpoint")
+
+    def stored():
+        with closing(CheckpointStore(out)) as ledger:
+            return ledger.entries()["gate"]
+
+    out, queue = tmp_path / "out", CheckpointWriter._queue
+    *_, last = recordings.write_pieces(tmp_path / "gate", [(0, 70), (70, 150), (150, 160)])
+    monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
+    plain = "--join", "--model", tmp_path / "shapes.onnx", "--device", "cpu", "--out", out
+    assert command("run", last.parent, *plain).exit_code == 0
+    assert not stored().stamp.placed
+    run("texture", "--overwrite")
+    shutil.rmtree(out / ".videoinfer/index")
+    assert run("texture").exit_code == 0
+    assert_each_track_once(out, "texture")
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointWriter, "_queue", stopping)
+        assert run("colour", "--overwrite").exit_code
+    # Clips of the earlier model's hits still find their files.
+    assert len(placed_parts(stored().stamp)) < len(placed_parts(stored().index_stamp)) == 3
+    assert command("search", out, "--like", next(out.glob("*/*.jpg"))).exit_code == 0
+    assert (out / "search.html").exists()
+    recordings.write(last, range(10))
+    assert run("colour").exit_code == 0
+    assert entries_in(out).keys() == {"colour"} and not (out / "search.html").exists()
+    assert_each_track_once(out, "colour")
 
 
 def test_python_replaces_its_own_entries_and_any_that_are_not_covered(graph, tmp_path):

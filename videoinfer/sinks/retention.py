@@ -44,7 +44,7 @@ _MAX_SECONDS: dict[FileGroup, float] = {
     "segments": 86_400,
     "clips": 1200,
     "crops": 1,
-    "thumbnails": math.inf,
+    "thumbnails": 1,
 }
 _LATE_SECONDS = 60
 
@@ -103,12 +103,12 @@ class _Inventory:
                 continue
             file, status = found
             size, modified = bytes_on_disk(status) + entry_bytes, status.st_mtime
+            if self._index:
+                # Its name has the start of a track of any length. See Note [An entry's age].
+                file = file._replace(start=max(file.start, modified))
             # No tool sets the time of change, so here the file server's clock is behind.
             end = math.inf if status.st_ctime < file.start - _LATE_SECONDS else modified
             start = min(file.start, end)
-            if self._index:
-                # Its name has the start of a track of any length. See Note [An entry's age].
-                start = end = max(modified, file.start) if end == math.inf else end
             # At once, since a backlog would take many sweeps.
             is_due = self._group == "crops" and start + 1 < expiry
             if is_due and self._deleter.delete(Candidate(start, file, size, modified)):
@@ -123,8 +123,7 @@ class _Inventory:
         while newest_first:
             _, file, size, modified, end = heapq.heappop(newest_first)
             # See Note [A file's age].
-            next_start = following.get((file.camera, file.ending), 0)
-            if next_start > file.start and not self._index:
+            if (next_start := following.get((file.camera, file.ending), 0)) > file.start:
                 end = min(end, next_start + 1)
             following[file.camera, file.ending] = file.start
             end = self._bounded(file, end)

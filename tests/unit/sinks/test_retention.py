@@ -4,13 +4,15 @@ import errno
 import os
 import shutil
 import time
+from datetime import UTC
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.live_folders import CROSS, line, put, records_file, running, segment
-from tests.support.stored_entries import indexed, thumbnails_in_index
+from tests.support.stored_entries import entries_in, indexed, thumbnails_in_index
 from videoinfer.config import RunConfig
+from videoinfer.retrieval.hit import Hit
 from videoinfer.sinks.disk_space import DiskState, DiskUsage
 from videoinfer.sinks.history import CameraHistory, load_history, store_history, with_absent_cameras
 from videoinfer.sinks.live_files import LiveFiles, bytes_on_disk
@@ -20,6 +22,7 @@ from videoinfer.sinks.rotation import Rotation
 from videoinfer.sources.names import utc_stamp
 from videoinfer.sources.spec import Part, SourceSpec
 from videoinfer.stats import RunSummary
+from videoinfer.tools.search.page import Query, write_page
 from videoinfer.util.open_files import lock_while_open
 from videoinfer.util.sweep import Sweep
 
@@ -171,6 +174,17 @@ def test_entries_go_with_their_thumbnails_once_their_tracks_are_old(out):
     tidy(out, keep="7d").close()
     assert thumbnails_in_index(out) == {in_view, recent, of_file}
     assert set(ended.parent.iterdir()) == {in_view, recent, of_file, own}
+
+
+@pytest.mark.parametrize("end, is_live", [(OLD, True), (NOW - 60, True), (OLD, False)])
+def test_the_page_of_a_search_goes_with_its_oldest_hit(out, end, is_live):
+    running(out, "a", None)
+    indexed(out, "a", NOW - 90, NOW - 80)
+    indexed(out, "a", end - 1, end, live=is_live)
+    hits = [Hit._of(entry, 1, "made-up") for entry, _ in entries_in(out)["made-up"]]
+    page = write_page(out, Query("a car", None, {}), hits, [None, None], [], UTC)
+    tidy(out, keep="7d").close()
+    assert page.exists() == (end != OLD or not is_live)
 
 
 def test_the_index_counts_towards_max_disk(out):
