@@ -33,9 +33,7 @@ class PlacedPart(NamedTuple):
 class JoinedSignature:
     """The signature of a joined source, which gains each file as that is opened."""
 
-    def __init__(
-        self, source: SourceSpec, start: FileSignature | None, is_indexed: bool = True
-    ) -> None:
+    def __init__(self, source: SourceSpec, start: FileSignature | None, is_indexed: bool) -> None:
         self._source, self._last, self._is_indexed = source, _UNREAD, is_indexed
         self._marks = bytearray(start.parts if start else b"")
         self._placed = start.placed.split(b"\0") if start else []
