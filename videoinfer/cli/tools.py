@@ -239,7 +239,7 @@ def build(
     skip_engine_check: SkipCheckFlag = False,
 ) -> None:
     """Fetch, build and check models now, so that later runs find them in the cache."""
-    from ..models import settings
+    from ..models import hub, settings
     from ..runtime.model import Model
 
     with reporting(exit_status=2):
@@ -254,6 +254,8 @@ def build(
             else:
                 with Model(spec, device=device, engine=engine) as loaded:
                     outcome = f"ready for {loaded.engine} on {loaded.device}"
+            if tower := hub.export_text_tower(spec.file):
+                outcome += f", with its text tower {tower}"
             Console().print(plain(f"{file}: {outcome}"), soft_wrap=True)
 
 
