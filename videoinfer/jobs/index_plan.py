@@ -44,8 +44,8 @@ class IndexPlan:
         self._folder = folder
         self._indexed: set[str] | None = None
         self._missing: list[str] = []
-        # By file, why its entries must go.
-        self._stale: dict[str, str] = {}
+        # The files whose entries must go, each with the cause to log.
+        self._stale: dict[str, str | None] = {}
 
     def has_entries(self, name: str) -> bool:
         if self._indexed is None:
@@ -63,41 +63,41 @@ class IndexPlan:
         return not is_missing
 
     def start_again(
-        self, source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None = None
+        self, source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None
     ) -> SourceEntry:
         """Decide for a file with this new entry, and give the one to store. Changes no file."""
-        if self.has_entries(source.name):
-            if cause := _why_stale(source, entry, earlier):
-                self._stale[source.name] = cause
-            elif earlier:
-                return replace(entry, earlier_stamp=earlier.index_stamp)
+        if not self.has_entries(name := source.name):
+            return entry
+        if not earlier:
+            self._stale[name] = "there is no record of what made them"
+        elif not earlier.index_stamp:
+            # Its run ended before the first checkpoint, so nothing is lost.
+            self._stale[name] = None
+        elif cause := _why_stale(source, entry, earlier):
+            self._stale[name] = cause
+        else:
+            return replace(entry, earlier_stamp=earlier.index_stamp)
         return entry
 
     def begin(self, redone: Iterable[str]) -> None:
         """Delete what is stale, before the ledger learns which files start again."""
         missing, stale = self._missing, self._stale
         self._missing, self._stale = [], {}
-        # A crash, or whoever deleted the index, may have left thumbnails without entries.
-        cleared = [*stale, *filterfalse(self.has_entries, redone)]
-        if cleared:
-            remove_page(self._folder.path)
         if missing:
             log.warning("%d file(s) are read again, since the index has lost them.", len(missing))
+        if told := [f"For {name}, {cause}" for name, cause in stale.items() if cause]:
+            log.warning("Earlier index entries of %d file(s) are deleted. %s.", len(told), told[0])
+        # A crash, or whoever deleted the index, may have left thumbnails without entries.
+        if cleared := [*stale, *filterfalse(self.has_entries, redone)]:
+            remove_page(self._folder.path)
         if stale:
-            log.warning(
-                "Earlier entries of %d file(s) are deleted from the index. For %s, %s.",
-                len(stale),
-                *next(iter(stale.items())),
-            )
             with IndexStore(self._folder.path) as store:
                 store.delete_files(list(stale))
         for name in cleared:
             self._folder.remove_thumbnails(name)
 
 
-def _why_stale(source: SourceSpec, entry: SourceEntry, earlier: SourceEntry | None) -> str | None:
-    if not (earlier and earlier.index_stamp):
-        return "there is no record of what made them"
+def _why_stale(source: SourceSpec, entry: SourceEntry, earlier: SourceEntry) -> str | None:
     if uncovered := set(entry.pixelated) - set(earlier.pixelated):
         return f"they may show {min(uncovered)!r}, which is now pixelated"
     if entry.rate != earlier.rate:
