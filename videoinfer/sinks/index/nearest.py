@@ -52,8 +52,8 @@ class NearestEntries:
                 if segment in self._database.segments(self._model):
                     path = segments_folder(self._database) / segment.name
                     logger.warning(
-                        "searches are slow, as %s cannot be read (%s). If it is deleted, "
-                        "the next run that indexes makes it again.",
+                        "searches are slow, as %s cannot be read (%s). To mend it, delete that "
+                        "folder, and run the job or the server again.",
                         *(path, error),
                     )
                 blocks = self._read(segment.first_key, segment.last_key)

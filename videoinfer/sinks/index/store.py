@@ -196,9 +196,9 @@ class IndexStore:
         condition = f"source = ? AND track_id = ? AND +model = {_OF_MODEL} ORDER BY wall_start"
         return list(self._database.matches(condition, source, track_id, fingerprint).values())
 
-    def update_segments(self) -> None:
+    def update_segments(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Do the upkeep that earlier runs have left undone. For a store that is not written to."""
-        self._upkeep.finish()
+        self._upkeep.finish(interrupted)
 
     def close(self, *, wait: bool = True, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Flush, and free its thread, files and memory. It may be used again.

@@ -52,14 +52,14 @@ class IndexUpkeep:
             if not _is_locked(self._database):
                 self._start(time.time() - _PURGE_SECONDS, _BACKGROUND_NICENESS)
 
-    def finish(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+    def finish(self, interrupted: Callable[[], bool]) -> None:
         """Wait until all that is due has been done, and no deleted entry is left on the disk."""
         # On a busy machine, the one in the background would take many times as long.
         self.stop()
         try:
             self._start(time.time(), niceness=0)
             if self._helper:
-                logger.info("Updating the search index.")
+                logger.info("Updating the search index, which can take a while.")
             while self._helper and not interrupted():
                 self._collect(timeout=0.1)
         finally:
