@@ -1,6 +1,7 @@
 """From a user's filters to the store's."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -18,6 +19,7 @@ When = float | str | date | None
 # No source is 31 years long, so a larger number is a `wall_time`.
 _MIN_WALL_TIME = 1e9
 _MAX_NAMES = 1000
+_PLAYER_TIME = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):([0-5]\d(?:\.\d+)?)")
 
 
 def parse_filter(
@@ -28,14 +30,22 @@ def parse_filter(
     start: When,
     end: When,
     note: Callable[[str], None],
+    has_clock: Callable[[set[str]], bool],
 ) -> IndexFilter:
-    """`counts` are those of the index. `note` is told of names that it lacks."""
+    """`counts` are the index's. `note` is told of names that it lacks. `has_clock` gets sources."""
+    sources = _names("source", source, {count.source for count in counts}, note)
+    for given in start, end:
+        if isinstance(given, str) and _PLAYER_TIME.fullmatch(given.strip()) and has_clock(sources):
+            raise SettingsError(
+                f"{given.strip()} may be a time of day or a place in the video: give a date and "
+                "time, such as 2026-03-01T14:30, or seconds of the source's own time"
+            )
     first, last = _bound("start", start, folder), _bound("end", end, folder)
     for low, high in zip(first, last, strict=True):
         if low is not None and high is not None and low > high:
             raise SettingsError(f"start ({start}) is after end ({end})")
     return IndexFilter(
-        sources=_names("source", source, {count.source for count in counts}, note),
+        sources=sources,
         labels=_names("label", label, {count.label for count in counts}, note),
         start=first[0],
         end=last[0],
@@ -79,7 +89,7 @@ def _bound(name: str, given: When, folder: Path) -> tuple[float | None, float | 
     if value is None:
         return None, None
     if isinstance(given, str):
-        for parse in datetime.fromisoformat, date.fromisoformat, float:
+        for parse in datetime.fromisoformat, date.fromisoformat, _seconds:
             with suppress(ValueError):
                 value = parse(given.strip().upper())
     with suppress(OverflowError, ValueError):
@@ -92,6 +102,14 @@ def _bound(name: str, given: When, folder: Path) -> tuple[float | None, float | 
             zone = moment.tzinfo or zone_named(read_timezone(folder))
             return None, moment.replace(tzinfo=zone).timestamp()
     raise SettingsError(
-        f"{name} cannot be {given!r:.60}: give seconds of the source's own time, such as 90, "
-        "or a date and time, such as 2026-03-01T14:30"
+        f"{name} cannot be {given!r:.60}: give seconds of the source's own time, such as 90 or "
+        "1:30, or a date and time, such as 2026-03-01T14:30"
     )
+
+
+def _seconds(text: str) -> float:
+    """From 90, 90S or 1:30. Raises ValueError."""
+    if match := _PLAYER_TIME.fullmatch(text):
+        hours, minutes, seconds = map(float, match.groups("0"))
+        return 3600 * hours + 60 * minutes + seconds
+    return float(text.removesuffix("S"))

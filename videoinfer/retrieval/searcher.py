@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -65,8 +65,9 @@ class Searcher:
         if not (models := self._chosen(model)):
             return []
         counts = {own.fingerprint: self._store.counts(own.fingerprint) for own in models}
+        has_clock = partial(self._has_clock, models)
         filter = parse_filter(
-            self._folder, [*chain(*counts.values())], source, label, start, end, note
+            self._folder, [*chain(*counts.values())], source, label, start, end, note, has_clock
         )
         counts = {key: passing(own, filter) for key, own in counts.items()}
         if text is not None:
@@ -81,8 +82,9 @@ class Searcher:
             rank = partial(self._by_picture, read_picture(like), filter)
         wanted = [(own, counts[own.fingerprint]) for own in models if counts[own.fingerprint]]
         hits = merged(self._store, wanted, rank, int(top), note)
-        if not hits and (filter.wall_start, filter.wall_end) != (None, None):
-            self._check_clock(models, filter, note)
+        is_by_clock = (filter.wall_start, filter.wall_end) != (None, None)
+        if is_by_clock and not (hits or has_clock(filter.sources)):
+            note("no entry has a clock time. Give start and end in seconds, or index with --clock")
         return hits
 
     def appearances(self, id: str | Hit) -> list[Hit]:
@@ -187,12 +189,9 @@ class Searcher:
         found = self._store.nearest(model.fingerprint, query, count, filter)
         return [(entry, float(vector @ query)) for entry, vector in found]
 
-    def _check_clock(
-        self, models: Sequence[IndexModel], filter: IndexFilter, note: Callable[[str], None]
-    ) -> None:
-        ever = IndexFilter(sources=filter.sources, wall_start=-np.inf)
-        if not any(self._by_vector(np.ones(own.length, "f4"), ever, own, 1) for own in models):
-            note("no entry has a clock time. Give start and end in seconds, or index with --clock")
+    def _has_clock(self, models: Sequence[IndexModel], sources: Collection[str]) -> bool:
+        ever = IndexFilter(sources=sources, wall_start=-np.inf)
+        return any(self._by_vector(np.ones(own.length, "f4"), ever, own, 1) for own in models)
 
     def _original(self, like: Like | None) -> IndexEntry | None:
         """The entry that `like` names, unless it is a picture."""

@@ -81,6 +81,11 @@ def test_filters_choose_by_source_label_and_either_clock(add, tmp_path):
         assert found(start="2026-03-01T13:00:25", end="2026-03-01 13:01") == [1]
         assert found(start="2026-03-01T13:00:25Z") == found(start=NOON + 31) == [2]
         assert found(start=date(2026, 3, 1), end="2026-03-01") == [1]
+        assert found(start="10.5s", end="40 s") == [1, 2]
+        assert found(source="a.mp4", start="0:09.5", end="1:00:00") == [0]
+        assert found(source="a.mp4", start="0:10.5") == []
+        with pytest.raises(vi.SettingsError, match="may be a time of day"):
+            found(start="13:00")
         notes = []
         assert found(source="a.mov", note=notes.append) == []
         assert found(source="a.mp4", end="2026-03-01", note=notes.append) == []
