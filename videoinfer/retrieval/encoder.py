@@ -1,6 +1,7 @@
 """Turns a query into a vector, with the model that made the stored ones."""
 
 import threading
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from ..errors import ModelError
 from ..models import hub
 from ..models.loaded import errors_naming
+from ..models.tasks.vectors import EmbedTask
 from ..models.text_encoder import text_encoder
 from ..runtime.model import Model
 from ..sinks.index.entry import IndexModel
@@ -37,7 +39,9 @@ class QueryEncoder:
             if not self._words and (encoder := text_encoder(stored.file, self._closing)):
                 # A name with a commit cannot have changed, but a file can have been replaced.
                 if not (hub.is_exported(stored.file) and "@" in stored.file):
-                    self._image_tower()
+                    task = cast(EmbedTask, self._image_tower()._task)
+                    with errors_naming(stored.file):
+                        encoder.require_match(task)
                 self._words = WordRanker(encoder, stored)
             elif not self._words:
                 # A model that is gone must not pass for one without words.

@@ -62,7 +62,7 @@ class Model:
             raise
         self._pool = self._store.pools[self._device.name]
         self.device, self.engine = self._device.name, model.engine.name
-        self.fingerprint = model.description.fingerprint
+        self.fingerprint, self._task = model.description.fingerprint, model.task
         self._graph: CompiledGraph | None = image_graph(spec, model, self._store)
         self._room = threading.Condition()
         self._max_waiting, self._waiting = (sizes.streams + 2) * model.batch_size, 0

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 import videoinfer as vi
-from tests.support import words
+from tests.support import networks, words
 from videoinfer.retrieval.pictures import read_picture
 from videoinfer.sinks.timezone import store_timezone
 
@@ -133,6 +133,9 @@ def test_a_model_must_be_the_one_that_made_the_vectors(add, tmp_path, painters):
         vi.search(tmp_path, "red")
     assert tracks(vi.search(tmp_path, "red", model=stored.file)) == [0]
     words.write_model(path.parent)
+    networks.save(words.text_tower(is_another=True), path.with_suffix(".text.onnx"))
+    with pytest.raises(vi.SettingsError, match="are not of one model"):
+        vi.search(tmp_path, "red")
     path.with_suffix(".json").write_text('{"channels": "bgr"}')
     for query in {"text": "red"}, {"like": painted("red")}:
         with pytest.raises(vi.SettingsError, match="other weights or settings"):
