@@ -406,7 +406,8 @@ class PipelineCore:
             self.halt(f"the run failed: {describe_error(failures[0])}" if failures else STOPPED)
 
         # Publishers first, since a checkpoint is stored only once the brokers have its results.
-        closing = close_publishers, *(sink.close for sink in sinks), self._close_source_sinks
+        close_source_sinks = partial(self._close_source_sinks, lambda: self.interrupted)
+        closing = close_publishers, *(sink.close for sink in sinks), close_source_sinks
         consume: Callable[[], object] = partial(list, self.consume(sinks, tick))
         call_all([consume, *closing, halt, finally_], failures)
 
@@ -434,7 +435,7 @@ class PipelineCore:
             for source in self._active:
                 source.finalize(interruption)
 
-    def _close_source_sinks(self) -> None:
+    def _close_source_sinks(self, interrupted: Callable[[], bool]) -> None:
         """Drop the frames that wait, end cameras' videos, and leave files' at their checkpoints."""
         self.context.sinks.closed = True
         for pool in (self.context.file_pools.sinks, self.context.live_pools.sinks):
@@ -442,7 +443,7 @@ class PipelineCore:
             pool.close()
         self._encoders.close()
         if index := self.context.sinks.services.pop(IndexStore, None):
-            index.close(wait=not (self.interrupted and self._active))
+            index.close(interrupted=interrupted)
 
     def close(self) -> None:
         """Stop every thread, drop the work in flight, and free decoders and models.
@@ -457,7 +458,7 @@ class PipelineCore:
         with self._closing:
             self.halt()
             self.publishers.close(PUBLISH_SECONDS)
-            self._close_source_sinks()
+            self._close_source_sinks(lambda: bool(self._active))
             self._close_inputs()
             self.store.close(discard=True)
             with self._lock, self.device.activate():
