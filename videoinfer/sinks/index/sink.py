@@ -24,9 +24,10 @@ from ...util.saved_state import unwrap, wrap
 from ..base import ResultBatch, SinkContext, SinkSource, SourceSink
 from ..checkpoint import Checkpoint
 from ..disk_space import DiskSpace
+from ..output_dir import OutputDir
 from .best_views import BestViews, Crop, IndexNode, KeptView, keep_best, mean_vector
-from .cleanup import rewind
 from .entry import IndexEntry
+from .search_page import remove_page
 from .store import IndexStore
 
 log = logging.getLogger(__name__)
@@ -113,10 +114,14 @@ class IndexSink(SourceSink[IndexNode]):
     def _rewind(self, after_frame: int | None, is_covering: bool = False) -> None:
         """Delete what an earlier run has stored of the frames that are about to be read."""
         self._is_rewound = True
-        own = {node.model.fingerprint for node in self.options}
-        # Without a job's ledger, nothing tells what other models' entries have covered.
-        for fingerprint in [None] if is_covering and not self.context.config.checkpoints else own:
-            rewind(self._store, self._folder, self._source.name, fingerprint, after_frame)
+        store, name = self._store, self._source.name
+        # Without a job's ledger, nothing tells what earlier entries have covered.
+        if is_covering and not self.context.config.checkpoints and store.delete(name):
+            remove_page(self._folder)
+        for fingerprint in {node.model.fingerprint for node in self.options}:
+            store.delete(name, fingerprint=fingerprint, after_frame=after_frame)
+        # Also those that never had an entry, since a crash may have come between the two.
+        OutputDir(self._folder).remove_thumbnails(name, keep=store.thumbnails(name))
 
     def ignores(self, batch: ResultBatch) -> bool:
         # Noted, since `write` must not find work for itself on a thread that may not block.
