@@ -101,6 +101,10 @@ def server(site, shapes_model):
         wait_for(lambda: len(found(server, q="green") | found(server, q="red")) == 6, pause=0.1)
         server.clear()
         yield server
+        # A process that hangs does not outlive the server.
+        wait_for(lambda: server.http.get("/search?q=red").is_success)
+        (hung := search_process(server)).suspend()
+    wait_for(lambda: not hung.is_running() or hung.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_searching_over_http(server, site):
@@ -296,10 +300,15 @@ def test_pictures_and_events_on_a_phone(server, site, phone, expect):
     expect(cards.first).to_contain_text("rectangle")
 
 
+def search_process(server):
+    children = psutil.Process(server.process.pid).children()
+    [found] = [own for own in children if "videoinfer.server.search_process" in own.cmdline()]
+    return found
+
+
 def test_searches_that_wait_are_bounded_and_outlast_their_process(server):
     assert hits(server, q="red")
-    children = psutil.Process(server.process.pid).children()
-    [searcher] = [own for own in children if "videoinfer.server.search_process" in own.cmdline()]
+    searcher = search_process(server)
     assert searcher.nice() > psutil.Process(server.process.pid).nice()
     searcher.suspend()
     with ExitStack() as stack:

@@ -40,7 +40,7 @@ class SearchProcess:
         self._folder = folder.absolute()
         self._pool = executor("search", 1)
         self._helper: tuple[Popen[bytes], Connection] | None = None
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self._is_stopped = threading.Lock(), False
 
     def submit(self, question: Question) -> Future[object]:
         """`question` is a `find_` function below. The future fails only with an HttpError."""
@@ -48,7 +48,7 @@ class SearchProcess:
 
     def _started(self) -> tuple[Popen[bytes], Connection]:
         with self._lock:
-            if self._is_closed:
+            if self._is_stopped:
                 raise HttpError(503, "the server is stopping")
             if self._helper and self._helper[0].poll() is None:
                 return self._helper
@@ -80,12 +80,16 @@ class SearchProcess:
             raise answer
         return answer
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """End the process. Every question fails from now on."""
         with self._lock:
-            self._is_closed = True
+            self._is_stopped = True
         if self._helper:
             self._helper[0].kill()
-        self._pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self.stop()
+        self._pool.shutdown()
         if self._helper:
             self._helper[0].wait()
             self._helper[1].close()

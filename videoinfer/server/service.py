@@ -160,7 +160,8 @@ class Service:
     def finish(self) -> None:
         """Wait for the shards to end, and then write the summary, whatever happens."""
         tables = (sink.close for sink in self._tables)
-        call_all([self.processes.wait, self.sse.close, *tables, self._write_summary], [])
+        searches = [self.searches.stop] if self.searches else []
+        call_all([self.processes.wait, self.sse.close, *searches, *tables, self._write_summary], [])
 
     def _write_summary(self) -> None:
         if self.folder:
