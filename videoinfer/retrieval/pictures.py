@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from ..devices import open_device
 from ..errors import SettingsError
@@ -14,13 +15,23 @@ from ..models.converter import FrameConverter
 
 # As much as the largest image takes without compression.
 _MAX_BYTES = 4 * MAX_PIXELS
+# Far more than models take. Their own resizing needs seconds for the largest images.
+_MAX_SIDE = 2048
 
 
 def read_picture(given: object) -> NDArray[np.uint8]:
     """RGB, from a path, an encoded file's bytes, or an array. Raises SettingsError."""
+    if max((rgb := _pixels(given)).shape) <= _MAX_SIDE:
+        return rgb
+    image = Image.fromarray(rgb)
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    return np.asarray(image)
+
+
+def _pixels(given: object) -> NDArray[np.uint8]:
     if isinstance(given, str | os.PathLike):
         try:
-            return read_picture(_content(Path(given)))
+            return _pixels(_content(Path(given)))
         except SettingsError as error:
             raise type(error)(f"{given!s:.300}: {error}") from None
     if isinstance(given, bytes | bytearray | memoryview):

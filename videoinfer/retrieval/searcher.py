@@ -103,7 +103,7 @@ class Searcher:
         return Hit._of(found[1], 1, found[0].name) if found else None
 
     def entry(self, source: str, track_id: int, wall_time: float | None = None) -> Hit | None:
-        """A track's entry. A camera may have used the id again, so give a time when it was seen."""
+        """A track's entry. Give a time when it was seen, since a file may have a camera's name."""
         for model in self.models():
             found = [
                 entry for entry, _ in self._store.of_track(model.fingerprint, source, track_id)
@@ -113,8 +113,8 @@ class Searcher:
                 found = [
                     entry
                     for entry in found
-                    if entry.wall_start is None
-                    or entry.wall_start - 1 <= wall_time <= (entry.wall_end or 0) + 60
+                    if entry.wall_start is not None
+                    and entry.wall_start - 1 <= wall_time <= (entry.wall_end or 0) + 60
                 ]
             if found:
                 return Hit._of(found[-1], 1, model.name)

@@ -61,6 +61,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     assert np.array_equal(read_picture(turned), shown)
     assert (read_picture(encoded(Image.new("RGBA", (4, 4), (9, 0, 0, 0)), "PNG")) == 255).all()
     assert (read_picture(encoded(Image.new("L", (4, 4), 70), "PNG")) == 70).all()
+    assert read_picture(painted("red", 1, 60_000)).shape == (1, 2048, 3)
     thermal = np.tile(np.linspace(7000, 8000, 64).astype(np.uint16), (64, 1))
     assert np.ptp(read_picture(encoded(Image.fromarray(thermal), "PNG"))) > 200
 
@@ -149,6 +150,7 @@ def test_a_model_must_be_the_one_that_made_the_vectors(add, tmp_path, painters):
 
 def test_an_event_finds_the_entry_of_its_time(add, tmp_path):
     first, second = (add(7, "red", start=start, end=start + 5, clock=NOON) for start in (0, 900))
+    add(7, "red", start=30)
     with vi.Searcher(tmp_path) as searcher:
         assert searcher.entry("a.mp4", 7, NOON + 2).id == first
         assert searcher.entry("a.mp4", 7, NOON + 910).id == second
