@@ -31,6 +31,7 @@ from tests.system.test_server_page import (  # noqa: F401
     press,
     until,
 )
+from tests.system.test_workers import is_gone
 
 SCRIPT = """
 local shapes = vi.model { file = %s, size = 160 }
@@ -104,7 +105,7 @@ def server(site, shapes_model):
         # A process that hangs does not outlive the server.
         wait_for(lambda: server.http.get("/search?q=red").is_success)
         (hung := search_process(server)).suspend()
-    wait_for(lambda: not hung.is_running() or hung.status() == psutil.STATUS_ZOMBIE)
+    wait_for(lambda: is_gone(hung.pid))
 
 
 def test_searching_over_http(server, site):
