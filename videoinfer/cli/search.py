@@ -146,7 +146,7 @@ def _line(folder: Path, hit: Hit, clip: Path | None, *, has_clips: bool) -> byte
 
 
 def _table(hits: Sequence[Hit], zone: tzinfo) -> Table:
-    from ..tools.search.page import seen_when, seen_where
+    from ..tools.search.page import seen_when
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name in "", "Score", "Label", "Source", "Seen", "Track":
@@ -158,7 +158,7 @@ def _table(hits: Sequence[Hit], zone: tzinfo) -> Table:
             str(place),
             f"{hit.score:.2f}",
             plain(hit.label),
-            plain(seen_where(hit)),
+            plain(f"{hit.source}\n{hit.file}" if hit.file else hit.source),
             seen_when(hit, zone),
             "" if hit.track_id is None else str(hit.track_id),
         )

@@ -73,7 +73,7 @@ def index(tmp_path_factory, shapes_model):
 @pytest.fixture(scope="module")
 def indexed(tmp_path_factory, index):
     folder = tmp_path_factory.mktemp("indexed")
-    write(folder / "videos/gate [b]<i>.mp4", range(120))
+    write(folder / "videos/gate [b]<i>.mp4", range(105))
     Clip(frames=12).write(folder / "videos/yard/a,b.mp4")
     return index(folder / "videos", folder / "out")
 
@@ -212,7 +212,7 @@ def test_a_hit_spans_joined_files_that_overlap(index, tmp_path):
         datetime.fromisoformat("2024-05-01T12:00:08.6Z").timestamp(),
     )
     assert numbers(line["clip"]) == list(range(first - 10, last + 11))
-    assert f"gate ({line['file']})" in (tmp_path / "out/search.html").read_text()
+    assert line["file"] in (tmp_path / "out/search.html").read_text()
     assert "for its footage" in search(*flags[:-1], tmp_path / "gate/../gate", status=2)[1]
     write(files[2], range(20))
     assert f"{files[2]} has changed" in search(*flags, status=1)[1]
@@ -235,10 +235,10 @@ def test_stills_are_cut_at_the_jobs_rate(index, tmp_path):
 def test_a_raw_stream_is_cut_at_the_jobs_rate(index, tmp_path):
     raw = tmp_path / "a.mjpeg"
     with raw.open("wb") as file:
-        for number in range(110):
+        for number in range(40, 110):
             Image.fromarray(draw(number)).save(file, "JPEG", quality=95)
     [line], _ = search(index(raw, tmp_path / "out", "--rate", "10"), "red", "--clips", tmp_path)
-    assert numbers(line["clip"]) == list(range(round(10 * line["start"]) - 10, 98))
+    assert numbers(line["clip"]) == list(range(30 + round(10 * line["start"]), 98))
 
 
 def test_a_further_track_is_cut_from_itself(index, tmp_path):

@@ -24,7 +24,6 @@ class _Row(NamedTuple):
     """A hit as the page shows it. `clip` is a URL."""
 
     hit: Hit
-    where: str
     when: str
     thumbnail: Thumbnail | None
     clip: str | None
@@ -48,11 +47,6 @@ def seen_when(hit: Hit, zone: tzinfo) -> str:
     return start if start == end else f"{start} to {end.removeprefix(day)}"
 
 
-def seen_where(hit: Hit) -> str:
-    """Of a joined source, also the file that has its best view."""
-    return f"{hit.source} ({hit.file})" if hit.file else hit.source
-
-
 def write_page(
     folder: Path,
     query: Query,
@@ -69,7 +63,7 @@ def write_page(
 
     def write(path: Path, mode: int) -> Path:
         rows = [
-            _Row(hit, seen_where(hit), seen_when(hit, zone), thumbnail, _link(clip, path))
+            _Row(hit, seen_when(hit, zone), thumbnail, _link(clip, path))
             for hit, thumbnail, clip in zip(hits, thumbnails, clips, strict=True)
         ]
         sought = {"title": query.title, "example": example, "filters": query.filters}
