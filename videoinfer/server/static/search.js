@@ -222,7 +222,7 @@ export class Search {
     if (!hits.length && this.isEmpty) return "Nothing has been indexed yet.";
     if (!this.query) return "Describe what to find, or choose, paste or drop a picture of it.";
     if (this.query.isTimeline) {
-      if (hits.length < 2) return "No other appearance was found.";
+      if (hits.length < 2) return "No other appearance was found. “Find similar” gives the nearest matches.";
       return `${hits.length} appearances, the earliest first. They are matched by their looks, so check them.`;
     }
     if (hits.length === this.top) return `The best ${hits.length} hits.`;
