@@ -16,6 +16,7 @@ from ..runtime.core import PipelineCore
 from ..runtime.file_source import FileSource
 from ..sinks.base import OnEnd, Sink, SinkSource
 from ..sinks.history import load_history, with_absent_cameras
+from ..sinks.index.store import IndexStore
 from ..sinks.output_dir import OutputDir
 from ..sinks.retention import Retention
 from ..sinks.timezone import store_timezone
@@ -64,6 +65,10 @@ class BaseJob(ABC):
             if self._cameras or self._config.keep or self._config.max_disk:
                 self._folder.file_sources = self._plan.entries
                 self._retention.start()
+            if not (self._plan.to_run or self._cameras):
+                # Nothing will be written, so no writer does what an earlier run left undone.
+                with IndexStore(self._folder.path) as index:
+                    index.update_segments(self._gives_up)
         except BaseException:
             self.close()
             raise
