@@ -22,10 +22,9 @@ from tests.support.stored_entries import (
 from tests.support.waiting import wait_for
 from videoinfer.errors import OutputError
 from videoinfer.jobs.checkpoint_store import CheckpointStore
-from videoinfer.jobs.checkpoint_writer import CheckpointWriter
 from videoinfer.runtime.core import PipelineCore
 from videoinfer.runtime.pool_sizes import PoolSizes
-from videoinfer.sources.joined_signature import placed_parts
+from videoinfer.sources.joined_signature import JoinedSignature, placed_parts
 
 SCRIPT = """local embedder = vi.model { file = "%s.onnx", task = "embed" }
 function graph(stream)
@@ -87,22 +86,25 @@ def test_joined_files_that_are_killed_and_gain_more(graph, tmp_path):
     assert any(entry.start < 6 and entry.end > 9 for entry in tracks), "it spans two files"
 
 
-@pytest.mark.parametrize("goes_on", [True, False], ids=["long", "short"])
-def test_a_file_that_grows(graph, tmp_path, monkeypatch, goes_on):
+def test_a_file_that_grows(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
-    if goes_on:
-        monkeypatch.setattr("videoinfer.jobs.checkpoint_writer._MAX_VIEWS_SHARE", 10)
-    path, out = recordings.write(tmp_path / "a.ts", range(120)), tmp_path / "out"
+    path = recordings.write(tmp_path / "a.ts", range(20, 110))
     whole = path.read_bytes()
     command("run", path, *graph(out="whole"))
     path.write_bytes(whole[: len(whole) * 3 // 4])
-    command("run", path, *graph("colour"))
-    command("run", path, *graph(), "--overwrite")
-    path.write_bytes(whole)
-    assert command("run", path, *graph()).exit_code == 0
-    assert bool(summary(out)["sources"]["a.ts"]["resumed_from"]) == goes_on
-    assert_same_index(out, tmp_path / "whole")
-    assert "colour" in entries_in(out)
+    command("run", path, *graph("colour", "short"))
+    shutil.copytree(tmp_path / "short", tmp_path / "long")
+    # Only a long one keeps a checkpoint to go on from.
+    for name, views_share in (("short", 0.01), ("long", 10)):
+        monkeypatch.setattr("videoinfer.jobs.checkpoint_writer._MAX_VIEWS_SHARE", views_share)
+        path.write_bytes(whole[: len(whole) * 3 // 4])
+        command("run", path, *graph(out=name), "--overwrite")
+        path.write_bytes(whole)
+        assert command("run", path, *graph(out=name)).exit_code == 0
+        out = tmp_path / name
+        assert bool(summary(out)["sources"]["a.ts"]["resumed_from"]) == (name == "long")
+        assert_same_index(out, tmp_path / "whole")
+        assert "colour" in entries_in(out)
 
 
 def test_other_models_entries_stay_while_they_are_true(graph, tmp_path, monkeypatch):
@@ -146,16 +148,17 @@ def test_a_joined_folder_whose_index_is_deleted_or_whose_file_changes(graph, tmp
     def run(model, *flags):
         return command("run", tmp_path / "gate", "--join", *graph(model), *flags)
 
-    def stopping(writer, entry):
-        queue(writer, entry)
-        raise OutputError("after the first checkpoint")
+    def failing(signature, index, *times):
+        if index:
+            raise OSError("before the second file")
+        add(signature, index, *times)
 
     def stored():
         with closing(CheckpointStore(out)) as ledger:
             return ledger.entries()["gate"]
 
-    out, queue = tmp_path / "out", CheckpointWriter._queue
-    *_, last = recordings.write_pieces(tmp_path / "gate", [(0, 70), (70, 150), (150, 160)])
+    out, add = tmp_path / "out", JoinedSignature.add
+    _, last = recordings.write_pieces(tmp_path / "gate", [(0, 50), (50, 55)])
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
     plain = "--join", "--model", tmp_path / "shapes.onnx", "--device", "cpu", "--out", out
     assert command("run", last.parent, *plain).exit_code == 0
@@ -165,13 +168,13 @@ def test_a_joined_folder_whose_index_is_deleted_or_whose_file_changes(graph, tmp
     assert run("texture").exit_code == 0
     assert_each_track_once(out, "texture")
     with monkeypatch.context() as patch:
-        patch.setattr(CheckpointWriter, "_queue", stopping)
+        patch.setattr(JoinedSignature, "add", failing)
         assert run("colour", "--overwrite").exit_code
     # Clips of the earlier model's hits still find their files.
-    assert len(placed_parts(stored().stamp)) < len(placed_parts(stored().index_stamp)) == 3
+    assert (len(placed_parts(stored().stamp)), len(placed_parts(stored().index_stamp))) == (1, 2)
     assert command("search", out, "--like", next(out.glob("*/*.jpg"))).exit_code == 0
     assert (out / "search.html").exists()
-    recordings.write(last, range(10))
+    recordings.write(last, range(5))
     assert run("colour").exit_code == 0
     assert entries_in(out).keys() == {"colour"} and not (out / "search.html").exists()
     assert_each_track_once(out, "colour")
