@@ -5,7 +5,7 @@ Usage: python -m benchmarks.micro.search [--entries N] [--vectors cone|random|FI
 The entries are grown from seeds into clusters of objects and their near-duplicates. The seeds of
 `cone` are made up, with the geometry of SigLIP's. A FILE has real ones, as unit vectors: some
 hundred `pictures`, and the `texts` to search for. `random` has no structure at all, which is the
-hardest case. Recall is of the ten best by exact cosine, among the first ten of 100 hits.
+hardest case. Recall is of the ten best by exact cosine, among ten hits.
 
 --sqlite-vec also measures that library, and needs it and apsw.
 """
@@ -22,7 +22,7 @@ import numpy as np
 from videoinfer.sinks.index.entry import IndexEntry, IndexModel
 from videoinfer.sinks.index.store import IndexFilter, IndexStore
 
-LENGTH, QUERIES, HITS, CHUNK = 768, 20, 100, 10_000
+LENGTH, QUERIES, HITS, CHUNK = 768, 20, 10, 10_000
 MODEL = IndexModel(fingerprint="0" * 16, name="seeded", length=LENGTH, file="seeded")
 LABELS = ["car"] * 60 + ["person"] * 35 + ["truck"] * 4 + ["dog"]
 # With the same in NumPy, of the entries' numbers.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
@@ -112,7 +112,7 @@ class IndexDatabase:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
-        self._entered: dict[str, tuple[IndexModel, int]] = {}
+        self._registered: dict[str, tuple[IndexModel, int]] = {}
 
     def read(self, query: str, *values: object) -> list[Any]:
         """The rows of a query, which are none if there is no index."""
@@ -135,7 +135,7 @@ class IndexDatabase:
         packed = unit_vectors(vectors).astype(STORED_NUMBER)
         with self._connected("write", create=True) as connection:
             assert connection
-            number = self._enter(connection, model)
+            number = self._register(connection, model)
             values: list[object] = []
             for entry, vector in zip(entries, packed, strict=True):
                 fields = msgspec.structs.astuple(entry)
@@ -157,7 +157,7 @@ class IndexDatabase:
         rows = self.read("SELECT * FROM segments WHERE model = ? ORDER BY first_key", model)
         return [Segment(*row) for row in rows]
 
-    def enter_segment(self, segment: Segment) -> None:
+    def add_segment(self, segment: Segment) -> None:
         """In place of those within its range. Entries may have gone while it was built."""
         self.write(
             "INSERT INTO segments SELECT ?1, ?2, ?3, ?4, ?4 - count(*), ?6, ?7 "
@@ -189,8 +189,8 @@ class IndexDatabase:
         with self._lock:
             self._close()
 
-    def _enter(self, connection: sqlite3.Connection, model: IndexModel) -> int:
-        known, number = self._entered.get(model.fingerprint, (None, 0))
+    def _register(self, connection: sqlite3.Connection, model: IndexModel) -> int:
+        known, number = self._registered.get(model.fingerprint, (None, 0))
         if known == model:
             return number
         # The same model may since have been renamed or moved. Its number is random so that no
@@ -203,7 +203,7 @@ class IndexDatabase:
         )
         query = "SELECT number FROM models WHERE fingerprint = ?"
         [(number,)] = connection.execute(query, [model.fingerprint])
-        self._entered[model.fingerprint] = model, number
+        self._registered[model.fingerprint] = model, number
         return int(number)
 
     @contextmanager
@@ -221,14 +221,20 @@ class IndexDatabase:
             except OSError as error:
                 raise OutputError(f"cannot {verb} {self.path}: {error.strerror}") from error
             except sqlite3.DatabaseError as error:
-                name = getattr(error, "sqlite_errorname", "")
-                if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                    advice = f"Delete {self.path.parent}, and index the footage again."
-                    raise OutputError(f"{self.path} is damaged ({error}). {advice}") from error
-                if name == "SQLITE_FULL":
-                    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                    raise OutputError(f"cannot {verb} {self.path}: {full.strerror}") from full
-                raise OutputError(f"cannot {verb} {self.path}: {error}") from error
+                self._fail(verb, error)
+
+    def _fail(self, verb: str, error: sqlite3.DatabaseError) -> NoReturn:
+        name, failed = getattr(error, "sqlite_errorname", ""), f"cannot {verb} {self.path}"
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            advice = f"Delete {self.path.parent}, and index the footage again."
+            raise OutputError(f"{self.path} is damaged ({error}). {advice}") from error
+        if name == "SQLITE_FULL":
+            full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise OutputError(f"{failed}: {full.strerror}") from full
+        if name == "SQLITE_READONLY_ROLLBACK":
+            advice = "Search it once with permission to write, or search a copy of the folder."
+            raise OutputError(f"{failed}: a run was killed as it wrote. {advice}") from error
+        raise OutputError(f"{failed}: {error}") from error
 
     def _open(self, create: bool) -> None:
         if create:
@@ -257,7 +263,7 @@ class IndexDatabase:
     def _close(self) -> None:
         if self._connection:
             self._connection.close()
-        self._connection, self._inode, self._entered = None, None, {}
+        self._connection, self._inode, self._registered = None, None, {}
 
 
 def unit_vectors(vectors: Vector) -> Vector:
@@ -273,7 +279,7 @@ def unpack_vectors(blobs: Sequence[bytes]) -> Vector:
     return packed.reshape(len(blobs), -1).astype(np.float32)
 
 
-def among(keys: Iterable[int]) -> str:
+def key_in(keys: Iterable[int]) -> str:
     return f"key IN ({', '.join(map(str, keys))})"
 
 

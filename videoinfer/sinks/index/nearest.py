@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...util.threads import executor
-from .database import CHUNK_ROWS, IndexDatabase, Match, Segment, Vector, among, unpack_vectors
+from .database import CHUNK_ROWS, IndexDatabase, Match, Segment, Vector, key_in, unpack_vectors
 from .segments import SegmentTable, segments_folder
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class NearestEntries:
     def __init__(self, database: IndexDatabase, model: int) -> None:
         self._database, self._model = database, model
         self._tables: dict[str, SegmentTable] = {}
-        self._first_scanned = 0
+        self._first_cached_key = 0
         self._blocks: list[_Block] = []
 
     def find(self, query: Vector, count: int, predicate: str) -> list[Match]:
@@ -42,8 +42,8 @@ class NearestEntries:
         wanted, distances = count + _SPARE_CANDIDATES, dict[int, float]()
         with executor("index-search", _THREADS) as pool:
             searches = [pool.submit(self._search, s, query, wanted, predicate) for s in segments]
-            newest = self._newest(segments[-1].last_key + 1 if segments else 0)
-            found = self._first(_ranked(newest, query), count, predicate)
+            blocks = self._after_segments(segments[-1].last_key + 1 if segments else 0)
+            found = self._fetch(_ranked(blocks, query), count, predicate)
         for segment, search in zip(segments, searches, strict=True):
             try:
                 distances |= search.result()
@@ -57,8 +57,8 @@ class NearestEntries:
                         *(path, error),
                     )
                 blocks = self._read(segment.first_key, segment.last_key)
-                found |= self._first(_ranked(blocks, query), count, predicate)
-        found |= self._first(sorted(distances, key=distances.__getitem__), wanted, predicate)
+                found |= self._fetch(_ranked(blocks, query), count, predicate)
+        found |= self._fetch(sorted(distances, key=distances.__getitem__), wanted, predicate)
         return sorted(found.values(), key=lambda match: -float(match[1] @ query))[:count]
 
     def close(self) -> None:
@@ -78,27 +78,28 @@ class NearestEntries:
             distances = self._tables[segment.name].search(query, limit, predicate)
             if not segment.removed:
                 return distances
-            kept = self._database.read(f"SELECT key FROM entries WHERE {among(distances)}")
+            kept = self._database.read(f"SELECT key FROM entries WHERE {key_in(distances)}")
             # Deleted entries must not crowd out the others.
             if len(kept) >= count - _SPARE_CANDIDATES // 2 or len(distances) < limit:
                 return {key: distances[key] for (key,) in kept}
             limit *= 4
 
-    def _first(self, keys: list[int], count: int, predicate: str) -> dict[int, Match]:
+    def _fetch(self, keys: list[int], count: int, predicate: str) -> dict[int, Match]:
         """At least the first `count` of these that still exist and pass, if there are so many."""
         found: dict[int, Match] = {}
         start, size = 0, min(count, CHUNK_ROWS)
         while start < len(keys) and len(found) < count:
             # `IS 1` keeps SQLite from choosing an index for the predicate.
-            condition = f"{among(keys[start : start + size])} AND ({predicate or 1}) IS 1"
+            condition = f"{key_in(keys[start : start + size])} AND ({predicate or 1}) IS 1"
             found |= self._database.matches(condition)
             start, size = start + size, min(2 * size, CHUNK_ROWS)
         return found
 
-    def _newest(self, first_key: int) -> Iterator[_Block]:
+    def _after_segments(self, first_key: int) -> Iterator[_Block]:
         """The entries that have no segment. Whole blocks of them are kept."""
-        if first_key != self._first_scanned or len(self._blocks) == _MAX_CACHED_BLOCKS:
-            self._first_scanned, self._blocks = first_key, []
+        # A full cache starts again, since cameras fill it with entries that they then replace.
+        if first_key != self._first_cached_key or len(self._blocks) == _MAX_CACHED_BLOCKS:
+            self._first_cached_key, self._blocks = first_key, []
         yield from self._blocks
         for block in self._read(int(self._blocks[-1].keys[-1]) + 1 if self._blocks else first_key):
             if len(block.keys) == CHUNK_ROWS and len(self._blocks) < _MAX_CACHED_BLOCKS:

@@ -16,7 +16,7 @@ import numpy as np
 from ...errors import OutputError, SettingsError
 from ...util.threads import start_thread
 from ..output_dir import STATE_FOLDER
-from .database import CHUNK_ROWS, IndexDatabase, Match, Vector, among, unit_vectors
+from .database import CHUNK_ROWS, IndexDatabase, Match, Vector, key_in, unit_vectors
 from .entry import IndexEntry, IndexModel
 from .filters import IndexFilter, is_storable
 from .nearest import NearestEntries
@@ -260,7 +260,7 @@ class IndexStore:
         while size := min(CHUNK_ROWS, limit - len(thumbnails)):
             if not (rows := dict(self._database.read(query, *values, size))):
                 break
-            self._database.write(f"DELETE FROM entries WHERE {among(list(rows))}")
+            self._database.write(f"DELETE FROM entries WHERE {key_in(list(rows))}")
             thumbnails += rows.values()
             # For the upkeep.
             with self._queue_lock:

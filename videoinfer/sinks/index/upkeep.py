@@ -75,7 +75,7 @@ class IndexUpkeep:
 
     def _start(self, purge_before: float, niceness: int) -> None:
         try:
-            if _next_build(self._database, self._sizes, purge_before) or _strays(self._database):
+            if _next_build(self._database, self._sizes, purge_before) or _orphans(self._database):
                 # LanceDB logs to the standard error.
                 self._helper = start_helper(_serve, output=subprocess.DEVNULL)
                 self._helper[1].send((self._database.path, self._sizes, purge_before, niceness))
@@ -110,14 +110,14 @@ def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -
 
     with writing(_lock_path(database)), _lock_path(database).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _remove_strays(database)
+        _remove_orphans(database)
         while segment := _next_build(database, sizes, purge_before):
             try:
                 _build(database, segment)
             finally:
-                _remove_strays(database)
-        if strays := _strays(database):
-            raise OutputError(f"{strays.pop()} cannot be deleted")
+                _remove_orphans(database)
+        if orphans := _orphans(database):
+            raise OutputError(f"{orphans.pop()} cannot be deleted")
 
 
 def _serve(connection: Connection) -> None:
@@ -161,22 +161,19 @@ def _next_build(
             segments.append(Segment(number, first_key, last_key, rows))
             due.append(segments[-1])
         if due:
-            return _with_neighbours(due[0], segments, sizes.max_rows)
+            return _merged(due[0], segments[: segments.index(due[0])], sizes.max_rows)
     return None
 
 
-def _with_neighbours(segment: Segment, segments: list[Segment], max_rows: int) -> Segment:
+def _merged(segment: Segment, earlier: list[Segment], max_rows: int) -> Segment:
     """Merging those of like size keeps both their number and the rewriting logarithmic."""
-    place = segments.index(segment)
-    rows, first_key, last_key = segment.rows - segment.removed, segment.first_key, segment.last_key
-    for side in reversed(segments[:place]), segments[place + 1 :]:
-        for other in side:
-            more = other.rows - other.removed
-            if more > 1.5 * rows or rows + more > max_rows:
-                break
-            rows += more
-            first_key, last_key = min(first_key, other.first_key), max(last_key, other.last_key)
-    return Segment(segment.model, first_key, last_key, rows)
+    rows, first_key = segment.rows - segment.removed, segment.first_key
+    for other in reversed(earlier):
+        more = other.rows - other.removed
+        if more > 1.5 * rows or rows + more > max_rows:
+            break
+        rows, first_key = rows + more, other.first_key
+    return Segment(segment.model, first_key, segment.last_key, rows)
 
 
 def _build(database: IndexDatabase, segment: Segment) -> None:
@@ -198,17 +195,17 @@ def _build(database: IndexDatabase, segment: Segment) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    database.enter_segment(segment._replace(name=folder.name, rows=rows, built=started))
+    database.add_segment(segment._replace(name=folder.name, rows=rows, built=started))
 
 
-def _strays(database: IndexDatabase) -> set[Path]:
+def _orphans(database: IndexDatabase) -> set[Path]:
     """Segments that have been replaced, or were never finished."""
     names = {name for (name,) in database.read("SELECT name FROM segments")}
     return {path for path in segments_folder(database).glob("*/") if path.name not in names}
 
 
-def _remove_strays(database: IndexDatabase) -> None:
-    for path in _strays(database):
+def _remove_orphans(database: IndexDatabase) -> None:
+    for path in _orphans(database):
         # On NFS, a file that a reader has open stays until the next time.
         shutil.rmtree(path, ignore_errors=True)
 
