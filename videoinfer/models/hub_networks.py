@@ -5,8 +5,9 @@ Only the child process of hub_export.py imports this.
 
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -228,13 +229,21 @@ def _checked_preprocessing(model: _LibraryModel, settings: Settings) -> dict[str
 
 
 def _onnx(model: _LibraryModel, settings: Settings) -> onnx.ModelProto:
-    """The first export that agrees with the library."""
+    def export(sizes: InputSizes, *, is_traced: bool) -> onnx.ModelProto:
+        proto = _export(model, settings, sizes, is_traced=is_traced)
+        _require_agreement(proto, model, settings, sizes)
+        return proto
+
+    attempts = _attempts(_sizes(settings))
+    return first_export(partial(export, sizes, is_traced=traced) for sizes, traced in attempts)
+
+
+def first_export(attempts: Iterable[Callable[[], onnx.ModelProto]]) -> onnx.ModelProto:
+    """That of the first attempt that does not raise."""
     problems = []
-    for sizes, is_traced in _attempts(_sizes(settings)):
+    for attempt in attempts:
         try:
-            proto = _export(model, settings, sizes, is_traced=is_traced)
-            _require_agreement(proto, model, settings, sizes)
-            return proto
+            return attempt()
         except Exception as error:  # The exporters raise every kind.
             cause = error.__cause__ or error
             problems.append(f"{type(cause).__name__}: {str(cause).strip():.300}")

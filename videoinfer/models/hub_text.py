@@ -5,6 +5,7 @@ Only the child process of hub_export.py imports this.
 
 import re
 import string
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,18 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, normalizers, processors
 
+from ..devices.base import Array
 from ..engines.onnxruntime import cpu_session
 from ..errors import ModelError
 from .exporters.base import read_json
-from .hub_networks import LOAD_SAFELY, TupleOutputs, exported_graph, pretrained, require_loadable
+from .hub_networks import (
+    LOAD_SAFELY,
+    TupleOutputs,
+    exported_graph,
+    first_export,
+    pretrained,
+    require_loadable,
+)
 from .probe import GREY
 from .text_encoder import TEXT_KEY, TextTowerInfo
 
@@ -50,10 +59,11 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
         [theirs] = network(ids)
         if is_siglip:
             _keep_last_token(model.text_model.encoder.layers[-1])
-        proto = exported_graph(network, ids[:2], _INPUT, [_OUTPUT], {0: "batch"})
-    [ours] = cpu_session(proto, threads=0).run(None, {_INPUT: ids.numpy()})
-    if not np.linalg.norm(ours - theirs.numpy()) <= _MAX_ERROR * theirs.norm().item():
-        raise ModelError("the export of its text tower differs from the library's")
+        # Tracing is many times as quick, but PyTorch has deprecated it.
+        proto = first_export(
+            partial(_checked_export, network, ids, theirs.numpy(), is_traced=is_traced)
+            for is_traced in (True, False)
+        )
     info = TextTowerInfo(
         tokenizer=msgspec.Raw(tokenizer.to_str()),
         logit_scale=model.logit_scale.exp().item(),
@@ -62,6 +72,17 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
     )
     metadata = {TEXT_KEY: msgspec.json.encode(info).decode(), "source": source}
     onnx.helper.set_model_props(proto, metadata)
+    return proto
+
+
+def _checked_export(
+    network: torch.nn.Module, ids: torch.Tensor, expected: Array, *, is_traced: bool
+) -> onnx.ModelProto:
+    """At another batch size than the export saw, and with a text that it did not see."""
+    proto = exported_graph(network, ids[:-1], _INPUT, [_OUTPUT], {0: "batch"}, is_traced=is_traced)
+    [ours] = cpu_session(proto, threads=0).run(None, {_INPUT: ids.numpy()})
+    if not np.linalg.norm(ours - expected) <= _MAX_ERROR * np.linalg.norm(expected):
+        raise ModelError("the export of its text tower differs from the library's")
     return proto
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import videoinfer as vi
 from tests.fakes.hub import fake_hub
-from tests.support import exports, words
+from tests.support import exports, jobs, words
 from videoinfer.models import hub_export
 from videoinfer.models.exporters import EXPORT_KEY
 from videoinfer.models.hub import DEFAULT_INDEX_MODEL, model_path, pinned_name
@@ -248,6 +248,14 @@ def test_a_text_tower_that_comes_later_is_of_its_image_towers_commit(
     image_text.fault = None
     assert text_encoder("hf:org/repo")
     assert image_text.exports == [("image", image_text.commit), ("text", image_text.commit)]
+
+
+def test_build_makes_a_text_tower_that_is_lacking(image_text):
+    image_text.fault = "interrupted"
+    tower = model_path("hf:org/repo").with_suffix(".text.onnx")
+    image_text.fault = None
+    result = jobs.command("build", "hf:org/repo", "--device", "cpu")
+    assert f"with its text tower {tower}" in result.output and tower.exists()
 
 
 def test_a_clip_without_a_tokenizer_still_embeds_pictures(hub, image_text, checkpoint):
