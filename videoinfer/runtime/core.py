@@ -402,11 +402,13 @@ class PipelineCore:
         def close_publishers() -> None:
             self.publishers.close(_STOP_SECONDS if self.interrupted else PUBLISH_SECONDS)
 
+        def close_source_sinks() -> None:
+            self._close_source_sinks(lambda: self.interrupted)
+
         def halt() -> None:
             self.halt(f"the run failed: {describe_error(failures[0])}" if failures else STOPPED)
 
         # Publishers first, since a checkpoint is stored only once the brokers have its results.
-        close_source_sinks = partial(self._close_source_sinks, lambda: self.interrupted)
         closing = close_publishers, *(sink.close for sink in sinks), close_source_sinks
         consume: Callable[[], object] = partial(list, self.consume(sinks, tick))
         call_all([consume, *closing, halt, finally_], failures)

@@ -9,7 +9,9 @@ from tests.support import networks, recordings
 from tests.support.clips import COLOURS
 from tests.support.running import run_graph
 from videoinfer.analytics import views
+from videoinfer.graph.builder import nodes_for, with_outputs
 from videoinfer.graph.ops import index
+from videoinfer.models.hub import DEFAULT_INDEX_MODEL
 from videoinfer.runtime.pool_sizes import PoolSizes
 from videoinfer.sinks.index.store import IndexStore
 
@@ -293,14 +295,35 @@ def test_a_camera_s_tracks_are_stored_while_they_are_in_view(
 
 
 def test_a_script_may_leave_out_the_model(tmp_path):
-    from videoinfer.graph.builder import nodes_for
-    from videoinfer.models.hub import DEFAULT_INDEX_MODEL
-
     script = tmp_path / "graph.lua"
     script.write_text("function graph(s) s:index(); s:index {}; s:index { pixelate = false } end")
     nodes = nodes_for(vi.Graph.from_lua(script), "a")
     assert [node.model.file for node in nodes] == [DEFAULT_INDEX_MODEL] * 3
     assert [node.options.pixelate for node in nodes] == [True, True, False]
+
+
+def test_the_flag_indexes_each_tracker_unless_the_graph_has_an_index(shapes_model):
+    def inputs(function):
+        nodes = nodes_for(with_outputs(vi.Graph(function), index=True), "a")
+        return [node.input for node in nodes if node.verb == "index"]
+
+    assert inputs(lambda s: s.infer(shapes_model).track().infer(shapes_model).track()) == [1, 3]
+    assert inputs(lambda s: s.index().infer(shapes_model).track()) == [None]
+    with pytest.raises(vi.SettingsError, match="needs a graph that calls track"):
+        inputs(lambda stream: stream.infer(shapes_model))
+
+
+def test_run_tracks_and_indexes_into_a_folder(
+    striped, shapes_model, colours, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(index.Index.create.__func__, "__defaults__", (colours,))
+    results = list(vi.run(striped, model=shapes_model, index=tmp_path, device="cpu"))
+    [(entry, _)] = stored(tmp_path)
+    assert [entry.track_id] == results[-1].objects.tracker_id.tolist()
+    with pytest.raises(vi.SettingsError, match="the folder to write to"):
+        next(vi.run(striped, model=shapes_model, index=True))
+    with pytest.raises(vi.SettingsError, match="one folder"):
+        next(vi.run(striped, model=shapes_model, index=tmp_path, video=tmp_path / "other"))
 
 
 @pytest.mark.parametrize(
