@@ -263,7 +263,7 @@ def test_reloads_add_an_index_cover_its_open_tracks_and_remove_it(
 
 
 def test_a_stopped_camera_s_entries_end_without_the_vectors_that_are_late(
-    patient, parked, shapes_model, colours, tmp_path, monkeypatch
+    patient, parked, shapes_model, colours, tmp_path, monkeypatch, caplog
 ):
     def embed_once(*arguments, embed=index._embed):
         requests.append(embed(*arguments) if not requests else Future())
@@ -278,6 +278,7 @@ def test_a_stopped_camera_s_entries_end_without_the_vectors_that_are_late(
         last = follow(pipeline, lambda own: own.time > 1 and requests[1:] and requests[0].done())
     [(entry, _)] = stored(tmp_path)
     assert entry.time == entry.start < entry.end >= last.time
+    assert "the index's model was behind" in caplog.text
 
 
 def test_a_camera_s_tracks_are_stored_while_they_are_in_view(

@@ -209,8 +209,10 @@ class IndexSink(SourceSink[IndexNode]):
             if vectors and vectors.done():
                 for view, vector in zip(work.views, vectors.result(), strict=True):
                     view.vector = vector.astype("<f2").tobytes()
-            elif vectors and not self._source.is_live:
-                return
+            elif vectors:
+                if not self._source.is_live:
+                    return
+                self._warn("the index's model was behind, so the last tracks may have no entries")
             self._release(waiting.popleft())
             with self._reporting():
                 self._put(work)
@@ -271,9 +273,12 @@ class IndexSink(SourceSink[IndexNode]):
             # As with a video, a camera goes on.
             if not self._source.is_live:
                 raise
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("%s: %s", self._source.name, error)
+            self._warn(error)
+
+    def _warn(self, problem: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: %s", self._source.name, problem)
 
 
 def _digest(*values: object) -> str:
