@@ -33,11 +33,14 @@ class Searcher:
 
     Thread-safe. It loads models on the CPU when they are first needed, and keeps them until it is
     closed, so use one for many queries.
+
+    Attributes:
+        folder: The output folder's absolute path.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder)
-        self._store = IndexStore(self._folder)
+        self.folder = Path(folder).absolute()
+        self._store = IndexStore(self.folder)
         self._encoders: dict[tuple[str, str], QueryEncoder] = {}
         self._closing = threading.Event()
 
@@ -67,7 +70,7 @@ class Searcher:
         counts = {own.fingerprint: self._store.counts(own.fingerprint) for own in models}
         has_clock = partial(self._has_clock, models)
         filter = parse_filter(
-            self._folder, [*chain(*counts.values())], source, label, start, end, note, has_clock
+            self.folder, [*chain(*counts.values())], source, label, start, end, note, has_clock
         )
         counts = {key: passing(own, filter) for key, own in counts.items()}
         if text is not None:
@@ -151,10 +154,10 @@ class Searcher:
             if os.path.isdir(self._store.path):
                 return []
             raise SettingsError(
-                f"{self._folder} has no search index. Make one with: videoinfer run VIDEOS --index "
-                f"--out {self._folder}"
-                if os.path.isdir(self._folder)
-                else f"there is no folder {self._folder}"
+                f"{self.folder} has no search index. Make one with: videoinfer run VIDEOS --index "
+                f"--out {self.folder}"
+                if os.path.isdir(self.folder)
+                else f"there is no folder {self.folder}"
             )
         return models if wanted is None else named_models(models, str(wanted))
 
@@ -181,7 +184,7 @@ class Searcher:
         if own := twin(self._store, model, entry):
             found = self._by_vector(own[1], filter, model, count + 1)
             return [pair for pair in found if pair[0].id != own[0].id]
-        return self._by_picture(read_picture(self._folder / entry.thumbnail), filter, model, count)
+        return self._by_picture(read_picture(self.folder / entry.thumbnail), filter, model, count)
 
     def _by_vector(
         self, query: NDArray[np.float32], filter: IndexFilter, model: IndexModel, count: int
