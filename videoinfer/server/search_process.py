@@ -16,6 +16,8 @@ from pathlib import Path
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from ..errors import SettingsError
 from ..util.options import unknown
 from ..util.process import describe_exit, start_helper
@@ -136,17 +138,24 @@ def find_hits(
     notes: list[str] = []
     with image_errors():
         hits = searcher.search(text, like=original, note=notes.append, **options)
-    return {"hits": hits} | ({"notes": notes} if notes else {})
+    return {"hits": [_served(searcher, hit) for hit in hits]} | ({"notes": notes} if notes else {})
 
 
 def find_appearances(searcher: "Searcher", id: str) -> dict[str, Any]:
-    return {"hits": searcher.appearances(_known(searcher, id))}
+    hits = searcher.appearances(_known(searcher, id))
+    return {"hits": [_served(searcher, hit) for hit in hits]}
 
 
 def find_entry(searcher: "Searcher", source: str, track_id: int, wall_time: float | None) -> "Hit":
     if not (hit := searcher.entry(source, track_id, wall_time)):
         raise HttpError(404, "that track is not in the index")
-    return hit
+    return _served(searcher, hit)
+
+
+def _served(searcher: "Searcher", hit: "Hit") -> "Hit":
+    """With its thumbnail as `GET /files` names it. Clients must not learn where the folder is."""
+    below = (searcher.folder / hit.thumbnail).relative_to(searcher.folder)
+    return replace(hit, thumbnail=below.as_posix())
 
 
 def _known(searcher: "Searcher", id: str) -> "Hit":
