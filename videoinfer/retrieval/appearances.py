@@ -16,7 +16,8 @@ _NEIGHBOURS = 200
 # The largest distance, as a share of the class's median and of the nearest rival's.
 _OF_CLASS, _OF_RIVAL = 0.4, 0.7
 # If a class is mostly this one object, its median says nothing, but another class's distance does.
-_OF_OTHER_CLASS = 0.2
+# That holds only for good views: in small ones, strangers are as near as this.
+_OF_OTHER_CLASS, _GOOD_QUALITY = 0.2, 0.5
 # Up to this, two vectors are of the same picture, and differ by compression and rounding.
 _NOISE = 0.005
 # Blurs look alike, whatever they are of.
@@ -37,10 +38,15 @@ def same_object(store: IndexStore, fingerprint: str, own: Match) -> list[tuple[I
     if not (alike := neighbours(entry.label)):
         return found
     unlike = min((far for other, far in neighbours() if other.label != entry.label), default=0)
-    limit = max(_OF_CLASS * median(far for _, far in alike), _OF_OTHER_CLASS * unlike)
+    usual = median(far for _, far in alike)
     for other, distance in alike:
-        is_clear = min(entry.quality, other.quality) >= _MIN_QUALITY
-        if distance > max(limit * is_clear, _NOISE) or _are_together(entry, other):
+        quality = min(entry.quality, other.quality)
+        limit = max(
+            _NOISE,
+            _OF_CLASS * usual if quality >= _MIN_QUALITY else 0,
+            _OF_OTHER_CLASS * unlike if quality >= _GOOD_QUALITY else 0,
+        )
+        if distance > limit or _are_together(entry, other):
             continue
         rivals = (
             far

@@ -90,3 +90,16 @@ def test_appearances_are_the_sure_ones_in_order_of_time(add, tmp_path, painters,
         assert tracks(searcher.appearances(first)) == [1, 0, 2]
         with pytest.raises(vi.SettingsError, match="no entry"):
             searcher.appearances("unknown")
+
+
+@pytest.mark.parametrize(("quality", "expected"), [(0.15, [0]), (0.8, [0, 1, 2])])
+def test_only_good_views_are_one_object_for_being_unlike_another_class(
+    add, tmp_path, quality, expected
+):
+    """As at a door, where people come one at a time. Small views of strangers are this near."""
+    for track_id in range(3):
+        look = np.eye(words.LENGTH)[PICTURE] + 0.2 * np.eye(words.LENGTH)[track_id]
+        last = add(2 - track_id, look, source=f"{2 - track_id}.mp4", quality=quality)
+    add(9, vector({ANY_TEXT: 90}), label="dog")
+    with vi.Searcher(tmp_path) as searcher:
+        assert tracks(searcher.appearances(last)) == expected
