@@ -1,5 +1,6 @@
 """Turns a query into a vector, with the model that made the stored ones."""
 
+import os
 import threading
 from typing import cast
 
@@ -36,17 +37,17 @@ class QueryEncoder:
         """None if the model has no text tower."""
         stored = self._stored
         with self._lock:
-            if not self._words and (encoder := text_encoder(stored.file, self._closing)):
+            if self._words:
+                return self._words
+            # A model that is gone must not pass for one without words.
+            self._require_file()
+            if encoder := text_encoder(stored.file, self._closing):
                 # A name with a commit cannot have changed, but a file can have been replaced.
                 if not (hub.is_exported(stored.file) and "@" in stored.file):
                     task = cast(EmbedTask, self._image_tower()._task)
                     with errors_naming(stored.file):
                         encoder.require_match(task)
                 self._words = WordRanker(encoder, stored)
-            elif not self._words:
-                # A model that is gone must not pass for one without words.
-                with errors_naming(stored.file):
-                    hub.model_path(stored.file, self._closing)
             return self._words
 
     def close(self) -> None:
@@ -59,13 +60,26 @@ class QueryEncoder:
         stored = self._stored
         with self._lock:
             if not self._model:
+                self._require_file()
                 # A query is alone in its batch.
                 model = Model(stored.file, device="cpu", batch_size=1, **stored.settings)
                 if model.fingerprint != stored.fingerprint:
                     model.close()
                     raise ModelError(
                         f"{stored.file} has other weights or settings than made the index. "
-                        "Give the original file as the model, or index again."
+                        "Give the original file as the model, or index again"
                     )
                 self._model = model
             return self._model
+
+    def _require_file(self) -> None:
+        if is_gone(self._stored):
+            raise ModelError(
+                f"the index was made with {self._stored.file}, and there is no such file. "
+                "If it has moved, give its new path as the model"
+            )
+
+
+def is_gone(model: IndexModel) -> bool:
+    """Never one from the hub, which is fetched again."""
+    return os.path.isabs(model.file) and not os.path.isfile(model.file)  # noqa: PTH117

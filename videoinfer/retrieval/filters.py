@@ -1,6 +1,5 @@
 """From a user's filters to the store's."""
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -18,6 +17,8 @@ Names = str | Iterable[str] | None
 When = float | str | date | None
 # No source is 31 years long, so a larger number is a `wall_time`.
 _MIN_WALL_TIME = 1e9
+# In the year 5138. A larger number is a mistake, such as milliseconds, and would match nothing.
+_MAX_WALL_TIME = 1e11
 _MAX_NAMES = 1000
 _PLAYER_TIME = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):([0-5]\d(?:\.\d+)?)")
 
@@ -33,7 +34,7 @@ def parse_filter(
     has_clock: Callable[[set[str]], bool],
 ) -> IndexFilter:
     """`counts` are the index's. `note` is told of names that it lacks. `has_clock` gets sources."""
-    sources = _names("source", source, {count.source for count in counts}, note)
+    sources = _names("source", source, (count.source for count in counts), note)
     for given in start, end:
         if isinstance(given, str) and _PLAYER_TIME.fullmatch(given.strip()) and has_clock(sources):
             raise SettingsError(
@@ -46,7 +47,7 @@ def parse_filter(
             raise SettingsError(f"start ({start}) is after end ({end})")
     return IndexFilter(
         sources=sources,
-        labels=_names("label", label, {count.label for count in counts}, note),
+        labels=_names("label", label, (count.label for count in counts), note),
         start=first[0],
         end=last[0],
         wall_start=first[1],
@@ -54,8 +55,10 @@ def parse_filter(
     )
 
 
-def passing(counts: Iterable[IndexCount], filter: IndexFilter) -> list[IndexCount]:
+def passing(counts: list[IndexCount], filter: IndexFilter) -> list[IndexCount]:
     """Those of its sources and labels."""
+    if not (filter.sources or filter.labels):
+        return counts
     return [
         count
         for count in counts
@@ -64,9 +67,10 @@ def passing(counts: Iterable[IndexCount], filter: IndexFilter) -> list[IndexCoun
     ]
 
 
-def _names(kind: str, given: Names, known: set[str], note: Callable[[str], None]) -> set[str]:
+def _names(kind: str, given: Names, stored: Iterable[str], note: Callable[[str], None]) -> set[str]:
     if given is None:
         return set()
+    known = set(stored)
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if len(names) > _MAX_NAMES or not all(isinstance(name, str) for name in names):
         raise SettingsError(f"{kind} must be a name, or a list of at most {_MAX_NAMES:,} names")
@@ -93,7 +97,7 @@ def _bound(name: str, given: When, folder: Path) -> tuple[float | None, float | 
             with suppress(ValueError):
                 value = parse(given.strip().upper())
     with suppress(OverflowError, ValueError):
-        if isinstance(value, Real) and math.isfinite(seconds := float(value)):
+        if isinstance(value, Real) and abs(seconds := float(value)) < _MAX_WALL_TIME:
             return (seconds, None) if seconds < _MIN_WALL_TIME else (None, seconds)
         if isinstance(value, date):
             # A date stands for its whole day.
@@ -112,4 +116,6 @@ def _seconds(text: str) -> float:
     if match := _PLAYER_TIME.fullmatch(text):
         hours, minutes, seconds = map(float, match.groups("0"))
         return 3600 * hours + 60 * minutes + seconds
+    if re.fullmatch(r"20\d{6}", text):
+        raise ValueError("it is a date")
     return float(text.removesuffix("S"))

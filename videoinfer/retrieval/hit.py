@@ -19,7 +19,7 @@ class Hit(msgspec.Struct, frozen=True, kw_only=True):
         frame: The frame of its best view.
         box: Its corners in that frame, in pixels.
         score: Up to 1. For words, how surely they describe it. For a picture, the cosine.
-        thumbnail: A JPEG of that view, as a path below the output folder.
+        thumbnail: The absolute path of a JPEG of that view.
         id: Names the entry, as for `like`.
         time: The `time` of that frame.
         wall_start: The `wall_time` of its first record, if the source has a clock.

@@ -1,11 +1,12 @@
 """The picture of a query, as users bring it."""
 
+import io
 import os
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..devices import open_device
 from ..errors import SettingsError
@@ -20,7 +21,7 @@ _MAX_SIDE = 2048
 
 
 def read_picture(given: object) -> NDArray[np.uint8]:
-    """RGB, from a path, an encoded file's bytes, or an array. Raises SettingsError."""
+    """RGB, from a path, a file's bytes, an array or a Pillow image. Raises SettingsError."""
     if max((rgb := _pixels(given)).shape) <= _MAX_SIDE:
         return rgb
     image = Image.fromarray(rgb)
@@ -34,6 +35,12 @@ def _pixels(given: object) -> NDArray[np.uint8]:
             return _pixels(_content(Path(given)))
         except SettingsError as error:
             raise type(error)(f"{given!s:.300}: {error}") from None
+    if isinstance(given, Image.Image):
+        # Its array would be sideways for a phone's photo, and is not RGB for a screenshot.
+        shown = ImageOps.exif_transpose(given)
+        shown = shown if shown.mode.startswith("I") else shown.convert("RGBA")
+        shown.save(file := io.BytesIO(), "PNG", compress_level=0)
+        given = file.getvalue()
     if isinstance(given, bytes | bytearray | memoryview):
         # Viewers show a cut-out on white, and what its transparent parts store is arbitrary.
         picture = decode_image_file(bytes(given), background="white")

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import chain
+from os.path import realpath
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from ..errors import SettingsError
 from ..sinks.index.entry import IndexEntry, IndexModel
@@ -25,7 +28,7 @@ from .several_models import Ranker, Scored, merged, named_models, twin
 log = logging.getLogger(__name__)
 
 MAX_TOP = 1000
-Like = str | os.PathLike[str] | bytes | NDArray[np.uint8] | Hit
+Like = str | os.PathLike[str] | bytes | NDArray[np.uint8] | Image | Hit
 
 
 class Searcher:
@@ -43,6 +46,7 @@ class Searcher:
         self._store = IndexStore(self.folder)
         self._encoders: dict[tuple[str, str], QueryEncoder] = {}
         self._closing = threading.Event()
+        self._known_clocks: frozenset[str] = frozenset()
 
     def search(
         self,
@@ -82,9 +86,10 @@ class Searcher:
             # Nothing tells what the picture shows, unless a label does.
             if len(models) > 1:
                 models = sorted(models, key=self._label_count, reverse=not filter.labels)
-            rank = partial(self._by_picture, read_picture(like), filter)
+            rgb = read_picture(like.thumbnail if isinstance(like, Hit) else like)
+            rank = partial(self._by_picture, rgb, filter)
         wanted = [(own, counts[own.fingerprint]) for own in models if counts[own.fingerprint]]
-        hits = merged(self._store, wanted, rank, int(top), note)
+        hits = [self._hit(*own) for own in merged(self._store, wanted, rank, int(top), note)]
         is_by_clock = (filter.wall_start, filter.wall_end) != (None, None)
         if is_by_clock and not (hits or has_clock(filter.sources)):
             note("no entry has a clock time. Give start and end in seconds, or index with --clock")
@@ -92,18 +97,18 @@ class Searcher:
 
     def appearances(self, id: str | Hit) -> list[Hit]:
         """An entry, and the tracks of all sources that are surely its object, in order of time."""
-        entry = self._required(id.id if isinstance(id, Hit) else id)
+        if not (entry := self._original(id)):
+            raise SettingsError(f"the index has no entry {getattr(id, 'id', id)!r:.60}")
         for model in self._for_entry(self.models(), entry):
             if own := twin(self._store, model, entry):
                 found = same_object(self._store, model.fingerprint, own)
-                hits = [Hit._of(*pair, model.name) for pair in found]
-                return sorted(hits, key=_time_order)
+                return sorted((self._hit(*pair, model) for pair in found), key=_time_order)
         return []
 
     def hit(self, id: str) -> Hit | None:
         """The entry with this id."""
         found = self._find(id)
-        return Hit._of(found[1], 1, found[0].name) if found else None
+        return self._hit(found[1], 1, found[0]) if found else None
 
     def entry(self, source: str, track_id: int, wall_time: float | None = None) -> Hit | None:
         """A track's entry. Give a time when it was seen, since a file may have a camera's name."""
@@ -120,7 +125,7 @@ class Searcher:
                     and entry.wall_start - 1 <= wall_time <= (entry.wall_end or 0) + 60
                 ]
             if found:
-                return Hit._of(found[-1], 1, model.name)
+                return self._hit(found[-1], 1, model)
         return None
 
     def models(self) -> list[IndexModel]:
@@ -193,20 +198,32 @@ class Searcher:
         return [(entry, float(vector @ query)) for entry, vector in found]
 
     def _has_clock(self, models: Sequence[IndexModel], sources: Collection[str]) -> bool:
+        """Whether any of these sources has one. Finding out costs as much as a query."""
+        if self._known_clocks.intersection(sources or self._known_clocks):
+            return True
         ever = IndexFilter(sources=sources, wall_start=-np.inf)
-        return any(self._by_vector(np.ones(own.length, "f4"), ever, own, 1) for own in models)
+        for own in models:
+            if found := self._by_vector(np.ones(own.length, "f4"), ever, own, 1):
+                self._known_clocks |= {found[0][0].source}
+                return True
+        return False
+
+    def _hit(self, entry: IndexEntry, score: float, model: IndexModel) -> Hit:
+        thumbnail = str(self.folder / entry.thumbnail)
+        return Hit._of(replace(entry, thumbnail=thumbnail), score, model.name)
 
     def _original(self, like: Like | None) -> IndexEntry | None:
-        """The entry that `like` names, unless it is a picture."""
-        if isinstance(like, Hit):
-            return self._required(like.id)
-        found = self._find(like) if isinstance(like, str) else None
-        return found[1] if found else None
-
-    def _required(self, id: str) -> IndexEntry:
-        if not (found := self._find(id)):
-            raise SettingsError(f"the index has no entry {id!r:.60}")
-        return found[1]
+        """The entry that `like` names, unless it is a picture or another folder's hit."""
+        id = like.id if isinstance(like, Hit) else like
+        if not (found := isinstance(id, str) and self._find(id)):
+            return None
+        entry = found[1]
+        # Another folder has the same ids if its files have the same names.
+        if isinstance(like, Hit) and realpath(like.thumbnail) != realpath(
+            self.folder / entry.thumbnail
+        ):
+            return None
+        return entry
 
     def _find(self, id: str) -> tuple[IndexModel, IndexEntry] | None:
         for model in self.models():
@@ -258,8 +275,8 @@ def search(
     Args:
         folder: The output of a job or a server with `--index`.
         text: A description, such as "a white van".
-        like: In place of words: a JPEG, PNG or WebP file's path or bytes, an RGB array, or a hit
-            or its `id`.
+        like: In place of words: a JPEG, PNG or WebP file's path or bytes, an RGB array, a Pillow
+            image, or a hit or its `id`.
         top: The most hits to give, up to 1,000.
         source: Only this source, or these.
         label: Only this class, or these.

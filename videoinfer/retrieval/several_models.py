@@ -2,11 +2,14 @@
 
 Note [Several models]: an index has several models' vectors after a change of model, or if one is
 for some classes only. Their scores cannot be compared. So each model ranks its own entries, and
-the lists take turns. A track that two models hold is ranked only by the one that is preferred.
+the lists take turns. A track that two models hold is ranked only by the one that is preferred, but
+uses up its turn in the other list. Otherwise, with a second model for people, every second hit for
+a person would be a car.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -16,11 +19,12 @@ from ..errors import ModelError, SettingsError
 from ..sinks.index.database import Match
 from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexCount, IndexStore
-from .hit import Hit
+from .encoder import is_gone
 
 Scored = list[tuple[IndexEntry, float]]
 # A model's best entries, as many as are asked for. None if it cannot read such a query.
 Ranker = Callable[[IndexModel, int], Scored | None]
+_Ranked = tuple[IndexEntry, float, IndexModel]
 # What a later model is asked for beyond `top`, since those that an earlier one holds are dropped.
 _SPARE = 100
 
@@ -35,8 +39,8 @@ def named_models(models: Sequence[IndexModel], name: str) -> list[IndexModel]:
     if not chosen and os.path.isfile(name):
         # The file has moved. Its fingerprint is checked as it loads.
         alike = [own for own in models if Path(own.file).name == Path(name).name]
-        if alike or len(models) == 1:
-            chosen = [replace(own, file=name) for own in alike or models]
+        renamed = [own for own in models if is_gone(own) or len(models) == 1]
+        chosen = [replace(own, file=name) for own in alike or renamed]
     if not chosen:
         known = ", ".join(f"{own.name} ({own.fingerprint})" for own in models)
         raise SettingsError(f"the index has no model {name!r:.200}. It has {known}")
@@ -49,11 +53,10 @@ def merged(
     rank: Ranker,
     top: int,
     note: Callable[[str], None],
-) -> list[Hit]:
+) -> list[_Ranked]:
     """The models are in order of preference. See Note [Several models]."""
-    lists: list[list[Hit]] = []
-    searched: list[IndexModel] = []
-    covered: set[tuple[str, str]] = set()
+    lists: list[list[_Ranked | None]] = []
+    searched: list[tuple[IndexModel, list[IndexCount]]] = []
     skipped: list[tuple[list[IndexCount], str, bool]] = []
     for model, counts in models:
         try:
@@ -66,23 +69,29 @@ def merged(
             continue
         lists.append(
             [
-                Hit._of(entry, score, model.name)
+                None
+                if any(twin(store, own, entry) for own, _ in searched)
+                else (entry, score, model)
                 for entry, score in found
-                if not any(twin(store, other, entry) for other in searched)
             ]
         )
-        searched.append(model)
-        covered |= {count[:2] for count in counts}
+        searched.append((model, counts))
     if skipped and not searched:
         advice = ". Search by a picture, or index with an image-text model such as the default"
         reasons = "; ".join(reason for _, reason, _ in skipped)
         raise SettingsError(reasons + advice * all(wordless for *_, wordless in skipped))
     for counts, reason, wordless in skipped:
-        # A second model for people leaves nobody out.
-        left = [count for count in counts if not (wordless and count[:2] in covered)]
+        left = _by_source_and_label(counts)
+        if wordless:
+            # A second model for people leaves nobody out.
+            left -= _by_source_and_label(chain(*(own for _, own in searched)))
         if left:
-            note(f"{sum(count.entries for count in left):,} entries were left out: {reason}")
-    return [hit for hit in chain(*zip_longest(*lists)) if hit][:top]
+            note(f"{left.total():,} entries were left out: {reason}")
+    return [ranked for ranked in chain(*zip_longest(*lists)) if ranked][:top]
+
+
+def _by_source_and_label(counts: Iterable[IndexCount]) -> Counter[tuple[str, str]]:
+    return Counter({(source, label): entries for source, label, entries in counts})
 
 
 def twin(store: IndexStore, model: IndexModel, entry: IndexEntry) -> Match | None:

@@ -14,6 +14,7 @@ more entries some pass by chance, so the least score of a hit rises with their n
 linear, so the store ranks by it too: blurs cannot crowd out the candidates.
 """
 
+import logging
 import re
 from collections.abc import Iterable
 
@@ -24,6 +25,8 @@ from ..models.text_encoder import TextEncoder
 from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
 from ..util.memo import memoized
+
+log = logging.getLogger(__name__)
 
 _TEMPLATE = "a photo of {}."
 _SUBJECTS = """
@@ -51,7 +54,8 @@ _MARGIN = 5.0
 _SAME_LABEL = 2.0
 # A hit needs even odds among so few entries, and this power of their multiple among more.
 _FEW_ENTRIES, _ODDS_GROWTH = 100, 0.2
-_MIN_CANDIDATES, _MAX_CANDIDATES = 100, 500
+# The store ranks without quality, so it is asked for spares. A large index has time for fewer.
+_CANDIDATES, _CANDIDATES_IF_LARGE, _LARGE = 400, 100, 50_000
 
 
 class WordRanker:
@@ -62,14 +66,20 @@ class WordRanker:
         # One text's vector stands for the tower's weights. All of them take seconds to encode.
         [sample] = encoder.encode(_GENERIC[:1])
         key = "generic descriptions", _GENERIC, sample.round(3).tolist()
-        stored = memoized(key, lambda: encoder.encode(_GENERIC).tobytes())
+
+        def encode() -> bytes:
+            log.info("Preparing %s for words. This takes a while, and is done once.", model.name)
+            return encoder.encode(_GENERIC).tobytes()
+
+        stored = memoized(key, encode)
         self._generic = np.frombuffer(stored, np.float32).reshape(len(_GENERIC), -1)
 
     def rank(
         self, store: IndexStore, text: str, count: int, filter: IndexFilter, among: list[IndexCount]
     ) -> list[tuple[IndexEntry, float]]:
         """The best matches, with their scores. `among` counts the filter's sources and labels."""
-        min_odds = max(1, sum(own.entries for own in among) / _FEW_ENTRIES) ** _ODDS_GROWTH
+        total = sum(own.entries for own in among)
+        min_odds = max(1, total / _FEW_ENTRIES) ** _ODDS_GROWTH
         text = text.strip().rstrip(".")
         label = _named_label(text, {own.label for own in among})
         if label:
@@ -77,18 +87,15 @@ class WordRanker:
             text = f"{'an' if label[0] in 'aeiou' else 'a'} {label}"
         [query] = self._encoder.encode([_TEMPLATE.format(text)])
         direction, scale = query - self._generic.mean(axis=0), self._encoder.logit_scale
-        # Only a lead of this much can be a hit.
-        min_lead = _MARGIN + np.log(min_odds) - _SAME_LABEL * bool(label)
-        for wanted in sorted({max(2 * count, own) for own in (_MIN_CANDIDATES, _MAX_CANDIDATES)}):
-            if not (found := store.nearest(self._fingerprint, direction, wanted, filter)):
-                return []
-            entries, vectors = [own[0] for own in found], np.array([own[1] for own in found])
-            leads = scale * (vectors @ direction)
-            lags = scale * (vectors @ (self._generic - query).T).max(axis=1)
-            odds = _odds(entries, leads, lags, label)
-            best = [row for row in np.argsort(-odds)[:count] if odds[row] >= min_odds]
-            if len(best) == count or len(found) < wanted or leads[-1] < min_lead:
-                break
+        wanted = max(2 * count, _CANDIDATES if total < _LARGE else _CANDIDATES_IF_LARGE)
+        if not (found := store.nearest(self._fingerprint, direction, wanted, filter)):
+            return []
+        entries, vectors = [own[0] for own in found], np.array([own[1] for own in found])
+        # Not `@`, whose threads spin on after so small a product.
+        leads = scale * np.einsum("ij,j->i", vectors, direction)
+        lags = scale * np.einsum("ij,kj->ik", vectors, self._generic - query).max(axis=1)
+        odds = _odds(entries, leads, lags, label)
+        best = [row for row in np.argsort(-odds)[:count] if odds[row] >= min_odds]
         return [(entries[row], float(odds[row] / (1 + odds[row]))) for row in best]
 
 

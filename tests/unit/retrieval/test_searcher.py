@@ -2,7 +2,9 @@ import io
 import shutil
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def test_words_find_what_they_describe_and_nothing_else(add, tmp_path):
     with vi.Searcher(tmp_path) as searcher:
         [hit] = searcher.search("a green thing")
         assert (hit.track_id, hit.source, hit.model) == (1, "a.mp4", "words")
-        assert 0.5 < hit.score <= 1 and (tmp_path / hit.thumbnail).is_file()
+        assert 0.5 < hit.score <= 1 and Path(hit.thumbnail).is_file()
         assert searcher.search("  A GREEN thing. ") == [hit]
         assert searcher.search("an elephant") == []
         add(3, "green")
@@ -51,6 +53,19 @@ def test_a_picture_in_any_form_or_a_hit_finds_its_like(add, tmp_path):
             assert hit.track_id == 1 and hit.score > 0.99
         assert tracks(searcher.search(like=ids[0])) == [2, 1]
         assert tracks(searcher.search(like=searcher.hit(ids[2]), top=1)) == [0]
+        # Another folder's hit, with an id that this one has too.
+        foreign = replace(searcher.hit(ids[2]), thumbnail=str(path))
+        assert tracks(searcher.search(like=foreign, top=1)) == [1]
+        with pytest.raises(vi.SettingsError, match="no entry"):
+            searcher.appearances(foreign)
+
+
+def test_threads_share_a_searcher_from_its_first_query(add, tmp_path):
+    add(0, "red"), add(1, "blue")
+    queries = [{"text": "red"}, {"like": painted("blue"), "top": 1}] * 8
+    with vi.Searcher(tmp_path) as searcher, ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda query: tracks(searcher.search(**query)), queries)
+        assert list(found) == [[0], [1]] * 8
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():
@@ -59,6 +74,8 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     exif[0x0112] = 6
     turned = encoded(Image.fromarray(np.rot90(shown)), "PNG", exif=exif)
     assert np.array_equal(read_picture(turned), shown)
+    assert np.array_equal(read_picture(Image.open(io.BytesIO(turned))), shown)
+    assert (read_picture(Image.new("RGBA", (4, 4), (9, 0, 0, 0))) == 255).all()
     assert (read_picture(encoded(Image.new("RGBA", (4, 4), (9, 0, 0, 0)), "PNG")) == 255).all()
     assert (read_picture(encoded(Image.new("L", (4, 4), 70), "PNG")) == 70).all()
     assert read_picture(painted("red", 1, 60_000)).shape == (1, 2048, 3)
@@ -81,7 +98,7 @@ def test_filters_choose_by_source_label_and_either_clock(add, tmp_path):
         assert found(start=5, end="25") == [0, 1]
         assert found(start="2026-03-01T13:00:25", end="2026-03-01 13:01") == [1]
         assert found(start="2026-03-01T13:00:25Z") == found(start=NOON + 31) == [2]
-        assert found(start=date(2026, 3, 1), end="2026-03-01") == [1]
+        assert found(start=date(2026, 3, 1), end="2026-03-01") == found(end="20260301") == [1]
         assert found(start="10.5s", end="40 s") == [1, 2]
         assert found(source="a.mp4", start="0:09.5", end="1:00:00") == [0]
         assert found(source="a.mp4", start="0:10.5") == []
@@ -104,9 +121,10 @@ def test_after_a_change_of_model_old_entries_are_found_and_no_track_twice(add, t
 
 
 def test_a_second_model_for_one_class_ranks_its_likes_and_leaves_words_to_the_first(add, tmp_path):
-    ids = [add(track_id, "red", label="person") for track_id in (0, 1)]
+    ids = [add(track_id, "red", label="person") for track_id in (0, 1, 3)]
     add(2, "blue", label="dog")
-    add(0, "red", "wordless", label="person"), add(1, "red", "wordless", label="person")
+    for track_id, paint in {0: "red", 1: "red", 3: "grey"}.items():
+        add(track_id, paint, "wordless", label="person")
     with vi.Searcher(tmp_path) as searcher:
 
         def found(**query):
@@ -115,13 +133,13 @@ def test_a_second_model_for_one_class_ranks_its_likes_and_leaves_words_to_the_fi
             ]
 
         notes = []
-        assert found(like=ids[0]) == [(1, "wordless"), (2, "words")]
-        assert [model for _, model in found(like=painted("blue"))] == ["words"] * 3
+        assert found(like=ids[0]) == [(1, "wordless"), (3, "wordless"), (2, "words")]
+        assert [model for _, model in found(like=painted("blue"))] == ["words"] * 4
         assert {model for _, model in found(like=painted("red"), label="person")} == {"wordless"}
         assert found(text="blue") == [(2, "words")] and not notes
-        add(0, "blue", "wordless", source="b.mp4")
+        add(0, "blue", "wordless", source="b.mp4"), add(4, "blue", "wordless", label="person")
         assert found(text="blue") == [(2, "words")]
-        assert len(notes) == 1 and "wordless has no text tower" in notes[0]
+        assert notes == ["2 entries were left out: wordless has no text tower"]
         with pytest.raises(vi.SettingsError, match=r"no text tower\. Search by a picture"):
             searcher.search("red", model="wordless")
 
@@ -130,8 +148,9 @@ def test_a_model_must_be_the_one_that_made_the_vectors(add, tmp_path, painters):
     stored, vectors = painters["words"]
     path = tmp_path / "models" / "words.onnx"
     add(0, "red", (replace(stored, file=str(path)), vectors))
-    with pytest.raises(vi.SettingsError, match="no such file"):
-        vi.search(tmp_path, "red")
+    for query in {"text": "red"}, {"like": painted("red")}:
+        with pytest.raises(vi.SettingsError, match=r"no such file\. If it has moved"):
+            vi.search(tmp_path, **query)
     assert tracks(vi.search(tmp_path, "red", model=stored.file)) == [0]
     words.write_model(path.parent)
     networks.save(words.text_tower(is_another=True), path.with_suffix(".text.onnx"))
@@ -146,6 +165,8 @@ def test_a_model_must_be_the_one_that_made_the_vectors(add, tmp_path, painters):
     notes = []
     assert tracks(vi.search(tmp_path, "red", note=notes.append)) == [1]
     assert "left out" in notes[0] and str(path) in notes[0]
+    renamed = words.write_model(tmp_path / "moved", "renamed")
+    assert tracks(vi.search(tmp_path, "red", model=renamed)) == [0]
 
 
 def test_an_event_finds_the_entry_of_its_time(add, tmp_path):
@@ -176,6 +197,7 @@ def png_of_size(width, height):
         ({"text": "red " * 100}, "too long"),
         ({"text": "red", "top": 0}, "top must be"),
         ({"text": "red", "start": "yesterday"}, "start cannot be"),
+        ({"text": "red", "start": 1000 * NOON}, "start cannot be"),
         ({"text": "red", "end": float("nan")}, "end cannot be"),
         ({"text": "red", "start": 9, "end": 3}, "is after end"),
         ({"text": "red", "label": 3}, "label must be a name"),
