@@ -403,27 +403,26 @@ def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
 
 
 def _antialiased(picture: HostPicture, row: np.void, index: int, radius: int) -> list[Any]:
-    """The same with Pillow's filters, as a matrix of weights for each stored axis."""
+    """The same with Pillow's filters, along one stored axis and then the other."""
     shifts = picture.format.layout.chroma_shift if index else (0, 0)
     warp, content, bounds = row["to_stored"], row["content"], row["stored_bounds"]
     swapped = int(abs(warp[0, 1]) > abs(warp[0, 0]))
     plane, *corner = bounded_plane(picture, row, index)
-    weights, pixels = [], []
-    for axis in range(2):
+    for axis in (1, 0):
         step = warp[axis, axis ^ swapped]
         centres = (np.arange(*content[axis ^ swapped :: 2]) + 0.5) * step + warp[axis, 2]
-        stored = np.arange(*bounds[axis::2])
-        d = np.abs(stored + 0.5 - centres[:, None]).astype(np.float32) / max(abs(step), 1)
+        scale, (low, high) = max(abs(step), 1), bounds[axis::2]
+        reach = int(radius * scale) + 1
+        stored = np.floor(centres).astype(int)[:, None] + np.arange(-reach, reach + 1)
+        d = (np.abs(stored + 0.5 - centres[:, None]) / scale).astype(np.float32)
         cubic = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (((d - 5) * d + 8) * d - 4))
         taps = np.where(d < radius, 1 - d if radius == 1 else cubic, 0)
-        weights.append(taps / taps.sum(axis=1, keepdims=True))
-        pixels.append((stored >> shifts[axis]) - corner[axis])
-    plane = plane.take(pixels[1], axis=0).take(pixels[0], axis=1)
-    results = [
-        weights[1] @ plane[..., component].astype(np.float32) @ weights[0].T
-        for component in range(plane.shape[2])
-    ]
-    return [np.ascontiguousarray(result.T if swapped else result) for result in results]
+        taps[(stored < low) | (stored >= high)] = 0
+        pixels = plane.take((stored.clip(low, high - 1) >> shifts[axis]) - corner[axis], axis=0)
+        # Unlike a matrix product, this starts no BLAS threads.
+        plane = np.einsum("nt,nt...->n...", taps / taps.sum(axis=1, keepdims=True), pixels)
+        plane = plane.swapaxes(0, 1)
+    return list(np.ascontiguousarray(plane.T if swapped else plane.transpose(2, 0, 1)))
 
 
 def tone_mapped(rgb: NDArray[np.float32], hdr: Hdr) -> NDArray[np.float32]:
