@@ -79,7 +79,9 @@ def test_two_nodes_and_a_worker_that_is_killed(cluster, project, unbroken, tmp_p
 def test_a_server_on_two_nodes(cluster, tmp_path, shapes_model):
     (tmp_path / "nodes.py").write_text(NOTING_NODES)
     flags = "--ray", cluster, "--plugin", tmp_path / "nodes.py"
-    check_two_workers(tmp_path, shapes_model, *flags, environment=PRIVATE)
+    # An earlier test may have started the fork server, which then lacks the cluster's setting.
+    token = {"RAY_AUTH_TOKEN_PATH": os.environ["RAY_AUTH_TOKEN_PATH"]}
+    check_two_workers(tmp_path, shapes_model, *flags, environment=PRIVATE | token)
     parents = [psutil.Process(int(path.name[7:])) for path in tmp_path.glob("parent-*")]
     assert [parent.name() for parent in parents].count("raylet") == 2
 
