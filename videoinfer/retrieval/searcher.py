@@ -132,14 +132,6 @@ class Searcher:
         """Those that have entries, the most lately written first."""
         return self._store.models()
 
-    def sources(self) -> list[str]:
-        """The names of those that have entries."""
-        return sorted({count.source for count in self._counts()})
-
-    def labels(self) -> list[str]:
-        """Those that entries have."""
-        return sorted({count.label for count in self._counts()})
-
     def close(self) -> None:
         """Free the models, and end the export of one."""
         self._closing.set()
@@ -239,9 +231,6 @@ class Searcher:
 
     def _label_count(self, model: IndexModel) -> int:
         return len({count.label for count in self._store.counts(model.fingerprint)})
-
-    def _counts(self) -> list[IndexCount]:
-        return [count for own in self.models() for count in self._store.counts(own.fingerprint)]
 
     def _encoder(self, model: IndexModel) -> QueryEncoder:
         key = model.fingerprint, model.file
