@@ -112,7 +112,7 @@ def search(
     console = messages if as_json else Console(highlight=False)
     if as_json:
         for hit, clip in zip(hits, saved, strict=True):
-            typer.echo(_line(folder, hit, clip, has_clips=bool(clips)))
+            typer.echo(_line(hit, clip, has_clips=bool(clips)))
     elif hits:
         console.print(_table(hits, zone))
     for remark in remarks:
@@ -132,12 +132,12 @@ def _check_query(text: str | None, like: Path | None) -> None:
         raise SettingsError(f"{text} names a picture: give it as --like {shlex.quote(text)}")
 
 
-def _line(folder: Path, hit: Hit, clip: Path | None, *, has_clips: bool) -> bytes:
+def _line(hit: Hit, clip: Path | None, *, has_clips: bool) -> bytes:
     """Its paths are absolute, so that a program can open them wherever it runs."""
     from ..sources.names import printable
 
     fields = msgspec.structs.asdict(hit)
-    fields["thumbnail"] = printable(str(folder.absolute() / hit.thumbnail))
+    fields["thumbnail"] = printable(hit.thumbnail)
     line = {name: fields[name] for name in _FIELDS}
     line |= {name: fields[name] for name in _FIELDS_WHERE_KNOWN if fields[name] is not None}
     if has_clips:

@@ -9,7 +9,6 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,8 +16,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..errors import ModelError, VideoInferError
-from ..util.process import describe_exit, start_helper
-from ..util.threads import start_thread
+from ..util.process import describe_exit, end_with_parent, start_helper
 from .exporters import CONFIG_FILES, read_processor
 from .exporters.base import checked, read_json
 from .exporters.timm_config import is_timms
@@ -140,13 +138,7 @@ def _serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.update(_ENVIRONMENT)
     function, folder, source = connection.recv()
-
-    def end_with_parent() -> None:
-        with suppress(EOFError, OSError):
-            connection.recv()
-        os._exit(1)
-
-    start_thread("watcher", end_with_parent)
+    end_with_parent(connection)
     try:
         content = resolve_name(function)(folder, source).SerializeToString()
     except Exception as error:  # The libraries raise every kind.

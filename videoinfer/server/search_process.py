@@ -5,7 +5,6 @@ crashes, or takes more memory than there is, ends only that process.
 """
 
 import os
-import select
 import threading
 import time
 from collections.abc import Callable
@@ -20,8 +19,8 @@ from msgspec.structs import replace
 
 from ..errors import SettingsError
 from ..util.options import unknown
-from ..util.process import describe_exit, start_helper
-from ..util.threads import executor, start_thread
+from ..util.process import describe_exit, end_with_parent, start_helper
+from ..util.threads import executor
 from .errors import HttpError, explain
 
 if TYPE_CHECKING:
@@ -99,7 +98,7 @@ class SearchProcess:
 
 def _serve(connection: Connection) -> None:
     os.nice(_NICENESS)
-    start_thread("search-parent", _end_with_parent, connection)
+    end_with_parent(connection)
     from ..retrieval.searcher import Searcher
 
     searcher = None
@@ -113,14 +112,6 @@ def _serve(connection: Connection) -> None:
                 status = 422 if isinstance(error, SettingsError) else 500
                 answer = HttpError(getattr(error, "status", status), explain(error))
             connection.send(answer)
-
-
-def _end_with_parent(connection: Connection) -> None:
-    """Also in the middle of a search. Unlike `connection.poll`, a question does not wake this."""
-    hangup = select.poll()
-    hangup.register(connection, select.POLLHUP)
-    hangup.poll()
-    os._exit(1)
 
 
 def find_hits(

@@ -1,12 +1,15 @@
 """Helper processes that run Python: starting one, and saying how it ended."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+
+from .threads import start_thread
 
 # Libraries make a million lasting objects, which the default would go through again and again.
 IMPORTING_GC_THRESHOLD = 200_000
@@ -47,6 +50,19 @@ def start_helper(
             pass_fds=[theirs.fileno()],
         )
     return process, ours
+
+
+def end_with_parent(connection: Connection) -> None:
+    """In a helper: exit as soon as the parent's end closes, also in the middle of its work."""
+
+    def watch() -> None:
+        # Unlike `connection.poll`, a message does not wake this.
+        hangup = select.poll()
+        hangup.register(connection, select.POLLHUP)
+        hangup.poll()
+        os._exit(1)
+
+    start_thread("parent", watch)
 
 
 def start_python(

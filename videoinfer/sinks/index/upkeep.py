@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from ...errors import OutputError, writing
 from ...util.open_files import is_being_written
-from ...util.process import describe_exit, start_helper
-from ...util.threads import start_thread
+from ...util.process import describe_exit, end_with_parent, start_helper
 from .database import IndexDatabase, Segment
 from .segments import SegmentTable, segments_folder
 
@@ -122,7 +121,7 @@ def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -
 
 def _serve(connection: Connection) -> None:
     path, sizes, purge_before, niceness = connection.recv()
-    start_thread("index-parent", _end_with_parent, connection)
+    end_with_parent(connection)
     os.nice(niceness)
     try:
         keep_up(IndexDatabase(path), sizes, purge_before)
@@ -130,11 +129,6 @@ def _serve(connection: Connection) -> None:
         connection.send(str(error) or type(error).__name__)
     else:
         connection.send("")
-
-
-def _end_with_parent(connection: Connection) -> None:
-    connection.poll(None)
-    os._exit(1)
 
 
 def _next_build(
