@@ -1,6 +1,6 @@
 """A search index that a released version wrote, which every later version must open."""
 
-import tarfile
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -13,8 +13,7 @@ from videoinfer.sinks.index.store import IndexFilter, IndexStore
 @pytest.fixture
 def store(tmp_path):
     """Entries up to 299 have a segment, and the last two of those have been replaced."""
-    with tarfile.open(ROOT / "tests/stored/index-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(ROOT / "tests/stored/index-1.tar.xz", tmp_path)
     with IndexStore(tmp_path) as store:
         yield store
         store.close(wait=False)

@@ -3,7 +3,7 @@
 Each has a file that was stopped in the middle, and what an unbroken run gave.
 """
 
-import tarfile
+import shutil
 
 import av
 import pytest
@@ -22,8 +22,7 @@ def without_boxes(path):
 
 
 def unpack(name, folder):
-    with tarfile.open(ROOT / "tests" / "stored" / f"{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(ROOT / "tests" / "stored" / f"{name}.tar.xz", folder)
 
 
 @pytest.mark.parametrize("version", [1])

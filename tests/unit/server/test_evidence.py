@@ -12,6 +12,7 @@ import pytest
 from tests.support.live_folders import CROSS, line, put, records_file, running, segment
 from tests.support.waiting import wait_for
 from videoinfer.config import RunConfig
+from videoinfer.sinks.index.store import IndexStore
 from videoinfer.sinks.live_files import LiveFiles
 from videoinfer.sinks.output_dir import OutputDir
 from videoinfer.sources.names import utc_stamp
@@ -48,6 +49,7 @@ def serving(out, file_sources=()):
     with closing(PastEvents(LiveFiles(folder))) as past, executor("test", 1) as pool:
         config = RunConfig(timezone="Europe/Berlin")
         service = SimpleNamespace(past_events=past, queries=pool, reads=pool, config=config)
+        service.index = IndexStore(out)
         app = FastAPI(exception_handlers={HttpError: lambda _, e: error_response(e.status, str(e))})
         app.include_router(evidence_routes(service, None))
         past.start()
