@@ -456,9 +456,9 @@ def test_a_line_is_drawn_counts_and_its_event_opens_after_a_restart(
         stamp = "new Date(Date.now() + %d * 864e5).toISOString().slice(0, 16)"
         page.locator("#search").click()
         page.get_by_label("Camera").first.select_option(name)
-        page.get_by_label("From").fill(page.evaluate(stamp % 2))
+        page.locator("#history").get_by_label("From").fill(page.evaluate(stamp % 2))
         expect(page.locator("#history-note")).to_have_text("No event matches.")
-        page.get_by_label("From").fill(page.evaluate(stamp % -2))
+        page.locator("#history").get_by_label("From").fill(page.evaluate(stamp % -2))
         page.locator("#history select[name=type]").select_option("linger")
         expect(page.locator("#history-note")).to_have_text("No event matches.")
         page.locator("#history select[name=type]").select_option("cross")
