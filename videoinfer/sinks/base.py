@@ -5,8 +5,10 @@ by the consumer loop. A `SourceSink` is a verb of the graph, and has an instance
 that uses it. Those come first, so that what they add, such as a crop's path, reaches the records.
 """
 
+import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -18,7 +20,7 @@ from ..analytics.counting import CountTotals
 from ..analytics.views import Sightings, ViewChooser
 from ..config import RunConfig
 from ..devices.base import Device
-from ..errors import SettingsError
+from ..errors import OutputError, SettingsError
 from ..frames import Image, Picture
 from ..media.decode.packet_tap import ClipPacket, PacketTap
 from ..models.converter import FrameConverter
@@ -29,6 +31,8 @@ from ..stats import SourceStats
 from ..util.options import parse_options
 from .checkpoint import Checkpoint
 from .history import CameraHistory
+
+log = logging.getLogger(__name__)
 
 Options = TypeVar("Options")
 Service = TypeVar("Service")
@@ -222,6 +226,7 @@ class SourceSink(Sink, Generic[Options]):
     def __init__(self, source: SinkSource, context: SinkContext) -> None:
         self.context = context
         self.options: Sequence[Options] = ()
+        self._source, self._has_warned = source, False
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> Any:
@@ -257,3 +262,18 @@ class SourceSink(Sink, Generic[Options]):
 
     def interrupt(self) -> None:
         """Free a call that is waiting, from another thread."""
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """An `OutputError` fails a file. A camera goes on without that output, as with a video."""
+        try:
+            yield
+        except OutputError as error:
+            if not self._source.is_live:
+                raise
+            self._warn(error)
+
+    def _warn(self, problem: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: %s", self._source.name, problem)

@@ -10,7 +10,6 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import count, dropwhile
 from typing import Annotated, Any, ClassVar
@@ -19,7 +18,7 @@ import msgspec
 from msgspec import Meta
 
 from ..devices.gpu import GpuDevice
-from ..errors import CopyForbidden, OutputError, SettingsError
+from ..errors import SettingsError
 from ..media.decode.packet_tap import ClipPacket, PacketTap
 from ..media.encode.clip_cutter import ClipCutter, CutterState
 from ..overlay.shapes import shape_routines
@@ -106,7 +105,6 @@ class ClipSink(SourceSink[ClipsOptions]):
 
     def __init__(self, source: SinkSource, context: SinkContext) -> None:
         super().__init__(source, context)
-        self._source = source
         self._cutter: ClipCutter | None = None
         self._encoder: ClipEncoder | None = None
         # A camera's packets are collected from its tap in runs, by `write` or by the flusher.
@@ -314,18 +312,8 @@ class ClipSink(SourceSink[ClipsOptions]):
         except Exception as error:
             self.context.on_error(error)
 
-    @contextmanager
-    def _going_on(self) -> Iterator[None]:
-        """A camera goes on without the clip."""
-        try:
-            yield
-        except OutputError as error:
-            if not self._source.is_live:
-                raise
-            self._warn(error)
-
-    def _warn(self, error: OutputError | CopyForbidden) -> None:
+    def _warn(self, problem: object) -> None:
         """Once, until a clip has been made again."""
         if not self._fault:
-            self._fault = str(error)
-            log.warning("%s: events get no clips for now: %s", self._source.name, error)
+            self._fault = str(problem)
+            log.warning("%s: events get no clips for now: %s", self._source.name, problem)

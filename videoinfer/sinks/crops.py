@@ -1,6 +1,5 @@
 """The verb `crops`: saves the object of each of the source's events as a JPEG."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -11,14 +10,12 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from ..errors import OutputError, SettingsError, writing
+from ..errors import SettingsError, writing
 from ..models.preprocess import whole_pixels
 from ..overlay.regions import pixelate
 from ..sources.names import CROPS_ENDING, utc_stamp
 from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
 from .disk_space import DiskSpace
-
-log = logging.getLogger(__name__)
 
 _QUALITY = 90
 
@@ -37,7 +34,6 @@ class CropSink(SourceSink[CropsOptions]):
     """Gives `crop`, a path below the output folder, to each event whose track is in its frame."""
 
     verb, schema, frames = "crops", CropsOptions, "processed"
-    _has_warned = False
 
     @classmethod
     def check(cls, options: CropsOptions, earlier: Sequence[CropsOptions]) -> None:
@@ -52,17 +48,10 @@ class CropSink(SourceSink[CropsOptions]):
         return any("events" in extra for extra in batch.extras.values())
 
     def write(self, source: SinkSource, batch: ResultBatch) -> None:
-        try:
+        with self._going_on():
             for frame in batch.pictures if self.options else ():
                 if frame.index in batch.extras:
                     self._save(source, batch, frame, self.options[0])
-        except OutputError as error:
-            # As with a video, a camera goes on.
-            if not source.is_live:
-                raise
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("%s: %s", source.name, error)
 
     def _save(
         self, source: SinkSource, batch: ResultBatch, frame: SinkFrame, options: CropsOptions

@@ -92,7 +92,7 @@ class VideoSink(SourceSink[VideoOptions]):
 
     def __init__(self, source: SinkSource, context: SinkContext) -> None:
         super().__init__(source, context)
-        self._source, self._encoders = source, context.service(EncoderPool)
+        self._encoders = context.service(EncoderPool)
         # By URL, each with the encoding that it was opened for.
         self._open: dict[str | None, tuple[EncodeOptions, AnnotatedVideo[Any]]] = {}
         self._final_stats: list[VideoStats] = []

@@ -1,13 +1,11 @@
 """The sink of the verb `index`: embeds the views that it is given, and stores their subjects."""
 
 import hashlib
-import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -29,8 +27,6 @@ from .best_views import BestViews, Crop, IndexNode, KeptView, keep_best, mean_ve
 from .entry import IndexEntry
 from .search_page import remove_page
 from .store import IndexStore
-
-log = logging.getLogger(__name__)
 
 # Each keeps its frame alive until it is embedded. Past this, the source waits.
 _MAX_WAITING_CROPS = 32
@@ -79,12 +75,12 @@ class IndexSink(SourceSink[IndexNode]):
     def __init__(self, source: SinkSource, context: SinkContext) -> None:
         super().__init__(source, context)
         assert context.config.out
-        self._source, self._folder = source, context.config.out
+        self._folder = context.config.out
         self._store: IndexStore = context.services[IndexStore]
         self._views: dict[ViewChooser, BestViews] = {}
         self._waiting: deque[_Work] = deque()
         self._last_frame, self._deadline = -1, math.inf
-        self._must_not_block = self._has_warned = False
+        self._must_not_block = False
         self._is_rewound = source.is_live
 
     @classmethod
@@ -194,7 +190,7 @@ class IndexSink(SourceSink[IndexNode]):
 
     def _flush(self) -> None:
         self._store_ready(0)
-        with self._reporting():
+        with self._going_on():
             self._store.flush()
 
     def _store_ready(self, max_crops: int) -> None:
@@ -214,7 +210,7 @@ class IndexSink(SourceSink[IndexNode]):
                     return
                 self._warn("the index's model was behind, so the last tracks may have no entries")
             self._release(waiting.popleft())
-            with self._reporting():
+            with self._going_on():
                 self._put(work)
 
     def _release(self, work: _Work) -> None:
@@ -264,21 +260,6 @@ class IndexSink(SourceSink[IndexNode]):
             is_live=source.is_live,
             last_frame=work.last_frame,
         )
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OutputError as error:
-            # As with a video, a camera goes on.
-            if not self._source.is_live:
-                raise
-            self._warn(error)
-
-    def _warn(self, problem: object) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("%s: %s", self._source.name, problem)
 
 
 def _digest(*values: object) -> str:
