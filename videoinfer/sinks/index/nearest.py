@@ -11,7 +11,7 @@ from ...util.threads import executor
 from .database import CHUNK_ROWS, IndexDatabase, Match, Segment, Vector, key_in, unpack_vectors
 from .segments import SegmentTable, segments_folder
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _THREADS = 4
 _MAX_CACHED_BLOCKS = 64
@@ -51,7 +51,7 @@ class NearestEntries:
                 # Unless it has only just been replaced.
                 if segment in self._database.segments(self._model):
                     path = segments_folder(self._database) / segment.name
-                    logger.warning(
+                    log.warning(
                         "searches are slow, as %s cannot be read (%s). To mend it, delete that "
                         "folder, and run the job or the server again.",
                         *(path, error),

@@ -24,7 +24,7 @@ from .upkeep import IndexUpkeep, SegmentSizes
 
 __all__ = ["IndexCount", "IndexFilter", "IndexStore"]
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 0.5
 _MAX_QUEUED = 4096
@@ -235,7 +235,7 @@ class IndexStore:
                 is_failing = False
             except OutputError as error:
                 if not is_failing:
-                    logger.warning("%s", error)
+                    log.warning("%s", error)
                 is_failing = True
             else:
                 self._upkeep.poll()

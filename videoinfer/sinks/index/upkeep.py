@@ -18,7 +18,7 @@ from ...util.process import describe_exit, end_with_parent, start_helper
 from .database import IndexDatabase, Segment
 from .segments import SegmentTable, segments_folder
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
 _RETRY_SECONDS = 300
@@ -58,7 +58,7 @@ class IndexUpkeep:
         try:
             self._start(time.time(), niceness=0)
             if self._helper:
-                logger.info("Updating the search index, which can take a while.")
+                log.info("Updating the search index, which can take a while.")
             while self._helper and not interrupted():
                 self._collect(timeout=0.1)
         finally:
@@ -97,7 +97,7 @@ class IndexUpkeep:
     def _fail(self, cause: str) -> None:
         self._next_poll = time.monotonic() + _RETRY_SECONDS
         folder = segments_folder(self._database)
-        logger.warning("cannot update %s: %s. Until then, searches are slower.", folder, cause)
+        log.warning("cannot update %s: %s. Until then, searches are slower.", folder, cause)
 
 
 def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -> None:
