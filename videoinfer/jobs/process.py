@@ -9,7 +9,7 @@ Workers are left alone, since they would choose the same cores.
 import gc
 import os
 import random
-import sys
+import resource
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -106,12 +106,9 @@ def few_cores(*, on_gpu: bool) -> Iterator[None]:
 
 def allow_many_descriptors() -> None:
     """A source takes two or three, and the default soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Records as JSON Lines, and the sink that writes those of files."""
 
+import fcntl
 import io
 import os
 from collections import Counter, defaultdict
@@ -102,8 +103,6 @@ class LineFile:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(path, "a")
             if locking:
-                import fcntl
-
                 fcntl.flock(self._file, fcntl.LOCK_EX)
             self.size = self._file.seek(0, os.SEEK_END)
             # Cutting even an empty file makes ext4 start writing it out when it is closed.

@@ -1,5 +1,6 @@
 """Files that are slow to make, and writes that are never seen half done."""
 
+import fcntl
 import hashlib
 import os
 import time
@@ -70,15 +71,13 @@ def locked(name: str, while_waiting: Callable[[], None]) -> Iterator[None]:
     """Keep out all threads and processes that share the cache, if its folder can be locked."""
     with ExitStack() as lock:
         # Without a lock, the worst is that two do the work.
-        with suppress(OSError, ImportError):
+        with suppress(OSError):
             _take_lock(lock, cache_folder("locks") / name, while_waiting)
         yield
 
 
 def _take_lock(stack: ExitStack, path: Path, while_waiting: Callable[[], None]) -> None:
     """It ends with the stack, or with the process."""
-    import fcntl
-
     path.parent.mkdir(parents=True, exist_ok=True)
     file = stack.enter_context(path.open("ab"))
     while True:

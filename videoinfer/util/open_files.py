@@ -1,5 +1,6 @@
 """Tells any process which files are still being written, by a lock that ends with its writer."""
 
+import fcntl
 import io
 from contextlib import suppress
 from pathlib import Path
@@ -7,8 +8,6 @@ from pathlib import Path
 
 def lock_while_open(file: io.IOBase) -> None:
     """Keep retention away from a file that is open for writing, until it is closed."""
-    import fcntl
-
     # A file system without locks can still be written to.
     with suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -16,8 +15,6 @@ def lock_while_open(file: io.IOBase) -> None:
 
 def is_being_written(path: Path) -> bool:
     """Raises OSError, also if the file system has no locks and so cannot tell."""
-    import fcntl
-
     with path.open("rb", buffering=0) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,5 +1,6 @@
 """Builds, merges and purges an index's segments, in a process of its own. See Note [Segments]."""
 
+import fcntl
 import logging
 import os
 import shutil
@@ -105,8 +106,6 @@ def keep_up(database: IndexDatabase, sizes: SegmentSizes, purge_before: float) -
 
     Segments that were built before that time are rid of their deleted entries.
     """
-    import fcntl
-
     with writing(_lock_path(database)), _lock_path(database).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _remove_orphans(database)

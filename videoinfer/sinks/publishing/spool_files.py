@@ -7,6 +7,7 @@ It is not SQLite, which cannot delete on a full disk, and whose write-ahead log 
 between nodes. Files need only `flock` and `rename` of a shared folder, and damage costs one.
 """
 
+import fcntl
 import io
 import os
 import secrets
@@ -45,7 +46,7 @@ class SpoolFolder:
         self.path = path
         self._file = io.FileIO(path / _OWNER_FILE, "a")
         try:
-            _lock(self._file, wait=False)
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             self._file.close()
             raise
@@ -104,12 +105,6 @@ class SpooledRecord:
             self.path.unlink()
 
 
-def _lock(file: io.FileIO, *, wait: bool) -> None:
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-
-
 def disk_bytes(length: int) -> int:
     return -(-length // _BLOCK_BYTES) * _BLOCK_BYTES
 
@@ -144,7 +139,7 @@ def run_id(out: Path) -> bytes:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b", buffering=0) as file:
-            _lock(file, wait=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
             if not file.seek(0, os.SEEK_END):
                 file.write(secrets.token_hex(16).encode())
                 os.fsync(file.fileno())
