@@ -16,7 +16,7 @@ from typing import Self, cast
 import numpy as np
 
 from .batch import Detections, FrameBatch, ends_before
-from .ops.infer import Submit
+from .ops.infer_steps import Submit
 from .ops.track import TrackStep
 from .plan import ExecutionPlan
 

@@ -26,7 +26,8 @@ from ..util.options import unknown
 from ..util.saved_state import restore_state, unwrap, wrap
 from .batch import FrameBatch
 from .ops.base import Op, Planner
-from .ops.infer import GatherObjects, Infer, SubmitCrops
+from .ops.infer import Infer
+from .ops.infer_steps import GatherObjects, SubmitCrops
 from .ops.output import options_for
 
 log = logging.getLogger(__name__)
@@ -111,7 +112,7 @@ class _State(msgspec.Struct):
 
 @dataclass(slots=True, eq=False)
 class _Frame:
-    """A frame that waits for its regions. A blind one is pixelated whole."""
+    """A frame that waits for its regions."""
 
     batch: FrameBatch
     seconds: float

@@ -18,7 +18,8 @@ from ..util.saved_state import damaged, restore_state, save_state
 from .batch import Request
 from .ops.base import ModelStep, Op, Planner, Roi, Step, Target
 from .ops.counting import CountStep
-from .ops.infer import Gather, Infer, Submit
+from .ops.infer import Infer
+from .ops.infer_steps import Gather, Submit
 from .ops.output import SinkOp
 from .ops.rule import Rule, RuleMemory
 from .pixelation import PixelationPlan, plan_pixelation

@@ -16,7 +16,7 @@ from ...util.oriented import enclosing, from_corners
 from ..batch import Detections, FrameBatch, Indices, ObjectFilter
 from ..track_cache import forget_dead_tracks
 from .base import DictState, Op, Planner, Step, Target
-from .infer import SubmitCrops
+from .infer_steps import SubmitCrops
 
 _RATE_TOO_LOW = (
     "counts, and any speeds, are unreliable, since objects move too far between the frames "
