@@ -42,7 +42,7 @@ class UnsavableState(VideoInferError):
 
 
 class UnreadableState(VideoInferError):
-    """A rule's saved state is damaged, or from another script or a later release."""
+    """A checkpoint's state is damaged, or from another script or a later release."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The state of rules and ops as bytes, which every later release must be able to open."""
+"""The state of rules, ops and sinks as bytes, which every later release must be able to open."""
 
 import zlib
 from collections import Counter, deque
@@ -21,26 +21,26 @@ class _Wrapping(msgspec.Struct):
     """What is stored around a state: its format, its kind and a checksum."""
 
     format: int
-    language: str
+    kind: str = msgspec.field(name="language")
     crc32: int
     content: bytes
 
 
-def wrap(language: str, content: object) -> bytes:
+def wrap(kind: str, content: object) -> bytes:
     body = msgspec.msgpack.encode(content)
-    return msgspec.msgpack.encode(_Wrapping(FORMAT, language, zlib.crc32(body), body))
+    return msgspec.msgpack.encode(_Wrapping(FORMAT, kind, zlib.crc32(body), body))
 
 
-def unwrap(language: str, saved: bytes, schema: type[Content]) -> Content:
+def unwrap(kind: str, saved: bytes, schema: type[Content]) -> Content:
     try:
         wrapping = msgspec.msgpack.decode(saved, type=_Wrapping)
         if wrapping.format != FORMAT:
             raise UnreadableState(
-                f"a rule's saved state has format {wrapping.format}, and this release of "
+                f"the saved state has format {wrapping.format}, and this release of "
                 f"videoinfer reads format {FORMAT}"
             )
-        if wrapping.language != language:
-            raise UnreadableState(f"the saved state is not that of a {language} rule")
+        if wrapping.kind != kind:
+            raise UnreadableState(f"the saved state is of the kind {wrapping.kind!r}, not {kind!r}")
         if wrapping.crc32 != zlib.crc32(wrapping.content):
             raise damaged("its checksum is wrong")
         return msgspec.msgpack.decode(wrapping.content, type=schema)
@@ -49,7 +49,7 @@ def unwrap(language: str, saved: bytes, schema: type[Content]) -> Content:
 
 
 def damaged(cause: object) -> UnreadableState:
-    return UnreadableState(f"a rule's saved state is damaged: {cause}")
+    return UnreadableState(f"the saved state is damaged: {cause}")
 
 
 # A state is stored as a flat list of items, `(kind, members)`, of which the first is the state
