@@ -31,7 +31,7 @@ class FileDeleter:
     """
 
     def __init__(self, files: LiveFiles) -> None:
-        self.deleted_files = self.deleted_bytes = 0
+        self.deleted_bytes = 0
         self.failure: str | None = None
         self._files, self._folder = files, files.folder
         self._failed_path = ""
@@ -59,7 +59,6 @@ class FileDeleter:
                 self._failed_path, cause = file.path, error.strerror or error
                 self.failure = f"Old output cannot be deleted, such as {file.path}: {cause}"
             return False
-        self.deleted_files += 1
         self.deleted_bytes += candidate.size
         return True
 

@@ -159,7 +159,7 @@ def test_max_disk_deletes_the_oldest_of_all_and_no_more(out, monkeypatch):
     size = sum(max(path.stat().st_size, path.stat().st_blocks * 512) for path in newest)
     retention = tidy(out, max_disk=f"{size / 1000}k")
     assert left(out) == {*newest, out / "theirs.mp4"}
-    assert (retention.kept_bytes, retention.deleter.deleted_files) == (size, 23 * 5)
+    assert (retention.kept_bytes, retention.deleter.deleted_bytes) == (size, size // 7 * 23)
 
 
 def test_entries_go_with_their_thumbnails_once_their_tracks_are_old(out):
