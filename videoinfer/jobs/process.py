@@ -22,7 +22,7 @@ _CORES = 6
 _CHECK_SECONDS = 1.0
 # In cores that are busy: with this process alone, and on the chosen cores with anything at all.
 _MIN_WORK, _MAX_WORK, _MAX_LOAD = 0.5, 4.0, 4.8
-_LONGEST_REST_CHECKS = 300
+_MAX_REST_CHECKS = 300
 
 
 class CoreChooser:
@@ -40,7 +40,7 @@ class CoreChooser:
             if sum(load[core] for core in self.cores) > _MAX_LOAD:
                 # Unevenly, so that processes which chose the same cores do not all do so again.
                 self._rest = random.randint(self._next_rest, 2 * self._next_rest)
-                self._next_rest = min(2 * self._next_rest, _LONGEST_REST_CHECKS)
+                self._next_rest = min(2 * self._next_rest, _MAX_REST_CHECKS)
                 self.cores = allowed
         elif self._rest:
             self._rest -= 1

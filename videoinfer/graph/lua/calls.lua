@@ -1,7 +1,7 @@
 -- Notes a script's calls for Python to make. See Note [Lua records, Python replays].
 local host = ...
 
-local MAX_CALLS, MAX_BYTES, DEEPEST = 50000, 32 << 20, 32
+local MAX_CALLS, MAX_BYTES, MAX_DEPTH = 50000, 32 << 20, 32
 local getinfo, is_text = debug.getinfo, utf8.len
 
 -- Models and branches are empty tables, each standing for the result of one call.
@@ -21,8 +21,8 @@ local function copy(value, line, open, depth)
     return { [host.reference_key] = host.results[value] }
   elseif open[value] then
     host.fail { line = line, message = "a table contains itself" }
-  elseif depth > DEEPEST then
-    host.fail { line = line, message = "tables are nested more than " .. DEEPEST .. " deep" }
+  elseif depth > MAX_DEPTH then
+    host.fail { line = line, message = "tables are nested more than " .. MAX_DEPTH .. " deep" }
   end
   local result = {}
   open[value] = true

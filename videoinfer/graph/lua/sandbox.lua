@@ -1,7 +1,7 @@
 -- What a script can reach, and running its functions within a time limit.
 local clock, bytecode = ...
 
-local MAX_PRINTED_LINES, LONGEST_TEXT = 1000, 2000
+local MAX_PRINTED_LINES, MAX_TEXT_BYTES = 1000, 2000
 local getinfo, sethook, time = debug.getinfo, debug.sethook, os.time
 -- Not as methods of strings: those come from the script's copy, which it may change.
 local gsub, sub = string.gsub, string.sub
@@ -28,7 +28,7 @@ function host.fail(description)
 end
 
 local function readable(text)
-  text = sub(text, 1, LONGEST_TEXT)
+  text = sub(text, 1, MAX_TEXT_BYTES)
   return utf8.len(text) and text or (gsub(text, "[\128-\255]", "?"))
 end
 
@@ -93,7 +93,7 @@ function host.globals.print(...)
   local printed = output.printed
   if #printed >= MAX_PRINTED_LINES then return end
   local words = table.pack(...)
-  for i = 1, words.n do words[i] = sub(host.tostring(words[i]), 1, LONGEST_TEXT) end
+  for i = 1, words.n do words[i] = sub(host.tostring(words[i]), 1, MAX_TEXT_BYTES) end
   local text = readable(table.concat(words, "\t"))
   printed[#printed + 1] = { host.line() or getinfo(running, "S").linedefined, text }
 end

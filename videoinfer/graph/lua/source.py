@@ -15,7 +15,7 @@ from ...util.pinned_files import read_pinned
 from ...util.urls import hide_tokens
 from .bytecode import Chunk
 
-LARGEST_SCRIPT = 2**20
+_MAX_SCRIPT_BYTES = 2**20
 # Lua shortens long chunk names in its messages, so the file's name is put in afterwards.
 _CHUNK_NAME = b"=script"
 _POSITION = re.compile(r"script:(\d+): |\?:\S+: ")
@@ -50,10 +50,10 @@ class ScriptText:
 
 def read_script(path: Path) -> ScriptText:
     try:
-        data = read_pinned(path, LARGEST_SCRIPT + 1)
+        data = read_pinned(path, _MAX_SCRIPT_BYTES + 1)
     except OSError as error:
         raise SettingsError(f"cannot read the script {path}: {error.strerror}") from None
-    if len(data) > LARGEST_SCRIPT:
+    if len(data) > _MAX_SCRIPT_BYTES:
         raise SettingsError(f"{path} is over 1 MiB, too large for a Lua script")
     if b"\0" in data:
         raise SettingsError(f"{path.name}:1: this is UTF-16 or not text; save the script as UTF-8")

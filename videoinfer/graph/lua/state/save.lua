@@ -17,7 +17,7 @@
 -- Item 1 is a table of `rules`, `params`, `random`, `label_count` and `library`.
 local host = ...
 
-local LONGEST_PLAIN_STRING = 40
+local MAX_PLAIN_STRING_BYTES = 40
 local next, type, getmetatable, is_text, gsub = next, type, getmetatable, utf8.len, string.gsub
 local getinfo, getupvalue, upvalueid = debug.getinfo, debug.getupvalue, debug.upvalueid
 
@@ -45,7 +45,7 @@ local function list(root)
     if
       kind == "number"
       or kind == "boolean"
-      or kind == "string" and #value <= LONGEST_PLAIN_STRING and is_text(value)
+      or kind == "string" and #value <= MAX_PLAIN_STRING_BYTES and is_text(value)
     then
       size = size + 1
       values[size] = value
