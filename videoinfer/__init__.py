@@ -1,9 +1,16 @@
 """Run vision models over many video streams."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoInferError
+
+if sys.platform == "win32":
+    raise ImportError(
+        "videoinfer does not run on Windows, which lacks the file locks and inherited descriptors "
+        "that it needs. Install it inside WSL 2: https://learn.microsoft.com/windows/wsl/install"
+    )
 
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
