@@ -17,6 +17,7 @@ from ..graph.batch import FrameBatch
 from ..graph.builder import Graph
 from ..graph.ops.output import options_for
 from ..graph.plan import CompiledGraph, Models
+from ..media.arrays import ArrayReader
 from ..media.decode.hardware import choose_decoders
 from ..media.decode.live.packets import Timer
 from ..media.decode.live.reader import LiveReader
@@ -34,6 +35,7 @@ from ..stats import STOPPED, RunSummary
 from ..util.options import unknown
 from ..util.threads import SourcePool, is_own_thread
 from .admission import AdmissionController
+from .array_source import ArraySource
 from .compiler import compile_graph
 from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
@@ -49,8 +51,8 @@ from .summary import SummaryBuilder
 
 log = logging.getLogger(__name__)
 
-# From where a file or a live source goes on.
-Start = FileStart | CameraHistory
+# From where a file or a live source goes on, or what reads a source's arrays.
+Start = FileStart | CameraHistory | ArrayReader
 
 MAX_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
@@ -109,8 +111,8 @@ class PipelineCore:
         self._closed = self._has_files = False
         # Those whose end has yet to be delivered, even if they have been removed.
         self._active: set[Source] = set()
-        # A camera's thread may outlast its source.
-        self._readers: list[LiveReader] = []
+        # A reader's own thread may outlast its source.
+        self._readers: list[LiveReader | ArrayReader] = []
         # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
         self.fail: Callable[[BaseException], None] = self._deliveries.put
@@ -187,6 +189,9 @@ class PipelineCore:
     def _new_source(self, spec: SourceSpec, graph: CompiledGraph, start: Start | None) -> Source:
         if not spec.is_live:
             self._has_files = True
+            if isinstance(start, ArrayReader):
+                self._readers.append(start)
+                return ArraySource(spec, graph, self.context, start)
             kind = JoinedSource if spec.parts else FileSource
             return kind(spec, graph, self.context, start if isinstance(start, tuple) else None)
         history = start if isinstance(start, CameraHistory) else CameraHistory()

@@ -51,6 +51,8 @@ _LOOKS_SPLIT = (
 # From where a file resumes, and the signature that it had.
 FileStart = tuple[Checkpoint, FileSignature]
 Reader = VideoReader | JoinedReader
+# A frame's number, time and picture, and what the watch log gave for it.
+ReadFrame = tuple[int, float, Picture, list[Span]]
 
 
 class _PendingCheckpoint(NamedTuple):
@@ -78,8 +80,68 @@ class FileBatch(FrameBatch):
     file: str | None = None
 
 
-class FileSource(Source):
-    """A file. Each frame takes one of its credits, and returns it when it has been consumed."""
+class LosslessSource(Source):
+    """A source that waits. Each frame takes one of its credits, and returns it when consumed."""
+
+    def __init__(self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext) -> None:
+        super().__init__(spec, graph, context)
+        self._watch_log = WatchLog()
+        # Credits that have been taken and returned. Frames for a video alone take them too.
+        self._taken = self._returned = 0
+        # Batches that have been read, and wait for their models to be compiled.
+        self._awaiting_models: deque[tuple[FileBatch, ExecutionPlan]] = deque()
+
+    @property
+    def _in_flight(self) -> int:
+        return self._taken - self._returned - self._frames_awaiting_regions
+
+    @property
+    def _is_compiling(self) -> bool:
+        compiling = self._readiness and self._readiness[2]
+        return bool(compiling and not compiling[-1].done())
+
+    def _hold(self, read: list[ReadFrame], plan: ExecutionPlan, watch_log: WatchLog | None) -> None:
+        """Make batches of frames that have just been read, for `_enter_awaiting`."""
+        self._taken += len(read)
+        for _, alike in groupby(read, key=lambda frame: frame[2].format):
+            numbers, times, pictures, spans = map(list, zip(*alike, strict=True))
+            batch = FileBatch(self.name, numbers, times, pictures, self._context.device)
+            self._admit(batch, plan)
+            if watch_log:
+                batch.watched = watch_log.for_records(spans, batch.places, is_live=False)
+            self._awaiting_models.append((batch, plan))
+
+    def _admit(self, batch: FileBatch, plan: ExecutionPlan) -> None:
+        if (start := self.spec.start_time) is not None:
+            batch.decoded_wall_times = [start + seconds for seconds in batch.times]
+        self._select(batch, plan)
+
+    def _enter_awaiting(self) -> None:
+        if self.finalized:
+            self._awaiting_models.clear()
+        # A failure to compile stops the run, as that of a batch does.
+        while self._awaiting_models and self._models_ready(
+            self._awaiting_models[0][1], self._awaiting_models[0][0].format
+        ):
+            batch, plan = self._awaiting_models.popleft()
+            self._running_executor().enter(batch, plan, is_barrier=bool(batch.pending_checkpoint))
+
+    def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
+        if batch is not None:
+            self._returned += len(batch.decoded_numbers)
+            self.wake()
+
+    def cancel(self, reason: str) -> None:
+        self.finalize(reason)
+        self.wake()
+
+    def release(self) -> None:
+        super().release()
+        self._awaiting_models.clear()
+
+
+class FileSource(LosslessSource):
+    """A file, which is opened when the `FileQueue` has a place for it."""
 
     def __init__(
         self,
@@ -97,14 +159,9 @@ class FileSource(Source):
         self._caught_up = self._is_parked = False
         # Frames that the file lacks, or that cannot be decoded. They count as failed.
         self._lost = 0
-        self._watch_log = WatchLog()
         self._expected_frames = self._batch_frames = self._credits = 0
-        # Credits that have been taken and returned. Frames for a video alone take them too.
-        self._taken = self._returned = 0
         self._frame_seconds = self._turn_ended_at = 0.0
         self._checkpoint_due = self._lead_seconds = math.inf
-        # Batches that have been read, and wait for their models to be compiled.
-        self._awaiting_models: deque[tuple[FileBatch, ExecutionPlan]] = deque()
         # Once reading is over: the fault, and whether the end was reached.
         self._outcome: tuple[str | None, bool] | None = None
         if start:
@@ -139,13 +196,11 @@ class FileSource(Source):
 
     def is_ready(self) -> bool:
         if self._awaiting_models:
-            compiling = self._readiness and self._readiness[2]
-            is_ready = self.finalized or not compiling or compiling[-1].done()
+            is_ready = self.finalized or not self._is_compiling
         elif not self._reader:
             return self.finalized or not self._queue.awaits_memory(self)
         else:
-            in_flight = self._taken - self._returned - self._frames_awaiting_regions
-            is_ready = in_flight + self._batch_frames <= self._credits or self.finalized
+            is_ready = self._in_flight + self._batch_frames <= self._credits or self.finalized
         if is_ready and self._turn_ended_at:
             self._queue.stalled_seconds += time.monotonic() - self._turn_ended_at
         return is_ready
@@ -153,13 +208,7 @@ class FileSource(Source):
     def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
         if batch is None:
             self._queue.update(consumed=1)
-        else:
-            self._returned += len(batch.decoded_numbers)
-            self.wake()
-
-    def cancel(self, reason: str) -> None:
-        self.finalize(reason)
-        self.wake()
+        super()._return_credits(batch, now)
 
     def take_turn(self) -> bool:
         started = time.monotonic()
@@ -178,16 +227,6 @@ class FileSource(Source):
         self._end(self._outcome[0], finished=self._outcome[1])
         self._queue.close(self)
         return False
-
-    def _enter_awaiting(self) -> None:
-        if self.finalized:
-            self._awaiting_models.clear()
-        # A failure to compile stops the run, as that of a batch does.
-        while self._awaiting_models and self._models_ready(
-            self._awaiting_models[0][1], self._awaiting_models[0][0].format
-        ):
-            batch, plan = self._awaiting_models.popleft()
-            self._running_executor().enter(batch, plan, is_barrier=bool(batch.pending_checkpoint))
 
     def _take_decoders(self, sources_left: int) -> None:
         """Its share of those that no other source is left to use. Each uses one NVDEC engine."""
@@ -324,7 +363,7 @@ class FileSource(Source):
     def _read_batch(self, reader: Reader) -> bool:
         """Read the next frames, and hold them for the graph. False at the end of the file."""
         plan, resume_point = self._current_plan(), None
-        read: list[tuple[int, float, Picture, list[Span]]] = []
+        read: list[ReadFrame] = []
         selector, counters = plan.selector, self._counters
         watch_log = self._watch_log if selector or self._context.decoding.sampling else None
         tap = self._hints.tap = self.packet_tap
@@ -356,29 +395,15 @@ class FileSource(Source):
             return True
         finally:
             self._lost = reader.lost
-            self._taken += len(read)
-            for _, alike in groupby(read, key=lambda frame: frame[2].format):
-                numbers, times, pictures, spans = map(list, zip(*alike, strict=True))
-                batch = FileBatch(self.name, numbers, times, pictures, self._context.device)
-                self._admit(batch, plan)
-                if watch_log:
-                    batch.watched = watch_log.for_records(spans, batch.places, is_live=False)
-                if resume_point and numbers[-1] == read[-1][0]:
-                    counts = Counts(self.entered, counters.skipped, still=counters.still)
-                    counts = replace(counts, watch_log=deepcopy(watch_log))
-                    batch.pending_checkpoint = _PendingCheckpoint(
-                        resume_point, counts, plan.save_selector()
-                    )
-                self._awaiting_models.append((batch, plan))
+            self._hold(read, plan, watch_log)
+            if resume_point:
+                counts = Counts(self.entered, counters.skipped, still=counters.still)
+                counts = replace(counts, watch_log=deepcopy(watch_log))
+                pending = _PendingCheckpoint(resume_point, counts, plan.save_selector())
+                self._awaiting_models[-1][0].pending_checkpoint = pending
 
     def _wants_checkpoint(self, reader: Reader) -> bool:
         return self._checkpoint_due - time.monotonic() < self._lead_seconds
-
-    def _admit(self, batch: FileBatch, plan: ExecutionPlan) -> None:
-        """It has just been read."""
-        if (start := self.spec.start_time) is not None:
-            batch.decoded_wall_times = [start + seconds for seconds in batch.times]
-        self._select(batch, plan)
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         assert isinstance(batch, FileBatch)
@@ -408,10 +433,6 @@ class FileSource(Source):
         if self._reader:
             self._reader.close()
             self._reader = None
-
-    def release(self) -> None:
-        super().release()
-        self._awaiting_models.clear()
 
     def stats(self) -> SourceStats:
         stats, gops = super().stats(), self._gop_stats

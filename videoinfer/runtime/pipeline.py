@@ -3,7 +3,8 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +12,14 @@ from ..config import RunConfig
 from ..errors import SettingsError
 from ..frames import UntaggedMatrix
 from ..graph.builder import Graph
+from ..media.arrays import ArrayReader, frame_iterator
 from ..media.decode.file_headers import HEADER_READERS
 from ..results import Result
 from ..sinks.base import OnEnd, SinkSource
 from ..sources.discovery import (
     DiscoveredSources,
     Omissions,
+    array_source,
     claim_names,
     given_sources,
     track_sources,
@@ -25,6 +28,7 @@ from ..sources.joining import arrange
 from ..sources.names import Names
 from ..sources.spec import Location, Pace, Params, SourceSpec, locate
 from ..util.timezones import DEFAULT_TIMEZONE
+from .array_source import FROM_HOST
 from .core import PipelineCore
 
 
@@ -108,11 +112,41 @@ class Pipeline:
         found = DiscoveredSources(given, Omissions(), alone)
         return self._add(arrange(found, self._core.config, HEADER_READERS))
 
-    def _add(self, sources: Sequence[SourceSpec]) -> list[str]:
+    def add_frames(
+        self,
+        frames: Iterable[Any],
+        *,
+        name: str | None = None,
+        params: Params | None = None,
+        rate: float | None = None,
+    ) -> str:
+        """Add your own frames as one source, which is tracked and counted as a file is.
+
+        The iterable is read on a thread of its own, only a few batches ahead of the results that
+        you have taken, so it may block or be endless. Each frame is copied before the next is
+        asked for. What it raises is raised from the iteration, after the earlier frames' results.
+
+        Args:
+            frames: Images as for `Model.commit`, or `(seconds, image)` pairs with rising times.
+            name: What its results call it; by default "frames", made distinct.
+            params: As for `add_source`.
+            rate: Frames a second, which gives the times; by default the pipeline's, or else 25.
+
+        Returns:
+            The source's name.
+        """
+        core = self._core
+        rate = core.config.rate if rate is None else replace(core.config, rate=rate).rate
+        core.device.copies.allow("pixels", FROM_HOST)
+        source = array_source(name, params)
+        reader = ArrayReader(frame_iterator(frames), rate, core.sizes.batch_frames)
+        return self._add([source], reader)[0]
+
+    def _add(self, sources: Sequence[SourceSpec], reader: ArrayReader | None = None) -> list[str]:
         with self._naming:
             named = claim_names(sources, self._names)
             try:
-                self._core.add(named)
+                self._core.add(named, starts={named[0].name: reader} if reader else None)
             except BaseException:
                 self._names.release(source.name for source in named)
                 raise

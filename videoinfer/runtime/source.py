@@ -93,7 +93,10 @@ class Source(PoolTask):
         output_seconds: Likewise, from then until they were acknowledged.
         video_seconds: The part of that in which they waited for their video.
         finished: Whether it was read to its end, so that another try would give no more.
+        has_packets: Whether its frames are decoded, so that clips may copy its packets.
     """
+
+    has_packets = True
 
     def __init__(self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext) -> None:
         pools = context.live_pools if spec.is_live else context.file_pools
@@ -176,7 +179,9 @@ class Source(PoolTask):
         """For as long as the plan has clips that can be made of the source's own packets."""
         plan, limit = self._plan, _TAPPED_LIVE_PACKETS if self.is_live else _TAPPED_FILE_PACKETS
         clips = plan.outputs.get(ClipSink) if plan else None
-        is_wanted = plan and clips and clips[0].may_copy(plan.pixelation.labels)
+        is_wanted = (
+            self.has_packets and plan and clips and clips[0].may_copy(plan.pixelation.labels)
+        )
         self.packet_tap = (self.packet_tap or PacketTap(limit)) if is_wanted else None
         if plan and clips and not is_wanted:
             plan.keep_all_pictures()

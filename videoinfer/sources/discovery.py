@@ -173,6 +173,12 @@ def given_sources(
     return [SourceSpec(wanted, place, checked, bool(name), own_pace)]
 
 
+def array_source(name: str | None, params: Params | None) -> SourceSpec:
+    """For one call that adds frames from Python."""
+    wanted = "frames" if name is None else check_name(name)
+    return SourceSpec(wanted, Path(), _checked_params(params or {}), bool(name), is_arrays=True)
+
+
 def claim_names(sources: Sequence[SourceSpec], names: Names) -> list[SourceSpec]:
     """With names that are distinct from those in use. One that the user chose must be free."""
     for source in sources:

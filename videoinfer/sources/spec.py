@@ -61,6 +61,7 @@ class SourceSpec:
         start_time: That of its first frame in seconds since 1970, unless its `parts` have theirs.
         parts: The files of a joined folder, in order.
         neighbours: The names of the next files in its folder, if they may continue it.
+        is_arrays: Its frames come from Python, so it has no location and cannot be read again.
     """
 
     name: str
@@ -73,6 +74,7 @@ class SourceSpec:
     start_time: float | None = None
     parts: tuple[Part, ...] = field(default=(), repr=False)
     neighbours: tuple[str, ...] = ()
+    is_arrays: bool = False
 
     @property
     def first_file(self) -> Path:
