@@ -271,6 +271,12 @@ class Converter(Protocol):
     def rgb(self, picture: Picture, kind: Literal["pixels"], /) -> NDArray[np.uint8]: ...
 
 
+class Overlay(Protocol):
+    """Draws a `Result` on its frame, as RGB."""
+
+    def draw(self, picture: HostPicture, result: Any, /) -> NDArray[np.uint8]: ...
+
+
 class Image:
     """The decoded frame, where the decoder left it. Its memory is held while this or a plane lives.
 
@@ -278,11 +284,23 @@ class Image:
     its pipeline has closed.
     """
 
-    __slots__ = ("_converter", "_picture")
+    __slots__ = ("_converter", "_overlay", "_picture")
 
-    def __init__(self, picture: Picture, converter: Converter) -> None:
-        self._picture = picture
-        self._converter = converter
+    def __init__(
+        self, picture: Picture, converter: Converter, overlay: Overlay | None = None
+    ) -> None:
+        self._picture, self._converter, self._overlay = picture, converter, overlay
+
+    def __repr__(self) -> str:
+        format = self._picture.format
+        return f"<Image {format.width}x{format.height} on {self._converter.device.name}>"
+
+    def _on_host(self) -> HostPicture:
+        return self._converter.device.fetch(self._picture)
+
+    def _for_device(self, name: str) -> Picture:
+        """Where it lies if that is this device, and otherwise on the host."""
+        return self._picture if self._converter.device.name == name else self._on_host()
 
     def to_array(self) -> NDArray[np.uint8]:
         """A new `(height, width, 3)` RGB array on the host, upright as the boxes are."""

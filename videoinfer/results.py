@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import io
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import compress, count
 from math import isnan
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from .depth_map import DepthMap
+from .errors import SettingsError
 from .frames import Image
+from .util import hints
+
+if TYPE_CHECKING:
+    import PIL.Image
+    import supervision
 
 Prediction = dict[str, Any]
 _ONE_ROW = int, np.integer
+_MAX_PRINTED = 10
+_MAX_NOTEBOOK_SIDE = 1280
+MAX_RECENT_IMAGES = 32
+_NO_PICTURE = "To see it drawn, give images=True to vi.run, Pipeline or Model."
 
 
 class Mask:
@@ -29,6 +42,9 @@ class Mask:
         # The column-major positions at which it turns on and off.
         self._toggles = toggles
         self._shape = shape
+
+    def __repr__(self) -> str:
+        return f"<Mask {self._shape[1]}x{self._shape[0]}>"
 
     def to_array(self) -> NDArray[np.bool_]:
         """The frame's `(height, width)` pixels, as booleans."""
@@ -57,7 +73,7 @@ def mask_from_window(
     return Mask(((columns + left) * shape[0] + rows + top).astype(np.int32), shape)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Objects:
     """The objects of one frame as parallel host arrays. A field that no node fills is None.
 
@@ -114,6 +130,20 @@ class Objects:
             *[None if array is None else array[rows] for array in _arrays(self)],  # type: ignore[arg-type]
             *[{name: array[rows] for name, array in table.items()} for table in _tables(self)],
         )
+
+    def __repr__(self) -> str:
+        lines = [f"<Objects: {len(self)}"]
+        for row, box in enumerate(self.xyxy[:_MAX_PRINTED].tolist()):
+            track = -1 if self.tracker_id is None else self.tracker_id[row]
+            name = f"{self.labels[row]}" + f" #{track}" * bool(track >= 0)
+            corners = ", ".join(f"{edge:.0f}" for edge in box)
+            lines.append(f"{name} {self.confidence[row]:.2f} [{corners}]")
+        return "\n  ".join(lines + ["..."] * (len(self) > _MAX_PRINTED)) + ">"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise hints.no_attribute(self, name, hints.OBJECTS_FIELDS)
 
 
 class Column(NamedTuple):
@@ -246,9 +276,9 @@ def no_objects() -> Objects:
     return plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Result:
-    """One frame's record.
+    """One frame's record. In a notebook, one that has its frame shows itself drawn.
 
     Attributes:
         source: The source's name.
@@ -284,6 +314,88 @@ class Result:
     image: Image | None = None
     file: str | None = None
     watched: list[tuple[float, float]] | None = None
+
+    def draw(self) -> PIL.Image.Image:
+        """The frame as an annotated video shows it, but without trails, as a new RGB image.
+
+        What the graph pixelates is covered. It needs `images=True`, except for the latest results
+        of `Model.commit`.
+        """
+        import PIL.Image
+
+        image = self._shown_image()
+        if not (image and image._overlay):
+            raise SettingsError(f"this result has no picture. {_NO_PICTURE}")
+        return PIL.Image.fromarray(image._overlay.draw(image._on_host(), self))
+
+    def to_supervision(self) -> supervision.Detections:
+        """A copy of the objects for supervision, which must be installed.
+
+        Its `data` has the labels as `class_name`, and oriented boxes as `xyxyxyxy`. Among objects
+        with masks or oriented boxes, one without gets an empty mask or its plain box.
+        """
+        import supervision
+
+        from .util import oriented
+
+        objects, masks = copy_objects(self.objects), None
+        data: dict[str, Any] = {"class_name": objects.labels.astype(str)}
+        if objects.masks is not None:
+            masks = np.zeros((len(objects), self.height, self.width), bool)
+            for pixels, mask in zip(masks, objects.masks, strict=True):
+                if mask:
+                    pixels[:] = mask.to_array()
+        if objects.obb is not None:
+            obb = np.where(np.isnan(objects.obb), oriented.from_corners(objects.xyxy), objects.obb)
+            data["xyxyxyxy"] = oriented.corners(obb).astype(np.float32)
+        return supervision.Detections(
+            xyxy=objects.xyxy,
+            mask=masks,
+            confidence=objects.confidence,
+            class_id=objects.class_id,
+            tracker_id=objects.tracker_id,
+            data=data,
+        )
+
+    def __repr__(self) -> str:
+        found = [f"{n} {label}" for label, n in Counter(self.objects.labels).most_common()]
+        for name, answer in (self.attributes | self.segmentation).items():
+            label = answer.get("label") if isinstance(answer, dict) else None
+            found.append(name if label is None else f"{name}={label}")
+        found += [f"{len(self.events)} event(s)"] * bool(self.events)
+        listed = ", ".join(found[:_MAX_PRINTED] + ["..."] * (len(found) > _MAX_PRINTED))
+        what = f"failed: {self.error}" if self.error else listed or "nothing found"
+        return f"<Result {self.source} frame {self.frame}, {self.width}x{self.height}: {what}>"
+
+    def _repr_png_(self) -> bytes | None:
+        if not self._shown_image():
+            return None
+        drawn = self.draw()
+        drawn.thumbnail((_MAX_NOTEBOOK_SIDE, _MAX_NOTEBOOK_SIDE))
+        drawn.save(file := io.BytesIO(), "PNG", compress_level=3)
+        return file.getvalue()
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {} if self._shown_image() else {"text/plain": f"{self!r}\n{_NO_PICTURE}"}
+
+    def _shown_image(self) -> Image | None:
+        return self.image or _recent_images.get(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise hints.no_attribute(self, name, hints.RESULT_FIELDS)
+
+
+_recent_images, _recent_results = WeakKeyDictionary[Result, Image](), deque[ref[Result]]()
+
+
+def keep_while_recent(result: Result, image: Image) -> None:
+    """So that it can be drawn, and yet a program that keeps all its results keeps few images."""
+    _recent_images[result] = image
+    _recent_results.append(ref(result))
+    if len(_recent_results) > MAX_RECENT_IMAGES and (oldest := _recent_results.popleft()()):
+        del _recent_images[oldest]
 
 
 def _plain(value: Any) -> Any:

@@ -6,12 +6,13 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analytics.counting import CountTotals
 from ..depth_map import DepthMap
 from ..results import Mask, Objects, Prediction, Result, join_objects, no_objects
 from ..util.oriented import scaled
@@ -44,6 +45,13 @@ class LineOrZone:
     name: str
     points: tuple[tuple[float, float], ...]
     counts: tuple[int, ...]
+
+    @classmethod
+    def of(cls, totals: CountTotals, frame: int) -> Self:
+        """As it is after that frame of a batch."""
+        options = totals.options
+        shown = totals.counts[frame, : 2 if options.KIND == "line" else 1]
+        return cls(options.KIND, options.name, options.points, tuple(map(int, shown)))
 
 
 class Scene:

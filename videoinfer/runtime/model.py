@@ -2,29 +2,41 @@
 
 import atexit
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any, Self
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from ..config import RunConfig
 from ..devices import open_device
+from ..devices.base import CpuDevice
 from ..errors import ModelError, SettingsError
-from ..frames import HostPicture, rgb_picture
+from ..frames import HostPicture, Image, Picture
 from ..graph.batch import FrameBatch
 from ..graph.executor import GraphExecutor
 from ..graph.ops.infer import Infer, InferOptions
 from ..graph.plan import CompiledGraph, ExecutionPlan
+from ..media.decode.given_image import GivenImage, host_picture
 from ..models import settings as model_settings
+from ..models.converter import FrameConverter
 from ..models.hub import DEFAULT_MODEL
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
-from ..results import Result
+from ..overlay.still import StillOverlay
+from ..results import Result, keep_while_recent
 from ..sources.spec import Location
+from ..util import hints
 from .pool_sizes import PoolSizes
 from .store import ModelStore
+
+
+class ResultFuture(Future[Result]):
+    """A future that can also be awaited."""
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
 
 
 class Model:
@@ -34,6 +46,8 @@ class Model:
         file: An ONNX file, a built engine, `hf:org/repo`, a file there, or a built-in name.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
+        images: Give each result its image, as `result.image`. Without it, only the latest 32
+            results can be drawn.
         **settings: Those of docs/reference/models.md, such as `confidence=0.4`.
 
     Attributes:
@@ -49,6 +63,7 @@ class Model:
         *,
         device: str = "auto",
         engine: str = "auto",
+        images: bool = False,
         **settings: Any,
     ) -> None:
         spec = model_settings.model(file, **settings)
@@ -64,26 +79,43 @@ class Model:
         self.device, self.engine = self._device.name, model.engine.name
         self.fingerprint, self._task = model.description.fingerprint, model.task
         self._graph: CompiledGraph | None = image_graph(spec, model, self._store)
+        self._keeps_images, self._converter = images, FrameConverter(CpuDevice())
         self._room = threading.Condition()
         self._max_waiting, self._waiting = (sizes.streams + 2) * model.batch_size, 0
         atexit.register(self.close)
 
-    def commit(self, image: NDArray[np.uint8]) -> Future[Result]:
-        """Queue an RGB image of `(height, width, 3)`, which is copied and may be reused at once.
+    def commit(self, image: GivenImage) -> ResultFuture:
+        """Queue one image. Blocks while a few batches are already waiting.
 
-        Blocks while a few batches are already waiting. The future gets a `Result`, or the
-        exception that stopped its batch.
+        Args:
+            image: A uint8 RGB array of `(height, width, 3)`, which may be reused at once; a
+                `result.image`, which is read where it lies if that is the model's device; a Pillow
+                image; or the path or bytes of a JPEG, PNG or WebP file. Those last are turned
+                upright by their EXIF data.
+
+        Returns:
+            A `concurrent.futures.Future` that can also be awaited. It gets a `Result`, or the
+                exception that stopped its batch.
         """
-        picture = rgb_picture(image)
+        # A frame keeps its overlay, so that what its graph pixelates stays covered.
+        if not isinstance(image, Image):
+            image = Image(host_picture(image), self._converter, StillOverlay())
+        picture, on_result = image._for_device(self.device), partial(self._attach, image)
         with self._room:
             # A future's callback runs on an inference thread, which would be waiting for itself.
             while self._waiting >= self._max_waiting and not self._pool.is_calling:
                 self._room.wait()
             if not self._graph:
                 raise SettingsError("the model is closed")
-            future = submit_image(self._graph, picture, self._make_room)
+            future = submit_image(self._graph, picture, self._make_room, on_result)
             self._waiting += 1
         return future
+
+    def _attach(self, image: Image, result: Result) -> None:
+        if self._keeps_images:
+            result.image = image
+        else:
+            keep_while_recent(result, image)
 
     def _make_room(self) -> None:
         with self._room:
@@ -105,6 +137,14 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    if not TYPE_CHECKING:
+
+        def __call__(self, *arguments, **options):
+            raise TypeError(f"a Model is not called: use {hints.MODEL_METHODS['predict']}")
+
+        def __getattr__(self, name):
+            raise hints.no_attribute(self, name, hints.MODEL_METHODS)
+
 
 def image_graph(
     spec: ModelSpec, model: LoadedModel, store: ModelStore, *, default_size: bool = False
@@ -115,13 +155,17 @@ def image_graph(
 
 
 def submit_image(
-    graph: CompiledGraph, picture: HostPicture, on_done: Callable[[], None] = lambda: None
-) -> Future[Result]:
+    graph: CompiledGraph,
+    picture: Picture,
+    on_done: Callable[[], None] = lambda: None,
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> ResultFuture:
     """Run an `image_graph`. It shares its model's batches with whatever else uses that.
 
-    `on_done` is called on an inference thread, just before the future gets its outcome.
+    The picture is on the host, or on the model's device. `on_done` is called on an inference
+    thread just before the future gets its outcome, and `on_result` too if that is a result.
     """
-    future: Future[Result] = Future()
+    future = ResultFuture()
     future.set_running_or_notify_cancel()
 
     def resolve(outcome: Result | BaseException) -> None:
@@ -130,6 +174,7 @@ def submit_image(
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:
+                on_result(outcome)
                 future.set_result(outcome)
 
     def finish(batch: FrameBatch, plan: ExecutionPlan) -> None:
@@ -137,6 +182,8 @@ def submit_image(
         resolve(ModelError(result.error) if result.error else result)
 
     [model] = graph.models.values()
-    batch = FrameBatch("image", [0], [0.0], [model.device.adopt(picture)], model.device)
+    if isinstance(picture, HostPicture):
+        picture = model.device.adopt(picture)
+    batch = FrameBatch("image", [0], [0.0], [picture], model.device)
     GraphExecutor(finish, resolve).enter(batch, ExecutionPlan(graph))
     return future

@@ -54,7 +54,7 @@ def test_a_failed_batch_sets_the_exception_and_the_model_goes_on(shapes_model, m
         np.zeros((8, 8), "u1"),
         np.zeros((3, 8, 8), "u1"),
         np.zeros((0, 8, 3), "u1"),
-        "a.jpg",
+        [np.zeros((8, 8, 3), "u1")],
     ],
 )
 def test_what_is_not_an_rgb_image_is_refused(shapes_model, image):
