@@ -22,6 +22,7 @@ _BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
 _COUNTER, _GAUGE = core.CounterMetricFamily, core.GaugeMetricFamily
 # Each metric's kind, meaning and labels.
 _METRICS: dict[str, tuple[Any, ...]] = {
+    "healthy": (_GAUGE, "0 while /healthz fails."),
     "source_frames": (_COUNTER, "Frames by what became of them.", "source", "outcome"),
     "source_frames_per_second": (_GAUGE, "Processed in the last few seconds.", "source"),
     "source_reconnects": (_COUNTER, "Times it was connected to again.", "source"),
@@ -180,6 +181,7 @@ class _Collector(Collector):
 
     def _server(self) -> _Samples:
         sse = self.service.sse
+        yield "healthy", [], self.service.processes.is_healthy
         yield "graph_revision", [], self.service.shards.revision
         yield "graph_reload_failed", [], self.service.reloader.error is not None
         yield "source_list_failed", [], self.service.registry.list_error is not None
