@@ -4,19 +4,18 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.live import Live
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 from rich.status import Status
 from rich.table import Column, Table
 
 from ..stats import RunSummary, SourceStats
+from ..util import progress_bar as bars
 from ..util.progress import PROGRESS
 from .common import messages, plain
 
@@ -64,23 +63,8 @@ def loading_progress(*, animated: bool) -> Iterator[None]:
         logger.setLevel(level)
 
 
-@contextmanager
-def progress_bar(progress: Callable[[], tuple[float | None, int]]) -> Iterator[None]:
-    """Redrawn from a thread of its own, so that the job spends nothing on it for each frame."""
-    if not messages.is_terminal:
-        yield
-        return
-    bar = Progress(BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
-    task, started = bar.add_task("", total=None if progress()[0] is None else 1), time.monotonic()
-
-    def redraw() -> Progress:
-        share, frames = progress()
-        rate = frames / max(time.monotonic() - started, 1e-3)
-        bar.update(task, completed=share or 0, description=f"{frames:,} frames, {rate:,.1f}/s")
-        return bar
-
-    with Live(get_renderable=redraw, console=messages, refresh_per_second=2, transient=True):
-        yield
+def progress_bar(progress: bars.GetProgress) -> AbstractContextManager[None]:
+    return bars.progress_bar(progress, messages, transient=True)
 
 
 def _visits(zone: Counter[str]) -> str:
