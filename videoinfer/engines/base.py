@@ -203,6 +203,12 @@ class Engine(ABC):
         self.prepare(batch.images, batch.outputs, stream)
 
 
+def captured_batch_sizes(least: int, most: int) -> list[int]:
+    """The few sizes that batches are padded to, where each takes a capture on every stream."""
+    # Below 4 rows a batch takes hardly less time.
+    return sorted({least, most, *(n for n in (4, 8, 16, 32, 64, 128) if least < n < most)})
+
+
 class OncePerShape(Generic[Made]):
     """Caches what is slow to make for each shape of input. Making one holds up no other."""
 

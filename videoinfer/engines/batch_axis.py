@@ -19,7 +19,7 @@ from ..devices.base import Array
 from ..errors import ModelError
 from .network import InputSpec
 from .onnx_graph import attribute_of, keep_outputs, names_read, opset_of, set_nodes
-from .onnxruntime import cpu_session, onnxruntime_errors
+from .onnxruntime import run_once
 
 _ELEMENTWISE = (
     "Abs Acos Add And Asin Atan Cast CastLike Ceil Celu Clip Cos DequantizeLinear Div Dropout Elu "
@@ -157,9 +157,7 @@ class BatchTracker:
         wanted = [*numbers.intersection(values), *shape_of.values()]
         del probe.graph.output[:]
         probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
-        session = cpu_session(probe, 0)
-        with onnxruntime_errors():
-            found = dict(zip(wanted, session.run(None, {image.name: image.noise(1)}), strict=True))
+        found = dict(zip(wanted, run_once(probe, {image.name: image.noise(1)}), strict=True))
         shapes = {name: found[shape_of[name]].tolist() for name in values}
         return shapes | {name: list(item.dims) for name, item in self._constants.items()}, found
 

@@ -6,10 +6,14 @@ from typing import Any
 
 import onnx
 
+STANDARD_DOMAINS = "", "ai.onnx"
+# Exporters write float32's largest value for a Clip's bound that is not there.
+NO_BOUND = 3.4e38
+
 
 def opset_of(model: onnx.ModelProto) -> int:
     """The version of the standard operators."""
-    return int(max(item.version for item in model.opset_import if item.domain in ("", "ai.onnx")))
+    return int(max(item.version for item in model.opset_import if item.domain in STANDARD_DOMAINS))
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:

@@ -108,7 +108,16 @@ def session_options(threads: int) -> Any:
 
 
 def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
+    """With 0 threads, ONNX Runtime takes one for each core."""
     with onnxruntime_errors():
         return onnxruntime.InferenceSession(
             model.SerializeToString(), session_options(threads), providers=["CPUExecutionProvider"]
         )
+
+
+def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
+    """All its outputs, from a session that is made for this one run."""
+    session = cpu_session(model, 0)
+    with onnxruntime_errors():
+        outputs: list[Array] = session.run(None, inputs)
+    return outputs

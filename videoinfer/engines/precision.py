@@ -20,7 +20,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..devices.base import Array
 from .network import HEAVY_OPERATORS
-from .onnx_graph import names_read, names_read_inside
+from .onnx_graph import NO_BOUND, names_read, names_read_inside
 
 
 def _names(text: str) -> frozenset[str]:
@@ -47,7 +47,7 @@ _NARROWING = _LAYERS | _names("Cos Div Erf GridSample HardSigmoid Log Sigmoid Si
 _COORDINATES = {"GridSample": 1, "RoiAlign": 1, **dict.fromkeys(_names("Cos Floor Log Sin"), 0)}
 _READ_ONLY_SHAPES = _names("Shape Size")
 _TAKE_EITHER_TYPE = _READ_ONLY_SHAPES | _names("ArgMax ArgMin IsNaN")
-_HALF, _LARGEST_FLOAT = np.finfo(np.float16), 3.4e38
+_HALF = np.finfo(np.float16)
 # It leaves room for the score that it is added to.
 _MASKED = np.float32(-30_000)
 
@@ -193,7 +193,7 @@ class _Flow:
         return self._types.get(name) == TensorProto.FLOAT
 
     def _is_no_bound(self, name: str) -> bool:
-        return name in self._weights and bool(abs(self._weights[name]) >= _LARGEST_FLOAT)
+        return name in self._weights and bool(abs(self._weights[name]) >= NO_BOUND)
 
     def _can_be_halved(self, node: NodeProto) -> bool:
         if node.op_type == "Div":
@@ -208,7 +208,7 @@ class _Flow:
         if node.op_type == "ConstantOfShape":
             return any(_is_too_large(numpy_helper.to_array(item.t)) for item in node.attribute)
         if node.op_type == "Clip":
-            bounds = [np.array(item.f) for item in node.attribute if abs(item.f) < _LARGEST_FLOAT]
+            bounds = [np.array(item.f) for item in node.attribute if abs(item.f) < NO_BOUND]
             return any(_is_too_large(bound) or _is_tiny(bound) for bound in bounds)
         squares = node.op_type == "Mul" and node.input[0] == node.input[1]
         return node.output[0] in self._live and (squares or node.op_type in _WIDENING)

@@ -43,7 +43,6 @@ _INSTALL = {
     "CUDA": _NVIDIA,
     "Tensorrt": _NVIDIA,
     "MIGraphX": f"With ROCm installed, run: {_REPLACE} onnxruntime-migraphx",
-    "Dml": f"On Windows, run: {_REPLACE} onnxruntime-directml",
 }
 _COMMON_PROVIDERS = ("OpenVINO", "VitisAI", "CUDA")
 # Most providers refuse an option that they do not know. These two ignore it.

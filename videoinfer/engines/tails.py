@@ -26,7 +26,7 @@ from .detector_graph import InPlaceEditor, extra_output, listed_outputs, set_not
 from .network import HEAVY_OPERATORS, InputSpec
 from .onnx_file import image_input
 from .onnx_graph import attribute_of, keep_outputs, metadata_of, names_read, set_nodes
-from .onnxruntime import cpu_session, onnxruntime_errors
+from .onnxruntime import run_once
 
 log = logging.getLogger(__name__)
 
@@ -401,7 +401,4 @@ def _noise(model: onnx.ModelProto, rows: int) -> Array:
 
 
 def _run(model: onnx.ModelProto, images: Array, **others: Array) -> list[Array]:
-    session = cpu_session(model, 0)
-    with onnxruntime_errors():
-        outputs: list[Array] = session.run(None, {model.graph.input[0].name: images, **others})
-    return outputs
+    return run_once(model, {model.graph.input[0].name: images, **others})

@@ -12,7 +12,15 @@ from ...devices.base import Device, Platform, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream
 from ...errors import DeviceError, ModelError
 from ...util.memo import memoized
-from ..base import BuiltFile, Engine, EngineBatch, EngineOptions, Made, TensorSpec
+from ..base import (
+    BuiltFile,
+    Engine,
+    EngineBatch,
+    EngineOptions,
+    Made,
+    TensorSpec,
+    captured_batch_sizes,
+)
 from ..network import Network, Precision
 from . import library
 from .build import cached_plan
@@ -20,8 +28,6 @@ from .plan import BoundContext, TensorRtPlan
 
 log = logging.getLogger(__name__)
 
-# Each size takes a context and a capture on every stream.
-_PADDED_ROWS = (4, 8, 16, 32, 64, 128)
 # A CUDA graph's replay, or None if the batch cannot be captured, and the context that it needs.
 _Captured = tuple[Callable[[], Any] | None, BoundContext]
 
@@ -41,7 +47,7 @@ class TensorRtEngine(Engine):
         self.precision = precision
         self.input_dtype = plan.input.dtype
         least, most = plan.min_rows, min(max(batch_size, plan.min_rows), plan.max_rows)
-        self.batch_sizes = sorted({least, most, *(n for n in _PADDED_ROWS if least < n < most)})
+        self.batch_sizes = captured_batch_sizes(least, most)
         self._plan = plan
         self._contexts: dict[Hashable, BoundContext] = {}
         self._graphs = weakref.WeakKeyDictionary[EngineBatch[Any], _Captured]()

@@ -3,6 +3,7 @@
 `Translator` takes all but loops where they read only constants. The rest is for `EagerRunner`.
 """
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ..network import Network
-from ..onnx_graph import names_read
+from ..onnx_graph import STANDARD_DOMAINS, names_read
 from .operators import OPERATORS, OnnxNode, TorchOp, operator, tensor_of
 
 # The inputs whose values decide what is run, or a result's shape.
@@ -33,7 +34,7 @@ def require_supported(graph: GraphProto) -> None:
     unknown = {
         f"{node.domain}.{node.op_type}".lstrip(".")
         for node in _nested_nodes(graph)
-        if node.op_type not in (*OPERATORS, "If", "Loop") or node.domain not in ("", "ai.onnx")
+        if node.op_type not in (*OPERATORS, "If", "Loop") or node.domain not in STANDARD_DOMAINS
     }
     if unknown:
         raise ModelError(
@@ -87,7 +88,7 @@ def nodes_taken(
             yield node
         else:
             # The empty name stands for an input that is left out, so no result may have it.
-            named = onnx.NodeProto.FromString(node.SerializeToString())
+            named = copy.copy(node)
             while not named.output[-1]:
                 del named.output[-1]
             last = named.output[-1]

@@ -3,6 +3,7 @@
 No CUDA graph can capture it, since it reads counts back as it goes.
 """
 
+import copy
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -21,7 +22,7 @@ from ..network import Network
 from ..onnx_graph import names_read, opset_of
 from . import graphs, program  # noqa: F401  (it has all of OPERATORS)
 from .control import nodes_taken, require_supported
-from .operators import OPERATORS, OnnxNode, TorchOp, tensor_of
+from .operators import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
 
 # Smaller constants stay on the host, where shapes are worked out.
 _MIN_UPLOADED = 17
@@ -60,7 +61,7 @@ class EagerRunner(Engine):
         require_supported(graph := model.graph)
         self._opset = opset_of(model)
         self._input_name, self._output_names = network.input.name, list(network.outputs)
-        self._nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+        self._nodes = [copy.copy(node) for node in graph.node]
         last_reader = {name: node for node in self._nodes for name in names_read(node)}
         self._last_reads: dict[str, list[str]] = {}
         for name in last_reader.keys() - self._output_names:
@@ -131,7 +132,7 @@ class EagerRunner(Engine):
     ) -> tuple[_Step, bool]:
         """And whether it holds for other pixels, which it does unless it has read some values."""
         inputs = [values[name] for name in proto.input]
-        node = OnnxNode(proto, self._opset, inputs, [True] * len(inputs))
+        node = OnnxNode.with_values(proto, self._opset, inputs)
         call = OPERATORS[proto.op_type](node)
         arguments = [
             name if name in live else value if value is None else value.to(node.device)
@@ -151,5 +152,4 @@ def _is_same(before: Any, now: Any) -> bool:
 
 def _called(step: _Step, values: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     inputs = (values[x].to(step.device) if isinstance(x, str) else x for x in step.arguments)
-    results = step.call(*inputs)
-    return results if isinstance(results, tuple) else (results,)
+    return as_tuple(step.call(*inputs))

@@ -1,5 +1,6 @@
 """Edits a copy of an ONNX graph, by rules that each look at one node and those before it."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,7 +10,7 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from ...devices.base import Array
-from ..onnx_graph import names_read, opset_of
+from ..onnx_graph import STANDARD_DOMAINS, names_read, opset_of
 
 # It gives the nodes that take this one's place and make its outputs, or None to keep it.
 NodeRule = Callable[["GraphEditor", NodeProto], Sequence[NodeProto] | None]
@@ -27,7 +28,7 @@ class GraphEditor:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph, self._model = model.graph, model
         self.opset = opset_of(model)
-        self.nodes = [NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+        self.nodes = [copy.copy(node) for node in graph.node]
         self.constants = {item.name: item for item in graph.initializer}
         self._declared = {item.name: item for item in graph.value_info}
         self.kept = {output.name for output in graph.output}
@@ -38,7 +39,7 @@ class GraphEditor:
     def apply(self, rule: NodeRule) -> None:
         nodes: list[NodeProto] = []
         for node in self.nodes:
-            replacement = rule(self, node) if node.domain in ("", "ai.onnx") else None
+            replacement = rule(self, node) if node.domain in STANDARD_DOMAINS else None
             for new in [node] if replacement is None else replacement:
                 self._makers.update(dict.fromkeys(new.output, new))
                 nodes.append(new)
@@ -59,7 +60,7 @@ class GraphEditor:
     def maker(self, name: str, *operators: str) -> NodeProto | None:
         """The node that makes a value, if it is one of these operators."""
         node = self._makers.get(name)
-        is_wanted = node and node.op_type in operators and node.domain in ("", "ai.onnx")
+        is_wanted = node and node.op_type in operators and node.domain in STANDARD_DOMAINS
         return node if is_wanted else None
 
     def sole_maker(self, name: str, *operators: str) -> NodeProto | None:

@@ -78,6 +78,6 @@ def _activation(graph: GraphEditor, node: NodeProto) -> Activation | None:
     if node.op_type != "Clip" or any(n and n not in graph.constants for n in node.input[1:]):
         return None
     inputs = [None, *[tensor_of(graph.constants[n]) if n else None for n in node.input[1:]]]
-    low, high = clip_bounds(OnnxNode(node, graph.opset, inputs, [True] * len(inputs)))
+    low, high = clip_bounds(OnnxNode.with_values(node, graph.opset, inputs))
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     return Activation(low=float(min(low, high)), high=float(high))

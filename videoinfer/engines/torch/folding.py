@@ -12,7 +12,7 @@ from ..network import HEAVY_OPERATORS
 from ..onnx_graph import attribute_of
 from .editor import GraphEditor
 from .formulas import gelu, layer_norm
-from .operators import OPERATORS, OnnxNode, tensor_of
+from .operators import OPERATORS, OnnxNode, as_tuple, tensor_of
 
 # What exporters leave between a weight and its layer.
 _ON_WEIGHTS = frozenset(
@@ -49,12 +49,10 @@ def _evaluated(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     if not all(name in graph.constants for name in node.input):
         return None
     inputs = [tensor_of(graph.constants[name]) for name in node.input]
-    read = OnnxNode(node, graph.opset, inputs, [True] * len(inputs))
+    read = OnnxNode.with_values(node, graph.opset, inputs)
     call = OPERATORS[node.op_type](read)
     results = call(*[value for index, value in enumerate(inputs) if index not in read.resolved])
-    for name, result in zip(
-        node.output, results if type(results) is tuple else [results], strict=True
-    ):
+    for name, result in zip(node.output, as_tuple(results), strict=True):
         graph.set_constant(name, result.numpy())
     return []
 
@@ -128,8 +126,8 @@ def _folded(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
         return None
     with np.errstate(all="ignore"):
         by_channel = scale.reshape(-1, *[1] * (weight.ndim - 1 - layer.weight_axis))
-        weight, bias = ((weight * by_channel), (bias * scale + shift).astype(weight.dtype))
-        weight = weight.astype(bias.dtype)
+        bias = (bias * scale + shift).astype(weight.dtype)
+        weight = (weight * by_channel).astype(weight.dtype)
     if weight.dtype.kind != "f" or not (np.isfinite(weight).all() and np.isfinite(bias).all()):
         return None
     _set_input(layer.node, 1, graph.set_constant(f"{node.output[0]}/weight", weight))

@@ -1,11 +1,11 @@
 """Convolution, pooling and normalisation."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import NodeProto
 from torch import Tensor
 from torch.nn import functional
 
@@ -46,7 +46,7 @@ def _also_in_one_dimension(translate: Translation) -> Translation:
     def either(node: OnnxNode) -> TorchOp:
         if node.example().ndim != 3:
             return translate(node)
-        proto = NodeProto.FromString(node.proto.SerializeToString())
+        proto = copy.copy(node.proto)
         for item in proto.attribute:
             height = int(item.name not in ("pads", "output_padding"))
             item.ints[:] = [each for width in item.ints for each in (height, width)]

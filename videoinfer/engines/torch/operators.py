@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -19,13 +19,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import ModelError
-from ..onnx_graph import attribute_of
+from ..onnx_graph import NO_BOUND, attribute_of
 from .kernels import Activation, joined, multiplied
 
 TorchOp = Callable[..., Any]
 Translation = Callable[["OnnxNode"], TorchOp]
 OPERATORS: dict[str, Translation] = {}
-_LARGEST_FLOAT = 3.4e38
 
 
 def operator(*names: str) -> Callable[[Translation], Translation]:
@@ -36,6 +35,11 @@ def operator(*names: str) -> Callable[[Translation], Translation]:
         return translate
 
     return register
+
+
+def as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A call gives a single output as it is, and several as a tuple."""
+    return results if isinstance(results, tuple) else (results,)
 
 
 def tensor_of(proto: onnx.TensorProto) -> torch.Tensor:
@@ -63,6 +67,13 @@ class OnnxNode:
     resolved: set[int] = field(default_factory=set)
     # Those of them whose values it has read, and not just their shapes.
     values_read: set[int] = field(default_factory=set)
+
+    @classmethod
+    def with_values(
+        cls, proto: onnx.NodeProto, opset: int, inputs: Sequence[Tensor | None]
+    ) -> Self:
+        """A node that may read any input's value, since all are known."""
+        return cls(proto, opset, inputs, [True] * len(inputs))
 
     @property
     def device(self) -> torch.device:
@@ -172,8 +183,8 @@ def _is_infinite(node: OnnxNode) -> TorchOp:
 def clip_bounds(node: OnnxNode) -> list[Any]:
     """They are attributes before opset 11, and inputs since. None is no bound."""
     bounds = node.number(1, "min"), node.number(2, "max")
-    # Exporters write float32's largest value for no bound, and torch refuses that in fp16.
-    return [None if bound is None or abs(bound) >= _LARGEST_FLOAT else bound for bound in bounds]
+    # Torch refuses so large a bound in fp16.
+    return [None if bound is None or abs(bound) >= NO_BOUND else bound for bound in bounds]
 
 
 @operator("Clip")

@@ -16,11 +16,9 @@ from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (t
 from .control import nodes_taken, require_supported
 from .fusion import fuse
 from .mixing import WeightedLayer, can_mix
-from .operators import OPERATORS, OnnxNode, TorchOp, tensor_of
+from .operators import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
 from .steps import StepGraph, TorchCall, ValueType
 from .weights import NetworkLayout
-
-Nodes = list[onnx.NodeProto]
 
 
 @dataclass
@@ -45,7 +43,7 @@ class TorchProgram:
         for step in self.steps:
             keywords = {keyword: values[name] for keyword, name in step.keywords.items()}
             results = step.call(*[values[name] for name in step.inputs], **keywords, **step.options)
-            values.update(zip(step.outputs, _as_tuple(results), strict=True))
+            values.update(zip(step.outputs, as_tuple(results), strict=True))
             for name in step.last_reads:
                 del values[name]
         return [values[name] for name in self.output_names]
@@ -81,7 +79,8 @@ class Translator:
         live = {self._input_name: arrange(images)}
         live.update(zip(self._slots, weights, strict=True))
         program = TorchProgram(self._input_name, [*self._slots], self.output_names, arrange)
-        reads_left = _reads(self._nodes, self.output_names)
+        reads_left = Counter(name for node in self._nodes for name in names_read(node))
+        reads_left.update(self.output_names)
         types: dict[str, ValueType] = {}
 
         def on_device(name: str) -> Tensor | None:
@@ -100,10 +99,10 @@ class Translator:
                 program.weighted_layers.append(call)
             if all(name in known for name in inputs):
                 results = call(*[known[name] for name in inputs])
-                known.update(zip(outputs, _as_tuple(results), strict=True))
+                known.update(zip(outputs, as_tuple(results), strict=True))
             else:
                 results = call(*[on_device(name) for name in inputs])
-                live.update(zip(outputs, _as_tuple(results), strict=True))
+                live.update(zip(outputs, as_tuple(results), strict=True))
                 # The caller copies each output to its place, which converts it in the same pass.
                 is_last = outputs[0] in self.output_names and reads_left[outputs[0]] == 1
                 if is_last and proto.op_type == "Cast" and results.dtype == torch.float32:
@@ -142,10 +141,6 @@ class Translator:
         return moved
 
 
-def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
 def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -161,8 +156,3 @@ def _mark_last_reads(steps: list[TorchCall], outputs: list[str]) -> None:
     for step in reversed(steps):
         step.last_reads = list(set(step.reads) - needed)
         needed.update(step.reads)
-
-
-def _reads(nodes: Nodes, outputs: list[str]) -> Counter[str]:
-    """How many times each value is read."""
-    return Counter([*outputs, *(name for node in nodes for name in names_read(node))])

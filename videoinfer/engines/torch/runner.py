@@ -24,7 +24,7 @@ from torch.utils.dlpack import from_dlpack
 from ...devices.base import Array, Device, Shape, Stream, Tensor
 from ...devices.gpu import GpuDevice, GpuStream, Recording
 from ...util.cache import cache_folder
-from ..base import Engine, EngineBatch, EngineOptions, Made, TensorSpec
+from ..base import Engine, EngineBatch, EngineOptions, Made, TensorSpec, captured_batch_sizes
 from ..network import Network
 from . import graphs
 from .convolution import WeightTable, has_tensor_cores
@@ -108,9 +108,9 @@ class TorchRunner(Engine):
         else:
             split = SplitNetwork.for_cpu(network)
         self.precision, self.input_dtype = split.precision, np.dtype(split.input_dtype)
-        # Each size needs a capture. Below 4 rows a batch takes hardly less time.
-        steps = [size for size in (1, 4, 8, 16, 32, 64, 128) if size < options.batch_size]
-        self.batch_sizes = [split.batch] if split.batch else [*steps, options.batch_size]
+        self.batch_sizes = (
+            [split.batch] if split.batch else captured_batch_sizes(1, options.batch_size)
+        )
         # Short batches are rare when the GPU is what limits, so only the two longest are compiled.
         self._compiled_sizes = self.batch_sizes[-2:] if options.compile else []
         self._own_graphs = _Graphs()
