@@ -30,7 +30,7 @@ __device__ inline int swizzled(int line, int group) { return line * STEP + (grou
 
 // An implicit matrix product: a block takes `Pixels` of one row and `Channels` of its output.
 // Weights are [out_channels, kernel height, kernel width, in_channels rounded up to a group].
-// The four warps stand `Across` abreast, and `Stages` steps are in shared memory at a time.
+// The four warps split the channels `Across` ways. `Stages` steps are in shared memory at a time.
 template <int Pixels, int Channels, int Across, int Stages>
 __device__ inline void convolve(const Layer& layer) {
   constexpr int Tall = Pixels * Across / 4 / 16, Wide = Channels / Across / 16;
@@ -164,10 +164,10 @@ __device__ inline void convolve(const Layer& layer) {
       const auto& own = sums[i / 2][n];
       const int first = i % 2 * 2;
       float four[4] = {own[0][first], own[0][first + 1], own[1][first], own[1][first + 1]};
-      layer.finish.activate<false>(four);
+      layer.epilogue.activate<false>(four);
       if (layer.residual) {
 #pragma unroll
-        for (int c = 0; c < 4; ++c) four[c] = layer.finish.with_residual(four[c], added[n].values[c]);
+        for (int c = 0; c < 4; ++c) four[c] = layer.epilogue.with_residual(four[c], added[n].values[c]);
       }
       if (own_channel + 16 * n < stored_channels) target[own_channel / 4 + 4 * n] = rounded(four);
     }
@@ -231,7 +231,7 @@ __device__ inline void convolve_depthwise(const Layer& layer) {
   for (int i = 0; i < LINES; ++i) {
     if (y + i >= layer.out_height) break;
     Group* target = output + (y + i) * layer.out_pitches[1] + x * layer.out_pitches[2];
-    layer.finish.activate<false>(sums[i]);
+    layer.epilogue.activate<false>(sums[i]);
     *(Pairs<4>*)target = rounded(sums[i]);
   }
 }

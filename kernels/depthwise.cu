@@ -8,8 +8,8 @@
 // ConvNeXt's window, without stride or dilation. Weights are [7, 7, channels rounded up to a group].
 extern "C" __global__ void depthwise_7x7(const Layer layer) {
   const unsigned index = blockIdx.x * THREADS + threadIdx.x, channel = index % layer.in_channels;
-  const unsigned square = index / layer.in_channels, abreast = (layer.out_width + SQUARE - 1) / SQUARE;
-  const int top = square / abreast * SQUARE, left = square % abreast * SQUARE;
+  const unsigned square = index / layer.in_channels, across = (layer.out_width + SQUARE - 1) / SQUARE;
+  const int top = square / across * SQUARE, left = square % across * SQUARE;
   if (top >= layer.out_height) return;
   const char* block = layer.blocks[blockIdx.z];
   const Value* filter = (const Value*)(block + layer.weight_at) + channel;
@@ -43,7 +43,7 @@ extern "C" __global__ void depthwise_7x7(const Layer layer) {
   Value* output = (Value*)(layer.output + (long long)blockIdx.z * layer.out_pitches[0]) + channel;
 #pragma unroll
   for (int line = 0; line < SQUARE; ++line) {
-    layer.finish.activate<false>(sums[line]);
+    layer.epilogue.activate<false>(sums[line]);
 #pragma unroll
     for (int i = 0; i < SQUARE; ++i) {
       if (top + line >= layer.out_height || left + i >= layer.out_width) continue;

@@ -2,14 +2,14 @@
 // with the bias, the activation and a residual. Tensors are fp16 with their channels last.
 //
 // A block stays on its processor and takes tile after tile of the result. One thread loads, through
-// a ring of stages. Two teams (warpgroups) take the tiles in turn, so that one multiplies while the
+// a ring of stages. Two warpgroups take the tiles in turn, so that one multiplies while the
 // other finishes its tile and stores it. This is a persistent, warp-specialised ping-pong GEMM.
 #include "common.cuh"
-#include "finish.cuh"
+#include "epilogue.cuh"
 #include "tensor_cores.cuh"
 #include "hopper.cuh"
 
-#define TEAM 128
+#define WARPGROUP 128  // threads
 #define LINE_BYTES 128
 
 // videoinfer/engines/torch/hopper.py packs this struct and must change with it.
@@ -22,7 +22,7 @@ struct Product {
   int pixels, out_height, out_width, out_channels;
   int in_channels, tap_values;                        // the second may have padding
   int kernel[2], stride[2], dilation[2], padding[2];  // down, then across
-  Finish finish;
+  Epilogue epilogue;
 };
 
 __device__ inline Value half_of(unsigned pair, int index) {
@@ -31,7 +31,7 @@ __device__ inline Value half_of(unsigned pair, int index) {
   return values[index];
 }
 
-// A team's tile has `Tall` times 64 pixels, and `Wide` times 64 channels.
+// A warpgroup's tile has `Tall` times 64 pixels, and `Wide` times 64 channels.
 template <int Tall, int Wide, int Stages>
 struct Pipeline {
   static constexpr int Pixels = 64 * Tall, Channels = 64 * Wide;
@@ -39,7 +39,7 @@ struct Pipeline {
 
   // Each has 64 input channels of one tap: the pixels' lines, and then the weights'.
   char stages[Stages][(Pixels + Channels) * LINE_BYTES];
-  // Each team's residual, and then its result.
+  // Each warpgroup's residual, and then its result.
   char results[2][Wide][PanelBytes];
   Barrier loaded[Stages], used[Stages];
   Barrier turn[2], vacant[2], written[2];
@@ -80,7 +80,7 @@ struct Pipeline {
   }
 
   // Over the steps of one tile, of which the first is the ring's `first`.
-  __device__ void multiply(float (&sums)[Tall][32 * Wide], int first, int steps, int team) {
+  __device__ void multiply(float (&sums)[Tall][32 * Wide], int first, int steps, int warpgroup) {
     int stage = first % Stages, round = first / Stages, before = 0;
 #pragma unroll
     for (int m = 0; m < Tall; ++m) pin(sums[m]);
@@ -99,7 +99,7 @@ struct Pipeline {
       before = stage;
       if (++stage == Stages) stage = 0, ++round;
     }
-    if (threadIdx.x % 32 == 0) arrive(turn[1 - team]);
+    if (threadIdx.x % 32 == 0) arrive(turn[1 - warpgroup]);
     join_lanes();
     await_products<0>();
     if (threadIdx.x % 32 == 0) arrive(used[before]);
@@ -108,9 +108,9 @@ struct Pipeline {
   }
 
   template <bool HasResidual>
-  __device__ void write(const float (&sums)[Tall][32 * Wide], const Finish& finish, int team) {
-    const int lane = threadIdx.x % 32, line = threadIdx.x % TEAM / 32 * 16 + lane / 4;
-    char* own = results[team][0] + line * LINE_BYTES + lane % 4 * 4;
+  __device__ void write(const float (&sums)[Tall][32 * Wide], const Epilogue& epilogue, int warpgroup) {
+    const int lane = threadIdx.x % 32, line = threadIdx.x % WARPGROUP / 32 * 16 + lane / 4;
+    char* own = results[warpgroup][0] + line * LINE_BYTES + lane % 4 * 4;
 #pragma unroll
     for (int group = 0; group < 8 * Wide; ++group) {
       char* column = own + group / 8 * PanelBytes + (group % 8 ^ lane / 4) * 16;
@@ -123,18 +123,18 @@ struct Pipeline {
       for (int i = 0; i < 2 * Tall; ++i) {
         float first = sums[i / 2][4 * group + i % 2 * 2], second = sums[i / 2][4 * group + i % 2 * 2 + 1];
         if (HasResidual) {
-          first = finish.with_residual(first, half_of(pairs[i], 0));
-          second = finish.with_residual(second, half_of(pairs[i], 1));
+          first = epilogue.with_residual(first, half_of(pairs[i], 0));
+          second = epilogue.with_residual(second, half_of(pairs[i], 1));
         }
         *(unsigned*)(column + (i / 2 * 64 + i % 2 * 8) * LINE_BYTES) = to_pair(first, second);
       }
     }
   }
 
-  __device__ void work(const Product& p, int team) {
+  __device__ void work(const Product& p, int warpgroup) {
     const int steps = p.kernel[0] * p.kernel[1] * ((p.in_channels + 63) / 64);
-    const bool is_leader = threadIdx.x % TEAM == 0;
-    for (int round = 0, tile = blockIdx.x + team * gridDim.x; tile < tiles(p);
+    const bool is_leader = threadIdx.x % WARPGROUP == 0;
+    for (int round = 0, tile = blockIdx.x + warpgroup * gridDim.x; tile < tiles(p);
          ++round, tile += 2 * gridDim.x) {
       const int pixel = tile / channel_tiles(p) * Pixels, filter = tile % channel_tiles(p) * Channels;
       float sums[Tall][32 * Wide];
@@ -148,28 +148,28 @@ struct Pipeline {
       }
       if (is_leader) {
         await_stores();
-        arrive_announcing(vacant[team], p.has_residual * sizeof results[0]);
+        arrive_announcing(vacant[warpgroup], p.has_residual * sizeof results[0]);
         for (int n = 0; n < Wide * p.has_residual; ++n) {
-          load_tile(results[team][n], p.residual, vacant[team], filter + 64 * n, pixel);
+          load_tile(results[warpgroup][n], p.residual, vacant[warpgroup], filter + 64 * n, pixel);
         }
       }
 #pragma unroll
       for (int i = 0; i < Tall * 32 * Wide; ++i) {
         sums[i % Tall][i / Tall] = to_float(half_of(biases[i / Tall / 4], i / Tall % 2));
       }
-      await_phase(turn[team], round + team - 1);
-      multiply(sums, (2 * round + team) * steps, steps, team);
+      await_phase(turn[warpgroup], round + warpgroup - 1);
+      multiply(sums, (2 * round + warpgroup) * steps, steps, warpgroup);
 
 #pragma unroll
-      for (int m = 0; m < Tall; ++m) p.finish.activate(sums[m]);
-      await_phase(vacant[team], round);
-      if (p.has_residual) write<true>(sums, p.finish, team);
-      else write<false>(sums, p.finish, team);
+      for (int m = 0; m < Tall; ++m) p.epilogue.activate(sums[m]);
+      await_phase(vacant[warpgroup], round);
+      if (p.has_residual) write<true>(sums, p.epilogue, warpgroup);
+      else write<false>(sums, p.epilogue, warpgroup);
       publish_writes();
-      arrive(written[team]);
+      arrive(written[warpgroup]);
       if (is_leader) {
-        await_phase(written[team], round);
-        for (int n = 0; n < Wide; ++n) store_tile(results[team][n], p.output, filter + 64 * n, pixel);
+        await_phase(written[warpgroup], round);
+        for (int n = 0; n < Wide; ++n) store_tile(results[warpgroup][n], p.output, filter + 64 * n, pixel);
       }
     }
     if (is_leader) await_stores();
@@ -182,18 +182,18 @@ struct Pipeline {
       for (int i = 0; i < 2; ++i) {
         start_barrier(self.turn[i], 4);
         start_barrier(self.vacant[i], 1);
-        start_barrier(self.written[i], TEAM);
+        start_barrier(self.written[i], WARPGROUP);
       }
       publish_writes();
     }
     __syncthreads();
-    const int team = in_all_lanes(threadIdx.x / TEAM);
-    if (team < 2) self.work(p, team);
-    else if (threadIdx.x == 2 * TEAM) self.load(p);
+    const int warpgroup = in_all_lanes(threadIdx.x / WARPGROUP);
+    if (warpgroup < 2) self.work(p, warpgroup);
+    else if (threadIdx.x == 2 * WARPGROUP) self.load(p);
   }
 };
 
-#define BOUNDS __launch_bounds__(2 * TEAM + 32, 1)
+#define BOUNDS __launch_bounds__(2 * WARPGROUP + 32, 1)
 
 extern "C" BOUNDS __global__ void product_128x128(const __grid_constant__ Product product) {
   Pipeline<2, 2, 5>::run(product);

@@ -1,5 +1,5 @@
-// The instructions that only compute capability 9.0 has: the copy engine (TMA), its barriers, and
-// products by groups of four warps. tests/fakes/hopper_on_cpu.h has a version of each for the CPU.
+// The instructions that only compute capability 9.0 has: TMA's copies, their barriers, and products
+// by warpgroups of four warps (wgmma). tests/fakes/hopper_on_cpu.h has each for the CPU.
 //
 // A tile in shared memory has lines of 64 values and begins at a multiple of 1024 bytes. Its groups
 // of eight are swizzled: group g of line l lies at place g ^ (l % 8).
@@ -50,7 +50,7 @@ __device__ inline void await_phase(Barrier& barrier, int phase) {
       : "memory");
 }
 
-// Lets the copy engine see what this thread has written to shared memory.
+// Lets TMA see what this thread has written to shared memory.
 __device__ inline void publish_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

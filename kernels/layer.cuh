@@ -1,5 +1,5 @@
 // A convolution in which each row of the batch has weights of its own. blockIdx.z is the row.
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 #define THREADS 128
 
@@ -16,7 +16,7 @@ struct Layer {
   int in_channels, in_height, in_width;
   int out_channels, out_height, out_width;
   int kernel[2], stride[2], dilation[2], padding[2];  // down, then across
-  Finish finish;
+  Epilogue epilogue;
 
   __device__ int line_of(int pixel) const { return (Key)pixel * width_reciprocal >> 40; }
 

@@ -1,7 +1,7 @@
 // Passes between a network's convolutions, over tensors whose channels are last. Each thread moves
 // one group of eight channels in a single access.
 #include "common.cuh"
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 #define GROUP 8
 
@@ -9,7 +9,7 @@
 // may be null. Pitches are in groups, from one pixel to the next.
 extern "C" __global__ void activate(Group* target, int count, int target_pitch, const Group* source,
                                     int source_pitch, int depth, const Group* biases,
-                                    const Group* residual, int residual_pitch, const Finish finish) {
+                                    const Group* residual, int residual_pitch, const Epilogue epilogue) {
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= (unsigned)count) return;
   const long long pixel = index / depth, place = index % depth;
@@ -18,9 +18,9 @@ extern "C" __global__ void activate(Group* target, int count, int target_pitch, 
   if (residual) added = residual[pixel * residual_pitch + place];
   float sums[GROUP];
   for (int i = 0; i < GROUP; ++i) sums[i] = to_float(group.values[i]) + to_float(bias.values[i]);
-  finish.activate(sums);
+  epilogue.activate(sums);
   for (int i = 0; i < GROUP; ++i) {
-    group.values[i] = to_value(residual ? finish.with_residual(sums[i], added.values[i]) : sums[i]);
+    group.values[i] = to_value(residual ? epilogue.with_residual(sums[i], added.values[i]) : sums[i]);
   }
   target[pixel * target_pitch + place] = group;
 }

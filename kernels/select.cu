@@ -1,4 +1,4 @@
-// Exact greedy NMS, then the way back from input pixels to the frame.
+// Exact greedy NMS, which also maps the boxes that it keeps from input pixels to the frame.
 #include "common.cuh"
 
 __device__ inline bool suppresses(const Candidate& a, const Candidate& b, const Selection& selection) {

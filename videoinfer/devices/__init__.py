@@ -33,6 +33,7 @@ def open_device(name: str, copies: CopyCounter | None = None) -> Device:
 
 
 def full_name(name: str) -> str:
+    """With the GPU's index: "cuda" is "cuda:0"."""
     return f"{name}:0" if name in platforms.PLATFORMS else name
 
 

@@ -51,6 +51,7 @@ class Buffer:
 
     @classmethod
     def _on(cls, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
+        """Device memory on a device that is open already, so that its copies are counted there."""
         buffer = cls.__new__(cls)
         buffer._create(shape, dtype, "device", device)
         return buffer

@@ -65,7 +65,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Tells the copy engine of compute capability 9.0 how to move tiles of an fp16 tensor.
+    """Tells TMA, the copy unit of compute capability 9.0, how to move tiles of an fp16 tensor.
 
     Axes go from the innermost outwards. A tile has so many `lines` of 64 values of the first.
 
@@ -252,7 +252,7 @@ class GpuDevice(Device):
 
     @abstractmethod
     def encoded(self, tensor_map: TensorMap) -> bytes:
-        """As a kernel takes it."""
+        """The driver's descriptor for it, which a kernel takes as an argument."""
 
     def constant(self, array: Array) -> Tensor:
         """The device's copy of a small table that never changes, made on first use."""

@@ -228,13 +228,13 @@ class OncePerShape(Generic[Made]):
 def run_from_host(
     engine: Engine, images: Array, stream: Stream, *, only_row: int | None = None
 ) -> list[Array]:
-    """A test run on host arrays, whose length must be one of the engine's batch sizes."""
+    """A trial run on host arrays, whose length must be one of the engine's batch sizes."""
     batch = engine.input_tensor(stream, images.shape)
     return _trial(engine, batch, images, stream, only_row)
 
 
 def run_in_last_row(engine: Engine, image: Array, batch_size: int, stream: Stream) -> list[Array]:
-    """The other rows are blank, so that an engine which mixes rows up is found out."""
+    """A trial run of one image. The other rows are blank, which shows up rows that are mixed."""
     batch = engine.input_tensor(stream, (batch_size, *image.shape))
     stream.clear(batch)
     return [item[0] for item in _trial(engine, batch, image[None], stream, batch_size - 1)]

@@ -82,7 +82,7 @@ def with_batch_dimension(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class BatchTracker:
-    """Rewrites one model. It raises a `ModelError` at a node that it has no rule for."""
+    """Gives one model a free batch. It raises a `ModelError` at a node that it has no rule for."""
 
     def __init__(self, model: onnx.ModelProto, image: InputSpec) -> None:
         self._model = copy.deepcopy(model)

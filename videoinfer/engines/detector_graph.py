@@ -27,7 +27,7 @@ class InPlaceEditor:
 
     def __init__(self, graph: onnx.GraphProto, outer: "InPlaceEditor | None" = None) -> None:
         self.graph = graph
-        self.makers = {name: node for node in graph.node for name in node.output if name}
+        self.producers = {name: node for node in graph.node for name in node.output if name}
         self._constants: dict[str, TensorProto] = dict(outer._constants) if outer else {}
         self._constants |= {item.name: item for item in graph.initializer}
         # Only branches still have such nodes.
@@ -37,8 +37,8 @@ class InPlaceEditor:
         }
 
     def constant(self, name: str) -> Array | None:
-        while name in self.makers and self.makers[name].op_type == "Identity":
-            name = self.makers[name].input[0]
+        while name in self.producers and self.producers[name].op_type == "Identity":
+            name = self.producers[name].input[0]
         return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
 
     def number(self, name: str) -> float | None:
@@ -51,7 +51,7 @@ class InPlaceEditor:
         """The nodes behind some tensors, nearest first. Without `shapes`, only through values."""
         waiting, seen = deque(names), set(stop)
         while waiting:
-            if (name := waiting.popleft()) not in seen and (node := self.makers.get(name)):
+            if (name := waiting.popleft()) not in seen and (node := self.producers.get(name)):
                 seen.update(node.output)
                 if shapes or node.op_type != "Shape":
                     yield node
@@ -59,14 +59,14 @@ class InPlaceEditor:
 
     def add(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
         name = f"videoinfer/{kind} {len(self.graph.node)}"
-        while name in self.makers:
+        while name in self.producers:
             name += "+"
         names = [item if isinstance(item, str) else f"{name}/{n}" for n, item in enumerate(inputs)]
         for item, own in zip(inputs, names, strict=True):
             if not isinstance(item, str):
                 self.graph.initializer.append(numpy_helper.from_array(item, own))
         self.graph.node.append(helper.make_node(kind, names, [name], **attributes))
-        self.makers[name] = self.graph.node[-1]
+        self.producers[name] = self.graph.node[-1]
         return name
 
 
@@ -124,10 +124,10 @@ def _divide_boxes(editor: InPlaceEditor, boxes: onnx.ValueInfoProto) -> bool:
     is_scaled = any("orig_target_sizes" in names_read(node) for node in behind)
     if not is_scaled or len(graph.input) != 2 or kind in _INTEGERS:
         return False
-    maker, scaled = editor.makers.pop(boxes.name), f"{boxes.name}/scaled"
-    for names in (maker.output, *(node.input for node in graph.node)):
+    producer, scaled = editor.producers.pop(boxes.name), f"{boxes.name}/scaled"
+    for names in (producer.output, *(node.input for node in graph.node)):
         names[:] = [scaled if name == boxes.name else name for name in names]
-    editor.makers[scaled] = maker
+    editor.producers[scaled] = producer
     editor.add("Mul", scaled, np.array(1 / _TARGET_SIDE, helper.tensor_dtype_to_np_dtype(kind)))
     graph.node[-1].output[0] = boxes.name
     return True
@@ -185,11 +185,11 @@ def _note_task(model: onnx.ModelProto, editor: InPlaceEditor) -> None:
 def _class_count(editor: InPlaceEditor, labels: str, scores: str) -> int | None:
     """Labels are from a table, are remainders of a division by it, or count a layer's outputs."""
     source = labels
-    while (maker := editor.makers.get(source)) and maker.op_type in _PICKING:
-        source = maker.input[0]
+    while (producer := editor.producers.get(source)) and producer.op_type in _PICKING:
+        source = producer.input[0]
     if (table := editor.constant(source)) is not None and table.size:
         return int(table.max()) + 1
-    indices = [name for name, node in editor.makers.items() if node.op_type in _SELECTING]
+    indices = [name for name, node in editor.producers.items() if node.op_type in _SELECTING]
     first_label = 0
     for node in editor.upstream([labels], indices, shapes=False):
         if node.op_type == "Add" and 1 in map(editor.number, node.input):
@@ -202,7 +202,7 @@ def _class_count(editor: InPlaceEditor, labels: str, scores: str) -> int | None:
             # What a simplifier leaves of a remainder by 1.
             return 1 + first_label
     for node in editor.upstream([scores], shapes=False):
-        if node.op_type == "Softmax" and (layer := editor.makers.get(node.input[0])):
+        if node.op_type == "Softmax" and (layer := editor.producers.get(node.input[0])):
             bias = editor.constant(layer.input[-1]) if layer.op_type == "Gemm" else None
             return len(bias) if bias is not None and bias.ndim == 1 else None
     return None

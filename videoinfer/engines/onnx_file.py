@@ -101,9 +101,11 @@ def _drop_unread_extras(graph: onnx.GraphProto) -> None:
 
 def _sort(graph: onnx.GraphProto) -> None:
     """Put each node after those that feed it, which some fp16 converters do not."""
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    producers = {
+        name: index for index, node in enumerate(graph.node) for name in node.output if name
+    }
     needs = {
-        index: [makers[name] for name in names_read(node) if name in makers]
+        index: [producers[name] for name in names_read(node) if name in producers]
         for index, node in enumerate(graph.node)
     }
     if any(need >= index for index, earlier in needs.items() for need in earlier):

@@ -159,7 +159,7 @@ class _Flow:
     ) -> None:
         self._nodes = {i: n for i, n in enumerate(nodes) if n.op_type not in _READ_ONLY_SHAPES}
         self._image, self._types, self._weights = image, types, weights
-        self._makers = {name: node for node in nodes for name in node.output}
+        self._producers = {name: node for node in nodes for name in node.output}
         self._readers = defaultdict[str, list[NodeProto]](list)
         # The values that depend on the pixels.
         self._live = {image}
@@ -271,8 +271,8 @@ class _Flow:
     def _predicts(self, node: NodeProto) -> bool:
         """Whether it is a layer that reads the image's features, or that layer's bias."""
         if node.op_type == "Add" and any(name in self._weights for name in node.input):
-            makers = [self._makers[name] for name in node.input if name in self._makers]
-            return any(each.op_type == "MatMul" and self._predicts(each) for each in makers)
+            producers = [self._producers[name] for name in node.input if name in self._producers]
+            return any(each.op_type == "MatMul" and self._predicts(each) for each in producers)
         return node.op_type in _LAYERS and node.output[0] in self._live
 
 

@@ -210,7 +210,7 @@ def _cut_list(
         raise NotImplementedError("its input has no fixed size")
     static = copy.deepcopy(model)
     editor, names = InPlaceEditor(static.graph), [model.graph.output[i].name for i in listed]
-    labels, scores = (editor.makers.get(name, NodeProto()) for name in names[::2])
+    labels, scores = (editor.producers.get(name, NodeProto()) for name in names[::2])
     limit = _limit(editor, names[2])
     if labels.op_type != "Gather" or labels.input[1:] != scores.input[1:] or not limit:
         raise NotImplementedError("it does not end in the best that NMS leaves")
@@ -218,7 +218,7 @@ def _cut_list(
     before = list(editor.upstream([kept]))
     iou_limits = [limit for node in before for limit in _iou_limits(editor, node)]
     agnostic = all(labels.input[0] not in names_read(node) for node in before)
-    tests = [editor.makers[node.input[0]] for node in before if node.op_type == "NonZero"]
+    tests = [editor.producers[node.input[0]] for node in before if node.op_type == "NonZero"]
     limits = {editor.number(node.input[1]) if node.op_type == "Greater" else None for node in tests}
     if len(iou_limits) != 1 or len(limits) != 1 or (confidence := limits.pop()) is None:
         raise NotImplementedError("it selects more than once")
@@ -319,18 +319,18 @@ def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
         return editor.add("Reshape", whole, np.array([1, rows, *shape]))
 
     masks, keypoints = extra_output(graph, 4), extra_output(graph, 3)
-    sureness = extra_output(graph, 2, listed.boxes)
+    keypoint_scores = extra_output(graph, 2, listed.boxes)
     columns = [padded(boxes, 4), padded(scores, 1), padded(labels, 1)]
     metadata = metadata_of(model)
     if task == "segment" and masks:
         # Each mask is a prototype, of which its object takes all, and the others nothing.
         table = editor.add("Concat", *columns, np.eye(rows, dtype=np.float32)[None], axis=2)
         outputs = {table: 3, _padded_masks(editor, masks, rows): 4}
-    elif task == "pose" and keypoints and sureness and "kpt_shape" in metadata:
+    elif task == "pose" and keypoints and keypoint_scores and "kpt_shape" in metadata:
         count = int(metadata["kpt_shape"].strip("[]").partition(",")[0])
         places = editor.add("Gather", padded(keypoints, count, 3), np.array([0, 1]), axis=3)
         points = editor.add(
-            "Concat", places, padded(editor.add("Sigmoid", sureness), count, 1), axis=3
+            "Concat", places, padded(editor.add("Sigmoid", keypoint_scores), count, 1), axis=3
         )
         outputs = {editor.add("Concat", *columns, floats(points, 1, rows, -1), axis=2): 3}
     else:
@@ -338,7 +338,7 @@ def _pad_list(model: onnx.ModelProto, listed: ListedOutputs, task: str) -> None:
         outputs = {numbers: 2, columns[0]: 3, floats(columns[1], 1, rows): 2}
     del graph.output[:]
     for name, rank in outputs.items():
-        is_labels = editor.makers[name].op_type == "Cast"
+        is_labels = editor.producers[name].op_type == "Cast"
         kind = TensorProto.INT64 if is_labels else TensorProto.FLOAT
         shape = [1, rows, *[None] * (rank - 2)]
         graph.output.append(helper.make_tensor_value_info(name, kind, shape))
@@ -358,8 +358,8 @@ def _padded_masks(editor: InPlaceEditor, masks: str, rows: int) -> str:
 
 def _limit(editor: InPlaceEditor, scores: str) -> int | None:
     """Where scores are gathered by the first so many of some indices, how many."""
-    gather = editor.makers.get(scores)
-    first = editor.makers.get(gather.input[1]) if gather and gather.op_type == "Gather" else None
+    gather = editor.producers.get(scores)
+    first = editor.producers.get(gather.input[1]) if gather and gather.op_type == "Gather" else None
     if first and first.op_type == "Slice" and len(first.input) > 2:
         start, end = map(editor.number, first.input[1:3])
         return int(end) if start == 0 and end and 0 < end <= _MAX_ROWS else None

@@ -37,7 +37,7 @@ def stream(torch_on_gpu, monkeypatch):
     # So that each block takes several tiles.
     monkeypatch.setattr(device, "processor_count", 2)
     monkeypatch.setattr(runner, "is_light", lambda layers: False)
-    monkeypatch.setattr(convolution.OwnLayer, "is_fastest", lambda *_: False)
+    monkeypatch.setattr(convolution.CustomLayer, "is_fastest", lambda *_: False)
     with device.activate():
         yield device.stream()
 

@@ -160,7 +160,7 @@ def images_of(count, shape=SHAPE):
 
 
 def make_heavy(monkeypatch):
-    monkeypatch.setattr(convolution.OwnLayer, "values", 0)
+    monkeypatch.setattr(convolution.CustomLayer, "values", 0)
 
 
 def reference(model, images):

@@ -29,10 +29,12 @@ class _Scores(NamedTuple):
 def attention(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
     """For the MatMul that weighs the values. YOLO's has its whole product transposed."""
     (weights, values), [result] = step.inputs, step.outputs
-    turn = graph.maker(graph.uncast(values), "Transpose")
-    is_turned = bool(turn and not _softmax_input(graph, weights) and _swaps_last(graph, turn))
-    if turn and is_turned:
-        weights, values = turn.inputs[0], weights
+    transpose = graph.producer(graph.uncast(values), "Transpose")
+    is_transposed = bool(
+        transpose and not _softmax_input(graph, weights) and _swaps_last(graph, transpose)
+    )
+    if transpose and is_transposed:
+        weights, values = transpose.inputs[0], weights
     logits = _softmax_input(graph, weights)
     if not (logits and graph.can_absorb(step) and (scores := _scores(graph, logits))):
         return None
@@ -57,7 +59,7 @@ def attention(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
     inputs = [
         graph.viewed(q, in_heads),
         graph.viewed(k, in_heads, _transposed),
-        graph.viewed(graph.origin(values), in_heads, *[_transposed] * is_turned),
+        graph.viewed(graph.origin(values), in_heads, *[_transposed] * is_transposed),
         *(
             graph.viewed(Origin(mask), partial(Tensor.expand, size=shape), in_heads)
             for mask, shape in scores.masks
@@ -68,7 +70,7 @@ def attention(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
     restore = partial(torch.reshape, shape=graph.shape(result))
     return [
         TorchCall("Attention", call, inputs, [fused]),
-        graph.view_call(Origin(fused), *[_transposed] * is_turned, restore, output=result),
+        graph.view_call(Origin(fused), *[_transposed] * is_transposed, restore, output=result),
     ]
 
 
@@ -90,14 +92,14 @@ def _transposed(x: Tensor) -> Tensor:
     return x.mT
 
 
-def _swaps_last(graph: StepGraph, turn: TorchCall) -> bool:
-    rank = len(graph.shape(turn.inputs[0]))
-    return bool(graph.node(turn).attribute("perm") == [*range(rank - 2), rank - 1, rank - 2])
+def _swaps_last(graph: StepGraph, transpose: TorchCall) -> bool:
+    rank = len(graph.shape(transpose.inputs[0]))
+    return bool(graph.node(transpose).attribute("perm") == [*range(rank - 2), rank - 1, rank - 2])
 
 
 def _unwrapped(graph: StepGraph, name: str) -> str:
     """Back through casts, and through reshapes that leave each matrix whole."""
-    while step := graph.maker(name := graph.uncast(name), *_RESHAPES):
+    while step := graph.producer(name := graph.uncast(name), *_RESHAPES):
         if graph.shape(step.inputs[0])[-2:] != graph.shape(name)[-2:]:
             break
         name = step.inputs[0]
@@ -108,12 +110,12 @@ def _softmax_input(graph: StepGraph, weights: str) -> str | None:
     """If they are a softmax along the last axis."""
     name = _unwrapped(graph, weights)
     # PyTorch's exporter zeroes the lines that are wholly masked, as the fused kernels do.
-    if guard := graph.maker(name, "Where"):
+    if guard := graph.producer(name, "Where"):
         condition, fill, kept = guard.inputs
-        test, name = graph.maker(condition, "IsNaN"), graph.uncast(kept)
+        test, name = graph.producer(condition, "IsNaN"), graph.uncast(kept)
         if not test or graph.uncast(test.inputs[0]) != name or graph.number(fill) != 0:
             return None
-    softmax, rank = graph.maker(name, "Softmax"), len(graph.shape(name))
+    softmax, rank = graph.producer(name, "Softmax"), len(graph.shape(name))
     if not softmax or graph.shape(name)[-2:] != graph.shape(weights)[-2:] or rank < 2:
         return None
     axis = graph.node(softmax).attribute("axis", -1 if graph.opset >= 13 else 1)
@@ -122,7 +124,7 @@ def _softmax_input(graph: StepGraph, weights: str) -> str | None:
 
 def _scores(graph: StepGraph, name: str, depth: int = 6) -> _Scores | None:
     name = _unwrapped(graph, name)
-    if product := graph.maker(name, "MatMul"):
+    if product := graph.producer(name, "MatMul"):
         is_plain = all(len(graph.shape(operand)) > 2 for operand in product.inputs)
         queries, keys = product.inputs
         return _Scores(queries, keys) if is_plain and graph.can_absorb(product) else None
@@ -132,7 +134,7 @@ def _scores(graph: StepGraph, name: str, depth: int = 6) -> _Scores | None:
         if not scores or scores.masks:
             return None
         return scores._replace(scale=scores.scale * scaled[1])
-    total = graph.maker(name, "Add")
+    total = graph.producer(name, "Add")
     if not (depth and total and graph.can_absorb(total)):
         return None
     for x, mask in total.inputs, total.inputs[::-1]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...devices.gpu import Argument, GpuDevice, GpuStream, Kernel
 from .hopper import SlidingWindow, has_warp_groups
-from .kernels import FINISH, GROUP, Activation, Epilogue, address_of, empty_pixels
+from .kernels import EPILOGUE, GROUP, Activation, Epilogue, address_of, empty_pixels
 from .layers import activation_of, window_of
 from .operators import OnnxNode
 from .products import as_pixels, from_pixels
@@ -24,7 +24,7 @@ _LAYER = np.dtype(
         ("offsets", "i8", 2),
         ("width_reciprocal", "u8"),
         ("integers", "i4", 23),
-        ("finish", FINISH),
+        ("epilogue", EPILOGUE),
     ]
 )
 _THREADS, _DEPTHWISE_LINES, _SQUARE = 128, 2, 7
@@ -33,7 +33,7 @@ TILES = (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 96
 # Products for each value that is read or written. Beyond it, cuDNN's arithmetic gains more than
 # its separate passes for the bias and the activation cost.
 _MAX_LIGHT_INTENSITY = 200
-# `kernels/hopper.cu` takes input channels 64 at a time, and twice as long as these for 32.
+# `kernels/hopper.cu` takes input channels 64 at a time, so for 32 it needs twice our time.
 _MAX_NARROW_CHANNELS = 32
 
 
@@ -70,8 +70,8 @@ class WeightTable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OwnLayer:
-    """A Conv, ConvTranspose, Gemm or MatMul, for the shape of input that it was translated with.
+class CustomLayer:
+    """A Conv, ConvTranspose or Gemm as the custom kernels run it, for one shape of input.
 
     Attributes:
         in_values: The size of one row of its input.
@@ -87,7 +87,7 @@ class OwnLayer:
     activation: Activation = Activation()  # noqa: RUF009
 
     @classmethod
-    def of(cls, node: OnnxNode, weight: WeightSlot, bias: WeightSlot | None) -> "OwnLayer":
+    def of(cls, node: OnnxNode, weight: WeightSlot, bias: WeightSlot | None) -> "CustomLayer":
         shape, kernel = node.example().shape, weight.shape[2:]
         channels = weight.shape[weight.kind in ("transposed", "columns")]
         # The kernels would read past the weights.
@@ -116,7 +116,7 @@ class OwnLayer:
         return self.in_values + self.out_channels * math.prod(self.out_size)
 
     def is_fastest(self, device: GpuDevice) -> bool:
-        """Whether it is, even for a batch with one set of weights."""
+        """Whether these kernels beat the others even on a batch with one set of weights."""
         if has_warp_groups(device) and self.weight.kind in ("dense", "rows", "columns"):
             return self.weight.shape[self.weight.kind != "columns"] <= _MAX_NARROW_CHANNELS
         is_light = self.products <= _MAX_LIGHT_INTENSITY * self.values
@@ -126,14 +126,14 @@ class OwnLayer:
         """Without a table it only makes a result of the right shape. `rest` is of an `Epilogue`."""
         epilogue = Epilogue(None, self.activation, **rest)
         if len(self.weight.shape) == 4:
-            return self._finished(x, table, epilogue)
-        plus = None if epilogue.plus is None else as_pixels(epilogue.plus, len(x))
-        y = self._finished(as_pixels(x, len(x)), table, epilogue._replace(plus=plus))
+            return self._with_epilogue(x, table, epilogue)
+        residual = None if epilogue.residual is None else as_pixels(epilogue.residual, len(x))
+        y = self._with_epilogue(as_pixels(x, len(x)), table, epilogue._replace(residual=residual))
         return from_pixels(y, x)
 
-    def _finished(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:
+    def _with_epilogue(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:
         """An epilogue that the kernel lacks gets a pass of its own."""
-        adds_to_depthwise = self.weight.kind == "depthwise" and epilogue.plus is not None
+        adds_to_depthwise = self.weight.kind == "depthwise" and epilogue.residual is not None
         if adds_to_depthwise or self.activation.is_gelu:
             return epilogue(self._convolved(x, table, Epilogue()))
         return self._convolved(x, table, epilogue)
@@ -141,7 +141,7 @@ class OwnLayer:
     def _convolved(self, x: Tensor, table: WeightTable | None, epilogue: Epilogue) -> Tensor:
         down, across = self.weight.shape[2:] if self.weight.kind == "transposed" else (1, 1)
         height, width = self.out_size
-        if (y := epilogue.into) is None:
+        if (y := epilogue.out) is None:
             y = empty_pixels(x, self.out_channels, height * down, width * across)
         if table is None:
             return y.zero_()
@@ -161,11 +161,11 @@ class OwnLayer:
         self, x: Tensor, y: Tensor, table: WeightTable, epilogue: Epilogue, skipped_bytes: int = 0
     ) -> None:
         height, width = self.out_size
-        plus = None if epilogue.plus is None else _in_groups(epilogue.plus, table)
-        pitches = _pitches(x) + _pitches(y) + _pitches(y if plus is None else plus)
+        residual = None if epilogue.residual is None else _in_groups(epilogue.residual, table)
+        pitches = _pitches(x) + _pitches(y) + _pitches(y if residual is None else residual)
         layer = np.array(
             (
-                (table.pointer, x.data_ptr(), y.data_ptr(), address_of(plus)),
+                (table.pointer, x.data_ptr(), y.data_ptr(), address_of(residual)),
                 (self.weight.start + skipped_bytes, self.bias.start if self.bias else -1),
                 -(-(1 << 40) // width),
                 (*pitches, *x.shape[1:], *y.shape[1:], *self.window.packed),
@@ -173,10 +173,8 @@ class OwnLayer:
             ),
             _LAYER,
         )
-        is_depthwise, is_plain = (
-            self.weight.kind == "depthwise",
-            self.window.packed[2:6] == (1,) * 4,
-        )
+        is_depthwise = self.weight.kind == "depthwise"
+        is_plain = {*self.window.stride, *self.window.dilation} == {1}
         if is_depthwise and is_plain and self.weight.shape[2:] == (7, 7):
             threads = math.ceil(height / _SQUARE) * math.ceil(width / _SQUARE) * self.out_channels
             table.launch("depthwise_7x7", math.ceil(threads / _THREADS), layer, file="depthwise")

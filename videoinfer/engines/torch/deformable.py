@@ -24,7 +24,7 @@ _SAMPLING = np.dtype([("levels", _LEVEL, _MAX_LEVELS), ("weights", "u8"), ("inte
 
 def deformable_attention(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
     """For the ReduceSum over the points."""
-    [result], product = step.outputs, graph.maker(graph.uncast(step.inputs[0]), "Mul")
+    [result], product = step.outputs, graph.producer(graph.uncast(step.inputs[0]), "Mul")
     if not product or np.ravel(graph.node(step).constant(1, "axes")).tolist() not in ([-1], [3]):
         return None
     shape = graph.shape(product.outputs[0])
@@ -64,12 +64,12 @@ def _levels(graph: StepGraph, name: str) -> list[TorchCall] | None:
         shape = graph.shape(name := graph.uncast(name))
         if shape[:3] != leading:
             return [None]
-        if reshape := graph.maker(name, "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        if reshape := graph.producer(name, "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
             return parts(reshape.inputs[0])
-        concat = graph.maker(name, "Concat")
+        concat = graph.producer(name, "Concat")
         if concat and graph.node(concat).attribute("axis") % len(shape) == 3:
             return [level for part in concat.inputs for level in parts(part)]
-        return [graph.maker(name, "GridSample") if len(shape) == 4 else None]
+        return [graph.producer(name, "GridSample") if len(shape) == 4 else None]
 
     levels = parts(name)
     return list(filter(None, levels)) if all(levels) else None

@@ -41,7 +41,7 @@ class GraphEditor:
         for node in self.nodes:
             replacement = rule(self, node) if node.domain in STANDARD_DOMAINS else None
             for new in [node] if replacement is None else replacement:
-                self._makers.update(dict.fromkeys(new.output, new))
+                self._producers.update(dict.fromkeys(new.output, new))
                 nodes.append(new)
         self.nodes = nodes
         self._prune()
@@ -54,18 +54,18 @@ class GraphEditor:
                 nodes.append(node)
         self.nodes = nodes[::-1]
         self.constants = {name: item for name, item in self.constants.items() if name in needed}
-        self._makers = {name: node for node in nodes for name in node.output}
+        self._producers = {name: node for node in nodes for name in node.output}
         self._reads = Counter([*self.kept, *(name for node in nodes for name in node.input)])
 
-    def maker(self, name: str, *operators: str) -> NodeProto | None:
+    def producer(self, name: str, *operators: str) -> NodeProto | None:
         """The node that makes a value, if it is one of these operators."""
-        node = self._makers.get(name)
+        node = self._producers.get(name)
         is_wanted = node and node.op_type in operators and node.domain in STANDARD_DOMAINS
         return node if is_wanted else None
 
-    def sole_maker(self, name: str, *operators: str) -> NodeProto | None:
+    def sole_producer(self, name: str, *operators: str) -> NodeProto | None:
         """Likewise, if only one node reads the value."""
-        return self.maker(name, *operators) if self._reads[name] == 1 else None
+        return self.producer(name, *operators) if self._reads[name] == 1 else None
 
     def array(self, name: str) -> Array | None:
         return numpy_helper.to_array(self.constants[name]) if name in self.constants else None
@@ -114,6 +114,6 @@ class GraphEditor:
         graph.node.extend(self.nodes)
         graph.initializer.extend(self.constants.values())
         graph.value_info.extend(
-            item for name, item in self._declared.items() if name in self._makers
+            item for name, item in self._declared.items() if name in self._producers
         )
         return model

@@ -26,7 +26,7 @@ def with_epilogues(model: onnx.ModelProto) -> onnx.ModelProto:
 def _silu(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     """x * sigmoid(x), which follows nearly every YOLO convolution."""
     for x, gate in (node.input, node.input[::-1]) if node.op_type == "Mul" else ():
-        if (sigmoid := graph.sole_maker(gate, "Sigmoid")) and sigmoid.input[0] == x:
+        if (sigmoid := graph.sole_producer(gate, "Sigmoid")) and sigmoid.input[0] == x:
             return [make_node("Silu", [x], node.output)]
     return None
 
@@ -41,7 +41,7 @@ def _linear(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
 
 def _biased(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     for x, bias in (node.input, node.input[::-1]) if node.op_type == "Add" else ():
-        layer = graph.sole_maker(x, "Gemm")
+        layer = graph.sole_producer(x, "Gemm")
         if not layer or len(layer.input) > 2 or attribute_of(layer, "beta", 1) != 1:
             continue
         if graph.constants.keys() >= {bias, layer.input[1]}:
@@ -53,7 +53,7 @@ def _biased(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
 
 def _activated(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     activation = _activation(graph, node)
-    layer = activation and graph.sole_maker(node.input[0], "Conv", "Gemm")
+    layer = activation and graph.sole_producer(node.input[0], "Conv", "Gemm")
     if not (activation and layer) or attribute_of(layer, "low") is not None:
         return None
     return [_in_place_of(node, layer, list(layer.input), **activation._asdict())]

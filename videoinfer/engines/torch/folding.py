@@ -39,7 +39,7 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _without_identity(graph: GraphEditor, node: NodeProto) -> None:
     for position, name in enumerate(node.input):
-        if copy := graph.maker(name, "Identity"):
+        if copy := graph.producer(name, "Identity"):
             node.input[position] = copy.input[0]
 
 
@@ -76,18 +76,18 @@ class _Layer(NamedTuple):
 
 def _layer_of(graph: GraphEditor, name: str) -> _Layer | None:
     """The layer that makes this value, if nothing else sees its result."""
-    if (node := graph.sole_maker(name, "Identity", "Transpose")) is not None:
+    if (node := graph.sole_producer(name, "Identity", "Transpose")) is not None:
         layer, order = _layer_of(graph, node.input[0]), attribute_of(node, "perm")
         if not layer or node.op_type == "Identity":
             return layer
         axis = order and order.index(layer.axis + len(order)) - len(order)
         return layer._replace(axis=axis, rank=len(order)) if order else None
-    if total := graph.sole_maker(name, "Add"):
+    if total := graph.sole_producer(name, "Add"):
         position = int(total.input[1] in graph.constants)
         layer = _layer_of(graph, total.input[1 - position])
         is_bias = layer and not layer.bias_at and layer.node.output[0] in total.input
         return layer._replace(bias_at=(total, position)) if layer and is_bias else None
-    node = graph.sole_maker(name, "Conv", "Gemm", "MatMul", "LayerNormalization")
+    node = graph.sole_producer(name, "Conv", "Gemm", "MatMul", "LayerNormalization")
     if not node or (len(node.input) > 1 and node.input[1] not in graph.constants):
         return None
     if node.op_type == "LayerNormalization":
@@ -173,7 +173,7 @@ def _joined_branches(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | N
     """The sum of two convolutions of one value, if one's window lies in the other's: RepVGG."""
     if node.op_type != "Add":
         return None
-    branches = [branch for name in node.input if (branch := graph.sole_maker(name, "Conv"))]
+    branches = [branch for name in node.input if (branch := graph.sole_producer(name, "Conv"))]
     if len(branches) < 2 or not all(n in graph.constants for b in branches for n in b.input[1:]):
         return None
     large, small = sorted(branches, key=lambda b: -np.prod(graph.constants[b.input[1]].dims))

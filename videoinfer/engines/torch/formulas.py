@@ -33,7 +33,7 @@ def gelu(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     if node.op_type not in _ARITHMETIC:
         return None
     for curve in _terms(graph, node.output[0], 3):
-        if not (function := graph.maker(curve, *_GELUS)):
+        if not (function := graph.producer(curve, *_GELUS)):
             continue
         approximate, powers, a, b = _GELUS[function.op_type]
         for x in _terms(graph, function.input[0], _MAX_DEPTH):
@@ -48,12 +48,12 @@ def gelu(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
 def layer_norm(graph: GraphEditor, node: NodeProto) -> list[NodeProto] | None:
     """(x - mean) / sqrt(variance + epsilon) along one axis. Its scale and bias are folded later."""
     for centred, radicand in _quotients_by_roots(graph, node):
-        difference, total = graph.maker(centred, "Sub"), graph.maker(radicand, "Add")
+        difference, total = graph.producer(centred, "Sub"), graph.producer(radicand, "Add")
         if not (difference and total):
             continue
         x, mean = difference.input
         variance, epsilon = sorted(total.input, key=graph.constants.__contains__)
-        first, second = graph.maker(mean, "ReduceMean"), graph.maker(variance, "ReduceMean")
+        first, second = graph.producer(mean, "ReduceMean"), graph.producer(variance, "ReduceMean")
         if not (first and second and first.input[0] == x) or graph.number(epsilon) is None:
             continue
         axis = _reduced_axis(graph, first)
@@ -86,13 +86,13 @@ def _normalised(
 
 def _quotients_by_roots(graph: GraphEditor, node: NodeProto) -> Iterator[tuple[str, str]]:
     """The a and b for which it gives a / sqrt(b)."""
-    if node.op_type == "Div" and (root := graph.maker(node.input[1], "Sqrt")):
+    if node.op_type == "Div" and (root := graph.producer(node.input[1], "Sqrt")):
         yield node.input[0], root.input[0]
     for a, factor in (node.input, node.input[::-1]) if node.op_type == "Mul" else ():
-        inverse = graph.maker(factor, "Reciprocal", "Div")
+        inverse = graph.producer(factor, "Reciprocal", "Div")
         if not inverse or (inverse.op_type == "Div" and graph.number(inverse.input[0]) != 1):
             continue
-        if root := graph.maker(inverse.input[-1], "Sqrt"):
+        if root := graph.producer(inverse.input[-1], "Sqrt"):
             yield a, root.input[0]
 
 
@@ -107,7 +107,7 @@ def _reduced_axis(graph: GraphEditor, mean: NodeProto) -> int | None:
 
 def _terms(graph: GraphEditor, name: str, depth: int) -> list[str]:
     """Itself, and the values from which arithmetic makes it in so many steps."""
-    node = graph.maker(name, *_ARITHMETIC) if depth else None
+    node = graph.producer(name, *_ARITHMETIC) if depth else None
     earlier = [t for part in (node.input if node else ()) for t in _terms(graph, part, depth - 1)]
     return [term for term in dict.fromkeys([name, *earlier]) if term not in graph.constants]
 
@@ -131,7 +131,7 @@ def _expanded(
         return {(name,): 1}
     if (number := graph.number(name)) is not None:
         return {(): number}
-    if not (depth and (node := graph.maker(name, *_ARITHMETIC))):
+    if not (depth and (node := graph.producer(name, *_ARITHMETIC))):
         return None
     a, b = (_expanded(graph, part, variables, depth - 1) for part in node.input)
     if a and node.op_type == "Pow":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .attention import attention
 from .deformable import deformable_attention
-from .kernels import GROUP, joined_in, normalised
+from .kernels import GROUP, concat_into, fused_layer_norm
 from .mixing import is_mixed
 from .steps import VIEWS, Origin, StepGraph, TorchCall
 from .views import ViewStep
@@ -24,7 +24,7 @@ def fuse(graph: StepGraph, device: torch.device) -> list[TorchCall]:
     graph.apply(_joined_views, *VIEWS)
     graph.apply(_with_residual, "Add")
     graph.apply(_norm_of_sum, "LayerNormalization")
-    graph.apply(_rectified, "Relu")
+    graph.apply(_with_final_relu, "Relu")
     return _with_concats_in_place(graph, device)
 
 
@@ -37,7 +37,7 @@ def _without_round_trip(graph: StepGraph, step: TorchCall) -> list[TorchCall] | 
 
 
 def _joined_views(graph: StepGraph, step: TorchCall) -> list[TorchCall] | None:
-    if len(step.outputs) > 1 or not graph.sole_maker(step.inputs[0], *VIEWS):
+    if len(step.outputs) > 1 or not graph.sole_producer(step.inputs[0], *VIEWS):
         return None
     if not ((last := graph.views_to(step.outputs[0])) and (first := graph.views_to(last[0]))):
         return None
@@ -54,15 +54,15 @@ def _is_plain_sum(graph: StepGraph, total: TorchCall) -> bool:
 def _norm_of_sum(graph: StepGraph, norm: TorchCall) -> list[TorchCall] | None:
     """A layer norm makes the sum that it reads, and gives that too if others need it."""
     x, node = norm.inputs[0], graph.node(norm)
-    total, rank = graph.maker(x, "Add"), len(graph.shape(x))
+    total, rank = graph.producer(x, "Add"), len(graph.shape(x))
     if not (total and _is_plain_sum(graph, total)) or len(norm.inputs) < 2:
         return None
     if node.attribute("axis", -1) % rank != rank - 1 or graph.first_reader(x) is not norm:
         return None
-    epsilon, keeps_sum = node.attribute("epsilon", 1e-5), not graph.sole_maker(x, "Add")
+    epsilon, keeps_sum = node.attribute("epsilon", 1e-5), not graph.sole_producer(x, "Add")
 
     def normalise(a: Tensor, b: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
-        if results := not is_mixed() and normalised(a, scale, bias, epsilon, b, keeps_sum):
+        if results := not is_mixed() and fused_layer_norm(a, scale, bias, epsilon, b, keeps_sum):
             return results
         return norm.call(a := a + b, *[scale, bias][: len(norm.inputs) - 1]), a
 
@@ -72,28 +72,30 @@ def _norm_of_sum(graph: StepGraph, norm: TorchCall) -> list[TorchCall] | None:
 def _with_residual(graph: StepGraph, total: TorchCall) -> list[TorchCall] | None:
     """A convolution or matrix product takes the place of the Add that alone reads it."""
     for x, other in (total.inputs, total.inputs[::-1]) if _is_plain_sum(graph, total) else ():
-        layer = graph.sole_maker(x, "Conv", "Gemm")
+        layer = graph.sole_producer(x, "Conv", "Gemm")
         if layer and not layer.keywords:
-            return [replace(layer, outputs=total.outputs, keywords={"plus": other})]
+            return [replace(layer, outputs=total.outputs, keywords={"residual": other})]
         # ConvNeXt's products have their channels last, and its residuals have them second.
-        turn = graph.sole_maker(x, "Transpose")
-        layer = turn and graph.sole_maker(turn.inputs[0], "Conv", "Gemm")
-        if turn and layer and not layer.keywords and (order := graph.node(turn).attribute("perm")):
+        transpose = graph.sole_producer(x, "Transpose")
+        layer = transpose and graph.sole_producer(transpose.inputs[0], "Conv", "Gemm")
+        if not (transpose and layer) or layer.keywords:
+            continue
+        if order := graph.node(transpose).attribute("perm"):
             back = partial(torch.permute, dims=[order.index(axis) for axis in range(len(order))])
             summed = graph.new_value(*graph.types[layer.outputs[0]])
-            plus = {"plus": graph.viewed(Origin(other), back)}
+            residual = {"residual": graph.viewed(Origin(other), back)}
             return [
-                replace(layer, outputs=[summed], keywords=plus),
-                replace(turn, inputs=[summed], outputs=total.outputs),
+                replace(layer, outputs=[summed], keywords=residual),
+                replace(transpose, inputs=[summed], outputs=total.outputs),
             ]
     return None
 
 
-def _rectified(graph: StepGraph, relu: TorchCall) -> list[TorchCall] | None:
-    layer = graph.sole_maker(relu.inputs[0], "Conv", "Gemm")
-    if not layer or "plus" not in layer.keywords:
+def _with_final_relu(graph: StepGraph, relu: TorchCall) -> list[TorchCall] | None:
+    layer = graph.sole_producer(relu.inputs[0], "Conv", "Gemm")
+    if not layer or "residual" not in layer.keywords:
         return None
-    return [replace(layer, outputs=relu.outputs, options={"rectifies": True})]
+    return [replace(layer, outputs=relu.outputs, options={"final_relu": True})]
 
 
 def _with_concats_in_place(graph: StepGraph, device: torch.device) -> list[TorchCall]:
@@ -113,27 +115,27 @@ def _with_concats_in_place(graph: StepGraph, device: torch.device) -> list[Torch
             continue
         writers = []
         for index, name in enumerate(parts):
-            writer, count = graph.maker(name, "Conv", "Split"), 1
+            writer, count = graph.producer(name, "Conv", "Split"), 1
             # The Split's parts are views, so they lie in place if what it splits does.
             if writer and writer.operator == "Split":
                 count = len(writer.outputs)
                 is_whole = parts[index : index + count] == writer.outputs
-                writer = graph.maker(writer.inputs[0], "Conv") if is_whole else None
-            if not writer or "into" in writer.keywords:
+                writer = graph.producer(writer.inputs[0], "Conv") if is_whole else None
+            if not writer or "out" in writer.keywords:
                 continue
             channels = slice(starts[index], starts[index + count])
             if shapes[writer.outputs[0]][1] == channels.stop - channels.start:
-                writer.keywords["into"] = f"{result} from {channels.start}"
+                writer.keywords["out"] = f"{result} from {channels.start}"
                 writers.append((writer, channels))
         if writers:
             whole = concat.keywords["whole"] = f"{result} unfilled"
-            names = [whole, *[writer.keywords["into"] for writer, _ in writers]]
+            names = [whole, *[writer.keywords["out"] for writer, _ in writers]]
             allocate: Callable[[], Any] = partial(
                 _allocate, shapes[result], [channels for _, channels in writers], device
             )
             first = min(ordered.index(writer) for writer, _ in writers)
             ordered.insert(first, TorchCall("", allocate, [], names))
-            concat.call = joined_in
+            concat.call = concat_into
     return ordered
 
 

@@ -20,12 +20,13 @@ _preparer = ThreadPoolExecutor(1, "torch-preparer")
 
 
 def prepared(work: Callable[[], Returned]) -> Returned:
-    """Do it on the preparing thread, and wait."""
+    """Run it on the preparing thread, and wait for its result."""
     return _preparer.submit(torch_work()(work)).result()
 
 
 @contextmanager
 def torch_work() -> Iterator[None]:
+    """Turns gradients off, and PyTorch's errors into ours."""
     try:
         with torch.no_grad():
             yield

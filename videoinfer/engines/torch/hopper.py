@@ -13,20 +13,28 @@ import torch
 from torch import Tensor
 
 from ...devices.gpu import GpuDevice, Kernel, TensorMap
-from .kernels import FINISH, GROUP, Epilogue, address_of, current_stream, empty_pixels, pixel_pitch
+from .kernels import (
+    EPILOGUE,
+    GROUP,
+    Epilogue,
+    address_of,
+    current_stream,
+    empty_pixels,
+    pixel_pitch,
+)
 
 # `struct Product` of the kernel.
 _PRODUCT = np.dtype(
     {
-        "names": ["maps", "biases", "integers", "finish"],
-        "formats": ["V512", "u8", ("i4", 16), FINISH],
+        "names": ["maps", "biases", "integers", "epilogue"],
+        "formats": ["V512", "u8", ("i4", 16), EPILOGUE],
         "itemsize": 640,
     }
 )
 _THREADS, _SHARED_BYTES = 288, 227 * 1024
-# The pixels and output channels that a team can take.
+# The pixels and output channels that a warpgroup can take.
 TILES = (128, 128), (256, 64), (64, 128)
-# The copy engine's limits.
+# The limits of TMA, which loads the tiles.
 _MAX_STRIDE, _MAX_REACH = 8, 127
 
 
@@ -59,12 +67,12 @@ def has_warp_groups(device: GpuDevice) -> bool:
     return device.platform == "cuda" and device.architecture == "9.0"
 
 
-def is_at_hand() -> bool:
+def is_available() -> bool:
     stream = current_stream()
     return stream is not None and has_warp_groups(stream.device)
 
 
-def product(x: Tensor, weight: Tensor, window: SlidingWindow, epilogue: Epilogue) -> Tensor | None:
+def convolve(x: Tensor, weight: Tensor, window: SlidingWindow, epilogue: Epilogue) -> Tensor | None:
     """The convolution, or None if the kernel cannot take it."""
     stream, bias = current_stream(), epilogue.bias
     if not (stream and has_warp_groups(stream.device) and x.dtype == weight.dtype == torch.float16):
@@ -76,10 +84,11 @@ def product(x: Tensor, weight: Tensor, window: SlidingWindow, epilogue: Epilogue
     if max(window.stride) > _MAX_STRIDE or max(reaches) > _MAX_REACH:
         return None
 
-    x, plus = _evenly_spaced(x), None if epilogue.plus is None else _evenly_spaced(epilogue.plus)
+    x = _with_even_pitch(x)
+    residual = None if epilogue.residual is None else _with_even_pitch(epilogue.residual)
     if bias is not None and (not bias.is_contiguous() or bias.data_ptr() % 4):
         bias = bias.clone()
-    if (y := epilogue.into) is None or not pixel_pitch(y):
+    if (y := epilogue.out) is None or not pixel_pitch(y):
         y = empty_pixels(x, channels, *size)
     tall, wide = best_tile(pixels, channels, stream.device.processor_count)
     has_windows = any(reaches) or max(window.stride) > 1
@@ -89,11 +98,11 @@ def product(x: Tensor, weight: Tensor, window: SlidingWindow, epilogue: Epilogue
         TensorMap(
             weight.data_ptr(), (length - tap_values + x.shape[1], channels), (2 * length,), wide
         ),
-        _lines(y if plus is None else plus, tall),
+        _lines(y if residual is None else residual, tall),
         _lines(y, tall),
     ]
     sizes = pixels, *size, channels, x.shape[1], tap_values
-    integers = has_windows, plus is not None, *sizes, *window.packed
+    integers = has_windows, residual is not None, *sizes, *window.packed
     fields = b"".join(map(stream.device.encoded, maps)), address_of(bias), integers, epilogue.packed
     tiles = math.ceil(pixels / tall) * math.ceil(channels / wide)
     stream.launch(
@@ -115,7 +124,7 @@ def best_tile(pixels: int, channels: int, processors: int) -> tuple[int, int]:
     return min(TILES, key=cost)
 
 
-def _evenly_spaced(x: Tensor) -> Tensor:
+def _with_even_pitch(x: Tensor) -> Tensor:
     return x if pixel_pitch(x) else empty_pixels(x, *x.shape[1:]).copy_(x)
 
 

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from ...devices.gpu import Argument, GpuStream, Kernel
 
+# The channels that a thread moves in one access: `struct Group` of the kernels.
 GROUP = 8
 _ALIGNMENT, _THREADS, _MEAN_THREADS = 16, 256, 128
 # A larger image is better shared out among blocks, as torch does.
@@ -28,10 +29,11 @@ _MAX_MEAN_PIXELS = 128 * 128
 _HELD = 4
 _stream = ContextVar[GpuStream | None]("stream", default=None)
 
-# `struct Finish` of the kernels.
-FINISH = np.dtype([("gate", "i4"), ("curve", "f4", 5), ("bounds", "f4", 3)])
+# `struct Epilogue` of the kernels.
+EPILOGUE = np.dtype([("gate", "i4"), ("curve", "f4", 5), ("bounds", "f4", 3)])
 _ROOT = math.sqrt(8 / math.pi)
-# Each in torch, and its `gate` and `curve`. GELU's own is fitted, and within 4e-6 of it everywhere.
+# Each activation as a torch call, and as the kernels' `gate` and `curve`. Exact GELU's curve is a
+# fit, which is within 4e-6 of it everywhere.
 _GATES: dict[str, tuple[Callable[[Tensor], Tensor], int, Sequence[float]]] = {
     "": (lambda x: x, 0, [0] * 5),
     "silu": (functional.silu, 1, [0] * 5),
@@ -69,45 +71,50 @@ class Epilogue(NamedTuple):
     """All that is done to a layer's sums, in this order. Its tensors have their channels second.
 
     Attributes:
-        plus: A residual.
-        rectifies: Whether ReLU follows the residual.
-        into: Memory that may be used for the result.
+        residual: Added after the activation.
+        final_relu: Whether ReLU follows the residual.
+        out: Memory that may be used for the result.
     """
 
     bias: Tensor | None = None
     activation: Activation = Activation()
-    plus: Tensor | None = None
-    rectifies: bool = False
-    into: Tensor | None = None
+    residual: Tensor | None = None
+    final_relu: bool = False
+    out: Tensor | None = None
 
     @property
     def packed(self) -> tuple[object, ...]:
-        """As a `FINISH`."""
+        """As a `EPILOGUE`."""
         gate, low, high = self.activation
-        return *_GATES[gate][1:], (low, high, 0 if self.rectifies else -math.inf)
+        return *_GATES[gate][1:], (low, high, 0 if self.final_relu else -math.inf)
 
     def __call__(self, y: Tensor) -> Tensor:
-        """It may overwrite the sums."""
-        bias, activation, plus, rectifies, into = self
-        if bias is None and plus is None and activation == Activation():
+        """Apply it to a layer's sums, which it may overwrite."""
+        bias, activation, residual, final_relu, out = self
+        if bias is None and residual is None and activation == Activation():
             return y
         if not (
-            is_queued() and _suits(y) and _is_vector(bias, y) and (plus is None or _suits(plus))
+            is_queued()
+            and _suits(y)
+            and _is_vector(bias, y)
+            and (residual is None or _suits(residual))
         ):
             y = activation(y if bias is None else y + bias[:, None, None])
-            return y if plus is None else (y + plus).relu_() if rectifies else y + plus
-        target = into if into is not None and _suits(into) else y
+            if residual is None:
+                return y
+            return (y + residual).relu_() if final_relu else y + residual
+        target = out if out is not None and _suits(out) else y
         source = address_of(y), _pitch(y), _depth(y), address_of(bias)
-        residual = address_of(plus), _pitch(y if plus is None else plus)
+        added = address_of(residual), _pitch(y if residual is None else residual)
         _launch(
-            "activate", target, _pitch(target), *source, *residual, np.array(self.packed, FINISH)
+            "activate", target, _pitch(target), *source, *added, np.array(self.packed, EPILOGUE)
         )
         return target
 
 
 @contextmanager
 def queued_on(stream: GpuStream | None) -> Iterator[None]:
-    """It must be torch's current stream too."""
+    """Meanwhile the custom kernels run on this stream, which must be torch's current one too."""
     token = _stream.set(stream)
     try:
         yield
@@ -123,20 +130,21 @@ def is_queued() -> bool:
     return _stream.get() is not None
 
 
-def gapless(x: Tensor) -> Tensor:
+def dense_channels(x: Tensor) -> Tensor:
     """A slice of channels as a tensor of its own, which torch would make more slowly."""
-    return _gathered([x]) if is_queued() and _suits(x) and pixel_pitch(x) != x.shape[1] else x
+    has_gaps = is_queued() and _suits(x) and pixel_pitch(x) != x.shape[1]
+    return _concat_channels([x]) if has_gaps else x
 
 
-def normalised(
+def fused_layer_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None,
     epsilon: float,
-    plus: Tensor | None,
+    residual: Tensor | None,
     keeps_sum: bool,
 ) -> tuple[Tensor, Tensor] | None:
-    """The layer norm of x + plus along the last axis, and that sum if it is kept, in one pass.
+    """The layer norm of x + residual along the last axis, and that sum if it is kept, in one pass.
 
     None if the tensors do not suit the kernel.
     """
@@ -151,8 +159,8 @@ def normalised(
         if each is not None
     ):
         return None
-    x, plus = x.contiguous(), plus if plus is None else plus.contiguous()
-    if (address_of(x) | address_of(plus)) % _ALIGNMENT:
+    x, residual = x.contiguous(), residual if residual is None else residual.contiguous()
+    if (address_of(x) | address_of(residual)) % _ALIGNMENT:
         return None
     y, total = torch.empty_like(x), torch.empty_like(x) if keeps_sum else None
     lines, depth = x.numel() // channels, channels // GROUP
@@ -163,22 +171,22 @@ def normalised(
         (_THREADS,),
         address_of(y),
         *map(np.int32, (lines, depth, lanes)),
-        *map(address_of, (x, plus, total, scale, bias)),
+        *map(address_of, (x, residual, total, scale, bias)),
         np.float32(epsilon),
     )
     return y, y if total is None else total
 
 
-def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     is_alike = len({part.dtype for part in parts}) == 1
     if _stream.get() and axis in (1, -3) and is_alike and all(map(_suits, parts)):
-        return _gathered(parts)
+        return _concat_channels(parts)
     return torch.cat(list(parts), axis)
 
 
-def joined_in(*parts: Tensor, whole: Tensor) -> Tensor:
-    """Their channels, in a tensor in which some may be in their places already."""
-    for part, target in zip(parts, _places(whole, parts), strict=True):
+def concat_into(*parts: Tensor, whole: Tensor) -> Tensor:
+    """Copy them into the channels of `whole`, but for those that a layer has written there."""
+    for part, target in zip(parts, _channel_slices(whole, parts), strict=True):
         if part.data_ptr() == target.data_ptr():
             continue
         if _stream.get() and _suits(part) and _suits(target):
@@ -188,15 +196,15 @@ def joined_in(*parts: Tensor, whole: Tensor) -> Tensor:
     return whole
 
 
-def enlarged(x: Tensor, scale: int) -> Tensor:
+def upsample_nearest(x: Tensor, scale: int) -> Tensor:
     """Each pixel repeated down and across."""
     if _stream.get() and _suits(x):
-        return _gathered([x], scale)
+        return _concat_channels([x], scale)
     # Plain "nearest" multiplies by a rounded reciprocal, and so misses the first of some repeats.
     return functional.interpolate(x, scale_factor=scale, mode="nearest-exact")
 
 
-def pooled(
+def pool_square(
     plain: Callable[[Tensor], Tensor], x: Tensor, side: int, stride: int, padding: int, mean: bool
 ) -> Tensor:
     """The largest or the mean of each square window, as `plain` gives it. A mean has no padding."""
@@ -218,7 +226,7 @@ def mean_of_pixels(x: Tensor) -> Tensor:
     return y
 
 
-def multiplied(a: Tensor, b: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Tensor) -> Tensor:
     """Quicker where one has a factor for each channel of each row, as in squeeze-and-excitation."""
     for x, factors in ((a, b), (b, a)) if _stream.get() and a.dtype == b.dtype else ():
         is_dense = factors.is_contiguous() and factors.data_ptr() % _ALIGNMENT == 0
@@ -266,17 +274,17 @@ def _is_vector(weight: Tensor | None, beside: Tensor) -> bool:
     return is_dense and weight.dtype == beside.dtype
 
 
-def _gathered(parts: Sequence[Tensor], scale: int = 1) -> Tensor:
+def _concat_channels(parts: Sequence[Tensor], scale: int = 1) -> Tensor:
     batch, _, height, width = parts[0].shape
     channels = sum(part.shape[1] for part in parts)
     whole = parts[0].new_empty((batch, height * scale, width * scale, channels))
     whole = whole.permute(0, 3, 1, 2)
-    for part, target in zip(parts, _places(whole, parts), strict=True):
+    for part, target in zip(parts, _channel_slices(whole, parts), strict=True):
         _copy_channels(part, target, scale)
     return whole
 
 
-def _places(whole: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+def _channel_slices(whole: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
     return whole.split_with_sizes([part.shape[1] for part in parts], 1)
 
 

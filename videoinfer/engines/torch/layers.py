@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from .hopper import SlidingWindow
-from .kernels import Activation, Epilogue, mean_of_pixels, normalised, pooled
+from .kernels import Activation, Epilogue, fused_layer_norm, mean_of_pixels, pool_square
 from .operators import OnnxNode, TorchOp, Translation, operator
-from .products import convolved, linear, linear_epilogue
+from .products import convolve, linear, linear_epilogue
 
 
 def window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:
@@ -69,7 +69,7 @@ def window_of(node: OnnxNode) -> SlidingWindow:
 
 
 def activation_of(node: OnnxNode) -> Activation:
-    """That which epilogues.py has given a Conv or a Gemm."""
+    """The one that `with_epilogues` has given a Conv or a Gemm."""
     return Activation(*map(node.attribute, Activation._fields, Activation()))
 
 
@@ -78,7 +78,7 @@ def activation_of(node: OnnxNode) -> Activation:
 def _convolution(node: OnnxNode) -> TorchOp:
     """Its call may be given the rest of an `Epilogue` by keyword, as may a Gemm's."""
     window, groups, activation = window_of(node), node.attribute("group", 1), activation_of(node)
-    return lambda x, weight, bias=None, **rest: convolved(
+    return lambda x, weight, bias=None, **rest: convolve(
         x, weight, window, groups, Epilogue(bias, activation, **rest)
     )
 
@@ -101,11 +101,11 @@ def _transposed_convolution(node: OnnxNode) -> TorchOp:
     cuts = (even - before).tolist(), (even - after).tolist()
     options = strides, even.tolist(), extra, groups, dilations
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def convolve_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         y = functional.conv_transpose2d(x, weight, bias, *options)
         return y if before == after else _padded(y, *cuts)
 
-    return convolve
+    return convolve_transposed
 
 
 @operator("MaxPool")
@@ -152,7 +152,7 @@ def _suits_torch(before: list[int], after: list[int], kernel: list[int]) -> bool
 
 
 def _pooling(node: OnnxNode, plain: TorchOp) -> TorchOp:
-    """Through our own kernel, if the window is a plain square."""
+    """Through a custom kernel, if the window is a plain square."""
     kernel, strides = node.attribute("kernel_shape"), node.attribute("strides", [1, 1])
     pads, is_mean = window_padding(node, kernel)[0], node.proto.op_type == "AveragePool"
     is_square = all(first == second for first, second in (kernel, strides, pads))
@@ -163,7 +163,7 @@ def _pooling(node: OnnxNode, plain: TorchOp) -> TorchOp:
     is_plain &= not (is_ragged and node.attribute("ceil_mode"))
     if not (is_square and is_plain) or (is_mean and pads[0]):
         return plain
-    return lambda x: pooled(plain, x, kernel[0], strides[0], pads[0], is_mean)
+    return lambda x: pool_square(plain, x, kernel[0], strides[0], pads[0], is_mean)
 
 
 @operator("GlobalAveragePool")
@@ -230,7 +230,7 @@ def _layer_norm(node: OnnxNode) -> TorchOp:
     def normalise(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         results = None
         if len(shape) == 1 and scale is not None:
-            results = normalised(x, scale, bias, epsilon, None, keeps_sum=False)
+            results = fused_layer_norm(x, scale, bias, epsilon, None, keeps_sum=False)
         return results[0] if results else functional.layer_norm(x, shape, scale, bias, epsilon)
 
     return normalise

@@ -2,7 +2,7 @@
 
 Note [One launch for each architecture]: a CUDA graph reads memory at fixed addresses. So a mixed
 graph reads only a table at one, which has the address of each row's block of weights.
-Convolutions and matrix products follow that table in our own kernels. Any other layer with
+Convolutions and matrix products follow that table in custom kernels. Any other layer with
 weights, such as a norm, gets a copy of each row's, and is mapped over the rows by `torch.vmap`.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ..network import HEAVY_OPERATORS
-from .convolution import OwnLayer, WeightTable
+from .convolution import CustomLayer, WeightTable
 from .kernels import Epilogue, queued_on
 from .operators import OnnxNode, TorchOp
 from .products import linear_epilogue
@@ -50,7 +50,7 @@ class WeightedLayer:
     """Runs a node that reads weights, in the way that `reading_weights` has chosen.
 
     Attributes:
-        own: The same through our own kernels, if they take it.
+        custom: The same through the custom kernels, if they take it.
         keeps_rows: Whether all that it reads but weights and constants has the batch first.
         is_slow_to_mix: Whether it is a convolution or product that only torch can run, or a layer
             norm, whose own kernel takes one set of weights.
@@ -71,23 +71,23 @@ class WeightedLayer:
         most_axes = max(len(slot.shape) for slot in slots if slot)
         self.keeps_rows &= all(x.ndim >= most_axes for x in examples)
         _, weight, bias, *_ = *slots, None, None
-        self.own = None
+        self.custom = None
         if weight and weight.kind and self.keeps_rows:
-            self.own = OwnLayer.of(node, weight, bias)
+            self.custom = CustomLayer.of(node, weight, bias)
         kind = node.proto.op_type
-        self.is_slow_to_mix = not self.own and kind in (*HEAVY_OPERATORS, "LayerNormalization")
+        self.is_slow_to_mix = not self.custom and kind in (*HEAVY_OPERATORS, "LayerNormalization")
 
     @property
     def gathered_bytes(self) -> int:
         """What is copied for each row of a mixed batch."""
-        return 0 if self.own else sum(slot.nbytes for slot in self._slots if slot)
+        return 0 if self.custom else sum(slot.nbytes for slot in self._slots if slot)
 
     def __call__(self, *inputs: Any, **rest: Any) -> Any:
         """A convolution or matrix product may be given the rest of an `Epilogue`."""
         mode, table = _reading.get()
-        is_fastest = self.own and table and self.own.is_fastest(table.stream.device)
-        if self.own and (is_fastest if mode == "alike" else mode != "plain"):
-            return self.own(inputs[0], table, **rest)
+        is_fastest = self.custom and table and self.custom.is_fastest(table.stream.device)
+        if self.custom and (is_fastest if mode == "alike" else mode != "plain"):
+            return self.custom(inputs[0], table, **rest)
         if mode != "mixed":
             return self._call(*inputs, **rest)
         assert table
@@ -122,6 +122,7 @@ def is_light(layers: Sequence[WeightedLayer]) -> bool:
     """Whether cuDNN would gain little even where all rows have the same weights."""
     if any(layer.is_slow_to_mix for layer in layers):
         return False
-    own = [layer.own for layer in layers if layer.own]
-    products, values = sum(layer.products for layer in own), sum(layer.values for layer in own)
+    custom = [layer.custom for layer in layers if layer.custom]
+    products = sum(layer.products for layer in custom)
+    values = sum(layer.values for layer in custom)
     return products <= _MAX_LIGHT_NETWORK_INTENSITY * values

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from ...errors import ModelError
 from ..onnx_graph import NO_BOUND, attribute_of
-from .kernels import Activation, joined, multiplied
+from .kernels import Activation, concat, multiply
 
 TorchOp = Callable[..., Any]
 Translation = Callable[["OnnxNode"], TorchOp]
@@ -149,7 +149,7 @@ _DIRECT: dict[str, TorchOp] = {
     "Mean": lambda *values: functools.reduce(torch.add, values) / len(values),
     "Min": lambda *values: functools.reduce(torch.minimum, values),
     "Mish": functional.mish,
-    "Mul": multiplied,
+    "Mul": multiply,
     "Not": torch.logical_not,
     "Or": torch.logical_or,
     "Pow": lambda x, power: torch.pow(x, power).to(x.dtype),
@@ -362,7 +362,7 @@ def _tile(node: OnnxNode) -> TorchOp:
 @operator("Concat")
 def _concatenate(node: OnnxNode) -> TorchOp:
     axis = node.attribute("axis")
-    return lambda *parts: joined(parts, axis)
+    return lambda *parts: concat(parts, axis)
 
 
 @operator("Split")

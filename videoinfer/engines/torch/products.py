@@ -6,15 +6,15 @@ from torch.nn import functional
 
 from . import hopper
 from .hopper import SlidingWindow
-from .kernels import Epilogue, gapless, is_queued
+from .kernels import Epilogue, dense_channels, is_queued
 
 
-def convolved(
+def convolve(
     x: Tensor, weight: Tensor, window: SlidingWindow, groups: int, epilogue: Epilogue
 ) -> Tensor:
-    if groups == 1 and (y := hopper.product(x, weight, window, epilogue)) is not None:
+    if groups == 1 and (y := hopper.convolve(x, weight, window, epilogue)) is not None:
         return y
-    x, (before, after), bias = gapless(x), window[3:], None
+    x, (before, after), bias = dense_channels(x), window[3:], None
     if before != after:
         x, before = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
     # PyTorch adds a bias in a pass of its own, which is slower than ours.
@@ -27,10 +27,13 @@ def convolved(
 
 def linear(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """The weights are [outputs, inputs]. The channels are last, also in a residual."""
-    if hopper.is_at_hand() and x.dtype == torch.float16 and x.numel():
-        plus = None if epilogue.plus is None else as_pixels(epilogue.plus)
-        y = hopper.product(
-            as_pixels(x), weight[..., None, None], SlidingWindow(), epilogue._replace(plus=plus)
+    if hopper.is_available() and x.dtype == torch.float16 and x.numel():
+        residual = None if epilogue.residual is None else as_pixels(epilogue.residual)
+        y = hopper.convolve(
+            as_pixels(x),
+            weight[..., None, None],
+            SlidingWindow(),
+            epilogue._replace(residual=residual),
         )
         if y is not None:
             return from_pixels(y, x)
@@ -40,8 +43,8 @@ def linear(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 def linear_epilogue(y: Tensor, epilogue: Epilogue) -> Tensor:
-    plus = None if epilogue.plus is None else as_pixels(epilogue.plus)
-    return from_pixels(epilogue._replace(plus=plus)(as_pixels(y)), y)
+    residual = None if epilogue.residual is None else as_pixels(epilogue.residual)
+    return from_pixels(epilogue._replace(residual=residual)(as_pixels(y)), y)
 
 
 def as_pixels(x: Tensor, rows: int = 1) -> Tensor:

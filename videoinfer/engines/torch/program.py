@@ -64,7 +64,7 @@ class Translator:
         self._fixed = {item.name: tensor_of(item) for item in graph.initializer}
         self._nodes = list(graph.node)
         self._fixed_on_device: dict[str, Tensor] = {}
-        # Our own kernels reorder the images as they pad their channels.
+        # The custom kernels reorder the images as they pad their channels.
         readers = [node for node in self._nodes if self._input_name in node.input]
         slots = [self._slots.get(name) for node in readers for name in node.input]
         self._packs_images = any(slot and slot.kind for slot in slots)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ...devices.base import Array
 from .indexing import selected
-from .kernels import enlarged
+from .kernels import upsample_nearest
 from .operators import OnnxNode, TorchOp, operator
 
 # A position so near to the middle between two pixels is a tie to ONNX Runtime.
@@ -121,7 +121,7 @@ def _nearest(node: OnnxNode, axes: dict[int, _Axis], transform: str) -> TorchOp:
             axis.new == axis.old * factor and positions[i].equal(torch.arange(axis.new) // factor)
             for i, axis in axes.items()
         ):
-            return lambda x: enlarged(x, factor)
+            return lambda x: upsample_nearest(x, factor)
         if all(positions[index].equal(_nearest_in_torch(axis)) for index, axis in axes.items()):
             return lambda x: functional.interpolate(x, size, mode="nearest")
     uploaded = {index: each.to(node.device) for index, each in positions.items()}

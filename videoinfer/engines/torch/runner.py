@@ -45,7 +45,7 @@ class _CapturedGraph:
     """A CUDA graph of all the work for one batch.
 
     Attributes:
-        returned: By the batch's `after`.
+        returned: What the batch's `after` gave.
         addresses: The host memory from which it uploads the table of the rows' weights.
         weights: The scratch from which it reads them, if they are copied.
     """
@@ -79,15 +79,15 @@ class _Architecture:
     def __init__(self, layout: NetworkLayout, device: torch.device) -> None:
         self.layout = layout
         self.translator = Translator(layout, device)
-        self.has_own_layers = any(slot.kind for slot in layout.slots.values())
+        self.has_custom_layers = any(slot.kind for slot in layout.slots.values())
         self.programs: dict[Shape, TorchProgram] = {}
         self.compiled: dict[Shape, Forward] = {}
         self.specs: dict[Shape, list[TensorSpec]] = {}
         self.graphs: dict[_Source, _Graphs] = {"table": _Graphs(), "copy": _Graphs()}
         self.bare_batches = weakref.WeakKeyDictionary[GpuStream, dict[object, _BareBatch]]()
-        # The ways and shapes that have run, and for each way the streams that it has run on.
+        # What has had its warm-up run, which mixed batches (True) and others need apart.
         self.warm_shapes: set[tuple[bool, Shape]] = set()
-        self.warm_streams = {way: weakref.WeakSet[GpuStream]() for way in (False, True)}
+        self.warm_streams = {mixed: weakref.WeakSet[GpuStream]() for mixed in (False, True)}
 
 
 _architectures = weakref.WeakValueDictionary[tuple[str, str, bool], _Architecture]()
@@ -103,8 +103,8 @@ class TorchRunner(Engine):
     def __init__(self, network: Network, options: EngineOptions, device: Device) -> None:
         self._device = graphs.torch_device(device)
         if isinstance(device, GpuDevice):
-            own_kernels = has_tensor_cores(device) and not options.compile
-            split = SplitNetwork.for_gpu(network, options, own_kernels=own_kernels)
+            custom_kernels = has_tensor_cores(device) and not options.compile
+            split = SplitNetwork.for_gpu(network, options, custom_kernels=custom_kernels)
         else:
             split = SplitNetwork.for_cpu(network)
         self.precision, self.input_dtype = split.precision, np.dtype(split.input_dtype)
@@ -125,7 +125,7 @@ class TorchRunner(Engine):
             shared = _architectures.get(key)
             self._source: _Source = "copy" if shared else "own"
             self._shared = _architectures[key] = shared or _Architecture(split.layout, self._device)
-        if self._shared.has_own_layers and len(self.batch_sizes) > 1:
+        if self._shared.has_custom_layers and len(self.batch_sizes) > 1:
             # At two sizes, since another axis may by chance be as long as one.
             ends = [self._program((self.batch_sizes[i], *options.default)) for i in (0, -1)]
             self.mixes_weights = all(can_mix(program.weighted_layers) for program in ends)
@@ -204,7 +204,7 @@ class TorchRunner(Engine):
             scratch = stream.scratch("weights", (len(self._block),), np.uint8)
             stream.copy(self._address, scratch.pointer, scratch.nbytes)
         weights = shared.layout.views(_views(scratch)[0] if scratch else self._block)
-        if shared.has_own_layers:
+        if shared.has_custom_layers:
             addresses = stream.pinned("weight table", shape[:1], np.uint64)
             addresses.fill(self._address)
             table = stream.scratch("weight table", shape[:1], np.uint64)

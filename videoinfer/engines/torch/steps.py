@@ -66,7 +66,7 @@ class StepGraph:
 
     Attributes:
         known: The values that do not depend on the images or the weights.
-        rows: In the batch.
+        rows: The batch's size.
         is_mixable: Whether each layer that reads weights must stay a call of its own.
     """
 
@@ -88,7 +88,7 @@ class StepGraph:
         self._prune()
 
     def apply(self, rule: StepRule, *operators: str) -> None:
-        """To each call of these operators."""
+        """Try the rule on each call of these operators."""
         steps, is_changed = [], False
         for step in self.steps:
             self._added = []
@@ -96,7 +96,7 @@ class StepGraph:
                 steps.append(step)
                 continue
             steps += [*self._added, *replacement]
-            self._makers.update({name: new for new in replacement for name in new.outputs})
+            self._producers.update({name: new for new in replacement for name in new.outputs})
             is_changed = True
         if is_changed:
             self.steps = steps
@@ -110,26 +110,27 @@ class StepGraph:
                 needed.update(step.reads)
                 steps.append(step)
         self.steps = steps[::-1]
-        self._makers = {name: step for step in steps for name in step.outputs}
+        self._producers = {name: step for step in steps for name in step.outputs}
         self._reads = Counter([*self._outputs, *(name for step in steps for name in step.reads)])
         self._first_readers = {name: step for step in steps for name in step.reads}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.types[name].shape
 
-    def maker(self, name: str, *operators: str) -> TorchCall | None:
+    def producer(self, name: str, *operators: str) -> TorchCall | None:
         """The call that makes a value, if it is one of these operators."""
-        step = self._makers.get(name)
+        step = self._producers.get(name)
         return step if step and step.operator in operators else None
 
-    def sole_maker(self, name: str, *operators: str) -> TorchCall | None:
+    def sole_producer(self, name: str, *operators: str) -> TorchCall | None:
         """Likewise, if only one call reads the value."""
-        return self.maker(name, *operators) if self._reads[name] == 1 else None
+        return self.producer(name, *operators) if self._reads[name] == 1 else None
 
     def first_reader(self, name: str) -> TorchCall | None:
         return self._first_readers.get(name)
 
     def can_absorb(self, step: TorchCall) -> bool:
+        """Whether a fusion may take it in: a mixed batch must reach each layer with weights."""
         return not (self.is_mixable and isinstance(step.call, WeightedLayer))
 
     def node(self, step: TorchCall) -> OnnxNode:
@@ -140,7 +141,7 @@ class StepGraph:
 
     def uncast(self, name: str) -> str:
         """The value that it is a cast of, from one float to another. Otherwise itself."""
-        while (cast := self.maker(name, "Cast")) and all(
+        while (cast := self.producer(name, "Cast")) and all(
             self.types[value].dtype.is_floating_point for value in (name, cast.inputs[0])
         ):
             name = cast.inputs[0]
@@ -153,7 +154,7 @@ class StepGraph:
 
     def unscaled(self, name: str) -> tuple[str, float] | None:
         """The value and the positive number that it is the product of."""
-        step = self.maker(name, "Mul", "Div")
+        step = self.producer(name, "Mul", "Div")
         if not step or not self.can_absorb(step):
             return None
         x, factor = step.inputs
@@ -166,7 +167,7 @@ class StepGraph:
 
     def views_to(self, name: str) -> tuple[str, Sequence[ViewStep]] | None:
         """The value that it is a view of, and how."""
-        step = self.maker(name, *VIEWS)
+        step = self.producer(name, *VIEWS)
         if not step or len(step.inputs) != 1:
             return None
         [source], call, index = step.inputs, step.call, step.outputs.index(name)
@@ -181,7 +182,7 @@ class StepGraph:
         best = origin = Origin(name)
         while True:
             if (uncast := self.uncast(origin.name)) != origin.name:
-                origin = origin._replace(name=self._makers[origin.name].inputs[0])
+                origin = origin._replace(name=self._producers[origin.name].inputs[0])
             elif viewed := self.views_to(uncast):
                 origin = Origin(viewed[0], (*viewed[1], *origin.views), origin.scale)
             elif through_scales and (scaled := self.unscaled(uncast)):

@@ -42,11 +42,12 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 @operator("RotaryEmbedding")
 def _rotary_embedding(node: OnnxNode) -> TorchOp:
     is_flat, heads = node.example().ndim == 3, node.attribute("num_heads")
-    is_interleaved, turned = node.attribute("interleaved"), node.attribute("rotary_embedding_dim")
+    is_interleaved = node.attribute("interleaved")
+    rotary_width = node.attribute("rotary_embedding_dim")
 
     def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
         x = _by_head(x, heads) if is_flat else x
-        half = (turned or x.shape[-1]) // 2
+        half = (rotary_width or x.shape[-1]) // 2
         if positions is not None:
             cos, sin = cos[positions], sin[positions]
         cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
@@ -65,21 +66,21 @@ _Cell = Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 def _lstm_cell(given: Tensor, weights: Tensor, bias: Tensor, state: list[Tensor]) -> list[Tensor]:
     gates, size = torch.baddbmm(given + bias, state[0], weights), state[0].shape[-1]
-    admit, emit, keep = gates[..., : 3 * size].sigmoid().chunk(3, -1)
-    memory = torch.addcmul(keep * state[1], admit, gates[..., 3 * size :].tanh())
-    return [emit * memory.tanh(), memory]
+    input_gate, output_gate, forget_gate = gates[..., : 3 * size].sigmoid().chunk(3, -1)
+    memory = torch.addcmul(forget_gate * state[1], input_gate, gates[..., 3 * size :].tanh())
+    return [output_gate * memory.tanh(), memory]
 
 
 def _gru_cell(resets_last: bool) -> _Cell:
     def step(given: Tensor, weights: Tensor, bias: Tensor, state: list[Tensor]) -> list[Tensor]:
         [hidden], cut = state, 2 * state[0].shape[-1]
         own = torch.baddbmm(bias, hidden, weights)
-        keep, reset = (given[..., :cut] + own[..., :cut]).sigmoid().chunk(2, -1)
+        update, reset = (given[..., :cut] + own[..., :cut]).sigmoid().chunk(2, -1)
         if resets_last:
             recalled = reset * own[..., cut:]
         else:
             recalled = torch.baddbmm(bias[..., cut:], reset * hidden, weights[..., cut:])
-        return [torch.lerp((given[..., cut:] + recalled).tanh(), hidden, keep)]
+        return [torch.lerp((given[..., cut:] + recalled).tanh(), hidden, update)]
 
     return step
 

@@ -41,7 +41,7 @@ class WeightSlot(msgspec.Struct, frozen=True):
     Attributes:
         start: In bytes.
         strides: In values.
-        kind: Of the layers that read it, if it is laid out for our own kernels.
+        kind: Of the layers that read it, if it is laid out for the custom kernels.
     """
 
     start: int
@@ -93,22 +93,22 @@ class SplitNetwork(msgspec.Struct, frozen=True):
 
     @classmethod
     def for_cpu(cls, network: Network) -> Self:
-        layout, block = _split(simplified(network.model), own_kernels=False)
+        layout, block = _split(simplified(network.model), custom_kernels=False)
         image = network.input
         return cls(layout, block, network.precision("fp32"), image.dtype.name, image.batch)
 
     @classmethod
-    def for_gpu(cls, network: Network, options: EngineOptions, *, own_kernels: bool) -> Self:
+    def for_gpu(cls, network: Network, options: EngineOptions, *, custom_kernels: bool) -> Self:
         """After `rewrites.for_gpu`. It is cached, and then the network's graph is never read."""
         takes_batches = options.batch_size > 1
-        key = "torch", network.digest, options.precision, takes_batches, own_kernels
+        key = "torch", network.digest, options.precision, takes_batches, custom_kernels
         if stored := memo.recall(key):
             return msgspec.msgpack.decode(stored, type=cls)
         # It imports ONNX Runtime.
         from ..rewrites import for_gpu
 
         rewritten = for_gpu(network, options.precision, options.batch_size, fuse=simplified)
-        layout, block = _split(rewritten.model, own_kernels)
+        layout, block = _split(rewritten.model, custom_kernels)
         image, precision = rewritten.input, network.precision(options.precision)
         split = cls(layout, block, precision, image.dtype.name, image.batch)
         # A model that cannot take batches must give its warning each time.
@@ -117,7 +117,7 @@ class SplitNetwork(msgspec.Struct, frozen=True):
         return split
 
 
-def _split(model: onnx.ModelProto, own_kernels: bool) -> tuple[NetworkLayout, bytearray]:
+def _split(model: onnx.ModelProto, custom_kernels: bool) -> tuple[NetworkLayout, bytearray]:
     """Convolutions' weights have their channels last."""
     graph = with_epilogues(model).graph
     sizes = {item.name: math.prod(item.dims) for item in graph.initializer}
@@ -129,7 +129,7 @@ def _split(model: onnx.ModelProto, own_kernels: bool) -> tuple[NetworkLayout, by
         if node.op_type not in _LAYERS and not (node.op_type == "Add" and sizes.get(name, 0) > 16)
     }
     weights = {item.name: item for item in graph.initializer if item.name not in structural}
-    kinds = _layer_kinds(graph, weights) if own_kernels else {}
+    kinds = _layer_kinds(graph, weights) if custom_kernels else {}
 
     slots, block = {}, bytearray()
     for name, item in weights.items():

@@ -5,7 +5,7 @@
 #define CURVED 2
 
 // videoinfer/engines/torch/kernels.py packs this struct and must change with it.
-struct Finish {
+struct Epilogue {
   // SILU gives x sigmoid(x), and CURVED gives x sigmoid(p(x)), as each kind of GELU is.
   int gate;
   float curve[5];  // p's coefficients of x, x^3, x^5, x^7 and x^9
