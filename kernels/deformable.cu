@@ -4,7 +4,7 @@
 
 #define MAX_LEVELS 4
 
-// videoinfer/engines/torch/deformable.py packs these structs and must change with them.
+// videoinfer/engines/torch/fusion/deformable.py packs these structs and must change with them.
 struct Level {
   const Group* map;
   const float* grid;  // x and y, from -1 to 1

@@ -4,7 +4,7 @@
 #define SILU 1
 #define CURVED 2
 
-// videoinfer/engines/torch/kernels.py packs this struct and must change with it.
+// videoinfer/engines/torch/kernels/epilogue.py packs this struct and must change with it.
 struct Epilogue {
   // SILU gives x sigmoid(x), and CURVED gives x sigmoid(p(x)), as each kind of GELU is.
   int gate;

@@ -12,7 +12,7 @@
 #define WARPGROUP 128  // threads
 #define LINE_BYTES 128
 
-// videoinfer/engines/torch/hopper.py packs this struct and must change with it.
+// videoinfer/engines/torch/kernels/hopper.py packs this struct and must change with it.
 struct Product {
   // Lines are pixels, but for the weights, whose lines are output channels and hold tap after tap.
   TensorMap input, weights, residual, output;

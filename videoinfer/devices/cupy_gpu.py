@@ -26,9 +26,9 @@ from ..frames import DevicePicture, Picture
 from ..util.threads import is_own_thread
 from . import hopper
 from .base import Array, CopyCounter, Platform, Shape, Tensor
+from .capture_lock import CaptureLock
 from .gpu import (
     Argument,
-    CaptureLock,
     GpuDevice,
     GpuStream,
     HostKind,

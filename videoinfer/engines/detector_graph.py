@@ -1,17 +1,13 @@
 """Looks into a detector's graph as it is read, and gives it the one input that engines take."""
 
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
-
 import msgspec
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from ..devices.base import Array
 from .detections import NOTES_KEY, GraphNotes, ListedOutputs
-from .onnx_graph import metadata_of, names_read
+from .onnx_graph import InPlaceEditor, metadata_of, names_read
 
 _BOUND_INPUTS = "orig_target_sizes", "pixel_mask"
 # What `orig_target_sizes` is filled with. A power of two is divided out again without any error.
@@ -20,54 +16,6 @@ _SELECTING = "ArgMax", "If", "NonMaxSuppression", "NonZero", "TopK"
 # They give values of their first input.
 _PICKING = "Cast Gather GatherElements GatherND Identity Reshape Slice Squeeze Unsqueeze".split()
 _INTEGERS = TensorProto.INT32, TensorProto.INT64
-
-
-class InPlaceEditor:
-    """Finds what feeds a graph's tensors, and adds nodes at its end."""
-
-    def __init__(self, graph: onnx.GraphProto, outer: "InPlaceEditor | None" = None) -> None:
-        self.graph = graph
-        self.producers = {name: node for node in graph.node for name in node.output if name}
-        self._constants: dict[str, TensorProto] = dict(outer._constants) if outer else {}
-        self._constants |= {item.name: item for item in graph.initializer}
-        # Only branches still have such nodes.
-        constants = (node for node in graph.node if node.op_type == "Constant")
-        self._constants |= {
-            n.output[0]: a.t for n in constants for a in n.attribute if a.t.data_type
-        }
-
-    def constant(self, name: str) -> Array | None:
-        while name in self.producers and self.producers[name].op_type == "Identity":
-            name = self.producers[name].input[0]
-        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
-
-    def number(self, name: str) -> float | None:
-        value = self.constant(name)
-        return None if value is None or value.size != 1 else value.item()
-
-    def upstream(
-        self, names: Iterable[str], stop: Collection[str] = (), *, shapes: bool = True
-    ) -> Iterator[NodeProto]:
-        """The nodes behind some tensors, nearest first. Without `shapes`, only through values."""
-        waiting, seen = deque(names), set(stop)
-        while waiting:
-            if (name := waiting.popleft()) not in seen and (node := self.producers.get(name)):
-                seen.update(node.output)
-                if shapes or node.op_type != "Shape":
-                    yield node
-                    waiting.extend(names_read(node))
-
-    def add(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
-        name = f"videoinfer/{kind} {len(self.graph.node)}"
-        while name in self.producers:
-            name += "+"
-        names = [item if isinstance(item, str) else f"{name}/{n}" for n, item in enumerate(inputs)]
-        for item, own in zip(inputs, names, strict=True):
-            if not isinstance(item, str):
-                self.graph.initializer.append(numpy_helper.from_array(item, own))
-        self.graph.node.append(helper.make_node(kind, names, [name], **attributes))
-        self.producers[name] = self.graph.node[-1]
-        return name
 
 
 def prepare_detector(model: onnx.ModelProto) -> None:

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.waiting import wait_for
-from videoinfer.devices.gpu import CaptureLock
+from videoinfer.devices.capture_lock import CaptureLock
 
 
 def test_a_recorder_is_alone_and_nobody_deadlocks():

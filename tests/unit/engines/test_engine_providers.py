@@ -17,6 +17,7 @@ from tests.support import networks
 from tests.support.jobs import command
 from videoinfer.engines import EngineChoice, providers, registered_engines
 from videoinfer.engines.onnxruntime import cpu_session
+from videoinfer.engines.providers import discovery
 from videoinfer.models import hub
 
 on_openvino = pytest.mark.parametrize("backend", ["cpu-openvino"], indirect=True)
@@ -27,8 +28,8 @@ def pretend(monkeypatch):
     """Says which providers are built in and which are plugins."""
 
     def install(built_in=(), packages=()):
-        monkeypatch.setattr(providers, "_built_in", lambda: ["Azure", *built_in, "CPU"])
-        monkeypatch.setattr(providers, "installed_plugins", lambda: dict.fromkeys(packages))
+        monkeypatch.setattr(discovery, "_built_in", lambda: ["Azure", *built_in, "CPU"])
+        monkeypatch.setattr(discovery, "installed_plugins", lambda: dict.fromkeys(packages))
 
     return install
 
@@ -139,7 +140,7 @@ def test_a_plugin_is_given_the_devices_that_were_named(pretend, monkeypatch):
 
     pretend(packages=["OpenVINO"])
     offered = [device(name, mode) for mode in ("", ".AUTO") for name in ("GPU.0", "GPU.1", "CPU")]
-    monkeypatch.setattr(providers, "_register", lambda name: None)
+    monkeypatch.setattr(discovery, "_register", lambda name: None)
     monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: offered)
     assert chosen("") == [offered[2]]
     assert chosen(",device_type=gpu") == [offered[0]]

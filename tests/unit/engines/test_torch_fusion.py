@@ -14,8 +14,8 @@ from videoinfer.engines.base import EngineOptions, run_from_host
 from videoinfer.engines.network import Network
 
 torch = pytest.importorskip("torch")
-from videoinfer.engines.torch.kernels import queued_on
-from videoinfer.engines.torch.views import ViewChain, ViewStep
+from videoinfer.engines.torch.fusion.views import ViewChain, ViewStep
+from videoinfer.engines.torch.kernels.launch import queued_on
 
 SHAPE, TOKENS, WIDTH = (3, 5, 6), 30, 16
 

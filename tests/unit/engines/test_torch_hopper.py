@@ -12,7 +12,8 @@ from videoinfer.devices.gpu import kernel_source
 from videoinfer.engines.base import run_from_host
 
 pytest.importorskip("torch")
-from videoinfer.engines.torch import convolution, hopper, runner
+from videoinfer.engines.torch import convolution, runner
+from videoinfer.engines.torch.kernels import hopper
 
 # fmt: off
 CASES = {

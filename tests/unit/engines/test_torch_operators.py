@@ -24,7 +24,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from videoinfer.engines.torch.operators import OPERATORS, OnnxNode
+from videoinfer.engines.torch.operators.registry import OPERATORS, OnnxNode
 from videoinfer.engines.torch.program import Translator
 from videoinfer.engines.torch.weights import SplitNetwork
 
@@ -379,7 +379,7 @@ def test_no_operator_reads_back_or_uploads_as_it_runs(opset, cases):
 
 @pytest.mark.parametrize("stream", ["emulated"], indirect=True)
 def test_our_own_kernels_between_convolutions(stream, monkeypatch):
-    from videoinfer.engines.torch.kernels import queued_on
+    from videoinfer.engines.torch.kernels.launch import queued_on
 
     # The emulated GPU's memory is the host's, so its kernels can work on torch's CPU tensors.
     monkeypatch.setattr(stream, "launch", launch := mock.Mock(wraps=stream.launch))

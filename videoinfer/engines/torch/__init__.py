@@ -1,4 +1,15 @@
-"""The PyTorch engine: ONNX graphs as torch calls, replayed as CUDA graphs on a GPU."""
+"""The PyTorch engine: ONNX graphs as torch calls, replayed as CUDA graphs on a GPU.
+
+A network goes through these, in order:
+
+1. `rewrites/` simplifies its ONNX graph, and `weights.py` parts the weights from the architecture.
+2. `program.py` translates each node with `operators/`, for one shape of batch. Some of those calls
+   use `kernels/`. A layer with weights is wrapped by `mixing.py`, which may use `convolution.py`.
+3. `fusion/` joins calls.
+4. `runner.py` runs the program, as a CUDA graph that `graphs.py` captures.
+
+One that cannot be captured, as `control.py` tells, goes to `eager.py` instead.
+"""
 
 from collections.abc import Mapping
 from importlib import import_module

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ...devices.gpu import Argument, GpuDevice, GpuStream, Kernel
-from .hopper import SlidingWindow, has_warp_groups
-from .kernels import EPILOGUE, GROUP, Activation, Epilogue, address_of, empty_pixels
-from .layers import activation_of, window_of
-from .operators import OnnxNode
-from .products import as_pixels, from_pixels
+from .kernels.epilogue import EPILOGUE, Activation, Epilogue
+from .kernels.hopper import has_warp_groups
+from .kernels.launch import GROUP, SlidingWindow, address_of, empty_pixels
+from .kernels.products import as_pixels, from_pixels
+from .operators.layers import activation_of, window_of
+from .operators.registry import OnnxNode
 from .weights import WeightSlot
 
 # `struct Layer` of the kernels.
@@ -33,7 +34,7 @@ TILES = (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 96
 # Products for each value that is read or written. Beyond it, cuDNN's arithmetic gains more than
 # its separate passes for the bias and the activation cost.
 _MAX_LIGHT_INTENSITY = 200
-# `kernels/hopper.cu` takes input channels 64 at a time, so for 32 it needs twice our time.
+# `kernels/hopper.cu` takes input channels 64 at a time, so for 32 it is twice as slow as these.
 _MAX_NARROW_CHANNELS = 32
 
 

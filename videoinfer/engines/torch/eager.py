@@ -20,9 +20,9 @@ from ...errors import ModelError
 from ..base import Engine, EngineOptions, OncePerShape, TensorSpec
 from ..network import Network
 from ..onnx_graph import names_read, opset_of
-from . import graphs, program  # noqa: F401  (it has all of OPERATORS)
+from . import graphs
 from .control import nodes_taken, require_supported
-from .operators import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
+from .operators.registry import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
 
 # Smaller constants stay on the host, where shapes are worked out.
 _MIN_UPLOADED = 17

@@ -17,9 +17,10 @@ from torch import Tensor
 from ...errors import ModelError
 from ..network import HEAVY_OPERATORS
 from .convolution import CustomLayer, WeightTable
-from .kernels import Epilogue, queued_on
-from .operators import OnnxNode, TorchOp
-from .products import linear_epilogue
+from .kernels.epilogue import Epilogue
+from .kernels.launch import queued_on
+from .kernels.products import linear_epilogue
+from .operators.registry import OnnxNode, TorchOp
 from .weights import WeightSlot
 
 # "mixed": each row has its own weights. "alike": all have those that the program is called with.

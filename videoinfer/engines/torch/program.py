@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..onnx_graph import names_read, opset_of
-from . import indexing, layers, reductions, resampling, tokens  # noqa: F401  (they add OPERATORS)
 from .control import nodes_taken, require_supported
 from .fusion import fuse
+from .fusion.steps import StepGraph, TorchCall, ValueType
 from .mixing import WeightedLayer, can_mix
-from .operators import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
-from .steps import StepGraph, TorchCall, ValueType
+from .operators.registry import OPERATORS, OnnxNode, TorchOp, as_tuple, tensor_of
 from .weights import NetworkLayout
 
 

@@ -29,7 +29,7 @@ from ..network import Network
 from . import graphs
 from .convolution import WeightTable, has_tensor_cores
 from .graphs import prepared, torch_work
-from .kernels import queued_on
+from .kernels.launch import queued_on
 from .mixing import can_mix, is_light, reading_weights, require_rows
 from .program import TorchProgram, Translator
 from .weights import NetworkLayout, SplitNetwork

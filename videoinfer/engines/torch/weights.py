@@ -15,9 +15,9 @@ from ...util import memo
 from ..base import EngineOptions
 from ..network import Network, Precision
 from ..onnx_graph import names_read
-from .epilogues import with_epilogues
-from .folding import simplified
-from .kernels import GROUP
+from .kernels.launch import GROUP
+from .rewrites.epilogues import with_epilogues
+from .rewrites.folding import simplified
 
 # The layers that kernels/convolution.cu runs, by the way that it wants their weights.
 LayerKind = Literal["dense", "depthwise", "transposed", "columns", "rows"]

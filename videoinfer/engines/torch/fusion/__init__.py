@@ -1,4 +1,4 @@
-"""Saves passes over memory, by making one call of several."""
+"""Saves passes over memory, by making one call of several in a translated program."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.launch import GROUP
+from ..kernels.passes import concat_into, fused_layer_norm
+from ..mixing import is_mixed
 from .attention import attention
 from .deformable import deformable_attention
-from .kernels import GROUP, concat_into, fused_layer_norm
-from .mixing import is_mixed
 from .steps import VIEWS, Origin, StepGraph, TorchCall
 from .views import ViewStep
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .operators import OnnxNode, TorchOp, operator
+from .registry import OnnxNode, TorchOp, operator
 
 
 @operator("Attention")

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .hopper import SlidingWindow
-from .kernels import Activation, Epilogue, fused_layer_norm, mean_of_pixels, pool_square
-from .operators import OnnxNode, TorchOp, Translation, operator
-from .products import convolve, linear, linear_epilogue
+from ..kernels.epilogue import Activation, Epilogue
+from ..kernels.launch import SlidingWindow
+from ..kernels.passes import fused_layer_norm, mean_of_pixels, pool_square
+from ..kernels.products import convolve, linear, linear_epilogue
+from .registry import OnnxNode, TorchOp, Translation, operator
 
 
 def window_padding(node: OnnxNode, kernel: list[int]) -> tuple[list[int], list[int]]:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...devices.base import Array
+from ....devices.base import Array
+from ..kernels.passes import upsample_nearest
 from .indexing import selected
-from .kernels import upsample_nearest
-from .operators import OnnxNode, TorchOp, operator
+from .registry import OnnxNode, TorchOp, operator
 
 # A position so near to the middle between two pixels is a tie to ONNX Runtime.
 _TIE = 1e-6

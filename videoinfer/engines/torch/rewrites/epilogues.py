@@ -6,10 +6,11 @@ import onnx
 from onnx import NodeProto
 from onnx.helper import make_attribute, make_node
 
-from ..onnx_graph import attribute_of
+from ...onnx_graph import attribute_of
+from ..kernels.epilogue import Activation
+from ..operators.arithmetic import clip_bounds
+from ..operators.registry import OnnxNode, tensor_of
 from .editor import GraphEditor
-from .kernels import Activation
-from .operators import OnnxNode, clip_bounds, tensor_of
 
 
 def with_epilogues(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -5,23 +5,14 @@ the bias, the activation, the residual and a concatenation.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...devices.gpu import GpuDevice, Kernel, TensorMap
-from .kernels import (
-    EPILOGUE,
-    GROUP,
-    Epilogue,
-    address_of,
-    current_stream,
-    empty_pixels,
-    pixel_pitch,
-)
+from ....devices.gpu import GpuDevice, Kernel, TensorMap
+from .epilogue import EPILOGUE, Epilogue
+from .launch import GROUP, SlidingWindow, address_of, current_stream, empty_pixels, pixel_pitch
 
 # `struct Product` of the kernel.
 _PRODUCT = np.dtype(
@@ -36,30 +27,6 @@ _THREADS, _SHARED_BYTES = 288, 227 * 1024
 TILES = (128, 128), (256, 64), (64, 128)
 # The limits of TMA, which loads the tiles.
 _MAX_STRIDE, _MAX_REACH = 8, 127
-
-
-class SlidingWindow(NamedTuple):
-    """How a convolution moves over an image: down, and then across."""
-
-    kernel: Sequence[int] = (1, 1)
-    stride: Sequence[int] = (1, 1)
-    dilation: Sequence[int] = (1, 1)
-    before: Sequence[int] = (0, 0)
-    after: Sequence[int] = (0, 0)
-
-    @property
-    def reach(self) -> list[int]:
-        """From its first tap to its last."""
-        return [(side - 1) * step for side, step in zip(self.kernel, self.dilation, strict=True)]
-
-    @property
-    def packed(self) -> tuple[int, ...]:
-        """As the kernels take it."""
-        return *self.kernel, *self.stride, *self.dilation, *self.before
-
-    def result_size(self, size: Sequence[int]) -> tuple[int, int]:
-        spans = [size[i] + self.before[i] + self.after[i] - self.reach[i] for i in range(2)]
-        return -(-spans[0] // self.stride[0]), -(-spans[1] // self.stride[1])
 
 
 def has_warp_groups(device: GpuDevice) -> bool:

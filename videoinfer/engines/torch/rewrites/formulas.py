@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from onnx import NodeProto, TensorProto
 from onnx.helper import make_node
 
-from ..onnx_graph import attribute_of
+from ...onnx_graph import attribute_of
 from .editor import GraphEditor
 
 # The coefficient of each product of values, whose names are sorted.

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from ...devices.base import Array
-from ..onnx_graph import STANDARD_DOMAINS, names_read, opset_of
+from ....devices.base import Array
+from ...onnx_graph import STANDARD_DOMAINS, names_read, opset_of
 
 # It gives the nodes that take this one's place and make its outputs, or None to keep it.
 NodeRule = Callable[["GraphEditor", NodeProto], Sequence[NodeProto] | None]

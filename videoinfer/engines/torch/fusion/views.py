@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .kernels import is_queued
+from ..kernels.launch import is_queued
 
 # Sizes and strides, outermost first. Several in a row may stand for one axis.
 _Axes = list[tuple[int, int]]

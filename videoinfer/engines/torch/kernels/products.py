@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import hopper
-from .hopper import SlidingWindow
-from .kernels import Epilogue, dense_channels, is_queued
+from .epilogue import Epilogue
+from .launch import SlidingWindow, is_queued
+from .passes import dense_channels
 
 
 def convolve(

@@ -11,8 +11,8 @@ import onnx
 import torch
 from torch import Tensor
 
-from .mixing import WeightedLayer
-from .operators import OnnxNode, TorchOp
+from ..mixing import WeightedLayer
+from ..operators.registry import OnnxNode, TorchOp
 from .views import ViewChain, ViewStep
 
 # It gives the calls that take this one's place and make its outputs, or None to keep it.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import GROUP, address_of, is_queued, launch_groups
+from ..kernels.launch import GROUP, address_of, is_queued, launch_groups
 from .steps import Origin, StepGraph, TorchCall
 
 _MAX_LEVELS = 4

@@ -7,12 +7,12 @@ import onnx
 from onnx import NodeProto
 from onnx.helper import make_node
 
-from ...devices.base import Array
-from ..network import HEAVY_OPERATORS
-from ..onnx_graph import attribute_of
+from ....devices.base import Array
+from ...network import HEAVY_OPERATORS
+from ...onnx_graph import attribute_of
+from ..operators.registry import OPERATORS, OnnxNode, as_tuple, tensor_of
 from .editor import GraphEditor
 from .formulas import gelu, layer_norm
-from .operators import OPERATORS, OnnxNode, as_tuple, tensor_of
 
 # What exporters leave between a weight and its layer.
 _ON_WEIGHTS = frozenset(
