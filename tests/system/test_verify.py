@@ -21,7 +21,8 @@ def test_a_healthy_run_agrees(backend, shapes_model, videos):
     assert result.exit_code == 0, result.output
     assert "5 (0, 8, ..., 32)" in result.output
     if backend == {"device": "cpu", "engine": "onnxruntime"}:
-        assert "This run is the reference itself" in result.output and "agree" not in result.output
+        assert "compared only with itself" in result.output and "agree" not in result.output
+        assert "videoinfer eval" in result.output
     else:
         assert re.search(r"end to end +final objects +agrees +20 of 20 objects", result.output)
 

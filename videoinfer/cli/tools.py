@@ -217,7 +217,11 @@ def _lines(report: VerifyReport) -> Iterator[Text]:
 
 def _conclusion(report: VerifyReport) -> str:
     if all(stage.agrees is None for stage in report.stages):
-        return "This run is the reference itself. To compare, choose another --device or --engine."
+        return (
+            "This run is the reference itself, so it was compared only with itself, which shows "
+            "nothing. To compare, choose another --device or --engine. To measure its accuracy, "
+            "run: videoinfer eval MODEL --data FILE"
+        )
     if not report.differing:
         return "They agree. If results differ from training, look at the preprocessing above."
     first = report.differing[0]

@@ -1,0 +1,118 @@
+"""Puts an image's labels on the upright frame that the model saw, in the form of pycocotools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+from pycocotools import mask as coco_masks
+
+from ...errors import SettingsError
+from .dataset import Label, LabelledImage, Rle
+
+# By EXIF orientation: whether x and y are mirrored, once they have been swapped.
+_MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+# The share of its box that a person fills, which training takes where a label has no area.
+_FILLED_SHARE = 0.53
+
+
+class Placement:
+    """The way from the coordinates of one image's labels to its frame's.
+
+    Attributes:
+        change: How the labels had to be changed, in words, if they were in pixels and had to be.
+    """
+
+    def __init__(self, image: LabelledImage, width: int, height: int) -> None:
+        self._image, self._frame = image, (width, height)
+        self._size = (1, 1) if image.is_normalized else image.size or self._frame
+        self._mirrors: tuple[bool, bool] | None = None
+        self.change = ""
+        if not image.is_normalized and self._size != self._frame:
+            self._fit_to_file()
+
+    def _fit_to_file(self) -> None:
+        try:
+            with Image.open(self._image.path) as file:
+                stored, mirrors = file.size, _MIRRORS.get(file.getexif()[ExifTags.Base.Orientation])
+        except (OSError, KeyError, Image.DecompressionBombError):
+            stored, mirrors = self._frame, None
+        if _same_shape(self._size, self._frame):
+            self.change = "have another size than their labels state, which were scaled"
+        elif mirrors and _same_shape(self._size, stored):
+            self._mirrors = mirrors
+            self.change = "were labelled without their EXIF rotation, so the labels were turned"
+        else:
+            raise SettingsError(
+                "{} is {}x{}, but its labels are for {}x{}. If it was cropped or turned since, "
+                "they do not fit it: give the original images, or correct the labels.".format(
+                    self._image.path, *self._frame, *self._size
+                )
+            )
+
+    def _points(self, values: Sequence[float] | NDArray[Any]) -> NDArray[np.float64]:
+        points = np.array(values, float).reshape(-1, 2)
+        if self._mirrors:
+            points = (points / self._size)[:, ::-1]
+            return np.asarray(np.where(self._mirrors, 1 - points, points) * self._frame)
+        return np.asarray(points * np.divide(self._frame, self._size))
+
+    def annotation(self, label: Label, kind: str, keypoint_count: int) -> dict[str, Any]:
+        """For `kind`, an iouType. Where it lacks a mask or keypoints, the object is ignored."""
+        if label.points:
+            points = self._points(label.points)
+            box = [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
+        else:
+            box = coco_masks.toBbox(self._mask(label.mask)).tolist()
+        area = _FILLED_SHARE * box[2] * box[3]
+        if label.area and label.area > 0:
+            area = label.area * np.prod(self._frame) / np.prod(self._size)
+        entry = {"bbox": box, "area": area, "iscrowd": label.is_crowd}
+        if kind == "segm" and label.mask:
+            entry["segmentation"] = self._mask(label.mask)
+        elif kind == "segm":
+            [region] = coco_masks.frPyObjects(np.array([box]), *self._frame[::-1])
+            entry |= {"segmentation": region, "iscrowd": True}
+        elif kind == "keypoints":
+            keypoints = np.zeros((keypoint_count, 3))
+            if len(label.keypoints) == keypoints.size:
+                keypoints[:] = np.reshape(label.keypoints, (-1, 3))
+                keypoints[:, :2] = self._points(keypoints[:, :2])
+            entry |= {"keypoints": keypoints.ravel(), "num_keypoints": (keypoints[:, 2] > 0).sum()}
+        return entry
+
+    def _mask(self, mask: Rle | Sequence[Sequence[float]]) -> Any:
+        if not isinstance(mask, Rle):
+            polygons = [self._points(polygon).ravel().tolist() for polygon in mask]
+            return coco_masks.merge(coco_masks.frPyObjects(polygons, *self._frame[::-1]))
+        pixels = self._decoded(mask)
+        if self._mirrors:
+            across, down = (-1 if is_mirrored else 1 for is_mirrored in self._mirrors)
+            pixels = pixels.T[::down, ::across]
+        if not _same_shape(pixels.shape[::-1], self._frame):
+            raise SettingsError(f"a mask of {self._image.path} has another shape than the image")
+        if pixels.shape[::-1] != self._frame:
+            pixels = cv2.resize(pixels, self._frame, interpolation=cv2.INTER_NEAREST_EXACT)
+        return coco_masks.encode(np.asfortranarray(pixels))
+
+    def _decoded(self, mask: Rle) -> NDArray[Any]:
+        """Runs must fill the size: pycocotools refuses more, but makes up pixels for fewer."""
+        height, width = mask.size
+        counts, pixels = mask.counts, None
+        try:
+            if isinstance(counts, list):
+                runs = {"size": mask.size, "counts": counts}
+                counts = coco_masks.frPyObjects(runs, height, width)["counts"]
+            pixels = coco_masks.decode({"size": mask.size, "counts": counts})
+            coco_masks.decode({"size": (1, height * width - 1), "counts": counts})
+        except (ValueError, OverflowError):
+            if pixels is not None:
+                return np.asarray(pixels)
+        raise SettingsError(f"a mask of {self._image.path} has runs that do not fill its size")
+
+
+def _same_shape(one: Sequence[int], other: Sequence[int]) -> bool:
+    """But for the rounding of their sides to whole pixels."""
+    return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
