@@ -17,7 +17,7 @@ import videoinfer as vi
 from tests.fakes.emulated_gpu import EmulatedGpu
 from tests.support import clips, networks
 from tests.support.waiting import wait_for
-from videoinfer.devices.gpu import CaptureLock
+from videoinfer.devices.capture_lock import CaptureLock
 from videoinfer.engines import providers
 from videoinfer.engines.migraphx import library
 from videoinfer.engines.network import Network
@@ -58,7 +58,7 @@ def compiler(monkeypatch):
                 raise state.error
         return opened
 
-    monkeypatch.setattr(providers, "_built_in", lambda: ["Dnnl"])
+    monkeypatch.setattr(providers.discovery, "_built_in", lambda: ["Dnnl"])
     monkeypatch.setattr(providers, "provider_session", session)
     return state
 
