@@ -44,6 +44,7 @@ nav:
       - guides/folders.md
       - guides/resume.md
       - guides/models.md
+      - guides/accuracy.md
       - guides/chain.md
       - guides/text.md
       - guides/search.md

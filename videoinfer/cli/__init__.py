@@ -9,7 +9,7 @@ import typer
 
 from ..util.process import IMPORTING_GC_THRESHOLD
 from ..util.teardown import skip_teardown
-from . import run, search, serve, tools
+from . import evaluate, run, search, serve, tools
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(search.search)
+app.command("eval")(evaluate.evaluate)
 for command in (tools.counts, tools.report, tools.check, tools.verify, tools.build, tools.doctor):
     app.command()(command)
 
