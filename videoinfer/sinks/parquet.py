@@ -232,18 +232,23 @@ def write_table(jsonl: BinaryIO, size: int, table: Path, stopped: Callable[[], b
         for block in _blocks(jsonl, size):
             if stopped():
                 return False
-            try:
-                rows = _rows(block)
-            except ValueError:
-                lines = [line for line in block.splitlines() if line.strip()]
-                whole = [line for line in lines if _is_record(line)]
-                damaged += len(lines) - len(whole)
-                rows = _rows(b"\n".join(whole)) if whole else SCHEMA.empty_table()
+            rows, left_out = object_rows(block)
+            damaged += left_out
             if rows.num_rows:
                 writer.write_table(rows)
     if damaged:
         log.warning("%s: its table leaves out %d damaged line(s)", jsonl.name, damaged)
     return True
+
+
+def object_rows(block: bytes) -> tuple[pa.Table, int]:
+    """For lines of records: their objects, and how many of the lines are damaged."""
+    try:
+        return _rows(block), 0
+    except ValueError:
+        lines = [line for line in block.splitlines() if line.strip()]
+        whole = [line for line in lines if _is_record(line)]
+        return _rows(b"\n".join(whole)) if whole else SCHEMA.empty_table(), len(lines) - len(whole)
 
 
 def _blocks(jsonl: BinaryIO, size: int) -> Iterator[bytes]:

@@ -1,12 +1,13 @@
 """Finds and reads what an output folder holds, taking no lock and changing nothing in it."""
 
+import logging
 import os
 import re
 import shutil
 import tempfile
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -24,9 +25,12 @@ from ..sinks.output_dir import STATE_FOLDER, OutputDir, Versioned
 from ..sinks.stored import StoredFrame, as_record
 from ..sinks.timezone import read_timezone
 from ..sources.discovery import Omissions
-from ..sources.names import CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key
+from ..sources.names import CROPS_ENDING, VIDEO_ENDING, is_result_file, name_key, quoted
 from ..stats import SUMMARY_FORMAT, RunSummary, SourceStats
+from ..util.options import unknown
 from ..util.timezones import DEFAULT_TIMEZONE, zone_named
+
+log = logging.getLogger(__name__)
 
 Record = TypeVar("Record", bound=StoredFrame)
 
@@ -138,10 +142,10 @@ def _open_results(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def _blocks_of(file: BinaryIO) -> Iterator[bytes]:
+def _blocks_of(file: BinaryIO, size: int) -> Iterator[bytes]:
     """The lines that it has now, though a job may go on writing, many at a time."""
     left = os.fstat(file.fileno()).st_size
-    while left > 0 and (block := file.read(min(left, _BLOCK_BYTES))):
+    while left > 0 and (block := file.read(min(left, size))):
         block += b"" if block.endswith(b"\n") else file.readline(_MAX_LINE_BYTES)
         left -= len(block)
         yield block
@@ -151,7 +155,7 @@ class Inventory:
     """The sources, files and summaries of an output folder.
 
     Attributes:
-        size: The bytes of all the results.
+        size: The bytes of all the results, and `bytes_read` how many have been read.
         zone: The time zone of the latest run that was given one.
     """
 
@@ -160,7 +164,7 @@ class Inventory:
             raise SettingsError(f"{folder} is not a folder. Give the --out of a job or server.")
         self.folder = folder
         self.omissions = Omissions()
-        self.size = self._bytes_read = self._records_read = 0
+        self.size = self.bytes_read = self._records_read = 0
         self._sources: dict[tuple[str, bool], FolderSource] = {}
         self.summaries = list(filter(None, map(self._read_summary, _SUMMARIES)))
         for summary in self.summaries:
@@ -177,9 +181,25 @@ class Inventory:
     def find(self, name: str, *, is_live: bool) -> FolderSource | None:
         return self._sources.get((name_key(name), is_live))
 
+    def named(self, names: Collection[str]) -> list[FolderSource]:
+        """The sources of these names, or without any, all. Raises SettingsError."""
+        known, wanted = {name_key(own.name): own.name for own in self.sources}, set()
+        for name in names:
+            if name_key(name) not in known:
+                raise SettingsError(unknown("source", name, known.values()))
+            wanted.add(name_key(name))
+        return [own for own in self.sources if not names or name_key(own.name) in wanted]
+
     def records(self, source: FolderSource, kind: type[Record]) -> Iterator[Record]:
         """In order. What cannot be read goes into the `omissions`."""
         decoder = msgspec.json.Decoder(kind)
+        for path, block in self.blocks(source):
+            yield from self.decoded(decoder, block, path)
+
+    def blocks(
+        self, source: FolderSource, size: int = _BLOCK_BYTES
+    ) -> Iterator[tuple[Path, bytes]]:
+        """The lines of its results, about `size` bytes at a time, with the file of each."""
         if source.stats and source.stats.processed and not source.files:
             self.omissions.add("Sources whose results are no longer in the folder", source.name)
         if source.lacks_oldest:
@@ -187,15 +207,19 @@ class Inventory:
         for path in source.files:
             try:
                 with _open_results(path) as file:
-                    for block in _blocks_of(file):
-                        records = self._decoded(decoder, block, path)
-                        self._bytes_read += len(block)
-                        self._records_read += len(records)
-                        yield from records
+                    for block in _blocks_of(file, size):
+                        self.bytes_read += len(block)
+                        self._records_read += block.count(b"\n")
+                        yield path, block
             except OSError:
                 self.omissions.add("Files that cannot be read", path.name)
 
-    def _decoded(
+    def log_omissions(self) -> None:
+        for reason, own in self.omissions.summary().items():
+            examples = ", ".join(map(quoted, dict.fromkeys(own["examples"])))
+            log.warning("%s: %s, such as %s", reason, f"{own['count']:,}", examples)
+
+    def decoded(
         self, decoder: "msgspec.json.Decoder[Record]", block: bytes, path: Path
     ) -> list[Record]:
         with suppress(ValueError, RecursionError):
@@ -210,7 +234,7 @@ class Inventory:
 
     def progress(self) -> tuple[float, int]:
         """The share that has been read, and how many records that is. Safe from any thread."""
-        return min(1, self._bytes_read / max(1, self.size)), self._records_read
+        return min(1, self.bytes_read / max(1, self.size)), self._records_read
 
     def _source(self, name: str, *, is_live: bool) -> FolderSource:
         new = FolderSource(name, is_live, has_clock=is_live)

@@ -98,9 +98,7 @@ class CountTable:
             for source in self._inventory.sources:
                 self._add(source)
             self._spool.flush()
-        for reason, own in self._inventory.omissions.summary().items():
-            examples = ", ".join(map(quoted, own["examples"]))
-            log.warning("%s: %s, such as %s", reason, f"{own['count']:,}", examples)
+        self._inventory.log_omissions()
         if not self._rows:
             advice = " Run with a --graph that has `track`, and `line` or `zone`."
             raise SettingsError(

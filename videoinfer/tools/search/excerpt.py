@@ -3,8 +3,6 @@
 import math
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -13,18 +11,14 @@ import numpy as np
 from ...config import Sampling
 from ...devices.base import cpu_count
 from ...frames import HostPicture, PictureFormat
-from ...media.decode.demuxer import MAIN_TRACK, TrackChoice
-from ...media.decode.gop_splitter import DecodeHints
 from ...media.decode.packet_tap import ClipPacket, PacketTap
-from ...media.decode.seek_index import SeekIndex
-from ...media.decode.session import DecodeOptions
-from ...media.decode.video_reader import VideoReader
 from ...media.encode.backends import EncodeOptions
 from ...media.encode.clip_cutter import ClipCutter
 from ...media.encode.encoder import EncoderSetup
 from ...media.encode.file_writer import FileWriter
 from ...media.encode.muxer import MAX_GAP_SECONDS
 from ...overlay.canvas import canvas_size, convert, viewport_of
+from ..originals import VideoFile
 
 Span = tuple[float, float]
 
@@ -38,33 +32,6 @@ _STILL_SECONDS = 1.0
 _MAX_LEAD_SECONDS, _MAX_LEAD_SHARE = 2.0, 0.2
 # Decoding shows up packets with wrong times. Of a longer copy, only the keyframes are decoded.
 _MAX_DECODED_SECONDS = 60.0
-
-
-@dataclass(eq=False)
-class VideoFile:
-    """A file that holds some of a source's time.
-
-    Attributes:
-        first_seconds: The source's time at its first frame.
-    """
-
-    path: Path
-    options: DecodeOptions
-    choice: TrackChoice = MAIN_TRACK
-    first_seconds: float = 0.0
-
-    @cached_property
-    def keyframes(self) -> SeekIndex:
-        return SeekIndex(self.path, self.options, self.choice, self.first_seconds)
-
-    def open(
-        self, seconds: float, tap: PacketTap | None = None, sampling: Sampling | None = None
-    ) -> VideoReader:
-        """At or before that time."""
-        options = replace(self.options, sampling=sampling)
-        hints = DecodeHints(first_seconds=self.first_seconds, tap=tap)
-        start = self.keyframes.before(seconds) if seconds > self.first_seconds else None
-        return VideoReader(self.path, options, choice=self.choice, start=start, hints=hints)
 
 
 def write_excerpt(files: Sequence[VideoFile], span: Span, path: Path) -> Span | None:

@@ -9,16 +9,16 @@ from pathlib import Path
 from ...devices.base import cpu_count
 from ...errors import SourceError
 from ...jobs.checkpoint_store import SourceEntry
-from ...media.decode.demuxer import MAIN_TRACK, TrackChoice
+from ...media.decode.demuxer import MAIN_TRACK
 from ...media.decode.session import DecodeOptions
 from ...media.encode.muxer import MAX_GAP_SECONDS
 from ...retrieval.hit import Hit
 from ...sinks.live_files import parse_path
 from ...sinks.stored import StoredFrame
-from ...sources.joined_signature import is_part_unchanged, placed_parts
+from ...sources.joined_signature import placed_parts
 from ...sources.names import printable
 from ..inventory import FolderSource, Inventory
-from .excerpt import VideoFile
+from ..originals import VideoFile, decoding_of, original, original_part, track_of
 
 # Records round their times.
 _ROUNDING_SECONDS = 1e-4
@@ -59,21 +59,9 @@ class Footage:
             raise SourceError("its job has stored no checkpoint yet")
         if not (source.is_known_unpixelated or source.was_unpixelated):
             return [self._annotated(source, hit)]
-        try:
-            return self._parts(entry, hit) if stamp.parts else [self._whole(entry)]
-        except FileNotFoundError as error:
-            raise SourceError(
-                f"{printable(error.filename)} is gone. If it has moved, run the job again with "
-                "its new place and the same --out, which keeps the results"
-            ) from None
-
-    def _whole(self, entry: SourceEntry) -> VideoFile:
-        path, stamp = Path(os.fsdecode(entry.path)), entry.index_stamp
-        assert stamp
-        if (difference := stamp.difference(path)) and not stamp.has_grown(path):
-            raise _changed(path, difference)
-        choice = TrackChoice(track=entry.track.number if entry.track else None)
-        return self._file(path, self._options(entry), choice, 0.0)
+        if stamp.parts:
+            return self._parts(entry, hit)
+        return [self._file(original(entry, stamp), decoding_of(entry), track_of(entry), 0.0)]
 
     def _parts(self, entry: SourceEntry, hit: Hit) -> list[VideoFile]:
         stamp, files = entry.index_stamp, []
@@ -87,16 +75,11 @@ class Footage:
             if index < last and opened[index] == opened[index + 1]:
                 continue
             part = placed[index]
-            path = Path(os.fsdecode(entry.path), part.name)
-            if not is_part_unchanged(stamp, index, path):
-                raise _changed(path, "its content or its time of modification differs")
-            files.append(self._file(path, self._options(entry), MAIN_TRACK, part.first))
+            path = original_part(entry, stamp, index, part.name)
+            files.append(self._file(path, decoding_of(entry), MAIN_TRACK, part.first))
         if hit.file not in {printable(file.path.name) for file in files}:
             raise SourceError(f"its job has not stored where {hit.file} lies. Let it finish")
         return files
-
-    def _options(self, entry: SourceEntry) -> DecodeOptions:
-        return replace(self._decoding, rate=entry.rate, untagged=entry.untagged_matrix)
 
     def _annotated(self, source: FolderSource, hit: Hit) -> VideoFile:
         """What the job has covered is hidden only in the video that it wrote."""
@@ -157,10 +140,3 @@ def _is_recorded_clear(source: FolderSource) -> bool:
     videos = source.stats.videos if source.stats else []
     files = (video for video in videos if "://" not in video.target)
     return any(video.pixelated for video in videos) and any(own.pixelated is False for own in files)
-
-
-def _changed(path: Path, how: str) -> SourceError:
-    return SourceError(
-        f"{printable(str(path))} has changed since it was indexed: {how}. "
-        "Put it back, or index it again with --overwrite"
-    )
