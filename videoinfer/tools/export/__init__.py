@@ -193,6 +193,7 @@ class _FileNames:
         is_lone = _is_file(source) and is_still(Path(source.name))
         if is_lone and video and video[1] in self._names:
             name = sequence = self._names.claim(f"{name}~")
+            is_lone = False
         last = math.inf
         for record in records:
             # Each run of a camera counts its frames from 0.
@@ -204,7 +205,7 @@ class _FileNames:
                 )
             last = record.frame
             stem = sequence if is_lone and not last else f"{sequence}_{last:06d}"
-            yield Sample(record, sequence, stem, survey.has_tracks)
+            yield Sample(record, sequence, stem, stem == sequence, survey.has_tracks)
 
 
 def _is_file(source: FolderSource) -> bool:

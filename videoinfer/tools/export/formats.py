@@ -33,12 +33,14 @@ class Sample(NamedTuple):
     Attributes:
         sequence: A file's name for its source, or for one run of a camera.
         stem: A file's name for the frame, without an ending.
+        is_still: It is a source by itself, whose name no other frame's picture has.
         is_tracked: Whether any object of its source has a track.
     """
 
     record: LabelledFrame
     sequence: str
     stem: str
+    is_still: bool
     is_tracked: bool
 
 
@@ -91,7 +93,7 @@ class CocoWriter(DatasetWriter):
     def add(self, sample: Sample) -> int:
         record, path = sample.record, self.picture_path(sample)
         # A still that is not exported is to be found where the job found it.
-        is_own = sample.stem == sample.sequence and not path.exists()
+        is_own = sample.is_still and not path.exists()
         self._images += 1
         image = {"id": self._images, "file_name": record.source if is_own else path.name}
         for name in ("width", "height", "source", "frame", "time", "wall_time", "file"):
