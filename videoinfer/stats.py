@@ -98,6 +98,8 @@ class SourceStats(Stats, kw_only=True):
         still: Those among the `skipped` that only `motion` nodes left out.
         unwritten: Frames whose records a server's full disk had no room for.
         geometry: Where its graph's lines and zones lie.
+        detector_intervals: For each model whose objects were not sought in every record, the
+            frames between its runs. 0 if `motion` or a track decides when it runs.
         sinks: By its verb, the counters of any sink that has no field here.
         state: None for a file.
     """
@@ -112,7 +114,14 @@ class SourceStats(Stats, kw_only=True):
         "latency_seconds",
     )
     # The totals of lines and zones go on from those of earlier runs by themselves.
-    GAUGES = *FILE_FIELDS, "lines", "zones", "processed_per_second", "latency_seconds"
+    GAUGES = (
+        *FILE_FIELDS,
+        "lines",
+        "zones",
+        "detector_intervals",
+        "processed_per_second",
+        "latency_seconds",
+    )
 
     status: Status = "waiting"
     message: str | None = None
@@ -130,6 +139,7 @@ class SourceStats(Stats, kw_only=True):
     lines: dict[str, dict[str, int | float]] = {}
     zones: dict[str, dict[str, int | float]] = {}
     geometry: list[Drawing] = []
+    detector_intervals: dict[str, int] = {}
     videos: list[VideoStats] = []
     sinks: dict[str, dict[str, int | float]] = {}
 

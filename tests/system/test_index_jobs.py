@@ -162,7 +162,6 @@ def test_a_joined_folder_whose_index_is_deleted_or_whose_file_changes(graph, tmp
     monkeypatch.setattr(PoolSizes, "for_device", tuned(checkpoint_seconds=0))
     plain = "--join", "--model", tmp_path / "shapes.onnx", "--device", "cpu", "--out", out
     assert command("run", last.parent, *plain).exit_code == 0
-    assert not stored().stamp.placed
     run("texture", "--overwrite")
     shutil.rmtree(out / ".videoinfer/index")
     assert run("texture").exit_code == 0

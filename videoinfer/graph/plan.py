@@ -1,5 +1,6 @@
 """From a source's nodes and their models to steps with their state."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,7 +20,7 @@ from .batch import Request
 from .ops.base import ModelStep, Op, Planner, Roi, Step, Target
 from .ops.counting import CountStep
 from .ops.infer import Infer
-from .ops.infer_steps import Gather, Submit
+from .ops.infer_steps import Gather, GatherObjects, Submit, SubmitCrops
 from .ops.output import SinkOp
 from .ops.rule import Rule, RuleMemory
 from .pixelation import PixelationPlan, plan_pixelation
@@ -85,6 +86,7 @@ class ExecutionPlan:
     Attributes:
         selector: None if every frame enters the graph.
         detectors: For each node that finds objects, its model's name, made distinct.
+        detector_intervals: As in `SourceStats`.
         outputs: For each sink that it uses, in their order, the options of its nodes.
         keeps_pictures: Whether any of those needs frames, and `needs_all_frames` every one.
         stateless_steps: How many of the first steps remember nothing of a batch.
@@ -104,6 +106,7 @@ class ExecutionPlan:
         _plan_nodes(graph.nodes, planner)
         self._script_memory = graph.script_memory
         self.revision, self.detectors = graph.revision, planner.detectors
+        self.detector_intervals = _detector_intervals(planner)
         self.pixelation: PixelationPlan = plan_pixelation(graph.nodes, planner)
         self.outputs = {sink: planner.outputs[sink] for sink in SINKS if sink in planner.outputs}
         self.keeps_pictures = any(sink.frames != "none" for sink in self.outputs)
@@ -165,6 +168,18 @@ class ExecutionPlan:
             raise damaged(error) from error
         if self._script_memory and saved.script is not None:
             self._script_memory.restore(saved.script)
+
+
+def _detector_intervals(planner: Planner) -> dict[str, int]:
+    intervals, crops = dict[str, int](), planner.steps_of(SubmitCrops)
+    for node, step in planner.steps_of(GatherObjects).items():
+        every, name = step.options.every, step.model.name
+        by_track = every > 1 and node in crops and crops[node].by_track
+        if by_track or planner.selector.bypasses(step.target.gate):
+            every = 0
+        if every != 1 and node not in planner.unwritten:
+            intervals[name] = math.lcm(every, intervals.get(name, 1))
+    return intervals
 
 
 def _muxed_steps(steps: Sequence[Step]) -> int:

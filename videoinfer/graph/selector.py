@@ -46,6 +46,10 @@ class FrameSelector:
         """Whether every frame enters the graph, so that there is nothing to choose."""
         return 1 in self._all_intervals and not self.gates
 
+    def bypasses(self, gate: int | None) -> bool:
+        """Whether frames that this gate stops may enter the graph for another branch."""
+        return gate is not None and len(self._intervals) > 1
+
     def wants(self, frame: int) -> bool:
         """Whether the picture of the frame with this number is needed."""
         return self.needs_all or self.is_due(frame)
