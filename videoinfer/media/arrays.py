@@ -34,7 +34,7 @@ def frame_iterator(frames: Iterable[Any]) -> Iterator[Any]:
         except TypeError:
             pass
     raise SettingsError(
-        f"expected an iterable of frames, such as a list, a generator or iter(function, None), "
+        f"expected an iterable of frames, such as a list or a generator, "
         f"not {type(frames).__name__}. Files and cameras go to add_source."
     )
 

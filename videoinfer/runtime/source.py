@@ -93,7 +93,7 @@ class Source(PoolTask):
         output_seconds: Likewise, from then until they were acknowledged.
         video_seconds: The part of that in which they waited for their video.
         finished: Whether it was read to its end, so that another try would give no more.
-        has_packets: Whether its frames are decoded, so that clips may copy its packets.
+        has_packets: Whether clips may copy its packets. If not, they encode its frames.
     """
 
     has_packets = True
@@ -179,9 +179,8 @@ class Source(PoolTask):
         """For as long as the plan has clips that can be made of the source's own packets."""
         plan, limit = self._plan, _TAPPED_LIVE_PACKETS if self.is_live else _TAPPED_FILE_PACKETS
         clips = plan.outputs.get(ClipSink) if plan else None
-        is_wanted = (
-            self.has_packets and plan and clips and clips[0].may_copy(plan.pixelation.labels)
-        )
+        may_copy = plan and clips and clips[0].may_copy(plan.pixelation.labels)
+        is_wanted = may_copy and self.has_packets
         self.packet_tap = (self.packet_tap or PacketTap(limit)) if is_wanted else None
         if plan and clips and not is_wanted:
             plan.keep_all_pictures()
@@ -218,7 +217,9 @@ class Source(PoolTask):
 
     def _select(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         """Leave in a new batch the frames that the graph wants, and count them."""
-        if (tap := self.packet_tap) and ClipSink in plan.outputs:
+        if not self.has_packets:
+            batch.packets = None
+        elif (tap := self.packet_tap) and ClipSink in plan.outputs:
             if not self.is_live:
                 batch.packets = tap.take()
             if not tap.can_copy:

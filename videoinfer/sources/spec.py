@@ -85,6 +85,11 @@ class SourceSpec:
     def is_live(self) -> bool:
         return self.pace is not None or isinstance(self.location, str)
 
+    @property
+    def can_reread(self) -> bool:
+        """If not, no later run completes its outputs, so a stop must."""
+        return not (self.is_live or self.is_arrays)
+
 
 def local_path(location: Location, folder: Path | None = None) -> Path:
     """The absolute path for a `file://` URL or a path, which starts from `folder` if relative."""
