@@ -9,11 +9,7 @@ import typer
 
 from ..util.process import IMPORTING_GC_THRESHOLD
 from ..util.teardown import skip_teardown
-<<<<<<< Updated upstream
-from . import evaluate, run, search, serve, tools
-=======
-from . import export, run, search, serve, tools
->>>>>>> Stashed changes
+from . import evaluate, export, run, search, serve, tools
 
 app = typer.Typer(
     help="Run vision models over many videos.",
@@ -25,11 +21,8 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(search.search)
-<<<<<<< Updated upstream
 app.command("eval")(evaluate.evaluate)
-=======
 app.command()(export.export)
->>>>>>> Stashed changes
 for command in (tools.counts, tools.report, tools.check, tools.verify, tools.build, tools.doctor):
     app.command()(command)
 
