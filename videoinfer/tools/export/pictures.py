@@ -40,7 +40,7 @@ class SourcePictures:
                 "recording of it as a file, or leave out --images, or choose others with --source"
             )
         if not (entry := source.entry):
-            raise SourceError("the folder has no ledger that says where it lies")
+            raise SourceError("no ledger says where it lies. Only `videoinfer run` keeps one")
         if not (entry.stamp and source.stats):
             raise SourceError("its job has stored no checkpoint yet. Let it finish")
         self._entry, self._stamp, self._joined = entry, entry.stamp, source.stats.joined
