@@ -190,6 +190,11 @@ class Pixelator:
             self._frames[0].covers_whole_frame |= self._is_unchecked(self._frames[0])
             self._finalize()
 
+    def stop_looking_ahead(self) -> None:
+        """Give all their regions, and later batches theirs at once, as for a live source."""
+        self._is_live = True
+        self.flush()
+
     def _detectors(self) -> list[str]:
         return [name for name, _ in self._plan.detectors.values()]
 

@@ -146,7 +146,8 @@ class FileVideo(AnnotatedVideo[FileWriter]):
         super().__init__(spec.name + VIDEO_ENDING, draw, setup)
         self._path, self._resumable = folder / self._stats.target, resumable
         self._resume_at: int | None = None
-        self._audio_from = None if draw.pixelate or spec.parts else spec
+        self._audio_from = None if draw.pixelate or spec.parts or spec.is_arrays else spec
+        self._is_arrays = spec.is_arrays
         # As in `VideoState`.
         self._joined = (0.0, 0.0) if spec.parts else None
 
@@ -157,6 +158,9 @@ class FileVideo(AnnotatedVideo[FileWriter]):
         super().add(frame, painter)
 
     def _write(self, nv12: NDArray[np.uint8], frame: VideoFrame) -> None:
+        if self._is_arrays and not self._joined:
+            # A user's times may be those of any clock.
+            self._joined = frame.seconds, frame.seconds
         if self._joined:
             last, left_out = self._joined
             # An MP4 cannot hold such a gap, so it becomes one second.

@@ -62,7 +62,7 @@ class PublishSink(SourceSink[PublishOptions]):
 
 def _id_seed(source: SinkSource, out: Path | None) -> bytes:
     """The same for a file that is read again, but not for another that has taken its name."""
-    if out and not source.is_live:
+    if out and source.spec.can_reread:
         run = run_id(out)
         with suppress(OSError), source.spec.first_file.open("rb") as file:
             return hashlib.sha256(run + file.read(_HEAD_BYTES)).digest()

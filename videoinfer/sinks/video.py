@@ -8,6 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -174,7 +175,7 @@ class VideoSink(SourceSink[VideoOptions]):
             self._queue.close()
         with self._encoders.painting(()):
             for _, video in self._open.values():
-                if source.finished and not self._is_stopped():
+                if source.finished and not (self._is_stopped() or source.spec.is_arrays):
                     video.finish(self._is_stopped)
 
     def interrupt(self) -> None:
@@ -186,8 +187,13 @@ class VideoSink(SourceSink[VideoOptions]):
         if self._queue:
             self._queue.close()
         try:
-            for _, video in self._open.values():
-                video.close()
+            with ExitStack() as closing:
+                for _, video in self._open.values():
+                    closing.callback(video.close)
+                    if self._source.spec.is_arrays:
+                        # They cannot be read again, and being stopped is how endless ones end.
+                        with self._encoders.painting(()):
+                            video.finish(lambda: False)
         finally:
             self._final_stats, self._open = [video.stats() for _, video in self._open.values()], {}
 

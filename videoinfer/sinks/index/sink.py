@@ -154,12 +154,12 @@ class IndexSink(SourceSink[IndexNode]):
         self._flush()
 
     def interrupt(self) -> None:
-        self._deadline = time.monotonic() + _STOP_SECONDS * self._source.is_live
+        self._deadline = time.monotonic() + (0 if self._source.spec.can_reread else _STOP_SECONDS)
 
     def close(self) -> None:
         try:
-            # A camera does not resume, so its entries get their last times now.
-            if self._source.is_live:
+            # What does not resume gets its entries' last times now.
+            if not self._source.spec.can_reread:
                 self.end(self._source)
         finally:
             while self._waiting:
@@ -206,7 +206,7 @@ class IndexSink(SourceSink[IndexNode]):
                 for view, vector in zip(work.views, vectors.result(), strict=True):
                     view.vector = vector.astype("<f2").tobytes()
             elif vectors:
-                if not self._source.is_live:
+                if self._source.spec.can_reread:
                     return
                 self._warn("the index's model was behind, so the last tracks may have no entries")
             self._release(waiting.popleft())
