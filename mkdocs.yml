@@ -45,6 +45,7 @@ nav:
       - guides/resume.md
       - guides/models.md
       - guides/accuracy.md
+      - guides/datasets.md
       - guides/chain.md
       - guides/text.md
       - guides/search.md
