@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -117,9 +118,9 @@ def _label(entry: _Annotation, name: str, where: str) -> Label:
 
 def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
     """All below the one folder that has the most, since other splits may have the same names."""
-    # As in instances_val2017.json, and CVAT's instances_default.json.
-    split = file.stem.rpartition("_")[2]
-    below = split, f"images/{split}", "", "images", "data"
+    # A word of its name may be the split's: instances_val2017.json, val_labels.json.
+    words = re.findall("[^_.-]+", file.stem)[::-1]
+    below = *words, *(f"images/{word}" for word in words), "", "images", "data"
     roots = [given] if given else [file.parent, file.parent.parent]
     folders = [root / name for root in roots for name in (("", *below) if given else below)]
     # Label Studio writes the paths that the files had on its server.

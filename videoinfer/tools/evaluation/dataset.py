@@ -105,8 +105,8 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def listed(names: Iterable[object]) -> str:
-    shown = list(map(str, names))
+def listed(names: Iterable[str]) -> str:
+    shown = [name or '""' for name in names]
     more = len(shown) - _MAX_LISTED
     return ", ".join(shown[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
 

@@ -1,5 +1,6 @@
 """Puts an image's labels on the upright frame that the model saw, in the form of pycocotools."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,30 +88,33 @@ class Placement:
         if not isinstance(mask, Rle):
             polygons = [self._points(polygon).ravel().tolist() for polygon in mask]
             return coco_masks.merge(coco_masks.frPyObjects(polygons, *self._frame[::-1]))
-        pixels = self._decoded(mask)
+        height, width = mask.size
+        runs = _runs(mask.counts) if isinstance(mask.counts, str) else mask.counts
+        # pycocotools makes up the pixels that runs leave out, and can loop on them for ever.
+        if sum(runs) != height * width or min(runs) < 0:
+            raise SettingsError(f"a mask of {self._image.path} has runs that do not fill its size")
+        if (width, height) == self._frame and not self._mirrors:
+            return coco_masks.frPyObjects({"size": [height, width], "counts": runs}, height, width)
+        if not _same_shape((height, width) if self._mirrors else (width, height), self._frame):
+            raise SettingsError(f"a mask of {self._image.path} has another shape than the image")
+        pixels = (np.arange(len(runs)) % 2).astype(np.uint8).repeat(runs).reshape(width, height).T
         if self._mirrors:
             across, down = (-1 if is_mirrored else 1 for is_mirrored in self._mirrors)
             pixels = pixels.T[::down, ::across]
-        if not _same_shape(pixels.shape[::-1], self._frame):
-            raise SettingsError(f"a mask of {self._image.path} has another shape than the image")
-        if pixels.shape[::-1] != self._frame:
-            pixels = cv2.resize(pixels, self._frame, interpolation=cv2.INTER_NEAREST_EXACT)
-        return coco_masks.encode(np.asfortranarray(pixels))
+        resized = cv2.resize(pixels, self._frame, interpolation=cv2.INTER_NEAREST_EXACT)
+        return coco_masks.encode(np.asfortranarray(resized))
 
-    def _decoded(self, mask: Rle) -> NDArray[Any]:
-        """Runs must fill the size: pycocotools refuses more, but makes up pixels for fewer."""
-        height, width = mask.size
-        counts, pixels = mask.counts, None
-        try:
-            if isinstance(counts, list):
-                runs = {"size": mask.size, "counts": counts}
-                counts = coco_masks.frPyObjects(runs, height, width)["counts"]
-            pixels = coco_masks.decode({"size": mask.size, "counts": counts})
-            coco_masks.decode({"size": (1, height * width - 1), "counts": counts})
-        except (ValueError, OverflowError):
-            if pixels is not None:
-                return np.asarray(pixels)
-        raise SettingsError(f"a mask of {self._image.path} has runs that do not fill its size")
+
+def _runs(text: str) -> list[int]:
+    """The reverse of `util.rle.compress`."""
+    runs: list[int] = []
+    # Characters from P on say that more follow.
+    for word in re.findall("[P-o]{0,6}[0-O]", text):
+        value = sum((ord(letter) - 48 & 31) << 5 * place for place, letter in enumerate(word))
+        if ord(word[-1]) - 48 & 16:
+            value -= 1 << 5 * len(word)
+        runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+    return runs
 
 
 def _same_shape(one: Sequence[int], other: Sequence[int]) -> bool:

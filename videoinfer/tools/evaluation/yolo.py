@@ -170,7 +170,7 @@ def _label(
         points = [values[4 + k * depth :][:depth] for k in range(count if len(values) > 5 else 0)]
         # Without visibilities, a point that is not labelled is at 0, 0 or below.
         points = [p if depth == 3 else (*p, 2.0 * (min(p) >= 0 and any(p))) for p in points]
-        label.keypoints = [value for point in points for value in point]
+        label.keypoints = tuple(value for point in points for value in point)
         coordinates += tuple(value for point in points if point[2] > 0 for value in point[:2])
     elif keypoint_shape or len(values) < 4:
         raise ValueError(f"a row needs {5 + count * depth} numbers, and this has {len(row)}")
