@@ -27,7 +27,7 @@ class InferencePool:
         self, device: Device, sizes: PoolSizes, stats: Mapping[LoadedModel, ModelStats]
     ) -> None:
         self.device = device
-        self.batcher = Batcher()
+        self.batcher = Batcher(streams=sizes.streams)
         self.streams = [device.stream() for _ in range(sizes.streams)]
         self._stats, self._counting = stats, threading.Lock()
         self._free = queue.SimpleQueue[int]()
