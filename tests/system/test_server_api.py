@@ -25,7 +25,7 @@ def running(tmp_path_factory, shapes_model):
     folder = tmp_path_factory.mktemp("site")
     constants = {
         "videoinfer.server.sse.MAX_QUEUED_RECORDS": 100,
-        "videoinfer.server.api.MAX_WAITING_IMAGES": 8,
+        "videoinfer.server.image_requests.MAX_WAITING_REQUESTS": 8,
     }
     flags = *make_site(folder, shapes_model), "--write-params", "--out", folder / "out"
     with Server(folder, *flags, constants=constants) as server:
@@ -313,6 +313,12 @@ def test_openapi_has_the_public_routes_alone(server):
         "get /files/{path}",
         "post /graph/reload",
         "post /models/{name}/infer",
+        "get /v2",
+        "get /v2/health/live",
+        "get /v2/health/ready",
+        "get /v2/models/{name}",
+        "get /v2/models/{name}/ready",
+        "post /v2/models/{name}/infer",
     }
     body = paths["/sources"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert list(body["properties"]) == ["url", "name", "params", "drawings"]

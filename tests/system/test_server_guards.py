@@ -26,6 +26,9 @@ ROUTES = [
     "GET /metrics",
     "POST /graph/reload",
     "POST /models/shapes/infer",
+    "GET /v2",
+    "GET /v2/models/shapes/ready",
+    "POST /v2/models/shapes/infer",
     "GET /wall/state",
     "POST /wall/pictures",
 ]
@@ -67,7 +70,7 @@ def test_the_token(locked, route):
 
 
 def test_what_needs_no_token(locked):
-    for path in ("/", "/docs", "/healthz", "/openapi.json", "/static/wall.js"):
+    for path in ("/", "/docs", "/healthz", "/v2/health/ready", "/openapi.json", "/static/wall.js"):
         assert status(locked, f"GET {path}", authorization="") == 200
     for path in ("/static/..%2Fguard.py", "/static/%2E%2E", "/static/nothing.js"):
         assert status(locked, f"GET {path}") == 404

@@ -2,20 +2,20 @@
 
 import asyncio
 import time
-from collections import Counter
 from email.utils import formatdate
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..results import encoder
-from ..util.options import unknown
 from .errors import HttpError
 from .http import Pools, answers, on, read_body
-from .links import PATIENCE_SECONDS, ShardLink
+from .image_requests import ImageRequests
+from .images import MAX_IMAGE_BYTES, first_record
 from .metrics import exposition
 from .placed_camera import PlacedCamera
 from .result_stream import ResultStream
@@ -27,8 +27,6 @@ from .stored_sources import NewSource
 from .totals import model_totals
 
 MAX_JSON_BYTES = 2**18
-MAX_IMAGE_BYTES = 20 * 2**20
-MAX_WAITING_IMAGES = 64
 _SNAPSHOT_SECONDS = 2.0
 _IMAGE_TYPES = "image/jpeg", "image/png", "image/webp"
 
@@ -170,8 +168,6 @@ async def _look_at(camera: PlacedCamera, width: int, shown: int) -> SnapshotStat
 
 def graph_routes(service: Service, pools: Pools) -> APIRouter:
     router = APIRouter()
-    # For each image that waits, its shard.
-    waiting: dict[object, ShardLink] = {}
     # Kept, for while a model's worker does not answer.
     traits: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -198,33 +194,18 @@ def graph_routes(service: Service, pools: Pools) -> APIRouter:
             {name: asdict(model) | traits.get(kinds[name], {}) for name, model in models.items()}
         )
 
-    def shard_with(model: str) -> ShardLink:
-        links = service.processes.links
-        if having := [link for link in links if link.is_up and model in link.model_names]:
-            busy = Counter(waiting.values())
-            return min(having, key=lambda link: (not link.is_responsive, busy[link]))
-        down = [camera.link for camera in service.shards.cameras.values() if camera.is_down]
-        if any(model in link.model_names for link in down) or not any(k.is_up for k in links):
-            raise HttpError(503, "the model's worker has died, and is being replaced")
-        names = dict.fromkeys(name for link in links for name in link.model_names)
-        raise HttpError(404, unknown("model", model[:200], names))
+    return router
+
+
+def image_routes(images: ImageRequests) -> APIRouter:
+    router = APIRouter()
 
     @router.post("/models/{name:path}/infer", openapi_extra=TAKES_IMAGE)
     async def infer(name: str, request: Request) -> Response:
         """Run one of the graph's models on the image that is the body. Gives its record."""
-        link = shard_with(name)
-        if len(waiting) >= MAX_WAITING_IMAGES:
-            raise HttpError(429, f"at most {MAX_WAITING_IMAGES} images may wait at once")
-        waiting[ticket := object()] = link
-        try:
-            content = await read_body(request, MAX_IMAGE_BYTES)
-            record = asyncio.wrap_future(link.call(Shard.infer, name, content))
-            while not (await asyncio.wait([record], timeout=PATIENCE_SECONDS))[0]:
-                # Or the images that it holds would leave no room for other workers' models.
-                if not (link.is_healthy or link.is_responsive) and record.cancel():
-                    raise HttpError(503, "the model's worker does not answer")
-        finally:
-            del waiting[ticket]
-        return Response(record.result(), media_type="application/json")
+        with images.admit(name) as admitted:
+            content = await read_body(request, MAX_IMAGE_BYTES, admitted.reserve)
+            record = await admitted.infer([np.frombuffer(content, np.uint8)], first_record)
+        return Response(record, media_type="application/json")
 
     return router

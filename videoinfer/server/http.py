@@ -2,9 +2,11 @@
 
 import asyncio
 import hmac
+import io
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple
 
@@ -21,10 +23,10 @@ from .listening import is_loopback
 
 Outcome = TypeVar("Outcome")
 Arguments = TypeVarTuple("Arguments")
-# The same for every server, or in the case of /healthz, one bit. A browser asks with no token.
-_PUBLIC = re.compile(r"/(|docs|healthz|openapi\.json|static/[\w.-]+)")
+# The same for every server, or in the case of health, one bit. A browser asks with no token.
+_PUBLIC = re.compile(r"/(|docs|healthz|v2/health/(live|ready)|openapi\.json|static/[\w.-]+)")
 _HOST = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<other>[^:]+))(?::\d+)?")
-_BODY_SECONDS = 30
+_BODY_SECONDS, _LINGER_SECONDS = 30, 2
 _HEADERS = [
     (
         b"content-security-policy",
@@ -49,9 +51,10 @@ class Pools:
         self.reports = executor("reports", 2)
         self.removals = executor("removals", 1)
         self.encoder = executor("encoder", 1)
+        self.parser = executor("parser", 1)
 
     def close(self) -> None:
-        for pool in (self.reports, self.removals, self.encoder):
+        for pool in (self.reports, self.removals, self.encoder, self.parser):
             pool.shutdown(cancel_futures=True)
 
 
@@ -69,15 +72,32 @@ async def answers(calls: Iterable[Future[Outcome]]) -> list[Outcome]:
     return [future.result() for future in futures if not (future.cancel() or future.exception())]
 
 
-def error_response(status: int, message: str) -> Response:
+class _ClosingResponse(JSONResponse):
+    """Ends the connection, or the rest of the body would be read, however long it is.
+
+    It discards that for a moment first. Most clients read nothing until they have sent it all, and
+    would see only a broken connection.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [*self.raw_headers, (b"connection", b"close")]
+        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
+
+
+def error_response(status: int, message: str, path: str = "") -> Response:
+    """In the form of the inference protocol, if that is what `path` belongs to."""
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
-    if status in (401, 403, 408, 413, 429):
-        # Or the rest of the body would be read, however long it is.
-        headers["connection"] = "close"
     if status in (429, 503):
         headers["retry-after"] = "1"
-    text = redact(message).encode(errors="replace").decode()
-    return JSONResponse({"detail": text}, status, headers)
+    key = "error" if f"{path}/".startswith("/v2/") else "detail"
+    kind = _ClosingResponse if status in (401, 403, 408, 413, 429) else JSONResponse
+    return kind({key: redact(message).encode(errors="replace").decode()}, status, headers)
 
 
 @dataclass(eq=False, repr=False)
@@ -97,7 +117,7 @@ class AuthMiddleware:
             self._check(scope, Headers(scope=scope))
             app = self.app
         except HttpError as refusal:
-            app = error_response(refusal.status, str(refusal))
+            app = error_response(refusal.status, str(refusal), scope["path"])
         await app(scope, receive, send_with_headers)
 
     def _check(self, scope: Scope, headers: Headers) -> None:
@@ -120,18 +140,25 @@ class AuthMiddleware:
                 raise HttpError(401, "send the server's token, as Authorization: Bearer TOKEN")
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
-    """The only way in which a route may read a body."""
-    too_large = HttpError(413, f"the body may have at most {max_bytes:,} bytes")
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    body = bytearray()
+async def read_body(
+    request: Request, max_bytes: int, reserve: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """The only way in which a route may read a body. `reserve` is told its size as that grows."""
+
+    def check(size: int) -> None:
+        if size > max_bytes:
+            raise HttpError(413, f"the body may have at most {max_bytes:,} bytes")
+        reserve(size)
+
+    check(declared := int(request.headers.get("content-length", 0)))
+    body = io.BytesIO()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
-                body += chunk
-                if len(body) > max_bytes:
-                    raise too_large
+                body.write(chunk)
+                if body.tell() > declared:
+                    check(body.tell())
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
-    return bytes(body)
+    # Unlike a bytearray, it gives its bytes without a copy.
+    return body.getvalue()

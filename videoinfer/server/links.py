@@ -68,10 +68,6 @@ class ShardLink(ABC):
     def is_responsive(self) -> bool:
         return self.is_up
 
-    @property
-    def model_names(self) -> list[str]:
-        return [model.name for model in self.report.models.values()]
-
     def refresh(self) -> Future[None]:
         """Done when `report` is new, or cannot be."""
         noted = Future[None]()

@@ -1,11 +1,14 @@
 """What a shard tells of itself: for the routes and metrics, and for a camera that starts again."""
 
+import hashlib
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..jobs.cluster.messages import Event
+from ..models.settings import ModelSpec
 from ..sinks.history import IDS_SKIPPED_AFTER_CRASH, CameraHistory
 from ..stats import OUTCOMES, ModelStats, RunSummary, SourceStats
 from .feed import EncodedEvent
@@ -62,12 +65,19 @@ def carry_over(last: CameraReport, camera: "LiveSource") -> None:
     latencies.worst_seconds = max(latencies.worst_seconds, worst)
 
 
+@lru_cache(maxsize=1024)
+def spec_key(spec: ModelSpec) -> str:
+    """Tells apart models of one name, such as a file with two thresholds, in any process."""
+    return hashlib.sha256(repr(spec).encode()).hexdigest()[:16]
+
+
 class ShardReport(Event):
     """A shard's state.
 
     Attributes:
         number: Later ones have higher numbers, though they may arrive first.
         models: Those of the present graph. The summary also has the earlier ones.
+        spec_keys: For each name among those, the `spec_key` of each model that has it.
         queues: By their metrics' names.
         events: The latest of those since its last report.
         is_stopped: Its pipeline was stopping, which makes all of its cameras `ended`.
@@ -77,6 +87,7 @@ class ShardReport(Event):
     number: int = 0
     cameras: dict[str, CameraReport] = field(default_factory=dict)
     models: dict[str, ModelStats] = field(default_factory=dict)
+    spec_keys: dict[str, list[str]] = field(default_factory=dict)
     queued_images: dict[str, int] = field(default_factory=dict)
     queues: dict[str, float] = field(default_factory=dict)
     events: list[EncodedEvent] = field(default_factory=list)

@@ -10,10 +10,11 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from ..errors import SettingsError
 from ..sinks.index.store import IndexStore
-from .api import MAX_IMAGE_BYTES, TAKES_IMAGE, json_response
+from .api import TAKES_IMAGE, json_response
 from .errors import HttpError
 from .evidence import Names, restore_plus
 from .http import Pools, on, read_body
+from .images import MAX_IMAGE_BYTES
 from .search_process import Question, find_appearances, find_entry, find_hits
 from .service import Service
 

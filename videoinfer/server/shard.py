@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cached_property, wraps
+from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -33,11 +33,11 @@ from ..stats import SourceStats
 from ..util.options import option_words
 from ..util.threads import executor
 from .feed import HistorySampler, Interest, RecordFeed
-from .reports import CameraReport, ShardReport, carry_over, history_of
+from .reports import CameraReport, ShardReport, carry_over, history_of, spec_key
 from .snapshots import SnapshotCache, SnapshotState
 
 if TYPE_CHECKING:
-    from .images import ImageInference
+    from .images import ImageData, ImageInference, Reply
 
 STUCK_SECONDS = 30.0
 # How long a camera that is restarted may take over its last frames.
@@ -82,9 +82,10 @@ class Shard:
         self._sampler = None if folder else HistorySampler()
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
         self._snapshots = SnapshotCache(core.device)
-        threads = {"changes": 1, "reports": 1, "pictures": 1, "images": 2}
+        threads = {"changes": 1, "reports": 1, "pictures": 1}
         self._pools = {name: executor(f"shard-{name}", size) for name, size in threads.items()}
         self._loaded: dict[str, CompiledGraph] = {}
+        self._images: ImageInference | None = None
         self._decide: Callable[[bool], None] | None = None
         self._heartbeat = time.monotonic()
         self._reporting, self._report_numbers = threading.Lock(), count(1)
@@ -126,8 +127,11 @@ class Shard:
 
     def _report(self, number: int) -> ShardReport:
         core = self.core
-        cameras, models, summary = core.cameras(), list(core.models.values()), core.summary()
+        cameras, by_spec, summary = core.cameras(), dict(core.models), core.summary()
+        models = list(by_spec.values())
         report = ShardReport(summary, number, models=core.store.stats(models))
+        for spec, model in by_spec.items():
+            report.spec_keys.setdefault(model.name, []).append(spec_key(spec))
         for camera in cameras:
             if stats := summary.sources.get(camera.name):
                 report.cameras[camera.name] = self._camera_report(camera, stats)
@@ -153,6 +157,8 @@ class Shard:
 
     def close(self) -> None:
         self._snapshots.close()
+        if self._images:
+            self._images.close()
         self.core.close()
         for sink in self._sinks:
             with suppress(VideoInferError):
@@ -327,15 +333,15 @@ class Shard:
         cameras = [(source, number) for source, number in sources if isinstance(source, LiveSource)]
         return self._snapshots.states(cameras, width, max_bytes)
 
-    def infer(self, model_name: str, content: bytes) -> Future[bytes]:
-        """The record of an image file."""
-        return self._images.submit(model_name, content)
+    def infer(
+        self, name: str, key: str | None, images: Sequence["ImageData"], reply: "Reply[Outcome]"
+    ) -> Future[Outcome]:
+        """See `ImageInference.submit`. Only one thread calls it."""
+        if not self._images:
+            from .images import ImageInference
 
-    @cached_property
-    def _images(self) -> "ImageInference":
-        from .images import ImageInference
-
-        return ImageInference(self.core, self._pools["images"])
+            self._images = ImageInference(self.core)
+        return self._images.submit(name, key, images, reply)
 
 
 def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:

@@ -7,14 +7,17 @@ import socket
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 
-from ..errors import SettingsError, SourceError, VideoInferError, describe_error
+from ..errors import SettingsError, SourceError, VideoInferError
 from ..util.threads import start_thread
-from .api import graph_routes, source_routes, status_routes
+from .api import graph_routes, image_routes, source_routes, status_routes
 from .dashboard import dashboard_routes
-from .errors import HttpError
+from .errors import explain
 from .evidence import evidence_routes
 from .http import AuthMiddleware, Pools, error_response
+from .image_requests import ImageRequests
+from .protocol.routes import protocol_routes
 from .search import search_routes
 from .service import Service
 
@@ -27,26 +30,35 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         title="videoinfer",
         version="1",
         description="If the server has a token, send it as `Authorization: Bearer TOKEN`. "
-        'An error is `{"detail": "what went wrong"}`.',
+        'An error is `{"detail": "what went wrong"}`, or below /v2 `{"error": ...}`.',
         # FastAPI's own pages load their scripts from elsewhere.
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
+    images = ImageRequests(service)
+    # First, since routes are tried in turn and these get the most requests.
+    app.include_router(protocol_routes(service, pools, images))
+    app.include_router(image_routes(images))
     public = source_routes, graph_routes, status_routes, evidence_routes, search_routes
     for routes in (*public, dashboard_routes):
         app.include_router(routes(service, pools))
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
         if isinstance(error, RequestValidationError):
             problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
-            return error_response(422, "; ".join(problems))
+            return error_response(422, "; ".join(problems), path)
+        if isinstance(error, HTTPException):
+            response = error_response(error.status_code, error.detail, path)
+            response.headers.update(error.headers or {})
+            return response
         if service.processes.is_stopped:
-            return error_response(503, "the server is stopping")
+            return error_response(503, "the server is stopping", path)
         status = 422 if isinstance(error, SettingsError | SourceError) else 500
-        return error_response(getattr(error, "status", status), describe_error(error))
+        return error_response(getattr(error, "status", status), explain(error), path)
 
-    for kind in (HttpError, VideoInferError, MemoryError, RequestValidationError):
+    for kind in (VideoInferError, MemoryError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     return app
 

@@ -3,12 +3,15 @@
 import io
 import struct
 import warnings
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ...errors import SettingsError
-from ...frames import DEEP_GREY, HostPicture, picture_format, rgb_picture, stretched_grey
+from ...frames import DEEP_GREY, HostPicture, Layout, PictureFormat, picture_format, stretched_grey
 
 MAX_PIXELS = 50_000_000
 # What is wrong with an image is for its sender, and not for the log.
@@ -26,16 +29,33 @@ class UnknownImageFormat(SettingsError):
     """The bytes are not those of a JPEG, PNG or WebP file."""
 
 
-def decode_image_file(content: bytes, *, background: str | None = None) -> HostPicture:
+@lru_cache(maxsize=64)
+def _rgb_format(width: int, height: int) -> PictureFormat:
+    return picture_format(Layout((3,)), (width, height), np.eye(3, 4))
+
+
+def wrap_rgb(pixels: NDArray[np.uint8]) -> HostPicture:
+    """A picture of `[height, width, 3]` that nothing will change, and so needs no copy."""
+    return HostPicture(_rgb_format(*pixels.shape[1::-1]), (pixels,))
+
+
+def decode_image_file(
+    content: bytes,
+    *,
+    background: str | None = None,
+    reserve: Callable[[int], None] = lambda pixels: None,
+) -> HostPicture:
     """Upright, as its EXIF data says. Its size is checked from its header.
 
     Transparent parts get the colour `background`. Without one, they keep their stored colours, as
-    in a video. Raises SettingsError.
+    in a video. `reserve` is told how many pixels there are before they take any memory.
+    Raises SettingsError.
     """
     try:
         with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            reserve(image.width * image.height)
             # Pillow writes the other tags anew, and fails on those that cameras get wrong.
             exif = image.getexif()
             for tag in set(exif) - {ExifTags.Base.Orientation}:
@@ -51,7 +71,9 @@ def decode_image_file(content: bytes, *, background: str | None = None) -> HostP
             elif background and upright.has_transparency_data:
                 below = Image.new("RGBA", upright.size, background)
                 upright = Image.alpha_composite(below, upright.convert("RGBA"))
-            return rgb_picture(np.asarray(upright.convert("RGB")))
+            return wrap_rgb(
+                np.asarray(upright if upright.mode == "RGB" else upright.convert("RGB"))
+            )
     except Image.DecompressionBombError:
         raise ImageTooLarge from None
     except UnidentifiedImageError:
