@@ -1,4 +1,11 @@
-"""A user's own arrays in a pipeline: taken as fast as their results are, and never dropped."""
+"""A user's own arrays in a pipeline: taken as fast as their results are, and never dropped.
+
+Note [Waiting for each other]: a pixelated frame's result waits for later frames (Note [Looking
+ahead]), and an iterable may wait for that result before it gives them. So once one has been silent
+for a while with nothing else to wait for, its frames are covered as a camera's are, at once.
+"""
+
+import time
 
 from ..graph.batch import FrameBatch
 from ..graph.ops.track import TrackStep
@@ -10,6 +17,8 @@ from .file_source import LosslessSource, ReadFrame
 from .source import RuntimeContext
 
 FROM_HOST = "arrays are in host memory"
+_SILENCE_SECONDS = 1.0
+_NO_LOOKING_AHEAD = "its frames paused, so from now on they are pixelated without looking ahead"
 _ASSUMED_RATE = f"its times assume {DEFAULT_RATE} frames/s: give rate=, or (seconds, image) pairs"
 
 
@@ -28,6 +37,7 @@ class ArraySource(LosslessSource):
         self.reader, self.status = reader, "running"
         self._last_seconds: float | None = None
         self._reported_seconds = 0.0, 0.0
+        self._active_at = self._alarm_at = 0.0
         reader.start(self.name, self.wake)
         self.start()
 
@@ -42,14 +52,34 @@ class ArraySource(LosslessSource):
             return not self._is_compiling
         reader = self.reader
         if not (waiting := reader.waiting):
-            return reader.ended
+            return reader.ended or self._is_stuck()
         credits = self._context.sizes.credits(reader.frame_bytes)
         return not self._in_flight or self._in_flight + waiting <= credits
+
+    def _is_stuck(self) -> bool:
+        """See Note [Waiting for each other]. If it may soon be, the timer wakes it then."""
+        if self._in_flight or not self._frames_awaiting_regions:
+            return False
+        now, due = time.monotonic(), self._active_at + _SILENCE_SECONDS
+        if self._alarm_at <= now < due:
+            self._alarm_at = due
+            self._context.timer.call_at(due, self.wake)
+        return now >= due
+
+    def _stop_looking_ahead(self) -> None:
+        if self._pixelator:
+            self.notice(_NO_LOOKING_AHEAD)
+            self._pixelator.stop_looking_ahead()
+            self._output_covered(self._pixelator)
 
     def take_turn(self) -> bool:
         reader = self.reader
         # Before the frames are taken, since the last is added before the reader ends.
         has_ended = reader.ended
+        if not (has_ended or reader.waiting) and self._is_stuck():
+            self._active_at = time.monotonic()
+            # Inside the executor, where the pixelator is used.
+            self._running_executor().end(self._stop_looking_ahead)
         if not (self.finalized or self._awaiting_models):
             self._read(reader.take())
         self._enter_awaiting()
@@ -87,7 +117,11 @@ class ArraySource(LosslessSource):
         files.stalled_seconds += now[1] - stalled
 
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
-        """It cannot be read again, so it makes no checkpoints."""
+        self._active_at = batch.done_at
+
+    def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
+        self._active_at = now
+        super()._return_credits(batch, now)
 
     def _deliver(self, batch: FrameBatch | None) -> None:
         if batch is None and self.reader.error and not self.finalized:
