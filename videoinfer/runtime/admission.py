@@ -12,6 +12,7 @@ A frame that waits too long is dropped, and a source that has lately dropped any
 """
 
 import math
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,7 +27,7 @@ _MAX_OWN_FIXED_SECONDS = 0.1
 class Window:
     """How many frames may be in flight, so that none queues for longer than `budget_seconds`.
 
-    One thread admits and one releases. Each field is written by only one, so there is no lock.
+    One thread admits, and one at a time releases. Each field is written by only one of the two.
 
     Attributes:
         growth: The most that one frame's time can speak for, since it may have needed no model.
@@ -66,7 +67,7 @@ class Admission(NamedTuple):
 class AdmissionController:
     """Lets live frames into the graphs no faster than they come out, fairly.
 
-    One thread calls `admit`, once a tick for all sources, and one calls `release`.
+    One thread calls `admit`, once a tick for all sources. Any may call `release`.
 
     Attributes:
         min_size: The window never gets smaller, so that the models have something to do.
@@ -80,6 +81,7 @@ class AdmissionController:
     def __post_init__(self) -> None:
         self._window = Window(self.min_size, _QUEUEING_SECONDS, growth=3)
         self._sources: set[Window] = set()
+        self._releasing = threading.Lock()
 
     @property
     def inside(self) -> int:
@@ -126,11 +128,12 @@ class AdmissionController:
     def release(self, own: Window, admission: Admission, seconds: float, fixed: float) -> None:
         """The frames have come out, that long after they entered. `fixed` of it was no queueing."""
         frames, seconds = admission.frames, max(seconds, 1e-3)
-        self._window.release(frames, admission.inside, seconds, fixed, self.min_size)
         # However few the sources are, together they need the whole of the smallest window.
         own_min = max(1, self.min_size / len(self._sources))
         own_fixed = min(fixed, _MAX_OWN_FIXED_SECONDS)
-        own.release(frames, admission.own_inside, seconds, own_fixed, own_min)
+        with self._releasing:
+            self._window.release(frames, admission.inside, seconds, fixed, self.min_size)
+            own.release(frames, admission.own_inside, seconds, own_fixed, own_min)
 
 
 def _share(wanted: Mapping[Window, int], room: int) -> dict[Window, int]:

@@ -91,6 +91,7 @@ class PipelineCore:
         models: Those of the current graph, which stay loaded while no source is using them.
         other_sources: How many outside this pipeline have a claim on its GPU's decoders.
         keeps_open: The consumer loop waits for more sources when all have ended.
+        awaits_devices: A local camera that cannot be opened at first is waited for, and no failure.
     """
 
     def __init__(self, graph: Graph, config: RunConfig, device: Device | None = None) -> None:
@@ -104,7 +105,7 @@ class PipelineCore:
         self.revision = self.other_sources = 0
         self.last_delivery = 0.0
         self.models: Models = {}
-        self.keeps_open = self.interrupted = False
+        self.keeps_open = self.awaits_devices = self.interrupted = False
         # Held while models load, which must not hold up the consumer.
         self._changing = threading.RLock()
         self._lock, self._closing = threading.Lock(), threading.Lock()
@@ -195,7 +196,7 @@ class PipelineCore:
             kind = JoinedSource if spec.parts else FileSource
             return kind(spec, graph, self.context, start if isinstance(start, tuple) else None)
         history = start if isinstance(start, CameraHistory) else CameraHistory()
-        source = LiveSource(spec, graph, self.context, history)
+        source = LiveSource(spec, graph, self.context, history, self.awaits_devices)
         self._readers.append(source.reader)
         return source
 

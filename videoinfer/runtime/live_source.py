@@ -1,7 +1,6 @@
 """A live source in a pipeline: it never waits, and drops what it cannot get through in time."""
 
 import logging
-import threading
 import time
 from bisect import bisect_left
 from collections import deque
@@ -28,6 +27,7 @@ from ..sinks.clips import ClipSink
 from ..sinks.history import CameraHistory
 from ..sources.spec import SourceSpec
 from ..stats import STOPPED, SourceStats
+from ..util.local_cameras import is_local_camera
 from ..util.urls import redact
 from .admission import Admission
 from .source import RuntimeContext, Source
@@ -43,8 +43,6 @@ _RATE_SECONDS = 2.0
 _MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
 # How many frames may wait for a clip to be written without holding up later ones.
 _MAX_SET_ASIDE, _MAX_SET_ASIDE_PICTURES = 256, 16
-# The admission controller takes releases from one thread at a time.
-_releasing = threading.Lock()
 LATENCY_BOUNDS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 1, 2, 5)
 
 
@@ -110,8 +108,11 @@ class LiveSource(Source):
         graph: CompiledGraph,
         context: RuntimeContext,
         history: CameraHistory,
+        awaits_device: bool,
     ) -> None:
         super().__init__(spec, replace(graph, history=history), context)
+        # A device's are raw frames or JPEGs, too large to keep and of no use in an MP4.
+        self.has_packets = not is_local_camera(spec.location)
         # With the totals as of the last change of graph.
         self._carried = history
         # Its lines and zones are known even if it never connects.
@@ -146,7 +147,12 @@ class LiveSource(Source):
         self._muxer.start()
         timer, loop = context.timer, spec.pace == "loop"
         self.reader = LiveReader(
-            spec.location, context.decoding, on_ready=self.wake, timer=timer, loop=loop
+            spec.location,
+            context.decoding,
+            on_ready=self.wake,
+            timer=timer,
+            loop=loop,
+            awaits_device=awaits_device,
         )
         self.status = "running"
         self.start()
@@ -351,8 +357,7 @@ class LiveSource(Source):
 
     def _release_admission(self, batch: LiveBatch, now: float) -> None:
         seconds, fixed = now - batch.entered_at, sum(batch.fixed_seconds.values())
-        with _releasing:
-            self._context.admission.release(self.window, batch.admission, seconds, fixed)
+        self._context.admission.release(self.window, batch.admission, seconds, fixed)
 
     def _return_credits(self, batch: FrameBatch | None, now: float) -> None:
         if isinstance(batch, LiveBatch):

@@ -26,7 +26,7 @@ from ..sources.discovery import (
 )
 from ..sources.joining import arrange
 from ..sources.names import Names
-from ..sources.spec import Location, Pace, Params, SourceSpec, locate
+from ..sources.spec import Location, Pace, Params, SourceSpec, locate_source
 from ..util.timezones import DEFAULT_TIMEZONE
 from .array_source import FROM_HOST
 from .core import PipelineCore
@@ -87,7 +87,7 @@ class Pipeline:
 
     def add_source(
         self,
-        source: Location,
+        source: Location | int,
         *,
         name: str | None = None,
         params: Params | None = None,
@@ -99,7 +99,7 @@ class Pipeline:
         further video tracks of the same size become sources once its main track has been read.
 
         Args:
-            source: The file, folder or URL.
+            source: The file, folder or URL, or a local camera's number or device.
             name: What its results call it; by default its own name, made distinct.
             params: What the graph sees as `stream.params`: text, numbers and booleans by name.
             pace: Play files at their own pace, as live sources: "once", or in a "loop".
@@ -108,7 +108,7 @@ class Pipeline:
             The name of each source that was added.
         """
         given = given_sources(source, name=name, params=params, pace=pace)
-        alone = () if os.path.isdir(locate(source)) else {given[0].name}
+        alone = () if os.path.isdir(locate_source(source)) else {given[0].name}
         found = DiscoveredSources(given, Omissions(), alone)
         return self._add(arrange(found, self._core.config, HEADER_READERS))
 

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import msgspec
 
 from ..errors import SettingsError, SourceError
+from ..util.local_cameras import is_local_camera
 from ..util.urls import url_name
 from .names import (
     CROPS_ENDING,
@@ -23,7 +24,7 @@ from .names import (
     quoted,
 )
 from .source_list import SourceRow
-from .spec import FurtherTrack, Location, Pace, Params, SourceSpec, locate
+from .spec import FurtherTrack, Location, Pace, Params, SourceSpec, locate_source
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,10 @@ def is_still(path: Path) -> bool:
 
 
 def find_sources(
-    given: Iterable[Location | SourceRow], *, out: Path | None = None, pace: Pace | None = None
+    given: Iterable[Location | int | SourceRow],
+    *,
+    out: Path | None = None,
+    pace: Pace | None = None,
 ) -> DiscoveredSources:
     """Each file and URL given and each video or image below each folder given, in that order.
 
@@ -158,14 +162,15 @@ def find_sources(
 
 
 def given_sources(
-    location: Location, *, name: str | None, params: Params | None, pace: Pace | None
+    location: Location | int, *, name: str | None, params: Params | None, pace: Pace | None
 ) -> list[SourceSpec]:
     """For one call that adds a file, folder or URL. A file that is missing fails when opened."""
     if pace not in (None, *get_args(Pace)):
         raise SettingsError(f"pace is 'once' or 'loop', not {pace!r}")
-    if not isinstance(location, str | os.PathLike):
-        raise SettingsError(f"a source is a path or a URL, not {type(location).__name__}")
-    entry, checked = _checked(SourceRow(locate(location), name, {})), _checked_params(params or {})
+    entry, checked = (
+        _checked(SourceRow(locate_source(location), name, {})),
+        _checked_params(params or {}),
+    )
     if isinstance(entry.location, Path) and os.path.isdir(entry.location):
         return [replace(one, params=checked) for one in find_sources([entry], pace=pace).sources]
     wanted, place, _ = _alone(entry, Names())
@@ -207,12 +212,12 @@ def _checked_params(params: Params) -> Params:
     return checked
 
 
-def _checked(item: Location | SourceRow) -> SourceRow:
+def _checked(item: Location | int | SourceRow) -> SourceRow:
     if not isinstance(item, SourceRow):
-        return SourceRow(locate(item))
+        return SourceRow(locate_source(item))
     if item.name is not None:
         check_name(item.name)
-    return replace(item, location=locate(item.location))
+    return replace(item, location=locate_source(item.location))
 
 
 # The name that a source would like, its location, and what is equal for any spelling of that.
@@ -222,8 +227,10 @@ _Member = tuple[str, Path | str, str]
 def _alone(entry: SourceRow, names: Names) -> _Member:
     if entry.name and entry.name in names:
         raise SettingsError(f"two sources are called {quoted(entry.name)}")
-    if isinstance(entry.location, str):
-        return entry.name or url_name(entry.location), entry.location, entry.location
+    if isinstance(camera := entry.location, str):
+        is_local = is_local_camera(camera)
+        own = Path(camera.partition("#")[0]).name if is_local else url_name(camera)
+        return entry.name or own, camera, camera
     path = entry.location
     # A link to a file is a source of its own, since it has a name of its own.
     place = Path(os.path.realpath(path.parent), path.name)

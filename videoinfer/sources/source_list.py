@@ -13,7 +13,7 @@ from typing import Self
 
 from ..errors import SettingsError, SourceError
 from .names import check_name, name_key, printable, quoted
-from .spec import Location, SourceSpec, locate
+from .spec import Location, SourceSpec, locate_source
 
 MAX_LIST_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
@@ -225,4 +225,4 @@ def _entry(headers: list[str], cells: list[str], folder: Path, line: int) -> Sou
     url, name = params.pop("url"), params.pop("name", None)
     if "\n" in url:
         raise SettingsError("the url cell has several lines: give each source a row")
-    return SourceRow(locate(url, folder), name and check_name(name), params, line)
+    return SourceRow(locate_source(url, folder), name and check_name(name), params, line)

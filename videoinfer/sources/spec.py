@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple, Self
 
 import msgspec
 
-from ..errors import SourceError
+from ..errors import SettingsError, SourceError
 from ..stats import Drawing
+from ..util.local_cameras import camera_location
 from ..util.urls import check_url, file_url_path, is_mistyped_url, is_url
 
 Location = str | os.PathLike[str]
@@ -52,7 +53,8 @@ class SourceSpec:
     """A file or camera for a pipeline to read.
 
     Attributes:
-        location: A file's or joined folder's absolute path, or a URL, which may hold a password.
+        location: A file's or joined folder's absolute path. As text, a local camera's device or
+            a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
         pace: For a file that is played as a camera: whether it plays "once" or in a "loop".
@@ -120,6 +122,16 @@ def locate(location: Location, folder: Path | None = None) -> Path | str:
     if isinstance(location, str) and is_url(location) and not file_url_path(location):
         return check_url(location)
     return local_path(location, folder)
+
+
+def locate_source(location: Location | int, folder: Path | None = None) -> Path | str:
+    """As `locate`, for one who may also name a local camera, which a server's client may not."""
+    if camera := camera_location(location, folder):
+        return camera
+    if not isinstance(location, str | os.PathLike):
+        found = type(location).__name__
+        raise SettingsError(f"a source is a path, a URL or a camera's number, not {found}")
+    return locate(location, folder)
 
 
 class FileSignature(msgspec.Struct, frozen=True, omit_defaults=True):

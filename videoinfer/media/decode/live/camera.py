@@ -20,7 +20,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from av.container import InputContainer
 
 from ....errors import SourceError
 from ....util.threads import start_thread
-from ....util.urls import check_url, credentials, redact, split_flags
+from ....util.urls import credentials, redact, split_flags
 from ..demuxer import OPEN_ARGUMENTS
 from ..session import StreamInfo
 from ..tracks import describe, largest, select, unread_notices, video_tracks
@@ -135,18 +135,10 @@ class CameraConnection:
         *,
         times_reads: bool,
     ) -> None:
-        url, flags = split_flags(url)
         scheme = url[:4]
         self.read_seconds, self.heard_at = read_seconds, math.inf
         self.times_reads, self.is_abandoned = times_reads, False
-        self.container: InputContainer = av.open(
-            url,
-            "r",
-            # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
-            options=_options(scheme, flags, timeouts),
-            timeout=(timeouts.open_seconds, read_seconds if times_reads else None),
-            **OPEN_ARGUMENTS,
-        )
+        self.container = self._open(url, timeouts)
         tracks = video_tracks(self.container)
         try:
             self.stream = select(self.container, largest(tracks))
@@ -171,6 +163,21 @@ class CameraConnection:
         self._pacer = PacketPacer(self.info)
         self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
         self._due = not_before
+
+    def _open(self, location: str, timeouts: LiveTimeouts) -> InputContainer:
+        url, flags = split_flags(location)
+        return av.open(
+            url,
+            "r",
+            # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
+            options=_options(url[:4], flags, timeouts),
+            timeout=(timeouts.open_seconds, self.read_seconds if self.times_reads else None),
+            **OPEN_ARGUMENTS,
+        )
+
+    def packets(self) -> Iterator[Any]:
+        """Of any of its streams. None stands for a wait in which none came."""
+        return self.container.demux()
 
     def stall(self, timeouts: int = 1) -> str | None:
         """The fault, if no video has come for so many read timeouts."""
@@ -198,6 +205,7 @@ class Camera(PacketQueue):
 
     Args:
         on_ready: Called when a packet that has come to an empty queue is due, and at the end.
+        must_connect: It ends if its first attempt fails.
     """
 
     def __init__(
@@ -207,10 +215,10 @@ class Camera(PacketQueue):
         rate: float | None,
         timer: Timer,
         on_ready: Callable[[], None],
+        must_connect: bool = False,
     ) -> None:
         super().__init__(timeouts)
-        self._rate = rate
-        self._url = check_url(url)
+        self._url, self._rate, self._must_connect = url, rate, must_connect
         self._label = redact(self._url)
         self._login = LoginLimiter.of(self._url, timeouts)
         self._timer, self._on_ready = timer, on_ready
@@ -266,8 +274,8 @@ class Camera(PacketQueue):
                 continue
             if self._stopped.is_set() or thread_number != self._abandoned_threads:
                 return
-            if fault is None:
-                self.finished = True
+            if fault is None or (self._must_connect and not self.count):
+                self.message, self.finished = fault or self.message, True
                 self._on_ready()
                 return
             self._note_loss(fault)
@@ -295,7 +303,7 @@ class Camera(PacketQueue):
             # Each protocol reports a timeout as another error.
             if time.monotonic() - started >= timeout:
                 return f"cannot connect (no video came within {timeout:g} s)"
-            return f"cannot connect ({_why_not_connected(error, self._url)})"
+            return f"cannot connect ({self._why_not_connected(error)})"
         self._login.end_attempt(connected=True, refused=False)
         try:
             if connection.is_finite and self._live_playlist:
@@ -334,7 +342,7 @@ class Camera(PacketQueue):
         except IndexError:
             pass  # At the end, PyAV trips over streams that appeared on the way.
         except Exception as error:
-            fault = f"the connection broke ({_reason(error)})"
+            fault = f"the connection broke ({reason(error)})"
         # Each protocol reports a timeout in another way, some as the end of the stream.
         fault = connection.stall() or fault
         if not connection.is_finite or (fault and self.count == count):
@@ -348,12 +356,12 @@ class Camera(PacketQueue):
         has_key, keyframe_expected = False, time.monotonic() + self._timeouts.open_seconds
         index, timeout = connection.stream.index, connection.read_seconds
         # Other streams are discarded, but a packet that still comes restarts PyAV's timeout.
-        for packet in connection.container.demux():
+        for packet in connection.packets():
             now = time.monotonic()
             # A read that timed out still gives the part of a frame that it had.
             if now - connection.heard_at >= timeout or stopped.is_set() or connection.is_abandoned:
                 return
-            if packet.stream_index != index:
+            if packet is None or packet.stream_index != index:
                 continue
             connection.heard_at = now
             size = packet.size
@@ -413,20 +421,19 @@ class Camera(PacketQueue):
             self._loss_logged = False
             log.warning("%s: connected", self._label)
 
+    def _why_not_connected(self, error: Exception) -> str:
+        if isinstance(error, av.FFmpegError) and error.errno == errno.EIO:
+            # FFmpeg has this one code for all of these.
+            if self._url.startswith(("rtsps", "rtmps", "https")):
+                return "TLS failed: is its certificate trusted? See docs/reference/live.md"
+            if self._url.startswith("rtmp"):
+                return "the host is unknown, there is no such stream, or the password is wrong"
+            return "the host is unknown, or it hung up"
+        causes = (cause for kind, cause in _CAUSES.items() if isinstance(error, kind))
+        return next(causes, reason(error))
 
-def _why_not_connected(error: Exception, url: str) -> str:
-    if isinstance(error, av.FFmpegError) and error.errno == errno.EIO:
-        # FFmpeg has this one code for all of these.
-        if url.startswith(("rtsps", "rtmps", "https")):
-            return "TLS failed: is its certificate trusted? See docs/reference/live.md"
-        if url.startswith("rtmp"):
-            return "the host is unknown, there is no such stream, or the password is wrong"
-        return "the host is unknown, or it hung up"
-    causes = (cause for kind, cause in _CAUSES.items() if isinstance(error, kind))
-    return next(causes, _reason(error))
 
-
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     """FFmpeg's errors quote the URL, so only their fixed wording is used."""
     if isinstance(error, av.FFmpegError):
         return str(error.strerror)

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,12 +15,15 @@ from av.video.codeccontext import VideoCodecContext
 
 from ....errors import SourceError
 from ....frames import Picture
+from ....util.local_cameras import is_local_camera
+from ....util.urls import check_url
 from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
 from ..packet_tap import PacketTap, TappedStream
 from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
 from ..watched import Span, WatchLog
 from .camera import Camera
+from .local_camera import LocalCamera
 from .packets import (
     ConnectionState,
     DropPolicy,
@@ -408,11 +411,14 @@ class FrameSequencer:
 
 
 class LiveReader:
-    """The frames of a URL, or of a file replayed at its own pace, without the ones that are late.
+    """The frames of a camera, or of a file replayed at its own pace, without the late ones.
 
     `on_ready` is called, on any thread and perhaps before the constructor returns, when `pending`
     may have become true. It is not called again while that stays so: look at `pending` after each
     `take`. Between takes, its `sequencer` has frames = those returned + skipped + dropped + failed.
+
+    Args:
+        awaits_device: A local camera that cannot be opened at first is tried again, as a URL is.
 
     Raises:
         SourceError: The URL is not valid. All later faults show in `message`.
@@ -426,20 +432,27 @@ class LiveReader:
         on_ready: Callable[[], None],
         timer: Timer,
         loop: bool = False,
+        awaits_device: bool = False,
         timeouts: LiveTimeouts | None = None,
     ) -> None:
         timeouts = timeouts or DEFAULT_TIMEOUTS
         self.ended = self._stopped = self._closed = self._has_caught_up = False
         self._on_ready, self._timer = on_ready, timer
         self._policy = DropPolicy(timeouts)
+        if is_local := is_local_camera(location):
+            # Raw frames name no matrix, and webcams have this one at every size.
+            options = replace(options, untagged=options.untagged or "bt601")
         self.sequencer = FrameSequencer(options)
         self._alarm = self._not_before = 0.0
         self._packets: PacketQueue
         if isinstance(location, Path):
             self._packets = FileReplay(location, timeouts, options.rate, loop)
             timer.call_at(0, on_ready)
+        elif is_local:
+            given = location, timeouts, options.rate, timer, on_ready
+            self._packets = LocalCamera(*given, must_connect=not awaits_device)
         else:
-            self._packets = Camera(location, timeouts, options.rate, timer, on_ready)
+            self._packets = Camera(check_url(location), timeouts, options.rate, timer, on_ready)
 
     @property
     def pending(self) -> bool:

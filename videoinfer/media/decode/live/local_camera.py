@@ -1,0 +1,75 @@
+"""A camera on this machine, read through FFmpeg's Video4Linux input."""
+
+import errno
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import av
+from av.container import Flags, InputContainer
+
+from ....util.local_cameras import device_and_options
+from ..demuxer import OPEN_ARGUMENTS
+from .camera import Camera, CameraConnection, reason
+from .packets import LiveTimeouts
+
+_POLL_SECONDS = 0.004
+_UNPLUGGED = (
+    "there is no such device: is the camera plugged in? `v4l2-ctl --list-devices` lists them"
+)
+_FORBIDDEN = "permission is refused: add the user to the group `video`, or pass it to the container"
+_NO_CAPTURE = "it captures no video: a webcam's second device often has only metadata"
+_CAUSES = {
+    errno.ENOENT: _UNPLUGGED,
+    errno.ENXIO: _UNPLUGGED,
+    errno.EACCES: _FORBIDDEN,
+    errno.EPERM: _FORBIDDEN,
+    errno.ENODEV: _NO_CAPTURE,
+    errno.ENOTTY: _NO_CAPTURE,
+    errno.EBUSY: "another program or source is using it",
+    errno.ENOSPC: "its USB bus lacks the bandwidth: choose mjpeg or a smaller size",
+    errno.EINVAL: "it has no such format, or no video: see `v4l2-ctl --list-formats-ext`",
+}
+
+
+class DeviceConnection(CameraConnection):
+    """An open Video4Linux device. It is polled, since nothing could end a read that blocks."""
+
+    def _open(self, location: str, timeouts: LiveTimeouts) -> InputContainer:
+        device, options = device_and_options(location)
+        options |= {"fflags": f"+{Flags.non_block.value}", "fpsprobesize": "0"}
+        timeout = timeouts.open_seconds, None
+        return av.open(device, "r", "v4l2", options=options, timeout=timeout, **OPEN_ARGUMENTS)
+
+    def packets(self) -> Iterator[Any]:
+        while True:
+            if (packet := self._next_copy()) is None:
+                time.sleep(_POLL_SECONDS)
+            yield packet
+
+    def _next_copy(self) -> Any:
+        """FFmpeg's packets are the driver's few buffers, which closing the device unmaps."""
+        try:
+            lent: Any = next(self.container.demux())
+        except BlockingIOError:
+            return None
+        if not lent.size:  # The driver has found it damaged.
+            return None
+        packet = av.Packet(lent.size)
+        packet.update(lent)
+        packet.stream, packet.is_keyframe = self.stream, lent.is_keyframe
+        packet.pts, packet.dts = lent.pts, lent.dts
+        return packet
+
+
+class LocalCamera(Camera):
+    """A camera that is opened again whenever it is plugged back in."""
+
+    def _connect(self) -> CameraConnection:
+        timeouts = self._timeouts
+        given = self._url, timeouts, self._rate, timeouts.read_seconds, self._last_due
+        # Its reads end by themselves, so the watchdog leaves them time to.
+        return DeviceConnection(*given, times_reads=True)
+
+    def _why_not_connected(self, error: Exception) -> str:
+        return _CAUSES.get(getattr(error, "errno", None) or 0) or reason(error)
