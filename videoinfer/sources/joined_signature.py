@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from .discovery import is_still
 from .names import printable
 from .spec import GROWN, SMALL_FILE_BYTES, FileSignature, Part, SourceSpec
 
@@ -34,7 +35,10 @@ class JoinedSignature:
     """The signature of a joined source, which gains each file as that is opened."""
 
     def __init__(self, source: SourceSpec, start: FileSignature | None, is_indexed: bool) -> None:
-        self._source, self._last, self._is_indexed = source, _UNREAD, is_indexed
+        self._source, self._last = source, _UNREAD
+        # Stills may be millions, and an export finds them by their frames' numbers.
+        is_wanted = is_indexed or not is_still(source.first_file)
+        self._is_placing = bool(start.placed) if start and start.parts else is_wanted
         self._marks = bytearray(start.parts if start else b"")
         self._placed = start.placed.split(b"\0") if start else []
 
@@ -46,7 +50,7 @@ class JoinedSignature:
         status = _checksum(own.size, own.modified_ns, own.changed_ns)
         mark = _MARK.pack(_identity(part), status, _content(own))
         self._marks[index * _MARK.size :] = mark
-        if self._is_indexed:
+        if self._is_placing:
             # Packed, since each checkpoint carries them all. No name has a slash or a NUL.
             placed = f"{part.name}/{first}/{-1 if previous is None else previous}"
             self._placed[index:] = [os.fsencode(placed)]
@@ -84,10 +88,14 @@ def joined_change(signature: FileSignature, source: SourceSpec) -> str | None:
     return GROWN if len(parts) > len(marks) else None
 
 
+def part_count(signature: FileSignature) -> int:
+    return len(signature.parts) // _MARK.size
+
+
 def is_part_unchanged(signature: FileSignature, index: int, path: Path) -> bool:
     """Whether that file still has all that was read from it. Raises OSError."""
     _, _, content = _MARK.unpack_from(signature.parts, index * _MARK.size)
-    is_last = (index + 1) * _MARK.size == len(signature.parts)
+    is_last = index + 1 == part_count(signature)
     return _content(FileSignature.of(path)) == content or (is_last and signature.has_grown(path))
 
 

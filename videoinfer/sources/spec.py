@@ -141,7 +141,7 @@ class FileSignature(msgspec.Struct, frozen=True, omit_defaults=True):
         digest: Covers a small file whole, and both ends of a larger one.
         end_digest: Covers only its end, which stays when a recorder rewrites its header.
         parts: For joined files, a few checksums of each so far. The rest is of the last of them.
-        placed: If they are indexed, their names and times, which clips need. See `placed_parts`.
+        placed: Their names and times, if they are videos or are indexed. See `placed_parts`.
     """
 
     size: int
