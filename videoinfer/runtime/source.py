@@ -254,6 +254,7 @@ class Source(PoolTask):
         counters.at_max_objects += len(batch.at_max_objects)
         for text in batch.notices:
             self.notice(text)
+        counters.detector_intervals = plan.detector_intervals
         self.inference_seconds += (batch.done_at - batch.entered_at) * len(batch.numbers)
         if plan.pixelation.labels and not self._pixelator:
             self._pixelator = Pixelator(plan.pixelation, is_live=self.is_live)
