@@ -13,6 +13,7 @@ from ..devices.base import CopyKind, Device
 from ..devices.gpu import GpuDevice, GpuStream, Kernel
 from ..frames import DEEP_GREY, DevicePicture, HostPicture, Picture, PictureFormat
 from . import preprocess
+from .picture_effects import tone_mapped
 from .settings import Settings
 
 _PLAIN = Settings(resize="stretch", channels="bgr", scale=1.0)
@@ -206,7 +207,7 @@ def _as_shown(
     black = np.linalg.lstsq(mix, -offset)[0][component] * mix[1, component]
     levels = np.clip(levels - np.float32(black), 0, 255)
     if format.hdr:
-        levels = preprocess.tone_mapped(np.stack([levels] * 3), format.hdr)[1]
+        levels = tone_mapped(np.stack([levels] * 3), format.hdr)[1]
     return np.asarray(levels)
 
 

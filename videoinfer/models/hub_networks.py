@@ -26,7 +26,7 @@ from ..frames import rgb_picture
 from .exporters import EXPORT_KEY, Exported, read_processor, timm_config, transformers_config
 from .exporters.base import read_json
 from .exporters.image_processor import read_preprocessing
-from .loaded import InputSizes
+from .input_sizes import InputSizes
 from .outputs import EMBEDDINGS, HIDDEN_STATE
 from .preprocess import PreprocessKernel, frame_roi
 from .settings import HeightWidth, Settings, stored_settings

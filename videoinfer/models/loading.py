@@ -17,7 +17,8 @@ from ..errors import DeviceError, ModelError, SettingsError, VideoInferError
 from .engine_check import EngineCheck
 from .exporters import unused_config
 from .hub import model_path
-from .loaded import InputSizes, LoadedModel, errors_naming
+from .input_sizes import InputSizes
+from .loaded import LoadedModel, errors_naming
 from .model_file import ModelFile
 from .outputs import with_batch_first
 from .settings import ModelSpec, Settings

@@ -21,7 +21,8 @@ from ..util.options import not_default
 from ..util.stamps import stamps
 from .exporters import Exported, read_exported
 from .hub import DEFAULT_INDEX_MODEL, is_exported, text_tower_path
-from .loaded import InputSizes, ModelInfo
+from .input_sizes import InputSizes
+from .loaded import ModelInfo
 from .outputs import HIDDEN_STATE, with_fixed_outputs, with_wanted_outputs
 from .preprocess import PreprocessKernel
 from .probe import ProbeOutputs

@@ -8,7 +8,7 @@ import pytest
 import videoinfer as vi
 from tests.support.networks import Builder, save
 from videoinfer.engines.network import InputSpec
-from videoinfer.models.loaded import InputSizes
+from videoinfer.models.input_sizes import InputSizes
 from videoinfer.models.settings import Settings
 
 IMAGE = np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype=np.uint8)

@@ -9,7 +9,7 @@ import videoinfer as vi
 from tests.support import networks
 from videoinfer.devices.base import CpuDevice
 from videoinfer.engines.base import InputSpec
-from videoinfer.models.loaded import InputSizes
+from videoinfer.models.input_sizes import InputSizes
 from videoinfer.models.loading import load_model
 from videoinfer.models.settings import Settings
 
