@@ -139,6 +139,13 @@ def sigmoid(logits: Array) -> Array:
     return probabilities
 
 
+def softmax(logits: Array) -> Array:
+    """Along the last axis."""
+    probabilities: Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    probabilities /= probabilities.sum(axis=-1, keepdims=True)
+    return probabilities
+
+
 def threshold_logit(confidence: float) -> float:
     """The inverse sigmoid, a little low so that rounding never costs a candidate."""
     if not 0 < confidence < 1:
@@ -146,7 +153,7 @@ def threshold_logit(confidence: float) -> float:
     return math.log(confidence / (1 - confidence)) - 1e-3
 
 
-class CentredHead(BoxHead):
+class YoloV8Head(BoxHead):
     """YOLOv8 and 11: `[4 + classes, anchors]` or its transpose, with boxes as centre and size."""
 
     has_objectness = False
@@ -206,7 +213,7 @@ def _listed_class_count(probe: ProbeOutputs) -> int:
     raise ModelError("its output does not show how many classes it has. Set names.")
 
 
-class ListedHead(BoxHead):
+class NmsFreeHead(BoxHead):
     """YOLOv10, YOLO26 and exports with NMS: `[objects, 6]` of corners, score and class."""
 
     needs_nms = False
@@ -239,7 +246,7 @@ class ListedHead(BoxHead):
         return centred(*columns) if self.has_centres else np.column_stack(columns)
 
 
-class _ThreeOutputs(BoxHead):
+class _LabelsBoxesScoresHead(BoxHead):
     """`[objects]` labels, `[objects, 4]` corners and `[objects]` scores, in any order."""
 
     needs_nms = False
@@ -292,7 +299,7 @@ class _ThreeOutputs(BoxHead):
 def labels_boxes_scores_head(probe: ProbeOutputs) -> BoxHead:
     """torchvision's detectors, and the official exports of RT-DETR, D-FINE and DEIM."""
     # Masks and keypoints have been joined with them into one table.
-    head = ListedHead(probe) if probe.extra_fields else _ThreeOutputs(probe)
+    head = NmsFreeHead(probe) if probe.extra_fields else _LabelsBoxesScoresHead(probe)
     # A graph that selects its objects has its own threshold. The others list their best 300.
     confidence = 0.0 if probe.notes.has_threshold else 0.5
     head.defaults = Settings(confidence=confidence).over(_antialiased_stretch(probe))
@@ -305,7 +312,7 @@ def _antialiased_stretch(probe: ProbeOutputs) -> Settings:
     return plain.over(IMAGENET) if probe.notes.has_dino_backbone else plain
 
 
-class YoloV5Head(CentredHead):
+class YoloV5Head(YoloV8Head):
     """YOLOv5 and v7: `[anchors, 5 + classes]`, scored as objectness times class probability."""
 
     has_objectness = True
@@ -525,14 +532,14 @@ class SigmoidDetrHead(_QueryHead):
         return centred(centres, sizes, sigmoid(logits[queries, classes]), classes, anchors)
 
 
-class _ScoresByClass(CentredHead):
+class _RtDetrScoresHead(YoloV8Head):
     """RT-DETR's older exports: `[queries, 4 + classes]`."""
 
     defaults = Settings(resize="stretch")
     needs_nms = False
 
 
-class _BestClasses(ListedHead):
+class _RtDetrListHead(NmsFreeHead):
     """RT-DETR's newer exports: `[objects, 6]`, ending in a score and a class."""
 
     defaults = Settings(resize="stretch")
@@ -543,4 +550,4 @@ def rtdetr_head(probe: ProbeOutputs) -> BoxHead:
     # With two classes both layouts are six wide, but only one ends in whole numbers.
     output = probe.outputs[0]
     listed = output.ndim == 2 and output.shape[1] == 6 and not (output[:, 5] % 1).any()
-    return _BestClasses(probe) if listed else _ScoresByClass(probe)
+    return _RtDetrListHead(probe) if listed else _RtDetrScoresHead(probe)

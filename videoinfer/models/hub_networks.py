@@ -32,6 +32,7 @@ from .preprocess import PreprocessKernel, frame_roi
 from .settings import HeightWidth, Settings, stored_settings
 
 _INPUT, _OPSET = "pixel_values", 18
+_FREE_INPUT = InputSpec.of(_INPUT, np.dtype(np.float32), [0, 0, 0, 0])
 _MAX_WEIGHT_BYTES = 2**31 - 2**24
 # Weights that inference never uses, and that checkpoints may therefore lack.
 _UNUSED_WEIGHTS = "num_batches_tracked", "mask_token"
@@ -53,7 +54,7 @@ class _LibraryModel:
 
     network: torch.nn.Module
     outputs: Sequence[str]
-    said: Exported
+    description: Exported
     preprocess: Callable[[Image.Image], Any] | None
 
 
@@ -77,11 +78,13 @@ def exported(folder: Path, source: str) -> onnx.ModelProto:
     with torch.no_grad():
         model = (_timm if timm_config.is_timms(config) else _transformers)(folder, config)
         require_loadable(model.network)
-        settings = _settings(model.said)
+        settings = _settings(model.description)
         unknown = _checked_preprocessing(model, settings)
         proto = _onnx(model, settings)
-    said = msgspec.structs.replace(model.said, unknown=unknown, source=source, outputs=())
-    onnx.helper.set_model_props(proto, {EXPORT_KEY: msgspec.json.encode(said).decode()})
+    description = msgspec.structs.replace(
+        model.description, unknown=unknown, source=source, outputs=()
+    )
+    onnx.helper.set_model_props(proto, {EXPORT_KEY: msgspec.json.encode(description).decode()})
     return proto
 
 
@@ -121,9 +124,9 @@ def _timm(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         describe = timm.data.ImageNetInfo(subset).index_to_description
         config |= {"label_names": [describe(index, detailed=False) for index in range(classes)]}
     name = "logits" if classes else "pooler_output"
-    said = timm_config.read(config | {"num_classes": classes}, _free_input(None), {name: [0, 0]})
-    assert said
-    return _LibraryModel(TupleOutputs(network, "__call__", [name]), [name], said, transform)
+    description = timm_config.read(config | {"num_classes": classes}, _FREE_INPUT, {name: [0, 0]})
+    assert description
+    return _LibraryModel(TupleOutputs(network, "__call__", [name]), [name], description, transform)
 
 
 def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
@@ -172,8 +175,8 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
         ranked = [HIDDEN_STATE] if lacks_pooler else [*EMBEDDINGS, HIDDEN_STATE]
         names = tuple(name for name in ranked if found.get(name) is not None)[:1]
     shapes = {name: list(found[name].shape) for name in names}
-    said = transformers_config.read(network.config.to_dict(), steps, shapes)
-    if not said:
+    description = transformers_config.read(network.config.to_dict(), steps, shapes)
+    if not description:
         raise ModelError(f"its outputs, {shapes}, are not those of task {task!r}")
 
     def preprocess(picture: Image.Image) -> Any:
@@ -181,23 +184,19 @@ def _transformers(folder: Path, config: dict[str, Any]) -> _LibraryModel:
 
     checks = processor is not None and task != "pose" and channels == 3
     return _LibraryModel(
-        TupleOutputs(network, method, names), names, said, preprocess if checks else None
+        TupleOutputs(network, method, names), names, description, preprocess if checks else None
     )
 
 
-def _settings(said: Exported) -> Settings:
+def _settings(description: Exported) -> Settings:
     """Without the head, which has no bearing on the export's size."""
-    return stored_settings(said.settings | {"task": "raw", "head": None}, said.origin)
-
-
-def _free_input(channels: int | None) -> InputSpec:
-    return InputSpec.of(_INPUT, np.dtype(np.float32), [0, channels or 0, 0, 0])
+    return stored_settings(description.settings | {"task": "raw", "head": None}, description.origin)
 
 
 def _sizes(settings: Settings, config: dict[str, Any] | None = None) -> InputSizes:
     fallback = stored_settings({"size": (config or {}).get("image_size")}, "config.json")
     sized = settings if settings.short_side else settings.over(fallback)
-    return InputSizes.of(_free_input(None), Settings(task="raw").over(sized))
+    return InputSizes.of(_FREE_INPUT, Settings(task="raw").over(sized))
 
 
 def _photograph() -> Image.Image:
@@ -216,7 +215,7 @@ def _our_input(picture: Image.Image, size: HeightWidth, settings: Settings) -> A
 
 def _checked_preprocessing(model: _LibraryModel, settings: Settings) -> dict[str, str]:
     """The settings that the user must give, now that ours can be held against the library's."""
-    unknown = dict(model.said.unknown)
+    unknown = dict(model.description.unknown)
     if not model.preprocess or unknown.keys() - {"resize"} or settings.channels == "grey":
         return unknown
     picture = _photograph()

@@ -22,7 +22,7 @@ from .loaded import LoadedModel, errors_naming
 from .model_file import ModelFile
 from .outputs import with_batch_first
 from .settings import ModelSpec, Settings
-from .sharing import OnnxReading, SharedEngines, run_on_grey
+from .sharing import SharedEngines, SharedNetwork, run_on_grey
 from .tasks.host import RawTask
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,9 @@ class ModelLoader:
     def _from_onnx(
         self, files: Sequence[ModelFile], on_engine: Callable[[], None]
     ) -> Iterator[LoadedModel]:
-        reading = OnnxReading(files[0].path, self.shared)
+        shared = SharedNetwork(files[0].path, self.shared)
         for file in files:
-            model = OnnxModel(file, self.threads, reading)
+            model = OnnxModel(file, self.threads, shared)
             yield model.load(self.device, self.streams, self.closing, on_engine)
 
     def _built(self, builder: type[Engine], files: Sequence[ModelFile]) -> Iterator[LoadedModel]:
@@ -107,49 +107,62 @@ class ModelLoader:
 class OnnxModel:
     """An ONNX file that has been read and described on the CPU alone, and can go to a device."""
 
-    def __init__(self, file: ModelFile, threads: int, reading: OnnxReading | None = None) -> None:
-        self._threads, reading = threads, reading or OnnxReading(file.path)
-        described = file.with_exported(reading.network)
-        if described.is_described_in_full(reading.network):
+    def __init__(self, file: ModelFile, threads: int, shared: SharedNetwork | None = None) -> None:
+        self._threads, shared = threads, shared or SharedNetwork(file.path)
+        described = file.with_exported(shared.network)
+        if described.is_described_in_full(shared.network):
             with suppress(ModelError, SettingsError):
-                self._describe(file, reading)
+                self._describe(file, shared)
                 described.warn_of_unapplied(self.info.settings)
                 return
         try:
-            self._describe(described, reading)
+            self._describe(described, shared)
         except (ModelError, SettingsError) as error:
-            if described.exported or not (reason := unused_config(reading.network, file.path)):
+            if described.exported or not (reason := unused_config(shared.network, file.path)):
                 raise
             advice = f"Its config.json is not used, since {reason}."
             raise type(error)(f"{str(error).removesuffix('.')}. {advice}") from error
 
-    def _describe(self, file: ModelFile, reading: OnnxReading) -> None:
-        self._file, settings = file, file.settings(reading.network)
-        network = file.network_to_run(reading.network, settings)
+    def _describe(self, file: ModelFile, shared: SharedNetwork) -> None:
+        self._file, settings = file, file.settings(shared.network)
+        network = file.network_to_run(shared.network, settings)
         try:
-            self._probe(network, settings, reading)
+            self._probe(network, settings, shared)
         except BatchNotFirst:
             # Only a run shows this: exporters leave those dimensions free, or name them wrongly.
             if settings.task != "text":
                 raise
-            self._probe(with_batch_first(network), settings, reading)
+            self._probe(with_batch_first(network), settings, shared)
 
-    def _probe(self, network: Network, settings: Settings, reading: OnnxReading) -> None:
-        self._reading = reading = reading.of(network)
-        file, network = self._file, reading.network
+    def _probe(self, network: Network, settings: Settings, shared: SharedNetwork) -> None:
+        self._shared = shared = shared.of(network)
+        file, network = self._file, shared.network
         self.network = network
         # Batches gain nothing on a CPU, where they only push the activations out of the cache.
         self._on_cpu = _engine_options(network.input, settings, 1, self._threads)
-        self.info = file.describe(network, settings, partial(reading.grey_outputs, self._on_cpu))
+        self.info = file.describe(network, settings, partial(shared.grey_outputs, self._on_cpu))
 
     @property
     def reference(self) -> Engine:
-        return self._reading.reference(self._on_cpu)
+        return self._shared.reference(self._on_cpu)
 
     def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
         limit = engines.engine_class(engine).max_default_batch if on_gpu else 1
         batch_size = min(self.info.gpu_batch_size, limit)
         return _engine_options(self.network.input, self.info.settings, batch_size, self._threads)
+
+    def _warn_if_engine_is_overridden(self) -> None:
+        spec, own = self._file.spec, self.info.settings.engine
+        if not own or spec.settings.engine:
+            return
+        choice = engines.EngineChoice.parse(self._file.engine_choice.lower())
+        if choice.engine != "auto" and choice != engines.EngineChoice.parse(own.lower()):
+            log.warning(
+                "%s: its settings file or metadata overrides the chosen engine with %s. "
+                "To prevent that, set engine in the script or vi.model.",
+                spec.file,
+                own,
+            )
 
     def load(
         self,
@@ -160,17 +173,9 @@ class OnnxModel:
     ) -> LoadedModel:
         """On the first of the candidate engines that can run it, or failing those on the CPU."""
         spec, info = self._file.spec, self.info
-        own, chosen = info.settings.engine, self._file.engine_choice
-        if own and not spec.settings.engine:
-            choice = engines.EngineChoice.parse(chosen.lower())
-            if choice.engine != "auto" and choice != engines.EngineChoice.parse(own.lower()):
-                log.warning(
-                    "%s: its settings file or metadata overrides the chosen engine with %s. "
-                    "To prevent that, set engine in the script or vi.model.",
-                    spec.file,
-                    own,
-                )
-        candidates = engines.engine_candidates(own or chosen, device)
+        self._warn_if_engine_is_overridden()
+        engine_choice = info.settings.engine or self._file.engine_choice
+        candidates = engines.engine_candidates(engine_choice, device)
         if candidates == [OnnxRuntimeEngine.name]:
             return LoadedModel(spec.file, info, self.reference, device)
         wants_check = info.settings.check_engine is not False
@@ -181,23 +186,23 @@ class OnnxModel:
         def model_on(name: str, precision: Precision | None) -> LoadedModel:
             options = self.options(name, on_gpu=on_gpu)
             options = replace(options, closing=closing, precision=precision or options.precision)
-            key, reading = (self.network.digest, name, options), self._reading
-            if key in reading.failures:
-                raise reading.failures[key]
+            key, shared = (self.network.digest, name, options), self._shared
+            if key in shared.failures:
+                raise shared.failures[key]
 
             def create() -> Engine:
                 try:
                     with device.activate():
                         return engines.create_engine(name, self.network, options, device)
                 except VideoInferError as error:
-                    reading.failures[key] = type(error)(str(error))
+                    shared.failures[key] = type(error)(str(error))
                     raise
 
             shrinkage = 2 if options.precision == "fp16" else 1
-            weight_bytes = 0 if key in reading.shared else self.network.nbytes // shrinkage
+            weight_bytes = 0 if key in shared.engines else self.network.nbytes // shrinkage
             tensor_bytes = len(streams) * options.batch_size * info.row_bytes
             with _memory_guard(device, weight_bytes, tensor_bytes, streams):
-                engine = reading.shared.get(key, create)
+                engine = shared.engines.get(key, create)
                 on_engine()
                 model = LoadedModel(spec.file, info, engine, device)
                 model.compile(info.sizes.default)
@@ -219,7 +224,7 @@ class OnnxModel:
                     raise
             return model
 
-        is_auto = engines.EngineChoice.parse(own or chosen).engine == "auto"
+        is_auto = engines.EngineChoice.parse(engine_choice).engine == "auto"
         may_leave_gpu = on_gpu and is_auto and not device.copies.require_zero_copy
         while attempts:
             name, precision = attempts.pop(0)

@@ -169,9 +169,9 @@ class ModelFile:
 
     def network_to_run(self, network: Network, settings: Settings) -> Network:
         """With only the outputs that are read, and without a tail that our kernels replace."""
-        said = self.exported or Exported(origin="")
-        stated = said.outputs if said.settings.get("task") == settings.task else ()
-        wanted = with_wanted_outputs(network, settings, stated, said.pooling)
+        exported = self.exported or Exported(origin="")
+        stated = exported.outputs if exported.settings.get("task") == settings.task else ()
+        wanted = with_wanted_outputs(network, settings, stated, exported.pooling)
         return with_fixed_outputs(wanted, settings)
 
     def describe(

@@ -22,10 +22,7 @@ HIDDEN_STATE = "last_hidden_state"
 
 
 def with_wanted_outputs(
-    network: Network,
-    settings: Settings,
-    stated: Sequence[str] = (),
-    pooling: Pooling | None = None,
+    network: Network, settings: Settings, stated: Sequence[str], pooling: Pooling | None
 ) -> Network:
     """`stated` are those that its exporter means for the task."""
     if settings.output and settings.output not in network.outputs:

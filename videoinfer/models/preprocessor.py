@@ -13,7 +13,7 @@ from ..devices.gpu import GpuStream
 from ..errors import SettingsError
 from ..frames import DevicePicture, HostPicture, Image, Picture, rgb_picture
 from ..results import Result
-from ..util.options import unknown
+from ..util.options import check_names
 from .crops import crop_rows
 from .preprocess import (
     InputLayout,
@@ -56,9 +56,7 @@ class Preprocessor:
         device: str = "auto",
         **settings: Any,
     ) -> None:
-        for key in settings:
-            if key not in _SETTINGS:
-                raise SettingsError(f"Preprocessor: {unknown('option', key, _SETTINGS)}")
+        check_names(settings, _SETTINGS, "Preprocessor: ")
         size = int(size) if isinstance(size, np.integer) else size
         self._settings = Settings.parse(settings | {"size": size}, "Preprocessor")
         if self._settings.size is None:

@@ -35,8 +35,8 @@ TASKS = {
 HEADS = {
     "yolov5": "videoinfer.models.heads:YoloV5Head",
     "yolov5_raw": "videoinfer.models.heads:YoloV5RawHead",
-    "yolov8": "videoinfer.models.heads:CentredHead",
-    "yolo_nms_free": "videoinfer.models.heads:ListedHead",
+    "yolov8": "videoinfer.models.heads:YoloV8Head",
+    "yolo_nms_free": "videoinfer.models.heads:NmsFreeHead",
     "yolox": "videoinfer.models.heads:YoloxHead",
     "detr": "videoinfer.models.heads:DetrHead",
     "rtdetr": "videoinfer.models.heads:rtdetr_head",

@@ -59,22 +59,22 @@ def _unpacked(content: bytes) -> NamedOutputs:
     return names, [np.frombuffer(data, kind).reshape(shape).copy() for kind, shape, data in arrays]
 
 
-class OnnxReading:
+class SharedNetwork:
     """One reading of an ONNX file, with what its models have in common while they load.
 
     Attributes:
         failures: Why an engine could not be made, so that no other model waits for it again.
     """
 
-    def __init__(self, path: Path, shared: SharedEngines | None = None) -> None:
+    def __init__(self, path: Path, engines: SharedEngines | None = None) -> None:
         self.network = Network.load(path)
-        self.shared = shared or SharedEngines()
+        self.engines = engines or SharedEngines()
         self.failures: dict[Hashable, VideoInferError] = {}
         self._references: dict[EngineOptions, Engine] = {}
         self._grey: dict[Shape, bytes] = {}
-        self._derived: dict[str, OnnxReading] = {}
+        self._derived: dict[str, SharedNetwork] = {}
 
-    def of(self, network: Network) -> "OnnxReading":
+    def of(self, network: Network) -> "SharedNetwork":
         """The reading of a network that was derived from this one's."""
         if network is self.network:
             return self
@@ -86,7 +86,7 @@ class OnnxReading:
     def reference(self, options: EngineOptions) -> Engine:
         """ONNX Runtime on the CPU."""
         make = partial(OnnxRuntimeEngine, self.network, options, CpuDevice())
-        engine = self.shared.get((self.network.digest, "reference", options), make)
+        engine = self.engines.get((self.network.digest, "reference", options), make)
         return self._references.setdefault(options, engine)
 
     def grey_outputs(self, options: EngineOptions, shape: Shape) -> NamedOutputs:

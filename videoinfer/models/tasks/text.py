@@ -14,6 +14,7 @@ import numpy as np
 from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...errors import ModelError
+from ..heads import softmax
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs, are_scores
 from ..settings import HeightWidth, Settings
@@ -130,10 +131,7 @@ class TextTask(SharedTask):
 
     def _probabilities(self, values: Array) -> Array:
         values = values.astype(np.float32, copy=False)
-        if self._has_logits:
-            values = np.exp(values - values.max(axis=2, keepdims=True))
-            values /= values.sum(axis=2, keepdims=True)
-        return values
+        return softmax(values) if self._has_logits else values
 
     def reading(self, steps: Steps) -> Reading:
         characters, total, before = [], 0.0, float(self.blank)

@@ -8,7 +8,7 @@ import numpy as np
 from ...devices.base import Array, Tensor
 from ...devices.gpu import Kernel
 from ...results import Prediction
-from ..heads import sigmoid
+from ..heads import sigmoid, softmax
 from ..preprocess import RoiTable
 from ..probe import ProbeOutputs
 from ..settings import HeightWidth, Settings
@@ -95,8 +95,7 @@ class ClassifyTask(SharedTask):
         scores = logits
         with np.errstate(over="ignore", invalid="ignore"):
             if self.settings.activation == "softmax":
-                scores = np.exp(logits - logits.max(axis=1, keepdims=True))
-                scores /= scores.sum(axis=1, keepdims=True)
+                scores = softmax(logits)
             elif self.settings.activation == "sigmoid":
                 scores = sigmoid(logits)
         wanted = np.flatnonzero(self._wanted)
