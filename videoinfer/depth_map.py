@@ -63,7 +63,7 @@ class DepthMap:
         return np.where(is_seen, self.values[cells[..., 1], cells[..., 0]], np.float32(np.nan))
 
     def _grid(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Values for each pixel along x and y, and where they start."""
+        """The map's cells per frame pixel along x and y, and its top left corner in the frame."""
         corner, end = np.reshape(self.box, (2, 2))
         return self.values.shape[::-1] / (end - corner), corner
 

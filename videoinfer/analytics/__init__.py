@@ -1,1 +1,1 @@
-"""The tracker, lines, zones and the motion gate."""
+"""The tracker, lines and zones, speed, the motion gate, and the choice of crops to index."""

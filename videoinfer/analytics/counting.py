@@ -140,6 +140,7 @@ class TrackCounter:
         self._run = compiled_counter()
         self._labels, self._lost_seconds = labels, lost_seconds or 0.0
         is_line, is_tracked = options.KIND == "line", lost_seconds is not None
+        # In the order of COUNTER's fields.
         state = 0, *ANCHORS[options.anchor], options.margin, 0, 0, 0, is_line, is_tracked
         self._state = np.array([state], COUNTER)
         self._visit_count = self._state["count"]
@@ -150,7 +151,7 @@ class TrackCounter:
         self.configure(options)
 
     def configure(self, options: CountOptions) -> None:
-        """They may differ from those so far in `linger_seconds`."""
+        """Take new options, which may differ from the present ones only in `linger_seconds`."""
         self.options = options
         self._state["linger"] = options.drawing.linger_seconds or np.inf
 
@@ -166,7 +167,7 @@ class TrackCounter:
         wanted: NDArray[np.bool_],
         still_seconds: NDArray[np.float64] | None = None,
     ) -> tuple[CountTotals, list[tuple[int, dict[str, Any]]], NDArray[np.float32]]:
-        """A batch of frames, as for `StreamTracker.update`. A track of -1 is none.
+        """Count a batch of frames, laid out as for `StreamTracker.update`. An id of -1 is no track.
 
         `infos` has each box's TRACK_INFO, and `wanted` tells for each class whether it is counted.
         Gives the totals; the events, each with its frame's position in the batch; and for a zone
@@ -187,7 +188,7 @@ class TrackCounter:
         return CountTotals(self.options, counts), [*starmap(self._event, events.tolist())], dwell
 
     def follow(self, tracker: object) -> None:
-        """The ids come from this one from now on. A new graph may have replaced the last."""
+        """Take ids from this tracker from now on. If it replaces another, all visits end."""
         if self.tracker:
             self.end_visits()
         self.tracker = tracker

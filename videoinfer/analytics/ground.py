@@ -13,10 +13,10 @@ from .counting import require_fractions
 _Points = Annotated[tuple[tuple[float, float], ...], Meta(max_length=100)]
 # Points lie on one line if they spread this much less across it than along it.
 _MIN_ASPECT = 0.002
-# A place's latitudes and longitudes differ by less.
+# Points that span less than this were probably given as degrees of latitude and longitude.
 _MIN_METRES = 0.02
 _MAX_METRES = 1e9
-# In fractions of the frame.
+# The largest reprojection error, in fractions of the frame.
 _MAX_MISFIT = 0.02
 _SAME_ORDER = "give points and metres in the same order"
 
@@ -50,7 +50,8 @@ class SpeedOptions(msgspec.Struct, frozen=True, kw_only=True):
     def homography(self) -> NDArray[np.float64]:
         """From fractions of the frame to metres from the middle of `metres`.
 
-        Its third row gives a point's nearness: 0 on the horizon, and 1 at the nearest of `points`.
+        Its third row gives a point's nearness, which is its inverse depth: 0 on the horizon, and 1
+        at the nearest of `points`.
         """
         points, metres = np.array(self.points, float), np.array(self.metres, float)
         # Map coordinates are too large for OpenCV, which fits in single precision.
@@ -70,7 +71,7 @@ class SpeedOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _all_but_one_are_collinear(points: NDArray[Any]) -> bool:
-    """If so, many homographies fit them."""
+    """Whether the points are too nearly on one line to determine a homography."""
     if len(points) < 4:
         return True
     for index in range(len(points)):

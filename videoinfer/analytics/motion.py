@@ -73,7 +73,7 @@ class MotionGate:
         return self._window[1]
 
     def to_data(self) -> dict[str, Any]:
-        """Later frames do not change it."""
+        """A snapshot. It needs no copy, since the reference is replaced and never written to."""
         times = {"moved_at": self._moved_at, "passed_at": self._passed_at}
         return {"reference": self._reference, "resting_seconds": self._resting_seconds, **times}
 

@@ -21,7 +21,7 @@ Array = NDArray[Any]
 _HOLD_SECONDS = 2.0
 # A detector may end the box of an object that is cut off this far short: a share of the frame.
 _EDGE_GAP = 0.005
-# Of the nearest calibrated point's nearness. Beyond it lies the horizon, or as good as.
+# A point with less nearness (see `SpeedOptions.homography`) is on the horizon or above it.
 _MIN_NEARNESS = 1e-3
 _METER = np.dtype(
     [
@@ -66,7 +66,7 @@ class SpeedMeter:
         return self._run(self._state, self._paths, *size, *frames, *boxes, live_tracks)
 
     def forget(self) -> None:
-        """The times to come do not go on from those so far."""
+        """Drop all trajectories, since the frames to come do not continue those so far."""
         self._count[:] = 0
 
     def to_data(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class SpeedMeter:
 
 @inner
 def _find_footprint(meter: Element, xyxy: Array, width: int, height: int, foot: Element) -> bool:
-    """From the middle of a box's lower side. False if that is cut off, or not on the ground."""
+    """Fill `foot` from a box's bottom centre. False if that is cut off, or not on the ground."""
     left, right, down = xyxy[0] / width, xyxy[2] / width, xyxy[3] / height
     bounds, to = meter.bounds, meter.to_ground
     gap = min(min(left - bounds[0], bounds[2] - right) * width, (bounds[3] - down) * height)
@@ -104,6 +104,7 @@ def _find_footprint(meter: Element, xyxy: Array, width: int, height: int, foot: 
 
 @inner
 def _path_of(meter: Element, paths: Array, track: int) -> Element:
+    """The track's trajectory, which is inserted if it has none."""
     place = place_of(meter, paths, track)
     if place == meter.count or paths[place].id != track:
         for index in range(meter.count, place, -1):
@@ -131,7 +132,7 @@ def _keep_only(meter: Element, paths: Array, tracks: Array) -> None:
 
 @functools.cache
 def _compiled_meter() -> Callable[..., NDArray[np.float32]]:
-    """It keeps the GIL, as the counter does."""
+    """The routine behind `SpeedMeter.update`. It keeps the GIL, as the counter does."""
     version = source_version(velocity.__file__, visits.__file__)
 
     def run(

@@ -35,7 +35,7 @@ _JITTER_SECONDS = 0.55
 _OTHER_VELOCITY, _JUMP, _OUTLIER = 3.0, 5.0, 2.5
 # In metres a second squared, as in an emergency stop.
 _MAX_ACCELERATION = 8.0
-# A stray box makes two in a row. More mean that the velocity is wrong.
+# A stray box makes two jumps in a row. More mean that the velocity is wrong.
 _MAX_JUMPS = 2
 
 # Columns of a sample. Those before its weight are means.
@@ -85,7 +85,7 @@ def restart(path: Element) -> None:
 
 @inner
 def _spread(foot: Element) -> Covariance:
-    """On the ground, of a jitter as large as the box."""
+    """The covariance on the ground that a jitter as large as the box would cause."""
     area = ((foot.width + foot.height) / 2) ** 2
     xx, yy = foot.x_right**2 + foot.x_down**2, foot.y_right**2 + foot.y_down**2
     return area * xx, area * (foot.x_right * foot.y_right + foot.x_down * foot.y_down), area * yy
@@ -100,13 +100,13 @@ def _squared_deviations(path: Element, x: float, y: float) -> float:
 
 @inner
 def _size_change(side: float, earlier: float, growth: float) -> float:
-    """The part that perspective does not explain."""
+    """How much a box's side has changed, beyond the `growth` that perspective explains."""
     return min(abs(side - earlier), abs(side - earlier * growth))
 
 
 @inner
 def _has_moved(foot: Element, x: float, y: float, sample: Element) -> bool:
-    """Whether so many metres since a sample are more than drift, or its box's change of size."""
+    """Whether a move of x, y metres since a sample is more than drift and resizing explain."""
     growth = foot.nearness / sample[_NEARNESS]
     determinant = foot.x_right * foot.y_down - foot.x_down * foot.y_right
     right = (foot.y_down * x - foot.x_down * y) / determinant
@@ -153,7 +153,7 @@ def add_position(path: Element, foot: Element, now: float) -> None:
 
 @inner
 def _measure_jitter(path: Element, foot: Element) -> None:
-    """From how far each sample lies off the line between an earlier and a later one."""
+    """Estimate `path.jitter` from how far samples lie off the line between their neighbours."""
     xx, xy, yy = _spread(foot)
     count, samples, jitter = _USUAL_JITTER_WEIGHT, path.samples, path.jitter
     usual = _USUAL_JITTER**2 / (xx + yy)
@@ -189,7 +189,10 @@ def _measure_jitter(path: Element, foot: Element) -> None:
 
 @inner
 def _speed_and_error(path: Element, x: float, y: float, precision: float) -> tuple[float, float]:
-    """Of a velocity. An error across its direction can only add to its length, so that is cut."""
+    """A velocity's length and that length's standard error.
+
+    An error across its direction can only add to its length, so that bias is subtracted.
+    """
     xx, xy, yy = path.jitter[0], path.jitter[1], path.jitter[2]
     squared = x * x + y * y + 1e-18
     along = (xx * x * x + 2 * xy * x * y + yy * y * y) / squared / precision
@@ -200,10 +203,11 @@ def _speed_and_error(path: Element, x: float, y: float, precision: float) -> tup
 
 @inner
 def fit_speed(path: Element, foot: Element) -> None:
-    """After `add_position`. See Note [Speed]."""
+    """Update the trajectory's velocity and km/h, after `add_position`. See Note [Speed]."""
     _measure_jitter(path, foot)
     samples, now = path.samples, path.seen
-    # Weighted: the means of the segment in hand, and all segments' sums of products around theirs.
+    # Weighted least squares, newest sample first: the current segment's means, and the sums of
+    # products of all segments, each about its own means.
     total = mean_t = mean_x = mean_y = tt = tx = ty = 0.0
     first_x = first_y = first_tt = speed = error = span = 0.0
     is_steady, is_moving, is_standing = True, False, False

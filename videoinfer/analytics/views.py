@@ -24,11 +24,13 @@ THUMBNAIL_SIDE = 160
 # One block of most file systems.
 MAX_THUMBNAIL_BYTES = 4096
 _JPEG_QUALITIES = 80, 65, 50, 35, 20, 10, 1
+# How often a subject's box is rated.
 _LOOK_SECONDS = 0.2
 _MUCH_BETTER, _NEARLY_AS_GOOD = 1.3, 0.7
 # The pause doubles each time, so that a parked car costs little.
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1.0, 16.0
-# An entry expires by when it was last stored, so that of a track in view is stored so often.
+# An entry expires by when it was last stored. So the entry of a track in view is stored again after
+# this many seconds, and at least this many times within the retention time.
 _REFRESH_SECONDS, _REFRESHES_IN_KEEP = 15.0, 4
 # Models take inputs of about this side, so a larger crop shows them no more.
 _FULL_SIDE = 224
@@ -54,6 +56,9 @@ class Subject(msgspec.Struct, gc=False):
         key: The track's id, or the interval's number.
         votes: How often it has been seen with each label.
         best: The highest quality of its candidates' boxes.
+        looked_at: When its box was last rated, in the source's seconds, as are the next two.
+        chosen_at: When it last had a candidate.
+        stored_at: When its entry was last stored.
     """
 
     key: int
@@ -135,7 +140,7 @@ class ViewChooser:
     def see(
         self, keys: Sequence[int], labels: Sequence[str], now: Moment
     ) -> list[tuple[int, Subject]]:
-        """These are in a frame. Gives those whose turn it is to be looked at, by their places."""
+        """Note a frame's subjects. Gives those due to be rated, each with its index in `keys`."""
         due, subjects, latest = [], self.subjects, now.seconds - _LOOK_SECONDS + 1e-6
         for place, key in enumerate(keys):
             subject = subjects.get(key) or subjects.setdefault(key, Subject(key, now, now))
@@ -161,7 +166,7 @@ class ViewChooser:
 
 
 def box_quality(box: Box, score: float, frame_size: tuple[int, int]) -> float:
-    """By its size and score, and whether the frame's edge cuts it off."""
+    """From 0 to 1, by its size and score, and whether the frame's edge cuts it off."""
     (x0, y0, x1, y1), (width, height) = box, frame_size
     size = min(1, math.sqrt(max(x1 - x0, 0) * max(y1 - y0, 0)) / _FULL_SIDE)
     room = min(x0 / width, y0 / height, 1 - x1 / width, 1 - y1 / height)
@@ -169,7 +174,7 @@ def box_quality(box: Box, score: float, frame_size: tuple[int, int]) -> float:
 
 
 def visibility(boxes: NDArray[Any], row: int) -> float:
-    """Of one of a frame's boxes, from 0 to 1. What reaches further down is taken to be in front."""
+    """How unoccluded a box is, from 0 to 1. Boxes that reach further down count as in front."""
     x0, y0, x1, y1 = boxes[row].tolist()
     hidden = shared_areas(boxes[row], boxes) * np.where(boxes[:, 3] >= y1, _IN_FRONT, _BEHIND)
     hidden[row] = 0
@@ -186,7 +191,7 @@ def sharpness(thumbnail: NDArray[np.uint8]) -> float:
 
 
 def as_jpeg(thumbnail: NDArray[np.uint8]) -> bytes:
-    """The best that fits `MAX_THUMBNAIL_BYTES`."""
+    """At the highest quality that fits in `MAX_THUMBNAIL_BYTES`."""
     for quality in _JPEG_QUALITIES:
         options = [cv2.IMWRITE_JPEG_QUALITY, quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1]
         jpeg = cv2.imencode(".jpg", thumbnail, options)[1]

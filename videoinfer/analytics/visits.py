@@ -81,6 +81,7 @@ _NOTHING, IN, OUT, ENTER, LEAVE, LINGER = range(-1, 5)
 _OCCUPANCY, _MAX_OCCUPANCY, _ENTERED, _LEFT, _DWELL = range(5)
 # In pixels. A box that is clipped to the frame lies on the edge of a zone that ends there.
 _ON_THE_EDGE = 0.01
+# The weight of a box with a low score in the smoothed size.
 _WEAK_TRUST = 0.25
 _LONG_AGO = -1e18
 # A difference of two frames' times may fall this far short of what it should be.
@@ -89,7 +90,7 @@ _TIME_ROUNDING = 1e-4
 
 @inner
 def place_of(counter: Element, visits: Array, track: int) -> int:
-    """Where its visit is, or belongs, among the first `count`."""
+    """Binary search for the index where a track's entry is, or belongs, in the first `count`."""
     low, high = 0, int(counter.count)
     while low < high:
         middle = (low + high) // 2
@@ -118,7 +119,7 @@ def _remove(counter: Element, visits: Array, place: int) -> None:
 
 @inner
 def _along_and_across(ends: Array, x: float, y: float) -> tuple[float, float]:
-    """From 0 to 1 between the line's ends, and in pixels towards its "in" side."""
+    """A point's position along the line, from 0 to 1, and its pixels towards the "in" side."""
     dx, dy = ends[1, 0] - ends[0, 0], ends[1, 1] - ends[0, 1]
     x, y, squared = x - ends[0, 0], y - ends[0, 1], dx * dx + dy * dy
     return (x * dx + y * dy) / squared, (y * dx - x * dy) / math.sqrt(squared)
@@ -134,7 +135,7 @@ def _anchor(counter: Element, xyxy: Array) -> tuple[float, float, float]:
 
 @inner
 def _size_change(visit: Element, xyxy: Array, trust: float) -> float:
-    """In pixels, from the smoothed size, of which this box replaces the share `trust`."""
+    """Blend the box into the smoothed size by `trust`, and give how many pixels they differ."""
     width, height = xyxy[2] - xyxy[0], xyxy[3] - xyxy[1]
     trust = trust if visit.width else 1.0
     visit.width += trust * (width - visit.width)
@@ -174,7 +175,7 @@ def _move(counter: Element, ends: Array, visit: Element, x: float, y: float, mar
 def _move_outside(
     counter: Element, ends: Array, visit: Element, x: float, y: float, edge: int
 ) -> int:
-    """To just beyond an edge of the frame, straight from this point."""
+    """`_move` from this point straight to just beyond an edge of the frame."""
     x = -1.0 if edge == LEFT else counter.width + 1 if edge == RIGHT else x
     y = -1.0 if edge == TOP else counter.height + 1 if edge == BOTTOM else y
     return _move(counter, ends, visit, x, y, 0.0)
@@ -199,7 +200,7 @@ def _follow(
 
 @inner
 def _distance_outside(corners: Array, x: float, y: float) -> float:
-    """0 for a point inside."""
+    """The distance from a point to a polygon, or 0 if it is inside."""
     inside, nearest = False, math.inf
     for index in range(len(corners)):
         x0, y0 = corners[index - 1, 0], corners[index - 1, 1]
@@ -221,6 +222,7 @@ def _note_speed(visit: Element, info: Element, now: float) -> None:
 
 @inner
 def _count(totals: Array, event: Element, frame: int, kind: int, visit: Element) -> None:
+    """Add an event of this kind to the totals, and fill in `event`."""
     column, stay, event.speed_kmh = kind, 0.0, math.nan
     if kind == ENTER:
         column = _OCCUPANCY
@@ -257,7 +259,7 @@ def _end_visits(
     frame: int,
     now: float,
 ) -> int:
-    """Of the tracks that are lost, or have left the frame. Gives the number of events."""
+    """End the visits of tracks that have expired or left the frame. Gives the number of events."""
     emitted = 0
     for place in range(counter.count - 1, -1, -1):
         visit, kind = visits[place], _NOTHING
@@ -295,7 +297,10 @@ def _update_max_occupancy(counter: Element, visits: Array, totals: Array, now: f
 
 @functools.cache
 def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
-    """It keeps the GIL, which would take longer to get back than the routine does to run."""
+    """The routine behind `TrackCounter.update`.
+
+    It keeps the GIL, which would take longer to get back than the routine does to run.
+    """
     version = source_version(state.__file__)
 
     def run(
@@ -321,7 +326,7 @@ def compiled_counter() -> Callable[..., tuple[Array, Array, Array]]:
         for frame in range(len(seconds)):
             now, untracked = seconds[frame], 0
             if not frame:
-                # Only those that are over, and before any other enters in their place.
+                # Visits that `TrackCounter.end_visits` has ended leave before any other enters.
                 emitted += _end_visits(*common, events[emitted:], frame, _LONG_AGO)
             for place in range(counter.count if len(still_seconds) else 0):
                 visit = visits[place]

@@ -1,1 +1,1 @@
-"""What a model needs around its network: settings, preprocessing and an output head."""
+"""All that surrounds a network: finding its file, settings, loading, pre- and postprocessing."""

@@ -1,4 +1,4 @@
-"""Small views of pictures, made where they lie: JPEGs, RGB arrays and cells of brightness."""
+"""Converts pictures, on their own device, to JPEGs, RGB arrays and the motion gate's grid."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -202,7 +202,10 @@ class FrameConverter:
 def _as_shown(
     levels: NDArray[np.float32], format: PictureFormat, component: int
 ) -> NDArray[np.float32]:
-    """For formats in which the level of black matters: it moves, or a curve starts from it."""
+    """Levels as they are displayed: from black, and tone-mapped.
+
+    Other formats skip this, since their black is constant and cancels out between two frames.
+    """
     mix, offset = format.to_rgb[:, :3], format.to_rgb[:, 3]
     black = np.linalg.lstsq(mix, -offset)[0][component] * mix[1, component]
     levels = np.clip(levels - np.float32(black), 0, 255)

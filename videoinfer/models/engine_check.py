@@ -20,7 +20,7 @@ from .settings import Settings
 
 
 class EngineCheck:
-    """The check of one model: `run` on a stream, and then `require_agreement` without one.
+    """Checks one model: call `run` while holding a stream, and `require_agreement` after that.
 
     The engine runs every time. But outputs that have passed before, bit for bit, pass again
     without the reference, which is the slow part.

@@ -70,6 +70,7 @@ class BoxHead(ABC):
         defaults: The preprocessing that models with this head are ordinarily trained with.
         uses: The settings that it reads, beyond those of every detector.
         implies: Settings that it does not read, each with the value that says what it does.
+        normalized: Whether its boxes are in fractions of the input.
     """
 
     defaults = Settings()
@@ -123,7 +124,7 @@ class BoxHead(ABC):
 def centred(
     centres: Array, sizes: Array, scores: Array, classes: Array, anchors: Array | None = None
 ) -> Array:
-    """Candidates. Their anchors matter only where there are extra fields to look up."""
+    """Candidates from centres and sizes. `anchors` matter only for looking up extra fields."""
     anchors = np.zeros(len(scores)) if anchors is None else anchors
     table = np.column_stack([centres - sizes / 2, centres + sizes / 2, scores, classes, anchors])
     return table.astype(np.float32)
@@ -547,6 +548,7 @@ class _RtDetrListHead(NmsFreeHead):
 
 
 def rtdetr_head(probe: ProbeOutputs) -> BoxHead:
+    """Ultralytics' RT-DETR, in either of its layouts."""
     # With two classes both layouts are six wide, but only one ends in whole numbers.
     output = probe.outputs[0]
     listed = output.ndim == 2 and output.shape[1] == 6 and not (output[:, 5] % 1).any()

@@ -14,17 +14,17 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_INDEX_MODEL = "hf:google/siglip-base-patch16-224"
-# So that its vectors have one fingerprint, on whichever machine and day they are made.
+# Pinned, so that its vectors have one fingerprint on whichever machine and day they are made.
 _DEFAULT_INDEX_COMMIT = "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 _DEFAULT_REPOSITORY = "facebook/detr-resnet-50"
-# Another commit needs another recipe too, since the cache's key does not hold it.
+# If this changes, raise _DETR_RECIPE too: the cache's key does not hold the commit.
 _DEFAULT_COMMIT = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
 # Raise this when a change to the conversion outdates cached files.
 _DETR_RECIPE = 1
 
 
 def model_path(file: str, closing: threading.Event | None = None) -> Path:
-    """Setting `closing` ends an export."""
+    """The model's file, which is first fetched or exported if need be. `closing` ends an export."""
     if file in (DEFAULT_MODEL, _DEFAULT_REPOSITORY) and not Path(file).is_file():
         key = (_DEFAULT_REPOSITORY, _DETR_RECIPE)
         return cached_file("models", f"{DEFAULT_MODEL}.onnx", key, _converted_default)
@@ -58,7 +58,7 @@ def text_tower_path(file: str, closing: threading.Event | None = None) -> Path |
 
 
 def export_text_tower(file: str) -> Path | None:
-    """Ahead of its use. A cached model lacks it if that export failed or was interrupted."""
+    """Export it ahead of its use. A cached model lacks it if that failed or was interrupted."""
     return _export(file).try_text_tower() if is_exported(file) else None
 
 
@@ -77,6 +77,7 @@ def pinned_name(file: str) -> str:
 
 
 def is_exported(file: str) -> bool:
+    """Whether it names a whole repository, which we export, and not a file."""
     return file.startswith("hf:") and not HubName.parse(file).file
 
 
@@ -101,7 +102,7 @@ def _export(file: str, closing: threading.Event | None = None) -> CachedExport:
 
 
 def _downloaded(repository: Repository, name: str) -> Path:
-    """With its external data, its settings file and its exporter's, which land beside it."""
+    """Download a model, and beside it its external data, settings file and exporter's configs."""
     from .exporters import related_names
 
     path = repository.download(name)

@@ -43,7 +43,7 @@ class CachedExport:
             self._revision = self._exported_branch() or self._revision
 
     def model(self) -> Path:
-        """A new one comes with its text tower, which may first be wanted without a network."""
+        """The ONNX file. A new one's text tower is exported too, while there is a network."""
         if self._path.exists():
             return self._path
         from .hub_export import export
@@ -110,7 +110,7 @@ class CachedExport:
         return path.read_text("utf-8").partition("\n")[0]
 
     def _exported_branch(self) -> str | None:
-        """One that was at this commit when it was exported."""
+        """A branch whose export is in the cache, and was made from this commit."""
         for path in sorted(cache_folder("models").glob(f"*/{_ORIGIN}")):
             with suppress(OSError):
                 source, _, branch = path.read_text("utf-8").partition("\n")

@@ -77,7 +77,7 @@ def _require_libraries(own: str) -> None:
 
 
 def _require_image_model(config: dict[str, Any], folder: Path) -> None:
-    """Before its weights are fetched."""
+    """Refuse what cannot be exported, before its weights are fetched."""
     if "model_type" not in config:
         raise ModelError(
             "it is no model of transformers or timm. If it has an ONNX file, name that, as in "

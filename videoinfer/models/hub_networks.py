@@ -1,4 +1,4 @@
-"""Loads a model with transformers or timm, exports it, and holds the export against the library.
+"""Loads a model with transformers or timm, exports it, and compares the two.
 
 Only the child process of hub_export.py imports this.
 """
@@ -36,7 +36,7 @@ _FREE_INPUT = InputSpec.of(_INPUT, np.dtype(np.float32), [0, 0, 0, 0])
 _MAX_WEIGHT_BYTES = 2**31 - 2**24
 # Weights that inference never uses, and that checkpoints may therefore lack.
 _UNUSED_WEIGHTS = "num_batches_tracked", "mask_token"
-# Of an output's norm.
+# Relative to an output's norm.
 _MAX_OUTPUT_ERROR = 0.01
 # The libraries round to whole levels between their steps, and we do not.
 _MAX_MEAN_LEVELS = 1.0
@@ -49,6 +49,7 @@ class _LibraryModel:
 
     Attributes:
         network: From pixels to a tuple of the `outputs`.
+        description: What its configs state, which goes into the export's metadata.
         preprocess: The library's own, where it can be run on a whole picture.
     """
 
@@ -73,7 +74,7 @@ class TupleOutputs(torch.nn.Module):
 
 
 def exported(folder: Path, source: str) -> onnx.ModelProto:
-    """With a free batch axis, and its settings in its metadata."""
+    """The ONNX export of the model in `folder`, with a free batch axis and its settings inside."""
     config = read_json(folder / "config.json")
     with torch.no_grad():
         model = (_timm if timm_config.is_timms(config) else _transformers)(folder, config)
@@ -214,7 +215,7 @@ def _our_input(picture: Image.Image, size: HeightWidth, settings: Settings) -> A
 
 
 def _checked_preprocessing(model: _LibraryModel, settings: Settings) -> dict[str, str]:
-    """The settings that the user must give, now that ours can be held against the library's."""
+    """Compare our preprocessing with the library's. Gives the settings that the user must give."""
     unknown = dict(model.description.unknown)
     if not model.preprocess or unknown.keys() - {"resize"} or settings.channels == "grey":
         return unknown
@@ -238,7 +239,7 @@ def _onnx(model: _LibraryModel, settings: Settings) -> onnx.ModelProto:
 
 
 def first_export(attempts: Iterable[Callable[[], onnx.ModelProto]]) -> onnx.ModelProto:
-    """That of the first attempt that does not raise."""
+    """The export of the first attempt that does not raise."""
     problems = []
     for attempt in attempts:
         try:
@@ -305,7 +306,7 @@ def exported_graph(
 def _require_agreement(
     proto: onnx.ModelProto, model: _LibraryModel, settings: Settings, sizes: InputSizes
 ) -> None:
-    """At other batch sizes and shapes than the export saw, which it may have made constants."""
+    """Compare with the library at other batch sizes and shapes, which the export may have fixed."""
     session = cpu_session(proto, threads=0)
     for rows, size in (3, sizes.fitting(1, 1)), (1, sizes.fitting(3, 4)):
         images = _batch(settings, size, rows)

@@ -33,7 +33,7 @@ from .text_encoder import TEXT_KEY, TextTowerInfo
 
 _INPUT, _OUTPUT = "input_ids", "text_embeds"
 _EXAMPLES = "a dog", "a person in a red jacket, walking", "two white vans"
-# Of a vector's norm.
+# Relative to the vectors' norm.
 _MAX_ERROR = 0.001
 
 
@@ -78,7 +78,7 @@ def exported_text(folder: Path, source: str) -> onnx.ModelProto:
 def _checked_export(
     network: torch.nn.Module, ids: torch.Tensor, expected: Array, *, is_traced: bool
 ) -> onnx.ModelProto:
-    """At another batch size than the export saw, and with a text that it did not see."""
+    """Export, and compare at another batch size and with a text that the export did not see."""
     proto = exported_graph(network, ids[:-1], _INPUT, [_OUTPUT], {0: "batch"}, is_traced=is_traced)
     [ours] = cpu_session(proto, threads=0).run(None, {_INPUT: ids.numpy()})
     if not np.linalg.norm(ours - expected) <= _MAX_ERROR * np.linalg.norm(expected):
@@ -100,13 +100,13 @@ def _keep_last_token(layer: Any) -> None:
 
 
 def _clip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
-    """With its padding. The tower is read at the first end token, and never looks past it."""
+    """The tokenizer and its pad token. The tower is read at the first end token, not past it."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **LOAD_SAFELY)
     return tokenizer.backend_tokenizer, tokenizer.eos_token
 
 
 def _siglip_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
-    """With its padding, at whose end the tower is read.
+    """The tokenizer and its pad token. The tower is read at the last position of the padding.
 
     The repositories' files leave out steps of the training: SigLIP 2's the lower case, and
     SigLIP's three marks of punctuation. The library's own for SigLIP needs sentencepiece.

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from .gpu_batch import StagedBatch
 
 _Buffers = tuple[Tensor, list[Tensor]]
-# A capture pauses every source for about as long as padding so many batches to the largest takes.
+# Capturing a CUDA graph pauses every source, and costs about as much as padding this many batches
+# to the largest size. So a batch size gets its own graph only after so many runs.
 _RUNS_WORTH_A_CAPTURE = 32
 
 
@@ -54,10 +55,10 @@ class ModelInfo:
     Attributes:
         row_bytes: The input and outputs of one image of the default size.
         fingerprint: Equal for two models only if their weights and preprocessing are.
-        digest: Of its file.
-        given: What the caller and its settings file say, without what its own file says.
+        digest: The hash of its file.
+        given: The caller's settings and those of its settings file, without its metadata's.
         exported: The settings that depend on its exporter's files, which `digest` does not cover.
-        data_files: Its external data, as it was read.
+        data_files: The stamps of its external data, by which a reload notices a change.
     """
 
     sizes: InputSizes
@@ -76,9 +77,9 @@ class ModelInfo:
 
     @property
     def gpu_batch_size(self) -> int:
-        """32, or fewer if its tensors would pass 256 MB: such a model fills the GPU anyway.
+        """The default on a GPU: 32, or fewer if its tensors would pass 256 MB.
 
-        A crop is so small that it takes 128 of them to fill it.
+        A model that large fills the GPU anyway. One for small crops needs 128 to fill it.
         """
         if self.row_bytes * 128 <= 64e6:
             return 128
@@ -86,7 +87,7 @@ class ModelInfo:
 
 
 class _Family:
-    """What models share that have one architecture, preprocessing and kind of postprocessing."""
+    """The buffers shared by models with one architecture, preprocessing and postprocessing."""
 
     def __init__(self) -> None:
         # For each stream and input size, by the number of rows.
@@ -117,8 +118,8 @@ class LoadedModel:
         self.settings = description.settings
         self.name = self.settings.name or file
         self.batch_size = engine.batch_sizes[-1]
-        reading = type(task), task.key if isinstance(task, SharedTask) else task.finds_objects
-        key = device, engine.architecture, repr(description.preprocess.recipe), reading
+        postprocess = type(task), task.key if isinstance(task, SharedTask) else task.finds_objects
+        key = device, engine.architecture, repr(description.preprocess.recipe), postprocess
         with _joining:
             self._family = _families.setdefault(key, _Family())
         self.batch_key: Hashable = self._family if engine.mixes_weights else (self._family, engine)
@@ -181,7 +182,7 @@ class LoadedModel:
         return own.packed(cast(GpuDevice, self.device))
 
     def run_blank(self, stream: GpuStream) -> None:
-        """Run one small picture that is on the device already. A user's head never sees it."""
+        """Warm up on a small picture that is on the device already. A user's head never sees it."""
         if not isinstance(self.task, RawTask):
             pixels = stream.scratch("blank", (8, 8, 3), np.uint8)
             size = self.description.sizes.default

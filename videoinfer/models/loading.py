@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def load_model(
     spec: ModelSpec, device: Device, streams: Sequence[Stream], engine_choice: str, threads: int
 ) -> LoadedModel:
-    """One model that shares nothing with others."""
+    """Load one model, which shares nothing with others."""
     [model] = ModelLoader(device, streams, engine_choice, threads).load([spec])
     return model
 
@@ -45,6 +45,7 @@ class ModelLoader:
 
     Attributes:
         closing: Setting it ends the models' compilations, now or later, where they can be ended.
+        legacy: See `ModelFile`.
     """
 
     device: Device
@@ -58,7 +59,7 @@ class ModelLoader:
     def load(
         self, specs: Sequence[ModelSpec], on_engine: Callable[[], None] = lambda: None
     ) -> Iterator[LoadedModel]:
-        """Models of one file, which is read once.
+        """Load models that all have one file, which is read once.
 
         `on_engine` is called when an engine has been made that has yet to be prepared and checked.
         """
@@ -111,6 +112,7 @@ class OnnxModel:
         self._threads, shared = threads, shared or SharedNetwork(file.path)
         described = file.with_exported(shared.network)
         if described.is_described_in_full(shared.network):
+            # The user's settings are tried alone. If that fails, the exporter's fill their gaps.
             with suppress(ModelError, SettingsError):
                 self._describe(file, shared)
                 described.warn_of_unapplied(self.info.settings)
@@ -144,6 +146,7 @@ class OnnxModel:
 
     @property
     def reference(self) -> Engine:
+        """ONNX Runtime on the CPU."""
         return self._shared.reference(self._on_cpu)
 
     def options(self, engine: str, *, on_gpu: bool) -> EngineOptions:
@@ -171,7 +174,7 @@ class OnnxModel:
         closing: threading.Event,
         on_engine: Callable[[], None] = lambda: None,
     ) -> LoadedModel:
-        """On the first of the candidate engines that can run it, or failing those on the CPU."""
+        """Load it on the first candidate engine that can run it, or failing those on the CPU."""
         spec, info = self._file.spec, self.info
         self._warn_if_engine_is_overridden()
         engine_choice = info.settings.engine or self._file.engine_choice
@@ -181,6 +184,7 @@ class OnnxModel:
         wants_check = info.settings.check_engine is not False
         check = EngineCheck(lambda: self.reference, info) if wants_check else None
         on_gpu = isinstance(device, GpuDevice)
+        # Engines with their precisions. A failed check in fp16 appends a retry in fp32.
         attempts: list[tuple[str, Precision | None]] = [(name, None) for name in candidates]
 
         def model_on(name: str, precision: Precision | None) -> LoadedModel:

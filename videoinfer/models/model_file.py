@@ -1,4 +1,4 @@
-"""Works out a model's settings and task from its file, and refuses a doubtful reading."""
+"""Works out a model's settings and task from its file, and refuses those that are in doubt."""
 
 import hashlib
 import json
@@ -65,7 +65,7 @@ _NEUTRAL = Settings(
 class ModelFile:
     """A model's file on this machine, from which its settings and its task are worked out.
 
-    With `legacy`, for a job that version 0.1.0 began, a doubtful reading is only logged.
+    With `legacy`, for a job that version 0.1.0 began, such a doubt is only logged.
     """
 
     spec: ModelSpec
@@ -94,7 +94,7 @@ class ModelFile:
         )
 
     def with_exported(self, network: Network) -> Self:
-        """With what its exporter has said of it."""
+        """A copy that also knows what its exporter has stated."""
         from_hub = self.spec.file.startswith("hf:")
         return replace(self, exported=read_exported(network, self.path, from_hub=from_hub))
 
@@ -124,7 +124,7 @@ class ModelFile:
         return given.task == "semantic" and given.states_normalization
 
     def warn_of_unapplied(self, final: Settings) -> None:
-        """For a model that is read without what its exporter has said."""
+        """Name the exporter's preprocessing that is left out, since the user's settings suffice."""
         assert self.exported
         given = not_default(self._given)
         try:
@@ -143,10 +143,11 @@ class ModelFile:
             )
 
     def settings(self, file: Network | BuiltFile) -> Settings:
+        """Merged, strongest first: the caller's, the settings file, metadata, the exporter's."""
         spec, beside = self.spec, self._beside
         settings = self._given.over(metadata_settings(file.metadata))
         if self._is_prompted(settings):
-            # A detector is refused for its lack of one, before its outputs fail to be a vector.
+            # Raises for a model without one, which is clearer than an error about its outputs.
             _ = self._text_tower
             # Its network is read as an embedder's. `PromptTask` makes a classifier of that.
             settings = msgspec.structs.replace(settings, task="embed")
@@ -177,7 +178,10 @@ class ModelFile:
     def describe(
         self, file: Network | BuiltFile, settings: Settings, run: Callable[[Shape], NamedOutputs]
     ) -> ModelInfo:
-        """`run` gives the outputs for a grey input: their shapes do not tell all heads apart."""
+        """Choose and check the task, and compute the fingerprint.
+
+        `run` gives the outputs for a grey input: their shapes do not tell all heads apart.
+        """
         spec, sizes = self.spec, InputSizes.of(file.input, settings)
         shape = sizes.tensor_shape(sizes.default)
         names, outputs = run(shape)
@@ -190,6 +194,7 @@ class ModelFile:
         task = CustomTask(probe, head) if head else self._task(probe)
         recognised = Settings(head=task.settings.head).over(settings)
         if InputSizes.of(file.input, recognised) != sizes:
+            # The head that was recognised takes another input size, so probe again at that.
             return self.describe(file, recognised, run)
         try:
             _check_outputs(probe, task)
@@ -230,7 +235,7 @@ class ModelFile:
         )
 
     def _is_prompted(self, settings: Settings) -> bool:
-        """Any other task refuses prompts, as it does whatever it has no use for."""
+        """Whether prompts make it a classifier. Any other task refuses them as unused."""
         is_ours = not self.spec.custom_head and self._given.task in (None, "classify", "embed")
         return bool(settings.prompts) and is_ours
 

@@ -24,7 +24,7 @@ HIDDEN_STATE = "last_hidden_state"
 def with_wanted_outputs(
     network: Network, settings: Settings, stated: Sequence[str], pooling: Pooling | None
 ) -> Network:
-    """`stated` are those that its exporter means for the task."""
+    """The network with only the outputs that are read. `stated` are those its exporter names."""
     if settings.output and settings.output not in network.outputs:
         raise SettingsError(unknown("output", settings.output, network.outputs))
     names = [settings.output] if settings.output else list(stated) or _by_task(network, settings)
@@ -36,7 +36,10 @@ def with_wanted_outputs(
 
 
 def with_fixed_outputs(network: Network, settings: Settings) -> Network:
-    """For our own heads alone: task raw and a user's head get the outputs as they were exported."""
+    """The network with outputs of a fixed shape, in place of those of a built-in NMS.
+
+    For our own heads alone: task raw and a user's head get the outputs as they were exported.
+    """
     is_ours = settings.head in (None, "yolo_nms_free", "labels_boxes_scores")
     selects = not network.operators.isdisjoint(("NonZero", "NonMaxSuppression"))
     # Before opset 14, Ultralytics' rotated NMS has neither.

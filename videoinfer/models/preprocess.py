@@ -42,7 +42,7 @@ ROI = np.dtype(
 )
 _INTERLACED, OBLIQUE = 1, 8
 _TRANSFER_EFFECTS = {"pq": 2, "hlg": 4}
-# They fit the field's first byte. Reading that is quicker than NumPy, and keeps the GIL.
+# The effects' bits fit the field's first byte. Reading that beats NumPy, and keeps the GIL.
 _EFFECTS_AT = cast(Any, ROI.fields)["effects"][1]
 # By number of planes: three pointers, three pitches and a zero count, with unused ones left zero.
 _ADDRESSES = {
@@ -83,6 +83,7 @@ def letterbox(
 
 
 def is_affine(settings: Settings) -> bool:
+    """Whether a region is cut out with its surroundings, as for top-down pose."""
     return settings.resize in ("affine", "affine_udp")
 
 
@@ -397,7 +398,7 @@ def _bilinear(picture: HostPicture, row: np.void, index: int) -> list[Any]:
 
 
 def _antialiased(picture: HostPicture, row: np.void, index: int, radius: int) -> list[Any]:
-    """The same with Pillow's filters, along one stored axis and then the other."""
+    """As `_bilinear`, but with Pillow's filters, along one stored axis and then the other."""
     shifts = picture.format.layout.chroma_shift if index else (0, 0)
     warp, content, bounds = row["to_stored"], row["content"], row["stored_bounds"]
     swapped = int(abs(warp[0, 1]) > abs(warp[0, 0]))

@@ -16,7 +16,8 @@ from ..errors import ModelError
 from ..util.boxes import are_fractions
 from .settings import HEADS, HeightWidth, Settings
 
-# Each value of a float input. Text towers store what their image towers make of it.
+# The value of every pixel of the probe's input, if that is float. It must not change: text towers'
+# files store their image tower's output for it.
 GREY = 0.45
 # A quantised sigmoid can end a step outside 0 to 1.
 _SCORE_SLACK = 0.02
@@ -46,6 +47,7 @@ class ProbeOutputs:
     extra_fields: int = 0
 
     def require(self, fits: object, layout: str) -> None:
+        """Unless `fits` is true, raise an error that says that the outputs need this layout."""
         if not fits:
             head = self.settings.head
             who = f"head {head!r}" if head else f"task {self.settings.task!r}"
@@ -89,7 +91,7 @@ def are_levels(shapes: Sequence[Shape], size: HeightWidth) -> bool:
 
 
 def has_cell_offsets(probe: ProbeOutputs) -> bool:
-    """Offsets scatter around zero; decoded centres climb across the whole input."""
+    """Whether boxes are offsets, which scatter around zero. Decoded centres span the input."""
     return bool(np.median(np.abs(probe.outputs[0][:, :2])) < probe.size[0] / 16)
 
 
@@ -128,7 +130,7 @@ def ends_in_no_object(logits: Array) -> bool:
 
 
 def _recognise_detr(probe: ProbeOutputs, logits: Array) -> str:
-    """Softmax or sigmoid. Models of the second kind differ in their input, which must be known."""
+    """Name the softmax or the sigmoid head. Sigmoid DETRs also need a known normalisation."""
     settings, spare_logits = probe.settings, logits.shape[1] - len(probe.settings.names or ())
     if is_rf_detr(probe) or probe.notes.has_hybrid_encoder:
         return "sigmoid_detr"

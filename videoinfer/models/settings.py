@@ -259,7 +259,7 @@ def metadata_settings(metadata: Mapping[str, str]) -> Settings:
 
 
 def stored_settings(values: Mapping[str, Any], origin: str) -> Settings:
-    """A model's device is chosen before its files are read, so they cannot name one."""
+    """Parse settings from a file, which cannot name a device: that is chosen before it is read."""
     if "device" in values:
         raise SettingsError(f"{origin}: device belongs in the script, vi.model or --device")
     return Settings.parse(values, origin)

@@ -1,4 +1,4 @@
-"""What the models of one network share: its engines, and one reading of its file."""
+"""What the models of one network share: its engines, and its file, which is read only once."""
 
 import copy
 import threading
@@ -42,6 +42,7 @@ class SharedEngines:
 
 
 def run_on_grey(engine: Engine, stream: Stream, shape: Shape) -> NamedOutputs:
+    """The outputs for one grey image, which make up the `ProbeOutputs`."""
     level = 115 if engine.input_dtype == np.uint8 else GREY
     grey = np.full((engine.batch_sizes[0], *shape), level, np.float32)
     outputs = [output[0] for output in run_from_host(engine, grey, stream, only_row=0)]
@@ -60,7 +61,7 @@ def _unpacked(content: bytes) -> NamedOutputs:
 
 
 class SharedNetwork:
-    """One reading of an ONNX file, with what its models have in common while they load.
+    """A network that has been read, with what its models have in common while they load.
 
     Attributes:
         failures: Why an engine could not be made, so that no other model waits for it again.
@@ -75,7 +76,7 @@ class SharedNetwork:
         self._derived: dict[str, SharedNetwork] = {}
 
     def of(self, network: Network) -> "SharedNetwork":
-        """The reading of a network that was derived from this one's."""
+        """The same for a network that was derived from this one, as by cutting off outputs."""
         if network is self.network:
             return self
         if network.digest not in self._derived:

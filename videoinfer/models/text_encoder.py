@@ -138,7 +138,7 @@ def _cosine(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def text_encoder(file: str, closing: threading.Event | None = None) -> TextEncoder | None:
-    """That of the model with this name or path, or None if it has no text tower.
+    """The encoder of the model with this name or path, or None if it has no text tower.
 
     A tower that is in the cache needs neither PyTorch nor the network. Setting `closing` ends the
     export of one that is not.

@@ -26,14 +26,15 @@ _NEW_CLASS_IOU = 0.6
 _LONG_STEP_SECONDS = 0.25
 _NEW_CLASS_SIZE_RATIO = 1.25
 
-# Gains and costs are logs of odds. This one is at a probability density of 1 for each box area.
+# Gains and costs are log odds. This is the gain of a box whose position has a probability density
+# of 1 for each box area.
 _MATCH_GAIN = 9.5
 _OTHER_CLASS_COST = 1.0
 _UNCONFIRMED_COST = 1.7
 # New objects come in over the edge, so a box there is far more likely to be one.
 _EDGE_COST = 7.0
-# Of reviving a lost track. It is higher for one that had few boxes or has left the frame, and for
-# a box below _SURE_SCORE, which often spans two objects or a part of one.
+# The cost of reviving a lost track. It is higher for one that had few boxes or has left the frame,
+# and for a box below _SURE_SCORE, which often spans two objects or a part of one.
 _LOST_COST = 0.5
 _LOST_COST_A_SECOND = 0.1
 _FEW_HITS_COST = 3.3
@@ -60,7 +61,7 @@ _LOST_REACH = 2.1
 _SIMILAR_REACH = 3.0
 _FIRST_REACH = 6.0
 _MAX_SIZE_RATIO = 1.5
-# As a multiple of its last step.
+# How far an object that has bounced may be from its last box, as a multiple of its last step.
 _BOUNCE_STEPS = 1.3
 # Beyond this many standard deviations and sizes, a pair is not worth working out.
 _GATE_DEVIATIONS = 6.0
@@ -122,7 +123,7 @@ def _resize_cost(track: Element, box: Xywh, step: float) -> float:
 
 @inner
 def _squared_reach(track: Element, step: float) -> float:
-    """In sizes: how far from where it is expected a box can be."""
+    """The gating radius around the expected position, in box sizes, squared."""
     reach = _GATE_SIZES + _GATE_DEVIATIONS * math.sqrt(kalman.expected_variance(track, step))
     reach = max(reach, _FIRST_REACH if track.hits == 1 else _SIMILAR_REACH * track.has_embedding)
     reach += (1 + _BOUNCE_STEPS) * step * math.sqrt(kalman.squared_speed(track))
@@ -204,7 +205,7 @@ def _gain(
 def associate(
     tracker: Element, tracks: Tracks, embeddings: Floats, frame: FrameBoxes
 ) -> tuple[Indices, NDArray[np.float64]]:
-    """For each box: its track's index, and the gain."""
+    """For each box: its track's index, or UNMATCHED or IGNORED, and the gain of that match."""
     seconds, xyxy, scores, class_id, box_embeddings = frame
     count = len(xyxy)
     track_of, gain_of = np.empty(count, np.int64), np.empty(count, np.float64)

@@ -31,6 +31,7 @@ _MIN_VISIBLE = 0.6
 # In shares of the box: how near a box that is cut off lies to the edge, and the least real move.
 _EDGE_GAP = 0.1
 _MIN_MOVE = 0.2
+# How many steps a new track is extrapolated backwards, to see whether it came from outside.
 _STEPS_BACK = 2.0
 # In shares of the box a second. An object that is slower has parked at the edge.
 _MIN_EXIT_SPEED = 0.1
@@ -40,6 +41,7 @@ _LONG_STEP_SECONDS = 0.25
 
 @inner
 def _votes(track: state.Element, seconds: float) -> bool:
+    """Whether the track takes part in the vote on the camera's shift."""
     return bool(track.active and track.id >= 0 and seconds > track.seconds)
 
 
@@ -66,7 +68,7 @@ def _support(
 def _is_expected(
     tracker: state.Element, tracks: state.Tracks, box: state.Xywh, seconds: float
 ) -> bool:
-    """By any track, also a lost one."""
+    """Whether any track, also a lost one, expects a box here."""
     for index in range(tracker.count):
         if state.iou(kalman.expected_box(tracks[index], seconds), box) >= _AGREEING_IOU:
             return True

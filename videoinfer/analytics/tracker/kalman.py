@@ -15,7 +15,8 @@ from .state import Element, Xywh, iou
 _DETECTION_VARIANCE = 0.006
 # The share of a change in size that is noise in the centre: one side of the box may be hidden.
 _RESIZE_NOISE = 0.03
-# Of a new track's speed: a typical one to choose its second box, and any to learn from that box.
+# Priors for a new track's speed: a narrow one to match its second box, and a wide one to be
+# corrected by that box.
 _FIRST_SPEED_VARIANCE = 1.6
 _UNKNOWN_SPEED_VARIANCE = 64.0
 # Variance gained in a second. Speed changes the more, the higher it is.
@@ -30,7 +31,7 @@ _SIZE_SECONDS = 1.6
 _STOP_RATE = 0.07
 _STOP_NOISE = 0.04
 _STOP_SECONDS = 0.25
-# Of Student's t distribution, whose tails allow for the errors that a normal one rules out.
+# Errors follow Student's t distribution, whose tails allow for what a normal one rules out.
 _DEGREES_OF_FREEDOM = 8.0
 # Squared errors, in variances. One box that is far off is taken for noise. If the next is too,
 # or it hardly overlaps the track, the speed has changed.
@@ -57,7 +58,7 @@ def elapsed(track: Element, seconds: float) -> float:
 
 @inner
 def squared_speed(track: Element) -> float:
-    """In sizes a second."""
+    """The square of its speed in box sizes a second."""
     squared: float = (track.x_speed**2 + track.y_speed**2) / (track.width * track.height)
     return squared
 
@@ -99,7 +100,7 @@ def _detection_variance(track: Element, box: Xywh) -> float:
 
 @inner
 def squared_distance(track: Element, box: Xywh, step: float) -> float:
-    """In sizes, from where the track is after moving on for `step` seconds."""
+    """From the box to where the track is after moving on for `step` seconds, in box sizes."""
     x, y = box[0] - track.x - track.x_speed * step, box[1] - track.y - track.y_speed * step
     area: float = track.width * track.height
     squared: float = (x * x / FORESHORTENING + y * y * FORESHORTENING) / area

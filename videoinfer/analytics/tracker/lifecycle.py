@@ -43,6 +43,7 @@ _WEAK_GAIN = 0.6
 # See Note [Jitter] in analytics/visits.py.
 _WEAK_SCORE = 0.5
 
+# The rest are for `check_rate`.
 # With frames closer than this, a box that nothing expected is not the rate's fault.
 _MIN_STEP_SECONDS = 0.15
 # False alarms, and objects that stand still, say nothing of the rate.

@@ -22,7 +22,7 @@ _VOTED_CLASSES = 4
 # resting object may be missed a few times in a row. Some must be used, so that lost tracks end.
 MAX_STILL_SHARE = 0.2
 NO_STILL_SECONDS = np.zeros(0)
-# Cameras send a 16:9 view as 704x576 too.
+# How far the aspect ratio may change within one view: cameras send 16:9 as 704x576 too.
 _MAX_STRETCH = 1.5
 # Gives a box without area something to overlap with.
 _MIN_SIDE = 1e-3
@@ -44,7 +44,7 @@ TRACK = np.dtype(
         ("speed_variance", np.float64),
         ("timeout", np.float64),  # how long after that match it can be found again
         ("first_seconds", np.float64),
-        ("evidence", np.float64),  # that it is an object, which confirms it
+        ("evidence", np.float64),  # weighted hits; `confirm_frames` of them confirm it
         ("first_xyxy", np.float32, 4),
         ("whole_width", np.float32),  # before the frame's edge began to cut it
         ("whole_height", np.float32),
@@ -90,7 +90,7 @@ TRACK_INFO = np.dtype(
     [
         ("timeout", np.float64),
         ("first_xyxy", np.float32, 4),
-        ("class_id", np.int32),  # that it has mostly had
+        ("class_id", np.int32),  # that the track has had most often
         ("speed_kmh", np.float32),  # set by a `speed` node, as is the next
         ("has_speed", np.bool_),
         ("is_weak", np.bool_),  # the box has a low score
@@ -103,7 +103,7 @@ TRACK_INFO = np.dtype(
 
 
 def track_infos_of(class_id: NDArray[np.int32]) -> NDArray[Any]:
-    """For boxes of which nothing is known but their class."""
+    """TRACK_INFO for boxes of which nothing is known but their class."""
     infos = np.zeros(len(class_id), TRACK_INFO)
     infos["class_id"] = class_id
     return infos

@@ -27,7 +27,8 @@ from .state import (
 )
 
 _DEFAULT_TIMEOUTS = 1.0, 10.0
-# So few take microseconds, and getting the GIL back from a busy pipeline takes far longer.
+# Up to so many boxes the routine keeps the GIL. They take microseconds, and getting the GIL back
+# from a busy pipeline takes far longer.
 _FEW_BOXES = 100
 _SAVED_FIELDS = (
     *("next_id", "started", "seconds", "frame_width", "frame_height"),
@@ -95,7 +96,7 @@ class StreamTracker:
         self._addresses = *(array.ctypes.data for array in arrays), *embeddings.shape
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """A copy's arrays lie elsewhere."""
+        """A copied or unpickled tracker's arrays have new addresses."""
         vars(self).update(attributes)
         self._set_arrays(self._tracks, self._embeddings)
 
@@ -123,7 +124,7 @@ class StreamTracker:
 
         Frame f has rows offsets[f]:offsets[f + 1]. Where `detected` is False the detector did not
         run, which is no miss. Embeddings have unit length, or are all zero for none.
-        `still_seconds` has the still seconds before each frame, behind a motion gate.
+        `still_seconds` has, for each frame, how long a motion gate held frames back before it.
         """
         frames, boxes = (seconds, detected, offsets), (xyxy, scores, class_id)
         return update_trackers(
@@ -131,7 +132,7 @@ class StreamTracker:
         )
 
     def lose_all(self) -> None:
-        """As a frame without boxes would, so that tracks expire over a long gap."""
+        """Mark all tracks as lost, as an empty frame would, so that they expire over a long gap."""
         self._tracks["active"] = False
 
     def end_all(self) -> None:
@@ -260,13 +261,14 @@ def update_trackers(
 
 
 def _pointer(address: int) -> Any:
-    """Compiled with `pointer` typed as one."""
+    """Casts an address to a pointer, since it is compiled with `pointer` typed as one."""
     pointer = address
     return pointer
 
 
 @inner
 def _prediction_room(tracker: Element, detected: NDArray[np.bool_], offsets: Indices) -> int:
+    """An upper bound on the number of boxes that will be predicted for these frames."""
     room, active = 0, tracker.count
     for frame in range(len(detected)):
         if detected[frame]:

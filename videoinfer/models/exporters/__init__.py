@@ -42,7 +42,10 @@ _OWN_KEYS = frozenset({"videoinfer", "task", "names"})
 
 
 def read_exported(network: Network, path: Path, *, from_hub: bool) -> Exported | None:
-    """None if no exporter has said anything of it. The hub's cache has only part of a folder."""
+    """What the model's exporter has stated, or None if nothing.
+
+    A file `from_hub` never counts as alone in its folder: the hub's cache has only part of that.
+    """
     try:
         if stored := network.metadata.get(EXPORT_KEY):
             return msgspec.json.decode(stored, type=Exported)

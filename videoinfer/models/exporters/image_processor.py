@@ -43,7 +43,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "vitpose": {},
     "yolos": _DETR,
 }
-# The oldest files do not name their processor. These models have none of their own name.
+# The oldest files do not name their processor. These model types use another type's.
 _BORROWED = {"cvt": "convnext", "regnet": "convnext", "resnet": "convnext", "swin": "vit"}
 _WITHOUT_ANTIALIASING = "depthpro", "rfdetr"
 
@@ -119,6 +119,7 @@ def read_preprocessing(values: object, model_type: str) -> tuple[dict[str, Any],
 
 
 def _levels(processor: _Processor, *, normalizes: bool) -> dict[str, Any] | None:
+    """The settings for its normalisation, or None if it lacks a mean or std for each channel."""
     own_mean, own_std = (
         (value * 3 if len(value) == 1 else value) if isinstance(value, list) else [value] * 3
         for value in (processor.image_mean, processor.image_std)
@@ -137,7 +138,7 @@ def _levels(processor: _Processor, *, normalizes: bool) -> dict[str, Any] | None
 
 
 def _geometry(processor: _Processor, kind: str) -> dict[str, Any] | None:
-    """None if no settings do the same."""
+    """The settings for the processor's resize, crop and padding, or None if there are none such."""
     size = _as_size(processor.size, is_square=processor.default_to_square)
     crop = _as_size(processor.crop_size if processor.do_center_crop else None, is_square=True)
     short, height, width = size.shortest_edge, size.height, size.width

@@ -49,7 +49,7 @@ def is_timms(config: object) -> bool:
 
 
 def read(values: dict[str, Any], image: InputSpec, outputs: Outputs) -> Exported | None:
-    """None if it describes another network."""
+    """What the config states of this input and these outputs. None if it is of another network."""
     config = checked(values, _Config, "config.json")
     transform, (output, *others) = config.pretrained_cfg, outputs.values()
     (channels, *size), fraction = transform.input_size, transform.crop_pct

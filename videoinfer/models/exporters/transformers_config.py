@@ -30,7 +30,8 @@ _DEPTH_KINDS = {
     "glpn": "metric",
     "zoedepth": "metric",
 }
-# Optimum leaves the pooled output out. Other models pool with weights that it leaves out too.
+# Optimum leaves the pooled output out, so we pool these model types ourselves. Others pool with
+# weights, which it leaves out too.
 _POOLED: dict[Pooling, str] = {
     "first_token": "deit dinov2 dinov2_with_registers dinov3_vit vit vit_msn",
     "token_mean": "focalnet ijepa levit swin swinv2",
@@ -52,21 +53,21 @@ class _Config(msgspec.Struct):
 
 
 def task_of(architecture: str) -> tuple[str, tuple[str, ...]] | None:
-    """None for one that no task reads. An embedder's output depends on the model."""
+    """Its task and outputs, or None if no task reads it. An embedder's outputs are left open."""
     if re.search(r"(Model|WithProjection|ForPreTraining|ForMaskedImageModeling)$", architecture):
         return "embed", ()
     return TASKS.get(architecture.rpartition("For")[2])
 
 
 def has_text_tower(config: object) -> bool:
-    """Of a kind that can be exported. SigLIP 2 at a fixed size calls itself a `siglip`."""
+    """Whether it has one that we export. SigLIP 2 at a fixed size calls itself a `siglip`."""
     if not isinstance(config, dict) or config.get("model_type") not in ("clip", "siglip"):
         return False
     return config.get("architectures") in (None, ["CLIPModel"], ["SiglipModel"])
 
 
 def read(values: dict[str, Any], processor: object, outputs: Outputs) -> Exported | None:
-    """None if it describes another network. `processor` is the image processor's config."""
+    """What the config and the image `processor`'s state. None if they are of another network."""
     config = checked(values, _Config, "config.json")
     task, read_outputs = _shown_task(outputs)
     settings, unknown = read_preprocessing(processor, config.model_type)
@@ -127,6 +128,7 @@ def read(values: dict[str, Any], processor: object, outputs: Outputs) -> Exporte
 
 
 def _shown_task(outputs: Outputs) -> tuple[str | None, tuple[str, ...]]:
+    """The task that the outputs' names and ranks show, and those of them that it reads."""
     for task, names in TASKS.values():
         rank = {"classify": 2, "semantic": 4}.get(task)
         if outputs.keys() >= set(names) and rank in (None, len(outputs[names[0]])):

@@ -65,7 +65,7 @@ _OBJECT_FIELDS = [field.name for field in fields(Objects)]
 
 
 def split_output(output: Output, lengths: Sequence[int]) -> list[Output]:
-    """Runs of so many rows, in a fraction of the time that slicing out each would take."""
+    """Split into runs of so many rows, in a fraction of the time that slicing each would take."""
     bounds = [0, *accumulate(lengths)]
     runs = [slice(*ends) for ends in pairwise(bounds)]
     if isinstance(output, list):
@@ -87,7 +87,7 @@ def split_output(output: Output, lengths: Sequence[int]) -> list[Output]:
 
 
 def join_outputs(parts: Sequence[Output]) -> Output:
-    """One or more of one kind, end to end."""
+    """Concatenate one or more outputs of one kind."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], list):
@@ -126,7 +126,7 @@ class Task(ABC):
     Attributes:
         settings: The model's, with this task's defaults filled in.
         names: Of the classes, if there are any.
-        uses: Which of the settings that only some tasks read it reads. Others are refused.
+        uses: The task-specific settings that it reads. The others of that kind are refused.
         implies: Settings that it does not read, each with the value that says what it does.
         needs_normalization: Whether mean and std must be stated, since no default is safe.
         default_size: For a model with free height and width, in place of 640.
@@ -182,7 +182,7 @@ class Selection(NamedTuple):
     agnostic: bool = False
 
     def packed(self, device: GpuDevice) -> bytes:
-        """It is good for as long as `wanted` lives. The default keeps nothing, as padding must."""
+        """The struct, valid while `wanted` lives. The default keeps nothing, as padding must."""
         address = 0 if self.wanted is None else device.constant(self.wanted).pointer
         logit = threshold_logit(self.threshold)
         return SELECTION.pack(address, self.threshold, logit, self.iou_limit, self.agnostic)
@@ -219,7 +219,7 @@ class SharedTask(Task):
 
 
 def task_class(settings: Settings) -> type[Task]:
-    """A head that is no layout of boxes is a `Task` of its own."""
+    """The class for its `task`, or for its `head` if that is a `Task` of its own."""
     head = resolve_name(HEADS[settings.head]) if settings.head else None
     if isinstance(head, type) and issubclass(head, Task):
         return head
@@ -232,6 +232,7 @@ def create_task(probe: ProbeOutputs) -> Task:
 
 
 def class_names(settings: Settings, class_count: int) -> tuple[str, ...]:
+    """The setting `names`, checked. Without it, COCO's if their number fits, or else numbers."""
     if settings.names:
         if len(settings.names) != class_count:
             reading = f"head {settings.head!r}" if settings.head else f"task {settings.task!r}"

@@ -51,6 +51,7 @@ class DepthTask(SharedTask):
             )
 
     def _step(self, sides: HeightWidth) -> int:
+        """The stride with which a map of this size is subsampled."""
         return 1 if self.settings.maps else min(-(-max(sides) // _COARSE_SIDE), *sides)
 
     def queue(self, batch: GpuBatch, selections: Tensor) -> Collect:

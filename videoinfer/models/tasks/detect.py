@@ -1,6 +1,7 @@
 """Detection: threshold, NMS and the way back to the frame.
 
-Both paths give the tables that kernels/common.cuh describes, from which the objects are cut.
+Both the GPU and the CPU give a table for each row of a batch, as kernels/common.cuh describes. Its
+first line has the number of objects and whether any were left out, and each further line an object.
 """
 
 import functools
@@ -36,7 +37,7 @@ from .base import (
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_OBJECTS = 300
-# Of a table: corners, score, class and anchor.
+# The columns of a table's line: corners, score, class and anchor.
 _COLUMNS = 7
 # No pair of boxes overlaps by this much, whatever the rounding.
 _NO_SUPPRESSION = 2.0
@@ -50,7 +51,7 @@ def nms_iou(settings: Settings) -> float:
 
 @functools.lru_cache(maxsize=256)
 def _name_array(names: tuple[str, ...]) -> Array:
-    """Models with the same names share one, which shows that at a glance."""
+    """Models with the same names share one array, so that `is` can compare them."""
     return np.array(names, object)
 
 
@@ -115,7 +116,10 @@ class Nms:
     def found(
         self, tables: Array, by_row: Sequence["Nms"] = ()
     ) -> tuple[BatchObjects, tuple[Array, ...]]:
-        """The objects, and the row and the place in it of each. Rows may be of other models."""
+        """The tables' objects, and each one's row and line.
+
+        `by_row` has each row's `Nms`, for a batch of several models.
+        """
         counts = tables[:, 0, 0].astype(int)
         lines, overflows = tables[:, 1 : 1 + counts.max()], tables[:, 0, 1]
         real = np.arange(lines.shape[1]) < counts[:, None]

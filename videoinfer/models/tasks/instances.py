@@ -18,7 +18,8 @@ from ..settings import HeightWidth, Settings
 from .base import BatchObjects, Collect, GpuBatch, Task, require_floats
 from .detect import DetectTask, found_by
 
-# Room for the outlines of a crowd at 1080p. A batch that needs more is traced again.
+# A toggle is where a run of a mask's RLE begins or ends. This is room for a crowd at 1080p, and a
+# batch that needs more is traced again.
 _TOGGLES_PER_ROW = 16_384
 
 

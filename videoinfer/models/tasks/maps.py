@@ -17,7 +17,7 @@ class MapLayout(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, size: HeightWidth) -> Self | None:
-        """The reading whose maps have about the aspect of the input, if there is one."""
+        """The layout whose maps have about the aspect of the input, if there is one."""
         if len(shape) not in (2, 3):
             return None
 
@@ -33,7 +33,7 @@ class MapLayout(NamedTuple):
         return best if distortion(best) < 1 else None
 
     def sides(self, shape: Shape) -> HeightWidth:
-        """Of one image's output."""
+        """The height and width of the maps in one image's output."""
         height, width = shape[:2] if self.channels_last else shape[-2:]
         return height, width
 

@@ -1,6 +1,6 @@
 """Oriented boxes: rotated NMS, and the way back to the frame.
 
-Both paths give the tables that kernels/oriented.cuh describes, which are in input pixels.
+Both the GPU and the CPU give the tables that kernels/oriented.cuh describes, in input pixels.
 """
 
 import math
@@ -18,6 +18,7 @@ from ..settings import HeightWidth
 from .base import BatchObjects, Collect, GpuBatch
 from .detect import DetectTask, Nms
 
+# The columns of a table's line: centre, size, score, class and angle.
 LINE = 7
 # Where a line has its box and angle.
 _OBB = [0, 1, 2, 3, 6]
@@ -25,7 +26,7 @@ _THREADS = 128
 
 
 def table_of(lines: Array, max_objects: int) -> Array:
-    """Of one row, from all its lines, best first."""
+    """The table of one row, from all its lines, best first."""
     table, count = np.zeros((1 + max_objects, LINE), np.float32), min(len(lines), max_objects)
     table[0, :2], table[1 : 1 + count] = (count, len(lines) > count), lines[:count]
     return table
@@ -39,7 +40,7 @@ def filled(tables: Array, row_count: int) -> Array:
 
 
 def oriented_objects(tables: Array, rows: RoiTable, by_row: Sequence[Nms]) -> BatchObjects:
-    """From `filled` tables, which it overwrites. `by_row` has each row's model."""
+    """The objects of `filled` tables, which it overwrites. `by_row` has each row's `Nms`."""
     to_frame, region = rows["to_frame"][:, None], rows["region"][:, None]
     obb = scaled(tables[:, 1:, _OBB], to_frame[..., 0, :], to_frame[..., 1, :])
     near, far = np.tile(region[..., :2], 2), np.tile(region[..., 2:], 2)

@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 
 Refinement = Literal["none", "quarter", "dark"]
 _THREADS = 128
-# Every model of MMPose's has these, and a box fills 1 / 1.25 of its crop.
+# Every model of MMPose's is trained with these, and a box fills 1 / 1.25 of its crop.
 _TRAINING = Settings(resize="affine", crop_fraction=0.8, fill=0).over(IMAGENET)
-# COCO's, Halpe's and COCO-WholeBody's.
+# The numbers of keypoints in COCO, Halpe and COCO-WholeBody.
 _HUMAN_COUNTS = 17, 26, 133
-# With which transformers smooths a heat map for DARK.
+# The Gaussian with which transformers smooths a heat map for DARK.
 _BLUR_RADIUS, _BLUR_SIGMA = 5, 0.8
 
 
