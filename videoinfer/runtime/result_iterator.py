@@ -131,6 +131,8 @@ class ResultIterator(Generator[Result, None, None]):
 
     def _take_pending(self) -> Result | Literal[False] | None:
         pending, self._pending = self._pending, None
+        if pending and pending.exception():
+            self._end_thread()
         return pending.result() if pending else None
 
     def _on_thread(self, function: Callable[[], Outcome]) -> Future[Outcome]:

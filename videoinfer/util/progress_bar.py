@@ -49,6 +49,8 @@ def progress_bar(progress: GetProgress, console: Console, *, transient: bool) ->
         redirect_stdout=sys.stdout.isatty(),
     ):
         yield
+    if not console.is_terminal:
+        console.line()
 
 
 @contextmanager
