@@ -67,6 +67,7 @@ nav:
       - reference/python.md
       - reference/lua.md
       - reference/http.md
+      - reference/protocol.md
       - reference/models.md
       - reference/tasks.md
       - reference/heads.md
