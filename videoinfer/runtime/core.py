@@ -5,14 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 
 from ..config import RunConfig
 from ..devices import open_device
 from ..devices.base import CopyCounter, Device, cpu_count
 from ..errors import SettingsError, call_all, describe_error
-from ..frames import HostPicture
 from ..graph.batch import FrameBatch
 from ..graph.builder import Graph
 from ..graph.ops.output import options_for
@@ -32,7 +30,6 @@ from ..sinks.publish import PublishSink
 from ..sinks.publishing import Publishers
 from ..sources.spec import SourceSpec
 from ..stats import STOPPED, RunSummary
-from ..util.options import unknown
 from ..util.threads import SourcePool, is_own_thread
 from .admission import AdmissionController
 from .array_source import ArraySource
@@ -41,7 +38,6 @@ from .file_queue import FileQueue
 from .file_source import FileSource, FileStart
 from .joined_source import JoinedSource
 from .live_source import LiveSource
-from .model import image_graph, submit_image
 from .muxer import StreamMuxer
 from .pool_sizes import PoolSizes
 from .sink_chain import SinkChain
@@ -294,18 +290,6 @@ class PipelineCore:
         in_use = {source.graph for source in self._active.copy()} if graphs is None else set(graphs)
         nodes = (node for graph in in_use if graph for node in graph.nodes)
         self.publishers.retain(set(map(self.publishers.get, options_for(PublishSink, nodes))))
-
-    def infer(self, model_name: str, picture: HostPicture) -> Future[Result]:
-        """Run one of the graph's models on an image. The caller bounds how many wait at once.
-
-        The future is left open if the pipeline closes first.
-        """
-        self._require_open()
-        by_name = {model.name: (spec, model) for spec, model in list(self.models.items())[::-1]}
-        if model_name not in by_name:
-            raise SettingsError(unknown("model", model_name, by_name))
-        graph = image_graph(*by_name[model_name], self.store, default_size=True)
-        return submit_image(graph, picture)
 
     @property
     def idle(self) -> bool:
