@@ -62,6 +62,7 @@ nav:
       - guides/scale.md
       - guides/python.md
       - guides/hardware.md
+      - guides/deploy.md
   - Reference:
       - reference/cli.md
       - reference/python.md
