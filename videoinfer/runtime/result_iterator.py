@@ -52,7 +52,7 @@ class ResultIterator(Generator[Result, None, None]):
     def send(self, value: None) -> Result:
         return next(self)
 
-    def throw(self, *exception: Any) -> Result:  # type: ignore[override]
+    def throw(self, *exception: Any) -> Result:
         if pending := self._pending:
             pending.exception()
         self._pending = None

@@ -58,7 +58,8 @@ def _in_notebook(redraw: Callable[[], Progress]) -> Iterator[None]:
     """rich's own `Live` would need ipywidgets."""
     from IPython.display import display
 
-    output, done = display(redraw().get_renderable(), display_id=True), threading.Event()
+    output = display(redraw().get_renderable(), display_id=True)  # type: ignore[no-untyped-call]
+    done = threading.Event()
 
     def refresh() -> None:
         while not done.wait(_REFRESH_SECONDS):
