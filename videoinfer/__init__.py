@@ -1,5 +1,6 @@
 """Run vision models over many video streams."""
 
+import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,6 +12,9 @@ if sys.platform == "win32":
         "videoinfer does not run on Windows, which lacks the file locks and inherited descriptors "
         "that it needs. Install it inside WSL 2: https://learn.microsoft.com/windows/wsl/install"
     )
+
+# ONNX Runtime's wheels otherwise report to Microsoft. It reads this once, as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from .analytics.tracker import Tracker
