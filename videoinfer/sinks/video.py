@@ -19,7 +19,6 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from ..analytics.counting import CountTotals
 from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
@@ -317,11 +316,6 @@ def _video_frame(batch: ResultBatch, frame: SinkFrame) -> VideoFrame:
         if batch.detectors is not None:
             # Nodes may share a model, and the run of one must not clear what another has found.
             result.objects.models = batch.detectors[end - len(result.objects) : end]
-        update = OverlayUpdate(result, frame.ran, [_shown(own, index) for own in batch.totals])
+        figures = [LineOrZone.of(own, index) for own in batch.totals]
+        update = OverlayUpdate(result, frame.ran, figures)
     return VideoFrame(frame.picture, frame.seconds, frame.wall_time, update, frame.regions)
-
-
-def _shown(totals: CountTotals, frame: int) -> LineOrZone:
-    options = totals.options
-    shown = totals.counts[frame, : 2 if options.KIND == "line" else 1]
-    return LineOrZone(options.KIND, options.name, options.points, tuple(map(int, shown)))

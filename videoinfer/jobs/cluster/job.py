@@ -237,11 +237,11 @@ def results_from(
     make_graph: Callable[[], Graph],
     config: RunConfig,
     sources: Sequence[SourceSpec],
-    stats: dict[str, SourceStats],
-) -> Iterator[Result]:
+    progress: ClusterProgress,
+) -> Iterator[Result | None]:
     """Results that workers send back. Each frame of a file comes once, also if its worker dies.
 
-    `stats` gains each source that ends.
+    It keeps `progress` up to date. For the Nones, see Note [Steps that may wait].
     """
     # Only a job clears away what a video leaves for its checkpoints.
     config = dataclasses.replace(config, checkpoints=not config.out)
@@ -271,8 +271,10 @@ def results_from(
                                 yield batch.result(index)
                     case Progress(name, checkpoint, stamp):
                         entries[name] = replace(entries[name], checkpoint=checkpoint, stamp=stamp)
+                    case WorkerStatus():
+                        progress.update(event)
                     case Ended(name, own):
-                        stats[name] = own
+                        progress.end(name, own, {})
                         for track in tracks.new(name, own):
                             entries[track.name] = SourceEntry(track.name, b"", "")
                             coordinator.add([track])
@@ -281,6 +283,7 @@ def results_from(
                             histories[name].next_id += IDS_SKIPPED_AFTER_CRASH
                         for source in event.given_up:
                             log.warning("%s", message := event.verdict(source))
-                            stats[source.name] = SourceStats(status="failed", message=message)
+                            progress.give_up(source.name, message)
+            yield None
         if coordinator.failure:
             raise coordinator.failure
