@@ -39,7 +39,10 @@ class DeviceConnection(CameraConnection):
         device, options = device_and_options(location)
         options |= {"fflags": f"+{Flags.non_block.value}", "fpsprobesize": "0"}
         timeout = timeouts.open_seconds, None
-        return av.open(device, "r", "v4l2", options=options, timeout=timeout, **OPEN_ARGUMENTS)
+        # Not `options`, which would give the decoder that size even if the driver chose another.
+        return av.open(
+            device, "r", "v4l2", container_options=options, timeout=timeout, **OPEN_ARGUMENTS
+        )
 
     def packets(self) -> Iterator[Any]:
         while True:
