@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from functools import partial
 
 from ..config import RunConfig
@@ -261,8 +262,11 @@ class PipelineCore:
             graphs, models = compile_graph(graph, self.revision + 1, specs, {}, self.context)
             for source, compiled in zip(running, graphs, strict=False):
                 source.prepare_for(compiled)
-        except BaseException:
+        except BaseException as error:
             self.retain_publishers()
+            if isinstance(error, CancelledError | RuntimeError):
+                # Closing has shut down the threads that prepare models.
+                self._require_open()
             raise
 
         def decide(commits: bool) -> None:

@@ -5,8 +5,9 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path, PurePath
@@ -65,6 +66,14 @@ class ModelStore:
         self._closing = threading.Event()
         self.pools = {device.name: InferencePool(device, sizes, self._stats_of)}
 
+    @contextmanager
+    def _kept_open(self) -> Iterator[None]:
+        """`close` waits meanwhile, so that the streams stay."""
+        with self._loading:
+            if self._closed:
+                raise SettingsError("the pipeline is closed")
+            yield
+
     def load(
         self,
         specs: Iterable[ModelSpec],
@@ -76,9 +85,7 @@ class ModelStore:
         Their names differ from one another's, and from those of the `running` ones. `meanwhile`
         is other slow work, which is done while models wait for their device, if any is loaded.
         """
-        with self._loading:
-            if self._closed:
-                raise SettingsError("the pipeline is closed")
+        with self._kept_open():
             specs = dict.fromkeys(specs)
             names = self.names.choose(specs, running) if specs and not self._config.legacy else {}
             keys = {spec: (spec, (names.get(spec), _file_stamps(spec))) for spec in specs}
@@ -133,13 +140,14 @@ class ModelStore:
 
     def warm_up(self, models: Iterable[LoadedModel]) -> None:
         """Prepare every batch size on a GPU, and run a first batch, while no live frame waits."""
-        for model in models:
-            stream, *others = self.pools[model.device.name].streams
-            if isinstance(stream, GpuStream) and model not in self._warm:
-                _prepare(model, model.description.sizes.default, [stream, *others])
-                with stream.lock, model.device.activate(), errors_naming(model.file):
-                    model.run_blank(stream)
-                self._warm.add(model)
+        with self._kept_open():
+            for model in models:
+                stream, *others = self.pools[model.device.name].streams
+                if isinstance(stream, GpuStream) and model not in self._warm:
+                    _prepare(model, model.description.sizes.default, [stream, *others])
+                    with stream.lock, model.device.activate(), errors_naming(model.file):
+                        model.run_blank(stream)
+                    self._warm.add(model)
 
     def _pool_for(self, spec: ModelSpec) -> InferencePool:
         name = spec.settings.device

@@ -266,3 +266,21 @@ def test_zero_copy_refuses_what_needs_a_copy(emulated_tensorrt, videos, shapes_m
 def test_bad_arguments(videos, shapes_model, options, message):
     with pytest.raises(vi.SettingsError, match=message):
         list(vi.run(videos.folder, model=shapes_model, **options))
+
+
+@pytest.mark.parametrize("moment", ["warm_up", "ready"])
+def test_closing_during_reconfigure_says_so(moment, shapes_model, videos, monkeypatch):
+    pipeline = vi.Pipeline(graph_of(shapes_model), device="cpu")
+    pipeline.add_source(videos.folder / "a.mp4", pace="loop")
+    next(iter(pipeline))
+    store, caller = pipeline._core.store, threading.current_thread()
+    method = getattr(store, moment)
+
+    def after_closing(*arguments, **options):
+        if threading.current_thread() is caller:
+            pipeline.close()
+        return method(*arguments, **options)
+
+    monkeypatch.setattr(store, moment, after_closing)
+    with pytest.raises(vi.SettingsError, match="the pipeline is closed"):
+        pipeline.reconfigure(graph_of(shapes_model, every=2))
