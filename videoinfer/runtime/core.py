@@ -56,7 +56,7 @@ MAX_LIVE_SOURCES = 1024
 PLACEHOLDER_SOURCE = SourceSpec("stream", "")
 # How long publishers may take over their last messages: where nothing presses, and after a signal.
 PUBLISH_SECONDS, _STOP_SECONDS = 5.0, 0.7
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _STEP_SECONDS = 0.5, 0.1
 _JOIN_SECONDS = 1.0
 # So many stay loaded with no source, for single images and for sources to come.
 _SPARE_MODELS = 8
@@ -315,17 +315,29 @@ class PipelineCore:
             tick: Called about twice a second, unless a sink or the caller is stuck.
             yields: Also give the caller each result, before its batch is acknowledged.
         """
-        tick_due = 0.0
+        return (result for result in self.steps(sinks, tick, yields=yields) if result)
+
+    def steps(
+        self, sinks: Sequence[Sink], tick: Callable[[], None] | None = None, *, yields: bool
+    ) -> Iterator[Result | None]:
+        """As `consume`. If it `yields`, None comes between, as in Note [Steps that may wait]."""
+        tick_due, timeout = 0.0, _STEP_SECONDS if yields else _TICK_SECONDS if tick else None
         # Even a call that does nothing costs the GIL, for every frame of a camera.
         writers = [sink for sink in sinks if type(sink).write is not Sink.write]
         while not self.interrupted and (self._active or self.keeps_open):
             if tick and time.monotonic() > tick_due:
                 tick_due = time.monotonic() + _TICK_SECONDS
                 tick()
-            if not (delivery := self.take(_TICK_SECONDS if tick else None)):
+            if yields and self._deliveries.empty():
+                yield None
+            if not (delivery := self.take(timeout)):
                 continue
             source, batch = delivery
             if batch is None:
+                if yields:
+                    yield None
+                    if self._closed:
+                        return
                 self._finish(source)
                 for sink in sinks:
                     sink.end(source)

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from typing import Any, Self
 from ..config import RunConfig
 from ..errors import SettingsError
 from ..frames import UntaggedMatrix
+from ..graph.branch import Branch
 from ..graph.builder import Graph
 from ..media.arrays import ArrayReader, frame_iterator
 from ..media.decode.file_headers import HEADER_READERS
@@ -30,18 +31,23 @@ from ..sources.spec import Location, Pace, Params, SourceSpec, locate_source
 from ..util.timezones import DEFAULT_TIMEZONE
 from .array_source import FROM_HOST
 from .core import PipelineCore
+from .model import Model
+from .result_iterator import ResultIterator, Steps
+
+GivenGraph = Graph | Callable[[Branch], object] | str | os.PathLike[str]
 
 
 class Pipeline:
-    """Runs a graph over sources. Iterate it for results, which are in order within each source.
+    """Runs a graph over sources. Iterate it, with `for` or `async for`, for results.
 
-    Iteration ends when every source added so far has ended. A source that cannot be read is
-    logged and marked in `summary`, and the others go on; any other failure closes the pipeline and
-    is raised from the iteration. Files wait for a slow consumer, and lose nothing. Live sources
-    drop frames and count them. Sources may be added and removed at any time, from any thread.
+    They are in order within each source. Iteration ends when every source added so far has ended. A
+    source that cannot be read is logged and marked in `summary`, and the others go on; any other
+    failure closes the pipeline and is raised from the iteration. Files wait for a slow consumer,
+    and lose nothing. Live sources drop frames and count them. Sources may be added and removed at
+    any time, from any thread.
 
     Args:
-        graph: What to run on each source.
+        graph: What to run on each source: a `Graph`, its function, or the path of a Lua script.
         device: "auto", "cpu", "cuda[:N]" or "hip[:N]".
         engine: "auto", "onnxruntime[:PROVIDER]", "tensorrt", "torch" or "migraphx".
         decoder: "auto", "software", "nvdec", "vaapi[:NODE]" or "rocdecode".
@@ -60,7 +66,7 @@ class Pipeline:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: GivenGraph,
         *,
         device: str = "auto",
         engine: str = "auto",
@@ -78,10 +84,10 @@ class Pipeline:
         images: bool = False,
     ) -> None:
         out = None if out is None else Path(out).absolute()
-        self._core = PipelineCore(_checked(graph), RunConfig.from_arguments(locals()))
+        self._core = PipelineCore(as_graph(graph), RunConfig.from_arguments(locals()))
         self._naming = threading.Lock()
         self._names = Names()
-        self._results: Iterator[Result] | None = None
+        self._results: ResultIterator | None = None
         # Threads that are still inside a codec or an engine at exit would crash the interpreter.
         atexit.register(self.close)
 
@@ -157,26 +163,40 @@ class Pipeline:
         self._core.remove(name)
         self._names.release([name])
 
-    def reconfigure(self, graph: Graph) -> None:
+    def reconfigure(self, graph: GivenGraph) -> None:
         """Change the graph of every source, each between two of its frames.
 
         The new graph is checked and its models are loaded while the old one runs; if that raises,
         nothing has changed. Models, tracks and kept predictions that are the same in both carry on,
         and models that are no longer used are freed. Frames already read keep the old graph.
         """
-        self._core.reconfigure(_checked(graph))
+        self._core.reconfigure(as_graph(graph))
 
     def __iter__(self) -> Iterator[Result]:
-        # The loop is kept on the pipeline, so that an iteration left early can be taken up again.
-        results = self._results or self._core.consume([OnEnd(self._add_video_tracks)], yields=True)
-        self._results = None
+        # Not `yield from`, which would close it when an iteration is left early.
+        for result in self._iterator():  # noqa: UP028
+            yield result
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        return await anext(self._iterator())
+
+    def _iterator(self) -> ResultIterator:
+        """It is kept on the pipeline, so that an iteration left early can be taken up again."""
+        if not (results := self._results) or results._has_ended():
+            results = self._results = ResultIterator(self._steps())
+        return results
+
+    def _steps(self) -> Steps:
         try:
-            for result in results:
-                self._results = results
-                yield result
-                self._results = None
+            yield from self._core.steps([OnEnd(self._add_video_tracks)], yields=True)
         except Exception:
-            self.close()
+            yield None
+            # Not `close`, since the iterator must keep the exception for a wait that was cancelled.
+            self._core.close()
+            atexit.unregister(self.close)
             raise
 
     def _add_video_tracks(self, ended: SinkSource) -> None:
@@ -202,8 +222,23 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
 
-def _checked(graph: Graph) -> Graph:
-    if not isinstance(graph, Graph):
-        raise SettingsError(f"expected a Graph, such as vi.Graph(lambda s: s.infer({graph!r}))")
-    return graph
+    async def __aexit__(self, *exception: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)
+
+
+def as_graph(graph: GivenGraph) -> Graph:
+    if isinstance(graph, Graph):
+        return graph
+    if isinstance(graph, str | os.PathLike) and Path(graph).suffix.lower() == ".lua":
+        return Graph.from_lua(graph)
+    if isinstance(graph, Model) or not callable(graph):
+        raise SettingsError(
+            "a graph is a vi.Graph, the path of a .lua file, or a function such as "
+            f'lambda stream: stream.infer("yolov8n.onnx"), not {graph!r:.80}'
+        )
+    return Graph(graph)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..analytics.counting import CountOptions, CountTotals
 from ..config import RunConfig
 from ..devices.base import Device
-from ..frames import HostPicture, Image, Picture, PictureFormat
+from ..frames import HostPicture, Picture, PictureFormat
 from ..graph.batch import FrameBatch
 from ..graph.executor import GraphExecutor
 from ..graph.pixelation import Pixelator
@@ -34,6 +34,7 @@ from .admission import AdmissionController
 from .file_queue import FileQueue
 from .muxer import StreamMuxer
 from .pool_sizes import PoolSizes
+from .result_images import result_images
 from .sink_chain import SinkChain
 from .store import ModelStore
 
@@ -296,8 +297,7 @@ class Source(PoolTask):
     def _output(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
         if batch.keeps_pictures:
             if self._context.config.images:
-                pictures, converter = batch.decoded_pictures, self._context.sinks.converter
-                batch.results.images = [Image(pictures[at], converter) for at in batch.places]
+                batch.results.images = result_images(batch, plan, self._context.sinks.converter)
             if plan.keeps_pictures:
                 batch.attach_pictures(plan.detectors)
                 batch.results.pixelated = plan.pixelation.labels

@@ -169,7 +169,7 @@ def given_sources(
         raise SettingsError(f"pace is 'once' or 'loop', not {pace!r}")
     entry, checked = (
         _checked(SourceRow(locate_source(location), name, {})),
-        _checked_params(params or {}),
+        checked_params(params or {}),
     )
     if isinstance(entry.location, Path) and os.path.isdir(entry.location):
         return [replace(one, params=checked) for one in find_sources([entry], pace=pace).sources]
@@ -181,7 +181,7 @@ def given_sources(
 def array_source(name: str | None, params: Params | None) -> SourceSpec:
     """For one call that adds frames from Python."""
     wanted = "frames" if name is None else check_name(name)
-    return SourceSpec(wanted, Path(), _checked_params(params or {}), bool(name), is_arrays=True)
+    return SourceSpec(wanted, Path(), checked_params(params or {}), bool(name), is_arrays=True)
 
 
 def claim_names(sources: Sequence[SourceSpec], names: Names) -> list[SourceSpec]:
@@ -201,7 +201,7 @@ def track_sources(source: SourceSpec, numbers: Iterable[int]) -> list[SourceSpec
     ]
 
 
-def _checked_params(params: Params) -> Params:
+def checked_params(params: Params) -> Params:
     try:
         checked = msgspec.convert(params, dict[str, str | int | float | bool])
         size = len(msgspec.msgpack.encode(checked))
