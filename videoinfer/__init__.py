@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .devices.buffer import Buffer
     from .frames import Image
     from .graph.builder import Graph
-    from .jobs.run import run
+    from .jobs.python_run import run
     from .models.custom import Head
     from .models.preprocessor import Preprocessor
     from .models.settings import model
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .retrieval.searcher import Searcher, search
     from .runtime.model import Model
     from .runtime.pipeline import Pipeline
+    from .tools.tables import read
 
 __all__ = [
     "Buffer",
@@ -53,6 +54,7 @@ __all__ = [
     "Tracker",
     "VideoInferError",
     "model",
+    "read",
     "run",
     "search",
 ]
@@ -74,7 +76,8 @@ _MODULE_OF = {
     "Searcher": "retrieval.searcher",
     "Tracker": "analytics.tracker",
     "model": "models.settings",
-    "run": "jobs.run",
+    "read": "tools.tables",
+    "run": "jobs.python_run",
     "search": "retrieval.searcher",
 }
 
