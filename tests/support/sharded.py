@@ -1,5 +1,6 @@
 """A site of two cameras with a model each, and what any server must do with it."""
 
+import base64
 import io
 import os
 import shutil
@@ -82,6 +83,10 @@ def answers_of(server):
         for content in (image.getvalue(), b"text"):
             answer = http.post(f"/models/{model}/infer", content=content)
             answers[model, len(content)] = answer.status_code, answer.json()
+            data = [base64.b64encode(content).decode()]
+            tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": data}
+            answer = http.post(f"/v2/models/{model}/infer", json={"inputs": [tensor]})
+            answers[model, len(content), "v2"] = answer.status_code, answer.json()
     for body in ({"name": "a"}, {"name": "c"}, {"name": "c", "params": {"model": "none"}}):
         answer = http.post("/sources", json=body | {"url": "gate.mp4"})
         answers[str(body)] = answer.status_code, answer.json()["detail"][:30]

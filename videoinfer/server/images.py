@@ -1,6 +1,7 @@
 """Runs a shard's models on the images that clients send."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from ..runtime.model import image_graph, submit_image
 from ..sinks.jsonl import encode_result
 from ..util.threads import executor
 from .errors import HttpError
+from .image_pacer import ImagePacer
 from .reports import spec_key
 
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -63,6 +65,10 @@ class ImageInference:
         self._decoders, self._encoder = executor("images", threads), executor("answers", 1)
         self._room, self._next_in_line = threading.Condition(), threading.Lock()
         self._pixels, self._is_closed = 0, False
+        self._pacer = ImagePacer(self._count_drops)
+
+    def _count_drops(self) -> int:
+        return sum(own.refused + own.reader.sequencer.dropped for own in self._core.cameras())
 
     def submit(
         self, name: str, key: str | None, images: Sequence[ImageData], reply: Reply[Outcome]
@@ -94,10 +100,13 @@ class ImageInference:
         def reserve(pixels: int) -> None:
             nonlocal held
             # One at a time, or small images could keep a large one waiting for ever.
-            with self._next_in_line, self._room:
-                while self._pixels + pixels > _MAX_WAITING_PIXELS and not self._is_closed:
-                    self._room.wait()
-                self._pixels, held = self._pixels + pixels, pixels
+            with self._next_in_line:
+                if seconds := self._pacer.delay():
+                    time.sleep(seconds)
+                with self._room:
+                    while self._pixels + pixels > _MAX_WAITING_PIXELS and not self._is_closed:
+                        self._room.wait()
+                    self._pixels, held = self._pixels + pixels, pixels
 
         try:
             if call.has_failed:
