@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from ..errors import SettingsError
-from ..frames import HostPicture, Image, rgb_picture
+from ..frames import HostPicture, Image
 from ..util.threads import start_thread
 from .decode.formats import FrameTooLarge, check_size
 from .decode.timestamps import DEFAULT_RATE
@@ -107,7 +107,8 @@ class ArrayReader:
         frame, asked_at = None, time.monotonic()
         for item in self._frames:
             frame = self._frame(item, frame)
-            self.frame_bytes, read_at = frame.picture.planes[0].nbytes, time.monotonic()
+            self.frame_bytes = sum(plane.nbytes for plane in frame.picture.planes)
+            read_at = time.monotonic()
             self.reading_seconds += read_at - asked_at
             with self._room:
                 if not self._stopped:
@@ -121,6 +122,8 @@ class ArrayReader:
             self.stalled_seconds += asked_at - read_at
 
     def _frame(self, item: Any, last: ArrayFrame | None) -> ArrayFrame:
+        from .decode.given_image import host_picture
+
         number, is_timed = last.number + 1 if last else 0, isinstance(item, tuple)
         if not last:
             self._is_timed, self.assumes_rate = is_timed, self.assumes_rate and not is_timed
@@ -128,11 +131,11 @@ class ArrayReader:
             if is_timed != self._is_timed:
                 raise SettingsError("give (seconds, image) for every frame, or for none")
             seconds, image = _checked_pair(item, last) if is_timed else (number / self._rate, item)
-            picture = rgb_picture(image)
+            picture = host_picture(image)
             check_size(picture.format.stored_size)
         except (SettingsError, FrameTooLarge) as error:
             raise SettingsError(f"{self._name}: frame {number}: {error}") from None
-        if last and last.picture.format.stored_size == picture.format.stored_size:
+        if last and last.picture.format.key == picture.format.key:
             # Batches, caches and motion gates go by the identity of a format.
             picture.format = last.picture.format
         return ArrayFrame(number, seconds, picture)

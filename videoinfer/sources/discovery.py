@@ -167,10 +167,8 @@ def given_sources(
     """For one call that adds a file, folder or URL. A file that is missing fails when opened."""
     if pace not in (None, *get_args(Pace)):
         raise SettingsError(f"pace is 'once' or 'loop', not {pace!r}")
-    entry, checked = (
-        _checked(SourceRow(locate_source(location), name, {})),
-        checked_params(params or {}),
-    )
+    entry = _checked(SourceRow(locate_source(location), name, {}))
+    checked = checked_params(params or {})
     if isinstance(entry.location, Path) and os.path.isdir(entry.location):
         return [replace(one, params=checked) for one in find_sources([entry], pace=pace).sources]
     wanted, place, _ = _alone(entry, Names())

@@ -6,6 +6,7 @@ import threading
 
 import av
 import numpy as np
+import PIL.Image
 import pytest
 
 import videoinfer as vi
@@ -128,6 +129,15 @@ def test_own_times_sizes_that_change_and_params(model, tmp_path):
     assert in_video == pytest.approx([0, 0.1, 0.5, 0.6], abs=0.002)
 
 
+def test_images_of_other_kinds(pipeline, videos):
+    decoded = vi.run(videos.folder / "a.mp4", model=None, images=True)
+    pipeline.add_frames((result.image for result in decoded), name="decoded")
+    pipeline.add_frames(PIL.Image.fromarray(image).convert("RGBA") for image in shown())
+    results = list(pipeline)
+    videos.clips["a.mp4"].check([result for result in results if result.source == "decoded"])
+    CLIP.check([result for result in results if result.source == "frames"])
+
+
 def test_an_endless_generator_keeps_pace_and_leaves_a_whole_video(model, tmp_path):
     given, finished = itertools.count(), threading.Event()
 
@@ -209,7 +219,7 @@ IMAGE = CLIP.shown(0)
         (shown, "not function"),
         ([IMAGE, IMAGE / 255], "frames: frame 1: .*float64"),
         ([IMAGE.transpose(2, 0, 1)], r"\(3, 240, 320\)"),
-        ([None], "NoneType"),
+        ([None], "got None"),
         ([(True, IMAGE)], r"got \(bool, ndarray\)"),
         ([(1, IMAGE), (1, IMAGE)], "must rise"),
         ([(np.nan, IMAGE)], "not nan"),

@@ -115,7 +115,7 @@ def test_a_long_list_and_the_limits(read, monkeypatch):
     monkeypatch.setattr(source_list, "MAX_ROWS", 10)
     assert len(read("url\r\n" + "a.mp4\r\n\r\n" * 10)) == 10
     # Before any row is looked at.
-    monkeypatch.setattr(source_list, "locate", None)
+    monkeypatch.setattr(source_list, "locate_source", None)
     for ending in ("\n", "\r\n", "\r"):
         with pytest.raises(vi.SettingsError, match=":12: a list may have at most 10 rows"):
             read(ending.join(content.split("\n")[:12]))
