@@ -33,16 +33,16 @@ class QueryEncoder:
         [answer] = self._image_tower().commit(rgb).result().attributes.values()
         return np.asarray(answer["embedding"], np.float32)
 
-    def words(self) -> WordRanker | None:
+    def word_ranker(self) -> WordRanker | None:
         """None if the model has no text tower."""
         stored = self._stored
         with self._lock:
             if self._words:
                 return self._words
-            # A model that is gone must not pass for one without words.
+            # Otherwise a missing file would be reported as a model without a text tower.
             self._require_file()
             if encoder := text_encoder(stored.file, self._closing):
-                # A name with a commit cannot have changed, but a file can have been replaced.
+                # A hub's model that is pinned to a commit cannot change, but a file can.
                 if not (hub.is_exported(stored.file) and "@" in stored.file):
                     task = cast(EmbedTask, self._image_tower()._task)
                     with errors_naming(stored.file):
@@ -81,5 +81,5 @@ class QueryEncoder:
 
 
 def is_gone(model: IndexModel) -> bool:
-    """Never one from the hub, which is fetched again."""
+    """Whether its file is missing. A model of the hub never is, since it is fetched again."""
     return os.path.isabs(model.file) and not os.path.isfile(model.file)  # noqa: PTH117

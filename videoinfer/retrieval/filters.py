@@ -33,7 +33,11 @@ def parse_filter(
     note: Callable[[str], None],
     has_clock: Callable[[set[str]], bool],
 ) -> IndexFilter:
-    """`counts` are the index's. `note` is told of names that it lacks. `has_clock` gets sources."""
+    """Check the filters of a search. Raises SettingsError.
+
+    `counts` tell which sources and labels the index has, and `note` is warned of any other name.
+    `has_clock` says whether any of a set of sources has wall times.
+    """
     sources = _names("source", source, (count.source for count in counts), note)
     for given in start, end:
         if isinstance(given, str) and _PLAYER_TIME.fullmatch(given.strip()) and has_clock(sources):
@@ -55,8 +59,8 @@ def parse_filter(
     )
 
 
-def passing(counts: list[IndexCount], filter: IndexFilter) -> list[IndexCount]:
-    """Those of its sources and labels."""
+def filter_counts(counts: list[IndexCount], filter: IndexFilter) -> list[IndexCount]:
+    """The counts of the filter's sources and labels. Its times are not applied."""
     if not (filter.sources or filter.labels):
         return counts
     return [
@@ -68,6 +72,7 @@ def passing(counts: list[IndexCount], filter: IndexFilter) -> list[IndexCount]:
 
 
 def _names(kind: str, given: Names, stored: Iterable[str], note: Callable[[str], None]) -> set[str]:
+    """The stored spellings of these names. An unknown one is kept, so that it matches nothing."""
     if given is None:
         return set()
     known = set(stored)
@@ -77,7 +82,7 @@ def _names(kind: str, given: Names, stored: Iterable[str], note: Callable[[str],
     chosen = {name for name in names if name in known}
     unknown = []
     for name in (name for name in names if name not in known):
-        alike = {own for own in known if own.casefold() == name.strip().casefold()}
+        alike = {other for other in known if other.casefold() == name.strip().casefold()}
         chosen |= alike or {name}
         unknown += [] if alike else [name]
     if unknown:
@@ -88,11 +93,12 @@ def _names(kind: str, given: Names, stored: Iterable[str], note: Callable[[str],
 
 
 def _bound(name: str, given: When, folder: Path) -> tuple[float | None, float | None]:
-    """In the source's own seconds, or else in seconds since 1970."""
+    """As (seconds of the source's own time, seconds since 1970), of which at most one is set."""
     value: object = given
     if value is None:
         return None, None
     if isinstance(given, str):
+        # The last parser that accepts the text wins.
         for parse in datetime.fromisoformat, date.fromisoformat, _seconds:
             with suppress(ValueError):
                 value = parse(given.strip().upper())

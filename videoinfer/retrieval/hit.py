@@ -6,6 +6,9 @@ import msgspec
 
 from ..sinks.index.entry import IndexEntry
 
+# Entries, each with its score.
+Scored = list[tuple[IndexEntry, float]]
+
 
 class Hit(msgspec.Struct, frozen=True, kw_only=True):
     """A track or a scene that matches a query.
@@ -48,6 +51,6 @@ class Hit(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def _of(cls, entry: IndexEntry, score: float, model: str) -> Self:
-        own = {"score": round(min(float(score), 1.0), 4), "model": model}
-        shared = {name: getattr(entry, name) for name in cls.__struct_fields__ if name not in own}
-        return cls(**shared, **own)  # type: ignore[arg-type]
+        added = {"score": round(min(float(score), 1.0), 4), "model": model}
+        shared = {name: getattr(entry, name) for name in cls.__struct_fields__ if name not in added}
+        return cls(**shared, **added)  # type: ignore[arg-type]

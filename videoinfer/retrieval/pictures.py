@@ -1,4 +1,4 @@
-"""The picture of a query, as users bring it."""
+"""Reads the picture of a query, from a path, bytes, an array or a Pillow image."""
 
 import os
 
@@ -17,7 +17,7 @@ _MAX_SIDE = 2048
 
 
 def read_picture(given: object) -> NDArray[np.uint8]:
-    """RGB, from a path, a file's bytes, an array or a Pillow image. Raises SettingsError."""
+    """Upright RGB, shrunk if it is very large. Raises SettingsError."""
     if max((rgb := _pixels(given)).shape) <= _MAX_SIDE:
         return rgb
     image = Image.fromarray(rgb)

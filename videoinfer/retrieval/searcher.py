@@ -20,10 +20,10 @@ from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
 from .appearances import same_object
 from .encoder import QueryEncoder
-from .filters import Names, When, parse_filter, passing
-from .hit import Hit
+from .filters import Names, When, filter_counts, parse_filter
+from .hit import Hit, Scored
 from .pictures import read_picture
-from .several_models import Ranker, Scored, merged, named_models, twin
+from .several_models import Ranker, interleave_rankings, named_models, same_track
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Searcher:
         self._store = IndexStore(self.folder)
         self._encoders: dict[tuple[str, str], QueryEncoder] = {}
         self._closing = threading.Event()
-        self._known_clocks: frozenset[str] = frozenset()
+        self._sources_with_clock: frozenset[str] = frozenset()
 
     def search(
         self,
@@ -61,7 +61,7 @@ class Searcher:
         model: str | os.PathLike[str] | None = None,
         note: Callable[[str], None] | None = None,
     ) -> list[Hit]:
-        """As `search`."""
+        """Search this folder. The arguments and errors are those of `videoinfer.search`."""
         if (text is None) == (like is None):
             raise SettingsError("search by words or by a picture: give one of them")
         if text is not None and not (isinstance(text, str) and any(map(str.isalnum, text))):
@@ -69,27 +69,28 @@ class Searcher:
         if not isinstance(top, int | np.integer) or not 1 <= top <= MAX_TOP:
             raise SettingsError(f"top must be a whole number from 1 to {MAX_TOP:,}, not {top!r}")
         note = note or partial(log.warning, "%s")
-        if not (models := self._chosen(model)):
+        if not (models := self._chosen_models(model)):
             return []
-        counts = {own.fingerprint: self._store.counts(own.fingerprint) for own in models}
+        counts = {each.fingerprint: self._store.counts(each.fingerprint) for each in models}
         has_clock = partial(self._has_clock, models)
         filter = parse_filter(
             self.folder, [*chain(*counts.values())], source, label, start, end, note, has_clock
         )
-        counts = {key: passing(own, filter) for key, own in counts.items()}
+        counts = {key: filter_counts(groups, filter) for key, groups in counts.items()}
         if text is not None:
             rank: Ranker = partial(self._by_words, text, counts, filter)
-        elif original := self._original(like):
-            models = self._for_entry(models, original)
-            rank = partial(self._by_entry, original, filter)
+        elif entry := self._named_entry(like):
+            models = self._preferred_for(models, entry)
+            rank = partial(self._by_entry, entry, filter)
         else:
-            # Nothing tells what the picture shows, unless a label does.
+            # With a label, prefer the model of the fewest classes, and otherwise that of the most.
             if len(models) > 1:
                 models = sorted(models, key=self._label_count, reverse=not filter.labels)
             rgb = read_picture(like.thumbnail if isinstance(like, Hit) else like)
             rank = partial(self._by_picture, rgb, filter)
-        wanted = [(own, counts[own.fingerprint]) for own in models if counts[own.fingerprint]]
-        hits = [self._hit(*own) for own in merged(self._store, wanted, rank, int(top), note)]
+        wanted = [(each, counts[each.fingerprint]) for each in models if counts[each.fingerprint]]
+        ranked = interleave_rankings(self._store, wanted, rank, int(top), note)
+        hits = [self._hit(*found) for found in ranked]
         is_by_clock = (filter.wall_start, filter.wall_end) != (None, None)
         if is_by_clock and not (hits or has_clock(filter.sources)):
             note("no entry has a clock time. Give start and end in seconds, or index with --clock")
@@ -97,11 +98,11 @@ class Searcher:
 
     def appearances(self, id: str | Hit) -> list[Hit]:
         """An entry, and the tracks of all sources that are surely its object, in order of time."""
-        if not (entry := self._original(id)):
+        if not (entry := self._named_entry(id)):
             raise SettingsError(f"the index has no entry {getattr(id, 'id', id)!r:.60}")
-        for model in self._for_entry(self.models(), entry):
-            if own := twin(self._store, model, entry):
-                found = same_object(self._store, model.fingerprint, own)
+        for model in self._preferred_for(self.models(), entry):
+            if sought := same_track(self._store, model, entry):
+                found = same_object(self._store, model.fingerprint, sought)
                 return sorted((self._hit(*pair, model) for pair in found), key=_time_order)
         return []
 
@@ -111,7 +112,7 @@ class Searcher:
         return self._hit(found[1], 1, found[0]) if found else None
 
     def entry(self, source: str, track_id: int, wall_time: float | None = None) -> Hit | None:
-        """A track's entry. Give a time when it was seen, since a file may have a camera's name."""
+        """A track's entry. A `wall_time` within it tells a camera from a file of that name."""
         for model in self.models():
             found = [
                 entry for entry, _ in self._store.of_track(model.fingerprint, source, track_id)
@@ -129,11 +130,11 @@ class Searcher:
         return None
 
     def models(self) -> list[IndexModel]:
-        """Those that have entries, the most lately written first."""
+        """The models that have entries, the most recently written first."""
         return self._store.models()
 
     def close(self) -> None:
-        """Free the models, and end the export of one."""
+        """Free the models, and cancel any export of one that is under way."""
         self._closing.set()
         while self._encoders:
             self._encoders.popitem()[1].close()
@@ -146,7 +147,7 @@ class Searcher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _chosen(self, wanted: str | os.PathLike[str] | None) -> list[IndexModel]:
+    def _chosen_models(self, wanted: str | os.PathLike[str] | None) -> list[IndexModel]:
         if not (models := self.models()):
             if os.path.isdir(self._store.path):
                 return []
@@ -166,9 +167,9 @@ class Searcher:
         model: IndexModel,
         count: int,
     ) -> Scored | None:
-        if not (words := self._encoder(model).words()):
+        if not (ranker := self._encoder(model).word_ranker()):
             return None
-        return words.rank(self._store, text, count, filter, counts[model.fingerprint])
+        return ranker.rank(self._store, text, count, filter, counts[model.fingerprint])
 
     def _by_picture(
         self, rgb: NDArray[np.uint8], filter: IndexFilter, model: IndexModel, count: int
@@ -178,9 +179,10 @@ class Searcher:
     def _by_entry(
         self, entry: IndexEntry, filter: IndexFilter, model: IndexModel, count: int
     ) -> Scored:
-        if own := twin(self._store, model, entry):
-            found = self._by_vector(own[1], filter, model, count + 1)
-            return [pair for pair in found if pair[0].id != own[0].id]
+        if match := same_track(self._store, model, entry):
+            itself, vector = match
+            found = self._by_vector(vector, filter, model, count + 1)
+            return [(other, score) for other, score in found if other.id != itself.id]
         return self._by_picture(read_picture(self.folder / entry.thumbnail), filter, model, count)
 
     def _by_vector(
@@ -190,13 +192,15 @@ class Searcher:
         return [(entry, float(vector @ query)) for entry, vector in found]
 
     def _has_clock(self, models: Sequence[IndexModel], sources: Collection[str]) -> bool:
-        """Whether any of these sources has one. Finding out costs as much as a query."""
-        if self._known_clocks.intersection(sources or self._known_clocks):
+        """Whether any of these sources, or of all if there are none, has wall times."""
+        # Finding out costs as much as a query, so a yes is remembered.
+        known = self._sources_with_clock
+        if known.intersection(sources) if sources else known:
             return True
-        ever = IndexFilter(sources=sources, wall_start=-np.inf)
-        for own in models:
-            if found := self._by_vector(np.ones(own.length, "f4"), ever, own, 1):
-                self._known_clocks |= {found[0][0].source}
+        any_wall_time = IndexFilter(sources=sources, wall_start=-np.inf)
+        for model in models:
+            if found := self._by_vector(np.ones(model.length, "f4"), any_wall_time, model, 1):
+                self._sources_with_clock |= {found[0][0].source}
                 return True
         return False
 
@@ -204,7 +208,7 @@ class Searcher:
         thumbnail = str(self.folder / entry.thumbnail)
         return Hit._of(replace(entry, thumbnail=thumbnail), score, model.name)
 
-    def _original(self, like: Like | None) -> IndexEntry | None:
+    def _named_entry(self, like: Like | None) -> IndexEntry | None:
         """The entry that `like` names, unless it is a picture or another folder's hit."""
         id = like.id if isinstance(like, Hit) else like
         if not (found := isinstance(id, str) and self._find(id)):
@@ -223,10 +227,11 @@ class Searcher:
                 return model, found[0]
         return None
 
-    def _for_entry(self, models: Sequence[IndexModel], entry: IndexEntry) -> list[IndexModel]:
-        """First those that hold it. One that was chosen for few classes tells them apart best."""
+    def _preferred_for(self, models: Sequence[IndexModel], entry: IndexEntry) -> list[IndexModel]:
+        """First those that hold the entry, and of those the one for the fewest classes."""
         return sorted(
-            models, key=lambda own: (not twin(self._store, own, entry), self._label_count(own))
+            models,
+            key=lambda model: (not same_track(self._store, model, entry), self._label_count(model)),
         )
 
     def _label_count(self, model: IndexModel) -> int:

@@ -25,6 +25,7 @@ from ..models.text_encoder import TextEncoder
 from ..sinks.index.entry import IndexEntry, IndexModel
 from ..sinks.index.store import IndexCount, IndexFilter, IndexStore
 from ..util.memo import memoized
+from .hit import Scored
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +51,11 @@ _GENERIC = [_TEMPLATE.format(subject.strip()) for subject in _SUBJECTS.split(","
 ]
 # In logits: by how much a query must beat the mean, and by how much it may trail the best.
 _MARGIN = 5.0
-# What the detector's word is worth, if the query is just the name of a class.
+# The bonus, in logits, of an entry with the label that the query names and says no more of.
 _SAME_LABEL = 2.0
-# A hit needs even odds among so few entries, and this power of their multiple among more.
+# A hit needs odds of at least 1, and of (entries / _FEW_ENTRIES) ** _ODDS_GROWTH.
 _FEW_ENTRIES, _ODDS_GROWTH = 100, 0.2
-# The store ranks without quality, so it is asked for spares. A large index has time for fewer.
+# The store's order ignores quality, so this many are re-ranked: fewer if large, for speed.
 _CANDIDATES, _CANDIDATES_IF_LARGE, _LARGE = 400, 100, 50_000
 
 
@@ -76,12 +77,12 @@ class WordRanker:
 
     def rank(
         self, store: IndexStore, text: str, count: int, filter: IndexFilter, among: list[IndexCount]
-    ) -> list[tuple[IndexEntry, float]]:
+    ) -> Scored:
         """The best matches, with their scores. `among` counts the filter's sources and labels."""
-        total = sum(own.entries for own in among)
+        total = sum(group.entries for group in among)
         min_odds = max(1, total / _FEW_ENTRIES) ** _ODDS_GROWTH
         text = text.strip().rstrip(".")
-        label = _named_label(text, {own.label for own in among})
+        label = _named_label(text, {group.label for group in among})
         if label:
             # A track is one object, which a plural describes badly.
             text = f"{'an' if label[0] in 'aeiou' else 'a'} {label}"
@@ -90,8 +91,9 @@ class WordRanker:
         wanted = max(2 * count, _CANDIDATES if total < _LARGE else _CANDIDATES_IF_LARGE)
         if not (found := store.nearest(self._fingerprint, direction, wanted, filter)):
             return []
-        entries, vectors = [own[0] for own in found], np.array([own[1] for own in found])
-        # Not `@`, whose threads spin on after so small a product.
+        entries, vectors = [entry for entry, _ in found], np.array([vector for _, vector in found])
+        # By how much the query beats the mean generic description, and trails the best one.
+        # Not `@`: BLAS's threads would keep spinning after so small a product.
         leads = scale * np.einsum("ij,j->i", vectors, direction)
         lags = scale * np.einsum("ij,kj->ik", vectors, self._generic - query).max(axis=1)
         odds = _odds(entries, leads, lags, label)
@@ -105,7 +107,7 @@ def _odds(
     lags: NDArray[np.float32],
     label: str | None,
 ) -> NDArray[np.float64]:
-    # Quality grows with a crop's side. Unrooted, it would put any large crop before a small match.
+    # Quality grows with a crop's side. Without the root, any large crop would beat a small match.
     priors = np.log([max(entry.quality, 1e-6) for entry in entries]) / 2
     priors += [_SAME_LABEL * (entry.label == label) for entry in entries]
     odds_against = np.exp(_MARGIN - leads - priors) + np.exp(lags.astype(float) - _MARGIN)
@@ -113,7 +115,7 @@ def _odds(
 
 
 def _named_label(text: str, labels: Iterable[str]) -> str | None:
-    """The one that the text names and says no more of, as "a car" and "Cars" do."""
+    """The label, if the text is only its name, as "a car" and "Cars" are."""
     name = re.sub(r"^(an?|the|any|all) ", "", " ".join(text.casefold().split()))
     forms = name, name.removesuffix("s"), name.removesuffix("es"), name.replace("people", "person")
     by_name = {label.casefold(): label for label in labels if label}
