@@ -81,7 +81,11 @@ def make_mixed_folder(
 
 
 def repeat(source: Path, target: Path, times: int, lead_frames: int = 0) -> Path:
-    """`lead_frames` of a clip without B-frames may come first, which shifts the keyframes."""
+    """Copy a clip's packets so many times over.
+
+    Its first `lead_frames` come once more at the start, which shifts the keyframes' phase. That
+    needs a clip without B-frames.
+    """
     with av.open(source) as clip, av.open(target, "w") as out:
         video, start = clip.streams.video[0], 0
         stream = out.add_stream_from_template(video)

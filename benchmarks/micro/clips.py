@@ -6,7 +6,8 @@ Decoding varies by more than clips cost, so two runs cannot be compared. Instead
 clips add is timed, on its own thread's clock, in a pipeline that plays a file in real time. They
 thus run with the cold caches that they have in a server. The timers' own cost is taken off.
 
-The rest of a frame's time is that of Python's threads, without the decoder's and the model's.
+The cost is also given as a share of the rest of a frame's time. That is the time of Python's
+threads, less the decoding and inference that a GPU would do.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from videoinfer.sinks.clips import ClipSink
 
 from ..workload import encode
 
+# The calls that only a graph with clips makes.
 ADDED = {
     FrameSequencer: ["_tap_packet"],
     PacketTap: ["decoded", "shown"],
@@ -38,9 +40,11 @@ ADDED = {
 }
 # The sink chain calls this for the source, which would do so without it.
 NOT_ADDED = Source, "_deliver"
+# Part of what is added, but other threads run meanwhile.
 WITHOUT_GIL = ClipWriter, "_write"
+# Decoding and inference.
 ON_A_GPU = (FrameSequencer, "_send"), (SessionEngine, "_run_on_host")
-NAMES = "camera.mp4", "camera.ts"
+FILE_NAMES = "camera.mp4", "camera.ts"
 WARM_UP_FRAMES = 60
 
 
@@ -60,7 +64,8 @@ def measure(model: str, video: Path, frames: int, device: str, *, has_events: bo
                 return function(*arguments)
             finally:
                 seconds, clock = time.thread_time() - second, second - first
-                # Inside another wrapper, all three looks at the clock have been counted there.
+                # An outermost timer leaves out its own read of the clock. An inner one is later
+                # subtracted from an outer one, which has also counted the inner one's reads.
                 spent[kind] += (
                     seconds - clock if kind in ("added", "outer") else seconds + 2 * clock
                 )
@@ -110,7 +115,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        mp4, ts = (encode(given.footage, Path(scratch, name), 120, bf="0") for name in NAMES)
+        mp4, ts = (encode(given.footage, Path(scratch, name), 120, bf="0") for name in FILE_NAMES)
         for title, video, has_events in [
             ("The ring alone", mp4, False),
             ("Continuous clips", mp4, True),

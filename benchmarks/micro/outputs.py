@@ -1,7 +1,7 @@
 """What zones, lines and --video cost a folder job, each beside its yardstick in one run.
 
 Usage: python -m benchmarks.micro.outputs yolov8n.onnx footage.mp4 [--device cpu --files 1]
-Needs nvidia-ml-py and psutil.
+On a GPU it needs nvidia-ml-py.
 """
 
 import argparse

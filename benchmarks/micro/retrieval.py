@@ -21,6 +21,7 @@ import numpy as np
 import yaml
 
 import videoinfer as vi
+from tests.support.reference import iou
 
 from ..command import report
 
@@ -38,13 +39,6 @@ end
 """
 
 
-def overlap(box, other) -> float:
-    """Their intersection over their union."""
-    box, other = np.asarray(box, float), np.asarray(other, float)
-    shared = (np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2])).clip(0).prod()
-    return shared / ((box[2:] - box[:2]).prod() + (other[2:] - other[:2]).prod() - shared)
-
-
 def read_truth(path: Path) -> np.ndarray:
     """Rows of frame (from 0), person, and corners."""
     rows = np.loadtxt(path, delimiter=",")[:, :6] - [1, 0, 0, 0, 0, 0]
@@ -54,7 +48,7 @@ def read_truth(path: Path) -> np.ndarray:
 
 def person_at(truth: np.ndarray, frame: int, box) -> int | None:
     rows = truth[truth[:, 0] == frame]
-    share, person = max(((overlap(box, row[2:]), int(row[1])) for row in rows), default=(0, 0))
+    share, person = max(((iou(box, row[2:]), int(row[1])) for row in rows), default=(0, 0))
     return person if share > 0.3 else None
 
 
@@ -78,7 +72,7 @@ def is_thing(name: str, hit: dict, people: dict) -> bool:
         return bool(np.all(np.subtract(box, inside) * [1, 1, -1, -1] >= 0))
     frames, *corners = np.transpose(thing["path"])
     own = [np.interp(frame, frames, corner) for corner in corners]
-    return frames[0] <= frame <= frames[-1] and overlap(box, own) > 0.4
+    return frames[0] <= frame <= frames[-1] and iou(box, own) > 0.4
 
 
 def videoinfer(*arguments: object) -> bytes:
@@ -87,7 +81,7 @@ def videoinfer(*arguments: object) -> bytes:
 
 
 def by_words(out: Path, truth: np.ndarray, held_back: bool) -> None:
-    """The first set goes through the command, and the rest spare loading the model each time."""
+    """The first set tests the command. The rest use one `Searcher`, which loads the model once."""
     people = people_of_tracks(next(out.glob("walkers*.jsonl")), truth)
 
     def by_command(text: str) -> list[dict]:
@@ -113,7 +107,7 @@ def by_words(out: Path, truth: np.ndarray, held_back: bool) -> None:
 
 
 def cut(video: Path, folder: Path) -> list[np.ndarray]:
-    """Into pieces that are named by their first frame. Gives the frames."""
+    """Cut the video into pieces that are named by their first frame. Gives all of its frames."""
     with av.open(video) as file:
         rate = file.streams.video[0].average_rate
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
@@ -153,7 +147,7 @@ def by_picture(out: Path, frames: list[np.ndarray], truth: np.ndarray) -> None:
 
 
 def appearances(searcher: vi.Searcher, people: dict) -> Counter:
-    """Of each person's track: how many others are rightly and wrongly given, and could be."""
+    """Over all people's tracks: the right and the wrong links, and how many right ones exist."""
     entries = [searcher.entry(*track) for track in people if track[1] is not None]
     same = {hit.id: people[hit.source, hit.track_id] for hit in entries if hit}
     same = {id: RETURNS.get(person, person) for id, person in same.items()}

@@ -2,10 +2,10 @@
 
 Usage: python -m benchmarks.micro.search [--entries N] [--vectors cone|random|FILE] [--sqlite-vec]
 
-The entries are grown from seeds into clusters of objects and their near-duplicates. The seeds of
-`cone` are made up, with the geometry of SigLIP's. A FILE has real ones, as unit vectors: some
-hundred `pictures`, and the `texts` to search for. `random` has no structure at all, which is the
-hardest case. Recall is of the ten best by exact cosine, among ten hits.
+The entries are seed vectors plus noise, which forms clusters of objects and their near-duplicates.
+The seeds of `cone` are made up, with the geometry of SigLIP's vectors. FILE is an .npz of real unit
+vectors: some hundred `pictures`, and the `texts` to search for. `random` has no structure at all,
+which is the hardest case. Recall is the share of the ten best, by exact cosine, among ten hits.
 
 --sqlite-vec also measures that library, and needs it and apsw.
 """
@@ -25,7 +25,7 @@ from videoinfer.sinks.index.store import IndexFilter, IndexStore
 LENGTH, QUERIES, HITS, CHUNK = 768, 20, 10, 10_000
 MODEL = IndexModel(fingerprint="0" * 16, name="seeded", length=LENGTH, file="seeded")
 LABELS = ["car"] * 60 + ["person"] * 35 + ["truck"] * 4 + ["dog"]
-# With the same in NumPy, of the entries' numbers.
+# Each filter, and the same test on an array of entry numbers, which gives the exact answer.
 FILTERS = {
     "no filter": (IndexFilter(), lambda n: n >= 0),
     "label, 60%": (IndexFilter(labels=["car"]), lambda n: n % 100 < 60),
@@ -105,7 +105,7 @@ def entry(number: int) -> IndexEntry:
     )
 
 
-def report(name: str, search, queries, best) -> None:
+def time_searches(name: str, search, queries, best) -> None:
     """`search` gives the numbers of a query's hits, best first."""
     search(queries[0])
     seconds, recalls, processor = [], [], time.process_time()
@@ -154,12 +154,12 @@ def measure_store(folder: Path, vectors: Vectors) -> dict:
                     found = store.nearest(MODEL.fingerprint, query, HITS, only)
                     return [entry.frame for entry, _ in found]
 
-                report(f"{kind}, {name}", search, queries, ten_best(scores[kind], passes))
+                time_searches(f"{kind}, {name}", search, queries, ten_best(scores[kind], passes))
     return scores
 
 
 def measure_sqlite_vec(folder: Path, vectors: Vectors, scores: dict) -> None:
-    """Its exact scan, and its scan of signs about the mean, whose best are scored exactly."""
+    """Time its exact scan, and its scan of binary-quantised vectors with an exact re-ranking."""
     import apsw
     import sqlite_vec
 
@@ -194,8 +194,8 @@ def measure_sqlite_vec(folder: Path, vectors: Vectors, scores: dict) -> None:
 
     for kind, queries in vectors.queries.items():
         best = ten_best(scores[kind], FILTERS["no filter"][1])
-        report(f"{kind}, sqlite-vec, exact", exactly, queries, best)
-        report(f"{kind}, sqlite-vec, 1,000 by signs", by_signs, queries, best)
+        time_searches(f"{kind}, sqlite-vec, exact", exactly, queries, best)
+        time_searches(f"{kind}, sqlite-vec, 1,000 by signs", by_signs, queries, best)
 
 
 def main() -> None:

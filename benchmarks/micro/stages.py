@@ -1,7 +1,7 @@
 """The folder job in one process on an NVIDIA GPU, beside its stages alone, in one run.
 
 Usage: python -m benchmarks.micro.stages yolov8n.onnx footage.mp4
-Needs nvidia-ml-py and psutil.
+Needs nvidia-ml-py.
 """
 
 import argparse

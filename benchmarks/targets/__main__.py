@@ -1,7 +1,7 @@
 """The speed targets, each beside its yardstick in one run.
 
 Usage: python -m benchmarks.targets MODELS_FOLDER footage.mp4 [--rows ROW ...] [--chart FILE.svg]
-Needs nvidia-ml-py and psutil; PyNvVideoCodec for NVDEC alone and the hand-written loop;
+Needs nvidia-ml-py; PyNvVideoCodec for NVDEC alone and the hand-written loop;
 ultralytics 8.4.190 or later, lap and torchvision for the peers; and matplotlib for the chart.
 
 A job is `videoinfer run` with YOLOv8n and a tracker, watched from outside. Its rate is that of

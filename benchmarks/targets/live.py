@@ -28,7 +28,7 @@ OUTCOMES = "processed", "skipped", "dropped", "failed"
 _SAMPLE = re.compile(r"^videoinfer_(\w+)\{(.*)\} (\S+)$", re.MULTILINE)
 
 
-class Session(NamedTuple):
+class ServerRun(NamedTuple):
     """How to run a server, and for how long."""
 
     flags: list[object]
@@ -66,9 +66,9 @@ def _scrape(port: int) -> Scrape:
 
 
 @contextmanager
-def _serving(sources: list, out: Path, session: Session) -> Iterator[tuple[psutil.Popen, int]]:
-    flags = ["--out", out, "--port", 0, "--device", session.device, *session.flags]
-    flags += ["--require-zero-copy"] * (session.device != "cpu")
+def _serving(sources: list, out: Path, run: ServerRun) -> Iterator[tuple[psutil.Popen, int]]:
+    flags = ["--out", out, "--port", 0, "--device", run.device, *run.flags]
+    flags += ["--require-zero-copy"] * (run.device != "cpu")
     command, log = [sys.executable, "-m", "videoinfer", "serve", *sources, *flags], out / "log"
     with log.open("w") as stderr:
         server = psutil.Popen(list(map(str, command)), stderr=stderr)
@@ -140,13 +140,13 @@ def _window(scrapes: list[Scrape]) -> dict:
     }
 
 
-def _observe(server: psutil.Popen, port: int, session: Session, idle_bytes: int) -> dict:
-    on_gpu, scrapes, loads, memory = session.device != "cpu", [_scrape(port)], [], []
+def _observe(server: psutil.Popen, port: int, run: ServerRun, idle_bytes: int) -> dict:
+    on_gpu, scrapes, loads, memory = run.device != "cpu", [_scrape(port)], [], []
     load_now(on_gpu=on_gpu)
-    for second in range(1, math.ceil(session.seconds) + 1):
+    for second in range(1, math.ceil(run.seconds) + 1):
         time.sleep(max(0, scrapes[0].at + second - time.monotonic()))
         loads.append(load_now(on_gpu=on_gpu))
-        if second % SCRAPE_SECONDS == 0 or second >= session.seconds:
+        if second % SCRAPE_SECONDS == 0 or second >= run.seconds:
             scrapes.append(_scrape(port))
             memory.append((ram_bytes_used(server), gpu_bytes_used() - idle_bytes if on_gpu else 0))
     figures = _window(scrapes) | mean_load(loads)
@@ -191,27 +191,27 @@ def _check(figures: dict, out: Path) -> dict:
     }
 
 
-def served(sources: list, session: Session, *, with_page: bool = False) -> dict:
+def served(sources: list, run: ServerRun, *, with_page: bool = False) -> dict:
     """The figures of one server with these files or URLs."""
-    idle_bytes = 0 if session.device == "cpu" else gpu_bytes_used()
+    idle_bytes = 0 if run.device == "cpu" else gpu_bytes_used()
     with tempfile.TemporaryDirectory() as out:
         launched = time.monotonic()
-        with _serving(sources, Path(out), session) as (server, port), ExitStack() as stack:
+        with _serving(sources, Path(out), run) as (server, port), ExitStack() as stack:
             figures = {"seconds_until_serving": time.monotonic() - launched}
             page = stack.enter_context(open_page(port)) if with_page else ()
-            _wait_for_all(port, len(sources), launched + session.timeout_seconds)
+            _wait_for_all(port, len(sources), launched + run.timeout_seconds)
             figures["seconds_until_all_ran"] = time.monotonic() - launched
-            figures |= _observe(server, port, session, idle_bytes)
+            figures |= _observe(server, port, run, idle_bytes)
             if page:
                 figures["page_pictures"], figures["page_errors"] = (own.value for own in page)
         return _check(figures, Path(out))
 
 
-def served_over_rtsp(video: Path, count: int, session: Session) -> dict:
+def served_over_rtsp(video: Path, count: int, run: ServerRun) -> dict:
     """The same for cameras, with the page open and every record published."""
     with cameras(video, count) as urls, broker() as (url, messages):
-        session = session._replace(flags=[*session.flags, "--publish", url])
-        figures = served(urls, session, with_page=True) | {"messages_received": messages.value}
+        run = run._replace(flags=[*run.flags, "--publish", url])
+        figures = served(urls, run, with_page=True) | {"messages_received": messages.value}
     # Frames that are in flight at the stop may be published and not written.
     if messages.value < (lines := figures.get("lines_written", 0)):
         figures["faults"].append(f"{messages.value:,} messages for {lines:,} lines")

@@ -19,7 +19,7 @@ from ..peers.nvdec import nvdec_rates, one_decoder_rates, reconfiguring_rate
 from ..peers.ultralytics_track import ultralytics_rates
 from ..workload import steady_rate, whole_rate
 from .inputs import Inputs, Work
-from .live import STOP_SECONDS, Session, served, served_over_rtsp
+from .live import STOP_SECONDS, ServerRun, served, served_over_rtsp
 
 
 class MeasurementError(Exception):
@@ -110,24 +110,24 @@ class Measurements:
 
     def nvdec_alone(self, codec: str) -> float:
         rates = partial(nvdec_rates, process_counts=self._options.nvdec_processes)
-        return self._best(f"NVDEC alone, {codec}", codec, rates)
+        return self._best_rate(f"NVDEC alone, {codec}", codec, rates)
 
     def one_decoder(self) -> float:
-        return self._best("one decoder", "h264", one_decoder_rates)
+        return self._best_rate("one decoder", "h264", one_decoder_rates)
 
     def ultralytics(self, codec: str) -> float:
         counts, device = self._options.peer_processes, self._options.device
         rates = partial(ultralytics_rates, self._model, process_counts=counts, device=device)
-        return self._best(f"Ultralytics track, {codec}", codec, rates)
+        return self._best_rate(f"Ultralytics track, {codec}", codec, rates)
 
     def handwritten(self) -> float:
         rates = partial(_handwritten_rates, self._model, self._options.loop_processes)
-        return self._best("hand-written loop", "h264", rates)
+        return self._best_rate("hand-written loop", "h264", rates)
 
     def reconfiguring_loop(self) -> float:
         def measure() -> dict:
             work = self.inputs.work("mixed")
-            return {"rate": self._apart(reconfiguring_rate, work.paths, work.frame_count)}
+            return {"rate": self._in_new_process(reconfiguring_rate, work.paths, work.frame_count)}
 
         return self._once("reconfiguring loop", measure)["rate"]
 
@@ -146,7 +146,7 @@ class Measurements:
             # A split file's lines may come all at once, and a job may sort mixed files by cost.
             rate_of = whole_rate if kind in ("long", "mixed") else steady_rate
             cap_gb = options.cap_gb if kind.startswith("capped") else None
-            return self._apart(_run_job, work, options.device, rate_of, cap_gb)
+            return self._in_new_process(_run_job, work, options.device, rate_of, cap_gb)
 
         return self._once(f"{kind} job {job_flags}".strip(), measure)
 
@@ -154,22 +154,22 @@ class Measurements:
         work, options = self.inputs.work(kind), self._options
         seconds = options.live_seconds / (4 if kind == "overload" else 1)
         flags = [*work.flags, *shlex.split(job_flags)]
-        session = Session(flags, options.device, seconds, options.timeout_seconds)
-        apart = partial(self._apart, more_seconds=seconds + 2 * STOP_SECONDS)
+        run = ServerRun(flags, options.device, seconds, options.timeout_seconds)
+        isolated = partial(self._in_new_process, more_seconds=seconds + 2 * STOP_SECONDS)
         if kind == "live-rtsp":
-            return apart(served_over_rtsp, work.paths[0], len(work.paths), session)
-        return apart(served, work.paths, session)
+            return isolated(served_over_rtsp, work.paths[0], len(work.paths), run)
+        return isolated(served, work.paths, run)
 
-    def _best(self, name: str, kind: str, rates_of: Callable[[list[Path]], dict]) -> float:
+    def _best_rate(self, name: str, kind: str, rates_of: Callable[[list[Path]], dict]) -> float:
         def measure() -> dict:
-            rates = self._apart(rates_of, self.inputs.work(kind).paths)
+            rates = self._in_new_process(rates_of, self.inputs.work(kind).paths)
             if not any(rates.values()):
                 raise RuntimeError("no frame was done in the time measured")
             return {"rate": max(rates.values()), "rates_by_processes": rates}
 
         return self._once(name, measure)["rate"]
 
-    def _apart(self, function: Callable, *arguments: object, more_seconds: float = 0):
+    def _in_new_process(self, function: Callable, *arguments: object, more_seconds: float = 0):
         seconds = self._options.timeout_seconds + more_seconds
         return in_new_process(function, *arguments, timeout_seconds=seconds)
 

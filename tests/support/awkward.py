@@ -73,7 +73,10 @@ class Video:
 
 @dataclass(frozen=True)
 class Case:
-    """One file: its runs of frames end to end, then an optional edit of the bytes."""
+    """One file: its runs of frames end to end, then an optional edit of the bytes.
+
+    `about` is only for whoever reads the list of cases.
+    """
 
     name: str
     about: str

@@ -63,19 +63,24 @@ def described(read):
     return seconds, form.stored_size, shown, digest.hexdigest()
 
 
-def read_all(path, threads=1, **options):
-    """The frames that are left, and the fault."""
+@contextlib.contextmanager
+def _caught_up(path, threads, **options):
+    """A reader that has reached its `start`."""
     with opened(path, threads, **options) as reader:
         while not reader.catch_up():
             pass
+        yield reader
+
+
+def read_all(path, threads=1, **options):
+    """The frames that are left, and the fault."""
+    with _caught_up(path, threads, **options) as reader:
         return [described(read) for read in iter(reader.read, None)], reader.fault()
 
 
 def resume_points(path, threads=1, **options):
     """One before each frame and one at the end, each after a round trip through JSON."""
-    with opened(path, threads, **options) as reader:
-        while not reader.catch_up():
-            pass
+    with _caught_up(path, threads, **options) as reader:
         marks = [reader.resume_point()]
         while reader.read(wanted=False):
             marks.append(reader.resume_point())
@@ -88,9 +93,7 @@ def in_parallel(sampling=None, *, device=None, decoders=4, ahead_frames=1000):
 
 def read_some(path, hints, threads=1, **options):
     """By frame number, those that come with a picture; how many there are in all; the fault."""
-    with opened(path, threads, hints=hints, **options) as reader:
-        while not reader.catch_up():
-            pass
+    with _caught_up(path, threads, hints=hints, **options) as reader:
         first = options["start"].frames if "start" in options else 0
         frames = [read[1] and described(read) for read in iter(reader.read, None)]
         taken = {number: frame for number, frame in enumerate(frames, first) if frame}
@@ -99,9 +102,7 @@ def read_some(path, hints, threads=1, **options):
 
 def numbered(path, threads=1, **options):
     """By frame number, the times of those that come with a picture; the total; lost; the fault."""
-    with opened(path, threads, **options) as reader:
-        while not reader.catch_up():
-            pass
+    with _caught_up(path, threads, **options) as reader:
         times, number = {}, reader.number
         for seconds, picture in iter(reader.read, None):
             times |= {number: round(seconds, 4)} if picture else {}
