@@ -257,9 +257,11 @@ def _keypoints(
 
 
 def _outline(mask: Rle) -> NDArray[Any]:
-    """One polygon of pixels, in which each further part and hole is reached by the shortest cut."""
-    pixels = np.ascontiguousarray(pycocotools.mask.decode(msgspec.structs.asdict(mask)))
-    contours, _ = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    """One polygon, in which each further part and hole is reached by the shortest cut."""
+    pixels = pycocotools.mask.decode(msgspec.structs.asdict(mask))
+    # Contours join pixels' centres. Traced on the grid of their corners, they lose no half pixel.
+    grid = cv2.dilate(np.pad(pixels, (0, 1)), np.ones((2, 2), np.uint8))
+    contours, _ = cv2.findContours(grid, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     whole, *rings = sorted((own[:, 0] for own in contours), key=len)[::-1] or [np.empty((0, 2))]
     for ring in rings:
         distances = np.square(whole[:, None] - ring).sum(axis=2)
