@@ -18,7 +18,7 @@ import yaml
 from numpy.typing import NDArray
 
 from ...util.oriented import corners
-from .records import ClassIds, LabelledFrame, LabelledObject, Rle, SourceSurvey
+from .records import ClassIds, LabelledFrame, LabelledObject, SourceSurvey, StoredMask
 
 log = logging.getLogger(__name__)
 
@@ -256,7 +256,7 @@ def _keypoints(
     return points
 
 
-def _outline(mask: Rle) -> NDArray[Any]:
+def _outline(mask: StoredMask) -> NDArray[Any]:
     """One polygon, in which each further part and hole is reached by the shortest cut."""
     pixels = pycocotools.mask.decode(msgspec.structs.asdict(mask))
     # Contours join pixels' centres. Traced on the grid of their corners, they lose no half pixel.

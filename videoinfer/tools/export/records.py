@@ -11,7 +11,7 @@ from ...sinks.stored import StoredFrame
 _Side = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class Rle(msgspec.Struct, gc=False):
+class StoredMask(msgspec.Struct, gc=False):
     """A mask in COCO's compressed run-length form."""
 
     size: tuple[int, int]
@@ -30,7 +30,7 @@ class LabelledObject(msgspec.Struct, gc=False):
     predicted: bool = False
     obb: tuple[float, float, float, float, float] | None = None
     keypoints: tuple[tuple[float, float, float], ...] = ()
-    mask: Rle | None = None
+    mask: StoredMask | None = None
 
 
 class LabelledFrame(StoredFrame, kw_only=True, gc=False):
