@@ -13,16 +13,9 @@ import videoinfer as vi
 
 
 def main(source=Path(__file__).parent / "videos", model="detr-resnet-50", folder="results/sv"):
-    annotators = sv.RoundBoxAnnotator(), sv.LabelAnnotator()
+    annotators = sv.MaskAnnotator(), sv.RoundBoxAnnotator(), sv.LabelAnnotator()
     for result in vi.run(source, model=model, every=6, track=True, images=True):
-        objects = result.objects
-        detections = sv.Detections(
-            xyxy=objects.xyxy,
-            confidence=objects.confidence,
-            class_id=objects.class_id,
-            tracker_id=objects.tracker_id,
-            data={"class_name": objects.labels},
-        )
+        detections = result.to_supervision()
         # supervision takes an array for BGR, and a Pillow image for RGB.
         picture = Image.fromarray(result.image.to_array())
         for annotator in annotators:

@@ -58,12 +58,12 @@ def _in_notebook(redraw: Callable[[], Progress]) -> Iterator[None]:
     """rich's own `Live` would need ipywidgets."""
     from IPython.display import display
 
-    output = display(redraw().get_renderable(), display_id=True)  # type: ignore[no-untyped-call]
+    output = display(redraw(), display_id=True)  # type: ignore[no-untyped-call]
     done = threading.Event()
 
     def refresh() -> None:
         while not done.wait(_REFRESH_SECONDS):
-            output.update(redraw().get_renderable())
+            output.update(redraw())
 
     thread = start_thread("progress", refresh)
     try:
@@ -71,4 +71,4 @@ def _in_notebook(redraw: Callable[[], Progress]) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        output.update(redraw().get_renderable())
+        output.update(redraw())
