@@ -225,11 +225,10 @@ _Member = tuple[str, Path | str, str]
 def _alone(entry: SourceRow, names: Names) -> _Member:
     if entry.name and entry.name in names:
         raise SettingsError(f"two sources are called {quoted(entry.name)}")
-    if isinstance(camera := entry.location, str):
-        is_local = is_local_camera(camera)
-        own = Path(camera.partition("#")[0]).name if is_local else url_name(camera)
-        return entry.name or own, camera, camera
     path = entry.location
+    if isinstance(path, str):
+        own = Path(path.partition("#")[0]).name if is_local_camera(path) else url_name(path)
+        return entry.name or own, path, path
     # A link to a file is a source of its own, since it has a name of its own.
     place = Path(os.path.realpath(path.parent), path.name)
     return entry.name or printable(path.name), path, str(place)

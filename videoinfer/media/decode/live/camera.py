@@ -166,7 +166,7 @@ class CameraConnection:
 
     def _open(self, location: str, timeouts: LiveTimeouts) -> InputContainer:
         url, flags = split_flags(location)
-        return av.open(
+        container: InputContainer = av.open(
             url,
             "r",
             # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
@@ -174,6 +174,7 @@ class CameraConnection:
             timeout=(timeouts.open_seconds, self.read_seconds if self.times_reads else None),
             **OPEN_ARGUMENTS,
         )
+        return container
 
     def packets(self) -> Iterator[Any]:
         """Of any of its streams. None stands for a wait in which none came."""

@@ -40,9 +40,10 @@ class DeviceConnection(CameraConnection):
         options |= {"fflags": f"+{Flags.non_block.value}", "fpsprobesize": "0"}
         timeout = timeouts.open_seconds, None
         # Not `options`, which would give the decoder that size even if the driver chose another.
-        return av.open(
+        container: InputContainer = av.open(
             device, "r", "v4l2", container_options=options, timeout=timeout, **OPEN_ARGUMENTS
         )
+        return container
 
     def packets(self) -> Iterator[Any]:
         while True:
