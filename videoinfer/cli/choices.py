@@ -24,7 +24,7 @@ def _pipeline_flags(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="SOURCE...", help="Video or image files, folders, or cameras' URLs."
+            metavar="SOURCE...", help="Video or image files, folders, or cameras' URLs or numbers."
         ),
     ] = None,
     source_list: Annotated[
