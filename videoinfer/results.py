@@ -384,6 +384,12 @@ class Result:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            if name == "obb":
+                # supervision's `from_ultralytics` asks for this first. After an AttributeError it
+                # would give no detections, and no error.
+                raise TypeError(
+                    "use result.objects.obb, or for supervision result.to_supervision()"
+                )
             raise hints.no_attribute(self, name, hints.RESULT_FIELDS)
 
 

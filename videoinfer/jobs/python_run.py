@@ -43,8 +43,8 @@ _LOCATIONS = str, os.PathLike, Integral
 
 def run(
     source: Location | int | GivenImage | Iterable[Any],
-    *,
     model: settings.ModelSpec | Location | None = DEFAULT_MODEL,
+    *,
     graph: GivenGraph | None = None,
     params: Params | None = None,
     every: int = 1,
@@ -109,6 +109,7 @@ def run(
                 )
             chosen = _model_graph(model, every, confidence, labels, track or bool(index))
         else:
+            # By identity, so that the default model's name, when it is typed, clashes too.
             _refuse_beside_graph(
                 model=model is not DEFAULT_MODEL and model is not None,
                 every=every != 1,
@@ -129,9 +130,8 @@ def run(
 
 def _check_options(options: Iterable[str]) -> None:
     known = [*signature(run).parameters, *signature(Pipeline).parameters]
+    hints.refuse_options(options, hints.RUN_OPTIONS)
     for name in options:
-        if name in hints.RUN_OPTIONS:
-            raise SettingsError(f"run has no option {name!r}: give {hints.RUN_OPTIONS[name]}")
         if name not in known and name in settings.Settings.__struct_fields__:
             raise SettingsError(f"{name} is a model's setting: give vi.model(file, {name}=...)")
     check_names(options, [name for name in dict.fromkeys(known) if name != "options"], "run: ")
@@ -243,7 +243,9 @@ def _run_graph(
 def _count(core: PipelineCore) -> tuple[float, int]:
     """How many files are done, with the shares of those under way, and how many frames."""
     sources = list(core.sources.values())
-    done = sum(source.share_done for source in sources if isinstance(source, FileSource))
+    # A file that a stop has cut short counts as whole by its own account.
+    counted = (source for source in sources if source.finished or not core.interrupted)
+    done = sum(source.share_done for source in counted if isinstance(source, FileSource))
     return done, sum(source.processed for source in sources)
 
 

@@ -6,11 +6,12 @@ steps on the event loop, and leaves these to a thread. So a result that is waiti
 of thread, nothing is read ahead of the caller, and a close is never far off.
 """
 
+import atexit
 import queue
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from inspect import GEN_CLOSED, getgeneratorstate
 from typing import Any, Literal, NoReturn, Self, TypeVar
@@ -23,6 +24,7 @@ _Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 # However many results are waiting, the event loop's other tasks get a turn this often.
 _TURN_SECONDS = 0.005
+_EXIT_SECONDS = 5
 
 
 class ResultIterator(Generator[Result, None, None]):
@@ -116,7 +118,10 @@ class ResultIterator(Generator[Result, None, None]):
 
     def __del__(self) -> None:
         if self._calls:
-            self._close_on_thread()
+            # It may be dropped on an event loop, so only the program's exit waits for its end.
+            closed = self._close_on_thread()
+            at_exit = atexit.register(partial(wait, [closed], _EXIT_SECONDS))
+            closed.add_done_callback(lambda _: atexit.unregister(at_exit))
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError("results come one by one: take next(results), or list(results) for all")

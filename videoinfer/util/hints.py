@@ -1,17 +1,21 @@
 """What to type here for names that people know from Ultralytics and supervision."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-_IN_MODEL = "model=vi.model(file, {})".format
+from ..errors import SettingsError
 
-RUN_OPTIONS = {
-    "conf": "confidence=",
+MODEL_SETTINGS = {
+    "conf": "confidence=0.4",
     "classes": 'labels=["person"]',
-    "iou": _IN_MODEL("nms_iou=0.5"),
-    "imgsz": _IN_MODEL("size=640"),
-    "half": _IN_MODEL('precision="fp16"'),
-    "max_det": _IN_MODEL("max_objects=100"),
-    "batch": _IN_MODEL("batch_size=8"),
+    "iou": "nms_iou=0.5",
+    "imgsz": "size=640",
+    "half": 'precision="fp16"',
+    "max_det": "max_objects=100",
+    "batch": "batch_size=8",
+}
+RUN_OPTIONS = {name: f"model=vi.model(file, {own})" for name, own in MODEL_SETTINGS.items()} | {
+    "conf": MODEL_SETTINGS["conf"],
+    "classes": MODEL_SETTINGS["classes"],
     "vid_stride": "every=",
     "stream": "nothing, since results always stream",
     "persist": "track=True",
@@ -23,13 +27,13 @@ RUN_OPTIONS = {
 MODEL_METHODS = {
     "predict": "model.commit(image).result(), or vi.run(source, model=file) for a video",
     "track": "vi.run(source, model=file, track=True)",
+    "names": "result.objects.labels",
     "val": "the command videoinfer eval",
 }
 RESULT_FIELDS = {
     "boxes": "result.objects.xyxy",
     "masks": "result.objects.masks",
     "keypoints": "result.objects.keypoints",
-    "obb": "result.objects.obb",
     "names": "result.objects.labels",
     "probs": "result.attributes",
     "path": "result.source",
@@ -46,6 +50,12 @@ OBJECTS_FIELDS = {
     "boxes": "objects.xyxy",
     "mask": "objects.masks",
 }
+
+
+def refuse_options(given: Iterable[str], hints: Mapping[str, str]) -> None:
+    for name in given:
+        if name in hints:
+            raise SettingsError(f"unknown option {name!r}: give {hints[name]}")
 
 
 def no_attribute(owner: object, name: str, hints: Mapping[str, str]) -> AttributeError:

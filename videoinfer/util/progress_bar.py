@@ -1,10 +1,11 @@
 """A bar of how far a run has come, for terminals and notebooks."""
 
+import atexit
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.live import Live
@@ -36,21 +37,24 @@ def progress_bar(progress: GetProgress, console: Console, *, transient: bool) ->
         bar.update(task, completed=share or 0, description=f"{frames:,} frames, {rate:,.1f}/s")
         return bar
 
-    if console.is_jupyter:
-        with _in_notebook(redraw):
-            yield
-        return
-    with Live(
-        get_renderable=redraw,
-        console=console,
-        refresh_per_second=1 / _REFRESH_SECONDS,
-        transient=transient,
-        # What is printed then appears above the bar. What goes to a file must stay there.
-        redirect_stdout=sys.stdout.isatty(),
-    ):
+    with ExitStack() as shown:
+        if console.is_jupyter:
+            shown.enter_context(_in_notebook(redraw))
+        else:
+            if not console.is_terminal:
+                shown.callback(console.line)
+            live = Live(
+                get_renderable=redraw,
+                console=console,
+                refresh_per_second=1 / _REFRESH_SECONDS,
+                transient=transient,
+                # What is printed then appears above the bar. What goes to a file must stay there.
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            shown.enter_context(live)
+        # A run that is never closed would leave the terminal without its cursor.
+        shown.callback(atexit.unregister, atexit.register(shown.close))
         yield
-    if not console.is_terminal:
-        console.line()
 
 
 @contextmanager

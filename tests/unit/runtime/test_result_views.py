@@ -54,6 +54,7 @@ def test_calls_from_other_libraries_say_what_to_type(model):
         (lambda: model(RGB), r"model.commit\(image\).result\(\)"),
         (lambda: model.track, "track=True"),
         (lambda: result.boxes, "result.objects.xyxy"),
+        (lambda: sv.Detections.from_ultralytics(result), "to_supervision"),
         (lambda: result.objects.conf, "objects.confidence"),
         (lambda: model.commit(result.image), "images=True"),
         (lambda: model.commit("missing.jpg"), "missing.jpg: cannot read it"),

@@ -50,7 +50,9 @@ def _from_pillow(image: PIL.Image.Image, background: str | None) -> HostPicture:
     if image.mode == "RGB" and orientation == 1:
         return rgb_picture(np.asarray(image))
     # Through a file, so that deep grey, transparency and orientation are read as a file's are.
-    shown = image if image.mode.startswith("I") else image.convert("RGBA")
+    shown = image
+    if not image.mode.startswith("I;16"):
+        shown = image.convert("I;16" if image.mode == "I" else "RGBA")
     shown.save(file := io.BytesIO(), "PNG", compress_level=0, exif=exif)
     return decode_image_file(file.getvalue(), background=background)
 
