@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -249,7 +249,13 @@ def rgb_picture(image: NDArray[np.uint8]) -> HostPicture:
     height, width, channels = image.shape
     if channels != 3 or not image.size:
         raise SettingsError(f"expected an RGB image of (height, width, 3), got {image.shape}")
-    return HostPicture(picture_format(Layout((3,)), (width, height), np.eye(3, 4)), (image.copy(),))
+    return HostPicture(_rgb_format(width, height), (image.copy(),))
+
+
+@lru_cache(64)
+def _rgb_format(width: int, height: int) -> PictureFormat:
+    """Making one takes longer than copying a small image, and holds the GIL."""
+    return picture_format(Layout((3,)), (width, height), np.eye(3, 4))
 
 
 class _PictureDevice(Protocol):
