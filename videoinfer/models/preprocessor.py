@@ -120,12 +120,8 @@ class Preprocessor:
     def _picture(self, frame: FrameInput | Result | None) -> Picture:
         if frame is None or isinstance(frame, Result):
             raise SettingsError("give result.image, which results have only with images=True")
-        if not isinstance(frame, Image):
-            return self._device.adopt(rgb_picture(frame))
-        home = frame._converter.device
-        if home.name == self.device:
-            return frame._picture
-        return self._device.adopt(home.fetch(frame._picture))
+        picture = frame._for_device(self.device) if isinstance(frame, Image) else rgb_picture(frame)
+        return self._device.adopt(picture) if isinstance(picture, HostPicture) else picture
 
     def _require_fit(self, out: Buffer, shape: tuple[int, ...]) -> None:
         if not (

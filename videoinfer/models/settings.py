@@ -14,6 +14,7 @@ from msgspec import Meta
 from ..devices import DEVICE_PATTERN
 from ..engines import EngineChoice
 from ..errors import SettingsError
+from ..util import hints
 from ..util.options import parse_options
 from .custom import Head
 
@@ -191,6 +192,7 @@ def model(file: str | os.PathLike[str] | ModelSpec, **settings: Any) -> ModelSpe
     """
     if not isinstance(file, str | os.PathLike | ModelSpec):
         raise SettingsError(f"a model is a path or a name, not {type(file).__name__}")
+    hints.refuse_options(settings, hints.MODEL_SETTINGS)
     base = file if isinstance(file, ModelSpec) else ModelSpec(os.fspath(file), Settings())
     custom_head = None if settings.get("head") else base.custom_head
     if isinstance(settings.get("head"), type) and issubclass(settings["head"], Head):
