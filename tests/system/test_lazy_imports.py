@@ -15,6 +15,7 @@ import pytest
         ("overlay.painter", {"numba"}),
         ("jobs.head_start", {"numpy"}),
         ("jobs.run", {"cupy", "numba", "onnx", "torch", "typer"}),
+        ("jobs.python_run", {"cupy", "numba", "onnx", "torch", "typer"}),
         ("cli", {"av", "jinja2", "PIL", "pyarrow", "videoinfer.tools.report"}),
     ],
 )
