@@ -9,6 +9,7 @@ from pathlib import Path
 from ..sources.discovery import is_video_or_folder
 from ..sources.names import printable
 from ..sources.spec import locate
+from ..util.local_cameras import camera_location
 from .errors import HttpError
 
 MAX_LISTED_FILES = 1000
@@ -16,13 +17,17 @@ _MAX_ENTRIES_READ = 20_000
 
 
 class AllowedFiles:
-    """Keeps clients to cameras, and to the files below `root` if there is one."""
+    """Keeps clients to URLs, and to the files and local cameras below `root` if there is one."""
 
     def __init__(self, root: Path | None) -> None:
         self.root = root
 
     def locate(self, url: str) -> Path | str:
-        """A checked URL, or a file's real path."""
+        """A checked URL, a local camera, or a file's real path."""
+        if camera := camera_location(url, self.root):
+            if self.root and Path(camera).is_relative_to(self.root):
+                return camera
+            raise HttpError(403, "a camera on the server needs its device below the --files folder")
         location = locate(url, self.root)
         if isinstance(location, str):
             return location

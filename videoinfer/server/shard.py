@@ -72,7 +72,7 @@ class Shard:
     """A pipeline of cameras, with its sinks and snapshots. See Note [Calls to a shard]."""
 
     def __init__(self, core: PipelineCore, folder: OutputDir | None) -> None:
-        self.core, core.keeps_open = core, True
+        self.core, core.keeps_open, core.awaits_devices = core, True, True
         self.feed = RecordFeed()
         self._jsonl = (
             LiveJsonlSink(folder, core.config, core.fail, outlasts_full_disk=True)

@@ -1,12 +1,14 @@
 """What is remembered of the command line's sources, and when their list is read again."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from videoinfer.server import allowed_files, list_watcher
+from videoinfer.server.errors import HttpError
 from videoinfer.server.stored_sources import NO_SOURCES, NewSource, StoredSources
 from videoinfer.sources.discovery import find_sources
 from videoinfer.sources.spec import SourceSpec
@@ -117,3 +119,11 @@ def test_only_videos_below_the_folder_are_offered(tmp_path, monkeypatch):
     monkeypatch.setattr(allowed_files, "MAX_LISTED_FILES", 2)
     assert files.listing() == ["a.mp4", "in.mp4"]
     assert allowed_files.AllowedFiles(None).listing() == []
+
+
+@pytest.mark.parametrize("url", ["0", "/dev/video0#mjpeg", "/dev/v4l/by-id/../../video0"])
+def test_a_client_may_name_a_local_camera_only_below_the_allowed_folder(url, tmp_path):
+    for root in (None, tmp_path, Path("/dev/v4l/by-id")):
+        with pytest.raises(HttpError, match="--files"):
+            allowed_files.AllowedFiles(root).locate(url)
+    assert allowed_files.AllowedFiles(Path("/dev")).locate(url).startswith("/dev/video0")
