@@ -34,7 +34,7 @@ def code_blocks(text, language):
 
 def commands_in(text):
     """The arguments of each `videoinfer` command in a page's shell blocks."""
-    lines = [line for block in code_blocks(text, "sh") for line in block.splitlines()]
+    lines = "".join(code_blocks(text, "sh")).replace("\\\n", " ").splitlines()
     split = [shlex.split(line, comments=True) for line in lines]
     return [words[1:] for words in split if words[:1] == ["videoinfer"]]
 
