@@ -21,7 +21,7 @@ from videoinfer.graph.ops.counting import CountStep
 from videoinfer.media.encode.backends import EncodeOptions, nvenc_gpu
 from videoinfer.media.encode.encoder import Encoder, EncoderSetup
 from videoinfer.media.encode.file_writer import FileWriter
-from videoinfer.sinks.annotated_video import codec_threads
+from videoinfer.sinks.encoder_pool import codec_threads
 
 from ..command import in_new_process, report, whole_job
 from ..workload import make_folder

@@ -23,8 +23,8 @@ from ..media.decode.live.reader import LiveReader
 from ..media.decode.session import DecodeOptions
 from ..models.converter import FrameConverter
 from ..results import Result
-from ..sinks.annotated_video import EncoderPool
 from ..sinks.base import Sink, SinkContext
+from ..sinks.encoder_pool import EncoderPool
 from ..sinks.history import CameraHistory
 from ..sinks.index.store import IndexStore
 from ..sinks.publish import PublishSink

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from ..sinks.annotated_video import EncoderPool
+from ..sinks.encoder_pool import EncoderPool
 from ..stats import RunSummary
 from .file_queue import FileQueue
 from .live_source import LiveSource, latency_figures

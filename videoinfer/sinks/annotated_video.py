@@ -1,34 +1,24 @@
-"""An annotated video as a file, a series of files or a stream, and the pool that encodes them."""
+"""An annotated video as a file, a series of files or a stream."""
 
 import logging
-import math
 import os
-import queue
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..devices.base import Device, cpu_count
-from ..devices.gpu import GpuDevice
 from ..errors import OutputError, writing
 from ..frames import Picture
-from ..media.decode.hardware import DecoderPool
-from ..media.decode.hardware.vaapi import VaapiPool
-from ..media.encode.backends import EncodeOptions, nvenc_gpu
 from ..media.encode.encoder import EncoderSetup
 from ..media.encode.file_writer import FileWriter, unfinished_path
 from ..media.encode.live_writers import SegmentWriter, StreamWriter
 from ..media.encode.muxer import MAX_GAP_SECONDS
-from ..media.vaapi import render_nodes
 from ..overlay import DrawOptions
 from ..overlay.canvas import canvas_size
 from ..overlay.painter import Painter
@@ -39,9 +29,8 @@ from ..sources.names import VIDEO_ENDING, utc_stamp
 from ..sources.spec import SourceSpec
 from ..stats import VideoStats
 from ..util.saved_state import restore_state, save_state
-from ..util.threads import SourcePool, start_thread
 from ..util.urls import redact
-from .base import SinkContext, SinkSource
+from .base import SinkContext
 from .checkpoint import VideoState
 from .disk_space import DiskSpace
 from .output_dir import size_of
@@ -49,8 +38,6 @@ from .rotation import Rotation
 
 log = logging.getLogger(__name__)
 
-_MAX_CODEC_THREADS = 16
-_WAKE_SECONDS = 1.0
 
 Size = tuple[int, int]
 SetupFor = Callable[[Size], EncoderSetup]
@@ -306,94 +293,3 @@ class PublishedVideo(AnnotatedVideo[StreamWriter]):
             stats.frames, stats.dropped = stats.frames - lost, stats.dropped + lost
             stats.message = stats.message or stream.message
         return stats
-
-
-def codec_threads(videos_at_once: float) -> int:
-    """An encoder's threads wait for one another, so a few more than the cores fill them.
-
-    With a video for each core, further threads only make the GIL's next holder wait for a core.
-    """
-    if videos_at_once >= cpu_count():
-        return 1
-    return min(math.ceil(1.5 * cpu_count() / max(videos_at_once, 1)), _MAX_CODEC_THREADS)
-
-
-def _vaapi_nodes(device: Device, decoders: DecoderPool | None) -> list[str] | None:
-    if isinstance(decoders, VaapiPool):
-        return [decoders.node]
-    is_amd = isinstance(device, GpuDevice) and device.platform == "hip"
-    return render_nodes(device) if is_amd else None
-
-
-class EncoderPool:
-    """Sets encoders up to suit the load, lends painters, and has the threads of cameras' videos.
-
-    Args:
-        decoders: Of the pipeline. If they are VAAPI's, their node also encodes.
-        source_count: How many sources have yet to end.
-
-    Attributes:
-        drawing_seconds: Summed over the threads, as is `encoding_seconds`.
-    """
-
-    def __init__(
-        self,
-        context: SinkContext,
-        decoders: DecoderPool | None,
-        open_files: int,
-        source_count: Callable[[], int],
-    ) -> None:
-        self.drawing_seconds = self.encoding_seconds = 0.0
-        self.threads = SourcePool("video", max(open_files, cpu_count()), context.on_error)
-        self._device, self._open_files = context.device, open_files
-        self._vaapi_nodes = _vaapi_nodes(context.device, decoders)
-        self._source_count = source_count
-        self._painters = queue.SimpleQueue[Painter]()
-        self._closing = threading.Event()
-        has_retention = Rotation(context.config).has_retention
-        self._waker = start_thread("video-wake", self._wake) if has_retention else None
-
-    def _wake(self) -> None:
-        """So that the last recording of a camera that is down is closed, and can be deleted."""
-        while not self._closing.wait(_WAKE_SECONDS):
-            for task in self.threads.tasks.copy():
-                task.wake()
-
-    def setup(self, source: SinkSource, options: EncodeOptions, size: Size) -> EncoderSetup:
-        at_once = min(self._source_count(), math.inf if source.is_live else self._open_files)
-        return EncoderSetup(
-            size,
-            1 / source.frame_seconds,
-            options,
-            nvenc_gpu(self._device),
-            codec_threads(at_once),
-            self._device.activate,
-            self._vaapi_nodes,
-            self._device.copies,
-        )
-
-    @contextmanager
-    def painting(self, videos: Sequence[AnnotatedVideo[Any]]) -> Iterator[Painter]:
-        """Lends a painter, and accounts for the time that these videos take meanwhile."""
-        try:
-            painter = self._painters.get_nowait()
-        except queue.Empty:
-            painter = Painter(self._device)
-        started, before = time.monotonic(), sum(video.drawing_seconds for video in videos)
-        try:
-            yield painter
-        finally:
-            self._painters.put(painter)
-            drawing = sum(video.drawing_seconds for video in videos) - before
-            encoding = time.monotonic() - started - drawing
-            self.drawing_seconds += drawing
-            self.encoding_seconds += encoding
-
-    def close(self) -> None:
-        """After the video sinks."""
-        self._closing.set()
-        if self._waker:
-            self._waker.join()
-        self.threads.close()
-        with self._device.activate():
-            self._painters = queue.SimpleQueue()

@@ -12,9 +12,9 @@ from ..media.encode.muxer import TICKS_PER_SECOND
 from ..overlay import DrawOptions
 from ..overlay.canvas import canvas_size
 from ..overlay.scene import Scene
-from .annotated_video import EncoderPool, Size, VideoFrame
+from .annotated_video import Size, VideoFrame
 from .base import SinkContext, SinkFrame, SinkSource
-from .video import DroppingQueue
+from .encoder_pool import DroppingQueue, EncoderPool
 
 # How long a camera's event waits for its frame to be encoded.
 _MAX_WAIT_SECONDS = 0.5

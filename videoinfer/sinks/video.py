@@ -5,9 +5,7 @@ checkpoints cover its videos. A camera's results go on at once, and its videos d
 """
 
 import os
-import threading
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +17,6 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from ..devices.base import Device
 from ..devices.gpu import GpuDevice
 from ..errors import SettingsError
 from ..media.encode.backends import EncodeOptions, check_url
@@ -30,11 +27,9 @@ from ..overlay.shapes import shape_routines
 from ..overlay.text import check_font
 from ..stats import SourceStats, VideoStats
 from ..util.options import check_names, not_default, parse_options
-from ..util.threads import PoolTask, SourcePool
 from ..util.urls import redact
 from .annotated_video import (
     AnnotatedVideo,
-    EncoderPool,
     FileVideo,
     OverlayUpdate,
     PublishedVideo,
@@ -43,10 +38,8 @@ from .annotated_video import (
 )
 from .base import ResultBatch, SinkContext, SinkFrame, SinkSource, SourceSink
 from .checkpoint import Checkpoint
+from .encoder_pool import DroppingQueue, EncoderPool
 from .publishing.options import SOURCE
-
-# For one camera. They hold decoded frames, on the GPU if there is one.
-_MAX_WAITING_FRAMES = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -241,70 +234,6 @@ class VideoSink(SourceSink[VideoOptions]):
             for frame, video in product(frames, videos):
                 if not self._is_stopped():
                     video.add(frame, painter)
-
-
-class DroppingQueue(PoolTask):
-    """A camera's frames on their way to its videos. When it is full, new ones are dropped."""
-
-    def __init__(
-        self,
-        pool: SourcePool,
-        device: Device,
-        encode: Callable[..., None],
-        overdue: Callable[[], RecordedVideo | None] = lambda: None,
-    ) -> None:
-        super().__init__(pool)
-        self.dropped = 0
-        self._device, self._encode, self._overdue = device, encode, overdue
-        self._waiting = deque[tuple[_Wanted, list[VideoFrame], OverlayUpdate | None]]()
-        self._missed: OverlayUpdate | None = None
-        self._next_number: int | None = None
-        self._closing, self._closed = False, threading.Event()
-        if not self.start():
-            self._closed.set()
-
-    def count_gaps(self, numbers: list[int]) -> None:
-        """Frames that the camera lost, or dropped for its models' sake, before they came here."""
-        if numbers:
-            start = numbers[0] if self._next_number is None else self._next_number
-            self.dropped += numbers[-1] + 1 - start - len(numbers)
-        self._next_number = numbers[-1] + 1 if numbers else None
-
-    def put(self, wanted: _Wanted, frames: list[VideoFrame]) -> None:
-        if sum(len(waiting) for _, waiting, _ in self._waiting.copy()) >= _MAX_WAITING_FRAMES:
-            self._missed = next((f.update for f in frames[::-1] if f.update), self._missed)
-            self.dropped += len(frames)
-        else:
-            self._waiting.append((wanted, frames, self._missed))
-            self._missed = None
-            self.wake()
-
-    def close(self) -> None:
-        """Wait for the frames that are queued."""
-        self._closing = True
-        self.wake()
-        self._closed.wait()
-
-    def is_ready(self) -> bool:
-        return bool(self._waiting or self._closing or self._overdue())
-
-    def take_turn(self) -> bool:
-        has_more = False
-        try:
-            if self._waiting:
-                self._encode(*self._waiting[0])
-                # Freeing the last frame of a closed decoder would abort a CUDA graph capture.
-                with self._device.activate():
-                    self._waiting.popleft()[1].clear()
-                has_more = True
-            elif not self._closing:
-                if video := self._overdue():
-                    video.close()
-                has_more = True
-        finally:
-            if not has_more:
-                self._closed.set()
-        return has_more
 
 
 def _video_frame(batch: ResultBatch, frame: SinkFrame) -> VideoFrame:

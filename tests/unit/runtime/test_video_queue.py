@@ -8,8 +8,9 @@ import numpy as np
 
 from videoinfer.config import RunConfig
 from videoinfer.devices.base import CpuDevice
-from videoinfer.sinks.annotated_video import EncoderPool, VideoFrame
+from videoinfer.sinks.annotated_video import VideoFrame
 from videoinfer.sinks.base import SinkContext
+from videoinfer.sinks.encoder_pool import EncoderPool
 from videoinfer.sinks.video import VideoSink
 
 
