@@ -196,6 +196,7 @@ def test_what_cannot_be_scored_is_refused(lister, colour_model, tmp_path):
         ("annotations/instances_default.json", "a.png", "images/default/a.png"),
         ("annotations/instances_default.json", "day/a.png", "images/day/a.png"),
         ("labels.json", "a.png", "data/a.png"),
+        ("val_labels.json", "cafe\u0301/a.png", "val/caf\xe9/a.png"),
         ("result.json", "images\\1\\a.png", "images/1/a.png"),
         ("result.json", "/label-studio/data/media/upload/1/a.png", "images/a.png"),
     ],

@@ -95,7 +95,8 @@ class Evaluation:
                 self._scores.add(numbers[source.name], result)
                 self._scored += 1
             else:
-                self._skipped[source.name] = stats.message or "it has no picture"
+                reason = stats.message or "it has no picture"
+                self._skipped[source.name] = reason.removeprefix(f"{source.name}: ")
 
         detect.log.addFilter(_is_not_about_max_objects)
         try:

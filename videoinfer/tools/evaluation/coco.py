@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -43,7 +44,7 @@ class _Annotation(msgspec.Struct):
     segmentation: Rle | list[list[_Pixels] | _Pixels] | None = None
     keypoints: list[_Pixels] | None = None
     area: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | int | None = None
 
 
 class _File(msgspec.Struct):
@@ -129,7 +130,7 @@ def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
     best, most = list[Path](), 0
     for spelling in spellings:
         for folder in filter(os.path.isdir, folders):
-            places = [folder / name for name in spelling]
+            places = [_as_stored(folder, name) for name in spelling]
             if (count := sum(map(os.path.isfile, places))) == len(places):
                 return places
             if count > most:
@@ -140,3 +141,10 @@ def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
             + (f"in {given}" if given else "near it. Give their folder with --images DIR.")
         )
     return best
+
+
+def _as_stored(folder: Path, name: Path) -> Path:
+    """macOS may store an accent apart from its letter, and tools may then join them again."""
+    forms = name, *(unicodedata.normalize(form, str(name)) for form in ("NFC", "NFD"))
+    places = dict.fromkeys(folder / form for form in forms)
+    return next(filter(os.path.isfile, places), folder / name)

@@ -48,7 +48,10 @@ def read_yolo(path: Path, folder: Path | None, split: str | None) -> Dataset:
         raise SettingsError(f"{path} has no split {split!r}. For --split it has: {others}.")
     files: dict[Path, Path] = {}
     for entry in [entries] if isinstance(entries, str) else entries:
-        files |= _label_files(_locate(entry, config.path, path, folder), folder)
+        for image, file in _label_files(_locate(entry, config.path, path, folder), folder).items():
+            # With --images, every entry lists all of them.
+            if image not in files or os.path.lexists(file):
+                files[image] = file
     dataset, unlabelled = Dataset([], list(dict.fromkeys(names.values()))), []
     for image, file in files.items():
         is_labelled = os.path.lexists(file)
