@@ -169,7 +169,11 @@ class SourceStats(Stats, kw_only=True):
 
 
 class ModelStats(Stats, kw_only=True):
-    """What a model is, and how much work it has done."""
+    """What a model is, and how much work it has done.
+
+    Attributes:
+        labels: By class id, of a model that finds objects. Records name only those that occur.
+    """
 
     GAUGES = ("batch_size",)
 
@@ -177,6 +181,7 @@ class ModelStats(Stats, kw_only=True):
     file: str = ""
     task: str | None = None
     head: str | None = None
+    labels: tuple[str, ...] = ()
     fingerprint: str = ""
     device: str = ""
     engine: str = ""
