@@ -14,7 +14,6 @@ from ...models.tasks import detect
 from ...results import Result
 from ...runtime.core import PipelineCore
 from ...sinks.base import OnEnd, SinkSource
-from ...sources.names import printable
 from ...sources.spec import SourceSpec
 from .classification import ClassificationScores
 from .coco import read_coco
@@ -80,7 +79,7 @@ class Evaluation:
         """The report, in the form of --json."""
         sources, numbers, results = [], dict[str, int](), dict[str, Result]()
         for number, image in enumerate(self._scores.images):
-            name = printable(str(image.path))
+            name = _valid(str(image.path))
             name += f" ({number})" * (name in numbers)
             numbers[name] = number
             if os.path.isfile(image.path):
@@ -119,17 +118,22 @@ class Evaluation:
             "task": model.settings.task,
             "device": model.device.name,
             "engine": model.engine.name,
-            "folder": printable(os.path.commonpath([one.path.parent for one in self._data.images])),
+            "folder": _valid(os.path.commonpath([one.path.parent for one in self._data.images])),
             "images": self._scored,
             **self._scores.figures(model),
             "only_in_data": {k: n for k, n in labelled.items() if k not in self._matches},
             "only_in_model": [name for name in dict.fromkeys(self._names) if name not in matched],
             "skipped": dict(sorted(self._skipped.items())),
-            "notes": list(map(printable, self._data.notes + self._scores.notes)),
+            "notes": list(map(_valid, self._data.notes + self._scores.notes)),
         }
 
     def close(self) -> None:
         self._core.close()
+
+
+def _valid(text: str) -> str:
+    """Text that JSON can hold. It may come from a file's name, or from labels in any language."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _is_not_about_max_objects(record: logging.LogRecord) -> bool:

@@ -145,6 +145,7 @@ def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
 
 def _as_stored(folder: Path, name: Path) -> Path:
     """macOS may store an accent apart from its letter, and tools may then join them again."""
-    forms = name, *(unicodedata.normalize(form, str(name)) for form in ("NFC", "NFD"))
+    text = str(name)
+    forms = text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
     places = dict.fromkeys(folder / form for form in forms)
     return next(filter(os.path.isfile, places), folder / name)
