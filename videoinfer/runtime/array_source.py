@@ -1,8 +1,9 @@
 """A user's own arrays in a pipeline: taken as fast as their results are, and never dropped.
 
 Note [Waiting for each other]: a pixelated frame's result waits for later frames (Note [Looking
-ahead]), and an iterable may wait for that result before it gives them. So once one has been silent
-for a while with nothing else to wait for, its frames are covered as a camera's are, at once.
+ahead]), and an iterable may wait for that result before it gives them. So when it has paused for a
+while with nothing else to wait for, the waiting frames are covered as a file's last ones are. If no
+frame has got through from one such pause to the next, later pauses are not waited out.
 """
 
 import time
@@ -17,8 +18,11 @@ from .file_source import LosslessSource, ReadFrame
 from .source import RuntimeContext
 
 FROM_HOST = "arrays are in host memory"
-_SILENCE_SECONDS = 1.0
-_NO_LOOKING_AHEAD = "its frames paused, so from now on they are pixelated without looking ahead"
+_PAUSE_SECONDS = 1.0
+_PAUSED = (
+    "its frames paused, so the last ones were pixelated without looking ahead, and whole if the "
+    "model had not run since"
+)
 _ASSUMED_RATE = f"its times assume {DEFAULT_RATE} frames/s: give rate=, or (seconds, image) pairs"
 
 
@@ -37,7 +41,9 @@ class ArraySource(LosslessSource):
         self.reader, self.status = reader, "running"
         self._last_seconds: float | None = None
         self._reported_seconds = 0.0, 0.0
+        # See Note [Waiting for each other].
         self._active_at = self._alarm_at = 0.0
+        self._pause_seconds, self._taken_at_pause = _PAUSE_SECONDS, -1
         reader.start(self.name, self.wake)
         self.start()
 
@@ -52,34 +58,34 @@ class ArraySource(LosslessSource):
             return not self._is_compiling
         reader = self.reader
         if not (waiting := reader.waiting):
-            return reader.ended or self._is_stuck()
+            return reader.ended or self._has_paused()
         credits = self._context.sizes.credits(reader.frame_bytes)
         return not self._in_flight or self._in_flight + waiting <= credits
 
-    def _is_stuck(self) -> bool:
-        """See Note [Waiting for each other]. If it may soon be, the timer wakes it then."""
+    def _has_paused(self) -> bool:
+        """See Note [Waiting for each other]. If that may soon be so, the timer wakes it then."""
         if self._in_flight or not self._frames_awaiting_regions:
             return False
-        now, due = time.monotonic(), self._active_at + _SILENCE_SECONDS
+        now, due = time.monotonic(), self._active_at + self._pause_seconds
         if self._alarm_at <= now < due:
             self._alarm_at = due
             self._context.timer.call_at(due, self.wake)
         return now >= due
 
-    def _stop_looking_ahead(self) -> None:
-        if self._pixelator:
-            self.notice(_NO_LOOKING_AHEAD)
-            self._pixelator.stop_looking_ahead()
-            self._output_covered(self._pixelator)
+    def _flush_after_pause(self) -> None:
+        if self._returned == self._taken_at_pause:
+            self._pause_seconds = 0
+        self._active_at, self._taken_at_pause = time.monotonic(), self._taken
+        self.notice(_PAUSED)
+        # Inside the executor, where the pixelator is used.
+        self._running_executor().end(self._flush_pixelator)
 
     def take_turn(self) -> bool:
         reader = self.reader
         # Before the frames are taken, since the last is added before the reader ends.
         has_ended = reader.ended
-        if not (has_ended or reader.waiting) and self._is_stuck():
-            self._active_at = time.monotonic()
-            # Inside the executor, where the pixelator is used.
-            self._running_executor().end(self._stop_looking_ahead)
+        if not (has_ended or reader.waiting) and self._has_paused():
+            self._flush_after_pause()
         if not (self.finalized or self._awaiting_models):
             self._read(reader.take())
         self._enter_awaiting()
@@ -90,11 +96,8 @@ class ArraySource(LosslessSource):
         return False
 
     def _read(self, frames: list[ArrayFrame]) -> None:
-        plan, sampling, wanted = (
-            self._current_plan(),
-            self._context.config.sampling,
-            list[ReadFrame](),
-        )
+        plan, sampling = self._current_plan(), self._context.config.sampling
+        wanted: list[ReadFrame] = []
         watch_log = self._watch_log if plan.selector or sampling else None
         for number, seconds, picture in frames:
             before, self._last_seconds = self._last_seconds, seconds

@@ -1,4 +1,4 @@
-"""What files and cameras have in common, from a decoded frame to its acknowledgement."""
+"""What all kinds of source have in common, from a decoded frame to its acknowledgement."""
 
 import logging
 import threading
@@ -93,6 +93,7 @@ class Source(PoolTask):
         inference_seconds: Summed over its frames, their time in the graph.
         output_seconds: Likewise, from then until they were acknowledged.
         video_seconds: The part of that in which they waited for their video.
+        unwritten: Records that were lost to a full disk.
         finished: Whether it was read to its end, so that another try would give no more.
         has_packets: Whether clips may copy its packets. If not, they encode its frames.
     """
@@ -273,16 +274,20 @@ class Source(PoolTask):
             self._output(batch, plan)
 
     def _all_done(self) -> None:
-        if self._pixelator:
-            for batch, _ in () if self.finished else self._awaiting_regions or ():
+        if not self.finished:
+            for batch, _ in self._awaiting_regions or ():
                 # The run that resumes will see further, and must draw these frames again.
                 batch.checkpoint = None
-            self._pixelator.flush()
-            self._output_covered(self._pixelator)
+        self._flush_pixelator()
         if self._sinks:
             self._sinks.put(None, self._current_plan().outputs)
         else:
             self._deliver(None)
+
+    def _flush_pixelator(self) -> None:
+        if self._pixelator:
+            self._pixelator.flush()
+            self._output_covered(self._pixelator)
 
     def _output_covered(self, pixelator: Pixelator) -> None:
         while self._awaiting_regions and not pixelator.holds(self._awaiting_regions[0][0]):

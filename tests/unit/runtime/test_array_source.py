@@ -53,25 +53,35 @@ def write_lossless(path, images):
     return path
 
 
-def test_tracks_and_counts_equal_a_lossless_file_s(each_device, model, colour_model, tmp_path):
+@pytest.fixture(scope="module")
+def counting(model, colour_model):
     def function(stream):
         tracks = stream.infer(model).track().speed(**GROUND).line(**GATE)
         tracks.zone(name="left", points=[(0, 0), (0.3, 0), (0.3, 1), (0, 1)]).infer(colour_model)
 
-    with pipeline_of(function, **each_device) as pipeline:
+    return function
+
+
+@pytest.fixture(scope="module")
+def from_file(counting, tmp_path_factory):
+    file = tmp_path_factory.mktemp("lossless") / "a.mov"
+    with pipeline_of(counting) as pipeline:
+        pipeline.add_source(write_lossless(file, map(CLIP.shown, range(CLIP.frames))))
+        return list(pipeline), pipeline.summary()["sources"]["a.mov"]
+
+
+def test_tracks_and_counts_equal_a_lossless_file_s(each_device, counting, from_file):
+    with pipeline_of(counting, **each_device) as pipeline:
         assert pipeline.add_frames(shown(), name="own", rate=25) == "own"
-        file = write_lossless(tmp_path / "a.mov", map(CLIP.shown, range(CLIP.frames)))
-        pipeline.add_source(file, name="file")
-        results = list(pipeline)
-    own, read = ([result for result in results if result.source == s] for s in ("own", "file"))
+        own = list(pipeline)
     CLIP.check(own)
-    for ours, theirs in zip(own, read, strict=True):
+    for ours, theirs in zip(own, from_file[0], strict=True):
         assert ours.objects.tracker_id.tolist() == theirs.objects.tracker_id.tolist()
         assert ours.objects.attributes.keys() == theirs.objects.attributes.keys()
         np.testing.assert_allclose(ours.objects.speed_kmh, theirs.objects.speed_kmh, atol=0.5)
         assert [event["type"] for event in ours.events] == [e["type"] for e in theirs.events]
     assert np.nanmax(own[-1].objects.speed_kmh) == pytest.approx(36, rel=0.1)
-    own, read = pipeline.summary()["sources"].values()
+    own, read = pipeline.summary()["sources"]["own"], from_file[1]
     assert all(own[key] == read[key] for key in ("status", "message", "finished", "lines", "zones"))
     assert 1 in own["lines"]["gate"].values()
 
@@ -158,7 +168,7 @@ def test_an_endless_generator_keeps_pace_and_leaves_a_whole_video(model, tmp_pat
 
 @pytest.mark.parametrize("pixelate", [[], ["rectangle"]])
 def test_a_producer_may_wait_for_each_result(pixelate, shapes_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("videoinfer.runtime.array_source._SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("videoinfer.runtime.array_source._PAUSE_SECONDS", 0.05)
     model = vi.model(shapes_model, size=160, batch_size=64, batch_timeout_seconds=10)
     frames = queue.SimpleQueue()
     with pipeline_of(lambda s: s.infer(model).video(pixelate=pixelate), out=tmp_path) as pipeline:
@@ -167,6 +177,35 @@ def test_a_producer_may_wait_for_each_result(pixelate, shapes_model, tmp_path, m
         for result in pipeline:
             frames.put(result.frame + 1 if result.frame < 9 else None)
     assert result.frame == 9 and len(frames_of(tmp_path / "frames.annotated.mp4")) == 10
+
+
+@pytest.mark.parametrize("pauses", [[3], [0, 3, 6]])
+def test_pauses_uncover_nothing(pauses, model, tmp_path, monkeypatch):
+    """The rectangle comes between two runs of the model. Its white line must not show."""
+    monkeypatch.setattr("videoinfer.runtime.array_source._PAUSE_SECONDS", 0.05)
+    has_result = [threading.Event() for _ in range(13)]
+
+    def frames():
+        for index in range(13):
+            image = CLIP.shown(0)
+            x0, y0, x1, y1 = CLIP.boxes(0)["rectangle"]
+            if index < 7:
+                image[y0:y1, x0:x1] = 128
+            else:
+                image[60:62, x0 + 16 : x1 - 16] = 255
+            yield image
+            if index in pauses:
+                has_result[index].wait(60)
+
+    def function(stream):
+        stream.infer(model, every=3).video(pixelate="rectangle")
+
+    with pipeline_of(function, out=tmp_path) as pipeline:
+        pipeline.add_frames(frames(), rate=25)
+        for result in pipeline:
+            has_result[result.frame].set()
+    green = [rgb[60, 56:80, 1].mean() for _, rgb in frames_of(tmp_path / "frames.annotated.mp4")]
+    assert len(green) == 13 and max(green) < 160
 
 
 def test_blocked_iterables_hold_up_nothing(pipeline, videos, monkeypatch):
