@@ -1,8 +1,11 @@
 """Reads the arrays that a user's iterable gives, as a decoder reads a file."""
 
+import atexit
+import ctypes
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
@@ -13,6 +16,9 @@ from ..frames import HostPicture, Image
 from ..util.threads import start_thread
 from .decode.formats import FrameTooLarge, check_size
 from .decode.timestamps import DEFAULT_RATE
+
+_EXIT_SECONDS = 0.5
+_threads = weakref.WeakSet[threading.Thread]()
 
 
 class ArrayFrame(NamedTuple):
@@ -71,6 +77,7 @@ class ArrayReader:
         """Errors give that name. `on_ready` is called after each frame, and at the end."""
         self._name, self._on_ready = name, on_ready
         self._thread = start_thread("frames", self._work)
+        _threads.add(self._thread)
 
     @property
     def waiting(self) -> int:
@@ -152,3 +159,17 @@ def _checked_pair(pair: tuple[Any, ...], last: ArrayFrame | None) -> tuple[float
     if last and seconds <= last.seconds:
         raise SettingsError(f"times must rise, but {seconds} follows {last.seconds}")
     return seconds, pair[1]
+
+
+@atexit.register
+def _end_busy_iterators() -> None:
+    """After the pipelines have closed, raise SystemExit in those that have yet to yield.
+
+    Python would end their threads inside a library's call, and OpenCV then aborts the process.
+    """
+    busy = [thread for thread in _threads if thread.is_alive()]
+    for thread in busy:
+        given = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(*given)
+    for thread in busy:
+        thread.join(_EXIT_SECONDS / len(busy))
