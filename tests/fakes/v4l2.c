@@ -54,7 +54,8 @@ OPEN(open)
 OPEN(open64)
 
 int close(int descriptor) {
-    if (descriptor == device) device = -1;
+    // A real camera takes a while to stop.
+    if (descriptor == device) usleep(due ? 50000 : 0), device = -1;
     return ((int (*)(int))dlsym(RTLD_NEXT, "close"))(descriptor);
 }
 

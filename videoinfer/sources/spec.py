@@ -53,8 +53,8 @@ class SourceSpec:
     """A file or camera for a pipeline to read.
 
     Attributes:
-        location: A file's or joined folder's absolute path. As text, a local camera's device or
-            a URL, which may hold a password.
+        location: A `Path` for a file or a joined folder, absolute. A `str` for a local camera's
+            device, or for a URL, which may hold a password.
         params: What the graph sees as `stream.params`.
         named: Whether the user chose the name.
         pace: For a file that is played as a camera: whether it plays "once" or in a "loop".
@@ -80,7 +80,7 @@ class SourceSpec:
 
     @property
     def first_file(self) -> Path:
-        """Of a source that is not a URL."""
+        """Of a file or a joined folder."""
         return Path(self.location, *(part.name for part in self.parts[:1]))
 
     @property
@@ -125,7 +125,7 @@ def locate(location: Location, folder: Path | None = None) -> Path | str:
 
 
 def locate_source(location: Location | int, folder: Path | None = None) -> Path | str:
-    """As `locate`, for one who may also name a local camera, which a server's client may not."""
+    """As `locate`, but it may also be a local camera."""
     if camera := camera_location(location, folder):
         return camera
     if not isinstance(location, str | os.PathLike):

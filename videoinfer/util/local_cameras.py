@@ -1,7 +1,9 @@
-"""How a camera on this machine is named: `0` or `/dev/video0`, then `#1280x720,30fps,mjpeg`."""
+"""How a camera on this machine is named, as in `0#1280x720,30fps`, and why it may not open."""
 
+import errno
 import os
 import re
+from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from ..errors import SourceError
 
 _NUMBER = re.compile(r"[0-9]{1,3}")
 _DEVICE = re.compile(r"/dev/(video[0-9]+|v4l/by-(id|path)/[^/]+)")
+_LINK = re.compile(r"/dev/(?!video[0-9]+$)[^/]+")
 # By FFmpeg's names for its options.
 _MODE = {
     "video_size": re.compile(r"([1-9][0-9]{0,4}x[1-9][0-9]{0,4})"),
@@ -17,6 +20,22 @@ _MODE = {
 }
 # As V4L2 and its tools have them.
 _ALIASES = {"mjpg": "mjpeg", "yuyv": "yuyv422", "uyvy": "uyvy422", "grey": "gray"}
+_UNPLUGGED = (
+    "there is no such device: is the camera plugged in? `v4l2-ctl --list-devices` lists them"
+)
+_FORBIDDEN = "permission is refused: add the user to the group `video`, or pass it to the container"
+_NO_CAPTURE = "it captures no video: a webcam's second device often has only metadata"
+_CAUSES = {
+    errno.ENOENT: _UNPLUGGED,
+    errno.ENXIO: _UNPLUGGED,
+    errno.EACCES: _FORBIDDEN,
+    errno.EPERM: _FORBIDDEN,
+    errno.ENODEV: _NO_CAPTURE,
+    errno.ENOTTY: _NO_CAPTURE,
+    errno.EBUSY: "another program or source is using it",
+    errno.ENOSPC: "its USB bus lacks the bandwidth: choose mjpeg or a smaller size",
+    errno.EINVAL: "it has no such format, or no video: see `v4l2-ctl --list-formats-ext`",
+}
 
 
 def camera_location(given: object, folder: Path | None = None) -> str | None:
@@ -44,8 +63,7 @@ def camera_location(given: object, folder: Path | None = None) -> str | None:
 
 def _is_device(path: str) -> bool:
     """A udev rule may give a camera a link of any name."""
-    is_link = Path(path).parent == Path("/dev")
-    return bool(_DEVICE.fullmatch(path) or (is_link and _DEVICE.fullmatch(os.path.realpath(path))))
+    return bool(_DEVICE.fullmatch(os.path.realpath(path) if _LINK.fullmatch(path) else path))
 
 
 def is_local_camera(location: Path | str) -> bool:
@@ -67,3 +85,27 @@ def device_and_options(location: str) -> tuple[str, dict[str, str]]:
             )
         options |= new
     return device, options
+
+
+def explain_failure(error: Exception) -> str | None:
+    """What an error in opening a device means, if it is a usual one."""
+    return _CAUSES.get(getattr(error, "errno", None) or 0)
+
+
+def refuse_absent_cameras(locations: Iterable[Path | str]) -> None:
+    """Raises SourceError if they are all local cameras of which none opens.
+
+    Sources themselves open only once the models have loaded, which can take minutes.
+    """
+    faults = []
+    for location in locations:
+        if not is_local_camera(location):
+            return
+        device, _ = device_and_options(str(location))
+        try:
+            os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
+            return
+        except OSError as error:
+            faults.append(f"{device}: {explain_failure(error) or error.strerror}")
+    if faults:
+        raise SourceError(f"no camera can be opened. {faults[0]}")

@@ -8,28 +8,14 @@ from typing import Any
 import av
 from av.container import Flags, InputContainer
 
-from ....util.local_cameras import device_and_options
+from ....util.local_cameras import device_and_options, explain_failure
 from ..demuxer import OPEN_ARGUMENTS
 from .camera import Camera, CameraConnection, reason
 from .packets import LiveTimeouts
 
 _POLL_SECONDS = 0.004
-_UNPLUGGED = (
-    "there is no such device: is the camera plugged in? `v4l2-ctl --list-devices` lists them"
-)
-_FORBIDDEN = "permission is refused: add the user to the group `video`, or pass it to the container"
-_NO_CAPTURE = "it captures no video: a webcam's second device often has only metadata"
-_CAUSES = {
-    errno.ENOENT: _UNPLUGGED,
-    errno.ENXIO: _UNPLUGGED,
-    errno.EACCES: _FORBIDDEN,
-    errno.EPERM: _FORBIDDEN,
-    errno.ENODEV: _NO_CAPTURE,
-    errno.ENOTTY: _NO_CAPTURE,
-    errno.EBUSY: "another program or source is using it",
-    errno.ENOSPC: "its USB bus lacks the bandwidth: choose mjpeg or a smaller size",
-    errno.EINVAL: "it has no such format, or no video: see `v4l2-ctl --list-formats-ext`",
-}
+# A source that has just been removed closes the device in the background.
+_RELEASE_SECONDS, _RETRY_SECONDS = 1.0, 0.05
 
 
 class DeviceConnection(CameraConnection):
@@ -72,8 +58,15 @@ class LocalCamera(Camera):
     def _connect(self) -> CameraConnection:
         timeouts = self._timeouts
         given = self._url, timeouts, self._rate, timeouts.read_seconds, self._last_due
-        # Its reads end by themselves, so the watchdog leaves them time to.
-        return DeviceConnection(*given, times_reads=True)
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while True:
+            try:
+                # Its reads end by themselves, so the watchdog leaves them time to.
+                return DeviceConnection(*given, times_reads=True)
+            except av.FFmpegError as error:
+                may_be_freed = error.errno == errno.EBUSY and time.monotonic() < deadline
+                if not may_be_freed or self._stopped.wait(_RETRY_SECONDS):
+                    raise
 
     def _why_not_connected(self, error: Exception) -> str:
-        return _CAUSES.get(getattr(error, "errno", None) or 0) or reason(error)
+        return explain_failure(error) or reason(error)
