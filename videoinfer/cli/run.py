@@ -87,10 +87,13 @@ def run(
 def _started_job(flags: dict[str, Any]) -> "BaseJob":
     """Imports are here, so that --help answers at once. See also Note [A head start]."""
     from ..jobs.head_start import HeadStart
+    from ..util.local_cameras import refuse_absent_cameras
 
     if flags["clips"] and not flags["graph"]:
         raise SettingsError("--clips saves events, so it needs --graph with a line, zone or rule")
     found, has_plugins = choices.chosen_sources(flags), bool(flags["plugin"])
+    if flags["ray"] is None:
+        refuse_absent_cameras(source.location for source in found.sources)
     with closing(HeadStart()) as head_start:
         # A plugin may yet change the environment that the driver and the workers see.
         if not has_plugins and flags["ray"] is None:

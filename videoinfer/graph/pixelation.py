@@ -185,15 +185,10 @@ class Pixelator:
         return bool(self._frames) and self._frames[0].batch is batch
 
     def flush(self) -> None:
-        """Give all their regions, since no more frames will come."""
+        """Give all their regions, without waiting for later frames."""
         while self._frames:
             self._frames[0].covers_whole_frame |= self._is_unchecked(self._frames[0])
             self._finalize()
-
-    def stop_looking_ahead(self) -> None:
-        """Give all their regions, and later batches theirs at once, as for a live source."""
-        self._is_live = True
-        self.flush()
 
     def _detectors(self) -> list[str]:
         return [name for name, _ in self._plan.detectors.values()]
