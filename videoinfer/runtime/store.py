@@ -279,6 +279,7 @@ def _new_stats(model: LoadedModel) -> ModelStats:
         file=model.file,
         task=model.settings.task,
         head=model.settings.head,
+        labels=model.task.names if model.task.finds_objects else (),
         fingerprint=model.description.fingerprint,
         device=model.device.name,
         engine=model.engine.name,
