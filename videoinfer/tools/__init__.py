@@ -1,1 +1,1 @@
-"""What the commands `check`, `counts`, `report`, `verify` and `doctor` do."""
+"""What the commands other than `run` and `serve` do, and `vi.read`."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -90,10 +90,14 @@ class FolderSource:
 
     @property
     def is_known_unpixelated(self) -> bool:
-        """Only the stats of a finished file tell of all its videos."""
-        if self.is_live or not (self.stats and self.stats.finished):
+        """Whether its graph is sure to cover nothing, so that its input may be shown."""
+        if self.is_live or not (stats := self.stats):
             return False
-        return all(video.pixelated is False for video in self.stats.videos)
+        # Only the stats of a finished file are sure to list all its videos. Release 0.1.0 noted
+        # pixelation neither there nor in a checkpoint, so any video of its may have some.
+        lists_videos = bool(stats.videos) or not self.videos
+        is_known = stats.finished or (self.was_unpixelated and lists_videos)
+        return is_known and all(video.pixelated is False for video in stats.videos)
 
     @property
     def status(self) -> str:
@@ -134,6 +138,13 @@ class FolderSource:
         return self.starts[-1]
 
 
+class Block(NamedTuple):
+    """Some lines of a file of results."""
+
+    path: Path
+    lines: bytes
+
+
 def _open_results(path: Path) -> BinaryIO:
     """By its finished name. A job may give it that name at any moment."""
     for candidate in (path, path.with_name(f"{path.name}.part")):
@@ -142,10 +153,10 @@ def _open_results(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def _blocks_of(file: BinaryIO, size: int) -> Iterator[bytes]:
+def _blocks_of(file: BinaryIO) -> Iterator[bytes]:
     """The lines that it has now, though a job may go on writing, many at a time."""
     left = os.fstat(file.fileno()).st_size
-    while left > 0 and (block := file.read(min(left, size))):
+    while left > 0 and (block := file.read(min(left, _BLOCK_BYTES))):
         block += b"" if block.endswith(b"\n") else file.readline(_MAX_LINE_BYTES)
         left -= len(block)
         yield block
@@ -196,10 +207,8 @@ class Inventory:
         for path, block in self.blocks(source):
             yield from self.decoded(decoder, block, path)
 
-    def blocks(
-        self, source: FolderSource, size: int = _BLOCK_BYTES
-    ) -> Iterator[tuple[Path, bytes]]:
-        """The lines of its results, about `size` bytes at a time, with the file of each."""
+    def blocks(self, source: FolderSource) -> Iterator[Block]:
+        """All of its results, in order."""
         if source.stats and source.stats.processed and not source.files:
             self.omissions.add("Sources whose results are no longer in the folder", source.name)
         if source.lacks_oldest:
@@ -207,10 +216,10 @@ class Inventory:
         for path in source.files:
             try:
                 with _open_results(path) as file:
-                    for block in _blocks_of(file, size):
+                    for block in _blocks_of(file):
                         self.bytes_read += len(block)
                         self._records_read += block.count(b"\n")
-                        yield path, block
+                        yield Block(path, block)
             except OSError:
                 self.omissions.add("Files that cannot be read", path.name)
 

@@ -1,7 +1,7 @@
 """`read`: the results of an output folder as Arrow tables."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,12 +9,12 @@ import msgspec
 
 from ..errors import SettingsError
 from ..sinks.stored import StoredFrame
-from .inventory import Inventory
+from .inventory import Block, Inventory
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_BLOCK_BYTES = 4 << 20
+_BATCH_BYTES = 4 << 20
 _FRAME_COLUMNS = "source", "frame", "time", "wall_time", "file", "revision"
 _EVENT_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("type", "name", "label", "direction"), str),
@@ -56,7 +56,7 @@ def read(folder: str | os.PathLike[str], *, source: str | Collection[str] = ()) 
     try:
         import pyarrow as pa
 
-        from ..sinks.parquet import SCHEMA, object_rows
+        from ..sinks.parquet import SCHEMA
     except ImportError as error:
         raise SettingsError(
             f"read needs pyarrow ({error}). Install videoinfer with its [parquet] extra."
@@ -68,16 +68,38 @@ def read(folder: str | os.PathLike[str], *, source: str | Collection[str] = ()) 
     schema = pa.schema(columns | {"fields": pa.string()})
     objects, events = [SCHEMA.empty_table()], [schema.empty_table()]
     inventory, decoder = Inventory(Path(folder).expanduser()), msgspec.json.Decoder(_EventRecord)
-    for own in inventory.named([source] if isinstance(source, str) else source):
-        for path, block in inventory.blocks(own, _BLOCK_BYTES):
-            try:
-                objects.append(object_rows(block)[0])
-            except ValueError as error:
-                raise SettingsError(f"{path} is damaged ({error})") from error
-            if rows := _event_rows(inventory.decoded(decoder, block, path)):
-                events.append(pa.Table.from_pylist(rows, schema))
+    sources = inventory.named([source] if isinstance(source, str) else source)
+    for batch in _batches(block for own in sources for block in inventory.blocks(own)):
+        objects += _object_tables(batch)
+        records = (own for path, lines in batch for own in inventory.decoded(decoder, lines, path))
+        if rows := _event_rows(records):
+            events.append(pa.Table.from_pylist(rows, schema))
     inventory.log_omissions()
     return Tables(pa.concat_tables(objects), pa.concat_tables(events))
+
+
+def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    """Across files, since a table for each of many images would take 30 kB and a millisecond."""
+    batch, size = list[Block](), 0
+    for block in blocks:
+        batch.append(block)
+        if (size := size + len(block.lines)) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _object_tables(batch: list[Block]) -> list["pa.Table"]:
+    from ..sinks.parquet import object_rows
+
+    try:
+        return [object_rows(b"\n".join(block.lines for block in batch))[0]]
+    except ValueError as error:
+        if len(batch) == 1:
+            raise SettingsError(f"{batch[0].path} is damaged ({error})") from error
+    # One at a time, to name the file.
+    return [table for block in batch for table in _object_tables([block])]
 
 
 def _event_rows(records: Iterable[_EventRecord]) -> list[dict[str, Any]]:

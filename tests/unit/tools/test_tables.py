@@ -45,6 +45,16 @@ def test_it_reads_a_running_job_and_chooses_sources(tmp_path, caplog):
         read(tmp_path, source=["a.mp"])
 
 
+def test_many_small_files_share_a_chunk_and_a_damaged_one_is_named(tmp_path):
+    for number in range(9):
+        write_lines(tmp_path / f"{number}.jpg.jsonl", [record(f"{number}.jpg", 0, thing())], "{")
+    objects = read(tmp_path).objects
+    assert objects.num_rows == 9 and len(objects.to_batches()) <= 2
+    write_source(tmp_path, "4.jpg", [thing(box="wide")])
+    with pytest.raises(SettingsError, match=r"4\.jpg\.jsonl is damaged"):
+        read(tmp_path)
+
+
 def test_it_says_what_is_missing(tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match="has no results"):
         read(tmp_path)

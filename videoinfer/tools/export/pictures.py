@@ -46,9 +46,7 @@ class SourcePictures:
         self._entry, self._stamp, self._joined = entry, entry.stamp, source.stats.joined
         if not self._stamp.parts:
             original(entry, self._stamp)
-        is_known = source.is_known_unpixelated or source.was_unpixelated
-        is_clear = is_known and all(video.pixelated is False for video in source.stats.videos)
-        if not (is_clear or unpixelated):
+        if not (source.is_known_unpixelated or unpixelated):
             raise SourceError(
                 "its job may have pixelated it, and exported pictures cover nothing. "
                 "Give --unpixelated if they may show everything"

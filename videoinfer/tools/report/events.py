@@ -123,23 +123,23 @@ class EventTotals:
         for event in record.events:
             known = as_count_event(event)
             if isinstance(known, Cross):
-                line = self.lines[name := _fitting(known.name, self.lines)]
+                line = self.lines[name := _name_or_others(known.name, self.lines)]
                 line.speeds.count(known.speed_kmh)
                 line.crossings[known.direction] += 1
-                line.by_label[_fitting(known.label, line.by_label)] += 1
+                line.by_label[_name_or_others(known.label, line.by_label)] += 1
                 time_bin.crossings[known.direction] += 1
                 time_bin.at_place("line", name)[known.direction] += 1
             elif known:
-                name = _fitting(known.name, self.zones)
+                name = _name_or_others(known.name, self.zones)
                 self.zones[name].count(known)
                 occupancy[name] = known.occupancy
                 if isinstance(known, Enter):
                     entries = time_bin.at_place("zone", name)
-                    entries[_fitting(known.label, entries)] += 1
+                    entries[_name_or_others(known.label, entries)] += 1
             elif linger := as_linger(event):
-                self.zones[_fitting(linger.name, self.zones)].lingered += 1
+                self.zones[_name_or_others(linger.name, self.zones)].lingered += 1
             else:
-                self.of_rules[_fitting(str(event.get("type")), self.of_rules)] += 1
+                self.of_rules[_name_or_others(str(event.get("type")), self.of_rules)] += 1
             if isinstance(path := event.get("crop"), str):
                 self.with_crop += 1
                 words = (event.get(key) for key in ("label", "type", "name", "direction"))
@@ -151,14 +151,14 @@ class EventTotals:
 
     def add(self, other: Self) -> None:
         for name, line in other.lines.items():
-            own = self.lines[_fitting(name, self.lines)]
+            own = self.lines[_name_or_others(name, self.lines)]
             own.crossings.update(line.crossings)
             own.by_label.update(line.by_label)
             own.speeds.add(line.speeds)
         for name, zone in other.zones.items():
-            self.zones[_fitting(name, self.zones)].add(zone)
+            self.zones[_name_or_others(name, self.zones)].add(zone)
         for kind, count in other.of_rules.items():
-            self.of_rules[_fitting(kind, self.of_rules)] += count
+            self.of_rules[_name_or_others(kind, self.of_rules)] += count
         self.with_crop += other.with_crop
         for crop in other._crops.values():
             self._offer(crop)
@@ -174,5 +174,5 @@ class EventTotals:
         return sorted(sample[:MAX_CROPS], key=lambda c: (c.source, c.wall_time or 0, c.time))
 
 
-def _fitting(name: str, counted: Mapping[str, object]) -> str:
+def _name_or_others(name: str, counted: Mapping[str, object]) -> str:
     return name if name in counted or len(counted) < _MAX_NAMES else _OTHERS

@@ -57,7 +57,7 @@ class Footage:
             raise SourceError("the folder does not say where it lies. Index it with videoinfer run")
         if not ((stamp := entry.index_stamp) and source.stats):
             raise SourceError("its job has stored no checkpoint yet")
-        if not (source.is_known_unpixelated or source.was_unpixelated):
+        if not source.is_known_unpixelated:
             return [self._annotated(source, hit)]
         if stamp.parts:
             return self._parts(entry, hit)
