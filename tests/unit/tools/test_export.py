@@ -90,17 +90,38 @@ def test_class_ids_are_the_models_whatever_is_chosen(results, export):
     assert [line[0] for line in text.splitlines()] == ["4", "3", "2"]
 
 
+def test_every_format_has_all_of_the_models_classes(results, export):
+    labels = ["person", "bicycle", "car", "bus"]
+    write_source(results, "a.mp4", [thing(), thing("plate", class_id=0, model="alpr")])
+    models = {"yolo": labels, "alpr": ["plate", "sign"], "unwritten": list("abcde")}
+    models = {name: {"name": name, "labels": own} for name, own in models.items()}
+    write_summary(results, {}, models=models)
+    coco = export("coco")[0]
+    from_coco = sv.DetectionDataset.from_coco(str(coco / "images"), str(coco / COCO_FILE))
+    for dataset in (from_coco, load_yolo(export("yolo")[0])):
+        [found] = dataset.annotations.values()
+        assert dataset.classes == [*labels, "plate", "sign"] and list(found.class_id) == [2, 4]
+    write_summary(
+        results, {}, models={"yolo": {"name": "yolo", "labels": ["of", "another", "run"]}}
+    )
+    names = json.loads((export("mot")[0] / "classes.json").read_bytes())
+    assert names == {"1": "plate", "2": "unused_1", "3": "car"}
+
+
 def test_masks_keep_their_parts_and_holes(results, export):
     mask = np.zeros((360, 640), np.uint8, order="F")
     mask[20:120, 10:110] = mask[20:60, 130:170] = 1
     mask[50:80, 40:70] = 0
     rles = [pycocotools.mask.encode(own) for own in (mask, mask * 0)]
     objects = [thing(mask=rle | {"counts": rle["counts"].decode()}) for rle in rles]
+    # One that its mask falls short of, or passes by a fraction, and one that it lies far outside.
+    boxes = [[3.5, 20.3, 169.6, 131.0], thing()["box"], [10, 20, 110, 120]]
+    objects = [own | {"box": box} for own, box in zip([*objects, objects[0]], boxes, strict=True)]
     write_source(results, "a.mp4", objects)
     coco = COCO(export("coco")[0] / COCO_FILE)
     assert (coco.annToMask(coco.anns[1]) == mask).all() and coco.anns[1]["area"] == mask.sum()
     [found] = load_yolo(out := export("yolo")[0]).annotations.values()
-    np.testing.assert_allclose(found.xyxy, [[10, 20, 170, 120], thing()["box"]], atol=0.01)
+    np.testing.assert_allclose(found.xyxy, [*boxes[:2], [10, 20, 170, 120]], atol=0.01)
     points = np.array(yolo_labels(out)["a_000000"].splitlines()[0].split()[1:], float)
     polygon = (points.reshape(-1, 2) * (640, 360)).ravel().tolist()
     [filled] = pycocotools.mask.frPyObjects([polygon], 360, 640)
@@ -109,7 +130,7 @@ def test_masks_keep_their_parts_and_holes(results, export):
 
     write_source(results, "b.mp4", [thing()])
     out, said = export("yolo")
-    assert "one kind of shape" in said and len(yolo_labels(out)["a_000000"].split()) == 10
+    assert "one kind of shape" in said and len(yolo_labels(out)["a_000000"].split()) == 15
 
 
 def test_keypoints_and_oriented_boxes(results, export):

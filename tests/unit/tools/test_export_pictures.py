@@ -146,6 +146,11 @@ def test_moved_changed_and_pixelated_sources(run, export, tmp_path):
     video, moved = Clip(frames=3).write(tmp_path / "a/a.mp4"), tmp_path / "b/a.mp4"
     run(video, "--pixelate", "patch")
     assert "--unpixelated" in export("--images", status=2) and len(export()) == 3
+    # Release 0.1.0 did not say which videos it had pixelated.
+    older = summary(tmp_path / "out")
+    assert older["sources"]["a.mp4"]["videos"][0].pop("pixelated")
+    (tmp_path / "out/summary.json").write_text(json.dumps(older))
+    assert "--unpixelated" in export("--images", status=2)
     video.parent.rename(moved.parent)
     assert f"{video} is gone" in export("--images", "--unpixelated", status=2)
     run(moved, "--pixelate", "patch")
@@ -168,6 +173,7 @@ def test_a_frame_that_one_detector_skipped_is_left_out(run, export, tmp_path, sh
     intervals = summary(tmp_path / "out")["sources"]["a.mp4"]["detector_intervals"]
     assert intervals == {"seldom": 3, "gated": 0}
     assert [image["frame"] for image in export()] == [0, 3]
+    assert summary(tmp_path / "out")["models"]["often"]["labels"] == list(COLOURS)
 
 
 @pytest.mark.parametrize("name", ["job-1", "joined-1", "counting-1", "camera-1"])

@@ -1,38 +1,33 @@
 """Writes an output folder's results as a data set."""
 
-import logging
 import math
 import os
-import re
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import groupby
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from PIL import Image
 
 from ...errors import OutputError, SettingsError, SourceError, writing
 from ...sinks.output_dir import STATE_FOLDER
-from ...sources.discovery import Omissions, is_still
-from ...sources.names import Names, is_result_file, name_key, printable, quoted, utc_stamp
+from ...sources.discovery import Omissions
+from ...sources.names import is_result_file, printable, quoted
 from ...util.options import unknown
 from ..inventory import FolderSource, Inventory
-from .formats import WRITERS, DatasetWriter, MotWriter, Sample
+from .formats import WRITERS, DatasetWriter, MotWriter
 from .pictures import SourcePictures
 from .records import ClassIds, LabelledFrame, SourceSurvey
-
-log = logging.getLogger(__name__)
+from .samples import Sample, SampleNames
 
 _JPEG_QUALITY = 95
-# A file's name may have 255 bytes, and a stamp and a frame's number need some.
-_MAX_NAME_BYTES = 200
 # Matroska rounds times to a millisecond, which may put a frame just before its interval.
 _ROUNDING_SECONDS = 0.001
 _TASKS_WITHOUT_OBJECTS = {"classify", "embed", "semantic", "depth"}
-_INDEXES = "annotations", "data.yaml", "classes.json"
+# Moved into place last, so that a data set which has one of them is whole.
+_MANIFESTS = "annotations", "data.yaml", "classes.json"
 
 
 class DatasetExport:
@@ -44,7 +39,8 @@ class DatasetExport:
         below: Take only frames that have an object with a lower score.
 
     Attributes:
-        frames: How many have been written, as for `objects`.
+        frames: How many have been written.
+        objects: How many those have.
     """
 
     def __init__(
@@ -67,8 +63,8 @@ class DatasetExport:
         self._writer_class = WRITERS[format.lower()]
         self._interval, self._below = interval_seconds, below
         self._inventory = inventory = Inventory(folder)
-        tasks = {model.task for own in inventory.summaries for model in own.models.values()}
-        if tasks and tasks <= _TASKS_WITHOUT_OBJECTS:
+        self._models = [model for own in inventory.summaries for model in own.models.values()]
+        if self._models and all(own.task in _TASKS_WITHOUT_OBJECTS for own in self._models):
             raise SettingsError(f"{folder} has no boxes, since none of its models finds objects")
         self._sources = inventory.named(sources)
         self._pictures: dict[FolderSource, SourcePictures] = {}
@@ -87,10 +83,11 @@ class DatasetExport:
         inventory = self._inventory
         with _staged(out) as folder, ExitStack() as files:
             surveys = self._survey()
-            classes = ClassIds({own for survey in surveys.values() for own in survey.classes})
+            found = {own for survey in surveys.values() for own in survey.classes}
+            classes = ClassIds(found, self._models)
             chosen = [surveys[source] for source in self._sources]
             writer = self._writer_class(folder, classes, chosen, files)
-            names = _FileNames(inventory.sources)
+            names = SampleNames(inventory.sources)
             for source in self._sources:
                 samples = names.samples(source, surveys[source], self._records(source))
                 self._add(source, surveys[source], samples, writer)
@@ -171,52 +168,6 @@ def _lowest_score(sample: Sample) -> float:
     return min(scores, default=math.inf)
 
 
-class _FileNames:
-    """Names for sources and their frames that are distinct in one flat folder."""
-
-    def __init__(self, sources: list[FolderSource]) -> None:
-        short = {own: _flat(own.name, keeps_suffix=not _is_file(own)) for own in sources}
-        uses, self._names = Counter(map(name_key, short.values())), Names()
-        self._of = {
-            own: self._names.claim(
-                name if uses[name_key(name)] == 1 else _flat(own.name, keeps_suffix=True)
-            )
-            for own, name in short.items()
-        }
-
-    def samples(
-        self, source: FolderSource, survey: SourceSurvey, records: Iterable[LabelledFrame]
-    ) -> Iterator[Sample]:
-        name = sequence = self._of[source]
-        # Its labels are found by the picture's own stem, unless that may be a video's frame.
-        video = re.fullmatch(r"(.+?)(?:\.\d{8}T\d{6}Z.*)?_\d{6,}", name)
-        is_lone = _is_file(source) and is_still(Path(source.name))
-        if is_lone and video and video[1] in self._names:
-            name = sequence = self._names.claim(f"{name}~")
-            is_lone = False
-        last = math.inf
-        for record in records:
-            # Each run of a camera counts its frames from 0.
-            if source.is_live and record.frame <= last:
-                sequence = self._names.claim(f"{name}.{utc_stamp(record.seconds)}")
-            elif record.frame <= last < math.inf:
-                raise SettingsError(
-                    f"the results of {quoted(source.name)} have frame {record.frame} after {last}"
-                )
-            last = record.frame
-            stem = sequence if is_lone and not last else f"{sequence}_{last:06d}"
-            yield Sample(record, sequence, stem, stem == sequence, survey.has_tracks)
-
-
-def _is_file(source: FolderSource) -> bool:
-    return not (source.is_live or source.first_file)
-
-
-def _flat(name: str, *, keeps_suffix: bool) -> str:
-    name = name if keeps_suffix else name.removesuffix(PurePosixPath(name).suffix)
-    return name.replace("/", "_").encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
-
-
 @contextmanager
 def _no_pictures_of(source: FolderSource) -> Iterator[None]:
     try:
@@ -248,7 +199,7 @@ def _staged(out: Path) -> Iterator[Path]:
     try:
         folder = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=out))
         yield folder
-        for path in sorted(folder.iterdir(), key=lambda path: path.name in _INDEXES):
+        for path in sorted(folder.iterdir(), key=lambda path: path.name in _MANIFESTS):
             path.rename(out / path.name)
     except SourceError:
         raise

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import msgspec
@@ -19,29 +19,13 @@ from numpy.typing import NDArray
 
 from ...util.oriented import corners
 from .records import ClassIds, LabelledFrame, LabelledObject, SourceSurvey, StoredMask
+from .samples import Sample
 
 log = logging.getLogger(__name__)
 
 # As for drawing them.
 _MIN_KEYPOINT_SCORE = 0.5
 _VISIBLE = 2
-
-
-class Sample(NamedTuple):
-    """A frame of a data set.
-
-    Attributes:
-        sequence: A file's name for its source, or for one run of a camera.
-        stem: A file's name for the frame, without an ending.
-        is_still: It is a source by itself, whose name no other frame's picture has.
-        is_tracked: Whether any object of its source has a track.
-    """
-
-    record: LabelledFrame
-    sequence: str
-    stem: str
-    is_still: bool
-    is_tracked: bool
 
 
 class DatasetWriter(ABC):
@@ -131,11 +115,11 @@ class CocoWriter(DatasetWriter):
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, self._json)
         self._json.write(b'\n], "categories": [')
-        for place, (number, label) in enumerate(sorted(self._classes.names.items()), 1):
-            category = {"id": number + 1, "name": label, "supercategory": ""}
+        for number, label in enumerate(self._classes.labels(), 1):
+            category = {"id": number, "name": label, "supercategory": ""}
             if count := self._keypoints.get(label):
                 category |= {"keypoints": list(map(str, range(count))), "skeleton": []}
-            self._json.write(_item(category, place))
+            self._json.write(_item(category, number))
         self._json.write(b"\n]}\n")
 
 
@@ -168,7 +152,7 @@ class YoloWriter(DatasetWriter):
         if self._has_obb and found.obb:
             points = corners(np.array([found.obb]))[0]
         elif self._has_masks and found.mask and len(outline := _outline(found.mask)) > 2:
-            points = outline
+            points = _spanning(outline, found.box)
         elif self._has_masks or self._has_obb:
             points = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]])
         else:
@@ -182,9 +166,7 @@ class YoloWriter(DatasetWriter):
         return f"{self._classes.of(found.label)} {' '.join(words)}\n"
 
     def finish(self) -> None:
-        # Trainers allow no gaps, and results name only the classes that occur.
-        known = self._classes.names
-        names = {at: known.get(at, f"unused_{at}") for at in range(max(known, default=0) + 1)}
+        names = dict(enumerate(self._classes.labels()))
         data: dict[str, Any] = {"train": "images/train", "val": "images/train", "names": names}
         if self._keypoint_count:
             data["kpt_shape"] = [self._keypoint_count, 3]
@@ -223,7 +205,7 @@ class MotWriter(DatasetWriter):
         return len(kept)
 
     def finish(self) -> None:
-        names = {number + 1: label for number, label in sorted(self._classes.names.items())}
+        names = dict(enumerate(self._classes.labels(), 1))
         (self._folder / "classes.json").write_bytes(msgspec.json.encode(names) + b"\n")
         if self._untracked:
             log.info("Objects without a track, which are left out: %s", f"{self._untracked:,}")
@@ -268,3 +250,22 @@ def _outline(mask: StoredMask) -> NDArray[Any]:
         here, there = map(int, np.unravel_index(distances.argmin(), distances.shape))
         whole = np.concatenate([whole[: here + 1], ring[there:], ring[: there + 1], whole[here:]])
     return whole
+
+
+def _spanning(polygon: NDArray[Any], box: tuple[float, float, float, float]) -> NDArray[Any]:
+    """The same area, with that box as its extent: readers of YOLO derive the box from the polygon.
+
+    Where it falls short of a side, a line leads there and back. It is cut only by less than a
+    pixel, so a mask that reaches far out of its box stays whole.
+    """
+    near, far = np.reshape(box, (2, 2))
+    inside = polygon.clip(near, far)
+    polygon = np.where(abs(inside - polygon) < 1, inside, polygon)
+    for axis in (0, 1):
+        for side, outward in ((near[axis], -1), (far[axis], 1)):
+            at = int((polygon[:, axis] * outward).argmax())
+            if (side - polygon[at, axis]) * outward > 0:
+                tip = polygon[at].copy()
+                tip[axis] = side
+                polygon = np.insert(polygon, at, [polygon[at], tip], axis=0)
+    return polygon

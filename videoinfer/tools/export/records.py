@@ -1,12 +1,15 @@
 """What an export reads of the records, and learns from a first pass over them."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Annotated
 
 import msgspec
 
 from ...sinks.stored import StoredFrame
+from ...stats import ModelStats
 
 _Side = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -90,24 +93,40 @@ class SourceSurvey:
 
 
 class ClassIds:
-    """One id for each label: its model's, unless a model earlier in the alphabet uses that.
+    """One id for each label: its model's, unless a model with more classes has taken that.
 
-    Attributes:
-        names: By id. It gains the labels that a running job has found since the survey.
+    Args:
+        found: Each model, class id and label that occurs.
+        models: From summaries, which also list the labels that do not occur.
     """
 
-    def __init__(self, classes: Iterable[tuple[str, int, str]]) -> None:
-        self.names: dict[int, str] = {}
+    def __init__(self, found: Iterable[tuple[str, int, str]], models: Iterable[ModelStats]) -> None:
+        by_model = defaultdict[str, list[tuple[int, str]]](list)
+        for name, number, label in sorted(found):
+            by_model[name].append((number, label))
+        is_empty, sizes = not by_model, Counter[str]()
+        for model in models:
+            listed = list(enumerate(model.labels))
+            # A model may write nothing, and a summary may be of another model with its name.
+            if (is_empty or model.name in by_model) and set(by_model[model.name]) <= set(listed):
+                by_model[model.name], sizes[model.name] = listed, len(listed)
+        self._labels: dict[int, str] = {}
         self._ids: dict[str, int] = {}
-        ordered = sorted(classes)
-        for _, number, label in ordered:
-            if number not in self.names and label not in self._ids:
-                self._ids[label], self.names[number] = number, label
-        for *_, label in ordered:
+        largest_first = [by_model[own] for own in sorted(by_model, key=lambda own: -sizes[own])]
+        for number, label in chain(*largest_first):
+            if number not in self._labels and label not in self._ids:
+                self._ids[label], self._labels[number] = number, label
+        for _, label in chain(*largest_first):
             self.of(label)
 
     def of(self, label: str) -> int:
+        """Also of one that a running job has found since the survey."""
         if label not in self._ids:
-            number = self._ids[label] = max(self.names, default=-1) + 1
-            self.names[number] = label
+            number = self._ids[label] = max(self._labels, default=-1) + 1
+            self._labels[number] = label
         return self._ids[label]
+
+    def labels(self) -> list[str]:
+        """By id, without gaps: trainers refuse those, and supervision would renumber the rest."""
+        count = max(self._labels, default=0) + 1
+        return [self._labels.get(number, f"unused_{number}") for number in range(count)]
