@@ -292,9 +292,7 @@ class Image:
 
     __slots__ = ("_converter", "_overlay", "_picture")
 
-    def __init__(
-        self, picture: Picture, converter: Converter, overlay: Overlay | None = None
-    ) -> None:
+    def __init__(self, picture: Picture, converter: Converter, overlay: Overlay) -> None:
         self._picture, self._converter, self._overlay = picture, converter, overlay
 
     def __repr__(self) -> str:

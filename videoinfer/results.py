@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import compress, count
 from math import isnan
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import numpy as np
@@ -29,7 +28,6 @@ Prediction = dict[str, Any]
 _ONE_ROW = int, np.integer
 _MAX_PRINTED = 10
 _MAX_NOTEBOOK_SIDE = 1280
-MAX_RECENT_IMAGES = 32
 _NO_PICTURE = "To see it drawn, give images=True to vi.run, Pipeline or Model."
 
 
@@ -276,7 +274,7 @@ def no_objects() -> Objects:
     return plain_objects(np.zeros((0, 6)), np.empty(0, object), "")
 
 
-@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Result:
     """One frame's record. In a notebook, one that has its frame shows itself drawn.
 
@@ -293,7 +291,7 @@ class Result:
         revision: How many times the graph had been changed.
         error: Why the frame failed, in which case it has no objects.
         wall_time: In seconds since 1970: when a live frame arrived, or a file's time by `clock`.
-        image: The frame itself, if the pipeline was asked for `images`.
+        image: The frame itself, with `images=True`.
         file: With `join`, the name of the file that the frame is from.
         watched: Where frames are skipped, the spans of `time` that were watched since the record
             before. It is given after a gap, and for a live source after any pause of over 2 s.
@@ -318,15 +316,13 @@ class Result:
     def draw(self) -> PIL.Image.Image:
         """The frame as an annotated video shows it, but without trails, as a new RGB image.
 
-        What the graph pixelates is covered. It needs `images=True`, except for the latest results
-        of `Model.commit`.
+        What the graph pixelates is covered. It needs `images=True`.
         """
         import PIL.Image
 
-        image = self._shown_image()
-        if not (image and image._overlay):
+        if not self.image:
             raise SettingsError(f"this result has no picture. {_NO_PICTURE}")
-        return PIL.Image.fromarray(image._overlay.draw(image._on_host(), self))
+        return PIL.Image.fromarray(self.image._overlay.draw(self.image._on_host(), self))
 
     def to_supervision(self) -> supervision.Detections:
         """A copy of the objects for supervision, which must be installed.
@@ -368,7 +364,7 @@ class Result:
         return f"<Result {self.source} frame {self.frame}, {self.width}x{self.height}: {what}>"
 
     def _repr_png_(self) -> bytes | None:
-        if not self._shown_image():
+        if not self.image:
             return None
         drawn = self.draw()
         drawn.thumbnail((_MAX_NOTEBOOK_SIDE, _MAX_NOTEBOOK_SIDE))
@@ -376,10 +372,7 @@ class Result:
         return file.getvalue()
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return {} if self._shown_image() else {"text/plain": f"{self!r}\n{_NO_PICTURE}"}
-
-    def _shown_image(self) -> Image | None:
-        return self.image or _recent_images.get(self)
+        return {} if self.image else {"text/plain": f"{self!r}\n{_NO_PICTURE}"}
 
     if not TYPE_CHECKING:
 
@@ -391,17 +384,6 @@ class Result:
                     "use result.objects.obb, or for supervision result.to_supervision()"
                 )
             raise hints.no_attribute(self, name, hints.RESULT_FIELDS)
-
-
-_recent_images, _recent_results = WeakKeyDictionary[Result, Image](), deque[ref[Result]]()
-
-
-def keep_while_recent(result: Result, image: Image) -> None:
-    """So that it can be drawn, and yet a program that keeps all its results keeps few images."""
-    _recent_images[result] = image
-    _recent_results.append(ref(result))
-    if len(_recent_results) > MAX_RECENT_IMAGES and (oldest := _recent_results.popleft()()):
-        del _recent_images[oldest]
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,6 @@ import atexit
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ..config import RunConfig
@@ -23,7 +22,7 @@ from ..models.hub import DEFAULT_MODEL
 from ..models.loaded import LoadedModel
 from ..models.settings import ModelSpec
 from ..overlay.still import StillOverlay
-from ..results import Result, keep_while_recent
+from ..results import Result
 from ..sources.spec import Location
 from ..util import hints
 from .pool_sizes import PoolSizes
@@ -46,8 +45,7 @@ class Model:
         file: An ONNX file, a built engine, `hf:org/repo`, a file there, or a built-in name.
         device: As for `Pipeline`.
         engine: As for `Pipeline`.
-        images: Give each result its image, as `result.image`. Without it, only the latest 32
-            results can be drawn.
+        images: Give each result its image, as `result.image`, so that it can be drawn.
         **settings: Those of docs/reference/models.md, such as `confidence=0.4`.
 
     Attributes:
@@ -85,7 +83,7 @@ class Model:
         atexit.register(self.close)
 
     def commit(self, image: GivenImage) -> ResultFuture:
-        """Queue one image. Blocks while a few batches are already waiting.
+        """Queue one image. Blocks, also on an event loop, while a few batches are already waiting.
 
         Args:
             image: A uint8 RGB array of `(height, width, 3)`, which may be reused at once; a
@@ -100,22 +98,16 @@ class Model:
         # A frame keeps its overlay, so that what its graph pixelates stays covered.
         if not isinstance(image, Image):
             image = Image(host_picture(image), self._converter, StillOverlay())
-        picture, on_result = image._for_device(self.device), partial(self._attach, image)
+        picture, kept = image._for_device(self.device), image if self._keeps_images else None
         with self._room:
             # A future's callback runs on an inference thread, which would be waiting for itself.
             while self._waiting >= self._max_waiting and not self._pool.is_calling:
                 self._room.wait()
             if not self._graph:
                 raise SettingsError("the model is closed")
-            future = submit_image(self._graph, picture, self._make_room, on_result)
+            future = submit_image(self._graph, picture, self._make_room, kept)
             self._waiting += 1
         return future
-
-    def _attach(self, image: Image, result: Result) -> None:
-        if self._keeps_images:
-            result.image = image
-        else:
-            keep_while_recent(result, image)
 
     def _make_room(self) -> None:
         with self._room:
@@ -158,12 +150,12 @@ def submit_image(
     graph: CompiledGraph,
     picture: Picture,
     on_done: Callable[[], None] = lambda: None,
-    on_result: Callable[[Result], None] = lambda result: None,
+    image: Image | None = None,
 ) -> ResultFuture:
     """Run an `image_graph`. It shares its model's batches with whatever else uses that.
 
     The picture is on the host, or on the model's device. `on_done` is called on an inference
-    thread just before the future gets its outcome, and `on_result` too if that is a result.
+    thread, just before the future gets its outcome. `image` becomes the result's.
     """
     future = ResultFuture()
     future.set_running_or_notify_cancel()
@@ -174,11 +166,11 @@ def submit_image(
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:
-                on_result(outcome)
                 future.set_result(outcome)
 
     def finish(batch: FrameBatch, plan: ExecutionPlan) -> None:
         result = batch.finish(0).result(0)
+        result.image = image
         resolve(ModelError(result.error) if result.error else result)
 
     [model] = graph.models.values()

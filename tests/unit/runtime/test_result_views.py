@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from PIL import Image
 
 import videoinfer as vi
 from tests.support.clips import Clip
-from videoinfer.results import MAX_RECENT_IMAGES, join_objects, mask_from_window, plain_objects
+from videoinfer.results import join_objects, mask_from_window, plain_objects
 
 CLIP = Clip(frames=3)
 RGB = CLIP.shown(0)
@@ -19,19 +18,19 @@ RGB = CLIP.shown(0)
 
 @pytest.fixture
 def model(shapes_model):
-    with vi.Model(shapes_model, device="cpu") as model:
+    with vi.Model(shapes_model, device="cpu", images=True) as model:
         yield model
 
 
 def test_a_frame_is_committed_where_it_lies(each_device, shapes_model, tmp_path):
     path = Clip(frames=2, rotation=90, pixel_aspect=2).write(tmp_path / "a.mp4")
     results = list(vi.run(path, model=shapes_model, images=True, **each_device))
-    with vi.Model(shapes_model, **each_device) as model:
+    with vi.Model(shapes_model, images=True, **each_device) as model:
         again = [model.commit(result.image).result() for result in results]
     for device in (model._device, results[0].image._converter.device):
         assert not device.copies.totals()["pixels_to_host"]["bytes"]
     assert not model._device.copies.totals()["pixels_to_device"]["bytes"]
-    with vi.Model(shapes_model, device="cpu") as on_cpu:
+    with vi.Model(shapes_model, device="cpu", images=True) as on_cpu:
         again.append(on_cpu.commit(results[-1].image).result())
     for result, own in zip([*results, results[-1]], again, strict=True):
         assert len(own.objects) == 2 and own.draw().size == (result.width, result.height)
@@ -56,7 +55,7 @@ def test_calls_from_other_libraries_say_what_to_type(model):
         (lambda: result.boxes, "result.objects.xyxy"),
         (lambda: sv.Detections.from_ultralytics(result), "to_supervision"),
         (lambda: result.objects.conf, "objects.confidence"),
-        (lambda: model.commit(result.image), "images=True"),
+        (lambda: model.commit(None), "images=True"),
         (lambda: model.commit("missing.jpg"), "missing.jpg: cannot read it"),
         (lambda: model.commit("https://ann:secret@camera/a.jpg"), "^an image is not fetched[^@]*$"),
     ]:
@@ -64,20 +63,17 @@ def test_calls_from_other_libraries_say_what_to_type(model):
             call()
 
 
-def test_only_recent_commits_keep_their_pictures(model, shapes_model):
-    first = model.commit(RGB[:239, :319]).result()
-    assert Image.open(io.BytesIO(first._repr_png_())).size == (319, 239)
-    assert repr(pickle.loads(pickle.dumps(first))) == repr(first)
-    pixels = weakref.ref(first._shown_image()._picture.planes[0])
-    with vi.Model(shapes_model, device="cpu", images=True) as keeping:
-        kept = keeping.commit(RGB).result()
-    for _ in range(MAX_RECENT_IMAGES):
-        model.commit(RGB[:32, :32]).result()
-    assert pixels() is None and first._repr_png_() is None
-    assert "images=True" in first._repr_mimebundle_()["text/plain"]
+def test_a_result_has_its_picture_only_on_request(model, shapes_model):
+    kept = model.commit(RGB[:239, :319]).result()
+    assert Image.open(io.BytesIO(kept._repr_png_())).size == (319, 239)
+    np.testing.assert_array_equal(kept.image, RGB[:239, :319])
+    with vi.Model(shapes_model, device="cpu") as plain:
+        bare = plain.commit(kept.image).result()
+    assert repr(pickle.loads(pickle.dumps(bare))) == repr(bare) == repr(kept)
+    assert bare.image is None and bare._repr_png_() is None
+    assert "images=True" in bare._repr_mimebundle_()["text/plain"]
     with pytest.raises(vi.SettingsError, match="images=True"):
-        first.draw()
-    np.testing.assert_array_equal(kept.image, RGB)
+        bare.draw()
 
 
 def test_it_is_drawn_as_the_video_is_and_stays_covered(model, shapes_model, tmp_path):
