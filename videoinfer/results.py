@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from .depth_map import DepthMap
 from .errors import SettingsError
 from .frames import Image
-from .util import hints
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -137,11 +136,6 @@ class Objects:
             corners = ", ".join(f"{edge:.0f}" for edge in box)
             lines.append(f"{name} {self.confidence[row]:.2f} [{corners}]")
         return "\n  ".join(lines + ["..."] * (len(self) > _MAX_PRINTED)) + ">"
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            raise hints.no_attribute(self, name, hints.OBJECTS_FIELDS)
 
 
 class Column(NamedTuple):
@@ -373,17 +367,6 @@ class Result:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {} if self.image else {"text/plain": f"{self!r}\n{_NO_PICTURE}"}
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            if name == "obb":
-                # supervision's `from_ultralytics` asks for this first. After an AttributeError it
-                # would give no detections, and no error.
-                raise TypeError(
-                    "use result.objects.obb, or for supervision result.to_supervision()"
-                )
-            raise hints.no_attribute(self, name, hints.RESULT_FIELDS)
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import atexit
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ..config import RunConfig
 from ..devices import open_device
@@ -24,7 +24,6 @@ from ..models.settings import ModelSpec
 from ..overlay.still import StillOverlay
 from ..results import Result
 from ..sources.spec import Location
-from ..util import hints
 from .pool_sizes import PoolSizes
 from .store import ModelStore
 
@@ -128,14 +127,6 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    if not TYPE_CHECKING:
-
-        def __call__(self, *arguments, **options):
-            raise TypeError(f"a Model is not called: use {hints.MODEL_METHODS['predict']}")
-
-        def __getattr__(self, name):
-            raise hints.no_attribute(self, name, hints.MODEL_METHODS)
 
 
 def image_graph(

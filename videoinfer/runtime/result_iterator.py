@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from functools import partial
 from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from ..results import Result
 
@@ -122,9 +122,6 @@ class ResultIterator(Generator[Result, None, None]):
             closed = self._close_on_thread()
             at_exit = atexit.register(partial(wait, [closed], _EXIT_SECONDS))
             closed.add_done_callback(lambda _: atexit.unregister(at_exit))
-
-    def __getitem__(self, index: object) -> NoReturn:
-        raise TypeError("results come one by one: take next(results), or list(results) for all")
 
     def __repr__(self) -> str:
         return "<results: work starts when you iterate, with for, async for, next or list>"

@@ -1,4 +1,4 @@
-"""What to type here for names that people know from Ultralytics and supervision."""
+"""What to type in place of the options that people know from Ultralytics."""
 
 from collections.abc import Iterable, Mapping
 
@@ -24,41 +24,9 @@ RUN_OPTIONS = {name: f"model=vi.model(file, {own})" for name, own in MODEL_SETTI
     "show": "images=True, and result.draw()",
     "verbose": "progress=True",
 }
-MODEL_METHODS = {
-    "predict": "model.commit(image).result(), or vi.run(source, model=file) for a video",
-    "track": "vi.run(source, model=file, track=True)",
-    "names": "result.objects.labels",
-    "val": "the command videoinfer eval",
-}
-RESULT_FIELDS = {
-    "boxes": "result.objects.xyxy",
-    "masks": "result.objects.masks",
-    "keypoints": "result.objects.keypoints",
-    "names": "result.objects.labels",
-    "probs": "result.attributes",
-    "path": "result.source",
-    "orig_img": "result.image.to_array(), with images=True",
-    "orig_shape": "result.height and result.width",
-    "plot": "result.draw()",
-    "show": "result.draw().show()",
-    "save": "result.draw().save(path)",
-}
-OBJECTS_FIELDS = {
-    "conf": "objects.confidence",
-    "cls": "objects.class_id",
-    "id": "objects.tracker_id",
-    "boxes": "objects.xyxy",
-    "mask": "objects.masks",
-}
 
 
 def refuse_options(given: Iterable[str], hints: Mapping[str, str]) -> None:
     for name in given:
         if name in hints:
             raise SettingsError(f"unknown option {name!r}: give {hints[name]}")
-
-
-def no_attribute(owner: object, name: str, hints: Mapping[str, str]) -> AttributeError:
-    hint = f": use {hints[name]}" if name in hints else ""
-    message = f"{type(owner).__name__!r} object has no attribute {name!r}{hint}"
-    return AttributeError(message, name=name, obj=owner)

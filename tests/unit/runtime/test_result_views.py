@@ -47,20 +47,14 @@ def test_files_and_pillows_images_are_read_upright(model, tmp_path):
             np.testing.assert_array_equal(model.commit(image).result().objects.xyxy, expected)
 
 
-def test_calls_from_other_libraries_say_what_to_type(model):
-    result = model.commit(RGB).result()
-    for call, message in [
-        (lambda: model(RGB), r"model.commit\(image\).result\(\)"),
-        (lambda: model.track, "track=True"),
-        (lambda: result.boxes, "result.objects.xyxy"),
-        (lambda: sv.Detections.from_ultralytics(result), "to_supervision"),
-        (lambda: result.objects.conf, "objects.confidence"),
-        (lambda: model.commit(None), "images=True"),
-        (lambda: model.commit("missing.jpg"), "missing.jpg: cannot read it"),
-        (lambda: model.commit("https://ann:secret@camera/a.jpg"), "^an image is not fetched[^@]*$"),
+def test_what_is_no_image_is_refused_with_the_reason(model):
+    for given, message in [
+        (None, "images=True"),
+        ("missing.jpg", "missing.jpg: cannot read it"),
+        ("https://ann:secret@camera/a.jpg", "^an image is not fetched[^@]*$"),
     ]:
-        with pytest.raises((AttributeError, TypeError, vi.SettingsError), match=message):
-            call()
+        with pytest.raises(vi.SettingsError, match=message):
+            model.commit(given)
 
 
 def test_a_result_has_its_picture_only_on_request(model, shapes_model):

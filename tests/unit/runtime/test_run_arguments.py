@@ -86,8 +86,6 @@ def test_it_is_a_generator_that_starts_late(path, shapes_model):
     threads = threading.active_count()
     results = vi.run(path, model=shapes_model, device="cpu")
     assert isinstance(results, Generator) and threading.active_count() == threads
-    with pytest.raises(TypeError, match=r"list\(results\)"):
-        results[0]
     with results:
         assert (next(results).frame, results.send(None).frame) == (0, 1)
     assert threading.active_count() == threads and list(results) == []
