@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import PIL.Image
 
 from ..config import RunConfig
@@ -154,10 +155,10 @@ def _model_graph(
     labels: Iterable[str] | None,
     track: bool,
 ) -> Graph:
+    if isinstance(model, Graph) or callable(model) or str(model).lower().endswith(".lua"):
+        raise SettingsError("a graph or a Lua script is given as graph=, and not as the model")
     if model is not None:
         spec = settings.model(model, confidence=confidence, labels=labels)
-        if spec.file.lower().endswith(".lua"):
-            raise SettingsError("a Lua script is given as graph=, and not as model=")
         return one_model_graph(spec, every=every, track=track)
     if track or confidence is not None or labels is not None:
         raise SettingsError("track, index, confidence and labels need a model")
@@ -171,8 +172,12 @@ def _refuse_beside_graph(**is_given: bool) -> None:
 
 def _locations_or_frames(source: Any) -> tuple[Iterable[Any], bool]:
     """Its items, and whether they are frames. To tell, the first is taken and put back."""
-    is_image = isinstance(source, Image | PIL.Image.Image | bytes)
-    if is_image or getattr(source, "ndim", None) in (2, 3):
+    # Bytes of any kind are one image, though their items would pass for cameras' numbers.
+    is_bytes = isinstance(source, bytes | bytearray | memoryview)
+    if isinstance(source, np.ndarray) and source.ndim == 1:
+        is_bytes = source.dtype == np.uint8
+    is_image = isinstance(source, Image | PIL.Image.Image)
+    if is_bytes or is_image or getattr(source, "ndim", None) in (2, 3):
         return [source], True
     if isinstance(source, _LOCATIONS):
         return [source], False

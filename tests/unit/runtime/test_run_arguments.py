@@ -1,5 +1,6 @@
 """What `vi.run` takes, and what it says to calls that are meant for other libraries."""
 
+import io
 import re
 import threading
 from collections.abc import Generator
@@ -23,6 +24,11 @@ end
 @pytest.fixture
 def path(tmp_path):
     return CLIP.write(tmp_path / "a.mp4")
+
+
+def encoded(rgb):
+    Image.fromarray(rgb).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def labels(results):
@@ -70,12 +76,13 @@ def test_progress_leaves_redirected_output_alone(path, shapes_model, capsys, mon
     [
         (lambda path: FRAMES[0], 1),
         (lambda path: Image.fromarray(FRAMES[0]), 1),
+        (lambda path: bytearray(encoded(FRAMES[0])), 1),
         (lambda path: FRAMES, 3),
         (lambda path: np.stack(FRAMES), 3),
         (lambda path: enumerate(FRAMES), 3),
         (lambda path: path.parent.glob("*.mp4"), 3),
     ],
-    ids=["array", "pillow", "list", "stack", "timed", "glob"],
+    ids=["array", "pillow", "bytearray", "list", "stack", "timed", "glob"],
 )
 def test_kinds_of_source(source, count, path, shapes_model):
     results = list(vi.run(source(path), model=shapes_model, device="cpu"))
@@ -98,6 +105,7 @@ def test_it_is_a_generator_that_starts_late(path, shapes_model):
         ({"graph": print, "model": "detr-resnet-50"}, "model cannot go with graph="),
         ({"graph": "a.onnx"}, "a graph is a vi.Graph, the path of a .lua file"),
         ({"model": "a.lua"}, "is given as graph="),
+        ({"model": print}, "is given as graph="),
         ({"conf": 0.5}, "give confidence="),
         ({"nms_iou": 0.5}, "vi.model(file, nms_iou=...)"),
         ({"devise": "cpu"}, "did you mean 'device'?"),
@@ -107,6 +115,7 @@ def test_it_is_a_generator_that_starts_late(path, shapes_model):
         ({"params": {"a": [1]}}, "params are text"),
         ({"source": None}, "not NoneType"),
         ({"source": FRAMES, "workers": 1}, "takes no workers"),
+        ({"source": np.zeros(1, np.uint8), "model": None, "images": True}, "got uint8 (1,)"),
         ({"graph": threading.Lock().acquire, "workers": 1}, "needs a copy of the graph"),
     ],
 )
