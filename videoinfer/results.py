@@ -354,7 +354,7 @@ class Result:
             found.append(name if label is None else f"{name}={label}")
         found += [f"{len(self.events)} event(s)"] * bool(self.events)
         listed = ", ".join(found[:_MAX_PRINTED] + ["..."] * (len(found) > _MAX_PRINTED))
-        what = f"failed: {self.error}" if self.error else listed or "nothing found"
+        what = f"failed: {self.error}" if self.error else listed or "no objects"
         return f"<Result {self.source} frame {self.frame}, {self.width}x{self.height}: {what}>"
 
     def _repr_png_(self) -> bytes | None:

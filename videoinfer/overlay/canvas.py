@@ -9,7 +9,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..frames import DEEP_GREY, HostPicture, Layout, Matrix, PictureFormat, yuv_to_rgb
+from ..frames import (
+    DEEP_GREY,
+    HostPicture,
+    Layout,
+    Matrix,
+    PictureFormat,
+    picture_format,
+    yuv_to_rgb,
+)
 from ..models.preprocess import RoiTable, bounded_plane, letterbox, rgb_levels, warped, whole_frame
 from ..models.settings import Settings
 
@@ -17,8 +25,9 @@ Pixels = NDArray[Any]
 # Left, top, right and bottom, in pixels.
 Area = tuple[int, int, int, int]
 _NV12 = Layout((1, 2), 1, (1, 1))
+_TO_RGB = yuv_to_rgb("bt709", full_range=False)
 _BLACK_LUMA, _NO_CHROMA = 16, 128
-FROM_RGB = np.linalg.inv(np.vstack([yuv_to_rgb("bt709", full_range=False), [0, 0, 0, 1]]))[:3]
+FROM_RGB = np.linalg.inv(np.vstack([_TO_RGB, [0, 0, 0, 1]]))[:3]
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,13 @@ class Viewport:
 def canvas_size(format: PictureFormat) -> tuple[int, int]:
     """The shown width and height, rounded up to even numbers as NV12 needs."""
     return format.width + format.width % 2, format.height + format.height % 2
+
+
+def canvas_picture(canvas: NDArray[np.uint8]) -> HostPicture:
+    """A picture that shares an NV12 canvas's memory."""
+    height, width = len(canvas) * 2 // 3, canvas.shape[1]
+    planes = canvas[:height, :, None], canvas[height:].reshape(height // 2, width // 2, 2)
+    return HostPicture(picture_format(_NV12, (width, height), _TO_RGB), planes)
 
 
 @functools.lru_cache(maxsize=1024)

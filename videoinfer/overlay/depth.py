@@ -22,7 +22,8 @@ class DepthShading(NamedTuple):
 
     Attributes:
         levels: From 0 for the frame's farthest point to 255 for its nearest.
-        box: That they cover, and `window` that is tinted, in fractions of the frame.
+        box: The part of the frame that `levels` spans, in fractions of it.
+        window: Likewise the part that is tinted.
     """
 
     levels: NDArray[np.uint8]
@@ -70,7 +71,5 @@ def shading_shape(shading: DepthShading, viewport: Viewport, detail: int) -> tup
 
 @functools.cache
 def _paints() -> list[int]:
-    colours = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_TURBO)[
-        0, :, ::-1
-    ]
-    return [faded(paint_of(colour.tobytes().hex()), _OPACITY) for colour in colours]
+    [bgr] = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_TURBO)
+    return [faded(paint_of(colour.tobytes().hex()), _OPACITY) for colour in bgr[:, ::-1]]

@@ -35,7 +35,7 @@ from .text import Atlas, TextLayout, current_atlas
 
 T = TypeVar("T")
 
-MIN_KEYPOINT_SCORE = 0.5
+_MIN_KEYPOINT_SCORE = 0.5
 _COCO_KEYPOINTS = 17
 _BONES = np.array(
     [
@@ -104,7 +104,7 @@ class _Builder:
             self._depths()
         if self._covered:
             self._pixelate()
-        legend = self._regions() if options.masks else {}
+        legend = self._segmentation() if options.masks else {}
         outlines = self._outlines() if options.zones else []
         if options.masks and objects.masks is not None:
             for mask, paint in zip(objects.masks, paints.tolist(), strict=True):
@@ -160,13 +160,13 @@ class _Builder:
             self._runs.append(runs[1])
             self._runs_length += len(runs[1])
 
-    def _regions(self) -> dict[str, int]:
-        """Gives the paint of each label."""
+    def _segmentation(self) -> dict[str, int]:
+        """Tint the semantic masks, and give the paint of each label."""
         legend = {}
-        for _, masks in sorted(self._scene.regions.items()):
+        for _, masks in sorted(self._scene.segmentation.items()):
             for label, mask in masks.items():
                 if label not in _BACKGROUND:
-                    legend[label] = int(PALETTE[self._scene.region_colours[label] % len(PALETTE)])
+                    legend[label] = int(PALETTE[self._scene.label_colours[label] % len(PALETTE)])
                     self._tint(mask, faded(legend[label], _MASK_OPACITY))
         return legend
 
@@ -206,7 +206,7 @@ class _Builder:
     def _skeletons(self, keypoints: NDArray[np.float32], paints: Table) -> None:
         width = self._viewport.line_width
         points = self._viewport.points(keypoints[..., :2], self._scene.size)
-        seen = (keypoints[..., 2] >= MIN_KEYPOINT_SCORE) & np.isfinite(points).all(axis=2)
+        seen = (keypoints[..., 2] >= _MIN_KEYPOINT_SCORE) & np.isfinite(points).all(axis=2)
         if keypoints.shape[1] >= _COCO_KEYPOINTS:
             # Objects with fewer keypoints than others are padded with NaN.
             present = np.isfinite(keypoints[:, _COCO_KEYPOINTS - 1 :]).sum(axis=2) > 0
@@ -231,9 +231,8 @@ class _Builder:
             f"{label} #{track} {score:.2f}" if track >= 0 else f"{label} {score:.2f}"
             for label, track, score in zip(*columns, strict=True)
         ]
-        for row, speed in enumerate(
-            [] if objects.speed_kmh is None else objects.speed_kmh.tolist()
-        ):
+        speeds = [] if objects.speed_kmh is None else objects.speed_kmh.tolist()
+        for row, speed in enumerate(speeds):
             if speed >= 0:
                 texts[row] += f" {speed:.0f} km/h"
         for row, caption in enumerate([] if captions is None else captions.tolist()):

@@ -57,7 +57,7 @@ ANYWHERE = Regions(None)
 
 
 def mosaic_cells(sides: NDArray[np.float64]) -> NDArray[np.int32]:
-    """Cells across and down. They grow with the region, so a near face is hidden as a far one."""
+    """Cells across and down. They grow with the region, so a large face shows no more detail."""
     cell = np.maximum(sides.max(axis=-1, keepdims=True) / _MAX_CELLS, _MIN_CELL_PIXELS)
     return np.asarray(np.maximum(sides // cell, 1), np.int32)
 
@@ -107,7 +107,8 @@ class _RegionTrack(msgspec.Struct):
     """One object's recent boxes. The fields are a stored format.
 
     Attributes:
-        since: From when it is covered, and `until` likewise.
+        since: From when it is covered.
+        until: When it stops being covered.
         unseen_seconds: For how long it may have been moving before its first box.
     """
 

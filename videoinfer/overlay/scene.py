@@ -20,8 +20,8 @@ from . import DrawOptions
 from .depth import DepthShading, depth_text, shading_of
 from .regions import ANYWHERE, Regions, has_text
 
-# The attributes that held objects keep: all that their answers add to their label, and whether any
-# of that is text that was read.
+# A scene's objects keep two attributes in place of their predictions: the text that those add to
+# the label, and whether any of it was read by a text model.
 CAPTION, HAS_TEXT = "caption", "has text"
 _MAX_NOTES = 12
 # After the graph has changed, a model that stays silent for this long has been removed.
@@ -63,10 +63,10 @@ class Scene:
         pixelated: Of the next frame to be painted. Assign it before each.
         size: The width and height of the frame that `objects` and `trails` lie in.
         notes: By node name, the text of the frame's attributes.
-        text_notes: The names of those that are text that was read.
-        regions: By node name and label, the semantic masks.
+        text_notes: The names of those that a text model read.
+        segmentation: By node name and label, the semantic masks.
+        label_colours: A number for each of their labels, in order of first appearance.
         depths: By node name, the depth maps.
-        region_colours: A number for each of their labels, in order of first appearance.
         display_list: Cached here by `display_list_of`, until the next change.
         cache: Likewise its parts, such as masks' runs, for as long as each frame uses them.
     """
@@ -80,9 +80,9 @@ class Scene:
         self.lines_and_zones: tuple[LineOrZone, ...] = ()
         self.notes: dict[str, str] = {}
         self.text_notes: set[str] = set()
-        self.regions: dict[str, dict[str, Mask]] = {}
+        self.segmentation: dict[str, dict[str, Mask]] = {}
         self.depths: dict[str, DepthShading] = {}
-        self.region_colours: dict[str, int] = {}
+        self.label_colours: dict[str, int] = {}
         self.display_list: Any = None
         self.cache: dict[object, Any] = {}
         self._revision = 0
@@ -125,7 +125,7 @@ class Scene:
     def _removed(self, result: Result, renewed: set[str]) -> set[str]:
         if result.revision != self._revision:
             self._revision, self._silent_until = result.revision, result.time + _GRACE_SECONDS
-            self._silent = {*self.objects.models, *self.notes, *self.regions, *self.depths}
+            self._silent = {*self.objects.models, *self.notes, *self.segmentation, *self.depths}
         self._silent -= renewed
         if result.time < self._silent_until:
             return set()
@@ -138,16 +138,18 @@ class Scene:
         self.notes = dict(list(notes.items())[-_MAX_NOTES:])
         self.text_notes |= {name for name, item in result.attributes.items() if has_text(item)}
         self.text_notes &= self.notes.keys()
-        self.regions = {name: item for name, item in self.regions.items() if name not in outdated}
+        self.segmentation = {
+            name: item for name, item in self.segmentation.items() if name not in outdated
+        }
         self.depths = {name: item for name, item in self.depths.items() if name not in outdated}
         for name, answer in result.attributes.items():
             if isinstance(answer.get("map"), DepthMap):
                 self.depths[name] = shading_of(answer)
         for name, answer in result.segmentation.items():
             if masks := answer.get("masks"):
-                self.regions[name] = dict(masks)
+                self.segmentation[name] = dict(masks)
                 for label in masks:
-                    self.region_colours.setdefault(label, len(self.region_colours))
+                    self.label_colours.setdefault(label, len(self.label_colours))
 
     def to_data(self) -> dict[str, Any]:
         """All but `options` and `pixelated`, as plain values and arrays. The keys are stored."""
@@ -169,10 +171,10 @@ class Scene:
             "text_notes": sorted(self.text_notes),
             "regions": {
                 name: {label: _mask_data(mask) for label, mask in masks.items()}
-                for name, masks in self.regions.items()
+                for name, masks in self.segmentation.items()
             },
             "depths": {name: list(shading) for name, shading in self.depths.items()},
-            "region_colours": dict(self.region_colours),
+            "region_colours": dict(self.label_colours),
             "revision": self._revision,
             "silent": sorted(self._silent),
             "silent_until": self._silent_until,
@@ -194,9 +196,9 @@ class Scene:
         self.size, self.time = (data["size"][0], data["size"][1]), data["time"]
         self.trails = Trails(**data["trails"])
         self.lines_and_zones = msgspec.convert(data["figures"], tuple[LineOrZone, ...])
-        self.notes, self.region_colours = dict(data["notes"]), dict(data["region_colours"])
+        self.notes, self.label_colours = dict(data["notes"]), dict(data["region_colours"])
         self.text_notes = set(data.get("text_notes", ()))
-        self.regions = {
+        self.segmentation = {
             name: {label: _mask(item) for label, item in masks.items()}
             for name, masks in data["regions"].items()
         }

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from ..analytics.counting import CountTotals
 from ..devices.base import CpuDevice
-from ..frames import HostPicture, Layout, picture_format, yuv_to_rgb
+from ..frames import HostPicture
 from ..models.converter import FrameConverter
 from ..results import Result
 from . import DrawOptions
-from .canvas import canvas_size
+from .canvas import canvas_picture, canvas_size
 from .painter import Painter
 from .regions import ANYWHERE, Regions
 from .scene import LineOrZone, Scene
@@ -20,10 +20,12 @@ from .scene import LineOrZone, Scene
 
 @dataclass(frozen=True, slots=True)
 class StillOverlay:
-    """What a video would draw on a frame that its result does not hold. It is an `Overlay`.
+    """The `Overlay` behind `Result.draw`, with what drawing needs that a result does not hold.
 
     Attributes:
-        totals: Those of the lines and zones in the frame's batch, in which `index` is its place.
+        regions: What may have to be pixelated in this frame.
+        totals: The counts of the lines and zones, for each frame of its batch.
+        index: The frame's place in that batch.
     """
 
     options: DrawOptions = field(default_factory=DrawOptions)
@@ -35,9 +37,5 @@ class StillOverlay:
         scene, format, cpu = Scene(self.options), picture.format, CpuDevice()
         scene.update(result, (), [LineOrZone.of(own, self.index) for own in self.totals])
         scene.pixelated = self.regions
-        width, height = size = canvas_size(format)
-        nv12 = Painter(cpu).paint(picture, scene, size)
-        planes = nv12[:height, :, None], nv12[height:].reshape(height // 2, width // 2, 2)
-        to_rgb = yuv_to_rgb("bt709", full_range=False)
-        painted = HostPicture(picture_format(Layout((1, 2), 1, (1, 1)), size, to_rgb), planes)
+        painted = canvas_picture(Painter(cpu).paint(picture, scene, canvas_size(format)))
         return FrameConverter(cpu).rgb(painted, "pixels")[: format.height, : format.width]
