@@ -33,6 +33,7 @@ from ..sources.discovery import checked_params, find_sources
 from ..sources.joining import arrange
 from ..sources.spec import Location, Params, SourceSpec
 from ..util import hints
+from ..util.local_cameras import refuse_absent_cameras
 from ..util.options import check_names
 from ..util.teardown import PLUGIN_PREFIX
 from .cluster.job import ClusterProgress, results_from
@@ -208,6 +209,7 @@ def _run_graph(
         raise SettingsError(f"frames stay in the process that has them, so {what} takes no workers")
     if not are_frames:
         own, found = checked_params(params or {}), find_sources(items, out=config.out)
+        refuse_absent_cameras(one.location for one in found.sources)
         with HeaderProcess() as headers:
             sources = [replace(one, params=own) for one in arrange(found, config, headers)]
     files = sum(not one.is_live for one in sources)

@@ -36,8 +36,9 @@ def host_picture(given: Any, *, background: str | None = None) -> HostPicture:
     if isinstance(given, bytes | bytearray | memoryview):
         return decode_image_file(bytes(given), background=background)
     if given is None or isinstance(given, Result):
+        found = "a Result" if given else "None, as OpenCV gives when it cannot read one"
         raise SettingsError(
-            f"expected an image, got {'a Result' if given else None}. "
+            f"expected an image, got {found}. "
             "A result has its frame as result.image, if it was run with images=True"
         )
     return rgb_picture(given)
