@@ -249,12 +249,12 @@ def rgb_picture(image: NDArray[np.uint8]) -> HostPicture:
     height, width, channels = image.shape
     if channels != 3 or not image.size:
         raise SettingsError(f"expected an RGB image of (height, width, 3), got {image.shape}")
-    return HostPicture(_rgb_format(width, height), (image.copy(),))
+    return HostPicture(rgb_format(width, height), (image.copy(),))
 
 
 @lru_cache(64)
-def _rgb_format(width: int, height: int) -> PictureFormat:
-    """Making one takes longer than copying a small image, and holds the GIL."""
+def rgb_format(width: int, height: int) -> PictureFormat:
+    """Cached, since making one takes longer than copying a small image, and holds the GIL."""
     return picture_format(Layout((3,)), (width, height), np.eye(3, 4))
 
 
