@@ -1,4 +1,4 @@
-"""Bring your own frames: commit RGB arrays, and collect the results from futures."""
+"""Commit single images as RGB arrays, and collect the results from futures."""
 
 from pathlib import Path
 

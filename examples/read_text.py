@@ -13,13 +13,11 @@ def main(detector, recogniser, video):
         stream.infer(detector).track().infer(recogniser, name="line", every=5, keep="vote")
 
     lines = {}
-    with vi.Pipeline(vi.Graph(graph)) as pipeline:
-        pipeline.add_source(video)
-        for result in pipeline:
-            found = result.objects
-            for row, line in enumerate(found.attributes.get("line", ())):
-                if line and found.tracker_id[row] >= 0:
-                    lines[found.tracker_id[row]] = line["text"]
+    for result in vi.run(video, graph=graph):
+        found = result.objects
+        for row, line in enumerate(found.attributes.get("line", ())):
+            if line and found.tracker_id[row] >= 0:
+                lines[found.tracker_id[row]] = line["text"]
     for track, text in lines.items():
         print(track, text)
 
