@@ -1,5 +1,6 @@
 """What a file's header says of its start and length."""
 
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 import av
 from av.container import InputContainer
+from PIL import Image, JpegImagePlugin
 
 from ...errors import SourceError
 from ...sources.clock import StatedTime
@@ -26,6 +28,7 @@ _START_KEYS = "com.apple.quicktime.creationdate", "creation_time", "modification
 _FIRST_YEAR = 1990
 _TIMEOUT_SECONDS = 120
 _EXIF, _TAKEN, _OFFSET, _FRACTION = 0x8769, 0x9003, 0x9011, 0x9291
+_BAD_EXIF = SyntaxError, ValueError, struct.error, Image.DecompressionBombError
 
 _T = TypeVar("_T")
 
@@ -77,16 +80,24 @@ def _container_time(path: Path) -> str | None:
 
 
 def _exif_time(path: Path) -> str | None:
-    from PIL import Image
-
     if not path.is_file():
         raise FileNotFoundError
-    with Image.open(path) as image:
-        tags = image.getexif().get_ifd(_EXIF)
+    try:
+        with _open_image(path) as image:
+            tags = image.getexif().get_ifd(_EXIF)
+    except _BAD_EXIF:
+        return None
     taken, fraction, offset = (
         str(tags.get(tag, "")).strip("\0 :") for tag in (_TAKEN, _FRACTION, _OFFSET)
     )
     return taken and f"{taken.replace(':', '-', 2)}.{fraction or 0}{offset}"
+
+
+def _open_image(path: Path) -> Image.Image:
+    # `Image.open` refuses a phone's 200 megapixels, although a JPEG's EXIF needs no decoding.
+    with suppress(SyntaxError):
+        return JpegImagePlugin.JpegImageFile(path)
+    return Image.open(path)
 
 
 HEADER_READERS = HeaderReaders(creation_time, stated_length)
