@@ -118,7 +118,7 @@ def _last_pictures(path: Path, count: int) -> list[_Grey]:
 def _pictures(demuxer: Demuxer, packets: Iterable[Any]) -> Iterator[_Grey]:
     """Small and grey."""
     decoder = demuxer.stream.codec_context
-    check_size((decoder.width, decoder.height), 1)
+    check_size((decoder.width, decoder.height))
     for packet in chain(packets, [None]):
         for frame in decoder.decode(packet):
             small = frame.reformat(_GRID, _GRID, "gray", interpolation="AREA")

@@ -19,7 +19,8 @@ from av.video.frame import PictureType
 
 from .demuxer import Demuxer, NumberedPacket
 from .formats import stated_aspect
-from .gop_splitter import GopSplitter, IrregularStream
+from .gop import IrregularStream
+from .gop_splitter import GopSplitter
 from .nal import SEQUENCE_BITS, PictureOrder
 from .packet_tap import TappedStream
 from .picture_order import picture_order

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from typing import Literal, cast
@@ -29,6 +29,7 @@ from ...frames import (
     stretched_grey,
     yuv_to_rgb,
 )
+from . import matroska
 
 # Copies a frame whose pixel format cannot be read in place.
 Conversion = Callable[[av.VideoFrame, PictureFormat], Picture]
@@ -63,9 +64,6 @@ _SEMI_PLANAR = {
 }
 # FFmpeg's names for the demuxers that read a crop.
 _CROPPING_FORMATS = ("mov", "matroska")
-# Matroska's Segment, Tracks, TrackEntry and Video, and PixelCropLeft, Top, Right and Bottom.
-_VIDEO_PATH = (0x18538067, 0x1654AE6B, 0xAE, 0xE0)
-_CROP_IDS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)
 # As in FFmpeg's programs, a degree off a quarter turn and a stretch of 1% count as none.
 _MIN_SLANT, _MIN_STRETCH = math.sin(math.radians(1)), 0.01
 
@@ -190,10 +188,12 @@ def stated_crop(stream: av.VideoStream) -> Crop:
         except av.FFmpegError:
             return NO_CROP  # The crop leaves nothing, or the stream has no size.
     content = header.getvalue()
-    for parent in _VIDEO_PATH:
-        content = next(inner for name, inner in matroska_elements(content) if name == parent)
-    video = dict(matroska_elements(content))
-    left, top, right, bottom = (int.from_bytes(video.get(name, b"")) for name in _CROP_IDS)
+    for parent in (matroska.SEGMENT, matroska.TRACKS, matroska.TRACK_ENTRY, matroska.VIDEO):
+        content = next(inner for name, inner in matroska.elements(content) if name == parent)
+    video = dict(matroska.elements(content))
+    left, top, right, bottom = (
+        int.from_bytes(video.get(name, b"")) for name in matroska.PIXEL_CROP
+    )
     return left, top, right, bottom
 
 
@@ -207,17 +207,6 @@ def stated_aspect(stream: av.VideoStream, crop: Crop) -> float:
     across, down = 1 - (left + right) / context.width, 1 - (top + bottom) / context.height
     is_inferred = math.isclose(aspect * down, across, rel_tol=1e-4)
     return float(context.sample_aspect_ratio or 0) if is_inferred else aspect
-
-
-def matroska_elements(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The id and content of each EBML element."""
-    end = 0
-    while end < len(data):
-        size_at = end + 9 - data[end].bit_length()
-        start = size_at + 9 - data[size_at].bit_length()
-        name = int.from_bytes(data[end:size_at])
-        end = start + int.from_bytes(data[size_at:start]) % (1 << 7 * (start - size_at))
-        yield name, data[start:end]
 
 
 def _normalised(matrix: Matrix) -> Matrix:

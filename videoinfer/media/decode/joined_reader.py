@@ -1,6 +1,5 @@
 """Reads the files of a folder one after another, as one video."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +18,8 @@ from .join_timeline import PartEnd, Timeline, wall_time, with_overlap
 from .resume_point import JoinPoint, ResumePoint, WallClock
 from .session import DecodeOptions
 from .timestamps import DEFAULT_RATE, assumed_rate_notice
-from .video_reader import VideoReader
+from .video_reader import VideoReader, run_briefly
 
-_CATCH_UP_SECONDS = 0.1
 # An overlap that is longer than this, and than half of a file, is no recorder's doing.
 _MAX_OVERLAP_SECONDS = 10
 _MID_GOP = (
@@ -107,12 +105,9 @@ class JoinedReader:
         """Work towards the next frame for about a tenth of a second. True once it is there."""
         if not self._steps and self._reader and self._reader.ended:
             self._steps = self._next_part()
-        if self._steps:
-            deadline = time.monotonic() + _CATCH_UP_SECONDS
-            for _ in self._steps:
-                if time.monotonic() > deadline:
-                    return False
-            self._steps = None
+        if self._steps and not run_briefly(self._steps):
+            return False
+        self._steps = None
         return True
 
     def read(self, *, wanted: bool = True) -> tuple[float, Picture | None] | None:

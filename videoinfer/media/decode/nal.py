@@ -7,7 +7,7 @@ import re
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ START_CODE = b"\0\0\1"
 _SEARCHED_BYTES = 4096
 # Where units may have lengths in place of start codes, this byte of the extradata sizes them.
 _LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
-_ORIENTATION_MESSAGE = 47
+_H264_SEI, _HEVC_SEI, _ORIENTATION_MESSAGE = 6, 39, 47
 # An order is its sequence's number in the high bits, and its picture order count in the low ones.
 SEQUENCE_BITS = 40
-# No codec reorders over more frames.
-_MAX_REORDERED = 16
+# No codec reorders over more frames. Each may be two packets, one for each field.
+MAX_REORDER_FRAMES = 16
+MAX_REORDER_PACKETS = 2 * MAX_REORDER_FRAMES
 _REMEMBERED_ORDERS = 128
 _ORDER_MASK = (1 << _REMEMBERED_ORDERS) - 1
 _MAX_KEYFRAMES_AHEAD = 256
@@ -28,6 +29,7 @@ _HEAD_BYTES = 16
 # In place of the type and id of a parameter set that is cut short, or is of a further layer.
 UNKNOWN_SET = -1, -1
 H264_SPS, H264_PPS, HEVC_VPS, HEVC_SPS, HEVC_PPS = 7, 8, 32, 33, 34
+PARAMETER_SET_TYPES = {"h264": (H264_SPS, H264_PPS), "hevc": (HEVC_VPS, HEVC_SPS, HEVC_PPS)}
 _first_word = struct.Struct(">Q").unpack_from
 _next_start_code = re.compile(START_CODE).search
 _H264_B, _H264_I = 1, 2
@@ -107,6 +109,21 @@ def parse_extradata(extradata: bytes, *, is_hevc: bool) -> tuple[int, list[bytes
     return length_size("hevc" if is_hevc else "h264", extradata), units
 
 
+def unit_type(unit: bytes, *, is_hevc: bool) -> int:
+    """The nal_unit_type of a unit of H.264 or HEVC."""
+    return unit[0] >> 1 & 63 if is_hevc else unit[0] & 31
+
+
+def parameter_sets_among(units: Iterable[bytes], codec: str) -> dict[int, list[bytes]]:
+    """The units of H.264 or HEVC that are parameter sets, by their type."""
+    kinds, is_hevc = PARAMETER_SET_TYPES[codec], codec == "hevc"
+    found: dict[int, list[bytes]] = {}
+    for unit in units:
+        if unit and (kind := unit_type(unit, is_hevc=is_hevc)) in kinds:
+            found.setdefault(kind, []).append(unit)
+    return found
+
+
 def nal_payload(unit: bytes, *, is_hevc: bool) -> bytes:
     """A unit of H.264 or HEVC without its header and its emulation prevention bytes."""
     return unit[1 + is_hevc :].replace(b"\0\0\3", b"\0\0")
@@ -114,7 +131,7 @@ def nal_payload(unit: bytes, *, is_hevc: bool) -> bytes:
 
 def states_orientation(unit: bytes, *, is_hevc: bool) -> bool:
     """Whether this unit of H.264 or HEVC is an SEI with a display orientation."""
-    is_sei = unit[0] >> 1 & 63 == 39 if is_hevc else unit[0] & 31 == 6
+    is_sei = unit_type(unit, is_hevc=is_hevc) == (_HEVC_SEI if is_hevc else _H264_SEI)
     if not is_sei or _ORIENTATION_MESSAGE not in unit:
         return False
     return _ORIENTATION_MESSAGE in _message_kinds(nal_payload(unit, is_hevc=is_hevc))
@@ -226,7 +243,7 @@ class PictureOrder:
 
     def _is_splice(self, count: int) -> bool:
         """Whether a keyframe with this count is plainly from another recording, or a later part."""
-        return not 0 < self._base + count - self._highest <= _MAX_REORDERED * self.step
+        return not 0 < self._base + count - self._highest <= MAX_REORDER_FRAMES * self.step
 
     def _note_rewind(self, number: int, count: int) -> None:
         if self._sequence and self._base + count < self._highest:

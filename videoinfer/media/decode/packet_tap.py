@@ -10,7 +10,6 @@ written to a clip as soon as it has been analysed, and a packet that a camera dr
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,27 +19,18 @@ import numpy as np
 
 from ...frames import PictureFormat
 from .nal import (
-    H264_PPS,
-    H264_SPS,
-    HEVC_PPS,
-    HEVC_SPS,
-    HEVC_VPS,
+    MAX_REORDER_PACKETS,
+    PARAMETER_SET_TYPES,
     first_units,
     length_size,
+    parameter_sets_among,
     parse_extradata,
 )
 from .session import StreamInfo
 
-# By the codecs that are copied: the shift and mask of a unit's type, and those of parameter sets.
-_PARAMETER_SETS = {
-    "h264": (0, 31, (H264_SPS, H264_PPS)),
-    "hevc": (1, 63, (HEVC_VPS, HEVC_SPS, HEVC_PPS)),
-    "av1": (0, 0, ()),
-}
+_COPIED_CODECS = frozenset({"av1", "h264", "hevc"})
 # A timestamp that is further from its neighbour's is not believed.
 _MAX_STEP_SECONDS = 60.0
-# No codec reorders over more packets.
-_REORDER_PACKETS = 32
 # One frame with another time than its packet was given may be damage.
 _MAX_MISTIMED = 3
 _MAX_RUN_FRAMES = 128
@@ -202,7 +192,7 @@ class PacketTap:
                     is_ahead = timestamp is not None and (its_timestamp or 0) > timestamp
                     anchors = (own, earlier) if is_ahead else (earlier, own)
                     at = self._place(stream, its_timestamp, *anchors)
-                    if 0 < number - other <= _REORDER_PACKETS:
+                    if 0 < number - other <= MAX_REORDER_PACKETS:
                         stream.placed[other] = at
                 self._release(stream, other, packet, at)
 
@@ -225,7 +215,7 @@ class PacketTap:
             is_right = abs(at - seconds) < stream.info.frame_seconds / 4
             stream.mistimed = max(0, stream.mistimed + (-1 if is_right else 1))
             self._judge(stream)
-        while placed and (oldest := next(iter(placed))) < number - _REORDER_PACKETS:
+        while placed and (oldest := next(iter(placed))) < number - MAX_REORDER_PACKETS:
             del placed[oldest]
 
     def _place(
@@ -266,20 +256,10 @@ def _geometry(stream: TappedStream, format: PictureFormat) -> tuple[int, float] 
     is_whole = format.window == (0, 0, *format.stored_size)
     is_turned = np.linalg.det(to_shown) > 0 and not format.is_oblique
     has_times = stream.is_ordered or not context.reorder_depth
-    if not (codec in _PARAMETER_SETS and is_plain and is_whole and is_turned and has_times):
+    if not (codec in _COPIED_CODECS and is_plain and is_whole and is_turned and has_times):
         return None
     across, down = np.hypot(*to_shown).tolist()
     return round(math.degrees(math.atan2(-to_shown[1, 0], to_shown[0, 0]))), across / down
-
-
-def parameter_sets_among(units: Iterable[bytes], codec: str) -> dict[int, list[bytes]]:
-    """By their type."""
-    shift, mask, kinds = _PARAMETER_SETS[codec]
-    found: dict[int, list[bytes]] = {}
-    for unit in units:
-        if unit and (kind := unit[0] >> shift & mask) in kinds:
-            found.setdefault(kind, []).append(unit)
-    return found
 
 
 def _is_recovery_point(keyframe: Any, track: ClipTrack) -> bool:
@@ -294,7 +274,7 @@ def _track(stream: TappedStream, keyframe: Any) -> ClipTrack:
     if keyframe.has_sidedata("new_extradata"):
         extradata = bytes(keyframe.get_sidedata("new_extradata"))
     length_bytes, lacking = length_size(codec, extradata), list[bytes]()
-    if kinds := _PARAMETER_SETS[codec][2]:
+    if kinds := PARAMETER_SET_TYPES.get(codec):
         if extradata and extradata != stream.extradata:
             stream.extradata = extradata
             with suppress(IndexError):

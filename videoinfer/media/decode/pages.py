@@ -76,7 +76,7 @@ def _page_packet(image: TiffImagePlugin.TiffImageFile, page: int) -> Any:
     single = io.BytesIO()
     try:
         image.seek(page)
-        check_size(image.size, 1)
+        check_size(image.size)
         # A copy has been turned upright, and has none of the page's tags.
         image.copy().save(single, "TIFF", compression="raw")
     except (*_PILLOW_ERRORS, FrameTooLarge) as error:

@@ -14,12 +14,10 @@ from pathlib import Path
 import av
 
 from .demuxer import Demuxer, TrackChoice
+from .nal import MAX_REORDER_FRAMES
 from .resume_point import ClockState, PacketMark, RandomAccessPoint, ResumePoint, SeekTarget
 from .session import DecodeOptions, HeaderReader
 from .video_reader import VideoReader
-
-# H.264's limit, which is the highest.
-_MAX_LEADING_FRAMES = 16
 
 
 class SeekIndex:
@@ -62,7 +60,7 @@ def _keyframes(
             clock = ClockState(first_seconds, first, (first, first_seconds))
             # Such a keyframe has the timestamp of a frame that leads it, and is lost in a seek.
             is_reordered = demuxer.has_decoding_times and demuxer.stream.codec_context.reorder_depth
-            offset = first_seconds + _MAX_LEADING_FRAMES * reader.frame_seconds * bool(is_reordered)
+            offset = first_seconds + MAX_REORDER_FRAMES * reader.frame_seconds * bool(is_reordered)
             for frames, timestamp, mark, headers in _steady_keyframes(demuxer, first):
                 entry = RandomAccessPoint(mark, headers, orientation)
                 target = SeekTarget(entry, mark.number, 0, timestamp, None)

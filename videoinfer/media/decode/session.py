@@ -14,7 +14,7 @@ from . import formats
 from .hardware.pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_alone
 from .nal import ParameterSet, first_units, length_size
 from .parameter_sets import ParameterSets
-from .timestamps import Rate, Timestamps, stated_rate
+from .timestamps import DEFAULT_RATE, Rate, Timestamps, stated_rate
 
 UPRIGHT = (1, 0, 0, 1)
 # These can state an orientation for each frame.
@@ -79,7 +79,7 @@ class StreamInfo:
         return cls(
             stream.codec_context,
             own.tick_seconds,
-            own.frame_seconds if is_credible else 1 / 25,
+            own.frame_seconds if is_credible else 1 / DEFAULT_RATE,
             None if bare else formats.stated_aspect(stream, crop) or None,
             crop,
             notices=(own.notice,) if own.notice else (),

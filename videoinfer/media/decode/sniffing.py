@@ -10,16 +10,13 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from ...sources.discovery import IMAGE_SUFFIXES
-from .formats import matroska_elements
-from .nal import HEVC_SPS, parse_extradata
+from . import matroska
+from .nal import HEVC_SPS, parameter_sets_among, parse_extradata
 
 _HEAD_BYTES, _MAX_INDEX_BYTES, _MAX_BOXES = 2**14, 2**18, 8
 # From the handler of an MP4's video track to its sample entry's codec, width and height.
 _MP4_ENTRY = re.compile(b"hdlr.{8}vide.{0,400}?stsd.{12}(.{4}).{24}(.{4})", re.DOTALL)
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_SEGMENT, _TRACKS, _TRACK, _VIDEO = 0x18538067, 0x1654AE6B, 0xAE, 0xE0
-_CODEC, _CODEC_PRIVATE, _WIDTH, _HEIGHT = 0x86, 0x63A2, 0xB0, 0xBA
 # The start of an SPS of H.264 or HEVC, as far as its size, in a stream with start codes.
 _SPS = re.compile(b"\0\0\1([\x27\x47\x67].{9}|\x42\x01.{24})", re.DOTALL)
 
@@ -34,7 +31,7 @@ def sniff_format(path: Path) -> Hashable:
             head = file.read(_HEAD_BYTES)
             if head[4:8] in _FIRST_BOXES:
                 return _mp4(_mp4_index(file.fileno()))
-        if head.startswith(_MATROSKA):
+        if head.startswith(matroska.MAGIC):
             return _matroska(head)
         found = _SPS.search(head)
         return found and found[1]
@@ -62,16 +59,17 @@ def _mp4(index: bytes) -> Hashable:
 
 
 def _matroska(head: bytes) -> Hashable:
-    segment = dict(matroska_elements(head))[_SEGMENT]
-    tracks = next((inner for name, inner in matroska_elements(segment) if name == _TRACKS), b"")
-    for name, inner in matroska_elements(tracks):
-        if name == _TRACK and _VIDEO in (track := dict(matroska_elements(inner))):
-            video, codec = dict(matroska_elements(track[_VIDEO])), track[_CODEC]
-            sequence = _hevc_sequence(track[_CODEC_PRIVATE]) if b"HEVC" in codec else []
-            return codec, video[_WIDTH], video[_HEIGHT], *sequence
+    segment = matroska.elements(dict(matroska.elements(head))[matroska.SEGMENT])
+    tracks = next((inner for name, inner in segment if name == matroska.TRACKS), b"")
+    for name, inner in matroska.elements(tracks):
+        track = dict(matroska.elements(inner)) if name == matroska.TRACK_ENTRY else {}
+        if matroska.VIDEO in track:
+            video, codec = dict(matroska.elements(track[matroska.VIDEO])), track[matroska.CODEC_ID]
+            sequence = _hevc_sequence(track[matroska.CODEC_PRIVATE]) if b"HEVC" in codec else []
+            return codec, video[matroska.PIXEL_WIDTH], video[matroska.PIXEL_HEIGHT], *sequence
     return None
 
 
 def _hevc_sequence(extradata: bytes) -> list[bytes]:
     units = parse_extradata(extradata, is_hevc=True)[1]
-    return [unit for unit in units if unit[0] >> 1 == HEVC_SPS]
+    return parameter_sets_among(units, "hevc").get(HEVC_SPS, [])

@@ -11,8 +11,9 @@ from typing import Any, BinaryIO
 
 import av
 
+from . import matroska
+
 _HEAD_BYTES = 4096
-_MATROSKA_SEGMENT, _MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _FLV_FILE_SIZE = b"\0\x08filesize\0"
 _JPEG_START_OF_SCAN, _JPEG_END = 0xDA, b"\xff\xd9"
@@ -101,29 +102,18 @@ def _mp4(file: EndedFile) -> bool:
     return False
 
 
-def _matroska_element(head: bytes) -> tuple[int, int | None] | None:
-    """The length of an element's header, and of its content if that is stated."""
-    name_bytes = 9 - head[0].bit_length()
-    if name_bytes > 4 or not head[name_bytes]:
-        return None
-    size_bytes = 9 - head[name_bytes].bit_length()
-    unknown = (1 << 7 * size_bytes) - 1
-    size = int.from_bytes(head[name_bytes : name_bytes + size_bytes]) & unknown
-    return name_bytes + size_bytes, None if size == unknown else size
-
-
 def _matroska(file: EndedFile) -> bool:
     def length(head: bytes) -> int | None:
-        element = _matroska_element(head)
+        element = matroska.element_lengths(head)
         return element and element[0] + (element[1] or 0)
 
-    start = file.read(0, _HEAD_BYTES).find(_MATROSKA_SEGMENT)
-    segment = _matroska_element(file.read(start, 16).ljust(16)) if start >= 0 else None
+    start = file.read(0, _HEAD_BYTES).find(matroska.SEGMENT.to_bytes(4))
+    segment = matroska.element_lengths(file.read(start, 16).ljust(16)) if start >= 0 else None
     if segment and segment[1]:
         return start + segment[0] + segment[1] > file.size
     index = file.stream.index_entries
     cluster = index[-1].pos if len(index) else 0
-    return file.read(cluster, 4) == _MATROSKA_CLUSTER and file.overruns(cluster, length)
+    return file.read(cluster, 4) == matroska.CLUSTER.to_bytes(4) and file.overruns(cluster, length)
 
 
 def _avi(file: EndedFile) -> bool:

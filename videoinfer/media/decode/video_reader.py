@@ -15,7 +15,8 @@ from ...frames import Picture
 from .demuxer import MAIN_TRACK, Demuxer, NumberedPacket, TrackChoice
 from .file_decoder import DecodedFrame, FileDecoder, FramesWithheld
 from .formats import SIZE_LIMIT, FrameTooLarge, check_size, stated_crop
-from .gop_splitter import SPLIT_CODECS, DecodeHints, GopSplitter, GopStats, IrregularStream
+from .gop import IrregularStream
+from .gop_splitter import SPLIT_CODECS, DecodeHints, GopSplitter, GopStats
 from .hardware.pool import HardwareFailure, StreamFormat
 from .packet_tap import TappedStream
 from .parameter_sets import ParameterSets
@@ -48,6 +49,12 @@ def _as_source_error(what: str) -> Iterator[None]:
         raise SourceError(f"{what} ({error.strerror})") from error
     except OSError as error:
         raise SourceError(error.strerror or str(error)) from error
+
+
+def run_briefly(steps: Iterator[None]) -> bool:
+    """Take steps for about a tenth of a second. True if none is left."""
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    return all(time.monotonic() <= deadline for _ in steps)
 
 
 class VideoReader:
@@ -132,11 +139,9 @@ class VideoReader:
         if self._failure:
             raise SourceError(self._failure)
         if self._steps:
-            deadline = time.monotonic() + _CATCH_UP_SECONDS
             with self._failing():
-                for _ in self._steps:
-                    if time.monotonic() > deadline:
-                        return False
+                if not run_briefly(self._steps):
+                    return False
             self._steps = self._goal = None
         return True
 

@@ -22,6 +22,7 @@ from av.stream import Discard
 from ...errors import SourceError
 from ...sources.spec import SourceSpec
 from ..decode.demuxer import OPEN_ARGUMENTS, Demuxer, TrackChoice
+from ..decode.timestamps import DEFAULT_RATE
 from ..decode.tracks import demux
 from ..decode.video_reader import VideoReader
 from .muxer import MAX_GAP_SECONDS, MP4_OPTIONS, Packet, copy_audio_stream
@@ -102,7 +103,7 @@ class _TrackWriter:
         offset = -self.start
         yield offset
         with closing(Demuxer(*self.video)) as demuxer:
-            step = 1 / float(demuxer.stream.guessed_rate or 25)
+            step = 1 / float(demuxer.stream.guessed_rate or DEFAULT_RATE)
             tick = float(demuxer.stream.time_base or 0)
             packets = takewhile(lambda _: not self.stopped(), demuxer.packets)
             # Decoding times, since B-frames would mix those from before and after a reset.

@@ -24,8 +24,8 @@ from av.stream import Stream
 
 from ...errors import OutputError, writing
 from ...util.open_files import lock_while_open
-from ..decode.nal import START_CODE, split_units
-from ..decode.packet_tap import ClipPacket, ClipTrack, parameter_sets_among
+from ..decode.nal import START_CODE, parameter_sets_among, split_units
+from ..decode.packet_tap import ClipPacket, ClipTrack
 from .muxer import AV1_DELIMITER, MP4_OPTIONS, TICKS_PER_SECOND, EncodedPacket, Muxer
 
 # With the header put off until the first fragment, it has the edit list that B-frames need.

@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import ssl
 import threading
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from ...util import urls
 from ...util.open_files import lock_while_open
 from ...util.threads import start_thread
 from ..decode.live.packets import LiveTimeouts
+from ..tls import tls_options
 from .backends import check_url
 from .encoder import Encoder, EncoderSetup, VideoWriter, WriteErrors
 from .muxer import MP4_OPTIONS, TICKS_PER_SECOND, Destination, EncodedPacket, Muxer, MuxerProcess
@@ -154,9 +154,7 @@ class StreamWriter(VideoWriter):
 
 def _destination(checked_url: str, codec: str, timing: LiveTimeouts) -> Destination:
     url, flags = urls.split_flags(checked_url)
-    options = {"flush_packets": "1", "tls_verify": "0" if "unverified" in flags else "1"}
-    if authorities := ssl.get_default_verify_paths().cafile:
-        options["ca_file"] = authorities
+    options = {"flush_packets": "1", **tls_options(flags)}
     if url.startswith("rtsp"):
         container = "rtsp"
         # FFmpeg counts AV1 over RTP as an experiment.

@@ -23,6 +23,7 @@ from av.stream import Stream
 
 from ...util.process import describe_exit, start_helper
 from ..decode.nal import START_CODE, split_units
+from ..tls import TLS_FAILED
 
 Packet: TypeAlias = "av.Packet[Any]"
 TICKS_PER_SECOND = 90_000
@@ -214,7 +215,7 @@ def _serve(pipe: Connection) -> None:
                 problem = str(error.strerror)
                 is_tls = to.url.startswith(("rtsps", "rtmps"))
                 if connecting and is_tls and error.errno == errno.EIO:
-                    problem = "TLS failed: is its certificate trusted? See docs/reference/live.md"
+                    problem = TLS_FAILED
                 _disconnect(muxer)
                 muxer = None
             pipe.send(problem)

@@ -1,4 +1,4 @@
-"""Network sources: opened quickly, with no way to reach a local file, and reconnected for ever.
+"""A camera's thread, which connects, queues packets, and reconnects for ever.
 
 Note [Ending a blocked read]: PyAV has no call that ends a read from another thread. So nothing
 waits for a stopped camera: its daemon thread ends at the next packet, or else at a timeout. RTCP or
@@ -15,42 +15,25 @@ starts another. If a camera's abandoned threads do not end, its next ones get Py
 import errno
 import logging
 import math
-import ssl
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
 
 import av
-from av.container import InputContainer
 
 from ....errors import SourceError
 from ....util.threads import start_thread
-from ....util.urls import credentials, redact, split_flags
-from ..demuxer import OPEN_ARGUMENTS
+from ....util.urls import credentials, redact
+from ...tls import TLS_FAILED
 from ..session import StreamInfo
-from ..tracks import describe, largest, select, unread_notices, video_tracks
+from .connection import CameraConnection
 from .login import LoginLimiter, offers_sha256
-from .packets import LiveTimeouts, PacketPacer, PacketQueue, Timer
+from .packets import LiveTimeouts, PacketQueue, Timer
 
 log = logging.getLogger(__name__)
 
-# FFmpeg holds playlists, their segments and redirects to the same list.
-_PROTOCOLS = {
-    "rtsp": "tcp,tls,udp,rtp,httpproxy",
-    "rtmp": "rtmp,rtmps,tcp,tls,httpproxy",
-    "http": "http,https,tcp,tls,crypto,httpproxy",
-}
-# FFmpeg makes up timestamps for these, at 25 frames/s.
-_UNTIMED = frozenset({"mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"})
-_PROBE_SECONDS = 0.5
-# What came in while the stream was probed is not paced, or it would stay behind by as much.
-_HEAD_START_SECONDS = 1.0
-# A live stream is paced a little fast, so that it returns to the live edge after a stall.
-_LIVE_PACE = 0.9
 # Enough to fetch the next segment of a playlist in.
 _READ_AHEAD_SECONDS = 2.0
 _LOCKED_OUT = "not connecting for now, since its host has refused this password for other cameras"
@@ -87,116 +70,6 @@ class _ExitDelay:
         if sys.is_finalizing() and not _ExitDelay.done:
             _ExitDelay.done = True
             time.sleep(0.3)
-
-
-def _options(scheme: str, flags: list[str], timeouts: LiveTimeouts) -> dict[str, str]:
-    seconds = max(timeouts.open_seconds, timeouts.read_seconds)
-    # Later than PyAV's timeouts, and soon after them where it alone ends a read.
-    timeout = str(round((1.05e6 if scheme == "rtsp" else 2e6) * seconds))
-    options = {
-        "protocol_whitelist": _PROTOCOLS[scheme],
-        "analyzeduration": str(round(_PROBE_SECONDS * 1e6)),
-        "fpsprobesize": "0",
-        "rw_timeout": timeout,
-        "tls_verify": "0" if "unverified" in flags else "1",
-    }
-    if authorities := ssl.get_default_verify_paths().cafile:
-        options["ca_file"] = authorities
-    if scheme == "rtsp":
-        # To RTMP, `timeout` would mean that it should listen.
-        options |= {"timeout": timeout, "allowed_media_types": "video"}
-        options["rtsp_transport"] = "udp" if "udp" in flags else "tcp"
-    elif scheme == "http":
-        options["live_start_index"] = "-1"
-    return options
-
-
-class CameraConnection:
-    """An open network source, which says when each of its packets is due.
-
-    Args:
-        read_seconds: How long the video may stall.
-        times_reads: Whether PyAV then ends the read. See Note [Ending a blocked read].
-        not_before: No packet is due earlier.
-
-    Attributes:
-        is_finite: It is a file or a finished playlist, which ends rather than breaks off.
-        is_paced: Its packets may come early, many at once.
-        heard_at: When the last video packet came, or infinity while none is being waited for.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        timeouts: LiveTimeouts,
-        rate: float | None,
-        read_seconds: float,
-        not_before: float,
-        *,
-        times_reads: bool,
-    ) -> None:
-        scheme = url[:4]
-        self.read_seconds, self.heard_at = read_seconds, math.inf
-        self.times_reads, self.is_abandoned = times_reads, False
-        self.container = self._open(url, timeouts)
-        tracks = video_tracks(self.container)
-        try:
-            self.stream = select(self.container, largest(tracks))
-        except BaseException:
-            self.container.close()
-            raise
-        name = self.container.format.name
-        self.is_playlist = name == "hls"
-        length = self.container.duration if self.is_playlist else self.container.size
-        # Some MJPEG cameras claim a huge length.
-        self.is_finite = scheme == "http" and name != "mpjpeg" and bool(length)
-        self._untimed = name in _UNTIMED and not self.is_finite
-        self.is_paced = scheme == "http" and not self._untimed
-        self.info = StreamInfo.of_live(
-            self.stream, bare=name in ("hls", "mpegts", "rtsp"), rate=rate
-        )
-        if self._untimed:
-            self.info = replace(self.info, tick_seconds=1e-6, notices=())
-        if not self.is_playlist:  # Whose variants all show the same.
-            unread = unread_notices(describe(t) for t in tracks if t is not self.stream)
-            self.info = replace(self.info, notices=(*self.info.notices, *unread))
-        self._pacer = PacketPacer(self.info)
-        self._head_start = 0 if self.is_finite or self.is_playlist else _HEAD_START_SECONDS
-        self._due = not_before
-
-    def _open(self, location: str, timeouts: LiveTimeouts) -> InputContainer:
-        url, flags = split_flags(location)
-        container: InputContainer = av.open(
-            url,
-            "r",
-            # Each protocol uses only some, of which PyAV 19 warns for `container_options`.
-            options=_options(url[:4], flags, timeouts),
-            timeout=(timeouts.open_seconds, self.read_seconds if self.times_reads else None),
-            **OPEN_ARGUMENTS,
-        )
-        return container
-
-    def packets(self) -> Iterator[Any]:
-        """Of any of its streams. None stands for a wait in which none came."""
-        return self.container.demux()
-
-    def stall(self, timeouts: int = 1) -> str | None:
-        """The fault, if no video has come for so many read timeouts."""
-        is_stalled = time.monotonic() - self.heard_at >= timeouts * self.read_seconds
-        return f"no video came for {self.read_seconds:g} s" if is_stalled else None
-
-    def due(self, packet: Any) -> float:
-        now = time.monotonic()
-        if not self.is_paced:
-            if self._untimed:
-                packet.pts = round(now * 1e6)
-            return now
-        interval = self._pacer.before(packet.dts)
-        if self._head_start > 0:
-            self._head_start -= interval
-            interval = 0
-        self._due = max(now, self._due + interval * (1 if self.is_finite else _LIVE_PACE))
-        return self._due
 
 
 class Camera(PacketQueue):
@@ -426,7 +299,7 @@ class Camera(PacketQueue):
         if isinstance(error, av.FFmpegError) and error.errno == errno.EIO:
             # FFmpeg has this one code for all of these.
             if self._url.startswith(("rtsps", "rtmps", "https")):
-                return "TLS failed: is its certificate trusted? See docs/reference/live.md"
+                return TLS_FAILED
             if self._url.startswith("rtmp"):
                 return "the host is unknown, there is no such stream, or the password is wrong"
             return "the host is unknown, or it hung up"

@@ -18,6 +18,7 @@ from ....frames import Picture
 from ....util.local_cameras import is_local_camera
 from ....util.urls import check_url
 from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
+from ..nal import MAX_REORDER_PACKETS
 from ..packet_tap import PacketTap, TappedStream
 from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
@@ -38,8 +39,6 @@ DEFAULT_TIMEOUTS = LiveTimeouts()
 # The first frame of a turn waits for the last, and so do other sources.
 _TURN_SECONDS = 0.03
 _OPENING_RETRY_SECONDS = 0.05
-# No codec reorders over more frames than 16, or fields than twice that.
-_REORDER_PACKETS = 32
 # A running source whose packet has waited this long is behind, and counts as so for as long again.
 _BEHIND_SECONDS = 0.08
 # Under lasting overload, new sources still get their decoders at this interval.
@@ -242,7 +241,7 @@ class FrameSequencer:
         else:
             self._send(session, packet)
         held = self._held
-        if len(held) > 1 and (oldest := next(iter(held))) < queued.index - 2 * _REORDER_PACKETS:
+        if len(held) > 1 and (oldest := next(iter(held))) < queued.index - 2 * MAX_REORDER_PACKETS:
             del held[oldest]
             self._gave_no_frame(1)
 
@@ -370,7 +369,7 @@ class FrameSequencer:
         own = queued.timestamp
         if queued.index == index and queued.is_key:
             return False
-        near = queued.index <= index + _REORDER_PACKETS and not queued.is_key
+        near = queued.index <= index + MAX_REORDER_PACKETS and not queued.is_key
         if near and own is not None and timestamp is not None and own < timestamp:
             return True
         self._key, self._at_first_key = None, False
@@ -516,7 +515,7 @@ class LiveReader:
                 break
         if not queue and not decoded:
             # Looping is of no use once a whole pass of a file has failed.
-            is_useless = packets.between_passes and self.sequencer.failed == self.sequencer.frames
+            is_useless = packets.between_passes and sequencer.failed == sequencer.frames
             # The order matters: a camera queues its last packets before it says it has finished.
             self.ended = (packets.finished and not queue) or is_useless
             packets.fill(now)

@@ -95,8 +95,8 @@ class NalBitstream(Bitstream):
         units += nal.split_units(data, self._length_bytes, strict=True)
         first_slice = None
         for unit in units:
-            kind = unit[0] >> 1 & 63 if self._is_hevc else unit[0] & 31
-            if kind in ((32, 33, 34) if self._is_hevc else (7, 8)):
+            kind = nal.unit_type(unit, is_hevc=self._is_hevc)
+            if kind in nal.PARAMETER_SET_TYPES[self._codec]:
                 self._keep(kind, unit)
             elif nal.states_orientation(unit, is_hevc=self._is_hevc):
                 raise Unreadable("it does not report an orientation inside the stream")
@@ -116,9 +116,9 @@ class NalBitstream(Bitstream):
         sets[unit] = None
         if len(sets) > _MAX_SETS_OF_A_KIND:
             del sets[next(iter(sets))]
-        if kind in (7, 33):
+        if kind in (nal.H264_SPS, nal.HEVC_SPS):
             self.header = unit
-        elif kind == 34:
+        elif kind == nal.HEVC_PPS:
             bits = nal.BitReader(nal.nal_payload(unit[:32], is_hevc=self._is_hevc))
             own_id, _sequence_id, _flags = bits.golomb(), bits.golomb(), bits.take(2)
             self._extra_slice_bits[own_id & 63] = bits.take(3)
