@@ -16,13 +16,13 @@ _SYSFS = Path("/sys/class/drm")
 
 
 def vaapi_device(node: str) -> HWAccel:
-    """PyAV copies each frame down or up."""
+    """A codec's device on that node. PyAV copies each frame between it and the host."""
     # A downloaded frame looks like any other, so FFmpeg must fail rather than turn to software.
     return HWAccel("vaapi", device=node, allow_software_fallback=False)
 
 
 def render_nodes(device: Device | None = None) -> list[str]:
-    """All of them, with an AMD device's own first."""
+    """The machine's render nodes, with an AMD device's own first."""
     own = device.pci_address if isinstance(device, GpuDevice) and device.platform == "hip" else None
 
     def is_foreign(node: Path) -> bool:
@@ -32,7 +32,7 @@ def render_nodes(device: Device | None = None) -> list[str]:
 
 
 def working_node(nodes: Sequence[str]) -> str:
-    """The first on which VAAPI starts. Left to choose, FFmpeg tries only the first that opens.
+    """The first node on which VAAPI starts. By itself, FFmpeg tries only the first that opens.
 
     Raises:
         DeviceError: With the fix. FFmpeg's own errors do not tell the causes apart.

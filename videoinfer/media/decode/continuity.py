@@ -1,4 +1,4 @@
-"""What two files themselves show of whether the second goes on from the first."""
+"""Compares the packets and pictures of two files, to tell whether one continues the other."""
 
 import re
 from collections import deque
@@ -22,21 +22,22 @@ from .file_headers import stated_length
 from .formats import check_size
 
 _BAD_INPUT = av.FFmpegError, MemoryError, OSError, SourceError, IndexError, StopIteration
+# Pictures are compared in grey, at this many pixels a side.
 _GRID = 32
-# No more is decoded in search of a file's first or last pictures.
+# At most so many packets are decoded in search of a file's first or last pictures.
 _MAX_PACKETS = 600
-# Of grey levels. A picture with less is blank, and blank follows blank in unrelated films.
+# In grey levels. A picture with less is blank, and blank ones match even in unrelated videos.
 _MIN_CONTRAST = 0.5
 # The share of a picture's contrast by which half of it may differ from another of the same view.
 _SAME_VIEW = 0.3
-# By what factor a match differs less than other pictures, and what compression alone may add.
+# A match differs `_CLOSER` times less than other pictures do. Compression alone may add `_NOISE`.
 _CLOSER, _NOISE = 3, 0.5
 
 _Grey = NDArray[np.float32]
 
 
 def repeated_packets(before: Path, after: Path) -> float | None:
-    """The seconds of the first's end that the second begins with, if both have the same packets."""
+    """The seconds of overlap, if `after` begins with the very packets that `before` ends with."""
     with suppress(*_BAD_INPUT):
         with closing(Demuxer(after)) as demuxer:
             shown = (packet for *_, packet in demuxer.packets if packet.is_keyframe)
@@ -48,14 +49,14 @@ def repeated_packets(before: Path, after: Path) -> float | None:
             found = [
                 n for n, _, own in demuxer.packets if own.size == size and bytes(own) == content
             ]
-            # A still scene may have like keyframes, and a copy is no overlap.
+            # A still scene may have identical keyframes, and a copy of a whole file is no overlap.
             if len(found) == 1 and found[0]:
                 return (demuxer.count - found[0]) * rate.frame_seconds
     return None
 
 
 def repeated_pictures(before: Path, after: Path, limit: int) -> int | None:
-    """How many of the first's last `limit` frames the second begins with, if anything moves."""
+    """The frames of overlap, up to `limit`, by the pictures. None too if nothing moves in them."""
     with suppress(*_BAD_INPUT):
         first = _first_picture(after)
         changes = [_difference(first, own) for own in reversed(_last_pictures(before, limit))]
@@ -96,7 +97,7 @@ def _times_adjoin(one: Path, other: Path) -> bool:
 
 
 def _difference(one: _Grey, other: _Grey) -> float:
-    """Squared, so that what has moved outweighs the noise."""
+    """The mean squared difference, so that what has moved outweighs the noise."""
     return float(np.square(one - other).mean())
 
 
@@ -107,7 +108,7 @@ def _first_picture(path: Path) -> _Grey:
 
 
 def _last_pictures(path: Path, count: int) -> list[_Grey]:
-    """Fewer, if their keyframe is too far back."""
+    """The file's last `count` pictures, or fewer if their keyframe is too far back."""
     with closing(Demuxer(path)) as demuxer:
         tail = deque((packet for *_, packet in demuxer.packets), _MAX_PACKETS)
         keyframes = [at for at, packet in enumerate(tail) if packet.is_keyframe] or [len(tail)]
@@ -116,7 +117,7 @@ def _last_pictures(path: Path, count: int) -> list[_Grey]:
 
 
 def _pictures(demuxer: Demuxer, packets: Iterable[Any]) -> Iterator[_Grey]:
-    """Small and grey."""
+    """The packets' frames, scaled down to grey thumbnails."""
     decoder = demuxer.stream.codec_context
     check_size((decoder.width, decoder.height))
     for packet in chain(packets, [None]):

@@ -1,4 +1,4 @@
-"""An open file as a run of numbered video packets."""
+"""Opens a file, chooses its video track, and numbers that track's packets."""
 
 import errno
 import os
@@ -36,15 +36,15 @@ _OPTIONS = {
 }
 # FFmpeg decodes a few frames on opening a video, before its size can be checked.
 _PROBING = {"max_pixels": str(8192 * 8192)}
-# Recorders put private data into raw streams, which then have only their name to be known by.
+# Recorders put private data into raw streams, and then only the suffix tells the format.
 _RAW_BY_SUFFIX = {
     **dict.fromkeys([".264", ".h264"], "h264"),
     **dict.fromkeys([".265", ".h265", ".hevc"], "hevc"),
     **dict.fromkeys([".mjpeg", ".mjpg"], "mjpeg"),
 }
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat")
-# These have no header or index. All can be entered at any packet, but for two of them FFmpeg makes
-# up timestamps, which would then differ.
+# Bare streams have no header or index. All can be entered at any packet, but for two of them FFmpeg
+# makes up timestamps, which would differ after a seek.
 _SEEKS_BY_BYTE = frozenset({"h264", "hevc", "mpeg", "mpegts"})
 _BARE_STREAMS = _SEEKS_BY_BYTE | {"m4v", "mpegvideo"}
 _DECODING_TIMES_ONLY = frozenset({"asf", "avi"})
@@ -63,8 +63,8 @@ class TrackChoice:
     Attributes:
         rate: Frames a second, if it states none. Readers set it from their `DecodeOptions`.
         track: A further track's number, counting all of the file's streams from 1.
-        largest: The main track is the largest, and takes in recordings under other ids. False only
-            for a resume point made of the one stream which FFmpeg prefers.
+        largest: The main track is the largest, and goes on in recordings joined under other ids.
+            False only to resume from an older checkpoint, made of the stream that FFmpeg prefers.
         alone: Nobody will read further tracks of the same size, so they are named as unread.
     """
 
@@ -82,7 +82,7 @@ class Demuxer:
 
     Attributes:
         packets: Each has its number in place of its `pts`, so that a frame names its packet.
-            Raises `OSError` or `MemoryError` for a cause that may pass.
+            Raises `OSError` or `MemoryError` for a transient fault.
         count: The next packet's number.
         bare: The container says nothing of the video that the codec does not.
         has_decoding_times: Its timestamps are in the order of the packets, not of the frames.
@@ -112,7 +112,7 @@ class Demuxer:
         if head.startswith(_PLAYLISTS):
             raise SourceError("it is a playlist, not a video: name the files that it lists")
         refuse_animated_webp(head)
-        # FFmpeg does not know a JPEG that has a film behind it, as phones make them.
+        # FFmpeg does not know a JPEG that has a video appended, as phones make them.
         known = "jpeg_pipe" if head.startswith(JPEG) else None
         probing = {} if head.startswith(_STILL_BYTES) else _PROBING
         try:
@@ -126,7 +126,7 @@ class Demuxer:
             self.notices.append("its colours are wrong: convert it from Dolby Vision to HDR10")
         self.has_decoding_times = self._format in _DECODING_TIMES_ONLY
         self.bare = self._format in _BARE_STREAMS
-        # A photograph may have more pictures behind it: a preview, a depth map or a film.
+        # A photograph may have more pictures behind it: a preview, a depth map or a video.
         self._is_photograph = head.startswith(JPEG) and path.suffix.lower() in IMAGE_SUFFIXES
         self.rate = rate = Rate.of(stream, self._choice.rate)
         whole_seconds = (self._container.duration or 0) / 1e6
@@ -157,7 +157,7 @@ class Demuxer:
         return container
 
     def open_at(self, start: int) -> InputContainer:
-        """The file from that byte on. Earlier containers lose their place in it."""
+        """Open the file again from that byte on. Earlier containers lose their place in it."""
         return self._open_container(self._format, _PROBING, start)
 
     def find_joins(self, stopped: Callable[[], bool]) -> list[int]:
@@ -220,30 +220,30 @@ class Demuxer:
         except BrokenPage as error:
             self._broken_end = str(error)
         except av.FFmpegError as error:
-            if self._may_pass(error):
+            if self._is_transient(error):
                 raise
             self._broken_end = error.strerror
         if os.fstat(self._file.fileno()).st_size < self._size:
             raise SourceError("it shrank while it was being read")
 
-    def _may_pass(self, error: av.FFmpegError) -> bool:
+    def _is_transient(self, error: av.FFmpegError) -> bool:
         if error.errno == errno.EIO:
             # Demuxers also say this on running out of file. FFmpeg shares our offset in it.
             return self._file.tell() < self._size
         return error.errno in errno.errorcode and error.errno not in _BAD_DATA
 
     def index_starts_at_keyframe(self) -> bool:
-        """False too for an index that marks every entry, and so says nothing."""
+        """False too for an index that calls every entry a keyframe, and so says nothing."""
         index = self.stream.index_entries
         return len(index) > 1 and index[0].is_keyframe and not index[1].is_keyframe
 
     @property
     def skipped_part(self) -> str | None:
-        """Why some video so far has not been read."""
+        """Why a part of the video has been passed over, if one has."""
         return self._follower.fault if self._follower else None
 
     def fault(self) -> str | None:
-        """After the last packet: why there should have been more."""
+        """After the last packet: any sign that the file is truncated or damaged."""
         if self._last is not None:
             with open(self._file.fileno(), "rb", closefd=False) as file:
                 ended = EndedFile(file, self._size, self.stream, self._last)
@@ -269,7 +269,7 @@ class Demuxer:
         return None
 
     def _seek(self, mark: PacketMark) -> bool:
-        """Move to the packet or a little before it, if there is a quick way. This loses count."""
+        """Move to the packet or a little before, if there is a quick way. `count` is then off."""
         index, by_byte = self.stream.index_entries, self._format in _SEEKS_BY_BYTE
         by_time = not self.bare and len(index) and mark.timestamp is not None
         if mark.position is None or not (by_byte or by_time):

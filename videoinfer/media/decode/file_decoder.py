@@ -25,19 +25,19 @@ from .nal import SEQUENCE_BITS, PictureOrder
 from .packet_tap import TappedStream
 from .picture_order import picture_order
 from .resume_point import PacketMark, RandomAccessPoint, SeekTarget
-from .session import UPRIGHT, DecodeSession, FrameWrapper, HeaderReader, StreamShape
+from .session import UPRIGHT, DecodeSession, FrameWrapper, SequenceHeaderReader, SequenceInfo
 from .timestamps import MAX_AHEAD, AnyFrame, Rate, SkippedFrame, Timestamps
 
-# Evidence bears on the frames within so many packets.
-_REACH = 32
+# Evidence of loss applies to the frames within so many packets of it.
+_EVIDENCE_PACKETS = 32
+# So many are read ahead at a time.
 _RUN_PACKETS = 15
 # A longer gap is more likely a change of clock, or another recording.
 _MAX_LOST_SECONDS = 60
 _PAST_THE_END = 1 << 2 * SEQUENCE_BITS
 
-# A frame or a `SkippedFrame`, its timestamp and wrapper, the keyframe before its own, its own, how
-# far it is from that, and how many frames are lost just before it. A plain tuple, since there is
-# one for every frame.
+# (frame or `SkippedFrame`, timestamp, wrapper, the previous GOP's keyframe, its own keyframe,
+# frames since that keyframe, frames lost just before it). A plain tuple, since each frame has one.
 DecodedFrame = tuple[
     Any, int | None, FrameWrapper, RandomAccessPoint | None, RandomAccessPoint | None, int, int
 ]
@@ -53,7 +53,7 @@ class _Keyframe:
 
     packet: PacketMark
     headers: tuple[PacketMark, ...]
-    shape: StreamShape | None
+    sequence_info: SequenceInfo | None
     pixel_aspect: float
     follows_keyframe: bool
 
@@ -76,18 +76,18 @@ class LossCounter:
         self._packets: Iterator[NumberedPacket] = iter(())
         self._ahead = deque[NumberedPacket]()
         self._rejected = 0
-        self._given_up = deque[int](maxlen=_REACH)
+        self._given_up = deque[int](maxlen=_EVIDENCE_PACKETS)
         # Of the latest frames: the packet number, order, timestamp, and frames lost before it.
         self._shown = deque[tuple[int, int, int | None, int]](maxlen=16)
         self._order = 0
 
     def watch(self, packets: Iterable[NumberedPacket]) -> Iterator[NumberedPacket]:
-        """The same packets. After the first frame they are read early, in runs."""
+        """Pass the packets on, noting their picture order. After the first frame, read ahead."""
         self._packets, ahead, note = iter(packets), self._ahead, self._pictures.note
         for item in self._packets:
             note(item[0], item[2])
             yield item
-            # Between calls to a decoder, which empty the CPU's caches, this costs far more.
+            # In runs, since each call to the decoder in between would empty the CPU's caches.
             for later in islice(self._packets, _RUN_PACKETS if self._order and not ahead else 0):
                 note(later[0], later[2])
                 ahead.append(later)
@@ -120,7 +120,7 @@ class LossCounter:
         return self._count(_PAST_THE_END, _PAST_THE_END if self._order else 0, None)
 
     def is_near_break(self, number: int) -> bool:
-        return any(abs(at - number) <= _REACH for at in self._breaks)
+        return any(abs(at - number) <= _EVIDENCE_PACKETS for at in self._breaks)
 
     def is_unbroken(self, numbers: Sequence[int]) -> bool:
         """Whether these packets, in display order, show no sign of loss."""
@@ -129,12 +129,14 @@ class LossCounter:
         return not self._breaks and len(steps) < 2
 
     def _count(self, number: int, order: int, timestamp: int | None) -> int:
+        """The frames lost before one whose order does not follow. See Note [Evidence of loss]."""
         rejected, self._rejected = self._rejected, 0
         pictures, last = self._pictures, self._order
         is_same_sequence = bool(order) and order >> SEQUENCE_BITS == last >> SEQUENCE_BITS
         if self._shown and (is_same_sequence or self._breaks):
             self._read_ahead(number)
-        near = takewhile(lambda item: item[0] < number + _REACH, self._orders.items())
+        # Pictures that are shown before this one, and have given no frame.
+        near = takewhile(lambda item: item[0] < number + _EVIDENCE_PACKETS, self._orders.items())
         passed = {packet: own for packet, own in near if own < order}
         for packet in passed:
             del self._orders[packet]
@@ -144,13 +146,13 @@ class LossCounter:
             pictures.hidden &= self._orders.keys()
         if not self._shown:
             return 0
-        self._breaks[:] = [at for at in self._breaks if at > self._shown[-1][0] - _REACH]
+        self._breaks[:] = [at for at in self._breaks if at > self._shown[-1][0] - _EVIDENCE_PACKETS]
         if not self._breaks:
             pictures.missing.clear()
         self._given_up.extend(expected)
         if not (is_same_sequence or withheld or self._breaks):
             return 0
-        is_proved = bool(withheld) or any(at <= number + _REACH for at in self._breaks)
+        is_proved = bool(withheld) or any(at <= number + _EVIDENCE_PACKETS for at in self._breaks)
         by_time = self._by_time(timestamp)
         if not (order and last):
             lost = rejected if by_time is None else 0
@@ -169,9 +171,9 @@ class LossCounter:
         return lost
 
     def _read_ahead(self, number: int) -> None:
-        """So that the verdict does not depend on how far a decoder runs ahead."""
+        """Read a fixed way ahead, so that the count does not depend on the decoder's delay."""
         newest = self._ahead[-1][0] if self._ahead else next(reversed(self._orders), number)
-        while newest < number + _REACH and (item := next(self._packets, None)):
+        while newest < number + _EVIDENCE_PACKETS and (item := next(self._packets, None)):
             self._pictures.note(newest := item[0], item[2])
             self._ahead.append(item)
 
@@ -188,7 +190,7 @@ class LossCounter:
     def _disposable_before(self, number: int, order: int, by_time: int | None) -> int:
         """Pictures that nothing refers to leave only a hole in otherwise even numbers."""
         pictures, sequence = self._pictures, order >> SEQUENCE_BITS
-        near = takewhile(lambda item: item[0] <= number + _REACH, self._orders.items())
+        near = takewhile(lambda item: item[0] <= number + _EVIDENCE_PACKETS, self._orders.items())
         coming = {packet: own for packet, own in near if own >> SEQUENCE_BITS == sequence}
         shown = (own for _, own, *_ in self._shown if own >> SEQUENCE_BITS == sequence)
         steps = [b - a for a, b in pairwise(sorted({*shown, order, *coming.values()}))]
@@ -233,7 +235,7 @@ class FileDecoder:
     Its frames are the same whatever the decoder and its threads.
 
     Attributes:
-        frames: What follows the frame from `start` or `jump`. It raises `HardwareFailure`,
+        frames: Those after the one from `start` or `jump`. It raises `HardwareFailure`,
             `IrregularStream` or `FramesWithheld` where a simpler decoder may succeed.
         damaged: A bad packet has been met, perhaps a little beyond the last frame given.
         lost_at_end: How many frames are lost after the last, once that has been given.
@@ -251,7 +253,7 @@ class FileDecoder:
         self.frame_seconds = demuxer.rate.frame_seconds
         self.tapped: TappedStream | None = None
         self._last_sent = -1
-        self._headers = HeaderReader(session.stream.software)
+        self._headers = SequenceHeaderReader(session.stream.software)
         self._pictures = picture_order(session.stream.software)
         self._losses = self._loss_counter()
         self._keyframes: deque[_Keyframe] = deque(maxlen=MAX_AHEAD)
@@ -259,8 +261,8 @@ class FileDecoder:
         self._latest_keyframe = -2
         self._header: bytes | None = None
         self._header_marks: tuple[PacketMark, ...] = ()
-        self._shape: StreamShape | None = None
-        self._first_shape: StreamShape | None = None
+        self._info: SequenceInfo | None = None
+        self._first_info: SequenceInfo | None = None
         aspect = stated_aspect(demuxer.stream, session.stream.crop)
         self._stated_aspect = self._pixel_aspect = aspect or 1
 
@@ -297,7 +299,7 @@ class FileDecoder:
         return None
 
     def checksum(self, frame: AnyFrame) -> int | None:
-        """Of the first plane without its padding. Hardware may store or round it otherwise."""
+        """A CRC of the first plane. None in hardware, which may store or round it otherwise."""
         if self.session.pool or isinstance(frame, SkippedFrame):
             return None
         plane = frame.planes[0]
@@ -316,7 +318,7 @@ class FileDecoder:
     def _frames(
         self, packets: Iterable[NumberedPacket], entry: RandomAccessPoint | None = None
     ) -> Generator[DecodedFrame, None, None]:
-        """`entry` is the first of the packets, unless they are the file's first."""
+        """Decode the packets, which begin at the keyframe `entry`, or else at the file's start."""
         session, rate, keyframes = self.session, self.demuxer.rate, self._keyframes
         session.reset_timestamps()
         timestamps, previous, offset = session.timestamps, None, 0
@@ -344,9 +346,9 @@ class FileDecoder:
             # A keyframe may be hidden, or come out after B-frames that already obey its headers.
             while keyframes and keyframes[0].packet.number <= number:
                 keyframe = keyframes[0]
-                session.shape = keyframe.shape
+                session.sequence_info = keyframe.sequence_info
                 session.pixel_aspect = keyframe.pixel_aspect
-                if rate.is_raw and (stated := (keyframe.shape or self._first_shape)):
+                if rate.is_raw and (stated := (keyframe.sequence_info or self._first_info)):
                     self.frame_seconds = 1 / stated.rate if stated.rate else rate.frame_seconds
                 own = len(keyframes) == 1 or keyframes[1].packet.number > number
                 if own and keyframe.packet.number < number and frame.pict_type == PictureType.B:
@@ -406,9 +408,9 @@ class FileDecoder:
             if self.tapped:
                 self.tapped.put(number, timestamp, packet)
             if packet.is_keyframe:
-                shape = self._shape
+                info = self._info
                 self._note_keyframe(number, timestamp, packet)
-                if number in self._pictures.rewinds or self._is_resized_mpeg(shape):
+                if number in self._pictures.rewinds or self._is_resized_mpeg(info):
                     # Unless it starts afresh here, the decoder drops frames on either side.
                     if splitter:
                         raise IrregularStream("cuts are joined at an open keyframe")
@@ -421,11 +423,11 @@ class FileDecoder:
             yield splitter.feed(number, timestamp, packet, send) if splitter else send(packet)
         yield splitter.end(send) if splitter else send(None)
 
-    def _is_resized_mpeg(self, before: StreamShape | None) -> bool:
-        shape, decoder = self._shape, self.session.decoder
-        if shape is None or shape is before or not self.session.codec.startswith("mpeg"):
+    def _is_resized_mpeg(self, before: SequenceInfo | None) -> bool:
+        info, decoder = self._info, self.session.decoder
+        if info is None or info is before or not self.session.codec.startswith("mpeg"):
             return False
-        return shape.size != (decoder.width, decoder.height)
+        return info.size != (decoder.width, decoder.height)
 
     def _send(self, packet: Any) -> list[av.VideoFrame]:
         try:
@@ -445,16 +447,16 @@ class FileDecoder:
         if self._first_keyframe is None:
             self._first_keyframe, self._header = packet, header
             # FFmpeg's figure for a bare stream comes from wherever its probing stopped.
-            if self.demuxer.bare and (shape := self._headers.shape(packet)):
-                self._stated_aspect = self._pixel_aspect = shape.pixel_aspect or 1
-                self._first_shape = shape
+            if self.demuxer.bare and (info := self._headers.parse(packet)):
+                self._stated_aspect = self._pixel_aspect = info.pixel_aspect or 1
+                self._first_info = info
         elif header and header != self._header:
-            self._header, self._shape = header, self._headers.shape(packet)
-            if self._shape:
+            self._header, self._info = header, self._headers.parse(packet)
+            if self._info:
                 # The container's aspect overrides the one that the stream began with, not others.
-                first = self._headers.shape(self._first_keyframe)
-                same = first is not None and first.pixel_aspect == self._shape.pixel_aspect
-                self._pixel_aspect = self._stated_aspect if same else self._shape.pixel_aspect or 1
+                first = self._headers.parse(self._first_keyframe)
+                same = first is not None and first.pixel_aspect == self._info.pixel_aspect
+                self._pixel_aspect = self._stated_aspect if same else self._info.pixel_aspect or 1
         if header:
             self._header_marks = (mark,)
         elif self._headers.has_picture_parameters(packet):
@@ -462,7 +464,7 @@ class FileDecoder:
         follows = number == self._latest_keyframe + 1
         self._latest_keyframe = number
         self._keyframes.append(
-            _Keyframe(mark, self._header_marks, self._shape, self._pixel_aspect, follows)
+            _Keyframe(mark, self._header_marks, self._info, self._pixel_aspect, follows)
         )
 
     def _can_start_at(self, keyframe: _Keyframe, frame: av.VideoFrame) -> bool:

@@ -22,7 +22,7 @@ from ...sources.start_times import HeaderReaders
 from ...util.process import start_helper
 from .demuxer import OPEN_ARGUMENTS
 
-# Apple's stays when a recording is exported, and has its offset.
+# Apple's key comes first: it survives an export, and has the UTC offset.
 _START_KEYS = "com.apple.quicktime.creationdate", "creation_time", "modification_date"
 # A clock that was never set counts from 1904, 1970 or 1980.
 _FIRST_YEAR = 1990
@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 @contextmanager
 def _header(path: Path) -> Iterator[InputContainer]:
-    """No codec is allowed, so this is quick. Raises OSError or FFmpegError."""
+    """Open it with no codec allowed, which is quick. Raises OSError or FFmpegError."""
     if not path.is_file():
         raise FileNotFoundError
     with path.open("rb", buffering=0) as file:
@@ -45,7 +45,7 @@ def _header(path: Path) -> Iterator[InputContainer]:
 
 
 def stated_length(path: Path) -> float | None:
-    """Of a video, in seconds."""
+    """A video's duration in seconds, by its header."""
     if not is_still(path):
         with suppress(OSError, av.FFmpegError, IndexError), _header(path) as container:
             video = container.streams.video[0]
@@ -104,9 +104,9 @@ HEADER_READERS = HeaderReaders(creation_time, stated_length)
 
 
 class HeaderProcess:
-    """Reads headers in a process of its own, which starts at need, for a job's coordinator.
+    """Reads headers for a job's coordinator, in a child process that starts on first use.
 
-    A file that ends that process, or holds it up, counts as unreadable.
+    A file that crashes or hangs that process counts as unreadable.
     """
 
     def __init__(self) -> None:

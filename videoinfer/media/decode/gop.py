@@ -30,7 +30,7 @@ class PacketKind(Enum):
     # Nothing refers to it.
     DISPOSABLE = auto()
     OTHER = auto()
-    # Only of a unit, never of a whole packet.
+    # Only a NAL unit has this kind, never a whole packet.
     PARAMETER_SET = auto()
 
 
@@ -68,7 +68,7 @@ class NalClassifier:
         self._by_first_byte = _HEVC if self._is_hevc else _H264
 
     def of(self, packet: Any) -> PacketKind:
-        """Raises `IrregularStream` if a decoder that began elsewhere might differ from here on."""
+        """Raises `IrregularStream` if, from here on, frames may depend on where decoding began."""
         if packet.is_corrupt:
             raise IrregularStream("it is damaged")
         is_keyframe = packet.is_keyframe
@@ -119,7 +119,7 @@ class Gop:
         boundary: The next entry and its leading pictures, which are shown as the last of this GOP.
 
     Attributes:
-        shown: In the order of their frames.
+        shown: Its packets in display order.
         wanted: The numbers of the packets whose frames are to be kept.
     """
 
@@ -149,7 +149,7 @@ class Gop:
     def narrow(
         self, takes: Callable[[GopPacket, GopPacket], bool], *, reorders: bool, layered: bool
     ) -> None:
-        """Want only the entry, and the frames that `takes` after seeing the one before."""
+        """Want only keyframes, and each frame for which `takes(frame, previous)` is true."""
         entry = self.shown[0].number
         # Resume points count from keyframes.
         chosen = (b for a, b in pairwise(self.shown) if b.packet.is_keyframe or takes(b, a))
@@ -167,7 +167,7 @@ class Gop:
         ]
 
     def frames(self, decoder: Decoder) -> Iterator[AnyFrame]:
-        """One for each of `shown`. The decoder must be flushed, and is so again at the end."""
+        """A frame for each of `shown`. The decoder must be flushed, and is so again at the end."""
         fed = {item.number for item in self._fed}
         packets = deque([*(item.packet for item in self._fed), None])
         ready = deque[av.VideoFrame]()

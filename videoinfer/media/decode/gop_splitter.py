@@ -26,20 +26,22 @@ from .timestamps import MAX_AHEAD, AnyFrame, Clock, SkippedFrame
 
 SPLIT_CODECS = frozenset({"h264", "hevc"})
 MAX_PARALLEL_DECODERS = 10
-# Between these a decoder's thread lets the GPU be paused, and sees whether it has been cancelled.
-_FRAMES_A_STEP = 16
+# After so many frames a decoder's thread lets the GPU be paused, and checks for cancellation.
+_FRAMES_PER_STEP = 16
 _Send = Callable[[Any], list[av.VideoFrame]]
 # Shorter GOPs are joined: each costs a hand-over, and the decoding of the next entry twice.
 _MIN_GOP_PACKETS = 48
-_MAX_GOP_PACKETS, _MAX_UNDER_WAY = MAX_AHEAD // 4, MAX_AHEAD // 2
-# About what a decoder holds for itself, however few frames are wanted of it.
+_MAX_GOP_PACKETS, _MAX_PACKETS_IN_FLIGHT = MAX_AHEAD // 4, MAX_AHEAD // 2
+# About how many frames a decoder holds for itself, however few are wanted of it.
 _SURFACES = 20
 _LAST_FRAMES = 4
 
 
 @dataclass(eq=False)
 class DecodeHints:
-    """What one file may take of a GPU to be decoded faster. Only the reader's owner writes it.
+    """What a reader's owner tells it: its share of the GPU, its start time and a tap for clips.
+
+    Only the owner writes it.
 
     Attributes:
         device: With it, the file may be given further decoders.
@@ -63,7 +65,7 @@ class DecodeHints:
 
 @dataclass(eq=False)
 class GopStats:
-    """What came of splitting one file.
+    """How one file was split into GOPs, for the summary.
 
     Attributes:
         max_decoders: How many have been at work at once.
@@ -99,10 +101,12 @@ class ParallelDecoders:
         return len(self._busy)
 
     def has_room(self, gop: Gop, max_decoders: int, max_frames: int) -> bool:
-        """Whether this one may be under way too."""
+        """Whether this GOP can be started too, within the limits."""
         gops = [gop, *(busy[1] for busy in self._busy)]
         frames, packets = sum(len(g.wanted) for g in gops), sum(len(g.shown) for g in gops)
-        return len(gops) <= max_decoders and frames <= max_frames and packets <= _MAX_UNDER_WAY
+        return (
+            len(gops) <= max_decoders and frames <= max_frames and packets <= _MAX_PACKETS_IN_FLIGHT
+        )
 
     def start(self, gop: Gop) -> None:
         slot = self._free.pop() if self._free else _DecoderSlot()
@@ -131,13 +135,13 @@ class ParallelDecoders:
         coming = gop.frames(slot.decoder)
         while not self._cancelled:
             with self._device.activate():
-                step = list(islice(coming, _FRAMES_A_STEP))
+                step = list(islice(coming, _FRAMES_PER_STEP))
             # The hardware may refuse only at the first packet, and then software steps in.
             decoded = [frame for frame in step if not isinstance(frame, SkippedFrame)]
             if decoded and not self._pool.decoded(slot.decoder, decoded[-1]):
                 raise IrregularStream("there is no further decoder")
             frames += step
-            if len(step) < _FRAMES_A_STEP:
+            if len(step) < _FRAMES_PER_STEP:
                 break
         return frames
 
@@ -170,7 +174,7 @@ class GopSplitter:
     See Note [GOPs change no result].
 
     Attributes:
-        clock: The reader's, once it has one.
+        clock: The reader's clock, once it has one.
         may_share: Whether to borrow further decoders like the session's.
         is_unbroken: Whether these packets, in display order, show no sign of loss.
     """
@@ -293,7 +297,7 @@ class GopSplitter:
             yield done.pop()
 
     def _narrow(self, gop: Gop, sampling: Sampling) -> None:
-        """By the times that the frames should get. The reader has the last word."""
+        """Sample the GOP by its frames' predicted times. The reader checks their real ones."""
         clock, tick_seconds = self.clock, self.session.stream.tick_seconds
         first = gop.shown[0].timestamp, self.hints.first_seconds
         origin = (clock and clock.state().origin) or self._origin or first

@@ -27,7 +27,7 @@ from .timestamps import DEFAULT_RATE
 _MAX_LISTED = 100
 # For times with fractions of a second, which recorders take a little late.
 _JITTER_SECONDS = 0.1
-# Of the tolerance.
+# A step beyond this share of the tolerance is seldom due to rounding.
 _RARE_ROUNDING = 0.6
 
 
@@ -56,7 +56,7 @@ class Timeline:
 
     Attributes:
         still_seconds: The time between stills. None for videos.
-        assumes_rate: Neither their clock nor `rate` gives that.
+        assumes_rate: `still_seconds` is a guess, since neither their clock nor `rate` gives it.
     """
 
     def __init__(self, source: SourceSpec, rate: float | None) -> None:
@@ -69,13 +69,13 @@ class Timeline:
             self.assumes_rate = not (interval or rate) and len(self._parts) > 1
 
     def place(self, at: JoinPoint, end: PartEnd | None) -> tuple[JoinPoint, bool]:
-        """With the times of its part's first frame, and whether a gap comes before that."""
+        """`at` with the times of its part's first frame, and whether a gap comes before that."""
         part = self._parts[at.index]
         if not end:
             clock = at.clock if part.start_time is None else WallClock(part.start_time)
             return replace(at, clock=clock), False
         at = replace(at, first=end.seconds, previous=end.last)
-        # Those that the counter leaves out, and those that could not be read.
+        # The files that the counter in the names skips, and those that could not be read.
         absent = sum(1 + own.missing_before for own in self._parts[end.part + 1 : at.index + 1]) - 1
         by_clock = None
         if at.clock and part.start_time is not None:
@@ -91,7 +91,7 @@ class Timeline:
         return self._place_by_clock(at, end, by_clock)
 
     def _place_by_clock(self, at: JoinPoint, end: PartEnd, first: float) -> tuple[JoinPoint, bool]:
-        """A video, whose `first` frame has this time by its name. See Note [Rounded clocks]."""
+        """Place a video that starts at `first` by its name. See Note [Rounded clocks]."""
         before, part, clock = self._parts[end.part], self._parts[at.index], at.clock
         assert clock
         least, most = _clock_step(before, part, end, clock)
@@ -109,7 +109,7 @@ class Timeline:
         if repeated and abs(repeated + most) <= tolerance:
             at = replace(at, first=end.seconds - repeated)
         elif least < -tolerance:
-            # The most, so that a frame is sooner left out than counted twice.
+            # The larger estimate, since it is better to leave a frame out than to count it twice.
             frames = round(-most / end.frame_seconds)
             at = replace(at, first=end.seconds - frames * end.frame_seconds)
         return replace(at, clock=_corrected(clock, part, at.first, end.seconds)), False
@@ -139,9 +139,9 @@ def wall_time(clock: WallClock, seconds: float) -> float:
 
 
 def _clock_step(before: Part, part: Part, end: PartEnd, clock: WallClock) -> tuple[float, float]:
-    """The seconds from that end to this start: the least and the most in size that may be meant.
+    """Two estimates of the seconds from that end to this start, the smaller in size first.
 
-    One reckoning is from the file before, and the other from the first.
+    One counts from the start of the file before, and the other from that of the first file.
     """
     assert part.start_time is not None
     by_first = by_last = part.start_time - clock.origin - end.seconds
@@ -160,7 +160,7 @@ def _tolerance(before: Part, part: Part, frame_seconds: float) -> float:
 
 
 def _corrected(clock: WallClock, part: Part, first: float, since: float) -> WallClock:
-    """For a file whose first frame has the time `first`. The change holds from `since` on."""
+    """The clock, shifted from `since` on to fit the name of a file that starts at `first`."""
     assert part.start_time is not None
     error = part.start_time - clock.origin - first
     excess = math.copysign(max(0, abs(error) - part.resolution), error)
@@ -170,7 +170,7 @@ def _corrected(clock: WallClock, part: Part, first: float, since: float) -> Wall
 
 
 def _usual_interval(stills: Sequence[Part]) -> float | None:
-    """Between the stills, by their clock."""
+    """The median time between the stills, by their clock."""
     times = pairwise(part.start_time for part in stills)
     steps = [b - a for a, b in times if a is not None and b is not None and b > a]
     return median(steps) if steps else None

@@ -20,7 +20,7 @@ from .session import DecodeOptions
 from .timestamps import DEFAULT_RATE, assumed_rate_notice
 from .video_reader import VideoReader, run_briefly
 
-# An overlap that is longer than this, and than half of a file, is no recorder's doing.
+# An overlap that is longer than this, and than half of a file, is reported as a fault.
 _MAX_OVERLAP_SECONDS = 10
 _MID_GOP = (
     "a file begins between keyframes, so its frames up to the next one are missing; "
@@ -33,7 +33,7 @@ class JoinedReader:
     """A `VideoReader` for a source's `parts`, one of which is open at a time.
 
     Frames' numbers and times go on. `read` gives None at the end of each file, and `catch_up` then
-    goes on to the next. One that cannot be decoded is passed over, but a cause that may pass raises
+    goes on to the next. One that cannot be decoded is passed over, but a transient fault raises
     `SourceError`.
 
     Args:
@@ -97,7 +97,7 @@ class JoinedReader:
         return is_last and (not self._reader or self._reader.ended)
 
     def wall_times(self, times: list[float]) -> list[float] | None:
-        """Of frames of the file that is being read."""
+        """The wall times of frames of the current file, or None without a clock."""
         clock = self._at.clock
         return [wall_time(clock, seconds) for seconds in times] if clock else None
 
@@ -187,7 +187,7 @@ class JoinedReader:
             yield
             end = None if self._still_seconds else self._end
             if reader and end and self._at.first < end.seconds:
-                yield from self._pass_overlap(reader, end)
+                yield from self._skip_overlap(reader, end)
             if reader and not reader.ended:
                 return
 
@@ -215,7 +215,7 @@ class JoinedReader:
         try:
             reader = self._open(placed)
         except SourceError as error:
-            if _may_pass(error, self._folder / self._parts[placed.index].name):
+            if _is_transient(error, self._folder / self._parts[placed.index].name):
                 raise SourceError(f"{self.file}: {error}") from error
             at, lost = self._at, int(bool(self._still_seconds))
             stats = replace(at.stats, unreadable=at.stats.unreadable + 1)
@@ -227,8 +227,8 @@ class JoinedReader:
             self._notices.append(_MID_GOP)
         return reader
 
-    def _pass_overlap(self, reader: VideoReader, end: PartEnd) -> Iterator[None]:
-        """Its frames get no numbers, as if the file did not have them."""
+    def _skip_overlap(self, reader: VideoReader, end: PartEnd) -> Iterator[None]:
+        """Skip the frames that the file before has had. They get no numbers."""
         first, limit = self._at.first, end.last + end.frame_seconds / 2
         while not reader.ended and reader.next_seconds < limit:
             number, lost, at = reader.number, reader.lost, self._at
@@ -245,7 +245,7 @@ class JoinedReader:
             )
 
 
-def _may_pass(error: SourceError, path: Path) -> bool:
+def _is_transient(error: SourceError, path: Path) -> bool:
     """Whether a later run may be able to read the file, so that it must not be passed over."""
     cause = error.__cause__
     is_system = isinstance(cause, OSError) and not isinstance(cause, av.FFmpegError)

@@ -71,7 +71,7 @@ class Multiplex:
                     yield pes._replace(position=offset + pes.position)
 
     def at(self, position: int) -> PesStart | None:
-        """That of the packet which FFmpeg places there."""
+        """The PES start of the packet to which FFmpeg gives that position."""
         return next(self.starts(position, position + _PACKET_BYTES), None)
 
     def first_streams(self, start: int) -> set[int]:
@@ -107,7 +107,7 @@ class Multiplex:
 
 
 def _header(data: bytes, payload: int) -> PesStart | None:
-    """Of the TS packet whose payload starts there. Joined files need not keep their alignment."""
+    """Find the header of the TS packet whose payload starts there. Joins may break alignment."""
     at, lowest = payload - 3, max(0, payload - _PACKET_BYTES)
     while (at := data.rfind(b"G", lowest, max(at, 0))) >= 0:
         header_bytes = 5 + data[at + 4] if data[at + 3] & 0x20 else 4
@@ -216,13 +216,13 @@ class JoinFollower:
         return True
 
     def seek(self, position: int) -> None:
-        """To the packet there, whichever stream has it."""
+        """Go to the packet there, whichever stream has it."""
         start = self.multiplex.at(position)
         if start and start.stream_id != self.stream.id:
             self._enter(position)
         self.container.seek(position, unsupported_byte_offset=True)
 
     def close(self) -> None:
-        """The first container is its owner's, whose decoder lives in it."""
+        """Close a container that was opened at a join. The first is the demuxer's to close."""
         if self.joins:
             self.container.close()

@@ -1,6 +1,7 @@
 """Parses NAL units: their framing, their parameter sets, and the picture order in their slices.
 
 A missing picture leaves a hole in the picture order counts, and an uneven frame rate does not.
+Below, a "count" is a picture order count (POC), and an "order" is one made unique within a file.
 """
 
 import re
@@ -35,8 +36,8 @@ _next_start_code = re.compile(START_CODE).search
 _H264_B, _H264_I = 1, 2
 _HEVC_LEADING, _HEVC_IDR, _HEVC_CRA = range(6, 10), (19, 20), 21
 _H264_HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244})
-# Where a kind of slice has its numbers in its first 64 bits: the shift and mask of frame_num, those
-# of the count, how far back the count may go, and whether later pictures count from it.
+# How to read a slice header from its first 64 bits, without parsing it: the shift and mask of
+# frame_num, those of the count, how far back the count may go, and whether later ones build on it.
 _SliceLayout = tuple[int, int, int, int, int, bool]
 
 
@@ -57,6 +58,7 @@ class BitReader:
         return taken
 
     def golomb(self) -> int:
+        """An unsigned Exp-Golomb code, ue(v)."""
         return self.take(2 * (self.left - self._value.bit_length()) + 1) - 1
 
     def skip_golombs(self, count: int) -> None:
@@ -87,12 +89,12 @@ def split_units(data: bytes, length_bytes: int, *, strict: bool = False) -> list
 
 
 def first_units(packet: Any, length_bytes: int) -> list[bytes]:
-    """Those near the packet's start, the last perhaps cut short."""
+    """The units near the packet's start, the last perhaps cut short."""
     return split_units(bytes(memoryview(packet)[:_SEARCHED_BYTES]), length_bytes)
 
 
 def parse_extradata(extradata: bytes, *, is_hevc: bool) -> tuple[int, list[bytes]]:
-    """Its `length_size` and its parameter sets. Raises IndexError if it is cut short."""
+    """The `length_size` and the parameter sets in it. Raises IndexError if it is cut short."""
     if extradata[0] != 1:
         return 0, split_units(extradata, 0)
     arrays, at = (extradata[22], 23) if is_hevc else (2, 5)
@@ -138,7 +140,7 @@ def states_orientation(unit: bytes, *, is_hevc: bool) -> bool:
 
 
 def _message_kinds(payload: bytes) -> Iterator[int]:
-    """Of an SEI unit. Cameras write careless ones, so running out is no fault."""
+    """The payload types in an SEI unit. Cameras write careless ones, so it may be cut short."""
     at, numbers = 0, [0]
     while at < len(payload):
         byte, at = payload[at], at + 1
@@ -175,16 +177,16 @@ class PictureOrder:
     A sequence is a run of pictures whose numbers follow on, as from one IDR picture to the next.
 
     Attributes:
-        orders: By packet number, oldest first. The user removes them.
+        orders: Each picture's order, by packet number, oldest first. The caller removes them.
         hidden: The packets among those that are not expected to give a frame.
         breaks: The numbers of packets next to which the bitstream shows a discontinuity.
         missing: By sequence, how many reference pictures are missing. A lost IDR picture counts
             in the sequence before its own.
         open_keyframes: The packet numbers of the latest keyframes that begin no sequence.
-        rewinds: Those of the latest intra keyframes whose count goes back although they are not
-            IDR pictures, as where cuts were joined.
+        rewinds: The packet numbers of the latest intra keyframes whose count goes back although
+            they are not IDR pictures, as where cuts were joined.
         ended: By sequence, the highest count and the length in packets of the latest that ended.
-        has_disposable: Pictures can be missing without harm to others.
+        has_disposable: It has non-reference pictures, whose loss harms no other.
         step: The normal difference between the orders of two frames.
     """
 
@@ -206,10 +208,10 @@ class PictureOrder:
         self._seen = 0
 
     def note(self, number: int, packet: Any) -> None:
-        """Call it for each packet in turn."""
+        """Read the packet's picture order. Call it for each packet in turn."""
 
     def parameter_sets(self) -> Mapping[tuple[int, int], ParameterSet]:
-        """Those in force, by unit type and id."""
+        """The parameter sets in force, by unit type and id."""
         return {}
 
     def restart(self) -> None:
@@ -217,6 +219,7 @@ class PictureOrder:
         PictureOrder.__init__(self)
 
     def _begin(self, number: int, count: int) -> None:
+        """Start a new sequence at this picture."""
         self.ended[self._sequence] = self._highest - self._base, number - self._start
         self.ended.pop(self._sequence - _MAX_KEYFRAMES_AHEAD, None)
         self._sequence, self._start = self._sequence + 1, number
@@ -234,7 +237,7 @@ class PictureOrder:
         self._first = self._base
 
     def _follows(self, count: int) -> bool:
-        """Whether its place in this sequence is free."""
+        """Whether a picture with this count can belong to this sequence, whose counts differ."""
         # What leads the first picture comes straight after it, or after its second field.
         if self._base + count < self._first < self._highest - self.step:
             return False
@@ -305,7 +308,7 @@ class _NalOrder(PictureOrder, ABC):
                 self._sets[UNKNOWN_SET] = ParameterSet(unit)
 
     def note(self, number: int, packet: Any) -> None:
-        """It holds the GIL for every packet, so a picture that simply follows on takes no call."""
+        """This runs for every packet, so the usual picture is read inline, by a cached layout."""
         start = self._length_bytes
         try:
             [word] = _first_word(packet, start)
@@ -343,7 +346,7 @@ class _NalOrder(PictureOrder, ABC):
             self._slice(number, packet, head)
 
     def _first_slice(self, view: memoryview) -> int:
-        """Takes the parameter sets on the way. Raises IndexError if there is none."""
+        """Its offset, or IndexError if there is none. Parameter sets before it are taken in."""
         length_bytes, end = self._length_bytes, 0
         start = length_bytes or _after_start_code(view, 0)
         while not self._IS_SLICE[view[start]]:
@@ -358,7 +361,7 @@ class _NalOrder(PictureOrder, ABC):
             start = following
         return start
 
-    def _learn(
+    def _cache_layout(
         self, head: bytes, kind_bits: int, frame_bits: int, count_bits: int, is_anchor: bool
     ) -> None:
         """Slices that begin like this one have frame_num and the count after `kind_bits`."""
@@ -496,7 +499,9 @@ class H264Order(_NalOrder):
         if sps.count_bits or slice_type != _H264_B:
             self._put(number, packet, count)
             if not (is_idr or slice_type == _H264_I or sps.has_fields):
-                self._learn(head, kind_bits, sps.frame_num_bits, sps.count_bits, is_reference)
+                self._cache_layout(
+                    head, kind_bits, sps.frame_num_bits, sps.count_bits, is_reference
+                )
 
 
 class HevcOrder(_NalOrder):
@@ -569,4 +574,4 @@ class HevcOrder(_NalOrder):
             self._anchor = self._base + count
         self._put(number, packet, count)
         if not (is_irap or is_hidden):
-            self._learn(head, kind_bits, 0, count_bits, is_anchor)
+            self._cache_layout(head, kind_bits, 0, count_bits, is_anchor)

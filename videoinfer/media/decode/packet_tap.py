@@ -42,7 +42,7 @@ class ClipTrack(msgspec.Struct, frozen=True):
     """What a player must know of the packets from a keyframe on. It is stored in checkpoints.
 
     Attributes:
-        parameter_sets: Those in force, unless the keyframe carries them.
+        parameter_sets: The ones in force, unless the keyframe carries them.
         length_bytes: See `length_size`.
         reorder_frames: By how many places a frame may be shown ahead of its packet.
         rotation: In degrees counter-clockwise.
@@ -141,10 +141,10 @@ class PacketTap:
         """That packet has given the next frame. Without its time, `shown` may follow."""
         if format is not stream.format or len(self._shown) >= _MAX_RUN_FRAMES:
             with self._lock:
-                self._settle()
+                self._time_packets()
                 if format is not stream.format:
                     stream.format, stream.geometry = format, _geometry(stream, format)
-                    self._judge(stream)
+                    self._update_can_copy(stream)
         if seconds is None:
             self._decoded = stream, number, timestamp
         else:
@@ -159,23 +159,23 @@ class PacketTap:
     def end(self, stream: TappedStream) -> None:
         """A live stream has broken off, so its last packets will give no frames."""
         with self._lock:
-            self._settle()
+            self._time_packets()
             while stream.waiting and stream.anchor:
                 number, timestamp, packet = stream.waiting.popleft()
                 self._release(stream, number, packet, self._place(stream, timestamp, stream.anchor))
 
     def take(self) -> list[ClipPacket]:
         with self._lock:
-            self._settle()
+            self._time_packets()
             ready, self._ready, self._was_copying = self._ready, [], self.can_copy
         return ready
 
-    def _judge(self, stream: TappedStream) -> None:
+    def _update_can_copy(self, stream: TappedStream) -> None:
         is_unfit = stream.lacks_idr or stream.mistimed >= _MAX_MISTIMED
         self.can_copy = stream.geometry is not None and not is_unfit
 
-    def _settle(self) -> None:
-        """See Note [Times of packets]."""
+    def _time_packets(self) -> None:
+        """Give the waiting packets their times. See Note [Times of packets]."""
         while self._shown:
             stream, number, timestamp, seconds = self._shown.popleft()
             if stream.placed:
@@ -197,7 +197,7 @@ class PacketTap:
                 self._release(stream, other, packet, at)
 
     def _begin(self, stream: TappedStream, number: int) -> None:
-        """Earlier GOPs than the first frame's were read to resume, or overlap another file."""
+        """Drop the GOPs before the first frame's: they were read to resume, or are an overlap."""
         stream.has_begun, waiting = True, stream.waiting
         # A copy, because the reader may add to it meanwhile.
         keys = [
@@ -214,7 +214,7 @@ class PacketTap:
         if (at := placed.pop(number, None)) is not None and stream.mistimed < _MAX_MISTIMED:
             is_right = abs(at - seconds) < stream.info.frame_seconds / 4
             stream.mistimed = max(0, stream.mistimed + (-1 if is_right else 1))
-            self._judge(stream)
+            self._update_can_copy(stream)
         while placed and (oldest := next(iter(placed))) < number - MAX_REORDER_PACKETS:
             del placed[oldest]
 
@@ -240,7 +240,7 @@ class PacketTap:
             if track and _is_recovery_point(packet, track):
                 track = None
                 stream.lacks_idr |= not follows or seconds - stream.idr_seconds > _MAX_IDR_SECONDS
-                self._judge(stream)
+                self._update_can_copy(stream)
             elif track:
                 stream.idr_seconds = seconds
             if track or follows:

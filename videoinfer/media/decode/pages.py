@@ -64,7 +64,7 @@ def _has_second_page(data: memoryview) -> bool:
 
 
 def _full_pages(image: TiffImagePlugin.TiffImageFile) -> Iterator[int]:
-    """The numbers of those that are no preview or mask."""
+    """The numbers of the pages that are not previews or masks."""
     with suppress(EOFError):
         for page in count():
             image.seek(page)
@@ -97,7 +97,7 @@ def photographs(packets: Iterator[Any], notices: list[str]) -> Iterator[Any]:
     has_movie = _has_movie(first)
     for packet in packets:
         if has_movie:
-            break  # Its bytes are no pictures, whatever they look like.
+            break  # The rest is the video's data, even where it looks like a JPEG.
         has_movie = _has_movie(packet)
         if not (image := _opened_jpeg(packet)):
             continue

@@ -16,7 +16,7 @@ _END_OF_SEQUENCE = {"h264": b"\x0a", "hevc": b"\x48\x01"}
 
 @dataclass(frozen=True)
 class ParameterSets:
-    """Those in force at a file's first keyframe.
+    """The parameter sets in force at a file's first keyframe.
 
     Attributes:
         length_bytes: See `length_size`.
@@ -52,14 +52,14 @@ class ParameterSets:
         return {at: own for at, own in zip(self.ids, self.sets, strict=True) if at[0] not in _PPS}
 
     def after(self, final: Mapping[tuple[int, int], ParameterSet]) -> Self | None:
-        """Given those in force at the file's end. None if its decoder may have been made anew."""
+        """What the decoder holds, given the `final` ones. None if FFmpeg may have replaced it."""
         if {at: own for at, own in final.items() if at[0] not in _PPS} != self.sequence:
             return None
         return replace(self, has_further=len(final) > len(self.ids))
 
     def packet(self) -> Any:
         """All of them, framed as the file's packets are."""
-        # Without the last, FFmpeg complains that the packet has no picture.
+        # Without an end of sequence, FFmpeg complains that the packet has no picture.
         units = [*(own.unit for own in self.sets), _END_OF_SEQUENCE[self.codec]]
         size = self.length_bytes
         data = b"".join((len(unit).to_bytes(size) if size else START_CODE) + unit for unit in units)

@@ -11,7 +11,7 @@ from ...stats import JoinStats
 
 
 class PacketMark(msgspec.Struct, frozen=True):
-    """Enough to find a packet again and to know it.
+    """Enough to find a packet again, and to check that it is the same one.
 
     Attributes:
         number: Counts the video's packets from 0.
@@ -43,7 +43,7 @@ class SeekTarget(msgspec.Struct, frozen=True):
     Attributes:
         keyframe: The packet number of the frame's own keyframe, which is the next after `entry`.
         offset: How many frames after that keyframe it comes.
-        checksum: Of its first plane, if software decoded it.
+        checksum: A CRC of the frame's first plane, if software decoded it.
     """
 
     entry: RandomAccessPoint
@@ -76,10 +76,14 @@ class JoinPoint(msgspec.Struct, frozen=True, kw_only=True):
     """A place among joined files.
 
     Attributes:
-        index: Of the file that is being read, and `inside` the place in it.
-        number: What is added to its frames' numbers, and `lost` to its count of lost ones.
-        first: The time of its first frame, and `previous` that of the last before it.
-        fault: The first of so many `faults` in the files before it.
+        index: Which file is being read.
+        inside: The place in that file.
+        number: What is added to the numbers of its frames.
+        lost: How many frames the files before it have lost.
+        first: The time of its first frame.
+        previous: The time of the last frame before that.
+        fault: The first fault in the files before it.
+        faults: How many faults those have had.
     """
 
     index: int

@@ -16,7 +16,7 @@ import av
 from .demuxer import Demuxer, TrackChoice
 from .nal import MAX_REORDER_FRAMES
 from .resume_point import ClockState, PacketMark, RandomAccessPoint, ResumePoint, SeekTarget
-from .session import DecodeOptions, HeaderReader
+from .session import DecodeOptions, SequenceHeaderReader
 from .video_reader import VideoReader
 
 
@@ -47,7 +47,7 @@ class SeekIndex:
 def _keyframes(
     path: Path, options: DecodeOptions, choice: TrackChoice, first_seconds: float
 ) -> Generator[tuple[float, ResumePoint], None, None]:
-    """Each with the time from which it serves. A fault ends them, and the reader tells of it."""
+    """Each keyframe's resume point, and the earliest time that it serves. A fault ends them."""
     with suppress(OSError, av.FFmpegError):
         with closing(VideoReader(path, options, choice=choice)) as reader:
             orientation = reader.orientation
@@ -71,9 +71,12 @@ def _keyframes(
 def _steady_keyframes(
     demuxer: Demuxer, first: int
 ) -> Generator[tuple[int, int, PacketMark, tuple[PacketMark, ...]], None, None]:
-    """Those after that timestamp: the frames before each, its timestamp, mark and headers."""
+    """For each keyframe after `first`: the frames before it, its timestamp, mark and headers.
+
+    They end at the first timestamp that the clock would have to repair.
+    """
     context = demuxer.stream.codec_context
-    header_reader, headers = HeaderReader(context), tuple[PacketMark, ...]()
+    header_reader, headers = SequenceHeaderReader(context), tuple[PacketMark, ...]()
     may_reorder = context.reorder_depth > 0 and not demuxer.has_decoding_times
     # The timestamps since the last keyframe, and the latest of all before that.
     gop, earlier, newest, frames = set[int](), first - 1, first - 1, 0

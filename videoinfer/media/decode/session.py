@@ -20,7 +20,7 @@ UPRIGHT = (1, 0, 0, 1)
 # These can state an orientation for each frame.
 _ORIENTED_CODECS = frozenset({"h264", "hevc", "mjpeg"})
 _MAX_CREDIBLE_RATE = 240
-# By codec, the bytes that begin a unit of each kind.
+# By codec, the bytes with which a sequence header may begin, and those of a PPS.
 _SEQUENCE = {
     "h264": b"\x07\x27\x47\x67",
     "hevc": b"\x42",
@@ -56,9 +56,10 @@ class StreamInfo:
 
     Attributes:
         software: FFmpeg's software decoder for it.
-        pixel_aspect: What the container says of the start, which overrides the codec.
+        tick_seconds: The unit of its timestamps.
+        pixel_aspect: The container's. It overrides the one that the codec begins with.
         start_seconds: For a pass through a file, how long all passes before it were.
-        notices: What the user should know of it, although it is no fault.
+        notices: Messages for the user that are not faults.
     """
 
     software: VideoCodecContext
@@ -87,7 +88,7 @@ class StreamInfo:
 
 
 @dataclass(frozen=True)
-class StreamShape:
+class SequenceInfo:
     """What a sequence header says: a stored size, a pixel aspect or 0, and perhaps a rate."""
 
     size: tuple[int, int]
@@ -95,7 +96,7 @@ class StreamShape:
     rate: float | None
 
 
-class HeaderReader:
+class SequenceHeaderReader:
     """Finds and reads the sequence headers of one stream, which may change as it runs."""
 
     def __init__(self, context: VideoCodecContext) -> None:
@@ -119,8 +120,8 @@ class HeaderReader:
         units = first_units(packet, self._length_bytes)
         return next((unit for unit in units if unit[0] in first_bytes), None)
 
-    def shape(self, keyframe: Any) -> StreamShape | None:
-        """Found by decoding the keyframe alone.
+    def parse(self, keyframe: Any) -> SequenceInfo | None:
+        """What its sequence header says, found by decoding the keyframe alone.
 
         PyAV's frames do not tell their pixel aspect, and the stream's own decoder has run ahead
         by the time that a frame comes out, further with more threads.
@@ -136,7 +137,7 @@ class HeaderReader:
         except av.FFmpegError:
             return None
         aspect = float(context.sample_aspect_ratio or 0)
-        return StreamShape((context.width, context.height), aspect, stated_rate(context))
+        return SequenceInfo((context.width, context.height), aspect, stated_rate(context))
 
 
 @dataclass(slots=True, eq=False)
@@ -183,13 +184,13 @@ class DecodeSession:
         low_delay: Give each frame as early as possible, at some cost in speed.
 
     Attributes:
-        name: The decoder's, as in the summary.
-        pool: That of `decoder`, or None for software.
+        name: The decoder's name, as in the summary.
+        pool: The pool that lent `decoder`, or None for software.
         offered: The pool that `on_hardware` would borrow from, if it takes this codec.
         software_reason: Why the hardware of the options is not offered.
         orientation: The display matrix in force, row by row.
-        shape: What the latest sequence header says. The reader sets it, if it knows.
-        pixel_aspect: The one in force, which the reader also sets.
+        sequence_info: What the latest sequence header says. The reader sets it, if it knows.
+        pixel_aspect: The pixel aspect in force, which the reader also sets.
         format_changed: The frames have not all had the same format.
     """
 
@@ -206,7 +207,7 @@ class DecodeSession:
         self.pool: DecoderPool | None = None
         self.hardware_format: StreamFormat | None = None
         self.orientation: tuple[float, ...] | None = None
-        self.shape: StreamShape | None = None
+        self.sequence_info: SequenceInfo | None = None
         self.pixel_aspect = 1.0
         self.format_changed = False
         self._software_orientation: tuple[float, ...] | None = None
@@ -269,14 +270,14 @@ class DecodeSession:
         self.wrapper(frame, True)
 
     def reset_timestamps(self) -> None:
-        """Before packets that do not follow the last."""
+        """Call it before packets that do not follow the last, as after a seek."""
         outlier_seconds = max(2, 8 * self.stream.frame_seconds)
         self.timestamps = Timestamps(outlier_seconds / (self.stream.tick_seconds or 1))
 
     def wrapper(
         self, frame: av.VideoFrame, is_keyframe: bool, starts_sequence: bool = False
     ) -> FrameWrapper:
-        """What makes a picture of this frame. Call it for every frame, wanted or not.
+        """The wrapper that makes a picture of this frame. Call it for every frame, wanted or not.
 
         Raises:
             HardwareFailure: The hardware has not made the frame as it should be.
@@ -334,7 +335,7 @@ class DecodeSession:
         if pool.gives_true_sizes:
             return frame.width, frame.height
         # NVDEC rounds odd sizes up. The decoder knows better, unless it has reached the next size.
-        sizes = [self.shape.size] if self.shape else []
+        sizes = [self.sequence_info.size] if self.sequence_info else []
         for width, height in [*sizes, (self.decoder.width, self.decoder.height)]:
             if frame.width - width in (0, width % 2) and frame.height - height in (0, height % 2):
                 if height % 2 and not pool.takes_odd_heights:

@@ -16,12 +16,12 @@ _NO_TIMESTAMPS = cast(int, av.format.Flags.no_timestamps.value)
 DEFAULT_RATE = 25
 # No codec holds a frame back for so many packets.
 MAX_HELD = 64
-# Nor does a decoder for so many, even where the GOPs of a file are decoded in parallel.
+# No frame comes so many packets late, even where the GOPs of a file are decoded in parallel.
 MAX_AHEAD = 6000
 
 
 def stated_rate(context: VideoCodecContext) -> float | None:
-    """In the stream's own headers. Encoders of uneven video put their time base there instead."""
+    """The rate in the codec's headers, unless it is a time base, as in variable-rate video."""
     rate = float(context.framerate or 0)
     return rate if 0 < rate < MAX_RATE else None
 
@@ -48,7 +48,7 @@ class Rate:
 
     @classmethod
     def of(cls, stream: av.VideoStream, given: float | None) -> Self:
-        """`given` serves a stream that states none."""
+        """`given` is the frame rate for a stream that states none."""
         container, tick_seconds = stream.container.format, float(stream.time_base or 0)
         guessed = float(stream.guessed_rate or DEFAULT_RATE)
         is_images = container.name.endswith("_pipe") or container.name == "mpjpeg"
@@ -114,12 +114,12 @@ class Timestamps:
                 other = held[oldest]
                 plain = other is not None and timestamp is not None and other > timestamp
                 if not plain or number - oldest > MAX_HELD:
-                    timestamp = self._overtake(number, timestamp, frame)
+                    timestamp = self._take_reordered(number, timestamp, frame)
             break
         self._last = timestamp
         return timestamp
 
-    def _overtake(self, number: int, timestamp: int | None, frame: AnyFrame) -> int | None:
+    def _take_reordered(self, number: int, timestamp: int | None, frame: AnyFrame) -> int | None:
         """A frame has come out ahead of earlier packets, which are reordered or gave no frame."""
         held, reordered = self._held, frame.pict_type == PictureType.B
         waiting: dict[int, int] = {}

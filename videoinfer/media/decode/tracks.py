@@ -15,7 +15,7 @@ _MAX_NAMED = 8
 
 
 def video_tracks(container: InputContainer, ids: Collection[int] = ()) -> list[av.VideoStream]:
-    """Without cover art, unless there is nothing else; likewise, only those with these ids."""
+    """The tracks that are not cover art and have these ids. Neither rule may leave none."""
     tracks = list(container.streams.video)
     tracks = [track for track in tracks if not track.disposition & _ARTWORK] or tracks
     return [track for track in tracks if track.id in ids] or tracks
@@ -26,12 +26,12 @@ def rank(track: av.VideoStream) -> tuple[bool, bool, int]:
     context = track.codec_context
     if context is None:
         return False, False, 0
-    # A poster may be larger than the film.
+    # A poster may be larger than the video.
     return True, track.frames != 1, context.width * context.height
 
 
 def largest(tracks: Sequence[av.VideoStream]) -> av.VideoStream | None:
-    """Of equal ones, the default track or else the first."""
+    """The track of the highest `rank`. Among equals, the default track or else the first."""
     return max(
         tracks, key=lambda t: (rank(t), bool(t.disposition & Disposition.default)), default=None
     )
@@ -63,7 +63,7 @@ def describe(track: av.VideoStream) -> str:
 
 
 def unread_notices(names: Iterable[str]) -> list[str]:
-    """One for all of them, or none."""
+    """One notice that names all that is not read, or none if there are no names."""
     named = list(names)
     more = [f"{len(named) - _MAX_NAMED:,} more"] * (len(named) > _MAX_NAMED)
     return [f"not read: {', '.join(named[:_MAX_NAMED] + more)}"] if named else []

@@ -29,7 +29,7 @@ class EndedFile:
     last_packet: Any
 
     def fault(self, container: str) -> str | None:
-        """Why there should have been more. `container` is FFmpeg's first name for its format."""
+        """Any sign of truncation. `container` is FFmpeg's first name for its format."""
         if start := self._joined_file_start(container):
             return f"another file is joined on at byte {start:,}, and is not read: cut it there"
         is_cut_short = _CHECKS.get(container)

@@ -60,7 +60,7 @@ def run_briefly(steps: Iterator[None]) -> bool:
 class VideoReader:
     """The frames of one video or image file. For one thread at a time.
 
-    Damage in the file ends the frames normally, and `fault` tells of it. A cause that may pass
+    Damage in the file ends the frames normally, and `fault` tells of it. A transient fault
     raises `SourceError`, after which the reader gives no more frames but `resume_point` holds.
 
     Args:
@@ -70,8 +70,8 @@ class VideoReader:
     Attributes:
         decoder: The pool's name or "software", or both joined by "+" if hardware gave up part way.
         software_reason: Why hardware was not used although it was offered.
-        gop_stats: What came of `hints` and of sampling. It keeps nothing else alive.
-        number: Of the next frame. Lost frames keep their numbers.
+        gop_stats: How it was split for `hints` or sampling. Holding it keeps nothing else alive.
+        number: The next frame's number. Lost frames keep their numbers.
         lost: How many frames before the next are missing, or cannot be decoded.
         ended: No frame is left.
         further_tracks: The numbers of the file's other tracks that deserve readers.
@@ -152,12 +152,13 @@ class VideoReader:
             while not self.catch_up():
                 pass
             return None if self.ended else self.read(wanted=wanted)
+        frame, timestamp, wrapper, _, _, _, _ = current
         if self._hints.tap or self._tapped:
             self._tap_frame(current)
         try:
             if wanted and (sampling := self._options.sampling):
                 wanted = self._is_sampled(current, sampling)
-            picture = current[2].wrap(current[0]) if wanted else None
+            picture = wrapper.wrap(frame) if wanted else None
             following = next(self._file.frames)
         except _RECOVERABLE as error:
             self._goal = self.resume_point()
@@ -171,21 +172,23 @@ class VideoReader:
             self.lost += self._file.lost_at_end
             self.number += 1 + self._file.lost_at_end
             self._fault, self.ended, self._next = cause or self._damage(), True, None
-            return self._clock.advance(current[1]), picture
+            return self._clock.advance(timestamp), picture
         except (av.FFmpegError, OSError, MemoryError):
             with self._failing():
                 raise
         self._next = following
         self.number += 1
-        seconds = self._clock.advance(current[1], following[1])
-        if following[6] or following[1] is None:
-            self._pass_gap(following[6], is_timed=following[1] is not None)
+        _, next_timestamp, _, _, _, _, lost = following
+        seconds = self._clock.advance(timestamp, next_timestamp)
+        if lost or next_timestamp is None:
+            self._count_lost(lost, is_timed=next_timestamp is not None)
         return seconds, picture
 
     def _tap_frame(self, decoded: DecodedFrame) -> None:
         self._tap_packets(self._file)
-        if (tap := self._hints.tap) and self._tapped and decoded[0].pts is not None:
-            tap.decoded(self._tapped, decoded[0].pts, decoded[1], decoded[2].format)
+        frame, timestamp, wrapper, _, _, _, _ = decoded
+        if (tap := self._hints.tap) and self._tapped and frame.pts is not None:
+            tap.decoded(self._tapped, frame.pts, timestamp, wrapper.format)
 
     def _tap_packets(self, file: FileDecoder) -> None:
         tap, demuxer = self._hints.tap, file.demuxer
@@ -194,7 +197,7 @@ class VideoReader:
             self._tapped = tap.stream(file.session.stream, is_ordered=is_ordered)
         self._tapped = file.tapped = self._tapped if tap else None
 
-    def _pass_gap(self, lost: int, *, is_timed: bool) -> None:
+    def _count_lost(self, lost: int, *, is_timed: bool) -> None:
         self.number += lost
         self.lost += lost
         if lost and self._file.demuxer.rate.is_raw:
@@ -243,7 +246,7 @@ class VideoReader:
         return self._fault or self._file.demuxer.skipped_part or damaged
 
     def notices(self) -> list[str]:
-        """What the user should know of it so far, although it is no fault."""
+        """Messages for the user so far that are not faults."""
         demuxer = self._file.demuxer
         if demuxer.rate.notice and self.number > 1:
             return [demuxer.rate.notice, *demuxer.notices]
@@ -264,7 +267,7 @@ class VideoReader:
                     first = self._start(cleanup, clock)
                     cleanup.pop_all()
             except _RECOVERABLE as error:
-                self._avoid(error)
+                self._fall_back(error)
                 continue
             session = self._file.session
             self.software_reason = session.software_reason or self.software_reason
@@ -300,7 +303,7 @@ class VideoReader:
 
         session = DecodeSession(info, self._options)
         splitter = None if session.offered else self._splitter(demuxer, session, clock)
-        # A keyframe can be too damaged to be known for one.
+        # A keyframe can be too damaged to be recognised as one.
         damaged = demuxer.count > 1 and demuxer.index_starts_at_keyframe()
         file = cleanup.enter_context(closing(FileDecoder(demuxer, session, splitter, damaged)))
         self._tap_packets(file)
@@ -342,7 +345,8 @@ class VideoReader:
             return None
         return GopSplitter(session, self._hints, stats, clock, may_share)
 
-    def _avoid(self, error: Exception) -> None:
+    def _fall_back(self, error: Exception) -> None:
+        """Choose the next decoder: software, sequential or single-threaded, as the error asks."""
         if isinstance(error, HardwareFailure):
             self._options, self.software_reason = replace(self._options, hardware=None), str(error)
         elif isinstance(error, IrregularStream):
@@ -364,7 +368,7 @@ class VideoReader:
         self._clock.restore(goal.clock)
         while not goal.ended:
             if failure:
-                self._avoid(failure)
+                self._fall_back(failure)
                 self._reopen()
             try:
                 self._next = yield from self._reach(goal)

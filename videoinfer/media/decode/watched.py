@@ -26,7 +26,8 @@ class WatchLog(msgspec.Struct):
 
     Attributes:
         step: The time between the last two frames.
-        untaken: Since the last frame that was handed on, and `unrecorded` since the last record.
+        untaken: The spans since the last frame that was handed on.
+        unrecorded: The spans since the last record.
     """
 
     step: float = 0.0
@@ -43,7 +44,7 @@ class WatchLog(msgspec.Struct):
         self.untaken.append((seconds, seconds))
 
     def take(self) -> list[Span]:
-        """Those that end with the frame that has just been seen."""
+        """The spans since the last call, up to the frame that has just been seen."""
         spans, last = self.untaken, self.untaken[-1][1]
         self.untaken = [(last, last)]
         return spans
@@ -51,10 +52,11 @@ class WatchLog(msgspec.Struct):
     def for_records(
         self, taken: Iterable[Sequence[Span]], places: Iterable[int], *, is_live: bool
     ) -> dict[int, list[Span]]:
-        """From what was taken for each frame of a batch, of which those at `places` get records.
+        """The `watched` of a batch's records, by their index, where they need one.
 
-        A record needs it after a gap. A camera's needs it after any pause, since the records
-        before it may be deleted, or lost to a full disk.
+        `taken` has the spans of each frame, and the frames at `places` get records. A record needs
+        spans after a gap. A camera's needs them after any pause, since the records before it may
+        be deleted, or lost to a full disk.
         """
         indices, watched = {place: index for index, place in enumerate(places)}, {}
         for place, own in enumerate(taken):

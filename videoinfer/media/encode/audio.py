@@ -57,7 +57,7 @@ class _TrackWriter:
     stopped: Callable[[], bool]
 
     def write(self, file: IO[bytes], *, copy: bool) -> int:
-        """As an MP4. Gives the number of packets, which is 0 if it cannot be done this way."""
+        """Writes an MP4. Gives the number of packets, which is 0 if it cannot be done this way."""
         with ExitStack() as stack:
             demuxer = stack.enter_context(closing(Demuxer(*self.video)))
             offsets = stack.enter_context(closing(self._offsets()))
@@ -123,7 +123,7 @@ class AudioTracks:
 
     Attributes:
         streams: Templates for the video's container.
-        packet_count: Of all the tracks.
+        packet_count: The sum over all the tracks.
         message: What has been left out, and why.
     """
 
@@ -169,7 +169,7 @@ class AudioTracks:
         return False
 
     def packets(self) -> Iterator[tuple[float, int, Packet]]:
-        """In order of time, each after its seconds and its place in `streams`."""
+        """All tracks' packets in order of time, as (seconds, place in `streams`, packet)."""
 
         def of(place: int, stream: av.AudioStream) -> Iterator[tuple[float, int, Packet]]:
             for packet in _packets(stream):
@@ -190,7 +190,7 @@ def _begins_before(video: tuple[Path, TrackChoice], index: int, position: int) -
 
 
 def _first_frame_seconds(path: Path, choice: TrackChoice) -> float:
-    """Not the first packet's time: a stream that was cut may begin with frames that never show."""
+    """The first frame's timestamp. A stream that was cut may begin with packets that give none."""
     with (
         closing(Demuxer(path, choice)) as demuxer,
         closing(VideoReader(path, choice=choice)) as reader,
@@ -205,14 +205,14 @@ def _seconds(packet: Packet) -> float | None:
 
 
 def _packets(stream: av.AudioStream) -> Iterator[Packet]:
-    """As far as they can be read."""
+    """The stream's undamaged packets, as far as they can be read."""
     container: Any = stream.container
     with suppress(av.FFmpegError):
         yield from (packet for packet in demux(container, stream) if not packet.is_corrupt)
 
 
 def _retimed(packets: Iterable[Packet], offsets: Iterator[float]) -> Iterator[Packet]:
-    """With the video's times, which rise. Packets that would break that are left out."""
+    """The packets with the video's times. Those whose times would not rise are left out."""
     offset, last, end, written = next(offsets), None, 0.0, -_PREROLL_SECONDS
     for packet, following in pairwise(chain(packets, [None])):
         assert packet is not None
@@ -256,7 +256,7 @@ def _encoded(packets: Iterable[Packet], target: av.AudioStream) -> Iterator[Pack
 
 
 def _decoded(packets: Iterable[Packet], target: av.AudioStream) -> Iterator[av.AudioFrame]:
-    """In the target's format, whatever their own. What cannot be decoded is left out."""
+    """The packets' frames, resampled to the target's format. What cannot be decoded is left out."""
 
     def frames() -> Iterator[Any]:
         for packet in packets:

@@ -42,7 +42,7 @@ _SIDE_LIMITS = {"libx264": (2, 16384), "libx265": (64, 16384), "libsvtav1": (64,
 # BT.709 and limited range both have this number in each of FFmpeg's four lists.
 _BT709_LIMITED = 1
 _TRIAL_FRAMES = 3
-# What FFmpeg makes of no driver library, of no encoding engine, and of a codec that it lacks.
+# FFmpeg's errors for a missing driver library, encoding engine or codec.
 _NO_NVENC_ERRORS = (errno.EPERM, errno.ENOENT, errno.ENOSYS)
 _PLAIN_SIZE = (640, 360)
 
@@ -174,7 +174,7 @@ def open_context(
     gpu: int | None,
     vaapi_nodes: Sequence[str] | None,
 ) -> tuple[VideoCodecContext, Family, str | None]:
-    """An open encoder, and if hardware was offered and it is software, why."""
+    """An open encoder, its family, and the reason if it is software in place of hardware."""
     reasons = []
     if gpu is not None:
         if not isinstance(opened := open_nvenc(size, settings, gpu), str):

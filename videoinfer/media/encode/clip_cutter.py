@@ -30,9 +30,10 @@ class ClipSpan(msgspec.Struct):
 
     Attributes:
         name: Its path below the output folder.
-        end: What its last event asked for.
+        end: The end that its last event asked for.
         cursor: The place of its next packet, counting all that have entered the ring.
-        keyframe: The time of its first packet, and `newest` the latest of all so far.
+        keyframe: The time of its first packet.
+        newest: The latest time of its packets so far.
     """
 
     name: str
@@ -107,7 +108,7 @@ class PacketRing:
         return gops[first].first, gops[first].start
 
     def since(self, place: int) -> list[ClipPacket] | None:
-        """None if some of them have been forgotten."""
+        """The packets from that place on. None if some of them have been forgotten."""
         with self._lock:
             if place < (self._gops[0].first if self._gops else self._count):
                 return None
@@ -264,7 +265,7 @@ class ClipCutter:
 
 
 def _due(span: ClipSpan, packets: list[ClipPacket]) -> list[ClipPacket]:
-    """Those of its next packets that belong in it. It is moved past them."""
+    """Those of a clip's next packets that belong in it. Its cursor is moved past them."""
     due, last = [], span.end - _SLACK_SECONDS
     for packet in packets:
         seconds = packet.seconds

@@ -93,7 +93,7 @@ class ClipWriter:
 
     @classmethod
     def create(cls, path: Path, packets: Sequence[ClipPacket], headers: ClipHeaders) -> Self:
-        """With its first packets, which begin with a keyframe."""
+        """Start a clip with these packets, which begin with a keyframe."""
         first, track = packets[0], packets[0].track
         assert track
         frame = _ticks(track.frame_seconds)
@@ -154,7 +154,7 @@ class ClipWriter:
         self.state.size += sum(map(len, parts))
 
     def _write(self, parts: list[_Buffer]) -> None:
-        """Joining them first would copy the video once more, and under the GIL."""
+        """Joining the parts first would copy the video once more, and under the GIL."""
         written = os.writev(self._file.fileno(), parts)
         if written < sum(map(len, parts)):
             self._write([b"".join(parts)[written:]])
@@ -168,7 +168,7 @@ class ClipWriter:
             self._file.close()
 
     def _fragment(self, packets: Sequence[ClipPacket]) -> list[_Buffer]:
-        """Of packets among which only the first may be a keyframe. See Note [Own fragments]."""
+        """One fragment, whose first packet alone may be a keyframe. See Note [Own fragments]."""
         state, first = self.state, packets[0]
         if first.track:
             self._follow(first.track)
@@ -190,7 +190,7 @@ class ClipWriter:
         return [head + table + (8 + sum(sizes)).to_bytes(4) + b"mdat", *parts]
 
     def _timing(self, packets: Sequence[ClipPacket]) -> tuple[list[int], list[int]]:
-        """In ticks: from each one's decoding to the next one's, and to when it is shown."""
+        """The packets' durations and composition offsets, in ticks."""
         state, decoded, offsets = self.state, [], []
         dts, origin, undecoded = state.last_dts, state.origin_seconds, state.undecoded
         for packet in packets:
@@ -227,7 +227,7 @@ def _ticks(seconds: float) -> int:
 
 
 def _reorder_frames(packets: Sequence[ClipPacket]) -> int:
-    """As far as these show. Not every stream states it."""
+    """The reorder depth that these packets show. Not every stream states it."""
     times = [packet.seconds for packet in packets[:64]]
     return max(sum(other > own for other in times[:at]) for at, own in enumerate(times))
 

@@ -60,7 +60,7 @@ class Encoder:
         min_step: Ticks by which a frame is put after one of the same time.
 
     Attributes:
-        name: FFmpeg's, of the encoder now in use.
+        name: FFmpeg's name for the encoder now in use.
         last_ticks: The time of the last frame. Set it to continue another encoder's video.
     """
 
@@ -104,7 +104,7 @@ class Encoder:
         return earlier + [self._with_times(packet) for packet in packets]
 
     def check_mp4_gap(self, seconds: float) -> None:
-        """FFmpeg would spoil the times in silence."""
+        """Refuse a gap that an MP4 cannot hold, where FFmpeg would silently write wrong times."""
         last = self.last_ticks
         if last is not None and seconds - last / TICKS_PER_SECOND > MAX_GAP_SECONDS:
             raise OutputError("two frames are over 6 hours apart, which an MP4 cannot hold")

@@ -142,7 +142,7 @@ class FileWriter(VideoWriter):
 
 
 def _decodable(packets: Iterable[EncodedPacket], lead: int) -> Iterator[EncodedPacket]:
-    """With each one decoded before it is shown. See Note [Encoders count frames]."""
+    """The packets, with each dts moved to before its pts. See Note [Encoders count frames]."""
     starts_late = False
     for index, encoded in enumerate(packets):
         dts = encoded.dts - lead

@@ -30,7 +30,7 @@ def choose_decoders(
 ) -> tuple[DecoderPool | None, str | None]:
     """As `open_decoders`, and why "auto" found no decoder on a GPU.
 
-    With `credits`, as a `MemoryBudget` takes them, a pool on the GPU keeps to one.
+    With `credits`, a pool whose frames stay on the GPU gets a `MemoryBudget` made from them.
     """
     pool, reason = _choose(choice, device, capacity)
     if credits and isinstance(pool, NvdecPool | RocDecodePool) and isinstance(device, GpuDevice):

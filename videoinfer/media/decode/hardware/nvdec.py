@@ -40,7 +40,7 @@ def _family(format: StreamFormat) -> Hashable:
     if not sets or sets.has_further:
         return None
     sequence = [own.coded_size or own.unit for own in sets.sequence.values()]
-    # No flush makes FFmpeg forget a transfer that a message has stated.
+    # No flush makes FFmpeg forget a transfer function that an SEI message has stated.
     hdr = HDR_TRANSFERS.get(format.color_trc)
     surfaces = format.width, format.height, format.pixel_format, format.pictures
     # With the same ids, each of the last file's parameter sets is replaced.

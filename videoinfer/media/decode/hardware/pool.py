@@ -92,7 +92,7 @@ class StreamFormat:
 
     @cached_property
     def frame_bytes(self) -> int:
-        """On a GPU, where rows are padded."""
+        """The size of a frame on a GPU, where rows are padded."""
         pixels = av.VideoFormat(self.pixel_format)
         bits, sample_bytes = pixels.padded_bits_per_pixel, 1 + (pixels.components[0].bits > 8)
         row_bytes = -(-self.width * sample_bytes // 512) * 512
@@ -134,10 +134,11 @@ class DecoderPool(ABC):
     """Lends one kind of hardware decoder. Call it inside `Device.activate`. Thread-safe.
 
     Attributes:
-        name: As in `--decoder` and the summary.
-        title: As in messages.
-        codecs: Those that are worth trying, by FFmpeg's names.
+        name: Its name in `--decoder` and the summary.
+        title: Its name in messages.
+        codecs: The codecs that are worth trying, by FFmpeg's names.
         gives_true_sizes: Its frames are cropped as the stream asks, and never rounded up.
+        takes_odd_heights: Its frames are right where the height is odd.
         conceals_loss: It shows pictures whose references are missing, where FFmpeg withholds them.
         has_many_engines: A stream may use only a part of the hardware, so long files are shared.
         memory: Set it before the first `borrow`. Without it, `capacity` decoders are kept open.
@@ -176,7 +177,7 @@ class DecoderPool(ABC):
             raise self.refusal(wanted, error.strerror) from error
 
     def _take_idle(self, wanted: StreamFormat) -> Decoder | None:
-        """The latest, so that those which are too many are the first to be closed."""
+        """The most recently used that suits, so that surplus decoders age and are closed first."""
         for index in reversed(range(len(self._idle))):
             if self._suits(self._idle[index][0], wanted):
                 return self._idle.pop(index)[1]
@@ -220,7 +221,7 @@ class DecoderPool(ABC):
         return None if codec in self.codecs else f"{self.title} is not used for {codec}"
 
     def refusal(self, what: object, cause: object = None) -> HardwareFailure:
-        """With the cause that the decoder gave, or none if it just did not deliver."""
+        """The error to raise, with the decoder's own cause if it gave one."""
         if cause is None:
             return HardwareFailure(f"{self.title} does not decode {what}")
         return HardwareFailure(f"{self.title} refused {what} ({cause})")

@@ -56,7 +56,7 @@ class CameraConnection:
 
     Args:
         read_seconds: How long the video may stall.
-        times_reads: Whether PyAV then ends the read. See Note [Ending a blocked read].
+        times_reads: Whether PyAV's timeout then ends the read. See Note [Ending a blocked read].
         not_before: No packet is due earlier.
 
     Attributes:
@@ -97,7 +97,7 @@ class CameraConnection:
         )
         if self._untimed:
             self.info = replace(self.info, tick_seconds=1e-6, notices=())
-        if not self.is_playlist:  # Whose variants all show the same.
+        if not self.is_playlist:  # A playlist's other tracks are variants of the same video.
             unread = unread_notices(describe(t) for t in tracks if t is not self.stream)
             self.info = replace(self.info, notices=(*self.info.notices, *unread))
         self._pacer = PacketPacer(self.info)
@@ -117,11 +117,11 @@ class CameraConnection:
         return container
 
     def packets(self) -> Iterator[Any]:
-        """Of any of its streams. None stands for a wait in which none came."""
+        """The packets of all its streams. None stands for a wait in which none came."""
         return self.container.demux()
 
     def stall(self, timeouts: int = 1) -> str | None:
-        """The fault, if no video has come for so many read timeouts."""
+        """A message, if no video has come for so many read timeouts."""
         is_stalled = time.monotonic() - self.heard_at >= timeouts * self.read_seconds
         return f"no video came for {self.read_seconds:g} s" if is_stalled else None
 

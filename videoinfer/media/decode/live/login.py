@@ -31,7 +31,7 @@ class LoginLimiter:
     rest wait too.
 
     Attributes:
-        remote: In a worker, what `of` gives, since the coordinator keeps the count for all.
+        remote: Set in a worker to make its limiters, since the coordinator keeps the count for all.
     """
 
     remote: ClassVar[Callable[[str, LiveTimeouts], "LoginLimiter"] | None] = None
@@ -45,7 +45,7 @@ class LoginLimiter:
 
     @classmethod
     def of(cls, url: str, timeouts: LiveTimeouts) -> "LoginLimiter":
-        """A URL without a password shares with none."""
+        """The limiter for its host and password. A URL without a password gets its own."""
         if not (secrets := credentials(url)):
             return cls(timeouts)
         if cls.remote:

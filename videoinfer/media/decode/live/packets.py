@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_DELAY_SECONDS = 0.25
 _MAX_STARVED_SECONDS = 1.0
 _MAX_STEP_SECONDS = 10.0
-# Each waking takes the GIL from a thread that has work, so calls are gathered for this long.
+# Each wake-up takes the GIL from a thread that has work, so the timer gathers calls for this long.
 _REST_SECONDS = 0.003
 ConnectionState = Literal["connecting", "running", "reconnecting"]
 
@@ -47,8 +47,8 @@ class LiveTimeouts:
         refused_seconds: The pause after a refused password, since a few in a row lock a host out.
         late_seconds: A frame whose packet has waited longer is dropped.
         catch_up_seconds: How long late packets are still decoded, in the hope of catching up.
-        queue_packets: The most that may wait to be decoded.
-        queue_bytes: Likewise.
+        queue_packets: The most packets that may wait to be decoded.
+        queue_bytes: The most bytes that those may have.
     """
 
     open_seconds: float = 10.0
@@ -68,7 +68,7 @@ class LiveTimeouts:
 
 @dataclass(slots=True, eq=False)
 class QueuedPacket:
-    """A packet in the queue, or without one, the mark that its stream is complete.
+    """A packet in the queue. If `packet` is None, it marks the end of its stream.
 
     Attributes:
         index: How many frames' packets came before it, queued or not.
@@ -99,7 +99,7 @@ class DropPolicy:
         self._dropping_since: float | None = None
 
     def packets_to_skip(self, queue: deque[QueuedPacket], now: float) -> int:
-        """To reach the first keyframe that is in time, or else the last that is due, if any."""
+        """How many to drop to reach the first keyframe in time, or else the last that is due."""
         count = 0
         # A copy, because a camera's thread may add to the queue meanwhile.
         for place, queued in enumerate(queue.copy()):
@@ -141,6 +141,7 @@ class PacketPacer:
         self._last: int | None = None
 
     def before(self, timestamp: int | None) -> float:
+        """The seconds since the previous packet."""
         last, self._last = self._last, timestamp
         if last is not None and timestamp is not None:
             seconds = (timestamp - last) * self._stream.tick_seconds
@@ -155,7 +156,7 @@ class PacketQueue:
     Each field is written by one thread only, so it needs no lock.
 
     Attributes:
-        count: Frames' packets so far, leaving out those before each stream's first keyframe.
+        count: How many frames' packets have come, from each stream's first keyframe on.
         finished: Nothing more will be queued.
         between_passes: A file has been read to its end, and has not begun again.
         notices: What has been found unread in a file.

@@ -20,7 +20,7 @@ from ....util.urls import check_url
 from ..hardware.pool import DecoderPool, HardwareFailure, decode_alone
 from ..nal import MAX_REORDER_PACKETS
 from ..packet_tap import PacketTap, TappedStream
-from ..session import DecodeOptions, DecodeSession, HeaderReader, StreamInfo
+from ..session import DecodeOptions, DecodeSession, SequenceHeaderReader, StreamInfo
 from ..timestamps import Clock, LiveTimeline
 from ..watched import Span, WatchLog
 from .camera import Camera
@@ -36,7 +36,7 @@ from .packets import (
 )
 
 DEFAULT_TIMEOUTS = LiveTimeouts()
-# The first frame of a turn waits for the last, and so do other sources.
+# The longest turn at decoding. Its first frame waits until it ends, and so do other sources.
 _TURN_SECONDS = 0.03
 _OPENING_RETRY_SECONDS = 0.05
 # A running source whose packet has waited this long is behind, and counts as so for as long again.
@@ -63,7 +63,7 @@ class OpeningLimiter:
     _opened_at: float = -math.inf
 
     def acquire(self) -> bool:
-        """Without waiting."""
+        """Whether the caller may open a decoder now. It never waits."""
         now = time.monotonic()
         is_behind = now - self.behind_at < _BEHIND_SECONDS
         if is_behind and now - self._opened_at < _MAX_OPENING_WAIT_SECONDS:
@@ -106,11 +106,11 @@ class FrameSequencer:
     a keyframe, and opens another `DecodeSession` there if the old one may no longer do.
 
     Attributes:
-        frames: Those that are accounted for, which is also the number of the next.
+        frames: How many are accounted for, which is also the number of the next.
         decoded: Frames for `emit`. It must be empty before the next packet is given.
         fault: Why frames are failing, until one succeeds.
-        notices: Those of the latest stream.
-        decoder: The name of the one at work; None until one is open.
+        notices: The latest stream's notices.
+        decoder: The name of the decoder at work; None until one is open.
         tap: Is given every packet, decoded or dropped. It may be set between packets.
         watch_log: Is told of every frame that is not lost. It may be set likewise.
     """
@@ -147,7 +147,7 @@ class FrameSequencer:
         self._key: tuple[int, int | None] | None = None
         self._at_first_key = self._interlaced = False
         self._new_extradata: Any = None
-        # Of the latest packet, and so of the frames in `decoded`.
+        # These belong to the latest packet, and so to the frames in `decoded`.
         self._due, self._withhold = 0.0, False
 
     def prepare(self, keyframe: QueuedPacket) -> bool:
@@ -159,7 +159,7 @@ class FrameSequencer:
         if self._new_extradata:
             # The keyframe that brought it may have been dropped.
             packet.set_sidedata(self._new_extradata)
-        header = HeaderReader(stream.software).find(packet)
+        header = SequenceHeaderReader(stream.software).find(packet)
         if self._is_outdated(stream, header):
             needs_lock = pool and stream.software.codec.canonical_name in pool.codecs
             if needs_lock and not self.openings.acquire():
@@ -311,7 +311,7 @@ class FrameSequencer:
         return None
 
     def _check_restart(self, session: DecodeSession, frame: av.VideoFrame) -> None:
-        """At a keyframe, and at the first frame after a flush."""
+        """Look for a new format, at a keyframe and at the first frame after a flush."""
         if self._just_flushed and session.pool and session.is_resized(frame):
             # In a codec whose keyframes `_is_outdated` cannot read.
             session.format_changed = True
@@ -384,7 +384,7 @@ class FrameSequencer:
             self._held = held
 
     def _gave_no_frame(self, packets: int) -> None:
-        """Without an error, that is: they may be second fields, or VP8's hidden frames."""
+        """Count them as failed, unless they may be second fields, or VP8's hidden frames."""
         assert self._stream
         if not (self._interlaced or self._stream.software.name == "vp8"):
             self._lose(packets, failed=True)
@@ -480,7 +480,7 @@ class LiveReader:
 
     @property
     def notices(self) -> Iterable[str]:
-        """What the user should know of it so far, although it is no fault."""
+        """Messages for the user so far that are not faults."""
         own, sequencer = self._packets.notices, self.sequencer
         return (*sequencer.notices, *own) if sequencer.frames > 1 else own
 

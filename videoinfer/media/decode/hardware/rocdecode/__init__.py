@@ -1,8 +1,9 @@
 """rocDecode through rocPyDecode, behind an FFmpeg decoder's interface. Frames stay on the GPU.
 
-rocDecode gives pixels and a stamp, and nothing else. So colour and pixel aspect come from decoding
-a keyframe in software whenever the sequence header changes, frame types come from the packets, and
-a packet that it cannot decode is noticed by its frame being missing.
+rocDecode gives only pixels and a stamp: the serial number that we pass as each packet's pts. So
+colour and pixel aspect come from decoding a keyframe in software whenever the sequence header
+changes, frame types come from the packets, and a packet that it cannot decode is noticed by its
+frame being missing.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from ..pool import Decoder, DecoderPool, HardwareFailure, StreamFormat, decode_a
 from .binding import Plane, RocBinding, RocSession, Surface
 from .bitstream import Bitstream, NalBitstream, Unreadable
 
-# By what software decodes to.
+# rocDecode's pixel format, by the one that software decodes to.
 _SURFACE_FORMATS = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le"}
 
 
@@ -31,7 +32,7 @@ class RocFrame:
     """What reading needs of a PyAV frame on a GPU. It gets its planes once it is decoded.
 
     Attributes:
-        is_hidden: By an edit list.
+        is_hidden: An edit list hides it.
         may_lead: It may be shown before the first keyframe, and then lacks what it refers to.
     """
 

@@ -109,7 +109,7 @@ class Surface:
 class RocSession:
     """One of rocDecode's decoders, for one format: told of another, it would lose frames.
 
-    Its calls raise RuntimeError or MemoryError. Of a bad packet, it only prints.
+    Its calls raise RuntimeError or MemoryError. For a bad packet it raises nothing, and prints.
 
     Args:
         first: Its first packet's frame, decoded in software.

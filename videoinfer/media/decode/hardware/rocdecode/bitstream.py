@@ -26,7 +26,7 @@ class CodedPicture:
     """A packet's data for rocDecode, and what kind of picture it holds.
 
     Attributes:
-        is_key: By the bitstream's own word, since some containers say it of every packet.
+        is_key: The bitstream calls it a keyframe. Some containers say so of every packet.
         is_clean: A keyframe that resets a decoder, so that nothing after it looks further back.
         is_b: It may be shown before packets that came earlier.
     """
