@@ -33,13 +33,14 @@ def plug_in(content):
     (folder / "new").write_bytes(content)
     (folder / "new").replace(device)
 
-def failure(source):
+def failure(source, model=model):
     try:
         next(vi.run(source, model=model, device="cpu"))
     except vi.SourceError as error:
         return str(error)
 
-assert "plugged in" in failure([0])
+# Before any model is loaded.
+assert "/dev/video0: there is no such device" in failure(0, "absent.onnx")
 plug_in(b"%d" % errno.EACCES)
 assert "group `video`" in failure(["0"])
 plug_in(b"META 1 1")
@@ -62,6 +63,10 @@ with vi.Pipeline(vi.Graph(function), device="cpu", images=True, out=folder) as p
     # Only a JPEG's frame has three planes.
     while len(results[-1].image.planes) != 3:
         results.append(next(iter(pipeline)))
+    pipeline.remove_source("video0")
+    # The old one may still have the device.
+    pipeline.add_source(0, name="again")
+    assert next(iter(pipeline)).source == "again"
 assert stats()["reconnects"] == 1 and stats()["status"] == "ok" and not stats()["failed"]
 assert abs((results[2].time - results[1].time) / (results[2].frame - results[1].frame) - 0.1) < 1e-3
 # The device is closed, and its buffers are unmapped.
