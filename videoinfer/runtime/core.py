@@ -48,17 +48,17 @@ from .summary import SummaryBuilder
 
 log = logging.getLogger(__name__)
 
-# From where a file or a live source goes on, or what reads a source's arrays.
+# What a source starts from: a file's checkpoint, a camera's history, or the reader of its arrays.
 Start = FileStart | CameraHistory | ArrayReader
 
 MAX_LIVE_SOURCES = 1024
 # What a graph is built for while there is no source.
 PLACEHOLDER_SOURCE = SourceSpec("stream", "")
-# How long publishers may take over their last messages: where nothing presses, and after a signal.
+# How long publishers may take over their last messages: at a normal end, and after a signal.
 PUBLISH_SECONDS, _STOP_SECONDS = 5.0, 0.7
 _TICK_SECONDS, _STEP_SECONDS = 0.5, 0.1
 _JOIN_SECONDS = 1.0
-# So many stay loaded with no source, for single images and for sources to come.
+# So many models stay loaded with no source, for single images and for sources to come.
 _SPARE_MODELS = 8
 # Activating the device has a cost, but a thread that stays inside holds up CUDA graph captures.
 _LIVE_TURNS_INSIDE = 8
@@ -88,7 +88,7 @@ class PipelineCore:
         models: Those of the current graph, which stay loaded while no source is using them.
         other_sources: How many outside this pipeline have a claim on its GPU's decoders.
         keeps_open: The consumer loop waits for more sources when all have ended.
-        awaits_devices: A local camera that cannot be opened at first is waited for, and no failure.
+        awaits_devices: A local camera that cannot be opened at first is waited for, as a URL is.
     """
 
     def __init__(self, graph: Graph, config: RunConfig, device: Device | None = None) -> None:
@@ -111,7 +111,7 @@ class PipelineCore:
         self._active: set[Source] = set()
         # A reader's own thread may outlast its source.
         self._readers: list[LiveReader | ArrayReader] = []
-        # Unbounded in form only: everything in it holds a credit. None wakes the consumer.
+        # It needs no limit, since every batch in it holds credits. None wakes the consumer.
         self._deliveries = queue.SimpleQueue[Delivery | BaseException | None]()
         self.fail: Callable[[BaseException], None] = self._deliveries.put
 
@@ -170,7 +170,7 @@ class PipelineCore:
         graphs: Sequence[CompiledGraph] | None = None,
         starts: Mapping[str, Start | None] | None = None,
     ) -> None:
-        """Queue all of the sources, or none. `starts` has, by name, from where they go on."""
+        """Queue all of the sources, or none. `starts` has each one's `Start`, by name."""
         with self._changing:
             self._require_room(specs)
             graphs = self.compile(specs) if graphs is None else graphs
@@ -284,7 +284,7 @@ class PipelineCore:
         return decide
 
     def _reopen_publishers(self, graphs: Sequence[CompiledGraph]) -> None:
-        """A camera that ended since they were compiled has retired them, as none was using them."""
+        """A camera that ended since the graphs were compiled may have closed their publishers."""
         for graph in set(graphs):
             for options in options_for(PublishSink, graph.nodes):
                 self.publishers.open(options)

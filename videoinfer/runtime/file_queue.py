@@ -7,7 +7,7 @@ from ..util.threads import PoolTask
 from .format_queue import FormatQueue
 
 _SNIFFING_SECONDS, _FIRST_SNIFFING_SECONDS = 0.005, 0.05
-# Half as many open files give each of a large GPU's decoding engines one.
+# A GPU's default limit. With half as many files open, each of its decoding engines has one.
 _USUAL_LIMIT = 16
 
 
@@ -34,8 +34,8 @@ class FileQueue:
 
     def add(self, file: PoolTask, path: Path | None) -> None:
         """With its path, it may be read out of turn, after a file whose decoder it can take."""
-        # The first starts alone, lest the rest all open decoders of one format. They would only
-        # open them one at a time.
+        # Until formats are known the first starts alone, or the rest might all open decoders of
+        # one format. That costs no time, since decoders open one by one anyway.
         with self._lock:
             self._awaits_look |= path is not None and not self._has_looked
         self._waiting.add(file, path)
@@ -83,7 +83,7 @@ class FileQueue:
         self.update()
 
     def update(self, *, parked: int = 0, consumed: int = 0) -> None:
-        """So many more wait for a compiler, or have had their end consumed."""
+        """Start what fits, now that so many more wait for a compiler or have been consumed."""
         with self._lock:
             self._parked, self._unconsumed = self._parked + parked, self._unconsumed - consumed
             # Parked files give up their places, but not without end: each keeps its decoder.

@@ -39,7 +39,7 @@ _MAX_FRAMES_PER_TURN = 64
 _SAVING_SHARE = 0.01
 # A checkpoint empties a video's encoder and starts another, so with video they are rarer.
 _VIDEO_INTERVALS = 5
-# What all further decoders may hold. They keep about three times that from the driver.
+# For the frames that further decoders hold. The driver gives them about three times as much.
 _MAX_BYTES_AHEAD, _FREE_SHARE_AHEAD = 8 * 2**30, 1 / 8
 # A file that is alone must keep all of the streams busy by itself.
 _MAX_CREDIT_FACTOR = 4
@@ -68,7 +68,7 @@ class _AwaitsMemory(Exception):
 
 
 class FileBatch(FrameBatch):
-    """A file's frames. A pending checkpoint is completed as they leave the graph.
+    """A lossless source's frames. A pending checkpoint is completed as they leave the graph.
 
     Attributes:
         insists: Its checkpoint is made even if none is due by then.
@@ -81,7 +81,7 @@ class FileBatch(FrameBatch):
 
 
 class LosslessSource(Source):
-    """A source that waits. Each frame takes one of its credits, and returns it when consumed."""
+    """The base of files and arrays. Each frame takes a credit, and returns it when consumed."""
 
     def __init__(self, spec: SourceSpec, graph: CompiledGraph, context: RuntimeContext) -> None:
         super().__init__(spec, graph, context)
@@ -229,7 +229,7 @@ class FileSource(LosslessSource):
         return False
 
     def _take_decoders(self, sources_left: int) -> None:
-        """Its share of those that no other source is left to use. Each uses one NVDEC engine."""
+        """Give a long file its share of the NVDEC engines that no other source is left to use."""
         hints, reader, device = self._hints, self._reader, self._context.device
         decoders = max(1, MAX_PARALLEL_DECODERS // sources_left)
         is_long = self._expected_frames >= MIN_FRAMES_TO_SHARE

@@ -3,7 +3,7 @@
 Note [Runs of like files]: opening a decoder holds up all the others for as long as a short file
 takes. So a file that ends is followed by one of its format, and several formats are read at once,
 each on a few decoders. Sorting would instead open a full set of decoders for each format in turn.
-A reader that has enough to do leaves a place empty sooner than open a decoder for a short run.
+A reader that has enough to do leaves a place empty, rather than open a decoder for a short run.
 """
 
 import threading
@@ -131,7 +131,7 @@ class FormatQueue(Generic[File]):
                 claims[entry.format] += 1 if own_reader == reader else _OTHERS_WEIGHT
             format = max(waiting, key=lambda format: len(waiting[format]) / (1 + claims[format]))
         chosen = waiting[format][0]
-        # A job has its long files first, lest they hold up its end.
+        # A job has its long files first, so that they do not hold up its end.
         return first if first.size > max(SMALL_BYTES, 2 * chosen.size) else chosen
 
     def _can_wait(self, entry: _Entry[File], reader: int, min_run: int) -> bool:

@@ -35,11 +35,11 @@ from .source import RuntimeContext, Source
 log = logging.getLogger(__name__)
 
 _OVERLOAD_SECONDS = 1.0
-# A frame may wait so many times as long, while an earlier graph empties.
+# While an earlier graph empties, a frame may wait so many times MAX_DELAY_SECONDS.
 _HELD_DELAYS = 4
 _MAX_FRAMES_PER_TURN = 16
 _RATE_SECONDS = 2.0
-# A rule may trip over its first frames alone.
+# A rule that fails only on its first frames is not taken for broken.
 _MIN_FAILURES, _MIN_FAILING_SECONDS = 3, 1.0
 # How many frames may wait for a clip to be written without holding up later ones.
 _MAX_SET_ASIDE, _MAX_SET_ASIDE_PICTURES = 256, 16
@@ -111,7 +111,7 @@ class LiveSource(Source):
         awaits_device: bool,
     ) -> None:
         super().__init__(spec, replace(graph, history=history), context)
-        # A device's are raw frames or JPEGs, too large to keep and of no use in an MP4.
+        # A local camera's packets are raw frames or JPEGs: too large to keep, and no use in an MP4.
         self.has_packets = not is_local_camera(spec.location)
         # With the totals as of the last change of graph.
         self._carried = history
@@ -122,7 +122,7 @@ class LiveSource(Source):
         self._failing: tuple[int, list[float]] = -1, []
         self._failure = -1, ""
         self.latencies = LatencyHistogram()
-        # A decode thread adds to the first and the muxer takes, and the other way round.
+        # The first goes from a decode thread to the muxer, and the second back.
         self._unadmitted: deque[LiveFrame] = deque()
         self._admitted: deque[tuple[list[LiveFrame], ExecutionPlan, Admission, float]] = deque()
         # So many frames for that plan, until the tick is over.

@@ -114,7 +114,7 @@ class Source(PoolTask):
         self.entered = self.consumed = self.processed_before = self.refused = 0
         self.inference_seconds = self.output_seconds = self.video_seconds = 0.0
         self._context, self._sink_pool = context, pools.sinks
-        # Those that are counted as frames go by. `stats` adds the rest.
+        # The figures that are counted as frames go by. `stats` adds the rest.
         self._counters = SourceStats()
         self.unwritten = 0
         self._first_error: str | None = None
@@ -147,7 +147,7 @@ class Source(PoolTask):
 
     @abstractmethod
     def _complete(self, batch: FrameBatch, plan: ExecutionPlan) -> None:
-        """It has just left the graph: in order, and after a barrier before any state changes."""
+        """Called in order as each batch leaves the graph. After a barrier, no state is newer."""
 
     @abstractmethod
     def _return_credits(self, batch: FrameBatch | None, now: float) -> None: ...

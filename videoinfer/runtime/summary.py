@@ -14,7 +14,7 @@ from .store import ModelStore
 _MAX_REMOVED = 100
 # Cameras that lose no more than these shares of their frames are being kept up with.
 _TOLERATED_IN_ALL, _TOLERATED_IN_ONE = 0.02, 0.1
-# A camera also loses about so many as its decoder opens, and as it stops, however idle the machine.
+# Even on an idle machine, a camera loses about so many frames as its decoder opens and as it stops.
 _DROPS_PER_CONNECTION = 30
 
 
@@ -91,6 +91,6 @@ def _keeps_up(cameras: list[LiveSource]) -> bool:
 
 
 def _dropped_before_decoding(camera: LiveSource) -> int:
-    """Not its statistics' `dropped`, which has earlier runs', and those in flight at the end."""
+    """Unlike `SourceStats.dropped`, without earlier runs and the frames in flight at the end."""
     reader = camera.reader
     return max(0, reader.sequencer.dropped - _DROPS_PER_CONNECTION * (1 + reader.reconnects))

@@ -96,7 +96,7 @@ class Omissions:
 
 @dataclass(frozen=True, slots=True)
 class DiscoveredSources:
-    """The sources that `find_sources` found, and what it left out. A folder counts as one.
+    """The sources that `find_sources` found, and what it left out, where a folder counts once.
 
     Attributes:
         named_files: The names of the files that were each given by themselves, with a name.

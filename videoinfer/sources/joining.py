@@ -24,11 +24,11 @@ _BESIDE_VIDEOS = "still beside joined videos"
 _UNNUMBERED = "still without a number beside joined ones"
 _COPY = "copy of another joined file"
 _APART = "Give each camera's files a folder of their own, or name only one camera's"
-# More stills a second have the time of their whole recording.
+# If more stills than this share one second, it is the start of their whole recording.
 _MAX_STILLS_RATE = 120
 # Of two cameras' files of like length, some overlap by half.
 _MAX_OVERLAP_SHARE = 0.4
-# Only so many are searched for split recordings, and only so many of those get their notice.
+# For the notice of split recordings: files searched, series checked, and files after the first.
 _MAX_SEARCHED, _MAX_NOTICES, _NEIGHBOURS = 256, 8, 3
 
 

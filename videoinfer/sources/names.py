@@ -16,8 +16,8 @@ _MAX_DERIVED_BYTES = 230
 
 VIDEO_ENDING, TABLE_ENDING = ".annotated.mp4", ".parquet"
 CROPS_ENDING, CLIPS_ENDING, THUMBNAILS_ENDING = ".crops", ".clips", ".thumbnails"
-# Not those of clips and thumbnails: stored names have such folders, and no source's results are
-# named like the files in them.
+# Without those of clips and thumbnails: stored source names may have folders with these endings,
+# which is harmless, since no source's results are named like a clip or a thumbnail.
 _RESULT_ENDINGS = ".jsonl", VIDEO_ENDING, CROPS_ENDING, TABLE_ENDING
 
 # After a live source's stamp: the first frame, the track, and what tells the models apart.

@@ -25,7 +25,7 @@ _WRITING_SECONDS = _SHORT_GAP_SECONDS = 60
 _MAX_COUNTER_STEP = 10
 _FIXED_ZONE = "give a --timezone without summer time, such as Etc/GMT-1 for +01:00"
 
-# A start that a file may have, and the file's position.
+# A start that a file may have, and the file's index.
 _Option = tuple[float, int]
 _NONE = 0.0, -1
 
