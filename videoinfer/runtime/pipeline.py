@@ -31,7 +31,6 @@ from ..sources.spec import Location, Pace, Params, SourceSpec, locate_source
 from ..util.timezones import DEFAULT_TIMEZONE
 from .array_source import FROM_HOST
 from .core import PipelineCore
-from .model import Model
 from .result_iterator import ResultIterator, Steps
 
 GivenGraph = Graph | Callable[[Branch], object] | str | os.PathLike[str]
@@ -236,7 +235,7 @@ def as_graph(graph: GivenGraph) -> Graph:
         return graph
     if isinstance(graph, str | os.PathLike) and Path(graph).suffix.lower() == ".lua":
         return Graph.from_lua(graph)
-    if isinstance(graph, Model) or not callable(graph):
+    if not callable(graph):
         raise SettingsError(
             "a graph is a vi.Graph, the path of a .lua file, or a function such as "
             f'lambda stream: stream.infer("yolov8n.onnx"), not {graph!r:.80}'
