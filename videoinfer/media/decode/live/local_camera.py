@@ -10,7 +10,8 @@ from av.container import Flags, InputContainer
 
 from ....util.local_cameras import device_and_options, explain_failure
 from ..demuxer import OPEN_ARGUMENTS
-from .camera import Camera, CameraConnection, reason
+from .camera import Camera, reason
+from .connection import CameraConnection
 from .packets import LiveTimeouts
 
 _POLL_SECONDS = 0.004
