@@ -19,7 +19,7 @@ from ..jobs.cluster.model_placement import (
 )
 from ..models.settings import ModelSpec
 from ..runtime.core import MAX_LIVE_SOURCES
-from ..runtime.store import ModelNames
+from ..runtime.model_names import ModelNames
 from ..sinks.output_dir import OutputDir
 from ..sources.spec import SourceSpec
 from ..stats import RunSummary

@@ -18,7 +18,7 @@ from ...config import RunConfig
 from ...errors import DeviceError, describe_error
 from ...graph.builder import Graph
 from ...models.settings import ModelSpec
-from ...runtime.store import ModelNames
+from ...runtime.model_names import ModelNames
 from ...sources.spec import SourceSpec
 from ..checkpoint_store import SourceEntry
 from ..index_plan import IndexUse

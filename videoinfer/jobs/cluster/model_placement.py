@@ -9,7 +9,7 @@ from itertools import chain
 from ...graph.builder import Graph, nodes_for
 from ...graph.ops.base import ModelOp
 from ...models.settings import ModelSpec
-from ...runtime.store import ModelNames
+from ...runtime.model_names import ModelNames
 from ...sources.spec import SourceSpec
 
 # A source's model files, in the order of its graph.
