@@ -7,6 +7,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} does not answer, or refuses Prometheus's token."
+      - alert: VideoinferRestarting
+        # A server that is back within two minutes is never Down.
+        expr: changes(process_start_time_seconds{job="videoinfer"}[15m]) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps restarting. The log has the cause."
       - alert: VideoinferUnhealthy
         expr: videoinfer_healthy == 0
         for: 1m
@@ -34,17 +40,17 @@ groups:
   - name: videoinfer-cameras
     rules:
       - alert: VideoinferCameraOffline
-        # Summed, so that a change between these states does not start the wait again.
-        expr: sum without (state) (videoinfer_source_state{state=~"connecting|reconnecting|held"}) > 0
+        # Summed, so that a change between states does not start the wait again.
+        expr: sum without (state) (videoinfer_source_state{state!="running"}) > 0
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.source }} is offline. The server's page has the cause."
+          summary: "{{ $labels.source }} on {{ $labels.instance }} is offline. The server's page has the cause."
       - alert: VideoinferCameraUnstable
         expr: increase(videoinfer_source_reconnects_total[15m]) > 5
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.source }} keeps losing its connection."
+          summary: "{{ $labels.source }} on {{ $labels.instance }} keeps losing its connection."
       - alert: VideoinferFramesDropped
         expr: >-
           sum without (outcome) (rate(videoinfer_source_frames_total{outcome="dropped"}[5m]))
@@ -53,7 +59,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.source }} drops {{ $value | humanizePercentage }} of its frames."
+          summary: "{{ $labels.source }} on {{ $labels.instance }} drops {{ $value | humanizePercentage }} of its frames."
       - alert: VideoinferFramesFailing
         expr: >-
           sum without (outcome) (rate(videoinfer_source_frames_total{outcome="failed"}[5m]))
@@ -62,13 +68,13 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the frames of {{ $labels.source }} fail."
+          summary: "{{ $value | humanizePercentage }} of the frames of {{ $labels.source }} on {{ $labels.instance }} fail."
       - alert: VideoinferLatencyHigh
         expr: histogram_quantile(0.99, rate(videoinfer_source_latency_seconds_bucket[5m])) > 1
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "The p99 latency of {{ $labels.source }} is {{ $value | humanizeDuration }}."
+          summary: "The p99 latency of {{ $labels.source }} on {{ $labels.instance }} is {{ $value | humanizeDuration }}."
 
   - name: videoinfer-output
     rules:
@@ -77,7 +83,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.publisher }} cannot be reached."
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.publisher }}."
       - alert: VideoinferPublisherBacklog
         expr: >-
           videoinfer_publisher_queued
@@ -86,14 +92,14 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "What waits for {{ $labels.publisher }} would take over a minute to send."
+          summary: "What waits on {{ $labels.instance }} for {{ $labels.publisher }} would take over a minute to send."
       - alert: VideoinferMessagesLost
         expr: >-
           sum without (outcome) (increase(videoinfer_publisher_messages_total{outcome=~"dropped|errors"}[15m]))
           > 0
         labels: { severity: critical }
         annotations:
-          summary: "Messages for {{ $labels.publisher }} were dropped or refused."
+          summary: "Messages from {{ $labels.instance }} to {{ $labels.publisher }} were dropped or refused."
       - alert: VideoinferDiskLow
         expr: videoinfer_disk_low == 1
         for: 5m

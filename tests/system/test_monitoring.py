@@ -44,11 +44,12 @@ WELL = {
 }
 FAULTS = {
     "Down": {"up job=videoinfer": "1x20 0x9"},
+    "Restarting": {"process_start_time": "0x20 1 2 3x7"},
     "Unhealthy": {"healthy": "1x20 0x9"},
     "WorkerDied": {"worker_deaths": "0x20 1x9"},
     "GraphRefused": {"graph_reload_failed": "0x20 1x9"},
     "SourceListRefused": {"source_list_failed": "0x20 1x9"},
-    "CameraOffline": {"source_state held": "0x20 1x8 0", "source_state reconnecting": "0x29 1"},
+    "CameraOffline": {"source_state held": "0x20 1x8 0", "source_state ended": "0x29 1"},
     "CameraUnstable": {"reconnects": "0+1x30"},
     "FramesDropped": {"frames_total dropped": "0+60x30"},
     "FramesFailing": {"frames_total failed": "0+12x30"},
@@ -156,6 +157,12 @@ def test_each_query_of_the_dashboard_gives_data(site):
         else:
             require_data(site, expression, labels)
 
+    values["source"] = "none"
+    for panel in DASHBOARD["panels"]:
+        if panel["title"].startswith("Cameras"):
+            [count] = site.query(filled(panel["targets"][0]["expr"]))
+            assert count["value"][1] == "0"
+
 
 def test_each_rule_has_data_to_judge(site):
     def evaluated():
@@ -165,13 +172,17 @@ def test_each_rule_has_data_to_judge(site):
     wait_for(lambda: evaluated() == ["ok"] * len(RULES), pause=0.1)
     for rule in RULES:
         figure = re.fullmatch(r"(.*) (==|>) [\d.]+", rule["expr"])[1]
-        require_data(site, figure, re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"]))
+        named = re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])
+        assert "instance" in named, "servers may have cameras and brokers of the same names"
+        require_data(site, figure, named)
     assert site.query('ALERTS{alertname=~"Videoinfer(Down|Unhealthy|CameraOffline)"}') == []
 
 
 def test_each_fault_fires_its_alert_and_no_other(site, tmp_path):
     """On the series that were scraped, with made-up values."""
-    scraped = [one["metric"] for one in site.query('{__name__=~"up|videoinfer_.*"}')]
+    scraped = [
+        one["metric"] for one in site.query('{__name__=~"up|process_start_.*|videoinfer_.*"}')
+    ]
 
     def case(changes, alerts):
         inputs = []
@@ -184,8 +195,9 @@ def test_each_fault_fires_its_alert_and_no_other(site, tmp_path):
             ]
             series = ",".join(f'{key}="{value}"' for key, value in labels.items())
             inputs.append({"series": f"{{{series}}}", "values": ["0x30", *fitting][-1]})
-        firing = [{"labels": f'{{alertname="Videoinfer{name}"}}', "value": 1} for name in alerts]
-        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        server = f'instance="{scraped[0]["instance"]}"'
+        firing = [{"labels": f'{{alertname="Videoinfer{n}",{server}}}', "value": 1} for n in alerts]
+        query = 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
         check = {"expr": query, "eval_time": "30m", "exp_samples": firing}
         return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
