@@ -67,6 +67,9 @@ def test_fifty_changes_lose_nothing_and_leak_nothing(
     clip = Clip(frames=420, size=(160, 120))
     os.link(clip.write(tmp_path / "a.mp4"), tmp_path / "b.mp4")
     results, memory, changes = [], [], 0
+    # Or each of fifty collections would walk all that earlier tests have imported and compiled.
+    gc.collect()
+    gc.freeze()
     with vi.Pipeline(graph(0), **each_device) as pipeline:
         pipeline.add_source(tmp_path)
         for result in pipeline:

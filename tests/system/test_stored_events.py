@@ -275,7 +275,7 @@ def test_a_full_disk_and_a_deleted_folder(start, away, out, caplog, monkeypatch)
 def test_an_id_tells_a_repeat_and_nothing_else(out, tmp_path):
     def ids(content=b"video", folder=out, name="gate", frame=0, speed=1.0, is_live=False):
         (path := tmp_path / "a.mp4").write_bytes(content)
-        source = SimpleNamespace(spec=SourceSpec(name, path), is_live=is_live)
+        source = SimpleNamespace(spec=SourceSpec(name, path, pace="loop" if is_live else None))
         events = [{"type": "cross", "track_id": track, "speed_kmh": speed} for track in (1, 1, 2)]
         records = make_records(name, frame, extras={0: {"events": events}})
         add_event_ids(records, _id_seed(source, folder))
