@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
+import hashlib
 import itertools
 import re
 import struct
 import subprocess
-import tempfile
 import threading
+import uuid
 from contextlib import nullcontext
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from videoinfer.devices.gpu import GpuDevice, GpuStream, kernel_source
 
 _handles = itertools.count(1)
 _compiling = threading.Lock()
+# Each kernel file takes a second to compile, so test processes share what they have built.
+_BUILT = Path(__file__).parents[2] / "build/emulated-gpu"
 
 
 def kernel_names(source):
@@ -31,13 +34,17 @@ def _library(file, half):
     exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
     headers = ["cuda_on_cpu.h", "hopper_on_cpu.h"][: 1 + (file == "hopper")]
     header = "".join(Path(__file__).with_name(name).read_text() for name in headers)
-    with tempfile.TemporaryDirectory() as folder:
-        target = f"{folder}/{file}.so"
-        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", target]
-        # Or all libraries would share an inline function's `__shared__`, at the first one's size.
-        command += ["-fno-gnu-unique", "-Wno-psabi"]
-        subprocess.run(command, input=header + source + exports, text=True, check=True)
-        return ctypes.CDLL(target), "__syncthreads" in source
+    program = header + source + exports
+    command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-"]
+    # Or all libraries would share an inline function's `__shared__`, at the first one's size.
+    command += ["-fno-gnu-unique", "-Wno-psabi"]
+    key = hashlib.sha256(repr((command, program, half)).encode()).hexdigest()[:24]
+    if not (target := _BUILT / f"{file}-{key}.so").exists():
+        _BUILT.mkdir(parents=True, exist_ok=True)
+        partial = _BUILT / uuid.uuid4().hex
+        subprocess.run([*command, "-o", partial], input=program, text=True, check=True)
+        partial.replace(target)
+    return ctypes.CDLL(str(target)), "__syncthreads" in source
 
 
 def _poisoned(size):
