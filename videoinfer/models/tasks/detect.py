@@ -65,6 +65,7 @@ class Nms:
         max_objects: The length of a table.
         user_limit: The setting `max_objects`, which is that length too unless there is a tail.
         wanted: For each class, whether it goes into the tables.
+        warns_of_limit: Whether the next frame with more objects than `user_limit` is logged.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class Nms:
             self.iou_limit = tail.iou_limit if settings.nms_iou is None else settings.nms_iou
             self.max_objects, self.wanted = tail.limit, np.ones_like(self.wanted)
         self._names = _name_array(tuple(names))
-        self._warned_of_limit = False
+        self.warns_of_limit = True
 
     @property
     def selection(self) -> Selection:
@@ -105,8 +106,8 @@ class Nms:
         return tables
 
     def _warn_of_limit(self) -> None:
-        if not self._warned_of_limit:
-            self._warned_of_limit = True
+        if self.warns_of_limit:
+            self.warns_of_limit = False
             log.warning(
                 "%s found more than %d objects in a frame and kept the best. Raise max_objects.",
                 self.name,
