@@ -4,14 +4,19 @@ import io
 import struct
 import warnings
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ...errors import SettingsError
-from ...frames import DEEP_GREY, HostPicture, Layout, PictureFormat, picture_format, stretched_grey
+from ...frames import (
+    DEEP_GREY,
+    HostPicture,
+    picture_format,
+    rgb_format,
+    stretched_grey,
+)
 
 MAX_PIXELS = 50_000_000
 # What is wrong with an image is for its sender, and not for the log.
@@ -29,14 +34,9 @@ class UnknownImageFormat(SettingsError):
     """The bytes are not those of a JPEG, PNG or WebP file."""
 
 
-@lru_cache(maxsize=64)
-def _rgb_format(width: int, height: int) -> PictureFormat:
-    return picture_format(Layout((3,)), (width, height), np.eye(3, 4))
-
-
 def wrap_rgb(pixels: NDArray[np.uint8]) -> HostPicture:
     """A picture of `[height, width, 3]` that nothing will change, and so needs no copy."""
-    return HostPicture(_rgb_format(*pixels.shape[1::-1]), (pixels,))
+    return HostPicture(rgb_format(*pixels.shape[1::-1]), (pixels,))
 
 
 def decode_image_file(
