@@ -78,7 +78,10 @@ def test_ids_and_totals_outlast_a_kill_a_stop_and_a_removal(flags, tmp_path, out
     with Server(tmp_path, *flags, constants=PATIENT) as server:
         for total in (2, 3):
             assert play(server)["lines"]["gate"] == {"in": total, "out": 0}
-            assert server.metrics()["zone_entries_total", "gate.mp4", "bay"] == total
+            metrics = server.metrics()
+            assert metrics["zone_entries_total", "gate.mp4", "bay"] == total
+            # Prometheus would take what earlier runs had counted for a sudden rise.
+            assert 0 < metrics["source_frames_total", "processed", "gate.mp4"] <= GATE.frames
             server.clear()
     with Server(tmp_path, *flags, constants=PATIENT) as server:
         play(server, "other")

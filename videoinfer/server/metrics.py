@@ -14,6 +14,7 @@ from ..runtime.live_source import LATENCY_BOUNDS
 from ..sinks.disk_space import EVIDENCE
 from ..stats import OUTCOMES, SourceStats
 from .placed_camera import PlacedCamera
+from .reports import COUNTERS
 from .service import Service
 from .totals import model_totals, publisher_totals
 
@@ -83,6 +84,19 @@ def exposition(service: Service, gpu_memory: dict[str, tuple[int, int]]) -> byte
     return generate_latest(registry)
 
 
+def _own_counts(camera: PlacedCamera) -> dict[str, int]:
+    """Since this server began to run it, and no less than its dead worker had told.
+
+    Earlier runs are left out. After a crash, their stored totals are below what was last scraped,
+    and Prometheus takes a counter that fell to have risen from zero.
+    """
+    reports = camera.report, camera.earlier
+    return {
+        key: max(getattr(own.stats, key) - own.inherited.get(key, 0) for own in reports)
+        for key in COUNTERS
+    }
+
+
 @dataclass(eq=False)
 class _Collector(Collector):
     """Reads the metrics off the service."""
@@ -104,12 +118,12 @@ class _Collector(Collector):
         cameras = self.service.shards.cameras
         for name, stats in self.service.registry.stats().items():
             least = self._least(cameras[name]) if name in cameras else stats
+            own = _own_counts(cameras[name]) if name in cameras else dict.fromkeys(COUNTERS, 0)
             for outcome in OUTCOMES:
-                frames = max(getattr(stats, outcome), getattr(least, outcome))
-                yield "source_frames", [name, outcome], frames
-            yield "records_unwritten", [name], max(stats.unwritten, least.unwritten)
+                yield "source_frames", [name, outcome], own[outcome]
+            yield "records_unwritten", [name], own["unwritten"]
             yield "source_frames_per_second", [name], stats.processed_per_second
-            yield "source_reconnects", [name], stats.reconnects
+            yield "source_reconnects", [name], own["reconnects"]
             for state in _STATES:
                 yield "source_state", [name, state], stats.state == state
             for line, counts in stats.lines.items():

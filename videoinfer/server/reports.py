@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ..runtime.live_source import LiveSource
     from ..sinks.live_jsonl import LiveJsonlSink
 
+COUNTERS = *OUTCOMES, "unwritten", "reconnects"
+
 
 class CameraReport(Struct):
     """A camera's state.
@@ -25,6 +27,7 @@ class CameraReport(Struct):
         latency_counts: For each of `LATENCY_BOUNDS`, and for the rest.
         history: Its ids and totals, if no folder has them.
         good_revision: See `LiveSource`.
+        inherited: How much of each of `COUNTERS` it had in the folder before this server ran it.
     """
 
     stats: SourceStats
@@ -33,6 +36,7 @@ class CameraReport(Struct):
     latency_seconds: float = 0.0
     history: CameraHistory | None = None
     good_revision: int = -1
+    inherited: dict[str, int] = {}
 
 
 def history_of(
@@ -53,6 +57,12 @@ def history_of(
     stats = replace(last.stats, frames=sum(getattr(last.stats, name) for name in OUTCOMES))
     next_id = last.history.next_id + IDS_SKIPPED_AFTER_CRASH
     return replace(last.history, next_id=next_id, report=stats)
+
+
+def inherited_counts(history: CameraHistory, last: CameraReport | None) -> dict[str, int]:
+    if last and last.inherited:
+        return last.inherited
+    return {counter: getattr(history.report, counter) for counter in COUNTERS}
 
 
 def carry_over(last: CameraReport, camera: "LiveSource") -> None:

@@ -33,7 +33,7 @@ from ..stats import SourceStats
 from ..util.options import option_words
 from ..util.threads import executor
 from .feed import HistorySampler, Interest, RecordFeed
-from .reports import CameraReport, ShardReport, carry_over, history_of, spec_key
+from .reports import CameraReport, ShardReport, carry_over, history_of, inherited_counts, spec_key
 from .snapshots import SnapshotCache, SnapshotState
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class Shard:
             else None
         )
         self._sampler = None if folder else HistorySampler()
+        self._inherited: dict[str, dict[str, int]] = {}
         self._sinks: list[Sink] = [*filter(None, (self.feed, self._jsonl, self._sampler))]
         self._snapshots = SnapshotCache(core.device)
         threads = {"changes": 1, "reports": 1, "pictures": 1}
@@ -153,7 +154,8 @@ class Shard:
     def _camera_report(self, camera: LiveSource, stats: SourceStats) -> CameraReport:
         latencies = camera.latencies.counts.copy(), camera.latencies.total_seconds
         history = self._sampler.history(camera) if self._sampler else None
-        return CameraReport(stats, camera.queued, *latencies, history, camera.good_revision)
+        revision, inherited = camera.good_revision, self._inherited.get(camera.name, {})
+        return CameraReport(stats, camera.queued, *latencies, history, revision, inherited)
 
     def close(self) -> None:
         self._snapshots.close()
@@ -197,6 +199,10 @@ class Shard:
         earlier: Mapping[str, CameraReport],
     ) -> None:
         histories = {s.name: history_of(s.name, earlier.get(s.name), self._jsonl) for s in sources}
+        self._inherited = {
+            name: inherited_counts(history, earlier.get(name))
+            for name, history in histories.items()
+        } | {own.name: self._inherited[own.name] for own in self.core.cameras()}
         self.core.add(sources, [loaded[source.name] for source in sources], histories)
         for camera in self.core.cameras():
             if last := earlier.get(camera.name):
