@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ MAX_IMAGE_BYTES = 20 * 2**20
 # What the images that are being decoded, or wait for a model, may have together.
 _MAX_WAITING_PIXELS = 200_000_000
 _MAX_DECODE_THREADS = 8
+# What is wrong with an image is for its sender, and not for the log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 Outcome = TypeVar("Outcome")
 # A file's `[size]` bytes, or `[height, width, 3]` of RGB. Either may be a view of a request's body.

@@ -2,7 +2,6 @@
 
 import io
 import struct
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -10,17 +9,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ...errors import SettingsError
-from ...frames import (
-    DEEP_GREY,
-    HostPicture,
-    picture_format,
-    rgb_format,
-    stretched_grey,
-)
+from ...frames import DEEP_GREY, HostPicture, picture_format, rgb_format, stretched_grey
 
 MAX_PIXELS = 50_000_000
-# What is wrong with an image is for its sender, and not for the log.
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class ImageTooLarge(SettingsError):
