@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoInferError
 
+__version__ = "0.2.0"
+
 if sys.platform == "win32":
     raise ImportError(
         "videoinfer does not run on Windows, which lacks the file locks and inherited descriptors "

@@ -2,10 +2,10 @@
 
 import re
 from functools import partial
-from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 
+from ... import __version__
 from ..api import json_response
 from ..errors import HttpError
 from ..http import Pools, on, read_body
@@ -39,7 +39,7 @@ def _json_bytes(request: Request) -> int | None:
 
 def protocol_routes(service: Service, pools: Pools, images: ImageRequests) -> APIRouter:
     router = APIRouter(prefix="/v2")
-    server = {"name": "videoinfer", "version": version("videoinfer")}
+    server = {"name": "videoinfer", "version": __version__}
 
     @router.post("/models/{name:path}/infer")
     async def inference(name: str, request: Request) -> Response:
