@@ -6,8 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import DeviceError, ModelError, SettingsError, SourceError, VideoInferError
-
-__version__ = "0.2.0"
+from .version import __version__ as __version__
 
 if sys.platform == "win32":
     raise ImportError(

@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from ... import __version__
+from ...version import __version__
 from ..api import json_response
 from ..errors import HttpError
 from ..http import Pools, on, read_body
