@@ -1,6 +1,5 @@
 """Scores a model on a labelled data set, whose images go through the pipeline as a run's do."""
 
-import logging
 import os
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,6 @@ from ...errors import SettingsError, SourceError
 from ...graph.builder import one_model_graph
 from ...models import settings
 from ...models.loaded import LoadedModel
-from ...models.tasks import detect
 from ...results import Result
 from ...runtime.core import PipelineCore
 from ...sinks.base import OnEnd, SinkSource
@@ -68,6 +66,9 @@ class Evaluation:
             spec = settings.model(spec, **self._scores.settings)
             self._core.reconfigure(one_model_graph(spec, every=1, track=False))
             self._model = self._core.models[spec]
+            if nms := getattr(self._model.task, "nms", None):
+                # At so low a confidence many images reach max_objects, as they do in training.
+                nms.warns_of_limit = False
         except BaseException:
             self.close()
             raise
@@ -97,13 +98,9 @@ class Evaluation:
                 reason = stats.message or "it has no picture"
                 self._skipped[source.name] = reason.removeprefix(f"{source.name}: ")
 
-        detect.log.addFilter(_is_not_about_max_objects)
-        try:
-            self._core.add(sources)
-            for result in self._core.consume([OnEnd(finish)], yields=True):
-                results.setdefault(result.source, result)
-        finally:
-            detect.log.removeFilter(_is_not_about_max_objects)
+        self._core.add(sources)
+        for result in self._core.consume([OnEnd(finish)], yields=True):
+            results.setdefault(result.source, result)
         if not self._scored:
             path, reason = min(self._skipped.items())
             raise SourceError(f"none of the images can be read. {path}: {reason}")
@@ -134,11 +131,6 @@ class Evaluation:
 def _valid(text: str) -> str:
     """Text that JSON can hold. It may come from a file's name, or from labels in any language."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def _is_not_about_max_objects(record: logging.LogRecord) -> bool:
-    """At so low a confidence many images reach that limit, as they do in training."""
-    return "max_objects" not in record.getMessage()
 
 
 def _scores_for(model: LoadedModel, data: Dataset) -> type[DetectionScores | ClassificationScores]:

@@ -9,7 +9,7 @@ from ...errors import SettingsError
 from ...models.loaded import LoadedModel
 from ...results import Result
 from .dataset import Dataset
-from .scoring import Figures, Matches, figure
+from .scoring import Figures, Outcomes, figure
 
 
 class ClassificationScores:
@@ -46,11 +46,10 @@ class ClassificationScores:
 
     def figures(self, model: LoadedModel) -> Figures:
         def of(counts: Counter[str], answers: list[tuple[float, bool]]) -> Figures:
-            labels, (scores, right) = counts["labels"], np.reshape(answers, (-1, 2)).T
-            none_ignored = np.zeros((1, len(scores)), bool)
-            matches = Matches(scores.astype(np.float32), right[None] > 0, none_ignored, labels)
+            scores, right = np.array(answers, np.float32).reshape(-1, 2).T
+            outcomes = Outcomes(scores[right > 0], scores[right == 0], labels := counts["labels"])
             shares = {k: figure(counts[k] / labels) if labels else None for k in ("top1", "top5")}
-            return {"labels": labels, **shares, "suggested": matches.suggestion(self._confidence)}
+            return {"labels": labels, **shares, "suggested": outcomes.suggestion(self._confidence)}
 
         every = [answer for answers in self._first_answers.values() for answer in answers]
         classes = {name: of(own, self._first_answers[name]) for name, own in self._counts.items()}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 from ...models.loaded import LoadedModel
 from ...models.settings import MAX_OBJECTS_PER_FRAME
@@ -13,7 +13,7 @@ from .placement import Placement
 from .scoring import Figures, ObjectScorer
 
 _TRAINING_CONFIDENCE = 0.001
-# By their names in the report: pycocotools' name, and its limit on a class's objects in an image.
+# By their names in the report: the iouType, and COCO's limit on a class's objects in an image.
 _KINDS = {"boxes": ("bbox", 100), "masks": ("segm", 100), "keypoints": ("keypoints", 20)}
 # Their graphs choose among the objects, perhaps by a threshold that was not recognised.
 _SELECTING_HEADS = "labels_boxes_scores", "yolo_nms_free"
@@ -44,7 +44,9 @@ class DetectionScores:
         self._confidence = _TRAINING_CONFIDENCE if confidence is None else confidence
         self._run_confidence = nms.confidence
         # NMS lets no weaker object change a stronger one, so one pass serves both confidences.
-        self.settings = {"confidence": min(self._confidence, nms.confidence)}
+        # With its names given, it does not warn a second time that the file has none.
+        lowest = min(self._confidence, nms.confidence)
+        self.settings: dict[str, Any] = {"confidence": lowest, "names": plain.task.names}
         self._changes, self._lowest_score = Counter[str](), 1.0
         keypoints = own.keypoint_shape[0] if own.task == "pose" and own.keypoint_shape else 0
         labels = [label for label in data.labels() if label.name in matches]
@@ -91,7 +93,7 @@ class DetectionScores:
         self._changes[placement.change] += 1
         self._lowest_score = float(result.objects.confidence.min(initial=self._lowest_score))
         for scorer in self._scorers.values():
-            scorer.add(number, image.labels, placement, result)
+            scorer.add(number, image.labels, placement, result.objects)
 
     def figures(self, model: LoadedModel) -> Figures:
         """`model` is the one that ran."""

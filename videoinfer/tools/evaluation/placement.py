@@ -60,8 +60,8 @@ class Placement:
             return np.asarray(np.where(self._mirrors, 1 - points, points) * self._frame)
         return np.asarray(points * np.divide(self._frame, self._size))
 
-    def annotation(self, label: Label, kind: str, keypoint_count: int) -> dict[str, Any]:
-        """For `kind`, an iouType. Where it lacks a mask or keypoints, the object is ignored."""
+    def annotation(self, label: Label, iou_type: str, keypoint_count: int) -> dict[str, Any]:
+        """Where it lacks the mask or keypoints that `iou_type` compares, it is ignored."""
         if label.points:
             points = self._points(label.points)
             box = [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
@@ -71,12 +71,12 @@ class Placement:
         if label.area and label.area > 0:
             area = label.area * np.prod(self._frame) / np.prod(self._size)
         entry = {"bbox": box, "area": area, "iscrowd": label.is_crowd}
-        if kind == "segm" and label.mask:
+        if iou_type == "segm" and label.mask:
             entry["segmentation"] = self._mask(label.mask)
-        elif kind == "segm":
+        elif iou_type == "segm":
             [region] = coco_masks.frPyObjects(np.array([box]), *self._frame[::-1])
             entry |= {"segmentation": region, "iscrowd": True}
-        elif kind == "keypoints":
+        elif iou_type == "keypoints":
             keypoints = np.zeros((keypoint_count, 3))
             if len(label.keypoints) == keypoints.size:
                 keypoints[:] = np.reshape(label.keypoints, (-1, 3))

@@ -1,51 +1,42 @@
-"""COCO's mAP by pycocotools, which matches one image at a time, so that no box or mask is kept."""
+"""COCO's mAP by pycocotools, and the precision and recall at each confidence."""
 
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ...results import Objects, Result
+from ...results import Objects
 from .dataset import Label
 from .placement import Placement
 
 Figures = dict[str, Any]
 # What a suggestion is chosen among.
 _CONFIDENCES = np.arange(1, 1000) / 1000
-_IOU_COUNT = 10
+# By iouType, the key of an annotation that it compares.
+_SHAPE_KEYS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
 
-class Matches(NamedTuple):
-    """Answers, with whether each is right or ignored at each IoU, and how many labels there are."""
+class Outcomes(NamedTuple):
+    """The scores of the true and of the false positives, and how many labels there are."""
 
-    scores: NDArray[np.float32]
-    right: NDArray[np.bool_]
-    ignored: NDArray[np.bool_]
+    true: NDArray[np.float32]
+    false: NDArray[np.float32]
     labels: int
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        nothing = np.zeros((_IOU_COUNT, 0), bool)
-        scores, right, ignored, labels = zip(
-            (np.zeros(0, np.float32), nothing, nothing, 0), *parts, strict=True
-        )
-        return cls(np.hstack(scores), np.hstack(right), np.hstack(ignored), sum(labels))
-
-    def rates(self, confidences: Sequence[float] | NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """At the first IoU, of the answers above each confidence. NaN where there is no figure."""
-        counted = ~self.ignored[0]
-        answers, right = (
-            len(scores) - np.sort(scores).searchsorted(np.array(confidences, np.float32), "right")
-            for scores in (self.scores[counted], self.scores[counted & self.right[0]])
+    def rates(self, confidence: ArrayLike) -> dict[str, Any]:
+        """Of what scores above one confidence, or above each of several. NaN for no figure."""
+        true, false = (
+            len(scores) - np.sort(scores).searchsorted(np.array(confidence, np.float32), "right")
+            for scores in (self.true, self.false)
         )
         with np.errstate(invalid="ignore"):
-            f1 = 2 * right / (answers + self.labels)
-            return {"precision": right / answers, "recall": right / self.labels, "f1": f1}
+            f1 = 2 * true / (true + false + self.labels)
+            return {"precision": true / (true + false), "recall": true / self.labels, "f1": f1}
 
     def suggestion(self, lowest: float) -> Figures | None:
         """The confidence with the best F1, or the middle one of several."""
@@ -57,138 +48,130 @@ class Matches(NamedTuple):
         columns = {"confidence": confidences, **rates}
         return {key: figure(values[best[len(best) // 2]]) for key, values in columns.items()}
 
-    def average_precisions(self, confidence: float) -> NDArray[Any]:
-        """One for each IoU, from the answers of all images as if they were one image's."""
-        if not self.labels:
-            return np.full(_IOU_COUNT, np.nan)
-        kept = self.scores > confidence
-        with redirect_stdout(io.StringIO()):
-            evaluator = _evaluator([], [], "bbox", len(kept))
-            evaluator.params.catIds = [0]
-            evaluator.evaluate()
-            evaluator.evalImgs = [
-                {
-                    "dtScores": self.scores[kept],
-                    "dtMatches": self.right[:, kept],
-                    "dtIgnore": self.ignored[:, kept],
-                    "gtIgnore": np.zeros(self.labels),
-                }
-            ]
-            evaluator.accumulate()
-        return np.asarray(evaluator.eval["precision"][:, :, 0, 0, 0].mean(axis=1))
-
 
 def figure(value: Any) -> float | None:
     return None if np.isnan(value) else round(float(value), 4)
 
 
-def _evaluator(
-    labels: list[Figures],
-    found: list[Figures],
-    kind: str,
-    limit: int,
-    size: tuple[int, int] = (0, 0),
-) -> Any:
-    """For one image, and objects of any area."""
-    sides = COCO(), COCO()
-    for side, entries in zip(sides, (labels, found), strict=True):
-        side.dataset = {
-            "images": [{"id": 0, "width": size[0], "height": size[1]}],
-            "categories": [{"id": entry["category_id"]} for entry in labels + found],
-            # From 1, since pycocotools takes a match with the id 0 for none.
-            "annotations": [entry | {"id": n, "image_id": 0} for n, entry in enumerate(entries, 1)],
-        }
-        side.createIndex()
-    evaluator = COCOeval(*sides, kind)
-    evaluator.params.areaRng, evaluator.params.maxDets = [[0, np.inf]], [limit]
-    return evaluator
+class _ClassInImage(NamedTuple):
+    """One class in one image: its labels, and the score and shape of each object found."""
+
+    truth: list[Figures]
+    scores: NDArray[np.float32]
+    shapes: NDArray[Any]
 
 
 class ObjectScorer:
     """COCO's mAP of boxes, masks or keypoints.
 
+    pycocotools needs a dict for each object, which takes many times the memory of a row in an
+    array. So the objects are kept in arrays, and it is given one class at a time.
+
+    It gets the digits that records have, so that scoring a run's records gives the same figures.
+    Even a score's fifth digit can change them, since DETR's all lie near 1.
+
     Args:
-        kind: pycocotools' iouType.
+        iou_type: `bbox`, `segm` or `keypoints`.
         matches: The model's name for each of the data set's classes that is scored.
         limit: How many of the best objects of a class count in an image.
     """
 
     def __init__(
-        self, kind: str, matches: Mapping[str, str], limit: int, keypoint_count: int
+        self, iou_type: str, matches: Mapping[str, str], limit: int, keypoint_count: int
     ) -> None:
-        self._kind, self._limit, self._keypoint_count = kind, limit, keypoint_count
-        self._ids = {name: id for id, name in enumerate(dict.fromkeys(matches.values()))}
-        self._label_ids = {name: self._ids[own] for name, own in matches.items()}
-        self._by_image: list[dict[int, Matches]] = [{} for _ in self._ids]
+        self._iou_type, self._matches = iou_type, matches
+        self._limit, self._keypoint_count = limit, keypoint_count
+        self._classes = {name: dict[int, _ClassInImage]() for name in matches.values()}
 
-    def add(self, number: int, labels: list[Label], placement: Placement, result: Result) -> None:
-        count, size = self._keypoint_count, (result.width, result.height)
-        truth = [
-            placement.annotation(label, self._kind, count)
-            | {"category_id": self._label_ids[label.name]}
-            for label in labels
-            if label.name in self._label_ids
+    def add(self, number: int, labels: list[Label], placement: Placement, objects: Objects) -> None:
+        names = {self._matches.get(label.name) for label in labels} | set(objects.labels)
+        best_first = np.argsort(-objects.confidence, kind="stable")
+        for name in self._classes.keys() & names:
+            truth = [
+                placement.annotation(label, self._iou_type, self._keypoint_count)
+                for label in labels
+                if self._matches.get(label.name) == name
+            ]
+            found = objects[best_first[objects.labels[best_first] == name][: self._limit]]
+            self._classes[name][number] = _ClassInImage(
+                truth, found.confidence, self._shapes(found)
+            )
+
+    def _shapes(self, found: Objects) -> NDArray[Any]:
+        if self._iou_type == "segm" and found.masks is not None:
+            return np.array([mask.to_rle() for mask in found.masks], object)
+        if self._iou_type == "keypoints" and found.keypoints is not None:
+            return found.keypoints.reshape(-1, 3 * self._keypoint_count).round(1)
+        corners = found.xyxy.astype(float).round(1)
+        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+    def _evaluate(self, name: str, confidence: float) -> tuple[NDArray[Any], Outcomes]:
+        """A class's average precision at each IoU, and its outcomes at the first, 0.5."""
+        images, key = self._classes[name], _SHAPE_KEYS[self._iou_type]
+        threshold = float(np.float32(confidence))
+        truth = [entry | {"image_id": n} for n, own in images.items() for entry in own.truth]
+        found = [
+            {"image_id": n, key: shape, "area": 1, "score": round(score, 4), "unrounded": score}
+            for n, own in images.items()
+            for score, shape in zip(own.scores.tolist(), own.shapes.tolist(), strict=True)
+            if score > threshold
         ]
         with redirect_stdout(io.StringIO()):
-            evaluator = _evaluator(
-                truth, self._found(result.objects), self._kind, self._limit, size
-            )
-            if count and count != 17:
+            answers = _coco(images, found)
+            evaluator = COCOeval(_coco(images, truth), answers, self._iou_type)
+            evaluator.params.areaRng, evaluator.params.maxDets = [[0, np.inf]], [self._limit]
+            if (count := self._keypoint_count) not in (0, 17):
                 # COCO's tolerances are for its own keypoints. This is Ultralytics' for any others.
                 evaluator.params.kpt_oks_sigmas = np.full(count, 1 / count)
             evaluator.evaluate()
-        for entry in filter(None, evaluator.evalImgs):
-            self._by_image[entry["category_id"]][number] = Matches(
-                np.array(entry["dtScores"], np.float32),
-                entry["dtMatches"] > 0,
-                entry["dtIgnore"].astype(bool),
-                int(np.count_nonzero(entry["gtIgnore"] == 0)),
-            )
-
-    def _found(self, objects: Objects) -> list[Figures]:
-        found, corners = [], objects.xyxy.astype(float)
-        boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()
-        for row, (name, score) in enumerate(
-            zip(objects.labels, objects.confidence.tolist(), strict=True)
-        ):
-            if name in self._ids:
-                entry = {
-                    "category_id": self._ids[name],
-                    "score": score,
-                    "bbox": boxes[row],
-                    "area": 1,
-                }
-                if self._kind == "segm" and objects.masks is not None:
-                    entry["segmentation"] = objects.masks[row].to_rle()
-                elif self._kind == "keypoints" and objects.keypoints is not None:
-                    entry["keypoints"] = objects.keypoints[row].astype(float).ravel()
-                found.append(entry)
-        return found
+            evaluator.accumulate()
+        true, false, labels = list[float](), list[float](), 0
+        for image in filter(None, evaluator.evalImgs):
+            scores = np.array([entry["unrounded"] for entry in answers.loadAnns(image["dtIds"])])
+            counted = image["dtIgnore"][0] == 0
+            true += scores[counted & (image["dtMatches"][0] > 0)].tolist()
+            false += scores[counted & (image["dtMatches"][0] == 0)].tolist()
+            labels += int(np.count_nonzero(image["gtIgnore"] == 0))
+        outcomes = Outcomes(np.array(true, np.float32), np.array(false, np.float32), labels)
+        return evaluator.eval["precision"][:, :, 0, 0, 0].mean(axis=1), outcomes
 
     def figures(self, confidence: float, run_confidence: float) -> Figures:
         """Those of all classes together, with each one's own under `classes`."""
-        # In the data set's order, which decides between equal scores.
-        classes = {
-            name: Matches.joined([part for _, part in sorted(parts.items())])
-            for name, parts in zip(self._ids, self._by_image, strict=True)
-        }
-        precisions = {
-            above: {name: own.average_precisions(above) for name, own in classes.items()}
-            for above in (confidence, run_confidence)
+        lowest = min(confidence, run_confidence)
+        results = {
+            above: {name: self._evaluate(name, above) for name in self._classes}
+            for above in {confidence, run_confidence}
         }
 
         def of(names: Sequence[str]) -> Figures:
-            matches = Matches.joined([classes[name] for name in names])
+            true, false, labels = zip(*(results[lowest][name][1] for name in names), strict=True)
+            outcomes = Outcomes(np.hstack(true), np.hstack(false), sum(labels))
+            labelled = [name for name, count in zip(names, labels, strict=True) if count]
 
             def at(above: float) -> Figures:
-                rows = [precisions[above][name] for name in names if classes[name].labels]
-                means = np.mean(rows, axis=0) if rows else np.full(_IOU_COUNT, np.nan)
-                rates = {key: values[0] for key, values in matches.rates([above]).items()}
-                values = {"map": means.mean(), "map50": means[0], "map75": means[5], **rates}
+                rows = [results[above][name][0] for name in labelled]
+                means = np.mean(rows, axis=0) if rows else np.full(10, np.nan)
+                maps = {"map": means.mean(), "map50": means[0], "map75": means[5]}
+                values = maps | outcomes.rates(above)
                 return {"confidence": above} | {k: figure(v) for k, v in values.items()}
 
-            suggested = matches.suggestion(min(confidence, run_confidence))
-            rest = {"run": at(run_confidence), "suggested": suggested}
-            return {"labels": matches.labels, **at(confidence), **rest}
+            rest = {"run": at(run_confidence), "suggested": outcomes.suggestion(lowest)}
+            return {"labels": outcomes.labels, **at(confidence), **rest}
 
-        return of(list(classes)) | {"classes": {name: of([name]) for name in classes}}
+        return of(list(self._classes)) | {"classes": {name: of([name]) for name in self._classes}}
+
+
+def _coco(images: Mapping[int, object], annotations: list[Figures]) -> COCO:
+    """A data set of one class."""
+    # From 1, since pycocotools takes a match with the id 0 for none.
+    for number, annotation in enumerate(annotations, 1):
+        annotation.update(id=number, category_id=1)
+    coco = COCO()
+    coco.dataset = {
+        # The sizes would serve to turn polygons into masks, which `Placement` has done.
+        "images": [{"id": number, "width": 0, "height": 0} for number in images],
+        "categories": [{"id": 1}],
+        "annotations": annotations,
+    }
+    coco.createIndex()
+    return coco
