@@ -15,7 +15,7 @@ import videoinfer as vi
 from tests.support import detectors, networks
 from tests.support.jobs import command, records
 from videoinfer.tools.evaluation import read_dataset
-from videoinfer.tools.evaluation.dataset import Label, LabelledImage, Rle
+from videoinfer.tools.evaluation.dataset import Dataset, Label, LabelledImage, Rle
 from videoinfer.tools.evaluation.placement import Placement
 
 GUIDE = Path(__file__).parents[3] / "docs/guides/accuracy.md"
@@ -143,8 +143,17 @@ def test_it_equals_pycocotools_on_a_runs_records(tmp_path, task, kind, key):
         evaluator.params.kpt_oks_sigmas = np.full(2, 0.5)
         evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
         assert 0.05 < own["map"] < 0.9
-        assert [own["map"], own["map50"]] == pytest.approx(evaluator.stats[:2], abs=0.005)
+        assert [own["map"], own["map50"]] == pytest.approx(evaluator.stats[:2], abs=0.0001)
     assert report["confidence"] == pytest.approx(0.6) and "above 0.6" in report["notes"][-1]
+
+
+def test_scores_that_are_equal_in_records_rank_by_the_images_id(tmp_path):
+    """Both images have both objects. The weaker is right in the image with the lower id."""
+    rows = [[40, 0, 60, 9, 0.99992, 0], [8, 8, 24, 24, 0.99991, 0]]
+    model = networks.save(networks.box_lister(rows, ("car",)), tmp_path / "model.onnx")
+    data = coco([write(tmp_path / name).name for name in ("a.png", "b.png")])
+    data["images"].reverse()
+    assert evaluate(model, write(tmp_path / "labels.json", data))["map"] == 0.5
 
 
 def test_a_crowded_image_is_scored_whole(tmp_path):
@@ -153,6 +162,9 @@ def test_a_crowded_image_is_scored_whole(tmp_path):
     rows = "\n".join(f"0 {(x + 2) / 64} {(y + 2) / 64} 0.0625 0.0625" for x, y in cells)
     report = evaluate(networks.save(lister, tmp_path / "model.onnx"), yolo(tmp_path, rows))
     assert report["map"] == 1 and "limit of 100" in report["notes"][0]
+    write(tmp_path / "model.json", {"max_objects": 72})
+    result = command("eval", tmp_path / "model.onnx", "--data", tmp_path / "data.yaml")
+    assert "144 labels, but max_objects is 72" in result.output and "Raise" not in result.output
 
 
 def test_images_that_are_missing_or_damaged_are_listed(lister, tmp_path):
@@ -180,13 +192,40 @@ def test_a_classifier_is_scored_on_folders(colour_model, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [("train/a test/b", "b"), ("valid/a", "a"), ("train bus", "bus train"), ("valid x", "valid x")],
+)
+def test_splits_are_told_from_classes(tmp_path, folders, classes):
+    for folder in folders.split():
+        write(tmp_path / folder / "a.png")
+    assert read_dataset(tmp_path).names == classes.split()
+
+
+def test_other_spellings_of_a_class_match():
+    def matches(names, model_names):
+        images = [LabelledImage(Path(), [Label(name)]) for name in names]
+        return Dataset(images, names).match(model_names)
+
+    same = {"Sofa": "couch", "tv": "tvmonitor", "tench": "tench, Tinca tinca", "crane": "crane"}
+    same |= {"t-shirt.": "T shirt"}
+    others = ["Crane", "jay, bird", "jay, toy", "A"]
+    assert matches([*same, "jay", "A-"], [*others, *same.values()]) == same
+    data = Dataset([LabelledImage(Path(), [Label("car"), Label("Car")])], ["car", "Car"])
+    assert data.match(["car"]) == {"car": "car", "Car": "car"} and "car, Car" in data.notes[0]
+    ids, names = [f"n{n:08}" for n in range(1000)], [f"class {n}" for n in range(1000)]
+    assert matches(ids[::-1], ["background", *names]) == dict(zip(ids, names, strict=True))
+    with pytest.raises(vi.SettingsError, match="set `names`"):
+        matches(ids[:10], names)
+
+
 def test_what_cannot_be_scored_is_refused(lister, colour_model, tmp_path):
     data = yolo(tmp_path, config="names: [van]\nval: images/val")
     embedder = networks.save(networks.texture_embedder(), tmp_path / "embedder.onnx")
     assert re.search("have van.*has car, traffic light, dog", evaluate(lister, data, status=2))
     assert "task embed, which cannot be scored" in evaluate(embedder, data, status=2)
     assert "is a classifier" in evaluate(colour_model, data, status=2)
-    assert "finds objects" in evaluate(lister, tmp_path / "images", status=2)
+    assert "finds objects" in evaluate(lister, tmp_path, status=2)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +247,24 @@ def test_each_tools_images_are_found(tmp_path, file, name, image):
     write(tmp_path / "set/train2017/a.png")
     assert write(tmp_path / "set" / image) == read_dataset(path).images[0].path
     assert write(tmp_path / "b/c/a.png") == read_dataset(path, tmp_path / "b/c").images[0].path
+
+
+def test_other_images_of_the_same_names_are_not_taken(tmp_path):
+    names = "a.png", "b.png", "c.png"
+    others = [write(tmp_path / "images" / name) for name in names]
+    own = [write(tmp_path / "images/val" / name) for name in names]
+    own[0].unlink()
+    data = read_dataset(write(tmp_path / "annotations/instances_val.json", coco(names)))
+    assert [image.path for image in data.images] == own
+    data = read_dataset(write(tmp_path / "a.json", coco(map(str, others))), own[0].parent)
+    assert [image.path for image in data.images] == own
+
+
+def test_ultralytics_folder_of_data_sets_is_searched(tmp_path):
+    yolo(tmp_path / "datasets/coco8")
+    for path in "coco8", "../datasets/coco8":
+        config = write(tmp_path / "coco8.yaml", f"path: {path}\nval: images/val\nnames: [car]")
+        assert len(list(read_dataset(config).labels())) == 1
 
 
 @pytest.mark.parametrize(
@@ -235,6 +292,7 @@ def test_a_faulty_annotation_is_named(tmp_path, change, message):
         "names: [no, 007]\npath: /content/set\nvalid: images\\val",
         "names: [no, 007]\npath: images\nval: val",
         "names: [no, 007]\nval: val.txt",
+        "names: [no, 007]\npath: .\nValidation: val.txt",
     ],
 )
 def test_each_spelling_of_a_yolo_data_set_is_read(tmp_path, config):

@@ -63,6 +63,8 @@ def read_coco(path: Path, folder: Path | None) -> Dataset:
         raise SettingsError(f"{path} is not a COCO file of labels: {error}") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
+    # As pycocotools has them, since their order decides between equal scores.
+    file.images.sort(key=lambda entry: (len(str(entry.id)), str(entry.id)))
     names = _by_id(path, "categories", ((entry.id, str(entry.name)) for entry in file.categories))
     places = _locate([written_path(entry.file_name) for entry in file.images], path, folder)
     entries = zip(file.images, places, strict=True)
@@ -118,7 +120,10 @@ def _label(entry: _Annotation, name: str, where: str) -> Label:
 
 
 def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
-    """All below the one folder that has the most, since other splits may have the same names."""
+    """All below one folder, since other splits may have the same names.
+
+    That is the likeliest folder that has over half of them, or else the one that has the most.
+    """
     # A word of its name may be the split's: instances_val2017.json, val_labels.json.
     words = re.findall("[^_.-]+", file.stem)[::-1]
     below = *words, *(f"images/{word}" for word in words), "", "images", "data"
@@ -127,11 +132,15 @@ def _locate(names: list[Path], file: Path, given: Path | None) -> list[Path]:
     # Label Studio writes the paths that the files had on its server.
     bare = [Path(name.name) for name in names]
     spellings = [names, bare] if len(set(bare)) == len(set(names)) else [names]
+    if given and any(name.is_absolute() for name in names):
+        # Joined to any folder, such a name stays what it is.
+        common = os.path.commonpath([name.parent for name in names if name.is_absolute()])
+        spellings[0] = [name.relative_to(common) if name.is_absolute() else name for name in names]
     best, most = list[Path](), 0
     for spelling in spellings:
         for folder in filter(os.path.isdir, folders):
             places = [_as_stored(folder, name) for name in spelling]
-            if (count := sum(map(os.path.isfile, places))) == len(places):
+            if (count := sum(map(os.path.isfile, places))) > len(places) / 2:
                 return places
             if count > most:
                 best, most = places, count

@@ -18,7 +18,11 @@ from ...sources.discovery import Omissions, find_sources, is_still
 from ...sources.names import printable
 
 MAX_FILE_BYTES = 2**30
+# Where no split is given, the first of these that a data set has is scored.
+VALIDATION_SPLITS = "val", "valid", "validation"
 _MAX_LISTED = 12
+# Pascal VOC's names for COCO's classes. Darknet and many exports of models for COCO use them too.
+_SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _Side = Annotated[int, Meta(ge=1, le=2**15)]
 
 
@@ -82,13 +86,13 @@ class Dataset:
         return (label for image in self.images for label in image.labels)
 
     def match(self, model_names: Sequence[str]) -> dict[str, str]:
-        """The model's name for each class that it has. One that is spelled the same wins."""
-        exact, alike = set(model_names), {_key(name): name for name in reversed(model_names)}
-        matches = {
-            name: name if name in exact else alike[_key(name)]
-            for name in self.names
-            if _key(name) in alike
-        }
+        """The model's name for each class that it has."""
+        matches = _by_name(self.names, model_names)
+        wordnet_ids = sorted(name for name in self.names if re.fullmatch(r"n\d{8}", name))
+        if not matches and len(wordnet_ids) == 1000 and len(model_names) in (1000, 1001):
+            # TensorFlow's models have a background class before them.
+            matches = dict(zip(wordnet_ids, model_names[-1000:], strict=True))
+            self.notes.append("ImageNet's ids were matched with the model's classes by their order")
         labelled = Counter(label.name for label in self.labels() if not label.is_crowd)
         if not labelled:
             raise SettingsError("the data set has no labels, other than crowds (iscrowd)")
@@ -98,11 +102,29 @@ class Dataset:
                 f"{listed(labelled)}. The model has {listed(model_names)}. Rename them in the "
                 "data set, or set `names` in the model's settings file."
             )
+        for own, count in Counter(matches.get(name) for name in labelled).items():
+            if own and count > 1:
+                merged = listed(name for name in labelled if matches.get(name) == own)
+                self.notes.append(f"The labels of {merged} are scored as one class, {own}")
         return matches
 
 
+def _by_name(names: Sequence[str], model_names: Sequence[str]) -> dict[str, str]:
+    """A name that is spelled the same wins over one that is only alike."""
+    # ImageNet's names list synonyms, as in "tench, Tinca tinca". The first serves if it is unique.
+    firsts = {name: _key(name.partition(",")[0]) for name in model_names}
+    counts = Counter(firsts.values())
+    alike = {first: name for name, first in firsts.items() if counts[first] == 1}
+    alike |= {_key(name): name for name in reversed(model_names)}
+    found = {name: name if name in firsts else alike.get(_key(name)) for name in names}
+    return {name: own for name, own in found.items() if own is not None}
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+    # A hyphen at either end is a sign, as in A- or -1.
+    key = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
+    key = re.sub(r"[\s_]|(?<=\w)-(?=\w)", "", key)
+    return _SYNONYMS.get(key, key)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -143,17 +165,17 @@ def stills_in(folder: Path) -> tuple[list[Path], Omissions]:
 
 def read_class_folders(root: Path, split: str | None) -> Dataset:
     """Each folder is a class. The root may have `train` and `val` above those."""
-    if split or os.path.isdir(root / "train"):
-        splits = [root / name for name in ([split] if split else ["val", "valid", "validation"])]
-        if split and not os.path.isdir(splits[0]):
-            raise SettingsError(f"{root} has no folder {split}")
-        # Without one, "train" may be a class, as it is in COCO.
-        root = next(filter(os.path.isdir, splits), root)
+    splits, folders = [*VALIDATION_SPLITS, "test"], {path.name for path in root.glob("[!._]*/")}
+    # By themselves, "train" and "valid" may be classes.
+    if not split and ("train" in folders or folders <= set(splits)):
+        split = next((name for name in splits if name in folders), None)
+    if split and not os.path.isdir(root := root / split):
+        raise SettingsError(f"{root.parent} has no folder {split}")
     stills, passed_over = stills_in(root)
     images = []
     for path in stills:
-        if folders := path.relative_to(root).parts[:-1]:
-            images.append(LabelledImage(path, [Label(printable(folders[0]))]))
+        if above := path.relative_to(root).parts[:-1]:
+            images.append(LabelledImage(path, [Label(printable(above[0]))]))
         else:
             passed_over.add("in no class's folder", path.name)
     if not images:

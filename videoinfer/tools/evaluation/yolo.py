@@ -11,9 +11,18 @@ import yaml
 from msgspec import Meta
 
 from ...errors import SettingsError
-from .dataset import Dataset, Label, LabelledImage, listed, read_text, stills_in, written_path
+from .dataset import (
+    VALIDATION_SPLITS,
+    Dataset,
+    Label,
+    LabelledImage,
+    listed,
+    read_text,
+    stills_in,
+    written_path,
+)
 
-_SPLITS = "train", "val", "valid", "validation", "test"
+_SPLITS = "train", *VALIDATION_SPLITS, "test"
 _NULLS = "", "null", "~", "None"
 # Boxes and keypoints may reach past the image's edge, but not as far as pixels would.
 _LOWEST, _HIGHEST = -0.5, 1.5
@@ -32,10 +41,11 @@ def read_yolo(path: Path, folder: Path | None, split: str | None) -> Dataset:
     try:
         # This loader makes only text, lists and dicts, so a class named no or 007 stays that.
         values = msgspec.convert(yaml.load(read_text(path), yaml.BaseLoader), dict[str, Any])
-        values = {key: value for key, value in values.items() if value not in _NULLS}
+        # CVAT names the splits Train, Validation and Test.
+        values = {key.lower(): value for key, value in values.items() if value not in _NULLS}
         config = msgspec.convert(values, _Config, strict=False)
-        split = split or next((name for name in _SPLITS[1:4] if name in values), "val")
-        entries = msgspec.convert(values.get(split, []), str | list[str])
+        split = split or next((name for name in VALIDATION_SPLITS if name in values), "val")
+        entries = msgspec.convert(values.get(split.lower(), []), str | list[str])
     except msgspec.ValidationError as error:
         raise SettingsError(f"{path} is not a YOLO data.yaml: {error}") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -69,7 +79,9 @@ def read_yolo(path: Path, folder: Path | None, split: str | None) -> Dataset:
 def _locate(entry: str, root: str, file: Path, images: Path | None) -> Path:
     """A split's folder or list. `path` is often that of the machine on which it was trained."""
     given, base = written_path(entry), written_path(root)
-    roots = [file.parent / base, file.parent.parent / base, base] if root else []
+    # Ultralytics reads a relative `path` from its folder of data sets, by default ./datasets.
+    parents = file.parent, file.parent / "datasets", file.parent.parent, Path(), Path("datasets")
+    roots = [parent / base for parent in parents if root]
     # Roboflow writes ../valid/images for a folder that lies beside the file.
     inside = Path(*(part for part in given.parts if part != ".."))
     places = [root / name for root in (*roots, file.parent) for name in (given, inside)]
