@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ..tools.verify import VerifyReport
 
 _VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
-_FORMAT = 1
+_DOCTOR_FORMAT = 1
 _FolderArgument = Annotated[
     Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")
 ]
@@ -203,7 +203,7 @@ def _lines(report: VerifyReport) -> Iterator[Text]:
     yield plain(f"This run:   {report.chosen}")
     yield plain(f"Reference:  {report.reference}")
     yield plain(f"Frames:     {len(frames)} ({', '.join(map(str, listed))})")
-    yield plain("\nPreprocessing, to hold against your training code", "bold")
+    yield plain("\nPreprocessing, to compare with your training code", "bold")
     for step, description in report.recipe.items():
         yield plain(f"  {step:<15}{description}")
     yield plain("\nEach stage by itself, then all together", "bold")
@@ -292,7 +292,7 @@ def doctor(
     with tempfile.TemporaryDirectory() as folder, closing(CheckProcess(Path(folder))) as run:
         checks = Diagnostics(run)
         if as_json:
-            report = {"format": _FORMAT, **about, "checks": list(checks)}
+            report = {"format": _DOCTOR_FORMAT, **about, "checks": list(checks)}
             typer.echo(msgspec.json.format(msgspec.json.encode(report)))
             return
         packages = ", ".join(map(" ".join, (about["drivers"] | about["packages"]).items()))

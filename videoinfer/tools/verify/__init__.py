@@ -33,7 +33,7 @@ from . import differences
 from .differences import Comparison, InputComparison, OutputComparison, ResultComparison
 from .recipe import FrameRoi, recipe
 
-# Unless told otherwise, so that a long video is not decoded to its end.
+# Frames are at most this far apart by default, so that a long video is not decoded to its end.
 _MAX_SPACING = 30
 _QUANTISING = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 
@@ -141,12 +141,12 @@ class _Verifier:
     """Feeds frames through both sides' stages, and keeps a comparison for each stage."""
 
     def __init__(
-        self, onnx: OnnxModel, model: LoadedModel, stream: Stream, decodes_apart: bool
+        self, onnx: OnnxModel, model: LoadedModel, stream: Stream, hardware_decodes: bool
     ) -> None:
         self._model, self._chosen = model, _Stages(model, stream)
         reference = LoadedModel(model.file, onnx.info, onnx.reference, CpuDevice())
         self._reference = _Stages(reference, reference.device.stream())
-        self._decodes_apart = decodes_apart
+        self._hardware_decodes = hardware_decodes
         self._on_gpu = isinstance(model.device, GpuDevice)
         self._frames: list[int] = []
         self._recipe: dict[str, str] = {}
@@ -186,7 +186,7 @@ class _Verifier:
             self._preprocessing.add(frame, tensor, image)
         if _size(decoded) != _size(picture):
             self.decoder.fail(frame, f"the frame is {_size(decoded)}, not {_size(picture)}")
-        elif self._decodes_apart:
+        elif self._hardware_decodes:
             self.decoder.add(frame, chosen.preprocess(decoded, decoded_at), tensor)
 
         raw = chosen.infer(image, at, batch_size)
@@ -218,11 +218,11 @@ class _Verifier:
             self._frames,
             self._recipe,
             [
-                _stage("decoder", "input tensor", self.decoder, self._decodes_apart),
+                _stage("decoder", "input tensor", self.decoder, self._hardware_decodes),
                 _stage("preprocessing", "input tensor", self._preprocessing, self._on_gpu),
                 _stage("engine", "raw output", engine, other_engine),
                 _stage("postprocessing", final, self._postprocessing, self._on_gpu),
-                _stage("end to end", final, self._whole, other_engine or self._decodes_apart),
+                _stage("end to end", final, self._whole, other_engine or self._hardware_decodes),
             ],
         )
 
@@ -231,8 +231,8 @@ def _size(picture: Picture) -> str:
     return f"{picture.format.width}x{picture.format.height}"
 
 
-def _stage(name: str, product: str, comparison: Comparison, differs: bool) -> StageReport:
-    if not differs:
+def _stage(name: str, product: str, comparison: Comparison, runs_other_code: bool) -> StageReport:
+    if not runs_other_code:
         return StageReport(name, product, None, "the same code as the reference", None)
     example = None if comparison.agrees else comparison.first
     return StageReport(name, product, comparison.agrees, comparison.measure, example)

@@ -47,8 +47,9 @@ class Tolerance:
     few_ties: int
 
 
-# Both sides start from the same numbers.
+# For postprocessing, where both sides start from the same numbers.
 ROUNDING = Tolerance(0.001, 0.0001, 0.02, 0.01, 0.001, wrong=0, ties=0.01, few_ties=0)
+# For an engine, which may compute in fp16.
 HALF = Tolerance(0.05, 0.02, 2, 0.1, 0.1, wrong=0.1, ties=0.25, few_ties=4)
 # One value that rounds the other way moves by a whole step, and the layers after it add to that.
 QUANTISED = Tolerance(0.2, 0.08, 6, 0.25, 0.2, wrong=0.2, ties=0.25, few_ties=4)
@@ -74,19 +75,19 @@ class Comparison(ABC):
     """
 
     first: tuple[int, str] | None = None
-    _broken = False
+    _has_failed = False
 
     def note(self, frame: int, difference: str) -> None:
         self.first = self.first or (frame, difference)
 
     def fail(self, frame: int, difference: str) -> None:
         """Note a difference that is enough by itself."""
-        if not self._broken:
-            self.first, self._broken = (frame, difference), True
+        if not self._has_failed:
+            self.first, self._has_failed = (frame, difference), True
 
     @property
     def agrees(self) -> bool:
-        return not self._broken
+        return not self._has_failed
 
     @property
     @abstractmethod
@@ -118,7 +119,7 @@ class InputComparison(Comparison):
         return f"off by at most {self._worst:.2f} of 255 levels, and {self._mean:.2f} on average"
 
 
-def relative_error(found: Array, expected: Array) -> float:
+def _relative_error(found: Array, expected: Array) -> float:
     """The difference's length as a share of the reference's, where that is finite."""
     finite = np.isfinite(expected)
     ours, theirs = found[finite].astype(float), expected[finite].astype(float)
@@ -150,7 +151,7 @@ class OutputComparison(Comparison):
             whole = whole[1:2] if isinstance(task, SegmentTask) else []
         for index, pair in whole:
             is_labels = isinstance(task, LabelMapTask) and not index
-            error = differing_share(*pair) if is_labels else relative_error(*pair)
+            error = differing_share(*pair) if is_labels else _relative_error(*pair)
             self._error = max(self._error or 0, error)
             if error > self._tolerance.tensor:
                 self.fail(frame, f"output {index} is off by {error:.0%} of its size")
@@ -168,7 +169,8 @@ class OutputComparison(Comparison):
             if not (alike & ((gaps[:, 5] == 0) | (box[4] < 0.5))).any():
                 self._unmatched += 1
                 label, corners = self._task.names[int(box[5])], box[:4].round().astype(int).tolist()
-                self.note(frame, f"{who} {label} {box[4]:.2f} at {corners} of the input is alone")
+                what = f"{who} {label} {box[4]:.2f} at {corners} of the input"
+                self.note(frame, f"{what} has no match")
 
     @property
     def agrees(self) -> bool:
@@ -257,7 +259,7 @@ class ResultComparison(Comparison):
                 contested = same_score & (overlaps > min(iou_limit, 0.8))
                 barely = same_class & (np.abs(overlaps - iou_limit) <= tolerance.score)
                 is_tie = (contested | barely).any()
-                verdicts.append(("tie" if is_tie else "wrong", f"{what} is alone"))
+                verdicts.append(("tie" if is_tie else "wrong", f"{what} has no match"))
         return verdicts
 
     def _extras(self, own: Objects, match: Objects, slack: float) -> str | None:
@@ -293,7 +295,7 @@ class ResultComparison(Comparison):
         ours, theirs = (
             map(np.asarray, answer.get("tensors", answer).values()) for answer in (found, expected)
         )
-        error = max(map(relative_error, ours, theirs), default=0)
+        error = max(map(_relative_error, ours, theirs), default=0)
         if error <= self._tolerance.tensor:
             return _SAME
         return "wrong", f"the answer is off by {error:.1%} of its size"

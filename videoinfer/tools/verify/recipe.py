@@ -1,4 +1,4 @@
-"""What was done to a frame before the model saw it, in words to hold against training code."""
+"""What was done to a frame before the model saw it, in words to compare with training code."""
 
 from dataclasses import dataclass
 from itertools import product
