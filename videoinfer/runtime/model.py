@@ -98,6 +98,9 @@ class Model:
         if not isinstance(image, Image):
             image = Image(host_picture(image), self._converter, StillOverlay())
         picture, kept = image._for_device(self.device), image if self._keeps_images else None
+        if isinstance(picture, HostPicture):
+            # Outside the lock, which inference threads need for every result.
+            picture = self._pool.device.adopt(picture)
         with self._room:
             # A future's callback runs on an inference thread, which would be waiting for itself.
             while self._waiting >= self._max_waiting and not self._pool.is_calling:

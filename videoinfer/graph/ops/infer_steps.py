@@ -8,8 +8,10 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
+from weakref import ref
 
 import msgspec
 import numpy as np
@@ -67,6 +69,24 @@ class Submit(ModelStep):
         return request
 
 
+def _input_size(
+    model: LoadedModel, format: PictureFormat, roi: Roi, default_size: bool
+) -> tuple[int, int]:
+    """It follows the source, never its batch-mates."""
+    sizes, [region, *_] = model.description.sizes, roi.regions(format)
+    return sizes.default if default_size else sizes.fitting(*(region[2:] - region[:2]))
+
+
+@lru_cache(256)
+def _letterbox(
+    weak_model: ref[LoadedModel], format: PictureFormat, roi: Roi, default_size: bool
+) -> tuple[tuple[int, int], RoiTable]:
+    """The input size and a frame's rows. Cached, since each single image has a plan of its own."""
+    model = cast(LoadedModel, weak_model())
+    size = _input_size(model, format, roi, default_size)
+    return size, letterbox(format, roi.regions(format), size, model.settings)
+
+
 @dataclass(eq=False)
 class SubmitFrames(Submit):
     """Submits whole frames, regions or tiles."""
@@ -86,18 +106,16 @@ class SubmitFrames(Submit):
         return not self.model.settings.device
 
     def input_size(self, format: PictureFormat) -> tuple[int, int]:
-        """It follows the source, never its batch-mates."""
-        sizes, [region, *_] = self.model.description.sizes, self.roi.regions(format)
-        return sizes.default if self.default_size else sizes.fitting(*(region[2:] - region[:2]))
+        return _input_size(self.model, format, self.roi, self.default_size)
 
     def __call__(self, batch: FrameBatch) -> None:
         if self._placed is None or self._placed[0] is not batch.format:
-            regions, size = self.roi.regions(batch.format), self.input_size(batch.format)
             if isinstance(task := self.model.task, TextTask):
-                self._lines = TextLines(task, batch.format, size, regions)
+                size = self.input_size(batch.format)
+                self._lines = TextLines(task, batch.format, size, self.roi.regions(batch.format))
                 table = self._lines.rows
             else:
-                table = letterbox(batch.format, regions, size, self.model.settings)
+                size, table = _letterbox(ref(self.model), batch.format, self.roi, self.default_size)
             self._placed, self._last = (batch.format, size, table), None
         _, size, template = self._placed
         due = [number % self.options.every == 0 for number in batch.numbers]
