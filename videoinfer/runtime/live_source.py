@@ -35,6 +35,8 @@ from .source import RuntimeContext, Source
 log = logging.getLogger(__name__)
 
 _OVERLOAD_SECONDS = 1.0
+# Well before frames are dropped, and well above a decode and a tick of the muxer.
+_BEHIND_SECONDS = MAX_DELAY_SECONDS / 4
 # While an earlier graph empties, a frame may wait so many times MAX_DELAY_SECONDS.
 _HELD_DELAYS = 4
 _MAX_FRAMES_PER_TURN = 16
@@ -135,7 +137,7 @@ class LiveSource(Source):
         # Freeing a frame gives up the GIL, so it is left to the next turn and not to an inference
         # thread, which has many sources waiting. Each entry has `entered` as it was then.
         self._pictures_to_free: deque[tuple[int, list[Picture]]] = deque()
-        self._overloaded_until = 0.0
+        self._overloaded_until = self._waited_seconds = 0.0
         self._reconnects = self._loops = 0
         # Frames that gave up their admission to wait for a clip, and those that have since gone on.
         self._set_aside = self._taken_back = 0
@@ -253,6 +255,7 @@ class LiveSource(Source):
             # Under lasting overload the older frames would only add delay.
             self._drop_oldest(older, overloaded_at=now)
         admitted = [frames.popleft() for _ in range(admission.frames)]
+        self._waited_seconds = now - admitted[0].due
         if frames or self._is_read:
             self._muxer.notify(self)
         is_due = plan.selector.is_due if plan.selector else _every_frame
@@ -439,6 +442,11 @@ class LiveSource(Source):
     def queued(self) -> int:
         """Packets and frames that have yet to enter the graph."""
         return self.reader.queued + len(self._unadmitted)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether this process is slow to get its frames from their arrival into the graph."""
+        return self._waited_seconds > _BEHIND_SECONDS or time.monotonic() < self._overloaded_until
 
     @property
     def rate(self) -> float:
