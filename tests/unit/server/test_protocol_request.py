@@ -38,10 +38,17 @@ def test_pixels_in_json_however_it_is_laid_out_and_cut(data, piece, monkeypatch)
             assert np.array_equal(images, PIXELS) and wanted.id == '"data": [1]'
 
 
+def test_only_the_tensors_own_data_are_its_pixels():
+    document = {"parameters": {"data": [9, 9, 9]}} | json.loads(body([1, 2, 3]))
+    [image], _ = parse_request(json.dumps(document).encode(), None)
+    assert image.tolist() == [[[1, 2, 3]]]
+
+
 def test_base64_as_tools_write_it():
     texts = base64.b64encode(FILE), base64.encodebytes(FILE), base64.urlsafe_b64encode(FILE)[:-2]
-    files, _ = parse_request(body([text.decode() for text in texts], [3], "BYTES"), None)
-    assert [file.tobytes() for file in files] == [FILE] * 3
+    texts += (b"data:image/png;base64," + texts[0],)
+    files, _ = parse_request(body([text.decode() for text in texts], [4], "BYTES"), None)
+    assert [file.tobytes() for file in files] == [FILE] * 4
 
 
 def test_an_outputs_own_choice_outranks_the_requests():

@@ -23,10 +23,12 @@ from ..images import MAX_IMAGE_BYTES, ImageData
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_IMAGES = 64
-# Of all that is no tensor's data.
+# Of the JSON without the tensor's numbers: how far in they may begin, and how many values it has.
 _MAX_HEADER_BYTES, _MAX_VALUES = 2**16, 2**12
 _PIECE_BYTES, _PAUSE_SECONDS = 2**15, 0.0002
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
+# Stands in for the list that is cut out.
+_CUT = b"[-0]"
 _NO_BRACKETS, _NOT_URL_SAFE = bytes.maketrans(b"[]", b"  "), bytes.maketrans(b"-_", b"+/")
 _SHAPES = "BYTES [n] of image files, or UINT8 [n, height, width, 3] of RGB"
 
@@ -71,7 +73,7 @@ class WantedOutputs:
 
     Attributes:
         named: For each output that it names, whether that is to be binary. If none, it wants all.
-        are_binary: Whether those are then to be.
+        are_binary: Whether the outputs are to be binary if it names none.
     """
 
     id: str | None
@@ -102,12 +104,12 @@ def decompress(body: bytes, encoding: str) -> bytes:
 def parse_request(body: bytes, json_bytes: int | None) -> tuple[list[ImageData], WantedOutputs]:
     """`json_bytes` is where any binary data begins. The images may be views of the body."""
     try:
-        header, numbers = _parse_json(body, json_bytes or len(body))
+        header = _parse_json(body, json_bytes or len(body))
     except HttpError:
         if not (json_bytes and body.endswith(b"}")):
             raise
         # tritonclient leaves the length in the caller's dict of headers, for the next request.
-        (header, numbers), json_bytes = _parse_json(body, len(body)), None
+        header, json_bytes = _parse_json(body, len(body)), None
     if [tensor.name for tensor in header.inputs] != ["image"]:
         raise _bad(f"there must be one input, named image: {_SHAPES}")
     [tensor], outputs = header.inputs, header.outputs or []
@@ -118,31 +120,37 @@ def parse_request(body: bytes, json_bytes: int | None) -> tuple[list[ImageData],
     are_binary = bool(header.parameters and header.parameters.binary_data_output)
     choices = {own.name: (own.parameters or _Parameters()).binary_data for own in outputs}
     named = {name: are_binary if choice is None else choice for name, choice in choices.items()}
-    return _images(tensor, binary, numbers), WantedOutputs(header.id, named, are_binary)
+    return _images(tensor, binary), WantedOutputs(header.id, named, are_binary)
 
 
-def _parse_json(body: bytes, end: int) -> tuple[_Header, memoryview]:
-    """Also gives the text of the tensor's data, if that is numbers. See Note [Pixels in JSON]."""
+def _parse_json(body: bytes, end: int) -> _Header:
+    """See Note [Pixels in JSON]."""
     start = stop = end = min(end, len(body))
     if found := _DATA.search(body, 0, min(end, _MAX_HEADER_BYTES)):
         ends = (body.find(sign, found.end(), end) for sign in (b'"', b"}"))
         last = body.rfind(b"]", found.end(), min((at for at in ends if at >= 0), default=end))
         if last >= 0:
             start, stop = found.end(), last + 1
-    text = body[:end] if start == stop else body[:start] + b"[]" + body[stop:end]
+    text = body[:end] if start == stop else body[:start] + _CUT + body[stop:end]
     if text.count(b",") > _MAX_VALUES:
         raise _bad(f"the request must be JSON with one input, named image: {_SHAPES}")
     try:
         header = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Header)
+    except msgspec.ValidationError as error:
+        raise _bad(f"the request is not valid: {error!s:.200}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _bad(
             f"the request is not valid: {error!s:.200}. It must be JSON, whose length is in "
             "Inference-Header-Content-Length if binary data follows."
         ) from None
-    return header, memoryview(body)[start:stop]
+    for tensor in header.inputs:
+        # The list may have belonged to another key of that name.
+        if start < stop and tensor.data == Raw(_CUT):
+            tensor.data = Raw(memoryview(body)[start:stop])
+    return header
 
 
-def _images(tensor: _Input, binary: ImageData, numbers: memoryview) -> list[ImageData]:
+def _images(tensor: _Input, binary: ImageData) -> list[ImageData]:
     shape, size = tensor.shape, tensor.parameters.binary_data_size if tensor.parameters else None
     are_files = tensor.datatype == "BYTES" and len(shape) == 1
     if not (are_files or (tensor.datatype == "UINT8" and shape[3:] == [3] and all(shape[1:]))):
@@ -154,13 +162,13 @@ def _images(tensor: _Input, binary: ImageData, numbers: memoryview) -> list[Imag
     if (size is None) != (len(tensor.data) > 0):
         raise _bad("image must have either data or the parameter binary_data_size")
     if are_files:
-        files = _from_base64(tensor.data, numbers) if size is None else _split(binary)
+        files = _from_base64(tensor.data) if size is None else _split(binary)
         if len(files) != shape[0]:
             raise _bad(f"image has the shape {shape}, but another number of files")
         if any(len(file) > MAX_IMAGE_BYTES for file in files):
             raise HttpError(413, f"an image file may have at most {MAX_IMAGE_BYTES:,} bytes")
         return files
-    values = _from_numbers(numbers, shape) if size is None else binary
+    values = _from_numbers(memoryview(tensor.data), shape) if size is None else binary
     if len(values) != math.prod(shape):
         raise _bad(f"image has the shape {shape}, but {len(values):,} values")
     return list(values.reshape(shape)) if len(values) else []
@@ -177,10 +185,9 @@ def _split(binary: ImageData) -> list[ImageData]:
     return files
 
 
-def _from_base64(data: Raw, numbers: memoryview) -> list[ImageData]:
+def _from_base64(data: Raw) -> list[ImageData]:
     try:
-        # What was cut out as numbers must be an empty list.
-        texts = msgspec.json.decode(numbers[:_PIECE_BYTES] or data, type=list[str])
+        texts = msgspec.json.decode(data, type=list[str])
         return [np.frombuffer(_decode_base64(text), np.uint8) for text in texts]
     except (msgspec.DecodeError, ValueError):
         raise _bad("in JSON, BYTES must be a list with each file in base64") from None
@@ -188,6 +195,9 @@ def _from_base64(data: Raw, numbers: memoryview) -> list[ImageData]:
 
 def _decode_base64(text: str) -> bytes:
     """Of either alphabet, with or without padding and the line breaks that tools add."""
+    if text.startswith("data:"):
+        # As a browser's canvas or FileReader gives it.
+        text = text.partition(";base64,")[2]
     plain = text.encode("ascii").translate(_NOT_URL_SAFE, b"\r\n=")
     return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
 
@@ -205,9 +215,7 @@ def _from_numbers(text: memoryview, shape: list[int]) -> ImageData:
                 time.sleep(_PAUSE_SECONDS)
             values += bytes(msgspec.json.decode(b"[%b]" % whole, type=list[int]))
     except (msgspec.DecodeError, ValueError):
-        text = text[:0]
-    if not text:
-        raise _bad("in JSON, UINT8 must be a list of whole numbers from 0 to 255")
+        raise _bad("in JSON, UINT8 must be a list of whole numbers from 0 to 255") from None
     # Lists of channels, rows and columns would have the right length, and give a wrong picture.
     if opened not in (1, sum(math.prod(shape[:depth]) for depth in range(len(shape)))):
         raise _bad(f"the data must be flat, or nested as its shape {shape} says")

@@ -1,4 +1,4 @@
-"""A model's output tensors: what they are, and the response that holds them. For its shard."""
+"""A model's output tensors: what they are, and the response that holds them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -58,7 +58,7 @@ def _tensors(model: LoadedModel) -> dict[str, _Tensor]:
 
 
 def metadata_reply(name: str, model: LoadedModel) -> Callable[[Sequence[Result]], dict[str, Any]]:
-    """With its name given, a `Reply` that needs no image."""
+    """A `Reply`, once `name` is bound. It needs no image."""
     return lambda _: {
         "name": name,
         "versions": [VERSION],
@@ -74,7 +74,9 @@ def metadata_reply(name: str, model: LoadedModel) -> Callable[[Sequence[Result]]
 def inference_reply(
     name: str, wanted: WantedOutputs, model: LoadedModel
 ) -> Callable[[Sequence[Result]], tuple[bytes, int | None]]:
-    """With the first two given, a `Reply`: the body, and if any is binary, its JSON's length."""
+    """A `Reply`, once the first two are bound. It makes the body and, if binary data follows the
+    JSON, the JSON's length.
+    """
     tensors = _tensors(model)
     for output in wanted.named:
         if output not in tensors:

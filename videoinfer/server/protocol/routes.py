@@ -15,11 +15,10 @@ from .request import MAX_BODY_BYTES, decompress, parse_request
 from .response import VERSION, inference_reply, metadata_reply
 
 _JSON_LENGTH = "inference-header-content-length"
-# So little JSON takes less time to parse than to hand to another thread. A body that ends as
-# JSON does may be all JSON, whatever its header says.
+# So little JSON takes less time to parse than to hand to another thread.
 _INLINE_JSON_BYTES = 2**12
 _VERSIONED = re.compile(r"(.+)/versions/([^/]*)")
-_EXTENSIONS = "config", "stats", "trace/setting"
+_TRITON_ROUTES = "/config", "/stats", "/trace/setting"
 
 
 def _model_name(path: str) -> str:
@@ -51,6 +50,7 @@ def protocol_routes(service: Service, pools: Pools, images: ImageRequests) -> AP
             if encoding != "identity":
                 body = await on(pools.parser, decompress, body, encoding)
                 admitted.reserve(len(body))
+            # A body that ends as JSON does may be all JSON, whatever its header says.
             if json_bytes and json_bytes <= _INLINE_JSON_BYTES and not body.endswith(b"}"):
                 inputs, wanted = parse_request(body, json_bytes)
             else:
@@ -102,7 +102,7 @@ def protocol_routes(service: Service, pools: Pools, images: ImageRequests) -> AP
         except HttpError as error:
             if error.status == 404 and name.endswith("/infer"):
                 raise HttpError(405, "inference takes a POST") from None
-            if error.status == 404 and f"/{name}".endswith(tuple(f"/{e}" for e in _EXTENSIONS)):
+            if error.status == 404 and f"/{name}".endswith(_TRITON_ROUTES):
                 raise HttpError(404, "the only extension here is binary_tensor_data") from None
             raise
         return json_response(await found.infer([], partial(metadata_reply, name)))
