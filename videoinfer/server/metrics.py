@@ -46,7 +46,7 @@ _METRICS: dict[str, tuple[Any, ...]] = {
     "decode_queued": (_GAUGE, "Sources that wait for a thread."),
     "frames_in_flight": (_GAUGE, "Frames inside the graphs."),
     "frames_in_flight_limit": (_GAUGE, "How many are let in."),
-    "output_queued": (_GAUGE, "Runs of results to write."),
+    "output_queued": (_GAUGE, "Batches of results that wait to be written."),
     "publisher_messages": (_COUNTER, "By what became of them.", "publisher", "outcome"),
     "publisher_queued": (_GAUGE, "Messages that wait.", "publisher"),
     "publisher_stored": (_GAUGE, "Those of them that wait on disk.", "publisher"),

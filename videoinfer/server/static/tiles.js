@@ -104,7 +104,7 @@ export class Tiles {
     return sources.filter((source) => source.message && source.state === "running");
   }
 
-  // A server that has started again numbers its shots from 1.
+  // A server that has started again may number its shots lower, if its clock was set back.
   forgetNumbers() {
     for (const tile of this.byName.values()) tile.screen.number = 0;
   }
