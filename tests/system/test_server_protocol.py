@@ -18,6 +18,7 @@ from tests.conftest import need
 from tests.support import networks
 from tests.support.cameras import LOOP
 from tests.support.serving import TOKEN, Server
+from tests.support.waiting import wait_for
 from videoinfer.sinks.jsonl import encode_result
 
 CLASSIFIER = "tint/nörth 50% #?"
@@ -30,6 +31,11 @@ function graph(stream)
   stream:infer(shapes, { every = 5 }):infer(tint):infer(look)
 end
 """  # noqa: E501
+WAITING_SCRIPT = """
+function graph(stream)
+  stream:infer(vi.model { file = %s, batch_size = 2, batch_timeout_seconds = 10 })
+end
+"""
 FRAMES = np.stack([LOOP.shown(0), np.zeros_like(LOOP.shown(0)), LOOP.shown(9)])
 GREEN = np.full((30, 20, 3), (0, 200, 90), np.uint8)
 # Of different sizes, and so of different input sizes.
@@ -39,6 +45,13 @@ PICTURES = [*FRAMES[:2], np.rot90(FRAMES[2]), GREEN]
 def png(rgb):
     Image.fromarray(rgb).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def read(connection):
+    answer = b""
+    while not answer.endswith(b"}") and (more := connection.recv(4096)):
+        answer += more
+    return answer
 
 
 def headers():
@@ -274,3 +287,22 @@ def test_workers_with_two_models_of_one_name_and_a_reload(triton, site, tmp_path
         assert client.is_server_ready() and not client.is_model_ready(CLASSIFIER, "", headers())
         answer = client.infer("renamed", inputs(triton, [GREEN], binary=False), headers=headers())
         assert answer.as_numpy("class_ids").tolist() == [1, 2]
+
+
+def test_a_connection_too_many_and_a_stop_during_a_request(site, tmp_path):
+    # The image waits for a batch that never fills.
+    script = tmp_path / "graph.lua"
+    script.write_text(WAITING_SCRIPT % json.dumps(str(site / "colour.onnx")))
+    constants = {"videoinfer.server.http._MAX_CONNECTIONS": 2}
+    tensor = {"name": "image", "datatype": "UINT8", "shape": [1, 1, 1, 3], "data": [1, 2, 3]}
+    body = json.dumps({"inputs": [tensor]}).encode()
+    with (
+        Server(tmp_path, "--graph", script, "--device", "cpu", constants=constants) as server,
+        server.connect("POST /v2/models/colour/infer", f"Content-Length: {len(body)}") as waiting,
+    ):
+        waiting.sendall(body)
+        wait_for(lambda: server.metrics()["model_queued", "colour"])
+        with server.connect("GET /v2") as refused:
+            assert re.fullmatch(rb'HTTP/1.1 503 .*{"error":.* connections"}', read(refused), re.S)
+        assert server.stop() == 0
+        assert re.fullmatch(rb'HTTP/1.1 503 .*{"error":.* stopping"}', read(waiting), re.S)

@@ -13,7 +13,8 @@ Note [Clients' images]: nothing slows a server's clients as admission slows came
 have queues of their own. Frames go first, and images take the room that is left, in a batch or on
 the device. While frames are coming, one stream is kept free of images. So that they cannot starve,
 images do go first once they have been passed over for a few times as long as their last batch ran.
-They wait for a fuller batch only while other images are running, so a lone client never waits.
+They wait for a fuller batch while other images are running, and until half of the model's clients
+have an image in it, since each batch costs time with the GIL. A lone client never waits.
 """
 
 import math
@@ -35,6 +36,8 @@ _DEFAULT_TIMEOUT_SECONDS, _BACKGROUND_TIMEOUT_SECONDS = 0.01, 0.1
 _MAX_LIVE_WAIT_SECONDS = 0.04
 # The load is the share of about so long in which some batch was running.
 _LOAD_SECONDS = 0.5
+# Images wait so much longer for each client, up to `_MAX_LIVE_WAIT_SECONDS`.
+_WAIT_PER_CLIENT_SECONDS = 0.001
 # Under overload, this leaves clients' images a fifth of one stream.
 _IMAGES_PAUSE_FACTOR = 4
 # How long after the last frame a stream is still kept for frames.
@@ -49,6 +52,8 @@ class _Queue:
     deadline: float = math.inf
     requests: deque[Request] = field(default_factory=deque)
     row_count: int = 0
+    # Of clients' images: fewer rows are not run before the deadline, even on an idle device.
+    min_rows: int = 0
 
 
 class Batcher:
@@ -89,16 +94,24 @@ class Batcher:
             request.deadline = now if request.is_live and self._is_refusing else now + timeout
             self._append(self._queues, request)
 
-    def add_image(self, request: Request) -> None:
-        """For a client of the server. See Note [Clients' images]."""
-        timeout = request.model.settings.batch_timeout_seconds
+    def add_image(self, request: Request, clients: int = 1) -> None:
+        """For one of so many clients that wait for its model. See Note [Clients' images]."""
+        if (timeout := request.model.settings.batch_timeout_seconds) is None:
+            timeout = _DEFAULT_TIMEOUT_SECONDS + _WAIT_PER_CLIENT_SECONDS * (clients - 1)
+            timeout, min_rows = min(timeout, _MAX_LIVE_WAIT_SECONDS), clients // 2
+        else:
+            min_rows = request.model.batch_size
         with self._changed:
-            if not self._discarding:
-                now = request.queued_at = self._clock()
-                request.deadline = now + (_DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout)
-                self._append(self._image_queues, request)
+            if self._discarding:
+                return
+            request.queued_at = self._clock()
+            request.deadline = request.queued_at + timeout
+            waiting = self._append(self._image_queues, request)
+            waiting.min_rows = min_rows
+            if waiting.row_count >= min_rows and not self._running_with_images:
+                self._changed.notify()
 
-    def _append(self, queues: dict[_Key, _Queue], request: Request) -> None:
+    def _append(self, queues: dict[_Key, _Queue], request: Request) -> _Queue:
         if not (waiting := queues.get(key := (request.model.batch_key, request.size))):
             waiting = queues[key] = _Queue(request.model.batch_size)
         waiting.requests.append(request)
@@ -107,6 +120,7 @@ class Batcher:
         if request.deadline < waiting.deadline or waiting.row_count >= waiting.batch_size:
             waiting.deadline = min(waiting.deadline, request.deadline)
             self._changed.notify()
+        return waiting
 
     def set_refusing(self, is_refusing: bool) -> None:
         """Whether admission is holding live frames back. Those inside then wait no longer."""
@@ -190,10 +204,9 @@ class Batcher:
     def _choose_images(self, now: float) -> tuple[_Queue | None, float]:
         due, wait = [], math.inf
         for waiting in self._image_queues.values():
-            timeout = waiting.requests[0].model.settings.batch_timeout_seconds
-            is_alone = timeout is None and not self._running_with_images
-            is_full = waiting.row_count >= waiting.batch_size
-            if is_full or is_alone or waiting.deadline <= now or self._closed:
+            rows = waiting.batch_size if self._running_with_images else waiting.min_rows
+            is_enough = waiting.row_count >= min(rows, waiting.batch_size)
+            if is_enough or waiting.deadline <= now or self._closed:
                 due.append(waiting)
             else:
                 wait = min(wait, waiting.deadline - now)

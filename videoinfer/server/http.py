@@ -27,6 +27,7 @@ Arguments = TypeVarTuple("Arguments")
 _PUBLIC = re.compile(r"/(|docs|healthz|v2/health/(live|ready)|openapi\.json|static/[\w.-]+)")
 _HOST = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<other>[^:]+))(?::\d+)?")
 _BODY_SECONDS, _LINGER_SECONDS = 30, 2
+_MAX_CONNECTIONS = 512
 _HEADERS = [
     (
         b"content-security-policy",
@@ -90,22 +91,26 @@ class _ClosingResponse(JSONResponse):
         await send({"type": "http.response.body"})
 
 
-def error_response(status: int, message: str, path: str = "") -> Response:
+def error_response(status: int, message: str, path: str = "", *, closes: bool = False) -> Response:
     """In the form of the inference protocol, if that is what `path` belongs to."""
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
     if status in (429, 503):
         headers["retry-after"] = "1"
     key = "error" if f"{path}/".startswith("/v2/") else "detail"
-    kind = _ClosingResponse if status in (401, 403, 408, 413, 429) else JSONResponse
+    kind = _ClosingResponse if closes or status in (403, 408, 413, 429) else JSONResponse
     return kind({key: redact(message).encode(errors="replace").decode()}, status, headers)
 
 
 @dataclass(eq=False, repr=False)
 class AuthMiddleware:
-    """Checks the token, host, origin and size of every request, and adds the security headers."""
+    """Checks the token, host and origin of every request, and adds the security headers.
+
+    It also limits the connections, since uvicorn's own refusal is not JSON.
+    """
 
     app: ASGIApp
     token: str | None
+    count_connections: Callable[[], int]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -117,10 +122,12 @@ class AuthMiddleware:
             self._check(scope, Headers(scope=scope))
             app = self.app
         except HttpError as refusal:
-            app = error_response(refusal.status, str(refusal), scope["path"])
+            app = error_response(refusal.status, str(refusal), scope["path"], closes=True)
         await app(scope, receive, send_with_headers)
 
     def _check(self, scope: Scope, headers: Headers) -> None:
+        if self.count_connections() > _MAX_CONNECTIONS:
+            raise HttpError(503, f"the server takes at most {_MAX_CONNECTIONS} connections")
         host = headers.get("host", "")
         # A site whose name has been pointed at this machine is "same-origin", but has no token.
         if not self.token:

@@ -1,16 +1,15 @@
 """The server's side of inference on clients' images: the limits, and the choice of a shard."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..util.options import unknown
 from .errors import HttpError
 from .images import ImageData, Reply
-from .links import PATIENCE_SECONDS, ShardLink
+from .links import ShardLink
 from .service import Service
 from .shard import Shard
 
@@ -22,7 +21,12 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(eq=False)
 class ImageRequest:
-    """A request that has been admitted, with the model that it is for and the bytes it holds."""
+    """A request for one model on one shard.
+
+    Attributes:
+        key: The model's `spec_key`, if several have its name.
+        size: The bytes that it holds.
+    """
 
     owner: "ImageRequests"
     link: ShardLink
@@ -32,20 +36,23 @@ class ImageRequest:
 
     def reserve(self, size: int) -> None:
         """It now holds so many bytes."""
-        if self.owner.bytes - self.size + size > MAX_WAITING_BYTES:
+        if sum(own.size for own in self.owner.admitted) - self.size + size > MAX_WAITING_BYTES:
             raise HttpError(
                 429, f"requests of at most {MAX_WAITING_BYTES:,} bytes may wait at once"
             )
-        self.owner.bytes += size - self.size
         self.size = size
 
     async def infer(self, images: Sequence[ImageData], reply: Reply[Outcome]) -> Outcome:
-        link = self.link
-        answer = asyncio.wrap_future(link.call(Shard.infer, self.name, self.key, images, reply))
-        while not (await asyncio.wait([answer], timeout=PATIENCE_SECONDS))[0]:
-            # Or the requests that it holds would leave no room for other workers' models.
-            if not (link.is_healthy or link.is_responsive) and answer.cancel():
-                raise HttpError(503, "the model's worker does not answer")
+        link, name = self.link, self.name
+        clients = sum(own.link is link and own.name == name for own in self.owner.admitted)
+        call = link.call(Shard.infer, name, self.key, images, reply, clients)
+        self.owner.unanswered[answer := asyncio.wrap_future(call)] = link
+        try:
+            await asyncio.wait([answer])
+        finally:
+            del self.owner.unanswered[answer]
+        if answer.cancelled():
+            raise HttpError(503, "the model's worker does not answer")
         return answer.result()
 
 
@@ -53,15 +60,28 @@ class ImageRequests:
     """Admits the requests of all routes that run a model. Only for the event loop.
 
     Attributes:
-        bytes: What those that wait hold together.
+        admitted: Those that count towards the limits.
+        unanswered: The calls to shards that are awaited.
     """
 
     def __init__(self, service: Service) -> None:
-        self._service, self.bytes = service, 0
-        self._waiting = Counter[ShardLink]()
+        self._service = service
+        self.admitted: set[ImageRequest] = set()
+        self.unanswered: dict[asyncio.Future[Any], ShardLink] = {}
+
+    def cancel_stuck(self) -> None:
+        """Fail the calls that a stop or a hung worker would leave waiting. Call it now and then."""
+        for answer, link in self.unanswered.items():
+            if self._service.processes.is_stopped or not (link.is_responsive or link.is_healthy):
+                answer.cancel()
+
+    def _load(self, link: ShardLink) -> tuple[bool, int]:
+        return not link.is_responsive, sum(own.link is link for own in self.admitted)
 
     def find(self, model: str) -> ImageRequest:
         """On the least busy shard that has it. The second model of a name is `name~2`."""
+        if self._service.processes.is_stopped:
+            raise HttpError(503, "the server is stopping")
         links = known = self._service.processes.links
         if self._service.processes.coordinator.deaths:
             # A dead worker's models keep their names.
@@ -72,12 +92,12 @@ class ImageRequests:
             name, _, number = model.rpartition("~")
         having: dict[str, list[ShardLink]] = {}
         for link in known:
-            for key in link.report.spec_keys.get(name, ()):
-                having.setdefault(key, []).append(link)
-        chosen = {str(place): key for place, key in enumerate(having, 1)}.get(number)
+            for own in link.report.spec_keys.get(name, ()):
+                having.setdefault(own, []).append(link)
+        chosen = {str(place): own for place, own in enumerate(having, 1)}.get(number)
         if chosen and (up := [link for link in having[chosen] if link.is_up]):
-            link = min(up, key=lambda link: (not link.is_responsive, self._waiting[link]))
-            return ImageRequest(self, link, name, chosen if len(having) > 1 else None)
+            key = chosen if len(having) > 1 else None
+            return ImageRequest(self, min(up, key=self._load), name, key)
         if chosen or not any(link.is_up for link in links):
             raise HttpError(503, "the model's worker has died, and is being replaced")
         names = dict.fromkeys(name for link in links for name in link.report.spec_keys)
@@ -86,11 +106,10 @@ class ImageRequests:
     @contextmanager
     def admit(self, model: str) -> Iterator[ImageRequest]:
         request = self.find(model)
-        if self._waiting.total() >= MAX_WAITING_REQUESTS:
+        if len(self.admitted) >= MAX_WAITING_REQUESTS:
             raise HttpError(429, f"at most {MAX_WAITING_REQUESTS} requests may wait at once")
-        self._waiting[request.link] += 1
+        self.admitted.add(request)
         try:
             yield request
         finally:
-            self.bytes -= request.size
-            self._waiting -= Counter([request.link])
+            self.admitted.remove(request)

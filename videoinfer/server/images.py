@@ -1,7 +1,6 @@
 """Runs a shard's models on the images that clients send."""
 
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -38,7 +37,8 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 Outcome = TypeVar("Outcome")
 # A file's `[size]` bytes, or `[height, width, 3]` of RGB. Either may be a view of a request's body.
 ImageData = NDArray[np.uint8]
-# Gives what makes a request's answer from its results, or refuses the model. It can be pickled.
+# From the model, the function that makes the answer from the results. It may raise HttpError.
+# It is sent to the model's shard, so it can be pickled.
 Reply = Callable[[LoadedModel], Callable[[Sequence[Result]], Outcome]]
 
 
@@ -68,17 +68,20 @@ class ImageInference:
         self._decoders, self._encoder = executor("images", threads), executor("answers", 1)
         self._room, self._next_in_line = threading.Condition(), threading.Lock()
         self._pixels, self._is_closed = 0, False
-        self._pacer = ImagePacer(self._count_drops)
-
-    def _count_drops(self) -> int:
-        return sum(own.refused + own.reader.sequencer.dropped for own in self._core.cameras())
+        self._pacer = ImagePacer(core.cameras)
 
     def submit(
-        self, name: str, key: str | None, images: Sequence[ImageData], reply: Reply[Outcome]
+        self,
+        name: str,
+        key: str | None,
+        images: Sequence[ImageData],
+        reply: Reply[Outcome],
+        clients: int,
     ) -> Future[Outcome]:
         """Run the model of that name and, if it is given, that `spec_key`.
 
-        The future is done once none of the images is held, or is left open if the shard closes.
+        `clients` is how many requests wait for that model now. The future is done once none of the
+        images is held, or is left open if the shard closes.
         """
         store = self._core.store
         for spec, model in list(self._core.models.items()):
@@ -88,7 +91,8 @@ class ImageInference:
             raise HttpError(503, "the graph has just changed")
         # Or a client could keep a stream compiling for minutes, once for each shape.
         graph = image_graph(spec, model, store, default_size=model.engine.compiles_each_shape)
-        submit = {model.device.name: store.pools[model.device.name].batcher.add_image}
+        batcher = store.pools[model.device.name].batcher
+        submit = {model.device.name: partial(batcher.add_image, clients=clients)}
         call = _Call(replace(graph, submit=submit), reply(model), len(images))
         call.answer.set_running_or_notify_cancel()
         for index, image in enumerate(images):
@@ -103,13 +107,12 @@ class ImageInference:
         def reserve(pixels: int) -> None:
             nonlocal held
             # One at a time, or small images could keep a large one waiting for ever.
-            with self._next_in_line:
-                if seconds := self._pacer.delay():
-                    time.sleep(seconds)
-                with self._room:
-                    while self._pixels + pixels > _MAX_WAITING_PIXELS and not self._is_closed:
-                        self._room.wait()
-                    self._pixels, held = self._pixels + pixels, pixels
+            with self._next_in_line, self._room:
+                if seconds := self._pacer.delay(pixels):
+                    self._room.wait_for(lambda: self._is_closed, seconds)
+                while self._pixels + pixels > _MAX_WAITING_PIXELS and not self._is_closed:
+                    self._room.wait()
+                self._pixels, held = self._pixels + pixels, pixels
 
         try:
             if call.has_failed:
@@ -134,8 +137,11 @@ class ImageInference:
             self._room.notify()
             call.outcomes[index] = outcome
             call.has_failed |= isinstance(outcome, BaseException)
-            if len(call.outcomes) == call.count and not self._is_closed:
+            if call.count > 1 and len(call.outcomes) == call.count and not self._is_closed:
                 self._encoder.submit(self._answer, call)
+        if call.count == 1:
+            # One result takes less time to encode than to hand to another thread.
+            self._answer(call)
 
     def _answer(self, call: _Call) -> None:
         outcomes = [call.outcomes.pop(index) for index in range(call.count)]

@@ -340,14 +340,19 @@ class Shard:
         return self._snapshots.states(cameras, width, max_bytes)
 
     def infer(
-        self, name: str, key: str | None, images: Sequence["ImageData"], reply: "Reply[Outcome]"
+        self,
+        name: str,
+        key: str | None,
+        images: Sequence["ImageData"],
+        reply: "Reply[Outcome]",
+        clients: int,
     ) -> Future[Outcome]:
         """See `ImageInference.submit`. Only one thread calls it."""
         if not self._images:
             from .images import ImageInference
 
             self._images = ImageInference(self.core)
-        return self._images.submit(name, key, images, reply)
+        return self._images.submit(name, key, images, reply, clients)
 
 
 def _steps(graph: CompiledGraph) -> list[dict[str, Any]]:

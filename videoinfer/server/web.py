@@ -21,11 +21,10 @@ from .protocol.routes import protocol_routes
 from .search import search_routes
 from .service import Service
 
-_MAX_CONNECTIONS = 512
-_FAREWELL_SECONDS = 0.15
+_GRACE_SECONDS = 0.15
 
 
-def _application(service: Service, pools: Pools) -> FastAPI:
+def _application(service: Service, pools: Pools, images: ImageRequests) -> FastAPI:
     app = FastAPI(
         title="videoinfer",
         version="1",
@@ -36,7 +35,6 @@ def _application(service: Service, pools: Pools) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    images = ImageRequests(service)
     # First, since routes are tried in turn and these get the most requests.
     app.include_router(protocol_routes(service, pools, images))
     app.include_router(image_routes(images))
@@ -70,19 +68,21 @@ class Web:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
         self._service = service
-        self._pools = Pools()
+        self._pools, self._images = Pools(), ImageRequests(service)
+        app = _application(service, self._pools, self._images)
         config = uvicorn.Config(
-            AuthMiddleware(_application(service, self._pools), token),
+            AuthMiddleware(app, token, lambda: len(self._server.server_state.connections)),
+            # httptools is a little faster, but keeps headers of any size, from anyone.
+            http="h11",
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            limit_concurrency=_MAX_CONNECTIONS,
         )
         config.load()
-        self._server = uvicorn.Server(config)
+        self._server: uvicorn.Server = uvicorn.Server(config)
         self._closing = False
         self._log = logging.getLogger("uvicorn.error")
         self._log.setLevel(logging.ERROR)
@@ -93,16 +93,18 @@ class Web:
         serving = asyncio.create_task(server.serve([listener]))
         while not self._closing:
             await asyncio.wait([serving], timeout=0.1)
+            self._images.cancel_stuck()
             if serving.done():
                 cause = serving.exception()
                 return self._service.stop(VideoInferError(f"the web server stopped: {cause!r}"))
+        self._images.cancel_stuck()
         # Streams end by themselves meanwhile. What is left then would wait for ever.
-        await asyncio.sleep(_FAREWELL_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         self._log.setLevel(logging.CRITICAL)
         server.should_exit = server.force_exit = True
         for connection in list(server.server_state.connections):
             connection.transport.abort()
-        await asyncio.wait([serving], timeout=2 * _FAREWELL_SECONDS)
+        await asyncio.wait([serving], timeout=2 * _GRACE_SECONDS)
 
     def close(self) -> None:
         self._closing = True

@@ -32,11 +32,11 @@ class Device:
         self.settings = SimpleNamespace(batch_timeout_seconds=timeout)
         self.batch_size, self.running, self.waits = batch_size, [], {True: [], False: []}
 
-    def add(self, count, *, is_live, key="a"):
+    def add(self, count, *, is_live, key="a", **options):
         model = SimpleNamespace(batch_key=key, batch_size=self.batch_size, settings=self.settings)
         for _ in range(count):
             request = Request(model, (1, 1), range(1), (), 0, None, is_live)
-            (self.batcher.add if is_live else self.batcher.add_image)(request)
+            (self.batcher.add if is_live else self.batcher.add_image)(request, **options)
 
     def take(self):
         """For each row of the next batch, whether it is a camera's."""
@@ -100,3 +100,12 @@ def test_an_image_waits_only_for_others_that_run_or_for_the_models_own_timeout(t
     device.add(2, is_live=False)
     device.run(40)
     assert device.waits[False] == waits
+
+
+def test_many_clients_images_wait_for_half_of_them_but_not_for_long():
+    device = Device(3, 8, row_ticks=1)
+    for _ in range(5):
+        device.add(1, is_live=False, clients=8)
+        device.run(2)
+    device.run(40)
+    assert device.waits[False] == [6, 4, 2, 0, pytest.approx(17, abs=1)]
