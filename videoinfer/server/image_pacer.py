@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable
 from ..runtime.live_source import LiveSource
 
 _CHECK_SECONDS = 0.1
-# However far behind the cameras are, 20 images a second go in.
-_MAX_INTERVAL_SECONDS = 0.05
+# However far behind the cameras are, 10 images a second go in.
+_MAX_INTERVAL_SECONDS = 0.1
 _RECOVERY = 0.9
 # A larger image counts as several.
-_IMAGE_PIXELS = 1_000_000
+_IMAGE_PIXELS = 500_000
 
 
 class ImagePacer:

@@ -23,9 +23,9 @@ def test_a_flood_is_slowed_to_what_the_cameras_can_spare_and_never_stopped():
         started[phase] += 1
         worst[phase] = max(worst[phase], lag)
     rates = [started[phase] / 5 for phase in range(8)]
-    assert rates[0] > 990 and rates[6] > 990 and 19 < rates[4] < 21
+    assert rates[0] > 990 and rates[6] > 990 and 9 < rates[4] < 11
     # At 0.25 s, frames are dropped.
-    assert 150 < rates[2] < 220 and worst[2] < 0.15
+    assert 100 < rates[2] < 220 and worst[2] < 0.15
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def test_a_flood_is_slowed_to_what_the_cameras_can_spare_and_never_stopped():
         ([], 1, 1000),
         ([camera(True), camera()], 1, 1000),
         ([camera(True, "reconnecting")], 1, 1000),
-        ([camera(True), camera(True), camera()], 1, 20),
-        ([camera(True)], 10_000_000, 2),
+        ([camera(True), camera(True), camera()], 1, 10),
+        ([camera(True)], 2_500_000, 2),
     ],
 )
 def test_it_takes_most_of_the_running_cameras_and_counts_pixels(cameras, pixels, rate):
