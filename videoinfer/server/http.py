@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..util.threads import executor
 from ..util.urls import redact
 from .errors import HttpError
-from .links import PATIENCE_SECONDS
+from .links import RESPONSE_SECONDS
 from .listening import is_loopback
 
 Outcome = TypeVar("Outcome")
@@ -69,7 +69,7 @@ async def answers(calls: Iterable[Future[Outcome]]) -> list[Outcome]:
     """Of calls to shards. Any that fails or is slow is left out, so that the others are served."""
     futures = [asyncio.wrap_future(call) for call in calls]
     if futures:
-        await asyncio.wait(futures, timeout=PATIENCE_SECONDS)
+        await asyncio.wait(futures, timeout=RESPONSE_SECONDS)
     return [future.result() for future in futures if not (future.cancel() or future.exception())]
 
 

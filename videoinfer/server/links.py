@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 Outcome = TypeVar("Outcome")
 Arguments = TypeVarTuple("Arguments")
-# A worker that has said nothing for so long is not asked what a route can do without.
-PATIENCE_SECONDS = 2.0
+# A worker that has been silent for so long is unresponsive, and routes use its last report.
+RESPONSE_SECONDS = 2.0
 # A worker that has lasted so long is replaced at once. Any other waits longer each time.
 _LASTING_SECONDS = 60
 
@@ -138,7 +138,7 @@ class WorkerLink(ShardLink):
 
     @property
     def is_responsive(self) -> bool:
-        return self.is_up and time.monotonic() - self.heard_at <= PATIENCE_SECONDS
+        return self.is_up and time.monotonic() - self.heard_at <= RESPONSE_SECONDS
 
     def take_calls(self) -> list[ShardCall]:
         with self._lock:

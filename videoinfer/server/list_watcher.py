@@ -36,7 +36,8 @@ class ListWatcher:
     """Finds the sources that a server is given, and again whenever their list is saved.
 
     Attributes:
-        typed: Those that the arguments gave at the start, as `listed` are those of the list.
+        typed: Those that the arguments gave at the start.
+        listed: Those that the list gave then.
     """
 
     def __init__(

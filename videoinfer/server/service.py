@@ -42,7 +42,8 @@ class Service:
 
     Attributes:
         changes: The one thread that adds sources and reloads the graph, which may load models.
-        queries: The thread that finds past events, as `reads` are those that read files.
+        queries: The thread that finds past events.
+        reads: The threads that read files for clients.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Service:
         self._timezone = config.timezone or DEFAULT_TIMEZONE
         self.folder = folder = state_dir.folder if state_dir else None
         self._given = given
-        stored = state_dir.stored if state_dir else []
+        stored = state_dir.found.sources if state_dir else []
         added = (SourceSpec(str(own.name), own.url, own.params or {}) for own in stored)
         self.processes = processes = ShardProcesses(
             config,

@@ -26,7 +26,7 @@ from ..stats import RunSummary
 from .errors import HttpError, explain
 from .feed import Interest
 from .graph_version import GraphVersion
-from .links import PATIENCE_SECONDS, ShardLink
+from .links import RESPONSE_SECONDS, ShardLink
 from .placed_camera import PlacedCamera, first_report
 from .processes import ShardProcesses
 from .reports import CameraReport
@@ -234,7 +234,7 @@ class ShardGroup:
             self._removed[name] = link
             if len(self._removed) > MAX_LIVE_SOURCES:
                 del self._removed[next(iter(self._removed))]
-        wait([link.call(Shard.remove, name)], PATIENCE_SECONDS)
+        wait([link.call(Shard.remove, name)], RESPONSE_SECONDS)
         if link.cause and self._folder:
             self._folder.announce_recordings(name)
 
@@ -341,7 +341,7 @@ class ShardGroup:
     def verdicts(self) -> dict[str, tuple[int, str | None]]:
         """See `Shard.verdicts`."""
         asked = [link.call(Shard.verdicts) for link in self.processes.links if link.is_responsive]
-        answers = (f.result() for f in wait(asked, PATIENCE_SECONDS).done if not f.exception())
+        answers = (f.result() for f in wait(asked, RESPONSE_SECONDS).done if not f.exception())
         return {name: verdict for answer in answers for name, verdict in answer.items()}
 
     def listen(self, interest: Interest) -> list[Future[None]]:
@@ -356,7 +356,7 @@ class ShardGroup:
 
     @staticmethod
     def _refresh(links: Iterable[ShardLink]) -> None:
-        wait([link.refresh() for link in links], PATIENCE_SECONDS)
+        wait([link.refresh() for link in links], RESPONSE_SECONDS)
 
     def summary(self) -> RunSummary:
         """Once the shards have ended. It also has the folder's cameras of earlier runs."""

@@ -78,7 +78,7 @@ class SnapshotCache:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._slots = weakref.WeakKeyDictionary[LiveSource, dict[int, Slot]]()
-        # Unbounded in form only: a slot has one job at most. Its frame is in a list, to be let go.
+        # A slot has one job at most. Its frame is in a list, so that `_work` can free it early.
         self._jobs = queue.SimpleQueue[tuple[Slot, list[Snapshot]] | None]()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None

@@ -64,14 +64,13 @@ class SourceRegistry:
     But one whose row is changed into that runs on as it was, as it does after a failed reload.
 
     Attributes:
-        is_stored: Whether changes outlast the server.
         list_fault: What is wrong with the `--sources` list as it was last saved, if anything.
     """
 
     def __init__(
         self, shards: ShardGroup, state_dir: StateDir | None, files: Path | None, pace: Pace
     ) -> None:
-        self.files, self.is_stored = AllowedFiles(files), state_dir is not None
+        self.files = AllowedFiles(files)
         self.list_fault: str | None = None
         self._retry_at = math.inf
         self._shards, self._state_dir, self._pace = shards, state_dir, pace

@@ -192,10 +192,6 @@ class StateDir:
             self.close()
             raise
 
-    @property
-    def stored(self) -> list[NewSource]:
-        return self.found.sources
-
     def _read_list(self) -> StoredSources:
         path = self._list_path
         stored = read_versioned(path, StoredSources, LIST_FORMAT) or NO_SOURCES

@@ -98,7 +98,7 @@ class Web:
                 cause = serving.exception()
                 return self._service.stop(VideoInferError(f"the web server stopped: {cause!r}"))
         self._images.cancel_stuck()
-        # Streams end by themselves meanwhile. What is left then would wait for ever.
+        # Streams and cancelled requests end meanwhile. Any connection that is left is cut.
         await asyncio.sleep(_GRACE_SECONDS)
         self._log.setLevel(logging.CRITICAL)
         server.should_exit = server.force_exit = True

@@ -109,27 +109,23 @@ export class Events {
 
   async load() {
     const [{ signal }, thumbnails] = [this.searching, []];
-    const enough = this.found.length + PAGE_SIZE;
     byId("more").disabled = true;
     this.report("Searching…");
     try {
-      // The server may end a page early, so as not to read for long.
-      do {
-        const wanted = { ...this.query, limit: enough - this.found.length, cursor: this.cursor };
-        const query = new URLSearchParams(Object.entries(wanted).filter(([, value]) => value));
-        const { events, next, indexing } = await (await request(`events?${query}`, { signal })).json();
-        signal.throwIfAborted();
-        for (const event of events) {
-          const [row, canvas] = [this.row(event, this.found), element("canvas", "thumbnail")];
-          if (pathOf(event, "crop")) thumbnails.push([canvas, event.crop]);
-          row.firstChild.prepend(pathOf(event, "crop") ? canvas : element("span", "thumbnail"));
-          byId("found").append(row);
-        }
-        this.found.push(...events);
-        Object.assign(this, { cursor: next, indexing });
-      } while (this.cursor && this.found.length < enough);
+      const wanted = { ...this.query, limit: PAGE_SIZE, cursor: this.cursor };
+      const query = new URLSearchParams(Object.entries(wanted).filter(([, value]) => value));
+      const { events, next, indexing } = await (await request(`events?${query}`, { signal })).json();
+      signal.throwIfAborted();
+      for (const event of events) {
+        const [row, canvas] = [this.row(event, this.found), element("canvas", "thumbnail")];
+        if (pathOf(event, "crop")) thumbnails.push([canvas, event.crop]);
+        row.firstChild.prepend(pathOf(event, "crop") ? canvas : element("span", "thumbnail"));
+        byId("found").append(row);
+      }
+      this.found.push(...events);
+      this.cursor = next;
       const note = this.found.length ? "" : "No event matches.";
-      this.report(this.indexing ? "Older events are still being indexed. Search again in a while." : note);
+      this.report(indexing ? "Older events are still being indexed. Search again in a while." : note);
     } catch (error) {
       if (signal.aborted) return;
       this.report("", explain(error));
