@@ -2,7 +2,7 @@
 
 Each client sends one frame of the footage at a time, and waits for its answer. Those of the server
 are tritonclient's, with binary tensors, in processes of their own. Those of `Model.commit` are
-threads beside the model, which decode a JPEG with Pillow as the server does.
+threads beside the model, which give it the same bytes or pixels.
 """
 
 import argparse
@@ -23,7 +23,6 @@ import httpx
 import numpy as np
 import psutil
 import tritonclient.http as triton
-from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..command import in_new_process, process_tree, report
@@ -69,8 +68,7 @@ def measure_commit(flags, frame):
     import videoinfer as vi
 
     def commit(image):
-        is_file = isinstance(image, bytes)
-        model.commit(np.asarray(Image.open(io.BytesIO(image))) if is_file else image).result()
+        model.commit(image).result()
 
     with vi.Model(flags.model, device=flags.device) as model:
         # Every size of batch, which a server prepares as it starts.
