@@ -15,7 +15,7 @@ from .util.units import parse_duration, parse_size
 MIN_RATE, MAX_RATE = 1e-6, 1000
 MAX_OPEN_SOURCES = MAX_WORKERS = 1024
 # Matroska rounds times to a millisecond, which may put a frame just before its interval.
-_ROUNDING_SECONDS = 0.001
+ROUNDING_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Sampling:
             return True
         if self.fps is None:
             return is_keyframe
-        now, then = (math.floor((t + _ROUNDING_SECONDS) * self.fps) for t in (seconds, before))
+        now, then = (math.floor((t + ROUNDING_SECONDS) * self.fps) for t in (seconds, before))
         return now != then
 
 

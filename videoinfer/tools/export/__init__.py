@@ -11,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from ...config import ROUNDING_SECONDS
 from ...errors import OutputError, SettingsError, SourceError, writing
 from ...sinks.output_dir import STATE_FOLDER
 from ...sources.discovery import Omissions
@@ -23,8 +24,6 @@ from .records import ClassIds, LabelledFrame, SourceSurvey
 from .samples import Sample, SampleNames
 
 _JPEG_QUALITY = 95
-# Matroska rounds times to a millisecond, which may put a frame just before its interval.
-_ROUNDING_SECONDS = 0.001
 _TASKS_WITHOUT_OBJECTS = {"classify", "embed", "semantic", "depth"}
 # Moved into place last, so that a data set which has one of them is whole.
 _MANIFESTS = "annotations", "data.yaml", "classes.json"
@@ -158,7 +157,7 @@ class DatasetExport:
         if not interval:
             return samples
         groups = groupby(
-            samples, lambda own: (own.sequence, (own.record.time + _ROUNDING_SECONDS) // interval)
+            samples, lambda own: (own.sequence, (own.record.time + ROUNDING_SECONDS) // interval)
         )
         return (min(group, key=_lowest_score) if below else next(group) for _, group in groups)
 
