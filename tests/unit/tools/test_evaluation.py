@@ -309,6 +309,19 @@ def test_each_spelling_of_a_yolo_data_set_is_read(tmp_path, config):
     assert (found.path, found.labels) == (moved / "a.png", image.labels)
 
 
+def test_a_file_in_another_encoding_is_read_or_named(tmp_path):
+    config = "names: [Stra\u00dfe]\nval: images/val"
+    path = yolo(tmp_path, CAR_ROW, config)
+    path.write_text(config, "utf-16")
+    assert read_dataset(path).names == ["Stra\u00dfe"]
+    (tmp_path / "labels/val/a.txt").write_text(CAR_ROW, "utf-16")
+    with pytest.raises(vi.SettingsError, match=r"a\.txt is not text in UTF-8"):
+        read_dataset(path)
+    path.write_text(config, "cp1252")
+    with pytest.raises(vi.SettingsError, match=r"data\.yaml is not text in UTF-8"):
+        read_dataset(path)
+
+
 @pytest.mark.parametrize(("depth", "points"), [(3, "0.5 0.25 2 0 0 0"), (2, "0.5 0.25 0 0")])
 def test_yolo_keypoints(tmp_path, depth, points):
     config = f"names: [car]\ntest: images/val\nkpt_shape: [2, {depth}]"

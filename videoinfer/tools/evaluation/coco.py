@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from ...errors import SettingsError
-from .dataset import Dataset, Label, LabelledImage, Rle, read_text, written_path
+from .dataset import Dataset, Label, LabelledImage, Rle, read_bytes, written_path
 
 _Id = int | str
 _Pixels = Annotated[float, Meta(ge=-1e5, le=1e5)]
@@ -56,11 +56,13 @@ class _File(msgspec.Struct):
 
 
 def read_coco(path: Path, folder: Path | None) -> Dataset:
-    text = read_text(path)
+    content = read_bytes(path)
     try:
-        file = msgspec.convert(json.loads(text), _File, strict=False)
+        file = msgspec.convert(json.loads(content), _File, strict=False)
     except msgspec.ValidationError as error:
         raise SettingsError(f"{path} is not a COCO file of labels: {error}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not text in UTF-8: save it as that") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
     # As pycocotools has them, since their order decides between equal scores.

@@ -1,6 +1,5 @@
 """A labelled data set in the one form that is scored, and what its readers share."""
 
-import json
 import os
 import re
 import unicodedata
@@ -95,7 +94,9 @@ class Dataset:
             self.notes.append("ImageNet's ids were matched with the model's classes by their order")
         labelled = Counter(label.name for label in self.labels() if not label.is_crowd)
         if not labelled:
-            raise SettingsError("the data set has no labels, other than crowds (iscrowd)")
+            raise SettingsError(
+                "the data set has no labels to score. Crowds (iscrowd) do not count."
+            )
         if not matches.keys() & labelled.keys():
             raise SettingsError(
                 f"no labelled class has the name of one of the model's. The labels have "
@@ -133,16 +134,20 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         if not path.is_file():
             raise SettingsError(f"there is no file {path}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise SettingsError(f"{path} is over 1 GiB, the limit for a file of labels")
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return path.read_bytes()
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return read_bytes(path).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not text in UTF-8: save it as that") from None
 

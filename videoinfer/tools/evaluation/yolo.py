@@ -17,7 +17,8 @@ from .dataset import (
     Label,
     LabelledImage,
     listed,
-    read_text,
+    read_bytes,
+    read_lines,
     stills_in,
     written_path,
 )
@@ -40,7 +41,7 @@ class _Config(msgspec.Struct):
 def read_yolo(path: Path, folder: Path | None, split: str | None) -> Dataset:
     try:
         # This loader makes only text, lists and dicts, so a class named no or 007 stays that.
-        values = msgspec.convert(yaml.load(read_text(path), yaml.BaseLoader), dict[str, Any])
+        values = msgspec.convert(yaml.load(read_bytes(path), yaml.BaseLoader), dict[str, Any])
         # CVAT names the splits Train, Validation and Test.
         values = {key.lower(): value for key, value in values.items() if value not in _NULLS}
         config = msgspec.convert(values, _Config, strict=False)
@@ -48,6 +49,8 @@ def read_yolo(path: Path, folder: Path | None, split: str | None) -> Dataset:
         entries = msgspec.convert(values.get(split.lower(), []), str | list[str])
     except msgspec.ValidationError as error:
         raise SettingsError(f"{path} is not a YOLO data.yaml: {error}") from None
+    except yaml.reader.ReaderError:
+        raise SettingsError(f"{path} is not text in UTF-8: save it as that") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML: {error}") from None
     names = config.names if isinstance(config.names, dict) else dict(enumerate(config.names))
@@ -106,7 +109,7 @@ def _in_labels(path: Path) -> Path:
 def _label_files(split: Path, given: Path | None) -> dict[Path, Path]:
     """Where each image's labels would be. An image that has labels is listed even if it is gone."""
     if is_list := os.path.isfile(split):
-        lines = [written_path(line) for line in read_text(split).splitlines() if line.strip()]
+        lines = [written_path(line) for line in read_lines(split) if line.strip()]
         # Darknet's and CVAT's lists start with data/, for the folder that they lie in.
         spellings = [
             [split.parent / line for line in lines],
@@ -149,7 +152,7 @@ def _read_labels(
 ) -> list[Label]:
     # A repeated row counts once, as in training.
     labels: dict[tuple[float, ...], Label] = {}
-    for number, line in enumerate(read_text(file).splitlines(), 1):
+    for number, line in enumerate(read_lines(file), 1):
         try:
             if row := tuple(map(_number, line.partition("#")[0].split())):
                 labels[row] = _label(row, names, keypoint_shape)
