@@ -6,10 +6,14 @@ import io
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -279,6 +283,15 @@ def test_workers_with_two_models_of_one_name_and_a_reload(triton, site, tmp_path
 
         found = len(expected(site, "shapes", FRAMES[:1])[0].objects)
         assert counts("shapes") == {found}
+        # With no camera, either worker serves while the other hangs, also after a reload.
+        server.http.post("/graph/reload").raise_for_status()
+        ask = partial(server.http.post, "/models/look/infer", content=png(GREEN))
+        for worker in psutil.Process(server.process.pid).children():
+            with ThreadPoolExecutor(2) as pool, ExitStack() as stack:
+                worker.suspend()
+                stack.callback(worker.resume)
+                answers = as_completed([pool.submit(ask), pool.submit(ask)], timeout=60)
+                assert next(answers).result().status_code == 200
         server.add("usual")
         server.add("strict", confidence=1.0)
         assert (counts("shapes"), counts("shapes~2")) == ({found}, {0})

@@ -53,7 +53,7 @@ class Reloader:
     def load_models(self) -> None:
         """With no source: load what a source called "stream", without params, would need."""
         placeholders, self.unchecked = self._placeholders(self._shards.version.graph)
-        self._shards.load_spare(placeholders)
+        self._shards.load_spares(placeholders)
 
     def _placeholders(self, graph: Graph) -> tuple[list[SourceSpec], str | None]:
         builder = GraphBuilder(PLACEHOLDER_SOURCE.name)

@@ -60,8 +60,9 @@ class ShardGroup:
         self._names, self._interest = ModelNames(), Interest()
         # Where the latest removed cameras ran.
         self._removed: dict[str, ShardLink] = {}
-        # The shard that has the models of these placeholders, for while there is no camera.
-        self._spare: tuple[ShardLink, Sequence[SourceSpec]] | None = None
+        # While there is no camera, these shards have the models of these sources.
+        self._spares: set[ShardLink] = set()
+        self._placeholders: Sequence[SourceSpec] = ()
         self._created = time.monotonic()
         self._started: float | None = None
 
@@ -71,12 +72,19 @@ class ShardGroup:
     def _load(self, link: ShardLink, sources: Sequence[SourceSpec]) -> Future[None]:
         return link.call(Shard.load, self.version.make, self.revision, sources, self._names.by_file)
 
-    def load_spare(self, placeholders: Sequence[SourceSpec]) -> None:
-        """With no camera: load these sources' models, for single images and to check them."""
+    def load_spares(self, placeholders: Sequence[SourceSpec]) -> None:
+        """With no camera: load these sources' models on every shard, for single images."""
         name_models(self._names, (models_of(self.version.graph, s) for s in placeholders), ())
-        self._spare = (link := self.processes.await_links()[0]), placeholders
-        self._load(link, placeholders).result()
-        self._refresh([link])
+        links = self.processes.await_links()
+        loads = {link: self._load(link, placeholders) for link in links if link not in self._spares}
+        self._spares, self._placeholders = set(links), placeholders
+        errors = {link: error for link, load in loads.items() if (error := load.exception())}
+        for link, error in errors.items():
+            if len(errors) == len(links):
+                raise error
+            if isinstance(error, DeviceError | MemoryError):
+                self.processes.give_up(link, error)
+        self._refresh(loads)
 
     def add(self, sources: Sequence[SourceSpec]) -> None:
         """Start all of them or none. The shards load their models side by side."""
@@ -257,10 +265,10 @@ class ShardGroup:
                     if not camera.refusal:
                         log.warning("%s does not run: %s", camera.source.name, explain(error))
                     camera.refusal = explain(error), time.monotonic() + _RETRY_SECONDS
-        if self._spare and self._spare[0].cause and not self.cameras:
+        is_missing = any(link.is_up and link not in self._spares for link in links.values())
+        if is_missing and self._placeholders and not self.cameras:
             with suppress(VideoInferError, MemoryError):
-                if any(link.is_up for link in links.values()):
-                    self.load_spare(self._spare[1])
+                self.load_spares(self._placeholders)
 
     def await_restored(self) -> None:
         """Until the cameras that are down are back or held, so that a graph is checked on them.
@@ -298,23 +306,23 @@ class ShardGroup:
     def reconfigure(self, version: GraphVersion, placeholders: Sequence[SourceSpec]) -> None:
         """Every shard takes the graph, as one revision, or none does.
 
-        With no camera running, one shard checks it on `placeholders`.
+        With no camera running, they check it on `placeholders`.
         """
         links = self.processes.await_links()
         if wait([link.refresh() for link in links], STUCK_SECONDS).not_done:
             raise HttpError(503, "a worker does not answer")
-        running, spare = self._running(), self._spare and self._spare[0]
+        running = self._running()
         models = [models_of(version.graph, camera.source) for camera in running]
         if running:
             placeholders = ()
-        elif spare not in links:
-            self._load(spare := links[0], ()).result()
+        else:
+            for link in set(links) - self._spares:
+                self._load(link, ()).result()
         names_before = dict(self._names.by_file)
         name_models(self._names, models or [models_of(version.graph, s) for s in placeholders], ())
         given, names = (version.make, self.revision + 1), self._names.by_file
         failure = _first_failure(
-            link.call(Shard.prepare, *given, placeholders if link is spare else (), names)
-            for link in links
+            link.call(Shard.prepare, *given, placeholders, names) for link in links
         )
         # Only a death fails these, and then the replacement gets the graph that the others have.
         wait([link.call(Shard.decide, not failure) for link in links])
@@ -327,7 +335,8 @@ class ShardGroup:
                 # It may show what is now pixelated.
                 camera.shot = None
         self.processes.coordinator.make_graph = version.make
-        self._spare = (spare, placeholders) if spare and placeholders else self._spare
+        if placeholders:
+            self._spares, self._placeholders = set(links), placeholders
         for camera, own in zip(running, models, strict=True):
             camera.models, camera.refusal = own, None
         self._refresh(links)
