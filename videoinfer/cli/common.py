@@ -1,4 +1,4 @@
-"""What commands share: flags, how they report, and how a signal ends them."""
+"""What commands share: arguments and flags, how they report, and how a signal ends them."""
 
 import logging
 import os
@@ -20,6 +20,10 @@ from ..engines import engine_names
 from ..errors import VideoInferError, describe_error
 from ..util.urls import hide_logins
 
+FolderArgument = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")
+]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="As for run --model.")]
 DeviceFlag = Annotated[str, typer.Option("--device", help="auto, cpu, cuda:N or hip:N.")]
 EngineFlag = Annotated[str, typer.Option("--engine", help=f"{engine_names()}.")]
 DecoderFlag = Annotated[

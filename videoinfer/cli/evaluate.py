@@ -11,12 +11,12 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
-from .common import DeviceFlag, EngineFlag, SkipCheckFlag, plain, reporting
+from .common import DeviceFlag, EngineFlag, ModelArgument, SkipCheckFlag, plain, reporting
 from .display import loading_progress, progress_bar
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="As for run --model.")],
+    model: ModelArgument,
     data: Annotated[
         Path,
         typer.Option(metavar="FILE", help="COCO JSON, a YOLO data.yaml, or a folder of classes."),

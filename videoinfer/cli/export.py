@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from .common import plain, reporting
+from .common import FolderArgument, plain, reporting
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")],
+    folder: FolderArgument,
     format: Annotated[str, typer.Option(metavar="coco|yolo|mot", help="The data set's format.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     images: Annotated[

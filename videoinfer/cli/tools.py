@@ -18,7 +18,17 @@ from rich.tree import Tree
 
 from ..errors import DeviceError, SettingsError
 from ..util.options import option_words
-from .common import DecoderFlag, DeviceFlag, EngineFlag, PluginFlag, SkipCheckFlag, plain, reporting
+from .common import (
+    DecoderFlag,
+    DeviceFlag,
+    EngineFlag,
+    FolderArgument,
+    ModelArgument,
+    PluginFlag,
+    SkipCheckFlag,
+    plain,
+    reporting,
+)
 
 if TYPE_CHECKING:
     from ..graph.ops.base import Op
@@ -30,9 +40,6 @@ if TYPE_CHECKING:
 
 _VERDICTS = {True: ("agrees", "green"), False: ("DIFFERS", "bold red"), None: ("-", "dim")}
 _DOCTOR_FORMAT = 1
-_FolderArgument = Annotated[
-    Path, typer.Argument(metavar="DIR", help="The --out of a job or server.")
-]
 
 
 def check(
@@ -113,7 +120,7 @@ def _summary(node: Op[Any], model: LoadedModel | None) -> str:
 
 
 def counts(
-    folder: _FolderArgument,
+    folder: FolderArgument,
     interval: Annotated[
         str, typer.Option(metavar="TIME", help="The length of each row, such as 5m, 1h or 1d.")
     ] = "15m",
@@ -144,7 +151,7 @@ def counts(
 
 
 def report(
-    folder: _FolderArgument,
+    folder: FolderArgument,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, and not to DIR/report.html.")
     ] = None,
@@ -162,7 +169,7 @@ def report(
 
 
 def verify(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="As for run --model.")],
+    model: ModelArgument,
     video: Annotated[str, typer.Argument(metavar="VIDEO", help="A video or image file.")],
     device: DeviceFlag = "auto",
     engine: EngineFlag = "auto",
