@@ -75,6 +75,7 @@ class TrackChoice:
 
 
 MAIN_TRACK = TrackChoice()
+MAIN_TRACK_ALONE = TrackChoice(alone=True)
 
 
 class Demuxer:

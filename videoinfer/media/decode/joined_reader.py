@@ -12,7 +12,7 @@ from ...frames import Picture
 from ...sources.names import printable
 from ...sources.spec import SourceSpec
 from ...stats import JoinStats
-from .demuxer import TrackChoice
+from .demuxer import MAIN_TRACK_ALONE
 from .gop_splitter import DecodeHints, GopStats
 from .join_timeline import PartEnd, Timeline, wall_time, with_overlap
 from .resume_point import JoinPoint, ResumePoint, WallClock
@@ -26,7 +26,6 @@ _MID_GOP = (
     "a file begins between keyframes, so its frames up to the next one are missing; "
     "pieces of one MPEG-TS stream lose none if they are joined with cat"
 )
-_ALONE = TrackChoice(alone=True)
 
 
 class JoinedReader:
@@ -150,7 +149,9 @@ class JoinedReader:
             self._on_open(at.index, at.first, at.previous)
         except OSError as error:
             raise SourceError(error.strerror or str(error)) from error
-        reader = VideoReader(path, self._options, choice=_ALONE, start=inside, hints=hints)
+        reader = VideoReader(
+            path, self._options, choice=MAIN_TRACK_ALONE, start=inside, hints=hints
+        )
         self._reader, self.frame_bytes = reader, reader.frame_bytes
         self.frame_seconds = self._still_seconds or reader.frame_seconds
         left = len(self._parts) - at.index

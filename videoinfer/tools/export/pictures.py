@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...devices.base import CpuDevice
 from ...errors import SourceError
 from ...frames import Picture
-from ...media.decode.demuxer import TrackChoice
+from ...media.decode.demuxer import MAIN_TRACK_ALONE
 from ...media.decode.video_reader import VideoReader
 from ...models.converter import FrameConverter
 from ...sources.discovery import is_still
@@ -23,7 +23,6 @@ from .records import LabelledFrame, SourceSurvey
 _ROUNDING_SECONDS = 1e-5
 # Opening a file again costs about as much as decoding so many.
 _MIN_FRAMES_TO_SEEK = 16
-_ALONE = TrackChoice(alone=True)
 
 
 class SourcePictures:
@@ -75,7 +74,7 @@ class SourcePictures:
             picture = self._of_video(record)
         elif is_still(Path(record.file)) and record.frame < part_count(stamp):
             path = original_part(entry, stamp, record.frame, record.file)
-            with closing(VideoReader(path, decoding_of(entry), choice=_ALONE)) as reader:
+            with closing(VideoReader(path, decoding_of(entry), choice=MAIN_TRACK_ALONE)) as reader:
                 _, picture = reader.read() or (0, None)
         elif record.file in self._parts:
             picture = self._of_video(record)
@@ -114,7 +113,7 @@ class SourcePictures:
                 "Run the job again with --overwrite"
             )
         path = original_part(entry, stamp, index, name)
-        return VideoFile(path, decoding_of(entry), _ALONE, first)
+        return VideoFile(path, decoding_of(entry), MAIN_TRACK_ALONE, first)
 
     def _read(self, file: VideoFile, record: LabelledFrame) -> Picture | None:
         """The frame with the record's time and, unless it is joined, its number too."""
