@@ -38,8 +38,8 @@ def _application(service: Service, pools: Pools, images: ImageRequests) -> FastA
     # First, since routes are tried in turn and these get the most requests.
     app.include_router(protocol_routes(service, pools, images))
     app.include_router(image_routes(images))
-    public = source_routes, graph_routes, status_routes, evidence_routes, search_routes
-    for routes in (*public, dashboard_routes):
+    api = source_routes, graph_routes, status_routes, evidence_routes, search_routes
+    for routes in (*api, dashboard_routes):
         app.include_router(routes(service, pools))
 
     async def refuse(request: Request, error: Exception) -> Response:
